@@ -1,0 +1,81 @@
+//! Every public operation, in any order, against a plain table of methods.
+//!
+//! ```text
+//! PICACHE_SEEDS=17 cargo test --test random                  one seed
+//! PICACHE_SEEDS=0..5000 cargo test --release --test random   a longer search
+//! ```
+//!
+//! It relies only on what the manual and the reference promise. To add an operation, write one
+//! function in [`operations`] and give it a line in the table there.
+#![cfg(not(picache_loom))]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod blame;
+mod call;
+mod checks;
+mod coverage;
+mod memory;
+mod operations;
+mod oracle;
+mod plan;
+mod vm;
+
+use std::ops::Range;
+
+use memory::Footprint;
+use operations::{ending, sites};
+use plan::Plan;
+use vm::Vm;
+
+fn run(seed: u64) {
+    let plan = Plan::of(seed);
+    Vm::run(plan, seed, |vm| {
+        sites::populate(vm);
+        for step in 0..plan.steps {
+            blame::step(step);
+            operations::any(vm);
+        }
+        blame::operation("the ending");
+        ending::either(vm);
+    });
+}
+
+fn run_and_check_memory(seed: u64) {
+    blame::seed(seed);
+    let measure = || {
+        let before = Footprint::now();
+        run(seed);
+        (before, Footprint::now())
+    };
+    let (mut before, mut after) = measure();
+    // The process may set something up once and keep it. A leak happens again.
+    if before != after {
+        (before, after) = measure();
+    }
+    assert_eq!(before, after, "memory outlived the engine");
+}
+
+fn requested_seeds() -> Option<Range<u64>> {
+    let text = std::env::var("PICACHE_SEEDS").ok()?;
+    let number = |text: &str| text.parse().expect("PICACHE_SEEDS is a number, or a range as 0..99");
+    let seeds = match text.split_once("..") {
+        Some((start, end)) => number(start)..number(end),
+        None => number(&text)..number(&text) + 1,
+    };
+    assert!(!seeds.is_empty(), "PICACHE_SEEDS is an empty range");
+    Some(seeds)
+}
+
+/// The only test in its process, whose mappings it counts.
+#[test]
+fn any_order_of_operations_agrees_with_a_table_of_methods() {
+    let is_emulated = std::env::var_os("PICACHE_RUNNER").is_some();
+    let usual = 0..plan::KINDS * if is_emulated { 2 } else { 4 };
+    let seeds = requested_seeds().unwrap_or(usual.clone());
+    blame::on_failure(|| seeds.clone().for_each(run_and_check_memory));
+    if seeds.count() >= usual.count() {
+        coverage::assert_complete();
+    }
+}

@@ -1,0 +1,379 @@
+//! Changing methods, and checking what each invalidation reports and leaves behind.
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use picache::{
+    Action, ActionKind, Affected, Batch, Case, Cause, CodePtr, Family, Profile, Reason, Scope,
+};
+
+use crate::checks;
+use crate::oracle::{Method, TOKENS, Table};
+use crate::support::asm;
+use crate::vm::{Binding, Handle, Vm};
+
+/// In a crowded program, a change is checked at about this many sites.
+const WATCHED: usize = 24;
+
+pub fn redefine(vm: &Vm) -> Option<()> {
+    Change::alone(vm, |change| change.redefine())
+}
+
+pub fn retarget(vm: &Vm) -> Option<()> {
+    Change::alone(vm, |change| change.retarget())
+}
+
+pub fn replace(vm: &Vm) -> Option<()> {
+    Change::alone(vm, |change| change.replace())
+}
+
+pub fn reset(vm: &Vm) -> Option<()> {
+    Change::alone(vm, |change| change.reset())
+}
+
+pub fn batch(vm: &Vm) -> Option<()> {
+    Change::batched(vm, |change| {
+        let steps = (0..vm.dice.below(5) + 1).filter_map(|_| match vm.dice.below(7) {
+            0 => change.retarget(),
+            1 => change.replace(),
+            2 => change.reset(),
+            3 => change.redefine_site_by_site(),
+            _ => change.redefine(),
+        });
+        (steps.count() > 0).then_some(())
+    })
+}
+
+/// A method gets a block of its own, in front of which the engine may put a guard.
+pub fn compile_method(vm: &Vm) -> Option<()> {
+    let (table, selector, class) = vm.any_send();
+    let family = table.family()?;
+    let code = vm.granted(asm::install(&vm.engine(), &asm::returning(vm.dice.word() as u32)))?;
+    let new = Action::call(table.compiled.add(code).start());
+    let old = table.method(selector, class).action;
+    Change::alone(vm, |change| change.replace_action(&family, &table, old, new))
+}
+
+/// Moves every call off a block, and then drops it.
+pub fn free_method(vm: &Vm) -> Option<()> {
+    let (table, selector, class) = vm.any_send();
+    let family = table.family()?;
+    let in_use = table.code_of(table.method(selector, class).action);
+    let code = in_use.or_else(|| table.compiled.any(&vm.dice))?;
+    table.compiled.remove(&code);
+    Change::alone(vm, |change| {
+        if vm.dice.one_in(2) {
+            return change.move_code(&family, &table, code.start(), table.any_code(&vm.dice));
+        }
+        change.invalidate(&family, &table, &Answers::Target(code.start()), true)
+    })
+}
+
+/// A [`Scope`], in the oracle's terms.
+enum Answers {
+    All,
+    Key(usize),
+    Selector(usize),
+    Pair(usize, usize),
+    Target(CodePtr),
+    Token(u64),
+    Site(Rc<Handle>),
+    /// Where the bit for the sum of selector and class is set.
+    Matching(u64),
+}
+
+impl Answers {
+    fn any(vm: &Vm, table: &Rc<Table>, selector: usize, class: usize) -> Option<Answers> {
+        let method = table.method(selector, class);
+        Some(match vm.dice.below(15) {
+            0 => Answers::All,
+            1 | 2 => Answers::Key(class),
+            3 | 4 => Answers::Selector(selector),
+            5 | 6 => Answers::Pair(selector, class),
+            7 | 8 => Answers::Target(method.action.code()?),
+            9 | 10 => {
+                let own = (0..TOKENS).rfind(|&token| method.depends_on(token));
+                Answers::Token(own.unwrap_or(vm.dice.word() % TOKENS))
+            }
+            11 | 12 => {
+                Answers::Site(vm.any_site().filter(|of| Rc::ptr_eq(&of.record.table, table))?)
+            }
+            _ => Answers::Matching(vm.dice.word() & vm.dice.word()),
+        })
+    }
+
+    /// Whether it removes this method's answer from the whole family.
+    fn cover(&self, selector: usize, class: usize, method: Method) -> bool {
+        match *self {
+            Answers::All => true,
+            Answers::Key(own) => class == own,
+            Answers::Selector(own) => selector == own,
+            Answers::Pair(own_selector, own_class) => {
+                (selector, class) == (own_selector, own_class)
+            }
+            Answers::Target(code) => method.action.code() == Some(code),
+            Answers::Token(token) => method.depends_on(token),
+            Answers::Site(_) => false,
+            Answers::Matching(bits) => bits >> ((selector + class) % 64) & 1 == 1,
+        }
+    }
+
+    fn scope<'a>(&'a self, table: &Table, accept: &'a dyn Fn(&Case) -> bool) -> (Scope<'a>, Cause) {
+        match *self {
+            Answers::All => (Scope::all(), Cause::All),
+            Answers::Key(class) => (Scope::key(table.key(class)), Cause::Key),
+            Answers::Selector(own) => (Scope::selector(table.selector_word(own)), Cause::Selector),
+            Answers::Pair(selector, class) => {
+                (Scope::pair(table.selector_word(selector), table.key(class)), Cause::Pair)
+            }
+            Answers::Target(code) => (Scope::target(code), Cause::Target),
+            Answers::Token(token) => (Scope::token(token), Cause::Token),
+            Answers::Site(ref handle) => (Scope::site(&handle.site), Cause::Site),
+            Answers::Matching(_) => (Scope::matching(accept), Cause::Matching),
+        }
+    }
+}
+
+/// A site as it was before a change.
+struct Watched {
+    handle: Rc<Handle>,
+    before: Profile,
+    /// The classes whose cases the change has not named.
+    spared: Vec<usize>,
+    is_reset: bool,
+}
+
+struct Change<'a> {
+    vm: &'a Vm,
+    /// With none, a step goes through the method of its family or site.
+    batch: Option<Batch<'a>>,
+    watched: Vec<Watched>,
+    reported: Vec<Affected>,
+    reasons: Vec<Reason>,
+}
+
+impl<'a> Change<'a> {
+    fn new(vm: &'a Vm, batch: Option<Batch<'a>>) -> Change<'a> {
+        let watch = |handle: Rc<Handle>| {
+            let before = checks::profile(vm, &handle);
+            let spared = before.cases.iter().map(|case| handle.record.table.class_of(case.key));
+            Watched { spared: spared.collect(), handle, before, is_reset: false }
+        };
+        let stride = vm.sites.len() / WATCHED + 1;
+        let indexes = (vm.dice.below(stride)..vm.sites.len()).step_by(stride);
+        let watched = indexes.map(|index| watch(vm.sites.get(index))).collect();
+        Change { vm, batch, watched, reported: Vec::new(), reasons: Vec::new() }
+    }
+
+    fn alone(vm: &Vm, step: impl FnOnce(&mut Change<'_>) -> Option<()>) -> Option<()> {
+        let mut change = Change::new(vm, None);
+        step(&mut change)?;
+        change.check_report(true);
+        change.check_sites();
+        Some(())
+    }
+
+    fn batched(vm: &Vm, steps: impl FnOnce(&mut Change<'_>) -> Option<()>) -> Option<()> {
+        let engine = vm.engine();
+        let mut change = Change::new(vm, Some(engine.batch()));
+        steps(&mut change)?;
+        // Dropping a batch finishes it too.
+        if let Some(batch) = change.batch.take().filter(|_| !vm.dice.one_in(4)) {
+            change.reported = batch.finish().unwrap().sites;
+            change.check_report(false);
+        }
+        change.check_sites();
+        Some(())
+    }
+
+    fn redefine(&mut self) -> Option<()> {
+        let (table, selector, class) = self.vm.any_send();
+        let answers = Answers::any(self.vm, &table, selector, class)?;
+        self.invalidate(&table.family()?, &table, &answers, self.vm.dice.one_in(2))
+    }
+
+    /// Redefines all or some of the methods that `answers` cover, and invalidates.
+    fn invalidate(
+        &mut self,
+        family: &Family,
+        table: &Rc<Table>,
+        answers: &Answers,
+        redefines_all: bool,
+    ) -> Option<()> {
+        let dice = &self.vm.dice;
+        for Watched { handle, spared, .. } in &mut self.watched {
+            let selector = handle.record.selector;
+            if matches!(answers, Answers::Site(site) if Rc::ptr_eq(site, handle)) {
+                spared.clear();
+            } else if Rc::ptr_eq(&handle.record.table, table) {
+                spared.retain(|&class| {
+                    !answers.cover(selector, class, table.method(selector, class))
+                });
+            }
+        }
+        // Classes often come to share the new method, as subclasses would.
+        let mut successor = table.new_method(dice);
+        table.update(|selector, class, method| {
+            (answers.cover(selector, class, method) && (redefines_all || dice.one_in(2))).then(
+                || {
+                    if dice.one_in(2) {
+                        successor = table.new_method(dice);
+                    }
+                    successor
+                },
+            )
+        });
+
+        let accept = |case: &Case| {
+            let (selector, class) = (table.selector_of(case.selector), table.class_of(case.key));
+            answers.cover(selector, class, table.method(selector, class))
+        };
+        let (scope, cause) = answers.scope(table, &accept);
+        match &mut self.batch {
+            Some(batch) => batch.invalidate(family, scope).unwrap(),
+            None => self.reported = family.invalidate(scope).unwrap().sites,
+        }
+        *self.vm.totals.borrow_mut().invalidations.entry(cause).or_default() += 1;
+        self.reasons.extend([Reason::Invalidated(cause), Reason::Storm]);
+        Some(())
+    }
+
+    /// The scopes of all of a selector's sites together cover its hashed answers too.
+    fn redefine_site_by_site(&mut self) -> Option<()> {
+        let own = Rc::clone(&self.vm.any_site()?.record);
+        let (table, family) = (&own.table, own.table.family()?);
+        // A site that is bound to a key answers only for that key's place in the hashed table.
+        if matches!(own.binding, Binding::Class(_)) {
+            return None;
+        }
+        let mut records = self.vm.records.all();
+        records.retain(|of| {
+            of.is_alive() && of.selector == own.selector && Rc::ptr_eq(&of.table, table)
+        });
+        let handles: Option<Vec<_>> =
+            records.iter().map(|record| record.handle.upgrade()).collect();
+        let handles = handles?;
+        table.update(|selector, _, _| {
+            (selector == own.selector).then(|| table.new_method(&self.vm.dice))
+        });
+        handles
+            .into_iter()
+            .try_for_each(|of| self.invalidate(&family, table, &Answers::Site(of), false))
+    }
+
+    fn retarget(&mut self) -> Option<()> {
+        let (table, selector, class) = self.vm.any_send();
+        let old = table.method(selector, class).action.code()?;
+        let new = Some(table.any_code(&self.vm.dice)).filter(|&new| new != old)?;
+        self.move_code(&table.family()?, &table, old, new)
+    }
+
+    fn move_code(
+        &mut self,
+        family: &Family,
+        table: &Table,
+        old: CodePtr,
+        new: CodePtr,
+    ) -> Option<()> {
+        self.remap(table, |action| match action.kind() {
+            ActionKind::Call(code) if code == old => Some(Action::call(new)),
+            ActionKind::CallWith(code, data) if code == old => Some(Action::call_with(new, data)),
+            _ => None,
+        });
+        match &mut self.batch {
+            Some(batch) => batch.retarget(family, old, new).unwrap(),
+            None => self.reported = family.retarget(old, new).unwrap().sites,
+        }
+        Some(())
+    }
+
+    fn replace(&mut self) -> Option<()> {
+        let (table, selector, class) = self.vm.any_send();
+        let old = table.method(selector, class).action;
+        let new = Some(table.new_action(&self.vm.dice)).filter(|&new| new != old)?;
+        self.replace_action(&table.family()?, &table, old, new)
+    }
+
+    fn replace_action(
+        &mut self,
+        family: &Family,
+        table: &Table,
+        old: Action,
+        new: Action,
+    ) -> Option<()> {
+        self.remap(table, |action| (action == old).then_some(new));
+        match &mut self.batch {
+            Some(batch) => batch.replace(family, old, new).unwrap(),
+            None => self.reported = family.replace(old, new).unwrap().sites,
+        }
+        Some(())
+    }
+
+    /// Methods keep their tokens, as cached answers must.
+    fn remap(&mut self, table: &Table, successor: impl Fn(Action) -> Option<Action>) {
+        table.update(|_, _, mut method| {
+            method.action = successor(method.action)?;
+            Some(method)
+        });
+        self.vm.totals.borrow_mut().retargets += 1;
+        self.reasons.push(Reason::Retarget);
+    }
+
+    fn reset(&mut self) -> Option<()> {
+        let handle = self.vm.any_site()?;
+        match &mut self.batch {
+            Some(batch) => batch.reset(&handle.site).unwrap(),
+            None => self.reported = handle.site.reset().unwrap().sites,
+        }
+        handle.record.was_megamorphic.set(false);
+        // A call that is under way may yet give the site a case.
+        if self.vm.depth() == 0 {
+            handle.record.met.set(0);
+        }
+        self.reasons.push(Reason::Reset);
+        let profile = handle.site.profile();
+        assert!(profile.cases.is_empty() && !profile.state.is_megamorphic(), "{profile:x?}");
+        assert_eq!(checks::calls_counted(&profile), 0);
+        if let Some(watched) = self.watched.iter_mut().find(|of| Rc::ptr_eq(&of.handle, &handle)) {
+            watched.spared.clear();
+            watched.is_reset = true;
+        }
+        Some(())
+    }
+
+    fn check_report(&self, is_one_step: bool) {
+        let mut reported = BTreeSet::new();
+        for affected in &self.reported {
+            let record = self.vm.records.get(affected.user_word as usize);
+            assert!(record.is_alive() && record.id == affected.site, "{affected:?} is no site");
+            assert!(reported.insert(affected.site), "{affected:?} is reported twice");
+        }
+        for Watched { handle, before, is_reset, .. } in &self.watched {
+            let (after, is_reported) =
+                (handle.site.profile(), reported.contains(&handle.record.id));
+            let has_changed = checks::answers(before) != checks::answers(&after);
+            // A later step can undo an earlier one.
+            let may_be_reported = *is_reset || (!is_one_step && !before.cases.is_empty());
+            assert!(
+                is_reported == has_changed || (is_reported && may_be_reported),
+                "reported: {is_reported}, but {before:x?} became {after:x?}"
+            );
+        }
+    }
+
+    /// No stale case is left, and no other has gone.
+    fn check_sites(&self) {
+        checks::reasons(self.vm, &self.reasons);
+        for Watched { handle, before, spared, .. } in &self.watched {
+            let (record, after) = (&handle.record, checks::profile(self.vm, handle));
+            let is_storm = after.state.is_megamorphic() && !before.state.is_megamorphic();
+            // With no room, retargeting may remove. A bound site's cases go with its binding.
+            if is_storm || !self.vm.plan.is_roomy() || record.binding != Binding::None {
+                continue;
+            }
+            let kept: BTreeSet<_> = after.cases.iter().map(|case| case.key).collect();
+            let spared = spared.iter().map(|&class| record.table.key(class)).collect();
+            assert_eq!(kept, spared, "{before:x?} became {after:x?}");
+        }
+    }
+}

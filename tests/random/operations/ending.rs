@@ -1,0 +1,74 @@
+//! The end of a program. Either way, the memory of the process must then be as it was.
+
+use std::any::Any;
+
+use picache::Scope;
+
+use super::{calls, reclaiming};
+use crate::checks;
+use crate::coverage::{self, Seen};
+use crate::support::world::STATES;
+use crate::vm::Vm;
+
+pub fn either(vm: &Vm) {
+    calls::sweep(vm);
+    for handle in vm.sites.all() {
+        checks::profile(vm, &handle);
+    }
+    checks::stats(vm);
+    if vm.plan.direct_calls_only || !vm.dice.one_in(3) { orderly(vm) } else { abrupt(vm) }
+}
+
+type Handles = Vec<Box<dyn Any>>;
+
+fn boxed<T: Any>(handles: impl IntoIterator<Item = T>) -> impl Iterator<Item = Box<dyn Any>> {
+    handles.into_iter().map(|handle| Box::new(handle) as _)
+}
+
+fn take_sites_and_callers(vm: &Vm) -> Handles {
+    let mut handles: Handles = boxed(vm.sites.take_all()).collect();
+    for caller in vm.callers.take_all() {
+        handles.extend(boxed(caller.attachment.take()).chain(boxed(caller.code.take())));
+    }
+    handles
+}
+
+/// An engine that is left with only its families holds nothing else.
+fn orderly(vm: &Vm) {
+    for handle in vm.sites.all() {
+        handle.record.table.handle.replace(Some(handle.site.family().clone()));
+    }
+    let mut handles = take_sites_and_callers(vm);
+    vm.dice.shuffle(&mut handles);
+    drop(handles);
+    let mut all_invalidated = true;
+    for table in vm.tables.all() {
+        match table.family() {
+            Some(family) => assert_eq!(family.invalidate(Scope::all()).unwrap().sites, []),
+            None => all_invalidated = false,
+        }
+        table.compiled.take_all();
+    }
+    reclaiming::reclaim_everything(vm);
+
+    let stats = vm.engine().stats();
+    assert_eq!(STATES.map(|state| stats.sites(state)), [0; STATES.len()]);
+    assert_eq!([stats.links, stats.stubs, stats.stub_users, stats.code_bytes], [0; 4], "{stats:?}");
+    assert!(stats.hashed_answers == 0 || !all_invalidated, "{stats:?}");
+    if vm.plan.direct_calls_only {
+        assert_eq!(stats.stub_bytes, vm.totals.borrow().lasting_stub_bytes, "a stub has leaked");
+        coverage::note(Seen::StubMemoryReturned);
+    }
+}
+
+/// Nothing is invalidated or reclaimed, and any handle may be the last.
+fn abrupt(vm: &Vm) {
+    let mut handles = take_sites_and_callers(vm);
+    for table in vm.tables.all() {
+        handles.extend(boxed(table.handle.take()).chain(boxed(table.compiled.take_all())));
+    }
+    handles.extend(boxed(vm.epochs.take()).chain(boxed(vm.take_engine())));
+    vm.dice.shuffle(&mut handles);
+    drop(handles);
+    coverage::note(Seen::AbruptEnding);
+}

@@ -1,0 +1,84 @@
+//! Profiles, counting, visits and statistics.
+
+use std::collections::HashSet;
+use std::rc::Rc;
+
+use picache::{Reason, SiteState};
+
+use crate::checks;
+use crate::vm::{Binding, Vm};
+
+pub fn set_counting(vm: &Vm) -> Option<()> {
+    let (handle, on) = (vm.any_site()?, !vm.dice.one_in(3));
+    let before = checks::profile(vm, &handle);
+    handle.site.set_counting(on);
+    handle.record.is_counting.set(on);
+    checks::reasons(vm, &[Reason::Counting]);
+    let after = checks::profile(vm, &handle);
+    assert_eq!((after.state, checks::answers(&after)), (before.state, checks::answers(&before)));
+    assert_eq!(checks::calls_counted(&after), checks::calls_counted(&before));
+    Some(())
+}
+
+pub fn reorder(vm: &Vm) -> Option<()> {
+    let handle = vm.any_site()?;
+    let before = checks::profile(vm, &handle);
+    handle.site.reorder();
+    checks::reasons(vm, &[Reason::Reorder]);
+    let after = checks::profile(vm, &handle);
+    assert_eq!((after.state, after.cases.len()), (before.state, before.cases.len()));
+    assert!(before.cases.iter().all(|case| after.cases.contains(case)), "{before:x?} {after:x?}");
+    if after.state == SiteState::Polymorphic && vm.plan.is_roomy() {
+        assert!(after.cases.is_sorted_by(|a, b| a.calls >= b.calls), "{after:x?}");
+    }
+    Some(())
+}
+
+pub fn profile(vm: &Vm) -> Option<()> {
+    checks::profile(vm, &*vm.any_site()?);
+    Some(())
+}
+
+pub fn dump(vm: &Vm) -> Option<()> {
+    let handle = vm.any_site()?;
+    let before = handle.site.profile();
+    assert!(!handle.site.dump().is_empty());
+    assert_eq!(handle.site.profile(), before);
+    Some(())
+}
+
+/// A collector is shown every cached answer once, and nothing stale.
+pub fn visit(vm: &Vm) -> Option<()> {
+    let (table, engine) = (vm.any_send().0, vm.engine());
+    let mut shown = HashSet::new();
+    table.family()?.visit(|case| {
+        // This would deadlock if the visitor ran with a lock held.
+        if shown.is_empty() {
+            engine.stats();
+        }
+        assert!(shown.insert((case.selector, case.key, case.action)), "{case:x?} is shown twice");
+    });
+
+    let mut records = vm.records.all();
+    records.retain(|record| record.is_alive() && Rc::ptr_eq(&record.table, &table));
+    for handle in records.iter().filter_map(|record| record.handle.upgrade()) {
+        for case in handle.site.profile().cases {
+            assert!(shown.contains(&(case.selector, case.key, case.action)), "{case:x?} is hidden");
+        }
+    }
+    // A bound site that counts has its one action under each receiver's key.
+    records.retain(|record| record.binding != Binding::None);
+    for answer @ (selector, key, action) in shown {
+        let (selector, class) = (table.selector_of(selector), table.class_of(key));
+        let mut bound = records.iter().filter(|record| record.selector == selector);
+        let is_current = checks::cacheable(&table, selector, 1 << class).contains(&action)
+            || bound.any(|record| checks::cacheable_at(record, class).contains(&action));
+        assert!(is_current, "{answer:x?} is stale");
+    }
+    Some(())
+}
+
+pub fn stats(vm: &Vm) -> Option<()> {
+    checks::stats(vm);
+    Some(())
+}

@@ -1,0 +1,71 @@
+//! Epochs and reclamation. With one thread, any operation is at a safepoint, even in a resolver.
+
+use std::rc::Rc;
+
+use picache::Epoch;
+
+use super::sites;
+use crate::call::{self, Mischief, Target, Way};
+use crate::coverage::{self, Seen};
+use crate::oracle::CLASSES;
+use crate::vm::Vm;
+
+/// Under a tight budget, caching stops at this much garbage.
+const GARBAGE_LIMIT: u64 = 1 << 20;
+
+pub fn take_epoch(vm: &Vm) -> Option<()> {
+    vm.epochs.borrow_mut().push(vm.engine().epoch().unwrap());
+    Some(())
+}
+
+/// Any waiting epoch, so not always the oldest.
+pub fn reclaim_later(vm: &Vm) -> Option<()> {
+    let waiting = Some(vm.epochs.borrow().len()).filter(|&count| count > 0 && !hoards(vm))?;
+    let epoch = vm.epochs.borrow_mut().swap_remove(vm.dice.below(waiting));
+    reclaim(vm, epoch);
+    coverage::note(Seen::LateReclaim);
+    Some(())
+}
+
+pub fn reclaim_now(vm: &Vm) -> Option<()> {
+    (!hoards(vm)).then(|| reclaim_everything(vm))
+}
+
+pub fn reclaim_everything(vm: &Vm) {
+    reclaim(vm, vm.engine().epoch().unwrap());
+    assert_eq!(vm.engine().stats().garbage_bytes, 0);
+}
+
+/// A hoarder relents at last, to show that the engine recovers.
+fn hoards(vm: &Vm) -> bool {
+    vm.plan.hoards && !vm.dice.one_in(20)
+}
+
+fn reclaim(vm: &Vm, epoch: Epoch) {
+    for caller in vm.callers.all().iter().filter(|caller| !caller.is_attached.get()) {
+        caller.function.set(None);
+    }
+    // SAFETY: the only thread is at a safepoint, and makes no more calls that are detached. A call
+    // under way keeps the code that it returns to, and the code of its answer.
+    unsafe { vm.engine().reclaim(epoch) }.unwrap();
+}
+
+/// Makes garbage until caching stops, so that the operations that follow find it stopped.
+pub fn flood(vm: &Vm) -> Option<()> {
+    if !vm.plan.hoards || vm.is_flooded.get() {
+        return None;
+    }
+    for _ in 0..10_000 {
+        let handle = sites::add_site(vm)?;
+        let target = Target::Site(Rc::clone(&handle));
+        for _ in 0..handle.record.limit {
+            call::perform(vm, &target, Way::Lookup, vm.dice.below(CLASSES), Mischief::none());
+        }
+        vm.sites.remove(&handle);
+        if vm.engine().stats().garbage_bytes > GARBAGE_LIMIT {
+            vm.is_flooded.set(true);
+            return Some(());
+        }
+    }
+    None
+}

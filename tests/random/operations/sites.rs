@@ -1,0 +1,129 @@
+//! Making and dropping families and sites.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use picache::{Convention, SiteOptions, SiteState};
+
+use super::{calls, changes, links};
+use crate::call::{self, Way};
+use crate::oracle::{CLASSES, Table};
+use crate::vm::{Binding, Handle, Record, Vm};
+
+const MAX_FAMILIES: usize = 4;
+
+/// The program that the operations start from.
+pub fn populate(vm: &Vm) {
+    for _ in 0..=vm.dice.below(2) {
+        new_family(vm);
+    }
+    for _ in 0..4 {
+        changes::compile_method(vm);
+    }
+    for _ in 0..vm.plan.sites {
+        let handle = add_site(vm).expect("each family has its handle");
+        for _ in 0..vm.dice.below(3) {
+            links::attach_to(vm, &handle, links::any_way(vm));
+        }
+        if vm.dice.one_in(4) {
+            calls::entry_of(vm, &handle);
+        }
+    }
+    calls::sweep(vm);
+}
+
+pub fn new_family(vm: &Vm) -> Option<()> {
+    let index = Some(vm.tables.len()).filter(|&index| index < MAX_FAMILIES)?;
+    let table = vm.tables.add(Table::new(&vm.dice, vm.plan.selectors));
+    let (key, tables) = table.describe();
+    let family = (vm.engine().family(key, move |miss| call::resolve(index, miss)))
+        .convention(Convention::c().data_in_arg(1))
+        .tables(tables)
+        .relink_limit(vm.dice.pick(&[0, 1, 3, 16]));
+    table.handle.replace(Some(family.build().unwrap()));
+
+    // A family's first attachment makes the code that the family keeps for good.
+    if vm.plan.direct_calls_only {
+        let (before, handle) = (vm.engine().stats().stub_bytes, site_in(vm, table)?);
+        links::attach_to(vm, &handle, Way::Aligned);
+        vm.totals.borrow_mut().lasting_stub_bytes += vm.engine().stats().stub_bytes - before;
+    }
+    Some(())
+}
+
+/// Its sites go on working, and a site or a miss can give the handle back.
+pub fn drop_family(vm: &Vm) -> Option<()> {
+    vm.any_send().0.handle.take().map(drop)
+}
+
+pub fn new_site(vm: &Vm) -> Option<()> {
+    add_site(vm).map(drop)
+}
+
+/// [`Family::site`](picache::Family::site) takes no user word, so the site cannot be followed by
+/// events and reports. It starts unlinked, with a name of its own, and goes again.
+pub fn plain_site(vm: &Vm) -> Option<()> {
+    let (table, selector, _) = vm.any_send();
+    let site = table.family()?.site(table.selector_word(selector));
+    let profile = site.profile();
+    assert_eq!(
+        (profile.state, profile.misses, profile.other_calls),
+        (SiteState::Unlinked, 0, None)
+    );
+    assert!(vm.records.find(|record| record.is_alive() && record.id == site.id()).is_none());
+    Some(())
+}
+
+pub fn add_site(vm: &Vm) -> Option<Rc<Handle>> {
+    site_in(vm, vm.tables.any(&vm.dice)?)
+}
+
+fn site_in(vm: &Vm, table: Rc<Table>) -> Option<Rc<Handle>> {
+    let (dice, family) = (&vm.dice, table.family()?);
+    let (selector, user_word) = (dice.below(table.selectors()), vm.records.len() as u64);
+    let (limit, is_counting) = (dice.pick(&[1, 1, 2, 2, 3, 4, 8, 16]), dice.one_in(4));
+    let options = SiteOptions::new().user_word(user_word).limit(limit).counting(is_counting);
+    let (options, overflow) = match dice.below(3) {
+        0 => (Table::with_vtable(options, selector), SiteState::Vtable),
+        1 => (Table::with_itable(options, selector), SiteState::Itable),
+        _ => (options, SiteState::Hashed),
+    };
+    let class = dice.below(CLASSES);
+    let (options, binding, overflow) = match dice.below(10) {
+        0 => (options.bound(), Binding::FirstReceiver, overflow),
+        // The receiver's tables say nothing of the key that the site is bound to.
+        1 => (options.bound_to_key(table.key(class)), Binding::Class(class), SiteState::Hashed),
+        _ => (options, Binding::None, overflow),
+    };
+    let site = family.site_with(table.selector_word(selector), options).unwrap();
+    // Few first classes, so that sites often have the same cases.
+    let receivers = (dice.pick(&[0, 0, 1, 7, 20]), dice.pick(&[1, 2, 3, 5, 9, CLASSES]));
+    Some(vm.sites.add(Rc::new_cyclic(|handle| {
+        let record = vm.records.add(Record {
+            table,
+            id: site.id(),
+            user_word,
+            selector,
+            limit,
+            binding,
+            overflow,
+            receivers,
+            handle: handle.clone(),
+            attachments: Cell::new(0),
+            is_counting: Cell::new(is_counting),
+            met: Cell::new(0),
+            was_megamorphic: Cell::new(false),
+            announced: Cell::new(SiteState::Unlinked),
+        });
+        Handle { site, record, entry: Cell::new(None) }
+    })))
+}
+
+pub fn drop_site(vm: &Vm) -> Option<()> {
+    let handle = vm.any_site()?;
+    if vm.dice.one_in(2) {
+        handle.record.table.handle.replace(Some(handle.site.family().clone()));
+    }
+    vm.sites.remove(&handle);
+    Some(())
+}

@@ -1,0 +1,77 @@
+//! The kind of engine and of program that a seed gets.
+
+use picache::{Engine, EngineBuilder};
+
+/// Seeds take the kinds of plan in turn, so a short run has them all.
+pub const KINDS: u64 = 8;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Plan {
+    pub steps: usize,
+    /// How many sites the program starts with.
+    pub sites: usize,
+    /// In each family.
+    pub selectors: usize,
+    /// A budget that is small enough to fill.
+    pub tight_budget: Option<usize>,
+    /// Garbage is left to pile up until caching stops.
+    pub hoards: bool,
+    /// Only aligned calls in the engine's memory. They need no thunk and no second arena, which the
+    /// engine may keep, so stub memory must return exactly.
+    pub direct_calls_only: bool,
+    pub lookup_only: bool,
+    pub single_threaded: bool,
+    pub avoid_memfd: bool,
+    pub has_hook: bool,
+}
+
+impl Plan {
+    pub fn of(seed: u64) -> Plan {
+        let mut random = fastrand::Rng::with_seed(!seed);
+        // SAFETY: it only reads a constant of the system.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let small = Plan {
+            steps: 1000,
+            sites: random.usize(1..24),
+            selectors: random.usize(1..8),
+            avoid_memfd: random.u8(..4) == 0,
+            has_hook: random.u8(..4) > 0,
+            ..Plan::default()
+        };
+        let (sites, selectors) = (random.usize(300..2500), random.usize(16..256));
+        let crowded = Plan { steps: 300, sites, selectors, ..small };
+        match seed % KINDS {
+            0 => Plan { has_hook: true, ..small },
+            1 => Plan { selectors: 1, ..small },
+            2 => Plan { single_threaded: true, ..small },
+            3 => Plan { lookup_only: true, ..small },
+            4 => Plan { direct_calls_only: true, ..if random.bool() { small } else { crowded } },
+            5 => Plan { tight_budget: Some(page * random.usize(1..4)), ..small },
+            6 => Plan { tight_budget: Some(page * 16), hoards: true, selectors, ..small },
+            _ => crowded,
+        }
+    }
+
+    /// Whether there is room to cache every answer.
+    pub fn is_roomy(&self) -> bool {
+        self.tight_budget.is_none()
+    }
+
+    pub fn builder(&self) -> EngineBuilder {
+        let mut builder = Engine::builder();
+        if let Some(bytes) = self.tight_budget {
+            builder = builder.budget(bytes);
+        }
+        if self.lookup_only {
+            builder = builder.lookup_only();
+        }
+        if self.avoid_memfd {
+            builder = builder.avoid_memfd();
+        }
+        if self.single_threaded {
+            // SAFETY: the test has one thread.
+            builder = unsafe { builder.single_threaded() };
+        }
+        builder
+    }
+}

@@ -1,0 +1,282 @@
+//! The handles that the program holds, and what it knows of each.
+//!
+//! A resolver runs operations too, so nothing here stays borrowed across a call.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::HashMap;
+use std::rc::{Rc, Weak};
+
+use picache::{
+    Attachment, Cause, Code, CodePtr, Engine, Epoch, Error, Reason, Site, SiteId, SiteState,
+};
+
+use crate::call::{Call, Way};
+use crate::checks;
+use crate::coverage::{self, Seen};
+use crate::oracle::{CLASSES, Table};
+use crate::plan::Plan;
+use crate::support::foreign::ForeignCode;
+
+pub struct Dice(RefCell<fastrand::Rng>);
+
+impl Dice {
+    pub fn word(&self) -> u64 {
+        self.0.borrow_mut().u64(..)
+    }
+
+    pub fn below(&self, end: usize) -> usize {
+        self.0.borrow_mut().usize(..end)
+    }
+
+    pub fn one_in(&self, odds: usize) -> bool {
+        self.below(odds) == 0
+    }
+
+    pub fn pick<T: Copy>(&self, choices: &[T]) -> T {
+        choices[self.below(choices.len())]
+    }
+
+    pub fn shuffle<T>(&self, items: &mut [T]) {
+        self.0.borrow_mut().shuffle(items);
+    }
+}
+
+/// Things to choose from. One that is removed lives on while an operation is using it.
+pub struct Pool<T>(RefCell<Vec<Rc<T>>>);
+
+impl<T> Default for Pool<T> {
+    fn default() -> Pool<T> {
+        Pool(RefCell::default())
+    }
+}
+
+impl<T> Pool<T> {
+    pub fn add(&self, item: impl Into<Rc<T>>) -> Rc<T> {
+        let item = item.into();
+        self.0.borrow_mut().push(Rc::clone(&item));
+        item
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.borrow().len()
+    }
+
+    pub fn get(&self, index: usize) -> Rc<T> {
+        Rc::clone(&self.0.borrow()[index])
+    }
+
+    pub fn all(&self) -> Vec<Rc<T>> {
+        self.0.borrow().clone()
+    }
+
+    pub fn any(&self, dice: &Dice) -> Option<Rc<T>> {
+        (self.len() > 0).then(|| self.get(dice.below(self.len())))
+    }
+
+    pub fn find(&self, accept: impl Fn(&T) -> bool) -> Option<Rc<T>> {
+        self.0.borrow().iter().find(|item| accept(item)).cloned()
+    }
+
+    pub fn remove(&self, item: &Rc<T>) {
+        let mut items = self.0.borrow_mut();
+        if let Some(index) = items.iter().rposition(|other| Rc::ptr_eq(other, item)) {
+            items.swap_remove(index);
+        }
+    }
+
+    pub fn take_all(&self) -> Vec<Rc<T>> {
+        self.0.take()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Binding {
+    None,
+    FirstReceiver,
+    Class(usize),
+}
+
+/// What is known of a site, whether or not it still has a handle.
+pub struct Record {
+    pub table: Rc<Table>,
+    pub id: SiteId,
+    /// Its place in [`Vm::records`].
+    pub user_word: u64,
+    pub selector: usize,
+    pub limit: usize,
+    pub binding: Binding,
+    /// Its state once it is megamorphic.
+    pub overflow: SiteState,
+    /// Its usual receivers are this many classes from the first.
+    pub receivers: (usize, usize),
+    pub handle: Weak<Handle>,
+    pub attachments: Cell<u64>,
+    pub is_counting: Cell<bool>,
+    /// A bit for each class that it has been called with since it was reset.
+    pub met: Cell<u32>,
+    pub was_megamorphic: Cell<bool>,
+    /// Its state, going by the events.
+    pub announced: Cell<SiteState>,
+}
+
+impl Record {
+    pub fn any_class(&self, dice: &Dice) -> usize {
+        let (first, count) = self.receivers;
+        (first + dice.below(count)) % CLASSES
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.handle.strong_count() > 0 || self.attachments.get() > 0
+    }
+}
+
+pub struct Handle {
+    pub site: Site,
+    pub record: Rc<Record>,
+    pub entry: Cell<Option<CodePtr>>,
+}
+
+/// A function whose one branch is attached to a site, or has been.
+pub struct Caller {
+    pub record: Rc<Record>,
+    pub way: Way,
+    /// `None` once it must not be called.
+    pub function: Cell<Option<CodePtr>>,
+    pub branch: usize,
+    pub attachment: RefCell<Option<Attachment>>,
+    /// `None` if it is in foreign memory, or has been dropped.
+    pub code: RefCell<Option<Rc<Code>>>,
+    pub is_attached: Cell<bool>,
+}
+
+/// What [`Engine::stats`] should say.
+#[derive(Default)]
+pub struct Totals {
+    pub misses: u64,
+    pub retargets: u64,
+    pub invalidations: HashMap<Cause, u64>,
+    /// The miss entries, which a family keeps. Known only if the plan has direct calls only.
+    pub lasting_stub_bytes: u64,
+}
+
+pub struct Vm {
+    pub plan: Plan,
+    pub dice: Dice,
+    engine: RefCell<Option<Engine>>,
+    pub tables: Pool<Table>,
+    /// Of every site that there has been.
+    pub records: Pool<Record>,
+    pub sites: Pool<Handle>,
+    pub callers: Pool<Caller>,
+    /// The calls that are under way, innermost last.
+    pub calls: RefCell<Vec<Rc<Call>>>,
+    pub epochs: RefCell<Vec<Epoch>>,
+    /// Of the events that no operation has yet accounted for.
+    pub reasons: RefCell<Vec<Reason>>,
+    pub totals: RefCell<Totals>,
+    pub is_flooded: Cell<bool>,
+    pub foreign_used: Cell<usize>,
+    /// Last, so that it outlives the attachments in it.
+    pub foreign: OnceCell<ForeignCode>,
+}
+
+thread_local! {
+    /// Resolvers and hooks must be `Send`, so they find the VM here rather than capture it.
+    static CURRENT: RefCell<Weak<Vm>> = const { RefCell::new(Weak::new()) };
+}
+
+impl Vm {
+    pub fn run(plan: Plan, seed: u64, body: impl FnOnce(&Vm)) {
+        let mut builder = plan.builder();
+        if plan.has_hook {
+            builder = builder.on_event(|event| checks::event(&Vm::current(), event));
+        }
+        let engine = builder.build().unwrap();
+        assert_eq!(engine.patching().err(), plan.lookup_only.then_some(Error::LookupOnly));
+        let vm = Rc::new(Vm {
+            plan,
+            dice: Dice(RefCell::new(fastrand::Rng::with_seed(seed))),
+            engine: RefCell::new(Some(engine)),
+            tables: Pool::default(),
+            records: Pool::default(),
+            sites: Pool::default(),
+            callers: Pool::default(),
+            calls: RefCell::default(),
+            epochs: RefCell::default(),
+            reasons: RefCell::default(),
+            totals: RefCell::default(),
+            is_flooded: Cell::new(false),
+            foreign_used: Cell::new(0),
+            foreign: OnceCell::new(),
+        });
+        CURRENT.set(Rc::downgrade(&vm));
+        body(&vm);
+        CURRENT.set(Weak::new());
+    }
+
+    pub fn current() -> Rc<Vm> {
+        CURRENT.with_borrow(Weak::upgrade).expect("a VM is running")
+    }
+
+    pub fn engine(&self) -> Engine {
+        self.engine.borrow().clone().expect("only the ending takes the engine")
+    }
+
+    pub fn take_engine(&self) -> Option<Engine> {
+        self.engine.take()
+    }
+
+    /// How many resolvers the running operation is inside.
+    pub fn depth(&self) -> usize {
+        self.calls.borrow().len()
+    }
+
+    /// Often the call that is being resolved, since meddling with that is the hard case.
+    pub fn maybe_interrupted(&self) -> Option<Rc<Call>> {
+        self.calls.borrow().last().filter(|_| !self.dice.one_in(3)).cloned()
+    }
+
+    pub fn any_site(&self) -> Option<Rc<Handle>> {
+        let own = self.maybe_interrupted().and_then(|call| call.record.as_ref()?.handle.upgrade());
+        own.or_else(|| self.sites.any(&self.dice))
+    }
+
+    pub fn any_caller(&self) -> Option<Rc<Caller>> {
+        let own = self.maybe_interrupted().and_then(|call| {
+            let record = call.record.as_ref()?;
+            self.callers.find(|caller| Rc::ptr_eq(&caller.record, record))
+        });
+        own.or_else(|| self.callers.any(&self.dice))
+    }
+
+    /// A table, selector and class, usually ones whose answer is cached or being resolved.
+    pub fn any_send(&self) -> (Rc<Table>, usize, usize) {
+        let dice = &self.dice;
+        if let Some(call) = self.maybe_interrupted() {
+            return (Rc::clone(&call.table), call.selector, call.asked_class());
+        }
+        if let Some(handle) = self.sites.any(dice).filter(|_| !dice.one_in(8)) {
+            let record = &handle.record;
+            return (Rc::clone(&record.table), record.selector, record.any_class(dice));
+        }
+        let table = self.tables.any(dice).expect("a program starts with a family");
+        let selector = dice.below(table.selectors());
+        (table, selector, dice.below(CLASSES))
+    }
+
+    /// The outcome of a request for code memory, which may fail only as the plan allows.
+    #[track_caller]
+    pub fn granted<T>(&self, outcome: Result<T, Error>) -> Option<T> {
+        match outcome {
+            Ok(granted) if !self.plan.lookup_only => return Some(granted),
+            Err(Error::LookupOnly) if self.plan.lookup_only => {
+                coverage::note(Seen::LookupOnlyRefusal)
+            }
+            Err(Error::BudgetExhausted { .. }) if !self.plan.is_roomy() => {
+                coverage::note(Seen::FullBudget)
+            }
+            other => panic!("{:?} under {:?}", other.map(drop), self.plan),
+        }
+        None
+    }
+}
