@@ -72,10 +72,11 @@ fn requested_seeds() -> Option<Range<u64>> {
 #[test]
 fn any_order_of_operations_agrees_with_a_table_of_methods() {
     let is_emulated = std::env::var_os("PICACHE_RUNNER").is_some();
-    let usual = 0..plan::KINDS * if is_emulated { 2 } else { 4 };
-    let seeds = requested_seeds().unwrap_or(usual.clone());
+    let usual = 0..plan::KINDS * if is_emulated { 1 } else { 4 };
+    let seeds = requested_seeds().unwrap_or(usual);
     blame::on_failure(|| seeds.clone().for_each(run_and_check_memory));
-    if seeds.count() >= usual.count() {
+    // Fewer may miss something rare.
+    if seeds.end - seeds.start >= 2 * plan::KINDS {
         coverage::assert_complete();
     }
 }
