@@ -14,13 +14,15 @@ use crate::suite::world::{Design, World};
 const VICTIMS: usize = 100;
 /// The classes of a population, but for one more that only its victims see.
 const CLASSES: usize = 16;
+/// Where a one-case stub goes, and whether the callees share a block to bring that about.
+const PLACES: [(&str, bool); 2] = [("in front of its callee", false), ("on its own", true)];
 
 /// Sites of which no two have the same selector and class, so each needs a new stub.
-fn distinct(sites: std::ops::Range<usize>) -> Workload {
+pub fn distinct(sites: std::ops::Range<usize>) -> Workload {
     Workload::once(sites.map(|site| (site % SELECTORS, site / SELECTORS)))
 }
 
-fn attached<'a>(course: &'a Course<'a>, family: &Family) -> Caller<'a> {
+pub fn attached<'a>(course: &'a Course<'a>, family: &Family) -> Caller<'a> {
     let mut caller = course.unattached();
     caller.attach(family);
     caller
@@ -65,7 +67,7 @@ fn mprotect_pairs() -> f64 {
 pub fn link(effort: &Effort) -> Outcome {
     let workload = distinct(0..effort.most_sites());
     let mut table = Table::new("the stub", &["ours", "mprotect pair"]);
-    for (place, packed) in [("in front of its callee", false), ("on its own", true)] {
+    for (place, packed) in PLACES {
         let times = effort.over_builds(|seed| {
             let design = Design { packed, ..Design::seeded(seed) };
             interleave(effort.rounds, &[&|| misses(&workload, design), &mprotect_pairs])
@@ -78,8 +80,8 @@ pub fn link(effort: &Effort) -> Outcome {
 pub fn threads(effort: &Effort) -> Outcome {
     let sites = effort.most_sites();
     let (whole, halves) = (distinct(0..2 * sites), [0, sites].map(|at| distinct(at..at + sites)));
-    let on_threads = |threads: usize| {
-        let world = World::new(&whole, Design::default());
+    let on_threads = |threads: usize, design: Design| {
+        let world = World::new(&whole, design);
         let family = world.methods();
         let courses = halves.each_ref().map(|half| Course::new(&world, half));
         let callers = courses.each_ref().map(|course| attached(course, &family));
@@ -101,8 +103,15 @@ pub fn threads(effort: &Effort) -> Outcome {
             })
         })
     };
-    let mut table = Table::new("misses per thread", &["two threads at once", "one thread"]);
-    table.push(count(sites), interleave(effort.rounds, &[&|| on_threads(2), &|| on_threads(1)]));
+    let sides = ["two threads at once", "one thread"];
+    let mut table = Table::new("misses per thread | the stub", &sides);
+    for (place, packed) in PLACES {
+        let times = effort.over_builds(|seed| {
+            let design = Design { packed, ..Design::seeded(seed) };
+            interleave(effort.rounds, &[&|| on_threads(2, design), &|| on_threads(1, design)])
+        });
+        table.push(format!("{} | {place}", count(sites)), times);
+    }
     Ok(table)
 }
 

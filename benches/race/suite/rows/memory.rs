@@ -14,6 +14,7 @@ use crate::suite::world::{Design, World};
 
 const UNLINKED_TARGET: f64 = 96.0;
 const MONOMORPHIC_TARGET: f64 = 256.0;
+const UNSHARED_TARGET: f64 = 400.0;
 
 /// Counts only when asked to, so that the timed rows pay one predictable branch.
 struct Counting {
@@ -101,9 +102,11 @@ pub fn memory(effort: &Effort) -> Outcome {
     }
     let judge = |side, target| verdict(table.side(side).fold(0.0, f64::max), target);
     let note = format!(
-        "At most {UNLINKED_TARGET} unlinked: {}. At most {MONOMORPHIC_TARGET} monomorphic: {}.",
+        "At most {UNLINKED_TARGET} unlinked: {}. At most {MONOMORPHIC_TARGET} monomorphic: {}. \
+         At most {UNSHARED_TARGET} sharing nothing: {}.",
         judge(0, UNLINKED_TARGET),
         judge(1, MONOMORPHIC_TARGET),
+        judge(2, UNSHARED_TARGET),
     );
     table.note = (!effort.is_quick).then_some(note);
     Ok(table)

@@ -86,6 +86,13 @@ pub const ROWS: &[Row] = &[
                 peer makes one page writable, writes to it, and makes it executable again.",
     },
     Row {
+        id: "threads",
+        target: Some(2.0),
+        run: linking::threads,
+        about: "Misses as in the link row, each thread at its own sites in one family, in ns per \
+                miss as the slower thread sees it.",
+    },
+    Row {
         id: "scale",
         target: Some(12.0),
         run: linking::scale,
@@ -128,12 +135,6 @@ pub const ROWS: &[Row] = &[
         target: None,
         run: startup::startup,
         about: "From `Engine::new` until the first attached call has linked and returned, in µs.",
-    },
-    Row {
-        id: "threads",
-        target: None,
-        run: linking::threads,
-        about: "Misses as in the link row, in ns per miss as each thread sees it.",
     },
     Row {
         id: "memory",
