@@ -5,6 +5,7 @@ mod hits;
 mod hotspot;
 mod linking;
 mod memory;
+mod pause;
 pub mod startup;
 
 use super::report::Outcome;
@@ -135,6 +136,14 @@ pub const ROWS: &[Row] = &[
         target: None,
         run: startup::startup,
         about: "From `Engine::new` until the first attached call has linked and returned, in µs.",
+    },
+    Row {
+        id: "pause",
+        target: None,
+        run: pause::pause,
+        about: "The longest that a miss which patches takes while a sweep covers the attached sites \
+                of another family, in ms. Idle is as long a time with no sweep. Each figure is the \
+                least of several tries.",
     },
     Row {
         id: "memory",
