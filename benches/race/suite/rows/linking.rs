@@ -1,7 +1,5 @@
 //! What it costs to change sites.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use picache::{Family, Scope, SiteState};
 use region::Protection;
 
@@ -15,7 +13,7 @@ const VICTIMS: usize = 100;
 /// The classes of a population, but for one more that only its victims see.
 const CLASSES: usize = 16;
 /// Where a one-case stub goes, and whether the callees share a block to bring that about.
-const PLACES: [(&str, bool); 2] = [("in front of its callee", false), ("on its own", true)];
+pub const PLACES: [(&str, bool); 2] = [("in front of its callee", false), ("on its own", true)];
 
 /// Sites of which no two have the same selector and class, so each needs a new stub.
 pub fn distinct(sites: std::ops::Range<usize>) -> Workload {
@@ -29,7 +27,7 @@ pub fn attached<'a>(course: &'a Course<'a>, family: &Family) -> Caller<'a> {
 }
 
 /// Checks that `link` gives each of `sites` sites one miss, one new stub and one patch.
-fn linking<T>(world: &World, sites: usize, link: impl FnOnce() -> T) -> T {
+pub fn linking<T>(world: &World, sites: usize, link: impl FnOnce() -> T) -> T {
     let totals = || {
         let stats = world.engine.stats();
         [stats.misses, stats.stubs, stats.patches]
@@ -73,44 +71,6 @@ pub fn link(effort: &Effort) -> Outcome {
             interleave(effort.rounds, &[&|| misses(&workload, design), &mprotect_pairs])
         });
         table.push(place.into(), times);
-    }
-    Ok(table)
-}
-
-pub fn threads(effort: &Effort) -> Outcome {
-    let sites = effort.most_sites();
-    let (whole, halves) = (distinct(0..2 * sites), [0, sites].map(|at| distinct(at..at + sites)));
-    let on_threads = |threads: usize, design: Design| {
-        let world = World::new(&whole, design);
-        let family = world.methods();
-        let courses = halves.each_ref().map(|half| Course::new(&world, half));
-        let callers = courses.each_ref().map(|course| attached(course, &family));
-        let ready = AtomicUsize::new(0);
-        let run = |caller: &Caller<'_>| {
-            // Spinning, since a thread that slept would start late and meet no contention.
-            ready.fetch_add(1, Ordering::Relaxed);
-            while ready.load(Ordering::Relaxed) < threads {
-                std::hint::spin_loop();
-            }
-            time(sites, || caller.pass()).0
-        };
-        linking(&world, threads * sites, || {
-            std::thread::scope(|scope| {
-                let spawn = |caller| scope.spawn(move || run(caller));
-                let running: Vec<_> = callers[..threads].iter().map(spawn).collect();
-                let times = running.into_iter().map(|thread| thread.join().expect("right results"));
-                times.fold(0.0, f64::max)
-            })
-        })
-    };
-    let sides = ["two threads at once", "one thread"];
-    let mut table = Table::new("misses per thread | the stub", &sides);
-    for (place, packed) in PLACES {
-        let times = effort.over_builds(|seed| {
-            let design = Design { packed, ..Design::seeded(seed) };
-            interleave(effort.rounds, &[&|| on_threads(2, design), &|| on_threads(1, design)])
-        });
-        table.push(format!("{} | {place}", count(sites)), times);
     }
     Ok(table)
 }

@@ -7,6 +7,7 @@ mod linking;
 mod memory;
 mod pause;
 pub mod startup;
+mod threads;
 
 use super::report::Outcome;
 use super::timing::Effort;
@@ -89,7 +90,7 @@ pub const ROWS: &[Row] = &[
     Row {
         id: "threads",
         target: Some(2.0),
-        run: linking::threads,
+        run: threads::threads,
         about: "Misses as in the link row, each thread at its own sites in one family, in ns per \
                 miss as the slower thread sees it.",
     },
