@@ -84,9 +84,9 @@ pub fn pause(effort: &Effort) -> Outcome {
     };
     let mut table = Table::new("sites | during", &["worst miss", "when idle", "the whole sweep"])
         .without_ratio();
-    let works: [(_, &dyn Fn(&Family)); 2] =
-        [("`Family::visit`", &visit), ("`Scope::matching`", &sweep)];
-    for (name, work) in works {
+    for (name, work) in
+        [("`Family::visit`", &visit as &dyn Fn(&Family)), ("`Scope::matching`", &sweep)]
+    {
         let attempt = |seed| {
             let world = World::new(&workload, Design::seeded(seed));
             let (course, family) = (Course::new(&world, &workload), world.methods());
