@@ -1,5 +1,7 @@
 //! Results as Markdown and as JSON.
 
+use std::fmt;
+
 use super::rows::Row;
 use super::timing::{Effort, geometric_mean};
 
@@ -8,32 +10,59 @@ pub const HAND: &str = "hand-emitted";
 /// A row's cells, or why it was skipped.
 pub type Outcome = Result<Table, String>;
 
+#[derive(Clone)]
+pub struct Cell {
+    /// One for each side.
+    pub figures: Vec<f64>,
+    pub details: Vec<String>,
+}
+
 /// A row's figures. Its ratio is that of the first side to the second.
 pub struct Table {
     /// The headings of the columns that tell cells apart, with `|` between them.
     axes: &'static str,
     sides: Vec<&'static str>,
     has_ratio: bool,
-    cells: Vec<(String, Vec<f64>)>,
+    /// The headings of the last columns, which hold words.
+    details: &'static [&'static str],
+    cells: Vec<(String, Cell)>,
     pub note: Option<String>,
 }
 
 impl Table {
     pub fn new(axes: &'static str, sides: &[&'static str]) -> Table {
-        Table { axes, sides: sides.to_vec(), has_ratio: true, cells: Vec::new(), note: None }
+        Table {
+            axes,
+            sides: sides.to_vec(),
+            has_ratio: true,
+            details: &[],
+            cells: Vec::new(),
+            note: None,
+        }
     }
 
     pub fn without_ratio(self) -> Table {
         Table { has_ratio: false, ..self }
     }
 
+    pub fn with_details(self, details: &'static [&'static str]) -> Table {
+        Table { details, ..self }
+    }
+
     pub fn push(&mut self, label: String, figures: Vec<f64>) {
-        assert_eq!(figures.len(), self.sides.len());
-        self.cells.push((label, figures));
+        self.push_cell(label, Cell { figures, details: Vec::new() });
+    }
+
+    pub fn push_cell(&mut self, label: String, cell: Cell) {
+        assert_eq!(
+            (cell.figures.len(), cell.details.len()),
+            (self.sides.len(), self.details.len())
+        );
+        self.cells.push((label, cell));
     }
 
     pub fn side(&self, side: usize) -> impl ExactSizeIterator<Item = f64> {
-        self.cells.iter().map(move |(_, figures)| figures[side])
+        self.cells.iter().map(move |(_, cell)| cell.figures[side])
     }
 
     fn mean(&self, side: usize) -> f64 {
@@ -43,8 +72,10 @@ impl Table {
     fn hand(&self) -> Option<usize> {
         self.sides.iter().position(|&side| side == HAND)
     }
+}
 
-    fn print(&self) {
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (mut ratios, mut headings) = (Vec::new(), self.sides.clone());
         if self.has_ratio {
             ratios.push(0);
@@ -54,17 +85,17 @@ impl Table {
             ratios.push(hand);
             headings.push("hand-emitted ratio");
         }
-        println!("| {} | {} |", self.axes, headings.join(" | "));
-        let axes = self.axes.split('|').count();
-        println!("|{}{}", "---|".repeat(axes), "--:|".repeat(headings.len()));
-        for (label, figures) in &self.cells {
+        let [axes, details] =
+            [self.axes.split('|').count(), self.details.len()].map(|n| "---|".repeat(n));
+        let rule = format!("|{axes}{}{details}", "--:|".repeat(headings.len()));
+        headings.extend(self.details);
+        writeln!(f, "| {} | {} |\n{rule}", self.axes, headings.join(" | "))?;
+        for (label, Cell { figures, details }) in &self.cells {
             let ratios = ratios.iter().map(|&side| format!("{:.2}", figures[side] / figures[1]));
-            let columns: Vec<_> = figures.iter().copied().map(figure).chain(ratios).collect();
-            println!("| {label} | {} |", columns.join(" | "));
+            let columns = figures.iter().copied().map(figure).chain(ratios).chain(details.clone());
+            writeln!(f, "| {label} | {} |", columns.collect::<Vec<_>>().join(" | "))?;
         }
-        if let Some(note) = &self.note {
-            println!("\n{note}");
-        }
+        self.note.iter().try_for_each(|note| writeln!(f, "\n{note}"))
     }
 }
 
@@ -76,7 +107,7 @@ pub fn count(number: usize) -> String {
     }
 }
 
-fn figure(value: f64) -> String {
+pub fn figure(value: f64) -> String {
     match value {
         ..10.0 => format!("{value:.2}"),
         ..100.0 => format!("{value:.1}"),
@@ -98,28 +129,46 @@ pub fn json(Row { id, .. }: &Row, outcome: &Outcome) -> String {
     }
 }
 
-pub fn print_markdown(effort: &Effort, results: &[(&Row, Outcome)]) {
-    println!("CPU: {}", cpu());
-    if effort.is_quick {
-        println!("\nA quick pass: every result was right, but the figures mean nothing.");
-    } else if let Some(load) = overload() {
-        println!(
-            "\nThe load average was {load}: longer rounds were interrupted, so ratios are off."
-        );
-    }
-    let summary: Vec<_> =
-        results.iter().filter_map(|(row, outcome)| summary_line(row, outcome)).collect();
-    if !summary.is_empty() {
-        println!("\n| row | ours, ns | peer, ns | ratio | target | result | hand-emitted ratio |");
-        println!("|---|--:|--:|--:|--:|---|--:|\n{}", summary.join("\n"));
-    }
-    for (row, outcome) in results {
-        println!("\n### {}\n\n{}\n", row.id, row.about);
-        match outcome {
-            Ok(table) => table.print(),
-            Err(why) => println!("Skipped: {why}."),
+/// The machine, and any reason to distrust the run.
+pub fn conditions(effort: &Effort) -> String {
+    let warning = match overload() {
+        _ if effort.is_quick => {
+            "\nA quick pass: every result was right, but the figures mean nothing.\n".into()
         }
-    }
+        Some(load) => format!(
+            "\nThe load average was {load}: longer rounds were interrupted, so ratios are off.\n"
+        ),
+        None => String::new(),
+    };
+    format!("CPU: {}\n{warning}", cpu())
+}
+
+/// A line for each row that has a target.
+pub fn summary(results: &[(&Row, Outcome)]) -> String {
+    const HEAD: &str = "| row | ours, ns | peer, ns | ratio | target | result | hand-emitted ratio |\n\
+                        |---|--:|--:|--:|--:|---|--:|";
+    let lines: Vec<_> =
+        results.iter().filter_map(|(row, outcome)| summary_line(row, outcome)).collect();
+    if lines.is_empty() { String::new() } else { format!("\n{HEAD}\n{}\n", lines.join("\n")) }
+}
+
+/// What a summary without the cells would lose: verdicts that are not on a ratio, and skips.
+pub fn notes(results: &[(&Row, Outcome)]) -> String {
+    let line = |(Row { id, .. }, outcome): &(&Row, Outcome)| match outcome {
+        Ok(table) => table.note.as_ref().map(|note| format!("- `{id}`: {note}\n")),
+        Err(why) => Some(format!("- `{id}`: Skipped: {why}.\n")),
+    };
+    let lines: String = results.iter().filter_map(line).collect();
+    if lines.is_empty() { lines } else { format!("\n{lines}") }
+}
+
+/// A section for each row.
+pub fn cells(results: &[(&Row, Outcome)]) -> String {
+    let section = |(Row { id, about, .. }, outcome): &(&Row, Outcome)| match outcome {
+        Ok(table) => format!("\n## {id}\n\n{about}\n\n{table}"),
+        Err(why) => format!("\n## {id}\n\n{about}\n\nSkipped: {why}.\n"),
+    };
+    results.iter().map(section).collect()
 }
 
 fn summary_line(row: &Row, outcome: &Outcome) -> Option<String> {
