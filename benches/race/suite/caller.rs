@@ -1,13 +1,17 @@
 //! A workload's loop in machine code. Competitors differ only in the instructions that dispatch.
 
-use picache::{Attachment, Code, Family, Site, SiteOptions, SiteState};
+use picache::{Attachment, Code, CodePtr, Family, Site, SiteOptions, SiteState};
 
-use super::hand::{self, Fallback, LIMIT};
-use super::hash_table::{Hash, HashTable, SLOT_BYTES, Slot};
-use super::isa::{self, Assembler, CachedSend, LINE};
+use super::code_memory::Block;
+use super::hand::{self, Fallback, LIMIT, Stubs};
+use super::hash_table::HashTable;
+use super::isa::{self, Assembler, LINE};
 use super::timing::{Effort, Side, interleave, time};
-use super::workload::Workload;
+use super::workload::{Order, Workload};
 use super::world::{Object, World};
+
+/// Room for a site that is one call, with its receiver and result.
+const SITE_BYTES: usize = 24;
 
 /// A workload's receivers in one world, which every competitor is given.
 pub struct Course<'a> {
@@ -28,20 +32,22 @@ pub enum Route {
 
 /// What a peer's code reads or calls.
 #[derive(Default)]
-struct PeerData {
-    caches: Vec<Slot>,
-    _global: Option<(HashTable, Code)>,
-    _stubs: Option<hand::Stubs>,
+pub struct Kept {
+    /// The address that the loop keeps in a register.
+    pub data: u64,
+    pub _blocks: Vec<Block>,
+    pub _tables: Vec<HashTable>,
 }
 
 pub struct Caller<'a> {
     course: &'a Course<'a>,
+    /// Ahead of `code`, so that they are dropped first.
     attachments: Vec<Attachment>,
     pub sites: Vec<Site>,
     /// The offsets of the calls to attach.
     branches: Vec<usize>,
-    code: Code,
-    peer: PeerData,
+    code: Block,
+    kept: Kept,
 }
 
 impl<'a> Course<'a> {
@@ -56,118 +62,61 @@ impl<'a> Course<'a> {
     }
 
     pub fn ours_with(&self, route: Route, options: SiteOptions) -> Caller<'_> {
-        let family = match route {
-            Route::Field => self.world.properties(),
-            _ => self.world.methods(),
-        };
-        let mut caller = self.unattached();
-        caller.attach_with(&family, |selector| match route {
-            Route::Vtable => options.vtable(selector as u32),
-            Route::Itable => options.itable(self.world.design.interface(selector), selector as u32),
-            Route::Hashed => options,
-            Route::Field => options.bound_to_key(selector as u64),
-        });
-        // The second pass fills in the classes that a site met before it was megamorphic.
-        caller.pass();
-        caller.pass();
-        for (site, send) in caller.sites.iter().zip(&self.workload.sends) {
-            let state = match (send.classes.len(), route) {
-                (_, Route::Field) => SiteState::Bound,
-                (1, _) => SiteState::Monomorphic,
-                (..=LIMIT, _) => SiteState::Polymorphic,
-                (_, Route::Vtable) => SiteState::Vtable,
-                (_, Route::Itable) => SiteState::Itable,
-                (_, Route::Hashed) => SiteState::Hashed,
-            };
-            assert_eq!(site.profile().state, state);
-        }
-        caller
+        self.unattached().linked(route, options)
     }
 
     pub fn unattached(&self) -> Caller<'_> {
         let mut branches = Vec::with_capacity(self.workload.sends.len());
-        let asm = self.emit(24, |asm, _| branches.push(asm.patchable_call()));
-        Caller { branches, ..self.caller(asm, PeerData::default()) }
+        let block = self.world.our_code(self.loop_bytes(SITE_BYTES));
+        let asm = self.emit(&block, |asm, _| branches.push(asm.patchable_call()));
+        self.caller(block.holding(&asm.finish()), Kept::default()).with_branches(branches)
+    }
+
+    /// The peers' callee at a monomorphic site.
+    pub fn only_callee(&self, site: usize) -> u64 {
+        let send = &self.workload.sends[site];
+        self.world.peer_case(send.selector, send.classes[0]).callee
     }
 
     /// Calls to the one callee of each site, with no check.
     pub fn direct(&self) -> Caller<'_> {
-        let asm = self.emit(24, |asm, site| {
-            let send = &self.workload.sends[site];
-            isa::call(asm, self.world.callee(send.selector, send.classes[0]));
-        });
-        self.caller(asm, PeerData::default())
+        self.peer(Kept::default(), |asm, site| isa::call(asm, self.only_callee(site)))
     }
 
     pub fn inline_vtable(&self) -> Caller<'_> {
         assert!(self.world.has_vtables());
         let sends = &self.workload.sends;
-        let asm = self.emit(24, |asm, site| isa::vtable_call(asm, 8 * sends[site].selector as u32));
-        self.caller(asm, PeerData::default())
+        self.peer(Kept::default(), |asm, site| {
+            isa::vtable_call(asm, 8 * sends[site].selector as u32)
+        })
     }
 
     pub fn hand_emitted(&self, fallback: Fallback) -> Caller<'_> {
-        let stubs = hand::stubs(self.world, self.workload, fallback);
-        let asm = self.emit(24, |asm, site| isa::call(asm, stubs.entries[site]));
-        self.caller(asm, PeerData { _stubs: Some(stubs), ..PeerData::default() })
+        self.through(hand::stubs(self.world, self.workload, fallback))
     }
 
-    /// A polymorphic data cache, already filled. Each site compares its first way in line and the
-    /// others out of line, each way with a call of its own so that the call is predictable. A site
-    /// with more classes than ways leaves them empty, so that it goes predictably to the global hash.
-    pub fn data_cache(&self, ways: usize) -> Caller<'_> {
-        let (world, sends) = (self.world, &self.workload.sends);
-        let selector_tag = |selector: usize| (selector as u32) << 24;
-        let case = |selector, class| Slot {
-            tag: world.class_word(class),
-            callee: world.callee(selector, class),
-        };
-        // First ways are packed together: most sites read nothing else.
-        let way = |site: usize, way: usize| match way {
-            0 => site,
-            _ => sends.len() + site * (ways - 1) + way - 1,
-        };
-        let mut caches = vec![Slot::default(); sends.len() * ways];
-        for (site, send) in sends.iter().enumerate().filter(|(_, s)| s.classes.len() <= ways) {
-            for (index, &class) in send.classes.iter().enumerate() {
-                caches[way(site, index)] = case(send.selector, class);
-            }
-        }
-
-        let global_entry = |(selector, class)| {
-            let case = case(selector, class);
-            Slot { tag: case.tag ^ selector_tag(selector), ..case }
-        };
-        let entries: Vec<_> = self.workload.pairs().into_iter().map(global_entry).collect();
-        let tags: Vec<_> = entries.iter().map(|entry| entry.tag).collect();
-        let table = HashTable::new(Hash::for_tags(&tags), &entries);
-        let mut probe = Assembler::new(&world.engine, 3 * LINE);
-        let global = probe.align(LINE);
-        isa::probe(&mut probe, &table);
-
-        let mut cold = Vec::new();
-        let mut asm = self.emit(192, |asm, site| {
-            let send = CachedSend {
-                ways: (0..ways).map(|index| way(site, index) as u32 * SLOT_BYTES).collect(),
-                selector_tag: selector_tag(sends[site].selector),
-                others: asm.label(),
-                done: asm.label(),
-            };
-            isa::cached_call(asm, &send);
-            cold.push(send);
-        });
-        cold.iter().for_each(|send| isa::other_ways(&mut asm, send, global));
-        self.caller(asm, PeerData { caches, _global: Some((table, probe.finish())), _stubs: None })
+    pub fn through(&self, Stubs { entries, kept }: Stubs) -> Caller<'_> {
+        self.peer(kept, |asm, site| isa::call(asm, entries[site]))
     }
 
-    /// The loop, with `dispatch` emitting each site's call.
-    fn emit(
+    fn peer(&self, kept: Kept, dispatch: impl FnMut(&mut Assembler, usize)) -> Caller<'_> {
+        let block = self.world.peer_code(self.loop_bytes(SITE_BYTES));
+        let asm = self.emit(&block, dispatch);
+        self.caller(block.holding(&asm.finish()), kept)
+    }
+
+    pub fn loop_bytes(&self, site_bytes: usize) -> usize {
+        4 * LINE + self.workload.sends.len() * site_bytes
+    }
+
+    /// The loop for `block`, with `dispatch` emitting each site's call.
+    pub fn emit(
         &self,
-        site_bytes: usize,
+        block: &Block,
         mut dispatch: impl FnMut(&mut Assembler, usize),
     ) -> Assembler {
         let Workload { sends, inner, .. } = self.workload;
-        let mut asm = Assembler::new(&self.world.engine, 4 * LINE + sends.len() * site_bytes);
+        let mut asm = block.assembler();
         let mut emit_sites = |asm: &mut Assembler, sites: std::ops::Range<usize>| {
             for site in sites {
                 isa::next_receiver(asm);
@@ -190,11 +139,11 @@ impl<'a> Course<'a> {
         asm
     }
 
-    fn caller(&self, asm: Assembler, peer: PeerData) -> Caller<'_> {
-        let code = asm.finish();
-        code.publish().expect("a barrier");
+    /// `code` holds a loop from [`emit`](Self::emit), and `kept` all that it needs.
+    pub fn caller(&self, code: Block, kept: Kept) -> Caller<'_> {
+        code.publish();
         let (attachments, sites, branches) = Default::default();
-        Caller { course: self, attachments, sites, branches, code, peer }
+        Caller { course: self, attachments, sites, branches, code, kept }
     }
 
     /// Each caller's nanoseconds per call, with `others` taking turns too. No call may miss.
@@ -210,6 +159,46 @@ impl<'a> Course<'a> {
 }
 
 impl Caller<'_> {
+    pub fn with_branches(self, branches: Vec<usize>) -> Self {
+        Caller { branches, ..self }
+    }
+
+    /// Attaches sites, and has them meet all their classes.
+    pub fn linked(mut self, route: Route, options: SiteOptions) -> Self {
+        let Course { world, workload, .. } = *self.course;
+        let family = match route {
+            Route::Field => world.properties(),
+            _ => world.methods(),
+        };
+        self.attach_with(&family, |selector| match route {
+            Route::Vtable => options.vtable(selector as u32),
+            Route::Itable => options.itable(world.design.interface(selector), selector as u32),
+            Route::Hashed => options,
+            Route::Field => options.bound_to_key(selector as u64),
+        });
+        // The second pass fills in the classes that a site met before it was megamorphic.
+        self.pass();
+        self.pass();
+        if workload.order == Order::Skewed {
+            // A pass may be too short to bring a site its rarest classes.
+            let in_turn = workload.in_turn();
+            let course = Course::new(world, &in_turn);
+            (0..2).for_each(|_| self.check(&course));
+        }
+        for (site, send) in self.sites.iter().zip(&workload.sends) {
+            let state = match (send.classes.len(), route) {
+                (_, Route::Field) => SiteState::Bound,
+                (1, _) => SiteState::Monomorphic,
+                (..=LIMIT, _) => SiteState::Polymorphic,
+                (_, Route::Vtable) => SiteState::Vtable,
+                (_, Route::Itable) => SiteState::Itable,
+                (_, Route::Hashed) => SiteState::Hashed,
+            };
+            assert_eq!(site.profile().state, state);
+        }
+        self
+    }
+
     /// Makes a site of `family`, which is one of the world's, for each call, and attaches it.
     pub fn attach(&mut self, family: &Family) {
         self.attach_with(family, |_| SiteOptions::new());
@@ -221,15 +210,21 @@ impl Caller<'_> {
         for (send, &branch) in self.course.workload.sends.iter().zip(&self.branches) {
             let site = family.site_with(send.selector as u64, options(send.selector));
             let site = site.expect("a site");
-            self.attachments.push(site.attach(&self.code, branch).expect("an attachment"));
+            // SAFETY: `&mut self` keeps the loop from running, and attachments are dropped first.
+            self.attachments.push(unsafe { self.code.attach(&site, branch) });
             self.sites.push(site);
         }
-        self.code.publish().expect("a barrier");
+        self.code.publish();
     }
 
     /// Calls with every receiver once, and checks the results.
     pub fn pass(&self) {
-        assert_eq!(self.run(&self.course.receivers), self.course.sum, "a wrong callee ran");
+        self.check(self.course);
+    }
+
+    /// `course` has the same world and sites as the caller's own.
+    fn check(&self, course: &Course<'_>) {
+        assert_eq!(self.run(&course.receivers), course.sum, "a wrong callee ran");
     }
 
     /// Nanoseconds per call, once caches and predictors have got over the last competitor.
@@ -241,14 +236,11 @@ impl Caller<'_> {
     }
 
     fn run(&self, laps: &[&Object]) -> u64 {
-        type Loop<'a> =
-            unsafe extern "C" fn(*const &'a Object, *const &'a Object, *const Slot) -> u64;
+        type Loop<'a> = unsafe extern "C" fn(*const &'a Object, *const &'a Object, u64) -> u64;
         assert_eq!(self.attachments.len(), self.branches.len());
-        let laps = laps.as_ptr_range();
+        let (laps, start) = (laps.as_ptr_range(), CodePtr::from(self.code.start() as *const u8));
         // SAFETY: the code is published and attached, `laps` holds whole laps of the receivers that
         // it was made for, and all that it reads or calls belongs to `self` or the world.
-        unsafe {
-            self.code.start().cast::<Loop<'_>>()(laps.start, laps.end, self.peer.caches.as_ptr())
-        }
+        unsafe { start.cast::<Loop<'_>>()(laps.start, laps.end, self.kept.data) }
     }
 }

@@ -1,13 +1,14 @@
-//! Hand-emitted stubs: the least that any patched call could go through.
+//! Hand-emitted stubs of one fixed shape for each state, for rows whose sides share their callees.
 //!
 //! They are made with full knowledge of the workload, are shared wherever they can be, and trap
 //! where a real stub would miss.
 
-use picache::Code;
 use rustc_hash::FxHashMap;
 
-use super::hash_table::{Hash, HashTable, Slot};
-use super::isa::{self, Assembler, LINE};
+use super::callees::Methods;
+use super::caller::Kept;
+use super::hash_table::{Hash, HashTable};
+use super::isa::{self, LINE};
 use super::workload::{Send, Workload};
 use super::world::World;
 
@@ -24,28 +25,25 @@ pub enum Fallback {
 pub struct Stubs {
     /// For each site.
     pub entries: Vec<u64>,
-    _code: Code,
-    _tables: Vec<HashTable>,
+    pub kept: Kept,
 }
 
 pub fn stubs(world: &World, workload: &Workload, fallback: Fallback) -> Stubs {
-    let mut asm = Assembler::new(&world.engine, workload.sends.len() * 4 * LINE);
+    let block = world.peer_code(workload.sends.len() * 4 * LINE);
+    let mut asm = block.assembler();
     let (mut shared, mut hashes) = (FxHashMap::default(), FxHashMap::default());
     let mut tables = Vec::new();
     let mut emit = |Send { selector, classes }: &Send| {
         let entry = asm.align(LINE);
-        let case = |&class: &usize| Slot {
-            tag: world.class_word(class),
-            callee: world.callee(*selector, class),
-        };
+        let case = |&class: &usize| world.peer_case(*selector, class);
         let cases: Vec<_> = classes.iter().map(case).collect();
         match (cases.len(), fallback) {
             // The bytes in front of the callee are the engine's, so the guard falls into a copy.
             (1, _) => {
-                let body = world.design.body(*selector, classes[0]);
-                match world.design.getters {
-                    true => isa::body(&mut asm, body),
-                    false => isa::guarded_body(&mut asm, cases[0].tag, body),
+                let body = world.design.methods.body(*selector, classes[0]);
+                match world.design.methods {
+                    Methods::NamedFields => isa::body(&mut asm, body),
+                    _ => isa::guarded_body(&mut asm, cases[0].tag, body),
                 }
             }
             (..=LIMIT, _) => isa::chain(&mut asm, &cases),
@@ -66,5 +64,6 @@ pub fn stubs(world: &World, workload: &Workload, fallback: Fallback) -> Stubs {
     };
     let sends = workload.sends.iter();
     let entries = sends.map(|send| *shared.entry(send).or_insert_with(|| emit(send))).collect();
-    Stubs { entries, _code: asm.finish(), _tables: tables }
+    let _blocks = vec![block.holding(&asm.finish())];
+    Stubs { entries, kept: Kept { _blocks, _tables: tables, data: 0 } }
 }

@@ -8,6 +8,12 @@ pub struct Slot {
     pub callee: u64,
 }
 
+impl Slot {
+    pub fn to_bytes(self) -> Vec<u8> {
+        [&self.tag.to_ne_bytes()[..], &[0; 4], &self.callee.to_ne_bytes()].concat()
+    }
+}
+
 pub const SLOT_BYTES: u32 = size_of::<Slot>() as u32;
 pub const SLOT_CALLEE: u32 = memoffset::offset_of!(Slot, callee) as u32;
 
@@ -38,7 +44,24 @@ impl Hash {
         hashes.max_by_key(homes_used).expect("a candidate")
     }
 
-    fn home(self, tag: u32) -> usize {
+    /// The smallest that a bounded search finds under which none of `tags` collide.
+    pub fn perfect(tags: &[u32]) -> Hash {
+        let mut rng = fastrand::Rng::with_seed(5);
+        let fewest = tags.len().next_power_of_two().ilog2().max(1);
+        let with_bits = |bits: u32| {
+            let mut last_used = vec![0; 1 << bits];
+            (1..=256 * tags.len()).find_map(|attempt| {
+                let hash = Hash { multiplier: rng.u32(..) | 1, bits };
+                let mut homes = tags.iter().map(|&tag| hash.home(tag));
+                let is_free =
+                    |home: usize| std::mem::replace(&mut last_used[home], attempt) != attempt;
+                homes.all(is_free).then_some(hash)
+            })
+        };
+        (fewest..=16).find_map(with_bits).expect("distinct tags")
+    }
+
+    pub fn home(self, tag: u32) -> usize {
         (tag.wrapping_mul(self.multiplier) >> (32 - self.bits)) as usize
     }
 }

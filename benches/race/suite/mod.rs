@@ -1,12 +1,18 @@
 //! The command line, and the order of the race.
 
+mod callees;
 mod caller;
+mod code_memory;
+mod contest;
+mod data_cache;
 mod hand;
 mod hash_table;
 mod isa;
 mod jvm;
+mod perfect_table;
 mod report;
 mod rows;
+mod shapes;
 mod timing;
 mod workload;
 mod world;

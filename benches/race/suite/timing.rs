@@ -43,6 +43,11 @@ impl Effort {
         Effort { builds: if self.is_quick { 1 } else { 3 * self.builds }, ..*self }
     }
 
+    /// For a row with so many cells or sides that their number evens out the noise.
+    pub fn brief(&self) -> Effort {
+        Effort { builds: self.builds.min(2), rounds: self.rounds.div_ceil(2), ..*self }
+    }
+
     /// Each side's geometric mean over the builds. `build` is given a seed.
     pub fn over_builds(&self, build: impl FnMut(u64) -> Vec<f64>) -> Vec<f64> {
         let builds: Vec<_> = (0..self.builds).map(build).collect();

@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use memoffset::offset_of;
-use picache::{Action, Code, Engine, Family, Key, Tables};
+use picache::{Action, Engine, Family, Key, Tables};
 use rustc_hash::FxHashMap;
 
-use super::isa::{self, Assembler};
+use super::callees::{self, Body, Layout, Methods};
+use super::code_memory::{Block, VmMemory};
+use super::hash_table::Slot;
 use super::workload::{SELECTORS, Workload, shuffled};
 
 /// Sites and data caches read `class_word`, a compressed class as in HotSpot. The inline vtable
@@ -30,39 +32,18 @@ pub fn key() -> Key {
     Key::arg(0).load32(CLASS_WORD as i32)
 }
 
-/// Differs for each selector and class, so that a wrong callee spoils the sum of the results.
-pub const fn salt(selector: usize, class: usize) -> u32 {
-    ((selector * SELECTORS + class + 1) as u32).wrapping_mul(40503)
-}
-
-/// What a callee returns: one of the receiver's fields, XOR a constant if there is one.
-#[derive(Clone, Copy)]
-pub struct Body {
-    pub field: usize,
-    pub salt: Option<u32>,
-}
-
 #[derive(Clone, Copy, Default)]
 pub struct Design {
     pub seed: u64,
     /// How many interfaces each class has, in an order of its own.
     pub interfaces: usize,
-    /// Callees are getters, each selector naming a field.
-    pub getters: bool,
-    /// All callees share one block, so that no guard can go in front of them.
-    pub packed: bool,
+    pub methods: Methods,
+    pub layout: Layout,
 }
 
 impl Design {
     pub fn seeded(seed: u64) -> Design {
         Design { seed, ..Design::default() }
-    }
-
-    pub fn body(&self, selector: usize, class: usize) -> Body {
-        match self.getters {
-            true => Body { field: selector, salt: None },
-            false => Body { field: 0, salt: Some(salt(selector, class)) },
-        }
     }
 
     /// The word that names the interface which declares `selector`.
@@ -79,9 +60,13 @@ pub struct World {
     /// Each class is a vtable and then itable rows. A class word is an offset in here.
     class_space: Vec<u64>,
     vtable_slots: usize,
-    /// By selector and class word.
-    callees: Arc<FxHashMap<(u64, u64), u64>>,
-    _code: Vec<Code>,
+    /// What our resolver answers, by selector and class word.
+    actions: Arc<FxHashMap<(u64, u64), Action>>,
+    /// By selector and the class that owns the method. Vtables hold these.
+    peer_callees: FxHashMap<(usize, usize), u64>,
+    /// Where peers are, if they do not share our layout.
+    vm: Option<Arc<VmMemory>>,
+    _code: Vec<Block>,
 }
 
 impl World {
@@ -92,8 +77,27 @@ impl World {
         let mut pairs = workload.pairs();
         // Methods are compiled in no particular order.
         rng.shuffle(&mut pairs);
-        let bodies: Vec<_> = pairs.iter().map(|&(s, class)| design.body(s, class)).collect();
-        let (_code, addresses) = compile(&engine, &bodies, design.packed);
+        let owns = |&(_, class): &(usize, usize)| design.methods.owner(class) == class;
+        let methods: Vec<_> = pairs.iter().copied().filter(owns).collect();
+        let bodies: Vec<_> =
+            methods.iter().map(|&(s, class)| design.methods.body(s, class)).collect();
+        let vm = matches!(design.layout, Layout::PackedBlocks | Layout::Vm);
+        let vm = vm.then(|| VmMemory::new(&engine));
+        let (mut _code, theirs) = match &vm {
+            Some(vm) => callees::in_vm(vm, &bodies),
+            None if design.layout == Layout::OneBlock => callees::in_one_block(&engine, &bodies),
+            None => callees::in_blocks(&engine, &bodies),
+        };
+        let by_method = |addresses| FxHashMap::from_iter(methods.iter().copied().zip(addresses));
+        let peer_callees = by_method(theirs);
+        let has_copies =
+            design.layout == Layout::PackedBlocks && design.methods != Methods::Getters;
+        let copies = has_copies.then(|| {
+            let (blocks, ours) = callees::in_packed_blocks(&engine, &bodies);
+            _code.extend(blocks);
+            by_method(ours)
+        });
+        let our_callees = copies.as_ref().unwrap_or(&peer_callees);
 
         let classes = pairs.iter().map(|&(_, class)| class + 1).max().unwrap_or(0);
         let has_vtables = pairs.iter().all(|&(selector, _)| selector < SELECTORS);
@@ -120,15 +124,49 @@ impl World {
             let fields = std::array::from_fn(|_| rng.u32(..1 << 24));
             objects.push(Object { class, class_word, fields });
         }
-        let mut callees = FxHashMap::default();
-        for (&(selector, class), address) in pairs.iter().zip(addresses) {
-            callees.insert((selector as u64, objects[class].class_word.into()), address);
+        let mut actions = FxHashMap::default();
+        for &(selector, class) in &pairs {
+            let method = (selector, design.methods.owner(class));
+            let action = match design.methods {
+                Methods::Getters => {
+                    Action::field32(field_offset(design.methods.body(selector, class).field) as i32)
+                }
+                _ => Action::call(our_callees[&method] as *const ()),
+            };
+            actions.insert((selector as u64, objects[class].class_word.into()), action);
             if has_vtables {
-                class_space[starts[class] + selector] = address;
+                class_space[starts[class] + selector] = peer_callees[&method];
             }
         }
-        let callees = Arc::new(callees);
-        World { engine, design, objects, class_space, vtable_slots, callees, _code }
+        let actions = Arc::new(actions);
+        World {
+            engine,
+            design,
+            objects,
+            class_space,
+            vtable_slots,
+            actions,
+            peer_callees,
+            vm,
+            _code,
+        }
+    }
+
+    /// A block for calls that we attach.
+    pub fn our_code(&self, len: usize) -> Block {
+        match self.design.layout {
+            Layout::Vm => self.peer_code(len),
+            _ => Block::in_engine(&self.engine, len),
+        }
+    }
+
+    pub fn peer_code(&self, len: usize) -> Block {
+        self.vm.as_ref().map_or_else(|| Block::in_engine(&self.engine, len), |vm| vm.code(len))
+    }
+
+    /// A block within 2 GiB of the peers' code.
+    pub fn peer_data(&self, len: usize) -> Block {
+        self.vm.as_ref().map_or_else(|| Block::in_engine(&self.engine, len), |vm| vm.data(len))
     }
 
     pub fn has_vtables(&self) -> bool {
@@ -143,29 +181,33 @@ impl World {
         self.objects[class].class_word
     }
 
-    pub fn callee(&self, selector: usize, class: usize) -> u64 {
-        self.callees[&(selector as u64, self.class_word(class).into())]
+    /// The class word, and the callee that peers and hand-emitted stubs use.
+    pub fn peer_case(&self, selector: usize, class: usize) -> Slot {
+        let callee = self.peer_callees[&(selector, self.design.methods.owner(class))];
+        Slot { tag: self.class_word(class), callee }
     }
 
     /// What the callees return in one pass of `workload`, added up.
     pub fn sum(&self, workload: &Workload) -> u64 {
         let result = |(selector, class): (usize, usize)| {
-            let Body { field, salt } = self.design.body(selector, class);
+            let Body { field, salt } = self.design.methods.body(selector, class);
             u64::from(self.objects[class].fields[field] ^ salt.unwrap_or(0))
         };
         workload.calls().map(result).sum()
     }
 
-    /// A new family, whose resolver looks the callee up in a hash map.
+    /// A new family, whose resolver looks the action up in a hash map.
     pub fn methods(&self) -> Family {
         let tables = Tables::new()
             .compressed_classes(self.class_base(), 0)
             .vtable_inline(0)
             .itable_inline((self.vtable_slots * size_of::<u64>()) as i32);
-        let callees = Arc::clone(&self.callees);
-        let family = self.engine.family(key(), move |miss| {
-            Action::call(callees[&(miss.selector(), miss.key())] as *const ())
-        });
+        let actions = Arc::clone(&self.actions);
+        let mut family =
+            self.engine.family(key(), move |miss| actions[&(miss.selector(), miss.key())]);
+        if self.design.methods == Methods::Getters {
+            family = family.field_base(Key::arg(0));
+        }
         family.tables(tables).relink_limit(0).build().expect("a family")
     }
 
@@ -177,20 +219,4 @@ impl World {
         });
         family.field_base(Key::arg(0)).build().expect("a family")
     }
-}
-
-/// The blocks that hold `bodies`, and the address of each body.
-fn compile(engine: &Engine, bodies: &[Body], packed: bool) -> (Vec<Code>, Vec<u64>) {
-    const CALLEE_BYTES: usize = 32;
-    let (mut blocks, mut addresses) = (Vec::new(), Vec::new());
-    for bodies in bodies.chunks(if packed { bodies.len() } else { 1 }) {
-        let mut asm = Assembler::new(engine, bodies.len() * CALLEE_BYTES);
-        for &body in bodies {
-            addresses.push(asm.align(CALLEE_BYTES));
-            asm.bytes(Code::landing_pad());
-            isa::body(&mut asm, body);
-        }
-        blocks.push(asm.finish());
-    }
-    (blocks, addresses)
 }

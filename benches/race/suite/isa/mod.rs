@@ -1,45 +1,44 @@
-//! The race's own machine code. Each ISA's file has the same functions.
+//! The race's own machine code. Each ISA's directory has the same files and functions.
 //!
 //! A caller takes the first receiver's place, the end of the receivers, and its data caches. It
 //! returns the sum of its calls' results. A callee takes a receiver and returns 32 bits.
 
-#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
-#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+#[cfg_attr(target_arch = "aarch64", path = "aarch64/mod.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64/mod.rs")]
 mod host;
 
-use dynasmrt::{DynamicLabel, DynasmApi, VecAssembler};
+use dynasmrt::{DynamicLabel, DynasmApi, DynasmLabelApi, VecAssembler};
 pub use host::*;
-use picache::{Code, Engine, Sequence};
+use picache::Sequence;
 
 /// The size of a cache line.
 pub const LINE: usize = 64;
-/// The most classes that a site's data cache holds.
-pub const WAYS: usize = 4;
 
-/// A send through a data cache.
-pub struct CachedSend {
-    /// The offset of each way in the caller's caches.
-    pub ways: Vec<u32>,
-    /// XOR the class word, it is the tag in the global hash.
-    pub selector_tag: u32,
-    pub others: DynamicLabel,
-    pub done: DynamicLabel,
+/// What a stub does for one class.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Exit {
+    Jump(u64),
+    /// Returns the 32 bits at this offset in the receiver.
+    Load(u32),
 }
 
-/// Fills one block of the engine's code memory.
+/// Makes code for one address.
 pub struct Assembler {
     ops: VecAssembler<Relocation>,
-    code: Code,
+    start: u64,
 }
 
 impl Assembler {
-    pub fn new(engine: &Engine, capacity: usize) -> Assembler {
-        let code = engine.allocate(capacity).expect("code memory");
-        Assembler { ops: VecAssembler::new(code.start().as_ptr() as usize), code }
+    pub fn at(start: u64) -> Assembler {
+        Assembler { ops: VecAssembler::new(start as usize), start }
     }
 
-    fn here(&self) -> u64 {
-        self.code.start().as_ptr() as u64 + self.ops.offset().0 as u64
+    pub fn here(&self) -> u64 {
+        self.start + self.ops.offset().0 as u64
+    }
+
+    pub fn bind(&mut self, label: DynamicLabel) {
+        self.ops.dynamic_label(label);
     }
 
     pub fn label(&mut self) -> DynamicLabel {
@@ -58,17 +57,32 @@ impl Assembler {
         self.here()
     }
 
+    /// As [`align`](Self::align), but with traps, which stop a processor that runs on past a branch.
+    pub fn next_function(&mut self, alignment: usize) -> u64 {
+        while !self.here().is_multiple_of(alignment as u64) {
+            trap(self);
+        }
+        self.here()
+    }
+
     /// Emits the call that picache asks for, and returns the offset at which to attach it.
     pub fn patchable_call(&mut self) -> usize {
+        self.patchable(Sequence::call)
+    }
+
+    /// As [`patchable_call`](Self::patchable_call), for the fastest tail call that picache offers.
+    pub fn patchable_tail_call(&mut self) -> usize {
+        self.patchable(Sequence::tail_call)
+    }
+
+    fn patchable(&mut self, sequence: fn(usize) -> Sequence) -> usize {
         let offset = self.ops.offset().0;
-        let sequence = Sequence::call(offset);
+        let sequence = sequence(offset);
         self.bytes(sequence.bytes());
         offset + sequence.branch_offset()
     }
 
-    pub fn finish(mut self) -> Code {
-        let bytes = self.ops.finalize().expect("labels in range");
-        self.code.write(0, &bytes).expect("enough capacity");
-        self.code
+    pub fn finish(self) -> Vec<u8> {
+        self.ops.finalize().expect("labels in range")
     }
 }

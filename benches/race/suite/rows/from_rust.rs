@@ -5,11 +5,14 @@ use std::hint::black_box;
 use picache::{Action, Engine, Site};
 use rustc_hash::FxHashMap;
 
-use crate::suite::isa::WAYS;
+use crate::suite::callees::salt;
 use crate::suite::report::{Outcome, Table, count};
 use crate::suite::timing::{Effort, interleave, time};
 use crate::suite::workload::{InnerLoop, Order, Send, Workload};
-use crate::suite::world::{self, Design, Object, World, salt};
+use crate::suite::world::{self, Design, Object, World};
+
+/// The most classes that a site's data cache holds.
+const WAYS: usize = 4;
 
 type Callee = extern "C" fn(&Object) -> u32;
 

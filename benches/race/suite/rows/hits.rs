@@ -2,9 +2,10 @@
 
 use picache::SiteOptions;
 
+use crate::suite::callees::Methods;
 use crate::suite::caller::{Caller, Course, Route};
+use crate::suite::contest;
 use crate::suite::hand::Fallback;
-use crate::suite::isa::WAYS;
 use crate::suite::report::{HAND, Outcome, Table, count};
 use crate::suite::timing::Effort;
 use crate::suite::workload::{InnerLoop, Order, Send, Workload};
@@ -46,9 +47,14 @@ pub fn mono(effort: &Effort) -> Outcome {
 }
 
 pub fn field(effort: &Effort) -> Outcome {
-    by_sites(effort, "call of a getter", Design { getters: true, ..Design::default() }, |course| {
-        vec![course.ours(Route::Field), course.direct(), course.hand_emitted(Fallback::Vtable)]
-    })
+    by_sites(
+        effort,
+        "call of a getter",
+        Design { methods: Methods::NamedFields, ..Design::default() },
+        |course| {
+            vec![course.ours(Route::Field), course.direct(), course.hand_emitted(Fallback::Vtable)]
+        },
+    )
 }
 
 fn against_inline_vtable(effort: &Effort, class_counts: &[usize], order: Order) -> Outcome {
@@ -79,17 +85,16 @@ pub fn vtable(effort: &Effort) -> Outcome {
 }
 
 pub fn hashed(effort: &Effort) -> Outcome {
-    let mut table = Table::new("sites | classes | interfaces", &["ours", "our vtable stub", HAND]);
+    let mut table = contest::table("sites | classes | interfaces", "our vtable stub");
     for &sites in effort.site_counts {
         for classes in [16, 64] {
             let workload = Workload::uniform(effort, sites, classes, Order::Random);
             for interfaces in [1, 32] {
                 let design = Design { interfaces, ..Design::default() };
-                let times = race(effort, &workload, design, |course| {
-                    let (ours, peer) = (course.ours(Route::Hashed), course.ours(Route::Vtable));
-                    vec![ours, peer, course.hand_emitted(Fallback::Hashed)]
+                let cell = contest::run(effort, &workload, design, |course| {
+                    vec![("our vtable stub".into(), course.ours(Route::Vtable))]
                 });
-                table.push(format!("{} | {classes} | {interfaces}", count(sites)), times);
+                table.push_cell(format!("{} | {classes} | {interfaces}", count(sites)), cell);
             }
         }
     }
@@ -107,24 +112,6 @@ pub fn itable(effort: &Effort) -> Outcome {
             });
             table.push(format!("{} | {interfaces}", count(sites)), times);
         }
-    }
-    Ok(table)
-}
-
-pub fn mix(effort: &Effort) -> Outcome {
-    let sites = effort.most_sites();
-    let mut table = Table::new("sites | monomorphic sites", &["ours", "data cache", HAND]);
-    for (shape, workload) in [
-        ("61%, all sites equally hot", Workload::even_mix(effort, sites)),
-        ("97%, the rest in an inner loop", Workload::skewed_mix(effort, sites)),
-    ] {
-        let times = race(&effort.tripled(), &workload, Design::default(), |course| {
-            let ours = course.ours(Route::Hashed);
-            let [wide, narrow] = [WAYS, 1].map(|ways| course.data_cache(ways));
-            vec![ours, wide, narrow, course.hand_emitted(Fallback::Hashed)]
-        });
-        let times = vec![times[0], times[1].min(times[2]), times[3]];
-        table.push(format!("{} | {shape}", count(sites)), times);
     }
     Ok(table)
 }

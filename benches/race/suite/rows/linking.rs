@@ -3,6 +3,7 @@
 use picache::{Family, Scope, SiteState};
 use region::Protection;
 
+use crate::suite::callees::Layout;
 use crate::suite::caller::{Caller, Course};
 use crate::suite::report::{Outcome, Table, count};
 use crate::suite::timing::{Effort, interleave, time};
@@ -12,8 +13,9 @@ use crate::suite::world::{Design, World};
 const VICTIMS: usize = 100;
 /// The classes of a population, but for one more that only its victims see.
 const CLASSES: usize = 16;
-/// Where a one-case stub goes, and whether the callees share a block to bring that about.
-pub const PLACES: [(&str, bool); 2] = [("in front of its callee", false), ("on its own", true)];
+/// Where a one-case stub goes, and the layout of callees that brings that about.
+pub const PLACES: [(&str, Layout); 2] =
+    [("in front of its callee", Layout::Blocks), ("on its own", Layout::OneBlock)];
 
 /// Sites of which no two have the same selector and class, so each needs a new stub.
 pub fn distinct(sites: std::ops::Range<usize>) -> Workload {
@@ -65,9 +67,9 @@ fn mprotect_pairs() -> f64 {
 pub fn link(effort: &Effort) -> Outcome {
     let workload = distinct(0..effort.most_sites());
     let mut table = Table::new("the stub", &["ours", "mprotect pair"]);
-    for (place, packed) in PLACES {
+    for (place, layout) in PLACES {
         let times = effort.over_builds(|seed| {
-            let design = Design { packed, ..Design::seeded(seed) };
+            let design = Design { layout, ..Design::seeded(seed) };
             interleave(effort.rounds, &[&|| misses(&workload, design), &mprotect_pairs])
         });
         table.push(place.into(), times);

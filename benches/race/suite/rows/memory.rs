@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicIsize};
 
 use picache::{Engine, SiteState};
 
+use crate::suite::callees;
 use crate::suite::caller::Course;
 use crate::suite::report::{Outcome, Table, count, verdict};
 use crate::suite::timing::Effort;
@@ -81,7 +82,8 @@ fn unlinked(workload: &Workload) -> f64 {
 
 fn monomorphic(workload: &Workload) -> f64 {
     // A guard in front of its callee would be counted as the callee's, and not as a stub.
-    let world = World::new(workload, Design { packed: true, ..Design::default() });
+    let world =
+        World::new(workload, Design { layout: callees::Layout::OneBlock, ..Design::default() });
     let course = Course::new(&world, workload);
     let (family, mut caller) = (world.methods(), course.unattached());
     per_site(&world.engine, workload.sends.len(), SiteState::Monomorphic, || {

@@ -5,6 +5,7 @@ mod hits;
 mod hotspot;
 mod linking;
 mod memory;
+mod mix;
 mod pause;
 pub mod startup;
 mod threads;
@@ -48,10 +49,11 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "hashed",
-        target: Some(1.25),
+        target: Some(1.10),
         run: hits::hashed,
-        about: "Megamorphic interface calls, random order, in ns per call. Hand-emitted: a probe of \
-                a table for each selector, whose address and multiplier are constants.",
+        about: "Megamorphic interface calls, random order, in ns per call. Hand-emitted: the fastest \
+                shape tried. In `hashed/8` and `hashed/16` the number is the bytes in a slot of a \
+                collision-free table, whose address and multiplier are constants.",
     },
     Row {
         id: "hotspot",
@@ -63,10 +65,28 @@ pub const ROWS: &[Row] = &[
     Row {
         id: "mix",
         target: Some(0.70),
-        run: hits::mix,
-        about: "A realistic mix in random order, in ns per call: 61% of calls are at sites that see \
-                one class, and 14% at sites that see 16. The peer has a global hash behind four \
-                ways for each site, or behind one if that is faster.",
+        run: |effort| mix::mix(effort, 64),
+        about: "A realistic mix with 64 selectors in random order, in ns per call: 61% of calls \
+                are at sites that see one class, and 14% at sites that see 16. The peer is the \
+                fastest of the grid's data caches, and of ways with a global hash behind them.",
+    },
+    Row {
+        id: "mix-256",
+        target: Some(0.80),
+        run: |effort| mix::mix(effort, 256),
+        about: "The mix with 256 selectors, in ns per call.",
+    },
+    Row {
+        id: "mix-1024",
+        target: Some(0.85),
+        run: |effort| mix::mix(effort, 1024),
+        about: "The mix with 1,024 selectors, in ns per call.",
+    },
+    Row {
+        id: "mix-all",
+        target: Some(0.95),
+        run: |effort| mix::mix(effort, effort.most_sites()),
+        about: "The mix with a selector for each site, in ns per call.",
     },
     Row {
         id: "swap",

@@ -45,9 +45,9 @@ pub fn threads(effort: &Effort) -> Outcome {
     let sites = effort.most_sites();
     let sides = ["two threads at once", "one thread"];
     let mut table = Table::new("misses per thread | the stub", &sides);
-    for (place, packed) in PLACES {
+    for (place, layout) in PLACES {
         let times = effort.over_builds(|seed| {
-            let design = Design { packed, ..Design::seeded(seed) };
+            let design = Design { layout, ..Design::seeded(seed) };
             // Threads that take turns on one CPU never contend, and would pass for a quiet round.
             let together = || {
                 let mut rounds = (0..TRIES).map(|_| round(2, sites, design));

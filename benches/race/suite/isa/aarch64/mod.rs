@@ -3,15 +3,22 @@
 #![allow(clippy::useless_conversion, reason = "dynasm converts every operand")]
 
 pub use dynasmrt::aarch64::Aarch64Relocation as Relocation;
-use dynasmrt::{DynasmApi, DynasmLabelApi, dynasm};
+use dynasmrt::{DynamicLabel, DynasmApi, DynasmLabelApi, dynasm};
 
-use super::{Assembler, CachedSend};
-use crate::suite::hash_table::{HashTable, SLOT_BYTES, SLOT_CALLEE, Slot};
-use crate::suite::world::{Body, CLASS, CLASS_WORD, field_offset};
+use super::Assembler;
+use crate::suite::callees::Body;
+use crate::suite::perfect_table::{PerfectTable, Slots};
+use crate::suite::world::{CLASS, CLASS_WORD, field_offset};
 
 macro_rules! emit {
     ($asm:ident $($code:tt)*) => { dynasm!($asm.ops; .arch aarch64 $($code)*) };
 }
+
+mod data_cache;
+mod stubs;
+
+pub use data_cache::*;
+pub use stubs::*;
 
 const B: u32 = 0x1400_0000;
 const BL: u32 = 0x9400_0000;
@@ -92,36 +99,31 @@ pub fn call(asm: &mut Assembler, target: u64) {
     branch(asm, BL, target);
 }
 
+pub fn call_label(asm: &mut Assembler, target: DynamicLabel) {
+    emit!(asm; bl =>target);
+}
+
+pub fn jump(asm: &mut Assembler, target: u64) {
+    branch(asm, B, target);
+}
+
+pub fn jump_to_label(asm: &mut Assembler, target: DynamicLabel) {
+    emit!(asm; b =>target);
+}
+
+/// Leaves the address after the jump in a scratch register, where a miss would find it.
+pub fn jump_with_origin(asm: &mut Assembler, target: u64) {
+    emit!(asm; adr x16, >next);
+    jump(asm, target);
+    emit!(asm; next:);
+}
+
+pub fn trap(asm: &mut Assembler) {
+    emit!(asm; brk 0);
+}
+
 pub fn vtable_call(asm: &mut Assembler, slot_offset: u32) {
     emit!(asm; ldr x9, [x0, CLASS]; ldr x9, [x9, slot_offset]; blr x9);
-}
-
-/// Compares a way's tag with the class word, and loads its callee into `x11`.
-fn compare_way(asm: &mut Assembler, way: u32) {
-    emit!(asm
-        ; add x11, x22, way >> 12, lsl 12
-        ; ldr w10, [x11, way & 0xfff]
-        ; ldr x11, [x11, (way & 0xfff) + SLOT_CALLEE]
-        ; cmp w9, w10
-    );
-}
-
-pub fn cached_call(asm: &mut Assembler, send: &CachedSend) {
-    load_class_word(asm);
-    compare_way(asm, send.ways[0]);
-    emit!(asm; b.ne =>send.others; blr x11; =>send.done);
-}
-
-pub fn other_ways(asm: &mut Assembler, send: &CachedSend, global_probe: u64) {
-    emit!(asm; =>send.others);
-    for &way in &send.ways[1..] {
-        compare_way(asm, way);
-        emit!(asm; b.ne >next; blr x11; b =>send.done; next:);
-    }
-    constant(asm, send.selector_tag.into());
-    emit!(asm; eor w9, w9, w10);
-    call(asm, global_probe);
-    emit!(asm; b =>send.done);
 }
 
 pub fn body(asm: &mut Assembler, Body { field, salt }: Body) {
@@ -133,57 +135,30 @@ pub fn body(asm: &mut Assembler, Body { field, salt }: Body) {
     emit!(asm; ret);
 }
 
-fn compare_class_word(asm: &mut Assembler, class_word: u32) {
-    if class_word < 1 << 12 {
-        return emit!(asm; cmp w9, class_word);
-    }
-    constant(asm, class_word.into());
-    emit!(asm; cmp w9, w10);
-}
-
-pub fn guarded_body(asm: &mut Assembler, class_word: u32, callee: Body) {
-    load_class_word(asm);
-    compare_class_word(asm, class_word);
-    emit!(asm; b.ne >miss);
-    body(asm, callee);
-    emit!(asm; miss: ; brk 0);
-}
-
 pub fn load_class_word(asm: &mut Assembler) {
     emit!(asm; ldr w9, [x0, CLASS_WORD]);
 }
 
-pub fn chain(asm: &mut Assembler, cases: &[Slot]) {
-    load_class_word(asm);
-    for case in cases {
-        compare_class_word(asm, case.tag);
-        branch_if(asm, EQUAL, case.callee);
-    }
-    emit!(asm; brk 0);
+/// Sets `x10` to an address within 4 GiB.
+fn address(asm: &mut Assembler, target: u64) {
+    const ADRP_X10: u32 = 0x9000_000a;
+    let pages = (target >> 12).wrapping_sub(asm.here() >> 12) as i64;
+    assert!(matches!(pages >> 20, -1 | 0), "a target out of range");
+    asm.ops.push_u32(ADRP_X10 | (pages as u32 & 3) << 29 | (pages as u32 >> 2 & 0x7_ffff) << 5);
+    emit!(asm; add x10, x10, target as u32 & 0xfff);
 }
 
-/// `slot` is the slot's address in a class whose word is zero.
-pub fn vtable_stub(asm: &mut Assembler, slot: u64) {
-    load_class_word(asm);
-    constant(asm, slot);
-    emit!(asm; ldr x17, [x10, x9]; br x17);
-}
-
-/// Jumps to the callee for the tag that is where [`load_class_word`] leaves it.
-pub fn probe(asm: &mut Assembler, table: &HashTable) {
-    const { assert!(SLOT_CALLEE == 8, "one `ldp` reads a slot") };
+/// Compares the class word with its slot's, and loads the rest of the slot into `x17`.
+fn compare_slot(asm: &mut Assembler, tables: u64, table: PerfectTable) {
     constant(asm, table.hash.multiplier.into());
     emit!(asm; mul w11, w9, w10; lsr w11, w11, 32 - table.hash.bits);
-    constant(asm, table.slots.as_ptr() as u64);
-    emit!(asm
-        ; add x11, x10, x11, lsl SLOT_BYTES.ilog2()
-        ; again:
-        ; ldp x10, x17, [x11], SLOT_BYTES as i32
-        ; cmp w9, w10
-        ; b.ne >next
-        ; br x17
-        ; next:
-        ; cbnz w10, <again
-        ; brk 0
-    );
+    address(asm, tables + u64::from(table.offset));
+    match table.slots {
+        Slots::Keys => emit!(asm; ldr w11, [x10, x11, lsl 2]),
+        Slots::Offsets | Slots::Distances => {
+            emit!(asm; add x11, x10, x11, lsl 3; ldpsw x11, x17, [x11])
+        }
+        Slots::Addresses => emit!(asm; add x11, x10, x11, lsl 4; ldp x11, x17, [x11]),
+    }
+    emit!(asm; cmp w9, w11);
 }

@@ -1,0 +1,128 @@
+//! In a caller `rbx` is the cursor, `r12` its end, `rbp` the sum, `r14` the data caches and `r13`
+//! the inner loop's counter. A site with a direct call takes 16 bytes, and needs no padding.
+#![allow(clippy::useless_conversion, reason = "dynasm converts every operand")]
+
+pub use dynasmrt::x64::X64Relocation as Relocation;
+use dynasmrt::{DynamicLabel, DynasmApi, DynasmLabelApi, dynasm};
+
+use super::Assembler;
+use crate::suite::callees::Body;
+use crate::suite::hash_table::Hash;
+use crate::suite::world::{CLASS, CLASS_WORD, field_offset};
+
+macro_rules! emit {
+    ($asm:ident $($code:tt)*) => { dynasm!($asm.ops; .arch x64 $($code)*) };
+}
+
+mod data_cache;
+mod stubs;
+
+pub use data_cache::*;
+pub use stubs::*;
+
+const CALL: &[u8] = &[0xe8];
+const JMP: &[u8] = &[0xe9];
+const JB: &[u8] = &[0x0f, 0x82];
+const JE: &[u8] = &[0x0f, 0x84];
+const JNE: &[u8] = &[0x0f, 0x85];
+
+fn branch(asm: &mut Assembler, opcode: &[u8], target: u64) {
+    asm.bytes(opcode);
+    let distance = target.wrapping_sub(asm.here() + 4) as i64;
+    asm.ops.push_i32(distance.try_into().expect("a target in range"));
+}
+
+pub fn nop(asm: &mut Assembler) {
+    emit!(asm; nop);
+}
+
+pub fn enter(asm: &mut Assembler) {
+    emit!(asm
+        ; push rbp; push rbx; push r12; push r13; push r14
+        ; mov rbx, rdi; mov r12, rsi; mov r14, rdx
+        ; xor ebp, ebp
+    );
+}
+
+pub fn next_receiver(asm: &mut Assembler) {
+    emit!(asm; add rbx, 8; mov rdi, [rbx - 8]);
+}
+
+pub fn add_result(asm: &mut Assembler) {
+    emit!(asm; add rbp, rax);
+}
+
+pub fn set_counter(asm: &mut Assembler, count: u32) {
+    emit!(asm; mov r13d, count as i32);
+}
+
+pub fn count_down(asm: &mut Assembler, again: u64) {
+    emit!(asm; dec r13d);
+    branch(asm, JNE, again);
+}
+
+pub fn repeat_or_leave(asm: &mut Assembler, lap: u64) {
+    emit!(asm; cmp rbx, r12);
+    branch(asm, JB, lap);
+    emit!(asm; mov rax, rbp; pop r14; pop r13; pop r12; pop rbx; pop rbp; ret);
+}
+
+pub fn call(asm: &mut Assembler, target: u64) {
+    branch(asm, CALL, target);
+}
+
+pub fn call_label(asm: &mut Assembler, target: DynamicLabel) {
+    emit!(asm; call =>target);
+}
+
+pub fn jump(asm: &mut Assembler, target: u64) {
+    branch(asm, JMP, target);
+}
+
+pub fn jump_to_label(asm: &mut Assembler, target: DynamicLabel) {
+    emit!(asm; jmp =>target);
+}
+
+/// Leaves the address after the jump in a scratch register, where a miss would find it.
+pub fn jump_with_origin(asm: &mut Assembler, target: u64) {
+    emit!(asm; lea r11, [>next]);
+    jump(asm, target);
+    emit!(asm; next:);
+}
+
+pub fn trap(asm: &mut Assembler) {
+    emit!(asm; int3);
+}
+
+pub fn vtable_call(asm: &mut Assembler, slot_offset: u32) {
+    const { assert!(CLASS == 0) };
+    emit!(asm; mov rax, [rdi]);
+    match i8::try_from(slot_offset) {
+        Ok(short) => emit!(asm; call QWORD [BYTE rax + short]),
+        Err(_) => emit!(asm; call QWORD [rax + slot_offset as i32]),
+    }
+}
+
+fn load_field(asm: &mut Assembler, offset: u32) {
+    match i8::try_from(offset) {
+        Ok(short) => emit!(asm; mov eax, [BYTE rdi + short]),
+        Err(_) => emit!(asm; mov eax, [rdi + offset as i32]),
+    }
+}
+
+pub fn body(asm: &mut Assembler, Body { field, salt }: Body) {
+    load_field(asm, field_offset(field));
+    if let Some(salt) = salt {
+        emit!(asm; xor eax, salt as i32);
+    }
+    emit!(asm; ret);
+}
+
+pub fn load_class_word(asm: &mut Assembler) {
+    emit!(asm; mov eax, [BYTE rdi + CLASS_WORD as i8]);
+}
+
+/// Puts the number of the class word's slot in `rcx`.
+fn home(asm: &mut Assembler, hash: Hash) {
+    emit!(asm; imul ecx, eax, hash.multiplier as i32; shr ecx, (32 - hash.bits) as i8);
+}
