@@ -1,6 +1,7 @@
 //! Every row of the race.
 
 mod from_rust;
+mod grid;
 mod hits;
 mod hotspot;
 mod linking;
@@ -87,6 +88,23 @@ pub const ROWS: &[Row] = &[
         target: Some(0.95),
         run: |effort| mix::mix(effort, effort.most_sites()),
         about: "The mix with a selector for each site, in ns per call.",
+    },
+    Row {
+        id: "grid",
+        target: Some(0.85),
+        run: grid::grid,
+        about: "A balanced quarter of all combinations, in ns per call. The peer is the fastest \
+                inline data cache tried: up to 8 ways with a call each, a collision-free table \
+                for each selector with slots of 8 or 16 bytes, or ways and then the table. Its \
+                callees are packed at 16 bytes in the VM's memory. It calls a getter where we \
+                answer with the field. Few selectors are 64. At a skewed site one class has 80% \
+                of the calls.",
+    },
+    Row {
+        id: "grid-megamorphic",
+        target: Some(1.10),
+        run: grid::megamorphic,
+        about: "The grid's cells with more than 8 classes, in ns per call.",
     },
     Row {
         id: "swap",
