@@ -13,6 +13,7 @@ mod perfect_table;
 mod report;
 mod rows;
 mod shapes;
+mod tail_calls;
 mod timing;
 mod workload;
 mod world;

@@ -8,6 +8,7 @@ mod linking;
 mod memory;
 mod mix;
 mod pause;
+mod special;
 pub mod startup;
 mod threads;
 
@@ -105,6 +106,34 @@ pub const ROWS: &[Row] = &[
         target: Some(1.10),
         run: grid::megamorphic,
         about: "The grid's cells with more than 8 classes, in ns per call.",
+    },
+    Row {
+        id: "inherited",
+        target: Some(1.3),
+        run: special::inherited,
+        about: "Classes that inherit one method, in random order, in ns per call.",
+    },
+    Row {
+        id: "poly-field",
+        target: Some(0.3),
+        run: special::poly_field,
+        about: "A getter whose offset differs by class, in random order, in ns per call. We \
+                answer with the field, and the peer calls the getter.",
+    },
+    Row {
+        id: "mono-packed",
+        target: Some(1.10),
+        run: special::mono_packed,
+        about: "One class, and a small method for each site, in ns per call. Each of ours has a \
+                block of the engine's, and the peer's are packed at 16 bytes.",
+    },
+    Row {
+        id: "tail",
+        target: Some(1.15),
+        run: special::tail,
+        about: "A direct call of a function that makes a monomorphic tail call, in ns for both. \
+                Hand-emitted: a jump that leaves its origin in a register, to a guard that falls \
+                into the callee.",
     },
     Row {
         id: "swap",
