@@ -13,9 +13,11 @@ from dataclasses import dataclass
 from html import escape
 
 WIDTH = 760
-LEFT, RIGHT, TOP, ROW_HEIGHT = 130, 130, 92, 28
+LEFT, RIGHT, TOP, ROW_HEIGHT = 150, 130, 92, 24
 PLOT_WIDTH = WIDTH - LEFT - RIGHT
 MET, MISSED, INK, FAINT = "#2b7bba", "#d9730d", "#24292f", "#57606a"
+# In targets. One row that is far off must not squeeze all the others.
+LONGEST_BAR = 2.0
 COLUMNS = ("row", "ratio", "target", "result", "hand-emitted ratio")
 
 
@@ -64,10 +66,15 @@ def diamond(x: float, y: float) -> str:
     return f'<path d="M{x:.1f} {y - 6:.1f}l6 6l-6 6l-6 -6z" fill="white" stroke="{INK}"/>'
 
 
+def cut(x: float, y: float) -> str:
+    """A gap in a bar that is longer than it is drawn."""
+    return f'<path d="M{x:.1f} {y - 9:.1f}h5l-6 18h-5z" fill="white"/>'
+
+
 def draw(rows: list[Row], cpu: str) -> str:
-    """Targets run from 0.35 to 12, so each bar is drawn as a share of its own."""
+    """Targets run from 0.3 to 12, so each bar is drawn as a share of its own."""
     longest = max(max(row.ratio, row.hand_emitted or 0, row.target) / row.target for row in rows)
-    target_width = PLOT_WIDTH / longest
+    target_width = PLOT_WIDTH / min(longest, LONGEST_BAR)
     bottom = TOP + ROW_HEIGHT * len(rows)
     height, legend = bottom + 48, bottom + 26
     title = "picache's time divided by its peer's, scaled to the target: shorter is better"
@@ -85,11 +92,13 @@ def draw(rows: list[Row], cpu: str) -> str:
         y, scale = TOP + ROW_HEIGHT * (index + 0.5), target_width / row.target
         parts += [
             text(LEFT - 10, y + 4, row.name, 'text-anchor="end"'),
-            bar(LEFT, y, row.ratio * scale, MET if row.met else MISSED),
+            bar(LEFT, y, min(row.ratio * scale, PLOT_WIDTH), MET if row.met else MISSED),
             text(WIDTH - 16, y + 4, f"{row.ratio:.2f} / {row.target:.2f}", 'text-anchor="end"'),
         ]
+        if row.ratio > LONGEST_BAR * row.target:
+            parts.append(cut(LEFT + PLOT_WIDTH - 16, y))
         if row.hand_emitted is not None:
-            parts.append(diamond(LEFT + row.hand_emitted * scale, y))
+            parts.append(diamond(LEFT + min(row.hand_emitted * scale, PLOT_WIDTH), y))
     parts += [
         f'<path d="M{LEFT + target_width:.1f} {TOP - 4}V{bottom + 4}" stroke="{INK}" '
         'stroke-dasharray="4 3"/>',
