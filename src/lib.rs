@@ -42,41 +42,31 @@ mod arch;
 #[path = "../stubs/mod.rs"]
 mod stubs;
 
-mod action;
-mod attach;
+mod api;
 #[cfg(all(test, target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod backend_tests;
-mod code;
-mod describe;
-mod engine;
-mod error;
-mod family;
-mod hashed;
-mod host_memory;
-mod invalidate;
-mod miss;
+mod cache;
+mod link;
+mod memory;
 #[cfg(picache_loom)]
 pub mod model;
-mod observe;
 mod os;
-mod shared;
-mod site;
-mod slab;
-mod space;
-mod state;
+mod runtime;
 mod sync;
+mod types;
 
-pub use action::{Action, ActionKind, Answer, CodePtr};
-pub use attach::{Attachment, CodeWriter, Patch, Sequence};
-pub use code::Code;
-pub use describe::{Convention, Key, Register, SiteOptions, Tables};
-pub use engine::{Caller, Engine, EngineBuilder, Epoch};
-pub use error::Error;
-pub use family::{Family, FamilyBuilder};
-pub use invalidate::{Affected, Batch, Cause, Report, Scope};
-pub use miss::Miss;
-pub use observe::{Case, Event, Profile, Reason, SiteState, Stats};
-pub use site::{Site, SiteId};
+pub use api::attach::{Attachment, CodeWriter, Patch, Sequence};
+pub use api::code::Code;
+pub use api::describe::{Convention, Key, Register, SiteOptions, Tables};
+pub use api::engine::{Caller, Engine, EngineBuilder, Epoch};
+pub use api::family::{Family, FamilyBuilder};
+pub use api::invalidate::{Affected, Batch, Cause, Report, Scope};
+pub use api::miss::Miss;
+pub use api::observe::{Case, Profile, SiteState, Stats};
+pub use api::site::{Site, SiteId};
+pub use types::action::{Action, ActionKind, Answer, CodePtr};
+pub use types::error::Error;
+pub use types::event::{Event, Reason};
 
 /// The manual's code is compiled and run as tests.
 #[cfg(doctest)]

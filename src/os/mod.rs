@@ -16,7 +16,7 @@
         picache_loom,
         all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))
     )),
-    path = "unsupported.rs"
+    path = "none.rs"
 )]
 mod machine;
 

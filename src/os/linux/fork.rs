@@ -11,8 +11,8 @@ use std::sync::{Arc, Weak};
 use super::PerfMap;
 use super::backing::Backing;
 use crate::Error;
-use crate::shared::Shared;
-use crate::state::State;
+use crate::runtime::engine::Shared;
+use crate::runtime::state::State;
 use crate::sync::{Mutex, MutexGuard, lock};
 
 type Registry = Vec<Weak<Shared>>;

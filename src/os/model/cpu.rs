@@ -4,12 +4,12 @@
 use super::RETURNER;
 use super::explore::{choose, order_table, peek, step};
 use super::memory::{Content, Memory, Stage};
+use crate::api::family::FamilyCore;
+use crate::api::miss;
 use crate::arch::host::abi;
 use crate::arch::host::site::{self, BRANCH_BYTES, THUNK_ORIGIN};
 use crate::arch::{Branch, Frame};
-use crate::family::FamilyCore;
-use crate::host_memory::HostMemory;
-use crate::miss;
+use crate::cache::host_memory::HostMemory;
 use crate::stubs::action::Exit;
 use crate::stubs::eval::{self, Keyed};
 use crate::stubs::key::Width;

@@ -17,7 +17,7 @@ use memory::Content;
 use super::{Options, Placement};
 use crate::Error;
 use crate::arch::host::site::{REACH, THUNK_ORIGIN};
-use crate::shared::Shared;
+use crate::runtime::engine::Shared;
 use crate::stubs::plan::Routine;
 use crate::sync::Ordering;
 

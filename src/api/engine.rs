@@ -1,0 +1,238 @@
+//! The engine: code memory, reclamation, and the root of every other handle.
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+
+use crate::memory::{Atlas, Space};
+use crate::runtime::engine::{Hook, Shared};
+use crate::runtime::state::State;
+use crate::{Answer, Batch, Error, Event, FamilyBuilder, Key, Miss, os};
+
+/// Owns code memory and the families that use it. Clones are handles to the same engine, which
+/// lives until they and every family, site, attachment and block of code are dropped.
+#[derive(Clone)]
+pub struct Engine {
+    pub(crate) shared: Arc<Shared>,
+}
+
+impl Engine {
+    /// An engine with the default options.
+    ///
+    /// A host that cannot run patched code still gets an engine, for lookups:
+    /// [`patching`](Self::patching) tells.
+    pub fn new() -> Result<Engine, Error> {
+        Engine::builder().build()
+    }
+
+    /// Starts from the default options.
+    pub fn builder() -> EngineBuilder {
+        EngineBuilder {
+            budget: 256 << 20,
+            lookup_only: false,
+            perf_map: false,
+            hook: None,
+            options: os::Options { memfd: true, barriers: true, branch_protection: true },
+        }
+    }
+
+    /// Whether entries, attachments and code memory work here, and if not, why.
+    pub fn patching(&self) -> Result<(), Error> {
+        self.shared.lock().space.usable().map(drop)
+    }
+
+    /// Starts a family of sites that find their key by `key` and ask `resolver` when they miss.
+    ///
+    /// The resolver returns an [`Action`](crate::Action) or an [`Answer`], which must depend only
+    /// on the selector and the key. No lock, borrow or destructor of ours spans it: it may call
+    /// through sites, invalidate, collect, unwind or `longjmp`.
+    ///
+    /// The call goes on with the answer even if an invalidation overtook it. So a resolver that
+    /// passes a safepoint must choose its answer afterwards, or keep that answer's code alive.
+    ///
+    /// The engine keeps the resolver, so one that captures a handle of this engine keeps
+    /// the engine alive for ever. [`Miss::family`] avoids that.
+    pub fn family<A: Into<Answer>>(
+        &self,
+        key: Key,
+        resolver: impl Fn(&mut Miss<'_>) -> A + Send + Sync + 'static,
+    ) -> FamilyBuilder {
+        FamilyBuilder::new(self.clone(), key, Box::new(move |miss| resolver(miss).into()))
+    }
+
+    /// Starts a batch of invalidations that share one barrier.
+    pub fn batch(&self) -> Batch<'_> {
+        Batch::new(&self.shared)
+    }
+
+    /// Closes an epoch: all that has been unlinked or dropped so far.
+    ///
+    /// Once this returns, no thread can newly enter any of it. Bring each thread past a safepoint,
+    /// then [`reclaim`](Self::reclaim). The only error is a refused barrier.
+    pub fn epoch(&self) -> Result<Epoch, Error> {
+        let mut state = self.shared.lock();
+        let (number, edits) = (state.close_epoch(), state.space.edits);
+        drop(state);
+        self.shared.settle(edits)?;
+        Ok(Epoch { engine: Arc::downgrade(&self.shared), number })
+    }
+
+    /// Frees what was unlinked or dropped before `epoch` was taken: stubs, tables, entries, code.
+    ///
+    /// A VM that never reclaims stays correct, but once its budget fills sites take a slower path.
+    /// The only error is an epoch of another engine.
+    ///
+    /// # Safety
+    /// Since `epoch` was taken, each thread that uses the engine has been at a point outside every
+    /// call through a site, or inside its callee or its resolver, and outside every lookup or
+    /// inside its resolver. That point happens after `epoch` was taken and before this call.
+    ///
+    /// No thread will start a call through an entry or attachment that was dropped before `epoch`
+    /// was taken. None will run, return to or be sent by a resolver to a [`Code`](crate::Code)
+    /// that was.
+    pub unsafe fn reclaim(&self, epoch: Epoch) -> Result<(), Error> {
+        if epoch.engine.as_ptr() != Arc::as_ptr(&self.shared) {
+            return Err(Error::WrongOwner { why: "the epoch belongs to another engine" });
+        }
+        self.shared.lock().reclaim(epoch.number);
+        Ok(())
+    }
+
+    /// Whether `pc` is in a stub, entry or other code that the engine generated.
+    ///
+    /// It takes no lock and allocates nothing, so a signal handler may call it.
+    pub fn is_stub(&self, pc: usize) -> bool {
+        self.shared.atlas.is_stub(pc as u64)
+    }
+
+    /// If a load at `pc` faulted in a stub, the call that was being dispatched.
+    ///
+    /// A stub that faults on its receiver or a field has changed only scratch registers, so a
+    /// signal handler can treat the fault as the caller's. `link` is `x30` on aarch64 and is
+    /// ignored on x86-64. Like [`is_stub`](Self::is_stub), it is safe in a signal handler.
+    ///
+    /// # Safety
+    /// `pc`, `sp` and `link` are the registers of a thread that is stopped at a fault.
+    pub unsafe fn faulting_caller(&self, pc: usize, sp: usize, link: usize) -> Option<Caller> {
+        // SAFETY: a stub is a leaf with no frame, so the call's linkage is where the call put it.
+        let (return_address, stack_pointer) =
+            self.is_stub(pc).then(|| unsafe { os::caller(sp as u64, link as u64) })?;
+        Some(Caller {
+            return_address: return_address as usize,
+            stack_pointer: stack_pointer as usize,
+        })
+    }
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Engine").finish_non_exhaustive()
+    }
+}
+
+/// A point in an engine's history, from [`Engine::epoch`].
+#[derive(Debug)]
+#[must_use = "nothing is freed until the epoch is reclaimed"]
+pub struct Epoch {
+    engine: Weak<Shared>,
+    number: u64,
+}
+
+/// Where a call through a site returns to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Caller {
+    /// The address after the call.
+    pub return_address: usize,
+    /// The stack pointer once the call has returned.
+    pub stack_pointer: usize,
+}
+
+/// Options for an [`Engine`].
+#[must_use]
+pub struct EngineBuilder {
+    budget: usize,
+    lookup_only: bool,
+    perf_map: bool,
+    hook: Option<Hook>,
+    options: os::Options,
+}
+
+impl EngineBuilder {
+    /// The most code memory to use, for stubs and the VM's own [`Code`](crate::Code) together. It
+    /// counts whole pages, and is at least one. The default is 256 MiB.
+    ///
+    /// Caching also stops while unreclaimed heap memory is above the same figure, or 1 MiB if
+    /// that is more. Past either limit calls stay correct and take a slower path.
+    pub fn budget(self, bytes: usize) -> EngineBuilder {
+        EngineBuilder { budget: bytes, ..self }
+    }
+
+    /// Maps no code and issues no barrier, for a host where even trying may kill the process.
+    pub fn lookup_only(self) -> EngineBuilder {
+        EngineBuilder { lookup_only: true, ..self }
+    }
+
+    /// Never calls `memfd_create`. Code memory is then anonymous, which is also the fallback when
+    /// the call is refused. If `mremap` cannot map that twice, it is a System V segment.
+    pub fn avoid_memfd(mut self) -> EngineBuilder {
+        self.options.memfd = false;
+        self
+    }
+
+    /// Never calls `membarrier`, and patches calls in place however they are aligned.
+    ///
+    /// # Safety
+    /// One and the same thread uses the engine and calls through its sites.
+    pub unsafe fn single_threaded(mut self) -> EngineBuilder {
+        self.options.barriers = false;
+        self
+    }
+
+    /// Whether code memory enforces aarch64's BTI where the processor has it. The default is on.
+    /// Turn it off if your own [`Code`](crate::Code) is reached indirectly and has no landing pads.
+    pub fn branch_protection(mut self, on: bool) -> EngineBuilder {
+        self.options.branch_protection = on;
+        self
+    }
+
+    /// Whether to name generated code in `/tmp/perf-PID.map`, for `perf report`. The default is
+    /// off. It costs a write for each new stub, and implies [`avoid_memfd`](Self::avoid_memfd),
+    /// because `perf` reads that file only for anonymous memory.
+    pub fn perf_map(self, on: bool) -> EngineBuilder {
+        EngineBuilder { perf_map: on, ..self }
+    }
+
+    /// Calls `hook` after each change to a site, on the thread that made it, with no lock held.
+    ///
+    /// It may use the engine. It can run in the middle of a call that missed, whose arguments it
+    /// cannot see, so it must not move objects or free code.
+    pub fn on_event(self, hook: impl Fn(&Event) + Send + Sync + 'static) -> EngineBuilder {
+        EngineBuilder { hook: Some(Box::new(hook)), ..self }
+    }
+
+    /// Makes the engine. It fails for a bad option; for a host that refuses code memory or
+    /// barriers, see [`Engine::patching`].
+    pub fn build(self) -> Result<Engine, Error> {
+        let EngineBuilder { budget, lookup_only, perf_map, mut hook, mut options } = self;
+        options.memfd &= !perf_map;
+        let host = if lookup_only { Err(Error::LookupOnly) } else { os::Host::open(options) };
+        if let Ok(host) = &host {
+            Error::check_range("the budget", budget as u64, host.page_size()..=u64::MAX)?;
+        }
+        let perf_map = (perf_map && host.is_ok()).then(os::PerfMap::open).transpose()?;
+        let shared = os::fork_safe(|| {
+            let atlas = Arc::new(Atlas::new());
+            let mut space = Space::new(host, budget, Arc::clone(&atlas));
+            space.perf_map = perf_map;
+            let state = State::new(space, hook.is_some());
+            Arc::new(Shared::new(state, hook.take(), atlas, !options.barriers))
+        })?;
+        Ok(Engine { shared })
+    }
+}
+
+impl fmt::Debug for EngineBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("EngineBuilder").field("budget", &self.budget).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,247 @@
+//! A family: sites that share a key, a convention, a resolver and a hashed table.
+
+use std::fmt;
+use std::sync::{Arc, OnceLock, Weak};
+
+use super::{describe, miss};
+use crate::arch::Handler;
+use crate::cache::host_memory::HostMemory;
+use crate::cache::tables;
+use crate::runtime::engine::Shared;
+use crate::runtime::state::FamilyId;
+use crate::stubs::eval;
+use crate::stubs::plan::Layout;
+use crate::{
+    Action, Answer, Case, CodePtr, Convention, Engine, Error, Key, Miss, Report, Scope, Site,
+    SiteOptions, Tables,
+};
+
+pub type Resolver = Box<dyn Fn(&mut Miss<'_>) -> Answer + Send + Sync>;
+
+/// The part of a family that never changes. It lasts as long as the engine, and miss entries hold
+/// its address.
+#[repr(C)]
+pub struct FamilyCore {
+    /// First, where the trampoline looks for it.
+    handler: Handler,
+    pub id: FamilyId,
+    pub engine: Weak<Shared>,
+    pub layout: Layout,
+    pub resolver: Resolver,
+    pub relink_limit: Option<u8>,
+    directory: u64,
+    /// By `Width`. Made before the first miss entry.
+    pub field_tails: [OnceLock<u64>; 2],
+}
+
+impl FamilyCore {
+    pub fn context(&self) -> u64 {
+        std::ptr::from_ref(self) as u64
+    }
+}
+
+/// Sites that share a [`Key`], a [`Convention`], a resolver and a hashed table: a VM's methods,
+/// say, or its properties. Clones are handles to the same family.
+#[derive(Clone)]
+pub struct Family(Arc<Handles>);
+
+/// Behind one pointer, to keep a `Site` small.
+struct Handles {
+    engine: Engine,
+    core: Arc<FamilyCore>,
+}
+
+impl Family {
+    pub(crate) fn new(engine: Engine, core: Arc<FamilyCore>) -> Family {
+        Family(Arc::new(Handles { engine, core }))
+    }
+
+    #[inline]
+    pub(crate) fn core(&self) -> &FamilyCore {
+        &self.0.core
+    }
+
+    pub(crate) fn shared(&self) -> &Arc<Shared> {
+        &self.0.engine.shared
+    }
+
+    /// The engine that owns the family.
+    pub fn engine(&self) -> &Engine {
+        &self.0.engine
+    }
+
+    /// A new, unlinked site for `selector`, with the default options. It generates no code.
+    pub fn site(&self, selector: u64) -> Site {
+        Site::new(self, selector, &SiteOptions::new())
+    }
+
+    /// As [`site`](Self::site), unless `options` are out of range or need tables that the family
+    /// does not describe.
+    pub fn site_with(&self, selector: u64, options: SiteOptions) -> Result<Site, Error> {
+        options.check(&self.core().layout.tables)?;
+        Ok(Site::new(self, selector, &options))
+    }
+
+    /// The key of `receiver`, as a stub computes it.
+    ///
+    /// # Safety
+    /// Unless `receiver` is an immediate, the memory that the family's [`Key`] loads is readable.
+    #[inline]
+    pub unsafe fn key_of(&self, receiver: u64) -> u64 {
+        // SAFETY: only the key's loads are made, which the caller vouches for.
+        eval::key(&self.core().layout.key, receiver, &unsafe { HostMemory::new() }).key
+    }
+
+    /// The action for a send that has no site, such as a reflective one, from the hashed table or
+    /// else the resolver. A hit takes no lock.
+    #[inline]
+    pub fn lookup(&self, selector: u64, key: u64) -> Action {
+        self.lookup_with(selector, key, &self.core().resolver)
+    }
+
+    /// As [`lookup`](Self::lookup), with `resolver` standing in for the family's own.
+    #[inline]
+    pub fn lookup_with<A: Into<Answer>>(
+        &self,
+        selector: u64,
+        key: u64,
+        resolver: impl FnOnce(&mut Miss<'_>) -> A,
+    ) -> Action {
+        let core = self.core();
+        // SAFETY: only our own tables are read, and `reclaim` may not free them during a lookup.
+        let hit = tables::lookup(core.directory, selector, key, &unsafe { HostMemory::new() });
+        Action(hit.unwrap_or_else(|| {
+            miss::from_lookup(self, |state| state.begin_siteless(core.id, selector, key), resolver)
+        }))
+    }
+
+    /// Removes the cached answers in `scope`. Update the VM's own classes and tables first.
+    ///
+    /// Once it returns, no call that starts later, on any thread, runs a removed action. It needs
+    /// no code memory, and costs in proportion to what it removes. See [`Batch`](crate::Batch)
+    /// for the errors, and to share one barrier among several.
+    pub fn invalidate(&self, scope: Scope<'_>) -> Result<Report, Error> {
+        self.in_batch(|batch| batch.invalidate(self, scope))
+    }
+
+    /// Sends every cached call of `old` to `new`, keeping cases, data words, tokens and profiles.
+    /// It completes as [`invalidate`](Self::invalidate) does. While unreclaimed memory is over the
+    /// [budget](crate::EngineBuilder::budget) it removes the cases instead.
+    pub fn retarget(
+        &self,
+        old: impl Into<CodePtr>,
+        new: impl Into<CodePtr>,
+    ) -> Result<Report, Error> {
+        self.in_batch(|batch| batch.retarget(self, old, new))
+    }
+
+    /// As [`retarget`](Self::retarget), for one exact action: a method that leaves the shared
+    /// interpreter entry, or a constant that has moved.
+    pub fn replace(&self, old: Action, new: Action) -> Result<Report, Error> {
+        self.in_batch(|batch| batch.replace(self, old, new))
+    }
+
+    pub(crate) fn in_batch(
+        &self,
+        fill: impl FnOnce(&mut crate::Batch<'_>) -> Result<(), Error>,
+    ) -> Result<Report, Error> {
+        let mut batch = self.engine().batch();
+        fill(&mut batch)?;
+        batch.finish()
+    }
+
+    /// Shows a collector each distinct cached answer, with its key, constant or data word.
+    ///
+    /// No lock is held while `visitor` runs. An answer that is being resolved meanwhile is not
+    /// shown, and so will not be cached.
+    pub fn visit(&self, visitor: impl FnMut(&Case)) {
+        let cases = self.shared().lock().snapshot(self.core().id);
+        cases.iter().for_each(visitor);
+    }
+}
+
+impl fmt::Debug for Family {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Family").field(&self.core().id).finish()
+    }
+}
+
+/// Options for a [`Family`], from [`Engine::family`].
+#[must_use]
+pub struct FamilyBuilder {
+    engine: Engine,
+    key: Key,
+    resolver: Resolver,
+    field_base: Option<Key>,
+    convention: Convention,
+    tables: Tables,
+    relink_limit: u32,
+}
+
+impl FamilyBuilder {
+    pub(crate) fn new(engine: Engine, key: Key, resolver: Resolver) -> FamilyBuilder {
+        let (convention, tables) = Default::default();
+        FamilyBuilder {
+            engine,
+            key,
+            resolver,
+            field_base: None,
+            convention,
+            tables,
+            relink_limit: 16,
+        }
+    }
+
+    /// The calling convention. The default is the platform's C convention.
+    pub fn convention(self, convention: Convention) -> FamilyBuilder {
+        FamilyBuilder { convention, ..self }
+    }
+
+    /// The VM's vtables and itables, for sites that name a slot in them.
+    pub fn tables(self, tables: Tables) -> FamilyBuilder {
+        FamilyBuilder { tables, ..self }
+    }
+
+    /// The address that a field's offset counts from, written as a [`Key`] with no immediates.
+    /// The default is the receiver, after the steps of the family's key that come before a load.
+    pub fn field_base(self, base: Key) -> FamilyBuilder {
+        FamilyBuilder { field_base: Some(base), ..self }
+    }
+
+    /// A site that has linked and been invalidated this many times, up to 255, goes megamorphic
+    /// rather than relink for ever. The default is 16. Zero turns the guard off, which suits a VM whose
+    /// collector moves classes.
+    pub fn relink_limit(self, invalidations: u32) -> FamilyBuilder {
+        FamilyBuilder { relink_limit: invalidations, ..self }
+    }
+
+    /// Makes the family, unless its description is impossible. An engine holds up to 65,535
+    /// families, and may keep one after its last handle is dropped.
+    pub fn build(self) -> Result<Family, Error> {
+        let FamilyBuilder { engine, key, resolver, field_base, convention, tables, relink_limit } =
+            self;
+        let layout = describe::layout(&key, field_base.as_ref(), &convention, &tables)?;
+        Error::check_range("the relink limit", relink_limit.into(), 0..=u8::MAX.into())?;
+        let tables = tables::Tables::new();
+        let mut state = engine.shared.lock();
+        let core = Arc::new(FamilyCore {
+            id: state.next_family()?,
+            handler: miss::from_machine_code,
+            engine: Arc::downgrade(&engine.shared),
+            layout,
+            resolver,
+            relink_limit: Some(relink_limit as u8).filter(|&limit| limit > 0),
+            directory: tables.directory(),
+            field_tails: Default::default(),
+        });
+        state.add_family(Arc::clone(&core), tables);
+        drop(state);
+        Ok(Family::new(engine, core))
+    }
+}
+
+impl fmt::Debug for FamilyBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FamilyBuilder").field("key", &self.key).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,67 @@
+//! Totals for a whole engine.
+
+use super::profile::STATES;
+use crate::api::invalidate::CAUSES;
+use crate::{Cause, Engine, SiteState};
+
+/// An engine's totals at one moment. How sites map to stubs and bytes may differ between releases.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    pub(crate) sites: [u64; STATES],
+    pub(crate) invalidations: [u64; CAUSES],
+    /// Live attachments and entries.
+    pub links: u64,
+    /// Stubs in use.
+    pub stubs: u64,
+    /// Attachments and entries that go to a stub. Divided by `stubs`, it measures sharing.
+    pub stub_users: u64,
+    /// Answers in the hashed tables.
+    pub hashed_answers: u64,
+    /// Code memory held by stubs, thunks and miss entries, including those not yet reclaimed.
+    pub stub_bytes: u64,
+    /// Code memory held by the VM's [`Code`](crate::Code), with the guards in front of it.
+    pub code_bytes: u64,
+    /// Pages of code memory held, in bytes: what counts against the budget.
+    pub committed_bytes: u64,
+    /// Heap memory that waits for [`Engine::reclaim`].
+    pub garbage_bytes: u64,
+    /// Questions put to resolvers.
+    pub misses: u64,
+    /// Answers not cached because an invalidation overtook them.
+    pub overtaken: u64,
+    /// Stores to branches in machine code.
+    pub patches: u64,
+    /// Calls of `retarget` and `replace`.
+    pub retargets: u64,
+    /// Times that a site went megamorphic at its relink limit.
+    pub storms: u64,
+}
+
+impl Stats {
+    /// Live sites in `state`.
+    pub fn sites(&self, state: SiteState) -> u64 {
+        self.sites[state as usize]
+    }
+
+    /// Invalidations with that kind of scope.
+    pub fn invalidations(&self, cause: Cause) -> u64 {
+        self.invalidations[cause as usize]
+    }
+}
+
+impl Engine {
+    /// The engine's totals now.
+    pub fn stats(&self) -> Stats {
+        let state = self.shared.lock();
+        let families = state.families.iter();
+        Stats {
+            hashed_answers: families.map(|family| family.tables.entries.len() as u64).sum(),
+            stub_bytes: state.space.generated_bytes,
+            code_bytes: state.space.vm_bytes,
+            committed_bytes: state.space.touched_bytes,
+            garbage_bytes: state.garbage.heap_bytes as u64,
+            ..state.stats.clone()
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! A call site: one record, and its ways in by entry and by lookup.
+
+use std::fmt;
+use std::ptr::NonNull;
+
+use super::miss;
+use crate::cache::host_memory::HostMemory;
+use crate::cache::sites::Cell;
+use crate::stubs::eval::{self, Keyed};
+use crate::{Action, Answer, CodePtr, Error, Family, Miss, Report, SiteOptions};
+
+/// Names a site in misses, events and reports. No two live sites of an engine have the same.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SiteId {
+    pub(crate) index: u32,
+    pub(crate) generation: u32,
+}
+
+impl From<SiteId> for u64 {
+    fn from(id: SiteId) -> u64 {
+        u64::from(id.generation) << 32 | u64::from(id.index)
+    }
+}
+
+impl fmt::Debug for SiteId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.index, self.generation)
+    }
+}
+
+/// A call site: the cases and profile that its [attachments](Self::attach), its
+/// [entry](Self::entry) and its [lookups](Self::lookup) share.
+///
+/// Dropping it ends its entry. Its attachments go on working until they are dropped too.
+pub struct Site {
+    family: Family,
+    cell: NonNull<Cell>,
+}
+
+// SAFETY: the cell is made of atomics and a constant, and `family` keeps it alive.
+unsafe impl Send for Site {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Site {}
+
+impl Site {
+    pub(crate) fn new(family: &Family, selector: u64, options: &SiteOptions) -> Site {
+        let cell = family.shared().lock().create_site(family.core().id, selector, options).into();
+        Site { family: family.clone(), cell }
+    }
+
+    #[inline]
+    fn cell(&self) -> &Cell {
+        // SAFETY: cells never move, and last as long as the engine, which `family` keeps alive.
+        unsafe { self.cell.as_ref() }
+    }
+
+    pub(crate) fn index(&self) -> u32 {
+        self.cell().index()
+    }
+
+    /// The name by which misses, events and reports know the site.
+    pub fn id(&self) -> SiteId {
+        self.cell().id()
+    }
+
+    /// The family that made the site.
+    pub fn family(&self) -> &Family {
+        &self.family
+    }
+
+    /// A function pointer that dispatches through the site, the same each time. It can be
+    /// [cast](CodePtr::cast) to the signature of the site's callees, and lasts as long as `self`.
+    ///
+    /// It fails if the engine is not [patching](crate::Engine::patching) or its budget is full.
+    pub fn entry(&self) -> Result<CodePtr, Error> {
+        let shared = self.family.shared();
+        let (entry, written) = shared.lock().entry(self.index())?;
+        shared.settle(written)?;
+        Ok(CodePtr(entry))
+    }
+
+    /// The action for a receiver with `key`, as data. A hit takes no lock. A miss asks the
+    /// resolver, and links the site as a call would.
+    #[inline]
+    pub fn lookup(&self, key: u64) -> Action {
+        self.lookup_with(key, |miss| (self.family.core().resolver)(miss))
+    }
+
+    /// As [`lookup`](Self::lookup), with `resolver` standing in for the family's own. It can
+    /// borrow the interpreter's state.
+    #[inline]
+    pub fn lookup_with<A: Into<Answer>>(
+        &self,
+        key: u64,
+        resolver: impl FnOnce(&mut Miss<'_>) -> A,
+    ) -> Action {
+        // SAFETY: a key with no class leads to no load from the VM's memory.
+        unsafe { self.evaluate(Keyed { key, has_class: false }, resolver) }
+    }
+
+    /// Does what the site's stub would do for `receiver`, up to the action: it computes the key,
+    /// and reads the VM's vtables and itables, which [`lookup`](Self::lookup) never does.
+    ///
+    /// # Safety
+    /// `receiver` is as the family's [`Key`](crate::Key) and [`Tables`](crate::Tables) describe.
+    #[inline]
+    pub unsafe fn dispatch(&self, receiver: u64) -> Action {
+        let core = self.family.core();
+        // SAFETY: the caller vouches for the loads of the key and of the tables.
+        unsafe {
+            self.evaluate(eval::key(&core.layout.key, receiver, &HostMemory::new()), &core.resolver)
+        }
+    }
+
+    /// # Safety
+    /// If `receiver` has a class, its tables are as the family describes.
+    #[inline]
+    unsafe fn evaluate<A: Into<Answer>>(
+        &self,
+        receiver: Keyed,
+        resolver: impl FnOnce(&mut Miss<'_>) -> A,
+    ) -> Action {
+        // SAFETY: this is a lookup, during which `reclaim` may not free the shape, its table or its
+        // counters; they are not used once the resolver has been called.
+        let hit = unsafe {
+            let (shape, memory) = (self.cell().shape(), HostMemory::new());
+            let unguarded =
+                || eval::unguarded(&self.family.core().layout, shape.plan(), receiver, &memory);
+            eval::guarded(shape.plan().guards, receiver.key, &memory).or_else(unguarded)
+        };
+        Action(hit.unwrap_or_else(|| {
+            miss::from_lookup(
+                &self.family,
+                |state| state.begin(self.index(), receiver.key),
+                resolver,
+            )
+        }))
+    }
+
+    /// Starts or pauses counting calls by receiver, for the [profile](Self::profile).
+    ///
+    /// A counting site has a stub of its own, which computes the key even if the site is bound.
+    /// When off it costs nothing, and the counts so far are kept.
+    pub fn set_counting(&self, on: bool) {
+        self.family.shared().edit(|state| state.set_counting(self.index(), on));
+    }
+
+    /// Puts the site's guards in order of their counts. A megamorphic site gets a guard in front
+    /// of its table for each case that had a quarter of its calls. With no counts, or with
+    /// unreclaimed memory over the [budget](crate::EngineBuilder::budget), it does nothing.
+    pub fn reorder(&self) {
+        self.family.shared().edit(|state| state.reorder(self.index()));
+    }
+
+    /// Makes the site unlinked again, with no counts. Only this brings back a megamorphic one.
+    /// It completes as [`Family::invalidate`] does, but leaves the family's hashed table alone.
+    pub fn reset(&self) -> Result<Report, Error> {
+        self.family.in_batch(|batch| batch.reset(self))
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        self.family.shared().lock().drop_handle(self.index());
+    }
+}
+
+impl fmt::Debug for Site {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Site").field(&self.id()).finish()
+    }
+}

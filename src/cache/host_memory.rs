@@ -1,0 +1,55 @@
+//! The evaluator's view of this process.
+
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use crate::stubs::action::Exit;
+use crate::stubs::eval::Memory;
+use crate::stubs::key::Width;
+use crate::stubs::plan::Counter;
+
+pub struct HostMemory(());
+
+impl HostMemory {
+    /// # Safety
+    /// Every address that it is asked to load is readable, and every table and counter that it is
+    /// given stays allocated while it is used.
+    #[inline]
+    pub unsafe fn new() -> HostMemory {
+        HostMemory(())
+    }
+}
+
+impl Memory for HostMemory {
+    /// An aligned load is atomic, as a stub's is, so the VM may be storing to the word.
+    #[inline]
+    fn load(&self, address: u64, width: Width) -> u64 {
+        // SAFETY: readable by the contract of `new`, and each atomic's alignment is checked.
+        let word = unsafe {
+            match width {
+                Width::Bits32 if address.is_multiple_of(4) => {
+                    (*(address as *const AtomicU32)).load(Ordering::Relaxed).into()
+                }
+                Width::Bits64 if address.is_multiple_of(8) => {
+                    (*(address as *const AtomicU64)).load(Ordering::Relaxed)
+                }
+                Width::Bits32 => (address as *const u32).read_unaligned().into(),
+                Width::Bits64 => (address as *const u64).read_unaligned(),
+            }
+        };
+        // Only a relaxed load is allowed on read-only memory, where vtables often are.
+        std::sync::atomic::fence(Ordering::Acquire);
+        word
+    }
+
+    #[inline]
+    fn probe(&self, table: u64, key: u64) -> Option<Exit> {
+        // SAFETY: allocated by the contract of `new`.
+        unsafe { crate::cache::hashed::probe(table, key) }
+    }
+
+    #[inline]
+    fn count(&self, counter: Counter) {
+        // SAFETY: allocated by the contract of `new`; counters are `AtomicU64`s.
+        crate::cache::counters::add(unsafe { &*(counter.get() as *const AtomicU64) }, 1);
+    }
+}
