@@ -98,24 +98,20 @@ pub enum Check {
     },
 }
 
-/// Turns guards into checks, in order.
-///
-/// The checks test the word that [`Chain::steps`] gives. It is the key before any final steps that
-/// can be undone on the guards' keys instead, such as the shift and base of a compressed pointer.
-#[derive(Clone, Debug)]
-pub struct Chain<'a> {
-    pub steps: &'a [Step],
-    /// The word has 32 bits, so that checks may work modulo 2³².
-    pub narrow: bool,
+/// The word that guards compare. It is the key before any final steps that can be undone on the
+/// guards' keys instead, such as the shift and base of a compressed pointer.
+#[derive(Clone, Copy, Debug)]
+pub struct Compared {
+    /// How many of the key's steps give it.
+    steps: usize,
+    /// It has 32 bits, so that checks may work modulo 2³².
+    narrow: bool,
     shift: u8,
     addend: u64,
-    guards: &'a [Guard],
-    /// What earlier checks have subtracted.
-    base: u64,
 }
 
-impl<'a> Chain<'a> {
-    pub fn new(mut steps: &'a [Step], guards: &'a [Guard]) -> Self {
+impl Compared {
+    pub fn new(mut steps: &[Step]) -> Compared {
         let (mut shift, mut addend) = (0, 0u64);
         while let [rest @ .., Step::Add(last)] = steps {
             (steps, addend) = (rest, addend.wrapping_add(*last));
@@ -125,38 +121,60 @@ impl<'a> Chain<'a> {
         {
             (steps, shift) = (rest, *bits);
         }
-        let mut chain = Chain { steps, narrow: is_narrow(steps), shift, addend, guards, base: 0 };
+        Compared { steps: steps.len(), narrow: is_narrow(steps), shift, addend }
+    }
+
+    /// The word that gives `key`, unless only an immediate can have that key.
+    #[inline]
+    pub fn word(&self, key: u64) -> Option<u64> {
+        let shifted = key.wrapping_sub(self.addend);
+        let word = shifted >> self.shift;
+        (word << self.shift == shifted && (!self.narrow || word <= u32::MAX.into())).then_some(word)
+    }
+}
+
+/// Turns guards into checks, in order, of the [`Compared`] word that [`Chain::steps`] gives.
+#[derive(Clone, Debug)]
+pub struct Chain<'a> {
+    pub steps: &'a [Step],
+    compared: Compared,
+    guards: &'a [Guard],
+    /// What earlier checks have subtracted.
+    base: u64,
+}
+
+impl<'a> Chain<'a> {
+    pub fn new(steps: &'a [Step], guards: &'a [Guard]) -> Self {
+        let compared = Compared::new(steps);
+        let mut chain = Chain { steps: &steps[..compared.steps], compared, guards, base: 0 };
         chain.advance(0);
         chain
+    }
+
+    pub fn is_narrow(&self) -> bool {
+        self.compared.narrow
     }
 
     pub fn is_finished(&self) -> bool {
         self.guards.is_empty()
     }
 
-    /// The word that gives `key`, unless only an immediate can have that key.
-    fn word(&self, key: u64) -> Option<u64> {
-        let shifted = key.wrapping_sub(self.addend);
-        let word = shifted >> self.shift;
-        (word << self.shift == shifted && (!self.narrow || word <= u32::MAX.into())).then_some(word)
-    }
-
     /// Drops `count` guards, and then any that no word matches.
     fn advance(&mut self, count: usize) {
         let rest = &self.guards[count..];
-        let dead = rest.iter().take_while(|guard| self.word(guard.key).is_none()).count();
+        let dead = rest.iter().take_while(|guard| self.compared.word(guard.key).is_none()).count();
         self.guards = &rest[dead..];
     }
 
     /// The most leading guards that one range test can stand for: their lowest word, and how many.
     fn run(&self) -> Option<(u64, usize)> {
         let (first, rest) = self.guards.split_first()?;
-        let word = self.word(first.key)?;
+        let word = self.compared.word(first.key)?;
         let (mut low, mut high, mut best) = (word, word, (word, 1));
         let alike = rest.iter().take_while(|guard| {
             guard.exit == first.exit && guard.counter.is_none() && first.counter.is_none()
         });
-        for (count, word) in (2..).zip(alike.map_while(|guard| self.word(guard.key))) {
+        for (count, word) in (2..).zip(alike.map_while(|guard| self.compared.word(guard.key))) {
             (low, high) = (low.min(word), high.max(word));
             // Keys are distinct, so there is no gap.
             if high - low == count as u64 - 1 {
@@ -175,9 +193,9 @@ impl Iterator for Chain<'_> {
         let outcome = Outcome::of_guard(&self.guards[0]);
         self.advance(count);
         let by = low.wrapping_sub(self.base);
-        let shortens_later_checks = !self.narrow
+        let shortens_later_checks = !self.is_narrow()
             && small(by).is_none()
-            && (self.guards.iter().filter_map(|guard| self.word(guard.key)))
+            && (self.guards.iter().filter_map(|guard| self.compared.word(guard.key)))
                 .any(|word| small(word.wrapping_sub(low)).is_some());
         if count == 1 && !shortens_later_checks {
             return Some((Check::Equal(by), outcome));

@@ -14,7 +14,9 @@ pub use aarch64 as host;
 #[cfg(target_arch = "x86_64")]
 pub use x86_64 as host;
 
-/// What an ISA's C convention is, and what a custom one must leave to stubs.
+use crate::stubs::plan::{Parking, Registers};
+
+/// What the C convention of one OS on one ISA is, and what a custom one must leave to stubs.
 #[derive(Debug)]
 pub struct Abi {
     /// Integer registers by hardware number.
@@ -30,6 +32,14 @@ pub struct Abi {
     /// Every convention has these among its scratch registers.
     pub required_scratch: &'static [u8],
     pub min_scratch: usize,
+    pub parking: Parking,
+}
+
+impl Abi {
+    pub fn registers(&self) -> Registers {
+        let Abi { arguments, scratch, data, result, parking, .. } = *self;
+        Registers { arguments: arguments.into(), scratch: scratch.into(), data, result, parking }
+    }
 }
 
 /// The two instructions that can be attached.
@@ -56,16 +66,16 @@ pub struct Prefix<'a> {
 pub struct Frame {
     /// Integer registers by hardware number. All but the reserved ones are reloaded from here.
     pub registers: [u64; 32],
-    /// Points to a [`Handler`], which the trampoline calls with this frame.
+    /// Points to a [`MissCallback`], which the trampoline calls with this frame.
     pub context: u64,
     pub origin: u64,
     pub key: u64,
     pub return_address: u64,
     /// The stack pointer as it will be after the call returns: the first stack argument.
     pub caller_stack: u64,
-    /// Set by the handler: where the trampoline jumps once it has restored the registers.
+    /// Set by the callback: where the trampoline jumps once it has restored the registers.
     pub resume: u64,
 }
 
 /// It may unwind, or never return.
-pub type Handler = unsafe extern "C-unwind" fn(*mut Frame);
+pub type MissCallback = unsafe extern "C-unwind" fn(*mut Frame);

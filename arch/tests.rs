@@ -27,6 +27,7 @@ fn plain(abi: &Abi) -> Layout {
             scratch: abi.scratch.to_vec(),
             data: abi.data,
             result: abi.result,
+            parking: abi.parking,
         },
         tables: TableLayout {
             class: vec![],
@@ -122,8 +123,8 @@ macro_rules! snapshots {
 
 fn check(name: &str, layout: fn(&Abi) -> Layout, routine: Routine<'_>) {
     snapshots!(name, backend => {
-        let mut lowering = backend::lower::Lowering::default();
-        backend::disassemble(lowering.lower(&layout(&backend::abi::ABI), routine, AT), AT)
+        let mut lowering = backend::lower::Lowering::new(layout(&backend::abi::LINUX).into());
+        backend::disassemble(lowering.lower(routine, AT), AT)
     });
 }
 
@@ -188,10 +189,10 @@ fn miss_path() {
 fn prefixes() {
     for (name, miss) in [("prefix", MISS), ("prefix_distant_miss", DISTANT)] {
         snapshots!(name, backend => {
-            let (layout, mut lowering) = (plain(&backend::abi::ABI), backend::lower::Lowering::default());
-            assert!(lowering.lower_prefix(&tagged(&backend::abi::ABI), CLASS, miss, AT).is_none());
-            assert!(lowering.lower_prefix(&layout, CLASS, FAR, AT).is_none());
-            let prefix = lowering.lower_prefix(&layout, CLASS, miss, AT).unwrap();
+            let [mut lowering, mut tagged] = [plain, tagged].map(|layout| backend::lower::Lowering::new(layout(&backend::abi::LINUX).into()));
+            assert!(tagged.lower_prefix(CLASS, miss, AT).is_none());
+            assert!(lowering.lower_prefix(CLASS, FAR, AT).is_none());
+            let prefix = lowering.lower_prefix(CLASS, miss, AT).unwrap();
             let start = AT - prefix.bytes.len() as u64;
             let entry = start + prefix.entry as u64;
             format!("entry {entry:#x}\n{}", backend::disassemble(prefix.bytes, start))
@@ -203,14 +204,14 @@ fn prefixes() {
 macro_rules! common_tests {
     ($name:ident, $backend:ident) => {
         mod $name {
-            use super::$backend::{abi::ABI, disassemble, lower::Lowering, site};
+            use super::$backend::{abi::LINUX as ABI, disassemble, lower::Lowering, site};
             use super::*;
             use crate::arch::Branch;
 
             #[test]
             fn a_thunk_is_padded_and_patchable() {
-                let mut lowering = Lowering::default();
-                let thunk = lowering.lower(&plain(&ABI), Routine::Thunk { miss: MISS }, AT);
+                let mut lowering = Lowering::new(plain(&ABI).into());
+                let thunk = lowering.lower(Routine::Thunk { miss: MISS }, AT);
                 assert_eq!(thunk.len(), site::THUNK_BYTES);
                 assert!(thunk.starts_with(&site::LANDING_PAD));
                 let branch = &thunk[..site::THUNK_ORIGIN];
@@ -243,14 +244,14 @@ macro_rules! common_tests {
 
             #[test]
             fn a_stub_reaches_a_target_at_any_distance() {
-                let (at, layout, mut lowering) = (1 << 40, numbered(&ABI), Lowering::default());
+                let (at, mut lowering) = (1 << 40, Lowering::new(numbered(&ABI).into()));
                 let edges = [1 << 20, 1 << 27, site::REACH, (1 << 31) - (1 << 15), 1 << 31];
                 for edge in edges.into_iter().flat_map(|edge| [at - edge, at + edge]) {
                     for code in (edge - 32..edge + 32).step_by(4) {
                         let guards = &[call(1, code), call(5, NEAR), call(9, code)];
                         let plan = Plan { guards, otherwise: Otherwise::Miss, remainder: None };
                         let routine = Routine::Stub { plan, origin: Origin::Register, miss: at };
-                        let text = disassemble(lowering.lower(&layout, routine, at), at);
+                        let text = disassemble(lowering.lower(routine, at), at);
                         let has_veneer = text.matches("br x17").count() == 2;
                         assert!(has_veneer || text.contains(&format!("{code:#x}\n")), "{text}");
                     }

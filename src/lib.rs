@@ -37,7 +37,6 @@
 #![warn(missing_docs, missing_debug_implementations)]
 
 #[path = "../arch/mod.rs"]
-#[cfg_attr(picache_loom, allow(dead_code, unused_imports, reason = "no machine code runs"))]
 mod arch;
 #[path = "../stubs/mod.rs"]
 mod stubs;
@@ -48,25 +47,23 @@ mod backend_tests;
 mod cache;
 mod link;
 mod memory;
-#[cfg(picache_loom)]
 pub mod model;
 mod os;
 mod runtime;
 mod sync;
 mod types;
 
-pub use api::attach::{Attachment, CodeWriter, Patch, Sequence};
-pub use api::code::Code;
-pub use api::describe::{Convention, Key, Register, SiteOptions, Tables};
-pub use api::engine::{Caller, Engine, EngineBuilder, Epoch};
-pub use api::family::{Family, FamilyBuilder};
-pub use api::invalidate::{Affected, Batch, Cause, Report, Scope};
-pub use api::miss::Miss;
-pub use api::observe::{Case, Profile, SiteState, Stats};
-pub use api::site::{Site, SiteId};
+pub use api::{
+    Attachment, Batch, Caller, Code, Convention, Engine, EngineBuilder, Epoch, Family,
+    FamilyBuilder, Key, Miss, Register, Report, Scope, Sequence, Site, SiteOptions, Tables,
+};
+pub use memory::{CodeWriter, Patch};
 pub use types::action::{Action, ActionKind, Answer, CodePtr};
 pub use types::error::Error;
-pub use types::event::{Event, Reason};
+pub use types::event::{Affected, Cause, Event, Reason};
+pub use types::id::SiteId;
+pub use types::profile::{Case, Profile, SiteState};
+pub use types::stats::Stats;
 
 /// The manual's code is compiled and run as tests.
 #[cfg(doctest)]
@@ -75,7 +72,3 @@ pub use types::event::{Event, Reason};
 #[doc = include_str!("../docs/collectors.md")]
 #[doc = include_str!("../docs/profiles.md")]
 mod manual {}
-
-#[cfg(all(doctest, picache_loom))]
-#[doc = include_str!("../docs/loom.md")]
-mod loom_manual {}

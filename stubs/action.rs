@@ -31,6 +31,7 @@ pub enum ExitKind {
 
 impl Exit {
     /// The address jumped to, if any.
+    #[inline]
     pub fn code(self) -> Option<u64> {
         match self {
             Exit::Call { code } | Exit::CallWithData { code, .. } => Some(code),
@@ -39,6 +40,7 @@ impl Exit {
     }
 
     /// Splits into kind, code and operand; an absent part is zero.
+    #[inline]
     pub fn to_parts(self) -> (ExitKind, u64, u64) {
         match self {
             Exit::Call { code } => (ExitKind::Call, code, 0),

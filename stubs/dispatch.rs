@@ -79,7 +79,7 @@ pub enum Route {
 /// Beside each slot is a *hint*, which may be any word and is usually the record's code. A stub
 /// jumps through it only after finding it equal to that. The processor then learns of a
 /// mispredicted target one load sooner, while the record is still on its way from the cache.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct HashedLayout {
     pub table_multiplier: u16,
     pub table_mask: u16,

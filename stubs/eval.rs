@@ -40,7 +40,7 @@ pub fn key(layout: &KeyLayout, receiver: u64, memory: &impl Memory) -> Keyed {
 }
 
 /// The way out that `plan` takes for `receiver`, or `None` for a miss.
-#[cfg(any(test, picache_loom))]
+#[allow(dead_code, reason = "for tests and the model")]
 pub fn dispatch(
     layout: &Layout,
     plan: Plan<'_>,

@@ -1,7 +1,7 @@
 //! Whole stubs.
 
 use super::action::Exit;
-use super::dispatch::{HashedLayout, Route, TableLayout};
+use super::dispatch::{HashedLayout, Route, SlotLayout, TableLayout};
 use super::key::{KeyLayout, Path, Width};
 
 /// The most guards in one stub.
@@ -17,6 +17,21 @@ pub struct Registers {
     pub scratch: Vec<u8>,
     pub data: u8,
     pub result: u8,
+    pub parking: Parking,
+}
+
+/// Where an ABI lets code with no frame keep what its scratch registers have no room for. An ISA
+/// with registers to spare uses none of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Parking {
+    /// These four are offsets from the stack pointer.
+    pub origin: i32,
+    pub key: i32,
+    pub context: i32,
+    /// Holds one value for a few instructions.
+    pub spill: i32,
+    /// Registers that may be spilled and used meanwhile.
+    pub borrowable: &'static [u8],
 }
 
 /// What all stubs of one family have in common.
@@ -28,6 +43,25 @@ pub struct Layout {
     pub registers: Registers,
     pub tables: TableLayout,
     pub hashed: HashedLayout,
+}
+
+impl Layout {
+    /// The first argument is the key, and there are no tables.
+    pub fn bare(registers: Registers) -> Layout {
+        let path = Path { argument: 0, steps: Vec::new() };
+        Layout {
+            key: KeyLayout { immediates: Vec::new(), path: path.clone() },
+            field_base: path,
+            registers,
+            tables: TableLayout {
+                class: Vec::new(),
+                vtable: None,
+                itable: None,
+                slot: SlotLayout::Code,
+            },
+            hashed: HashedLayout::default(),
+        }
+    }
 }
 
 /// The address of a 64-bit call counter. Stubs add to it without an atomic operation.
@@ -67,11 +101,13 @@ pub struct Plan<'a> {
 
 impl Plan<'_> {
     /// Every call misses, so a miss entry can stand for the stub.
+    #[inline]
     pub fn always_misses(&self) -> bool {
         self.guards.is_empty() && self.otherwise == Otherwise::Miss
     }
 
     /// The code that every call goes to untouched, so that the callee can stand for the stub.
+    #[inline]
     pub fn sole_callee(&self) -> Option<u64> {
         match (self.guards, self.otherwise, self.remainder) {
             ([], Otherwise::Exit(Exit::Call { code }), None) => Some(code),
@@ -80,6 +116,7 @@ impl Plan<'_> {
     }
 
     /// The key and callee of a plan that one guard, falling through into that callee, can serve.
+    #[inline]
     pub fn sole_guard(&self) -> Option<(u64, u64)> {
         match (self.guards, self.otherwise) {
             (&[Guard { key, exit: Exit::Call { code }, counter: None }], Otherwise::Miss) => {

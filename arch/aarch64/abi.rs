@@ -1,8 +1,8 @@
-//! The AAPCS64 convention, and the roles that stubs give to registers.
+//! The C convention of each OS, and the roles that stubs give to registers.
 #![forbid(unsafe_code)]
 
 use crate::arch::Abi;
-use crate::stubs::plan::Registers;
+use crate::stubs::plan::{Parking, Registers};
 
 /// Holds a thunk's origin.
 pub(super) const ORIGIN: u8 = 16;
@@ -10,7 +10,8 @@ pub(super) const ORIGIN: u8 = 16;
 pub(super) const JUMP: u8 = 17;
 pub(super) const LINK: u8 = 30;
 
-pub const ABI: Abi = Abi {
+/// AAPCS64.
+pub const LINUX: Abi = Abi {
     names: &[
         "x0", "x1", "x2", "x3", "x4", "x5", "x6", "x7", "x8", "x9", "x10", "x11", "x12", "x13",
         "x14", "x15", "x16", "x17", "x18", "x19", "x20", "x21", "x22", "x23", "x24", "x25", "x26",
@@ -24,6 +25,7 @@ pub const ABI: Abi = Abi {
     never_data: &[JUMP],
     required_scratch: &[ORIGIN, JUMP],
     min_scratch: 5,
+    parking: Parking { origin: 0, key: 0, context: 0, spill: 0, borrowable: &[] },
 };
 
 /// Where a thunk leaves its origin.

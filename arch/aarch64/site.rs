@@ -33,7 +33,6 @@ pub fn word(branch: Branch, origin: u64, target: u64) -> Option<u32> {
 }
 
 /// Where the branch ending at `origin` goes while it holds `word`.
-#[cfg(any(test, picache_loom))]
 pub fn target(word: u32, origin: u64) -> u64 {
     let distance = (word << 6).cast_signed() >> 4;
     origin.wrapping_sub(BRANCH_BYTES as u64).wrapping_add_signed(distance.into())

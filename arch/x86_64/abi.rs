@@ -1,8 +1,8 @@
-//! The System V convention, and the roles that stubs give to registers and to the red zone.
+//! The C convention of each OS, and the roles that stubs give to registers.
 #![forbid(unsafe_code)]
 
 use crate::arch::Abi;
-use crate::stubs::plan::Registers;
+use crate::stubs::plan::{Parking, Registers};
 
 const RAX: u8 = 0;
 const RCX: u8 = 1;
@@ -11,7 +11,8 @@ pub(super) const RSP: u8 = 4;
 const RSI: u8 = 6;
 const RDI: u8 = 7;
 
-pub const ABI: Abi = Abi {
+/// System V.
+pub const LINUX: Abi = Abi {
     names: &[
         "rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", "r8", "r9", "r10", "r11", "r12",
         "r13", "r14", "r15",
@@ -24,20 +25,15 @@ pub const ABI: Abi = Abi {
     never_data: &[],
     required_scratch: &[],
     min_scratch: 2,
+    // In the red zone. The word at -8 is left for the trampoline's frame pointer.
+    parking: Parking {
+        origin: -16,
+        key: -24,
+        context: -32,
+        spill: -40,
+        borrowable: &[RAX, RCX, RDX, RSI],
+    },
 };
-
-/// Caller-saved registers, of which a stub short of scratch may borrow one.
-pub(super) const BORROWABLE: [u8; 4] = [RAX, RCX, RDX, RSI];
-
-/// Offsets from the stack pointer at a stub's entry. The word at -8 is left for the trampoline's
-/// frame pointer.
-pub(super) mod red_zone {
-    pub const ORIGIN: i32 = -16;
-    pub const KEY: i32 = -24;
-    pub const CONTEXT: i32 = -32;
-    /// Holds one value for a few instructions.
-    pub const SPILL: i32 = -40;
-}
 
 /// Where a thunk leaves its origin.
 pub fn origin_register(registers: &Registers) -> u8 {

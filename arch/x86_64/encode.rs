@@ -95,12 +95,24 @@ struct Mark {
     references: usize,
 }
 
+/// Bytes that end an instruction, and can be given another value.
+#[derive(Clone, Copy)]
+pub enum Field {
+    Immediate {
+        value: u64,
+        bytes: u8,
+    },
+    /// A rel32 that leads here.
+    Address(u64),
+}
+
 pub struct Assembler {
     encoder: Encoder,
     position: usize,
     references: Vec<Reference>,
     labels: Vec<Option<Mark>>,
     literals: Vec<u64>,
+    immediates: Vec<(Mark, Field)>,
     linked: Vec<u8>,
 }
 
@@ -112,6 +124,7 @@ impl Default for Assembler {
             references: Vec::new(),
             labels: Vec::new(),
             literals: Vec::new(),
+            immediates: Vec::new(),
             linked: Vec::new(),
         }
     }
@@ -126,6 +139,7 @@ impl Assembler {
         self.references.clear();
         self.labels.clear();
         self.literals.clear();
+        self.immediates.clear();
     }
 
     pub fn label(&mut self) -> Label {
@@ -216,7 +230,7 @@ impl Assembler {
         self.branch(Some(condition), target);
     }
 
-    /// Gives every branch its shortest form, and returns the length of the code without literals.
+    /// Gives every branch its shortest form, and returns the length of the code and its literals.
     pub fn relax(&mut self) -> usize {
         loop {
             let mut inserted = 0;
@@ -240,20 +254,32 @@ impl Assembler {
                 }
             }
             if settled {
-                return self.position + inserted;
+                return match (self.position + inserted, self.literals.len()) {
+                    (code, 0) => code,
+                    (code, literals) => code.next_multiple_of(8) + 8 * literals,
+                };
             }
         }
     }
 
-    /// The finished code for address `at`, once [`Assembler::relax`] has run.
-    pub fn link(&mut self, at: u64) -> &[u8] {
+    pub fn bytes(&self) -> &[u8] {
+        &self.linked
+    }
+
+    /// Finishes the code for address `at`, once [`Assembler::relax`] has run, and tells whether
+    /// every reference reaches.
+    #[must_use]
+    pub fn link(&mut self, at: u64) -> bool {
+        let mut all_reach = true;
         let plain = self.encoder.take_buffer();
         let mut copied = 0;
         self.linked.clear();
         for &reference in &self.references {
             self.linked.extend_from_slice(&plain[copied..reference.position]);
             copied = reference.position;
-            let distance = i32::try_from(self.distance(reference, at)).expect("a target in reach");
+            let exact = self.distance(reference, at);
+            let distance = exact as i32;
+            all_reach &= i64::from(distance) == exact;
             match reference.form {
                 Form::Short(condition) => {
                     let opcode = condition.map_or(0xeb, |condition| 0x70 | condition.0);
@@ -272,7 +298,17 @@ impl Assembler {
             self.linked.resize(self.linked.len().next_multiple_of(8), TRAP_BYTE);
             self.linked.extend_from_slice(&literal.to_le_bytes());
         }
-        &self.linked
+        all_reach
+    }
+
+    /// Each field of the linked code with the offset of its end, unless some words are literals.
+    pub fn fields(&self) -> Option<impl Iterator<Item = (usize, Field)>> {
+        let immediates = self.immediates.iter().map(|&(end, field)| (self.offset(end), field));
+        let addresses = self.references.iter().filter_map(|it| match it.target {
+            Target::Address(address) => Some((it.position + it.inserted, Field::Address(address))),
+            Target::Label(_) | Target::Literal(_) => None,
+        });
+        self.literals.is_empty().then(|| immediates.chain(addresses))
     }
 
     fn mark(&self) -> Mark {
@@ -320,8 +356,14 @@ impl Assembler {
     }
 
     fn encode(&mut self, instruction: Result<Instruction, IcedError>) {
-        let length = instruction.and_then(|instruction| self.encoder.encode(&instruction, 0));
-        self.position += length.expect("operands that suit the instruction");
+        let encoded = instruction.and_then(|it| Ok((self.encoder.encode(&it, 0)?, it)));
+        let (length, instruction) = encoded.expect("operands that suit the instruction");
+        self.position += length;
+        let last = instruction.op_count().saturating_sub(1);
+        if let Ok(value) = instruction.try_immediate(last) {
+            let bytes = self.encoder.get_constant_offsets().immediate_size() as u8;
+            self.immediates.push((self.mark(), Field::Immediate { value, bytes }));
+        }
     }
 }
 

@@ -4,12 +4,15 @@ pub mod abi;
 #[cfg(feature = "disassembly")]
 mod disassembly;
 mod encode;
+#[allow(dead_code, unused_imports, reason = "only an OS that runs machine code uses it")]
 pub mod flush;
 pub mod lower;
 pub mod site;
+mod template;
 #[cfg(test)]
 mod tests;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#[allow(dead_code, unused_imports, reason = "only an OS that runs machine code uses it")]
 pub mod trampoline;
 
 #[cfg(feature = "disassembly")]

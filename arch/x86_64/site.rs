@@ -39,7 +39,6 @@ pub fn word(_branch: Branch, origin: u64, target: u64) -> Option<u32> {
 }
 
 /// Where the branch ending at `origin` goes while it holds `word`.
-#[cfg(any(test, picache_loom))]
 pub fn target(word: u32, origin: u64) -> u64 {
     origin.wrapping_add_signed(word.cast_signed().into())
 }

@@ -54,7 +54,8 @@ fn a_branch_is_short_exactly_when_it_fits() {
         assembler.bind(end);
         assembler.jump(Target::Label(start));
         assert_eq!(assembler.relax(), forwards + gap + backwards);
-        let text = disassemble(assembler.link(0x1000), 0x1000);
+        assert!(assembler.link(0x1000));
+        let text = disassemble(assembler.bytes(), 0x1000);
         assert!(
             text.starts_with(&format!("0x1000  je {:#x}\n", 0x1000 + forwards + gap)),
             "{text}"

@@ -1,4 +1,4 @@
-//! The way from a miss entry into Rust and back, with every register kept.
+//! The way from a miss entry into Rust and back, with every register kept, for System V.
 //!
 //! ```text
 //! rbp + 8    return address
@@ -15,13 +15,13 @@ use std::arch::{is_x86_feature_detected, naked_asm};
 
 use memoffset::offset_of;
 
-use super::abi::red_zone;
+use super::abi::LINUX;
 use crate::arch::Frame;
 
 /// Turns an offset from the entry's `rsp` into one from `rbp`.
 const PUSHED: i32 = 8;
 /// The frame's offset from `rbp`.
-const FRAME: i32 = red_zone::CONTEXT + PUSHED - size_of::<Frame>() as i32;
+const FRAME: i32 = LINUX.parking.context + PUSHED - size_of::<Frame>() as i32;
 
 /// Repeats lines with `\n` as each of the first 16 register numbers.
 macro_rules! low_vectors {
@@ -135,9 +135,9 @@ macro_rules! trampoline {
                 return_address = const FRAME + offset_of!(Frame, return_address) as i32,
                 caller_stack = const FRAME + offset_of!(Frame, caller_stack) as i32,
                 resume = const FRAME + offset_of!(Frame, resume) as i32,
-                given_origin = const red_zone::ORIGIN + PUSHED,
-                given_key = const red_zone::KEY + PUSHED,
-                given_context = const red_zone::CONTEXT + PUSHED,
+                given_origin = const LINUX.parking.origin + PUSHED,
+                given_key = const LINUX.parking.key + PUSHED,
+                given_context = const LINUX.parking.context + PUSHED,
             )
         }
     };

@@ -248,7 +248,9 @@ typedef int32_t picache_status;
 // Makes the `len` bytes at `address` writable, or finds their writable alias, and calls
 // picache_patch_store. The engine flushes afterwards.
 //
-// It runs on any thread, with the engine locked. It cannot fail, must not use the engine or
+// It runs on any thread, under a lock of the engine's, so an engine's writers run one at a time
+// and must not take a lock that is held around calls into picache.
+// It cannot fail, must not use the engine or
 // fork, and must leave the code executable throughout if other threads run it. If it skips the
 // store the process aborts.
 typedef void (*picache_writer_fn)(void *context,

@@ -4,10 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::memory::{Block, MAX_CODE_BYTES};
-use crate::runtime::engine::Shared;
-
-use crate::runtime::reclaim::Item;
-use crate::{CodePtr, Engine, Error, os};
+use crate::runtime::EngineCore;
+use crate::types::address::ExecAddr;
+use crate::{CodePtr, Engine, Error};
 
 /// A block of executable memory for the VM's own code, within branch range of the engine's stubs.
 ///
@@ -17,8 +16,8 @@ use crate::{CodePtr, Engine, Error, os};
 /// Dropping it detaches the calls in it. The memory is reused after the next
 /// [epoch](Engine::epoch) is reclaimed; invalidate it as a [target](crate::Scope::target) first.
 pub struct Code {
-    pub(crate) shared: Arc<Shared>,
-    pub(crate) block: Block,
+    pub(super) engine: Arc<EngineCore>,
+    pub(super) block: Block,
     len: usize,
 }
 
@@ -27,8 +26,8 @@ impl Engine {
     pub fn allocate(&self, len: usize) -> Result<Code, Error> {
         let bytes = len as u64;
         Error::check_range("the length of a block of code", bytes, 1..=MAX_CODE_BYTES)?;
-        let block = self.shared.lock().allocate(bytes)?;
-        Ok(Code { shared: Arc::clone(&self.shared), block, len })
+        let block = self.core.allocate(bytes)?;
+        Ok(Code { engine: Arc::clone(&self.core), block, len })
     }
 
     /// Does for code in the VM's own memory what [`Code::publish`] does: flushes it, and waits
@@ -37,14 +36,9 @@ impl Engine {
     /// # Safety
     /// The `len` bytes at `code` are mapped and readable.
     pub unsafe fn publish(&self, code: *const u8, len: usize) -> Result<(), Error> {
-        self.patching()?;
+        let start = ExecAddr::new(code as u64);
         // SAFETY: the caller vouches for the range.
-        unsafe { os::flush(code as u64, len) };
-        let mut state = self.shared.lock();
-        state.space.edits += 1;
-        let edits = state.space.edits;
-        drop(state);
-        self.shared.settle(edits)
+        unsafe { self.core.publish_foreign(start..start + len as u64) }
     }
 }
 
@@ -57,7 +51,7 @@ impl Code {
 
     /// The address of the block's first byte. It is readable and executable, and not writable.
     pub fn start(&self) -> CodePtr {
-        CodePtr(self.block.start)
+        CodePtr(self.block.start.get())
     }
 
     /// Whether `address`, a program counter say, is in the block.
@@ -69,11 +63,8 @@ impl Code {
     /// No thread may be running the bytes that they replace.
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         let address = self.address(offset, bytes.len())?;
-        let mut state = self.shared.lock();
-        state.space.usable()?;
-        state.links.check_unattached(address..address + bytes.len() as u64)?;
-        state.space.write(self.block.arena, address, bytes);
-        Ok(())
+        // SAFETY: the bytes are in our block.
+        unsafe { self.engine.write(self.block, address, bytes) }
     }
 
     /// Makes all that has been written and attached safe to run on any thread, and returns
@@ -81,13 +72,12 @@ impl Code {
     ///
     /// One barrier covers every block, so after writing many, only the first call waits.
     pub fn publish(&self) -> Result<CodePtr, Error> {
-        let edits = self.shared.lock().space.edits;
-        self.shared.settle(edits)?;
+        self.engine.settle(self.engine.last_edit())?;
         Ok(self.start())
     }
 
     /// The address of `len` bytes at `offset`, if they are in the block.
-    pub(crate) fn address(&self, offset: usize, len: usize) -> Result<u64, Error> {
+    pub(super) fn address(&self, offset: usize, len: usize) -> Result<ExecAddr, Error> {
         let end = offset.saturating_add(len) as u64;
         Error::check_range("the end of a range in a block of code", end, 0..=self.len as u64)?;
         Ok(self.block.start + offset as u64)
@@ -96,11 +86,7 @@ impl Code {
 
 impl Drop for Code {
     fn drop(&mut self) {
-        let mut state = self.shared.lock();
-        while let Some((_, link)) = state.links.overlapping(self.block.range()) {
-            state.detach(link);
-        }
-        state.garbage.retire(Item::VmCode(self.block), 0);
+        self.engine.drop_code(self.block);
     }
 }
 

@@ -3,16 +3,16 @@
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use crate::memory::{Atlas, Space};
-use crate::runtime::engine::{Hook, Shared};
-use crate::runtime::state::State;
-use crate::{Answer, Batch, Error, Event, FamilyBuilder, Key, Miss, os};
+use crate::os::{self, Host, Os};
+use crate::runtime::{EngineCore, EngineOptions};
+use crate::sync::Tick;
+use crate::{Answer, Batch, Error, Event, FamilyBuilder, Key, Miss, Stats};
 
 /// Owns code memory and the families that use it. Clones are handles to the same engine, which
 /// lives until they and every family, site, attachment and block of code are dropped.
 #[derive(Clone)]
 pub struct Engine {
-    pub(crate) shared: Arc<Shared>,
+    pub(super) core: Arc<EngineCore>,
 }
 
 impl Engine {
@@ -26,18 +26,18 @@ impl Engine {
 
     /// Starts from the default options.
     pub fn builder() -> EngineBuilder {
-        EngineBuilder {
+        EngineBuilder(EngineOptions {
             budget: 256 << 20,
             lookup_only: false,
             perf_map: false,
             hook: None,
-            options: os::Options { memfd: true, barriers: true, branch_protection: true },
-        }
+            host: os::Options { files: true, barriers: true, branch_protection: true },
+        })
     }
 
     /// Whether entries, attachments and code memory work here, and if not, why.
     pub fn patching(&self) -> Result<(), Error> {
-        self.shared.lock().space.usable().map(drop)
+        self.core.patching()
     }
 
     /// Starts a family of sites that find their key by `key` and ask `resolver` when they miss.
@@ -56,12 +56,18 @@ impl Engine {
         key: Key,
         resolver: impl Fn(&mut Miss<'_>) -> A + Send + Sync + 'static,
     ) -> FamilyBuilder {
-        FamilyBuilder::new(self.clone(), key, Box::new(move |miss| resolver(miss).into()))
+        FamilyBuilder::new(
+            self.clone(),
+            key,
+            Box::new(move |family, question, call| {
+                resolver(&mut Miss::new(family, question, call)).into()
+            }),
+        )
     }
 
     /// Starts a batch of invalidations that share one barrier.
     pub fn batch(&self) -> Batch<'_> {
-        Batch::new(&self.shared)
+        Batch::new(&self.core)
     }
 
     /// Closes an epoch: all that has been unlinked or dropped so far.
@@ -69,11 +75,7 @@ impl Engine {
     /// Once this returns, no thread can newly enter any of it. Bring each thread past a safepoint,
     /// then [`reclaim`](Self::reclaim). The only error is a refused barrier.
     pub fn epoch(&self) -> Result<Epoch, Error> {
-        let mut state = self.shared.lock();
-        let (number, edits) = (state.close_epoch(), state.space.edits);
-        drop(state);
-        self.shared.settle(edits)?;
-        Ok(Epoch { engine: Arc::downgrade(&self.shared), number })
+        Ok(Epoch { engine: Arc::downgrade(&self.core), tick: self.core.epoch()? })
     }
 
     /// Frees what was unlinked or dropped before `epoch` was taken: stubs, tables, entries, code.
@@ -90,18 +92,24 @@ impl Engine {
     /// was taken. None will run, return to or be sent by a resolver to a [`Code`](crate::Code)
     /// that was.
     pub unsafe fn reclaim(&self, epoch: Epoch) -> Result<(), Error> {
-        if epoch.engine.as_ptr() != Arc::as_ptr(&self.shared) {
+        if epoch.engine.as_ptr() != Arc::as_ptr(&self.core) {
             return Err(Error::WrongOwner { why: "the epoch belongs to another engine" });
         }
-        self.shared.lock().reclaim(epoch.number);
+        // SAFETY: the caller vouches for the grace period.
+        unsafe { self.core.reclaim(epoch.tick) };
         Ok(())
+    }
+
+    /// The engine's totals now.
+    pub fn stats(&self) -> Stats {
+        self.core.stats()
     }
 
     /// Whether `pc` is in a stub, entry or other code that the engine generated.
     ///
     /// It takes no lock and allocates nothing, so a signal handler may call it.
     pub fn is_stub(&self, pc: usize) -> bool {
-        self.shared.atlas.is_stub(pc as u64)
+        self.core.is_stub(pc as u64)
     }
 
     /// If a load at `pc` faulted in a stub, the call that was being dispatched.
@@ -115,7 +123,7 @@ impl Engine {
     pub unsafe fn faulting_caller(&self, pc: usize, sp: usize, link: usize) -> Option<Caller> {
         // SAFETY: a stub is a leaf with no frame, so the call's linkage is where the call put it.
         let (return_address, stack_pointer) =
-            self.is_stub(pc).then(|| unsafe { os::caller(sp as u64, link as u64) })?;
+            self.is_stub(pc).then(|| unsafe { Host::caller(sp as u64, link as u64) })?;
         Some(Caller {
             return_address: return_address as usize,
             stack_pointer: stack_pointer as usize,
@@ -133,8 +141,8 @@ impl fmt::Debug for Engine {
 #[derive(Debug)]
 #[must_use = "nothing is freed until the epoch is reclaimed"]
 pub struct Epoch {
-    engine: Weak<Shared>,
-    number: u64,
+    engine: Weak<EngineCore>,
+    tick: Tick,
 }
 
 /// Where a call through a site returns to.
@@ -149,13 +157,7 @@ pub struct Caller {
 
 /// Options for an [`Engine`].
 #[must_use]
-pub struct EngineBuilder {
-    budget: usize,
-    lookup_only: bool,
-    perf_map: bool,
-    hook: Option<Hook>,
-    options: os::Options,
-}
+pub struct EngineBuilder(EngineOptions);
 
 impl EngineBuilder {
     /// The most code memory to use, for stubs and the VM's own [`Code`](crate::Code) together. It
@@ -164,18 +166,18 @@ impl EngineBuilder {
     /// Caching also stops while unreclaimed heap memory is above the same figure, or 1 MiB if
     /// that is more. Past either limit calls stay correct and take a slower path.
     pub fn budget(self, bytes: usize) -> EngineBuilder {
-        EngineBuilder { budget: bytes, ..self }
+        EngineBuilder(EngineOptions { budget: bytes, ..self.0 })
     }
 
     /// Maps no code and issues no barrier, for a host where even trying may kill the process.
     pub fn lookup_only(self) -> EngineBuilder {
-        EngineBuilder { lookup_only: true, ..self }
+        EngineBuilder(EngineOptions { lookup_only: true, ..self.0 })
     }
 
     /// Never calls `memfd_create`. Code memory is then anonymous, which is also the fallback when
     /// the call is refused. If `mremap` cannot map that twice, it is a System V segment.
     pub fn avoid_memfd(mut self) -> EngineBuilder {
-        self.options.memfd = false;
+        self.0.host.files = false;
         self
     }
 
@@ -184,14 +186,14 @@ impl EngineBuilder {
     /// # Safety
     /// One and the same thread uses the engine and calls through its sites.
     pub unsafe fn single_threaded(mut self) -> EngineBuilder {
-        self.options.barriers = false;
+        self.0.host.barriers = false;
         self
     }
 
     /// Whether code memory enforces aarch64's BTI where the processor has it. The default is on.
     /// Turn it off if your own [`Code`](crate::Code) is reached indirectly and has no landing pads.
     pub fn branch_protection(mut self, on: bool) -> EngineBuilder {
-        self.options.branch_protection = on;
+        self.0.host.branch_protection = on;
         self
     }
 
@@ -199,7 +201,7 @@ impl EngineBuilder {
     /// off. It costs a write for each new stub, and implies [`avoid_memfd`](Self::avoid_memfd),
     /// because `perf` reads that file only for anonymous memory.
     pub fn perf_map(self, on: bool) -> EngineBuilder {
-        EngineBuilder { perf_map: on, ..self }
+        EngineBuilder(EngineOptions { perf_map: on, ..self.0 })
     }
 
     /// Calls `hook` after each change to a site, on the thread that made it, with no lock held.
@@ -207,32 +209,20 @@ impl EngineBuilder {
     /// It may use the engine. It can run in the middle of a call that missed, whose arguments it
     /// cannot see, so it must not move objects or free code.
     pub fn on_event(self, hook: impl Fn(&Event) + Send + Sync + 'static) -> EngineBuilder {
-        EngineBuilder { hook: Some(Box::new(hook)), ..self }
+        EngineBuilder(EngineOptions { hook: Some(Box::new(hook)), ..self.0 })
     }
 
     /// Makes the engine. It fails for a bad option; for a host that refuses code memory or
     /// barriers, see [`Engine::patching`].
     pub fn build(self) -> Result<Engine, Error> {
-        let EngineBuilder { budget, lookup_only, perf_map, mut hook, mut options } = self;
-        options.memfd &= !perf_map;
-        let host = if lookup_only { Err(Error::LookupOnly) } else { os::Host::open(options) };
-        if let Ok(host) = &host {
-            Error::check_range("the budget", budget as u64, host.page_size()..=u64::MAX)?;
-        }
-        let perf_map = (perf_map && host.is_ok()).then(os::PerfMap::open).transpose()?;
-        let shared = os::fork_safe(|| {
-            let atlas = Arc::new(Atlas::new());
-            let mut space = Space::new(host, budget, Arc::clone(&atlas));
-            space.perf_map = perf_map;
-            let state = State::new(space, hook.is_some());
-            Arc::new(Shared::new(state, hook.take(), atlas, !options.barriers))
-        })?;
-        Ok(Engine { shared })
+        let mut options = self.0;
+        options.host.files &= !options.perf_map;
+        Ok(Engine { core: EngineCore::new(options)? })
     }
 }
 
 impl fmt::Debug for EngineBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("EngineBuilder").field("budget", &self.budget).finish_non_exhaustive()
+        f.debug_struct("EngineBuilder").field("budget", &self.0.budget).finish_non_exhaustive()
     }
 }

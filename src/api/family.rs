@@ -1,44 +1,16 @@
 //! A family: sites that share a key, a convention, a resolver and a hashed table.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::Arc;
 
-use super::{describe, miss};
-use crate::arch::Handler;
-use crate::cache::host_memory::HostMemory;
-use crate::cache::tables;
-use crate::runtime::engine::Shared;
-use crate::runtime::state::FamilyId;
+use super::describe;
+use crate::cache::HostMemory;
+use crate::runtime::{Call, EngineCore, FamilyCore, FamilySpec, Question, Resolver};
 use crate::stubs::eval;
-use crate::stubs::plan::Layout;
 use crate::{
     Action, Answer, Case, CodePtr, Convention, Engine, Error, Key, Miss, Report, Scope, Site,
     SiteOptions, Tables,
 };
-
-pub type Resolver = Box<dyn Fn(&mut Miss<'_>) -> Answer + Send + Sync>;
-
-/// The part of a family that never changes. It lasts as long as the engine, and miss entries hold
-/// its address.
-#[repr(C)]
-pub struct FamilyCore {
-    /// First, where the trampoline looks for it.
-    handler: Handler,
-    pub id: FamilyId,
-    pub engine: Weak<Shared>,
-    pub layout: Layout,
-    pub resolver: Resolver,
-    pub relink_limit: Option<u8>,
-    directory: u64,
-    /// By `Width`. Made before the first miss entry.
-    pub field_tails: [OnceLock<u64>; 2],
-}
-
-impl FamilyCore {
-    pub fn context(&self) -> u64 {
-        std::ptr::from_ref(self) as u64
-    }
-}
 
 /// Sites that share a [`Key`], a [`Convention`], a resolver and a hashed table: a VM's methods,
 /// say, or its properties. Clones are handles to the same family.
@@ -52,17 +24,17 @@ struct Handles {
 }
 
 impl Family {
-    pub(crate) fn new(engine: Engine, core: Arc<FamilyCore>) -> Family {
+    pub(super) fn new(engine: Engine, core: Arc<FamilyCore>) -> Family {
         Family(Arc::new(Handles { engine, core }))
     }
 
     #[inline]
-    pub(crate) fn core(&self) -> &FamilyCore {
+    pub(super) fn core(&self) -> &FamilyCore {
         &self.0.core
     }
 
-    pub(crate) fn shared(&self) -> &Arc<Shared> {
-        &self.0.engine.shared
+    pub(super) fn engine_core(&self) -> &Arc<EngineCore> {
+        &self.0.engine.core
     }
 
     /// The engine that owns the family.
@@ -78,7 +50,7 @@ impl Family {
     /// As [`site`](Self::site), unless `options` are out of range or need tables that the family
     /// does not describe.
     pub fn site_with(&self, selector: u64, options: SiteOptions) -> Result<Site, Error> {
-        options.check(&self.core().layout.tables)?;
+        options.check(&self.core().layout().tables)?;
         Ok(Site::new(self, selector, &options))
     }
 
@@ -89,14 +61,15 @@ impl Family {
     #[inline]
     pub unsafe fn key_of(&self, receiver: u64) -> u64 {
         // SAFETY: only the key's loads are made, which the caller vouches for.
-        eval::key(&self.core().layout.key, receiver, &unsafe { HostMemory::new() }).key
+        eval::key(&self.core().layout().key, receiver, &unsafe { HostMemory::new() }).key
     }
 
     /// The action for a send that has no site, such as a reflective one, from the hashed table or
     /// else the resolver. A hit takes no lock.
     #[inline]
     pub fn lookup(&self, selector: u64, key: u64) -> Action {
-        self.lookup_with(selector, key, &self.core().resolver)
+        let core = self.core();
+        self.lookup_or(selector, key, |question, call| core.resolver()(core, question, call))
     }
 
     /// As [`lookup`](Self::lookup), with `resolver` standing in for the family's own.
@@ -107,18 +80,30 @@ impl Family {
         key: u64,
         resolver: impl FnOnce(&mut Miss<'_>) -> A,
     ) -> Action {
+        self.lookup_or(selector, key, |question, call| {
+            resolver(&mut Miss::new(self.core(), question, call)).into()
+        })
+    }
+
+    #[inline]
+    fn lookup_or(
+        &self,
+        selector: u64,
+        key: u64,
+        resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
+    ) -> Action {
         let core = self.core();
         // SAFETY: only our own tables are read, and `reclaim` may not free them during a lookup.
-        let hit = tables::lookup(core.directory, selector, key, &unsafe { HostMemory::new() });
-        Action(hit.unwrap_or_else(|| {
-            miss::from_lookup(self, |state| state.begin_siteless(core.id, selector, key), resolver)
-        }))
+        let hit = core.directory().lookup(selector, key, &unsafe { HostMemory::new() });
+        let miss = || core.siteless_lookup_missed(self.engine_core(), selector, key, resolver);
+        Action(hit.unwrap_or_else(miss))
     }
 
     /// Removes the cached answers in `scope`. Update the VM's own classes and tables first.
     ///
     /// Once it returns, no call that starts later, on any thread, runs a removed action. It needs
-    /// no code memory, and costs in proportion to what it removes. See [`Batch`](crate::Batch)
+    /// no code memory, and costs in proportion to what it removes; a [pair](Scope::pair), to what
+    /// its key or its selector has, whichever is less. See [`Batch`](crate::Batch)
     /// for the errors, and to share one barrier among several.
     pub fn invalidate(&self, scope: Scope<'_>) -> Result<Report, Error> {
         self.in_batch(|batch| batch.invalidate(self, scope))
@@ -141,7 +126,7 @@ impl Family {
         self.in_batch(|batch| batch.replace(self, old, new))
     }
 
-    pub(crate) fn in_batch(
+    pub(super) fn in_batch(
         &self,
         fill: impl FnOnce(&mut crate::Batch<'_>) -> Result<(), Error>,
     ) -> Result<Report, Error> {
@@ -155,14 +140,13 @@ impl Family {
     /// No lock is held while `visitor` runs. An answer that is being resolved meanwhile is not
     /// shown, and so will not be cached.
     pub fn visit(&self, visitor: impl FnMut(&Case)) {
-        let cases = self.shared().lock().snapshot(self.core().id);
-        cases.iter().for_each(visitor);
+        self.core().answers().iter().for_each(visitor);
     }
 }
 
 impl fmt::Debug for Family {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Family").field(&self.core().id).finish()
+        f.debug_tuple("Family").field(&self.core().id().0).finish()
     }
 }
 
@@ -179,7 +163,7 @@ pub struct FamilyBuilder {
 }
 
 impl FamilyBuilder {
-    pub(crate) fn new(engine: Engine, key: Key, resolver: Resolver) -> FamilyBuilder {
+    pub(super) fn new(engine: Engine, key: Key, resolver: Resolver) -> FamilyBuilder {
         let (convention, tables) = Default::default();
         FamilyBuilder {
             engine,
@@ -222,20 +206,8 @@ impl FamilyBuilder {
             self;
         let layout = describe::layout(&key, field_base.as_ref(), &convention, &tables)?;
         Error::check_range("the relink limit", relink_limit.into(), 0..=u8::MAX.into())?;
-        let tables = tables::Tables::new();
-        let mut state = engine.shared.lock();
-        let core = Arc::new(FamilyCore {
-            id: state.next_family()?,
-            handler: miss::from_machine_code,
-            engine: Arc::downgrade(&engine.shared),
-            layout,
-            resolver,
-            relink_limit: Some(relink_limit as u8).filter(|&limit| limit > 0),
-            directory: tables.directory(),
-            field_tails: Default::default(),
-        });
-        state.add_family(Arc::clone(&core), tables);
-        drop(state);
+        let relink_limit = Some(relink_limit as u8).filter(|&limit| limit > 0);
+        let core = engine.core.add_family(FamilySpec { layout, resolver, relink_limit })?;
         Ok(Family::new(engine, core))
     }
 }

@@ -3,17 +3,15 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::cache::index::Filter;
-use crate::runtime::engine::Shared;
-use crate::runtime::state::State;
-use crate::stubs::action::Exit;
-use crate::{Action, Case, CodePtr, Error, Family, Site, SiteId};
+use crate::cache::{Filter, Replacement};
+use crate::runtime::{EngineCore, Sweep};
+use crate::{Action, Affected, Case, Cause, CodePtr, Error, Family, Site};
 
 /// Which of a family's cached answers to remove.
 #[derive(Clone)]
 pub struct Scope<'a>(Selection<'a>);
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 enum Selection<'a> {
     Indexed(Filter, Cause),
     Site(&'a Site),
@@ -51,7 +49,8 @@ impl<'a> Scope<'a> {
         Scope(Selection::Indexed(Filter::Token(token), Cause::Token))
     }
 
-    /// The cases of `site`, and what the hashed table has for its selector.
+    /// The cases of `site`, and what the hashed table has for its selector: if the site is
+    /// [bound to a key](crate::SiteOptions::bound_to_key), for that key only.
     pub fn site(site: &'a Site) -> Scope<'a> {
         Scope(Selection::Site(site))
     }
@@ -65,46 +64,12 @@ impl<'a> Scope<'a> {
 
 impl fmt::Debug for Scope<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0 {
+        match &self.0 {
             Selection::Indexed(filter, _) => filter.fmt(f),
             Selection::Site(site) => site.fmt(f),
             Selection::Matching(_) => f.write_str("Matching"),
         }
     }
-}
-
-/// The kind of [`Scope`] that an invalidation had.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Cause {
-    /// [`Scope::all`].
-    All,
-    /// [`Scope::key`].
-    Key,
-    /// [`Scope::selector`].
-    Selector,
-    /// [`Scope::pair`].
-    Pair,
-    /// [`Scope::target`].
-    Target,
-    /// [`Scope::token`].
-    Token,
-    /// [`Scope::site`].
-    Site,
-    /// [`Scope::matching`].
-    Matching,
-}
-
-pub(crate) const CAUSES: usize = Cause::Matching as usize + 1;
-
-/// A site whose cases an invalidation changed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub struct Affected {
-    /// Its [`Site::id`].
-    pub site: SiteId,
-    /// Its [user word](crate::SiteOptions::user_word).
-    pub user_word: u64,
 }
 
 /// What an invalidation changed, so that a JIT that inlined from a profile can deoptimise.
@@ -123,39 +88,32 @@ pub struct Report {
 /// A handle of another engine or family is refused with [`Error::WrongOwner`].
 #[must_use = "a batch is complete only once it is finished"]
 pub struct Batch<'a> {
-    shared: &'a Arc<Shared>,
+    engine: &'a Arc<EngineCore>,
     affected: Vec<Affected>,
-    /// The latest edit, by any thread, that the barrier has to cover.
-    unsettled: Option<u64>,
+    is_unsettled: bool,
 }
 
 impl<'a> Batch<'a> {
-    pub(crate) fn new(shared: &'a Arc<Shared>) -> Batch<'a> {
-        Batch { shared, affected: Vec::new(), unsettled: None }
+    pub(super) fn new(engine: &'a Arc<EngineCore>) -> Batch<'a> {
+        Batch { engine, affected: Vec::new(), is_unsettled: false }
     }
 
     /// Adds a [`Family::invalidate`].
     pub fn invalidate(&mut self, family: &Family, scope: Scope<'_>) -> Result<(), Error> {
-        let id = family.core().id;
         match scope.0 {
-            Selection::Indexed(filter, cause) => self
-                .edit(family, |state, affected| state.invalidate(id, &[filter], cause, affected)),
+            Selection::Indexed(filter, cause) => {
+                self.sweep(family, |it| it.invalidate(&filter, cause))
+            }
             Selection::Site(site) if !std::ptr::eq(site.family().core(), family.core()) => {
                 Err(Error::WrongOwner { why: "the site belongs to another family" })
             }
-            Selection::Site(site) => {
-                self.edit(family, |state, affected| state.invalidate_site(site.index(), affected))
-            }
-            Selection::Matching(predicate) => {
+            Selection::Site(site) => self.sweep(family, |it| it.invalidate_site(site.cell())),
+            Selection::Matching(predicate) => self.sweep(family, |sweep| {
                 // By pair, so that an answer copied or retargeted meanwhile does not escape.
-                let mut pairs = Vec::new();
-                family.visit(|case @ &Case { selector, key, .. }| {
-                    pairs.extend(predicate(case).then_some(Filter::Pair { selector, key }));
-                });
-                self.edit(family, |state, affected| {
-                    state.invalidate(id, &pairs, Cause::Matching, affected);
-                })
-            }
+                let matching = family.core().answers().into_iter().filter(predicate);
+                let pairs = matching.map(|case| (case.selector, case.key)).collect();
+                sweep.invalidate(&Filter::Pairs(Arc::new(pairs)), Cause::Matching);
+            }),
         }
     }
 
@@ -166,42 +124,27 @@ impl<'a> Batch<'a> {
         old: impl Into<CodePtr>,
         new: impl Into<CodePtr>,
     ) -> Result<(), Error> {
-        let (id, filter, code) = (family.core().id, Filter::Target(old.into().0), new.into().0);
-        let moved = |exit| match exit {
-            Exit::CallWithData { data, .. } => Exit::CallWithData { code, data },
-            _ => Exit::Call { code },
-        };
-        self.edit(family, |state, affected| state.retarget(id, filter, moved, affected))
+        let (old, new) = (Filter::Target(old.into().0), Replacement::Code(new.into().0));
+        self.sweep(family, |sweep| sweep.retarget(&old, new))
     }
 
     /// Adds a [`Family::replace`].
     pub fn replace(&mut self, family: &Family, old: Action, new: Action) -> Result<(), Error> {
-        let (id, filter) = (family.core().id, Filter::Exit(old.0));
-        self.edit(family, |state, affected| state.retarget(id, filter, |_| new.0, affected))
+        self.sweep(family, |sweep| sweep.retarget(&Filter::Exit(old.0), Replacement::Exit(new.0)))
     }
 
     /// Adds a [`Site::reset`].
     pub fn reset(&mut self, site: &Site) -> Result<(), Error> {
-        self.edit(site.family(), |state, affected| {
-            if state.reset(site.index()) {
-                affected.push(state.affected(site.index()));
-            }
-        })
+        self.sweep(site.family(), |sweep| sweep.reset(site.cell()))
     }
 
-    fn edit(
-        &mut self,
-        family: &Family,
-        edit: impl FnOnce(&mut State, &mut Vec<Affected>),
-    ) -> Result<(), Error> {
-        if !Arc::ptr_eq(self.shared, family.shared()) {
+    fn sweep(&mut self, family: &Family, run: impl FnOnce(Sweep<'_>)) -> Result<(), Error> {
+        if !Arc::ptr_eq(self.engine, family.engine_core()) {
             return Err(Error::WrongOwner { why: "the family belongs to another engine" });
         }
-        self.shared.edit(|state| {
-            edit(state, &mut self.affected);
-            // Even with nothing to remove: another thread may have removed it and not yet waited.
-            self.unsettled = Some(state.space.edits);
-        });
+        // Even with nothing to remove: another thread may have removed it and not yet waited.
+        self.is_unsettled = true;
+        run(Sweep { engine: self.engine, family: family.core(), affected: &mut self.affected });
         Ok(())
     }
 
@@ -218,7 +161,11 @@ impl<'a> Batch<'a> {
     }
 
     fn complete(&mut self) -> Result<(), Error> {
-        self.unsettled.take().map_or(Ok(()), |edit| self.shared.settle(edit))
+        if std::mem::take(&mut self.is_unsettled) {
+            self.engine.settle(self.engine.last_edit())
+        } else {
+            Ok(())
+        }
     }
 }
 

@@ -3,30 +3,10 @@
 use std::fmt;
 use std::ptr::NonNull;
 
-use super::miss;
-use crate::cache::host_memory::HostMemory;
-use crate::cache::sites::Cell;
+use crate::cache::{Cell, HostMemory};
+use crate::runtime::{Call, Question};
 use crate::stubs::eval::{self, Keyed};
-use crate::{Action, Answer, CodePtr, Error, Family, Miss, Report, SiteOptions};
-
-/// Names a site in misses, events and reports. No two live sites of an engine have the same.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct SiteId {
-    pub(crate) index: u32,
-    pub(crate) generation: u32,
-}
-
-impl From<SiteId> for u64 {
-    fn from(id: SiteId) -> u64 {
-        u64::from(id.generation) << 32 | u64::from(id.index)
-    }
-}
-
-impl fmt::Debug for SiteId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.index, self.generation)
-    }
-}
+use crate::{Action, Answer, CodePtr, Error, Family, Miss, Profile, Report, SiteId, SiteOptions};
 
 /// A call site: the cases and profile that its [attachments](Self::attach), its
 /// [entry](Self::entry) and its [lookups](Self::lookup) share.
@@ -43,19 +23,15 @@ unsafe impl Send for Site {}
 unsafe impl Sync for Site {}
 
 impl Site {
-    pub(crate) fn new(family: &Family, selector: u64, options: &SiteOptions) -> Site {
-        let cell = family.shared().lock().create_site(family.core().id, selector, options).into();
+    pub(super) fn new(family: &Family, selector: u64, options: &SiteOptions) -> Site {
+        let cell = family.core().create_site(family.engine_core(), &options.spec(selector));
         Site { family: family.clone(), cell }
     }
 
     #[inline]
-    fn cell(&self) -> &Cell {
+    pub(super) fn cell(&self) -> &Cell {
         // SAFETY: cells never move, and last as long as the engine, which `family` keeps alive.
         unsafe { self.cell.as_ref() }
-    }
-
-    pub(crate) fn index(&self) -> u32 {
-        self.cell().index()
     }
 
     /// The name by which misses, events and reports know the site.
@@ -73,17 +49,17 @@ impl Site {
     ///
     /// It fails if the engine is not [patching](crate::Engine::patching) or its budget is full.
     pub fn entry(&self) -> Result<CodePtr, Error> {
-        let shared = self.family.shared();
-        let (entry, written) = shared.lock().entry(self.index())?;
-        shared.settle(written)?;
-        Ok(CodePtr(entry))
+        Ok(CodePtr(self.family.core().entry(self.family.engine_core(), self.cell())?.get()))
     }
 
     /// The action for a receiver with `key`, as data. A hit takes no lock. A miss asks the
     /// resolver, and links the site as a call would.
     #[inline]
     pub fn lookup(&self, key: u64) -> Action {
-        self.lookup_with(key, |miss| (self.family.core().resolver)(miss))
+        let core = self.family.core();
+        let resolver = |question: &Question, call: Call<'_>| core.resolver()(core, question, call);
+        // SAFETY: a key with no class leads to no load from the VM's memory.
+        unsafe { self.evaluate(Keyed { key, has_class: false }, resolver) }
     }
 
     /// As [`lookup`](Self::lookup), with `resolver` standing in for the family's own. It can
@@ -94,6 +70,9 @@ impl Site {
         key: u64,
         resolver: impl FnOnce(&mut Miss<'_>) -> A,
     ) -> Action {
+        let resolver = |question: &Question, call: Call<'_>| {
+            resolver(&mut Miss::new(self.family.core(), question, call)).into()
+        };
         // SAFETY: a key with no class leads to no load from the VM's memory.
         unsafe { self.evaluate(Keyed { key, has_class: false }, resolver) }
     }
@@ -106,35 +85,38 @@ impl Site {
     #[inline]
     pub unsafe fn dispatch(&self, receiver: u64) -> Action {
         let core = self.family.core();
+        let resolver = |question: &Question, call: Call<'_>| core.resolver()(core, question, call);
         // SAFETY: the caller vouches for the loads of the key and of the tables.
         unsafe {
-            self.evaluate(eval::key(&core.layout.key, receiver, &HostMemory::new()), &core.resolver)
+            self.evaluate(eval::key(&core.layout().key, receiver, &HostMemory::new()), resolver)
         }
     }
 
     /// # Safety
     /// If `receiver` has a class, its tables are as the family describes.
     #[inline]
-    unsafe fn evaluate<A: Into<Answer>>(
+    unsafe fn evaluate(
         &self,
         receiver: Keyed,
-        resolver: impl FnOnce(&mut Miss<'_>) -> A,
+        resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
     ) -> Action {
-        // SAFETY: this is a lookup, during which `reclaim` may not free the shape, its table or its
-        // counters; they are not used once the resolver has been called.
+        let family = &self.family;
+        // SAFETY: this is a lookup, during which `reclaim` may not free the cases, their table or
+        // their counters; they are not used once the resolver has been called.
         let hit = unsafe {
-            let (shape, memory) = (self.cell().shape(), HostMemory::new());
+            let (set, memory) = (self.cell().cases(), HostMemory::new());
             let unguarded =
-                || eval::unguarded(&self.family.core().layout, shape.plan(), receiver, &memory);
-            eval::guarded(shape.plan().guards, receiver.key, &memory).or_else(unguarded)
+                || eval::unguarded(family.core().layout(), set.cases().plan(), receiver, &memory);
+            eval::guarded(set.cases().plan().guards, receiver.key, &memory).or_else(unguarded)
         };
         Action(hit.unwrap_or_else(|| {
-            miss::from_lookup(
-                &self.family,
-                |state| state.begin(self.index(), receiver.key),
-                resolver,
-            )
+            family.core().lookup_missed(family.engine_core(), self.cell(), receiver.key, resolver)
         }))
+    }
+
+    /// What the site has seen so far.
+    pub fn profile(&self) -> Profile {
+        self.family.core().profile(self.cell())
     }
 
     /// Starts or pauses counting calls by receiver, for the [profile](Self::profile).
@@ -142,14 +124,14 @@ impl Site {
     /// A counting site has a stub of its own, which computes the key even if the site is bound.
     /// When off it costs nothing, and the counts so far are kept.
     pub fn set_counting(&self, on: bool) {
-        self.family.shared().edit(|state| state.set_counting(self.index(), on));
+        self.family.core().set_counting(self.family.engine_core(), self.cell(), on);
     }
 
     /// Puts the site's guards in order of their counts. A megamorphic site gets a guard in front
     /// of its table for each case that had a quarter of its calls. With no counts, or with
     /// unreclaimed memory over the [budget](crate::EngineBuilder::budget), it does nothing.
     pub fn reorder(&self) {
-        self.family.shared().edit(|state| state.reorder(self.index()));
+        self.family.core().reorder(self.family.engine_core(), self.cell());
     }
 
     /// Makes the site unlinked again, with no counts. Only this brings back a megamorphic one.
@@ -161,7 +143,7 @@ impl Site {
 
 impl Drop for Site {
     fn drop(&mut self) {
-        self.family.shared().lock().drop_handle(self.index());
+        self.family.core().drop_site(self.family.engine_core(), self.cell());
     }
 }
 

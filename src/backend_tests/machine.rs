@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::cpu;
-use crate::arch::{Frame, Handler};
+use crate::arch::{Frame, MissCallback};
 
 /// What [`cpu::call`] loads before its call, and stores after it.
 #[derive(Clone)]
@@ -36,7 +36,7 @@ impl Machine {
 /// A miss entry's context, which runs `resolve` and then overwrites every register that it may.
 #[repr(C)]
 pub struct Context<'a> {
-    handler: Handler,
+    handler: MissCallback,
     resolve: &'a dyn Fn(&mut Frame),
 }
 

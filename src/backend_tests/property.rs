@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 
 use fastrand::Rng;
 
@@ -18,7 +19,7 @@ use crate::stubs::action::Exit;
 use crate::stubs::dispatch::Route;
 use crate::stubs::eval::{self, Keyed, Memory};
 use crate::stubs::key::Width;
-use crate::stubs::plan::{Counter, Guard, Origin, Otherwise, Routine};
+use crate::stubs::plan::{Counter, Guard, Origin, Otherwise, Plan, Routine};
 
 const SEEDS: u64 = 2000;
 /// The id of the callee behind a prefix.
@@ -26,13 +27,14 @@ const PREFIXED: u64 = CALLEES + 1;
 
 #[test]
 fn machine_code_agrees_with_the_evaluator() {
-    let (space, mut lowering) = (Space::new(), Lowering::default());
+    let space = Space::new();
     let mut seen = BTreeMap::new();
     for seed in 0..SEEDS {
         space.reset();
         let mut rng = Rng::with_seed(seed);
         let scenario = Scenario::random(&mut rng, &space);
-        let mut trial = Trial { space: &space, lowering: &mut lowering, rng, scenario, stub: None };
+        let lowering = Lowering::new(scenario.layout.clone().into());
+        let mut trial = Trial { space: &space, lowering, rng, scenario, stub: None };
         if catch_unwind(AssertUnwindSafe(|| trial.run(&mut seen))).is_err() {
             let code = trial.stub.map(|(at, bytes)| disassemble(&bytes, at)).unwrap_or_default();
             panic!("seed {seed}: {:x?}\n{code}", trial.scenario);
@@ -40,6 +42,41 @@ fn machine_code_agrees_with_the_evaluator() {
     }
     let ways = ["bound", "fixed key", "guard", "hashed", "itable", "miss", "prefix", "vtable"];
     assert!(seen.keys().eq(&ways) && seen.values().all(|&calls| calls > 100), "{seen:?}");
+}
+
+/// A lowering may keep templates, which must give the very bytes that it would have chosen.
+#[test]
+fn what_was_lowered_before_makes_no_difference() {
+    let space = Space::new();
+    for seed in 0..SEEDS / 8 {
+        space.reset();
+        let mut rng = Rng::with_seed(seed);
+        let Scenario { layout, keys, answers, .. } = Scenario::random(&mut rng, &space);
+        let (layout, at) = (Arc::new(layout), space.callee(3).next_multiple_of(4096));
+        let mut used = Lowering::new(Arc::clone(&layout));
+        for _ in 0..40 {
+            let (key, word) = (pick(&mut rng, &keys), random::word(&mut rng));
+            let key = pick(&mut rng, &[key, key, key, word, key & 0x7f, key & 0xffff]);
+            let (code, data) = (at + 16 * rng.u64(..9), pick(&mut rng, &[word, key, 1, 0xff]));
+            let exits = [
+                Exit::Call { code },
+                Exit::CallWithData { code, data },
+                Exit::Constant { value: data },
+            ];
+            let exit = if rng.bool() { pick(&mut rng, &exits) } else { pick(&mut rng, &answers) };
+            let guards = &[Guard { key, exit, counter: None }];
+            let plan = Plan { guards, otherwise: Otherwise::Miss, remainder: None };
+            let origin = pick(&mut rng, &[Origin::ReturnAddress, Origin::Register]);
+            let (miss, at) = (at + 16 * rng.u64(..9), at + 16 * rng.u64(..999));
+            let [from_used, from_new] =
+                [&mut used, &mut Lowering::new(Arc::clone(&layout))].map(|it| {
+                    let prefix =
+                        it.lower_prefix(key, miss, code).map(|prefix| prefix.bytes.to_vec());
+                    (prefix, it.lower(Routine::Stub { plan, origin, miss }, at).to_vec())
+                });
+            assert_eq!(from_used, from_new, "seed {seed}: {guards:x?}");
+        }
+    }
 }
 
 /// The evaluator's view of a scenario.
@@ -93,7 +130,7 @@ struct Miss {
 
 struct Trial<'a> {
     space: &'a Space,
-    lowering: &'a mut Lowering,
+    lowering: Lowering,
     rng: Rng,
     scenario: Scenario,
     stub: Option<(u64, Vec<u8>)>,
@@ -232,7 +269,7 @@ impl Trial<'_> {
     }
 
     fn add(&mut self, routine: Routine<'_>) -> u64 {
-        self.space.add_code(|at| self.lowering.lower(&self.scenario.layout, routine, at).to_vec())
+        self.space.add_code(|at| self.lowering.lower(routine, at).to_vec())
     }
 
     /// What to call, and the origin of its patchable jump.
@@ -254,7 +291,7 @@ impl Trial<'_> {
         let miss = self.near_or_distant(miss);
         let routine = Routine::Stub { plan: self.scenario.plan(), origin, miss };
         self.space.add_code(|at| {
-            let bytes = self.lowering.lower(&self.scenario.layout, routine, at);
+            let bytes = self.lowering.lower(routine, at);
             self.stub.insert((at, bytes.to_vec())).1.clone()
         })
     }
@@ -268,7 +305,7 @@ impl Trial<'_> {
         let padding = vec![site::TRAP_BYTE; PREFIX_BYTES];
         let callee = self.space.add_code(|_| [padding, cpu::callee(PREFIXED)].concat());
         let (callee, miss) = (callee + PREFIX_BYTES as u64, self.near_or_distant(miss));
-        let prefix = self.lowering.lower_prefix(&self.scenario.layout, key, miss, callee)?;
+        let prefix = self.lowering.lower_prefix(key, miss, callee)?;
         assert!(prefix.bytes.len() <= PREFIX_BYTES);
         let at = callee - prefix.bytes.len() as u64;
         self.space.write_code(at, prefix.bytes);
@@ -290,7 +327,7 @@ fn kept_registers(scratch: &[u8]) -> Vec<u8> {
     let mut kept = random::usable_registers();
     kept.retain(|number| !scratch.contains(number));
     // The frame pointer has no role in a convention, but the trampoline borrows it.
-    kept.extend(abi::ABI.names.iter().position(|&name| name == "x29").map(|number| number as u8));
+    kept.extend(abi::LINUX.names.iter().position(|&name| name == "x29").map(|number| number as u8));
     kept
 }
 

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::space::Space;
-use crate::arch::host::abi::ABI;
+use crate::arch::host::abi::LINUX as ABI;
 use crate::stubs::dispatch::{HashedLayout, ItableLayout, Place, SlotLayout};
 use crate::stubs::key::{Step, Test, Width};
 use crate::stubs::plan::Registers;
@@ -57,7 +57,7 @@ pub fn registers(rng: &mut Rng) -> Registers {
             }
         }
     });
-    Registers { arguments, scratch, data, result }
+    Registers { arguments, scratch, data, result, parking: ABI.parking }
 }
 
 /// A test, and receivers on both sides of its edge.

@@ -11,7 +11,7 @@ use super::scenario::Scenario;
 use super::space::Space;
 use super::{cpu, random};
 use crate::arch::Frame;
-use crate::arch::host::abi::ABI;
+use crate::arch::host::abi::LINUX as ABI;
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::trampoline;
 use crate::stubs::plan::{Origin, Routine};
@@ -20,8 +20,9 @@ use crate::stubs::plan::{Origin, Routine};
 fn add_thunk(space: &Space, trampoline: u64, context: &Context<'_>) -> u64 {
     let mut layout = Scenario::random(&mut Rng::with_seed(1), space).layout;
     layout.key.path.steps.clear();
-    let add =
-        |routine| space.add_code(|at| Lowering::default().lower(&layout, routine, at).to_vec());
+    let add = |routine| {
+        space.add_code(|at| Lowering::new(layout.clone().into()).lower(routine, at).to_vec())
+    };
     let context = context.address();
     let miss = add(Routine::MissEntry { origin: Origin::Register, context, trampoline });
     add(Routine::Thunk { miss })

@@ -1,127 +1,120 @@
-//! Shapes, interned by content.
+//! One shard's case sets, interned by content, each with the list of its sites.
 
-use std::ops::Deref;
-use std::sync::Arc;
+use super::filter::Filter;
+use super::index::{Index, Term};
+use super::sites::Site;
+use crate::sync::{Garbage, Idle, Tick};
+use crate::types::case_set::{CaseSet, Cases};
+use crate::types::id::{CaseSetId, SiteSlot};
+use crate::types::interner::{Digest, Interned, Interner};
+use crate::types::slab::Slab;
 
-use crate::cache::index::Holder;
-use crate::runtime::reclaim::{Item, Retirement};
-use crate::runtime::state::State;
-use crate::stubs::plan::Otherwise;
-use crate::types::case_set::Shape;
-use crate::types::interner::{Digest, Interner};
-use crate::types::slab::{Listed, NONE, Node, Slab};
-
-/// A shape that lookups may be reading with no lock.
-pub struct Published {
-    pub id: u32,
-    shape: Shape,
+struct Record {
+    set: CaseSet,
+    first_site: Option<SiteSlot>,
+    next: Option<CaseSetId>,
 }
 
-impl Deref for Published {
-    type Target = Shape;
+impl Interned<CaseSetId> for Record {
+    #[inline]
+    fn digest(&self) -> Digest {
+        self.set.digest()
+    }
+
+    fn next(&self) -> Option<CaseSetId> {
+        self.next
+    }
+
+    fn set_next(&mut self, next: Option<CaseSetId>) {
+        self.next = next;
+    }
+}
+
+pub struct CaseSets {
+    /// Has no id and is in no index, since nothing can be removed from it.
+    unlinked: CaseSet,
+    all: Interner<CaseSetId, Record>,
+    /// The sets that some site has. Only those are found by invalidations and collectors.
+    in_use: Index<CaseSetId>,
+    idle: Idle<CaseSetId>,
+}
+
+impl CaseSets {
+    pub fn new() -> CaseSets {
+        let (all, in_use, idle, digests) = Default::default();
+        CaseSets { unlinked: CaseSet::new(Cases::UNLINKED, digests), all, in_use, idle }
+    }
 
     #[inline]
-    fn deref(&self) -> &Shape {
-        &self.shape
-    }
-}
-
-/// The shape of every unlinked site. It is in no index, since nothing can be removed from it.
-pub static UNLINKED: Published = Published { id: NONE, shape: Shape::UNLINKED };
-
-pub struct Interned {
-    pub shape: Arc<Published>,
-    digest: Digest,
-    pub first_site: u32,
-    /// Among the shapes in use with the same family and selector.
-    node: Node,
-    pub retirement: Retirement,
-}
-
-impl Listed for Interned {
-    fn node(&self) -> Node {
-        self.node
+    pub fn get(&self, id: Option<CaseSetId>) -> &CaseSet {
+        id.map_or(&self.unlinked, |id| &self.all[id].set)
     }
 
-    fn node_mut(&mut self) -> &mut Node {
-        &mut self.node
-    }
-}
-
-/// A shape that no site has stays here until it is reclaimed, and may be taken up again. So the
-/// shapes that sites pass through are made once, even if the VM never reclaims.
-#[derive(Default)]
-pub struct Shapes {
-    pub all: Slab<Interned>,
-    by_content: Interner,
-}
-
-impl Shapes {
-    pub fn intern(&mut self, draft: &Shape) -> u32 {
-        if draft.is_unlinked() {
-            return NONE;
+    /// The set with these cases, which are some. A site must [join](Self::join) it next.
+    #[inline(always)]
+    pub fn intern(&mut self, cases: Cases<'_>, garbage: &Garbage) -> CaseSetId {
+        let digests = cases.digests();
+        let id = match self.all.find(digests[1], |record| record.set.cases() == cases) {
+            Some(id) if self.all[id].first_site.is_some() => return id,
+            Some(id) => {
+                self.idle.revive(id, garbage);
+                id
+            }
+            None => self.all.insert(Record {
+                set: CaseSet::new(cases, digests),
+                first_site: None,
+                next: None,
+            }),
+        };
+        let index = &mut self.in_use;
+        index.open(id);
+        index.add(id, Term::selector(cases.selector));
+        for case in cases.list {
+            index.add_answer(id, case.key, case.exit);
         }
-        let digest = Digest::of(draft);
-        let all = &mut self.all;
-        if let Some(id) = self.by_content.find(digest, |id| all[id].shape.shape == *draft) {
-            return id;
+        if let Some((key, exit)) = cases.binding() {
+            index.add_answer(id, key, exit);
         }
-        let shape = Arc::new(Published { id: all.next_index(), shape: draft.clone() });
-        let retirement = Retirement::default();
-        let id =
-            all.insert(Interned { shape, digest, first_site: NONE, node: Node::ALONE, retirement });
-        self.by_content.insert(digest, id);
+        for &(_, token) in cases.tokens() {
+            index.add(id, Term::token(token));
+        }
         id
     }
 
-    pub fn get(&self, id: u32) -> &Published {
-        if id == NONE { &UNLINKED } else { &self.all[id].shape }
+    #[inline(always)]
+    pub(super) fn join(&mut self, id: CaseSetId, sites: &mut Slab<SiteSlot, Site>, site: SiteSlot) {
+        sites.push_front(&mut self.all[id].first_site, site);
     }
 
-    pub fn free(&mut self, id: u32) {
-        self.by_content.remove(self.all.remove(id).digest, id);
-    }
-}
-
-impl State {
-    /// Moves `site` from the shape `old` to another, `new`.
-    pub(crate) fn move_site(&mut self, site: u32, old: u32, new: u32) {
-        if old != NONE {
-            self.sites.records.unlist(&mut self.shapes.all[old].first_site, site);
-        }
-        if new != NONE {
-            if self.shapes.all[new].first_site == NONE {
-                self.set_in_use(new, true);
-            }
-            self.sites.records.push_front(&mut self.shapes.all[new].first_site, site);
-        }
-        self.sites.cell(site).publish(self.shapes.get(new));
-        if old != NONE && self.shapes.all[old].first_site == NONE {
-            self.set_in_use(old, false);
-            let interned = &mut self.shapes.all[old];
-            let bytes = interned.shape.heap_bytes();
-            self.garbage.retire_once(&mut interned.retirement, Item::Shape(old), bytes);
+    /// The site's cell already points elsewhere.
+    pub(super) fn leave(
+        &mut self,
+        id: CaseSetId,
+        sites: &mut Slab<SiteSlot, Site>,
+        site: SiteSlot,
+        garbage: &Garbage,
+    ) {
+        let Record { set, first_site, .. } = &mut self.all[id];
+        sites.unlist(first_site, site);
+        if first_site.is_none() {
+            self.in_use.remove(id);
+            self.idle.insert(
+                id,
+                set.heap_bytes() + size_of::<Record>() + size_of::<CaseSetId>(),
+                garbage,
+            );
         }
     }
 
-    /// Only shapes in use are found by invalidations and collectors, and keep their table alive.
-    fn set_in_use(&mut self, id: u32, in_use: bool) {
-        let shape = &self.shapes.all[id].shape;
-        let family = &mut self.families[usize::from(shape.family)];
-        let tokens = shape.tokens.iter().map(|&(_, token)| token);
-        family.index.set(in_use, Holder::Shape(id), shape.selector, shape.answers(), tokens);
-        if let Otherwise::Megamorphic { .. } = shape.otherwise {
-            family.tables.set_used(shape.selector, in_use, &mut self.garbage);
-        }
-        let selector = shape.selector;
-        let first = family.first_shapes.entry(selector).or_insert(NONE);
-        if in_use {
-            self.shapes.all.push_front(first, id);
-        } else {
-            self.shapes.all.unlist(first, id);
-        }
-        if *first == NONE {
-            family.first_shapes.remove(&selector);
+    /// Each set in use that may have an answer in `filter`, with the first of its sites.
+    pub fn find(&mut self, filter: &Filter) -> impl Iterator<Item = (Cases<'_>, Option<SiteSlot>)> {
+        let (ids, all) = (self.in_use.holders(filter), &self.all);
+        ids.into_iter().map(move |id| (all[id].set.cases(), all[id].first_site))
+    }
+
+    pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) {
+        for id in self.idle.reclaim(epoch, garbage) {
+            self.all.remove(id);
         }
     }
 }

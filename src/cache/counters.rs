@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::stubs::plan::{Counter, Guard, MAX_GUARDS};
+use super::draft::Draft;
+use crate::stubs::plan::{Counter, MAX_GUARDS, Otherwise};
+use crate::types::case_set::Cases;
 
 const REMAINDER: usize = MAX_GUARDS;
 
@@ -15,20 +17,26 @@ pub fn add(counter: &AtomicU64, calls: u64) {
 
 /// A key keeps its counter for as long as it is a case, whichever stub is counting.
 #[derive(Default)]
-pub struct Tally {
+pub struct Counters {
     counters: Arc<[AtomicU64; MAX_GUARDS + 1]>,
     keys: [Option<u64>; MAX_GUARDS],
-    /// A shape has had its counters' addresses, so it must wait for a grace period.
-    pub is_shared: bool,
+    /// A case set may have had their addresses, so freeing them must wait for a grace period.
+    is_shared: bool,
 }
 
-impl Tally {
+impl Counters {
     pub fn heap_bytes(&self) -> usize {
-        size_of::<Tally>() + size_of_val(&*self.counters)
+        size_of::<Counters>() + size_of_val(&*self.counters)
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.is_shared
     }
 
     /// Gives each case a counter. Calls to keys that are no longer cases join the remainder.
-    pub fn assign(&mut self, cases: &[Guard]) {
+    pub fn follow(&mut self, cases: Cases<'_>) {
+        self.is_shared |= !cases.is_unlinked();
+        let cases = cases.list;
         for (key, counter) in self.keys.iter_mut().zip(self.counters.iter()) {
             if key.take_if(|key| cases.iter().all(|case| case.key != *key)).is_some() {
                 add(&self.counters[REMAINDER], counter.load(Ordering::Relaxed));
@@ -43,12 +51,20 @@ impl Tally {
         }
     }
 
+    /// Puts the counters in the plan of `draft`.
+    pub fn count_in(&mut self, draft: &mut Draft) {
+        self.follow(draft.cases());
+        draft.list.iter_mut().for_each(|case| case.counter = self.address(Some(case.key)));
+        let has_remainder = draft.extras.otherwise != Otherwise::Miss;
+        draft.extras.remainder = self.address(None).filter(|_| has_remainder);
+    }
+
     /// The counter of a case's key; for any other key, or none, the remainder.
     fn index(&self, key: Option<u64>) -> usize {
         self.keys.iter().position(|&own| own.is_some() && own == key).unwrap_or(REMAINDER)
     }
 
-    pub fn address(&self, key: Option<u64>) -> Option<Counter> {
+    fn address(&self, key: Option<u64>) -> Option<Counter> {
         Counter::new(self.counters[self.index(key)].as_ptr() as u64)
     }
 

@@ -9,6 +9,7 @@ use std::ptr::{self, NonNull};
 
 use memoffset::offset_of;
 
+use crate::os::{Host, Os};
 use crate::stubs::action::{Exit, ExitKind};
 use crate::stubs::dispatch::{HASHED_SLOT_BYTES, HashedLayout, first_slot};
 use crate::sync::{AtomicPtr, Ordering};
@@ -61,7 +62,8 @@ struct Slot {
 }
 
 const _: () = assert!(
-    cfg!(any(picache_loom, not(target_pointer_width = "64")))
+    Host::IS_MODEL
+        || cfg!(not(target_pointer_width = "64"))
         || size_of::<Slot>() as u64 == HASHED_SLOT_BYTES
 );
 
@@ -285,16 +287,6 @@ impl Table {
         self.view().find(key).1.map(|(_, record)| record)
     }
 
-    pub fn tags(&self) -> impl Iterator<Item = u32> {
-        let view = self.view();
-        // An empty table may have been large, and is not worth a scan.
-        (!self.is_empty())
-            .then(|| view.records())
-            .into_iter()
-            .flatten()
-            .map(|(_, record)| record.tag)
-    }
-
     /// Adds `key`, which is absent. Returns the old array if it had to be replaced.
     pub fn insert(&mut self, key: u64, exit: Exit, tag: u32) -> Option<Unlinked> {
         let (kind, code, operand) = exit.to_parts();
@@ -382,7 +374,7 @@ fn clashes(keys: &[u64], multiplier: u64, taken: &mut [bool]) -> usize {
     keys.iter().filter(is_taken).count()
 }
 
-#[cfg(all(test, not(picache_loom)))]
+#[cfg(test)]
 mod tests {
     use std::collections::HashMap;
 

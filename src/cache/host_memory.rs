@@ -44,12 +44,12 @@ impl Memory for HostMemory {
     #[inline]
     fn probe(&self, table: u64, key: u64) -> Option<Exit> {
         // SAFETY: allocated by the contract of `new`.
-        unsafe { crate::cache::hashed::probe(table, key) }
+        unsafe { super::hashed::probe(table, key) }
     }
 
     #[inline]
     fn count(&self, counter: Counter) {
         // SAFETY: allocated by the contract of `new`; counters are `AtomicU64`s.
-        crate::cache::counters::add(unsafe { &*(counter.get() as *const AtomicU64) }, 1);
+        super::counters::add(unsafe { &*(counter.get() as *const AtomicU64) }, 1);
     }
 }

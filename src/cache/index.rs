@@ -1,149 +1,247 @@
-//! From what an invalidation names to the shapes and table entries that hold it.
+//! From what an invalidation names to the case sets, or table answers, that may hold it.
+//!
+//! A miss adds to an index, so adding is cheap: it appends postings to a log, and chains each from
+//! a bucket. Removing touches no posting. Dead ones are dropped as searches pass them, and when the
+//! log is rebuilt.
 
-use std::collections::BTreeSet;
+use super::filter::Filter;
+use crate::stubs::action::{Exit, ExitKind};
+use crate::types::id::Id;
+use crate::types::interner::Digest;
 
-use crate::runtime::state::{FamilyId, State};
-use crate::stubs::action::Exit;
-use crate::types::slab::NONE;
+const END: u32 = u32::MAX;
+const FEWEST_BUCKETS: usize = 64;
 
-/// Something that holds cached answers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Holder {
-    Shape(u32),
-    /// One record in a hashed table.
-    Entry(u32),
-}
+/// A hash of a word that can be searched for, and of its role.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Term(Digest);
 
-/// A set of cached answers.
-#[derive(Clone, Copy, Debug)]
-pub enum Filter {
-    All,
-    Key(u64),
-    Selector(u64),
-    Pair {
-        selector: u64,
-        key: u64,
-    },
-    /// Calls to this code, with any data word or none.
-    Target(u64),
-    Exit(Exit),
-    Token(u64),
-}
+impl Term {
+    #[inline]
+    fn new(role: u64, word: u64) -> Term {
+        Term(Digest::default().with(word ^ role.wrapping_mul(0xd6e8_feb8_6659_fd93)))
+    }
 
-impl Filter {
-    pub fn matches(
-        self,
-        selector: u64,
-        key: u64,
-        exit: Exit,
-        mut tokens: impl Iterator<Item = u64>,
-    ) -> bool {
-        match self {
-            Filter::All => true,
-            Filter::Key(wanted) => key == wanted,
-            Filter::Selector(wanted) => selector == wanted,
-            Filter::Pair { selector: of, key: wanted } => (selector, key) == (of, wanted),
-            Filter::Target(code) => exit.code() == Some(code),
-            Filter::Exit(wanted) => exit == wanted,
-            Filter::Token(wanted) => tokens.any(|token| token == wanted),
+    fn key(key: u64) -> Term {
+        Term::new(1, key)
+    }
+
+    pub fn selector(selector: u64) -> Term {
+        Term::new(2, selector)
+    }
+
+    pub fn token(token: u64) -> Term {
+        Term::new(3, token)
+    }
+
+    fn target(code: u64) -> Term {
+        Term::new(4, code)
+    }
+
+    /// A plain call is found by its target, so most answers need no posting for their exit.
+    #[inline]
+    fn exit(exit: Exit) -> Term {
+        match exit.to_parts() {
+            (ExitKind::Call, code, _) => Term::target(code),
+            (kind, code, operand) => Term::new(code.wrapping_add(8 + kind as u64), operand),
         }
     }
 }
 
-/// An ordered set, in which the holders of a word, or of a pair of words, are one range.
-///
-/// A member is one integer, for speed on the miss path: the first word, 31 bits of a hash of the
-/// second, and the holder. So asking for a pair may give a few holders that do not have it.
-#[derive(Default)]
-struct Postings(BTreeSet<u128>);
+struct Posting<H> {
+    term: Term,
+    holder: H,
+    next: u32,
+}
 
-impl Postings {
-    const HOLDER_BITS: u32 = 33;
+pub struct Index<H> {
+    buckets: Vec<u32>,
+    log: Vec<Posting<H>>,
+    /// By holder, where its postings start. Earlier ones with its id are dead, and at `END` all are.
+    starts: Vec<u32>,
+    live: usize,
+    dead: usize,
+}
 
-    fn prefix(first: u64, second: u64) -> u128 {
-        let hash = second.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> Self::HOLDER_BITS;
-        u128::from(first) << 64 | u128::from(hash << Self::HOLDER_BITS)
-    }
-
-    fn set(&mut self, present: bool, first: u64, second: u64, holder: Holder) {
-        let member = Self::prefix(first, second)
-            | match holder {
-                Holder::Shape(id) => u128::from(id),
-                Holder::Entry(id) => u128::from(id) | 1 << 32,
-            };
-        if present {
-            self.0.insert(member)
-        } else {
-            self.0.remove(&member)
-        };
-    }
-
-    fn holders(&self, first: u64, second: Option<u64>) -> Vec<Holder> {
-        let low = Self::prefix(first, second.unwrap_or(0));
-        let free_bits = if second.is_some() { Self::HOLDER_BITS } else { 64 };
-        let holder = |&member: &u128| match member >> 32 & 1 {
-            0 => Holder::Shape(member as u32),
-            _ => Holder::Entry(member as u32),
-        };
-        self.0.range(low..=low | ((1 << free_bits) - 1)).map(holder).collect()
+impl<H> Default for Index<H> {
+    fn default() -> Self {
+        Index { buckets: Vec::new(), log: Vec::new(), starts: Vec::new(), live: 0, dead: 0 }
     }
 }
 
-/// A selector needs no index: its shapes are in a list, and its entries in a table.
-#[derive(Default)]
-pub struct Index {
-    by_key_and_selector: Postings,
-    by_code_and_operand: Postings,
-    by_token: Postings,
-}
-
-impl Index {
-    /// Adds or removes all that `holder` holds.
-    pub fn set(
-        &mut self,
-        present: bool,
-        holder: Holder,
-        selector: u64,
-        answers: impl Iterator<Item = (u64, Exit)>,
-        tokens: impl Iterator<Item = u64>,
-    ) {
-        for (key, exit) in answers {
-            let (_, code, operand) = exit.to_parts();
-            self.by_key_and_selector.set(present, key, selector, holder);
-            self.by_code_and_operand.set(present, code, operand, holder);
+impl<H: Id + Ord> Index<H> {
+    /// Starts on a holder that is not in the index. Its terms, at least one, are [added](Self::add) next.
+    #[inline(always)]
+    pub fn open(&mut self, holder: H) {
+        if self.log.len() >= 2 * self.buckets.len() {
+            self.rebuild();
         }
-        tokens.for_each(|token| self.by_token.set(present, token, 0, holder));
+        if self.starts.len() <= holder.index() {
+            self.starts.resize((holder.index() + 1).next_multiple_of(64), END);
+        }
+        self.starts[holder.index()] = self.log.len() as u32;
+        self.live += 1;
     }
-}
 
-impl State {
+    #[inline(always)]
+    pub fn add(&mut self, holder: H, term: Term) {
+        if self.log.len() == self.log.capacity() {
+            self.reserve();
+        }
+        let bucket = term.0.bucket(self.buckets.len());
+        let next = std::mem::replace(&mut self.buckets[bucket], self.log.len() as u32);
+        self.log.push(Posting { term, holder, next });
+    }
+
+    #[inline(always)]
+    pub fn add_answer(&mut self, holder: H, key: u64, exit: Exit) {
+        self.add(holder, Term::key(key));
+        self.add(holder, Term::exit(exit));
+        if let Exit::CallWithData { code, .. } = exit {
+            self.add(holder, Term::target(code));
+        }
+    }
+
+    #[cold]
+    fn reserve(&mut self) {
+        assert!(self.log.len() < END as usize / 2, "picache indexes at most 2^31 words");
+        // Doubling would make this the largest part of a site's memory.
+        self.log.reserve_exact(self.log.len() / 4 + 64);
+    }
+
+    pub fn remove(&mut self, holder: H) {
+        self.starts[holder.index()] = END;
+        self.live -= 1;
+        self.dead += 1;
+    }
+
     /// Each holder that may have an answer in `filter`, once.
-    pub(crate) fn holders(&self, family: FamilyId, filter: Filter) -> Vec<Holder> {
-        let family = self.family(family);
-        let (index, tables) = (&family.index, &family.tables);
-        let shapes = |first| self.shapes.all.list(first).map(Holder::Shape);
-        let mut holders = match filter {
-            Filter::All => {
-                let shapes = family.first_shapes.values().flat_map(|&first| shapes(first));
-                shapes.chain(tables.all_entries().map(Holder::Entry)).collect()
-            }
-            Filter::Selector(selector) => {
-                let first = family.first_shapes.get(&selector).copied().unwrap_or(NONE);
-                shapes(first).chain(tables.entries_of(selector).map(Holder::Entry)).collect()
-            }
-            Filter::Token(token) => index.by_token.holders(token, None),
-            Filter::Key(key) => index.by_key_and_selector.holders(key, None),
+    pub fn holders(&mut self, filter: &Filter) -> Vec<H> {
+        let term = match *filter {
+            Filter::All | Filter::Pairs(_) => return self.all(),
             Filter::Pair { selector, key } => {
-                index.by_key_and_selector.holders(key, Some(selector))
+                // Whichever has fewer holders, found in about the time that those take.
+                let either = |limit| {
+                    let by_key = self.search(Term::key(key), limit);
+                    by_key.or_else(|| self.search(Term::selector(selector), limit))
+                };
+                return (3..).map(|power| 1 << power).find_map(either).unwrap_or_default();
             }
-            Filter::Target(code) => index.by_code_and_operand.holders(code, None),
-            Filter::Exit(exit) => {
-                let (_, code, operand) = exit.to_parts();
-                index.by_code_and_operand.holders(code, Some(operand))
-            }
+            Filter::Key(key) => Term::key(key),
+            Filter::Selector(selector) => Term::selector(selector),
+            Filter::Target(code) => Term::target(code),
+            Filter::Exit(exit) => Term::exit(exit),
+            Filter::Token(token) => Term::token(token),
         };
-        holders.sort_unstable();
-        holders.dedup();
-        holders
+        self.search(term, usize::MAX).unwrap_or_default()
+    }
+
+    /// The holders of `term`, unless there are more than about `limit`.
+    fn search(&mut self, term: Term, limit: usize) -> Option<Vec<H>> {
+        let mut found = Vec::new();
+        if self.live == 0 {
+            return Some(found);
+        }
+        let bucket = term.0.bucket(self.buckets.len());
+        let (mut previous, mut position) = (END, self.buckets[bucket]);
+        while position != END {
+            let Posting { term: own, holder, next } = self.log[position as usize];
+            if position < self.starts[holder.index()] {
+                match previous {
+                    END => self.buckets[bucket] = next,
+                    _ => self.log[previous as usize].next = next,
+                }
+            } else {
+                // A holder's postings are together in the log, and so in a chain.
+                if own == term && found.last() != Some(&holder) {
+                    found.push(holder);
+                }
+                previous = position;
+            }
+            if found.len() > limit {
+                return None;
+            }
+            position = next;
+        }
+        Some(found)
+    }
+
+    fn all(&mut self) -> Vec<H> {
+        if self.dead > self.live {
+            self.rebuild();
+        }
+        let is_first =
+            |&(position, it): &(u32, &Posting<H>)| position == self.starts[it.holder.index()];
+        (0..).zip(&self.log).filter(is_first).map(|(_, posting)| posting.holder).collect()
+    }
+
+    /// Drops dead postings, and makes a bucket for each live one.
+    #[cold]
+    fn rebuild(&mut self) {
+        if std::mem::take(&mut self.dead) > 0 {
+            let (mut position, mut kept) = (0, 0);
+            self.log.retain(|posting| {
+                let start = &mut self.starts[posting.holder.index()];
+                let is_live = position >= *start;
+                if position == *start {
+                    *start = kept;
+                }
+                position += 1;
+                kept += u32::from(is_live);
+                is_live
+            });
+            self.log.shrink_to(4 * self.log.len().max(FEWEST_BUCKETS));
+        }
+        self.buckets = vec![END; self.log.len().max(FEWEST_BUCKETS)];
+        let buckets = &mut self.buckets[..];
+        for (position, posting) in (0..).zip(&mut self.log) {
+            posting.next =
+                std::mem::replace(&mut buckets[posting.term.0.bucket(buckets.len())], position);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+    use crate::types::id::CaseSetId;
+
+    #[test]
+    fn agrees_with_a_map_while_ids_are_reused() {
+        let mut random = fastrand::Rng::with_seed(5);
+        let (mut index, mut model) = (Index::default(), BTreeMap::new());
+        for _ in 0..20_000 {
+            let holder = CaseSetId::at(random.usize(..200));
+            if model.remove(&holder).is_some() {
+                index.remove(holder);
+            } else {
+                let (selector, keys) = (random.u64(..9), [(); 2].map(|()| random.u64(..30) << 48));
+                index.open(holder);
+                index.add(holder, Term::selector(selector));
+                keys.iter().for_each(|&key| index.add(holder, Term::key(key)));
+                model.insert(holder, (selector, keys));
+            }
+            let (selector, key) = (random.u64(..9), random.u64(..30) << 48);
+            let mut found = |filter| {
+                let mut holders = index.holders(&filter);
+                holders.sort_unstable();
+                holders
+            };
+            let those = |is_wanted: &dyn Fn(u64, &[u64; 2]) -> bool| -> Vec<_> {
+                model.iter().filter(|(_, it)| is_wanted(it.0, &it.1)).map(|it| *it.0).collect()
+            };
+            let (of_key, of_selector) =
+                (those(&|_, keys| keys.contains(&key)), those(&|own, _| own == selector));
+            match random.u8(..8) {
+                0 => assert_eq!(found(Filter::All), those(&|_, _| true)),
+                1 => {
+                    assert!([of_key, of_selector].contains(&found(Filter::Pair { selector, key })))
+                }
+                _ => assert_eq!(found(Filter::Key(key)), of_key),
+            }
+        }
+        assert!(index.log.len() < 2000, "dead postings stay: {}", index.log.len());
     }
 }

@@ -1,10 +1,22 @@
-//! What sites know.
+//! What sites know: their cases, the policy that changes them, the indexes that find them, and the
+//! hashed tables. Nothing here touches machine code or takes a lock.
 
-pub mod case_sets;
-pub mod counters;
-pub mod hashed;
-pub mod host_memory;
-pub mod index;
-pub mod policy;
-pub mod sites;
-pub mod tables;
+mod case_sets;
+mod counters;
+mod draft;
+mod filter;
+mod hashed;
+mod host_memory;
+mod index;
+mod policy;
+mod site_cache;
+mod sites;
+mod tables;
+
+pub use filter::{Filter, History};
+pub use hashed::LAYOUT as HASHED_LAYOUT;
+pub use host_memory::HostMemory;
+pub use policy::{Input, Replacement};
+pub use site_cache::{Applied, Recalled, SiteCache};
+pub use sites::{Cell, SHARDS, SiteSpec};
+pub use tables::{Directory, TableAnswer, Tables};

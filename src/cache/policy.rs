@@ -1,142 +1,223 @@
-//! The one way in which a site changes shape, and the changes that the VM can ask for by name.
+//! A site's state machine, as one pure function.
+//!
+//! ```text
+//! unlinked ──answer──▶ chain of 1..=limit ──answer──▶ megamorphic ──reset──▶ unlinked
+//!     │                        │                           ▲
+//!     └──answer──▶ bound ──────┴──invalidated too often────┘
+//! ```
 
 use std::cmp::Reverse;
 
-use crate::link::links::Relink;
-use crate::runtime::state::State;
+use super::draft::Draft;
+use super::filter::Filter;
+use crate::stubs::action::Exit;
+use crate::stubs::dispatch::Route;
 use crate::stubs::plan::Otherwise;
-use crate::types::case_set::{Kind, Shape};
-use crate::{Event, Reason};
+use crate::types::case_set::{Cases, Kind};
+use crate::types::event::{Cause, Reason};
 
 /// A megamorphic site keeps a guard for a receiver that had at least one call in this many.
 const HOT_SHARE: u64 = 4;
 
-impl State {
-    /// Edits a copy of the site's shape and moves the site and its words to the result.
-    /// Returns whether that differs.
-    pub(crate) fn reshape(
-        &mut self,
-        site: u32,
-        reason: Reason,
-        edit: impl FnOnce(&mut Shape),
-    ) -> bool {
-        let mut draft = std::mem::take(&mut self.spare_draft);
-        draft.copy_from(self.shape_of(site));
-        edit(&mut draft);
-        self.complete(site, &mut draft);
-        let new = self.shapes.intern(&draft);
-        self.spare_draft = draft;
+/// What is fixed for a site's life.
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub selector: u64,
+    pub limit: u8,
+    pub binds: bool,
+    pub route: Route,
+    pub relink_limit: Option<u8>,
+}
 
-        let (old_shape, new_shape) = (self.shape_of(site), self.shapes.get(new));
-        let old = old_shape.id;
-        if old == new {
-            return false;
-        }
-        let plan_changed = old_shape.plan() != new_shape.plan();
-        let record = &self.sites.records[site];
-        let (from, to) = (record.state(old_shape), record.state(new_shape));
-        if let Some(events) = &mut self.events {
-            let (site, user_word) = (self.sites.cell(site).id(), record.user_word);
-            events.push(Event { site, user_word, selector: record.selector, from, to, reason });
-        }
-        self.stats.sites[from as usize] -= 1;
-        self.stats.sites[to as usize] += 1;
-        let record = &mut self.sites.records[site];
-        record.patches = record.patches.saturating_add(plan_changed.into());
-        record.has_relinked |= reason == Reason::Miss;
+/// What a site remembers besides its cases.
+#[derive(Clone, Copy, Default)]
+pub struct Standing {
+    pub counting: bool,
+    /// Invalidations that undid a link, since the site was made or reset.
+    undone_links: u8,
+    /// It has gained a case since the last of those.
+    has_relinked: bool,
+}
 
-        self.move_site(site, old, new);
-        let how = match reason {
-            Reason::Miss => Relink::Grow,
-            Reason::Counting | Reason::Reorder => Relink::Replace,
-            Reason::Invalidated(_) | Reason::Storm | Reason::Retarget | Reason::Reset => {
-                Relink::Unlink
+/// What the exits that a retarget selects become.
+#[derive(Clone, Copy)]
+pub enum Replacement {
+    /// Calls of this code, with the same data word.
+    Code(u64),
+    Exit(Exit),
+}
+
+impl Replacement {
+    pub fn of(self, old: Exit) -> Exit {
+        match (self, old) {
+            (Replacement::Exit(new), _) => new,
+            (Replacement::Code(code), Exit::CallWithData { data, .. }) => {
+                Exit::CallWithData { code, data }
             }
-        };
-        self.reconcile_site(site, how);
-        true
+            (Replacement::Code(code), _) => Exit::Call { code },
+        }
+    }
+}
+
+/// What can happen to a site.
+#[derive(Clone, Copy)]
+pub enum Input<'a> {
+    /// A receiver with `key` missed, and this is its current answer.
+    Answer {
+        key: u64,
+        exit: Exit,
+        tokens: &'a [u64],
+    },
+    Invalidate(&'a Filter, Cause),
+    /// With no replacement the answers go, and the resolver gives the new ones.
+    Retarget(&'a Filter, Option<Replacement>),
+    /// The calls of each case, and those of other receivers.
+    Reorder(&'a [u64], u64),
+    SetCounting(bool),
+    Reset,
+}
+
+#[derive(Clone, Copy)]
+pub struct Transition {
+    pub standing: Standing,
+    /// If there is one, the draft holds the site's next cases, which may yet be the same.
+    pub reason: Option<Reason>,
+    /// The answer belongs in the family's hashed table, under this key.
+    pub table_key: Option<u64>,
+}
+
+impl Options {
+    pub fn fixed_key(&self) -> Option<u64> {
+        if let Route::FixedKey(key) = self.route { Some(key) } else { None }
     }
 
-    /// Fills in the parts of a draft that follow from its cases and from the site's options.
-    fn complete(&mut self, site: u32, draft: &mut Shape) {
-        let learns = self.learns_receivers(site, draft);
-        let record = &self.sites.records[site];
-        (draft.family, draft.selector) = (record.family, record.selector);
-
-        let mut tally = match record.counting {
-            true => Some(self.tallies.entry(site).or_default()),
-            false => self.tallies.get_mut(&site),
-        };
-        if let Some(tally) = &mut tally {
-            tally.assign(&draft.cases);
-            tally.is_shared |= !draft.is_unlinked();
-        }
-        let counter = |key| tally.as_ref().filter(|_| record.counting)?.address(key);
-        draft.cases.iter_mut().for_each(|case| case.counter = counter(Some(case.key)));
-
-        let compares_all = record.counting || draft.kind == Kind::Chain;
-        draft.guarded = if compares_all { draft.cases.len() as u8 } else { draft.hot };
-        draft.otherwise = match draft.kind {
-            Kind::Bound { exit, .. } if !learns => Otherwise::Exit(exit),
-            Kind::Megamorphic if !learns => {
-                let tables = &mut self.families[usize::from(record.family)].tables;
-                let table = tables.address(record.selector, &mut self.garbage);
-                Otherwise::Megamorphic { route: record.route(), table }
-            }
-            _ => Otherwise::Miss,
-        };
-        draft.remainder = counter(None).filter(|_| draft.otherwise != Otherwise::Miss);
+    fn has_stopped_relinking(&self, standing: Standing) -> bool {
+        self.relink_limit.is_some_and(|limit| standing.undone_links >= limit)
     }
 
     /// Whether a bound or megamorphic site should miss on a new receiver, so as to count it.
-    pub(crate) fn learns_receivers(&self, site: u32, shape: &Shape) -> bool {
-        let record = &self.sites.records[site];
-        record.counting && shape.cases.len() < record.limit.into() && !self.is_struck_out(site)
+    fn learns_receivers(&self, standing: Standing, cases: usize) -> bool {
+        standing.counting && cases < self.limit.into() && !self.has_stopped_relinking(standing)
     }
+}
 
-    /// Whether the site has been invalidated too often to go on relinking.
-    pub(crate) fn is_struck_out(&self, site: u32) -> bool {
-        let record = &self.sites.records[site];
-        self.family(record.family).core.relink_limit.is_some_and(|limit| record.strikes >= limit)
-    }
+/// What `input` does to a site. The draft is left with no counters, and a table's address of zero.
+#[inline(always)]
+pub fn transition(
+    options: &Options,
+    mut standing: Standing,
+    cases: Cases<'_>,
+    input: Input<'_>,
+    draft: &mut Draft,
+) -> Transition {
+    let selected = |filter: &'_ Filter, (key, exit)| {
+        filter.matches(options.selector, key, exit, cases.tokens_of(key))
+    };
+    let remove = |filter, draft: &mut Draft| {
+        cases.answers().filter(|&it| selected(filter, it)).for_each(|(key, _)| draft.remove(key));
+    };
+    let mut table_key = None;
+    draft.start_from(options.selector, cases);
 
-    pub fn set_counting(&mut self, site: u32, on: bool) {
-        self.sites.records[site].counting = on;
-        self.reshape(site, Reason::Counting, |_| {});
-    }
-
-    pub fn reorder(&mut self, site: u32) {
-        // Each new order would leave a shape behind.
-        if self.is_choked() {
-            return;
+    let reason = match input {
+        Input::Answer { key, exit, tokens } => {
+            let asked = options.fixed_key().unwrap_or(key);
+            let is_new = cases.exit_for(key).is_none();
+            let learns = is_new && options.learns_receivers(standing, cases.list.len());
+            let changes = match cases.kind() {
+                Kind::Chain if options.binds => {
+                    draft.extras.kind = Kind::Bound { key: asked, exit };
+                    draft.add_tokens(asked, tokens);
+                    if learns {
+                        draft.add_case(key, exit);
+                    }
+                    true
+                }
+                Kind::Bound { exit, .. } if learns => {
+                    draft.add_case(key, exit);
+                    true
+                }
+                Kind::Bound { .. } => false,
+                Kind::Chain if !is_new => false,
+                Kind::Chain if cases.list.len() >= options.limit.into() => {
+                    table_key = Some(asked);
+                    draft.make_megamorphic();
+                    true
+                }
+                Kind::Megamorphic if !learns => {
+                    table_key = Some(asked).filter(|_| !cases.guards(key));
+                    false
+                }
+                // A site with a fixed key is megamorphic only once it has stopped relinking, so it
+                // never learns here.
+                Kind::Chain | Kind::Megamorphic => {
+                    draft.add_case(key, exit);
+                    draft.add_tokens(key, tokens);
+                    true
+                }
+            };
+            standing.has_relinked |= changes;
+            changes.then_some(Reason::Miss)
         }
-        let (Some(tally), shape) = (self.tallies.get(&site), self.shape_of(site)) else { return };
-        let mut cases = shape.cases.clone();
-        // Cached, since the counts may be changing under the sort.
-        cases.sort_by_cached_key(|case| Reverse(tally.calls(Some(case.key))));
-        let calls = cases.iter().map(|case| tally.calls(Some(case.key)));
-        let total = calls.clone().fold(tally.calls(None), u64::saturating_add);
-        let hot = match shape.kind {
-            Kind::Chain => cases.len(),
-            Kind::Bound { .. } => return,
-            Kind::Megamorphic => {
-                calls.take_while(|&n| n >= total.div_ceil(HOT_SHARE).max(1)).count()
+        Input::Invalidate(filter, _) | Input::Retarget(filter, _)
+            if !cases.answers().any(|answer| selected(filter, answer)) =>
+        {
+            None
+        }
+        Input::Invalidate(filter, cause) => {
+            remove(filter, draft);
+            // The other cases of a bound site are only being counted.
+            let loses_answer = draft.cases().binding().is_none();
+            if loses_answer && std::mem::take(&mut standing.has_relinked) {
+                standing.undone_links = standing.undone_links.saturating_add(1);
             }
-        };
-        self.reshape(site, Reason::Reorder, |draft| {
-            draft.cases = cases;
-            draft.set_hot(hot);
-        });
-    }
-
-    /// Returns whether the site had anything to forget.
-    pub fn reset(&mut self, site: u32) -> bool {
-        self.sites.records[site].strikes = 0;
-        self.overtake(site);
-        let changed = self.reshape(site, Reason::Reset, Shape::clear);
-        if let Some(tally) = self.tallies.get(&site) {
-            tally.clear();
+            let could_relink = loses_answer && cases.kind() != Kind::Megamorphic;
+            if could_relink && options.has_stopped_relinking(standing) {
+                draft.make_megamorphic();
+                Some(Reason::Storm)
+            } else {
+                Some(Reason::Invalidated(cause))
+            }
         }
-        changed
-    }
+        Input::Retarget(filter, None) => {
+            remove(filter, draft);
+            Some(Reason::Retarget)
+        }
+        Input::Retarget(filter, Some(new)) => {
+            // The filter is a target or an exit, so the key makes no difference.
+            draft.map_exits(|old| if selected(filter, (0, old)) { new.of(old) } else { old });
+            Some(Reason::Retarget)
+        }
+        Input::Reorder(..) if cases.binding().is_some() => None,
+        Input::Reorder(calls, other_calls) => {
+            let mut counted: Vec<_> = calls.iter().copied().zip(draft.list.drain(..)).collect();
+            counted.sort_by_key(|&(calls, _)| Reverse(calls));
+            let total = calls.iter().copied().fold(other_calls, u64::saturating_add);
+            let least =
+                if cases.kind() == Kind::Chain { 0 } else { total.div_ceil(HOT_SHARE).max(1) };
+            draft.list.extend(counted.iter().map(|&(_, case)| case));
+            draft.set_hot(counted.partition_point(|&(calls, _)| calls >= least));
+            Some(Reason::Reorder)
+        }
+        Input::SetCounting(on) => {
+            standing.counting = on;
+            Some(Reason::Counting)
+        }
+        Input::Reset => {
+            standing.undone_links = 0;
+            draft.clear();
+            Some(Reason::Reset)
+        }
+    };
+
+    let (kind, len) = (draft.extras.kind, draft.list.len());
+    let compares_all = standing.counting || matches!(kind, Kind::Chain);
+    draft.extras.unguarded = if compares_all { 0 } else { len as u8 - draft.extras.hot };
+    draft.extras.otherwise = match kind {
+        Kind::Chain => Otherwise::Miss,
+        _ if options.learns_receivers(standing, len) => Otherwise::Miss,
+        Kind::Bound { exit, .. } => Otherwise::Exit(exit),
+        Kind::Megamorphic => Otherwise::Megamorphic { route: options.route, table: 0 },
+    };
+    Transition { standing, reason, table_key }
 }

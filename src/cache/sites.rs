@@ -1,213 +1,175 @@
 //! Site records, and the cells through which lookups read them with no lock.
 
+use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use crate::cache::case_sets::{Published, UNLINKED};
-use crate::runtime::reclaim::Item;
-use crate::runtime::state::{FamilyId, State};
+use super::policy::{Options, Standing};
+use crate::os::{Host, Os};
 use crate::stubs::dispatch::Route;
 use crate::sync::{AtomicPtr, Ordering};
-use crate::types::case_set::{Kind, Shape};
-use crate::types::slab::{Listed, NONE, Node, Slab};
-use crate::{SiteId, SiteOptions, SiteState};
+use crate::types::case_set::CaseSet;
+use crate::types::id::{CaseSetId, Id, SiteId, SiteSlot};
+use crate::types::slab::{Listed, Node};
 
-/// Few under loom, which tracks every atomic that is made.
-const CELLS_PER_CHUNK: usize = if cfg!(picache_loom) { 2 } else { 256 };
+/// A family's sites are divided among this many shards. A site's id tells which has it.
+pub const SHARDS: usize = if Host::IS_MODEL { 2 } else { 8 };
+const CELLS_PER_CHUNK: usize = if Host::IS_MODEL { 2 } else { 64 };
 
-/// The part of a site that is read with no lock. It never moves, and outlives the site.
+/// The part of a site that its handle points to. It never moves, and outlives the site.
 pub struct Cell {
-    shape: AtomicPtr<Published>,
-    index: u32,
-    /// Changes only while no handle to the site exists.
-    generation: AtomicU32,
+    cases: AtomicPtr<c_void>,
+    /// Zero while there is no site. It changes only while there is no handle.
+    id: AtomicU64,
+    slot: SiteSlot,
+    /// Only the holder of the lock uses it. It is here because there is room.
+    misses: AtomicU32,
 }
 
 impl Cell {
     pub fn id(&self) -> SiteId {
-        SiteId { index: self.index, generation: self.generation.load(Ordering::Relaxed) }
+        SiteId(self.id.load(Ordering::Relaxed))
     }
 
-    pub fn index(&self) -> u32 {
-        self.index
+    pub fn slot(&self) -> SiteSlot {
+        self.slot
+    }
+
+    pub fn shard(&self) -> u8 {
+        (self.id().0 % SHARDS as u64) as u8
     }
 
     /// # Safety
-    /// The shape is not reclaimed while it is borrowed: the caller is inside a lookup, which a
-    /// grace period waits for (rule 8), or holds the lock.
+    /// The set is not reclaimed while it is borrowed: the caller is inside a lookup, which a grace
+    /// period waits for (rule 8).
     #[inline]
-    pub unsafe fn shape(&self) -> &Published {
-        // SAFETY: the cell points to a published shape, which the caller keeps from being freed.
-        unsafe { &*self.shape.load(Ordering::Acquire) }
+    pub unsafe fn cases(&self) -> ManuallyDrop<CaseSet> {
+        // SAFETY: the cell points to a published set, which the caller keeps from being freed.
+        unsafe { CaseSet::borrow_raw(self.cases.load(Ordering::Acquire)) }
     }
 
-    pub(crate) fn publish(&self, shape: &Published) {
-        self.shape.store(std::ptr::from_ref(shape).cast_mut(), Ordering::Release);
-    }
-}
-
-/// Laid out to keep an unlinked site, with its cell and handle, under 96 bytes.
-pub struct Record {
-    pub selector: u64,
-    pub user_word: u64,
-    route_word: u64,
-    /// Slots have 24 bits.
-    route_slot: [u8; 3],
-    route_kind: RouteKind,
-    pub misses: u32,
-    pub patches: u32,
-    /// Among the sites with the same shape.
-    node: Node,
-    pub first_link: u32,
-    pub family: FamilyId,
-    /// Invalidations that undid a link, since the site was made or reset.
-    pub strikes: u8,
-    /// It has gained a case since its last strike.
-    pub has_relinked: bool,
-    pub limit: u8,
-    pub binds: bool,
-    pub counting: bool,
-    /// The VM still has its `Site`. Attachments keep the record without it.
-    has_handle: bool,
-}
-
-#[derive(Clone, Copy)]
-enum RouteKind {
-    Hashed,
-    FixedKey,
-    Vtable,
-    Itable,
-}
-
-impl Listed for Record {
-    fn node(&self) -> Node {
-        self.node
+    #[inline]
+    pub(super) fn publish(&self, cases: &CaseSet) {
+        self.cases.store(cases.as_ptr(), Ordering::Release);
     }
 
-    fn node_mut(&mut self) -> &mut Node {
-        &mut self.node
-    }
-}
-
-impl Record {
-    fn new(family: FamilyId, selector: u64, options: &SiteOptions) -> Record {
-        let (route_kind, route_word, route_slot) = match options.route() {
-            Route::Hashed => (RouteKind::Hashed, 0, 0),
-            Route::FixedKey(key) => (RouteKind::FixedKey, key, 0),
-            Route::Vtable { slot } => (RouteKind::Vtable, 0, slot),
-            Route::Itable { interface, slot } => (RouteKind::Itable, interface, slot),
-        };
-        let [route_slot @ .., _] = route_slot.to_le_bytes();
-        Record {
-            selector,
-            user_word: options.user_word,
-            route_word,
-            route_slot,
-            route_kind,
-            misses: 0,
-            patches: 0,
-            node: Node::ALONE,
-            first_link: NONE,
-            family,
-            strikes: 0,
-            has_relinked: false,
-            limit: options.limit as u8,
-            binds: options.binds,
-            counting: options.counting,
-            has_handle: true,
-        }
+    pub(super) fn misses(&self) -> u32 {
+        self.misses.load(Ordering::Relaxed)
     }
 
-    pub fn route(&self) -> Route {
-        let [low, middle, high] = self.route_slot;
-        let slot = u32::from_le_bytes([low, middle, high, 0]);
-        match self.route_kind {
-            RouteKind::Hashed => Route::Hashed,
-            RouteKind::FixedKey => Route::FixedKey(self.route_word),
-            RouteKind::Vtable => Route::Vtable { slot },
-            RouteKind::Itable => Route::Itable { interface: self.route_word, slot },
-        }
+    #[inline]
+    pub(super) fn count_miss(&self) {
+        self.misses.store(self.misses().saturating_add(1), Ordering::Relaxed);
     }
 
-    /// The key that the resolver is asked about whatever the receiver, if there is one.
-    pub fn fixed_key(&self) -> Option<u64> {
-        matches!(self.route_kind, RouteKind::FixedKey).then_some(self.route_word)
+    /// `serial` is the engine's count of sites, from 1.
+    pub(super) fn occupy(&self, serial: u64, shard: u8) {
+        self.id.store(serial * SHARDS as u64 + u64::from(shard), Ordering::Relaxed);
     }
 
-    pub fn state(&self, shape: &Shape) -> SiteState {
-        match (shape.kind, shape.cases.len(), self.route_kind) {
-            (Kind::Chain, 0, _) => SiteState::Unlinked,
-            (Kind::Chain, 1, _) => SiteState::Monomorphic,
-            (Kind::Chain, _, _) => SiteState::Polymorphic,
-            (Kind::Bound { .. }, _, _) => SiteState::Bound,
-            (Kind::Megamorphic, _, RouteKind::Vtable) => SiteState::Vtable,
-            (Kind::Megamorphic, _, RouteKind::Itable) => SiteState::Itable,
-            (Kind::Megamorphic, _, _) => SiteState::Hashed,
-        }
+    pub(super) fn vacate(&self) {
+        self.misses.store(0, Ordering::Relaxed);
+        self.id.store(0, Ordering::Relaxed);
     }
 }
 
 #[derive(Default)]
-pub struct Sites {
-    pub records: Slab<Record>,
-    cells: Vec<Arc<[Cell]>>,
-}
+pub struct Cells(Vec<Arc<[Cell]>>);
 
-impl Sites {
-    pub fn cell(&self, site: u32) -> &Cell {
-        &self.cells[site as usize / CELLS_PER_CHUNK][site as usize % CELLS_PER_CHUNK]
+impl Cells {
+    #[inline]
+    pub fn get(&self, slot: SiteSlot) -> &Cell {
+        &self.0[slot.index() / CELLS_PER_CHUNK][slot.index() % CELLS_PER_CHUNK]
     }
 
-    /// The index of the site, unless it has been dropped.
-    pub fn find(&self, id: SiteId) -> Option<u32> {
-        (self.cell(id.index).id() == id).then_some(id.index)
-    }
-}
-
-impl State {
-    pub fn create_site(&mut self, family: FamilyId, selector: u64, options: &SiteOptions) -> &Cell {
-        let site = self.sites.records.insert(Record::new(family, selector, options));
-        if site as usize == self.sites.cells.len() * CELLS_PER_CHUNK {
+    /// Slots are first used in order.
+    pub fn get_or_make(&mut self, slot: SiteSlot, unlinked: &CaseSet) -> &Cell {
+        if slot.index() == self.0.len() * CELLS_PER_CHUNK {
             let cell = |offset| Cell {
-                shape: AtomicPtr::new(std::ptr::from_ref(&UNLINKED).cast_mut()),
-                index: site.wrapping_add(offset as u32),
-                generation: AtomicU32::new(0),
+                cases: AtomicPtr::new(unlinked.as_ptr()),
+                id: AtomicU64::new(0),
+                slot: SiteSlot::at(slot.index() + offset),
+                misses: AtomicU32::new(0),
             };
-            self.sites.cells.push((0..CELLS_PER_CHUNK).map(cell).collect());
+            self.0.push((0..CELLS_PER_CHUNK).map(cell).collect());
         }
-        self.stats.sites[SiteState::Unlinked as usize] += 1;
-        self.sites.cell(site)
+        self.get(slot)
+    }
+}
+
+/// A site as the VM asks for it, once checked.
+pub struct SiteSpec {
+    pub selector: u64,
+    pub user_word: u64,
+    pub limit: u8,
+    pub binds: bool,
+    pub counting: bool,
+    pub route: Route,
+}
+
+/// Laid out to keep an unlinked site, with its cell and handle, under 96 bytes.
+pub(super) struct Site {
+    selector: u64,
+    pub user_word: u64,
+    route_word: u64,
+    /// ```text
+    /// | limit: 5 | binds: 1 | kind of route: 2 | slot: 24 |
+    /// ```
+    packed: u32,
+    /// `None` while it is unlinked.
+    pub set: Option<CaseSetId>,
+    pub patches: u32,
+    /// Among the sites with the same case set.
+    node: Node<SiteSlot>,
+    pub standing: Standing,
+    /// The VM still has its `Site`. Attachments keep the record without it.
+    pub has_handle: bool,
+}
+
+impl Site {
+    pub fn new(spec: &SiteSpec) -> Site {
+        let (kind, route_word, slot) = match spec.route {
+            Route::Hashed => (0, 0, 0),
+            Route::FixedKey(key) => (1, key, 0),
+            Route::Vtable { slot } => (2, 0, slot),
+            Route::Itable { interface, slot } => (3, interface, slot),
+        };
+        let mut standing = Standing::default();
+        standing.counting = spec.counting;
+        Site {
+            selector: spec.selector,
+            user_word: spec.user_word,
+            route_word,
+            packed: u32::from(spec.limit) << 27 | u32::from(spec.binds) << 26 | kind << 24 | slot,
+            set: None,
+            patches: 0,
+            node: Node::ALONE,
+            standing,
+            has_handle: true,
+        }
     }
 
-    pub fn shape_of(&self, site: u32) -> &Published {
-        // SAFETY: `&self` shows that the lock is held, and that nothing is reclaimed meanwhile.
-        unsafe { self.sites.cell(site).shape() }
+    #[inline]
+    pub fn options(&self, relink_limit: Option<u8>) -> Options {
+        let slot = self.packed & 0xff_ffff;
+        let route = match self.packed >> 24 & 3 {
+            0 => Route::Hashed,
+            1 => Route::FixedKey(self.route_word),
+            2 => Route::Vtable { slot },
+            _ => Route::Itable { interface: self.route_word, slot },
+        };
+        let (limit, binds) = ((self.packed >> 27) as u8, self.packed >> 26 & 1 == 1);
+        Options { selector: self.selector, limit, binds, route, relink_limit }
+    }
+}
+
+impl Listed<SiteSlot> for Site {
+    fn node(&self) -> Node<SiteSlot> {
+        self.node
     }
 
-    pub fn drop_handle(&mut self, site: u32) {
-        self.sites.records[site].has_handle = false;
-        match self.entry_link(site) {
-            Some(entry) => self.remove_link(entry),
-            None => self.free_site_if_unused(site),
-        }
-    }
-
-    /// Nothing waits for a grace period here: a lookup needs a handle, machine code never reads a
-    /// record, and a miss finds its site again by id.
-    pub(crate) fn free_site_if_unused(&mut self, site: u32) {
-        let record = &self.sites.records[site];
-        if record.has_handle || record.first_link != NONE {
-            return;
-        }
-        let shape = self.shape_of(site);
-        let (state, shape) = (record.state(shape), shape.id);
-        self.stats.sites[state as usize] -= 1;
-        self.move_site(site, shape, NONE);
-        if let Some(tally) = self.tallies.remove(&site).filter(|tally| tally.is_shared) {
-            let bytes = tally.heap_bytes();
-            self.garbage.retire(Item::Memory(Box::new(tally)), bytes);
-        }
-        self.sites.cell(site).generation.fetch_add(1, Ordering::Relaxed);
-        self.sites.records.remove(site);
+    fn node_mut(&mut self) -> &mut Node<SiteSlot> {
+        &mut self.node
     }
 }

@@ -1,289 +1,371 @@
-//! The mutable words: one for each attachment and each entry (rule 1).
+//! The mutable words of one shard's sites: one for each attachment and each entry (rule 1).
 
-use std::collections::BTreeMap;
-use std::ops::Range;
-
-use rustc_hash::FxHashMap;
-
+use super::codegen::{Codegen, Wanted};
+use super::stubs::StubRef;
+use super::{Linkage, Linker, LockLinker};
 use crate::arch::Branch;
-use crate::arch::host::site::{self, BRANCH_BYTES, THUNK_ORIGIN};
-use crate::memory::ArenaId;
-use crate::runtime::miss::Asker;
-use crate::runtime::reclaim::Item;
-use crate::runtime::state::State;
-use crate::stubs::plan::Origin;
-use crate::types::slab::{Listed, NONE, Node, Slab};
-use crate::{CodeWriter, Error};
-
-/// How a word is stored.
-#[derive(Clone)]
-pub enum Home {
-    Arena(ArenaId),
-    Foreign(CodeWriter),
-}
+use crate::arch::host::site::{self, THUNK_ORIGIN};
+use crate::memory::CodeWriter;
+use crate::stubs::plan::{Origin, Plan};
+use crate::sync::Tick;
+use crate::types::address::ExecAddr;
+use crate::types::error::Error;
+use crate::types::id::{ArenaId, Id, LinkId, SiteSlot, StubId};
+use crate::types::slab::{Listed, Node, Slab};
+use crate::types::stats::Stats;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Way {
     /// The word is in the VM's own call.
     Call,
-    /// The VM's branch, which ends at this address, goes to a thunk that has the word.
-    Thunked(u64),
+    /// The VM's branch goes to a thunk that has the word.
+    Thunked,
     Entry,
 }
 
-pub struct Link {
+/// Where a word goes. That may lack cases that its site has, but never has one that the site lacks.
+#[derive(Clone, Copy)]
+pub enum Target {
+    MissEntry,
+    /// With its entry.
+    Stub(StubRef, ExecAddr),
+    /// Straight to a bound site's callee.
+    Callee(ExecAddr),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Goes {
+    /// Whatever the VM emitted.
+    Unknown,
+    ToMissEntry,
+    ToStub,
+    ToCallee,
+}
+
+struct Link {
     /// The address just past the word.
-    pub origin: u64,
-    pub way: Way,
-    home: Home,
-    /// `NONE` once detached.
-    pub site: u32,
+    origin: ExecAddr,
+    /// Writes the VM's branch, unless that is in our memory.
+    writer: Option<CodeWriter>,
+    /// `None` once detached.
+    site: Option<SiteSlot>,
     /// Among the links of the same site.
-    node: Node,
-    pub miss_entry: u64,
-    /// Where the word goes: to `miss_entry`, to `stub`, or straight to a bound site's callee.
-    /// That may lack cases that the site has, but never has one that the site lacks.
-    pub target: u64,
-    pub stub: u32,
+    node: Node<LinkId>,
+    /// From the origin to the end of the VM's branch.
+    to_branch: i32,
+    /// The stub's index, or for a callee the word itself. An enum would take 8 bytes more.
+    detail: u32,
+    goes: Goes,
+    stripe: u8,
+    way: Way,
+    /// Has its miss entry, and its thunk if any.
+    arena: ArenaId,
 }
 
 impl Link {
-    fn branch(&self) -> Branch {
-        if self.way == Way::Call { Branch::Call } else { Branch::Jump }
+    #[inline]
+    fn convention(&self) -> (Branch, Origin) {
+        match self.way {
+            Way::Call => (Branch::Call, Origin::ReturnAddress),
+            Way::Thunked | Way::Entry => (Branch::Jump, Origin::Register),
+        }
     }
 
-    /// The thunk's address, if the word is in one.
-    pub fn thunk(&self) -> Option<u64> {
-        (self.way != Way::Call).then(|| self.origin - THUNK_ORIGIN as u64)
+    #[inline]
+    fn stub(&self) -> Option<StubRef> {
+        let stub = || StubRef { stripe: self.stripe, id: StubId::at(self.detail as usize) };
+        (self.goes == Goes::ToStub).then(stub)
+    }
+
+    fn miss_entry(&self, codegen: Option<&Codegen>) -> ExecAddr {
+        let known = codegen.and_then(|it| it.known_miss_entry(self.arena, self.convention().1));
+        known.expect("made with the link")
+    }
+
+    #[inline]
+    fn view(&self) -> LinkView {
+        let branch_end = self.origin.get().wrapping_add_signed(self.to_branch.into());
+        LinkView {
+            site: self.site,
+            way: self.way,
+            origin: self.origin,
+            branch_end: (self.way != Way::Entry).then_some(ExecAddr::new(branch_end)),
+            thunk: (self.way != Way::Call).then(|| self.origin - THUNK_ORIGIN as u64),
+        }
     }
 }
 
-impl Listed for Link {
-    fn node(&self) -> Node {
+impl Listed<LinkId> for Link {
+    fn node(&self) -> Node<LinkId> {
         self.node
     }
 
-    fn node_mut(&mut self) -> &mut Node {
+    fn node_mut(&mut self) -> &mut Node<LinkId> {
         &mut self.node
     }
 }
 
+/// What others may know of a link.
+#[derive(Clone, Copy)]
+pub struct LinkView {
+    /// `None` once detached.
+    pub site: Option<SiteSlot>,
+    pub way: Way,
+    pub origin: ExecAddr,
+    /// The end of the VM's branch, if there is one.
+    pub branch_end: Option<ExecAddr>,
+    /// The thunk, if the word is in one.
+    pub thunk: Option<ExecAddr>,
+}
+
+/// Where a link's word goes, for a dump.
+pub enum Destination {
+    MissEntry(ExecAddr),
+    Callee(ExecAddr),
+    Stub(StubRef),
+}
+
+/// What a link needs in order to follow a plan.
+pub struct Step<'a> {
+    /// Unless it needs a stub.
+    pub target: Result<Target, Wanted<'a>>,
+    /// The one that it has now.
+    pub stub: Option<StubRef>,
+    /// The next link of its site.
+    pub next: Option<LinkId>,
+}
+
 #[derive(Default)]
 pub struct Links {
-    pub all: Slab<Link>,
-    /// By the end of each attached branch and of each thunk's. Ordered, because neighbouring calls
-    /// tend to link together and freeing code asks for a range.
-    by_origin: BTreeMap<u64, u32>,
-    /// A call may be on its way to a miss when its link is detached. With the epoch of that.
-    departed: FxHashMap<u64, (Asker, u64)>,
+    all: Slab<LinkId, Link>,
+    /// By site.
+    firsts: Vec<Option<LinkId>>,
+    /// Made with the first link.
+    codegen: Option<Box<Codegen>>,
+    attached: u64,
+    patches: u64,
 }
 
 impl Links {
-    pub fn at(&self, origin: u64) -> Option<u32> {
-        self.by_origin.get(&origin).copied()
+    #[inline]
+    pub fn first(&self, site: SiteSlot) -> Option<LinkId> {
+        *self.firsts.get(site.index())?
     }
 
-    pub fn departed(&self, origin: u64) -> Option<Asker> {
-        self.departed.get(&origin).map(|&(asker, _)| asker)
+    pub fn of(&self, site: SiteSlot) -> impl Iterator<Item = (LinkId, LinkView)> {
+        self.all.list(self.first(site)).map(|id| (id, self.all[id].view()))
     }
 
-    pub fn forget_departed(&mut self, epoch: u64) {
-        self.departed.retain(|_, &mut (_, since)| since > epoch);
-        // A scan costs by capacity.
-        self.departed.shrink_to(4 * self.departed.len());
+    /// `None` if it has been removed.
+    #[inline]
+    pub fn get(&self, link: LinkId) -> Option<LinkView> {
+        self.all.get(link).map(Link::view)
     }
 
-    /// The start and the link of the first attached branch with a byte in `range`.
-    pub fn overlapping(&self, range: Range<u64>) -> Option<(u64, u32)> {
-        let len = BRANCH_BYTES as u64;
-        let (&end, &link) = self.by_origin.range(range.start + 1..).next()?;
-        (end - len < range.end && !range.is_empty()).then_some((end - len, link))
+    #[inline]
+    pub fn codegen(&mut self, family: &Linkage) -> &mut Codegen {
+        self.codegen.get_or_insert_with(|| Box::new(Codegen::new(family)))
     }
 
-    pub fn check_unattached(&self, range: Range<u64>) -> Result<(), Error> {
-        match self.overlapping(range) {
-            Some((address, _)) => Err(Error::AlreadyAttached { address: address as usize }),
-            None => Ok(()),
-        }
-    }
-}
-
-/// What `reconcile` may leave a word pointing to.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Relink {
-    /// The site only gained cases, so if memory is full the old stub will do.
-    Grow,
-    /// The old stub must go, even if only the miss entry can replace it.
-    Replace,
-    /// The old stub must go, and the next call makes the new one (rule 6).
-    Unlink,
-}
-
-impl State {
-    /// Takes over the branch at `address`. With `in_place` an unaligned word needs no thunk.
-    pub fn attach(
+    /// Adds a link for the VM's call that ends at `end`, which may hold anything until it is pointed.
+    ///
+    /// # Safety
+    /// Until the link is detached, the call stays mapped and readable, and nothing else writes it.
+    /// It is in an arena, or else has a writer.
+    pub unsafe fn add_call(
         &mut self,
-        site: u32,
-        address: u64,
-        branch: Branch,
-        home: Home,
-        in_place: bool,
-    ) -> Result<u32, Error> {
-        let end = address + BRANCH_BYTES as u64;
-        self.links.check_unattached(address..end)?;
-        let family = self.sites.records[site].family;
-        let name_the_call = |error| match error {
-            Error::OutOfReach { .. } => Error::OutOfReach { address: address as usize },
-            other => other,
-        };
-        if branch == Branch::Call && (in_place || site::is_patchable(end)) {
-            let find =
-                |state: &mut State, arena| state.miss_entry(family, arena, Origin::ReturnAddress);
-            let miss = self.in_reach(Some(end), find).map_err(name_the_call)?;
-            // The call may hold anything so far; no real target is zero.
-            return Ok(self.add_link(site, end, Way::Call, home, miss, 0));
-        }
-        // A jump has no return address to name its site, and an unaligned word could tear (rule 4).
-        let link =
-            self.add_thunk_link(site, Way::Thunked(end), Some(end)).map_err(name_the_call)?;
-        self.links.by_origin.insert(end, link);
-        let thunk = self.links.all[link].origin - THUNK_ORIGIN as u64;
-        self.store_word(&home, branch, end, thunk);
-        Ok(link)
+        linker: &mut Linker,
+        family: &Linkage,
+        site: SiteSlot,
+        end: ExecAddr,
+        writer: Option<CodeWriter>,
+    ) -> Result<LinkId, Error> {
+        let codegen = self.codegen(family);
+        let arena = linker.memory.in_reach(Some(end), |memory, arena| {
+            linker.miss_entries.get_or_make(
+                memory,
+                family,
+                codegen,
+                arena,
+                Origin::ReturnAddress,
+            )?;
+            Some(arena)
+        })?;
+        let id = self.add(site, end, Way::Call, arena);
+        self.all[id].writer = writer;
+        Ok(id)
     }
 
-    /// The site's entry, and the edit that a barrier must cover before it is called.
-    pub fn entry(&mut self, site: u32) -> Result<(u64, u64), Error> {
-        self.space.usable()?;
-        let link = match self.entry_link(site) {
-            Some(link) => link,
-            None => self.add_thunk_link(site, Way::Entry, None)?,
-        };
-        let thunk = self.links.all[link].origin - THUNK_ORIGIN as u64;
-        let outposts = &self.family(self.sites.records[site].family).outposts;
-        let written = |arena| outposts[usize::from(arena)].thunks_written;
-        Ok((thunk, self.space.arena_of(thunk).map_or(0, written)))
-    }
-
-    pub(crate) fn entry_link(&self, site: u32) -> Option<u32> {
-        self.links_of(site).find(|&link| self.links.all[link].way == Way::Entry)
-    }
-
-    pub fn links_of(&self, site: u32) -> impl Iterator<Item = u32> {
-        self.links.all.list(self.sites.records[site].first_link)
-    }
-
-    fn add_thunk_link(&mut self, site: u32, way: Way, from: Option<u64>) -> Result<u32, Error> {
-        let family = self.sites.records[site].family;
-        let take = |state: &mut State, arena| Some((arena, state.take_thunk(family, arena)?));
-        let (arena, (thunk, miss)) = self.in_reach(from, take)?;
-        Ok(self.add_link(site, thunk + THUNK_ORIGIN as u64, way, Home::Arena(arena), miss, miss))
-    }
-
-    fn add_link(
+    /// Adds a link whose word is in a thunk: for the VM's branch that ends at `end`, or an entry.
+    pub fn add_thunk(
         &mut self,
-        site: u32,
-        origin: u64,
-        way: Way,
-        home: Home,
-        miss_entry: u64,
-        target: u64,
-    ) -> u32 {
-        let (node, stub) = (Node::ALONE, NONE);
-        let link = Link { origin, way, home, site, node, miss_entry, target, stub };
-        let link = self.links.all.insert(link);
-        self.links.all.push_front(&mut self.sites.records[site].first_link, link);
-        self.links.by_origin.insert(origin, link);
-        self.stats.links += 1;
-        self.reconcile(link, Relink::Replace);
-        link
+        linker: &mut Linker,
+        family: &Linkage,
+        site: SiteSlot,
+        end: Option<ExecAddr>,
+    ) -> Result<LinkId, Error> {
+        let codegen = self.codegen(family);
+        let (arena, thunk) = linker.memory.in_reach(end, |memory, arena| {
+            Some((
+                arena,
+                linker.miss_entries.take_thunk(memory, family, codegen, arena, &linker.garbage)?,
+            ))
+        })?;
+        let origin = thunk + THUNK_ORIGIN as u64;
+        let id = self.add(site, origin, end.map_or(Way::Entry, |_| Way::Thunked), arena);
+        let link = &mut self.all[id];
+        link.goes = Goes::ToMissEntry;
+        link.to_branch = end.map_or(0, |end| end.get().wrapping_sub(origin.get()) as i32);
+        Ok(id)
     }
 
-    /// Makes the last write to the link's word, which sends later calls to the resolver.
-    pub fn detach(&mut self, id: u32) {
-        let Link { site, origin, way, miss_entry, .. } = self.links.all[id];
-        if site == NONE {
-            return;
-        }
-        self.point(id, miss_entry, NONE);
-        self.links.by_origin.remove(&origin);
-        if let Way::Thunked(end) = way {
-            self.links.by_origin.remove(&end);
-        }
-        let asker = self.asker(site);
-        self.links.departed.insert(origin, (asker, self.garbage.epoch));
-
-        let link = &self.links.all[id];
-        if let (Some(address), &Home::Arena(arena)) = (link.thunk(), &link.home) {
-            self.garbage.retire(Item::Thunk { family: asker.family, arena, address }, 0);
-        }
-        self.links.all.unlist(&mut self.sites.records[site].first_link, id);
-        self.links.all[id].site = NONE;
-        self.stats.links -= 1;
-        self.free_site_if_unused(site);
-    }
-
-    pub fn remove_link(&mut self, id: u32) {
-        self.detach(id);
-        self.links.all.remove(id);
-    }
-
-    pub(crate) fn reconcile_site(&mut self, site: u32, how: Relink) {
-        let mut link = self.sites.records[site].first_link;
-        while link != NONE {
-            self.reconcile(link, how);
-            link = self.links.all[link].node.next();
+    /// Points the VM's `branch` at the link's thunk.
+    ///
+    /// # Safety
+    /// The branch is as [`add_call`](Self::add_call) requires of a call.
+    pub unsafe fn lead_to_thunk(
+        &mut self,
+        family: &Linkage,
+        id: LinkId,
+        (branch, writer): (Branch, Option<&CodeWriter>),
+        linker: impl LockLinker,
+    ) {
+        if let LinkView { branch_end: Some(end), thunk: Some(thunk), .. } = self.all[id].view() {
+            self.patches += 1;
+            // SAFETY: the caller's promise is the same.
+            unsafe { store_word(family, writer, end, word(branch, end, thunk), linker) };
         }
     }
 
-    /// Brings the word into line with the site's record.
-    pub(crate) fn reconcile(&mut self, id: u32, how: Relink) {
-        let link = &self.links.all[id];
-        let (shape, from, miss_entry) = (self.shape_of(link.site), link.origin, link.miss_entry);
-        let plan = shape.plan();
-        if link.stub != NONE && self.stubs.all[link.stub].shape.plan() == plan {
-            return;
+    fn add(&mut self, site: SiteSlot, origin: ExecAddr, way: Way, arena: ArenaId) -> LinkId {
+        let id = self.all.insert(Link {
+            origin,
+            writer: None,
+            site: Some(site),
+            node: Node::ALONE,
+            to_branch: 0,
+            detail: 0,
+            goes: Goes::Unknown,
+            stripe: 0,
+            way,
+            arena,
+        });
+        if self.firsts.len() <= site.index() {
+            self.firsts.resize(site.index() + 1, None);
         }
-        let in_range = |&callee: &u64| site::word(link.branch(), from, callee).is_some();
-        if let Some(callee) = plan.sole_callee().filter(in_range) {
-            return self.point(id, callee, NONE);
-        }
-        if how == Relink::Unlink || plan.always_misses() {
-            return self.point(id, miss_entry, NONE);
-        }
-        let origin = if link.way == Way::Call { Origin::ReturnAddress } else { Origin::Register };
-        match self.stub_for(shape.id, from, origin) {
-            Some(stub) => self.point(id, self.stubs.all[stub].code.entry, stub),
-            None if how == Relink::Grow => {}
-            None => self.point(id, miss_entry, NONE),
-        }
+        self.all.push_front(&mut self.firsts[site.index()], id);
+        self.attached += 1;
+        id
     }
 
-    fn point(&mut self, id: u32, target: u64, stub: u32) {
-        let link = &mut self.links.all[id];
-        let old_stub = std::mem::replace(&mut link.stub, stub);
-        if std::mem::replace(&mut link.target, target) != target {
-            let (home, branch, origin) = (link.home.clone(), link.branch(), link.origin);
-            self.store_word(&home, branch, origin, target);
-        }
-        if stub != NONE {
-            self.acquire_stub(stub);
-        }
-        if old_stub != NONE {
-            self.release_stub(old_stub);
-        }
+    /// The edit that a barrier must cover before a pointer to the link's thunk is called.
+    pub fn thunk_written(&self, linker: &Linker, family: &Linkage, id: LinkId) -> Tick {
+        linker.miss_entries.thunks_written(family.id, self.all[id].arena)
     }
 
-    fn store_word(&mut self, home: &Home, branch: Branch, origin: u64, target: u64) {
-        let word = site::word(branch, origin, target).expect("targets are chosen within reach");
-        self.stats.patches += 1;
-        match home {
-            Home::Arena(arena) => self.space.patch(*arena, origin - 4, word),
-            Home::Foreign(writer) => {
-                // SAFETY: `attach_foreign` was promised this word until the link is detached.
-                unsafe { writer.patch(origin - 4, word) };
-                self.space.edits += 1;
+    /// The link has been pointed at its miss entry, and its word is never written again.
+    pub fn detach(&mut self, linker: &mut Linker, family: &Linkage, id: LinkId) {
+        let link = &mut self.all[id];
+        let Some(site) = link.site.take() else { return };
+        if let Some(thunk) = link.view().thunk {
+            linker.miss_entries.retire_thunk(family.id, link.arena, thunk, &linker.garbage);
+        }
+        self.all.unlist(&mut self.firsts[site.index()], id);
+        self.attached -= 1;
+    }
+
+    /// Forgets a detached link. Its writer's destructor is the VM's code, so must run under no lock.
+    pub fn remove(&mut self, id: LinkId) -> Option<CodeWriter> {
+        self.all.remove(id).writer
+    }
+
+    #[inline]
+    pub fn step<'a>(&self, id: LinkId, plan: Plan<'a>) -> Step<'a> {
+        let link = &self.all[id];
+        let ((branch, origin), from) = (link.convention(), link.origin);
+        let target = match plan.sole_callee() {
+            Some(callee) if site::word(branch, from.get(), callee).is_some() => {
+                Ok(Target::Callee(ExecAddr::new(callee)))
             }
+            _ if plan.always_misses() => Ok(Target::MissEntry),
+            _ => Err(Wanted { plan, origin, from, arena: link.arena }),
+        };
+        Step { target, stub: link.stub(), next: link.node.next() }
+    }
+
+    /// Patches the word unless it goes there already. Returns the stub that it had, to be released.
+    #[inline]
+    pub fn point(
+        &mut self,
+        family: &Linkage,
+        id: LinkId,
+        target: Target,
+        linker: impl LockLinker,
+    ) -> Option<StubRef> {
+        let link = &mut self.all[id];
+        let (left, word_for) = (link.stub(), |to| word(link.convention().0, link.origin, to));
+        let (word, state) = match target {
+            Target::MissEntry => {
+                (word_for(link.miss_entry(self.codegen.as_deref())), (Goes::ToMissEntry, 0, 0))
+            }
+            Target::Stub(StubRef { stripe, id }, entry) => {
+                (word_for(entry), (Goes::ToStub, stripe, id.index() as u32))
+            }
+            Target::Callee(callee) => (word_for(callee), (Goes::ToCallee, 0, word_for(callee))),
+        };
+        if link.site.is_some() && state != (link.goes, link.stripe, link.detail) {
+            (link.goes, link.stripe, link.detail) = state;
+            self.patches += 1;
+            // SAFETY: the word is a thunk's, or `add_call` was promised it; and we have the link.
+            unsafe { store_word(family, link.writer.as_ref(), link.origin, word, linker) };
+        }
+        left
+    }
+
+    pub fn destination(&self, id: LinkId) -> Destination {
+        let link = &self.all[id];
+        match (link.stub(), link.goes) {
+            (Some(stub), _) => Destination::Stub(stub),
+            (_, Goes::ToCallee) => {
+                Destination::Callee(ExecAddr::new(site::target(link.detail, link.origin.get())))
+            }
+            _ => Destination::MissEntry(link.miss_entry(self.codegen.as_deref())),
+        }
+    }
+
+    pub fn reclaim(&mut self, linker: impl LockLinker) {
+        if let Some(codegen) = &mut self.codegen {
+            codegen.reclaim(linker);
+        }
+    }
+
+    pub fn add_stats(&self, stats: &mut Stats) {
+        stats.links += self.attached;
+        stats.patches += self.patches;
+    }
+}
+
+#[inline]
+fn word(branch: Branch, end: ExecAddr, target: ExecAddr) -> u32 {
+    site::word(branch, end.get(), target.get()).expect("targets are chosen within reach")
+}
+
+/// # Safety
+/// The branch that ends at `end` is mapped and readable, and no other thread writes it.
+#[inline]
+unsafe fn store_word(
+    family: &Linkage,
+    writer: Option<&CodeWriter>,
+    end: ExecAddr,
+    word: u32,
+    linker: impl LockLinker,
+) {
+    let at = end - 4;
+    // SAFETY: the caller's promise is the same.
+    unsafe {
+        match writer {
+            Some(writer) => linker().memory.patch_foreign(writer, at, word),
+            None => family.arenas.containing(at).expect("a branch in our memory").patch(at, word),
         }
     }
 }

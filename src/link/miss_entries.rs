@@ -2,105 +2,99 @@
 //!
 //! It is made when a call is attached and never freed, so an invalidation needs no code memory.
 
-use crate::memory::{ArenaId, Block, STUB_RESERVE, STUB_ROOM, Space};
-use crate::runtime::state::{FamilyId, State};
+use super::{Codegen, Linkage};
+use crate::memory::CodeMemory;
+use crate::os::{Host, Os};
 use crate::stubs::key::Width;
 use crate::stubs::plan::{Origin, Routine};
-use crate::{Error, os};
+use crate::sync::{Garbage, Retired, Tick};
+use crate::types::address::ExecAddr;
+use crate::types::id::{ArenaId, FamilyId};
 
 /// Thunks are reached through pointers, so new ones need a barrier (rule 5). A batch shares one.
-/// Under loom each run of a model pays for its batch.
-const THUNK_BATCHES: [usize; 2] = if cfg!(picache_loom) { [2, 2] } else { [32, 2] };
+const THUNK_BATCHES: [usize; 2] = if Host::IS_MODEL { [2, 2] } else { [32, 2] };
 
 #[derive(Default)]
-pub struct Outpost {
+struct InArena {
     /// By `Origin`.
-    miss_entries: [Option<u64>; 2],
+    miss_entries: [Option<ExecAddr>; 2],
     /// Each goes to the miss entry.
-    pub thunks: Vec<u64>,
-    /// The edit that a barrier must cover before a pointer to one of its thunks is given out.
-    pub thunks_written: u64,
+    spare_thunks: Vec<ExecAddr>,
+    /// A barrier must cover this before a pointer to one of the thunks is given out.
+    thunks_written: Tick,
 }
 
-impl State {
-    /// Takes a block for the VM's own code.
-    pub fn allocate(&mut self, len: u64) -> Result<Block, Error> {
-        let take = |state: &mut State, arena| state.space.take_for_vm(arena, len);
-        self.with_room(None, Space::vm_footprint(len), STUB_RESERVE, take)
-    }
+#[derive(Default)]
+pub struct MissEntries {
+    /// By family, then by arena.
+    all: Vec<Vec<InArena>>,
+    dropped_thunks: Retired<(FamilyId, ArenaId, ExecAddr)>,
+}
 
-    /// Tries to generate code in each arena in reach of `origin`, then in a new one.
-    pub(crate) fn in_reach<T>(
-        &mut self,
-        origin: Option<u64>,
-        attempt: impl Fn(&mut State, ArenaId) -> Option<T>,
-    ) -> Result<T, Error> {
-        self.with_room(origin, STUB_ROOM, 0, attempt)
-    }
-
-    fn with_room<T>(
-        &mut self,
-        origin: Option<u64>,
-        len: u64,
-        spare: u64,
-        attempt: impl Fn(&mut State, ArenaId) -> Option<T>,
-    ) -> Result<T, Error> {
-        self.space.usable()?;
-        if let Some(done) = self.in_existing_arenas(origin, &attempt) {
-            return Ok(done);
+impl MissEntries {
+    fn in_arena(&mut self, family: FamilyId, arena: ArenaId) -> &mut InArena {
+        fn grown<T: Default>(all: &mut Vec<T>, index: usize) -> &mut T {
+            all.resize_with(all.len().max(index + 1), T::default);
+            &mut all[index]
         }
-        let arena = self.space.grow(origin, len, spare)?;
-        attempt(self, arena).ok_or(self.space.exhausted())
+        grown(grown(&mut self.all, family.0.into()), arena.0.into())
     }
 
-    pub(crate) fn in_existing_arenas<T>(
+    /// The miss entry, if it exists or there is room to make it. The shard then knows it.
+    pub fn get_or_make(
         &mut self,
-        origin: Option<u64>,
-        attempt: impl Fn(&mut State, ArenaId) -> Option<T>,
-    ) -> Option<T> {
-        (0..self.space.arena_count())
-            .map(|arena| arena as ArenaId)
-            .find_map(|arena| self.space.reaches(origin, arena).then(|| attempt(self, arena))?)
-    }
-
-    /// The miss entry, if it exists or there is room to make it.
-    pub(crate) fn miss_entry(
-        &mut self,
-        family: FamilyId,
+        memory: &mut CodeMemory,
+        family: &Linkage,
+        codegen: &mut Codegen,
         arena: ArenaId,
         origin: Origin,
-    ) -> Option<u64> {
-        let family = &mut self.families[usize::from(family)];
-        let outposts = family.outposts.len().max(usize::from(arena) + 1);
-        family.outposts.resize_with(outposts, Outpost::default);
-        let known = &mut family.outposts[usize::from(arena)].miss_entries[origin as usize];
-        if known.is_none() && !self.space.is_starved(arena) {
-            let core = &family.core;
+    ) -> Option<ExecAddr> {
+        let known = &mut self.in_arena(family.id, arena).miss_entries[origin as usize];
+        if known.is_none() && !memory.is_full(arena) {
             let mut generate =
-                |routine| Some(self.space.generate(arena, &core.layout, routine)?.entry);
+                |routine| memory.generate_for_good(arena, &mut codegen.lowering, &routine);
             for width in [Width::Bits32, Width::Bits64] {
-                if core.field_tails[width as usize].get().is_none() {
+                if family.field_tails[width as usize].get().is_none() {
                     let tail = generate(Routine::FieldTail { width })?;
-                    core.field_tails[width as usize].get_or_init(|| tail);
+                    family.field_tails[width as usize].get_or_init(|| tail);
                 }
             }
-            let (context, trampoline) = (core.context(), os::trampoline());
+            let (context, trampoline) = (family.context, Host::trampoline().get());
             *known = generate(Routine::MissEntry { origin, context, trampoline });
         }
-        *known
+        known.inspect(|&entry| codegen.remember(arena, origin, entry))
     }
 
-    /// The address of an unused thunk in `arena`, and the miss entry that it goes to.
-    pub(crate) fn take_thunk(&mut self, family: FamilyId, arena: ArenaId) -> Option<(u64, u64)> {
-        let miss = self.miss_entry(family, arena, Origin::Register)?;
-        let family = &mut self.families[usize::from(family)];
-        let outpost = &mut family.outposts[usize::from(arena)];
-        if outpost.thunks.is_empty() {
-            let generate =
-                |count| self.space.generate_thunks(arena, &family.core.layout, miss, count);
-            outpost.thunks.extend(THUNK_BATCHES.into_iter().find_map(generate)?.rev());
-            outpost.thunks_written = self.space.edits;
+    /// An unused thunk in `arena`. It goes to the miss entry there.
+    pub fn take_thunk(
+        &mut self,
+        memory: &mut CodeMemory,
+        family: &Linkage,
+        codegen: &mut Codegen,
+        arena: ArenaId,
+        garbage: &Garbage,
+    ) -> Option<ExecAddr> {
+        let miss = self.get_or_make(memory, family, codegen, arena, Origin::Register)?;
+        let (own, lowering) = (self.in_arena(family.id, arena), &mut codegen.lowering);
+        if own.spare_thunks.is_empty() {
+            let generate = |count| memory.generate_thunks(arena, lowering, miss, count);
+            own.spare_thunks.extend(THUNK_BATCHES.into_iter().find_map(generate)?.rev());
+            own.thunks_written = garbage.clock.last_edit();
         }
-        Some((outpost.thunks.pop()?, miss))
+        own.spare_thunks.pop()
+    }
+
+    pub fn thunks_written(&self, family: FamilyId, arena: ArenaId) -> Tick {
+        self.all[usize::from(family.0)][usize::from(arena.0)].thunks_written
+    }
+
+    pub fn retire_thunk(&mut self, family: FamilyId, arena: ArenaId, at: ExecAddr, to: &Garbage) {
+        self.dropped_thunks.push((family, arena, at), 0, to);
+    }
+
+    pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) {
+        for (family, arena, thunk) in self.dropped_thunks.reclaim(epoch, garbage) {
+            self.in_arena(family, arena).spare_thunks.push(thunk);
+        }
     }
 }

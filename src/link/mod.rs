@@ -1,5 +1,144 @@
-//! What machine code does about what sites know.
+//! What machine code does about what sites know. It is told a site's case set, and nothing of how
+//! that came about.
+//!
+//! Each shard has its own [`Links`]. [`Stubs`] and [`Origins`] are divided into stripes that belong
+//! to the whole engine, and so does the one [`Linker`], which most misses do not need.
 
-pub mod links;
-pub mod miss_entries;
-pub mod stubs;
+mod codegen;
+mod links;
+mod miss_entries;
+mod origins;
+mod stubs;
+
+use std::ops::DerefMut;
+use std::sync::{Arc, OnceLock};
+
+use codegen::{Codegen, Wanted};
+pub use links::{Destination, LinkView, Links, Step, Target, Way};
+use miss_entries::MissEntries;
+pub use origins::{LinkRef, ORIGIN_STRIPES, Origins};
+pub use stubs::{STUB_STRIPES, StubRef, Stubs};
+
+use crate::arch::host::site::REACH;
+use crate::memory::{Arenas, Block, CodeMemory, Generated};
+use crate::stubs::key::Width;
+use crate::stubs::plan::{Layout, Routine};
+use crate::sync::{Garbage, Retired, Tick};
+use crate::types::address::ExecAddr;
+use crate::types::id::FamilyId;
+
+/// What all of a family's machine code is made from.
+pub struct Linkage {
+    id: FamilyId,
+    layout: Arc<Layout>,
+    /// What its miss entries hand to the trampoline.
+    context: u64,
+    /// By `Width`. Made before the first miss entry.
+    field_tails: [OnceLock<ExecAddr>; 2],
+    arenas: Arc<Arenas>,
+    /// Each stub must be named.
+    is_profiled: bool,
+}
+
+impl Linkage {
+    pub fn new(
+        id: FamilyId,
+        layout: Layout,
+        context: u64,
+        arenas: Arc<Arenas>,
+        is_profiled: bool,
+    ) -> Linkage {
+        Linkage {
+            id,
+            layout: layout.into(),
+            context,
+            field_tails: Default::default(),
+            arenas,
+            is_profiled,
+        }
+    }
+
+    pub fn id(&self) -> FamilyId {
+        self.id
+    }
+
+    #[inline]
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Where a miss from machine code resumes if its answer is a field.
+    pub fn field_tail(&self, width: Width) -> ExecAddr {
+        *self.field_tails[width as usize].get().expect("made with the miss entry")
+    }
+}
+
+/// The runtime's way to lock the linker, for work that only sometimes needs it.
+pub trait LockLinker: Fn() -> Self::Guard + Copy {
+    type Guard: DerefMut<Target = Linker>;
+}
+
+impl<G: DerefMut<Target = Linker>, F: Fn() -> G + Copy> LockLinker for F {
+    type Guard = G;
+}
+
+/// Free code memory, and the routines that last as long as their family.
+pub struct Linker {
+    memory: CodeMemory,
+    miss_entries: MissEntries,
+    dropped_code: Retired<Block>,
+    /// Calls near which no arena could be mapped since the last reclaim, so that slow calls do not
+    /// ask the operating system again and again.
+    no_room_near: Vec<ExecAddr>,
+    garbage: Arc<Garbage>,
+}
+
+impl Linker {
+    pub fn new(memory: CodeMemory, garbage: Arc<Garbage>) -> Linker {
+        let (miss_entries, dropped_code, no_room_near) = Default::default();
+        Linker { memory, miss_entries, dropped_code, no_room_near, garbage }
+    }
+
+    pub fn memory(&mut self) -> &mut CodeMemory {
+        &mut self.memory
+    }
+
+    /// For a link whose own arena is full.
+    fn generate_anywhere(
+        &mut self,
+        family: &Linkage,
+        codegen: &mut Codegen,
+        &Wanted { plan, origin, from, .. }: &Wanted<'_>,
+    ) -> Option<Generated> {
+        let generate = |memory: &mut CodeMemory, arena| {
+            if memory.is_full(arena) {
+                return None;
+            }
+            let miss = self.miss_entries.get_or_make(memory, family, codegen, arena, origin)?.get();
+            memory.generate(arena, &mut codegen.lowering, &Routine::Stub { plan, origin, miss })
+        };
+        if self.no_room_near.iter().any(|near| near.distance(from) < REACH / 2) {
+            return self.memory.in_existing_arenas(Some(from), generate);
+        }
+        let code = self.memory.in_reach(Some(from), generate).ok();
+        self.no_room_near.extend(code.is_none().then_some(from));
+        code
+    }
+
+    /// Frees a block of the VM's at the next reclaim. No call in it is still attached.
+    pub fn retire_code(&mut self, block: Block) {
+        self.dropped_code.push(block, 0, &self.garbage);
+    }
+
+    /// # Safety
+    /// The barrier and the grace period of `epoch` are over.
+    pub unsafe fn reclaim(&mut self, epoch: Tick) {
+        self.miss_entries.reclaim(epoch, &self.garbage);
+        for block in self.dropped_code.reclaim(epoch, &self.garbage) {
+            // SAFETY: it was dropped before the epoch.
+            unsafe { self.memory.free_vm_code(block) };
+        }
+        self.memory.trim();
+        self.no_room_near.clear();
+    }
+}

@@ -1,108 +1,149 @@
-//! Stubs, interned by content and arena (rule 2).
+//! Stubs, interned by content (rule 2). Sites of every shard share them, so they are divided among
+//! stripes by digest, each under a lock of its own.
 
-use std::sync::Arc;
+use super::Linkage;
+use super::codegen::Wanted;
+use crate::memory::Generated;
+use crate::os::{Host, Os};
+use crate::stubs::plan::{Origin, Plan};
+use crate::sync::{Garbage, Idle, Tick};
+use crate::types::address::ExecAddr;
+use crate::types::case_set::CaseSet;
+use crate::types::id::{FamilyId, StubId};
+use crate::types::interner::{Digest, Interned, Interner};
+use crate::types::stats::Stats;
 
-use crate::arch::host::site::REACH;
-use crate::cache::case_sets::Published;
-use crate::memory::{ArenaId, Generated};
-use crate::runtime::reclaim::{Item, Retirement};
-use crate::runtime::state::State;
-use crate::stubs::plan::{Origin, Routine};
-use crate::types::interner::{Digest, Interner};
-use crate::types::slab::Slab;
+pub const STUB_STRIPES: usize = if Host::IS_MODEL { 2 } else { 16 };
 
-pub struct Stub {
-    /// The shape that it was made for. It serves any other with the same plan.
-    pub shape: Arc<Published>,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct StubRef {
+    pub stripe: u8,
+    pub id: StubId,
+}
+
+struct Stub {
+    /// The set that it was made for. It serves any other with the same plan.
+    cases: CaseSet,
+    code: Generated,
+    family: FamilyId,
     origin: Origin,
-    digest: Digest,
-    pub code: Generated,
-    pub users: u32,
-    pub retirement: Retirement,
+    users: u32,
+    next: Option<StubId>,
 }
 
-/// As with shapes, a stub that no link uses can be taken up again until it is reclaimed.
+#[inline]
+fn digest(family: FamilyId, cases: &CaseSet) -> Digest {
+    cases.plan_digest().with(family.0.into())
+}
+
+impl Interned<StubId> for Stub {
+    #[inline]
+    fn digest(&self) -> Digest {
+        digest(self.family, &self.cases)
+    }
+
+    fn next(&self) -> Option<StubId> {
+        self.next
+    }
+
+    fn set_next(&mut self, next: Option<StubId>) {
+        self.next = next;
+    }
+}
+
+/// One stripe. What a miss writes comes first, beside the lock.
 #[derive(Default)]
+#[repr(C)]
 pub struct Stubs {
-    pub all: Slab<Stub>,
-    by_content: Interner,
-    /// Calls near which no arena could be mapped since the last reclaim, so that slow calls do not
-    /// ask the operating system again and again.
-    pub no_room_near: Vec<u64>,
+    in_use: u32,
+    users: u32,
+    bytes: u64,
+    all: Interner<StubId, Stub>,
+    idle: Idle<StubId>,
 }
 
-impl State {
-    /// A stub for `shape` that the branch ending at `from` can reach, unless memory is full.
-    pub(crate) fn stub_for(&mut self, shape: u32, from: u64, origin: Origin) -> Option<u32> {
-        let wanted = &*self.shapes.all[shape].shape;
-        let plan = wanted.plan();
-        let digest = Digest::of((wanted.family, origin, plan));
-        let is_usable = |id: u32| {
-            let stub = &self.stubs.all[id];
-            (stub.shape.family, stub.origin, stub.shape.plan()) == (wanted.family, origin, plan)
-                && self.space.reaches(Some(from), stub.code.block.arena)
-        };
-        if let Some(id) = self.stubs.by_content.find(digest, is_usable) {
-            return Some(id);
-        }
-
-        let shape = Arc::clone(&self.shapes.all[shape].shape);
-        let code = self.generate_stub(&shape, from, origin)?;
-        let all = &mut self.stubs.all;
-        let retirement = Retirement::default();
-        let id = all.insert(Stub { shape, origin, digest, code, users: 0, retirement });
-        self.stubs.by_content.insert(digest, id);
-        Some(id)
+impl Stubs {
+    #[inline]
+    pub fn stripe_for(cases: &CaseSet) -> u8 {
+        cases.plan_digest().stripe(STUB_STRIPES) as u8
     }
 
-    fn generate_stub(&mut self, shape: &Published, from: u64, origin: Origin) -> Option<Generated> {
-        self.space.usable().ok()?;
-        let (family, plan) = (shape.family, shape.plan());
-        if origin == Origin::ReturnAddress
-            && let Some(arena) = plan.sole_guard().and_then(|(_, to)| self.space.empty_porch(to))
-            && self.space.reaches(Some(from), arena)
-            && let Some(miss) = self.miss_entry(family, arena, origin)
-            && let layout = &self.families[usize::from(family)].core.layout
-            && let Some(code) = self.space.generate_in_porch(arena, layout, plan, miss)
-        {
-            return Some(code);
-        }
-        let generate = |state: &mut State, arena: ArenaId| {
-            if state.space.is_starved(arena) {
-                return None;
-            }
-            let miss = state.miss_entry(family, arena, origin)?;
-            let layout = &state.families[usize::from(family)].core.layout;
-            state.space.generate(arena, layout, Routine::Stub { plan, origin, miss })
-        };
-        if self.stubs.no_room_near.iter().any(|near| near.abs_diff(from) < REACH / 2) {
-            return self.in_existing_arenas(Some(from), generate);
-        }
-        let code = self.in_reach(Some(from), generate).ok();
-        self.stubs.no_room_near.extend(code.is_none().then_some(from));
-        code
+    pub fn plan(&self, id: StubId) -> Plan<'_> {
+        self.all[id].cases.cases().plan()
     }
 
-    pub(crate) fn acquire_stub(&mut self, id: u32) {
-        let stub = &mut self.stubs.all[id];
-        self.stats.stubs += u64::from(stub.users == 0);
-        self.stats.stub_users += 1;
-        stub.users += 1;
+    pub fn code_and_users(&self, id: StubId) -> (Generated, u32) {
+        (self.all[id].code, self.all[id].users)
     }
 
-    pub(crate) fn release_stub(&mut self, id: u32) {
-        let stub = &mut self.stubs.all[id];
-        stub.users -= 1;
-        self.stats.stub_users -= 1;
+    /// Gives a stub that exists another user, and returns its entry.
+    #[inline(always)]
+    pub fn share(
+        &mut self,
+        family: &Linkage,
+        cases: &CaseSet,
+        wanted: &Wanted<'_>,
+        garbage: &Garbage,
+    ) -> Option<(StubId, ExecAddr)> {
+        let id = self.all.find(digest(family.id, cases), |stub| {
+            (stub.family, stub.origin) == (family.id, wanted.origin)
+                && stub.cases.cases().plan() == wanted.plan
+                && family.arenas.get(stub.code.arena()).is_in_reach(wanted.from)
+        })?;
+        let stub = &mut self.all[id];
         if stub.users == 0 {
-            self.stats.stubs -= 1;
-            self.garbage.retire_once(&mut stub.retirement, Item::Stub(id), size_of::<Stub>());
+            self.in_use += 1;
+            self.idle.revive(id, garbage);
+        }
+        self.users = self.users.wrapping_add(1);
+        stub.users += 1;
+        Some((id, stub.code.entry()))
+    }
+
+    /// Adds a stub with one user.
+    #[inline]
+    pub fn insert(
+        &mut self,
+        family: &Linkage,
+        cases: &CaseSet,
+        origin: Origin,
+        code: Generated,
+    ) -> StubId {
+        self.in_use += 1;
+        self.users = self.users.wrapping_add(1);
+        self.bytes += code.footprint();
+        self.all.insert(Stub {
+            cases: cases.clone(),
+            code,
+            family: family.id,
+            origin,
+            users: 1,
+            next: None,
+        })
+    }
+
+    /// A word that led to the stub has been patched.
+    pub fn release(&mut self, id: StubId, garbage: &Garbage) {
+        let stub = &mut self.all[id];
+        stub.users -= 1;
+        self.users = self.users.wrapping_sub(1);
+        if stub.users == 0 {
+            self.in_use -= 1;
+            self.idle.insert(id, size_of::<Stub>(), garbage);
         }
     }
 
-    pub(crate) fn free_stub(&mut self, id: u32) {
-        let stub = self.stubs.all.remove(id);
-        self.stubs.by_content.remove(stub.digest, id);
-        self.space.free_generated(stub.code);
+    /// Forgets the stubs that have been idle since `epoch`, and hands over their code.
+    pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) -> Vec<Generated> {
+        let due = self.idle.reclaim(epoch, garbage).into_iter();
+        let freed: Vec<_> = due.map(|id| self.all.remove(id).code).collect();
+        self.bytes -= freed.iter().map(|code| code.footprint()).sum::<u64>();
+        freed
+    }
+
+    pub fn add_stats(&self, stats: &mut Stats) {
+        stats.stubs += u64::from(self.in_use);
+        stats.stub_users += u64::from(self.users);
+        stats.stub_bytes += self.bytes;
     }
 }

@@ -25,25 +25,42 @@ impl FreeList {
         FreeList { top: range.start, end: range.end, by_start, by_len }
     }
 
+    pub fn top(&self) -> u64 {
+        self.top
+    }
+
+    /// The longest hole if that is worth having, or else what is free from the top to `limit`.
+    pub fn longest_stretch(&self, limit: u64) -> Range<u64> {
+        let hole = self.by_len.last().filter(|&&(len, _)| len >= LINE);
+        hole.map_or(self.top..limit, |&(len, start)| start..start + len)
+    }
+
     pub fn room_at_top(&self) -> u64 {
         self.end - self.top
     }
 
     /// Where a block of `len` bytes, a multiple of the granule, would go.
+    #[inline]
     pub fn find(&self, len: u64) -> Option<u64> {
         let fit = |&(room, start): &(u64, u64)| {
             let aligned = if len > GRANULE { start.next_multiple_of(LINE) } else { start };
             (aligned + len <= start + room).then_some(aligned)
         };
+        if self.by_len.is_empty() {
+            return fit(&(self.room_at_top(), self.top));
+        }
         (self.by_len.range((len, 0)..).take(TIGHT_FITS).find_map(fit))
             .or_else(|| self.by_len.range((len + GRANULE, 0)..).next().and_then(fit))
             .or_else(|| fit(&(self.room_at_top(), self.top)))
     }
 
     /// Takes the block that `find` offered.
+    #[inline]
     pub fn take(&mut self, start: u64, len: u64) {
         let end = start + len;
-        if start >= self.top {
+        if start == self.top {
+            self.top = end;
+        } else if start > self.top {
             self.add_hole(self.top..start);
             self.top = end;
         } else if let Some(hole) = self.hole_at_or_before(start) {

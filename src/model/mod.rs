@@ -3,11 +3,20 @@
 //! This module exists only with `--cfg picache_loom`. The engine is then the real one, but its
 //! locks and atomics are loom's, and its code memory is a model that only [`call`] can run.
 //! `docs/loom.md` has an example, and says what is modelled.
+#![cfg(picache_loom)]
+
+mod cpu;
 
 /// The version of loom that the engine is built on, for the VM's own locks and atomics.
 pub use loom;
 
-use crate::{Action, CodePtr, os};
+use crate::os::host::explore;
+use crate::types::action::{Action, CodePtr};
+
+/// The manual's example is compiled and run as a test.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/loom.md")]
+mod loom_manual {}
 
 /// Runs `model` in each order that its threads can take, and with each stale instruction that
 /// they can fetch. Make the engine inside it. Loom's `LOOM_*` environment variables apply.
@@ -15,7 +24,7 @@ use crate::{Action, CodePtr, os};
 /// # Panics
 /// If any run of `model` panics or deadlocks.
 pub fn check(model: impl Fn() + Send + Sync + 'static) {
-    os::explore(model);
+    explore::explore(model);
 }
 
 /// Starts a thread of the model: [`loom::thread::spawn`], with a stack that is large enough for a
@@ -23,7 +32,7 @@ pub fn check(model: impl Fn() + Send + Sync + 'static) {
 pub fn spawn<T: Send + 'static>(
     body: impl FnOnce() -> T + Send + 'static,
 ) -> loom::thread::JoinHandle<T> {
-    os::spawn(body)
+    explore::spawn(body)
 }
 
 /// Makes a call with these integer `arguments`, and returns the action that it ends in, without
@@ -40,5 +49,5 @@ pub fn spawn<T: Send + 'static>(
 /// action's code and field are never touched, so may be any address and offset.
 pub unsafe fn call(code: impl Into<CodePtr>, arguments: &[u64]) -> Action {
     // SAFETY: the caller's promise is the same.
-    Action(unsafe { os::execute(code.into().0, arguments) })
+    Action(unsafe { cpu::execute(code.into().0, arguments) })
 }

@@ -1,31 +1,36 @@
-//! The machine under the engine: mappings, cache flushes, barriers and `fork`.
-//!
-//! Each implementation offers the same names: `Host`, `Mapping`, `flush`, `store_word`,
-//! `trampoline`, `returner`, `caller`, `RUNS_CODE`, `fork_safe` and `PerfMap`.
+//! The machine under the engine. This file is the only place where the platform, or loom, is chosen.
+
+use std::ops::Range;
+
+use crate::arch::Abi;
+use crate::stubs::plan::Routine;
+use crate::types::address::{ExecAddr, WritableAddr};
+use crate::types::error::Error;
 
 #[cfg_attr(picache_loom, path = "model/mod.rs")]
 #[cfg_attr(
-    all(
-        not(picache_loom),
-        all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))
+    not(picache_loom),
+    cfg_attr(
+        all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")),
+        path = "linux/mod.rs"
     ),
-    path = "linux/mod.rs"
+    cfg_attr(
+        not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))),
+        path = "none.rs"
+    )
 )]
-#[cfg_attr(
-    not(any(
-        picache_loom,
-        all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))
-    )),
-    path = "none.rs"
-)]
-mod machine;
+pub mod host;
 
-pub use machine::*;
+/// `sync` is the standard library's module, or loom's.
+pub use host::{Host, sync};
+
+pub type Mapping = <Host as Os>::Mapping;
 
 /// What the VM allows us to ask of the host.
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
-    pub memfd: bool,
+    /// Code memory may be backed by a file, and need not be anonymous.
+    pub files: bool,
     /// Off when the VM has one thread.
     pub barriers: bool,
     pub branch_protection: bool,
@@ -35,7 +40,104 @@ pub struct Options {
 #[derive(Clone, Copy, Debug)]
 pub enum Placement {
     /// Wholly within branch range of this address.
-    Near(#[allow(dead_code, reason = "a platform with no backend maps nothing")] u64),
+    Near(#[allow(dead_code, reason = "a platform with no backend maps nothing")] ExecAddr),
     /// Near the program's own code if there is room, so that calls to it need no veneer.
     Anywhere,
+}
+
+/// Called on the forking thread. None may unwind.
+#[allow(dead_code, reason = "not every platform forks")]
+pub struct ForkHandlers {
+    pub prepare: extern "C" fn(),
+    pub in_parent: extern "C" fn(),
+    pub in_child: extern "C" fn(),
+}
+
+/// All that the engine asks of an operating system. A value is proof that patching is allowed, and
+/// the functions that take none are called only once there has been one.
+pub trait Os: Sized + Send {
+    type Mapping: CodeMapping;
+    /// What is carried across a fork.
+    type Forking: Default;
+
+    /// The C convention.
+    const ABI: &'static Abi;
+    /// No machine code runs, nothing may spin, and all that is made is paid for in every run.
+    const IS_MODEL: bool = false;
+
+    fn open(options: Options) -> Result<Self, Error>;
+    fn page_size(&self) -> u64;
+    /// Maps `wanted` bytes, or as few as `needed` if the address space is crowded.
+    fn map(&self, needed: u64, wanted: u64, placement: Placement) -> Result<Self::Mapping, Error>;
+
+    /// Lets the model switch threads at an operation that it cannot otherwise see.
+    #[inline]
+    fn step() {}
+
+    /// Returns once every thread has dropped the instructions that it had fetched.
+    fn barrier(options: Options) -> Result<(), Error>;
+    /// Makes earlier writes to the VM's own code visible to instruction fetch.
+    ///
+    /// # Safety
+    /// The range is mapped and readable.
+    unsafe fn flush(range: Range<ExecAddr>);
+    /// Stores a branch's word with one instruction, after all earlier stores.
+    ///
+    /// # Safety
+    /// The four bytes may be written, and are aligned as the ISA needs.
+    unsafe fn store_word(at: WritableAddr, word: u32);
+
+    /// The code that takes a miss entry into Rust and back.
+    fn trampoline() -> ExecAddr;
+    /// Code that only returns.
+    fn returner() -> ExecAddr;
+    /// The return address of a call that is in a stub, and its stack pointer after the return.
+    ///
+    /// # Safety
+    /// `sp` and `link` are the registers of a thread that is stopped in a stub.
+    unsafe fn caller(sp: u64, link: u64) -> (u64, u64);
+
+    /// From now on, [`name_code`](Self::name_code) tells the platform's profiler.
+    fn open_perf_map(&mut self) -> Result<(), Error> {
+        Err(Error::UnsupportedPlatform)
+    }
+    fn name_code(&mut self, _code: Range<ExecAddr>, _name: &str) {}
+
+    /// Has `handlers` called around every fork from now on. Returns whether there can be any.
+    fn on_fork(_handlers: ForkHandlers) -> Result<bool, Error> {
+        Ok(false)
+    }
+    /// Each mapping comes with the number of bytes at its start that are in use.
+    fn before_fork(&self, _mappings: &[(&Self::Mapping, u64)]) -> Self::Forking {
+        Self::Forking::default()
+    }
+    fn after_fork_in_parent(&self, _mappings: &[(&Self::Mapping, u64)]) {}
+    /// After an error the child has no code, and writes to its mappings do nothing.
+    fn after_fork_in_child(
+        &mut self,
+        _mappings: &[(&Self::Mapping, u64)],
+        _carried: Self::Forking,
+    ) -> Result<(), Error> {
+        Ok(())
+    }
+}
+
+/// An [`Os`]'s code memory. An address outside it is a panic. Only a write scope changes it, and
+/// what each unsafe method needs is that no other thread reads or writes those bytes meanwhile.
+pub trait CodeMapping: Send + Sync {
+    fn range(&self) -> Range<ExecAddr>;
+    /// A word may be patched meanwhile.
+    fn read(&self, at: ExecAddr, bytes: &mut [u8]);
+    unsafe fn write(&self, at: ExecAddr, bytes: &[u8]);
+    /// Writes the code of a routine that is entered at `_entry`. Only the model needs its meaning.
+    #[inline]
+    unsafe fn install(&self, at: ExecAddr, bytes: &[u8], _entry: ExecAddr, _routine: &Routine<'_>) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.write(at, bytes) }
+    }
+    unsafe fn fill(&self, range: Range<ExecAddr>, byte: u8);
+    unsafe fn store_word(&self, at: ExecAddr, word: u32);
+    fn flush(&self, range: Range<ExecAddr>);
+    /// Gives whole pages back to the system, if it will take them.
+    unsafe fn discard(&self, range: Range<ExecAddr>) -> bool;
 }

@@ -1,63 +1,238 @@
-//! What all of an engine's handles share: its lock, and its barrier.
+//! What all of an engine's families share: code memory, the barrier and reclamation.
 
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::memory::Atlas;
-use crate::runtime::state::State;
-use crate::sync::{self, AtomicU64, Mutex, MutexGuard, Ordering};
-use crate::{Error, Event, os};
+use super::family::{FamilyCore, FamilySpec, FamilyState};
+use super::fork;
+use super::shard::Shard;
+use crate::arch::host::site::BRANCH_BYTES;
+use crate::link::{LinkRef, Linker, ORIGIN_STRIPES, Origins, STUB_STRIPES, Stubs};
+use crate::memory::{Arenas, Block, CodeMemory, WriteScope};
+use crate::os::{self, Host, Os};
+use crate::sync::{Garbage, Guard, Lock, Tick};
+use crate::types::address::ExecAddr;
+use crate::types::error::Error;
+use crate::types::event::Event;
+use crate::types::id::FamilyId;
+use crate::types::stats::Stats;
 
 pub type Hook = Box<dyn Fn(&Event) + Send + Sync>;
 
-pub struct Shared {
-    state: Mutex<State>,
-    /// `None` if there is no machine code to keep coherent.
-    host: Option<os::Host>,
-    /// A finished barrier covers the edits up to this one.
-    settled: AtomicU64,
-    hook: Option<Hook>,
-    pub atlas: Arc<Atlas>,
-    pub single_threaded: bool,
+pub struct EngineOptions {
+    pub budget: usize,
+    pub lookup_only: bool,
+    pub perf_map: bool,
+    pub hook: Option<Hook>,
+    pub host: os::Options,
 }
 
-impl Shared {
-    pub fn new(
-        state: State,
-        hook: Option<Hook>,
-        atlas: Arc<Atlas>,
-        single_threaded: bool,
-    ) -> Shared {
-        let (host, settled) = (state.space.usable().ok(), AtomicU64::new(0));
-        Shared { state: Mutex::new(state), host, settled, hook, atlas, single_threaded }
+pub struct EngineCore {
+    /// Also held while a shard is made, so that its holder can find every lock there is.
+    pub(super) families: Lock<Vec<Arc<FamilyCore>>>,
+    stubs: [Lock<Stubs>; STUB_STRIPES],
+    /// Edited only with the linker locked too, so that its holder sees all stripes at one moment.
+    origins: [Lock<Origins>; ORIGIN_STRIPES],
+    pub(super) linker: Lock<Linker>,
+    pub(super) garbage: Arc<Garbage>,
+    pub(super) options: os::Options,
+    /// There is machine code to keep coherent.
+    has_code: bool,
+    hook: Option<Hook>,
+    pub(super) arenas: Arc<Arenas>,
+    pub(super) is_profiled: bool,
+    sites_made: AtomicU64,
+}
+
+/// Every lock of an engine.
+pub(super) struct Frozen<'a> {
+    pub linker: Guard<'a, Linker>,
+    _origins: [Guard<'a, Origins>; ORIGIN_STRIPES],
+    stubs: [Guard<'a, Stubs>; STUB_STRIPES],
+    states: Vec<Guard<'a, FamilyState>>,
+    shards: Vec<Guard<'a, Shard>>,
+    families: Guard<'a, Vec<Arc<FamilyCore>>>,
+}
+
+impl EngineCore {
+    pub fn new(options: EngineOptions) -> Result<Arc<EngineCore>, Error> {
+        let EngineOptions { budget, lookup_only, perf_map, mut hook, host: options } = options;
+        let host = if lookup_only { Err(Error::LookupOnly) } else { Host::open(options) };
+        if let Ok(host) = &host {
+            Error::check_range("the budget", budget as u64, host.page_size()..=u64::MAX)?;
+        }
+        fork::register(|| {
+            let garbage = Arc::new(Garbage::new(budget));
+            let mut memory = CodeMemory::new(host, options, budget, Arc::clone(&garbage));
+            if perf_map {
+                memory.open_perf_map()?;
+            }
+            Ok(Arc::new(EngineCore {
+                families: Lock::new(Vec::new()),
+                stubs: std::array::from_fn(|_| Lock::new(Stubs::default())),
+                origins: std::array::from_fn(|_| Lock::new(Origins::default())),
+                has_code: memory.usable().is_ok(),
+                arenas: Arc::clone(memory.arenas()),
+                is_profiled: perf_map,
+                linker: Lock::new(Linker::new(memory, Arc::clone(&garbage))),
+                garbage,
+                options,
+                hook: hook.take(),
+                sites_made: AtomicU64::new(0),
+            }))
+        })
     }
 
-    /// For work in which no site changes shape.
-    pub fn lock(&self) -> MutexGuard<'_, State> {
-        sync::lock(&self.state)
+    pub fn patching(&self) -> Result<(), Error> {
+        self.linker.lock().memory().usable()
     }
 
-    /// Runs `edit` under the lock, then tells the hook what it did.
-    pub fn edit<T>(&self, edit: impl FnOnce(&mut State) -> T) -> T {
-        let mut state = self.lock();
-        let outcome = edit(&mut state);
-        if let (Some(hook), Some(events)) = (&self.hook, &mut state.events) {
-            let events = std::mem::take(events);
-            drop(state);
+    pub fn is_stub(&self, pc: u64) -> bool {
+        self.arenas.is_stub(ExecAddr::new(pc))
+    }
+
+    pub fn add_family(self: &Arc<Self>, spec: FamilySpec) -> Result<Arc<FamilyCore>, Error> {
+        let mut families = self.families.lock();
+        let count = families.len() as u64;
+        Error::check_range("the number of families", count + 1, 0..=u16::MAX.into())?;
+        let family = FamilyCore::new(self, FamilyId(count as u16), spec);
+        families.push(Arc::clone(&family));
+        Ok(family)
+    }
+
+    pub fn family(&self, id: FamilyId) -> Arc<FamilyCore> {
+        Arc::clone(&self.families.lock()[usize::from(id.0)])
+    }
+
+    pub(super) fn next_site_serial(&self) -> u64 {
+        self.sites_made.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    /// Runs `edit`, which takes the locks that it needs, then tells the hook what it did.
+    #[inline(always)]
+    pub(super) fn with_events<T>(&self, edit: impl FnOnce(&mut Option<Vec<Event>>) -> T) -> T {
+        let mut events = self.hook.is_some().then(Vec::new);
+        let outcome = edit(&mut events);
+        if let (Some(hook), Some(events)) = (&self.hook, &events) {
             events.iter().for_each(hook);
         }
         outcome
     }
 
-    /// Returns once every thread sees the edits up to `edit`, whichever thread made them.
-    pub fn settle(&self, edit: u64) -> Result<(), Error> {
-        // Lookups read data, for which this is enough.
-        sync::fence(Ordering::SeqCst);
-        if let Some(host) = &self.host
-            && self.settled.load(Ordering::Acquire) < edit
-        {
-            host.barrier()?;
-            self.settled.fetch_max(edit, Ordering::Release);
+    #[inline]
+    pub(super) fn stubs(&self, stripe: u8) -> Guard<'_, Stubs> {
+        self.stubs[usize::from(stripe)].lock()
+    }
+
+    /// The stripe for a branch that ends at `end`.
+    #[inline]
+    pub(super) fn origins(&self, end: ExecAddr) -> Guard<'_, Origins> {
+        self.origins[Origins::stripe_for(end)].lock()
+    }
+
+    /// The end and the link of each attached branch with a byte in `range`.
+    pub(super) fn attached_in(&self, range: Range<ExecAddr>) -> Vec<(ExecAddr, LinkRef)> {
+        let mut found = Vec::new();
+        Origins::ends_overlapping(range)
+            .for_each(|part| found.extend(self.origins(part.start).ending_in(part)));
+        found
+    }
+
+    /// The answer holds for as long as the linker stays locked.
+    pub(super) fn check_unattached(&self, range: Range<ExecAddr>) -> Result<(), Error> {
+        match self.attached_in(range).first() {
+            Some((end, _)) => {
+                Err(Error::AlreadyAttached { address: end.get() as usize - BRANCH_BYTES })
+            }
+            None => Ok(()),
         }
+    }
+
+    /// Of the edits that happened before this call.
+    pub fn last_edit(&self) -> Tick {
+        self.garbage.clock.last_edit()
+    }
+
+    /// Returns once every thread sees the edits up to `edit`.
+    pub fn settle(&self, edit: Tick) -> Result<(), Error> {
+        self.garbage.clock.settle(edit, || self.barrier())
+    }
+
+    fn barrier(&self) -> Result<(), Error> {
+        if self.has_code { Host::barrier(self.options) } else { Ok(()) }
+    }
+
+    pub fn allocate(&self, len: u64) -> Result<Block, Error> {
+        self.linker.lock().memory().allocate(len)
+    }
+
+    /// # Safety
+    /// The bytes are in `block`, which the caller owns.
+    pub unsafe fn write(&self, block: Block, at: ExecAddr, bytes: &[u8]) -> Result<(), Error> {
+        let mut linker = self.linker.lock();
+        linker.memory().usable()?;
+        self.check_unattached(at..at + bytes.len() as u64)?;
+        // SAFETY: no call is attached there, and none can be while the linker is locked.
+        unsafe { linker.memory().write_vm_code(block.arena, at, bytes) };
         Ok(())
+    }
+
+    /// # Safety
+    /// The range is mapped and readable.
+    pub unsafe fn publish_foreign(&self, range: Range<ExecAddr>) -> Result<(), Error> {
+        self.patching()?;
+        // SAFETY: the caller vouches for the range, which the VM has already written.
+        drop(unsafe { WriteScope::foreign(range, &self.garbage.clock) });
+        self.settle(self.last_edit())
+    }
+
+    /// Once this returns, no thread can newly enter what was retired by the tick (rule 8).
+    pub fn epoch(&self) -> Result<Tick, Error> {
+        self.garbage.clock.close(|| self.barrier())
+    }
+
+    /// # Safety
+    /// A grace period has passed since `epoch` was taken.
+    pub unsafe fn reclaim(&self, epoch: Tick) {
+        let families = self.families.lock().clone();
+        families.iter().for_each(|family| family.reclaim(self, epoch));
+        for stubs in &self.stubs {
+            let mut stubs = stubs.lock();
+            for code in stubs.reclaim(epoch, &self.garbage) {
+                // SAFETY: no word has led to it since before the epoch.
+                unsafe { self.linker.lock().memory().free_generated(code) };
+            }
+        }
+        let mut linker = self.linker.lock();
+        self.origins.iter().for_each(|origins| origins.lock().reclaim(epoch));
+        // SAFETY: the caller's promise is the same.
+        unsafe { linker.reclaim(epoch) };
+    }
+
+    pub(super) fn freeze(&self) -> Frozen<'_> {
+        let families = self.families.lock();
+        // SAFETY: a family lasts as long as its engine, which `self` borrows.
+        let cores = || families.iter().map(|family| unsafe { &*Arc::as_ptr(family) });
+        let shards = cores().flat_map(FamilyCore::shards).map(Lock::lock).collect();
+        let states = cores().map(|family| family.state.lock()).collect();
+        let (stubs, linker) = (self.stubs.each_ref().map(Lock::lock), self.linker.lock());
+        let _origins = self.origins.each_ref().map(Lock::lock);
+        Frozen { linker, _origins, stubs, states, shards, families }
+    }
+
+    pub(super) fn forget_sleepers(&self, frozen: &Frozen<'_>) {
+        let shards = frozen.families.iter().flat_map(|family| family.shards());
+        shards.for_each(Lock::forget_sleepers);
+        self.linker.forget_sleepers();
+    }
+
+    pub fn stats(&self) -> Stats {
+        let (mut frozen, mut stats) = (self.freeze(), Stats::default());
+        frozen.shards.iter().for_each(|shard| shard.add_stats(&mut stats));
+        frozen.states.iter().for_each(|state| state.add_stats(&mut stats));
+        frozen.stubs.iter().for_each(|stubs| stubs.add_stats(&mut stats));
+        frozen.linker.memory().add_stats(&mut stats);
+        Stats { garbage_bytes: self.garbage.bytes() as u64, ..stats }
     }
 }

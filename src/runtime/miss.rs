@@ -1,185 +1,285 @@
-//! The two locked halves of a miss: before the resolver, and after it.
+//! A miss: what is done under locks before the resolver is asked, and after it has answered.
 
-use crate::cache::tables::Entry;
-use crate::link::links::Relink;
-use crate::runtime::state::{FamilyId, State};
+use super::engine::EngineCore;
+use super::family::{FamilyCore, FamilyState};
+use super::relink::Relink;
+use super::shard::Editor;
+use crate::arch::Frame;
+use crate::arch::host::abi;
+use crate::cache::{Cell, Filter, Input, Recalled, TableAnswer};
+use crate::link::LinkRef;
+use crate::os::{Host, Os};
 use crate::stubs::action::Exit;
-use crate::types::case_set::Kind;
-use crate::{Answer, Reason, SiteId};
+use crate::sync::{self, Ordering};
+use crate::types::action::Answer;
+use crate::types::address::ExecAddr;
+use crate::types::id::{Asker, LinkId, SiteSlot};
 
-/// What the resolver is told of whoever missed.
-#[derive(Clone, Copy)]
-pub struct Asker {
-    pub family: FamilyId,
-    /// `None` for a family's own lookup.
-    pub site: Option<SiteId>,
-    pub selector: u64,
-    pub user_word: u64,
-    pub fixed_key: Option<u64>,
-}
+/// The saved registers of a call that missed. `None` for a lookup.
+pub type Call<'a> = Option<&'a mut Frame>;
 
 /// All that is kept while the resolver runs. It owns and borrows nothing, so the resolver may do
 /// anything, including never return.
 #[derive(Clone, Copy)]
 pub struct Question {
-    pub asker: Asker,
+    asker: Asker,
     receiver_key: u64,
-    /// The word that missed.
-    origin: Option<u64>,
-    /// How many invalidations the family had seen.
-    stamp: u64,
+    /// The word that missed, unless it has been removed since.
+    link: Option<LinkId>,
+    /// How many invalidations the family had had.
+    seen: u64,
 }
 
 impl Question {
+    pub fn asker(&self) -> &Asker {
+        &self.asker
+    }
+
     pub fn key(&self) -> u64 {
         self.asker.fixed_key.unwrap_or(self.receiver_key)
+    }
+
+    fn is_overtaken(&self, answer: &Answer, state: &FamilyState) -> bool {
+        let (selector, key) = (self.asker.selector, self.key());
+        let removes =
+            |it: &Filter| it.matches(selector, key, answer.exit, answer.tokens.iter().copied());
+        state.history.overtook(self.seen, removes)
+    }
+
+    fn for_table(&self, key: u64, answer: &Answer) -> TableAnswer {
+        let (selector, tokens) = (self.asker.selector, answer.tokens[..].into());
+        TableAnswer { selector, key, exit: answer.exit, tokens }
     }
 }
 
 /// The answer if the engine has it, or else what to ask the resolver.
-pub type Begun = Result<Exit, Question>;
+type Begun = Result<Exit, Question>;
 
-impl State {
-    pub(crate) fn asker(&self, site: u32) -> Asker {
-        let record = &self.sites.records[site];
-        Asker {
-            family: record.family,
-            site: Some(self.sites.cell(site).id()),
-            selector: record.selector,
-            user_word: record.user_word,
-            fixed_key: record.fixed_key(),
+impl FamilyCore {
+    #[inline]
+    fn question(&self, asker: Asker, receiver_key: u64, link: Option<LinkId>) -> Question {
+        Question { asker, receiver_key, link, seen: self.invalidations.load(Ordering::Acquire) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub fn lookup_missed(
+        &self,
+        engine: &EngineCore,
+        site: &Cell,
+        key: u64,
+        resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
+    ) -> Exit {
+        let begun = self.step(engine, site.shard(), |editor| editor.begin(site.slot(), key, None));
+        self.resolve(engine, begun, None, resolver)
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub fn siteless_lookup_missed(
+        &self,
+        engine: &EngineCore,
+        selector: u64,
+        key: u64,
+        resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
+    ) -> Exit {
+        let begun = sync::abort_on_panic(|| {
+            let mut state = self.state.lock();
+            let known = state.tables.get(selector, key).map(|answer| answer.exit);
+            state.misses += u64::from(known.is_none());
+            let asker = Asker { site: None, selector, user_word: 0, fixed_key: None };
+            known.ok_or_else(|| self.question(asker, key, None))
+        });
+        self.resolve(engine, begun, None, resolver)
+    }
+
+    /// `None` if no link of this family, live or lately detached, has that origin.
+    #[inline(always)]
+    fn begin_at(&self, engine: &EngineCore, origin: ExecAddr, key: u64) -> Option<Begun> {
+        loop {
+            let origins = engine.origins(origin);
+            let Some(LinkRef { shard, link }) =
+                origins.link_at(origin).filter(|found| found.shard.family == self.id())
+            else {
+                let asker = origins.detached_at(origin)?;
+                drop(origins);
+                self.state.lock().misses += 1;
+                let is_ours = asker.site.is_some_and(|site| site.shard.family == self.id());
+                return is_ours.then(|| Err(self.question(asker, key, None)));
+            };
+            drop(origins);
+            // Between the two locks the link may have been detached, and its id used again.
+            let begun = self.step(engine, shard.number, |editor| {
+                let site = editor.shard.links.get(link).filter(|it| it.origin == origin)?.site?;
+                Some(editor.begin(site, key, Some(link)))
+            });
+            if begun.is_some() {
+                return begun;
+            }
         }
     }
 
-    fn ask(&mut self, asker: Asker, receiver_key: u64, origin: Option<u64>) -> Begun {
-        self.stats.misses += 1;
-        let stamp = self.family(asker.family).history.stamp();
-        Err(Question { asker, receiver_key, origin, stamp })
+    /// Our own work on either side of the resolver. A C caller cannot catch panics around a miss,
+    /// since its resolver may throw or `longjmp`, so one of ours must not unwind into it.
+    #[inline(always)]
+    fn step<T>(
+        &self,
+        engine: &EngineCore,
+        shard: u8,
+        work: impl FnOnce(&mut Editor<'_>) -> T,
+    ) -> T {
+        self.edit(engine, shard, |editor| sync::abort_on_panic(|| work(editor)))
     }
 
-    /// A miss from machine code. `None` if no link, live or lately detached, has that origin.
-    pub fn begin_at(&mut self, origin: u64, key: u64) -> Option<Begun> {
-        let Some(link) = self.links.at(origin) else {
-            return Some(self.ask(self.links.departed(origin)?, key, None));
-        };
-        let site = self.links.all[link].site;
-        let Some(exit) = self.recall(site, key) else {
-            return Some(self.ask(self.asker(site), key, Some(origin)));
-        };
-        self.reconcile(link, Relink::Grow);
-        Some(Ok(exit))
-    }
-
-    /// A miss from a site's lookup.
-    pub fn begin(&mut self, site: u32, key: u64) -> Begun {
-        self.recall(site, key).map_or_else(|| self.ask(self.asker(site), key, None), Ok)
-    }
-
-    /// A miss from a family's lookup.
-    pub fn begin_siteless(&mut self, family: FamilyId, selector: u64, key: u64) -> Begun {
-        if let Some(entry) = self.family(family).tables.get(selector, key) {
-            return Ok(entry.exit);
-        }
-        self.ask(Asker { family, site: None, selector, user_word: 0, fixed_key: None }, key, None)
-    }
-
-    /// Serves a miss from what the site already knows: its word was behind its record, another
-    /// thread got there first, or it only wanted to count a new receiver.
-    fn recall(&mut self, site: u32, key: u64) -> Option<Exit> {
-        let (record, shape) = (&self.sites.records[site], self.shape_of(site));
-        let (exit, tokens) = match (shape.kind, shape.case(key)) {
-            (Kind::Chain, None) => {
-                let misses = &mut self.sites.records[site].misses;
-                *misses = misses.saturating_add(1);
-                return None;
-            }
-            (Kind::Bound { exit, .. }, _) | (Kind::Chain, Some(exit)) => (exit, Vec::new()),
-            // A case that is not a guard is only history. Copied to the shared table, it could
-            // undo the invalidation of another site.
-            (Kind::Megamorphic, Some(exit)) if shape.guards(key) => (exit, Vec::new()),
-            (Kind::Megamorphic, _) => {
-                let tables = &self.family(record.family).tables;
-                let entry = tables.get(record.selector, record.fixed_key().unwrap_or(key))?;
-                (entry.exit, entry.tokens.to_vec())
-            }
-        };
-        self.cache(site, key, exit, &tokens);
-        self.count(site, key);
-        Some(exit)
+    /// Nothing with a destructor is live while `resolver` runs, so it may `longjmp` over this frame.
+    #[inline(always)]
+    fn resolve(
+        &self,
+        engine: &EngineCore,
+        begun: Begun,
+        call: Call<'_>,
+        resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
+    ) -> Exit {
+        begun.unwrap_or_else(|question| {
+            let answer = resolver(&question, call);
+            self.finish(engine, &question, &answer);
+            answer.exit
+        })
     }
 
     /// Caches the resolver's answer, unless an invalidation overtook it (rule 6).
-    pub fn finish(&mut self, question: &Question, answer: &Answer) {
-        let Question { asker, receiver_key, origin, stamp } = *question;
-        let (selector, key, exit) = (asker.selector, question.key(), answer.exit);
-        let history = &self.family(asker.family).history;
-        let overtaken = history.overtook(stamp, selector, key, exit, &answer.tokens);
-        self.stats.overtaken += u64::from(overtaken);
-        let keep = answer.cache && !overtaken;
-
-        let Some(id) = asker.site else {
-            if keep && !self.is_choked() {
-                let tokens = answer.tokens[..].into();
-                self.add_entry(asker.family, Entry { selector, key, exit, tokens });
+    fn finish(&self, engine: &EngineCore, question: &Question, answer: &Answer) {
+        match question.asker.site {
+            Some(site) => self.step(engine, site.shard.number, |it| it.finish(question, answer)),
+            None => {
+                sync::abort_on_panic(|| self.add_to_table(engine, question, question.key(), answer))
             }
+        }
+    }
+
+    /// The tables are swept before the shards, so holding a shard's lock says nothing of them.
+    fn add_to_table(&self, engine: &EngineCore, question: &Question, key: u64, answer: &Answer) {
+        let mut state = self.state.lock();
+        if question.is_overtaken(answer, &state) {
+            state.overtaken += 1;
+        } else if answer.cache && !engine.garbage.is_over_limit() {
+            state.tables.add(question.for_table(key, answer));
+        }
+    }
+}
+
+impl Editor<'_> {
+    #[inline(always)]
+    fn begin(&mut self, site: SiteSlot, key: u64, link: Option<LinkId>) -> Begun {
+        let recalled = self.shard.cache.recall(site, key);
+        if !matches!(recalled, Recalled::Nothing)
+            && let Some(exit) = self.serve_again(site, key, link, recalled)
+        {
+            return Ok(exit);
+        }
+        self.shard.misses += 1;
+        Err(self.family.question(self.shard.cache.asker(site), key, link))
+    }
+
+    /// Serves a miss from what the engine already knows.
+    #[inline(never)]
+    fn serve_again(
+        &mut self,
+        site: SiteSlot,
+        key: u64,
+        link: Option<LinkId>,
+        recalled: Recalled,
+    ) -> Option<Exit> {
+        let (exit, tokens) = if let Recalled::Exit(exit) = recalled {
+            (exit, Box::default())
+        } else {
+            // The shard stays locked while the answer moves, so a sweep finds it here or there.
+            let (asker, state) = (self.shard.cache.asker(site), self.family.state.lock());
+            let answer = state.tables.get(asker.selector, asker.fixed_key.unwrap_or(key))?;
+            (answer.exit, answer.tokens.clone())
+        };
+        // What the policy would put in the table came from there.
+        let has_changed = !self.engine.garbage.is_over_limit()
+            && self.apply(site, Input::Answer { key, exit, tokens: &tokens }).event.is_some();
+        self.conclude(site, key, link.filter(|_| !has_changed));
+        Some(exit)
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, question: &Question, answer: &Answer) {
+        // An invalidation that this does not show has yet to sweep the shard.
+        let overtaken = self.family.invalidations.load(Ordering::Acquire) != question.seen
+            && question.is_overtaken(answer, &self.family.state.lock());
+        self.shard.overtaken += u64::from(overtaken);
+        let Some(site) = question.asker.site.and_then(|it| self.shard.cache.find(it)) else {
             return;
         };
-        let Some(site) = self.sites.find(id) else { return };
-        let relinked = keep && self.cache(site, receiver_key, exit, &answer.tokens);
-        self.count(site, receiver_key);
-        if let Some(link) = origin.filter(|_| !relinked).and_then(|at| self.links.at(at)) {
-            self.reconcile(link, Relink::Grow);
+        let (key, mut link) = (question.receiver_key, question.link);
+        if answer.cache && !overtaken && !self.engine.garbage.is_over_limit() {
+            let input = Input::Answer { key, exit: answer.exit, tokens: &answer.tokens };
+            let applied = self.apply_inline(site, input);
+            link = link.filter(|_| applied.event.is_none());
+            if let Some(key) = applied.table_key {
+                self.family.add_to_table(self.engine, question, key, answer);
+            }
         }
+        self.conclude(site, key, link);
     }
 
-    /// Keeps a current answer wherever the site's next call will look for it. Returns whether the
-    /// site changed shape, and so has had its words reconciled.
-    fn cache(&mut self, site: u32, key: u64, exit: Exit, tokens: &[u64]) -> bool {
-        if self.is_choked() {
-            return false;
-        }
-        let (record, shape) = (&self.sites.records[site], self.shape_of(site));
-        let (family, selector) = (record.family, record.selector);
-        let asked = record.fixed_key().unwrap_or(key);
-        let is_new = shape.case(key).is_none();
-        let learns = is_new && self.learns_receivers(site, shape);
-        let entry = || Entry { selector, key: asked, exit, tokens: tokens.into() };
-        match shape.kind {
-            Kind::Chain if record.binds => self.reshape(site, Reason::Miss, |draft| {
-                draft.kind = Kind::Bound { key: asked, exit };
-                draft.add_tokens(asked, tokens);
-                if learns {
-                    draft.add_case(key, exit);
-                }
-            }),
-            Kind::Bound { exit, .. } => {
-                learns && self.reshape(site, Reason::Miss, |draft| draft.add_case(key, exit))
-            }
-            Kind::Chain if !is_new => false,
-            Kind::Chain if shape.cases.len() >= record.limit.into() => {
-                self.add_entry(family, entry());
-                self.reshape(site, Reason::Miss, |draft| {
-                    draft.kind = Kind::Megamorphic;
-                    draft.set_hot(0);
-                })
-            }
-            Kind::Megamorphic if !learns => {
-                if !shape.guards(key) {
-                    self.add_entry(family, entry());
-                }
-                false
-            }
-            // A site with a fixed key never learns here: it is megamorphic only once struck out.
-            Kind::Chain | Kind::Megamorphic => self.reshape(site, Reason::Miss, |draft| {
-                draft.add_case(key, exit);
-                draft.add_tokens(key, tokens);
-            }),
+    /// Counts the call, and reconciles its word if no change of the site's has done that (rule 3).
+    #[inline(always)]
+    fn conclude(&mut self, site: SiteSlot, key: u64, link: Option<LinkId>) {
+        self.shard.cache.count(site, key);
+        if let Some(link) = link
+            && self.shard.links.get(link).is_some_and(|link| link.site == Some(site))
+        {
+            self.reconcile(site, link, Relink::Grow);
         }
     }
+}
 
-    fn count(&mut self, site: u32, key: u64) {
-        if self.sites.records[site].counting {
-            self.tallies.entry(site).or_default().count(key);
+/// [`serve`], as the trampoline calls it.
+pub(super) unsafe extern "C-unwind" fn from_machine_code(frame: *mut Frame) {
+    // SAFETY: the trampoline has filled in the frame, and an engine outlives calls through it.
+    unsafe { serve(frame) };
+}
+
+/// Finds the answer, and sets up `frame` so that the trampoline carries it out.
+///
+/// # Safety
+/// `frame` was filled in for a miss entry of an engine that outlives the call.
+#[inline(always)]
+pub unsafe fn serve(frame: *mut Frame) -> Exit {
+    // SAFETY: the frame is the trampoline's own, a miss entry's context is its family's core, and
+    // the engine keeps that alive.
+    let (frame, family, engine) = unsafe {
+        let family = &*((*frame).context as *const FamilyCore);
+        (&mut *frame, family, &*family.engine().as_ptr())
+    };
+    let origin = ExecAddr::new(frame.origin);
+    let Some(begun) = family.begin_at(engine, origin, frame.key) else {
+        // There is no selector to resolve and no caller to give an error to.
+        sync::abort_on_panic(|| {
+            eprintln!("picache: the call before {origin:?} was detached or moved, and still ran")
+        });
+        std::process::abort();
+    };
+    let resolver = |question: &Question, call: Call<'_>| family.resolver()(family, question, call);
+    let exit = family.resolve(engine, begun, Some(&mut *frame), resolver);
+
+    let registers = &family.layout().registers;
+    let (resume, setting) = match exit {
+        Exit::Call { code } => (code, None),
+        Exit::CallWithData { code, data } => (code, Some((registers.data, data))),
+        Exit::Constant { value } => (Host::returner().get(), Some((registers.result, value))),
+        Exit::Field { width, offset } => {
+            let tail = family.linkage.field_tail(width).get();
+            (tail, Some((abi::offset_register(registers), offset as u64)))
         }
+    };
+    frame.resume = resume;
+    if let Some((register, word)) = setting {
+        frame.registers[usize::from(register)] = word;
     }
+    exit
 }

@@ -1,7 +1,25 @@
-//! What ties the parts together, under locks.
+//! The only code that takes locks. It hands what the cache decides to the linker.
+//!
+//! `docs/protocol.md` says who may touch what, and comments cite its rules by number. Locks are
+//! taken in this order, and any may be skipped:
+//!
+//! ```text
+//! engines ─▶ families ─▶ a shard ─▶ its family ─▶ a stripe of stubs ─▶ linker ─▶ a stripe of origins
+//! ```
 
-pub mod engine;
-pub mod invalidate;
-pub mod miss;
-pub mod reclaim;
-pub mod state;
+mod attach;
+mod engine;
+mod family;
+mod fork;
+mod invalidate;
+mod miss;
+mod relink;
+mod shard;
+
+pub use attach::{Home, Listing};
+pub use engine::{EngineCore, EngineOptions};
+pub use family::{FamilyCore, FamilySpec, Resolver};
+pub use invalidate::Sweep;
+#[allow(unused_imports, reason = "the model calls it as the trampoline would")]
+pub use miss::serve;
+pub use miss::{Call, Question};

@@ -163,6 +163,7 @@ impl Answer {
 }
 
 impl From<Action> for Answer {
+    #[inline]
     fn from(action: Action) -> Answer {
         Answer { exit: action.0, cache: true, tokens: Vec::new() }
     }

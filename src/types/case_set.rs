@@ -1,10 +1,18 @@
-//! A site's cases, as one immutable value.
+//! What a site knows, as one immutable value. The cache decides it, lookups read it with no lock,
+//! and the linker makes a stub from its plan.
 
-use crate::runtime::state::FamilyId;
+use std::ffi::c_void;
+use std::hash::BuildHasher;
+use std::mem::ManuallyDrop;
+
+use rustc_hash::FxBuildHasher;
+use triomphe::ThinArc;
+
+use super::interner::Digest;
 use crate::stubs::action::Exit;
 use crate::stubs::plan::{Counter, Guard, Otherwise, Plan};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// Every case is a guard, and anything else misses.
     Chain,
@@ -14,133 +22,181 @@ pub enum Kind {
     Megamorphic,
 }
 
-/// Edited as a draft, then published and shared by every site that has the same.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Shape {
-    pub family: FamilyId,
-    pub selector: u64,
+/// The parts that most sets leave as they are in [`PLAIN`], and then do not store.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Extras {
     pub kind: Kind,
-    /// The first `hot` are in the order that the VM asked for. The rest are sorted by key, so that
-    /// sites share a stub whatever order they met their receivers in.
-    pub cases: Vec<Guard>,
+    /// This many cases come first, in the order that the VM asked for. The rest are sorted by key,
+    /// so that sites share a stub whatever order they met their receivers in.
     pub hot: u8,
+    /// This many cases come last, and the stub does not compare them.
+    pub unguarded: u8,
     /// Pairs of key and dependency token, sorted.
     pub tokens: Vec<(u64, u64)>,
-    /// How many of the cases the stub compares.
-    pub guarded: u8,
     pub otherwise: Otherwise,
     pub remainder: Option<Counter>,
 }
 
-impl Default for Shape {
-    fn default() -> Shape {
-        Shape::UNLINKED
-    }
+pub static PLAIN: Extras = Extras {
+    kind: Kind::Chain,
+    hot: 0,
+    unguarded: 0,
+    tokens: Vec::new(),
+    otherwise: Otherwise::Miss,
+    remainder: None,
+};
+
+/// A view of a [`CaseSet`], or of a draft of one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cases<'a> {
+    pub selector: u64,
+    pub list: &'a [Guard],
+    /// `None` for [`PLAIN`].
+    pub extras: Option<&'a Extras>,
 }
 
-impl Shape {
-    pub const UNLINKED: Shape = Shape {
-        family: 0,
-        selector: 0,
-        kind: Kind::Chain,
-        cases: Vec::new(),
-        hot: 0,
-        tokens: Vec::new(),
-        guarded: 0,
-        otherwise: Otherwise::Miss,
-        remainder: None,
-    };
+impl<'a> Cases<'a> {
+    pub const UNLINKED: Cases<'static> = Cases { selector: 0, list: &[], extras: None };
 
-    pub fn is_unlinked(&self) -> bool {
-        self.kind == Kind::Chain && self.cases.is_empty()
+    #[inline]
+    pub fn kind(self) -> Kind {
+        if let Some(extras) = self.extras { extras.kind } else { Kind::Chain }
     }
 
     #[inline]
-    pub fn plan(&self) -> Plan<'_> {
-        let guards = &self.cases[..usize::from(self.guarded)];
-        Plan { guards, otherwise: self.otherwise, remainder: self.remainder }
+    pub fn tokens(self) -> &'a [(u64, u64)] {
+        self.extras.map_or(&[], |extras| &extras.tokens)
     }
 
-    pub fn case(&self, key: u64) -> Option<Exit> {
-        self.cases.iter().find(|case| case.key == key).map(|case| case.exit)
+    #[inline]
+    pub fn is_unlinked(self) -> bool {
+        self.list.is_empty() && self.extras.is_none()
+    }
+
+    #[inline]
+    pub fn plan(self) -> Plan<'a> {
+        let Some(&Extras { unguarded, otherwise, remainder, .. }) = self.extras else {
+            return Plan { guards: self.list, otherwise: Otherwise::Miss, remainder: None };
+        };
+        Plan {
+            guards: &self.list[..self.list.len() - usize::from(unguarded)],
+            otherwise,
+            remainder,
+        }
+    }
+
+    /// The address of the hashed table that the plan ends in.
+    #[inline]
+    pub fn table(self) -> Option<u64> {
+        match self.extras?.otherwise {
+            Otherwise::Megamorphic { table, .. } => Some(table),
+            Otherwise::Miss | Otherwise::Exit(_) => None,
+        }
+    }
+
+    /// The digests of the plan, and of the whole set.
+    #[inline(always)]
+    pub fn digests(self) -> [Digest; 2] {
+        #[inline(always)]
+        fn with_cases(mut digest: Digest, cases: &[Guard]) -> Digest {
+            for &Guard { key, exit, counter } in cases {
+                let (_, code, operand) = exit.to_parts();
+                let rest = code ^ operand.rotate_left(24) ^ counter.map_or(0, Counter::get);
+                digest = digest.with(key).with(rest);
+            }
+            digest
+        }
+        let Plan { guards, otherwise, remainder } = self.plan();
+        let mut of_plan = with_cases(Digest::default(), guards);
+        let Some(extras) = self.extras else { return [of_plan, of_plan.with(self.selector)] };
+        if otherwise != Otherwise::Miss {
+            of_plan = of_plan.with(FxBuildHasher.hash_one((otherwise, remainder)));
+        }
+        let of_set = with_cases(of_plan.with(self.selector), &self.list[guards.len()..]);
+        let binding = self.binding().map_or(0, |(key, _)| key);
+        [of_plan, of_set.with(FxBuildHasher.hash_one((binding, &extras.tokens)))]
+    }
+
+    #[inline]
+    pub fn exit_for(self, key: u64) -> Option<Exit> {
+        self.list.iter().find(|case| case.key == key).map(|case| case.exit)
     }
 
     /// Whether the stub compares `key`.
-    pub fn guards(&self, key: u64) -> bool {
+    pub fn guards(self, key: u64) -> bool {
         self.plan().guards.iter().any(|guard| guard.key == key)
     }
 
-    pub fn binding(&self) -> Option<(u64, Exit)> {
-        match self.kind {
+    #[inline]
+    pub fn binding(self) -> Option<(u64, Exit)> {
+        match self.extras?.kind {
             Kind::Bound { key, exit } => Some((key, exit)),
             Kind::Chain | Kind::Megamorphic => None,
         }
     }
 
-    /// Every key and exit that the shape holds on to.
-    pub fn answers(&self) -> impl Iterator<Item = (u64, Exit)> + Clone {
-        self.binding().into_iter().chain(self.cases.iter().map(|case| (case.key, case.exit)))
+    /// Every key and exit that the set holds on to.
+    pub fn answers(self) -> impl Iterator<Item = (u64, Exit)> + use<'a> {
+        self.binding().into_iter().chain(self.list.iter().map(|case| (case.key, case.exit)))
     }
 
-    pub fn tokens_of(&self, key: u64) -> impl Iterator<Item = u64> + Clone {
-        self.tokens.iter().filter(move |&&(of, _)| of == key).map(|&(_, token)| token)
+    pub fn tokens_of(self, key: u64) -> impl Iterator<Item = u64> + use<'a> {
+        self.tokens().iter().filter(move |&&(of, _)| of == key).map(|&(_, token)| token)
+    }
+}
+
+struct Header {
+    digests: [Digest; 2],
+    selector: u64,
+    extras: Option<Box<Extras>>,
+}
+
+/// One allocation behind one pointer, shared by the sites and the stubs that have these cases.
+#[derive(Clone)]
+pub struct CaseSet(ThinArc<Header, Guard>);
+
+impl CaseSet {
+    #[inline(always)]
+    pub fn new(Cases { selector, list, extras }: Cases<'_>, digests: [Digest; 2]) -> CaseSet {
+        let extras = extras.cloned().map(Box::new);
+        let header = Header { digests, selector, extras };
+        CaseSet(match *list {
+            [one] => ThinArc::from_header_and_iter(header, [one].into_iter()),
+            _ => ThinArc::from_header_and_slice(header, list),
+        })
+    }
+
+    #[inline]
+    pub fn plan_digest(&self) -> Digest {
+        self.0.header.header.digests[0]
+    }
+
+    #[inline]
+    pub fn digest(&self) -> Digest {
+        self.0.header.header.digests[1]
+    }
+
+    #[inline]
+    pub fn cases(&self) -> Cases<'_> {
+        let Header { selector, ref extras, .. } = self.0.header.header;
+        Cases { selector, list: &self.0.slice, extras: extras.as_deref() }
     }
 
     pub fn heap_bytes(&self) -> usize {
-        size_of::<Shape>() + size_of_val(&self.cases[..]) + size_of_val(&self.tokens[..])
+        let extras = self.0.header.header.extras.as_deref();
+        let extras = extras.map_or(0, |it| size_of_val(it) + size_of_val(&it.tokens[..]));
+        size_of::<usize>() + size_of_val(&*self.0) + extras
     }
 
-    /// As `clone_from`, which when derived would allocate.
-    pub fn copy_from(&mut self, other: &Shape) {
-        let (mut cases, mut tokens) =
-            (std::mem::take(&mut self.cases), std::mem::take(&mut self.tokens));
-        cases.clone_from(&other.cases);
-        tokens.clone_from(&other.tokens);
-        *self = Shape { cases, tokens, ..*other };
+    pub fn as_ptr(&self) -> *mut c_void {
+        self.0.as_ptr().cast_mut()
     }
 
-    pub fn add_case(&mut self, key: u64, exit: Exit) {
-        let hot = usize::from(self.hot);
-        let index = hot + self.cases[hot..].partition_point(|case| case.key < key);
-        self.cases.insert(index, Guard { key, exit, counter: None });
-    }
-
-    pub fn add_tokens(&mut self, key: u64, tokens: &[u64]) {
-        if !tokens.is_empty() {
-            self.tokens.extend(tokens.iter().map(|&token| (key, token)));
-            self.tokens.sort_unstable();
-            self.tokens.dedup();
-        }
-    }
-
-    /// Makes the first `hot` cases the ones whose order is kept.
-    pub fn set_hot(&mut self, hot: usize) {
-        self.hot = hot as u8;
-        self.cases[hot..].sort_unstable_by_key(|case| case.key);
-    }
-
-    /// Removes the answer for `key`. Without its binding, a bound shape has nothing left.
-    pub fn remove(&mut self, key: u64) {
-        if self.binding().is_some_and(|(bound, _)| bound == key) {
-            return self.clear();
-        }
-        if let Some(index) = self.cases.iter().position(|case| case.key == key) {
-            self.cases.remove(index);
-            self.hot -= u8::from(index < self.hot.into());
-            self.tokens.retain(|&(of, _)| of != key);
-        }
-    }
-
-    pub fn clear(&mut self) {
-        self.cases.clear();
-        self.tokens.clear();
-        (self.kind, self.hot) = (Kind::Chain, 0);
-    }
-
-    pub fn map_exits(&mut self, map: impl Fn(Exit) -> Exit) {
-        if let Kind::Bound { exit, .. } = &mut self.kind {
-            *exit = map(*exit);
-        }
-        self.cases.iter_mut().for_each(|case| case.exit = map(case.exit));
+    /// # Safety
+    /// `pointer` is from [`as_ptr`](Self::as_ptr), and that set outlives the result.
+    #[inline]
+    pub unsafe fn borrow_raw(pointer: *mut c_void) -> ManuallyDrop<CaseSet> {
+        // SAFETY: it is a live `ThinArc`'s pointer, and the count is left as it was.
+        ManuallyDrop::new(CaseSet(unsafe { ThinArc::from_raw(pointer) }))
     }
 }

@@ -1,8 +1,12 @@
-//! Plain data that every layer uses.
+//! Plain data that every layer uses: ids, addresses, errors, answers and what a VM can observe.
 
 pub mod action;
+pub mod address;
 pub mod case_set;
 pub mod error;
 pub mod event;
+pub mod id;
 pub mod interner;
+pub mod profile;
 pub mod slab;
+pub mod stats;

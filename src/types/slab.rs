@@ -1,119 +1,139 @@
-//! Records named by 32-bit indexes, and lists threaded through them.
+//! Records named by ids, and lists threaded through them.
 
 use std::ops::{Index, IndexMut};
 
-/// The index of no record.
-pub const NONE: u32 = u32::MAX;
+use super::id::Id;
 
 /// Growing by chunks avoids both the slack and the copy of one big vector.
-const CHUNK: usize = 1024;
+const CHUNK: usize = 64;
 
-pub struct Slab<T> {
-    chunks: Vec<Vec<Option<T>>>,
-    free: Vec<u32>,
+#[repr(C)]
+pub struct Slab<I, T> {
     len: usize,
+    free: Vec<I>,
+    chunks: Vec<Box<[Option<T>; CHUNK]>>,
 }
 
-impl<T> Default for Slab<T> {
+impl<I, T> Default for Slab<I, T> {
     fn default() -> Self {
         Slab { chunks: Vec::new(), free: Vec::new(), len: 0 }
     }
 }
 
-impl<T> Slab<T> {
+impl<I: Id, T> Slab<I, T> {
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// The index that the next `insert` returns.
-    pub fn next_index(&self) -> u32 {
-        self.free.last().copied().unwrap_or(self.len as u32)
+    /// Whether the next `insert` takes an id that has never been used.
+    pub fn has_no_gaps(&self) -> bool {
+        self.free.is_empty()
     }
 
-    pub fn insert(&mut self, value: T) -> u32 {
-        let index = self.next_index();
-        // Hundreds of gigabytes in, this is running out of memory by another name.
-        assert!(index != NONE, "picache holds at most 2^32 - 1 records of a kind");
-        if self.free.pop().is_some() {
-            *self.slot(index) = Some(value);
-        } else {
-            if self.len.is_multiple_of(CHUNK) {
-                self.chunks.push(Vec::with_capacity(if self.len == 0 { 0 } else { CHUNK }));
-            }
-            self.chunks[self.len / CHUNK].push(Some(value));
+    /// The id that the next `insert` returns.
+    #[inline]
+    pub fn next_id(&self) -> I {
+        self.free.last().copied().unwrap_or_else(|| I::at(self.len))
+    }
+
+    #[inline(always)]
+    pub fn insert(&mut self, value: T) -> I {
+        let id = self.free.pop().unwrap_or_else(|| I::at(self.len));
+        if id.index() == self.chunks.len() * CHUNK {
+            self.grow();
         }
         self.len += 1;
-        index
+        // The slot is empty, and is not worth a cache miss to make sure.
+        std::mem::forget(self.slot(id).replace(value));
+        id
     }
 
-    pub fn remove(&mut self, index: u32) -> T {
-        self.free.push(index);
+    #[cold]
+    fn grow(&mut self) {
+        self.chunks.push(Box::new([const { None }; CHUNK]));
+    }
+
+    pub fn remove(&mut self, id: I) -> T {
+        self.free.push(id);
         self.len -= 1;
-        self.slot(index).take().expect("a live record")
+        self.slot(id).take().expect("a live record")
     }
 
-    fn slot(&mut self, index: u32) -> &mut Option<T> {
-        &mut self.chunks[index as usize / CHUNK][index as usize % CHUNK]
+    #[inline]
+    pub fn get(&self, id: I) -> Option<&T> {
+        self.chunks.get(id.index() / CHUNK)?[id.index() % CHUNK].as_ref()
+    }
+
+    pub fn for_each_mut(&mut self, mut visit: impl FnMut(I, &mut T)) {
+        let slots = self.chunks.iter_mut().flat_map(|chunk| chunk.iter_mut()).enumerate();
+        slots.for_each(|(index, slot)| {
+            slot.iter_mut().for_each(|record| visit(I::at(index), record))
+        });
+    }
+
+    #[inline]
+    fn slot(&mut self, id: I) -> &mut Option<T> {
+        &mut self.chunks[id.index() / CHUNK][id.index() % CHUNK]
     }
 }
 
-impl<T> Index<u32> for Slab<T> {
+impl<I: Id, T> Index<I> for Slab<I, T> {
     type Output = T;
 
-    fn index(&self, index: u32) -> &T {
-        self.chunks[index as usize / CHUNK][index as usize % CHUNK].as_ref().expect("a live record")
+    #[inline]
+    fn index(&self, id: I) -> &T {
+        self.get(id).expect("a live record")
     }
 }
 
-impl<T> IndexMut<u32> for Slab<T> {
-    fn index_mut(&mut self, index: u32) -> &mut T {
-        self.slot(index).as_mut().expect("a live record")
+impl<I: Id, T> IndexMut<I> for Slab<I, T> {
+    #[inline]
+    fn index_mut(&mut self, id: I) -> &mut T {
+        self.slot(id).as_mut().expect("a live record")
     }
 }
 
-/// A record's place in a doubly linked list, whose owner keeps the first index.
+/// A record's place in a doubly linked list, whose owner keeps the first id.
 #[derive(Clone, Copy)]
-pub struct Node {
-    previous: u32,
-    next: u32,
+pub struct Node<I> {
+    previous: Option<I>,
+    next: Option<I>,
 }
 
-impl Node {
-    pub const ALONE: Node = Node { previous: NONE, next: NONE };
+impl<I> Node<I> {
+    pub const ALONE: Node<I> = Node { previous: None, next: None };
 
-    pub fn next(self) -> u32 {
+    pub fn next(self) -> Option<I> {
         self.next
     }
 }
 
-pub trait Listed {
-    fn node(&self) -> Node;
-    fn node_mut(&mut self) -> &mut Node;
+pub trait Listed<I> {
+    fn node(&self) -> Node<I>;
+    fn node_mut(&mut self) -> &mut Node<I>;
 }
 
-impl<T: Listed> Slab<T> {
-    pub fn push_front(&mut self, first: &mut u32, index: u32) {
-        *self[index].node_mut() = Node { previous: NONE, next: *first };
-        if *first != NONE {
-            self[*first].node_mut().previous = index;
+impl<I: Id, T: Listed<I>> Slab<I, T> {
+    #[inline(always)]
+    pub fn push_front(&mut self, first: &mut Option<I>, id: I) {
+        *self[id].node_mut() = Node { previous: None, next: *first };
+        if let Some(second) = first.replace(id) {
+            self[second].node_mut().previous = Some(id);
         }
-        *first = index;
     }
 
-    pub fn unlist(&mut self, first: &mut u32, index: u32) {
-        let Node { previous, next } = self[index].node();
-        if previous == NONE {
-            *first = next;
-        } else {
-            self[previous].node_mut().next = next;
+    pub fn unlist(&mut self, first: &mut Option<I>, id: I) {
+        let Node { previous, next } = self[id].node();
+        match previous {
+            None => *first = next,
+            Some(previous) => self[previous].node_mut().next = next,
         }
-        if next != NONE {
+        if let Some(next) = next {
             self[next].node_mut().previous = previous;
         }
     }
 
-    pub fn list(&self, first: u32) -> impl Iterator<Item = u32> {
-        let some = |index| (index != NONE).then_some(index);
-        std::iter::successors(some(first), move |&index| some(self[index].node().next))
+    pub fn list(&self, first: Option<I>) -> impl Iterator<Item = I> {
+        std::iter::successors(first, |&id| self[id].node().next)
     }
 }

@@ -1,39 +1,13 @@
 //! Memory under endless churn: it levels off if the VM reclaims, and is bounded if it never does.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::{AtomicIsize, Ordering};
-
 use picache::{Action, Engine, Error, Family, Key, Scope, SiteOptions};
 
 use crate::grid::{Grid, reclaim};
+use crate::heap::heap_bytes;
 use crate::process::{isolated, mappings};
 use crate::support::asm::{self, Forwarder};
 use crate::support::port::{Port, Way};
 use crate::support::world::World;
-
-struct Counting(AtomicIsize);
-
-#[global_allocator]
-static HEAP: Counting = Counting(AtomicIsize::new(0));
-
-// SAFETY: the system's allocator does the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        self.0.fetch_add(layout.size() as isize, Ordering::Relaxed);
-        // SAFETY: the caller's contract is the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        self.0.fetch_sub(layout.size() as isize, Ordering::Relaxed);
-        // SAFETY: the caller's contract is the same.
-        unsafe { System.dealloc(block, layout) }
-    }
-}
-
-fn heap_bytes() -> isize {
-    HEAP.0.load(Ordering::Relaxed)
-}
 
 /// Every key is a class of its own, whose method returns the key plus the selector.
 fn endless_classes(engine: &Engine) -> Family {

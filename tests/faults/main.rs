@@ -6,6 +6,7 @@
 mod support;
 
 mod grid;
+mod heap;
 mod interpose;
 mod process;
 mod sandbox;
@@ -21,4 +22,5 @@ mod perf_map;
 mod protection;
 mod refusing_host;
 mod stale_host;
+mod sweeps;
 mod unwinding;

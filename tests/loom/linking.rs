@@ -71,7 +71,7 @@ fn table_growth_against_a_reader() {
 
 #[test]
 fn detach_against_a_call_that_patches() {
-    check_each([Way::Call, Way::TailCall, Way::Porch, Way::Direct], |way| {
+    check_each([Way::Call, Way::TailCall, Way::Prefix, Way::Direct], |way| {
         let vm = Vm::new(way, &[]);
         let mut door = vm.take_door();
         let caller = vm.spawn(|vm| vm.call(0, &[OLD]));

@@ -17,7 +17,7 @@ fn each_way_takes_the_route_that_it_is_named_for() {
             Way::Entry => "entry:",
             Way::Call => "used by 1:",
             Way::TailCall => "its thunk:",
-            Way::Porch => "falling through",
+            Way::Prefix => "falling through",
             Way::Direct => "goes to the callee",
         };
         assert!(dump.contains(route), "{dump}");
@@ -109,7 +109,7 @@ fn an_unpublished_callee_fails() {
 #[should_panic = "ran a trap"]
 fn a_method_freed_without_invalidating_fails() {
     model::check(|| {
-        let vm = Vm::new(Way::Porch, &[0]);
+        let vm = Vm::new(Way::Prefix, &[0]);
         drop(vm.take_old_block());
         vm.reclaim(|| ());
         vm.call(0, &[OLD]);

@@ -4,5 +4,7 @@
 mod invalidation;
 mod linking;
 mod machine;
+mod poison;
 mod reclamation;
+mod sharding;
 mod vm;

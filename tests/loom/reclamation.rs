@@ -16,7 +16,7 @@ fn reclaim_and_reuse_against_a_caller() {
 
         let caller = vm.spawn(|vm| vm.between_safepoints(|| vm.call(0, &[OLD])));
         vm.reclaim(|| ());
-        // The same guard with another callee goes where the old stub was, unless that was a porch.
+        // The same guard with another callee goes where the old stub was, unless that was a prefix.
         vm.redefine();
         neighbour.lookup(0);
         caller.join().unwrap();
@@ -39,7 +39,7 @@ fn unlinking_after_the_epoch_against_a_caller() {
 /// A caller takes up the unlinked stub again, perhaps between the epoch and its reclaim.
 #[test]
 fn reclaim_against_a_stub_being_revived() {
-    check_each([Way::Entry, Way::Porch], |way| {
+    check_each([Way::Entry, Way::Prefix], |way| {
         let vm = Vm::new(way, &[0]);
         vm.invalidate(0);
         let caller = vm.spawn(|vm| vm.between_safepoints(|| vm.call(0, &[OLD])));
@@ -53,7 +53,7 @@ fn reclaim_against_a_stub_being_revived() {
 
 #[test]
 fn freeing_a_method_against_a_caller() {
-    check_each([Way::Porch, Way::Direct], |way| {
+    check_each([Way::Prefix, Way::Direct], |way| {
         let vm = Vm::new(way, &[0]);
         let old = vm.take_old_block();
         let address = old.start();

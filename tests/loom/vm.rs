@@ -22,14 +22,14 @@ pub enum Way {
     Call,
     /// An attached jump, which goes through a thunk.
     TailCall,
-    /// An attached call to a block of code, so that a lone guard goes in that block's porch.
-    Porch,
+    /// An attached call to a block of code, so that a lone guard goes in that block's prefix.
+    Prefix,
     /// A bound, attached call to a block of code, which needs no stub.
     Direct,
 }
 
-pub const GUARDED_WAYS: [Way; 4] = [Way::Entry, Way::Call, Way::TailCall, Way::Porch];
-pub const WAYS: [Way; 5] = [Way::Entry, Way::Call, Way::TailCall, Way::Porch, Way::Direct];
+pub const GUARDED_WAYS: [Way; 4] = [Way::Entry, Way::Call, Way::TailCall, Way::Prefix];
+pub const WAYS: [Way; 5] = [Way::Entry, Way::Call, Way::TailCall, Way::Prefix, Way::Direct];
 
 pub fn check_each<const N: usize>(ways: [Way; N], model: fn(Way)) {
     for way in ways {
@@ -59,7 +59,7 @@ impl Door {
                 return Door { address: site.entry().unwrap(), attachment: None, code: None };
             }
             Way::TailCall => Sequence::tail_call(0),
-            Way::Call | Way::Porch | Way::Direct => Sequence::call(0),
+            Way::Call | Way::Prefix | Way::Direct => Sequence::call(0),
         };
         let code = block(site.family().engine(), sequence.bytes());
         let attachment = site.attach(&code, sequence.branch_offset()).unwrap();
@@ -102,7 +102,7 @@ impl Vm {
             |class: u64, version: u64| Action::call((0x1000 * version + 16 * class) as *const u8);
         let mut methods: Vec<_> = (0..CLASSES).map(|it| [method(it, 1), method(it, 2)]).collect();
         let mut blocks = Vec::new();
-        if matches!(way, Way::Porch | Way::Direct) {
+        if matches!(way, Way::Prefix | Way::Direct) {
             blocks.extend([OLD, NEW].map(|_| block(&engine, Code::landing_pad())));
             methods[0] = [OLD, NEW].map(|it| Action::call(blocks[it].publish().unwrap()));
         }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use picache::{CodeWriter, Engine};
+use picache::{CodeWriter, Engine, Patch};
 
 /// Two views of one file: one executable, one writable.
 pub struct ForeignCode {
@@ -56,11 +56,14 @@ impl ForeignCode {
 
     /// A writer for attachments that are dropped before `self` is.
     pub fn writer(&self) -> CodeWriter {
+        CodeWriter::new(self.store())
+    }
+
+    /// What that writer does.
+    pub fn store(&self) -> impl Fn(&Patch) + use<> {
         let distance = self.writable.wrapping_sub(self.executable);
         // SAFETY: the writable view is an alias of the executable one.
-        CodeWriter::new(move |patch| unsafe {
-            patch.store(patch.address().wrapping_add(distance).cast_mut());
-        })
+        move |patch| unsafe { patch.store(patch.address().wrapping_add(distance).cast_mut()) }
     }
 }
 

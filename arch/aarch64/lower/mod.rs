@@ -10,6 +10,8 @@ mod hashed;
 mod key;
 mod tables;
 
+use std::sync::Arc;
+
 use super::abi::{JUMP, LINK, ORIGIN, offset_register};
 use super::encode::{Assembler, Label, Reg, Target, instruction};
 use crate::arch::chain::{Deferred, Outcome};
@@ -20,39 +22,53 @@ use crate::stubs::plan::{Layout, Origin, Routine};
 /// Keys and addresses are computed here.
 const FIRST: Reg = JUMP;
 
-/// Generates code, reusing its buffers.
-#[derive(Default)]
+/// Generates one family's code, reusing its buffers.
 pub struct Lowering {
+    layout: Arc<Layout>,
     assembler: Assembler,
     deferred: Deferred<Label>,
 }
 
 impl Lowering {
+    pub fn new(layout: Arc<Layout>) -> Lowering {
+        Lowering { layout, assembler: Assembler::default(), deferred: Deferred::default() }
+    }
+
     /// The code of `routine` for address `at`, which is its entry and a multiple of 16.
-    pub fn lower(&mut self, layout: &Layout, routine: Routine<'_>, at: u64) -> &[u8] {
-        match routine {
-            Routine::Stub { plan, miss, .. } => self.emitter(layout, at, miss).stub(plan),
-            Routine::MissEntry { origin, context, trampoline } => {
-                self.emitter(layout, at, trampoline).miss_entry(origin, context);
-            }
-            Routine::FieldTail { width } => self.emitter(layout, at, 0).field_tail(width),
-            Routine::Thunk { miss } => self.emitter(layout, at, miss).thunk(),
-        }
-        assert!(self.assembler.link(at), "a thunk's miss entry is out of its reach");
+    pub fn lower(&mut self, routine: Routine<'_>, at: u64) -> &[u8] {
+        self.assemble(&routine, at);
+        assert!(self.link(at), "a thunk's miss entry is out of its reach");
+        self.bytes()
+    }
+
+    /// Fills in the addresses of the assembled routine, for `at`. Returns whether they all reach.
+    #[must_use]
+    pub fn link(&mut self, at: u64) -> bool {
+        self.assembler.link(at)
+    }
+
+    pub fn bytes(&self) -> &[u8] {
         self.assembler.bytes()
+    }
+
+    /// Chooses the instructions of `routine` for an address at or near `at`, and returns its length.
+    pub fn assemble(&mut self, routine: &Routine<'_>, at: u64) -> usize {
+        match *routine {
+            Routine::Stub { plan, miss, .. } => self.emitter(at, miss).stub(plan),
+            Routine::MissEntry { origin, context, trampoline } => {
+                self.emitter(at, trampoline).miss_entry(origin, context);
+            }
+            Routine::FieldTail { width } => self.emitter(at, 0).field_tail(width),
+            Routine::Thunk { miss } => self.emitter(at, miss).thunk(),
+        }
+        self.bytes().len()
     }
 
     /// A stub with one guard that ends at `callee` and falls through into it, for call sites whose
     /// origin is the return address. `None` if it does not fit in [`PREFIX_BYTES`].
-    pub fn lower_prefix(
-        &mut self,
-        layout: &Layout,
-        key: u64,
-        miss: u64,
-        callee: u64,
-    ) -> Option<Prefix<'_>> {
+    pub fn lower_prefix(&mut self, key: u64, miss: u64, callee: u64) -> Option<Prefix<'_>> {
         let entry = [false, true].into_iter().find_map(|with_relay| {
-            let entry = self.emitter(layout, callee, miss).prefix(key, callee, with_relay);
+            let entry = self.emitter(callee, miss).prefix(key, callee, with_relay);
             let length = self.assembler.bytes().len();
             let at = callee.wrapping_sub(length as u64);
             (length <= PREFIX_BYTES && self.assembler.link(at)).then_some(entry)
@@ -60,7 +76,8 @@ impl Lowering {
         Some(Prefix { bytes: self.assembler.bytes(), entry })
     }
 
-    fn emitter<'a>(&'a mut self, layout: &'a Layout, at: u64, miss: u64) -> Emitter<'a> {
+    fn emitter(&mut self, at: u64, miss: u64) -> Emitter<'_> {
+        let layout = &*self.layout;
         self.assembler.clear();
         self.deferred.clear();
         let mut free = layout.registers.scratch.iter().filter(|&&it| it != FIRST && it != ORIGIN);

@@ -4,7 +4,6 @@ use super::Emitter;
 use crate::arch::chain::{Chain, Check, Outcome, reads_receiver};
 use crate::arch::x86_64::encode::Operand::{Immediate, Register};
 use crate::arch::x86_64::encode::{Condition, Op, Operand, Target};
-use crate::stubs::action::Exit;
 use crate::stubs::key::{Step, Width};
 use crate::stubs::plan::{Guard, Otherwise, Plan};
 
@@ -39,10 +38,10 @@ impl Emitter<'_> {
         self.emit_deferred();
     }
 
-    pub(super) fn prefix(&mut self, key: u64, callee: u64) {
+    pub(super) fn prefix(&mut self, guard: Guard) {
         let (hit, miss) = (self.asm.label(), Target::Address(self.miss));
-        self.immediates(|_, found| if found == key { Target::Label(hit) } else { miss });
-        match self.guards(&[Guard { key, exit: Exit::Call { code: callee }, counter: None }]) {
+        self.immediates(|_, found| if found == guard.key { Target::Label(hit) } else { miss });
+        match self.guards(&[guard]) {
             Some((passed, _)) => self.asm.jump_if(passed.inverted(), miss),
             None => self.asm.jump(miss),
         }
@@ -71,7 +70,7 @@ impl Emitter<'_> {
             let word = self.follow(receiver, chain.steps);
             Register(self.settle(word))
         };
-        Word { operand, width: if chain.narrow { Width::Bits32 } else { Width::Bits64 } }
+        Word { operand, width: if chain.is_narrow() { Width::Bits32 } else { Width::Bits64 } }
     }
 
     fn check(&mut self, word: &mut Word, check: Check, is_last: bool) -> Condition {

@@ -2,7 +2,7 @@
 
 use super::Emitter;
 use crate::arch::chain::Outcome;
-use crate::arch::x86_64::abi::{BORROWABLE, RSP, origin_register, red_zone};
+use crate::arch::x86_64::abi::origin_register;
 use crate::arch::x86_64::encode::Operand::{Immediate, Memory, Register};
 use crate::arch::x86_64::encode::{Condition, Op, Reg, Target};
 use crate::stubs::action::ExitKind;
@@ -21,7 +21,7 @@ impl Emitter<'_> {
         self.asm.bind(self.keyed);
         self.park_origin();
         if self.third.is_none() {
-            self.mov(Memory(RSP, red_zone::SPILL), Register(slot));
+            self.mov(self.parked(|at| at.spill), Register(slot));
         }
         let cell = self.absolute(cell, table);
         self.mov(Register(table), cell);
@@ -101,13 +101,20 @@ impl Emitter<'_> {
 
     fn borrowable(&self) -> Reg {
         let busy = [self.first, self.second, origin_register(&self.layout.registers)];
-        let free = BORROWABLE.into_iter().find(|register| !busy.contains(register));
+        let free = self
+            .layout
+            .registers
+            .parking
+            .borrowable
+            .iter()
+            .copied()
+            .find(|register| !busy.contains(register));
         free.expect("more borrowable registers than busy ones")
     }
 
     fn give_back(&mut self, borrowed: Reg) {
         if self.third.is_none() {
-            self.mov(Register(borrowed), Memory(RSP, red_zone::SPILL));
+            self.mov(Register(borrowed), self.parked(|at| at.spill));
         }
     }
 }

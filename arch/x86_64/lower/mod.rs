@@ -2,7 +2,7 @@
 //!
 //! A stub works in two scratch registers and never moves `rsp`. With no third, the second also
 //! holds a thunk's origin: wide constants then come from literals, and code that cannot do without
-//! the register parks the origin in the red zone.
+//! the register parks the origin where the ABI allows.
 #![forbid(unsafe_code)]
 
 mod exit;
@@ -11,70 +11,152 @@ mod hashed;
 mod key;
 mod tables;
 
-use super::abi::{RSP, origin_register, red_zone};
+use std::sync::Arc;
+
+use super::abi::{RSP, origin_register};
 use super::encode::Operand::{Memory, Register, Relative};
 use super::encode::{Assembler, Label, Op, Operand, Reg, Target};
-use crate::arch::chain::{Deferred, Outcome};
+use super::template::{Form, Templates, Words};
+use crate::arch::chain::{Compared, Deferred, Outcome};
 use crate::arch::{PREFIX_BYTES, Prefix};
+use crate::stubs::action::Exit;
 use crate::stubs::key::Width;
-use crate::stubs::plan::{Layout, Origin, Routine};
+use crate::stubs::plan::{Guard, Layout, Origin, Otherwise, Parking, Plan, Routine};
 
 /// An address this close to a routine's start is within rel32 range of all of it.
 const NEAR: u64 = (1 << 31) - (1 << 15);
 
-/// Generates code, reusing its buffers.
-#[derive(Default)]
+/// Generates one family's code, reusing its buffers.
 pub struct Lowering {
+    layout: Arc<Layout>,
+    compared: Compared,
     assembler: Assembler,
     deferred: Deferred<Label>,
+    templates: Templates,
+    assembled: Assembled,
+}
+
+/// Where the latest routine is.
+enum Assembled {
+    InAssembler,
+    /// In the assembler, and worth keeping once it is linked.
+    ToKeep(Form, Words),
+    InTemplate(usize, Words),
 }
 
 impl Lowering {
+    pub fn new(layout: Arc<Layout>) -> Lowering {
+        let (assembler, deferred, templates) = Default::default();
+        let (compared, assembled) = (Compared::new(&layout.key.path.steps), Assembled::InAssembler);
+        Lowering { layout, compared, assembler, deferred, templates, assembled }
+    }
+
     /// The code of `routine` for address `at`, which is its entry and a multiple of 16.
-    pub fn lower(&mut self, layout: &Layout, routine: Routine<'_>, at: u64) -> &[u8] {
+    pub fn lower(&mut self, routine: Routine<'_>, at: u64) -> &[u8] {
+        self.assemble(&routine, at);
+        assert!(self.link(at), "a thunk's miss entry is out of its reach");
+        self.bytes()
+    }
+
+    /// Chooses the instructions of `routine` for an address at or near `at`, and returns its length.
+    #[inline(always)]
+    pub fn assemble(&mut self, routine: &Routine<'_>, at: u64) -> usize {
+        self.assembled = Assembled::InAssembler;
+        if let Routine::Stub {
+            plan: Plan { guards: [guard], otherwise: Otherwise::Miss, .. },
+            origin,
+            miss,
+        } = routine
+            && let Some(len) = self.recall(guard, *origin, *miss, at, false)
+        {
+            return len;
+        }
+        self.assemble_afresh(*routine, at)
+    }
+
+    fn assemble_afresh(&mut self, routine: Routine<'_>, at: u64) -> usize {
         match routine {
-            Routine::Stub { plan, origin, miss } => {
-                self.emitter(layout, origin, at, miss).stub(plan);
-            }
+            Routine::Stub { plan, origin, miss } => self.emitter(origin, at, miss).stub(plan),
             Routine::MissEntry { origin, context, trampoline } => {
-                self.emitter(layout, origin, at, trampoline).miss_entry(origin, context);
+                self.emitter(origin, at, trampoline).miss_entry(origin, context);
             }
             // The offset arrives where an origin would.
-            Routine::FieldTail { width } => {
-                self.emitter(layout, Origin::Register, at, 0).field_tail(width);
-            }
-            Routine::Thunk { miss } => self.emitter(layout, Origin::Register, at, miss).thunk(),
+            Routine::FieldTail { width } => self.emitter(Origin::Register, at, 0).field_tail(width),
+            Routine::Thunk { miss } => self.emitter(Origin::Register, at, miss).thunk(),
         }
-        self.assembler.relax();
-        self.assembler.link(at)
+        self.assembler.relax()
+    }
+
+    /// Fills in the addresses of the assembled routine, for `at`. Returns whether they all reach.
+    #[must_use]
+    #[inline(always)]
+    pub fn link(&mut self, at: u64) -> bool {
+        if let Assembled::InTemplate(index, words) = &self.assembled {
+            return self.templates.get_mut(*index).fill(words, at);
+        }
+        self.link_afresh(at)
+    }
+
+    fn link_afresh(&mut self, at: u64) -> bool {
+        let all_reach = self.assembler.link(at);
+        if let Assembled::ToKeep(form, words) = self.assembled {
+            self.templates.learn(form, words, &self.assembler);
+            self.assembled = Assembled::InAssembler;
+        }
+        all_reach
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        match self.assembled {
+            Assembled::InTemplate(index, _) => self.templates.get(index).bytes(),
+            Assembled::InAssembler | Assembled::ToKeep(..) => self.assembler.bytes(),
+        }
     }
 
     /// A stub with one guard that ends at `callee` and falls through into it, for call sites whose
     /// origin is the return address. `None` if it does not fit in [`PREFIX_BYTES`].
-    pub fn lower_prefix(
-        &mut self,
-        layout: &Layout,
-        key: u64,
-        miss: u64,
-        callee: u64,
-    ) -> Option<Prefix<'_>> {
-        let mut emitter = self.emitter(layout, Origin::ReturnAddress, callee, miss);
-        if !emitter.is_near(miss) {
+    #[inline]
+    pub fn lower_prefix(&mut self, key: u64, miss: u64, callee: u64) -> Option<Prefix<'_>> {
+        if miss.abs_diff(callee) > NEAR {
             return None;
         }
-        emitter.prefix(key, callee);
-        let length = self.assembler.relax();
-        let at = callee.wrapping_sub(length as u64);
-        (length <= PREFIX_BYTES).then(|| Prefix { bytes: self.assembler.link(at), entry: 0 })
+        let guard = Guard { key, exit: Exit::Call { code: callee }, counter: None };
+        self.assembled = Assembled::InAssembler;
+        let length =
+            self.recall(&guard, Origin::ReturnAddress, miss, callee, true).unwrap_or_else(|| {
+                self.emitter(Origin::ReturnAddress, callee, miss).prefix(guard);
+                self.assembler.relax()
+            });
+        let is_linked = self.link(callee.wrapping_sub(length as u64));
+        (is_linked && length <= PREFIX_BYTES).then(|| Prefix { bytes: self.bytes(), entry: 0 })
     }
 
-    fn emitter<'a>(
-        &'a mut self,
-        layout: &'a Layout,
+    /// The length of the stub for a lone `guard`, if there is a template for it.
+    #[inline(always)]
+    fn recall(
+        &mut self,
+        guard: &Guard,
         origin: Origin,
-        at: u64,
         miss: u64,
-    ) -> Emitter<'a> {
+        at: u64,
+        is_prefix: bool,
+    ) -> Option<usize> {
+        let is_near = |address: u64| address.abs_diff(at) <= NEAR;
+        let is_ordinary = guard.counter.is_none()
+            && is_near(miss)
+            && guard.exit.code().is_none_or(is_near)
+            && self.layout.key.immediates.iter().all(|immediate| immediate.key != guard.key);
+        let compared = self.compared.word(guard.key).filter(|&word| is_ordinary && word != 0)?;
+        let (form, words) = Form::of(compared, guard.exit, miss, origin, is_prefix);
+        let index = self.templates.find(form);
+        self.assembled =
+            index.map_or(Assembled::ToKeep(form, words), |it| Assembled::InTemplate(it, words));
+        Some(self.templates.get(index?).bytes().len())
+    }
+
+    fn emitter(&mut self, origin: Origin, at: u64, miss: u64) -> Emitter<'_> {
+        let layout = &*self.layout;
         self.assembler.clear();
         self.deferred.clear();
         let scratch = &layout.registers.scratch;
@@ -122,7 +204,7 @@ impl Emitter<'_> {
         self.load_key();
         self.asm.bind(self.keyed);
         let first = Register(self.first);
-        self.mov(Memory(RSP, red_zone::KEY), first);
+        self.mov(self.parked(|at| at.key), first);
         let origin = match origin {
             Origin::Register => Register(origin_register(&self.layout.registers)),
             Origin::ReturnAddress => {
@@ -130,9 +212,9 @@ impl Emitter<'_> {
                 first
             }
         };
-        self.mov(Memory(RSP, red_zone::ORIGIN), origin);
+        self.mov(self.parked(|at| at.origin), origin);
         self.asm.constant(self.first, context);
-        self.mov(Memory(RSP, red_zone::CONTEXT), first);
+        self.mov(self.parked(|at| at.context), first);
         self.fall_into(Outcome::Miss);
         self.emit_deferred();
     }
@@ -152,6 +234,10 @@ impl Emitter<'_> {
         self.asm.bind(origin);
     }
 
+    fn parked(&self, place: fn(Parking) -> i32) -> Operand {
+        Memory(RSP, place(self.layout.registers.parking))
+    }
+
     fn is_near(&self, address: u64) -> bool {
         address.abs_diff(self.at) <= NEAR
     }
@@ -168,13 +254,13 @@ impl Emitter<'_> {
     /// Frees `second` until [`Emitter::restore_origin`], or for good on a path that cannot miss.
     fn park_origin(&mut self) {
         if self.second_is_taken {
-            self.mov(Memory(RSP, red_zone::ORIGIN), Register(self.second));
+            self.mov(self.parked(|at| at.origin), Register(self.second));
         }
     }
 
     fn restore_origin(&mut self) {
         if self.second_is_taken {
-            self.mov(Register(self.second), Memory(RSP, red_zone::ORIGIN));
+            self.mov(Register(self.second), self.parked(|at| at.origin));
         }
     }
 

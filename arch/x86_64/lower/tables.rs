@@ -5,7 +5,6 @@
 use super::Emitter;
 use super::key::Sum;
 use crate::arch::chain::small;
-use crate::arch::x86_64::abi::{RSP, red_zone};
 use crate::arch::x86_64::encode::Operand::{Immediate, Memory, Register};
 use crate::arch::x86_64::encode::{Condition, Label, Op, Reg, Target};
 use crate::stubs::dispatch::{ItableLayout, Place, Route, SLOT_BYTES, SlotLayout};
@@ -68,7 +67,7 @@ impl Emitter<'_> {
         absent: Label,
     ) -> Sum {
         let row = self.first;
-        let kept_class = self.third.map_or(Memory(RSP, red_zone::SPILL), Register);
+        let kept_class = self.third.map_or(self.parked(|at| at.spill), Register);
         if itable.relative {
             class = self.settle(class).into();
             self.mov(kept_class, Register(class.base));
@@ -127,9 +126,9 @@ impl Emitter<'_> {
         self.load_pointer(code, record.into(), offset.into(), absent);
         self.mov(Register(data), Register(record));
         if counter.is_some() {
-            self.mov(Memory(RSP, red_zone::SPILL), Register(code));
+            self.mov(self.parked(|at| at.spill), Register(code));
             self.count(counter, code);
-            self.mov(Register(code), Memory(RSP, red_zone::SPILL));
+            self.mov(Register(code), self.parked(|at| at.spill));
         }
         self.asm.jump_through(Register(code));
     }

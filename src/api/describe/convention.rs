@@ -1,8 +1,11 @@
 //! Which registers carry a call, and which a stub may destroy.
 
 use crate::Error;
-use crate::arch::host::abi::ABI;
+use crate::arch::Abi;
+use crate::os::{Host, Os};
 use crate::stubs::plan::Registers;
+
+const ABI: &Abi = Host::ABI;
 
 /// An integer register of the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -121,7 +124,7 @@ impl Convention {
         if ABI.never_data.contains(&data) || ABI.never_data.contains(&result) {
             return refuse("a register that veneers use cannot carry the data word or the result");
         }
-        Ok(Registers { arguments, scratch, data, result })
+        Ok(Registers { arguments, scratch, data, result, parking: ABI.parking })
     }
 }
 

@@ -30,6 +30,6 @@ pub(crate) fn layout(
         },
         registers,
         tables: tables.layout()?,
-        hashed: crate::cache::hashed::LAYOUT,
+        hashed: crate::cache::HASHED_LAYOUT,
     })
 }

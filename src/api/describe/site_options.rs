@@ -1,6 +1,7 @@
 //! How one site differs from the default.
 
 use crate::Error;
+use crate::cache::SiteSpec;
 use crate::stubs::dispatch::{MAX_SLOT, Route, TableLayout};
 use crate::stubs::plan::MAX_GUARDS;
 
@@ -8,12 +9,12 @@ use crate::stubs::plan::MAX_GUARDS;
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct SiteOptions {
-    pub(crate) limit: usize,
-    pub(crate) user_word: u64,
+    limit: usize,
+    user_word: u64,
     route: Route,
     fixed_key: Option<u64>,
-    pub(crate) binds: bool,
-    pub(crate) counting: bool,
+    binds: bool,
+    counting: bool,
 }
 
 impl Default for SiteOptions {
@@ -75,9 +76,11 @@ impl SiteOptions {
         SiteOptions { counting: on, ..self }
     }
 
-    /// Where the site goes when megamorphic. The receiver's tables say nothing of a fixed key.
-    pub(crate) fn route(&self) -> Route {
-        self.fixed_key.map_or(self.route, Route::FixedKey)
+    pub(crate) fn spec(&self, selector: u64) -> SiteSpec {
+        let SiteOptions { user_word, binds, counting, .. } = *self;
+        // The receiver's tables say nothing of a fixed key.
+        let route = self.fixed_key.map_or(self.route, Route::FixedKey);
+        SiteSpec { selector, user_word, limit: self.limit as u8, binds, counting, route }
     }
 
     pub(crate) fn check(&self, tables: &TableLayout) -> Result<(), Error> {

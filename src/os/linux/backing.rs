@@ -5,8 +5,8 @@ use std::os::fd::{AsRawFd, FromRawFd};
 
 use super::placement::Pages;
 use super::{file_size_limit, from_io, refused};
-use crate::Error;
 use crate::os::Options;
+use crate::types::error::Error;
 
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 const READ_EXECUTE: i32 = libc::PROT_READ | libc::PROT_EXEC;

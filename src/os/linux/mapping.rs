@@ -1,105 +1,72 @@
 //! Code memory, mapped twice so that no address is both writable and executable.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use super::Host;
 use super::backing::Backing;
 use super::placement::Pages;
-use crate::Error;
-use crate::os::Options;
-use crate::stubs::plan::Routine;
+use crate::os::{CodeMapping, Options, Os};
+use crate::types::address::{ExecAddr, WritableAddr};
+use crate::types::error::Error;
 
-/// Addresses given to its methods are executable ones. The writable view never leaves it.
+/// The writable view never leaves it.
 pub struct Mapping {
-    range: Range<u64>,
+    range: Range<ExecAddr>,
+    /// The start of the writable view. Zero in a forked child that could not get its own copy.
+    writable: AtomicU64,
+    /// Changed only around a fork.
+    views: Mutex<Views>,
+    options: Options,
+}
+
+struct Views {
     executable: Pages,
-    /// `None` in a forked child that could not get its own copy.
     writable: Option<Pages>,
     is_memfd: bool,
-    options: Options,
 }
 
 impl Mapping {
     pub(super) fn new(executable: Pages, options: Options) -> Result<Mapping, Error> {
         let len = executable.len;
-        let by_memfd = options.memfd.then(|| Backing::memfd(len)?.expose(&executable, options));
+        let by_memfd = options.files.then(|| Backing::memfd(len)?.expose(&executable, options));
         let (writable, is_memfd) = match by_memfd {
             Some(Ok(writable)) => (writable, true),
             _ => (Backing::anonymous(len)?.expose(&executable, options)?, false),
         };
-        let range = executable.start..executable.start + len;
-        Ok(Mapping { range, executable, writable: Some(writable), is_memfd, options })
+        Ok(Mapping {
+            range: ExecAddr::new(executable.start)..ExecAddr::new(executable.start + len),
+            writable: AtomicU64::new(writable.start),
+            views: Mutex::new(Views { executable, writable: Some(writable), is_memfd }),
+            options,
+        })
     }
 
-    pub fn range(&self) -> Range<u64> {
-        self.range.clone()
+    fn views(&self) -> MutexGuard<'_, Views> {
+        self.views.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The writable alias of `len` bytes at `address`.
-    fn alias(&self, address: u64, len: u64) -> Option<*mut u8> {
-        assert!(self.range.start <= address && len <= self.range.end.saturating_sub(address));
-        Some((self.writable.as_ref()?.start + (address - self.range.start)) as *mut u8)
-    }
-
-    /// Copies the bytes at `address` into `bytes`.
-    pub fn read(&self, address: u64, bytes: &mut [u8]) {
-        if let Some(alias) = self.alias(address, bytes.len() as u64) {
-            // SAFETY: in bounds, and only `&mut self` writes there.
-            unsafe { alias.copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) }
-        }
-    }
-
-    pub fn write(&mut self, address: u64, bytes: &[u8]) {
-        if let Some(alias) = self.alias(address, bytes.len() as u64) {
-            // SAFETY: in bounds, and no reference points into the writable view.
-            unsafe { alias.copy_from(bytes.as_ptr(), bytes.len()) }
-        }
-    }
-
-    /// Writes the code of a routine that starts at `_entry`. Only the model needs its meaning.
-    pub fn install(&mut self, address: u64, bytes: &[u8], _entry: u64, _: Routine<'_>) {
-        self.write(address, bytes);
-    }
-
-    pub fn fill(&mut self, address: u64, len: u64, byte: u8) {
-        if let Some(alias) = self.alias(address, len) {
-            // SAFETY: in bounds, and no reference points into the writable view.
-            unsafe { alias.write_bytes(byte, len as usize) }
-        }
-    }
-
-    /// Gives whole pages back to the system, if it will take them.
-    pub fn discard(&mut self, address: u64, len: u64) -> bool {
-        // SAFETY: in bounds, and no reference points into either view.
-        let remove = |alias: *mut u8| unsafe {
-            libc::madvise(alias.cast(), len as usize, libc::MADV_REMOVE) == 0
-        };
-        self.alias(address, len).is_some_and(remove)
-    }
-
-    pub fn store_word(&mut self, address: u64, word: u32) {
-        if let Some(alias) = self.alias(address, 4) {
-            // SAFETY: in bounds, and a branch's word is aligned as the ISA needs.
-            unsafe { super::store_word(alias, word) }
-        }
-    }
-
-    pub fn flush(&self, address: u64, len: u64) {
-        if self.alias(address, len).is_some() {
-            // SAFETY: the range is mapped and readable.
-            unsafe { super::flush(address, len as usize) }
-        }
+    /// The writable alias of `len` bytes at `at`.
+    #[inline]
+    fn alias(&self, at: ExecAddr, len: u64) -> Option<WritableAddr> {
+        assert!(self.range.start <= at && at.get().saturating_add(len) <= self.range.end.get());
+        let view = self.writable.load(Ordering::Relaxed);
+        (view != 0).then(|| WritableAddr::new((view + (at - self.range.start)) as *mut u8))
     }
 
     /// Copies the first `used` bytes to memory that a forked child will inherit.
     pub fn snapshot(&self, used: u64) -> Result<Backing, Error> {
         // The child inherits the old view too, or another fork handler might map over its place.
-        self.executable.set_inherited(true)?;
+        self.views().executable.set_inherited(true)?;
         let len = self.range.end - self.range.start;
-        let by_memfd = self.is_memfd.then(|| Backing::memfd(len).ok()).flatten();
+        let by_memfd = self.views().is_memfd.then(|| Backing::memfd(len).ok()).flatten();
         let copy = by_memfd.map_or_else(|| Backing::anonymous(len), Ok)?;
         if let Some(alias) = self.alias(self.range.start, used) {
             // SAFETY: both views are at least `used` bytes long, and the copy is new.
-            unsafe { alias.copy_to_nonoverlapping(copy.writable.as_ptr().cast(), used as usize) }
+            unsafe {
+                alias.as_ptr().copy_to_nonoverlapping(copy.writable.as_ptr().cast(), used as usize)
+            }
         }
         Ok(copy)
     }
@@ -107,21 +74,83 @@ impl Mapping {
     /// In the parent, after a fork.
     pub fn resume(&self) {
         // If this fails a raw clone can run our code, but still has no view to write it through.
-        let _ = self.executable.set_inherited(false);
+        let _ = self.views().executable.set_inherited(false);
     }
 
     /// In a forked child: puts `snapshot` in place of the parent's code.
-    pub fn adopt(&mut self, snapshot: Result<Backing, Error>, used: u64) -> Result<(), Error> {
-        let Some(writable) = self.writable.take() else { return Ok(()) };
+    pub fn adopt(&self, snapshot: Result<Backing, Error>, used: u64) -> Result<(), Error> {
+        let mut views = self.views();
+        let Some(writable) = views.writable.take() else { return Ok(()) };
         // Those addresses are no longer ours to unmap.
         std::mem::forget(writable);
+        self.writable.store(0, Ordering::Relaxed);
         let adopted = snapshot.and_then(|snapshot| {
-            self.is_memfd = snapshot.is_memfd();
-            snapshot.expose(&self.executable, self.options)
+            views.is_memfd = snapshot.is_memfd();
+            snapshot.expose(&views.executable, self.options)
         });
         // Old pointers must fault, and not run whatever is mapped here next.
-        self.writable = Some(adopted.inspect_err(|_| self.executable.fence_off())?);
-        self.flush(self.range.start, used);
+        let writable = adopted.inspect_err(|_| views.executable.fence_off())?;
+        self.writable.store(views.writable.insert(writable).start, Ordering::Relaxed);
+        self.flush(self.range.start..self.range.start + used);
         Ok(())
+    }
+}
+
+impl CodeMapping for Mapping {
+    #[inline]
+    fn range(&self) -> Range<ExecAddr> {
+        self.range.clone()
+    }
+
+    fn read(&self, at: ExecAddr, bytes: &mut [u8]) {
+        if let Some(alias) = self.alias(at, bytes.len() as u64) {
+            for (offset, byte) in bytes.iter_mut().enumerate() {
+                // SAFETY: in bounds, and whoever else writes there does so atomically.
+                *byte = unsafe { AtomicU8::from_ptr(alias.as_ptr().add(offset)) }
+                    .load(Ordering::Relaxed);
+            }
+        }
+    }
+
+    #[inline]
+    unsafe fn write(&self, at: ExecAddr, bytes: &[u8]) {
+        if let Some(alias) = self.alias(at, bytes.len() as u64) {
+            // SAFETY: in bounds, and the caller has the bytes to itself.
+            unsafe { alias.as_ptr().copy_from(bytes.as_ptr(), bytes.len()) }
+        }
+    }
+
+    unsafe fn fill(&self, Range { start, end }: Range<ExecAddr>, byte: u8) {
+        if let Some(alias) = self.alias(start, end - start) {
+            // SAFETY: in bounds, and the caller has the bytes to itself.
+            unsafe { alias.as_ptr().write_bytes(byte, (end - start) as usize) }
+        }
+    }
+
+    #[inline]
+    unsafe fn store_word(&self, at: ExecAddr, word: u32) {
+        if let Some(alias) = self.alias(at, 4) {
+            // SAFETY: in bounds, and a branch's word is aligned as the ISA needs.
+            unsafe { Host::store_word(alias, word) }
+        }
+    }
+
+    #[inline]
+    fn flush(&self, range: Range<ExecAddr>) {
+        // Where there is nothing to flush, there is nothing to check.
+        if cfg!(target_arch = "x86_64")
+            || self.alias(range.start, range.end - range.start).is_some()
+        {
+            // SAFETY: the range is mapped and readable.
+            unsafe { Host::flush(range) }
+        }
+    }
+
+    unsafe fn discard(&self, Range { start, end }: Range<ExecAddr>) -> bool {
+        // SAFETY: in bounds, and no reference points into either view.
+        let remove = |alias: WritableAddr| unsafe {
+            libc::madvise(alias.as_ptr().cast(), (end - start) as usize, libc::MADV_REMOVE) == 0
+        };
+        self.alias(start, end - start).is_some_and(remove)
     }
 }

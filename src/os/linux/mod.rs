@@ -1,54 +1,140 @@
 //! Linux on x86-64 and aarch64.
 
 mod backing;
-mod fork;
 mod mapping;
 mod perf_map;
 mod placement;
 
-pub use fork::fork_safe;
-pub use mapping::Mapping;
-pub use perf_map::PerfMap;
+use std::ops::Range;
+pub use std::sync;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::{Options, Placement};
-use crate::Error;
-pub use crate::arch::host::flush::{flush, store_word};
-pub use crate::arch::host::trampoline::{address as trampoline, caller, returner};
+use backing::Backing;
+use mapping::Mapping;
+use perf_map::PerfMap;
 
-/// Generated code really runs here, so the start-up check can try it.
-pub const RUNS_CODE: bool = true;
+use super::{ForkHandlers, Options, Os, Placement};
+use crate::arch::Abi;
+use crate::arch::host::{abi, flush, trampoline};
+use crate::types::address::{ExecAddr, WritableAddr};
+use crate::types::error::Error;
 
-/// Proof that the process may use the barrier that patching needs.
-#[derive(Clone, Copy)]
 pub struct Host {
     options: Options,
+    perf_map: Option<PerfMap>,
 }
 
-impl Host {
-    pub fn open(options: Options) -> Result<Host, Error> {
+/// Code memory is a shared mapping, so it is copied *before* a fork. A copy made in the child would
+/// pick up the patches that the parent had made meanwhile.
+#[derive(Default)]
+pub struct Forking {
+    copies: Vec<Result<Backing, Error>>,
+    perf_map_len: u64,
+}
+
+impl Os for Host {
+    type Mapping = Mapping;
+    type Forking = Forking;
+
+    const ABI: &'static Abi = &abi::LINUX;
+
+    fn open(options: Options) -> Result<Host, Error> {
         if options.barriers {
             membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED_SYNC_CORE)?;
         }
-        Ok(Host { options })
+        Ok(Host { options, perf_map: None })
     }
 
-    pub fn page_size(&self) -> u64 {
+    fn page_size(&self) -> u64 {
         region::page::size() as u64
     }
 
-    /// Maps `wanted` bytes, or as few as `needed` if the address space is crowded.
-    pub fn map(&self, needed: u64, wanted: u64, placement: Placement) -> Result<Mapping, Error> {
+    fn map(&self, needed: u64, wanted: u64, placement: Placement) -> Result<Mapping, Error> {
         Mapping::new(placement::reserve(needed, wanted, placement)?, self.options)
     }
 
-    /// Returns once every thread has dropped the instructions that it had fetched.
-    pub fn barrier(&self) -> Result<(), Error> {
-        if self.options.barriers {
+    fn barrier(options: Options) -> Result<(), Error> {
+        if options.barriers {
             membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE)?;
         }
         // The kernel counts on the return from the call to do this, and an emulator may not.
-        crate::arch::host::flush::synchronize_core();
+        flush::synchronize_core();
         Ok(())
+    }
+
+    #[inline]
+    unsafe fn flush(range: Range<ExecAddr>) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { flush::flush(range.start.get(), (range.end - range.start) as usize) }
+    }
+
+    #[inline]
+    unsafe fn store_word(at: WritableAddr, word: u32) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { flush::store_word(at.as_ptr(), word) }
+    }
+
+    fn trampoline() -> ExecAddr {
+        ExecAddr::new(trampoline::address())
+    }
+
+    fn returner() -> ExecAddr {
+        ExecAddr::new(trampoline::returner())
+    }
+
+    unsafe fn caller(sp: u64, link: u64) -> (u64, u64) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { trampoline::caller(sp, link) }
+    }
+
+    fn open_perf_map(&mut self) -> Result<(), Error> {
+        self.perf_map = Some(PerfMap::open()?);
+        Ok(())
+    }
+
+    #[inline]
+    fn name_code(&mut self, code: Range<ExecAddr>, name: &str) {
+        if let Some(perf_map) = &mut self.perf_map {
+            perf_map.add(code.start.get(), code.end - code.start, name);
+        }
+    }
+
+    fn on_fork(ForkHandlers { prepare, in_parent, in_child }: ForkHandlers) -> Result<bool, Error> {
+        // No lock guards this, since a child could inherit it held. Racing threads may both install
+        // the handlers, which bear being called twice.
+        static INSTALLED: AtomicBool = AtomicBool::new(false);
+        if !INSTALLED.load(Ordering::Acquire) {
+            // SAFETY: the handlers take no arguments and do not unwind.
+            match unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) } {
+                0 => INSTALLED.store(true, Ordering::Release),
+                errno => return Err(Error::Os { call: "pthread_atfork", errno }),
+            }
+        }
+        Ok(true)
+    }
+
+    fn before_fork(&self, mappings: &[(&Mapping, u64)]) -> Forking {
+        Forking {
+            perf_map_len: self.perf_map.as_ref().map_or(0, PerfMap::len),
+            copies: mappings.iter().map(|(mapping, used)| mapping.snapshot(*used)).collect(),
+        }
+    }
+
+    fn after_fork_in_parent(&self, mappings: &[(&Mapping, u64)]) {
+        mappings.iter().for_each(|(mapping, _)| mapping.resume());
+    }
+
+    fn after_fork_in_child(
+        &mut self,
+        mappings: &[(&Mapping, u64)],
+        Forking { copies, perf_map_len }: Forking,
+    ) -> Result<(), Error> {
+        self.perf_map = self.perf_map.take().and_then(|parents| parents.inherit(perf_map_len));
+        let mut outcome = Ok(());
+        for ((mapping, used), copy) in mappings.iter().zip(copies) {
+            outcome = mapping.adopt(copy, *used).and(outcome);
+        }
+        outcome
     }
 }
 

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 
 use super::{file_size_limit, from_io};
-use crate::Error;
+use crate::types::error::Error;
 
 pub struct PerfMap {
     file: File,
@@ -25,7 +25,7 @@ impl PerfMap {
         Ok(PerfMap { file })
     }
 
-    pub fn add(&mut self, start: u64, len: usize, name: &str) {
+    pub fn add(&mut self, start: u64, len: u64, name: &str) {
         self.append(format!("{start:x} {len:x} {name}\n").as_bytes());
     }
 

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::refused;
-use crate::Error;
 use crate::arch::host::site::REACH;
 use crate::os::Placement;
+use crate::types::error::Error;
 
 /// Hints tried on each side of an address before the process's map is searched.
 const HINTS: u64 = 8;
@@ -69,7 +69,7 @@ impl Drop for Pages {
 /// Reserves from `needed` to `wanted` inaccessible bytes. Both are whole pages.
 pub fn reserve(needed: u64, wanted: u64, placement: Placement) -> Result<Pages, Error> {
     match placement {
-        Placement::Near(address) => reserve_near(address, wanted, Some(needed)),
+        Placement::Near(address) => reserve_near(address.get(), wanted, Some(needed)),
         Placement::Anywhere => reserve_near(reserve as *const () as u64, wanted, None)
             .or_else(|_| reserve_at(0, wanted))
             .or_else(|_| reserve_at(0, needed)),

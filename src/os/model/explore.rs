@@ -5,11 +5,11 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use loom::sync::atomic::{AtomicU64, Ordering};
 use loom::thread::{self, JoinHandle};
 
 use super::memory::Memory;
 use crate::stubs::plan::Otherwise;
-use crate::sync::{AtomicU64, Ordering};
 
 /// Loom's default is too small for an unoptimised encoder, or to print a backtrace.
 const STACK_WORDS: usize = 1 << 16;

@@ -8,7 +8,8 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::FIRST_MAPPING;
-use super::cpu::Program;
+use crate::stubs::key::Width;
+use crate::stubs::plan::{Counter, Guard, Origin, Otherwise, Plan, Routine};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Content {
@@ -21,6 +22,52 @@ pub enum Content {
         entry: u64,
         program: Rc<Program>,
     },
+}
+
+/// A [`Routine`] that owns its plan.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Program {
+    Stub(Stub),
+    MissEntry { origin: Origin, context: u64 },
+    FieldTail(Width),
+    Thunk,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Stub {
+    pub guards: Vec<Guard>,
+    pub otherwise: Otherwise,
+    pub remainder: Option<Counter>,
+    pub miss: u64,
+    /// That of its miss entry, which leads to the family's layout.
+    pub context: u64,
+}
+
+impl Program {
+    pub fn new(routine: Routine<'_>, memory: &Memory) -> Program {
+        match routine {
+            Routine::Stub { plan: Plan { guards, otherwise, remainder }, miss, .. } => {
+                let Some(&Program::MissEntry { context, .. }) = memory.newest(miss).program(miss)
+                else {
+                    panic!("a stub misses to {miss:#x}, which is no miss entry")
+                };
+                Program::Stub(Stub { guards: guards.into(), otherwise, remainder, miss, context })
+            }
+            Routine::MissEntry { origin, context, .. } => Program::MissEntry { origin, context },
+            Routine::FieldTail { width } => Program::FieldTail(width),
+            Routine::Thunk { .. } => Program::Thunk,
+        }
+    }
+}
+
+impl Content {
+    /// The routine that a jump to `address` starts, if this is one.
+    pub fn program(&self, address: u64) -> Option<&Program> {
+        match self {
+            Content::Routine { entry, program } if *entry == address => Some(program),
+            _ => None,
+        }
+    }
 }
 
 /// How far a write has got towards other cores. Each stage is the floor for some kind of fetch.

@@ -1,66 +1,18 @@
 //! One call, followed from routine to routine as a processor would, with the evaluator standing in
 //! for each stub.
 
-use super::RETURNER;
-use super::explore::{choose, order_table, peek, step};
-use super::memory::{Content, Memory, Stage};
-use crate::api::family::FamilyCore;
-use crate::api::miss;
 use crate::arch::host::abi;
 use crate::arch::host::site::{self, BRANCH_BYTES, THUNK_ORIGIN};
 use crate::arch::{Branch, Frame};
-use crate::cache::host_memory::HostMemory;
+use crate::cache::HostMemory;
+use crate::os::host::explore::{choose, order_table, peek, step};
+use crate::os::host::memory::{Content, Program, Stage, Stub};
+use crate::os::{Host, Os};
+use crate::runtime::{self, FamilyCore};
 use crate::stubs::action::Exit;
 use crate::stubs::eval::{self, Keyed};
-use crate::stubs::key::Width;
-use crate::stubs::plan::{Counter, Guard, Layout, Origin, Otherwise, Plan, Routine};
+use crate::stubs::plan::{Layout, Origin, Otherwise, Plan};
 use crate::sync::Ordering;
-
-/// A [`Routine`] that owns its plan.
-#[derive(Debug, PartialEq, Eq)]
-pub enum Program {
-    Stub(Stub),
-    MissEntry { origin: Origin, context: u64 },
-    FieldTail(Width),
-    Thunk,
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub struct Stub {
-    guards: Vec<Guard>,
-    otherwise: Otherwise,
-    remainder: Option<Counter>,
-    miss: u64,
-    /// That of its miss entry, which leads to the family's layout.
-    context: u64,
-}
-
-impl Program {
-    pub fn new(routine: Routine<'_>, memory: &Memory) -> Program {
-        match routine {
-            Routine::Stub { plan: Plan { guards, otherwise, remainder }, miss, .. } => {
-                let Some(&Program::MissEntry { context, .. }) = memory.newest(miss).program(miss)
-                else {
-                    panic!("a stub misses to {miss:#x}, which is no miss entry")
-                };
-                Program::Stub(Stub { guards: guards.into(), otherwise, remainder, miss, context })
-            }
-            Routine::MissEntry { origin, context, .. } => Program::MissEntry { origin, context },
-            Routine::FieldTail { width } => Program::FieldTail(width),
-            Routine::Thunk { .. } => Program::Thunk,
-        }
-    }
-}
-
-impl Content {
-    /// The routine that a jump to `address` starts, if this is one.
-    fn program(&self, address: u64) -> Option<&Program> {
-        match self {
-            Content::Routine { entry, program } if *entry == address => Some(program),
-            _ => None,
-        }
-    }
-}
 
 fn fault(address: u64, found: &Content) -> ! {
     match found {
@@ -167,7 +119,7 @@ fn arrive(exit: Exit, floor: Stage) -> Exit {
 /// `context` is a miss entry's, and its engine outlives `'a`.
 unsafe fn layout<'a>(context: u64) -> &'a Layout {
     // SAFETY: a context is a family's core, which the engine keeps alive.
-    unsafe { &(*(context as *const FamilyCore)).layout }
+    unsafe { (*(context as *const FamilyCore)).layout() }
 }
 
 impl Call<'_> {
@@ -235,12 +187,14 @@ impl Call<'_> {
             frame.registers[usize::from(register)] = argument;
         }
         // SAFETY: the frame is filled in as the trampoline would.
-        let answer = unsafe { miss::serve(&raw mut frame) };
+        let answer = unsafe { runtime::serve(&raw mut frame) };
 
         // A frame does not show whether a call has a data word, so that much is read off `answer`.
         let (code, saved) = (frame.resume, |register: u8| frame.registers[usize::from(register)]);
         match answer {
-            _ if code == RETURNER => Exit::Constant { value: saved(registers.result) },
+            _ if code == Host::returner().get() => {
+                Exit::Constant { value: saved(registers.result) }
+            }
             Exit::CallWithData { .. } => Exit::CallWithData { code, data: saved(registers.data) },
             Exit::Call { .. } => Exit::Call { code },
             Exit::Constant { .. } | Exit::Field { .. } => {

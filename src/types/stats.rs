@@ -1,8 +1,7 @@
 //! Totals for a whole engine.
 
-use super::profile::STATES;
-use crate::api::invalidate::CAUSES;
-use crate::{Cause, Engine, SiteState};
+use super::event::{CAUSES, Cause};
+use super::profile::{STATES, SiteState};
 
 /// An engine's totals at one moment. How sites map to stubs and bytes may differ between releases.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -24,7 +23,7 @@ pub struct Stats {
     pub code_bytes: u64,
     /// Pages of code memory held, in bytes: what counts against the budget.
     pub committed_bytes: u64,
-    /// Heap memory that waits for [`Engine::reclaim`].
+    /// Heap memory that waits for [`Engine::reclaim`](crate::Engine::reclaim).
     pub garbage_bytes: u64,
     /// Questions put to resolvers.
     pub misses: u64,
@@ -47,21 +46,5 @@ impl Stats {
     /// Invalidations with that kind of scope.
     pub fn invalidations(&self, cause: Cause) -> u64 {
         self.invalidations[cause as usize]
-    }
-}
-
-impl Engine {
-    /// The engine's totals now.
-    pub fn stats(&self) -> Stats {
-        let state = self.shared.lock();
-        let families = state.families.iter();
-        Stats {
-            hashed_answers: families.map(|family| family.tables.entries.len() as u64).sum(),
-            stub_bytes: state.space.generated_bytes,
-            code_bytes: state.space.vm_bytes,
-            committed_bytes: state.space.touched_bytes,
-            garbage_bytes: state.garbage.heap_bytes as u64,
-            ..state.stats.clone()
-        }
     }
 }

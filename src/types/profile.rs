@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use crate::runtime::state::State;
-use crate::{Action, Site};
+use super::action::Action;
 
 /// How a site dispatches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -25,10 +24,10 @@ pub enum SiteState {
     Hashed,
 }
 
-pub(super) const STATES: usize = SiteState::Hashed as usize + 1;
+pub(crate) const STATES: usize = SiteState::Hashed as usize + 1;
 
 impl SiteState {
-    /// Whether the site has given up on guards until it is [reset](Site::reset).
+    /// Whether the site has given up on guards until it is [reset](crate::Site::reset).
     pub fn is_megamorphic(self) -> bool {
         matches!(self, SiteState::Vtable | SiteState::Itable | SiteState::Hashed)
     }
@@ -79,38 +78,4 @@ pub struct Profile {
     pub misses: u64,
     /// How often its dispatch changed, for which each attachment and entry is patched.
     pub patches: u64,
-}
-
-impl Site {
-    /// What the site has seen so far.
-    pub fn profile(&self) -> Profile {
-        self.family().shared().lock().profile(self.index())
-    }
-}
-
-impl State {
-    pub(super) fn profile(&self, site: u32) -> Profile {
-        let (record, shape) = (&self.sites.records[site], self.shape_of(site));
-        let tally = self.tallies.get(&site);
-        let calls = |key| tally.map(|tally| tally.calls(key)).or(record.counting.then_some(0));
-        let case =
-            |key, exit, calls| Case { selector: record.selector, key, action: Action(exit), calls };
-        let cases = match shape.binding() {
-            Some((key, exit)) if shape.cases.is_empty() => {
-                vec![case(key, exit, calls(None).and(Some(0)))]
-            }
-            _ => shape
-                .cases
-                .iter()
-                .map(|own| case(own.key, own.exit, calls(Some(own.key))))
-                .collect(),
-        };
-        Profile {
-            state: record.state(shape),
-            cases,
-            other_calls: calls(None),
-            misses: record.misses.into(),
-            patches: record.patches.into(),
-        }
-    }
 }

@@ -1,0 +1,199 @@
+//! Stubs with one guard, encoded once for each form and then filled in.
+//!
+//! Most misses make such a stub, and choosing and encoding its instructions would be a third of
+//! their time. Two stubs have the same instructions if their words take the same encodings.
+#![forbid(unsafe_code)]
+
+use super::encode::{Assembler, Field};
+use crate::stubs::action::{Exit, ExitKind};
+use crate::stubs::plan::Origin;
+
+const MAX_BYTES: usize = 64;
+const MAX_HOLES: usize = 12;
+/// A family's stubs take few forms, but for the offsets of their fields.
+const KEPT: usize = 8;
+
+/// The words that differ between the stubs of one template.
+#[derive(Clone, Copy, Default)]
+pub struct Words {
+    /// What the guard compares with.
+    compared: u64,
+    /// A data word or a constant.
+    operand: u64,
+    callee: u64,
+    miss: u64,
+}
+
+/// Everything else that the instructions depend on, within one family.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Form(u64);
+
+impl Form {
+    /// `compared` is not zero, which is tested in another way, and both addresses are near.
+    #[inline]
+    pub fn of(
+        compared: u64,
+        exit: Exit,
+        miss: u64,
+        origin: Origin,
+        is_prefix: bool,
+    ) -> (Form, Words) {
+        let (kind, callee, operand) = exit.to_parts();
+        // An offset is added to others, and is no word of its own.
+        let (of_operand, operand) = match kind {
+            ExitKind::Field32 | ExitKind::Field64 => (operand as u32, 0),
+            ExitKind::CallWithData | ExitKind::Constant => (encodings(operand), operand),
+            ExitKind::Call => (0, 0),
+        };
+        let rest = encodings(compared) << 8
+            | (kind as u32) << 2
+            | (origin as u32) << 1
+            | u32::from(is_prefix);
+        (
+            Form(u64::from(of_operand) << 32 | u64::from(rest)),
+            Words { compared, operand, callee, miss },
+        )
+    }
+
+    fn has_operand(self) -> bool {
+        [ExitKind::CallWithData, ExitKind::Constant]
+            .map(|it| it as u64)
+            .contains(&(self.0 >> 2 & 7))
+    }
+}
+
+/// Which of the short immediates can hold `word`.
+#[inline]
+fn encodings(word: u64) -> u32 {
+    u32::from(i8::try_from(word as i32).is_ok())
+        | u32::from(u32::try_from(word).is_ok()) << 1
+        | u32::from(i32::try_from(word as i64).is_ok()) << 2
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Word {
+    Compared,
+    Operand,
+    Callee,
+    Miss,
+}
+
+#[derive(Clone, Copy)]
+struct Hole {
+    word: Word,
+    end: u8,
+    bytes: u8,
+}
+
+pub struct Template {
+    form: Form,
+    code: [u8; MAX_BYTES],
+    len: u8,
+    holes: [Hole; MAX_HOLES],
+    hole_count: u8,
+}
+
+impl Template {
+    /// From code that has just been linked. `None` unless each word can be told from all else in it.
+    fn cut(form: Form, words: Words, assembler: &Assembler) -> Option<Template> {
+        let mut holes = Vec::new();
+        for (end, field) in assembler.fields()? {
+            let holds = |word: u64, value: u64, bytes: u8| (word ^ value) << (64 - 8 * bytes) == 0;
+            let (bytes, candidates) = match field {
+                Field::Address(to) => {
+                    (4, [(Word::Callee, to == words.callee), (Word::Miss, to == words.miss)])
+                }
+                Field::Immediate { value, bytes } => (
+                    bytes,
+                    [
+                        (Word::Compared, holds(words.compared, value, bytes)),
+                        (Word::Operand, form.has_operand() && holds(words.operand, value, bytes)),
+                    ],
+                ),
+            };
+            match (candidates, field) {
+                ([(word, true), (_, false)] | [(_, false), (word, true)], _) => {
+                    holes.push(Hole { word, end: end.try_into().ok()?, bytes });
+                }
+                ([(_, false), (_, false)], Field::Immediate { .. }) => {}
+                _ => return None,
+            }
+        }
+        let count = |word| holes.iter().filter(|hole| hole.word == word).count();
+        if (count(Word::Compared), count(Word::Operand)) != (1, form.has_operand().into()) {
+            return None;
+        }
+        let (bytes, first) = (assembler.bytes(), holes[0]);
+        let (len, hole_count) = (bytes.len() as u8, holes.len() as u8);
+        let mut template = Template { form, code: [0; _], len, holes: [first; _], hole_count };
+        template.code.get_mut(..bytes.len())?.copy_from_slice(bytes);
+        template.holes.get_mut(..holes.len())?.copy_from_slice(&holes);
+        Some(template)
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &self.code[..self.len.into()]
+    }
+
+    /// Makes this the stub with `words`, for address `at`. Returns whether its branches reach.
+    #[inline]
+    pub fn fill(&mut self, words: &Words, at: u64) -> bool {
+        let mut all_reach = true;
+        for &Hole { word, end, bytes } in &self.holes[..self.hole_count.into()] {
+            let mut relative = |target: u64| {
+                let distance = target.wrapping_sub(at).wrapping_sub(end.into());
+                all_reach &= i32::try_from(distance as i64).is_ok();
+                distance
+            };
+            let value = match word {
+                Word::Compared => words.compared,
+                Word::Operand => words.operand,
+                Word::Callee => relative(words.callee),
+                Word::Miss => relative(words.miss),
+            };
+            let before = &mut self.code[..end.into()];
+            match bytes {
+                4 => *before.last_chunk_mut().expect("a hole") = (value as u32).to_le_bytes(),
+                8 => *before.last_chunk_mut().expect("a hole") = value.to_le_bytes(),
+                _ => *before.last_mut().expect("a hole") = value as u8,
+            }
+        }
+        all_reach
+    }
+}
+
+#[derive(Default)]
+pub struct Templates {
+    all: Vec<Template>,
+    replaced: usize,
+}
+
+impl Templates {
+    #[inline]
+    pub fn find(&self, form: Form) -> Option<usize> {
+        self.all.iter().position(|template| template.form == form)
+    }
+
+    #[inline]
+    pub fn get(&self, index: usize) -> &Template {
+        &self.all[index]
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, index: usize) -> &mut Template {
+        &mut self.all[index]
+    }
+
+    /// Keeps the stub that `assembler` has just linked, if it can serve as a template.
+    pub fn learn(&mut self, form: Form, words: Words, assembler: &Assembler) {
+        let Some(template) = Template::cut(form, words, assembler) else { return };
+        if self.all.len() < KEPT {
+            self.all.reserve_exact(1);
+            self.all.push(template);
+        } else {
+            self.replaced = (self.replaced + 1) % KEPT;
+            self.all[self.replaced] = template;
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! A case set while it is being edited.
+
+use crate::stubs::action::Exit;
+use crate::stubs::plan::Guard;
+use crate::types::case_set::{Cases, Extras, Kind, PLAIN};
+
+/// The fields are those of [`Cases`]. One draft is used again and again, so that moving to a set
+/// that exists allocates nothing.
+pub struct Draft {
+    pub selector: u64,
+    pub list: Vec<Guard>,
+    pub extras: Extras,
+}
+
+impl Default for Draft {
+    fn default() -> Draft {
+        Draft { selector: 0, list: Vec::new(), extras: PLAIN.clone() }
+    }
+}
+
+impl Draft {
+    #[inline]
+    pub fn cases(&self) -> Cases<'_> {
+        let Draft { selector, ref list, ref extras } = *self;
+        // The other extras of a chain follow from these.
+        let is_plain =
+            matches!(extras.kind, Kind::Chain) && extras.hot == 0 && extras.tokens.is_empty();
+        Cases { selector, list, extras: (!is_plain).then_some(extras) }
+    }
+
+    /// Takes what `cases` has learnt. What follows from that is left to be worked out again.
+    #[inline(always)]
+    pub fn start_from(&mut self, selector: u64, cases: Cases<'_>) {
+        self.selector = selector;
+        self.clear();
+        self.list.extend(cases.list.iter().map(|&case| Guard { counter: None, ..case }));
+        self.extras.remainder = None;
+        if let Some(extras) = cases.extras {
+            (self.extras.kind, self.extras.hot) = (extras.kind, extras.hot);
+            self.extras.tokens.extend_from_slice(&extras.tokens);
+        }
+    }
+
+    #[inline(always)]
+    pub fn add_case(&mut self, key: u64, exit: Exit) {
+        if self.list.is_empty() {
+            return self.list.push(Guard { key, exit, counter: None });
+        }
+        let hot = usize::from(self.extras.hot);
+        let index = hot + self.list[hot..].partition_point(|case| case.key < key);
+        self.list.insert(index, Guard { key, exit, counter: None });
+    }
+
+    #[inline]
+    pub fn add_tokens(&mut self, key: u64, tokens: &[u64]) {
+        if !tokens.is_empty() {
+            let all = &mut self.extras.tokens;
+            all.extend(tokens.iter().map(|&token| (key, token)));
+            all.sort_unstable();
+            all.dedup();
+        }
+    }
+
+    /// Makes the first `hot` cases the ones whose order is kept.
+    pub fn set_hot(&mut self, hot: usize) {
+        self.extras.hot = hot as u8;
+        self.list[hot..].sort_unstable_by_key(|case| case.key);
+    }
+
+    pub fn make_megamorphic(&mut self) {
+        self.extras.kind = Kind::Megamorphic;
+        self.set_hot(0);
+    }
+
+    /// Removes the answer for `key`. Without its binding, a bound set has nothing left.
+    pub fn remove(&mut self, key: u64) {
+        if self.cases().binding().is_some_and(|(bound, _)| bound == key) {
+            return self.clear();
+        }
+        if let Some(index) = self.list.iter().position(|case| case.key == key) {
+            self.list.remove(index);
+            self.extras.hot -= u8::from(index < self.extras.hot.into());
+            self.extras.tokens.retain(|&(of, _)| of != key);
+        }
+    }
+
+    #[inline]
+    pub fn clear(&mut self) {
+        self.list.clear();
+        self.extras.tokens.clear();
+        (self.extras.kind, self.extras.hot) = (Kind::Chain, 0);
+    }
+
+    pub fn map_exits(&mut self, map: impl Fn(Exit) -> Exit) {
+        if let Kind::Bound { exit, .. } = &mut self.extras.kind {
+            *exit = map(*exit);
+        }
+        self.list.iter_mut().for_each(|case| case.exit = map(case.exit));
+    }
+}

@@ -1,0 +1,333 @@
+//! One shard's sites, and the carrying out of what the policy decides for them.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::case_sets::CaseSets;
+use super::counters::Counters;
+use super::draft::Draft;
+use super::filter::Filter;
+use super::policy::{self, Input, Transition};
+use super::sites::{Cell, Cells, Site, SiteSpec};
+use crate::os::{Host, Os};
+use crate::stubs::action::Exit;
+use crate::stubs::dispatch::Route;
+use crate::stubs::plan::Otherwise;
+use crate::sync::{Garbage, Retired, Tick};
+use crate::types::action::Action;
+use crate::types::case_set::{CaseSet, Cases, Kind};
+use crate::types::event::{Event, Reason};
+use crate::types::id::{Asker, CaseSetId, ShardId, SiteRef, SiteSlot};
+use crate::types::profile::{Case, Profile, STATES, SiteState};
+use crate::types::slab::Slab;
+use crate::types::stats::Stats;
+
+/// Sites that are made together are run together, by one thread as often as not. So a shard takes
+/// this many before the next has its turn, and two threads seldom want the same lock or cache lines.
+const SITES_PER_TURN: usize = if Host::IS_MODEL { 1 } else { 256 };
+
+/// What a site that missed knows already.
+pub enum Recalled {
+    /// Its word was behind its cases, another thread got there first, or it only wanted to count
+    /// a new receiver.
+    Exit(Exit),
+    /// The family's hashed table may have the answer.
+    AskTable,
+    Nothing,
+}
+
+/// What [`SiteCache::apply`] did.
+pub struct Applied {
+    /// If the site's cases changed.
+    pub event: Option<Event>,
+    /// It has stopped probing its selector's table.
+    pub left_table: bool,
+    /// The answer belongs in the hashed table, under this key.
+    pub table_key: Option<u64>,
+}
+
+pub struct SiteCache {
+    sites: Slab<SiteSlot, Site>,
+    cells: Cells,
+    sets: CaseSets,
+    counters: FxHashMap<SiteSlot, Counters>,
+    dropped_counters: Retired<Counters>,
+    draft: Draft,
+    by_state: [u64; STATES],
+    storms: u64,
+    shard: ShardId,
+    relink_limit: Option<u8>,
+    garbage: Arc<Garbage>,
+}
+
+impl SiteCache {
+    pub fn new(shard: ShardId, relink_limit: Option<u8>, garbage: Arc<Garbage>) -> SiteCache {
+        let (sites, cells, counters, dropped_counters, draft, by_state) = Default::default();
+        let (sets, storms) = (CaseSets::new(), 0);
+        SiteCache {
+            sites,
+            cells,
+            sets,
+            counters,
+            dropped_counters,
+            draft,
+            by_state,
+            storms,
+            shard,
+            relink_limit,
+            garbage,
+        }
+    }
+
+    /// `serial` is the engine's count of sites.
+    pub fn create(&mut self, spec: &SiteSpec, serial: u64) -> &Cell {
+        let slot = self.sites.insert(Site::new(spec));
+        self.by_state[SiteState::Unlinked as usize] += 1;
+        let cell = self.cells.get_or_make(slot, self.sets.get(None));
+        cell.occupy(serial, self.shard.number);
+        cell
+    }
+
+    /// Whether the family's next site should go to another shard.
+    pub fn has_had_its_turn(&self) -> bool {
+        self.sites.has_no_gaps() && self.sites.len().is_multiple_of(SITES_PER_TURN)
+    }
+
+    pub fn has_handle(&self, site: SiteSlot) -> bool {
+        self.sites[site].has_handle
+    }
+
+    pub fn drop_handle(&mut self, site: SiteSlot) {
+        self.sites[site].has_handle = false;
+    }
+
+    /// Nothing waits for a grace period here: a lookup needs a handle, machine code never reads a
+    /// record, and a miss finds its site again by id.
+    pub fn free(&mut self, site: SiteSlot) {
+        self.by_state[self.state(site) as usize] -= 1;
+        self.move_site(site, self.sites[site].set, None);
+        if let Some(counters) = self.counters.remove(&site).filter(Counters::is_shared) {
+            let bytes = counters.heap_bytes();
+            self.dropped_counters.push(counters, bytes, &self.garbage);
+        }
+        self.cells.get(site).vacate();
+        self.sites.remove(site);
+    }
+
+    pub fn is_live(&self, site: SiteSlot) -> bool {
+        self.sites.get(site).is_some()
+    }
+
+    /// The site's slot, unless it has been freed.
+    #[inline]
+    pub fn find(&self, site: SiteRef) -> Option<SiteSlot> {
+        (self.cells.get(site.slot).id() == site.id).then_some(site.slot)
+    }
+
+    #[inline(always)]
+    pub fn asker(&self, slot: SiteSlot) -> Asker {
+        let record = &self.sites[slot];
+        let options = record.options(self.relink_limit);
+        Asker {
+            site: Some(SiteRef { shard: self.shard, slot, id: self.cells.get(slot).id() }),
+            selector: options.selector,
+            user_word: record.user_word,
+            fixed_key: options.fixed_key(),
+        }
+    }
+
+    #[inline]
+    pub fn case_set(&self, site: SiteSlot) -> &CaseSet {
+        self.sets.get(self.sites[site].set)
+    }
+
+    fn state(&self, site: SiteSlot) -> SiteState {
+        state(self.case_set(site).cases(), self.sites[site].options(self.relink_limit).route)
+    }
+
+    #[inline(always)]
+    pub fn recall(&self, site: SiteSlot, key: u64) -> Recalled {
+        let cases = self.sites[site].set.map(|id| self.sets.get(Some(id)).cases());
+        let Some(cases) = cases else {
+            self.cells.get(site).count_miss();
+            return Recalled::Nothing;
+        };
+        match (cases.kind(), cases.exit_for(key)) {
+            (Kind::Bound { exit, .. }, _) | (Kind::Chain, Some(exit)) => Recalled::Exit(exit),
+            (Kind::Chain, None) => {
+                self.cells.get(site).count_miss();
+                Recalled::Nothing
+            }
+            // A case that is not a guard is only history. Copied to the shared table, it could
+            // undo the invalidation of another site.
+            (Kind::Megamorphic, Some(exit)) if cases.guards(key) => Recalled::Exit(exit),
+            (Kind::Megamorphic, _) => Recalled::AskTable,
+        }
+    }
+
+    /// Counts a call that missed.
+    #[inline]
+    pub fn count(&mut self, site: SiteSlot, key: u64) {
+        if self.sites[site].standing.counting {
+            self.counters.entry(site).or_default().count(key);
+        }
+    }
+
+    /// The calls of each case, and those of other receivers, if the site has counted any.
+    pub fn calls(&self, site: SiteSlot) -> Option<(Vec<u64>, u64)> {
+        let counters = self.counters.get(&site)?;
+        let cases = self.case_set(site).cases().list.iter();
+        Some((cases.map(|case| counters.calls(Some(case.key))).collect(), counters.calls(None)))
+    }
+
+    pub fn clear_counts(&mut self, site: SiteSlot) {
+        self.counters.get(&site).into_iter().for_each(Counters::clear);
+    }
+
+    /// Moves the site to wherever the policy says that `input` leads. If it starts to probe its
+    /// selector's table, `acquire_table` is asked for that.
+    #[inline(always)]
+    pub fn apply(
+        &mut self,
+        site: SiteSlot,
+        input: Input<'_>,
+        acquire_table: impl FnOnce(u64) -> u64,
+    ) -> Applied {
+        // Most misses are at unlinked sites, for which the compiler can leave out most of the work.
+        match self.sites[site].set {
+            None => self.apply_to(site, None, input, acquire_table),
+            set => self.apply_to(site, set, input, acquire_table),
+        }
+    }
+
+    #[inline(always)]
+    fn apply_to(
+        &mut self,
+        site: SiteSlot,
+        old_set: Option<CaseSetId>,
+        input: Input<'_>,
+        acquire_table: impl FnOnce(u64) -> u64,
+    ) -> Applied {
+        let (record, draft) = (&mut self.sites[site], &mut self.draft);
+        let options = record.options(self.relink_limit);
+        let old = old_set.map_or(Cases::UNLINKED, |id| self.sets.get(Some(id)).cases());
+        let Transition { standing, reason, table_key } =
+            policy::transition(&options, record.standing, old, input, draft);
+        record.standing = standing;
+        let unchanged = Applied { event: None, left_table: false, table_key };
+        let Some(reason) = reason else { return unchanged };
+
+        if let Otherwise::Megamorphic { table, .. } = &mut draft.extras.otherwise {
+            *table = old.table().unwrap_or_else(|| acquire_table(options.selector));
+        }
+        if standing.counting {
+            self.counters.entry(site).or_default().count_in(draft);
+        } else if let Some(paused) = self.counters.get_mut(&site) {
+            paused.follow(draft.cases());
+        }
+        let new = draft.cases();
+        if reason != Reason::Miss && (old == new || (old.is_unlinked() && new.is_unlinked())) {
+            return unchanged;
+        }
+        let (from, to) = (state(old, options.route), state(new, options.route));
+        self.by_state[from as usize] -= 1;
+        self.by_state[to as usize] += 1;
+        self.storms += u64::from(reason == Reason::Storm);
+        record.patches = record.patches.saturating_add((old.plan() != new.plan()).into());
+        let left_table = old.table().is_some() && new.table().is_none();
+
+        record.set = (!new.is_unlinked()).then(|| self.sets.intern(new, &self.garbage));
+        let (new_set, user_word, selector) = (record.set, record.user_word, options.selector);
+        let site = self.move_site(site, old_set, new_set).id();
+        Applied {
+            event: Some(Event { site, user_word, selector, from, to, reason }),
+            left_table,
+            table_key,
+        }
+    }
+
+    #[inline(always)]
+    fn move_site(
+        &mut self,
+        site: SiteSlot,
+        old: Option<CaseSetId>,
+        new: Option<CaseSetId>,
+    ) -> &Cell {
+        let cell = self.cells.get(site);
+        cell.publish(self.sets.get(new));
+        if let Some(old) = old {
+            self.sets.leave(old, &mut self.sites, site, &self.garbage);
+        }
+        if let Some(new) = new {
+            self.sets.join(new, &mut self.sites, site);
+        }
+        cell
+    }
+
+    /// The sites that may have an answer in `filter`.
+    pub fn sites_with(&mut self, filter: &Filter) -> Vec<SiteSlot> {
+        // Testing a large set of pairs is left to the sweep, which is in steps.
+        let may_match = |cases: Cases<'_>| {
+            matches!(filter, Filter::Pairs(_))
+                || (cases.answers()).any(|(key, exit)| {
+                    filter.matches(cases.selector, key, exit, cases.tokens_of(key))
+                })
+        };
+        let sets = self.sets.find(filter).filter(|&(cases, _)| may_match(cases));
+        sets.flat_map(|(_, first)| self.sites.list(first)).collect()
+    }
+
+    /// Adds every answer that a site has.
+    pub fn list_answers(&mut self, list: &mut Vec<Case>) {
+        for (cases, _) in self.sets.find(&Filter::All) {
+            let selector = cases.selector;
+            let case = |(key, exit)| Case { selector, key, action: Action(exit), calls: None };
+            list.extend(cases.answers().map(case));
+        }
+    }
+
+    pub fn profile(&self, site: SiteSlot) -> Profile {
+        let (record, cases) = (&self.sites[site], self.case_set(site).cases());
+        let counters = self.counters.get(&site);
+        let calls =
+            |key| counters.map(|it| it.calls(key)).or(record.standing.counting.then_some(0));
+        let case =
+            |key, exit, calls| Case { selector: cases.selector, key, action: Action(exit), calls };
+        Profile {
+            state: self.state(site),
+            cases: match (cases.binding(), cases.list) {
+                (Some((key, exit)), []) => vec![case(key, exit, calls(None).and(Some(0)))],
+                (_, list) => {
+                    list.iter().map(|it| case(it.key, it.exit, calls(Some(it.key)))).collect()
+                }
+            },
+            other_calls: calls(None),
+            misses: self.cells.get(site).misses().into(),
+            patches: record.patches.into(),
+        }
+    }
+
+    pub fn reclaim(&mut self, epoch: Tick) {
+        self.sets.reclaim(epoch, &self.garbage);
+        self.dropped_counters.reclaim(epoch, &self.garbage);
+    }
+
+    pub fn add_stats(&self, stats: &mut Stats) {
+        stats.sites.iter_mut().zip(self.by_state).for_each(|(total, own)| *total += own);
+        stats.storms += self.storms;
+    }
+}
+
+#[inline(always)]
+fn state(cases: Cases<'_>, route: Route) -> SiteState {
+    match (cases.kind(), cases.list.len(), route) {
+        (Kind::Chain, 0, _) => SiteState::Unlinked,
+        (Kind::Chain, 1, _) => SiteState::Monomorphic,
+        (Kind::Chain, _, _) => SiteState::Polymorphic,
+        (Kind::Bound { .. }, _, _) => SiteState::Bound,
+        (Kind::Megamorphic, _, Route::Vtable { .. }) => SiteState::Vtable,
+        (Kind::Megamorphic, _, Route::Itable { .. }) => SiteState::Itable,
+        (Kind::Megamorphic, _, _) => SiteState::Hashed,
+    }
+}

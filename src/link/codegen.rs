@@ -1,0 +1,150 @@
+//! One shard's means of making stubs. They are its own, so that they stay in one core's cache and
+//! most stubs need no other lock.
+
+use std::sync::Arc;
+
+use super::{Linkage, Linker, LockLinker};
+use crate::arch::host::lower::Lowering;
+use crate::memory::{Generated, Run};
+use crate::stubs::plan::{Origin, Plan, Routine};
+use crate::types::address::ExecAddr;
+use crate::types::id::ArenaId;
+
+/// Runs start short, so that a shard with few stubs strands little memory, and double up to this.
+const LONGEST_RUN: u64 = 4096;
+
+/// The stub that a link needs.
+#[derive(Clone, Copy)]
+pub struct Wanted<'a> {
+    pub plan: Plan<'a>,
+    pub origin: Origin,
+    /// The end of the branch that must reach it.
+    pub from: ExecAddr,
+    /// Has the link's miss entry.
+    pub arena: ArenaId,
+}
+
+/// The length of a stub that is waiting in a [`Codegen`].
+#[derive(Clone, Copy)]
+pub struct Assembled(usize);
+
+pub struct Codegen {
+    pub(super) lowering: Lowering,
+    /// A copy of those of the linker's that this shard has used, by arena and origin.
+    miss_entries: Vec<[Option<ExecAddr>; 2]>,
+    run: Option<Run>,
+    /// Made since the last reclaim without a run.
+    slow_bytes: u64,
+}
+
+impl Codegen {
+    pub fn new(family: &Linkage) -> Codegen {
+        let lowering = Lowering::new(Arc::clone(&family.layout));
+        Codegen { lowering, miss_entries: Vec::new(), run: None, slow_bytes: 0 }
+    }
+
+    #[inline]
+    pub(super) fn known_miss_entry(&self, arena: ArenaId, origin: Origin) -> Option<ExecAddr> {
+        self.miss_entries.get(usize::from(arena.0))?[origin as usize]
+    }
+
+    pub(super) fn remember(&mut self, arena: ArenaId, origin: Origin, miss_entry: ExecAddr) {
+        let index = usize::from(arena.0);
+        self.miss_entries.resize(self.miss_entries.len().max(index + 1), [None; 2]);
+        self.miss_entries[index][origin as usize] = Some(miss_entry);
+    }
+
+    #[inline]
+    fn routine<'a>(&self, &Wanted { plan, origin, arena, .. }: &Wanted<'a>) -> Routine<'a> {
+        let miss = self.known_miss_entry(arena, origin).expect("made with the link").get();
+        Routine::Stub { plan, origin, miss }
+    }
+
+    /// Does the slow part of making a stub, unless its arena is full.
+    #[inline(always)]
+    pub fn assemble(&mut self, wanted: &Wanted<'_>, linker: impl LockLinker) -> Option<Assembled> {
+        let in_run = self.run.as_ref().and_then(|run| run.next_address(wanted.arena));
+        let near = in_run.or_else(|| {
+            let memory = &linker().memory;
+            (!memory.is_full(wanted.arena)).then(|| memory.next_address(wanted.arena))
+        })?;
+        Some(Assembled(self.lowering.assemble(&self.routine(wanted), near.get())))
+    }
+
+    /// `None` if memory is full.
+    #[inline]
+    pub fn generate(
+        &mut self,
+        family: &Linkage,
+        wanted: &Wanted<'_>,
+        assembled: Option<Assembled>,
+        linker: impl LockLinker,
+    ) -> Option<Generated> {
+        let routine = self.routine(wanted);
+        let code = self.generate_in_prefix(family, wanted, linker).or_else(|| {
+            let assembled = assembled.or_else(|| self.assemble(wanted, linker));
+            let run = self.run.as_mut().filter(|run| run.next_address(wanted.arena).is_some());
+            let in_run = run.zip(assembled).and_then(|(run, Assembled(len))| {
+                run.place(&family.arenas, &mut self.lowering, len, &routine)
+            });
+            in_run.or_else(|| self.generate_slowly(family, wanted, assembled, &mut linker()))
+        })?;
+        if family.is_profiled {
+            linker().memory.name(code.range(), &routine);
+        }
+        Some(code)
+    }
+
+    #[inline]
+    fn generate_in_prefix(
+        &mut self,
+        family: &Linkage,
+        &Wanted { plan, origin, from, .. }: &Wanted<'_>,
+        linker: impl LockLinker,
+    ) -> Option<Generated> {
+        let (_, callee) = plan.sole_guard().filter(|_| origin == Origin::ReturnAddress)?;
+        let callee = ExecAddr::new(callee);
+        let arena = family.arenas.containing(callee)?;
+        if !arena.has_empty_prefix(callee) || !arena.is_in_reach(from) {
+            return None;
+        }
+        let miss = self.known_miss_entry(arena.id(), origin).or_else(|| {
+            let Linker { memory, miss_entries, .. } = &mut *linker();
+            miss_entries.get_or_make(memory, family, self, arena.id(), origin)
+        })?;
+        arena.generate_in_prefix(
+            &mut self.lowering,
+            &Routine::Stub { plan, origin, miss: miss.get() },
+        )
+    }
+
+    /// Takes memory from the linker, and then a run for the stubs to come.
+    #[cold]
+    fn generate_slowly(
+        &mut self,
+        family: &Linkage,
+        wanted: &Wanted<'_>,
+        assembled: Option<Assembled>,
+        linker: &mut Linker,
+    ) -> Option<Generated> {
+        if let Some(run) = self.run.take() {
+            linker.memory.return_run(run);
+        }
+        let routine = self.routine(wanted);
+        let at_home = assembled.and_then(|Assembled(len)| {
+            linker.memory.place(wanted.arena, &mut self.lowering, len, &routine)
+        });
+        let Some(code) = at_home else { return linker.generate_anywhere(family, self, wanted) };
+        self.run = linker.memory.take_run(wanted.arena, self.slow_bytes.min(LONGEST_RUN));
+        self.slow_bytes = (2 * self.slow_bytes + code.footprint()).min(LONGEST_RUN);
+        Some(code)
+    }
+
+    /// Gives back the memory that it has not used.
+    pub fn reclaim(&mut self, linker: impl LockLinker) {
+        self.slow_bytes = 0;
+        if let Some(run) = self.run.take() {
+            linker().memory.return_run(run);
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! From an address to the link whose branch ends there.
+//!
+//! A shared stub cannot name its site, so a miss brings its *origin*, the address just past the
+//! patched word.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use crate::arch::host::site::BRANCH_BYTES;
+use crate::os::{Host, Os};
+use crate::sync::Tick;
+use crate::types::address::ExecAddr;
+use crate::types::id::{Asker, FamilyId, LinkId, ShardId};
+use crate::types::interner::Digest;
+
+/// Neighbouring calls tend to link together, and freeing code asks for a range.
+const GROUP_BYTES: u64 = 1024;
+/// This much code has one stripe, whose lock so stays in the cache of the core that runs it.
+const STRETCH_BYTES: u64 = 8 * GROUP_BYTES;
+pub const ORIGIN_STRIPES: usize = if Host::IS_MODEL { 1 } else { 16 };
+
+#[derive(Clone, Copy)]
+pub struct LinkRef {
+    pub shard: ShardId,
+    pub link: LinkId,
+}
+
+/// In eight bytes: its offset in the group shares a word with its shard's number.
+#[derive(Clone, Copy)]
+struct BranchEnd {
+    offset_and_shard: u16,
+    family: FamilyId,
+    link: LinkId,
+}
+
+impl BranchEnd {
+    const SHARDS: u16 = (u16::MAX as u64 / GROUP_BYTES + 1) as u16;
+
+    fn offset(self) -> u64 {
+        (self.offset_and_shard / Self::SHARDS).into()
+    }
+
+    fn link(self) -> LinkRef {
+        let number = (self.offset_and_shard % Self::SHARDS) as u8;
+        LinkRef { shard: ShardId { family: self.family, number }, link: self.link }
+    }
+}
+
+/// One stripe.
+#[derive(Default)]
+pub struct Origins {
+    /// The end of each attached branch and of each thunk's, in order within each group.
+    groups: FxHashMap<u64, Vec<BranchEnd>>,
+    /// A call may be on its way to a miss when its link is detached, and needs a selector.
+    detached: FxHashMap<ExecAddr, (Asker, Tick)>,
+}
+
+fn split(address: ExecAddr) -> (u64, u64) {
+    (address.get() / GROUP_BYTES, address.get() % GROUP_BYTES)
+}
+
+impl Origins {
+    #[inline]
+    pub fn stripe_for(end: ExecAddr) -> usize {
+        Digest::default().with(end.get() / STRETCH_BYTES).bucket(ORIGIN_STRIPES)
+    }
+
+    /// Where branches with a byte in `range` would end, in parts that are each in one group.
+    pub fn ends_overlapping(range: Range<ExecAddr>) -> impl Iterator<Item = Range<ExecAddr>> {
+        let (first, limit) = (range.start + 1, range.end + BRANCH_BYTES as u64);
+        let groups = (split(first).0..=split(limit - 1).0).filter(move |_| !range.is_empty());
+        let start = |group| ExecAddr::new(group * GROUP_BYTES);
+        groups.map(move |group| first.max(start(group))..limit.min(start(group + 1)))
+    }
+
+    #[inline]
+    pub fn link_at(&self, origin: ExecAddr) -> Option<LinkRef> {
+        let (group, offset) = split(origin);
+        let ends = self.groups.get(&group)?;
+        // Calls are spread fairly evenly, and a search of a cold list takes several cache misses.
+        let guess = ends.get((offset * ends.len() as u64 / GROUP_BYTES) as usize);
+        let searched = || ends.get(ends.binary_search_by_key(&offset, |end| end.offset()).ok()?);
+        Some(guess.filter(|end| end.offset() == offset).or_else(searched)?.link())
+    }
+
+    pub fn detached_at(&self, origin: ExecAddr) -> Option<Asker> {
+        self.detached.get(&origin).map(|&(asker, _)| asker)
+    }
+
+    /// The end and the link of each branch that ends in `part` of one group.
+    pub fn ending_in(&self, part: Range<ExecAddr>) -> impl Iterator<Item = (ExecAddr, LinkRef)> {
+        let (group, offset) = split(part.start);
+        let (all, base) = (self.groups.get(&group).map_or(&[][..], |it| it), part.start - offset);
+        let from = all[all.partition_point(|end| end.offset() < offset)..].iter();
+        from.map(move |end| (base + end.offset(), end.link()))
+            .take_while(move |&(end, _)| end < part.end)
+    }
+
+    pub fn insert(&mut self, end: ExecAddr, LinkRef { shard, link }: LinkRef) {
+        assert!(u16::from(shard.number) < BranchEnd::SHARDS);
+        let (group, offset) = split(end);
+        let offset_and_shard = offset as u16 * BranchEnd::SHARDS + u16::from(shard.number);
+        let ends = self.groups.entry(group).or_default();
+        let index = ends.partition_point(|end| end.offset() < offset);
+        ends.insert(index, BranchEnd { offset_and_shard, family: shard.family, link });
+    }
+
+    pub fn remove(&mut self, end: ExecAddr) {
+        let (group, offset) = split(end);
+        let Some(ends) = self.groups.get_mut(&group) else { return };
+        if let Ok(index) = ends.binary_search_by_key(&offset, |end| end.offset()) {
+            ends.remove(index);
+        }
+        if ends.is_empty() {
+            self.groups.remove(&group);
+        }
+    }
+
+    /// Removes `origin`, and remembers who asked there until the epoch of `now` is reclaimed.
+    pub fn detach(&mut self, origin: ExecAddr, asker: Asker, now: Tick) {
+        self.remove(origin);
+        self.detached.insert(origin, (asker, now));
+    }
+
+    pub fn reclaim(&mut self, epoch: Tick) {
+        self.detached.retain(|_, &mut (_, since)| since > epoch);
+        // A scan costs by capacity.
+        self.detached.shrink_to(4 * self.detached.len());
+    }
+}

@@ -1,0 +1,123 @@
+//! What is known of code memory with no lock: where the arenas are, and whose code is in them.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use super::free_list::GRANULE;
+use super::prefixes::Prefixes;
+use super::scope::WriteScope;
+use crate::arch::host::site::REACH;
+use crate::os::{CodeMapping, Mapping};
+use crate::sync::Garbage;
+use crate::types::address::ExecAddr;
+use crate::types::id::ArenaId;
+
+pub const MAX_ARENAS: usize = 256;
+
+pub struct Arena {
+    id: ArenaId,
+    range: Range<ExecAddr>,
+    mapping: Mapping,
+    garbage: Arc<Garbage>,
+    pub(super) prefixes: Prefixes,
+    /// A bit for each granule that the VM has allocated. Marking those keeps it off the miss path.
+    vm_code: Box<[AtomicU64]>,
+}
+
+impl Arena {
+    pub(super) fn new(id: ArenaId, mapping: Mapping, garbage: Arc<Garbage>) -> Arena {
+        let range = mapping.range();
+        let words = (range.end - range.start).div_ceil(GRANULE * 64) as usize;
+        // SAFETY: zero bits are a valid `AtomicU64`.
+        let vm_code = unsafe { Box::new_zeroed_slice(words).assume_init() };
+        Arena { id, prefixes: Prefixes::new(range.clone()), range, mapping, garbage, vm_code }
+    }
+
+    pub fn id(&self) -> ArenaId {
+        self.id
+    }
+
+    #[inline]
+    pub fn range(&self) -> Range<ExecAddr> {
+        self.range.clone()
+    }
+
+    /// Whether a branch at `from` can go anywhere in it.
+    #[inline]
+    pub fn is_in_reach(&self, from: ExecAddr) -> bool {
+        from.distance(self.range.start).max(from.distance(self.range.end)) <= REACH
+    }
+
+    pub fn read(&self, at: ExecAddr, bytes: &mut [u8]) {
+        self.mapping.read(at, bytes);
+    }
+
+    /// # Safety
+    /// No other thread reads or writes the range while the scope lasts. It may be running.
+    #[inline]
+    pub(super) unsafe fn edit(&self, range: Range<ExecAddr>) -> WriteScope<'_> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { WriteScope::new(&self.mapping, range, &self.garbage.clock) }
+    }
+
+    /// The second half of rule 3: store a branch's word, then flush it.
+    ///
+    /// # Safety
+    /// The word is a branch's, and no other thread writes it meanwhile.
+    #[inline]
+    pub unsafe fn patch(&self, at: ExecAddr, word: u32) {
+        // SAFETY: the store is atomic, as all reads are, and the caller vouches for the rest.
+        unsafe { self.edit(at..at + 4) }.store_word(word);
+    }
+
+    /// For giving pages back, and for the OS to carry across a fork.
+    pub(super) fn mapping(&self) -> &Mapping {
+        &self.mapping
+    }
+
+    fn vm_code_bit(&self, address: ExecAddr) -> (&AtomicU64, u64) {
+        let granule = (address - self.range.start) / GRANULE;
+        (&self.vm_code[granule as usize / 64], 1 << (granule % 64))
+    }
+
+    /// Only the holder of the linker's lock calls this.
+    pub(super) fn mark_vm_code(&self, range: Range<ExecAddr>, is_vm_code: bool) {
+        for offset in (0..range.end - range.start).step_by(GRANULE as usize) {
+            let (word, bit) = self.vm_code_bit(range.start + offset);
+            let others = word.load(Ordering::Relaxed) & !bit;
+            word.store(if is_vm_code { others | bit } else { others }, Ordering::Relaxed);
+        }
+    }
+}
+
+/// Arenas are only ever added, so a signal handler can read this.
+pub struct Arenas([OnceLock<Box<Arena>>; MAX_ARENAS]);
+
+impl Arenas {
+    pub(super) fn new() -> Arenas {
+        Arenas([const { OnceLock::new() }; MAX_ARENAS])
+    }
+
+    pub(super) fn add(&self, arena: Arena) {
+        self.0[usize::from(arena.id.0)].get_or_init(|| Box::new(arena));
+    }
+
+    #[inline]
+    pub fn get(&self, id: ArenaId) -> &Arena {
+        self.0[usize::from(id.0)].get().expect("an arena that was mapped")
+    }
+
+    #[inline]
+    pub fn containing(&self, address: ExecAddr) -> Option<&Arena> {
+        let mut all = self.0.iter().map_while(OnceLock::get);
+        all.find(|arena| arena.range.contains(&address)).map(|arena| &**arena)
+    }
+
+    pub fn is_stub(&self, address: ExecAddr) -> bool {
+        self.containing(address).is_some_and(|arena| {
+            let (word, bit) = arena.vm_code_bit(address);
+            word.load(Ordering::Relaxed) & bit == 0
+        })
+    }
+}

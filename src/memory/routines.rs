@@ -1,0 +1,254 @@
+//! Puts routines into code memory: the first half of rule 3, write the stub and then flush it.
+
+use std::num::NonZeroU8;
+use std::ops::Range;
+
+use super::free_list::GRANULE;
+use super::prefixes::Prefix;
+use super::{Arena, Arenas, Block, CodeMemory};
+use crate::arch::host::lower::Lowering;
+use crate::arch::host::site::{THUNK_BYTES, TRAP_BYTE};
+use crate::os::Os;
+use crate::stubs::dispatch::Route;
+use crate::stubs::plan::{Otherwise, Routine};
+use crate::types::address::ExecAddr;
+use crate::types::id::ArenaId;
+
+/// A routine in code memory, flushed and ready to be branched to. Every stub has one, so it is packed.
+#[derive(Clone, Copy)]
+#[repr(Rust, packed(4))]
+pub struct Generated {
+    start: ExecAddr,
+    len: u16,
+    arena: ArenaId,
+    /// For a guard in a prefix: the bytes from its entry to its end, where the callee starts.
+    before_callee: Option<NonZeroU8>,
+}
+
+impl Generated {
+    #[inline]
+    pub fn range(self) -> Range<ExecAddr> {
+        self.start..self.start + self.len.into()
+    }
+
+    #[inline]
+    pub fn entry(self) -> ExecAddr {
+        self.before_callee.map_or(self.start, |bytes| self.range().end - u64::from(bytes.get()))
+    }
+
+    pub fn arena(self) -> ArenaId {
+        self.arena
+    }
+
+    pub fn is_in_prefix(self) -> bool {
+        self.before_callee.is_some()
+    }
+
+    /// The memory that it takes. A prefix counts as its callee's.
+    #[inline]
+    pub fn footprint(self) -> u64 {
+        if self.is_in_prefix() { 0 } else { u64::from(self.len).next_multiple_of(GRANULE) }
+    }
+
+    /// # Safety
+    /// The caller owns the memory.
+    #[inline(always)]
+    unsafe fn install(self, arena: &Arena, bytes: &[u8], routine: &Routine<'_>) -> Generated {
+        // SAFETY: the caller's promise is the same.
+        unsafe { arena.edit(self.range()) }.install(self.start, bytes, self.entry(), routine);
+        self
+    }
+}
+
+/// Free memory that one shard has to itself, and so can fill with no other lock.
+pub struct Run(Block);
+
+impl Run {
+    #[inline]
+    pub fn next_address(&self, arena: ArenaId) -> Option<ExecAddr> {
+        (self.0.arena == arena).then_some(self.0.start)
+    }
+
+    /// Installs `routine`, of which `lowering` has assembled `len` bytes, if it fits and links here.
+    #[inline]
+    pub fn place(
+        &mut self,
+        arenas: &Arenas,
+        lowering: &mut Lowering,
+        len: usize,
+        routine: &Routine<'_>,
+    ) -> Option<Generated> {
+        let Block { start, len: room, arena } = self.0;
+        let code = Generated { start, len: len as u16, arena, before_callee: None };
+        let left =
+            room.checked_sub(code.footprint() as u32).filter(|_| lowering.link(start.get()))?;
+        self.0 = Block { start: start + code.footprint(), len: left, arena };
+        // SAFETY: the memory was this run's.
+        Some(unsafe { code.install(arenas.get(arena), lowering.bytes(), routine) })
+    }
+}
+
+impl Arena {
+    /// Whether `callee` starts one of the VM's blocks, and has no guard yet.
+    #[inline]
+    pub fn has_empty_prefix(&self, callee: ExecAddr) -> bool {
+        self.prefixes.is(callee, Prefix::Empty)
+    }
+
+    /// Puts a stub with one guard in the empty prefix of its callee, so that a hit takes no jump.
+    #[inline]
+    pub fn generate_in_prefix(
+        &self,
+        lowering: &mut Lowering,
+        routine: &Routine<'_>,
+    ) -> Option<Generated> {
+        let Routine::Stub { plan, miss, .. } = *routine else { return None };
+        let (key, callee) = plan.sole_guard()?;
+        let prefix = lowering.lower_prefix(key, miss, callee)?;
+        let (callee, len) = (ExecAddr::new(callee), prefix.bytes.len());
+        let before_callee = Some(NonZeroU8::new((len - prefix.entry) as u8)?);
+        let code = Generated {
+            start: callee - len as u64,
+            len: len as u16,
+            arena: self.id(),
+            before_callee,
+        };
+        let is_claimed = self.prefixes.change(callee, Prefix::Empty, Prefix::Guarded);
+        // SAFETY: the claim makes the prefix ours.
+        is_claimed.then(|| unsafe { code.install(self, prefix.bytes, routine) })
+    }
+}
+
+impl CodeMemory {
+    pub fn is_full(&self, arena: ArenaId) -> bool {
+        self.heap(arena).is_full
+    }
+
+    /// About where the arena's next routine will go.
+    pub fn next_address(&self, arena: ArenaId) -> ExecAddr {
+        ExecAddr::new(self.heap(arena).free.top())
+    }
+
+    /// Up to `most` bytes that are already paid for.
+    pub fn take_run(&mut self, arena: ArenaId, most: u64) -> Option<Run> {
+        let heap = self.heap_mut(arena);
+        let free = heap.free.longest_stretch(heap.committed.get());
+        let len = most.min(free.end - free.start);
+        heap.free.take(free.start, len);
+        (len > 0).then_some(Run(Block { start: ExecAddr::new(free.start), len: len as u32, arena }))
+    }
+
+    pub fn return_run(&mut self, Run(unused): Run) {
+        if unused.len > 0 {
+            self.heap_mut(unused.arena).give_back(unused);
+        }
+    }
+
+    /// Makes a routine that lasts as long as the engine.
+    pub fn generate_for_good(
+        &mut self,
+        arena: ArenaId,
+        lowering: &mut Lowering,
+        routine: &Routine<'_>,
+    ) -> Option<ExecAddr> {
+        let code = self.generate(arena, lowering, routine)?;
+        self.lasting_bytes += code.footprint();
+        self.name(code.range(), routine);
+        Some(code.entry())
+    }
+
+    pub fn generate(
+        &mut self,
+        arena: ArenaId,
+        lowering: &mut Lowering,
+        routine: &Routine<'_>,
+    ) -> Option<Generated> {
+        let len = lowering.assemble(routine, self.next_address(arena).get());
+        self.place(arena, lowering, len, routine)
+    }
+
+    /// Installs `routine`, of which `lowering` has assembled `len` bytes for some address nearby.
+    pub fn place(
+        &mut self,
+        arena: ArenaId,
+        lowering: &mut Lowering,
+        mut len: usize,
+        routine: &Routine<'_>,
+    ) -> Option<Generated> {
+        loop {
+            let Some(block @ Block { start, .. }) = self.take(arena, len as u64) else {
+                self.heap_mut(arena).is_full = true;
+                return None;
+            };
+            if !lowering.link(start.get()) {
+                // A branch does not reach from here. Code that does may be longer.
+                len = lowering.assemble(routine, start.get());
+                if len > block.len as usize {
+                    self.heap_mut(arena).give_back(block);
+                    continue;
+                }
+                assert!(lowering.link(start.get()), "code reaches from where it was made for");
+            }
+            // If it came out shorter it is padded, since its length tells how much to free.
+            let mut bytes = lowering.bytes().to_vec();
+            bytes.resize(len.max(block.len as usize - GRANULE as usize + 4), TRAP_BYTE);
+            let code = Generated { start, len: bytes.len() as u16, arena, before_callee: None };
+            // SAFETY: the block has just been taken.
+            return Some(unsafe { code.install(self.arenas.get(arena), &bytes, routine) });
+        }
+    }
+
+    /// Makes `count` thunks that go to `miss`, and returns their addresses.
+    pub fn generate_thunks(
+        &mut self,
+        arena: ArenaId,
+        lowering: &mut Lowering,
+        miss: ExecAddr,
+        count: usize,
+    ) -> Option<impl DoubleEndedIterator<Item = ExecAddr> + use<>> {
+        let block = self.take(arena, (count * THUNK_BYTES) as u64)?;
+        let thunks = (0..count).map(move |index| block.start + (index * THUNK_BYTES) as u64);
+        let routine = Routine::Thunk { miss: miss.get() };
+        // SAFETY: the block has just been taken.
+        let mut scope = unsafe { self.arenas.get(arena).edit(block.range()) };
+        for thunk in thunks.clone() {
+            scope.install(thunk, lowering.lower(routine, thunk.get()), thunk, &routine);
+        }
+        drop(scope);
+        self.name(block.range(), &routine);
+        self.lasting_bytes += u64::from(block.len);
+        Some(thunks)
+    }
+
+    /// # Safety
+    /// No thread can be running the routine or about to, and it is freed only once.
+    pub unsafe fn free_generated(&mut self, code: Generated) {
+        let Generated { start, arena, .. } = code;
+        // SAFETY: the caller hands over the routine's memory.
+        unsafe {
+            match code.is_in_prefix() {
+                true => self.free_guard(arena, code.range().end),
+                false => self.free(Block { start, len: code.footprint() as u32, arena }),
+            }
+        }
+    }
+
+    /// Tells the profiler, if one was asked for.
+    pub fn name(&mut self, code: Range<ExecAddr>, routine: &Routine<'_>) {
+        let name = match routine {
+            Routine::MissEntry { .. } | Routine::FieldTail { .. } => "picache::miss",
+            Routine::Thunk { .. } => "picache::entry",
+            Routine::Stub { plan, .. } => match plan.otherwise {
+                Otherwise::Miss if plan.guards.len() == 1 => "picache::monomorphic",
+                Otherwise::Miss => "picache::polymorphic",
+                Otherwise::Exit(_) => "picache::bound",
+                Otherwise::Megamorphic { route: Route::Vtable { .. }, .. } => "picache::vtable",
+                Otherwise::Megamorphic { route: Route::Itable { .. }, .. } => "picache::itable",
+                Otherwise::Megamorphic { .. } => "picache::hashed",
+            },
+        };
+        if let Some(host) = &mut self.host {
+            host.name_code(code, name);
+        }
+    }
+}

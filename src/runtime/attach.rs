@@ -1,0 +1,222 @@
+//! Giving a site ways in from machine code, and taking them away.
+
+use std::ops::Range;
+
+use super::engine::EngineCore;
+use super::family::FamilyCore;
+use super::relink::Relink;
+use super::shard::Editor;
+use crate::arch::Branch;
+use crate::arch::host::site::{self, BRANCH_BYTES, THUNK_BYTES};
+use crate::cache::Cell;
+use crate::link::{Destination, LinkRef, LinkView, Target, Way};
+use crate::memory::{Block, CodeWriter, Generated};
+use crate::types::address::ExecAddr;
+use crate::types::error::Error;
+use crate::types::id::{ArenaId, LinkId, ShardId, SiteSlot};
+use crate::types::profile::Profile;
+
+/// Whose memory a branch is in.
+pub enum Home {
+    Arena(ArenaId),
+    Foreign(CodeWriter),
+}
+
+/// A link and the code behind it, for a dump.
+pub struct Listing {
+    pub link: LinkView,
+    pub destination: Destination,
+    /// With its number of users.
+    pub stub: Option<(Generated, u32)>,
+    /// The address and the bytes of the VM's branch, the thunk and the stub, where there is one.
+    /// The bytes are missing for a branch in the VM's memory.
+    pub code: [Option<(ExecAddr, Option<Vec<u8>>)>; 3],
+}
+
+impl FamilyCore {
+    /// Takes over the branch at `address`.
+    ///
+    /// # Safety
+    /// The branch is in the arena, or else is as `Site::attach_foreign` requires.
+    pub unsafe fn attach(
+        &self,
+        engine: &EngineCore,
+        site: &Cell,
+        address: ExecAddr,
+        home: &Home,
+    ) -> Result<LinkRef, Error> {
+        let shard = ShardId { family: self.id(), number: site.shard() };
+        self.edit(engine, shard.number, |editor| {
+            let mut linker = engine.linker.lock();
+            linker.memory().usable()?;
+            let not_a_call = Error::NotACall { address: address.get() as usize };
+            if address.get() == 0 || !site::is_aligned(address.get()) {
+                return Err(not_a_call);
+            }
+            let mut bytes = [0; BRANCH_BYTES];
+            let writer = match home {
+                Home::Arena(arena) => {
+                    engine.arenas.get(*arena).read(address, &mut bytes);
+                    None
+                }
+                Home::Foreign(writer) => {
+                    // SAFETY: the caller vouches for the branch, and the lock keeps patches away.
+                    bytes = unsafe { address.as_ptr().cast::<[u8; BRANCH_BYTES]>().read() };
+                    Some(writer)
+                }
+            };
+            let (branch, end) =
+                (site::decode(&bytes).ok_or(not_a_call)?, address + BRANCH_BYTES as u64);
+            engine.check_unattached(address..end)?;
+
+            // A jump has no return address to name its site, and an unaligned word could tear (rule 4).
+            let in_place = branch == Branch::Call
+                && (!engine.options.barriers || site::is_patchable(end.get()));
+            let (links, family) = (&mut editor.shard.links, &self.linkage);
+            let added = match in_place {
+                // SAFETY: the caller's promise is the same.
+                true => unsafe {
+                    links.add_call(&mut linker, family, site.slot(), end, writer.cloned())
+                },
+                false => links.add_thunk(&mut linker, family, site.slot(), Some(end)),
+            };
+            let link = added.map_err(|error| match error {
+                Error::OutOfReach { .. } => Error::OutOfReach { address: address.get() as usize },
+                other => other,
+            })?;
+            engine.origins(end).insert(end, LinkRef { shard, link });
+            if let Some(thunk) = links.get(link).filter(|_| !in_place) {
+                engine.origins(thunk.origin).insert(thunk.origin, LinkRef { shard, link });
+            }
+            drop(linker);
+            editor.reconcile(site.slot(), link, Relink::Replace);
+            if !in_place {
+                // SAFETY: the caller's promise is the same.
+                unsafe {
+                    editor
+                        .shard
+                        .links
+                        .lead_to_thunk(family, link, (branch, writer), || engine.linker.lock())
+                };
+            }
+            Ok(LinkRef { shard, link })
+        })
+    }
+
+    /// The site's entry, ready to be called.
+    pub fn entry(&self, engine: &EngineCore, site: &Cell) -> Result<ExecAddr, Error> {
+        let (shard, site) = (ShardId { family: self.id(), number: site.shard() }, site.slot());
+        let (thunk, written) = self.edit(engine, shard.number, |editor| {
+            engine.patching()?;
+            let link = match editor.entry_of(site) {
+                Some(link) => link,
+                None => {
+                    let mut linker = engine.linker.lock();
+                    let link =
+                        editor.shard.links.add_thunk(&mut linker, &self.linkage, site, None)?;
+                    let origin = editor.link(link).origin;
+                    engine.origins(origin).insert(origin, LinkRef { shard, link });
+                    drop(linker);
+                    editor.reconcile(site, link, Relink::Replace);
+                    link
+                }
+            };
+            let written =
+                editor.shard.links.thunk_written(&engine.linker.lock(), &self.linkage, link);
+            Ok((editor.link(link).thunk.expect("an entry is a thunk"), written))
+        })?;
+        engine.settle(written)?;
+        Ok(thunk)
+    }
+
+    /// Detaches the link if it is still attached, and forgets it.
+    pub fn drop_link(&self, engine: &EngineCore, LinkRef { shard, link }: LinkRef) {
+        let _writer = self.edit(engine, shard.number, |editor| editor.remove_link(link));
+    }
+
+    /// The VM has dropped its handle.
+    pub fn drop_site(&self, engine: &EngineCore, site: &Cell) {
+        let slot = site.slot();
+        self.edit(engine, site.shard(), |editor| {
+            editor.shard.cache.drop_handle(slot);
+            match editor.entry_of(slot) {
+                Some(entry) => drop(editor.remove_link(entry)),
+                None => editor.free_site_if_unused(slot),
+            }
+        });
+    }
+
+    /// The site's selector, its profile and its links, at one moment.
+    pub fn describe(&self, engine: &EngineCore, site: &Cell) -> (u64, Profile, Vec<Listing>) {
+        let shard = self.shard(site.shard()).lock();
+        let read = |range: Range<ExecAddr>| {
+            let mut bytes = vec![0; (range.end - range.start) as usize];
+            let was_read =
+                engine.arenas.containing(range.start).map(|it| it.read(range.start, &mut bytes));
+            (range.start, was_read.and(Some(bytes)))
+        };
+        let list = |(id, link): (LinkId, LinkView)| {
+            let destination = shard.links.destination(id);
+            let branch = link.branch_end.map(|end| end - BRANCH_BYTES as u64..end);
+            let thunk = link.thunk.map(|start| start..start + THUNK_BYTES as u64);
+            let stub = match destination {
+                Destination::Stub(stub) => Some(engine.stubs(stub.stripe).code_and_users(stub.id)),
+                Destination::MissEntry(_) | Destination::Callee(_) => None,
+            };
+            let code = [branch, thunk, stub.map(|(code, _)| code.range())].map(|it| it.map(read));
+            Listing { link, destination, stub, code }
+        };
+        let slot = site.slot();
+        (
+            shard.cache.asker(slot).selector,
+            shard.cache.profile(slot),
+            shard.links.of(slot).map(list).collect(),
+        )
+    }
+}
+
+impl EngineCore {
+    /// Detaches the calls in a block of the VM's, and retires it.
+    pub fn drop_code(&self, block: Block) {
+        for (end, LinkRef { shard, link }) in self.attached_in(block.range()) {
+            self.family(shard.family).edit(self, shard.number, |editor| {
+                // Its attachment may have been dropped meanwhile, and its id used again.
+                if editor.shard.links.get(link).is_some_and(|link| link.branch_end == Some(end)) {
+                    editor.detach(link);
+                }
+            });
+        }
+        self.linker.lock().retire_code(block);
+    }
+}
+
+impl Editor<'_> {
+    fn link(&self, link: LinkId) -> LinkView {
+        self.shard.links.get(link).expect("a link that has not been removed")
+    }
+
+    fn entry_of(&self, site: SiteSlot) -> Option<LinkId> {
+        self.shard.links.of(site).find(|(_, link)| link.way == Way::Entry).map(|(id, _)| id)
+    }
+
+    /// Makes the last write to the link's word, which sends later calls to the resolver. Only then
+    /// is its address free for other uses.
+    fn detach(&mut self, link: LinkId) {
+        let LinkView { site: Some(site), origin, branch_end, .. } = self.link(link) else { return };
+        self.point(link, Target::MissEntry);
+        let (engine, mut linker) = (self.engine, self.engine.linker.lock());
+        self.shard.links.detach(&mut linker, &self.family.linkage, link);
+        let now = engine.garbage.clock.note_edit();
+        engine.origins(origin).detach(origin, self.shard.cache.asker(site), now);
+        if let Some(end) = branch_end.filter(|&end| end != origin) {
+            engine.origins(end).remove(end);
+        }
+        drop(linker);
+        self.free_site_if_unused(site);
+    }
+
+    fn remove_link(&mut self, link: LinkId) -> Option<CodeWriter> {
+        self.detach(link);
+        self.shard.links.remove(link)
+    }
+}

@@ -1,0 +1,202 @@
+//! A family: its shards, and the hashed tables and history that they share.
+
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU8;
+use std::sync::{Arc, OnceLock, Weak};
+
+use super::engine::EngineCore;
+use super::miss::{self, Call, Question};
+use super::shard::{Editor, Shard};
+use crate::arch::MissCallback;
+use crate::cache::{Cell, Directory, Filter, History, SHARDS, SiteCache, SiteSpec, Tables};
+use crate::link::Linkage;
+use crate::stubs::plan::Layout;
+use crate::sync::{AtomicU64, Lock, Ordering, Tick};
+use crate::types::action::Answer;
+use crate::types::event::CAUSES;
+use crate::types::id::{FamilyId, ShardId};
+use crate::types::interner::Digest;
+use crate::types::profile::Profile;
+use crate::types::stats::Stats;
+
+pub type Resolver = Box<dyn Fn(&FamilyCore, &Question, Call<'_>) -> Answer + Send + Sync>;
+
+pub struct FamilySpec {
+    pub layout: Layout,
+    pub resolver: Resolver,
+    pub relink_limit: Option<u8>,
+}
+
+/// It lasts as long as its engine, and miss entries hold its address.
+#[repr(C)]
+pub struct FamilyCore {
+    /// First, where the trampoline looks for it.
+    callback: MissCallback,
+    engine: Weak<EngineCore>,
+    pub(super) linkage: Linkage,
+    resolver: Resolver,
+    relink_limit: Option<u8>,
+    directory: Directory,
+    /// Made in order, as they are needed.
+    shards: [OnceLock<Box<Lock<Shard>>>; SHARDS],
+    /// The shard that gets new sites.
+    turn: AtomicU8,
+    /// The length of the history, so that a miss needs no lock to see that it has not grown.
+    pub(super) invalidations: AtomicU64,
+    pub(super) state: Lock<FamilyState>,
+}
+
+/// What the family's own lock protects.
+pub(super) struct FamilyState {
+    pub tables: Tables,
+    pub history: History,
+    /// A sweep reads this as it starts. Sites in a later shard have only answers that follow it.
+    pub shard_count: u8,
+    pub by_cause: [u64; CAUSES],
+    pub retargets: u64,
+    /// Those that no shard counts.
+    pub misses: u64,
+    pub overtaken: u64,
+}
+
+impl FamilyState {
+    pub fn add_stats(&self, stats: &mut Stats) {
+        stats.invalidations.iter_mut().zip(self.by_cause).for_each(|(total, own)| *total += own);
+        stats.hashed_answers += self.tables.len() as u64;
+        stats.retargets += self.retargets;
+        stats.misses += self.misses;
+        stats.overtaken += self.overtaken;
+    }
+}
+
+impl FamilyCore {
+    pub(super) fn new(engine: &Arc<EngineCore>, id: FamilyId, spec: FamilySpec) -> Arc<FamilyCore> {
+        let tables = Tables::new(Arc::clone(&engine.garbage));
+        let (history, shard_count, by_cause, retargets, misses, overtaken) = Default::default();
+        Arc::new_cyclic(|this| FamilyCore {
+            callback: miss::from_machine_code,
+            engine: Arc::downgrade(engine),
+            linkage: Linkage::new(
+                id,
+                spec.layout,
+                this.as_ptr() as u64,
+                Arc::clone(&engine.arenas),
+                engine.is_profiled,
+            ),
+            resolver: spec.resolver,
+            relink_limit: spec.relink_limit,
+            directory: tables.directory(),
+            shards: Default::default(),
+            turn: AtomicU8::new(0),
+            invalidations: AtomicU64::new(0),
+            state: Lock::new(FamilyState {
+                tables,
+                history,
+                shard_count,
+                by_cause,
+                retargets,
+                misses,
+                overtaken,
+            }),
+        })
+    }
+
+    pub fn id(&self) -> FamilyId {
+        self.linkage.id()
+    }
+
+    #[inline]
+    pub fn layout(&self) -> &Layout {
+        self.linkage.layout()
+    }
+
+    #[inline]
+    pub fn resolver(&self) -> &Resolver {
+        &self.resolver
+    }
+
+    #[inline]
+    pub fn directory(&self) -> Directory {
+        self.directory
+    }
+
+    pub fn engine(&self) -> &Weak<EngineCore> {
+        &self.engine
+    }
+
+    pub(super) fn shards(&self) -> impl Iterator<Item = &Lock<Shard>> {
+        self.shards.iter().map_while(|shard| shard.get().map(|it| &**it))
+    }
+
+    #[inline]
+    pub(super) fn shard(&self, number: u8) -> &Lock<Shard> {
+        self.shards[usize::from(number)].get().expect("a shard that has had a site")
+    }
+
+    /// Locks a shard for `edit`, and afterwards tells the hook what that did.
+    #[inline(always)]
+    pub(super) fn edit<T>(
+        &self,
+        engine: &EngineCore,
+        shard: u8,
+        edit: impl FnOnce(&mut Editor<'_>) -> T,
+    ) -> T {
+        engine.with_events(|events| edit(&mut Editor::lock(engine, self, shard, events)))
+    }
+
+    /// The cell lasts as long as the family.
+    pub fn create_site(&self, engine: &EngineCore, spec: &SiteSpec) -> NonNull<Cell> {
+        let number = self.turn.load(Ordering::Relaxed);
+        if self.shards[usize::from(number)].get().is_none() {
+            self.add_shards(engine, number);
+        }
+        let mut shard = self.shard(number).lock();
+        let serial = engine.next_site_serial();
+        let cell = shard.cache.create(spec, serial).into();
+        if shard.cache.has_had_its_turn() {
+            // Once all exist they take turns at random, or threads that run equally far apart
+            // through the program would meet in every one.
+            let all_exist = self.shards[SHARDS - 1].get().is_some();
+            let skipped = if all_exist {
+                Digest::default().with(serial).with(0).bucket(SHARDS - 1)
+            } else {
+                0
+            };
+            self.turn
+                .store(((usize::from(number) + 1 + skipped) % SHARDS) as u8, Ordering::Relaxed);
+        }
+        cell
+    }
+
+    #[cold]
+    fn add_shards(&self, engine: &EngineCore, last: u8) {
+        let (_families, mut state) = (engine.families.lock(), self.state.lock());
+        for number in state.shard_count..=last {
+            let id = ShardId { family: self.id(), number };
+            let cache = SiteCache::new(id, self.relink_limit, Arc::clone(&engine.garbage));
+            self.shards[usize::from(number)].get_or_init(|| Box::new(Lock::new(Shard::new(cache))));
+            state.shard_count += 1;
+        }
+    }
+
+    pub fn profile(&self, site: &Cell) -> Profile {
+        self.shard(site.shard()).lock().cache.profile(site.slot())
+    }
+
+    /// Keeps the answers in `filter` that are being resolved from being cached (rule 6).
+    pub(super) fn overtake(&self, state: &mut FamilyState, filter: &Filter) {
+        self.invalidations.store(state.history.record(filter), Ordering::Release);
+    }
+
+    pub(super) fn reclaim(&self, engine: &EngineCore, epoch: Tick) {
+        let mut state = self.state.lock();
+        state.tables.reclaim(epoch);
+        let shards = state.shard_count;
+        drop(state);
+        for number in 0..shards {
+            let mut shard = self.shard(number).lock();
+            shard.cache.reclaim(epoch);
+            shard.links.reclaim(|| engine.linker.lock());
+        }
+    }
+}

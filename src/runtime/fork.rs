@@ -1,0 +1,77 @@
+//! Gives a forked child its own code memory, and engines with no lock held (rule 9).
+
+use std::cell::RefCell;
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use super::engine::{EngineCore, Frozen};
+use crate::memory::Forking;
+use crate::os::{ForkHandlers, Host, Os};
+use crate::types::error::Error;
+
+type Engines = Vec<Weak<EngineCore>>;
+
+static ENGINES: Mutex<Engines> = Mutex::new(Vec::new());
+
+/// What the forking thread holds across the fork. Fields drop in order: locks before engines.
+struct Held {
+    frozen: Vec<(Forking, Frozen<'static>)>,
+    _list: MutexGuard<'static, Engines>,
+    engines: Vec<Arc<EngineCore>>,
+}
+
+thread_local! {
+    /// With no destructor, it can be reached even while its thread is exiting.
+    static HELD: RefCell<Option<ManuallyDrop<Held>>> = const { RefCell::new(None) };
+}
+
+fn engines() -> MutexGuard<'static, Engines> {
+    ENGINES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Builds an engine while no fork is under way, and covers it by later ones.
+pub fn register(
+    build: impl FnOnce() -> Result<Arc<EngineCore>, Error>,
+) -> Result<Arc<EngineCore>, Error> {
+    if !Host::on_fork(ForkHandlers { prepare, in_parent, in_child })? {
+        return build();
+    }
+    let mut list = engines();
+    let engine = build()?;
+    list.retain(|engine| engine.strong_count() > 0);
+    list.push(Arc::downgrade(&engine));
+    Ok(engine)
+}
+
+extern "C" fn prepare() {
+    if HELD.with_borrow(Option::is_some) {
+        return;
+    }
+    let list = engines();
+    let engines: Vec<_> = list.iter().filter_map(Weak::upgrade).collect();
+    let freeze = |engine: &Arc<EngineCore>| {
+        // SAFETY: `Held` keeps the engine alive until after it has dropped these guards.
+        let mut frozen = unsafe { &*Arc::as_ptr(engine) }.freeze();
+        (frozen.linker.memory().before_fork(), frozen)
+    };
+    let frozen = engines.iter().map(freeze).collect();
+    HELD.set(Some(ManuallyDrop::new(Held { frozen, _list: list, engines })));
+}
+
+fn take_held() -> Option<Held> {
+    HELD.take().map(ManuallyDrop::into_inner)
+}
+
+extern "C" fn in_parent() {
+    for (_, frozen) in take_held().iter_mut().flat_map(|held| &mut held.frozen) {
+        frozen.linker.memory().after_fork_in_parent();
+    }
+}
+
+extern "C" fn in_child() {
+    let Some(mut held) = take_held() else { return };
+    for ((carried, mut frozen), engine) in held.frozen.drain(..).zip(&held.engines) {
+        engine.forget_sleepers(&frozen);
+        frozen.linker.memory().after_fork_in_child(carried);
+    }
+}

@@ -1,0 +1,109 @@
+//! Some of a family's sites with their links, under one lock, and the one way in which they change.
+
+use super::engine::EngineCore;
+use super::family::FamilyCore;
+use super::relink::Relink;
+use crate::cache::{Applied, Cell, Input, SiteCache};
+use crate::link::Links;
+use crate::sync::Guard;
+use crate::types::event::Event;
+use crate::types::id::SiteSlot;
+use crate::types::stats::Stats;
+
+pub(super) struct Shard {
+    pub cache: SiteCache,
+    pub links: Links,
+    pub misses: u64,
+    pub overtaken: u64,
+}
+
+impl Shard {
+    pub fn new(cache: SiteCache) -> Shard {
+        Shard { cache, links: Links::default(), misses: 0, overtaken: 0 }
+    }
+
+    pub fn add_stats(&self, stats: &mut Stats) {
+        self.cache.add_stats(stats);
+        self.links.add_stats(stats);
+        stats.misses += self.misses;
+        stats.overtaken += self.overtaken;
+    }
+}
+
+/// A locked shard. Its methods take the later locks as they need them, and hold none on return.
+pub(super) struct Editor<'a> {
+    pub engine: &'a EngineCore,
+    pub family: &'a FamilyCore,
+    pub shard: Guard<'a, Shard>,
+    /// For the hook, once no lock is held.
+    events: &'a mut Option<Vec<Event>>,
+}
+
+impl<'a> Editor<'a> {
+    #[inline]
+    pub fn lock(
+        engine: &'a EngineCore,
+        family: &'a FamilyCore,
+        shard: u8,
+        events: &'a mut Option<Vec<Event>>,
+    ) -> Editor<'a> {
+        Editor { engine, family, shard: family.shard(shard).lock(), events }
+    }
+
+    /// Moves a site, and then its words, to wherever the policy says that `input` leads.
+    #[inline(never)]
+    pub fn apply(&mut self, site: SiteSlot, input: Input<'_>) -> Applied {
+        self.apply_inline(site, input)
+    }
+
+    /// For a miss, which has one kind of input and pays for no other.
+    #[inline(always)]
+    pub fn apply_inline(&mut self, site: SiteSlot, input: Input<'_>) -> Applied {
+        let acquire_table = |selector| self.family.state.lock().tables.acquire(selector);
+        let applied = self.shard.cache.apply(site, input, acquire_table);
+        let Some(event) = applied.event else { return applied };
+        let how = Relink::after(event.reason);
+        let mut next = self.shard.links.first(site);
+        while let Some(link) = next {
+            next = self.reconcile(site, link, how);
+        }
+        // Only now that no word leads to it (rule 8).
+        if applied.left_table {
+            self.family.state.lock().tables.release(event.selector);
+        }
+        if let Some(events) = self.events {
+            events.push(event);
+        }
+        applied
+    }
+
+    pub fn free_site_if_unused(&mut self, site: SiteSlot) {
+        let Shard { cache, links, .. } = &mut *self.shard;
+        if cache.has_handle(site) || links.first(site).is_some() {
+            return;
+        }
+        let cases = cache.case_set(site).cases();
+        let table_of = cases.table().map(|_| cases.selector);
+        cache.free(site);
+        if let Some(selector) = table_of {
+            self.family.state.lock().tables.release(selector);
+        }
+    }
+}
+
+impl FamilyCore {
+    pub fn set_counting(&self, engine: &EngineCore, site: &Cell, on: bool) {
+        self.edit(engine, site.shard(), |editor| editor.apply(site.slot(), Input::SetCounting(on)));
+    }
+
+    pub fn reorder(&self, engine: &EngineCore, site: &Cell) {
+        self.edit(engine, site.shard(), |editor| {
+            // Each new order would leave a case set behind.
+            if !engine.garbage.is_over_limit()
+                && let Some((calls, others)) = editor.shard.cache.calls(site.slot())
+            {
+                editor.apply(site.slot(), Input::Reorder(&calls, others));
+            }
+        });
+    }
+}

@@ -1,0 +1,93 @@
+//! The names of records. Each kind has a type of its own.
+
+use std::fmt;
+use std::hash::Hash;
+use std::num::NonZeroU32;
+
+/// An index into a [`Slab`](super::slab::Slab). An `Option` of one is no larger.
+pub trait Id: Copy + Eq + Hash {
+    fn at(index: usize) -> Self;
+    fn index(self) -> usize;
+}
+
+macro_rules! ids {
+    ($($(#[$doc:meta])* $name:ident;)+) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(NonZeroU32);
+
+        impl Id for $name {
+            #[inline]
+            fn at(index: usize) -> $name {
+                // Hundreds of gigabytes in, this is running out of memory by another name.
+                let number = u32::try_from(index + 1).ok().and_then(NonZeroU32::new);
+                $name(number.expect("picache holds at most 2^32 - 1 records of a kind"))
+            }
+
+            #[inline]
+            fn index(self) -> usize {
+                self.0.get() as usize - 1
+            }
+        }
+    )+};
+}
+
+ids! {
+    /// A site's place in its shard. A later site may get the same.
+    SiteSlot;
+    /// A case set, in its shard.
+    CaseSetId;
+    /// An attachment or an entry, in its site's shard.
+    LinkId;
+    /// An answer in a family's hashed tables.
+    AnswerId;
+    StubId;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FamilyId(pub u16);
+
+/// One of the parts into which a family's sites are divided, each under a lock of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ShardId {
+    pub family: FamilyId,
+    pub number: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ArenaId(pub u8);
+
+/// Names a site in misses, events and reports. No two live sites of an engine have the same.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SiteId(pub(crate) u64);
+
+impl From<SiteId> for u64 {
+    fn from(id: SiteId) -> u64 {
+        id.0
+    }
+}
+
+impl fmt::Debug for SiteId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// Finds a site again, or shows that it is gone: ids never repeat.
+#[derive(Clone, Copy)]
+pub struct SiteRef {
+    pub shard: ShardId,
+    pub slot: SiteSlot,
+    pub id: SiteId,
+}
+
+/// Whoever missed, as the resolver is told of it.
+#[derive(Clone, Copy)]
+pub struct Asker {
+    /// `None` for a family's own lookup.
+    pub site: Option<SiteRef>,
+    pub selector: u64,
+    pub user_word: u64,
+    /// The key that the resolver is asked about whatever the receiver.
+    pub fixed_key: Option<u64>,
+}
