@@ -3,8 +3,9 @@
 
 use crate::stubs::action::Exit;
 use crate::stubs::dispatch::Route;
-use crate::stubs::key::{Step, Width};
+use crate::stubs::key::{Step, is_narrow};
 use crate::stubs::plan::{Counter, Guard, Otherwise, Plan};
+use crate::stubs::table::Probe;
 
 /// Where a branch leads. Equal outcomes of one stub share their code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,10 +27,8 @@ impl Outcome {
             (Some(guard), _) => Outcome::of_guard(guard),
             (None, Otherwise::Miss) => Outcome::Miss,
             (None, Otherwise::Exit(exit)) => Outcome::Exit(exit, plan.remainder),
-            (None, Otherwise::Megamorphic { route: Route::FixedKey(fixed), .. }) => {
-                Outcome::Key(fixed)
-            }
-            (None, Otherwise::Megamorphic { .. }) => Outcome::Key(key),
+            (None, Otherwise::Megamorphic(Route::FixedKey(fixed))) => Outcome::Key(fixed),
+            (None, Otherwise::Megamorphic(_)) => Outcome::Key(key),
         }
     }
 
@@ -81,10 +80,16 @@ impl<Label: Copy> Deferred<Label> {
 }
 
 /// Whether the way out depends on the receiver at all.
-pub fn reads_receiver(plan: Plan<'_>) -> bool {
+pub fn reads_receiver(plan: Plan<'_>, tables: &[Probe]) -> bool {
     !plan.guards.is_empty()
-        || matches!(plan.otherwise, Otherwise::Megamorphic { route, .. }
+        || (plan.otherwise == Otherwise::Miss && !tables.is_empty())
+        || matches!(plan.otherwise, Otherwise::Megamorphic(route)
             if !matches!(route, Route::FixedKey(_)))
+}
+
+/// The tables that a stub must probe. A fixed key is known to be absent from one that it does not fit.
+pub fn probed(route: Route, tables: &[Probe]) -> impl Iterator<Item = &Probe> {
+    tables.iter().filter(move |it| !matches!(route, Route::FixedKey(key) if it.home(key).is_none()))
 }
 
 /// One test of the word that a [`Chain`] compares.
@@ -208,13 +213,4 @@ impl Iterator for Chain<'_> {
 /// `value` as a 32-bit immediate that sign-extends to it.
 pub fn small(value: u64) -> Option<i32> {
     i32::try_from(value as i64).ok()
-}
-
-fn is_narrow(steps: &[Step]) -> bool {
-    match steps {
-        [.., Step::Load { width, .. }] => *width == Width::Bits32,
-        [rest @ .., Step::And(mask)] => *mask <= u32::MAX.into() || is_narrow(rest),
-        [rest @ .., Step::ShiftRight(bits)] => *bits >= 32 || is_narrow(rest),
-        _ => false,
-    }
 }

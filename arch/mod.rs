@@ -4,6 +4,7 @@
 #[cfg_attr(not(all(target_os = "linux", target_arch = "aarch64")), allow(dead_code))]
 pub mod aarch64;
 mod chain;
+mod tags;
 #[cfg(test)]
 mod tests;
 #[cfg_attr(not(all(target_os = "linux", target_arch = "x86_64")), allow(dead_code))]
@@ -48,9 +49,6 @@ pub enum Branch {
     Call,
     Jump,
 }
-
-/// The bytes reserved in front of a callee for a guard that falls through into it.
-pub const PREFIX_BYTES: usize = 32;
 
 /// A guard whose last byte is just before its callee.
 #[derive(Debug)]

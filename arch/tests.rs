@@ -2,9 +2,10 @@
 
 use super::{Abi, aarch64, x86_64};
 use crate::stubs::action::Exit;
-use crate::stubs::dispatch::{HashedLayout, ItableLayout, Place, Route, SlotLayout, TableLayout};
+use crate::stubs::dispatch::{ItableLayout, Place, Route, SlotLayout, TableLayout};
 use crate::stubs::key::{Immediate, KeyLayout, Path, Step, Test, Width};
 use crate::stubs::plan::{Counter, Guard, Layout, Origin, Otherwise, Plan, Registers, Routine};
+use crate::stubs::table::{Hash, Payload, Probe};
 
 const AT: u64 = 0x1000_0000;
 const MISS: u64 = AT - 0x1000;
@@ -41,16 +42,7 @@ fn plain(abi: &Abi) -> Layout {
             }),
             slot: SlotLayout::Code,
         },
-        hashed: HashedLayout {
-            table_multiplier: 0,
-            table_mask: 8,
-            table_slots: 16,
-            table_hints: 24,
-            record_key: 0,
-            record_code: 8,
-            record_operand: 16,
-            record_kind: 24,
-        },
+        has_jump_erratum: false,
     }
 }
 
@@ -85,6 +77,16 @@ fn tagged(abi: &Abi) -> Layout {
     layout
 }
 
+/// Doubles, then two other tags, then objects with a class id, all in a NaN box.
+fn boxed(abi: &Abi) -> Layout {
+    let mut layout = numbered(abi);
+    let tag = |tag: u64| Test::Equal { mask: 0xffff << 48, value: tag << 48 };
+    let tests = [Test::Range { low: 0, high: (0xfff9 << 48) - 1 }, tag(0xfff9), tag(0xfffa)];
+    layout.key.immediates = (1..).zip(tests).map(|(key, test)| Immediate { test, key }).collect();
+    layout.key.path.steps.insert(0, Step::And((1 << 48) - 1));
+    layout
+}
+
 fn guard(key: u64, exit: Exit) -> Guard {
     Guard { key, exit, counter: None }
 }
@@ -93,16 +95,28 @@ fn call(key: u64, code: u64) -> Guard {
     guard(key, Exit::Call { code })
 }
 
-fn stub(guards: &[Guard], otherwise: Otherwise, origin: Origin) -> Routine<'_> {
-    Routine::Stub { plan: Plan { guards, otherwise, remainder: None }, origin, miss: MISS }
+fn stub<'a>(
+    guards: &'a [Guard],
+    otherwise: Otherwise,
+    tables: &'a [Probe],
+    origin: Origin,
+) -> Routine<'a> {
+    Routine::Stub { plan: Plan { guards, otherwise, remainder: None }, tables, origin, miss: MISS }
 }
 
 fn cache(guards: &[Guard]) -> Routine<'_> {
-    stub(guards, Otherwise::Miss, Origin::ReturnAddress)
+    stub(guards, Otherwise::Miss, &[], Origin::ReturnAddress)
 }
 
-fn megamorphic(route: Route, origin: Origin) -> Routine<'static> {
-    stub(&[], Otherwise::Megamorphic { route, table: TABLE }, origin)
+/// A table of 16 homes in which no keys collide.
+fn table(payload: Payload, is_narrow: bool) -> Probe {
+    let multiplier = if is_narrow { 0x9e37_79b9 << 32 } else { 0x9e37_79b9_7f4a_7c15 };
+    let (hash, base) = (Hash::Multiply { multiplier, bits: 4 }, 0);
+    Probe { slots: TABLE, hash, payload, is_narrow, base, may_collide: false }
+}
+
+fn check_megamorphic(name: &str, layout: fn(&Abi) -> Layout, route: Route, tables: &[Probe]) {
+    check(name, layout, stub(&[], Otherwise::Megamorphic(route), tables, Origin::ReturnAddress));
 }
 
 /// Takes one snapshot per backend of the text that `$text` gives, with the backend as `$backend`.
@@ -145,7 +159,7 @@ fn polymorphic_stubs() {
 #[test]
 fn immediates_are_resolved_statically() {
     let guards = [call(CLASS, NEAR), guard(1, Exit::Constant { value: 42 })];
-    check("immediates", tagged, stub(&guards, Otherwise::Miss, Origin::Register));
+    check("immediates", tagged, stub(&guards, Otherwise::Miss, &[], Origin::Register));
 }
 
 #[test]
@@ -157,7 +171,7 @@ fn actions() {
     ];
     check("actions", numbered, cache(&guards));
     let field = Otherwise::Exit(Exit::Field { width: Width::Bits64, offset: 16 });
-    check("bound", tagged, stub(&[], field, Origin::ReturnAddress));
+    check("bound", tagged, stub(&[], field, &[], Origin::ReturnAddress));
 }
 
 #[test]
@@ -165,16 +179,45 @@ fn counting_stub() {
     let guards = &[Guard { counter: Counter::new(TABLE), ..call(5, NEAR) }];
     let otherwise = Otherwise::Exit(Exit::Call { code: DISTANT });
     let plan = Plan { guards, otherwise, remainder: Counter::new(TABLE + 8) };
-    check("counted", numbered, Routine::Stub { plan, origin: Origin::ReturnAddress, miss: MISS });
+    check(
+        "counted",
+        numbered,
+        Routine::Stub { plan, tables: &[], origin: Origin::ReturnAddress, miss: MISS },
+    );
 }
 
 #[test]
 fn megamorphic_stubs() {
     let itable = Route::Itable { interface: CLASS, slot: 2 };
-    check("vtable", plain, megamorphic(Route::Vtable { slot: 3 }, Origin::ReturnAddress));
-    check("itable", plain, megamorphic(itable, Origin::ReturnAddress));
-    check("itable_compressed", compressed, megamorphic(itable, Origin::Register));
-    check("hashed", plain, megamorphic(Route::Hashed, Origin::ReturnAddress));
+    let callees = Probe { may_collide: true, ..table(Payload::Code, false) };
+    check_megamorphic("vtable", plain, Route::Vtable { slot: 3 }, &[]);
+    check_megamorphic("itable", plain, itable, &[]);
+    let (otherwise, tables) = (Otherwise::Megamorphic(itable), &[callees]);
+    check("itable_compressed", compressed, stub(&[], otherwise, tables, Origin::Register));
+    check_megamorphic("hashed", plain, Route::Hashed, &[callees]);
+    let mixed = Probe { payload: Payload::Mixed, ..callees };
+    check_megamorphic("hashed_mixed", plain, Route::Hashed, &[mixed]);
+    let narrow = Probe { base: NEAR, may_collide: true, ..table(Payload::Code, true) };
+    check_megamorphic("hashed_narrow", numbered, Route::Hashed, &[narrow]);
+    let dense = Probe { hash: Hash::Dense { len: 64 }, may_collide: false, ..narrow };
+    check_megamorphic("dense", numbered, Route::Hashed, &[dense]);
+}
+
+#[test]
+fn polymorphic_stubs_with_tables() {
+    let origin = Origin::ReturnAddress;
+    let inherited = &[table(Payload::Same(Exit::Call { code: NEAR }), false)];
+    check("set_test", plain, stub(&[call(CLASS, NEAR + 16)], Otherwise::Miss, inherited, origin));
+    let offsets = &[table(Payload::Field(Width::Bits32), true)];
+    check("operand_table", numbered, stub(&[], Otherwise::Miss, offsets, origin));
+    let data = &[table(Payload::Data { code: NEAR }, false)];
+    check("operand_table_of_data", plain, stub(&[], Otherwise::Miss, data, Origin::Register));
+}
+
+#[test]
+fn immediates_that_all_miss_take_one_test() {
+    check("fused_tags", boxed, cache(&[call(7, NEAR)]));
+    check_prefix("prefix_boxed", boxed, Origin::ReturnAddress, 7, MISS);
 }
 
 #[test]
@@ -185,19 +228,27 @@ fn miss_path() {
     check("thunk", plain, Routine::Thunk { miss: MISS });
 }
 
-#[test]
-fn prefixes() {
-    for (name, miss) in [("prefix", MISS), ("prefix_distant_miss", DISTANT)] {
-        snapshots!(name, backend => {
-            let [mut lowering, mut tagged] = [plain, tagged].map(|layout| backend::lower::Lowering::new(layout(&backend::abi::LINUX).into()));
-            assert!(tagged.lower_prefix(CLASS, miss, AT).is_none());
-            assert!(lowering.lower_prefix(CLASS, FAR, AT).is_none());
-            let prefix = lowering.lower_prefix(CLASS, miss, AT).unwrap();
+/// `None` if the guard does not fit.
+macro_rules! prefix {
+    ($backend:ident, $layout:expr, $origin:expr, $key:expr, $miss:expr, $room:expr) => {{
+        let mut lowering = $backend::lower::Lowering::new($layout(&$backend::abi::LINUX).into());
+        lowering.lower_prefix($key, $origin, $miss, AT, $room).map(|prefix| {
             let start = AT - prefix.bytes.len() as u64;
             let entry = start + prefix.entry as u64;
-            format!("entry {entry:#x}\n{}", backend::disassemble(prefix.bytes, start))
-        });
-    }
+            format!("entry {entry:#x}\n{}", $backend::disassemble(prefix.bytes, start))
+        })
+    }};
+}
+
+fn check_prefix(name: &str, layout: fn(&Abi) -> Layout, origin: Origin, key: u64, miss: u64) {
+    snapshots!(name, backend => prefix!(backend, layout, origin, key, miss, 32).unwrap());
+}
+
+#[test]
+fn prefixes() {
+    check_prefix("prefix", plain, Origin::ReturnAddress, CLASS, MISS);
+    check_prefix("prefix_distant_miss", plain, Origin::ReturnAddress, CLASS, DISTANT);
+    check_prefix("prefix_of_tail_call", numbered, Origin::Register, 7, MISS);
 }
 
 /// What both backends promise alike.
@@ -225,7 +276,7 @@ macro_rules! common_tests {
                 let length = site::BRANCH_BYTES as u64;
                 for at in (AT..AT + 64).filter(|&at| site::is_aligned(at)) {
                     for branch in [Branch::Call, Branch::Jump] {
-                        let bytes = site::sequence(branch, at);
+                        let bytes = site::sequence(&[], branch, at);
                         let origin = at + bytes.len() as u64;
                         assert_eq!(
                             (at + length..).find(|&it| site::is_patchable(it)),
@@ -250,11 +301,34 @@ macro_rules! common_tests {
                     for code in (edge - 32..edge + 32).step_by(4) {
                         let guards = &[call(1, code), call(5, NEAR), call(9, code)];
                         let plan = Plan { guards, otherwise: Otherwise::Miss, remainder: None };
-                        let routine = Routine::Stub { plan, origin: Origin::Register, miss: at };
+                        let routine =
+                            Routine::Stub { plan, tables: &[], origin: Origin::Register, miss: at };
                         let text = disassemble(lowering.lower(routine, at), at);
                         let has_veneer = text.matches("br x17").count() == 2;
                         assert!(has_veneer || text.contains(&format!("{code:#x}\n")), "{text}");
                     }
+                }
+            }
+
+            #[test]
+            fn a_prefix_that_does_not_fit_or_reach_is_refused() {
+                let origin = Origin::ReturnAddress;
+                assert!(prefix!($backend, numbered, origin, 7, MISS, 16).is_some());
+                assert_eq!(prefix!($backend, plain, origin, CLASS, MISS, 16), None);
+                assert_eq!(prefix!($backend, tagged, origin, CLASS, MISS, 32), None);
+                assert_eq!(prefix!($backend, plain, origin, CLASS, FAR, 32), None);
+            }
+
+            #[test]
+            fn a_tail_call_loads_its_own_end() {
+                let lead = site::origin_load(ABI.scratch[0]);
+                for at in (AT..AT + 16).filter(|&at| site::is_aligned(at)) {
+                    let bytes = site::sequence(&lead, Branch::Jump, at);
+                    let (origin, text) = (at + bytes.len() as u64, disassemble(&bytes, at));
+                    assert!(
+                        site::is_patchable(origin) && text.contains(&format!("{origin:#x}")),
+                        "{text}"
+                    );
                 }
             }
 

@@ -49,6 +49,7 @@ mod link;
 mod memory;
 pub mod model;
 mod os;
+mod published;
 mod runtime;
 mod sync;
 mod types;

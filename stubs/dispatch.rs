@@ -1,4 +1,4 @@
-//! The tables that megamorphic stubs read: the VM's vtables and itables, and our hashed table.
+//! The VM's vtables and itables, which megamorphic stubs read.
 
 use super::key::Step;
 
@@ -67,38 +67,4 @@ pub enum Route {
         interface: u64,
         slot: u32,
     },
-}
-
-/// Byte offsets in the hashed table of one selector.
-///
-/// A *cell* holds a pointer to the current table, never null. The table has a multiplier, a mask
-/// and slots. A probe starts at [`first_slot`] and walks upwards, never wrapping, until it meets
-/// the key or a null slot. A slot points to an immutable record. Other threads store to the cell
-/// and the slots, so each is loaded once and only followed by address-dependent loads.
-///
-/// Beside each slot is a *hint*, which may be any word and is usually the record's code. A stub
-/// jumps through it only after finding it equal to that. The processor then learns of a
-/// mispredicted target one load sooner, while the record is still on its way from the cache.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct HashedLayout {
-    pub table_multiplier: u16,
-    pub table_mask: u16,
-    pub table_slots: u16,
-    pub table_hints: u16,
-    pub record_key: u16,
-    pub record_code: u16,
-    pub record_operand: u16,
-    /// A 32-bit [`ExitKind`](super::action::ExitKind).
-    pub record_kind: u16,
-}
-
-/// The distance between the slots of a hashed table.
-pub const HASHED_SLOT_BYTES: u64 = 16;
-
-/// The byte offset of a key's home among the slots, for a `mask` that gives whole slots.
-///
-/// The byte swap brings the product's best bits under the mask without a variable shift.
-#[inline]
-pub fn first_slot(key: u64, multiplier: u64, mask: u64) -> u64 {
-    key.wrapping_mul(multiplier).swap_bytes() & mask
 }

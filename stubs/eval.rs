@@ -4,13 +4,15 @@ use super::action::Exit;
 use super::dispatch::{ItableLayout, Place, Route, SLOT_BYTES, SlotLayout, TableLayout};
 use super::key::{KeyLayout, Step, Width};
 use super::plan::{Counter, Guard, Layout, Otherwise, Plan};
+use super::table::Probe;
 
 /// Everything outside the plan that a stub touches.
 pub trait Memory {
     /// Reads the VM's memory.
     fn load(&self, address: u64, width: Width) -> u64;
-    /// Looks `key` up in the hashed table whose cell is at `table`.
-    fn probe(&self, table: u64, key: u64) -> Option<Exit>;
+    /// Reads one of the words of a [`Probe`]'s slots. Later reads come after it.
+    fn table_word(&self, slots: u64, index: usize) -> u64;
+    fn record(&self, address: u64) -> Exit;
     fn count(&self, counter: Counter);
 }
 
@@ -44,10 +46,12 @@ pub fn key(layout: &KeyLayout, receiver: u64, memory: &impl Memory) -> Keyed {
 pub fn dispatch(
     layout: &Layout,
     plan: Plan<'_>,
+    tables: &[Probe],
     receiver: Keyed,
     memory: &impl Memory,
 ) -> Option<Exit> {
-    guarded(plan.guards, receiver.key, memory).or_else(|| unguarded(layout, plan, receiver, memory))
+    guarded(plan.guards, receiver.key, memory)
+        .or_else(|| unguarded(layout, plan, tables, receiver, memory))
 }
 
 /// The first half of a dispatch. A lookup calls the halves itself, to read no more than it needs.
@@ -63,31 +67,22 @@ pub fn guarded(guards: &[Guard], key: u64, memory: &impl Memory) -> Option<Exit>
 pub fn unguarded(
     layout: &Layout,
     plan: Plan<'_>,
+    tables: &[Probe],
     receiver: Keyed,
     memory: &impl Memory,
 ) -> Option<Exit> {
-    let exit = otherwise(layout, plan.otherwise, receiver, memory)?;
-    plan.remainder.into_iter().for_each(|counter| memory.count(counter));
-    Some(exit)
-}
-
-#[inline]
-fn otherwise(
-    layout: &Layout,
-    otherwise: Otherwise,
-    receiver: Keyed,
-    memory: &impl Memory,
-) -> Option<Exit> {
-    match otherwise {
-        Otherwise::Miss => None,
-        Otherwise::Exit(exit) => Some(exit),
-        Otherwise::Megamorphic { route: Route::FixedKey(key), table } => memory.probe(table, key),
-        Otherwise::Megamorphic { route, table } => receiver
-            .has_class
+    let probe = |key| tables.iter().find_map(|table| table.find(key, memory));
+    let exit = match plan.otherwise {
+        Otherwise::Miss => return probe(receiver.key),
+        Otherwise::Exit(exit) => exit,
+        Otherwise::Megamorphic(Route::FixedKey(key)) => probe(key)?,
+        Otherwise::Megamorphic(route) => (receiver.has_class)
             .then(|| through_tables(&layout.tables, route, receiver.key, memory))
             .flatten()
-            .or_else(|| memory.probe(table, receiver.key)),
-    }
+            .or_else(|| probe(receiver.key))?,
+    };
+    plan.remainder.into_iter().for_each(|counter| memory.count(counter));
+    Some(exit)
 }
 
 fn through_tables(

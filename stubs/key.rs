@@ -66,3 +66,20 @@ pub struct KeyLayout {
     pub immediates: Vec<Immediate>,
     pub path: Path,
 }
+
+impl KeyLayout {
+    /// Whether every key has 32 bits.
+    pub fn is_narrow(&self) -> bool {
+        is_narrow(&self.path.steps) && self.immediates.iter().all(|it| it.key <= u32::MAX.into())
+    }
+}
+
+/// Whether the word that `steps` give has 32 bits.
+pub fn is_narrow(steps: &[Step]) -> bool {
+    match steps {
+        [.., Step::Load { width, .. }] => *width == Width::Bits32,
+        [rest @ .., Step::And(mask)] => *mask <= u32::MAX.into() || is_narrow(rest),
+        [rest @ .., Step::ShiftRight(bits)] => *bits >= 32 || is_narrow(rest),
+        _ => false,
+    }
+}

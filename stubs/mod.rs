@@ -5,7 +5,10 @@
 #![forbid(unsafe_code)]
 
 pub mod action;
+pub mod arrange;
 pub mod dispatch;
 pub mod eval;
 pub mod key;
 pub mod plan;
+pub mod shape;
+pub mod table;

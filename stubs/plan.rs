@@ -1,8 +1,9 @@
 //! Whole stubs.
 
 use super::action::Exit;
-use super::dispatch::{HashedLayout, Route, SlotLayout, TableLayout};
+use super::dispatch::{Route, SlotLayout, TableLayout};
 use super::key::{KeyLayout, Path, Width};
+use super::table::Probe;
 
 /// The most guards in one stub.
 pub const MAX_GUARDS: usize = 16;
@@ -24,14 +25,12 @@ pub struct Registers {
 /// with registers to spare uses none of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Parking {
-    /// These four are offsets from the stack pointer.
+    /// All are offsets from the stack pointer.
     pub origin: i32,
     pub key: i32,
     pub context: i32,
     /// Holds one value for a few instructions.
     pub spill: i32,
-    /// Registers that may be spilled and used meanwhile.
-    pub borrowable: &'static [u8],
 }
 
 /// What all stubs of one family have in common.
@@ -42,7 +41,8 @@ pub struct Layout {
     pub field_base: Path,
     pub registers: Registers,
     pub tables: TableLayout,
-    pub hashed: HashedLayout,
+    /// The processor is slow on a jump at a 32-byte boundary.
+    pub has_jump_erratum: bool,
 }
 
 impl Layout {
@@ -52,6 +52,7 @@ impl Layout {
         Layout {
             key: KeyLayout { immediates: Vec::new(), path: path.clone() },
             field_base: path,
+            has_jump_erratum: false,
             registers,
             tables: TableLayout {
                 class: Vec::new(),
@@ -59,7 +60,6 @@ impl Layout {
                 itable: None,
                 slot: SlotLayout::Code,
             },
-            hashed: HashedLayout::default(),
         }
     }
 }
@@ -81,12 +81,8 @@ pub enum Otherwise {
     Miss,
     /// A bound site. With no guards in front, the receiver is not looked at.
     Exit(Exit),
-    /// `route` first, unless the receiver is an immediate; then the hashed table whose cell is at
-    /// `table`; then a miss.
-    Megamorphic {
-        route: Route,
-        table: u64,
-    },
+    /// `route` first, unless the receiver is an immediate; then the selector's table; then a miss.
+    Megamorphic(Route),
 }
 
 /// A site's dispatch. Equal plans of one family can share a stub.
@@ -141,8 +137,9 @@ pub enum Origin {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Routine<'a> {
     /// Carries out `plan`, or jumps to `miss` with the arguments and the origin intact. It is only
-    /// reached by direct branches.
-    Stub { plan: Plan<'a>, origin: Origin, miss: u64 },
+    /// reached by direct branches. `tables` are tried last before the miss. Unless the plan is
+    /// megamorphic they have no immediate's key, and count nothing.
+    Stub { plan: Plan<'a>, tables: &'a [Probe], origin: Origin, miss: u64 },
     /// Computes the key, so that a bad receiver faults in generated code, and enters `trampoline`
     /// with it, the origin and `context`. It is only reached by direct branches.
     MissEntry { origin: Origin, context: u64, trampoline: u64 },

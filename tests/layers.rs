@@ -9,6 +9,7 @@ const LAYERS: &[&[&str]] = &[
     &["arch", "types"],
     &["os"],
     &["sync"],
+    &["published"],
     &["memory", "cache"],
     &["link"],
     &["runtime"],

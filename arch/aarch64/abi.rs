@@ -25,7 +25,7 @@ pub const LINUX: Abi = Abi {
     never_data: &[JUMP],
     required_scratch: &[ORIGIN, JUMP],
     min_scratch: 5,
-    parking: Parking { origin: 0, key: 0, context: 0, spill: 0, borrowable: &[] },
+    parking: Parking { origin: 0, key: 0, context: 0, spill: 0 },
 };
 
 /// Where a thunk leaves its origin.

@@ -5,6 +5,8 @@ use super::encode::instruction::{self, BRANCH_OPCODE};
 use crate::arch::Branch;
 
 pub const BRANCH_BYTES: usize = 4;
+/// The length of an [`origin_load`].
+pub const ORIGIN_LOAD_BYTES: usize = 4;
 /// A branch anywhere in a stub reaches this far from the stub's start, in both directions.
 pub const REACH: u64 = (1 << 27) - (1 << 16);
 /// Four of these are `udf #0`.
@@ -44,7 +46,12 @@ pub fn is_patchable(_origin: u64) -> bool {
     true
 }
 
-/// Code for address `at` that ends in a patchable branch to itself.
-pub fn sequence(branch: Branch, _at: u64) -> Vec<u8> {
-    instruction::branch(branch, 0).expect("a branch reaches itself").to_le_bytes().to_vec()
+/// The instruction that puts in `register` the origin of a jump that follows it.
+pub fn origin_load(register: u8) -> Vec<u8> {
+    instruction::address(register, 8).expect("two instructions ahead").to_le_bytes().to_vec()
+}
+
+/// Code for address `at` that ends in `lead` and a patchable branch to itself.
+pub fn sequence(lead: &[u8], branch: Branch, _at: u64) -> Vec<u8> {
+    [lead, &instruction::branch(branch, 0).expect("a branch reaches itself").to_le_bytes()].concat()
 }

@@ -26,13 +26,7 @@ pub const LINUX: Abi = Abi {
     required_scratch: &[],
     min_scratch: 2,
     // In the red zone. The word at -8 is left for the trampoline's frame pointer.
-    parking: Parking {
-        origin: -16,
-        key: -24,
-        context: -32,
-        spill: -40,
-        borrowable: &[RAX, RCX, RDX, RSI],
-    },
+    parking: Parking { origin: -16, key: -24, context: -32, spill: -40 },
 };
 
 /// Where a thunk leaves its origin.

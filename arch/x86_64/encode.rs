@@ -4,8 +4,9 @@
 //! known, and [`Assembler::link`] merges the two.
 #![forbid(unsafe_code)]
 
-use iced_x86::{Code, Encoder, IcedError, Instruction, MemoryOperand, Register};
+use iced_x86::{Code, Encoder, IcedError, Instruction, MemoryOperand, Mnemonic, Register};
 
+use super::erratum;
 use super::site::TRAP_BYTE;
 use crate::stubs::key::Width;
 
@@ -41,6 +42,17 @@ pub enum Operand {
     Relative(Target),
 }
 
+impl Operand {
+    /// The memory `bytes` further on.
+    pub fn plus(mut self, bytes: i32) -> Operand {
+        match &mut self {
+            Operand::Memory(_, offset) | Operand::Indexed { offset, .. } => *offset += bytes,
+            _ => unreachable!("{self:?} has no offset"),
+        }
+        self
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
     Mov,
@@ -52,6 +64,7 @@ pub enum Op {
     Lea,
     Shl,
     Shr,
+    Rol,
 }
 
 /// The low nibble of a `jcc` opcode.
@@ -59,11 +72,17 @@ pub enum Op {
 pub struct Condition(u8);
 
 impl Condition {
+    pub const BELOW: Self = Self(2);
     pub const ABOVE_OR_EQUAL: Self = Self(3);
     pub const EQUAL: Self = Self(4);
     pub const NOT_EQUAL: Self = Self(5);
     pub const BELOW_OR_EQUAL: Self = Self(6);
     pub const ABOVE: Self = Self(7);
+    pub const NEGATIVE: Self = Self(8);
+
+    pub fn implies_unequal(self) -> bool {
+        [Self::BELOW, Self::NOT_EQUAL, Self::ABOVE].contains(&self)
+    }
 
     pub fn inverted(self) -> Self {
         Self(self.0 ^ 1)
@@ -76,6 +95,20 @@ enum Form {
     Long(Option<Condition>),
     /// The last four bytes of the instruction before it.
     Displacement,
+    /// No-ops that keep the jump which ends at the mark, if one does, off a boundary.
+    Padding(Option<Mark>),
+}
+
+impl Form {
+    /// The bytes of a branch.
+    fn len(self) -> usize {
+        match self {
+            Form::Short(_) => 2,
+            Form::Long(None) => 5,
+            Form::Long(Some(_)) => 6,
+            Form::Displacement | Form::Padding(_) => 0,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -114,6 +147,10 @@ pub struct Assembler {
     literals: Vec<u64>,
     immediates: Vec<(Mark, Field)>,
     linked: Vec<u8>,
+    /// The code's address, if its jumps are kept off boundaries.
+    padded_at: Option<u64>,
+    /// The padding before the latest instruction, if a conditional jump would fuse with that.
+    fusible: Option<usize>,
 }
 
 impl Default for Assembler {
@@ -126,6 +163,8 @@ impl Default for Assembler {
             literals: Vec::new(),
             immediates: Vec::new(),
             linked: Vec::new(),
+            padded_at: None,
+            fusible: None,
         }
     }
 }
@@ -140,6 +179,12 @@ impl Assembler {
         self.labels.clear();
         self.literals.clear();
         self.immediates.clear();
+        (self.padded_at, self.fusible) = (None, None);
+    }
+
+    /// For code that will most likely be linked at `at`. Anywhere else it is only slower.
+    pub fn keep_jumps_off_boundaries(&mut self, at: u64) {
+        self.padded_at = Some(at);
     }
 
     pub fn label(&mut self) -> Label {
@@ -201,8 +246,27 @@ impl Assembler {
         self.encode(Instruction::with2(Code::Test_rm8_imm8, byte, u32::from(mask)));
     }
 
-    pub fn swap_bytes(&mut self, number: Reg) {
-        self.unary(Code::Bswap_r64, Operand::Register(number));
+    pub fn compare16(&mut self, number: Reg, value: i16) {
+        let code =
+            if i8::try_from(value).is_ok() { Code::Cmp_rm16_imm8 } else { Code::Cmp_rm16_imm16 };
+        self.encode(Instruction::with2(code, Register::AX + u32::from(number), i32::from(value)));
+    }
+
+    pub fn nop(&mut self) {
+        self.encode(Ok(Instruction::with(Code::Nopd)));
+    }
+
+    pub fn multiply32(&mut self, to: Reg, from: Reg, by: i32) {
+        let [to, from] = [to, from].map(|number| register(Width::Bits32, number));
+        self.encode(Instruction::with3(Code::Imul_r32_rm32_imm32, to, from, by));
+    }
+
+    pub fn load_signed32(&mut self, to: Reg, from: Operand) {
+        self.encode(Instruction::with2(
+            Code::Movsxd_r64_rm32,
+            register(Width::Bits64, to),
+            memory(from),
+        ));
     }
 
     pub fn increment(&mut self, operand: Operand) {
@@ -230,18 +294,26 @@ impl Assembler {
         self.branch(Some(condition), target);
     }
 
+    pub fn has_literals(&self) -> bool {
+        !self.literals.is_empty()
+    }
+
     /// Gives every branch its shortest form, and returns the length of the code and its literals.
     pub fn relax(&mut self) -> usize {
         loop {
             let mut inserted = 0;
-            for reference in &mut self.references {
-                inserted += match reference.form {
-                    Form::Short(_) => 2,
-                    Form::Long(None) => 5,
-                    Form::Long(Some(_)) => 6,
-                    Form::Displacement => 0,
-                };
-                reference.inserted = inserted;
+            for index in 0..self.references.len() {
+                let Reference { position, form, .. } = self.references[index];
+                inserted += form.len();
+                if let (Form::Padding(Some(end)), Some(at)) = (form, self.padded_at) {
+                    let branch: usize =
+                        self.references[index..end.references].iter().map(|it| it.form.len()).sum();
+                    inserted += erratum::padding(
+                        at as usize + position + inserted,
+                        end.position - position + branch,
+                    );
+                }
+                self.references[index].inserted = inserted;
             }
             let mut settled = true;
             for index in 0..self.references.len() {
@@ -272,11 +344,16 @@ impl Assembler {
     pub fn link(&mut self, at: u64) -> bool {
         let mut all_reach = true;
         let plain = self.encoder.take_buffer();
-        let mut copied = 0;
+        let (mut copied, mut inserted) = (0, 0);
         self.linked.clear();
         for &reference in &self.references {
             self.linked.extend_from_slice(&plain[copied..reference.position]);
             copied = reference.position;
+            let len = reference.inserted - std::mem::replace(&mut inserted, reference.inserted);
+            if let Form::Padding(_) = reference.form {
+                self.linked.extend(erratum::nops(len));
+                continue;
+            }
             let exact = self.distance(reference, at);
             let distance = exact as i32;
             all_reach &= i64::from(distance) == exact;
@@ -288,7 +365,9 @@ impl Assembler {
                 }
                 Form::Long(None) => self.linked.push(0xe9),
                 Form::Long(Some(condition)) => self.linked.extend([0x0f, 0x80 | condition.0]),
-                Form::Displacement => self.linked.truncate(self.linked.len() - 4),
+                Form::Displacement | Form::Padding(_) => {
+                    self.linked.truncate(self.linked.len() - 4)
+                }
             }
             self.linked.extend_from_slice(&distance.to_le_bytes());
         }
@@ -334,7 +413,22 @@ impl Assembler {
 
     fn branch(&mut self, condition: Option<Condition>, target: Target) {
         let form = if matches!(target, Target::Label(_)) { Form::Short } else { Form::Long };
+        let head = self.fusible.take().filter(|_| condition.is_some()).or_else(|| self.pad());
         self.refer(form(condition), target);
+        self.end_jump(head);
+    }
+
+    /// Leaves a place for padding, if there may be any.
+    fn pad(&mut self) -> Option<usize> {
+        self.padded_at?;
+        self.refer(Form::Padding(None), Target::Literal(0));
+        Some(self.references.len() - 1)
+    }
+
+    fn end_jump(&mut self, head: Option<usize>) {
+        if let Some(head) = head {
+            self.references[head].form = Form::Padding(Some(self.mark()));
+        }
     }
 
     fn displace(&mut self, operand: Operand) {
@@ -356,9 +450,16 @@ impl Assembler {
     }
 
     fn encode(&mut self, instruction: Result<Instruction, IcedError>) {
+        let head = self.pad();
         let encoded = instruction.and_then(|it| Ok((self.encoder.encode(&it, 0)?, it)));
         let (length, instruction) = encoded.expect("operands that suit the instruction");
         self.position += length;
+        self.fusible = None;
+        match instruction.mnemonic() {
+            Mnemonic::Cmp | Mnemonic::Test | Mnemonic::Add | Mnemonic::And => self.fusible = head,
+            Mnemonic::Jmp | Mnemonic::Ret => self.end_jump(head),
+            _ => {}
+        }
         let last = instruction.op_count().saturating_sub(1);
         if let Ok(value) = instruction.try_immediate(last) {
             let bytes = self.encoder.get_constant_offsets().immediate_size() as u8;
@@ -382,6 +483,7 @@ fn select(op: Op, left: Operand, right: Operand) -> [Code; 2] {
             (Op::Test, _) => [Test_rm32_imm32, Test_rm64_imm32],
             (Op::Shl, _) => [Shl_rm32_imm8, Shl_rm64_imm8],
             (Op::Shr, _) => [Shr_rm32_imm8, Shr_rm64_imm8],
+            (Op::Rol, _) => [Rol_rm32_imm8, Rol_rm64_imm8],
             (Op::Imul | Op::Lea, _) => unreachable!("{op:?} with an immediate"),
         };
     }

@@ -1,11 +1,13 @@
 //! The patched instruction: a `call` or `jmp` with a rel32.
 #![forbid(unsafe_code)]
 
-use iced_x86::{Code, Decoder, DecoderOptions};
+use iced_x86::{Code, Decoder, DecoderOptions, Encoder, Instruction, MemoryOperand, Register};
 
 use crate::arch::Branch;
 
 pub const BRANCH_BYTES: usize = 5;
+/// The length of an [`origin_load`].
+pub const ORIGIN_LOAD_BYTES: usize = 7;
 /// A branch anywhere in a stub reaches this far from the stub's start, in both directions.
 pub const REACH: u64 = (1 << 31) - (1 << 16);
 /// `int3`
@@ -49,17 +51,26 @@ pub fn is_patchable(origin: u64) -> bool {
     origin.wrapping_sub(4) % 8 <= 4
 }
 
-/// Code for address `at` that ends in a patchable branch to itself.
-pub fn sequence(branch: Branch, at: u64) -> Vec<u8> {
-    let padding: &[u8] = match at % 8 {
-        4 => &[0x0f, 0x1f, 0x00],
-        5 => &[0x66, 0x90],
-        6 => &[0x90],
-        _ => &[],
-    };
+/// The instruction that puts in `register` the origin of a jump that follows it.
+pub fn origin_load(register: u8) -> Vec<u8> {
+    let next =
+        MemoryOperand::with_base_displ(Register::RIP, (ORIGIN_LOAD_BYTES + BRANCH_BYTES) as i64);
+    let (lea, mut encoder) = (
+        Instruction::with2(Code::Lea_r64_m, Register::RAX + u32::from(register), next),
+        Encoder::new(64),
+    );
+    lea.and_then(|lea| encoder.encode(&lea, 0)).expect("a register that exists");
+    encoder.take_buffer()
+}
+
+/// Code for address `at` that ends in `lead` and a patchable branch to itself.
+pub fn sequence(lead: &[u8], branch: Branch, at: u64) -> Vec<u8> {
+    let end = at.wrapping_add((lead.len() + BRANCH_BYTES) as u64);
+    let padding = (0..8).find(|&more| is_patchable(end.wrapping_add(more))).unwrap_or(0);
+    let padding: Vec<_> = super::erratum::nops(padding as usize).collect();
     let opcode = match branch {
         Branch::Call => 0xe8,
         Branch::Jump => 0xe9,
     };
-    [padding, &[opcode], &(-(BRANCH_BYTES as i32)).to_le_bytes()].concat()
+    [&padding, lead, &[opcode], &(-(BRANCH_BYTES as i32)).to_le_bytes()].concat()
 }

@@ -24,6 +24,15 @@ pub struct Words {
     miss: u64,
 }
 
+/// Where a stub goes.
+pub struct Setting {
+    pub origin: Origin,
+    /// Zero unless it is a prefix.
+    pub prefix_room: u8,
+    /// Its offset from a boundary that its jumps avoid.
+    pub phase: u8,
+}
+
 /// Everything else that the instructions depend on, within one family.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Form(u64);
@@ -35,8 +44,7 @@ impl Form {
         compared: u64,
         exit: Exit,
         miss: u64,
-        origin: Origin,
-        is_prefix: bool,
+        Setting { origin, prefix_room, phase }: Setting,
     ) -> (Form, Words) {
         let (kind, callee, operand) = exit.to_parts();
         // An offset is added to others, and is no word of its own.
@@ -48,7 +56,8 @@ impl Form {
         let rest = encodings(compared) << 8
             | (kind as u32) << 2
             | (origin as u32) << 1
-            | u32::from(is_prefix);
+            | u32::from(prefix_room) << 16
+            | u32::from(phase) << 24;
         (
             Form(u64::from(of_operand) << 32 | u64::from(rest)),
             Words { compared, operand, callee, miss },

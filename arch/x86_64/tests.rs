@@ -1,6 +1,11 @@
+use iced_x86::{Decoder, DecoderOptions, Mnemonic};
+
 use super::encode::{Assembler, Condition, Target};
-use super::{disassemble, site};
+use super::lower::Lowering;
+use super::{abi, disassemble, site};
 use crate::arch::Branch;
+use crate::stubs::action::Exit;
+use crate::stubs::plan::{Guard, Layout, Origin, Otherwise, Plan, Routine};
 
 const ORIGIN: u64 = 1 << 40;
 
@@ -11,7 +16,7 @@ fn a_word_is_exact_or_refused() {
         for target in [lowest, ORIGIN - site::REACH, ORIGIN, ORIGIN + site::REACH, highest] {
             let word = site::word(branch, ORIGIN, target).unwrap();
             assert_eq!(site::target(word, ORIGIN), target);
-            let bytes = [&site::sequence(branch, 0)[..1], &word.to_le_bytes()].concat();
+            let bytes = [&site::sequence(&[], branch, 0)[..1], &word.to_le_bytes()].concat();
             assert!(disassemble(&bytes, ORIGIN - 5).ends_with(&format!(" {target:#x}\n")));
         }
         for target in [lowest - 1, highest + 1, ORIGIN + (1 << 32), 0, u64::MAX] {
@@ -62,4 +67,45 @@ fn a_branch_is_short_exactly_when_it_fits() {
         );
         assert!(text.ends_with("jmp 0x1000\n"), "{text}");
     }
+}
+
+#[test]
+fn with_the_erratum_no_jump_meets_a_32_byte_boundary() {
+    let guard = |n: u64| Guard {
+        key: n << (5 * n),
+        exit: Exit::Call { code: ORIGIN + 4096 * n },
+        counter: None,
+    };
+    let guards = Vec::from_iter((1..=12).map(guard));
+    let meetings = |has_jump_erratum, count: usize, at: u64| {
+        let layout = Layout { has_jump_erratum, ..Layout::bare(abi::LINUX.registers()) };
+        let plan = Plan { guards: &guards[..count], otherwise: Otherwise::Miss, remainder: None };
+        let stub = Routine::Stub { plan, tables: &[], origin: Origin::ReturnAddress, miss: ORIGIN };
+        let mut lowering = Lowering::new(layout.into());
+        let code = Vec::from_iter(Decoder::with_ip(
+            64,
+            lowering.lower(stub, at),
+            at,
+            DecoderOptions::NONE,
+        ));
+        // Literals follow the last jump. A compare counts as part of the jump that it fuses with.
+        let last = code.iter().position(|it| it.mnemonic() == Mnemonic::Jmp).unwrap();
+        let start = |index: usize| match code[index].mnemonic() {
+            Mnemonic::Jmp => Some(code[index].ip()),
+            Mnemonic::Je | Mnemonic::Jne => Some(code[index - 1].ip()),
+            _ => None,
+        };
+        (0..=last)
+            .filter(|&it| start(it).is_some_and(|start| start / 32 != code[it].next_ip() / 32))
+            .count()
+    };
+    let all = |has_erratum| -> usize {
+        (1..=12)
+            .flat_map(|count| {
+                [16, 32].map(|offset| meetings(has_erratum, count, ORIGIN + 1024 + offset))
+            })
+            .sum()
+    };
+    assert_eq!(all(true), 0);
+    assert!(all(false) > 12);
 }

@@ -37,7 +37,8 @@
 // A call that can be patched in place, after any padding that this takes.
 #define PICACHE_SEQUENCE_CALL 1
 
-// Likewise a tail call. It goes through a thunk, so costs one more jump.
+// Likewise a tail call. It goes through a thunk, so costs one more jump than one from
+// picache_family_tail_call.
 #define PICACHE_SEQUENCE_TAIL_CALL 2
 
 // What code that is reached indirectly starts with, as any callee may be: BTI c, or ENDBR64.
@@ -489,12 +490,14 @@ typedef struct picache_stats {
   uint64_t misses;
   // Answers not cached because an invalidation overtook them.
   uint64_t overtaken;
-  // Stores to branches in machine code.
+  // Stores to branches in machine code, other than `table_patches`.
   uint64_t patches;
   // Retargets and replaces.
   uint64_t retargets;
   // Times that a site went megamorphic at its relink limit.
   uint64_t storms;
+  // Stores that only moved a megamorphic site to its table's new size or hash.
+  uint64_t table_patches;
 } picache_stats;
 
 typedef struct picache_site_options {
@@ -582,11 +585,27 @@ picache_status picache_sequence(uint32_t kind,
                                 size_t *len,
                                 size_t *branch_offset);
 
+// As picache_sequence, for a tail call that is patched in place, for a site of `family`. Its jump
+// follows an instruction that writes one of the family's scratch registers. The branch is the two
+// together: attach at the first, and never jump past it.
+picache_status picache_family_tail_call(const struct picache_family *family,
+                                        size_t offset,
+                                        uint8_t *buffer,
+                                        size_t capacity,
+                                        size_t *len,
+                                        size_t *branch_offset);
+
 // A block of `len` bytes, up to 64 MiB, aligned to 32 and full of traps. A monomorphic site falls
 // through into a callee that starts a block, so give each method its own.
 picache_status picache_code_new(const struct picache_engine *engine,
                                 size_t len,
                                 struct picache_code **out);
+
+// As picache_code_new, aligned to 16 and with half the room in front. Small methods then take half
+// the cache, but only the shortest guards, as for a 32-bit class word, fall through into them.
+picache_status picache_code_new_packed(const struct picache_engine *engine,
+                                       size_t len,
+                                       struct picache_code **out);
 
 // Detaches the calls in the block. Its memory is reused once the next epoch is reclaimed, so
 // invalidate it as a target first.

@@ -8,6 +8,7 @@ use picache::{Attachment, Code, CodeWriter, Patch, Sequence};
 
 use crate::Address;
 use crate::engine::picache_engine;
+use crate::family::picache_family;
 use crate::pointer::{Context, array, code_at, create, fill, free, produce, required};
 use crate::site::picache_site;
 use crate::status::*;
@@ -42,7 +43,8 @@ pub type picache_writer_fn = Option<
 
 /// A call that can be patched in place, after any padding that this takes.
 pub const PICACHE_SEQUENCE_CALL: u32 = 1;
-/// Likewise a tail call. It goes through a thunk, so costs one more jump.
+/// Likewise a tail call. It goes through a thunk, so costs one more jump than one from
+/// picache_family_tail_call.
 pub const PICACHE_SEQUENCE_TAIL_CALL: u32 = 2;
 /// What code that is reached indirectly starts with, as any callee may be: BTI c, or ENDBR64.
 pub const PICACHE_SEQUENCE_LANDING_PAD: u32 = 3;
@@ -66,15 +68,49 @@ pub unsafe extern "C" fn picache_sequence(
             PICACHE_SEQUENCE_LANDING_PAD => None,
             _ => return Err(unknown("kind of sequence", kind)),
         };
-        let bytes = sequence.as_ref().map_or(Code::landing_pad(), Sequence::bytes);
-        required("len", len)?.write(bytes.len());
         // SAFETY: the contract.
-        unsafe { fill(buffer, capacity, bytes) }?;
-        if let Some(branch_offset) = branch_offset {
-            branch_offset.write(sequence.as_ref().map_or(0, Sequence::branch_offset));
-        }
-        Ok(())
+        unsafe { emit(sequence.as_ref(), buffer, capacity, len, branch_offset) }
     })
+}
+
+/// As picache_sequence, for a tail call that is patched in place, for a site of `family`. Its jump
+/// follows an instruction that writes one of the family's scratch registers. The branch is the two
+/// together: attach at the first, and never jump past it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn picache_family_tail_call(
+    family: Option<&picache_family>,
+    offset: usize,
+    buffer: *mut u8,
+    capacity: usize,
+    len: Option<&mut MaybeUninit<usize>>,
+    branch_offset: Option<&mut MaybeUninit<usize>>,
+) -> picache_status {
+    guard(|| {
+        let sequence = Sequence::tail_call_for(&required("family", family)?.0, offset);
+        // SAFETY: the contract.
+        unsafe { emit(Some(&sequence), buffer, capacity, len, branch_offset) }
+    })
+}
+
+/// With no sequence, a landing pad.
+///
+/// # Safety
+/// `buffer` has room for `capacity` bytes.
+unsafe fn emit(
+    sequence: Option<&Sequence>,
+    buffer: *mut u8,
+    capacity: usize,
+    len: Option<&mut MaybeUninit<usize>>,
+    branch_offset: Option<&mut MaybeUninit<usize>>,
+) -> Result<()> {
+    let bytes = sequence.map_or(Code::landing_pad(), Sequence::bytes);
+    required("len", len)?.write(bytes.len());
+    // SAFETY: the caller's promise is the same.
+    unsafe { fill(buffer, capacity, bytes) }?;
+    if let Some(branch_offset) = branch_offset {
+        branch_offset.write(sequence.map_or(0, Sequence::branch_offset));
+    }
+    Ok(())
 }
 
 /// A block of `len` bytes, up to 64 MiB, aligned to 32 and full of traps. A monomorphic site falls
@@ -86,6 +122,17 @@ pub extern "C" fn picache_code_new(
     out: Option<&mut MaybeUninit<*mut picache_code>>,
 ) -> picache_status {
     create(out, || Ok(picache_code(required("engine", engine)?.0.allocate(len)?)))
+}
+
+/// As picache_code_new, aligned to 16 and with half the room in front. Small methods then take half
+/// the cache, but only the shortest guards, as for a 32-bit class word, fall through into them.
+#[unsafe(no_mangle)]
+pub extern "C" fn picache_code_new_packed(
+    engine: Option<&picache_engine>,
+    len: usize,
+    out: Option<&mut MaybeUninit<*mut picache_code>>,
+) -> picache_status {
+    create(out, || Ok(picache_code(required("engine", engine)?.0.allocate_packed(len)?)))
 }
 
 /// Detaches the calls in the block. Its memory is reused once the next epoch is reclaimed, so

@@ -191,16 +191,20 @@ pub struct picache_stats {
     pub misses: u64,
     /// Answers not cached because an invalidation overtook them.
     pub overtaken: u64,
-    /// Stores to branches in machine code.
+    /// Stores to branches in machine code, other than `table_patches`.
     pub patches: u64,
     /// Retargets and replaces.
     pub retargets: u64,
     /// Times that a site went megamorphic at its relink limit.
     pub storms: u64,
+    /// Stores that only moved a megamorphic site to its table's new size or hash.
+    pub table_patches: u64,
 }
 
 // SAFETY: integers after `size`, with no padding.
-unsafe impl Growable for picache_stats {}
+unsafe impl Growable for picache_stats {
+    const FIRST_SIZE: usize = std::mem::offset_of!(Self, table_patches);
+}
 
 /// Fills in `out`, whose `size` must be set. Then shows `visitor`, which may be null, the cases of
 /// the same moment, in the order of their guards.
@@ -273,6 +277,7 @@ pub unsafe extern "C" fn picache_engine_stats(
             patches: stats.patches,
             retargets: stats.retargets,
             storms: stats.storms,
+            table_patches: stats.table_patches,
         };
         // SAFETY: the contract.
         unsafe { sized::write(out, &totals) }

@@ -13,31 +13,43 @@ use crate::{Code, CodeWriter, Error, Family, Site};
 /// Instructions for a JIT to emit: a branch that can be patched in place, after any padding that
 /// this takes. The length varies with the platform and the address.
 #[derive(Clone, Debug)]
-pub struct Sequence(Vec<u8>);
+pub struct Sequence {
+    bytes: Vec<u8>,
+    branch_offset: usize,
+}
 
 impl Sequence {
     /// A call, to be emitted at `offset` in a [`Code`], or from any address that is aligned as one.
     pub fn call(offset: usize) -> Sequence {
-        Sequence::new(Branch::Call, offset)
+        Sequence::new(&[], Branch::Call, offset)
     }
 
-    /// As [`call`](Self::call), for a tail call. It goes through a thunk, so costs one more jump.
+    /// As [`call`](Self::call), for a tail call. It goes through a thunk, so costs one more jump
+    /// than [`tail_call_for`](Self::tail_call_for).
     pub fn tail_call(offset: usize) -> Sequence {
-        Sequence::new(Branch::Jump, offset)
+        Sequence::new(&[], Branch::Jump, offset)
     }
 
-    fn new(branch: Branch, offset: usize) -> Sequence {
-        Sequence(site::sequence(branch, offset as u64))
+    /// A tail call that is patched in place, for a site of `family`. Its jump follows an instruction
+    /// that writes one of the family's scratch registers. The branch is the two together: attach at
+    /// the first, and never jump past it.
+    pub fn tail_call_for(family: &Family, offset: usize) -> Sequence {
+        Sequence::new(&family.core().origin_load(), Branch::Jump, offset)
+    }
+
+    fn new(lead: &[u8], branch: Branch, offset: usize) -> Sequence {
+        let bytes = site::sequence(lead, branch, offset as u64);
+        Sequence { branch_offset: bytes.len() - BRANCH_BYTES - lead.len(), bytes }
     }
 
     /// The bytes to emit.
     pub fn bytes(&self) -> &[u8] {
-        &self.0
+        &self.bytes
     }
 
     /// Where in the bytes the branch starts: the place to [attach](Site::attach).
     pub fn branch_offset(&self) -> usize {
-        self.0.len() - BRANCH_BYTES
+        self.branch_offset
     }
 }
 
@@ -75,7 +87,7 @@ impl Site {
         }
         let address = code.address(offset, BRANCH_BYTES)?;
         // SAFETY: the address is in the block.
-        unsafe { self.attach_at(address, &Home::Arena(code.block.arena)) }
+        unsafe { self.attach_at(address, &Home::Block(code.block)) }
     }
 
     /// As [`attach`](Self::attach), for a branch in the VM's own memory, which `writer` writes.
@@ -96,7 +108,7 @@ impl Site {
     }
 
     /// # Safety
-    /// The branch is in the arena, or else is as `attach_foreign` requires.
+    /// The branch starts in the block, or else is as `attach_foreign` requires.
     unsafe fn attach_at(&self, address: ExecAddr, home: &Home) -> Result<Attachment, Error> {
         let family = self.family();
         // SAFETY: the caller's promise is the same.

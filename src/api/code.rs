@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::memory::{Block, MAX_CODE_BYTES};
+use crate::memory::{Block, MAX_CODE_BYTES, Spacing};
 use crate::runtime::EngineCore;
 use crate::types::address::ExecAddr;
 use crate::{CodePtr, Engine, Error};
@@ -24,9 +24,20 @@ pub struct Code {
 impl Engine {
     /// A block of `len` bytes, up to 64 MiB, aligned to 32 and full of traps.
     pub fn allocate(&self, len: usize) -> Result<Code, Error> {
+        self.allocate_with(len, Spacing::ROOMY)
+    }
+
+    /// As [`allocate`](Self::allocate), but aligned to 16 and with half the room for a guard, so that
+    /// thousands of small methods take fewer cache lines. On x86-64 the guard for a 32-bit key with
+    /// no immediates fits. One that does not costs a jump.
+    pub fn allocate_packed(&self, len: usize) -> Result<Code, Error> {
+        self.allocate_with(len, Spacing::PACKED)
+    }
+
+    fn allocate_with(&self, len: usize, spacing: Spacing) -> Result<Code, Error> {
         let bytes = len as u64;
         Error::check_range("the length of a block of code", bytes, 1..=MAX_CODE_BYTES)?;
-        let block = self.core.allocate(bytes)?;
+        let block = self.core.allocate(bytes, spacing)?;
         Ok(Code { engine: Arc::clone(&self.core), block, len })
     }
 

@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 
 use crate::Site;
-use crate::link::{Destination, Way};
+use crate::link::{Destination, StubView, Way};
 use crate::runtime::Listing;
 use crate::types::address::ExecAddr;
 
@@ -40,6 +40,7 @@ fn write_link(listing: Listing, out: &mut String) -> fmt::Result {
     match link.way {
         Way::Entry => writeln!(out, "  entry:")?,
         Way::Call => writeln!(out, "  attached call:")?,
+        Way::Jump => writeln!(out, "  attached tail call:")?,
         Way::Thunked => writeln!(out, "  attached branch:")?,
     }
     write_code(branch, out)?;
@@ -52,7 +53,8 @@ fn write_link(listing: Listing, out: &mut String) -> fmt::Result {
         Destination::Callee(at) => writeln!(out, "  goes to the callee at {at:?}")?,
         Destination::Stub(_) => {}
     }
-    if let Some((code, users)) = shared {
+    if let Some(StubView { code, users, tables }) = shared {
+        tables.iter().try_for_each(|table| writeln!(out, "  {table}"))?;
         let place = if code.is_in_prefix() { ", falling through into its callee" } else { "" };
         writeln!(out, "  stub at {:?}, used by {users}{place}:", code.entry())?;
     }

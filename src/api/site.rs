@@ -105,9 +105,12 @@ impl Site {
         // their counters; they are not used once the resolver has been called.
         let hit = unsafe {
             let (set, memory) = (self.cell().cases(), HostMemory::new());
-            let unguarded =
-                || eval::unguarded(family.core().layout(), set.cases().plan(), receiver, &memory);
-            eval::guarded(set.cases().plan().guards, receiver.key, &memory).or_else(unguarded)
+            let (cases, plan) = (set.cases(), set.cases().plan());
+            eval::guarded(plan.guards, receiver.key, &memory).or_else(|| {
+                let table = cases.table().and_then(|table| memory.generation(table));
+                let tables = table.map_or(&[][..], std::slice::from_ref);
+                eval::unguarded(family.core().layout(), plan, tables, receiver, &memory)
+            })
         };
         Action(hit.unwrap_or_else(|| {
             family.core().lookup_missed(family.engine_core(), self.cell(), receiver.key, resolver)

@@ -8,4 +8,5 @@ mod property;
 mod random;
 mod scenario;
 mod space;
+mod tables;
 mod trampoline;

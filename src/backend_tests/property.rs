@@ -14,14 +14,15 @@ use super::scenario::Scenario;
 use super::space::{CALLEES, Space};
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::{abi, disassemble, site, trampoline};
-use crate::arch::{Branch, Frame, PREFIX_BYTES};
+use crate::arch::{Branch, Frame};
 use crate::stubs::action::Exit;
 use crate::stubs::dispatch::Route;
-use crate::stubs::eval::{self, Keyed, Memory};
+use crate::stubs::eval::{self, Memory};
 use crate::stubs::key::Width;
 use crate::stubs::plan::{Counter, Guard, Origin, Otherwise, Plan, Routine};
+use crate::stubs::table::{Hash, Payload};
 
-const SEEDS: u64 = 2000;
+const SEEDS: u64 = 4000;
 /// The id of the callee behind a prefix.
 const PREFIXED: u64 = CALLEES + 1;
 
@@ -40,7 +41,10 @@ fn machine_code_agrees_with_the_evaluator() {
             panic!("seed {seed}: {:x?}\n{code}", trial.scenario);
         }
     }
-    let ways = ["bound", "fixed key", "guard", "hashed", "itable", "miss", "prefix", "vtable"];
+    let mut ways = vec!["bound", "fixed key", "guard", "itable", "miss", "prefix", "vtable"];
+    ways.extend(["dense", "narrow", "wide", "away from home"]);
+    ways.extend(["set test", "callee", "operand", "mixed"]);
+    ways.sort_unstable();
     assert!(seen.keys().eq(&ways) && seen.values().all(|&calls| calls > 100), "{seen:?}");
 }
 
@@ -48,7 +52,7 @@ fn machine_code_agrees_with_the_evaluator() {
 #[test]
 fn what_was_lowered_before_makes_no_difference() {
     let space = Space::new();
-    for seed in 0..SEEDS / 8 {
+    for seed in 0..SEEDS / 16 {
         space.reset();
         let mut rng = Rng::with_seed(seed);
         let Scenario { layout, keys, answers, .. } = Scenario::random(&mut rng, &space);
@@ -68,11 +72,16 @@ fn what_was_lowered_before_makes_no_difference() {
             let plan = Plan { guards, otherwise: Otherwise::Miss, remainder: None };
             let origin = pick(&mut rng, &[Origin::ReturnAddress, Origin::Register]);
             let (miss, at) = (at + 16 * rng.u64(..9), at + 16 * rng.u64(..999));
+            let room = pick(&mut rng, &[16, 32]);
             let [from_used, from_new] =
                 [&mut used, &mut Lowering::new(Arc::clone(&layout))].map(|it| {
-                    let prefix =
-                        it.lower_prefix(key, miss, code).map(|prefix| prefix.bytes.to_vec());
-                    (prefix, it.lower(Routine::Stub { plan, origin, miss }, at).to_vec())
+                    let prefix = it
+                        .lower_prefix(key, origin, miss, code, room)
+                        .map(|prefix| prefix.bytes.to_vec());
+                    (
+                        prefix,
+                        it.lower(Routine::Stub { plan, tables: &[], origin, miss }, at).to_vec(),
+                    )
                 });
             assert_eq!(from_used, from_new, "seed {seed}: {guards:x?}");
         }
@@ -97,9 +106,13 @@ impl Memory for Oracle<'_> {
         word.unwrap_or(0) & if width == Width::Bits32 { u32::MAX.into() } else { u64::MAX }
     }
 
-    fn probe(&self, _table: u64, key: u64) -> Option<Exit> {
+    fn table_word(&self, slots: u64, index: usize) -> u64 {
         self.probed.set(true);
-        self.scenario.hashed.get(&key).copied()
+        self.space.read(slots + 8 * index as u64).unwrap()
+    }
+
+    fn record(&self, address: u64) -> Exit {
+        self.scenario.tables.records[&address]
     }
 
     fn count(&self, counter: Counter) {
@@ -109,7 +122,7 @@ impl Memory for Oracle<'_> {
 
 /// What a call must do.
 struct Expected {
-    way: &'static str,
+    ways: Vec<&'static str>,
     /// The key that the handler is given, on a miss.
     missed_key: Option<u64>,
     callee: u64,
@@ -177,7 +190,7 @@ impl Trial<'_> {
             answer.set(pick(&mut self.rng, &self.scenario.answers));
             let callee = prefix.map(|(_, callee)| callee);
             let Some(expected) = self.expect(&before, answer.get(), callee) else { continue };
-            *seen.entry(expected.way).or_default() += 1;
+            expected.ways.iter().for_each(|way| *seen.entry(way).or_default() += 1);
 
             let counts = self.counts(expected.counted);
             let mut after = before.clone();
@@ -218,7 +231,12 @@ impl Trial<'_> {
             // The stub must not follow the receiver, so a bad one is as good as any.
             oracle.faulted.set(false);
         }
-        let found = eval::dispatch(layout, plan, keyed, &oracle);
+        let found = eval::dispatch(layout, plan, &scenario.tables.probes, keyed, &oracle);
+        if oracle.probed.get()
+            && !matches!(plan.otherwise, Otherwise::Megamorphic(Route::FixedKey(_)))
+        {
+            assert_eq!(found, scenario.tables.answers.get(&keyed.key).copied());
+        }
         let exit = found.unwrap_or(answer);
         let output = match exit {
             Exit::Call { .. } => None,
@@ -237,10 +255,10 @@ impl Trial<'_> {
             Some(code) => (1..=CALLEES).find(|&id| space.callee(id) == code)?,
         };
         (!oracle.faulted.get()).then(|| Expected {
-            way: match found {
-                None => "miss",
-                Some(_) if prefixed.is_some() => "prefix",
-                Some(_) => self.way(keyed, oracle.probed.get()),
+            ways: match found {
+                None => vec!["miss"],
+                Some(_) if prefixed.is_some() => vec!["prefix"],
+                Some(_) => self.ways(keyed.key, &oracle),
             },
             missed_key: found.is_none().then_some(keyed.key),
             callee,
@@ -249,15 +267,35 @@ impl Trial<'_> {
         })
     }
 
-    fn way(&self, keyed: Keyed, probed: bool) -> &'static str {
-        match self.scenario.otherwise {
-            _ if self.scenario.guards.iter().any(|guard| guard.key == keyed.key) => "guard",
-            Otherwise::Megamorphic { route: Route::FixedKey(_), .. } => "fixed key",
-            _ if probed => "hashed",
-            Otherwise::Megamorphic { route: Route::Vtable { .. }, .. } => "vtable",
-            Otherwise::Megamorphic { .. } => "itable",
+    /// The kinds of hit that a call with `key` is.
+    fn ways(&self, key: u64, oracle: &Oracle<'_>) -> Vec<&'static str> {
+        let way = match self.scenario.otherwise {
+            _ if self.scenario.guards.iter().any(|guard| guard.key == key) => "guard",
+            Otherwise::Megamorphic(Route::FixedKey(_)) => "fixed key",
+            _ if oracle.probed.get() => return self.ways_in_table(key, oracle),
+            Otherwise::Megamorphic(Route::Vtable { .. }) => "vtable",
+            Otherwise::Megamorphic(_) => "itable",
             _ => "bound",
-        }
+        };
+        vec![way]
+    }
+
+    fn ways_in_table(&self, key: u64, oracle: &Oracle<'_>) -> Vec<&'static str> {
+        let mut tables = self.scenario.tables.probes.iter();
+        let (table, (slot, _)) = tables.find_map(|it| Some((it, it.locate(key, oracle)?))).unwrap();
+        let place = match table.hash {
+            Hash::Dense { .. } => "dense",
+            _ if table.home(key) != Some(slot) => "away from home",
+            _ if table.is_narrow => "narrow",
+            _ => "wide",
+        };
+        let payload = match table.payload {
+            Payload::Same(_) => "set test",
+            Payload::Code => "callee",
+            Payload::Mixed => "mixed",
+            _ => "operand",
+        };
+        vec![place, payload]
     }
 
     /// Every counter's value, with one more for `incremented`.
@@ -280,7 +318,8 @@ impl Trial<'_> {
         }
         let mut end = 0;
         let entry = self.space.add_code(|at| {
-            let code = [&site::LANDING_PAD[..], &site::sequence(Branch::Jump, at + 4)].concat();
+            let code =
+                [&site::LANDING_PAD[..], &site::sequence(&[], Branch::Jump, at + 4)].concat();
             end = at + code.len() as u64;
             code
         });
@@ -289,7 +328,8 @@ impl Trial<'_> {
 
     fn add_stub(&mut self, origin: Origin, miss: u64) -> u64 {
         let miss = self.near_or_distant(miss);
-        let routine = Routine::Stub { plan: self.scenario.plan(), origin, miss };
+        let (plan, tables) = (self.scenario.plan(), &self.scenario.tables.probes);
+        let routine = Routine::Stub { plan, tables, origin, miss };
         self.space.add_code(|at| {
             let bytes = self.lowering.lower(routine, at);
             self.stub.insert((at, bytes.to_vec())).1.clone()
@@ -299,20 +339,21 @@ impl Trial<'_> {
     /// Now and then cuts the plan down to a prefix, and gives its entry and its callee.
     fn add_prefix(&mut self, origin: Origin, miss: u64) -> Option<(u64, u64)> {
         let key = pick(&mut self.rng, &self.scenario.keys);
-        if origin == Origin::Register || self.rng.u8(..3) == 0 {
+        if self.rng.u8(..4) > 0 {
             return None;
         }
-        let padding = vec![site::TRAP_BYTE; PREFIX_BYTES];
-        let callee = self.space.add_code(|_| [padding, cpu::callee(PREFIXED)].concat());
-        let (callee, miss) = (callee + PREFIX_BYTES as u64, self.near_or_distant(miss));
-        let prefix = self.lowering.lower_prefix(key, miss, callee)?;
-        assert!(prefix.bytes.len() <= PREFIX_BYTES);
+        let (room, padding) = (pick(&mut self.rng, &[16, 32, 32]), vec![site::TRAP_BYTE; 32]);
+        let callee = 32 + self.space.add_code(|_| [padding, cpu::callee(PREFIXED)].concat());
+        let miss = self.near_or_distant(miss);
+        let prefix = self.lowering.lower_prefix(key, origin, miss, callee, room)?;
+        assert!(prefix.bytes.len() <= room);
         let at = callee - prefix.bytes.len() as u64;
         self.space.write_code(at, prefix.bytes);
         self.stub = Some((at, prefix.bytes.to_vec()));
         self.scenario.guards =
             vec![Guard { key, exit: Exit::Call { code: callee }, counter: None }];
         self.scenario.otherwise = Otherwise::Miss;
+        self.scenario.tables = Default::default();
         Some((at + prefix.entry as u64, callee))
     }
 

@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::space::Space;
 use crate::arch::host::abi::LINUX as ABI;
-use crate::stubs::dispatch::{HashedLayout, ItableLayout, Place, SlotLayout};
+use crate::stubs::dispatch::{ItableLayout, Place, SlotLayout};
 use crate::stubs::key::{Step, Test, Width};
 use crate::stubs::plan::Registers;
 
@@ -74,6 +74,22 @@ pub fn test(rng: &mut Rng) -> (Test, [u64; 4]) {
     (test, [value, value | !mask, value ^ 1 << rng.u8(..64), !value])
 }
 
+/// Tests that turn away all but the NaN boxes with `tag`, or those to one side of them.
+pub fn box_tests(rng: &mut Rng, tag: u64) -> Vec<Test> {
+    let (mask, next) = (0xffff << 48, tag + (1 << 48));
+    let (below, above) =
+        (Test::Range { low: 0, high: tag - 1 }, Test::Range { low: next, high: !0 });
+    let neighbour = Test::Equal { mask, value: next };
+    let choices: [&[Test]; 5] = [
+        &[below],
+        &[above],
+        &[below, above],
+        &[neighbour, below],
+        &[Test::NotEqual { mask, value: tag }],
+    ];
+    pick(rng, &choices).to_vec()
+}
+
 fn place(rng: &mut Rng) -> Place {
     let (pointer, offset) = (offset(rng), offset(rng));
     pick(rng, &[Place::Inline { offset }, Place::Behind { pointer, offset }])
@@ -86,24 +102,6 @@ pub fn tables(rng: &mut Rng) -> (Place, ItableLayout, SlotLayout) {
         ItableLayout { place: place(rng), stride, interface, methods, relative: rng.bool() };
     let record = SlotLayout::Record { code: offset(rng), as_data: rng.bool() };
     (place(rng), itable, pick(rng, &[SlotLayout::Code, record, record]))
-}
-
-/// The table's fields, and the record's, lie together from the lowest of their offsets.
-pub fn hashed(rng: &mut Rng) -> HashedLayout {
-    let [table, record] = [(); 2].map(|()| pick(rng, &[0, 0, 120, 257, 40_000]));
-    let mut fields = [0, 8, 16, 24].map(|offset| record + offset);
-    rng.shuffle(&mut fields);
-    let [record_key, record_code, record_operand, record_kind] = fields;
-    HashedLayout {
-        table_multiplier: table,
-        table_mask: table + 8,
-        table_slots: table + 16,
-        table_hints: table + 24,
-        record_key,
-        record_code,
-        record_operand,
-        record_kind,
-    }
 }
 
 /// Makes a path backwards from its results, and replaces `words` with inputs that give them.

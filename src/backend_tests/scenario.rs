@@ -1,15 +1,13 @@
 //! A random VM in real memory: a layout, classes with tables, receivers and a plan.
 
-use std::collections::HashMap;
-
 use fastrand::Rng;
 
 use super::random::{self, pick};
 use super::space::{CALLEES, Space};
+use super::tables::Tables;
 use crate::stubs::action::Exit;
 use crate::stubs::dispatch::{
-    HASHED_SLOT_BYTES, HashedLayout, ItableLayout, MAX_SLOT, Place, Route, SLOT_BYTES, SlotLayout,
-    TableLayout, first_slot,
+    ItableLayout, MAX_SLOT, Place, Route, SLOT_BYTES, SlotLayout, TableLayout,
 };
 use crate::stubs::key::{Immediate, KeyLayout, Path, Step};
 use crate::stubs::plan::{Counter, Guard, Layout, MAX_GUARDS, Otherwise, Plan};
@@ -20,8 +18,7 @@ pub struct Scenario {
     pub guards: Vec<Guard>,
     pub otherwise: Otherwise,
     pub remainder: Option<Counter>,
-    /// What the hashed table holds.
-    pub hashed: HashMap<u64, Exit>,
+    pub tables: Tables,
     pub receivers: Vec<u64>,
     /// The receivers' keys, and a few that no receiver has.
     pub keys: Vec<u64>,
@@ -49,26 +46,38 @@ struct Builder<'a> {
     field_offset: i32,
 }
 
-impl Builder<'_> {
+impl<'a> Builder<'a> {
     fn scenario(&mut self) -> Scenario {
         let (route, tables, mut keys) = self.classes();
         let mut receivers = keys.clone();
-        let steps = random::steps_to(self.rng, self.space, &mut receivers);
+        let mut steps = random::steps_to(self.rng, self.space, &mut receivers);
+        let mut tests = Vec::from_iter(
+            (0..pick(self.rng, &[0, 0, 0, 1, 1, 2, 6])).map(|_| random::test(self.rng)),
+        );
+        if receivers.iter().all(|&it| it >> 48 == 0) && self.rng.u8(..3) == 0 {
+            let tag = pick(self.rng, &[2, 0x7ffc, 0x8000, 0xfffb]) << 48;
+            steps.insert(0, Step::And((1 << 48) - 1));
+            let (object, next) = (receivers[0], tag + (1 << 48));
+            let edges = [tag - 1, (tag - (1 << 48)) | object, next, next | object];
+            receivers.iter_mut().for_each(|it| *it |= tag);
+            tests.truncate(self.rng.usize(..2));
+            tests.extend(random::box_tests(self.rng, tag).into_iter().map(|test| (test, edges)));
+        }
         let path = Path { argument: self.rng.usize(..2), steps };
         let (field_base, field_object) = self.field_base(&path);
 
         let mut immediates = Vec::new();
-        for _ in 0..pick(self.rng, &[0, 0, 0, 1, 1, 2, 8]) {
-            let (test, samples) = random::test(self.rng);
+        for (test, samples) in tests {
             let key = if self.rng.bool() { pick(self.rng, &keys) } else { random::word(self.rng) };
             immediates.push(Immediate { test, key });
             receivers.extend(samples);
             keys.push(key);
         }
+        keys.extend(if let Route::FixedKey(key) = route { Some(key) } else { None });
+        let likely_keys = keys.clone();
         // Keys that differ from a receiver's in one bit catch a compare that is too narrow.
         keys.push(pick(self.rng, &keys) ^ 1 << self.rng.u8(..64));
         keys.push(pick(self.rng, &keys) ^ 1 << 32);
-        keys.extend(if let Route::FixedKey(key) = route { Some(key) } else { None });
         keys.sort_unstable();
         keys.dedup();
 
@@ -77,25 +86,45 @@ impl Builder<'_> {
             field_base,
             registers: random::registers(self.rng),
             tables,
-            hashed: random::hashed(self.rng),
+            has_jump_erratum: self.rng.bool(),
         };
-        let (table, hashed) = self.hashed_table(layout.hashed, &keys);
-        let (bound, megamorphic) = (self.exit(), Otherwise::Megamorphic { route, table });
+        let (bound, megamorphic) = (self.exit(), Otherwise::Megamorphic(route));
         let otherwise = match route {
             Route::Hashed => pick(
                 self.rng,
-                &[Otherwise::Miss, Otherwise::Miss, Otherwise::Exit(bound), megamorphic],
+                &[
+                    Otherwise::Miss,
+                    Otherwise::Miss,
+                    Otherwise::Miss,
+                    Otherwise::Exit(bound),
+                    megamorphic,
+                    megamorphic,
+                ],
             ),
             _ => megamorphic,
         };
         let counted = self.rng.u8(..3) == 0;
+        let (mut guards, mut tables) = (self.guards(keys.clone(), counted), Tables::default());
+        if otherwise == megamorphic {
+            // Keys that no stub computes would make every table wide.
+            let (is_fussy, mut exits) = (self.rng.u8(..4) > 0, self.exits());
+            let is_likely = |key: &u64| !is_fussy || likely_keys.contains(key);
+            let answers =
+                keys.iter().copied().filter(is_likely).map(|key| (key, exits(self))).collect();
+            if self.rng.u8(..16) > 0 {
+                tables.add_generation(self.rng, self.space, &layout.key, answers);
+            }
+        } else if self.rng.u8(..4) > 0 {
+            let plan = Plan { guards: &guards, otherwise, remainder: None };
+            guards = tables.shape(self.rng, self.space, &layout.key, plan);
+        }
         Scenario {
             layout,
-            guards: self.guards(keys.clone(), counted),
+            guards,
             keys,
             otherwise,
             remainder: self.counter(counted),
-            hashed,
+            tables,
             receivers,
             field_object,
             answers: (0..4).map(|_| self.exit()).collect(),
@@ -113,7 +142,8 @@ impl Builder<'_> {
         let route = pick(self.rng, &[hashed, hashed, hashed, hashed, fixed, by_slot, by_interface]);
 
         let slot = i64::from(slot) * SLOT_BYTES as i64;
-        let (base, spread) = (random::word(self.rng), pick(self.rng, &[0, 0, 3, 12, 28, 58]));
+        let bases = [0, self.rng.u32(..).into(), random::word(self.rng), random::word(self.rng)];
+        let (base, spread) = (pick(self.rng, &bases), pick(self.rng, &[0, 0, 3, 12, 28, 58]));
         let mut keys: Vec<u64> = (0..12)
             .map(|_| match route {
                 Route::Vtable { .. } => {
@@ -128,7 +158,12 @@ impl Builder<'_> {
             .collect();
         let class = match route {
             Route::Hashed | Route::FixedKey(_) => Vec::new(),
-            _ => random::steps_to(self.rng, self.space, &mut keys),
+            _ if self.rng.bool() => random::steps_to(self.rng, self.space, &mut keys),
+            _ => {
+                let (base, shift) = (*keys.iter().min().unwrap(), self.rng.u8(..5));
+                keys.iter_mut().for_each(|class| *class = (*class - base) >> shift);
+                vec![Step::ShiftLeft(shift), Step::Add(base)]
+            }
         };
         let tables =
             TableLayout { class, vtable: Some(vtable), itable: Some(itable), slot: entries };
@@ -212,55 +247,43 @@ impl Builder<'_> {
         if self.rng.bool() {
             self.rng.shuffle(&mut keys);
         }
-        keys.truncate(pick(self.rng, &[0, 0, 1, 1, 2, 3, 8, MAX_GUARDS]));
+        keys.truncate(pick(self.rng, &[0, 0, 1, 1, 2, 3, 5, 8, 8, MAX_GUARDS]));
         if self.rng.bool() {
             keys.reverse();
         }
-        let mut exit = self.exit();
-        let guard = |key| {
-            if self.rng.u8(..3) == 0 {
-                exit = self.exit();
-            }
-            Guard { key, exit, counter: self.counter(counted) }
-        };
+        let mut exits = self.exits();
+        let guard = |key| Guard { key, exit: exits(self), counter: self.counter(counted) };
         keys.into_iter().map(guard).collect()
     }
 
-    /// The address of the table's cell, and its contents. Four first slots force collisions.
-    fn hashed_table(&mut self, layout: HashedLayout, keys: &[u64]) -> (u64, HashMap<u64, Exit>) {
-        let space = self.space;
-        let (multiplier, mask) = (self.rng.u64(..) | 1, 3 * HASHED_SLOT_BYTES);
-        let (mut slots, mut contents) = (vec![(0, 0); keys.len() + 4], HashMap::new());
-        for &key in keys {
-            if self.rng.u8(..3) == 0 {
-                continue;
-            }
-            let exit = self.exit();
-            let (kind, code, operand) = exit.to_parts();
-            let fields = [
-                (layout.record_key, key),
-                (layout.record_code, code),
-                (layout.record_operand, operand),
-                (layout.record_kind, kind as u64 | self.rng.u64(..) << 32),
-            ];
-            let start = fields.iter().map(|field| field.0).min().unwrap();
-            let record = space.allocate(start.into(), 32);
-            fields.iter().for_each(|&(at, value)| space.write(record + u64::from(at), value));
-            let first = (first_slot(key, multiplier, mask) / HASHED_SLOT_BYTES) as usize;
-            // A reader that races with the writer can see the hint of any other record.
-            let hint = if self.rng.bool() { code } else { self.callee() };
-            *slots[first..].iter_mut().find(|slot| slot.0 == 0).unwrap() = (record, hint);
-            contents.insert(key, exit);
+    /// A source of exits that have something in common, as a table's often do, or else nothing.
+    fn exits(&mut self) -> impl FnMut(&mut Self) -> Exit + use<'a> {
+        let (mut last, likeness) = (self.exit(), self.rng.u8(..5));
+        move |this| {
+            let (kind, code, operand) = last.to_parts();
+            last = match (likeness, last) {
+                (0, _) => last,
+                (1, _) => {
+                    if this.rng.u8(..3) == 0 {
+                        this.exit()
+                    } else {
+                        last
+                    }
+                }
+                (2, _) => this.exit(),
+                (_, Exit::Call { .. }) if likeness == 3 => Exit::Call { code: this.callee() },
+                // The callees that are equally far away fit a narrow slot.
+                (_, Exit::Call { .. }) => {
+                    Exit::Call { code: this.space.callee(3 * this.rng.u64(1..=4)) }
+                }
+                (_, Exit::Field { width, .. }) => Exit::Field { width, offset: this.offset() },
+                (3, _) => Exit::from_parts(kind, code, random::word(this.rng)),
+                _ => {
+                    Exit::from_parts(kind, code, operand.wrapping_add_signed(this.rng.i64(-99..99)))
+                }
+            };
+            last
         }
-        let table = space
-            .allocate(layout.table_multiplier.into(), 16 + HASHED_SLOT_BYTES * slots.len() as u64);
-        space.write(table + u64::from(layout.table_multiplier), multiplier);
-        space.write(table + u64::from(layout.table_mask), mask);
-        for (slot, (record, hint)) in (table..).step_by(HASHED_SLOT_BYTES as usize).zip(slots) {
-            space.write(slot + u64::from(layout.table_slots), record);
-            space.write(slot + u64::from(layout.table_hints), hint);
-        }
-        (self.near_or_far_pointer_to(table), contents)
     }
 
     fn exit(&mut self) -> Exit {
@@ -268,11 +291,12 @@ impl Builder<'_> {
             0 | 1 => Exit::Call { code: self.callee() },
             2 => Exit::CallWithData { code: self.callee(), data: random::word(self.rng) },
             3 => Exit::Constant { value: random::word(self.rng) },
-            _ => Exit::Field {
-                width: random::width(self.rng),
-                offset: self.field_offset.saturating_add(self.rng.i32(-16..=16)),
-            },
+            _ => Exit::Field { width: random::width(self.rng), offset: self.offset() },
         }
+    }
+
+    fn offset(&mut self) -> i32 {
+        self.field_offset.saturating_add(self.rng.i32(-16..=16))
     }
 
     fn callee(&mut self) -> u64 {
@@ -282,14 +306,6 @@ impl Builder<'_> {
     /// It starts just short of a carry out of 32 bits.
     fn counter(&mut self, counted: bool) -> Option<Counter> {
         (counted && self.rng.u8(..4) > 0)
-            .then(|| Counter::new(self.near_or_far_pointer_to(u32::MAX.into())).unwrap())
-    }
-
-    fn near_or_far_pointer_to(&mut self, value: u64) -> u64 {
-        if self.rng.bool() {
-            self.space.pointer_to(0, value)
-        } else {
-            self.space.far_pointer_to(value)
-        }
+            .then(|| Counter::new(self.space.words(&[u32::MAX.into()], self.rng.bool())).unwrap())
     }
 }

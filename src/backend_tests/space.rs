@@ -131,11 +131,15 @@ impl Space {
         address
     }
 
-    /// Like [`Space::pointer_to`], but more than 2 GiB from the code.
-    pub fn far_pointer_to(&self, value: u64) -> u64 {
-        let address = self.base + FAR_DATA + self.far_used.replace(self.far_used.get() + 8);
-        self.write(address, value);
-        address
+    /// The address of a copy of `words`, which may be more than 2 GiB from the code.
+    pub fn words(&self, words: &[u64], is_far: bool) -> u64 {
+        let len = 8 * words.len() as u64;
+        let start = match is_far {
+            true => self.base + FAR_DATA + self.far_used.replace(self.far_used.get() + len),
+            false => self.allocate(0, len),
+        };
+        (start..).step_by(8).zip(words).for_each(|(at, &word)| self.write(at, word));
+        start
     }
 
     /// `None` outside the data.

@@ -3,8 +3,8 @@
 use super::filter::Filter;
 use super::index::{Index, Term};
 use super::sites::Site;
+use crate::published::{CaseSet, Cases};
 use crate::sync::{Garbage, Idle, Tick};
-use crate::types::case_set::{CaseSet, Cases};
 use crate::types::id::{CaseSetId, SiteSlot};
 use crate::types::interner::{Digest, Interned, Interner};
 use crate::types::slab::Slab;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::draft::Draft;
+use crate::published::Cases;
 use crate::stubs::plan::{Counter, MAX_GUARDS, Otherwise};
-use crate::types::case_set::Cases;
 
 const REMAINDER: usize = MAX_GUARDS;
 

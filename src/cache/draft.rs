@@ -1,8 +1,8 @@
 //! A case set while it is being edited.
 
+use crate::published::{Cases, Extras, Kind, PLAIN};
 use crate::stubs::action::Exit;
 use crate::stubs::plan::Guard;
-use crate::types::case_set::{Cases, Extras, Kind, PLAIN};
 
 /// The fields are those of [`Cases`]. One draft is used again and again, so that moving to a set
 /// that exists allocates nothing.
@@ -34,7 +34,7 @@ impl Draft {
         self.selector = selector;
         self.clear();
         self.list.extend(cases.list.iter().map(|&case| Guard { counter: None, ..case }));
-        self.extras.remainder = None;
+        (self.extras.remainder, self.extras.table) = (None, 0);
         if let Some(extras) = cases.extras {
             (self.extras.kind, self.extras.hot) = (extras.kind, extras.hot);
             self.extras.tokens.extend_from_slice(&extras.tokens);

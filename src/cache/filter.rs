@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
+use super::policy::Replacement;
 use crate::stubs::action::Exit;
 
 /// An answer that took longer than this many invalidations is assumed to be overtaken.
@@ -45,6 +46,16 @@ impl Filter {
             Filter::Exit(wanted) => exit == wanted,
             Filter::Token(wanted) => tokens.any(|token| token == wanted),
             Filter::Pairs(ref pairs) => pairs.contains(&(selector, key)),
+        }
+    }
+
+    /// Whether it could select an answer because of what a retarget made it.
+    pub fn may_name(&self, new: Replacement) -> bool {
+        match *self {
+            Filter::All => true,
+            Filter::Target(code) => new.of(Exit::Call { code }).code() == Some(code),
+            Filter::Exit(exit) => new.of(exit) == exit,
+            _ => false,
         }
     }
 }

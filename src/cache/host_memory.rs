@@ -2,10 +2,14 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
+use super::hashed::Record;
+use crate::published::Slots;
 use crate::stubs::action::Exit;
 use crate::stubs::eval::Memory;
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
+use crate::stubs::table::Probe;
+use crate::sync;
 
 pub struct HostMemory(());
 
@@ -16,6 +20,15 @@ impl HostMemory {
     #[inline]
     pub unsafe fn new() -> HostMemory {
         HostMemory(())
+    }
+
+    /// The current generation of the hashed table whose cell is at `table`.
+    #[inline]
+    pub fn generation(&self, table: u64) -> Option<&Probe> {
+        // SAFETY: the cell and what it points to are allocated, by the contract of `new`.
+        let slots =
+            unsafe { (*(table as *const sync::AtomicPtr<Slots>)).load(Ordering::Acquire).as_ref() };
+        slots.map(Slots::probe)
     }
 }
 
@@ -42,9 +55,15 @@ impl Memory for HostMemory {
     }
 
     #[inline]
-    fn probe(&self, table: u64, key: u64) -> Option<Exit> {
-        // SAFETY: allocated by the contract of `new`.
-        unsafe { super::hashed::probe(table, key) }
+    fn table_word(&self, slots: u64, index: usize) -> u64 {
+        // SAFETY: allocated by the contract of `new`, and a probe stays inside its table.
+        unsafe { &*(slots as *const sync::AtomicU64).add(index) }.load(Ordering::Acquire)
+    }
+
+    #[inline]
+    fn record(&self, address: u64) -> Exit {
+        // SAFETY: allocated by the contract of `new`, and records never change.
+        unsafe { &*(address as *const Record) }.exit()
     }
 
     #[inline]

@@ -14,7 +14,6 @@ mod sites;
 mod tables;
 
 pub use filter::{Filter, History};
-pub use hashed::LAYOUT as HASHED_LAYOUT;
 pub use host_memory::HostMemory;
 pub use policy::{Input, Replacement};
 pub use site_cache::{Applied, Recalled, SiteCache};

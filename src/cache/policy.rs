@@ -10,10 +10,10 @@ use std::cmp::Reverse;
 
 use super::draft::Draft;
 use super::filter::Filter;
+use crate::published::{Cases, Kind};
 use crate::stubs::action::Exit;
 use crate::stubs::dispatch::Route;
 use crate::stubs::plan::Otherwise;
-use crate::types::case_set::{Cases, Kind};
 use crate::types::event::{Cause, Reason};
 
 /// A megamorphic site keeps a guard for a receiver that had at least one call in this many.
@@ -101,7 +101,7 @@ impl Options {
     }
 }
 
-/// What `input` does to a site. The draft is left with no counters, and a table's address of zero.
+/// What `input` does to a site. The draft is left with no counters and no table.
 #[inline(always)]
 pub fn transition(
     options: &Options,
@@ -217,7 +217,7 @@ pub fn transition(
         Kind::Chain => Otherwise::Miss,
         _ if options.learns_receivers(standing, len) => Otherwise::Miss,
         Kind::Bound { exit, .. } => Otherwise::Exit(exit),
-        Kind::Megamorphic => Otherwise::Megamorphic { route: options.route, table: 0 },
+        Kind::Megamorphic => Otherwise::Megamorphic(options.route),
     };
     Transition { standing, reason, table_key }
 }

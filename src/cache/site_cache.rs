@@ -11,12 +11,12 @@ use super::filter::Filter;
 use super::policy::{self, Input, Transition};
 use super::sites::{Cell, Cells, Site, SiteSpec};
 use crate::os::{Host, Os};
+use crate::published::{CaseSet, Cases, Kind};
 use crate::stubs::action::Exit;
 use crate::stubs::dispatch::Route;
 use crate::stubs::plan::Otherwise;
 use crate::sync::{Garbage, Retired, Tick};
 use crate::types::action::Action;
-use crate::types::case_set::{CaseSet, Cases, Kind};
 use crate::types::event::{Event, Reason};
 use crate::types::id::{Asker, CaseSetId, ShardId, SiteRef, SiteSlot};
 use crate::types::profile::{Case, Profile, STATES, SiteState};
@@ -218,8 +218,8 @@ impl SiteCache {
         let unchanged = Applied { event: None, left_table: false, table_key };
         let Some(reason) = reason else { return unchanged };
 
-        if let Otherwise::Megamorphic { table, .. } = &mut draft.extras.otherwise {
-            *table = old.table().unwrap_or_else(|| acquire_table(options.selector));
+        if let Otherwise::Megamorphic(_) = draft.extras.otherwise {
+            draft.extras.table = old.table().unwrap_or_else(|| acquire_table(options.selector));
         }
         if standing.counting {
             self.counters.entry(site).or_default().count_in(draft);
@@ -227,6 +227,7 @@ impl SiteCache {
             paused.follow(draft.cases());
         }
         let new = draft.cases();
+        // Two unlinked sets can differ, since a draft has a selector and the shared one has none.
         if reason != Reason::Miss && (old == new || (old.is_unlinked() && new.is_unlinked())) {
             return unchanged;
         }

@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::policy::{Options, Standing};
 use crate::os::{Host, Os};
+use crate::published::CaseSet;
 use crate::stubs::dispatch::Route;
 use crate::sync::{AtomicPtr, Ordering};
-use crate::types::case_set::CaseSet;
 use crate::types::id::{CaseSetId, Id, SiteId, SiteSlot};
 use crate::types::slab::{Listed, Node};
 
@@ -23,7 +23,7 @@ pub struct Cell {
     /// Zero while there is no site. It changes only while there is no handle.
     id: AtomicU64,
     slot: SiteSlot,
-    /// Only the holder of the lock uses it. It is here because there is room.
+    /// Only the holder of the lock uses it. Here it fills what would be padding.
     misses: AtomicU32,
 }
 

@@ -10,12 +10,13 @@ use rustc_hash::FxHashMap;
 
 use super::filter::Filter;
 use super::hashed::{Table, Unlinked};
+use super::host_memory::HostMemory;
 use super::index::{Index, Term};
+use crate::published::Slots;
 use crate::stubs::action::Exit;
-use crate::stubs::eval::Memory;
-use crate::sync::{Garbage, Retired, Tick};
+use crate::sync::{Garbage, Tick};
 use crate::types::action::Action;
-use crate::types::id::{AnswerId, Id};
+use crate::types::id::AnswerId;
 use crate::types::profile::Case;
 use crate::types::slab::Slab;
 
@@ -37,9 +38,10 @@ pub struct Tables {
     directory: Table,
     by_selector: FxHashMap<u64, OfSelector>,
     answers: Slab<AnswerId, TableAnswer>,
+    by_pair: FxHashMap<(u64, u64), AnswerId>,
     index: Index<AnswerId>,
-    unlinked: Retired<Box<dyn Send>>,
-    garbage: Arc<Garbage>,
+    unlinked: Unlinked,
+    has_narrow_keys: bool,
 }
 
 /// The way to a family's tables for a reader with no lock.
@@ -48,18 +50,20 @@ pub struct Directory(u64);
 
 impl Directory {
     #[inline]
-    pub fn lookup(self, selector: u64, key: u64, memory: &impl Memory) -> Option<Exit> {
-        match memory.probe(self.0, selector)? {
-            Exit::Constant { value: table } => memory.probe(table, key),
+    pub fn lookup(self, selector: u64, key: u64, memory: &HostMemory) -> Option<Exit> {
+        match memory.generation(self.0)?.find(selector, memory)? {
+            Exit::Constant { value: table } => memory.generation(table)?.find(key, memory),
             _ => None,
         }
     }
 }
 
 impl Tables {
-    pub fn new(garbage: Arc<Garbage>) -> Tables {
-        let (by_selector, answers, index, unlinked) = Default::default();
-        Tables { directory: Table::new(), by_selector, answers, index, unlinked, garbage }
+    /// With `has_narrow_keys`, every key that the family's stubs compute has 32 bits.
+    pub fn new(has_narrow_keys: bool, garbage: Arc<Garbage>) -> Tables {
+        let (by_selector, answers, by_pair, index) = Default::default();
+        let (directory, unlinked) = (Table::new(false), Unlinked::new(garbage));
+        Tables { directory, by_selector, answers, by_pair, index, unlinked, has_narrow_keys }
     }
 
     pub fn directory(&self) -> Directory {
@@ -71,7 +75,7 @@ impl Tables {
     }
 
     fn id(&self, selector: u64, key: u64) -> Option<AnswerId> {
-        Some(AnswerId::at(self.by_selector.get(&selector)?.table.get(key)?.tag as usize))
+        self.by_pair.get(&(selector, key)).copied()
     }
 
     pub fn get(&self, selector: u64, key: u64) -> Option<&TableAnswer> {
@@ -80,14 +84,23 @@ impl Tables {
 
     /// The address of the selector's table, which lasts until it is [released](Self::release).
     pub fn acquire(&mut self, selector: u64) -> u64 {
-        let open = self.open(selector);
+        let (open, _) = self.open(selector);
         open.users += 1;
         open.table.address()
     }
 
-    /// Neither a site's cell nor its words lead to the table any more.
+    /// What a stub for `selector` should bake in now.
+    pub fn generation(&self, selector: u64) -> Option<Arc<Slots>> {
+        self.by_selector.get(&selector)?.table.generation().cloned()
+    }
+
+    pub fn note_stub_for(&mut self, selector: u64, generation: &Arc<Slots>) {
+        self.open(selector).0.table.note_stub_for(generation);
+    }
+
+    /// A site's cell no longer leads to the table.
     pub fn release(&mut self, selector: u64) {
-        self.open(selector).users -= 1;
+        self.open(selector).0.users -= 1;
         self.close_if_idle(selector);
     }
 
@@ -103,11 +116,12 @@ impl Tables {
         self.index.add(id, Term::selector(selector));
         answer.tokens.iter().for_each(|&token| self.index.add(id, Term::token(token)));
         self.answers.insert(answer);
-        let replaced = self.open(selector).table.insert(key, exit, id.index() as u32);
-        self.retire(replaced);
+        self.by_pair.insert((selector, key), id);
+        let (open, unlinked) = self.open(selector);
+        open.table.insert(key, exit, unlinked);
     }
 
-    /// Takes out the answers in `filter`. Retiring their records is an edit that a barrier orders.
+    /// Takes out the answers in `filter`.
     pub fn remove(&mut self, filter: &Filter) -> Vec<TableAnswer> {
         let ids = match *filter {
             Filter::Pair { selector, key } => Vec::from_iter(self.id(selector, key)),
@@ -119,8 +133,9 @@ impl Tables {
             if filter.matches(selector, key, exit, tokens.iter().copied()) {
                 self.index.remove(id);
                 removed.push(self.answers.remove(id));
-                let record = self.open(selector).table.remove(key);
-                self.retire(record);
+                self.by_pair.remove(&(selector, key));
+                let (open, unlinked) = self.open(selector);
+                open.table.remove(key, unlinked);
                 self.close_if_idle(selector);
             }
         }
@@ -135,18 +150,20 @@ impl Tables {
     }
 
     pub fn reclaim(&mut self, epoch: Tick) {
-        self.unlinked.reclaim(epoch, &self.garbage);
+        self.unlinked.reclaim(epoch);
     }
 
-    fn open(&mut self, selector: u64) -> &mut OfSelector {
-        if !self.by_selector.contains_key(&selector) {
-            let table = Table::new();
-            let replaced =
-                self.directory.insert(selector, Exit::Constant { value: table.address() }, 0);
-            self.retire(replaced);
-            self.by_selector.insert(selector, OfSelector { table, users: 0 });
-        }
-        self.by_selector.get_mut(&selector).expect("it was just opened")
+    fn open(&mut self, selector: u64) -> (&mut OfSelector, &mut Unlinked) {
+        let open = self.by_selector.entry(selector).or_insert_with(|| {
+            let table = Table::new(self.has_narrow_keys);
+            self.directory.insert(
+                selector,
+                Exit::Constant { value: table.address() },
+                &mut self.unlinked,
+            );
+            OfSelector { table, users: 0 }
+        });
+        (open, &mut self.unlinked)
     }
 
     fn close_if_idle(&mut self, selector: u64) {
@@ -154,17 +171,8 @@ impl Tables {
             && open.get().users == 0
             && open.get().table.is_empty()
         {
-            let (table, record) = (open.remove().table, self.directory.remove(selector));
-            self.retire(record);
-            let bytes = table.bytes();
-            self.unlinked.push(Box::new(table), bytes, &self.garbage);
-        }
-    }
-
-    fn retire(&mut self, part: Option<Unlinked>) {
-        if let Some(part) = part {
-            let bytes = part.bytes();
-            self.unlinked.push(Box::new(part), bytes, &self.garbage);
+            self.directory.remove(selector, &mut self.unlinked);
+            open.remove().table.close(&mut self.unlinked);
         }
     }
 }

@@ -7,21 +7,31 @@ use super::{Linkage, Linker, LockLinker};
 use crate::arch::host::lower::Lowering;
 use crate::memory::{Generated, Run};
 use crate::stubs::plan::{Origin, Plan, Routine};
+use crate::stubs::table::Probe;
 use crate::types::address::ExecAddr;
 use crate::types::id::ArenaId;
 
 /// Runs start short, so that a shard with few stubs strands little memory, and double up to this.
 const LONGEST_RUN: u64 = 4096;
 
-/// The stub that a link needs.
+/// What a link asks of its stub besides what it does.
 #[derive(Clone, Copy)]
-pub struct Wanted<'a> {
-    pub plan: Plan<'a>,
+pub struct Place {
     pub origin: Origin,
     /// The end of the branch that must reach it.
     pub from: ExecAddr,
     /// Has the link's miss entry.
     pub arena: ArenaId,
+    /// A thunk leaves prefixes to branches that gain more from them.
+    pub may_use_prefix: bool,
+}
+
+/// The stub that a link needs.
+#[derive(Clone, Copy)]
+pub struct Wanted<'a> {
+    pub plan: Plan<'a>,
+    pub tables: &'a [Probe],
+    pub place: Place,
 }
 
 /// The length of a stub that is waiting in a [`Codegen`].
@@ -55,18 +65,21 @@ impl Codegen {
     }
 
     #[inline]
-    fn routine<'a>(&self, &Wanted { plan, origin, arena, .. }: &Wanted<'a>) -> Routine<'a> {
+    fn routine<'a>(
+        &self,
+        &Wanted { plan, tables, place: Place { origin, arena, .. } }: &Wanted<'a>,
+    ) -> Routine<'a> {
         let miss = self.known_miss_entry(arena, origin).expect("made with the link").get();
-        Routine::Stub { plan, origin, miss }
+        Routine::Stub { plan, tables, origin, miss }
     }
 
     /// Does the slow part of making a stub, unless its arena is full.
     #[inline(always)]
     pub fn assemble(&mut self, wanted: &Wanted<'_>, linker: impl LockLinker) -> Option<Assembled> {
-        let in_run = self.run.as_ref().and_then(|run| run.next_address(wanted.arena));
+        let in_run = self.run.as_ref().and_then(|run| run.next_address(wanted.place.arena));
         let near = in_run.or_else(|| {
             let memory = &linker().memory;
-            (!memory.is_full(wanted.arena)).then(|| memory.next_address(wanted.arena))
+            (!memory.is_full(wanted.place.arena)).then(|| memory.next_address(wanted.place.arena))
         })?;
         Some(Assembled(self.lowering.assemble(&self.routine(wanted), near.get())))
     }
@@ -83,7 +96,8 @@ impl Codegen {
         let routine = self.routine(wanted);
         let code = self.generate_in_prefix(family, wanted, linker).or_else(|| {
             let assembled = assembled.or_else(|| self.assemble(wanted, linker));
-            let run = self.run.as_mut().filter(|run| run.next_address(wanted.arena).is_some());
+            let run =
+                self.run.as_mut().filter(|run| run.next_address(wanted.place.arena).is_some());
             let in_run = run.zip(assembled).and_then(|(run, Assembled(len))| {
                 run.place(&family.arenas, &mut self.lowering, len, &routine)
             });
@@ -99,10 +113,10 @@ impl Codegen {
     fn generate_in_prefix(
         &mut self,
         family: &Linkage,
-        &Wanted { plan, origin, from, .. }: &Wanted<'_>,
+        &Wanted { plan, tables, place: Place { origin, from, may_use_prefix, .. } }: &Wanted<'_>,
         linker: impl LockLinker,
     ) -> Option<Generated> {
-        let (_, callee) = plan.sole_guard().filter(|_| origin == Origin::ReturnAddress)?;
+        let (_, callee) = plan.sole_guard().filter(|_| may_use_prefix && tables.is_empty())?;
         let callee = ExecAddr::new(callee);
         let arena = family.arenas.containing(callee)?;
         if !arena.has_empty_prefix(callee) || !arena.is_in_reach(from) {
@@ -114,7 +128,7 @@ impl Codegen {
         })?;
         arena.generate_in_prefix(
             &mut self.lowering,
-            &Routine::Stub { plan, origin, miss: miss.get() },
+            &Routine::Stub { plan, tables, origin, miss: miss.get() },
         )
     }
 
@@ -132,10 +146,10 @@ impl Codegen {
         }
         let routine = self.routine(wanted);
         let at_home = assembled.and_then(|Assembled(len)| {
-            linker.memory.place(wanted.arena, &mut self.lowering, len, &routine)
+            linker.memory.place(wanted.place.arena, &mut self.lowering, len, &routine)
         });
         let Some(code) = at_home else { return linker.generate_anywhere(family, self, wanted) };
-        self.run = linker.memory.take_run(wanted.arena, self.slow_bytes.min(LONGEST_RUN));
+        self.run = linker.memory.take_run(wanted.place.arena, self.slow_bytes.min(LONGEST_RUN));
         self.slow_bytes = (2 * self.slow_bytes + code.footprint()).min(LONGEST_RUN);
         Some(code)
     }

@@ -1,6 +1,6 @@
 //! The mutable words of one shard's sites: one for each attachment and each entry (rule 1).
 
-use super::codegen::{Codegen, Wanted};
+use super::codegen::{Codegen, Place};
 use super::stubs::StubRef;
 use super::{Linkage, Linker, LockLinker};
 use crate::arch::Branch;
@@ -18,9 +18,25 @@ use crate::types::stats::Stats;
 pub enum Way {
     /// The word is in the VM's own call.
     Call,
+    /// The word is in the VM's own jump, which follows a load of its origin.
+    Jump,
     /// The VM's branch goes to a thunk that has the word.
     Thunked,
     Entry,
+}
+
+impl Way {
+    pub fn is_in_place(self) -> bool {
+        matches!(self, Way::Call | Way::Jump)
+    }
+
+    #[inline]
+    fn convention(self) -> (Branch, Origin) {
+        match self {
+            Way::Call => (Branch::Call, Origin::ReturnAddress),
+            Way::Jump | Way::Thunked | Way::Entry => (Branch::Jump, Origin::Register),
+        }
+    }
 }
 
 /// Where a word goes. That may lack cases that its site has, but never has one that the site lacks.
@@ -45,7 +61,8 @@ enum Goes {
 struct Link {
     /// The address just past the word.
     origin: ExecAddr,
-    /// Writes the VM's branch, unless that is in our memory.
+    /// Writes the VM's branch, unless that is in our memory. It may own that memory, so a link
+    /// whose word is in a thunk keeps it too.
     writer: Option<CodeWriter>,
     /// `None` once detached.
     site: Option<SiteSlot>,
@@ -64,21 +81,13 @@ struct Link {
 
 impl Link {
     #[inline]
-    fn convention(&self) -> (Branch, Origin) {
-        match self.way {
-            Way::Call => (Branch::Call, Origin::ReturnAddress),
-            Way::Thunked | Way::Entry => (Branch::Jump, Origin::Register),
-        }
-    }
-
-    #[inline]
     fn stub(&self) -> Option<StubRef> {
         let stub = || StubRef { stripe: self.stripe, id: StubId::at(self.detail as usize) };
         (self.goes == Goes::ToStub).then(stub)
     }
 
     fn miss_entry(&self, codegen: Option<&Codegen>) -> ExecAddr {
-        let known = codegen.and_then(|it| it.known_miss_entry(self.arena, self.convention().1));
+        let known = codegen.and_then(|it| it.known_miss_entry(self.arena, self.way.convention().1));
         known.expect("made with the link")
     }
 
@@ -90,7 +99,7 @@ impl Link {
             way: self.way,
             origin: self.origin,
             branch_end: (self.way != Way::Entry).then_some(ExecAddr::new(branch_end)),
-            thunk: (self.way != Way::Call).then(|| self.origin - THUNK_ORIGIN as u64),
+            thunk: (!self.way.is_in_place()).then(|| self.origin - THUNK_ORIGIN as u64),
         }
     }
 }
@@ -126,9 +135,9 @@ pub enum Destination {
 }
 
 /// What a link needs in order to follow a plan.
-pub struct Step<'a> {
+pub struct Step {
     /// Unless it needs a stub.
-    pub target: Result<Target, Wanted<'a>>,
+    pub target: Result<Target, Place>,
     /// The one that it has now.
     pub stub: Option<StubRef>,
     /// The next link of its site.
@@ -144,6 +153,7 @@ pub struct Links {
     codegen: Option<Box<Codegen>>,
     attached: u64,
     patches: u64,
+    table_patches: u64,
 }
 
 impl Links {
@@ -167,31 +177,26 @@ impl Links {
         self.codegen.get_or_insert_with(|| Box::new(Codegen::new(family)))
     }
 
-    /// Adds a link for the VM's call that ends at `end`, which may hold anything until it is pointed.
+    /// Adds a link whose word is in the VM's branch that ends at `end`. That may hold anything until
+    /// it is pointed.
     ///
     /// # Safety
-    /// Until the link is detached, the call stays mapped and readable, and nothing else writes it.
+    /// Until the link is detached, the branch stays mapped and readable, and nothing else writes it.
     /// It is in an arena, or else has a writer.
-    pub unsafe fn add_call(
+    pub unsafe fn add_in_place(
         &mut self,
         linker: &mut Linker,
         family: &Linkage,
         site: SiteSlot,
-        end: ExecAddr,
+        (way, end): (Way, ExecAddr),
         writer: Option<CodeWriter>,
     ) -> Result<LinkId, Error> {
-        let codegen = self.codegen(family);
+        let (codegen, (_, origin)) = (self.codegen(family), way.convention());
         let arena = linker.memory.in_reach(Some(end), |memory, arena| {
-            linker.miss_entries.get_or_make(
-                memory,
-                family,
-                codegen,
-                arena,
-                Origin::ReturnAddress,
-            )?;
+            linker.miss_entries.get_or_make(memory, family, codegen, arena, origin)?;
             Some(arena)
         })?;
-        let id = self.add(site, end, Way::Call, arena);
+        let id = self.add(site, end, way, arena);
         self.all[id].writer = writer;
         Ok(id)
     }
@@ -222,7 +227,7 @@ impl Links {
     /// Points the VM's `branch` at the link's thunk.
     ///
     /// # Safety
-    /// The branch is as [`add_call`](Self::add_call) requires of a call.
+    /// The branch is as [`add_in_place`](Self::add_in_place) requires.
     pub unsafe fn lead_to_thunk(
         &mut self,
         family: &Linkage,
@@ -232,6 +237,7 @@ impl Links {
     ) {
         if let LinkView { branch_end: Some(end), thunk: Some(thunk), .. } = self.all[id].view() {
             self.patches += 1;
+            self.all[id].writer = writer.cloned();
             // SAFETY: the caller's promise is the same.
             unsafe { store_word(family, writer, end, word(branch, end, thunk), linker) };
         }
@@ -266,7 +272,7 @@ impl Links {
     /// The link has been pointed at its miss entry, and its word is never written again.
     pub fn detach(&mut self, linker: &mut Linker, family: &Linkage, id: LinkId) {
         let link = &mut self.all[id];
-        let Some(site) = link.site.take() else { return };
+        let site = link.site.take().expect("a link that is attached");
         if let Some(thunk) = link.view().thunk {
             linker.miss_entries.retire_thunk(family.id, link.arena, thunk, &linker.garbage);
         }
@@ -280,15 +286,20 @@ impl Links {
     }
 
     #[inline]
-    pub fn step<'a>(&self, id: LinkId, plan: Plan<'a>) -> Step<'a> {
+    pub fn step(&self, id: LinkId, plan: Plan<'_>) -> Step {
         let link = &self.all[id];
-        let ((branch, origin), from) = (link.convention(), link.origin);
+        let ((branch, origin), from) = (link.way.convention(), link.origin);
         let target = match plan.sole_callee() {
             Some(callee) if site::word(branch, from.get(), callee).is_some() => {
                 Ok(Target::Callee(ExecAddr::new(callee)))
             }
             _ if plan.always_misses() => Ok(Target::MissEntry),
-            _ => Err(Wanted { plan, origin, from, arena: link.arena }),
+            _ => Err(Place {
+                origin,
+                from,
+                arena: link.arena,
+                may_use_prefix: link.way.is_in_place(),
+            }),
         };
         Step { target, stub: link.stub(), next: link.node.next() }
     }
@@ -300,10 +311,11 @@ impl Links {
         family: &Linkage,
         id: LinkId,
         target: Target,
+        follows_table: bool,
         linker: impl LockLinker,
     ) -> Option<StubRef> {
         let link = &mut self.all[id];
-        let (left, word_for) = (link.stub(), |to| word(link.convention().0, link.origin, to));
+        let (left, word_for) = (link.stub(), |to| word(link.way.convention().0, link.origin, to));
         let (word, state) = match target {
             Target::MissEntry => {
                 (word_for(link.miss_entry(self.codegen.as_deref())), (Goes::ToMissEntry, 0, 0))
@@ -313,11 +325,12 @@ impl Links {
             }
             Target::Callee(callee) => (word_for(callee), (Goes::ToCallee, 0, word_for(callee))),
         };
-        if link.site.is_some() && state != (link.goes, link.stripe, link.detail) {
+        if state != (link.goes, link.stripe, link.detail) {
             (link.goes, link.stripe, link.detail) = state;
-            self.patches += 1;
-            // SAFETY: the word is a thunk's, or `add_call` was promised it; and we have the link.
-            unsafe { store_word(family, link.writer.as_ref(), link.origin, word, linker) };
+            *if follows_table { &mut self.table_patches } else { &mut self.patches } += 1;
+            let writer = link.writer.as_ref().filter(|_| link.way.is_in_place());
+            // SAFETY: the word is a thunk's, or `add_in_place` was promised it; and we have the link.
+            unsafe { store_word(family, writer, link.origin, word, linker) };
         }
         left
     }
@@ -342,6 +355,7 @@ impl Links {
     pub fn add_stats(&self, stats: &mut Stats) {
         stats.links += self.attached;
         stats.patches += self.patches;
+        stats.table_patches += self.table_patches;
     }
 }
 

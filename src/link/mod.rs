@@ -9,17 +9,21 @@ mod links;
 mod miss_entries;
 mod origins;
 mod stubs;
+mod tabled;
 
 use std::ops::DerefMut;
 use std::sync::{Arc, OnceLock};
 
-use codegen::{Codegen, Wanted};
+use codegen::Codegen;
+pub use codegen::{Place, Wanted};
 pub use links::{Destination, LinkView, Links, Step, Target, Way};
 use miss_entries::MissEntries;
 pub use origins::{LinkRef, ORIGIN_STRIPES, Origins};
-pub use stubs::{STUB_STRIPES, StubRef, Stubs};
+pub use stubs::{Content, STUB_STRIPES, StubRef, StubView, Stubs};
+pub use tabled::Tabled;
 
-use crate::arch::host::site::REACH;
+use crate::arch::host::abi;
+use crate::arch::host::site::{self, REACH};
 use crate::memory::{Arenas, Block, CodeMemory, Generated};
 use crate::stubs::key::Width;
 use crate::stubs::plan::{Layout, Routine};
@@ -67,6 +71,11 @@ impl Linkage {
         &self.layout
     }
 
+    /// What a jump must follow if it is to be patched in place.
+    pub fn origin_load(&self) -> Vec<u8> {
+        site::origin_load(abi::origin_register(&self.layout.registers))
+    }
+
     /// Where a miss from machine code resumes if its answer is a field.
     pub fn field_tail(&self, width: Width) -> ExecAddr {
         *self.field_tails[width as usize].get().expect("made with the miss entry")
@@ -108,14 +117,18 @@ impl Linker {
         &mut self,
         family: &Linkage,
         codegen: &mut Codegen,
-        &Wanted { plan, origin, from, .. }: &Wanted<'_>,
+        &Wanted { plan, tables, place: Place { origin, from, .. } }: &Wanted<'_>,
     ) -> Option<Generated> {
         let generate = |memory: &mut CodeMemory, arena| {
             if memory.is_full(arena) {
                 return None;
             }
             let miss = self.miss_entries.get_or_make(memory, family, codegen, arena, origin)?.get();
-            memory.generate(arena, &mut codegen.lowering, &Routine::Stub { plan, origin, miss })
+            memory.generate(
+                arena,
+                &mut codegen.lowering,
+                &Routine::Stub { plan, tables, origin, miss },
+            )
         };
         if self.no_room_near.iter().any(|near| near.distance(from) < REACH / 2) {
             return self.memory.in_existing_arenas(Some(from), generate);

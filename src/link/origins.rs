@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use crate::arch::host::site::BRANCH_BYTES;
+use crate::arch::host::site::{BRANCH_BYTES, ORIGIN_LOAD_BYTES};
 use crate::os::{Host, Os};
 use crate::sync::Tick;
 use crate::types::address::ExecAddr;
@@ -20,13 +20,13 @@ const GROUP_BYTES: u64 = 1024;
 const STRETCH_BYTES: u64 = 8 * GROUP_BYTES;
 pub const ORIGIN_STRIPES: usize = if Host::IS_MODEL { 1 } else { 16 };
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct LinkRef {
     pub shard: ShardId,
     pub link: LinkId,
 }
 
-/// In eight bytes: its offset in the group shares a word with its shard's number.
+/// In eight bytes: its offset in the group shares a word with its shard's number and a flag.
 #[derive(Clone, Copy)]
 struct BranchEnd {
     offset_and_shard: u16,
@@ -36,13 +36,20 @@ struct BranchEnd {
 
 impl BranchEnd {
     const SHARDS: u16 = (u16::MAX as u64 / GROUP_BYTES + 1) as u16;
+    /// Added to the shard's number if the branch starts with a load of its origin.
+    const HAS_LOAD: u16 = Self::SHARDS / 2;
+
+    fn len(self) -> u64 {
+        let has_load = self.offset_and_shard & Self::HAS_LOAD != 0;
+        (BRANCH_BYTES + usize::from(has_load) * ORIGIN_LOAD_BYTES) as u64
+    }
 
     fn offset(self) -> u64 {
         (self.offset_and_shard / Self::SHARDS).into()
     }
 
     fn link(self) -> LinkRef {
-        let number = (self.offset_and_shard % Self::SHARDS) as u8;
+        let number = (self.offset_and_shard % Self::HAS_LOAD) as u8;
         LinkRef { shard: ShardId { family: self.family, number }, link: self.link }
     }
 }
@@ -66,9 +73,10 @@ impl Origins {
         Digest::default().with(end.get() / STRETCH_BYTES).bucket(ORIGIN_STRIPES)
     }
 
-    /// Where branches with a byte in `range` would end, in parts that are each in one group.
+    /// Where branches with a byte in `range` could end, in parts that are each in one group.
     pub fn ends_overlapping(range: Range<ExecAddr>) -> impl Iterator<Item = Range<ExecAddr>> {
-        let (first, limit) = (range.start + 1, range.end + BRANCH_BYTES as u64);
+        let (first, limit) =
+            (range.start + 1, range.end + (ORIGIN_LOAD_BYTES + BRANCH_BYTES) as u64);
         let groups = (split(first).0..=split(limit - 1).0).filter(move |_| !range.is_empty());
         let start = |group| ExecAddr::new(group * GROUP_BYTES);
         groups.map(move |group| first.max(start(group))..limit.min(start(group + 1)))
@@ -88,19 +96,24 @@ impl Origins {
         self.detached.get(&origin).map(|&(asker, _)| asker)
     }
 
-    /// The end and the link of each branch that ends in `part` of one group.
-    pub fn ending_in(&self, part: Range<ExecAddr>) -> impl Iterator<Item = (ExecAddr, LinkRef)> {
+    /// The bytes and the link of each branch that ends in `part` of one group.
+    pub fn ending_in(
+        &self,
+        part: Range<ExecAddr>,
+    ) -> impl Iterator<Item = (Range<ExecAddr>, LinkRef)> {
         let (group, offset) = split(part.start);
         let (all, base) = (self.groups.get(&group).map_or(&[][..], |it| it), part.start - offset);
         let from = all[all.partition_point(|end| end.offset() < offset)..].iter();
-        from.map(move |end| (base + end.offset(), end.link()))
-            .take_while(move |&(end, _)| end < part.end)
+        from.map(move |end| (base + end.offset() - end.len()..base + end.offset(), end.link()))
+            .take_while(move |(branch, _)| branch.end < part.end)
     }
 
-    pub fn insert(&mut self, end: ExecAddr, LinkRef { shard, link }: LinkRef) {
-        assert!(u16::from(shard.number) < BranchEnd::SHARDS);
+    pub fn insert(&mut self, end: ExecAddr, LinkRef { shard, link }: LinkRef, has_load: bool) {
+        assert!(u16::from(shard.number) < BranchEnd::HAS_LOAD);
         let (group, offset) = split(end);
-        let offset_and_shard = offset as u16 * BranchEnd::SHARDS + u16::from(shard.number);
+        let offset_and_shard = offset as u16 * BranchEnd::SHARDS
+            + u16::from(shard.number)
+            + u16::from(has_load) * BranchEnd::HAS_LOAD;
         let ends = self.groups.entry(group).or_default();
         let index = ends.partition_point(|end| end.offset() < offset);
         ends.insert(index, BranchEnd { offset_and_shard, family: shard.family, link });

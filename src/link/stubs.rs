@@ -2,13 +2,14 @@
 //! stripes by digest, each under a lock of its own.
 
 use super::Linkage;
-use super::codegen::Wanted;
+use super::codegen::Place;
+use super::links::Target;
 use crate::memory::Generated;
 use crate::os::{Host, Os};
+use crate::published::{CaseSet, Slots};
 use crate::stubs::plan::{Origin, Plan};
+use crate::stubs::table::Probe;
 use crate::sync::{Garbage, Idle, Tick};
-use crate::types::address::ExecAddr;
-use crate::types::case_set::CaseSet;
 use crate::types::id::{FamilyId, StubId};
 use crate::types::interner::{Digest, Interned, Interner};
 use crate::types::stats::Stats;
@@ -31,15 +32,35 @@ struct Stub {
     next: Option<StubId>,
 }
 
-#[inline]
-fn digest(family: FamilyId, cases: &CaseSet) -> Digest {
-    cases.plan_digest().with(family.0.into())
+/// What sites of one family must have in common to share a stub.
+#[derive(Clone, Copy)]
+pub struct Content<'a> {
+    pub(super) plan: Plan<'a>,
+    /// The address of the generation of the selector's table, or zero.
+    pub(super) table: u64,
+    pub(super) digest: Digest,
+}
+
+impl<'a> Content<'a> {
+    #[inline]
+    pub fn new(cases: &'a CaseSet, generation: Option<&Slots>) -> Content<'a> {
+        let (plan, digest) = (cases.cases().plan(), cases.plan_digest());
+        match generation.map(|slots| slots.probe().slots) {
+            None => Content { plan, table: 0, digest },
+            Some(table) => Content { plan, table, digest: digest.with(table) },
+        }
+    }
+
+    #[inline]
+    pub fn stripe(&self) -> u8 {
+        self.digest.stripe(STUB_STRIPES) as u8
+    }
 }
 
 impl Interned<StubId> for Stub {
     #[inline]
     fn digest(&self) -> Digest {
-        digest(self.family, &self.cases)
+        self.cases.plan_digest().with(self.family.0.into())
     }
 
     fn next(&self) -> Option<StubId> {
@@ -49,6 +70,13 @@ impl Interned<StubId> for Stub {
     fn set_next(&mut self, next: Option<StubId>) {
         self.next = next;
     }
+}
+
+/// A stub, for a dump.
+pub struct StubView {
+    pub code: Generated,
+    pub users: u32,
+    pub tables: Vec<Probe>,
 }
 
 /// One stripe. What a miss writes comes first, beside the lock.
@@ -63,73 +91,67 @@ pub struct Stubs {
 }
 
 impl Stubs {
-    #[inline]
-    pub fn stripe_for(cases: &CaseSet) -> u8 {
-        cases.plan_digest().stripe(STUB_STRIPES) as u8
-    }
-
     pub fn plan(&self, id: StubId) -> Plan<'_> {
         self.all[id].cases.cases().plan()
     }
 
-    pub fn code_and_users(&self, id: StubId) -> (Generated, u32) {
-        (self.all[id].code, self.all[id].users)
+    pub fn view(&self, id: StubId) -> StubView {
+        let Stub { ref cases, code, users, .. } = self.all[id];
+        let slots = cases.cases().extras.into_iter().flat_map(|extras| &extras.slots);
+        StubView { code, users, tables: slots.map(|slots| *slots.probe()).collect() }
     }
 
-    /// Gives a stub that exists another user, and returns its entry.
+    /// Gives a stub that exists another user.
     #[inline(always)]
     pub fn share(
         &mut self,
         family: &Linkage,
-        cases: &CaseSet,
-        wanted: &Wanted<'_>,
+        content: &Content<'_>,
+        place: Place,
         garbage: &Garbage,
-    ) -> Option<(StubId, ExecAddr)> {
-        let id = self.all.find(digest(family.id, cases), |stub| {
-            (stub.family, stub.origin) == (family.id, wanted.origin)
-                && stub.cases.cases().plan() == wanted.plan
-                && family.arenas.get(stub.code.arena()).is_in_reach(wanted.from)
+    ) -> Option<Target> {
+        let id = self.all.find(content.digest.with(family.id.0.into()), |stub| {
+            (stub.family, stub.origin) == (family.id, place.origin)
+                && stub.cases.cases().plan() == content.plan
+                && stub.cases.cases().table().unwrap_or(0) == content.table
+                && family.arenas.get(stub.code.arena()).is_in_reach(place.from)
         })?;
         let stub = &mut self.all[id];
         if stub.users == 0 {
             self.in_use += 1;
             self.idle.revive(id, garbage);
         }
-        self.users = self.users.wrapping_add(1);
+        self.users += 1;
         stub.users += 1;
-        Some((id, stub.code.entry()))
+        Some(Target::Stub(StubRef { stripe: content.stripe(), id }, stub.code.entry()))
     }
 
-    /// Adds a stub with one user.
+    /// Adds a stub with one user. This is the stripe for its content.
     #[inline]
     pub fn insert(
         &mut self,
         family: &Linkage,
-        cases: &CaseSet,
-        origin: Origin,
+        cases: CaseSet,
+        place: Place,
         code: Generated,
-    ) -> StubId {
+    ) -> Target {
         self.in_use += 1;
-        self.users = self.users.wrapping_add(1);
+        self.users += 1;
         self.bytes += code.footprint();
-        self.all.insert(Stub {
-            cases: cases.clone(),
-            code,
-            family: family.id,
-            origin,
-            users: 1,
-            next: None,
-        })
+        let (stripe, origin) = (cases.plan_digest().stripe(STUB_STRIPES) as u8, place.origin);
+        let id =
+            self.all.insert(Stub { cases, code, family: family.id, origin, users: 1, next: None });
+        Target::Stub(StubRef { stripe, id }, code.entry())
     }
 
     /// A word that led to the stub has been patched.
     pub fn release(&mut self, id: StubId, garbage: &Garbage) {
         let stub = &mut self.all[id];
         stub.users -= 1;
-        self.users = self.users.wrapping_sub(1);
+        self.users -= 1;
         if stub.users == 0 {
             self.in_use -= 1;
-            self.idle.insert(id, size_of::<Stub>(), garbage);
+            self.idle.insert(id, size_of::<Stub>() + stub.cases.heap_bytes(), garbage);
         }
     }
 

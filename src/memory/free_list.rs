@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 /// Blocks start and end on multiples of this.
-pub const GRANULE: u64 = 32;
-/// A block longer than one granule starts a cache line, so that it spans as few as it can.
+pub const GRANULE: u64 = 16;
+/// A cache line.
 pub const LINE: u64 = 64;
 /// A hole that is long enough may be misaligned; after this many, try those that surely fit.
 const TIGHT_FITS: usize = 4;
@@ -29,9 +29,10 @@ impl FreeList {
         self.top
     }
 
-    /// The longest hole if that is worth having, or else what is free from the top to `limit`.
-    pub fn longest_stretch(&self, limit: u64) -> Range<u64> {
-        let hole = self.by_len.last().filter(|&&(len, _)| len >= LINE);
+    /// The shortest hole that is worth having, so that long ones stay whole for the VM's code, or
+    /// else what is free from the top to `limit`.
+    pub fn stretch(&self, limit: u64) -> Range<u64> {
+        let hole = self.by_len.range((2 * LINE, 0)..).next();
         hole.map_or(self.top..limit, |&(len, start)| start..start + len)
     }
 
@@ -41,16 +42,16 @@ impl FreeList {
 
     /// Where a block of `len` bytes, a multiple of the granule, would go.
     #[inline]
-    pub fn find(&self, len: u64) -> Option<u64> {
+    pub fn find(&self, len: u64, alignment: u64) -> Option<u64> {
         let fit = |&(room, start): &(u64, u64)| {
-            let aligned = if len > GRANULE { start.next_multiple_of(LINE) } else { start };
+            let aligned = start.next_multiple_of(alignment);
             (aligned + len <= start + room).then_some(aligned)
         };
         if self.by_len.is_empty() {
             return fit(&(self.room_at_top(), self.top));
         }
         (self.by_len.range((len, 0)..).take(TIGHT_FITS).find_map(fit))
-            .or_else(|| self.by_len.range((len + GRANULE, 0)..).next().and_then(fit))
+            .or_else(|| self.by_len.range((len + alignment - GRANULE, 0)..).next().and_then(fit))
             .or_else(|| fit(&(self.room_at_top(), self.top)))
     }
 
@@ -116,10 +117,11 @@ mod tests {
         let mut blocks: Vec<(u64, u64)> = Vec::new();
         for _ in 0..20_000 {
             let len = GRANULE * random.u64(1..12);
-            match list.find(len).filter(|_| random.u8(..10) < 6) {
+            let alignment = if random.bool() { GRANULE } else { LINE };
+            match list.find(len, alignment).filter(|_| random.u8(..10) < 6) {
                 Some(start) => {
                     assert!(range.start <= start && start + len <= range.end);
-                    assert!(len == GRANULE || start % LINE == 0);
+                    assert!(start % alignment == 0);
                     assert!(blocks.iter().all(|&(at, n)| at + n <= start || start + len <= at));
                     list.take(start, len);
                     blocks.push((start, len));

@@ -14,9 +14,10 @@ use std::sync::Arc;
 
 use arena::MAX_ARENAS;
 pub use arena::{Arena, Arenas};
-use free_list::{FreeList, GRANULE};
+use free_list::{FreeList, GRANULE, LINE};
 pub use routines::{Generated, Run};
 pub use scope::WriteScope;
+pub use vm_code::Spacing;
 pub use writer::{CodeWriter, Patch};
 
 use crate::os::{CodeMapping, Host, Mapping, Options, Os, Placement};
@@ -194,8 +195,7 @@ impl CodeMemory {
         let pages = |bytes: u64| bytes.next_multiple_of(host.page_size());
         // If an arena in reach still has room, it was the budget that said no.
         let has_room = |arena| {
-            self.reaches(from, arena)
-                && self.heap(arena).free.room_at_top() >= len + spare + GRANULE
+            self.reaches(from, arena) && self.heap(arena).free.room_at_top() >= len + spare + LINE
         };
         if self.committed_bytes + pages(len) > self.budget as u64 || self.ids().any(has_room) {
             return Err(self.exhausted());
@@ -203,7 +203,8 @@ impl CodeMemory {
         let index = self.heaps.len();
         Error::check_range("the number of arenas", index as u64 + 1, 0..=MAX_ARENAS as u64)?;
         // Two sizes only, so that an arena that has emptied fits what comes next.
-        let (needed, largest) = (pages(len + spare), vm_code::footprint(MAX_CODE_BYTES) + spare);
+        let (needed, largest) =
+            (pages(len + spare), Spacing::ROOMY.footprint(MAX_CODE_BYTES) + spare);
         let wanted = if needed <= ARENA_BYTES { ARENA_BYTES } else { pages(largest) };
         let placement = from.map_or(Placement::Anywhere, Placement::Near);
         let (id, mapping) = (ArenaId(index as u8), host.map(needed, wanted, placement)?);
@@ -215,11 +216,11 @@ impl CodeMemory {
     }
 
     /// Takes at least `len` bytes, full of traps.
-    fn take(&mut self, arena: ArenaId, len: u64) -> Option<Block> {
+    fn take(&mut self, arena: ArenaId, len: u64, alignment: u64) -> Option<Block> {
         let page = self.host().ok()?.page_size();
         let Heap { free, committed, .. } = &mut self.heaps[usize::from(arena.0)];
         let len = len.next_multiple_of(GRANULE);
-        let start = ExecAddr::new(free.find(len)?);
+        let start = ExecAddr::new(free.find(len, alignment)?);
         if start + len > *committed {
             let fresh = (start + len - *committed).next_multiple_of(page);
             if self.committed_bytes + fresh > self.budget as u64 {

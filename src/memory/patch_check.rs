@@ -24,7 +24,7 @@ impl CodeMemory {
         let returning = |value| {
             let otherwise = Otherwise::Exit(Exit::Constant { value });
             let plan = Plan { guards: &[], otherwise, remainder: None };
-            Routine::Stub { plan, origin: Origin::Register, miss: 0 }
+            Routine::Stub { plan, tables: &[], origin: Origin::Register, miss: 0 }
         };
         let (old, new) = (generate(returning(1))?, generate(returning(2))?);
         let thunk = generate(Routine::Thunk { miss: old.entry().get() })?;

@@ -7,14 +7,14 @@
 //! ```
 
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use super::free_list::LINE;
-use crate::arch::PREFIX_BYTES;
+use super::free_list::GRANULE;
 use crate::os::{Host, Os};
 use crate::types::address::ExecAddr;
 
-pub const PREFIX: u64 = PREFIX_BYTES as u64;
+const CHUNK: usize = 8192;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Prefix {
@@ -24,41 +24,56 @@ pub enum Prefix {
     Orphaned,
 }
 
-/// One arena's. A miss reads this, so it is dense: a byte for each cache line, since every prefix
-/// starts one. Only claiming is done without the linker's lock.
+/// One arena's: a byte for each granule at which a callee may start, with the prefix's state in its
+/// low two bits and its length above them. Only claiming is done without the linker's lock.
 pub struct Prefixes {
     start: ExecAddr,
-    states: Box<[AtomicU8]>,
+    chunks: Box<[OnceLock<Box<[AtomicU8; CHUNK]>>]>,
 }
 
 impl Prefixes {
+    const STATE: u8 = 3;
+
     pub fn new(Range { start, end }: Range<ExecAddr>) -> Prefixes {
-        // SAFETY: zero bits are a valid `AtomicU8`.
-        let states =
-            unsafe { Box::new_zeroed_slice(((end - start) / LINE) as usize).assume_init() };
-        Prefixes { start, states }
+        let count = (end - start).div_ceil(GRANULE * CHUNK as u64);
+        Prefixes { start, chunks: (0..count).map(|_| OnceLock::new()).collect() }
     }
 
     #[inline]
-    fn state(&self, callee: ExecAddr) -> Option<&AtomicU8> {
-        let offset = callee - self.start;
-        self.states.get((offset / LINE) as usize).filter(|_| offset % LINE == PREFIX)
+    fn byte(&self, callee: ExecAddr) -> Option<&AtomicU8> {
+        let (granule, is_aligned) =
+            (((callee - self.start) / GRANULE) as usize, callee.get().is_multiple_of(GRANULE));
+        Some(&self.chunks[granule / CHUNK].get().filter(|_| is_aligned)?[granule % CHUNK])
     }
 
-    #[inline]
-    pub fn is(&self, callee: ExecAddr, prefix: Prefix) -> bool {
-        self.state(callee).is_some_and(|state| state.load(Ordering::Relaxed) == prefix as u8)
+    /// Makes an empty one of `len` bytes, a multiple of the granule.
+    pub fn add(&self, callee: ExecAddr, len: u8) {
+        let granule = ((callee - self.start) / GRANULE) as usize;
+        let chunk = self.chunks[granule / CHUNK]
+            .get_or_init(|| Box::new([const { AtomicU8::new(0) }; CHUNK]));
+        chunk[granule % CHUNK].store(len | Prefix::Empty as u8, Ordering::Release);
     }
 
-    /// Returns whether it was in the state `from`. The bytes then have a new owner.
+    /// Its length, if it is in that state.
     #[inline]
-    pub fn change(&self, callee: ExecAddr, from: Prefix, to: Prefix) -> bool {
+    pub fn len_if(&self, callee: ExecAddr, state: Prefix) -> Option<u8> {
+        let byte = self.byte(callee)?.load(Ordering::Relaxed);
+        (byte & Self::STATE == state as u8).then_some(byte & !Self::STATE)
+    }
+
+    /// If it has `len` bytes and was in the state `from`, they have a new owner.
+    #[inline]
+    pub fn change(&self, callee: ExecAddr, len: u8, from: Prefix, to: Prefix) -> bool {
         // Loom could not afford so many atomics of its own.
         Host::step();
-        self.state(callee).is_some_and(|state| {
-            state
-                .compare_exchange(from as u8, to as u8, Ordering::AcqRel, Ordering::Relaxed)
-                .is_ok()
-        })
+        let (from, to) = (len | from as u8, len | to as u8);
+        let swap =
+            |byte: &AtomicU8| byte.compare_exchange(from, to, Ordering::AcqRel, Ordering::Relaxed);
+        self.byte(callee).is_some_and(|byte| swap(byte).is_ok())
+    }
+
+    /// The length of one that is not absent.
+    pub fn len(&self, callee: ExecAddr) -> u8 {
+        self.byte(callee).map_or(0, |byte| byte.load(Ordering::Relaxed) & !Self::STATE)
     }
 }

@@ -3,7 +3,7 @@
 use std::num::NonZeroU8;
 use std::ops::Range;
 
-use super::free_list::GRANULE;
+use super::free_list::{GRANULE, LINE};
 use super::prefixes::Prefix;
 use super::{Arena, Arenas, Block, CodeMemory};
 use crate::arch::host::lower::Lowering;
@@ -13,6 +13,16 @@ use crate::stubs::dispatch::Route;
 use crate::stubs::plan::{Otherwise, Routine};
 use crate::types::address::ExecAddr;
 use crate::types::id::ArenaId;
+
+/// This close to the budget no run is given out, since others would be refused what it left unused.
+const NEARLY_FULL: u64 = 64 << 10;
+/// A routine takes half a cache line or else whole ones, so that it spans as few as it can.
+const HALF_LINE: u64 = LINE / 2;
+
+#[inline]
+fn footprint(len: usize) -> u64 {
+    if len as u64 <= HALF_LINE { HALF_LINE } else { (len as u64).next_multiple_of(LINE) }
+}
 
 /// A routine in code memory, flushed and ready to be branched to. Every stub has one, so it is packed.
 #[derive(Clone, Copy)]
@@ -47,7 +57,7 @@ impl Generated {
     /// The memory that it takes. A prefix counts as its callee's.
     #[inline]
     pub fn footprint(self) -> u64 {
-        if self.is_in_prefix() { 0 } else { u64::from(self.len).next_multiple_of(GRANULE) }
+        if self.is_in_prefix() { 0 } else { footprint(self.len.into()) }
     }
 
     /// # Safety
@@ -60,7 +70,8 @@ impl Generated {
     }
 }
 
-/// Free memory that one shard has to itself, and so can fill with no other lock.
+/// Free memory that one shard has to itself, and so can fill with no other lock. It starts a
+/// cache line. Long routines come from that end, and short ones from the other.
 pub struct Run(Block);
 
 impl Run {
@@ -79,10 +90,13 @@ impl Run {
         routine: &Routine<'_>,
     ) -> Option<Generated> {
         let Block { start, len: room, arena } = self.0;
+        let left = room.checked_sub(footprint(len) as u32)?;
+        let (start, rest) = match footprint(len) {
+            HALF_LINE => (start + left.into(), start),
+            lines => (start, start + lines),
+        };
+        lowering.link(start.get()).then(|| self.0 = Block { start: rest, len: left, arena })?;
         let code = Generated { start, len: len as u16, arena, before_callee: None };
-        let left =
-            room.checked_sub(code.footprint() as u32).filter(|_| lowering.link(start.get()))?;
-        self.0 = Block { start: start + code.footprint(), len: left, arena };
         // SAFETY: the memory was this run's.
         Some(unsafe { code.install(arenas.get(arena), lowering.bytes(), routine) })
     }
@@ -92,7 +106,7 @@ impl Arena {
     /// Whether `callee` starts one of the VM's blocks, and has no guard yet.
     #[inline]
     pub fn has_empty_prefix(&self, callee: ExecAddr) -> bool {
-        self.prefixes.is(callee, Prefix::Empty)
+        self.prefixes.len_if(callee, Prefix::Empty).is_some()
     }
 
     /// Puts a stub with one guard in the empty prefix of its callee, so that a hit takes no jump.
@@ -102,9 +116,10 @@ impl Arena {
         lowering: &mut Lowering,
         routine: &Routine<'_>,
     ) -> Option<Generated> {
-        let Routine::Stub { plan, miss, .. } = *routine else { return None };
+        let Routine::Stub { plan, tables: [], origin, miss } = *routine else { return None };
         let (key, callee) = plan.sole_guard()?;
-        let prefix = lowering.lower_prefix(key, miss, callee)?;
+        let room = self.prefixes.len_if(ExecAddr::new(callee), Prefix::Empty)?;
+        let prefix = lowering.lower_prefix(key, origin, miss, callee, room.into())?;
         let (callee, len) = (ExecAddr::new(callee), prefix.bytes.len());
         let before_callee = Some(NonZeroU8::new((len - prefix.entry) as u8)?);
         let code = Generated {
@@ -113,7 +128,7 @@ impl Arena {
             arena: self.id(),
             before_callee,
         };
-        let is_claimed = self.prefixes.change(callee, Prefix::Empty, Prefix::Guarded);
+        let is_claimed = self.prefixes.change(callee, room, Prefix::Empty, Prefix::Guarded);
         // SAFETY: the claim makes the prefix ours.
         is_claimed.then(|| unsafe { code.install(self, prefix.bytes, routine) })
     }
@@ -131,11 +146,17 @@ impl CodeMemory {
 
     /// Up to `most` bytes that are already paid for.
     pub fn take_run(&mut self, arena: ArenaId, most: u64) -> Option<Run> {
+        if self.committed_bytes + NEARLY_FULL > self.budget as u64 {
+            return None;
+        }
         let heap = self.heap_mut(arena);
-        let free = heap.free.longest_stretch(heap.committed.get());
-        let len = most.min(free.end - free.start);
-        heap.free.take(free.start, len);
-        (len > 0).then_some(Run(Block { start: ExecAddr::new(free.start), len: len as u32, arena }))
+        let free = heap.free.stretch(heap.committed.get());
+        let start = free.start.next_multiple_of(LINE);
+        let len = most.min(free.end.saturating_sub(start)) / HALF_LINE * HALF_LINE;
+        (len > 0).then(|| {
+            heap.free.take(start, len);
+            Run(Block { start: ExecAddr::new(start), len: len as u32, arena })
+        })
     }
 
     pub fn return_run(&mut self, Run(unused): Run) {
@@ -176,7 +197,9 @@ impl CodeMemory {
         routine: &Routine<'_>,
     ) -> Option<Generated> {
         loop {
-            let Some(block @ Block { start, .. }) = self.take(arena, len as u64) else {
+            let Some(block @ Block { start, .. }) =
+                self.take(arena, footprint(len), footprint(len).min(LINE))
+            else {
                 self.heap_mut(arena).is_full = true;
                 return None;
             };
@@ -191,7 +214,7 @@ impl CodeMemory {
             }
             // If it came out shorter it is padded, since its length tells how much to free.
             let mut bytes = lowering.bytes().to_vec();
-            bytes.resize(len.max(block.len as usize - GRANULE as usize + 4), TRAP_BYTE);
+            bytes.resize(len.max(block.len as usize - HALF_LINE as usize + 4), TRAP_BYTE);
             let code = Generated { start, len: bytes.len() as u16, arena, before_callee: None };
             // SAFETY: the block has just been taken.
             return Some(unsafe { code.install(self.arenas.get(arena), &bytes, routine) });
@@ -206,7 +229,7 @@ impl CodeMemory {
         miss: ExecAddr,
         count: usize,
     ) -> Option<impl DoubleEndedIterator<Item = ExecAddr> + use<>> {
-        let block = self.take(arena, (count * THUNK_BYTES) as u64)?;
+        let block = self.take(arena, (count * THUNK_BYTES) as u64, GRANULE)?;
         let thunks = (0..count).map(move |index| block.start + (index * THUNK_BYTES) as u64);
         let routine = Routine::Thunk { miss: miss.get() };
         // SAFETY: the block has just been taken.
@@ -238,13 +261,15 @@ impl CodeMemory {
         let name = match routine {
             Routine::MissEntry { .. } | Routine::FieldTail { .. } => "picache::miss",
             Routine::Thunk { .. } => "picache::entry",
-            Routine::Stub { plan, .. } => match plan.otherwise {
-                Otherwise::Miss if plan.guards.len() == 1 => "picache::monomorphic",
+            Routine::Stub { plan, tables, .. } => match plan.otherwise {
+                Otherwise::Miss if plan.guards.len() == 1 && tables.is_empty() => {
+                    "picache::monomorphic"
+                }
                 Otherwise::Miss => "picache::polymorphic",
                 Otherwise::Exit(_) => "picache::bound",
-                Otherwise::Megamorphic { route: Route::Vtable { .. }, .. } => "picache::vtable",
-                Otherwise::Megamorphic { route: Route::Itable { .. }, .. } => "picache::itable",
-                Otherwise::Megamorphic { .. } => "picache::hashed",
+                Otherwise::Megamorphic(Route::Vtable { .. }) => "picache::vtable",
+                Otherwise::Megamorphic(Route::Itable { .. }) => "picache::itable",
+                Otherwise::Megamorphic(_) => "picache::hashed",
             },
         };
         if let Some(host) = &mut self.host {

@@ -1,7 +1,7 @@
 //! Blocks for the VM's own code.
 
-use super::free_list::GRANULE;
-use super::prefixes::{PREFIX, Prefix};
+use super::free_list::{GRANULE, LINE};
+use super::prefixes::Prefix;
 use super::{Block, CodeMemory};
 use crate::types::address::ExecAddr;
 use crate::types::error::Error;
@@ -11,22 +11,41 @@ use crate::types::id::ArenaId;
 /// next blocks may take all the address space that another arena could have had.
 const STUB_RESERVE: u64 = 8 << 20;
 
-/// The bytes that a block of `len` takes in an arena.
-pub fn footprint(len: u64) -> u64 {
-    (PREFIX + len).next_multiple_of(GRANULE)
+/// How a block and the prefix in front of it are laid out.
+#[derive(Clone, Copy)]
+pub struct Spacing {
+    prefix: u8,
+    /// Of the prefix.
+    alignment: u64,
+}
+
+impl Spacing {
+    /// Any guard that is worth having fits, and shares a cache line with the callee's start.
+    pub const ROOMY: Spacing = Spacing { prefix: 32, alignment: LINE };
+    pub const PACKED: Spacing = Spacing { prefix: 16, alignment: GRANULE };
+
+    /// The bytes that a block of `len` takes in an arena.
+    pub(super) fn footprint(self, len: u64) -> u64 {
+        u64::from(self.prefix) + len.next_multiple_of(self.prefix.into())
+    }
 }
 
 impl CodeMemory {
     /// Takes a block with an empty prefix in front of it.
-    pub fn allocate(&mut self, len: u64) -> Result<Block, Error> {
-        let len = footprint(len);
+    pub fn allocate(&mut self, len: u64, spacing: Spacing) -> Result<Block, Error> {
+        let (len, Spacing { prefix, alignment }) = (spacing.footprint(len), spacing);
         let whole = self.with_room(None, len, STUB_RESERVE, |memory, arena| {
-            let end = memory.heap(arena).free.find(len)? + len + STUB_RESERVE;
-            (end <= memory.arenas.get(arena).range().end.get()).then(|| memory.take(arena, len))?
+            let end = memory.heap(arena).free.find(len, alignment)? + len + STUB_RESERVE;
+            (end <= memory.arenas.get(arena).range().end.get())
+                .then(|| memory.take(arena, len, alignment))?
         })?;
-        let block = Block { start: whole.start + PREFIX, len: whole.len - PREFIX as u32, ..whole };
+        let block = Block {
+            start: whole.start + prefix.into(),
+            len: whole.len - u32::from(prefix),
+            ..whole
+        };
         let arena = self.arenas.get(block.arena);
-        arena.prefixes.change(block.start, Prefix::Absent, Prefix::Empty);
+        arena.prefixes.add(block.start, prefix);
         arena.mark_vm_code(block.range(), true);
         self.vm_bytes += len;
         Ok(block)
@@ -42,14 +61,15 @@ impl CodeMemory {
     /// # Safety
     /// The caller hands over the block, which no thread can be running or about to run.
     pub unsafe fn free_vm_code(&mut self, block: Block) {
-        let arena = self.arenas.get(block.arena);
+        let (arena, callee) = (self.arenas.get(block.arena), block.start);
+        let len = arena.prefixes.len(callee);
         arena.mark_vm_code(block.range(), false);
-        self.vm_bytes -= footprint(block.len.into());
+        self.vm_bytes -= u64::from(len) + u64::from(block.len);
         // A miss may claim an empty prefix at any moment, but only we can empty one.
-        if arena.prefixes.change(block.start, Prefix::Empty, Prefix::Absent) {
-            self.heap_mut(block.arena).give_back(prefix_of(block.start, block.arena));
+        if arena.prefixes.change(callee, len, Prefix::Empty, Prefix::Absent) {
+            self.heap_mut(block.arena).give_back(prefix_of(callee, len, block.arena));
         } else {
-            arena.prefixes.change(block.start, Prefix::Guarded, Prefix::Orphaned);
+            arena.prefixes.change(callee, len, Prefix::Guarded, Prefix::Orphaned);
         }
         // SAFETY: the caller's promise is the same.
         unsafe { self.free(block) };
@@ -58,16 +78,18 @@ impl CodeMemory {
     /// # Safety
     /// The caller hands over the guard in front of `callee`, which no thread can reach.
     pub(super) unsafe fn free_guard(&mut self, id: ArenaId, callee: ExecAddr) {
-        let (arena, block) = (self.arenas.get(id), prefix_of(callee, id));
+        let arena = self.arenas.get(id);
+        let len = arena.prefixes.len(callee);
+        let block = prefix_of(callee, len, id);
         // SAFETY: the prefix is ours until its state changes.
         unsafe { arena.edit(block.range()) }.fill_with_traps();
-        if !arena.prefixes.change(callee, Prefix::Guarded, Prefix::Empty) {
-            arena.prefixes.change(callee, Prefix::Orphaned, Prefix::Absent);
+        if !arena.prefixes.change(callee, len, Prefix::Guarded, Prefix::Empty) {
+            arena.prefixes.change(callee, len, Prefix::Orphaned, Prefix::Absent);
             self.heap_mut(id).give_back(block);
         }
     }
 }
 
-fn prefix_of(callee: ExecAddr, arena: ArenaId) -> Block {
-    Block { start: callee - PREFIX, len: PREFIX as u32, arena }
+fn prefix_of(callee: ExecAddr, len: u8, arena: ArenaId) -> Block {
+    Block { start: callee - u64::from(len), len: len.into(), arena }
 }

@@ -55,7 +55,7 @@ struct Call<'a> {
     arguments: &'a [u64],
     /// Known only for an attached call.
     return_address: Option<u64>,
-    /// What a thunk has left in its scratch register.
+    /// What a thunk or a tail call has left in its scratch register.
     thunk_origin: Option<u64>,
 }
 
@@ -81,7 +81,7 @@ pub unsafe fn execute(start: u64, arguments: &[u64]) -> Exit {
                     let now = peek(|memory| memory.newest(address));
                     assert!(now == code, "the stub at {address:#x} was freed while it ran");
                 };
-                order_table(stub.otherwise, Ordering::Acquire);
+                order_table(&stub.tables, Ordering::Acquire);
                 check_intact();
                 // SAFETY: the caller vouches for the engine and the receiver.
                 let exit = unsafe { call.stub(stub) };
@@ -126,10 +126,20 @@ impl Call<'_> {
     fn branch(&mut self, address: u64) -> u64 {
         let mut bytes = [0; BRANCH_BYTES];
         peek(|memory| memory.read(address, &mut bytes));
-        let Some(branch) = site::decode(&bytes) else { panic!("no branch at {address:#x}") };
+        let Some(branch) = site::decode(&bytes) else { return self.tail_call(address) };
         let end = address + BRANCH_BYTES as u64;
         self.return_address = (branch == Branch::Call).then_some(end);
         follow(end)
+    }
+
+    /// Follows a jump that comes after a load of its origin, into whichever register.
+    fn tail_call(&mut self, address: u64) -> u64 {
+        let mut found = site::origin_load(0);
+        peek(|memory| memory.read(address, &mut found));
+        let is_a_load =
+            (0..abi::LINUX.names.len() as u8).any(|register| site::origin_load(register) == found);
+        assert!(is_a_load, "no branch at {address:#x}");
+        follow(*self.thunk_origin.insert(address + (found.len() + BRANCH_BYTES) as u64))
     }
 
     fn thunk(&mut self, address: u64) -> u64 {
@@ -149,7 +159,7 @@ impl Call<'_> {
     /// # Safety
     /// As for [`execute`].
     unsafe fn stub(&self, stub: &Stub) -> Option<Exit> {
-        let Stub { ref guards, otherwise, remainder, context, .. } = *stub;
+        let Stub { ref guards, ref tables, otherwise, remainder, context, .. } = *stub;
         // SAFETY: the caller vouches for the engine and the receiver, and the stub has not been
         // freed, so neither have its table and counters.
         unsafe {
@@ -159,7 +169,7 @@ impl Call<'_> {
                 _ => self.key(layout),
             };
             let plan = Plan { guards, otherwise, remainder };
-            eval::dispatch(layout, plan, receiver, &HostMemory::new())
+            eval::dispatch(layout, plan, tables, receiver, &HostMemory::new())
         }
     }
 

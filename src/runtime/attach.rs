@@ -9,35 +9,84 @@ use super::shard::Editor;
 use crate::arch::Branch;
 use crate::arch::host::site::{self, BRANCH_BYTES, THUNK_BYTES};
 use crate::cache::Cell;
-use crate::link::{Destination, LinkRef, LinkView, Target, Way};
-use crate::memory::{Block, CodeWriter, Generated};
+use crate::link::{Destination, LinkRef, LinkView, StubView, Target, Way};
+use crate::memory::{Block, CodeWriter};
 use crate::types::address::ExecAddr;
 use crate::types::error::Error;
-use crate::types::id::{ArenaId, LinkId, ShardId, SiteSlot};
+use crate::types::id::{LinkId, ShardId, SiteSlot};
 use crate::types::profile::Profile;
 
 /// Whose memory a branch is in.
 pub enum Home {
-    Arena(ArenaId),
+    Block(Block),
     Foreign(CodeWriter),
+}
+
+impl Home {
+    /// Fails if the bytes go past a block's end.
+    ///
+    /// # Safety
+    /// They start in the block, or else are readable. Nothing patches them meanwhile.
+    unsafe fn read(&self, engine: &EngineCore, at: ExecAddr, bytes: &mut [u8]) -> Option<()> {
+        match self {
+            Home::Block(block) => (at + bytes.len() as u64 <= block.range().end)
+                .then(|| engine.arenas.get(block.arena).read(at, bytes))?,
+            // SAFETY: the caller's promise is the same.
+            Home::Foreign(_) => unsafe {
+                bytes.as_mut_ptr().copy_from_nonoverlapping(at.as_ptr().cast(), bytes.len())
+            },
+        }
+        Some(())
+    }
 }
 
 /// A link and the code behind it, for a dump.
 pub struct Listing {
     pub link: LinkView,
     pub destination: Destination,
-    /// With its number of users.
-    pub stub: Option<(Generated, u32)>,
+    pub stub: Option<StubView>,
     /// The address and the bytes of the VM's branch, the thunk and the stub, where there is one.
     /// The bytes are missing for a branch in the VM's memory.
     pub code: [Option<(ExecAddr, Option<Vec<u8>>)>; 3],
 }
 
 impl FamilyCore {
+    /// The branch at `address`, or the jump that follows a load of its origin there, with its end
+    /// and the way that it could be patched in place.
+    ///
+    /// # Safety
+    /// As for [`attach`](Self::attach), and the linker is locked.
+    unsafe fn decode(
+        &self,
+        engine: &EngineCore,
+        address: ExecAddr,
+        home: &Home,
+    ) -> Option<(Branch, ExecAddr, Option<Way>)> {
+        // SAFETY: each read is of an instruction that those before show to be part of the branch.
+        let read = |at, bytes: &mut [u8]| unsafe { home.read(engine, at, bytes) };
+        let mut bytes = [0; BRANCH_BYTES];
+        (address.get() != 0 && site::is_aligned(address.get()))
+            .then(|| read(address, &mut bytes))??;
+        if let Some(branch) = site::decode(&bytes) {
+            // A bare jump leaves nothing that names its site.
+            let way = (branch == Branch::Call).then_some(Way::Call);
+            return Some((branch, address + BRANCH_BYTES as u64, way));
+        }
+        let expected = self.origin_load();
+        let (mut found, jump) = (vec![0; expected.len()], address + expected.len() as u64);
+        expected.starts_with(&bytes).then(|| read(address, &mut found))??;
+        (found == expected).then(|| read(jump, &mut bytes))??;
+        (site::decode(&bytes)? == Branch::Jump).then_some((
+            Branch::Jump,
+            jump + BRANCH_BYTES as u64,
+            Some(Way::Jump),
+        ))
+    }
+
     /// Takes over the branch at `address`.
     ///
     /// # Safety
-    /// The branch is in the arena, or else is as `Site::attach_foreign` requires.
+    /// The branch starts in the block, or else is as `Site::attach_foreign` requires.
     pub unsafe fn attach(
         &self,
         engine: &EngineCore,
@@ -49,44 +98,42 @@ impl FamilyCore {
         self.edit(engine, shard.number, |editor| {
             let mut linker = engine.linker.lock();
             linker.memory().usable()?;
-            let not_a_call = Error::NotACall { address: address.get() as usize };
-            if address.get() == 0 || !site::is_aligned(address.get()) {
-                return Err(not_a_call);
-            }
-            let mut bytes = [0; BRANCH_BYTES];
-            let writer = match home {
-                Home::Arena(arena) => {
-                    engine.arenas.get(*arena).read(address, &mut bytes);
-                    None
-                }
-                Home::Foreign(writer) => {
-                    // SAFETY: the caller vouches for the branch, and the lock keeps patches away.
-                    bytes = unsafe { address.as_ptr().cast::<[u8; BRANCH_BYTES]>().read() };
-                    Some(writer)
-                }
-            };
-            let (branch, end) =
-                (site::decode(&bytes).ok_or(not_a_call)?, address + BRANCH_BYTES as u64);
+            // SAFETY: the caller's promise is the same, and the lock keeps patches away.
+            let (branch, end, way) = unsafe { self.decode(engine, address, home) }
+                .ok_or(Error::NotACall { address: address.get() as usize })?;
             engine.check_unattached(address..end)?;
+            let writer = match home {
+                Home::Block(_) => None,
+                Home::Foreign(writer) => Some(writer),
+            };
 
-            // A jump has no return address to name its site, and an unaligned word could tear (rule 4).
-            let in_place = branch == Branch::Call
-                && (!engine.options.barriers || site::is_patchable(end.get()));
-            let (links, family) = (&mut editor.shard.links, &self.linkage);
-            let added = match in_place {
+            // An unaligned word could tear (rule 4).
+            let way = way.filter(|_| !engine.options.barriers || site::is_patchable(end.get()));
+            let (links, family, in_place) = (&mut editor.shard.links, &self.linkage, way.is_some());
+            let added = match way {
                 // SAFETY: the caller's promise is the same.
-                true => unsafe {
-                    links.add_call(&mut linker, family, site.slot(), end, writer.cloned())
+                Some(way) => unsafe {
+                    links.add_in_place(
+                        &mut linker,
+                        family,
+                        site.slot(),
+                        (way, end),
+                        writer.cloned(),
+                    )
                 },
-                false => links.add_thunk(&mut linker, family, site.slot(), Some(end)),
+                None => links.add_thunk(&mut linker, family, site.slot(), Some(end)),
             };
             let link = added.map_err(|error| match error {
                 Error::OutOfReach { .. } => Error::OutOfReach { address: address.get() as usize },
                 other => other,
             })?;
-            engine.origins(end).insert(end, LinkRef { shard, link });
+            engine.origins(end).insert(
+                end,
+                LinkRef { shard, link },
+                end - address > BRANCH_BYTES as u64,
+            );
             if let Some(thunk) = links.get(link).filter(|_| !in_place) {
-                engine.origins(thunk.origin).insert(thunk.origin, LinkRef { shard, link });
+                engine.origins(thunk.origin).insert(thunk.origin, LinkRef { shard, link }, false);
             }
             drop(linker);
             editor.reconcile(site.slot(), link, Relink::Replace);
@@ -115,7 +162,7 @@ impl FamilyCore {
                     let link =
                         editor.shard.links.add_thunk(&mut linker, &self.linkage, site, None)?;
                     let origin = editor.link(link).origin;
-                    engine.origins(origin).insert(origin, LinkRef { shard, link });
+                    engine.origins(origin).insert(origin, LinkRef { shard, link }, false);
                     drop(linker);
                     editor.reconcile(site, link, Relink::Replace);
                     link
@@ -160,10 +207,11 @@ impl FamilyCore {
             let branch = link.branch_end.map(|end| end - BRANCH_BYTES as u64..end);
             let thunk = link.thunk.map(|start| start..start + THUNK_BYTES as u64);
             let stub = match destination {
-                Destination::Stub(stub) => Some(engine.stubs(stub.stripe).code_and_users(stub.id)),
+                Destination::Stub(stub) => Some(engine.stubs(stub.stripe).view(stub.id)),
                 Destination::MissEntry(_) | Destination::Callee(_) => None,
             };
-            let code = [branch, thunk, stub.map(|(code, _)| code.range())].map(|it| it.map(read));
+            let code =
+                [branch, thunk, stub.as_ref().map(|stub| stub.code.range())].map(|it| it.map(read));
             Listing { link, destination, stub, code }
         };
         let slot = site.slot();
@@ -178,7 +226,7 @@ impl FamilyCore {
 impl EngineCore {
     /// Detaches the calls in a block of the VM's, and retires it.
     pub fn drop_code(&self, block: Block) {
-        for (end, LinkRef { shard, link }) in self.attached_in(block.range()) {
+        for (Range { end, .. }, LinkRef { shard, link }) in self.attached_in(block.range()) {
             self.family(shard.family).edit(self, shard.number, |editor| {
                 // Its attachment may have been dropped meanwhile, and its id used again.
                 if editor.shard.links.get(link).is_some_and(|link| link.branch_end == Some(end)) {
@@ -203,7 +251,7 @@ impl Editor<'_> {
     /// is its address free for other uses.
     fn detach(&mut self, link: LinkId) {
         let LinkView { site: Some(site), origin, branch_end, .. } = self.link(link) else { return };
-        self.point(link, Target::MissEntry);
+        self.point(link, Target::MissEntry, false);
         let (engine, mut linker) = (self.engine, self.engine.linker.lock());
         self.shard.links.detach(&mut linker, &self.family.linkage, link);
         let now = engine.garbage.clock.note_edit();

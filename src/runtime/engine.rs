@@ -7,9 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::family::{FamilyCore, FamilySpec, FamilyState};
 use super::fork;
 use super::shard::Shard;
-use crate::arch::host::site::BRANCH_BYTES;
 use crate::link::{LinkRef, Linker, ORIGIN_STRIPES, Origins, STUB_STRIPES, Stubs};
-use crate::memory::{Arenas, Block, CodeMemory, WriteScope};
+use crate::memory::{Arenas, Block, CodeMemory, Spacing, WriteScope};
 use crate::os::{self, Host, Os};
 use crate::sync::{Garbage, Guard, Lock, Tick};
 use crate::types::address::ExecAddr;
@@ -131,19 +130,20 @@ impl EngineCore {
         self.origins[Origins::stripe_for(end)].lock()
     }
 
-    /// The end and the link of each attached branch with a byte in `range`.
-    pub(super) fn attached_in(&self, range: Range<ExecAddr>) -> Vec<(ExecAddr, LinkRef)> {
+    /// The bytes and the link of each attached branch with a byte in `range`.
+    pub(super) fn attached_in(&self, range: Range<ExecAddr>) -> Vec<(Range<ExecAddr>, LinkRef)> {
         let mut found = Vec::new();
-        Origins::ends_overlapping(range)
+        Origins::ends_overlapping(range.clone())
             .for_each(|part| found.extend(self.origins(part.start).ending_in(part)));
+        found.retain(|(branch, _)| branch.start < range.end);
         found
     }
 
     /// The answer holds for as long as the linker stays locked.
     pub(super) fn check_unattached(&self, range: Range<ExecAddr>) -> Result<(), Error> {
         match self.attached_in(range).first() {
-            Some((end, _)) => {
-                Err(Error::AlreadyAttached { address: end.get() as usize - BRANCH_BYTES })
+            Some((branch, _)) => {
+                Err(Error::AlreadyAttached { address: branch.start.get() as usize })
             }
             None => Ok(()),
         }
@@ -163,8 +163,8 @@ impl EngineCore {
         if self.has_code { Host::barrier(self.options) } else { Ok(()) }
     }
 
-    pub fn allocate(&self, len: u64) -> Result<Block, Error> {
-        self.linker.lock().memory().allocate(len)
+    pub fn allocate(&self, len: u64, spacing: Spacing) -> Result<Block, Error> {
+        self.linker.lock().memory().allocate(len, spacing)
     }
 
     /// # Safety

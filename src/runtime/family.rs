@@ -71,7 +71,7 @@ impl FamilyState {
 
 impl FamilyCore {
     pub(super) fn new(engine: &Arc<EngineCore>, id: FamilyId, spec: FamilySpec) -> Arc<FamilyCore> {
-        let tables = Tables::new(Arc::clone(&engine.garbage));
+        let tables = Tables::new(spec.layout.key.is_narrow(), Arc::clone(&engine.garbage));
         let (history, shard_count, by_cause, retargets, misses, overtaken) = Default::default();
         Arc::new_cyclic(|this| FamilyCore {
             callback: miss::from_machine_code,
@@ -108,6 +108,10 @@ impl FamilyCore {
     #[inline]
     pub fn layout(&self) -> &Layout {
         self.linkage.layout()
+    }
+
+    pub fn origin_load(&self) -> Vec<u8> {
+        self.linkage.origin_load()
     }
 
     #[inline]
@@ -183,9 +187,12 @@ impl FamilyCore {
         self.shard(site.shard()).lock().cache.profile(site.slot())
     }
 
-    /// Keeps the answers in `filter` that are being resolved from being cached (rule 6).
-    pub(super) fn overtake(&self, state: &mut FamilyState, filter: &Filter) {
-        self.invalidations.store(state.history.record(filter), Ordering::Release);
+    /// Keeps the answers in `filter` that are being resolved from being cached (rule 6). Returns
+    /// how many invalidations there have been.
+    pub(super) fn overtake(&self, state: &mut FamilyState, filter: &Filter) -> u64 {
+        let count = state.history.record(filter);
+        self.invalidations.store(count, Ordering::Release);
+        count
     }
 
     pub(super) fn reclaim(&self, engine: &EngineCore, epoch: Tick) {

@@ -8,6 +8,7 @@ use super::family::FamilyCore;
 use super::shard::Editor;
 use crate::cache::{Cell, Filter, Input, Replacement, TableAnswer};
 use crate::os::{Host, Os};
+use crate::sync::Ordering;
 use crate::types::event::{Affected, Cause, Event};
 use crate::types::id::SiteSlot;
 use crate::types::profile::Case;
@@ -35,7 +36,7 @@ impl Sweep<'_> {
         state.tables.remove(filter);
         let shards = state.shard_count;
         drop(state);
-        self.edit_sites(shards, filter, Input::Invalidate(filter, cause));
+        self.edit_sites(shards, filter, || Input::Invalidate(filter, cause));
     }
 
     /// Replaces the exits in `filter`, which is a target or an exit, and keeps the cases.
@@ -43,7 +44,7 @@ impl Sweep<'_> {
         // With no room for more garbage, the answers go instead.
         let new = Some(new).filter(|_| !self.engine.garbage.is_over_limit());
         let mut state = self.family.state.lock();
-        self.family.overtake(&mut state, filter);
+        let (family, seen) = (self.family, self.family.overtake(&mut state, filter));
         state.retargets += 1;
         for answer in state.tables.remove(filter) {
             if let Some(new) = new {
@@ -52,17 +53,26 @@ impl Sweep<'_> {
         }
         let shards = state.shard_count;
         drop(state);
-        self.edit_sites(shards, filter, Input::Retarget(filter, new));
+        // A later sweep may be past this shard already, and would not see the new exit arrive.
+        let is_overtaken = |&new: &Replacement| {
+            family.invalidations.load(Ordering::Acquire) != seen
+                && family.state.lock().history.overtook(seen, |later| later.may_name(new))
+        };
+        self.edit_sites(shards, filter, || {
+            Input::Retarget(filter, new.filter(|it| !is_overtaken(it)))
+        });
     }
 
     /// Takes a step in each shard in turn, so that a miss finds its own unlocked most of the time.
-    fn edit_sites(self, shards: u8, filter: &Filter, input: Input<'_>) {
+    /// `input` is asked for each step, with its shard locked.
+    fn edit_sites<'f>(self, shards: u8, filter: &Filter, input: impl Fn() -> Input<'f>) {
         let Sweep { engine, family, affected: list } = self;
         let mut step = |editor: &mut Editor<'_>, sites: &mut Vec<SiteSlot>| {
+            let input = input();
             for site in sites.drain(sites.len().saturating_sub(SITES_PER_STEP)..) {
                 // Since the last step it may have changed, or gone and left its slot to another.
                 if editor.shard.cache.is_live(site) {
-                    list.extend(editor.apply(site, input).event.map(affected));
+                    list.extend(editor.apply(site, input).map(affected));
                 }
             }
             !sites.is_empty()
@@ -95,14 +105,14 @@ impl Sweep<'_> {
             state.tables.remove(&filter);
             drop(state);
             let applied = editor.apply(site.slot(), Input::Invalidate(&Filter::All, Cause::Site));
-            self.affected.extend(applied.event.map(affected));
+            self.affected.extend(applied.map(affected));
         });
     }
 
     pub fn reset(self, site: &Cell) {
         self.family.edit(self.engine, site.shard(), |editor| {
             self.family.overtake(&mut self.family.state.lock(), &editor.reach_of(site.slot()));
-            self.affected.extend(editor.apply(site.slot(), Input::Reset).event.map(affected));
+            self.affected.extend(editor.apply(site.slot(), Input::Reset).map(affected));
             editor.shard.cache.clear_counts(site.slot());
         });
     }

@@ -96,10 +96,13 @@ impl FamilyCore {
     /// `None` if no link of this family, live or lately detached, has that origin.
     #[inline(always)]
     fn begin_at(&self, engine: &EngineCore, origin: ExecAddr, key: u64) -> Option<Begun> {
+        // A link whose branch ends at `origin` but whose word is elsewhere came after this call.
+        let mut thunked = None;
         loop {
             let origins = engine.origins(origin);
-            let Some(LinkRef { shard, link }) =
-                origins.link_at(origin).filter(|found| found.shard.family == self.id())
+            let is_ours = |found: &LinkRef| found.shard.family == self.id();
+            let Some(found @ LinkRef { shard, link }) =
+                origins.link_at(origin).filter(|it| is_ours(it) && Some(*it) != thunked)
             else {
                 let asker = origins.detached_at(origin)?;
                 drop(origins);
@@ -110,7 +113,9 @@ impl FamilyCore {
             drop(origins);
             // Between the two locks the link may have been detached, and its id used again.
             let begun = self.step(engine, shard.number, |editor| {
-                let site = editor.shard.links.get(link).filter(|it| it.origin == origin)?.site?;
+                let view = editor.shard.links.get(link).filter(|it| it.site.is_some())?;
+                thunked = (view.branch_end == Some(origin)).then_some(found);
+                let site = view.site.filter(|_| view.origin == origin)?;
                 Some(editor.begin(site, key, Some(link)))
             });
             if begun.is_some() {
@@ -198,9 +203,9 @@ impl Editor<'_> {
             let answer = state.tables.get(asker.selector, asker.fixed_key.unwrap_or(key))?;
             (answer.exit, answer.tokens.clone())
         };
-        // What the policy would put in the table came from there.
+        // The policy may ask for the answer to go in the table, which has it already.
         let has_changed = !self.engine.garbage.is_over_limit()
-            && self.apply(site, Input::Answer { key, exit, tokens: &tokens }).event.is_some();
+            && self.apply(site, Input::Answer { key, exit, tokens: &tokens }).is_some();
         self.conclude(site, key, link.filter(|_| !has_changed));
         Some(exit)
     }
@@ -217,11 +222,10 @@ impl Editor<'_> {
         let (key, mut link) = (question.receiver_key, question.link);
         if answer.cache && !overtaken && !self.engine.garbage.is_over_limit() {
             let input = Input::Answer { key, exit: answer.exit, tokens: &answer.tokens };
-            let applied = self.apply_inline(site, input);
-            link = link.filter(|_| applied.event.is_none());
-            if let Some(key) = applied.table_key {
-                self.family.add_to_table(self.engine, question, key, answer);
-            }
+            let (engine, family) = (self.engine, self.family);
+            let add_to_table = |key| family.add_to_table(engine, question, key, answer);
+            let has_changed = self.apply_inline(site, input, add_to_table).is_some();
+            link = link.filter(|_| !has_changed);
         }
         self.conclude(site, key, link);
     }
@@ -233,7 +237,7 @@ impl Editor<'_> {
         if let Some(link) = link
             && self.shard.links.get(link).is_some_and(|link| link.site == Some(site))
         {
-            self.reconcile(site, link, Relink::Grow);
+            self.reconcile(site, link, Relink::Refresh);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Bringing a word into line with its site's cases (rule 3).
 
 use super::shard::{Editor, Shard};
-use crate::link::{Step, StubRef, Stubs, Target};
+use crate::link::{Content, Place, Step, StubRef, Tabled, Target, Wanted};
 use crate::types::event::Reason;
 use crate::types::id::{LinkId, SiteSlot};
 
@@ -10,6 +10,8 @@ use crate::types::id::{LinkId, SiteSlot};
 pub(super) enum Relink {
     /// The site only gained cases, so if memory is full the old stub will do.
     Grow,
+    /// The site has not changed, but its word may be behind it or its table. Likewise.
+    Refresh,
     /// The old stub must go, even if only the miss entry can replace it.
     Replace,
     /// The old stub must go, and the next call makes the new one (rule 6).
@@ -32,51 +34,87 @@ impl Relink {
 impl Editor<'_> {
     /// Returns the site's next link.
     pub fn reconcile(&mut self, site: SiteSlot, link: LinkId, how: Relink) -> Option<LinkId> {
-        let (engine, family) = (self.engine, &self.family.linkage);
-        let Shard { cache, links, .. } = &mut *self.shard;
-        let (cases, linker) = (cache.case_set(site), || engine.linker.lock());
-        let Step { target, stub, next } = links.step(link, cases.cases().plan());
-        let target = match target {
-            Ok(target) => target,
-            Err(wanted) if how == Relink::Unlink => match stub {
-                Some(StubRef { stripe, id }) if engine.stubs(stripe).plan(id) == wanted.plan => {
+        let cases = self.shard.cache.case_set(site).cases();
+        let (plan, follows_table) = (cases.plan(), cases.table().is_some());
+        let Step { target, stub, next } = self.shard.links.step(link, plan);
+        let target = match (target, how) {
+            (Ok(target), _) => target,
+            (Err(_), Relink::Unlink) => match stub {
+                Some(StubRef { stripe, id }) if self.engine.stubs(stripe).plan(id) == plan => {
                     return next;
                 }
                 _ => Target::MissEntry,
             },
-            Err(wanted) => {
-                let (stripe, codegen) = (Stubs::stripe_for(cases), links.codegen(family));
-                let (mut stubs, mut assembled) = (engine.stubs(stripe), None);
-                let mut found = stubs.share(family, cases, &wanted, &engine.garbage);
-                if found.is_none()
-                    && (wanted.plan.guards.len() > 1 || cases.cases().table().is_some())
-                {
-                    // Too long to encode under a lock that other shards want.
-                    drop(stubs);
-                    assembled = codegen.assemble(&wanted, linker);
-                    stubs = engine.stubs(stripe);
-                    found = stubs.share(family, cases, &wanted, &engine.garbage);
-                }
-                let made = found.or_else(|| {
-                    let code = codegen.generate(family, &wanted, assembled, linker)?;
-                    Some((stubs.insert(family, cases, wanted.origin, code), code.entry()))
-                });
-                match made {
-                    Some((id, entry)) => Target::Stub(StubRef { stripe, id }, entry),
-                    None if how == Relink::Grow => return next,
-                    None => Target::MissEntry,
+            (Err(place), _) => {
+                let is_long = plan.guards.len() > 1 || follows_table;
+                match if is_long {
+                    self.long_stub(site, place)
+                } else {
+                    self.short_stub(site, place)
+                } {
+                    Some(stub) => stub,
+                    None if how == Relink::Replace => Target::MissEntry,
+                    None => return next,
                 }
             }
         };
-        self.point(link, target);
+        self.point(link, target, follows_table && how == Relink::Refresh && stub.is_some());
         next
     }
 
+    /// Finds or makes a stub of at most one guard. `None` if memory is full.
     #[inline]
-    pub fn point(&mut self, link: LinkId, target: Target) {
-        let engine = self.engine;
+    fn short_stub(&mut self, site: SiteSlot, place: Place) -> Option<Target> {
+        let (engine, family) = (self.engine, &self.family.linkage);
+        let Shard { cache, links, .. } = &mut *self.shard;
+        let cases = cache.case_set(site);
+        let content = Content::new(cases, None);
+        let mut stubs = engine.stubs(content.stripe());
+        stubs.share(family, &content, place, &engine.garbage).or_else(|| {
+            let wanted = Wanted { plan: cases.cases().plan(), tables: &[], place };
+            let code =
+                links.codegen(family).generate(family, &wanted, None, || engine.linker.lock())?;
+            Some(stubs.insert(family, cases.clone(), place, code))
+        })
+    }
+
+    /// Any other is shaped and encoded with no lock held that another shard may want.
+    #[inline(never)]
+    fn long_stub(&mut self, site: SiteSlot, place: Place) -> Option<Target> {
+        let (engine, family) = (self.engine, &self.family.linkage);
+        let Shard { cache, links, .. } = &mut *self.shard;
+        let (cases, linker) = (cache.case_set(site), || engine.linker.lock());
+        let table = cases.cases().table();
+        let generation =
+            table.and_then(|_| self.family.state.lock().tables.generation(cases.cases().selector));
+        let content = Content::new(cases, generation.as_deref());
+        let shared = engine.stubs(content.stripe()).share(family, &content, place, &engine.garbage);
+        if shared.is_some() {
+            return shared;
+        }
+
+        let tabled = Tabled::new(family, content, generation.clone());
+        let ((plan, tables), codegen) = (tabled.shaped(), links.codegen(family));
+        let wanted = Wanted { plan, tables, place };
+        let assembled = codegen.assemble(&wanted, linker);
+        let mut stubs = engine.stubs(content.stripe());
+        if let Some(made_meanwhile) = stubs.share(family, &content, place, &engine.garbage) {
+            return Some(made_meanwhile);
+        }
+        let code = codegen.generate(family, &wanted, assembled, linker)?;
+        let stub = stubs.insert(family, tabled.into_case_set(cases), place, code);
+        drop(stubs);
+        if let Some(generation) = generation {
+            self.family.state.lock().tables.note_stub_for(cases.cases().selector, &generation);
+        }
+        Some(stub)
+    }
+
+    #[inline]
+    pub fn point(&mut self, link: LinkId, target: Target, follows_table: bool) {
+        let (engine, family) = (self.engine, &self.family.linkage);
         let left =
-            self.shard.links.point(&self.family.linkage, link, target, || engine.linker.lock());
+            self.shard.links.point(family, link, target, follows_table, || engine.linker.lock());
         // Only now that the word does not lead to it (rule 8).
         if let Some(StubRef { stripe, id }) = left {
             engine.stubs(stripe).release(id, &engine.garbage);

@@ -52,29 +52,38 @@ impl<'a> Editor<'a> {
 
     /// Moves a site, and then its words, to wherever the policy says that `input` leads.
     #[inline(never)]
-    pub fn apply(&mut self, site: SiteSlot, input: Input<'_>) -> Applied {
-        self.apply_inline(site, input)
+    pub fn apply(&mut self, site: SiteSlot, input: Input<'_>) -> Option<Event> {
+        self.apply_inline(site, input, |_| ())
     }
 
-    /// For a miss, which has one kind of input and pays for no other.
+    /// For a miss, which has one kind of input and pays for no other. If its answer belongs in the
+    /// hashed table, `add_to_table` is given the key, before any stub bakes that table in.
     #[inline(always)]
-    pub fn apply_inline(&mut self, site: SiteSlot, input: Input<'_>) -> Applied {
+    pub fn apply_inline(
+        &mut self,
+        site: SiteSlot,
+        input: Input<'_>,
+        add_to_table: impl FnOnce(u64),
+    ) -> Option<Event> {
         let acquire_table = |selector| self.family.state.lock().tables.acquire(selector);
-        let applied = self.shard.cache.apply(site, input, acquire_table);
-        let Some(event) = applied.event else { return applied };
+        let Applied { event, left_table, table_key } =
+            self.shard.cache.apply(site, input, acquire_table);
+        if let Some(key) = table_key {
+            add_to_table(key);
+        }
+        let event = event?;
         let how = Relink::after(event.reason);
         let mut next = self.shard.links.first(site);
         while let Some(link) = next {
             next = self.reconcile(site, link, how);
         }
-        // Only now that no word leads to it (rule 8).
-        if applied.left_table {
+        if left_table {
             self.family.state.lock().tables.release(event.selector);
         }
         if let Some(events) = self.events {
             events.push(event);
         }
-        applied
+        Some(event)
     }
 
     pub fn free_site_if_unused(&mut self, site: SiteSlot) {

@@ -22,12 +22,18 @@ impl Clock {
         Clock { now: AtomicU64::new(1), last_edit: AtomicU64::new(0), settled: AtomicU64::new(0) }
     }
 
-    /// Counts an edit that has just been made.
+    /// A tick whose end comes after all that this thread has done.
+    #[inline]
+    pub fn now(&self) -> Tick {
+        // With the fence in `close`: whoever ends this tick sees our stores.
+        fence(Ordering::SeqCst);
+        Tick(self.now.load(Ordering::Relaxed))
+    }
+
+    /// Counts an edit that has just been made, and that machine code may see late.
     #[inline]
     pub fn note_edit(&self) -> Tick {
-        // With the fence in `close`: whoever ends this tick sees the edit.
-        fence(Ordering::SeqCst);
-        let now = self.now.load(Ordering::Relaxed);
+        let Tick(now) = self.now();
         if self.last_edit.load(Ordering::Relaxed) < now {
             self.last_edit.fetch_max(now, Ordering::Relaxed);
         }

@@ -37,7 +37,7 @@ impl Garbage {
 
     fn add(&self, bytes: usize) -> Stamp {
         self.bytes.fetch_add(bytes, Relaxed);
-        Stamp { retired: self.clock.note_edit(), bytes }
+        Stamp { retired: self.clock.now(), bytes }
     }
 
     fn subtract(&self, stamp: Stamp) {

@@ -2,7 +2,6 @@
 
 pub mod action;
 pub mod address;
-pub mod case_set;
 pub mod error;
 pub mod event;
 pub mod id;

@@ -29,8 +29,11 @@ pub struct Stats {
     pub misses: u64,
     /// Answers not cached because an invalidation overtook them.
     pub overtaken: u64,
-    /// Stores to branches in machine code.
+    /// Stores to branches in machine code, other than the next.
     pub patches: u64,
+    /// Stores that only moved a megamorphic site to its table's new size or hash. While a table only
+    /// grows, each of its sites has a number that is logarithmic in its size.
+    pub table_patches: u64,
     /// Calls of `retarget` and `replace`.
     pub retargets: u64,
     /// Times that a site went megamorphic at its relink limit.

@@ -121,7 +121,7 @@ fn through_hostile_misses(keyed: usize, callee: *const (), check: impl Fn(CodePt
         SiteOptions::new().bound(),
         SiteOptions::new().limit(2).counting(true),
     ] {
-        for way in [Way::Attached, Way::Tail, Way::Entry] {
+        for way in [Way::Attached, Way::Tail, Way::TailInPlace, Way::Entry] {
             selector += 1;
             let site = family.site_with(selector, options).unwrap();
             let port = match way {

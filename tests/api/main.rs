@@ -11,6 +11,7 @@ mod layouts;
 mod profiles;
 mod readme;
 mod refusals;
+mod shapes;
 mod sharing;
 mod states;
 

@@ -52,7 +52,10 @@ fn a_random_life_gives_the_right_methods_and_the_same_profile_by_every_way() {
                         ports.iter().map(|port| world.call(port, class)).collect();
                     let is_bound = sites[0].profile().state == SiteState::Bound;
                     assert!(results.contains(&returned[0]));
-                    assert_eq!(returned, [if is_bound { returned[0] } else { results[class] }; 7]);
+                    assert_eq!(
+                        returned,
+                        [if is_bound { returned[0] } else { results[class] }; Way::ALL.len()]
+                    );
                 }
             }
             for (site, way) in sites.iter().zip(Way::ALL) {

@@ -1,6 +1,6 @@
 //! Too little memory, and pages of other sizes.
 
-use picache::{Engine, Error};
+use picache::{Engine, Error, Scope, SiteState};
 
 use crate::grid::{Grid, OWN_WAYS, exercise, reclaim};
 use crate::interpose::{self, Shortage};
@@ -8,7 +8,7 @@ use crate::process::{Child, isolated};
 use crate::support::asm::Forwarder;
 use crate::support::foreign::ForeignCode;
 use crate::support::port::{Method, Port, Way};
-use crate::support::world::{SELECTOR, STATES, World};
+use crate::support::world::{CLASSES, SELECTOR, STATES, World};
 
 fn one_page() -> World {
     World::on(Engine::builder().budget(region::page::size()).build().unwrap())
@@ -42,6 +42,36 @@ fn fill_one_page_and_recover() {
 #[test]
 fn a_budget_of_one_page() {
     fill_one_page_and_recover();
+}
+
+#[test]
+fn a_word_that_cannot_leave_its_outgrown_table_runs_nothing_stale() {
+    let world = one_page();
+    let site = world.site_for(SiteState::Hashed);
+    let port = Port::open(&site, Way::Attached);
+    world.warm(&port, SiteState::Hashed);
+    reclaim(&world.engine);
+    let _ballast: Vec<_> = std::iter::from_fn(|| world.engine.allocate_packed(1).ok()).collect();
+    let table = || site.dump().lines().find(|it| it.contains("slots of")).unwrap().to_owned();
+    let outgrown = table();
+    (0..CLASSES).for_each(|class| assert_eq!(world.call(&port, class), class as u64));
+    world.heap.define(0, 900);
+    world.family.invalidate(Scope::key(world.key(0))).unwrap();
+    assert_eq!(table(), outgrown);
+    assert_eq!([0, 1].map(|class| world.call(&port, class)), [900, 1]);
+}
+
+#[test]
+fn stubs_leave_a_large_hole_whole_while_there_are_small_ones() {
+    let world = World::on(Engine::builder().budget(2 << 20).build().unwrap());
+    let sizes = [1 << 20, 1, 8192, 1];
+    let mut blocks = sizes.map(|len| Some(world.engine.allocate(len).unwrap()));
+    (blocks[0], blocks[2]) = (None, None);
+    reclaim(&world.engine);
+    let site = world.family.site(SELECTOR);
+    let port = Port::open(&site, Way::Attached);
+    world.warm(&port, SiteState::Polymorphic);
+    world.engine.allocate(1 << 20).unwrap();
 }
 
 #[test]

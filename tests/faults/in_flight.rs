@@ -3,10 +3,12 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use picache::{Attachment, Code, Site};
+use picache::{Attachment, Code, CodeWriter, Sequence, Site};
 
 use crate::grid::{before_each_miss, reclaim};
+use crate::process::isolated;
 use crate::support::asm::{self, Forwarder};
+use crate::support::foreign::ForeignCode;
 use crate::support::port::{Method, Port, Way};
 use crate::support::world::{SELECTOR, STATES, World};
 
@@ -112,5 +114,58 @@ fn calls_go_on_while_another_thread_detaches() {
             detached.store(true, Ordering::Release);
         });
         assert_eq!(world.engine.stats().links, 0);
+    }
+}
+
+#[test]
+fn a_tail_call_takes_the_place_of_a_call_that_is_on_its_way_to_a_miss() {
+    static ON_FAULT: Mutex<Option<Box<dyn FnOnce() + Send>>> = Mutex::new(None);
+    extern "C" fn handler(_signal: i32) {
+        ON_FAULT.lock().unwrap().take().expect("one fault")();
+    }
+    isolated(|| {
+        let (world, forwarder) = (World::new(), Forwarder::aligned());
+        let site = world.family.site(SELECTOR);
+        let (mut code, attachment, function) = attach(&site, &forwarder);
+        // The miss entry stops at its load of the key, with no lock held.
+        let mut page = region::alloc(8, region::Protection::NONE).unwrap();
+        let (object, key) = (page.as_mut_ptr::<u64>() as usize, world.key(3));
+        *ON_FAULT.lock().unwrap() = Some(Box::new(move || {
+            drop(attachment);
+            let jump = Sequence::tail_call(forwarder.branch);
+            code.write(forwarder.branch, jump.bytes()).unwrap();
+            std::mem::forget((site.attach(&code, forwarder.branch).unwrap(), code));
+            // SAFETY: the page is ours.
+            unsafe {
+                region::protect(object as *const u64, 8, region::Protection::READ_WRITE).unwrap();
+                (object as *mut u64).write(key);
+            }
+        }));
+        // SAFETY: the handler makes the receiver an object of the family.
+        unsafe {
+            libc::signal(libc::SIGSEGV, handler as *const () as usize);
+            assert_eq!(function(object as u64, 0), 3);
+        }
+    });
+}
+
+#[test]
+fn an_attachment_keeps_its_writer_which_may_own_the_memory() {
+    for forwarder in FORWARDERS {
+        let (world, Forwarder { bytes, branch }) = (World::new(), forwarder());
+        let memory = Arc::new(ForeignCode::new(bytes.len()));
+        memory.write(&world.engine, 0, &bytes);
+        let (address, store, mapped) =
+            (memory.address(branch), memory.store(), Arc::downgrade(&memory));
+        let writer = CodeWriter::new(move |patch| {
+            let _owned = &memory;
+            store(patch)
+        });
+        // SAFETY: the writer keeps the memory, which never runs.
+        let attachment = unsafe { world.family.site(SELECTOR).attach_foreign(address, &writer) };
+        drop(writer);
+        assert_eq!(mapped.strong_count(), 1);
+        drop(attachment.unwrap());
+        assert_eq!(mapped.strong_count(), 0);
     }
 }

@@ -135,6 +135,20 @@ fn a_barrier_refused_later_is_an_error_and_answers_are_still_removed() {
     });
 }
 
+#[test]
+fn sites_that_are_only_looked_up_need_no_barrier() {
+    isolated(|| {
+        let world = World::new();
+        let site = world.site_for(SiteState::Polymorphic);
+        drop(world.engine.epoch().unwrap());
+        sandbox::refuse(Facility::Membarrier);
+        for round in 1..=3 {
+            world.warm(&Port::open(&site, Way::Lookup), SiteState::Polymorphic);
+            redefine(&world, 100 * round).unwrap();
+        }
+    });
+}
+
 /// Gives the allocator room to spare, so that it need not ask the kernel either.
 fn stock_the_heap() {
     // SAFETY: it only tunes the allocator.

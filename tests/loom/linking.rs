@@ -35,7 +35,7 @@ fn racing_misses_for_two_classes() {
 
 #[test]
 fn racing_to_megamorphic() {
-    check_each([Way::Entry, Way::Call], |way| {
+    check_each([Way::Entry, Way::Call, Way::Jump], |way| {
         let vm = Vm::with(way, SiteOptions::new().limit(1), &[0]);
         let other = vm.spawn(|vm| vm.call(1, &[OLD]));
         vm.call(2, &[OLD]);
@@ -52,26 +52,8 @@ fn racing_to_megamorphic() {
 }
 
 #[test]
-fn table_growth_against_a_reader() {
-    check_each([Way::Entry], |way| {
-        let vm = Vm::with(way, SiteOptions::new().limit(1), &[0, 1, 0]);
-        let garbage = vm.engine.stats().garbage_bytes;
-        let reader = vm.spawn(|vm| {
-            vm.call(1, &[OLD]);
-            vm.call(2, &[OLD]);
-        });
-        vm.expect(vm.family.lookup(SELECTOR, 2), 2, &[OLD]);
-        reader.join().unwrap();
-
-        let stats = vm.engine.stats();
-        assert_eq!(stats.hashed_answers, 3);
-        assert!(stats.garbage_bytes > garbage, "the third answer did not replace the table");
-    });
-}
-
-#[test]
 fn detach_against_a_call_that_patches() {
-    check_each([Way::Call, Way::TailCall, Way::Prefix, Way::Direct], |way| {
+    check_each([Way::Call, Way::TailCall, Way::Jump, Way::Prefix, Way::Direct], |way| {
         let vm = Vm::new(way, &[]);
         let mut door = vm.take_door();
         let caller = vm.spawn(|vm| vm.call(0, &[OLD]));
@@ -89,7 +71,7 @@ fn detach_against_a_call_that_patches() {
 
 #[test]
 fn freeing_code_against_a_patch() {
-    check_each([Way::Call, Way::TailCall], |way| {
+    check_each([Way::Call, Way::TailCall, Way::Jump], |way| {
         let vm = Vm::new(way, &[]);
         let Door { address, code, attachment: _still_held } = vm.take_door();
         let successor = vm.family.site_with(SELECTOR, SiteOptions::new().bound_to_key(1)).unwrap();

@@ -7,4 +7,5 @@ mod machine;
 mod poison;
 mod reclamation;
 mod sharding;
+mod tables;
 mod vm;

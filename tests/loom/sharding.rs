@@ -70,6 +70,22 @@ fn a_new_shard_against_invalidate() {
     });
 }
 
+/// Whoever has seen the new target can invalidate it, and then free it.
+#[test]
+fn a_retarget_against_the_invalidation_of_its_new_target() {
+    model::check(|| {
+        let vm = Vm::new(Way::Call, &[0]);
+        let in_other_shard = vm.family.site(SELECTOR);
+        in_other_shard.lookup(0);
+        let [old, new] = [OLD, NEW].map(|it| vm.method(0, it).code().unwrap());
+        let retargeter = vm.spawn(move |vm| drop(vm.family.retarget(old, new).unwrap()));
+        let has_seen_it = vm.site.lookup(0) == vm.method(0, NEW);
+        vm.family.invalidate(Scope::target(new)).unwrap();
+        retargeter.join().unwrap();
+        vm.expect(in_other_shard.lookup(0), 0, if has_seen_it { &[OLD] } else { &[OLD, NEW] });
+    });
+}
+
 #[test]
 fn sites_that_change_between_the_steps_of_a_sweep() {
     model::check(|| {

@@ -22,6 +22,8 @@ pub enum Way {
     Call,
     /// An attached jump, which goes through a thunk.
     TailCall,
+    /// A tail call that is patched in place.
+    Jump,
     /// An attached call to a block of code, so that a lone guard goes in that block's prefix.
     Prefix,
     /// A bound, attached call to a block of code, which needs no stub.
@@ -59,6 +61,7 @@ impl Door {
                 return Door { address: site.entry().unwrap(), attachment: None, code: None };
             }
             Way::TailCall => Sequence::tail_call(0),
+            Way::Jump => Sequence::tail_call_for(site.family(), 0),
             Way::Call | Way::Prefix | Way::Direct => Sequence::call(0),
         };
         let code = block(site.family().engine(), sequence.bytes());

@@ -1,6 +1,6 @@
 //! Just enough machine code for the host, by its C convention.
 
-use picache::{Code, Engine, Error, Sequence};
+use picache::{Code, Engine, Error, Family, Sequence};
 
 #[cfg(target_arch = "x86_64")]
 mod isa {
@@ -86,8 +86,17 @@ impl Forwarder {
 
     /// With a tail call, which passes stack arguments on too and needs no unwind information.
     pub fn tail() -> Forwarder {
+        Forwarder::jumping(Sequence::tail_call)
+    }
+
+    /// With a tail call that is patched in place.
+    pub fn tail_for(family: &Family) -> Forwarder {
+        Forwarder::jumping(|offset| Sequence::tail_call_for(family, offset))
+    }
+
+    fn jumping(sequence: impl FnOnce(usize) -> Sequence) -> Forwarder {
         let head = Code::landing_pad();
-        let jump = Sequence::tail_call(head.len());
+        let jump = sequence(head.len());
         Forwarder {
             bytes: [head, jump.bytes()].concat(),
             branch: head.len() + jump.branch_offset(),

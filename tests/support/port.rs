@@ -14,6 +14,7 @@ pub enum Way {
     /// Through a thunk on x86-64.
     Unaligned,
     Tail,
+    TailInPlace,
     /// Attached in the VM's own memory.
     Foreign,
     Entry,
@@ -23,11 +24,11 @@ pub enum Way {
 }
 
 impl Way {
-    pub const MACHINE: [Way; 5] =
-        [Way::Attached, Way::Unaligned, Way::Tail, Way::Foreign, Way::Entry];
-    pub const ALL: [Way; 7] = {
-        let [a, b, c, d, e] = Way::MACHINE;
-        [a, b, c, d, e, Way::Lookup, Way::Evaluated]
+    pub const MACHINE: [Way; 6] =
+        [Way::Attached, Way::Unaligned, Way::Tail, Way::TailInPlace, Way::Foreign, Way::Entry];
+    pub const ALL: [Way; 8] = {
+        let [a, b, c, d, e, f] = Way::MACHINE;
+        [a, b, c, d, e, f, Way::Lookup, Way::Evaluated]
     };
 }
 
@@ -54,6 +55,7 @@ impl<'a> Port<'a> {
             Way::Attached => return Port::through(site, &Forwarder::aligned()),
             Way::Unaligned => return Port::through(site, &Forwarder::unaligned()),
             Way::Tail => return Port::through(site, &Forwarder::tail()),
+            Way::TailInPlace => return Port::through(site, &Forwarder::tail_for(site.family())),
             Way::Foreign => {
                 engine.patching()?;
                 let Forwarder { bytes, branch } = Forwarder::aligned();

@@ -50,6 +50,7 @@ pub enum Op {
     And = 0x8a00_0000,
     Ands = 0xea00_0000,
     Orr = 0xaa00_0000,
+    Eor = 0xca00_0000,
 }
 
 /// The opcode bits of the moves of 16 bits.
@@ -123,6 +124,7 @@ pub fn immediate(op: Op, d: Reg, n: Reg, value: u64) -> Option<u32> {
         Op::And => 0x9200_0000 | bitmask(value)?,
         Op::Ands => 0xf200_0000 | bitmask(value)?,
         Op::Orr => 0xb200_0000 | bitmask(value)?,
+        Op::Eor => 0xd200_0000 | bitmask(value)?,
     };
     Some(word | operands(d, n, 0))
 }
@@ -169,9 +171,14 @@ pub fn multiply(d: Reg, n: Reg, m: Reg) -> u32 {
     0x9b00_7c00 | operands(d, n, m)
 }
 
-/// `rev`: `| 11011010 110 00000 000011 | Rn | Rd |`
-pub fn swap_bytes(d: Reg, n: Reg) -> u32 {
-    0xdac0_0c00 | operands(d, n, 0)
+/// `asr`, which is `sbfm`: `ubfm` with bit 30 clear.
+pub fn shift_right_signed(d: Reg, n: Reg, bits: u8) -> u32 {
+    bitfield(d, n, bits, 63) & !(1 << 30)
+}
+
+/// `cmp` of the low halves: `subs` with bit 31 clear.
+pub fn compare32(n: Reg, m: Reg) -> u32 {
+    registers(Op::Subs, ZERO, n, m, 0) & !(1 << 31)
 }
 
 fn size(width: Width) -> (u32, i64) {

@@ -79,7 +79,7 @@ impl Emitter<'_> {
         self.asm.emit(instruction::RET);
     }
 
-    fn jump(&mut self, address: u64) {
+    pub(super) fn jump(&mut self, address: u64) {
         if self.reaches(None, address) {
             self.asm.jump(Target::Address(address));
         } else {

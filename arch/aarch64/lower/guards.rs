@@ -2,22 +2,21 @@
 
 use super::{Emitter, FIRST};
 use crate::arch::aarch64::encode::{self, Condition, Op, Reg, Target};
-use crate::arch::chain::{Chain, Check, Outcome, reads_receiver};
+use crate::arch::chain::{Chain, Check, Outcome, probed, reads_receiver};
 use crate::stubs::action::Exit;
 use crate::stubs::plan::{Guard, Otherwise, Plan};
+use crate::stubs::table::Probe;
 
 /// A guard that hops over its own `B` costs every later guard a taken branch, and one whose `B` is
 /// out of line costs itself one. Up to this many guards, hopping is no worse on average.
 const HOPPING_GUARDS: usize = 3;
 
 impl Emitter<'_> {
-    pub(super) fn stub(&mut self, plan: Plan<'_>) {
-        if reads_receiver(plan) {
-            self.immediates(|emitter, accepted, key| {
-                emitter.branch(accepted, Outcome::of_immediate(plan, key));
-            });
+    pub(super) fn stub(&mut self, plan: Plan<'_>, tables: &[Probe]) {
+        if reads_receiver(plan, tables) {
+            self.immediates(|key| Outcome::of_immediate(plan, key), Self::branch);
         }
-        let then_misses = plan.otherwise == Otherwise::Miss;
+        let then_misses = plan.otherwise == Otherwise::Miss && tables.is_empty();
         match self.guards(plan.guards) {
             Some((passed, outcome)) if then_misses && self.direct(passed, outcome).is_none() => {
                 self.branch(passed.inverted(), Outcome::Miss);
@@ -28,12 +27,16 @@ impl Emitter<'_> {
             None => {}
         }
         match plan.otherwise {
-            Otherwise::Megamorphic { route, table } => {
+            Otherwise::Megamorphic(route) => {
                 self.route(route, plan.remainder);
-                self.probe(table, plan.remainder);
+                self.probe_all(probed(route, tables), plan.remainder);
             }
             Otherwise::Exit(exit) => self.fall_into(Outcome::Exit(exit, plan.remainder)),
-            Otherwise::Miss => self.fall_into(Outcome::Miss),
+            Otherwise::Miss if tables.is_empty() => self.fall_into(Outcome::Miss),
+            Otherwise::Miss => {
+                self.load_key();
+                self.probe_all(tables.iter(), None);
+            }
         }
         self.emit_deferred();
     }
@@ -49,9 +52,12 @@ impl Emitter<'_> {
             miss = Target::Label(relay);
         }
         let (entry, hit) = (self.asm.bytes().len(), self.asm.label());
-        self.immediates(|emitter, accepted, found| {
-            emitter.asm.jump_if(accepted, if found == key { Target::Label(hit) } else { miss });
-        });
+        self.immediates(
+            |found| found == key,
+            |emitter, accepted, is_hit| {
+                emitter.asm.jump_if(accepted, if is_hit { Target::Label(hit) } else { miss });
+            },
+        );
         match self.guards(&[Guard { key, exit: Exit::Call { code: callee }, counter: None }]) {
             Some((passed, _)) => self.asm.jump_if(passed.inverted(), miss),
             None => self.asm.jump(miss),

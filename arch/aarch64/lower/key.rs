@@ -3,6 +3,7 @@
 use super::{Emitter, FIRST};
 use crate::arch::aarch64::encode::instruction::{self, ZERO};
 use crate::arch::aarch64::encode::{Condition, Op, Reg};
+use crate::arch::tags;
 use crate::stubs::key::{Step, Test, Width};
 
 /// The value `base + offset`. The addition is put off, since a load can do it for nothing.
@@ -98,10 +99,14 @@ impl Emitter<'_> {
         Condition::EQUAL
     }
 
-    /// Has `branch` send each immediate away, given its condition and its key.
-    pub(super) fn immediates(&mut self, branch: impl Fn(&mut Self, Condition, u64)) {
+    /// Has `branch` send each immediate away, given its condition and its key's `outcome`.
+    pub(super) fn immediates<O: PartialEq>(
+        &mut self,
+        outcome: impl Fn(u64) -> O,
+        branch: impl Fn(&mut Self, Condition, O),
+    ) {
         let receiver = self.argument(self.layout.key.path.argument).base;
-        for immediate in &self.layout.key.immediates {
+        for immediate in tags::fuse(&self.layout.key.immediates, &outcome) {
             let accepted = match immediate.test {
                 Test::Equal { mask, value } => self.test_bits(receiver, mask, value),
                 Test::NotEqual { mask, value } => self.test_bits(receiver, mask, value).inverted(),
@@ -115,7 +120,7 @@ impl Emitter<'_> {
                     Condition::LOWER_OR_SAME
                 }
             };
-            branch(self, accepted, immediate.key);
+            branch(self, accepted, outcome(immediate.key));
         }
     }
 

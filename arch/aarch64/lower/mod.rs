@@ -6,16 +6,16 @@
 
 mod exit;
 mod guards;
-mod hashed;
 mod key;
+mod probe;
 mod tables;
 
 use std::sync::Arc;
 
 use super::abi::{JUMP, LINK, ORIGIN, offset_register};
 use super::encode::{Assembler, Label, Reg, Target, instruction};
+use crate::arch::Prefix;
 use crate::arch::chain::{Deferred, Outcome};
-use crate::arch::{PREFIX_BYTES, Prefix};
 use crate::stubs::key::Width;
 use crate::stubs::plan::{Layout, Origin, Routine};
 
@@ -54,7 +54,7 @@ impl Lowering {
     /// Chooses the instructions of `routine` for an address at or near `at`, and returns its length.
     pub fn assemble(&mut self, routine: &Routine<'_>, at: u64) -> usize {
         match *routine {
-            Routine::Stub { plan, miss, .. } => self.emitter(at, miss).stub(plan),
+            Routine::Stub { plan, tables, miss, .. } => self.emitter(at, miss).stub(plan, tables),
             Routine::MissEntry { origin, context, trampoline } => {
                 self.emitter(at, trampoline).miss_entry(origin, context);
             }
@@ -64,14 +64,21 @@ impl Lowering {
         self.bytes().len()
     }
 
-    /// A stub with one guard that ends at `callee` and falls through into it, for call sites whose
-    /// origin is the return address. `None` if it does not fit in [`PREFIX_BYTES`].
-    pub fn lower_prefix(&mut self, key: u64, miss: u64, callee: u64) -> Option<Prefix<'_>> {
+    /// A stub with one guard that ends at `callee` and falls through into it, if it fits in `room`.
+    /// No stub changes the register that may hold an origin.
+    pub fn lower_prefix(
+        &mut self,
+        key: u64,
+        _: Origin,
+        miss: u64,
+        callee: u64,
+        room: usize,
+    ) -> Option<Prefix<'_>> {
         let entry = [false, true].into_iter().find_map(|with_relay| {
             let entry = self.emitter(callee, miss).prefix(key, callee, with_relay);
             let length = self.assembler.bytes().len();
             let at = callee.wrapping_sub(length as u64);
-            (length <= PREFIX_BYTES && self.assembler.link(at)).then_some(entry)
+            (length <= room && self.assembler.link(at)).then_some(entry)
         })?;
         Some(Prefix { bytes: self.assembler.bytes(), entry })
     }
@@ -115,7 +122,7 @@ struct Emitter<'a> {
 impl Emitter<'_> {
     /// Enters the trampoline with the key and the context pushed, and the origin in its register.
     fn miss_entry(&mut self, origin: Origin, context: u64) {
-        self.immediates(|emitter, accepted, key| emitter.branch(accepted, Outcome::Key(key)));
+        self.immediates(Outcome::Key, Self::branch);
         self.load_key();
         self.asm.bind(self.keyed);
         if origin == Origin::ReturnAddress {

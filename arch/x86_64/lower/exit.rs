@@ -90,7 +90,7 @@ impl Emitter<'_> {
         self.asm.ret();
     }
 
-    fn jump(&mut self, address: u64, via: Reg) {
+    pub(super) fn jump(&mut self, address: u64, via: Reg) {
         if self.is_near(address) {
             self.asm.jump(Target::Address(address));
         } else {

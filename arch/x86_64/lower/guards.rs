@@ -1,11 +1,12 @@
 //! A stub's main path: immediates, the chain of guards, and what follows it.
 
 use super::Emitter;
-use crate::arch::chain::{Chain, Check, Outcome, reads_receiver};
+use crate::arch::chain::{Chain, Check, Outcome, probed, reads_receiver};
 use crate::arch::x86_64::encode::Operand::{Immediate, Register};
 use crate::arch::x86_64::encode::{Condition, Op, Operand, Target};
 use crate::stubs::key::{Step, Width};
 use crate::stubs::plan::{Guard, Otherwise, Plan};
+use crate::stubs::table::Probe;
 
 /// What a chain compares: a register, or memory that has not been loaded yet.
 struct Word {
@@ -14,13 +15,20 @@ struct Word {
 }
 
 impl Emitter<'_> {
-    pub(super) fn stub(&mut self, plan: Plan<'_>) {
-        if reads_receiver(plan) {
-            self.immediates(|emitter, key| emitter.target(Outcome::of_immediate(plan, key)));
+    pub(super) fn stub(&mut self, plan: Plan<'_>, tables: &[Probe]) {
+        if self.layout.has_jump_erratum {
+            self.asm.keep_jumps_off_boundaries(self.at);
+        }
+        if reads_receiver(plan, tables) {
+            let outcome = |key| Outcome::of_immediate(plan, key);
+            self.immediates(outcome, |emitter, _, outcome| emitter.target(outcome));
         }
         let last_check = self.guards(plan.guards);
         if let Some((passed, outcome)) = last_check {
-            if plan.otherwise == Otherwise::Miss && self.direct(outcome).is_none() {
+            if plan.otherwise == Otherwise::Miss
+                && tables.is_empty()
+                && self.direct(outcome).is_none()
+            {
                 self.branch(passed.inverted(), Outcome::Miss);
                 self.fall_into(outcome);
                 return self.emit_deferred();
@@ -28,21 +36,36 @@ impl Emitter<'_> {
             self.branch(passed, outcome);
         }
         match plan.otherwise {
-            Otherwise::Miss => self.fall_into(Outcome::Miss),
+            Otherwise::Miss if tables.is_empty() => self.fall_into(Outcome::Miss),
+            Otherwise::Miss => {
+                self.load_key();
+                self.probe_all(tables.iter(), None);
+            }
             Otherwise::Exit(exit) => self.fall_into(Outcome::Exit(exit, plan.remainder)),
-            Otherwise::Megamorphic { route, table } => {
+            Otherwise::Megamorphic(route) => {
                 self.route(route, plan.remainder);
-                self.probe(table, plan.remainder);
+                self.probe_all(probed(route, tables), plan.remainder);
             }
         }
         self.emit_deferred();
     }
 
     pub(super) fn prefix(&mut self, guard: Guard) {
-        let (hit, miss) = (self.asm.label(), Target::Address(self.miss));
-        self.immediates(|_, found| if found == guard.key { Target::Label(hit) } else { miss });
-        match self.guards(&[guard]) {
-            Some((passed, _)) => self.asm.jump_if(passed.inverted(), miss),
+        let ([hit, last_jump], miss) =
+            ([(); 2].map(|()| self.asm.label()), Target::Address(self.miss));
+        self.immediates(
+            |key| key == guard.key,
+            |_, accepted, is_hit| match is_hit {
+                true => Target::Label(hit),
+                // The guard's own jump is then taken too, and is nearer.
+                false if accepted.implies_unequal() => Target::Label(last_jump),
+                false => miss,
+            },
+        );
+        let check = self.guards(&[guard]);
+        self.asm.bind(last_jump);
+        match check {
+            Some(_) => self.asm.jump_if(Condition::NOT_EQUAL, miss),
             None => self.asm.jump(miss),
         }
         self.asm.bind(hit);
@@ -62,12 +85,12 @@ impl Emitter<'_> {
     }
 
     fn word(&mut self, chain: &Chain<'_>) -> Word {
-        let receiver = self.receiver().into();
-        let operand = if let [steps @ .., Step::Load { offset, .. }] = chain.steps {
+        let (receiver, steps) = self.start_key(chain.steps);
+        let operand = if let [steps @ .., Step::Load { offset, .. }] = steps {
             let object = self.follow(receiver, steps);
             self.memory(object, (*offset).into())
         } else {
-            let word = self.follow(receiver, chain.steps);
+            let word = self.follow(receiver, steps);
             Register(self.settle(word))
         };
         Word { operand, width: if chain.is_narrow() { Width::Bits32 } else { Width::Bits64 } }

@@ -1,10 +1,10 @@
-//! Paths, and the tests for immediates.
+//! Paths.
 
 use super::Emitter;
 use crate::arch::chain::small;
 use crate::arch::x86_64::encode::Operand::{Immediate, Memory, Register};
-use crate::arch::x86_64::encode::{Condition, Op, Operand, Reg, Target};
-use crate::stubs::key::{Step, Test, Width};
+use crate::arch::x86_64::encode::{Op, Operand, Reg};
+use crate::stubs::key::{Step, Width};
 
 /// The value `base + offset`. The addition is put off, since a load can do it for nothing.
 #[derive(Clone, Copy)]
@@ -26,7 +26,16 @@ impl Emitter<'_> {
 
     /// The key of a receiver that is not an immediate.
     pub(super) fn key(&mut self) -> Sum {
-        self.follow(self.receiver().into(), &self.layout.key.path.steps)
+        let (receiver, steps) = self.start_key(&self.layout.key.path.steps);
+        self.follow(receiver, steps)
+    }
+
+    /// Where to follow the key's `steps` from, and those that are left.
+    pub(super) fn start_key<'s>(&mut self, steps: &'s [Step]) -> (Sum, &'s [Step]) {
+        match std::mem::take(&mut self.is_untagged) {
+            true => (self.first.into(), &steps[1..]),
+            false => (self.receiver().into(), steps),
+        }
     }
 
     pub(super) fn load_key(&mut self) {
@@ -48,6 +57,7 @@ impl Emitter<'_> {
         let first = Register(self.first);
         match step {
             Step::Add(addend) => return self.add(word, addend),
+            Step::ShiftLeft(0) | Step::ShiftRight(0) => return word,
             Step::And(mask) => {
                 let word = Register(self.settle(word));
                 self.mask(word, mask);
@@ -107,7 +117,7 @@ impl Emitter<'_> {
         }
     }
 
-    fn mask(&mut self, word: Operand, mask: u64) {
+    pub(super) fn mask(&mut self, word: Operand, mask: u64) {
         let first = Register(self.first);
         match u32::try_from(mask) {
             Ok(u32::MAX) => self.asm.op(Op::Mov, Width::Bits32, first, word),
@@ -125,7 +135,7 @@ impl Emitter<'_> {
 
     /// The cheapest operand that holds `value` and does not disturb `beside`. It is a literal only
     /// if `beside` uses `first` and `second` is taken.
-    fn value(&mut self, value: u64, beside: Operand) -> Operand {
+    pub(super) fn value(&mut self, value: u64, beside: Operand) -> Operand {
         let register = match small(value) {
             Some(value) => return Immediate(value),
             None if !self.uses_first(beside) => self.first,
@@ -150,50 +160,5 @@ impl Emitter<'_> {
             word = Register(self.first);
         }
         self.asm.op(Op::Cmp, width, word, value);
-    }
-
-    /// Sends each immediate to the target for its key. Other receivers fall through.
-    pub(super) fn immediates(&mut self, target: impl Fn(&mut Self, u64) -> Target) {
-        for immediate in &self.layout.key.immediates {
-            let accepted = match immediate.test {
-                Test::Equal { mask, value } => self.test_bits(mask, value),
-                Test::NotEqual { mask, value } => self.test_bits(mask, value).inverted(),
-                Test::Range { low, high } => self.test_range(low, high),
-            };
-            let target = target(self, immediate.key);
-            self.asm.jump_if(accepted, target);
-        }
-    }
-
-    /// The condition for `receiver & mask == value`.
-    fn test_bits(&mut self, mask: u64, value: u64) -> Condition {
-        let receiver = Register(self.receiver());
-        if mask == u64::MAX {
-            self.compare(Width::Bits64, receiver, value);
-        } else if value == 0 || (value == mask && mask.is_power_of_two()) {
-            if let Ok(mask) = u8::try_from(mask) {
-                self.asm.test_low_byte(self.receiver(), mask);
-            } else {
-                let mask = self.value(mask, receiver);
-                self.op(Op::Test, receiver, mask);
-            }
-            return if value == 0 { Condition::EQUAL } else { Condition::NOT_EQUAL };
-        } else {
-            self.mask(receiver, mask);
-            self.compare(Width::Bits64, Register(self.first), value);
-        }
-        Condition::EQUAL
-    }
-
-    fn test_range(&mut self, low: u64, high: u64) -> Condition {
-        let receiver = self.receiver();
-        if high == u64::MAX {
-            self.compare(Width::Bits64, Register(receiver), low);
-            return Condition::ABOVE_OR_EQUAL;
-        }
-        let distance = self.add(receiver.into(), low.wrapping_neg());
-        let distance = self.settle(distance);
-        self.compare(Width::Bits64, Register(distance), high - low);
-        Condition::BELOW_OR_EQUAL
     }
 }

@@ -7,8 +7,9 @@
 
 mod exit;
 mod guards;
-mod hashed;
+mod immediates;
 mod key;
+mod probe;
 mod tables;
 
 use std::sync::Arc;
@@ -16,9 +17,10 @@ use std::sync::Arc;
 use super::abi::{RSP, origin_register};
 use super::encode::Operand::{Memory, Register, Relative};
 use super::encode::{Assembler, Label, Op, Operand, Reg, Target};
-use super::template::{Form, Templates, Words};
+use super::erratum::BOUNDARY;
+use super::template::{Form, Setting, Templates, Words};
+use crate::arch::Prefix;
 use crate::arch::chain::{Compared, Deferred, Outcome};
-use crate::arch::{PREFIX_BYTES, Prefix};
 use crate::stubs::action::Exit;
 use crate::stubs::key::Width;
 use crate::stubs::plan::{Guard, Layout, Origin, Otherwise, Parking, Plan, Routine};
@@ -33,11 +35,11 @@ pub struct Lowering {
     assembler: Assembler,
     deferred: Deferred<Label>,
     templates: Templates,
-    assembled: Assembled,
+    latest: Latest,
 }
 
 /// Where the latest routine is.
-enum Assembled {
+enum Latest {
     InAssembler,
     /// In the assembler, and worth keeping once it is linked.
     ToKeep(Form, Words),
@@ -47,8 +49,8 @@ enum Assembled {
 impl Lowering {
     pub fn new(layout: Arc<Layout>) -> Lowering {
         let (assembler, deferred, templates) = Default::default();
-        let (compared, assembled) = (Compared::new(&layout.key.path.steps), Assembled::InAssembler);
-        Lowering { layout, compared, assembler, deferred, templates, assembled }
+        let (compared, latest) = (Compared::new(&layout.key.path.steps), Latest::InAssembler);
+        Lowering { layout, compared, assembler, deferred, templates, latest }
     }
 
     /// The code of `routine` for address `at`, which is its entry and a multiple of 16.
@@ -61,13 +63,14 @@ impl Lowering {
     /// Chooses the instructions of `routine` for an address at or near `at`, and returns its length.
     #[inline(always)]
     pub fn assemble(&mut self, routine: &Routine<'_>, at: u64) -> usize {
-        self.assembled = Assembled::InAssembler;
+        self.latest = Latest::InAssembler;
         if let Routine::Stub {
             plan: Plan { guards: [guard], otherwise: Otherwise::Miss, .. },
+            tables: [],
             origin,
             miss,
         } = routine
-            && let Some(len) = self.recall(guard, *origin, *miss, at, false)
+            && let Some(len) = self.recall(guard, *origin, *miss, at, None)
         {
             return len;
         }
@@ -76,7 +79,9 @@ impl Lowering {
 
     fn assemble_afresh(&mut self, routine: Routine<'_>, at: u64) -> usize {
         match routine {
-            Routine::Stub { plan, origin, miss } => self.emitter(origin, at, miss).stub(plan),
+            Routine::Stub { plan, tables, origin, miss } => {
+                self.emitter(origin, at, miss).stub(plan, tables)
+            }
             Routine::MissEntry { origin, context, trampoline } => {
                 self.emitter(origin, at, trampoline).miss_entry(origin, context);
             }
@@ -91,7 +96,7 @@ impl Lowering {
     #[must_use]
     #[inline(always)]
     pub fn link(&mut self, at: u64) -> bool {
-        if let Assembled::InTemplate(index, words) = &self.assembled {
+        if let Latest::InTemplate(index, words) = &self.latest {
             return self.templates.get_mut(*index).fill(words, at);
         }
         self.link_afresh(at)
@@ -99,37 +104,51 @@ impl Lowering {
 
     fn link_afresh(&mut self, at: u64) -> bool {
         let all_reach = self.assembler.link(at);
-        if let Assembled::ToKeep(form, words) = self.assembled {
+        if let Latest::ToKeep(form, words) = self.latest {
             self.templates.learn(form, words, &self.assembler);
-            self.assembled = Assembled::InAssembler;
+            self.latest = Latest::InAssembler;
         }
         all_reach
     }
 
     #[inline]
     pub fn bytes(&self) -> &[u8] {
-        match self.assembled {
-            Assembled::InTemplate(index, _) => self.templates.get(index).bytes(),
-            Assembled::InAssembler | Assembled::ToKeep(..) => self.assembler.bytes(),
+        match self.latest {
+            Latest::InTemplate(index, _) => self.templates.get(index).bytes(),
+            Latest::InAssembler | Latest::ToKeep(..) => self.assembler.bytes(),
         }
     }
 
-    /// A stub with one guard that ends at `callee` and falls through into it, for call sites whose
-    /// origin is the return address. `None` if it does not fit in [`PREFIX_BYTES`].
+    /// A stub with one guard that ends at `callee` and falls through into it, if it fits in `room`.
     #[inline]
-    pub fn lower_prefix(&mut self, key: u64, miss: u64, callee: u64) -> Option<Prefix<'_>> {
+    pub fn lower_prefix(
+        &mut self,
+        key: u64,
+        origin: Origin,
+        miss: u64,
+        callee: u64,
+        room: usize,
+    ) -> Option<Prefix<'_>> {
         if miss.abs_diff(callee) > NEAR {
             return None;
         }
         let guard = Guard { key, exit: Exit::Call { code: callee }, counter: None };
-        self.assembled = Assembled::InAssembler;
-        let length =
-            self.recall(&guard, Origin::ReturnAddress, miss, callee, true).unwrap_or_else(|| {
-                self.emitter(Origin::ReturnAddress, callee, miss).prefix(guard);
-                self.assembler.relax()
-            });
+        self.latest = Latest::InAssembler;
+        let length = self.recall(&guard, origin, miss, callee, Some(room)).unwrap_or_else(|| {
+            self.emitter(origin, callee, miss).prefix(guard);
+            let is_at_boundary =
+                self.layout.has_jump_erratum && callee.is_multiple_of(BOUNDARY as u64);
+            if is_at_boundary && self.assembler.relax() < room {
+                self.assembler.nop();
+            }
+            self.assembler.relax()
+        });
         let is_linked = self.link(callee.wrapping_sub(length as u64));
-        (is_linked && length <= PREFIX_BYTES).then(|| Prefix { bytes: self.bytes(), entry: 0 })
+        // Literals follow the code, where it must fall through.
+        let has_literals =
+            !matches!(self.latest, Latest::InTemplate(..)) && self.assembler.has_literals();
+        (is_linked && length <= room && !has_literals)
+            .then(|| Prefix { bytes: self.bytes(), entry: 0 })
     }
 
     /// The length of the stub for a lone `guard`, if there is a template for it.
@@ -140,7 +159,7 @@ impl Lowering {
         origin: Origin,
         miss: u64,
         at: u64,
-        is_prefix: bool,
+        prefix_room: Option<usize>,
     ) -> Option<usize> {
         let is_near = |address: u64| address.abs_diff(at) <= NEAR;
         let is_ordinary = guard.counter.is_none()
@@ -148,10 +167,12 @@ impl Lowering {
             && guard.exit.code().is_none_or(is_near)
             && self.layout.key.immediates.iter().all(|immediate| immediate.key != guard.key);
         let compared = self.compared.word(guard.key).filter(|&word| is_ordinary && word != 0)?;
-        let (form, words) = Form::of(compared, guard.exit, miss, origin, is_prefix);
+        let phase = if self.layout.has_jump_erratum { at as usize % BOUNDARY } else { 0 };
+        let setting =
+            Setting { origin, prefix_room: prefix_room.unwrap_or(0) as u8, phase: phase as u8 };
+        let (form, words) = Form::of(compared, guard.exit, miss, setting);
         let index = self.templates.find(form);
-        self.assembled =
-            index.map_or(Assembled::ToKeep(form, words), |it| Assembled::InTemplate(it, words));
+        self.latest = index.map_or(Latest::ToKeep(form, words), |it| Latest::InTemplate(it, words));
         Some(self.templates.get(index?).bytes().len())
     }
 
@@ -175,6 +196,7 @@ impl Lowering {
             first: scratch[1],
             second,
             third: third.copied(),
+            is_untagged: false,
             second_is_taken: origin == Origin::Register && second == origin_register,
         }
     }
@@ -196,11 +218,13 @@ struct Emitter<'a> {
     third: Option<Reg>,
     /// `second` holds something that is still needed.
     second_is_taken: bool,
+    /// The tests for immediates have left the result of the key's first step in `first`.
+    is_untagged: bool,
 }
 
 impl Emitter<'_> {
     fn miss_entry(&mut self, origin: Origin, context: u64) {
-        self.immediates(|emitter, key| emitter.target(Outcome::Key(key)));
+        self.immediates(Outcome::Key, |emitter, _, outcome| emitter.target(outcome));
         self.load_key();
         self.asm.bind(self.keyed);
         let first = Register(self.first);

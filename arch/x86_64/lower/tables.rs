@@ -5,10 +5,10 @@
 use super::Emitter;
 use super::key::Sum;
 use crate::arch::chain::small;
-use crate::arch::x86_64::encode::Operand::{Immediate, Memory, Register};
-use crate::arch::x86_64::encode::{Condition, Label, Op, Reg, Target};
+use crate::arch::x86_64::encode::Operand::{Immediate, Indexed, Memory, Register};
+use crate::arch::x86_64::encode::{Condition, Label, Op, Operand, Reg, Target};
 use crate::stubs::dispatch::{ItableLayout, Place, Route, SLOT_BYTES, SlotLayout};
-use crate::stubs::key::Width;
+use crate::stubs::key::{Step, Width};
 use crate::stubs::plan::Counter;
 
 impl Emitter<'_> {
@@ -18,26 +18,45 @@ impl Emitter<'_> {
         let tables = &self.layout.tables;
         let absent = self.asm.label();
         let mut needs_second = matches!(tables.slot, SlotLayout::Record { as_data: true, .. });
-        let (slots, slot) = match (route, tables.vtable, tables.itable) {
+        let slot_offset = |slot: u32| i64::from(slot) * SLOT_BYTES as i64;
+        let entry = match (route, tables.vtable, tables.itable) {
             (Route::FixedKey(key), ..) => return self.asm.constant(self.first, key),
             (Route::Vtable { slot }, Some(place), _) => {
-                let class = self.class(needs_second);
-                (self.locate(place, class, absent), slot)
+                self.slot_in_class_space(place, slot_offset(slot)).unwrap_or_else(|| {
+                    let class = self.class(needs_second);
+                    let slots = self.locate(place, class, absent);
+                    self.memory(slots, slot_offset(slot))
+                })
             }
             (Route::Itable { interface, slot }, _, Some(itable)) => {
                 needs_second |= small(interface).is_none();
                 let class = self.class(needs_second);
-                (self.find_interface(itable, class, interface, absent), slot)
+                let slots = self.find_interface(itable, class, interface, absent);
+                self.memory(slots, slot_offset(slot))
             }
             _ => return self.load_key(),
         };
-        self.load_pointer(self.first, slots, i64::from(slot) * SLOT_BYTES as i64, absent);
+        self.load_unless_null(self.first, entry, absent);
         self.enter(counter, absent);
         self.asm.bind(absent);
         if needs_second {
             self.restore_origin();
         }
         self.load_key();
+    }
+
+    /// The load of an inline vtable's slot can decode a compressed class for nothing.
+    fn slot_in_class_space(&mut self, place: Place, slot_offset: i64) -> Option<Operand> {
+        let (&[Step::ShiftLeft(shift @ ..=3), Step::Add(base)], Place::Inline { offset }, false) =
+            (&self.layout.tables.class[..], place, self.second_is_taken)
+        else {
+            return None;
+        };
+        let Sum { base: index, offset: addend } = self.key();
+        let slot = base
+            .wrapping_add_signed(slot_offset + i64::from(offset) + (i64::from(addend) << shift));
+        self.asm.constant(self.second, slot);
+        Some(Indexed { base: self.second, index, scale: 1 << shift, offset: 0 })
     }
 
     fn class(&mut self, needs_second: bool) -> Sum {
@@ -135,6 +154,10 @@ impl Emitter<'_> {
 
     pub(super) fn load_pointer(&mut self, to: Reg, address: Sum, offset: i64, if_null: Label) {
         let source = self.memory(address, offset);
+        self.load_unless_null(to, source, if_null);
+    }
+
+    fn load_unless_null(&mut self, to: Reg, source: Operand, if_null: Label) {
         self.mov(Register(to), source);
         self.op(Op::Test, Register(to), Register(to));
         self.asm.jump_if(Condition::EQUAL, Target::Label(if_null));

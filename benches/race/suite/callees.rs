@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use picache::{Code, Engine};
 
-use super::code_memory::{Block, PACKING, VmMemory, allocate_packed};
+use super::code_memory::{Block, PACKING, VmMemory};
 use super::isa::{self, Assembler};
 use super::workload::SELECTORS;
 
@@ -115,5 +115,5 @@ pub fn in_blocks(engine: &Engine, bodies: &[Body]) -> Compiled {
 }
 
 pub fn in_packed_blocks(engine: &Engine, bodies: &[Body]) -> Compiled {
-    apart(bodies, |len| Block::Engine(allocate_packed(engine, len)))
+    apart(bodies, |len| Block::Engine(engine.allocate_packed(len).expect("code memory")))
 }

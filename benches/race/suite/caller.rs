@@ -185,6 +185,9 @@ impl Caller<'_> {
             let course = Course::new(world, &in_turn);
             (0..2).for_each(|_| self.check(&course));
         }
+        if world.design.attaches_again {
+            self.attach_again();
+        }
         for (site, send) in self.sites.iter().zip(&workload.sends) {
             let state = match (send.classes.len(), route) {
                 (_, Route::Field) => SiteState::Bound,
@@ -213,6 +216,19 @@ impl Caller<'_> {
             // SAFETY: `&mut self` keeps the loop from running, and attachments are dropped first.
             self.attachments.push(unsafe { self.code.attach(&site, branch) });
             self.sites.push(site);
+        }
+        self.code.publish();
+    }
+
+    /// Leaves only the stubs that are in use, in the order of their sites.
+    fn attach_again(&mut self) {
+        let engine = &self.course.world.engine;
+        self.attachments.clear();
+        // SAFETY: no loop is running, and attachments are dropped before the code.
+        unsafe {
+            engine.reclaim(engine.epoch().expect("a barrier")).expect("our own epoch");
+            let attach = |(site, &branch)| self.code.attach(site, branch);
+            self.attachments.extend(self.sites.iter().zip(&self.branches).map(attach));
         }
         self.code.publish();
     }

@@ -20,11 +20,6 @@ const CODE_BYTES: usize = 64 << 20;
 /// Only the pages that are written take memory.
 const DATA_BYTES: usize = 448 << 20;
 
-/// A block for one small callee, as tightly packed as the engine offers.
-pub fn allocate_packed(engine: &Engine, len: usize) -> Code {
-    engine.allocate(len).expect("code memory")
-}
-
 /// Code and then constant data, each handed out in rising order.
 pub struct VmMemory {
     engine: Engine,

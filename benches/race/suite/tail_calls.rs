@@ -10,9 +10,11 @@ const SITE_BYTES: usize = 24 + 2 * PACKING;
 
 impl Course<'_> {
     pub fn unattached_tail_calls(&self) -> Caller<'_> {
-        let mut branches = Vec::new();
+        // The world's families all have the same scratch registers.
+        let (mut branches, family) = (Vec::new(), self.world.methods());
         let block = self.world.our_code(self.loop_bytes(SITE_BYTES));
-        let block = self.forwarding(block, |asm, _| branches.push(asm.patchable_tail_call()));
+        let block =
+            self.forwarding(block, |asm, _| branches.push(asm.patchable_tail_call(&family)));
         self.caller(block, Kept::default()).with_branches(branches)
     }
 

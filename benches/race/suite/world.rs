@@ -39,6 +39,8 @@ pub struct Design {
     pub interfaces: usize,
     pub methods: Methods,
     pub layout: Layout,
+    /// Our calls are attached again once their sites are warm, as when a JIT recompiles.
+    pub attaches_again: bool,
 }
 
 impl Design {

@@ -23,20 +23,28 @@ static const uint32_t prologue[] = {0xa9bf7bfd}, epilogue[] = {0xa8c17bfd, 0xd65
 static picache_engine *engine;
 static picache_family *family;
 
+// Not one of PICACHE_SEQUENCE_*.
+enum { IN_PLACE };
+
+static picache_status sequence(uint32_t kind, size_t at, uint8_t *bytes, size_t room, size_t *len, size_t *branch) {
+    return kind == IN_PLACE ? picache_family_tail_call(family, at, bytes, room, len, branch)
+                            : picache_sequence(kind, at, bytes, room, len, branch);
+}
+
 static void attached(uint32_t kind) {
     picache_site *site = new_site(family, 100, NULL);
     picache_code *code;
     uint8_t bytes[32];
     size_t at, len, branch;
-    OK(picache_code_new(engine, 64, &code));
+    OK(kind == IN_PLACE ? picache_code_new_packed(engine, 64, &code) : picache_code_new(engine, 64, &code));
     OK(picache_sequence(PICACHE_SEQUENCE_LANDING_PAD, 0, bytes, sizeof bytes, &at, NULL));
     OK(picache_code_write(code, 0, bytes, at));
     if (kind == PICACHE_SEQUENCE_CALL) {
         OK(picache_code_write(code, at, prologue, sizeof prologue));
         at += sizeof prologue;
     }
-    FAILS(BUFFER_TOO_SMALL, "needs", picache_sequence(kind, at, NULL, 0, &len, NULL));
-    OK(picache_sequence(kind, at, bytes, len, &len, &branch));
+    FAILS(BUFFER_TOO_SMALL, "needs", sequence(kind, at, NULL, 0, &len, NULL));
+    OK(sequence(kind, at, bytes, len, &len, &branch));
     OK(picache_code_write(code, at, bytes, len));
     OK(picache_code_write(code, at + len, epilogue, sizeof epilogue));
 
@@ -105,6 +113,7 @@ int main(void) {
     family = FAMILY(engine, .context = NULL);
     attached(PICACHE_SEQUENCE_CALL);
     attached(PICACHE_SEQUENCE_TAIL_CALL);
+    attached(IN_PLACE);
     reclaiming();
     foreign();
     null_receiver();

@@ -30,6 +30,6 @@ pub(crate) fn layout(
         },
         registers,
         tables: tables.layout()?,
-        hashed: crate::cache::HASHED_LAYOUT,
+        has_jump_erratum: crate::arch::x86_64::erratum::affects_host(),
     })
 }

@@ -9,7 +9,7 @@ use loom::sync::atomic::{AtomicU64, Ordering};
 use loom::thread::{self, JoinHandle};
 
 use super::memory::Memory;
-use crate::stubs::plan::Otherwise;
+use crate::stubs::table::Probe;
 
 /// Loom's default is too small for an unoptimised encoder, or to print a backtrace.
 const STACK_WORDS: usize = 1 << 16;
@@ -115,10 +115,10 @@ pub fn step<T>(operation: impl FnOnce(&mut Memory) -> T) -> T {
     peek(operation)
 }
 
-/// Writing a megamorphic stub releases its table, and running one acquires it: the flush completes
+/// Writing a stub releases its tables, and running it acquires them: the flush completes
 /// all earlier stores, and a load cannot run before it is fetched. No other stub reads our data.
-pub fn order_table(otherwise: Otherwise, ordering: Ordering) {
-    if let Otherwise::Megamorphic { .. } = otherwise {
+pub fn order_table(tables: &[Probe], ordering: Ordering) {
+    if !tables.is_empty() {
         with_run(|run| Rc::clone(&run.tables)).fetch_add(1, ordering);
     }
 }

@@ -10,6 +10,7 @@ use std::rc::Rc;
 use super::FIRST_MAPPING;
 use crate::stubs::key::Width;
 use crate::stubs::plan::{Counter, Guard, Origin, Otherwise, Plan, Routine};
+use crate::stubs::table::Probe;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Content {
@@ -36,6 +37,7 @@ pub enum Program {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Stub {
     pub guards: Vec<Guard>,
+    pub tables: Vec<Probe>,
     pub otherwise: Otherwise,
     pub remainder: Option<Counter>,
     pub miss: u64,
@@ -46,12 +48,19 @@ pub struct Stub {
 impl Program {
     pub fn new(routine: Routine<'_>, memory: &Memory) -> Program {
         match routine {
-            Routine::Stub { plan: Plan { guards, otherwise, remainder }, miss, .. } => {
+            Routine::Stub { plan: Plan { guards, otherwise, remainder }, tables, miss, .. } => {
                 let Some(&Program::MissEntry { context, .. }) = memory.newest(miss).program(miss)
                 else {
                     panic!("a stub misses to {miss:#x}, which is no miss entry")
                 };
-                Program::Stub(Stub { guards: guards.into(), otherwise, remainder, miss, context })
+                Program::Stub(Stub {
+                    guards: guards.into(),
+                    tables: tables.into(),
+                    otherwise,
+                    remainder,
+                    miss,
+                    context,
+                })
             }
             Routine::MissEntry { origin, context, .. } => Program::MissEntry { origin, context },
             Routine::FieldTail { width } => Program::FieldTail(width),

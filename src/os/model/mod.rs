@@ -107,8 +107,8 @@ impl CodeMapping for Mapping {
     }
 
     unsafe fn install(&self, at: ExecAddr, bytes: &[u8], entry: ExecAddr, routine: &Routine<'_>) {
-        if let Routine::Stub { plan, .. } = routine {
-            order_table(plan.otherwise, sync::atomic::Ordering::Release);
+        if let Routine::Stub { tables, .. } = routine {
+            order_table(tables, sync::atomic::Ordering::Release);
         }
         peek(|memory| {
             let program = Program::new(*routine, memory).into();

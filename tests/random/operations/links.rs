@@ -25,7 +25,8 @@ pub fn any_way(vm: &Vm) -> Way {
 pub fn attach_to(vm: &Vm, handle: &Handle, way: Way) -> Option<()> {
     let Forwarder { bytes, branch } = match way {
         Way::Unaligned => Forwarder::padded(vm.dice.below(8)),
-        Way::Tail | Way::ForeignTail => Forwarder::tail(),
+        Way::Tail | Way::ForeignTail if vm.dice.below(2) == 0 => Forwarder::tail(),
+        Way::Tail | Way::ForeignTail => Forwarder::tail_for(handle.site.family()),
         _ => Forwarder::aligned(),
     };
     let engine = vm.engine();

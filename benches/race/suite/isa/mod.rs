@@ -9,7 +9,7 @@ mod host;
 
 use dynasmrt::{DynamicLabel, DynasmApi, DynasmLabelApi, VecAssembler};
 pub use host::*;
-use picache::Sequence;
+use picache::{Family, Sequence};
 
 /// The size of a cache line.
 pub const LINE: usize = 64;
@@ -71,11 +71,11 @@ impl Assembler {
     }
 
     /// As [`patchable_call`](Self::patchable_call), for the fastest tail call that picache offers.
-    pub fn patchable_tail_call(&mut self) -> usize {
-        self.patchable(Sequence::tail_call)
+    pub fn patchable_tail_call(&mut self, family: &Family) -> usize {
+        self.patchable(|offset| Sequence::tail_call_for(family, offset))
     }
 
-    fn patchable(&mut self, sequence: fn(usize) -> Sequence) -> usize {
+    fn patchable(&mut self, sequence: impl Fn(usize) -> Sequence) -> usize {
         let offset = self.ops.offset().0;
         let sequence = sequence(offset);
         self.bytes(sequence.bytes());

@@ -194,6 +194,12 @@ pub const ROWS: &[Row] = &[
         about: "As the hotspot row, but C2 may inline the callees, in ns per call.",
     },
     Row {
+        id: "reattached",
+        target: None,
+        run: |effort| mix::reattached(effort, 1024),
+        about: "As mix-1024, but our calls are attached again once their sites are warm, in ns per call.",
+    },
+    Row {
         id: "counting",
         target: None,
         run: hits::counting,

@@ -4,13 +4,15 @@
 use std::ffi::c_void;
 use std::hash::BuildHasher;
 use std::mem::ManuallyDrop;
+use std::sync::Arc;
 
 use rustc_hash::FxBuildHasher;
 use triomphe::ThinArc;
 
-use super::interner::Digest;
+use super::Slots;
 use crate::stubs::action::Exit;
 use crate::stubs::plan::{Counter, Guard, Otherwise, Plan};
+use crate::types::interner::Digest;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -35,6 +37,10 @@ pub struct Extras {
     pub tokens: Vec<(u64, u64)>,
     pub otherwise: Otherwise,
     pub remainder: Option<Counter>,
+    /// Zero, or the address of the selector's table: for a site its cell, for a stub one generation.
+    pub table: u64,
+    /// The tables that a stub has baked in. A site has none.
+    pub slots: Vec<Arc<Slots>>,
 }
 
 pub static PLAIN: Extras = Extras {
@@ -44,6 +50,8 @@ pub static PLAIN: Extras = Extras {
     tokens: Vec::new(),
     otherwise: Otherwise::Miss,
     remainder: None,
+    table: 0,
+    slots: Vec::new(),
 };
 
 /// A view of a [`CaseSet`], or of a draft of one.
@@ -88,10 +96,7 @@ impl<'a> Cases<'a> {
     /// The address of the hashed table that the plan ends in.
     #[inline]
     pub fn table(self) -> Option<u64> {
-        match self.extras?.otherwise {
-            Otherwise::Megamorphic { table, .. } => Some(table),
-            Otherwise::Miss | Otherwise::Exit(_) => None,
-        }
+        Some(self.extras?.table).filter(|&table| table != 0)
     }
 
     /// The digests of the plan, and of the whole set.
@@ -184,7 +189,10 @@ impl CaseSet {
 
     pub fn heap_bytes(&self) -> usize {
         let extras = self.0.header.header.extras.as_deref();
-        let extras = extras.map_or(0, |it| size_of_val(it) + size_of_val(&it.tokens[..]));
+        let extras = extras.map_or(0, |it| {
+            let own_tables = it.slots.iter().filter(|_| it.table == 0).map(|it| it.heap_bytes());
+            size_of_val(it) + size_of_val(&it.tokens[..]) + own_tables.sum::<usize>()
+        });
         size_of::<usize>() + size_of_val(&*self.0) + extras
     }
 

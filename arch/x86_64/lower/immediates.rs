@@ -1,0 +1,92 @@
+//! The tests for immediates.
+
+use super::Emitter;
+use crate::arch::tags;
+use crate::arch::x86_64::encode::Operand::{Immediate, Register};
+use crate::arch::x86_64::encode::{Condition, Op, Target};
+use crate::stubs::key::{Step, Test, Width};
+
+/// The bits of a NaN box that hold a pointer.
+const BOXED: u64 = (1 << 48) - 1;
+
+impl Emitter<'_> {
+    /// Sends each immediate to the `target` of its key's `outcome`. Other receivers fall through.
+    pub(super) fn immediates<O: PartialEq>(
+        &mut self,
+        outcome: impl Fn(u64) -> O,
+        target: impl Fn(&mut Self, Condition, O) -> Target,
+    ) {
+        let mut immediates =
+            tags::fuse(&self.layout.key.immediates, &outcome).into_iter().peekable();
+        while let Some(immediate) = immediates.next() {
+            let unboxing =
+                immediates.peek().is_none().then(|| self.test_box(immediate.test)).flatten();
+            let accepted = unboxing.unwrap_or_else(|| match immediate.test {
+                Test::Equal { mask, value } => self.test_bits(mask, value),
+                Test::NotEqual { mask, value } => self.test_bits(mask, value).inverted(),
+                Test::Range { low, high } => self.test_range(low, high),
+            });
+            let target = target(self, accepted, outcome(immediate.key));
+            self.asm.jump_if(accepted, target);
+            if unboxing.is_some() {
+                self.op(Op::Shr, Register(self.first), Immediate(16));
+                self.is_untagged = true;
+            }
+        }
+    }
+
+    /// If the key starts by opening a NaN box and `test` looks only at its tag, one rotation serves
+    /// both, and neither needs a 64-bit constant.
+    fn test_box(&mut self, test: Test) -> Option<Condition> {
+        if self.layout.key.path.steps.first() != Some(&Step::And(BOXED)) {
+            return None;
+        }
+        let bounds: Vec<_> = tags::ranges(test)?.into_iter().map(|it| it.into_inner()).collect();
+        let (object, accepted) = match bounds[..] {
+            [(0, high)] => (high.checked_add(1)?, Condition::BELOW),
+            [(low, u64::MAX)] => (low.checked_sub(BOXED + 1)?, Condition::ABOVE),
+            [(0, high), (low, u64::MAX)] if low - high == BOXED + 2 => {
+                (high + 1, Condition::NOT_EQUAL)
+            }
+            _ => return None,
+        };
+        (object & BOXED == 0).then(|| {
+            self.mov(Register(self.first), Register(self.receiver()));
+            self.op(Op::Rol, Register(self.first), Immediate(16));
+            self.asm.compare16(self.first, (object >> 48) as i16);
+            accepted
+        })
+    }
+
+    /// The condition for `receiver & mask == value`.
+    fn test_bits(&mut self, mask: u64, value: u64) -> Condition {
+        let receiver = Register(self.receiver());
+        if mask == u64::MAX {
+            self.compare(Width::Bits64, receiver, value);
+        } else if value == 0 || (value == mask && mask.is_power_of_two()) {
+            if let Ok(mask) = u8::try_from(mask) {
+                self.asm.test_low_byte(self.receiver(), mask);
+            } else {
+                let mask = self.value(mask, receiver);
+                self.op(Op::Test, receiver, mask);
+            }
+            return if value == 0 { Condition::EQUAL } else { Condition::NOT_EQUAL };
+        } else {
+            self.mask(receiver, mask);
+            self.compare(Width::Bits64, Register(self.first), value);
+        }
+        Condition::EQUAL
+    }
+
+    fn test_range(&mut self, low: u64, high: u64) -> Condition {
+        let receiver = self.receiver();
+        if high == u64::MAX {
+            self.compare(Width::Bits64, Register(receiver), low);
+            return Condition::ABOVE_OR_EQUAL;
+        }
+        let distance = self.add(receiver.into(), low.wrapping_neg());
+        let distance = self.settle(distance);
+        self.compare(Width::Bits64, Register(distance), high - low);
+        Condition::BELOW_OR_EQUAL
+    }
+}

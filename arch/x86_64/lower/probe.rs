@@ -1,0 +1,202 @@
+//! The probe of a table whose address and hash are constants.
+
+use super::Emitter;
+use crate::arch::chain::{Outcome, small};
+use crate::arch::x86_64::encode::Operand::{Immediate, Indexed, Memory, Register, Relative};
+use crate::arch::x86_64::encode::{Condition, Op, Operand, Target};
+use crate::stubs::action::ExitKind;
+use crate::stubs::key::Width;
+use crate::stubs::plan::Counter;
+use crate::stubs::table::{Hash, Payload, Probe, RECORD_CODE, RECORD_KIND, RECORD_OPERAND};
+
+impl Emitter<'_> {
+    /// Looks up the key in `first` in each of `tables`, and then misses.
+    pub(super) fn probe_all<'t>(
+        &mut self,
+        tables: impl Iterator<Item = &'t Probe>,
+        counter: Option<Counter>,
+    ) {
+        self.asm.bind(self.keyed);
+        let mut tables = tables.peekable();
+        if tables.peek().is_some() {
+            self.park_origin();
+            while let Some(table) = tables.next() {
+                // With nothing left to do, the last needs no jump of its own to the miss.
+                let is_last = tables.peek().is_none() && !self.second_is_taken;
+                if !self.probe(table, counter, is_last) {
+                    return;
+                }
+            }
+            self.restore_origin();
+        }
+        self.fall_into(Outcome::Miss);
+    }
+
+    /// A key at home takes no branch before its exit. Returns whether an absent key falls through.
+    fn probe(&mut self, table: &Probe, counter: Option<Counter>, is_last: bool) -> bool {
+        let (key, index) = (Register(self.first), self.second);
+        let width = if table.is_narrow { Width::Bits32 } else { Width::Bits64 };
+        let [again, collision, end] = [(); 3].map(|()| self.asm.label());
+        let same = match table.payload {
+            Payload::Same(exit) => self.direct(Outcome::Exit(exit, counter)),
+            _ => None,
+        };
+        let misses_itself = is_last && !table.may_collide && same.is_none();
+        let absent = if misses_itself { self.target(Outcome::Miss) } else { Target::Label(end) };
+
+        let slot = match table.hash {
+            Hash::Dense { len } => {
+                self.op(Op::Cmp, key, Immediate(len as i32));
+                self.asm.jump_if(Condition::ABOVE_OR_EQUAL, absent);
+                self.asm.constant(index, table.slots);
+                Indexed { base: index, index: self.first, scale: 8, offset: 0 }
+            }
+            Hash::Multiply { multiplier, bits } => {
+                if table.is_narrow {
+                    self.asm.multiply32(index, self.first, (multiplier >> 32) as i32);
+                } else {
+                    self.asm.constant(index, multiplier);
+                    self.op(Op::Imul, Register(index), key);
+                }
+                let dropped = if table.is_narrow { 32 } else { 64 } - i32::from(bits);
+                self.asm.op(Op::Shr, width, Register(index), Immediate(dropped));
+                if table.slot_words() == 2 {
+                    self.op(Op::Add, Register(index), Register(index));
+                }
+                self.index_from(table.slots);
+                Memory(index, 0)
+            }
+        };
+
+        self.asm.bind(again);
+        self.asm.op(Op::Cmp, width, key, slot);
+        if let Some(callee) = same {
+            self.asm.jump_if(Condition::EQUAL, Target::Address(callee));
+        } else {
+            let other = if table.may_collide { Target::Label(collision) } else { absent };
+            self.asm.jump_if(Condition::NOT_EQUAL, other);
+            self.carry_out(table, slot, counter);
+        }
+        if table.may_collide {
+            self.asm.bind(collision);
+            self.op(Op::Add, Register(index), Immediate(8 * table.slot_words() as i32));
+            self.asm.op(Op::Cmp, width, slot, Immediate(0));
+            self.asm.jump_if(Condition::NOT_EQUAL, Target::Label(again));
+        }
+        self.asm.bind(end);
+        !misses_itself
+    }
+
+    /// Turns the count of words in `second` into an address, and keeps the key. A literal would do
+    /// with no spill, but reading a stub as data costs a cache line and a TLB entry.
+    fn index_from(&mut self, slots: u64) {
+        let (base, spill) = (self.third.unwrap_or(self.first), self.parked(|at| at.spill));
+        if base == self.first {
+            self.mov(spill, Register(base));
+        }
+        self.asm.constant(base, slots);
+        self.op(
+            Op::Lea,
+            Register(self.second),
+            Indexed { base, index: self.second, scale: 8, offset: 0 },
+        );
+        if base == self.first {
+            self.mov(Register(base), spill);
+        }
+    }
+
+    /// Changes `first`.
+    fn add_to_second(&mut self, addend: u64) {
+        let operand = match small(addend) {
+            Some(0) => return,
+            Some(addend) => Immediate(addend),
+            None if self.is_near(addend) => {
+                self.op(Op::Lea, Register(self.first), Relative(Target::Address(addend)));
+                Register(self.first)
+            }
+            None => {
+                self.asm.constant(self.first, addend);
+                Register(self.first)
+            }
+        };
+        self.op(Op::Add, Register(self.second), operand);
+    }
+
+    /// Does what the slot says. Its key has been found.
+    fn carry_out(&mut self, table: &Probe, slot: Operand, counter: Option<Counter>) {
+        let (value, data) = (self.second, self.layout.registers.data);
+        match table.payload {
+            Payload::Same(exit) => return self.fall_into(Outcome::Exit(exit, counter)),
+            Payload::Code if !table.is_narrow && counter.is_none() => {
+                return self.asm.jump_through(slot.plus(8));
+            }
+            _ if table.is_narrow => self.asm.load_signed32(value, slot.plus(4)),
+            _ => self.mov(Register(value), slot.plus(8)),
+        }
+        self.add_to_second(table.base);
+        self.count(counter, self.first);
+        match table.payload {
+            Payload::Same(_) | Payload::Code => self.asm.jump_through(Register(value)),
+            Payload::Data { code } => {
+                self.mov(Register(data), Register(value));
+                self.jump(code, if data == self.first { self.second } else { self.first });
+            }
+            Payload::Constant => self.return_field(Width::Bits64, Register(value)),
+            Payload::Field(width) => {
+                let base = self.field_base_beside_second();
+                self.return_field_at(width, base, value);
+            }
+            Payload::Mixed => {
+                let in_record = self.asm.label();
+                self.op(Op::Test, Register(value), Register(value));
+                self.asm.jump_if(Condition::NEGATIVE, Target::Label(in_record));
+                self.asm.jump_through(Register(value));
+                self.asm.bind(in_record);
+                self.op(Op::Add, Register(value), Register(value));
+                self.carry_out_record();
+            }
+        }
+    }
+
+    /// Carries out the record in `second`, which is not a plain call.
+    fn carry_out_record(&mut self) {
+        let record = self.second;
+        let [field, constant, narrow] = [(); 3].map(|()| self.asm.label());
+        let (mut code, operand) = (Memory(record, RECORD_CODE), Memory(record, RECORD_OPERAND));
+
+        // The kinds are ordered: calls, then the constant, then fields.
+        self.compare_kind(ExitKind::Constant);
+        self.asm.jump_if(Condition::ABOVE, Target::Label(field));
+        self.asm.jump_if(Condition::EQUAL, Target::Label(constant));
+        let data = self.layout.registers.data;
+        if data == record {
+            self.mov(Register(self.first), code);
+            code = Register(self.first);
+        }
+        self.mov(Register(data), operand);
+        self.asm.jump_through(code);
+
+        self.asm.bind(constant);
+        self.return_field(Width::Bits64, operand);
+
+        self.asm.bind(field);
+        let base = self.field_base_beside_second();
+        self.compare_kind(ExitKind::Field32);
+        self.mov(Register(record), operand);
+        self.asm.jump_if(Condition::EQUAL, Target::Label(narrow));
+        self.return_field_at(Width::Bits64, base, record);
+        self.asm.bind(narrow);
+        self.return_field_at(Width::Bits32, base, record);
+    }
+
+    fn field_base_beside_second(&mut self) -> super::key::Sum {
+        let was_taken = std::mem::replace(&mut self.second_is_taken, true);
+        let base = self.field_base();
+        self.second_is_taken = was_taken;
+        base
+    }
+
+    fn compare_kind(&mut self, kind: ExitKind) {
+        self.compare(Width::Bits32, Memory(self.second, RECORD_KIND), kind as u64);
+    }
+}

@@ -1,0 +1,99 @@
+//! Random tables, in the memory of a [`Space`].
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+
+use super::random::{self, pick};
+use super::space::Space;
+use crate::stubs::action::Exit;
+use crate::stubs::arrange::{MOST_KEYS_APART, Needs, arrange};
+use crate::stubs::key::KeyLayout;
+use crate::stubs::plan::{Guard, Plan};
+use crate::stubs::shape;
+use crate::stubs::table::{Payload, Probe, RECORD_CODE, RECORD_KIND, RECORD_OPERAND, RECORD_TAG};
+
+/// A stub's tables, and the answers that they should give.
+#[derive(Debug, Default)]
+pub struct Tables {
+    pub probes: Vec<Probe>,
+    pub answers: BTreeMap<u64, Exit>,
+    /// By address.
+    pub records: BTreeMap<u64, Exit>,
+}
+
+impl Tables {
+    /// Moves guards into tables as the engine does, and returns those that are left.
+    pub fn shape(
+        &mut self,
+        rng: &mut Rng,
+        space: &Space,
+        key: &KeyLayout,
+        plan: Plan<'_>,
+    ) -> Vec<Guard> {
+        let mut chain = Vec::new();
+        for (payload, cases) in shape::tables_for(key, plan, &mut chain) {
+            let answers = Vec::from_iter(cases.iter().map(|case| (case.key, case.exit)));
+            let needs = Needs { payload, has_narrow_keys: key.is_narrow(), room: None };
+            self.add(rng, space, &answers, needs, 0);
+        }
+        chain
+    }
+
+    /// Adds a selector's table, in which some of `answers` have been removed.
+    pub fn add_generation(
+        &mut self,
+        rng: &mut Rng,
+        space: &Space,
+        key: &KeyLayout,
+        mut answers: Vec<(u64, Exit)>,
+    ) {
+        let Some(&(first_key, first_exit)) = answers.first() else { return };
+        // Only so many keys make some collide.
+        for _ in 0..pick(rng, &[0, 0, 2 * MOST_KEYS_APART]) {
+            let other = first_key ^ u64::from(rng.u32(..));
+            if answers.iter().all(|it| it.0 != other) {
+                answers.insert(rng.usize(..answers.len()), (other, first_exit));
+            }
+        }
+        let common = Payload::of(answers.iter().map(|it| it.1));
+        let payload = match answers.iter().all(|it| it.1 == first_exit) {
+            true => pick(rng, &[Payload::Same(first_exit), common]),
+            false => common,
+        };
+        let needs = Needs { payload, has_narrow_keys: key.is_narrow(), room: Some(8) };
+        self.add(rng, space, &answers, needs, answers.len() / 4);
+    }
+
+    fn add(
+        &mut self,
+        rng: &mut Rng,
+        space: &Space,
+        answers: &[(u64, Exit)],
+        needs: Needs,
+        removed: usize,
+    ) {
+        let mut value =
+            |exit| needs.payload.value(exit).unwrap_or_else(|| self.record(rng, space, exit));
+        let entries = Vec::from_iter(answers.iter().map(|&(key, exit)| (key, value(exit))));
+        let (probe, mut words) = arrange(&entries, needs);
+        self.answers.extend(answers.iter().copied());
+        for (key, _) in rng.choose_multiple(answers.iter(), removed) {
+            let mut firsts = words.iter_mut().step_by(probe.slot_words()).enumerate();
+            let (slot, word) = firsts.find(|(_, word)| probe.key(**word) == *key).unwrap();
+            *word ^= key ^ probe.tombstone(slot);
+            self.answers.remove(key);
+        }
+        self.probes.push(Probe { slots: space.words(&words, rng.bool()), ..probe });
+    }
+
+    fn record(&mut self, rng: &mut Rng, space: &Space, exit: Exit) -> u64 {
+        let ((kind, code, operand), mut words) = (exit.to_parts(), [0; 3]);
+        words[RECORD_CODE as usize / 8] = code;
+        words[RECORD_OPERAND as usize / 8] = operand;
+        words[RECORD_KIND as usize / 8] = kind as u64 | random::word(rng) << 32;
+        let address = space.words(&words, false);
+        self.records.insert(address, exit);
+        address >> 1 | RECORD_TAG
+    }
+}

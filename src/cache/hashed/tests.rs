@@ -1,0 +1,130 @@
+use std::collections::HashMap;
+
+use super::*;
+use crate::stubs::key::Width;
+
+/// Shifted, strided and clustered keys.
+const PATTERNS: [fn(u64) -> u64; 11] = [
+    |id| id,
+    |id| id << 8,
+    |id| id << 16,
+    |id| id << 32,
+    |id| id << 44,
+    |id| id << 48,
+    |id| id.reverse_bits(),
+    |id| 0x7f12_3456_7000 + id * 0x208,
+    |id| 0x1000 + id * 48,
+    |id| (id / 16) << 40 | (id % 16) << 4,
+    |id| (id % 50) << 24 | (id / 50),
+];
+
+fn unlinked() -> Unlinked {
+    Unlinked::new(Arc::new(Garbage::new(0)))
+}
+
+fn lookup(table: &Table, key: u64) -> Option<Exit> {
+    // SAFETY: the table is alive, and nothing edits it meanwhile.
+    let memory = unsafe { HostMemory::new() };
+    memory.generation(table.address())?.find(key, &memory)
+}
+
+#[test]
+fn agrees_with_a_map_under_random_edits() {
+    let exits: [fn(u64) -> Exit; 7] = [
+        |_| Exit::Call { code: 0x5000 },
+        |word| Exit::Call { code: 0x7f00_0000_0000 + (word & 0xffff) },
+        |code| Exit::Call { code },
+        |data| Exit::CallWithData { code: 0x5000, data },
+        |word| Exit::Constant { value: word % 3 },
+        |word| Exit::Field { width: Width::Bits32, offset: word as i32 },
+        |word| Exit::CallWithData { code: word, data: 0 },
+    ];
+    for seed in 0..120 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (pattern, ids) = (PATTERNS[seed as usize % PATTERNS.len()], 4 << random.u8(..8));
+        let (mut table, mut unlinked, mut model) =
+            (Table::new(random.bool()), unlinked(), HashMap::new());
+        let mut exit = exits[random.usize(..exits.len())];
+        let mut held: Vec<Arc<Slots>> = Vec::new();
+        for _ in 0..1500 {
+            // The keys of tombstones must be neither found in them nor refused.
+            let buried =
+                table.generation().map(|it| it.probe().tombstone(random.usize(..2) * it.len()));
+            let key = buried.filter(|_| random.u8(..10) == 0).unwrap_or(pattern(random.u64(..ids)));
+            assert_eq!(lookup(&table, key), model.get(&key).copied(), "seed {seed}, key {key:#x}");
+            // As a stub would.
+            if let Some(current) = table.generation().cloned().filter(|_| random.u8(..20) == 0) {
+                if random.bool() {
+                    table.note_stub_for(&current);
+                    assert!(
+                        held.iter()
+                            .all(|old| *old == current
+                                || !(0..old.len()).any(|it| old.has_answer(it)))
+                    );
+                }
+                held.truncate(2);
+                held.insert(0, current);
+            }
+            if model.remove(&key).is_some() {
+                table.remove(key, &mut unlinked);
+            } else {
+                let exit = *model.entry(key).or_insert(exit(random.u64(..)));
+                table.insert(key, exit, &mut unlinked);
+            }
+            // SAFETY: the generation is held, and a record goes only after its key.
+            let in_held = |old: &Arc<Slots>| old.probe().find(key, &unsafe { HostMemory::new() });
+            assert!(held.iter().filter_map(in_held).all(|it| model.get(&key) == Some(&it)));
+            match random.u16(..1000) {
+                0 => exit = exits[random.usize(..exits.len())],
+                1..20 => unlinked.reclaim(unlinked.garbage.clock.close(|| Ok(())).unwrap()),
+                _ => {}
+            }
+        }
+        assert!(model.iter().all(|(&key, &exit)| lookup(&table, key) == Some(exit)), "seed {seed}");
+    }
+}
+
+#[test]
+fn any_keys_get_short_probes_from_few_generations() {
+    for (index, pattern) in PATTERNS.into_iter().enumerate() {
+        for (count, most_steps) in [(16, 0.13), (64, 0.1), (1000, 1.0), (16_000, 1.0)] {
+            let (mut table, mut unlinked) = (Table::new(true), unlinked());
+            let (mut generations, mut slots_made) = (0, 0);
+            for id in 0..count {
+                let before = table.generation().cloned();
+                table.insert(pattern(id), Exit::Constant { value: id }, &mut unlinked);
+                if let Some(new) = table.generation().filter(|&new| Some(new) != before.as_ref()) {
+                    (generations, slots_made) = (generations + 1, slots_made + new.len() as u64);
+                }
+            }
+            let probe = table.generation().unwrap().probe();
+            // SAFETY: the table is alive.
+            let slot = |key| probe.locate(key, &unsafe { HostMemory::new() }).unwrap().0;
+            let steps: usize =
+                (0..count).map(pattern).map(|key| slot(key) - probe.home(key).unwrap()).sum();
+            let figures = format!(
+                "pattern {index}, {count} keys: {steps} steps, {generations} generations, {slots_made} slots"
+            );
+            assert!(steps as f64 <= most_steps * count as f64, "{figures}");
+            assert!(generations <= 3 * count.ilog2() && slots_made <= 64 * count, "{figures}");
+        }
+    }
+}
+
+#[test]
+fn a_slot_goes_to_another_key_only_after_a_grace_period() {
+    for has_waited in [false, true] {
+        let (mut table, mut unlinked) = (Table::new(false), unlinked());
+        table.insert(1 << 40, Exit::Constant { value: 1 }, &mut unlinked);
+        let first = Arc::clone(table.generation().unwrap());
+        let home = first.probe().home(1 << 40).unwrap();
+        let rival = (1_u64 << 41..).find(|&key| first.probe().home(key) == Some(home)).unwrap();
+        table.remove(1 << 40, &mut unlinked);
+        if has_waited {
+            unlinked.reclaim(unlinked.garbage.clock.close(|| Ok(())).unwrap());
+        }
+        table.insert(rival, Exit::Constant { value: 2 }, &mut unlinked);
+        assert_eq!(answer_in(&first, home).is_some(), has_waited);
+        assert_eq!(lookup(&table, rival), Some(Exit::Constant { value: 2 }));
+    }
+}

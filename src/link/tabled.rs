@@ -1,0 +1,53 @@
+//! A stub that may have tables: its own, which never change, or a generation of its selector's.
+
+use std::sync::Arc;
+
+use super::Linkage;
+use super::stubs::Content;
+use crate::published::{CaseSet, Cases, Extras, PLAIN, Slots};
+use crate::stubs::arrange::Needs;
+use crate::stubs::plan::{Guard, Plan};
+use crate::stubs::shape;
+use crate::stubs::table::Probe;
+
+pub struct Tabled<'a> {
+    content: Content<'a>,
+    chain: Vec<Guard>,
+    slots: Vec<Arc<Slots>>,
+    probes: Vec<Probe>,
+}
+
+impl<'a> Tabled<'a> {
+    /// Chooses the shape. `content` names `generation`.
+    pub fn new(
+        family: &Linkage,
+        content: Content<'a>,
+        generation: Option<Arc<Slots>>,
+    ) -> Tabled<'a> {
+        let (key, mut chain) = (&family.layout.key, Vec::new());
+        let own =
+            shape::tables_for(key, content.plan, &mut chain).into_iter().map(|(payload, cases)| {
+                let entry = |case: &Guard| Some((case.key, payload.value(case.exit)?));
+                let entries: Option<Vec<_>> = cases.iter().map(entry).collect();
+                let needs = Needs { payload, has_narrow_keys: key.is_narrow(), room: None };
+                Arc::new(Slots::new(&entries.expect("a payload that suits its cases"), needs))
+            });
+        let slots: Vec<_> = own.chain(generation).collect();
+        Tabled { content, chain, probes: slots.iter().map(|it| *it.probe()).collect(), slots }
+    }
+
+    /// What is left of the plan, and the tables that follow its guards.
+    pub fn shaped(&self) -> (Plan<'_>, &[Probe]) {
+        (Plan { guards: &self.chain, ..self.content.plan }, &self.probes)
+    }
+
+    /// What the stub is known by, which also keeps its tables alive. `cases` are its site's.
+    pub fn into_case_set(self, cases: &CaseSet) -> CaseSet {
+        let Content { plan: Plan { guards, otherwise, remainder }, table, digest } = self.content;
+        if self.slots.is_empty() && cases.cases().table().is_none() {
+            return cases.clone();
+        }
+        let extras = Extras { otherwise, remainder, table, slots: self.slots, ..PLAIN.clone() };
+        CaseSet::new(Cases { selector: 0, list: guards, extras: Some(&extras) }, [digest; 2])
+    }
+}

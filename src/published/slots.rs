@@ -1,0 +1,85 @@
+//! The memory of one table. Whoever bakes its address in holds a reference to it.
+
+use std::fmt;
+
+use crate::os::{Host, Os};
+use crate::stubs::arrange::{Needs, arrange};
+use crate::stubs::table::Probe;
+use crate::sync::{AtomicU64, Ordering};
+
+const _: () = assert!(Host::IS_MODEL || size_of::<AtomicU64>() == 8);
+
+pub struct Slots {
+    probe: Probe,
+    words: Vec<AtomicU64>,
+}
+
+impl Slots {
+    /// `entries` are keys with their values.
+    pub fn new(entries: &[(u64, u64)], needs: Needs) -> Slots {
+        let (probe, words) = arrange(entries, needs);
+        let mut words: Vec<_> = words.into_iter().map(AtomicU64::new).collect();
+        words.shrink_to_fit();
+        Slots { probe: Probe { slots: words.as_ptr() as u64, ..probe }, words }
+    }
+
+    #[inline]
+    pub fn probe(&self) -> &Probe {
+        &self.probe
+    }
+
+    pub fn len(&self) -> usize {
+        self.words.len() / self.probe.slot_words()
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        size_of::<Slots>() + 8 * self.words.len()
+    }
+
+    /// For the one writer.
+    pub fn first_word(&self, slot: usize) -> u64 {
+        self.words[slot * self.probe.slot_words()].load(Ordering::Relaxed)
+    }
+
+    /// For the one writer.
+    pub fn has_answer(&self, slot: usize) -> bool {
+        let key = self.probe.key(self.first_word(slot));
+        (key != 0 || slot == 0) && key != self.probe.tombstone(slot)
+    }
+
+    /// A reader that finds the key finds its value (rule 7).
+    pub fn fill(&self, slot: usize, [first, second]: [u64; 2]) {
+        let words = &self.words[slot * self.probe.slot_words()..];
+        if self.probe.slot_words() == 2 {
+            // One that found the same key before its removal may load this.
+            words[1].store(second, Ordering::Release);
+        }
+        words[0].store(first, Ordering::Release);
+    }
+
+    /// The value stays, for a reader that has already found the key.
+    pub fn bury(&self, slot: usize) {
+        let word = self.first_word(slot);
+        let buried = word ^ self.probe.key(word) ^ self.probe.tombstone(slot);
+        self.words[slot * self.probe.slot_words()].store(buried, Ordering::Relaxed);
+    }
+
+    pub fn bury_all(&self) {
+        (0..self.len()).filter(|&slot| self.has_answer(slot)).for_each(|slot| self.bury(slot));
+    }
+}
+
+/// By identity.
+impl PartialEq for Slots {
+    fn eq(&self, other: &Slots) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
+impl Eq for Slots {}
+
+impl fmt::Debug for Slots {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.probe.fmt(f)
+    }
+}
