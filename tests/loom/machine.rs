@@ -11,7 +11,8 @@ use crate::vm::{Door, NEW, OLD, SELECTOR, Vm, WAYS, Way, block, call, check_each
 
 #[test]
 fn each_way_takes_the_route_that_it_is_named_for() {
-    check_each(WAYS, |way| {
+    let [a, b, c, d, e] = WAYS;
+    check_each([a, b, c, d, e, Way::Jump], |way| {
         let dump = Vm::new(way, &[0]).site.dump();
         let route = match way {
             Way::Entry => "entry:",
@@ -19,6 +20,7 @@ fn each_way_takes_the_route_that_it_is_named_for() {
             Way::TailCall => "its thunk:",
             Way::Prefix => "falling through",
             Way::Direct => "goes to the callee",
+            Way::Jump => "attached tail call",
         };
         assert!(dump.contains(route), "{dump}");
     });

@@ -36,7 +36,7 @@ impl Vm {
     fn new() -> Arc<Vm> {
         let (engine, version) = (Engine::new().unwrap(), Arc::new(AtomicU64::new(0)));
         let current = Arc::clone(&version);
-        let resolver = move |miss: &picache::Miss<'_>| {
+        let resolver = move |miss: &mut picache::Miss<'_>| {
             method(miss.key() & 0xff, current.load(Ordering::Relaxed))
         };
         let family = engine.family(Key::arg(0), resolver).build().unwrap();
