@@ -29,7 +29,7 @@ pub struct Place {
 /// The stub that a link needs.
 #[derive(Clone, Copy)]
 pub struct Wanted<'a> {
-    pub plan: Plan<'a>,
+    pub plan: &'a Plan<'a>,
     pub tables: &'a [Probe],
     pub place: Place,
 }
@@ -70,7 +70,7 @@ impl Codegen {
         &Wanted { plan, tables, place: Place { origin, arena, .. } }: &Wanted<'a>,
     ) -> Routine<'a> {
         let miss = self.known_miss_entry(arena, origin).expect("made with the link").get();
-        Routine::Stub { plan, tables, origin, miss }
+        Routine::Stub { plan: *plan, tables, origin, miss }
     }
 
     /// Does the slow part of making a stub, unless its arena is full.
@@ -85,7 +85,7 @@ impl Codegen {
     }
 
     /// `None` if memory is full.
-    #[inline]
+    #[inline(always)]
     pub fn generate(
         &mut self,
         family: &Linkage,
@@ -93,8 +93,8 @@ impl Codegen {
         assembled: Option<Assembled>,
         linker: impl LockLinker,
     ) -> Option<Generated> {
-        let routine = self.routine(wanted);
         let code = self.generate_in_prefix(family, wanted, linker).or_else(|| {
+            let routine = self.routine(wanted);
             let assembled = assembled.or_else(|| self.assemble(wanted, linker));
             let run =
                 self.run.as_mut().filter(|run| run.next_address(wanted.place.arena).is_some());
@@ -104,12 +104,12 @@ impl Codegen {
             in_run.or_else(|| self.generate_slowly(family, wanted, assembled, &mut linker()))
         })?;
         if family.is_profiled {
-            linker().memory.name(code.range(), &routine);
+            linker().memory.name(code.range(), &self.routine(wanted));
         }
         Some(code)
     }
 
-    #[inline]
+    #[inline(always)]
     fn generate_in_prefix(
         &mut self,
         family: &Linkage,
@@ -128,7 +128,7 @@ impl Codegen {
         })?;
         arena.generate_in_prefix(
             &mut self.lowering,
-            &Routine::Stub { plan, tables, origin, miss: miss.get() },
+            &Routine::Stub { plan: *plan, tables, origin, miss: miss.get() },
         )
     }
 

@@ -127,7 +127,7 @@ impl Linker {
             memory.generate(
                 arena,
                 &mut codegen.lowering,
-                &Routine::Stub { plan, tables, origin, miss },
+                &Routine::Stub { plan: *plan, tables, origin, miss },
             )
         };
         if self.no_room_near.iter().any(|near| near.distance(from) < REACH / 2) {

@@ -35,7 +35,7 @@ struct Stub {
 /// What sites of one family must have in common to share a stub.
 #[derive(Clone, Copy)]
 pub struct Content<'a> {
-    pub(super) plan: Plan<'a>,
+    pub(super) plan: &'a Plan<'a>,
     /// The address of the generation of the selector's table, or zero.
     pub(super) table: u64,
     pub(super) digest: Digest,
@@ -43,8 +43,8 @@ pub struct Content<'a> {
 
 impl<'a> Content<'a> {
     #[inline]
-    pub fn new(cases: &'a CaseSet, generation: Option<&Slots>) -> Content<'a> {
-        let (plan, digest) = (cases.cases().plan(), cases.plan_digest());
+    pub fn new(cases: &CaseSet, plan: &'a Plan<'a>, generation: Option<&Slots>) -> Content<'a> {
+        let digest = cases.plan_digest();
         match generation.map(|slots| slots.probe().slots) {
             None => Content { plan, table: 0, digest },
             Some(table) => Content { plan, table, digest: digest.with(table) },
@@ -112,7 +112,7 @@ impl Stubs {
     ) -> Option<Target> {
         let id = self.all.find(content.digest.with(family.id.0.into()), |stub| {
             (stub.family, stub.origin) == (family.id, place.origin)
-                && stub.cases.cases().plan() == content.plan
+                && stub.cases.cases().plan() == *content.plan
                 && stub.cases.cases().table().unwrap_or(0) == content.table
                 && family.arenas.get(stub.code.arena()).is_in_reach(place.from)
         })?;

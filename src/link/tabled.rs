@@ -25,25 +25,26 @@ impl<'a> Tabled<'a> {
         generation: Option<Arc<Slots>>,
     ) -> Tabled<'a> {
         let (key, mut chain) = (&family.layout.key, Vec::new());
-        let own =
-            shape::tables_for(key, content.plan, &mut chain).into_iter().map(|(payload, cases)| {
+        let own = shape::tables_for(key, *content.plan, &mut chain).into_iter().map(
+            |(payload, cases)| {
                 let entry = |case: &Guard| Some((case.key, payload.value(case.exit)?));
                 let entries: Option<Vec<_>> = cases.iter().map(entry).collect();
                 let needs = Needs { payload, has_narrow_keys: key.is_narrow(), room: None };
                 Arc::new(Slots::new(&entries.expect("a payload that suits its cases"), needs))
-            });
+            },
+        );
         let slots: Vec<_> = own.chain(generation).collect();
         Tabled { content, chain, probes: slots.iter().map(|it| *it.probe()).collect(), slots }
     }
 
     /// What is left of the plan, and the tables that follow its guards.
     pub fn shaped(&self) -> (Plan<'_>, &[Probe]) {
-        (Plan { guards: &self.chain, ..self.content.plan }, &self.probes)
+        (Plan { guards: &self.chain, ..*self.content.plan }, &self.probes)
     }
 
     /// What the stub is known by, which also keeps its tables alive. `cases` are its site's.
     pub fn into_case_set(self, cases: &CaseSet) -> CaseSet {
-        let Content { plan: Plan { guards, otherwise, remainder }, table, digest } = self.content;
+        let Content { plan: &Plan { guards, otherwise, remainder }, table, digest } = self.content;
         if self.slots.is_empty() && cases.cases().table().is_none() {
             return cases.clone();
         }

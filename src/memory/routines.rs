@@ -110,13 +110,13 @@ impl Arena {
     }
 
     /// Puts a stub with one guard in the empty prefix of its callee, so that a hit takes no jump.
-    #[inline]
+    #[inline(always)]
     pub fn generate_in_prefix(
         &self,
         lowering: &mut Lowering,
         routine: &Routine<'_>,
     ) -> Option<Generated> {
-        let Routine::Stub { plan, tables: [], origin, miss } = *routine else { return None };
+        let Routine::Stub { ref plan, tables: [], origin, miss } = *routine else { return None };
         let (key, callee) = plan.sole_guard()?;
         let room = self.prefixes.len_if(ExecAddr::new(callee), Prefix::Empty)?;
         let prefix = lowering.lower_prefix(key, origin, miss, callee, room.into())?;

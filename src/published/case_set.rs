@@ -81,7 +81,7 @@ impl<'a> Cases<'a> {
         self.list.is_empty() && self.extras.is_none()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn plan(self) -> Plan<'a> {
         let Some(&Extras { unguarded, otherwise, remainder, .. }) = self.extras else {
             return Plan { guards: self.list, otherwise: Otherwise::Miss, remainder: None };
@@ -111,9 +111,12 @@ impl<'a> Cases<'a> {
             }
             digest
         }
+        let Some(extras) = self.extras else {
+            let of_plan = with_cases(Digest::default(), self.list);
+            return [of_plan, of_plan.with(self.selector)];
+        };
         let Plan { guards, otherwise, remainder } = self.plan();
         let mut of_plan = with_cases(Digest::default(), guards);
-        let Some(extras) = self.extras else { return [of_plan, of_plan.with(self.selector)] };
         if otherwise != Otherwise::Miss {
             of_plan = of_plan.with(FxBuildHasher.hash_one((otherwise, remainder)));
         }

@@ -46,12 +46,11 @@ impl Editor<'_> {
                 _ => Target::MissEntry,
             },
             (Err(place), _) => {
-                let is_long = plan.guards.len() > 1 || follows_table;
-                match if is_long {
-                    self.long_stub(site, place)
-                } else {
-                    self.short_stub(site, place)
-                } {
+                let stub = match plan.guards.len() > 1 || follows_table {
+                    true => self.long_stub(site, place),
+                    false => self.short_stub(site, place),
+                };
+                match stub {
                     Some(stub) => stub,
                     None if how == Relink::Replace => Target::MissEntry,
                     None => return next,
@@ -63,15 +62,16 @@ impl Editor<'_> {
     }
 
     /// Finds or makes a stub of at most one guard. `None` if memory is full.
-    #[inline]
+    #[inline(always)]
     fn short_stub(&mut self, site: SiteSlot, place: Place) -> Option<Target> {
         let (engine, family) = (self.engine, &self.family.linkage);
         let Shard { cache, links, .. } = &mut *self.shard;
         let cases = cache.case_set(site);
-        let content = Content::new(cases, None);
+        let plan = &cases.cases().plan();
+        let content = Content::new(cases, plan, None);
         let mut stubs = engine.stubs(content.stripe());
         stubs.share(family, &content, place, &engine.garbage).or_else(|| {
-            let wanted = Wanted { plan: cases.cases().plan(), tables: &[], place };
+            let wanted = Wanted { plan, tables: &[], place };
             let code =
                 links.codegen(family).generate(family, &wanted, None, || engine.linker.lock())?;
             Some(stubs.insert(family, cases.clone(), place, code))
@@ -87,7 +87,8 @@ impl Editor<'_> {
         let table = cases.cases().table();
         let generation =
             table.and_then(|_| self.family.state.lock().tables.generation(cases.cases().selector));
-        let content = Content::new(cases, generation.as_deref());
+        let plan = &cases.cases().plan();
+        let content = Content::new(cases, plan, generation.as_deref());
         let shared = engine.stubs(content.stripe()).share(family, &content, place, &engine.garbage);
         if shared.is_some() {
             return shared;
@@ -95,7 +96,7 @@ impl Editor<'_> {
 
         let tabled = Tabled::new(family, content, generation.clone());
         let ((plan, tables), codegen) = (tabled.shaped(), links.codegen(family));
-        let wanted = Wanted { plan, tables, place };
+        let wanted = Wanted { plan: &plan, tables, place };
         let assembled = codegen.assemble(&wanted, linker);
         let mut stubs = engine.stubs(content.stripe());
         if let Some(made_meanwhile) = stubs.share(family, &content, place, &engine.garbage) {

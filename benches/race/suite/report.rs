@@ -165,8 +165,8 @@ pub fn notes(results: &[(&Row, Outcome)]) -> String {
 /// A section for each row.
 pub fn cells(results: &[(&Row, Outcome)]) -> String {
     let section = |(Row { id, about, .. }, outcome): &(&Row, Outcome)| match outcome {
-        Ok(table) => format!("\n## {id}\n\n{about}\n\n{table}"),
-        Err(why) => format!("\n## {id}\n\n{about}\n\nSkipped: {why}.\n"),
+        Ok(table) => format!("\n### {id}\n\n{about}\n\n{table}"),
+        Err(why) => format!("\n### {id}\n\n{about}\n\nSkipped: {why}.\n"),
     };
     results.iter().map(section).collect()
 }
