@@ -71,18 +71,31 @@ pub fn unguarded(
     receiver: Keyed,
     memory: &impl Memory,
 ) -> Option<Exit> {
-    let probe = |key| tables.iter().find_map(|table| table.find(key, memory));
     let exit = match plan.otherwise {
-        Otherwise::Miss => return probe(receiver.key),
         Otherwise::Exit(exit) => exit,
-        Otherwise::Megamorphic(Route::FixedKey(key)) => probe(key)?,
-        Otherwise::Megamorphic(route) => (receiver.has_class)
-            .then(|| through_tables(&layout.tables, route, receiver.key, memory))
-            .flatten()
-            .or_else(|| probe(receiver.key))?,
+        Otherwise::Miss => return probe(tables, receiver.key, memory),
+        Otherwise::Megamorphic(route) => {
+            let key = if let Route::FixedKey(key) = route { key } else { receiver.key };
+            let in_class =
+                receiver.has_class.then(|| through_tables(&layout.tables, route, key, memory));
+            match in_class {
+                Some(Some(exit)) => exit,
+                _ => probe(tables, key, memory)?,
+            }
+        }
     };
     plan.remainder.into_iter().for_each(|counter| memory.count(counter));
     Some(exit)
+}
+
+#[inline(always)]
+fn probe(tables: &[Probe], key: u64, memory: &impl Memory) -> Option<Exit> {
+    for table in tables {
+        if let Some((slot, word)) = table.locate(key, memory) {
+            return Some(table.exit(slot, word, memory));
+        }
+    }
+    None
 }
 
 fn through_tables(

@@ -72,7 +72,7 @@ impl Payload {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn exit(self, value: u64, memory: &impl Memory) -> Exit {
         match self {
             Payload::Same(exit) => exit,
@@ -146,7 +146,7 @@ impl Probe {
     }
 
     /// The slot with `key`, and its first word.
-    #[inline]
+    #[inline(always)]
     pub fn locate(&self, key: u64, memory: &impl Memory) -> Option<(usize, u64)> {
         let home = self.home(key)?;
         for slot in home.. {
@@ -162,7 +162,7 @@ impl Probe {
     }
 
     /// The exit in `slot`, whose first word is `word`.
-    #[inline]
+    #[inline(always)]
     pub fn exit(&self, slot: usize, word: u64, memory: &impl Memory) -> Exit {
         let value = match self.slot_words() {
             1 => self.base.wrapping_add_signed(word as i64 >> 32),
@@ -171,7 +171,7 @@ impl Probe {
         self.payload.exit(value, memory)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, key: u64, memory: &impl Memory) -> Option<Exit> {
         self.locate(key, memory).map(|(slot, word)| self.exit(slot, word, memory))
     }

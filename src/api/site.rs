@@ -94,7 +94,7 @@ impl Site {
 
     /// # Safety
     /// If `receiver` has a class, its tables are as the family describes.
-    #[inline]
+    #[inline(always)]
     unsafe fn evaluate(
         &self,
         receiver: Keyed,
@@ -105,12 +105,13 @@ impl Site {
         // their counters; they are not used once the resolver has been called.
         let hit = unsafe {
             let (set, memory) = (self.cell().cases(), HostMemory::new());
-            let (cases, plan) = (set.cases(), set.cases().plan());
-            eval::guarded(plan.guards, receiver.key, &memory).or_else(|| {
-                let table = cases.table().and_then(|table| memory.generation(table));
-                let tables = table.map_or(&[][..], std::slice::from_ref);
-                eval::unguarded(family.core().layout(), plan, tables, receiver, &memory)
-            })
+            let cases = set.cases();
+            if let Some(exit) = eval::guarded(cases.plan().guards, receiver.key, &memory) {
+                return Action(exit);
+            }
+            let table = cases.table().and_then(|table| memory.generation(table));
+            let tables = table.map_or(&[][..], std::slice::from_ref);
+            eval::unguarded(family.core().layout(), cases.plan(), tables, receiver, &memory)
         };
         Action(hit.unwrap_or_else(|| {
             family.core().lookup_missed(family.engine_core(), self.cell(), receiver.key, resolver)
