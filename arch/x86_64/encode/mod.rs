@@ -4,7 +4,11 @@
 //! known, and [`Assembler::link`] merges the two.
 #![forbid(unsafe_code)]
 
-use iced_x86::{Code, Encoder, IcedError, Instruction, MemoryOperand, Mnemonic, Register};
+mod instruction;
+
+use iced_x86::{Code, Encoder, IcedError, Instruction, Mnemonic, Register};
+pub use instruction::{Op, Operand};
+use instruction::{memory, register, select};
 
 use super::erratum;
 use super::site::TRAP_BYTE;
@@ -23,48 +27,6 @@ pub enum Target {
     Address(u64),
     /// An index into the pool.
     Literal(usize),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Operand {
-    Register(Reg),
-    Immediate(i32),
-    /// `[base + offset]`
-    Memory(Reg, i32),
-    /// `[base + index * scale + offset]`
-    Indexed {
-        base: Reg,
-        index: Reg,
-        scale: u8,
-        offset: i32,
-    },
-    /// `[rip + …]`. It cannot be combined with an immediate.
-    Relative(Target),
-}
-
-impl Operand {
-    /// The memory `bytes` further on.
-    pub fn plus(mut self, bytes: i32) -> Operand {
-        match &mut self {
-            Operand::Memory(_, offset) | Operand::Indexed { offset, .. } => *offset += bytes,
-            _ => unreachable!("{self:?} has no offset"),
-        }
-        self
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Op {
-    Mov,
-    Add,
-    And,
-    Cmp,
-    Test,
-    Imul,
-    Lea,
-    Shl,
-    Shr,
-    Rol,
 }
 
 /// The low nibble of a `jcc` opcode.
@@ -466,55 +428,4 @@ impl Assembler {
             self.immediates.push((self.mark(), Field::Immediate { value, bytes }));
         }
     }
-}
-
-/// The 32-bit and the 64-bit form of `op` for these operands.
-fn select(op: Op, left: Operand, right: Operand) -> [Code; 2] {
-    use Code::*;
-    if let Operand::Immediate(value) = right {
-        return match (op, i8::try_from(value).is_ok()) {
-            (Op::Add, true) => [Add_rm32_imm8, Add_rm64_imm8],
-            (Op::Add, false) => [Add_rm32_imm32, Add_rm64_imm32],
-            (Op::And, true) => [And_rm32_imm8, And_rm64_imm8],
-            (Op::And, false) => [And_rm32_imm32, And_rm64_imm32],
-            (Op::Cmp, true) => [Cmp_rm32_imm8, Cmp_rm64_imm8],
-            (Op::Cmp, false) => [Cmp_rm32_imm32, Cmp_rm64_imm32],
-            (Op::Mov, _) => [Mov_rm32_imm32, Mov_rm64_imm32],
-            (Op::Test, _) => [Test_rm32_imm32, Test_rm64_imm32],
-            (Op::Shl, _) => [Shl_rm32_imm8, Shl_rm64_imm8],
-            (Op::Shr, _) => [Shr_rm32_imm8, Shr_rm64_imm8],
-            (Op::Rol, _) => [Rol_rm32_imm8, Rol_rm64_imm8],
-            (Op::Imul | Op::Lea, _) => unreachable!("{op:?} with an immediate"),
-        };
-    }
-    match (op, matches!(left, Operand::Register(_))) {
-        (Op::Mov, true) => [Mov_r32_rm32, Mov_r64_rm64],
-        (Op::Mov, false) => [Mov_rm32_r32, Mov_rm64_r64],
-        (Op::Cmp, true) => [Cmp_r32_rm32, Cmp_r64_rm64],
-        (Op::Cmp, false) => [Cmp_rm32_r32, Cmp_rm64_r64],
-        (Op::Add, true) => [Add_r32_rm32, Add_r64_rm64],
-        (Op::And, true) => [And_r32_rm32, And_r64_rm64],
-        (Op::Imul, true) => [Imul_r32_rm32, Imul_r64_rm64],
-        (Op::Lea, true) => [Lea_r32_m, Lea_r64_m],
-        (Op::Test, _) => [Test_rm32_r32, Test_rm64_r64],
-        _ => unreachable!("{op:?} with {left:?} and {right:?}"),
-    }
-}
-
-fn register(width: Width, number: Reg) -> Register {
-    let first = if width == Width::Bits64 { Register::RAX } else { Register::EAX };
-    first + u32::from(number)
-}
-
-fn memory(operand: Operand) -> MemoryOperand {
-    let wide = |number| register(Width::Bits64, number);
-    let (base, index, scale, offset) = match operand {
-        Operand::Memory(base, offset) => (wide(base), Register::None, 1, offset),
-        Operand::Indexed { base, index, scale, offset } => (wide(base), wide(index), scale, offset),
-        Operand::Relative(_) => return MemoryOperand::with_base_displ(Register::RIP, 0),
-        Operand::Register(_) | Operand::Immediate(_) => unreachable!("{operand:?} as memory"),
-    };
-    // A displacement size of 1 asks for the shortest that fits.
-    let size = u32::from(offset != 0);
-    MemoryOperand::new(base, index, scale.into(), offset.into(), size, false, Register::None)
 }
