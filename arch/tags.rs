@@ -115,7 +115,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(3);
         // Tags of three bits at either end, so that every receiver can be tried.
         let receivers = Vec::from_iter(
-            (0..128).map(|n: u64| (n & 7) << 61 | (n >> 6) * (!7 >> 3 & !7) | n >> 3 & 7),
+            (0..128).map(|n: u64| (n & 7) << 61 | ((n >> 6) * (!7 >> 3 & !7)) | n >> 3 & 7),
         );
         let mut shortened = 0;
         for _ in 0..3000 {
