@@ -80,7 +80,11 @@ impl Tables {
         self.answers.extend(answers.iter().copied());
         for (key, _) in rng.choose_multiple(answers.iter(), removed) {
             let mut firsts = words.iter_mut().step_by(probe.slot_words()).enumerate();
-            let (slot, word) = firsts.find(|(_, word)| probe.key(**word) == *key).unwrap();
+            // A tombstone may look like the key.
+            let has_key = |(slot, word): &(usize, &mut u64)| {
+                probe.key(**word) == *key && probe.tombstone(*slot) != *key
+            };
+            let (slot, word) = firsts.find(has_key).unwrap();
             *word ^= key ^ probe.tombstone(slot);
             self.answers.remove(key);
         }
