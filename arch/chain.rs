@@ -13,17 +13,33 @@ pub enum Outcome {
     Exit(Exit, Option<Counter>),
     /// Goes on with this key and no class: to the hashed table, or to the trampoline.
     Key(u64),
+    /// Compares the second word, for the guards that have this first one.
+    Second(u64),
+    /// Does what the stub would do if it had no guards.
+    Unguarded,
     Miss,
 }
 
+/// A word that a chain compares with, and where it leads.
+pub type Arm = (u64, Outcome);
+
 impl Outcome {
-    pub fn of_guard(guard: &Guard) -> Outcome {
+    fn of_guard(guard: &Guard) -> Outcome {
         Outcome::Exit(guard.exit, guard.counter)
     }
 
-    /// What `plan` does with an immediate, whose key is known when the stub is made.
+    /// What follows the guards of two words in a stub for `plan`.
+    pub fn after_guards(plan: Plan<'_>, tables: &[Probe]) -> Outcome {
+        match plan.otherwise {
+            Otherwise::Miss if tables.is_empty() => Outcome::Miss,
+            Otherwise::Exit(exit) => Outcome::Exit(exit, plan.remainder),
+            Otherwise::Miss | Otherwise::Megamorphic(_) => Outcome::Unguarded,
+        }
+    }
+
+    /// What a one-word `plan` does with an immediate, whose key is known when the stub is made.
     pub fn of_immediate(plan: Plan<'_>, key: u64) -> Outcome {
-        match (plan.guards.iter().find(|guard| guard.key == key), plan.otherwise) {
+        match (plan.guards.iter().find(|guard| guard.key.first == key), plan.otherwise) {
             (Some(guard), _) => Outcome::of_guard(guard),
             (None, Otherwise::Miss) => Outcome::Miss,
             (None, Otherwise::Exit(exit)) => Outcome::Exit(exit, plan.remainder),
@@ -32,50 +48,83 @@ impl Outcome {
         }
     }
 
+    pub fn among(arms: &[Arm], key: u64) -> Option<Outcome> {
+        arms.iter().find(|arm| arm.0 == key).map(|arm| arm.1)
+    }
+
     /// The address that a bare branch could go to, given that of the miss entry.
     pub fn address(self, miss: u64) -> Option<u64> {
         match self {
-            Outcome::Exit(Exit::Call { code }, None) => Some(code),
+            Outcome::Exit(exit, None) => exit.callee(),
             Outcome::Miss => Some(miss),
-            Outcome::Exit(..) | Outcome::Key(_) => None,
+            _ => None,
         }
     }
 }
 
+/// Of guards that have one word.
+pub fn arms(guards: &[Guard]) -> Vec<Arm> {
+    guards.iter().map(|guard| (guard.key.first, Outcome::of_guard(guard))).collect()
+}
+
+/// Guards of two words are a tree: each distinct first word leads to a chain on the second.
+pub fn first_arms(guards: &[Guard]) -> Vec<Arm> {
+    let mut arms = Vec::new();
+    for first in guards.iter().map(|guard| guard.key.first) {
+        arms.extend(
+            Outcome::among(&arms, first).is_none().then_some((first, Outcome::Second(first))),
+        );
+    }
+    arms
+}
+
+pub fn second_arms(guards: &[Guard], first: u64) -> Vec<Arm> {
+    let those = guards.iter().filter(|guard| guard.key.first == first);
+    those.map(|guard| (guard.key.second, Outcome::of_guard(guard))).collect()
+}
+
 /// Outcomes that have been branched to, and whose code will follow the main path.
-pub struct Deferred<Label>(Vec<(Outcome, Label)>);
+pub struct Deferred<Label> {
+    waiting: Vec<(Outcome, Label)>,
+    /// Where [`Outcome::Unguarded`] is, once it has been emitted. That can be done only once.
+    pub unguarded: Option<Label>,
+}
 
 impl<Label> Default for Deferred<Label> {
     fn default() -> Self {
-        Deferred(Vec::new())
+        Deferred { waiting: Vec::new(), unguarded: None }
     }
 }
 
 impl<Label: Copy> Deferred<Label> {
     pub fn clear(&mut self) {
-        self.0.clear();
+        self.waiting.clear();
+        self.unguarded = None;
     }
 
     /// The label of `outcome`, which `fresh` makes at the first branch to it.
     pub fn label(&mut self, outcome: Outcome, fresh: impl FnOnce() -> Label) -> Label {
+        if let (Outcome::Unguarded, Some(label)) = (outcome, self.unguarded) {
+            return label;
+        }
         let index = self.position(outcome).unwrap_or_else(|| {
-            self.0.push((outcome, fresh()));
-            self.0.len() - 1
+            self.waiting.push((outcome, fresh()));
+            self.waiting.len() - 1
         });
-        self.0[index].1
+        self.waiting[index].1
     }
 
     pub fn first(&self) -> Option<Outcome> {
-        self.0.first().map(|&(outcome, _)| outcome)
+        self.waiting.first().map(|&(outcome, _)| outcome)
     }
 
     /// Forgets `outcome`, whose code is about to be emitted.
     pub fn take(&mut self, outcome: Outcome) -> Option<Label> {
-        self.position(outcome).map(|index| self.0.remove(index).1)
+        self.position(outcome).map(|index| self.waiting.remove(index).1)
     }
 
     fn position(&self, outcome: Outcome) -> Option<usize> {
-        self.0.iter().position(|(known, _)| *known == outcome)
+        self.waiting.iter().position(|(known, _)| *known == outcome)
     }
 }
 
@@ -138,20 +187,20 @@ impl Compared {
     }
 }
 
-/// Turns guards into checks, in order, of the [`Compared`] word that [`Chain::steps`] gives.
+/// Turns arms into checks, in order, of the [`Compared`] word that [`Chain::steps`] gives.
 #[derive(Clone, Debug)]
 pub struct Chain<'a> {
     pub steps: &'a [Step],
     compared: Compared,
-    guards: &'a [Guard],
+    arms: &'a [Arm],
     /// What earlier checks have subtracted.
     base: u64,
 }
 
 impl<'a> Chain<'a> {
-    pub fn new(steps: &'a [Step], guards: &'a [Guard]) -> Self {
+    pub fn new(steps: &'a [Step], arms: &'a [Arm]) -> Self {
         let compared = Compared::new(steps);
-        let mut chain = Chain { steps: &steps[..compared.steps], compared, guards, base: 0 };
+        let mut chain = Chain { steps: &steps[..compared.steps], compared, arms, base: 0 };
         chain.advance(0);
         chain
     }
@@ -161,25 +210,23 @@ impl<'a> Chain<'a> {
     }
 
     pub fn is_finished(&self) -> bool {
-        self.guards.is_empty()
+        self.arms.is_empty()
     }
 
-    /// Drops `count` guards, and then any that no word matches.
+    /// Drops `count` arms, and then any that no word matches.
     fn advance(&mut self, count: usize) {
-        let rest = &self.guards[count..];
-        let dead = rest.iter().take_while(|guard| self.compared.word(guard.key).is_none()).count();
-        self.guards = &rest[dead..];
+        let rest = &self.arms[count..];
+        let dead = rest.iter().take_while(|arm| self.compared.word(arm.0).is_none()).count();
+        self.arms = &rest[dead..];
     }
 
-    /// The most leading guards that one range test can stand for: their lowest word, and how many.
+    /// The most leading arms that one range test can stand for: their lowest word, and how many.
     fn run(&self) -> Option<(u64, usize)> {
-        let (first, rest) = self.guards.split_first()?;
-        let word = self.compared.word(first.key)?;
+        let (first, rest) = self.arms.split_first()?;
+        let word = self.compared.word(first.0)?;
         let (mut low, mut high, mut best) = (word, word, (word, 1));
-        let alike = rest.iter().take_while(|guard| {
-            guard.exit == first.exit && guard.counter.is_none() && first.counter.is_none()
-        });
-        for (count, word) in (2..).zip(alike.map_while(|guard| self.compared.word(guard.key))) {
+        let alike = rest.iter().take_while(|arm| arm.1 == first.1);
+        for (count, word) in (2..).zip(alike.map_while(|arm| self.compared.word(arm.0))) {
             (low, high) = (low.min(word), high.max(word));
             // Keys are distinct, so there is no gap.
             if high - low == count as u64 - 1 {
@@ -195,12 +242,12 @@ impl Iterator for Chain<'_> {
 
     fn next(&mut self) -> Option<(Check, Outcome)> {
         let (low, count) = self.run()?;
-        let outcome = Outcome::of_guard(&self.guards[0]);
+        let outcome = self.arms[0].1;
         self.advance(count);
         let by = low.wrapping_sub(self.base);
         let shortens_later_checks = !self.is_narrow()
             && small(by).is_none()
-            && (self.guards.iter().filter_map(|guard| self.compared.word(guard.key)))
+            && (self.arms.iter().filter_map(|arm| self.compared.word(arm.0)))
                 .any(|word| small(word.wrapping_sub(low)).is_some());
         if count == 1 && !shortens_later_checks {
             return Some((Check::Equal(by), outcome));

@@ -4,6 +4,7 @@
 #[cfg_attr(not(all(target_os = "linux", target_arch = "aarch64")), allow(dead_code))]
 pub mod aarch64;
 mod chain;
+mod handler;
 mod tags;
 #[cfg(test)]
 mod tests;
@@ -43,6 +44,12 @@ impl Abi {
     }
 }
 
+/// What a miss must leave for a handler's code: registers with their values, and a word to park.
+pub struct Handover {
+    pub registers: [Option<(u8, u64)>; 3],
+    pub parked: u64,
+}
+
 /// The two instructions that can be attached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Branch {
@@ -67,6 +74,7 @@ pub struct Frame {
     /// Points to a [`MissCallback`], which the trampoline calls with this frame.
     pub context: u64,
     pub origin: u64,
+    /// The first key. On the way out it is parked again, where the ABI has a place for it.
     pub key: u64,
     pub return_address: u64,
     /// The stack pointer as it will be after the call returns: the first stack argument.

@@ -92,7 +92,7 @@ fn guard(key: u64, exit: Exit) -> Guard {
 }
 
 fn call(key: u64, code: u64) -> Guard {
-    guard(key, Exit::Call { code })
+    guard(key, Exit::call(code))
 }
 
 fn stub<'a>(
@@ -158,26 +158,26 @@ fn polymorphic_stubs() {
 
 #[test]
 fn immediates_are_resolved_statically() {
-    let guards = [call(CLASS, NEAR), guard(1, Exit::Constant { value: 42 })];
+    let guards = [call(CLASS, NEAR), guard(1, Exit::constant(42))];
     check("immediates", tagged, stub(&guards, Otherwise::Miss, &[], Origin::Register));
 }
 
 #[test]
 fn actions() {
     let guards = [
-        guard(1, Exit::CallWithData { code: NEAR, data: TABLE }),
-        guard(2, Exit::Constant { value: u64::MAX }),
-        guard(3, Exit::Field { width: Width::Bits32, offset: 12 }),
+        guard(1, Exit::call_with(NEAR, TABLE)),
+        guard(2, Exit::constant(u64::MAX)),
+        guard(3, Exit::field(Width::Bits32, 12)),
     ];
     check("actions", numbered, cache(&guards));
-    let field = Otherwise::Exit(Exit::Field { width: Width::Bits64, offset: 16 });
+    let field = Otherwise::Exit(Exit::field(Width::Bits64, 16));
     check("bound", tagged, stub(&[], field, &[], Origin::ReturnAddress));
 }
 
 #[test]
 fn counting_stub() {
     let guards = &[Guard { counter: Counter::new(TABLE), ..call(5, NEAR) }];
-    let otherwise = Otherwise::Exit(Exit::Call { code: DISTANT });
+    let otherwise = Otherwise::Exit(Exit::call(DISTANT));
     let plan = Plan { guards, otherwise, remainder: Counter::new(TABLE + 8) };
     check(
         "counted",
@@ -189,7 +189,7 @@ fn counting_stub() {
 #[test]
 fn megamorphic_stubs() {
     let itable = Route::Itable { interface: CLASS, slot: 2 };
-    let callees = Probe { may_collide: true, ..table(Payload::Code, false) };
+    let callees = Probe { may_collide: true, ..table(Payload::CODE, false) };
     check_megamorphic("vtable", plain, Route::Vtable { slot: 3 }, &[]);
     check_megamorphic("itable", plain, itable, &[]);
     let (otherwise, tables) = (Otherwise::Megamorphic(itable), &[callees]);
@@ -197,7 +197,7 @@ fn megamorphic_stubs() {
     check_megamorphic("hashed", plain, Route::Hashed, &[callees]);
     let mixed = Probe { payload: Payload::Mixed, ..callees };
     check_megamorphic("hashed_mixed", plain, Route::Hashed, &[mixed]);
-    let narrow = Probe { base: NEAR, may_collide: true, ..table(Payload::Code, true) };
+    let narrow = Probe { base: NEAR, may_collide: true, ..table(Payload::CODE, true) };
     check_megamorphic("hashed_narrow", numbered, Route::Hashed, &[narrow]);
     let dense = Probe { hash: Hash::Dense { len: 64 }, may_collide: false, ..narrow };
     check_megamorphic("dense", numbered, Route::Hashed, &[dense]);
@@ -206,7 +206,7 @@ fn megamorphic_stubs() {
 #[test]
 fn polymorphic_stubs_with_tables() {
     let origin = Origin::ReturnAddress;
-    let inherited = &[table(Payload::Same(Exit::Call { code: NEAR }), false)];
+    let inherited = &[table(Payload::Same(Exit::call(NEAR)), false)];
     check("set_test", plain, stub(&[call(CLASS, NEAR + 16)], Otherwise::Miss, inherited, origin));
     let offsets = &[table(Payload::Field(Width::Bits32), true)];
     check("operand_table", numbered, stub(&[], Otherwise::Miss, offsets, origin));

@@ -21,15 +21,20 @@
 //! | [`entry`](Site::entry) | Rust, C, code that cannot be patched | a plain function pointer |
 //! | [`lookup`](Site::lookup) | interpreters, hosts with no executable memory | the action as data |
 //!
+//! For properties and operators, a family can have [handlers](Program) of its own and
+//! [guards of two words](FamilyBuilder::second_key), and a site can have an [`InlineSlot`]. Optimised
+//! code says what it assumes with a [`Watch`].
+//!
 //! # Calling a site
 //!
-//! Running machine code is the unsafe step. Whoever calls an entry or an attached call promises:
+//! Running machine code is the unsafe step. Whoever calls an entry or an attached call, or runs an
+//! inline slot, promises:
 //!
 //! - The call follows the family's [`Convention`], and its receiver, the receiver's class and its
 //!   tables are as the family's [`Key`] and [`Tables`] describe. This holds for bound sites too.
 //! - Every [`Action`] that the site can be given suits the call: its code is
-//!   [published](Code::publish) and has the call's signature, its field is readable, and arguments
-//!   that the resolver rewrites stay valid.
+//!   [published](Code::publish) and has the call's signature, what it loads is readable, what it
+//!   stores to is writable, and arguments that the resolver rewrites stay valid.
 //! - The engine outlives the call, and [`Engine::reclaim`] has not freed the entry or attachment.
 //! - If the resolver can unwind, the caller can be unwound through: in Rust, `extern "C-unwind"`.
 //!
@@ -55,11 +60,13 @@ mod sync;
 mod types;
 
 pub use api::{
-    Attachment, Batch, Caller, Code, Convention, Engine, EngineBuilder, Epoch, Family,
-    FamilyBuilder, Key, Miss, Register, Report, Scope, Sequence, Site, SiteOptions, Tables,
+    Attachment, Batch, Caller, Code, Convention, Ending, Engine, EngineBuilder, Epoch, Family,
+    FamilyBuilder, InlineSlot, Key, Miss, Program, Register, Report, Scope, Sequence, Site,
+    SiteOptions, SlotFault, Tables, Value, Watch, Watchpoint,
 };
 pub use memory::{CodeWriter, Patch};
-pub use types::action::{Action, ActionKind, Answer, CodePtr};
+pub use stubs::action::{Operand, Role};
+pub use types::action::{Action, ActionKind, Answer, CodePtr, Handler, Operands};
 pub use types::error::Error;
 pub use types::event::{Affected, Cause, Event, Reason};
 pub use types::id::SiteId;

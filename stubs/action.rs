@@ -1,65 +1,159 @@
-//! What a stub does once it has chosen.
+//! What a stub does once it has chosen: a handler, with its operands.
+
+use std::fmt;
 
 use super::key::Width;
 
-/// The way out of a stub.
+/// One of the three values that an action gives to its handler.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Exit {
-    /// Jumps to `code`, leaving the data register alone unless it is scratch.
-    Call { code: u64 },
-    /// Puts `data` in the data register and jumps to `code`.
-    CallWithData { code: u64, data: u64 },
-    /// Returns `value` in the result register.
-    Constant { value: u64 },
-    /// Returns the word at `offset` from the family's field base in the result register.
-    Field { width: Width, offset: i32 },
+pub enum Operand {
+    /// A 64-bit word.
+    First,
+    /// Another.
+    Second,
+    /// 32 bits, which are sign-extended.
+    Offset,
 }
 
-/// An [`Exit`] as a hashed-table record stores it: a kind, a code address and an operand.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u32)]
-pub enum ExitKind {
-    Call = 0,
-    CallWithData = 1,
-    /// The operand is the value.
-    Constant = 2,
-    /// The operand is the sign-extended offset.
-    Field64 = 3,
-    /// The operand is the sign-extended offset.
-    Field32 = 4,
+/// Spreads a word before it is combined with another.
+pub const MIXER: u64 = 0xd6e8_feb8_6659_fd93;
+
+pub const OPERANDS: [Operand; 3] = [Operand::First, Operand::Second, Operand::Offset];
+
+/// What a 64-bit operand means to the VM. An offset is always plain.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Role {
+    /// A number.
+    #[default]
+    Plain,
+    /// It may refer to an object, which a collector must keep alive.
+    Reference,
+    /// The address of code, which [`Scope::target`](crate::Scope::target) and
+    /// [`retarget`](crate::Family::retarget) find.
+    Code,
+}
+
+/// Names a handler, and carries its roles so that an exit can be indexed with no table.
+///
+/// ```text
+/// | family: 16 | second's role: 2 | first's role: 2 | index: 12 |
+/// ```
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct HandlerId(pub u32);
+
+impl HandlerId {
+    pub const CALL: HandlerId = HandlerId::new(0, [Role::Code, Role::Plain], 0);
+    pub const CALL_WITH: HandlerId = HandlerId::new(0, [Role::Code, Role::Reference], 1);
+    pub const CONSTANT: HandlerId = HandlerId::new(0, [Role::Plain, Role::Reference], 2);
+    pub const FIELD64: HandlerId = HandlerId::new(0, [Role::Plain; 2], 3);
+    pub const FIELD32: HandlerId = HandlerId::new(0, [Role::Plain; 2], 4);
+    /// Lower indexes are for the handlers that every family has.
+    pub const FIRST_OF_VM: usize = 32;
+
+    pub const fn new(family: u16, [first, second]: [Role; 2], index: usize) -> HandlerId {
+        let roles = (second as u32) << 2 | first as u32;
+        HandlerId((family as u32) << 16 | roles << 12 | index as u32)
+    }
+
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize & 0xfff
+    }
+
+    #[inline]
+    pub fn is_built_in(self) -> bool {
+        self.index() < HandlerId::FIRST_OF_VM
+    }
+
+    #[inline]
+    pub fn role(self, operand: Operand) -> Role {
+        match self.0 >> (12 + 2 * operand as u32) & 3 {
+            _ if operand == Operand::Offset => Role::Plain,
+            0 => Role::Plain,
+            1 => Role::Reference,
+            _ => Role::Code,
+        }
+    }
+}
+
+impl fmt::Debug for HandlerId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "#{}", self.index())
+    }
+}
+
+/// The way out of a stub.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(C)]
+pub struct Exit {
+    pub handler: HandlerId,
+    pub offset: i32,
+    pub words: [u64; 2],
 }
 
 impl Exit {
-    /// The address jumped to, if any.
     #[inline]
-    pub fn code(self) -> Option<u64> {
-        match self {
-            Exit::Call { code } | Exit::CallWithData { code, .. } => Some(code),
-            Exit::Constant { .. } | Exit::Field { .. } => None,
-        }
-    }
-
-    /// Splits into kind, code and operand; an absent part is zero.
-    #[inline]
-    pub fn to_parts(self) -> (ExitKind, u64, u64) {
-        match self {
-            Exit::Call { code } => (ExitKind::Call, code, 0),
-            Exit::CallWithData { code, data } => (ExitKind::CallWithData, code, data),
-            Exit::Constant { value } => (ExitKind::Constant, 0, value),
-            Exit::Field { width: Width::Bits64, offset } => (ExitKind::Field64, 0, offset as u64),
-            Exit::Field { width: Width::Bits32, offset } => (ExitKind::Field32, 0, offset as u64),
-        }
+    pub const fn call(code: u64) -> Exit {
+        Exit { handler: HandlerId::CALL, offset: 0, words: [code, 0] }
     }
 
     #[inline]
-    pub fn from_parts(kind: ExitKind, code: u64, operand: u64) -> Exit {
-        let field = |width| Exit::Field { width, offset: operand as i32 };
-        match kind {
-            ExitKind::Call => Exit::Call { code },
-            ExitKind::CallWithData => Exit::CallWithData { code, data: operand },
-            ExitKind::Constant => Exit::Constant { value: operand },
-            ExitKind::Field64 => field(Width::Bits64),
-            ExitKind::Field32 => field(Width::Bits32),
+    pub const fn call_with(code: u64, data: u64) -> Exit {
+        Exit { handler: HandlerId::CALL_WITH, offset: 0, words: [code, data] }
+    }
+
+    #[inline]
+    pub const fn constant(value: u64) -> Exit {
+        Exit { handler: HandlerId::CONSTANT, offset: 0, words: [0, value] }
+    }
+
+    #[inline]
+    pub const fn field(width: Width, offset: i32) -> Exit {
+        let handler = match width {
+            Width::Bits32 => HandlerId::FIELD32,
+            Width::Bits64 => HandlerId::FIELD64,
+        };
+        Exit { handler, offset, words: [0; 2] }
+    }
+
+    /// The code of a plain call, which a bare branch can stand for.
+    #[inline]
+    pub fn callee(self) -> Option<u64> {
+        (self.handler == HandlerId::CALL).then_some(self.words[0])
+    }
+
+    /// One word that depends on all of it.
+    #[inline]
+    pub fn digest(self) -> u64 {
+        let small = u64::from(self.handler.0) << 32 | u64::from(self.offset as u32);
+        self.words[0] ^ (self.words[1] ^ small.wrapping_mul(MIXER)).rotate_left(24)
+    }
+
+    /// The operands that are code.
+    #[inline]
+    pub fn codes(self) -> impl Iterator<Item = u64> {
+        let is_code = move |&it: &Operand| self.handler.role(it) == Role::Code;
+        [Operand::First, Operand::Second].into_iter().filter(is_code).map(move |it| self.get(it))
+    }
+
+    #[inline]
+    pub fn get(self, operand: Operand) -> u64 {
+        match operand {
+            Operand::First => self.words[0],
+            Operand::Second => self.words[1],
+            Operand::Offset => self.offset as u64,
+        }
+    }
+
+    #[inline]
+    #[must_use]
+    pub fn with(self, operand: Operand, value: u64) -> Exit {
+        let [first, second] = self.words;
+        match operand {
+            Operand::First => Exit { words: [value, second], ..self },
+            Operand::Second => Exit { words: [first, value], ..self },
+            Operand::Offset => Exit { offset: value as i32, ..self },
         }
     }
 }

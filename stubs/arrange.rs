@@ -1,6 +1,10 @@
 //! Chooses a table's size and hash to suit its keys, and puts them in slots.
 
-use super::table::{Hash, Payload, Probe};
+use rustc_hash::FxHashSet;
+
+use super::key::Keys;
+use super::plan::Layout;
+use super::table::{Hash, Pairing, Payload, Probe};
 
 /// Past this many keys, no multiplier that keeps them all apart is worth looking for.
 pub const MOST_KEYS_APART: usize = 110;
@@ -12,46 +16,71 @@ const EFFORT: usize = 96;
 const FALLBACKS: usize = 6;
 /// Slots past the last that is in use or a home, for later keys to overflow into.
 const TAIL: usize = 4;
+/// Ways to fold two words that are tried.
+const PAIRINGS: u64 = 32;
 const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// What is known of the keys that a family's stubs compute.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyKind {
+    /// They have 32 bits.
+    Narrow,
+    Wide,
+    Paired,
+}
+
+impl KeyKind {
+    pub fn of(layout: &Layout) -> KeyKind {
+        match layout.second_key {
+            Some(_) => KeyKind::Paired,
+            None if layout.key.is_narrow() => KeyKind::Narrow,
+            None => KeyKind::Wide,
+        }
+    }
+}
 
 /// What a table must suit besides its contents.
 #[derive(Clone, Copy)]
 pub struct Needs {
     pub payload: Payload,
-    /// Every key that a stub computes has 32 bits.
-    pub has_narrow_keys: bool,
+    pub keys: KeyKind,
     /// For a table that will gain keys: the fewest homes to give it.
     pub room: Option<usize>,
 }
 
-/// A probe with no address yet, and the words to put there. `entries` are distinct keys with their
-/// values, and there is at least one.
-pub fn arrange(entries: &[(u64, u64)], needs: Needs) -> (Probe, Vec<u64>) {
-    let Needs { payload, has_narrow_keys, room } = needs;
+/// A probe with no address yet, and the words to put there. `whole` has distinct keys with their
+/// values, and there is at least one. `None` if they have two words, and no pairing keeps them apart.
+pub fn arrange(whole: &[(Keys, u64)], needs: Needs) -> Option<(Probe, Vec<u64>)> {
+    let Needs { payload, keys, room } = needs;
+    let pairing = if keys == KeyKind::Paired { Some(pairing_for(whole)?) } else { None };
+    let fold = |key: Keys| pairing.map_or(key.first, |it| it.fold(key));
+    let entries = &Vec::from_iter(whole.iter().map(|&(key, value)| (fold(key), value)))[..];
     let fits =
         |base: u64| entries.iter().all(|it| i32::try_from(it.1.wrapping_sub(base) as i64).is_ok());
     // Code that comes later is as likely to be below the first as above.
-    let base = [0, entries[0].1].into_iter().find(|&base| payload != Payload::Mixed && fits(base));
+    let may_be_narrow = payload != Payload::Mixed && pairing.is_none();
+    let base = [0, entries[0].1].into_iter().find(|&base| may_be_narrow && fits(base));
     let highest = entries.iter().map(|&(key, _)| key).max().unwrap_or(0);
     let is_dense = base.is_some() && highest < (SPARSEST * entries.len()).max(32) as u64;
-    let is_narrow = is_dense || (base.is_some() && has_narrow_keys && highest <= u32::MAX.into());
+    let is_narrow =
+        is_dense || (base.is_some() && keys == KeyKind::Narrow && highest <= u32::MAX.into());
     let hash = match room {
         _ if !is_dense => search(entries, is_narrow, room),
         None => Hash::Dense { len: highest as u32 + 1 },
         Some(_) => Hash::Dense { len: (2 * highest as u32 + 1).next_power_of_two().max(32) },
     };
     let base = base.filter(|_| is_narrow).unwrap_or(0);
-    let mut probe = Probe { slots: 0, hash, payload, is_narrow, base, may_collide: false };
+    let mut probe = Probe { slots: 0, hash, payload, is_narrow, base, may_collide: false, pairing };
 
     let mut slots = match hash {
         Hash::Dense { len } => vec![None; len as usize],
         Hash::Multiply { bits, .. } => vec![None; 1 << bits],
     };
     // The key zero must have its home.
-    let zero_first =
-        entries.iter().filter(|it| it.0 == 0).chain(entries.iter().filter(|it| it.0 != 0));
+    let is_zero = |it: &&(Keys, u64)| fold(it.0) == 0;
+    let zero_first = whole.iter().filter(is_zero).chain(whole.iter().filter(|it| !is_zero(it)));
     for &(key, value) in zero_first {
-        let home = probe.home(key).expect("a hash that suits the keys");
+        let home = probe.home(fold(key)).expect("a hash that suits the keys");
         let slot =
             (home..).find(|&slot| slots.get(slot).is_none_or(Option::is_none)).unwrap_or(home);
         probe.may_collide |= slot != home;
@@ -60,11 +89,24 @@ pub fn arrange(entries: &[(u64, u64)], needs: Needs) -> (Probe, Vec<u64>) {
     }
     probe.may_collide |= room.is_some() && !is_dense;
     slots.resize(slots.len() + if probe.may_collide { TAIL } else { 0 }, None);
-    slots[0].get_or_insert([probe.tombstone(0), 0]);
+    slots[0].get_or_insert([probe.tombstone(0), 0, 0]);
     let words = slots
         .into_iter()
         .flat_map(|slot| slot.unwrap_or_default().into_iter().take(probe.slot_words()));
-    (probe, words.collect())
+    Some((probe, words.collect()))
+}
+
+/// The first is the cheapest. The others rotate, since a product keeps high bits where they were.
+fn pairing_for(entries: &[(Keys, u64)]) -> Option<Pairing> {
+    let nth = |attempt: u64| Pairing {
+        salt: (GOLDEN.wrapping_mul(attempt + 1) >> 32) as i32 | 1,
+        rotation: (attempt * 25 % 64) as u8,
+    };
+    let mut seen = FxHashSet::default();
+    (0..PAIRINGS).map(nth).find(|pairing| {
+        seen.clear();
+        entries.iter().all(|&(key, _)| seen.insert(pairing.fold(key)))
+    })
 }
 
 /// The smallest size at which a bounded search finds no collision, or else the best of a few

@@ -2,7 +2,7 @@
 
 use super::action::Exit;
 use super::dispatch::{ItableLayout, Place, Route, SLOT_BYTES, SlotLayout, TableLayout};
-use super::key::{KeyLayout, Step, Width};
+use super::key::{KeyLayout, Keys, Step, Width};
 use super::plan::{Counter, Guard, Layout, Otherwise, Plan};
 use super::table::Probe;
 
@@ -16,11 +16,11 @@ pub trait Memory {
     fn count(&self, counter: Counter);
 }
 
-/// A receiver's key.
+/// A call's keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Keyed {
-    pub key: u64,
-    /// The key came from an object, so it leads to a class with tables.
+    pub key: Keys,
+    /// The first came from an object, so it leads to a class with tables.
     pub has_class: bool,
 }
 
@@ -36,9 +36,23 @@ pub fn follow(steps: &[Step], start: u64, memory: &impl Memory) -> u64 {
 
 pub fn key(layout: &KeyLayout, receiver: u64, memory: &impl Memory) -> Keyed {
     match layout.immediates.iter().find(|immediate| immediate.test.accepts(receiver)) {
-        Some(immediate) => Keyed { key: immediate.key, has_class: false },
-        None => Keyed { key: follow(&layout.path.steps, receiver, memory), has_class: true },
+        Some(immediate) => Keyed { key: immediate.key.into(), has_class: false },
+        None => Keyed { key: follow(&layout.path.steps, receiver, memory).into(), has_class: true },
     }
+}
+
+/// The second word, which is zero if the family has none. `argument` gives one by its index.
+#[inline]
+pub fn second_key(layout: &Layout, argument: impl Fn(usize) -> u64, memory: &impl Memory) -> u64 {
+    layout.second_key.as_ref().map_or(0, |it| key(it, argument(it.path.argument), memory).key.first)
+}
+
+/// Both words. `argument` gives one by its index.
+#[allow(dead_code, reason = "for tests and the model")]
+pub fn keys(layout: &Layout, argument: impl Fn(usize) -> u64, memory: &impl Memory) -> Keyed {
+    let mut keyed = key(&layout.key, argument(layout.key.path.argument), memory);
+    keyed.key.second = second_key(layout, argument, memory);
+    keyed
 }
 
 /// The way out that `plan` takes for `receiver`, or `None` for a miss.
@@ -56,7 +70,7 @@ pub fn dispatch(
 
 /// The first half of a dispatch. A lookup calls the halves itself, to read no more than it needs.
 #[inline(always)]
-pub fn guarded(guards: &[Guard], key: u64, memory: &impl Memory) -> Option<Exit> {
+pub fn guarded(guards: &[Guard], key: Keys, memory: &impl Memory) -> Option<Exit> {
     let guard = guards.iter().find(|guard| guard.key == key)?;
     guard.counter.into_iter().for_each(|counter| memory.count(counter));
     Some(guard.exit)
@@ -75,9 +89,10 @@ pub fn unguarded(
         Otherwise::Exit(exit) => exit,
         Otherwise::Miss => return probe(tables, receiver.key, memory),
         Otherwise::Megamorphic(route) => {
-            let key = if let Route::FixedKey(key) = route { key } else { receiver.key };
-            let in_class =
-                receiver.has_class.then(|| through_tables(&layout.tables, route, key, memory));
+            let key = if let Route::FixedKey(key) = route { key.into() } else { receiver.key };
+            let in_class = receiver
+                .has_class
+                .then(|| through_tables(&layout.tables, route, key.first, memory));
             match in_class {
                 Some(Some(exit)) => exit,
                 _ => probe(tables, key, memory)?,
@@ -89,7 +104,7 @@ pub fn unguarded(
 }
 
 #[inline(always)]
-fn probe(tables: &[Probe], key: u64, memory: &impl Memory) -> Option<Exit> {
+fn probe(tables: &[Probe], key: Keys, memory: &impl Memory) -> Option<Exit> {
     for table in tables {
         if let Some((slot, word)) = table.locate(key, memory) {
             return Some(table.exit(slot, word, memory));
@@ -114,10 +129,10 @@ fn through_tables(
     };
     let entry = pointer(slots.wrapping_add(u64::from(slot) * SLOT_BYTES), memory)?;
     Some(match tables.slot {
-        SlotLayout::Code => Exit::Call { code: entry },
+        SlotLayout::Code => Exit::call(entry),
         SlotLayout::Record { code, as_data } => {
             let code = pointer(displace(entry, code), memory)?;
-            if as_data { Exit::CallWithData { code, data: entry } } else { Exit::Call { code } }
+            if as_data { Exit::call_with(code, entry) } else { Exit::call(code) }
         }
     })
 }

@@ -1,5 +1,28 @@
 //! How a stub gets from an argument to a key.
 
+/// What a guard compares. The second word is zero in a family that has only one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Keys {
+    pub first: u64,
+    pub second: u64,
+}
+
+impl From<u64> for Keys {
+    #[inline]
+    fn from(first: u64) -> Keys {
+        Keys { first, second: 0 }
+    }
+}
+
+/// What a family's second word is, to an invalidation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum SecondWord {
+    #[default]
+    Absent,
+    Key,
+    Selector,
+}
+
 /// The size of a load. A 32-bit load is zero-extended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Width {
@@ -68,6 +91,11 @@ pub struct KeyLayout {
 }
 
 impl KeyLayout {
+    /// Whether the key is the argument itself.
+    pub fn is_bare(&self) -> bool {
+        self.immediates.is_empty() && self.path.steps.is_empty()
+    }
+
     /// Whether every key has 32 bits.
     pub fn is_narrow(&self) -> bool {
         is_narrow(&self.path.steps) && self.immediates.iter().all(|it| it.key <= u32::MAX.into())

@@ -1,8 +1,12 @@
 //! Whole stubs.
 
+use std::sync::Arc;
+
 use super::action::Exit;
 use super::dispatch::{Route, SlotLayout, TableLayout};
-use super::key::{KeyLayout, Path, Width};
+use super::handlers::Handlers;
+use super::key::{KeyLayout, Keys, Path};
+use super::program::{Output, Program};
 use super::table::Probe;
 
 /// The most guards in one stub.
@@ -21,6 +25,16 @@ pub struct Registers {
     pub parking: Parking,
 }
 
+impl Registers {
+    pub fn of(&self, output: Output) -> u8 {
+        match output {
+            Output::Result => self.result,
+            Output::Data => self.data,
+            Output::Argument(index) => self.arguments[index],
+        }
+    }
+}
+
 /// Where an ABI lets code with no frame keep what its scratch registers have no room for. An ISA
 /// with registers to spare uses none of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,10 +48,13 @@ pub struct Parking {
 }
 
 /// What all stubs of one family have in common.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Layout {
     pub key: KeyLayout,
-    /// The address that [`Exit::Field`] offsets count from.
+    /// For guards of two words.
+    pub second_key: Option<KeyLayout>,
+    pub handlers: Arc<Handlers>,
+    /// The address that fields' offsets count from.
     pub field_base: Path,
     pub registers: Registers,
     pub tables: TableLayout,
@@ -51,6 +68,8 @@ impl Layout {
         let path = Path { argument: 0, steps: Vec::new() };
         Layout {
             key: KeyLayout { immediates: Vec::new(), path: path.clone() },
+            second_key: None,
+            handlers: Arc::default(),
             field_base: path,
             has_jump_erratum: false,
             registers,
@@ -70,7 +89,7 @@ pub type Counter = std::num::NonZeroU64;
 /// One compare and its way out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Guard {
-    pub key: u64,
+    pub key: Keys,
     pub exit: Exit,
     pub counter: Option<Counter>,
 }
@@ -106,21 +125,47 @@ impl Plan<'_> {
     #[inline]
     pub fn sole_callee(&self) -> Option<u64> {
         match (self.guards, self.otherwise, self.remainder) {
-            ([], Otherwise::Exit(Exit::Call { code }), None) => Some(code),
+            ([], Otherwise::Exit(exit), None) => exit.callee(),
             _ => None,
         }
     }
 
     /// The key and callee of a plan that one guard, falling through into that callee, can serve.
     #[inline]
-    pub fn sole_guard(&self) -> Option<(u64, u64)> {
+    pub fn sole_guard(&self) -> Option<(Keys, u64)> {
         match (self.guards, self.otherwise) {
-            (&[Guard { key, exit: Exit::Call { code }, counter: None }], Otherwise::Miss) => {
-                Some((key, code))
-            }
+            (&[Guard { key, exit, counter: None }], Otherwise::Miss) => Some((key, exit.callee()?)),
             _ => None,
         }
     }
+
+    /// What an inline slot would hold, if the plan has only one way out and counts nothing.
+    pub fn sole_case(&self) -> Option<Inline> {
+        match (self.guards, self.otherwise, self.remainder) {
+            (&[Guard { key, exit, counter: None }], Otherwise::Miss, _) => {
+                Some(Inline { key: Some(key), exit })
+            }
+            ([], Otherwise::Exit(exit), None) => Some(Inline { key: None, exit }),
+            _ => None,
+        }
+    }
+}
+
+/// The body of an inline slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Inline {
+    /// `None` for a bound site, which has no guard.
+    pub key: Option<Keys>,
+    pub exit: Exit,
+}
+
+/// Where a handler's own code finds its operands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Given {
+    /// In a table's record, whose address is in the backend's `origin_register`.
+    InRecord,
+    /// Where the backend's `hand_over` leaves them.
+    ByMiss,
 }
 
 /// Where a miss finds its *origin*, the address just past the patched word, which names the site.
@@ -140,12 +185,14 @@ pub enum Routine<'a> {
     /// reached by direct branches. `tables` are tried last before the miss. Unless the plan is
     /// megamorphic they have no immediate's key, and count nothing.
     Stub { plan: Plan<'a>, tables: &'a [Probe], origin: Origin, miss: u64 },
-    /// Computes the key, so that a bad receiver faults in generated code, and enters `trampoline`
-    /// with it, the origin and `context`. It is only reached by direct branches.
+    /// Computes the keys, so that a bad receiver faults in generated code, and enters `trampoline`
+    /// with the first, the origin and `context`. It is only reached by direct branches.
     MissEntry { origin: Origin, context: u64, trampoline: u64 },
-    /// Finishes a miss whose answer is a field: a landing pad, then [`Exit::Field`] with the
-    /// offset that the miss left in the backend's `offset_register`.
-    FieldTail { width: Width },
+    /// A landing pad, and `program` for any operands.
+    Handler { program: &'a Program, given: Given },
     /// A landing pad, a load of the origin, and a patchable jump that starts out going to `miss`.
     Thunk { miss: u64 },
+    /// An inline slot's body, which is part of the VM's function. It carries out `case`, whose handler
+    /// returns, and falls through; or it jumps to `fallback` with the arguments intact.
+    Slot { case: Inline, fallback: u64 },
 }

@@ -4,50 +4,68 @@
 //! So a table is used wherever it leaves no branch, or one, that depends on the key.
 
 use super::action::Exit;
-use super::key::KeyLayout;
-use super::plan::{Guard, Otherwise, Plan};
+use super::plan::{Guard, Layout, Otherwise, Plan};
 use super::table::Payload;
 
-/// Beside other cases, fewer keys than this with one exit are as quick in the chain.
+/// Beside other cases, fewer keys than this are as quick in the chain.
 const FEWEST_IN_SET: usize = 3;
-const MOST_SETS: usize = 2;
+const MOST_TABLES: usize = 2;
+
+type Table = (Payload, Vec<Guard>);
 
 /// The cases for each table. The rest stay in `chain`.
-pub fn tables_for(
-    key: &KeyLayout,
-    plan: Plan<'_>,
-    chain: &mut Vec<Guard>,
-) -> Vec<(Payload, Vec<Guard>)> {
+pub fn tables_for(layout: &Layout, plan: Plan<'_>, chain: &mut Vec<Guard>) -> Vec<Table> {
     chain.extend_from_slice(plan.guards);
     if plan.otherwise != Otherwise::Miss || chain.iter().any(|guard| guard.counter.is_some()) {
         return Vec::new();
     }
-    // An immediate's exit is known when the stub is made, so it needs no test at all.
-    let is_class = |guard: &Guard| key.immediates.iter().all(|it| it.key != guard.key);
-    let classes: Vec<Guard> = chain.iter().copied().filter(is_class).collect();
-    let with_exit =
-        |exit: Exit| Vec::from_iter(classes.iter().copied().filter(|it| it.exit == exit));
-
-    let mut sets: Vec<_> = classes.iter().map(|guard| with_exit(guard.exit)).collect();
-    sets.sort_by_key(|set| (std::cmp::Reverse(set.len()), set[0].key));
-    sets.dedup();
-    let tables = match Payload::of(classes.iter().map(|guard| guard.exit)) {
-        payload @ (Payload::Data { .. } | Payload::Constant | Payload::Field(_))
-            if sets.len() > 1 =>
-        {
-            vec![(payload, classes)]
-        }
-        _ => {
-            let fewest = if sets.len() == 1 { 2 } else { FEWEST_IN_SET };
-            sets.retain(|set| set.len() >= fewest && !is_range(set));
-            sets.into_iter().take(MOST_SETS).map(|set| (Payload::Same(set[0].exit), set)).collect()
+    let tables = match layout.second_key {
+        // Its probe uses up the keys, so a stub has one table at most.
+        Some(_) => Vec::from_iter(for_all(chain).filter(|_| chain.len() >= FEWEST_IN_SET)),
+        None => {
+            // An immediate's exit is known when the stub is made, so it needs no test at all.
+            let immediates = &layout.key.immediates;
+            let is_class = |guard: &Guard| immediates.iter().all(|it| it.key != guard.key.first);
+            for_classes(chain.iter().copied().filter(is_class).collect())
         }
     };
     chain.retain(|guard| !tables.iter().any(|(_, cases)| cases.contains(guard)));
     tables
 }
 
+/// A set test or an operand table, if one can hold all of `cases`.
+fn for_all(cases: &[Guard]) -> Option<Table> {
+    let (exit, payload) = (cases.first()?.exit, Payload::of(cases.iter().map(|it| it.exit)));
+    match cases.iter().all(|case| case.exit == exit) {
+        true => Some((Payload::Same(exit), cases.into())),
+        false => payload.is_operand_table().then(|| (payload, cases.into())),
+    }
+}
+
+fn for_classes(classes: Vec<Guard>) -> Vec<Table> {
+    let is_worthwhile = |(payload, cases): &Table| match payload {
+        Payload::Same(_) => cases.len() > 1 && !is_range(cases),
+        _ => true,
+    };
+    if let Some(table) = for_all(&classes) {
+        return Vec::from_iter(Some(table).filter(is_worthwhile));
+    }
+    let those = |is_alike: &dyn Fn(Exit) -> bool| {
+        Vec::from_iter(classes.iter().copied().filter(|it| is_alike(it.exit)))
+    };
+    let around = |&Guard { exit, .. }: &Guard| {
+        for_all(&those(&|it| it.handler == exit.handler))
+            .or_else(|| for_all(&those(&|it| it == exit)))
+    };
+    let mut tables: Vec<_> = classes.iter().filter_map(around).collect();
+    tables.retain(|table| table.1.len() >= FEWEST_IN_SET && is_worthwhile(table));
+    tables.sort_by_key(|(_, cases)| (std::cmp::Reverse(cases.len()), cases[0].key));
+    tables.dedup();
+    tables.truncate(MOST_TABLES);
+    tables
+}
+
 /// The chain tests for such keys with one subtraction.
 fn is_range(set: &[Guard]) -> bool {
-    set.windows(2).all(|pair| pair[0].key.wrapping_add(1) == pair[1].key)
+    set.windows(2).all(|pair| pair[0].key.first.wrapping_add(1) == pair[1].key.first)
 }

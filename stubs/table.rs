@@ -3,6 +3,7 @@
 //! ```text
 //! narrow slot   | key: 32 | value - base: 32 |
 //! wide slot     | key: 64 | value: 64 |            with no value if every key has the same exit
+//! paired slot   | both words, folded: 64 | value: 64 | second word: 64 |
 //! ```
 //!
 //! A probe starts at the key's *home* and, if keys may collide, walks upwards until it meets the
@@ -11,16 +12,37 @@
 
 use std::fmt;
 
-use super::action::{Exit, ExitKind};
+use super::action::{Exit, HandlerId, OPERANDS, Operand};
 use super::eval::Memory;
-use super::key::Width;
+use super::key::Keys;
 
 /// Marks the value of a [`Payload::Mixed`] slot as a record's address, shifted right by one.
 pub const RECORD_TAG: u64 = 1 << 63;
-/// Offsets in a record. The kind has 32 bits.
-pub const RECORD_CODE: i32 = 0;
-pub const RECORD_OPERAND: i32 = 8;
-pub const RECORD_KIND: i32 = 16;
+/// In a record, the offsets of its operands, which have 64 bits each.
+pub const RECORD_OPERANDS: [i32; 3] = [0, 8, 16];
+/// In a record, the offset of a pointer to the address of its handler's code.
+pub const RECORD_ENTRY: i32 = 24;
+/// The offset of the second word in a paired slot.
+pub const SLOT_SECOND: i32 = 16;
+
+/// Folds two words into one, from which the second gives back the first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pairing {
+    pub salt: i32,
+    pub rotation: u8,
+}
+
+impl Pairing {
+    #[inline]
+    fn mix(self, second: u64) -> u64 {
+        second.wrapping_mul(self.salt as u64).rotate_left(self.rotation.into())
+    }
+
+    #[inline]
+    pub fn fold(self, key: Keys) -> u64 {
+        key.first.wrapping_add(self.mix(key.second))
+    }
+}
 
 /// From a key to its home.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,51 +58,52 @@ pub enum Hash {
 pub enum Payload {
     /// A *set test*: the value is nothing.
     Same(Exit),
-    Code,
-    /// These three are *operand tables*, in which no branch depends on the key.
-    Data {
-        code: u64,
-    },
-    Constant,
-    Field(Width),
+    /// The value is one operand of this exit, in which that is zero. Unless it is the code of a
+    /// call, this is an *operand table*, in which no branch depends on the key.
+    Operand(Exit, Operand),
     /// The code of a plain call, or else a tagged record. Always in a wide table.
     Mixed,
 }
 
 impl Payload {
+    pub const CODE: Payload = Payload::Operand(Exit::call(0), Operand::First);
+
     /// The least general one for all of `exits`, which are not taken for the same.
-    pub fn of(mut exits: impl Iterator<Item = Exit>) -> Payload {
-        let of_one = |exit| match exit {
-            Exit::Call { .. } => Payload::Code,
-            Exit::CallWithData { code, .. } => Payload::Data { code },
-            Exit::Constant { .. } => Payload::Constant,
-            Exit::Field { width, .. } => Payload::Field(width),
+    pub fn of(mut exits: impl Iterator<Item = Exit> + Clone) -> Payload {
+        let Some(first) = exits.next() else { return Payload::Mixed };
+        // If none differs yet, this one is the likeliest to.
+        let likeliest = match first.handler {
+            HandlerId::CALL => Operand::First,
+            HandlerId::CALL_WITH | HandlerId::CONSTANT => Operand::Second,
+            _ => Operand::Offset,
         };
-        let first = exits.next().map_or(Payload::Mixed, of_one);
-        if exits.all(|exit| of_one(exit) == first) { first } else { Payload::Mixed }
+        let candidates = [likeliest].into_iter().chain(OPERANDS);
+        let suits = |it: &Payload| exits.clone().all(|exit| it.value(exit).is_some());
+        let found = candidates.map(|it| Payload::Operand(first.with(it, 0), it)).find(suits);
+        found.unwrap_or(Payload::Mixed)
     }
 
     /// The value that stands for `exit`, if one does without a record.
     pub fn value(self, exit: Exit) -> Option<u64> {
-        match (self, exit.to_parts()) {
-            (Payload::Same(same), _) => (exit == same).then_some(0),
-            (Payload::Mixed, (ExitKind::Call, code, _)) => (code < RECORD_TAG).then_some(code),
-            (Payload::Mixed, _) => None,
-            _ if Payload::of([exit].into_iter()) != self => None,
-            (Payload::Code, (_, code, _)) => Some(code),
-            (_, (_, _, operand)) => Some(operand),
+        match self {
+            Payload::Same(same) => (exit == same).then_some(0),
+            Payload::Operand(rest, it) => (exit.with(it, 0) == rest).then_some(exit.get(it)),
+            Payload::Mixed => exit.callee().filter(|&code| code < RECORD_TAG),
         }
+    }
+
+    /// Whether a hit takes no branch that depends on the key.
+    pub fn is_operand_table(self) -> bool {
+        matches!(self, Payload::Operand(..)) && self != Payload::CODE
     }
 
     #[inline(always)]
     fn exit(self, value: u64, memory: &impl Memory) -> Exit {
         match self {
             Payload::Same(exit) => exit,
+            Payload::Operand(rest, operand) => rest.with(operand, value),
             Payload::Mixed if value >= RECORD_TAG => memory.record(value << 1),
-            Payload::Code | Payload::Mixed => Exit::Call { code: value },
-            Payload::Data { code } => Exit::CallWithData { code, data: value },
-            Payload::Constant => Exit::Constant { value },
-            Payload::Field(width) => Exit::Field { width, offset: value as i32 },
+            Payload::Mixed => Exit::call(value),
         }
     }
 }
@@ -97,13 +120,32 @@ pub struct Probe {
     /// Added to a narrow value, which is signed.
     pub base: u64,
     pub may_collide: bool,
+    /// For keys of two words. The table is then wide, and no two of its keys fold alike.
+    pub pairing: Option<Pairing>,
 }
 
 impl Probe {
     /// The 64-bit words in a slot.
     #[inline]
     pub fn slot_words(&self) -> usize {
-        if self.is_narrow || matches!(self.payload, Payload::Same(_)) { 1 } else { 2 }
+        match self.pairing {
+            Some(_) => 3,
+            None if self.is_narrow || matches!(self.payload, Payload::Same(_)) => 1,
+            None => 2,
+        }
+    }
+
+    /// The one word that the table knows `key` by. The methods that take a word mean this.
+    #[inline]
+    pub fn fold(&self, key: Keys) -> u64 {
+        self.pairing.map_or(key.first, |pairing| pairing.fold(key))
+    }
+
+    /// The key in `slot`, whose first word is `word`.
+    pub fn unfold(&self, slot: usize, word: u64, memory: &impl Memory) -> Keys {
+        let Some(pairing) = self.pairing else { return self.key(word).into() };
+        let second = memory.table_word(self.slots, 3 * slot + 2);
+        Keys { first: word.wrapping_sub(pairing.mix(second)), second }
     }
 
     /// `None` for a key that cannot be in the table.
@@ -125,12 +167,12 @@ impl Probe {
     }
 
     /// The words of a slot, if `value` fits one.
-    pub fn encode(&self, key: u64, value: u64) -> Option<[u64; 2]> {
+    pub fn encode(&self, key: Keys, value: u64) -> Option<[u64; 3]> {
         match self.is_narrow {
             true => i32::try_from(value.wrapping_sub(self.base) as i64).ok(),
-            false => return Some([key, value]),
+            false => return Some([self.fold(key), value, key.second]),
         }
-        .map(|value| [key | (value as u64) << 32, 0])
+        .map(|value| [key.first | (value as u64) << 32, 0, 0])
     }
 
     /// The key of a slot whose answer has been removed, and of slot 0 until it has one.
@@ -147,7 +189,14 @@ impl Probe {
 
     /// The slot with `key`, and its first word.
     #[inline(always)]
-    pub fn locate(&self, key: u64, memory: &impl Memory) -> Option<(usize, u64)> {
+    pub fn locate(&self, key: Keys, memory: &impl Memory) -> Option<(usize, u64)> {
+        self.locate_folded(self.fold(key), memory).filter(|&(slot, _)| {
+            self.pairing.is_none() || memory.table_word(self.slots, 3 * slot + 2) == key.second
+        })
+    }
+
+    #[inline(always)]
+    pub fn locate_folded(&self, key: u64, memory: &impl Memory) -> Option<(usize, u64)> {
         let home = self.home(key)?;
         for slot in home.. {
             let word = memory.table_word(self.slots, slot * self.slot_words());
@@ -166,13 +215,13 @@ impl Probe {
     pub fn exit(&self, slot: usize, word: u64, memory: &impl Memory) -> Exit {
         let value = match self.slot_words() {
             1 => self.base.wrapping_add_signed(word as i64 >> 32),
-            _ => memory.table_word(self.slots, 2 * slot + 1),
+            words => memory.table_word(self.slots, words * slot + 1),
         };
         self.payload.exit(value, memory)
     }
 
     #[inline(always)]
-    pub fn find(&self, key: u64, memory: &impl Memory) -> Option<Exit> {
+    pub fn find(&self, key: Keys, memory: &impl Memory) -> Option<Exit> {
         self.locate(key, memory).map(|(slot, word)| self.exit(slot, word, memory))
     }
 }
@@ -181,8 +230,8 @@ impl fmt::Display for Probe {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let shape = match self.payload {
             Payload::Same(_) => "set test",
-            Payload::Code => "table of callees",
-            Payload::Data { .. } | Payload::Constant | Payload::Field(_) => "operand table",
+            Payload::CODE => "table of callees",
+            Payload::Operand(..) => "operand table",
             Payload::Mixed => "table of mixed actions",
         };
         let (how, homes) = match self.hash {

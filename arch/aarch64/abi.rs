@@ -1,7 +1,9 @@
 //! The C convention of each OS, and the roles that stubs give to registers.
 #![forbid(unsafe_code)]
 
-use crate::arch::Abi;
+use crate::arch::handler::{Inputs, Source};
+use crate::arch::{Abi, Handover};
+use crate::stubs::action::{Exit, OPERANDS};
 use crate::stubs::plan::{Parking, Registers};
 
 /// Holds a thunk's origin.
@@ -28,12 +30,29 @@ pub const LINUX: Abi = Abi {
     parking: Parking { origin: 0, key: 0, context: 0, spill: 0 },
 };
 
-/// Where a thunk leaves its origin.
+/// Where a thunk leaves its origin, and a stub a table's record.
 pub fn origin_register(_registers: &Registers) -> u8 {
     ORIGIN
 }
 
-/// Where the miss handler leaves a field's sign-extended offset for the field tail.
-pub fn offset_register(registers: &Registers) -> u8 {
-    origin_register(registers)
+/// The scratch registers that have no role of their own. There are at least three.
+pub(super) fn spare(registers: &Registers) -> impl Iterator<Item = u8> {
+    registers.scratch.iter().copied().filter(|&it| it != JUMP && it != ORIGIN)
+}
+
+fn operand_registers(registers: &Registers) -> [u8; 3] {
+    let mut spare = spare(registers);
+    let [first, second] = [(); 2].map(|()| spare.next().expect("enough scratch"));
+    [first, second, ORIGIN]
+}
+
+/// Where a miss leaves the operands of `exit` for its handler's code.
+pub fn hand_over(registers: &Registers, exit: Exit) -> Handover {
+    let numbers = operand_registers(registers);
+    Handover { registers: OPERANDS.map(|it| Some((numbers[it as usize], exit.get(it)))), parked: 0 }
+}
+
+/// The same places, as that code sees them.
+pub(super) fn handed_over(registers: &Registers) -> Inputs {
+    Inputs::new(operand_registers(registers).map(Source::Register))
 }

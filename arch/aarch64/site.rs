@@ -9,6 +9,10 @@ pub const BRANCH_BYTES: usize = 4;
 pub const ORIGIN_LOAD_BYTES: usize = 4;
 /// A branch anywhere in a stub reaches this far from the stub's start, in both directions.
 pub const REACH: u64 = (1 << 27) - (1 << 16);
+/// A gate's word while it is open: a `B` to the next instruction.
+pub const OPEN_GATE: u32 = 0x1400_0001;
+/// A guard anywhere in an inline slot reaches this far from its gate.
+pub const GUARD_REACH: u64 = (1 << 20) - (1 << 10);
 /// Four of these are `udf #0`.
 pub const TRAP_BYTE: u8 = 0;
 /// `bti c`
@@ -51,7 +55,26 @@ pub fn origin_load(register: u8) -> Vec<u8> {
     instruction::address(register, 8).expect("two instructions ahead").to_le_bytes().to_vec()
 }
 
+/// Code for address `at` that ends in a gate, which is a jump to itself.
+pub fn gate(at: u64) -> Vec<u8> {
+    sequence(&[], Branch::Jump, at)
+}
+
 /// Code for address `at` that ends in `lead` and a patchable branch to itself.
 pub fn sequence(lead: &[u8], branch: Branch, _at: u64) -> Vec<u8> {
     [lead, &instruction::branch(branch, 0).expect("a branch reaches itself").to_le_bytes()].concat()
+}
+
+/// Bytes that do nothing, to fill `len`, a multiple of 4, at the end of an inline slot.
+pub fn filler(len: usize) -> Vec<u8> {
+    // Past three no-ops a jump is quicker.
+    match instruction::branch(Branch::Jump, len as i64).filter(|_| len > 12) {
+        Some(jump) => [&jump.to_le_bytes()[..], &vec![TRAP_BYTE; len - 4]].concat(),
+        None => instruction::NOP.to_le_bytes().repeat(len / 4),
+    }
+}
+
+/// The bytes of a closed gate at `at`, if a jump from there reaches `target`. They are its word.
+pub fn closed_gate(at: u64, target: u64) -> Option<[u8; BRANCH_BYTES]> {
+    word(Branch::Jump, at + BRANCH_BYTES as u64, target).map(u32::to_le_bytes)
 }

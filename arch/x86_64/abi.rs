@@ -1,7 +1,9 @@
 //! The C convention of each OS, and the roles that stubs give to registers.
 #![forbid(unsafe_code)]
 
-use crate::arch::Abi;
+use crate::arch::handler::{Inputs, Source};
+use crate::arch::{Abi, Handover};
+use crate::stubs::action::Exit;
 use crate::stubs::plan::{Parking, Registers};
 
 const RAX: u8 = 0;
@@ -29,12 +31,25 @@ pub const LINUX: Abi = Abi {
     parking: Parking { origin: -16, key: -24, context: -32, spill: -40 },
 };
 
-/// Where a thunk leaves its origin.
+/// Where a thunk leaves its origin, and a stub a table's record.
 pub fn origin_register(registers: &Registers) -> u8 {
     registers.scratch[0]
 }
 
-/// Where the miss handler leaves a field's sign-extended offset for the field tail.
-pub fn offset_register(registers: &Registers) -> u8 {
-    origin_register(registers)
+/// Where a miss leaves the operands of `exit` for its handler's code.
+pub fn hand_over(registers: &Registers, exit: Exit) -> Handover {
+    let [offset, first] = [0, 1].map(|index| registers.scratch[index]);
+    let set = [Some((first, exit.words[0])), None, Some((offset, exit.offset as u64))];
+    Handover { registers: set, parked: exit.words[1] }
+}
+
+/// The same places, as that code sees them.
+pub(super) fn handed_over(registers: &Registers) -> Inputs {
+    let [offset, first] = [0, 1].map(|index| Source::Register(registers.scratch[index]));
+    Inputs::new([first, Source::Parked(0), offset])
+}
+
+/// A handler can no longer miss, so it has all four words. The first is the key's.
+pub(super) fn parking_places(Parking { origin, key, context, spill }: Parking) -> [i32; 4] {
+    [key, context, spill, origin]
 }

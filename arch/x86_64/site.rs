@@ -10,6 +10,10 @@ pub const BRANCH_BYTES: usize = 5;
 pub const ORIGIN_LOAD_BYTES: usize = 7;
 /// A branch anywhere in a stub reaches this far from the stub's start, in both directions.
 pub const REACH: u64 = (1 << 31) - (1 << 16);
+/// A gate's word while it is open: `nop [rax + rax + disp8]`, whatever the fifth byte is.
+pub const OPEN_GATE: u32 = u32::from_le_bytes([0x0f, 0x1f, 0x44, 0x00]);
+/// A guard anywhere in an inline slot reaches this far from its gate.
+pub const GUARD_REACH: u64 = REACH;
 /// `int3`
 pub const TRAP_BYTE: u8 = 0xcc;
 /// `endbr64`
@@ -63,6 +67,12 @@ pub fn origin_load(register: u8) -> Vec<u8> {
     encoder.take_buffer()
 }
 
+/// Code for address `at` that ends in a gate, which is a jump to itself.
+pub fn gate(at: u64) -> Vec<u8> {
+    // Its word ends one byte before a branch's would.
+    sequence(&[], Branch::Jump, at.wrapping_sub(1))
+}
+
 /// Code for address `at` that ends in `lead` and a patchable branch to itself.
 pub fn sequence(lead: &[u8], branch: Branch, at: u64) -> Vec<u8> {
     let end = at.wrapping_add((lead.len() + BRANCH_BYTES) as u64);
@@ -73,4 +83,21 @@ pub fn sequence(lead: &[u8], branch: Branch, at: u64) -> Vec<u8> {
         Branch::Jump => 0xe9,
     };
     [&padding, lead, &[opcode], &(-(BRANCH_BYTES as i32)).to_le_bytes()].concat()
+}
+
+/// Bytes that do nothing, to fill `len` at the end of an inline slot.
+pub fn filler(len: usize) -> Vec<u8> {
+    // Past three no-ops a jump is quicker.
+    match i32::try_from(len.saturating_sub(BRANCH_BYTES)) {
+        Ok(skipped @ 20..) => {
+            [&[0xe9], &skipped.to_le_bytes()[..], &vec![TRAP_BYTE; skipped as usize]].concat()
+        }
+        _ => super::erratum::nops(len).collect(),
+    }
+}
+
+/// The bytes of a closed gate at `at`, if a jump from there reaches `target`. Its word is the first four.
+pub fn closed_gate(at: u64, target: u64) -> Option<[u8; BRANCH_BYTES]> {
+    let [a, b, c, d] = word(Branch::Jump, at + BRANCH_BYTES as u64, target)?.to_le_bytes();
+    Some([0xe9, a, b, c, d])
 }

@@ -5,7 +5,7 @@
 #![forbid(unsafe_code)]
 
 use super::encode::{Assembler, Field};
-use crate::stubs::action::{Exit, ExitKind};
+use crate::stubs::action::{Exit, HandlerId};
 use crate::stubs::plan::Origin;
 
 const MAX_BYTES: usize = 64;
@@ -38,7 +38,8 @@ pub struct Setting {
 pub struct Form(u64);
 
 impl Form {
-    /// `compared` is not zero, which is tested in another way, and both addresses are near.
+    /// `compared` is not zero, which is tested in another way, and both addresses are near. The handler
+    /// is built in, and so does no arithmetic on its words.
     #[inline]
     pub fn of(
         compared: u64,
@@ -46,27 +47,23 @@ impl Form {
         miss: u64,
         Setting { origin, prefix_room, phase }: Setting,
     ) -> (Form, Words) {
-        let (kind, callee, operand) = exit.to_parts();
+        let Exit { handler, offset, words: [callee, operand] } = exit;
         // An offset is added to others, and is no word of its own.
-        let (of_operand, operand) = match kind {
-            ExitKind::Field32 | ExitKind::Field64 => (operand as u32, 0),
-            ExitKind::CallWithData | ExitKind::Constant => (encodings(operand), operand),
-            ExitKind::Call => (0, 0),
-        };
         let rest = encodings(compared) << 8
-            | (kind as u32) << 2
+            | encodings(operand) << 11
+            | (handler.index() as u32) << 2
             | (origin as u32) << 1
             | u32::from(prefix_room) << 16
             | u32::from(phase) << 24;
         (
-            Form(u64::from(of_operand) << 32 | u64::from(rest)),
+            Form(u64::from(offset as u32) << 32 | u64::from(rest)),
             Words { compared, operand, callee, miss },
         )
     }
 
     fn has_operand(self) -> bool {
-        [ExitKind::CallWithData, ExitKind::Constant]
-            .map(|it| it as u64)
+        [HandlerId::CALL_WITH, HandlerId::CONSTANT]
+            .map(|it| it.index() as u64)
             .contains(&(self.0 >> 2 & 7))
     }
 }

@@ -73,7 +73,7 @@ fn a_branch_is_short_exactly_when_it_fits() {
 fn with_the_erratum_no_jump_meets_a_32_byte_boundary() {
     let guard = |n: u64| Guard {
         key: n << (5 * n),
-        exit: Exit::Call { code: ORIGIN + 4096 * n },
+        exit: Exit::call(ORIGIN + 4096 * n),
         counter: None,
     };
     let guards = Vec::from_iter((1..=12).map(guard));

@@ -114,7 +114,9 @@ macro_rules! trampoline {
                 "lea rdi, [rbp + {frame}]",
                 "call [rax]",
                 $reload,
-                // These two words outlive the frame: one is popped, the other is in the red zone.
+                // These words outlive the frame: one is popped, the others are in the red zone.
+                "mov rax, [rbp + {key}]",
+                "mov [rbp + {given_key}], rax",
                 "mov rax, [rbp + {registers} + 8 * 5]",
                 "mov [rbp], rax",
                 "mov rax, [rbp + {resume}]",

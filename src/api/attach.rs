@@ -1,11 +1,10 @@
 //! The fast way in: a call in the VM's own code.
 
 use std::fmt;
-use std::sync::Arc;
 
 use crate::arch::Branch;
 use crate::arch::host::site::{self, BRANCH_BYTES};
-use crate::link::LinkRef;
+use crate::link::{LinkRef, check_slot_len};
 use crate::runtime::Home;
 use crate::types::address::ExecAddr;
 use crate::{Code, CodeWriter, Error, Family, Site};
@@ -35,6 +34,21 @@ impl Sequence {
     /// the first, and never jump past it.
     pub fn tail_call_for(family: &Family, offset: usize) -> Sequence {
         Sequence::new(&family.core().origin_load(), Branch::Jump, offset)
+    }
+
+    /// A gate, for a [watchpoint](crate::Watch::attach): a jump that is aligned to be opened and closed.
+    pub fn gate(offset: usize) -> Sequence {
+        let bytes = site::gate(offset as u64);
+        Sequence { branch_offset: bytes.len() - BRANCH_BYTES, bytes }
+    }
+
+    /// An [inline slot](Site::attach_slot) of `len` bytes, as [`Family::slot_len`] gives them: a gate,
+    /// and then traps. The slot runs from the branch to the end of the bytes.
+    pub fn slot(offset: usize, len: usize) -> Result<Sequence, Error> {
+        check_slot_len(len as u64)?;
+        let mut sequence = Sequence::gate(offset);
+        sequence.bytes.resize(sequence.branch_offset + len, site::TRAP_BYTE);
+        Ok(sequence)
     }
 
     fn new(lead: &[u8], branch: Branch, offset: usize) -> Sequence {
@@ -82,9 +96,7 @@ impl Site {
     /// Attach before the code can run, then [publish](Code::publish) it. A site can have any number
     /// of attachments, and one that has cases starts linked. On an error nothing has changed.
     pub fn attach(&self, code: &Code, offset: usize) -> Result<Attachment, Error> {
-        if !Arc::ptr_eq(&code.engine, self.family().engine_core()) {
-            return Err(Error::WrongOwner { why: "the code belongs to another engine" });
-        }
+        code.check_engine(self.family().engine_core())?;
         let address = code.address(offset, BRANCH_BYTES)?;
         // SAFETY: the address is in the block.
         unsafe { self.attach_at(address, &Home::Block(code.block)) }

@@ -13,10 +13,10 @@ use crate::{CodePtr, Engine, Error};
 /// A monomorphic site whose callee is the block's [`start`](Self::start) puts its guard just in
 /// front and falls through, with no jump. So give each method a block, with its entry first.
 ///
-/// Dropping it detaches the calls in it. The memory is reused after the next
+/// Dropping it detaches the calls and gates in it. The memory is reused after the next
 /// [epoch](Engine::epoch) is reclaimed; invalidate it as a [target](crate::Scope::target) first.
 pub struct Code {
-    pub(super) engine: Arc<EngineCore>,
+    engine: Arc<EngineCore>,
     pub(super) block: Block,
     len: usize,
 }
@@ -70,7 +70,7 @@ impl Code {
         address.wrapping_sub(self.start().addr()) < self.len
     }
 
-    /// Copies `bytes` to `offset`, unless they would leave the block or cover an attached call.
+    /// Copies `bytes` to `offset`, unless they would leave the block or cover what is attached.
     /// No thread may be running the bytes that they replace.
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         let address = self.address(offset, bytes.len())?;
@@ -85,6 +85,11 @@ impl Code {
     pub fn publish(&self) -> Result<CodePtr, Error> {
         self.engine.settle(self.engine.last_edit())?;
         Ok(self.start())
+    }
+
+    pub(super) fn check_engine(&self, engine: &Arc<EngineCore>) -> Result<(), Error> {
+        let why = "the code belongs to another engine";
+        Arc::ptr_eq(&self.engine, engine).then_some(()).ok_or(Error::WrongOwner { why })
     }
 
     /// The address of `len` bytes at `offset`, if they are in the block.

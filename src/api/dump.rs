@@ -4,8 +4,7 @@ use std::fmt::{self, Write};
 
 use crate::Site;
 use crate::link::{Destination, StubView, Way};
-use crate::runtime::Listing;
-use crate::types::address::ExecAddr;
+use crate::runtime::{Bytes, Listing};
 
 impl Site {
     /// The site's profile and machine code, for a person to read; the format may change. The code
@@ -18,7 +17,8 @@ impl Site {
 
     fn write_dump(&self, out: &mut String) -> fmt::Result {
         let (family, id) = (self.family(), self.id());
-        let (selector, profile, links) = family.core().describe(family.engine_core(), self.cell());
+        let (selector, profile, links, slots) =
+            family.core().describe(family.engine_core(), self.cell());
         let (state, misses, patches) = (profile.state, profile.misses, profile.patches);
         writeln!(
             out,
@@ -26,10 +26,17 @@ impl Site {
         )?;
         for case in &profile.cases {
             let calls = case.calls.map(|calls| format!(", {calls} calls")).unwrap_or_default();
-            writeln!(out, "  key {:#x}: {:?}{calls}", case.key, case.action)?;
+            let has_two = family.core().layout().second_key.is_some();
+            let second =
+                if has_two { format!(" and {:#x}", case.second_key) } else { String::new() };
+            writeln!(out, "  key {:#x}{second}: {:?}{calls}", case.key, case.action)?;
         }
         if let Some(calls) = profile.other_calls {
             writeln!(out, "  other receivers: {calls} calls")?;
+        }
+        for (slot, code) in slots {
+            writeln!(out, "  inline slot, {}:", if slot.is_armed { "armed" } else { "closed" })?;
+            write_code(Some(code), out)?;
         }
         links.into_iter().try_for_each(|link| write_link(link, out))
     }
@@ -61,7 +68,7 @@ fn write_link(listing: Listing, out: &mut String) -> fmt::Result {
     write_code(stub, out)
 }
 
-fn write_code(code: Option<(ExecAddr, Option<Vec<u8>>)>, out: &mut String) -> fmt::Result {
+fn write_code(code: Option<Bytes>, out: &mut String) -> fmt::Result {
     match code {
         None => Ok(()),
         Some((at, None)) => writeln!(out, "    {:x}  (in the VM's memory)", at.get()),

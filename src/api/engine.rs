@@ -9,7 +9,7 @@ use crate::sync::Tick;
 use crate::{Answer, Batch, Error, Event, FamilyBuilder, Key, Miss, Stats};
 
 /// Owns code memory and the families that use it. Clones are handles to the same engine, which
-/// lives until they and every family, site, attachment and block of code are dropped.
+/// lives until they and every other handle are dropped.
 #[derive(Clone)]
 pub struct Engine {
     pub(super) core: Arc<EngineCore>,
@@ -79,14 +79,15 @@ impl Engine {
     }
 
     /// Frees what was unlinked or dropped before `epoch` was taken: stubs, tables, entries, code.
+    /// Inline slots that were closed by then take their sites' new cases.
     ///
     /// A VM that never reclaims stays correct, but once its budget fills sites take a slower path.
     /// The only error is an epoch of another engine.
     ///
     /// # Safety
     /// Since `epoch` was taken, each thread that uses the engine has been at a point outside every
-    /// call through a site, or inside its callee or its resolver, and outside every lookup or
-    /// inside its resolver. That point happens after `epoch` was taken and before this call.
+    /// call through a site, or inside its callee or its resolver; outside every lookup, or
+    /// inside its resolver; and outside every [inline slot](crate::InlineSlot). That point happens after `epoch` was taken and before this call.
     ///
     /// No thread will start a call through an entry or attachment that was dropped before `epoch`
     /// was taken. None will run, return to or be sent by a resolver to a [`Code`](crate::Code)
@@ -112,10 +113,10 @@ impl Engine {
         self.core.is_stub(pc as u64)
     }
 
-    /// If a load at `pc` faulted in a stub, the call that was being dispatched.
+    /// If a load or store at `pc` faulted in a stub, the call that was being dispatched.
     ///
-    /// A stub that faults on its receiver or a field has changed only scratch registers, so a
-    /// signal handler can treat the fault as the caller's. `link` is `x30` on aarch64 and is
+    /// A stub that faults on its receiver or a field has changed only scratch registers, and what its
+    /// handler had stored already. So a signal handler can treat the fault as the caller's. `link` is `x30` on aarch64 and is
     /// ignored on x86-64. Like [`is_stub`](Self::is_stub), it is safe in a signal handler.
     ///
     /// # Safety

@@ -4,9 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::describe;
-use crate::cache::HostMemory;
+use crate::cache::{HostMemory, Rules};
 use crate::runtime::{Call, EngineCore, FamilyCore, FamilySpec, Question, Resolver};
 use crate::stubs::eval;
+use crate::stubs::key::{Keys, SecondWord};
 use crate::{
     Action, Answer, Case, CodePtr, Convention, Engine, Error, Key, Miss, Report, Scope, Site,
     SiteOptions, Tables,
@@ -29,7 +30,7 @@ impl Family {
     }
 
     #[inline]
-    pub(super) fn core(&self) -> &FamilyCore {
+    pub(crate) fn core(&self) -> &FamilyCore {
         &self.0.core
     }
 
@@ -50,7 +51,7 @@ impl Family {
     /// As [`site`](Self::site), unless `options` are out of range or need tables that the family
     /// does not describe.
     pub fn site_with(&self, selector: u64, options: SiteOptions) -> Result<Site, Error> {
-        options.check(&self.core().layout().tables)?;
+        options.check(self.core().layout())?;
         Ok(Site::new(self, selector, &options))
     }
 
@@ -61,14 +62,30 @@ impl Family {
     #[inline]
     pub unsafe fn key_of(&self, receiver: u64) -> u64 {
         // SAFETY: only the key's loads are made, which the caller vouches for.
-        eval::key(&self.core().layout().key, receiver, &unsafe { HostMemory::new() }).key
+        eval::key(&self.core().layout().key, receiver, &unsafe { HostMemory::new() }).key.first
+    }
+
+    /// The second word of the guard for the argument `value`, or zero in a family with one word.
+    ///
+    /// # Safety
+    /// As for [`key_of`](Self::key_of), with the family's [second key](FamilyBuilder::second_key).
+    #[inline]
+    pub unsafe fn second_key_of(&self, value: u64) -> u64 {
+        // SAFETY: only the key's loads are made, which the caller vouches for.
+        eval::second_key(self.core().layout(), |_| value, &unsafe { HostMemory::new() })
     }
 
     /// The action for a send that has no site, such as a reflective one, from the hashed table or
     /// else the resolver. A hit takes no lock.
     #[inline]
     pub fn lookup(&self, selector: u64, key: u64) -> Action {
-        let core = self.core();
+        self.lookup2(selector, key, 0)
+    }
+
+    /// As [`lookup`](Self::lookup), for a guard of two words.
+    #[inline]
+    pub fn lookup2(&self, selector: u64, key: u64, second_key: u64) -> Action {
+        let (core, key) = (self.core(), self.core().keys(key, second_key));
         self.lookup_or(selector, key, |question, call| core.resolver()(core, question, call))
     }
 
@@ -80,7 +97,19 @@ impl Family {
         key: u64,
         resolver: impl FnOnce(&mut Miss<'_>) -> A,
     ) -> Action {
-        self.lookup_or(selector, key, |question, call| {
+        self.lookup2_with(selector, key, 0, resolver)
+    }
+
+    /// As [`lookup_with`](Self::lookup_with), for a guard of two words.
+    #[inline]
+    pub fn lookup2_with<A: Into<Answer>>(
+        &self,
+        selector: u64,
+        key: u64,
+        second_key: u64,
+        resolver: impl FnOnce(&mut Miss<'_>) -> A,
+    ) -> Action {
+        self.lookup_or(selector, self.core().keys(key, second_key), |question, call| {
             resolver(&mut Miss::new(self.core(), question, call)).into()
         })
     }
@@ -89,7 +118,7 @@ impl Family {
     fn lookup_or(
         &self,
         selector: u64,
-        key: u64,
+        key: Keys,
         resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
     ) -> Action {
         let core = self.core();
@@ -109,7 +138,7 @@ impl Family {
         self.in_batch(|batch| batch.invalidate(self, scope))
     }
 
-    /// Sends every cached call of `old` to `new`, keeping cases, data words, tokens and profiles.
+    /// Sends every cached call of `old` to `new`, keeping cases, other operands, tokens and profiles.
     /// It completes as [`invalidate`](Self::invalidate) does. While unreclaimed memory is over the
     /// [budget](crate::EngineBuilder::budget) it removes the cases instead.
     pub fn retarget(
@@ -135,7 +164,7 @@ impl Family {
         batch.finish()
     }
 
-    /// Shows a collector each distinct cached answer, with its key, constant or data word.
+    /// Shows a collector each distinct cached or [watched](crate::Watch) answer, with its keys and operands.
     ///
     /// No lock is held while `visitor` runs. An answer that is being resolved meanwhile is not
     /// shown, and so will not be cached.
@@ -155,6 +184,7 @@ impl fmt::Debug for Family {
 pub struct FamilyBuilder {
     engine: Engine,
     key: Key,
+    second: Option<(Key, SecondWord)>,
     resolver: Resolver,
     field_base: Option<Key>,
     convention: Convention,
@@ -168,12 +198,26 @@ impl FamilyBuilder {
         FamilyBuilder {
             engine,
             key,
+            second: None,
             resolver,
             field_base: None,
             convention,
             tables,
             relink_limit: 16,
         }
+    }
+
+    /// Guards compare a second word too, so that `a + b` can depend on both operands' classes. An
+    /// answer is then for the selector and both keys, and [`Scope::key`] matches either.
+    pub fn second_key(self, key: Key) -> FamilyBuilder {
+        FamilyBuilder { second: Some((key, SecondWord::Key)), ..self }
+    }
+
+    /// As [`second_key`](Self::second_key), for a selector that arrives in a register, as in
+    /// `object[name]`. [`Scope::selector`] matches it as well as the site's own, and [`Scope::key`]
+    /// does not. The resolver finds it in [`Miss::second_key`].
+    pub fn second_selector(self, selector: Key) -> FamilyBuilder {
+        FamilyBuilder { second: Some((selector, SecondWord::Selector)), ..self }
     }
 
     /// The calling convention. The default is the platform's C convention.
@@ -202,12 +246,26 @@ impl FamilyBuilder {
     /// Makes the family, unless its description is impossible. An engine holds up to 65,535
     /// families, and may keep one after its last handle is dropped.
     pub fn build(self) -> Result<Family, Error> {
-        let FamilyBuilder { engine, key, resolver, field_base, convention, tables, relink_limit } =
-            self;
-        let layout = describe::layout(&key, field_base.as_ref(), &convention, &tables)?;
+        let FamilyBuilder {
+            engine,
+            key,
+            second,
+            resolver,
+            field_base,
+            convention,
+            tables,
+            relink_limit,
+        } = self;
+        let layout = describe::layout(
+            (&key, second.as_ref().map(|it| &it.0)),
+            field_base.as_ref(),
+            &convention,
+            &tables,
+        )?;
         Error::check_range("the relink limit", relink_limit.into(), 0..=u8::MAX.into())?;
         let relink_limit = Some(relink_limit as u8).filter(|&limit| limit > 0);
-        let core = engine.core.add_family(FamilySpec { layout, resolver, relink_limit })?;
+        let rules = Rules { relink_limit, second_word: second.map(|it| it.1).unwrap_or_default() };
+        let core = engine.core.add_family(FamilySpec { layout, resolver, rules })?;
         Ok(Family::new(engine, core))
     }
 }

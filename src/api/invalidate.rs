@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::cache::{Filter, Replacement};
-use crate::runtime::{EngineCore, Sweep};
+use crate::runtime::{EngineCore, Sweep, Swept};
 use crate::{Action, Affected, Case, Cause, CodePtr, Error, Family, Site};
 
 /// Which of a family's cached answers to remove.
@@ -24,22 +24,25 @@ impl<'a> Scope<'a> {
         Scope(Selection::Indexed(Filter::All, Cause::All))
     }
 
-    /// The answers for `key`: a class that changed, moved or died.
+    /// The answers for `key`: a class that changed, moved or died. With
+    /// [two keys](crate::FamilyBuilder::second_key), it may be either.
     pub fn key(key: u64) -> Scope<'a> {
         Scope(Selection::Indexed(Filter::Key(key), Cause::Key))
     }
 
-    /// The answers for `selector`. This covers subclasses that inherit a changed method.
+    /// The answers for `selector`. This covers subclasses that inherit a changed method, and
+    /// a selector that [came in a register](crate::FamilyBuilder::second_selector).
     pub fn selector(selector: u64) -> Scope<'a> {
         Scope(Selection::Indexed(Filter::Selector(selector), Cause::Selector))
     }
 
-    /// The answer for `selector` and `key`.
+    /// The answers that both [`selector`](Self::selector) and [`key`](Self::key) would remove.
     pub fn pair(selector: u64, key: u64) -> Scope<'a> {
         Scope(Selection::Indexed(Filter::Pair { selector, key }, Cause::Pair))
     }
 
-    /// The answers that call `code`, with any data word or none.
+    /// The answers that call `code`, with any data word or none, or have it as an operand
+    /// whose role is [code](crate::Role::Code).
     pub fn target(code: impl Into<CodePtr>) -> Scope<'a> {
         Scope(Selection::Indexed(Filter::Target(code.into().0), Cause::Target))
     }
@@ -78,6 +81,8 @@ impl fmt::Debug for Scope<'_> {
 pub struct Report {
     /// Each site whose profile had a case that was removed or changed, once.
     pub sites: Vec<Affected>,
+    /// The user word of each [`Watch`](crate::Watch) that it fired. No other report names them.
+    pub watches: Vec<u64>,
 }
 
 /// Invalidations, of any of one engine's families, that share one barrier.
@@ -89,13 +94,13 @@ pub struct Report {
 #[must_use = "a batch is complete only once it is finished"]
 pub struct Batch<'a> {
     engine: &'a Arc<EngineCore>,
-    affected: Vec<Affected>,
+    swept: Swept,
     is_unsettled: bool,
 }
 
 impl<'a> Batch<'a> {
     pub(super) fn new(engine: &'a Arc<EngineCore>) -> Batch<'a> {
-        Batch { engine, affected: Vec::new(), is_unsettled: false }
+        Batch { engine, swept: Swept::default(), is_unsettled: false }
     }
 
     /// Adds a [`Family::invalidate`].
@@ -111,7 +116,7 @@ impl<'a> Batch<'a> {
             Selection::Matching(predicate) => self.sweep(family, |sweep| {
                 // By pair, so that an answer copied or retargeted meanwhile does not escape.
                 let matching = family.core().answers().into_iter().filter(predicate);
-                let pairs = matching.map(|case| (case.selector, case.key)).collect();
+                let pairs = matching.map(|case| (case.selector, case.keys())).collect();
                 sweep.invalidate(&Filter::Pairs(Arc::new(pairs)), Cause::Matching);
             }),
         }
@@ -124,12 +129,19 @@ impl<'a> Batch<'a> {
         old: impl Into<CodePtr>,
         new: impl Into<CodePtr>,
     ) -> Result<(), Error> {
-        let (old, new) = (Filter::Target(old.into().0), Replacement::Code(new.into().0));
-        self.sweep(family, |sweep| sweep.retarget(&old, new))
+        let (old, new) = (old.into().0, new.into().0);
+        self.sweep(family, |sweep| {
+            sweep.retarget(&Filter::Target(old), Replacement::Code { old, new })
+        })
     }
 
     /// Adds a [`Family::replace`].
     pub fn replace(&mut self, family: &Family, old: Action, new: Action) -> Result<(), Error> {
+        if !family.core().layout().handlers.has(new.0.handler) {
+            return Err(Error::WrongOwner {
+                why: "the new action's handler belongs to another family",
+            });
+        }
         self.sweep(family, |sweep| sweep.retarget(&Filter::Exit(old.0), Replacement::Exit(new.0)))
     }
 
@@ -144,7 +156,7 @@ impl<'a> Batch<'a> {
         }
         // Even with nothing to remove: another thread may have removed it and not yet waited.
         self.is_unsettled = true;
-        run(Sweep { engine: self.engine, family: family.core(), affected: &mut self.affected });
+        run(Sweep { engine: self.engine, family: family.core(), swept: &mut self.swept });
         Ok(())
     }
 
@@ -154,10 +166,10 @@ impl<'a> Batch<'a> {
     /// the same, but other threads may not have noticed yet.
     pub fn finish(mut self) -> Result<Report, Error> {
         self.complete()?;
-        let mut sites = std::mem::take(&mut self.affected);
+        let Swept { mut sites, watches } = std::mem::take(&mut self.swept);
         sites.sort_unstable();
         sites.dedup();
-        Ok(Report { sites })
+        Ok(Report { sites, watches })
     }
 
     fn complete(&mut self) -> Result<(), Error> {
@@ -177,6 +189,6 @@ impl Drop for Batch<'_> {
 
 impl fmt::Debug for Batch<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Batch").field("affected", &self.affected).finish_non_exhaustive()
+        f.debug_struct("Batch").field("affected", &self.swept.sites).finish_non_exhaustive()
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::runtime::{Call, FamilyCore, Question};
-use crate::{Caller, Engine, Family, Register, SiteId};
+use crate::{Caller, Engine, Family, Handler, Register, SiteId};
 
 /// A call or lookup that found nothing cached.
 ///
@@ -30,7 +30,18 @@ impl<'a> Miss<'a> {
     /// The receiver's key, or the key that the site is [bound to](crate::SiteOptions::bound_to_key).
     #[inline]
     pub fn key(&self) -> u64 {
-        self.question.key()
+        self.question.key().first
+    }
+
+    /// The guard's [second word](crate::FamilyBuilder::second_key), or zero in a family with one.
+    #[inline]
+    pub fn second_key(&self) -> u64 {
+        self.question.key().second
+    }
+
+    /// As [`Family::find_handler`], with no need of a handle.
+    pub fn find_handler(&self, number: u32) -> Option<Handler> {
+        super::handler::find(self.family, number)
     }
 
     /// The site that missed. `None` for [`Family::lookup`].

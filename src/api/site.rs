@@ -6,12 +6,13 @@ use std::ptr::NonNull;
 use crate::cache::{Cell, HostMemory};
 use crate::runtime::{Call, Question};
 use crate::stubs::eval::{self, Keyed};
+use crate::stubs::key::Keys;
 use crate::{Action, Answer, CodePtr, Error, Family, Miss, Profile, Report, SiteId, SiteOptions};
 
 /// A call site: the cases and profile that its [attachments](Self::attach), its
 /// [entry](Self::entry) and its [lookups](Self::lookup) share.
 ///
-/// Dropping it ends its entry. Its attachments go on working until they are dropped too.
+/// Dropping it ends its entry. Its attachments and slots go on working until they are dropped too.
 pub struct Site {
     family: Family,
     cell: NonNull<Cell>,
@@ -56,10 +57,13 @@ impl Site {
     /// resolver, and links the site as a call would.
     #[inline]
     pub fn lookup(&self, key: u64) -> Action {
-        let core = self.family.core();
-        let resolver = |question: &Question, call: Call<'_>| core.resolver()(core, question, call);
-        // SAFETY: a key with no class leads to no load from the VM's memory.
-        unsafe { self.evaluate(Keyed { key, has_class: false }, resolver) }
+        self.lookup_or(key.into(), self.own_resolver())
+    }
+
+    /// As [`lookup`](Self::lookup), for a guard of two words.
+    #[inline]
+    pub fn lookup2(&self, key: u64, second_key: u64) -> Action {
+        self.lookup_or(self.family.core().keys(key, second_key), self.own_resolver())
     }
 
     /// As [`lookup`](Self::lookup), with `resolver` standing in for the family's own. It can
@@ -70,11 +74,18 @@ impl Site {
         key: u64,
         resolver: impl FnOnce(&mut Miss<'_>) -> A,
     ) -> Action {
-        let resolver = |question: &Question, call: Call<'_>| {
-            resolver(&mut Miss::new(self.family.core(), question, call)).into()
-        };
-        // SAFETY: a key with no class leads to no load from the VM's memory.
-        unsafe { self.evaluate(Keyed { key, has_class: false }, resolver) }
+        self.lookup_or(key.into(), self.stand_in(resolver))
+    }
+
+    /// As [`lookup_with`](Self::lookup_with), for a guard of two words.
+    #[inline]
+    pub fn lookup2_with<A: Into<Answer>>(
+        &self,
+        key: u64,
+        second_key: u64,
+        resolver: impl FnOnce(&mut Miss<'_>) -> A,
+    ) -> Action {
+        self.lookup_or(self.family.core().keys(key, second_key), self.stand_in(resolver))
     }
 
     /// Does what the site's stub would do for `receiver`, up to the action: it computes the key,
@@ -84,12 +95,50 @@ impl Site {
     /// `receiver` is as the family's [`Key`](crate::Key) and [`Tables`](crate::Tables) describe.
     #[inline]
     pub unsafe fn dispatch(&self, receiver: u64) -> Action {
-        let core = self.family.core();
-        let resolver = |question: &Question, call: Call<'_>| core.resolver()(core, question, call);
         // SAFETY: the caller vouches for the loads of the key and of the tables.
+        unsafe { self.evaluate(self.key_of(receiver), self.own_resolver()) }
+    }
+
+    /// As [`dispatch`](Self::dispatch), for a guard of two words. `other` is the argument that the
+    /// second comes from.
+    ///
+    /// # Safety
+    /// As for `dispatch`, and `other` is as the family's second key describes.
+    #[inline]
+    pub unsafe fn dispatch2(&self, receiver: u64, other: u64) -> Action {
+        // SAFETY: the caller vouches for the loads of both keys and of the tables.
         unsafe {
-            self.evaluate(eval::key(&core.layout().key, receiver, &HostMemory::new()), resolver)
+            let mut keyed = self.key_of(receiver);
+            keyed.key.second = self.family.second_key_of(other);
+            self.evaluate(keyed, self.own_resolver())
         }
+    }
+
+    /// # Safety
+    /// `receiver` is as the family's key describes.
+    #[inline(always)]
+    unsafe fn key_of(&self, receiver: u64) -> Keyed {
+        // SAFETY: only the key's loads are made, which the caller vouches for.
+        eval::key(&self.family.core().layout().key, receiver, &unsafe { HostMemory::new() })
+    }
+
+    #[inline(always)]
+    fn own_resolver(&self) -> impl FnOnce(&Question, Call<'_>) -> Answer {
+        |question, call| self.family.core().resolver()(self.family.core(), question, call)
+    }
+
+    #[inline(always)]
+    fn stand_in<A: Into<Answer>>(
+        &self,
+        resolver: impl FnOnce(&mut Miss<'_>) -> A,
+    ) -> impl FnOnce(&Question, Call<'_>) -> Answer {
+        |question, call| resolver(&mut Miss::new(self.family.core(), question, call)).into()
+    }
+
+    #[inline(always)]
+    fn lookup_or(&self, key: Keys, resolver: impl FnOnce(&Question, Call<'_>) -> Answer) -> Action {
+        // SAFETY: a key with no class leads to no load from the VM's memory.
+        unsafe { self.evaluate(Keyed { key, has_class: false }, resolver) }
     }
 
     /// # Safety

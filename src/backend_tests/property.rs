@@ -63,9 +63,9 @@ fn what_was_lowered_before_makes_no_difference() {
             let key = pick(&mut rng, &[key, key, key, word, key & 0x7f, key & 0xffff]);
             let (code, data) = (at + 16 * rng.u64(..9), pick(&mut rng, &[word, key, 1, 0xff]));
             let exits = [
-                Exit::Call { code },
-                Exit::CallWithData { code, data },
-                Exit::Constant { value: data },
+                Exit::call(code),
+                Exit::call_with(code, data),
+                Exit::constant(data),
             ];
             let exit = if rng.bool() { pick(&mut rng, &exits) } else { pick(&mut rng, &answers) };
             let guards = &[Guard { key, exit, counter: None }];
@@ -154,16 +154,16 @@ impl Trial<'_> {
         let registers = self.scenario.layout.registers.clone();
         let [tail32, tail64] =
             [Width::Bits32, Width::Bits64].map(|width| self.add(Routine::FieldTail { width }));
-        let (answer, missed) = (Cell::new(Exit::Call { code: 0 }), Cell::new(None));
+        let (answer, missed) = (Cell::new(Exit::call(0)), Cell::new(None));
         let resolve = |frame: &mut Frame| {
             let Frame { key, origin, return_address, caller_stack, .. } = *frame;
             let arguments = select(&frame.registers, &registers.arguments);
             missed.set(Some(Miss { key, origin, return_address, caller_stack, arguments }));
             let (register, value, resume) = match answer.get() {
-                Exit::Call { code } => return frame.resume = code,
-                Exit::CallWithData { code, data } => (registers.data, data, code),
-                Exit::Constant { value } => (registers.result, value, trampoline::returner()),
-                Exit::Field { width, offset } => {
+                Exit::call(code) => return frame.resume = code,
+                Exit::call_with(code, data) => (registers.data, data, code),
+                Exit::constant(value) => (registers.result, value, trampoline::returner()),
+                Exit::field(width, offset) => {
                     let tail = if width == Width::Bits32 { tail32 } else { tail64 };
                     (abi::offset_register(&registers), offset as u64, tail)
                 }
@@ -239,10 +239,10 @@ impl Trial<'_> {
         }
         let exit = found.unwrap_or(answer);
         let output = match exit {
-            Exit::Call { .. } => None,
-            Exit::CallWithData { data, .. } => Some((registers.data, data)),
-            Exit::Constant { value } => Some((registers.result, value)),
-            Exit::Field { width, offset } => {
+            Exit::call(..) => None,
+            Exit::call_with(data, ..) => Some((registers.data, data)),
+            Exit::constant(value) => Some((registers.result, value)),
+            Exit::field(width, offset) => {
                 let path = &layout.field_base;
                 let base = eval::follow(&path.steps, argument(path.argument), &oracle);
                 Some((registers.result, oracle.load(eval::displace(base, offset), width)))
@@ -291,7 +291,7 @@ impl Trial<'_> {
         };
         let payload = match table.payload {
             Payload::Same(_) => "set test",
-            Payload::Code => "callee",
+            Payload::CODE => "callee",
             Payload::Mixed => "mixed",
             _ => "operand",
         };
@@ -351,7 +351,7 @@ impl Trial<'_> {
         self.space.write_code(at, prefix.bytes);
         self.stub = Some((at, prefix.bytes.to_vec()));
         self.scenario.guards =
-            vec![Guard { key, exit: Exit::Call { code: callee }, counter: None }];
+            vec![Guard { key, exit: Exit::call(callee), counter: None }];
         self.scenario.otherwise = Otherwise::Miss;
         self.scenario.tables = Default::default();
         Some((at + prefix.entry as u64, callee))

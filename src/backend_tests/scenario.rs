@@ -271,12 +271,12 @@ impl<'a> Builder<'a> {
                     }
                 }
                 (2, _) => this.exit(),
-                (_, Exit::Call { .. }) if likeness == 3 => Exit::Call { code: this.callee() },
+                (_, Exit::call(..)) if likeness == 3 => Exit::call(this.callee()),
                 // The callees that are equally far away fit a narrow slot.
-                (_, Exit::Call { .. }) => {
-                    Exit::Call { code: this.space.callee(3 * this.rng.u64(1..=4)) }
+                (_, Exit::call(..)) => {
+                    Exit::call(this.space.callee(3 * this.rng.u64(1..=4)))
                 }
-                (_, Exit::Field { width, .. }) => Exit::Field { width, offset: this.offset() },
+                (_, Exit::field(width, ..)) => Exit::field(width, this.offset()),
                 (3, _) => Exit::from_parts(kind, code, random::word(this.rng)),
                 _ => {
                     Exit::from_parts(kind, code, operand.wrapping_add_signed(this.rng.i64(-99..99)))
@@ -288,10 +288,10 @@ impl<'a> Builder<'a> {
 
     fn exit(&mut self) -> Exit {
         match self.rng.u8(..5) {
-            0 | 1 => Exit::Call { code: self.callee() },
-            2 => Exit::CallWithData { code: self.callee(), data: random::word(self.rng) },
-            3 => Exit::Constant { value: random::word(self.rng) },
-            _ => Exit::Field { width: random::width(self.rng), offset: self.offset() },
+            0 | 1 => Exit::call(self.callee()),
+            2 => Exit::call_with(self.callee(), random::word(self.rng)),
+            3 => Exit::constant(random::word(self.rng)),
+            _ => Exit::field(random::width(self.rng), self.offset()),
         }
     }
 

@@ -4,6 +4,7 @@ use super::filter::Filter;
 use super::index::{Index, Term};
 use super::sites::Site;
 use crate::published::{CaseSet, Cases};
+use crate::stubs::key::SecondWord;
 use crate::sync::{Garbage, Idle, Tick};
 use crate::types::id::{CaseSetId, SiteSlot};
 use crate::types::interner::{Digest, Interned, Interner};
@@ -52,7 +53,12 @@ impl CaseSets {
 
     /// The set with these cases, which are some. A site must [join](Self::join) it next.
     #[inline(always)]
-    pub fn intern(&mut self, cases: Cases<'_>, garbage: &Garbage) -> CaseSetId {
+    pub fn intern(
+        &mut self,
+        cases: Cases<'_>,
+        second_word: SecondWord,
+        garbage: &Garbage,
+    ) -> CaseSetId {
         let digests = cases.digests();
         let id = match self.all.find(digests[1], |record| record.set.cases() == cases) {
             Some(id) if self.all[id].first_site.is_some() => return id,
@@ -70,10 +76,10 @@ impl CaseSets {
         index.open(id);
         index.add(id, Term::selector(cases.selector));
         for case in cases.list {
-            index.add_answer(id, case.key, case.exit);
+            index.add_answer(id, case.key, second_word, case.exit);
         }
         if let Some((key, exit)) = cases.binding() {
-            index.add_answer(id, key, exit);
+            index.add_answer(id, key, second_word, exit);
         }
         for &(_, token) in cases.tokens() {
             index.add(id, Term::token(token));

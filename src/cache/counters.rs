@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::draft::Draft;
 use crate::published::Cases;
+use crate::stubs::key::Keys;
 use crate::stubs::plan::{Counter, MAX_GUARDS, Otherwise};
 
 const REMAINDER: usize = MAX_GUARDS;
@@ -19,7 +20,7 @@ pub fn add(counter: &AtomicU64, calls: u64) {
 #[derive(Default)]
 pub struct Counters {
     counters: Arc<[AtomicU64; MAX_GUARDS + 1]>,
-    keys: [Option<u64>; MAX_GUARDS],
+    keys: [Option<Keys>; MAX_GUARDS],
     /// A case set may have had their addresses, so freeing them must wait for a grace period.
     is_shared: bool,
 }
@@ -60,20 +61,20 @@ impl Counters {
     }
 
     /// The counter of a case's key; for any other key, or none, the remainder.
-    fn index(&self, key: Option<u64>) -> usize {
+    fn index(&self, key: Option<Keys>) -> usize {
         self.keys.iter().position(|&own| own.is_some() && own == key).unwrap_or(REMAINDER)
     }
 
-    fn address(&self, key: Option<u64>) -> Option<Counter> {
+    fn address(&self, key: Option<Keys>) -> Option<Counter> {
         Counter::new(self.counters[self.index(key)].as_ptr() as u64)
     }
 
-    pub fn count(&self, key: u64) {
+    pub fn count(&self, key: Keys) {
         add(&self.counters[self.index(Some(key))], 1);
     }
 
     /// A stub takes back its count when it misses, and a lost update may take one too many.
-    pub fn calls(&self, key: Option<u64>) -> u64 {
+    pub fn calls(&self, key: Option<Keys>) -> u64 {
         (self.counters[self.index(key)].load(Ordering::Relaxed) as i64).max(0) as u64
     }
 

@@ -2,6 +2,7 @@
 
 use crate::published::{Cases, Extras, Kind, PLAIN};
 use crate::stubs::action::Exit;
+use crate::stubs::key::Keys;
 use crate::stubs::plan::Guard;
 
 /// The fields are those of [`Cases`]. One draft is used again and again, so that moving to a set
@@ -42,7 +43,7 @@ impl Draft {
     }
 
     #[inline(always)]
-    pub fn add_case(&mut self, key: u64, exit: Exit) {
+    pub fn add_case(&mut self, key: Keys, exit: Exit) {
         if self.list.is_empty() {
             return self.list.push(Guard { key, exit, counter: None });
         }
@@ -52,7 +53,7 @@ impl Draft {
     }
 
     #[inline]
-    pub fn add_tokens(&mut self, key: u64, tokens: &[u64]) {
+    pub fn add_tokens(&mut self, key: Keys, tokens: &[u64]) {
         if !tokens.is_empty() {
             let all = &mut self.extras.tokens;
             all.extend(tokens.iter().map(|&token| (key, token)));
@@ -73,7 +74,7 @@ impl Draft {
     }
 
     /// Removes the answer for `key`. Without its binding, a bound set has nothing left.
-    pub fn remove(&mut self, key: u64) {
+    pub fn remove(&mut self, key: Keys) {
         if self.cases().binding().is_some_and(|(bound, _)| bound == key) {
             return self.clear();
         }

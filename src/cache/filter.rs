@@ -7,6 +7,7 @@ use rustc_hash::FxHashSet;
 
 use super::policy::Replacement;
 use crate::stubs::action::Exit;
+use crate::stubs::key::{Keys, SecondWord};
 
 /// An answer that took longer than this many invalidations is assumed to be overtaken.
 const REMEMBERED: usize = 256;
@@ -21,40 +22,55 @@ pub enum Filter {
         selector: u64,
         key: u64,
     },
-    /// Calls to this code, with any data word or none.
+    /// Exits with this code among their operands.
     Target(u64),
     Exit(Exit),
     Token(u64),
     /// Pairs of selector and key.
-    Pairs(Arc<FxHashSet<(u64, u64)>>),
+    Pairs(Arc<FxHashSet<(u64, Keys)>>),
+}
+
+/// What an answer is to.
+#[derive(Clone, Copy)]
+pub struct Subject {
+    pub selector: u64,
+    pub key: Keys,
+    pub second_word: SecondWord,
+}
+
+impl Subject {
+    fn has(self, role: SecondWord, wanted: u64) -> bool {
+        let own = if role == SecondWord::Key { self.key.first } else { self.selector };
+        own == wanted || (self.second_word, self.key.second) == (role, wanted)
+    }
 }
 
 impl Filter {
-    pub fn matches(
-        &self,
-        selector: u64,
-        key: u64,
-        exit: Exit,
-        mut tokens: impl Iterator<Item = u64>,
-    ) -> bool {
+    pub fn matches(&self, of: Subject, exit: Exit, mut tokens: impl Iterator<Item = u64>) -> bool {
         match *self {
             Filter::All => true,
-            Filter::Key(wanted) => key == wanted,
-            Filter::Selector(wanted) => selector == wanted,
-            Filter::Pair { selector: of, key: wanted } => (selector, key) == (of, wanted),
-            Filter::Target(code) => exit.code() == Some(code),
+            Filter::Key(key) => of.has(SecondWord::Key, key),
+            Filter::Selector(selector) => of.has(SecondWord::Selector, selector),
+            Filter::Pair { selector, key } => {
+                of.has(SecondWord::Selector, selector) && of.has(SecondWord::Key, key)
+            }
+            Filter::Target(code) => exit.codes().any(|it| it == code),
             Filter::Exit(wanted) => exit == wanted,
             Filter::Token(wanted) => tokens.any(|token| token == wanted),
-            Filter::Pairs(ref pairs) => pairs.contains(&(selector, key)),
+            Filter::Pairs(ref pairs) => pairs.contains(&(of.selector, of.key)),
         }
     }
 
     /// Whether it could select an answer because of what a retarget made it.
-    pub fn may_name(&self, new: Replacement) -> bool {
-        match *self {
-            Filter::All => true,
-            Filter::Target(code) => new.of(Exit::Call { code }).code() == Some(code),
-            Filter::Exit(exit) => new.of(exit) == exit,
+    pub fn may_name(&self, replacement: Replacement) -> bool {
+        match (self, replacement) {
+            (Filter::All, _) => true,
+            (&Filter::Target(code), Replacement::Code { new, .. }) => code == new,
+            (&Filter::Target(code), Replacement::Exit(exit))
+            | (&Filter::Exit(exit), Replacement::Code { new: code, .. }) => {
+                exit.codes().any(|it| it == code)
+            }
+            (&Filter::Exit(exit), Replacement::Exit(new)) => exit == new,
             _ => false,
         }
     }
@@ -80,7 +96,8 @@ impl History {
 
     /// Whether an invalidation after the first `seen` would have removed an answer, had it been cached.
     pub fn overtook(&self, seen: u64, removes: impl FnMut(&Filter) -> bool) -> bool {
-        let since = self.count - seen;
+        // A stamp comes from the VM, and may be from the future.
+        let since = self.count.wrapping_sub(seen);
         since > self.latest.len() as u64 || self.latest.iter().take(since as usize).any(removes)
     }
 }

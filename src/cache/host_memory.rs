@@ -1,6 +1,6 @@
 //! The evaluator's view of this process.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
 
 use super::hashed::Record;
 use crate::published::Slots;
@@ -8,6 +8,8 @@ use crate::stubs::action::Exit;
 use crate::stubs::eval::Memory;
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
+use crate::stubs::program::Size;
+use crate::stubs::run::Heap;
 use crate::stubs::table::Probe;
 use crate::sync;
 
@@ -15,7 +17,7 @@ pub struct HostMemory(());
 
 impl HostMemory {
     /// # Safety
-    /// Every address that it is asked to load is readable, and every table and counter that it is
+    /// Every address that it is asked to load is readable, and to store writable, and every table and counter that it is
     /// given stays allocated while it is used.
     #[inline]
     pub unsafe fn new() -> HostMemory {
@@ -70,5 +72,43 @@ impl Memory for HostMemory {
     fn count(&self, counter: Counter) {
         // SAFETY: allocated by the contract of `new`; counters are `AtomicU64`s.
         super::counters::add(unsafe { &*(counter.get() as *const AtomicU64) }, 1);
+    }
+}
+
+impl Heap for HostMemory {
+    #[inline]
+    fn read(&self, address: u64, size: Size) -> u64 {
+        match size {
+            Size::Bits32 => self.load(address, Width::Bits32),
+            Size::Bits64 => self.load(address, Width::Bits64),
+            Size::Bits8 => {
+                // SAFETY: readable by the contract of `new`.
+                let byte = unsafe { &*(address as *const AtomicU8) }.load(Ordering::Relaxed);
+                std::sync::atomic::fence(Ordering::Acquire);
+                byte.into()
+            }
+        }
+    }
+
+    /// An aligned store is atomic, as a stub's is.
+    #[inline]
+    fn write(&self, address: u64, size: Size, value: u64) {
+        std::sync::atomic::fence(Ordering::Release);
+        // SAFETY: writable by the contract of `new`, and each atomic's alignment is checked.
+        unsafe {
+            match size {
+                Size::Bits8 => {
+                    (*(address as *const AtomicU8)).store(value as u8, Ordering::Relaxed)
+                }
+                Size::Bits32 if address.is_multiple_of(4) => {
+                    (*(address as *const AtomicU32)).store(value as u32, Ordering::Relaxed);
+                }
+                Size::Bits64 if address.is_multiple_of(8) => {
+                    (*(address as *const AtomicU64)).store(value, Ordering::Relaxed);
+                }
+                Size::Bits32 => (address as *mut u32).write_unaligned(value as u32),
+                Size::Bits64 => (address as *mut u64).write_unaligned(value),
+            }
+        }
     }
 }

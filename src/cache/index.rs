@@ -5,7 +5,8 @@
 //! log is rebuilt.
 
 use super::filter::Filter;
-use crate::stubs::action::{Exit, ExitKind};
+use crate::stubs::action::{Exit, MIXER};
+use crate::stubs::key::{Keys, SecondWord};
 use crate::types::id::Id;
 use crate::types::interner::Digest;
 
@@ -19,7 +20,7 @@ pub struct Term(Digest);
 impl Term {
     #[inline]
     fn new(role: u64, word: u64) -> Term {
-        Term(Digest::default().with(word ^ role.wrapping_mul(0xd6e8_feb8_6659_fd93)))
+        Term(Digest::default().with(word ^ role.wrapping_mul(MIXER)))
     }
 
     fn key(key: u64) -> Term {
@@ -41,10 +42,7 @@ impl Term {
     /// A plain call is found by its target, so most answers need no posting for their exit.
     #[inline]
     fn exit(exit: Exit) -> Term {
-        match exit.to_parts() {
-            (ExitKind::Call, code, _) => Term::target(code),
-            (kind, code, operand) => Term::new(code.wrapping_add(8 + kind as u64), operand),
-        }
+        exit.callee().map_or_else(|| Term::new(5, exit.digest()), Term::target)
     }
 }
 
@@ -94,11 +92,16 @@ impl<H: Id + Ord> Index<H> {
     }
 
     #[inline(always)]
-    pub fn add_answer(&mut self, holder: H, key: u64, exit: Exit) {
-        self.add(holder, Term::key(key));
+    pub fn add_answer(&mut self, holder: H, key: Keys, second_word: SecondWord, exit: Exit) {
+        self.add(holder, Term::key(key.first));
+        match second_word {
+            SecondWord::Absent => {}
+            SecondWord::Key => self.add(holder, Term::key(key.second)),
+            SecondWord::Selector => self.add(holder, Term::selector(key.second)),
+        }
         self.add(holder, Term::exit(exit));
-        if let Exit::CallWithData { code, .. } = exit {
-            self.add(holder, Term::target(code));
+        if exit.callee().is_none() {
+            exit.codes().for_each(|code| self.add(holder, Term::target(code)));
         }
     }
 

@@ -12,10 +12,12 @@ mod policy;
 mod site_cache;
 mod sites;
 mod tables;
+mod watches;
 
-pub use filter::{Filter, History};
+pub use filter::{Filter, History, Subject};
 pub use host_memory::HostMemory;
-pub use policy::{Input, Replacement};
+pub use policy::{Input, Replacement, Rules};
 pub use site_cache::{Applied, Recalled, SiteCache};
 pub use sites::{Cell, SHARDS, SiteSpec};
 pub use tables::{Directory, TableAnswer, Tables};
+pub use watches::{Watched, Watches};

@@ -9,10 +9,11 @@
 use std::cmp::Reverse;
 
 use super::draft::Draft;
-use super::filter::Filter;
+use super::filter::{Filter, Subject};
 use crate::published::{Cases, Kind};
-use crate::stubs::action::Exit;
+use crate::stubs::action::{Exit, OPERANDS, Role};
 use crate::stubs::dispatch::Route;
+use crate::stubs::key::{Keys, SecondWord};
 use crate::stubs::plan::Otherwise;
 use crate::types::event::{Cause, Reason};
 
@@ -26,7 +27,14 @@ pub struct Options {
     pub limit: u8,
     pub binds: bool,
     pub route: Route,
+    pub rules: Rules,
+}
+
+/// What is the same for all of a family's sites.
+#[derive(Clone, Copy)]
+pub struct Rules {
     pub relink_limit: Option<u8>,
+    pub second_word: SecondWord,
 }
 
 /// What a site remembers besides its cases.
@@ -42,19 +50,22 @@ pub struct Standing {
 /// What the exits that a retarget selects become.
 #[derive(Clone, Copy)]
 pub enum Replacement {
-    /// Calls of this code, with the same data word.
-    Code(u64),
+    /// The same exit, with `new` for each operand that is the code `old`.
+    Code {
+        old: u64,
+        new: u64,
+    },
     Exit(Exit),
 }
 
 impl Replacement {
-    pub fn of(self, old: Exit) -> Exit {
-        match (self, old) {
-            (Replacement::Exit(new), _) => new,
-            (Replacement::Code(code), Exit::CallWithData { data, .. }) => {
-                Exit::CallWithData { code, data }
-            }
-            (Replacement::Code(code), _) => Exit::Call { code },
+    pub fn of(self, exit: Exit) -> Exit {
+        match self {
+            Replacement::Exit(new) => new,
+            Replacement::Code { old, new } => OPERANDS.into_iter().fold(exit, |exit, it| {
+                let is_old = (exit.handler.role(it), exit.get(it)) == (Role::Code, old);
+                if is_old { exit.with(it, new) } else { exit }
+            }),
         }
     }
 }
@@ -64,7 +75,7 @@ impl Replacement {
 pub enum Input<'a> {
     /// A receiver with `key` missed, and this is its current answer.
     Answer {
-        key: u64,
+        key: Keys,
         exit: Exit,
         tokens: &'a [u64],
     },
@@ -83,7 +94,7 @@ pub struct Transition {
     /// If there is one, the draft holds the site's next cases, which may yet be the same.
     pub reason: Option<Reason>,
     /// The answer belongs in the family's hashed table, under this key.
-    pub table_key: Option<u64>,
+    pub table_key: Option<Keys>,
 }
 
 impl Options {
@@ -92,7 +103,7 @@ impl Options {
     }
 
     fn has_stopped_relinking(&self, standing: Standing) -> bool {
-        self.relink_limit.is_some_and(|limit| standing.undone_links >= limit)
+        self.rules.relink_limit.is_some_and(|limit| standing.undone_links >= limit)
     }
 
     /// Whether a bound or megamorphic site should miss on a new receiver, so as to count it.
@@ -111,7 +122,8 @@ pub fn transition(
     draft: &mut Draft,
 ) -> Transition {
     let selected = |filter: &'_ Filter, (key, exit)| {
-        filter.matches(options.selector, key, exit, cases.tokens_of(key))
+        let (selector, second_word) = (options.selector, options.rules.second_word);
+        filter.matches(Subject { selector, key, second_word }, exit, cases.tokens_of(key))
     };
     let remove = |filter, draft: &mut Draft| {
         cases.answers().filter(|&it| selected(filter, it)).for_each(|(key, _)| draft.remove(key));
@@ -121,7 +133,7 @@ pub fn transition(
 
     let reason = match input {
         Input::Answer { key, exit, tokens } => {
-            let asked = options.fixed_key().unwrap_or(key);
+            let asked = options.fixed_key().map_or(key, Keys::from);
             let is_new = cases.exit_for(key).is_none();
             let learns = is_new && options.learns_receivers(standing, cases.list.len());
             let changes = match cases.kind() {
@@ -185,7 +197,9 @@ pub fn transition(
         }
         Input::Retarget(filter, Some(new)) => {
             // The filter is a target or an exit, so the key makes no difference.
-            draft.map_exits(|old| if selected(filter, (0, old)) { new.of(old) } else { old });
+            draft.map_exits(|old| {
+                if selected(filter, (Keys::default(), old)) { new.of(old) } else { old }
+            });
             Some(Reason::Retarget)
         }
         Input::Reorder(..) if cases.binding().is_some() => None,

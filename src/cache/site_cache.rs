@@ -7,16 +7,16 @@ use rustc_hash::FxHashMap;
 use super::case_sets::CaseSets;
 use super::counters::Counters;
 use super::draft::Draft;
-use super::filter::Filter;
-use super::policy::{self, Input, Transition};
+use super::filter::{Filter, Subject};
+use super::policy::{self, Input, Rules, Transition};
 use super::sites::{Cell, Cells, Site, SiteSpec};
 use crate::os::{Host, Os};
 use crate::published::{CaseSet, Cases, Kind};
 use crate::stubs::action::Exit;
 use crate::stubs::dispatch::Route;
+use crate::stubs::key::Keys;
 use crate::stubs::plan::Otherwise;
 use crate::sync::{Garbage, Retired, Tick};
-use crate::types::action::Action;
 use crate::types::event::{Event, Reason};
 use crate::types::id::{Asker, CaseSetId, ShardId, SiteRef, SiteSlot};
 use crate::types::profile::{Case, Profile, STATES, SiteState};
@@ -44,7 +44,7 @@ pub struct Applied {
     /// It has stopped probing its selector's table.
     pub left_table: bool,
     /// The answer belongs in the hashed table, under this key.
-    pub table_key: Option<u64>,
+    pub table_key: Option<Keys>,
 }
 
 pub struct SiteCache {
@@ -57,12 +57,12 @@ pub struct SiteCache {
     by_state: [u64; STATES],
     storms: u64,
     shard: ShardId,
-    relink_limit: Option<u8>,
+    rules: Rules,
     garbage: Arc<Garbage>,
 }
 
 impl SiteCache {
-    pub fn new(shard: ShardId, relink_limit: Option<u8>, garbage: Arc<Garbage>) -> SiteCache {
+    pub fn new(shard: ShardId, rules: Rules, garbage: Arc<Garbage>) -> SiteCache {
         let (sites, cells, counters, dropped_counters, draft, by_state) = Default::default();
         let (sets, storms) = (CaseSets::new(), 0);
         SiteCache {
@@ -75,7 +75,7 @@ impl SiteCache {
             by_state,
             storms,
             shard,
-            relink_limit,
+            rules,
             garbage,
         }
     }
@@ -128,7 +128,7 @@ impl SiteCache {
     #[inline(always)]
     pub fn asker(&self, slot: SiteSlot) -> Asker {
         let record = &self.sites[slot];
-        let options = record.options(self.relink_limit);
+        let options = record.options(self.rules);
         Asker {
             site: Some(SiteRef { shard: self.shard, slot, id: self.cells.get(slot).id() }),
             selector: options.selector,
@@ -143,11 +143,11 @@ impl SiteCache {
     }
 
     fn state(&self, site: SiteSlot) -> SiteState {
-        state(self.case_set(site).cases(), self.sites[site].options(self.relink_limit).route)
+        state(self.case_set(site).cases(), self.sites[site].options(self.rules).route)
     }
 
     #[inline(always)]
-    pub fn recall(&self, site: SiteSlot, key: u64) -> Recalled {
+    pub fn recall(&self, site: SiteSlot, key: Keys) -> Recalled {
         let cases = self.sites[site].set.map(|id| self.sets.get(Some(id)).cases());
         let Some(cases) = cases else {
             self.cells.get(site).count_miss();
@@ -168,7 +168,7 @@ impl SiteCache {
 
     /// Counts a call that missed.
     #[inline]
-    pub fn count(&mut self, site: SiteSlot, key: u64) {
+    pub fn count(&mut self, site: SiteSlot, key: Keys) {
         if self.sites[site].standing.counting {
             self.counters.entry(site).or_default().count(key);
         }
@@ -210,7 +210,7 @@ impl SiteCache {
         acquire_table: impl FnOnce(u64) -> u64,
     ) -> Applied {
         let (record, draft) = (&mut self.sites[site], &mut self.draft);
-        let options = record.options(self.relink_limit);
+        let options = record.options(self.rules);
         let old = old_set.map_or(Cases::UNLINKED, |id| self.sets.get(Some(id)).cases());
         let Transition { standing, reason, table_key } =
             policy::transition(&options, record.standing, old, input, draft);
@@ -238,7 +238,8 @@ impl SiteCache {
         record.patches = record.patches.saturating_add((old.plan() != new.plan()).into());
         let left_table = old.table().is_some() && new.table().is_none();
 
-        record.set = (!new.is_unlinked()).then(|| self.sets.intern(new, &self.garbage));
+        record.set = (!new.is_unlinked())
+            .then(|| self.sets.intern(new, self.rules.second_word, &self.garbage));
         let (new_set, user_word, selector) = (record.set, record.user_word, options.selector);
         let site = self.move_site(site, old_set, new_set).id();
         Applied {
@@ -272,7 +273,12 @@ impl SiteCache {
         let may_match = |cases: Cases<'_>| {
             matches!(filter, Filter::Pairs(_))
                 || (cases.answers()).any(|(key, exit)| {
-                    filter.matches(cases.selector, key, exit, cases.tokens_of(key))
+                    let (selector, second_word) = (cases.selector, self.rules.second_word);
+                    filter.matches(
+                        Subject { selector, key, second_word },
+                        exit,
+                        cases.tokens_of(key),
+                    )
                 })
         };
         let sets = self.sets.find(filter).filter(|&(cases, _)| may_match(cases));
@@ -282,19 +288,16 @@ impl SiteCache {
     /// Adds every answer that a site has.
     pub fn list_answers(&mut self, list: &mut Vec<Case>) {
         for (cases, _) in self.sets.find(&Filter::All) {
-            let selector = cases.selector;
-            let case = |(key, exit)| Case { selector, key, action: Action(exit), calls: None };
-            list.extend(cases.answers().map(case));
+            list.extend(cases.answers().map(|(key, exit)| Case::new(cases.selector, key, exit)));
         }
     }
 
-    pub fn profile(&self, site: SiteSlot) -> Profile {
+    pub fn profile(&self, site: SiteSlot, stamp: u64) -> Profile {
         let (record, cases) = (&self.sites[site], self.case_set(site).cases());
         let counters = self.counters.get(&site);
         let calls =
             |key| counters.map(|it| it.calls(key)).or(record.standing.counting.then_some(0));
-        let case =
-            |key, exit, calls| Case { selector: cases.selector, key, action: Action(exit), calls };
+        let case = |key, exit, calls| Case { calls, stamp, ..Case::new(cases.selector, key, exit) };
         Profile {
             state: self.state(site),
             cases: match (cases.binding(), cases.list) {

@@ -5,7 +5,7 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use super::policy::{Options, Standing};
+use super::policy::{Options, Rules, Standing};
 use crate::os::{Host, Os};
 use crate::published::CaseSet;
 use crate::stubs::dispatch::Route;
@@ -151,7 +151,7 @@ impl Site {
     }
 
     #[inline]
-    pub fn options(&self, relink_limit: Option<u8>) -> Options {
+    pub fn options(&self, rules: Rules) -> Options {
         let slot = self.packed & 0xff_ffff;
         let route = match self.packed >> 24 & 3 {
             0 => Route::Hashed,
@@ -160,7 +160,7 @@ impl Site {
             _ => Route::Itable { interface: self.route_word, slot },
         };
         let (limit, binds) = ((self.packed >> 27) as u8, self.packed >> 26 & 1 == 1);
-        Options { selector: self.selector, limit, binds, route, relink_limit }
+        Options { selector: self.selector, limit, binds, route, rules }
     }
 }
 

@@ -8,14 +8,16 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::filter::Filter;
+use super::filter::{Filter, Subject};
 use super::hashed::{Table, Unlinked};
 use super::host_memory::HostMemory;
 use super::index::{Index, Term};
 use crate::published::Slots;
-use crate::stubs::action::Exit;
+use crate::stubs::action::{Exit, Operand};
+use crate::stubs::arrange::KeyKind;
+use crate::stubs::key::{Keys, SecondWord};
+use crate::stubs::plan::Layout;
 use crate::sync::{Garbage, Tick};
-use crate::types::action::Action;
 use crate::types::id::AnswerId;
 use crate::types::profile::Case;
 use crate::types::slab::Slab;
@@ -23,7 +25,7 @@ use crate::types::slab::Slab;
 #[derive(Clone)]
 pub struct TableAnswer {
     pub selector: u64,
-    pub key: u64,
+    pub key: Keys,
     pub exit: Exit,
     pub tokens: Box<[u64]>,
 }
@@ -38,10 +40,11 @@ pub struct Tables {
     directory: Table,
     by_selector: FxHashMap<u64, OfSelector>,
     answers: Slab<AnswerId, TableAnswer>,
-    by_pair: FxHashMap<(u64, u64), AnswerId>,
+    by_pair: FxHashMap<(u64, Keys), AnswerId>,
     index: Index<AnswerId>,
     unlinked: Unlinked,
-    has_narrow_keys: bool,
+    keys: KeyKind,
+    second_word: SecondWord,
 }
 
 /// The way to a family's tables for a reader with no lock.
@@ -50,20 +53,19 @@ pub struct Directory(u64);
 
 impl Directory {
     #[inline]
-    pub fn lookup(self, selector: u64, key: u64, memory: &HostMemory) -> Option<Exit> {
-        match memory.generation(self.0)?.find(selector, memory)? {
-            Exit::Constant { value: table } => memory.generation(table)?.find(key, memory),
-            _ => None,
-        }
+    pub fn lookup(self, selector: u64, key: Keys, memory: &HostMemory) -> Option<Exit> {
+        let table = memory.generation(self.0)?.find(selector.into(), memory)?.get(Operand::Second);
+        memory.generation(table)?.find(key, memory)
     }
 }
 
 impl Tables {
-    /// With `has_narrow_keys`, every key that the family's stubs compute has 32 bits.
-    pub fn new(has_narrow_keys: bool, garbage: Arc<Garbage>) -> Tables {
+    pub fn new(layout: &Layout, second_word: SecondWord, garbage: Arc<Garbage>) -> Tables {
         let (by_selector, answers, by_pair, index) = Default::default();
-        let (directory, unlinked) = (Table::new(false), Unlinked::new(garbage));
-        Tables { directory, by_selector, answers, by_pair, index, unlinked, has_narrow_keys }
+        let (directory, unlinked) =
+            (Table::new(KeyKind::Wide), Unlinked::new(garbage, Arc::clone(&layout.handlers)));
+        let keys = KeyKind::of(layout);
+        Tables { directory, by_selector, answers, by_pair, index, unlinked, keys, second_word }
     }
 
     pub fn directory(&self) -> Directory {
@@ -74,11 +76,11 @@ impl Tables {
         self.answers.len()
     }
 
-    fn id(&self, selector: u64, key: u64) -> Option<AnswerId> {
+    fn id(&self, selector: u64, key: Keys) -> Option<AnswerId> {
         self.by_pair.get(&(selector, key)).copied()
     }
 
-    pub fn get(&self, selector: u64, key: u64) -> Option<&TableAnswer> {
+    pub fn get(&self, selector: u64, key: Keys) -> Option<&TableAnswer> {
         Some(&self.answers[self.id(selector, key)?])
     }
 
@@ -112,7 +114,7 @@ impl Tables {
         }
         let id = self.answers.next_id();
         self.index.open(id);
-        self.index.add_answer(id, key, exit);
+        self.index.add_answer(id, key, self.second_word, exit);
         self.index.add(id, Term::selector(selector));
         answer.tokens.iter().for_each(|&token| self.index.add(id, Term::token(token)));
         self.answers.insert(answer);
@@ -124,13 +126,16 @@ impl Tables {
     /// Takes out the answers in `filter`.
     pub fn remove(&mut self, filter: &Filter) -> Vec<TableAnswer> {
         let ids = match *filter {
-            Filter::Pair { selector, key } => Vec::from_iter(self.id(selector, key)),
+            Filter::Pair { selector, key } if self.second_word == SecondWord::Absent => {
+                Vec::from_iter(self.id(selector, key.into()))
+            }
             _ => self.index.holders(filter),
         };
         let mut removed = Vec::new();
         for id in ids {
             let TableAnswer { selector, key, exit, ref tokens } = self.answers[id];
-            if filter.matches(selector, key, exit, tokens.iter().copied()) {
+            let subject = Subject { selector, key, second_word: self.second_word };
+            if filter.matches(subject, exit, tokens.iter().copied()) {
                 self.index.remove(id);
                 removed.push(self.answers.remove(id));
                 self.by_pair.remove(&(selector, key));
@@ -145,7 +150,7 @@ impl Tables {
     pub fn list_answers(&mut self, list: &mut Vec<Case>) {
         list.extend(self.index.holders(&Filter::All).into_iter().map(|id| {
             let TableAnswer { selector, key, exit, .. } = self.answers[id];
-            Case { selector, key, action: Action(exit), calls: None }
+            Case::new(selector, key, exit)
         }));
     }
 
@@ -155,10 +160,10 @@ impl Tables {
 
     fn open(&mut self, selector: u64) -> (&mut OfSelector, &mut Unlinked) {
         let open = self.by_selector.entry(selector).or_insert_with(|| {
-            let table = Table::new(self.has_narrow_keys);
+            let table = Table::new(self.keys);
             self.directory.insert(
-                selector,
-                Exit::Constant { value: table.address() },
+                selector.into(),
+                Exit::constant(table.address()),
                 &mut self.unlinked,
             );
             OfSelector { table, users: 0 }
@@ -171,7 +176,7 @@ impl Tables {
             && open.get().users == 0
             && open.get().table.is_empty()
         {
-            self.directory.remove(selector, &mut self.unlinked);
+            self.directory.remove(selector.into(), &mut self.unlinked);
             open.remove().table.close(&mut self.unlinked);
         }
     }

@@ -2,10 +2,9 @@
 //!
 //! It is made when a call is attached and never freed, so an invalidation needs no code memory.
 
-use super::{Codegen, Linkage};
+use super::{Codegen, Linkage, handler_code};
 use crate::memory::CodeMemory;
 use crate::os::{Host, Os};
-use crate::stubs::key::Width;
 use crate::stubs::plan::{Origin, Routine};
 use crate::sync::{Garbage, Retired, Tick};
 use crate::types::address::ExecAddr;
@@ -51,16 +50,10 @@ impl MissEntries {
     ) -> Option<ExecAddr> {
         let known = &mut self.in_arena(family.id, arena).miss_entries[origin as usize];
         if known.is_none() && !memory.is_full(arena) {
-            let mut generate =
-                |routine| memory.generate_for_good(arena, &mut codegen.lowering, &routine);
-            for width in [Width::Bits32, Width::Bits64] {
-                if family.field_tails[width as usize].get().is_none() {
-                    let tail = generate(Routine::FieldTail { width })?;
-                    family.field_tails[width as usize].get_or_init(|| tail);
-                }
-            }
+            handler_code::make_built_in(memory, family, &mut codegen.lowering, arena)?;
             let (context, trampoline) = (family.context, Host::trampoline().get());
-            *known = generate(Routine::MissEntry { origin, context, trampoline });
+            let routine = Routine::MissEntry { origin, context, trampoline };
+            *known = memory.generate_for_good(arena, &mut codegen.lowering, &routine);
         }
         known.inspect(|&entry| codegen.remember(arena, origin, entry))
     }

@@ -5,27 +5,33 @@
 //! to the whole engine, and so does the one [`Linker`], which most misses do not need.
 
 mod codegen;
+mod gates;
+mod handler_code;
+mod inline_slots;
 mod links;
 mod miss_entries;
 mod origins;
+mod slot_map;
 mod stubs;
 mod tabled;
 
 use std::ops::DerefMut;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use codegen::Codegen;
 pub use codegen::{Place, Wanted};
+pub use gates::{Gate, GateOwner, Gates};
+pub use inline_slots::{InlineSlots, SlotView};
 pub use links::{Destination, LinkView, Links, Step, Target, Way};
 use miss_entries::MissEntries;
 pub use origins::{LinkRef, ORIGIN_STRIPES, Origins};
+pub use slot_map::{MAX_SLOT_BYTES, SlotMap, SlotRecord, check_slot_len};
 pub use stubs::{Content, STUB_STRIPES, StubRef, StubView, Stubs};
 pub use tabled::Tabled;
 
 use crate::arch::host::abi;
 use crate::arch::host::site::{self, REACH};
 use crate::memory::{Arenas, Block, CodeMemory, Generated};
-use crate::stubs::key::Width;
 use crate::stubs::plan::{Layout, Routine};
 use crate::sync::{Garbage, Retired, Tick};
 use crate::types::address::ExecAddr;
@@ -37,8 +43,6 @@ pub struct Linkage {
     layout: Arc<Layout>,
     /// What its miss entries hand to the trampoline.
     context: u64,
-    /// By `Width`. Made before the first miss entry.
-    field_tails: [OnceLock<ExecAddr>; 2],
     arenas: Arc<Arenas>,
     /// Each stub must be named.
     is_profiled: bool,
@@ -52,14 +56,7 @@ impl Linkage {
         arenas: Arc<Arenas>,
         is_profiled: bool,
     ) -> Linkage {
-        Linkage {
-            id,
-            layout: layout.into(),
-            context,
-            field_tails: Default::default(),
-            arenas,
-            is_profiled,
-        }
+        Linkage { id, layout: layout.into(), context, arenas, is_profiled }
     }
 
     pub fn id(&self) -> FamilyId {
@@ -75,11 +72,6 @@ impl Linkage {
     pub fn origin_load(&self) -> Vec<u8> {
         site::origin_load(abi::origin_register(&self.layout.registers))
     }
-
-    /// Where a miss from machine code resumes if its answer is a field.
-    pub fn field_tail(&self, width: Width) -> ExecAddr {
-        *self.field_tails[width as usize].get().expect("made with the miss entry")
-    }
 }
 
 /// The runtime's way to lock the linker, for work that only sometimes needs it.
@@ -91,10 +83,11 @@ impl<G: DerefMut<Target = Linker>, F: Fn() -> G + Copy> LockLinker for F {
     type Guard = G;
 }
 
-/// Free code memory, and the routines that last as long as their family.
+/// Free code memory, gates, and the routines that last as long as their family.
 pub struct Linker {
     memory: CodeMemory,
     miss_entries: MissEntries,
+    gates: Gates,
     dropped_code: Retired<Block>,
     /// Calls near which no arena could be mapped since the last reclaim, so that slow calls do not
     /// ask the operating system again and again.
@@ -104,12 +97,16 @@ pub struct Linker {
 
 impl Linker {
     pub fn new(memory: CodeMemory, garbage: Arc<Garbage>) -> Linker {
-        let (miss_entries, dropped_code, no_room_near) = Default::default();
-        Linker { memory, miss_entries, dropped_code, no_room_near, garbage }
+        let (miss_entries, gates, dropped_code, no_room_near) = Default::default();
+        Linker { memory, miss_entries, gates, dropped_code, no_room_near, garbage }
     }
 
     pub fn memory(&mut self) -> &mut CodeMemory {
         &mut self.memory
+    }
+
+    pub fn gates(&mut self) -> &mut Gates {
+        &mut self.gates
     }
 
     /// For a link whose own arena is full.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Linkage;
 use super::stubs::Content;
 use crate::published::{CaseSet, Cases, Extras, PLAIN, Slots};
-use crate::stubs::arrange::Needs;
+use crate::stubs::arrange::{KeyKind, Needs};
 use crate::stubs::plan::{Guard, Plan};
 use crate::stubs::shape;
 use crate::stubs::table::Probe;
@@ -24,16 +24,17 @@ impl<'a> Tabled<'a> {
         content: Content<'a>,
         generation: Option<Arc<Slots>>,
     ) -> Tabled<'a> {
-        let (key, mut chain) = (&family.layout.key, Vec::new());
-        let own = shape::tables_for(key, *content.plan, &mut chain).into_iter().map(
-            |(payload, cases)| {
-                let entry = |case: &Guard| Some((case.key, payload.value(case.exit)?));
-                let entries: Option<Vec<_>> = cases.iter().map(entry).collect();
-                let needs = Needs { payload, has_narrow_keys: key.is_narrow(), room: None };
-                Arc::new(Slots::new(&entries.expect("a payload that suits its cases"), needs))
-            },
-        );
-        let slots: Vec<_> = own.chain(generation).collect();
+        let (mut chain, mut slots) = (Vec::new(), Vec::new());
+        for (payload, cases) in shape::tables_for(&family.layout, *content.plan, &mut chain) {
+            let entry = |case: &Guard| Some((case.key, payload.value(case.exit)?));
+            let entries: Option<Vec<_>> = cases.iter().map(entry).collect();
+            let needs = Needs { payload, keys: KeyKind::of(&family.layout), room: None };
+            match Slots::new(&entries.expect("a payload that suits its cases"), needs) {
+                Some(table) => slots.push(Arc::new(table)),
+                None => chain.extend(cases),
+            }
+        }
+        slots.extend(generation);
         Tabled { content, chain, probes: slots.iter().map(|it| *it.probe()).collect(), slots }
     }
 

@@ -30,7 +30,7 @@ use crate::types::stats::Stats;
 /// Any two addresses in an arena are within branch range of each other, on every ISA.
 pub const MAX_CODE_BYTES: u64 = 64 << 20;
 const ARENA_BYTES: u64 = 32 << 20;
-/// More than any stub needs, together with the miss entries of a new arena.
+/// Enough for most stubs, together with the miss entries of a new arena.
 const STUB_ROOM: u64 = 4096;
 /// Less free memory than this at the top of an arena is not worth a system call.
 const TRIM_BYTES: u64 = 1 << 20;

@@ -22,7 +22,7 @@ impl CodeMemory {
             |routine| self.generate(arena, &mut lowering, &routine).ok_or(self.exhausted());
         // These stubs never miss, so any address will do for that.
         let returning = |value| {
-            let otherwise = Otherwise::Exit(Exit::Constant { value });
+            let otherwise = Otherwise::Exit(Exit::constant(value));
             let plan = Plan { guards: &[], otherwise, remainder: None };
             Routine::Stub { plan, tables: &[], origin: Origin::Register, miss: 0 }
         };

@@ -10,7 +10,7 @@ use crate::arch::host::lower::Lowering;
 use crate::arch::host::site::{THUNK_BYTES, TRAP_BYTE};
 use crate::os::Os;
 use crate::stubs::dispatch::Route;
-use crate::stubs::plan::{Otherwise, Routine};
+use crate::stubs::plan::{Given, Otherwise, Routine};
 use crate::types::address::ExecAddr;
 use crate::types::id::ArenaId;
 
@@ -103,6 +103,15 @@ impl Run {
 }
 
 impl Arena {
+    /// Writes and flushes the body of an inline slot.
+    ///
+    /// # Safety
+    /// The caller owns the bytes, and no thread can be running them.
+    pub unsafe fn install_body(&self, at: ExecAddr, bytes: &[u8], routine: &Routine<'_>) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.edit(at..at + bytes.len() as u64) }.install(at, bytes, at, routine);
+    }
+
     /// Whether `callee` starts one of the VM's blocks, and has no guard yet.
     #[inline]
     pub fn has_empty_prefix(&self, callee: ExecAddr) -> bool {
@@ -259,7 +268,12 @@ impl CodeMemory {
     /// Tells the profiler, if one was asked for.
     pub fn name(&mut self, code: Range<ExecAddr>, routine: &Routine<'_>) {
         let name = match routine {
-            Routine::MissEntry { .. } | Routine::FieldTail { .. } => "picache::miss",
+            Routine::MissEntry { .. } | Routine::Handler { given: Given::ByMiss, .. } => {
+                "picache::miss"
+            }
+            Routine::Handler { given: Given::InRecord, .. } => "picache::hashed",
+            // It is part of a function of the VM's.
+            Routine::Slot { .. } => return,
             Routine::Thunk { .. } => "picache::entry",
             Routine::Stub { plan, tables, .. } => match plan.otherwise {
                 Otherwise::Miss if plan.guards.len() == 1 && tables.is_empty() => {

@@ -8,6 +8,9 @@ use crate::os::{Host, Os};
 use crate::sync;
 use crate::types::address::{ExecAddr, WritableAddr};
 
+/// No page is smaller.
+const PAGE_BYTES: u64 = 4096;
+
 /// How the engine writes to code in the VM's own memory. Clones are cheap.
 #[derive(Clone)]
 pub struct CodeWriter(Arc<WriteFn>);
@@ -38,7 +41,15 @@ impl fmt::Debug for CodeWriter {
 #[derive(Debug)]
 pub struct Patch {
     address: ExecAddr,
-    word: u32,
+    change: Change,
+}
+
+#[derive(Debug)]
+enum Change {
+    /// Other threads may be running it.
+    Word(u32),
+    /// Part of an inline slot's body, which none is.
+    Bytes(Box<[u8]>),
 }
 
 impl Patch {
@@ -47,18 +58,27 @@ impl Patch {
         self.address.as_ptr()
     }
 
-    /// How many bytes change.
+    /// How many bytes change: four, unless they are in the body of an inline slot. Those never cross
+    /// a multiple of 4,096.
     pub fn size(&self) -> usize {
-        size_of_val(&self.word)
+        match &self.change {
+            Change::Word(word) => size_of_val(word),
+            Change::Bytes(bytes) => bytes.len(),
+        }
     }
 
-    /// Makes the store, with one instruction.
+    /// Makes the store: with one instruction, if other threads could see it.
     ///
     /// # Safety
     /// `writable` is [`address`](Self::address) or an alias of it, and the bytes there are writable.
     pub unsafe fn store(&self, writable: *mut u8) {
-        // SAFETY: the caller vouches for the place, which is aligned as the branch is.
-        unsafe { Host::store_word(WritableAddr::new(writable), self.word) }
+        // SAFETY: the caller vouches for the place, which is aligned as the code is.
+        unsafe {
+            match &self.change {
+                Change::Word(word) => Host::store_word(WritableAddr::new(writable), *word),
+                Change::Bytes(bytes) => writable.copy_from(bytes.as_ptr(), bytes.len()),
+            }
+        }
     }
 }
 
@@ -68,13 +88,60 @@ impl CodeMemory {
     /// # Safety
     /// The four bytes at `address` are mapped and readable.
     pub unsafe fn patch_foreign(&mut self, writer: &CodeWriter, address: ExecAddr, word: u32) {
+        // SAFETY: the caller's promise is the same.
+        unsafe {
+            self.ask(writer, &Patch { address, change: Change::Word(word) }, &word.to_ne_bytes())
+        }
+    }
+
+    /// Stores `word` through `writer`, or with none in an arena.
+    ///
+    /// # Safety
+    /// As for [`patch_foreign`](Self::patch_foreign), and no other thread writes the word.
+    pub unsafe fn patch(&mut self, writer: Option<&CodeWriter>, at: ExecAddr, word: u32) {
+        // SAFETY: the caller's promise is the same.
+        unsafe {
+            match writer {
+                Some(writer) => self.patch_foreign(writer, at, word),
+                None => self.arenas.containing(at).expect("a word in our memory").patch(at, word),
+            }
+        }
+    }
+
+    /// Has `writer` copy `bytes`, which no thread is running.
+    ///
+    /// # Safety
+    /// As many at `address` are mapped and readable.
+    pub unsafe fn write_foreign(
+        &mut self,
+        writer: &CodeWriter,
+        mut address: ExecAddr,
+        mut bytes: &[u8],
+    ) {
+        while !bytes.is_empty() {
+            let part;
+            (part, bytes) =
+                bytes.split_at(bytes.len().min((PAGE_BYTES - address.get() % PAGE_BYTES) as usize));
+            // SAFETY: the caller's promise is the same.
+            unsafe {
+                self.ask(writer, &Patch { address, change: Change::Bytes(part.into()) }, part)
+            };
+            address = address + part.len() as u64;
+        }
+    }
+
+    /// # Safety
+    /// The bytes of the patch are mapped and readable.
+    unsafe fn ask(&mut self, writer: &CodeWriter, patch: &Patch, expected: &[u8]) {
+        let range = patch.address..patch.address + expected.len() as u64;
         // SAFETY: the caller vouches for the bytes.
-        let _scope = unsafe { WriteScope::foreign(address..address + 4, &self.garbage.clock) };
+        let _scope = unsafe { WriteScope::foreign(range, &self.garbage.clock) };
         sync::abort_on_panic(|| {
-            (writer.0)(&Patch { address, word });
+            (writer.0)(patch);
             // SAFETY: as above.
-            let stored = unsafe { address.as_ptr().cast::<[u8; 4]>().read_volatile() };
-            assert!(stored == word.to_ne_bytes(), "picache: a code writer did not make its store");
+            let stored = |index| unsafe { patch.address.as_ptr().add(index).read_volatile() };
+            let is_made = (0..expected.len()).map(stored).eq(expected.iter().copied());
+            assert!(is_made, "picache: a code writer did not make its store");
         });
     }
 }

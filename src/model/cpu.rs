@@ -11,7 +11,9 @@ use crate::os::{Host, Os};
 use crate::runtime::{self, FamilyCore};
 use crate::stubs::action::Exit;
 use crate::stubs::eval::{self, Keyed};
-use crate::stubs::plan::{Layout, Origin, Otherwise, Plan};
+use crate::stubs::plan::{Given, Inline, Layout, Origin, Otherwise, Plan};
+use crate::stubs::run;
+use crate::stubs::table::Payload;
 use crate::sync::Ordering;
 
 fn fault(address: u64, found: &Content) -> ! {
@@ -30,8 +32,10 @@ fn is_mapped(address: u64) -> bool {
 /// The code at `address`. Which word a branch in the VM's code holds is left to `follow`.
 fn fetch(address: u64, floor: Stage) -> Content {
     let mut versions = peek(|memory| memory.fetchable(address, floor));
-    // A miss entry is never freed, so it does not matter when it is fetched.
-    let is_lasting = |it: &Content| matches!(it.program(address), Some(Program::MissEntry { .. }));
+    // These are never freed, so it does not matter when they are fetched.
+    let is_lasting = |it: &Content| {
+        matches!(it.program(address), Some(Program::MissEntry { .. } | Program::Handler(_)))
+    };
     if !versions.iter().all(is_lasting) {
         versions = step(|memory| memory.fetchable(address, floor));
     }
@@ -101,18 +105,25 @@ pub unsafe fn execute(start: u64, arguments: &[u64]) -> Exit {
             _ => fault(address, &code),
         };
     }
-    Exit::Call { code: next }
+    Exit::call(next)
 }
 
 /// Checks that a callee in code memory is there to be run. It may be another site's entry.
 fn arrive(exit: Exit, floor: Stage) -> Exit {
-    if let Some(callee) = exit.code().filter(|&callee| is_mapped(callee)) {
+    for callee in exit.codes().filter(|&callee| is_mapped(callee)) {
         let code = fetch(callee, floor);
         if code != Content::VmCode && code.program(callee) != Some(&Program::Thunk) {
             fault(callee, &code);
         }
     }
     exit
+}
+
+fn arrive_at_handler(address: u64, given: Given, floor: Stage) {
+    let code = fetch(address, floor);
+    if code.program(address) != Some(&Program::Handler(given)) {
+        fault(address, &code);
+    }
 }
 
 /// # Safety
@@ -151,9 +162,9 @@ impl Call<'_> {
     unsafe fn key(&self, layout: &Layout) -> Keyed {
         let registers = layout.registers.arguments.len();
         assert!(self.arguments.len() <= registers, "only {registers} arguments fit in registers");
-        let receiver = self.arguments.get(layout.key.path.argument).copied().unwrap_or(0);
+        let argument = |index: usize| self.arguments.get(index).copied().unwrap_or(0);
         // SAFETY: only the key's loads are made, which the caller vouches for.
-        eval::key(&layout.key, receiver, &unsafe { HostMemory::new() })
+        eval::keys(layout, argument, &unsafe { HostMemory::new() })
     }
 
     /// # Safety
@@ -165,11 +176,17 @@ impl Call<'_> {
         unsafe {
             let layout = layout(context);
             let receiver = match (guards.is_empty(), otherwise) {
-                (true, Otherwise::Exit(_)) => Keyed { key: 0, has_class: false },
+                (true, Otherwise::Exit(_)) => Keyed { key: 0.into(), has_class: false },
                 _ => self.key(layout),
             };
             let plan = Plan { guards, otherwise, remainder };
-            eval::dispatch(layout, plan, tables, receiver, &HostMemory::new())
+            let exit = eval::dispatch(layout, plan, tables, receiver, &HostMemory::new())?;
+            if exit.callee().is_none() && tables.iter().any(|table| table.payload == Payload::Mixed)
+            {
+                let entry = layout.handlers.get(exit.handler).1.get(Given::InRecord);
+                arrive_at_handler(entry, Given::InRecord, Stage::Settled);
+            }
+            Some(exit)
         }
     }
 
@@ -183,37 +200,65 @@ impl Call<'_> {
             Origin::Register => self.thunk_origin,
         };
         // SAFETY: the caller vouches for the engine and the receiver.
-        let (registers, key) = unsafe { (&layout(context).registers, self.key(layout(context))) };
+        let (layout, key) = unsafe { (layout(context), self.key(layout(context))) };
         let mut frame = Frame {
             registers: [0; _],
             context,
             origin: origin.expect("a call reached the miss entry for another kind of word"),
-            key: key.key,
+            key: key.key.first,
             return_address: self.return_address.unwrap_or(0),
             caller_stack: 0,
             resume: 0,
         };
-        for (&register, &argument) in registers.arguments.iter().zip(self.arguments) {
+        for (&register, &argument) in layout.registers.arguments.iter().zip(self.arguments) {
             frame.registers[usize::from(register)] = argument;
         }
+        let before = frame.registers;
         // SAFETY: the frame is filled in as the trampoline would.
         let answer = unsafe { runtime::serve(&raw mut frame) };
 
-        // A frame does not show whether a call has a data word, so that much is read off `answer`.
-        let (code, saved) = (frame.resume, |register: u8| frame.registers[usize::from(register)]);
-        match answer {
-            _ if code == Host::returner().get() => {
-                Exit::Constant { value: saved(registers.result) }
-            }
-            Exit::CallWithData { .. } => Exit::CallWithData { code, data: saved(registers.data) },
-            Exit::Call { .. } => Exit::Call { code },
-            Exit::Constant { .. } | Exit::Field { .. } => {
-                let tail = fetch(code, Stage::Flushed);
-                let Some(&Program::FieldTail(width)) = tail.program(code) else {
-                    fault(code, &tail)
-                };
-                Exit::Field { width, offset: saved(abi::offset_register(registers)) as i32 }
-            }
-        }
+        let (program, entries) = layout.handlers.get(answer.handler);
+        let left = |(register, value): (u8, u64)| frame.registers[usize::from(register)] == value;
+        let is_carried_out = if program.touches_memory() {
+            arrive_at_handler(frame.resume, Given::ByMiss, Stage::Flushed);
+            let handover = abi::hand_over(&layout.registers, answer);
+            handover.registers.into_iter().flatten().all(left)
+                && (frame.resume, frame.key) == (entries.get(Given::ByMiss), handover.parked)
+        } else {
+            let before = |register| before[usize::from(register)];
+            // SAFETY: the program makes no load or store.
+            let ending = run::run(layout, program, answer, before, &unsafe { HostMemory::new() });
+            ending.outputs().map(|(output, value)| (layout.registers.of(output), value)).all(left)
+                && frame.resume == ending.target.unwrap_or_else(|| Host::returner().get())
+        };
+        assert!(is_carried_out, "the trampoline would not carry out {answer:x?}");
+        answer
     }
+}
+
+/// Whether a thread at the gate at `address` falls through it.
+pub fn passes(address: u64) -> bool {
+    match choose(step(|memory| memory.fetchable(address, Stage::Settled))) {
+        Content::Word(word) => word == site::OPEN_GATE,
+        Content::VmCode => panic!("the gate at {address:#x} is not attached and published"),
+        other => fault(address, &other),
+    }
+}
+
+/// Runs the inline slot whose gate is at `gate`. `None` if it goes to its fallback.
+///
+/// # Safety
+/// The arguments are as `layout` describes.
+pub unsafe fn execute_slot(layout: &Layout, gate: u64, arguments: &[u64]) -> Option<Exit> {
+    let address = passes(gate).then_some(gate + BRANCH_BYTES as u64)?;
+    let body = fetch(address, Stage::Flushed);
+    let Some(&Program::Slot(Inline { key, exit })) = body.program(address) else {
+        fault(address, &body)
+    };
+    let call = Call { arguments, return_address: None, thunk_origin: None };
+    // SAFETY: the caller's promise is the same.
+    let is_hit = key.is_none_or(|key| key == unsafe { call.key(layout) }.key);
+    let now = step(|memory| memory.newest(address));
+    assert!(now == body, "the slot at {gate:#x} was rewritten while it ran");
+    is_hit.then_some(exit)
 }

@@ -10,6 +10,7 @@ mod cpu;
 /// The version of loom that the engine is built on, for the VM's own locks and atomics.
 pub use loom;
 
+use crate::Family;
 use crate::os::host::explore;
 use crate::types::action::{Action, CodePtr};
 
@@ -46,8 +47,34 @@ pub fn spawn<T: Send + 'static>(
 ///
 /// # Safety
 /// The call meets [the conditions for calling a site](crate#calling-a-site), except that an
-/// action's code and field are never touched, so may be any address and offset.
+/// action's code and the memory that it uses are never touched, so may be at any address.
 pub unsafe fn call(code: impl Into<CodePtr>, arguments: &[u64]) -> Action {
     // SAFETY: the caller's promise is the same.
     Action(unsafe { cpu::execute(code.into().0, arguments) })
+}
+
+/// Runs the [inline slot](crate::InlineSlot) of a site of `family` that starts at `gate`, and returns
+/// its action, without carrying that out. `None` if it goes to its fallback, where the model would
+/// [`call`].
+///
+/// # Panics
+/// As [`call`] does, and if the slot is rewritten while it runs.
+///
+/// # Safety
+/// As for [`call`].
+pub unsafe fn run_slot(
+    family: &Family,
+    gate: impl Into<CodePtr>,
+    arguments: &[u64],
+) -> Option<Action> {
+    // SAFETY: the caller's promise is the same.
+    unsafe { cpu::execute_slot(family.core().layout(), gate.into().0, arguments) }.map(Action)
+}
+
+/// Whether a thread that comes to the [watchpoint](crate::Watchpoint) at `gate` falls through it.
+///
+/// # Panics
+/// If the gate is not attached and published, and outside [`check`].
+pub fn passes(gate: impl Into<CodePtr>) -> bool {
+    cpu::passes(gate.into().0)
 }

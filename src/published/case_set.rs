@@ -10,7 +10,8 @@ use rustc_hash::FxBuildHasher;
 use triomphe::ThinArc;
 
 use super::Slots;
-use crate::stubs::action::Exit;
+use crate::stubs::action::{Exit, MIXER};
+use crate::stubs::key::Keys;
 use crate::stubs::plan::{Counter, Guard, Otherwise, Plan};
 use crate::types::interner::Digest;
 
@@ -19,7 +20,7 @@ pub enum Kind {
     /// Every case is a guard, and anything else misses.
     Chain,
     /// `exit`, the answer for `key`, serves every receiver. Cases are receivers being counted.
-    Bound { key: u64, exit: Exit },
+    Bound { key: Keys, exit: Exit },
     /// Cases are what the site saw on its way here. They are guards only if counted or hot.
     Megamorphic,
 }
@@ -34,7 +35,7 @@ pub struct Extras {
     /// This many cases come last, and the stub does not compare them.
     pub unguarded: u8,
     /// Pairs of key and dependency token, sorted.
-    pub tokens: Vec<(u64, u64)>,
+    pub tokens: Vec<(Keys, u64)>,
     pub otherwise: Otherwise,
     pub remainder: Option<Counter>,
     /// Zero, or the address of the selector's table: for a site its cell, for a stub one generation.
@@ -72,7 +73,7 @@ impl<'a> Cases<'a> {
     }
 
     #[inline]
-    pub fn tokens(self) -> &'a [(u64, u64)] {
+    pub fn tokens(self) -> &'a [(Keys, u64)] {
         self.extras.map_or(&[], |extras| &extras.tokens)
     }
 
@@ -105,9 +106,8 @@ impl<'a> Cases<'a> {
         #[inline(always)]
         fn with_cases(mut digest: Digest, cases: &[Guard]) -> Digest {
             for &Guard { key, exit, counter } in cases {
-                let (_, code, operand) = exit.to_parts();
-                let rest = code ^ operand.rotate_left(24) ^ counter.map_or(0, Counter::get);
-                digest = digest.with(key).with(rest);
+                let rest = exit.digest() ^ counter.map_or(0, Counter::get);
+                digest = digest.with(key.first).with(rest ^ key.second.wrapping_mul(MIXER));
             }
             digest
         }
@@ -121,22 +121,22 @@ impl<'a> Cases<'a> {
             of_plan = of_plan.with(FxBuildHasher.hash_one((otherwise, remainder)));
         }
         let of_set = with_cases(of_plan.with(self.selector), &self.list[guards.len()..]);
-        let binding = self.binding().map_or(0, |(key, _)| key);
+        let binding = self.binding().map(|(key, _)| key);
         [of_plan, of_set.with(FxBuildHasher.hash_one((binding, &extras.tokens)))]
     }
 
     #[inline]
-    pub fn exit_for(self, key: u64) -> Option<Exit> {
+    pub fn exit_for(self, key: Keys) -> Option<Exit> {
         self.list.iter().find(|case| case.key == key).map(|case| case.exit)
     }
 
     /// Whether the stub compares `key`.
-    pub fn guards(self, key: u64) -> bool {
+    pub fn guards(self, key: Keys) -> bool {
         self.plan().guards.iter().any(|guard| guard.key == key)
     }
 
     #[inline]
-    pub fn binding(self) -> Option<(u64, Exit)> {
+    pub fn binding(self) -> Option<(Keys, Exit)> {
         match self.extras?.kind {
             Kind::Bound { key, exit } => Some((key, exit)),
             Kind::Chain | Kind::Megamorphic => None,
@@ -144,11 +144,11 @@ impl<'a> Cases<'a> {
     }
 
     /// Every key and exit that the set holds on to.
-    pub fn answers(self) -> impl Iterator<Item = (u64, Exit)> + use<'a> {
+    pub fn answers(self) -> impl Iterator<Item = (Keys, Exit)> + use<'a> {
         self.binding().into_iter().chain(self.list.iter().map(|case| (case.key, case.exit)))
     }
 
-    pub fn tokens_of(self, key: u64) -> impl Iterator<Item = u64> + use<'a> {
+    pub fn tokens_of(self, key: Keys) -> impl Iterator<Item = u64> + use<'a> {
         self.tokens().iter().filter(move |&&(of, _)| of == key).map(|&(_, token)| token)
     }
 }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use crate::os::{Host, Os};
 use crate::stubs::arrange::{Needs, arrange};
+use crate::stubs::key::Keys;
 use crate::stubs::table::Probe;
 use crate::sync::{AtomicU64, Ordering};
 
@@ -15,12 +16,12 @@ pub struct Slots {
 }
 
 impl Slots {
-    /// `entries` are keys with their values.
-    pub fn new(entries: &[(u64, u64)], needs: Needs) -> Slots {
-        let (probe, words) = arrange(entries, needs);
+    /// `entries` are keys with their values. `None` if they cannot be [arranged](arrange).
+    pub fn new(entries: &[(Keys, u64)], needs: Needs) -> Option<Slots> {
+        let (probe, words) = arrange(entries, needs)?;
         let mut words: Vec<_> = words.into_iter().map(AtomicU64::new).collect();
         words.shrink_to_fit();
-        Slots { probe: Probe { slots: words.as_ptr() as u64, ..probe }, words }
+        Some(Slots { probe: Probe { slots: words.as_ptr() as u64, ..probe }, words })
     }
 
     #[inline]
@@ -48,11 +49,11 @@ impl Slots {
     }
 
     /// A reader that finds the key finds its value (rule 7).
-    pub fn fill(&self, slot: usize, [first, second]: [u64; 2]) {
+    pub fn fill(&self, slot: usize, [first, value, second]: [u64; 3]) {
         let words = &self.words[slot * self.probe.slot_words()..];
-        if self.probe.slot_words() == 2 {
-            // One that found the same key before its removal may load this.
-            words[1].store(second, Ordering::Release);
+        // One that found the same key before its removal may load these.
+        for (word, new) in words[1..self.probe.slot_words()].iter().zip([value, second]) {
+            word.store(new, Ordering::Release);
         }
         words[0].store(first, Ordering::Release);
     }

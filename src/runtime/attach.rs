@@ -9,7 +9,7 @@ use super::shard::Editor;
 use crate::arch::Branch;
 use crate::arch::host::site::{self, BRANCH_BYTES, THUNK_BYTES};
 use crate::cache::Cell;
-use crate::link::{Destination, LinkRef, LinkView, StubView, Target, Way};
+use crate::link::{Destination, LinkRef, LinkView, SlotView, StubView, Target, Way};
 use crate::memory::{Block, CodeWriter};
 use crate::types::address::ExecAddr;
 use crate::types::error::Error;
@@ -23,11 +23,20 @@ pub enum Home {
 }
 
 impl Home {
+    pub(super) fn writer(&self) -> Option<&CodeWriter> {
+        if let Home::Foreign(writer) = self { Some(writer) } else { None }
+    }
+
     /// Fails if the bytes go past a block's end.
     ///
     /// # Safety
     /// They start in the block, or else are readable. Nothing patches them meanwhile.
-    unsafe fn read(&self, engine: &EngineCore, at: ExecAddr, bytes: &mut [u8]) -> Option<()> {
+    pub(super) unsafe fn read(
+        &self,
+        engine: &EngineCore,
+        at: ExecAddr,
+        bytes: &mut [u8],
+    ) -> Option<()> {
         match self {
             Home::Block(block) => (at + bytes.len() as u64 <= block.range().end)
                 .then(|| engine.arenas.get(block.arena).read(at, bytes))?,
@@ -40,14 +49,16 @@ impl Home {
     }
 }
 
+/// The address of some code, and its bytes unless it is in the VM's memory.
+pub type Bytes = (ExecAddr, Option<Vec<u8>>);
+
 /// A link and the code behind it, for a dump.
 pub struct Listing {
     pub link: LinkView,
     pub destination: Destination,
     pub stub: Option<StubView>,
-    /// The address and the bytes of the VM's branch, the thunk and the stub, where there is one.
-    /// The bytes are missing for a branch in the VM's memory.
-    pub code: [Option<(ExecAddr, Option<Vec<u8>>)>; 3],
+    /// The VM's branch, the thunk and the stub, where there is one.
+    pub code: [Option<Bytes>; 3],
 }
 
 impl FamilyCore {
@@ -101,11 +112,8 @@ impl FamilyCore {
             // SAFETY: the caller's promise is the same, and the lock keeps patches away.
             let (branch, end, way) = unsafe { self.decode(engine, address, home) }
                 .ok_or(Error::NotACall { address: address.get() as usize })?;
-            engine.check_unattached(address..end)?;
-            let writer = match home {
-                Home::Block(_) => None,
-                Home::Foreign(writer) => Some(writer),
-            };
+            engine.check_unattached(&mut linker, address..end)?;
+            let writer = home.writer();
 
             // An unaligned word could tear (rule 4).
             let way = way.filter(|_| !engine.options.barriers || site::is_patchable(end.get()));
@@ -193,8 +201,12 @@ impl FamilyCore {
         });
     }
 
-    /// The site's selector, its profile and its links, at one moment.
-    pub fn describe(&self, engine: &EngineCore, site: &Cell) -> (u64, Profile, Vec<Listing>) {
+    /// The site's selector, its profile, its links and its slots, at one moment.
+    pub fn describe(
+        &self,
+        engine: &EngineCore,
+        site: &Cell,
+    ) -> (u64, Profile, Vec<Listing>, Vec<(SlotView, Bytes)>) {
         let shard = self.shard(site.shard()).lock();
         let read = |range: Range<ExecAddr>| {
             let mut bytes = vec![0; (range.end - range.start) as usize];
@@ -217,14 +229,20 @@ impl FamilyCore {
         let slot = site.slot();
         (
             shard.cache.asker(slot).selector,
-            shard.cache.profile(slot),
+            shard.cache.profile(slot, 0),
             shard.links.of(slot).map(list).collect(),
+            shard
+                .slots
+                .of(slot)
+                .map(|it| (read(it.range.clone()), it))
+                .map(|(code, it)| (it, code))
+                .collect(),
         )
     }
 }
 
 impl EngineCore {
-    /// Detaches the calls in a block of the VM's, and retires it.
+    /// Detaches the calls and gates in a block of the VM's, and retires it.
     pub fn drop_code(&self, block: Block) {
         for (Range { end, .. }, LinkRef { shard, link }) in self.attached_in(block.range()) {
             self.family(shard.family).edit(self, shard.number, |editor| {
@@ -234,6 +252,7 @@ impl EngineCore {
                 }
             });
         }
+        self.drop_gates_in(block.range());
         self.linker.lock().retire_code(block);
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::family::{FamilyCore, FamilySpec, FamilyState};
 use super::fork;
 use super::shard::Shard;
-use crate::link::{LinkRef, Linker, ORIGIN_STRIPES, Origins, STUB_STRIPES, Stubs};
+use crate::link::{LinkRef, Linker, ORIGIN_STRIPES, Origins, STUB_STRIPES, SlotMap, Stubs};
 use crate::memory::{Arenas, Block, CodeMemory, Spacing, WriteScope};
 use crate::os::{self, Host, Os};
 use crate::sync::{Garbage, Guard, Lock, Tick};
@@ -40,6 +40,7 @@ pub struct EngineCore {
     has_code: bool,
     hook: Option<Hook>,
     pub(super) arenas: Arc<Arenas>,
+    pub(super) slot_map: SlotMap,
     pub(super) is_profiled: bool,
     sites_made: AtomicU64,
 }
@@ -73,6 +74,7 @@ impl EngineCore {
                 origins: std::array::from_fn(|_| Lock::new(Origins::default())),
                 has_code: memory.usable().is_ok(),
                 arenas: Arc::clone(memory.arenas()),
+                slot_map: SlotMap::default(),
                 is_profiled: perf_map,
                 linker: Lock::new(Linker::new(memory, Arc::clone(&garbage))),
                 garbage,
@@ -140,11 +142,14 @@ impl EngineCore {
     }
 
     /// The answer holds for as long as the linker stays locked.
-    pub(super) fn check_unattached(&self, range: Range<ExecAddr>) -> Result<(), Error> {
-        match self.attached_in(range).first() {
-            Some((branch, _)) => {
-                Err(Error::AlreadyAttached { address: branch.start.get() as usize })
-            }
+    pub(super) fn check_unattached(
+        &self,
+        linker: &mut Linker,
+        range: Range<ExecAddr>,
+    ) -> Result<(), Error> {
+        let gate = linker.gates().overlapping(range.clone()).next().map(|(start, ..)| start);
+        match gate.or_else(|| self.attached_in(range).first().map(|(branch, _)| branch.start)) {
+            Some(start) => Err(Error::AlreadyAttached { address: start.get() as usize }),
             None => Ok(()),
         }
     }
@@ -172,7 +177,7 @@ impl EngineCore {
     pub unsafe fn write(&self, block: Block, at: ExecAddr, bytes: &[u8]) -> Result<(), Error> {
         let mut linker = self.linker.lock();
         linker.memory().usable()?;
-        self.check_unattached(at..at + bytes.len() as u64)?;
+        self.check_unattached(&mut linker, at..at + bytes.len() as u64)?;
         // SAFETY: no call is attached there, and none can be while the linker is locked.
         unsafe { linker.memory().write_vm_code(block.arena, at, bytes) };
         Ok(())
@@ -206,6 +211,7 @@ impl EngineCore {
         }
         let mut linker = self.linker.lock();
         self.origins.iter().for_each(|origins| origins.lock().reclaim(epoch));
+        linker.gates().reclaim(epoch, &self.slot_map, &self.garbage);
         // SAFETY: the caller's promise is the same.
         unsafe { linker.reclaim(epoch) };
     }

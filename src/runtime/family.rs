@@ -1,4 +1,4 @@
-//! A family: its shards, and the hashed tables and history that they share.
+//! A family: its shards, and the hashed tables, history and watches that they share.
 
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU8;
@@ -8,8 +8,11 @@ use super::engine::EngineCore;
 use super::miss::{self, Call, Question};
 use super::shard::{Editor, Shard};
 use crate::arch::MissCallback;
-use crate::cache::{Cell, Directory, Filter, History, SHARDS, SiteCache, SiteSpec, Tables};
+use crate::cache::{
+    Cell, Directory, Filter, History, Rules, SHARDS, SiteCache, SiteSpec, Subject, Tables, Watches,
+};
 use crate::link::Linkage;
+use crate::stubs::key::Keys;
 use crate::stubs::plan::Layout;
 use crate::sync::{AtomicU64, Lock, Ordering, Tick};
 use crate::types::action::Answer;
@@ -24,7 +27,7 @@ pub type Resolver = Box<dyn Fn(&FamilyCore, &Question, Call<'_>) -> Answer + Sen
 pub struct FamilySpec {
     pub layout: Layout,
     pub resolver: Resolver,
-    pub relink_limit: Option<u8>,
+    pub rules: Rules,
 }
 
 /// It lasts as long as its engine, and miss entries hold its address.
@@ -35,7 +38,7 @@ pub struct FamilyCore {
     engine: Weak<EngineCore>,
     pub(super) linkage: Linkage,
     resolver: Resolver,
-    relink_limit: Option<u8>,
+    rules: Rules,
     directory: Directory,
     /// Made in order, as they are needed.
     shards: [OnceLock<Box<Lock<Shard>>>; SHARDS],
@@ -50,6 +53,7 @@ pub struct FamilyCore {
 pub(super) struct FamilyState {
     pub tables: Tables,
     pub history: History,
+    pub watches: Watches,
     /// A sweep reads this as it starts. Sites in a later shard have only answers that follow it.
     pub shard_count: u8,
     pub by_cause: [u64; CAUSES],
@@ -71,8 +75,9 @@ impl FamilyState {
 
 impl FamilyCore {
     pub(super) fn new(engine: &Arc<EngineCore>, id: FamilyId, spec: FamilySpec) -> Arc<FamilyCore> {
-        let tables = Tables::new(spec.layout.key.is_narrow(), Arc::clone(&engine.garbage));
-        let (history, shard_count, by_cause, retargets, misses, overtaken) = Default::default();
+        let tables = Tables::new(&spec.layout, spec.rules.second_word, Arc::clone(&engine.garbage));
+        let (history, watches, shard_count, by_cause, retargets, misses, overtaken) =
+            Default::default();
         Arc::new_cyclic(|this| FamilyCore {
             callback: miss::from_machine_code,
             engine: Arc::downgrade(engine),
@@ -84,7 +89,7 @@ impl FamilyCore {
                 engine.is_profiled,
             ),
             resolver: spec.resolver,
-            relink_limit: spec.relink_limit,
+            rules: spec.rules,
             directory: tables.directory(),
             shards: Default::default(),
             turn: AtomicU8::new(0),
@@ -92,6 +97,7 @@ impl FamilyCore {
             state: Lock::new(FamilyState {
                 tables,
                 history,
+                watches,
                 shard_count,
                 by_cause,
                 retargets,
@@ -108,6 +114,16 @@ impl FamilyCore {
     #[inline]
     pub fn layout(&self) -> &Layout {
         self.linkage.layout()
+    }
+
+    pub(super) fn subject(&self, selector: u64, key: Keys) -> Subject {
+        Subject { selector, key, second_word: self.rules.second_word }
+    }
+
+    /// A family with one word ignores the second.
+    #[inline]
+    pub fn keys(&self, first: u64, second: u64) -> Keys {
+        Keys { first, second: if self.layout().second_key.is_some() { second } else { 0 } }
     }
 
     pub fn origin_load(&self) -> Vec<u8> {
@@ -177,14 +193,15 @@ impl FamilyCore {
         let (_families, mut state) = (engine.families.lock(), self.state.lock());
         for number in state.shard_count..=last {
             let id = ShardId { family: self.id(), number };
-            let cache = SiteCache::new(id, self.relink_limit, Arc::clone(&engine.garbage));
+            let cache = SiteCache::new(id, self.rules, Arc::clone(&engine.garbage));
             self.shards[usize::from(number)].get_or_init(|| Box::new(Lock::new(Shard::new(cache))));
             state.shard_count += 1;
         }
     }
 
     pub fn profile(&self, site: &Cell) -> Profile {
-        self.shard(site.shard()).lock().cache.profile(site.slot())
+        let shard = self.shard(site.shard()).lock();
+        shard.cache.profile(site.slot(), self.invalidations.load(Ordering::Acquire))
     }
 
     /// Keeps the answers in `filter` that are being resolved from being cached (rule 6). Returns
@@ -201,9 +218,16 @@ impl FamilyCore {
         let shards = state.shard_count;
         drop(state);
         for number in 0..shards {
-            let mut shard = self.shard(number).lock();
-            shard.cache.reclaim(epoch);
-            shard.links.reclaim(|| engine.linker.lock());
+            self.edit(engine, number, |editor| {
+                editor.shard.cache.reclaim(epoch);
+                editor.shard.links.reclaim(|| engine.linker.lock());
+                editor
+                    .shard
+                    .slots
+                    .reclaim(epoch)
+                    .into_iter()
+                    .for_each(|it| editor.reconcile_slots(it));
+            });
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Sweeps: editing or listing all of a family's answers that a filter selects (rule 6).
 //!
-//! Each goes through the history, then the hashed tables, then the shards. An answer moves only
-//! from a resolver to a table or a site, or from a table to a site, so none can get behind a sweep.
+//! Each goes through the history, then the hashed tables, then the shards, then the watches. An
+//! answer moves only forwards in that order, so none can get behind a sweep.
 
 use super::engine::EngineCore;
 use super::family::FamilyCore;
@@ -20,8 +20,16 @@ const SITES_PER_STEP: usize = if Host::IS_MODEL { 1 } else { 128 };
 pub struct Sweep<'a> {
     pub engine: &'a EngineCore,
     pub family: &'a FamilyCore,
-    /// Gains each site whose cases change.
-    pub affected: &'a mut Vec<Affected>,
+    pub swept: &'a mut Swept,
+}
+
+/// What sweeps have changed.
+#[derive(Debug, Default)]
+pub struct Swept {
+    /// Each site whose cases changed, perhaps more than once.
+    pub sites: Vec<Affected>,
+    /// The user word of each watch that fired.
+    pub watches: Vec<u64>,
 }
 
 fn affected(Event { site, user_word, .. }: Event) -> Affected {
@@ -64,9 +72,9 @@ impl Sweep<'_> {
     }
 
     /// Takes a step in each shard in turn, so that a miss finds its own unlocked most of the time.
-    /// `input` is asked for each step, with its shard locked.
+    /// `input` is asked for each step, with its shard locked. The watches come last.
     fn edit_sites<'f>(self, shards: u8, filter: &Filter, input: impl Fn() -> Input<'f>) {
-        let Sweep { engine, family, affected: list } = self;
+        let Sweep { engine, family, swept: Swept { sites: list, watches } } = self;
         let mut step = |editor: &mut Editor<'_>, sites: &mut Vec<SiteSlot>| {
             let input = input();
             for site in sites.drain(sites.len().saturating_sub(SITES_PER_STEP)..) {
@@ -93,6 +101,7 @@ impl Sweep<'_> {
                     step(&mut Editor::lock(engine, family, *shard, events), sites)
                 });
             }
+            family.state.lock().fire_watches(engine, filter, watches);
         });
     }
 
@@ -103,16 +112,17 @@ impl Sweep<'_> {
             self.family.overtake(&mut state, &filter);
             state.by_cause[Cause::Site as usize] += 1;
             state.tables.remove(&filter);
+            state.fire_watches(self.engine, &filter, &mut self.swept.watches);
             drop(state);
             let applied = editor.apply(site.slot(), Input::Invalidate(&Filter::All, Cause::Site));
-            self.affected.extend(applied.map(affected));
+            self.swept.sites.extend(applied.map(affected));
         });
     }
 
     pub fn reset(self, site: &Cell) {
         self.family.edit(self.engine, site.shard(), |editor| {
             self.family.overtake(&mut self.family.state.lock(), &editor.reach_of(site.slot()));
-            self.affected.extend(editor.apply(site.slot(), Input::Reset).map(affected));
+            self.swept.sites.extend(editor.apply(site.slot(), Input::Reset).map(affected));
             editor.shard.cache.clear_counts(site.slot());
         });
     }
@@ -128,20 +138,19 @@ impl Editor<'_> {
 }
 
 impl FamilyCore {
-    /// Every distinct cached answer. Those being resolved are not among them, and may hold words
+    /// Every distinct cached or watched answer. Those being resolved are not among them, and may hold words
     /// that the caller is about to move or free, so they will not be cached.
     pub fn answers(&self) -> Vec<Case> {
         let (mut cases, mut state) = (Vec::new(), self.state.lock());
-        self.overtake(&mut state, &Filter::All);
+        let stamp = self.overtake(&mut state, &Filter::All);
         state.tables.list_answers(&mut cases);
         let shards = state.shard_count;
         drop(state);
         (0..shards).for_each(|shard| self.shard(shard).lock().cache.list_answers(&mut cases));
-        cases.sort_unstable_by_key(|case| {
-            let (kind, code, operand) = case.action.0.to_parts();
-            (case.selector, case.key, kind as u32, code, operand)
-        });
+        self.state.lock().watches.list_answers(&mut cases);
+        cases.sort_unstable_by_key(|case| (case.selector, case.keys(), case.action.0));
         cases.dedup();
+        cases.iter_mut().for_each(|case| case.stamp = stamp);
         cases
     }
 }

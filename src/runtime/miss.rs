@@ -5,11 +5,11 @@ use super::family::{FamilyCore, FamilyState};
 use super::relink::Relink;
 use super::shard::Editor;
 use crate::arch::Frame;
-use crate::arch::host::abi;
-use crate::cache::{Cell, Filter, Input, Recalled, TableAnswer};
+use crate::cache::{Cell, Filter, HostMemory, Input, Recalled, TableAnswer};
 use crate::link::LinkRef;
-use crate::os::{Host, Os};
 use crate::stubs::action::Exit;
+use crate::stubs::eval;
+use crate::stubs::key::Keys;
 use crate::sync::{self, Ordering};
 use crate::types::action::Answer;
 use crate::types::address::ExecAddr;
@@ -23,7 +23,7 @@ pub type Call<'a> = Option<&'a mut Frame>;
 #[derive(Clone, Copy)]
 pub struct Question {
     asker: Asker,
-    receiver_key: u64,
+    receiver_key: Keys,
     /// The word that missed, unless it has been removed since.
     link: Option<LinkId>,
     /// How many invalidations the family had had.
@@ -35,18 +35,17 @@ impl Question {
         &self.asker
     }
 
-    pub fn key(&self) -> u64 {
-        self.asker.fixed_key.unwrap_or(self.receiver_key)
+    pub fn key(&self) -> Keys {
+        self.asker.fixed_key.map_or(self.receiver_key, Keys::from)
     }
 
-    fn is_overtaken(&self, answer: &Answer, state: &FamilyState) -> bool {
-        let (selector, key) = (self.asker.selector, self.key());
-        let removes =
-            |it: &Filter| it.matches(selector, key, answer.exit, answer.tokens.iter().copied());
+    fn is_overtaken(&self, answer: &Answer, family: &FamilyCore, state: &FamilyState) -> bool {
+        let subject = family.subject(self.asker.selector, self.key());
+        let removes = |it: &Filter| it.matches(subject, answer.exit, answer.tokens.iter().copied());
         state.history.overtook(self.seen, removes)
     }
 
-    fn for_table(&self, key: u64, answer: &Answer) -> TableAnswer {
+    fn for_table(&self, key: Keys, answer: &Answer) -> TableAnswer {
         let (selector, tokens) = (self.asker.selector, answer.tokens[..].into());
         TableAnswer { selector, key, exit: answer.exit, tokens }
     }
@@ -57,7 +56,7 @@ type Begun = Result<Exit, Question>;
 
 impl FamilyCore {
     #[inline]
-    fn question(&self, asker: Asker, receiver_key: u64, link: Option<LinkId>) -> Question {
+    fn question(&self, asker: Asker, receiver_key: Keys, link: Option<LinkId>) -> Question {
         Question { asker, receiver_key, link, seen: self.invalidations.load(Ordering::Acquire) }
     }
 
@@ -67,7 +66,7 @@ impl FamilyCore {
         &self,
         engine: &EngineCore,
         site: &Cell,
-        key: u64,
+        key: Keys,
         resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
     ) -> Exit {
         let begun = self.step(engine, site.shard(), |editor| editor.begin(site.slot(), key, None));
@@ -80,7 +79,7 @@ impl FamilyCore {
         &self,
         engine: &EngineCore,
         selector: u64,
-        key: u64,
+        key: Keys,
         resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
     ) -> Exit {
         let begun = sync::abort_on_panic(|| {
@@ -95,7 +94,7 @@ impl FamilyCore {
 
     /// `None` if no link of this family, live or lately detached, has that origin.
     #[inline(always)]
-    fn begin_at(&self, engine: &EngineCore, origin: ExecAddr, key: u64) -> Option<Begun> {
+    fn begin_at(&self, engine: &EngineCore, origin: ExecAddr, key: Keys) -> Option<Begun> {
         // A link whose branch ends at `origin` but whose word is elsewhere came after this call.
         let mut thunked = None;
         loop {
@@ -146,7 +145,8 @@ impl FamilyCore {
         resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
     ) -> Exit {
         begun.unwrap_or_else(|question| {
-            let answer = resolver(&question, call);
+            let mut answer = resolver(&question, call);
+            answer.cache &= self.layout().handlers.has(answer.exit.handler);
             self.finish(engine, &question, &answer);
             answer.exit
         })
@@ -163,9 +163,9 @@ impl FamilyCore {
     }
 
     /// The tables are swept before the shards, so holding a shard's lock says nothing of them.
-    fn add_to_table(&self, engine: &EngineCore, question: &Question, key: u64, answer: &Answer) {
+    fn add_to_table(&self, engine: &EngineCore, question: &Question, key: Keys, answer: &Answer) {
         let mut state = self.state.lock();
-        if question.is_overtaken(answer, &state) {
+        if question.is_overtaken(answer, self, &state) {
             state.overtaken += 1;
         } else if answer.cache && !engine.garbage.is_over_limit() {
             state.tables.add(question.for_table(key, answer));
@@ -175,7 +175,7 @@ impl FamilyCore {
 
 impl Editor<'_> {
     #[inline(always)]
-    fn begin(&mut self, site: SiteSlot, key: u64, link: Option<LinkId>) -> Begun {
+    fn begin(&mut self, site: SiteSlot, key: Keys, link: Option<LinkId>) -> Begun {
         let recalled = self.shard.cache.recall(site, key);
         if !matches!(recalled, Recalled::Nothing)
             && let Some(exit) = self.serve_again(site, key, link, recalled)
@@ -191,7 +191,7 @@ impl Editor<'_> {
     fn serve_again(
         &mut self,
         site: SiteSlot,
-        key: u64,
+        key: Keys,
         link: Option<LinkId>,
         recalled: Recalled,
     ) -> Option<Exit> {
@@ -200,7 +200,8 @@ impl Editor<'_> {
         } else {
             // The shard stays locked while the answer moves, so a sweep finds it here or there.
             let (asker, state) = (self.shard.cache.asker(site), self.family.state.lock());
-            let answer = state.tables.get(asker.selector, asker.fixed_key.unwrap_or(key))?;
+            let answer =
+                state.tables.get(asker.selector, asker.fixed_key.map_or(key, Keys::from))?;
             (answer.exit, answer.tokens.clone())
         };
         // The policy may ask for the answer to go in the table, which has it already.
@@ -214,7 +215,7 @@ impl Editor<'_> {
     fn finish(&mut self, question: &Question, answer: &Answer) {
         // An invalidation that this does not show has yet to sweep the shard.
         let overtaken = self.family.invalidations.load(Ordering::Acquire) != question.seen
-            && question.is_overtaken(answer, &self.family.state.lock());
+            && question.is_overtaken(answer, self.family, &self.family.state.lock());
         self.shard.overtaken += u64::from(overtaken);
         let Some(site) = question.asker.site.and_then(|it| self.shard.cache.find(it)) else {
             return;
@@ -232,7 +233,7 @@ impl Editor<'_> {
 
     /// Counts the call, and reconciles its word if no change of the site's has done that (rule 3).
     #[inline(always)]
-    fn conclude(&mut self, site: SiteSlot, key: u64, link: Option<LinkId>) {
+    fn conclude(&mut self, site: SiteSlot, key: Keys, link: Option<LinkId>) {
         self.shard.cache.count(site, key);
         if let Some(link) = link
             && self.shard.links.get(link).is_some_and(|link| link.site == Some(site))
@@ -261,7 +262,11 @@ pub unsafe fn serve(frame: *mut Frame) -> Exit {
         (&mut *frame, family, &*family.engine().as_ptr())
     };
     let origin = ExecAddr::new(frame.origin);
-    let Some(begun) = family.begin_at(engine, origin, frame.key) else {
+    let argument =
+        |index: usize| frame.registers[usize::from(family.layout().registers.arguments[index])];
+    // SAFETY: only the second key's loads are made, and the miss entry has just made the same.
+    let second = eval::second_key(family.layout(), argument, &unsafe { HostMemory::new() });
+    let Some(begun) = family.begin_at(engine, origin, Keys { first: frame.key, second }) else {
         // There is no selector to resolve and no caller to give an error to.
         sync::abort_on_panic(|| {
             eprintln!("picache: the call before {origin:?} was detached or moved, and still ran")
@@ -270,20 +275,6 @@ pub unsafe fn serve(frame: *mut Frame) -> Exit {
     };
     let resolver = |question: &Question, call: Call<'_>| family.resolver()(family, question, call);
     let exit = family.resolve(engine, begun, Some(&mut *frame), resolver);
-
-    let registers = &family.layout().registers;
-    let (resume, setting) = match exit {
-        Exit::Call { code } => (code, None),
-        Exit::CallWithData { code, data } => (code, Some((registers.data, data))),
-        Exit::Constant { value } => (Host::returner().get(), Some((registers.result, value))),
-        Exit::Field { width, offset } => {
-            let tail = family.linkage.field_tail(width).get();
-            (tail, Some((abi::offset_register(registers), offset as u64)))
-        }
-    };
-    frame.resume = resume;
-    if let Some((register, word)) = setting {
-        frame.registers[usize::from(register)] = word;
-    }
+    family.resume_with(exit, frame);
     exit
 }

@@ -11,15 +11,20 @@ mod attach;
 mod engine;
 mod family;
 mod fork;
+mod gates;
+mod handlers;
 mod invalidate;
 mod miss;
 mod relink;
 mod shard;
+mod watch;
 
-pub use attach::{Home, Listing};
+pub use attach::{Bytes, Home, Listing};
 pub use engine::{EngineCore, EngineOptions};
 pub use family::{FamilyCore, FamilySpec, Resolver};
-pub use invalidate::Sweep;
+pub use gates::SlotRef;
+pub use invalidate::{Sweep, Swept};
 #[allow(unused_imports, reason = "the model calls it as the trampoline would")]
 pub use miss::serve;
 pub use miss::{Call, Question};
+pub use watch::WatchCore;

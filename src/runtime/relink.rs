@@ -1,4 +1,4 @@
-//! Bringing a word into line with its site's cases (rule 3).
+//! Bringing a word, or an inline slot, into line with its site's cases (rule 3).
 
 use super::shard::{Editor, Shard};
 use crate::link::{Content, Place, Step, StubRef, Tabled, Target, Wanted};
@@ -59,6 +59,14 @@ impl Editor<'_> {
         };
         self.point(link, target, follows_table && how == Relink::Refresh && stub.is_some());
         next
+    }
+
+    #[inline(never)]
+    pub fn reconcile_slots(&mut self, site: SiteSlot) {
+        let (engine, family) = (self.engine, &self.family.linkage);
+        let Shard { cache, links, slots, .. } = &mut *self.shard;
+        let case = cache.case_set(site).cases().plan().sole_case();
+        slots.follow(family, links.codegen(family), (site, case), || engine.linker.lock());
     }
 
     /// Finds or makes a stub of at most one guard. `None` if memory is full.

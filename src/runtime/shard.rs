@@ -4,7 +4,8 @@ use super::engine::EngineCore;
 use super::family::FamilyCore;
 use super::relink::Relink;
 use crate::cache::{Applied, Cell, Input, SiteCache};
-use crate::link::Links;
+use crate::link::{InlineSlots, Links};
+use crate::stubs::key::Keys;
 use crate::sync::Guard;
 use crate::types::event::Event;
 use crate::types::id::SiteSlot;
@@ -13,18 +14,26 @@ use crate::types::stats::Stats;
 pub(super) struct Shard {
     pub cache: SiteCache,
     pub links: Links,
+    pub slots: InlineSlots,
     pub misses: u64,
     pub overtaken: u64,
 }
 
 impl Shard {
     pub fn new(cache: SiteCache) -> Shard {
-        Shard { cache, links: Links::default(), misses: 0, overtaken: 0 }
+        Shard {
+            cache,
+            links: Links::default(),
+            slots: InlineSlots::default(),
+            misses: 0,
+            overtaken: 0,
+        }
     }
 
     pub fn add_stats(&self, stats: &mut Stats) {
         self.cache.add_stats(stats);
         self.links.add_stats(stats);
+        stats.patches += self.slots.patches();
         stats.misses += self.misses;
         stats.overtaken += self.overtaken;
     }
@@ -63,7 +72,7 @@ impl<'a> Editor<'a> {
         &mut self,
         site: SiteSlot,
         input: Input<'_>,
-        add_to_table: impl FnOnce(u64),
+        add_to_table: impl FnOnce(Keys),
     ) -> Option<Event> {
         let acquire_table = |selector| self.family.state.lock().tables.acquire(selector);
         let Applied { event, left_table, table_key } =
@@ -77,6 +86,9 @@ impl<'a> Editor<'a> {
         while let Some(link) = next {
             next = self.reconcile(site, link, how);
         }
+        if self.shard.slots.has_any(site) {
+            self.reconcile_slots(site);
+        }
         if left_table {
             self.family.state.lock().tables.release(event.selector);
         }
@@ -87,8 +99,8 @@ impl<'a> Editor<'a> {
     }
 
     pub fn free_site_if_unused(&mut self, site: SiteSlot) {
-        let Shard { cache, links, .. } = &mut *self.shard;
-        if cache.has_handle(site) || links.first(site).is_some() {
+        let Shard { cache, links, slots, .. } = &mut *self.shard;
+        if cache.has_handle(site) || links.first(site).is_some() || slots.has_any(site) {
             return;
         }
         let cases = cache.case_set(site).cases();

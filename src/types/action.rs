@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::stubs::action::Exit;
+use crate::stubs::action::{Exit, HandlerId, Operand, Role};
 use crate::stubs::key::Width;
 
 /// Machine code that can be called.
@@ -77,12 +77,51 @@ pub enum ActionKind {
     Field64(i32),
     /// See [`Action::field32`].
     Field32(i32),
+    /// See [`Handler::action`].
+    Handler(Handler, Operands),
+}
+
+/// The values that an action gives to its [`Handler`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Operands {
+    /// [`Operand::First`].
+    pub first: u64,
+    /// [`Operand::Second`].
+    pub second: u64,
+    /// [`Operand::Offset`].
+    pub offset: i32,
+}
+
+/// A kind of action that the VM has defined, with [`Family::handler`](crate::Family::handler). It
+/// lasts as long as its family, and means nothing in any other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Handler(pub(crate) HandlerId);
+
+impl Handler {
+    /// Runs the handler with these operands. One that it does not use is kept all the same, for an
+    /// interpreter to read.
+    #[inline]
+    pub fn action(self, first: u64, second: u64, offset: i32) -> Action {
+        Action(Exit { handler: self.0, offset, words: [first, second] })
+    }
+
+    /// What the operand means to the VM.
+    pub fn role(self, operand: Operand) -> Role {
+        self.0.role(operand)
+    }
+
+    /// A number of 32 or more, from which [`Family::find_handler`](crate::Family::find_handler)
+    /// gives the handler back.
+    #[inline]
+    pub fn number(self) -> u32 {
+        self.0.0
+    }
 }
 
 impl Action {
     /// Jumps to `code` with the call's arguments.
     pub fn call(code: impl Into<CodePtr>) -> Action {
-        Action(Exit::Call { code: code.into().0 })
+        Action(Exit::call(code.into().0))
     }
 
     /// Jumps to `code` with `data` in the [convention's](crate::Convention) data register, so that
@@ -91,41 +130,43 @@ impl Action {
     /// A callee written in Rust or C sees the word only if the family's convention puts it
     /// [in an argument](crate::Convention::data_in_arg).
     pub fn call_with(code: impl Into<CodePtr>, data: u64) -> Action {
-        Action(Exit::CallWithData { code: code.into().0, data })
+        Action(Exit::call_with(code.into().0, data))
     }
 
     /// Returns `value` from the stub, in the integer result register. Nothing is popped.
     pub fn constant(value: u64) -> Action {
-        Action(Exit::Constant { value })
+        Action(Exit::constant(value))
     }
 
     /// Returns the 64 bits at `offset` from the [field base](crate::FamilyBuilder::field_base),
     /// as [`constant`](Self::constant) returns its value.
     pub fn field64(offset: i32) -> Action {
-        Action(Exit::Field { width: Width::Bits64, offset })
+        Action(Exit::field(Width::Bits64, offset))
     }
 
     /// As [`field64`](Self::field64), for 32 bits that are zero-extended.
     pub fn field32(offset: i32) -> Action {
-        Action(Exit::Field { width: Width::Bits32, offset })
+        Action(Exit::field(Width::Bits32, offset))
     }
 
     /// The action as data.
     #[inline]
     pub fn kind(self) -> ActionKind {
-        match self.0 {
-            Exit::Call { code } => ActionKind::Call(CodePtr(code)),
-            Exit::CallWithData { code, data } => ActionKind::CallWith(CodePtr(code), data),
-            Exit::Constant { value } => ActionKind::Constant(value),
-            Exit::Field { width: Width::Bits64, offset } => ActionKind::Field64(offset),
-            Exit::Field { width: Width::Bits32, offset } => ActionKind::Field32(offset),
+        let Exit { handler, offset, words: [first, second] } = self.0;
+        match handler {
+            HandlerId::CALL => ActionKind::Call(CodePtr(first)),
+            HandlerId::CALL_WITH => ActionKind::CallWith(CodePtr(first), second),
+            HandlerId::CONSTANT => ActionKind::Constant(second),
+            HandlerId::FIELD64 => ActionKind::Field64(offset),
+            HandlerId::FIELD32 => ActionKind::Field32(offset),
+            _ => ActionKind::Handler(Handler(handler), Operands { first, second, offset }),
         }
     }
 
-    /// The code that the action calls, if it calls any.
+    /// The code that the action calls, if it calls any. Of a handler, its first operand that is code.
     #[inline]
     pub fn code(self) -> Option<CodePtr> {
-        self.0.code().map(CodePtr)
+        self.0.codes().next().map(CodePtr)
     }
 
     /// An answer for this call only, which is not cached.

@@ -25,6 +25,21 @@ pub enum Error {
         /// What is wrong, for a person to read.
         why: &'static str,
     },
+    /// No stub could run this [`Program`](crate::Program), or [`Family::run`](crate::Family::run)
+    /// lacks a value that it reads.
+    #[non_exhaustive]
+    InvalidHandler {
+        /// What is wrong, for a person to read.
+        why: &'static str,
+    },
+    /// The gate or inline slot is impossible as it was described.
+    #[non_exhaustive]
+    InvalidGate {
+        /// What is wrong, for a person to read.
+        why: &'static str,
+    },
+    /// An invalidation may have removed the case since it was read. Read it again.
+    StaleCase,
     /// A number is past one of the library's limits.
     #[non_exhaustive]
     OutOfRange {
@@ -41,7 +56,7 @@ pub enum Error {
         /// The address given.
         address: usize,
     },
-    /// The bytes at the address belong to a call that is attached.
+    /// The bytes at the address belong to a call, an inline slot or a watchpoint that is attached.
     #[non_exhaustive]
     AlreadyAttached {
         /// The attached call.
@@ -100,6 +115,9 @@ impl fmt::Display for Error {
             Error::InvalidKey { why } => write!(f, "invalid key: {why}"),
             Error::InvalidConvention { why } => write!(f, "invalid convention: {why}"),
             Error::InvalidTables { why } => write!(f, "invalid tables: {why}"),
+            Error::InvalidHandler { why } => write!(f, "invalid handler: {why}"),
+            Error::InvalidGate { why } => write!(f, "invalid gate: {why}"),
+            Error::StaleCase => f.write_str("the case may have been invalidated since it was read"),
             Error::OutOfRange { what, value, allowed } => {
                 let (min, max) = (allowed.start(), allowed.end());
                 write!(f, "{what} is {value}, but must be from {min} to {max}")

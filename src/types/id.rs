@@ -42,6 +42,8 @@ ids! {
     /// An answer in a family's hashed tables.
     AnswerId;
     StubId;
+    /// One answer or token that a watch holds, in its family.
+    ConditionId;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -9,3 +9,4 @@ pub mod interner;
 pub mod profile;
 pub mod slab;
 pub mod stats;
+pub mod watch;

@@ -3,6 +3,8 @@
 use std::fmt;
 
 use super::action::Action;
+use crate::stubs::action::Exit;
+use crate::stubs::key::Keys;
 
 /// How a site dispatches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,18 +50,40 @@ impl fmt::Display for SiteState {
 }
 
 /// A cached answer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Eq)]
 #[non_exhaustive]
 pub struct Case {
     /// The selector that it answers.
     pub selector: u64,
     /// The key that it answers.
     pub key: u64,
+    /// The second word that it answers, or zero in a family with one.
+    pub second_key: u64,
     /// The answer.
     pub action: Action,
     /// In the profile of a site that has counted, its calls with this key. Racing threads may lose
     /// some.
     pub calls: Option<u64>,
+    /// When it was read, for [`Watch::add_case`](crate::Watch::add_case). It is no part of equality.
+    pub stamp: u64,
+}
+
+impl Case {
+    pub(crate) fn new(selector: u64, key: Keys, exit: Exit) -> Case {
+        let (Keys { first: key, second: second_key }, action) = (key, Action(exit));
+        Case { selector, key, second_key, action, calls: None, stamp: 0 }
+    }
+
+    pub(crate) fn keys(&self) -> Keys {
+        Keys { first: self.key, second: self.second_key }
+    }
+}
+
+impl PartialEq for Case {
+    fn eq(&self, other: &Case) -> bool {
+        let parts = |it: &Case| (it.selector, it.keys(), it.action, it.calls);
+        parts(self) == parts(other)
+    }
 }
 
 /// What a site has seen. The same calls give the same profile by every way in.

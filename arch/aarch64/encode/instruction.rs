@@ -2,12 +2,17 @@
 
 use super::Reg;
 use crate::arch::Branch;
-use crate::stubs::key::Width;
+use crate::stubs::program::Size;
 
 /// Register 31 where it reads as zero and discards a result.
 pub const ZERO: Reg = 31;
 
 pub const RET: u32 = 0xd65f_03c0;
+pub const NOP: u32 = 0xd503_201f;
+/// `dmb ishld`
+pub const ORDER_LOADS: u32 = 0xd503_39bf;
+/// `dmb ishst`
+pub const ORDER_STORES: u32 = 0xd503_3abf;
 /// `bti c`
 pub const LANDING_PAD: u32 = 0xd503_245f;
 /// `udf #0`
@@ -181,34 +186,43 @@ pub fn compare32(n: Reg, m: Reg) -> u32 {
     registers(Op::Subs, ZERO, n, m, 0) & !(1 << 31)
 }
 
-fn size(width: Width) -> (u32, i64) {
-    match width {
-        Width::Bits32 => (0b10 << 30, 4),
-        Width::Bits64 => (0b11 << 30, 8),
+/// `ror`, which is `extr` of one register: `| 1 00 100111 1 0 | Rm | imms | Rn | Rd |`
+pub fn rotate_left(d: Reg, n: Reg, bits: u8) -> u32 {
+    0x93c0_0000 | u32::from((64 - bits) % 64) << 10 | operands(d, n, n)
+}
+
+/// The direction of a transfer, as its opcode bit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Transfer {
+    Store = 0,
+    Load = 1 << 22,
+}
+
+fn size_and_unit(size: Size) -> (u32, i64) {
+    match size {
+        Size::Bits8 => (0, 1),
+        Size::Bits32 => (0b10 << 30, 4),
+        Size::Bits64 => (0b11 << 30, 8),
     }
 }
 
 /// ```text
-/// ldr    | size | 111 0 01 01 | imm12         | Rn | Rt |
-/// ldur   | size | 111 0 00 01 | 0 | imm9 | 00 | Rn | Rt |
+/// ldr, str     | size | 111 0 01 0 | load | imm12         | Rn | Rt |
+/// ldur, stur   | size | 111 0 00 0 | load | 0 | imm9 | 00 | Rn | Rt |
 /// ```
-pub fn load(width: Width, t: Reg, n: Reg, offset: i64) -> Option<u32> {
-    let (size, unit) = size(width);
+pub fn transfer(way: Transfer, size: Size, t: Reg, n: Reg, offset: i64) -> Option<u32> {
+    let (size, unit) = size_and_unit(size);
     let word = match signed(offset, unit, 13) {
-        Some(units) if offset >= 0 => 0x3940_0000 | units << 10,
-        _ => 0x3840_0000 | signed(offset, 1, 9)? << 12,
+        Some(units) if offset >= 0 => 0x3900_0000 | units << 10,
+        _ => 0x3800_0000 | signed(offset, 1, 9)? << 12,
     };
-    Some(size | word | operands(t, n, 0))
+    Some(size | way as u32 | word | operands(t, n, 0))
 }
 
-/// `ldr t, [n, m]`: `| size | 111 0 00 01 1 | Rm | 011 0 10 | Rn | Rt |`
-pub fn load_indexed(width: Width, t: Reg, n: Reg, m: Reg) -> u32 {
-    size(width).0 | 0x3860_6800 | operands(t, n, m)
-}
-
-/// `str t, [n]`: `| 11 111 0 01 00 | imm12 = 0 | Rn | Rt |`
-pub fn store(t: Reg, n: Reg) -> u32 {
-    0xf900_0000 | operands(t, n, 0)
+/// At `[n, m]`: `| size | 111 0 00 0 | load | 1 | Rm | 011 0 10 | Rn | Rt |`
+pub fn transfer_indexed(way: Transfer, size: Size, t: Reg, n: Reg, m: Reg) -> u32 {
+    size_and_unit(size).0 | way as u32 | 0x3820_6800 | operands(t, n, m)
 }
 
 /// `stp low, high, [sp, #-16]!`: `| 10 101 0 011 0 | imm7 = -2 | Rt2 | 11111 | Rt |`

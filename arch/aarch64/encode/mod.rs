@@ -4,10 +4,11 @@
 pub mod instruction;
 
 use instruction::ZERO;
-pub use instruction::{Condition, Op};
+pub use instruction::{Condition, Op, Transfer};
 
 use crate::arch::Branch;
 use crate::stubs::key::Width;
+use crate::stubs::program::Size;
 
 /// A register's hardware number.
 pub type Reg = u8;
@@ -95,9 +96,22 @@ impl Assembler {
 
     /// Loads from `base + offset`. An `offset` that no immediate holds goes through `via`.
     pub fn load(&mut self, width: Width, to: Reg, base: Reg, offset: i64, via: Reg) {
-        let word = instruction::load(width, to, base, offset).unwrap_or_else(|| {
+        self.transfer(Transfer::Load, width.into(), to, base, offset, via);
+    }
+
+    /// As [`load`](Self::load), in either direction.
+    pub fn transfer(
+        &mut self,
+        way: Transfer,
+        size: Size,
+        t: Reg,
+        base: Reg,
+        offset: i64,
+        via: Reg,
+    ) {
+        let word = instruction::transfer(way, size, t, base, offset).unwrap_or_else(|| {
             self.constant(via, offset as u64);
-            instruction::load_indexed(width, to, base, via)
+            instruction::transfer_indexed(way, size, t, base, via)
         });
         self.emit(word);
     }

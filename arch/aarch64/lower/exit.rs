@@ -2,11 +2,12 @@
 
 use super::{Emitter, FIRST};
 use crate::arch::aarch64::abi::JUMP;
-use crate::arch::aarch64::encode::{self, Condition, Op, Reg, Target, instruction};
+use crate::arch::aarch64::encode::{self, Condition, Op, Target, Transfer, instruction};
 use crate::arch::chain::Outcome;
-use crate::stubs::action::Exit;
+use crate::arch::handler::Inputs;
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
+use crate::stubs::program::Size;
 
 impl Emitter<'_> {
     /// The address of `outcome`, if a conditional branch from here alone can carry it out.
@@ -35,8 +36,10 @@ impl Emitter<'_> {
             }
             Outcome::Exit(exit, counter) => {
                 self.count(counter);
-                self.exit(exit);
+                self.handler(exit.handler, Inputs::of(exit));
             }
+            Outcome::Second(first) => self.second_word(first),
+            Outcome::Unguarded => self.unguarded_pair(),
         }
     }
 
@@ -53,30 +56,8 @@ impl Emitter<'_> {
             self.asm.constant(address, counter.get());
             self.asm.load(Width::Bits64, count, address, 0, count);
             self.asm.op(Op::Add, count, count, 1, address);
-            self.asm.emit(instruction::store(count, address));
+            self.asm.transfer(Transfer::Store, Size::Bits64, count, address, 0, count);
         }
-    }
-
-    fn exit(&mut self, exit: Exit) {
-        let registers = &self.layout.registers;
-        match exit {
-            Exit::Call { code } => return self.jump(code),
-            Exit::CallWithData { code, data } => {
-                self.asm.constant(registers.data, data);
-                return self.jump(code);
-            }
-            Exit::Constant { value } => self.asm.constant(registers.result, value),
-            Exit::Field { width, offset } => {
-                let field = self.field_base().plus(offset);
-                self.load(width, registers.result, field);
-            }
-        }
-        self.asm.emit(instruction::RET);
-    }
-
-    pub(super) fn return_field_at(&mut self, width: Width, base: Reg, index: Reg) {
-        self.asm.emit(instruction::load_indexed(width, self.layout.registers.result, base, index));
-        self.asm.emit(instruction::RET);
     }
 
     pub(super) fn jump(&mut self, address: u64) {

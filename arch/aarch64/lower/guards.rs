@@ -2,48 +2,74 @@
 
 use super::{Emitter, FIRST};
 use crate::arch::aarch64::encode::{self, Condition, Op, Reg, Target};
-use crate::arch::chain::{Chain, Check, Outcome, probed, reads_receiver};
-use crate::stubs::action::Exit;
-use crate::stubs::plan::{Guard, Otherwise, Plan};
-use crate::stubs::table::Probe;
+use crate::arch::chain::{Arm, Chain, Check, Outcome, arms, probed, reads_receiver};
+use crate::stubs::key::Keys;
+use crate::stubs::plan::{Inline, Otherwise};
 
 /// A guard that hops over its own `B` costs every later guard a taken branch, and one whose `B` is
 /// out of line costs itself one. Up to this many guards, hopping is no worse on average.
 const HOPPING_GUARDS: usize = 3;
 
 impl Emitter<'_> {
-    pub(super) fn stub(&mut self, plan: Plan<'_>, tables: &[Probe]) {
-        if reads_receiver(plan, tables) {
-            self.immediates(|key| Outcome::of_immediate(plan, key), Self::branch);
-        }
-        let then_misses = plan.otherwise == Otherwise::Miss && tables.is_empty();
-        match self.guards(plan.guards) {
-            Some((passed, outcome)) if then_misses && self.direct(passed, outcome).is_none() => {
-                self.branch(passed.inverted(), Outcome::Miss);
-                self.fall_into(outcome);
-                return self.emit_deferred();
-            }
-            Some((passed, outcome)) => self.branch(passed, outcome),
-            None => {}
-        }
-        match plan.otherwise {
-            Otherwise::Megamorphic(route) => {
-                self.route(route, plan.remainder);
-                self.probe_all(probed(route, tables), plan.remainder);
-            }
-            Otherwise::Exit(exit) => self.fall_into(Outcome::Exit(exit, plan.remainder)),
-            Otherwise::Miss if tables.is_empty() => self.fall_into(Outcome::Miss),
-            Otherwise::Miss => {
-                self.load_key();
-                self.probe_all(tables.iter(), None);
-            }
+    pub(super) fn stub(&mut self) {
+        match self.layout.second_key {
+            Some(_) => self.first_word(),
+            None => self.only_word(),
         }
         self.emit_deferred();
     }
 
+    fn only_word(&mut self) {
+        let Emitter { plan, tables, .. } = *self;
+        if reads_receiver(plan, tables) {
+            self.immediates(|key| Outcome::of_immediate(plan, key), Self::branch);
+        }
+        let last_check = self.checks(&arms(plan.guards));
+        match Outcome::after_guards(plan, tables) {
+            Outcome::Unguarded => {
+                last_check.into_iter().for_each(|(passed, outcome)| self.branch(passed, outcome));
+                self.route_and_probe();
+            }
+            otherwise => self.end_chain(last_check, otherwise),
+        }
+    }
+
+    /// For a receiver that is not an immediate.
+    pub(super) fn route_and_probe(&mut self) {
+        let Emitter { plan, tables, .. } = *self;
+        if let Otherwise::Megamorphic(route) = plan.otherwise {
+            self.route(route, plan.remainder);
+            self.probe_all(probed(route, tables), plan.remainder);
+        } else {
+            self.load_key();
+            self.probe_all(tables.iter(), None);
+        }
+    }
+
+    /// A last hit that needs code of its own falls into that, if all else misses.
+    pub(super) fn end_chain(
+        &mut self,
+        last_check: Option<(Condition, Outcome)>,
+        otherwise: Outcome,
+    ) {
+        if let Some((passed, outcome)) = last_check {
+            if otherwise == Outcome::Miss && self.direct(passed, outcome).is_none() {
+                self.branch(passed.inverted(), Outcome::Miss);
+                return self.fall_into(outcome);
+            }
+            self.branch(passed, outcome);
+        }
+        self.fall_into(otherwise);
+    }
+
+    pub(super) fn slot(&mut self, Inline { key, exit }: Inline) {
+        key.into_iter().for_each(|key| self.guard_falling_through(key, Target::Address(self.miss)));
+        self.fall_into(Outcome::Exit(exit, None));
+    }
+
     /// Returns the entry's offset. A relay is a `B` in front of it, for a miss entry that
     /// conditional branches do not reach.
-    pub(super) fn prefix(&mut self, key: u64, callee: u64, with_relay: bool) -> usize {
+    pub(super) fn prefix(&mut self, key: Keys, with_relay: bool) -> usize {
         let mut miss = Target::Address(self.miss);
         if with_relay {
             let relay = self.asm.label();
@@ -51,25 +77,38 @@ impl Emitter<'_> {
             self.asm.jump(miss);
             miss = Target::Label(relay);
         }
-        let (entry, hit) = (self.asm.bytes().len(), self.asm.label());
+        let entry = self.asm.bytes().len();
+        self.guard_falling_through(key, miss);
+        entry
+    }
+
+    fn guard_falling_through(&mut self, key: Keys, miss: Target) {
+        self.word_falling_through(key.first, miss);
+        if let Some(second) = &self.layout.second_key {
+            self.key = second;
+            self.word_falling_through(key.second, miss);
+        }
+    }
+
+    fn word_falling_through(&mut self, word: u64, miss: Target) {
+        let hit = self.asm.label();
         self.immediates(
-            |found| found == key,
+            |found| found == word,
             |emitter, accepted, is_hit| {
                 emitter.asm.jump_if(accepted, if is_hit { Target::Label(hit) } else { miss });
             },
         );
-        match self.guards(&[Guard { key, exit: Exit::Call { code: callee }, counter: None }]) {
+        match self.checks(&[(word, Outcome::Miss)]) {
             Some((passed, _)) => self.asm.jump_if(passed.inverted(), miss),
             None => self.asm.jump(miss),
         }
         self.asm.bind(hit);
-        entry
     }
 
     /// Emits the chain up to its last branch, and returns that branch's condition and outcome.
-    fn guards(&mut self, guards: &[Guard]) -> Option<(Condition, Outcome)> {
-        let path = &self.layout.key.path;
-        let chain = Chain::new(&path.steps, guards);
+    pub(super) fn checks(&mut self, arms: &[Arm]) -> Option<(Condition, Outcome)> {
+        let path = &self.key.path;
+        let chain = Chain::new(&path.steps, arms);
         if chain.is_finished() {
             return None;
         }
@@ -78,7 +117,7 @@ impl Emitter<'_> {
         let mut pending = None;
         for (check, outcome) in chain {
             match pending {
-                Some((passed, outcome)) if guards.len() <= HOPPING_GUARDS => {
+                Some((passed, outcome)) if arms.len() <= HOPPING_GUARDS => {
                     self.branch_or_hop(passed, outcome);
                 }
                 Some((passed, outcome)) => self.branch(passed, outcome),

@@ -30,7 +30,7 @@ impl Emitter<'_> {
 
     /// The key of a receiver that is not an immediate.
     pub(super) fn key(&mut self) -> Sum {
-        let path = &self.layout.key.path;
+        let path = &self.key.path;
         self.follow(self.argument(path.argument), &path.steps)
     }
 
@@ -38,11 +38,6 @@ impl Emitter<'_> {
         let key = self.key();
         let key = self.settle(key);
         self.asm.mov(FIRST, key);
-    }
-
-    pub(super) fn field_base(&mut self) -> Sum {
-        let path = &self.layout.field_base;
-        self.follow(self.argument(path.argument), &path.steps)
     }
 
     /// Changes [`FIRST`] and `second`.
@@ -105,8 +100,8 @@ impl Emitter<'_> {
         outcome: impl Fn(u64) -> O,
         branch: impl Fn(&mut Self, Condition, O),
     ) {
-        let receiver = self.argument(self.layout.key.path.argument).base;
-        for immediate in tags::fuse(&self.layout.key.immediates, &outcome) {
+        let receiver = self.argument(self.key.path.argument).base;
+        for immediate in tags::fuse(&self.key.immediates, &outcome) {
             let accepted = match immediate.test {
                 Test::Equal { mask, value } => self.test_bits(receiver, mask, value),
                 Test::NotEqual { mask, value } => self.test_bits(receiver, mask, value).inverted(),
@@ -128,7 +123,8 @@ impl Emitter<'_> {
     fn test_bits(&mut self, receiver: Reg, mask: u64, value: u64) -> Condition {
         if mask == u64::MAX {
             self.test_equal(receiver, value)
-        } else if mask.is_power_of_two() && value & !mask == 0 {
+        } else if mask.is_power_of_two() && value & !mask == 0 && !self.is_inline {
+            // This reaches only 32 KiB, which would do for few slots.
             Condition::Clear(receiver, mask.trailing_zeros() as u8, value == 0)
         } else if value == 0 {
             self.asm.op(Op::Ands, ZERO, receiver, mask, self.second);

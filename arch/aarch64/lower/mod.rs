@@ -6,18 +6,22 @@
 
 mod exit;
 mod guards;
+pub mod handler;
 mod key;
+mod pair;
 mod probe;
 mod tables;
 
 use std::sync::Arc;
 
-use super::abi::{JUMP, LINK, ORIGIN, offset_register};
+use super::abi::{JUMP, LINK, ORIGIN, spare};
 use super::encode::{Assembler, Label, Reg, Target, instruction};
 use crate::arch::Prefix;
 use crate::arch::chain::{Deferred, Outcome};
-use crate::stubs::key::Width;
-use crate::stubs::plan::{Layout, Origin, Routine};
+use crate::arch::handler::Compiler;
+use crate::stubs::key::{KeyLayout, Keys};
+use crate::stubs::plan::{Layout, Origin, Otherwise, Plan, Routine};
+use crate::stubs::table::Probe;
 
 /// Keys and addresses are computed here.
 const FIRST: Reg = JUMP;
@@ -27,11 +31,18 @@ pub struct Lowering {
     layout: Arc<Layout>,
     assembler: Assembler,
     deferred: Deferred<Label>,
+    compiler: Compiler,
 }
 
 impl Lowering {
     pub fn new(layout: Arc<Layout>) -> Lowering {
-        Lowering { layout, assembler: Assembler::default(), deferred: Deferred::default() }
+        let compiler = handler::compiler(&layout);
+        Lowering {
+            layout,
+            assembler: Assembler::default(),
+            deferred: Deferred::default(),
+            compiler,
+        }
     }
 
     /// The code of `routine` for address `at`, which is its entry and a multiple of 16.
@@ -54,11 +65,18 @@ impl Lowering {
     /// Chooses the instructions of `routine` for an address at or near `at`, and returns its length.
     pub fn assemble(&mut self, routine: &Routine<'_>, at: u64) -> usize {
         match *routine {
-            Routine::Stub { plan, tables, miss, .. } => self.emitter(at, miss).stub(plan, tables),
+            Routine::Stub { plan, tables, miss, .. } => {
+                Emitter { plan, tables, ..self.emitter(at, miss) }.stub()
+            }
             Routine::MissEntry { origin, context, trampoline } => {
                 self.emitter(at, trampoline).miss_entry(origin, context);
             }
-            Routine::FieldTail { width } => self.emitter(at, 0).field_tail(width),
+            Routine::Handler { program, given } => {
+                self.emitter(at, 0).handler_alone(program, given)
+            }
+            Routine::Slot { case, fallback } => {
+                Emitter { is_inline: true, ..self.emitter(at, fallback) }.slot(case);
+            }
             Routine::Thunk { miss } => self.emitter(at, miss).thunk(),
         }
         self.bytes().len()
@@ -68,14 +86,14 @@ impl Lowering {
     /// No stub changes the register that may hold an origin.
     pub fn lower_prefix(
         &mut self,
-        key: u64,
+        key: Keys,
         _: Origin,
         miss: u64,
         callee: u64,
         room: usize,
     ) -> Option<Prefix<'_>> {
         let entry = [false, true].into_iter().find_map(|with_relay| {
-            let entry = self.emitter(callee, miss).prefix(key, callee, with_relay);
+            let entry = self.emitter(callee, miss).prefix(key, with_relay);
             let length = self.assembler.bytes().len();
             let at = callee.wrapping_sub(length as u64);
             (length <= room && self.assembler.link(at)).then_some(entry)
@@ -87,13 +105,18 @@ impl Lowering {
         let layout = &*self.layout;
         self.assembler.clear();
         self.deferred.clear();
-        let mut free = layout.registers.scratch.iter().filter(|&&it| it != FIRST && it != ORIGIN);
-        let [second, third, fourth] = [(); 3].map(|()| *free.next().expect("enough scratch"));
+        let mut free = spare(&layout.registers);
+        let [second, third, fourth] = [(); 3].map(|()| free.next().expect("enough scratch"));
         Emitter {
             keyed: self.assembler.label(),
             asm: &mut self.assembler,
             deferred: &mut self.deferred,
+            compiler: &mut self.compiler,
             layout,
+            key: &layout.key,
+            plan: Plan { guards: &[], otherwise: Otherwise::Miss, remainder: None },
+            tables: &[],
+            is_inline: false,
             at,
             miss,
             second,
@@ -107,7 +130,14 @@ impl Lowering {
 struct Emitter<'a> {
     asm: &'a mut Assembler,
     deferred: &'a mut Deferred<Label>,
+    compiler: &'a mut Compiler,
     layout: &'a Layout,
+    /// The one of the layout's keys that is being computed.
+    key: &'a KeyLayout,
+    plan: Plan<'a>,
+    tables: &'a [Probe],
+    /// It is a slot's body, so no call has been made.
+    is_inline: bool,
     at: u64,
     /// Where a miss goes next.
     miss: u64,
@@ -122,6 +152,10 @@ struct Emitter<'a> {
 impl Emitter<'_> {
     /// Enters the trampoline with the key and the context pushed, and the origin in its register.
     fn miss_entry(&mut self, origin: Origin, context: u64) {
+        // Rust computes the second key again, once it is known not to fault.
+        if self.layout.second_key.as_ref().is_some_and(|it| !it.is_bare()) {
+            self.load_second_key();
+        }
         self.immediates(Outcome::Key, Self::branch);
         self.load_key();
         self.asm.bind(self.keyed);
@@ -132,13 +166,6 @@ impl Emitter<'_> {
         self.asm.emit(instruction::push_pair(FIRST, self.second));
         self.fall_into(Outcome::Miss);
         self.emit_deferred();
-    }
-
-    fn field_tail(&mut self, width: Width) {
-        self.asm.emit(instruction::LANDING_PAD);
-        let base = self.field_base();
-        let base = self.settle(base);
-        self.return_field_at(width, base, offset_register(&self.layout.registers));
     }
 
     fn thunk(&mut self) {

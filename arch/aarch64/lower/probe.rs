@@ -1,15 +1,14 @@
 //! The probe of a table whose address and hash are constants.
 
-use super::key::Sum;
 use super::{Emitter, FIRST};
-use crate::arch::aarch64::abi::JUMP;
+use crate::arch::aarch64::abi::{JUMP, ORIGIN};
 use crate::arch::aarch64::encode::instruction;
 use crate::arch::aarch64::encode::{Condition, Op, Reg, Target};
 use crate::arch::chain::Outcome;
-use crate::stubs::action::ExitKind;
+use crate::arch::handler::Inputs;
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
-use crate::stubs::table::{Hash, Payload, Probe, RECORD_CODE, RECORD_KIND, RECORD_OPERAND};
+use crate::stubs::table::{Hash, Payload, Probe, RECORD_ENTRY, SLOT_SECOND};
 
 impl Emitter<'_> {
     /// Looks up the key in [`FIRST`] in each of `tables`, and then misses.
@@ -28,6 +27,7 @@ impl Emitter<'_> {
     fn probe(&mut self, table: &Probe, counter: Option<Counter>) {
         let [again, collision, absent] = [(); 3].map(|()| self.asm.label());
         let (slot, word) = (self.second, self.third);
+        let second_key = table.pairing.map(|pairing| self.fold(pairing));
         let index = match table.hash {
             Hash::Dense { len } => {
                 self.compare(FIRST, len.into());
@@ -43,16 +43,26 @@ impl Emitter<'_> {
         };
         let slot_bytes = 8 * table.slot_words() as u64;
         self.asm.constant(slot, table.slots);
-        self.asm.emit(instruction::registers(Op::Add, slot, slot, index, slot_bytes.ilog2() as u8));
+        for shift in (3..5).filter(|shift| slot_bytes >> shift & 1 == 1) {
+            self.asm.emit(instruction::registers(Op::Add, slot, slot, index, shift));
+        }
 
         self.asm.bind(again);
         self.load_member(Width::Bits64, word, slot, 0);
-        if table.is_narrow {
-            self.asm.emit(instruction::compare32(word, FIRST));
-            self.asm.jump_if(Condition::NOT_EQUAL, Target::Label(collision));
-        } else {
+        self.asm.emit(match table.is_narrow {
+            true => instruction::compare32(word, FIRST),
+            false => instruction::registers(Op::Subs, instruction::ZERO, word, FIRST, 0),
+        });
+        self.asm.jump_if(Condition::NOT_EQUAL, Target::Label(collision));
+        if table.slot_words() > 1 {
             self.asm.emit(instruction::registers(Op::Eor, word, word, FIRST, 0));
-            self.asm.jump_if(Condition::Zero(word, false), Target::Label(collision));
+            self.asm.emit(instruction::registers(Op::Add, slot, slot, word, 0));
+        }
+        if let Some(second_key) = second_key {
+            // No other key folds alike, so this is the only slot that it could be in.
+            self.load_member(Width::Bits64, word, slot, SLOT_SECOND);
+            self.asm.emit(instruction::registers(Op::Subs, instruction::ZERO, word, second_key, 0));
+            self.asm.jump_if(Condition::NOT_EQUAL, Target::Label(absent));
         }
         self.carry_out(table, counter);
 
@@ -70,77 +80,36 @@ impl Emitter<'_> {
         self.asm.bind(absent);
     }
 
-    /// Does what the slot in `second` says. `third` has a narrow slot, or else zero.
+    /// Does what the slot in `second` says. `third` has a narrow slot. A wide one's address
+    /// depends on its first word.
     fn carry_out(&mut self, table: &Probe, counter: Option<Counter>) {
-        let (slot, word, registers) = (self.second, self.third, &self.layout.registers);
-        let value =
-            if matches!(table.payload, Payload::Code | Payload::Mixed) { JUMP } else { word };
+        let (slot, word) = (self.second, self.third);
+        let value = if table.payload.is_operand_table() { word } else { JUMP };
         match table.payload {
             Payload::Same(exit) => return self.fall_into(Outcome::Exit(exit, counter)),
             _ if table.is_narrow => self.asm.emit(instruction::shift_right_signed(value, word, 32)),
-            _ => {
-                self.asm.emit(instruction::registers(Op::Add, slot, slot, word, 0));
-                self.load_member(Width::Bits64, value, slot, 8);
-            }
+            _ => self.load_member(Width::Bits64, value, slot, 8),
         }
         if table.base != 0 {
             self.asm.op(Op::Add, value, value, table.base, slot);
         }
         self.count(counter);
         match table.payload {
-            Payload::Same(_) | Payload::Code => self.asm.emit(instruction::jump_through(JUMP)),
-            Payload::Data { code } => {
-                self.asm.mov(registers.data, value);
-                self.jump(code);
-            }
-            Payload::Constant => {
-                self.asm.mov(registers.result, value);
-                self.asm.emit(instruction::RET);
-            }
-            Payload::Field(width) => {
-                let base = self.field_base();
-                let base = self.settle(base);
-                self.return_field_at(width, base, value);
+            Payload::Same(_) | Payload::CODE => self.asm.emit(instruction::jump_through(JUMP)),
+            Payload::Operand(rest, operand) => {
+                self.handler(rest.handler, Inputs::of(rest).with(operand, value));
             }
             Payload::Mixed => {
-                let (in_record, record, kind) = (self.asm.label(), self.third, self.fourth);
+                let in_record = self.asm.label();
                 self.asm.jump_if(Condition::Clear(JUMP, 63, false), Target::Label(in_record));
                 self.asm.emit(instruction::jump_through(JUMP));
                 self.asm.bind(in_record);
-                self.asm.emit(instruction::shift_left(record, JUMP, 1));
-                self.load_member(Width::Bits32, kind, record, RECORD_KIND);
-                self.load_member(Width::Bits64, JUMP, record, RECORD_CODE);
-                self.carry_out_record(record, kind);
+                self.asm.emit(instruction::shift_left(ORIGIN, JUMP, 1));
+                self.load_member(Width::Bits64, word, ORIGIN, RECORD_ENTRY);
+                self.load_member(Width::Bits64, JUMP, word, 0);
+                self.asm.emit(instruction::jump_through(JUMP));
             }
         }
-    }
-
-    /// Carries out a record that is not a plain call, and whose code is already in [`JUMP`].
-    fn carry_out_record(&mut self, record: Reg, kind: Reg) {
-        let registers = &self.layout.registers;
-        let [field, constant, narrow] = [(); 3].map(|()| self.asm.label());
-        let operand = record;
-        self.load(Width::Bits64, operand, Sum::of(record).plus(RECORD_OPERAND));
-
-        // The kinds are ordered: calls, then the constant, then fields.
-        self.compare(kind, ExitKind::Constant as u64);
-        self.asm.jump_if(Condition::HIGHER, Target::Label(field));
-        self.asm.jump_if(Condition::EQUAL, Target::Label(constant));
-        self.asm.mov(registers.data, operand);
-        self.asm.emit(instruction::jump_through(JUMP));
-
-        self.asm.bind(constant);
-        self.asm.mov(registers.result, operand);
-        self.asm.emit(instruction::RET);
-
-        self.asm.bind(field);
-        let base = self.field_base();
-        let base = self.settle(base);
-        let is_narrow = self.test_equal(kind, ExitKind::Field32 as u64);
-        self.asm.jump_if(is_narrow, Target::Label(narrow));
-        self.return_field_at(Width::Bits64, base, operand);
-        self.asm.bind(narrow);
-        self.return_field_at(Width::Bits32, base, operand);
     }
 
     /// Changes only `to`, which is not `base`.

@@ -85,6 +85,11 @@ pub(super) fn register(width: Width, number: Reg) -> Register {
     first + u32::from(number)
 }
 
+pub(super) fn low_byte(number: Reg) -> Register {
+    // iced lists ah, ch, dh and bh before spl.
+    Register::AL + u32::from(if number < 4 { number } else { number + 4 })
+}
+
 pub(super) fn memory(operand: Operand) -> MemoryOperand {
     let wide = |number| register(Width::Bits64, number);
     let (base, index, scale, offset) = match operand {

@@ -8,7 +8,7 @@ mod instruction;
 
 use iced_x86::{Code, Encoder, IcedError, Instruction, Mnemonic, Register};
 pub use instruction::{Op, Operand};
-use instruction::{memory, register, select};
+use instruction::{low_byte, memory, register, select};
 
 use super::erratum;
 use super::site::TRAP_BYTE;
@@ -203,9 +203,7 @@ impl Assembler {
     }
 
     pub fn test_low_byte(&mut self, number: Reg, mask: u8) {
-        // iced lists ah, ch, dh and bh before spl.
-        let byte = Register::AL + u32::from(if number < 4 { number } else { number + 4 });
-        self.encode(Instruction::with2(Code::Test_rm8_imm8, byte, u32::from(mask)));
+        self.encode(Instruction::with2(Code::Test_rm8_imm8, low_byte(number), u32::from(mask)));
     }
 
     pub fn compare16(&mut self, number: Reg, value: i16) {
@@ -221,6 +219,36 @@ impl Assembler {
     pub fn multiply32(&mut self, to: Reg, from: Reg, by: i32) {
         let [to, from] = [to, from].map(|number| register(Width::Bits32, number));
         self.encode(Instruction::with3(Code::Imul_r32_rm32_imm32, to, from, by));
+    }
+
+    pub fn multiply64(&mut self, to: Reg, from: Operand, by: i32) {
+        let (code, to) = (Code::Imul_r64_rm64_imm32, register(Width::Bits64, to));
+        self.encode(match from {
+            Operand::Register(from) => {
+                Instruction::with3(code, to, register(Width::Bits64, from), by)
+            }
+            _ => Instruction::with3(code, to, memory(from), by),
+        });
+    }
+
+    pub fn load_byte(&mut self, to: Reg, from: Operand) {
+        self.encode(Instruction::with2(
+            Code::Movzx_r32_rm8,
+            register(Width::Bits32, to),
+            memory(from),
+        ));
+    }
+
+    pub fn store_byte(&mut self, to: Operand, from: Operand) {
+        self.encode(match from {
+            Operand::Register(from) => {
+                Instruction::with2(Code::Mov_rm8_r8, memory(to), low_byte(from))
+            }
+            Operand::Immediate(value) => {
+                Instruction::with2(Code::Mov_rm8_imm8, memory(to), value & 0xff)
+            }
+            _ => unreachable!("two memory operands"),
+        });
     }
 
     pub fn load_signed32(&mut self, to: Reg, from: Operand) {

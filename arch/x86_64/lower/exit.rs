@@ -1,12 +1,10 @@
 //! The ways out of a stub.
 
 use super::Emitter;
-use super::key::Sum;
 use crate::arch::chain::Outcome;
-use crate::arch::x86_64::encode::Operand::{Indexed, Register};
-use crate::arch::x86_64::encode::{Condition, Op, Operand, Reg, Target};
-use crate::stubs::action::Exit;
-use crate::stubs::key::Width;
+use crate::arch::handler::Inputs;
+use crate::arch::x86_64::encode::Operand::Register;
+use crate::arch::x86_64::encode::{Condition, Reg, Target};
 use crate::stubs::plan::Counter;
 
 impl Emitter<'_> {
@@ -29,14 +27,19 @@ impl Emitter<'_> {
 
     /// Emits `outcome` here, where earlier branches to it then land too.
     pub(super) fn fall_into(&mut self, outcome: Outcome) {
+        let mut has_field_base = std::mem::take(&mut self.has_field_base);
         if let Some(label) = self.deferred.take(outcome) {
             self.asm.bind(label);
+            has_field_base = false;
         }
         match outcome {
             Outcome::Exit(exit, counter) => {
                 self.count(counter, self.first);
-                self.exit(exit);
+                let field_base = (has_field_base && counter.is_none()).then_some(self.first);
+                self.handler(exit.handler, Inputs { field_base, ..Inputs::of(exit) });
             }
+            Outcome::Second(first) => self.second_word(first),
+            Outcome::Unguarded => self.unguarded_pair(),
             Outcome::Key(key) => {
                 self.asm.constant(self.first, key);
                 self.asm.jump(Target::Label(self.keyed));
@@ -56,38 +59,6 @@ impl Emitter<'_> {
             let counter = self.absolute(counter.get(), via);
             self.asm.increment(counter);
         }
-    }
-
-    fn exit(&mut self, exit: Exit) {
-        let registers = &self.layout.registers;
-        match exit {
-            Exit::Call { code } => self.jump(code, self.first),
-            Exit::CallWithData { code, data } => {
-                self.asm.constant(registers.data, data);
-                self.jump(
-                    code,
-                    if registers.data == self.first { self.second } else { self.first },
-                );
-            }
-            Exit::Constant { value } => {
-                self.asm.constant(registers.result, value);
-                self.asm.ret();
-            }
-            Exit::Field { width, offset } => {
-                let base = self.field_base();
-                let field = self.memory(base, offset.into());
-                self.return_field(width, field);
-            }
-        }
-    }
-
-    pub(super) fn return_field_at(&mut self, width: Width, base: Sum, index: Reg) {
-        self.return_field(width, Indexed { base: base.base, index, scale: 1, offset: base.offset });
-    }
-
-    pub(super) fn return_field(&mut self, width: Width, field: Operand) {
-        self.asm.op(Op::Mov, width, Register(self.layout.registers.result), field);
-        self.asm.ret();
     }
 
     pub(super) fn jump(&mut self, address: u64, via: Reg) {

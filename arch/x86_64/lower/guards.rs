@@ -1,12 +1,11 @@
 //! A stub's main path: immediates, the chain of guards, and what follows it.
 
 use super::Emitter;
-use crate::arch::chain::{Chain, Check, Outcome, probed, reads_receiver};
-use crate::arch::x86_64::encode::Operand::{Immediate, Register};
+use crate::arch::chain::{Arm, Chain, Check, Outcome, arms, probed, reads_receiver, small};
+use crate::arch::x86_64::encode::Operand::{Immediate, Memory, Register};
 use crate::arch::x86_64::encode::{Condition, Op, Operand, Target};
-use crate::stubs::key::{Step, Width};
-use crate::stubs::plan::{Guard, Otherwise, Plan};
-use crate::stubs::table::Probe;
+use crate::stubs::key::{Keys, Step, Width};
+use crate::stubs::plan::{Inline, Otherwise};
 
 /// What a chain compares: a register, or memory that has not been loaded yet.
 struct Word {
@@ -15,46 +14,84 @@ struct Word {
 }
 
 impl Emitter<'_> {
-    pub(super) fn stub(&mut self, plan: Plan<'_>, tables: &[Probe]) {
+    pub(super) fn stub(&mut self) {
         if self.layout.has_jump_erratum {
             self.asm.keep_jumps_off_boundaries(self.at);
         }
-        if reads_receiver(plan, tables) {
-            let outcome = |key| Outcome::of_immediate(plan, key);
-            self.immediates(outcome, |emitter, _, outcome| emitter.target(outcome));
-        }
-        let last_check = self.guards(plan.guards);
-        if let Some((passed, outcome)) = last_check {
-            if plan.otherwise == Otherwise::Miss
-                && tables.is_empty()
-                && self.direct(outcome).is_none()
-            {
-                self.branch(passed.inverted(), Outcome::Miss);
-                self.fall_into(outcome);
-                return self.emit_deferred();
-            }
-            self.branch(passed, outcome);
-        }
-        match plan.otherwise {
-            Otherwise::Miss if tables.is_empty() => self.fall_into(Outcome::Miss),
-            Otherwise::Miss => {
-                self.load_key();
-                self.probe_all(tables.iter(), None);
-            }
-            Otherwise::Exit(exit) => self.fall_into(Outcome::Exit(exit, plan.remainder)),
-            Otherwise::Megamorphic(route) => {
-                self.route(route, plan.remainder);
-                self.probe_all(probed(route, tables), plan.remainder);
-            }
+        match self.layout.second_key {
+            Some(_) => self.first_word(),
+            None => self.only_word(),
         }
         self.emit_deferred();
     }
 
-    pub(super) fn prefix(&mut self, guard: Guard) {
+    fn only_word(&mut self) {
+        let Emitter { plan, tables, .. } = *self;
+        if reads_receiver(plan, tables) {
+            let outcome = |key| Outcome::of_immediate(plan, key);
+            self.immediates(outcome, |emitter, _, outcome| emitter.target(outcome));
+        }
+        let last_check = self.checks(&arms(plan.guards));
+        match Outcome::after_guards(plan, tables) {
+            Outcome::Unguarded => {
+                last_check.into_iter().for_each(|(passed, outcome)| self.branch(passed, outcome));
+                self.route_and_probe();
+            }
+            otherwise => self.end_chain(last_check, otherwise),
+        }
+    }
+
+    /// For a receiver that is not an immediate.
+    pub(super) fn route_and_probe(&mut self) {
+        let Emitter { plan, tables, .. } = *self;
+        self.has_field_base = false;
+        if let Otherwise::Megamorphic(route) = plan.otherwise {
+            self.route(route, plan.remainder);
+            self.probe_all(probed(route, tables), plan.remainder);
+        } else {
+            self.load_key();
+            self.probe_all(tables.iter(), None);
+        }
+    }
+
+    /// A last hit that needs code of its own falls into that, if all else misses.
+    pub(super) fn end_chain(
+        &mut self,
+        last_check: Option<(Condition, Outcome)>,
+        otherwise: Outcome,
+    ) {
+        if let Some((passed, outcome)) = last_check {
+            if otherwise == Outcome::Miss && self.direct(outcome).is_none() {
+                self.branch(passed.inverted(), Outcome::Miss);
+                return self.fall_into(outcome);
+            }
+            self.branch(passed, outcome);
+        }
+        self.has_field_base = false;
+        self.fall_into(otherwise);
+    }
+
+    pub(super) fn slot(&mut self, Inline { key, exit }: Inline) {
+        key.into_iter().for_each(|key| self.guard_falling_through(key));
+        self.fall_into(Outcome::Exit(exit, None));
+    }
+
+    /// Any other key jumps to the miss.
+    pub(super) fn guard_falling_through(&mut self, key: Keys) {
+        // The first word comes last, since its compare may leave the field base behind.
+        if let Some(second) = &self.layout.second_key {
+            self.key = second;
+            self.word_falling_through(key.second);
+            self.key = &self.layout.key;
+        }
+        self.word_falling_through(key.first);
+    }
+
+    fn word_falling_through(&mut self, word: u64) {
         let ([hit, last_jump], miss) =
             ([(); 2].map(|()| self.asm.label()), Target::Address(self.miss));
         self.immediates(
-            |key| key == guard.key,
+            |key| key == word,
             |_, accepted, is_hit| match is_hit {
                 true => Target::Label(hit),
                 // The guard's own jump is then taken too, and is nearer.
@@ -62,26 +99,45 @@ impl Emitter<'_> {
                 false => miss,
             },
         );
-        let check = self.guards(&[guard]);
+        let check = self.checks(&[(word, Outcome::Miss)]);
         self.asm.bind(last_jump);
         match check {
             Some(_) => self.asm.jump_if(Condition::NOT_EQUAL, miss),
             None => self.asm.jump(miss),
         }
         self.asm.bind(hit);
+        self.is_untagged = false;
+        self.has_field_base &= self.key.immediates.iter().all(|immediate| immediate.key != word);
     }
 
     /// Emits the chain up to its last branch, and returns that branch's condition and outcome.
-    fn guards(&mut self, guards: &[Guard]) -> Option<(Condition, Outcome)> {
-        let mut chain = Chain::new(&self.layout.key.path.steps, guards);
+    pub(super) fn checks(&mut self, arms: &[Arm]) -> Option<(Condition, Outcome)> {
+        self.has_field_base = false;
+        let mut chain = Chain::new(&self.key.path.steps, arms);
         let (mut check, mut outcome) = chain.next()?;
         let mut word = self.word(&chain);
         loop {
             let passed = self.check(&mut word, check, chain.is_finished());
-            let Some(next) = chain.next() else { return Some((passed, outcome)) };
+            let Some(next) = chain.next() else {
+                self.has_field_base = self.is_at_field_base(&chain, &word, check);
+                return Some((passed, outcome));
+            };
             self.branch(passed, outcome);
             (check, outcome) = next;
         }
+    }
+
+    /// Whether `first` has the field base after `check` of `word`, which it does as the key's object.
+    fn is_at_field_base(&self, chain: &Chain<'_>, word: &Word, check: Check) -> bool {
+        let (base, Check::Equal(value)) = (&self.layout.field_base, check) else { return false };
+        let [steps @ .., Step::Load { offset, .. }] = chain.steps else { return false };
+        // A wide constant may have taken the register, and an addition may have been put off.
+        let is_disturbed =
+            word.width == Width::Bits64 && small(value).is_none() && self.second_is_taken;
+        matches!(steps.last(), Some(Step::And(_) | Step::Load { .. }))
+            && word.operand == Memory(self.first, *offset)
+            && !is_disturbed
+            && (self.key.path.argument, steps) == (base.argument, &base.steps[..])
     }
 
     fn word(&mut self, chain: &Chain<'_>) -> Word {

@@ -16,8 +16,7 @@ impl Emitter<'_> {
         outcome: impl Fn(u64) -> O,
         target: impl Fn(&mut Self, Condition, O) -> Target,
     ) {
-        let mut immediates =
-            tags::fuse(&self.layout.key.immediates, &outcome).into_iter().peekable();
+        let mut immediates = tags::fuse(&self.key.immediates, &outcome).into_iter().peekable();
         while let Some(immediate) = immediates.next() {
             let unboxing =
                 immediates.peek().is_none().then(|| self.test_box(immediate.test)).flatten();
@@ -38,7 +37,7 @@ impl Emitter<'_> {
     /// If the key starts by opening a NaN box and `test` looks only at its tag, one rotation serves
     /// both, and neither needs a 64-bit constant.
     fn test_box(&mut self, test: Test) -> Option<Condition> {
-        if self.layout.key.path.steps.first() != Some(&Step::And(BOXED)) {
+        if self.key.path.steps.first() != Some(&Step::And(BOXED)) {
             return None;
         }
         let bounds: Vec<_> = tags::ranges(test)?.into_iter().map(|it| it.into_inner()).collect();

@@ -21,12 +21,12 @@ impl From<Reg> for Sum {
 
 impl Emitter<'_> {
     pub(super) fn receiver(&self) -> Reg {
-        self.layout.registers.arguments[self.layout.key.path.argument]
+        self.layout.registers.arguments[self.key.path.argument]
     }
 
     /// The key of a receiver that is not an immediate.
     pub(super) fn key(&mut self) -> Sum {
-        let (receiver, steps) = self.start_key(&self.layout.key.path.steps);
+        let (receiver, steps) = self.start_key(&self.key.path.steps);
         self.follow(receiver, steps)
     }
 
@@ -41,11 +41,6 @@ impl Emitter<'_> {
     pub(super) fn load_key(&mut self) {
         let key = self.key();
         self.move_to_first(key);
-    }
-
-    pub(super) fn field_base(&mut self) -> Sum {
-        let path = &self.layout.field_base;
-        self.follow(self.layout.registers.arguments[path.argument].into(), &path.steps)
     }
 
     /// Changes `first`, and `second` unless it is taken.

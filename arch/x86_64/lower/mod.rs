@@ -7,8 +7,10 @@
 
 mod exit;
 mod guards;
+pub mod handler;
 mod immediates;
 mod key;
+mod pair;
 mod probe;
 mod tables;
 
@@ -21,9 +23,11 @@ use super::erratum::BOUNDARY;
 use super::template::{Form, Setting, Templates, Words};
 use crate::arch::Prefix;
 use crate::arch::chain::{Compared, Deferred, Outcome};
+use crate::arch::handler::Compiler;
 use crate::stubs::action::Exit;
-use crate::stubs::key::Width;
+use crate::stubs::key::{KeyLayout, Keys, Width};
 use crate::stubs::plan::{Guard, Layout, Origin, Otherwise, Parking, Plan, Routine};
+use crate::stubs::table::Probe;
 
 /// An address this close to a routine's start is within rel32 range of all of it.
 const NEAR: u64 = (1 << 31) - (1 << 15);
@@ -34,6 +38,7 @@ pub struct Lowering {
     compared: Compared,
     assembler: Assembler,
     deferred: Deferred<Label>,
+    compiler: Compiler,
     templates: Templates,
     latest: Latest,
 }
@@ -50,7 +55,8 @@ impl Lowering {
     pub fn new(layout: Arc<Layout>) -> Lowering {
         let (assembler, deferred, templates) = Default::default();
         let (compared, latest) = (Compared::new(&layout.key.path.steps), Latest::InAssembler);
-        Lowering { layout, compared, assembler, deferred, templates, latest }
+        let compiler = handler::compiler(&layout);
+        Lowering { layout, compared, assembler, deferred, compiler, templates, latest }
     }
 
     /// The code of `routine` for address `at`, which is its entry and a multiple of 16.
@@ -80,13 +86,18 @@ impl Lowering {
     fn assemble_afresh(&mut self, routine: Routine<'_>, at: u64) -> usize {
         match routine {
             Routine::Stub { plan, tables, origin, miss } => {
-                self.emitter(origin, at, miss).stub(plan, tables)
+                Emitter { plan, tables, ..self.emitter(origin, at, miss) }.stub()
             }
             Routine::MissEntry { origin, context, trampoline } => {
                 self.emitter(origin, at, trampoline).miss_entry(origin, context);
             }
-            // The offset arrives where an origin would.
-            Routine::FieldTail { width } => self.emitter(Origin::Register, at, 0).field_tail(width),
+            Routine::Handler { program, given } => {
+                self.emitter(Origin::ReturnAddress, at, 0).handler_alone(program, given);
+            }
+            Routine::Slot { case, fallback } => {
+                let emitter = self.emitter(Origin::ReturnAddress, at, fallback);
+                Emitter { is_inline: true, ..emitter }.slot(case);
+            }
             Routine::Thunk { miss } => self.emitter(Origin::Register, at, miss).thunk(),
         }
         self.assembler.relax()
@@ -123,7 +134,7 @@ impl Lowering {
     #[inline]
     pub fn lower_prefix(
         &mut self,
-        key: u64,
+        key: Keys,
         origin: Origin,
         miss: u64,
         callee: u64,
@@ -132,10 +143,10 @@ impl Lowering {
         if miss.abs_diff(callee) > NEAR {
             return None;
         }
-        let guard = Guard { key, exit: Exit::Call { code: callee }, counter: None };
+        let guard = Guard { key, exit: Exit::call(callee), counter: None };
         self.latest = Latest::InAssembler;
         let length = self.recall(&guard, origin, miss, callee, Some(room)).unwrap_or_else(|| {
-            self.emitter(origin, callee, miss).prefix(guard);
+            self.emitter(origin, callee, miss).guard_falling_through(key);
             let is_at_boundary =
                 self.layout.has_jump_erratum && callee.is_multiple_of(BOUNDARY as u64);
             if is_at_boundary && self.assembler.relax() < room {
@@ -164,9 +175,12 @@ impl Lowering {
         let is_near = |address: u64| address.abs_diff(at) <= NEAR;
         let is_ordinary = guard.counter.is_none()
             && is_near(miss)
-            && guard.exit.code().is_none_or(is_near)
-            && self.layout.key.immediates.iter().all(|immediate| immediate.key != guard.key);
-        let compared = self.compared.word(guard.key).filter(|&word| is_ordinary && word != 0)?;
+            && self.layout.second_key.is_none()
+            && guard.exit.handler.is_built_in()
+            && guard.exit.codes().all(is_near)
+            && self.layout.key.immediates.iter().all(|immediate| immediate.key != guard.key.first);
+        let compared =
+            self.compared.word(guard.key.first).filter(|&word| is_ordinary && word != 0)?;
         let phase = if self.layout.has_jump_erratum { at as usize % BOUNDARY } else { 0 };
         let setting =
             Setting { origin, prefix_room: prefix_room.unwrap_or(0) as u8, phase: phase as u8 };
@@ -190,7 +204,13 @@ impl Lowering {
             keyed: self.assembler.label(),
             asm: &mut self.assembler,
             deferred: &mut self.deferred,
+            compiler: &mut self.compiler,
             layout,
+            key: &layout.key,
+            plan: Plan { guards: &[], otherwise: Otherwise::Miss, remainder: None },
+            tables: &[],
+            is_inline: false,
+            has_field_base: false,
             at,
             miss,
             first: scratch[1],
@@ -206,7 +226,16 @@ impl Lowering {
 struct Emitter<'a> {
     asm: &'a mut Assembler,
     deferred: &'a mut Deferred<Label>,
+    compiler: &'a mut Compiler,
     layout: &'a Layout,
+    /// The one of the layout's keys that is being computed.
+    key: &'a KeyLayout,
+    plan: Plan<'a>,
+    tables: &'a [Probe],
+    /// It is a slot's body, so no call has been made.
+    is_inline: bool,
+    /// The latest compare has left the field base in `first`.
+    has_field_base: bool,
     at: u64,
     /// Where a miss goes next.
     miss: u64,
@@ -224,6 +253,10 @@ struct Emitter<'a> {
 
 impl Emitter<'_> {
     fn miss_entry(&mut self, origin: Origin, context: u64) {
+        // Rust computes the second key again, once it is known not to fault.
+        if self.layout.second_key.as_ref().is_some_and(|it| !it.is_bare()) {
+            self.load_second_key();
+        }
         self.immediates(Outcome::Key, |emitter, _, outcome| emitter.target(outcome));
         self.load_key();
         self.asm.bind(self.keyed);
@@ -241,12 +274,6 @@ impl Emitter<'_> {
         self.mov(self.parked(|at| at.context), first);
         self.fall_into(Outcome::Miss);
         self.emit_deferred();
-    }
-
-    fn field_tail(&mut self, width: Width) {
-        self.asm.landing_pad();
-        let base = self.field_base();
-        self.return_field_at(width, base, super::abi::offset_register(&self.layout.registers));
     }
 
     fn thunk(&mut self) {

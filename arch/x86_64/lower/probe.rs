@@ -2,12 +2,13 @@
 
 use super::Emitter;
 use crate::arch::chain::{Outcome, small};
+use crate::arch::handler::Inputs;
+use crate::arch::x86_64::abi::origin_register;
 use crate::arch::x86_64::encode::Operand::{Immediate, Indexed, Memory, Register, Relative};
 use crate::arch::x86_64::encode::{Condition, Op, Operand, Target};
-use crate::stubs::action::ExitKind;
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
-use crate::stubs::table::{Hash, Payload, Probe, RECORD_CODE, RECORD_KIND, RECORD_OPERAND};
+use crate::stubs::table::{Hash, Payload, Probe, RECORD_ENTRY, SLOT_SECOND};
 
 impl Emitter<'_> {
     /// Looks up the key in `first` in each of `tables`, and then misses.
@@ -38,12 +39,15 @@ impl Emitter<'_> {
         let width = if table.is_narrow { Width::Bits32 } else { Width::Bits64 };
         let [again, collision, end] = [(); 3].map(|()| self.asm.label());
         let same = match table.payload {
-            Payload::Same(exit) => self.direct(Outcome::Exit(exit, counter)),
+            Payload::Same(exit) if table.pairing.is_none() => {
+                self.direct(Outcome::Exit(exit, counter))
+            }
             _ => None,
         };
         let misses_itself = is_last && !table.may_collide && same.is_none();
         let absent = if misses_itself { self.target(Outcome::Miss) } else { Target::Label(end) };
 
+        table.pairing.into_iter().for_each(|pairing| self.fold(pairing));
         let slot = match table.hash {
             Hash::Dense { len } => {
                 self.op(Op::Cmp, key, Immediate(len as i32));
@@ -60,8 +64,14 @@ impl Emitter<'_> {
                 }
                 let dropped = if table.is_narrow { 32 } else { 64 } - i32::from(bits);
                 self.asm.op(Op::Shr, width, Register(index), Immediate(dropped));
-                if table.slot_words() == 2 {
-                    self.op(Op::Add, Register(index), Register(index));
+                match table.slot_words() {
+                    1 => {}
+                    2 => self.op(Op::Add, Register(index), Register(index)),
+                    _ => self.op(
+                        Op::Lea,
+                        Register(index),
+                        Indexed { base: index, index, scale: 2, offset: 0 },
+                    ),
                 }
                 self.index_from(table.slots);
                 Memory(index, 0)
@@ -75,6 +85,18 @@ impl Emitter<'_> {
         } else {
             let other = if table.may_collide { Target::Label(collision) } else { absent };
             self.asm.jump_if(Condition::NOT_EQUAL, other);
+            if table.pairing.is_some() {
+                // No other key folds alike, so this is the only slot that it could be in.
+                let second = match self.kept_second_key() {
+                    Register(_) => self.kept_second_key(),
+                    parked => {
+                        self.mov(key, parked);
+                        key
+                    }
+                };
+                self.op(Op::Cmp, second, slot.plus(SLOT_SECOND));
+                self.asm.jump_if(Condition::NOT_EQUAL, absent);
+            }
             self.carry_out(table, slot, counter);
         }
         if table.may_collide {
@@ -124,10 +146,10 @@ impl Emitter<'_> {
 
     /// Does what the slot says. Its key has been found.
     fn carry_out(&mut self, table: &Probe, slot: Operand, counter: Option<Counter>) {
-        let (value, data) = (self.second, self.layout.registers.data);
+        let value = self.second;
         match table.payload {
             Payload::Same(exit) => return self.fall_into(Outcome::Exit(exit, counter)),
-            Payload::Code if !table.is_narrow && counter.is_none() => {
+            Payload::CODE if !table.is_narrow && counter.is_none() => {
                 return self.asm.jump_through(slot.plus(8));
             }
             _ if table.is_narrow => self.asm.load_signed32(value, slot.plus(4)),
@@ -135,68 +157,20 @@ impl Emitter<'_> {
         }
         self.add_to_second(table.base);
         self.count(counter, self.first);
-        match table.payload {
-            Payload::Same(_) | Payload::Code => self.asm.jump_through(Register(value)),
-            Payload::Data { code } => {
-                self.mov(Register(data), Register(value));
-                self.jump(code, if data == self.first { self.second } else { self.first });
-            }
-            Payload::Constant => self.return_field(Width::Bits64, Register(value)),
-            Payload::Field(width) => {
-                let base = self.field_base_beside_second();
-                self.return_field_at(width, base, value);
-            }
-            Payload::Mixed => {
-                let in_record = self.asm.label();
-                self.op(Op::Test, Register(value), Register(value));
-                self.asm.jump_if(Condition::NEGATIVE, Target::Label(in_record));
-                self.asm.jump_through(Register(value));
-                self.asm.bind(in_record);
-                self.op(Op::Add, Register(value), Register(value));
-                self.carry_out_record();
-            }
+        if let Payload::Operand(rest, operand) = table.payload {
+            return self.handler(rest.handler, Inputs::of(rest).with(operand, value));
         }
-    }
-
-    /// Carries out the record in `second`, which is not a plain call.
-    fn carry_out_record(&mut self) {
-        let record = self.second;
-        let [field, constant, narrow] = [(); 3].map(|()| self.asm.label());
-        let (mut code, operand) = (Memory(record, RECORD_CODE), Memory(record, RECORD_OPERAND));
-
-        // The kinds are ordered: calls, then the constant, then fields.
-        self.compare_kind(ExitKind::Constant);
-        self.asm.jump_if(Condition::ABOVE, Target::Label(field));
-        self.asm.jump_if(Condition::EQUAL, Target::Label(constant));
-        let data = self.layout.registers.data;
-        if data == record {
-            self.mov(Register(self.first), code);
-            code = Register(self.first);
-        }
-        self.mov(Register(data), operand);
-        self.asm.jump_through(code);
-
-        self.asm.bind(constant);
-        self.return_field(Width::Bits64, operand);
-
-        self.asm.bind(field);
-        let base = self.field_base_beside_second();
-        self.compare_kind(ExitKind::Field32);
-        self.mov(Register(record), operand);
-        self.asm.jump_if(Condition::EQUAL, Target::Label(narrow));
-        self.return_field_at(Width::Bits64, base, record);
-        self.asm.bind(narrow);
-        self.return_field_at(Width::Bits32, base, record);
-    }
-
-    fn field_base_beside_second(&mut self) -> super::key::Sum {
-        let was_taken = std::mem::replace(&mut self.second_is_taken, true);
-        let base = self.field_base();
-        self.second_is_taken = was_taken;
-        base
-    }
-
-    fn compare_kind(&mut self, kind: ExitKind) {
-        self.compare(Width::Bits32, Memory(self.second, RECORD_KIND), kind as u64);
+        let (in_record, record) = (self.asm.label(), origin_register(&self.layout.registers));
+        self.op(Op::Test, Register(value), Register(value));
+        self.asm.jump_if(Condition::NEGATIVE, Target::Label(in_record));
+        self.asm.jump_through(Register(value));
+        self.asm.bind(in_record);
+        self.op(
+            Op::Lea,
+            Register(record),
+            Indexed { base: value, index: value, scale: 1, offset: 0 },
+        );
+        self.mov(Register(self.first), Memory(record, RECORD_ENTRY));
+        self.asm.jump_through(Memory(self.first, 0));
     }
 }

@@ -2,8 +2,8 @@
 
 use crate::Error;
 use crate::cache::SiteSpec;
-use crate::stubs::dispatch::{MAX_SLOT, Route, TableLayout};
-use crate::stubs::plan::MAX_GUARDS;
+use crate::stubs::dispatch::{MAX_SLOT, Route};
+use crate::stubs::plan::{Layout, MAX_GUARDS};
 
 /// Options for [`Family::site_with`](crate::Family::site_with).
 #[derive(Clone, Copy, Debug)]
@@ -66,7 +66,8 @@ impl SiteOptions {
     }
 
     /// The answer for `key` serves every receiver, with no guard: a super send, or a name known up
-    /// front. The resolver is asked about `key`, and invalidating that key unbinds the site.
+    /// front. The resolver is asked about `key`, and invalidating that key unbinds the site. A family
+    /// with guards of two words refuses this.
     pub const fn bound_to_key(self, key: u64) -> SiteOptions {
         SiteOptions { binds: true, fixed_key: Some(key), ..self }
     }
@@ -83,7 +84,10 @@ impl SiteOptions {
         SiteSpec { selector, user_word, limit: self.limit as u8, binds, counting, route }
     }
 
-    pub(crate) fn check(&self, tables: &TableLayout) -> Result<(), Error> {
+    pub(crate) fn check(&self, Layout { tables, second_key, .. }: &Layout) -> Result<(), Error> {
+        if self.fixed_key.is_some() && second_key.is_some() {
+            return Err(Error::InvalidKey { why: "a site cannot be bound to one word of two" });
+        }
         Error::check_range("a site's limit", self.limit as u64, 1..=MAX_GUARDS as u64)?;
         let refuse = |why| Err(Error::InvalidTables { why });
         match self.route {

@@ -3,16 +3,20 @@
 //! Stubs bake in one *generation*: its address, its hash and what its exits have in common. An
 //! answer that does not suit it starts another, and the old one is emptied once that has a stub.
 
+mod record;
+
 use std::sync::Arc;
 
-use memoffset::offset_of;
+pub use record::Record;
 use rustc_hash::FxHashMap;
 
 use super::host_memory::HostMemory;
 use crate::published::Slots;
-use crate::stubs::action::{Exit, ExitKind};
-use crate::stubs::arrange::{MOST_KEYS_APART, Needs};
-use crate::stubs::table::{Hash, Payload, RECORD_CODE, RECORD_KIND, RECORD_OPERAND, RECORD_TAG};
+use crate::stubs::action::Exit;
+use crate::stubs::arrange::{KeyKind, MOST_KEYS_APART, Needs};
+use crate::stubs::handlers::Handlers;
+use crate::stubs::key::Keys;
+use crate::stubs::table::{Hash, Payload, RECORD_TAG};
 use crate::sync::{AtomicPtr, Garbage, Ordering, Retired, Tick};
 
 const FEWEST_HOMES: usize = 8;
@@ -28,38 +32,18 @@ const LONG_PROBE: usize = 24;
 /// So many keys with one exit are taken for a sign that the next will have it too.
 const FEWEST_IN_SET: usize = 4;
 
-/// An exit that does not fit a slot. It never changes.
-#[repr(C, align(8))]
-pub struct Record {
-    code: u64,
-    operand: u64,
-    kind: ExitKind,
-}
-
-const _: () = assert!(
-    offset_of!(Record, code) == RECORD_CODE as usize
-        && offset_of!(Record, operand) == RECORD_OPERAND as usize
-        && offset_of!(Record, kind) == RECORD_KIND as usize
-);
-
-impl Record {
-    #[inline]
-    pub fn exit(&self) -> Exit {
-        Exit::from_parts(self.kind, self.code, self.operand)
-    }
-}
-
-/// What a family's tables have unlinked.
+/// What a family's tables have unlinked, and the handlers that their records lead to.
 pub struct Unlinked {
     parts: Retired<Arc<dyn Send + Sync>>,
     /// The latest epoch whose grace period is over.
     reclaimed: Tick,
     garbage: Arc<Garbage>,
+    handlers: Arc<Handlers>,
 }
 
 impl Unlinked {
-    pub fn new(garbage: Arc<Garbage>) -> Unlinked {
-        Unlinked { parts: Retired::default(), reclaimed: Tick::default(), garbage }
+    pub fn new(garbage: Arc<Garbage>, handlers: Arc<Handlers>) -> Unlinked {
+        Unlinked { parts: Retired::default(), reclaimed: Tick::default(), garbage, handlers }
     }
 
     fn retire<T: Send + Sync + 'static>(&mut self, part: Arc<T>, more_bytes: usize) {
@@ -80,10 +64,10 @@ pub struct Table {
     outgrown: Option<Arc<Slots>>,
     len: usize,
     /// By slot: the key that was removed from it, and when.
-    tombstones: FxHashMap<usize, (u64, Tick)>,
+    tombstones: FxHashMap<usize, (Keys, Tick)>,
     /// By key.
-    records: FxHashMap<u64, Arc<Record>>,
-    has_narrow_keys: bool,
+    records: FxHashMap<Keys, Arc<Record>>,
+    keys: KeyKind,
     /// Its exits have differed, so it is never again a set test.
     has_varied: bool,
     reseeds: u8,
@@ -92,8 +76,7 @@ pub struct Table {
 }
 
 impl Table {
-    /// With `has_narrow_keys`, no stub probes it for a key of more than 32 bits.
-    pub fn new(has_narrow_keys: bool) -> Table {
+    pub fn new(keys: KeyKind) -> Table {
         let (current, len, tombstones, records, has_varied, reseeds, next_doubling) =
             Default::default();
         let cell = AtomicPtr::new(std::ptr::null_mut()).into();
@@ -104,7 +87,7 @@ impl Table {
             len,
             tombstones,
             records,
-            has_narrow_keys,
+            keys,
             has_varied,
             reseeds,
             next_doubling,
@@ -124,27 +107,37 @@ impl Table {
         self.len == 0
     }
 
-    /// Adds `key`, which is absent.
-    pub fn insert(&mut self, key: u64, exit: Exit, unlinked: &mut Unlinked) {
+    /// Adds `key`, which is absent. One of two words that no pairing tells from another is left out.
+    pub fn insert(&mut self, key: Keys, exit: Exit, unlinked: &mut Unlinked) {
         self.len += 1;
         if self.len >= self.next_doubling {
             (self.reseeds, self.next_doubling) = (RESEEDS, 2 * self.len);
         }
-        if self.insert_in_place(key, exit, unlinked.reclaimed).is_none() {
-            self.supersede(key, exit, unlinked);
+        if self.insert_in_place(key, exit, unlinked).is_none()
+            && self.supersede(key, exit, unlinked).is_none()
+        {
+            self.len -= 1;
+            self.records.remove(&key);
         }
     }
 
-    fn insert_in_place(&mut self, key: u64, exit: Exit, reclaimed: Tick) -> Option<()> {
-        let slots = self.current.as_ref()?;
-        let (probe, home) = (slots.probe(), slots.probe().home(key)?);
+    fn insert_in_place(&mut self, key: Keys, exit: Exit, unlinked: &Unlinked) -> Option<()> {
+        let (slots, reclaimed) = (self.current.as_ref()?, unlinked.reclaimed);
+        let (probe, folded) = (slots.probe(), slots.probe().fold(key));
+        // SAFETY: only our own slots are read.
+        if probe.pairing.is_some()
+            && probe.locate_folded(folded, &unsafe { HostMemory::new() }).is_some()
+        {
+            return None;
+        }
+        let home = probe.home(folded)?;
         let is_free = |&slot: &usize| match self.tombstones.get(&slot) {
             // A reader may have found the old key, and have yet to load its value.
             Some(&(old_key, removed)) => old_key == key || removed <= reclaimed,
             None => !slots.has_answer(slot),
         };
         // The last slot ends every probe, and the key zero cannot be anywhere but at home.
-        let limit = if probe.may_collide && key != 0 { slots.len() - 1 } else { home + 1 };
+        let limit = if probe.may_collide && folded != 0 { slots.len() - 1 } else { home + 1 };
         let slot = (home..limit).find(is_free)?;
         if let Hash::Multiply { bits, .. } = probe.hash {
             let taken =
@@ -159,21 +152,21 @@ impl Table {
                 return None;
             }
         }
-        let value = value_of(probe.payload, key, exit, &mut self.records)?;
+        let value = value_of(probe.payload, key, exit, &mut self.records, unlinked)?;
         slots.fill(slot, probe.encode(key, value)?);
         self.tombstones.remove(&slot);
         Some(())
     }
 
     /// Starts a generation that has `key` too.
-    fn supersede(&mut self, key: u64, exit: Exit, unlinked: &mut Unlinked) {
-        let old = self.current.take();
+    fn supersede(&mut self, key: Keys, exit: Exit, unlinked: &mut Unlinked) -> Option<()> {
+        let old = self.current.as_ref();
         let in_old =
             old.iter().flat_map(|old| (0..old.len()).filter_map(|slot| answer_in(old, slot)));
         let mut answers: Vec<_> = in_old.collect();
         answers.push((key, exit));
 
-        let was = old.as_ref().map(|old| old.probe().payload);
+        let was = old.map(|old| old.probe().payload);
         self.has_varied |= answers.iter().any(|&(_, other)| other != exit)
             || matches!(was, Some(Payload::Same(same)) if same != exit);
         let payload = match was {
@@ -185,26 +178,27 @@ impl Table {
         let with_value = |(key, exit)| {
             (
                 key,
-                value_of(payload, key, exit, &mut self.records).expect("a payload that suits all"),
+                value_of(payload, key, exit, &mut self.records, unlinked)
+                    .expect("a payload that suits all"),
             )
         };
         let entries: Vec<_> = answers.into_iter().map(with_value).collect();
-        let churned = (8 * std::mem::take(&mut self.tombstones).len()).min(CHURNING_HOMES);
-        let has_stubs = old.as_ref().is_some_and(|old| Arc::strong_count(old) > 1);
+        let churned = (8 * self.tombstones.len()).min(CHURNING_HOMES);
+        let has_stubs = old.is_some_and(|old| Arc::strong_count(old) > 1);
         let homes = if has_stubs { FEWEST_HOMES_FOR_STUBS } else { FEWEST_HOMES };
         let room = Some(homes.max(churned));
-        let new =
-            Slots::new(&entries, Needs { payload, has_narrow_keys: self.has_narrow_keys, room });
-        let new = self.current.insert(Arc::new(new));
-        self.cell.store(Arc::as_ptr(new).cast_mut(), Ordering::Release);
+        let new = Arc::new(Slots::new(&entries, Needs { payload, keys: self.keys, room })?);
+        self.tombstones = FxHashMap::default();
+        self.cell.store(Arc::as_ptr(&new).cast_mut(), Ordering::Release);
 
-        if let Some(old) = old {
+        if let Some(old) = self.current.replace(new) {
             let spare =
                 if has_stubs { self.outgrown.replace(old.clone()) } else { Some(old.clone()) };
             spare.inspect(|it| it.bury_all());
             let bytes = old.heap_bytes();
             unlinked.retire(old, bytes);
         }
+        Some(())
     }
 
     /// Words that lead to an older generation can now be relinked, so are made to miss.
@@ -214,7 +208,7 @@ impl Table {
     }
 
     /// Removing is an edit, which a barrier orders.
-    pub fn remove(&mut self, key: u64, unlinked: &mut Unlinked) {
+    pub fn remove(&mut self, key: Keys, unlinked: &mut Unlinked) {
         let bury = |slots: &Arc<Slots>| {
             // SAFETY: only our own slots are read.
             let (slot, _) = slots.probe().locate(key, &unsafe { HostMemory::new() })?;
@@ -244,23 +238,25 @@ impl Table {
 }
 
 /// For the writer, who owns the slots and their records.
-fn answer_in(slots: &Slots, slot: usize) -> Option<(u64, Exit)> {
+fn answer_in(slots: &Slots, slot: usize) -> Option<(Keys, Exit)> {
     let (probe, word) = (slots.probe(), slots.first_word(slot));
     // SAFETY: a slot with an answer has a live record, if it needs one.
+    let memory = unsafe { HostMemory::new() };
     slots
         .has_answer(slot)
-        .then(|| (probe.key(word), probe.exit(slot, word, &unsafe { HostMemory::new() })))
+        .then(|| (probe.unfold(slot, word, &memory), probe.exit(slot, word, &memory)))
 }
 
 fn value_of(
     payload: Payload,
-    key: u64,
+    key: Keys,
     exit: Exit,
-    records: &mut FxHashMap<u64, Arc<Record>>,
+    records: &mut FxHashMap<Keys, Arc<Record>>,
+    unlinked: &Unlinked,
 ) -> Option<u64> {
     let in_record = || {
-        let (kind, code, operand) = exit.to_parts();
-        let record = records.entry(key).or_insert_with(|| Arc::new(Record { code, operand, kind }));
+        let record =
+            records.entry(key).or_insert_with(|| Arc::new(Record::new(exit, &unlinked.handlers)));
         Arc::as_ptr(record) as u64 >> 1 | RECORD_TAG
     };
     payload.value(exit).or_else(|| (payload == Payload::Mixed).then(in_record))

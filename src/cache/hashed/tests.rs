@@ -31,13 +31,13 @@ fn lookup(table: &Table, key: u64) -> Option<Exit> {
 #[test]
 fn agrees_with_a_map_under_random_edits() {
     let exits: [fn(u64) -> Exit; 7] = [
-        |_| Exit::Call { code: 0x5000 },
-        |word| Exit::Call { code: 0x7f00_0000_0000 + (word & 0xffff) },
-        |code| Exit::Call { code },
-        |data| Exit::CallWithData { code: 0x5000, data },
-        |word| Exit::Constant { value: word % 3 },
-        |word| Exit::Field { width: Width::Bits32, offset: word as i32 },
-        |word| Exit::CallWithData { code: word, data: 0 },
+        |_| Exit::call(0x5000),
+        |word| Exit::call(0x7f00_0000_0000 + (word & 0xffff)),
+        |code| Exit::call(code),
+        |data| Exit::call_with(0x5000, data),
+        |word| Exit::constant(word % 3),
+        |word| Exit::field(Width::Bits32, word as i32),
+        |word| Exit::call_with(word, 0),
     ];
     for seed in 0..120 {
         let mut random = fastrand::Rng::with_seed(seed);
@@ -92,7 +92,7 @@ fn any_keys_get_short_probes_from_few_generations() {
             let (mut generations, mut slots_made) = (0, 0);
             for id in 0..count {
                 let before = table.generation().cloned();
-                table.insert(pattern(id), Exit::Constant { value: id }, &mut unlinked);
+                table.insert(pattern(id), Exit::constant(id), &mut unlinked);
                 if let Some(new) = table.generation().filter(|&new| Some(new) != before.as_ref()) {
                     (generations, slots_made) = (generations + 1, slots_made + new.len() as u64);
                 }
@@ -115,7 +115,7 @@ fn any_keys_get_short_probes_from_few_generations() {
 fn a_slot_goes_to_another_key_only_after_a_grace_period() {
     for has_waited in [false, true] {
         let (mut table, mut unlinked) = (Table::new(false), unlinked());
-        table.insert(1 << 40, Exit::Constant { value: 1 }, &mut unlinked);
+        table.insert(1 << 40, Exit::constant(1), &mut unlinked);
         let first = Arc::clone(table.generation().unwrap());
         let home = first.probe().home(1 << 40).unwrap();
         let rival = (1_u64 << 41..).find(|&key| first.probe().home(key) == Some(home)).unwrap();
@@ -123,8 +123,8 @@ fn a_slot_goes_to_another_key_only_after_a_grace_period() {
         if has_waited {
             unlinked.reclaim(unlinked.garbage.clock.close(|| Ok(())).unwrap());
         }
-        table.insert(rival, Exit::Constant { value: 2 }, &mut unlinked);
+        table.insert(rival, Exit::constant(2), &mut unlinked);
         assert_eq!(answer_in(&first, home).is_some(), has_waited);
-        assert_eq!(lookup(&table, rival), Some(Exit::Constant { value: 2 }));
+        assert_eq!(lookup(&table, rival), Some(Exit::constant(2)));
     }
 }

@@ -8,8 +8,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::FIRST_MAPPING;
-use crate::stubs::key::Width;
-use crate::stubs::plan::{Counter, Guard, Origin, Otherwise, Plan, Routine};
+use crate::stubs::plan::{Counter, Given, Guard, Inline, Origin, Otherwise, Plan, Routine};
 use crate::stubs::table::Probe;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,7 +29,8 @@ pub enum Content {
 pub enum Program {
     Stub(Stub),
     MissEntry { origin: Origin, context: u64 },
-    FieldTail(Width),
+    Handler(Given),
+    Slot(Inline),
     Thunk,
 }
 
@@ -63,7 +63,8 @@ impl Program {
                 })
             }
             Routine::MissEntry { origin, context, .. } => Program::MissEntry { origin, context },
-            Routine::FieldTail { width } => Program::FieldTail(width),
+            Routine::Handler { given, .. } => Program::Handler(given),
+            Routine::Slot { case, .. } => Program::Slot(case),
             Routine::Thunk { .. } => Program::Thunk,
         }
     }

@@ -1,0 +1,104 @@
+//! Handlers, one instruction at a time. What fits no immediate goes through [`JUMP`].
+
+use super::Emitter;
+use crate::arch::aarch64::abi::{JUMP, ORIGIN, handed_over, spare};
+use crate::arch::aarch64::encode::instruction::{self, ZERO};
+use crate::arch::aarch64::encode::{Op, Reg, Transfer};
+use crate::arch::handler::{
+    Address, Compiler, Input, Inputs, Instruction, Operator, Resources, Source, Use,
+};
+use crate::stubs::action::HandlerId;
+use crate::stubs::plan::{Given, Layout};
+use crate::stubs::program::{Program, Size};
+
+pub(super) fn compiler(layout: &Layout) -> Compiler {
+    let scratch = spare(&layout.registers).chain([ORIGIN]).collect();
+    let is_immediate = |purpose, value| matches!(purpose, Use::Arithmetic(_)) || value == 0;
+    Compiler::new(Resources { scratch, parking: 0, is_immediate })
+}
+
+/// Whether the family's convention has room for the values of `program`.
+pub fn fits(layout: &Layout, program: &Program) -> bool {
+    compiler(layout).check(layout, program, handed_over(&layout.registers)).is_ok()
+}
+
+impl Emitter<'_> {
+    pub(super) fn handler_alone(&mut self, program: &Program, given: Given) {
+        self.asm.emit(instruction::LANDING_PAD);
+        self.program(
+            program,
+            match given {
+                Given::InRecord => Inputs::new([Source::Record(ORIGIN); 3]),
+                Given::ByMiss => handed_over(&self.layout.registers),
+            },
+        );
+    }
+
+    pub(super) fn handler(&mut self, id: HandlerId, inputs: Inputs) {
+        self.program(self.layout.handlers.get(id).0, inputs);
+    }
+
+    fn program(&mut self, program: &Program, inputs: Inputs) {
+        for instruction in self.compiler.compile(self.layout, program, inputs).to_vec() {
+            self.instruction(instruction);
+        }
+    }
+
+    fn instruction(&mut self, instruction: Instruction) {
+        match instruction {
+            Instruction::Move { to, from: Input::Immediate(value) } => self.asm.constant(to, value),
+            Instruction::Move { to, from: Input::Register(from) } => self.asm.mov(to, from),
+            Instruction::Arithmetic { operator, to, left, right } => {
+                self.arithmetic(operator, to, left, right);
+            }
+            Instruction::Load { size, to, address } => {
+                self.transfer(Transfer::Load, size, to, address)
+            }
+            Instruction::Store { size, address, value } => {
+                let from = if let Input::Register(from) = value { from } else { ZERO };
+                self.transfer(Transfer::Store, size, from, address);
+            }
+            Instruction::Park { .. } | Instruction::Unpark { .. } => {
+                unreachable!("there is no parking")
+            }
+            Instruction::OrderLoads => self.asm.emit(instruction::ORDER_LOADS),
+            // A store-release would do, but it must be aligned.
+            Instruction::OrderStores => self.asm.emit(instruction::ORDER_STORES),
+            Instruction::Jump(Input::Immediate(target)) => self.jump(target),
+            Instruction::Jump(Input::Register(target)) => {
+                self.asm.mov(JUMP, target);
+                self.asm.emit(instruction::jump_through(JUMP));
+            }
+            Instruction::Return if self.is_inline => {}
+            Instruction::Return => self.asm.emit(instruction::RET),
+        }
+    }
+
+    fn arithmetic(&mut self, operator: Operator, to: Reg, left: Reg, right: Input) {
+        let op = if operator == Operator::Add { Op::Add } else { Op::And };
+        match (operator, right) {
+            (Operator::ShiftLeft, Input::Immediate(bits)) => {
+                self.asm.emit(instruction::shift_left(to, left, bits as u8));
+            }
+            (Operator::ShiftRight, Input::Immediate(bits)) => {
+                self.asm.emit(instruction::shift_right(to, left, bits as u8));
+            }
+            (_, Input::Immediate(value)) => self.asm.op(op, to, left, value, JUMP),
+            (_, Input::Register(right)) => {
+                self.asm.emit(instruction::registers(op, to, left, right, 0))
+            }
+        }
+    }
+
+    fn transfer(&mut self, way: Transfer, size: Size, t: Reg, address: Address<Reg>) {
+        let Address { mut base, index, offset } = address;
+        let Some(index) = index else {
+            return self.asm.transfer(way, size, t, base, offset.into(), JUMP);
+        };
+        if offset != 0 {
+            self.asm.op(Op::Add, JUMP, base, offset as u64, JUMP);
+            base = JUMP;
+        }
+        self.asm.emit(instruction::transfer_indexed(way, size, t, base, index));
+    }
+}

@@ -1,0 +1,186 @@
+//! From a handler's program to instructions that each backend can encode one by one.
+//!
+//! `fold` specialises the program for what is known of its operands, and `allocate` finds a place
+//! for each value. No register but a scratch one is written until nothing more can fault.
+#![forbid(unsafe_code)]
+
+mod allocate;
+mod fold;
+
+use allocate::Allocator;
+use fold::Folded;
+
+use crate::stubs::action::{Exit, OPERANDS, Operand};
+use crate::stubs::plan::Layout;
+use crate::stubs::program::{Program, Size};
+
+/// What a backend leaves to a handler.
+pub struct Resources {
+    pub scratch: Vec<u8>,
+    /// How many values can be parked in memory.
+    pub parking: u8,
+    /// Whether the backend needs no register of ours for this constant in such an instruction.
+    pub is_immediate: fn(Use, u64) -> bool,
+}
+
+/// What a constant is wanted for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Use {
+    Arithmetic(Operator),
+    Store(Size),
+}
+
+/// Where an operand is as the handler starts.
+#[derive(Clone, Copy)]
+pub enum Source {
+    Known(u64),
+    /// A scratch register.
+    Register(u8),
+    Parked(u8),
+    /// In the record that this scratch register points to.
+    Record(u8),
+}
+
+/// What a handler starts with, besides the call's own registers.
+#[derive(Clone, Copy)]
+pub struct Inputs {
+    pub operands: [Source; 3],
+    /// A scratch register in which a guard has left the field base.
+    pub field_base: Option<u8>,
+}
+
+impl Inputs {
+    pub fn new(operands: [Source; 3]) -> Inputs {
+        Inputs { operands, field_base: None }
+    }
+
+    pub fn of(exit: Exit) -> Inputs {
+        Inputs::new(OPERANDS.map(|operand| Source::Known(exit.get(operand))))
+    }
+
+    /// With one operand in a register, as a table's probe leaves it.
+    pub fn with(mut self, operand: Operand, register: u8) -> Inputs {
+        self.operands[operand as usize] = Source::Register(register);
+        self
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operator {
+    Add,
+    And,
+    ShiftLeft,
+    ShiftRight,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Input {
+    Register(u8),
+    Immediate(u64),
+}
+
+/// The sum of its parts.
+#[derive(Clone, Copy, Debug)]
+pub struct Address<T> {
+    pub base: T,
+    pub index: Option<T>,
+    pub offset: i32,
+}
+
+/// Each reads all its registers before it writes one.
+#[derive(Clone, Copy, Debug)]
+pub enum Instruction {
+    Move {
+        to: u8,
+        from: Input,
+    },
+    /// A shift is always by an immediate.
+    Arithmetic {
+        operator: Operator,
+        to: u8,
+        left: u8,
+        right: Input,
+    },
+    Load {
+        size: Size,
+        to: u8,
+        address: Address<u8>,
+    },
+    Store {
+        size: Size,
+        address: Address<u8>,
+        value: Input,
+    },
+    Park {
+        place: u8,
+        from: u8,
+    },
+    Unpark {
+        to: u8,
+        place: u8,
+    },
+    /// Earlier loads come before later ones.
+    OrderLoads,
+    OrderStores,
+    Jump(Input),
+    Return,
+}
+
+/// The handler holds more values at once than there are places for.
+#[derive(Debug)]
+pub struct NoRoom;
+
+/// Compiles one family's handlers, reusing its buffers.
+pub struct Compiler {
+    resources: Resources,
+    folded: Folded,
+    allocator: Allocator,
+}
+
+impl Compiler {
+    pub fn new(resources: Resources) -> Compiler {
+        Compiler { resources, folded: Folded::default(), allocator: Allocator::default() }
+    }
+
+    /// `program` has passed [`check`](Self::check) for such inputs.
+    pub fn compile(
+        &mut self,
+        layout: &Layout,
+        program: &Program,
+        inputs: Inputs,
+    ) -> &[Instruction] {
+        // Folding saves registers nearly always. If it does not, the checked way will do.
+        self.attempt(layout, program, inputs, true)
+            .or_else(|NoRoom| self.attempt(layout, program, Inputs::new(inputs.operands), false))
+            .expect("a handler that was checked when it was built");
+        self.allocator.instructions()
+    }
+
+    /// Whether `program` compiles whatever its operands are, and wherever a stub may have them.
+    pub fn check(
+        &mut self,
+        layout: &Layout,
+        program: &Program,
+        by_miss: Inputs,
+    ) -> Result<(), NoRoom> {
+        let baked = Inputs::new([Source::Known(0); 3]);
+        let mut ways = vec![baked, by_miss];
+        for &register in &self.resources.scratch {
+            ways.extend(OPERANDS.map(|operand| baked.with(operand, register)));
+            ways.push(Inputs::new([Source::Record(register); 3]));
+        }
+        ways.into_iter().try_for_each(|inputs| self.attempt(layout, program, inputs, false))
+    }
+
+    /// Unless it `folds_operands`, their values make no difference to where anything goes.
+    fn attempt(
+        &mut self,
+        layout: &Layout,
+        program: &Program,
+        inputs: Inputs,
+        folds_operands: bool,
+    ) -> Result<(), NoRoom> {
+        self.folded.fold(layout, program, &self.resources, inputs, folds_operands);
+        self.allocator.allocate(&self.folded, &self.resources, program.acquires)
+    }
+}

@@ -1,0 +1,82 @@
+//! What watches hold of one family's answers and tokens (rule 12).
+
+use std::sync::Arc;
+
+use super::filter::{Filter, Subject};
+use super::index::{Index, Term};
+use crate::stubs::action::Exit;
+use crate::types::id::ConditionId;
+use crate::types::profile::Case;
+use crate::types::slab::Slab;
+use crate::types::watch::WatchState;
+
+/// An answer with its tokens, or tokens alone.
+pub struct Watched {
+    pub answer: Option<(Subject, Exit)>,
+    pub tokens: Box<[u64]>,
+}
+
+impl Watched {
+    pub fn is_in(&self, filter: &Filter) -> bool {
+        match (self.answer, filter) {
+            (Some((subject, exit)), _) => {
+                filter.matches(subject, exit, self.tokens.iter().copied())
+            }
+            (None, Filter::Token(token)) => self.tokens.contains(token),
+            (None, _) => matches!(filter, Filter::All),
+        }
+    }
+}
+
+struct Condition {
+    watch: Arc<WatchState>,
+    /// `None` once an invalidation has matched it, and it has left the index.
+    watched: Option<Watched>,
+}
+
+#[derive(Default)]
+pub struct Watches {
+    all: Slab<ConditionId, Condition>,
+    index: Index<ConditionId>,
+}
+
+impl Watches {
+    /// It stays until it is [removed](Self::remove).
+    pub fn add(&mut self, watch: &Arc<WatchState>, watched: Watched) -> ConditionId {
+        let id = self.all.next_id();
+        self.index.open(id);
+        if let Some((Subject { selector, key, second_word }, exit)) = watched.answer {
+            self.index.add(id, Term::selector(selector));
+            self.index.add_answer(id, key, second_word, exit);
+        }
+        watched.tokens.iter().for_each(|&token| self.index.add(id, Term::token(token)));
+        self.all.insert(Condition { watch: Arc::clone(watch), watched: Some(watched) })
+    }
+
+    pub fn remove(&mut self, id: ConditionId) {
+        if self.all.remove(id).watched.is_some() {
+            self.index.remove(id);
+        }
+    }
+
+    /// The watches that hold something in `filter`, which they then no longer do.
+    pub fn take_matching(&mut self, filter: &Filter) -> Vec<Arc<WatchState>> {
+        let mut found = Vec::new();
+        for id in self.index.holders(filter) {
+            let Condition { watch, watched } = &mut self.all[id];
+            if watched.take_if(|it| it.is_in(filter)).is_some() {
+                found.push(Arc::clone(watch));
+                self.index.remove(id);
+            }
+        }
+        found
+    }
+
+    /// Adds the answers of the watches that have not fired.
+    pub fn list_answers(&mut self, list: &mut Vec<Case>) {
+        let all = self.index.holders(&Filter::All).into_iter().map(|id| &self.all[id]);
+        let answers =
+            all.filter(|it| !it.watch.has_fired()).filter_map(|it| it.watched.as_ref()?.answer);
+        list.extend(answers.map(|(of, exit)| Case::new(of.selector, of.key, exit)));
+    }
+}

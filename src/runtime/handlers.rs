@@ -1,0 +1,70 @@
+//! Adding a handler to a family, and carrying one out after a miss.
+
+use super::engine::EngineCore;
+use super::family::FamilyCore;
+use crate::arch::Frame;
+use crate::arch::host::abi;
+use crate::cache::HostMemory;
+use crate::os::{Host, Os};
+use crate::stubs::action::{Exit, HandlerId};
+use crate::stubs::handlers::MAX_HANDLERS;
+use crate::stubs::plan::{Given, Inline};
+use crate::stubs::program::Program;
+use crate::stubs::run;
+use crate::types::error::Error;
+
+impl FamilyCore {
+    /// `program` fits the family's convention. If it has been added before, that is its handler.
+    pub fn add_handler(&self, engine: &EngineCore, program: Program) -> Result<HandlerId, Error> {
+        let (handlers, state) = (&self.layout().handlers, self.state.lock());
+        let id = handlers.search(&program).or_else(|count| {
+            let what = "a family's number of handlers";
+            Error::check_range(what, count as u64 + 1, 0..=MAX_HANDLERS as u64)?;
+            let entries = engine.linker.lock().make_handler(&self.linkage, &program)?;
+            // No one can find it until its code may be reached through a pointer (rule 5).
+            engine.settle(engine.last_edit())?;
+            Ok(handlers.add(self.id().0, count, program, entries))
+        });
+        drop(state);
+        id
+    }
+
+    pub fn body_len(&self, case: Inline) -> Option<usize> {
+        self.linkage.body_len(case)
+    }
+
+    /// Sets up `frame` so that the trampoline carries out `exit`.
+    ///
+    /// # Panics
+    /// If its handler is another family's. The call has nowhere to go, so this is the resolver's panic.
+    #[inline(always)]
+    pub(super) fn resume_with(&self, exit: Exit, frame: &mut Frame) {
+        match exit.callee() {
+            Some(code) => frame.resume = code,
+            None => self.resume_with_handler(exit, frame),
+        }
+    }
+
+    fn resume_with_handler(&self, exit: Exit, frame: &mut Frame) {
+        let layout = self.layout();
+        let found = layout.handlers.find(exit.handler);
+        let (program, entries) =
+            found.expect("picache: a resolver answered with another family's handler");
+        // Whatever could fault does so in generated code.
+        if program.touches_memory() {
+            let handover = abi::hand_over(&layout.registers, exit);
+            for (register, value) in handover.registers.into_iter().flatten() {
+                frame.registers[usize::from(register)] = value;
+            }
+            (frame.key, frame.resume) = (handover.parked, entries.get(Given::ByMiss));
+        } else {
+            let saved = |register| frame.registers[usize::from(register)];
+            // SAFETY: the program makes no load or store.
+            let ending = run::run(layout, program, exit, saved, &unsafe { HostMemory::new() });
+            for (output, value) in ending.outputs() {
+                frame.registers[usize::from(layout.registers.of(output))] = value;
+            }
+            frame.resume = ending.target.unwrap_or_else(|| Host::returner().get());
+        }
+    }
+}

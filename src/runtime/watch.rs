@@ -1,0 +1,100 @@
+//! Adding to watches, and firing them (rule 12).
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::engine::EngineCore;
+use super::family::{FamilyCore, FamilyState};
+use crate::cache::{Cell, Filter, Watched};
+use crate::types::error::Error;
+use crate::types::id::{ConditionId, FamilyId};
+use crate::types::profile::Case;
+use crate::types::watch::WatchState;
+
+/// Dropping it takes its conditions out of their families.
+pub struct WatchCore {
+    engine: Arc<EngineCore>,
+    state: Arc<WatchState>,
+    /// Locked only under a family's lock, so a fork never finds it held.
+    conditions: Mutex<Vec<(FamilyId, ConditionId)>>,
+}
+
+impl WatchCore {
+    pub fn new(engine: Arc<EngineCore>, user_word: u64) -> WatchCore {
+        WatchCore {
+            engine,
+            state: Arc::new(WatchState::new(user_word)),
+            conditions: Mutex::default(),
+        }
+    }
+
+    pub fn engine(&self) -> &Arc<EngineCore> {
+        &self.engine
+    }
+
+    #[inline]
+    pub fn state(&self) -> &WatchState {
+        &self.state
+    }
+
+    fn add(&self, family: FamilyId, state: &mut FamilyState, watched: Watched) {
+        let id = state.watches.add(&self.state, watched);
+        self.conditions.lock().unwrap_or_else(PoisonError::into_inner).push((family, id));
+    }
+
+    pub fn add_token(&self, family: &FamilyCore, token: u64) {
+        let watched = Watched { answer: None, tokens: [token].into() };
+        self.add(family.id(), &mut family.state.lock(), watched);
+    }
+
+    pub fn add_case(&self, family: &FamilyCore, site: &Cell, case: &Case) -> Result<(), Error> {
+        // Both stay locked while the answer moves, so a sweep finds it here or there.
+        let shard = family.shard(site.shard()).lock();
+        let mut state = family.state.lock();
+        let (cases, exit) = (shard.cache.case_set(site.slot()).cases(), case.action.0);
+        let answer = |key, tokens| Watched {
+            answer: Some((family.subject(case.selector, key), exit)),
+            tokens,
+        };
+
+        let mut all = Vec::new();
+        if cases.selector == case.selector && cases.answers().any(|it| it == (case.keys(), exit)) {
+            // What a bound site's receivers run is the answer for its binding's key.
+            let bound = cases.binding().map(|(key, _)| key).filter(|&key| key != case.keys());
+            let keys = bound.into_iter().chain([case.keys()]);
+            all.extend(keys.map(|key| answer(key, cases.tokens_of(key).collect())));
+        } else {
+            let in_table =
+                state.tables.get(case.selector, case.keys()).filter(|it| it.exit == exit);
+            all.push(answer(case.keys(), in_table.ok_or(Error::StaleCase)?.tokens.clone()));
+        }
+        if state.history.overtook(case.stamp, |filter| all.iter().any(|it| it.is_in(filter))) {
+            return Err(Error::StaleCase);
+        }
+        all.into_iter().for_each(|watched| self.add(family.id(), &mut state, watched));
+        Ok(())
+    }
+}
+
+impl Drop for WatchCore {
+    fn drop(&mut self) {
+        for &(family, id) in
+            self.conditions.get_mut().unwrap_or_else(PoisonError::into_inner).iter()
+        {
+            self.engine.family(family).state.lock().watches.remove(id);
+        }
+    }
+}
+
+impl FamilyState {
+    /// Adds the user words of those that had not fired. The family stays locked until their gates are
+    /// closed, since another sweep would find nothing to close and wait for nothing.
+    pub(super) fn fire_watches(
+        &mut self,
+        engine: &EngineCore,
+        filter: &Filter,
+        fired: &mut Vec<u64>,
+    ) {
+        let matching = self.watches.take_matching(filter).into_iter();
+        fired.extend(matching.filter(|it| engine.linker.lock().fire(it)).map(|it| it.user_word));
+    }
+}

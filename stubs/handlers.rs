@@ -1,0 +1,104 @@
+//! A family's handlers. They are only ever added, so anyone may read them with no lock.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::action::HandlerId;
+use super::plan::Given;
+use super::program::{BUILT_IN, Program};
+
+/// The most that a VM can add to one family.
+pub const MAX_HANDLERS: usize = 1024;
+const CHUNK: usize = 32;
+
+/// The addresses of a handler's own code, by where that finds its operands. Zero until it is made.
+#[derive(Debug, Default)]
+pub struct Entries([AtomicU64; 2]);
+
+impl Entries {
+    #[inline]
+    pub fn get(&self, given: Given) -> u64 {
+        self.0[given as usize].load(Ordering::Acquire)
+    }
+
+    pub fn set(&self, given: Given, address: u64) {
+        self.0[given as usize].store(address, Ordering::Release);
+    }
+
+    /// The address of the word that a stub jumps through to carry out a record.
+    pub fn for_records(&self) -> u64 {
+        self.0[Given::InRecord as usize].as_ptr() as u64
+    }
+}
+
+#[derive(Debug)]
+struct Added {
+    id: HandlerId,
+    program: Program,
+    entries: Entries,
+}
+
+type Chunk = [OnceLock<Box<Added>>; CHUNK];
+
+#[derive(Debug, Default)]
+pub struct Handlers {
+    built_in: [Entries; BUILT_IN.len()],
+    added: [OnceLock<Box<Chunk>>; MAX_HANDLERS / CHUNK],
+}
+
+impl Handlers {
+    pub fn built_in() -> impl Iterator<Item = HandlerId> {
+        BUILT_IN.iter().enumerate().map(|(index, program)| HandlerId::new(0, program.roles, index))
+    }
+
+    #[inline]
+    fn at(&self, position: usize) -> Option<&Added> {
+        Some(self.added.get(position / CHUNK)?.get()?[position % CHUNK].get()?)
+    }
+
+    /// `None` for a handler of another family.
+    #[inline]
+    pub fn find(&self, id: HandlerId) -> Option<(&Program, &Entries)> {
+        match id.index().checked_sub(HandlerId::FIRST_OF_VM) {
+            None => Some((BUILT_IN.get(id.index())?, &self.built_in[id.index()])),
+            Some(position) => {
+                self.at(position).filter(|it| it.id == id).map(|it| (&it.program, &it.entries))
+            }
+        }
+    }
+
+    #[inline]
+    pub fn has(&self, id: HandlerId) -> bool {
+        id.is_built_in() || self.find(id).is_some()
+    }
+
+    /// Of an exit that has been cached, and so is the family's own.
+    pub fn get(&self, id: HandlerId) -> (&Program, &Entries) {
+        self.find(id).expect("a handler of this family")
+    }
+
+    /// The VM's handler with `program`, or else how many it has.
+    pub fn search(&self, program: &Program) -> Result<HandlerId, usize> {
+        let mut count = 0;
+        while let Some(added) = self.at(count) {
+            if added.program == *program {
+                return Ok(added.id);
+            }
+            count += 1;
+        }
+        Err(count)
+    }
+
+    /// For the one writer. `position` is from [`search`](Self::search), and below the limit.
+    pub fn add(
+        &self,
+        family: u16,
+        position: usize,
+        program: Program,
+        entries: Entries,
+    ) -> HandlerId {
+        let id = HandlerId::new(family, program.roles, HandlerId::FIRST_OF_VM + position);
+        let chunk = self.added[position / CHUNK].get_or_init(Box::default);
+        chunk[position % CHUNK].get_or_init(|| Box::new(Added { id, program, entries })).id
+    }
+}
