@@ -1,11 +1,12 @@
 //! yaxpeax-arm decodes every form that we encode, at the limits of its fields.
 
+use super::encode::Transfer::{Load, Store};
 use super::encode::instruction::{self as encode, Move, ZERO};
 use super::encode::{Assembler, Condition, Op};
 use super::flush::{CacheType, Operation};
 use super::{disassemble, site};
 use crate::arch::Branch;
-use crate::stubs::key::Width::{Bits32, Bits64};
+use crate::stubs::program::Size::{Bits8, Bits32, Bits64};
 
 const AT: u64 = 0x1000_0000;
 
@@ -45,9 +46,16 @@ fn fixed_and_register_forms() {
         (encode::move_half(Move::Zeroing, 0, 1, 3), "mov x0, #0x1000000000000"),
         (encode::move_half(Move::Inverted, 0, 0xffff, 1), "mov x0, #0xffffffff0000ffff"),
         (encode::move_half(Move::Keeping, 30, 0xffff, 3), "movk x30, #0xffff, lsl #48"),
-        (encode::load_indexed(Bits64, 0, 30, 17), "ldr x0, [x30, x17]"),
-        (encode::load_indexed(Bits32, 30, 0, 1), "ldr w30, [x0, x1]"),
-        (encode::store(30, 17), "str x30, [x17]"),
+        (encode::transfer_indexed(Load, Bits64, 0, 30, 17), "ldr x0, [x30, x17]"),
+        (encode::transfer_indexed(Load, Bits32, 30, 0, 1), "ldr w30, [x0, x1]"),
+        (encode::transfer_indexed(Store, Bits8, 30, 0, 1), "strb w30, [x0, x1]"),
+        (encode::transfer(Store, Bits64, 30, 17, 0).unwrap(), "str x30, [x17]"),
+        (encode::transfer(Store, Bits32, ZERO, 17, -3).unwrap(), "stur wzr, [x17, #-0x3]"),
+        (encode::transfer(Load, Bits8, 30, 17, 4095).unwrap(), "ldrb w30, [x17, #0xfff]"),
+        (encode::rotate_left(30, 1, 25), "ror x30, x1, #0x27"),
+        (encode::NOP, "nop"),
+        (encode::ORDER_LOADS, "dmb ishld"),
+        (encode::ORDER_STORES, "dmb ishst"),
         (encode::push_pair(17, 30), "stp x17, x30, [sp, #-0x10]!"),
     ]);
 }
@@ -97,7 +105,7 @@ fn every_bitmask_encodes_and_near_misses_do_not() {
 
 #[test]
 fn load_offsets() {
-    let load = |width, offset| encode::load(width, 30, 17, offset);
+    let load = |width, offset| encode::transfer(Load, width, 30, 17, offset);
     check(&[
         (load(Bits64, 0).unwrap(), "ldr x30, [x17]"),
         (load(Bits64, 32760).unwrap(), "ldr x30, [x17, #0x7ff8]"),

@@ -72,7 +72,7 @@ fn a_branch_is_short_exactly_when_it_fits() {
 #[test]
 fn with_the_erratum_no_jump_meets_a_32_byte_boundary() {
     let guard = |n: u64| Guard {
-        key: n << (5 * n),
+        key: (n << (5 * n)).into(),
         exit: Exit::call(ORIGIN + 4096 * n),
         counter: None,
     };

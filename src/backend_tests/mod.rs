@@ -4,9 +4,12 @@
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 mod cpu;
 mod machine;
+mod oracle;
+mod programs;
 mod property;
 mod random;
 mod scenario;
 mod space;
 mod tables;
+mod templates;
 mod trampoline;

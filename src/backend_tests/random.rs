@@ -38,13 +38,13 @@ pub fn usable_registers() -> Vec<u8> {
 }
 
 pub fn registers(rng: &mut Rng) -> Registers {
-    let (mut arguments, mut scratch) = (ABI.arguments[..2].to_vec(), ABI.scratch.to_vec());
+    let (mut arguments, mut scratch) = (ABI.arguments[..3].to_vec(), ABI.scratch.to_vec());
     let mut free = usable_registers();
     if rng.u8(..4) > 0 {
         free.retain(|number| !ABI.required_scratch.contains(number));
         rng.shuffle(&mut free);
         let more = ABI.min_scratch - ABI.required_scratch.len() + pick(rng, &[0, 0, 1, 2]);
-        arguments = free.drain(..2).collect();
+        arguments = free.drain(..3).collect();
         scratch = free.drain(..more).chain(ABI.required_scratch.iter().copied()).collect();
         rng.shuffle(&mut scratch);
     }

@@ -2,14 +2,16 @@
 
 use fastrand::Rng;
 
+use super::programs::{self, REGION_BYTES};
 use super::random::{self, pick};
 use super::space::{CALLEES, Space};
 use super::tables::Tables;
-use crate::stubs::action::Exit;
+use crate::arch::host::lower::handler::fits;
+use crate::stubs::action::{Exit, HandlerId, Operand};
 use crate::stubs::dispatch::{
     ItableLayout, MAX_SLOT, Place, Route, SLOT_BYTES, SlotLayout, TableLayout,
 };
-use crate::stubs::key::{Immediate, KeyLayout, Path, Step};
+use crate::stubs::key::{Immediate, KeyLayout, Keys, Path, Step};
 use crate::stubs::plan::{Counter, Guard, Layout, MAX_GUARDS, Otherwise, Plan};
 
 #[derive(Debug)]
@@ -20,8 +22,14 @@ pub struct Scenario {
     pub remainder: Option<Counter>,
     pub tables: Tables,
     pub receivers: Vec<u64>,
-    /// The receivers' keys, and a few that no receiver has.
-    pub keys: Vec<u64>,
+    /// For the last argument, which any second key comes from.
+    pub others: Vec<u64>,
+    /// The calls' keys, and a few that no call has.
+    pub keys: Vec<Keys>,
+    /// The VM's own.
+    pub handlers: Vec<HandlerId>,
+    /// What those store to.
+    pub region: u64,
     /// For the field base's argument, if that is not the receiver.
     pub field_object: u64,
     /// What misses are answered with.
@@ -31,7 +39,8 @@ pub struct Scenario {
 impl Scenario {
     pub fn random(rng: &mut Rng, space: &Space) -> Scenario {
         let field_offset = random::offset(rng);
-        Builder { rng, space, field_offset }.scenario()
+        let region = space.allocate(0, REGION_BYTES);
+        Builder { rng, space, field_offset, region, handlers: Vec::new() }.scenario()
     }
 
     pub fn plan(&self) -> Plan<'_> {
@@ -44,11 +53,13 @@ struct Builder<'a> {
     space: &'a Space,
     /// Fields are readable at about this offset from the field base.
     field_offset: i32,
+    region: u64,
+    handlers: Vec<HandlerId>,
 }
 
 impl<'a> Builder<'a> {
-    fn scenario(&mut self) -> Scenario {
-        let (route, tables, mut keys) = self.classes();
+    /// A way to `keys`, and arguments for it. Its immediates' keys are added to them.
+    fn key(&mut self, argument: usize, keys: &mut Vec<u64>) -> (KeyLayout, Vec<u64>) {
         let mut receivers = keys.clone();
         let mut steps = random::steps_to(self.rng, self.space, &mut receivers);
         let mut tests = Vec::from_iter(
@@ -63,31 +74,61 @@ impl<'a> Builder<'a> {
             tests.truncate(self.rng.usize(..2));
             tests.extend(random::box_tests(self.rng, tag).into_iter().map(|test| (test, edges)));
         }
-        let path = Path { argument: self.rng.usize(..2), steps };
-        let (field_base, field_object) = self.field_base(&path);
-
         let mut immediates = Vec::new();
         for (test, samples) in tests {
-            let key = if self.rng.bool() { pick(self.rng, &keys) } else { random::word(self.rng) };
+            let key = if self.rng.bool() { pick(self.rng, keys) } else { random::word(self.rng) };
             immediates.push(Immediate { test, key });
             receivers.extend(samples);
             keys.push(key);
         }
-        keys.extend(if let Route::FixedKey(key) = route { Some(key) } else { None });
+        (KeyLayout { immediates, path: Path { argument, steps } }, receivers)
+    }
+
+    fn scenario(&mut self) -> Scenario {
+        let (route, tables, mut firsts) = self.classes();
+        let argument = self.rng.usize(..2);
+        let (key, receivers) = self.key(argument, &mut firsts);
+        let (field_base, field_object) = self.field_base(&key.path);
+        let (mut second_key, mut seconds, mut others) = (None, vec![0], vec![self.rng.u64(..)]);
+        if let Route::FixedKey(key) = route {
+            firsts.push(key);
+        } else if self.rng.u8(..4) == 0 {
+            let (base, spread) = (random::word(self.rng), pick(self.rng, &[0, 4, 48]));
+            seconds = vec![base, base.wrapping_add(1 << spread), pick(self.rng, &firsts)];
+            let (layout, mut arguments) = self.key(2, &mut seconds);
+            arguments[3..].sort_by_cached_key(|_| self.rng.u8(..));
+            arguments.truncate(5);
+            (second_key, others) = (Some(layout), arguments);
+        }
+        let with_each = |&first: &u64| seconds.iter().map(move |&second| Keys { first, second });
+        let mut keys = Vec::from_iter(firsts.iter().flat_map(with_each));
         let likely_keys = keys.clone();
-        // Keys that differ from a receiver's in one bit catch a compare that is too narrow.
-        keys.push(pick(self.rng, &keys) ^ 1 << self.rng.u8(..64));
-        keys.push(pick(self.rng, &keys) ^ 1 << 32);
+        // Keys that differ from a call's in one bit catch a compare that is too narrow.
+        for bit in [1 << self.rng.u8(..64), 1 << 32] {
+            let Keys { first, second } = pick(self.rng, &keys);
+            keys.push(Keys { first: first ^ bit, second });
+            keys.extend(second_key.as_ref().map(|_| Keys { first, second: second ^ bit }));
+        }
         keys.sort_unstable();
         keys.dedup();
 
         let layout = Layout {
-            key: KeyLayout { immediates, path },
+            key,
+            second_key,
+            handlers: Default::default(),
             field_base,
             registers: random::registers(self.rng),
             tables,
             has_jump_erratum: self.rng.bool(),
         };
+        for _ in 0..pick(self.rng, &[0, 1, 3]) {
+            let Builder { rng, space, region, field_offset, .. } = self;
+            let program = programs::program(rng, space, &layout.registers, *region, *field_offset);
+            if fits(&layout, &program) {
+                let position = self.handlers.len();
+                self.handlers.push(layout.handlers.add(7, position, program, Default::default()));
+            }
+        }
         let (bound, megamorphic) = (self.exit(), Otherwise::Megamorphic(route));
         let otherwise = match route {
             Route::Hashed => pick(
@@ -108,15 +149,15 @@ impl<'a> Builder<'a> {
         if otherwise == megamorphic {
             // Keys that no stub computes would make every table wide.
             let (is_fussy, mut exits) = (self.rng.u8(..4) > 0, self.exits());
-            let is_likely = |key: &u64| !is_fussy || likely_keys.contains(key);
+            let is_likely = |key: &Keys| !is_fussy || likely_keys.contains(key);
             let answers =
                 keys.iter().copied().filter(is_likely).map(|key| (key, exits(self))).collect();
             if self.rng.u8(..16) > 0 {
-                tables.add_generation(self.rng, self.space, &layout.key, answers);
+                tables.add_generation(self.rng, self.space, &layout, answers);
             }
         } else if self.rng.u8(..4) > 0 {
             let plan = Plan { guards: &guards, otherwise, remainder: None };
-            guards = tables.shape(self.rng, self.space, &layout.key, plan);
+            guards = tables.shape(self.rng, self.space, &layout, plan);
         }
         Scenario {
             layout,
@@ -126,6 +167,9 @@ impl<'a> Builder<'a> {
             remainder: self.counter(counted),
             tables,
             receivers,
+            others,
+            handlers: self.handlers.clone(),
+            region: self.region,
             field_object,
             answers: (0..4).map(|_| self.exit()).collect(),
         }
@@ -242,7 +286,7 @@ impl<'a> Builder<'a> {
         (Path { argument: 1 - key.argument, steps }, objects[0])
     }
 
-    fn guards(&mut self, mut keys: Vec<u64>, counted: bool) -> Vec<Guard> {
+    fn guards(&mut self, mut keys: Vec<Keys>, counted: bool) -> Vec<Guard> {
         // Sorted keys make runs for range tests.
         if self.rng.bool() {
             self.rng.shuffle(&mut keys);
@@ -259,34 +303,42 @@ impl<'a> Builder<'a> {
     /// A source of exits that have something in common, as a table's often do, or else nothing.
     fn exits(&mut self) -> impl FnMut(&mut Self) -> Exit + use<'a> {
         let (mut last, likeness) = (self.exit(), self.rng.u8(..5));
+        let varying = pick(self.rng, &[Operand::First, Operand::Second, Operand::Offset]);
         move |this| {
-            let (kind, code, operand) = last.to_parts();
-            last = match (likeness, last) {
-                (0, _) => last,
-                (1, _) => {
-                    if this.rng.u8(..3) == 0 {
-                        this.exit()
-                    } else {
-                        last
-                    }
+            let is_field = [HandlerId::FIELD32, HandlerId::FIELD64].contains(&last.handler);
+            last = match likeness {
+                0 => last,
+                1 if this.rng.u8(..3) > 0 => last,
+                1 | 2 => this.exit(),
+                _ if !last.handler.is_built_in() => {
+                    last.with(varying, this.own_exit(last.handler).get(varying))
                 }
-                (2, _) => this.exit(),
-                (_, Exit::call(..)) if likeness == 3 => Exit::call(this.callee()),
+                3 if last.callee().is_some() => Exit::call(this.callee()),
                 // The callees that are equally far away fit a narrow slot.
-                (_, Exit::call(..)) => {
+                _ if last.callee().is_some() => {
                     Exit::call(this.space.callee(3 * this.rng.u64(1..=4)))
                 }
-                (_, Exit::field(width, ..)) => Exit::field(width, this.offset()),
-                (3, _) => Exit::from_parts(kind, code, random::word(this.rng)),
-                _ => {
-                    Exit::from_parts(kind, code, operand.wrapping_add_signed(this.rng.i64(-99..99)))
-                }
+                _ if is_field => Exit { offset: this.offset(), ..last },
+                3 => last.with(Operand::Second, random::word(this.rng)),
+                _ => last.with(
+                    Operand::Second,
+                    last.words[1].wrapping_add_signed(this.rng.i64(-99..99)),
+                ),
             };
             last
         }
     }
 
+    fn own_exit(&mut self, handler: HandlerId) -> Exit {
+        let words = [self.region + REGION_BYTES / 2 + self.rng.u64(..16), self.callee()];
+        Exit { handler, offset: self.rng.i32(-16..=16), words }
+    }
+
     fn exit(&mut self) -> Exit {
+        if !self.handlers.is_empty() && self.rng.u8(..3) > 0 {
+            let handler = pick(self.rng, &self.handlers);
+            return self.own_exit(handler);
+        }
         match self.rng.u8(..5) {
             0 | 1 => Exit::call(self.callee()),
             2 => Exit::call_with(self.callee(), random::word(self.rng)),

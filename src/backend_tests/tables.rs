@@ -4,20 +4,20 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 
-use super::random::{self, pick};
+use super::random::pick;
 use super::space::Space;
-use crate::stubs::action::Exit;
-use crate::stubs::arrange::{MOST_KEYS_APART, Needs, arrange};
-use crate::stubs::key::KeyLayout;
-use crate::stubs::plan::{Guard, Plan};
+use crate::stubs::action::{Exit, OPERANDS};
+use crate::stubs::arrange::{KeyKind, MOST_KEYS_APART, Needs, arrange};
+use crate::stubs::key::Keys;
+use crate::stubs::plan::{Guard, Layout, Plan};
 use crate::stubs::shape;
-use crate::stubs::table::{Payload, Probe, RECORD_CODE, RECORD_KIND, RECORD_OPERAND, RECORD_TAG};
+use crate::stubs::table::{Payload, Probe, RECORD_ENTRY, RECORD_OPERANDS, RECORD_TAG};
 
 /// A stub's tables, and the answers that they should give.
 #[derive(Debug, Default)]
 pub struct Tables {
     pub probes: Vec<Probe>,
-    pub answers: BTreeMap<u64, Exit>,
+    pub answers: BTreeMap<Keys, Exit>,
     /// By address.
     pub records: BTreeMap<u64, Exit>,
 }
@@ -28,14 +28,14 @@ impl Tables {
         &mut self,
         rng: &mut Rng,
         space: &Space,
-        key: &KeyLayout,
+        layout: &Layout,
         plan: Plan<'_>,
     ) -> Vec<Guard> {
         let mut chain = Vec::new();
-        for (payload, cases) in shape::tables_for(key, plan, &mut chain) {
+        for (payload, cases) in shape::tables_for(layout, plan, &mut chain) {
             let answers = Vec::from_iter(cases.iter().map(|case| (case.key, case.exit)));
-            let needs = Needs { payload, has_narrow_keys: key.is_narrow(), room: None };
-            self.add(rng, space, &answers, needs, 0);
+            let needs = Needs { payload, keys: KeyKind::of(layout), room: None };
+            self.add(rng, space, layout, &answers, needs, 0);
         }
         chain
     }
@@ -45,13 +45,13 @@ impl Tables {
         &mut self,
         rng: &mut Rng,
         space: &Space,
-        key: &KeyLayout,
-        mut answers: Vec<(u64, Exit)>,
+        layout: &Layout,
+        mut answers: Vec<(Keys, Exit)>,
     ) {
         let Some(&(first_key, first_exit)) = answers.first() else { return };
         // Only so many keys make some collide.
         for _ in 0..pick(rng, &[0, 0, 2 * MOST_KEYS_APART]) {
-            let other = first_key ^ u64::from(rng.u32(..));
+            let other = Keys { first: first_key.first ^ u64::from(rng.u32(..)), ..first_key };
             if answers.iter().all(|it| it.0 != other) {
                 answers.insert(rng.usize(..answers.len()), (other, first_exit));
             }
@@ -61,41 +61,44 @@ impl Tables {
             true => pick(rng, &[Payload::Same(first_exit), common]),
             false => common,
         };
-        let needs = Needs { payload, has_narrow_keys: key.is_narrow(), room: Some(8) };
-        self.add(rng, space, &answers, needs, answers.len() / 4);
+        let needs = Needs { payload, keys: KeyKind::of(layout), room: Some(8) };
+        self.add(rng, space, layout, &answers, needs, answers.len() / 4);
     }
 
     fn add(
         &mut self,
         rng: &mut Rng,
         space: &Space,
-        answers: &[(u64, Exit)],
+        layout: &Layout,
+        answers: &[(Keys, Exit)],
         needs: Needs,
         removed: usize,
     ) {
         let mut value =
-            |exit| needs.payload.value(exit).unwrap_or_else(|| self.record(rng, space, exit));
+            |exit| needs.payload.value(exit).unwrap_or_else(|| self.record(space, layout, exit));
         let entries = Vec::from_iter(answers.iter().map(|&(key, exit)| (key, value(exit))));
-        let (probe, mut words) = arrange(&entries, needs);
+        let (probe, mut words) = arrange(&entries, needs).unwrap();
         self.answers.extend(answers.iter().copied());
         for (key, _) in rng.choose_multiple(answers.iter(), removed) {
+            let folded = probe.fold(*key);
             let mut firsts = words.iter_mut().step_by(probe.slot_words()).enumerate();
             // A tombstone may look like the key.
             let has_key = |(slot, word): &(usize, &mut u64)| {
-                probe.key(**word) == *key && probe.tombstone(*slot) != *key
+                probe.key(**word) == folded && probe.tombstone(*slot) != folded
             };
             let (slot, word) = firsts.find(has_key).unwrap();
-            *word ^= key ^ probe.tombstone(slot);
+            *word ^= folded ^ probe.tombstone(slot);
             self.answers.remove(key);
         }
         self.probes.push(Probe { slots: space.words(&words, rng.bool()), ..probe });
     }
 
-    fn record(&mut self, rng: &mut Rng, space: &Space, exit: Exit) -> u64 {
-        let ((kind, code, operand), mut words) = (exit.to_parts(), [0; 3]);
-        words[RECORD_CODE as usize / 8] = code;
-        words[RECORD_OPERAND as usize / 8] = operand;
-        words[RECORD_KIND as usize / 8] = kind as u64 | random::word(rng) << 32;
+    fn record(&mut self, space: &Space, layout: &Layout, exit: Exit) -> u64 {
+        let mut words = [0; 4];
+        OPERANDS
+            .into_iter()
+            .for_each(|it| words[RECORD_OPERANDS[it as usize] as usize / 8] = exit.get(it));
+        words[RECORD_ENTRY as usize / 8] = layout.handlers.get(exit.handler).1.for_records();
         let address = space.words(&words, false);
         self.records.insert(address, exit);
         address >> 1 | RECORD_TAG

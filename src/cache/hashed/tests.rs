@@ -19,13 +19,13 @@ const PATTERNS: [fn(u64) -> u64; 11] = [
 ];
 
 fn unlinked() -> Unlinked {
-    Unlinked::new(Arc::new(Garbage::new(0)))
+    Unlinked::new(Arc::new(Garbage::new(0)), Arc::default())
 }
 
-fn lookup(table: &Table, key: u64) -> Option<Exit> {
+fn lookup(table: &Table, key: impl Into<Keys>) -> Option<Exit> {
     // SAFETY: the table is alive, and nothing edits it meanwhile.
     let memory = unsafe { HostMemory::new() };
-    memory.generation(table.address())?.find(key, &memory)
+    memory.generation(table.address())?.find(key.into(), &memory)
 }
 
 #[test]
@@ -33,7 +33,7 @@ fn agrees_with_a_map_under_random_edits() {
     let exits: [fn(u64) -> Exit; 7] = [
         |_| Exit::call(0x5000),
         |word| Exit::call(0x7f00_0000_0000 + (word & 0xffff)),
-        |code| Exit::call(code),
+        Exit::call,
         |data| Exit::call_with(0x5000, data),
         |word| Exit::constant(word % 3),
         |word| Exit::field(Width::Bits32, word as i32),
@@ -42,8 +42,9 @@ fn agrees_with_a_map_under_random_edits() {
     for seed in 0..120 {
         let mut random = fastrand::Rng::with_seed(seed);
         let (pattern, ids) = (PATTERNS[seed as usize % PATTERNS.len()], 4 << random.u8(..8));
-        let (mut table, mut unlinked, mut model) =
-            (Table::new(random.bool()), unlinked(), HashMap::new());
+        let kind = [KeyKind::Narrow, KeyKind::Wide, KeyKind::Paired][random.usize(..3)];
+        let seconds = PATTERNS[random.usize(..PATTERNS.len())];
+        let (mut table, mut unlinked, mut model) = (Table::new(kind), unlinked(), HashMap::new());
         let mut exit = exits[random.usize(..exits.len())];
         let mut held: Vec<Arc<Slots>> = Vec::new();
         for _ in 0..1500 {
@@ -51,7 +52,9 @@ fn agrees_with_a_map_under_random_edits() {
             let buried =
                 table.generation().map(|it| it.probe().tombstone(random.usize(..2) * it.len()));
             let key = buried.filter(|_| random.u8(..10) == 0).unwrap_or(pattern(random.u64(..ids)));
-            assert_eq!(lookup(&table, key), model.get(&key).copied(), "seed {seed}, key {key:#x}");
+            let second = if kind == KeyKind::Paired { seconds(random.u64(..4)) } else { 0 };
+            let key = Keys { first: key, second };
+            assert_eq!(lookup(&table, key), model.get(&key).copied(), "seed {seed}, {key:x?}");
             // As a stub would.
             if let Some(current) = table.generation().cloned().filter(|_| random.u8(..20) == 0) {
                 if random.bool() {
@@ -88,18 +91,19 @@ fn agrees_with_a_map_under_random_edits() {
 fn any_keys_get_short_probes_from_few_generations() {
     for (index, pattern) in PATTERNS.into_iter().enumerate() {
         for (count, most_steps) in [(16, 0.13), (64, 0.1), (1000, 1.0), (16_000, 1.0)] {
-            let (mut table, mut unlinked) = (Table::new(true), unlinked());
+            let (mut table, mut unlinked) = (Table::new(KeyKind::Narrow), unlinked());
             let (mut generations, mut slots_made) = (0, 0);
             for id in 0..count {
                 let before = table.generation().cloned();
-                table.insert(pattern(id), Exit::constant(id), &mut unlinked);
+                table.insert(pattern(id).into(), Exit::constant(id), &mut unlinked);
                 if let Some(new) = table.generation().filter(|&new| Some(new) != before.as_ref()) {
                     (generations, slots_made) = (generations + 1, slots_made + new.len() as u64);
                 }
             }
             let probe = table.generation().unwrap().probe();
             // SAFETY: the table is alive.
-            let slot = |key| probe.locate(key, &unsafe { HostMemory::new() }).unwrap().0;
+            let slot =
+                |key: u64| probe.locate(key.into(), &unsafe { HostMemory::new() }).unwrap().0;
             let steps: usize =
                 (0..count).map(pattern).map(|key| slot(key) - probe.home(key).unwrap()).sum();
             let figures = format!(
@@ -114,17 +118,46 @@ fn any_keys_get_short_probes_from_few_generations() {
 #[test]
 fn a_slot_goes_to_another_key_only_after_a_grace_period() {
     for has_waited in [false, true] {
-        let (mut table, mut unlinked) = (Table::new(false), unlinked());
-        table.insert(1 << 40, Exit::constant(1), &mut unlinked);
+        let (mut table, mut unlinked) = (Table::new(KeyKind::Wide), unlinked());
+        table.insert((1 << 40).into(), Exit::constant(1), &mut unlinked);
         let first = Arc::clone(table.generation().unwrap());
         let home = first.probe().home(1 << 40).unwrap();
         let rival = (1_u64 << 41..).find(|&key| first.probe().home(key) == Some(home)).unwrap();
-        table.remove(1 << 40, &mut unlinked);
+        table.remove((1 << 40).into(), &mut unlinked);
         if has_waited {
             unlinked.reclaim(unlinked.garbage.clock.close(|| Ok(())).unwrap());
         }
-        table.insert(rival, Exit::constant(2), &mut unlinked);
+        table.insert(rival.into(), Exit::constant(2), &mut unlinked);
         assert_eq!(answer_in(&first, home).is_some(), has_waited);
         assert_eq!(lookup(&table, rival), Some(Exit::constant(2)));
     }
+}
+
+#[test]
+fn any_two_words_are_told_apart() {
+    for (firsts, seconds) in PATTERNS.into_iter().flat_map(|it| PATTERNS.map(|other| (it, other))) {
+        let (mut table, mut unlinked) = (Table::new(KeyKind::Paired), unlinked());
+        let key = |id: u64| Keys { first: firsts(id / 24), second: seconds(id % 24) };
+        (0..600).for_each(|id| table.insert(key(id), Exit::constant(id), &mut unlinked));
+        assert!((0..600).all(|id| lookup(&table, key(id)) == Some(Exit::constant(id))));
+    }
+}
+
+#[test]
+fn a_key_that_folds_like_another_is_not_taken_for_it() {
+    let (mut table, mut unlinked) = (Table::new(KeyKind::Paired), unlinked());
+    let mut keys = vec![Keys { first: 5, second: 0 }];
+    table.insert(keys[0], Exit::constant(0), &mut unlinked);
+    // Each is made to collide under the pairing of the moment, until there is none left to try.
+    for id in 1..40 {
+        let mixed = table.generation().unwrap().probe().fold(Keys { first: 0, second: id });
+        let rival = Keys { first: 5_u64.wrapping_sub(mixed), second: id };
+        assert_eq!(lookup(&table, rival), None);
+        table.insert(rival, Exit::constant(id), &mut unlinked);
+        keys.push(rival);
+    }
+    let found = Vec::from_iter(keys.iter().map_while(|&key| lookup(&table, key)));
+    assert_eq!(found, Vec::from_iter((0..32).map(Exit::constant)));
+    keys.into_iter().for_each(|key| table.remove(key, &mut unlinked));
+    assert!(table.is_empty());
 }

@@ -1,10 +1,13 @@
 //! Every kind of routine, as assembly for both ISAs.
 
 use super::{Abi, aarch64, x86_64};
-use crate::stubs::action::Exit;
+use crate::stubs::action::{Exit, Operand};
 use crate::stubs::dispatch::{ItableLayout, Place, Route, SlotLayout, TableLayout};
-use crate::stubs::key::{Immediate, KeyLayout, Path, Step, Test, Width};
-use crate::stubs::plan::{Counter, Guard, Layout, Origin, Otherwise, Plan, Registers, Routine};
+use crate::stubs::key::{Immediate, KeyLayout, Keys, Path, Step, Test, Width};
+use crate::stubs::plan::{
+    Counter, Given, Guard, Layout, Origin, Otherwise, Plan, Registers, Routine,
+};
+use crate::stubs::program::BUILT_IN;
 use crate::stubs::table::{Hash, Payload, Probe};
 
 const AT: u64 = 0x1000_0000;
@@ -16,12 +19,16 @@ const FAR: u64 = 0x7f00_1234_5670;
 const CLASS: u64 = 0x5555_aaaa_1000;
 const TABLE: u64 = 0x5555_bbbb_2000;
 
+mod handlers;
+
 /// A class pointer at +0 with its vtable at +64, in the C convention.
 fn plain(abi: &Abi) -> Layout {
     let class = Step::Load { width: Width::Bits64, offset: 0 };
     let place = Place::Behind { pointer: 8, offset: 0 };
     Layout {
         key: KeyLayout { immediates: vec![], path: Path { argument: 0, steps: vec![class] } },
+        second_key: None,
+        handlers: Default::default(),
         field_base: Path { argument: 0, steps: vec![] },
         registers: Registers {
             arguments: abi.arguments.to_vec(),
@@ -88,7 +95,7 @@ fn boxed(abi: &Abi) -> Layout {
 }
 
 fn guard(key: u64, exit: Exit) -> Guard {
-    Guard { key, exit, counter: None }
+    Guard { key: key.into(), exit, counter: None }
 }
 
 fn call(key: u64, code: u64) -> Guard {
@@ -112,7 +119,7 @@ fn cache(guards: &[Guard]) -> Routine<'_> {
 fn table(payload: Payload, is_narrow: bool) -> Probe {
     let multiplier = if is_narrow { 0x9e37_79b9 << 32 } else { 0x9e37_79b9_7f4a_7c15 };
     let (hash, base) = (Hash::Multiply { multiplier, bits: 4 }, 0);
-    Probe { slots: TABLE, hash, payload, is_narrow, base, may_collide: false }
+    Probe { slots: TABLE, hash, payload, is_narrow, base, may_collide: false, pairing: None }
 }
 
 fn check_megamorphic(name: &str, layout: fn(&Abi) -> Layout, route: Route, tables: &[Probe]) {
@@ -128,7 +135,7 @@ macro_rules! snapshots {
     ($name:expr, $backend:ident = $isa:ident, $text:expr) => {{
         use $isa as $backend;
         insta::with_settings!({
-            snapshot_path => concat!(stringify!($isa), "/snapshots"),
+            snapshot_path => concat!("../", stringify!($isa), "/snapshots"),
             prepend_module_to_snapshot => false,
             omit_expression => true,
         }, { insta::assert_snapshot!($name, $text) });
@@ -208,9 +215,9 @@ fn polymorphic_stubs_with_tables() {
     let origin = Origin::ReturnAddress;
     let inherited = &[table(Payload::Same(Exit::call(NEAR)), false)];
     check("set_test", plain, stub(&[call(CLASS, NEAR + 16)], Otherwise::Miss, inherited, origin));
-    let offsets = &[table(Payload::Field(Width::Bits32), true)];
+    let offsets = &[table(Payload::Operand(Exit::field(Width::Bits32, 0), Operand::Offset), true)];
     check("operand_table", numbered, stub(&[], Otherwise::Miss, offsets, origin));
-    let data = &[table(Payload::Data { code: NEAR }, false)];
+    let data = &[table(Payload::Operand(Exit::call_with(NEAR, 0), Operand::Second), false)];
     check("operand_table_of_data", plain, stub(&[], Otherwise::Miss, data, Origin::Register));
 }
 
@@ -224,7 +231,7 @@ fn immediates_that_all_miss_take_one_test() {
 fn miss_path() {
     let origin = Origin::ReturnAddress;
     check("miss_entry", compressed, Routine::MissEntry { origin, context: TABLE, trampoline: FAR });
-    check("field_tail", plain, Routine::FieldTail { width: Width::Bits64 });
+    check("field_tail", plain, Routine::Handler { program: &BUILT_IN[3], given: Given::ByMiss });
     check("thunk", plain, Routine::Thunk { miss: MISS });
 }
 
@@ -232,7 +239,7 @@ fn miss_path() {
 macro_rules! prefix {
     ($backend:ident, $layout:expr, $origin:expr, $key:expr, $miss:expr, $room:expr) => {{
         let mut lowering = $backend::lower::Lowering::new($layout(&$backend::abi::LINUX).into());
-        lowering.lower_prefix($key, $origin, $miss, AT, $room).map(|prefix| {
+        lowering.lower_prefix(Keys::from($key), $origin, $miss, AT, $room).map(|prefix| {
             let start = AT - prefix.bytes.len() as u64;
             let entry = start + prefix.entry as u64;
             format!("entry {entry:#x}\n{}", $backend::disassemble(prefix.bytes, start))

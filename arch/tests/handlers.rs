@@ -1,0 +1,76 @@
+//! The VM's handlers, guards of two words and inline slots.
+
+use super::*;
+use crate::stubs::action::{HandlerId, Role};
+use crate::stubs::plan::Inline;
+use crate::stubs::program::{Access, Node, Program, Size};
+use crate::stubs::table::Pairing;
+
+const ADD: HandlerId = HandlerId::new(0, [Role::Reference, Role::Plain], HandlerId::FIRST_OF_VM);
+
+/// Stores argument 1 in an out-of-line slot, and then a new shape.
+fn add_property() -> Program {
+    let access = |size, base, offset| Access { size, base, offset };
+    let nodes = vec![
+        Node::FieldBase,
+        Node::Load(access(Size::Bits64, 0, 8)),
+        Node::Operand(Operand::Offset),
+        Node::Add(1, 2),
+        Node::Argument(1),
+        Node::Operand(Operand::First),
+    ];
+    let stores = vec![(access(Size::Bits64, 3, 0), 4), (access(Size::Bits32, 0, 4), 5)];
+    let empty = Program::leaf(&[], &[], None, [Role::Reference, Role::Plain]);
+    Program { nodes: nodes.into(), stores: stores.into(), ..empty }
+}
+
+fn properties(abi: &Abi) -> Layout {
+    let mut layout = boxed(abi);
+    layout.field_base.steps = layout.key.path.steps[..1].into();
+    layout.handlers.add(0, 0, add_property(), Default::default());
+    layout
+}
+
+fn operators(abi: &Abi) -> Layout {
+    let mut layout = boxed(abi);
+    let mut second = layout.key.clone();
+    second.path.argument = 1;
+    layout.second_key = Some(second);
+    layout
+}
+
+fn keyed(abi: &Abi) -> Layout {
+    let name = KeyLayout { immediates: vec![], path: Path { argument: 1, steps: vec![] } };
+    Layout { second_key: Some(name), ..properties(abi) }
+}
+
+const TRANSITION: Exit = Exit { handler: ADD, offset: 24, words: [9, 0] };
+
+#[test]
+fn a_handler_has_its_operands_baked_in_or_as_data() {
+    check("handler", properties, cache(&[guard(7, TRANSITION)]));
+    let program = &add_property();
+    check("handler_for_records", properties, Routine::Handler { program, given: Given::InRecord });
+    check("handler_after_miss", properties, Routine::Handler { program, given: Given::ByMiss });
+}
+
+#[test]
+fn inline_slots() {
+    let slot = |exit| Routine::Slot { case: Inline { key: Some(7.into()), exit }, fallback: MISS };
+    check("slot", properties, slot(Exit::field(Width::Bits64, 16)));
+    check("slot_with_transition", properties, slot(TRANSITION));
+}
+
+#[test]
+fn guards_of_two_words() {
+    let case = |first, second, code| Guard { key: Keys { first, second }, ..call(0, code) };
+    check(
+        "two_words",
+        operators,
+        cache(&[case(1, 1, NEAR), case(1, 7, NEAR + 16), case(7, 2, NEAR + 32)]),
+    );
+    let payload = Payload::Operand(Exit::field(Width::Bits64, 0), Operand::Offset);
+    let pairing = Some(Pairing { salt: 0x1234_5679, rotation: 25 });
+    let tables = &[Probe { pairing, may_collide: true, ..table(payload, false) }];
+    check_megamorphic("two_words_hashed", keyed, Route::Hashed, tables);
+}

@@ -1,0 +1,154 @@
+//! What the evaluator says that a call in a scenario must do.
+
+use std::cell::{Cell, RefCell};
+
+use super::machine::Machine;
+use super::programs::REGION_BYTES;
+use super::scenario::Scenario;
+use super::space::Space;
+use crate::stubs::action::Exit;
+use crate::stubs::dispatch::Route;
+use crate::stubs::eval::{self, Memory};
+use crate::stubs::key::{Keys, Width};
+use crate::stubs::plan::{Counter, Otherwise};
+use crate::stubs::program::Size;
+use crate::stubs::run::{self, Heap};
+use crate::stubs::table::{Hash, Payload};
+
+pub struct Expected {
+    /// The kinds of call that it is.
+    pub ways: Vec<&'static str>,
+    /// The key that the trampoline is given, on a miss.
+    pub missed_key: Option<u64>,
+    pub target: Option<u64>,
+    /// Registers, with their values.
+    pub outputs: Vec<(u8, u64)>,
+    pub region: Vec<u8>,
+    pub counted: Option<Counter>,
+}
+
+pub fn region(space: &Space, scenario: &Scenario) -> Vec<u8> {
+    let words = (0..REGION_BYTES).step_by(8).map(|at| space.read(scenario.region + at).unwrap());
+    words.flat_map(u64::to_le_bytes).collect()
+}
+
+/// A miss gets `answer`. `None` if the call would fault.
+pub fn expect(
+    space: &Space,
+    scenario: &Scenario,
+    machine: &Machine,
+    answer: Exit,
+) -> Option<Expected> {
+    let ((faulted, probed, counted), region) = (Default::default(), region(space, scenario).into());
+    let oracle = Oracle { space, scenario, faulted, probed, counted, region };
+    let (layout, plan) = (&scenario.layout, scenario.plan());
+    let register = |number: u8| machine.registers[usize::from(number)];
+
+    let keyed = eval::keys(layout, |index| register(layout.registers.arguments[index]), &oracle);
+    if plan.guards.is_empty() && matches!(plan.otherwise, Otherwise::Exit(_)) {
+        // The stub must not follow the receiver, so a bad one is as good as any.
+        oracle.faulted.set(false);
+    }
+    let found = eval::dispatch(layout, plan, &scenario.tables.probes, keyed, &oracle);
+    if oracle.probed.get() && !matches!(plan.otherwise, Otherwise::Megamorphic(Route::FixedKey(_)))
+    {
+        assert_eq!(found, scenario.tables.answers.get(&keyed.key).copied());
+    }
+    let exit = found.unwrap_or(answer);
+    let ending = run::run(layout, layout.handlers.get(exit.handler).0, exit, register, &oracle);
+    let mut ways = if found.is_some() { oracle.ways(keyed.key) } else { vec!["miss"] };
+    ways.extend((!exit.handler.is_built_in()).then_some("own handler"));
+    ways.extend(layout.second_key.as_ref().map(|_| "two words"));
+    (!oracle.faulted.get()).then(|| Expected {
+        ways,
+        missed_key: found.is_none().then_some(keyed.key.first),
+        target: ending.target,
+        outputs: ending.outputs().map(|(it, value)| (layout.registers.of(it), value)).collect(),
+        counted: oracle.counted.get(),
+        region: oracle.region.take(),
+    })
+}
+
+struct Oracle<'a> {
+    space: &'a Space,
+    scenario: &'a Scenario,
+    faulted: Cell<bool>,
+    probed: Cell<bool>,
+    counted: Cell<Option<Counter>>,
+    /// A copy, which gets the stores.
+    region: RefCell<Vec<u8>>,
+}
+
+fn bytes(size: Size) -> usize {
+    match size {
+        Size::Bits8 => 1,
+        Size::Bits32 => 4,
+        Size::Bits64 => 8,
+    }
+}
+
+impl Memory for Oracle<'_> {
+    fn load(&self, address: u64, width: Width) -> u64 {
+        self.read(address, width.into())
+    }
+
+    fn table_word(&self, slots: u64, index: usize) -> u64 {
+        self.probed.set(true);
+        self.space.read(slots + 8 * index as u64).unwrap()
+    }
+
+    fn record(&self, address: u64) -> Exit {
+        self.scenario.tables.records[&address]
+    }
+
+    fn count(&self, counter: Counter) {
+        self.counted.set(Some(counter));
+    }
+}
+
+impl Heap for Oracle<'_> {
+    fn read(&self, address: u64, size: Size) -> u64 {
+        // A field that overlaps this call's counter has no one right value.
+        let stable = self.counted.get().is_none_or(|counter| counter.get().abs_diff(address) >= 8);
+        let word = self.space.read(address).filter(|_| stable);
+        self.faulted.set(self.faulted.get() || word.is_none());
+        word.unwrap_or(0) & u64::MAX >> (64 - 8 * bytes(size))
+    }
+
+    fn write(&self, address: u64, size: Size, value: u64) {
+        let (at, len) = ((address - self.scenario.region) as usize, bytes(size));
+        self.region.borrow_mut()[at..at + len].copy_from_slice(&value.to_le_bytes()[..len]);
+    }
+}
+
+impl Oracle<'_> {
+    fn ways(&self, key: Keys) -> Vec<&'static str> {
+        let way = match self.scenario.otherwise {
+            _ if self.scenario.guards.iter().any(|guard| guard.key == key) => "guard",
+            Otherwise::Megamorphic(Route::FixedKey(_)) => "fixed key",
+            _ if self.probed.get() => return self.ways_in_table(key),
+            Otherwise::Megamorphic(Route::Vtable { .. }) => "vtable",
+            Otherwise::Megamorphic(_) => "itable",
+            _ => "bound",
+        };
+        vec![way]
+    }
+
+    fn ways_in_table(&self, key: Keys) -> Vec<&'static str> {
+        let mut tables = self.scenario.tables.probes.iter();
+        let (table, (slot, _)) = tables.find_map(|it| Some((it, it.locate(key, self)?))).unwrap();
+        let place = match table.hash {
+            Hash::Dense { .. } => "dense",
+            _ if table.home(table.fold(key)) != Some(slot) => "away from home",
+            _ if table.is_narrow => "narrow",
+            _ => "wide",
+        };
+        let payload = match table.payload {
+            Payload::Same(_) => "set test",
+            Payload::CODE => "callee",
+            Payload::Mixed => "mixed",
+            _ => "operand",
+        };
+        vec![place, payload]
+    }
+}
