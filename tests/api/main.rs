@@ -6,6 +6,8 @@ mod support;
 
 mod arguments;
 mod attaching;
+mod handlers;
+mod inline_slots;
 mod invalidation;
 mod layouts;
 mod profiles;
@@ -14,6 +16,8 @@ mod refusals;
 mod shapes;
 mod sharing;
 mod states;
+mod two_words;
+mod watches;
 
 use picache::SiteState;
 use support::port::{Port, Way};

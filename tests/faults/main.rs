@@ -17,6 +17,7 @@ mod crowding;
 mod exhaustion;
 mod fork;
 mod in_flight;
+mod inline_faults;
 mod null_receiver;
 mod perf_map;
 mod protection;

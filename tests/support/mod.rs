@@ -3,5 +3,6 @@
 
 pub mod asm;
 pub mod foreign;
+pub mod gates;
 pub mod port;
 pub mod world;

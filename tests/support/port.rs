@@ -1,6 +1,6 @@
 //! One interface to every way into a site.
 
-use picache::{ActionKind, Attachment, Code, CodePtr, Error, Site};
+use picache::{ActionKind, Attachment, Code, CodePtr, Ending, Error, Site};
 
 use super::asm::{self, Forwarder};
 use super::foreign::ForeignCode;
@@ -88,17 +88,20 @@ impl<'a> Port<'a> {
     }
 
     /// Calls the site. Lookups act as an interpreter would for a family whose receiver and field
-    /// base are argument 0 and whose data word is argument 1.
+    /// base are argument 0 and whose data word or second key is argument 1.
     ///
     /// # Safety
     /// The receiver suits the family, and the site's actions suit a [`Method`].
     pub unsafe fn call(&self, receiver: u64, argument: u64) -> u64 {
+        let family = self.site.family();
         // SAFETY: the caller vouches for the receiver and for the actions.
         unsafe {
             let action = match (self.function, self.way) {
                 (Some(function), _) => return function.cast::<Method>()(receiver, argument),
-                (None, Way::Evaluated) => self.site.dispatch(receiver),
-                (None, _) => self.site.lookup(self.site.family().key_of(receiver)),
+                (None, Way::Evaluated) => self.site.dispatch2(receiver, argument),
+                (None, _) => {
+                    self.site.lookup2(family.key_of(receiver), family.second_key_of(argument))
+                }
             };
             let field = |offset: i32| receiver.wrapping_add_signed(offset.into());
             match action.kind() {
@@ -107,7 +110,16 @@ impl<'a> Port<'a> {
                 ActionKind::Constant(value) => value,
                 ActionKind::Field64(offset) => *(field(offset) as *const u64),
                 ActionKind::Field32(offset) => (*(field(offset) as *const u32)).into(),
-                other => panic!("{other:?} is new"),
+                _ => {
+                    let mut arguments = [receiver, argument];
+                    match family.run(action, &mut arguments, &[]).unwrap() {
+                        Ending::Return(value) => value.unwrap_or(0),
+                        Ending::Jump(code, data) => {
+                            code.cast::<Method>()(arguments[0], data.unwrap_or(arguments[1]))
+                        }
+                        other => panic!("{other:?} is new"),
+                    }
+                }
             }
         }
     }

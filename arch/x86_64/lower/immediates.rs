@@ -16,45 +16,33 @@ impl Emitter<'_> {
         outcome: impl Fn(u64) -> O,
         target: impl Fn(&mut Self, Condition, O) -> Target,
     ) {
-        let mut immediates = tags::fuse(&self.key.immediates, &outcome).into_iter().peekable();
-        while let Some(immediate) = immediates.next() {
-            let unboxing =
-                immediates.peek().is_none().then(|| self.test_box(immediate.test)).flatten();
-            let accepted = unboxing.unwrap_or_else(|| match immediate.test {
-                Test::Equal { mask, value } => self.test_bits(mask, value),
-                Test::NotEqual { mask, value } => self.test_bits(mask, value).inverted(),
-                Test::Range { low, high } => self.test_range(low, high),
-            });
+        // If the key starts by opening a NaN box, one rotation serves that and each test of the tag,
+        // and none needs a 64-bit constant.
+        let (is_boxed, mut is_rotated) =
+            (self.key.path.steps.first() == Some(&Step::And(BOXED)), false);
+        for immediate in tags::fuse(&self.key.immediates, &outcome) {
+            let of_tag = tag_test(immediate.test).filter(|_| is_boxed);
+            if of_tag.is_some() && !is_rotated {
+                self.mov(Register(self.first), Register(self.receiver()));
+                self.op(Op::Rol, Register(self.first), Immediate(16));
+            }
+            is_rotated = of_tag.is_some();
+            let accepted = match (of_tag, immediate.test) {
+                (Some((accepted, tag)), _) => {
+                    self.asm.compare16(self.first, tag);
+                    accepted
+                }
+                (_, Test::Equal { mask, value }) => self.test_bits(mask, value),
+                (_, Test::NotEqual { mask, value }) => self.test_bits(mask, value).inverted(),
+                (_, Test::Range { low, high }) => self.test_range(low, high),
+            };
             let target = target(self, accepted, outcome(immediate.key));
             self.asm.jump_if(accepted, target);
-            if unboxing.is_some() {
-                self.op(Op::Shr, Register(self.first), Immediate(16));
-                self.is_untagged = true;
-            }
         }
-    }
-
-    /// If the key starts by opening a NaN box and `test` looks only at its tag, one rotation serves
-    /// both, and neither needs a 64-bit constant.
-    fn test_box(&mut self, test: Test) -> Option<Condition> {
-        if self.key.path.steps.first() != Some(&Step::And(BOXED)) {
-            return None;
+        if is_rotated {
+            self.op(Op::Shr, Register(self.first), Immediate(16));
+            self.is_untagged = true;
         }
-        let bounds: Vec<_> = tags::ranges(test)?.into_iter().map(|it| it.into_inner()).collect();
-        let (object, accepted) = match bounds[..] {
-            [(0, high)] => (high.checked_add(1)?, Condition::BELOW),
-            [(low, u64::MAX)] => (low.checked_sub(BOXED + 1)?, Condition::ABOVE),
-            [(0, high), (low, u64::MAX)] if low - high == BOXED + 2 => {
-                (high + 1, Condition::NOT_EQUAL)
-            }
-            _ => return None,
-        };
-        (object & BOXED == 0).then(|| {
-            self.mov(Register(self.first), Register(self.receiver()));
-            self.op(Op::Rol, Register(self.first), Immediate(16));
-            self.asm.compare16(self.first, (object >> 48) as i16);
-            accepted
-        })
     }
 
     /// The condition for `receiver & mask == value`.
@@ -88,4 +76,17 @@ impl Emitter<'_> {
         self.compare(Width::Bits64, Register(distance), high - low);
         Condition::BELOW_OR_EQUAL
     }
+}
+
+/// `test` as one compare of the top 16 bits, if it is one.
+fn tag_test(test: Test) -> Option<(Condition, i16)> {
+    let bounds: Vec<_> = tags::ranges(test)?.into_iter().map(|it| it.into_inner()).collect();
+    let (accepted, tag) = match bounds[..] {
+        [(low, high)] if high - low == BOXED => (Condition::EQUAL, low),
+        [(0, high)] => (Condition::BELOW, high.checked_add(1)?),
+        [(low, u64::MAX)] => (Condition::ABOVE, low.checked_sub(BOXED + 1)?),
+        [(0, high), (low, u64::MAX)] if low - high == BOXED + 2 => (Condition::NOT_EQUAL, high + 1),
+        _ => return None,
+    };
+    (tag & BOXED == 0).then_some((accepted, (tag >> 48) as i16))
 }

@@ -125,9 +125,8 @@ impl Table {
         let (slots, reclaimed) = (self.current.as_ref()?, unlinked.reclaimed);
         let (probe, folded) = (slots.probe(), slots.probe().fold(key));
         // SAFETY: only our own slots are read.
-        if probe.pairing.is_some()
-            && probe.locate_folded(folded, &unsafe { HostMemory::new() }).is_some()
-        {
+        let memory = unsafe { HostMemory::new() };
+        if probe.pairing.is_some() && probe.locate_folded(folded, &memory).is_some() {
             return None;
         }
         let home = probe.home(folded)?;

@@ -1,0 +1,237 @@
+//! Inline slots. An object is its class, and then its fields.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering};
+
+use picache::{
+    Action, Engine, Error, Family, Key, Operand, Program, Scope, Sequence, Site, SiteOptions,
+    SiteState, Value,
+};
+
+use crate::support::asm;
+use crate::support::gates::{Inlined, MEMORIES, Memory, SlotCode};
+
+/// What the fallback answers, in the tests that tell it from the slot.
+const FELL_BACK: u64 = 0xfa11;
+static OBJECTS: [[u64; 3]; 2] = [[1, 11, 12], [2, 21, 22]];
+
+struct Vm {
+    family: Family,
+    offset: Arc<AtomicI32>,
+    len: usize,
+}
+
+impl Vm {
+    /// Selector 0 is the fallback's, and any other is the field at `offset`.
+    fn new() -> Vm {
+        let offset = Arc::new(AtomicI32::new(8));
+        let current = Arc::clone(&offset);
+        let family = Engine::new().unwrap().family(Key::arg(0).load64(0), move |miss| {
+            match miss.selector() {
+                0 => Action::constant(FELL_BACK),
+                _ => Action::field64(current.load(Ordering::Relaxed)),
+            }
+        });
+        let family = family.build().unwrap();
+        Vm { len: family.slot_len(2, 0, Action::field64(16)).unwrap(), family, offset }
+    }
+
+    fn inline(&self, site: &Site, memory: Memory) -> Inlined {
+        Inlined::with_fallback(site, &self.family.site(0), self.len, memory)
+    }
+
+    fn redefine(&self, offset: i32) {
+        self.offset.store(offset, Ordering::Relaxed);
+        self.family.invalidate(Scope::selector(1)).unwrap();
+    }
+
+    fn reclaim(&self) {
+        // SAFETY: there is one thread.
+        unsafe { self.family.engine().reclaim(self.family.engine().epoch().unwrap()) }.unwrap();
+    }
+}
+
+fn both(code: &Inlined) -> [u64; 2] {
+    // SAFETY: the objects have a class and two fields.
+    OBJECTS.each_ref().map(|it| unsafe { code.call(it.as_ptr() as u64, 0) })
+}
+
+#[test]
+fn a_slot_holds_its_sites_only_case() {
+    for memory in MEMORIES {
+        let vm = Vm::new();
+        let site = vm.family.site(1);
+        let early = vm.inline(&site, memory);
+        assert_eq!((early.is_armed(), both(&early)), (false, [FELL_BACK; 2]));
+        site.lookup(1);
+        for code in [&early, &vm.inline(&site, memory)] {
+            assert_eq!((code.is_armed(), both(code)), (true, [11, FELL_BACK]), "{}", site.dump());
+        }
+        assert!(site.dump().contains("inline slot, armed"));
+        site.set_counting(true);
+        assert_eq!(both(&early), [FELL_BACK; 2]);
+        site.set_counting(false);
+        assert_eq!(both(&early), [11, FELL_BACK]);
+        site.lookup(2);
+        assert_eq!((early.is_armed(), both(&early)), (false, [FELL_BACK; 2]));
+        vm.family.invalidate(Scope::key(2)).unwrap();
+        assert_eq!(both(&early), [11, FELL_BACK]);
+    }
+}
+
+#[test]
+fn its_own_fallback_arms_it_and_serves_every_state() {
+    for memory in MEMORIES {
+        let vm = Vm::new();
+        let site = vm.family.site_with(1, SiteOptions::new().limit(1)).unwrap();
+        let code = Inlined::new(&site, vm.len, memory);
+        // SAFETY: the object has a class and a field.
+        assert_eq!(
+            (unsafe { code.call(OBJECTS[0].as_ptr() as u64, 0) }, code.is_armed()),
+            (11, true)
+        );
+        assert_eq!((both(&code), site.profile().state), ([11, 21], SiteState::Hashed));
+        vm.reclaim();
+        assert_eq!((both(&code), code.is_armed()), ([11, 21], false));
+    }
+}
+
+#[test]
+fn another_body_waits_for_a_grace_period() {
+    for memory in MEMORIES {
+        let vm = Vm::new();
+        let site = vm.family.site(1);
+        let code = vm.inline(&site, memory);
+        site.lookup(1);
+        let too_early = vm.family.engine().epoch().unwrap();
+        vm.redefine(16);
+        site.lookup(1);
+        // SAFETY: there is one thread.
+        unsafe { vm.family.engine().reclaim(too_early) }.unwrap();
+        assert_eq!(both(&code), [FELL_BACK; 2]);
+        vm.reclaim();
+        assert_eq!(both(&code), [12, FELL_BACK]);
+
+        vm.redefine(8);
+        vm.reclaim();
+        site.lookup(2);
+        assert_eq!(both(&code), [FELL_BACK, 21]);
+        vm.family.replace(Action::field64(8), Action::field64(16)).unwrap();
+        assert_eq!(both(&code), [FELL_BACK; 2]);
+        vm.reclaim();
+        assert_eq!(both(&code), [FELL_BACK, 22]);
+    }
+}
+
+#[test]
+fn a_bound_sites_slot_has_no_guard() {
+    let vm = Vm::new();
+    let site = vm.family.site_with(1, SiteOptions::new().bound()).unwrap();
+    site.lookup(1);
+    assert_eq!(both(&vm.inline(&site, Memory::Ours)), [11, 21]);
+}
+
+#[test]
+fn the_length_that_is_asked_for_is_the_least_that_works() {
+    let family =
+        Engine::new().unwrap().family(Key::arg(0).load64(0), |_| Action::constant(FELL_BACK));
+    let family = family.second_selector(Key::arg(1)).build().unwrap();
+    let sum =
+        Value::field_base().load64(8).plus(Value::field_base().load64(16)).plus(Operand::First);
+    let action = family.handler(&Program::new().returns(sum)).unwrap().action(1 << 40, 0, 0);
+    let (site, least) = (family.site(1), family.slot_len(1, 0, action).unwrap());
+    site.lookup2_with(1, 0, |_| action);
+    for len in (Sequence::gate(0).bytes().len()..=256).step_by(asm::NOP.len()) {
+        let code = Inlined::with_fallback(&site, &family.site(0), len, Memory::Ours);
+        assert_eq!(both(&code), [if len < least { FELL_BACK } else { 23 + (1 << 40) }, FELL_BACK]);
+        // SAFETY: the object has a class and two fields.
+        assert_eq!(unsafe { code.call(OBJECTS[0].as_ptr() as u64, 1) }, FELL_BACK);
+    }
+}
+
+#[test]
+fn a_case_that_jumps_is_left_to_the_call() {
+    let vm = Vm::new();
+    let (site, call) = (vm.family.site(1), Action::call(both as *const ()));
+    site.lookup_with(1, |_| call);
+    assert_eq!(vm.family.slot_len(1, 0, call), None);
+    assert!(!Inlined::new(&site, 256, Memory::Ours).is_armed());
+}
+
+#[test]
+fn a_slot_outlives_its_sites_handle_and_is_closed_by_any_ending() {
+    let vm = Vm::new();
+    for drops_code in [false, true] {
+        let site = vm.family.site(1);
+        site.lookup(1);
+        let (mut code, id) = (vm.inline(&site, Memory::Ours), site.id());
+        drop(site);
+        assert_eq!(both(&code), [11, FELL_BACK]);
+        match drops_code {
+            true => code.code = None,
+            false => code.slot = None,
+        }
+        assert_eq!((code.is_armed(), both(&code)), (false, [FELL_BACK; 2]));
+        assert_eq!(vm.family.engine().stats().sites(SiteState::Monomorphic), 0);
+        let site_at =
+            |offset| vm.family.engine().faulting_slot(code.start.addr() + offset).map(|it| it.site);
+        let std::ops::Range { start, end } = code.layout.slot;
+        assert_eq!([start - 1, start, end - 1, end].map(site_at), [None, Some(id), Some(id), None]);
+        vm.reclaim();
+        assert_eq!(site_at(start), None);
+    }
+}
+
+#[test]
+fn an_impossible_slot_is_refused_and_changes_nothing() {
+    let vm = Vm::new();
+    let (site, engine) = (vm.family.site(1), vm.family.engine());
+    site.lookup(1);
+    let SlotCode { bytes, slot, fallback, branch } = SlotCode::new(vm.len);
+    let mut code = asm::install(engine, &[&bytes[..], &asm::NOP.repeat(300)].concat()).unwrap();
+    let refusal =
+        |range, fallback| site.attach_slot(&code, range, fallback).unwrap_err().to_string();
+    let call = site.attach(&code, branch).unwrap();
+    for (error, reason) in [
+        (refusal(slot.start..slot.start + 260, 0), "must be from"),
+        (refusal(slot.start..slot.start + 1, 0), "must be from"),
+        (refusal(slot.clone(), 1 << 20), "must be from"),
+        (refusal(0..8, fallback), "not a direct jump"),
+        (refusal(slot.clone(), slot.start), "to itself"),
+        (refusal(slot.start..bytes.len(), 0), "already attached"),
+    ] {
+        assert!(error.contains(reason), "{error}");
+    }
+    assert!(Sequence::slot(0, 260).is_err());
+    let elsewhere = asm::install(&Engine::new().unwrap(), &bytes).unwrap();
+    assert!(matches!(
+        site.attach_slot(&elsewhere, slot.clone(), fallback),
+        Err(Error::WrongOwner { .. })
+    ));
+
+    let inline = site.attach_slot(&code, slot.clone(), fallback).unwrap();
+    let taken = [
+        site.attach_slot(&code, slot.clone(), fallback).err(),
+        engine.watch(0).attach(&code, slot.start, code.start()).err(),
+        code.write(slot.end - 1, &[0]).err(),
+    ];
+    assert!(taken.iter().all(|it| matches!(it, Some(Error::AlreadyAttached { .. }))), "{taken:?}");
+    drop((inline, call));
+    code.write(0, &bytes).unwrap();
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn a_gate_that_could_tear_is_refused() {
+    let (vm, jump) = (Vm::new(), Sequence::gate(0));
+    for offset in 0..16 {
+        let code = asm::install(
+            vm.family.engine(),
+            &[&asm::NOP.repeat(offset), jump.bytes(), asm::RETURN].concat(),
+        )
+        .unwrap();
+        let attached = vm.family.site(1).attach_slot(&code, offset..offset + 5, offset + 5);
+        assert_eq!(attached.is_ok(), offset % 8 <= 4);
+        assert_eq!(Sequence::gate(offset).branch_offset() == 0, attached.is_ok());
+    }
+}
