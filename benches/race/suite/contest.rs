@@ -43,7 +43,7 @@ pub fn run(effort: &Effort, workload: &Workload, design: Design, peers: Peers) -
 }
 
 /// The least of `times`, and a list of them all from the least up.
-fn fastest(names: &[String], times: &[f64]) -> (f64, String) {
+pub fn fastest(names: &[String], times: &[f64]) -> (f64, String) {
     let mut ranked: Vec<_> = names.iter().zip(times).collect();
     ranked.sort_by(|a, b| a.1.total_cmp(b.1));
     let listed = ranked.iter().map(|&(name, &time)| format!("{name}: {}", figure(time)));

@@ -75,6 +75,16 @@ impl Assembler {
         self.patchable(|offset| Sequence::tail_call_for(family, offset))
     }
 
+    /// Emits an inline slot of `len` bytes, and returns the offset at which it starts.
+    pub fn slot(&mut self, len: usize) -> usize {
+        self.patchable(|offset| Sequence::slot(offset, len).expect("a slot's length"))
+    }
+
+    /// Emits a watchpoint's gate, and returns the offset at which to attach it.
+    pub fn gate(&mut self) -> usize {
+        self.patchable(Sequence::gate)
+    }
+
     fn patchable(&mut self, sequence: impl Fn(usize) -> Sequence) -> usize {
         let offset = self.ops.offset().0;
         let sequence = sequence(offset);
