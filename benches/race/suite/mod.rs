@@ -8,6 +8,7 @@ mod data_cache;
 mod hand;
 mod hash_table;
 mod isa;
+mod js;
 mod jvm;
 mod perfect_table;
 mod report;

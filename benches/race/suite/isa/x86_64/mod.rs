@@ -15,6 +15,7 @@ macro_rules! emit {
 }
 
 mod data_cache;
+pub mod js;
 mod stubs;
 
 pub use data_cache::*;
