@@ -4,6 +4,7 @@ mod from_rust;
 mod grid;
 mod hits;
 mod hotspot;
+mod js;
 mod linking;
 mod memory;
 mod mix;
@@ -146,6 +147,51 @@ pub const ROWS: &[Row] = &[
         target: Some(1.05),
         run: hits::field,
         about: "A site bound to a field by a constant name, in ns per load.",
+    },
+    Row {
+        id: "property",
+        target: Some(0.8),
+        run: js::property,
+        about: "A NaN-boxed object of one shape, in ns per access. Ours is an inline slot. The peer \
+                compares with a cached shape and uses a cached offset, in line. It subtracts a tag \
+                that is pinned in a register, or shifts the tag out, whichever is faster.",
+    },
+    Row {
+        id: "poly-property",
+        target: Some(0.5),
+        run: js::poly_property,
+        about: "The property row's code with shapes in random order, in ns per access. Our slot is \
+                closed. Behind the peer's first way are more ways, or else that way is empty and \
+                behind it is a collision-free table for each name.",
+    },
+    Row {
+        id: "transition",
+        target: Some(1.0),
+        run: js::transition,
+        about: "Adding a property, and reading a prototype's slot, in ns per access. Ours is an \
+                inline slot, and the peer has cached operands. Resetting objects is not timed.",
+    },
+    Row {
+        id: "keyed",
+        target: Some(1.0),
+        run: js::keyed,
+        about: "`object[name]` with 4 shapes and 4 of 64 names at each site, in random order, in ns \
+                per read. The peer probes a global table that has no collisions, in line.",
+    },
+    Row {
+        id: "operator",
+        target: Some(1.0),
+        run: js::operator,
+        about: "One of 16 binary operators on int/int, double/double, int/double or object/int, in \
+                random order, in ns per call. The peer finds both classes in line, with a branch \
+                for objects or with none, and has ways or a collision-free table of pairs.",
+    },
+    Row {
+        id: "watchpoint",
+        target: Some(1.05),
+        run: js::watchpoint,
+        about: "Loading an operand, combining it with a constant and adding it up, in ns per site. \
+                Each of our constants has a gate of its own.",
     },
     Row {
         id: "link",
