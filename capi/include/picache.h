@@ -19,6 +19,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// Returns with no value. Only picache_family_run gives it, and nothing takes it.
+#define PICACHE_ACTION_NONE 0
+
 // Jumps to `code` with the call's arguments.
 #define PICACHE_ACTION_CALL 1
 
@@ -140,7 +143,7 @@
 // The answer for `selector` and `key`.
 #define PICACHE_SCOPE_PAIR 4
 
-// The answers that call `target`.
+// The answers that call `target`, or have it as an operand with PICACHE_ROLE_CODE.
 #define PICACHE_SCOPE_TARGET 5
 
 // The answers that depend on `token`.
@@ -191,6 +194,86 @@
 
 // In place of a number of calls that were never counted.
 #define PICACHE_NOT_COUNTED 18446744073709551615ull
+
+// The most ops in one handler.
+#define PICACHE_MAX_OPS 64
+
+// A number. The default, but for an operand that the handler jumps to.
+#define PICACHE_ROLE_PLAIN 0
+
+// It may refer to an object, which a collector must keep alive.
+#define PICACHE_ROLE_REFERENCE 1
+
+// The address of code, which PICACHE_SCOPE_TARGET and picache_family_retarget find.
+#define PICACHE_ROLE_CODE 2
+
+// The integer argument at index `n`, as the call passed it.
+#define PICACHE_OP_ARG 1
+
+// The family's field base.
+#define PICACHE_OP_FIELD_BASE 2
+
+// What the caller has in register `n`, which is not scratch: a thread or a card table, say.
+#define PICACHE_OP_PINNED 3
+
+// The action's first operand, `code`. `n` is its PICACHE_ROLE_*, even if no op uses the value.
+#define PICACHE_OP_FIRST 4
+
+// The action's second operand, `word`, likewise.
+#define PICACHE_OP_SECOND 5
+
+// The action's `offset`, sign-extended.
+#define PICACHE_OP_OFFSET 6
+
+// `n`. No invalidation finds it, so if it is code, that must last as long as the family.
+#define PICACHE_OP_CONSTANT 7
+
+// `a + b`, wrapping.
+#define PICACHE_OP_ADD 8
+
+// `a & b`.
+#define PICACHE_OP_MASK 9
+
+// `a << n`, for `n` below 64.
+#define PICACHE_OP_SHIFT_LEFT 10
+
+// `a >> n` likewise, filling with zeros.
+#define PICACHE_OP_SHIFT_RIGHT 11
+
+// The byte at `a + n`, zero-extended. `n` is an int32_t, sign-extended.
+#define PICACHE_OP_LOAD8 12
+
+// 32 bits likewise.
+#define PICACHE_OP_LOAD32 13
+
+// 64 bits likewise.
+#define PICACHE_OP_LOAD64 14
+
+// Stores the low byte of `b` at `a + n`, with `n` as for a load. This op and those below have no
+// value.
+#define PICACHE_OP_STORE8 15
+
+// Stores the low 32 bits likewise.
+#define PICACHE_OP_STORE32 16
+
+// Stores 64 bits likewise.
+#define PICACHE_OP_STORE64 17
+
+// The handler ends by returning `a`.
+#define PICACHE_OP_RETURN 18
+
+// The handler ends by jumping to `a`, which then returns to the caller.
+#define PICACHE_OP_JUMP 19
+
+// The code that it jumps to gets `a` as the convention's data word.
+#define PICACHE_OP_SET_DATA 20
+
+// The code that it jumps to gets `a` as its integer argument at index `n`.
+#define PICACHE_OP_SET_ARG 21
+
+// Keeps all the handler's loads after the key's, so that one which finds a shape that another
+// thread has just stored also finds the slot. A barrier on aarch64, and nothing on x86-64.
+#define PICACHE_OP_ACQUIRE 22
 
 // The `site_id` of a question that no site asked.
 #define PICACHE_NO_SITE 18446744073709551615ull
@@ -402,15 +485,33 @@ typedef struct picache_family_options {
   uint32_t flags;
 } picache_family_options;
 
-// What a site does for one key. Its layout is final. Fields that its kind does not use are
-// ignored in an argument, and zero in a result.
+// What a site does for one key. Its layout is final. Fields that a PICACHE_ACTION_* does not use
+// are ignored in an argument, and zero in a result. A VM's handler keeps all three, used or not.
 typedef struct picache_action {
-  // One of PICACHE_ACTION_*.
+  // One of PICACHE_ACTION_*, or a number from picache_family_handler for the same family.
   uint32_t kind;
   int32_t offset;
+  // For a VM's handler, the first operand, which may be zero. It is as wide as a pointer, so has
+  // only 32 bits on wasm32.
   uintptr_t code;
+  // For a VM's handler, the second operand.
   uint64_t word;
 } picache_action;
+
+// One op of a handler. Its layout is final, and fields that its kind does not use are ignored.
+//
+// Values have 64 bits. Equal ones are computed once, and unused ones never. Every load comes
+// before the first store, and other threads see the stores in order. With neither
+// PICACHE_OP_RETURN nor PICACHE_OP_JUMP, a handler returns and leaves the result register alone.
+typedef struct picache_op {
+  // One of PICACHE_OP_*.
+  uint32_t kind;
+  // The index of an earlier op, which stands for its value.
+  uint16_t a;
+  // Another.
+  uint16_t b;
+  uint64_t n;
+} picache_op;
 
 // A cached answer.
 typedef struct picache_case {
@@ -535,7 +636,7 @@ typedef struct picache_site_options {
 // There is no direct call or jump at the address.
 #define PICACHE_ERROR_NOT_A_CALL 6
 
-// The bytes belong to a call that is attached.
+// The bytes belong to a call, an inline slot or a watchpoint that is attached.
 #define PICACHE_ERROR_ALREADY_ATTACHED 7
 
 // No code memory can be placed within branch range of the call.
@@ -570,6 +671,15 @@ typedef struct picache_site_options {
 
 // A fault in the library. Please report it, and stop using the engine.
 #define PICACHE_ERROR_INTERNAL 18
+
+// No stub could run the ops, or picache_family_run lacks a value that they use.
+#define PICACHE_ERROR_INVALID_HANDLER 19
+
+// The gate or inline slot is impossible as it was described.
+#define PICACHE_ERROR_INVALID_GATE 20
+
+// An invalidation may have removed the case since it was read. Read it again.
+#define PICACHE_ERROR_STALE_CASE 21
 
 #ifdef __cplusplus
 extern "C" {
@@ -718,6 +828,38 @@ picache_status picache_family_lookup_with(const struct picache_family *family,
                                           void *context,
                                           struct picache_action *out);
 
+// Stores the `kind`, 32 or more, of actions that run `ops`. It lasts as long as the family, and
+// is for no other. The same ops give the same kind again, and a family has room for 1,024. A new
+// one takes a little code memory for good, and waits for a barrier.
+//
+// A handler has at most 32 distinct values and 4 stores, and sets at most 4 registers. The values
+// that it holds at once must fit the scratch registers, and on x86-64 four words of stack.
+picache_status picache_family_handler(const struct picache_family *family,
+                                      const struct picache_op *ops,
+                                      size_t ops_len,
+                                      uint32_t *out);
+
+// For a collector: stores the PICACHE_ROLE_* of each operand of a `kind` from
+// picache_family_handler.
+picache_status picache_family_handler_roles(const struct picache_family *family,
+                                            uint32_t kind,
+                                            uint32_t *first,
+                                            uint32_t *second);
+
+// Carries out any action as a stub would, for an interpreter: it makes the loads and stores, which
+// must be valid, and sets in `arguments` those that the handler sets. `pinned` has the values of up
+// to 32 other registers, indexed by number. Either array may be null if its length is zero.
+//
+// `out`, which may be `action`, gets what is left to do: PICACHE_ACTION_CALL or _CALL_WITH to call
+// code, _CONSTANT to return a value, or _NONE. On an error nothing has been stored.
+picache_status picache_family_run(const struct picache_family *family,
+                                  const struct picache_action *action,
+                                  uint64_t *arguments,
+                                  size_t arguments_len,
+                                  const uint64_t *pinned,
+                                  size_t pinned_len,
+                                  struct picache_action *out);
+
 // Removes the cached answers in `scope`. Update the VM's own classes and tables first. Once it
 // returns, no call that starts later, on any thread, runs a removed action.
 picache_status picache_family_invalidate(const struct picache_family *family,
@@ -725,8 +867,9 @@ picache_status picache_family_invalidate(const struct picache_family *family,
                                          picache_report_fn report,
                                          void *context);
 
-// Sends every cached call of `from` to `to`, keeping cases, data words and profiles. It completes
-// as an invalidation does. While unreclaimed memory is over the budget it removes the cases instead.
+// Sends every cached call of `from` to `to`, and changes operands with PICACHE_ROLE_CODE likewise.
+// It keeps cases, other operands and profiles, and completes as an invalidation does. While
+// unreclaimed memory is over the budget it removes the cases instead.
 picache_status picache_family_retarget(const struct picache_family *family,
                                        uintptr_t from,
                                        uintptr_t to,

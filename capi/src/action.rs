@@ -1,11 +1,13 @@
 //! Actions as plain data.
 
-use picache::{Action, ActionKind};
+use picache::{Action, ActionKind, Handler, Operands};
 
 use crate::Address;
 use crate::pointer::{code_at, required};
 use crate::status::*;
 
+/// Returns with no value. Only picache_family_run gives it, and nothing takes it.
+pub const PICACHE_ACTION_NONE: u32 = 0;
 /// Jumps to `code` with the call's arguments.
 pub const PICACHE_ACTION_CALL: u32 = 1;
 /// Jumps to `code` with `word` in the convention's data register.
@@ -17,19 +19,28 @@ pub const PICACHE_ACTION_FIELD64: u32 = 4;
 /// Returns the 32 bits at `offset` from the family's field base, zero-extended.
 pub const PICACHE_ACTION_FIELD32: u32 = 5;
 
-/// What a site does for one key. Its layout is final. Fields that its kind does not use are
-/// ignored in an argument, and zero in a result.
+/// What a site does for one key. Its layout is final. Fields that a PICACHE_ACTION_* does not use
+/// are ignored in an argument, and zero in a result. A VM's handler keeps all three, used or not.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct picache_action {
-    /// One of PICACHE_ACTION_*.
+    /// One of PICACHE_ACTION_*, or a number from picache_family_handler for the same family.
     pub kind: u32,
     pub offset: i32,
+    /// For a VM's handler, the first operand, which may be zero. It is as wide as a pointer, so has
+    /// only 32 bits on wasm32.
     pub code: Address,
+    /// For a VM's handler, the second operand.
     pub word: u64,
 }
 
-pub(crate) fn action(name: &str, given: Option<&picache_action>) -> Result<Action> {
+/// `find_handler` is that of the family which the action is for.
+#[inline]
+pub(crate) fn action(
+    name: &str,
+    given: Option<&picache_action>,
+    find_handler: impl FnOnce(u32) -> Option<Handler>,
+) -> Result<Action> {
     let &picache_action { kind, offset, code, word } = required(name, given)?;
     Ok(match kind {
         PICACHE_ACTION_CALL => Action::call(code_at("code", code)?),
@@ -37,23 +48,28 @@ pub(crate) fn action(name: &str, given: Option<&picache_action>) -> Result<Actio
         PICACHE_ACTION_CONSTANT => Action::constant(word),
         PICACHE_ACTION_FIELD64 => Action::field64(offset),
         PICACHE_ACTION_FIELD32 => Action::field32(offset),
-        _ => return Err(unknown("kind of action", kind)),
+        _ => find_handler(kind)
+            .ok_or_else(|| unknown("kind of action in this family", kind))?
+            .action(code as u64, word, offset),
     })
 }
 
 impl From<Action> for picache_action {
     #[inline]
     fn from(action: Action) -> picache_action {
-        let (kind, offset, word) = match action.kind() {
-            ActionKind::Call(_) => (PICACHE_ACTION_CALL, 0, 0),
-            ActionKind::CallWith(_, word) => (PICACHE_ACTION_CALL_WITH, 0, word),
-            ActionKind::Constant(word) => (PICACHE_ACTION_CONSTANT, 0, word),
-            ActionKind::Field64(offset) => (PICACHE_ACTION_FIELD64, offset, 0),
-            ActionKind::Field32(offset) => (PICACHE_ACTION_FIELD32, offset, 0),
+        let (kind, offset, code, word) = match action.kind() {
+            ActionKind::Call(code) => (PICACHE_ACTION_CALL, 0, code.addr(), 0),
+            ActionKind::CallWith(code, word) => (PICACHE_ACTION_CALL_WITH, 0, code.addr(), word),
+            ActionKind::Constant(word) => (PICACHE_ACTION_CONSTANT, 0, 0, word),
+            ActionKind::Field64(offset) => (PICACHE_ACTION_FIELD64, offset, 0, 0),
+            ActionKind::Field32(offset) => (PICACHE_ACTION_FIELD32, offset, 0, 0),
+            // `first` came from `code`, so it fits.
+            ActionKind::Handler(handler, Operands { first, second, offset }) => {
+                (handler.number(), offset, first as Address, second)
+            }
             // A site holds only the kinds that C can give it.
-            _ => (0, 0, 0),
+            _ => return picache_action::default(),
         };
-        let code = action.code().map_or(0, |code| code.as_ptr() as Address);
         picache_action { kind, offset, code, word }
     }
 }

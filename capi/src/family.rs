@@ -3,9 +3,9 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use picache::Family;
+use picache::{Action, Family};
 
-use crate::action::picache_action;
+use crate::action::{action, picache_action};
 use crate::describe::{self, picache_convention, picache_step, picache_tables};
 use crate::engine::picache_engine;
 use crate::pointer::{Context, array, create, free, required};
@@ -15,6 +15,13 @@ use crate::status::*;
 
 /// Sites that share a key, a convention, a resolver and a hashed table.
 pub struct picache_family(pub(crate) Family);
+
+impl picache_family {
+    #[inline]
+    pub(crate) fn action(&self, name: &str, given: Option<&picache_action>) -> Result<Action> {
+        action(name, given, |kind| self.0.find_handler(kind))
+    }
+}
 
 /// Sites relink however often they are invalidated, which suits a collector that moves classes.
 pub const PICACHE_FAMILY_NO_RELINK_LIMIT: u32 = 1;

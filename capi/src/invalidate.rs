@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use picache::{Batch, Case, Engine, Family, Report, Scope};
 
 use crate::Address;
-use crate::action::{action, picache_action};
+use crate::action::picache_action;
 use crate::engine::picache_engine;
 use crate::family::picache_family;
 use crate::observe::picache_case;
@@ -23,7 +23,7 @@ pub const PICACHE_SCOPE_KEY: u32 = 2;
 pub const PICACHE_SCOPE_SELECTOR: u32 = 3;
 /// The answer for `selector` and `key`.
 pub const PICACHE_SCOPE_PAIR: u32 = 4;
-/// The answers that call `target`.
+/// The answers that call `target`, or have it as an operand with PICACHE_ROLE_CODE.
 pub const PICACHE_SCOPE_TARGET: u32 = 5;
 /// The answers that depend on `token`.
 pub const PICACHE_SCOPE_TOKEN: u32 = 6;
@@ -146,8 +146,9 @@ pub unsafe extern "C" fn picache_family_invalidate(
     }
 }
 
-/// Sends every cached call of `from` to `to`, keeping cases, data words and profiles. It completes
-/// as an invalidation does. While unreclaimed memory is over the budget it removes the cases instead.
+/// Sends every cached call of `from` to `to`, and changes operands with PICACHE_ROLE_CODE likewise.
+/// It keeps cases, other operands and profiles, and completes as an invalidation does. While
+/// unreclaimed memory is over the budget it removes the cases instead.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_family_retarget(
     family: Option<&picache_family>,
@@ -170,7 +171,10 @@ pub unsafe extern "C" fn picache_family_replace(
     report: picache_report_fn,
     context: *mut c_void,
 ) -> picache_status {
-    let change = || Ok(family_of(family)?.replace(action("from", from)?, action("to", to)?)?);
+    let change = || {
+        let family = required("family", family)?;
+        Ok(family.0.replace(family.action("from", from)?, family.action("to", to)?)?)
+    };
     // SAFETY: the contract.
     unsafe { reporting(report, context, change) }
 }
@@ -238,8 +242,9 @@ pub extern "C" fn picache_batch_replace(
     to: Option<&picache_action>,
 ) -> picache_status {
     guard(|| {
-        let (from, to) = (action("from", from)?, action("to", to)?);
-        Ok(required("batch", batch)?.batch.replace(family_of(family)?, from, to)?)
+        let family = required("family", family)?;
+        let (from, to) = (family.action("from", from)?, family.action("to", to)?);
+        Ok(required("batch", batch)?.batch.replace(&family.0, from, to)?)
     })
 }
 

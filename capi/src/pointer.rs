@@ -52,15 +52,30 @@ pub(crate) fn free<T>(handle: Option<Box<T>>) {
 /// # Safety
 /// Unless it is null, `items` points to `len` of them.
 pub(crate) unsafe fn array<'a, T>(name: &str, items: *const T, len: usize) -> Result<&'a [T]> {
+    // SAFETY: the caller vouches for the items.
+    Ok(unsafe { slice::from_raw_parts(start_of(name, items.cast_mut(), len)?, len) })
+}
+
+/// # Safety
+/// As for [`array`], and the items are writable and not otherwise in use.
+pub(crate) unsafe fn array_mut<'a, T>(
+    name: &str,
+    items: *mut T,
+    len: usize,
+) -> Result<&'a mut [T]> {
+    // SAFETY: the caller vouches for the items.
+    Ok(unsafe { slice::from_raw_parts_mut(start_of(name, items, len)?, len) })
+}
+
+/// A slice is never null, though an empty array from C may be.
+fn start_of<T>(name: &str, items: *mut T, len: usize) -> Result<*mut T> {
     if len == 0 {
-        return Ok(&[]);
+        return Ok(ptr::dangling_mut());
     }
     if len > isize::MAX as usize / size_of::<T>() {
         return Err(invalid(format_args!("`{name}` cannot have {len} items")));
     }
-    required(name, (!items.is_null()).then_some(()))?;
-    // SAFETY: the caller vouches for the items.
-    Ok(unsafe { slice::from_raw_parts(items, len) })
+    required(name, (!items.is_null()).then_some(items))
 }
 
 /// Copies `bytes` out, if they fit.

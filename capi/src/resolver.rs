@@ -132,7 +132,9 @@ pub extern "C" fn picache_miss_answer(
     guard(|| {
         let miss = required("miss", miss)?;
         miss.action = None;
-        miss.action = Some(action::action("action", action)?);
+        // SAFETY: a `picache_miss` exists only within `ask`, which lends it the `Miss`.
+        let asked = unsafe { &*miss.miss };
+        miss.action = Some(action::action("action", action, |kind| asked.find_handler(kind))?);
         Ok(())
     })
 }

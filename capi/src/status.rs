@@ -23,7 +23,7 @@ pub const PICACHE_ERROR_INVALID_TABLES: picache_status = 4;
 pub const PICACHE_ERROR_OUT_OF_RANGE: picache_status = 5;
 /// There is no direct call or jump at the address.
 pub const PICACHE_ERROR_NOT_A_CALL: picache_status = 6;
-/// The bytes belong to a call that is attached.
+/// The bytes belong to a call, an inline slot or a watchpoint that is attached.
 pub const PICACHE_ERROR_ALREADY_ATTACHED: picache_status = 7;
 /// No code memory can be placed within branch range of the call.
 pub const PICACHE_ERROR_OUT_OF_REACH: picache_status = 8;
@@ -47,6 +47,12 @@ pub const PICACHE_ERROR_BUFFER_TOO_SMALL: picache_status = 16;
 pub const PICACHE_ERROR_NO_ANSWER: picache_status = 17;
 /// A fault in the library. Please report it, and stop using the engine.
 pub const PICACHE_ERROR_INTERNAL: picache_status = 18;
+/// No stub could run the ops, or picache_family_run lacks a value that they use.
+pub const PICACHE_ERROR_INVALID_HANDLER: picache_status = 19;
+/// The gate or inline slot is impossible as it was described.
+pub const PICACHE_ERROR_INVALID_GATE: picache_status = 20;
+/// An invalidation may have removed the case since it was read. Read it again.
+pub const PICACHE_ERROR_STALE_CASE: picache_status = 21;
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
@@ -55,6 +61,15 @@ thread_local! {
 /// An error whose message has been recorded. It has no destructor.
 #[derive(Debug)]
 pub(crate) struct Failure(pub(crate) picache_status);
+
+impl Failure {
+    /// Puts `place` in front of the message.
+    #[cold]
+    pub(crate) fn within(self, place: impl Display) -> Failure {
+        let message = LAST_ERROR.try_with(RefCell::take).unwrap_or_default();
+        fail(self.0, format_args!("{place}: {}", message.to_string_lossy()))
+    }
+}
 
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
@@ -98,6 +113,9 @@ impl From<Error> for Failure {
             Error::InvalidKey { .. } => PICACHE_ERROR_INVALID_KEY,
             Error::InvalidConvention { .. } => PICACHE_ERROR_INVALID_CONVENTION,
             Error::InvalidTables { .. } => PICACHE_ERROR_INVALID_TABLES,
+            Error::InvalidHandler { .. } => PICACHE_ERROR_INVALID_HANDLER,
+            Error::InvalidGate { .. } => PICACHE_ERROR_INVALID_GATE,
+            Error::StaleCase => PICACHE_ERROR_STALE_CASE,
             Error::OutOfRange { .. } => PICACHE_ERROR_OUT_OF_RANGE,
             Error::NotACall { .. } => PICACHE_ERROR_NOT_A_CALL,
             Error::AlreadyAttached { .. } => PICACHE_ERROR_ALREADY_ATTACHED,
