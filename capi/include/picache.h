@@ -131,16 +131,20 @@
 // Sites relink however often they are invalidated, which suits a collector that moves classes.
 #define PICACHE_FAMILY_NO_RELINK_LIMIT 1
 
+// `second_key` gives a selector that arrives in a register, as in `object[name]`.
+// PICACHE_SCOPE_SELECTOR matches it as well as the site's own, and PICACHE_SCOPE_KEY does not.
+#define PICACHE_FAMILY_SECOND_IS_SELECTOR 2
+
 // Every answer.
 #define PICACHE_SCOPE_ALL 1
 
-// The answers for `key`: a class that changed, moved or died.
+// The answers for `key`: a class that changed, moved or died. With two keys, it may be either.
 #define PICACHE_SCOPE_KEY 2
 
 // The answers for `selector`.
 #define PICACHE_SCOPE_SELECTOR 3
 
-// The answer for `selector` and `key`.
+// The answers that both PICACHE_SCOPE_SELECTOR and PICACHE_SCOPE_KEY would remove.
 #define PICACHE_SCOPE_PAIR 4
 
 // The answers that call `target`, or have it as an operand with PICACHE_ROLE_CODE.
@@ -375,7 +379,7 @@ typedef struct picache_engine_options {
   void *event_context;
 } picache_engine_options;
 
-// What a resolver is asked. The answer must depend only on the selector and the key.
+// What a resolver is asked. The answer must depend only on the selector and the keys.
 typedef struct picache_question {
   size_t size;
   uint64_t selector;
@@ -388,6 +392,8 @@ typedef struct picache_question {
   // The stack pointer once the call has returned, where its stack arguments start. Zero for a
   // lookup.
   uintptr_t stack_pointer;
+  // The guard's second word, or zero in a family with one.
+  uint64_t second_key;
 } picache_question;
 
 // Answers a question with picache_miss_answer. No lock is held: it may call through sites,
@@ -483,6 +489,10 @@ typedef struct picache_family_options {
   uint32_t relink_limit;
   // Any of PICACHE_FAMILY_*.
   uint32_t flags;
+  // From an argument to a second word that guards compare too, so that `a + b` can depend on both
+  // operands' classes. Start with PICACHE_STEP_ARG. With no steps, guards have one word.
+  const struct picache_step *second_key;
+  size_t second_key_len;
 } picache_family_options;
 
 // What a site does for one key. Its layout is final. Fields that a PICACHE_ACTION_* does not use
@@ -522,6 +532,8 @@ typedef struct picache_case {
   // In a profile, the site's calls with this key, or PICACHE_NOT_COUNTED. Racing threads may
   // lose some.
   uint64_t calls;
+  // The guard's second word, or zero in a family with one.
+  uint64_t second_key;
 } picache_case;
 
 typedef bool (*picache_predicate_fn)(void *context, const struct picache_case *answer);
@@ -814,6 +826,12 @@ picache_status picache_family_key_of(const struct picache_family *family,
                                      uint64_t receiver,
                                      uint64_t *out);
 
+// As picache_family_key_of, for the guard's second word and the argument that it comes from. Zero
+// in a family with one word.
+picache_status picache_family_second_key_of(const struct picache_family *family,
+                                            uint64_t argument,
+                                            uint64_t *out);
+
 // The action for a send that has no site, from the hashed table or else the resolver.
 picache_status picache_family_lookup(const struct picache_family *family,
                                      uint64_t selector,
@@ -827,6 +845,15 @@ picache_status picache_family_lookup_with(const struct picache_family *family,
                                           picache_resolver_fn resolver,
                                           void *context,
                                           struct picache_action *out);
+
+// As picache_family_lookup_with, for a guard of two words. A null `resolver` means the family's own.
+picache_status picache_family_lookup2(const struct picache_family *family,
+                                      uint64_t selector,
+                                      uint64_t key,
+                                      uint64_t second_key,
+                                      picache_resolver_fn resolver,
+                                      void *context,
+                                      struct picache_action *out);
 
 // Stores the `kind`, 32 or more, of actions that run `ops`. It lasts as long as the family, and
 // is for no other. The same ops give the same kind again, and a family has room for 1,024. A new
@@ -991,11 +1018,25 @@ picache_status picache_site_lookup_with(const struct picache_site *site,
                                         void *context,
                                         struct picache_action *out);
 
+// As picache_site_lookup_with, for a guard of two words. A null `resolver` means the family's own.
+picache_status picache_site_lookup2(const struct picache_site *site,
+                                    uint64_t key,
+                                    uint64_t second_key,
+                                    picache_resolver_fn resolver,
+                                    void *context,
+                                    struct picache_action *out);
+
 // Does what the site's stub would do for `receiver`, up to the action: it computes the key, and
 // reads the VM's vtables and itables, which a lookup never does.
 picache_status picache_site_dispatch(const struct picache_site *site,
                                      uint64_t receiver,
                                      struct picache_action *out);
+
+// As picache_site_dispatch, for a guard of two words. The second comes from `argument`.
+picache_status picache_site_dispatch2(const struct picache_site *site,
+                                      uint64_t receiver,
+                                      uint64_t argument,
+                                      struct picache_action *out);
 
 // Starts or pauses counting calls by receiver. When off it costs nothing, and keeps the counts.
 picache_status picache_site_set_counting(const struct picache_site *site, bool on);

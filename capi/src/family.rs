@@ -8,7 +8,7 @@ use picache::{Action, Family};
 use crate::action::{action, picache_action};
 use crate::describe::{self, picache_convention, picache_step, picache_tables};
 use crate::engine::picache_engine;
-use crate::pointer::{Context, array, create, free, required};
+use crate::pointer::{Context, array, create, free, produce, required};
 use crate::resolver::{ask, deliver, picache_resolver_fn};
 use crate::sized::{self, Growable};
 use crate::status::*;
@@ -25,6 +25,9 @@ impl picache_family {
 
 /// Sites relink however often they are invalidated, which suits a collector that moves classes.
 pub const PICACHE_FAMILY_NO_RELINK_LIMIT: u32 = 1;
+/// `second_key` gives a selector that arrives in a register, as in `object[name]`.
+/// PICACHE_SCOPE_SELECTOR matches it as well as the site's own, and PICACHE_SCOPE_KEY does not.
+pub const PICACHE_FAMILY_SECOND_IS_SELECTOR: u32 = 2;
 
 /// All that it points to is copied, but for `context`, which must last until no call or lookup of
 /// the family can run or start. An attachment outlives its site, and a detached call still works.
@@ -48,10 +51,16 @@ pub struct picache_family_options {
     pub relink_limit: u32,
     /// Any of PICACHE_FAMILY_*.
     pub flags: u32,
+    /// From an argument to a second word that guards compare too, so that `a + b` can depend on both
+    /// operands' classes. Start with PICACHE_STEP_ARG. With no steps, guards have one word.
+    pub second_key: *const picache_step,
+    pub second_key_len: usize,
 }
 
 // SAFETY: integers and nullable pointers after `size`, with no padding.
-unsafe impl Growable for picache_family_options {}
+unsafe impl Growable for picache_family_options {
+    const FIRST_SIZE: usize = std::mem::offset_of!(Self, second_key);
+}
 
 /// Makes a family. An engine holds up to 65,535, and keeps them for life.
 #[unsafe(no_mangle)]
@@ -63,15 +72,16 @@ pub unsafe extern "C" fn picache_family_new(
     create(out, || {
         let engine = required("engine", engine)?;
         // SAFETY: the contract.
-        let (options, key, field_base, convention, tables) = unsafe {
+        let (options, key, second, field_base, convention, tables) = unsafe {
             let options = sized::read("options", options)?;
             let key = array("key", options.key, options.key_len)?;
+            let second = array("second_key", options.second_key, options.second_key_len)?;
             let field_base = array("field_base", options.field_base, options.field_base_len)?;
             let convention = sized::read_or_default("convention", options.convention)?.convert()?;
             let tables = sized::read_or_default("tables", options.tables)?.convert()?;
-            (options, key, field_base, convention, tables)
+            (options, key, second, field_base, convention, tables)
         };
-        let has = flags("family", options.flags, PICACHE_FAMILY_NO_RELINK_LIMIT)?;
+        let has = flags("family", options.flags, 2 * PICACHE_FAMILY_SECOND_IS_SELECTOR - 1)?;
         let resolver = required("resolver", options.resolver)?;
         let context = Context::new(options.context);
         let mut builder = (engine.0)
@@ -82,6 +92,12 @@ pub unsafe extern "C" fn picache_family_new(
         if !field_base.is_empty() {
             builder = builder.field_base(describe::key(field_base)?);
         }
+        builder = match (has(PICACHE_FAMILY_SECOND_IS_SELECTOR), second) {
+            (false, []) => builder,
+            (true, []) => return Err(invalid("a second selector needs steps in `second_key`")),
+            (false, steps) => builder.second_key(describe::key(steps)?),
+            (true, steps) => builder.second_selector(describe::key(steps)?),
+        };
         builder = match (has(PICACHE_FAMILY_NO_RELINK_LIMIT), options.relink_limit) {
             (false, 0) => builder,
             (true, 1..) => {
@@ -106,7 +122,19 @@ pub unsafe extern "C" fn picache_family_key_of(
     out: Option<&mut MaybeUninit<u64>>,
 ) -> picache_status {
     // SAFETY: the contract.
-    crate::pointer::produce(out, || Ok(unsafe { required("family", family)?.0.key_of(receiver) }))
+    produce(out, || Ok(unsafe { required("family", family)?.0.key_of(receiver) }))
+}
+
+/// As picache_family_key_of, for the guard's second word and the argument that it comes from. Zero
+/// in a family with one word.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn picache_family_second_key_of(
+    family: Option<&picache_family>,
+    argument: u64,
+    out: Option<&mut MaybeUninit<u64>>,
+) -> picache_status {
+    // SAFETY: the contract.
+    produce(out, || Ok(unsafe { required("family", family)?.0.second_key_of(argument) }))
 }
 
 /// The action for a send that has no site, from the hashed table or else the resolver.
@@ -136,6 +164,29 @@ pub unsafe extern "C-unwind" fn picache_family_lookup_with(
         deliver(out, || {
             let (family, resolver) = (required("family", family)?, required("resolver", resolver)?);
             Ok(family.0.lookup_with(selector, key, move |miss| ask(resolver, context, miss)))
+        })
+    }
+}
+
+/// As picache_family_lookup_with, for a guard of two words. A null `resolver` means the family's own.
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn picache_family_lookup2(
+    family: Option<&picache_family>,
+    selector: u64,
+    key: u64,
+    second_key: u64,
+    resolver: picache_resolver_fn,
+    context: *mut c_void,
+    out: *mut picache_action,
+) -> picache_status {
+    // SAFETY: the contract.
+    unsafe {
+        deliver(out, || {
+            let family = &required("family", family)?.0;
+            let Some(resolver) = resolver else {
+                return Ok(family.lookup2(selector, key, second_key));
+            };
+            Ok(family.lookup2_with(selector, key, second_key, move |it| ask(resolver, context, it)))
         })
     }
 }

@@ -17,11 +17,11 @@ use crate::status::*;
 
 /// Every answer.
 pub const PICACHE_SCOPE_ALL: u32 = 1;
-/// The answers for `key`: a class that changed, moved or died.
+/// The answers for `key`: a class that changed, moved or died. With two keys, it may be either.
 pub const PICACHE_SCOPE_KEY: u32 = 2;
 /// The answers for `selector`.
 pub const PICACHE_SCOPE_SELECTOR: u32 = 3;
-/// The answer for `selector` and `key`.
+/// The answers that both PICACHE_SCOPE_SELECTOR and PICACHE_SCOPE_KEY would remove.
 pub const PICACHE_SCOPE_PAIR: u32 = 4;
 /// The answers that call `target`, or have it as an operand with PICACHE_ROLE_CODE.
 pub const PICACHE_SCOPE_TARGET: u32 = 5;

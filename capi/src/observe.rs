@@ -85,12 +85,16 @@ pub struct picache_case {
     /// In a profile, the site's calls with this key, or PICACHE_NOT_COUNTED. Racing threads may
     /// lose some.
     pub calls: u64,
+    /// The guard's second word, or zero in a family with one.
+    pub second_key: u64,
 }
 
 impl picache_case {
-    pub(crate) fn new(&Case { selector, key, action, calls, .. }: &Case) -> picache_case {
+    pub(crate) fn new(
+        &Case { selector, key, second_key, action, calls, .. }: &Case,
+    ) -> picache_case {
         let (action, calls) = (action.into(), calls.unwrap_or(PICACHE_NOT_COUNTED));
-        picache_case { size: size_of::<Self>(), selector, key, action, calls }
+        picache_case { size: size_of::<Self>(), selector, key, action, calls, second_key }
     }
 }
 

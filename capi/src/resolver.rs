@@ -16,7 +16,7 @@ pub const PICACHE_NO_SITE: u64 = 0xffff_ffff_ffff_ffff;
 /// The most tokens that one answer can depend on.
 pub const PICACHE_MAX_TOKENS: usize = 256;
 
-/// What a resolver is asked. The answer must depend only on the selector and the key.
+/// What a resolver is asked. The answer must depend only on the selector and the keys.
 #[repr(C)]
 pub struct picache_question {
     pub size: usize,
@@ -30,6 +30,8 @@ pub struct picache_question {
     /// The stack pointer once the call has returned, where its stack arguments start. Zero for a
     /// lookup.
     pub stack_pointer: Address,
+    /// The guard's second word, or zero in a family with one.
+    pub second_key: u64,
 }
 
 /// A miss that is being resolved. Only its resolver may use it, until that returns.
@@ -73,6 +75,7 @@ pub(crate) unsafe fn ask(resolver: Resolver, context: *mut c_void, miss: &mut Mi
         user_word: miss.user_word(),
         return_address: caller.map_or(0, |caller| caller.return_address),
         stack_pointer: caller.map_or(0, |caller| caller.stack_pointer),
+        second_key: miss.second_key(),
     };
     let mut reply = picache_miss {
         miss: ptr::from_mut(miss).cast(),

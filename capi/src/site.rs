@@ -142,6 +142,26 @@ pub unsafe extern "C-unwind" fn picache_site_lookup_with(
     }
 }
 
+/// As picache_site_lookup_with, for a guard of two words. A null `resolver` means the family's own.
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn picache_site_lookup2(
+    site: Option<&picache_site>,
+    key: u64,
+    second_key: u64,
+    resolver: picache_resolver_fn,
+    context: *mut c_void,
+    out: *mut picache_action,
+) -> picache_status {
+    // SAFETY: the contract.
+    unsafe {
+        deliver(out, || {
+            let site = &required("site", site)?.0;
+            let Some(resolver) = resolver else { return Ok(site.lookup2(key, second_key)) };
+            Ok(site.lookup2_with(key, second_key, move |miss| ask(resolver, context, miss)))
+        })
+    }
+}
+
 /// Does what the site's stub would do for `receiver`, up to the action: it computes the key, and
 /// reads the VM's vtables and itables, which a lookup never does.
 #[unsafe(no_mangle)]
@@ -152,6 +172,18 @@ pub unsafe extern "C-unwind" fn picache_site_dispatch(
 ) -> picache_status {
     // SAFETY: the contract.
     unsafe { deliver(out, || Ok(required("site", site)?.0.dispatch(receiver))) }
+}
+
+/// As picache_site_dispatch, for a guard of two words. The second comes from `argument`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn picache_site_dispatch2(
+    site: Option<&picache_site>,
+    receiver: u64,
+    argument: u64,
+    out: *mut picache_action,
+) -> picache_status {
+    // SAFETY: the contract.
+    unsafe { deliver(out, || Ok(required("site", site)?.0.dispatch2(receiver, argument))) }
 }
 
 /// Starts or pauses counting calls by receiver. When off it costs nothing, and keeps the counts.

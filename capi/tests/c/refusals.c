@@ -112,7 +112,7 @@ static void other_nulls(void) {
 
 static void bad_values(void) {
     UNKNOWN(ENGINE(.flags = 32));
-    UNKNOWN(DESCRIBE(.flags = 2));
+    UNKNOWN(DESCRIBE(.flags = 4));
     UNKNOWN(KEY({.kind = 0}));
     UNKNOWN(CONVENTION(.data_in = 3));
     UNKNOWN(CONVENTION(.result_in = PICACHE_IN_ARG));
