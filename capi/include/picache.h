@@ -47,6 +47,9 @@
 // What code that is reached indirectly starts with, as any callee may be: BTI c, or ENDBR64.
 #define PICACHE_SEQUENCE_LANDING_PAD 3
 
+// A gate for picache_watch_attach: a jump that is aligned to be opened and closed.
+#define PICACHE_SEQUENCE_GATE 4
+
 // The receiver is the integer argument at index `a`. Only as the first step; the default is 0.
 #define PICACHE_STEP_ARG 1
 
@@ -279,7 +282,7 @@
 // thread has just stored also finds the slot. A barrier on aarch64, and nothing on x86-64.
 #define PICACHE_OP_ACQUIRE 22
 
-// The `site_id` of a question that no site asked.
+// The `site_id` of a question that no site asked, and of a report of a watch.
 #define PICACHE_NO_SITE 18446744073709551615ull
 
 // The most tokens that one answer can depend on.
@@ -330,11 +333,36 @@ typedef struct picache_patch picache_patch;
 // A call site: the cases and profile that its attachments, entry and lookups share.
 typedef struct picache_site picache_site;
 
+// An inline slot: bytes in the VM's code that stand in for a call through a site, and destroy what
+// that call would. Free it before the code is freed or moved.
+//
+// While the site has one case, or is bound, and is not counting, the slot is armed: it has that
+// guard and that action, and falls through at its end as if the call had returned. Otherwise it
+// jumps to its fallback, with the arguments intact. So does any other receiver, and so does a case
+// that is too long or ends in a jump. The fallback makes an attached call, and then joins the code
+// after the slot.
+//
+// Its first case is written at once, and a different one at the next picache_engine_reclaim. So no
+// point inside a slot is a safepoint.
+typedef struct picache_slot picache_slot;
+
+// Answers and tokens, of any of an engine's families, that the VM has built upon.
+//
+// The first invalidation that matches one of them fires the watch, for good: its report names the
+// watch, and its watchpoints close. That is so whatever has become of the sites. A reset fires
+// nothing.
+typedef struct picache_watch picache_watch;
+
+// A gate that a watch closes, and that keeps the watch alive. Free it before the code is freed or
+// moved.
+typedef struct picache_watchpoint picache_watchpoint;
+
 // PICACHE_OK, or one of PICACHE_ERROR_*. Later versions may add errors.
 typedef int32_t picache_status;
 
 // Makes the `len` bytes at `address` writable, or finds their writable alias, and calls
-// picache_patch_store. The engine flushes afterwards.
+// picache_patch_store. The engine flushes afterwards. `len` is 4, unless the bytes are in the body
+// of an inline slot; those never cross a multiple of 4,096.
 //
 // It runs on any thread, under a lock of the engine's, so an engine's writers run one at a time
 // and must not take a lock that is held around calls into picache.
@@ -534,6 +562,8 @@ typedef struct picache_case {
   uint64_t calls;
   // The guard's second word, or zero in a family with one.
   uint64_t second_key;
+  // When it was read, for picache_watch_add_case.
+  uint64_t stamp;
 } picache_case;
 
 typedef bool (*picache_predicate_fn)(void *context, const struct picache_case *answer);
@@ -555,7 +585,8 @@ typedef struct picache_scope {
 } picache_scope;
 
 // Told once of each site whose cases changed, when the change is complete and no lock is held.
-// Wherever one is taken it may be null.
+// Then told of each watch that the change fired, with PICACHE_NO_SITE and the watch's user word;
+// no other report names that watch. Wherever one is taken it may be null.
 typedef void (*picache_report_fn)(void *context, uint64_t site_id, uint64_t user_word);
 
 // Shown one cached answer, with no lock held.
@@ -729,14 +760,14 @@ picache_status picache_code_new_packed(const struct picache_engine *engine,
                                        size_t len,
                                        struct picache_code **out);
 
-// Detaches the calls in the block. Its memory is reused once the next epoch is reclaimed, so
-// invalidate it as a target first.
+// Detaches the calls, inline slots and watchpoints in the block. Its memory is reused once the next
+// epoch is reclaimed, so invalidate it as a target first.
 void picache_code_free(struct picache_code *code);
 
 // The address of the block's first byte. It is readable and executable, and not writable.
 picache_status picache_code_start(const struct picache_code *code, uintptr_t *out);
 
-// Copies `bytes` to `offset`, unless they would leave the block or cover an attached call. No
+// Copies `bytes` to `offset`, unless they would leave the block or cover anything attached. No
 // other thread may be using the handle, or running the bytes that are replaced.
 picache_status picache_code_write(struct picache_code *code,
                                   size_t offset,
@@ -768,7 +799,8 @@ picache_status picache_site_attach_foreign(const struct picache_site *site,
                                            void *context,
                                            struct picache_attachment **out);
 
-// Makes the patch's store, with one instruction, at its address or a writable alias of it.
+// Makes the patch's store at its address or a writable alias of it: with one instruction, if other
+// threads could see it.
 picache_status picache_patch_store(const struct picache_patch *patch, void *writable);
 
 // Detaches the call, with one last write. Until the next reclaim it still runs the right method,
@@ -791,12 +823,15 @@ picache_status picache_epoch_new(const struct picache_engine *engine, struct pic
 // Frees an epoch without reclaiming it. A later one covers what it did.
 void picache_epoch_free(struct picache_epoch *epoch);
 
-// Reuses the memory of what `epoch` closed, and frees `epoch`, even on an error.
+// Reuses the memory of what `epoch` closed, and frees `epoch`, even on an error. Inline slots
+// that were closed by then take their sites' new cases.
 //
 // Since the epoch was made, each thread that uses the engine must have been in the VM's own code:
 // a callee or a resolver counts, but the event hook does not, and picache_engine_is_stub cannot
 // tell. None may start a call through an entry or attachment that was freed before the epoch, or
 // run, return to or be sent by a resolver to a block of code that was.
+//
+// No point inside an inline slot is a safepoint, though it lies in the VM's code.
 picache_status picache_engine_reclaim(const struct picache_engine *engine,
                                       struct picache_epoch *epoch);
 
@@ -956,8 +991,8 @@ picache_status picache_site_profile(const struct picache_site *site,
                                     void *context,
                                     struct picache_profile *out);
 
-// Shows a collector each distinct cached answer. One that is being resolved meanwhile is not
-// shown, and so will not be cached.
+// Shows a collector each distinct cached or watched answer. One that is being resolved meanwhile
+// is not shown, and so will not be cached.
 picache_status picache_family_visit(const struct picache_family *family,
                                     picache_visitor_fn visitor,
                                     void *context);
@@ -995,7 +1030,7 @@ picache_status picache_site_new(const struct picache_family *family,
                                 const struct picache_site_options *options,
                                 struct picache_site **out);
 
-// Ends the site's entry. Its attachments go on working until they are freed too.
+// Ends the site's entry. Its attachments and inline slots go on working until they are freed too.
 void picache_site_free(struct picache_site *site);
 
 // The number by which questions, events and reports know the site.
@@ -1044,11 +1079,118 @@ picache_status picache_site_set_counting(const struct picache_site *site, bool o
 // Puts the site's guards in order of their counts.
 picache_status picache_site_reorder(const struct picache_site *site);
 
+// The length of the shortest inline slot that holds this case, or zero if none can: the action ends
+// in a jump, or takes more than 256 bytes. Larger numbers take more bytes, so ask about the largest
+// keys and operands that you expect. A family with one word ignores `second_key`.
+picache_status picache_family_slot_len(const struct picache_family *family,
+                                       uint64_t key,
+                                       uint64_t second_key,
+                                       const struct picache_action *action,
+                                       size_t *out);
+
+// As picache_sequence, for an inline slot of `slot_len` bytes: a gate and then traps, after up to 7
+// bytes of padding. The slot runs from the branch to the end.
+picache_status picache_slot_sequence(size_t slot_len,
+                                     size_t offset,
+                                     uint8_t *buffer,
+                                     size_t capacity,
+                                     size_t *len,
+                                     size_t *branch_offset);
+
+// Takes over the `slot_len` bytes at `offset` in `code`, which start with a gate. `fallback` is an
+// offset in `code` too, within 1,000 KiB of the slot on aarch64. Attach before the code can run,
+// then publish it. A site can have any number of slots.
+picache_status picache_site_attach_slot(const struct picache_site *site,
+                                        const struct picache_code *code,
+                                        size_t offset,
+                                        size_t slot_len,
+                                        size_t fallback,
+                                        struct picache_slot **out);
+
+// As picache_site_attach_slot, in the VM's own memory. Until the slot is freed, all its bytes and
+// `context` are as picache_site_attach_foreign requires.
+picache_status picache_site_attach_slot_foreign(const struct picache_site *site,
+                                                uintptr_t gate,
+                                                size_t slot_len,
+                                                uintptr_t fallback,
+                                                picache_writer_fn writer,
+                                                void *context,
+                                                struct picache_slot **out);
+
+// Whether the slot holds its site's case now.
+picache_status picache_slot_is_armed(const struct picache_slot *slot, bool *out);
+
+// Closes the slot for good, so that it always jumps to its fallback.
+void picache_slot_free(struct picache_slot *slot);
+
+// Whether `pc` is in an inline slot; one that has been freed is known until it is reclaimed. If so,
+// stores its site's id and user word and its fallback, through those pointers that are not null.
+//
+// A slot that faults has made no call, and has changed only scratch registers and what its handler
+// had stored already. A thread that faulted on its receiver can be sent to the fallback.
+// Async-signal-safe, so it records no error: a null engine gives false.
+bool picache_engine_faulting_slot(const struct picache_engine *engine,
+                                  uintptr_t pc,
+                                  uint64_t *site_id,
+                                  uint64_t *user_word,
+                                  uintptr_t *fallback);
+
 // Why this thread's latest failed call failed, or "". The text lasts until its next failure.
 const char *picache_last_error(void);
 
 // The library's version, as "major.minor.patch".
 const char *picache_version(void);
+
+// Makes a watch that holds nothing yet. A report knows it by `user_word`.
+picache_status picache_watch_new(const struct picache_engine *engine,
+                                 uint64_t user_word,
+                                 struct picache_watch **out);
+
+// The watch can still fire, and be reported, until its watchpoints are freed too.
+void picache_watch_free(struct picache_watch *watch);
+
+// Watches a case that picache_site_profile showed for `site`, with the tokens that it depends on.
+// `answer` may be a plain copy: nothing past `stamp` is ever read, whatever its `size`.
+//
+// No redefinition since the profile was read is lost: either this gives PICACHE_ERROR_STALE_CASE
+// and adds nothing, or the watch fires. A case is also stale once neither the site nor the hashed
+// table has it, and after picache_family_visit or 256 invalidations of any kind.
+picache_status picache_watch_add_case(const struct picache_watch *watch,
+                                      const struct picache_site *site,
+                                      const struct picache_case *answer);
+
+// Fires when `family` invalidates `token`, or everything. Add it first, and only then read what the
+// token stands for.
+picache_status picache_watch_add_token(const struct picache_watch *watch,
+                                       const struct picache_family *family,
+                                       uint64_t token);
+
+// Whether the watch has fired. It takes no lock.
+picache_status picache_watch_has_fired(const struct picache_watch *watch, bool *out);
+
+// Makes a watchpoint of the PICACHE_SEQUENCE_GATE whose branch is at `offset` in `code`. It falls
+// through until the watch fires, and then jumps to the address `target`, which is in branch range.
+// Either way it changes no register and no flag.
+//
+// Attach before the code can run, then publish it. Once the invalidation has returned, no thread
+// passes the gate; one that is already past it goes on.
+picache_status picache_watch_attach(const struct picache_watch *watch,
+                                    const struct picache_code *code,
+                                    size_t offset,
+                                    uintptr_t target,
+                                    struct picache_watchpoint **out);
+
+// As picache_watch_attach, in the VM's own memory. Until the watchpoint is freed, the gate and
+// `context` are as picache_site_attach_foreign requires.
+picache_status picache_watch_attach_foreign(const struct picache_watch *watch,
+                                            uintptr_t gate,
+                                            uintptr_t target,
+                                            picache_writer_fn writer,
+                                            void *context,
+                                            struct picache_watchpoint **out);
+
+// Closes the gate, since nothing would afterwards.
+void picache_watchpoint_free(struct picache_watchpoint *watchpoint);
 
 #ifdef __cplusplus
 }  // extern "C"

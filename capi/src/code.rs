@@ -14,7 +14,7 @@ use crate::site::picache_site;
 use crate::status::*;
 
 /// Executable memory for the VM's own code, within branch range of the engine's stubs.
-pub struct picache_code(Code);
+pub struct picache_code(pub(crate) Code);
 
 /// A branch that the engine patches. Free it before the code is freed or moved.
 pub struct picache_attachment {
@@ -25,7 +25,8 @@ pub struct picache_attachment {
 pub struct picache_patch(*const Patch);
 
 /// Makes the `len` bytes at `address` writable, or finds their writable alias, and calls
-/// picache_patch_store. The engine flushes afterwards.
+/// picache_patch_store. The engine flushes afterwards. `len` is 4, unless the bytes are in the body
+/// of an inline slot; those never cross a multiple of 4,096.
 ///
 /// It runs on any thread, under a lock of the engine's, so an engine's writers run one at a time
 /// and must not take a lock that is held around calls into picache.
@@ -48,6 +49,8 @@ pub const PICACHE_SEQUENCE_CALL: u32 = 1;
 pub const PICACHE_SEQUENCE_TAIL_CALL: u32 = 2;
 /// What code that is reached indirectly starts with, as any callee may be: BTI c, or ENDBR64.
 pub const PICACHE_SEQUENCE_LANDING_PAD: u32 = 3;
+/// A gate for picache_watch_attach: a jump that is aligned to be opened and closed.
+pub const PICACHE_SEQUENCE_GATE: u32 = 4;
 
 /// The instructions of one of PICACHE_SEQUENCE_*, to be emitted at `offset` from an address that
 /// is aligned to 8. Stores their length, and where in them the branch to attach starts (zero for
@@ -66,6 +69,7 @@ pub unsafe extern "C" fn picache_sequence(
             PICACHE_SEQUENCE_CALL => Some(Sequence::call(offset)),
             PICACHE_SEQUENCE_TAIL_CALL => Some(Sequence::tail_call(offset)),
             PICACHE_SEQUENCE_LANDING_PAD => None,
+            PICACHE_SEQUENCE_GATE => Some(Sequence::gate(offset)),
             _ => return Err(unknown("kind of sequence", kind)),
         };
         // SAFETY: the contract.
@@ -96,7 +100,7 @@ pub unsafe extern "C" fn picache_family_tail_call(
 ///
 /// # Safety
 /// `buffer` has room for `capacity` bytes.
-unsafe fn emit(
+pub(crate) unsafe fn emit(
     sequence: Option<&Sequence>,
     buffer: *mut u8,
     capacity: usize,
@@ -135,8 +139,8 @@ pub extern "C" fn picache_code_new_packed(
     create(out, || Ok(picache_code(required("engine", engine)?.0.allocate_packed(len)?)))
 }
 
-/// Detaches the calls in the block. Its memory is reused once the next epoch is reclaimed, so
-/// invalidate it as a target first.
+/// Detaches the calls, inline slots and watchpoints in the block. Its memory is reused once the next
+/// epoch is reclaimed, so invalidate it as a target first.
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_code_free(code: Option<Box<picache_code>>) {
     free(code);
@@ -151,7 +155,7 @@ pub extern "C" fn picache_code_start(
     produce(out, || Ok(required("code", code)?.0.start().as_ptr() as Address))
 }
 
-/// Copies `bytes` to `offset`, unless they would leave the block or cover an attached call. No
+/// Copies `bytes` to `offset`, unless they would leave the block or cover anything attached. No
 /// other thread may be using the handle, or running the bytes that are replaced.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_code_write(
@@ -217,18 +221,28 @@ pub unsafe extern "C" fn picache_site_attach_foreign(
 ) -> picache_status {
     create(out, || {
         let (site, branch) = (required("site", site)?, code_at("branch", branch)?);
-        let (write, context) = (required("writer", writer)?, Context::new(context));
-        let writer = CodeWriter::new(move |patch| {
-            let handle = picache_patch(ptr::from_ref(patch));
-            // SAFETY: the contract.
-            unsafe { write(context.get(), patch.address() as Address, patch.size(), &handle) }
-        });
         // SAFETY: the contract.
-        Ok(picache_attachment { _attachment: unsafe { site.0.attach_foreign(branch, &writer) }? })
+        let _attachment = unsafe { site.0.attach_foreign(branch, &code_writer(writer, context)?) }?;
+        Ok(picache_attachment { _attachment })
     })
 }
 
-/// Makes the patch's store, with one instruction, at its address or a writable alias of it.
+/// # Safety
+/// Unless it is null, `writer` can be called with `context` for as long as the result is used.
+pub(crate) unsafe fn code_writer(
+    writer: picache_writer_fn,
+    context: *mut c_void,
+) -> Result<CodeWriter> {
+    let (write, context) = (required("writer", writer)?, Context::new(context));
+    Ok(CodeWriter::new(move |patch| {
+        let handle = picache_patch(ptr::from_ref(patch));
+        // SAFETY: the caller vouches for the writer.
+        unsafe { write(context.get(), patch.address() as Address, patch.size(), &handle) }
+    }))
+}
+
+/// Makes the patch's store at its address or a writable alias of it: with one instruction, if other
+/// threads could see it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_patch_store(
     patch: Option<&picache_patch>,

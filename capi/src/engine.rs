@@ -112,12 +112,15 @@ pub extern "C" fn picache_epoch_free(epoch: Option<Box<picache_epoch>>) {
     free(epoch);
 }
 
-/// Reuses the memory of what `epoch` closed, and frees `epoch`, even on an error.
+/// Reuses the memory of what `epoch` closed, and frees `epoch`, even on an error. Inline slots
+/// that were closed by then take their sites' new cases.
 ///
 /// Since the epoch was made, each thread that uses the engine must have been in the VM's own code:
 /// a callee or a resolver counts, but the event hook does not, and picache_engine_is_stub cannot
 /// tell. None may start a call through an entry or attachment that was freed before the epoch, or
 /// run, return to or be sent by a resolver to a block of code that was.
+///
+/// No point inside an inline slot is a safepoint, though it lies in the VM's code.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_engine_reclaim(
     engine: Option<&picache_engine>,

@@ -11,6 +11,7 @@ use crate::engine::picache_engine;
 use crate::family::picache_family;
 use crate::observe::picache_case;
 use crate::pointer::{code_at, create, free, required};
+use crate::resolver::PICACHE_NO_SITE;
 use crate::site::picache_site;
 use crate::sized::{self, Growable};
 use crate::status::*;
@@ -36,7 +37,8 @@ pub type picache_predicate_fn =
     Option<unsafe extern "C" fn(context: *mut c_void, answer: *const picache_case) -> bool>;
 
 /// Told once of each site whose cases changed, when the change is complete and no lock is held.
-/// Wherever one is taken it may be null.
+/// Then told of each watch that the change fired, with PICACHE_NO_SITE and the watch's user word;
+/// no other report names that watch. Wherever one is taken it may be null.
 pub type picache_report_fn =
     Option<unsafe extern "C" fn(context: *mut c_void, site_id: u64, user_word: u64)>;
 
@@ -113,11 +115,13 @@ unsafe fn reporting(
     change: impl FnOnce() -> Result<Report>,
 ) -> picache_status {
     guard(|| {
-        let sites = change()?.sites;
+        let Report { sites, watches, .. } = change()?;
         if let Some(report) = report {
-            for affected in sites {
+            let sites = sites.iter().map(|it| (it.site.into(), it.user_word));
+            for (site_id, user_word) in sites.chain(watches.iter().map(|&it| (PICACHE_NO_SITE, it)))
+            {
                 // SAFETY: the caller vouches for the callback.
-                unsafe { report(context, affected.site.into(), affected.user_word) };
+                unsafe { report(context, site_id, user_word) };
             }
         }
         Ok(())

@@ -22,7 +22,9 @@ mod program;
 mod resolver;
 mod site;
 mod sized;
+mod slot;
 mod status;
+mod watch;
 
 /// An address, of code above all: ISO C converts function pointers to integers, but not to `void *`.
 pub type Address = usize;

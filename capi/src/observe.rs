@@ -87,14 +87,21 @@ pub struct picache_case {
     pub calls: u64,
     /// The guard's second word, or zero in a family with one.
     pub second_key: u64,
+    /// When it was read, for picache_watch_add_case.
+    pub stamp: u64,
+}
+
+// SAFETY: integers after `size`. With 32-bit pointers it has padding, but only `read_copy` takes it.
+unsafe impl Growable for picache_case {
+    const FIRST_SIZE: usize = std::mem::offset_of!(Self, second_key);
 }
 
 impl picache_case {
     pub(crate) fn new(
-        &Case { selector, key, second_key, action, calls, .. }: &Case,
+        &Case { selector, key, second_key, action, calls, stamp, .. }: &Case,
     ) -> picache_case {
         let (action, calls) = (action.into(), calls.unwrap_or(PICACHE_NOT_COUNTED));
-        picache_case { size: size_of::<Self>(), selector, key, action, calls, second_key }
+        picache_case { size: size_of::<Self>(), selector, key, action, calls, second_key, stamp }
     }
 }
 
@@ -240,8 +247,8 @@ pub unsafe extern "C" fn picache_site_profile(
     })
 }
 
-/// Shows a collector each distinct cached answer. One that is being resolved meanwhile is not
-/// shown, and so will not be cached.
+/// Shows a collector each distinct cached or watched answer. One that is being resolved meanwhile
+/// is not shown, and so will not be cached.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_family_visit(
     family: Option<&picache_family>,

@@ -11,7 +11,7 @@ use crate::action::{self, PICACHE_ACTION_CALL, picache_action};
 use crate::pointer::{produce, required};
 use crate::status::*;
 
-/// The `site_id` of a question that no site asked.
+/// The `site_id` of a question that no site asked, and of a report of a watch.
 pub const PICACHE_NO_SITE: u64 = 0xffff_ffff_ffff_ffff;
 /// The most tokens that one answer can depend on.
 pub const PICACHE_MAX_TOKENS: usize = 256;

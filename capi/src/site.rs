@@ -87,7 +87,7 @@ pub unsafe extern "C" fn picache_site_new(
     })
 }
 
-/// Ends the site's entry. Its attachments go on working until they are freed too.
+/// Ends the site's entry. Its attachments and inline slots go on working until they are freed too.
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_site_free(site: Option<Box<picache_site>>) {
     free(site);

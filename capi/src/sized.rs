@@ -9,7 +9,8 @@ use crate::status::*;
 const MAX_SIZE: usize = 4096;
 
 /// # Safety
-/// The type is `repr(C)`, starts with `size: usize`, has no padding, and is valid for any bits.
+/// The type is `repr(C)`, starts with `size: usize`, and is valid for any bits. It has no padding,
+/// unless only [`read_copy`] takes it.
 pub(crate) unsafe trait Growable: Sized {
     /// Its size in the first release. A struct that grows sets this, as a test checks.
     const FIRST_SIZE: usize = size_of::<Self>();
@@ -55,6 +56,21 @@ pub(crate) unsafe fn read_or_default<T: Growable>(name: &str, from: *const T) ->
     if from.is_null() { Ok(zeroed()) } else { unsafe { read(name, from) } }
 }
 
+/// For a caller's copy of a struct that it was shown. That keeps the library's size, though an older
+/// header makes it shorter, so no more than `most` bytes are read. The rest are zero.
+///
+/// # Safety
+/// Unless it is null, `from` points to `most` bytes, or as many as its size says if that is fewer.
+pub(crate) unsafe fn read_copy<T: Growable>(name: &str, from: *const T, most: usize) -> Result<T> {
+    let mut value = zeroed::<T>();
+    // SAFETY: the caller vouches for the bytes, they fit, and any are valid.
+    unsafe {
+        let len = size_at(name, from)?.min(most).min(size_of::<T>());
+        from.cast::<u8>().copy_to_nonoverlapping((&raw mut value).cast(), len);
+    }
+    Ok(value)
+}
+
 fn zeroed<T: Growable>() -> T {
     // SAFETY: any bits are valid.
     unsafe { std::mem::zeroed() }
@@ -91,8 +107,9 @@ mod tests {
             invalidate::picache_scope::FIRST_SIZE,
             observe::picache_profile::FIRST_SIZE,
             observe::picache_stats::FIRST_SIZE,
+            observe::picache_case::FIRST_SIZE,
         ];
-        assert_eq!(sizes, [40, 80, 56, 72, 48, 72, 40, 368]);
+        assert_eq!(sizes, [40, 80, 56, 72, 48, 72, 40, 368, 56]);
     }
 
     #[test]

@@ -1,0 +1,147 @@
+//! Inline slots: a site's only case, in the VM's own code.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+
+use picache::{InlineSlot, Sequence};
+
+use crate::Address;
+use crate::action::picache_action;
+use crate::code::{code_writer, emit, picache_code, picache_writer_fn};
+use crate::engine::picache_engine;
+use crate::family::picache_family;
+use crate::pointer::{code_at, create, free, produce, required};
+use crate::site::picache_site;
+use crate::status::*;
+
+/// An inline slot: bytes in the VM's code that stand in for a call through a site, and destroy what
+/// that call would. Free it before the code is freed or moved.
+///
+/// While the site has one case, or is bound, and is not counting, the slot is armed: it has that
+/// guard and that action, and falls through at its end as if the call had returned. Otherwise it
+/// jumps to its fallback, with the arguments intact. So does any other receiver, and so does a case
+/// that is too long or ends in a jump. The fallback makes an attached call, and then joins the code
+/// after the slot.
+///
+/// Its first case is written at once, and a different one at the next picache_engine_reclaim. So no
+/// point inside a slot is a safepoint.
+pub struct picache_slot(InlineSlot);
+
+/// The length of the shortest inline slot that holds this case, or zero if none can: the action ends
+/// in a jump, or takes more than 256 bytes. Larger numbers take more bytes, so ask about the largest
+/// keys and operands that you expect. A family with one word ignores `second_key`.
+#[unsafe(no_mangle)]
+pub extern "C" fn picache_family_slot_len(
+    family: Option<&picache_family>,
+    key: u64,
+    second_key: u64,
+    action: Option<&picache_action>,
+    out: Option<&mut MaybeUninit<usize>>,
+) -> picache_status {
+    produce(out, || {
+        let family = required("family", family)?;
+        Ok(family.0.slot_len(key, second_key, family.action("action", action)?).unwrap_or(0))
+    })
+}
+
+/// As picache_sequence, for an inline slot of `slot_len` bytes: a gate and then traps, after up to 7
+/// bytes of padding. The slot runs from the branch to the end.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn picache_slot_sequence(
+    slot_len: usize,
+    offset: usize,
+    buffer: *mut u8,
+    capacity: usize,
+    len: Option<&mut MaybeUninit<usize>>,
+    branch_offset: Option<&mut MaybeUninit<usize>>,
+) -> picache_status {
+    guard(|| {
+        let sequence = Sequence::slot(offset, slot_len)?;
+        // SAFETY: the contract.
+        unsafe { emit(Some(&sequence), buffer, capacity, len, branch_offset) }
+    })
+}
+
+/// Takes over the `slot_len` bytes at `offset` in `code`, which start with a gate. `fallback` is an
+/// offset in `code` too, within 1,000 KiB of the slot on aarch64. Attach before the code can run,
+/// then publish it. A site can have any number of slots.
+#[unsafe(no_mangle)]
+pub extern "C" fn picache_site_attach_slot(
+    site: Option<&picache_site>,
+    code: Option<&picache_code>,
+    offset: usize,
+    slot_len: usize,
+    fallback: usize,
+    out: Option<&mut MaybeUninit<*mut picache_slot>>,
+) -> picache_status {
+    create(out, || {
+        let (site, code) = (required("site", site)?, required("code", code)?);
+        // An end that overflows is past the block all the same.
+        let bytes = offset..offset.saturating_add(slot_len);
+        Ok(picache_slot(site.0.attach_slot(&code.0, bytes, fallback)?))
+    })
+}
+
+/// As picache_site_attach_slot, in the VM's own memory. Until the slot is freed, all its bytes and
+/// `context` are as picache_site_attach_foreign requires.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn picache_site_attach_slot_foreign(
+    site: Option<&picache_site>,
+    gate: Address,
+    slot_len: usize,
+    fallback: Address,
+    writer: picache_writer_fn,
+    context: *mut c_void,
+    out: Option<&mut MaybeUninit<*mut picache_slot>>,
+) -> picache_status {
+    create(out, || {
+        let site = &required("site", site)?.0;
+        let (gate, fallback) = (code_at("gate", gate)?, code_at("fallback", fallback)?);
+        // SAFETY: the contract.
+        Ok(picache_slot(unsafe {
+            site.attach_slot_foreign(gate, slot_len, fallback, &code_writer(writer, context)?)
+        }?))
+    })
+}
+
+/// Whether the slot holds its site's case now.
+#[unsafe(no_mangle)]
+pub extern "C" fn picache_slot_is_armed(
+    slot: Option<&picache_slot>,
+    out: Option<&mut MaybeUninit<bool>>,
+) -> picache_status {
+    produce(out, || Ok(required("slot", slot)?.0.is_armed()))
+}
+
+/// Closes the slot for good, so that it always jumps to its fallback.
+#[unsafe(no_mangle)]
+pub extern "C" fn picache_slot_free(slot: Option<Box<picache_slot>>) {
+    free(slot);
+}
+
+/// Whether `pc` is in an inline slot; one that has been freed is known until it is reclaimed. If so,
+/// stores its site's id and user word and its fallback, through those pointers that are not null.
+///
+/// A slot that faults has made no call, and has changed only scratch registers and what its handler
+/// had stored already. A thread that faulted on its receiver can be sent to the fallback.
+/// Async-signal-safe, so it records no error: a null engine gives false.
+#[unsafe(no_mangle)]
+pub extern "C" fn picache_engine_faulting_slot(
+    engine: Option<&picache_engine>,
+    pc: Address,
+    site_id: Option<&mut MaybeUninit<u64>>,
+    user_word: Option<&mut MaybeUninit<u64>>,
+    fallback: Option<&mut MaybeUninit<Address>>,
+) -> bool {
+    let Some(slot) = engine.and_then(|engine| engine.0.faulting_slot(pc)) else { return false };
+    if let Some(site_id) = site_id {
+        site_id.write(slot.site.into());
+    }
+    if let Some(user_word) = user_word {
+        user_word.write(slot.user_word);
+    }
+    if let Some(fallback) = fallback {
+        fallback.write(slot.fallback.addr());
+    }
+    true
+}
