@@ -126,6 +126,31 @@ fn invalidation_profiles_and_events() {
 }
 
 #[test]
+fn handlers_by_entry_and_by_lookup() {
+    passes("handlers.c", Link::Shared);
+}
+
+#[test]
+fn guards_of_two_words() {
+    passes("two_words.c", Link::Shared);
+}
+
+#[test]
+fn inline_slots() {
+    passes("slots.c", Link::Shared);
+}
+
+#[test]
+fn watches_and_watchpoints() {
+    passes("watches.c", Link::Shared);
+}
+
+#[test]
+fn bad_handlers_are_refused() {
+    passes("bad_handlers.c", Link::Shared);
+}
+
+#[test]
 fn bad_input_is_refused() {
     passes("refusals.c", Link::Shared);
 }

@@ -45,8 +45,6 @@ static void warm(void) {
     }
 }
 
-#define SCOPE(name, ...) SIZED(scope, .kind = PICACHE_SCOPE_##name, __VA_ARGS__)
-
 static void scopes(void) {
     struct {
         picache_scope *scope;

@@ -3,22 +3,8 @@
 #include <signal.h>
 #include <ucontext.h>
 
+#include "emit.h"
 #include "foreign.h"
-#include "vm.h"
-
-#ifdef __x86_64__
-static const uint8_t prologue[] = {0x50}, epilogue[] = {0x59, 0xc3}; // push; pop, ret
-#define PC gregs[REG_RIP]
-#define SP gregs[REG_RSP]
-#define LINK gregs[REG_RAX]
-#define RESULT gregs[REG_RAX]
-#else
-static const uint32_t prologue[] = {0xa9bf7bfd}, epilogue[] = {0xa8c17bfd, 0xd65f03c0}; // stp; ldp, ret
-#define PC pc
-#define SP sp
-#define LINK regs[30]
-#define RESULT regs[0]
-#endif
 
 static picache_engine *engine;
 static picache_family *family;

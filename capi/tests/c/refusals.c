@@ -13,12 +13,17 @@ static picache_site *site, *no_site;
 static picache_code *code, *no_code;
 static picache_batch *batch, *no_batch;
 static picache_attachment *no_attachment;
+static picache_slot *no_slot;
+static picache_watch *watch, *no_watch;
+static picache_watchpoint *no_watchpoint;
 static picache_epoch *epoch;
 static picache_action found, constant = {.kind = PICACHE_ACTION_CONSTANT};
 static picache_scope all = {.size = sizeof all, .kind = PICACHE_SCOPE_ALL};
 static uint64_t word, *place;
 static uintptr_t address;
 static size_t len;
+static uint32_t kind;
+static bool flag;
 static uint8_t bytes[32];
 
 static void null_handles(void) {
@@ -67,9 +72,32 @@ static void null_handles(void) {
     NEEDS(miss, miss_arg(NULL, 0, &place));
     NEEDS(miss, miss_register(NULL, 0, &place));
     NEEDS(patch, patch_store(NULL, bytes));
+    NEEDS(family, family_handler(NULL, NULL, 0, &kind));
+    NEEDS(family, family_handler_roles(NULL, 32, &kind, &kind));
+    NEEDS(family, family_run(NULL, &constant, NULL, 0, NULL, 0, &found));
+    NEEDS(family, family_second_key_of(NULL, 0, &word));
+    NEEDS(family, family_lookup2(NULL, 0, 0, 0, NULL, NULL, &found));
+    NEEDS(site, site_lookup2(NULL, 0, 0, NULL, NULL, &found));
+    NEEDS(site, site_dispatch2(NULL, 0, 0, &found));
+    NEEDS(family, family_slot_len(NULL, 0, 0, &constant, &len));
+    NEEDS(site, site_attach_slot(NULL, code, 0, 8, 8, &no_slot));
+    NEEDS(code, site_attach_slot(site, NULL, 0, 8, 8, &no_slot));
+    NEEDS(site, site_attach_slot_foreign(NULL, 8, 8, 16, write_text, NULL, &no_slot));
+    NEEDS(slot, slot_is_armed(NULL, &flag));
+    NEEDS(engine, watch_new(NULL, 0, &no_watch));
+    NEEDS(watch, watch_add_case(NULL, site, SIZED(case, )));
+    NEEDS(site, watch_add_case(watch, NULL, SIZED(case, )));
+    NEEDS(watch, watch_add_token(NULL, family, 0));
+    NEEDS(family, watch_add_token(watch, NULL, 0));
+    NEEDS(watch, watch_has_fired(NULL, &flag));
+    NEEDS(watch, watch_attach(NULL, code, 0, 8, &no_watchpoint));
+    NEEDS(code, watch_attach(watch, NULL, 0, 8, &no_watchpoint));
+    NEEDS(watch, watch_attach_foreign(NULL, 8, 16, write_text, NULL, &no_watchpoint));
     NEEDS(epoch, engine_reclaim(engine, NULL));
     CHECK(!picache_engine_is_stub(NULL, 0));
     CHECK(!picache_engine_faulting_caller(NULL, 0, 8, 0, &address, &address));
+    CHECK(!picache_engine_faulting_slot(NULL, 0, &word, &word, &address));
+    picache_slot_free(NULL), picache_watch_free(NULL), picache_watchpoint_free(NULL);
     picache_engine_free(NULL), picache_family_free(NULL), picache_site_free(NULL);
     picache_code_free(NULL), picache_attachment_free(NULL);
     picache_epoch_free(NULL), picache_batch_free(NULL);
@@ -98,6 +126,19 @@ static void other_nulls(void) {
     NEEDS(writer, site_attach_foreign(site, 8, NULL, NULL, &no_attachment));
     NEEDS(buffer, sequence(PICACHE_SEQUENCE_CALL, 0, NULL, 32, &len, NULL));
     NEEDS(len, sequence(PICACHE_SEQUENCE_CALL, 0, bytes, 32, NULL, NULL));
+    NEEDS(ops, family_handler(family, NULL, 1, &kind));
+    NEEDS(action, family_run(family, NULL, NULL, 0, NULL, 0, &found));
+    NEEDS(arguments, family_run(family, &constant, NULL, 1, NULL, 0, &found));
+    NEEDS(pinned, family_run(family, &constant, NULL, 0, NULL, 1, &found));
+    NEEDS(out, family_run(family, &constant, NULL, 0, NULL, 0, NULL));
+    NEEDS(action, family_slot_len(family, 0, 0, NULL, &len));
+    NEEDS(gate, site_attach_slot_foreign(site, 0, 8, 16, write_text, NULL, &no_slot));
+    NEEDS(fallback, site_attach_slot_foreign(site, 8, 8, 0, write_text, NULL, &no_slot));
+    NEEDS(writer, site_attach_slot_foreign(site, 8, 8, 16, NULL, NULL, &no_slot));
+    NEEDS(answer, watch_add_case(watch, site, NULL));
+    NEEDS(target, watch_attach(watch, code, 0, 0, &no_watchpoint));
+    NEEDS(gate, watch_attach_foreign(watch, 0, 16, write_text, NULL, &no_watchpoint));
+    NEEDS(writer, watch_attach_foreign(watch, 8, 16, NULL, NULL, &no_watchpoint));
     NEEDS(len, site_dump(site, NULL, 0, NULL));
 }
 
@@ -133,6 +174,10 @@ static void bad_values(void) {
     FAILS(INVALID_ARGUMENT, "`scratch` is null", CONVENTION(.scratch_len = 1));
     FAILS(INVALID_ARGUMENT, "both", DESCRIBE(.relink_limit = 1, .flags = PICACHE_FAMILY_NO_RELINK_LIMIT));
     FAILS(INVALID_ARGUMENT, "end of memory", picache_engine_publish(engine, 8, SIZE_MAX));
+    FAILS(INVALID_ARGUMENT, "`second_key` is null", DESCRIBE(.second_key_len = 1));
+    FAILS(INVALID_ARGUMENT, "needs steps", DESCRIBE(.flags = PICACHE_FAMILY_SECOND_IS_SELECTOR));
+    FAILS(INVALID_ARGUMENT, "`answer->size`", picache_watch_add_case(watch, site, &(picache_case){0}));
+    UNKNOWN(picache_watch_add_case(watch, site, SIZED(case, )));
     FAILS(INVALID_KEY, "first", KEY(STEP(MASK, .a = 1), STEP(ARG, .a = 1)));
     FAILS(INVALID_KEY, "below 64", KEY(STEP(SHIFT_RIGHT, .a = 64)));
     FAILS(INVALID_CONVENTION, "too few", CONVENTION(.scratch = (uint8_t[]){10}, .scratch_len = 1));
@@ -150,6 +195,7 @@ static void other_engines(void) {
     picache_engine *other = new_engine(SIZED(engine_options, .budget = 1 << 16));
     FAILS(BUDGET_EXHAUSTED, "65536", picache_code_new(other, 1 << 20, &no_code));
     FAILS(WRONG_OWNER, "engine", picache_batch_invalidate(batch, FAMILY(other, .flags = 0), &all));
+    FAILS(WRONG_OWNER, "engine", picache_watch_add_token(watch, FAMILY(other, .flags = 0), 0));
     OK(picache_epoch_new(other, &epoch));
     FAILS(WRONG_OWNER, "epoch", picache_engine_reclaim(engine, epoch));
     other = new_engine(SIZED(engine_options, .flags = PICACHE_ENGINE_LOOKUP_ONLY));
@@ -172,6 +218,8 @@ static void needy(void *context, const picache_question *question, picache_miss 
 static void bad_resolvers(void) {
     picache_family *mute = FAMILY(engine, .resolver = silent);
     FAILS(NO_ANSWER, "no answer", picache_family_lookup(mute, 0, 1, &found));
+    FAILS(NO_ANSWER, "no answer", picache_family_lookup2(mute, 0, 1, 2, NULL, NULL, &found));
+    FAILS(NO_ANSWER, "no answer", picache_site_lookup2(site, 1, 2, silent, NULL, &found));
     FAILS(NO_ANSWER, "no answer", picache_site_dispatch(new_site(mute, 0, NULL), OBJECT(1), &found));
     FAILS(NO_ANSWER, "no answer", picache_site_lookup_with(site, 1, muddled, NULL, &found));
     CHECK(!picache_site_lookup_with(site, 1, needy, NULL, &found) && found.word == 101);
@@ -190,6 +238,7 @@ int main(void) {
     site = new_site(family, 100, NULL);
     OK(picache_code_new(engine, 32, &code));
     OK(picache_batch_new(engine, &batch));
+    OK(picache_watch_new(engine, 0, &watch));
     null_handles();
     other_nulls();
     bad_values();
@@ -203,6 +252,6 @@ int main(void) {
 
     // A batch keeps its engine alive.
     picache_site_free(site), picache_code_free(code), picache_family_free(family);
-    picache_engine_free(engine);
+    picache_watch_free(watch), picache_engine_free(engine);
     OK(picache_batch_finish(batch, NULL, NULL));
 }

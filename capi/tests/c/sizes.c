@@ -1,7 +1,8 @@
-// Callers built against a newer header, and the layouts that must never change.
+// Callers built against an older or a newer header, and the layouts that must never change.
 #include "vm.h"
 
 _Static_assert(sizeof(picache_action) == 24 && sizeof(picache_step) == 32, "these cannot grow");
+_Static_assert(sizeof(picache_op) == 16 && offsetof(picache_op, n) == 8, "nor can this");
 #define STAYS(type, field, offset) _Static_assert(offsetof(picache_##type, field) == offset, #type)
 STAYS(engine_options, event_context, 32);
 STAYS(family_options, flags, 76);
@@ -14,12 +15,40 @@ STAYS(case, calls, 48);
 STAYS(event, scope, 44);
 STAYS(profile, patches, 32);
 STAYS(stats, storms, 360);
+STAYS(family_options, second_key_len, 88);
+STAYS(question, second_key, 56);
+STAYS(case, stamp, 64);
+
+// What lies past an older caller's struct is rubbish, and must not be read.
+static void older(picache_engine *engine) {
+    picache_family_options options = {.size = 80, .resolver = sum};
+    memset((char *)&options + 80, 0xff, sizeof options - 80);
+    picache_family *family;
+    OK(picache_family_new(engine, &options, &family));
+    picache_site *site = new_site(family, 100, NULL);
+    CHECK(call(site, 1) == 101 && asked.second_key == 0);
+
+    picache_watch *watch;
+    OK(picache_watch_new(engine, 0, &watch));
+    picache_case seen = last_case(site);
+    seen.size = 56, seen.second_key = seen.stamp = UINT64_MAX;
+    OK(picache_watch_add_case(watch, site, &seen));
+
+    // A copy of a newer library's case has that library's size.
+    struct {
+        picache_case copy;
+        uint64_t rubbish;
+    } newer = {last_case(site), UINT64_MAX};
+    newer.copy.size = sizeof newer;
+    OK(picache_watch_add_case(watch, site, &newer.copy));
+}
 
 int main(void) {
     picache_engine *engine = new_engine(NULL);
     picache_family *family = FAMILY(engine, .context = NULL);
     picache_site *site;
     picache_action found;
+    older(engine);
 
     struct {
         picache_site_options options;

@@ -10,6 +10,9 @@ typedef uint64_t method(uint64_t, uint64_t);
 #define SIZED(type, ...) (&(picache_##type){.size = sizeof(picache_##type), __VA_ARGS__})
 #define ACTION(name, ...) (&(picache_action){.kind = PICACHE_ACTION_##name, __VA_ARGS__})
 #define STEP(name, ...) {.kind = PICACHE_STEP_##name, __VA_ARGS__}
+#define OP(name, ...) {.kind = PICACHE_OP_##name, __VA_ARGS__}
+#define OPS(...) (picache_op[]){__VA_ARGS__}, LEN(((picache_op[]){__VA_ARGS__}))
+#define SCOPE(name, ...) SIZED(scope, .kind = PICACHE_SCOPE_##name, __VA_ARGS__)
 #define OBJECT(...) ((uintptr_t) & (object){.key = __VA_ARGS__})
 
 static const picache_step first_word[] = {STEP(LOAD64, .a = 0)};
@@ -55,4 +58,19 @@ static inline uint64_t call(const picache_site *site, uint64_t receiver) {
 static inline uint64_t second_argument(uint64_t receiver, uint64_t argument) {
     (void)receiver;
     return argument;
+}
+
+static inline uint32_t new_handler(const picache_family *family, const picache_op *ops, size_t len) {
+    uint32_t kind;
+    OK(picache_family_handler(family, ops, len, &kind));
+    return kind;
+}
+
+// A visitor that keeps the last case that it is shown.
+static inline void copy_case(void *copy, const picache_case *seen) { *(picache_case *)copy = *seen; }
+
+static inline picache_case last_case(const picache_site *site) {
+    picache_case copy = {0};
+    OK(picache_site_profile(site, copy_case, &copy, SIZED(profile, )));
+    return copy;
 }

@@ -1,0 +1,45 @@
+// What a JIT needs to know of each processor, and a block that is written from start to end.
+#pragma once
+#include "vm.h"
+
+#ifdef __x86_64__
+static const uint8_t prologue[] = {0x50}, epilogue[] = {0x59, 0xc3}; // push; pop, ret
+#define PC gregs[REG_RIP]
+#define SP gregs[REG_RSP]
+#define LINK gregs[REG_RAX]
+#define RESULT gregs[REG_RAX]
+#else
+static const uint32_t prologue[] = {0xa9bf7bfd}, epilogue[] = {0xa8c17bfd, 0xd65f03c0}; // stp; ldp, ret
+#define PC pc
+#define SP sp
+#define LINK regs[30]
+#define RESULT regs[0]
+#endif
+
+typedef struct {
+    picache_code *code;
+    uintptr_t start;
+    size_t at;
+} emitter;
+
+static inline void emit(emitter *to, const void *bytes, size_t len) {
+    OK(picache_code_write(to->code, to->at, bytes, len));
+    to->at += len;
+}
+
+// Gives the offset of the branch.
+static inline size_t emit_sequence(emitter *to, uint32_t kind) {
+    uint8_t bytes[32];
+    size_t len, branch;
+    OK(picache_sequence(kind, to->at, bytes, sizeof bytes, &len, &branch));
+    emit(to, bytes, len);
+    return to->at - len + branch;
+}
+
+static inline emitter new_function(const picache_engine *engine) {
+    emitter to = {0};
+    OK(picache_code_new(engine, 512, &to.code));
+    OK(picache_code_start(to.code, &to.start));
+    emit_sequence(&to, PICACHE_SEQUENCE_LANDING_PAD);
+    return to;
+}
