@@ -4,10 +4,10 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 
-use picache::{Action, Answer, Miss, Register};
+use picache::{Action, ActionKind, Answer, Miss, Register};
 
 use crate::Address;
-use crate::action::{self, PICACHE_ACTION_CALL, picache_action};
+use crate::action::{self, picache_action};
 use crate::pointer::{produce, required};
 use crate::status::*;
 
@@ -116,10 +116,14 @@ pub(crate) unsafe fn deliver(
 ) -> picache_status {
     unguarded(|| {
         let out = required("out", NonNull::new(out))?;
-        let action = picache_action::from(lookup()?);
-        if action.kind == PICACHE_ACTION_CALL && action.code == 0 {
-            return Err(fail(PICACHE_ERROR_NO_ANSWER, "the resolver gave no answer"));
-        }
+        let found = lookup()?;
+        // Testing before the conversion keeps the test off the other kinds' paths.
+        let action = match found.kind() {
+            ActionKind::Call(code) if code.addr() == 0 => {
+                return Err(fail(PICACHE_ERROR_NO_ANSWER, "the resolver gave no answer"));
+            }
+            _ => picache_action::from(found),
+        };
         // SAFETY: the caller vouches for the place.
         unsafe { out.write(action) };
         Ok(())
