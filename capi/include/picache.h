@@ -19,6 +19,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// Returns with no value. Only picache_family_run gives it, and nothing takes it.
+#define PICACHE_ACTION_NONE 0
+
 // Jumps to `code` with the call's arguments.
 #define PICACHE_ACTION_CALL 1
 
@@ -43,6 +46,9 @@
 
 // What code that is reached indirectly starts with, as any callee may be: BTI c, or ENDBR64.
 #define PICACHE_SEQUENCE_LANDING_PAD 3
+
+// A gate for picache_watch_attach: a jump that is aligned to be opened and closed.
+#define PICACHE_SEQUENCE_GATE 4
 
 // The receiver is the integer argument at index `a`. Only as the first step; the default is 0.
 #define PICACHE_STEP_ARG 1
@@ -128,19 +134,23 @@
 // Sites relink however often they are invalidated, which suits a collector that moves classes.
 #define PICACHE_FAMILY_NO_RELINK_LIMIT 1
 
+// `second_key` gives a selector that arrives in a register, as in `object[name]`.
+// PICACHE_SCOPE_SELECTOR matches it as well as the site's own, and PICACHE_SCOPE_KEY does not.
+#define PICACHE_FAMILY_SECOND_IS_SELECTOR 2
+
 // Every answer.
 #define PICACHE_SCOPE_ALL 1
 
-// The answers for `key`: a class that changed, moved or died.
+// The answers for `key`: a class that changed, moved or died. With two keys, it may be either.
 #define PICACHE_SCOPE_KEY 2
 
 // The answers for `selector`.
 #define PICACHE_SCOPE_SELECTOR 3
 
-// The answer for `selector` and `key`.
+// The answers that both PICACHE_SCOPE_SELECTOR and PICACHE_SCOPE_KEY would remove.
 #define PICACHE_SCOPE_PAIR 4
 
-// The answers that call `target`.
+// The answers that call `target`, or have it as an operand with PICACHE_ROLE_CODE.
 #define PICACHE_SCOPE_TARGET 5
 
 // The answers that depend on `token`.
@@ -192,7 +202,87 @@
 // In place of a number of calls that were never counted.
 #define PICACHE_NOT_COUNTED 18446744073709551615ull
 
-// The `site_id` of a question that no site asked.
+// The most ops in one handler.
+#define PICACHE_MAX_OPS 64
+
+// A number. The default, but for an operand that the handler jumps to.
+#define PICACHE_ROLE_PLAIN 0
+
+// It may refer to an object, which a collector must keep alive.
+#define PICACHE_ROLE_REFERENCE 1
+
+// The address of code, which PICACHE_SCOPE_TARGET and picache_family_retarget find.
+#define PICACHE_ROLE_CODE 2
+
+// The integer argument at index `n`, as the call passed it.
+#define PICACHE_OP_ARG 1
+
+// The family's field base.
+#define PICACHE_OP_FIELD_BASE 2
+
+// What the caller has in register `n`, which is not scratch: a thread or a card table, say.
+#define PICACHE_OP_PINNED 3
+
+// The action's first operand, `code`. `n` is its PICACHE_ROLE_*, even if no op uses the value.
+#define PICACHE_OP_FIRST 4
+
+// The action's second operand, `word`, likewise.
+#define PICACHE_OP_SECOND 5
+
+// The action's `offset`, sign-extended.
+#define PICACHE_OP_OFFSET 6
+
+// `n`. No invalidation finds it, so if it is code, that must last as long as the family.
+#define PICACHE_OP_CONSTANT 7
+
+// `a + b`, wrapping.
+#define PICACHE_OP_ADD 8
+
+// `a & b`.
+#define PICACHE_OP_MASK 9
+
+// `a << n`, for `n` below 64.
+#define PICACHE_OP_SHIFT_LEFT 10
+
+// `a >> n` likewise, filling with zeros.
+#define PICACHE_OP_SHIFT_RIGHT 11
+
+// The byte at `a + n`, zero-extended. `n` is an int32_t, sign-extended.
+#define PICACHE_OP_LOAD8 12
+
+// 32 bits likewise.
+#define PICACHE_OP_LOAD32 13
+
+// 64 bits likewise.
+#define PICACHE_OP_LOAD64 14
+
+// Stores the low byte of `b` at `a + n`, with `n` as for a load. This op and those below have no
+// value.
+#define PICACHE_OP_STORE8 15
+
+// Stores the low 32 bits likewise.
+#define PICACHE_OP_STORE32 16
+
+// Stores 64 bits likewise.
+#define PICACHE_OP_STORE64 17
+
+// The handler ends by returning `a`.
+#define PICACHE_OP_RETURN 18
+
+// The handler ends by jumping to `a`, which then returns to the caller.
+#define PICACHE_OP_JUMP 19
+
+// The code that it jumps to gets `a` as the convention's data word.
+#define PICACHE_OP_SET_DATA 20
+
+// The code that it jumps to gets `a` as its integer argument at index `n`.
+#define PICACHE_OP_SET_ARG 21
+
+// Keeps all the handler's loads after the key's, so that one which finds a shape that another
+// thread has just stored also finds the slot. A barrier on aarch64, and nothing on x86-64.
+#define PICACHE_OP_ACQUIRE 22
+
+// The `site_id` of a question that no site asked, and of a report of a watch.
 #define PICACHE_NO_SITE 18446744073709551615ull
 
 // The most tokens that one answer can depend on.
@@ -243,11 +333,36 @@ typedef struct picache_patch picache_patch;
 // A call site: the cases and profile that its attachments, entry and lookups share.
 typedef struct picache_site picache_site;
 
+// An inline slot: bytes in the VM's code that stand in for a call through a site, and destroy what
+// that call would. Free it before the code is freed or moved.
+//
+// While the site has one case, or is bound, and is not counting, the slot is armed: it has that
+// guard and that action, and falls through at its end as if the call had returned. Otherwise it
+// jumps to its fallback, with the arguments intact. So does any other receiver, and so does a case
+// that is too long or ends in a jump. The fallback makes an attached call, and then joins the code
+// after the slot.
+//
+// Its first case is written at once, and a different one at the next picache_engine_reclaim. So no
+// point inside a slot is a safepoint.
+typedef struct picache_slot picache_slot;
+
+// Answers and tokens, of any of an engine's families, that the VM has built upon.
+//
+// The first invalidation that matches one of them fires the watch, for good: its report names the
+// watch, and its watchpoints close. That is so whatever has become of the sites. A reset fires
+// nothing.
+typedef struct picache_watch picache_watch;
+
+// A gate that a watch closes, and that keeps the watch alive. Free it before the code is freed or
+// moved.
+typedef struct picache_watchpoint picache_watchpoint;
+
 // PICACHE_OK, or one of PICACHE_ERROR_*. Later versions may add errors.
 typedef int32_t picache_status;
 
 // Makes the `len` bytes at `address` writable, or finds their writable alias, and calls
-// picache_patch_store. The engine flushes afterwards.
+// picache_patch_store. The engine flushes afterwards. `len` is 4, unless the bytes are in the body
+// of an inline slot; those never cross a multiple of 4,096.
 //
 // It runs on any thread, under a lock of the engine's, so an engine's writers run one at a time
 // and must not take a lock that is held around calls into picache.
@@ -292,7 +407,7 @@ typedef struct picache_engine_options {
   void *event_context;
 } picache_engine_options;
 
-// What a resolver is asked. The answer must depend only on the selector and the key.
+// What a resolver is asked. The answer must depend only on the selector and the keys.
 typedef struct picache_question {
   size_t size;
   uint64_t selector;
@@ -305,6 +420,8 @@ typedef struct picache_question {
   // The stack pointer once the call has returned, where its stack arguments start. Zero for a
   // lookup.
   uintptr_t stack_pointer;
+  // The guard's second word, or zero in a family with one.
+  uint64_t second_key;
 } picache_question;
 
 // Answers a question with picache_miss_answer. No lock is held: it may call through sites,
@@ -400,17 +517,39 @@ typedef struct picache_family_options {
   uint32_t relink_limit;
   // Any of PICACHE_FAMILY_*.
   uint32_t flags;
+  // From an argument to a second word that guards compare too, so that `a + b` can depend on both
+  // operands' classes. Start with PICACHE_STEP_ARG. With no steps, guards have one word.
+  const struct picache_step *second_key;
+  size_t second_key_len;
 } picache_family_options;
 
-// What a site does for one key. Its layout is final. Fields that its kind does not use are
-// ignored in an argument, and zero in a result.
+// What a site does for one key. Its layout is final. Fields that a PICACHE_ACTION_* does not use
+// are ignored in an argument, and zero in a result. A VM's handler keeps all three, used or not.
 typedef struct picache_action {
-  // One of PICACHE_ACTION_*.
+  // One of PICACHE_ACTION_*, or a number from picache_family_handler for the same family.
   uint32_t kind;
   int32_t offset;
+  // For a VM's handler, the first operand, which may be zero. It is as wide as a pointer, so has
+  // only 32 bits on wasm32.
   uintptr_t code;
+  // For a VM's handler, the second operand.
   uint64_t word;
 } picache_action;
+
+// One op of a handler. Its layout is final, and fields that its kind does not use are ignored.
+//
+// Values have 64 bits. Equal ones are computed once, and unused ones never. Every load comes
+// before the first store, and other threads see the stores in order. With neither
+// PICACHE_OP_RETURN nor PICACHE_OP_JUMP, a handler returns and leaves the result register alone.
+typedef struct picache_op {
+  // One of PICACHE_OP_*.
+  uint32_t kind;
+  // The index of an earlier op, which stands for its value.
+  uint16_t a;
+  // Another.
+  uint16_t b;
+  uint64_t n;
+} picache_op;
 
 // A cached answer.
 typedef struct picache_case {
@@ -421,6 +560,10 @@ typedef struct picache_case {
   // In a profile, the site's calls with this key, or PICACHE_NOT_COUNTED. Racing threads may
   // lose some.
   uint64_t calls;
+  // The guard's second word, or zero in a family with one.
+  uint64_t second_key;
+  // When it was read, for picache_watch_add_case.
+  uint64_t stamp;
 } picache_case;
 
 typedef bool (*picache_predicate_fn)(void *context, const struct picache_case *answer);
@@ -442,7 +585,8 @@ typedef struct picache_scope {
 } picache_scope;
 
 // Told once of each site whose cases changed, when the change is complete and no lock is held.
-// Wherever one is taken it may be null.
+// Then told of each watch that the change fired, with PICACHE_NO_SITE and the watch's user word;
+// no other report names that watch. Wherever one is taken it may be null.
 typedef void (*picache_report_fn)(void *context, uint64_t site_id, uint64_t user_word);
 
 // Shown one cached answer, with no lock held.
@@ -535,7 +679,7 @@ typedef struct picache_site_options {
 // There is no direct call or jump at the address.
 #define PICACHE_ERROR_NOT_A_CALL 6
 
-// The bytes belong to a call that is attached.
+// The bytes belong to a call, an inline slot or a watchpoint that is attached.
 #define PICACHE_ERROR_ALREADY_ATTACHED 7
 
 // No code memory can be placed within branch range of the call.
@@ -570,6 +714,15 @@ typedef struct picache_site_options {
 
 // A fault in the library. Please report it, and stop using the engine.
 #define PICACHE_ERROR_INTERNAL 18
+
+// No stub could run the ops, or picache_family_run lacks a value that they use.
+#define PICACHE_ERROR_INVALID_HANDLER 19
+
+// The gate or inline slot is impossible as it was described.
+#define PICACHE_ERROR_INVALID_GATE 20
+
+// An invalidation may have removed the case since it was read. Read it again.
+#define PICACHE_ERROR_STALE_CASE 21
 
 #ifdef __cplusplus
 extern "C" {
@@ -607,14 +760,14 @@ picache_status picache_code_new_packed(const struct picache_engine *engine,
                                        size_t len,
                                        struct picache_code **out);
 
-// Detaches the calls in the block. Its memory is reused once the next epoch is reclaimed, so
-// invalidate it as a target first.
+// Detaches the calls, inline slots and watchpoints in the block. Its memory is reused once the next
+// epoch is reclaimed, so invalidate it as a target first.
 void picache_code_free(struct picache_code *code);
 
 // The address of the block's first byte. It is readable and executable, and not writable.
 picache_status picache_code_start(const struct picache_code *code, uintptr_t *out);
 
-// Copies `bytes` to `offset`, unless they would leave the block or cover an attached call. No
+// Copies `bytes` to `offset`, unless they would leave the block or cover anything attached. No
 // other thread may be using the handle, or running the bytes that are replaced.
 picache_status picache_code_write(struct picache_code *code,
                                   size_t offset,
@@ -646,7 +799,8 @@ picache_status picache_site_attach_foreign(const struct picache_site *site,
                                            void *context,
                                            struct picache_attachment **out);
 
-// Makes the patch's store, with one instruction, at its address or a writable alias of it.
+// Makes the patch's store at its address or a writable alias of it: with one instruction, if other
+// threads could see it.
 picache_status picache_patch_store(const struct picache_patch *patch, void *writable);
 
 // Detaches the call, with one last write. Until the next reclaim it still runs the right method,
@@ -669,12 +823,15 @@ picache_status picache_epoch_new(const struct picache_engine *engine, struct pic
 // Frees an epoch without reclaiming it. A later one covers what it did.
 void picache_epoch_free(struct picache_epoch *epoch);
 
-// Reuses the memory of what `epoch` closed, and frees `epoch`, even on an error.
+// Reuses the memory of what `epoch` closed, and frees `epoch`, even on an error. Inline slots
+// that were closed by then take their sites' new cases.
 //
 // Since the epoch was made, each thread that uses the engine must have been in the VM's own code:
 // a callee or a resolver counts, but the event hook does not, and picache_engine_is_stub cannot
 // tell. None may start a call through an entry or attachment that was freed before the epoch, or
 // run, return to or be sent by a resolver to a block of code that was.
+//
+// No point inside an inline slot is a safepoint, though it lies in the VM's code.
 picache_status picache_engine_reclaim(const struct picache_engine *engine,
                                       struct picache_epoch *epoch);
 
@@ -704,6 +861,12 @@ picache_status picache_family_key_of(const struct picache_family *family,
                                      uint64_t receiver,
                                      uint64_t *out);
 
+// As picache_family_key_of, for the guard's second word and the argument that it comes from. Zero
+// in a family with one word.
+picache_status picache_family_second_key_of(const struct picache_family *family,
+                                            uint64_t argument,
+                                            uint64_t *out);
+
 // The action for a send that has no site, from the hashed table or else the resolver.
 picache_status picache_family_lookup(const struct picache_family *family,
                                      uint64_t selector,
@@ -718,6 +881,47 @@ picache_status picache_family_lookup_with(const struct picache_family *family,
                                           void *context,
                                           struct picache_action *out);
 
+// As picache_family_lookup_with, for a guard of two words. A null `resolver` means the family's own.
+picache_status picache_family_lookup2(const struct picache_family *family,
+                                      uint64_t selector,
+                                      uint64_t key,
+                                      uint64_t second_key,
+                                      picache_resolver_fn resolver,
+                                      void *context,
+                                      struct picache_action *out);
+
+// Stores the `kind`, 32 or more, of actions that run `ops`. It lasts as long as the family, and
+// is for no other. The same ops give the same kind again, and a family has room for 1,024. A new
+// one takes a little code memory for good, and waits for a barrier.
+//
+// A handler has at most 32 distinct values and 4 stores, and sets at most 4 registers. The values
+// that it holds at once must fit the scratch registers, and on x86-64 four words of stack.
+picache_status picache_family_handler(const struct picache_family *family,
+                                      const struct picache_op *ops,
+                                      size_t ops_len,
+                                      uint32_t *out);
+
+// For a collector: stores the PICACHE_ROLE_* of each operand of a `kind` from
+// picache_family_handler.
+picache_status picache_family_handler_roles(const struct picache_family *family,
+                                            uint32_t kind,
+                                            uint32_t *first,
+                                            uint32_t *second);
+
+// Carries out any action as a stub would, for an interpreter: it makes the loads and stores, which
+// must be valid, and sets in `arguments` those that the handler sets. `pinned` has the values of up
+// to 32 other registers, indexed by number. Either array may be null if its length is zero.
+//
+// `out`, which may be `action`, gets what is left to do: PICACHE_ACTION_CALL or _CALL_WITH to call
+// code, _CONSTANT to return a value, or _NONE. On an error nothing has been stored.
+picache_status picache_family_run(const struct picache_family *family,
+                                  const struct picache_action *action,
+                                  uint64_t *arguments,
+                                  size_t arguments_len,
+                                  const uint64_t *pinned,
+                                  size_t pinned_len,
+                                  struct picache_action *out);
+
 // Removes the cached answers in `scope`. Update the VM's own classes and tables first. Once it
 // returns, no call that starts later, on any thread, runs a removed action.
 picache_status picache_family_invalidate(const struct picache_family *family,
@@ -725,8 +929,9 @@ picache_status picache_family_invalidate(const struct picache_family *family,
                                          picache_report_fn report,
                                          void *context);
 
-// Sends every cached call of `from` to `to`, keeping cases, data words and profiles. It completes
-// as an invalidation does. While unreclaimed memory is over the budget it removes the cases instead.
+// Sends every cached call of `from` to `to`, and changes operands with PICACHE_ROLE_CODE likewise.
+// It keeps cases, other operands and profiles, and completes as an invalidation does. While
+// unreclaimed memory is over the budget it removes the cases instead.
 picache_status picache_family_retarget(const struct picache_family *family,
                                        uintptr_t from,
                                        uintptr_t to,
@@ -786,8 +991,8 @@ picache_status picache_site_profile(const struct picache_site *site,
                                     void *context,
                                     struct picache_profile *out);
 
-// Shows a collector each distinct cached answer. One that is being resolved meanwhile is not
-// shown, and so will not be cached.
+// Shows a collector each distinct cached or watched answer. One that is being resolved meanwhile
+// is not shown, and so will not be cached.
 picache_status picache_family_visit(const struct picache_family *family,
                                     picache_visitor_fn visitor,
                                     void *context);
@@ -825,7 +1030,7 @@ picache_status picache_site_new(const struct picache_family *family,
                                 const struct picache_site_options *options,
                                 struct picache_site **out);
 
-// Ends the site's entry. Its attachments go on working until they are freed too.
+// Ends the site's entry. Its attachments and inline slots go on working until they are freed too.
 void picache_site_free(struct picache_site *site);
 
 // The number by which questions, events and reports know the site.
@@ -848,11 +1053,25 @@ picache_status picache_site_lookup_with(const struct picache_site *site,
                                         void *context,
                                         struct picache_action *out);
 
+// As picache_site_lookup_with, for a guard of two words. A null `resolver` means the family's own.
+picache_status picache_site_lookup2(const struct picache_site *site,
+                                    uint64_t key,
+                                    uint64_t second_key,
+                                    picache_resolver_fn resolver,
+                                    void *context,
+                                    struct picache_action *out);
+
 // Does what the site's stub would do for `receiver`, up to the action: it computes the key, and
 // reads the VM's vtables and itables, which a lookup never does.
 picache_status picache_site_dispatch(const struct picache_site *site,
                                      uint64_t receiver,
                                      struct picache_action *out);
+
+// As picache_site_dispatch, for a guard of two words. The second comes from `argument`.
+picache_status picache_site_dispatch2(const struct picache_site *site,
+                                      uint64_t receiver,
+                                      uint64_t argument,
+                                      struct picache_action *out);
 
 // Starts or pauses counting calls by receiver. When off it costs nothing, and keeps the counts.
 picache_status picache_site_set_counting(const struct picache_site *site, bool on);
@@ -860,11 +1079,118 @@ picache_status picache_site_set_counting(const struct picache_site *site, bool o
 // Puts the site's guards in order of their counts.
 picache_status picache_site_reorder(const struct picache_site *site);
 
+// The length of the shortest inline slot that holds this case, or zero if none can: the action ends
+// in a jump, or takes more than 256 bytes. Larger numbers take more bytes, so ask about the largest
+// keys and operands that you expect. A family with one word ignores `second_key`.
+picache_status picache_family_slot_len(const struct picache_family *family,
+                                       uint64_t key,
+                                       uint64_t second_key,
+                                       const struct picache_action *action,
+                                       size_t *out);
+
+// As picache_sequence, for an inline slot of `slot_len` bytes: a gate and then traps, after up to 7
+// bytes of padding. The slot runs from the branch to the end.
+picache_status picache_slot_sequence(size_t slot_len,
+                                     size_t offset,
+                                     uint8_t *buffer,
+                                     size_t capacity,
+                                     size_t *len,
+                                     size_t *branch_offset);
+
+// Takes over the `slot_len` bytes at `offset` in `code`, which start with a gate. `fallback` is an
+// offset in `code` too, within 1,000 KiB of the slot on aarch64. Attach before the code can run,
+// then publish it. A site can have any number of slots.
+picache_status picache_site_attach_slot(const struct picache_site *site,
+                                        const struct picache_code *code,
+                                        size_t offset,
+                                        size_t slot_len,
+                                        size_t fallback,
+                                        struct picache_slot **out);
+
+// As picache_site_attach_slot, in the VM's own memory. Until the slot is freed, all its bytes and
+// `context` are as picache_site_attach_foreign requires.
+picache_status picache_site_attach_slot_foreign(const struct picache_site *site,
+                                                uintptr_t gate,
+                                                size_t slot_len,
+                                                uintptr_t fallback,
+                                                picache_writer_fn writer,
+                                                void *context,
+                                                struct picache_slot **out);
+
+// Whether the slot holds its site's case now.
+picache_status picache_slot_is_armed(const struct picache_slot *slot, bool *out);
+
+// Closes the slot for good, so that it always jumps to its fallback.
+void picache_slot_free(struct picache_slot *slot);
+
+// Whether `pc` is in an inline slot; one that has been freed is known until it is reclaimed. If so,
+// stores its site's id and user word and its fallback, through those pointers that are not null.
+//
+// A slot that faults has made no call, and has changed only scratch registers and what its handler
+// had stored already. A thread that faulted on its receiver can be sent to the fallback.
+// Async-signal-safe, so it records no error: a null engine gives false.
+bool picache_engine_faulting_slot(const struct picache_engine *engine,
+                                  uintptr_t pc,
+                                  uint64_t *site_id,
+                                  uint64_t *user_word,
+                                  uintptr_t *fallback);
+
 // Why this thread's latest failed call failed, or "". The text lasts until its next failure.
 const char *picache_last_error(void);
 
 // The library's version, as "major.minor.patch".
 const char *picache_version(void);
+
+// Makes a watch that holds nothing yet. A report knows it by `user_word`.
+picache_status picache_watch_new(const struct picache_engine *engine,
+                                 uint64_t user_word,
+                                 struct picache_watch **out);
+
+// The watch can still fire, and be reported, until its watchpoints are freed too.
+void picache_watch_free(struct picache_watch *watch);
+
+// Watches a case that picache_site_profile showed for `site`, with the tokens that it depends on.
+// `answer` may be a plain copy: nothing past `stamp` is ever read, whatever its `size`.
+//
+// No redefinition since the profile was read is lost: either this gives PICACHE_ERROR_STALE_CASE
+// and adds nothing, or the watch fires. A case is also stale once neither the site nor the hashed
+// table has it, and after picache_family_visit or 256 invalidations of any kind.
+picache_status picache_watch_add_case(const struct picache_watch *watch,
+                                      const struct picache_site *site,
+                                      const struct picache_case *answer);
+
+// Fires when `family` invalidates `token`, or everything. Add it first, and only then read what the
+// token stands for.
+picache_status picache_watch_add_token(const struct picache_watch *watch,
+                                       const struct picache_family *family,
+                                       uint64_t token);
+
+// Whether the watch has fired. It takes no lock.
+picache_status picache_watch_has_fired(const struct picache_watch *watch, bool *out);
+
+// Makes a watchpoint of the PICACHE_SEQUENCE_GATE whose branch is at `offset` in `code`. It falls
+// through until the watch fires, and then jumps to the address `target`, which is in branch range.
+// Either way it changes no register and no flag.
+//
+// Attach before the code can run, then publish it. Once the invalidation has returned, no thread
+// passes the gate; one that is already past it goes on.
+picache_status picache_watch_attach(const struct picache_watch *watch,
+                                    const struct picache_code *code,
+                                    size_t offset,
+                                    uintptr_t target,
+                                    struct picache_watchpoint **out);
+
+// As picache_watch_attach, in the VM's own memory. Until the watchpoint is freed, the gate and
+// `context` are as picache_site_attach_foreign requires.
+picache_status picache_watch_attach_foreign(const struct picache_watch *watch,
+                                            uintptr_t gate,
+                                            uintptr_t target,
+                                            picache_writer_fn writer,
+                                            void *context,
+                                            struct picache_watchpoint **out);
+
+// Closes the gate, since nothing would afterwards.
+void picache_watchpoint_free(struct picache_watchpoint *watchpoint);
 
 #ifdef __cplusplus
 }  // extern "C"

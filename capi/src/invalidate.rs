@@ -6,24 +6,25 @@ use std::mem::MaybeUninit;
 use picache::{Batch, Case, Engine, Family, Report, Scope};
 
 use crate::Address;
-use crate::action::{action, picache_action};
+use crate::action::picache_action;
 use crate::engine::picache_engine;
 use crate::family::picache_family;
 use crate::observe::picache_case;
 use crate::pointer::{code_at, create, free, required};
+use crate::resolver::PICACHE_NO_SITE;
 use crate::site::picache_site;
 use crate::sized::{self, Growable};
 use crate::status::*;
 
 /// Every answer.
 pub const PICACHE_SCOPE_ALL: u32 = 1;
-/// The answers for `key`: a class that changed, moved or died.
+/// The answers for `key`: a class that changed, moved or died. With two keys, it may be either.
 pub const PICACHE_SCOPE_KEY: u32 = 2;
 /// The answers for `selector`.
 pub const PICACHE_SCOPE_SELECTOR: u32 = 3;
-/// The answer for `selector` and `key`.
+/// The answers that both PICACHE_SCOPE_SELECTOR and PICACHE_SCOPE_KEY would remove.
 pub const PICACHE_SCOPE_PAIR: u32 = 4;
-/// The answers that call `target`.
+/// The answers that call `target`, or have it as an operand with PICACHE_ROLE_CODE.
 pub const PICACHE_SCOPE_TARGET: u32 = 5;
 /// The answers that depend on `token`.
 pub const PICACHE_SCOPE_TOKEN: u32 = 6;
@@ -36,7 +37,8 @@ pub type picache_predicate_fn =
     Option<unsafe extern "C" fn(context: *mut c_void, answer: *const picache_case) -> bool>;
 
 /// Told once of each site whose cases changed, when the change is complete and no lock is held.
-/// Wherever one is taken it may be null.
+/// Then told of each watch that the change fired, with PICACHE_NO_SITE and the watch's user word;
+/// no other report names that watch. Wherever one is taken it may be null.
 pub type picache_report_fn =
     Option<unsafe extern "C" fn(context: *mut c_void, site_id: u64, user_word: u64)>;
 
@@ -113,11 +115,13 @@ unsafe fn reporting(
     change: impl FnOnce() -> Result<Report>,
 ) -> picache_status {
     guard(|| {
-        let sites = change()?.sites;
+        let Report { sites, watches, .. } = change()?;
         if let Some(report) = report {
-            for affected in sites {
+            let sites = sites.iter().map(|it| (it.site.into(), it.user_word));
+            for (site_id, user_word) in sites.chain(watches.iter().map(|&it| (PICACHE_NO_SITE, it)))
+            {
                 // SAFETY: the caller vouches for the callback.
-                unsafe { report(context, affected.site.into(), affected.user_word) };
+                unsafe { report(context, site_id, user_word) };
             }
         }
         Ok(())
@@ -146,8 +150,9 @@ pub unsafe extern "C" fn picache_family_invalidate(
     }
 }
 
-/// Sends every cached call of `from` to `to`, keeping cases, data words and profiles. It completes
-/// as an invalidation does. While unreclaimed memory is over the budget it removes the cases instead.
+/// Sends every cached call of `from` to `to`, and changes operands with PICACHE_ROLE_CODE likewise.
+/// It keeps cases, other operands and profiles, and completes as an invalidation does. While
+/// unreclaimed memory is over the budget it removes the cases instead.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_family_retarget(
     family: Option<&picache_family>,
@@ -170,7 +175,10 @@ pub unsafe extern "C" fn picache_family_replace(
     report: picache_report_fn,
     context: *mut c_void,
 ) -> picache_status {
-    let change = || Ok(family_of(family)?.replace(action("from", from)?, action("to", to)?)?);
+    let change = || {
+        let family = required("family", family)?;
+        Ok(family.0.replace(family.action("from", from)?, family.action("to", to)?)?)
+    };
     // SAFETY: the contract.
     unsafe { reporting(report, context, change) }
 }
@@ -238,8 +246,9 @@ pub extern "C" fn picache_batch_replace(
     to: Option<&picache_action>,
 ) -> picache_status {
     guard(|| {
-        let (from, to) = (action("from", from)?, action("to", to)?);
-        Ok(required("batch", batch)?.batch.replace(family_of(family)?, from, to)?)
+        let family = required("family", family)?;
+        let (from, to) = (family.action("from", from)?, family.action("to", to)?);
+        Ok(required("batch", batch)?.batch.replace(&family.0, from, to)?)
     })
 }
 

@@ -14,13 +14,17 @@ mod code;
 mod describe;
 mod engine;
 mod family;
+mod handler;
 mod invalidate;
 mod observe;
 mod pointer;
+mod program;
 mod resolver;
 mod site;
 mod sized;
+mod slot;
 mod status;
+mod watch;
 
 /// An address, of code above all: ISO C converts function pointers to integers, but not to `void *`.
 pub type Address = usize;

@@ -4,19 +4,19 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 
-use picache::{Action, Answer, Miss, Register};
+use picache::{Action, ActionKind, Answer, Miss, Register};
 
 use crate::Address;
-use crate::action::{self, PICACHE_ACTION_CALL, picache_action};
+use crate::action::{self, picache_action};
 use crate::pointer::{produce, required};
 use crate::status::*;
 
-/// The `site_id` of a question that no site asked.
+/// The `site_id` of a question that no site asked, and of a report of a watch.
 pub const PICACHE_NO_SITE: u64 = 0xffff_ffff_ffff_ffff;
 /// The most tokens that one answer can depend on.
 pub const PICACHE_MAX_TOKENS: usize = 256;
 
-/// What a resolver is asked. The answer must depend only on the selector and the key.
+/// What a resolver is asked. The answer must depend only on the selector and the keys.
 #[repr(C)]
 pub struct picache_question {
     pub size: usize,
@@ -30,6 +30,8 @@ pub struct picache_question {
     /// The stack pointer once the call has returned, where its stack arguments start. Zero for a
     /// lookup.
     pub stack_pointer: Address,
+    /// The guard's second word, or zero in a family with one.
+    pub second_key: u64,
 }
 
 /// A miss that is being resolved. Only its resolver may use it, until that returns.
@@ -73,6 +75,7 @@ pub(crate) unsafe fn ask(resolver: Resolver, context: *mut c_void, miss: &mut Mi
         user_word: miss.user_word(),
         return_address: caller.map_or(0, |caller| caller.return_address),
         stack_pointer: caller.map_or(0, |caller| caller.stack_pointer),
+        second_key: miss.second_key(),
     };
     let mut reply = picache_miss {
         miss: ptr::from_mut(miss).cast(),
@@ -113,10 +116,14 @@ pub(crate) unsafe fn deliver(
 ) -> picache_status {
     unguarded(|| {
         let out = required("out", NonNull::new(out))?;
-        let action = picache_action::from(lookup()?);
-        if action.kind == PICACHE_ACTION_CALL && action.code == 0 {
-            return Err(fail(PICACHE_ERROR_NO_ANSWER, "the resolver gave no answer"));
-        }
+        let found = lookup()?;
+        // Testing before the conversion keeps the test off the other kinds' paths.
+        let action = match found.kind() {
+            ActionKind::Call(code) if code.addr() == 0 => {
+                return Err(fail(PICACHE_ERROR_NO_ANSWER, "the resolver gave no answer"));
+            }
+            _ => picache_action::from(found),
+        };
         // SAFETY: the caller vouches for the place.
         unsafe { out.write(action) };
         Ok(())
@@ -132,7 +139,9 @@ pub extern "C" fn picache_miss_answer(
     guard(|| {
         let miss = required("miss", miss)?;
         miss.action = None;
-        miss.action = Some(action::action("action", action)?);
+        // SAFETY: a `picache_miss` exists only within `ask`, which lends it the `Miss`.
+        let asked = unsafe { &*miss.miss };
+        miss.action = Some(action::action("action", action, |kind| asked.find_handler(kind))?);
         Ok(())
     })
 }
