@@ -40,7 +40,8 @@ pub struct Abi {
 impl Abi {
     pub fn registers(&self) -> Registers {
         let Abi { arguments, scratch, data, result, parking, .. } = *self;
-        Registers { arguments: arguments.into(), scratch: scratch.into(), data, result, parking }
+        let (arguments, scratch, tags) = (arguments.into(), scratch.into(), Vec::new());
+        Registers { arguments, scratch, data, result, tags, parking }
     }
 }
 

@@ -37,7 +37,7 @@ pub enum Role {
 /// Names a handler, and carries its roles so that an exit can be indexed with no table.
 ///
 /// ```text
-/// | family: 16 | second's role: 2 | first's role: 2 | index: 12 |
+/// | owner: 16 | second's role: 2 | first's role: 2 | index: 12 |
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct HandlerId(pub u32);
@@ -51,9 +51,9 @@ impl HandlerId {
     /// Lower indexes are for the handlers that every family has.
     pub const FIRST_OF_VM: usize = 32;
 
-    pub const fn new(family: u16, [first, second]: [Role; 2], index: usize) -> HandlerId {
+    pub const fn new(owner: u16, [first, second]: [Role; 2], index: usize) -> HandlerId {
         let roles = (second as u32) << 2 | first as u32;
-        HandlerId((family as u32) << 16 | roles << 12 | index as u32)
+        HandlerId((owner as u32) << 16 | roles << 12 | index as u32)
     }
 
     #[inline]

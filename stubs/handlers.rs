@@ -89,15 +89,16 @@ impl Handlers {
         Err(count)
     }
 
-    /// For the one writer. `position` is from [`search`](Self::search), and below the limit.
+    /// For the one writer. `position` is from [`search`](Self::search), and below the limit. `owner`
+    /// tells these from other families' handlers.
     pub fn add(
         &self,
-        family: u16,
+        owner: u16,
         position: usize,
         program: Program,
         entries: Entries,
     ) -> HandlerId {
-        let id = HandlerId::new(family, program.roles, HandlerId::FIRST_OF_VM + position);
+        let id = HandlerId::new(owner, program.roles, HandlerId::FIRST_OF_VM + position);
         let chunk = self.added[position / CHUNK].get_or_init(Box::default);
         chunk[position % CHUNK].get_or_init(|| Box::new(Added { id, program, entries })).id
     }

@@ -22,10 +22,16 @@ pub struct Registers {
     pub scratch: Vec<u8>,
     pub data: u8,
     pub result: u8,
+    /// Registers that always hold these constants, and have no other role.
+    pub tags: Vec<(u8, u64)>,
     pub parking: Parking,
 }
 
 impl Registers {
+    pub fn holding(&self, tag: u64) -> Option<u8> {
+        self.tags.iter().find(|it| it.1 == tag).map(|it| it.0)
+    }
+
     pub fn of(&self, output: Output) -> u8 {
         match output {
             Output::Result => self.result,
@@ -139,6 +145,10 @@ impl Plan<'_> {
         }
     }
 
+    pub fn counts(&self) -> bool {
+        self.remainder.is_some() || self.guards.iter().any(|guard| guard.counter.is_some())
+    }
+
     /// What an inline slot would hold, if the plan has only one way out and counts nothing.
     pub fn sole_case(&self) -> Option<Inline> {
         match (self.guards, self.otherwise, self.remainder) {
@@ -157,6 +167,20 @@ pub struct Inline {
     /// `None` for a bound site, which has no guard.
     pub key: Option<Keys>,
     pub exit: Exit,
+}
+
+/// Where a slot's call is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fallback {
+    At(u64),
+    /// It is the next instruction, so a hit must step over it.
+    Next,
+}
+
+impl Fallback {
+    pub fn address(self) -> Option<u64> {
+        if let Fallback::At(address) = self { Some(address) } else { None }
+    }
 }
 
 /// Where a handler's own code finds its operands.
@@ -193,6 +217,6 @@ pub enum Routine<'a> {
     /// A landing pad, a load of the origin, and a patchable jump that starts out going to `miss`.
     Thunk { miss: u64 },
     /// An inline slot's body, which is part of the VM's function. It carries out `case`, whose handler
-    /// returns, and falls through; or it jumps to `fallback` with the arguments intact.
-    Slot { case: Inline, fallback: u64 },
+    /// returns, and goes on; or it jumps to `fallback` with the arguments intact. With no case it is empty.
+    Slot { case: Option<Inline>, fallback: Fallback },
 }

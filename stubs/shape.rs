@@ -16,7 +16,7 @@ type Table = (Payload, Vec<Guard>);
 /// The cases for each table. The rest stay in `chain`.
 pub fn tables_for(layout: &Layout, plan: Plan<'_>, chain: &mut Vec<Guard>) -> Vec<Table> {
     chain.extend_from_slice(plan.guards);
-    if plan.otherwise != Otherwise::Miss || chain.iter().any(|guard| guard.counter.is_some()) {
+    if plan.otherwise != Otherwise::Miss || plan.counts() {
         return Vec::new();
     }
     let tables = match layout.second_key {

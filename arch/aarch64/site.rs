@@ -9,8 +9,12 @@ pub const BRANCH_BYTES: usize = 4;
 pub const ORIGIN_LOAD_BYTES: usize = 4;
 /// A branch anywhere in a stub reaches this far from the stub's start, in both directions.
 pub const REACH: u64 = (1 << 27) - (1 << 16);
-/// A gate's word while it is open: a `B` to the next instruction.
+/// A slot's gate while it is open: a `B` to the next instruction, which is so fetched afterwards.
 pub const OPEN_GATE: u32 = 0x1400_0001;
+/// Nothing behind this one changes, and the architecture lets a `NOP` become a `B` as it runs.
+pub const OPEN_WATCHPOINT: u32 = instruction::NOP;
+/// An open gate is a jump already, so no run of no-ops behind it is quicker than a closed one.
+pub const LONGEST_GLIDE: usize = 0;
 /// A guard anywhere in an inline slot reaches this far from its gate.
 pub const GUARD_REACH: u64 = (1 << 20) - (1 << 10);
 /// Four of these are `udf #0`.
@@ -65,7 +69,7 @@ pub fn sequence(lead: &[u8], branch: Branch, _at: u64) -> Vec<u8> {
     [lead, &instruction::branch(branch, 0).expect("a branch reaches itself").to_le_bytes()].concat()
 }
 
-/// Bytes that do nothing, to fill `len`, a multiple of 4, at the end of an inline slot.
+/// Bytes that do nothing, to fill `len`, a multiple of 4, of an inline slot.
 pub fn filler(len: usize) -> Vec<u8> {
     // Past three no-ops a jump is quicker.
     match instruction::branch(Branch::Jump, len as i64).filter(|_| len > 12) {

@@ -124,7 +124,6 @@ fn conditional_branches_and_addresses() {
         (Condition::EQUAL, "b.eq", 20),
         (Condition::EQUAL.inverted(), "b.ne", 20),
         (Condition::HIGHER_OR_SAME, "b.hs", 20),
-        (Condition::HIGHER, "b.hi", 20),
         (Condition::LOWER_OR_SAME, "b.ls", 20),
         (Condition::Zero(30, true), "cbz x30,", 20),
         (Condition::Zero(0, true).inverted(), "cbnz x0,", 20),

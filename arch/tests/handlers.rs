@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::stubs::action::{HandlerId, Role};
-use crate::stubs::plan::Inline;
+use crate::stubs::plan::{Fallback, Inline};
 use crate::stubs::program::{Access, Node, Program, Size};
 use crate::stubs::table::Pairing;
 
@@ -31,6 +31,14 @@ fn properties(abi: &Abi) -> Layout {
     layout
 }
 
+/// Objects have the highest tag, which is in a register.
+fn pinned_tag(abi: &Abi) -> Layout {
+    let (mut layout, tag) = (properties(abi), 0xffff << 48);
+    layout.key.immediates = vec![Immediate { test: Test::Range { low: 0, high: tag - 1 }, key: 1 }];
+    layout.registers.tags = vec![(abi.names.len() as u8 - 4, tag)];
+    layout
+}
+
 fn operators(abi: &Abi) -> Layout {
     let mut layout = boxed(abi);
     let mut second = layout.key.clone();
@@ -56,9 +64,14 @@ fn a_handler_has_its_operands_baked_in_or_as_data() {
 
 #[test]
 fn inline_slots() {
-    let slot = |exit| Routine::Slot { case: Inline { key: Some(7.into()), exit }, fallback: MISS };
-    check("slot", properties, slot(Exit::field(Width::Bits64, 16)));
-    check("slot_with_transition", properties, slot(TRANSITION));
+    let slot = |exit, fallback| Routine::Slot {
+        case: Some(Inline { key: Some(7.into()), exit }),
+        fallback,
+    };
+    let field = Exit::field(Width::Bits64, 16);
+    check("slot", properties, slot(field, Fallback::At(MISS)));
+    check("slot_with_transition", properties, slot(TRANSITION, Fallback::At(MISS)));
+    check("slot_with_pinned_tag", pinned_tag, slot(field, Fallback::At(MISS)));
 }
 
 #[test]

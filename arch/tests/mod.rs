@@ -4,9 +4,7 @@ use super::{Abi, aarch64, x86_64};
 use crate::stubs::action::{Exit, Operand};
 use crate::stubs::dispatch::{ItableLayout, Place, Route, SlotLayout, TableLayout};
 use crate::stubs::key::{Immediate, KeyLayout, Keys, Path, Step, Test, Width};
-use crate::stubs::plan::{
-    Counter, Given, Guard, Layout, Origin, Otherwise, Plan, Registers, Routine,
-};
+use crate::stubs::plan::{Counter, Given, Guard, Layout, Origin, Otherwise, Plan, Routine};
 use crate::stubs::program::BUILT_IN;
 use crate::stubs::table::{Hash, Payload, Probe};
 
@@ -30,13 +28,7 @@ fn plain(abi: &Abi) -> Layout {
         second_key: None,
         handlers: Default::default(),
         field_base: Path { argument: 0, steps: vec![] },
-        registers: Registers {
-            arguments: abi.arguments.to_vec(),
-            scratch: abi.scratch.to_vec(),
-            data: abi.data,
-            result: abi.result,
-            parking: abi.parking,
-        },
+        registers: abi.registers(),
         tables: TableLayout {
             class: vec![],
             vtable: Some(Place::Inline { offset: 64 }),

@@ -12,6 +12,9 @@ pub const ORIGIN_LOAD_BYTES: usize = 7;
 pub const REACH: u64 = (1 << 31) - (1 << 16);
 /// A gate's word while it is open: `nop [rax + rax + disp8]`, whatever the fifth byte is.
 pub const OPEN_GATE: u32 = u32::from_le_bytes([0x0f, 0x1f, 0x44, 0x00]);
+pub const OPEN_WATCHPOINT: u32 = OPEN_GATE;
+/// An open gate and this many bytes of no-ops are quicker than a jump, which takes a place in the predictor.
+pub const LONGEST_GLIDE: usize = 48;
 /// A guard anywhere in an inline slot reaches this far from its gate.
 pub const GUARD_REACH: u64 = REACH;
 /// `int3`
@@ -85,15 +88,13 @@ pub fn sequence(lead: &[u8], branch: Branch, at: u64) -> Vec<u8> {
     [&padding, lead, &[opcode], &(-(BRANCH_BYTES as i32)).to_le_bytes()].concat()
 }
 
-/// Bytes that do nothing, to fill `len` at the end of an inline slot.
+/// Bytes that do nothing, to fill `len` of an inline slot.
 pub fn filler(len: usize) -> Vec<u8> {
-    // Past three no-ops a jump is quicker.
-    match i32::try_from(len.saturating_sub(BRANCH_BYTES)) {
-        Ok(skipped @ 20..) => {
-            [&[0xe9], &skipped.to_le_bytes()[..], &vec![TRAP_BYTE; skipped as usize]].concat()
-        }
-        _ => super::erratum::nops(len).collect(),
+    if len <= LONGEST_GLIDE {
+        return super::erratum::nops(len).collect();
     }
+    let skipped = len - BRANCH_BYTES;
+    [&[0xe9], &(skipped as u32).to_le_bytes()[..], &vec![TRAP_BYTE; skipped]].concat()
 }
 
 /// The bytes of a closed gate at `at`, if a jump from there reaches `target`. Its word is the first four.

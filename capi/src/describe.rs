@@ -94,10 +94,17 @@ pub struct picache_convention {
     /// Where constants and fields are returned, likewise.
     pub result_in: u32,
     pub result: u32,
+    /// Every caller has `tags[i]` in `tag_registers[i]`, which has no other role. A key's tests for
+    /// immediates use it in place of that constant: a mask, a tag, or the first word past a range.
+    pub tag_registers: *const u8,
+    pub tags: *const u64,
+    pub tags_len: usize,
 }
 
 // SAFETY: integers and pointers after `size`, with no padding.
-unsafe impl Growable for picache_convention {}
+unsafe impl Growable for picache_convention {
+    const FIRST_SIZE: usize = std::mem::offset_of!(Self, tag_registers);
+}
 
 impl picache_convention {
     /// # Safety
@@ -116,6 +123,11 @@ impl picache_convention {
         if self.scratch_len > 0 {
             convention = convention.scratch(&list("scratch", self.scratch, self.scratch_len)?);
         }
+        // SAFETY: the caller vouches for the array.
+        let tags = unsafe { array("tags", self.tags, self.tags_len) }?;
+        let holders = list("tag_registers", self.tag_registers, self.tags_len)?;
+        convention =
+            holders.into_iter().zip(tags).fold(convention, |it, (at, &tag)| it.tag_in(at, tag));
         convention = match self.data_in {
             PICACHE_IN_DEFAULT => convention,
             PICACHE_IN_REGISTER => convention.data_in(register(self.data)?),

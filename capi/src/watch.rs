@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::mem::{MaybeUninit, offset_of};
 
-use picache::{Action, Case, Engine, Key, Site, Watch, Watchpoint};
+use picache::{Case, Watch, Watchpoint};
 
 use crate::Address;
 use crate::action::action;
@@ -63,24 +63,11 @@ pub unsafe extern "C" fn picache_watch_add_case(
         // SAFETY: the contract.
         let given = unsafe { sized::read_copy("answer", answer, THROUGH_STAMP) }?;
         let action = action("action", Some(&given.action), |it| site.family().find_handler(it))?;
-        let mut case = any_case(site)?;
-        (case.selector, case.key, case.second_key) = (given.selector, given.key, given.second_key);
+        let mut case = Case::new(given.selector, given.key, given.second_key, action);
         // A missing stamp is zero, the earliest, so it can only make the case stale.
-        (case.action, case.calls, case.stamp) = (action, None, given.stamp);
+        case.stamp = given.stamp;
         Ok(watch.add_case(site, &case)?)
     })
-}
-
-/// One to overwrite, since `Case` has no constructor.
-fn any_case(site: &Site) -> Result<Case> {
-    if let Some(&case) = site.profile().cases.first() {
-        return Ok(case);
-    }
-    // The answer may still be in the hashed table. An engine of our own leaves the VM's untouched.
-    let engine = Engine::builder().lookup_only().build()?;
-    let spare = engine.family(Key::arg(0), |_| Action::constant(0)).build()?.site(0);
-    spare.lookup(0);
-    Ok(spare.profile().cases[0])
 }
 
 /// Fires when `family` invalidates `token`, or everything. Add it first, and only then read what the

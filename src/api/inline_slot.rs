@@ -6,6 +6,7 @@ use std::ops::Range;
 use crate::arch::host::site::BRANCH_BYTES;
 use crate::link::{MAX_SLOT_BYTES, SlotRecord};
 use crate::runtime::{Home, SlotRef};
+use crate::stubs::action::OPERANDS;
 use crate::stubs::plan::Inline;
 use crate::types::address::ExecAddr;
 use crate::{Action, Code, CodePtr, CodeWriter, Engine, Error, Family, Site, SiteId};
@@ -14,10 +15,14 @@ use crate::{Action, Code, CodePtr, CodeWriter, Engine, Error, Family, Site, Site
 /// or moved, which closes it for good.
 ///
 /// While the site has one case, or is bound, and is not counting, the slot is *armed*: it has that
-/// guard and that handler, and falls through at its end as if the call had returned. Otherwise it
-/// jumps to its *fallback*, with the arguments intact. So does any other receiver, and so does a case
-/// that is too long, or whose handler ends in a jump. The fallback makes an ordinary
-/// [attached call](Site::attach), and then joins the code after the slot.
+/// guard and that handler. Otherwise it goes to its *fallback*, an ordinary
+/// [attached call](Site::attach), with the arguments intact. So does any other receiver, and so does a
+/// case that is too long, or whose handler ends in a jump. The call can be in two places:
+///
+/// - **Right at the slot's end.** A hit goes on after the call. This costs little if the site turns
+///   polymorphic.
+/// - **Out of line**, with any code of the VM's around it. A hit goes on at the slot's end, and the
+///   fallback must jump back there. This is a little quicker when armed, and much slower when not.
 ///
 /// It destroys what that call would. Its first case is written at once, and a different one at the
 /// next [`reclaim`](Engine::reclaim). So **no point inside a slot is a safepoint**.
@@ -59,21 +64,34 @@ impl fmt::Debug for InlineSlot {
 }
 
 impl Family {
-    /// The length of the shortest inline slot, gate included, that holds this case. `None` if none
-    /// can: the handler ends in a jump or is another family's, or it takes more than 256 bytes.
+    /// The length of an inline slot, gate included, that holds this case and others whose numbers have
+    /// no more bits. So ask about the largest keys and operands that you expect. `second_key` is
+    /// ignored in a family with one word.
     ///
-    /// Larger numbers take more bytes, so ask about the largest keys and operands that you expect.
-    /// `second_key` is ignored in a family with one word.
+    /// `None` if no slot can: the handler ends in a jump or is another family's, or it takes more than
+    /// 256 bytes.
     pub fn slot_len(&self, key: u64, second_key: u64, action: Action) -> Option<usize> {
-        let case = Inline { key: Some(self.core().keys(key, second_key)), exit: action.0 };
-        Some(BRANCH_BYTES + self.core().body_len(case)?).filter(|&len| len as u64 <= MAX_SLOT_BYTES)
+        let len = |of: fn(u64) -> u64| {
+            let exit =
+                OPERANDS.into_iter().fold(action.0, |exit, it| exit.with(it, of(exit.get(it))));
+            self.core()
+                .body_len(Inline { key: Some(self.core().keys(of(key), of(second_key))), exit })
+        };
+        let longest = len(|word| word)?.max(len(irregular)?);
+        Some(BRANCH_BYTES + longest).filter(|&len| len as u64 <= MAX_SLOT_BYTES)
     }
+}
+
+/// A word as long and as aligned as `word`, with no pattern that an instruction could make use of.
+fn irregular(word: u64) -> u64 {
+    let between = (u64::MAX >> 1).checked_shr(word.leading_zeros()).unwrap_or(0) & !7;
+    if (word as i64) < 0 { word } else { word & !between | 0x5a69_96a5_6c93_3958 & between }
 }
 
 impl Site {
     /// Takes over the bytes at `slot` in `code`, which start with a gate: as from
     /// [`Sequence::slot`](crate::Sequence::slot). `fallback` is an offset in `code` too, within 1,000
-    /// KiB of the slot on aarch64.
+    /// KiB of the slot on aarch64. If the call comes next, any padding before it is part of `slot`.
     ///
     /// Attach before the code can run, then [publish](Code::publish) it. A site can have any number
     /// of slots. On an error nothing has changed.
@@ -93,7 +111,8 @@ impl Site {
     /// writes. Afterwards use [`Engine::publish`].
     ///
     /// # Safety
-    /// All the bytes are as [`attach_foreign`](Self::attach_foreign) requires of a branch.
+    /// All the bytes are as [`attach_foreign`](Self::attach_foreign) requires of a branch, and the
+    /// instruction at `fallback` is readable.
     pub unsafe fn attach_slot_foreign(
         &self,
         gate: *const u8,

@@ -16,7 +16,7 @@ use crate::arch::host::{abi, disassemble, site};
 use crate::arch::{Branch, Frame};
 use crate::stubs::action::Exit;
 use crate::stubs::handlers::Handlers;
-use crate::stubs::plan::{Counter, Given, Guard, Inline, Origin, Otherwise, Routine};
+use crate::stubs::plan::{Counter, Fallback, Given, Guard, Inline, Origin, Otherwise, Routine};
 
 /// `PICACHE_BACKEND_SEEDS` asks for more.
 const SEEDS: u64 = 4000;
@@ -113,6 +113,10 @@ impl Trial<'_> {
 
         let kept = kept_registers(&registers.scratch);
         let mut before = Machine::random(&mut self.rng, vector_bytes);
+        registers
+            .tags
+            .iter()
+            .for_each(|&(number, tag)| before.registers[usize::from(number)] = tag);
         let (receivers, others) = (self.scenario.receivers.clone(), self.scenario.others.clone());
         for (&receiver, &other) in
             receivers.iter().flat_map(|it| others.iter().map(move |other| (it, other)))
@@ -213,17 +217,27 @@ impl Trial<'_> {
     }
 
     /// Cuts the plan down to one case that returns, and gives the start of a slot's body for it.
-    fn add_slot(&mut self, fallback: u64) -> Option<(u64, Lead)> {
+    fn add_slot(&mut self, miss: u64) -> Option<(u64, Lead)> {
         let (handlers, key) =
             (&self.scenario.layout.handlers, pick(&mut self.rng, &self.scenario.keys));
         let exit =
             *self.scenario.answers.iter().find(|it| handlers.get(it.handler).0.target.is_none())?;
         let case = Inline { key: Some(key).filter(|_| self.rng.u8(..8) > 0), exit };
-        let spare = site::filler(site::BRANCH_BYTES * self.rng.usize(..8));
+        let spare = site::filler(site::BRANCH_BYTES * self.rng.usize(..16));
+        let fallback = pick(&mut self.rng, &[Fallback::At(miss), Fallback::Next]);
+        let mut end = 0;
         let start = self.space.add_code(|at| {
-            let body = self.lowering.lower(Routine::Slot { case, fallback }, at).to_vec();
-            [&self.stub.insert((at, body)).1[..], &spare, &cpu::callee(FOLLOWER)].concat()
+            let (at, routine) =
+                (at + spare.len() as u64, Routine::Slot { case: Some(case), fallback });
+            let body = &self.stub.insert((at, self.lowering.lower(routine, at).to_vec())).1;
+            // A jump stands in for the call, so that the miss has the caller's return address.
+            let call = if fallback == Fallback::Next { site::gate(0) } else { Vec::new() };
+            end = at + (body.len() + call.len()) as u64;
+            [&spare[..], body, &call, &cpu::callee(FOLLOWER)].concat()
         });
+        if fallback == Fallback::Next {
+            self.space.patch(end, miss);
+        }
         self.scenario.guards =
             Vec::from_iter(case.key.map(|key| Guard { key, exit, counter: None }));
         self.scenario.otherwise = case.key.map_or(Otherwise::Exit(exit), |_| Otherwise::Miss);

@@ -57,7 +57,7 @@ pub fn registers(rng: &mut Rng) -> Registers {
             }
         }
     });
-    Registers { arguments, scratch, data, result, parking: ABI.parking }
+    Registers { arguments, scratch, data, result, tags: Vec::new(), parking: ABI.parking }
 }
 
 /// A test, and receivers on both sides of its edge.
@@ -76,7 +76,7 @@ pub fn test(rng: &mut Rng) -> (Test, [u64; 4]) {
 
 /// Tests that turn away all but the NaN boxes with `tag`, or those to one side of them.
 pub fn box_tests(rng: &mut Rng, tag: u64) -> Vec<Test> {
-    let (mask, next) = (0xffff << 48, tag + (1 << 48));
+    let (mask, next) = (0xffff << 48, tag.wrapping_add(1 << 48));
     let (below, above) =
         (Test::Range { low: 0, high: tag - 1 }, Test::Range { low: next, high: !0 });
     let neighbour = Test::Equal { mask, value: next };
@@ -87,7 +87,23 @@ pub fn box_tests(rng: &mut Rng, tag: u64) -> Vec<Test> {
         &[neighbour, below],
         &[Test::NotEqual { mask, value: tag }],
     ];
-    pick(rng, &choices).to_vec()
+    if next == 0 { vec![pick(rng, &[below, choices[4][0]])] } else { pick(rng, &choices).to_vec() }
+}
+
+/// Now and then puts in a register a constant that one of `tests` needs.
+pub fn pin_tags(rng: &mut Rng, registers: &mut Registers, tests: impl Iterator<Item = Test>) {
+    let Registers { arguments, scratch, data, result, .. } = &*registers;
+    let mut free = usable_registers();
+    free.retain(|it| {
+        !arguments.contains(it) && !scratch.contains(it) && ![data, result].contains(&it)
+    });
+    for (test, register) in tests.zip(free) {
+        let wanted = match test {
+            Test::Equal { mask, value } | Test::NotEqual { mask, value } => [mask, value],
+            Test::Range { low, high } => [low, high.wrapping_add(1)],
+        };
+        registers.tags.extend(rng.bool().then(|| (register, pick(rng, &wanted))));
+    }
 }
 
 fn place(rng: &mut Rng) -> Place {

@@ -66,9 +66,9 @@ impl<'a> Builder<'a> {
             (0..pick(self.rng, &[0, 0, 0, 1, 1, 2, 6])).map(|_| random::test(self.rng)),
         );
         if receivers.iter().all(|&it| it >> 48 == 0) && self.rng.u8(..3) == 0 {
-            let tag = pick(self.rng, &[2, 0x7ffc, 0x8000, 0xfffb]) << 48;
+            let tag = pick(self.rng, &[2, 0x7ffc, 0x8000, 0xfffb, 0xffff, 0xffff]) << 48;
             steps.insert(0, Step::And((1 << 48) - 1));
-            let (object, next) = (receivers[0], tag + (1 << 48));
+            let (object, next) = (receivers[0], u64::wrapping_add(tag, 1 << 48));
             let edges = [tag - 1, (tag - (1 << 48)) | object, next, next | object];
             receivers.iter_mut().for_each(|it| *it |= tag);
             tests.truncate(self.rng.usize(..2));
@@ -112,12 +112,15 @@ impl<'a> Builder<'a> {
         keys.sort_unstable();
         keys.dedup();
 
+        let mut registers = random::registers(self.rng);
+        let immediates = second_key.iter().chain([&key]).flat_map(|it| &it.immediates);
+        random::pin_tags(self.rng, &mut registers, immediates.map(|it| it.test));
         let layout = Layout {
             key,
             second_key,
             handlers: Default::default(),
             field_base,
-            registers: random::registers(self.rng),
+            registers,
             tables,
             has_jump_erratum: self.rng.bool(),
         };

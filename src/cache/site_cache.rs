@@ -288,7 +288,7 @@ impl SiteCache {
     /// Adds every answer that a site has.
     pub fn list_answers(&mut self, list: &mut Vec<Case>) {
         for (cases, _) in self.sets.find(&Filter::All) {
-            list.extend(cases.answers().map(|(key, exit)| Case::new(cases.selector, key, exit)));
+            list.extend(cases.answers().map(|(key, exit)| Case::of(cases.selector, key, exit)));
         }
     }
 
@@ -297,7 +297,7 @@ impl SiteCache {
         let counters = self.counters.get(&site);
         let calls =
             |key| counters.map(|it| it.calls(key)).or(record.standing.counting.then_some(0));
-        let case = |key, exit, calls| Case { calls, stamp, ..Case::new(cases.selector, key, exit) };
+        let case = |key, exit, calls| Case { calls, stamp, ..Case::of(cases.selector, key, exit) };
         Profile {
             state: self.state(site),
             cases: match (cases.binding(), cases.list) {

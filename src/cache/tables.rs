@@ -150,7 +150,7 @@ impl Tables {
     pub fn list_answers(&mut self, list: &mut Vec<Case>) {
         list.extend(self.index.holders(&Filter::All).into_iter().map(|id| {
             let TableAnswer { selector, key, exit, .. } = self.answers[id];
-            Case::new(selector, key, exit)
+            Case::of(selector, key, exit)
         }));
     }
 

@@ -77,6 +77,6 @@ impl Watches {
         let all = self.index.holders(&Filter::All).into_iter().map(|id| &self.all[id]);
         let answers =
             all.filter(|it| !it.watch.has_fired()).filter_map(|it| it.watched.as_ref()?.answer);
-        list.extend(answers.map(|(of, exit)| Case::new(of.selector, of.key, exit)));
+        list.extend(answers.map(|(of, exit)| Case::of(of.selector, of.key, exit)));
     }
 }

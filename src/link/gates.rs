@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::{Linker, SlotMap};
-use crate::arch::host::site::{self, BRANCH_BYTES, OPEN_GATE};
+use crate::arch::host::site::{self, BRANCH_BYTES, OPEN_GATE, OPEN_WATCHPOINT};
 use crate::memory::{CodeMemory, CodeWriter};
 use crate::sync::{Garbage, Retired, Tick};
 use crate::types::address::ExecAddr;
@@ -42,7 +42,7 @@ impl Gate {
             // SAFETY: the caller's promise is the same.
             unsafe { memory.patch(gate.writer.as_ref(), at + more, word(bytes.last_chunk())) };
         }
-        gate.set_open(memory, false);
+        gate.close(memory);
         Ok(gate)
     }
 
@@ -62,11 +62,18 @@ impl Gate {
         self.writer.as_ref()
     }
 
-    pub fn set_open(&self, memory: &mut CodeMemory, is_open: bool) {
+    /// On a slot's body.
+    pub fn open(&self, memory: &mut CodeMemory) {
+        self.store(memory, OPEN_GATE);
+    }
+
+    pub fn close(&self, memory: &mut CodeMemory) {
+        self.store(memory, self.closed);
+    }
+
+    fn store(&self, memory: &mut CodeMemory, word: u32) {
         // SAFETY: `new` was promised the word, and the linker's lock keeps writers apart.
-        unsafe {
-            memory.patch(self.writer(), self.at, if is_open { OPEN_GATE } else { self.closed })
-        }
+        unsafe { memory.patch(self.writer(), self.at, word) }
     }
 }
 
@@ -138,7 +145,7 @@ impl Linker {
     pub fn add_watchpoint(&mut self, gate: Gate, watch: &WatchState) -> u64 {
         let (at, serial) = (gate.at, self.gates.claim(gate.at..gate.end(), GateOwner::Watch));
         if !watch.has_fired() {
-            gate.set_open(&mut self.memory, true);
+            gate.store(&mut self.memory, OPEN_WATCHPOINT);
             self.gates.by_watch.insert((address_of(watch), at));
         }
         self.gates
@@ -153,7 +160,7 @@ impl Linker {
         self.gates.claims.get(&at).filter(|claim| claim.serial == serial)?;
         let (gate, watch) = self.gates.claims.remove(&at)?.watchpoint?;
         if self.gates.by_watch.remove(&(watch, at)) {
-            gate.set_open(&mut self.memory, false);
+            gate.close(&mut self.memory);
         }
         Some(gate)
     }
@@ -163,7 +170,7 @@ impl Linker {
         let [low, high] = [0, u64::MAX].map(|at| (address_of(watch), ExecAddr::new(at)));
         for (_, at) in self.gates.by_watch.extract_if(low..=high, |_| true) {
             let (gate, _) = self.gates.claims[&at].watchpoint.as_ref().expect("a watchpoint");
-            gate.set_open(&mut self.memory, false);
+            gate.close(&mut self.memory);
         }
         watch.fire()
     }

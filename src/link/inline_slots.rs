@@ -1,8 +1,8 @@
 //! One shard's inline slots (rule 11).
 //!
 //! ```text
-//! vacant ──write, open──▶ armed ──close──▶ closed ──barrier, grace period──▶ vacant
-//!                           ▲────same case────┘
+//! vacant ──write, open──▶ open ───close──▶ closed ──barrier, grace period──▶ vacant
+//!                           ▲────same body────┘
 //! ```
 
 use std::collections::BTreeSet;
@@ -15,25 +15,28 @@ use super::codegen::Codegen;
 use super::{Gate, Linkage, LockLinker};
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::site;
-use crate::stubs::plan::{Inline, Routine};
+use crate::stubs::plan::{Fallback, Inline, Plan, Routine};
 use crate::sync::Tick;
 use crate::types::address::ExecAddr;
 use crate::types::id::SiteSlot;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Body {
+/// A case, or with none a run of no-ops that leads into the call. That is right for any site.
+type Body = Option<Inline>;
+
+#[derive(Clone, Copy)]
+enum State {
     /// No thread can be in it.
     Vacant,
-    Armed(Inline),
+    Open(Body),
     /// A thread may be in it until the epoch of the tick is reclaimed.
-    Closed(Inline, Tick),
+    Closed(Body, Tick),
 }
 
 struct Slot {
     gate: Gate,
     end: ExecAddr,
     serial: u64,
-    body: Body,
+    state: State,
 }
 
 /// What others may know of a slot.
@@ -53,11 +56,17 @@ pub struct InlineSlots {
 }
 
 impl Linkage {
-    /// The length of the body for `case`, if a slot can hold its handler at all.
+    /// A jump from a slot would need a return address that the VM does not know.
+    fn can_inline(&self, case: Inline) -> bool {
+        self.layout.handlers.find(case.exit.handler).is_some_and(|it| it.0.target.is_none())
+    }
+
+    /// The length of the body for `case` wherever its call is, if a slot can hold its handler at all.
     pub fn body_len(&self, case: Inline) -> Option<usize> {
-        self.layout.handlers.find(case.exit.handler).filter(|it| it.0.target.is_none())?;
-        let routine = Routine::Slot { case, fallback: 0 };
-        Some(Lowering::new(Arc::clone(&self.layout)).assemble(&routine, 0))
+        let (mut lowering, case) =
+            (Lowering::new(Arc::clone(&self.layout)), self.can_inline(case).then_some(case)?);
+        let len = |fallback| lowering.assemble(&Routine::Slot { case: Some(case), fallback }, 0);
+        [Fallback::At(0), Fallback::Next].map(len).into_iter().max()
     }
 }
 
@@ -72,7 +81,7 @@ impl InlineSlots {
         all.map(|it| SlotView {
             serial: it.serial,
             range: it.gate.at()..it.end,
-            is_armed: matches!(it.body, Body::Armed(_)),
+            is_armed: matches!(it.state, State::Open(Some(_))),
         })
     }
 
@@ -85,43 +94,50 @@ impl InlineSlots {
     pub unsafe fn add(&mut self, site: SiteSlot, gate: Gate, end: ExecAddr, serial: u64) {
         let slots = self.by_site.entry(site).or_default();
         slots.reserve_exact(1);
-        slots.push(Slot { gate, end, serial, body: Body::Vacant });
+        slots.push(Slot { gate, end, serial, state: State::Vacant });
     }
 
     /// Closes the slot for good, unless that has been done. Its writer must be dropped under no lock.
     pub fn remove(&mut self, site: SiteSlot, serial: u64, linker: impl LockLinker) -> Option<Gate> {
         let slots = self.by_site.get_mut(&site)?;
-        let Slot { gate, body, .. } =
+        let Slot { gate, state, .. } =
             slots.remove(slots.iter().position(|it| it.serial == serial)?);
         if slots.is_empty() {
             self.by_site.remove(&site);
             self.waiting.remove(&site);
         }
-        if let Body::Armed(_) = body {
-            gate.set_open(&mut linker().memory, false);
+        if let State::Open(_) = state {
+            gate.close(&mut linker().memory);
         }
         Some(gate)
     }
 
-    /// Brings the site's slots into line with its only case, or with its having no such.
+    /// Brings the site's slots into line with its plan.
     pub fn follow(
         &mut self,
         family: &Linkage,
         codegen: &mut Codegen,
-        (site, case): (SiteSlot, Option<Inline>),
+        (site, plan): (SiteSlot, Plan<'_>),
         linker: impl LockLinker,
     ) {
         for slot in self.by_site.get_mut(&site).into_iter().flatten() {
-            slot.body = match (slot.body, case) {
-                (Body::Armed(own), _) if Some(own) != case => {
+            let case = plan.sole_case().filter(|&it| family.can_inline(it));
+            let with_case = case.and_then(|it| Some((case, slot.encode(codegen, Some(it))?)));
+            // A site that is unlinked or counting may soon have a case, so the slot is kept for that.
+            let is_settled = !plan.always_misses() && !plan.counts() && slot.can_glide();
+            let wanted = with_case
+                .or_else(|| Some((None, slot.encode(codegen, None)?)).filter(|_| is_settled));
+            slot.state = match (slot.state, wanted) {
+                (State::Open(own), wanted) if own != wanted.as_ref().and_then(|it| it.0) => {
                     let mut linker = linker();
-                    slot.gate.set_open(&mut linker.memory, false);
+                    slot.gate.close(&mut linker.memory);
                     self.waiting.insert(site);
-                    Body::Closed(own, linker.garbage.clock.now())
+                    State::Closed(own, linker.garbage.clock.now())
                 }
-                (Body::Closed(own, _), Some(case)) if own == case => slot.open(case, linker),
-                (Body::Vacant, Some(case)) if slot.write(family, codegen, case, linker) => {
-                    slot.open(case, linker)
+                (State::Closed(own, _), Some((body, _))) if own == body => slot.open(body, linker),
+                (State::Vacant, Some((body, bytes))) => {
+                    slot.write(family, body, &bytes, linker);
+                    slot.open(body, linker)
                 }
                 _ => continue,
             };
@@ -135,13 +151,13 @@ impl InlineSlots {
         self.waiting.retain(|site| {
             let mut still_waits = false;
             for slot in self.by_site.get_mut(site).into_iter().flatten() {
-                match slot.body {
-                    Body::Closed(_, closed) if closed <= epoch => {
-                        slot.body = Body::Vacant;
+                match slot.state {
+                    State::Closed(_, closed) if closed <= epoch => {
+                        slot.state = State::Vacant;
                         vacated.push(*site);
                     }
-                    Body::Closed(..) => still_waits = true,
-                    Body::Vacant | Body::Armed(_) => {}
+                    State::Closed(..) => still_waits = true,
+                    State::Vacant | State::Open(_) => {}
                 }
             }
             still_waits
@@ -151,37 +167,49 @@ impl InlineSlots {
 }
 
 impl Slot {
-    /// Writes and flushes a vacant slot's body. Returns whether `case` fits.
-    fn write(
-        &self,
-        family: &Linkage,
-        codegen: &mut Codegen,
-        case: Inline,
-        linker: impl LockLinker,
-    ) -> bool {
-        // A jump from here would need a return address that the VM does not know.
-        if family.layout.handlers.get(case.exit.handler).0.target.is_some() {
-            return false;
+    fn room(&self) -> usize {
+        (self.end - self.gate.end()) as usize
+    }
+
+    fn routine(&self, case: Body) -> Routine<'static> {
+        let call = self.gate.target();
+        Routine::Slot {
+            case,
+            fallback: if call == self.end { Fallback::Next } else { Fallback::At(call.get()) },
         }
-        let (at, lowering) = (self.gate.end(), &mut codegen.lowering);
-        let routine = Routine::Slot { case, fallback: self.gate.target().get() };
-        let spare = ((self.end - at) as usize).checked_sub(lowering.assemble(&routine, at.get()));
-        let Some(spare) = spare.filter(|_| lowering.link(at.get())) else { return false };
-        let bytes = [lowering.bytes(), &site::filler(spare)].concat();
+    }
+
+    fn can_glide(&self) -> bool {
+        self.gate.target() == self.end && (1..=site::LONGEST_GLIDE).contains(&self.room())
+    }
+
+    /// All the bytes after the gate, unless `body` is too long. It ends where the slot does.
+    fn encode(&self, codegen: &mut Codegen, body: Body) -> Option<Vec<u8>> {
+        let (lowering, start) = (&mut codegen.lowering, self.gate.end().get());
+        let spare = self.room().checked_sub(lowering.assemble(&self.routine(body), start))?;
+        lowering
+            .link(start + spare as u64)
+            .then(|| [&site::filler(spare), lowering.bytes()].concat())
+    }
+
+    /// Writes and flushes the body of a vacant slot.
+    fn write(&self, family: &Linkage, body: Body, bytes: &[u8], linker: impl LockLinker) {
+        let at = self.gate.end();
         // SAFETY: `add` was promised the bytes, and no thread can be in a vacant slot.
         unsafe {
-            match (self.gate.writer(), family.arenas.containing(at)) {
-                (Some(writer), _) => linker().memory.write_foreign(writer, at, &bytes),
-                (None, arena) => {
-                    arena.expect("a slot in our memory").install_body(at, &bytes, &routine)
+            match self.gate.writer() {
+                Some(writer) => linker().memory.write_foreign(writer, at, bytes),
+                None => {
+                    let arena =
+                        family.arenas.containing(self.gate.at()).expect("a slot in our memory");
+                    arena.install_body(at, bytes, &self.routine(body));
                 }
             }
         }
-        true
     }
 
-    fn open(&self, case: Inline, linker: impl LockLinker) -> Body {
-        self.gate.set_open(&mut linker().memory, true);
-        Body::Armed(case)
+    fn open(&self, body: Body, linker: impl LockLinker) -> State {
+        self.gate.open(&mut linker().memory);
+        State::Open(body)
     }
 }

@@ -1,6 +1,8 @@
 //! One call, followed from routine to routine as a processor would, with the evaluator standing in
 //! for each stub.
 
+use std::rc::Rc;
+
 use crate::arch::host::abi;
 use crate::arch::host::site::{self, BRANCH_BYTES, THUNK_ORIGIN};
 use crate::arch::{Branch, Frame};
@@ -11,7 +13,7 @@ use crate::os::{Host, Os};
 use crate::runtime::{self, FamilyCore};
 use crate::stubs::action::Exit;
 use crate::stubs::eval::{self, Keyed};
-use crate::stubs::plan::{Given, Inline, Layout, Origin, Otherwise, Plan};
+use crate::stubs::plan::{Given, Layout, Origin, Otherwise, Plan};
 use crate::stubs::run;
 use crate::stubs::table::Payload;
 use crate::sync::Ordering;
@@ -239,7 +241,7 @@ impl Call<'_> {
 /// Whether a thread at the gate at `address` falls through it.
 pub fn passes(address: u64) -> bool {
     match choose(step(|memory| memory.fetchable(address, Stage::Settled))) {
-        Content::Word(word) => word == site::OPEN_GATE,
+        Content::Word(word) => [site::OPEN_GATE, site::OPEN_WATCHPOINT].contains(&word),
         Content::VmCode => panic!("the gate at {address:#x} is not attached and published"),
         other => fault(address, &other),
     }
@@ -252,13 +254,13 @@ pub fn passes(address: u64) -> bool {
 pub unsafe fn execute_slot(layout: &Layout, gate: u64, arguments: &[u64]) -> Option<Exit> {
     let address = passes(gate).then_some(gate + BRANCH_BYTES as u64)?;
     let body = fetch(address, Stage::Flushed);
-    let Some(&Program::Slot(Inline { key, exit })) = body.program(address) else {
-        fault(address, &body)
-    };
+    let Some(&Program::Slot(case)) = body.program(address) else { fault(address, &body) };
     let call = Call { arguments, return_address: None, thunk_origin: None };
     // SAFETY: the caller's promise is the same.
-    let is_hit = key.is_none_or(|key| key == unsafe { call.key(layout) }.key);
+    let hit = case.filter(|it| it.key.is_none_or(|key| key == unsafe { call.key(layout) }.key));
     let now = step(|memory| memory.newest(address));
-    assert!(now == body, "the slot at {gate:#x} was rewritten while it ran");
-    is_hit.then_some(exit)
+    // Not by equality, since writing the same bytes again is no more allowed.
+    let is_same = matches!((&now, &body), (Content::Routine { program: a, .. }, Content::Routine { program: b, .. }) if Rc::ptr_eq(a, b));
+    assert!(is_same, "the slot at {gate:#x} was rewritten while it ran");
+    hit.map(|case| case.exit)
 }

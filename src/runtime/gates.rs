@@ -26,24 +26,31 @@ impl EngineCore {
     /// Takes over the jump that starts `range`.
     ///
     /// # Safety
-    /// The range is in the block, or else is as `Site::attach_foreign` requires of a branch.
+    /// The range is in the block, or else is as `Site::attach_foreign` requires of a branch. An
+    /// instruction at a slot's target is readable.
     unsafe fn take_gate(
         &self,
         linker: &mut Linker,
         range: Range<ExecAddr>,
-        target: ExecAddr,
+        (target, is_slot): (ExecAddr, bool),
         home: &Home,
     ) -> Result<Gate, Error> {
         linker.memory().usable()?;
         self.check_unattached(linker, range.clone())?;
-        let (at, mut bytes) = (range.start, [0; BRANCH_BYTES]);
-        // SAFETY: the caller's promise is the same, and the lock keeps patches away.
-        let read = || unsafe { home.read(self, at, &mut bytes) };
-        (at.get() != 0 && site::is_aligned(at.get())).then(read);
-        let why = if site::decode(&bytes) != Some(Branch::Jump) {
+        let branch_at = |at: ExecAddr| {
+            let mut bytes = [0; BRANCH_BYTES];
+            // SAFETY: the caller's promise is the same, and the lock keeps a writer's patches away.
+            let read = || unsafe { home.read(self, at, &mut bytes) };
+            (at.get() != 0 && site::is_aligned(at.get())).then(read)??;
+            site::decode(&bytes)
+        };
+        let at = range.start;
+        let why = if branch_at(at) != Some(Branch::Jump) {
             "it is not a direct jump"
         } else if self.options.barriers && !site::is_patchable(at.get() + 4) {
             "its first four bytes cross a multiple of 8, and so could tear"
+        } else if is_slot && target == range.end && branch_at(target) != Some(Branch::Call) {
+            "its fallback comes next, but is not a direct call"
         } else if range.contains(&target) {
             "it jumps to itself"
         } else {
@@ -65,8 +72,9 @@ impl EngineCore {
     ) -> Result<u64, Error> {
         let mut linker = self.linker.lock();
         // SAFETY: the caller's promise is the same.
-        let gate =
-            unsafe { self.take_gate(&mut linker, at..at + BRANCH_BYTES as u64, target, home) }?;
+        let gate = unsafe {
+            self.take_gate(&mut linker, at..at + BRANCH_BYTES as u64, (target, false), home)
+        }?;
         Ok(linker.add_watchpoint(gate, watch.state()))
     }
 
@@ -112,7 +120,8 @@ impl FamilyCore {
         self.edit(engine, shard, |editor| {
             let mut linker = engine.linker.lock();
             // SAFETY: the caller's promise is the same.
-            let gate = unsafe { engine.take_gate(&mut linker, start..end, fallback, home) }?;
+            let gate =
+                unsafe { engine.take_gate(&mut linker, start..end, (fallback, true), home) }?;
             let owner = GateOwner::Slot(ShardId { family: self.id(), number: shard }, site);
             let serial = linker.gates().claim(start..end, owner);
             let user_word = editor.shard.cache.asker(site).user_word;

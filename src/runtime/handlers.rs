@@ -1,5 +1,7 @@
 //! Adding a handler to a family, and carrying one out after a miss.
 
+use std::sync::atomic::{AtomicU16, Ordering};
+
 use super::engine::EngineCore;
 use super::family::FamilyCore;
 use crate::arch::Frame;
@@ -23,10 +25,17 @@ impl FamilyCore {
             let entries = engine.linker.lock().make_handler(&self.linkage, &program)?;
             // No one can find it until its code may be reached through a pointer (rule 5).
             engine.settle(engine.last_edit())?;
-            Ok(handlers.add(self.id().0, count, program, entries))
+            Ok(handlers.add(self.owner_of_handlers(), count, program, entries))
         });
         drop(state);
         id
+    }
+
+    /// Differs between families of different engines too, until there have been 65,536 handlers.
+    fn owner_of_handlers(&self) -> u16 {
+        static NEXT: AtomicU16 = AtomicU16::new(0);
+        // A model must do the same in every run.
+        if Host::IS_MODEL { self.id().0 } else { NEXT.fetch_add(1, Ordering::Relaxed) }
     }
 
     pub fn body_len(&self, case: Inline) -> Option<usize> {

@@ -65,8 +65,8 @@ impl Editor<'_> {
     pub fn reconcile_slots(&mut self, site: SiteSlot) {
         let (engine, family) = (self.engine, &self.family.linkage);
         let Shard { cache, links, slots, .. } = &mut *self.shard;
-        let case = cache.case_set(site).cases().plan().sole_case();
-        slots.follow(family, links.codegen(family), (site, case), || engine.linker.lock());
+        let plan = cache.case_set(site).cases().plan();
+        slots.follow(family, links.codegen(family), (site, plan), || engine.linker.lock());
     }
 
     /// Finds or makes a stub of at most one guard. `None` if memory is full.

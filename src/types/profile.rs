@@ -69,9 +69,13 @@ pub struct Case {
 }
 
 impl Case {
-    pub(crate) fn new(selector: u64, key: Keys, exit: Exit) -> Case {
-        let (Keys { first: key, second: second_key }, action) = (key, Action(exit));
+    /// With no calls and the earliest stamp, for a binding that carries cases in a form of its own.
+    pub fn new(selector: u64, key: u64, second_key: u64, action: Action) -> Case {
         Case { selector, key, second_key, action, calls: None, stamp: 0 }
+    }
+
+    pub(crate) fn of(selector: u64, key: Keys, exit: Exit) -> Case {
+        Case::new(selector, key.first, key.second, Action(exit))
     }
 
     pub(crate) fn keys(&self) -> Keys {

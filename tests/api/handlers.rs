@@ -273,7 +273,7 @@ fn an_impossible_handler_is_refused_with_the_reason() {
 #[test]
 fn another_familys_handler_is_never_cached_or_run() {
     let engine = Engine::new().unwrap();
-    let other = numbered(&engine, 0, 0);
+    let other = numbered(&Engine::new().unwrap(), 0, 0);
     let foreign = other.handler(&Program::new().returns(1)).unwrap().action(0, 0, 0);
     let family = engine.family(Key::arg(0), move |_| foreign).build().unwrap();
     family.handler(&Program::new().returns(2)).unwrap();

@@ -9,7 +9,7 @@ use picache::{
 };
 
 use crate::support::asm;
-use crate::support::gates::{Inlined, MEMORIES, Memory, SlotCode};
+use crate::support::gates::{Call, Inlined, SETTINGS, Setting, SlotCode};
 
 /// What the fallback answers, in the tests that tell it from the slot.
 const FELL_BACK: u64 = 0xfa11;
@@ -36,8 +36,8 @@ impl Vm {
         Vm { len: family.slot_len(2, 0, Action::field64(16)).unwrap(), family, offset }
     }
 
-    fn inline(&self, site: &Site, memory: Memory) -> Inlined {
-        Inlined::with_fallback(site, &self.family.site(0), self.len, memory)
+    fn inline(&self, site: &Site, setting: Setting) -> Inlined {
+        Inlined::with_fallback(site, &self.family.site(0), self.len, setting)
     }
 
     fn redefine(&self, offset: i32) {
@@ -58,13 +58,13 @@ fn both(code: &Inlined) -> [u64; 2] {
 
 #[test]
 fn a_slot_holds_its_sites_only_case() {
-    for memory in MEMORIES {
+    for setting in SETTINGS {
         let vm = Vm::new();
         let site = vm.family.site(1);
-        let early = vm.inline(&site, memory);
+        let early = vm.inline(&site, setting);
         assert_eq!((early.is_armed(), both(&early)), (false, [FELL_BACK; 2]));
         site.lookup(1);
-        for code in [&early, &vm.inline(&site, memory)] {
+        for code in [&early, &vm.inline(&site, setting)] {
             assert_eq!((code.is_armed(), both(code)), (true, [11, FELL_BACK]), "{}", site.dump());
         }
         assert!(site.dump().contains("inline slot, armed"));
@@ -81,10 +81,10 @@ fn a_slot_holds_its_sites_only_case() {
 
 #[test]
 fn its_own_fallback_arms_it_and_serves_every_state() {
-    for memory in MEMORIES {
+    for setting in SETTINGS {
         let vm = Vm::new();
         let site = vm.family.site_with(1, SiteOptions::new().limit(1)).unwrap();
-        let code = Inlined::new(&site, vm.len, memory);
+        let code = Inlined::new(&site, vm.len, setting);
         // SAFETY: the object has a class and a field.
         assert_eq!(
             (unsafe { code.call(OBJECTS[0].as_ptr() as u64, 0) }, code.is_armed()),
@@ -98,10 +98,10 @@ fn its_own_fallback_arms_it_and_serves_every_state() {
 
 #[test]
 fn another_body_waits_for_a_grace_period() {
-    for memory in MEMORIES {
+    for setting in SETTINGS {
         let vm = Vm::new();
         let site = vm.family.site(1);
-        let code = vm.inline(&site, memory);
+        let code = vm.inline(&site, setting);
         site.lookup(1);
         let too_early = vm.family.engine().epoch().unwrap();
         vm.redefine(16);
@@ -124,15 +124,53 @@ fn another_body_waits_for_a_grace_period() {
 }
 
 #[test]
+fn a_site_that_was_polymorphic_can_be_armed_again() {
+    for setting in SETTINGS {
+        let vm = Vm::new();
+        let site = vm.family.site(1);
+        let code = Inlined::new(&site, vm.len, setting);
+        assert_eq!(both(&code), [11, 21]);
+        vm.reclaim();
+        // It now leads into a call that comes next, with no jump.
+        let glides = cfg!(target_arch = "x86_64") && setting.1 == Call::Next;
+        // SAFETY: the gate is readable.
+        let opcode = unsafe { *code.start.as_ptr().add(code.layout.slot.start) };
+        assert!(!cfg!(target_arch = "x86_64") || (opcode != 0xe9) == glides);
+        assert_eq!((both(&code), code.is_armed()), ([11, 21], false));
+        vm.redefine(16);
+        site.lookup(2);
+        assert_eq!(code.is_armed(), !glides);
+        vm.reclaim();
+        assert_eq!((code.is_armed(), both(&code)), (true, [12, 22]));
+    }
+}
+
+#[test]
+fn the_length_asked_for_holds_any_case_with_shorter_numbers() {
+    let (vm, mut random) = (Vm::new(), fastrand::Rng::with_seed(1));
+    for bits in [7, 12, 16, 31, 32, 48, 63].into_iter().cycle().take(200) {
+        let largest = (1 << bits) - 1;
+        let len = vm.family.slot_len(largest, 0, Action::constant(largest)).unwrap();
+        let site = vm.family.site(1);
+        site.lookup_with(random.u64(..=largest), |_| Action::constant(random.u64(..=largest)));
+        assert!(
+            Inlined::new(&site, len, SETTINGS[random.usize(..2)]).is_armed(),
+            "{}",
+            site.dump()
+        );
+    }
+}
+
+#[test]
 fn a_bound_sites_slot_has_no_guard() {
     let vm = Vm::new();
     let site = vm.family.site_with(1, SiteOptions::new().bound()).unwrap();
     site.lookup(1);
-    assert_eq!(both(&vm.inline(&site, Memory::Ours)), [11, 21]);
+    assert_eq!(both(&vm.inline(&site, SETTINGS[0])), [11, 21]);
 }
 
 #[test]
-fn the_length_that_is_asked_for_is_the_least_that_works() {
+fn a_slot_of_any_length_is_right_and_one_of_the_length_asked_for_is_armed() {
     let family =
         Engine::new().unwrap().family(Key::arg(0).load64(0), |_| Action::constant(FELL_BACK));
     let family = family.second_selector(Key::arg(1)).build().unwrap();
@@ -141,9 +179,14 @@ fn the_length_that_is_asked_for_is_the_least_that_works() {
     let action = family.handler(&Program::new().returns(sum)).unwrap().action(1 << 40, 0, 0);
     let (site, least) = (family.site(1), family.slot_len(1, 0, action).unwrap());
     site.lookup2_with(1, 0, |_| action);
-    for len in (Sequence::gate(0).bytes().len()..=256).step_by(asm::NOP.len()) {
-        let code = Inlined::with_fallback(&site, &family.site(0), len, Memory::Ours);
-        assert_eq!(both(&code), [if len < least { FELL_BACK } else { 23 + (1 << 40) }, FELL_BACK]);
+    let lengths = (Sequence::gate(0).bytes().len()..=252).step_by(asm::NOP.len());
+    for (len, setting) in lengths.flat_map(|len| [(len, SETTINGS[0]), (len, SETTINGS[1])]) {
+        let code = Inlined::with_fallback(&site, &family.site(0), len, setting);
+        assert!(if code.is_armed() { len > least / 2 } else { len < least });
+        assert_eq!(
+            both(&code),
+            [if code.is_armed() { 23 + (1 << 40) } else { FELL_BACK }, FELL_BACK]
+        );
         // SAFETY: the object has a class and two fields.
         assert_eq!(unsafe { code.call(OBJECTS[0].as_ptr() as u64, 1) }, FELL_BACK);
     }
@@ -155,7 +198,7 @@ fn a_case_that_jumps_is_left_to_the_call() {
     let (site, call) = (vm.family.site(1), Action::call(both as *const ()));
     site.lookup_with(1, |_| call);
     assert_eq!(vm.family.slot_len(1, 0, call), None);
-    assert!(!Inlined::new(&site, 256, Memory::Ours).is_armed());
+    assert!(!Inlined::new(&site, 256, SETTINGS[0]).is_armed());
 }
 
 #[test]
@@ -164,7 +207,7 @@ fn a_slot_outlives_its_sites_handle_and_is_closed_by_any_ending() {
     for drops_code in [false, true] {
         let site = vm.family.site(1);
         site.lookup(1);
-        let (mut code, id) = (vm.inline(&site, Memory::Ours), site.id());
+        let (mut code, id) = (vm.inline(&site, SETTINGS[0]), site.id());
         drop(site);
         assert_eq!(both(&code), [11, FELL_BACK]);
         match drops_code {
@@ -187,7 +230,7 @@ fn an_impossible_slot_is_refused_and_changes_nothing() {
     let vm = Vm::new();
     let (site, engine) = (vm.family.site(1), vm.family.engine());
     site.lookup(1);
-    let SlotCode { bytes, slot, fallback, branch } = SlotCode::new(vm.len);
+    let SlotCode { bytes, slot, fallback, branch } = SlotCode::new(vm.len, Call::OutOfLine);
     let mut code = asm::install(engine, &[&bytes[..], &asm::NOP.repeat(300)].concat()).unwrap();
     let refusal =
         |range, fallback| site.attach_slot(&code, range, fallback).unwrap_err().to_string();
@@ -198,6 +241,7 @@ fn an_impossible_slot_is_refused_and_changes_nothing() {
         (refusal(slot.clone(), 1 << 20), "must be from"),
         (refusal(0..8, fallback), "not a direct jump"),
         (refusal(slot.clone(), slot.start), "to itself"),
+        (refusal(slot.clone(), slot.end), "not a direct call"),
         (refusal(slot.start..bytes.len(), 0), "already attached"),
     ] {
         assert!(error.contains(reason), "{error}");
@@ -227,10 +271,10 @@ fn a_gate_that_could_tear_is_refused() {
     for offset in 0..16 {
         let code = asm::install(
             vm.family.engine(),
-            &[&asm::NOP.repeat(offset), jump.bytes(), asm::RETURN].concat(),
+            &[&asm::NOP.repeat(offset), jump.bytes(), asm::NOP, asm::RETURN].concat(),
         )
         .unwrap();
-        let attached = vm.family.site(1).attach_slot(&code, offset..offset + 5, offset + 5);
+        let attached = vm.family.site(1).attach_slot(&code, offset..offset + 5, offset + 6);
         assert_eq!(attached.is_ok(), offset % 8 <= 4);
         assert_eq!(Sequence::gate(offset).branch_offset() == 0, attached.is_ok());
     }

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use picache::{Action, Engine, Key, Operand, Program, SiteOptions, SlotFault, Value};
 
 use crate::process::isolated;
-use crate::support::gates::{Inlined, MEMORIES};
+use crate::support::gates::{Inlined, SETTINGS};
 use crate::support::port::{Port, Way};
 
 static ENGINE: OnceLock<Engine> = OnceLock::new();
@@ -69,11 +69,11 @@ fn a_fault_in_a_slot_names_its_site() {
         // It is the guard that faults, or at a bound site the field's load.
         let kinds = [SiteOptions::new(), SiteOptions::new().bound()];
         let all =
-            (0..200).zip(MEMORIES.iter().flat_map(|&it| kinds.map(|kind| (it, kind))).cycle());
-        let inlined = all.map(|(word, (memory, options))| {
+            (0..200).zip(SETTINGS.iter().flat_map(|&it| kinds.map(|kind| (it, kind))).cycle());
+        let inlined = all.map(|(word, (setting, options))| {
             let site = family.site_with(1, options.user_word(word)).unwrap();
             site.lookup(1);
-            (site.id(), word, Inlined::new(&site, len, memory))
+            (site.id(), word, Inlined::new(&site, len, setting))
         });
         for (id, word, code) in Vec::from_iter(inlined) {
             // SAFETY: the signal handler replaces the receiver.

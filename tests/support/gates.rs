@@ -16,6 +16,22 @@ pub enum Memory {
 
 pub const MEMORIES: [Memory; 2] = [Memory::Ours, Memory::Foreign];
 
+/// Where a slot's call is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Call {
+    Next,
+    OutOfLine,
+}
+
+pub type Setting = (Memory, Call);
+
+pub const SETTINGS: [Setting; 4] = [
+    (Memory::Ours, Call::OutOfLine),
+    (Memory::Ours, Call::Next),
+    (Memory::Foreign, Call::OutOfLine),
+    (Memory::Foreign, Call::Next),
+];
+
 /// A function that passes its register arguments to a slot, or else to a call, and returns the result.
 pub struct SlotCode {
     pub bytes: Vec<u8>,
@@ -25,14 +41,19 @@ pub struct SlotCode {
 }
 
 impl SlotCode {
-    pub fn new(len: usize) -> SlotCode {
+    pub fn new(len: usize, place: Call) -> SlotCode {
         let head = [Code::landing_pad(), ENTER].concat();
         let sequence = Sequence::slot(head.len(), len).unwrap();
         let slot = head.len() + sequence.branch_offset()..head.len() + sequence.bytes().len();
-        let hot = [&head, sequence.bytes(), LEAVE, RETURN].concat();
+        let exit = if place == Call::Next { Vec::new() } else { [LEAVE, RETURN].concat() };
+        let hot = [&head, sequence.bytes(), &exit].concat();
         let call = Sequence::call(hot.len());
         let bytes = [&hot, call.bytes(), LEAVE, RETURN].concat();
-        SlotCode { bytes, slot, fallback: hot.len(), branch: hot.len() + call.branch_offset() }
+        let branch = hot.len() + call.branch_offset();
+        match place {
+            Call::Next => SlotCode { bytes, slot: slot.start..branch, fallback: branch, branch },
+            Call::OutOfLine => SlotCode { bytes, slot, fallback: hot.len(), branch },
+        }
     }
 }
 
@@ -47,13 +68,18 @@ pub struct Inlined {
 }
 
 impl Inlined {
-    pub fn new(site: &Site, len: usize, memory: Memory) -> Inlined {
-        Inlined::with_fallback(site, site, len, memory)
+    pub fn new(site: &Site, len: usize, setting: Setting) -> Inlined {
+        Inlined::with_fallback(site, site, len, setting)
     }
 
     /// The call goes through `other`, so that its answer shows that the slot was not used.
-    pub fn with_fallback(site: &Site, other: &Site, len: usize, memory: Memory) -> Inlined {
-        let (engine, layout) = (site.family().engine(), SlotCode::new(len));
+    pub fn with_fallback(
+        site: &Site,
+        other: &Site,
+        len: usize,
+        (memory, call): Setting,
+    ) -> Inlined {
+        let (engine, layout) = (site.family().engine(), SlotCode::new(len, call));
         let SlotCode { ref bytes, ref slot, fallback, branch } = layout;
         if memory == Memory::Ours {
             let code = asm::install(engine, bytes).unwrap();

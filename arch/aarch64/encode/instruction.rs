@@ -34,7 +34,6 @@ impl Condition {
     pub const EQUAL: Self = Self::Flags(0);
     pub const NOT_EQUAL: Self = Self::Flags(1);
     pub const HIGHER_OR_SAME: Self = Self::Flags(2);
-    pub const HIGHER: Self = Self::Flags(8);
     pub const LOWER_OR_SAME: Self = Self::Flags(9);
 
     pub fn inverted(self) -> Self {

@@ -4,7 +4,7 @@ use super::{Emitter, FIRST};
 use crate::arch::aarch64::encode::{self, Condition, Op, Reg, Target};
 use crate::arch::chain::{Arm, Chain, Check, Outcome, arms, probed, reads_receiver};
 use crate::stubs::key::Keys;
-use crate::stubs::plan::{Inline, Otherwise};
+use crate::stubs::plan::{Fallback, Inline, Otherwise};
 
 /// A guard that hops over its own `B` costs every later guard a taken branch, and one whose `B` is
 /// out of line costs itself one. Up to this many guards, hopping is no worse on average.
@@ -62,9 +62,15 @@ impl Emitter<'_> {
         self.fall_into(otherwise);
     }
 
-    pub(super) fn slot(&mut self, Inline { key, exit }: Inline) {
-        key.into_iter().for_each(|key| self.guard_falling_through(key, Target::Address(self.miss)));
+    pub(super) fn slot(&mut self, case: Option<Inline>, fallback: Fallback) {
+        let (Some(Inline { key, exit }), end) = (case, self.asm.label()) else { return };
+        let miss = fallback.address().map_or(Target::Label(end), Target::Address);
+        key.into_iter().for_each(|key| self.guard_falling_through(key, miss));
         self.fall_into(Outcome::Exit(exit, None));
+        if fallback == Fallback::Next {
+            self.asm.emit(encode::branch(None, 8).expect("two instructions ahead"));
+        }
+        self.asm.bind(end);
     }
 
     /// Returns the entry's offset. A relay is a `B` in front of it, for a miss entry that

@@ -82,7 +82,15 @@ impl Emitter<'_> {
     }
 
     pub(super) fn compare(&mut self, word: Reg, value: u64) {
-        self.asm.op(Op::Subs, ZERO, word, value, self.second);
+        self.op_with_tag(Op::Subs, ZERO, word, value);
+    }
+
+    /// A `value` that a register always holds need not be made.
+    fn op_with_tag(&mut self, op: Op, to: Reg, from: Reg, value: u64) {
+        match self.layout.registers.holding(value) {
+            Some(tag) => self.asm.emit(instruction::registers(op, to, from, tag, 0)),
+            None => self.asm.op(op, to, from, value, self.second),
+        }
     }
 
     /// The condition for `word == value`.
@@ -109,6 +117,12 @@ impl Emitter<'_> {
                     self.compare(receiver, low);
                     Condition::HIGHER_OR_SAME
                 }
+                Test::Range { low: 0, high }
+                    if self.layout.registers.holding(high + 1).is_some() =>
+                {
+                    self.compare(receiver, high + 1);
+                    Condition::HIGHER_OR_SAME.inverted()
+                }
                 Test::Range { low, high } => {
                     let distance = self.settle(Sum::of(receiver).plus(low.wrapping_neg() as i64));
                     self.compare(distance, high - low);
@@ -127,10 +141,10 @@ impl Emitter<'_> {
             // This reaches only 32 KiB, which would do for few slots.
             Condition::Clear(receiver, mask.trailing_zeros() as u8, value == 0)
         } else if value == 0 {
-            self.asm.op(Op::Ands, ZERO, receiver, mask, self.second);
+            self.op_with_tag(Op::Ands, ZERO, receiver, mask);
             Condition::EQUAL
         } else {
-            self.asm.op(Op::And, FIRST, receiver, mask, self.second);
+            self.op_with_tag(Op::And, FIRST, receiver, mask);
             self.test_equal(FIRST, value)
         }
     }

@@ -75,7 +75,7 @@ impl Lowering {
                 self.emitter(at, 0).handler_alone(program, given)
             }
             Routine::Slot { case, fallback } => {
-                Emitter { is_inline: true, ..self.emitter(at, fallback) }.slot(case);
+                Emitter { is_inline: true, ..self.emitter(at, 0) }.slot(case, fallback);
             }
             Routine::Thunk { miss } => self.emitter(at, miss).thunk(),
         }

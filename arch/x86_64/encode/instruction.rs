@@ -37,6 +37,7 @@ impl Operand {
 pub enum Op {
     Mov,
     Add,
+    Sub,
     And,
     Cmp,
     Test,
@@ -63,7 +64,7 @@ pub(super) fn select(op: Op, left: Operand, right: Operand) -> [Code; 2] {
             (Op::Shl, _) => [Shl_rm32_imm8, Shl_rm64_imm8],
             (Op::Shr, _) => [Shr_rm32_imm8, Shr_rm64_imm8],
             (Op::Rol, _) => [Rol_rm32_imm8, Rol_rm64_imm8],
-            (Op::Imul | Op::Lea, _) => unreachable!("{op:?} with an immediate"),
+            (Op::Imul | Op::Lea | Op::Sub, _) => unreachable!("{op:?} with an immediate"),
         };
     }
     match (op, matches!(left, Operand::Register(_))) {
@@ -72,6 +73,7 @@ pub(super) fn select(op: Op, left: Operand, right: Operand) -> [Code; 2] {
         (Op::Cmp, true) => [Cmp_r32_rm32, Cmp_r64_rm64],
         (Op::Cmp, false) => [Cmp_rm32_r32, Cmp_rm64_r64],
         (Op::Add, true) => [Add_r32_rm32, Add_r64_rm64],
+        (Op::Sub, true) => [Sub_r32_rm32, Sub_r64_rm64],
         (Op::And, true) => [And_r32_rm32, And_r64_rm64],
         (Op::Imul, true) => [Imul_r32_rm32, Imul_r64_rm64],
         (Op::Lea, true) => [Lea_r32_m, Lea_r64_m],

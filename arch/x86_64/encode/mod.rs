@@ -216,6 +216,11 @@ impl Assembler {
         self.encode(Ok(Instruction::with(Code::Nopd)));
     }
 
+    /// The first three bytes of an 8-byte no-op, whose other five may be a call.
+    pub fn swallow_call(&mut self) {
+        self.encode(Ok(Instruction::with_declare_byte_3(0x0f, 0x1f, 0x84)));
+    }
+
     pub fn multiply32(&mut self, to: Reg, from: Reg, by: i32) {
         let [to, from] = [to, from].map(|number| register(Width::Bits32, number));
         self.encode(Instruction::with3(Code::Imul_r32_rm32_imm32, to, from, by));
@@ -446,7 +451,9 @@ impl Assembler {
         self.position += length;
         self.fusible = None;
         match instruction.mnemonic() {
-            Mnemonic::Cmp | Mnemonic::Test | Mnemonic::Add | Mnemonic::And => self.fusible = head,
+            Mnemonic::Cmp | Mnemonic::Test | Mnemonic::Add | Mnemonic::Sub | Mnemonic::And => {
+                self.fusible = head
+            }
             Mnemonic::Jmp | Mnemonic::Ret => self.end_jump(head),
             _ => {}
         }

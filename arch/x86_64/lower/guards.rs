@@ -5,7 +5,7 @@ use crate::arch::chain::{Arm, Chain, Check, Outcome, arms, probed, reads_receive
 use crate::arch::x86_64::encode::Operand::{Immediate, Memory, Register};
 use crate::arch::x86_64::encode::{Condition, Op, Operand, Target};
 use crate::stubs::key::{Keys, Step, Width};
-use crate::stubs::plan::{Inline, Otherwise};
+use crate::stubs::plan::{Fallback, Inline, Otherwise};
 
 /// What a chain compares: a register, or memory that has not been loaded yet.
 struct Word {
@@ -71,31 +71,35 @@ impl Emitter<'_> {
         self.fall_into(otherwise);
     }
 
-    pub(super) fn slot(&mut self, Inline { key, exit }: Inline) {
-        key.into_iter().for_each(|key| self.guard_falling_through(key));
+    pub(super) fn slot(&mut self, case: Option<Inline>, fallback: Fallback) {
+        let (Some(Inline { key, exit }), end) = (case, self.asm.label()) else { return };
+        let miss = fallback.address().map_or(Target::Label(end), Target::Address);
+        key.into_iter().for_each(|key| self.guard_falling_through(key, miss));
         self.fall_into(Outcome::Exit(exit, None));
+        if fallback == Fallback::Next {
+            self.asm.swallow_call();
+        }
+        self.asm.bind(end);
     }
 
-    /// Any other key jumps to the miss.
-    pub(super) fn guard_falling_through(&mut self, key: Keys) {
+    pub(super) fn guard_falling_through(&mut self, key: Keys, miss: Target) {
         // The first word comes last, since its compare may leave the field base behind.
         if let Some(second) = &self.layout.second_key {
             self.key = second;
-            self.word_falling_through(key.second);
+            self.word_falling_through(key.second, miss);
             self.key = &self.layout.key;
         }
-        self.word_falling_through(key.first);
+        self.word_falling_through(key.first, miss);
     }
 
-    fn word_falling_through(&mut self, word: u64) {
-        let ([hit, last_jump], miss) =
-            ([(); 2].map(|()| self.asm.label()), Target::Address(self.miss));
+    fn word_falling_through(&mut self, word: u64, miss: Target) {
+        let [hit, last_jump] = [(); 2].map(|()| self.asm.label());
         self.immediates(
             |key| key == word,
-            |_, accepted, is_hit| match is_hit {
+            |_, is_unequal, is_hit| match is_hit {
                 true => Target::Label(hit),
                 // The guard's own jump is then taken too, and is nearer.
-                false if accepted.implies_unequal() => Target::Label(last_jump),
+                false if is_unequal => Target::Label(last_jump),
                 false => miss,
             },
         );

@@ -95,8 +95,8 @@ impl Lowering {
                 self.emitter(Origin::ReturnAddress, at, 0).handler_alone(program, given);
             }
             Routine::Slot { case, fallback } => {
-                let emitter = self.emitter(Origin::ReturnAddress, at, fallback);
-                Emitter { is_inline: true, ..emitter }.slot(case);
+                let emitter = self.emitter(Origin::ReturnAddress, at, 0);
+                Emitter { is_inline: true, ..emitter }.slot(case, fallback);
             }
             Routine::Thunk { miss } => self.emitter(Origin::Register, at, miss).thunk(),
         }
@@ -146,7 +146,7 @@ impl Lowering {
         let guard = Guard { key, exit: Exit::call(callee), counter: None };
         self.latest = Latest::InAssembler;
         let length = self.recall(&guard, origin, miss, callee, Some(room)).unwrap_or_else(|| {
-            self.emitter(origin, callee, miss).guard_falling_through(key);
+            self.emitter(origin, callee, miss).guard_falling_through(key, Target::Address(miss));
             let is_at_boundary =
                 self.layout.has_jump_erratum && callee.is_multiple_of(BOUNDARY as u64);
             if is_at_boundary && self.assembler.relax() < room {

@@ -44,6 +44,7 @@ pub struct Convention {
     scratch: Vec<u8>,
     data: Data,
     result: u8,
+    tags: Vec<(u8, u64)>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -66,6 +67,7 @@ impl Convention {
             scratch: ABI.scratch.to_vec(),
             data: Data::Register(ABI.data),
             result: ABI.result,
+            tags: Vec::new(),
         }
     }
 
@@ -95,9 +97,16 @@ impl Convention {
         Convention { result: register.0, ..self }
     }
 
+    /// Every caller has `value` in `register`, which has no other role. A key's tests for immediates
+    /// use it in place of that constant: a mask, a tag, or the first word past a range.
+    pub fn tag_in(mut self, register: Register, value: u64) -> Convention {
+        self.tags.push((register.0, value));
+        self
+    }
+
     pub(super) fn registers(&self) -> Result<Registers, Error> {
         let refuse = |why| Err(Error::InvalidConvention { why });
-        let Convention { arguments, scratch, result, .. } = self.clone();
+        let Convention { arguments, scratch, result, tags, .. } = self.clone();
         let data = match self.data {
             Data::Register(register) => register,
             Data::Argument(index) => match arguments.get(index) {
@@ -105,7 +114,11 @@ impl Convention {
                 None => return refuse("the data word's argument is not passed in a register"),
             },
         };
-        let roles = [&arguments[..], &scratch].concat();
+        let pinned = Vec::from_iter(tags.iter().map(|&(register, _)| register));
+        if pinned.contains(&data) || pinned.contains(&result) {
+            return refuse("a register that holds a tag cannot carry the data word or the result");
+        }
+        let roles = [&arguments[..], &scratch, &pinned].concat();
         if !roles.iter().chain(&[data, result]).all(|&number| Register(number).is_usable()) {
             return refuse("it names a register that is reserved or does not exist");
         }
@@ -124,7 +137,7 @@ impl Convention {
         if ABI.never_data.contains(&data) || ABI.never_data.contains(&result) {
             return refuse("a register that veneers use cannot carry the data word or the result");
         }
-        Ok(Registers { arguments, scratch, data, result, parking: ABI.parking })
+        Ok(Registers { arguments, scratch, data, result, tags, parking: ABI.parking })
     }
 }
 

@@ -9,6 +9,8 @@ use crate::types::error::Error;
 
 /// Hints tried on each side of an address before the process's map is searched.
 const HINTS: u64 = 8;
+/// Hints spread over all that is in range, as a last resort.
+const SWEEP: u64 = 64;
 /// Low addresses are left alone, so that null pointers with large offsets still fault.
 const LOWEST: u64 = 1 << 20;
 const RESERVATION: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
@@ -95,7 +97,11 @@ fn reserve_near(address: u64, wanted: u64, least: Option<u64>) -> Result<Pages, 
         let start = gap.start.next_multiple_of(page);
         (start, floor(gap.end).saturating_sub(start).min(wanted))
     });
-    for (hint, len) in hints.chain(gap) {
+    // An emulator's own mappings are not in that map, so what seems free may not be.
+    let stride = floor((window.end - window.start) / SWEEP);
+    let sweep = least.into_iter().flat_map(|_| 0..SWEEP);
+    let sweep = sweep.map(|step| (window.start + step * stride, stride.min(wanted)));
+    for (hint, len) in hints.chain(gap).chain(sweep) {
         if len >= least.unwrap_or(wanted)
             && hint >= window.start
             && hint.saturating_add(len) <= window.end

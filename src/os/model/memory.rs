@@ -30,7 +30,7 @@ pub enum Program {
     Stub(Stub),
     MissEntry { origin: Origin, context: u64 },
     Handler(Given),
-    Slot(Inline),
+    Slot(Option<Inline>),
     Thunk,
 }
 

@@ -55,7 +55,11 @@ fn ours(engine: &Engine, script: &Script<'_>, offsets: Offsets) -> Runner {
     let family = engine.family(values::key(0), move |miss| {
         Action::field64(offsets[&(miss.key(), miss.second_key())] as i32)
     });
-    let family = family.second_selector(Key::arg(1)).build().expect("a family");
+    let family = family
+        .second_selector(Key::arg(1))
+        .convention(values::convention())
+        .build()
+        .expect("a family");
     // The name is the second word, so all sites have one selector and share their answers.
     runner::binary_calls(&family, script, |_| 0)
 }

@@ -94,7 +94,11 @@ pub fn race(effort: &Effort, workload: &Workload, seed: u64) -> Times {
     let family = engine.family(values::key(0), move |miss| {
         actions[&(miss.selector(), [miss.key(), miss.second_key()])]
     });
-    let family = family.second_key(values::key(1)).build().expect("a family");
+    let family = family
+        .second_key(values::key(1))
+        .convention(values::convention())
+        .build()
+        .expect("a family");
     let ours = runner::binary_calls(&family, &script, |send| send.selector);
     let peers = operator_peer::candidates(&engine, &script, shape, &theirs);
     runner::race(effort, &engine, &script, &[ours], &peers)

@@ -82,8 +82,33 @@ pub type Cases = Vec<Vec<Case>>;
 /// The prototype is the heap's first object.
 const PROTOTYPE: usize = 0;
 
-/// One build of a cell: our inline slots, our plain calls, and the peers.
-pub fn race(effort: &Effort, workload: &Workload, access: Access, seed: u64) -> Times {
+/// What our sites are. The code is the same whatever they go on to see.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    /// An inline slot, with its call out of line.
+    Slot,
+    SlotAndCall,
+    Call,
+}
+
+impl Form {
+    pub fn name(self) -> &'static str {
+        match self {
+            Form::Slot => "ours: slot",
+            Form::SlotAndCall => "ours: slot, then call",
+            Form::Call => "ours: call",
+        }
+    }
+}
+
+/// One build of a cell: ours in each of `forms`, and the peers.
+pub fn race(
+    effort: &Effort,
+    workload: &Workload,
+    access: Access,
+    forms: [Form; 3],
+    seed: u64,
+) -> Times {
     let mut rng = Rng::with_seed(seed);
     let (sites, degree) = (workload.sends.len(), workload.degree());
     let shapes = Shape::many(SELECTORS + 1, &mut rng);
@@ -131,8 +156,13 @@ pub fn race(effort: &Effort, workload: &Workload, access: Access, seed: u64) -> 
 
     let engine = Engine::new().expect("an engine");
     let (family, slot_len) = family(&engine, access, &cases);
-    let ours = [in_slots(&family, &script, access, slot_len), by_calls(&family, &script, access)];
-    assert!(ours[0].slots.iter().all(|slot| slot.is_armed() == (degree == 1)));
+    let ours = forms.map(|form| match form {
+        Form::Call => by_calls(&family, &script, access),
+        _ => in_slots(&family, &script, access, slot_len, form),
+    });
+    // SAFETY: no other thread uses the engine.
+    unsafe { engine.reclaim(engine.epoch().expect("a barrier")) }.expect("our own epoch");
+    assert!(ours.iter().flat_map(|it| &it.slots).all(|slot| slot.is_armed() == (degree == 1)));
     let peers = property_peer::candidates(&engine, &script, access, &cases);
     runner::race(effort, &engine, &script, &ours, &peers)
 }
@@ -147,9 +177,8 @@ fn family(engine: &Engine, access: Access, cases: &Cases) -> (Family, usize) {
         let handler = miss.find_handler(miss.user_word() as u32).expect("the site's handler");
         access.action(handler, known[&(miss.selector(), miss.key())])
     });
-    let family = family.build().expect("a family");
-    // Not runs of ones, which aarch64 makes in one instruction however large they are.
-    let (shape, address) = (0x7654_3218, 0x7654_3210_fed8);
+    let family = family.convention(values::convention()).build().expect("a family");
+    let (shape, address) = (i32::MAX as u32, (1 << 47) - 8);
     let operand = if access == Access::Inherit { address } else { u64::from(shape) };
     let largest = Case { shape, offset: LAST_OFFSET, operand };
     let action = access.action(handler(&family, access), largest);
@@ -173,23 +202,32 @@ fn attach(
     runner.attach(family, options, names.zip(calls));
 }
 
-/// The code is the same whatever the sites go on to see.
-fn in_slots(family: &Family, script: &Script<'_>, access: Access, len: usize) -> Runner {
+fn in_slots(
+    family: &Family,
+    script: &Script<'_>,
+    access: Access,
+    len: usize,
+    form: Form,
+) -> Runner {
     let mut draft = Draft::new(family.engine(), script);
-    let slot = |asm: &mut Assembler| (asm.slot(len), asm.here());
+    let slot = |asm: &mut Assembler| {
+        (asm.slot(len), (form == Form::SlotAndCall).then(|| asm.patchable_call()), asm.here())
+    };
     let slots: Vec<_> =
         script.workload.sends.iter().map(|_| access.site(&mut draft.asm, slot)).collect();
     draft.end_lap();
-    let fallback = |&(_, done): &(usize, u64)| {
-        let call = draft.asm.patchable_call();
-        isa::jump(&mut draft.asm, done);
-        call
+    let fallback = |&(_, next, done): &(usize, Option<usize>, u64)| {
+        next.unwrap_or_else(|| {
+            let call = draft.asm.patchable_call();
+            isa::jump(&mut draft.asm, done);
+            call
+        })
     };
     let calls: Vec<_> = slots.iter().map(fallback).collect();
     let mut runner = draft.finish(Vec::new());
     attach(&mut runner, family, script, access, calls.clone());
-    for ((site, (start, _)), call) in runner.sites.iter().zip(slots).zip(calls) {
-        let slot = site.attach_slot(&runner.code, start..start + len, call);
+    for ((site, (start, next, _)), call) in runner.sites.iter().zip(slots).zip(calls) {
+        let slot = site.attach_slot(&runner.code, start..next.unwrap_or(start + len), call);
         runner.slots.push(slot.expect("an inline slot"));
     }
     runner.ready(script)

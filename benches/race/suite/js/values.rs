@@ -4,8 +4,9 @@ use std::cell::Cell;
 use std::fmt;
 
 use fastrand::Rng;
-use picache::Key;
+use picache::{Convention, Key};
 
+use crate::suite::isa::js::TAG_REGISTER;
 use crate::suite::workload::{SELECTORS, shuffled};
 
 /// The tag of an int32. Every word below it is a double.
@@ -29,6 +30,11 @@ pub const fn slot_offset(slot: usize) -> u32 {
 pub fn key(argument: usize) -> Key {
     let numbers = Key::arg(argument).immediate_range(0..=INT - 1, DOUBLE_KEY);
     numbers.immediate_range(0..=OBJECT - 1, INT_KEY).mask(!OBJECT).load32(0)
+}
+
+/// Both sides may use the register that has the tag.
+pub fn convention() -> Convention {
+    Convention::c().tag_in(TAG_REGISTER, OBJECT)
 }
 
 pub fn int(rng: &mut Rng) -> u64 {

@@ -1,7 +1,7 @@
 //! What a JavaScript-like VM does besides calling methods.
 
 use crate::suite::contest::fastest;
-use crate::suite::js::property::{self, Access};
+use crate::suite::js::property::{self, Access, Form};
 use crate::suite::js::runner::Times;
 use crate::suite::js::{keyed, operator, watchpoint};
 use crate::suite::report::{Cell, Outcome, Table, count};
@@ -9,6 +9,9 @@ use crate::suite::timing::Effort;
 use crate::suite::workload::{Order, Workload};
 
 const TRIED: &[&str] = &["peers tried"];
+/// The first is the one that the target is for.
+const SLOT_FIRST: [Form; 3] = [Form::Slot, Form::SlotAndCall, Form::Call];
+const CALL_FIRST: [Form; 3] = [Form::Call, Form::SlotAndCall, Form::Slot];
 
 fn site_counts(effort: &Effort) -> [usize; 2] {
     if effort.is_quick { [8, 80] } else { [256, 2048] }
@@ -27,15 +30,21 @@ fn cell(effort: &Effort, build: impl Fn(u64) -> Times) -> Cell {
     Cell { figures, details: vec![tried] }
 }
 
-fn accesses(effort: &Effort, accesses: [Access; 2], shape_counts: &[usize]) -> Outcome {
-    let sides = ["ours", "data cache", "ours with no slot"];
+fn accesses(
+    effort: &Effort,
+    accesses: [Access; 2],
+    shape_counts: &[usize],
+    forms: [Form; 3],
+) -> Outcome {
+    let sides = [forms[0].name(), "data cache", forms[1].name(), forms[2].name()];
     let mut table = Table::new("sites | access | shapes", &sides).with_details(TRIED);
     for sites in site_counts(effort) {
         for &shapes in shape_counts {
             let order = if shapes == 1 { Order::Repeating } else { Order::Random };
             let workload = Workload::uniform(effort, sites, shapes, order);
             for access in accesses {
-                let cell = cell(effort, |seed| property::race(effort, &workload, access, seed));
+                let cell =
+                    cell(effort, |seed| property::race(effort, &workload, access, forms, seed));
                 table.push_cell(format!("{} | {} | {shapes}", count(sites), access.name()), cell);
             }
         }
@@ -44,15 +53,15 @@ fn accesses(effort: &Effort, accesses: [Access; 2], shape_counts: &[usize]) -> O
 }
 
 pub fn property(effort: &Effort) -> Outcome {
-    accesses(&effort.tripled(), [Access::Get, Access::Set], &[1])
+    accesses(&effort.tripled(), [Access::Get, Access::Set], &[1], SLOT_FIRST)
 }
 
 pub fn poly_property(effort: &Effort) -> Outcome {
-    accesses(&effort.brief(), [Access::Get, Access::Set], &[2, 4, 8])
+    accesses(&effort.brief(), [Access::Get, Access::Set], &[2, 4, 8], CALL_FIRST)
 }
 
 pub fn transition(effort: &Effort) -> Outcome {
-    accesses(&effort.tripled(), [Access::Add, Access::Inherit], &[1])
+    accesses(&effort.tripled(), [Access::Add, Access::Inherit], &[1], SLOT_FIRST)
 }
 
 pub fn keyed(effort: &Effort) -> Outcome {

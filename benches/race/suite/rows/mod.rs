@@ -152,17 +152,17 @@ pub const ROWS: &[Row] = &[
         id: "property",
         target: Some(0.8),
         run: js::property,
-        about: "A NaN-boxed object of one shape, in ns per access. Ours is an inline slot. The peer \
-                compares with a cached shape and uses a cached offset, in line. It subtracts a tag \
-                that is pinned in a register, or shifts the tag out, whichever is faster.",
+        about: "A NaN-boxed object of one shape, in ns per access. The target is for an inline \
+                slot whose call is out of line. The peer compares with a cached shape and uses a \
+                cached offset, in line. Both sides have the tag pinned in a register.",
     },
     Row {
         id: "poly-property",
         target: Some(0.5),
         run: js::poly_property,
-        about: "The property row's code with shapes in random order, in ns per access. Our slot is \
-                closed. Behind the peer's first way are more ways, or else that way is empty and \
-                behind it is a collision-free table for each name.",
+        about: "The property row's code with shapes in random order, in ns per access. The target is \
+                for a plain call, since no slot is armed. Behind the peer's first way are more ways, \
+                or else that way is empty and behind it is a collision-free table for each name.",
     },
     Row {
         id: "transition",

@@ -35,6 +35,8 @@ fn slot_address(asm: &mut Assembler, hash: Hash) {
     emit!(asm; mul w11, w11, w10; lsr w11, w11, 32 - hash.bits; add x11, x22, x11, lsl 4);
 }
 
+pub const TAG_REGISTER: picache::Register = picache::Register::new(23);
+
 pub fn pin_tag(asm: &mut Assembler) {
     emit!(asm; movz x23, (OBJECT >> 48) as u32, lsl 48);
 }

@@ -9,6 +9,8 @@ use crate::suite::js::property::Access;
 use crate::suite::js::property_peer::{TABLE_BITS, Way};
 use crate::suite::js::values::{OBJECT, Unbox};
 
+pub const TAG_REGISTER: picache::Register = picache::Register::new(13);
+
 pub fn pin_tag(asm: &mut Assembler) {
     emit!(asm; mov r13, QWORD OBJECT as i64);
 }
