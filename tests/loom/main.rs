@@ -1,6 +1,8 @@
 //! The protocol's models. `scripts/loom` runs them.
 #![cfg(picache_loom)]
 
+mod gates;
+mod handlers;
 mod invalidation;
 mod linking;
 mod machine;
@@ -9,3 +11,4 @@ mod reclamation;
 mod sharding;
 mod tables;
 mod vm;
+mod watches;

@@ -1,0 +1,58 @@
+//! A handler's own code (rule 5), and tables with keys of two words (rule 7).
+
+use picache::{Action, CodePtr, Engine, Key, Operand, Program, Site, SiteOptions, Value, model};
+
+use crate::vm::SELECTOR;
+
+fn call(entry: CodePtr, first: u64, second: u64) -> Action {
+    // SAFETY: the keys load nothing, and each model keeps its engine until it has joined its threads.
+    unsafe { model::call(entry, &[first, second]) }
+}
+
+/// The handler that `second` is the number of, or else a call or a constant made of both words.
+fn answer(first: u64, second: u64, handler: Option<picache::Handler>) -> Action {
+    match handler {
+        Some(handler) => handler.action(first, 0, 8),
+        None if first == 0 => Action::call((0x1000 + 16 * second) as *const u8),
+        None => Action::constant(first << 8 | second),
+    }
+}
+
+/// A megamorphic site whose stub has a mixed table, and its entry.
+fn site() -> (Site, CodePtr) {
+    let family = Engine::new().unwrap().family(Key::arg(0), |miss| {
+        answer(miss.key(), miss.second_key(), miss.find_handler(miss.second_key() as u32))
+    });
+    let family = family.second_key(Key::arg(1)).build().unwrap();
+    let site = family.site_with(SELECTOR, SiteOptions::new().limit(1)).unwrap();
+    [0, 1, 0].into_iter().for_each(|first| _ = site.lookup2(first, 1));
+    let entry = site.entry().unwrap();
+    drop(family.engine().epoch().unwrap());
+    (site, entry)
+}
+
+#[test]
+fn a_new_handler_is_run_from_a_record_and_after_a_miss() {
+    model::check(|| {
+        let (site, entry) = site();
+        let program = Program::new().returns(Value::arg(0).plus(Operand::Offset).load64(0));
+        let handler = site.family().handler(&program).unwrap();
+        let (number, family) = (handler.number().into(), site.family().clone());
+        let adder = model::spawn(move || family.lookup2(SELECTOR, 2, number));
+        assert_eq!(call(entry, 2, number), answer(2, number, Some(handler)));
+        adder.join().unwrap();
+    });
+}
+
+#[test]
+fn adding_two_words_against_a_reader_of_the_same_first() {
+    for second in [0, 2] {
+        model::check(move || {
+            let (site, entry) = site();
+            let family = site.family().clone();
+            let adder = model::spawn(move || family.lookup2(SELECTOR, 0, 2));
+            assert_eq!(call(entry, 0, second), answer(0, second, None), "wrong method");
+            adder.join().unwrap();
+        });
+    }
+}
