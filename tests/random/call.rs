@@ -4,10 +4,11 @@ use std::cell::{Cell, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
 
-use picache::{Action, Answer, Code, CodePtr, Family, Miss, Reason};
+use picache::{Action, Answer, Code, CodePtr, Ending, Family, Miss, Reason, SiteState};
 
 use crate::coverage::{self, Seen};
-use crate::oracle::{self, Method, Table};
+use crate::guard::Guard;
+use crate::oracle::{Fields, Method, Table};
 use crate::support::port::Method as Function;
 use crate::vm::{Binding, Handle, Record, Vm};
 use crate::{checks, operations};
@@ -26,15 +27,24 @@ pub enum Way {
     Tail,
     Foreign,
     ForeignTail,
+    /// An inline slot, and the call that it falls back to.
+    Slot,
+    ForeignSlot,
 }
 
 impl Way {
-    pub const ATTACHED: [Way; 5] =
-        [Way::Aligned, Way::Unaligned, Way::Tail, Way::Foreign, Way::ForeignTail];
-    pub const INTO_A_SITE: [Way; 9] = {
-        let [a, b, c, d, e] = Way::ATTACHED;
-        [Way::Lookup, Way::LookupWith, Way::Dispatch, Way::Entry, a, b, c, d, e]
+    pub const ATTACHED: [Way; 7] = {
+        use Way::*;
+        [Aligned, Unaligned, Tail, Foreign, ForeignTail, Slot, ForeignSlot]
     };
+    pub const INTO_A_SITE: [Way; 11] = {
+        let [a, b, c, d, e, f, g] = Way::ATTACHED;
+        [Way::Lookup, Way::LookupWith, Way::Dispatch, Way::Entry, a, b, c, d, e, f, g]
+    };
+
+    pub fn is_foreign(self) -> bool {
+        matches!(self, Way::Foreign | Way::ForeignTail | Way::ForeignSlot)
+    }
 
     fn runs_machine_code(self) -> bool {
         !matches!(self, Way::Lookup | Way::LookupWith | Way::Dispatch)
@@ -42,7 +52,7 @@ impl Way {
 
     /// The others return to a frame of generated code, which has no unwind information.
     pub fn can_unwind(self) -> bool {
-        !matches!(self, Way::Aligned | Way::Unaligned | Way::Foreign)
+        !matches!(self, Way::Aligned | Way::Unaligned | Way::Foreign | Way::Slot | Way::ForeignSlot)
     }
 }
 
@@ -92,7 +102,12 @@ pub struct Call {
     way: Way,
     is_detached: bool,
     mischief: Mischief,
-    receiver: Cell<u64>,
+    /// Going by the events, as the call began.
+    state: Option<SiteState>,
+    /// Which of its class's two objects the receiver is.
+    which: Cell<usize>,
+    /// Those of both, when the test's own code last ran.
+    fields: Cell<[Fields; 2]>,
     argument: u64,
     answer: Cell<Option<Method>>,
     /// A resolver that passes a safepoint must keep its answer's code alive.
@@ -115,11 +130,11 @@ pub fn perform(
 ) -> Option<Method> {
     let call = Rc::new(Call::new(vm, target, way, class, mischief));
     vm.calls.borrow_mut().push(Rc::clone(&call));
-    let outcome = catch_unwind(AssertUnwindSafe(|| call.enter(target)));
+    let outcome = catch_unwind(AssertUnwindSafe(|| call.enter(vm, target)));
     vm.calls.borrow_mut().pop();
     checks::reasons(vm, &[Reason::Miss]);
     match outcome {
-        Ok(outcome) => call.check(&outcome),
+        Ok(outcome) => call.check(target, &outcome),
         Err(payload) if payload.is::<Thrown>() => coverage::note(Seen::Panic(way)),
         Err(failure) => resume_unwind(failure),
     }
@@ -155,8 +170,10 @@ impl Call {
             way,
             is_detached: matches!(target, Target::Function { is_attached: false, .. }),
             mischief,
-            receiver: Cell::new(table.receiver(class, vm.dice.below(2))),
-            argument: vm.dice.word(),
+            state: record.filter(|_| vm.plan.has_hook).map(|record| record.announced.get()),
+            which: Cell::new(vm.dice.below(2)),
+            fields: Cell::new([0, 1].map(|which| table.fields(class, which))),
+            argument: table.argument(&vm.dice, class),
             answer: Cell::new(None),
             answers_code: RefCell::new(None),
         }
@@ -174,24 +191,56 @@ impl Call {
         }
     }
 
-    fn enter(&self, target: &Target) -> Outcome {
-        let (key, receiver) = (self.table.key(self.class), self.receiver.get());
+    fn receiver(&self) -> u64 {
+        self.table.receiver(self.class, self.which.get())
+    }
+
+    fn fields_now(&self) -> [Fields; 2] {
+        [0, 1].map(|which| self.table.fields(self.class, which))
+    }
+
+    fn enter(&self, vm: &Vm, target: &Target) -> Outcome {
+        let ((key, own_second), receiver) = (self.table.keys(self.class), self.receiver());
         let selector = self.table.selector_word(self.selector);
         let stand_in = |miss: &mut Miss<'_>| self.resolve(&Vm::current(), miss);
-        Outcome::Action(match (target, self.way) {
-            (Target::Family(family, ..), Way::Lookup) => family.lookup(selector, key),
-            (Target::Family(family, ..), _) => family.lookup_with(selector, key, stand_in),
-            (Target::Site(handle), Way::Lookup) => handle.site.lookup(key),
-            (Target::Site(handle), Way::LookupWith) => handle.site.lookup_with(key, stand_in),
-            // SAFETY: the receiver is an object of the family's table.
-            (Target::Site(handle), _) => unsafe {
-                assert_eq!(handle.site.family().key_of(receiver), key);
-                handle.site.dispatch(receiver)
+        // A family with one word ignores the second.
+        let second = match self.table.guard {
+            Guard::OneWord => vm.dice.one_in(4).then_some(self.argument),
+            _ => Some(own_second),
+        };
+        Outcome::Action(match (target, self.way, second) {
+            (Target::Family(family, ..), Way::Lookup, None) => family.lookup(selector, key),
+            (Target::Family(family, ..), Way::Lookup, Some(second)) => {
+                family.lookup2(selector, key, second)
+            }
+            (Target::Family(family, ..), _, None) => family.lookup_with(selector, key, stand_in),
+            (Target::Family(family, ..), _, Some(second)) => {
+                family.lookup2_with(selector, key, second, stand_in)
+            }
+            (Target::Site(handle), Way::Lookup, None) => handle.site.lookup(key),
+            (Target::Site(handle), Way::Lookup, Some(second)) => handle.site.lookup2(key, second),
+            (Target::Site(handle), Way::LookupWith, None) => handle.site.lookup_with(key, stand_in),
+            (Target::Site(handle), Way::LookupWith, Some(second)) => {
+                handle.site.lookup2_with(key, second, stand_in)
+            }
+            // SAFETY: the receiver is an object of the family's table, and so is the argument if a
+            // key is loaded from it.
+            (Target::Site(handle), ..) => unsafe {
+                let (site, family) = (&handle.site, handle.site.family());
+                let keys = (family.key_of(receiver), family.second_key_of(self.argument));
+                assert_eq!(keys, (key, own_second));
+                match second {
+                    None => site.dispatch(receiver),
+                    Some(_) => site.dispatch2(receiver, self.argument),
+                }
             },
-            (Target::Function { function, .. }, _) => {
-                // SAFETY: so is this one, and the table's actions suit a `Function`. The function
-                // has not been reclaimed, and the resolver unwinds only through ways that can.
-                let result = unsafe { function.cast::<Function>()(receiver, self.argument) };
+            (Target::Function { function, .. }, ..) => {
+                type Marking = unsafe extern "C-unwind" fn(u64, u64, *mut u64) -> u64;
+                let mark = vm.fallback_mark.as_ptr();
+                // SAFETY: so are these, and the table's actions suit a `Function`, which ignores the
+                // mark. The function has not been reclaimed, and the resolver unwinds only through
+                // ways that can.
+                let result = unsafe { function.cast::<Marking>()(receiver, self.argument, mark) };
                 return Outcome::Result(result);
             }
         })
@@ -202,6 +251,7 @@ impl Call {
         vm.totals.borrow_mut().misses += 1;
         checks::reasons(vm, &[Reason::Miss]);
         self.check_question(miss);
+        assert_eq!(self.fields_now(), self.fields.get(), "a call stored before it missed");
         coverage::note_if(self.table.family().is_none(), Seen::FamilyWithNoHandle);
         if vm.dice.one_in(4) {
             self.table.handle.replace(Some(miss.family()));
@@ -219,9 +269,11 @@ impl Call {
 
         // As a moving collector would.
         if let Some(receiver) = miss.arg_mut(0) {
-            *receiver = self.table.receiver(self.class, vm.dice.below(2));
-            coverage::note_if(self.receiver.replace(*receiver) != *receiver, Seen::MovedReceiver);
+            let which = vm.dice.below(2);
+            coverage::note_if(self.which.replace(which) != which, Seen::MovedReceiver);
+            *receiver = self.receiver();
         }
+        self.fields.set(self.fields_now());
         let is_gone = self.record.as_ref().is_some_and(|record| !record.is_alive());
         coverage::note_if(is_gone && !self.is_detached, Seen::SiteDroppedInItsResolver);
         coverage::note_if(current().action != method.action, Seen::OvertakenAnswer);
@@ -231,26 +283,44 @@ impl Call {
 
     fn check_question(&self, miss: &Miss<'_>) {
         assert_eq!(miss.selector(), self.table.selector_word(self.selector));
-        assert_eq!(miss.key(), self.table.key(self.asked_class()));
+        assert_eq!((miss.key(), miss.second_key()), self.table.keys(self.asked_class()));
         if !self.is_detached {
             assert_eq!(miss.site(), self.record.as_ref().map(|record| record.id));
             assert_eq!(miss.user_word(), self.record.as_ref().map_or(0, |record| record.user_word));
         }
         let is_call = self.way.runs_machine_code();
-        let arguments = [self.receiver.get(), self.argument].map(|word| is_call.then_some(word));
+        let arguments = [self.receiver(), self.argument].map(|word| is_call.then_some(word));
         assert_eq!(([miss.arg(0), miss.arg(1)], miss.caller().is_some()), (arguments, is_call));
     }
 
-    fn outcome_of(&self, action: Action) -> Outcome {
-        if !self.way.runs_machine_code() {
-            return Outcome::Action(action);
-        }
+    /// Whether `action` would give this result, and leave the objects as they are now.
+    fn explains(&self, action: Action, result: u64) -> bool {
+        let (which, before, after) = (self.which.get(), self.fields.get(), self.fields_now());
+        let arguments = [self.receiver(), self.argument];
         // SAFETY: the action is in the table now, or is the answer, whose code this call keeps.
-        Outcome::Result(unsafe { oracle::result_of(action, self.receiver.get(), self.argument) })
+        let effect = unsafe { self.table.effect_of(action, arguments, before[which]) };
+        effect.explains(result, after[which]) && before[1 - which] == after[1 - which]
+    }
+
+    /// Carries out what a lookup gave, as an interpreter would.
+    fn interpret(&self, family: &Family, action: Action) {
+        let mut arguments = [self.receiver(), self.argument];
+        // SAFETY: the action is as in `explains`. It touches only the receiver's fields, and any
+        // code that it names is a `Function`.
+        let result = unsafe {
+            match family.run(action, &mut arguments, &[]).unwrap() {
+                Ending::Return(result) => result.unwrap_or(0),
+                Ending::Jump(code, data) => {
+                    code.cast::<Function>()(arguments[0], data.unwrap_or(arguments[1]))
+                }
+                other => panic!("{other:?} is new"),
+            }
+        };
+        assert!(self.explains(action, result), "running {action:x?} gave {result:#x}");
     }
 
     /// A call that asked goes on with its answer. In any other, the table has not changed.
-    fn check(&self, outcome: &Outcome) {
+    fn check(&self, target: &Target, outcome: &Outcome) {
         let answer = self.answer.get();
         assert!(answer.is_none() || !self.mischief.panics, "the resolver's panic was swallowed");
         let allowed = match (answer, &self.record) {
@@ -258,11 +328,22 @@ impl Call {
             (None, Some(record)) => checks::cacheable_at(record, self.class),
             (None, None) => checks::cacheable(&self.table, self.selector, 1 << self.class),
         };
-        let Some(action) = allowed.iter().find(|&&action| self.outcome_of(action) == *outcome)
-        else {
+        let Some(&action) = allowed.iter().find(|&&action| match *outcome {
+            Outcome::Action(found) => found == action,
+            Outcome::Result(result) => self.explains(action, result),
+        }) else {
             let (way, class, site) = (self.way, self.class, self.record.as_ref().map(|of| of.id));
             panic!("{way:?} at {site:?} with class {class} gave {outcome:x?}, not {allowed:x?}");
         };
+        match target {
+            Target::Family(family, ..) => self.interpret(family, action),
+            Target::Site(handle) => self.interpret(handle.site.family(), action),
+            Target::Function { .. } => {}
+        }
+        if let Some(state) = self.state.filter(|_| !self.is_detached) {
+            let recipe = self.table.recipe_of(action);
+            coverage::note_call(self.way, state, self.table.guard, recipe);
+        }
         coverage::note(Seen::Action {
             kind: coverage::name_of(action.kind()),
             in_machine_code: self.way.runs_machine_code(),

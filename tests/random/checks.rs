@@ -52,7 +52,7 @@ pub fn profile(vm: &Vm, handle: &Handle) -> Profile {
 
     let mut listed = 0_u32;
     for case in &profile.cases {
-        let class = table.class_of(case.key);
+        let class = table.class_of(case);
         let is_known =
             record.met.get() >> class & 1 == 1 || record.binding == Binding::Class(class);
         assert!(is_known && listed >> class & 1 == 0, "a stray or repeated key: {profile:x?}");
@@ -65,8 +65,9 @@ pub fn profile(vm: &Vm, handle: &Handle) -> Profile {
 }
 
 /// The keys and actions of a profile's cases, in the order of their keys.
-pub fn answers(profile: &Profile) -> Vec<(u64, Action)> {
-    let mut answers: Vec<_> = profile.cases.iter().map(|case| (case.key, case.action)).collect();
+pub fn answers(profile: &Profile) -> Vec<((u64, u64), Action)> {
+    let mut answers: Vec<_> =
+        profile.cases.iter().map(|case| ((case.key, case.second_key), case.action)).collect();
     answers.sort_unstable_by_key(|&(key, _)| key);
     answers
 }

@@ -5,8 +5,11 @@ use std::collections::HashSet;
 
 use picache::{ActionKind, Reason, SiteState};
 
+use crate::assumptions::Means;
 use crate::call::Way;
 use crate::checks::CAUSES;
+use crate::guard::Guard;
+use crate::handlers::{Recipe, Work};
 use crate::memory;
 use crate::operations::OPERATIONS;
 use crate::support::world::STATES;
@@ -38,6 +41,59 @@ pub enum Seen {
     LookupOnlyRefusal,
     StubMemoryReturned,
     AbruptEnding,
+
+    Handler(Way, SiteState),
+    WorkByWay(Work, Way),
+    WorkInState(Work, SiteState),
+    SameHandlerAgain,
+    /// By an operand whose role is code.
+    HandlerInvalidated,
+    HandlerRetargeted,
+
+    GuardByWay(Guard, Way),
+    GuardInState(Guard, SiteState),
+    RemovedBySecondWord(Guard),
+
+    HandlerInSlot {
+        work: Work,
+        is_foreign: bool,
+    },
+    /// A call through a slot that is armed.
+    SlotGuard {
+        guard: Guard,
+        applies: bool,
+    },
+    SlotClosed {
+        is_foreign: bool,
+    },
+    /// With another body.
+    SlotRearmed {
+        is_foreign: bool,
+    },
+    /// With the same body, and no reclaim.
+    SlotReopened,
+    SlotAwaitedReclaim,
+    SlotTooShort,
+    ArmedSlotDropped {
+        is_foreign: bool,
+    },
+    SlotDroppedWithItsCode,
+
+    WatchedCase(Guard),
+    RedefinedCaseRefused,
+    RelinkedCaseRefused,
+    CaseOutlastedASweep,
+    Fired(Means),
+    FiredByToken,
+    FiredWithNoHandle,
+    WatchSpared(Means),
+    WatchMatchedAgain,
+    Watchpoint {
+        is_foreign: bool,
+        has_fired: bool,
+        is_attached: bool,
+    },
+    WatchpointOnAFiredWatch,
 }
 
 thread_local! {
@@ -54,7 +110,18 @@ pub fn note_if(happened: bool, seen: Seen) {
     }
 }
 
-const ACTION_KINDS: [&str; 5] = ["call", "call_with", "constant", "field64", "field32"];
+/// A call at a site in `state`, which ran a handler if there is a recipe.
+pub fn note_call(way: Way, state: SiteState, guard: Guard, recipe: Option<Recipe>) {
+    note(Seen::GuardByWay(guard, way));
+    note(Seen::GuardInState(guard, state));
+    note_if(recipe.is_some(), Seen::Handler(way, state));
+    for &work in recipe.iter().flat_map(|recipe| recipe.work()) {
+        note(Seen::WorkByWay(work, way));
+        note(Seen::WorkInState(work, state));
+    }
+}
+
+const ACTION_KINDS: [&str; 6] = ["call", "call_with", "constant", "field64", "field32", "handler"];
 
 pub fn name_of(kind: ActionKind) -> &'static str {
     match kind {
@@ -63,6 +130,7 @@ pub fn name_of(kind: ActionKind) -> &'static str {
         ActionKind::Constant(_) => "constant",
         ActionKind::Field64(_) => "field64",
         ActionKind::Field32(_) => "field32",
+        ActionKind::Handler(..) => "handler",
         other => panic!("{other:?} is new"),
     }
 }
@@ -103,8 +171,60 @@ fn required() -> Vec<Seen> {
     all
 }
 
+fn required_of_handlers_and_guards() -> Vec<Seen> {
+    use Seen::*;
+    let works = [Work::Loads, Work::Stores, Work::Jumps];
+    let mut all = vec![SameHandlerAgain, HandlerInvalidated, HandlerRetargeted];
+    all.extend([Guard::SecondKey, Guard::SecondSelector].map(RemovedBySecondWord));
+    for way in Way::INTO_A_SITE {
+        all.extend(STATES.map(|state| Handler(way, state)));
+        all.extend(works.map(|work| WorkByWay(work, way)));
+        all.extend(Guard::ALL.map(|guard| GuardByWay(guard, way)));
+    }
+    for state in STATES {
+        all.extend(works.map(|work| WorkInState(work, state)));
+        all.extend(Guard::ALL.map(|guard| GuardInState(guard, state)));
+    }
+    all
+}
+
+fn required_of_slots() -> Vec<Seen> {
+    use Seen::*;
+    let mut all = vec![SlotReopened, SlotAwaitedReclaim, SlotTooShort, SlotDroppedWithItsCode];
+    for is_foreign in [false, true] {
+        all.extend([Work::Loads, Work::Stores].map(|work| HandlerInSlot { work, is_foreign }));
+        all.extend([SlotClosed { is_foreign }, SlotRearmed { is_foreign }]);
+        all.push(ArmedSlotDropped { is_foreign });
+    }
+    for guard in Guard::ALL {
+        all.extend([false, true].map(|applies| SlotGuard { guard, applies }));
+    }
+    all
+}
+
+fn required_of_watches() -> Vec<Seen> {
+    use Seen::*;
+    let mut all = vec![RedefinedCaseRefused, RelinkedCaseRefused, CaseOutlastedASweep];
+    all.extend([FiredByToken, FiredWithNoHandle, WatchMatchedAgain, WatchpointOnAFiredWatch]);
+    all.extend(Guard::ALL.map(WatchedCase));
+    for means in CAUSES.map(Means::Invalidate).into_iter().chain([Means::Retarget, Means::Replace])
+    {
+        all.extend([Fired(means), WatchSpared(means)]);
+    }
+    for (has_fired, is_attached) in [(false, true), (true, true), (false, false)] {
+        all.extend([false, true].map(|is_foreign| Watchpoint {
+            is_foreign,
+            has_fired,
+            is_attached,
+        }));
+    }
+    all
+}
+
 pub fn assert_complete() {
-    let mut missing = required();
+    let mut missing =
+        [required(), required_of_handlers_and_guards(), required_of_slots(), required_of_watches()]
+            .concat();
     SEEN.with_borrow(|all| missing.retain(|seen| !all.contains(seen)));
     assert!(missing.is_empty(), "no seed exercised {missing:?}");
 }

@@ -12,14 +12,19 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod assumptions;
 mod blame;
 mod call;
 mod checks;
 mod coverage;
+mod gated;
+mod guard;
+mod handlers;
 mod memory;
 mod operations;
 mod oracle;
 mod plan;
+mod scopes;
 mod vm;
 
 use std::ops::Range;

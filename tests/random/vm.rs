@@ -10,9 +10,12 @@ use picache::{
     Attachment, Cause, Code, CodePtr, Engine, Epoch, Error, Reason, Site, SiteId, SiteState,
 };
 
+use crate::assumptions::{Sweep, Watcher};
 use crate::call::{Call, Way};
 use crate::checks;
 use crate::coverage::{self, Seen};
+use crate::gated::SlotPlace;
+use crate::operations::{Point, Reading, Slot};
 use crate::oracle::{CLASSES, Table};
 use crate::plan::Plan;
 use crate::support::foreign::ForeignCode;
@@ -22,6 +25,11 @@ pub struct Dice(RefCell<fastrand::Rng>);
 impl Dice {
     pub fn word(&self) -> u64 {
         self.0.borrow_mut().u64(..)
+    }
+
+    /// A word of any width, since a stub may encode short ones differently.
+    pub fn short(&self) -> u64 {
+        (self.word() as i64 >> self.below(64)) as u64
     }
 
     pub fn below(&self, end: usize) -> usize {
@@ -111,6 +119,7 @@ pub struct Record {
     pub receivers: (usize, usize),
     pub handle: Weak<Handle>,
     pub attachments: Cell<u64>,
+    pub slots: Cell<u64>,
     pub is_counting: Cell<bool>,
     /// A bit for each class that it has been called with since it was reset.
     pub met: Cell<u32>,
@@ -126,7 +135,7 @@ impl Record {
     }
 
     pub fn is_alive(&self) -> bool {
-        self.handle.strong_count() > 0 || self.attachments.get() > 0
+        self.handle.strong_count() > 0 || self.attachments.get() > 0 || self.slots.get() > 0
     }
 }
 
@@ -144,6 +153,9 @@ pub struct Caller {
     pub function: Cell<Option<CodePtr>>,
     pub branch: usize,
     pub attachment: RefCell<Option<Attachment>>,
+    /// If the branch is the fallback of an inline slot.
+    pub place: Option<SlotPlace>,
+    pub slot: RefCell<Option<Slot>>,
     /// `None` if it is in foreign memory, or has been dropped.
     pub code: RefCell<Option<Rc<Code>>>,
     pub is_attached: Cell<bool>,
@@ -155,7 +167,7 @@ pub struct Totals {
     pub misses: u64,
     pub retargets: u64,
     pub invalidations: HashMap<Cause, u64>,
-    /// The miss entries, which a family keeps. Known only if the plan has direct calls only.
+    /// The miss entries and handlers, which a family keeps. Known only if the plan has direct calls only.
     pub lasting_stub_bytes: u64,
 }
 
@@ -170,13 +182,22 @@ pub struct Vm {
     pub callers: Pool<Caller>,
     /// The calls that are under way, innermost last.
     pub calls: RefCell<Vec<Rc<Call>>>,
-    pub epochs: RefCell<Vec<Epoch>>,
+    /// Each with its number, from 1.
+    pub epochs: RefCell<Vec<(u64, Epoch)>>,
+    pub epochs_taken: Cell<u64>,
+    pub latest_reclaimed: Cell<u64>,
+    /// A slot's fallback makes it other than zero.
+    pub fallback_mark: Cell<u64>,
+    pub watchers: Pool<Watcher>,
+    pub points: Pool<Point>,
+    pub readings: Pool<Reading>,
+    pub history: RefCell<Vec<Sweep>>,
     /// Of the events that no operation has yet accounted for.
     pub reasons: RefCell<Vec<Reason>>,
     pub totals: RefCell<Totals>,
     pub is_flooded: Cell<bool>,
     pub foreign_used: Cell<usize>,
-    /// Last, so that it outlives the attachments in it.
+    /// Last, so that it outlives the attachments and gates in it.
     pub foreign: OnceCell<ForeignCode>,
 }
 
@@ -203,6 +224,13 @@ impl Vm {
             callers: Pool::default(),
             calls: RefCell::default(),
             epochs: RefCell::default(),
+            epochs_taken: Cell::new(0),
+            latest_reclaimed: Cell::new(0),
+            fallback_mark: Cell::new(0),
+            watchers: Pool::default(),
+            points: Pool::default(),
+            readings: Pool::default(),
+            history: RefCell::default(),
             reasons: RefCell::default(),
             totals: RefCell::default(),
             is_flooded: Cell::new(false),

@@ -101,7 +101,7 @@ pub fn entry_of(vm: &Vm, handle: &Handle) -> Option<CodePtr> {
     handle.entry.get().inspect(|entry| assert!(vm.engine().is_stub(entry.addr())))
 }
 
-fn target_of(caller: &Caller) -> Option<Target> {
+pub fn target_of(caller: &Caller) -> Option<Target> {
     let (record, is_attached) = (Rc::clone(&caller.record), caller.is_attached.get());
     Some(Target::Function { function: caller.function.get()?, record, is_attached })
 }
@@ -145,7 +145,7 @@ fn send_calmly(vm: &Vm, record: &Record, target: &Target, way: Way, class: usize
 
 /// A site gains the case that it missed, and goes megamorphic only past its limit.
 fn check_growth(record: &Record, class: usize, asked: bool, before: &Profile, after: &Profile) {
-    let key = record.table.key(class);
+    let key = record.table.keys(class);
     let keys = |profile| checks::answers(profile).into_iter().map(|(key, _)| key);
     let is_as_promised = match before.state {
         state if state.is_megamorphic() => after.state == state,
@@ -158,7 +158,7 @@ fn check_growth(record: &Record, class: usize, asked: bool, before: &Profile, af
             after.cases.len() == before.cases.len() + 1 && others.eq(keys(before))
         }
     };
-    assert!(is_as_promised, "with key {key:#x}, {before:x?} became {after:x?}");
+    assert!(is_as_promised, "with keys {key:x?}, {before:x?} became {after:x?}");
 }
 
 /// The call has just been made, so it hits unless its answer was for one call only.

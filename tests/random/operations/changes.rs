@@ -3,12 +3,14 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use picache::{
-    Action, ActionKind, Affected, Batch, Case, Cause, CodePtr, Family, Profile, Reason, Scope,
-};
+use picache::{Action, Affected, Batch, Case, CodePtr, Family, Profile, Reason, Report};
 
+use super::watchpoints;
+use crate::assumptions::{self, Means};
 use crate::checks;
-use crate::oracle::{Method, TOKENS, Table};
+use crate::coverage::{self, Seen};
+use crate::oracle::Table;
+use crate::scopes::Answers;
 use crate::support::asm;
 use crate::vm::{Binding, Handle, Vm};
 
@@ -28,7 +30,11 @@ pub fn replace(vm: &Vm) -> Option<()> {
 }
 
 pub fn reset(vm: &Vm) -> Option<()> {
-    Change::alone(vm, |change| change.reset())
+    reset_site(vm, vm.any_site()?)
+}
+
+pub fn reset_site(vm: &Vm, handle: Rc<Handle>) -> Option<()> {
+    Change::alone(vm, |change| change.reset(handle))
 }
 
 pub fn batch(vm: &Vm) -> Option<()> {
@@ -36,7 +42,7 @@ pub fn batch(vm: &Vm) -> Option<()> {
         let steps = (0..vm.dice.below(5) + 1).filter_map(|_| match vm.dice.below(7) {
             0 => change.retarget(),
             1 => change.replace(),
-            2 => change.reset(),
+            2 => change.reset(vm.any_site()?),
             3 => change.redefine_site_by_site(),
             _ => change.redefine(),
         });
@@ -69,71 +75,6 @@ pub fn free_method(vm: &Vm) -> Option<()> {
     })
 }
 
-/// A [`Scope`], in the oracle's terms.
-enum Answers {
-    All,
-    Key(usize),
-    Selector(usize),
-    Pair(usize, usize),
-    Target(CodePtr),
-    Token(u64),
-    Site(Rc<Handle>),
-    /// Where the bit for the sum of selector and class is set.
-    Matching(u64),
-}
-
-impl Answers {
-    fn any(vm: &Vm, table: &Rc<Table>, selector: usize, class: usize) -> Option<Answers> {
-        let method = table.method(selector, class);
-        Some(match vm.dice.below(15) {
-            0 => Answers::All,
-            1 | 2 => Answers::Key(class),
-            3 | 4 => Answers::Selector(selector),
-            5 | 6 => Answers::Pair(selector, class),
-            7 | 8 => Answers::Target(method.action.code()?),
-            9 | 10 => {
-                let own = (0..TOKENS).rfind(|&token| method.depends_on(token));
-                Answers::Token(own.unwrap_or(vm.dice.word() % TOKENS))
-            }
-            11 | 12 => {
-                Answers::Site(vm.any_site().filter(|of| Rc::ptr_eq(&of.record.table, table))?)
-            }
-            _ => Answers::Matching(vm.dice.word() & vm.dice.word()),
-        })
-    }
-
-    /// Whether it removes this method's answer from the whole family.
-    fn cover(&self, selector: usize, class: usize, method: Method) -> bool {
-        match *self {
-            Answers::All => true,
-            Answers::Key(own) => class == own,
-            Answers::Selector(own) => selector == own,
-            Answers::Pair(own_selector, own_class) => {
-                (selector, class) == (own_selector, own_class)
-            }
-            Answers::Target(code) => method.action.code() == Some(code),
-            Answers::Token(token) => method.depends_on(token),
-            Answers::Site(_) => false,
-            Answers::Matching(bits) => bits >> ((selector + class) % 64) & 1 == 1,
-        }
-    }
-
-    fn scope<'a>(&'a self, table: &Table, accept: &'a dyn Fn(&Case) -> bool) -> (Scope<'a>, Cause) {
-        match *self {
-            Answers::All => (Scope::all(), Cause::All),
-            Answers::Key(class) => (Scope::key(table.key(class)), Cause::Key),
-            Answers::Selector(own) => (Scope::selector(table.selector_word(own)), Cause::Selector),
-            Answers::Pair(selector, class) => {
-                (Scope::pair(table.selector_word(selector), table.key(class)), Cause::Pair)
-            }
-            Answers::Target(code) => (Scope::target(code), Cause::Target),
-            Answers::Token(token) => (Scope::token(token), Cause::Token),
-            Answers::Site(ref handle) => (Scope::site(&handle.site), Cause::Site),
-            Answers::Matching(_) => (Scope::matching(accept), Cause::Matching),
-        }
-    }
-}
-
 /// A site as it was before a change.
 struct Watched {
     handle: Rc<Handle>,
@@ -149,6 +90,9 @@ struct Change<'a> {
     batch: Option<Batch<'a>>,
     watched: Vec<Watched>,
     reported: Vec<Affected>,
+    /// The watches that the report names, and those that it should.
+    named: Vec<u64>,
+    fired: Vec<u64>,
     reasons: Vec<Reason>,
 }
 
@@ -156,13 +100,21 @@ impl<'a> Change<'a> {
     fn new(vm: &'a Vm, batch: Option<Batch<'a>>) -> Change<'a> {
         let watch = |handle: Rc<Handle>| {
             let before = checks::profile(vm, &handle);
-            let spared = before.cases.iter().map(|case| handle.record.table.class_of(case.key));
+            let spared = before.cases.iter().map(|case| handle.record.table.class_of(case));
             Watched { spared: spared.collect(), handle, before, is_reset: false }
         };
         let stride = vm.sites.len() / WATCHED + 1;
         let indexes = (vm.dice.below(stride)..vm.sites.len()).step_by(stride);
         let watched = indexes.map(|index| watch(vm.sites.get(index))).collect();
-        Change { vm, batch, watched, reported: Vec::new(), reasons: Vec::new() }
+        Change {
+            vm,
+            batch,
+            watched,
+            reported: Vec::new(),
+            named: Vec::new(),
+            fired: Vec::new(),
+            reasons: Vec::new(),
+        }
     }
 
     fn alone(vm: &Vm, step: impl FnOnce(&mut Change<'_>) -> Option<()>) -> Option<()> {
@@ -179,11 +131,15 @@ impl<'a> Change<'a> {
         steps(&mut change)?;
         // Dropping a batch finishes it too.
         if let Some(batch) = change.batch.take().filter(|_| !vm.dice.one_in(4)) {
-            change.reported = batch.finish().unwrap().sites;
+            change.receive(batch.finish().unwrap());
             change.check_report(false);
         }
         change.check_sites();
         Some(())
+    }
+
+    fn receive(&mut self, report: Report) {
+        (self.reported, self.named) = (report.sites, report.watches);
     }
 
     fn redefine(&mut self) -> Option<()> {
@@ -207,32 +163,40 @@ impl<'a> Change<'a> {
                 spared.clear();
             } else if Rc::ptr_eq(&handle.record.table, table) {
                 spared.retain(|&class| {
-                    !answers.cover(selector, class, table.method(selector, class))
+                    let method = table.method(selector, class);
+                    let is_covered = answers.cover(table, selector, class, method);
+                    if is_covered && answers.need_second_word(table, selector, class) {
+                        coverage::note(Seen::RemovedBySecondWord(table.guard));
+                    } else if is_covered && matches!(answers, Answers::Target(_)) {
+                        let is_handler = table.recipe_of(method.action).is_some();
+                        coverage::note_if(is_handler, Seen::HandlerInvalidated);
+                    }
+                    !is_covered
                 });
             }
         }
         // Classes often come to share the new method, as subclasses would.
         let mut successor = table.new_method(dice);
         table.update(|selector, class, method| {
-            (answers.cover(selector, class, method) && (redefines_all || dice.one_in(2))).then(
-                || {
+            (answers.cover(table, selector, class, method) && (redefines_all || dice.one_in(2)))
+                .then(|| {
                     if dice.one_in(2) {
                         successor = table.new_method(dice);
                     }
                     successor
-                },
-            )
+                })
         });
 
         let accept = |case: &Case| {
-            let (selector, class) = (table.selector_of(case.selector), table.class_of(case.key));
-            answers.cover(selector, class, table.method(selector, class))
+            let (selector, class) = (table.selector_of(case.selector), table.class_of(case));
+            answers.cover(table, selector, class, table.method(selector, class))
         };
         let (scope, cause) = answers.scope(table, &accept);
         match &mut self.batch {
             Some(batch) => batch.invalidate(family, scope).unwrap(),
-            None => self.reported = family.invalidate(scope).unwrap().sites,
+            None => self.receive(family.invalidate(scope).unwrap()),
         }
+        self.fired.extend(assumptions::swept(self.vm, table, answers, Means::Invalidate(cause)));
         *self.vm.totals.borrow_mut().invalidations.entry(cause).or_default() += 1;
         self.reasons.extend([Reason::Invalidated(cause), Reason::Storm]);
         Some(())
@@ -263,7 +227,7 @@ impl<'a> Change<'a> {
 
     fn retarget(&mut self) -> Option<()> {
         let (table, selector, class) = self.vm.any_send();
-        let old = table.method(selector, class).action.code()?;
+        let old = table.any_code_of(&self.vm.dice, table.method(selector, class).action)?;
         let new = Some(table.any_code(&self.vm.dice)).filter(|&new| new != old)?;
         self.move_code(&table.family()?, &table, old, new)
     }
@@ -271,19 +235,27 @@ impl<'a> Change<'a> {
     fn move_code(
         &mut self,
         family: &Family,
-        table: &Table,
+        table: &Rc<Table>,
         old: CodePtr,
         new: CodePtr,
     ) -> Option<()> {
-        self.remap(table, |action| match action.kind() {
-            ActionKind::Call(code) if code == old => Some(Action::call(new)),
-            ActionKind::CallWith(code, data) if code == old => Some(Action::call_with(new, data)),
-            _ => None,
-        });
+        for Watched { handle, before, .. } in &self.watched {
+            let mut actions = before.cases.iter().map(|case| case.action);
+            let is_moved = |it| table.recipe_of(it).and(table.retargeted(it, old, new)).is_some();
+            let is_own = Rc::ptr_eq(&handle.record.table, table);
+            coverage::note_if(is_own && actions.any(is_moved), Seen::HandlerRetargeted);
+        }
+        self.remap(table, |action| table.retargeted(action, old, new));
         match &mut self.batch {
             Some(batch) => batch.retarget(family, old, new).unwrap(),
-            None => self.reported = family.retarget(old, new).unwrap().sites,
+            None => self.receive(family.retarget(old, new).unwrap()),
         }
+        self.fired.extend(assumptions::swept(
+            self.vm,
+            table,
+            &Answers::Target(old),
+            Means::Retarget,
+        ));
         Some(())
     }
 
@@ -297,15 +269,21 @@ impl<'a> Change<'a> {
     fn replace_action(
         &mut self,
         family: &Family,
-        table: &Table,
+        table: &Rc<Table>,
         old: Action,
         new: Action,
     ) -> Option<()> {
         self.remap(table, |action| (action == old).then_some(new));
         match &mut self.batch {
             Some(batch) => batch.replace(family, old, new).unwrap(),
-            None => self.reported = family.replace(old, new).unwrap().sites,
+            None => self.receive(family.replace(old, new).unwrap()),
         }
+        self.fired.extend(assumptions::swept(
+            self.vm,
+            table,
+            &Answers::Exactly(old),
+            Means::Replace,
+        ));
         Some(())
     }
 
@@ -319,12 +297,16 @@ impl<'a> Change<'a> {
         self.reasons.push(Reason::Retarget);
     }
 
-    fn reset(&mut self) -> Option<()> {
-        let handle = self.vm.any_site()?;
+    fn reset(&mut self, handle: Rc<Handle>) -> Option<()> {
         match &mut self.batch {
             Some(batch) => batch.reset(&handle.site).unwrap(),
-            None => self.reported = handle.site.reset().unwrap().sites,
+            None => self.receive(handle.site.reset().unwrap()),
         }
+        assumptions::disturb(
+            self.vm,
+            &handle.record.table,
+            Answers::within_reach_of(&handle.record),
+        );
         handle.record.was_megamorphic.set(false);
         // A call that is under way may yet give the site a case.
         if self.vm.depth() == 0 {
@@ -341,7 +323,10 @@ impl<'a> Change<'a> {
         Some(())
     }
 
-    fn check_report(&self, is_one_step: bool) {
+    fn check_report(&mut self, is_one_step: bool) {
+        self.named.sort_unstable();
+        self.fired.sort_unstable();
+        assert_eq!(self.named, self.fired, "a report names just the watches that it fired");
         let mut reported = BTreeSet::new();
         for affected in &self.reported {
             let record = self.vm.records.get(affected.user_word as usize);
@@ -364,6 +349,8 @@ impl<'a> Change<'a> {
     /// No stale case is left, and no other has gone.
     fn check_sites(&self) {
         checks::reasons(self.vm, &self.reasons);
+        assumptions::check_nothing_is_lost(self.vm);
+        watchpoints::check_all(self.vm);
         for Watched { handle, before, spared, .. } in &self.watched {
             let (record, after) = (&handle.record, checks::profile(self.vm, handle));
             let is_storm = after.state.is_megamorphic() && !before.state.is_megamorphic();
@@ -371,8 +358,9 @@ impl<'a> Change<'a> {
             if is_storm || !self.vm.plan.is_roomy() || record.binding != Binding::None {
                 continue;
             }
-            let kept: BTreeSet<_> = after.cases.iter().map(|case| case.key).collect();
-            let spared = spared.iter().map(|&class| record.table.key(class)).collect();
+            let kept: BTreeSet<_> =
+                after.cases.iter().map(|case| (case.key, case.second_key)).collect();
+            let spared = spared.iter().map(|&class| record.table.keys(class)).collect();
             assert_eq!(kept, spared, "{before:x?} became {after:x?}");
         }
     }

@@ -5,43 +5,39 @@ use std::rc::Rc;
 
 use picache::{Attachment, Code, CodePtr, Error};
 
+use super::slots;
 use crate::call::Way;
-use crate::support::asm::{self, Forwarder};
-use crate::support::foreign::ForeignCode;
+use crate::gated::{self, SlotPlace};
+use crate::support::asm::Forwarder;
 use crate::vm::{Caller, Handle, Vm};
 
-const FOREIGN_BYTES: usize = 1 << 20;
-/// Room for one forwarder, aligned as a block of code is.
-const FOREIGN_SLOT: usize = 64;
+/// A tail call's jump, with the instruction before it.
+const LONGEST_BRANCH: usize = 16;
 
 pub fn attach(vm: &Vm) -> Option<()> {
     attach_to(vm, &*vm.any_site()?, any_way(vm))
 }
 
 pub fn any_way(vm: &Vm) -> Way {
-    if vm.plan.direct_calls_only { Way::Aligned } else { vm.dice.pick(&Way::ATTACHED) }
+    let direct = [Way::Aligned, Way::Aligned, Way::Slot];
+    vm.dice.pick(if vm.plan.direct_calls_only { &direct } else { &Way::ATTACHED })
 }
 
 pub fn attach_to(vm: &Vm, handle: &Handle, way: Way) -> Option<()> {
+    let mut place = None;
     let Forwarder { bytes, branch } = match way {
+        Way::Slot | Way::ForeignSlot => {
+            let (forwarder, slot) = gated::with_slot(slots::any_len(vm, handle));
+            place = Some(slot);
+            forwarder
+        }
         Way::Unaligned => Forwarder::padded(vm.dice.below(8)),
         Way::Tail | Way::ForeignTail if vm.dice.below(2) == 0 => Forwarder::tail(),
         Way::Tail | Way::ForeignTail => Forwarder::tail_for(handle.site.family()),
         _ => Forwarder::aligned(),
     };
-    let engine = vm.engine();
-    let (code, function) = if matches!(way, Way::Foreign | Way::ForeignTail) {
-        engine.patching().ok()?;
-        let memory = vm.foreign.get_or_init(|| ForeignCode::new(FOREIGN_BYTES));
-        let offset = vm.foreign_used.replace(vm.foreign_used.get() + FOREIGN_SLOT);
-        memory.write(&engine, offset, &bytes);
-        (None, memory.address(offset).into())
-    } else {
-        let code = vm.granted(asm::install(&engine, &bytes))?;
-        let start = code.start();
-        (Some(Rc::new(code)), start)
-    };
-    add_caller(vm, handle, way, code, function, branch)
+    let (code, function) = gated::install(vm, &bytes, way.is_foreign())?;
+    add_caller(vm, handle, way, code.map(Rc::new), function, (branch, place))
 }
 
 /// Gives a detached call to any site, perhaps while a miss from its last one is being resolved.
@@ -50,7 +46,9 @@ pub fn attach_again(vm: &Vm) -> Option<()> {
     let function = caller.function.get()?;
     vm.callers.remove(&caller);
     detach(&caller);
-    add_caller(vm, &handle, caller.way, caller.code.take(), function, caller.branch)
+    caller.slot.take();
+    let places = (caller.branch, caller.place.clone());
+    add_caller(vm, &handle, caller.way, caller.code.take(), function, places)
 }
 
 fn add_caller(
@@ -59,19 +57,22 @@ fn add_caller(
     way: Way,
     code: Option<Rc<Code>>,
     function: CodePtr,
-    branch: usize,
+    (branch, place): (usize, Option<SlotPlace>),
 ) -> Option<()> {
     let attachment = vm.granted(match &code {
         Some(code) => handle.site.attach(code, branch).inspect(|_| _ = code.publish().unwrap()),
         None => attach_foreign(vm, handle, function, branch),
     })?;
     handle.record.attachments.update(|count| count + 1);
+    let slot = place.clone().map(|it| slots::attach(vm, handle, (code.as_deref(), function), it));
     vm.callers.add(Caller {
         record: Rc::clone(&handle.record),
         way,
         function: Cell::new(Some(function)),
         branch,
         attachment: RefCell::new(Some(attachment)),
+        place,
+        slot: RefCell::new(slot),
         code: RefCell::new(code),
         is_attached: Cell::new(true),
     });
@@ -84,11 +85,11 @@ fn attach_foreign(
     function: CodePtr,
     branch: usize,
 ) -> Result<Attachment, Error> {
-    let (start, writer) = (function.as_ptr(), vm.foreign.get().expect("it is mapped").writer());
-    // SAFETY: the function has a slot of the foreign memory, which outlives every attachment.
+    let (start, writer) = (function.as_ptr(), gated::foreign_writer(vm));
+    // SAFETY: the function has that part of the foreign memory, which outlives every attachment.
     unsafe {
         let attachment = handle.site.attach_foreign(start.add(branch), &writer)?;
-        vm.engine().publish(start, FOREIGN_SLOT)?;
+        vm.engine().publish(start, branch + LONGEST_BRANCH)?;
         Ok(attachment)
     }
 }
@@ -116,6 +117,7 @@ pub fn drop_callers_code(vm: &Vm) -> Option<()> {
     note_detached(&caller);
     caller.function.set(None);
     drop(code);
+    slots::note_code_dropped(&caller);
     Some(())
 }
 

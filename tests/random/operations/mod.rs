@@ -5,12 +5,20 @@
 
 mod calls;
 mod changes;
+mod defining;
 pub mod ending;
 mod links;
 mod observing;
 mod reclaiming;
 mod refusals;
 pub mod sites;
+mod slots;
+mod watches;
+mod watchpoints;
+
+pub use slots::Slot;
+pub use watches::Reading;
+pub use watchpoints::Point;
 
 use crate::coverage::{self, Seen};
 use crate::vm::Vm;
@@ -45,6 +53,19 @@ pub const OPERATIONS: &[Operation] = weighted! {
     15 links::drop_attachment,
     10 links::drop_callers_code,
     15 links::drop_caller,
+    40 slots::call,
+    12 slots::relink,
+    6 slots::drop_slot,
+    3 defining::handler,
+    3 watches::new_watch,
+    6 watches::drop_watch,
+    4 watches::add_token,
+    15 watches::read_case,
+    15 watches::add_case_now,
+    15 watches::add_case_later,
+    12 watchpoints::attach,
+    3 watchpoints::drop_watchpoint,
+    2 watchpoints::drop_code,
     40 changes::redefine,
     10 changes::retarget,
     10 changes::replace,

@@ -3,10 +3,11 @@
 use std::collections::HashSet;
 use std::rc::Rc;
 
-use picache::{Reason, SiteState};
+use picache::{Case, Reason, SiteState};
 
-use crate::checks;
+use crate::scopes::Answers;
 use crate::vm::{Binding, Vm};
+use crate::{assumptions, checks};
 
 pub fn set_counting(vm: &Vm) -> Option<()> {
     let (handle, on) = (vm.any_site()?, !vm.dice.one_in(3));
@@ -50,29 +51,36 @@ pub fn dump(vm: &Vm) -> Option<()> {
 /// A collector is shown every cached answer once, and nothing stale.
 pub fn visit(vm: &Vm) -> Option<()> {
     let (table, engine) = (vm.any_send().0, vm.engine());
-    let mut shown = HashSet::new();
+    let (mut shown, mut cases) = (HashSet::new(), Vec::new());
+    let name = |case: &Case| (case.selector, case.key, case.second_key, case.action);
     table.family()?.visit(|case| {
         // This would deadlock if the visitor ran with a lock held.
         if shown.is_empty() {
             engine.stats();
         }
-        assert!(shown.insert((case.selector, case.key, case.action)), "{case:x?} is shown twice");
+        assert!(shown.insert(name(case)), "{case:x?} is shown twice");
+        cases.push(*case);
     });
+    assumptions::disturb(vm, &table, Answers::All);
+    let watched = Vec::from_iter(assumptions::watched_cases(vm, &table).iter().map(name));
+    assert!(watched.iter().all(|it| shown.contains(it)), "one of {watched:x?} is hidden");
 
     let mut records = vm.records.all();
     records.retain(|record| record.is_alive() && Rc::ptr_eq(&record.table, &table));
     for handle in records.iter().filter_map(|record| record.handle.upgrade()) {
         for case in handle.site.profile().cases {
-            assert!(shown.contains(&(case.selector, case.key, case.action)), "{case:x?} is hidden");
+            assert!(shown.contains(&name(&case)), "{case:x?} is hidden");
         }
     }
     // A bound site that counts has its one action under each receiver's key.
     records.retain(|record| record.binding != Binding::None);
-    for answer @ (selector, key, action) in shown {
-        let (selector, class) = (table.selector_of(selector), table.class_of(key));
+    // So has a watch on such a case, which is checked against the table after each change.
+    for answer @ Case { selector, action, .. } in cases {
+        let (selector, class) = (table.selector_of(selector), table.class_of(&answer));
         let mut bound = records.iter().filter(|record| record.selector == selector);
         let is_current = checks::cacheable(&table, selector, 1 << class).contains(&action)
-            || bound.any(|record| checks::cacheable_at(record, class).contains(&action));
+            || bound.any(|record| checks::cacheable_at(record, class).contains(&action))
+            || watched.contains(&name(&answer));
         assert!(is_current, "{answer:x?} is stale");
     }
     Some(())

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use picache::Epoch;
 
-use super::sites;
+use super::{sites, slots};
 use crate::call::{self, Mischief, Target, Way};
 use crate::coverage::{self, Seen};
 use crate::oracle::CLASSES;
@@ -14,8 +14,13 @@ use crate::vm::Vm;
 const GARBAGE_LIMIT: u64 = 1 << 20;
 
 pub fn take_epoch(vm: &Vm) -> Option<()> {
-    vm.epochs.borrow_mut().push(vm.engine().epoch().unwrap());
+    vm.epochs.borrow_mut().push(numbered_epoch(vm));
     Some(())
+}
+
+fn numbered_epoch(vm: &Vm) -> (u64, Epoch) {
+    vm.epochs_taken.update(|count| count + 1);
+    (vm.epochs_taken.get(), vm.engine().epoch().unwrap())
 }
 
 /// Any waiting epoch, so not always the oldest.
@@ -32,7 +37,8 @@ pub fn reclaim_now(vm: &Vm) -> Option<()> {
 }
 
 pub fn reclaim_everything(vm: &Vm) {
-    reclaim(vm, vm.engine().epoch().unwrap());
+    reclaim(vm, numbered_epoch(vm));
+    slots::check_after_reclaim(vm);
     assert_eq!(vm.engine().stats().garbage_bytes, 0);
 }
 
@@ -41,7 +47,8 @@ fn hoards(vm: &Vm) -> bool {
     vm.plan.hoards && !vm.dice.one_in(20)
 }
 
-fn reclaim(vm: &Vm, epoch: Epoch) {
+fn reclaim(vm: &Vm, (number, epoch): (u64, Epoch)) {
+    vm.latest_reclaimed.update(|latest| latest.max(number));
     for caller in vm.callers.all().iter().filter(|caller| !caller.is_attached.get()) {
         caller.function.set(None);
     }

@@ -15,6 +15,7 @@ pub fn wrong_owner(vm: &Vm) -> Option<()> {
         engine.batch().invalidate(site.family(), Scope::all()),
         engine.batch().reset(site),
         site.family().invalidate(Scope::site(&stranger.site(0))).map(drop),
+        engine.watch(0).add_token(site.family(), 0),
         // SAFETY: the epoch is another engine's, so nothing is freed.
         unsafe { vm.engine().reclaim(engine.epoch().unwrap()) },
     ];

@@ -3,10 +3,11 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use picache::{Convention, SiteOptions, SiteState};
+use picache::{Convention, Error, Key, SiteOptions, SiteState};
 
-use super::{calls, changes, links};
+use super::{calls, changes, defining, links};
 use crate::call::{self, Way};
+use crate::guard::Guard;
 use crate::oracle::{CLASSES, Table};
 use crate::vm::{Binding, Handle, Record, Vm};
 
@@ -35,12 +36,23 @@ pub fn populate(vm: &Vm) {
 pub fn new_family(vm: &Vm) -> Option<()> {
     let index = Some(vm.tables.len()).filter(|&index| index < MAX_FAMILIES)?;
     let table = vm.tables.add(Table::new(&vm.dice, vm.plan.selectors));
-    let (key, tables) = table.describe();
+    let (key, tables) = table.describe(0);
     let family = (vm.engine().family(key, move |miss| call::resolve(index, miss)))
         .convention(Convention::c().data_in_arg(1))
         .tables(tables)
         .relink_limit(vm.dice.pick(&[0, 1, 3, 16]));
-    table.handle.replace(Some(family.build().unwrap()));
+    let family = match table.guard {
+        Guard::OneWord => family,
+        Guard::SecondKey => family.second_key(table.describe(1).0),
+        Guard::SecondSelector => family.second_selector(Key::arg(1)),
+    };
+    let family = family.build().unwrap();
+    // Handlers would leave the smallest budgets no room for stubs.
+    for _ in 0..if vm.plan.is_roomy() { 8 } else { 2 } {
+        defining::add_handler(vm, &family, &table);
+    }
+    (0..table.selectors()).for_each(|selector| table.define_all(&vm.dice, selector));
+    table.handle.replace(Some(family));
 
     // A family's first attachment makes the code that the family keeps for good.
     if vm.plan.direct_calls_only {
@@ -91,6 +103,11 @@ fn site_in(vm: &Vm, table: Rc<Table>) -> Option<Rc<Handle>> {
     let class = dice.below(CLASSES);
     let (options, binding, overflow) = match dice.below(10) {
         0 => (options.bound(), Binding::FirstReceiver, overflow),
+        1 if table.guard != Guard::OneWord => {
+            let refusal = family.site_with(0, options.bound_to_key(table.key(class)));
+            assert!(matches!(refusal, Err(Error::InvalidKey { .. })), "{refusal:?}");
+            (options.bound(), Binding::FirstReceiver, overflow)
+        }
         // The receiver's tables say nothing of the key that the site is bound to.
         1 => (options.bound_to_key(table.key(class)), Binding::Class(class), SiteState::Hashed),
         _ => (options, Binding::None, overflow),
@@ -110,6 +127,7 @@ fn site_in(vm: &Vm, table: Rc<Table>) -> Option<Rc<Handle>> {
             receivers,
             handle: handle.clone(),
             attachments: Cell::new(0),
+            slots: Cell::new(0),
             is_counting: Cell::new(is_counting),
             met: Cell::new(0),
             was_megamorphic: Cell::new(false),

@@ -1,0 +1,146 @@
+//! Watches, and the cases that are read from profiles and added to them later.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use picache::{Case, Error};
+
+use crate::assumptions::{Assumed, Verdict, Watcher};
+use crate::checks;
+use crate::coverage::{self, Seen};
+use crate::oracle::TOKENS;
+use crate::vm::{Record, Vm};
+
+const MAX_WATCHES: usize = 10;
+const MAX_READINGS: usize = 6;
+/// After this many invalidations a case may be refused, whatever they were.
+const REMEMBERED: usize = 256;
+
+/// A case that a compiler has read, and has yet to watch.
+pub struct Reading {
+    record: Rc<Record>,
+    case: Case,
+    /// The length of [`Vm::history`] then.
+    time: usize,
+}
+
+pub fn new_watch(vm: &Vm) -> Option<()> {
+    // Those that have fired make way, or they would crowd out the rest.
+    if vm.watchers.len() >= MAX_WATCHES {
+        let spent = vm.watchers.find(|watcher| watcher.has_fired.get());
+        forget(vm, &spent.or_else(|| vm.watchers.any(&vm.dice))?);
+    }
+    let user_word = vm.dice.word();
+    let watch = vm.engine().watch(user_word);
+    assert!(!watch.has_fired());
+    vm.watchers.add(Watcher {
+        user_word,
+        handle: RefCell::new(Some(watch)),
+        cases: RefCell::default(),
+        tokens: RefCell::default(),
+        has_fired: Cell::new(false),
+    });
+    Some(())
+}
+
+/// Usually one that has yet to fire.
+pub fn any_watcher(vm: &Vm) -> Option<Rc<Watcher>> {
+    let watcher = vm.watchers.any(&vm.dice);
+    if watcher.as_ref().is_some_and(|it| !it.has_fired.get() || vm.dice.one_in(4)) {
+        return watcher;
+    }
+    new_watch(vm)?;
+    Some(vm.watchers.get(vm.watchers.len() - 1))
+}
+
+/// Its watchpoints keep it alive, if it has any.
+pub fn drop_watch(vm: &Vm) -> Option<()> {
+    let watcher = vm.watchers.any(&vm.dice)?;
+    if watcher.is_plain() {
+        _ = watcher.handle.take()
+    } else {
+        forget(vm, &watcher)
+    }
+    forget_if_gone(vm, &watcher);
+    Some(())
+}
+
+fn forget(vm: &Vm, watcher: &Rc<Watcher>) {
+    while let Some(point) = vm.points.find(|point| Rc::ptr_eq(&point.watcher, watcher)) {
+        vm.points.remove(&point);
+    }
+    vm.watchers.remove(watcher);
+}
+
+/// No report may name a watch that nothing holds.
+pub fn forget_if_gone(vm: &Vm, watcher: &Rc<Watcher>) {
+    let point = vm.points.find(|it| Rc::ptr_eq(&it.watcher, watcher) && it.holds_its_watch());
+    if point.is_none() && watcher.handle.borrow().is_none() {
+        forget(vm, watcher);
+    }
+}
+
+pub fn add_token(vm: &Vm) -> Option<()> {
+    let (watcher, table, token) = (any_watcher(vm)?, vm.any_send().0, vm.dice.word() % TOKENS);
+    watcher.watch()?.add_token(&table.family()?, token).unwrap();
+    watcher.tokens.borrow_mut().push((table, token));
+    Some(())
+}
+
+fn read(vm: &Vm) -> Option<Reading> {
+    let handle = vm.any_site()?;
+    let cases = Some(checks::profile(vm, &handle).cases).filter(|cases| !cases.is_empty())?;
+    let (case, time) = (vm.dice.pick(&cases), vm.history.borrow().len());
+    Some(Reading { record: Rc::clone(&handle.record), case, time })
+}
+
+pub fn read_case(vm: &Vm) -> Option<()> {
+    let reading = read(vm)?;
+    if vm.readings.len() >= MAX_READINGS {
+        vm.readings.remove(&vm.readings.any(&vm.dice)?);
+    }
+    vm.readings.add(reading);
+    Some(())
+}
+
+pub fn add_case_now(vm: &Vm) -> Option<()> {
+    add(vm, &read(vm)?)
+}
+
+pub fn add_case_later(vm: &Vm) -> Option<()> {
+    let reading = vm.readings.any(&vm.dice)?;
+    if !vm.dice.one_in(3) {
+        vm.readings.remove(&reading);
+    }
+    add(vm, &reading)
+}
+
+fn add(vm: &Vm, &Reading { ref record, case, time }: &Reading) -> Option<()> {
+    let (handle, watcher, table) = (record.handle.upgrade()?, any_watcher(vm)?, &record.table);
+    let is_at_site = (checks::answers(&handle.site.profile()))
+        .contains(&((case.key, case.second_key), case.action));
+    let outcome = watcher.watch()?.add_case(&handle.site, &case);
+    assert!(matches!(outcome, Ok(()) | Err(Error::StaleCase)), "{outcome:?}");
+
+    let Some(assumed) = Assumed::new(record, case, is_at_site) else {
+        assert!(outcome.is_err(), "{case:x?} is watched, though it has been redefined");
+        coverage::note(Seen::RedefinedCaseRefused);
+        return Some(());
+    };
+    let history = vm.history.borrow();
+    let since = history[time..].iter().filter(|sweep| Rc::ptr_eq(&sweep.table, table));
+    let since = Vec::from_iter(since.map(|it| (assumed.verdict(table, &it.answers), it.fires)));
+    if since.contains(&(Verdict::Yes, true)) {
+        assert!(outcome.is_err(), "{case:x?} is watched, though it has been invalidated");
+        // The site has it again, so only the history could tell.
+        coverage::note_if(is_at_site, Seen::RelinkedCaseRefused);
+    } else if is_at_site && since.len() < REMEMBERED && since.iter().all(|it| it.0 == Verdict::No) {
+        assert!(outcome.is_ok(), "{case:x?} is refused, though nothing has touched it");
+        coverage::note_if(!since.is_empty(), Seen::CaseOutlastedASweep);
+    }
+    if outcome.is_ok() {
+        coverage::note(Seen::WatchedCase(table.guard));
+        watcher.cases.borrow_mut().push((Rc::clone(table), assumed));
+    }
+    Some(())
+}
