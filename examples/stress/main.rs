@@ -1,5 +1,6 @@
 //! More threads than cores call through sites while others redefine methods, unload classes and
-//! free code. Every method checks that it is the right one.
+//! free code. Every method checks that it is the right one. They get and set [properties](property)
+//! too, through inline slots and watchpoints.
 //!
 //! ```text
 //! cargo run --release --example stress -- --seconds 10
@@ -11,6 +12,7 @@ mod support;
 mod caller;
 mod method;
 mod mutator;
+mod property;
 mod report;
 mod safepoint;
 mod vm;
@@ -21,6 +23,7 @@ use std::time::{Duration, Instant};
 
 use caller::SendSite;
 use picache::Error;
+use property::Properties;
 use support::port::Way;
 use vm::Vm;
 
@@ -28,6 +31,8 @@ const USAGE: &str = "usage: stress [--seconds N] [--threads N] [--seed N]";
 const MUTATORS: usize = 2;
 const SHARED_SITES: usize = 120;
 const PROGRESS_LINES: u32 = 10;
+/// A shorter run, on a slow or busy host, may not come to everything.
+const SECONDS_FOR_EVERY_FEATURE: u64 = 3;
 
 struct Options {
     seconds: u64,
@@ -54,7 +59,7 @@ fn parse(mut arguments: impl Iterator<Item = String>) -> Result<Options, String>
     Ok(options)
 }
 
-/// Returns whether every dispatch was right.
+/// Returns whether every dispatch was right, and every feature was exercised.
 fn run(options: &Options) -> Result<bool, Error> {
     let mut random = fastrand::Rng::with_seed(options.seed);
     let vm = &Vm::new(options.threads as usize)?;
@@ -62,6 +67,7 @@ fn run(options: &Options) -> Result<bool, Error> {
         (0..SHARED_SITES).map(|_| SendSite::random(vm, &mut random)).collect::<Result<_, _>>()?;
     let ports: Vec<_> = (sends.iter().flat_map(|send| Way::ALL.map(|way| send.open(way))))
         .collect::<Result<_, _>>()?;
+    let properties = &Properties::new(vm.engine(), &mut random)?;
     let (sends, ports) = (&sends, &ports);
 
     println!("{} threads call and {MUTATORS} redefine, for {} s", options.threads, options.seconds);
@@ -71,18 +77,39 @@ fn run(options: &Options) -> Result<bool, Error> {
             let mut random = random.fork();
             threads.push(scope.spawn(move || {
                 let presence = vm.safepoints.enter(index);
-                vm.work(|| caller::burst(vm, ports, &mut random).map(|()| presence.poll()))
+                vm.work(|| {
+                    if random.u8(..3) == 0 {
+                        properties.burst(&mut random);
+                    } else {
+                        caller::burst(vm, ports, &mut random)?;
+                    }
+                    presence.poll();
+                    Ok(())
+                })
             }));
         }
         for mut random in [(); MUTATORS].map(|()| random.fork()) {
-            threads.push(scope.spawn(move || vm.work(|| mutator::step(vm, sends, &mut random))));
+            threads.push(scope.spawn(move || {
+                vm.work(|| {
+                    mutator::step(vm, sends, &mut random)?;
+                    properties.change(&mut random)
+                })
+            }));
         }
         watch(vm, Duration::from_secs(options.seconds));
         vm.stop();
         threads.into_iter().try_for_each(|thread| thread.join().expect("a thread panicked"))
     })?;
-    report::summary(vm);
-    Ok(method::WRONG_DISPATCHES.load(Ordering::Relaxed) == 0)
+    report::summary(vm, &properties.counts);
+    if method::WRONG_DISPATCHES.load(Ordering::Relaxed) > 0 {
+        return Ok(false);
+    }
+    let unexercised = properties.counts.unexercised();
+    if options.seconds >= SECONDS_FOR_EVERY_FEATURE && !unexercised.is_empty() {
+        eprintln!("stress: never exercised: {}", unexercised.join(", "));
+        return Ok(false);
+    }
+    Ok(true)
 }
 
 fn watch(vm: &Vm, duration: Duration) {

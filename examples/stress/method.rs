@@ -55,7 +55,7 @@ extern "C-unwind" fn run(receiver: &Receiver, method: &Method) -> u64 {
 }
 
 #[cold]
-fn wrong(receiver: &Receiver, reached: &dyn std::fmt::Debug) {
+pub fn wrong(receiver: &dyn std::fmt::Debug, reached: &dyn std::fmt::Debug) {
     if WRONG_DISPATCHES.fetch_add(1, Ordering::Relaxed) == 0 {
         eprintln!("wrong dispatch: {receiver:?} reached {reached:?}");
     }
@@ -106,7 +106,7 @@ impl Definition {
     }
 }
 
-fn set_second_argument(value: u64) -> Vec<u8> {
+pub fn set_second_argument(value: u64) -> Vec<u8> {
     if cfg!(target_arch = "x86_64") {
         // mov rsi, value
         return [&[0x48, 0xbe][..], &value.to_le_bytes()].concat();

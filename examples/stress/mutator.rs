@@ -11,7 +11,7 @@ use crate::method::Definition;
 use crate::vm::{CLASSES, Class, FINAL, ROOT, SELECTORS, UNLOADED, Vm};
 
 /// Sleeping leaves callers time to link, and waking interrupts them at any instruction.
-const PAUSE: Duration = Duration::from_micros(500);
+pub const PAUSE: Duration = Duration::from_micros(500);
 
 pub fn step(vm: &Vm, sends: &[SendSite], random: &mut Rng) -> Result<(), Error> {
     std::thread::sleep(PAUSE);

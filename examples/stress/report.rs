@@ -6,6 +6,7 @@ use std::time::Duration;
 use picache::{Cause, Event, Stats};
 
 use crate::method::WRONG_DISPATCHES;
+use crate::property;
 use crate::support::world::STATES;
 use crate::vm::{CLASSES, Vm};
 
@@ -74,7 +75,22 @@ pub fn progress(vm: &Vm, elapsed: Duration) {
     ]);
 }
 
-pub fn summary(vm: &Vm) {
+fn property_lines(counts: &property::Counts) {
+    let [gets, sets, jumps] = [&counts.gets, &counts.sets, &counts.jumps].map(|it| it.get());
+    println!("property accesses {} (gets {gets}, sets {sets})", gets + sets);
+    println!("handler jumps     {jumps}");
+    let [key, name] = [&counts.with_second_key, &counts.with_second_selector].map(|it| it.get());
+    println!("with two words    {} (second key {key}, second selector {name})", key + name);
+    println!("served by slots   {}", counts.inline.get());
+    let (armings, again) = (counts.armings.get(), counts.rearmings.get());
+    println!("slot armings seen {armings} ({again} over another body)");
+    let (open, closed) = (counts.optimised.get(), counts.deoptimised.get());
+    println!("watchpoints met   {} (open {open}, closed {closed})", open + closed);
+    println!("watches fired     {} of {}", counts.firings.get(), counts.watches.get());
+    println!("stale cases       {}", counts.stale_cases.get());
+}
+
+pub fn summary(vm: &Vm, properties: &property::Counts) {
     let (stats, counts) = (vm.engine().stats(), &vm.counts);
     let causes = CAUSES.map(|cause| format!("{cause:?} {}", stats.invalidations(cause)));
     let states = STATES.iter().zip(&counts.entered);
@@ -87,6 +103,7 @@ pub fn summary(vm: &Vm) {
     println!("answers overtaken {} of {}", stats.overtaken, stats.misses);
     println!("classes replaced  {}", read(&counts.classes_loaded) - CLASSES as u64);
     println!("reclaims          {}", read(&counts.reclaims));
+    property_lines(properties);
     let peak = read(&counts.peak_code_bytes).max(stats.committed_bytes);
     println!("peak code memory  {} KiB", peak / 1024);
     println!("wrong dispatches  {}", read(&WRONG_DISPATCHES));

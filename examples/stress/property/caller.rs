@@ -1,0 +1,139 @@
+//! The calling threads' gets and sets, each checked against its property's versions.
+
+use std::sync::atomic::Ordering;
+
+use fastrand::Rng;
+use picache::{CodePtr, Ending};
+
+use super::Properties;
+use super::access::{Accessor, Object, Operation, Stamp};
+use super::family::{Guard, Property, UNCACHED};
+use super::site::{Compiled, PropertySite, Slot};
+use crate::method;
+
+const ACCESSES_PER_BURST: u64 = 256;
+const STRANGER_ODDS: u8 = 32;
+
+impl Properties {
+    pub fn burst(&self, random: &mut Rng) {
+        let (site, counts) = (self.any_site(random), &self.counts);
+        let compiled = site.compiled.lock().unwrap().clone();
+        match (random.u8(..8), compiled) {
+            (0, _) => self.interpreted(site, random),
+            (1..=3, Some(compiled)) => self.optimised(site, &compiled, random),
+            _ => self.inline(site, &site.slots[random.usize(..2)], random),
+        }
+        match site.properties()[0].operation {
+            Operation::Get => counts.gets.add(ACCESSES_PER_BURST),
+            Operation::Set => counts.sets.add(ACCESSES_PER_BURST),
+        }
+        match site.definitions.guard {
+            Guard::Shape => {}
+            Guard::TwoShapes => counts.with_second_key.add(ACCESSES_PER_BURST),
+            Guard::ShapeAndName => counts.with_second_selector.add(ACCESSES_PER_BURST),
+        }
+    }
+
+    fn inline(&self, site: &PropertySite, slot: &Slot, random: &mut Rng) {
+        let (mut served, mut jumps) = (0, 0);
+        for _ in 0..ACCESSES_PER_BURST {
+            let (property, value) = match random.u8(..STRANGER_ODDS) {
+                0 => (&site.properties()[random.usize(..site.properties().len())], UNCACHED),
+                _ => (site.usual_property(random), any_value(random)),
+            };
+            let Some((object, stamp)) = call(site, property, value, slot.function.start) else {
+                return;
+            };
+            jumps += u64::from(object.has_jumped);
+            served += u64::from(object.fell_back == 0);
+            // A grace period lies between two bodies, so no thread counts the old one again.
+            if object.fell_back == 0 && slot.served.load(Ordering::Relaxed) != stamp.0 {
+                let last = slot.served.swap(stamp.0, Ordering::Relaxed);
+                self.counts.armings.add(u64::from(last != stamp.0));
+                self.counts.rearmings.add(u64::from(last != stamp.0 && last != 0));
+            }
+        }
+        self.counts.inline.add(served);
+        self.counts.jumps.add(jumps);
+    }
+
+    fn optimised(&self, site: &PropertySite, compiled: &Compiled, random: &mut Rng) {
+        let (property, start) = (&site.properties()[compiled.property], compiled.function.start);
+        let mut passed = 0;
+        for _ in 0..ACCESSES_PER_BURST {
+            // The site may have moved on, and this would make it polymorphic again.
+            let is_usual = std::ptr::eq(property, site.usual_property(random));
+            let value = if is_usual { any_value(random) } else { UNCACHED };
+            let Some((object, _)) = call(site, property, value, start) else { return };
+            passed += u64::from(object.is_optimised);
+        }
+        self.counts.optimised.add(passed);
+        self.counts.deoptimised.add(ACCESSES_PER_BURST - passed);
+    }
+
+    fn interpreted(&self, site: &PropertySite, random: &mut Rng) {
+        for _ in 0..ACCESSES_PER_BURST {
+            let (property, value) = (site.usual_property(random), any_value(random));
+            // SAFETY: the arguments suit the family, its handlers touch only the object's fields,
+            // and the one that jumps goes to an accessor.
+            access(site, property, value, |object, other| unsafe {
+                let action = site.site.dispatch2(object as u64, other);
+                let mut arguments = [object as u64, other, value];
+                match site.site.family().run(action, &mut arguments, &[]) {
+                    Ok(Ending::Return(result)) => result.unwrap_or(0),
+                    Ok(Ending::Jump(code, _)) => {
+                        code.cast::<Accessor>()(object, arguments[1], value)
+                    }
+                    other => unreachable!("{action:?} ended with {other:?}"),
+                }
+            });
+        }
+    }
+}
+
+fn any_value(random: &mut Rng) -> u64 {
+    random.u64(UNCACHED + 1..1 << 32)
+}
+
+fn call(
+    site: &PropertySite,
+    property: &Property,
+    value: u64,
+    code: CodePtr,
+) -> Option<(Object, Stamp)> {
+    // SAFETY: the code is one of the site's accessors, and the arguments suit its family.
+    access(site, property, value, |object, other| unsafe {
+        code.cast::<Accessor>()(object, other, value)
+    })
+}
+
+/// Makes one access with `run`, which takes the first two arguments. `None` if it was wrong.
+#[inline]
+fn access(
+    site: &PropertySite,
+    property: &Property,
+    value: u64,
+    run: impl FnOnce(*mut Object, u64) -> u64,
+) -> Option<(Object, Stamp)> {
+    let mut object = Object::new(property.shape, property.operation);
+    // An object's shape is its first word, and the guard reads no more.
+    let other = match site.definitions.guard {
+        Guard::TwoShapes => std::ptr::from_ref(&property.second) as u64,
+        Guard::Shape | Guard::ShapeAndName => property.second,
+    };
+    let oldest = property.oldest.load(Ordering::Acquire);
+    let result = run(&raw mut object, other);
+    let versions = oldest..=property.version.load(Ordering::Acquire);
+    match object.stamp(value, result) {
+        Some(stamp)
+            if stamp.property() == property.number && versions.contains(&stamp.version()) =>
+        {
+            Some((object, stamp))
+        }
+        stamp => {
+            let found = stamp.map(|stamp| (stamp.property(), stamp.version()));
+            method::wrong(&(property, versions), &(found, object));
+            None
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Property gets and sets: handlers, guards of two words, inline slots and watchpoints.
+//!
+//! Each property has a version, which every redefinition advances. An action carries a stamp of its
+//! property and version, so each access shows which answer it ran.
+
+mod access;
+mod caller;
+mod code;
+mod family;
+mod mutator;
+mod site;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use fastrand::Rng;
+use picache::{Engine, Error};
+
+use family::{Guard, PropertyFamily};
+use site::PropertySite;
+
+const SITES_PER_FAMILY: usize = 8;
+
+pub struct Properties {
+    sites: Vec<PropertySite>,
+    pub counts: Counts,
+}
+
+impl Properties {
+    pub fn new(engine: &Engine, random: &mut Rng) -> Result<Properties, Error> {
+        let mut sites = Vec::new();
+        for guard in [Guard::Shape, Guard::TwoShapes, Guard::ShapeAndName] {
+            let family = PropertyFamily::new(engine, guard)?;
+            for index in 0..SITES_PER_FAMILY {
+                sites.push(PropertySite::new(&family, index, random)?);
+            }
+        }
+        Ok(Properties { sites, counts: Counts::default() })
+    }
+
+    fn any_site(&self, random: &mut Rng) -> &PropertySite {
+        &self.sites[random.usize(..self.sites.len())]
+    }
+}
+
+#[derive(Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    fn add(&self, count: u64) {
+        self.0.fetch_add(count, Ordering::Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+#[derive(Default)]
+pub struct Counts {
+    pub gets: Counter,
+    pub sets: Counter,
+    /// Accesses whose handler jumped.
+    pub jumps: Counter,
+    pub with_second_key: Counter,
+    pub with_second_selector: Counter,
+    /// Accesses that a slot served.
+    pub inline: Counter,
+    /// Times that a caller found a body in a slot other than the last that one had found.
+    pub armings: Counter,
+    /// Those that were not a slot's first.
+    pub rearmings: Counter,
+    /// Accesses that passed a watchpoint, and those that it turned away.
+    pub optimised: Counter,
+    pub deoptimised: Counter,
+    pub watches: Counter,
+    pub firings: Counter,
+    pub stale_cases: Counter,
+}
+
+impl Counts {
+    /// What never happened, though any run of a few seconds should have it.
+    pub fn unexercised(&self) -> Vec<&'static str> {
+        let features = [
+            ("gets", &self.gets),
+            ("sets", &self.sets),
+            ("handlers that jump", &self.jumps),
+            ("second keys", &self.with_second_key),
+            ("second selectors", &self.with_second_selector),
+            ("inline slots", &self.inline),
+            ("re-armed slots", &self.rearmings),
+            ("open watchpoints", &self.optimised),
+            ("closed watchpoints", &self.deoptimised),
+            ("fired watches", &self.firings),
+        ];
+        features.iter().filter(|(_, count)| count.get() == 0).map(|&(name, _)| name).collect()
+    }
+}

@@ -1,0 +1,70 @@
+//! A site that gets or sets, and the code that has been made for it.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use fastrand::Rng;
+use picache::{Error, Site, SiteOptions};
+
+use super::access::Operation;
+use super::code::{self, Optimised, Slotted};
+use super::family::{Definitions, Property, PropertyFamily};
+
+pub struct Slot {
+    pub function: Slotted,
+    /// The stamp of the last access that it served, or zero.
+    pub served: AtomicU64,
+}
+
+pub struct Compiled {
+    pub function: Optimised,
+    /// Among those of the site's operation.
+    pub property: usize,
+}
+
+pub struct PropertySite {
+    pub site: Site,
+    pub definitions: Arc<Definitions>,
+    operation: Operation,
+    /// Its usual properties are `spread` from this one on. It moves, so a slot's guard changes too.
+    pub first: AtomicUsize,
+    spread: usize,
+    /// In the engine's memory, and in the VM's.
+    pub slots: [Slot; 2],
+    /// A caller holds the code while it may be running it.
+    pub compiled: Mutex<Option<Arc<Compiled>>>,
+}
+
+impl PropertySite {
+    pub fn new(of: &PropertyFamily, index: usize, random: &mut Rng) -> Result<PropertySite, Error> {
+        let operation = [Operation::Get, Operation::Set][index % 2];
+        // Most are monomorphic, since only they arm their slots.
+        let (spread, limit) = match index {
+            0 | 1 => (16, 2),
+            2 => (3, 4),
+            _ => (1, 4),
+        };
+        let site = of.family.site_with(operation as u64, SiteOptions::new().limit(limit))?;
+        let definitions = Arc::clone(&of.definitions);
+        let properties = definitions.of(operation);
+        let (first, last) = (random.usize(..properties.len()), &properties[properties.len() - 1]);
+        let len = of.family.slot_len(last.shape, last.second, definitions.action(last, 0));
+        let len = len.expect("a get or a set fits a slot");
+        let slot = |len, is_foreign| {
+            let function = code::slotted(&site, len, is_foreign)?;
+            Ok::<_, Error>(Slot { function, served: AtomicU64::new(0) })
+        };
+        let slots = [slot(len + 4 * random.usize(..8), false)?, slot(len, true)?];
+        let (first, compiled) = (AtomicUsize::new(first), Mutex::default());
+        Ok(PropertySite { site, definitions, operation, first, spread, slots, compiled })
+    }
+
+    pub fn properties(&self) -> &[Property] {
+        self.definitions.of(self.operation)
+    }
+
+    pub fn usual_property(&self, random: &mut Rng) -> &Property {
+        let index = self.first.load(Ordering::Relaxed) + random.usize(..self.spread);
+        &self.properties()[index % self.properties().len()]
+    }
+}
