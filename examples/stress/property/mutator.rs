@@ -8,7 +8,7 @@ use picache::{Case, Error, Report, Scope};
 
 use super::family::{self, Guard};
 use super::site::{Compiled, PropertySite};
-use super::{Properties, access, code};
+use super::{Properties, code};
 
 impl Properties {
     pub fn change(&self, random: &mut Rng) -> Result<(), Error> {
@@ -64,19 +64,19 @@ fn redefine(site: &PropertySite, random: &mut Rng) -> Result<Report, Error> {
     let version = property.version.fetch_add(1, Ordering::AcqRel) + 1;
     let [old, new] = [version - 1, version].map(|it| definitions.action(property, it));
     let (selector, shape, second) = (property.operation as u64, property.shape, property.second);
-    let (is_old, accessor) = (|case: &Case| case.action == old, access::accessor as *const ());
-    let report = match (random.u8(..100), definitions.guard) {
-        (0, _) => family.invalidate(Scope::all()),
-        (1..=2, _) => family.invalidate(Scope::selector(selector)),
-        (3..=6, _) => family.invalidate(Scope::matching(&is_old)),
-        (7..=14, _) => family.invalidate(Scope::key(shape)),
-        (15..=24, _) => family.invalidate(Scope::pair(selector, shape)),
-        (25..=34, Guard::TwoShapes) => family.invalidate(Scope::key(second)),
-        (35..=44, Guard::TwoShapes) => family.invalidate(Scope::pair(selector, second)),
-        (25..=34, Guard::ShapeAndName) => family.invalidate(Scope::selector(second)),
-        (35..=44, Guard::ShapeAndName) => family.invalidate(Scope::pair(second, shape)),
-        (45..=69, _) if old.code().is_some() => family.invalidate(Scope::target(accessor)),
-        (70.., _) => family.replace(old, new),
+    let is_old = |case: &Case| case.action == old;
+    let report = match (random.u8(..100), definitions.guard, old.code()) {
+        (0, ..) => family.invalidate(Scope::all()),
+        (1..=2, ..) => family.invalidate(Scope::selector(selector)),
+        (3..=6, ..) => family.invalidate(Scope::matching(&is_old)),
+        (7..=14, ..) => family.invalidate(Scope::key(shape)),
+        (15..=24, ..) => family.invalidate(Scope::pair(selector, shape)),
+        (25..=34, Guard::TwoShapes, _) => family.invalidate(Scope::key(second)),
+        (35..=44, Guard::TwoShapes, _) => family.invalidate(Scope::pair(selector, second)),
+        (25..=34, Guard::ShapeAndName, _) => family.invalidate(Scope::selector(second)),
+        (35..=44, Guard::ShapeAndName, _) => family.invalidate(Scope::pair(second, shape)),
+        (45..=69, _, Some(code)) => family.invalidate(Scope::target(code)),
+        (70.., ..) => family.replace(old, new),
         _ => family.invalidate(Scope::token(property.number as u64)),
     }?;
     property.oldest.store(version, Ordering::Release);
