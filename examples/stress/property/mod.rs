@@ -37,8 +37,10 @@ impl Properties {
         Ok(Properties { sites, counts: Counts::default() })
     }
 
+    /// The last is a favourite, so that a change often finds a thread stopped inside its slot.
     fn any_site(&self, random: &mut Rng) -> &PropertySite {
-        &self.sites[random.usize(..self.sites.len())]
+        let last = self.sites.len() - 1;
+        &self.sites[if random.bool() { last } else { random.usize(..last) }]
     }
 }
 
