@@ -8,7 +8,7 @@ use picache::{Case, Cause, Watch};
 use crate::coverage::{self, Seen};
 use crate::oracle::{CLASSES, Method, Table};
 use crate::scopes::Answers;
-use crate::vm::{Binding, Record, Vm};
+use crate::vm::{Binding, Dice, Record, Vm};
 
 /// Whether a sweep matches something.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -98,6 +98,14 @@ impl Watcher {
     /// Whether the oracle can follow it without asking.
     pub fn is_plain(&self) -> bool {
         self.cases.borrow().iter().all(|(_, assumed)| assumed.is_plain())
+    }
+
+    /// The table, selector and class of one of its cases, unless it has fired.
+    pub fn any_send(&self, dice: &Dice) -> Option<(Rc<Table>, usize, usize)> {
+        let cases =
+            Some(self.cases.borrow()).filter(|it| !it.is_empty() && !self.has_fired.get())?;
+        let (table, assumed) = &cases[dice.below(cases.len())];
+        Some((Rc::clone(table), assumed.selector, assumed.class))
     }
 
     pub fn is_empty(&self) -> bool {

@@ -77,8 +77,7 @@ pub struct Table {
 
 impl Table {
     /// Its methods are blank until the family has handlers for [`define_all`](Self::define_all).
-    pub fn new(dice: &Dice, selectors: usize) -> Table {
-        let guard = if dice.one_in(4) { Guard::OneWord } else { dice.pick(&Guard::ALL) };
+    pub fn new(dice: &Dice, selectors: usize, guard: Guard) -> Table {
         // Few choices, so that families share selectors.
         let (first, stride) = dice.pick(&[(0, 1), (0x7f00_0000_0000, 8), (1 << 63, 1 << 32)]);
         let blank = Method { action: Action::constant(0), once: false, tokens: 0 };

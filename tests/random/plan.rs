@@ -23,6 +23,8 @@ pub struct Plan {
     pub single_threaded: bool,
     pub avoid_memfd: bool,
     pub has_hook: bool,
+    /// Families take the kinds of guard in turn, from this one.
+    pub first_guard: usize,
 }
 
 impl Plan {
@@ -36,6 +38,7 @@ impl Plan {
             selectors: random.usize(1..8),
             avoid_memfd: random.u8(..4) == 0,
             has_hook: random.u8(..4) > 0,
+            first_guard: (seed % 3) as usize,
             ..Plan::default()
         };
         let (sites, selectors) = (random.usize(300..2500), random.usize(16..256));

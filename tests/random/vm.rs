@@ -277,11 +277,16 @@ impl Vm {
         own.or_else(|| self.callers.any(&self.dice))
     }
 
-    /// A table, selector and class, usually ones whose answer is cached or being resolved.
+    /// A table, selector and class, usually ones whose answer is cached, watched or being resolved.
     pub fn any_send(&self) -> (Rc<Table>, usize, usize) {
         let dice = &self.dice;
         if let Some(call) = self.maybe_interrupted() {
             return (Rc::clone(&call.table), call.selector, call.asked_class());
+        }
+        if let Some(watched) =
+            dice.one_in(4).then(|| self.watchers.any(dice)?.any_send(dice)).flatten()
+        {
+            return watched;
         }
         if let Some(handle) = self.sites.any(dice).filter(|_| !dice.one_in(8)) {
             let record = &handle.record;

@@ -112,12 +112,15 @@ pub fn drop_attachment(vm: &Vm) -> Option<()> {
 
 /// It detaches the call, and leaves an attachment that must do no harm when it goes.
 pub fn drop_callers_code(vm: &Vm) -> Option<()> {
-    let caller = vm.any_caller()?;
+    drop_code_of(&*vm.any_caller()?)
+}
+
+pub fn drop_code_of(caller: &Caller) -> Option<()> {
     let code = caller.code.borrow_mut().take_if(|code| Rc::strong_count(code) == 1)?;
-    note_detached(&caller);
+    note_detached(caller);
     caller.function.set(None);
     drop(code);
-    slots::note_code_dropped(&caller);
+    slots::note_code_dropped(caller);
     Some(())
 }
 

@@ -35,7 +35,8 @@ pub fn populate(vm: &Vm) {
 
 pub fn new_family(vm: &Vm) -> Option<()> {
     let index = Some(vm.tables.len()).filter(|&index| index < MAX_FAMILIES)?;
-    let table = vm.tables.add(Table::new(&vm.dice, vm.plan.selectors));
+    let guard = Guard::ALL[(vm.plan.first_guard + index) % Guard::ALL.len()];
+    let table = vm.tables.add(Table::new(&vm.dice, vm.plan.selectors, guard));
     let (key, tables) = table.describe(0);
     let family = (vm.engine().family(key, move |miss| call::resolve(index, miss)))
         .convention(Convention::c().data_in_arg(1))

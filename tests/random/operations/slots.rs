@@ -5,11 +5,12 @@ use std::rc::Rc;
 
 use picache::{Action, Code, CodePtr, InlineSlot, SiteState};
 
-use super::calls;
+use super::{calls, changes, links, reclaiming};
 use crate::call::{self, Mischief, Way};
 use crate::checks;
 use crate::coverage::{self, Seen};
 use crate::gated::{self, SlotPlace};
+use crate::handlers::Work;
 use crate::oracle::CLASSES;
 use crate::support::asm::{CALL, NOP};
 use crate::vm::{Caller, Handle, Record, Vm};
@@ -142,20 +143,27 @@ pub fn check_after_reclaim(vm: &Vm) {
     callers.iter().filter_map(|it| check_caller(vm, it, true)).take(CHECKED).for_each(drop);
 }
 
+/// Often one that was armed when it was last seen, since few are.
 fn any_with_slot(vm: &Vm) -> Option<Rc<Caller>> {
-    let has_slot = |it: &Caller| it.slot.borrow().is_some() && it.function.get().is_some();
-    (0..8).filter_map(|_| vm.any_caller()).find(|caller| has_slot(caller))
+    let has_slot = |it: &Rc<Caller>| it.slot.borrow().is_some() && it.function.get().is_some();
+    let was_armed =
+        |it: &&Rc<Caller>| it.slot.borrow().as_ref().is_some_and(|it| !it.was_seen_closed.get());
+    let found = Vec::from_iter((0..24).filter_map(|_| vm.any_caller()).filter(has_slot));
+    found.iter().find(was_armed).filter(|_| !vm.dice.one_in(4)).or(found.first()).cloned()
 }
 
 /// An armed slot serves its own case, and any other call goes to the fallback.
 pub fn call(vm: &Vm) -> Option<()> {
-    let caller = any_with_slot(vm)?;
-    let (record, target) = (&caller.record, calls::target_of(&caller)?);
+    call_through(vm, &*any_with_slot(vm)?)
+}
+
+fn call_through(vm: &Vm, caller: &Caller) -> Option<()> {
+    let (record, target) = (&caller.record, calls::target_of(caller)?);
     for _ in 0..2 {
-        let body = check_caller(vm, &caller, false)?;
+        let body = check_caller(vm, caller, false)?;
         let class = match body {
             // A neighbour may differ in just one word.
-            Some((Some(own), _)) => (own + vm.dice.pick(&[0, 0, 0, 0, 0, 0, 1, 3])) % CLASSES,
+            Some((Some(own), _)) => (own + vm.dice.pick(&[0, 0, 0, 0, 1, 3])) % CLASSES,
             _ => record.any_class(&vm.dice),
         };
         vm.fallback_mark.set(0);
@@ -171,18 +179,40 @@ pub fn call(vm: &Vm) -> Option<()> {
             }
         }
     }
-    check_caller(vm, &caller, false).map(drop)
+    check_caller(vm, caller, false).map(drop)
 }
 
-/// Left to chance, few slots live to be armed twice.
+/// Left to chance, few slots are armed, and fewer twice.
 pub fn relink(vm: &Vm) -> Option<()> {
     let caller = any_with_slot(vm)?;
-    check_caller(vm, &caller, false)?;
-    super::changes::reset_site(vm, caller.record.handle.upgrade()?);
+    let (record, old) = (&caller.record, check_caller(vm, &caller, false)?);
+    changes::reset_site(vm, record.handle.upgrade()?);
     check_caller(vm, &caller, false);
-    let (target, class) = (calls::target_of(&caller)?, caller.record.any_class(&vm.dice));
-    call::perform(vm, &target, caller.way, class, Mischief::none());
-    check_caller(vm, &caller, false).map(drop)
+    let has_inline_handler = |&class: &usize| {
+        let recipe = record.table.recipe_of(record.table.method(record.selector, class).action);
+        recipe.is_some_and(|recipe| !recipe.work().contains(&Work::Jumps))
+    };
+    let class = (old.and_then(|(class, _)| class).filter(|_| vm.dice.one_in(3)))
+        .or_else(|| (0..4).map(|_| vm.dice.below(CLASSES)).find(has_inline_handler))
+        .unwrap_or_else(|| record.any_class(&vm.dice));
+    call::perform(vm, &calls::target_of(&caller)?, caller.way, class, Mischief::none());
+    if check_caller(vm, &caller, false)?.is_none() && vm.dice.one_in(2) {
+        reclaiming::reclaim_now(vm);
+    }
+    call_through(vm, &caller)
+}
+
+/// Attaches one to a site that can arm it at once.
+pub fn attach_armed(vm: &Vm) -> Option<()> {
+    let mut sites = (0..8).filter_map(|_| vm.any_site());
+    let handle =
+        sites.find(|it| !it.record.is_counting.get() && it.site.profile().cases.len() == 1)?;
+    let is_foreign = !vm.plan.direct_calls_only && vm.dice.one_in(2);
+    links::attach_to(vm, &handle, if is_foreign { Way::ForeignSlot } else { Way::Slot })
+}
+
+pub fn drop_code(vm: &Vm) -> Option<()> {
+    links::drop_code_of(&*any_with_slot(vm)?)
 }
 
 /// The function goes on working, through its fallback.

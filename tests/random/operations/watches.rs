@@ -6,6 +6,7 @@ use std::rc::Rc;
 use picache::{Case, Error};
 
 use crate::assumptions::{Assumed, Verdict, Watcher};
+use crate::call::{self, Mischief, Target, Way};
 use crate::checks;
 use crate::coverage::{self, Seen};
 use crate::oracle::TOKENS;
@@ -111,6 +112,11 @@ pub fn add_case_later(vm: &Vm) -> Option<()> {
     let reading = vm.readings.any(&vm.dice)?;
     if !vm.dice.one_in(3) {
         vm.readings.remove(&reading);
+    }
+    // A site that has the case again looks as if nothing had happened.
+    if let Some(handle) = reading.record.handle.upgrade().filter(|_| vm.dice.one_in(2)) {
+        let class = reading.record.table.class_of(&reading.case);
+        call::perform(vm, &Target::Site(handle), Way::Lookup, class, Mischief::none());
     }
     add(vm, &reading)
 }
