@@ -5,12 +5,20 @@
 
 mod calls;
 mod changes;
+mod defining;
 pub mod ending;
 mod links;
 mod observing;
 mod reclaiming;
 mod refusals;
 pub mod sites;
+mod slots;
+mod watches;
+mod watchpoints;
+
+pub use slots::Slot;
+pub use watches::Reading;
+pub use watchpoints::Point;
 
 use crate::coverage::{self, Seen};
 use crate::vm::Vm;
@@ -32,7 +40,7 @@ pub const OPERATIONS: &[Operation] = weighted! {
     60 calls::site_lookup,
     25 calls::family_lookup,
     40 calls::entry,
-    120 calls::attached,
+    160 calls::attached,
     15 calls::burst,
     3 calls::sweep,
     2 sites::new_family,
@@ -45,6 +53,21 @@ pub const OPERATIONS: &[Operation] = weighted! {
     15 links::drop_attachment,
     10 links::drop_callers_code,
     15 links::drop_caller,
+    25 slots::call,
+    15 slots::relink,
+    8 slots::attach_armed,
+    4 slots::drop_code,
+    8 slots::drop_slot,
+    3 defining::handler,
+    3 watches::new_watch,
+    6 watches::drop_watch,
+    4 watches::add_token,
+    15 watches::read_case,
+    15 watches::add_case_now,
+    15 watches::add_case_later,
+    12 watchpoints::attach,
+    3 watchpoints::drop_watchpoint,
+    2 watchpoints::drop_code,
     40 changes::redefine,
     10 changes::retarget,
     10 changes::replace,
