@@ -77,6 +77,7 @@ pub use types::stats::Stats;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/interpreter.md")]
 #[doc = include_str!("../docs/jit.md")]
+#[doc = include_str!("../docs/properties.md")]
 #[doc = include_str!("../docs/collectors.md")]
 #[doc = include_str!("../docs/profiles.md")]
 mod manual {}

@@ -337,10 +337,12 @@ typedef struct picache_site picache_site;
 // that call would. Free it before the code is freed or moved.
 //
 // While the site has one case, or is bound, and is not counting, the slot is armed: it has that
-// guard and that action, and falls through at its end as if the call had returned. Otherwise it
-// jumps to its fallback, with the arguments intact. So does any other receiver, and so does a case
-// that is too long or ends in a jump. The fallback makes an attached call, and then joins the code
-// after the slot.
+// guard and that action. Otherwise it goes to its fallback, an attached call, with the arguments
+// intact. So does any other receiver, and so does a case that is too long or ends in a jump.
+//
+// If the call is right at the slot's end, a hit goes on after it. If it is out of line, a hit goes on
+// at the slot's end, and the fallback must jump back there. That is a little quicker when the slot is
+// armed, and much slower when the site turns polymorphic.
 //
 // Its first case is written at once, and a different one at the next picache_engine_reclaim. So no
 // point inside a slot is a safepoint.
@@ -465,6 +467,11 @@ typedef struct picache_convention {
   // Where constants and fields are returned, likewise.
   uint32_t result_in;
   uint32_t result;
+  // Every caller has `tags[i]` in `tag_registers[i]`, which has no other role. A key's tests for
+  // immediates use it in place of that constant: a mask, a tag, or the first word past a range.
+  const uint8_t *tag_registers;
+  const uint64_t *tags;
+  size_t tags_len;
 } picache_convention;
 
 // The VM's own vtables and itables, which megamorphic stubs read. A slot is 8 bytes. An immediate,
@@ -1079,8 +1086,8 @@ picache_status picache_site_set_counting(const struct picache_site *site, bool o
 // Puts the site's guards in order of their counts.
 picache_status picache_site_reorder(const struct picache_site *site);
 
-// The length of the shortest inline slot that holds this case, or zero if none can: the action ends
-// in a jump, or takes more than 256 bytes. Larger numbers take more bytes, so ask about the largest
+// The length of an inline slot that holds this case and others whose numbers have no more bits, or
+// zero if none can: the action ends in a jump, or takes more than 256 bytes. Ask about the largest
 // keys and operands that you expect. A family with one word ignores `second_key`.
 picache_status picache_family_slot_len(const struct picache_family *family,
                                        uint64_t key,
@@ -1099,7 +1106,8 @@ picache_status picache_slot_sequence(size_t slot_len,
 
 // Takes over the `slot_len` bytes at `offset` in `code`, which start with a gate. `fallback` is an
 // offset in `code` too, within 1,000 KiB of the slot on aarch64. Attach before the code can run,
-// then publish it. A site can have any number of slots.
+// then publish it. A site can have any number of slots. If the call comes next, any padding before it
+// is part of the slot.
 picache_status picache_site_attach_slot(const struct picache_site *site,
                                         const struct picache_code *code,
                                         size_t offset,

@@ -7,7 +7,8 @@ use crate::stubs::key::Width;
 
 /// Machine code that can be called.
 ///
-/// Any raw pointer converts to one, so a function `f` is `f as *const ()`. No platform of today's
+/// Any raw pointer converts to one, as in `f as *const ()`. Rust may give one function two addresses,
+/// or two functions one, so keep the pointer that an answer was made of if you will invalidate it. No platform of today's
 /// signs code pointers; on one that does, `as_ptr` is the plain address and `cast` is callable.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct CodePtr(pub(crate) u64);

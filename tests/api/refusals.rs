@@ -70,6 +70,8 @@ fn impossible_conventions() {
         (c().scratch(&registers(&[10])), "too few scratch"),
         (c().scratch(&registers(&[10, 11, 10])), "twice"),
         (c().scratch(&registers(&[10, 11, argument])), "both an argument and scratch"),
+        (c().tag_in(Register::new(11), 1), "twice"),
+        (c().tag_in(Register::new(0), 1), "holds a tag"),
         (c().arguments(&[]), "not passed in a register"),
     ];
     if cfg!(target_arch = "aarch64") {

@@ -157,6 +157,8 @@ static void bad_values(void) {
     UNKNOWN(KEY({.kind = 0}));
     UNKNOWN(CONVENTION(.data_in = 3));
     UNKNOWN(CONVENTION(.result_in = PICACHE_IN_ARG));
+    FAILS(INVALID_CONVENTION, "twice",
+          CONVENTION(.tag_registers = (uint8_t[]){3, 3}, .tags = (uint64_t[]){1, 2}, .tags_len = 2));
     UNKNOWN(TABLES(.classes = 3));
     UNKNOWN(TABLES(.vtable = 3));
     UNKNOWN(TABLES(.itable = 3));

@@ -16,6 +16,7 @@ STAYS(event, scope, 44);
 STAYS(profile, patches, 32);
 STAYS(stats, storms, 360);
 STAYS(family_options, second_key_len, 88);
+STAYS(convention, tags_len, 72);
 STAYS(question, second_key, 56);
 STAYS(case, stamp, 64);
 
