@@ -1161,8 +1161,9 @@ void picache_watch_free(struct picache_watch *watch);
 // `answer` may be a plain copy: nothing past `stamp` is ever read, whatever its `size`.
 //
 // No redefinition since the profile was read is lost: either this gives PICACHE_ERROR_STALE_CASE
-// and adds nothing, or the watch fires. A case is also stale once neither the site nor the hashed
-// table has it, and after picache_family_visit or 256 invalidations of any kind.
+// and adds nothing, or the watch fires. It errs towards stale, so add a case soon after reading it.
+// Any token's invalidation makes one stale, as do picache_family_visit, a predicate's scope, a reset
+// for its selector, 256 invalidations of any kind, and at a bound site that of any key.
 picache_status picache_watch_add_case(const struct picache_watch *watch,
                                       const struct picache_site *site,
                                       const struct picache_case *answer);

@@ -28,8 +28,9 @@ impl Watch {
     /// Watches a case from the [profile](Site::profile) of `site`, with the tokens that it depends on.
     ///
     /// No redefinition since the profile was read is lost: either this gives [`Error::StaleCase`] and
-    /// adds nothing, or the watch fires. A case is also stale once neither the site nor the hashed
-    /// table has it, and after a [visit](Family::visit) or 256 invalidations of any kind.
+    /// adds nothing, or the watch fires. It errs towards stale, so add a case soon after reading it.
+    /// Any token's invalidation makes one stale, as do a [visit](Family::visit), `Scope::matching`, a
+    /// reset for its selector, 256 invalidations of any kind, and at a bound site that of any key.
     pub fn add_case(&self, site: &Site, case: &Case) -> Result<(), Error> {
         self.check_engine(site.family())?;
         self.0.add_case(site.family().core(), site.cell(), case)

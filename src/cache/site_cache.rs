@@ -98,6 +98,10 @@ impl SiteCache {
         self.sites[site].has_handle
     }
 
+    pub fn binds(&self, site: SiteSlot) -> bool {
+        self.sites[site].options(self.rules).binds
+    }
+
     pub fn drop_handle(&mut self, site: SiteSlot) {
         self.sites[site].has_handle = false;
     }

@@ -36,12 +36,10 @@ impl Gate {
     ) -> Result<Gate, Error> {
         let why = "its target is out of branch range, or is not the start of an instruction";
         let bytes = site::closed_gate(at.get(), target.get()).ok_or(Error::InvalidGate { why })?;
-        let word = |bytes: Option<&[u8; 4]>| u32::from_le_bytes(*bytes.expect("a whole word"));
-        let gate = Gate { at, target, closed: word(bytes.first_chunk()), writer };
-        if let Some(more @ 1..) = (bytes.len() as u64).checked_sub(4) {
-            // SAFETY: the caller's promise is the same.
-            unsafe { memory.patch(gate.writer.as_ref(), at + more, word(bytes.last_chunk())) };
-        }
+        let (word, rest) = bytes.split_first_chunk().expect("a whole word");
+        let gate = Gate { at, target, closed: u32::from_le_bytes(*word), writer };
+        // SAFETY: the caller's promise is the same.
+        unsafe { memory.write_idle(gate.writer(), at + 4, rest) };
         gate.close(memory);
         Ok(gate)
     }

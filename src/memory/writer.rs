@@ -48,7 +48,7 @@ pub struct Patch {
 enum Change {
     /// Other threads may be running it.
     Word(u32),
-    /// Part of an inline slot's body, which none is.
+    /// Part of a slot's body or of a new gate, which none is.
     Bytes(Box<[u8]>),
 }
 
@@ -58,7 +58,7 @@ impl Patch {
         self.address.as_ptr()
     }
 
-    /// How many bytes change: four, unless they are in the body of an inline slot. Those never cross
+    /// How many bytes change: four, unless they belong to an inline slot or a watchpoint. Those never cross
     /// a multiple of 4,096.
     pub fn size(&self) -> usize {
         match &self.change {
@@ -104,6 +104,23 @@ impl CodeMemory {
             match writer {
                 Some(writer) => self.patch_foreign(writer, at, word),
                 None => self.arenas.containing(at).expect("a word in our memory").patch(at, word),
+            }
+        }
+    }
+
+    /// As [`write_foreign`](Self::write_foreign), or with no writer in an arena.
+    ///
+    /// # Safety
+    /// The same, and no other thread writes them.
+    pub unsafe fn write_idle(&mut self, writer: Option<&CodeWriter>, at: ExecAddr, bytes: &[u8]) {
+        // SAFETY: the caller's promise is the same.
+        unsafe {
+            match (writer, self.arenas.containing(at)) {
+                (Some(writer), _) => self.write_foreign(writer, at, bytes),
+                (None, _) if bytes.is_empty() => {}
+                (None, arena) => {
+                    self.write_vm_code(arena.expect("bytes in our memory").id(), at, bytes)
+                }
             }
         }
     }

@@ -67,7 +67,14 @@ impl WatchCore {
                 state.tables.get(case.selector, case.keys()).filter(|it| it.exit == exit);
             all.push(answer(case.keys(), in_table.ok_or(Error::StaleCase)?.tokens.clone()));
         }
-        if state.history.overtook(case.stamp, |filter| all.iter().any(|it| it.is_in(filter))) {
+        // The answer may have been removed and resolved again, with other tokens or another binding,
+        // and the case does not say which it had.
+        let may_have_removed = |filter: &Filter| match filter {
+            Filter::Token(_) => true,
+            Filter::Key(_) | Filter::Pair { .. } if shard.cache.binds(site.slot()) => true,
+            _ => all.iter().any(|it| it.is_in(filter)),
+        };
+        if state.history.overtook(case.stamp, may_have_removed) {
             return Err(Error::StaleCase);
         }
         all.into_iter().for_each(|watched| self.add(family.id(), &mut state, watched));

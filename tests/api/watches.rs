@@ -81,6 +81,22 @@ fn a_case_that_was_invalidated_since_it_was_read_is_stale() {
 }
 
 #[test]
+fn a_case_is_stale_though_it_came_back_with_another_token_or_binding() {
+    let (site, case) = profiled(SiteOptions::new());
+    site.family().invalidate(Scope::token(100 + KEY)).unwrap();
+    site.lookup_with(KEY, |_| case.action.depends_on(5));
+    assert_eq!(site.family().engine().watch(WORD).add_case(&site, &case), Err(Error::StaleCase));
+
+    let (site, first) = profiled(SiteOptions::new().bound().counting(true));
+    site.lookup(2);
+    let case = site.profile().cases[1];
+    site.family().invalidate(Scope::key(KEY)).unwrap();
+    site.lookup_with(2, |_| first.action);
+    assert_eq!(site.profile().cases[0].action, case.action);
+    assert_eq!(site.family().engine().watch(WORD).add_case(&site, &case), Err(Error::StaleCase));
+}
+
+#[test]
 fn other_invalidations_leave_a_case_fresh_while_they_are_remembered() {
     let (site, case) = profiled(SiteOptions::new().limit(1));
     let (family, watch) = (site.family(), site.family().engine().watch(WORD));

@@ -33,14 +33,17 @@ fn site() -> (Site, CodePtr) {
 
 #[test]
 fn a_new_handler_is_run_from_a_record_and_after_a_miss() {
-    model::check(|| {
-        let (site, entry) = site();
-        let program = Program::new().returns(Value::arg(0).plus(Operand::Offset).load64(0));
-        let handler = site.family().handler(&program).unwrap();
-        let (number, family) = (handler.number().into(), site.family().clone());
-        let adder = model::spawn(move || family.lookup2(SELECTOR, 2, number));
-        assert_eq!(call(entry, 2, number), answer(2, number, Some(handler)));
-        adder.join().unwrap();
+    // Some of these keys go in the table that the stub has, and some start another.
+    (2..6).for_each(|first| {
+        model::check(move || {
+            let (site, entry) = site();
+            let program = Program::new().returns(Value::arg(0).plus(Operand::Offset).load64(0));
+            let handler = site.family().handler(&program).unwrap();
+            let (number, family) = (handler.number().into(), site.family().clone());
+            let adder = model::spawn(move || family.lookup2(SELECTOR, first, number));
+            assert_eq!(call(entry, first, number), answer(first, number, Some(handler)));
+            adder.join().unwrap();
+        })
     });
 }
 

@@ -5,12 +5,13 @@ use std::rc::Rc;
 
 use picache::{Case, Error};
 
-use crate::assumptions::{Assumed, Verdict, Watcher};
+use crate::assumptions::{Assumed, Sweep, Verdict, Watcher};
 use crate::call::{self, Mischief, Target, Way};
 use crate::checks;
 use crate::coverage::{self, Seen};
 use crate::oracle::TOKENS;
-use crate::vm::{Record, Vm};
+use crate::scopes::Answers;
+use crate::vm::{Binding, Record, Vm};
 
 const MAX_WATCHES: usize = 10;
 const MAX_READINGS: usize = 6;
@@ -135,12 +136,23 @@ fn add(vm: &Vm, &Reading { ref record, case, time }: &Reading) -> Option<()> {
     };
     let history = vm.history.borrow();
     let since = history[time..].iter().filter(|sweep| Rc::ptr_eq(&sweep.table, table));
+    // A case does not say what its tokens or its binding were, so any of those may make it stale.
+    let could_be_its_own = |it: &Sweep| match it.answers {
+        Answers::Token(_) => true,
+        Answers::Key(_) | Answers::Pair(..) => !matches!(record.binding, Binding::None),
+        _ => false,
+    };
+    let is_in_doubt = since.clone().any(could_be_its_own);
     let since = Vec::from_iter(since.map(|it| (assumed.verdict(table, &it.answers), it.fires)));
     if since.contains(&(Verdict::Yes, true)) {
         assert!(outcome.is_err(), "{case:x?} is watched, though it has been invalidated");
         // The site has it again, so only the history could tell.
         coverage::note_if(is_at_site, Seen::RelinkedCaseRefused);
-    } else if is_at_site && since.len() < REMEMBERED && since.iter().all(|it| it.0 == Verdict::No) {
+    } else if is_at_site
+        && !is_in_doubt
+        && since.len() < REMEMBERED
+        && since.iter().all(|it| it.0 == Verdict::No)
+    {
         assert!(outcome.is_ok(), "{case:x?} is refused, though nothing has touched it");
         coverage::note_if(!since.is_empty(), Seen::CaseOutlastedASweep);
     }
