@@ -112,8 +112,8 @@ fn check(
     let jumps = table.codes_of(case.action)[0].is_some();
     assert_eq!(needed.is_none(), jumps, "{case:x?}");
     let fits = needed.is_some_and(|needed| needed <= slot.len);
-    // A binding has no guard, so it takes less.
-    assert!(!is_armed || fits || (is_bound && !jumps), "{case:x?} is in {} bytes", slot.len);
+    // That length allows for other numbers, so a case may be armed in less.
+    assert!(!is_armed || !jumps, "{case:x?} is in a slot");
     coverage::note_if(!fits && !jumps && !is_armed, Seen::SlotTooShort);
 
     let mut is_due = is_settled;
