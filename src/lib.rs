@@ -19,7 +19,7 @@
 //! |---|---|---|
 //! | [`attach`](Site::attach) | a JIT | a call in the VM's own code is patched: the fastest |
 //! | [`entry`](Site::entry) | Rust, C, code that cannot be patched | a plain function pointer |
-//! | [`lookup`](Site::lookup) | interpreters, hosts with no executable memory | the action as data |
+//! | [`lookup`](Site::lookup), [`peek`](Site::peek) | interpreters, hosts with no executable memory | the action as data |
 //!
 //! For properties and operators, a family can have [handlers](Program) of its own and
 //! [guards of two words](FamilyBuilder::second_key), and a site can have an [`InlineSlot`]. Optimised

@@ -34,20 +34,24 @@ pub enum Role {
     Code,
 }
 
-/// Names a handler, and carries its roles so that an exit can be indexed with no table.
+/// Names a handler, by the number that the C API has for it. One of the VM's carries its roles, so
+/// that an exit can be indexed with no table.
 ///
 /// ```text
 /// | owner: 16 | second's role: 2 | first's role: 2 | index: 12 |
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(transparent)]
 pub struct HandlerId(pub u32);
 
 impl HandlerId {
-    pub const CALL: HandlerId = HandlerId::new(0, [Role::Code, Role::Plain], 0);
-    pub const CALL_WITH: HandlerId = HandlerId::new(0, [Role::Code, Role::Reference], 1);
-    pub const CONSTANT: HandlerId = HandlerId::new(0, [Role::Plain, Role::Reference], 2);
-    pub const FIELD64: HandlerId = HandlerId::new(0, [Role::Plain; 2], 3);
-    pub const FIELD32: HandlerId = HandlerId::new(0, [Role::Plain; 2], 4);
+    /// No action: in a view, it marks what is not a case.
+    pub const NONE: HandlerId = HandlerId(0);
+    pub const CALL: HandlerId = HandlerId(1);
+    pub const CALL_WITH: HandlerId = HandlerId(2);
+    pub const CONSTANT: HandlerId = HandlerId(3);
+    pub const FIELD64: HandlerId = HandlerId(4);
+    pub const FIELD32: HandlerId = HandlerId(5);
     /// Lower indexes are for the handlers that every family has.
     pub const FIRST_OF_VM: usize = 32;
 
@@ -68,10 +72,11 @@ impl HandlerId {
 
     #[inline]
     pub fn role(self, operand: Operand) -> Role {
-        match self.0 >> (12 + 2 * operand as u32) & 3 {
-            _ if operand == Operand::Offset => Role::Plain,
-            0 => Role::Plain,
-            1 => Role::Reference,
+        match (self, operand, self.0 >> (12 + 2 * operand as u32) & 3) {
+            (HandlerId::CALL | HandlerId::CALL_WITH, Operand::First, _) => Role::Code,
+            (HandlerId::CALL_WITH | HandlerId::CONSTANT, Operand::Second, _) => Role::Reference,
+            (_, Operand::Offset, _) | (.., 0) => Role::Plain,
+            (.., 1) => Role::Reference,
             _ => Role::Code,
         }
     }

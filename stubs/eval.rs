@@ -64,8 +64,15 @@ pub fn dispatch(
     receiver: Keyed,
     memory: &impl Memory,
 ) -> Option<Exit> {
-    guarded(plan.guards, receiver.key, memory)
-        .or_else(|| unguarded(layout, plan, tables, receiver, memory))
+    guarded(plan.guards, receiver.key, memory).or_else(|| {
+        unguarded(
+            layout,
+            plan,
+            |key| tables.iter().find_map(|it| it.find(key, memory)),
+            receiver,
+            memory,
+        )
+    })
 }
 
 /// The first half of a dispatch. A lookup calls the halves itself, to read no more than it needs.
@@ -76,18 +83,18 @@ pub fn guarded(guards: &[Guard], key: Keys, memory: &impl Memory) -> Option<Exit
     Some(guard.exit)
 }
 
-/// The second half, for a receiver that no guard matched.
+/// The second half, for a receiver that no guard matched. `probe` asks the tables.
 #[inline(always)]
 pub fn unguarded(
     layout: &Layout,
     plan: Plan<'_>,
-    tables: &[Probe],
+    probe: impl FnOnce(Keys) -> Option<Exit>,
     receiver: Keyed,
     memory: &impl Memory,
 ) -> Option<Exit> {
     let exit = match plan.otherwise {
         Otherwise::Exit(exit) => exit,
-        Otherwise::Miss => return probe(tables, receiver.key, memory),
+        Otherwise::Miss => return probe(receiver.key),
         Otherwise::Megamorphic(route) => {
             let key = if let Route::FixedKey(key) = route { key.into() } else { receiver.key };
             let in_class = receiver
@@ -95,22 +102,12 @@ pub fn unguarded(
                 .then(|| through_tables(&layout.tables, route, key.first, memory));
             match in_class {
                 Some(Some(exit)) => exit,
-                _ => probe(tables, key, memory)?,
+                _ => probe(key)?,
             }
         }
     };
     plan.remainder.into_iter().for_each(|counter| memory.count(counter));
     Some(exit)
-}
-
-#[inline(always)]
-fn probe(tables: &[Probe], key: Keys, memory: &impl Memory) -> Option<Exit> {
-    for table in tables {
-        if let Some((slot, word)) = table.locate(key, memory) {
-            return Some(table.exit(slot, word, memory));
-        }
-    }
-    None
 }
 
 fn through_tables(

@@ -48,7 +48,7 @@ pub struct Handlers {
 
 impl Handlers {
     pub fn built_in() -> impl Iterator<Item = HandlerId> {
-        BUILT_IN.iter().enumerate().map(|(index, program)| HandlerId::new(0, program.roles, index))
+        (1..=BUILT_IN.len() as u32).map(HandlerId)
     }
 
     #[inline]
@@ -60,7 +60,7 @@ impl Handlers {
     #[inline]
     pub fn find(&self, id: HandlerId) -> Option<(&Program, &Entries)> {
         match id.index().checked_sub(HandlerId::FIRST_OF_VM) {
-            None => Some((BUILT_IN.get(id.index())?, &self.built_in[id.index()])),
+            None => BUILT_IN.iter().zip(&self.built_in).nth(id.index().checked_sub(1)?),
             Some(position) => {
                 self.at(position).filter(|it| it.id == id).map(|it| (&it.program, &it.entries))
             }

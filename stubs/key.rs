@@ -2,6 +2,7 @@
 
 /// What a guard compares. The second word is zero in a family that has only one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(C)]
 pub struct Keys {
     pub first: u64,
     pub second: u64,

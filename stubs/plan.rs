@@ -92,12 +92,19 @@ impl Layout {
 /// The address of a 64-bit call counter. Stubs add to it without an atomic operation.
 pub type Counter = std::num::NonZeroU64;
 
-/// One compare and its way out.
+/// One compare and its way out. The C header reads it, as `picache_cached`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(C)]
 pub struct Guard {
     pub key: Keys,
     pub exit: Exit,
     pub counter: Option<Counter>,
+}
+
+impl AsRef<Guard> for Guard {
+    fn as_ref(&self) -> &Guard {
+        self
+    }
 }
 
 /// What happens when no guard matches.

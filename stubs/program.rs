@@ -95,8 +95,8 @@ impl Program {
         nodes: &'static [Node],
         outputs: &'static [(Output, NodeId)],
         target: Option<NodeId>,
-        roles: [Role; 2],
     ) -> Program {
+        let roles = [Role::Plain; 2];
         let (nodes, outputs) = (Cow::Borrowed(nodes), Cow::Borrowed(outputs));
         Program { nodes, stores: Cow::Borrowed(&[]), outputs, target, roles, acquires: false }
     }
@@ -116,11 +116,12 @@ const fn field(size: Size) -> [Node; 4] {
     [Node::FieldBase, Node::Operand(Operand::Offset), Node::Add(0, 1), load]
 }
 
-/// The programs of [`HandlerId::CALL`](super::action::HandlerId::CALL) and the rest, by index.
+/// The programs of [`HandlerId::CALL`](super::action::HandlerId::CALL) and the rest, in order. Their
+/// ids know their roles.
 pub static BUILT_IN: [Program; 5] = [
-    Program::leaf(&[FIRST], &[], Some(0), [Role::Code, Role::Plain]),
-    Program::leaf(&[FIRST, SECOND], &[(Output::Data, 1)], Some(0), [Role::Code, Role::Reference]),
-    Program::leaf(&[SECOND], &[(Output::Result, 0)], None, [Role::Plain, Role::Reference]),
-    Program::leaf(&field(Size::Bits64), &[(Output::Result, 3)], None, [Role::Plain; 2]),
-    Program::leaf(&field(Size::Bits32), &[(Output::Result, 3)], None, [Role::Plain; 2]),
+    Program::leaf(&[FIRST], &[], Some(0)),
+    Program::leaf(&[FIRST, SECOND], &[(Output::Data, 1)], Some(0)),
+    Program::leaf(&[SECOND], &[(Output::Result, 0)], None),
+    Program::leaf(&field(Size::Bits64), &[(Output::Result, 3)], None),
+    Program::leaf(&field(Size::Bits32), &[(Output::Result, 3)], None),
 ];

@@ -220,7 +220,7 @@ impl Probe {
         self.payload.exit(value, memory)
     }
 
-    #[inline(always)]
+    #[allow(dead_code, reason = "for tests and the model")]
     pub fn find(&self, key: Keys, memory: &impl Memory) -> Option<Exit> {
         self.locate(key, memory).map(|(slot, word)| self.exit(slot, word, memory))
     }

@@ -6,7 +6,7 @@ use crate::stubs::plan::{Fallback, Inline};
 use crate::stubs::program::{Access, Node, Program, Size};
 use crate::stubs::table::Pairing;
 
-const ADD: HandlerId = HandlerId::new(0, [Role::Reference, Role::Plain], HandlerId::FIRST_OF_VM);
+const ADD: HandlerId = HandlerId::new(0, [Role::Plain; 2], HandlerId::FIRST_OF_VM);
 
 /// Stores argument 1 in an out-of-line slot, and then a new shape.
 fn add_property() -> Program {
@@ -20,8 +20,7 @@ fn add_property() -> Program {
         Node::Operand(Operand::First),
     ];
     let stores = vec![(access(Size::Bits64, 3, 0), 4), (access(Size::Bits32, 0, 4), 5)];
-    let empty = Program::leaf(&[], &[], None, [Role::Reference, Role::Plain]);
-    Program { nodes: nodes.into(), stores: stores.into(), ..empty }
+    Program { nodes: nodes.into(), stores: stores.into(), ..Program::leaf(&[], &[], None) }
 }
 
 fn properties(abi: &Abi) -> Layout {

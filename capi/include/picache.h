@@ -819,6 +819,11 @@ void picache_attachment_free(struct picache_attachment *attachment);
 picache_status picache_engine_new(const struct picache_engine_options *options,
                                   struct picache_engine **out);
 
+// As picache_engine_new with PICACHE_ENGINE_LOOKUP_ONLY. A program that makes no other kind of
+// engine, and links statically with --gc-sections, leaves out all that makes machine code.
+picache_status picache_engine_new_for_lookups(const struct picache_engine_options *options,
+                                              struct picache_engine **out);
+
 void picache_engine_free(struct picache_engine *engine);
 
 // PICACHE_OK if entries, attachments and code memory work here, and otherwise the reason.
@@ -1206,3 +1211,103 @@ void picache_watchpoint_free(struct picache_watchpoint *watchpoint);
 #endif  // __cplusplus
 
 #endif  /* PICACHE_H */
+
+#ifndef PICACHE_PEEK_H
+#define PICACHE_PEEK_H
+
+// What follows is in line, and needs a library of version 0.2 or later. docs/interpreter.md says what
+// it may rely on. The middle of a peek is not a safepoint.
+
+// One case. Its layout is final. A `kind` of zero marks what is not a case.
+typedef struct picache_cached {
+  uint64_t key;
+  uint64_t second_key;
+  uint32_t kind;
+  int32_t offset;
+  uint64_t code;
+  uint64_t word;
+  uint64_t reserved;
+} picache_cached;
+
+// A site's first word points to one of these. It has `count` cases, at least one.
+typedef struct picache_view {
+  size_t count;
+  picache_cached first;
+} picache_view;
+
+// A selector's hashed table. A search walks from a key's home to a null bucket.
+typedef struct picache_table {
+  uint64_t multiplier;
+  uint64_t second_multiplier;
+  uint32_t shift;
+  uint32_t mask;
+  const picache_cached *const *buckets;
+} picache_table;
+
+#if defined(__GNUC__) || defined(__clang__)
+#define PICACHE_INLINE_ static inline __attribute__((always_inline))
+#define PICACHE_LIKELY_(condition) __builtin_expect(!!(condition), 1)
+#define PICACHE_ACQUIRE_(type, place) __atomic_load_n((type const *)(place), __ATOMIC_ACQUIRE)
+#else
+// Every later load depends on this one, which is enough on each processor that Rust runs on.
+#define PICACHE_INLINE_ static inline
+#define PICACHE_LIKELY_(condition) (condition)
+#define PICACHE_ACQUIRE_(type, place) (*(type const volatile *)(place))
+#endif
+
+// The cached case, or null. Use picache_site_peek instead.
+PICACHE_INLINE_ const picache_cached *picache_find_(const picache_site *site, uint64_t key,
+                                                    uint64_t second_key) {
+  const picache_view *view = PICACHE_ACQUIRE_(const picache_view *, (const void *)site);
+  const picache_cached *found =
+      (const picache_cached *)(const void *)((const char *)view + offsetof(picache_view, first));
+  const picache_cached *last;
+  const picache_table *table;
+  uintptr_t cell = 0;
+  size_t index;
+  // A first case always has a second key of zero.
+  if (PICACHE_LIKELY_(found->key == key && found->kind != 0 && second_key == 0)) return found;
+  if (found->kind != 0) {
+    last = found + (view->count - 1);
+  } else {
+    last = found + found->offset;
+    cell = (uintptr_t)found->code;
+  }
+  while (found != last) {
+    found++;
+    if (found->key == key && found->second_key == second_key) return found;
+  }
+  if (cell == 0) return NULL;
+  table = PICACHE_ACQUIRE_(const picache_table *, cell);
+  index = (size_t)((key * table->multiplier + second_key * table->second_multiplier) >> table->shift);
+  for (;; index = (index + 1) & table->mask) {
+    found = PICACHE_ACQUIRE_(const picache_cached *, &table->buckets[index]);
+    if (!found) return NULL;
+    if (PICACHE_LIKELY_(found->key == key && found->second_key == second_key && found->kind != 0))
+      return found;
+  }
+}
+
+// As picache_site_peek, for a guard of two words.
+PICACHE_INLINE_ bool picache_site_peek2(const picache_site *site, uint64_t key, uint64_t second_key,
+                                        picache_action *out) {
+  const picache_cached *found = picache_find_(site, key, second_key);
+  if (!found) return false;
+  out->kind = found->kind;
+  out->offset = found->offset;
+  out->code = (uintptr_t)found->code;
+  out->word = found->word;
+  return true;
+}
+
+// Gives the action for `key` if a monomorphic, polymorphic or megamorphic site has it cached, and is
+// not counting. It makes no call, and checks no pointer. If it returns false, use picache_site_lookup.
+PICACHE_INLINE_ bool picache_site_peek(const picache_site *site, uint64_t key, picache_action *out) {
+  return picache_site_peek2(site, key, 0, out);
+}
+
+#undef PICACHE_INLINE_
+#undef PICACHE_LIKELY_
+#undef PICACHE_ACQUIRE_
+
+#endif  // PICACHE_PEEK_H

@@ -10,7 +10,7 @@ use crate::Address;
 use crate::engine::picache_engine;
 use crate::family::picache_family;
 use crate::pointer::{Context, array, code_at, create, fill, free, produce, required};
-use crate::site::picache_site;
+use crate::site::{picache_site, site_at};
 use crate::status::*;
 
 /// Executable memory for the VM's own code, within branch range of the engine's stubs.
@@ -202,7 +202,7 @@ pub extern "C" fn picache_site_attach(
     out: Option<&mut MaybeUninit<*mut picache_attachment>>,
 ) -> picache_status {
     create(out, || {
-        let _attachment = required("site", site)?.0.attach(&required("code", code)?.0, offset)?;
+        let _attachment = site_at(site)?.attach(&required("code", code)?.0, offset)?;
         Ok(picache_attachment { _attachment })
     })
 }
@@ -220,9 +220,9 @@ pub unsafe extern "C" fn picache_site_attach_foreign(
     out: Option<&mut MaybeUninit<*mut picache_attachment>>,
 ) -> picache_status {
     create(out, || {
-        let (site, branch) = (required("site", site)?, code_at("branch", branch)?);
+        let (site, branch) = (site_at(site)?, code_at("branch", branch)?);
         // SAFETY: the contract.
-        let _attachment = unsafe { site.0.attach_foreign(branch, &code_writer(writer, context)?) }?;
+        let _attachment = unsafe { site.attach_foreign(branch, &code_writer(writer, context)?) }?;
         Ok(picache_attachment { _attachment })
     })
 }

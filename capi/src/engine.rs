@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use picache::{Engine, Epoch};
+use picache::{Engine, EngineBuilder, Epoch};
 
 use crate::Address;
 use crate::observe::{picache_event, picache_event_fn};
@@ -53,37 +53,53 @@ pub unsafe extern "C" fn picache_engine_new(
     options: *const picache_engine_options,
     out: Option<&mut MaybeUninit<*mut picache_engine>>,
 ) -> picache_status {
-    create(out, || {
+    // SAFETY: the contract.
+    create(out, || Ok(picache_engine(unsafe { builder(options) }?.build()?)))
+}
+
+/// As picache_engine_new with PICACHE_ENGINE_LOOKUP_ONLY. A program that makes no other kind of
+/// engine, and links statically with --gc-sections, leaves out all that makes machine code.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn picache_engine_new_for_lookups(
+    options: *const picache_engine_options,
+    out: Option<&mut MaybeUninit<*mut picache_engine>>,
+) -> picache_status {
+    // SAFETY: the contract.
+    create(out, || Ok(picache_engine(unsafe { builder(options) }?.build_for_lookups()?)))
+}
+
+/// # Safety
+/// The contract.
+unsafe fn builder(options: *const picache_engine_options) -> Result<EngineBuilder> {
+    // SAFETY: the contract.
+    let options = unsafe { sized::read_or_default("options", options) }?;
+    let has = flags("engine", options.flags, 2 * PICACHE_ENGINE_PERF_MAP - 1)?;
+    if options.reserved != 0 {
+        return Err(invalid("`options->reserved` is not zero"));
+    }
+    let mut builder = Engine::builder()
+        .perf_map(has(PICACHE_ENGINE_PERF_MAP))
+        .branch_protection(!has(PICACHE_ENGINE_NO_BRANCH_PROTECTION));
+    if options.budget != 0 {
+        builder = builder.budget(options.budget);
+    }
+    if has(PICACHE_ENGINE_LOOKUP_ONLY) {
+        builder = builder.lookup_only();
+    }
+    if has(PICACHE_ENGINE_AVOID_MEMFD) {
+        builder = builder.avoid_memfd();
+    }
+    if has(PICACHE_ENGINE_SINGLE_THREADED) {
+        // SAFETY: the flag is the caller's promise.
+        builder = unsafe { builder.single_threaded() };
+    }
+    if let Some(hook) = options.on_event {
+        let context = Context::new(options.event_context);
         // SAFETY: the contract.
-        let options = unsafe { sized::read_or_default("options", options) }?;
-        let has = flags("engine", options.flags, 2 * PICACHE_ENGINE_PERF_MAP - 1)?;
-        if options.reserved != 0 {
-            return Err(invalid("`options->reserved` is not zero"));
-        }
-        let mut builder = Engine::builder()
-            .perf_map(has(PICACHE_ENGINE_PERF_MAP))
-            .branch_protection(!has(PICACHE_ENGINE_NO_BRANCH_PROTECTION));
-        if options.budget != 0 {
-            builder = builder.budget(options.budget);
-        }
-        if has(PICACHE_ENGINE_LOOKUP_ONLY) {
-            builder = builder.lookup_only();
-        }
-        if has(PICACHE_ENGINE_AVOID_MEMFD) {
-            builder = builder.avoid_memfd();
-        }
-        if has(PICACHE_ENGINE_SINGLE_THREADED) {
-            // SAFETY: the flag is the caller's promise.
-            builder = unsafe { builder.single_threaded() };
-        }
-        if let Some(hook) = options.on_event {
-            let context = Context::new(options.event_context);
-            // SAFETY: the contract.
-            builder = builder
-                .on_event(move |event| unsafe { hook(context.get(), &picache_event::new(event)) });
-        }
-        Ok(picache_engine(builder.build()?))
-    })
+        builder = builder
+            .on_event(move |event| unsafe { hook(context.get(), &picache_event::new(event)) });
+    }
+    Ok(builder)
 }
 
 #[unsafe(no_mangle)]

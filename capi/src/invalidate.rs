@@ -12,7 +12,7 @@ use crate::family::picache_family;
 use crate::observe::picache_case;
 use crate::pointer::{code_at, create, free, required};
 use crate::resolver::PICACHE_NO_SITE;
-use crate::site::picache_site;
+use crate::site::{picache_site, site_at};
 use crate::sized::{self, Growable};
 use crate::status::*;
 
@@ -86,7 +86,7 @@ unsafe fn with_scope<T>(
 ) -> Result<T> {
     // SAFETY: the caller vouches for it.
     let scope = unsafe { sized::read("scope", scope) }?;
-    let accepts;
+    let (accepts, site);
     Ok(invalidate(match scope.kind {
         _ if scope.reserved != 0 => return Err(invalid("`scope->reserved` is not zero")),
         PICACHE_SCOPE_ALL => Scope::all(),
@@ -95,8 +95,11 @@ unsafe fn with_scope<T>(
         PICACHE_SCOPE_PAIR => Scope::pair(scope.selector, scope.key),
         PICACHE_SCOPE_TARGET => Scope::target(code_at("target", scope.target)?),
         PICACHE_SCOPE_TOKEN => Scope::token(scope.token),
-        // SAFETY: the caller vouches for the handle.
-        PICACHE_SCOPE_SITE => Scope::site(&required("site", unsafe { scope.site.as_ref() })?.0),
+        PICACHE_SCOPE_SITE => {
+            // SAFETY: the caller vouches for the handle.
+            site = site_at(unsafe { scope.site.as_ref() })?;
+            Scope::site(&site)
+        }
         PICACHE_SCOPE_MATCHING => {
             let (predicate, context) = (required("predicate", scope.predicate)?, scope.context);
             // SAFETY: the caller vouches for the predicate.
@@ -192,7 +195,7 @@ pub unsafe extern "C" fn picache_site_reset(
     context: *mut c_void,
 ) -> picache_status {
     // SAFETY: the contract.
-    unsafe { reporting(report, context, || Ok(required("site", site)?.0.reset()?)) }
+    unsafe { reporting(report, context, || Ok(site_at(site)?.reset()?)) }
 }
 
 /// Starts a batch, for any of the engine's families. Each change edits sites at once, but another
@@ -258,7 +261,7 @@ pub extern "C" fn picache_batch_reset(
     batch: Option<&mut picache_batch>,
     site: Option<&picache_site>,
 ) -> picache_status {
-    guard(|| Ok(required("batch", batch)?.batch.reset(&required("site", site)?.0)?))
+    guard(|| Ok(required("batch", batch)?.batch.reset(&*site_at(site)?)?))
 }
 
 /// Waits until no call that starts later can run a removed action, and frees the batch, even on an

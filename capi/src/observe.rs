@@ -10,7 +10,7 @@ use crate::engine::picache_engine;
 use crate::family::picache_family;
 use crate::invalidate::*;
 use crate::pointer::{fill, required};
-use crate::site::picache_site;
+use crate::site::{picache_site, site_at};
 use crate::sized::{self, Growable};
 use crate::status::*;
 
@@ -227,7 +227,7 @@ pub unsafe extern "C" fn picache_site_profile(
     out: *mut picache_profile,
 ) -> picache_status {
     guard(|| {
-        let profile = required("site", site)?.0.profile();
+        let profile = site_at(site)?.profile();
         let summary = picache_profile {
             size: 0,
             state: constant(&STATES, profile.state),
@@ -305,7 +305,7 @@ pub unsafe extern "C" fn picache_site_dump(
     len: Option<&mut MaybeUninit<usize>>,
 ) -> picache_status {
     guard(|| {
-        let text = required("site", site)?.0.dump() + "\0";
+        let text = site_at(site)?.dump() + "\0";
         required("len", len)?.write(text.len());
         // SAFETY: the contract.
         unsafe { fill(buffer.cast(), capacity, text.as_bytes()) }

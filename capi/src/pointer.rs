@@ -33,13 +33,20 @@ pub(crate) fn produce<T>(
 
 /// Stores a new handle, or null on an error.
 pub(crate) fn create<T>(
-    mut out: Option<&mut MaybeUninit<*mut T>>,
+    out: Option<&mut MaybeUninit<*mut T>>,
     make: impl FnOnce() -> Result<T>,
+) -> picache_status {
+    create_raw(out, || Ok(Box::into_raw(Box::new(make()?))))
+}
+
+pub(crate) fn create_raw<T>(
+    mut out: Option<&mut MaybeUninit<*mut T>>,
+    make: impl FnOnce() -> Result<*mut T>,
 ) -> picache_status {
     if let Some(out) = &mut out {
         out.write(ptr::null_mut());
     }
-    produce(out, || Ok(Box::into_raw(Box::new(make()?))))
+    produce(out, make)
 }
 
 pub(crate) fn free<T>(handle: Option<Box<T>>) {

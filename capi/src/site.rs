@@ -1,20 +1,29 @@
 //! Sites, their entries and their lookups.
 
 use std::ffi::c_void;
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::ptr;
 
 use picache::{Site, SiteOptions};
 
 use crate::Address;
 use crate::action::picache_action;
 use crate::family::picache_family;
-use crate::pointer::{create, free, produce, required};
+use crate::pointer::{create_raw, produce, required};
 use crate::resolver::{ask, deliver, picache_resolver_fn};
 use crate::sized::{self, Growable};
 use crate::status::*;
 
 /// A call site: the cases and profile that its attachments, entry and lookups share.
-pub struct picache_site(pub(crate) Site);
+pub struct picache_site(());
+
+/// A site is one pointer, which is the handle itself, so that the header can peek through it.
+#[inline(always)]
+pub(crate) fn site_at(handle: Option<&picache_site>) -> Result<ManuallyDrop<Site>> {
+    let pointer = ptr::with_exposed_provenance(ptr::from_ref(required("site", handle)?).addr());
+    // SAFETY: by the contract it is from picache_site_new, and only picache_site_free drops it.
+    Ok(ManuallyDrop::new(unsafe { Site::from_ptr(pointer) }))
+}
 
 /// When megamorphic, uses the family's hashed table.
 pub const PICACHE_FALLBACK_HASHED: u32 = 0;
@@ -80,17 +89,20 @@ pub unsafe extern "C" fn picache_site_new(
     options: *const picache_site_options,
     out: Option<&mut MaybeUninit<*mut picache_site>>,
 ) -> picache_status {
-    create(out, || {
+    create_raw(out, || {
         // SAFETY: the contract.
         let options = unsafe { sized::read_or_default("options", options) }?.convert()?;
-        Ok(picache_site(required("family", family)?.0.site_with(selector, options)?))
+        let site = ManuallyDrop::new(required("family", family)?.0.site_with(selector, options)?);
+        Ok(ptr::with_exposed_provenance_mut(site.as_ptr().expose_provenance()))
     })
 }
 
 /// Ends the site's entry. Its attachments and inline slots go on working until they are freed too.
 #[unsafe(no_mangle)]
-pub extern "C" fn picache_site_free(site: Option<Box<picache_site>>) {
-    free(site);
+pub unsafe extern "C" fn picache_site_free(site: Option<&mut picache_site>) {
+    if let Some(site) = site {
+        guard(|| site_at(Some(site)).map(ManuallyDrop::into_inner).map(drop));
+    }
 }
 
 /// The number by which questions, events and reports know the site.
@@ -99,7 +111,7 @@ pub extern "C" fn picache_site_id(
     site: Option<&picache_site>,
     out: Option<&mut MaybeUninit<u64>>,
 ) -> picache_status {
-    produce(out, || Ok(required("site", site)?.0.id().into()))
+    produce(out, || Ok(site_at(site)?.id().into()))
 }
 
 /// A function that dispatches through the site, to be cast to the type of its callees. It is the
@@ -109,7 +121,32 @@ pub extern "C" fn picache_site_entry(
     site: Option<&picache_site>,
     out: Option<&mut MaybeUninit<Address>>,
 ) -> picache_status {
-    produce(out, || Ok(required("site", site)?.0.entry()?.as_ptr() as Address))
+    produce(out, || Ok(site_at(site)?.entry()?.as_ptr() as Address))
+}
+
+/// A hit needs no frame, so all else is out of line.
+///
+/// # Safety
+/// Unless it is null, `out` is writable.
+#[inline(always)]
+unsafe fn after_peek(
+    site: Option<&picache_site>,
+    (key, second_key): (u64, u64),
+    out: *mut picache_action,
+    otherwise: impl FnOnce() -> picache_status,
+) -> picache_status {
+    #[cold]
+    #[inline(never)]
+    fn apart(otherwise: impl FnOnce() -> picache_status) -> picache_status {
+        otherwise()
+    }
+    let hit = site
+        .filter(|_| !out.is_null())
+        .and_then(|it| site_at(Some(it)).ok()?.peek2(key, second_key));
+    let Some(action) = hit else { return apart(otherwise) };
+    // SAFETY: the caller vouches for the place.
+    unsafe { out.write(action.into()) };
+    PICACHE_OK
 }
 
 /// The action for a receiver with `key`. A hit takes no lock. A miss asks the resolver, and links
@@ -121,7 +158,9 @@ pub unsafe extern "C-unwind" fn picache_site_lookup(
     out: *mut picache_action,
 ) -> picache_status {
     // SAFETY: the contract.
-    unsafe { deliver(out, || Ok(required("site", site)?.0.lookup(key))) }
+    unsafe {
+        after_peek(site, (key, 0), out, move || deliver(out, || Ok(site_at(site)?.lookup(key))))
+    }
 }
 
 /// As picache_site_lookup, with `resolver` and `context` standing in for the family's own.
@@ -135,9 +174,12 @@ pub unsafe extern "C-unwind" fn picache_site_lookup_with(
 ) -> picache_status {
     // SAFETY: the contract.
     unsafe {
-        deliver(out, || {
-            let (site, resolver) = (required("site", site)?, required("resolver", resolver)?);
-            Ok(site.0.lookup_with(key, move |miss| ask(resolver, context, miss)))
+        let look_up = move || {
+            let (site, resolver) = (site_at(site)?, required("resolver", resolver)?);
+            Ok(site.lookup_with(key, move |miss| ask(resolver, context, miss)))
+        };
+        after_peek(site.filter(|_| resolver.is_some()), (key, 0), out, move || {
+            deliver(out, look_up)
         })
     }
 }
@@ -155,7 +197,7 @@ pub unsafe extern "C-unwind" fn picache_site_lookup2(
     // SAFETY: the contract.
     unsafe {
         deliver(out, || {
-            let site = &required("site", site)?.0;
+            let site = &*site_at(site)?;
             let Some(resolver) = resolver else { return Ok(site.lookup2(key, second_key)) };
             Ok(site.lookup2_with(key, second_key, move |miss| ask(resolver, context, miss)))
         })
@@ -171,7 +213,7 @@ pub unsafe extern "C-unwind" fn picache_site_dispatch(
     out: *mut picache_action,
 ) -> picache_status {
     // SAFETY: the contract.
-    unsafe { deliver(out, || Ok(required("site", site)?.0.dispatch(receiver))) }
+    unsafe { deliver(out, || Ok(site_at(site)?.dispatch(receiver))) }
 }
 
 /// As picache_site_dispatch, for a guard of two words. The second comes from `argument`.
@@ -183,7 +225,7 @@ pub unsafe extern "C-unwind" fn picache_site_dispatch2(
     out: *mut picache_action,
 ) -> picache_status {
     // SAFETY: the contract.
-    unsafe { deliver(out, || Ok(required("site", site)?.0.dispatch2(receiver, argument))) }
+    unsafe { deliver(out, || Ok(site_at(site)?.dispatch2(receiver, argument))) }
 }
 
 /// Starts or pauses counting calls by receiver. When off it costs nothing, and keeps the counts.
@@ -192,11 +234,11 @@ pub extern "C" fn picache_site_set_counting(
     site: Option<&picache_site>,
     on: bool,
 ) -> picache_status {
-    guard(|| required("site", site).map(|site| site.0.set_counting(on)))
+    guard(|| site_at(site).map(|site| site.set_counting(on)))
 }
 
 /// Puts the site's guards in order of their counts.
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_site_reorder(site: Option<&picache_site>) -> picache_status {
-    guard(|| required("site", site).map(|site| site.0.reorder()))
+    guard(|| site_at(site).map(|site| site.reorder()))
 }

@@ -11,7 +11,7 @@ use crate::code::{code_writer, emit, picache_code, picache_writer_fn};
 use crate::engine::picache_engine;
 use crate::family::picache_family;
 use crate::pointer::{code_at, create, free, produce, required};
-use crate::site::picache_site;
+use crate::site::{picache_site, site_at};
 use crate::status::*;
 
 /// An inline slot: bytes in the VM's code that stand in for a call through a site, and destroy what
@@ -78,10 +78,10 @@ pub extern "C" fn picache_site_attach_slot(
     out: Option<&mut MaybeUninit<*mut picache_slot>>,
 ) -> picache_status {
     create(out, || {
-        let (site, code) = (required("site", site)?, required("code", code)?);
+        let (site, code) = (site_at(site)?, required("code", code)?);
         // An end that overflows is past the block all the same.
         let bytes = offset..offset.saturating_add(slot_len);
-        Ok(picache_slot(site.0.attach_slot(&code.0, bytes, fallback)?))
+        Ok(picache_slot(site.attach_slot(&code.0, bytes, fallback)?))
     })
 }
 
@@ -98,7 +98,7 @@ pub unsafe extern "C" fn picache_site_attach_slot_foreign(
     out: Option<&mut MaybeUninit<*mut picache_slot>>,
 ) -> picache_status {
     create(out, || {
-        let site = &required("site", site)?.0;
+        let site = &*site_at(site)?;
         let (gate, fallback) = (code_at("gate", gate)?, code_at("fallback", fallback)?);
         // SAFETY: the contract.
         Ok(picache_slot(unsafe {

@@ -12,7 +12,7 @@ use crate::engine::picache_engine;
 use crate::family::picache_family;
 use crate::observe::picache_case;
 use crate::pointer::{code_at, create, free, produce, required};
-use crate::site::picache_site;
+use crate::site::{picache_site, site_at};
 use crate::sized;
 use crate::status::*;
 
@@ -60,7 +60,7 @@ pub unsafe extern "C" fn picache_watch_add_case(
 ) -> picache_status {
     const THROUGH_STAMP: usize = offset_of!(picache_case, stamp) + size_of::<u64>();
     guard(|| {
-        let (watch, site) = (&required("watch", watch)?.0, &required("site", site)?.0);
+        let (watch, site) = (&required("watch", watch)?.0, &*site_at(site)?);
         // SAFETY: the contract.
         let given = unsafe { sized::read_copy("answer", answer, THROUGH_STAMP) }?;
         let action = action("action", Some(&given.action), |it| site.family().find_handler(it))?;

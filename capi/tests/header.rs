@@ -1,11 +1,12 @@
-//! The committed header is what cbindgen makes of the source.
+//! The committed header is what cbindgen makes of the source, followed by the inline functions.
 
 use std::{env, fs, path::Path};
 
 #[test]
 fn the_header_is_current() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let config = cbindgen::Config::from_file(root.join("cbindgen.toml")).unwrap();
+    let mut config = cbindgen::Config::from_file(root.join("cbindgen.toml")).unwrap();
+    config.trailer = Some(include_str!("../src/peek.h").into());
     let builder = cbindgen::Builder::new().with_config(config).with_src(root.join("src/lib.rs"));
     let mut generated = Vec::new();
     builder.generate().unwrap().write(&mut generated);

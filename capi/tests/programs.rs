@@ -189,8 +189,24 @@ fn the_header_is_clean_c_and_cpp_with_no_padding() {
 }
 
 #[test]
+fn peeks_work_in_each_dialect() {
+    passes("peek.c", Link::Static);
+    for (cpp, dialect) in [(false, ["-std=c99", "-xc"]), (true, ["-std=c++17", "-xc++"])] {
+        succeed(compiler(cpp).args(dialect).arg("-fsyntax-only").arg(source("tests/c/peek.c")));
+    }
+    // With 32-bit pointers, and as a compiler with none of GCC's extensions sees it.
+    let narrow = cfg!(target_arch = "x86_64").then_some("-m32");
+    for flag in narrow.into_iter().chain(["-U__GNUC__"]) {
+        let mut compile = compiler(false);
+        compile.args([flag, "-std=c99", "-ffreestanding", "-Wconversion", "-fsyntax-only", "-xc"]);
+        succeed(compile.arg(PREFIX.join("include/picache.h")));
+    }
+}
+
+#[test]
 fn the_manual_compiles() {
-    let manual = fs::read_to_string(source("../docs/c.md")).unwrap();
+    let read = |page| fs::read_to_string(source(page)).unwrap();
+    let manual = read("../docs/c.md") + &read("../docs/interpreter.md");
     let blocks = manual.split("```c\n").skip(1).map(|rest| rest.split("```").next().unwrap());
     let code: String = blocks.collect();
     assert!(code.contains("picache_site_attach"));
@@ -203,7 +219,9 @@ fn the_programs_call_every_function() {
     let files = fs::read_dir(source("tests/c")).unwrap();
     let tests: String =
         files.map(|file| fs::read_to_string(file.unwrap().path()).unwrap()).collect();
-    let declarations = include_str!("../include/picache.h").lines().filter(|line| {
+    let (exported, _inline) =
+        include_str!("../include/picache.h").split_once("PICACHE_PEEK_H").unwrap();
+    let declarations = exported.lines().filter(|line| {
         line.starts_with(char::is_alphabetic) && !line.starts_with("typedef") && line.contains('(')
     });
     let names = declarations.filter_map(|line| line.split('(').next()?.rsplit([' ', '*']).next());

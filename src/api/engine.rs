@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 
 use crate::os::{self, Host, Os};
-use crate::runtime::{EngineCore, EngineOptions};
+use crate::runtime::{EngineCore, EngineOptions, MACHINE_CODE};
 use crate::sync::Tick;
 use crate::{Answer, Batch, Error, Event, FamilyBuilder, Key, Miss, Stats};
 
@@ -24,15 +24,16 @@ impl Engine {
         Engine::builder().build()
     }
 
+    /// As [`new`](Self::new), by [`EngineBuilder::build_for_lookups`].
+    pub fn for_lookups() -> Result<Engine, Error> {
+        Engine::builder().build_for_lookups()
+    }
+
     /// Starts from the default options.
     pub fn builder() -> EngineBuilder {
-        EngineBuilder(EngineOptions {
-            budget: 256 << 20,
-            lookup_only: false,
-            perf_map: false,
-            hook: None,
-            host: os::Options { files: true, barriers: true, branch_protection: true },
-        })
+        let host = os::Options { files: true, barriers: true, branch_protection: true };
+        let options = EngineOptions { budget: 256 << 20, perf_map: false, hook: None, host };
+        EngineBuilder { options, is_lookup_only: false }
     }
 
     /// Whether entries, attachments and code memory work here, and if not, why.
@@ -86,7 +87,7 @@ impl Engine {
     ///
     /// # Safety
     /// Since `epoch` was taken, each thread that uses the engine has been at a point outside every
-    /// call through a site, or inside its callee or its resolver; outside every lookup, or
+    /// call through a site, or inside its callee or its resolver; outside every peek; outside every lookup, or
     /// inside its resolver; and outside every [inline slot](crate::InlineSlot). That point happens after `epoch` was taken and before this call.
     ///
     /// No thread will start a call through an entry or attachment that was dropped before `epoch`
@@ -158,7 +159,10 @@ pub struct Caller {
 
 /// Options for an [`Engine`].
 #[must_use]
-pub struct EngineBuilder(EngineOptions);
+pub struct EngineBuilder {
+    options: EngineOptions,
+    is_lookup_only: bool,
+}
 
 impl EngineBuilder {
     /// The most code memory to use, for stubs and the VM's own [`Code`](crate::Code) together. It
@@ -166,19 +170,20 @@ impl EngineBuilder {
     ///
     /// Caching also stops while unreclaimed heap memory is above the same figure, or 1 MiB if
     /// that is more. Past either limit calls stay correct and take a slower path.
-    pub fn budget(self, bytes: usize) -> EngineBuilder {
-        EngineBuilder(EngineOptions { budget: bytes, ..self.0 })
+    pub fn budget(mut self, bytes: usize) -> EngineBuilder {
+        self.options.budget = bytes;
+        self
     }
 
     /// Maps no code and issues no barrier, for a host where even trying may kill the process.
     pub fn lookup_only(self) -> EngineBuilder {
-        EngineBuilder(EngineOptions { lookup_only: true, ..self.0 })
+        EngineBuilder { is_lookup_only: true, ..self }
     }
 
     /// Never calls `memfd_create`. Code memory is then anonymous, which is also the fallback when
     /// the call is refused. If `mremap` cannot map that twice, it is a System V segment.
     pub fn avoid_memfd(mut self) -> EngineBuilder {
-        self.0.host.files = false;
+        self.options.host.files = false;
         self
     }
 
@@ -187,43 +192,53 @@ impl EngineBuilder {
     /// # Safety
     /// One and the same thread uses the engine and calls through its sites.
     pub unsafe fn single_threaded(mut self) -> EngineBuilder {
-        self.0.host.barriers = false;
+        self.options.host.barriers = false;
         self
     }
 
     /// Whether code memory enforces aarch64's BTI where the processor has it. The default is on.
     /// Turn it off if your own [`Code`](crate::Code) is reached indirectly and has no landing pads.
     pub fn branch_protection(mut self, on: bool) -> EngineBuilder {
-        self.0.host.branch_protection = on;
+        self.options.host.branch_protection = on;
         self
     }
 
     /// Whether to name generated code in `/tmp/perf-PID.map`, for `perf report`. The default is
     /// off. It costs a write for each new stub, and implies [`avoid_memfd`](Self::avoid_memfd),
     /// because `perf` reads that file only for anonymous memory.
-    pub fn perf_map(self, on: bool) -> EngineBuilder {
-        EngineBuilder(EngineOptions { perf_map: on, ..self.0 })
+    pub fn perf_map(mut self, on: bool) -> EngineBuilder {
+        self.options.perf_map = on;
+        self
     }
 
     /// Calls `hook` after each change to a site, on the thread that made it, with no lock held.
     ///
     /// It may use the engine. It can run in the middle of a call that missed, whose arguments it
     /// cannot see, so it must not move objects or free code.
-    pub fn on_event(self, hook: impl Fn(&Event) + Send + Sync + 'static) -> EngineBuilder {
-        EngineBuilder(EngineOptions { hook: Some(Box::new(hook)), ..self.0 })
+    pub fn on_event(mut self, hook: impl Fn(&Event) + Send + Sync + 'static) -> EngineBuilder {
+        self.options.hook = Some(Box::new(hook));
+        self
     }
 
     /// Makes the engine. It fails for a bad option; for a host that refuses code memory or
     /// barriers, see [`Engine::patching`].
     pub fn build(self) -> Result<Engine, Error> {
-        let mut options = self.0;
+        let EngineBuilder { mut options, is_lookup_only } = self;
         options.host.files &= !options.perf_map;
-        Ok(Engine { core: EngineCore::new(options)? })
+        Ok(Engine { core: EngineCore::new(options, (!is_lookup_only).then_some(&MACHINE_CODE))? })
+    }
+
+    /// Makes a [lookup-only](Self::lookup_only) engine. A program that makes no other kind links
+    /// without the encoder, the backends and code memory.
+    pub fn build_for_lookups(self) -> Result<Engine, Error> {
+        Ok(Engine { core: EngineCore::new(self.options, None)? })
     }
 }
 
 impl fmt::Debug for EngineBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("EngineBuilder").field("budget", &self.0.budget).finish_non_exhaustive()
+        f.debug_struct("EngineBuilder")
+            .field("budget", &self.options.budget)
+            .finish_non_exhaustive()
     }
 }

@@ -16,9 +16,10 @@ use crate::{
 /// Sites that share a [`Key`], a [`Convention`], a resolver and a hashed table: a VM's methods,
 /// say, or its properties. Clones are handles to the same family.
 #[derive(Clone)]
+#[repr(transparent)]
 pub struct Family(Arc<Handles>);
 
-/// Behind one pointer, to keep a `Site` small.
+/// Behind one pointer, which is all that a site's cell has room for.
 struct Handles {
     engine: Engine,
     core: Arc<FamilyCore>,
@@ -122,8 +123,8 @@ impl Family {
         resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
     ) -> Action {
         let core = self.core();
-        // SAFETY: only our own tables are read, and `reclaim` may not free them during a lookup.
-        let hit = core.directory().lookup(selector, key, &unsafe { HostMemory::new() });
+        // SAFETY: `reclaim` may not free the tables during a lookup.
+        let hit = unsafe { core.directory().lookup(selector, key) };
         let miss = || core.siteless_lookup_missed(self.engine_core(), selector, key, resolver);
         Action(hit.unwrap_or_else(miss))
     }

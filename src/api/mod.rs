@@ -9,6 +9,7 @@ mod family;
 mod handler;
 mod inline_slot;
 mod invalidate;
+mod lookup;
 mod miss;
 mod site;
 mod watch;

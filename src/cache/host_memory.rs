@@ -3,14 +3,12 @@
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
 
 use super::hashed::Record;
-use crate::published::Slots;
 use crate::stubs::action::Exit;
 use crate::stubs::eval::Memory;
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
 use crate::stubs::program::Size;
 use crate::stubs::run::Heap;
-use crate::stubs::table::Probe;
 use crate::sync;
 
 pub struct HostMemory(());
@@ -22,15 +20,6 @@ impl HostMemory {
     #[inline]
     pub unsafe fn new() -> HostMemory {
         HostMemory(())
-    }
-
-    /// The current generation of the hashed table whose cell is at `table`.
-    #[inline]
-    pub fn generation(&self, table: u64) -> Option<&Probe> {
-        // SAFETY: the cell and what it points to are allocated, by the contract of `new`.
-        let slots =
-            unsafe { (*(table as *const sync::AtomicPtr<Slots>)).load(Ordering::Acquire).as_ref() };
-        slots.map(Slots::probe)
     }
 }
 

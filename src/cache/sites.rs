@@ -1,13 +1,12 @@
 //! Site records, and the cells through which lookups read them with no lock.
 
-use std::ffi::c_void;
-use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::policy::{Options, Rules, Standing};
 use crate::os::{Host, Os};
-use crate::published::CaseSet;
+use crate::published::{CaseSet, View};
 use crate::stubs::dispatch::Route;
 use crate::sync::{AtomicPtr, Ordering};
 use crate::types::id::{CaseSetId, Id, SiteId, SiteSlot};
@@ -18,8 +17,12 @@ pub const SHARDS: usize = if Host::IS_MODEL { 2 } else { 8 };
 const CELLS_PER_CHUNK: usize = if Host::IS_MODEL { 2 } else { 64 };
 
 /// The part of a site that its handle points to. It never moves, and outlives the site.
+#[repr(C)]
 pub struct Cell {
-    cases: AtomicPtr<c_void>,
+    /// First, where the C header looks for it.
+    view: AtomicPtr<()>,
+    /// A word for the handle's own use, so that the handle can be one pointer.
+    pub handle: std::sync::atomic::AtomicPtr<()>,
     /// Zero while there is no site. It changes only while there is no handle.
     id: AtomicU64,
     slot: SiteSlot,
@@ -40,18 +43,16 @@ impl Cell {
         (self.id().0 % SHARDS as u64) as u8
     }
 
-    /// # Safety
-    /// The set is not reclaimed while it is borrowed: the caller is inside a lookup, which a grace
-    /// period waits for (rule 8).
-    #[inline]
-    pub unsafe fn cases(&self) -> ManuallyDrop<CaseSet> {
-        // SAFETY: the cell points to a published set, which the caller keeps from being freed.
-        unsafe { CaseSet::borrow_raw(self.cases.load(Ordering::Acquire)) }
+    /// It is valid until the end of the lookup that loads it, which a grace period waits for (rule 13).
+    #[inline(always)]
+    pub fn view(&self) -> View {
+        // SAFETY: only views are stored here.
+        View(unsafe { NonNull::new_unchecked(self.view.load(Ordering::Acquire)) }.cast())
     }
 
     #[inline]
     pub(super) fn publish(&self, cases: &CaseSet) {
-        self.cases.store(cases.as_ptr(), Ordering::Release);
+        self.view.store(cases.view().0.as_ptr().cast(), Ordering::Release);
     }
 
     pub(super) fn misses(&self) -> u32 {
@@ -87,7 +88,8 @@ impl Cells {
     pub fn get_or_make(&mut self, slot: SiteSlot, unlinked: &CaseSet) -> &Cell {
         if slot.index() == self.0.len() * CELLS_PER_CHUNK {
             let cell = |offset| Cell {
-                cases: AtomicPtr::new(unlinked.as_ptr()),
+                view: AtomicPtr::new(unlinked.view().0.as_ptr().cast()),
+                handle: Default::default(),
                 id: AtomicU64::new(0),
                 slot: SiteSlot::at(slot.index() + offset),
                 misses: AtomicU32::new(0),

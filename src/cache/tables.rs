@@ -1,7 +1,8 @@
 //! A family's hashed tables.
 //!
 //! Each selector has its own, so that a probe compares one word and a multiplier can be chosen to
-//! suit one set of keys. A directory, of the same kind, leads from a selector to its table.
+//! suit one set of keys. A directory, of the same kind, leads from a selector to its table. Once a
+//! stub needs a table, that gets a copy in a form that suits machine code.
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
@@ -10,37 +11,44 @@ use rustc_hash::FxHashMap;
 
 use super::filter::{Filter, Subject};
 use super::hashed::{Table, Unlinked};
-use super::host_memory::HostMemory;
 use super::index::{Index, Term};
-use crate::published::Slots;
+use super::lookup_table::LookupTable;
+use crate::published::{Slots, TableCell};
 use crate::stubs::action::{Exit, Operand};
 use crate::stubs::arrange::KeyKind;
 use crate::stubs::key::{Keys, SecondWord};
-use crate::stubs::plan::Layout;
+use crate::stubs::plan::{Guard, Layout};
 use crate::sync::{Garbage, Tick};
 use crate::types::id::AnswerId;
 use crate::types::profile::Case;
 use crate::types::slab::Slab;
 
-#[derive(Clone)]
+/// It never changes.
 pub struct TableAnswer {
+    pub case: Guard,
     pub selector: u64,
-    pub key: Keys,
-    pub exit: Exit,
     pub tokens: Box<[u64]>,
+    id: AnswerId,
+}
+
+impl AsRef<Guard> for TableAnswer {
+    fn as_ref(&self) -> &Guard {
+        &self.case
+    }
 }
 
 struct OfSelector {
-    table: Table,
+    answers: LookupTable<TableAnswer>,
+    for_stubs: Option<Box<Table>>,
     /// The sites that probe it.
     users: usize,
 }
 
 pub struct Tables {
-    directory: Table,
+    /// Each answer is the address of a table's cell, as a constant.
+    directory: LookupTable<Guard>,
     by_selector: FxHashMap<u64, OfSelector>,
-    answers: Slab<AnswerId, TableAnswer>,
-    by_pair: FxHashMap<(u64, Keys), AnswerId>,
+    all: Slab<AnswerId, Arc<TableAnswer>>,
     index: Index<AnswerId>,
     unlinked: Unlinked,
     keys: KeyKind,
@@ -52,20 +60,29 @@ pub struct Tables {
 pub struct Directory(u64);
 
 impl Directory {
-    #[inline]
-    pub fn lookup(self, selector: u64, key: Keys, memory: &HostMemory) -> Option<Exit> {
-        let table = memory.generation(self.0)?.find(selector.into(), memory)?.get(Operand::Second);
-        memory.generation(table)?.find(key, memory)
+    /// # Safety
+    /// The family is alive, and nothing is reclaimed meanwhile.
+    #[inline(always)]
+    pub unsafe fn lookup(self, selector: u64, key: Keys) -> Option<Exit> {
+        // SAFETY: both addresses are of cells, which the caller keeps allocated.
+        let find = |cell: u64, key| unsafe { (*(cell as *const TableCell)).find(key) };
+        find(find(self.0, selector.into())?.get(Operand::Second), key)
     }
 }
 
 impl Tables {
     pub fn new(layout: &Layout, second_word: SecondWord, garbage: Arc<Garbage>) -> Tables {
-        let (by_selector, answers, by_pair, index) = Default::default();
-        let (directory, unlinked) =
-            (Table::new(KeyKind::Wide), Unlinked::new(garbage, Arc::clone(&layout.handlers)));
-        let keys = KeyKind::of(layout);
-        Tables { directory, by_selector, answers, by_pair, index, unlinked, keys, second_word }
+        let ((by_selector, all, index), keys) = (Default::default(), KeyKind::of(layout));
+        let unlinked = Unlinked::new(garbage, Arc::clone(&layout.handlers));
+        Tables {
+            directory: LookupTable::new(),
+            by_selector,
+            all,
+            index,
+            unlinked,
+            keys,
+            second_word,
+        }
     }
 
     pub fn directory(&self) -> Directory {
@@ -73,31 +90,33 @@ impl Tables {
     }
 
     pub fn len(&self) -> usize {
-        self.answers.len()
-    }
-
-    fn id(&self, selector: u64, key: Keys) -> Option<AnswerId> {
-        self.by_pair.get(&(selector, key)).copied()
+        self.all.len()
     }
 
     pub fn get(&self, selector: u64, key: Keys) -> Option<&TableAnswer> {
-        Some(&self.answers[self.id(selector, key)?])
+        Some(self.by_selector.get(&selector)?.answers.get(key)?)
     }
 
     /// The address of the selector's table, which lasts until it is [released](Self::release).
     pub fn acquire(&mut self, selector: u64) -> u64 {
         let (open, _) = self.open(selector);
         open.users += 1;
-        open.table.address()
+        open.answers.address()
     }
 
     /// What a stub for `selector` should bake in now.
-    pub fn generation(&self, selector: u64) -> Option<Arc<Slots>> {
-        self.by_selector.get(&selector)?.table.generation().cloned()
+    pub fn generation(&mut self, selector: u64) -> Option<Arc<Slots>> {
+        let OfSelector { answers, for_stubs, .. } = self.by_selector.get_mut(&selector)?;
+        let copy = for_stubs.get_or_insert_with(|| {
+            let mut copy = Box::new(Table::new(self.keys));
+            answers.iter().for_each(|it| copy.insert(it.case.key, it.case.exit, &self.unlinked));
+            copy
+        });
+        copy.generation().cloned()
     }
 
     pub fn note_stub_for(&mut self, selector: u64, generation: &Arc<Slots>) {
-        self.open(selector).0.table.note_stub_for(generation);
+        self.open(selector).0.for_stubs.iter_mut().for_each(|copy| copy.note_stub_for(generation));
     }
 
     /// A site's cell no longer leads to the table.
@@ -107,51 +126,50 @@ impl Tables {
     }
 
     /// Adds an answer, unless there is one for the pair.
-    pub fn add(&mut self, answer: TableAnswer) {
-        let TableAnswer { selector, key, exit, .. } = answer;
-        if self.id(selector, key).is_some() {
+    pub fn add(&mut self, selector: u64, key: Keys, exit: Exit, tokens: &[u64]) {
+        let (id, (open, unlinked)) = (self.all.next_id(), self.open(selector));
+        if open.answers.get(key).is_some() {
             return;
         }
-        let id = self.answers.next_id();
+        let case = Guard { key, exit, counter: None };
+        let answer = Arc::new(TableAnswer { case, selector, tokens: tokens.into(), id });
+        open.answers.insert(Arc::clone(&answer), unlinked);
+        open.for_stubs.iter_mut().for_each(|copy| copy.insert(key, exit, unlinked));
+        self.all.insert(answer);
         self.index.open(id);
         self.index.add_answer(id, key, self.second_word, exit);
         self.index.add(id, Term::selector(selector));
-        answer.tokens.iter().for_each(|&token| self.index.add(id, Term::token(token)));
-        self.answers.insert(answer);
-        self.by_pair.insert((selector, key), id);
-        let (open, unlinked) = self.open(selector);
-        open.table.insert(key, exit, unlinked);
+        tokens.iter().for_each(|&token| self.index.add(id, Term::token(token)));
     }
 
-    /// Takes out the answers in `filter`.
-    pub fn remove(&mut self, filter: &Filter) -> Vec<TableAnswer> {
+    /// Takes out the answers in `filter`, and shows each to `removed`.
+    pub fn remove(&mut self, filter: &Filter, mut removed: impl FnMut(Arc<TableAnswer>)) {
         let ids = match *filter {
             Filter::Pair { selector, key } if self.second_word == SecondWord::Absent => {
-                Vec::from_iter(self.id(selector, key.into()))
+                Vec::from_iter(self.get(selector, key.into()).map(|answer| answer.id))
             }
             _ => self.index.holders(filter),
         };
-        let mut removed = Vec::new();
         for id in ids {
-            let TableAnswer { selector, key, exit, ref tokens } = self.answers[id];
+            let TableAnswer { case: Guard { key, exit, .. }, selector, ref tokens, .. } =
+                *self.all[id];
             let subject = Subject { selector, key, second_word: self.second_word };
             if filter.matches(subject, exit, tokens.iter().copied()) {
                 self.index.remove(id);
-                removed.push(self.answers.remove(id));
-                self.by_pair.remove(&(selector, key));
+                removed(self.all.remove(id));
                 let (open, unlinked) = self.open(selector);
-                open.table.remove(key, unlinked);
-                self.close_if_idle(selector);
+                open.answers.remove(key, unlinked);
+                open.for_stubs.iter_mut().for_each(|copy| copy.remove(key, unlinked));
+                if open.users == 0 {
+                    self.close_if_idle(selector);
+                }
             }
         }
-        removed
     }
 
     pub fn list_answers(&mut self, list: &mut Vec<Case>) {
-        list.extend(self.index.holders(&Filter::All).into_iter().map(|id| {
-            let TableAnswer { selector, key, exit, .. } = self.answers[id];
-            Case::of(selector, key, exit)
-        }));
+        let all = self.index.holders(&Filter::All).into_iter().map(|id| &self.all[id]);
+        list.extend(all.map(|it| Case::of(it.selector, it.case.key, it.case.exit)));
     }
 
     pub fn reclaim(&mut self, epoch: Tick) {
@@ -160,13 +178,10 @@ impl Tables {
 
     fn open(&mut self, selector: u64) -> (&mut OfSelector, &mut Unlinked) {
         let open = self.by_selector.entry(selector).or_insert_with(|| {
-            let table = Table::new(self.keys);
-            self.directory.insert(
-                selector.into(),
-                Exit::constant(table.address()),
-                &mut self.unlinked,
-            );
-            OfSelector { table, users: 0 }
+            let answers = LookupTable::new();
+            let (key, exit) = (selector.into(), Exit::constant(answers.address()));
+            self.directory.insert(Arc::new(Guard { key, exit, counter: None }), &mut self.unlinked);
+            OfSelector { answers, for_stubs: None, users: 0 }
         });
         (open, &mut self.unlinked)
     }
@@ -174,10 +189,10 @@ impl Tables {
     fn close_if_idle(&mut self, selector: u64) {
         if let Entry::Occupied(open) = self.by_selector.entry(selector)
             && open.get().users == 0
-            && open.get().table.is_empty()
+            && open.get().answers.is_empty()
         {
             self.directory.remove(selector.into(), &mut self.unlinked);
-            open.remove().table.close(&mut self.unlinked);
+            open.remove().answers.close(&mut self.unlinked);
         }
     }
 }

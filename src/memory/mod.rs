@@ -91,7 +91,17 @@ impl CodeMemory {
         budget: usize,
         garbage: Arc<Garbage>,
     ) -> CodeMemory {
-        let mut memory = CodeMemory {
+        let mut memory = CodeMemory::empty(host, budget, garbage);
+        let first = memory.grow(None, 1, 0);
+        if let Err(error) = first.and_then(|arena| memory.check_patching(arena, options)) {
+            memory.refusal = Some(error);
+        }
+        memory
+    }
+
+    /// With no arena.
+    pub fn empty(host: Result<Host, Error>, budget: usize, garbage: Arc<Garbage>) -> CodeMemory {
+        CodeMemory {
             refusal: host.as_ref().err().cloned(),
             host: host.ok(),
             heaps: Vec::new(),
@@ -101,12 +111,7 @@ impl CodeMemory {
             committed_bytes: 0,
             vm_bytes: 0,
             lasting_bytes: 0,
-        };
-        let first = memory.grow(None, 1, 0);
-        if let Err(error) = first.and_then(|arena| memory.check_patching(arena, options)) {
-            memory.refusal = Some(error);
         }
-        memory
     }
 
     fn host(&self) -> Result<&Host, Error> {

@@ -1,16 +1,17 @@
 //! What a site knows, as one immutable value. The cache decides it, lookups read it with no lock,
 //! and the linker makes a stub from its plan.
 
-use std::ffi::c_void;
 use std::hash::BuildHasher;
 use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use rustc_hash::FxBuildHasher;
 use triomphe::ThinArc;
 
-use super::Slots;
-use crate::stubs::action::{Exit, MIXER};
+use super::{Slots, View, view};
+use crate::stubs::action::{Exit, HandlerId, MIXER};
+use crate::stubs::dispatch::Route;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::{Counter, Guard, Otherwise, Plan};
 use crate::types::interner::Digest;
@@ -100,6 +101,18 @@ impl<'a> Cases<'a> {
         Some(self.extras?.table).filter(|&table| table != 0)
     }
 
+    /// What must come before the cases in a view, unless a peek can simply go through them all.
+    #[inline(always)]
+    fn lead(self) -> Option<Guard> {
+        let plan = self.plan();
+        match plan.otherwise {
+            _ if plan.counts() => Some(view::lead(0, 0)),
+            Otherwise::Miss if self.list.first().is_some_and(|it| it.key.second == 0) => None,
+            Otherwise::Megamorphic(Route::FixedKey(_)) => Some(view::lead(0, 0)),
+            _ => Some(view::lead(plan.guards.len(), self.table().unwrap_or(0))),
+        }
+    }
+
     /// The digests of the plan, and of the whole set.
     #[inline(always)]
     pub fn digests(self) -> [Digest; 2] {
@@ -159,19 +172,36 @@ struct Header {
     extras: Option<Box<Extras>>,
 }
 
+/// The start of a set's allocation, as triomphe lays it out. The view follows: the length, and the cases.
+#[repr(C)]
+struct BeforeView {
+    references: usize,
+    header: Header,
+}
+
 /// One allocation behind one pointer, shared by the sites and the stubs that have these cases.
 #[derive(Clone)]
 pub struct CaseSet(ThinArc<Header, Guard>);
 
 impl CaseSet {
     #[inline(always)]
-    pub fn new(Cases { selector, list, extras }: Cases<'_>, digests: [Digest; 2]) -> CaseSet {
+    pub fn new(
+        cases @ Cases { selector, list, extras }: Cases<'_>,
+        digests: [Digest; 2],
+    ) -> CaseSet {
         let extras = extras.cloned().map(Box::new);
         let header = Header { digests, selector, extras };
-        CaseSet(match *list {
-            [one] => ThinArc::from_header_and_iter(header, [one].into_iter()),
-            _ => ThinArc::from_header_and_slice(header, list),
-        })
+        let set = CaseSet(match (cases.lead(), list) {
+            (None, &[one]) => ThinArc::from_header_and_iter(header, [one].into_iter()),
+            (None, _) => ThinArc::from_header_and_slice(header, list),
+            (Some(lead), _) => {
+                let all = (0..list.len() + 1)
+                    .map(|index| index.checked_sub(1).map_or(lead, |it| list[it]));
+                ThinArc::from_header_and_iter(header, all)
+            }
+        });
+        debug_assert_eq!(set.view().0.addr().get() + View::CASES, set.0.slice.as_ptr().addr());
+        set
     }
 
     #[inline]
@@ -187,7 +217,8 @@ impl CaseSet {
     #[inline]
     pub fn cases(&self) -> Cases<'_> {
         let Header { selector, ref extras, .. } = self.0.header.header;
-        Cases { selector, list: &self.0.slice, extras: extras.as_deref() }
+        let has_lead = self.0.slice[0].exit.handler == HandlerId::NONE;
+        Cases { selector, list: &self.0.slice[has_lead.into()..], extras: extras.as_deref() }
     }
 
     pub fn heap_bytes(&self) -> usize {
@@ -199,15 +230,20 @@ impl CaseSet {
         size_of::<usize>() + size_of_val(&*self.0) + extras
     }
 
-    pub fn as_ptr(&self) -> *mut c_void {
-        self.0.as_ptr().cast_mut()
+    /// Only a site's set may be peeked at, since a stub's has another kind of table.
+    #[inline]
+    pub fn view(&self) -> View {
+        let view = self.0.as_ptr().cast_mut().wrapping_byte_add(size_of::<BeforeView>());
+        View(NonNull::new(view.cast()).expect("an allocation"))
     }
 
     /// # Safety
-    /// `pointer` is from [`as_ptr`](Self::as_ptr), and that set outlives the result.
+    /// `view` is from [`view`](Self::view), and that set outlives the result.
     #[inline]
-    pub unsafe fn borrow_raw(pointer: *mut c_void) -> ManuallyDrop<CaseSet> {
-        // SAFETY: it is a live `ThinArc`'s pointer, and the count is left as it was.
-        ManuallyDrop::new(CaseSet(unsafe { ThinArc::from_raw(pointer) }))
+    pub unsafe fn borrow(view: View) -> ManuallyDrop<CaseSet> {
+        // SAFETY: that gives a live `ThinArc`'s pointer, and the count is left as it was.
+        ManuallyDrop::new(CaseSet(unsafe {
+            ThinArc::from_raw(view.0.byte_sub(size_of::<BeforeView>()).as_ptr().cast())
+        }))
     }
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::backend::Backend;
 use super::family::{FamilyCore, FamilySpec, FamilyState};
 use super::fork;
 use super::shard::Shard;
@@ -21,7 +22,6 @@ pub type Hook = Box<dyn Fn(&Event) + Send + Sync>;
 
 pub struct EngineOptions {
     pub budget: usize,
-    pub lookup_only: bool,
     pub perf_map: bool,
     pub hook: Option<Hook>,
     pub host: os::Options,
@@ -36,6 +36,7 @@ pub struct EngineCore {
     pub(super) linker: Lock<Linker>,
     pub(super) garbage: Arc<Garbage>,
     pub(super) options: os::Options,
+    pub(super) backend: Option<&'static Backend>,
     /// There is machine code to keep coherent.
     has_code: bool,
     hook: Option<Hook>,
@@ -56,15 +57,18 @@ pub(super) struct Frozen<'a> {
 }
 
 impl EngineCore {
-    pub fn new(options: EngineOptions) -> Result<Arc<EngineCore>, Error> {
-        let EngineOptions { budget, lookup_only, perf_map, mut hook, host: options } = options;
-        let host = if lookup_only { Err(Error::LookupOnly) } else { Host::open(options) };
-        if let Ok(host) = &host {
-            Error::check_range("the budget", budget as u64, host.page_size()..=u64::MAX)?;
-        }
+    /// With no `backend` it has lookups only.
+    pub fn new(
+        options: EngineOptions,
+        backend: Option<&'static Backend>,
+    ) -> Result<Arc<EngineCore>, Error> {
+        let EngineOptions { budget, perf_map, mut hook, host: options } = options;
         fork::register(|| {
             let garbage = Arc::new(Garbage::new(budget));
-            let mut memory = CodeMemory::new(host, options, budget, Arc::clone(&garbage));
+            let mut memory = match backend {
+                Some(backend) => (backend.open_memory)(options, budget, Arc::clone(&garbage))?,
+                None => CodeMemory::empty(Err(Error::LookupOnly), budget, Arc::clone(&garbage)),
+            };
             if perf_map {
                 memory.open_perf_map()?;
             }
@@ -72,6 +76,7 @@ impl EngineCore {
                 families: Lock::new(Vec::new()),
                 stubs: std::array::from_fn(|_| Lock::new(Stubs::default())),
                 origins: std::array::from_fn(|_| Lock::new(Origins::default())),
+                backend,
                 has_code: memory.usable().is_ok(),
                 arenas: Arc::clone(memory.arenas()),
                 slot_map: SlotMap::default(),

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU8;
 use std::sync::{Arc, OnceLock, Weak};
 
 use super::engine::EngineCore;
-use super::miss::{self, Call, Question};
+use super::miss::{Call, Question};
 use super::shard::{Editor, Shard};
 use crate::arch::MissCallback;
 use crate::cache::{
@@ -34,7 +34,7 @@ pub struct FamilySpec {
 #[repr(C)]
 pub struct FamilyCore {
     /// First, where the trampoline looks for it.
-    callback: MissCallback,
+    callback: Option<MissCallback>,
     engine: Weak<EngineCore>,
     pub(super) linkage: Linkage,
     resolver: Resolver,
@@ -79,7 +79,7 @@ impl FamilyCore {
         let (history, watches, shard_count, by_cause, retargets, misses, overtaken) =
             Default::default();
         Arc::new_cyclic(|this| FamilyCore {
-            callback: miss::from_machine_code,
+            callback: engine.backend.map(|it| it.miss),
             engine: Arc::downgrade(engine),
             linkage: Linkage::new(
                 id,
@@ -226,7 +226,7 @@ impl FamilyCore {
                     .slots
                     .reclaim(epoch)
                     .into_iter()
-                    .for_each(|it| editor.reconcile_slots(it));
+                    .for_each(|it| (engine.backend().reconcile_slots)(editor, it));
             });
         }
     }

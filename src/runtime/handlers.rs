@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicU16, Ordering};
 
+use super::backend::Backend;
 use super::engine::EngineCore;
 use super::family::FamilyCore;
 use crate::arch::Frame;
@@ -22,7 +23,10 @@ impl FamilyCore {
         let id = handlers.search(&program).or_else(|count| {
             let what = "a family's number of handlers";
             Error::check_range(what, count as u64 + 1, 0..=MAX_HANDLERS as u64)?;
-            let entries = engine.linker.lock().make_handler(&self.linkage, &program)?;
+            let make = |it: &Backend| {
+                (it.make_handler)(&mut engine.linker.lock(), &self.linkage, &program)
+            };
+            let entries = engine.backend.map(make).transpose()?.unwrap_or_default();
             // No one can find it until its code may be reached through a pointer (rule 5).
             engine.settle(engine.last_edit())?;
             Ok(handlers.add(self.owner_of_handlers(), count, program, entries))

@@ -6,7 +6,7 @@
 use super::engine::EngineCore;
 use super::family::FamilyCore;
 use super::shard::Editor;
-use crate::cache::{Cell, Filter, Input, Replacement, TableAnswer};
+use crate::cache::{Cell, Filter, Input, Replacement};
 use crate::os::{Host, Os};
 use crate::sync::Ordering;
 use crate::types::event::{Affected, Cause, Event};
@@ -41,7 +41,7 @@ impl Sweep<'_> {
         let mut state = self.family.state.lock();
         self.family.overtake(&mut state, filter);
         state.by_cause[cause as usize] += 1;
-        state.tables.remove(filter);
+        state.tables.remove(filter, drop);
         let shards = state.shard_count;
         drop(state);
         self.edit_sites(shards, filter, || Input::Invalidate(filter, cause));
@@ -54,10 +54,10 @@ impl Sweep<'_> {
         let mut state = self.family.state.lock();
         let (family, seen) = (self.family, self.family.overtake(&mut state, filter));
         state.retargets += 1;
-        for answer in state.tables.remove(filter) {
-            if let Some(new) = new {
-                state.tables.add(TableAnswer { exit: new.of(answer.exit), ..answer });
-            }
+        let mut removed = Vec::new();
+        state.tables.remove(filter, |answer| removed.extend(new.map(|new| (answer, new))));
+        for (old, new) in removed {
+            state.tables.add(old.selector, old.case.key, new.of(old.case.exit), &old.tokens);
         }
         let shards = state.shard_count;
         drop(state);
@@ -111,7 +111,7 @@ impl Sweep<'_> {
             let (filter, mut state) = (editor.reach_of(site.slot()), self.family.state.lock());
             self.family.overtake(&mut state, &filter);
             state.by_cause[Cause::Site as usize] += 1;
-            state.tables.remove(&filter);
+            state.tables.remove(&filter, drop);
             state.fire_watches(self.engine, &filter, &mut self.swept.watches);
             drop(state);
             let applied = editor.apply(site.slot(), Input::Invalidate(&Filter::All, Cause::Site));

@@ -5,7 +5,7 @@ use super::family::{FamilyCore, FamilyState};
 use super::relink::Relink;
 use super::shard::Editor;
 use crate::arch::Frame;
-use crate::cache::{Cell, Filter, HostMemory, Input, Recalled, TableAnswer};
+use crate::cache::{Cell, Filter, HostMemory, Input, Recalled};
 use crate::link::LinkRef;
 use crate::stubs::action::Exit;
 use crate::stubs::eval;
@@ -44,11 +44,6 @@ impl Question {
         let removes = |it: &Filter| it.matches(subject, answer.exit, answer.tokens.iter().copied());
         state.history.overtook(self.seen, removes)
     }
-
-    fn for_table(&self, key: Keys, answer: &Answer) -> TableAnswer {
-        let (selector, tokens) = (self.asker.selector, answer.tokens[..].into());
-        TableAnswer { selector, key, exit: answer.exit, tokens }
-    }
 }
 
 /// The answer if the engine has it, or else what to ask the resolver.
@@ -84,7 +79,7 @@ impl FamilyCore {
     ) -> Exit {
         let begun = sync::abort_on_panic(|| {
             let mut state = self.state.lock();
-            let known = state.tables.get(selector, key).map(|answer| answer.exit);
+            let known = state.tables.get(selector, key).map(|answer| answer.case.exit);
             state.misses += u64::from(known.is_none());
             let asker = Asker { site: None, selector, user_word: 0, fixed_key: None };
             known.ok_or_else(|| self.question(asker, key, None))
@@ -168,7 +163,7 @@ impl FamilyCore {
         if question.is_overtaken(answer, self, &state) {
             state.overtaken += 1;
         } else if answer.cache && !engine.garbage.is_over_limit() {
-            state.tables.add(question.for_table(key, answer));
+            state.tables.add(question.asker.selector, key, answer.exit, &answer.tokens);
         }
     }
 }
@@ -202,7 +197,7 @@ impl Editor<'_> {
             let (asker, state) = (self.shard.cache.asker(site), self.family.state.lock());
             let answer =
                 state.tables.get(asker.selector, asker.fixed_key.map_or(key, Keys::from))?;
-            (answer.exit, answer.tokens.clone())
+            (answer.case.exit, answer.tokens.clone())
         };
         // The policy may ask for the answer to go in the table, which has it already.
         let has_changed = !self.engine.garbage.is_over_limit()
@@ -238,7 +233,7 @@ impl Editor<'_> {
         if let Some(link) = link
             && self.shard.links.get(link).is_some_and(|link| link.site == Some(site))
         {
-            self.reconcile(site, link, Relink::Refresh);
+            (self.engine.backend().reconcile)(self, site, link, Relink::Refresh);
         }
     }
 }

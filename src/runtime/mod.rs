@@ -8,6 +8,7 @@
 //! ```
 
 mod attach;
+mod backend;
 mod engine;
 mod family;
 mod fork;
@@ -20,6 +21,7 @@ mod shard;
 mod watch;
 
 pub use attach::{Bytes, Home, Listing};
+pub use backend::MACHINE_CODE;
 pub use engine::{EngineCore, EngineOptions};
 pub use family::{FamilyCore, FamilySpec, Resolver};
 pub use gates::SlotRef;

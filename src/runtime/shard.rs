@@ -84,10 +84,10 @@ impl<'a> Editor<'a> {
         let how = Relink::after(event.reason);
         let mut next = self.shard.links.first(site);
         while let Some(link) = next {
-            next = self.reconcile(site, link, how);
+            next = (self.engine.backend().reconcile)(self, site, link, how);
         }
         if self.shard.slots.has_any(site) {
-            self.reconcile_slots(site);
+            (self.engine.backend().reconcile_slots)(self, site);
         }
         if left_table {
             self.family.state.lock().tables.release(event.selector);

@@ -64,7 +64,7 @@ impl WatchCore {
             all.extend(keys.map(|key| answer(key, cases.tokens_of(key).collect())));
         } else {
             let in_table =
-                state.tables.get(case.selector, case.keys()).filter(|it| it.exit == exit);
+                state.tables.get(case.selector, case.keys()).filter(|it| it.case.exit == exit);
             all.push(answer(case.keys(), in_table.ok_or(Error::StaleCase)?.tokens.clone()));
         }
         // The answer may have been removed and resolved again, with other tokens or another binding,

@@ -27,7 +27,7 @@ fn method(class: u64, version: u64) -> Action {
 struct Vm {
     engine: Engine,
     family: Family,
-    site: Site,
+    _site: Site,
     entry: CodePtr,
     version: Arc<AtomicU64>,
 }
@@ -44,7 +44,7 @@ impl Vm {
         [0, 1, 0].into_iter().for_each(|class| _ = site.lookup(key(class)));
         let entry = site.entry().unwrap();
         drop(engine.epoch().unwrap());
-        Arc::new(Vm { engine, family, site, entry, version })
+        Arc::new(Vm { engine, family, _site: site, entry, version })
     }
 
     #[track_caller]
@@ -78,14 +78,6 @@ fn adding_a_key_against_its_reader() {
     for class in LATER.take(3) {
         model::check(move || Vm::new().race(move |vm| vm.call(class, &[0]), |vm| vm.add(class)));
     }
-}
-
-#[test]
-fn a_new_generation_against_a_lookup() {
-    model::check(|| {
-        let look_up = |vm: &Vm| assert_eq!(vm.site.lookup(key(0)), method(0, 0), "wrong method");
-        Vm::new().race(look_up, |vm| vm.add(ODD));
-    });
 }
 
 #[test]

@@ -3,6 +3,7 @@
 
 _Static_assert(sizeof(picache_action) == 24 && sizeof(picache_step) == 32, "these cannot grow");
 _Static_assert(sizeof(picache_op) == 16 && offsetof(picache_op, n) == 8, "nor can this");
+_Static_assert(sizeof(picache_cached) == 48 && offsetof(picache_table, buckets) == 24, "nor these");
 #define STAYS(type, field, offset) _Static_assert(offsetof(picache_##type, field) == offset, #type)
 STAYS(engine_options, event_context, 32);
 STAYS(family_options, flags, 76);

@@ -1,4 +1,4 @@
-//! A hashed table that stubs and lookups read with no lock, and one writer edits (rule 7).
+//! A copy of a selector's table that stubs read with no lock, and one writer edits (rule 7).
 //!
 //! Stubs bake in one *generation*: its address, its hash and what its exits have in common. An
 //! answer that does not suit it starts another, and the old one is emptied once that has a stub.
@@ -17,7 +17,7 @@ use crate::stubs::arrange::{KeyKind, MOST_KEYS_APART, Needs};
 use crate::stubs::handlers::Handlers;
 use crate::stubs::key::Keys;
 use crate::stubs::table::{Hash, Payload, RECORD_TAG};
-use crate::sync::{AtomicPtr, Garbage, Ordering, Retired, Tick};
+use crate::sync::{Garbage, Retired, Tick};
 
 const FEWEST_HOMES: usize = 8;
 /// A site is megamorphic because it has seen many keys, and each generation costs it a stub.
@@ -46,7 +46,7 @@ impl Unlinked {
         Unlinked { parts: Retired::default(), reclaimed: Tick::default(), garbage, handlers }
     }
 
-    fn retire<T: Send + Sync + 'static>(&mut self, part: Arc<T>, more_bytes: usize) {
+    pub fn retire<T: Send + Sync + 'static>(&mut self, part: Arc<T>, more_bytes: usize) {
         self.parts.push(part, size_of::<T>() + more_bytes, &self.garbage);
     }
 
@@ -57,8 +57,6 @@ impl Unlinked {
 }
 
 pub struct Table {
-    /// Leads lookups to `current`, and is null until there is one.
-    cell: Arc<AtomicPtr<Slots>>,
     current: Option<Arc<Slots>>,
     /// The newest generation that stubs have, unless that is `current`. It loses keys and gains none.
     outgrown: Option<Arc<Slots>>,
@@ -79,9 +77,7 @@ impl Table {
     pub fn new(keys: KeyKind) -> Table {
         let (current, len, tombstones, records, has_varied, reseeds, next_doubling) =
             Default::default();
-        let cell = AtomicPtr::new(std::ptr::null_mut()).into();
         Table {
-            cell,
             current,
             outgrown: None,
             len,
@@ -94,21 +90,12 @@ impl Table {
         }
     }
 
-    /// The address of the cell, which lasts as long as the table.
-    pub fn address(&self) -> u64 {
-        Arc::as_ptr(&self.cell) as u64
-    }
-
     pub fn generation(&self) -> Option<&Arc<Slots>> {
         self.current.as_ref()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
     /// Adds `key`, which is absent. One of two words that no pairing tells from another is left out.
-    pub fn insert(&mut self, key: Keys, exit: Exit, unlinked: &mut Unlinked) {
+    pub fn insert(&mut self, key: Keys, exit: Exit, unlinked: &Unlinked) {
         self.len += 1;
         if self.len >= self.next_doubling {
             (self.reseeds, self.next_doubling) = (RESEEDS, 2 * self.len);
@@ -158,7 +145,7 @@ impl Table {
     }
 
     /// Starts a generation that has `key` too.
-    fn supersede(&mut self, key: Keys, exit: Exit, unlinked: &mut Unlinked) -> Option<()> {
+    fn supersede(&mut self, key: Keys, exit: Exit, unlinked: &Unlinked) -> Option<()> {
         let old = self.current.as_ref();
         let in_old =
             old.iter().flat_map(|old| (0..old.len()).filter_map(|slot| answer_in(old, slot)));
@@ -188,14 +175,11 @@ impl Table {
         let room = Some(homes.max(churned));
         let new = Arc::new(Slots::new(&entries, Needs { payload, keys: self.keys, room })?);
         self.tombstones = FxHashMap::default();
-        self.cell.store(Arc::as_ptr(&new).cast_mut(), Ordering::Release);
 
         if let Some(old) = self.current.replace(new) {
-            let spare =
-                if has_stubs { self.outgrown.replace(old.clone()) } else { Some(old.clone()) };
+            // Only stubs read it, and each keeps its own.
+            let spare = if has_stubs { self.outgrown.replace(old) } else { Some(old) };
             spare.inspect(|it| it.bury_all());
-            let bytes = old.heap_bytes();
-            unlinked.retire(old, bytes);
         }
         Some(())
     }
@@ -223,15 +207,6 @@ impl Table {
         self.tombstones.insert(slot, (key, unlinked.garbage.clock.note_edit()));
         if let Some(record) = self.records.remove(&key) {
             unlinked.retire(record, 0);
-        }
-    }
-
-    /// It is empty, and neither a site nor the directory leads to it.
-    pub fn close(self, unlinked: &mut Unlinked) {
-        unlinked.retire(self.cell, 0);
-        if let Some(slots) = self.current {
-            let bytes = slots.heap_bytes();
-            unlinked.retire(slots, bytes);
         }
     }
 }

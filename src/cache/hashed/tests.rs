@@ -24,8 +24,7 @@ fn unlinked() -> Unlinked {
 
 fn lookup(table: &Table, key: impl Into<Keys>) -> Option<Exit> {
     // SAFETY: the table is alive, and nothing edits it meanwhile.
-    let memory = unsafe { HostMemory::new() };
-    memory.generation(table.address())?.find(key.into(), &memory)
+    table.generation()?.probe().find(key.into(), &unsafe { HostMemory::new() })
 }
 
 #[test]
@@ -72,7 +71,7 @@ fn agrees_with_a_map_under_random_edits() {
                 table.remove(key, &mut unlinked);
             } else {
                 let exit = *model.entry(key).or_insert(exit(random.u64(..)));
-                table.insert(key, exit, &mut unlinked);
+                table.insert(key, exit, &unlinked);
             }
             // SAFETY: the generation is held, and a record goes only after its key.
             let in_held = |old: &Arc<Slots>| old.probe().find(key, &unsafe { HostMemory::new() });
@@ -91,11 +90,11 @@ fn agrees_with_a_map_under_random_edits() {
 fn any_keys_get_short_probes_from_few_generations() {
     for (index, pattern) in PATTERNS.into_iter().enumerate() {
         for (count, most_steps) in [(16, 0.13), (64, 0.1), (1000, 1.0), (16_000, 1.0)] {
-            let (mut table, mut unlinked) = (Table::new(KeyKind::Narrow), unlinked());
+            let (mut table, unlinked) = (Table::new(KeyKind::Narrow), unlinked());
             let (mut generations, mut slots_made) = (0, 0);
             for id in 0..count {
                 let before = table.generation().cloned();
-                table.insert(pattern(id).into(), Exit::constant(id), &mut unlinked);
+                table.insert(pattern(id).into(), Exit::constant(id), &unlinked);
                 if let Some(new) = table.generation().filter(|&new| Some(new) != before.as_ref()) {
                     (generations, slots_made) = (generations + 1, slots_made + new.len() as u64);
                 }
@@ -119,7 +118,7 @@ fn any_keys_get_short_probes_from_few_generations() {
 fn a_slot_goes_to_another_key_only_after_a_grace_period() {
     for has_waited in [false, true] {
         let (mut table, mut unlinked) = (Table::new(KeyKind::Wide), unlinked());
-        table.insert((1 << 40).into(), Exit::constant(1), &mut unlinked);
+        table.insert((1 << 40).into(), Exit::constant(1), &unlinked);
         let first = Arc::clone(table.generation().unwrap());
         let home = first.probe().home(1 << 40).unwrap();
         let rival = (1_u64 << 41..).find(|&key| first.probe().home(key) == Some(home)).unwrap();
@@ -127,7 +126,7 @@ fn a_slot_goes_to_another_key_only_after_a_grace_period() {
         if has_waited {
             unlinked.reclaim(unlinked.garbage.clock.close(|| Ok(())).unwrap());
         }
-        table.insert(rival.into(), Exit::constant(2), &mut unlinked);
+        table.insert(rival.into(), Exit::constant(2), &unlinked);
         assert_eq!(answer_in(&first, home).is_some(), has_waited);
         assert_eq!(lookup(&table, rival), Some(Exit::constant(2)));
     }
@@ -136,9 +135,9 @@ fn a_slot_goes_to_another_key_only_after_a_grace_period() {
 #[test]
 fn any_two_words_are_told_apart() {
     for (firsts, seconds) in PATTERNS.into_iter().flat_map(|it| PATTERNS.map(|other| (it, other))) {
-        let (mut table, mut unlinked) = (Table::new(KeyKind::Paired), unlinked());
+        let (mut table, unlinked) = (Table::new(KeyKind::Paired), unlinked());
         let key = |id: u64| Keys { first: firsts(id / 24), second: seconds(id % 24) };
-        (0..600).for_each(|id| table.insert(key(id), Exit::constant(id), &mut unlinked));
+        (0..600).for_each(|id| table.insert(key(id), Exit::constant(id), &unlinked));
         assert!((0..600).all(|id| lookup(&table, key(id)) == Some(Exit::constant(id))));
     }
 }
@@ -147,17 +146,17 @@ fn any_two_words_are_told_apart() {
 fn a_key_that_folds_like_another_is_not_taken_for_it() {
     let (mut table, mut unlinked) = (Table::new(KeyKind::Paired), unlinked());
     let mut keys = vec![Keys { first: 5, second: 0 }];
-    table.insert(keys[0], Exit::constant(0), &mut unlinked);
+    table.insert(keys[0], Exit::constant(0), &unlinked);
     // Each is made to collide under the pairing of the moment, until there is none left to try.
     for id in 1..40 {
         let mixed = table.generation().unwrap().probe().fold(Keys { first: 0, second: id });
         let rival = Keys { first: 5_u64.wrapping_sub(mixed), second: id };
         assert_eq!(lookup(&table, rival), None);
-        table.insert(rival, Exit::constant(id), &mut unlinked);
+        table.insert(rival, Exit::constant(id), &unlinked);
         keys.push(rival);
     }
     let found = Vec::from_iter(keys.iter().map_while(|&key| lookup(&table, key)));
     assert_eq!(found, Vec::from_iter((0..32).map(Exit::constant)));
     keys.into_iter().for_each(|key| table.remove(key, &mut unlinked));
-    assert!(table.is_empty());
+    assert!(table.len == 0);
 }

@@ -1,0 +1,104 @@
+//! A selector's hashed table, as lookups and peeks read it (rule 13). The C header does the same.
+
+use std::ptr::{self, NonNull};
+
+use super::view;
+use crate::os::{Host, Os};
+use crate::stubs::action::{Exit, HandlerId};
+use crate::stubs::key::Keys;
+use crate::stubs::plan::Guard;
+use crate::sync::{AtomicPtr, Ordering};
+
+/// It has no action, so a search goes on past it.
+static TOMBSTONE: Guard = view::lead(0, 0);
+
+/// `picache_table`. A search walks from a key's home to a null bucket, and there always is one.
+#[repr(C)]
+pub struct Buckets {
+    multipliers: [u64; 2],
+    shift: u32,
+    mask: u32,
+    first: NonNull<AtomicPtr<Guard>>,
+    /// Owns what `first` points to. Readers know nothing from here on.
+    all: Vec<AtomicPtr<Guard>>,
+}
+
+// SAFETY: `first` only points into `all`, which is made of atomics.
+unsafe impl Send for Buckets {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Buckets {}
+
+impl Buckets {
+    /// There are a power of two of `answers`, from 2 to 2³², and each is where a search would find it.
+    pub fn new<'a>(
+        multipliers: [u64; 2],
+        answers: impl Iterator<Item = Option<&'a Guard>>,
+    ) -> Buckets {
+        let bucket = |answer: Option<&Guard>| {
+            AtomicPtr::new(answer.map_or(ptr::null(), ptr::from_ref).cast_mut())
+        };
+        let all = Vec::from_iter(answers.map(bucket));
+        assert!(all.len().is_power_of_two() && all.len() > 1);
+        let (shift, mask) = (64 - all.len().ilog2(), (all.len() - 1) as u32);
+        Buckets { multipliers, shift, mask, first: NonNull::from(&all[..]).cast(), all }
+    }
+
+    #[inline(always)]
+    pub fn home_among([first, second]: [u64; 2], shift: u32, key: Keys) -> usize {
+        (key.first.wrapping_mul(first).wrapping_add(key.second.wrapping_mul(second)) >> shift)
+            as usize
+    }
+
+    /// The buckets that a search for `key` goes through, for ever.
+    #[inline(always)]
+    pub fn path(&self, key: Keys) -> impl Iterator<Item = usize> + use<> {
+        let mask = self.mask as usize;
+        (Buckets::home_among(self.multipliers, self.shift, key)..).map(move |index| index & mask)
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        size_of_val(&self.all[..])
+    }
+
+    /// For the one writer. With no answer it leaves a tombstone.
+    pub fn set(&self, index: usize, answer: Option<&Guard>) {
+        self.all[index]
+            .store(ptr::from_ref(answer.unwrap_or(&TOMBSTONE)).cast_mut(), Ordering::Release);
+    }
+}
+
+/// Leads to a table's current buckets.
+#[repr(transparent)]
+pub struct TableCell(AtomicPtr<Buckets>);
+
+impl TableCell {
+    pub fn new(buckets: &Buckets) -> TableCell {
+        TableCell(AtomicPtr::new(ptr::from_ref(buckets).cast_mut()))
+    }
+
+    pub fn publish(&self, buckets: &Buckets) {
+        self.0.store(ptr::from_ref(buckets).cast_mut(), Ordering::Release);
+    }
+
+    /// # Safety
+    /// The buckets and answers that the cell has led to are not freed meanwhile.
+    #[inline(always)]
+    pub unsafe fn find(&self, key: Keys) -> Option<Exit> {
+        // SAFETY: the caller keeps all of it allocated, and an index is at most the mask.
+        unsafe {
+            let buckets = &*self.0.load(Ordering::Acquire);
+            Host::step();
+            let mut index = Buckets::home_among(buckets.multipliers, buckets.shift, key);
+            loop {
+                let case = buckets.first.add(index).as_ref().load(Ordering::Acquire).as_ref()?;
+                if case.key.first == key.first
+                    && case.key.second == key.second
+                    && case.exit.handler != HandlerId::NONE
+                {
+                    return Some(case.exit);
+                }
+                index = (index + 1) & buckets.mask as usize;
+            }
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! The ways from what every engine does into machine code.
+//!
+//! They are pointers that only [`MACHINE_CODE`] holds. So a program whose engines are all made for
+//! lookups links no encoder, no lowering and no code memory.
+
+use super::engine::EngineCore;
+use super::miss;
+use super::relink::Relink;
+use super::shard::Editor;
+use crate::arch::MissCallback;
+use crate::link::{Linkage, Linker};
+use crate::memory::CodeMemory;
+use crate::os::{self, Host, Os};
+use crate::stubs::handlers::Entries;
+use crate::stubs::program::Program;
+use crate::sync::Garbage;
+use crate::types::error::Error;
+use crate::types::id::{LinkId, SiteSlot};
+use std::sync::Arc;
+
+pub struct Backend {
+    pub(super) open_memory: fn(os::Options, usize, Arc<Garbage>) -> Result<CodeMemory, Error>,
+    pub(super) reconcile: fn(&mut Editor<'_>, SiteSlot, LinkId, Relink) -> Option<LinkId>,
+    pub(super) reconcile_slots: fn(&mut Editor<'_>, SiteSlot),
+    pub(super) make_handler: fn(&mut Linker, &Linkage, &Program) -> Result<Entries, Error>,
+    pub(super) miss: MissCallback,
+}
+
+pub static MACHINE_CODE: Backend = Backend {
+    open_memory: |options, budget, garbage| {
+        let host = Host::open(options);
+        if let Ok(host) = &host {
+            Error::check_range("the budget", budget as u64, host.page_size()..=u64::MAX)?;
+        }
+        Ok(CodeMemory::new(host, options, budget, garbage))
+    },
+    reconcile: |editor, site, link, how| editor.reconcile(site, link, how),
+    reconcile_slots: |editor, site| editor.reconcile_slots(site),
+    make_handler: Linker::make_handler,
+    miss: miss::from_machine_code,
+};
+
+impl EngineCore {
+    /// For work on a link or a slot, which only an engine with a backend has.
+    #[inline]
+    pub(super) fn backend(&self) -> &Backend {
+        self.backend.expect("an engine with machine code")
+    }
+}
