@@ -138,8 +138,8 @@ impl Exit {
     /// The operands that are code.
     #[inline]
     pub fn codes(self) -> impl Iterator<Item = u64> {
-        let is_code = move |&it: &Operand| self.handler.role(it) == Role::Code;
-        [Operand::First, Operand::Second].into_iter().filter(is_code).map(move |it| self.get(it))
+        let code = |it| (self.handler.role(it) == Role::Code).then(|| self.get(it));
+        code(Operand::First).into_iter().chain(code(Operand::Second))
     }
 
     #[inline]

@@ -101,12 +101,6 @@ pub struct Guard {
     pub counter: Option<Counter>,
 }
 
-impl AsRef<Guard> for Guard {
-    fn as_ref(&self) -> &Guard {
-        self
-    }
-}
-
 /// What happens when no guard matches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Otherwise {

@@ -35,15 +35,15 @@ pub struct CaseSets {
     /// Has no id and is in no index, since nothing can be removed from it.
     unlinked: CaseSet,
     all: Interner<CaseSetId, Record>,
-    /// The sets that some site has. Only those are found by invalidations and collectors.
-    in_use: Index<CaseSetId>,
+    /// The sets that some site has, and some idle ones that a site may come back to.
+    index: Index<CaseSetId>,
     idle: Idle<CaseSetId>,
 }
 
 impl CaseSets {
     pub fn new() -> CaseSets {
-        let (all, in_use, idle, digests) = Default::default();
-        CaseSets { unlinked: CaseSet::new(Cases::UNLINKED, digests), all, in_use, idle }
+        let (all, index, idle, digests) = Default::default();
+        CaseSets { unlinked: CaseSet::new(Cases::UNLINKED, digests), all, index, idle }
     }
 
     #[inline]
@@ -64,6 +64,9 @@ impl CaseSets {
             Some(id) if self.all[id].first_site.is_some() => return id,
             Some(id) => {
                 self.idle.revive(id, garbage);
+                if self.index.has(id) {
+                    return id;
+                }
                 id
             }
             None => self.all.insert(Record {
@@ -72,7 +75,7 @@ impl CaseSets {
                 next: None,
             }),
         };
-        let index = &mut self.in_use;
+        let index = &mut self.index;
         index.open(id);
         index.add(id, Term::selector(cases.selector));
         for case in cases.list {
@@ -92,18 +95,22 @@ impl CaseSets {
         sites.push_front(&mut self.all[id].first_site, site);
     }
 
-    /// The site's cell already points elsewhere.
+    /// The site's cell already points elsewhere. One that has gained a case `may_return`, as when it
+    /// has met a class that will not live long.
     pub(super) fn leave(
         &mut self,
         id: CaseSetId,
         sites: &mut Slab<SiteSlot, Site>,
         site: SiteSlot,
+        may_return: bool,
         garbage: &Garbage,
     ) {
         let Record { set, first_site, .. } = &mut self.all[id];
         sites.unlist(first_site, site);
         if first_site.is_none() {
-            self.in_use.remove(id);
+            if !may_return {
+                self.index.remove(id);
+            }
             self.idle.insert(
                 id,
                 set.heap_bytes() + size_of::<Record>() + size_of::<CaseSetId>(),
@@ -114,12 +121,17 @@ impl CaseSets {
 
     /// Each set in use that may have an answer in `filter`, with the first of its sites.
     pub fn find(&mut self, filter: &Filter) -> impl Iterator<Item = (Cases<'_>, Option<SiteSlot>)> {
-        let (ids, all) = (self.in_use.holders(filter), &self.all);
+        let (mut ids, all) = (self.index.holders(filter), &self.all);
+        // No later search need pass them.
+        ids.extract_if(.., |id| all[*id].first_site.is_none()).for_each(|id| self.index.remove(id));
         ids.into_iter().map(move |id| (all[id].set.cases(), all[id].first_site))
     }
 
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) {
         for id in self.idle.reclaim(epoch, garbage) {
+            if self.index.has(id) {
+                self.index.remove(id);
+            }
             self.all.remove(id);
         }
     }

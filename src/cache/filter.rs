@@ -39,6 +39,7 @@ pub struct Subject {
 }
 
 impl Subject {
+    #[inline]
     fn has(self, role: SecondWord, wanted: u64) -> bool {
         let own = if role == SecondWord::Key { self.key.first } else { self.selector };
         own == wanted || (self.second_word, self.key.second) == (role, wanted)
@@ -46,6 +47,7 @@ impl Subject {
 }
 
 impl Filter {
+    #[inline(always)]
     pub fn matches(&self, of: Subject, exit: Exit, mut tokens: impl Iterator<Item = u64>) -> bool {
         match *self {
             Filter::All => true,
@@ -95,9 +97,12 @@ impl History {
     }
 
     /// Whether an invalidation after the first `seen` would have removed an answer, had it been cached.
+    #[inline]
     pub fn overtook(&self, seen: u64, removes: impl FnMut(&Filter) -> bool) -> bool {
         // A stamp comes from the VM, and may be from the future.
         let since = self.count.wrapping_sub(seen);
-        since > self.latest.len() as u64 || self.latest.iter().take(since as usize).any(removes)
+        since > 0
+            && (since > self.latest.len() as u64
+                || self.latest.iter().take(since as usize).any(removes))
     }
 }

@@ -101,7 +101,9 @@ impl<H: Id + Ord> Index<H> {
         }
         self.add(holder, Term::exit(exit));
         if exit.callee().is_none() {
-            exit.codes().for_each(|code| self.add(holder, Term::target(code)));
+            for code in exit.codes() {
+                self.add(holder, Term::target(code));
+            }
         }
     }
 
@@ -110,6 +112,11 @@ impl<H: Id + Ord> Index<H> {
         assert!(self.log.len() < END as usize / 2, "picache indexes at most 2^31 words");
         // Doubling would make this the largest part of a site's memory.
         self.log.reserve_exact(self.log.len() / 4 + 64);
+    }
+
+    #[inline]
+    pub fn has(&self, holder: H) -> bool {
+        self.starts.get(holder.index()).is_some_and(|&start| start != END)
     }
 
     pub fn remove(&mut self, holder: H) {

@@ -125,8 +125,24 @@ pub fn transition(
         let (selector, second_word) = (options.selector, options.rules.second_word);
         filter.matches(Subject { selector, key, second_word }, exit, cases.tokens_of(key))
     };
+    // Most of what a megamorphic site is told leaves it as it is, which needs no draft.
+    if let (Input::Answer { key, .. }, Kind::Megamorphic) = (input, cases.kind())
+        && !(cases.exit_for(key).is_none() && options.learns_receivers(standing, cases.list.len()))
+    {
+        let table_key =
+            Some(options.fixed_key().map_or(key, Keys::from)).filter(|_| !cases.guards(key));
+        return Transition { standing, reason: None, table_key };
+    }
+    // Returns whether there were any.
     let remove = |filter, draft: &mut Draft| {
-        cases.answers().filter(|&it| selected(filter, it)).for_each(|(key, _)| draft.remove(key));
+        let mut has_removed = false;
+        cases.for_each_answer(|key, exit| {
+            if selected(filter, (key, exit)) {
+                draft.remove(key);
+                has_removed = true;
+            }
+        });
+        has_removed
     };
     let mut table_key = None;
     draft.start_from(options.selector, cases);
@@ -156,10 +172,6 @@ pub fn transition(
                     draft.make_megamorphic();
                     true
                 }
-                Kind::Megamorphic if !learns => {
-                    table_key = Some(asked).filter(|_| !cases.guards(key));
-                    false
-                }
                 // A site with a fixed key is megamorphic only once it has stopped relinking, so it
                 // never learns here.
                 Kind::Chain | Kind::Megamorphic => {
@@ -171,13 +183,8 @@ pub fn transition(
             standing.has_relinked |= changes;
             changes.then_some(Reason::Miss)
         }
-        Input::Invalidate(filter, _) | Input::Retarget(filter, _)
-            if !cases.answers().any(|answer| selected(filter, answer)) =>
-        {
-            None
-        }
-        Input::Invalidate(filter, cause) => {
-            remove(filter, draft);
+        Input::Invalidate(filter, _) if !remove(filter, draft) => None,
+        Input::Invalidate(_, cause) => {
             // The other cases of a bound site are only being counted.
             let loses_answer = draft.cases().binding().is_none();
             if loses_answer && std::mem::take(&mut standing.has_relinked) {
@@ -191,10 +198,8 @@ pub fn transition(
                 Some(Reason::Invalidated(cause))
             }
         }
-        Input::Retarget(filter, None) => {
-            remove(filter, draft);
-            Some(Reason::Retarget)
-        }
+        Input::Retarget(filter, None) => remove(filter, draft).then_some(Reason::Retarget),
+        Input::Retarget(filter, _) if !cases.answers().any(|it| selected(filter, it)) => None,
         Input::Retarget(filter, Some(new)) => {
             // The filter is a target or an exit, so the key makes no difference.
             draft.map_exits(|old| {

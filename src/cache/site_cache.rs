@@ -110,7 +110,7 @@ impl SiteCache {
     /// record, and a miss finds its site again by id.
     pub fn free(&mut self, site: SiteSlot) {
         self.by_state[self.state(site) as usize] -= 1;
-        self.move_site(site, self.sites[site].set, None);
+        self.move_site(site, self.sites[site].set, None, false);
         if let Some(counters) = self.counters.remove(&site).filter(Counters::is_shared) {
             let bytes = counters.heap_bytes();
             self.dropped_counters.push(counters, bytes, &self.garbage);
@@ -168,6 +168,12 @@ impl SiteCache {
             (Kind::Megamorphic, Some(exit)) if cases.guards(key) => Recalled::Exit(exit),
             (Kind::Megamorphic, _) => Recalled::AskTable,
         }
+    }
+
+    /// Whether the site is megamorphic, and has nothing more to learn of its receivers.
+    #[inline]
+    pub fn relies_on_table(&self, site: SiteSlot) -> bool {
+        !self.sites[site].standing.counting && self.case_set(site).cases().table().is_some()
     }
 
     /// Counts a call that missed.
@@ -245,7 +251,7 @@ impl SiteCache {
         record.set = (!new.is_unlinked())
             .then(|| self.sets.intern(new, self.rules.second_word, &self.garbage));
         let (new_set, user_word, selector) = (record.set, record.user_word, options.selector);
-        let site = self.move_site(site, old_set, new_set).id();
+        let site = self.move_site(site, old_set, new_set, reason == Reason::Miss).id();
         Applied {
             event: Some(Event { site, user_word, selector, from, to, reason }),
             left_table,
@@ -259,11 +265,12 @@ impl SiteCache {
         site: SiteSlot,
         old: Option<CaseSetId>,
         new: Option<CaseSetId>,
+        may_return: bool,
     ) -> &Cell {
         let cell = self.cells.get(site);
         cell.publish(self.sets.get(new));
         if let Some(old) = old {
-            self.sets.leave(old, &mut self.sites, site, &self.garbage);
+            self.sets.leave(old, &mut self.sites, site, may_return, &self.garbage);
         }
         if let Some(new) = new {
             self.sets.join(new, &mut self.sites, site);
@@ -273,17 +280,13 @@ impl SiteCache {
 
     /// The sites that may have an answer in `filter`.
     pub fn sites_with(&mut self, filter: &Filter) -> Vec<SiteSlot> {
-        // Testing a large set of pairs is left to the sweep, which is in steps.
+        // The index knows only one half of a pair. Other tests are left to the sweep, which is in steps.
         let may_match = |cases: Cases<'_>| {
-            matches!(filter, Filter::Pairs(_))
-                || (cases.answers()).any(|(key, exit)| {
-                    let (selector, second_word) = (cases.selector, self.rules.second_word);
-                    filter.matches(
-                        Subject { selector, key, second_word },
-                        exit,
-                        cases.tokens_of(key),
-                    )
-                })
+            let (selector, second_word) = (cases.selector, self.rules.second_word);
+            let matches = |(key, exit)| {
+                filter.matches(Subject { selector, key, second_word }, exit, [].into_iter())
+            };
+            !matches!(filter, Filter::Pair { .. }) || cases.answers().any(matches)
         };
         let sets = self.sets.find(filter).filter(|&(cases, _)| may_match(cases));
         sets.flat_map(|(_, first)| self.sites.list(first)).collect()

@@ -12,33 +12,18 @@ use rustc_hash::FxHashMap;
 use super::filter::{Filter, Subject};
 use super::hashed::{Table, Unlinked};
 use super::index::{Index, Term};
-use super::lookup_table::LookupTable;
+use super::lookup_table::{Answers, LookupTable, TableAnswer};
 use crate::published::{Slots, TableCell};
 use crate::stubs::action::{Exit, Operand};
 use crate::stubs::arrange::KeyKind;
 use crate::stubs::key::{Keys, SecondWord};
 use crate::stubs::plan::{Guard, Layout};
-use crate::sync::{Garbage, Tick};
+use crate::sync::{Garbage, Retired, Tick};
 use crate::types::id::AnswerId;
 use crate::types::profile::Case;
-use crate::types::slab::Slab;
-
-/// It never changes.
-pub struct TableAnswer {
-    pub case: Guard,
-    pub selector: u64,
-    pub tokens: Box<[u64]>,
-    id: AnswerId,
-}
-
-impl AsRef<Guard> for TableAnswer {
-    fn as_ref(&self) -> &Guard {
-        &self.case
-    }
-}
 
 struct OfSelector {
-    answers: LookupTable<TableAnswer>,
+    answers: LookupTable,
     for_stubs: Option<Box<Table>>,
     /// The sites that probe it.
     users: usize,
@@ -46,9 +31,13 @@ struct OfSelector {
 
 pub struct Tables {
     /// Each answer is the address of a table's cell, as a constant.
-    directory: LookupTable<Guard>,
+    directory: LookupTable,
     by_selector: FxHashMap<u64, OfSelector>,
-    all: Slab<AnswerId, Arc<TableAnswer>>,
+    /// Those of the directory too, and those that have been removed but not yet reclaimed.
+    all: Answers,
+    removed: Retired<AnswerId>,
+    len: usize,
+    /// An answer's own selector is not in it, since that has a table.
     index: Index<AnswerId>,
     unlinked: Unlinked,
     keys: KeyKind,
@@ -72,12 +61,15 @@ impl Directory {
 
 impl Tables {
     pub fn new(layout: &Layout, second_word: SecondWord, garbage: Arc<Garbage>) -> Tables {
-        let ((by_selector, all, index), keys) = (Default::default(), KeyKind::of(layout));
+        let ((by_selector, all, removed, len, index), keys) =
+            (Default::default(), KeyKind::of(layout));
         let unlinked = Unlinked::new(garbage, Arc::clone(&layout.handlers));
         Tables {
             directory: LookupTable::new(),
             by_selector,
             all,
+            removed,
+            len,
             index,
             unlinked,
             keys,
@@ -90,16 +82,16 @@ impl Tables {
     }
 
     pub fn len(&self) -> usize {
-        self.all.len()
+        self.len
     }
 
     pub fn get(&self, selector: u64, key: Keys) -> Option<&TableAnswer> {
-        Some(self.by_selector.get(&selector)?.answers.get(key)?)
+        Some(&self.all[self.by_selector.get(&selector)?.answers.get(key, &self.all)?])
     }
 
     /// The address of the selector's table, which lasts until it is [released](Self::release).
     pub fn acquire(&mut self, selector: u64) -> u64 {
-        let (open, _) = self.open(selector);
+        let (open, ..) = self.open(selector);
         open.users += 1;
         open.answers.address()
     }
@@ -109,7 +101,8 @@ impl Tables {
         let OfSelector { answers, for_stubs, .. } = self.by_selector.get_mut(&selector)?;
         let copy = for_stubs.get_or_insert_with(|| {
             let mut copy = Box::new(Table::new(self.keys));
-            answers.iter().for_each(|it| copy.insert(it.case.key, it.case.exit, &self.unlinked));
+            let cases = answers.ids().map(|id| self.all[id].case);
+            cases.for_each(|case| copy.insert(case.key, case.exit, &self.unlinked));
             copy
         });
         copy.generation().cloned()
@@ -127,44 +120,63 @@ impl Tables {
 
     /// Adds an answer, unless there is one for the pair.
     pub fn add(&mut self, selector: u64, key: Keys, exit: Exit, tokens: &[u64]) {
-        let (id, (open, unlinked)) = (self.all.next_id(), self.open(selector));
-        if open.answers.get(key).is_some() {
+        let (open, all, unlinked) = self.open(selector);
+        if open.answers.get(key, all).is_some() {
             return;
         }
         let case = Guard { key, exit, counter: None };
-        let answer = Arc::new(TableAnswer { case, selector, tokens: tokens.into(), id });
-        open.answers.insert(Arc::clone(&answer), unlinked);
-        open.for_stubs.iter_mut().for_each(|copy| copy.insert(key, exit, unlinked));
-        self.all.insert(answer);
+        let id = all.insert(TableAnswer { case, selector, tokens: tokens.into() });
+        open.answers.insert(id, all, unlinked);
+        if let Some(copy) = &mut open.for_stubs {
+            copy.insert(key, exit, unlinked);
+        }
+        self.len += 1;
         self.index.open(id);
         self.index.add_answer(id, key, self.second_word, exit);
-        self.index.add(id, Term::selector(selector));
         tokens.iter().for_each(|&token| self.index.add(id, Term::token(token)));
     }
 
-    /// Takes out the answers in `filter`, and shows each to `removed`.
-    pub fn remove(&mut self, filter: &Filter, mut removed: impl FnMut(Arc<TableAnswer>)) {
-        let ids = match *filter {
-            Filter::Pair { selector, key } if self.second_word == SecondWord::Absent => {
-                Vec::from_iter(self.get(selector, key.into()).map(|answer| answer.id))
+    /// Each answer that may be in `filter`, once.
+    fn candidates(&mut self, filter: &Filter) -> Vec<AnswerId> {
+        let of = |selector| self.by_selector.get(&selector).map(|it| &it.answers);
+        match (filter, self.second_word) {
+            (&Filter::Pair { selector, key }, SecondWord::Absent) => {
+                Vec::from_iter(of(selector).and_then(|it| it.get(key.into(), &self.all)))
+            }
+            (&Filter::Pair { key, .. }, _) => self.index.holders(&Filter::Key(key)),
+            (&Filter::Selector(selector), _) => {
+                let mut ids = self.index.holders(filter);
+                ids.retain(|&id| self.all[id].selector != selector);
+                ids.extend(of(selector).into_iter().flat_map(LookupTable::ids));
+                ids
             }
             _ => self.index.holders(filter),
-        };
-        for id in ids {
-            let TableAnswer { case: Guard { key, exit, .. }, selector, ref tokens, .. } =
-                *self.all[id];
-            let subject = Subject { selector, key, second_word: self.second_word };
-            if filter.matches(subject, exit, tokens.iter().copied()) {
-                self.index.remove(id);
-                removed(self.all.remove(id));
-                let (open, unlinked) = self.open(selector);
-                open.answers.remove(key, unlinked);
-                open.for_stubs.iter_mut().for_each(|copy| copy.remove(key, unlinked));
-                if open.users == 0 {
-                    self.close_if_idle(selector);
-                }
-            }
         }
+    }
+
+    /// Takes out the answers in `filter`, and shows each to `removed`.
+    pub fn remove(&mut self, filter: &Filter, mut removed: impl FnMut(&TableAnswer)) {
+        let mut ids = self.candidates(filter);
+        ids.retain(|&id| {
+            let TableAnswer { case: Guard { key, exit, .. }, selector, ref tokens } = self.all[id];
+            let subject = Subject { selector, key, second_word: self.second_word };
+            if !filter.matches(subject, exit, tokens.iter().copied()) {
+                return false;
+            }
+            removed(&self.all[id]);
+            self.index.remove(id);
+            let (open, all, unlinked) = self.open(selector);
+            open.answers.remove(id, all, unlinked);
+            if let Some(copy) = &mut open.for_stubs {
+                copy.remove(key, unlinked);
+            }
+            if open.users == 0 {
+                self.close_if_idle(selector);
+            }
+            true
+        });
+        self.len -= ids.len();
+        self.removed.extend(ids.into_iter(), size_of::<TableAnswer>(), &self.unlinked.garbage);
     }
 
     pub fn list_answers(&mut self, list: &mut Vec<Case>) {
@@ -174,16 +186,29 @@ impl Tables {
 
     pub fn reclaim(&mut self, epoch: Tick) {
         self.unlinked.reclaim(epoch);
+        for id in self.removed.reclaim(epoch, &self.unlinked.garbage) {
+            self.all.remove(id);
+        }
     }
 
-    fn open(&mut self, selector: u64) -> (&mut OfSelector, &mut Unlinked) {
-        let open = self.by_selector.entry(selector).or_insert_with(|| {
+    #[inline(always)]
+    fn open(&mut self, selector: u64) -> (&mut OfSelector, &mut Answers, &mut Unlinked) {
+        let Tables { directory, by_selector, all, unlinked, .. } = self;
+        let open = by_selector.entry(selector).or_insert_with(|| {
             let answers = LookupTable::new();
-            let (key, exit) = (selector.into(), Exit::constant(answers.address()));
-            self.directory.insert(Arc::new(Guard { key, exit, counter: None }), &mut self.unlinked);
+            let case = Guard {
+                key: selector.into(),
+                exit: Exit::constant(answers.address()),
+                counter: None,
+            };
+            directory.insert(
+                all.insert(TableAnswer { case, selector, tokens: [].into() }),
+                all,
+                unlinked,
+            );
             OfSelector { answers, for_stubs: None, users: 0 }
         });
-        (open, &mut self.unlinked)
+        (open, all, unlinked)
     }
 
     fn close_if_idle(&mut self, selector: u64) {
@@ -191,7 +216,9 @@ impl Tables {
             && open.get().users == 0
             && open.get().answers.is_empty()
         {
-            self.directory.remove(selector.into(), &mut self.unlinked);
+            let id = self.directory.get(selector.into(), &self.all).expect("an open table's entry");
+            self.directory.remove(id, &self.all, &mut self.unlinked);
+            self.removed.push(id, size_of::<TableAnswer>(), &self.unlinked.garbage);
             open.remove().answers.close(&mut self.unlinked);
         }
     }

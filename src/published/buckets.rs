@@ -49,21 +49,26 @@ impl Buckets {
             as usize
     }
 
-    /// The buckets that a search for `key` goes through, for ever.
     #[inline(always)]
-    pub fn path(&self, key: Keys) -> impl Iterator<Item = usize> + use<> {
-        let mask = self.mask as usize;
-        (Buckets::home_among(self.multipliers, self.shift, key)..).map(move |index| index & mask)
+    pub fn home(&self, key: Keys) -> usize {
+        Buckets::home_among(self.multipliers, self.shift, key)
     }
 
     pub fn heap_bytes(&self) -> usize {
         size_of_val(&self.all[..])
     }
 
-    /// For the one writer. With no answer it leaves a tombstone.
-    pub fn set(&self, index: usize, answer: Option<&Guard>) {
-        self.all[index]
-            .store(ptr::from_ref(answer.unwrap_or(&TOMBSTONE)).cast_mut(), Ordering::Release);
+    /// For the one writer.
+    #[inline]
+    pub fn fill(&self, index: usize, case: &Guard) {
+        self.all[index].store(ptr::from_ref(case).cast_mut(), Ordering::Release);
+    }
+
+    /// For the one writer.
+    #[inline]
+    pub fn empty(&self, index: usize, leaves_tombstone: bool) {
+        let left = if leaves_tombstone { &raw const TOMBSTONE } else { ptr::null() };
+        self.all[index].store(left.cast_mut(), Ordering::Relaxed);
     }
 }
 
@@ -88,7 +93,7 @@ impl TableCell {
         unsafe {
             let buckets = &*self.0.load(Ordering::Acquire);
             Host::step();
-            let mut index = Buckets::home_among(buckets.multipliers, buckets.shift, key);
+            let mut index = buckets.home(key);
             loop {
                 let case = buckets.first.add(index).as_ref().load(Ordering::Acquire).as_ref()?;
                 if case.key.first == key.first

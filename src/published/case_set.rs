@@ -161,6 +161,18 @@ impl<'a> Cases<'a> {
         self.binding().into_iter().chain(self.list.iter().map(|case| (case.key, case.exit)))
     }
 
+    /// The same, as a plain loop.
+    #[inline(always)]
+    pub fn for_each_answer(self, mut visit: impl FnMut(Keys, Exit)) {
+        if let Some((key, exit)) = self.binding() {
+            visit(key, exit);
+        }
+        for case in self.list {
+            visit(case.key, case.exit);
+        }
+    }
+
+    #[inline]
     pub fn tokens_of(self, key: Keys) -> impl Iterator<Item = u64> + use<'a> {
         self.tokens().iter().filter(move |&&(of, _)| of == key).map(|&(_, token)| token)
     }

@@ -41,7 +41,7 @@ impl Sweep<'_> {
         let mut state = self.family.state.lock();
         self.family.overtake(&mut state, filter);
         state.by_cause[cause as usize] += 1;
-        state.tables.remove(filter, drop);
+        state.tables.remove(filter, |_| ());
         let shards = state.shard_count;
         drop(state);
         self.edit_sites(shards, filter, || Input::Invalidate(filter, cause));
@@ -55,9 +55,13 @@ impl Sweep<'_> {
         let (family, seen) = (self.family, self.family.overtake(&mut state, filter));
         state.retargets += 1;
         let mut removed = Vec::new();
-        state.tables.remove(filter, |answer| removed.extend(new.map(|new| (answer, new))));
-        for (old, new) in removed {
-            state.tables.add(old.selector, old.case.key, new.of(old.case.exit), &old.tokens);
+        state.tables.remove(filter, |old| {
+            removed.extend(new.map(|new| {
+                (old.selector, old.case.key, new.of(old.case.exit), old.tokens.clone())
+            }));
+        });
+        for (selector, key, exit, tokens) in removed {
+            state.tables.add(selector, key, exit, &tokens);
         }
         let shards = state.shard_count;
         drop(state);
@@ -111,7 +115,7 @@ impl Sweep<'_> {
             let (filter, mut state) = (editor.reach_of(site.slot()), self.family.state.lock());
             self.family.overtake(&mut state, &filter);
             state.by_cause[Cause::Site as usize] += 1;
-            state.tables.remove(&filter, drop);
+            state.tables.remove(&filter, |_| ());
             state.fire_watches(self.engine, &filter, &mut self.swept.watches);
             drop(state);
             let applied = editor.apply(site.slot(), Input::Invalidate(&Filter::All, Cause::Site));

@@ -64,7 +64,21 @@ impl FamilyCore {
         key: Keys,
         resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
     ) -> Exit {
-        let begun = self.step(engine, site.shard(), |editor| editor.begin(site.slot(), key, None));
+        let (begun, is_for_table) = self.step(engine, site.shard(), |editor| {
+            let (shard, slot) = (&mut *editor.shard, site.slot());
+            if !shard.cache.relies_on_table(slot) {
+                return (editor.begin(slot, key, None), false);
+            }
+            shard.misses += 1;
+            (Err(self.question(shard.cache.asker(slot), key, None)), true)
+        });
+        // Classes that come and go miss here for ever. The lookup has just asked the table, and its
+        // answer would leave the site as it is.
+        if let (Err(question), true) = (&begun, is_for_table) {
+            let answer = self.ask(question, None, resolver);
+            sync::abort_on_panic(|| self.add_to_table(engine, question, question.key(), &answer));
+            return answer.exit;
+        }
         self.resolve(engine, begun, None, resolver)
     }
 
@@ -140,11 +154,22 @@ impl FamilyCore {
         resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
     ) -> Exit {
         begun.unwrap_or_else(|question| {
-            let mut answer = resolver(&question, call);
-            answer.cache &= self.layout().handlers.has(answer.exit.handler);
+            let answer = self.ask(&question, call, resolver);
             self.finish(engine, &question, &answer);
             answer.exit
         })
+    }
+
+    #[inline(always)]
+    fn ask(
+        &self,
+        question: &Question,
+        call: Call<'_>,
+        resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
+    ) -> Answer {
+        let mut answer = resolver(question, call);
+        answer.cache &= self.layout().handlers.has(answer.exit.handler);
+        answer
     }
 
     /// Caches the resolver's answer, unless an invalidation overtook it (rule 6).

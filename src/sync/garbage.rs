@@ -5,13 +5,12 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use rustc_hash::FxHashMap;
-
 use super::{Clock, Tick};
 use crate::types::id::Id;
 
 /// A tiny budget for code is no reason to stop caching data.
 const LOWEST_LIMIT: usize = 1 << 20;
+const KEPT_IDLE: usize = 64;
 
 /// An engine's clock, and the heap memory that all its parts have waiting.
 pub struct Garbage {
@@ -40,17 +39,8 @@ impl Garbage {
         Stamp { retired: self.clock.now(), bytes }
     }
 
-    fn subtract(&self, stamp: Stamp) {
-        self.bytes.fetch_sub(stamp.bytes, Relaxed);
-    }
-
-    /// Whether the grace period of `epoch` covers what has `stamp`. If so it no longer counts.
-    fn expires(&self, stamp: Stamp, epoch: Tick) -> bool {
-        let is_due = stamp.retired <= epoch;
-        if is_due {
-            self.subtract(stamp);
-        }
-        is_due
+    fn subtract(&self, bytes: usize) {
+        self.bytes.fetch_sub(bytes, Relaxed);
     }
 }
 
@@ -74,9 +64,24 @@ impl<T> Retired<T> {
         self.0.push((garbage.add(heap_bytes + size_of::<(Stamp, T)>()), thing));
     }
 
+    /// As [`push`](Self::push) for each, with one look at the clock.
+    pub fn extend(
+        &mut self,
+        things: impl ExactSizeIterator<Item = T>,
+        each_bytes: usize,
+        garbage: &Garbage,
+    ) {
+        let bytes = each_bytes + size_of::<(Stamp, T)>();
+        if things.len() > 0 {
+            let Stamp { retired, .. } = garbage.add(things.len() * bytes);
+            self.0.extend(things.map(|thing| (Stamp { retired, bytes }, thing)));
+        }
+    }
+
     /// Takes out what was retired by `epoch`.
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) -> Vec<T> {
-        let due = self.0.iter().take_while(|(stamp, _)| garbage.expires(*stamp, epoch)).count();
+        let due = self.0.partition_point(|(stamp, _)| stamp.retired <= epoch);
+        garbage.subtract(self.0[..due].iter().map(|(stamp, _)| stamp.bytes).sum());
         let later = self.0.split_off(due);
         std::mem::replace(&mut self.0, later).into_iter().map(|(_, thing)| thing).collect()
     }
@@ -84,32 +89,65 @@ impl<T> Retired<T> {
 
 /// Interned records that nothing uses. Until one is reclaimed it can be taken up again, so what
 /// sites pass through on their way is made once, even if the VM never reclaims.
-pub struct Idle<I>(FxHashMap<I, Stamp>);
+pub struct Idle<I> {
+    /// By id.
+    states: Vec<IdleState>,
+    /// Each that has been idle since the last reclaim, once.
+    listed: Vec<I>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct IdleState {
+    retired: Tick,
+    /// Zero unless it is idle.
+    bytes: u32,
+    is_listed: bool,
+}
 
 impl<I> Default for Idle<I> {
     fn default() -> Self {
-        Idle(FxHashMap::default())
+        Idle { states: Vec::new(), listed: Vec::new() }
     }
 }
 
 impl<I: Id> Idle<I> {
+    #[inline]
     pub fn insert(&mut self, id: I, heap_bytes: usize, garbage: &Garbage) {
-        self.0.insert(id, garbage.add(heap_bytes + size_of::<(I, Stamp)>()));
+        if self.states.len() <= id.index() {
+            self.states.resize(id.index() + 1, IdleState::default());
+        }
+        let bytes = u32::try_from(heap_bytes + size_of::<(I, IdleState)>()).unwrap_or(u32::MAX);
+        let new =
+            IdleState { retired: garbage.add(bytes as usize).retired, bytes, is_listed: true };
+        if !std::mem::replace(&mut self.states[id.index()], new).is_listed {
+            self.listed.push(id);
+        }
     }
 
+    #[inline]
     pub fn revive(&mut self, id: I, garbage: &Garbage) {
-        if let Some(stamp) = self.0.remove(&id) {
-            garbage.subtract(stamp);
+        if let Some(state) = self.states.get_mut(id.index()) {
+            garbage.subtract(std::mem::take(&mut state.bytes) as usize);
         }
     }
 
     /// Takes out what has been idle since `epoch`.
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) -> Vec<I> {
-        let due = self.0.extract_if(|_, stamp| garbage.expires(*stamp, epoch));
-        let mut due: Vec<I> = due.map(|(id, _)| id).collect();
-        // A scan costs by capacity.
-        self.0.shrink_to(4 * self.0.len());
-        due.sort_unstable_by_key(|id| id.index());
+        let (mut due, mut freed) = (Vec::new(), 0);
+        self.listed.retain(|&id| {
+            let state = &mut self.states[id.index()];
+            if state.bytes > 0 && state.retired <= epoch {
+                freed += std::mem::take(&mut state.bytes) as usize;
+                due.push(id);
+            }
+            state.is_listed = state.bytes > 0;
+            state.is_listed
+        });
+        garbage.subtract(freed);
+        // A long one is for a peak, which is over.
+        if self.listed.is_empty() && self.listed.capacity() > KEPT_IDLE {
+            *self = Idle::default();
+        }
         due
     }
 }

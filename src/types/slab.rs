@@ -7,6 +7,7 @@ use super::id::Id;
 /// Growing by chunks avoids both the slack and the copy of one big vector.
 const CHUNK: usize = 64;
 
+/// A record never moves.
 #[repr(C)]
 pub struct Slab<I, T> {
     len: usize,

@@ -37,7 +37,7 @@ pub struct Unlinked {
     parts: Retired<Arc<dyn Send + Sync>>,
     /// The latest epoch whose grace period is over.
     reclaimed: Tick,
-    garbage: Arc<Garbage>,
+    pub garbage: Arc<Garbage>,
     handlers: Arc<Handlers>,
 }
 
