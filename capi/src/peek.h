@@ -55,6 +55,8 @@ PICACHE_INLINE_ const picache_cached *picache_find_(const picache_site *site, ui
   if (PICACHE_LIKELY_(found->key == key && found->kind != 0 && second_key == 0)) return found;
   if (found->kind != 0) {
     last = found + (view->count - 1);
+  } else if (found->offset < 0) {
+    return found + 1;
   } else {
     last = found + found->offset;
     cell = (uintptr_t)found->code;
@@ -86,8 +88,8 @@ PICACHE_INLINE_ bool picache_site_peek2(const picache_site *site, uint64_t key, 
   return true;
 }
 
-// Gives the action for `key` if a monomorphic, polymorphic or megamorphic site has it cached, and is
-// not counting. It makes no call, and checks no pointer. If it returns false, use picache_site_lookup.
+// Gives the action for `key` if the site has it cached, and is not counting.
+// It makes no call, and checks no pointer. If it returns false, use picache_site_lookup.
 PICACHE_INLINE_ bool picache_site_peek(const picache_site *site, uint64_t key, picache_action *out) {
   return picache_site_peek2(site, key, 0, out);
 }

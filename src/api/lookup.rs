@@ -8,8 +8,8 @@ use crate::stubs::key::Keys;
 use crate::{Action, Answer, Miss, Site};
 
 impl Site {
-    /// The action for `key` if a monomorphic, polymorphic or megamorphic site has it cached, and is not
-    /// counting. It is always inlined, and makes no call and no store. Otherwise use
+    /// The action for `key` if the site has it cached, and is not counting. It is always
+    /// inlined, and makes no call and no store. Otherwise use
     /// [`lookup`](Self::lookup), which starts with this.
     #[inline(always)]
     pub fn peek(&self, key: u64) -> Option<Action> {

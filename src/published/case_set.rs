@@ -103,14 +103,16 @@ impl<'a> Cases<'a> {
 
     /// What must come before the cases in a view, unless a peek can simply go through them all.
     #[inline(always)]
-    fn lead(self) -> Option<Guard> {
+    fn leads(self) -> [Option<Guard>; 2] {
         let plan = self.plan();
-        match plan.otherwise {
+        let lead = match plan.otherwise {
             _ if plan.counts() => Some(view::lead(0, 0)),
             Otherwise::Miss if self.list.first().is_some_and(|it| it.key.second == 0) => None,
+            Otherwise::Exit(exit) => return [view::BOUND, Guard { exit, ..view::BOUND }].map(Some),
             Otherwise::Megamorphic(Route::FixedKey(_)) => Some(view::lead(0, 0)),
             _ => Some(view::lead(plan.guards.len(), self.table().unwrap_or(0))),
-        }
+        };
+        [lead, None]
     }
 
     /// The digests of the plan, and of the whole set.
@@ -203,13 +205,12 @@ impl CaseSet {
     ) -> CaseSet {
         let extras = extras.cloned().map(Box::new);
         let header = Header { digests, selector, extras };
-        let set = CaseSet(match (cases.lead(), list) {
-            (None, &[one]) => ThinArc::from_header_and_iter(header, [one].into_iter()),
-            (None, _) => ThinArc::from_header_and_slice(header, list),
-            (Some(lead), _) => {
-                let all = (0..list.len() + 1)
-                    .map(|index| index.checked_sub(1).map_or(lead, |it| list[it]));
-                ThinArc::from_header_and_iter(header, all)
+        let set = CaseSet(match (cases.leads(), list) {
+            ([None, _], &[one]) => ThinArc::from_header_and_iter(header, [one].into_iter()),
+            ([None, _], _) => ThinArc::from_header_and_slice(header, list),
+            (leads, _) => {
+                let all = Vec::from_iter(leads.into_iter().flatten().chain(list.iter().copied()));
+                ThinArc::from_header_and_slice(header, &all)
             }
         });
         debug_assert_eq!(set.view().0.addr().get() + View::CASES, set.0.slice.as_ptr().addr());
@@ -229,8 +230,9 @@ impl CaseSet {
     #[inline]
     pub fn cases(&self) -> Cases<'_> {
         let Header { selector, ref extras, .. } = self.0.header.header;
-        let has_lead = self.0.slice[0].exit.handler == HandlerId::NONE;
-        Cases { selector, list: &self.0.slice[has_lead.into()..], extras: extras.as_deref() }
+        let Exit { handler, offset, .. } = self.0.slice[0].exit;
+        let leads = if handler == HandlerId::NONE { 1 + usize::from(offset < 0) } else { 0 };
+        Cases { selector, list: &self.0.slice[leads..], extras: extras.as_deref() }
     }
 
     pub fn heap_bytes(&self) -> usize {

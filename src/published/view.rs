@@ -33,6 +33,9 @@ pub const fn lead(scanned: usize, table: u64) -> Guard {
     Guard { key: Keys { first: 0, second: 0 }, exit, counter: None }
 }
 
+/// Stands first in a bound site's view. The case that follows it is for every key.
+pub const BOUND: Guard = Guard { exit: Exit { offset: -1, ..lead(0, 0).exit }, ..lead(0, 0) };
+
 impl View {
     pub const CASES: usize = offset_of!(Header, cases);
 
@@ -54,6 +57,7 @@ impl View {
             }
             let (rest, table) = match is_case {
                 true => (self.0.as_ref().count - 1, 0),
+                false if first.exit.offset < 0 => return Some(cases.add(1).as_ref().exit),
                 false => (first.exit.offset as usize, first.exit.words[0]),
             };
             let rest = std::slice::from_raw_parts(cases.add(1).as_ptr(), rest);

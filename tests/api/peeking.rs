@@ -23,10 +23,13 @@ fn a_peek_finds_what_calls_have_cached_and_changes_nothing() {
     in_every_state(&Way::ALL, |world, port, state, classes| {
         let (site, before) = (port.site, port.site.profile());
         // A call through the VM's own tables caches nothing.
-        let is_cached = !matches!(state, SiteState::Bound | SiteState::Vtable | SiteState::Itable);
+        let is_cached = !matches!(state, SiteState::Vtable | SiteState::Itable);
         (0..classes).for_each(|class| _ = world.call(port, class));
         let peeked = Vec::from_iter((0..=classes).map(|class| site.peek(world.key(class))));
-        assert_eq!((site.profile(), peeked[classes]), (before, None));
+        assert_eq!(
+            (site.profile(), peeked[classes].is_some()),
+            (before, state == SiteState::Bound)
+        );
         for (class, action) in peeked[..classes].iter().enumerate() {
             assert!(action.is_some() || !is_cached);
             assert!(action.is_none_or(|it| it == site.lookup(world.key(class))));

@@ -97,13 +97,14 @@ static void every_state(bool has_two_words) {
     picache_family_free(family);
 }
 
-static void sites_that_decline(void) {
+static void counting_and_bound_sites(void) {
     picache_family *family = new_family(false);
     picache_site *counting = new_site(family, PICACHE_SITE_COUNTING);
     picache_site *bound = new_site(family, PICACHE_SITE_BOUND);
+    picache_action action;
     questions = 0;
     look_up(counting, 0, 0), look_up(bound, 0, 0);
-    CHECK(!peeks(counting, 0, 0) && !peeks(bound, 0, 0));
+    CHECK(!peeks(counting, 0, 0) && picache_site_peek(bound, 9, &action) && action.word == 0);
     look_up(counting, 0, 0), look_up(bound, 0, 0);
     OK(picache_site_set_counting(counting, false));
     CHECK(peeks(counting, 0, 0) && questions == 2);
@@ -116,7 +117,7 @@ int main(void) {
     CHECK(picache_engine_patching(engine) == PICACHE_ERROR_LOOKUP_ONLY);
     every_state(false);
     every_state(true);
-    sites_that_decline();
+    counting_and_bound_sites();
     picache_engine_free(engine);
     return 0;
 }
