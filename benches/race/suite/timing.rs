@@ -70,15 +70,20 @@ pub fn interleave(rounds: usize, sides: &[Side<'_>]) -> Vec<f64> {
             times[side] = sides[side]();
         }
     }
+    quiet_medians(samples)
+}
+
+/// What [`interleave`] makes of its samples: a list of every side's time for each round.
+pub fn quiet_medians(mut samples: Vec<Vec<f64>>) -> Vec<f64> {
     let slowness = |times: &[f64]| times.iter().product::<f64>();
     samples.sort_by(|a, b| slowness(a).total_cmp(&slowness(b)));
-    samples.truncate(rounds.div_ceil(2));
+    samples.truncate(samples.len().div_ceil(2));
     let median = |side| {
         let mut times: Vec<f64> = samples.iter().map(|times| times[side]).collect();
         times.sort_by(f64::total_cmp);
         times[(times.len() - 1) / 2]
     };
-    (0..sides.len()).map(median).collect()
+    (0..samples[0].len()).map(median).collect()
 }
 
 /// Nanoseconds for each of the `operations` that `work` does, and its result.
