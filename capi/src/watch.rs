@@ -12,7 +12,7 @@ use crate::engine::picache_engine;
 use crate::family::picache_family;
 use crate::observe::picache_case;
 use crate::pointer::{code_at, create, free, produce, required};
-use crate::site::picache_site;
+use crate::site::{picache_site, site_at};
 use crate::sized;
 use crate::status::*;
 
@@ -49,8 +49,9 @@ pub extern "C" fn picache_watch_free(watch: Option<Box<picache_watch>>) {
 /// `answer` may be a plain copy: nothing past `stamp` is ever read, whatever its `size`.
 ///
 /// No redefinition since the profile was read is lost: either this gives PICACHE_ERROR_STALE_CASE
-/// and adds nothing, or the watch fires. A case is also stale once neither the site nor the hashed
-/// table has it, and after picache_family_visit or 256 invalidations of any kind.
+/// and adds nothing, or the watch fires. It errs towards stale, so add a case soon after reading it.
+/// Any token's invalidation makes one stale, as do picache_family_visit, a predicate's scope, a reset
+/// for its selector, 256 invalidations of any kind, and at a bound site that of any key.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_watch_add_case(
     watch: Option<&picache_watch>,
@@ -59,7 +60,7 @@ pub unsafe extern "C" fn picache_watch_add_case(
 ) -> picache_status {
     const THROUGH_STAMP: usize = offset_of!(picache_case, stamp) + size_of::<u64>();
     guard(|| {
-        let (watch, site) = (&required("watch", watch)?.0, &required("site", site)?.0);
+        let (watch, site) = (&required("watch", watch)?.0, &*site_at(site)?);
         // SAFETY: the contract.
         let given = unsafe { sized::read_copy("answer", answer, THROUGH_STAMP) }?;
         let action = action("action", Some(&given.action), |it| site.family().find_handler(it))?;
