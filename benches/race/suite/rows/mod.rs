@@ -4,6 +4,7 @@ mod from_rust;
 mod grid;
 mod hits;
 mod hotspot;
+mod interpreter;
 mod js;
 mod linking;
 mod memory;
@@ -194,6 +195,29 @@ pub const ROWS: &[Row] = &[
                 Each of our constants has a gate of its own.",
     },
     Row {
+        id: "peek-mono",
+        target: Some(1.05),
+        run: interpreter::peek_mono,
+        about: "An interpreter's send to one class, in ns per call. Our instruction has a site, \
+                which it peeks at before a lookup. The peer's has a class, a function and a data \
+                word.",
+    },
+    Row {
+        id: "peek-poly",
+        target: Some(1.25),
+        run: interpreter::peek_poly,
+        about: "The same send to several classes, in ns per call. The peer has four ways in the \
+                instruction, then a direct-mapped global table with no collisions. It is the faster \
+                of one whose full sites keep their ways and one whose full sites skip them.",
+    },
+    Row {
+        id: "lookup-c",
+        target: Some(2.5),
+        run: interpreter::lookup_c,
+        about: "The work and peers of both peek rows, with `picache_site_lookup` alone, in ns per \
+                call.",
+    },
+    Row {
         id: "link",
         target: Some(0.35),
         run: linking::link,
@@ -225,6 +249,22 @@ pub const ROWS: &[Row] = &[
         run: from_rust::entries_and_lookup,
         about: "The ways in from Rust, in ns per call: one loop over the sites, as in an interpreter, \
                 with one selector. The data cache has four ways and a global hash map.",
+    },
+    Row {
+        id: "lookups",
+        target: None,
+        run: interpreter::lookups,
+        about: "The peek rows' send through `Site::lookup` or `Family::lookup` alone, in ns per \
+                call. `scripts/against-release` compares it with the first release.",
+    },
+    Row {
+        id: "churn",
+        target: None,
+        run: interpreter::churn,
+        about: "A class's life in a lookup-only engine, in ns: it is made, sent to at 4 sites, \
+                invalidated by key and dropped. Each of those sites also sends to one of its steady \
+                classes, if it has any, and every 256th class is followed by a reclaim. \
+                `scripts/against-release` compares it with the first release.",
     },
     Row {
         id: "itable",
