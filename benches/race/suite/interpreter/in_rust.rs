@@ -9,9 +9,19 @@ use crate::suite::workload::Workload;
 
 #[inline(always)]
 fn peek(site: &Site, class: u32) -> Method {
-    let action = site.peek(class.into()).unwrap_or_else(|| site.lookup(class.into()));
+    match site.peek(class.into()) {
+        // SAFETY: the family answers only with methods.
+        Some(action) => unsafe { Method::from_action(action) },
+        None => miss(site, class),
+    }
+}
+
+/// Out of line and cold, as the peers' misses are.
+#[cold]
+#[inline(never)]
+fn miss(site: &Site, class: u32) -> Method {
     // SAFETY: the family answers only with methods.
-    unsafe { Method::from_action(action) }
+    unsafe { Method::from_action(site.lookup(class.into())) }
 }
 
 /// Our time, then each peer's.

@@ -131,7 +131,7 @@ impl<'a> Program<'a> {
         // Every site meets its classes in one order. The way that hits then foretells the callee,
         // which halves a data cache's time.
         for object in &self.heap.0[..self.workload.degree()] {
-            code.iter().for_each(|instruction| _ = find(instruction, object.class));
+            pass(&code, &vec![object; code.len()], &find);
         }
         let checked =
             move || assert_eq!(pass(&code, &self.receivers, &find), self.sum, "a wrong method ran");
@@ -147,7 +147,8 @@ impl<'a> Program<'a> {
     }
 }
 
-/// Laps of `code`, in which each instruction gets the next receiver.
+/// Laps of `code`, in which each instruction gets the next receiver. Only this may call `find`, so
+/// that it is inlined.
 #[inline(never)]
 fn pass<I>(code: &[I], receivers: &[&Object], find: &impl Fn(&I, u32) -> Method) -> u64 {
     let mut sum = 0;
