@@ -1,6 +1,6 @@
 //! Actions as plain data.
 
-use picache::{Action, ActionKind, Handler, Operands};
+use picache::{Action, Handler, Operands};
 
 use crate::Address;
 use crate::pointer::{code_at, required};
@@ -57,19 +57,8 @@ pub(crate) fn action(
 impl From<Action> for picache_action {
     #[inline]
     fn from(action: Action) -> picache_action {
-        let (kind, offset, code, word) = match action.kind() {
-            ActionKind::Call(code) => (PICACHE_ACTION_CALL, 0, code.addr(), 0),
-            ActionKind::CallWith(code, word) => (PICACHE_ACTION_CALL_WITH, 0, code.addr(), word),
-            ActionKind::Constant(word) => (PICACHE_ACTION_CONSTANT, 0, 0, word),
-            ActionKind::Field64(offset) => (PICACHE_ACTION_FIELD64, offset, 0, 0),
-            ActionKind::Field32(offset) => (PICACHE_ACTION_FIELD32, offset, 0, 0),
-            // `first` came from `code`, so it fits.
-            ActionKind::Handler(handler, Operands { first, second, offset }) => {
-                (handler.number(), offset, first as Address, second)
-            }
-            // A site holds only the kinds that C can give it.
-            _ => return picache_action::default(),
-        };
-        picache_action { kind, offset, code, word }
+        let (kind, Operands { first, second, offset }) = action.to_c_parts();
+        // `first` came from `code`, so it fits.
+        picache_action { kind, offset, code: first as Address, word: second }
     }
 }

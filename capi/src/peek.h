@@ -41,46 +41,68 @@ typedef struct picache_table {
 #define PICACHE_ACQUIRE_(type, place) (*(type const volatile *)(place))
 #endif
 
+// Plain __builtin_expect is too weak a hint to keep GCC from jumping to the first case.
+#if defined(__has_builtin)
+#if __has_builtin(__builtin_expect_with_probability)
+#undef PICACHE_LIKELY_
+#define PICACHE_LIKELY_(condition) __builtin_expect_with_probability(!!(condition), 1, 0.98)
+#endif
+#endif
+
+// The case in the table that `cell` points to, or null. Use picache_site_peek instead.
+PICACHE_INLINE_ const picache_cached *picache_probe_(uintptr_t cell, uint64_t key, uint64_t second_key) {
+  const picache_table *table = PICACHE_ACQUIRE_(const picache_table *, cell);
+  uint64_t hash = key * table->multiplier + second_key * table->second_multiplier;
+  size_t index;
+  for (index = (size_t)(hash >> table->shift);; index = (index + 1) & table->mask) {
+    const picache_cached *found = PICACHE_ACQUIRE_(const picache_cached *, &table->buckets[index]);
+    if (!PICACHE_LIKELY_(found)) return NULL;
+    if (PICACHE_LIKELY_(found->key == key) && PICACHE_LIKELY_(found->second_key == second_key) &&
+        PICACHE_LIKELY_(found->kind != 0))
+      return found;
+  }
+}
+
+#define PICACHE_TRY_NEXT_                         \
+  if (!PICACHE_LIKELY_(--left != 0)) return NULL; \
+  if ((++found)->key == key) return found;
+
 // The cached case, or null. Use picache_site_peek instead.
 PICACHE_INLINE_ const picache_cached *picache_find_(const picache_site *site, uint64_t key,
                                                     uint64_t second_key) {
   const picache_view *view = PICACHE_ACQUIRE_(const picache_view *, (const void *)site);
-  const picache_cached *found =
+  const picache_cached *first =
       (const picache_cached *)(const void *)((const char *)view + offsetof(picache_view, first));
-  const picache_cached *last;
-  const picache_table *table;
-  uintptr_t cell = 0;
-  size_t index;
-  // A first case always has a second key of zero.
-  if (PICACHE_LIKELY_(found->key == key && found->kind != 0 && second_key == 0)) return found;
-  if (found->kind != 0) {
-    last = found + (view->count - 1);
-  } else if (found->offset < 0) {
-    return found + 1;
-  } else {
-    last = found + found->offset;
-    cell = (uintptr_t)found->code;
+  const picache_cached *found = first;
+  size_t left;
+  if (PICACHE_LIKELY_(first->key == key) && PICACHE_LIKELY_(first->kind != 0) && second_key == 0)
+    return first;
+  if (first->kind != 0) {
+    // They are all cases, and every second key is zero.
+    if (second_key != 0) return NULL;
+    left = view->count;
+    // Written out, since -O2 does not unroll.
+    PICACHE_TRY_NEXT_
+    PICACHE_TRY_NEXT_
+    PICACHE_TRY_NEXT_
+    for (;;) {
+      PICACHE_TRY_NEXT_
+    }
   }
-  while (found != last) {
-    found++;
-    if (found->key == key && found->second_key == second_key) return found;
+  if (first->offset != 0) {
+    if (first->offset < 0) return first + 1;
+    for (left = (size_t)first->offset; left != 0; left--) {
+      if ((++found)->key == key && found->second_key == second_key) return found;
+    }
   }
-  if (cell == 0) return NULL;
-  table = PICACHE_ACQUIRE_(const picache_table *, cell);
-  index = (size_t)((key * table->multiplier + second_key * table->second_multiplier) >> table->shift);
-  for (;; index = (index + 1) & table->mask) {
-    found = PICACHE_ACQUIRE_(const picache_cached *, &table->buckets[index]);
-    if (!found) return NULL;
-    if (PICACHE_LIKELY_(found->key == key && found->second_key == second_key && found->kind != 0))
-      return found;
-  }
+  return PICACHE_LIKELY_(first->code) ? picache_probe_((uintptr_t)first->code, key, second_key) : NULL;
 }
 
 // As picache_site_peek, for a guard of two words.
 PICACHE_INLINE_ bool picache_site_peek2(const picache_site *site, uint64_t key, uint64_t second_key,
                                         picache_action *out) {
   const picache_cached *found = picache_find_(site, key, second_key);
-  if (!found) return false;
+  if (!PICACHE_LIKELY_(found)) return false;
   out->kind = found->kind;
   out->offset = found->offset;
   out->code = (uintptr_t)found->code;
@@ -97,5 +119,6 @@ PICACHE_INLINE_ bool picache_site_peek(const picache_site *site, uint64_t key, p
 #undef PICACHE_INLINE_
 #undef PICACHE_LIKELY_
 #undef PICACHE_ACQUIRE_
+#undef PICACHE_TRY_NEXT_
 
 #endif  // PICACHE_PEEK_H

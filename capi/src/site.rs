@@ -124,29 +124,46 @@ pub extern "C" fn picache_site_entry(
     produce(out, || Ok(site_at(site)?.entry()?.as_ptr() as Address))
 }
 
-/// A hit needs no frame, so all else is out of line.
+/// Whether a peek found the action, and stored it.
 ///
 /// # Safety
 /// Unless it is null, `out` is writable.
 #[inline(always)]
-unsafe fn after_peek(
+unsafe fn peek(
     site: Option<&picache_site>,
-    (key, second_key): (u64, u64),
+    key: u64,
+    second_key: u64,
     out: *mut picache_action,
-    otherwise: impl FnOnce() -> picache_status,
-) -> picache_status {
-    #[cold]
-    #[inline(never)]
-    fn apart(otherwise: impl FnOnce() -> picache_status) -> picache_status {
-        otherwise()
-    }
-    let hit = site
-        .filter(|_| !out.is_null())
-        .and_then(|it| site_at(Some(it)).ok()?.peek2(key, second_key));
-    let Some(action) = hit else { return apart(otherwise) };
+) -> bool {
+    let site = site.filter(|_| !out.is_null()).and_then(|it| site_at(Some(it)).ok());
+    let Some(action) = site.and_then(|it| it.peek2(key, second_key)) else { return false };
     // SAFETY: the caller vouches for the place.
     unsafe { out.write(action.into()) };
-    PICACHE_OK
+    true
+}
+
+/// What every lookup does when its peek fails. It is out of line, so that a hit needs no frame.
+///
+/// # Safety
+/// As for picache_site_lookup2.
+#[cold]
+#[inline(never)]
+unsafe fn look_further(
+    site: Option<&picache_site>,
+    key: u64,
+    second_key: u64,
+    resolver: picache_resolver_fn,
+    context: *mut c_void,
+    out: *mut picache_action,
+) -> picache_status {
+    // SAFETY: the contract.
+    unsafe {
+        deliver(out, || {
+            let site = &*site_at(site)?;
+            let Some(resolver) = resolver else { return Ok(site.lookup2(key, second_key)) };
+            Ok(site.lookup2_with(key, second_key, move |miss| ask(resolver, context, miss)))
+        })
+    }
 }
 
 /// The action for a receiver with `key`. A hit takes no lock. A miss asks the resolver, and links
@@ -159,7 +176,10 @@ pub unsafe extern "C-unwind" fn picache_site_lookup(
 ) -> picache_status {
     // SAFETY: the contract.
     unsafe {
-        after_peek(site, (key, 0), out, move || deliver(out, || Ok(site_at(site)?.lookup(key))))
+        if peek(site, key, 0, out) {
+            return PICACHE_OK;
+        }
+        look_further(site, key, 0, None, ptr::null_mut(), out)
     }
 }
 
@@ -174,13 +194,13 @@ pub unsafe extern "C-unwind" fn picache_site_lookup_with(
 ) -> picache_status {
     // SAFETY: the contract.
     unsafe {
-        let look_up = move || {
-            let (site, resolver) = (site_at(site)?, required("resolver", resolver)?);
-            Ok(site.lookup_with(key, move |miss| ask(resolver, context, miss)))
-        };
-        after_peek(site.filter(|_| resolver.is_some()), (key, 0), out, move || {
-            deliver(out, look_up)
-        })
+        if resolver.is_none() {
+            return deliver(out, || site_at(site).and_then(|_| required("resolver", None)));
+        }
+        if peek(site, key, 0, out) {
+            return PICACHE_OK;
+        }
+        look_further(site, key, 0, resolver, context, out)
     }
 }
 
@@ -196,11 +216,10 @@ pub unsafe extern "C-unwind" fn picache_site_lookup2(
 ) -> picache_status {
     // SAFETY: the contract.
     unsafe {
-        deliver(out, || {
-            let site = &*site_at(site)?;
-            let Some(resolver) = resolver else { return Ok(site.lookup2(key, second_key)) };
-            Ok(site.lookup2_with(key, second_key, move |miss| ask(resolver, context, miss)))
-        })
+        if peek(site, key, second_key, out) {
+            return PICACHE_OK;
+        }
+        look_further(site, key, second_key, resolver, context, out)
     }
 }
 

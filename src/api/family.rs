@@ -126,7 +126,7 @@ impl Family {
         // SAFETY: `reclaim` may not free the tables during a lookup.
         let hit = unsafe { core.directory().lookup(selector, key) };
         let miss = || core.siteless_lookup_missed(self.engine_core(), selector, key, resolver);
-        Action(hit.unwrap_or_else(miss))
+        super::lookup::hit_or(hit, miss)
     }
 
     /// Removes the cached answers in `scope`. Update the VM's own classes and tables first.

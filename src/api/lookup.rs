@@ -3,9 +3,23 @@
 use crate::cache::HostMemory;
 use crate::published::{CaseSet, TableCell};
 use crate::runtime::{Call, Question};
+use crate::stubs::action::Exit;
 use crate::stubs::eval::{self, Keyed};
 use crate::stubs::key::Keys;
 use crate::{Action, Answer, Miss, Site};
+
+/// The two ways join as pointers. As values, a hit would be copied through the miss's place on the stack.
+#[inline(always)]
+pub(super) fn hit_or(hit: Option<&Exit>, miss: impl FnOnce() -> Exit) -> Action {
+    let missed;
+    Action(*match hit {
+        Some(exit) => exit,
+        None => {
+            missed = miss();
+            &missed
+        }
+    })
+}
 
 impl Site {
     /// The action for `key` if the site has it cached, and is not counting. It is always
@@ -13,53 +27,48 @@ impl Site {
     /// [`lookup`](Self::lookup), which starts with this.
     #[inline(always)]
     pub fn peek(&self, key: u64) -> Option<Action> {
-        // SAFETY: `reclaim` may not free the view or its table during a peek.
-        unsafe { self.cell().view().peek(key.into(), true) }.map(Action)
+        self.peek2(key, 0)
     }
 
     /// As [`peek`](Self::peek), for a guard of two words.
     #[inline(always)]
     pub fn peek2(&self, key: u64, second_key: u64) -> Option<Action> {
-        // SAFETY: as for `peek`.
-        unsafe { self.cell().view().peek(Keys { first: key, second: second_key }, false) }
-            .map(Action)
+        self.cached(key, second_key).map(|&exit| Action(exit))
     }
 
     /// The action for a receiver with `key`, as data. A hit takes no lock. A miss asks the
     /// resolver, and links the site as a call would.
-    #[inline]
+    #[inline(always)]
     pub fn lookup(&self, key: u64) -> Action {
-        self.peek(key).unwrap_or_else(|| self.look_further(key, 0, self.own_resolver()))
+        self.lookup_or(key, 0, self.own_resolver())
     }
 
     /// As [`lookup`](Self::lookup), for a guard of two words.
-    #[inline]
+    #[inline(always)]
     pub fn lookup2(&self, key: u64, second_key: u64) -> Action {
-        self.peek2(key, second_key)
-            .unwrap_or_else(|| self.look_further(key, second_key, self.own_resolver()))
+        self.lookup_or(key, second_key, self.own_resolver())
     }
 
     /// As [`lookup`](Self::lookup), with `resolver` standing in for the family's own. It can
     /// borrow the interpreter's state.
-    #[inline]
+    #[inline(always)]
     pub fn lookup_with<A: Into<Answer>>(
         &self,
         key: u64,
         resolver: impl FnOnce(&mut Miss<'_>) -> A,
     ) -> Action {
-        self.peek(key).unwrap_or_else(|| self.look_further(key, 0, self.stand_in(resolver)))
+        self.lookup_or(key, 0, self.stand_in(resolver))
     }
 
     /// As [`lookup_with`](Self::lookup_with), for a guard of two words.
-    #[inline]
+    #[inline(always)]
     pub fn lookup2_with<A: Into<Answer>>(
         &self,
         key: u64,
         second_key: u64,
         resolver: impl FnOnce(&mut Miss<'_>) -> A,
     ) -> Action {
-        self.peek2(key, second_key)
-            .unwrap_or_else(|| self.look_further(key, second_key, self.stand_in(resolver)))
+        self.lookup_or(key, second_key, self.stand_in(resolver))
     }
 
     /// Does what the site's stub would do for `receiver`, up to the action: it computes the key,
@@ -109,6 +118,23 @@ impl Site {
         |question, call| resolver(&mut Miss::new(self.family().core(), question, call)).into()
     }
 
+    /// Read it at once: it may be freed as soon as the peek or lookup is over.
+    #[inline(always)]
+    fn cached(&self, key: u64, second_key: u64) -> Option<&Exit> {
+        // SAFETY: `reclaim` may not free the view or its table during a peek or a lookup.
+        unsafe { self.cell().view().peek(Keys { first: key, second: second_key }) }
+    }
+
+    #[inline(always)]
+    fn lookup_or(
+        &self,
+        key: u64,
+        second_key: u64,
+        resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
+    ) -> Action {
+        hit_or(self.cached(key, second_key), || self.look_further(key, second_key, resolver).0)
+    }
+
     /// Out of line, to keep an interpreter's loop small.
     #[cold]
     #[inline(never)]
@@ -140,7 +166,7 @@ impl Site {
             if let Some(exit) = eval::guarded(cases.plan().guards, receiver.key, &memory) {
                 return Action(exit);
             }
-            let probe = |key| (*(cases.table()? as *const TableCell)).find(key);
+            let probe = |key| (*(cases.table()? as *const TableCell)).find(key).copied();
             eval::unguarded(family.core().layout(), cases.plan(), probe, receiver, &memory)
         };
         Action(hit.unwrap_or_else(|| {

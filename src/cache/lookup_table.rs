@@ -207,7 +207,7 @@ mod tests {
                 let known = model.remove(&key);
                 assert_eq!(table.get(key, &all), known, "seed {seed}");
                 // SAFETY: nothing is reclaimed.
-                assert_eq!(unsafe { table.cell.find(key) }, known.map(|id| all[id].case.exit));
+                assert_eq!(unsafe { table.cell.find(key) }, known.map(|id| &all[id].case.exit));
                 if let Some(id) = known {
                     table.remove(id, &all, &mut unlinked);
                 } else {

@@ -50,9 +50,9 @@ pub struct Directory(u64);
 
 impl Directory {
     /// # Safety
-    /// The family is alive, and nothing is reclaimed meanwhile.
+    /// The family is alive, and nothing is reclaimed while the result is in use.
     #[inline(always)]
-    pub unsafe fn lookup(self, selector: u64, key: Keys) -> Option<Exit> {
+    pub unsafe fn lookup<'a>(self, selector: u64, key: Keys) -> Option<&'a Exit> {
         // SAFETY: both addresses are of cells, which the caller keeps allocated.
         let find = |cell: u64, key| unsafe { (*(cell as *const TableCell)).find(key) };
         find(find(self.0, selector.into())?.get(Operand::Second), key)

@@ -86,9 +86,9 @@ impl TableCell {
     }
 
     /// # Safety
-    /// The buckets and answers that the cell has led to are not freed meanwhile.
+    /// The buckets and answers that the cell has led to are not freed while the result is in use.
     #[inline(always)]
-    pub unsafe fn find(&self, key: Keys) -> Option<Exit> {
+    pub unsafe fn find<'a>(&self, key: Keys) -> Option<&'a Exit> {
         // SAFETY: the caller keeps all of it allocated, and an index is at most the mask.
         unsafe {
             let buckets = &*self.0.load(Ordering::Acquire);
@@ -100,8 +100,9 @@ impl TableCell {
                     && case.key.second == key.second
                     && case.exit.handler != HandlerId::NONE
                 {
-                    return Some(case.exit);
+                    return Some(&case.exit);
                 }
+                view::seldom();
                 index = (index + 1) & buckets.mask as usize;
             }
         }

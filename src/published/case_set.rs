@@ -105,9 +105,10 @@ impl<'a> Cases<'a> {
     #[inline(always)]
     fn leads(self) -> [Option<Guard>; 2] {
         let plan = self.plan();
+        let has_one_word = || self.list.iter().all(|it| it.key.second == 0);
         let lead = match plan.otherwise {
             _ if plan.counts() => Some(view::lead(0, 0)),
-            Otherwise::Miss if self.list.first().is_some_and(|it| it.key.second == 0) => None,
+            Otherwise::Miss if !self.list.is_empty() && has_one_word() => None,
             Otherwise::Exit(exit) => return [view::BOUND, Guard { exit, ..view::BOUND }].map(Some),
             Otherwise::Megamorphic(Route::FixedKey(_)) => Some(view::lead(0, 0)),
             _ => Some(view::lead(plan.guards.len(), self.table().unwrap_or(0))),

@@ -15,7 +15,10 @@ const _: () = assert!(
     size_of::<Guard>() == 48 && offset_of!(Guard, exit) == 16 && offset_of!(Exit, words) == 8
 );
 
-/// `picache_view`. There is at least one case. If the first has an action, its second word is zero.
+/// So many cases are compared with no loop.
+const UNROLLED: usize = 4;
+
+/// `picache_view`. There is at least one case. If the first has an action, every second word is zero.
 #[repr(C)]
 pub struct Header {
     count: usize,
@@ -39,12 +42,12 @@ pub const BOUND: Guard = Guard { exit: Exit { offset: -1, ..lead(0, 0).exit }, .
 impl View {
     pub const CASES: usize = offset_of!(Header, cases);
 
-    /// The answer for `key`, if the view has it. With `ignores_second`, that word of `key` is zero.
+    /// The answer for `key`, if the view has it.
     ///
     /// # Safety
-    /// The view, and any table that it leads to, is not reclaimed meanwhile.
+    /// The view, and any table that it leads to, is not reclaimed while the result is in use.
     #[inline(always)]
-    pub unsafe fn peek(self, key: Keys, ignores_second: bool) -> Option<Exit> {
+    pub unsafe fn peek<'a>(self, key: Keys) -> Option<&'a Exit> {
         // The model may switch threads between the load of a pointer and its use.
         Host::step();
         // SAFETY: a view has `count` cases, at least one, and a lead counts only those that follow it.
@@ -52,20 +55,42 @@ impl View {
             let cases = self.0.byte_add(View::CASES).cast::<Guard>();
             let first = cases.as_ref();
             let is_case = first.exit.handler != HandlerId::NONE;
-            if first.key.first == key.first && is_case && (ignores_second || key.second == 0) {
-                return Some(first.exit);
+            if first.key.first == key.first && is_case && key.second == 0 {
+                return Some(&first.exit);
             }
-            let (rest, table) = match is_case {
-                true => (self.0.as_ref().count - 1, 0),
-                false if first.exit.offset < 0 => return Some(cases.add(1).as_ref().exit),
-                false => (first.exit.offset as usize, first.exit.words[0]),
-            };
-            let rest = std::slice::from_raw_parts(cases.add(1).as_ptr(), rest);
-            let is_wanted = |it: &&Guard| it.key.first == key.first && it.key.second == key.second;
-            match rest.iter().find(is_wanted) {
-                Some(case) => Some(case.exit),
-                None => (table as *const TableCell).as_ref()?.find(key),
+            seldom();
+            if is_case {
+                let count = self.0.as_ref().count;
+                let case_for =
+                    |index| Some(cases.add(index).as_ref()).filter(|it| it.key.first == key.first);
+                if key.second != 0 {
+                    return None;
+                }
+                // A loop of a known length is unrolled.
+                for index in 1..UNROLLED {
+                    if index == count {
+                        return None;
+                    } else if let Some(case) = case_for(index) {
+                        return Some(&case.exit);
+                    }
+                }
+                return (UNROLLED..count).find_map(case_for).map(|case| &case.exit);
             }
+            if first.exit.offset != 0 {
+                let Ok(len) = usize::try_from(first.exit.offset) else {
+                    return Some(&cases.add(1).as_ref().exit);
+                };
+                let rest = std::slice::from_raw_parts(cases.add(1).as_ptr(), len);
+                if let Some(case) = rest.iter().find(|it| it.key == key) {
+                    return Some(&case.exit);
+                }
+            }
+            (first.exit.words[0] as *const TableCell).as_ref()?.find(key)
         }
     }
 }
+
+/// Has the compiler lay out the path that calls it to one side.
+#[cold]
+#[inline]
+pub fn seldom() {}

@@ -164,6 +164,15 @@ impl Action {
         }
     }
 
+    /// The kind's number in C, and the operands, of which a built-in kind's unused ones are zero.
+    /// Only for the C API, where matching on [`kind`](Self::kind) costs each lookup an indirect jump.
+    #[doc(hidden)]
+    #[inline]
+    pub fn to_c_parts(self) -> (u32, Operands) {
+        let Exit { handler, offset, words: [first, second] } = self.0;
+        (handler.0, Operands { first, second, offset })
+    }
+
     /// The code that the action calls, if it calls any. Of a handler, its first operand that is code.
     #[inline]
     pub fn code(self) -> Option<CodePtr> {
