@@ -28,7 +28,7 @@ macro_rules! pairs {
     };
 }
 
-/// Stores or loads every register but the reserved ones.
+/// Stores or loads every register but `x18`, which has no partner, and the frame record.
 macro_rules! all_registers {
     ($op:literal) => {
         concat!(
@@ -75,6 +75,8 @@ unsafe extern "C-unwind" fn trampoline() {
         "ldr x9, [x10]",
         "blr x9",
         all_registers!("ldp"),
+        // Linux leaves it to any function, so a VM that pins it would lose it to the resolver.
+        "ldr x18, [sp, #{registers} + 8 * 18]",
         "ldr x17, [sp, #{resume}]",
         ".cfi_restore_state",
         "mov sp, x29",

@@ -108,12 +108,11 @@ pub fn stack_is_aligned() -> bool {
     stack.is_multiple_of(16)
 }
 
-/// x18 is left alone: it belongs to the platform, so the trampoline does not reload it.
 pub fn overwrite_registers() {
     // SAFETY: every register that changes is declared as clobbered.
     unsafe {
         asm!(
-            ".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17",
+            ".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18",
             r"mov x\n, #-1",
             ".endr",
             ".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31",

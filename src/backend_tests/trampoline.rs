@@ -73,6 +73,19 @@ fn every_usable_register_is_reloaded_from_the_frame() {
     }
 }
 
+#[cfg(target_arch = "aarch64")]
+#[test]
+fn x18_survives_a_resolver_that_uses_it() {
+    let before = std::cell::Cell::new(0);
+    let machine = miss_once(trampoline::address(), 16, &|frame| {
+        before.set(frame.registers[18]);
+        frame.resume = trampoline::returner();
+        cpu::overwrite_registers();
+    });
+    assert_ne!(before.get(), u64::MAX);
+    assert_eq!(machine.registers[18], before.get());
+}
+
 #[test]
 fn a_fault_finds_the_caller_that_a_miss_does() {
     miss_once(trampoline::address(), 16, &|frame| {
