@@ -1,5 +1,5 @@
-//! Machine code for each ISA. Both backends compile on every host; only `trampoline` and `flush`
-//! need their own.
+//! Machine code for each ISA. Both backends compile on every host; only `trampoline`, `thread`
+//! and `flush` need their own.
 
 #[cfg_attr(not(all(target_os = "linux", target_arch = "aarch64")), allow(dead_code))]
 pub mod aarch64;
@@ -70,7 +70,8 @@ pub struct Prefix<'a> {
 #[derive(Debug)]
 #[repr(C)]
 pub struct Frame {
-    /// Integer registers by hardware number. All but the reserved ones are reloaded from here.
+    /// Integer registers by hardware number. All but the stack pointer, and on aarch64 `x29` and
+    /// `x30`, are reloaded from here.
     pub registers: [u64; 32],
     /// Points to a [`MissCallback`], which the trampoline calls with this frame.
     pub context: u64,

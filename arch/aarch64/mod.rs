@@ -12,6 +12,9 @@ pub mod site;
 mod tests;
 #[cfg(all(target_os = "linux", target_arch = "aarch64"))]
 #[allow(dead_code, unused_imports, reason = "only an OS that runs machine code uses it")]
+pub mod thread;
+#[cfg(all(target_os = "linux", target_arch = "aarch64"))]
+#[allow(dead_code, unused_imports, reason = "only an OS that runs machine code uses it")]
 pub mod trampoline;
 
 #[cfg(feature = "disassembly")]

@@ -14,6 +14,9 @@ mod template;
 mod tests;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 #[allow(dead_code, unused_imports, reason = "only an OS that runs machine code uses it")]
+pub mod thread;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#[allow(dead_code, unused_imports, reason = "only an OS that runs machine code uses it")]
 pub mod trampoline;
 
 #[cfg(feature = "disassembly")]

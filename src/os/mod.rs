@@ -87,6 +87,17 @@ pub trait Os: Sized + Send {
     /// The four bytes may be written, and are aligned as the ISA needs.
     unsafe fn store_word(at: WritableAddr, word: u32);
 
+    /// Runs a miss so that `errno` is kept, and its stack overflows first or not at all.
+    #[inline(always)]
+    fn around_miss<T>(miss: impl FnOnce() -> T) -> T {
+        miss()
+    }
+    /// Runs `body`, then puts back the floating-point modes and exception flags.
+    #[inline(always)]
+    fn keeping_floats(body: impl FnOnce()) {
+        body();
+    }
+
     /// The code that takes a miss entry into Rust and back.
     fn trampoline() -> ExecAddr;
     /// Code that only returns.

@@ -7,6 +7,7 @@ use super::shard::Editor;
 use crate::arch::Frame;
 use crate::cache::{Cell, Filter, HostMemory, Input, Recalled, TableAnswer};
 use crate::link::LinkRef;
+use crate::os::{Host, Os};
 use crate::stubs::action::Exit;
 use crate::stubs::eval;
 use crate::stubs::key::Keys;
@@ -69,8 +70,11 @@ impl FamilyCore {
         key: Keys,
         resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
     ) -> Exit {
-        let begun = self.step(engine, site.shard(), |editor| editor.begin(site.slot(), key, None));
-        self.resolve(engine, begun, None, resolver)
+        Host::around_miss(|| {
+            let begun =
+                self.step(engine, site.shard(), |editor| editor.begin(site.slot(), key, None));
+            self.resolve(engine, begun, None, resolver)
+        })
     }
 
     #[cold]
@@ -82,14 +86,16 @@ impl FamilyCore {
         key: Keys,
         resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
     ) -> Exit {
-        let begun = sync::abort_on_panic(|| {
-            let mut state = self.state.lock();
-            let known = state.tables.get(selector, key).map(|answer| answer.exit);
-            state.misses += u64::from(known.is_none());
-            let asker = Asker { site: None, selector, user_word: 0, fixed_key: None };
-            known.ok_or_else(|| self.question(asker, key, None))
-        });
-        self.resolve(engine, begun, None, resolver)
+        Host::around_miss(|| {
+            let begun = sync::abort_on_panic(|| {
+                let mut state = self.state.lock();
+                let known = state.tables.get(selector, key).map(|answer| answer.exit);
+                state.misses += u64::from(known.is_none());
+                let asker = Asker { site: None, selector, user_word: 0, fixed_key: None };
+                known.ok_or_else(|| self.question(asker, key, None))
+            });
+            self.resolve(engine, begun, None, resolver)
+        })
     }
 
     /// `None` if no link of this family, live or lately detached, has that origin.
@@ -246,7 +252,7 @@ impl Editor<'_> {
 /// [`serve`], as the trampoline calls it.
 pub(super) unsafe extern "C-unwind" fn from_machine_code(frame: *mut Frame) {
     // SAFETY: the trampoline has filled in the frame, and an engine outlives calls through it.
-    unsafe { serve(frame) };
+    Host::around_miss(|| Host::keeping_floats(|| _ = unsafe { serve(frame) }));
 }
 
 /// Finds the answer, and sets up `frame` so that the trampoline carries it out.

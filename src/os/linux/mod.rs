@@ -1,9 +1,12 @@
 //! Linux on x86-64 and aarch64.
 
 mod backing;
+mod kept_file;
 mod mapping;
+mod pages;
 mod perf_map;
 mod placement;
+mod thread;
 
 use std::ops::Range;
 pub use std::sync;
@@ -15,6 +18,7 @@ use perf_map::PerfMap;
 
 use super::{ForkHandlers, Options, Os, Placement};
 use crate::arch::Abi;
+use crate::arch::host::thread::FloatEnvironment;
 use crate::arch::host::{abi, flush, trampoline};
 use crate::types::address::{ExecAddr, WritableAddr};
 use crate::types::error::Error;
@@ -72,6 +76,18 @@ impl Os for Host {
     unsafe fn store_word(at: WritableAddr, word: u32) {
         // SAFETY: the caller's promise is the same.
         unsafe { flush::store_word(at.as_ptr(), word) }
+    }
+
+    #[inline(always)]
+    fn around_miss<T>(miss: impl FnOnce() -> T) -> T {
+        thread::around_miss(miss)
+    }
+
+    #[inline(always)]
+    fn keeping_floats(body: impl FnOnce()) {
+        let environment = FloatEnvironment::read();
+        body();
+        environment.restore();
     }
 
     fn trampoline() -> ExecAddr {
