@@ -53,6 +53,18 @@ pub struct ForkHandlers {
     pub in_child: extern "C" fn(),
 }
 
+/// Has an `extern "C" fn()` called as the program or library is loaded, where processes can fork.
+/// It is a statement, so that a static link which takes the code around it takes this too.
+macro_rules! at_load {
+    ($function:path) => {{
+        #[used]
+        #[cfg_attr(target_os = "linux", unsafe(link_section = ".init_array"))]
+        static CONSTRUCTOR: extern "C" fn() = $function;
+        std::hint::black_box(&CONSTRUCTOR);
+    }};
+}
+pub(crate) use at_load;
+
 /// All that the engine asks of an operating system. A value is proof that patching is allowed, and
 /// the functions that take none are called only once there has been one.
 pub trait Os: Sized + Send {
@@ -114,7 +126,7 @@ pub trait Os: Sized + Send {
     }
     fn name_code(&mut self, _code: Range<ExecAddr>, _name: &str) {}
 
-    /// Has `handlers` called around every fork from now on. Returns whether there can be any.
+    /// Has `handlers` called around every fork that begins from now on. Returns whether there can be any.
     fn on_fork(_handlers: ForkHandlers) -> Result<bool, Error> {
         Ok(false)
     }

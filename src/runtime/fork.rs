@@ -1,12 +1,17 @@
 //! Gives a forked child its own code memory, and engines with no lock held (rule 9).
+//!
+//! The handlers are installed with the first engine, so that they run outside those of the VM's
+//! allocator, which they use. A fork that has begun by then does not call them. So a *standby* set
+//! is installed at load, and acts only in a fork that the others missed.
 
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use super::engine::{EngineCore, Frozen};
 use crate::memory::Forking;
-use crate::os::{ForkHandlers, Host, Os};
+use crate::os::{ForkHandlers, Host, Os, at_load};
 use crate::types::error::Error;
 
 type Engines = Vec<Weak<EngineCore>>;
@@ -18,6 +23,7 @@ struct Held {
     frozen: Vec<(Forking, Frozen<'static>)>,
     _list: MutexGuard<'static, Engines>,
     engines: Vec<Arc<EngineCore>>,
+    by_standby: bool,
 }
 
 thread_local! {
@@ -33,8 +39,15 @@ fn engines() -> MutexGuard<'static, Engines> {
 pub fn register(
     build: impl FnOnce() -> Result<Arc<EngineCore>, Error>,
 ) -> Result<Arc<EngineCore>, Error> {
-    if !Host::on_fork(ForkHandlers { prepare, in_parent, in_child })? {
-        return build();
+    at_load!(install_standby);
+    // No lock guards this, since a child could inherit it held. Racing threads may both install the
+    // handlers, which bear being called twice.
+    static INSTALLED: AtomicBool = AtomicBool::new(false);
+    if !INSTALLED.load(Ordering::Acquire) {
+        if !Host::on_fork(ForkHandlers { prepare, in_parent, in_child })? {
+            return build();
+        }
+        INSTALLED.store(true, Ordering::Release);
     }
     let mut list = engines();
     let engine = build()?;
@@ -43,7 +56,28 @@ pub fn register(
     Ok(engine)
 }
 
+extern "C" fn install_standby() {
+    fn is_acting() -> bool {
+        HELD.with_borrow(|held| held.as_ref().is_some_and(|held| held.by_standby))
+    }
+    extern "C" fn prepare() {
+        hold(true);
+    }
+    extern "C" fn parent() {
+        is_acting().then(|| in_parent());
+    }
+    extern "C" fn child() {
+        is_acting().then(|| in_child());
+    }
+    // There is no one to tell. The first engine meets the same refusal, and reports it.
+    let _ = Host::on_fork(ForkHandlers { prepare, in_parent: parent, in_child: child });
+}
+
 extern "C" fn prepare() {
+    hold(false);
+}
+
+fn hold(by_standby: bool) {
     if HELD.with_borrow(Option::is_some) {
         return;
     }
@@ -55,7 +89,7 @@ extern "C" fn prepare() {
         (frozen.linker.memory().before_fork(), frozen)
     };
     let frozen = engines.iter().map(freeze).collect();
-    HELD.set(Some(ManuallyDrop::new(Held { frozen, _list: list, engines })));
+    HELD.set(Some(ManuallyDrop::new(Held { frozen, _list: list, engines, by_standby })));
 }
 
 fn take_held() -> Option<Held> {

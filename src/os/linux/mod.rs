@@ -116,17 +116,11 @@ impl Os for Host {
     }
 
     fn on_fork(ForkHandlers { prepare, in_parent, in_child }: ForkHandlers) -> Result<bool, Error> {
-        // No lock guards this, since a child could inherit it held. Racing threads may both install
-        // the handlers, which bear being called twice.
-        static INSTALLED: AtomicBool = AtomicBool::new(false);
-        if !INSTALLED.load(Ordering::Acquire) {
-            // SAFETY: the handlers take no arguments and do not unwind.
-            match unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) } {
-                0 => INSTALLED.store(true, Ordering::Release),
-                errno => return Err(Error::Os { call: "pthread_atfork", errno }),
-            }
+        // SAFETY: the handlers take no arguments and do not unwind.
+        match unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) } {
+            0 => Ok(true),
+            errno => Err(Error::Os { call: "pthread_atfork", errno }),
         }
-        Ok(true)
     }
 
     fn before_fork(&self, mappings: &[(&Mapping, u64)]) -> Forking {
