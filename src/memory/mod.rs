@@ -30,6 +30,10 @@ use crate::types::stats::Stats;
 /// Any two addresses in an arena are within branch range of each other, on every ISA.
 pub const MAX_CODE_BYTES: u64 = 64 << 20;
 const ARENA_BYTES: u64 = 32 << 20;
+const SMALLEST_ARENA_BYTES: u64 = 1 << 20;
+/// The last quarter of each arena, up to this, is left to stubs by the VM's own code. With only
+/// ±128 MiB of reach, its next blocks may take all the address space that another arena could have had.
+const STUB_RESERVE: u64 = 8 << 20;
 /// Enough for most stubs, together with the miss entries of a new arena.
 const STUB_ROOM: u64 = 4096;
 /// Less free memory than this at the top of an arena is not worth a system call.
@@ -57,6 +61,8 @@ struct Heap {
     free: FreeList,
     /// The pages below this address hold traps or code, and count against the budget.
     committed: ExecAddr,
+    /// The bytes at the end that only stubs may have.
+    reserve: u64,
     /// A stub did not fit and nothing was freed since, so encoding another would be wasted.
     is_full: bool,
 }
@@ -102,7 +108,7 @@ impl CodeMemory {
             vm_bytes: 0,
             lasting_bytes: 0,
         };
-        let first = memory.grow(None, 1, 0);
+        let first = memory.grow(None, 1, false);
         if let Err(error) = first.and_then(|arena| memory.check_patching(arena, options)) {
             memory.refusal = Some(error);
         }
@@ -162,7 +168,7 @@ impl CodeMemory {
         from: Option<ExecAddr>,
         attempt: impl FnMut(&mut CodeMemory, ArenaId) -> Option<T>,
     ) -> Result<T, Error> {
-        self.with_room(from, STUB_ROOM, 0, attempt)
+        self.with_room(from, STUB_ROOM, false, attempt)
     }
 
     pub fn in_existing_arenas<T>(
@@ -177,25 +183,32 @@ impl CodeMemory {
         &mut self,
         from: Option<ExecAddr>,
         len: u64,
-        spare: u64,
+        is_vm_code: bool,
         mut attempt: impl FnMut(&mut CodeMemory, ArenaId) -> Option<T>,
     ) -> Result<T, Error> {
         self.usable()?;
         if let Some(done) = self.in_existing_arenas(from, &mut attempt) {
             return Ok(done);
         }
-        let arena = self.grow(from, len, spare)?;
+        let arena = self.grow(from, len, is_vm_code)?;
         attempt(self, arena).ok_or(self.exhausted())
     }
 
-    /// Adds an arena for `len` bytes, with `spare` after them, that did not fit any in reach.
+    /// Adds an arena for `len` bytes that did not fit any in reach.
     #[cold]
-    fn grow(&mut self, from: Option<ExecAddr>, len: u64, spare: u64) -> Result<ArenaId, Error> {
+    fn grow(
+        &mut self,
+        from: Option<ExecAddr>,
+        len: u64,
+        is_vm_code: bool,
+    ) -> Result<ArenaId, Error> {
         let host = self.host()?;
         let pages = |bytes: u64| bytes.next_multiple_of(host.page_size());
         // If an arena in reach still has room, it was the budget that said no.
         let has_room = |arena| {
-            self.reaches(from, arena) && self.heap(arena).free.room_at_top() >= len + spare + LINE
+            let Heap { free, reserve, .. } = self.heap(arena);
+            let spare = if is_vm_code { *reserve } else { 0 };
+            self.reaches(from, arena) && free.room_at_top() >= len + spare + LINE
         };
         if self.committed_bytes + pages(len) > self.budget as u64 || self.ids().any(has_room) {
             return Err(self.exhausted());
@@ -203,15 +216,18 @@ impl CodeMemory {
         let index = self.heaps.len();
         Error::check_range("the number of arenas", index as u64 + 1, 0..=MAX_ARENAS as u64)?;
         // Two sizes only, so that an arena that has emptied fits what comes next.
-        let (needed, largest) =
-            (pages(len + spare), Spacing::ROOMY.footprint(MAX_CODE_BYTES) + spare);
-        let wanted = if needed <= ARENA_BYTES { ARENA_BYTES } else { pages(largest) };
+        let usual = (self.budget as u64).saturating_mul(4).clamp(SMALLEST_ARENA_BYTES, ARENA_BYTES);
+        let largest = Spacing::ROOMY.footprint(MAX_CODE_BYTES) + STUB_RESERVE;
+        let needed = pages(len + if is_vm_code { len.div_ceil(3).min(STUB_RESERVE) } else { 0 });
+        let wanted = pages(if needed <= usual { usual } else { largest });
         let placement = from.map_or(Placement::Anywhere, Placement::Near);
         let (id, mapping) = (ArenaId(index as u8), host.map(needed, wanted, placement)?);
         let Range { start, end } = mapping.range();
         self.arenas.add(Arena::new(id, mapping, Arc::clone(&self.garbage)));
         let free = FreeList::new(start.get()..end.get());
-        self.heaps.push(Heap { free, committed: start, is_full: false });
+        // A small gap near the VM's own code may be all that its stubs will get.
+        let reserve = STUB_RESERVE.min(if from.is_some() { wanted } else { end - start } / 4);
+        self.heaps.push(Heap { free, committed: start, reserve, is_full: false });
         Ok(id)
     }
 
@@ -226,6 +242,7 @@ impl CodeMemory {
             if self.committed_bytes + fresh > self.budget as u64 {
                 return None;
             }
+            self.arenas.get(arena).mapping().note_in_use(*committed + fresh);
             // SAFETY: nothing past `committed` has been handed out.
             unsafe { self.arenas.get(arena).edit(*committed..*committed + fresh) }
                 .fill_with_traps();
@@ -247,7 +264,7 @@ impl CodeMemory {
     /// Returns long free runs at the tops of arenas to the system, and to the budget.
     pub fn trim(&mut self) {
         let Ok(page) = self.host().map(Host::page_size) else { return };
-        for (id, Heap { free, committed, is_full }) in self.ids().zip(&mut self.heaps) {
+        for (id, Heap { free, committed, is_full, .. }) in self.ids().zip(&mut self.heaps) {
             let spare = (committed.get() - free.top()) / page * page;
             let (mapping, pages) = (self.arenas.get(id).mapping(), *committed - spare..*committed);
             // SAFETY: the pages are free.

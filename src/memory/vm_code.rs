@@ -7,10 +7,6 @@ use crate::types::address::ExecAddr;
 use crate::types::error::Error;
 use crate::types::id::ArenaId;
 
-/// The end of each arena, which the VM's own code leaves to stubs. With only ±128 MiB of reach, its
-/// next blocks may take all the address space that another arena could have had.
-const STUB_RESERVE: u64 = 8 << 20;
-
 /// How a block and the prefix in front of it are laid out.
 #[derive(Clone, Copy)]
 pub struct Spacing {
@@ -34,8 +30,9 @@ impl CodeMemory {
     /// Takes a block with an empty prefix in front of it.
     pub fn allocate(&mut self, len: u64, spacing: Spacing) -> Result<Block, Error> {
         let (len, Spacing { prefix, alignment }) = (spacing.footprint(len), spacing);
-        let whole = self.with_room(None, len, STUB_RESERVE, |memory, arena| {
-            let end = memory.heap(arena).free.find(len, alignment)? + len + STUB_RESERVE;
+        let whole = self.with_room(None, len, true, |memory, arena| {
+            let heap = memory.heap(arena);
+            let end = heap.free.find(len, alignment)? + len + heap.reserve;
             (end <= memory.arenas.get(arena).range().end.get())
                 .then(|| memory.take(arena, len, alignment))?
         })?;

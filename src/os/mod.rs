@@ -161,6 +161,8 @@ pub trait CodeMapping: Send + Sync {
     unsafe fn fill(&self, range: Range<ExecAddr>, byte: u8);
     unsafe fn store_word(&self, at: ExecAddr, word: u32);
     fn flush(&self, range: Range<ExecAddr>);
+    /// The pages below `_end` are about to hold code. This seldom makes a system call.
+    fn note_in_use(&self, _end: ExecAddr) {}
     /// Gives whole pages back to the system, if it will take them.
     unsafe fn discard(&self, range: Range<ExecAddr>) -> bool;
 }

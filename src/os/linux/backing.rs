@@ -1,124 +1,124 @@
-//! Memory that can be mapped twice, by whichever means the host allows.
+//! Memory that is mapped twice, by whichever means the host allows.
+//!
+//! Each way maps the executable view as executable from the start, since `PR_SET_MDWE` and systemd's
+//! `MemoryDenyWriteExecute` let no mapping become so later. None keeps a descriptor.
 
 use std::fs::File;
+use std::io::Write;
 use std::os::fd::{AsRawFd, FromRawFd};
 
-use super::placement::Pages;
-use super::{file_size_limit, from_io, refused};
+use super::pages::{Pages, READ_WRITE};
+use super::{file_size_limit, from_io, page_size, refused};
 use crate::os::Options;
 use crate::types::error::Error;
 
-const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 const READ_EXECUTE: i32 = libc::PROT_READ | libc::PROT_EXEC;
 /// Only aarch64 has the flag, and there a processor without BTI refuses it with `EINVAL`.
 const PROT_BTI: i32 = if cfg!(target_arch = "aarch64") { 0x10 } else { 0 };
 
-/// Shared memory with a writable view, ready to be given an executable one.
+/// The writable view of some code memory.
 pub struct Backing {
     pub writable: Pages,
-    source: Source,
-}
-
-/// What the second view is made from.
-enum Source {
-    Memfd(File),
-    /// The first view, by `mremap`.
-    Anonymous,
-    /// System V shared memory.
-    Segment(i32),
+    pub is_memfd: bool,
 }
 
 impl Backing {
-    pub fn memfd(len: u64) -> Result<Backing, Error> {
-        if file_size_limit()? < len {
-            return Err(Error::Os { call: "ftruncate", errno: libc::EFBIG });
+    /// Puts new, executable memory that starts with `code` in place of `executable`.
+    pub fn new(executable: &Pages, code: &[u8], options: Options) -> Result<Backing, Error> {
+        assert!(code.len() as u64 <= executable.len);
+        let by_memfd = options.files.then(|| memfd(executable, code, options).ok()).flatten();
+        let is_memfd = by_memfd.is_some();
+        let writable = by_memfd.map_or_else(|| anonymous(executable, options), Ok)?;
+        if !is_memfd {
+            // SAFETY: the view is new, and long enough.
+            unsafe { code.as_ptr().copy_to_nonoverlapping(writable.as_ptr().cast(), code.len()) };
         }
-        // The seal forbids `execve` only. Newer kernels may demand it, older ones reject it.
-        let create = |flags| {
-            // SAFETY: the name is a C string.
-            let fd = unsafe { libc::memfd_create(c"picache".as_ptr(), libc::MFD_CLOEXEC | flags) };
-            // SAFETY: a descriptor that was just made has no other owner.
-            (fd >= 0).then(|| unsafe { File::from_raw_fd(fd) })
-        };
-        let file = create(libc::MFD_NOEXEC_SEAL).or_else(|| create(0));
-        let file = file.ok_or_else(|| refused("memfd_create"))?;
-        file.set_len(len).map_err(|error| from_io("ftruncate", &error))?;
-        let writable = Pages::map(0, len, READ_WRITE, libc::MAP_SHARED, file.as_raw_fd())?;
-        Ok(Backing { writable, source: Source::Memfd(file) })
-    }
-
-    pub fn anonymous(len: u64) -> Result<Backing, Error> {
-        let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-        let writable = Pages::map(0, len, READ_WRITE, flags, -1)?;
-        // QEMU cannot duplicate a mapping. Find out now: for a forked child it would be too late.
-        // SAFETY: an old length of zero makes a new view, where the kernel chooses.
-        match unsafe { libc::mremap(writable.as_ptr(), 0, len as usize, libc::MREMAP_MAYMOVE) } {
-            libc::MAP_FAILED => return Backing::segment(len),
-            start => drop(Pages { start: start as u64, len }),
-        }
-        Ok(Backing { writable, source: Source::Anonymous })
-    }
-
-    fn segment(len: u64) -> Result<Backing, Error> {
-        // SAFETY: a new, private segment is attached where the kernel chooses.
-        unsafe {
-            let id = libc::shmget(libc::IPC_PRIVATE, len as usize, libc::SHM_NORESERVE | 0o700);
-            if id < 0 {
-                return Err(refused("shmget"));
-            }
-            let writable = match libc::shmat(id, std::ptr::null(), 0) {
-                libc::MAP_FAILED => Err(refused("shmat")),
-                start => Ok(Pages { start: start as u64, len }),
-            };
-            // It now goes with its last view, and until then Linux lets it be attached again.
-            if libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut()) != 0 {
-                return Err(refused("shmctl"));
-            }
-            Ok(Backing { writable: writable?, source: Source::Segment(id) })
-        }
-    }
-
-    pub fn is_memfd(&self) -> bool {
-        matches!(self.source, Source::Memfd(_))
-    }
-
-    /// Puts the executable view in place of `executable`, and returns the writable one.
-    pub fn expose(self, executable: &Pages, options: Options) -> Result<Pages, Error> {
-        let (at, len) = (executable.as_ptr(), executable.len as usize);
-        let (call, second_view) = match self.source {
-            Source::Memfd(_) => ("mmap", at),
-            Source::Anonymous => {
-                let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
-                // SAFETY: an old length of zero duplicates our view, over pages that are ours.
-                ("mremap", unsafe { libc::mremap(self.writable.as_ptr(), 0, len, flags, at) })
-            }
-            // SAFETY: the pages that this replaces are ours.
-            Source::Segment(id) => ("shmat", unsafe { libc::shmat(id, at, libc::SHM_REMAP) }),
-        };
-        if second_view != at {
-            return Err(refused(call));
-        }
-        let protect = |extra| match &self.source {
-            Source::Memfd(file) => {
-                let (flags, fd) = (libc::MAP_SHARED | libc::MAP_FIXED, file.as_raw_fd());
-                // SAFETY: the pages that this replaces are ours.
-                let mapped = unsafe { libc::mmap(at, len, READ_EXECUTE | extra, flags, fd, 0) };
-                if mapped == at { Ok(()) } else { Err(refused("mmap")) }
-            }
-            // SAFETY: the pages are ours, and no reference points into them.
-            _ => match unsafe { libc::mprotect(at, len, READ_EXECUTE | extra) } {
-                0 => Ok(()),
-                _ => Err(refused("mprotect")),
-            },
-        };
-        let guard = if options.branch_protection { PROT_BTI } else { 0 };
-        match protect(guard) {
-            Err(Error::Os { errno: libc::EINVAL, .. }) if guard != 0 => protect(0),
-            outcome => outcome,
-        }?;
         // A raw `clone` skips our fork handlers: let its child crash rather than share our code.
         executable.set_inherited(false)?;
-        self.writable.set_inherited(false)?;
-        Ok(self.writable)
+        writable.set_inherited(false)?;
+        writable.set_dumped(0..writable.len, false);
+        Ok(Backing { writable, is_memfd })
+    }
+}
+
+fn memfd(executable: &Pages, code: &[u8], options: Options) -> Result<Pages, Error> {
+    let len = executable.len;
+    if file_size_limit()? < len {
+        return Err(Error::Os { call: "ftruncate", errno: libc::EFBIG });
+    }
+    // The seal forbids `execve` only. Newer kernels may demand it, older ones reject it.
+    let create = |flags| {
+        // SAFETY: the name is a C string.
+        let fd = unsafe { libc::memfd_create(c"picache".as_ptr(), libc::MFD_CLOEXEC | flags) };
+        // SAFETY: a descriptor that was just made has no other owner.
+        (fd >= 0).then(|| unsafe { File::from_raw_fd(fd) })
+    };
+    let file = create(libc::MFD_NOEXEC_SEAL).or_else(|| create(0));
+    let mut file = file.ok_or_else(|| refused("memfd_create"))?;
+    let fd = file.as_raw_fd();
+    let writable = Pages::map(0, len, READ_WRITE, libc::MAP_SHARED, fd)?;
+    as_code(options, |protection| executable.replace(protection, libc::MAP_SHARED, fd))?;
+    // Last, since under `mlockall(MCL_FUTURE)` a new mapping fills every page that its file has.
+    file.set_len(len).map_err(|error| from_io("ftruncate", &error))?;
+    // Through a view, each page would take a fault.
+    file.write_all(code).map_err(|error| from_io("write", &error))?;
+    Ok(writable)
+}
+
+fn anonymous(executable: &Pages, options: Options) -> Result<Pages, Error> {
+    let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    as_code(options, |protection| executable.replace(protection, flags, -1))?;
+    // One page is made writable and the view grown from that, so no more is executable twice.
+    let seed = Pages::reserve(0, page_size())?;
+    let fixed = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+    // SAFETY: an old length of zero duplicates our view, over a page that is ours.
+    let copy =
+        unsafe { libc::mremap(executable.as_ptr(), 0, seed.len as usize, fixed, seed.as_ptr()) };
+    if copy != seed.as_ptr() {
+        // QEMU cannot duplicate a mapping.
+        return segment(executable, options);
+    }
+    seed.protect(READ_WRITE)?;
+    // SAFETY: the new view goes where the kernel chooses.
+    match unsafe { libc::mremap(seed.as_ptr(), 0, executable.len as usize, libc::MREMAP_MAYMOVE) } {
+        libc::MAP_FAILED => Err(refused("mremap")),
+        start => Ok(Pages { start: start as u64, len: executable.len }),
+    }
+}
+
+/// System V shared memory.
+fn segment(executable: &Pages, options: Options) -> Result<Pages, Error> {
+    let (at, len) = (executable.as_ptr(), executable.len);
+    // SAFETY: a new, private segment is attached where the kernel chooses, and over pages of ours.
+    let writable = unsafe {
+        let id = libc::shmget(libc::IPC_PRIVATE, len as usize, libc::SHM_NORESERVE | 0o700);
+        if id < 0 {
+            return Err(refused("shmget"));
+        }
+        let writable = match libc::shmat(id, std::ptr::null(), 0) {
+            libc::MAP_FAILED => Err(refused("shmat")),
+            start => Ok(Pages { start: start as u64, len }),
+        };
+        // It now goes with its last view, and until then Linux lets it be attached again.
+        if libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut()) != 0 {
+            return Err(refused("shmctl"));
+        }
+        let writable = writable?;
+        if libc::shmat(id, at, libc::SHM_REMAP | libc::SHM_RDONLY | libc::SHM_EXEC) != at {
+            return Err(refused("shmat"));
+        }
+        writable
+    };
+    // `shmat` has no flag for BTI.
+    as_code(options, |protection| executable.protect(protection))?;
+    Ok(writable)
+}
+
+/// Calls `apply` with the protection that code has on this processor.
+fn as_code(options: Options, apply: impl Fn(i32) -> Result<(), Error>) -> Result<(), Error> {
+    let guard = if options.branch_protection { PROT_BTI } else { 0 };
+    match apply(READ_EXECUTE | guard) {
+        Err(Error::Os { errno: libc::EINVAL, .. }) if guard != 0 => apply(READ_EXECUTE),
+        outcome => outcome,
     }
 }

@@ -4,18 +4,24 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::Host;
 use super::backing::Backing;
-use super::placement::Pages;
+use super::pages::{PRIVATE, Pages, READ_WRITE};
+use super::{Host, page_size};
 use crate::os::{CodeMapping, Options, Os};
 use crate::types::address::{ExecAddr, WritableAddr};
 use crate::types::error::Error;
+
+/// A core dump fills in every page of shared memory, used or not. So it is given this much of the
+/// executable view at first, and twice as much whenever that is outgrown.
+const FIRST_DUMPED: u64 = 4 << 20;
 
 /// The writable view never leaves it.
 pub struct Mapping {
     range: Range<ExecAddr>,
     /// The start of the writable view. Zero in a forked child that could not get its own copy.
     writable: AtomicU64,
+    /// How many bytes a core dump has. Changed only with the linker locked.
+    dumped: AtomicU64,
     /// Changed only around a fork.
     views: Mutex<Views>,
     options: Options,
@@ -30,14 +36,12 @@ struct Views {
 impl Mapping {
     pub(super) fn new(executable: Pages, options: Options) -> Result<Mapping, Error> {
         let len = executable.len;
-        let by_memfd = options.files.then(|| Backing::memfd(len)?.expose(&executable, options));
-        let (writable, is_memfd) = match by_memfd {
-            Some(Ok(writable)) => (writable, true),
-            _ => (Backing::anonymous(len)?.expose(&executable, options)?, false),
-        };
+        let Backing { writable, is_memfd } = Backing::new(&executable, &[], options)?;
+        executable.set_dumped(FIRST_DUMPED..len, false);
         Ok(Mapping {
             range: ExecAddr::new(executable.start)..ExecAddr::new(executable.start + len),
             writable: AtomicU64::new(writable.start),
+            dumped: AtomicU64::new(FIRST_DUMPED),
             views: Mutex::new(Views { executable, writable: Some(writable), is_memfd }),
             options,
         })
@@ -56,17 +60,14 @@ impl Mapping {
     }
 
     /// Copies the first `used` bytes to memory that a forked child will inherit.
-    pub fn snapshot(&self, used: u64) -> Result<Backing, Error> {
+    pub fn snapshot(&self, used: u64) -> Result<Pages, Error> {
         // The child inherits the old view too, or another fork handler might map over its place.
         self.views().executable.set_inherited(true)?;
-        let len = self.range.end - self.range.start;
-        let by_memfd = self.views().is_memfd.then(|| Backing::memfd(len).ok()).flatten();
-        let copy = by_memfd.map_or_else(|| Backing::anonymous(len), Ok)?;
+        let copy =
+            Pages::map(0, used.max(page_size()), READ_WRITE, PRIVATE | libc::MAP_POPULATE, -1)?;
         if let Some(alias) = self.alias(self.range.start, used) {
-            // SAFETY: both views are at least `used` bytes long, and the copy is new.
-            unsafe {
-                alias.as_ptr().copy_to_nonoverlapping(copy.writable.as_ptr().cast(), used as usize)
-            }
+            // SAFETY: both are at least `used` bytes long, and the copy is new.
+            unsafe { alias.as_ptr().copy_to_nonoverlapping(copy.as_ptr().cast(), used as usize) }
         }
         Ok(copy)
     }
@@ -78,19 +79,27 @@ impl Mapping {
     }
 
     /// In a forked child: puts `snapshot` in place of the parent's code.
-    pub fn adopt(&self, snapshot: Result<Backing, Error>, used: u64) -> Result<(), Error> {
+    pub fn adopt(&self, snapshot: Result<Pages, Error>, used: u64) -> Result<(), Error> {
         let mut views = self.views();
         let Some(writable) = views.writable.take() else { return Ok(()) };
         // Those addresses are no longer ours to unmap.
         std::mem::forget(writable);
         self.writable.store(0, Ordering::Relaxed);
         let adopted = snapshot.and_then(|snapshot| {
-            views.is_memfd = snapshot.is_memfd();
-            snapshot.expose(&views.executable, self.options)
+            let options = Options { files: views.is_memfd, ..self.options };
+            // SAFETY: the snapshot is at least `used` bytes long, and nothing writes to it.
+            let code =
+                unsafe { std::slice::from_raw_parts(snapshot.as_ptr().cast(), used as usize) };
+            let Backing { writable, is_memfd } = Backing::new(&views.executable, code, options)?;
+            views.is_memfd = is_memfd;
+            Ok(writable)
         });
         // Old pointers must fault, and not run whatever is mapped here next.
         let writable = adopted.inspect_err(|_| views.executable.fence_off())?;
         self.writable.store(views.writable.insert(writable).start, Ordering::Relaxed);
+        views
+            .executable
+            .set_dumped(self.dumped.load(Ordering::Relaxed)..views.executable.len, false);
         self.flush(self.range.start..self.range.start + used);
         Ok(())
     }
@@ -143,6 +152,15 @@ impl CodeMapping for Mapping {
         {
             // SAFETY: the range is mapped and readable.
             unsafe { Host::flush(range) }
+        }
+    }
+
+    fn note_in_use(&self, end: ExecAddr) {
+        let used = end - self.range.start;
+        if used > self.dumped.load(Ordering::Relaxed) {
+            let dumped = used.next_power_of_two().min(self.range.end - self.range.start);
+            self.views().executable.set_dumped(0..dumped, true);
+            self.dumped.store(dumped, Ordering::Relaxed);
         }
     }
 

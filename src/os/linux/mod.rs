@@ -10,10 +10,10 @@ mod thread;
 
 use std::ops::Range;
 pub use std::sync;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use backing::Backing;
 use mapping::Mapping;
+use pages::Pages;
 use perf_map::PerfMap;
 
 use super::{ForkHandlers, Options, Os, Placement};
@@ -29,11 +29,12 @@ pub struct Host {
 }
 
 /// Code memory is a shared mapping, so it is copied *before* a fork. A copy made in the child would
-/// pick up the patches that the parent had made meanwhile.
+/// pick up the patches that the parent had made meanwhile. The copies are plain memory, since another
+/// fork handler may close every descriptor before ours runs.
 #[derive(Default)]
 pub struct Forking {
-    copies: Vec<Result<Backing, Error>>,
-    perf_map_len: u64,
+    copies: Vec<Result<Pages, Error>>,
+    names: Vec<u8>,
 }
 
 impl Os for Host {
@@ -50,7 +51,7 @@ impl Os for Host {
     }
 
     fn page_size(&self) -> u64 {
-        region::page::size() as u64
+        page_size()
     }
 
     fn map(&self, needed: u64, wanted: u64, placement: Placement) -> Result<Mapping, Error> {
@@ -61,7 +62,7 @@ impl Os for Host {
         if options.barriers {
             membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE)?;
         }
-        // The kernel counts on the return from the call to do this, and an emulator may not.
+        // On aarch64 the kernel counts on its return to do this, and an emulator may not.
         flush::synchronize_core();
         Ok(())
     }
@@ -125,7 +126,7 @@ impl Os for Host {
 
     fn before_fork(&self, mappings: &[(&Mapping, u64)]) -> Forking {
         Forking {
-            perf_map_len: self.perf_map.as_ref().map_or(0, PerfMap::len),
+            names: self.perf_map.as_ref().map(PerfMap::lines).unwrap_or_default(),
             copies: mappings.iter().map(|(mapping, used)| mapping.snapshot(*used)).collect(),
         }
     }
@@ -137,9 +138,10 @@ impl Os for Host {
     fn after_fork_in_child(
         &mut self,
         mappings: &[(&Mapping, u64)],
-        Forking { copies, perf_map_len }: Forking,
+        Forking { copies, names }: Forking,
     ) -> Result<(), Error> {
-        self.perf_map = self.perf_map.take().and_then(|parents| parents.inherit(perf_map_len));
+        self.perf_map = self.perf_map.take().map(drop).and_then(|()| PerfMap::open().ok());
+        self.perf_map.iter_mut().for_each(|own| own.append(&names));
         let mut outcome = Ok(());
         for ((mapping, used), copy) in mappings.iter().zip(copies) {
             outcome = mapping.adopt(copy, *used).and(outcome);
@@ -154,6 +156,16 @@ fn membarrier(command: libc::c_int) -> Result<(), Error> {
         0 => Ok(()),
         _ => Err(refused("membarrier")),
     }
+}
+
+fn page_size() -> u64 {
+    // No lock guards this, since a child could inherit it held.
+    static CACHED: AtomicU64 = AtomicU64::new(0);
+    if CACHED.load(Ordering::Relaxed) == 0 {
+        // SAFETY: it only reads a value.
+        CACHED.store(unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64, Ordering::Relaxed);
+    }
+    CACHED.load(Ordering::Relaxed)
 }
 
 /// Growing a file past this raises `SIGXFSZ`, which kills.
