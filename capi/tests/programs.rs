@@ -15,6 +15,10 @@ const SIGABRT: i32 = 6;
 enum Link {
     Static,
     Shared,
+    /// Static, and not position-independent.
+    Fixed,
+    /// The program loads the library itself.
+    Loaded,
 }
 
 fn source(path: &str) -> PathBuf {
@@ -88,6 +92,8 @@ fn program(file: &Path, link: Link) -> Command {
     match link {
         Link::Static => compile.arg(lib.join("libpicache.a")).args(["-ldl", "-lm"]),
         Link::Shared => compile.arg("-L").arg(&lib).arg("-lpicache"),
+        Link::Fixed => compile.arg(lib.join("libpicache.a")).args(["-ldl", "-lm", "-no-pie"]),
+        Link::Loaded => compile.arg("-ldl"),
     };
     succeed(&mut compile);
 
@@ -169,6 +175,18 @@ fn dispatch_on_cpp_vtables() {
 fn a_resolver_can_throw_or_longjmp() {
     passes("escapes.cpp", Link::Static);
     passes("escapes.cpp", Link::Shared);
+}
+
+/// The heap starts at a random address.
+#[test]
+fn code_memory_leaves_the_heap_room_to_grow() {
+    let mut run = program(&source("tests/c/fixed_address.c"), Link::Fixed);
+    (0..20).for_each(|_| _ = succeed(&mut run));
+}
+
+#[test]
+fn the_shared_library_stays_loaded() {
+    passes("reloading.c", Link::Loaded);
 }
 
 #[test]

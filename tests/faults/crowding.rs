@@ -47,3 +47,26 @@ fn no_room_is_refused_and_small_gaps_are_used_in_turn() {
         assert_eq!(world.call(&Port::open(&world.family.site(SELECTOR), Way::Attached), 2), 2);
     });
 }
+
+#[test]
+fn a_gap_is_found_whatever_the_mapped_files_are_called() {
+    isolated(|| {
+        let (world, page) = (World::new(), region::page::size());
+        let mut desert = region::alloc(2 * RANGE + 4 * page, region::Protection::NONE).unwrap();
+        let middle = desert.as_mut_ptr::<u8>().wrapping_add(desert.len() / 2);
+        let site = world.family.site(SELECTOR);
+        // SAFETY: the pages are ours, the call never runs, and it is detached before they go.
+        unsafe {
+            let file = libc::memfd_create(c"\xff-\xfe 0-1".as_ptr(), 0);
+            let (at, flags) = (middle.sub(page).cast(), libc::MAP_SHARED | libc::MAP_FIXED);
+            assert_eq!(libc::mmap(at, page, libc::PROT_READ, flags, file, 0), at);
+            region::protect(middle, page, region::Protection::READ_WRITE).unwrap();
+            middle.copy_from(asm::CALL.as_ptr(), asm::CALL.len());
+            assert_eq!(libc::munmap(middle.add(37 * page).cast(), page), 0);
+            let writer = CodeWriter::new(|patch| patch.store(patch.address().cast_mut()));
+            drop(site.attach_foreign(middle, &writer).unwrap());
+        }
+        // The engine's arena now lies in it.
+        std::mem::forget(desert);
+    });
+}
