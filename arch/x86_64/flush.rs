@@ -32,7 +32,8 @@ mod native {
         }
     }
 
-    /// Discards instructions that this core fetched early. The CPU sees to that by itself.
+    /// Nothing: since Linux 5.10 the barrier serialises its caller too. `CPUID` would do so again,
+    /// and in a virtual machine it traps.
     #[inline]
     pub fn synchronize_core() {}
 }
