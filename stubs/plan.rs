@@ -92,8 +92,9 @@ impl Layout {
 /// The address of a 64-bit call counter. Stubs add to it without an atomic operation.
 pub type Counter = std::num::NonZeroU64;
 
-/// One compare and its way out.
+/// One compare and its way out. The C header reads it, as `picache_cached`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(C)]
 pub struct Guard {
     pub key: Keys,
     pub exit: Exit,

@@ -1,7 +1,8 @@
 //! A family's hashed tables.
 //!
 //! Each selector has its own, so that a probe compares one word and a multiplier can be chosen to
-//! suit one set of keys. A directory, of the same kind, leads from a selector to its table.
+//! suit one set of keys. A directory, of the same kind, leads from a selector to its table. Once a
+//! stub needs a table, that gets a copy in a form that suits machine code.
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
@@ -10,37 +11,33 @@ use rustc_hash::FxHashMap;
 
 use super::filter::{Filter, Subject};
 use super::hashed::{Table, Unlinked};
-use super::host_memory::HostMemory;
 use super::index::{Index, Term};
-use crate::published::Slots;
+use super::lookup_table::{Answers, LookupTable, TableAnswer};
+use crate::published::{Slots, TableCell};
 use crate::stubs::action::{Exit, Operand};
 use crate::stubs::arrange::KeyKind;
 use crate::stubs::key::{Keys, SecondWord};
-use crate::stubs::plan::Layout;
-use crate::sync::{Garbage, Tick};
+use crate::stubs::plan::{Guard, Layout};
+use crate::sync::{Garbage, Retired, Tick};
 use crate::types::id::AnswerId;
 use crate::types::profile::Case;
-use crate::types::slab::Slab;
-
-#[derive(Clone)]
-pub struct TableAnswer {
-    pub selector: u64,
-    pub key: Keys,
-    pub exit: Exit,
-    pub tokens: Box<[u64]>,
-}
 
 struct OfSelector {
-    table: Table,
+    answers: LookupTable,
+    for_stubs: Option<Box<Table>>,
     /// The sites that probe it.
     users: usize,
 }
 
 pub struct Tables {
-    directory: Table,
+    /// Each answer is the address of a table's cell, as a constant.
+    directory: LookupTable,
     by_selector: FxHashMap<u64, OfSelector>,
-    answers: Slab<AnswerId, TableAnswer>,
-    by_pair: FxHashMap<(u64, Keys), AnswerId>,
+    /// Those of the directory too, and those that have been removed but not yet reclaimed.
+    all: Answers,
+    removed: Retired<AnswerId>,
+    len: usize,
+    /// An answer's own selector is not in it, since that has a table.
     index: Index<AnswerId>,
     unlinked: Unlinked,
     keys: KeyKind,
@@ -52,20 +49,32 @@ pub struct Tables {
 pub struct Directory(u64);
 
 impl Directory {
-    #[inline]
-    pub fn lookup(self, selector: u64, key: Keys, memory: &HostMemory) -> Option<Exit> {
-        let table = memory.generation(self.0)?.find(selector.into(), memory)?.get(Operand::Second);
-        memory.generation(table)?.find(key, memory)
+    /// # Safety
+    /// The family is alive, and nothing is reclaimed meanwhile.
+    #[inline(always)]
+    pub unsafe fn lookup(self, selector: u64, key: Keys) -> Option<Exit> {
+        // SAFETY: both addresses are of cells, which the caller keeps allocated.
+        let find = |cell: u64, key| unsafe { (*(cell as *const TableCell)).find(key) };
+        find(find(self.0, selector.into())?.get(Operand::Second), key)
     }
 }
 
 impl Tables {
     pub fn new(layout: &Layout, second_word: SecondWord, garbage: Arc<Garbage>) -> Tables {
-        let (by_selector, answers, by_pair, index) = Default::default();
-        let (directory, unlinked) =
-            (Table::new(KeyKind::Wide), Unlinked::new(garbage, Arc::clone(&layout.handlers)));
-        let keys = KeyKind::of(layout);
-        Tables { directory, by_selector, answers, by_pair, index, unlinked, keys, second_word }
+        let ((by_selector, all, removed, len, index), keys) =
+            (Default::default(), KeyKind::of(layout));
+        let unlinked = Unlinked::new(garbage, Arc::clone(&layout.handlers));
+        Tables {
+            directory: LookupTable::new(),
+            by_selector,
+            all,
+            removed,
+            len,
+            index,
+            unlinked,
+            keys,
+            second_word,
+        }
     }
 
     pub fn directory(&self) -> Directory {
@@ -73,31 +82,34 @@ impl Tables {
     }
 
     pub fn len(&self) -> usize {
-        self.answers.len()
-    }
-
-    fn id(&self, selector: u64, key: Keys) -> Option<AnswerId> {
-        self.by_pair.get(&(selector, key)).copied()
+        self.len
     }
 
     pub fn get(&self, selector: u64, key: Keys) -> Option<&TableAnswer> {
-        Some(&self.answers[self.id(selector, key)?])
+        Some(&self.all[self.by_selector.get(&selector)?.answers.get(key, &self.all)?])
     }
 
     /// The address of the selector's table, which lasts until it is [released](Self::release).
     pub fn acquire(&mut self, selector: u64) -> u64 {
-        let (open, _) = self.open(selector);
+        let (open, ..) = self.open(selector);
         open.users += 1;
-        open.table.address()
+        open.answers.address()
     }
 
     /// What a stub for `selector` should bake in now.
-    pub fn generation(&self, selector: u64) -> Option<Arc<Slots>> {
-        self.by_selector.get(&selector)?.table.generation().cloned()
+    pub fn generation(&mut self, selector: u64) -> Option<Arc<Slots>> {
+        let OfSelector { answers, for_stubs, .. } = self.by_selector.get_mut(&selector)?;
+        let copy = for_stubs.get_or_insert_with(|| {
+            let mut copy = Box::new(Table::new(self.keys));
+            let cases = answers.ids().map(|id| self.all[id].case);
+            cases.for_each(|case| copy.insert(case.key, case.exit, &self.unlinked));
+            copy
+        });
+        copy.generation().cloned()
     }
 
     pub fn note_stub_for(&mut self, selector: u64, generation: &Arc<Slots>) {
-        self.open(selector).0.table.note_stub_for(generation);
+        self.open(selector).0.for_stubs.iter_mut().for_each(|copy| copy.note_stub_for(generation));
     }
 
     /// A site's cell no longer leads to the table.
@@ -107,77 +119,107 @@ impl Tables {
     }
 
     /// Adds an answer, unless there is one for the pair.
-    pub fn add(&mut self, answer: TableAnswer) {
-        let TableAnswer { selector, key, exit, .. } = answer;
-        if self.id(selector, key).is_some() {
+    pub fn add(&mut self, selector: u64, key: Keys, exit: Exit, tokens: &[u64]) {
+        let (open, all, unlinked) = self.open(selector);
+        if open.answers.get(key, all).is_some() {
             return;
         }
-        let id = self.answers.next_id();
+        let case = Guard { key, exit, counter: None };
+        let id = all.insert(TableAnswer { case, selector, tokens: tokens.into() });
+        open.answers.insert(id, all, unlinked);
+        if let Some(copy) = &mut open.for_stubs {
+            copy.insert(key, exit, unlinked);
+        }
+        self.len += 1;
         self.index.open(id);
         self.index.add_answer(id, key, self.second_word, exit);
-        self.index.add(id, Term::selector(selector));
-        answer.tokens.iter().for_each(|&token| self.index.add(id, Term::token(token)));
-        self.answers.insert(answer);
-        self.by_pair.insert((selector, key), id);
-        let (open, unlinked) = self.open(selector);
-        open.table.insert(key, exit, unlinked);
+        tokens.iter().for_each(|&token| self.index.add(id, Term::token(token)));
     }
 
-    /// Takes out the answers in `filter`.
-    pub fn remove(&mut self, filter: &Filter) -> Vec<TableAnswer> {
-        let ids = match *filter {
-            Filter::Pair { selector, key } if self.second_word == SecondWord::Absent => {
-                Vec::from_iter(self.id(selector, key.into()))
+    /// Each answer that may be in `filter`, once.
+    fn candidates(&mut self, filter: &Filter) -> Vec<AnswerId> {
+        let of = |selector| self.by_selector.get(&selector).map(|it| &it.answers);
+        match (filter, self.second_word) {
+            (&Filter::Pair { selector, key }, SecondWord::Absent) => {
+                Vec::from_iter(of(selector).and_then(|it| it.get(key.into(), &self.all)))
+            }
+            (&Filter::Pair { key, .. }, _) => self.index.holders(&Filter::Key(key)),
+            (&Filter::Selector(selector), _) => {
+                let mut ids = self.index.holders(filter);
+                ids.retain(|&id| self.all[id].selector != selector);
+                ids.extend(of(selector).into_iter().flat_map(LookupTable::ids));
+                ids
             }
             _ => self.index.holders(filter),
-        };
-        let mut removed = Vec::new();
-        for id in ids {
-            let TableAnswer { selector, key, exit, ref tokens } = self.answers[id];
+        }
+    }
+
+    /// Takes out the answers in `filter`, and shows each to `removed`.
+    pub fn remove(&mut self, filter: &Filter, mut removed: impl FnMut(&TableAnswer)) {
+        let mut ids = self.candidates(filter);
+        ids.retain(|&id| {
+            let TableAnswer { case: Guard { key, exit, .. }, selector, ref tokens } = self.all[id];
             let subject = Subject { selector, key, second_word: self.second_word };
-            if filter.matches(subject, exit, tokens.iter().copied()) {
-                self.index.remove(id);
-                removed.push(self.answers.remove(id));
-                self.by_pair.remove(&(selector, key));
-                let (open, unlinked) = self.open(selector);
-                open.table.remove(key, unlinked);
+            if !filter.matches(subject, exit, tokens.iter().copied()) {
+                return false;
+            }
+            removed(&self.all[id]);
+            self.index.remove(id);
+            let (open, all, unlinked) = self.open(selector);
+            open.answers.remove(id, all, unlinked);
+            if let Some(copy) = &mut open.for_stubs {
+                copy.remove(key, unlinked);
+            }
+            if open.users == 0 {
                 self.close_if_idle(selector);
             }
-        }
-        removed
+            true
+        });
+        self.len -= ids.len();
+        self.removed.extend(ids.into_iter(), size_of::<TableAnswer>(), &self.unlinked.garbage);
     }
 
     pub fn list_answers(&mut self, list: &mut Vec<Case>) {
-        list.extend(self.index.holders(&Filter::All).into_iter().map(|id| {
-            let TableAnswer { selector, key, exit, .. } = self.answers[id];
-            Case::of(selector, key, exit)
-        }));
+        let all = self.index.holders(&Filter::All).into_iter().map(|id| &self.all[id]);
+        list.extend(all.map(|it| Case::of(it.selector, it.case.key, it.case.exit)));
     }
 
     pub fn reclaim(&mut self, epoch: Tick) {
         self.unlinked.reclaim(epoch);
+        for id in self.removed.reclaim(epoch, &self.unlinked.garbage) {
+            self.all.remove(id);
+        }
     }
 
-    fn open(&mut self, selector: u64) -> (&mut OfSelector, &mut Unlinked) {
-        let open = self.by_selector.entry(selector).or_insert_with(|| {
-            let table = Table::new(self.keys);
-            self.directory.insert(
-                selector.into(),
-                Exit::constant(table.address()),
-                &mut self.unlinked,
+    #[inline(always)]
+    fn open(&mut self, selector: u64) -> (&mut OfSelector, &mut Answers, &mut Unlinked) {
+        let Tables { directory, by_selector, all, unlinked, .. } = self;
+        let open = by_selector.entry(selector).or_insert_with(|| {
+            let answers = LookupTable::new();
+            let case = Guard {
+                key: selector.into(),
+                exit: Exit::constant(answers.address()),
+                counter: None,
+            };
+            directory.insert(
+                all.insert(TableAnswer { case, selector, tokens: [].into() }),
+                all,
+                unlinked,
             );
-            OfSelector { table, users: 0 }
+            OfSelector { answers, for_stubs: None, users: 0 }
         });
-        (open, &mut self.unlinked)
+        (open, all, unlinked)
     }
 
     fn close_if_idle(&mut self, selector: u64) {
         if let Entry::Occupied(open) = self.by_selector.entry(selector)
             && open.get().users == 0
-            && open.get().table.is_empty()
+            && open.get().answers.is_empty()
         {
-            self.directory.remove(selector.into(), &mut self.unlinked);
-            open.remove().table.close(&mut self.unlinked);
+            let id = self.directory.get(selector.into(), &self.all).expect("an open table's entry");
+            self.directory.remove(id, &self.all, &mut self.unlinked);
+            self.removed.push(id, size_of::<TableAnswer>(), &self.unlinked.garbage);
+            open.remove().answers.close(&mut self.unlinked);
         }
     }
 }

@@ -5,7 +5,7 @@ use super::family::{FamilyCore, FamilyState};
 use super::relink::Relink;
 use super::shard::Editor;
 use crate::arch::Frame;
-use crate::cache::{Cell, Filter, HostMemory, Input, Recalled, TableAnswer};
+use crate::cache::{Cell, Filter, HostMemory, Input, Recalled};
 use crate::link::LinkRef;
 use crate::os::{Host, Os};
 use crate::stubs::action::Exit;
@@ -45,11 +45,6 @@ impl Question {
         let removes = |it: &Filter| it.matches(subject, answer.exit, answer.tokens.iter().copied());
         state.history.overtook(self.seen, removes)
     }
-
-    fn for_table(&self, key: Keys, answer: &Answer) -> TableAnswer {
-        let (selector, tokens) = (self.asker.selector, answer.tokens[..].into());
-        TableAnswer { selector, key, exit: answer.exit, tokens }
-    }
 }
 
 /// The answer if the engine has it, or else what to ask the resolver.
@@ -71,8 +66,23 @@ impl FamilyCore {
         resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
     ) -> Exit {
         Host::around_miss(|| {
-            let begun =
-                self.step(engine, site.shard(), |editor| editor.begin(site.slot(), key, None));
+            let (begun, is_for_table) = self.step(engine, site.shard(), |editor| {
+                let (shard, slot) = (&mut *editor.shard, site.slot());
+                if !shard.cache.relies_on_table(slot) {
+                    return (editor.begin(slot, key, None), false);
+                }
+                shard.misses += 1;
+                (Err(self.question(shard.cache.asker(slot), key, None)), true)
+            });
+            // Classes that come and go miss here for ever. The lookup has just asked the table, and its
+            // answer would leave the site as it is.
+            if let (Err(question), true) = (&begun, is_for_table) {
+                let answer = self.ask(question, None, resolver);
+                sync::abort_on_panic(|| {
+                    self.add_to_table(engine, question, question.key(), &answer)
+                });
+                return answer.exit;
+            }
             self.resolve(engine, begun, None, resolver)
         })
     }
@@ -89,7 +99,7 @@ impl FamilyCore {
         Host::around_miss(|| {
             let begun = sync::abort_on_panic(|| {
                 let mut state = self.state.lock();
-                let known = state.tables.get(selector, key).map(|answer| answer.exit);
+                let known = state.tables.get(selector, key).map(|answer| answer.case.exit);
                 state.misses += u64::from(known.is_none());
                 let asker = Asker { site: None, selector, user_word: 0, fixed_key: None };
                 known.ok_or_else(|| self.question(asker, key, None))
@@ -151,11 +161,22 @@ impl FamilyCore {
         resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
     ) -> Exit {
         begun.unwrap_or_else(|question| {
-            let mut answer = resolver(&question, call);
-            answer.cache &= self.layout().handlers.has(answer.exit.handler);
+            let answer = self.ask(&question, call, resolver);
             self.finish(engine, &question, &answer);
             answer.exit
         })
+    }
+
+    #[inline(always)]
+    fn ask(
+        &self,
+        question: &Question,
+        call: Call<'_>,
+        resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
+    ) -> Answer {
+        let mut answer = resolver(question, call);
+        answer.cache &= self.layout().handlers.has(answer.exit.handler);
+        answer
     }
 
     /// Caches the resolver's answer, unless an invalidation overtook it (rule 6).
@@ -174,7 +195,7 @@ impl FamilyCore {
         if question.is_overtaken(answer, self, &state) {
             state.overtaken += 1;
         } else if answer.cache && !engine.garbage.is_over_limit() {
-            state.tables.add(question.for_table(key, answer));
+            state.tables.add(question.asker.selector, key, answer.exit, &answer.tokens);
         }
     }
 }
@@ -208,7 +229,7 @@ impl Editor<'_> {
             let (asker, state) = (self.shard.cache.asker(site), self.family.state.lock());
             let answer =
                 state.tables.get(asker.selector, asker.fixed_key.map_or(key, Keys::from))?;
-            (answer.exit, answer.tokens.clone())
+            (answer.case.exit, answer.tokens.clone())
         };
         // The policy may ask for the answer to go in the table, which has it already.
         let has_changed = !self.engine.garbage.is_over_limit()
@@ -244,7 +265,7 @@ impl Editor<'_> {
         if let Some(link) = link
             && self.shard.links.get(link).is_some_and(|link| link.site == Some(site))
         {
-            self.reconcile(site, link, Relink::Refresh);
+            (self.engine.backend().reconcile)(self, site, link, Relink::Refresh);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What a miss owes the thread that it interrupts (rule 13).
+//! What a miss owes the thread that it interrupts (rule 14).
 
 use crate::arch::host::thread::touch_stack;
 
