@@ -86,10 +86,8 @@ fn its_own_fallback_arms_it_and_serves_every_state() {
         let site = vm.family.site_with(1, SiteOptions::new().limit(1)).unwrap();
         let code = Inlined::new(&site, vm.len, setting);
         // SAFETY: the object has a class and a field.
-        assert_eq!(
-            (unsafe { code.call(OBJECTS[0].as_ptr() as u64, 0) }, code.is_armed()),
-            (11, true)
-        );
+        let result = unsafe { code.call(OBJECTS[0].as_ptr() as u64, 0) };
+        assert_eq!((result, code.is_armed()), (11, true));
         assert_eq!((both(&code), site.profile().state), ([11, 21], SiteState::Hashed));
         vm.reclaim();
         assert_eq!((both(&code), code.is_armed()), ([11, 21], false));
