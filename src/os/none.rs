@@ -11,9 +11,10 @@ use crate::types::error::Error;
 const NOT_OPEN: &str = "only called once a host is open";
 
 pub enum Host {}
+pub enum Mapping {}
 
 impl Os for Host {
-    type Mapping = Host;
+    type Mapping = Mapping;
     type Forking = ();
 
     const ABI: &'static Abi = &crate::arch::host::abi::LINUX;
@@ -26,7 +27,7 @@ impl Os for Host {
         match *self {}
     }
 
-    fn map(&self, _: u64, _: u64, _: Placement) -> Result<Host, Error> {
+    fn map(&self, _: u64, _: u64, _: Placement) -> Result<Mapping, Error> {
         match *self {}
     }
 
@@ -55,7 +56,7 @@ impl Os for Host {
     }
 }
 
-impl CodeMapping for Host {
+impl CodeMapping for Mapping {
     fn range(&self) -> Range<ExecAddr> {
         match *self {}
     }
