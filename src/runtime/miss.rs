@@ -7,6 +7,7 @@ use super::shard::Editor;
 use crate::arch::Frame;
 use crate::cache::{Cell, Filter, HostMemory, Input, Recalled};
 use crate::link::LinkRef;
+use crate::os::{Host, Os};
 use crate::stubs::action::Exit;
 use crate::stubs::eval;
 use crate::stubs::key::Keys;
@@ -64,22 +65,26 @@ impl FamilyCore {
         key: Keys,
         resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
     ) -> Exit {
-        let (begun, is_for_table) = self.step(engine, site.shard(), |editor| {
-            let (shard, slot) = (&mut *editor.shard, site.slot());
-            if !shard.cache.relies_on_table(slot) {
-                return (editor.begin(slot, key, None), false);
+        Host::around_miss(|| {
+            let (begun, is_for_table) = self.step(engine, site.shard(), |editor| {
+                let (shard, slot) = (&mut *editor.shard, site.slot());
+                if !shard.cache.relies_on_table(slot) {
+                    return (editor.begin(slot, key, None), false);
+                }
+                shard.misses += 1;
+                (Err(self.question(shard.cache.asker(slot), key, None)), true)
+            });
+            // Classes that come and go miss here for ever. The lookup has just asked the table, and its
+            // answer would leave the site as it is.
+            if let (Err(question), true) = (&begun, is_for_table) {
+                let answer = self.ask(question, None, resolver);
+                sync::abort_on_panic(|| {
+                    self.add_to_table(engine, question, question.key(), &answer)
+                });
+                return answer.exit;
             }
-            shard.misses += 1;
-            (Err(self.question(shard.cache.asker(slot), key, None)), true)
-        });
-        // Classes that come and go miss here for ever. The lookup has just asked the table, and its
-        // answer would leave the site as it is.
-        if let (Err(question), true) = (&begun, is_for_table) {
-            let answer = self.ask(question, None, resolver);
-            sync::abort_on_panic(|| self.add_to_table(engine, question, question.key(), &answer));
-            return answer.exit;
-        }
-        self.resolve(engine, begun, None, resolver)
+            self.resolve(engine, begun, None, resolver)
+        })
     }
 
     #[cold]
@@ -91,14 +96,16 @@ impl FamilyCore {
         key: Keys,
         resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
     ) -> Exit {
-        let begun = sync::abort_on_panic(|| {
-            let mut state = self.state.lock();
-            let known = state.tables.get(selector, key).map(|answer| answer.case.exit);
-            state.misses += u64::from(known.is_none());
-            let asker = Asker { site: None, selector, user_word: 0, fixed_key: None };
-            known.ok_or_else(|| self.question(asker, key, None))
-        });
-        self.resolve(engine, begun, None, resolver)
+        Host::around_miss(|| {
+            let begun = sync::abort_on_panic(|| {
+                let mut state = self.state.lock();
+                let known = state.tables.get(selector, key).map(|answer| answer.case.exit);
+                state.misses += u64::from(known.is_none());
+                let asker = Asker { site: None, selector, user_word: 0, fixed_key: None };
+                known.ok_or_else(|| self.question(asker, key, None))
+            });
+            self.resolve(engine, begun, None, resolver)
+        })
     }
 
     /// `None` if no link of this family, live or lately detached, has that origin.
@@ -266,7 +273,7 @@ impl Editor<'_> {
 /// [`serve`], as the trampoline calls it.
 pub(super) unsafe extern "C-unwind" fn from_machine_code(frame: *mut Frame) {
     // SAFETY: the trampoline has filled in the frame, and an engine outlives calls through it.
-    unsafe { serve(frame) };
+    Host::around_miss(|| Host::keeping_floats(|| _ = unsafe { serve(frame) }));
 }
 
 /// Finds the answer, and sets up `frame` so that the trampoline carries it out.
