@@ -53,6 +53,18 @@ pub struct ForkHandlers {
     pub in_child: extern "C" fn(),
 }
 
+/// Has an `extern "C" fn()` called as the program or library is loaded, where processes can fork.
+/// It is a statement, so that a static link which takes the code around it takes this too.
+macro_rules! at_load {
+    ($function:path) => {{
+        #[used]
+        #[cfg_attr(target_os = "linux", unsafe(link_section = ".init_array"))]
+        static CONSTRUCTOR: extern "C" fn() = $function;
+        std::hint::black_box(&CONSTRUCTOR);
+    }};
+}
+pub(crate) use at_load;
+
 /// All that the engine asks of an operating system. A value is proof that patching is allowed, and
 /// the functions that take none are called only once there has been one.
 pub trait Os: Sized + Send {
@@ -87,6 +99,17 @@ pub trait Os: Sized + Send {
     /// The four bytes may be written, and are aligned as the ISA needs.
     unsafe fn store_word(at: WritableAddr, word: u32);
 
+    /// Runs a miss so that `errno` is kept, and its stack overflows first or not at all.
+    #[inline(always)]
+    fn around_miss<T>(miss: impl FnOnce() -> T) -> T {
+        miss()
+    }
+    /// Runs `body`, then puts back the floating-point modes and exception flags.
+    #[inline(always)]
+    fn keeping_floats(body: impl FnOnce()) {
+        body();
+    }
+
     /// The code that takes a miss entry into Rust and back.
     fn trampoline() -> ExecAddr;
     /// Code that only returns.
@@ -103,7 +126,7 @@ pub trait Os: Sized + Send {
     }
     fn name_code(&mut self, _code: Range<ExecAddr>, _name: &str) {}
 
-    /// Has `handlers` called around every fork from now on. Returns whether there can be any.
+    /// Has `handlers` called around every fork that begins from now on. Returns whether there can be any.
     fn on_fork(_handlers: ForkHandlers) -> Result<bool, Error> {
         Ok(false)
     }
@@ -138,6 +161,8 @@ pub trait CodeMapping: Send + Sync {
     unsafe fn fill(&self, range: Range<ExecAddr>, byte: u8);
     unsafe fn store_word(&self, at: ExecAddr, word: u32);
     fn flush(&self, range: Range<ExecAddr>);
+    /// The pages below `_end` are about to hold code. This seldom makes a system call.
+    fn note_in_use(&self, _end: ExecAddr) {}
     /// Gives whole pages back to the system, if it will take them.
     unsafe fn discard(&self, range: Range<ExecAddr>) -> bool;
 }
