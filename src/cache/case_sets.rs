@@ -81,13 +81,20 @@ impl CaseSets {
         for case in cases.list {
             index.add_answer(id, case.key, second_word, case.exit);
         }
-        if let Some((key, exit)) = cases.binding() {
-            index.add_answer(id, key, second_word, exit);
-        }
-        for &(_, token) in cases.tokens() {
-            index.add(id, Term::token(token));
+        if cases.extras.is_some() {
+            self.index_extras(id, cases, second_word);
         }
         id
+    }
+
+    #[inline(never)]
+    fn index_extras(&mut self, id: CaseSetId, cases: Cases<'_>, second_word: SecondWord) {
+        if let Some((key, exit)) = cases.binding() {
+            self.index.add_answer(id, key, second_word, exit);
+        }
+        for &(_, token) in cases.tokens() {
+            self.index.add(id, Term::token(token));
+        }
     }
 
     #[inline(always)]

@@ -65,7 +65,10 @@ impl Draft {
     /// Makes the first `hot` cases the ones whose order is kept.
     pub fn set_hot(&mut self, hot: usize) {
         self.extras.hot = hot as u8;
-        self.list[hot..].sort_unstable_by_key(|case| case.key);
+        // They are few, and a sort of their own would be 5 KB of code.
+        for Guard { key, exit, .. } in self.list.split_off(hot) {
+            self.add_case(key, exit);
+        }
     }
 
     pub fn make_megamorphic(&mut self) {

@@ -6,8 +6,6 @@
 //!     └──answer──▶ bound ──────┴──invalidated too often────┘
 //! ```
 
-use std::cmp::Reverse;
-
 use super::draft::Draft;
 use super::filter::{Filter, Subject};
 use crate::published::{Cases, Kind};
@@ -209,8 +207,12 @@ pub fn transition(
         }
         Input::Reorder(..) if cases.binding().is_some() => None,
         Input::Reorder(calls, other_calls) => {
-            let mut counted: Vec<_> = calls.iter().copied().zip(draft.list.drain(..)).collect();
-            counted.sort_by_key(|&(calls, _)| Reverse(calls));
+            // The most called first, and otherwise in the order that they had.
+            let mut counted = Vec::new();
+            for (&calls, case) in calls.iter().zip(draft.list.drain(..)) {
+                counted
+                    .insert(counted.partition_point(|&(other, _)| other >= calls), (calls, case));
+            }
             let total = calls.iter().copied().fold(other_calls, u64::saturating_add);
             let least =
                 if cases.kind() == Kind::Chain { 0 } else { total.div_ceil(HOT_SHARE).max(1) };

@@ -205,9 +205,9 @@ impl SiteCache {
         acquire_table: impl FnOnce(u64) -> u64,
     ) -> Applied {
         // Most misses are at unlinked sites, for which the compiler can leave out most of the work.
-        match self.sites[site].set {
-            None => self.apply_to(site, None, input, acquire_table),
-            set => self.apply_to(site, set, input, acquire_table),
+        match (self.sites[site].set, input) {
+            (None, Input::Answer { .. }) => self.apply_to(site, None, input, acquire_table),
+            (set, _) => self.apply_to(site, set, input, acquire_table),
         }
     }
 

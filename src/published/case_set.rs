@@ -209,13 +209,22 @@ impl CaseSet {
         let set = CaseSet(match (cases.leads(), list) {
             ([None, _], &[one]) => ThinArc::from_header_and_iter(header, [one].into_iter()),
             ([None, _], _) => ThinArc::from_header_and_slice(header, list),
-            (leads, _) => {
-                let all = Vec::from_iter(leads.into_iter().flatten().chain(list.iter().copied()));
-                ThinArc::from_header_and_slice(header, &all)
-            }
+            (leads, _) => CaseSet::with_leads(header, leads, list),
         });
         debug_assert_eq!(set.view().0.addr().get() + View::CASES, set.0.slice.as_ptr().addr());
         set
+    }
+
+    #[inline(never)]
+    fn with_leads(
+        header: Header,
+        leads: [Option<Guard>; 2],
+        list: &[Guard],
+    ) -> ThinArc<Header, Guard> {
+        let mut all = Vec::with_capacity(leads.len() + list.len());
+        all.extend(leads.iter().flatten());
+        all.extend_from_slice(list);
+        ThinArc::from_header_and_slice(header, &all)
     }
 
     #[inline]

@@ -195,7 +195,7 @@ impl FamilyCore {
         self.edit(engine, site.shard(), |editor| {
             editor.shard.cache.drop_handle(slot);
             match editor.entry_of(slot) {
-                Some(entry) => drop(editor.remove_link(entry)),
+                Some(entry) => (engine.backend().remove_entry)(editor, entry),
                 None => editor.free_site_if_unused(slot),
             }
         });
@@ -282,7 +282,7 @@ impl Editor<'_> {
         self.free_site_if_unused(site);
     }
 
-    fn remove_link(&mut self, link: LinkId) -> Option<CodeWriter> {
+    pub fn remove_link(&mut self, link: LinkId) -> Option<CodeWriter> {
         self.detach(link);
         self.shard.links.remove(link)
     }

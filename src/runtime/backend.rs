@@ -3,20 +3,22 @@
 //! They are pointers that only [`MACHINE_CODE`] holds. So a program whose engines are all made for
 //! lookups links no encoder, no lowering and no code memory.
 
+use std::sync::Arc;
+
 use super::engine::EngineCore;
 use super::miss;
 use super::relink::Relink;
 use super::shard::Editor;
 use crate::arch::MissCallback;
 use crate::link::{Linkage, Linker};
-use crate::memory::CodeMemory;
+use crate::memory::{CodeMemory, Forking};
 use crate::os::{self, Host, Os};
 use crate::stubs::handlers::Entries;
 use crate::stubs::program::Program;
-use crate::sync::Garbage;
+use crate::sync::{Garbage, Tick};
 use crate::types::error::Error;
 use crate::types::id::{LinkId, SiteSlot};
-use std::sync::Arc;
+use crate::types::watch::WatchState;
 
 pub struct Backend {
     pub(super) open_memory: fn(os::Options, usize, Arc<Garbage>) -> Result<CodeMemory, Error>,
@@ -24,6 +26,13 @@ pub struct Backend {
     pub(super) reconcile_slots: fn(&mut Editor<'_>, SiteSlot),
     pub(super) make_handler: fn(&mut Linker, &Linkage, &Program) -> Result<Entries, Error>,
     pub(super) miss: MissCallback,
+    pub(super) remove_entry: fn(&mut Editor<'_>, LinkId),
+    pub(super) fire: fn(&mut Linker, &WatchState) -> bool,
+    pub(super) reclaim_in_shard: fn(&mut Editor<'_>, Tick),
+    pub(super) reclaim: unsafe fn(&EngineCore, Tick),
+    pub(super) before_fork: fn(&mut CodeMemory) -> Forking,
+    pub(super) after_fork_in_parent: fn(&mut CodeMemory),
+    pub(super) after_fork_in_child: fn(&mut CodeMemory, Forking),
 }
 
 pub static MACHINE_CODE: Backend = Backend {
@@ -38,6 +47,16 @@ pub static MACHINE_CODE: Backend = Backend {
     reconcile_slots: |editor, site| editor.reconcile_slots(site),
     make_handler: Linker::make_handler,
     miss: miss::from_machine_code,
+    remove_entry: |editor, entry| drop(editor.remove_link(entry)),
+    fire: Linker::fire,
+    reclaim_in_shard: |editor, epoch| {
+        editor.shard.links.reclaim(|| editor.engine.linker.lock());
+        editor.shard.slots.reclaim(epoch).into_iter().for_each(|it| editor.reconcile_slots(it));
+    },
+    reclaim: EngineCore::reclaim_code,
+    before_fork: CodeMemory::before_fork,
+    after_fork_in_parent: CodeMemory::after_fork_in_parent,
+    after_fork_in_child: CodeMemory::after_fork_in_child,
 };
 
 impl EngineCore {

@@ -49,11 +49,17 @@ pub struct EngineCore {
 /// Every lock of an engine.
 pub(super) struct Frozen<'a> {
     pub linker: Guard<'a, Linker>,
-    _origins: [Guard<'a, Origins>; ORIGIN_STRIPES],
-    stubs: [Guard<'a, Stubs>; STUB_STRIPES],
+    _origins: Vec<Guard<'a, Origins>>,
+    stubs: Vec<Guard<'a, Stubs>>,
     states: Vec<Guard<'a, FamilyState>>,
     shards: Vec<Guard<'a, Shard>>,
     families: Guard<'a, Vec<Arc<FamilyCore>>>,
+}
+
+/// By way of a vector, since `array::from_fn` is unrolled into 10 KB of code.
+fn stripes<T: Default, const N: usize>() -> [Lock<T>; N] {
+    let all = Vec::from_iter((0..N).map(|_| Lock::new(T::default())));
+    all.try_into().ok().expect("that many")
 }
 
 impl EngineCore {
@@ -74,8 +80,8 @@ impl EngineCore {
             }
             Ok(Arc::new(EngineCore {
                 families: Lock::new(Vec::new()),
-                stubs: std::array::from_fn(|_| Lock::new(Stubs::default())),
-                origins: std::array::from_fn(|_| Lock::new(Origins::default())),
+                stubs: stripes(),
+                origins: stripes(),
                 backend,
                 has_code: memory.usable().is_ok(),
                 arenas: Arc::clone(memory.arenas()),
@@ -207,6 +213,15 @@ impl EngineCore {
     pub unsafe fn reclaim(&self, epoch: Tick) {
         let families = self.families.lock().clone();
         families.iter().for_each(|family| family.reclaim(self, epoch));
+        if let Some(backend) = self.backend {
+            // SAFETY: the caller's promise is the same.
+            unsafe { (backend.reclaim)(self, epoch) };
+        }
+    }
+
+    /// # Safety
+    /// As for [`reclaim`](Self::reclaim).
+    pub(super) unsafe fn reclaim_code(&self, epoch: Tick) {
         for stubs in &self.stubs {
             let mut stubs = stubs.lock();
             for code in stubs.reclaim(epoch, &self.garbage) {
@@ -227,8 +242,8 @@ impl EngineCore {
         let cores = || families.iter().map(|family| unsafe { &*Arc::as_ptr(family) });
         let shards = cores().flat_map(FamilyCore::shards).map(Lock::lock).collect();
         let states = cores().map(|family| family.state.lock()).collect();
-        let (stubs, linker) = (self.stubs.each_ref().map(Lock::lock), self.linker.lock());
-        let _origins = self.origins.each_ref().map(Lock::lock);
+        let (stubs, linker) = (self.stubs.iter().map(Lock::lock).collect(), self.linker.lock());
+        let _origins = self.origins.iter().map(Lock::lock).collect();
         Frozen { linker, _origins, stubs, states, shards, families }
     }
 

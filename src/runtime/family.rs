@@ -220,13 +220,9 @@ impl FamilyCore {
         for number in 0..shards {
             self.edit(engine, number, |editor| {
                 editor.shard.cache.reclaim(epoch);
-                editor.shard.links.reclaim(|| engine.linker.lock());
-                editor
-                    .shard
-                    .slots
-                    .reclaim(epoch)
-                    .into_iter()
-                    .for_each(|it| (engine.backend().reconcile_slots)(editor, it));
+                if let Some(backend) = engine.backend {
+                    (backend.reclaim_in_shard)(editor, epoch);
+                }
             });
         }
     }

@@ -86,7 +86,8 @@ fn hold(by_standby: bool) {
     let freeze = |engine: &Arc<EngineCore>| {
         // SAFETY: `Held` keeps the engine alive until after it has dropped these guards.
         let mut frozen = unsafe { &*Arc::as_ptr(engine) }.freeze();
-        (frozen.linker.memory().before_fork(), frozen)
+        let carried = engine.backend.map(|it| (it.before_fork)(frozen.linker.memory()));
+        (carried.unwrap_or_default(), frozen)
     };
     let frozen = engines.iter().map(freeze).collect();
     HELD.set(Some(ManuallyDrop::new(Held { frozen, _list: list, engines, by_standby })));
@@ -97,8 +98,11 @@ fn take_held() -> Option<Held> {
 }
 
 extern "C" fn in_parent() {
-    for (_, frozen) in take_held().iter_mut().flat_map(|held| &mut held.frozen) {
-        frozen.linker.memory().after_fork_in_parent();
+    let Some(mut held) = take_held() else { return };
+    for ((_, frozen), engine) in held.frozen.iter_mut().zip(&held.engines) {
+        if let Some(backend) = engine.backend {
+            (backend.after_fork_in_parent)(frozen.linker.memory());
+        }
     }
 }
 
@@ -106,6 +110,8 @@ extern "C" fn in_child() {
     let Some(mut held) = take_held() else { return };
     for ((carried, mut frozen), engine) in held.frozen.drain(..).zip(&held.engines) {
         engine.forget_sleepers(&frozen);
-        frozen.linker.memory().after_fork_in_child(carried);
+        if let Some(backend) = engine.backend {
+            (backend.after_fork_in_child)(frozen.linker.memory(), carried);
+        }
     }
 }

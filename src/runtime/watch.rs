@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use super::engine::EngineCore;
 use super::family::{FamilyCore, FamilyState};
 use crate::cache::{Cell, Filter, Watched};
+use crate::link::Linker;
 use crate::types::error::Error;
 use crate::types::id::{ConditionId, FamilyId};
 use crate::types::profile::Case;
@@ -102,6 +103,12 @@ impl FamilyState {
         fired: &mut Vec<u64>,
     ) {
         let matching = self.watches.take_matching(filter).into_iter();
-        fired.extend(matching.filter(|it| engine.linker.lock().fire(it)).map(|it| it.user_word));
+        let fire = match engine.backend {
+            Some(backend) => backend.fire,
+            None => |_: &mut Linker, watch: &WatchState| watch.fire(),
+        };
+        fired.extend(
+            matching.filter(|it| fire(&mut engine.linker.lock(), it)).map(|it| it.user_word),
+        );
     }
 }
