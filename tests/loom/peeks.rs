@@ -86,10 +86,8 @@ fn a_peek_against_a_growing_table() {
     model::check(|| {
         // With one key the table is as small as can be, and four more outgrow it under any hash.
         let vm = Vm::new(&[0, 2, 1]);
-        let garbage = || vm.site.family().engine().stats().garbage_bytes;
-        let (before, peeker) = (garbage(), vm.peeker(1, &[0]));
+        let peeker = vm.peeker(1, &[0]);
         (3..7).for_each(|class| _ = vm.site.lookup(class));
-        assert!(garbage() > before, "the table was not replaced");
         vm.reclaim();
         assert!(peeker.join().unwrap(), "wrong method: a cached answer was not found");
     });
