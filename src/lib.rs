@@ -72,6 +72,7 @@ pub use types::event::{Affected, Cause, Event, Reason};
 pub use types::id::SiteId;
 pub use types::profile::{Case, Profile, SiteState};
 pub use types::stats::Stats;
+pub use types::words::WordRole;
 
 /// The manual's code is compiled and run as tests.
 #[cfg(doctest)]

@@ -48,7 +48,6 @@ pub fn second_key(layout: &Layout, argument: impl Fn(usize) -> u64, memory: &imp
 }
 
 /// Both words. `argument` gives one by its index.
-#[allow(dead_code, reason = "for tests and the model")]
 pub fn keys(layout: &Layout, argument: impl Fn(usize) -> u64, memory: &impl Memory) -> Keyed {
     let mut keyed = key(&layout.key, argument(layout.key.path.argument), memory);
     keyed.key.second = second_key(layout, argument, memory);

@@ -282,6 +282,24 @@
 // thread has just stored also finds the slot. A barrier on aarch64, and nothing on x86-64.
 #define PICACHE_OP_ACQUIRE 22
 
+// A receiver's key, an immediate's too; a second key; or one that a site is bound to.
+#define PICACHE_WORD_KEY 1
+
+// A site's selector, or one that came in a register.
+#define PICACHE_WORD_SELECTOR 2
+
+// What an answer depends on, or a watch holds.
+#define PICACHE_WORD_TOKEN 3
+
+// A site's user word, unless that is zero.
+#define PICACHE_WORD_USER 4
+
+// What a site looks for in an itable.
+#define PICACHE_WORD_INTERFACE 5
+
+// A constant, a data word, or an operand with PICACHE_ROLE_REFERENCE.
+#define PICACHE_WORD_REFERENCE 6
+
 // The `site_id` of a question that no site asked, and of a report of a watch.
 #define PICACHE_NO_SITE 18446744073709551615ull
 
@@ -651,6 +669,10 @@ typedef struct picache_stats {
   uint64_t table_patches;
 } picache_stats;
 
+// Shown a cached word and its PICACHE_WORD_*, with no lock held. If the word has died it returns
+// false. Otherwise it returns true, and stores the new value if there is one.
+typedef bool (*picache_moved_fn)(void *context, uint32_t role, uint64_t *word);
+
 typedef struct picache_site_options {
   size_t size;
   // Handed back in questions, events and reports.
@@ -1019,6 +1041,19 @@ picache_status picache_site_dump(const struct picache_site *site,
                                  size_t capacity,
                                  size_t *len);
 
+// Follows a collection that moves objects: `moved` is shown each distinct word of each role once.
+// Two words may swap. Sites keep their state, counts and links. Only what held a dead word is
+// invalidated, and reported; so is what held one of two keys, or selectors, that become equal.
+// Both callbacks get `context`.
+//
+// Until it returns, every other thread that uses the engine is stopped at a safepoint: in the VM's
+// code, a callee or a resolver, and not in a peek, an inline slot or the event hook. Neither
+// `moved` nor the hook calls, looks up, makes or relocates a site of the family.
+picache_status picache_family_relocate(const struct picache_family *family,
+                                       picache_moved_fn moved,
+                                       picache_report_fn report,
+                                       void *context);
+
 // Sets the answer, in place of any earlier one. After an error there is none.
 picache_status picache_miss_answer(struct picache_miss *miss, const struct picache_action *action);
 
@@ -1028,6 +1063,17 @@ picache_status picache_miss_once(struct picache_miss *miss);
 // Invalidating `token` removes the answer. A token past PICACHE_MAX_TOKENS is an error, and the
 // answer is then not cached.
 picache_status picache_miss_depends_on(struct picache_miss *miss, uint64_t token);
+
+// For a resolver that has collected, or waited for a collection: computes a call's keys again from
+// its saved arguments, and reads the site's words again, all into the question. An answer that is
+// looked up after this is cached under them; an earlier answer and its tokens are forgotten.
+picache_status picache_miss_refresh(struct picache_miss *miss);
+
+// As picache_miss_refresh, for a lookup too, with the keys that the receiver has now. A miss that
+// has no site keeps its selector, and is not refreshed.
+picache_status picache_miss_refresh_with(struct picache_miss *miss,
+                                         uint64_t key,
+                                         uint64_t second_key);
 
 // Where the integer argument at `index` is saved until the resolver returns. A collector may
 // rewrite it, and the callee gets the new value. A lookup has no arguments.

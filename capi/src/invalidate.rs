@@ -112,7 +112,7 @@ unsafe fn with_scope<T>(
 
 /// # Safety
 /// Unless it is null, `report` can be called with `context`.
-unsafe fn reporting(
+pub(crate) unsafe fn reporting(
     report: picache_report_fn,
     context: *mut c_void,
     change: impl FnOnce() -> Result<Report>,

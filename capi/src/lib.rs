@@ -19,6 +19,7 @@ mod invalidate;
 mod observe;
 mod pointer;
 mod program;
+mod relocate;
 mod resolver;
 mod site;
 mod sized;

@@ -34,9 +34,27 @@ pub struct picache_question {
     pub second_key: u64,
 }
 
+impl picache_question {
+    #[inline]
+    fn new(miss: &Miss<'_>) -> picache_question {
+        let caller = miss.caller();
+        picache_question {
+            size: size_of::<picache_question>(),
+            selector: miss.selector(),
+            key: miss.key(),
+            site_id: miss.site().map_or(PICACHE_NO_SITE, u64::from),
+            user_word: miss.user_word(),
+            return_address: caller.map_or(0, |caller| caller.return_address),
+            stack_pointer: caller.map_or(0, |caller| caller.stack_pointer),
+            second_key: miss.second_key(),
+        }
+    }
+}
+
 /// A miss that is being resolved. Only its resolver may use it, until that returns.
 pub struct picache_miss {
     miss: *mut Miss<'static>,
+    question: *mut picache_question,
     action: Option<Action>,
     once: bool,
     /// Not a `Vec`, which a `longjmp` would leak.
@@ -66,18 +84,9 @@ type Resolver =
 #[cold]
 #[inline(never)]
 pub(crate) unsafe fn ask(resolver: Resolver, context: *mut c_void, miss: &mut Miss<'_>) -> Answer {
-    let caller = miss.caller();
-    let question = picache_question {
-        size: size_of::<picache_question>(),
-        selector: miss.selector(),
-        key: miss.key(),
-        site_id: miss.site().map_or(PICACHE_NO_SITE, u64::from),
-        user_word: miss.user_word(),
-        return_address: caller.map_or(0, |caller| caller.return_address),
-        stack_pointer: caller.map_or(0, |caller| caller.stack_pointer),
-        second_key: miss.second_key(),
-    };
+    let (caller, mut question) = (miss.caller(), picache_question::new(miss));
     let mut reply = picache_miss {
+        question: &raw mut question,
         miss: ptr::from_mut(miss).cast(),
         action: None,
         once: false,
@@ -85,7 +94,7 @@ pub(crate) unsafe fn ask(resolver: Resolver, context: *mut c_void, miss: &mut Mi
         tokens_len: 0,
     };
     // SAFETY: the caller vouches for the resolver, and both structs outlive the call.
-    unsafe { resolver(context, &question, &mut reply) };
+    unsafe { resolver(context, reply.question, &mut reply) };
     match reply.action {
         None if caller.is_some() => unanswered_call(&question),
         // C cannot answer with null code, so `deliver` knows this for what it is.
@@ -168,6 +177,47 @@ pub extern "C" fn picache_miss_depends_on(
         };
         slot.write(token);
         miss.tokens_len += 1;
+        Ok(())
+    })
+}
+
+fn refreshing(
+    miss: Option<&mut picache_miss>,
+    refresh: impl FnOnce(&mut Miss<'static>) -> Result<()>,
+) -> picache_status {
+    guard(|| {
+        let reply = required("miss", miss)?;
+        // SAFETY: a `picache_miss` exists only within `ask`, which lends it both.
+        let (miss, question) = unsafe { (&mut *reply.miss, &mut *reply.question) };
+        refresh(miss)?;
+        (*question, reply.action, reply.tokens_len) = (picache_question::new(miss), None, 0);
+        Ok(())
+    })
+}
+
+/// For a resolver that has collected, or waited for a collection: computes a call's keys again from
+/// its saved arguments, and reads the site's words again, all into the question. An answer that is
+/// looked up after this is cached under them; an earlier answer and its tokens are forgotten.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn picache_miss_refresh(miss: Option<&mut picache_miss>) -> picache_status {
+    refreshing(miss, |miss| {
+        miss.caller().ok_or_else(|| invalid("a lookup has no saved registers"))?;
+        // SAFETY: the contract.
+        unsafe { miss.refresh() };
+        Ok(())
+    })
+}
+
+/// As picache_miss_refresh, for a lookup too, with the keys that the receiver has now. A miss that
+/// has no site keeps its selector, and is not refreshed.
+#[unsafe(no_mangle)]
+pub extern "C" fn picache_miss_refresh_with(
+    miss: Option<&mut picache_miss>,
+    key: u64,
+    second_key: u64,
+) -> picache_status {
+    refreshing(miss, |miss| {
+        miss.refresh_with(key, second_key);
         Ok(())
     })
 }

@@ -132,6 +132,11 @@ fn invalidation_profiles_and_events() {
 }
 
 #[test]
+fn a_moving_collector() {
+    passes("moving.c", Link::Shared);
+}
+
+#[test]
 fn handlers_by_entry_and_by_lookup() {
     passes("handlers.c", Link::Shared);
 }

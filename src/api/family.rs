@@ -10,7 +10,7 @@ use crate::stubs::eval;
 use crate::stubs::key::{Keys, SecondWord};
 use crate::{
     Action, Answer, Case, CodePtr, Convention, Engine, Error, Key, Miss, Report, Scope, Site,
-    SiteOptions, Tables,
+    SiteOptions, Tables, WordRole,
 };
 
 /// Sites that share a [`Key`], a [`Convention`], a resolver and a hashed table: a VM's methods,
@@ -120,7 +120,7 @@ impl Family {
         &self,
         selector: u64,
         key: Keys,
-        resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
+        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
     ) -> Action {
         let core = self.core();
         // SAFETY: `reclaim` may not free the tables during a lookup.
@@ -171,6 +171,27 @@ impl Family {
     /// shown, and so will not be cached.
     pub fn visit(&self, visitor: impl FnMut(&Case)) {
         self.core().answers().iter().for_each(visitor);
+    }
+
+    /// Follows a collection that moves objects. `moved` is shown each distinct word of each
+    /// [role](WordRole) once, with no lock held, and gives its new value, or `None` if it has died.
+    /// Two words may swap.
+    ///
+    /// Sites keep their state, counts and links. Only what held a dead word is invalidated, and
+    /// reported; so is what held one of two keys, or selectors, that become equal. An answer that
+    /// is being resolved is not cached, unless its resolver [refreshes](Miss::refresh) the miss.
+    /// The errors are those of [`Batch::finish`](crate::Batch::finish).
+    ///
+    /// # Safety
+    /// Until it returns, every other thread that uses the engine is stopped at a safepoint: in the
+    /// VM's code, a callee or a resolver, and not in a peek, an inline slot or the event hook.
+    /// Neither `moved` nor the hook calls, looks up, makes or relocates a site of the family.
+    pub unsafe fn relocate(
+        &self,
+        moved: impl FnMut(WordRole, u64) -> Option<u64>,
+    ) -> Result<Report, Error> {
+        // SAFETY: the caller's promise is the same.
+        self.in_batch(|batch| unsafe { batch.relocate(self, moved) })
     }
 }
 
@@ -238,8 +259,7 @@ impl FamilyBuilder {
     }
 
     /// A site that has linked and been invalidated this many times, up to 255, goes megamorphic
-    /// rather than relink for ever. The default is 16. Zero turns the guard off, which suits a VM whose
-    /// collector moves classes.
+    /// rather than relink for ever. The default is 16. Zero turns the guard off.
     pub fn relink_limit(self, invalidations: u32) -> FamilyBuilder {
         FamilyBuilder { relink_limit: invalidations, ..self }
     }

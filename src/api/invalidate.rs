@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::cache::{Filter, Replacement};
 use crate::runtime::{EngineCore, Sweep, Swept};
-use crate::{Action, Affected, Case, Cause, CodePtr, Error, Family, Site};
+use crate::{Action, Affected, Case, Cause, CodePtr, Error, Family, Site, WordRole};
 
 /// Which of a family's cached answers to remove.
 #[derive(Clone)]
@@ -148,6 +148,17 @@ impl<'a> Batch<'a> {
     /// Adds a [`Site::reset`].
     pub fn reset(&mut self, site: &Site) -> Result<(), Error> {
         self.sweep(site.family(), |sweep| sweep.reset(site.cell()))
+    }
+
+    /// # Safety
+    /// As for [`Family::relocate`].
+    pub(super) unsafe fn relocate(
+        &mut self,
+        family: &Family,
+        moved: impl FnMut(WordRole, u64) -> Option<u64>,
+    ) -> Result<(), Error> {
+        // SAFETY: the caller's promise is the same, and the batch ends with the barrier.
+        self.sweep(family, |sweep| unsafe { sweep.relocate(moved) })
     }
 
     fn sweep(&mut self, family: &Family, run: impl FnOnce(Sweep<'_>)) -> Result<(), Error> {

@@ -97,7 +97,7 @@ impl Site {
     }
 
     #[inline(always)]
-    fn own_resolver(&self) -> impl FnOnce(&Question, Call<'_>) -> Answer {
+    fn own_resolver(&self) -> impl FnOnce(&mut Question, Call<'_>) -> Answer {
         |question, call| self.family().core().resolver()(self.family().core(), question, call)
     }
 
@@ -105,7 +105,7 @@ impl Site {
     fn stand_in<A: Into<Answer>>(
         &self,
         resolver: impl FnOnce(&mut Miss<'_>) -> A,
-    ) -> impl FnOnce(&Question, Call<'_>) -> Answer {
+    ) -> impl FnOnce(&mut Question, Call<'_>) -> Answer {
         |question, call| resolver(&mut Miss::new(self.family().core(), question, call)).into()
     }
 
@@ -116,7 +116,7 @@ impl Site {
         &self,
         key: u64,
         second_key: u64,
-        resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
+        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
     ) -> Action {
         let key = self.family().core().keys(key, second_key);
         // SAFETY: a key with no class leads to no load from the VM's memory.
@@ -129,7 +129,7 @@ impl Site {
     unsafe fn evaluate(
         &self,
         receiver: Keyed,
-        resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
+        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
     ) -> Action {
         let family = self.family();
         // SAFETY: this is a lookup, during which `reclaim` may not free the cases, their table or

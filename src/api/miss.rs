@@ -11,13 +11,17 @@ use crate::{Caller, Engine, Family, Handler, Register, SiteId};
 /// collector can find the arguments and rewrite them, and the callee gets the new values.
 pub struct Miss<'a> {
     family: &'a FamilyCore,
-    question: &'a Question,
+    question: &'a mut Question,
     frame: Call<'a>,
 }
 
 impl<'a> Miss<'a> {
     #[inline]
-    pub(super) fn new(family: &'a FamilyCore, question: &'a Question, frame: Call<'a>) -> Miss<'a> {
+    pub(super) fn new(
+        family: &'a FamilyCore,
+        question: &'a mut Question,
+        frame: Call<'a>,
+    ) -> Miss<'a> {
         Miss { family, question, frame }
     }
 
@@ -37,6 +41,27 @@ impl<'a> Miss<'a> {
     #[inline]
     pub fn second_key(&self) -> u64 {
         self.question.key().second
+    }
+
+    /// For a resolver that has collected, or waited for a collection: computes a call's keys again
+    /// from its saved arguments, and reads the site's selector, user word and bound key again.
+    /// An answer that is looked up *after* this is cached under them.
+    ///
+    /// A lookup has no arguments, so this does nothing: see [`refresh_with`](Self::refresh_with).
+    ///
+    /// # Safety
+    /// The saved arguments are as the family's keys describe.
+    pub unsafe fn refresh(&mut self) {
+        // SAFETY: the caller's promise is the same.
+        if let Some(key) = self.frame.as_ref().map(|it| unsafe { self.family.keys_in(it) }) {
+            self.family.refresh(self.question, key);
+        }
+    }
+
+    /// As [`refresh`](Self::refresh), with the keys that the receiver has now. A family with one
+    /// word ignores `second_key`. A miss that has no site keeps its selector, and is not refreshed.
+    pub fn refresh_with(&mut self, key: u64, second_key: u64) {
+        self.family.refresh(self.question, self.family.keys(key, second_key));
     }
 
     /// As [`Family::find_handler`], with no need of a handle.

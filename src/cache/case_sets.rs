@@ -1,5 +1,6 @@
 //! One shard's case sets, interned by content, each with the list of its sites.
 
+use super::draft::Draft;
 use super::filter::Filter;
 use super::index::{Index, Term};
 use super::sites::Site;
@@ -9,6 +10,7 @@ use crate::sync::{Garbage, Idle, Tick};
 use crate::types::id::{CaseSetId, SiteSlot};
 use crate::types::interner::{Digest, Interned, Interner};
 use crate::types::slab::Slab;
+use crate::types::words::Words;
 
 struct Record {
     set: CaseSet,
@@ -75,19 +77,23 @@ impl CaseSets {
                 next: None,
             }),
         };
-        let index = &mut self.index;
-        index.open(id);
-        index.add(id, Term::selector(cases.selector));
-        for case in cases.list {
-            index.add_answer(id, case.key, second_word, case.exit);
-        }
-        if let Some((key, exit)) = cases.binding() {
-            index.add_answer(id, key, second_word, exit);
-        }
-        for &(_, token) in cases.tokens() {
-            index.add(id, Term::token(token));
-        }
+        add_to_index(&mut self.index, id, cases, second_word);
         id
+    }
+
+    /// Replaces each set in use whose words have moved, under the same id. Its sites must be
+    /// published again before the next lookup. Returns whether there were any.
+    pub fn relocate(&mut self, words: &mut Words, draft: &mut Draft) -> bool {
+        let index = &mut self.index;
+        self.all.edit_all(|id, Record { set, first_site, .. }| {
+            let has_moved = first_site.is_some() && draft.relocate(set.cases(), words);
+            if has_moved {
+                *set = CaseSet::new(draft.cases(), draft.cases().digests());
+                index.remove(id);
+                add_to_index(index, id, draft.cases(), words.second_word());
+            }
+            has_moved
+        })
     }
 
     #[inline(always)]
@@ -134,5 +140,25 @@ impl CaseSets {
             }
             self.all.remove(id);
         }
+    }
+}
+
+#[inline(always)]
+fn add_to_index(
+    index: &mut Index<CaseSetId>,
+    id: CaseSetId,
+    cases: Cases<'_>,
+    second_word: SecondWord,
+) {
+    index.open(id);
+    index.add(id, Term::selector(cases.selector));
+    for case in cases.list {
+        index.add_answer(id, case.key, second_word, case.exit);
+    }
+    if let Some((key, exit)) = cases.binding() {
+        index.add_answer(id, key, second_word, exit);
+    }
+    for &(_, token) in cases.tokens() {
+        index.add(id, Term::token(token));
     }
 }

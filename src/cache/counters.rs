@@ -7,6 +7,7 @@ use super::draft::Draft;
 use crate::published::Cases;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::{Counter, MAX_GUARDS, Otherwise};
+use crate::types::words::Words;
 
 const REMAINDER: usize = MAX_GUARDS;
 
@@ -76,6 +77,10 @@ impl Counters {
     /// A stub takes back its count when it misses, and a lost update may take one too many.
     pub fn calls(&self, key: Option<Keys>) -> u64 {
         (self.counters[self.index(key)].load(Ordering::Relaxed) as i64).max(0) as u64
+    }
+
+    pub fn relocate(&mut self, words: &mut Words) {
+        self.keys.iter_mut().flatten().for_each(|key| *key = words.keys(*key));
     }
 
     pub fn clear(&self) {

@@ -4,6 +4,7 @@ use crate::published::{Cases, Extras, Kind, PLAIN};
 use crate::stubs::action::Exit;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::Guard;
+use crate::types::words::{WordRole, Words};
 
 /// The fields are those of [`Cases`]. One draft is used again and again, so that moving to a set
 /// that exists allocates nothing.
@@ -40,6 +41,30 @@ impl Draft {
             (self.extras.kind, self.extras.hot) = (extras.kind, extras.hot);
             self.extras.tokens.extend_from_slice(&extras.tokens);
         }
+    }
+
+    /// Becomes all of `cases`, with each word moved. Returns whether it differs from them.
+    #[inline]
+    pub fn relocate(&mut self, cases: Cases<'_>, words: &mut Words) -> bool {
+        self.selector = words.moved(WordRole::Selector, cases.selector);
+        self.clear();
+        self.list.extend(cases.list.iter().map(|&case| words.guard(case)));
+        if let Some(old) = cases.extras {
+            let token = |&(key, token)| (words.keys(key), words.moved(WordRole::Token, token));
+            let mut tokens = Vec::from_iter(old.tokens.iter().map(token));
+            tokens.sort_unstable();
+            tokens.dedup();
+            let kind = match old.kind {
+                Kind::Bound { key, exit } => {
+                    Kind::Bound { key: words.keys(key), exit: words.exit(exit) }
+                }
+                other => other,
+            };
+            let otherwise = words.otherwise(old.otherwise);
+            self.extras = Extras { kind, tokens, otherwise, slots: Vec::new(), ..*old };
+        }
+        self.set_hot(self.extras.hot.into());
+        self.cases() != cases
     }
 
     #[inline(always)]

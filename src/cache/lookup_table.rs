@@ -145,6 +145,11 @@ impl LookupTable {
         }
     }
 
+    /// Its answers' keys have changed, with no reader in it.
+    pub fn rehash(&mut self, all: &Answers, unlinked: &mut Unlinked) {
+        self.rebuild(if self.len <= MOST_KEYS_APART { ATTEMPTS } else { 0 }, all, unlinked);
+    }
+
     /// Drops the tombstones, and keeps the hash unless one of `attempts` others is better.
     #[cold]
     fn rebuild(&mut self, attempts: u64, all: &Answers, unlinked: &mut Unlinked) {

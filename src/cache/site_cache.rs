@@ -22,6 +22,7 @@ use crate::types::id::{Asker, CaseSetId, ShardId, SiteRef, SiteSlot};
 use crate::types::profile::{Case, Profile, STATES, SiteState};
 use crate::types::slab::Slab;
 use crate::types::stats::Stats;
+use crate::types::words::Words;
 
 /// Sites that are made together are run together, by one thread as often as not. So a shard takes
 /// this many before the next has its turn, and two threads seldom want the same lock or cache lines.
@@ -290,6 +291,28 @@ impl SiteCache {
         };
         let sets = self.sets.find(filter).filter(|&(cases, _)| may_match(cases));
         sets.flat_map(|(_, first)| self.sites.list(first)).collect()
+    }
+
+    /// The sites that `is_wanted` accepts by their selector and route.
+    pub fn sites_made_for(&mut self, is_wanted: impl Fn(u64, Route) -> bool) -> Vec<SiteSlot> {
+        let mut found = Vec::new();
+        self.sites.for_each_mut(|slot, site| {
+            let options = site.options(self.rules);
+            found.extend(is_wanted(options.selector, options.route).then_some(slot));
+        });
+        found
+    }
+
+    /// No lookup may be in progress, if any word moves (rule 16).
+    pub fn relocate(&mut self, words: &mut Words) {
+        let has_new_sets = self.sets.relocate(words, &mut self.draft);
+        self.sites.for_each_mut(|slot, site| {
+            site.relocate(self.rules, words);
+            if has_new_sets {
+                self.cells.get(slot).publish(self.sets.get(site.set));
+            }
+        });
+        self.counters.values_mut().for_each(|counters| counters.relocate(words));
     }
 
     /// Adds every answer that a site has.

@@ -11,6 +11,7 @@ use crate::stubs::dispatch::Route;
 use crate::sync::{AtomicPtr, Ordering};
 use crate::types::id::{CaseSetId, Id, SiteId, SiteSlot};
 use crate::types::slab::{Listed, Node};
+use crate::types::words::{WordRole, Words};
 
 /// A family's sites are divided among this many shards. A site's id tells which has it.
 pub const SHARDS: usize = if Host::IS_MODEL { 2 } else { 8 };
@@ -149,6 +150,18 @@ impl Site {
             node: Node::ALONE,
             standing,
             has_handle: true,
+        }
+    }
+
+    #[inline]
+    pub fn relocate(&mut self, rules: Rules, words: &mut Words) {
+        self.selector = words.moved(WordRole::Selector, self.selector);
+        self.user_word = words.user_word(self.user_word);
+        match words.route(self.options(rules).route) {
+            // No itable has a row for a dead interface.
+            Route::Itable { interface: 0, .. } => self.packed &= !(3 << 24),
+            Route::FixedKey(word) | Route::Itable { interface: word, .. } => self.route_word = word,
+            Route::Hashed | Route::Vtable { .. } => {}
         }
     }
 

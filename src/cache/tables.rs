@@ -21,6 +21,7 @@ use crate::stubs::plan::{Guard, Layout};
 use crate::sync::{Garbage, Retired, Tick};
 use crate::types::id::AnswerId;
 use crate::types::profile::Case;
+use crate::types::words::{WordRole, Words};
 
 struct OfSelector {
     answers: LookupTable,
@@ -131,9 +132,49 @@ impl Tables {
             copy.insert(key, exit, unlinked);
         }
         self.len += 1;
+        self.add_to_index(id);
+    }
+
+    #[inline(always)]
+    fn add_to_index(&mut self, id: AnswerId) {
+        let TableAnswer { case, tokens, .. } = &self.all[id];
         self.index.open(id);
-        self.index.add_answer(id, key, self.second_word, exit);
+        self.index.add_answer(id, case.key, self.second_word, case.exit);
         tokens.iter().for_each(|&token| self.index.add(id, Term::token(token)));
+    }
+
+    /// Tables keep their cells, which sites point to. No lookup or stub may be in progress, if any
+    /// word moves (rule 16).
+    pub fn relocate(&mut self, words: &mut Words) {
+        let mut has_renamed = false;
+        for (old, mut open) in std::mem::take(&mut self.by_selector) {
+            let (selector, mut has_moved) = (words.moved(WordRole::Selector, old), false);
+            for id in open.answers.ids() {
+                let answer = &self.all[id];
+                let (case, mut tokens) = (words.guard(answer.case), answer.tokens.clone());
+                words.tokens(&mut tokens);
+                has_moved |= case != answer.case;
+                if (case, selector, &tokens) != (answer.case, old, &answer.tokens) {
+                    self.all[id] = TableAnswer { case, selector, tokens };
+                    self.index.remove(id);
+                    self.add_to_index(id);
+                }
+            }
+            if has_moved {
+                open.answers.rehash(&self.all, &mut self.unlinked);
+                open.for_stubs.take().into_iter().for_each(|copy| copy.abandon());
+            }
+            has_renamed |= selector != old;
+            self.by_selector.insert(selector, open);
+        }
+        if has_renamed {
+            for id in self.directory.ids() {
+                let entry = &mut self.all[id];
+                entry.selector = words.moved(WordRole::Selector, entry.selector);
+                entry.case.key = entry.selector.into();
+            }
+            self.directory.rehash(&self.all, &mut self.unlinked);
+        }
     }
 
     /// Each answer that may be in `filter`, once.

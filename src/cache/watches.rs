@@ -9,6 +9,7 @@ use crate::types::id::ConditionId;
 use crate::types::profile::Case;
 use crate::types::slab::Slab;
 use crate::types::watch::WatchState;
+use crate::types::words::{WordRole, Words};
 
 /// An answer with its tokens, or tokens alone.
 pub struct Watched {
@@ -17,6 +18,15 @@ pub struct Watched {
 }
 
 impl Watched {
+    fn add_to(&self, index: &mut Index<ConditionId>, id: ConditionId) {
+        index.open(id);
+        if let Some((Subject { selector, key, second_word }, exit)) = self.answer {
+            index.add(id, Term::selector(selector));
+            index.add_answer(id, key, second_word, exit);
+        }
+        self.tokens.iter().for_each(|&token| index.add(id, Term::token(token)));
+    }
+
     pub fn is_in(&self, filter: &Filter) -> bool {
         match (self.answer, filter) {
             (Some((subject, exit)), _) => {
@@ -44,12 +54,7 @@ impl Watches {
     /// It stays until it is [removed](Self::remove).
     pub fn add(&mut self, watch: &Arc<WatchState>, watched: Watched) -> ConditionId {
         let id = self.all.next_id();
-        self.index.open(id);
-        if let Some((Subject { selector, key, second_word }, exit)) = watched.answer {
-            self.index.add(id, Term::selector(selector));
-            self.index.add_answer(id, key, second_word, exit);
-        }
-        watched.tokens.iter().for_each(|&token| self.index.add(id, Term::token(token)));
+        watched.add_to(&mut self.index, id);
         self.all.insert(Condition { watch: Arc::clone(watch), watched: Some(watched) })
     }
 
@@ -70,6 +75,21 @@ impl Watches {
             }
         }
         found
+    }
+
+    /// What a watch that has fired still holds may be dead, and is forgotten.
+    pub fn relocate(&mut self, words: &mut Words) {
+        self.index = Index::default();
+        self.all.for_each_mut(|id, Condition { watch, watched }| {
+            watched.take_if(|_| watch.has_fired());
+            let Some(watched) = watched else { return };
+            if let Some((of, exit)) = &mut watched.answer {
+                of.selector = words.moved(WordRole::Selector, of.selector);
+                (of.key, *exit) = (words.keys(of.key), words.exit(*exit));
+            }
+            words.tokens(&mut watched.tokens);
+            watched.add_to(&mut self.index, id);
+        });
     }
 
     /// Adds the answers of the watches that have not fired.

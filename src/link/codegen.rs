@@ -122,10 +122,7 @@ impl Codegen {
         if !arena.has_empty_prefix(callee) || !arena.is_in_reach(from) {
             return None;
         }
-        let miss = self.known_miss_entry(arena.id(), origin).or_else(|| {
-            let Linker { memory, miss_entries, .. } = &mut *linker();
-            miss_entries.get_or_make(memory, family, self, arena.id(), origin)
-        })?;
+        let miss = self.miss_entry(family, arena.id(), origin, linker)?;
         arena.generate_in_prefix(
             &mut self.lowering,
             &Routine::Stub { plan: *plan, tables, origin, miss: miss.get() },
@@ -152,6 +149,43 @@ impl Codegen {
         self.run = linker.memory.take_run(wanted.place.arena, self.slow_bytes.min(LONGEST_RUN));
         self.slow_bytes = (2 * self.slow_bytes + code.footprint()).min(LONGEST_RUN);
         Some(code)
+    }
+
+    /// Puts another stub in the place of `code`, unless it would not fit or would be entered elsewhere.
+    ///
+    /// # Safety
+    /// The caller owns `code`. No thread is in it, or enters it before the next barrier.
+    pub(super) unsafe fn rewrite(
+        &mut self,
+        family: &Linkage,
+        code: Generated,
+        origin: Origin,
+        (plan, tables): (Plan<'_>, &[Probe]),
+        linker: impl LockLinker,
+    ) -> Option<Generated> {
+        let miss = self.miss_entry(family, code.arena(), origin, linker)?.get();
+        let routine = Routine::Stub { plan, tables, origin, miss };
+        // SAFETY: the caller's promise is the same.
+        let code =
+            unsafe { family.arenas.get(code.arena()).rewrite(code, &mut self.lowering, &routine) }?;
+        if family.is_profiled {
+            linker().memory.name(code.range(), &routine);
+        }
+        Some(code)
+    }
+
+    #[inline(always)]
+    fn miss_entry(
+        &mut self,
+        family: &Linkage,
+        arena: ArenaId,
+        origin: Origin,
+        linker: impl LockLinker,
+    ) -> Option<ExecAddr> {
+        self.known_miss_entry(arena, origin).or_else(|| {
+            let Linker { memory, miss_entries, .. } = &mut *linker();
+            miss_entries.get_or_make(memory, family, self, arena, origin)
+        })
     }
 
     /// Gives back the memory that it has not used.

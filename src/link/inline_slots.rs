@@ -19,6 +19,7 @@ use crate::stubs::plan::{Fallback, Inline, Plan, Routine};
 use crate::sync::Tick;
 use crate::types::address::ExecAddr;
 use crate::types::id::SiteSlot;
+use crate::types::words::Words;
 
 /// A case, or with none a run of no-ops that leads into the call. That is right for any site.
 type Body = Option<Inline>;
@@ -143,6 +144,34 @@ impl InlineSlots {
             };
             self.patches += 1;
         }
+    }
+
+    pub fn sites(&self) -> impl Iterator<Item = SiteSlot> {
+        self.by_site.keys().copied()
+    }
+
+    /// Empties the site's slots that are closed or have words that moved. Returns whether it had any.
+    ///
+    /// # Safety
+    /// No thread is in one, or enters one before the next barrier.
+    pub unsafe fn vacate(
+        &mut self,
+        site: SiteSlot,
+        words: &mut Words,
+        linker: impl LockLinker,
+    ) -> bool {
+        let mut has_vacated = false;
+        for slot in self.by_site.get_mut(&site).into_iter().flatten() {
+            match slot.state {
+                State::Open(Some(case)) if words.inline(case) != case => {
+                    slot.gate.close(&mut linker().memory)
+                }
+                State::Closed(..) => {}
+                State::Open(_) | State::Vacant => continue,
+            }
+            (slot.state, has_vacated) = (State::Vacant, true);
+        }
+        has_vacated
     }
 
     /// Returns the sites with a slot that has become vacant, and could now be armed.

@@ -335,6 +335,22 @@ impl Links {
         left
     }
 
+    /// Follows stubs that have kept their place and changed their name. Returns the links to those
+    /// that `rename` has no name for.
+    pub fn rename_stubs(
+        &mut self,
+        mut rename: impl FnMut(&mut Codegen, StubRef) -> Option<StubRef>,
+    ) -> Vec<LinkId> {
+        let mut stale = Vec::new();
+        let Some(codegen) = &mut self.codegen else { return stale };
+        self.all.for_each_mut(|id, link| match link.stub().map(|stub| rename(codegen, stub)) {
+            Some(Some(new)) => (link.stripe, link.detail) = (new.stripe, new.id.index() as u32),
+            Some(None) => stale.push(id),
+            None => {}
+        });
+        stale
+    }
+
     pub fn destination(&self, id: LinkId) -> Destination {
         let link = &self.all[id];
         match (link.stub(), link.goes) {

@@ -18,15 +18,14 @@ mod tabled;
 use std::ops::DerefMut;
 use std::sync::Arc;
 
-use codegen::Codegen;
-pub use codegen::{Place, Wanted};
+pub use codegen::{Codegen, Place, Wanted};
 pub use gates::{Gate, GateOwner, Gates};
 pub use inline_slots::{InlineSlots, SlotView};
 pub use links::{Destination, LinkView, Links, Step, Target, Way};
 use miss_entries::MissEntries;
 pub use origins::{LinkRef, ORIGIN_STRIPES, Origins};
 pub use slot_map::{MAX_SLOT_BYTES, SlotMap, SlotRecord, check_slot_len};
-pub use stubs::{Content, STUB_STRIPES, StubRef, StubView, Stubs};
+pub use stubs::{Content, Relocated, STUB_STRIPES, StubRef, StubView, Stubs};
 pub use tabled::Tabled;
 
 use crate::arch::host::abi;

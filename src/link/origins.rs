@@ -13,6 +13,7 @@ use crate::sync::Tick;
 use crate::types::address::ExecAddr;
 use crate::types::id::{Asker, FamilyId, LinkId, ShardId};
 use crate::types::interner::Digest;
+use crate::types::words::Words;
 
 /// Neighbouring calls tend to link together, and freeing code asks for a range.
 const GROUP_BYTES: u64 = 1024;
@@ -134,6 +135,12 @@ impl Origins {
     pub fn detach(&mut self, origin: ExecAddr, asker: Asker, now: Tick) {
         self.remove(origin);
         self.detached.insert(origin, (asker, now));
+    }
+
+    pub fn relocate(&mut self, family: FamilyId, words: &mut Words) {
+        let askers = self.detached.values_mut().map(|(asker, _)| asker);
+        let own = askers.filter(|asker| asker.site.is_some_and(|it| it.shard.family == family));
+        own.for_each(|asker| *asker = words.asker(*asker));
     }
 
     pub fn reclaim(&mut self, epoch: Tick) {

@@ -105,9 +105,17 @@ impl SlotMap {
         node.extent.store(start * MAX_SLOT_BYTES + len - 1, Ordering::Release);
     }
 
+    fn own(&self, start: ExecAddr, serial: u64) -> impl Iterator<Item = &Node> {
+        self.nodes(start.get()).filter(move |it| it.serial.load(Ordering::Relaxed) == serial)
+    }
+
+    /// No thread can be in the slot.
+    pub fn set_user_word(&self, start: ExecAddr, serial: u64, user_word: u64) {
+        self.own(start, serial).for_each(|node| node.words[1].store(user_word, Ordering::Relaxed));
+    }
+
     /// No thread can be in the slot.
     pub fn remove(&self, start: ExecAddr, serial: u64) {
-        let own = self.nodes(start.get()).filter(|it| it.serial.load(Ordering::Relaxed) == serial);
-        own.for_each(|node| node.extent.store(0, Ordering::Relaxed));
+        self.own(start, serial).for_each(|node| node.extent.store(0, Ordering::Relaxed));
     }
 }

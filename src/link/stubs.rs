@@ -1,28 +1,29 @@
 //! Stubs, interned by content (rule 2). Sites of every shard share them, so they are divided among
 //! stripes by digest, each under a lock of its own.
 
-use super::Linkage;
-use super::codegen::Place;
+use super::codegen::{Codegen, Place};
 use super::links::Target;
+use super::{Linkage, LockLinker, Tabled};
 use crate::memory::Generated;
 use crate::os::{Host, Os};
-use crate::published::{CaseSet, Slots};
-use crate::stubs::plan::{Origin, Plan};
+use crate::published::{CaseSet, Cases, Extras, PLAIN, Slots};
+use crate::stubs::plan::{Origin, Otherwise, Plan};
 use crate::stubs::table::Probe;
 use crate::sync::{Garbage, Idle, Tick};
 use crate::types::id::{FamilyId, StubId};
 use crate::types::interner::{Digest, Interned, Interner};
 use crate::types::stats::Stats;
+use crate::types::words::Words;
 
 pub const STUB_STRIPES: usize = if Host::IS_MODEL { 2 } else { 16 };
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct StubRef {
     pub stripe: u8,
     pub id: StubId,
 }
 
-struct Stub {
+pub struct Stub {
     /// The set that it was made for. It serves any other with the same plan.
     cases: CaseSet,
     code: Generated,
@@ -30,6 +31,22 @@ struct Stub {
     origin: Origin,
     users: u32,
     next: Option<StubId>,
+}
+
+impl Stub {
+    #[inline]
+    pub fn stripe(&self) -> u8 {
+        stripe(self.cases.plan_digest(), &self.cases.cases().plan())
+    }
+}
+
+/// What became of a stub when its words moved.
+pub enum Relocated {
+    Unchanged,
+    /// It must be [put](Stubs::put) back.
+    Rewritten(Stub),
+    /// It has the old words, so no link may lead to it.
+    Stale,
 }
 
 /// What sites of one family must have in common to share a stub.
@@ -53,8 +70,15 @@ impl<'a> Content<'a> {
 
     #[inline]
     pub fn stripe(&self) -> u8 {
-        self.digest.stripe(STUB_STRIPES) as u8
+        stripe(self.digest, self.plan)
     }
+}
+
+#[inline]
+fn stripe(digest: Digest, plan: &Plan<'_>) -> u8 {
+    // A digest may depend on heap addresses, and loom needs each run to take the same locks.
+    (if Host::IS_MODEL { plan.guards.len() % STUB_STRIPES } else { digest.stripe(STUB_STRIPES) })
+        as u8
 }
 
 impl Interned<StubId> for Stub {
@@ -135,13 +159,58 @@ impl Stubs {
         place: Place,
         code: Generated,
     ) -> Target {
+        let stub =
+            Stub { cases, code, family: family.id, origin: place.origin, users: 1, next: None };
+        Target::Stub(self.put(stub), code.entry())
+    }
+
+    /// Adds a stub that is in use. This is its stripe.
+    #[inline(always)]
+    pub fn put(&mut self, stub: Stub) -> StubRef {
         self.in_use += 1;
-        self.users += 1;
-        self.bytes += code.footprint();
-        let (stripe, origin) = (cases.plan_digest().stripe(STUB_STRIPES) as u8, place.origin);
-        let id =
-            self.all.insert(Stub { cases, code, family: family.id, origin, users: 1, next: None });
-        Target::Stub(StubRef { stripe, id }, code.entry())
+        self.users += stub.users;
+        self.bytes += stub.code.footprint();
+        StubRef { stripe: stub.stripe(), id: self.all.insert(stub) }
+    }
+
+    /// Rewrites a stub in use where it is, and takes it out, since its content decides its stripe.
+    ///
+    /// # Safety
+    /// No thread is in it, or enters it before the next barrier.
+    pub unsafe fn relocate(
+        &mut self,
+        id: StubId,
+        words: &mut Words,
+        (family, codegen): (&Linkage, &mut Codegen),
+        linker: impl LockLinker,
+    ) -> Relocated {
+        let Stub { ref cases, code, origin, .. } = self.all[id];
+        let old = cases.cases().plan();
+        let mut list = Vec::from_iter(old.guards.iter().map(|&guard| words.guard(guard)));
+        let otherwise = words.otherwise(old.otherwise);
+        if (&list[..], otherwise) == (old.guards, old.otherwise) {
+            return Relocated::Unchanged;
+        } else if matches!(otherwise, Otherwise::Megamorphic(_)) {
+            return Relocated::Stale;
+        }
+        // As its sites do, unless the VM chose the order.
+        if old.guards.is_sorted_by_key(|guard| guard.key) {
+            list.sort_unstable_by_key(|guard| guard.key);
+        }
+        let extras = Extras { otherwise, remainder: old.remainder, ..PLAIN.clone() };
+        let new =
+            Cases { selector: 0, list: &list, extras: Some(&extras).filter(|&it| *it != PLAIN) };
+        let (cases, plan) = (CaseSet::new(new, [new.digests()[0]; 2]), new.plan());
+        let tabled = Tabled::new(family, Content::new(&cases, &plan, None), None);
+        // SAFETY: the caller's promise is the same.
+        let rewritten = unsafe { codegen.rewrite(family, code, origin, tabled.shaped(), linker) };
+        let Some(code) = rewritten else { return Relocated::Stale };
+
+        let stub = self.all.remove(id);
+        self.in_use -= 1;
+        self.users -= stub.users;
+        self.bytes -= stub.code.footprint();
+        Relocated::Rewritten(Stub { cases: tabled.into_case_set(&cases), code, ..stub })
     }
 
     /// A word that led to the stub has been patched.

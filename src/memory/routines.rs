@@ -125,9 +125,24 @@ impl Arena {
         lowering: &mut Lowering,
         routine: &Routine<'_>,
     ) -> Option<Generated> {
+        let (code, bytes, room) = self.lower_prefix(lowering, routine, Prefix::Empty)?;
+        let is_claimed =
+            self.prefixes.change(code.range().end, room, Prefix::Empty, Prefix::Guarded);
+        // SAFETY: the claim makes the prefix ours.
+        is_claimed.then(|| unsafe { code.install(self, bytes, routine) })
+    }
+
+    /// Where the stub would go if its callee's prefix is in `state`, its bytes, and the prefix's length.
+    #[inline(always)]
+    fn lower_prefix<'a>(
+        &self,
+        lowering: &'a mut Lowering,
+        routine: &Routine<'_>,
+        state: Prefix,
+    ) -> Option<(Generated, &'a [u8], u8)> {
         let Routine::Stub { ref plan, tables: [], origin, miss } = *routine else { return None };
         let (key, callee) = plan.sole_guard()?;
-        let room = self.prefixes.len_if(ExecAddr::new(callee), Prefix::Empty)?;
+        let room = self.prefixes.len_if(ExecAddr::new(callee), state)?;
         let prefix = lowering.lower_prefix(key, origin, miss, callee, room.into())?;
         let (callee, len) = (ExecAddr::new(callee), prefix.bytes.len());
         let before_callee = Some(NonZeroU8::new((len - prefix.entry) as u8)?);
@@ -137,9 +152,32 @@ impl Arena {
             arena: self.id(),
             before_callee,
         };
-        let is_claimed = self.prefixes.change(callee, room, Prefix::Empty, Prefix::Guarded);
-        // SAFETY: the claim makes the prefix ours.
-        is_claimed.then(|| unsafe { code.install(self, prefix.bytes, routine) })
+        Some((code, prefix.bytes, room))
+    }
+
+    /// Puts `routine` in the place of `old`, unless it would not fit or would be entered elsewhere.
+    ///
+    /// # Safety
+    /// The caller owns `old`. No thread is in it, or enters it before the next barrier.
+    pub unsafe fn rewrite(
+        &self,
+        old: Generated,
+        lowering: &mut Lowering,
+        routine: &Routine<'_>,
+    ) -> Option<Generated> {
+        if old.is_in_prefix() {
+            let (new, bytes, _) = self.lower_prefix(lowering, routine, Prefix::Guarded)?;
+            let is_in_place = (new.entry(), new.range().end) == (old.entry(), old.range().end);
+            // SAFETY: the prefix is that of `old`, so is the caller's.
+            return is_in_place.then(|| unsafe { new.install(self, bytes, routine) });
+        }
+        let (start, room) = (old.start.get(), old.footprint() as usize);
+        (lowering.assemble(routine, start) <= room && lowering.link(start)).then_some(())?;
+        // It is no shorter, since its length tells how much to free.
+        let mut bytes = lowering.bytes().to_vec();
+        bytes.resize(bytes.len().max(old.len.into()), TRAP_BYTE);
+        // SAFETY: it has the footprint of `old`, which is the caller's.
+        Some(unsafe { Generated { len: bytes.len() as u16, ..old }.install(self, &bytes, routine) })
     }
 }
 

@@ -3,9 +3,12 @@
 //! They are pointers that only [`MACHINE_CODE`] holds. So a program whose engines are all made for
 //! lookups links no encoder, no lowering and no code memory.
 
+use std::sync::Arc;
+
 use super::engine::EngineCore;
 use super::miss;
 use super::relink::Relink;
+use super::relocate::Renamed;
 use super::shard::Editor;
 use crate::arch::MissCallback;
 use crate::link::{Linkage, Linker};
@@ -16,12 +19,13 @@ use crate::stubs::program::Program;
 use crate::sync::Garbage;
 use crate::types::error::Error;
 use crate::types::id::{LinkId, SiteSlot};
-use std::sync::Arc;
+use crate::types::words::Words;
 
 pub struct Backend {
     pub(super) open_memory: fn(os::Options, usize, Arc<Garbage>) -> Result<CodeMemory, Error>,
     pub(super) reconcile: fn(&mut Editor<'_>, SiteSlot, LinkId, Relink) -> Option<LinkId>,
     pub(super) reconcile_slots: fn(&mut Editor<'_>, SiteSlot),
+    pub(super) relocate: unsafe fn(&mut Editor<'_>, &mut Words, &mut Renamed),
     pub(super) make_handler: fn(&mut Linker, &Linkage, &Program) -> Result<Entries, Error>,
     pub(super) miss: MissCallback,
 }
@@ -36,6 +40,8 @@ pub static MACHINE_CODE: Backend = Backend {
     },
     reconcile: |editor, site, link, how| editor.reconcile(site, link, how),
     reconcile_slots: |editor, site| editor.reconcile_slots(site),
+    // SAFETY: its caller's promise is the same.
+    relocate: |editor, words, renamed| unsafe { editor.relocate_code(words, renamed) },
     make_handler: Linker::make_handler,
     miss: miss::from_machine_code,
 };

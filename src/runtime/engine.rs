@@ -32,7 +32,7 @@ pub struct EngineCore {
     pub(super) families: Lock<Vec<Arc<FamilyCore>>>,
     stubs: [Lock<Stubs>; STUB_STRIPES],
     /// Edited only with the linker locked too, so that its holder sees all stripes at one moment.
-    origins: [Lock<Origins>; ORIGIN_STRIPES],
+    pub(super) origins: [Lock<Origins>; ORIGIN_STRIPES],
     pub(super) linker: Lock<Linker>,
     pub(super) garbage: Arc<Garbage>,
     pub(super) options: os::Options,

@@ -12,7 +12,7 @@ use crate::cache::{
     Cell, Directory, Filter, History, Rules, SHARDS, SiteCache, SiteSpec, Subject, Tables, Watches,
 };
 use crate::link::Linkage;
-use crate::stubs::key::Keys;
+use crate::stubs::key::{Keys, SecondWord};
 use crate::stubs::plan::Layout;
 use crate::sync::{AtomicU64, Lock, Ordering, Tick};
 use crate::types::action::Answer;
@@ -22,7 +22,7 @@ use crate::types::interner::Digest;
 use crate::types::profile::Profile;
 use crate::types::stats::Stats;
 
-pub type Resolver = Box<dyn Fn(&FamilyCore, &Question, Call<'_>) -> Answer + Send + Sync>;
+pub type Resolver = Box<dyn Fn(&FamilyCore, &mut Question, Call<'_>) -> Answer + Send + Sync>;
 
 pub struct FamilySpec {
     pub layout: Layout,
@@ -114,6 +114,10 @@ impl FamilyCore {
     #[inline]
     pub fn layout(&self) -> &Layout {
         self.linkage.layout()
+    }
+
+    pub(super) fn second_word(&self) -> SecondWord {
+        self.rules.second_word
     }
 
     pub(super) fn subject(&self, selector: u64, key: Keys) -> Subject {

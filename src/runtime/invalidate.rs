@@ -32,7 +32,7 @@ pub struct Swept {
     pub watches: Vec<u64>,
 }
 
-fn affected(Event { site, user_word, .. }: Event) -> Affected {
+pub(super) fn affected(Event { site, user_word, .. }: Event) -> Affected {
     Affected { site, user_word }
 }
 

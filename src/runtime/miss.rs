@@ -56,6 +56,27 @@ impl FamilyCore {
         Question { asker, receiver_key, link, seen: self.invalidations.load(Ordering::Acquire) }
     }
 
+    /// # Safety
+    /// The call's arguments are as the family's keys describe.
+    pub unsafe fn keys_in(&self, frame: &Frame) -> Keys {
+        let layout = self.layout();
+        let argument =
+            |index: usize| frame.registers[usize::from(layout.registers.arguments[index])];
+        // SAFETY: only the keys' loads are made, which the caller vouches for.
+        eval::keys(layout, argument, &unsafe { HostMemory::new() }).key
+    }
+
+    /// Makes the question what it would be if the miss began now (rule 16). With no site to read a
+    /// selector from, it stays as old as it was.
+    pub fn refresh(&self, question: &mut Question, key: Keys) {
+        question.receiver_key = key;
+        let Some(site) = question.asker.site else { return };
+        let shard = self.shard(site.shard.number).lock();
+        if let Some(slot) = shard.cache.find(site) {
+            *question = self.question(shard.cache.asker(slot), key, question.link);
+        }
+    }
+
     #[cold]
     #[inline(never)]
     pub fn lookup_missed(
@@ -63,10 +84,10 @@ impl FamilyCore {
         engine: &EngineCore,
         site: &Cell,
         key: Keys,
-        resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
+        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
     ) -> Exit {
         Host::around_miss(|| {
-            let (begun, is_for_table) = self.step(engine, site.shard(), |editor| {
+            let (mut begun, is_for_table) = self.step(engine, site.shard(), |editor| {
                 let (shard, slot) = (&mut *editor.shard, site.slot());
                 if !shard.cache.relies_on_table(slot) {
                     return (editor.begin(slot, key, None), false);
@@ -76,7 +97,7 @@ impl FamilyCore {
             });
             // Classes that come and go miss here for ever. The lookup has just asked the table, and its
             // answer would leave the site as it is.
-            if let (Err(question), true) = (&begun, is_for_table) {
+            if let (Err(question), true) = (&mut begun, is_for_table) {
                 let answer = self.ask(question, None, resolver);
                 sync::abort_on_panic(|| {
                     self.add_to_table(engine, question, question.key(), &answer)
@@ -94,7 +115,7 @@ impl FamilyCore {
         engine: &EngineCore,
         selector: u64,
         key: Keys,
-        resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
+        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
     ) -> Exit {
         Host::around_miss(|| {
             let begun = sync::abort_on_panic(|| {
@@ -158,10 +179,10 @@ impl FamilyCore {
         engine: &EngineCore,
         begun: Begun,
         call: Call<'_>,
-        resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
+        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
     ) -> Exit {
-        begun.unwrap_or_else(|question| {
-            let answer = self.ask(&question, call, resolver);
+        begun.unwrap_or_else(|mut question| {
+            let answer = self.ask(&mut question, call, resolver);
             self.finish(engine, &question, &answer);
             answer.exit
         })
@@ -170,9 +191,9 @@ impl FamilyCore {
     #[inline(always)]
     fn ask(
         &self,
-        question: &Question,
+        question: &mut Question,
         call: Call<'_>,
-        resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
+        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
     ) -> Answer {
         let mut answer = resolver(question, call);
         answer.cache &= self.layout().handlers.has(answer.exit.handler);
@@ -300,7 +321,8 @@ pub unsafe fn serve(frame: *mut Frame) -> Exit {
         });
         std::process::abort();
     };
-    let resolver = |question: &Question, call: Call<'_>| family.resolver()(family, question, call);
+    let resolver =
+        |question: &mut Question, call: Call<'_>| family.resolver()(family, question, call);
     let exit = family.resolve(engine, begun, Some(&mut *frame), resolver);
     family.resume_with(exit, frame);
     exit

@@ -17,6 +17,7 @@ mod handlers;
 mod invalidate;
 mod miss;
 mod relink;
+mod relocate;
 mod shard;
 mod watch;
 

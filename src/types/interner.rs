@@ -116,9 +116,22 @@ impl<I: Id, T: Interned<I>> Interner<I, T> {
         record
     }
 
+    /// `edit` returns whether it changed the record's content. Two may then have the same.
+    pub fn edit_all(&mut self, mut edit: impl FnMut(I, &mut T) -> bool) -> bool {
+        let mut has_changed = false;
+        self.all.for_each_mut(|id, record| has_changed |= edit(id, record));
+        if has_changed {
+            self.rehash(self.buckets.len());
+        }
+        has_changed
+    }
+
     #[cold]
     fn grow(&mut self) {
-        let count = (2 * self.buckets.len()).max(64);
+        self.rehash((2 * self.buckets.len()).max(64));
+    }
+
+    fn rehash(&mut self, count: usize) {
         self.buckets = vec![Bucket::EMPTY; count];
         self.all.for_each_mut(|id, record| {
             let digest = record.digest();

@@ -10,3 +10,4 @@ pub mod profile;
 pub mod slab;
 pub mod stats;
 pub mod watch;
+pub mod words;

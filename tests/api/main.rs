@@ -14,6 +14,7 @@ mod peeking;
 mod profiles;
 mod readme;
 mod refusals;
+mod relocation;
 mod shapes;
 mod sharing;
 mod states;

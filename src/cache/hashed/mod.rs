@@ -190,6 +190,11 @@ impl Table {
         self.outgrown.take_if(|_| is_current).inspect(|it| it.bury_all());
     }
 
+    /// Makes every stub that has it miss. No thread is in one, so its records need not wait.
+    pub fn abandon(self) {
+        [self.current, self.outgrown].iter().flatten().for_each(|slots| slots.bury_all());
+    }
+
     /// Removing is an edit, which a barrier orders.
     pub fn remove(&mut self, key: Keys, unlinked: &mut Unlinked) {
         let bury = |slots: &Arc<Slots>| {

@@ -1,0 +1,154 @@
+//! Following a moving collector, with the world stopped (rule 16).
+
+use std::collections::BTreeSet;
+
+use rustc_hash::FxHashMap;
+
+use super::invalidate::{Sweep, affected};
+use super::shard::{Editor, Shard};
+use crate::cache::{Filter, Input};
+use crate::link::{Relocated, StubRef, Target};
+use crate::stubs::action::{OPERANDS, Role};
+use crate::stubs::dispatch::Route;
+use crate::types::event::Cause;
+use crate::types::words::{WORD_ROLES, WordRole, Words};
+
+/// By its old name, the new name of each stub that has been seen, or `None` if it is stale.
+pub(super) type Renamed = FxHashMap<StubRef, Option<StubRef>>;
+
+/// The words whose answers must go.
+type Lost = BTreeSet<(WordRole, u64)>;
+
+impl Sweep<'_> {
+    /// # Safety
+    /// The world is stopped until the caller has settled the clock.
+    pub unsafe fn relocate(mut self, moved: impl FnMut(WordRole, u64) -> Option<u64>) {
+        let mut words = Words::new(self.family.second_word());
+        self.relocate_records(&mut words);
+        let lost = ask(&mut words, moved);
+        self.family.overtake(&mut self.family.state.lock(), &Filter::All);
+        if !lost.is_empty() {
+            // Reports and events name sites by their new user words.
+            let mut user_words = Words::new(words.second_word());
+            std::mem::swap(user_words.of(WordRole::UserWord), words.of(WordRole::UserWord));
+            self.relocate_records(&mut user_words);
+            self.remove(&lost);
+        }
+        self.relocate_records(&mut words);
+        if let Some(backend) = self.engine.backend {
+            let mut renamed = Renamed::default();
+            // SAFETY: the caller's promise is the same.
+            self.edit_shards(|editor| unsafe {
+                (backend.relocate)(editor, &mut words, &mut renamed)
+            });
+        }
+    }
+
+    fn edit_shards(&self, mut edit: impl FnMut(&mut Editor<'_>)) {
+        let count = self.family.state.lock().shard_count;
+        (0..count).for_each(|shard| self.family.edit(self.engine, shard, &mut edit));
+    }
+
+    /// All but machine code, which has only words that these have.
+    fn relocate_records(&self, words: &mut Words) {
+        self.edit_shards(|editor| editor.shard.cache.relocate(words));
+        let mut state = self.family.state.lock();
+        state.tables.relocate(words);
+        state.watches.relocate(words);
+        drop(state);
+        self.engine.origins.iter().for_each(|it| it.lock().relocate(self.family.id(), words));
+    }
+
+    fn remove(&mut self, lost: &Lost) {
+        let is_lost = |role, word| lost.contains(&(role, word));
+        let mut filters = Vec::from_iter(lost.iter().filter_map(|&(role, word)| match role {
+            WordRole::Key => Some((Filter::Key(word), Cause::Key)),
+            WordRole::Selector => Some((Filter::Selector(word), Cause::Selector)),
+            WordRole::Token => Some((Filter::Token(word), Cause::Token)),
+            WordRole::UserWord | WordRole::Interface | WordRole::Reference => None,
+        }));
+        if lost.iter().any(|&(role, _)| role == WordRole::Reference) {
+            let mut exits = BTreeSet::from_iter(self.family.answers().iter().map(|it| it.action.0));
+            exits.retain(|exit| {
+                let is_reference = |&it: &_| exit.handler.role(it) == Role::Reference;
+                let mut references = OPERANDS.into_iter().filter(is_reference);
+                references.any(|it| is_lost(WordRole::Reference, exit.get(it)))
+            });
+            filters.extend(exits.into_iter().map(|exit| (Filter::Exit(exit), Cause::Matching)));
+        }
+        for (filter, cause) in filters {
+            Sweep { swept: self.swept, ..*self }.invalidate(&filter, cause);
+        }
+        // A megamorphic site would keep its selector's table, and its stub its route.
+        let is_orphaned = |selector, route| match route {
+            _ if is_lost(WordRole::Selector, selector) => true,
+            Route::FixedKey(key) => is_lost(WordRole::Key, key),
+            Route::Itable { interface, .. } => is_lost(WordRole::Interface, interface),
+            Route::Hashed | Route::Vtable { .. } => false,
+        };
+        let mut reset = Vec::new();
+        self.edit_shards(|editor| {
+            for site in editor.shard.cache.sites_made_for(is_orphaned) {
+                reset.extend(editor.apply(site, Input::Reset).map(affected));
+            }
+        });
+        self.swept.sites.append(&mut reset);
+    }
+}
+
+/// Gives each word its new value, which is zero if it has died.
+fn ask(words: &mut Words, mut moved: impl FnMut(WordRole, u64) -> Option<u64>) -> Lost {
+    let mut lost = Lost::new();
+    for role in WORD_ROLES {
+        let mut first_to_become = FxHashMap::default();
+        for (&old, new) in words.of(role) {
+            let fate = moved(role, old).filter(|&new| (role, new) != (WordRole::Interface, 0));
+            *new = fate.unwrap_or(0);
+            if fate.is_none() {
+                lost.insert((role, old));
+            } else if matches!(role, WordRole::Key | WordRole::Selector)
+                && let Some(other) = first_to_become.insert(*new, old)
+            {
+                lost.extend([(role, old), (role, other)]);
+            }
+        }
+    }
+    lost
+}
+
+impl Editor<'_> {
+    /// Brings the shard's stubs and slots into line with its records, whose words have moved.
+    ///
+    /// # Safety
+    /// No thread is in the family's stubs or slots, or enters one before the next barrier.
+    pub unsafe fn relocate_code(&mut self, words: &mut Words, renamed: &mut Renamed) {
+        let (engine, family) = (self.engine, &self.family.linkage);
+        let linker = || engine.linker.lock();
+        let stale = self.shard.links.rename_stubs(|codegen, old| {
+            *renamed.entry(old).or_insert_with(|| {
+                // SAFETY: the caller's promise is the same.
+                let relocated = unsafe {
+                    engine.stubs(old.stripe).relocate(old.id, words, (family, codegen), linker)
+                };
+                match relocated {
+                    Relocated::Unchanged => Some(old),
+                    Relocated::Rewritten(stub) => Some(engine.stubs(stub.stripe()).put(stub)),
+                    Relocated::Stale => None,
+                }
+            })
+        });
+        stale.into_iter().for_each(|link| self.point(link, Target::MissEntry, false));
+
+        for site in Vec::from_iter(self.shard.slots.sites()) {
+            let Shard { cache, slots, .. } = &mut *self.shard;
+            let user_word = cache.asker(site).user_word;
+            slots
+                .of(site)
+                .for_each(|it| engine.slot_map.set_user_word(it.range.start, it.serial, user_word));
+            // SAFETY: the caller's promise is the same.
+            if unsafe { slots.vacate(site, words, linker) } {
+                self.reconcile_slots(site);
+            }
+        }
+    }
+}
