@@ -7,9 +7,15 @@ use crate::stubs::key::Width;
 
 /// Machine code that can be called.
 ///
-/// Any raw pointer converts to one, as in `f as *const ()`. Rust may give one function two addresses,
-/// or two functions one, so keep the pointer that an answer was made of if you will invalidate it. No platform of today's
-/// signs code pointers; on one that does, `as_ptr` is the plain address and `cast` is callable.
+/// Any raw pointer converts to one, as in `f as *const ()`. But Rust may give one function two
+/// addresses, or two functions with the same body one, so that does not name a method: a
+/// [`retarget`](crate::Family::retarget), a [`replace`](crate::Family::replace) or a
+/// [`Scope::target`](crate::Scope::target) could miss it, or hit another. Take the address once and
+/// keep it with the method, and tell methods apart by a [data word](Action::call_with) or a
+/// [token](Action::depends_on).
+///
+/// No platform of today's signs code pointers; on one that does, `as_ptr` is the plain address and
+/// `cast` is callable.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct CodePtr(pub(crate) u64);
 

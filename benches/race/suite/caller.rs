@@ -52,7 +52,12 @@ pub struct Caller<'a> {
 
 impl<'a> Course<'a> {
     pub fn new(world: &'a World, workload: &'a Workload) -> Course<'a> {
-        let receivers = workload.classes.iter().map(|&class| &world.objects[class]).collect();
+        Course::among(world, workload, &world.objects)
+    }
+
+    /// `objects` stand in for the world's.
+    pub fn among(world: &'a World, workload: &'a Workload, objects: &'a [Object]) -> Course<'a> {
+        let receivers = workload.classes.iter().map(|&class| &objects[class]).collect();
         Course { world, workload, receivers, sum: world.sum(workload) }
     }
 
@@ -239,7 +244,7 @@ impl Caller<'_> {
     }
 
     /// `course` has the same world and sites as the caller's own.
-    fn check(&self, course: &Course<'_>) {
+    pub fn check(&self, course: &Course<'_>) {
         assert_eq!(self.run(&course.receivers), course.sum, "a wrong callee ran");
     }
 

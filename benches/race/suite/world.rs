@@ -24,6 +24,9 @@ pub struct Object {
 pub const CLASS: u32 = offset_of!(Object, class) as u32;
 pub const CLASS_WORD: u32 = offset_of!(Object, class_word) as u32;
 
+/// A collection flips this bit of every class word.
+pub const OTHER_SPACE: u32 = 1 << 26;
+
 pub fn field_offset(field: usize) -> u32 {
     (offset_of!(Object, fields) + field * size_of::<u32>()) as u32
 }
@@ -211,6 +214,21 @@ impl World {
             family = family.field_base(Key::arg(0));
         }
         family.tables(tables).relink_limit(0).build().expect("a family")
+    }
+
+    /// The objects as they are after a collection.
+    pub fn moved_objects(&self) -> Vec<Object> {
+        let moved = |it: &Object| Object { class_word: it.class_word ^ OTHER_SPACE, ..*it };
+        self.objects.iter().map(moved).collect()
+    }
+
+    /// As [`methods`](Self::methods), for classes in either space.
+    pub fn moving_methods(&self) -> Family {
+        let actions = Arc::clone(&self.actions);
+        let family = self.engine.family(key(), move |miss| {
+            actions[&(miss.selector(), miss.key() & !u64::from(OTHER_SPACE))]
+        });
+        family.relink_limit(0).build().expect("a family")
     }
 
     /// A new family whose key is a field's name, which is its number, and whose sites load it.

@@ -10,6 +10,7 @@ mod linking;
 mod memory;
 mod mix;
 mod pause;
+mod relocate;
 mod special;
 pub mod startup;
 mod threads;
@@ -242,6 +243,14 @@ pub const ROWS: &[Row] = &[
         target: Some(1.5),
         run: linking::invalidate,
         about: "Invalidating 100 attached sites that are spread evenly among the rest, in ns.",
+    },
+    Row {
+        id: "relocate",
+        target: Some(0.25),
+        run: relocate::relocate,
+        about: "A collection that moves every class, then a reclaim and a call at each site, in ns \
+                per site. Each attached site has one class and one selector, chosen at random. The \
+                peer invalidates everything, and so misses at every site.",
     },
     Row {
         id: "entries",
