@@ -107,7 +107,7 @@ impl Engine {
         self.core.stats()
     }
 
-    /// Whether `pc` is in a stub, entry or other code that the engine generated.
+    /// Whether `pc` is in a stub, entry or other code that the engine generated and has not freed.
     ///
     /// It takes no lock and allocates nothing, so a signal handler may call it.
     pub fn is_stub(&self, pc: usize) -> bool {

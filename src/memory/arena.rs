@@ -1,11 +1,9 @@
 //! What is known of code memory with no lock: where the arenas are, and whose code is in them.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use super::free_list::GRANULE;
-use super::prefixes::Prefixes;
+use super::granules::Granules;
 use super::scope::WriteScope;
 use crate::arch::host::site::REACH;
 use crate::os::{CodeMapping, Mapping};
@@ -20,27 +18,17 @@ pub struct Arena {
     range: Range<ExecAddr>,
     mapping: Mapping,
     garbage: Arc<Garbage>,
-    pub(super) prefixes: Prefixes,
-    /// A bit for each granule that the VM has allocated. Marking those keeps it off the miss path.
-    vm_code: Box<[AtomicU64]>,
+    pub(super) granules: Granules,
 }
 
 impl Arena {
     pub(super) fn new(id: ArenaId, mapping: Mapping, garbage: Arc<Garbage>) -> Arena {
         let range = mapping.range();
-        let words = (range.end - range.start).div_ceil(GRANULE * 64) as usize;
-        // SAFETY: zero bits are a valid `AtomicU64`.
-        let vm_code = unsafe { Box::new_zeroed_slice(words).assume_init() };
-        Arena { id, prefixes: Prefixes::new(range.clone()), range, mapping, garbage, vm_code }
+        Arena { id, granules: Granules::new(range.clone()), range, mapping, garbage }
     }
 
     pub fn id(&self) -> ArenaId {
         self.id
-    }
-
-    #[inline]
-    pub fn range(&self) -> Range<ExecAddr> {
-        self.range.clone()
     }
 
     /// Whether a branch at `from` can go anywhere in it.
@@ -75,20 +63,6 @@ impl Arena {
     pub(super) fn mapping(&self) -> &Mapping {
         &self.mapping
     }
-
-    fn vm_code_bit(&self, address: ExecAddr) -> (&AtomicU64, u64) {
-        let granule = (address - self.range.start) / GRANULE;
-        (&self.vm_code[granule as usize / 64], 1 << (granule % 64))
-    }
-
-    /// Only the holder of the linker's lock calls this.
-    pub(super) fn mark_vm_code(&self, range: Range<ExecAddr>, is_vm_code: bool) {
-        for offset in (0..range.end - range.start).step_by(GRANULE as usize) {
-            let (word, bit) = self.vm_code_bit(range.start + offset);
-            let others = word.load(Ordering::Relaxed) & !bit;
-            word.store(if is_vm_code { others | bit } else { others }, Ordering::Relaxed);
-        }
-    }
 }
 
 /// Arenas are only ever added, so a signal handler can read this.
@@ -115,9 +89,6 @@ impl Arenas {
     }
 
     pub fn is_stub(&self, address: ExecAddr) -> bool {
-        self.containing(address).is_some_and(|arena| {
-            let (word, bit) = arena.vm_code_bit(address);
-            word.load(Ordering::Relaxed) & bit == 0
-        })
+        self.containing(address).is_some_and(|arena| arena.granules.is_generated(address))
     }
 }

@@ -1,7 +1,9 @@
 //! Code memory: arenas within branch range of their users, under one budget.
 
+mod absent;
 mod arena;
 mod free_list;
+mod granules;
 mod patch_check;
 mod prefixes;
 mod routines;
@@ -20,7 +22,7 @@ pub use scope::WriteScope;
 pub use vm_code::Spacing;
 pub use writer::{CodeWriter, Patch};
 
-use crate::os::{CodeMapping, Host, Mapping, Options, Os, Placement};
+use crate::os::{CodeMapping, Host, InUse, Mapping, Options, Os, Placement};
 use crate::sync::Garbage;
 use crate::types::address::ExecAddr;
 use crate::types::error::Error;
@@ -32,7 +34,7 @@ pub const MAX_CODE_BYTES: u64 = 64 << 20;
 const ARENA_BYTES: u64 = 32 << 20;
 /// Enough for most stubs, together with the miss entries of a new arena.
 const STUB_ROOM: u64 = 4096;
-/// Less free memory than this at the top of an arena is not worth a system call.
+/// Fewer bytes than this of free pages are not worth system calls, and are soon used again.
 const TRIM_BYTES: u64 = 1 << 20;
 
 /// What the OS carries across a fork.
@@ -52,11 +54,13 @@ impl Block {
     }
 }
 
+fn addresses(range: Range<u64>) -> Range<ExecAddr> {
+    ExecAddr::new(range.start)..ExecAddr::new(range.end)
+}
+
 /// What is free in an arena.
 struct Heap {
     free: FreeList,
-    /// The pages below this address hold traps or code, and count against the budget.
-    committed: ExecAddr,
     /// A stub did not fit and nothing was freed since, so encoding another would be wasted.
     is_full: bool,
 }
@@ -197,7 +201,8 @@ impl CodeMemory {
     #[cold]
     fn grow(&mut self, from: Option<ExecAddr>, len: u64, spare: u64) -> Result<ArenaId, Error> {
         let host = self.host()?;
-        let pages = |bytes: u64| bytes.next_multiple_of(host.page_size());
+        let page = host.page_size();
+        let pages = |bytes: u64| bytes.next_multiple_of(page);
         // If an arena in reach still has room, it was the budget that said no.
         let has_room = |arena| {
             self.reaches(from, arena) && self.heap(arena).free.room_at_top() >= len + spare + LINE
@@ -215,29 +220,43 @@ impl CodeMemory {
         let (id, mapping) = (ArenaId(index as u8), host.map(needed, wanted, placement)?);
         let Range { start, end } = mapping.range();
         self.arenas.add(Arena::new(id, mapping, Arc::clone(&self.garbage)));
-        let free = FreeList::new(start.get()..end.get());
-        self.heaps.push(Heap { free, committed: start, is_full: false });
+        let free = FreeList::new(start.get()..end.get(), page);
+        self.heaps.push(Heap { free, is_full: false });
         Ok(id)
     }
 
     /// Takes at least `len` bytes, full of traps.
     fn take(&mut self, arena: ArenaId, len: u64, alignment: u64) -> Option<Block> {
-        let page = self.host().ok()?.page_size();
-        let Heap { free, committed, .. } = &mut self.heaps[usize::from(arena.0)];
+        self.take_outside(arena, len, alignment, 0)
+    }
+
+    /// The same, but not from the arena's last `reserve` bytes.
+    fn take_outside(
+        &mut self,
+        arena: ArenaId,
+        len: u64,
+        alignment: u64,
+        reserve: u64,
+    ) -> Option<Block> {
+        self.host().ok()?;
+        let free = &mut self.heaps[usize::from(arena.0)].free;
         let len = len.next_multiple_of(GRANULE);
-        let start = ExecAddr::new(free.find(len, alignment)?);
-        if start + len > *committed {
-            let fresh = (start + len - *committed).next_multiple_of(page);
+        let start = free.find(len, alignment, reserve)?;
+        let fresh: u64 = free.absent_under(start, len).map(|pages| pages.end - pages.start).sum();
+        if fresh > 0 {
             if self.committed_bytes + fresh > self.budget as u64 {
                 return None;
             }
-            // SAFETY: nothing past `committed` has been handed out.
-            unsafe { self.arenas.get(arena).edit(*committed..*committed + fresh) }
-                .fill_with_traps();
-            *committed = *committed + fresh;
+            let arena = self.arenas.get(arena);
+            for pages in free.absent_under(start, len).map(addresses) {
+                arena.granules.cover(pages.clone());
+                // SAFETY: no part of an absent page has been handed out.
+                unsafe { arena.edit(pages) }.fill_with_traps();
+            }
             self.committed_bytes += fresh;
         }
-        free.take(start.get(), len);
+        free.take(start, len);
+        let start = ExecAddr::new(start);
         Some(Block { start, len: len as u32, arena })
     }
 
@@ -249,26 +268,54 @@ impl CodeMemory {
         self.heap_mut(block.arena).give_back(block);
     }
 
-    /// Returns long free runs at the tops of arenas to the system, and to the budget.
-    pub fn trim(&mut self) {
-        let Ok(page) = self.host().map(Host::page_size) else { return };
-        for (id, Heap { free, committed, is_full }) in self.ids().zip(&mut self.heaps) {
-            let spare = (committed.get() - free.top()) / page * page;
-            let (mapping, pages) = (self.arenas.get(id).mapping(), *committed - spare..*committed);
-            // SAFETY: the pages are free.
-            if spare >= TRIM_BYTES && unsafe { mapping.discard(pages) } {
-                *committed = *committed - spare;
-                self.committed_bytes -= spare;
-            }
-            // The budget may now have room for any of them.
-            *is_full = false;
-        }
+    fn idle_bytes(&self) -> u64 {
+        self.heaps.iter().map(|heap| heap.free.idle_bytes()).sum()
     }
 
-    fn forking<T>(&mut self, step: impl FnOnce(&mut Host, &[(&Mapping, u64)]) -> T) -> Option<T> {
-        let in_use = |(id, heap): (ArenaId, &Heap)| {
+    fn budget_left(&self) -> u64 {
+        self.budget as u64 - self.committed_bytes
+    }
+
+    /// Gives back the free pages if they are many, or more than the budget has left.
+    pub fn trim(&mut self) {
+        if self.idle_bytes() >= TRIM_BYTES.min(self.budget_left()) {
+            self.release_free_pages();
+        }
+        // A shorter stub may fit where the last did not.
+        self.heaps.iter_mut().for_each(|heap| heap.is_full = false);
+    }
+
+    /// Gives them back only if the budget will then have `len` bytes, so a refusal changes nothing.
+    fn release_for(&mut self, len: u64) -> bool {
+        let Ok(page) = self.host().map(Host::page_size) else { return false };
+        len.next_multiple_of(page) <= self.budget_left() + self.idle_bytes()
+            && self.release_free_pages()
+    }
+
+    /// Returns every free page to the system, and to the budget. False if none went.
+    #[cold]
+    fn release_free_pages(&mut self) -> bool {
+        let before = self.committed_bytes;
+        for (id, heap) in self.ids().zip(&mut self.heaps).filter(|it| it.1.free.idle_bytes() > 0) {
             let arena = self.arenas.get(id);
-            (arena.mapping(), heap.committed - arena.range().start)
+            // SAFETY: the pages are free, and only we could hand them out.
+            self.committed_bytes -= heap.free.release(|pages| unsafe {
+                arena.granules.release(addresses(pages.clone()));
+                arena.mapping().discard(addresses(pages))
+            });
+        }
+        let has_more_room = self.committed_bytes < before;
+        self.heaps.iter_mut().for_each(|heap| heap.is_full &= !has_more_room);
+        has_more_room
+    }
+
+    fn forking<T>(
+        &mut self,
+        step: impl FnOnce(&mut Host, &[InUse<'_, Mapping>]) -> T,
+    ) -> Option<T> {
+        let in_use = |(id, heap): (ArenaId, &Heap)| {
+            let pages = heap.free.paid_pages().into_iter().map(addresses);
+            (self.arenas.get(id).mapping(), pages.collect())
         };
         let mappings: Vec<_> = self.ids().zip(&self.heaps).map(in_use).collect();
         Some(step(self.host.as_mut()?, &mappings))

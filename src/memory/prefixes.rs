@@ -1,79 +1,89 @@
 //! The bytes in front of each of the VM's blocks, where a guard can fall through into it. HotSpot
-//! calls such a guard an unverified entry.
+//! calls such a guard an unverified entry. Only claiming one is done without the linker's lock.
 //!
 //! ```text
 //! absent ──allocate──▶ empty ──a miss claims it──▶ guarded ──the block is freed──▶ orphaned
 //!    ◀──the block is freed──┘  ◀──the guard is freed──┘        absent ◀──the guard is freed──┘
 //! ```
 
-use std::ops::Range;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use super::free_list::GRANULE;
+use super::granules::{COUNT_SHIFT, Granules, STATE};
 use crate::os::{Host, Os};
 use crate::types::address::ExecAddr;
 
-const CHUNK: usize = 8192;
+/// Set if a prefix has two granules, and not one.
+const LONG: u8 = 4;
 
+/// A guard comes with its length.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Prefix {
     Absent,
     Empty,
-    Guarded,
-    Orphaned,
+    Guarded(u8),
+    Orphaned(u8),
 }
 
-/// One arena's: a byte for each granule at which a callee may start, with the prefix's state in its
-/// low two bits and its length above them. Only claiming is done without the linker's lock.
-pub struct Prefixes {
-    start: ExecAddr,
-    chunks: Box<[OnceLock<Box<[AtomicU8; CHUNK]>>]>,
-}
-
-impl Prefixes {
-    const STATE: u8 = 3;
-
-    pub fn new(Range { start, end }: Range<ExecAddr>) -> Prefixes {
-        let count = (end - start).div_ceil(GRANULE * CHUNK as u64);
-        Prefixes { start, chunks: (0..count).map(|_| OnceLock::new()).collect() }
+impl Prefix {
+    #[inline]
+    fn encode(self, len: u8) -> u8 {
+        let long = if u64::from(len) > GRANULE { LONG } else { 0 };
+        match self {
+            Prefix::Absent => 0,
+            Prefix::Empty => 1 | long,
+            Prefix::Guarded(guard) => 2 | long | (guard - 1) << COUNT_SHIFT,
+            Prefix::Orphaned(guard) => 3 | long | (guard - 1) << COUNT_SHIFT,
+        }
     }
 
     #[inline]
-    fn byte(&self, callee: ExecAddr) -> Option<&AtomicU8> {
-        let (granule, is_aligned) =
-            (((callee - self.start) / GRANULE) as usize, callee.get().is_multiple_of(GRANULE));
-        Some(&self.chunks[granule / CHUNK].get().filter(|_| is_aligned)?[granule % CHUNK])
+    fn decode(byte: u8) -> (Prefix, u8) {
+        let guard = (byte >> COUNT_SHIFT) + 1;
+        let state = match byte & STATE {
+            0 => Prefix::Absent,
+            1 => Prefix::Empty,
+            2 => Prefix::Guarded(guard),
+            _ => Prefix::Orphaned(guard),
+        };
+        (state, GRANULE as u8 * if byte & LONG == 0 { 1 } else { 2 })
     }
+}
 
-    /// Makes an empty one of `len` bytes, a multiple of the granule.
-    pub fn add(&self, callee: ExecAddr, len: u8) {
-        let granule = ((callee - self.start) / GRANULE) as usize;
-        let chunk = self.chunks[granule / CHUNK]
-            .get_or_init(|| Box::new([const { AtomicU8::new(0) }; CHUNK]));
-        chunk[granule % CHUNK].store(len | Prefix::Empty as u8, Ordering::Release);
-    }
-
-    /// Its length, if it is in that state.
+impl Granules {
     #[inline]
-    pub fn len_if(&self, callee: ExecAddr, state: Prefix) -> Option<u8> {
-        let byte = self.byte(callee)?.load(Ordering::Relaxed);
-        (byte & Self::STATE == state as u8).then_some(byte & !Self::STATE)
+    fn before(&self, callee: ExecAddr) -> Option<&AtomicU8> {
+        self.byte(callee - GRANULE).filter(|_| callee.get().is_multiple_of(GRANULE))
+    }
+
+    /// Makes an empty one of `len` bytes: one granule or two.
+    pub fn add_prefix(&self, callee: ExecAddr, len: u8) {
+        let byte = self.before(callee).expect("a page in use");
+        byte.store(Prefix::Empty.encode(len), Ordering::Release);
+    }
+
+    /// Its state, and its length unless it is absent.
+    #[inline]
+    pub fn prefix(&self, callee: ExecAddr) -> (Prefix, u8) {
+        Prefix::decode(self.before(callee).map_or(0, |byte| byte.load(Ordering::Relaxed)))
     }
 
     /// If it has `len` bytes and was in the state `from`, they have a new owner.
     #[inline]
-    pub fn change(&self, callee: ExecAddr, len: u8, from: Prefix, to: Prefix) -> bool {
+    pub fn change_prefix(&self, callee: ExecAddr, len: u8, from: Prefix, to: Prefix) -> bool {
         // Loom could not afford so many atomics of its own.
         Host::step();
-        let (from, to) = (len | from as u8, len | to as u8);
+        let (from, to) = (from.encode(len), to.encode(len));
         let swap =
             |byte: &AtomicU8| byte.compare_exchange(from, to, Ordering::AcqRel, Ordering::Relaxed);
-        self.byte(callee).is_some_and(|byte| swap(byte).is_ok())
+        self.before(callee).is_some_and(|byte| swap(byte).is_ok())
     }
 
-    /// The length of one that is not absent.
-    pub fn len(&self, callee: ExecAddr) -> u8 {
-        self.byte(callee).map_or(0, |byte| byte.load(Ordering::Relaxed) & !Self::STATE)
+    pub(super) fn is_in_guard(&self, at: ExecAddr) -> bool {
+        let next = at + (GRANULE - at.get() % GRANULE);
+        [next, next + GRANULE].into_iter().any(|callee| match self.prefix(callee).0 {
+            Prefix::Guarded(guard) | Prefix::Orphaned(guard) => callee - at <= guard.into(),
+            Prefix::Absent | Prefix::Empty => false,
+        })
     }
 }

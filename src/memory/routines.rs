@@ -64,6 +64,10 @@ impl Generated {
     /// The caller owns the memory.
     #[inline(always)]
     unsafe fn install(self, arena: &Arena, bytes: &[u8], routine: &Routine<'_>) -> Generated {
+        // A guard is known by the claim on its prefix.
+        if !self.is_in_prefix() {
+            arena.granules.mark(self.range());
+        }
         // SAFETY: the caller's promise is the same.
         unsafe { arena.edit(self.range()) }.install(self.start, bytes, self.entry(), routine);
         self
@@ -115,7 +119,7 @@ impl Arena {
     /// Whether `callee` starts one of the VM's blocks, and has no guard yet.
     #[inline]
     pub fn has_empty_prefix(&self, callee: ExecAddr) -> bool {
-        self.prefixes.len_if(callee, Prefix::Empty).is_some()
+        self.granules.prefix(callee).0 == Prefix::Empty
     }
 
     /// Puts a stub with one guard in the empty prefix of its callee, so that a hit takes no jump.
@@ -127,7 +131,9 @@ impl Arena {
     ) -> Option<Generated> {
         let Routine::Stub { ref plan, tables: [], origin, miss } = *routine else { return None };
         let (key, callee) = plan.sole_guard()?;
-        let room = self.prefixes.len_if(ExecAddr::new(callee), Prefix::Empty)?;
+        let (Prefix::Empty, room) = self.granules.prefix(ExecAddr::new(callee)) else {
+            return None;
+        };
         let prefix = lowering.lower_prefix(key, origin, miss, callee, room.into())?;
         let (callee, len) = (ExecAddr::new(callee), prefix.bytes.len());
         let before_callee = Some(NonZeroU8::new((len - prefix.entry) as u8)?);
@@ -137,7 +143,8 @@ impl Arena {
             arena: self.id(),
             before_callee,
         };
-        let is_claimed = self.prefixes.change(callee, room, Prefix::Empty, Prefix::Guarded);
+        let is_claimed =
+            self.granules.change_prefix(callee, room, Prefix::Empty, Prefix::Guarded(len as u8));
         // SAFETY: the claim makes the prefix ours.
         is_claimed.then(|| unsafe { code.install(self, prefix.bytes, routine) })
     }
@@ -159,7 +166,7 @@ impl CodeMemory {
             return None;
         }
         let heap = self.heap_mut(arena);
-        let free = heap.free.stretch(heap.committed.get());
+        let free = heap.free.stretch();
         let start = free.start.next_multiple_of(LINE);
         let len = most.min(free.end.saturating_sub(start)) / HALF_LINE * HALF_LINE;
         (len > 0).then(|| {
@@ -247,6 +254,7 @@ impl CodeMemory {
             scope.install(thunk, lowering.lower(routine, thunk.get()), thunk, &routine);
         }
         drop(scope);
+        self.arenas.get(arena).granules.mark(block.range());
         self.name(block.range(), &routine);
         self.lasting_bytes += u64::from(block.len);
         Some(thunks)
@@ -259,8 +267,11 @@ impl CodeMemory {
         // SAFETY: the caller hands over the routine's memory.
         unsafe {
             match code.is_in_prefix() {
-                true => self.free_guard(arena, code.range().end),
-                false => self.free(Block { start, len: code.footprint() as u32, arena }),
+                true => self.free_guard(arena, code.range().end, code.len as u8),
+                false => {
+                    self.arenas.get(arena).granules.unmark(code.range());
+                    self.free(Block { start, len: code.footprint() as u32, arena })
+                }
             }
         }
     }

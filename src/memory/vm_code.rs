@@ -34,19 +34,22 @@ impl CodeMemory {
     /// Takes a block with an empty prefix in front of it.
     pub fn allocate(&mut self, len: u64, spacing: Spacing) -> Result<Block, Error> {
         let (len, Spacing { prefix, alignment }) = (spacing.footprint(len), spacing);
-        let whole = self.with_room(None, len, STUB_RESERVE, |memory, arena| {
-            let end = memory.heap(arena).free.find(len, alignment)? + len + STUB_RESERVE;
-            (end <= memory.arenas.get(arena).range().end.get())
-                .then(|| memory.take(arena, len, alignment))?
-        })?;
+        let take = |memory: &mut CodeMemory| {
+            memory.with_room(None, len, STUB_RESERVE, |memory, arena| {
+                memory.take_outside(arena, len, alignment, STUB_RESERVE)
+            })
+        };
+        let whole = match take(self) {
+            // Free pages too few to have been trimmed may be all that the budget lacks.
+            Err(Error::BudgetExhausted { .. }) if self.release_for(len) => take(self),
+            outcome => outcome,
+        }?;
         let block = Block {
             start: whole.start + prefix.into(),
             len: whole.len - u32::from(prefix),
             ..whole
         };
-        let arena = self.arenas.get(block.arena);
-        arena.prefixes.add(block.start, prefix);
-        arena.mark_vm_code(block.range(), true);
+        self.arenas.get(block.arena).granules.add_prefix(block.start, prefix);
         self.vm_bytes += len;
         Ok(block)
     }
@@ -61,30 +64,29 @@ impl CodeMemory {
     /// # Safety
     /// The caller hands over the block, which no thread can be running or about to run.
     pub unsafe fn free_vm_code(&mut self, block: Block) {
-        let (arena, callee) = (self.arenas.get(block.arena), block.start);
-        let len = arena.prefixes.len(callee);
-        arena.mark_vm_code(block.range(), false);
+        let (granules, callee) = (&self.arenas.get(block.arena).granules, block.start);
+        let (_, len) = granules.prefix(callee);
         self.vm_bytes -= u64::from(len) + u64::from(block.len);
         // A miss may claim an empty prefix at any moment, but only we can empty one.
-        if arena.prefixes.change(callee, len, Prefix::Empty, Prefix::Absent) {
+        if granules.change_prefix(callee, len, Prefix::Empty, Prefix::Absent) {
             self.heap_mut(block.arena).give_back(prefix_of(callee, len, block.arena));
-        } else {
-            arena.prefixes.change(callee, len, Prefix::Guarded, Prefix::Orphaned);
+        } else if let (Prefix::Guarded(guard), _) = granules.prefix(callee) {
+            granules.change_prefix(callee, len, Prefix::Guarded(guard), Prefix::Orphaned(guard));
         }
         // SAFETY: the caller's promise is the same.
         unsafe { self.free(block) };
     }
 
     /// # Safety
-    /// The caller hands over the guard in front of `callee`, which no thread can reach.
-    pub(super) unsafe fn free_guard(&mut self, id: ArenaId, callee: ExecAddr) {
+    /// The caller hands over the `guard` bytes in front of `callee`, which no thread can reach.
+    pub(super) unsafe fn free_guard(&mut self, id: ArenaId, callee: ExecAddr, guard: u8) {
         let arena = self.arenas.get(id);
-        let len = arena.prefixes.len(callee);
+        let (_, len) = arena.granules.prefix(callee);
         let block = prefix_of(callee, len, id);
         // SAFETY: the prefix is ours until its state changes.
         unsafe { arena.edit(block.range()) }.fill_with_traps();
-        if !arena.prefixes.change(callee, len, Prefix::Guarded, Prefix::Empty) {
-            arena.prefixes.change(callee, len, Prefix::Orphaned, Prefix::Absent);
+        if !arena.granules.change_prefix(callee, len, Prefix::Guarded(guard), Prefix::Empty) {
+            arena.granules.change_prefix(callee, len, Prefix::Orphaned(guard), Prefix::Absent);
             self.heap_mut(id).give_back(block);
         }
     }

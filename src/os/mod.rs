@@ -1,6 +1,7 @@
 //! The machine under the engine. This file is the only place where the platform, or loom, is chosen.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU8;
 
 use crate::arch::Abi;
 use crate::stubs::plan::Routine;
@@ -25,6 +26,9 @@ pub mod host;
 pub use host::{Host, sync};
 
 pub type Mapping = <Host as Os>::Mapping;
+
+/// A mapping, and its pages that are in use. Touching any other would make it resident.
+pub type InUse<'a, M> = (&'a M, Vec<Range<ExecAddr>>);
 
 /// What the VM allows us to ask of the host.
 #[derive(Clone, Copy, Debug)]
@@ -70,6 +74,12 @@ pub trait Os: Sized + Send {
     /// Maps `wanted` bytes, or as few as `needed` if the address space is crowded.
     fn map(&self, needed: u64, wanted: u64, placement: Placement) -> Result<Self::Mapping, Error>;
 
+    /// Lets the system have the whole pages among some bytes of the heap, until they are next written.
+    ///
+    /// # Safety
+    /// They are all zero, and stay so meanwhile.
+    unsafe fn release_zeros(_bytes: &[AtomicU8]) {}
+
     /// Lets the model switch threads at an operation that it cannot otherwise see.
     #[inline]
     fn step() {}
@@ -107,15 +117,14 @@ pub trait Os: Sized + Send {
     fn on_fork(_handlers: ForkHandlers) -> Result<bool, Error> {
         Ok(false)
     }
-    /// Each mapping comes with the number of bytes at its start that are in use.
-    fn before_fork(&self, _mappings: &[(&Self::Mapping, u64)]) -> Self::Forking {
+    fn before_fork(&self, _mappings: &[InUse<'_, Self::Mapping>]) -> Self::Forking {
         Self::Forking::default()
     }
-    fn after_fork_in_parent(&self, _mappings: &[(&Self::Mapping, u64)]) {}
+    fn after_fork_in_parent(&self, _mappings: &[InUse<'_, Self::Mapping>]) {}
     /// After an error the child has no code, and writes to its mappings do nothing.
     fn after_fork_in_child(
         &mut self,
-        _mappings: &[(&Self::Mapping, u64)],
+        _mappings: &[InUse<'_, Self::Mapping>],
         _carried: Self::Forking,
     ) -> Result<(), Error> {
         Ok(())

@@ -9,6 +9,7 @@ mod attaching;
 mod handlers;
 mod inline_slots;
 mod invalidation;
+mod is_stub;
 mod layouts;
 mod peeking;
 mod profiles;

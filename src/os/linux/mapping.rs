@@ -55,18 +55,18 @@ impl Mapping {
         (view != 0).then(|| WritableAddr::new((view + (at - self.range.start)) as *mut u8))
     }
 
-    /// Copies the first `used` bytes to memory that a forked child will inherit.
-    pub fn snapshot(&self, used: u64) -> Result<Backing, Error> {
+    /// Copies the `used` pages to memory that a forked child will inherit.
+    pub fn snapshot(&self, used: &[Range<ExecAddr>]) -> Result<Backing, Error> {
         // The child inherits the old view too, or another fork handler might map over its place.
         self.views().executable.set_inherited(true)?;
         let len = self.range.end - self.range.start;
         let by_memfd = self.views().is_memfd.then(|| Backing::memfd(len).ok()).flatten();
         let copy = by_memfd.map_or_else(|| Backing::anonymous(len), Ok)?;
-        if let Some(alias) = self.alias(self.range.start, used) {
-            // SAFETY: both views are at least `used` bytes long, and the copy is new.
-            unsafe {
-                alias.as_ptr().copy_to_nonoverlapping(copy.writable.as_ptr().cast(), used as usize)
-            }
+        for &Range { start, end } in used {
+            let Some(alias) = self.alias(start, end - start) else { break };
+            let to = (copy.writable.start + (start - self.range.start)) as *mut u8;
+            // SAFETY: the pages are in both views, and the copy is new.
+            unsafe { alias.as_ptr().copy_to_nonoverlapping(to, (end - start) as usize) }
         }
         Ok(copy)
     }
@@ -78,7 +78,11 @@ impl Mapping {
     }
 
     /// In a forked child: puts `snapshot` in place of the parent's code.
-    pub fn adopt(&self, snapshot: Result<Backing, Error>, used: u64) -> Result<(), Error> {
+    pub fn adopt(
+        &self,
+        snapshot: Result<Backing, Error>,
+        used: &[Range<ExecAddr>],
+    ) -> Result<(), Error> {
         let mut views = self.views();
         let Some(writable) = views.writable.take() else { return Ok(()) };
         // Those addresses are no longer ours to unmap.
@@ -91,7 +95,7 @@ impl Mapping {
         // Old pointers must fault, and not run whatever is mapped here next.
         let writable = adopted.inspect_err(|_| views.executable.fence_off())?;
         self.writable.store(views.writable.insert(writable).start, Ordering::Relaxed);
-        self.flush(self.range.start..self.range.start + used);
+        used.iter().for_each(|pages| self.flush(pages.clone()));
         Ok(())
     }
 }

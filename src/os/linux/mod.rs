@@ -7,13 +7,13 @@ mod placement;
 
 use std::ops::Range;
 pub use std::sync;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 
 use backing::Backing;
 use mapping::Mapping;
 use perf_map::PerfMap;
 
-use super::{ForkHandlers, Options, Os, Placement};
+use super::{ForkHandlers, InUse, Options, Os, Placement};
 use crate::arch::Abi;
 use crate::arch::host::{abi, flush, trampoline};
 use crate::types::address::{ExecAddr, WritableAddr};
@@ -51,6 +51,16 @@ impl Os for Host {
 
     fn map(&self, needed: u64, wanted: u64, placement: Placement) -> Result<Mapping, Error> {
         Mapping::new(placement::reserve(needed, wanted, placement)?, self.options)
+    }
+
+    unsafe fn release_zeros(bytes: &[AtomicU8]) {
+        let (Range { start, end }, page) = (bytes.as_ptr_range(), region::page::size());
+        let start = start.map_addr(|address| address.next_multiple_of(page));
+        let len = end.addr().saturating_sub(start.addr()) / page * page;
+        // SAFETY: the pages are the caller's, and read as zeros before and after.
+        let advise = |advice| unsafe { libc::madvise(start.cast_mut().cast(), len, advice) == 0 };
+        // The first is lazy, but is refused unless the heap is anonymous memory, as the second needs.
+        let _ = len > 0 && advise(libc::MADV_FREE) && advise(libc::MADV_DONTNEED);
     }
 
     fn barrier(options: Options) -> Result<(), Error> {
@@ -113,26 +123,26 @@ impl Os for Host {
         Ok(true)
     }
 
-    fn before_fork(&self, mappings: &[(&Mapping, u64)]) -> Forking {
+    fn before_fork(&self, mappings: &[InUse<'_, Mapping>]) -> Forking {
         Forking {
             perf_map_len: self.perf_map.as_ref().map_or(0, PerfMap::len),
-            copies: mappings.iter().map(|(mapping, used)| mapping.snapshot(*used)).collect(),
+            copies: mappings.iter().map(|(mapping, used)| mapping.snapshot(used)).collect(),
         }
     }
 
-    fn after_fork_in_parent(&self, mappings: &[(&Mapping, u64)]) {
+    fn after_fork_in_parent(&self, mappings: &[InUse<'_, Mapping>]) {
         mappings.iter().for_each(|(mapping, _)| mapping.resume());
     }
 
     fn after_fork_in_child(
         &mut self,
-        mappings: &[(&Mapping, u64)],
+        mappings: &[InUse<'_, Mapping>],
         Forking { copies, perf_map_len }: Forking,
     ) -> Result<(), Error> {
         self.perf_map = self.perf_map.take().and_then(|parents| parents.inherit(perf_map_len));
         let mut outcome = Ok(());
         for ((mapping, used), copy) in mappings.iter().zip(copies) {
-            outcome = mapping.adopt(copy, *used).and(outcome);
+            outcome = mapping.adopt(copy, used).and(outcome);
         }
         outcome
     }
