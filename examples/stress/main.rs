@@ -5,6 +5,8 @@
 //! ```text
 //! cargo run --release --example stress -- --seconds 10
 //! ```
+//!
+//! With `--waves 16` it loads and unloads in [waves] instead, and checks the memory that is held.
 
 #[path = "../../tests/support/mod.rs"]
 mod support;
@@ -16,6 +18,7 @@ mod property;
 mod report;
 mod safepoint;
 mod vm;
+mod waves;
 
 use std::process::ExitCode;
 use std::sync::atomic::Ordering;
@@ -27,7 +30,7 @@ use property::Properties;
 use support::port::Way;
 use vm::Vm;
 
-const USAGE: &str = "usage: stress [--seconds N] [--threads N] [--seed N]";
+const USAGE: &str = "usage: stress [--seconds N | --waves N] [--threads N] [--seed N]";
 const MUTATORS: usize = 2;
 const SHARED_SITES: usize = 120;
 const PROGRESS_LINES: u32 = 10;
@@ -39,16 +42,19 @@ struct Options {
     /// The threads that call.
     threads: u64,
     seed: u64,
+    /// Zero for a timed run.
+    waves: u64,
 }
 
 fn parse(mut arguments: impl Iterator<Item = String>) -> Result<Options, String> {
     let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
-    let mut options = Options { seconds: 10, threads: cores + 2, seed: 1 };
+    let mut options = Options { seconds: 10, threads: cores + 2, seed: 1, waves: 0 };
     while let Some(flag) = arguments.next() {
         let (option, allowed) = match flag.as_str() {
             "--seconds" => (&mut options.seconds, 1..=1_000_000),
             "--threads" => (&mut options.threads, 1..=1024),
             "--seed" => (&mut options.seed, 0..=u64::MAX),
+            "--waves" => (&mut options.waves, waves::FEWEST..=1_000_000),
             _ => return Err(format!("unknown option {flag}")),
         };
         let value = arguments.next().and_then(|text| text.parse().ok());
@@ -61,6 +67,9 @@ fn parse(mut arguments: impl Iterator<Item = String>) -> Result<Options, String>
 
 /// Returns whether every dispatch was right, and every feature was exercised.
 fn run(options: &Options) -> Result<bool, Error> {
+    if options.waves > 0 {
+        return waves::run(options.waves, options.threads, options.seed);
+    }
     let mut random = fastrand::Rng::with_seed(options.seed);
     let vm = &Vm::new(options.threads as usize)?;
     let sends: Vec<_> =

@@ -42,13 +42,13 @@ fn invalidations(stats: &Stats) -> u64 {
     CAUSES.map(|cause| stats.invalidations(cause)).iter().sum()
 }
 
-fn resident_kib() -> Option<usize> {
+pub fn resident_kib() -> Option<usize> {
     let statm = std::fs::read_to_string("/proc/self/statm").ok()?;
     let pages: usize = statm.split(' ').nth(1)?.parse().ok()?;
     Some(pages * region::page::size() / 1024).filter(|&kib| kib > 0)
 }
 
-fn mappings() -> Option<usize> {
+pub fn mappings() -> Option<usize> {
     Some(std::fs::read_to_string("/proc/self/maps").ok()?.lines().count())
 }
 
