@@ -7,10 +7,6 @@ use crate::types::address::ExecAddr;
 use crate::types::error::Error;
 use crate::types::id::ArenaId;
 
-/// The end of each arena, which the VM's own code leaves to stubs. With only ±128 MiB of reach, its
-/// next blocks may take all the address space that another arena could have had.
-const STUB_RESERVE: u64 = 8 << 20;
-
 /// How a block and the prefix in front of it are laid out.
 #[derive(Clone, Copy)]
 pub struct Spacing {
@@ -35,8 +31,8 @@ impl CodeMemory {
     pub fn allocate(&mut self, len: u64, spacing: Spacing) -> Result<Block, Error> {
         let (len, Spacing { prefix, alignment }) = (spacing.footprint(len), spacing);
         let take = |memory: &mut CodeMemory| {
-            memory.with_room(None, len, STUB_RESERVE, |memory, arena| {
-                memory.take_outside(arena, len, alignment, STUB_RESERVE)
+            memory.with_room(None, len, true, |memory, arena| {
+                memory.take_outside(arena, len, alignment, memory.heap(arena).reserve)
             })
         };
         let whole = match take(self) {
