@@ -6,14 +6,15 @@ use crate::runtime::{Call, Question};
 use crate::stubs::action::Exit;
 use crate::stubs::eval::{self, Keyed};
 use crate::stubs::key::Keys;
+use crate::stubs::plan::Guard;
 use crate::{Action, Answer, Miss, Site};
 
 /// The two ways join as pointers. As values, a hit would be copied through the miss's place on the stack.
 #[inline(always)]
-pub(super) fn hit_or(hit: Option<&Exit>, miss: impl FnOnce() -> Exit) -> Action {
+pub(super) fn hit_or(hit: Option<&Guard>, miss: impl FnOnce() -> Exit) -> Action {
     let missed;
     Action(*match hit {
-        Some(exit) => exit,
+        Some(case) => &case.exit,
         None => {
             missed = miss();
             &missed
@@ -33,7 +34,7 @@ impl Site {
     /// As [`peek`](Self::peek), for a guard of two words.
     #[inline(always)]
     pub fn peek2(&self, key: u64, second_key: u64) -> Option<Action> {
-        self.cached(key, second_key).map(|&exit| Action(exit))
+        self.cached(key, second_key).map(|case| Action(case.exit))
     }
 
     /// The action for a receiver with `key`, as data. A hit takes no lock. A miss asks the
@@ -106,7 +107,7 @@ impl Site {
     }
 
     #[inline(always)]
-    fn own_resolver(&self) -> impl FnOnce(&Question, Call<'_>) -> Answer {
+    fn own_resolver(&self) -> impl FnOnce(&mut Question, Call<'_>) -> Answer {
         |question, call| self.family().core().resolver()(self.family().core(), question, call)
     }
 
@@ -114,13 +115,13 @@ impl Site {
     fn stand_in<A: Into<Answer>>(
         &self,
         resolver: impl FnOnce(&mut Miss<'_>) -> A,
-    ) -> impl FnOnce(&Question, Call<'_>) -> Answer {
+    ) -> impl FnOnce(&mut Question, Call<'_>) -> Answer {
         |question, call| resolver(&mut Miss::new(self.family().core(), question, call)).into()
     }
 
     /// Read it at once: it may be freed as soon as the peek or lookup is over.
     #[inline(always)]
-    fn cached(&self, key: u64, second_key: u64) -> Option<&Exit> {
+    fn cached(&self, key: u64, second_key: u64) -> Option<&Guard> {
         // SAFETY: `reclaim` may not free the view or its table during a peek or a lookup.
         unsafe { self.cell().view().peek(Keys { first: key, second: second_key }) }
     }
@@ -130,7 +131,7 @@ impl Site {
         &self,
         key: u64,
         second_key: u64,
-        resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
+        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
     ) -> Action {
         hit_or(self.cached(key, second_key), || self.look_further(key, second_key, resolver).0)
     }
@@ -142,9 +143,16 @@ impl Site {
         &self,
         key: u64,
         second_key: u64,
-        resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
+        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
     ) -> Action {
-        let key = self.family().core().keys(key, second_key);
+        let family = self.family();
+        let key = family.core().keys(key, second_key);
+        // SAFETY: `reclaim` may not free the view during a lookup.
+        let has_searched = key.second == second_key && !unsafe { self.cell().view().declines() };
+        if has_searched {
+            let (core, engine) = (family.core(), family.engine_core());
+            return Action(core.lookup_missed(engine, self.cell(), key, resolver));
+        }
         // SAFETY: a key with no class leads to no load from the VM's memory.
         unsafe { self.evaluate(Keyed { key, has_class: false }, resolver) }
     }
@@ -155,7 +163,7 @@ impl Site {
     unsafe fn evaluate(
         &self,
         receiver: Keyed,
-        resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
+        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
     ) -> Action {
         let family = self.family();
         // SAFETY: this is a lookup, during which `reclaim` may not free the cases, their table or
@@ -166,7 +174,8 @@ impl Site {
             if let Some(exit) = eval::guarded(cases.plan().guards, receiver.key, &memory) {
                 return Action(exit);
             }
-            let probe = |key| (*(cases.table()? as *const TableCell)).find(key).copied();
+            let probe =
+                |key| (*(cases.table()? as *const TableCell)).find(key).map(|case| case.exit);
             eval::unguarded(family.core().layout(), cases.plan(), probe, receiver, &memory)
         };
         Action(hit.unwrap_or_else(|| {

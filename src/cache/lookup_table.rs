@@ -145,6 +145,11 @@ impl LookupTable {
         }
     }
 
+    /// Its answers' keys have changed, with no reader in it.
+    pub fn rehash(&mut self, all: &Answers, unlinked: &mut Unlinked) {
+        self.rebuild(if self.len <= MOST_KEYS_APART { ATTEMPTS } else { 0 }, all, unlinked);
+    }
+
     /// Drops the tombstones, and keeps the hash unless one of `attempts` others is better.
     #[cold]
     fn rebuild(&mut self, attempts: u64, all: &Answers, unlinked: &mut Unlinked) {
@@ -207,7 +212,7 @@ mod tests {
                 let known = model.remove(&key);
                 assert_eq!(table.get(key, &all), known, "seed {seed}");
                 // SAFETY: nothing is reclaimed.
-                assert_eq!(unsafe { table.cell.find(key) }, known.map(|id| &all[id].case.exit));
+                assert_eq!(unsafe { table.cell.find(key) }, known.map(|id| &all[id].case));
                 if let Some(id) = known {
                     table.remove(id, &all, &mut unlinked);
                 } else {

@@ -42,51 +42,81 @@ pub const BOUND: Guard = Guard { exit: Exit { offset: -1, ..lead(0, 0).exit }, .
 impl View {
     pub const CASES: usize = offset_of!(Header, cases);
 
-    /// The answer for `key`, if the view has it.
+    /// The case that answers for `key`, if the view has one.
     ///
     /// # Safety
     /// The view, and any table that it leads to, is not reclaimed while the result is in use.
     #[inline(always)]
-    pub unsafe fn peek<'a>(self, key: Keys) -> Option<&'a Exit> {
+    pub unsafe fn peek<'a>(self, key: Keys) -> Option<&'a Guard> {
         // The model may switch threads between the load of a pointer and its use.
         Host::step();
         // SAFETY: a view has `count` cases, at least one, and a lead counts only those that follow it.
         unsafe {
-            let cases = self.0.byte_add(View::CASES).cast::<Guard>();
-            let first = cases.as_ref();
+            let first = self.case(0);
             let is_case = first.exit.handler != HandlerId::NONE;
             if first.key.first == key.first && is_case && key.second == 0 {
-                return Some(&first.exit);
+                return Some(first);
             }
             seldom();
             if is_case {
-                let count = self.0.as_ref().count;
-                let case_for =
-                    |index| Some(cases.add(index).as_ref()).filter(|it| it.key.first == key.first);
-                if key.second != 0 {
-                    return None;
-                }
-                // A loop of a known length is unrolled.
-                for index in 1..UNROLLED {
-                    if index == count {
-                        return None;
-                    } else if let Some(case) = case_for(index) {
-                        return Some(&case.exit);
-                    }
-                }
-                return (UNROLLED..count).find_map(case_for).map(|case| &case.exit);
+                return if key.second == 0 { self.search_after_first(key.first) } else { None };
             }
             if first.exit.offset != 0 {
-                let Ok(len) = usize::try_from(first.exit.offset) else {
-                    return Some(&cases.add(1).as_ref().exit);
+                let Ok(last) = usize::try_from(first.exit.offset) else {
+                    return Some(self.case(1));
                 };
-                let rest = std::slice::from_raw_parts(cases.add(1).as_ptr(), len);
-                if let Some(case) = rest.iter().find(|it| it.key == key) {
-                    return Some(&case.exit);
+                if let Some(case) = (1..last + 1).map(|it| self.case(it)).find(|it| it.key == key) {
+                    return Some(case);
                 }
             }
             (first.exit.words[0] as *const TableCell).as_ref()?.find(key)
         }
+    }
+
+    /// # Safety
+    /// As for [`peek`](Self::peek), and the view has no lead.
+    #[inline(always)]
+    unsafe fn search_after_first<'a>(self, key: u64) -> Option<&'a Guard> {
+        // SAFETY: no index reaches `count`.
+        unsafe {
+            let count = self.0.as_ref().count;
+            // Unrolled, with each compare falling through to the next.
+            for index in 1..UNROLLED {
+                if index == count {
+                    seldom();
+                    return None;
+                } else if self.case(index).key.first == key {
+                    seldom();
+                    return Some(self.case(index));
+                }
+            }
+            let mut index = UNROLLED;
+            while index != count {
+                if self.case(index).key.first == key {
+                    return Some(self.case(index));
+                }
+                index += 1;
+            }
+            None
+        }
+    }
+
+    /// Whether it gives a peek nothing to search, though the site may have answers.
+    ///
+    /// # Safety
+    /// The view is not reclaimed meanwhile.
+    #[inline]
+    pub unsafe fn declines(self) -> bool {
+        // SAFETY: there is always a first case.
+        unsafe { self.case(0) }.exit == lead(0, 0).exit
+    }
+
+    /// # Safety
+    /// The view has that case, and is not reclaimed while the result is in use.
+    #[inline(always)]
+    unsafe fn case<'a>(self, index: usize) -> &'a Guard {
+        // SAFETY: the caller vouches for it.
+        unsafe { self.0.byte_add(View::CASES).cast().add(index).as_ref() }
     }
 }
 

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::engine::EngineCore;
 use super::miss;
 use super::relink::Relink;
+use super::relocate::Renamed;
 use super::shard::Editor;
 use crate::arch::MissCallback;
 use crate::link::{Linkage, Linker};
@@ -19,11 +20,13 @@ use crate::sync::{Garbage, Tick};
 use crate::types::error::Error;
 use crate::types::id::{LinkId, SiteSlot};
 use crate::types::watch::WatchState;
+use crate::types::words::Words;
 
 pub struct Backend {
     pub(super) open_memory: fn(os::Options, usize, Arc<Garbage>) -> Result<CodeMemory, Error>,
     pub(super) reconcile: fn(&mut Editor<'_>, SiteSlot, LinkId, Relink) -> Option<LinkId>,
     pub(super) reconcile_slots: fn(&mut Editor<'_>, SiteSlot),
+    pub(super) relocate: unsafe fn(&mut Editor<'_>, &mut Words, &mut Renamed),
     pub(super) make_handler: fn(&mut Linker, &Linkage, &Program) -> Result<Entries, Error>,
     pub(super) miss: MissCallback,
     pub(super) remove_entry: fn(&mut Editor<'_>, LinkId),
@@ -45,6 +48,8 @@ pub static MACHINE_CODE: Backend = Backend {
     },
     reconcile: |editor, site, link, how| editor.reconcile(site, link, how),
     reconcile_slots: |editor, site| editor.reconcile_slots(site),
+    // SAFETY: its caller's promise is the same.
+    relocate: |editor, words, renamed| unsafe { editor.relocate_code(words, renamed) },
     make_handler: Linker::make_handler,
     miss: miss::from_machine_code,
     remove_entry: |editor, entry| drop(editor.remove_link(entry)),

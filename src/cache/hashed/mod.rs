@@ -56,6 +56,8 @@ impl Unlinked {
     }
 }
 
+type Arrange = fn(&[(Keys, u64)], Needs) -> Option<Slots>;
+
 pub struct Table {
     current: Option<Arc<Slots>>,
     /// The newest generation that stubs have, unless that is `current`. It loses keys and gains none.
@@ -71,6 +73,8 @@ pub struct Table {
     reseeds: u8,
     /// The number of keys at which it gets more reseeds.
     next_doubling: usize,
+    /// [`Slots::new`], by a pointer, so that only a program which makes such a table links it.
+    arrange: Arrange,
 }
 
 impl Table {
@@ -87,6 +91,7 @@ impl Table {
             has_varied,
             reseeds,
             next_doubling,
+            arrange: Slots::new,
         }
     }
 
@@ -173,7 +178,7 @@ impl Table {
         let has_stubs = old.is_some_and(|old| Arc::strong_count(old) > 1);
         let homes = if has_stubs { FEWEST_HOMES_FOR_STUBS } else { FEWEST_HOMES };
         let room = Some(homes.max(churned));
-        let new = Arc::new(Slots::new(&entries, Needs { payload, keys: self.keys, room })?);
+        let new = Arc::new((self.arrange)(&entries, Needs { payload, keys: self.keys, room })?);
         self.tombstones = FxHashMap::default();
 
         if let Some(old) = self.current.replace(new) {
@@ -188,6 +193,11 @@ impl Table {
     pub fn note_stub_for(&mut self, generation: &Arc<Slots>) {
         let is_current = self.current.as_ref() == Some(generation);
         self.outgrown.take_if(|_| is_current).inspect(|it| it.bury_all());
+    }
+
+    /// Makes every stub that has it miss. No thread is in one, so its records need not wait.
+    pub fn abandon(self) {
+        [self.current, self.outgrown].iter().flatten().for_each(|slots| slots.bury_all());
     }
 
     /// Removing is an edit, which a barrier orders.
