@@ -528,6 +528,9 @@ typedef struct picache_family_options {
   // operands' classes. Start with PICACHE_STEP_ARG. With no steps, guards have one word.
   const struct picache_step *second_key;
   size_t second_key_len;
+  // The most answers that the hashed tables hold, up to 2^28. Past it the resolver is asked on
+  // each call that needs another. Zero means 2^20.
+  size_t hashed_limit;
 } picache_family_options;
 
 // What a site does for one key. Its layout is final. Fields that a PICACHE_ACTION_* does not use

@@ -55,6 +55,9 @@ pub struct picache_family_options {
     /// operands' classes. Start with PICACHE_STEP_ARG. With no steps, guards have one word.
     pub second_key: *const picache_step,
     pub second_key_len: usize,
+    /// The most answers that the hashed tables hold, up to 2^28. Past it the resolver is asked on
+    /// each call that needs another. Zero means 2^20.
+    pub hashed_limit: usize,
 }
 
 // SAFETY: integers and nullable pointers after `size`, with no padding.
@@ -105,6 +108,9 @@ pub unsafe extern "C" fn picache_family_new(
             }
             (_, limit) => builder.relink_limit(limit),
         };
+        if options.hashed_limit != 0 {
+            builder = builder.hashed_limit(options.hashed_limit);
+        }
         Ok(picache_family(builder.build()?))
     })
 }

@@ -131,6 +131,11 @@ fn handlers_by_entry_and_by_lookup() {
 }
 
 #[test]
+fn what_is_bounded_or_comes_back() {
+    passes("lifetimes.c", Link::Shared);
+}
+
+#[test]
 fn guards_of_two_words() {
     passes("two_words.c", Link::Shared);
 }

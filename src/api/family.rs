@@ -191,6 +191,7 @@ pub struct FamilyBuilder {
     convention: Convention,
     tables: Tables,
     relink_limit: u32,
+    hashed_limit: usize,
 }
 
 impl FamilyBuilder {
@@ -205,6 +206,7 @@ impl FamilyBuilder {
             convention,
             tables,
             relink_limit: 16,
+            hashed_limit: 1 << 20,
         }
     }
 
@@ -244,6 +246,12 @@ impl FamilyBuilder {
         FamilyBuilder { relink_limit: invalidations, ..self }
     }
 
+    /// The most answers that the family's hashed tables hold together, from 1 to 2²⁸. The default is 2²⁰.
+    /// Past it the resolver is asked on each call that needs another, until an invalidation makes room.
+    pub fn hashed_limit(self, answers: usize) -> FamilyBuilder {
+        FamilyBuilder { hashed_limit: answers, ..self }
+    }
+
     /// Makes the family, unless its description is impossible. An engine holds up to 65,535
     /// families, and may keep one after its last handle is dropped.
     pub fn build(self) -> Result<Family, Error> {
@@ -256,6 +264,7 @@ impl FamilyBuilder {
             convention,
             tables,
             relink_limit,
+            hashed_limit,
         } = self;
         let layout = describe::layout(
             (&key, second.as_ref().map(|it| &it.0)),
@@ -264,9 +273,10 @@ impl FamilyBuilder {
             &tables,
         )?;
         Error::check_range("the relink limit", relink_limit.into(), 0..=u8::MAX.into())?;
+        Error::check_range("the hashed limit", hashed_limit as u64, 1..=1 << 28)?;
         let relink_limit = Some(relink_limit as u8).filter(|&limit| limit > 0);
         let rules = Rules { relink_limit, second_word: second.map(|it| it.1).unwrap_or_default() };
-        let core = engine.core.add_family(FamilySpec { layout, resolver, rules })?;
+        let core = engine.core.add_family(FamilySpec { layout, resolver, rules, hashed_limit })?;
         Ok(Family::new(engine, core))
     }
 }

@@ -37,6 +37,8 @@ pub struct Tables {
     all: Answers,
     removed: Retired<AnswerId>,
     len: usize,
+    /// The most answers that it holds.
+    limit: usize,
     /// An answer's own selector is not in it, since that has a table.
     index: Index<AnswerId>,
     unlinked: Unlinked,
@@ -60,7 +62,12 @@ impl Directory {
 }
 
 impl Tables {
-    pub fn new(layout: &Layout, second_word: SecondWord, garbage: Arc<Garbage>) -> Tables {
+    pub fn new(
+        layout: &Layout,
+        second_word: SecondWord,
+        limit: usize,
+        garbage: Arc<Garbage>,
+    ) -> Tables {
         let ((by_selector, all, removed, len, index), keys) =
             (Default::default(), KeyKind::of(layout));
         let unlinked = Unlinked::new(garbage, Arc::clone(&layout.handlers));
@@ -70,6 +77,7 @@ impl Tables {
             all,
             removed,
             len,
+            limit,
             index,
             unlinked,
             keys,
@@ -118,8 +126,11 @@ impl Tables {
         self.close_if_idle(selector);
     }
 
-    /// Adds an answer, unless there is one for the pair.
+    /// Adds an answer, unless there is one for the pair or the tables are full.
     pub fn add(&mut self, selector: u64, key: Keys, exit: Exit, tokens: &[u64]) {
+        if self.len >= self.limit {
+            return;
+        }
         let (open, all, unlinked) = self.open(selector);
         if open.answers.get(key, all).is_some() {
             return;

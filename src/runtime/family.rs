@@ -28,6 +28,7 @@ pub struct FamilySpec {
     pub layout: Layout,
     pub resolver: Resolver,
     pub rules: Rules,
+    pub hashed_limit: usize,
 }
 
 /// It lasts as long as its engine, and miss entries hold its address.
@@ -75,7 +76,12 @@ impl FamilyState {
 
 impl FamilyCore {
     pub(super) fn new(engine: &Arc<EngineCore>, id: FamilyId, spec: FamilySpec) -> Arc<FamilyCore> {
-        let tables = Tables::new(&spec.layout, spec.rules.second_word, Arc::clone(&engine.garbage));
+        let tables = Tables::new(
+            &spec.layout,
+            spec.rules.second_word,
+            spec.hashed_limit,
+            Arc::clone(&engine.garbage),
+        );
         let (history, watches, shard_count, by_cause, retargets, misses, overtaken) =
             Default::default();
         Arc::new_cyclic(|this| FamilyCore {

@@ -10,6 +10,7 @@ mod handlers;
 mod inline_slots;
 mod invalidation;
 mod layouts;
+mod limits;
 mod peeking;
 mod profiles;
 mod readme;
