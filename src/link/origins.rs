@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use crate::arch::host::site::{BRANCH_BYTES, ORIGIN_LOAD_BYTES};
 use crate::os::{Host, Os};
-use crate::sync::Tick;
+use crate::sync::{Garbage, Tick};
 use crate::types::address::ExecAddr;
 use crate::types::id::{Asker, FamilyId, LinkId, ShardId};
 use crate::types::interner::Digest;
@@ -19,6 +19,7 @@ const GROUP_BYTES: u64 = 1024;
 /// This much code has one stripe, whose lock so stays in the cache of the core that runs it.
 const STRETCH_BYTES: u64 = 8 * GROUP_BYTES;
 pub const ORIGIN_STRIPES: usize = if Host::IS_MODEL { 1 } else { 16 };
+const DETACHED_BYTES: usize = size_of::<(ExecAddr, (Asker, Tick))>();
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct LinkRef {
@@ -131,13 +132,17 @@ impl Origins {
     }
 
     /// Removes `origin`, and remembers who asked there until the epoch of `now` is reclaimed.
-    pub fn detach(&mut self, origin: ExecAddr, asker: Asker, now: Tick) {
+    pub fn detach(&mut self, origin: ExecAddr, asker: Asker, now: Tick, garbage: &Garbage) {
         self.remove(origin);
-        self.detached.insert(origin, (asker, now));
+        if self.detached.insert(origin, (asker, now)).is_none() {
+            garbage.count(DETACHED_BYTES);
+        }
     }
 
-    pub fn reclaim(&mut self, epoch: Tick) {
+    pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) {
+        let before = self.detached.len();
         self.detached.retain(|_, &mut (_, since)| since > epoch);
+        garbage.subtract((before - self.detached.len()) * DETACHED_BYTES);
         // A scan costs by capacity.
         self.detached.shrink_to(4 * self.detached.len());
     }

@@ -274,7 +274,7 @@ impl Editor<'_> {
         let (engine, mut linker) = (self.engine, self.engine.linker.lock());
         self.shard.links.detach(&mut linker, &self.family.linkage, link);
         let now = engine.garbage.clock.note_edit();
-        engine.origins(origin).detach(origin, self.shard.cache.asker(site), now);
+        engine.origins(origin).detach(origin, self.shard.cache.asker(site), now, &engine.garbage);
         if let Some(end) = branch_end.filter(|&end| end != origin) {
             engine.origins(end).remove(end);
         }

@@ -215,7 +215,7 @@ impl EngineCore {
             }
         }
         let mut linker = self.linker.lock();
-        self.origins.iter().for_each(|origins| origins.lock().reclaim(epoch));
+        self.origins.iter().for_each(|origins| origins.lock().reclaim(epoch, &self.garbage));
         linker.gates().reclaim(epoch, &self.slot_map, &self.garbage);
         // SAFETY: the caller's promise is the same.
         unsafe { linker.reclaim(epoch) };

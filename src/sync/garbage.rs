@@ -39,7 +39,12 @@ impl Garbage {
         Stamp { retired: self.clock.now(), bytes }
     }
 
-    fn subtract(&self, bytes: usize) {
+    /// For garbage that is in no list of this module's. Its keeper [subtracts](Self::subtract) it.
+    pub fn count(&self, bytes: usize) {
+        self.bytes.fetch_add(bytes, Relaxed);
+    }
+
+    pub fn subtract(&self, bytes: usize) {
         self.bytes.fetch_sub(bytes, Relaxed);
     }
 }

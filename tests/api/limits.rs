@@ -32,3 +32,15 @@ fn an_impossible_hashed_limit_is_refused() {
         assert!(matches!(family.hashed_limit(limit).build(), Err(Error::OutOfRange { .. })));
     }
 }
+
+#[test]
+fn a_detached_call_is_garbage_until_it_is_reclaimed() {
+    let engine = Engine::new().unwrap();
+    let family = engine.family(Key::arg(0), |_| Action::constant(0)).build().unwrap();
+    // The call is never made, and is not in the engine's memory, so it leaves nothing else.
+    drop(Port::open(&family.site(0), Way::Foreign));
+    assert!(engine.stats().garbage_bytes > 0);
+    // SAFETY: there is no other thread, and this one is in no call.
+    unsafe { engine.reclaim(engine.epoch().unwrap()) }.unwrap();
+    assert_eq!(engine.stats().garbage_bytes, 0);
+}
