@@ -52,7 +52,7 @@ impl Site {
 
     #[inline]
     pub(super) fn cell(&self) -> &Cell {
-        // SAFETY: cells never move, and last as long as the engine, which the family in this one keeps alive.
+        // SAFETY: cells never move, and last as long as their site, which this handle keeps alive.
         unsafe { self.cell.as_ref() }
     }
 
@@ -107,7 +107,7 @@ impl Drop for Site {
     fn drop(&mut self) {
         // SAFETY: it is taken out once, and before another site can have the cell.
         let family = unsafe { std::ptr::read(self.family()) };
-        family.core().drop_site(family.engine_core(), self.cell());
+        family.core().drop_site(family.engine_core(), self.cell().shard(), self.cell().slot());
     }
 }
 

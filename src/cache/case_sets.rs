@@ -134,5 +134,9 @@ impl CaseSets {
             }
             self.all.remove(id);
         }
+        self.index.shrink();
+        if self.all.shrink() {
+            self.idle.shrink();
+        }
     }
 }

@@ -9,6 +9,7 @@ use crate::stubs::action::{Exit, MIXER};
 use crate::stubs::key::{Keys, SecondWord};
 use crate::types::id::Id;
 use crate::types::interner::Digest;
+use crate::types::shrink::trim;
 
 const END: u32 = u32::MAX;
 const FEWEST_BUCKETS: usize = 64;
@@ -125,6 +126,13 @@ impl<H: Id + Ord> Index<H> {
         self.dead += 1;
     }
 
+    /// Drops the dead postings, if they are most.
+    pub fn shrink(&mut self) {
+        if self.dead > self.live {
+            self.rebuild();
+        }
+    }
+
     /// Each holder that may have an answer in `filter`, once.
     pub fn holders(&mut self, filter: &Filter) -> Vec<H> {
         let term = match *filter {
@@ -177,9 +185,7 @@ impl<H: Id + Ord> Index<H> {
     }
 
     fn all(&mut self) -> Vec<H> {
-        if self.dead > self.live {
-            self.rebuild();
-        }
+        self.shrink();
         let is_first =
             |&(position, it): &(u32, &Posting<H>)| position == self.starts[it.holder.index()];
         (0..).zip(&self.log).filter(is_first).map(|(_, posting)| posting.holder).collect()
@@ -201,6 +207,7 @@ impl<H: Id + Ord> Index<H> {
                 is_live
             });
             self.log.shrink_to(4 * self.log.len().max(FEWEST_BUCKETS));
+            trim(&mut self.starts, |&start| start == END);
         }
         self.buckets = vec![END; self.log.len().max(FEWEST_BUCKETS)];
         let buckets = &mut self.buckets[..];

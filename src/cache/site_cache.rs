@@ -20,6 +20,7 @@ use crate::sync::{Garbage, Retired, Tick};
 use crate::types::event::{Event, Reason};
 use crate::types::id::{Asker, CaseSetId, ShardId, SiteRef, SiteSlot};
 use crate::types::profile::{Case, Profile, STATES, SiteState};
+use crate::types::shrink::shrink_map;
 use crate::types::slab::Slab;
 use crate::types::stats::Stats;
 
@@ -126,7 +127,7 @@ impl SiteCache {
     /// The site's slot, unless it has been freed.
     #[inline]
     pub fn find(&self, site: SiteRef) -> Option<SiteSlot> {
-        (self.cells.get(site.slot).id() == site.id).then_some(site.slot)
+        (self.cells.find(site.slot)?.id() == site.id).then_some(site.slot)
     }
 
     #[inline(always)]
@@ -322,6 +323,10 @@ impl SiteCache {
     pub fn reclaim(&mut self, epoch: Tick) {
         self.sets.reclaim(epoch, &self.garbage);
         self.dropped_counters.reclaim(epoch, &self.garbage);
+        shrink_map(&mut self.counters);
+        if self.sites.shrink() {
+            self.cells.shrink();
+        }
     }
 
     pub fn add_stats(&self, stats: &mut Stats) {

@@ -10,13 +10,14 @@ use crate::published::{CaseSet, View};
 use crate::stubs::dispatch::Route;
 use crate::sync::{AtomicPtr, Ordering};
 use crate::types::id::{CaseSetId, Id, SiteId, SiteSlot};
+use crate::types::shrink::trim;
 use crate::types::slab::{Listed, Node};
 
 /// A family's sites are divided among this many shards. A site's id tells which has it.
 pub const SHARDS: usize = if Host::IS_MODEL { 2 } else { 8 };
 const CELLS_PER_CHUNK: usize = if Host::IS_MODEL { 2 } else { 64 };
 
-/// The part of a site that its handle points to. It never moves, and outlives the site.
+/// The part of a site that its handle points to. It never moves, and lasts as long as the site.
 #[repr(C)]
 pub struct Cell {
     /// First, where the C header looks for it.
@@ -76,25 +77,41 @@ impl Cell {
 }
 
 #[derive(Default)]
-pub struct Cells(Vec<Arc<[Cell]>>);
+pub struct Cells(Vec<Option<Arc<[Cell]>>>);
 
 impl Cells {
     #[inline]
     pub fn get(&self, slot: SiteSlot) -> &Cell {
-        &self.0[slot.index() / CELLS_PER_CHUNK][slot.index() % CELLS_PER_CHUNK]
+        self.find(slot).expect("a live site's cell")
     }
 
-    /// Slots are first used in order.
+    /// A slot with no site may have no cell.
+    #[inline]
+    pub fn find(&self, slot: SiteSlot) -> Option<&Cell> {
+        let chunk = self.0.get(slot.index() / CELLS_PER_CHUNK)?.as_ref()?;
+        chunk.get(slot.index() % CELLS_PER_CHUNK)
+    }
+
+    /// Frees the chunks that have no site, and so no handle.
+    pub fn shrink(&mut self) {
+        for chunk in &mut self.0 {
+            chunk.take_if(|cells| cells.iter().all(|cell| cell.id().0 == 0));
+        }
+        trim(&mut self.0, Option::is_none);
+    }
+
     pub fn get_or_make(&mut self, slot: SiteSlot, unlinked: &CaseSet) -> &Cell {
-        if slot.index() == self.0.len() * CELLS_PER_CHUNK {
+        if self.find(slot).is_none() {
+            let number = slot.index() / CELLS_PER_CHUNK;
             let cell = |offset| Cell {
                 view: AtomicPtr::new(unlinked.view().0.as_ptr().cast()),
                 handle: Default::default(),
                 id: AtomicU64::new(0),
-                slot: SiteSlot::at(slot.index() + offset),
+                slot: SiteSlot::at(number * CELLS_PER_CHUNK + offset),
                 misses: AtomicU32::new(0),
             };
-            self.0.push((0..CELLS_PER_CHUNK).map(cell).collect());
+            self.0.resize(self.0.len().max(number + 1), None);
+            self.0[number] = Some((0..CELLS_PER_CHUNK).map(cell).collect());
         }
         self.get(slot)
     }

@@ -7,7 +7,7 @@
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::filter::{Filter, Subject};
 use super::hashed::{Table, Unlinked};
@@ -21,6 +21,7 @@ use crate::stubs::plan::{Guard, Layout};
 use crate::sync::{Garbage, Retired, Tick};
 use crate::types::id::AnswerId;
 use crate::types::profile::Case;
+use crate::types::shrink::{room_for, shrink_map};
 
 struct OfSelector {
     answers: LookupTable,
@@ -42,6 +43,8 @@ pub struct Tables {
     /// An answer's own selector is not in it, since that has a table.
     index: Index<AnswerId>,
     unlinked: Unlinked,
+    /// Selectors whose copies for stubs may be larger than they need be.
+    oversized: FxHashSet<u64>,
     keys: KeyKind,
     second_word: SecondWord,
 }
@@ -80,6 +83,7 @@ impl Tables {
             limit,
             index,
             unlinked,
+            oversized: FxHashSet::default(),
             keys,
             second_word,
         }
@@ -178,12 +182,14 @@ impl Tables {
             self.index.remove(id);
             let (open, all, unlinked) = self.open(selector);
             open.answers.remove(id, all, unlinked);
-            if let Some(copy) = &mut open.for_stubs {
+            let is_oversized = open.for_stubs.as_mut().is_some_and(|copy| {
                 copy.remove(key, unlinked);
-            }
+                copy.is_mostly_empty()
+            });
             if open.users == 0 {
                 self.close_if_idle(selector);
             }
+            self.oversized.extend(is_oversized.then_some(selector));
             true
         });
         self.len -= ids.len();
@@ -200,6 +206,25 @@ impl Tables {
         for id in self.removed.reclaim(epoch, &self.unlinked.garbage) {
             self.all.remove(id);
         }
+    }
+
+    /// Gives back what a peak left. Returns the selectors whose stubs now have too large a generation.
+    pub fn shrink(&mut self) -> Vec<u64> {
+        self.all.shrink();
+        self.index.shrink();
+        shrink_map(&mut self.by_selector);
+        let mut shrunk = Vec::new();
+        self.oversized.retain(|selector| {
+            let copy = self.by_selector.get_mut(selector).and_then(|it| it.for_stubs.as_mut());
+            let Some(copy) = copy else { return false };
+            if copy.is_mostly_empty() {
+                copy.shrink(&self.unlinked);
+                shrunk.push(*selector);
+            }
+            copy.keeps_outgrown()
+        });
+        self.oversized.shrink_to(room_for(self.oversized.len()));
+        shrunk
     }
 
     #[inline(always)]

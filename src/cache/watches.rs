@@ -59,6 +59,11 @@ impl Watches {
         }
     }
 
+    pub fn shrink(&mut self) {
+        self.all.shrink();
+        self.index.shrink();
+    }
+
     /// The watches that hold something in `filter`, which they then no longer do.
     pub fn take_matching(&mut self, filter: &Filter) -> Vec<Arc<WatchState>> {
         let mut found = Vec::new();

@@ -19,6 +19,7 @@ use crate::stubs::plan::{Fallback, Inline, Plan, Routine};
 use crate::sync::Tick;
 use crate::types::address::ExecAddr;
 use crate::types::id::SiteSlot;
+use crate::types::shrink::shrink_map;
 
 /// A case, or with none a run of no-ops that leads into the call. That is right for any site.
 type Body = Option<Inline>;
@@ -162,6 +163,7 @@ impl InlineSlots {
             }
             still_waits
         });
+        shrink_map(&mut self.by_site);
         vacated
     }
 }

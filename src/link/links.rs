@@ -11,6 +11,7 @@ use crate::sync::Tick;
 use crate::types::address::ExecAddr;
 use crate::types::error::Error;
 use crate::types::id::{ArenaId, Id, LinkId, SiteSlot, StubId};
+use crate::types::shrink::trim;
 use crate::types::slab::{Listed, Node, Slab};
 use crate::types::stats::Stats;
 
@@ -347,6 +348,9 @@ impl Links {
     }
 
     pub fn reclaim(&mut self, linker: impl LockLinker) {
+        if self.all.shrink() {
+            trim(&mut self.firsts, Option::is_none);
+        }
         if let Some(codegen) = &mut self.codegen {
             codegen.reclaim(linker);
         }

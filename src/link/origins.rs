@@ -13,6 +13,7 @@ use crate::sync::{Garbage, Tick};
 use crate::types::address::ExecAddr;
 use crate::types::id::{Asker, FamilyId, LinkId, ShardId};
 use crate::types::interner::Digest;
+use crate::types::shrink::{shrink_list, shrink_map};
 
 /// Neighbouring calls tend to link together, and freeing code asks for a range.
 const GROUP_BYTES: u64 = 1024;
@@ -125,6 +126,7 @@ impl Origins {
         let Some(ends) = self.groups.get_mut(&group) else { return };
         if let Ok(index) = ends.binary_search_by_key(&offset, |end| end.offset()) {
             ends.remove(index);
+            shrink_list(ends);
         }
         if ends.is_empty() {
             self.groups.remove(&group);
@@ -145,5 +147,6 @@ impl Origins {
         garbage.subtract((before - self.detached.len()) * DETACHED_BYTES);
         // A scan costs by capacity.
         self.detached.shrink_to(4 * self.detached.len());
+        shrink_map(&mut self.groups);
     }
 }

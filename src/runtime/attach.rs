@@ -189,10 +189,9 @@ impl FamilyCore {
         let _writer = self.edit(engine, shard.number, |editor| editor.remove_link(link));
     }
 
-    /// The VM has dropped its handle.
-    pub fn drop_site(&self, engine: &EngineCore, site: &Cell) {
-        let slot = site.slot();
-        self.edit(engine, site.shard(), |editor| {
+    /// The VM has dropped its handle. The cell is not borrowed, since a reclaim may free it before this returns.
+    pub fn drop_site(&self, engine: &EngineCore, shard: u8, slot: SiteSlot) {
+        self.edit(engine, shard, |editor| {
             editor.shard.cache.drop_handle(slot);
             match editor.entry_of(slot) {
                 Some(entry) => drop(editor.remove_link(entry)),

@@ -170,7 +170,7 @@ impl FamilyCore {
         engine.with_events(|events| edit(&mut Editor::lock(engine, self, shard, events)))
     }
 
-    /// The cell lasts as long as the family.
+    /// The cell lasts as long as the site.
     pub fn create_site(&self, engine: &EngineCore, spec: &SiteSpec) -> NonNull<Cell> {
         let number = self.turn.load(Ordering::Relaxed);
         if self.shards[usize::from(number)].get().is_none() {
@@ -221,10 +221,13 @@ impl FamilyCore {
     pub(super) fn reclaim(&self, engine: &EngineCore, epoch: Tick) {
         let mut state = self.state.lock();
         state.tables.reclaim(epoch);
+        state.watches.shrink();
+        let shrunk = state.tables.shrink();
         let shards = state.shard_count;
         drop(state);
         for number in 0..shards {
             self.edit(engine, number, |editor| {
+                shrunk.iter().for_each(|&selector| editor.follow_table(selector));
                 editor.shard.cache.reclaim(epoch);
                 editor.shard.links.reclaim(|| engine.linker.lock());
                 editor

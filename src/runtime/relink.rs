@@ -1,6 +1,7 @@
 //! Bringing a word, or an inline slot, into line with its site's cases (rule 3).
 
 use super::shard::{Editor, Shard};
+use crate::cache::Filter;
 use crate::link::{Content, Place, Step, StubRef, Tabled, Target, Wanted};
 use crate::types::event::Reason;
 use crate::types::id::{LinkId, SiteSlot};
@@ -59,6 +60,19 @@ impl Editor<'_> {
         };
         self.point(link, target, follows_table && how == Relink::Refresh && stub.is_some());
         next
+    }
+
+    /// Moves words to the newest generation of the selector's table. One that never misses again
+    /// would keep an older one allocated for good.
+    pub fn follow_table(&mut self, selector: u64) {
+        for site in self.shard.cache.sites_with(&Filter::Selector(selector)) {
+            let cases = self.shard.cache.case_set(site).cases();
+            let probes_it = cases.selector == selector && cases.table().is_some();
+            let mut next = self.shard.links.first(site).filter(|_| probes_it);
+            while let Some(link) = next {
+                next = (self.engine.backend().reconcile)(self, site, link, Relink::Refresh);
+            }
+        }
     }
 
     #[inline(never)]

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::{Clock, Tick};
 use crate::types::id::Id;
+use crate::types::shrink::{shrink_list, trim};
 
 /// A tiny budget for code is no reason to stop caching data.
 const LOWEST_LIMIT: usize = 1 << 20;
@@ -134,6 +135,12 @@ impl<I: Id> Idle<I> {
         if let Some(state) = self.states.get_mut(id.index()) {
             garbage.subtract(std::mem::take(&mut state.bytes) as usize);
         }
+    }
+
+    /// For when the records' slab has shrunk.
+    pub fn shrink(&mut self) {
+        trim(&mut self.states, |state| !state.is_listed);
+        shrink_list(&mut self.listed);
     }
 
     /// Takes out what has been idle since `epoch`.

@@ -116,9 +116,21 @@ impl<I: Id, T: Interned<I>> Interner<I, T> {
         record
     }
 
+    /// As [`Slab::shrink`].
+    pub fn shrink(&mut self) -> bool {
+        if self.buckets.len() > 4 * self.all.len().max(64) {
+            self.rehash(2 * self.all.len());
+        }
+        self.all.shrink()
+    }
+
     #[cold]
     fn grow(&mut self) {
-        let count = (2 * self.buckets.len()).max(64);
+        self.rehash(2 * self.buckets.len());
+    }
+
+    fn rehash(&mut self, count: usize) {
+        let count = count.max(64);
         self.buckets = vec![Bucket::EMPTY; count];
         self.all.for_each_mut(|id, record| {
             let digest = record.digest();

@@ -7,6 +7,7 @@ pub mod event;
 pub mod id;
 pub mod interner;
 pub mod profile;
+pub mod shrink;
 pub mod slab;
 pub mod stats;
 pub mod watch;

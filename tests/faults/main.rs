@@ -19,6 +19,7 @@ mod fork;
 mod in_flight;
 mod inline_faults;
 mod null_receiver;
+mod peaks;
 mod perf_map;
 mod protection;
 mod refusing_host;

@@ -31,6 +31,8 @@ const RESEEDS: u8 = 6;
 const LONG_PROBE: usize = 24;
 /// So many keys with one exit are taken for a sign that the next will have it too.
 const FEWEST_IN_SET: usize = 4;
+/// Fewer are not worth a generation, which costs each site a patch.
+const FEWEST_TOMBSTONES_TO_SHRINK: usize = 256;
 
 /// What a family's tables have unlinked, and the handlers that their records lead to.
 pub struct Unlinked {
@@ -101,7 +103,7 @@ impl Table {
             (self.reseeds, self.next_doubling) = (RESEEDS, 2 * self.len);
         }
         if self.insert_in_place(key, exit, unlinked).is_none()
-            && self.supersede(key, exit, unlinked).is_none()
+            && self.supersede(Some((key, exit)), unlinked).is_none()
         {
             self.len -= 1;
             self.records.remove(&key);
@@ -144,13 +146,14 @@ impl Table {
         Some(())
     }
 
-    /// Starts a generation that has `key` too.
-    fn supersede(&mut self, key: Keys, exit: Exit, unlinked: &Unlinked) -> Option<()> {
+    /// Starts a generation with this one's answers and `added`, which are not none together.
+    fn supersede(&mut self, added: Option<(Keys, Exit)>, unlinked: &Unlinked) -> Option<()> {
         let old = self.current.as_ref();
         let in_old =
             old.iter().flat_map(|old| (0..old.len()).filter_map(|slot| answer_in(old, slot)));
         let mut answers: Vec<_> = in_old.collect();
-        answers.push((key, exit));
+        answers.extend(added);
+        let &(_, exit) = answers.last()?;
 
         let was = old.map(|old| old.probe().payload);
         self.has_varied |= answers.iter().any(|&(_, other)| other != exit)
@@ -182,6 +185,28 @@ impl Table {
             spare.inspect(|it| it.bury_all());
         }
         Some(())
+    }
+
+    /// Whether most of the keys that this generation was made for have gone.
+    pub fn is_mostly_empty(&self) -> bool {
+        self.tombstones.len() >= 4 * self.len + FEWEST_TOMBSTONES_TO_SHRINK
+    }
+
+    /// Starts a generation that fits the keys. Stubs keep the old one until they are relinked.
+    pub fn shrink(&mut self, unlinked: &Unlinked) {
+        if self.len == 0 {
+            *self = Table { has_varied: self.has_varied, ..Table::new(self.keys) };
+        } else {
+            self.next_doubling = 0;
+            self.supersede(None, unlinked);
+            self.records.shrink_to_fit();
+        }
+    }
+
+    /// Frees the outgrown generation if no stub has it. Returns whether there still is one.
+    pub fn keeps_outgrown(&mut self) -> bool {
+        self.outgrown.take_if(|it| Arc::strong_count(it) == 1);
+        self.outgrown.is_some()
     }
 
     /// Words that lead to an older generation can now be relinked, so are made to miss.
