@@ -85,8 +85,8 @@ fn its_own_fallback_arms_it_and_serves_every_state() {
         let vm = Vm::new();
         let site = vm.family.site_with(1, SiteOptions::new().limit(1)).unwrap();
         let code = Inlined::new(&site, vm.len, setting);
-        // SAFETY: the object has a class and a field.
         assert_eq!(
+            // SAFETY: the object has a class and a field.
             (unsafe { code.call(OBJECTS[0].as_ptr() as u64, 0) }, code.is_armed()),
             (11, true)
         );

@@ -29,8 +29,10 @@ fn profiled(options: SiteOptions) -> (Site, Case) {
     (site, case)
 }
 
+type Change = fn(&Family, u64) -> Result<Report, Error>;
+
 /// Every way to invalidate the answer for a key.
-const CHANGES: [fn(&Family, u64) -> Result<Report, Error>; 8] = [
+const CHANGES: [Change; 8] = [
     |family, key| family.invalidate(Scope::key(key)),
     |family, key| family.invalidate(Scope::selector(SELECTOR + key - KEY)),
     |family, key| family.invalidate(Scope::pair(SELECTOR, key)),
