@@ -61,8 +61,8 @@ mod types;
 
 pub use api::{
     Attachment, Batch, Caller, Code, Convention, Ending, Engine, EngineBuilder, Epoch, Family,
-    FamilyBuilder, InlineSlot, Key, Miss, Program, Register, Report, Scope, Sequence, Site,
-    SiteOptions, SlotFault, Tables, Value, Watch, Watchpoint,
+    FamilyBuilder, InlineSlot, Key, Miss, NotRetired, Program, Register, Report, Scope, Sequence,
+    Site, SiteOptions, SlotFault, Tables, Value, Watch, Watchpoint,
 };
 pub use memory::{CodeWriter, Patch};
 pub use stubs::action::{Operand, Role};

@@ -734,6 +734,9 @@ typedef struct picache_site_options {
 // An invalidation may have removed the case since it was read. Read it again.
 #define PICACHE_ERROR_STALE_CASE 21
 
+// The family still has sites, attachments or inline slots.
+#define PICACHE_ERROR_FAMILY_IN_USE 22
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -864,12 +867,20 @@ bool picache_engine_faulting_caller(const struct picache_engine *engine,
                                     uintptr_t *return_address,
                                     uintptr_t *stack_pointer);
 
-// Makes a family. An engine holds up to 65,535, and keeps them for life.
+// Makes a family. An engine holds up to 65,535, and keeps each until it is retired and reclaimed.
 picache_status picache_family_new(const struct picache_engine *engine,
                                   const struct picache_family_options *options,
                                   struct picache_family **out);
 
 void picache_family_free(struct picache_family *family);
+
+// Ends the family and frees the handle; picache_family_free frees only the handle. The resolver's
+// context is not used again, and the reclaim of a later epoch frees the family's memory.
+//
+// Each call through the family must have reached its callee or ended, and none may start. One that
+// is in the resolver has not. While the family has sites, attachments or inline slots this gives
+// PICACHE_ERROR_FAMILY_IN_USE, and the handle stays valid.
+picache_status picache_family_retire(struct picache_family *family);
 
 // The key of `receiver`, as a stub computes it. What the key loads must be readable.
 picache_status picache_family_key_of(const struct picache_family *family,

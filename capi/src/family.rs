@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
+use std::ptr::NonNull;
 
 use picache::{Action, Family};
 
@@ -65,7 +66,7 @@ unsafe impl Growable for picache_family_options {
     const FIRST_SIZE: usize = std::mem::offset_of!(Self, second_key);
 }
 
-/// Makes a family. An engine holds up to 65,535, and keeps them for life.
+/// Makes a family. An engine holds up to 65,535, and keeps each until it is retired and reclaimed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_family_new(
     engine: Option<&picache_engine>,
@@ -118,6 +119,28 @@ pub unsafe extern "C" fn picache_family_new(
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_family_free(family: Option<Box<picache_family>>) {
     free(family);
+}
+
+/// Ends the family and frees the handle; picache_family_free frees only the handle. The resolver's
+/// context is not used again, and the reclaim of a later epoch frees the family's memory.
+///
+/// Each call through the family must have reached its callee or ended, and none may start. One that
+/// is in the resolver has not. While the family has sites, attachments or inline slots this gives
+/// PICACHE_ERROR_FAMILY_IN_USE, and the handle stays valid.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn picache_family_retire(family: *mut picache_family) -> picache_status {
+    guard(|| {
+        let handle = required("family", NonNull::new(family))?;
+        // SAFETY: the contract. The handle is a box, whose content is put back or else not dropped again.
+        unsafe {
+            if let Err(refused) = handle.read().0.retire() {
+                handle.write(picache_family(refused.family));
+                return Err(refused.error.into());
+            }
+            drop(Box::from_raw(family.cast::<MaybeUninit<picache_family>>()));
+        }
+        Ok(())
+    })
 }
 
 /// The key of `receiver`, as a stub computes it. What the key loads must be readable.

@@ -53,6 +53,8 @@ pub const PICACHE_ERROR_INVALID_HANDLER: picache_status = 19;
 pub const PICACHE_ERROR_INVALID_GATE: picache_status = 20;
 /// An invalidation may have removed the case since it was read. Read it again.
 pub const PICACHE_ERROR_STALE_CASE: picache_status = 21;
+/// The family still has sites, attachments or inline slots.
+pub const PICACHE_ERROR_FAMILY_IN_USE: picache_status = 22;
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
@@ -116,6 +118,7 @@ impl From<Error> for Failure {
             Error::InvalidHandler { .. } => PICACHE_ERROR_INVALID_HANDLER,
             Error::InvalidGate { .. } => PICACHE_ERROR_INVALID_GATE,
             Error::StaleCase => PICACHE_ERROR_STALE_CASE,
+            Error::FamilyInUse { .. } => PICACHE_ERROR_FAMILY_IN_USE,
             Error::OutOfRange { .. } => PICACHE_ERROR_OUT_OF_RANGE,
             Error::NotACall { .. } => PICACHE_ERROR_NOT_A_CALL,
             Error::AlreadyAttached { .. } => PICACHE_ERROR_ALREADY_ATTACHED,

@@ -25,9 +25,20 @@ struct Handles {
     core: Arc<FamilyCore>,
 }
 
+impl Drop for Handles {
+    fn drop(&mut self) {
+        self.core.drop_handle();
+    }
+}
+
 impl Family {
     pub(super) fn new(engine: Engine, core: Arc<FamilyCore>) -> Family {
+        core.add_handle();
         Family(Arc::new(Handles { engine, core }))
+    }
+
+    pub(super) fn has_clones(&mut self) -> bool {
+        Arc::get_mut(&mut self.0).is_none()
     }
 
     #[inline]
@@ -253,7 +264,7 @@ impl FamilyBuilder {
     }
 
     /// Makes the family, unless its description is impossible. An engine holds up to 65,535
-    /// families, and may keep one after its last handle is dropped.
+    /// families, and keeps each until it is [retired](Family::retire) and reclaimed.
     pub fn build(self) -> Result<Family, Error> {
         let FamilyBuilder {
             engine,

@@ -24,7 +24,7 @@ pub(super) fn find(family: &FamilyCore, number: u32) -> Option<Handler> {
 
 impl Family {
     /// The handler that runs `program`. The same program gives the same handler again, and a family
-    /// has room for 1,024. A new one takes a little code memory for good, and waits for a barrier.
+    /// has room for 1,024. A new one takes a little code memory for the family's life, and waits for a barrier.
     ///
     /// A resolver that answers with another family's handler is wrong. The answer is not cached, and
     /// if machine code was waiting for it, that is as if the resolver had panicked.

@@ -11,6 +11,7 @@ mod inline_slot;
 mod invalidate;
 mod lookup;
 mod miss;
+mod retire;
 mod site;
 mod watch;
 
@@ -23,5 +24,6 @@ pub use handler::Ending;
 pub use inline_slot::{InlineSlot, SlotFault};
 pub use invalidate::{Batch, Report, Scope};
 pub use miss::Miss;
+pub use retire::NotRetired;
 pub use site::Site;
 pub use watch::{Watch, Watchpoint};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::{Linkage, Linker};
 use crate::arch::host::lower::Lowering;
-use crate::memory::CodeMemory;
+use crate::memory::{CodeMemory, Lasting};
 use crate::stubs::handlers::{Entries, Handlers};
 use crate::stubs::plan::{Given, Routine};
 use crate::stubs::program::Program;
@@ -17,6 +17,7 @@ use crate::types::id::ArenaId;
 /// Makes what `entries` lacks. A miss runs by itself a program that cannot fault.
 fn make(
     memory: &mut CodeMemory,
+    code: &mut Lasting,
     lowering: &mut Lowering,
     arena: ArenaId,
     (program, entries): (&Program, &Entries),
@@ -24,19 +25,22 @@ fn make(
     let by_miss = program.touches_memory().then_some(Given::ByMiss);
     for given in by_miss.into_iter().chain([Given::InRecord]).filter(|&it| entries.get(it) == 0) {
         let routine = Routine::Handler { program, given };
-        entries.set(given, memory.generate_for_good(arena, lowering, &routine)?.get());
+        let entry =
+            code.keep(memory, arena, |it| it.generate_for_good(arena, lowering, &routine))?;
+        entries.set(given, entry.get());
     }
     Some(())
 }
 
 pub(super) fn make_built_in(
     memory: &mut CodeMemory,
+    code: &mut Lasting,
     family: &Linkage,
     lowering: &mut Lowering,
     arena: ArenaId,
 ) -> Option<()> {
     Handlers::built_in()
-        .try_for_each(|id| make(memory, lowering, arena, family.layout.handlers.get(id)))
+        .try_for_each(|id| make(memory, code, lowering, arena, family.layout.handlers.get(id)))
 }
 
 impl Linker {
@@ -46,7 +50,13 @@ impl Linker {
         if self.memory.usable().is_ok() {
             let mut lowering = Lowering::new(Arc::clone(&family.layout));
             self.memory.in_reach(None, |memory, arena| {
-                make(memory, &mut lowering, arena, (program, &entries))
+                make(
+                    memory,
+                    self.miss_entries.code_of(family.id),
+                    &mut lowering,
+                    arena,
+                    (program, &entries),
+                )
             })?;
         }
         Ok(entries)

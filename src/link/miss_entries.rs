@@ -1,14 +1,17 @@
 //! The code that a family keeps in each arena it uses: miss entries, and thunks to hand out.
 //!
-//! It is made when a call is attached and never freed, so an invalidation needs no code memory.
+//! It is made when a call is attached and freed only with its family, so an invalidation needs no code memory.
+
+use rustc_hash::FxHashMap;
 
 use super::{Codegen, Linkage, handler_code};
-use crate::memory::CodeMemory;
+use crate::memory::{CodeMemory, Lasting};
 use crate::os::{Host, Os};
 use crate::stubs::plan::{Origin, Routine};
 use crate::sync::{Garbage, Retired, Tick};
 use crate::types::address::ExecAddr;
 use crate::types::id::{ArenaId, FamilyId};
+use crate::types::shrink::shrink_map;
 
 /// Thunks are reached through pointers, so new ones need a barrier (rule 5). A batch shares one.
 const THUNK_BATCHES: [usize; 2] = if Host::IS_MODEL { [2, 2] } else { [32, 2] };
@@ -24,19 +27,34 @@ struct InArena {
 }
 
 #[derive(Default)]
+struct OfFamily {
+    by_arena: Vec<InArena>,
+    code: Lasting,
+}
+
+#[derive(Default)]
 pub struct MissEntries {
-    /// By family, then by arena.
-    all: Vec<Vec<InArena>>,
+    all: FxHashMap<FamilyId, OfFamily>,
     dropped_thunks: Retired<(FamilyId, ArenaId, ExecAddr)>,
 }
 
 impl MissEntries {
-    fn in_arena(&mut self, family: FamilyId, arena: ArenaId) -> &mut InArena {
-        fn grown<T: Default>(all: &mut Vec<T>, index: usize) -> &mut T {
-            all.resize_with(all.len().max(index + 1), T::default);
-            &mut all[index]
-        }
-        grown(grown(&mut self.all, family.0.into()), arena.0.into())
+    fn in_arena(&mut self, family: FamilyId, arena: ArenaId) -> (&mut InArena, &mut Lasting) {
+        let (OfFamily { by_arena, code }, index) =
+            (self.all.entry(family).or_default(), usize::from(arena.0));
+        by_arena.resize_with(by_arena.len().max(index + 1), InArena::default);
+        (&mut by_arena[index], code)
+    }
+
+    pub fn code_of(&mut self, family: FamilyId) -> &mut Lasting {
+        &mut self.all.entry(family).or_default().code
+    }
+
+    /// Hands over the family's code. Its dropped thunks have been reclaimed.
+    pub fn forget(&mut self, family: FamilyId) -> Lasting {
+        let forgotten = self.all.remove(&family).unwrap_or_default();
+        shrink_map(&mut self.all);
+        forgotten.code
     }
 
     /// The miss entry, if it exists or there is room to make it. The shard then knows it.
@@ -48,12 +66,15 @@ impl MissEntries {
         arena: ArenaId,
         origin: Origin,
     ) -> Option<ExecAddr> {
-        let known = &mut self.in_arena(family.id, arena).miss_entries[origin as usize];
+        let (own, code) = self.in_arena(family.id, arena);
+        let known = &mut own.miss_entries[origin as usize];
         if known.is_none() && !memory.is_full(arena) {
-            handler_code::make_built_in(memory, family, &mut codegen.lowering, arena)?;
+            handler_code::make_built_in(memory, code, family, &mut codegen.lowering, arena)?;
             let (context, trampoline) = (family.context, Host::trampoline().get());
             let routine = Routine::MissEntry { origin, context, trampoline };
-            *known = memory.generate_for_good(arena, &mut codegen.lowering, &routine);
+            *known = code.keep(memory, arena, |it| {
+                it.generate_for_good(arena, &mut codegen.lowering, &routine)
+            });
         }
         known.inspect(|&entry| codegen.remember(arena, origin, entry))
     }
@@ -68,17 +89,20 @@ impl MissEntries {
         garbage: &Garbage,
     ) -> Option<ExecAddr> {
         let miss = self.get_or_make(memory, family, codegen, arena, Origin::Register)?;
-        let (own, lowering) = (self.in_arena(family.id, arena), &mut codegen.lowering);
+        let ((own, code), lowering) = (self.in_arena(family.id, arena), &mut codegen.lowering);
         if own.spare_thunks.is_empty() {
-            let generate = |count| memory.generate_thunks(arena, lowering, miss, count);
-            own.spare_thunks.extend(THUNK_BATCHES.into_iter().find_map(generate)?.rev());
+            code.keep(memory, arena, |memory| {
+                let generate = |count| memory.generate_thunks(arena, lowering, miss, count);
+                own.spare_thunks.extend(THUNK_BATCHES.into_iter().find_map(generate)?.rev());
+                own.spare_thunks.last().copied()
+            })?;
             own.thunks_written = garbage.clock.last_edit();
         }
         own.spare_thunks.pop()
     }
 
     pub fn thunks_written(&self, family: FamilyId, arena: ArenaId) -> Tick {
-        self.all[usize::from(family.0)][usize::from(arena.0)].thunks_written
+        self.all[&family].by_arena[usize::from(arena.0)].thunks_written
     }
 
     pub fn retire_thunk(&mut self, family: FamilyId, arena: ArenaId, at: ExecAddr, to: &Garbage) {
@@ -87,7 +111,7 @@ impl MissEntries {
 
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) {
         for (family, arena, thunk) in self.dropped_thunks.reclaim(epoch, garbage) {
-            self.in_arena(family, arena).spare_thunks.push(thunk);
+            self.in_arena(family, arena).0.spare_thunks.push(thunk);
         }
     }
 }

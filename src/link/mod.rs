@@ -141,6 +141,13 @@ impl Linker {
     }
 
     /// # Safety
+    /// The family was retired before an epoch that has been reclaimed (rule 15).
+    pub unsafe fn free_family(&mut self, family: FamilyId) {
+        // SAFETY: no call is in its code, and the stubs that led there have been freed.
+        unsafe { self.miss_entries.forget(family).free(&mut self.memory) };
+    }
+
+    /// # Safety
     /// The barrier and the grace period of `epoch` are over.
     pub unsafe fn reclaim(&mut self, epoch: Tick) {
         self.miss_entries.reclaim(epoch, &self.garbage);

@@ -2,6 +2,7 @@
 
 mod arena;
 mod free_list;
+mod lasting;
 mod patch_check;
 mod prefixes;
 mod routines;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use arena::MAX_ARENAS;
 pub use arena::{Arena, Arenas};
 use free_list::{FreeList, GRANULE, LINE};
+pub use lasting::Lasting;
 pub use routines::{Generated, Run};
 pub use scope::WriteScope;
 pub use vm_code::Spacing;

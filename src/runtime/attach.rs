@@ -244,7 +244,8 @@ impl EngineCore {
     /// Detaches the calls and gates in a block of the VM's, and retires it.
     pub fn drop_code(&self, block: Block) {
         for (Range { end, .. }, LinkRef { shard, link }) in self.attached_in(block.range()) {
-            self.family(shard.family).edit(self, shard.number, |editor| {
+            let Some(family) = self.find_family_with(shard) else { continue };
+            family.edit(self, shard.number, |editor| {
                 // Its attachment may have been dropped meanwhile, and its id used again.
                 if editor.shard.links.get(link).is_some_and(|link| link.branch_end == Some(end)) {
                     editor.detach(link);

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::backend::Backend;
-use super::family::{FamilyCore, FamilySpec, FamilyState};
+use super::families::Families;
+use super::family::{FamilyCore, FamilyState};
 use super::fork;
 use super::shard::Shard;
 use crate::link::{LinkRef, Linker, ORIGIN_STRIPES, Origins, STUB_STRIPES, SlotMap, Stubs};
@@ -15,7 +16,6 @@ use crate::sync::{Garbage, Guard, Lock, Tick};
 use crate::types::address::ExecAddr;
 use crate::types::error::Error;
 use crate::types::event::Event;
-use crate::types::id::FamilyId;
 use crate::types::stats::Stats;
 
 pub type Hook = Box<dyn Fn(&Event) + Send + Sync>;
@@ -29,7 +29,7 @@ pub struct EngineOptions {
 
 pub struct EngineCore {
     /// Also held while a shard is made, so that its holder can find every lock there is.
-    pub(super) families: Lock<Vec<Arc<FamilyCore>>>,
+    pub(super) families: Lock<Families>,
     stubs: [Lock<Stubs>; STUB_STRIPES],
     /// Edited only with the linker locked too, so that its holder sees all stripes at one moment.
     origins: [Lock<Origins>; ORIGIN_STRIPES],
@@ -53,7 +53,7 @@ pub(super) struct Frozen<'a> {
     stubs: [Guard<'a, Stubs>; STUB_STRIPES],
     states: Vec<Guard<'a, FamilyState>>,
     shards: Vec<Guard<'a, Shard>>,
-    families: Guard<'a, Vec<Arc<FamilyCore>>>,
+    families: Guard<'a, Families>,
 }
 
 impl EngineCore {
@@ -73,7 +73,7 @@ impl EngineCore {
                 memory.open_perf_map()?;
             }
             Ok(Arc::new(EngineCore {
-                families: Lock::new(Vec::new()),
+                families: Lock::new(Families::default()),
                 stubs: std::array::from_fn(|_| Lock::new(Stubs::default())),
                 origins: std::array::from_fn(|_| Lock::new(Origins::default())),
                 backend,
@@ -96,19 +96,6 @@ impl EngineCore {
 
     pub fn is_stub(&self, pc: u64) -> bool {
         self.arenas.is_stub(ExecAddr::new(pc))
-    }
-
-    pub fn add_family(self: &Arc<Self>, spec: FamilySpec) -> Result<Arc<FamilyCore>, Error> {
-        let mut families = self.families.lock();
-        let count = families.len() as u64;
-        Error::check_range("the number of families", count + 1, 0..=u16::MAX.into())?;
-        let family = FamilyCore::new(self, FamilyId(count as u16), spec);
-        families.push(Arc::clone(&family));
-        Ok(family)
-    }
-
-    pub fn family(&self, id: FamilyId) -> Arc<FamilyCore> {
-        Arc::clone(&self.families.lock()[usize::from(id.0)])
     }
 
     pub(super) fn next_site_serial(&self) -> u64 {
@@ -205,7 +192,7 @@ impl EngineCore {
     /// # Safety
     /// A grace period has passed since `epoch` was taken.
     pub unsafe fn reclaim(&self, epoch: Tick) {
-        let families = self.families.lock().clone();
+        let families = Vec::from_iter(self.families.lock().iter().cloned());
         families.iter().for_each(|family| family.reclaim(self, epoch));
         for stubs in &self.stubs {
             let mut stubs = stubs.lock();
@@ -219,11 +206,14 @@ impl EngineCore {
         linker.gates().reclaim(epoch, &self.slot_map, &self.garbage);
         // SAFETY: the caller's promise is the same.
         unsafe { linker.reclaim(epoch) };
+        drop(linker);
+        // SAFETY: all else has just been reclaimed.
+        unsafe { self.free_families(epoch) };
     }
 
     pub(super) fn freeze(&self) -> Frozen<'_> {
         let families = self.families.lock();
-        // SAFETY: a family lasts as long as its engine, which `self` borrows.
+        // SAFETY: a family stays in the list while that is locked, and `Frozen` unlocks it last.
         let cores = || families.iter().map(|family| unsafe { &*Arc::as_ptr(family) });
         let shards = cores().flat_map(FamilyCore::shards).map(Lock::lock).collect();
         let states = cores().map(|family| family.state.lock()).collect();
@@ -239,7 +229,8 @@ impl EngineCore {
     }
 
     pub fn stats(&self) -> Stats {
-        let (mut frozen, mut stats) = (self.freeze(), Stats::default());
+        let mut frozen = self.freeze();
+        let mut stats = frozen.families.past.clone();
         frozen.shards.iter().for_each(|shard| shard.add_stats(&mut stats));
         frozen.states.iter().for_each(|state| state.add_stats(&mut stats));
         frozen.stubs.iter().for_each(|stubs| stubs.add_stats(&mut stats));

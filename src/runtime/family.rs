@@ -1,11 +1,12 @@
 //! A family: its shards, and the hashed tables, history and watches that they share.
 
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicU8;
+use std::sync::atomic::{AtomicU8, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
 use super::engine::EngineCore;
 use super::miss::{Call, Question};
+use super::resolver::ResolverCell;
 use super::shard::{Editor, Shard};
 use crate::arch::MissCallback;
 use crate::cache::{
@@ -31,14 +32,14 @@ pub struct FamilySpec {
     pub hashed_limit: usize,
 }
 
-/// It lasts as long as its engine, and miss entries hold its address.
+/// It lasts until it is retired and reclaimed, or its engine ends. Miss entries hold its address.
 #[repr(C)]
 pub struct FamilyCore {
     /// First, where the trampoline looks for it.
     callback: Option<MissCallback>,
     engine: Weak<EngineCore>,
     pub(super) linkage: Linkage,
-    resolver: Resolver,
+    pub(super) resolver: ResolverCell,
     rules: Rules,
     directory: Directory,
     /// Made in order, as they are needed.
@@ -48,6 +49,9 @@ pub struct FamilyCore {
     /// The length of the history, so that a miss needs no lock to see that it has not grown.
     pub(super) invalidations: AtomicU64,
     pub(super) state: Lock<FamilyState>,
+    /// Unlike its id, it never repeats in an engine.
+    pub(super) serial: u64,
+    pub(super) handles: AtomicUsize,
 }
 
 /// What the family's own lock protects.
@@ -75,7 +79,12 @@ impl FamilyState {
 }
 
 impl FamilyCore {
-    pub(super) fn new(engine: &Arc<EngineCore>, id: FamilyId, spec: FamilySpec) -> Arc<FamilyCore> {
+    pub(super) fn new(
+        engine: &Arc<EngineCore>,
+        id: FamilyId,
+        serial: u64,
+        spec: FamilySpec,
+    ) -> Arc<FamilyCore> {
         let tables = Tables::new(
             &spec.layout,
             spec.rules.second_word,
@@ -94,7 +103,9 @@ impl FamilyCore {
                 Arc::clone(&engine.arenas),
                 engine.is_profiled,
             ),
-            resolver: spec.resolver,
+            resolver: ResolverCell::new(spec.resolver),
+            serial,
+            handles: AtomicUsize::new(0),
             rules: spec.rules,
             directory: tables.directory(),
             shards: Default::default(),
@@ -138,7 +149,7 @@ impl FamilyCore {
 
     #[inline]
     pub fn resolver(&self) -> &Resolver {
-        &self.resolver
+        self.resolver.get()
     }
 
     #[inline]

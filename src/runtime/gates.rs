@@ -88,8 +88,9 @@ impl EngineCore {
         for (at, serial, owner) in found {
             match owner {
                 GateOwner::Watch => self.drop_watchpoint(at, serial),
-                GateOwner::Slot(ShardId { family, number: shard }, site) => {
-                    self.family(family).drop_slot(self, SlotRef { shard, site, serial });
+                GateOwner::Slot(shard, site) => {
+                    let Some(family) = self.find_family_with(shard) else { continue };
+                    family.drop_slot(self, SlotRef { shard: shard.number, site, serial });
                 }
             }
         }

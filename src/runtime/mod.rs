@@ -10,6 +10,7 @@
 mod attach;
 mod backend;
 mod engine;
+mod families;
 mod family;
 mod fork;
 mod gates;
@@ -17,6 +18,7 @@ mod handlers;
 mod invalidate;
 mod miss;
 mod relink;
+mod resolver;
 mod shard;
 mod watch;
 

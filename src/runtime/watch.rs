@@ -15,7 +15,8 @@ pub struct WatchCore {
     engine: Arc<EngineCore>,
     state: Arc<WatchState>,
     /// Locked only under a family's lock, so a fork never finds it held.
-    conditions: Mutex<Vec<(FamilyId, ConditionId)>>,
+    /// Each has its family's serial number, since that may be retired first (rule 15).
+    conditions: Mutex<Vec<(FamilyId, u64, ConditionId)>>,
 }
 
 impl WatchCore {
@@ -36,14 +37,18 @@ impl WatchCore {
         &self.state
     }
 
-    fn add(&self, family: FamilyId, state: &mut FamilyState, watched: Watched) {
+    fn add(&self, family: &FamilyCore, state: &mut FamilyState, watched: Watched) {
         let id = state.watches.add(&self.state, watched);
-        self.conditions.lock().unwrap_or_else(PoisonError::into_inner).push((family, id));
+        self.conditions.lock().unwrap_or_else(PoisonError::into_inner).push((
+            family.id(),
+            family.serial,
+            id,
+        ));
     }
 
     pub fn add_token(&self, family: &FamilyCore, token: u64) {
         let watched = Watched { answer: None, tokens: [token].into() };
-        self.add(family.id(), &mut family.state.lock(), watched);
+        self.add(family, &mut family.state.lock(), watched);
     }
 
     pub fn add_case(&self, family: &FamilyCore, site: &Cell, case: &Case) -> Result<(), Error> {
@@ -77,17 +82,19 @@ impl WatchCore {
         if state.history.overtook(case.stamp, may_have_removed) {
             return Err(Error::StaleCase);
         }
-        all.into_iter().for_each(|watched| self.add(family.id(), &mut state, watched));
+        all.into_iter().for_each(|watched| self.add(family, &mut state, watched));
         Ok(())
     }
 }
 
 impl Drop for WatchCore {
     fn drop(&mut self) {
-        for &(family, id) in
+        for &(family, serial, id) in
             self.conditions.get_mut().unwrap_or_else(PoisonError::into_inner).iter()
         {
-            self.engine.family(family).state.lock().watches.remove(id);
+            if let Some(family) = self.engine.find_family(family).filter(|it| it.serial == serial) {
+                family.state.lock().watches.remove(id);
+            }
         }
     }
 }

@@ -94,6 +94,12 @@ pub enum Error {
     LookupOnly,
     /// There is no machine-code backend for this operating system and processor.
     UnsupportedPlatform,
+    /// The family cannot be [retired](crate::Family::retire) yet.
+    #[non_exhaustive]
+    FamilyInUse {
+        /// What it still has, for a person to read.
+        why: &'static str,
+    },
 }
 
 impl Error {
@@ -132,6 +138,7 @@ impl fmt::Display for Error {
             Error::BudgetExhausted { budget } => {
                 write!(f, "the budget of {budget} bytes of code memory is used up")
             }
+            Error::FamilyInUse { why } => write!(f, "the family is in use: {why}"),
             Error::WrongOwner { why } => f.write_str(why),
             Error::Os { call, errno } => {
                 write!(f, "{call} failed: {}", std::io::Error::from_raw_os_error(*errno))

@@ -49,6 +49,17 @@ ids! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FamilyId(pub u16);
 
+/// A later family may get the same (rule 15).
+impl Id for FamilyId {
+    fn at(index: usize) -> FamilyId {
+        FamilyId(index.try_into().expect("a number of families that has been checked"))
+    }
+
+    fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
 /// One of the parts into which a family's sites are divided, each under a lock of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ShardId {

@@ -114,6 +114,10 @@ impl<I: Id, T> Slab<I, T> {
         self.chunks.get(id.index() / CHUNK)?.as_ref()?[id.index() % CHUNK].as_ref()
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.chunks.iter().flatten().flat_map(|chunk| chunk.iter().flatten())
+    }
+
     pub fn for_each_mut(&mut self, mut visit: impl FnMut(I, &mut T)) {
         for (number, chunk) in self.chunks.iter_mut().enumerate() {
             let Some(chunk) = chunk else { continue };

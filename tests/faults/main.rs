@@ -23,6 +23,7 @@ mod peaks;
 mod perf_map;
 mod protection;
 mod refusing_host;
+mod retiring;
 mod stale_host;
 mod sweeps;
 mod unwinding;
