@@ -9,6 +9,7 @@ mod machine;
 mod peeks;
 mod poison;
 mod reclamation;
+mod retiring;
 mod sharding;
 mod tables;
 mod vm;
