@@ -7,7 +7,7 @@
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::filter::{Filter, Subject};
 use super::hashed::{Table, Unlinked};
@@ -21,6 +21,7 @@ use crate::stubs::plan::{Guard, Layout};
 use crate::sync::{Garbage, Retired, Tick};
 use crate::types::id::AnswerId;
 use crate::types::profile::Case;
+use crate::types::shrink::{room_for, shrink_map};
 use crate::types::words::{WordRole, Words};
 
 struct OfSelector {
@@ -38,9 +39,13 @@ pub struct Tables {
     all: Answers,
     removed: Retired<AnswerId>,
     len: usize,
+    /// The most answers that it holds.
+    limit: usize,
     /// An answer's own selector is not in it, since that has a table.
     index: Index<AnswerId>,
     unlinked: Unlinked,
+    /// Selectors whose copies for stubs may be larger than they need be.
+    oversized: FxHashSet<u64>,
     keys: KeyKind,
     second_word: SecondWord,
 }
@@ -61,7 +66,12 @@ impl Directory {
 }
 
 impl Tables {
-    pub fn new(layout: &Layout, second_word: SecondWord, garbage: Arc<Garbage>) -> Tables {
+    pub fn new(
+        layout: &Layout,
+        second_word: SecondWord,
+        limit: usize,
+        garbage: Arc<Garbage>,
+    ) -> Tables {
         let ((by_selector, all, removed, len, index), keys) =
             (Default::default(), KeyKind::of(layout));
         let unlinked = Unlinked::new(garbage, Arc::clone(&layout.handlers));
@@ -71,8 +81,10 @@ impl Tables {
             all,
             removed,
             len,
+            limit,
             index,
             unlinked,
+            oversized: FxHashSet::default(),
             keys,
             second_word,
         }
@@ -119,8 +131,11 @@ impl Tables {
         self.close_if_idle(selector);
     }
 
-    /// Adds an answer, unless there is one for the pair.
+    /// Adds an answer, unless there is one for the pair or the tables are full.
     pub fn add(&mut self, selector: u64, key: Keys, exit: Exit, tokens: &[u64]) {
+        if self.len >= self.limit {
+            return;
+        }
         let (open, all, unlinked) = self.open(selector);
         if open.answers.get(key, all).is_some() {
             return;
@@ -208,12 +223,14 @@ impl Tables {
             self.index.remove(id);
             let (open, all, unlinked) = self.open(selector);
             open.answers.remove(id, all, unlinked);
-            if let Some(copy) = &mut open.for_stubs {
+            let is_oversized = open.for_stubs.as_mut().is_some_and(|copy| {
                 copy.remove(key, unlinked);
-            }
+                copy.is_mostly_empty()
+            });
             if open.users == 0 {
                 self.close_if_idle(selector);
             }
+            self.oversized.extend(is_oversized.then_some(selector));
             true
         });
         self.len -= ids.len();
@@ -230,6 +247,25 @@ impl Tables {
         for id in self.removed.reclaim(epoch, &self.unlinked.garbage) {
             self.all.remove(id);
         }
+    }
+
+    /// Gives back what a peak left. Returns the selectors whose stubs now have too large a generation.
+    pub fn shrink(&mut self) -> Vec<u64> {
+        self.all.shrink();
+        self.index.shrink();
+        shrink_map(&mut self.by_selector);
+        let mut shrunk = Vec::new();
+        self.oversized.retain(|selector| {
+            let copy = self.by_selector.get_mut(selector).and_then(|it| it.for_stubs.as_mut());
+            let Some(copy) = copy else { return false };
+            if copy.is_mostly_empty() {
+                copy.shrink(&self.unlinked);
+                shrunk.push(*selector);
+            }
+            copy.keeps_outgrown()
+        });
+        self.oversized.shrink_to(room_for(self.oversized.len()));
+        shrunk
     }
 
     #[inline(always)]
