@@ -218,7 +218,7 @@ impl CodeMemory {
         }
     }
 
-    /// Makes a routine that lasts as long as the engine.
+    /// Makes a routine that lasts as long as its family.
     pub fn generate_for_good(
         &mut self,
         arena: ArenaId,

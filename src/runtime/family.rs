@@ -1,11 +1,12 @@
 //! A family: its shards, and the hashed tables, history and watches that they share.
 
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicU8;
+use std::sync::atomic::{AtomicU8, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
 use super::engine::EngineCore;
 use super::miss::{Call, Question};
+use super::resolver::ResolverCell;
 use super::shard::{Editor, Shard};
 use crate::arch::MissCallback;
 use crate::cache::{
@@ -28,16 +29,17 @@ pub struct FamilySpec {
     pub layout: Layout,
     pub resolver: Resolver,
     pub rules: Rules,
+    pub hashed_limit: usize,
 }
 
-/// It lasts as long as its engine, and miss entries hold its address.
+/// It lasts until it is retired and reclaimed, or its engine ends. Miss entries hold its address.
 #[repr(C)]
 pub struct FamilyCore {
     /// First, where the trampoline looks for it.
     callback: Option<MissCallback>,
     engine: Weak<EngineCore>,
     pub(super) linkage: Linkage,
-    resolver: Resolver,
+    pub(super) resolver: ResolverCell,
     rules: Rules,
     directory: Directory,
     /// Made in order, as they are needed.
@@ -47,6 +49,9 @@ pub struct FamilyCore {
     /// The length of the history, so that a miss needs no lock to see that it has not grown.
     pub(super) invalidations: AtomicU64,
     pub(super) state: Lock<FamilyState>,
+    /// Unlike its id, it never repeats in an engine.
+    pub(super) serial: u64,
+    pub(super) handles: AtomicUsize,
 }
 
 /// What the family's own lock protects.
@@ -74,8 +79,18 @@ impl FamilyState {
 }
 
 impl FamilyCore {
-    pub(super) fn new(engine: &Arc<EngineCore>, id: FamilyId, spec: FamilySpec) -> Arc<FamilyCore> {
-        let tables = Tables::new(&spec.layout, spec.rules.second_word, Arc::clone(&engine.garbage));
+    pub(super) fn new(
+        engine: &Arc<EngineCore>,
+        id: FamilyId,
+        serial: u64,
+        spec: FamilySpec,
+    ) -> Arc<FamilyCore> {
+        let tables = Tables::new(
+            &spec.layout,
+            spec.rules.second_word,
+            spec.hashed_limit,
+            Arc::clone(&engine.garbage),
+        );
         let (history, watches, shard_count, by_cause, retargets, misses, overtaken) =
             Default::default();
         Arc::new_cyclic(|this| FamilyCore {
@@ -88,7 +103,9 @@ impl FamilyCore {
                 Arc::clone(&engine.arenas),
                 engine.is_profiled,
             ),
-            resolver: spec.resolver,
+            resolver: ResolverCell::new(spec.resolver),
+            serial,
+            handles: AtomicUsize::new(0),
             rules: spec.rules,
             directory: tables.directory(),
             shards: Default::default(),
@@ -136,7 +153,7 @@ impl FamilyCore {
 
     #[inline]
     pub fn resolver(&self) -> &Resolver {
-        &self.resolver
+        self.resolver.get()
     }
 
     #[inline]
@@ -168,7 +185,7 @@ impl FamilyCore {
         engine.with_events(|events| edit(&mut Editor::lock(engine, self, shard, events)))
     }
 
-    /// The cell lasts as long as the family.
+    /// The cell lasts as long as the site.
     pub fn create_site(&self, engine: &EngineCore, spec: &SiteSpec) -> NonNull<Cell> {
         let number = self.turn.load(Ordering::Relaxed);
         if self.shards[usize::from(number)].get().is_none() {
@@ -219,10 +236,13 @@ impl FamilyCore {
     pub(super) fn reclaim(&self, engine: &EngineCore, epoch: Tick) {
         let mut state = self.state.lock();
         state.tables.reclaim(epoch);
+        state.watches.shrink();
+        let shrunk = state.tables.shrink();
         let shards = state.shard_count;
         drop(state);
         for number in 0..shards {
             self.edit(engine, number, |editor| {
+                shrunk.iter().for_each(|&selector| editor.follow_table(selector));
                 editor.shard.cache.reclaim(epoch);
                 if let Some(backend) = engine.backend {
                     (backend.reclaim_in_shard)(editor, epoch);

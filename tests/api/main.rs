@@ -11,6 +11,7 @@ mod inline_slots;
 mod invalidation;
 mod is_stub;
 mod layouts;
+mod limits;
 mod peeking;
 mod profiles;
 mod readme;

@@ -10,6 +10,7 @@ mod peeks;
 mod poison;
 mod reclamation;
 mod relocation;
+mod retiring;
 mod sharding;
 mod tables;
 mod vm;
