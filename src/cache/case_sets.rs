@@ -126,6 +126,7 @@ impl CaseSets {
     }
 
     /// Each set in use that may have an answer in `filter`, with the first of its sites.
+    #[inline]
     pub fn find(&mut self, filter: &Filter) -> impl Iterator<Item = (Cases<'_>, Option<SiteSlot>)> {
         let (mut ids, all) = (self.index.holders(filter), &self.all);
         // No later search need pass them.

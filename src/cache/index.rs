@@ -134,7 +134,12 @@ impl<H: Id + Ord> Index<H> {
     }
 
     /// Each holder that may have an answer in `filter`, once.
+    #[inline]
     pub fn holders(&mut self, filter: &Filter) -> Vec<H> {
+        if self.live == 0 { Vec::new() } else { self.find_holders(filter) }
+    }
+
+    fn find_holders(&mut self, filter: &Filter) -> Vec<H> {
         let term = match *filter {
             Filter::All | Filter::Pairs(_) => return self.all(),
             Filter::Pair { selector, key } => {
@@ -157,9 +162,6 @@ impl<H: Id + Ord> Index<H> {
     /// The holders of `term`, unless there are more than about `limit`.
     fn search(&mut self, term: Term, limit: usize) -> Option<Vec<H>> {
         let mut found = Vec::new();
-        if self.live == 0 {
-            return Some(found);
-        }
         let bucket = term.0.bucket(self.buckets.len());
         let (mut previous, mut position) = (END, self.buckets[bucket]);
         while position != END {

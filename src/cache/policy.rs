@@ -134,12 +134,15 @@ pub fn transition(
     // Returns whether there were any.
     let remove = |filter, draft: &mut Draft| {
         let mut has_removed = false;
-        cases.for_each_answer(|key, exit| {
-            if selected(filter, (key, exit)) {
-                draft.remove(key);
-                has_removed = true;
-            }
-        });
+        cases.for_each_answer(
+            #[inline(always)]
+            |key, exit| {
+                if selected(filter, (key, exit)) {
+                    draft.remove(key);
+                    has_removed = true;
+                }
+            },
+        );
         has_removed
     };
     let mut table_key = None;

@@ -173,9 +173,10 @@ impl SiteCache {
     }
 
     /// Whether the site is megamorphic, and has nothing more to learn of its receivers.
-    #[inline]
+    #[inline(always)]
     pub fn relies_on_table(&self, site: SiteSlot) -> bool {
-        !self.sites[site].standing.counting && self.case_set(site).cases().table().is_some()
+        let Site { standing, set, .. } = self.sites[site];
+        !standing.counting && set.is_some() && self.sets.get(set).cases().table().is_some()
     }
 
     /// Counts a call that missed.
@@ -290,8 +291,13 @@ impl SiteCache {
             };
             !matches!(filter, Filter::Pair { .. }) || cases.answers().any(matches)
         };
-        let sets = self.sets.find(filter).filter(|&(cases, _)| may_match(cases));
-        sets.flat_map(|(_, first)| self.sites.list(first)).collect()
+        let mut sites = Vec::new();
+        for (cases, first) in self.sets.find(filter) {
+            if may_match(cases) {
+                self.sites.list(first).for_each(|site| sites.push(site));
+            }
+        }
+        sites
     }
 
     /// The sites that `is_wanted` accepts by their selector and route.

@@ -221,8 +221,9 @@ impl Tables {
             }
             removed(&self.all[id]);
             self.index.remove(id);
-            let (open, all, unlinked) = self.open(selector);
-            open.answers.remove(id, all, unlinked);
+            let open = self.by_selector.get_mut(&selector).expect("an answer's table");
+            let unlinked = &mut self.unlinked;
+            open.answers.remove(id, &self.all, unlinked);
             let is_oversized = open.for_stubs.as_mut().is_some_and(|copy| {
                 copy.remove(key, unlinked);
                 copy.is_mostly_empty()
@@ -230,7 +231,9 @@ impl Tables {
             if open.users == 0 {
                 self.close_if_idle(selector);
             }
-            self.oversized.extend(is_oversized.then_some(selector));
+            if is_oversized {
+                self.oversized.insert(selector);
+            }
             true
         });
         self.len -= ids.len();

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use super::engine::EngineCore;
+use super::family::FamilyCore;
 use super::miss;
 use super::relink::Relink;
 use super::relocate::Renamed;
@@ -33,6 +34,7 @@ pub struct Backend {
     pub(super) fire: fn(&mut Linker, &WatchState) -> bool,
     pub(super) reclaim_in_shard: fn(&mut Editor<'_>, Tick),
     pub(super) reclaim: unsafe fn(&EngineCore, Tick),
+    pub(super) free_families: unsafe fn(&EngineCore, &[Arc<FamilyCore>]),
     pub(super) before_fork: fn(&mut CodeMemory) -> Forking,
     pub(super) after_fork_in_parent: fn(&mut CodeMemory),
     pub(super) after_fork_in_child: fn(&mut CodeMemory, Forking),
@@ -59,6 +61,7 @@ pub static MACHINE_CODE: Backend = Backend {
         editor.shard.slots.reclaim(epoch).into_iter().for_each(|it| editor.reconcile_slots(it));
     },
     reclaim: EngineCore::reclaim_code,
+    free_families: EngineCore::free_code_of,
     before_fork: CodeMemory::before_fork,
     after_fork_in_parent: CodeMemory::after_fork_in_parent,
     after_fork_in_child: CodeMemory::after_fork_in_child,

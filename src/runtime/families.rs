@@ -81,12 +81,21 @@ impl EngineCore {
             family.state.lock().add_stats(past);
         }
         past.hashed_answers = 0;
-        let mut linker = self.linker.lock();
-        // SAFETY: each was retired by the epoch.
-        freed.iter().for_each(|family| unsafe { linker.free_family(family.id()) });
-        linker.memory().trim();
+        if let Some(backend) = self.backend {
+            // SAFETY: each was retired by the epoch.
+            unsafe { (backend.free_families)(self, &freed) };
+        }
         // Freeing large tables should keep no one waiting.
-        drop((linker, families));
+        drop(families);
+    }
+
+    /// # Safety
+    /// The families have been retired, and a grace period has passed since.
+    pub(super) unsafe fn free_code_of(&self, families: &[Arc<FamilyCore>]) {
+        let mut linker = self.linker.lock();
+        // SAFETY: the caller's promise is the same.
+        families.iter().for_each(|family| unsafe { linker.free_family(family.id()) });
+        linker.memory().trim();
     }
 }
 

@@ -83,8 +83,10 @@ impl Sweep<'_> {
             let input = input();
             for site in sites.drain(sites.len().saturating_sub(SITES_PER_STEP)..) {
                 // Since the last step it may have changed, or gone and left its slot to another.
-                if editor.shard.cache.is_live(site) {
-                    list.extend(editor.apply(site, input).map(affected));
+                if editor.shard.cache.is_live(site)
+                    && let Some(event) = &editor.apply(site, input)
+                {
+                    list.push(Affected { site: event.site, user_word: event.user_word });
                 }
             }
             !sites.is_empty()
@@ -94,7 +96,7 @@ impl Sweep<'_> {
             for shard in 0..shards {
                 let mut editor = Editor::lock(engine, family, shard, events);
                 let mut sites = editor.shard.cache.sites_with(filter);
-                if step(&mut editor, &mut sites) {
+                if !sites.is_empty() && step(&mut editor, &mut sites) {
                     unfinished.push((shard, sites));
                 }
             }

@@ -1,6 +1,5 @@
 //! Records named by ids, and lists threaded through them.
 
-use std::cmp::Reverse;
 use std::ops::{Index, IndexMut};
 
 use super::id::Id;
@@ -83,7 +82,7 @@ impl<I: Id, T> Slab<I, T> {
         let mut ids = std::mem::take(&mut self.free);
         let never_used = self.len + spare + self.vacant.len() * CHUNK..self.chunks.len() * CHUNK;
         ids.extend(never_used.map(I::at));
-        ids.sort_by_key(|id| Reverse(id.index()));
+        sort_downwards(&mut ids);
         for of_chunk in ids.chunk_by(|a, b| a.index() / CHUNK == b.index() / CHUNK) {
             match of_chunk.get(CHUNK - 1) {
                 Some(&first) => {
@@ -95,7 +94,7 @@ impl<I: Id, T> Slab<I, T> {
         }
         trim(&mut self.chunks, Option::is_none);
         self.vacant.retain(|first| first.index() < self.chunks.len() * CHUNK);
-        self.vacant.sort_by_key(|id| Reverse(id.index()));
+        sort_downwards(&mut self.vacant);
         self.vacant.shrink_to_fit();
         self.free.shrink_to_fit();
         self.removals = 0;
@@ -131,6 +130,13 @@ impl<I: Id, T> Slab<I, T> {
     fn slot(&mut self, id: I) -> &mut Option<T> {
         &mut self.chunks[id.index() / CHUNK].as_mut().expect("a live record")[id.index() % CHUNK]
     }
+}
+
+/// By way of plain numbers, so that a program has one copy of the sort and not one for each slab.
+fn sort_downwards<I: Id>(ids: &mut [I]) {
+    let mut indexes = Vec::from_iter(ids.iter().map(|id| id.index()));
+    indexes.sort();
+    ids.iter_mut().rev().zip(indexes).for_each(|(id, index)| *id = I::at(index));
 }
 
 impl<I: Id, T> Index<I> for Slab<I, T> {
