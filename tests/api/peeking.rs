@@ -52,6 +52,27 @@ fn one_word_never_matches_a_case_of_two() {
 }
 
 #[test]
+fn one_word_never_matches_a_case_of_two_that_follows_one_of_one() {
+    let site = family().site(1);
+    let actions = [site.lookup2(0, 0), site.lookup2(1, 5)].map(Some);
+    assert_eq!([site.peek(0), site.peek2(1, 5)], actions);
+    assert_eq!((site.peek(1), site.peek2(0, 5)), (None, None));
+}
+
+#[test]
+fn a_second_word_that_the_family_ignores_costs_no_question() {
+    let engine = Engine::for_lookups().unwrap();
+    let family = engine.family(Key::arg(0), |miss| Action::constant(miss.key())).build().unwrap();
+    for cases in 1..12 {
+        let site = family.site(cases);
+        (0..2 * cases).for_each(|n| _ = site.lookup(n % cases));
+        for key in 0..cases {
+            assert_eq!(site.lookup2_with(key, 9, |_| Action::constant(99)), Action::constant(key));
+        }
+    }
+}
+
+#[test]
 fn a_counting_site_declines_and_a_reordered_one_does_not() {
     let site = family().site_with(1, SiteOptions::new().limit(2).counting(true)).unwrap();
     [1, 1, 1, 2, 3].into_iter().for_each(|key| _ = site.lookup(key));
