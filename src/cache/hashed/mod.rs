@@ -81,6 +81,10 @@ pub struct Table {
 
 impl Table {
     pub fn new(keys: KeyKind) -> Table {
+        Table::empty(keys, Slots::new)
+    }
+
+    fn empty(keys: KeyKind, arrange: Arrange) -> Table {
         let (current, len, tombstones, records, has_varied, reseeds, next_doubling) =
             Default::default();
         Table {
@@ -93,7 +97,7 @@ impl Table {
             has_varied,
             reseeds,
             next_doubling,
-            arrange: Slots::new,
+            arrange,
         }
     }
 
@@ -200,7 +204,7 @@ impl Table {
     /// Starts a generation that fits the keys. Stubs keep the old one until they are relinked.
     pub fn shrink(&mut self, unlinked: &Unlinked) {
         if self.len == 0 {
-            *self = Table { has_varied: self.has_varied, ..Table::new(self.keys) };
+            *self = Table { has_varied: self.has_varied, ..Table::empty(self.keys, self.arrange) };
         } else {
             self.next_doubling = 0;
             self.supersede(None, unlinked);
