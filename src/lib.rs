@@ -79,6 +79,7 @@ pub use types::words::WordRole;
 #[doc = include_str!("../docs/interpreter.md")]
 #[doc = include_str!("../docs/jit.md")]
 #[doc = include_str!("../docs/properties.md")]
+#[doc = include_str!("../docs/recipes.md")]
 #[doc = include_str!("../docs/collectors.md")]
 #[doc = include_str!("../docs/profiles.md")]
 mod manual {}
