@@ -62,6 +62,8 @@ pub struct Source {
 pub enum Shortcut {
     Constant(Value),
     Field(usize),
+    /// Stores the first argument in a field, and answers the receiver.
+    SetField(usize),
 }
 
 impl Function {
@@ -73,11 +75,23 @@ impl Function {
     pub fn shortcut(&self) -> Option<Shortcut> {
         let Kind::Source(source) = &self.kind else { return None };
         let result = if let Expr::Return(result) = &source.body { result } else { &source.body };
+        let is_parameter = |variable: Var, n| {
+            source.parameters.get(n).is_some_and(|it: &Var| it.id == variable.id)
+        };
+        let reads = |expr: &Expr, n| matches!(expr, Expr::Read(it) if is_parameter(it, n));
         match *result {
             Expr::Literal(value) => Some(Shortcut::Constant(value)),
-            Expr::Field { object, index } if object.id == source.parameters[0].id => {
+            Expr::Field { object, index } if is_parameter(object, 0) => {
                 Some(Shortcut::Field(index))
             }
+            Expr::Scope { ref statements, .. } => match &statements[..] {
+                [Expr::SetField { object, index, value }, last]
+                    if is_parameter(object, 0) && reads(value, 1) && reads(last, 0) =>
+                {
+                    Some(Shortcut::SetField(*index))
+                }
+                _ => None,
+            },
             _ => None,
         }
     }

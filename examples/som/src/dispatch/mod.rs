@@ -69,7 +69,7 @@ impl Dispatch {
         assert_eq!(operands.len(), 1 + crate::syntax::argument_count(selector.name()));
         let code = match &self.data_cache {
             Some(cache) => cache.lookup(selector, operands[0].key()),
-            None => match self.sites.lookup(selector, operands[0]) {
+            None => match self.sites.lookup(selector, operands) {
                 sites::Found { code: 0, result } => return result,
                 found => found.code,
             },

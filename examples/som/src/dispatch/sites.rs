@@ -14,7 +14,7 @@ use cranelift_codegen::binemit::Reloc;
 use cranelift_codegen::ir::types::I64;
 use cranelift_codegen::ir::{self, InstBuilder};
 use picache::{Action, ActionKind, Attachment, Code, Engine, Family, Miss, Scope, Site};
-use picache::{SiteOptions, SiteState};
+use picache::{Handler, Operand, Program, SiteOptions, SiteState};
 use rustc_hash::FxHashMap;
 
 use super::{CASE_LIMIT, Polymorphism};
@@ -27,6 +27,7 @@ use crate::vm::{fail, vm};
 pub struct Sites {
     engine: Engine,
     sends: Family,
+    setter: Handler,
     sites: RefCell<Vec<&'static Site>>,
     /// By start address. Dropping either part would detach the calls, so both are kept for good.
     installed: RefCell<BTreeMap<usize, Installed>>,
@@ -47,8 +48,11 @@ impl Sites {
         // The receiver is the first argument: a tagged integer, or an object led by a 32-bit key.
         let key = picache::Key::arg(0).immediate(1, 1, Key::SMALL_INTEGER.0.into()).load32(0);
         let sends = engine.family(key, resolve).build()?;
+        let [receiver, argument] = [0, 1].map(picache::Value::arg);
+        let store = Program::new().store64(receiver.plus(Operand::Offset), 0, argument);
+        let setter = sends.handler(&store.returns(receiver))?;
         let (sites, installed, lazy_templates) = Default::default();
-        Ok(Sites { engine, sends, sites, installed, lazy_templates })
+        Ok(Sites { engine, sends, setter, sites, installed, lazy_templates })
     }
 
     fn new_site(&self, message: Message) -> &'static Site {
@@ -139,12 +143,13 @@ impl Sites {
         message: Message,
         operands: &[ir::Value],
     ) -> ir::Value {
-        extern "C" fn lookup(receiver: Value, site: &Site) -> Found {
-            Found::new(site.lookup(receiver.key().0.into()), receiver)
+        extern "C" fn lookup(receiver: Value, argument: Value, site: &Site) -> Found {
+            Found::new(site.lookup(receiver.key().0.into()), &[receiver, argument])
         }
         let site = asm.address(address_of(self.new_site(message)));
         let lookup = asm.address(lookup as *const () as usize);
-        let found = asm.call_with_results(lookup, &[operands[0], site], 2);
+        let argument = *operands.get(1).unwrap_or(&operands[0]);
+        let found = asm.call_with_results(lookup, &[operands[0], argument, site], 2);
         let (code, result) = (found[0], found[1]);
         let (call, join) = (asm.block(), asm.join_block());
         asm.ins().brif(code, call, &[], join, &[result.into()]);
@@ -155,8 +160,8 @@ impl Sites {
     }
 
     /// For `perform:`, which has no site and uses the family's hashed table.
-    pub fn lookup(&self, selector: Value, receiver: Value) -> Found {
-        Found::new(self.sends.lookup(selector.bits(), receiver.key().0.into()), receiver)
+    pub fn lookup(&self, selector: Value, operands: &[Value]) -> Found {
+        Found::new(self.sends.lookup(selector.bits(), operands[0].key().0.into()), operands)
     }
 
     pub(super) fn profiles(&self) -> Vec<(Polymorphism, u64)> {
@@ -182,6 +187,9 @@ fn resolve(miss: &mut Miss<'_>) -> Action {
         // Literals are pinned and objects never move, so the collector need not visit the cases.
         Some(Shortcut::Constant(value)) => Action::constant(value.bits()),
         Some(Shortcut::Field(index)) => Action::field64(slot_offset(index)),
+        Some(Shortcut::SetField(index)) => {
+            vm().dispatch.sites.setter.action(0, 0, slot_offset(index))
+        }
         None => {
             let code =
                 function.code.get().unwrap_or_else(|| vm().dispatch.sites.lazy_entry(function));
@@ -207,14 +215,19 @@ pub struct Found {
 
 impl Found {
     #[inline]
-    fn new(action: Action, receiver: Value) -> Found {
+    fn new(action: Action, operands: &[Value]) -> Found {
+        let field = |offset: i32| &operands[0].slots()[offset as usize / WORD - 1];
         let result = match action.kind() {
             ActionKind::Call(code) => {
                 return Found { code: code.addr(), result: Value::NONE };
             }
             // SAFETY: `resolve` makes constants out of pinned values.
             ActionKind::Constant(bits) => unsafe { Value::from_bits(bits) },
-            ActionKind::Field64(offset) => receiver.slots()[offset as usize / WORD - 1].get(),
+            ActionKind::Field64(offset) => field(offset).get(),
+            ActionKind::Handler(_, setter) => {
+                field(setter.offset).set(operands[1]);
+                operands[0]
+            }
             _ => unreachable!("`resolve` gives no other kind of action"),
         };
         Found { code: 0, result }

@@ -190,14 +190,20 @@ fn host_isa(frame_pointers: bool) -> Result<OwnedTargetIsa, String> {
 }
 
 /// On x86-64 Cranelift gives even a getter a frame. That would handicap the data cache, which
-/// calls the getters and constant methods that picache answers in a stub.
+/// calls the getters, setters and constant methods that picache answers in a stub.
 fn frameless(function: &Function) -> Option<Compiled> {
     const LOAD_RESULT_FROM_RECEIVER: &[u8] = &[0x48, 0x8B, 0x87];
+    const STORE_ARGUMENT_IN_RECEIVER: &[u8] = &[0x48, 0x89, 0xB7];
+    const RETURN_RECEIVER: &[u8] = &[0x48, 0x89, 0xF8, 0xC3];
     const SET_RESULT: &[u8] = &[0x48, 0xB8];
     const RETURN: &[u8] = &[0xC3];
     let bytes = match function.shortcut().filter(|_| cfg!(target_arch = "x86_64"))? {
         Shortcut::Field(index) => {
             [LOAD_RESULT_FROM_RECEIVER, &slot_offset(index).to_le_bytes(), RETURN].concat()
+        }
+        Shortcut::SetField(index) => {
+            [STORE_ARGUMENT_IN_RECEIVER, &slot_offset(index).to_le_bytes(), RETURN_RECEIVER]
+                .concat()
         }
         Shortcut::Constant(value) => [SET_RESULT, &value.bits().to_le_bytes(), RETURN].concat(),
     };

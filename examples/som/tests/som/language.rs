@@ -26,7 +26,7 @@ fn blocks_mean_the_same_when_nothing_is_inlined() {
 
 #[test]
 fn sends() {
-    suite("Sends.som", 185);
+    suite("Sends.som", 203);
 }
 
 #[test]
