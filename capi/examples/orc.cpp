@@ -1,5 +1,6 @@
 // A send in x86-64 code that LLVM 14's ORC compiles into its own memory. scripts/recipes runs it.
 #include <llvm/AsmParser/Parser.h>
+#include <llvm/ExecutionEngine/JITLink/x86_64.h>
 #include <llvm/ExecutionEngine/Orc/LLJIT.h>
 #include <llvm/ExecutionEngine/Orc/ObjectLinkingLayer.h>
 #include <llvm/Support/SourceMgr.h>
@@ -23,13 +24,8 @@ static const char *const SOURCE = R"(
         ret i64 %sum
     })";
 
-struct Send {
-    size_t site;
-    uintptr_t branch;
-};
-
 struct SendFinder : ObjectLinkingLayer::Plugin {
-    std::vector<Send> sends;
+    std::vector<std::pair<size_t, uintptr_t>> sends; // A site's number, and a branch.
     std::vector<SectionRange> code;
 
     template <class Visit> static void for_each_send(LinkGraph &graph, Visit visit) {
@@ -46,6 +42,7 @@ struct SendFinder : ObjectLinkingLayer::Plugin {
         // Any target will do until the call is attached. A local one needs no lookup or PLT stub.
         passes.PrePrunePasses.push_back([](LinkGraph &graph) {
             for_each_send(graph, [&](Block &block, Edge &edge, size_t) {
+                if (edge.getKind() != x86_64::BranchPCRel32) fail("a send is not a direct call");
                 Symbol &callee = edge.getTarget();
                 if (!callee.isDefined())
                     graph.makeDefined(callee, block, 0, 0, Linkage::Strong, Scope::Local, false);
