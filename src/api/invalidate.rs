@@ -177,7 +177,7 @@ impl<'a> Batch<'a> {
     /// the same, but other threads may not have noticed yet.
     pub fn finish(mut self) -> Result<Report, Error> {
         self.complete()?;
-        let Swept { mut sites, watches } = std::mem::take(&mut self.swept);
+        let Swept { mut sites, watches, .. } = std::mem::take(&mut self.swept);
         sites.sort_unstable();
         sites.dedup();
         Ok(Report { sites, watches })

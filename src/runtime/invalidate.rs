@@ -30,6 +30,8 @@ pub struct Swept {
     pub sites: Vec<Affected>,
     /// The user word of each watch that fired.
     pub watches: Vec<u64>,
+    /// If there is a list, the sweep is part of a larger edit, and leaves its events here.
+    pub held_events: Option<Vec<Event>>,
 }
 
 pub(super) fn affected(Event { site, user_word, .. }: Event) -> Affected {
@@ -78,7 +80,7 @@ impl Sweep<'_> {
     /// Takes a step in each shard in turn, so that a miss finds its own unlocked most of the time.
     /// `input` is asked for each step, with its shard locked. The watches come last.
     fn edit_sites<'f>(self, shards: u8, filter: &Filter, input: impl Fn() -> Input<'f>) {
-        let Sweep { engine, family, swept: Swept { sites: list, watches } } = self;
+        let Sweep { engine, family, swept: Swept { sites: list, watches, held_events } } = self;
         let mut step = |editor: &mut Editor<'_>, sites: &mut Vec<SiteSlot>| {
             let input = input();
             for site in sites.drain(sites.len().saturating_sub(SITES_PER_STEP)..) {
@@ -106,6 +108,9 @@ impl Sweep<'_> {
                 });
             }
             family.state.lock().fire_watches(engine, filter, watches);
+            if let (Some(held), Some(events)) = (held_events, events) {
+                held.append(events);
+            }
         });
     }
 

@@ -26,13 +26,25 @@ impl Sweep<'_> {
         let mut words = Words::new(self.family.second_word());
         self.relocate_records(&mut words);
         let lost = ask(&mut words, moved);
+        // The hook may invalidate, or panic, so it must not find some words moved and others not.
+        self.engine.with_events(|events| {
+            self.swept.held_events = events.take();
+            // SAFETY: the caller's promise is the same.
+            unsafe { self.move_words(words, &lost) };
+            *events = self.swept.held_events.take();
+        });
+    }
+
+    /// # Safety
+    /// As for [`relocate`](Self::relocate).
+    unsafe fn move_words(&mut self, mut words: Words, lost: &Lost) {
         self.family.overtake(&mut self.family.state.lock(), &Filter::All);
         if !lost.is_empty() {
             // Reports and events name sites by their new user words.
             let mut user_words = Words::new(words.second_word());
             std::mem::swap(user_words.of(WordRole::UserWord), words.of(WordRole::UserWord));
             self.relocate_records(&mut user_words);
-            self.remove(&lost);
+            self.remove(lost);
         }
         self.relocate_records(&mut words);
         if let Some(backend) = self.engine.backend {
@@ -44,13 +56,15 @@ impl Sweep<'_> {
         }
     }
 
-    fn edit_shards(&self, mut edit: impl FnMut(&mut Editor<'_>)) {
+    fn edit_shards(&mut self, mut edit: impl FnMut(&mut Editor<'_>)) {
         let count = self.family.state.lock().shard_count;
-        (0..count).for_each(|shard| self.family.edit(self.engine, shard, &mut edit));
+        for shard in 0..count {
+            edit(&mut Editor::lock(self.engine, self.family, shard, &mut self.swept.held_events));
+        }
     }
 
     /// All but machine code, which has only words that these have.
-    fn relocate_records(&self, words: &mut Words) {
+    fn relocate_records(&mut self, words: &mut Words) {
         self.edit_shards(|editor| editor.shard.cache.relocate(words));
         let mut state = self.family.state.lock();
         state.tables.relocate(words);

@@ -1,8 +1,9 @@
 //! Moving collectors. A receiver is its own key, and every word is an address that can move.
 
 use std::collections::BTreeSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Barrier};
+use std::sync::{Arc, Barrier, Mutex};
 
 use picache::{
     Action, Engine, Family, Key, Operand, Program, Report, Role, Scope, Site, SiteOptions,
@@ -353,4 +354,37 @@ fn a_detached_call_asks_for_its_selectors_new_value() {
     // SAFETY: nothing has been reclaimed, so the entry still leads to a miss.
     let selector = unsafe { entry.cast::<extern "C" fn(u64) -> u64>() }(1);
     assert_eq!(selector, SELECTOR + MOVES[0]);
+}
+
+/// Key 1 is about to die, and key 2 to take its place.
+fn hooked(hook: impl Fn(&Family) + Send + Sync + 'static) -> (Family, Site) {
+    let cell = Arc::new(Mutex::new(None));
+    let own = Arc::clone(&cell);
+    let engine = Engine::builder().on_event(move |_| {
+        let family = own.lock().unwrap().take();
+        family.iter().for_each(&hook);
+    });
+    let family = family(&engine.build().unwrap());
+    let site = site(&family, SiteOptions::new());
+    (1..=2).for_each(|key| _ = site.lookup(key));
+    *cell.lock().unwrap() = Some(family.clone());
+    (family, site)
+}
+
+fn slide(role: WordRole, word: u64) -> Option<u64> {
+    if role == WordRole::Key { (word == 2).then_some(1) } else { Some(word) }
+}
+
+#[test]
+fn the_hook_invalidates_by_the_new_words() {
+    let (family, site) = hooked(|family| _ = family.invalidate(Scope::key(1)).unwrap());
+    relocate(&family, slide);
+    assert_eq!(site.peek(1), None);
+}
+
+#[test]
+fn a_hook_that_panics_leaves_nothing_unmoved() {
+    let (family, site) = hooked(|_| panic!("the VM's own"));
+    catch_unwind(AssertUnwindSafe(|| relocate(&family, slide))).unwrap_err();
+    assert_eq!([site.peek(1), site.peek(2)], [Some(Action::constant(2 + 8)), None]);
 }
