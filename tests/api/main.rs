@@ -17,6 +17,7 @@ mod profiles;
 mod readme;
 mod refusals;
 mod relocation;
+mod relocation_mix;
 mod shapes;
 mod sharing;
 mod states;
