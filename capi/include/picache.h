@@ -899,9 +899,9 @@ void picache_family_free(struct picache_family *family);
 // Ends the family and frees the handle; picache_family_free frees only the handle. The resolver's
 // context is not used again, and the reclaim of a later epoch frees the family's memory.
 //
-// Each call through the family must have reached its callee or ended, and none may start. One that
-// is in the resolver has not. While the family has sites, attachments or inline slots this gives
-// PICACHE_ERROR_FAMILY_IN_USE, and the handle stays valid.
+// Each call or lookup through the family must have reached its callee or ended, and none may start.
+// One that is in the resolver has not, even if its site has been freed. While the family has sites,
+// attachments or inline slots this gives PICACHE_ERROR_FAMILY_IN_USE, and the handle stays valid.
 picache_status picache_family_retire(struct picache_family *family);
 
 // The key of `receiver`, as a stub computes it. What the key loads must be readable.
@@ -1060,9 +1060,14 @@ picache_status picache_site_dump(const struct picache_site *site,
 // invalidated, and reported; so is what held one of two keys, or selectors, that become equal.
 // Both callbacks get `context`.
 //
-// Until it returns, every other thread that uses the engine is stopped at a safepoint: in the VM's
-// code, a callee or a resolver, and not in a peek, an inline slot or the event hook. Neither
-// `moved` nor the hook calls, looks up, makes or relocates a site of the family.
+// The words in a key's steps, in tables and in programs never change. So an immediate goes on
+// giving its old key: pin that, or choose one that is not an address.
+//
+// This thread is at a safepoint, and until it returns every other that uses the engine is stopped
+// at one: in the VM's code, a callee or a resolver. It is not in a peek or an inline slot, nor in
+// any other callback: the event hook, a visitor, a scope's predicate or a code writer. Neither
+// `moved` nor the hook calls, looks up, makes or relocates a site of the family, and `moved` gives
+// it no word, as a replacement or a watch would.
 picache_status picache_family_relocate(const struct picache_family *family,
                                        picache_moved_fn moved,
                                        picache_report_fn report,
@@ -1081,10 +1086,13 @@ picache_status picache_miss_depends_on(struct picache_miss *miss, uint64_t token
 // For a resolver that has collected, or waited for a collection: computes a call's keys again from
 // its saved arguments, and reads the site's words again, all into the question. An answer that is
 // looked up after this is cached under them; an earlier answer and its tokens are forgotten.
+//
+// If the site has gone, its words stay as they were and nothing is cached. So where a collection
+// can free a site that is in a miss, the resolver must keep those words as roots of its own.
 picache_status picache_miss_refresh(struct picache_miss *miss);
 
 // As picache_miss_refresh, for a lookup too, with the keys that the receiver has now. A miss that
-// has no site keeps its selector, and is not refreshed.
+// has no site takes the keys but keeps its selector, and after a collection is not cached.
 picache_status picache_miss_refresh_with(struct picache_miss *miss,
                                          uint64_t key,
                                          uint64_t second_key);

@@ -124,9 +124,9 @@ pub extern "C" fn picache_family_free(family: Option<Box<picache_family>>) {
 /// Ends the family and frees the handle; picache_family_free frees only the handle. The resolver's
 /// context is not used again, and the reclaim of a later epoch frees the family's memory.
 ///
-/// Each call through the family must have reached its callee or ended, and none may start. One that
-/// is in the resolver has not. While the family has sites, attachments or inline slots this gives
-/// PICACHE_ERROR_FAMILY_IN_USE, and the handle stays valid.
+/// Each call or lookup through the family must have reached its callee or ended, and none may start.
+/// One that is in the resolver has not, even if its site has been freed. While the family has sites,
+/// attachments or inline slots this gives PICACHE_ERROR_FAMILY_IN_USE, and the handle stays valid.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_family_retire(family: *mut picache_family) -> picache_status {
     guard(|| {

@@ -32,9 +32,14 @@ pub type picache_moved_fn =
 /// invalidated, and reported; so is what held one of two keys, or selectors, that become equal.
 /// Both callbacks get `context`.
 ///
-/// Until it returns, every other thread that uses the engine is stopped at a safepoint: in the VM's
-/// code, a callee or a resolver, and not in a peek, an inline slot or the event hook. Neither
-/// `moved` nor the hook calls, looks up, makes or relocates a site of the family.
+/// The words in a key's steps, in tables and in programs never change. So an immediate goes on
+/// giving its old key: pin that, or choose one that is not an address.
+///
+/// This thread is at a safepoint, and until it returns every other that uses the engine is stopped
+/// at one: in the VM's code, a callee or a resolver. It is not in a peek or an inline slot, nor in
+/// any other callback: the event hook, a visitor, a scope's predicate or a code writer. Neither
+/// `moved` nor the hook calls, looks up, makes or relocates a site of the family, and `moved` gives
+/// it no word, as a replacement or a watch would.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_family_relocate(
     family: Option<&picache_family>,

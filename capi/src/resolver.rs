@@ -198,6 +198,9 @@ fn refreshing(
 /// For a resolver that has collected, or waited for a collection: computes a call's keys again from
 /// its saved arguments, and reads the site's words again, all into the question. An answer that is
 /// looked up after this is cached under them; an earlier answer and its tokens are forgotten.
+///
+/// If the site has gone, its words stay as they were and nothing is cached. So where a collection
+/// can free a site that is in a miss, the resolver must keep those words as roots of its own.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_miss_refresh(miss: Option<&mut picache_miss>) -> picache_status {
     refreshing(miss, |miss| {
@@ -209,7 +212,7 @@ pub unsafe extern "C" fn picache_miss_refresh(miss: Option<&mut picache_miss>) -
 }
 
 /// As picache_miss_refresh, for a lookup too, with the keys that the receiver has now. A miss that
-/// has no site keeps its selector, and is not refreshed.
+/// has no site takes the keys but keeps its selector, and after a collection is not cached.
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_miss_refresh_with(
     miss: Option<&mut picache_miss>,

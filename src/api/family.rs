@@ -193,10 +193,16 @@ impl Family {
     /// is being resolved is not cached, unless its resolver [refreshes](Miss::refresh) the miss.
     /// The errors are those of [`Batch::finish`](crate::Batch::finish).
     ///
+    /// The words in a [`Key`], [`Tables`] or a [`Program`](crate::Program) never change. So an
+    /// immediate goes on giving its old key: pin that, or choose one that is not an address.
+    ///
     /// # Safety
-    /// Until it returns, every other thread that uses the engine is stopped at a safepoint: in the
-    /// VM's code, a callee or a resolver, and not in a peek, an inline slot or the event hook.
-    /// Neither `moved` nor the hook calls, looks up, makes or relocates a site of the family.
+    /// This thread is at a safepoint, and until it returns every other that uses the engine is stopped
+    /// at one: in the VM's code, a callee or a resolver. It is not in a peek or an inline slot, nor in
+    /// any other callback: the event hook, a visitor, a [predicate](Scope::matching) or a `CodeWriter`.
+    ///
+    /// Neither `moved` nor the hook calls, looks up, makes or relocates a site of the family, and
+    /// `moved` gives it no word, as [`replace`](Self::replace) or a watch would.
     pub unsafe fn relocate(
         &self,
         moved: impl FnMut(WordRole, u64) -> Option<u64>,

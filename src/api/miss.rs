@@ -47,6 +47,9 @@ impl<'a> Miss<'a> {
     /// from its saved arguments, and reads the site's selector, user word and bound key again.
     /// An answer that is looked up *after* this is cached under them.
     ///
+    /// If the site has gone, its words stay as they were and nothing is cached. So where a collection
+    /// can drop a site that is in a miss, the resolver must keep those words as roots of its own.
+    ///
     /// A lookup has no arguments, so this does nothing: see [`refresh_with`](Self::refresh_with).
     ///
     /// # Safety
@@ -59,7 +62,8 @@ impl<'a> Miss<'a> {
     }
 
     /// As [`refresh`](Self::refresh), with the keys that the receiver has now. A family with one
-    /// word ignores `second_key`. A miss that has no site keeps its selector, and is not refreshed.
+    /// word ignores `second_key`. A miss that has no site takes the keys but keeps its selector, and
+    /// after a collection is not cached.
     pub fn refresh_with(&mut self, key: u64, second_key: u64) {
         self.family.refresh(self.question, self.family.keys(key, second_key));
     }

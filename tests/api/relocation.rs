@@ -388,3 +388,23 @@ fn a_hook_that_panics_leaves_nothing_unmoved() {
     catch_unwind(AssertUnwindSafe(|| relocate(&family, slide))).unwrap_err();
     assert_eq!([site.peek(1), site.peek(2)], [Some(Action::constant(2 + 8)), None]);
 }
+
+#[test]
+fn a_miss_whose_site_has_gone_refreshes_only_its_keys() {
+    let held = Arc::new(Mutex::new(None));
+    let own = Arc::clone(&held);
+    let family = Engine::new().unwrap().family(Key::arg(0), move |miss| {
+        drop(own.lock().unwrap().take());
+        shift(&miss.family(), MOVES[0]);
+        *miss.arg_mut(0).unwrap() += MOVES[0];
+        // SAFETY: keys load nothing.
+        unsafe { miss.refresh() };
+        Action::constant(miss.selector() << 32 | miss.key())
+    });
+    let family = family.build().unwrap();
+    let entry = held.lock().unwrap().insert(family.site(SELECTOR)).entry().unwrap();
+    // SAFETY: keys load nothing, and the answer is a constant.
+    let asked = unsafe { entry.cast::<extern "C" fn(u64) -> u64>() }(1);
+    assert_eq!(asked, SELECTOR << 32 | (1 + MOVES[0]));
+    family.visit(|case| panic!("{case:?} was cached"));
+}
