@@ -1087,8 +1087,8 @@ picache_status picache_miss_depends_on(struct picache_miss *miss, uint64_t token
 // its saved arguments, and reads the site's words again, all into the question. An answer that is
 // looked up after this is cached under them; an earlier answer and its tokens are forgotten.
 //
-// If the site has gone, its words stay as they were and nothing is cached. So where a collection
-// can free a site that is in a miss, the resolver must keep those words as roots of its own.
+// If the site has gone, `site_id` becomes PICACHE_NO_SITE, and its words stay as they were. So where
+// a collection can free a site that is in a miss, the resolver must keep them as its own roots.
 picache_status picache_miss_refresh(struct picache_miss *miss);
 
 // As picache_miss_refresh, for a lookup too, with the keys that the receiver has now. A miss that

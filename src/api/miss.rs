@@ -47,8 +47,8 @@ impl<'a> Miss<'a> {
     /// from its saved arguments, and reads the site's selector, user word and bound key again.
     /// An answer that is looked up *after* this is cached under them.
     ///
-    /// If the site has gone, its words stay as they were and nothing is cached. So where a collection
-    /// can drop a site that is in a miss, the resolver must keep those words as roots of its own.
+    /// If the site has gone, [`site`](Self::site) becomes `None`, and its words stay as they were. So
+    /// where a collection can drop a site that is in a miss, the resolver must keep them as its own roots.
     ///
     /// A lookup has no arguments, so this does nothing: see [`refresh_with`](Self::refresh_with).
     ///

@@ -183,6 +183,8 @@ impl Tables {
             self.by_selector.insert(selector, open);
         }
         if has_renamed {
+            self.oversized =
+                self.oversized.iter().map(|&it| words.moved(WordRole::Selector, it)).collect();
             for id in self.directory.ids() {
                 let entry = &mut self.all[id];
                 entry.selector = words.moved(WordRole::Selector, entry.selector);

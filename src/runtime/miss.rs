@@ -72,8 +72,9 @@ impl FamilyCore {
         question.receiver_key = key;
         let Some(site) = question.asker.site else { return };
         let shard = self.shard(site.shard.number).lock();
-        if let Some(slot) = shard.cache.find(site) {
-            *question = self.question(shard.cache.asker(slot), key, question.link);
+        match shard.cache.find(site) {
+            Some(slot) => *question = self.question(shard.cache.asker(slot), key, question.link),
+            None => question.asker.site = None,
         }
     }
 

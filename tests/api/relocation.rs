@@ -399,6 +399,7 @@ fn a_miss_whose_site_has_gone_refreshes_only_its_keys() {
         *miss.arg_mut(0).unwrap() += MOVES[0];
         // SAFETY: keys load nothing.
         unsafe { miss.refresh() };
+        assert_eq!(miss.site(), None);
         Action::constant(miss.selector() << 32 | miss.key())
     });
     let family = family.build().unwrap();

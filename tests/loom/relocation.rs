@@ -3,19 +3,20 @@
 use std::sync::Arc;
 
 use picache::model::loom::sync::Mutex;
-use picache::{Action, Engine, Family, Key, Site, WordRole, model};
+use picache::{Action, Engine, Family, Key, Site, SiteOptions, WordRole, model};
 
 use crate::vm::{Door, SELECTOR, Way, call, check_each};
 
 /// Whether the classes have swapped. A thread holds it while it is not at a safepoint.
 type World = Arc<Mutex<bool>>;
 
-fn swap(word: u64) -> u64 {
-    3 - word
+/// Any other class goes far away.
+fn swap(key: u64) -> u64 {
+    if key <= 2 { 3 - key } else { key ^ 0x7654 << 40 }
 }
 
 fn method(key: u64, has_swapped: bool) -> Action {
-    Action::constant(if has_swapped { swap(key) } else { key })
+    Action::call((16 * if has_swapped { swap(key) } else { key }) as *const u8)
 }
 
 fn collect(family: &Family, world: &World) {
@@ -26,22 +27,26 @@ fn collect(family: &Family, world: &World) {
     unsafe { family.relocate(moved) }.unwrap();
 }
 
+/// With two classes the stub is rewritten where it is. With eight it outgrows that, and the word is patched.
 #[test]
 fn a_stopped_thread_runs_no_stub_that_it_fetched_before() {
-    check_each([Way::Entry, Way::Call], |way| {
-        let family = Engine::new().unwrap().family(Key::arg(0), |miss| method(miss.key(), false));
-        let (family, world) = (family.build().unwrap(), World::default());
-        let site = family.site(SELECTOR);
-        [1, 2].into_iter().for_each(|key| _ = site.lookup(key));
-        let door = Door::new(&site, way);
-        let (address, own_world) = (door.address, Arc::clone(&world));
-        let caller = model::spawn(move || {
-            let has_swapped = own_world.lock().unwrap();
-            assert_eq!(call(address, 1), method(1, *has_swapped), "wrong method");
-        });
-        collect(&family, &world);
-        caller.join().unwrap();
+    check_each([Way::Entry, Way::Call], |way| call_against_a_collection(way, 2));
+    check_each([Way::Entry, Way::Call], |way| call_against_a_collection(way, 8));
+}
+
+fn call_against_a_collection(way: Way, classes: u64) {
+    let family = Engine::new().unwrap().family(Key::arg(0), |miss| method(miss.key(), false));
+    let (family, world) = (family.build().unwrap(), World::default());
+    let site = family.site_with(SELECTOR, SiteOptions::new().limit(8)).unwrap();
+    (1..=classes).for_each(|key| _ = site.lookup(key));
+    let door = Door::new(&site, way);
+    let (address, own_world) = (door.address, Arc::clone(&world));
+    let caller = model::spawn(move || {
+        let has_swapped = own_world.lock().unwrap();
+        assert_eq!(call(address, 1), method(1, *has_swapped), "wrong method");
     });
+    collect(&family, &world);
+    caller.join().unwrap();
 }
 
 /// The collection may come before the lookup, while its resolver is parked, or after it.
