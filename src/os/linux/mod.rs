@@ -1,20 +1,24 @@
 //! Linux on x86-64 and aarch64.
 
 mod backing;
+mod kept_file;
 mod mapping;
+mod pages;
 mod perf_map;
 mod placement;
+mod thread;
 
 use std::ops::Range;
 pub use std::sync;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use backing::Backing;
 use mapping::Mapping;
+use pages::Pages;
 use perf_map::PerfMap;
 
 use super::{ForkHandlers, Options, Os, Placement};
 use crate::arch::Abi;
+use crate::arch::host::thread::FloatEnvironment;
 use crate::arch::host::{abi, flush, trampoline};
 use crate::types::address::{ExecAddr, WritableAddr};
 use crate::types::error::Error;
@@ -25,11 +29,12 @@ pub struct Host {
 }
 
 /// Code memory is a shared mapping, so it is copied *before* a fork. A copy made in the child would
-/// pick up the patches that the parent had made meanwhile.
+/// pick up the patches that the parent had made meanwhile. The copies are plain memory, since another
+/// fork handler may close every descriptor before ours runs.
 #[derive(Default)]
 pub struct Forking {
-    copies: Vec<Result<Backing, Error>>,
-    perf_map_len: u64,
+    copies: Vec<Result<Pages, Error>>,
+    names: Vec<u8>,
 }
 
 impl Os for Host {
@@ -46,7 +51,7 @@ impl Os for Host {
     }
 
     fn page_size(&self) -> u64 {
-        region::page::size() as u64
+        page_size()
     }
 
     fn map(&self, needed: u64, wanted: u64, placement: Placement) -> Result<Mapping, Error> {
@@ -57,7 +62,7 @@ impl Os for Host {
         if options.barriers {
             membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE)?;
         }
-        // The kernel counts on the return from the call to do this, and an emulator may not.
+        // On aarch64 the kernel counts on its return to do this, and an emulator may not.
         flush::synchronize_core();
         Ok(())
     }
@@ -72,6 +77,18 @@ impl Os for Host {
     unsafe fn store_word(at: WritableAddr, word: u32) {
         // SAFETY: the caller's promise is the same.
         unsafe { flush::store_word(at.as_ptr(), word) }
+    }
+
+    #[inline(always)]
+    fn around_miss<T>(miss: impl FnOnce() -> T) -> T {
+        thread::around_miss(miss)
+    }
+
+    #[inline(always)]
+    fn keeping_floats(body: impl FnOnce()) {
+        let environment = FloatEnvironment::read();
+        body();
+        environment.restore();
     }
 
     fn trampoline() -> ExecAddr {
@@ -100,22 +117,16 @@ impl Os for Host {
     }
 
     fn on_fork(ForkHandlers { prepare, in_parent, in_child }: ForkHandlers) -> Result<bool, Error> {
-        // No lock guards this, since a child could inherit it held. Racing threads may both install
-        // the handlers, which bear being called twice.
-        static INSTALLED: AtomicBool = AtomicBool::new(false);
-        if !INSTALLED.load(Ordering::Acquire) {
-            // SAFETY: the handlers take no arguments and do not unwind.
-            match unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) } {
-                0 => INSTALLED.store(true, Ordering::Release),
-                errno => return Err(Error::Os { call: "pthread_atfork", errno }),
-            }
+        // SAFETY: the handlers take no arguments and do not unwind.
+        match unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) } {
+            0 => Ok(true),
+            errno => Err(Error::Os { call: "pthread_atfork", errno }),
         }
-        Ok(true)
     }
 
     fn before_fork(&self, mappings: &[(&Mapping, u64)]) -> Forking {
         Forking {
-            perf_map_len: self.perf_map.as_ref().map_or(0, PerfMap::len),
+            names: self.perf_map.as_ref().map(PerfMap::lines).unwrap_or_default(),
             copies: mappings.iter().map(|(mapping, used)| mapping.snapshot(*used)).collect(),
         }
     }
@@ -127,9 +138,10 @@ impl Os for Host {
     fn after_fork_in_child(
         &mut self,
         mappings: &[(&Mapping, u64)],
-        Forking { copies, perf_map_len }: Forking,
+        Forking { copies, names }: Forking,
     ) -> Result<(), Error> {
-        self.perf_map = self.perf_map.take().and_then(|parents| parents.inherit(perf_map_len));
+        self.perf_map = self.perf_map.take().map(drop).and_then(|()| PerfMap::open().ok());
+        self.perf_map.iter_mut().for_each(|own| own.append(&names));
         let mut outcome = Ok(());
         for ((mapping, used), copy) in mappings.iter().zip(copies) {
             outcome = mapping.adopt(copy, *used).and(outcome);
@@ -144,6 +156,16 @@ fn membarrier(command: libc::c_int) -> Result<(), Error> {
         0 => Ok(()),
         _ => Err(refused("membarrier")),
     }
+}
+
+fn page_size() -> u64 {
+    // No lock guards this, since a child could inherit it held.
+    static CACHED: AtomicU64 = AtomicU64::new(0);
+    if CACHED.load(Ordering::Relaxed) == 0 {
+        // SAFETY: it only reads a value.
+        CACHED.store(unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64, Ordering::Relaxed);
+    }
+    CACHED.load(Ordering::Relaxed)
 }
 
 /// Growing a file past this raises `SIGXFSZ`, which kills.
