@@ -24,6 +24,8 @@ pub struct Abi {
     /// Integer registers by hardware number.
     pub names: &'static [&'static str],
     pub arguments: &'static [u8],
+    /// How many arguments past those a family may name for lookups, as it may on the ISA's other systems.
+    pub stack_arguments: u8,
     pub scratch: &'static [u8],
     pub data: u8,
     pub result: u8,
@@ -38,6 +40,11 @@ pub struct Abi {
 }
 
 impl Abi {
+    /// Whether `number` is no register's, and so stands for an argument on the stack.
+    pub fn is_on_stack(&self, number: u8) -> bool {
+        usize::from(number) >= self.names.len()
+    }
+
     pub fn registers(&self) -> Registers {
         let Abi { arguments, scratch, data, result, parking, .. } = *self;
         let (arguments, scratch, tags) = (arguments.into(), scratch.into(), Vec::new());

@@ -20,6 +20,7 @@ pub const LINUX: Abi = Abi {
         "x27", "x28", "x29", "x30", "sp",
     ],
     arguments: &[0, 1, 2, 3, 4, 5, 6, 7],
+    stack_arguments: 0,
     scratch: &[9, 10, 11, 12, 13, 14, 15, ORIGIN, JUMP],
     data: 9,
     result: 0,

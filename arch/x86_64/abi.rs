@@ -20,6 +20,7 @@ pub const LINUX: Abi = Abi {
         "r13", "r14", "r15",
     ],
     arguments: &[RDI, RSI, RDX, RCX, 8, 9],
+    stack_arguments: 0,
     scratch: &[11, 10],
     data: 10,
     result: RAX,
@@ -29,6 +30,16 @@ pub const LINUX: Abi = Abi {
     min_scratch: 2,
     // In the red zone. The word at -8 is left for the trampoline's frame pointer.
     parking: Parking { origin: -16, key: -24, context: -32, spill: -40 },
+};
+
+/// Microsoft's x64 convention.
+#[cfg_attr(not(windows), allow(dead_code))]
+pub const WINDOWS: Abi = Abi {
+    arguments: &[RCX, RDX, 8, 9],
+    stack_arguments: 2,
+    // There is no red zone. These are the home space, which a caller leaves above its return address.
+    parking: Parking { origin: 8, key: 16, context: 24, spill: 32 },
+    ..LINUX
 };
 
 /// Where a thunk leaves its origin, and a stub a table's record.

@@ -85,7 +85,7 @@ pub enum Error {
     Os {
         /// The name of the call.
         call: &'static str,
-        /// Its `errno`.
+        /// Its `errno`, or on Windows its `GetLastError` code.
         errno: i32,
     },
     /// This host went on running old code after a patch, as QEMU 7.2 does for aarch64.

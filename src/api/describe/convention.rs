@@ -26,21 +26,26 @@ impl Register {
 
 /// A family's calling convention.
 ///
-/// Scratch registers, the flags and memory below the stack pointer are destroyed. Everything else
-/// reaches the callee untouched, hit or miss, but for the data register of an
+/// Scratch registers, the flags and memory below the stack pointer are destroyed. On Windows so is
+/// the *home space*, the 32 bytes above the return address, which every convention must provide.
+/// Everything else reaches the callee untouched, hit or miss, but for the data register of an
 /// [`Action::call_with`](crate::Action::call_with).
 ///
-/// | on Linux | x86-64 | aarch64 |
-/// |---|---|---|
-/// | arguments | `rdi rsi rdx rcx r8 r9` | `x0` to `x7` |
-/// | scratch | `r10 r11` | `x9` to `x17` |
-/// | data word | `r10` | `x9` |
-/// | result | `rax` | `x0` |
-/// | no role possible | `rsp` | `x18 x29 x30` |
+/// | | Linux x86-64 | Windows x64 | Linux aarch64 |
+/// |---|---|---|---|
+/// | arguments | `rdi rsi rdx rcx r8 r9` | `rcx rdx r8 r9` | `x0` to `x7` |
+/// | scratch | `r10 r11` | `r10 r11` | `x9` to `x17` |
+/// | data word | `r10` | `r10` | `x9` |
+/// | result | `rax` | `rax` | `x0` |
+/// | no role possible | `rsp` | `rsp` | `x18 x29 x30` |
+///
+/// On Windows a family may also name arguments 4 and 5, which are on the stack. It then has lookups
+/// only, and whatever would make machine code for it fails.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Convention {
     arguments: Vec<u8>,
+    stack_arguments: u8,
     scratch: Vec<u8>,
     data: Data,
     result: u8,
@@ -64,6 +69,7 @@ impl Convention {
     pub fn c() -> Convention {
         Convention {
             arguments: ABI.arguments.to_vec(),
+            stack_arguments: ABI.stack_arguments,
             scratch: ABI.scratch.to_vec(),
             data: Data::Register(ABI.data),
             result: ABI.result,
@@ -73,7 +79,7 @@ impl Convention {
 
     /// The registers that carry integer arguments, in order.
     pub fn arguments(self, registers: &[Register]) -> Convention {
-        Convention { arguments: numbers(registers), ..self }
+        Convention { arguments: numbers(registers), stack_arguments: 0, ..self }
     }
 
     /// The registers that stubs may destroy: any two or more on x86-64; on aarch64 `x16`, `x17`
@@ -106,7 +112,9 @@ impl Convention {
 
     pub(super) fn registers(&self) -> Result<Registers, Error> {
         let refuse = |why| Err(Error::InvalidConvention { why });
-        let Convention { arguments, scratch, result, tags, .. } = self.clone();
+        let Convention { mut arguments, scratch, result, tags, .. } = self.clone();
+        // Numbers that no register has, so the evaluator can tell them apart.
+        arguments.extend((ABI.names.len() as u8..).take(self.stack_arguments.into()));
         let data = match self.data {
             Data::Register(register) => register,
             Data::Argument(index) => match arguments.get(index) {
@@ -118,8 +126,9 @@ impl Convention {
         if pinned.contains(&data) || pinned.contains(&result) {
             return refuse("a register that holds a tag cannot carry the data word or the result");
         }
-        let roles = [&arguments[..], &scratch, &pinned].concat();
-        if !roles.iter().chain(&[data, result]).all(|&number| Register(number).is_usable()) {
+        let roles = [&self.arguments[..], &scratch, &pinned].concat();
+        let named_data = matches!(self.data, Data::Register(_)).then_some(data);
+        if !roles.iter().chain(&named_data).chain([&result]).all(|&it| Register(it).is_usable()) {
             return refuse("it names a register that is reserved or does not exist");
         }
         if scratch.iter().any(|register| arguments.contains(register)) {

@@ -39,8 +39,8 @@ pub struct Key {
 impl Key {
     /// The receiver is the integer argument at `index`, counting from 0.
     ///
-    /// On Linux only integer and pointer arguments count, and on x86-64 the hidden pointer of a
-    /// struct return is argument 0.
+    /// On Linux only integer and pointer arguments count. On Windows every argument does, and machine
+    /// code needs one of the first four. On x86-64 the hidden pointer of a struct return is argument 0.
     pub fn arg(index: usize) -> Key {
         let path = Path { argument: index, steps: Vec::new() };
         Key { layout: KeyLayout { immediates: Vec::new(), path }, test_follows_step: false }

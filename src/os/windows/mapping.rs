@@ -1,0 +1,91 @@
+//! Code memory, mapped twice so that no address is both writable and executable.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use super::Host;
+use super::section::{Section, View};
+use crate::os::{CodeMapping, Os};
+use crate::types::address::{ExecAddr, WritableAddr};
+use crate::types::error::Error;
+
+/// The writable view never leaves it.
+pub struct Mapping {
+    executable: View,
+    writable: View,
+}
+
+impl Mapping {
+    /// With its executable view at `address`, or anywhere if that is zero.
+    pub(super) fn new(address: u64, len: u64) -> Result<Mapping, Error> {
+        let section = Section::new(len)?;
+        // In this order, or the writable view might take that address.
+        let executable = section.executable_view(address)?;
+        Ok(Mapping { executable, writable: section.writable_view()? })
+    }
+
+    /// Where in either view the `len` bytes at `at` are.
+    #[inline]
+    fn offsets(&self, at: ExecAddr, len: u64) -> Range<u64> {
+        let Range { start, end } = self.range();
+        assert!(start <= at && at.get().saturating_add(len) <= end.get());
+        at - start..at - start + len
+    }
+
+    /// The writable alias of `len` bytes at `at`.
+    #[inline]
+    fn alias(&self, at: ExecAddr, len: u64) -> WritableAddr {
+        WritableAddr::new((self.writable.start + self.offsets(at, len).start) as *mut u8)
+    }
+}
+
+impl CodeMapping for Mapping {
+    #[inline]
+    fn range(&self) -> Range<ExecAddr> {
+        let start = ExecAddr::new(self.executable.start);
+        start..start + self.executable.len
+    }
+
+    fn read(&self, at: ExecAddr, bytes: &mut [u8]) {
+        let alias = self.alias(at, bytes.len() as u64).as_ptr();
+        for (offset, byte) in bytes.iter_mut().enumerate() {
+            // SAFETY: in bounds, and whoever else writes there does so atomically.
+            *byte = unsafe { AtomicU8::from_ptr(alias.add(offset)) }.load(Ordering::Relaxed);
+        }
+    }
+
+    #[inline]
+    unsafe fn write(&self, at: ExecAddr, bytes: &[u8]) {
+        let alias = self.alias(at, bytes.len() as u64);
+        // SAFETY: in bounds, and the caller has the bytes to itself.
+        unsafe { alias.as_ptr().copy_from(bytes.as_ptr(), bytes.len()) }
+    }
+
+    unsafe fn fill(&self, Range { start, end }: Range<ExecAddr>, byte: u8) {
+        // SAFETY: in bounds, and the caller has the bytes to itself.
+        unsafe { self.alias(start, end - start).as_ptr().write_bytes(byte, (end - start) as usize) }
+    }
+
+    #[inline]
+    unsafe fn store_word(&self, at: ExecAddr, word: u32) {
+        // SAFETY: in bounds, and a branch's word is aligned as the ISA needs.
+        unsafe { Host::store_word(self.alias(at, 4), word) }
+    }
+
+    #[inline]
+    fn flush(&self, range: Range<ExecAddr>) {
+        // SAFETY: on x86-64 a flush touches no memory.
+        unsafe { Host::flush(range) }
+    }
+
+    unsafe fn discard(&self, Range { start, end }: Range<ExecAddr>) -> bool {
+        let pages = self.offsets(start, end - start);
+        // SAFETY: the pages are free, and are filled with traps before they are used again.
+        let is_reset = unsafe { self.writable.reset(pages.clone()) };
+        if is_reset {
+            self.writable.evict(pages.clone());
+            self.executable.evict(pages);
+        }
+        is_reset
+    }
+}

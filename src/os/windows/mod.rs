@@ -1,0 +1,125 @@
+//! Windows on x86-64.
+
+mod mapping;
+mod placement;
+mod section;
+
+use std::arch::x86_64::__cpuid;
+use std::ffi::c_int;
+use std::ops::Range;
+pub use std::sync;
+
+use mapping::Mapping;
+use windows_sys::Win32::Foundation::{GetLastError, SetLastError};
+use windows_sys::Win32::System::SystemInformation::{GetSystemInfo, SYSTEM_INFO};
+use windows_sys::Win32::System::Threading::FlushProcessWriteBuffers;
+
+use super::{Options, Os, Placement, stack};
+use crate::arch::Abi;
+use crate::arch::host::thread::FloatEnvironment;
+use crate::arch::host::{abi, flush, trampoline};
+use crate::types::address::{ExecAddr, WritableAddr};
+use crate::types::error::Error;
+
+pub struct Host {
+    page_size: u64,
+    /// A view starts at a multiple of this.
+    granularity: u64,
+}
+
+unsafe extern "C" {
+    /// Where the C runtime keeps this thread's `errno`.
+    safe fn _errno() -> *mut c_int;
+}
+
+impl Os for Host {
+    type Mapping = Mapping;
+    type Forking = ();
+
+    const ABI: &'static Abi = &abi::WINDOWS;
+
+    fn open(_: Options) -> Result<Host, Error> {
+        let mut system = SYSTEM_INFO::default();
+        // SAFETY: `system` is a valid place for the answer.
+        unsafe { GetSystemInfo(&mut system) };
+        let (page_size, granularity) = (system.dwPageSize, system.dwAllocationGranularity);
+        Ok(Host { page_size: page_size.into(), granularity: granularity.into() })
+    }
+
+    fn page_size(&self) -> u64 {
+        self.page_size
+    }
+
+    fn map(&self, needed: u64, wanted: u64, placement: Placement) -> Result<Mapping, Error> {
+        placement::map(needed, wanted, placement, self.granularity)
+    }
+
+    fn barrier(options: Options) -> Result<(), Error> {
+        if options.barriers {
+            // SAFETY: the call takes no pointer and changes no memory.
+            unsafe { FlushProcessWriteBuffers() };
+            // That interrupts the other processors. Nothing says that it serialises this one.
+            __cpuid(0);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    unsafe fn flush(range: Range<ExecAddr>) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { flush::flush(range.start.get(), (range.end - range.start) as usize) }
+    }
+
+    #[inline]
+    unsafe fn store_word(at: WritableAddr, word: u32) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { flush::store_word(at.as_ptr(), word) }
+    }
+
+    /// Nothing here has a destructor, so `miss` may `longjmp`.
+    #[inline(always)]
+    fn around_miss<T>(miss: impl FnOnce() -> T) -> T {
+        stack::probe();
+        // SAFETY: both are this thread's, and always readable.
+        let (last_error, errno) = unsafe { (GetLastError(), *_errno()) };
+        let outcome = miss();
+        // SAFETY: both are always writable. A fiber may be on another thread by now, so `errno` is
+        // found again.
+        unsafe {
+            *_errno() = errno;
+            SetLastError(last_error);
+        }
+        outcome
+    }
+
+    #[inline(always)]
+    fn keeping_floats(body: impl FnOnce()) {
+        let environment = FloatEnvironment::read();
+        body();
+        environment.restore();
+    }
+
+    fn trampoline() -> ExecAddr {
+        ExecAddr::new(trampoline::address())
+    }
+
+    fn returner() -> ExecAddr {
+        ExecAddr::new(trampoline::returner())
+    }
+
+    unsafe fn caller(sp: u64, link: u64) -> (u64, u64) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { trampoline::caller(sp, link) }
+    }
+
+    /// There is no `perf` to tell, and a portable VM that asks for the map still gets its engine.
+    fn open_perf_map(&mut self) -> Result<(), Error> {
+        Ok(())
+    }
+}
+
+/// The error for the `call` that has just failed on this thread.
+fn refused(call: &'static str) -> Error {
+    // SAFETY: it only reads a value.
+    Error::Os { call, errno: unsafe { GetLastError() }.cast_signed() }
+}

@@ -1,0 +1,78 @@
+//! Finding address space within branch range.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use windows_sys::Win32::Foundation::ERROR_INVALID_ADDRESS;
+use windows_sys::Win32::System::Memory::{MEM_FREE, MEMORY_BASIC_INFORMATION, VirtualQuery};
+
+use super::mapping::Mapping;
+use crate::arch::host::site::REACH;
+use crate::os::Placement;
+use crate::types::error::Error;
+
+/// Low addresses are left alone, so that null pointers with large offsets still fault.
+const LOWEST: u64 = 1 << 20;
+/// Another thread may take a place between our finding it and our mapping it.
+const TRIES_PER_GAP: u64 = 16;
+
+/// Maps from `needed` to `wanted` bytes, at a multiple of `granularity`. Both are whole pages.
+pub fn map(
+    needed: u64,
+    wanted: u64,
+    placement: Placement,
+    granularity: u64,
+) -> Result<Mapping, Error> {
+    let near = |address, lens| map_near(address, lens, granularity);
+    // Failing that, `needed` may still be within the limit on committed memory.
+    match placement {
+        Placement::Near(address) => {
+            near(address.get(), (needed, wanted)).or_else(|_| near(address.get(), (needed, needed)))
+        }
+        Placement::Anywhere => near(map as *const () as u64, (wanted, wanted))
+            .or_else(|_| Mapping::new(0, wanted))
+            .or_else(|_| Mapping::new(0, needed)),
+    }
+}
+
+/// Takes the nearest place that has all that is wanted, or else the widest.
+fn map_near(address: u64, (needed, wanted): (u64, u64), granularity: u64) -> Result<Mapping, Error> {
+    let window = address.saturating_sub(REACH).max(LOWEST).next_multiple_of(granularity)
+        ..address.saturating_add(REACH) / granularity * granularity;
+    let mut places = Vec::new();
+    for Range { start, end } in gaps(window) {
+        let start = start.next_multiple_of(granularity);
+        let len = end.saturating_sub(start).min(wanted);
+        if len < needed {
+            continue;
+        }
+        let (last, stride) =
+            ((end - len) / granularity * granularity, len.next_multiple_of(granularity));
+        let offsets = (0..TRIES_PER_GAP).map(|step| step * stride);
+        let offsets = offsets.take_while(|&offset| offset <= last - start);
+        places.extend(offsets.map(|it| (if end <= address { last - it } else { start + it }, len)));
+    }
+    places.sort_by_key(|&(start, len)| (Reverse(len), start.abs_diff(address)));
+    for (start, len) in places {
+        match Mapping::new(start, len) {
+            Err(Error::Os { errno, .. }) if errno.cast_unsigned() == ERROR_INVALID_ADDRESS => {}
+            outcome => return outcome,
+        }
+    }
+    Err(Error::OutOfReach { address: address as usize })
+}
+
+/// The parts of `window` in which nothing is mapped. It starts at a page.
+fn gaps(window: Range<u64>) -> Vec<Range<u64>> {
+    let (mut gaps, mut start) = (Vec::new(), window.start);
+    let mut region = MEMORY_BASIC_INFORMATION::default();
+    // SAFETY: `region` is a valid place for the answer. The call fails past the highest address.
+    while start < window.end
+        && unsafe { VirtualQuery(start as *const _, &mut region, size_of_val(&region)) } != 0
+    {
+        let end = (start + region.RegionSize as u64).min(window.end);
+        gaps.extend((region.State == MEM_FREE).then_some(start..end));
+        start = end;
+    }
+    gaps
+}
