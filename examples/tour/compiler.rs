@@ -4,7 +4,32 @@ use picache::{Code, Sequence};
 
 pub type Sum = extern "C" fn(first: *const u64, end: *const u64) -> u64;
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(all(target_arch = "x86_64", windows))]
+mod isa {
+    /// `push rbx; push rsi; push rdi; sub rsp, 32; mov rbx, rcx; mov rsi, rdx; xor edi, edi`
+    ///
+    /// The 32 bytes are the home space that every call needs.
+    pub fn prologue() -> Vec<u8> {
+        vec![0x53, 0x56, 0x57, 0x48, 0x83, 0xec, 32, 0x48, 0x89, 0xcb, 0x48, 0x89, 0xd6, 0x31, 0xff]
+    }
+
+    /// `mov rcx, [rbx]; add rbx, 8`
+    pub fn next_receiver() -> Vec<u8> {
+        vec![0x48, 0x8b, 0x0b, 0x48, 0x83, 0xc3, 0x08]
+    }
+
+    /// `add rdi, rax; cmp rbx, rsi; jne` to `back` bytes before these.
+    pub fn repeat(back: usize) -> Vec<u8> {
+        vec![0x48, 0x01, 0xc7, 0x48, 0x39, 0xf3, 0x75, (back as u8 + 8).wrapping_neg()]
+    }
+
+    /// `mov rax, rdi; add rsp, 32; pop rdi; pop rsi; pop rbx; ret`
+    pub fn epilogue() -> Vec<u8> {
+        vec![0x48, 0x89, 0xf8, 0x48, 0x83, 0xc4, 32, 0x5f, 0x5e, 0x5b, 0xc3]
+    }
+}
+
+#[cfg(all(target_arch = "x86_64", not(windows)))]
 mod isa {
     /// `push rbx; push r12; push r13; mov rbx, rdi; mov r12, rsi; xor r13d, r13d`
     pub fn prologue() -> Vec<u8> {

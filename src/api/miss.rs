@@ -88,7 +88,8 @@ impl<'a> Miss<'a> {
     }
 
     fn arg_register(&self, index: usize) -> Option<Register> {
-        self.family.layout().registers.arguments.get(index).map(|&number| Register(number))
+        let register = Register(*self.family.layout().registers.arguments.get(index)?);
+        register.is_usable().then_some(register)
     }
 }
 

@@ -13,3 +13,11 @@ mod space;
 mod tables;
 mod templates;
 mod trampoline;
+#[cfg_attr(target_os = "linux", path = "views/linux.rs")]
+#[cfg_attr(windows, path = "views/windows.rs")]
+mod views;
+
+use crate::arch::Abi;
+use crate::os::{Host, Os};
+
+const ABI: &Abi = Host::ABI;

@@ -16,7 +16,7 @@ use crate::arch::host::{abi, disassemble, site};
 use crate::arch::{Branch, Frame};
 use crate::stubs::action::Exit;
 use crate::stubs::handlers::Handlers;
-use crate::stubs::plan::{Counter, Fallback, Given, Guard, Inline, Origin, Otherwise, Routine};
+use crate::stubs::plan::{Parking, Counter, Fallback, Given, Guard, Inline, Origin, Otherwise, Routine};
 
 /// `PICACHE_BACKEND_SEEDS` asks for more.
 const SEEDS: u64 = 4000;
@@ -196,7 +196,11 @@ impl Trial<'_> {
             let thunk = self.add(Routine::Thunk { miss });
             return (thunk, thunk + site::THUNK_ORIGIN as u64);
         }
-        let mut end = 0;
+        // A real slot runs before its call has pushed a return address, and this one after.
+        let mut layout = self.scenario.layout.clone();
+        let Parking { origin, key, context, spill } = &mut layout.registers.parking;
+        [origin, key, context, spill].into_iter().for_each(|offset| *offset += 8);
+        let (mut lowering, mut end) = (Lowering::new(layout.into()), 0);
         let entry = self.space.add_code(|at| {
             let code =
                 [&site::LANDING_PAD[..], &site::sequence(&[], Branch::Jump, at + 4)].concat();
@@ -225,11 +229,15 @@ impl Trial<'_> {
         let case = Inline { key: Some(key).filter(|_| self.rng.u8(..8) > 0), exit };
         let spare = site::filler(site::BRANCH_BYTES * self.rng.usize(..16));
         let fallback = pick(&mut self.rng, &[Fallback::At(miss), Fallback::Next]);
-        let mut end = 0;
+        // A real slot runs before its call has pushed a return address, and this one after.
+        let mut layout = self.scenario.layout.clone();
+        let Parking { origin, key, context, spill } = &mut layout.registers.parking;
+        [origin, key, context, spill].into_iter().for_each(|offset| *offset += 8);
+        let (mut lowering, mut end) = (Lowering::new(layout.into()), 0);
         let start = self.space.add_code(|at| {
             let (at, routine) =
                 (at + spare.len() as u64, Routine::Slot { case: Some(case), fallback });
-            let body = &self.stub.insert((at, self.lowering.lower(routine, at).to_vec())).1;
+            let body = &self.stub.insert((at, lowering.lower(routine, at).to_vec())).1;
             // A jump stands in for the call, so that the miss has the caller's return address.
             let call = if fallback == Fallback::Next { site::gate(0) } else { Vec::new() };
             end = at + (body.len() + call.len()) as u64;
@@ -275,7 +283,7 @@ fn kept_registers(scratch: &[u8]) -> Vec<u8> {
     let mut kept = random::usable_registers();
     kept.retain(|number| !scratch.contains(number));
     // The frame pointer has no role in a convention, but the trampoline borrows it.
-    kept.extend(abi::LINUX.names.iter().position(|&name| name == "x29").map(|number| number as u8));
+    kept.extend(super::ABI.names.iter().position(|&name| name == "x29").map(|number| number as u8));
     kept
 }
 

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::space::Space;
-use crate::arch::host::abi::LINUX as ABI;
+use super::ABI;
 use crate::stubs::dispatch::{ItableLayout, Place, SlotLayout};
 use crate::stubs::key::{Step, Test, Width};
 use crate::stubs::plan::Registers;

@@ -1,10 +1,9 @@
 //! Address space for a test: code that is mapped twice, callees at three distances, and data.
 
 use std::cell::Cell;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::ptr::null_mut;
 
 use super::cpu;
+use super::views::Views;
 use crate::arch::Branch;
 use crate::arch::host::{flush, site};
 
@@ -26,34 +25,16 @@ pub struct Space {
     code_used: Cell<u64>,
     heap_used: Cell<u64>,
     far_used: Cell<u64>,
+    _views: Views,
 }
 
 impl Space {
     pub fn new() -> Space {
-        let private = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-        let read_write = libc::PROT_READ | libc::PROT_WRITE;
-        // SAFETY: the file and the mappings are new, and fixed mappings replace only our own.
-        let (base, writable) = unsafe {
-            let map = |at: u64, len, protection, flags, file| {
-                let flags = flags | if at == 0 { 0 } else { libc::MAP_FIXED };
-                let at = null_mut::<libc::c_void>().with_addr(at as usize);
-                let address = libc::mmap(at, len, protection, flags, file, 0);
-                assert_ne!(address, libc::MAP_FAILED, "{}", std::io::Error::last_os_error());
-                address as u64
-            };
-            let file = libc::memfd_create(c"backend tests".as_ptr(), libc::MFD_CLOEXEC);
-            assert!(file >= 0 && libc::ftruncate(file, SIZE as _) == 0);
-            let file = OwnedFd::from_raw_fd(file);
-            let base = map(0, RESERVED, libc::PROT_NONE, private, -1);
-            for view in VIEWS {
-                map(base + view, SIZE, cpu::executable(), libc::MAP_SHARED, file.as_raw_fd());
-            }
-            map(base + HEAP, HEAP_BYTES as usize, read_write, private, -1);
-            map(base + FAR_DATA, SIZE, read_write, private, -1);
-            (base, map(0, SIZE, read_write, libc::MAP_SHARED, file.as_raw_fd()))
-        };
+        let data = [(HEAP, HEAP_BYTES as usize), (FAR_DATA, SIZE)];
+        let views = Views::new(RESERVED, (&VIEWS, SIZE), &data);
+        let Views { base, writable, .. } = views;
         let [code_used, heap_used, far_used] = Default::default();
-        let space = Space { base, writable, code_used, heap_used, far_used };
+        let space = Space { base, writable, code_used, heap_used, far_used, _views: views };
         for id in 1..=CALLEES {
             space.write_code(base + id * CALLEE_BYTES, &cpu::callee(id));
         }
@@ -158,15 +139,5 @@ impl Space {
         [(HEAP, HEAP_BYTES), (FAR_DATA, SIZE as u64)]
             .iter()
             .any(|&(start, len)| address.wrapping_sub(self.base + start) <= len - 8)
-    }
-}
-
-impl Drop for Space {
-    fn drop(&mut self) {
-        // SAFETY: both mappings are ours, and nothing runs in them any more.
-        unsafe {
-            libc::munmap(self.base as *mut _, RESERVED);
-            libc::munmap(self.writable as *mut _, SIZE);
-        }
     }
 }

@@ -9,13 +9,17 @@ use super::machine::Machine;
 use crate::arch::host::site::LANDING_PAD;
 pub use crate::arch::host::trampoline::variants as trampolines;
 
+#[cfg(target_os = "linux")]
 pub fn executable() -> i32 {
     libc::PROT_READ | libc::PROT_EXEC
 }
 
-/// `endbr64; mov qword [rsp + 8], id; ret`
+/// What a caller leaves to its callee below the stack arguments.
+const HOME: u8 = if cfg!(windows) { 32 } else { 0 };
+
+/// `endbr64; mov qword [rsp + 8 + HOME], id; ret`
 pub fn callee(id: u64) -> Vec<u8> {
-    [&LANDING_PAD[..], &[0x48, 0xc7, 0x44, 0x24, 8, id as u8, 0, 0, 0, 0xc3]].concat()
+    [&LANDING_PAD[..], &[0x48, 0xc7, 0x44, 0x24, 8 + HOME, id as u8, 0, 0, 0, 0xc3]].concat()
 }
 
 /// # Safety
@@ -61,20 +65,39 @@ macro_rules! integers {
     };
 }
 
+/// The directives for this platform's unwinder.
+#[cfg(not(windows))]
+macro_rules! unwind {
+    (dwarf: $dwarf:literal, windows: $windows:literal) => {
+        $dwarf
+    };
+}
+#[cfg(windows)]
+macro_rules! unwind {
+    (dwarf: $dwarf:literal, windows: $windows:literal) => {
+        $windows
+    };
+}
+
 #[unsafe(naked)]
-unsafe extern "C-unwind" fn call_with_frame<const BYTES: usize>(_: *mut Machine, _entry: u64) {
+unsafe extern "sysv64-unwind" fn call_with_frame<const BYTES: u8>(_: *mut Machine, _entry: u64) {
     naked_asm!(
-        ".cfi_startproc",
+        unwind!(dwarf: ".cfi_startproc # {this}", windows: ".seh_proc {this}"),
         ".irp name,rbx,rbp,r12,r13,r14,r15",
         r"push \name",
-        ".cfi_adjust_cfa_offset 8",
-        r".cfi_rel_offset \name, 0",
+        unwind!(
+            dwarf: ".cfi_adjust_cfa_offset 8\n.cfi_rel_offset \\name, 0",
+            windows: r".seh_pushreg \name"
+        ),
         ".endr",
         "sub rsp, {bytes}",
-        ".cfi_adjust_cfa_offset {bytes}",
-        "mov qword ptr [rsp], 0",
-        "mov [rsp + 8], rsi",
-        "mov [rsp + 16], rdi",
+        unwind!(
+            dwarf: ".cfi_adjust_cfa_offset {bytes}",
+            windows: ".seh_stackalloc {bytes}\n.seh_endprologue"
+        ),
+        "mov qword ptr [rsp + {home}], 0",
+        "mov [rsp + {home} + 8], rsi",
+        "mov [rsp + {home} + 16], rdi",
         "mov [rdi + {stack}], rsp",
         "lea rax, [rip + 2f]",
         "mov [rdi + {return_address}], rax",
@@ -86,13 +109,13 @@ unsafe extern "C-unwind" fn call_with_frame<const BYTES: usize>(_: *mut Machine,
         ),
         integers!(r"mov \name, [rdi + .Lplace]"),
         "mov rdi, [rdi + {registers} + 8 * 7]",
-        "call [rsp + 8]",
+        "call [rsp + {home} + 8]",
         "2:",
-        "xchg rdi, [rsp + 16]",
+        "xchg rdi, [rsp + {home} + 16]",
         integers!(r"mov [rdi + .Lplace], \name"),
-        "mov rax, [rsp + 16]",
+        "mov rax, [rsp + {home} + 16]",
         "mov [rdi + {registers} + 8 * 7], rax",
-        "mov rax, [rsp]",
+        "mov rax, [rsp + {home}]",
         "mov [rdi + {callee}], rax",
         vectors!(
             r"movups [rdi + {vectors} + 64 * \n], xmm\n",
@@ -105,8 +128,10 @@ unsafe extern "C-unwind" fn call_with_frame<const BYTES: usize>(_: *mut Machine,
         r"pop \name",
         ".endr",
         "ret",
-        ".cfi_endproc",
-        bytes = const BYTES,
+        unwind!(dwarf: ".cfi_endproc", windows: ".seh_endproc"),
+        this = sym call_with_frame::<BYTES>,
+        home = const HOME,
+        bytes = const HOME + BYTES,
         registers = const offset_of!(Machine, registers),
         vectors = const offset_of!(Machine, vectors),
         vector_bytes = const offset_of!(Machine, vector_bytes),
@@ -124,7 +149,7 @@ pub fn stack_is_aligned() -> bool {
 }
 
 pub fn overwrite_registers() {
-    // SAFETY: only caller-saved registers change, by instructions that the CPU has.
+    // SAFETY: what changes is declared, by instructions that the CPU has.
     unsafe {
         if is_x86_feature_detected!("avx512f") {
             asm!(
@@ -147,7 +172,7 @@ pub fn overwrite_registers() {
             ".irp name,rax,rcx,rdx,rsi,rdi,r8,r9,r10,r11",
             r"mov \name, -1",
             ".endr",
-            clobber_abi("C"),
+            clobber_abi("sysv64"),
         );
     }
 }

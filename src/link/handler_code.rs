@@ -8,9 +8,10 @@ use std::sync::Arc;
 use super::{Linkage, Linker};
 use crate::arch::host::lower::Lowering;
 use crate::memory::CodeMemory;
+use crate::os::{Host, Os};
 use crate::stubs::handlers::{Entries, Handlers};
-use crate::stubs::plan::{Given, Routine};
-use crate::stubs::program::Program;
+use crate::stubs::plan::{Given, Registers, Routine};
+use crate::stubs::program::{Node, Program};
 use crate::types::error::Error;
 use crate::types::id::ArenaId;
 
@@ -39,11 +40,25 @@ pub(super) fn make_built_in(
         .try_for_each(|id| make(memory, lowering, arena, family.layout.handlers.get(id)))
 }
 
+fn uses_the_stack(program: &Program, registers: &Registers) -> bool {
+    let read = program.nodes.iter().filter_map(|node| match *node {
+        Node::Argument(index) => Some(registers.arguments[index]),
+        _ => None,
+    });
+    let set = program.outputs.iter().map(|&(output, _)| registers.of(output));
+    read.chain(set).any(|number| Host::ABI.is_on_stack(number))
+}
+
 impl Linker {
-    /// An engine with no machine code has none to make.
+    /// An engine or a family with no machine code has none to make.
     pub fn make_handler(&mut self, family: &Linkage, program: &Program) -> Result<Entries, Error> {
         let entries = Entries::default();
-        if self.memory.usable().is_ok() {
+        if self.memory.usable().is_ok() && family.check_arguments().is_ok() {
+            if uses_the_stack(program, &family.layout.registers) {
+                let why = "it uses an argument that is not passed in a register here, \
+                           which only a lookup-only engine allows";
+                return Err(Error::InvalidHandler { why });
+            }
             let mut lowering = Lowering::new(Arc::clone(&family.layout));
             self.memory.in_reach(None, |memory, arena| {
                 make(memory, &mut lowering, arena, (program, &entries))

@@ -63,6 +63,7 @@ impl Linkage {
 
     /// The length of the body for `case` wherever its call is, if a slot can hold its handler at all.
     pub fn body_len(&self, case: Inline) -> Option<usize> {
+        self.check_arguments().ok()?;
         let (mut lowering, case) =
             (Lowering::new(Arc::clone(&self.layout)), self.can_inline(case).then_some(case)?);
         let len = |fallback| lowering.assemble(&Routine::Slot { case: Some(case), fallback }, 0);

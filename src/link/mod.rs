@@ -32,9 +32,11 @@ pub use tabled::Tabled;
 use crate::arch::host::abi;
 use crate::arch::host::site::{self, REACH};
 use crate::memory::{Arenas, Block, CodeMemory, Generated};
+use crate::os::{Host, Os};
 use crate::stubs::plan::{Layout, Routine};
 use crate::sync::{Garbage, Retired, Tick};
 use crate::types::address::ExecAddr;
+use crate::types::error::Error;
 use crate::types::id::FamilyId;
 
 /// What all of a family's machine code is made from.
@@ -66,6 +68,22 @@ impl Linkage {
     #[inline]
     pub fn layout(&self) -> &Layout {
         &self.layout
+    }
+
+    /// Stubs reach only registers, so a family that names an argument on the stack has lookups only.
+    pub fn check_arguments(&self) -> Result<(), Error> {
+        let Layout { key, second_key, field_base, registers, .. } = self.layout();
+        let mut paths = second_key.iter().chain([key]).map(|it| &it.path).chain([field_base]);
+        if paths.any(|path| Host::ABI.is_on_stack(registers.arguments[path.argument])) {
+            let why = "its argument is not passed in a register here, so only lookups can use it";
+            return Err(Error::InvalidKey { why });
+        }
+        if Host::ABI.is_on_stack(registers.data) {
+            let why = "the data word's argument is not passed in a register here, \
+                       so only lookups can use it";
+            return Err(Error::InvalidConvention { why });
+        }
+        Ok(())
     }
 
     /// What a jump must follow if it is to be patched in place.

@@ -109,6 +109,7 @@ impl FamilyCore {
         self.edit(engine, shard.number, |editor| {
             let mut linker = engine.linker.lock();
             linker.memory().usable()?;
+            self.linkage.check_arguments()?;
             // SAFETY: the caller's promise is the same, and the lock keeps patches away.
             let (branch, end, way) = unsafe { self.decode(engine, address, home) }
                 .ok_or(Error::NotACall { address: address.get() as usize })?;
@@ -163,6 +164,7 @@ impl FamilyCore {
         let (shard, site) = (ShardId { family: self.id(), number: site.shard() }, site.slot());
         let (thunk, written) = self.edit(engine, shard.number, |editor| {
             engine.patching()?;
+            self.linkage.check_arguments()?;
             let link = match editor.entry_of(site) {
                 Some(link) => link,
                 None => {

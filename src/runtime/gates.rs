@@ -113,6 +113,7 @@ impl FamilyCore {
         home: &Home,
     ) -> Result<SlotRef, Error> {
         check_slot_len(len)?;
+        self.linkage.check_arguments()?;
         if start.distance(fallback) > GUARD_REACH {
             return Err(Error::InvalidGate { why: "its fallback is out of a guard's range" });
         }

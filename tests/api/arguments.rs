@@ -13,16 +13,28 @@ use crate::support::world::World;
 
 #[cfg(target_arch = "x86_64")]
 mod isa {
-    /// Four times `push qword [rsp+40]`.
-    pub const COPY_STACK: [u32; 4] = [0x2824_74ff; 4];
-    /// `add rsp, 32`
-    pub const DROP_STACK: u32 = 0x20c4_8348;
+    /// On Windows the home space, and every argument after the fourth.
+    const STACK_BYTES: u32 = if cfg!(windows) { 8 * 18 } else { 8 * 4 };
+    /// What `asm::ENTER` takes.
+    const FRAME_BYTES: u32 = if cfg!(windows) { 40 } else { 8 };
+
+    /// `push qword [rsp + n]` for each word.
+    pub fn copy_stack() -> Vec<u8> {
+        let push = [&[0xff, 0xb4, 0x24][..], &(FRAME_BYTES + STACK_BYTES).to_le_bytes()].concat();
+        push.repeat(STACK_BYTES as usize / 8)
+    }
+
+    /// `add rsp, n`
+    pub fn drop_stack() -> Vec<u8> {
+        [&[0x48, 0x81, 0xc4][..], &STACK_BYTES.to_le_bytes()].concat()
+    }
+
     pub const CALLEE_SAVED: u8 = 12;
 
     /// # Safety
     /// None beyond the declared clobbers.
     #[unsafe(naked)]
-    pub unsafe extern "C" fn overwrite_caller_saved() {
+    pub unsafe extern "sysv64" fn overwrite_caller_saved() {
         std::arch::naked_asm!(
             ".irp r, rax, rcx, rdx, rsi, rdi, r8, r9, r10, r11",
             "mov \\r, -1",
@@ -45,7 +57,8 @@ mod isa {
         let result;
         // SAFETY: the caller vouches for the function, and all that it may change is declared.
         unsafe {
-            std::arch::asm!("call {}", in(reg) function, inout("r12") 5_u64 => _, in("r13") receiver,
+            // The 32 bytes are the home space that Windows asks of any convention.
+            std::arch::asm!("sub rsp, 32", "call {}", "add rsp, 32", in(reg) function, inout("r12") 5_u64 => _, in("r13") receiver,
                 lateout("rax") result, clobber_abi("C"));
         }
         result
@@ -55,9 +68,15 @@ mod isa {
 #[cfg(target_arch = "aarch64")]
 mod isa {
     /// Twice `ldp x9, x10, [sp, #32]; stp x9, x10, [sp, #-16]!`.
-    pub const COPY_STACK: [u32; 4] = [0xa942_2be9, 0xa9bf_2be9, 0xa942_2be9, 0xa9bf_2be9];
+    pub fn copy_stack() -> Vec<u8> {
+        [0xa942_2be9, 0xa9bf_2be9].map(u32::to_le_bytes).concat().repeat(2)
+    }
+
     /// `add sp, sp, #32`
-    pub const DROP_STACK: u32 = 0x9100_83ff;
+    pub fn drop_stack() -> Vec<u8> {
+        0x9100_83ff_u32.to_le_bytes().into()
+    }
+
     pub const CALLEE_SAVED: u8 = 20;
 
     /// # Safety
@@ -93,12 +112,12 @@ mod isa {
     }
 }
 
-/// A caller that passes on four words of stack arguments as well.
+/// A caller that passes on stack arguments as well.
 fn stack_forwarder() -> Forwarder {
     let head =
-        [Code::landing_pad(), asm::ENTER, &isa::COPY_STACK.map(u32::to_le_bytes).concat()].concat();
+        [Code::landing_pad(), asm::ENTER, &isa::copy_stack()].concat();
     let call = Sequence::call(head.len());
-    let tail = [&isa::DROP_STACK.to_le_bytes(), asm::LEAVE, asm::RETURN].concat();
+    let tail = [&isa::drop_stack()[..], asm::LEAVE, asm::RETURN].concat();
     Forwarder {
         branch: head.len() + call.branch_offset(),
         bytes: [&head, call.bytes(), &tail].concat(),
@@ -236,7 +255,7 @@ fn a_struct_return() {
 
 #[test]
 fn a_variadic_double() {
-    type Print = unsafe extern "C" fn(*mut u8, u64, *const libc::c_char, ...) -> i32;
+    type Print = unsafe extern "C" fn(*mut u8, u64, *const std::ffi::c_char, ...) -> i32;
     through_hostile_misses(1, libc::snprintf as *const (), |function, size| {
         let mut text = [0; 64];
         // SAFETY: the site leads to `snprintf`, and every key is a size that the buffer has.
@@ -329,13 +348,14 @@ fn the_resolver_is_told_of_the_site_and_its_caller() {
         assert_eq!((miss.site(), miss.selector(), miss.user_word()), (Some(id), 8, 0xabc));
         let Some(caller) = miss.caller() else { return Action::constant(miss.arg(0).unwrap_or(1)) };
         assert_eq!(caller.return_address, after_call);
+        let home_space = if cfg!(windows) { 32 } else { 0 };
         // SAFETY: the call below has stack arguments.
-        Action::constant(unsafe { *(caller.stack_pointer as *const u64) })
+        Action::constant(unsafe { *((caller.stack_pointer + home_space) as *const u64) })
     });
     // SAFETY: the receiver is an object, and the action is a constant.
     let call: extern "C" fn(u64, u64, u64, u64, u64, u64, u64, u64, u64) -> u64 =
         unsafe { function.cast() };
-    let first_on_stack = if cfg!(target_arch = "x86_64") { 6 } else { 8 };
+    let first_on_stack = if cfg!(windows) { 4 } else if cfg!(target_arch = "x86_64") { 6 } else { 8 };
     assert_eq!(call(world.receiver(0), 1, 2, 3, 4, 5, 6, 7, 8), first_on_stack);
     assert_eq!(site.lookup(world.key(1)), Action::constant(1));
 }

@@ -60,7 +60,7 @@ fn impossible_keys() {
 
 #[test]
 fn impossible_conventions() {
-    let (stack_pointer, argument) = if cfg!(target_arch = "x86_64") { (4, 7) } else { (31, 0) };
+    let (stack_pointer, argument) = if cfg!(target_arch = "x86_64") { (4, 1) } else { (31, 0) };
     let registers = |numbers: &[u8]| numbers.iter().map(|&n| Register::new(n)).collect::<Vec<_>>();
     let c = Convention::c;
     let mut conventions = vec![

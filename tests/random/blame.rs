@@ -5,8 +5,6 @@ use std::cell::Cell;
 use std::io::{Cursor, Write};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use libc::{SIGABRT, SIGALRM, SIGBUS, SIGILL, SIGSEGV, SIGTRAP};
-
 /// A seed that takes this long has deadlocked.
 const PATIENCE_SECONDS: u32 = 240;
 
@@ -22,8 +20,7 @@ pub fn seed(seed: u64) {
     SEED.store(seed, Ordering::Relaxed);
     step(0);
     operation("the start");
-    // SAFETY: it only sets a timer.
-    unsafe { libc::alarm(PATIENCE_SECONDS) };
+    system::restart_timer();
 }
 
 pub fn step(step: usize) {
@@ -44,23 +41,11 @@ fn tell() {
         operation => writeln!(line, ", at step {}, in {operation}", STEP.get()),
     };
     // SAFETY: that much of the buffer has been written.
-    unsafe { libc::write(2, line.get_ref().as_ptr().cast(), line.position() as usize) };
-}
-
-extern "C" fn on_signal(signal: i32) {
-    tell();
-    // SAFETY: the default action ends the process, as the signal would have.
-    unsafe {
-        libc::signal(signal, libc::SIG_DFL);
-        libc::raise(signal);
-    }
+    unsafe { libc::write(2, line.get_ref().as_ptr().cast(), line.position() as _) };
 }
 
 pub fn on_failure(body: impl FnOnce()) {
-    for signal in [SIGABRT, SIGALRM, SIGBUS, SIGILL, SIGSEGV, SIGTRAP] {
-        // SAFETY: the handler does only what is safe in one.
-        unsafe { libc::signal(signal, on_signal as *const () as usize) };
-    }
+    system::tell_of_crashes();
     let usual = std::panic::take_hook();
     // A panic under generated code aborts, which would lose what the harness had captured.
     std::panic::set_hook(Box::new(|panic| {
@@ -69,4 +54,73 @@ pub fn on_failure(body: impl FnOnce()) {
     }));
     body();
     std::panic::set_hook(usual);
+}
+
+#[cfg(unix)]
+mod system {
+    use libc::{SIGABRT, SIGALRM, SIGBUS, SIGILL, SIGSEGV, SIGTRAP};
+
+    pub fn restart_timer() {
+        // SAFETY: it only sets a timer.
+        unsafe { libc::alarm(super::PATIENCE_SECONDS) };
+    }
+
+    extern "C" fn on_signal(signal: i32) {
+        super::tell();
+        // SAFETY: the default action ends the process, as the signal would have.
+        unsafe {
+            libc::signal(signal, libc::SIG_DFL);
+            libc::raise(signal);
+        }
+    }
+
+    pub fn tell_of_crashes() {
+        for signal in [SIGABRT, SIGALRM, SIGBUS, SIGILL, SIGSEGV, SIGTRAP] {
+            // SAFETY: the handler does only what is safe in one.
+            unsafe { libc::signal(signal, on_signal as *const () as usize) };
+        }
+    }
+}
+
+#[cfg(windows)]
+mod system {
+    use std::sync::LazyLock;
+    use std::sync::mpsc::{Sender, channel};
+    use std::time::Duration;
+
+    use windows_sys::Win32::Foundation::{
+        EXCEPTION_ACCESS_VIOLATION, EXCEPTION_BREAKPOINT, EXCEPTION_ILLEGAL_INSTRUCTION,
+    };
+    use windows_sys::Win32::System::Diagnostics::Debug::{
+        AddVectoredExceptionHandler, EXCEPTION_CONTINUE_SEARCH, EXCEPTION_POINTERS,
+    };
+
+    pub fn restart_timer() {
+        static WATCHDOG: LazyLock<Sender<()>> = LazyLock::new(|| {
+            let (sender, restarts) = channel();
+            std::thread::spawn(move || {
+                let patience = Duration::from_secs(super::PATIENCE_SECONDS.into());
+                while restarts.recv_timeout(patience).is_ok() {}
+                super::tell();
+                std::process::abort();
+            });
+            sender
+        });
+        WATCHDOG.send(()).unwrap();
+    }
+
+    unsafe extern "system" fn on_exception(exception: *mut EXCEPTION_POINTERS) -> i32 {
+        // SAFETY: the system passes a valid record.
+        if let EXCEPTION_ACCESS_VIOLATION | EXCEPTION_BREAKPOINT | EXCEPTION_ILLEGAL_INSTRUCTION =
+            unsafe { (*(*exception).ExceptionRecord).ExceptionCode }
+        {
+            super::tell();
+        }
+        EXCEPTION_CONTINUE_SEARCH
+    }
+
+    pub fn tell_of_crashes() {
+        // SAFETY: the handler changes nothing.
+        unsafe { AddVectoredExceptionHandler(1, Some(on_exception)) };
+    }
 }

@@ -30,8 +30,7 @@ pub struct Plan {
 impl Plan {
     pub fn of(seed: u64) -> Plan {
         let mut random = fastrand::Rng::with_seed(!seed);
-        // SAFETY: it only reads a constant of the system.
-        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let page = region::page::size();
         let small = Plan {
             steps: 1000,
             sites: random.usize(1..24),

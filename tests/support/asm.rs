@@ -7,13 +7,13 @@ mod isa {
     pub const NOP: &[u8] = &[0x90];
     /// `call .`
     pub const CALL: &[u8] = &[0xe8, 0xfb, 0xff, 0xff, 0xff];
-    /// `push rbp`
-    pub const ENTER: &[u8] = &[0x55];
-    /// `pop rbp`
-    pub const LEAVE: &[u8] = &[0x5d];
+    /// `sub rsp, 40`, which leaves a callee its home space; or `push rbp`
+    pub const ENTER: &[u8] = if cfg!(windows) { &[0x48, 0x83, 0xec, 40] } else { &[0x55] };
+    /// `add rsp, 40`, or `pop rbp`
+    pub const LEAVE: &[u8] = if cfg!(windows) { &[0x48, 0x83, 0xc4, 40] } else { &[0x5d] };
     pub const RETURN: &[u8] = &[0xc3];
-    /// `mov rdi, rax`
-    pub const RESULT_TO_ARGUMENT: &[u8] = &[0x48, 0x89, 0xc7];
+    /// `mov rcx, rax`, or `mov rdi, rax`
+    pub const RESULT_TO_ARGUMENT: &[u8] = &[0x48, 0x89, if cfg!(windows) { 0xc1 } else { 0xc7 }];
 
     /// `mov eax, value`
     pub fn set_result(value: u32) -> Vec<u8> {
@@ -81,7 +81,7 @@ impl Forwarder {
 
     /// With a call whose word, on x86-64, straddles two aligned words.
     pub fn unaligned() -> Forwarder {
-        Forwarder::padded(0)
+        Forwarder::padded(if cfg!(windows) { 5 } else { 0 })
     }
 
     /// With a tail call, which passes stack arguments on too and needs no unwind information.

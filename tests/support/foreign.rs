@@ -4,6 +4,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use picache::{CodeWriter, Engine, Patch};
 
+use super::views;
+
 /// Two views of one file: one executable, one writable.
 pub struct ForeignCode {
     executable: usize,
@@ -23,21 +25,8 @@ impl ForeignCode {
 
     /// Maps `len` bytes at `address` if that is free.
     pub fn at(address: usize, len: usize) -> Option<ForeignCode> {
-        // SAFETY: only new mappings of a new file are made.
-        let code = unsafe {
-            let fd = libc::memfd_create(c"vm".as_ptr(), libc::MFD_CLOEXEC);
-            assert!(fd >= 0 && libc::ftruncate(fd, len as i64) == 0);
-            let map = |hint: usize, access| {
-                let flags = libc::MAP_SHARED;
-                let view = libc::mmap(hint as *mut _, len, libc::PROT_READ | access, flags, fd, 0);
-                assert_ne!(view, libc::MAP_FAILED);
-                view as usize
-            };
-            let (executable, writable) = (map(address, libc::PROT_EXEC), map(0, libc::PROT_WRITE));
-            libc::close(fd);
-            ForeignCode { executable, writable, len }
-        };
-        (code.executable == address).then_some(code)
+        let [executable, writable] = views::map(address, len)?;
+        Some(ForeignCode { executable, writable, len })
     }
 
     pub fn address(&self, offset: usize) -> *const u8 {
@@ -71,7 +60,7 @@ impl Drop for ForeignCode {
     fn drop(&mut self) {
         for view in [self.executable, self.writable] {
             // SAFETY: the view is ours.
-            unsafe { libc::munmap(view as *mut _, self.len) };
+            unsafe { views::unmap(view, self.len) };
         }
     }
 }

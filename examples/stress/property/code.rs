@@ -9,8 +9,10 @@ use crate::method::set_second_argument;
 use crate::support::asm::{self, ENTER, LEAVE, RETURN};
 use crate::support::foreign::ForeignCode;
 
-/// `mov [rdi + 8], rdi`, or `str x0, [x0, #8]`
-const MARK_FALLBACK: &[u8] = if cfg!(target_arch = "x86_64") {
+/// `mov [rcx + 8], rcx`, `mov [rdi + 8], rdi`, or `str x0, [x0, #8]`
+const MARK_FALLBACK: &[u8] = if cfg!(windows) {
+    &[0x48, 0x89, 0x49, 0x08]
+} else if cfg!(target_arch = "x86_64") {
     &[0x48, 0x89, 0x7f, 0x08]
 } else {
     &0xf900_0400_u32.to_le_bytes()
