@@ -130,7 +130,7 @@ impl Inlined {
 /// A function that returns 1 while its gate is open, and 0 once it is closed.
 pub struct Gated {
     pub watchpoint: Option<Watchpoint>,
-    start: CodePtr,
+    pub start: CodePtr,
     pub code: Option<Code>,
     _foreign: Option<ForeignCode>,
 }
