@@ -1,14 +1,14 @@
 //! Machine code for each ISA. Both backends compile on every host; only `trampoline`, `thread`
 //! and `flush` need their own.
 
-#[cfg_attr(not(all(target_os = "linux", target_arch = "aarch64")), allow(dead_code))]
+#[cfg_attr(not(all(machine_code, target_arch = "aarch64")), allow(dead_code))]
 pub mod aarch64;
 mod chain;
 mod handler;
 mod tags;
 #[cfg(test)]
 mod tests;
-#[cfg_attr(not(all(target_os = "linux", target_arch = "x86_64")), allow(dead_code))]
+#[cfg_attr(not(all(machine_code, target_arch = "x86_64")), allow(dead_code))]
 pub mod x86_64;
 
 #[cfg(not(target_arch = "x86_64"))]

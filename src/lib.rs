@@ -47,7 +47,7 @@ mod arch;
 mod stubs;
 
 mod api;
-#[cfg(all(test, target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+#[cfg(all(test, machine_code))]
 mod backend_tests;
 mod cache;
 mod link;

@@ -196,11 +196,7 @@ impl Trial<'_> {
             let thunk = self.add(Routine::Thunk { miss });
             return (thunk, thunk + site::THUNK_ORIGIN as u64);
         }
-        // A real slot runs before its call has pushed a return address, and this one after.
-        let mut layout = self.scenario.layout.clone();
-        let Parking { origin, key, context, spill } = &mut layout.registers.parking;
-        [origin, key, context, spill].into_iter().for_each(|offset| *offset += 8);
-        let (mut lowering, mut end) = (Lowering::new(layout.into()), 0);
+        let mut end = 0;
         let entry = self.space.add_code(|at| {
             let code =
                 [&site::LANDING_PAD[..], &site::sequence(&[], Branch::Jump, at + 4)].concat();

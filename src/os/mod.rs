@@ -10,16 +10,13 @@ use crate::types::error::Error;
 #[cfg_attr(picache_loom, path = "model/mod.rs")]
 #[cfg_attr(
     not(picache_loom),
-    cfg_attr(
-        all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")),
-        path = "linux/mod.rs"
-    ),
-    cfg_attr(
-        not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))),
-        path = "none.rs"
-    )
+    cfg_attr(all(machine_code, target_os = "linux"), path = "linux/mod.rs"),
+    cfg_attr(all(machine_code, windows), path = "windows/mod.rs"),
+    cfg_attr(not(machine_code), path = "none.rs")
 )]
 pub mod host;
+#[cfg(all(machine_code, not(picache_loom)))]
+mod stack;
 
 /// `sync` is the standard library's module, or loom's.
 pub use host::{Host, sync};

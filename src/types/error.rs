@@ -142,7 +142,7 @@ impl fmt::Display for Error {
             ),
             Error::LookupOnly => f.write_str("the engine is lookup-only and has no machine code"),
             Error::UnsupportedPlatform => {
-                f.write_str("machine code needs Linux on x86-64 or aarch64; lookup works here")
+                f.write_str("machine code needs Linux on x86-64 or aarch64, or Windows on x86-64; lookup works here")
             }
         }
     }

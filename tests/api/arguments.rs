@@ -1,5 +1,6 @@
 //! Arguments reach the callee the same on a miss as on a hit, and a collector can move them.
 
+use std::ffi::{c_char, c_int};
 use std::sync::Mutex;
 
 use picache::{
@@ -255,8 +256,14 @@ fn a_struct_return() {
 
 #[test]
 fn a_variadic_double() {
-    type Print = unsafe extern "C" fn(*mut u8, u64, *const std::ffi::c_char, ...) -> i32;
-    through_hostile_misses(1, libc::snprintf as *const (), |function, size| {
+    // Microsoft's headers define it inline, and this library defines it for other callers.
+    #[cfg_attr(target_env = "msvc", link(name = "legacy_stdio_definitions"))]
+    unsafe extern "C" {}
+    unsafe extern "C" {
+        fn snprintf(text: *mut c_char, size: usize, format: *const c_char, ...) -> c_int;
+    }
+    type Print = unsafe extern "C" fn(*mut u8, u64, *const c_char, ...) -> i32;
+    through_hostile_misses(1, snprintf as *const (), |function, size| {
         let mut text = [0; 64];
         // SAFETY: the site leads to `snprintf`, and every key is a size that the buffer has.
         let len = unsafe {

@@ -5,4 +5,8 @@ pub mod asm;
 pub mod foreign;
 pub mod gates;
 pub mod port;
+#[cfg(machine_code)]
+#[cfg_attr(target_os = "linux", path = "views/linux.rs")]
+#[cfg_attr(windows, path = "views/windows.rs")]
+mod views;
 pub mod world;

@@ -107,8 +107,8 @@ fn rules_11_and_12_gates_close_before_the_barrier() {
         assert_barrier_follows_edit(gate, 4, || invalidate(Scope::selector(SELECTOR)));
     }
     for memory in [Memory::Ours, Memory::Foreign] {
-        let watch = family.watch();
-        watch.add_token(9).unwrap();
+        let watch = engine.watch(0);
+        watch.add_token(&family, 9).unwrap();
         let (gated, (_, gate, _)) = (Gated::new(&engine, &watch, memory), Gated::layout());
         let gate = gated.start.as_ptr().wrapping_add(gate);
         assert_barrier_follows_edit(gate, 4, || invalidate(Scope::token(9)));
