@@ -1,19 +1,23 @@
 //! Machine code for each ISA. Both backends compile on every host; only `trampoline`, `thread`
 //! and `flush` need their own.
 
-#[cfg_attr(not(all(target_os = "linux", target_arch = "aarch64")), allow(dead_code))]
+#[cfg_attr(not(all(machine_code, target_arch = "aarch64")), allow(dead_code))]
 pub mod aarch64;
 mod chain;
 mod handler;
+#[cfg(backend = "none")]
+pub mod none;
 mod tags;
 #[cfg(test)]
 mod tests;
-#[cfg_attr(not(all(target_os = "linux", target_arch = "x86_64")), allow(dead_code))]
+#[cfg_attr(not(all(machine_code, target_arch = "x86_64")), allow(dead_code))]
 pub mod x86_64;
 
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(backend = "aarch64")]
 pub use aarch64 as host;
-#[cfg(target_arch = "x86_64")]
+#[cfg(backend = "none")]
+pub use none as host;
+#[cfg(backend = "x86_64")]
 pub use x86_64 as host;
 
 use crate::stubs::plan::{Parking, Registers};

@@ -2,7 +2,11 @@
 
 use std::env;
 
+#[path = "../build.rs"]
+mod target;
+
 fn main() {
+    target::main();
     let variable = |name| env::var(name).expect("cargo sets it");
     if variable("CARGO_CFG_TARGET_OS") == "linux" {
         println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libpicache.so.1");

@@ -9,7 +9,8 @@
 //! and supplies a resolver; together they make a [`Family`]. The [`Engine`] owns sites, stubs, code
 //! memory, patching, invalidation and reclamation.
 //!
-//! ```
+#![cfg_attr(machine_code, doc = "```")]
+#![cfg_attr(not(machine_code), doc = "```no_run")]
 #![doc = include_str!("../examples/quickstart.rs")]
 //! ```
 //!
@@ -47,7 +48,7 @@ mod arch;
 mod stubs;
 
 mod api;
-#[cfg(all(test, target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+#[cfg(all(test, machine_code))]
 mod backend_tests;
 mod cache;
 mod link;
@@ -76,8 +77,8 @@ pub use types::stats::Stats;
 /// The manual's code is compiled and run as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/interpreter.md")]
-#[doc = include_str!("../docs/jit.md")]
-#[doc = include_str!("../docs/properties.md")]
+#[cfg_attr(machine_code, doc = include_str!("../docs/jit.md"))]
+#[cfg_attr(machine_code, doc = include_str!("../docs/properties.md"))]
 #[doc = include_str!("../docs/collectors.md")]
 #[doc = include_str!("../docs/profiles.md")]
 mod manual {}

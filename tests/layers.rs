@@ -94,7 +94,8 @@ fn only_the_runtime_locks_and_only_the_os_knows_its_platform() {
             !code.contains(".lock()") || is_in(&["src/runtime/", "src/sync/", "src/os/"]),
             "{file}"
         );
-        let names_a_platform = ["libc::", "target_os"].iter().any(|it| code.contains(it));
+        let names_a_platform =
+            ["libc::", "target_os", "(machine_code"].iter().any(|it| code.contains(it));
         assert!(!names_a_platform || is_in(&["src/os/", "arch/"]), "{file}");
     }
 }

@@ -53,10 +53,10 @@ fn lines(address: u64, len: usize, size_field: u64) -> StepBy<Range<u64>> {
     (address & !(bytes - 1)..address + len as u64).step_by(bytes as usize)
 }
 
-#[cfg(all(target_os = "linux", target_arch = "aarch64"))]
+#[cfg(all(machine_code, target_arch = "aarch64"))]
 pub use native::{flush, store_word, synchronize_core};
 
-#[cfg(all(target_os = "linux", target_arch = "aarch64"))]
+#[cfg(all(machine_code, target_arch = "aarch64"))]
 mod native {
     use std::arch::asm;
     use std::sync::atomic::{AtomicU64, Ordering};

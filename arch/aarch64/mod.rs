@@ -10,13 +10,13 @@ pub mod lower;
 pub mod site;
 #[cfg(test)]
 mod tests;
-#[cfg(all(target_os = "linux", target_arch = "aarch64"))]
+#[cfg(all(machine_code, target_arch = "aarch64"))]
 #[allow(dead_code, unused_imports, reason = "only an OS that runs machine code uses it")]
 pub mod thread;
-#[cfg(all(target_os = "linux", target_arch = "aarch64"))]
+#[cfg(all(machine_code, target_arch = "aarch64"))]
 #[allow(dead_code, unused_imports, reason = "only an OS that runs machine code uses it")]
 pub mod trampoline;
 
 #[cfg(feature = "disassembly")]
-#[cfg_attr(target_arch = "x86_64", allow(unused_imports))]
+#[cfg_attr(not(backend = "aarch64"), allow(unused_imports))]
 pub use disassembly::disassemble;

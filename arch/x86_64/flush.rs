@@ -1,10 +1,10 @@
 //! Making written code visible. Instruction fetch is coherent with stores here, across the two
 //! views of a page too, so only the compiler needs restraining.
 
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#[cfg(all(machine_code, target_arch = "x86_64"))]
 pub use native::{flush, store_word, synchronize_core};
 
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#[cfg(all(machine_code, target_arch = "x86_64"))]
 mod native {
     use std::arch::asm;
     use std::sync::atomic::{Ordering, compiler_fence};

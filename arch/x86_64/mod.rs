@@ -12,13 +12,13 @@ pub mod site;
 mod template;
 #[cfg(test)]
 mod tests;
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#[cfg(all(machine_code, target_arch = "x86_64"))]
 #[allow(dead_code, unused_imports, reason = "only an OS that runs machine code uses it")]
 pub mod thread;
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#[cfg(all(machine_code, target_arch = "x86_64"))]
 #[allow(dead_code, unused_imports, reason = "only an OS that runs machine code uses it")]
 pub mod trampoline;
 
 #[cfg(feature = "disassembly")]
-#[cfg_attr(not(target_arch = "x86_64"), allow(unused_imports))]
+#[cfg_attr(not(backend = "x86_64"), allow(unused_imports))]
 pub use disassembly::disassemble;

@@ -14,10 +14,10 @@
 
 use std::process::ExitCode;
 
-#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+#[cfg(all(machine_code, target_os = "linux"))]
 mod suite;
 
-#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
+#[cfg(not(all(machine_code, target_os = "linux")))]
 mod suite {
     pub fn run(_arguments: &[String]) -> Result<(), String> {
         println!("The race is skipped: it needs Linux on x86-64 or aarch64.");

@@ -1,8 +1,8 @@
 //! The tour's JIT: one loop that sends a message to each receiver and adds up the results.
 
-use picache::{Code, Sequence};
+use picache::{Attachment, Code, Error, InlineSlot, Sequence, Site};
 
-pub type Sum = extern "C" fn(first: *const u64, end: *const u64) -> u64;
+type Sum = extern "C" fn(first: *const u64, end: *const u64) -> u64;
 
 #[cfg(target_arch = "x86_64")]
 mod isa {
@@ -27,7 +27,7 @@ mod isa {
     }
 }
 
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(target_arch = "aarch64")]
 mod isa {
     fn bytes(words: &[u32]) -> Vec<u8> {
         words.iter().flat_map(|word| word.to_le_bytes()).collect()
@@ -55,15 +55,46 @@ mod isa {
     }
 }
 
-/// The code of a [`Sum`] over one or more receivers, and the offset of its call.
-pub fn compile_sum() -> (Vec<u8>, usize) {
-    let mut code = [Code::landing_pad(), &isa::prologue()].concat();
-    let top = code.len();
-    code.extend(isa::next_receiver());
-    let call = Sequence::call(code.len());
-    let branch = code.len() + call.branch_offset();
-    code.extend(call.bytes());
-    code.extend(isa::repeat(code.len() - top));
-    code.extend(isa::epilogue());
-    (code, branch)
+/// The compiled loop, attached to a site.
+pub struct Caller {
+    _attachment: Attachment,
+    _slot: Option<InlineSlot>,
+    code: Code,
+}
+
+impl Caller {
+    /// With `slot_len`, an inline slot comes before the call.
+    pub fn compile(site: &Site, slot_len: Option<usize>) -> Result<Caller, Error> {
+        let mut bytes = [Code::landing_pad(), &isa::prologue()].concat();
+        let top = bytes.len();
+        bytes.extend(isa::next_receiver());
+        let slot = slot_len.map(|len| Sequence::slot(bytes.len(), len)).transpose()?;
+        let gate = slot.map(|slot| emit(&mut bytes, &slot));
+        let call = Sequence::call(bytes.len());
+        let call = emit(&mut bytes, &call);
+        bytes.extend(isa::repeat(bytes.len() - top));
+        bytes.extend(isa::epilogue());
+
+        let mut code = site.family().engine().allocate(bytes.len())?;
+        code.write(0, &bytes)?;
+        let _attachment = site.attach(&code, call)?;
+        let _slot = gate.map(|gate| site.attach_slot(&code, gate..call, call)).transpose()?;
+        code.publish()?;
+        Ok(Caller { _attachment, _slot, code })
+    }
+
+    /// # Safety
+    /// There is at least one receiver, and each is an object of the site's family.
+    pub unsafe fn sum(&self, receivers: &[u64]) -> u64 {
+        let receivers = receivers.as_ptr_range();
+        // SAFETY: the code is a `Sum`, and the caller vouches for the receivers.
+        unsafe { self.code.start().cast::<Sum>()(receivers.start, receivers.end) }
+    }
+}
+
+/// Returns the offset of the sequence's branch.
+fn emit(bytes: &mut Vec<u8>, sequence: &Sequence) -> usize {
+    let branch = bytes.len() + sequence.branch_offset();
+    bytes.extend(sequence.bytes());
+    branch
 }

@@ -179,6 +179,7 @@ impl Slot {
         }
     }
 
+    #[allow(clippy::reversed_empty_ranges, reason = "on some ISAs nothing glides")]
     fn can_glide(&self) -> bool {
         self.gate.target() == self.end && (1..=site::LONGEST_GLIDE).contains(&self.room())
     }

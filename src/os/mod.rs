@@ -1,4 +1,5 @@
-//! The machine under the engine. This file is the only place where the platform, or loom, is chosen.
+//! The machine under the engine. `build.rs` says whether it has machine code, and this file is the
+//! only place where an OS, or loom, is chosen.
 
 use std::ops::Range;
 
@@ -10,14 +11,8 @@ use crate::types::error::Error;
 #[cfg_attr(picache_loom, path = "model/mod.rs")]
 #[cfg_attr(
     not(picache_loom),
-    cfg_attr(
-        all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")),
-        path = "linux/mod.rs"
-    ),
-    cfg_attr(
-        not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))),
-        path = "none.rs"
-    )
+    cfg_attr(all(machine_code, target_os = "linux"), path = "linux/mod.rs"),
+    cfg_attr(not(machine_code), path = "none.rs")
 )]
 pub mod host;
 

@@ -1,4 +1,4 @@
-//! A platform with no backend. `open` fails, so lookup is all that runs.
+//! A platform with no machine code. `open` fails, so lookup is all that runs.
 
 use std::ops::Range;
 pub use std::sync;
@@ -11,12 +11,16 @@ use crate::types::error::Error;
 const NOT_OPEN: &str = "only called once a host is open";
 
 pub enum Host {}
+pub enum Mapping {}
 
 impl Os for Host {
-    type Mapping = Host;
+    type Mapping = Mapping;
     type Forking = ();
 
+    #[cfg(not(backend = "none"))]
     const ABI: &'static Abi = &crate::arch::host::abi::LINUX;
+    #[cfg(backend = "none")]
+    const ABI: &'static Abi = &crate::arch::host::abi::NUMBERED;
 
     fn open(_: Options) -> Result<Host, Error> {
         Err(Error::UnsupportedPlatform)
@@ -26,7 +30,7 @@ impl Os for Host {
         match *self {}
     }
 
-    fn map(&self, _: u64, _: u64, _: Placement) -> Result<Host, Error> {
+    fn map(&self, _: u64, _: u64, _: Placement) -> Result<Mapping, Error> {
         match *self {}
     }
 
@@ -55,7 +59,7 @@ impl Os for Host {
     }
 }
 
-impl CodeMapping for Host {
+impl CodeMapping for Mapping {
     fn range(&self) -> Range<ExecAddr> {
         match *self {}
     }

@@ -240,11 +240,14 @@ fn an_interpreter_gives_the_registers_that_a_handler_reads() {
 fn an_impossible_handler_is_refused_with_the_reason() {
     let family = numbered(&Engine::new().unwrap(), 0, 0);
     let (new, jump) = (Program::new, || Program::new().jumps_to(Operand::First));
+    #[cfg(not(backend = "none"))]
     let field = |index: i32| Value::arg(0).load64(8 * index);
+    #[cfg(not(backend = "none"))]
     let scratch = Register::new(if cfg!(target_arch = "x86_64") { 11 } else { 16 });
     let refused = [
         (new().returns(Value::arg(8)), "not passed in a register"),
         (jump().set_arg(8, 0), "not passed in a register"),
+        #[cfg(not(backend = "none"))]
         (new().returns(Value::pinned(scratch)), "scratch register"),
         (new().returns(Value::pinned(Register::new(99))), "does not exist"),
         (new().returns(Value::arg(0).shift_left(64)), "below 64"),
@@ -257,6 +260,7 @@ fn an_impossible_handler_is_refused_with_the_reason() {
         ((0..5).fold(jump(), |it, index| it.set_arg(index, 0)), "sets is 5"),
         (new().returns((0..1000).fold(Value::arg(0), |it, _| it.plus(&it))), "number of values"),
         // All loads come first, so these are held at once.
+        #[cfg(not(backend = "none"))]
         (new().returns((1..12).fold(field(0), |sum, it| sum.plus(field(it)))), "scratch registers"),
     ];
     for (program, reason) in refused {
@@ -282,7 +286,10 @@ fn another_familys_handler_is_never_cached_or_run() {
     // SAFETY: nothing is loaded.
     assert!(matches!(unsafe { family.run(foreign, &mut [], &[]) }, Err(Error::WrongOwner { .. })));
     assert!(matches!(family.replace(Action::constant(1), foreign), Err(Error::WrongOwner { .. })));
-    let port = Port::open(&site, Way::Entry);
-    // SAFETY: nothing is loaded, and an entry can be unwound through.
-    assert!(catch_unwind(AssertUnwindSafe(|| unsafe { port.call(5, 0) })).is_err());
+    #[cfg(machine_code)]
+    {
+        let port = Port::open(&site, Way::Entry);
+        // SAFETY: nothing is loaded, and an entry can be unwound through.
+        assert!(catch_unwind(AssertUnwindSafe(|| unsafe { port.call(5, 0) })).is_err());
+    }
 }

@@ -4,6 +4,7 @@ use std::sync::{Arc, Barrier};
 
 use picache::{Action, Case, Cause, Engine, Key, Report, Scope, Site, SiteOptions, SiteState};
 
+#[cfg(machine_code)]
 use crate::support::asm;
 use crate::support::port::{Port, Way};
 use crate::support::world::{self, CLASSES, SELECTOR, World};
@@ -150,7 +151,7 @@ fn an_answer_that_its_own_resolver_invalidates_serves_one_call() {
 #[test]
 fn an_answer_overtaken_by_another_thread_is_kept_nowhere() {
     for cause in CAUSES {
-        in_every_state(&[Way::Attached, Way::Entry, Way::Lookup], |world, port, state, _| {
+        in_every_state(&Way::USUAL, |world, port, state, _| {
             let class = unknown_class(world, port, state);
             let gate = Arc::new(Barrier::new(2));
             let held = Arc::clone(&gate);
@@ -190,8 +191,11 @@ fn unrelated_invalidations_do_not_overtake_an_answer_until_too_many_to_remember(
 fn churn_costs_unrelated_sites_nothing_and_related_ones_stop_relinking() {
     let world = World::new();
     let sites: Vec<_> = (0..10_000).map(|_| world.family.site(SELECTOR)).collect();
-    let ways = [Way::Attached, Way::Entry, Way::Tail, Way::Lookup].into_iter().cycle();
-    let ports: Vec<_> = sites.iter().zip(ways).map(|(site, way)| Port::open(site, way)).collect();
+    let ways = Way::USUAL.into_iter();
+    #[cfg(machine_code)]
+    let ways = ways.chain([Way::Tail]);
+    let ports: Vec<_> =
+        sites.iter().zip(ways.cycle()).map(|(site, way)| Port::open(site, way)).collect();
     let call_all =
         |expected| ports.iter().for_each(|port| assert_eq!(world.call(port, 0), expected));
     call_all(0);
@@ -272,7 +276,7 @@ fn only_a_reset_brings_back_a_megamorphic_site() {
 
 #[test]
 fn retargeting_keeps_cases_data_words_and_counts() {
-    extern "C-unwind" fn compiled(receiver: u64, definition: &world::Definition) -> u64 {
+    extern "C-unwind" fn compiled(receiver: u64, definition: world::DefinitionWord) -> u64 {
         500 + world::run(receiver, definition)
     }
     in_every_state(&Way::ALL, |world, port, state, _| {
@@ -293,6 +297,7 @@ fn retargeting_keeps_cases_data_words_and_counts() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn replacing_one_action_leaves_others_with_the_same_code() {
     in_every_state(&Way::ALL, |world, port, _, classes| {
         let compiled = asm::install(&world.engine, &asm::returning(321)).unwrap();
@@ -332,7 +337,7 @@ fn a_collector_sees_each_cached_word_once_and_none_from_dropped_sites() {
     );
     let sites = [SiteState::Polymorphic, SiteState::Bound, SiteState::Hashed].map(|state| {
         let site = world.site_for(state);
-        world.warm(&Port::open(&site, Way::Entry), state);
+        world.warm(&Port::open(&site, Way::FASTEST), state);
         site
     });
     world.family.lookup(1, world.key(10));

@@ -5,6 +5,7 @@ use picache::{Action, Engine, Key, SiteOptions};
 use crate::support::port::{Port, Way};
 
 /// Checks that each receiver, passed as `argument`, gets its key by every way and in every state.
+#[cfg_attr(not(machine_code), allow(unused_variables, reason = "only calls have arguments"))]
 fn check(argument: usize, key: Key, receivers: &[(u64, u64)]) {
     let family = Engine::new().unwrap().family(key, |miss| Action::constant(!miss.key()));
     let family = family.build().unwrap();
@@ -12,6 +13,7 @@ fn check(argument: usize, key: Key, receivers: &[(u64, u64)]) {
         // SAFETY: each test passes receivers that suit its key.
         assert_eq!(unsafe { family.key_of(receiver) }, key, "{receiver:#x}");
     }
+    #[cfg(machine_code)]
     for (way, limit) in Way::MACHINE.into_iter().flat_map(|way| [(way, 1), (way, 16)]) {
         let site = family.site_with(way as u64, SiteOptions::new().limit(limit)).unwrap();
         let port = Port::open(&site, way);
@@ -129,7 +131,7 @@ fn fields_count_from_the_untagged_receiver_or_from_their_own_base() {
         engine.family(key(), |_| Action::field64(8)).field_base(Key::arg(0).offset(-1).load64(8));
     for (family, expected) in [(inline, at(&slots)), (out_of_line, 0x1234)] {
         let site = family.build().unwrap().site(0);
-        let port = Port::open(&site, Way::Attached);
+        let port = Port::open(&site, Way::FASTEST);
         // SAFETY: the tagged object has the class word and both fields.
         assert_eq!([(); 2].map(|()| unsafe { port.call(at(&object) + 1, 0) }), [expected; 2]);
     }

@@ -1,20 +1,28 @@
 //! The library as a VM uses it.
 #![cfg(not(picache_loom))]
+#![cfg_attr(not(machine_code), allow(unused_imports, reason = "the gated tests need them"))]
 
 #[path = "../support/mod.rs"]
 mod support;
 
+#[cfg(machine_code)]
 mod arguments;
+#[cfg(machine_code)]
 mod attaching;
 mod handlers;
+#[cfg(machine_code)]
 mod inline_slots;
 mod invalidation;
 mod layouts;
+#[cfg(not(machine_code))]
+mod no_machine_code;
 mod peeking;
 mod profiles;
 mod readme;
 mod refusals;
+#[cfg(machine_code)]
 mod shapes;
+#[cfg(machine_code)]
 mod sharing;
 mod states;
 mod two_words;

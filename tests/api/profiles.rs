@@ -115,7 +115,7 @@ fn counting_can_be_paused_and_then_costs_nothing() {
 fn the_calls_of_an_invalidated_class_join_the_remainder() {
     let world = World::new();
     let site = world.family.site(SELECTOR);
-    let port = Port::open(&site, Way::Attached);
+    let port = Port::open(&site, Way::FASTEST);
     site.set_counting(true);
     call_times(&world, &port, &[(0, 5), (1, 2)]);
     world.family.invalidate(Scope::key(world.key(0))).unwrap();
@@ -151,7 +151,7 @@ fn reordering_puts_hot_guards_first_and_keeps_them_there() {
 #[test]
 fn the_hook_hears_each_transition_with_its_reason_and_no_lock_held() {
     use SiteState::{Hashed, Monomorphic, Polymorphic, Unlinked};
-    for way in [Way::Attached, Way::Lookup] {
+    for way in Way::USUAL {
         let (log, engine) = (Arc::new(Mutex::new(Vec::new())), Arc::new(OnceLock::<Engine>::new()));
         let (sink, weak) = (Arc::clone(&log), Arc::downgrade(&engine));
         let hooked = Engine::builder().on_event(move |event| {
@@ -187,6 +187,7 @@ fn the_hook_hears_each_transition_with_its_reason_and_no_lock_held() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn statistics_follow_sites_up_and_down() {
     let world = World::new();
     let sites = STATES.map(|state| world.site_for(state));
@@ -209,6 +210,7 @@ fn statistics_follow_sites_up_and_down() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn a_dump_names_the_state_and_shows_the_code() {
     in_every_state(&Way::MACHINE, |world, port, state, classes| {
         let dump = port.site.dump();

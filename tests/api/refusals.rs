@@ -4,6 +4,7 @@ use picache::{
     Action, Convention, Engine, Error, FamilyBuilder, Key, Register, Scope, SiteOptions, Tables,
 };
 
+#[cfg(machine_code)]
 use crate::support::asm::{self, Forwarder};
 use crate::support::port::{Port, Way};
 use crate::support::world::{SELECTOR, World};
@@ -19,7 +20,7 @@ fn unchanged_by(world: &World, attempt: impl FnOnce()) {
     let before = world.engine.stats();
     attempt();
     assert_eq!(world.engine.stats(), before);
-    assert_eq!(world.call(&Port::open(&world.family.site(SELECTOR), Way::Attached), 4), 4);
+    assert_eq!(world.call(&Port::open(&world.family.site(SELECTOR), Way::FASTEST), 4), 4);
 }
 
 fn family(world: &World, key: Key) -> FamilyBuilder {
@@ -59,6 +60,7 @@ fn impossible_keys() {
 }
 
 #[test]
+#[cfg(not(backend = "none"))]
 fn impossible_conventions() {
     let (stack_pointer, argument) = if cfg!(target_arch = "x86_64") { (4, 7) } else { (31, 0) };
     let registers = |numbers: &[u8]| numbers.iter().map(|&n| Register::new(n)).collect::<Vec<_>>();
@@ -115,6 +117,7 @@ fn impossible_tables_and_site_options() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn addresses_that_cannot_be_attached_or_written() {
     for Forwarder { bytes, branch } in
         [Forwarder::aligned(), Forwarder::unaligned(), Forwarder::tail()]
@@ -158,10 +161,13 @@ fn handles_of_another_engine_or_family() {
     let (world, stranger) = (World::new(), World::new());
     let sibling = World::on(world.engine.clone());
     let (site, theirs) = (world.family.site(SELECTOR), stranger.family.site(SELECTOR));
-    let Forwarder { bytes, branch } = Forwarder::aligned();
-    let code = asm::install(&stranger.engine, &bytes).unwrap();
     unchanged_by(&world, || {
-        assert_names(site.attach(&code, branch), "another engine");
+        #[cfg(machine_code)]
+        {
+            let Forwarder { bytes, branch } = Forwarder::aligned();
+            let code = asm::install(&stranger.engine, &bytes).unwrap();
+            assert_names(site.attach(&code, branch), "another engine");
+        }
         assert_names(
             world.engine.batch().invalidate(&stranger.family, Scope::all()),
             "another engine",
@@ -178,6 +184,7 @@ fn handles_of_another_engine_or_family() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn a_budget_below_one_page_or_used_up() {
     assert_names(Engine::builder().budget(100).build(), "the budget is 100");
     let world = World::on(Engine::builder().budget(1 << 20).build().unwrap());
@@ -187,6 +194,7 @@ fn a_budget_below_one_page_or_used_up() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn a_lookup_only_engine_has_no_machine_code() {
     let world = World::on(Engine::builder().lookup_only().build().unwrap());
     let site = world.family.site(SELECTOR);

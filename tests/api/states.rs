@@ -2,6 +2,7 @@
 
 use picache::{Action, ActionKind, Convention, Engine, Key, Scope, SiteOptions, SiteState, Tables};
 
+#[cfg(machine_code)]
 use crate::support::asm;
 use crate::support::port::{Port, Way};
 use crate::support::world::{CLASSES, INTERFACE, SELECTOR, World};
@@ -113,6 +114,7 @@ fn a_bound_site_serves_every_receiver_from_one_answer() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn a_bound_call_in_range_needs_no_stub() {
     let world = World::new();
     let callee = asm::install(&world.engine, &asm::returning(12)).unwrap();
@@ -125,7 +127,7 @@ fn a_bound_call_in_range_needs_no_stub() {
 
 #[test]
 fn table_stubs_read_the_vms_tables_and_fall_through_to_the_resolver() {
-    for way in Way::MACHINE.into_iter().chain([Way::Evaluated]) {
+    for way in Way::by_receiver() {
         for state in [SiteState::Vtable, SiteState::Itable] {
             let world = World::new();
             let site = world.site_for(state);
@@ -161,7 +163,7 @@ fn a_vtable_is_found_through_compressed_and_indexed_classes() {
         let key = Key::arg(0).immediate(0x100, 0x100, 2);
         let family = Engine::new().unwrap().family(key, |miss| Action::constant(100 + miss.key()));
         let family = family.tables(tables.vtable_behind(0, 8)).build().unwrap();
-        for way in Way::MACHINE.into_iter().chain([Way::Evaluated]) {
+        for way in Way::by_receiver() {
             let site = family.site_with(way as u64, SiteOptions::new().limit(1).vtable(1)).unwrap();
             let port = Port::open(&site, way);
             // SAFETY: the receivers are class numbers or immediates, and `seven` is a method.
@@ -179,7 +181,7 @@ fn the_hashed_table_grows_and_is_shared_by_sites_and_reflective_sends() {
         move |miss: &mut picache::Miss| Action::constant(answer(miss.selector(), miss.key()));
     let family = engine.family(Key::arg(0), resolver).build().unwrap();
     let keys = || (0..1500_u64).map(|n| n.wrapping_mul(0x1_0001_0001_0040));
-    for (selector, way) in [1, 2, 1, 2].into_iter().zip(Way::MACHINE) {
+    for (selector, way) in [1, 2, 1, 2].into_iter().zip(Way::ALL.into_iter().cycle()) {
         let site = family.site_with(selector, SiteOptions::new().limit(1)).unwrap();
         let port = Port::open(&site, way);
         for key in keys().chain(keys()) {
@@ -210,7 +212,7 @@ fn families_keep_their_answers_apart() {
     });
     let sites =
         families.each_ref().map(|family| family.site_with(1, SiteOptions::new().limit(2)).unwrap());
-    let ports = sites.each_ref().map(|site| Port::open(site, Way::Attached));
+    let ports = sites.each_ref().map(|site| Port::open(site, Way::FASTEST));
     for key in 0..6 {
         // SAFETY: the key loads nothing, and every action is a constant.
         assert_eq!(ports.each_ref().map(|port| unsafe { port.call(key, 0) }), [10, 20]);
@@ -220,6 +222,7 @@ fn families_keep_their_answers_apart() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn the_resolver_may_call_through_the_site_that_missed() {
     for state in MEGAMORPHIC.into_iter().chain([SiteState::Polymorphic]) {
         let world = World::new();
@@ -244,7 +247,7 @@ fn the_resolver_may_call_through_the_site_that_missed() {
 
 #[test]
 fn threads_racing_to_megamorphic_all_get_their_own_methods() {
-    for (way, state) in Way::MACHINE.into_iter().zip(MEGAMORPHIC.into_iter().cycle()) {
+    for (way, state) in Way::ALL.into_iter().zip(MEGAMORPHIC.into_iter().cycle()) {
         let world = World::new();
         for _ in 0..20 {
             let site = world.site_for(state);

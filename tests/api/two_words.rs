@@ -105,7 +105,7 @@ fn either_word_can_be_invalidated() {
     for ((second, scope, removes), limit) in
         scopes.into_iter().flat_map(|it| [(it.clone(), 16), (it, 1)])
     {
-        for way in [Way::Attached, Way::Entry, Way::Lookup] {
+        for way in Way::USUAL {
             let site =
                 family(second, false).site_with(SELECTOR, SiteOptions::new().limit(limit)).unwrap();
             let port = Port::open(&site, way);

@@ -4,7 +4,9 @@ use picache::{
     Action, Case, CodePtr, Engine, Error, Family, Key, Report, Scope, Site, SiteOptions,
 };
 
+#[cfg(machine_code)]
 use crate::support::asm;
+#[cfg(machine_code)]
 use crate::support::gates::{Gated, MEMORIES, Memory};
 
 const SELECTOR: u64 = 7;
@@ -57,14 +59,20 @@ fn a_matching_invalidation_fires_a_watch_whatever_its_site_has_become() {
         let (site, case) = profiled(SiteOptions::new());
         let (family, watch) = (site.family().clone(), site.family().engine().watch(WORD));
         watch.add_case(&site, &case).unwrap();
+        #[cfg(machine_code)]
         let gates = MEMORIES.map(|memory| Gated::new(family.engine(), &watch, memory));
         let _site = fate(site);
 
         assert_eq!(change(&family, KEY + 1).unwrap().watches, []);
-        assert!(!watch.has_fired() && gates.iter().all(Gated::is_open));
+        assert!(!watch.has_fired());
+        #[cfg(machine_code)]
+        assert!(gates.iter().all(Gated::is_open));
         assert_eq!(change(&family, KEY).unwrap().watches, [WORD]);
-        assert!(watch.has_fired() && !gates.iter().any(Gated::is_open));
+        assert!(watch.has_fired());
+        #[cfg(machine_code)]
+        assert!(!gates.iter().any(Gated::is_open));
         assert_eq!(family.invalidate(Scope::all()).unwrap().watches, []);
+        #[cfg(machine_code)]
         assert!(!Gated::new(family.engine(), &watch, Memory::Ours).is_open());
     }
 }
@@ -152,6 +160,7 @@ fn one_watch_holds_tokens_of_several_families() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn a_watchpoint_keeps_its_watch_and_closes_when_it_is_dropped() {
     let (site, case) = profiled(SiteOptions::new());
     let (family, watch) = (site.family().clone(), site.family().engine().watch(WORD));
@@ -174,6 +183,7 @@ fn a_watchpoint_keeps_its_watch_and_closes_when_it_is_dropped() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn a_target_out_of_reach_is_refused() {
     let (engine, (bytes, gate, _)) = (Engine::new().unwrap(), Gated::layout());
     let code = asm::install(&engine, &bytes).unwrap();

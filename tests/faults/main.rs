@@ -1,6 +1,6 @@
 //! The library when things go wrong: resolvers that never return, forks, faults, a host that
 //! refuses, and memory that runs out.
-#![cfg(not(picache_loom))]
+#![cfg(all(machine_code, target_os = "linux", not(picache_loom)))]
 
 #[path = "../support/mod.rs"]
 mod support;

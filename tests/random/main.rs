@@ -7,7 +7,7 @@
 //!
 //! It relies only on what the manual and the reference promise. To add an operation, write one
 //! function in [`operations`] and give it a line in the table there.
-#![cfg(not(picache_loom))]
+#![cfg(all(machine_code, target_os = "linux", not(picache_loom)))]
 
 #[path = "../support/mod.rs"]
 mod support;

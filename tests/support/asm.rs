@@ -26,7 +26,7 @@ mod isa {
     }
 }
 
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(target_arch = "aarch64")]
 mod isa {
     pub const NOP: &[u8] = &0xd503_201f_u32.to_le_bytes();
     /// `bl .`

@@ -2,27 +2,37 @@
 
 use picache::{ActionKind, Attachment, Code, CodePtr, Ending, Error, Site};
 
+#[cfg(machine_code)]
 use super::asm::{self, Forwarder};
+#[cfg(machine_code)]
 use super::foreign::ForeignCode;
 
 /// The signature of every method: a receiver, and an argument or data word.
 pub type Method = unsafe extern "C-unwind" fn(u64, u64) -> u64;
 
+/// A test that names a way which the target lacks must be gated, or it does not compile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {
+    #[cfg(machine_code)]
     Attached,
     /// Through a thunk on x86-64.
+    #[cfg(machine_code)]
     Unaligned,
+    #[cfg(machine_code)]
     Tail,
+    #[cfg(machine_code)]
     TailInPlace,
     /// Attached in the VM's own memory.
+    #[cfg(machine_code)]
     Foreign,
+    #[cfg(machine_code)]
     Entry,
     Lookup,
     /// `Site::dispatch`.
     Evaluated,
 }
 
+#[cfg(machine_code)]
 impl Way {
     pub const MACHINE: [Way; 6] =
         [Way::Attached, Way::Unaligned, Way::Tail, Way::TailInPlace, Way::Foreign, Way::Entry];
@@ -30,6 +40,23 @@ impl Way {
         let [a, b, c, d, e, f] = Way::MACHINE;
         [a, b, c, d, e, f, Way::Lookup, Way::Evaluated]
     };
+    pub const FASTEST: Way = Way::Attached;
+    /// One of each kind, for tests that are too slow to try all.
+    pub const USUAL: [Way; 3] = [Way::Attached, Way::Entry, Way::Lookup];
+}
+
+#[cfg(not(machine_code))]
+impl Way {
+    pub const ALL: [Way; 2] = [Way::Lookup, Way::Evaluated];
+    pub const FASTEST: Way = Way::Lookup;
+    pub const USUAL: [Way; 1] = [Way::Lookup];
+}
+
+impl Way {
+    /// Those that are given a receiver, and find its key and its tables for themselves.
+    pub fn by_receiver() -> impl Iterator<Item = Way> {
+        Way::ALL.into_iter().filter(|&way| way != Way::Lookup)
+    }
 }
 
 /// Fields drop in order, so the call is detached before its memory goes.
@@ -40,6 +67,7 @@ pub struct Port<'a> {
     pub function: Option<CodePtr>,
     attachment: Option<Attachment>,
     code: Option<Code>,
+    #[cfg(machine_code)]
     foreign: Option<ForeignCode>,
 }
 
@@ -48,6 +76,12 @@ impl<'a> Port<'a> {
         Port::try_open(site, way).expect("a way into the site")
     }
 
+    #[cfg(not(machine_code))]
+    pub fn try_open(site: &'a Site, way: Way) -> Result<Port<'a>, Error> {
+        Ok(Port::closed(site, way))
+    }
+
+    #[cfg(machine_code)]
     pub fn try_open(site: &'a Site, way: Way) -> Result<Port<'a>, Error> {
         let engine = site.family().engine();
         let mut port = Port::closed(site, way);
@@ -76,6 +110,7 @@ impl<'a> Port<'a> {
     }
 
     /// Attaches `forwarder` in the engine's own code memory.
+    #[cfg(machine_code)]
     pub fn through(site: &'a Site, forwarder: &Forwarder) -> Result<Port<'a>, Error> {
         let code = asm::install(site.family().engine(), &forwarder.bytes)?;
         let attachment = Some(site.attach(&code, forwarder.branch)?);
@@ -84,7 +119,15 @@ impl<'a> Port<'a> {
     }
 
     fn closed(site: &'a Site, way: Way) -> Port<'a> {
-        Port { site, way, function: None, attachment: None, code: None, foreign: None }
+        Port {
+            site,
+            way,
+            function: None,
+            attachment: None,
+            code: None,
+            #[cfg(machine_code)]
+            foreign: None,
+        }
     }
 
     /// Calls the site. Lookups act as an interpreter would for a family whose receiver and field

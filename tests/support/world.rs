@@ -30,8 +30,13 @@ pub struct Definition {
     result: u64,
 }
 
-pub extern "C-unwind" fn run(_receiver: u64, definition: &Definition) -> u64 {
-    definition.result
+/// The address of a [`Definition`], as a data word: it is wider than some targets' pointers.
+#[repr(transparent)]
+pub struct DefinitionWord(u64);
+
+pub extern "C-unwind" fn run(_receiver: u64, definition: DefinitionWord) -> u64 {
+    // SAFETY: only a site's call makes this word, and the heap keeps every definition.
+    unsafe { (*(definition.0 as *const Definition)).result }
 }
 
 #[repr(C)]

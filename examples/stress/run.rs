@@ -1,0 +1,84 @@
+//! Starts the threads, and judges what they did.
+
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use picache::Error;
+
+use crate::caller::{self, SendSite};
+use crate::property::Properties;
+use crate::support::port::Way;
+use crate::vm::Vm;
+use crate::{Options, method, mutator, report};
+
+const MUTATORS: usize = 2;
+const SHARED_SITES: usize = 120;
+const PROGRESS_LINES: u32 = 10;
+/// A shorter run, on a slow or busy host, may not come to everything.
+const SECONDS_FOR_EVERY_FEATURE: u64 = 3;
+
+/// Returns whether every dispatch was right, and every feature was exercised.
+pub fn run(options: &Options) -> Result<bool, Error> {
+    let mut random = fastrand::Rng::with_seed(options.seed);
+    let vm = &Vm::new(options.threads as usize)?;
+    let sends: Vec<_> =
+        (0..SHARED_SITES).map(|_| SendSite::random(vm, &mut random)).collect::<Result<_, _>>()?;
+    let ports: Vec<_> = (sends.iter().flat_map(|send| Way::ALL.map(|way| send.open(way))))
+        .collect::<Result<_, _>>()?;
+    let properties = &Properties::new(vm.engine(), &mut random)?;
+    let (sends, ports) = (&sends, &ports);
+
+    println!("{} threads call and {MUTATORS} redefine, for {} s", options.threads, options.seconds);
+    std::thread::scope(|scope| {
+        let mut threads = vec![scope.spawn(|| vm.work(|| mutator::reclaim(vm)))];
+        for index in 0..options.threads as usize {
+            let mut random = random.fork();
+            threads.push(scope.spawn(move || {
+                let presence = vm.safepoints.enter(index);
+                vm.work(|| {
+                    if random.u8(..3) == 0 {
+                        properties.burst(&mut random);
+                    } else {
+                        caller::burst(vm, ports, &mut random)?;
+                    }
+                    presence.poll();
+                    Ok(())
+                })
+            }));
+        }
+        for mut random in [(); MUTATORS].map(|()| random.fork()) {
+            threads.push(scope.spawn(move || {
+                vm.work(|| {
+                    mutator::step(vm, sends, &mut random)?;
+                    properties.change(&mut random)
+                })
+            }));
+        }
+        watch(vm, Duration::from_secs(options.seconds));
+        vm.stop();
+        threads.into_iter().try_for_each(|thread| thread.join().expect("a thread panicked"))
+    })?;
+    report::summary(vm, &properties.counts);
+    if method::WRONG_DISPATCHES.load(Ordering::Relaxed) > 0 {
+        return Ok(false);
+    }
+    let unexercised = properties.counts.unexercised();
+    if options.seconds >= SECONDS_FOR_EVERY_FEATURE && !unexercised.is_empty() {
+        eprintln!("stress: never exercised: {}", unexercised.join(", "));
+        return Ok(false);
+    }
+    Ok(true)
+}
+
+fn watch(vm: &Vm, duration: Duration) {
+    let start = Instant::now();
+    report::heading();
+    for line in 1..=PROGRESS_LINES {
+        while vm.is_running() && start.elapsed() < duration * line / PROGRESS_LINES {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        if vm.is_running() {
+            report::progress(vm, start.elapsed());
+        }
+    }
+}
