@@ -20,6 +20,7 @@ mod peeking;
 mod profiles;
 mod readme;
 mod refusals;
+mod relocation;
 #[cfg(machine_code)]
 mod shapes;
 #[cfg(machine_code)]
