@@ -9,7 +9,8 @@
 //! and supplies a resolver; together they make a [`Family`]. The [`Engine`] owns sites, stubs, code
 //! memory, patching, invalidation and reclamation.
 //!
-//! ```
+#![cfg_attr(machine_code, doc = "```")]
+#![cfg_attr(not(machine_code), doc = "```no_run")]
 #![doc = include_str!("../examples/quickstart.rs")]
 //! ```
 //!
@@ -72,12 +73,13 @@ pub use types::event::{Affected, Cause, Event, Reason};
 pub use types::id::SiteId;
 pub use types::profile::{Case, Profile, SiteState};
 pub use types::stats::Stats;
+pub use types::words::WordRole;
 
 /// The manual's code is compiled and run as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/interpreter.md")]
-#[doc = include_str!("../docs/jit.md")]
-#[doc = include_str!("../docs/properties.md")]
+#[cfg_attr(machine_code, doc = include_str!("../docs/jit.md"))]
+#[cfg_attr(machine_code, doc = include_str!("../docs/properties.md"))]
 #[doc = include_str!("../docs/collectors.md")]
 #[doc = include_str!("../docs/profiles.md")]
 mod manual {}

@@ -20,5 +20,5 @@ pub mod thread;
 pub mod trampoline;
 
 #[cfg(feature = "disassembly")]
-#[cfg_attr(not(target_arch = "x86_64"), allow(unused_imports))]
+#[cfg_attr(not(backend = "x86_64"), allow(unused_imports))]
 pub use disassembly::disassemble;

@@ -1,4 +1,5 @@
-//! The machine under the engine. This file is the only place where the platform, or loom, is chosen.
+//! The machine under the engine. `build.rs` says whether it has machine code, and this file is the
+//! only place where an OS, or loom, is chosen.
 
 use std::ops::Range;
 
