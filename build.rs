@@ -7,7 +7,8 @@
 use std::env;
 
 /// Each as `target_os` and `target_arch`.
-const WITH_MACHINE_CODE: &[(&str, &str)] = &[("linux", "x86_64"), ("linux", "aarch64"), ("windows", "x86_64")];
+const WITH_MACHINE_CODE: &[(&str, &str)] =
+    &[("linux", "x86_64"), ("linux", "aarch64"), ("windows", "x86_64")];
 
 pub fn main() {
     let target = |what| env::var(format!("CARGO_CFG_TARGET_{what}")).expect("cargo sets it");

@@ -18,6 +18,7 @@ pub mod abi {
             "r26", "r27", "r28", "r29", "r30", "r31",
         ],
         arguments: &[0, 1, 2, 3, 4, 5, 6, 7],
+        stack_arguments: 0,
         scratch: &[],
         data: 9,
         result: 0,

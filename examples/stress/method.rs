@@ -109,7 +109,8 @@ impl Definition {
 pub fn set_second_argument(value: u64) -> Vec<u8> {
     if cfg!(target_arch = "x86_64") {
         // mov rdx, value; or mov rsi, value
-        return [&[0x48, if cfg!(windows) { 0xba } else { 0xbe }][..], &value.to_le_bytes()].concat();
+        return [&[0x48, if cfg!(windows) { 0xba } else { 0xbe }][..], &value.to_le_bytes()]
+            .concat();
     }
     // movk x1, part, lsl 16 * index
     let movk =

@@ -16,7 +16,9 @@ use crate::arch::host::{abi, disassemble, site};
 use crate::arch::{Branch, Frame};
 use crate::stubs::action::Exit;
 use crate::stubs::handlers::Handlers;
-use crate::stubs::plan::{Parking, Counter, Fallback, Given, Guard, Inline, Origin, Otherwise, Routine};
+use crate::stubs::plan::{
+    Counter, Fallback, Given, Guard, Inline, Origin, Otherwise, Parking, Routine,
+};
 
 /// `PICACHE_BACKEND_SEEDS` asks for more.
 const SEEDS: u64 = 4000;

@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 
-use super::space::Space;
 use super::ABI;
+use super::space::Space;
 use crate::stubs::dispatch::{ItableLayout, Place, SlotLayout};
 use crate::stubs::key::{Step, Test, Width};
 use crate::stubs::plan::Registers;

@@ -1,6 +1,5 @@
 //! What crosses the trampoline besides registers: panics, backtraces and a collector's updates.
 
-use std::backtrace::Backtrace;
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
@@ -47,11 +46,27 @@ fn a_panic_unwinds_through_every_trampoline() {
     }
 }
 
+/// By address, since a program has no names there without its debug information.
+#[cfg(windows)]
+#[test]
+fn a_backtrace_reaches_the_caller() {
+    use windows_sys::Win32::System::Diagnostics::Debug::RtlCaptureStackBackTrace;
+    let trace = RefCell::new([0_u64; 16]);
+    let machine = miss_once(trampoline::address(), 16, &|frame| {
+        let addresses = trace.borrow_mut().as_mut_ptr().cast();
+        // SAFETY: there is room for that many.
+        unsafe { RtlCaptureStackBackTrace(0, 16, addresses, std::ptr::null_mut()) };
+        frame.resume = trampoline::returner();
+    });
+    assert!(trace.borrow().contains(&machine.return_address), "{trace:x?}");
+}
+
+#[cfg(not(windows))]
 #[test]
 fn a_backtrace_reaches_the_caller() {
     let trace = RefCell::new(String::new());
     miss_once(trampoline::address(), 16, &|frame| {
-        trace.replace(Backtrace::force_capture().to_string());
+        trace.replace(std::backtrace::Backtrace::force_capture().to_string());
         frame.resume = trampoline::returner();
     });
     assert!(trace.borrow().contains("miss_once"), "{}", trace.borrow());

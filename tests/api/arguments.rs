@@ -115,8 +115,7 @@ mod isa {
 
 /// A caller that passes on stack arguments as well.
 fn stack_forwarder() -> Forwarder {
-    let head =
-        [Code::landing_pad(), asm::ENTER, &isa::copy_stack()].concat();
+    let head = [Code::landing_pad(), asm::ENTER, &isa::copy_stack()].concat();
     let call = Sequence::call(head.len());
     let tail = [&isa::drop_stack()[..], asm::LEAVE, asm::RETURN].concat();
     Forwarder {
@@ -362,7 +361,13 @@ fn the_resolver_is_told_of_the_site_and_its_caller() {
     // SAFETY: the receiver is an object, and the action is a constant.
     let call: extern "C" fn(u64, u64, u64, u64, u64, u64, u64, u64, u64) -> u64 =
         unsafe { function.cast() };
-    let first_on_stack = if cfg!(windows) { 4 } else if cfg!(target_arch = "x86_64") { 6 } else { 8 };
+    let first_on_stack = if cfg!(windows) {
+        4
+    } else if cfg!(target_arch = "x86_64") {
+        6
+    } else {
+        8
+    };
     assert_eq!(call(world.receiver(0), 1, 2, 3, 4, 5, 6, 7, 8), first_on_stack);
     assert_eq!(site.lookup(world.key(1)), Action::constant(1));
 }

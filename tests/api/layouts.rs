@@ -1,14 +1,16 @@
 //! The object layouts of real runtimes.
 
-use picache::{Action, Engine, Key, SiteOptions};
+use picache::{Action, Convention, Engine, Key, Register, SiteOptions};
 
 use crate::support::port::{Port, Way};
 
 /// Checks that each receiver, passed as `argument`, gets its key by every way and in every state.
-#[cfg_attr(not(machine_code), allow(unused_variables, reason = "only calls have arguments"))]
 fn check(argument: usize, key: Key, receivers: &[(u64, u64)]) {
     let family = Engine::new().unwrap().family(key, |miss| Action::constant(!miss.key()));
-    let family = family.build().unwrap();
+    // Windows passes four in registers, so there a convention of our own counts two more before them.
+    let skipped = if cfg!(all(machine_code, windows)) && argument >= 4 { 2 } else { 0 };
+    let own = Convention::c().arguments(&[6, 7, 1, 2, 8, 9].map(Register::new));
+    let family = if skipped > 0 { family.convention(own) } else { family }.build().unwrap();
     for &(receiver, key) in receivers {
         // SAFETY: each test passes receivers that suit its key.
         assert_eq!(unsafe { family.key_of(receiver) }, key, "{receiver:#x}");
@@ -22,7 +24,7 @@ fn check(argument: usize, key: Key, receivers: &[(u64, u64)]) {
             unsafe { port.function.unwrap().cast() };
         for &(receiver, key) in receivers.iter().chain(receivers) {
             let mut arguments = [0xbad0; 6];
-            arguments[argument] = receiver;
+            arguments[argument - skipped] = receiver;
             let [a, b, c, d, e, f] = arguments;
             assert_eq!(!call(a, b, c, d, e, f), key, "{receiver:#x} by {way:?}");
         }

@@ -13,8 +13,13 @@ const FOREIGN_BYTES: usize = 2 << 20;
 const FOREIGN_ALIGNMENT: usize = 64;
 
 /// `mov [r8], r8`, `mov [rdx], rdx`, or `str x2, [x2]`
-const MARK_THIRD_ARGUMENT: &[u8] =
-    if cfg!(windows) { &[0x4d, 0x89, 0x00] } else if cfg!(target_arch = "x86_64") { &[0x48, 0x89, 0x12] } else { &0xf900_0042_u32.to_le_bytes() };
+const MARK_THIRD_ARGUMENT: &[u8] = if cfg!(windows) {
+    &[0x4d, 0x89, 0x00]
+} else if cfg!(target_arch = "x86_64") {
+    &[0x48, 0x89, 0x12]
+} else {
+    &0xf900_0042_u32.to_le_bytes()
+};
 
 /// Where a function's inline slot is.
 #[derive(Clone)]

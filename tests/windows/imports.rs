@@ -30,7 +30,10 @@ thread_local! {
 }
 
 /// Shows `policy` the calls that this thread makes during `body`, each before it is made.
-pub fn with_policy<T>(policy: impl Fn(Call) -> Option<u32> + 'static, body: impl FnOnce() -> T) -> T {
+pub fn with_policy<T>(
+    policy: impl Fn(Call) -> Option<u32> + 'static,
+    body: impl FnOnce() -> T,
+) -> T {
     static HOOKS: Once = Once::new();
     HOOKS.call_once(install_hooks);
     POLICY.set(Some(Rc::new(policy)));
@@ -101,14 +104,16 @@ unsafe fn replace_import(name: &CStr, hook: *const ()) -> *const () {
         let headers = at((*image.cast::<IMAGE_DOS_HEADER>()).e_lfanew as u32);
         let directories = (*headers.cast::<IMAGE_NT_HEADERS64>()).OptionalHeader.DataDirectory;
         let first = at(directories[usize::from(IMAGE_DIRECTORY_ENTRY_IMPORT)].VirtualAddress);
-        let libraries = (0..).map(|n| first.cast::<IMAGE_IMPORT_DESCRIPTOR>().add(n).read_unaligned());
+        let libraries =
+            (0..).map(|n| first.cast::<IMAGE_IMPORT_DESCRIPTOR>().add(n).read_unaligned());
         for library in libraries.take_while(|it| it.Name != 0) {
             let names = at(library.Anonymous.OriginalFirstThunk).cast::<i64>();
             let names = (0..).map(|n| names.add(n).read_unaligned()).take_while(|&it| it != 0);
             for (index, entry) in names.enumerate() {
                 // A negative entry is an ordinal. A name follows a hint of two bytes.
                 if entry > 0 && CStr::from_ptr(at(entry as u32 + 2).cast()) == name {
-                    let (slot, mut was) = (at(library.FirstThunk).cast::<*const ()>().add(index), 0);
+                    let (slot, mut was) =
+                        (at(library.FirstThunk).cast::<*const ()>().add(index), 0);
                     assert_ne!(VirtualProtect(slot.cast(), 8, PAGE_READWRITE, &mut was), 0);
                     real = Some(slot.replace(hook));
                 }

@@ -40,7 +40,8 @@ fn no_view_is_ever_both_writable_and_executable() {
         });
     });
     let executable = Vec::from_iter(calls.into_iter().filter(|&call| is_executable_view(call)));
-    let is_writable = |call: &Call| matches!(call, Call::View { access, .. } if access & FILE_MAP_WRITE != 0);
+    let is_writable =
+        |call: &Call| matches!(call, Call::View { access, .. } if access & FILE_MAP_WRITE != 0);
     assert!(!executable.is_empty() && !executable.iter().any(is_writable), "{executable:?}");
 }
 
@@ -54,7 +55,8 @@ fn a_refusal_is_named_and_leaves_lookups() {
         (is_writable_view, ERROR_COMMITMENT_LIMIT, "MapViewOfFileEx"),
     ];
     for (is_refused, code, name) in refusals {
-        let engine = with_policy(move |call| is_refused(call).then_some(code), Engine::new).unwrap();
+        let engine =
+            with_policy(move |call| is_refused(call).then_some(code), Engine::new).unwrap();
         let Err(Error::Os { call, errno, .. }) = engine.patching() else { panic!("{name}") };
         assert_eq!((call, errno as u32), (name, code));
         exercise(engine);
@@ -101,7 +103,8 @@ fn a_call_needs_one_free_granule_in_range() {
     let (site, memory) = (family.site(1), ForeignCode::at(CODE, GRANULE).unwrap());
     memory.write(&engine, 0, &bytes);
     let gap = CODE + RANGE / 2;
-    let parts = [CODE - RANGE..CODE, CODE + GRANULE..gap, gap..gap + GRANULE, gap + GRANULE..CODE + RANGE];
+    let parts =
+        [CODE - RANGE..CODE, CODE + GRANULE..gap, gap..gap + GRANULE, gap + GRANULE..CODE + RANGE];
     let [below, above, gap, beyond] = parts.map(|part| {
         // SAFETY: it reserves addresses that nothing uses, or fails.
         let at = unsafe { VirtualAlloc(part.start as _, part.len(), MEM_RESERVE, PAGE_NOACCESS) };
@@ -119,7 +122,10 @@ fn a_call_needs_one_free_granule_in_range() {
     let _attachment = attach().unwrap();
     for key in [5, 6, 5, 6] {
         // SAFETY: the function is a forwarder, and nothing is loaded.
-        assert_eq!(unsafe { picache::CodePtr::from(memory.address(0)).cast::<Method>()(key, 0) }, key);
+        assert_eq!(
+            unsafe { picache::CodePtr::from(memory.address(0)).cast::<Method>()(key, 0) },
+            key
+        );
     }
     assert_eq!(engine.stats().misses, 2);
     [below, above, beyond].into_iter().for_each(release);

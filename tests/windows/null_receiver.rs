@@ -20,8 +20,9 @@ thread_local! {
 
 unsafe extern "system" fn on_exception(exception: *mut EXCEPTION_POINTERS) -> i32 {
     // SAFETY: the system passes valid records.
-    let (code, context) =
-        unsafe { ((*(*exception).ExceptionRecord).ExceptionCode, &mut *(*exception).ContextRecord) };
+    let (code, context) = unsafe {
+        ((*(*exception).ExceptionRecord).ExceptionCode, &mut *(*exception).ContextRecord)
+    };
     let (pc, sp) = (context.Rip as usize, context.Rsp as usize);
     // SAFETY: these are the registers of this thread, which is stopped at a fault.
     let find = |engine: &Option<Engine>| unsafe { engine.as_ref()?.faulting_caller(pc, sp, 0) };

@@ -49,7 +49,11 @@ fn a_family_that_names_one_has_lookups_and_no_machine_code() {
 fn a_handler_that_uses_one_needs_a_lookup_only_engine() {
     let programs = [
         (Program::new().returns(Value::arg(5)), Ending::Return(Some(15)), 14),
-        (Program::new().set_arg(4, 9).jumps_to(64), Ending::Jump((64 as *const ()).into(), None), 9),
+        (
+            Program::new().set_arg(4, 9).jumps_to(64),
+            Ending::Jump((64 as *const ()).into(), None),
+            9,
+        ),
     ];
     for (program, ending, fifth) in programs {
         let patching = family(&Engine::new().unwrap(), 0).build().unwrap();

@@ -72,9 +72,11 @@ extern "C" fn step_again() {
 
 unsafe extern "system" fn on_exception(exception: *mut EXCEPTION_POINTERS) -> i32 {
     // SAFETY: the system passes valid records.
-    let (code, context) =
-        unsafe { ((*(*exception).ExceptionRecord).ExceptionCode, &mut *(*exception).ContextRecord) };
-    let is_back = code == EXCEPTION_ILLEGAL_INSTRUCTION && context.Rip == step_again as *const () as u64;
+    let (code, context) = unsafe {
+        ((*(*exception).ExceptionRecord).ExceptionCode, &mut *(*exception).ContextRecord)
+    };
+    let is_back =
+        code == EXCEPTION_ILLEGAL_INSTRUCTION && context.Rip == step_again as *const () as u64;
     if code != EXCEPTION_SINGLE_STEP && !is_back {
         return EXCEPTION_CONTINUE_SEARCH;
     }
@@ -141,7 +143,11 @@ impl Stepper {
     fn check_access(&mut self, context: &Context, instruction: Instruction) {
         let value = |register: Register, _, _| {
             let is_general = (Register::RAX..=Register::R15).contains(&register);
-            Some(if is_general { context.register(register as u8 - Register::RAX as u8) } else { 0 })
+            Some(if is_general {
+                context.register(register as u8 - Register::RAX as u8)
+            } else {
+                0
+            })
         };
         let mut operands = 0..instruction.op_count();
         let address = operands
@@ -151,7 +157,9 @@ impl Stepper {
         let (Some(address), stack) = (address, context.0.Rsp) else { return };
         if (stack - STACK_BYTES..stack).contains(&address) {
             let (pc, depth) = (instruction.ip(), stack - address);
-            self.trace.faults.push(format!("{pc:#x} touches {depth} bytes below the stack pointer"));
+            self.trace
+                .faults
+                .push(format!("{pc:#x} touches {depth} bytes below the stack pointer"));
         } else if instruction.memory_base() == Register::RSP && self.trace.misses == 0 {
             self.trace.stack_offsets.insert(address - stack);
         }

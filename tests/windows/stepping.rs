@@ -120,7 +120,8 @@ fn built_in_actions_and_guards_that_fall_through() {
     let family = engine.family(Key::arg(0).immediate(1, 1, 0).load64(0), move |miss| {
         answers[keys.iter().position(|&key| key == miss.key()).unwrap()].0
     });
-    let calls = Vec::from_iter(objects.iter().zip(answers).map(|(it, (_, to))| (address(it), 0, to)));
+    let calls =
+        Vec::from_iter(objects.iter().zip(answers).map(|(it, (_, to))| (address(it), 0, to)));
     let prefix = start.as_ptr() as u64 - 32..start.as_ptr() as u64;
     let hits = misses_then_hits(&family.build().unwrap(), &calls);
     assert!(hits.iter().flat_map(|hit| &hit.addresses).any(|pc| prefix.contains(pc)));
@@ -156,7 +157,8 @@ fn guards_of_two_words() {
         Action::constant(miss.key() ^ miss.second_key().rotate_left(7))
     });
     let (family, objects) = (family.second_key(class_of(1)).build().unwrap(), objects());
-    let values = [(address(&objects[0]), objects[0][0]), (address(&objects[1]), objects[1][0]), (3, 7)];
+    let values =
+        [(address(&objects[0]), objects[0][0]), (address(&objects[1]), objects[1][0]), (3, 7)];
     let calls = values.iter().flat_map(|&(left, first)| {
         values.map(|(right, second)| (left, right, first ^ second.rotate_left(7)))
     });
@@ -200,7 +202,8 @@ fn the_stepper_notices_each_broken_rule() {
         (&[0x58, 0x51, 0x48, 0x89, 0x04, 0x24], "unwinds to"),
     ];
     for (body, complaint) in broken {
-        let code = asm::install(&engine, &[Code::landing_pad(), body, asm::RETURN].concat()).unwrap();
+        let code =
+            asm::install(&engine, &[Code::landing_pad(), body, asm::RETURN].concat()).unwrap();
         // SAFETY: by the time that it returns, the code has put back all that it must.
         let faults = unsafe { step_through(code.start(), 0, 0) }.faults;
         assert!(faults.iter().any(|it| it.contains(complaint)), "{body:x?}: {faults:?}");

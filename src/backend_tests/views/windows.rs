@@ -35,7 +35,8 @@ impl Views {
             CloseHandle(section);
         };
         data.iter().for_each(|&(offset, len)| map(len, &[(base + offset, FILE_MAP_WRITE)]));
-        let executable = code.iter().map(|offset| (base + offset, FILE_MAP_READ | FILE_MAP_EXECUTE));
+        let executable =
+            code.iter().map(|offset| (base + offset, FILE_MAP_READ | FILE_MAP_EXECUTE));
         map(code_len, &Vec::from_iter(executable.chain([(0, FILE_MAP_WRITE)])));
         Views { base, writable: all.last().unwrap().Value as u64, all }
     }

@@ -36,7 +36,11 @@ pub fn map(
 }
 
 /// Takes the nearest place that has all that is wanted, or else the widest.
-fn map_near(address: u64, (needed, wanted): (u64, u64), granularity: u64) -> Result<Mapping, Error> {
+fn map_near(
+    address: u64,
+    (needed, wanted): (u64, u64),
+    granularity: u64,
+) -> Result<Mapping, Error> {
     let window = address.saturating_sub(REACH).max(LOWEST).next_multiple_of(granularity)
         ..address.saturating_add(REACH) / granularity * granularity;
     let mut places = Vec::new();
