@@ -64,6 +64,10 @@ impl Generated {
     /// The caller owns the memory.
     #[inline(always)]
     unsafe fn install(self, arena: &Arena, bytes: &[u8], routine: &Routine<'_>) -> Generated {
+        // A guard is known by the claim on its prefix.
+        if !self.is_in_prefix() {
+            arena.granules.mark(self.range());
+        }
         // SAFETY: the caller's promise is the same.
         unsafe { arena.edit(self.range()) }.install(self.start, bytes, self.entry(), routine);
         self
@@ -115,7 +119,7 @@ impl Arena {
     /// Whether `callee` starts one of the VM's blocks, and has no guard yet.
     #[inline]
     pub fn has_empty_prefix(&self, callee: ExecAddr) -> bool {
-        self.prefixes.len_if(callee, Prefix::Empty).is_some()
+        self.granules.prefix(callee).0 == Prefix::Empty
     }
 
     /// Puts a stub with one guard in the empty prefix of its callee, so that a hit takes no jump.
@@ -125,24 +129,25 @@ impl Arena {
         lowering: &mut Lowering,
         routine: &Routine<'_>,
     ) -> Option<Generated> {
-        let (code, bytes, room) = self.lower_prefix(lowering, routine, Prefix::Empty)?;
-        let is_claimed =
-            self.prefixes.change(code.range().end, room, Prefix::Empty, Prefix::Guarded);
+        let (code, bytes, room) = self.lower_prefix(lowering, routine, |it| it == Prefix::Empty)?;
+        let (callee, guarded) = (code.range().end, Prefix::Guarded(code.len as u8));
+        let is_claimed = self.granules.change_prefix(callee, room, Prefix::Empty, guarded);
         // SAFETY: the claim makes the prefix ours.
         is_claimed.then(|| unsafe { code.install(self, bytes, routine) })
     }
 
-    /// Where the stub would go if its callee's prefix is in `state`, its bytes, and the prefix's length.
+    /// Where the stub would go in its callee's prefix, its bytes, and the prefix's length.
     #[inline(always)]
     fn lower_prefix<'a>(
         &self,
         lowering: &'a mut Lowering,
         routine: &Routine<'_>,
-        state: Prefix,
+        is_suitable: impl Fn(Prefix) -> bool,
     ) -> Option<(Generated, &'a [u8], u8)> {
         let Routine::Stub { ref plan, tables: [], origin, miss } = *routine else { return None };
         let (key, callee) = plan.sole_guard()?;
-        let room = self.prefixes.len_if(ExecAddr::new(callee), state)?;
+        let (state, room) = self.granules.prefix(ExecAddr::new(callee));
+        is_suitable(state).then_some(())?;
         let prefix = lowering.lower_prefix(key, origin, miss, callee, room.into())?;
         let (callee, len) = (ExecAddr::new(callee), prefix.bytes.len());
         let before_callee = Some(NonZeroU8::new((len - prefix.entry) as u8)?);
@@ -166,8 +171,9 @@ impl Arena {
         routine: &Routine<'_>,
     ) -> Option<Generated> {
         if old.is_in_prefix() {
-            let (new, bytes, _) = self.lower_prefix(lowering, routine, Prefix::Guarded)?;
-            let is_in_place = (new.entry(), new.range().end) == (old.entry(), old.range().end);
+            let (new, bytes, _) =
+                self.lower_prefix(lowering, routine, |it| matches!(it, Prefix::Guarded(_)))?;
+            let is_in_place = (new.entry(), new.range()) == (old.entry(), old.range());
             // SAFETY: the prefix is that of `old`, so is the caller's.
             return is_in_place.then(|| unsafe { new.install(self, bytes, routine) });
         }
@@ -197,7 +203,7 @@ impl CodeMemory {
             return None;
         }
         let heap = self.heap_mut(arena);
-        let free = heap.free.stretch(heap.committed.get());
+        let free = heap.free.stretch();
         let start = free.start.next_multiple_of(LINE);
         let len = most.min(free.end.saturating_sub(start)) / HALF_LINE * HALF_LINE;
         (len > 0).then(|| {
@@ -285,6 +291,7 @@ impl CodeMemory {
             scope.install(thunk, lowering.lower(routine, thunk.get()), thunk, &routine);
         }
         drop(scope);
+        self.arenas.get(arena).granules.mark(block.range());
         self.name(block.range(), &routine);
         self.lasting_bytes += u64::from(block.len);
         Some(thunks)
@@ -297,8 +304,11 @@ impl CodeMemory {
         // SAFETY: the caller hands over the routine's memory.
         unsafe {
             match code.is_in_prefix() {
-                true => self.free_guard(arena, code.range().end),
-                false => self.free(Block { start, len: code.footprint() as u32, arena }),
+                true => self.free_guard(arena, code.range().end, code.len as u8),
+                false => {
+                    self.arenas.get(arena).granules.unmark(code.range());
+                    self.free(Block { start, len: code.footprint() as u32, arena })
+                }
             }
         }
     }

@@ -13,6 +13,7 @@ mod handlers;
 #[cfg(machine_code)]
 mod inline_slots;
 mod invalidation;
+mod is_stub;
 mod layouts;
 #[cfg(not(machine_code))]
 mod no_machine_code;

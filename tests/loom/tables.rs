@@ -101,9 +101,12 @@ fn a_superseded_table_against_invalidate() {
             let vm = Vm::new();
             let other = vm.family.site_with(SELECTOR, SiteOptions::new().limit(1)).unwrap();
             [0, 1].into_iter().for_each(|class| _ = other.lookup(key(class)));
+            // It outlives the race, or its end would multiply the runs.
+            let other = Arc::new(other);
+            let own = Arc::clone(&other);
             let supersede = move |vm: &Vm| {
                 vm.add(ODD);
-                makes_stub.then(|| other.entry().unwrap());
+                makes_stub.then(|| own.entry().unwrap());
             };
             vm.race(supersede, |vm| vm.redefine(0));
             vm.call(0, &[1]);

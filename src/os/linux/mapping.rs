@@ -59,15 +59,18 @@ impl Mapping {
         (view != 0).then(|| WritableAddr::new((view + (at - self.range.start)) as *mut u8))
     }
 
-    /// Copies the first `used` bytes to memory that a forked child will inherit.
-    pub fn snapshot(&self, used: u64) -> Result<Pages, Error> {
+    /// Copies the `used` pages, end to end, to memory that a forked child will inherit.
+    pub fn snapshot(&self, used: &[Range<ExecAddr>]) -> Result<Pages, Error> {
         // The child inherits the old view too, or another fork handler might map over its place.
         self.views().executable.set_inherited(true)?;
-        let copy =
-            Pages::map(0, used.max(page_size()), READ_WRITE, PRIVATE | libc::MAP_POPULATE, -1)?;
-        if let Some(alias) = self.alias(self.range.start, used) {
-            // SAFETY: both are at least `used` bytes long, and the copy is new.
-            unsafe { alias.as_ptr().copy_to_nonoverlapping(copy.as_ptr().cast(), used as usize) }
+        let len = used.iter().map(|pages| pages.end - pages.start).sum::<u64>().max(page_size());
+        let copy = Pages::map(0, len, READ_WRITE, PRIVATE | libc::MAP_POPULATE, -1)?;
+        let mut to = copy.start;
+        for &Range { start, end } in used {
+            let Some(alias) = self.alias(start, end - start) else { break };
+            // SAFETY: the copy is new, and has room for all the pages.
+            unsafe { alias.as_ptr().copy_to_nonoverlapping(to as *mut u8, (end - start) as usize) };
+            to += end - start;
         }
         Ok(copy)
     }
@@ -79,7 +82,11 @@ impl Mapping {
     }
 
     /// In a forked child: puts `snapshot` in place of the parent's code.
-    pub fn adopt(&self, snapshot: Result<Pages, Error>, used: u64) -> Result<(), Error> {
+    pub fn adopt(
+        &self,
+        snapshot: Result<Pages, Error>,
+        used: &[Range<ExecAddr>],
+    ) -> Result<(), Error> {
         let mut views = self.views();
         let Some(writable) = views.writable.take() else { return Ok(()) };
         // Those addresses are no longer ours to unmap.
@@ -87,10 +94,26 @@ impl Mapping {
         self.writable.store(0, Ordering::Relaxed);
         let adopted = snapshot.and_then(|snapshot| {
             let options = Options { files: views.is_memfd, ..self.options };
-            // SAFETY: the snapshot is at least `used` bytes long, and nothing writes to it.
-            let code =
-                unsafe { std::slice::from_raw_parts(snapshot.as_ptr().cast(), used as usize) };
-            let Backing { writable, is_memfd } = Backing::new(&views.executable, code, options)?;
+            let mut from = snapshot.start;
+            let pieces = used.iter().map(|&Range { start, end }| {
+                let at = from;
+                from += end - start;
+                // SAFETY: the snapshot has these pages end to end, and nothing writes to it.
+                let code =
+                    unsafe { std::slice::from_raw_parts(at as *const u8, (end - start) as usize) };
+                (start - self.range.start, code)
+            });
+            let mut pieces = pieces.peekable();
+            let first =
+                pieces.next_if(|&(offset, _)| offset == 0).map_or(&[][..], |(_, code)| code);
+            let Backing { writable, is_memfd } = Backing::new(&views.executable, first, options)?;
+            for (offset, code) in pieces {
+                // SAFETY: the view is new, and as long as the one that the pages came from.
+                unsafe {
+                    code.as_ptr()
+                        .copy_to_nonoverlapping((writable.start + offset) as *mut u8, code.len())
+                };
+            }
             views.is_memfd = is_memfd;
             Ok(writable)
         });
@@ -100,7 +123,7 @@ impl Mapping {
         views
             .executable
             .set_dumped(self.dumped.load(Ordering::Relaxed)..views.executable.len, false);
-        self.flush(self.range.start..self.range.start + used);
+        used.iter().for_each(|pages| self.flush(pages.clone()));
         Ok(())
     }
 }
