@@ -1,5 +1,7 @@
 //! Installs the libraries to a prefix, then builds and runs C and C++ programs against it.
-#![cfg(target_os = "linux")]
+// Rust makes no shared library for a target whose C library is linked statically.
+#![cfg(all(target_os = "linux", not(target_feature = "crt-static")))]
+#![cfg_attr(not(machine_code), allow(dead_code, unused_imports, reason = "gated tests use them"))]
 
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
@@ -109,6 +111,7 @@ fn passes(name: &str, link: Link) {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn the_quickstart_runs_static_and_shared() {
     for link in [Link::Static, Link::Shared] {
         let printed = succeed(&mut program(&source("examples/quickstart.c"), link));
@@ -117,16 +120,19 @@ fn the_quickstart_runs_static_and_shared() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn keys_conventions_tables_and_resolvers() {
     passes("calls.c", Link::Shared);
 }
 
 #[test]
+#[cfg(machine_code)]
 fn code_attachments_reclamation_and_faults() {
     passes("jit.c", Link::Shared);
 }
 
 #[test]
+#[cfg(machine_code)]
 fn invalidation_profiles_and_events() {
     passes("changes.c", Link::Shared);
 }
@@ -137,21 +143,25 @@ fn a_moving_collector() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn handlers_by_entry_and_by_lookup() {
     passes("handlers.c", Link::Shared);
 }
 
 #[test]
+#[cfg(machine_code)]
 fn guards_of_two_words() {
     passes("two_words.c", Link::Shared);
 }
 
 #[test]
+#[cfg(machine_code)]
 fn inline_slots() {
     passes("slots.c", Link::Shared);
 }
 
 #[test]
+#[cfg(machine_code)]
 fn watches_and_watchpoints() {
     passes("watches.c", Link::Shared);
 }
@@ -162,6 +172,7 @@ fn bad_handlers_are_refused() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn bad_input_is_refused() {
     passes("refusals.c", Link::Shared);
 }
@@ -172,11 +183,13 @@ fn older_and_newer_structs_work() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn dispatch_on_cpp_vtables() {
     passes("vtables.cpp", Link::Shared);
 }
 
 #[test]
+#[cfg(machine_code)]
 fn a_resolver_can_throw_or_longjmp() {
     passes("escapes.cpp", Link::Static);
     passes("escapes.cpp", Link::Shared);
@@ -184,6 +197,7 @@ fn a_resolver_can_throw_or_longjmp() {
 
 /// The heap starts at a random address.
 #[test]
+#[cfg(machine_code)]
 fn code_memory_leaves_the_heap_room_to_grow() {
     let mut run = program(&source("tests/c/fixed_address.c"), Link::Fixed);
     (0..20).for_each(|_| _ = succeed(&mut run));
@@ -195,6 +209,7 @@ fn the_shared_library_stays_loaded() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn a_call_with_no_answer_aborts_and_says_why() {
     let ended = output(&mut program(&source("tests/c/unanswered.c"), Link::Shared));
     assert_eq!(ended.status.signal(), Some(SIGABRT));

@@ -1,11 +1,11 @@
 //! Stands between this binary and the C library, to watch and to fail the calls that the engine
 //! makes. Unlike seccomp it works under QEMU too. Everything here is per thread.
 
+use std::arch::asm;
 use std::cell::{Cell, RefCell};
-use std::ffi::{CStr, c_char, c_int, c_long, c_uint};
+use std::ffi::{c_char, c_int, c_long, c_uint};
 use std::mem::ManuallyDrop;
 use std::rc::Rc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
@@ -99,68 +99,103 @@ fn refuses(call: &'static str, address: usize, mode: c_int) -> bool {
     // A policy's own requests find it borrowed, and pass.
     let verdict = POLICY.with(|policy| policy.try_borrow_mut().ok()?.as_mut()?(request));
     let Some(errno) = verdict.or(misaligned.then_some(libc::EINVAL)) else { return false };
-    // SAFETY: this thread's `errno` is always writable.
-    unsafe { *libc::__errno_location() = errno };
+    set_errno(errno);
     true
 }
 
-fn next_definition(cache: &AtomicUsize, name: &CStr) -> usize {
-    if cache.load(Ordering::Relaxed) == 0 {
-        // SAFETY: the name is a C string.
-        let address = unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) };
-        cache.store(address as usize, Ordering::Relaxed);
+fn set_errno(errno: c_int) {
+    // SAFETY: this thread's `errno` is always writable.
+    unsafe { *libc::__errno_location() = errno };
+}
+
+/// Asks the kernel directly, and fails as the C library does. In a static program that library's own
+/// function cannot be reached once we have defined its name.
+///
+/// # Safety
+/// As for that system call.
+unsafe fn kernel(number: c_long, given: &[usize]) -> isize {
+    let [a, b, c, d, e, f] = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
+    let result: isize;
+    // SAFETY: these are the kernel's registers, and the caller vouches for the call.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("syscall", inlateout("rax") number as isize => result, in("rdi") a, in("rsi") b,
+            in("rdx") c, in("r10") d, in("r8") e, in("r9") f, lateout("rcx") _, lateout("r11") _);
+        #[cfg(target_arch = "aarch64")]
+        asm!("svc 0", in("x8") number, inlateout("x0") a => result, in("x1") b, in("x2") c,
+            in("x3") d, in("x4") e, in("x5") f);
     }
-    cache.load(Ordering::Relaxed)
+    if !(-4095..0).contains(&result) {
+        return result;
+    }
+    set_errno(-result as c_int);
+    -1
 }
 
-/// The C library's own function of that name and type.
-macro_rules! real {
-    ($name:literal, fn $arguments:tt -> $result:ty) => {{
-        static CACHE: AtomicUsize = AtomicUsize::new(0);
-        std::mem::transmute::<usize, unsafe extern "C" fn $arguments -> $result>(
-            next_definition(&CACHE, $name),
-        )
-    }};
-}
-
-/// Defines a function that fails if `refused`, and otherwise is the C library's.
+/// Defines a function that fails if `refused`, and otherwise makes that system call.
 macro_rules! interpose {
-    ($symbol:literal, $name:ident($($argument:ident: $type:ty),*) -> $result:ty, $refused:expr) => {
+    ($number:ident, $name:ident($($argument:ident: $type:ty),*), $refused:expr) => {
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($argument: $type),*) -> $result {
-            // SAFETY: the caller's arguments go to the function that it meant to call.
-            if $refused { -1 } else { unsafe { real!($symbol, fn($($type),*) -> $result)($($argument),*) } }
+        unsafe extern "C" fn $name($($argument: $type),*) -> isize {
+            // SAFETY: the caller's arguments go to the call that it meant to make.
+            if $refused { -1 } else { unsafe { kernel(libc::$number, &[$($argument as usize),*]) } }
         }
     };
 }
 
-interpose!(c"memfd_create", memfd_create(name: *const c_char, flags: c_uint) -> c_int,
+interpose!(SYS_memfd_create, memfd_create(name: *const c_char, flags: c_uint),
     refuses("memfd_create", 0, 0));
-interpose!(c"ftruncate64", ftruncate64(fd: c_int, len: i64) -> c_int,
-    refuses("ftruncate", 0, 0));
-interpose!(c"mprotect", mprotect(at: usize, len: usize, protection: c_int) -> c_int,
+// The standard library's name for it depends on the C library.
+#[cfg(target_env = "gnu")]
+interpose!(SYS_ftruncate, ftruncate64(fd: c_int, len: i64), refuses("ftruncate", 0, 0));
+#[cfg(not(target_env = "gnu"))]
+interpose!(SYS_ftruncate, ftruncate(fd: c_int, len: i64), refuses("ftruncate", 0, 0));
+interpose!(SYS_mprotect, mprotect(at: usize, len: usize, protection: c_int),
     refuses("mprotect", at, protection));
-interpose!(c"madvise", madvise(at: usize, len: usize, advice: c_int) -> c_int,
+interpose!(SYS_madvise, madvise(at: usize, len: usize, advice: c_int),
     refuses("madvise", at, advice));
-interpose!(c"shmget", shmget(key: c_int, len: usize, flags: c_int) -> c_int,
-    refuses("shmget", 0, 0));
-interpose!(c"shmat", shmat(id: c_int, at: usize, flags: c_int) -> isize,
-    refuses("shmat", at, 0));
-interpose!(c"munmap", munmap(at: usize, len: usize) -> c_int, refuses("munmap", at, 0));
+interpose!(SYS_shmget, shmget(key: c_int, len: usize, flags: c_int), refuses("shmget", 0, 0));
+interpose!(SYS_shmat, shmat(id: c_int, at: usize, flags: c_int), refuses("shmat", at, 0));
+interpose!(SYS_munmap, munmap(at: usize, len: usize), refuses("munmap", at, 0));
+
 // On both ISAs, variadic integers are passed as fixed ones are.
-interpose!(c"mremap", mremap(at: usize, old: usize, len: usize, flags: c_int, to: usize) -> isize,
-    refuses("mremap", if flags & libc::MREMAP_FIXED == 0 { at } else { to }, 0));
-interpose!(c"syscall",
-    syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long,
-    number == libc::SYS_membarrier && refuses("membarrier", 0, a as c_int));
+#[unsafe(no_mangle)]
+unsafe extern "C" fn mremap(at: usize, old: usize, len: usize, flags: c_int, to: usize) -> isize {
+    let to = (flags & libc::MREMAP_FIXED != 0).then_some(to);
+    if refuses("mremap", to.unwrap_or(at), 0) {
+        return -1;
+    }
+    // SAFETY: it is the caller's own request.
+    unsafe { kernel(libc::SYS_mremap, &[at, old, len, flags as usize, to.unwrap_or(0)]) }
+}
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn sysconf(name: c_int) -> c_long {
-    match PAGE_SIZE.get() {
-        Some(page) if name == libc::_SC_PAGESIZE => page as c_long,
-        // SAFETY: the argument goes to the function that the caller meant to call.
-        _ => unsafe { real!(c"sysconf", fn(c_int) -> c_long)(name) },
+unsafe extern "C" fn syscall(
+    number: c_long,
+    a: usize,
+    b: usize,
+    c: usize,
+    d: usize,
+    e: usize,
+    f: usize,
+) -> isize {
+    if number == libc::SYS_membarrier && refuses("membarrier", 0, a as c_int) {
+        return -1;
     }
+    // SAFETY: it is the caller's own request.
+    unsafe { kernel(number, &[a, b, c, d, e, f]) }
+}
+
+/// It knows only the size of a page. The standard library does without the rest.
+#[unsafe(no_mangle)]
+extern "C" fn sysconf(name: c_int) -> c_long {
+    if name != libc::_SC_PAGESIZE {
+        set_errno(libc::EINVAL);
+        return -1;
+    }
+    // SAFETY: it only reads what the kernel gave the process.
+    PAGE_SIZE.get().unwrap_or_else(|| unsafe { libc::getauxval(libc::AT_PAGESZ) } as usize)
+        as c_long
 }
 
 #[unsafe(no_mangle)]
@@ -178,8 +213,11 @@ unsafe extern "C" fn mmap(
     }
     // SAFETY: the caller's own request is made, at most moved to pages that were just reserved.
     unsafe {
-        let map = real!(c"mmap", fn(usize, usize, c_int, c_int, c_int, i64) -> usize);
-        let unmap = real!(c"munmap", fn(usize, usize) -> c_int);
+        let map = |at, len, protection: c_int, flags: c_int, fd: c_int, offset: i64| {
+            let [protection, flags, fd] = [protection, flags, fd].map(|int| int as usize);
+            kernel(libc::SYS_mmap, &[at, len, protection, flags, fd, offset as usize]) as usize
+        };
+        let unmap = |at, len| kernel(libc::SYS_munmap, &[at, len]);
         let start = map(at, len, protection, flags, fd, offset);
         let Some(page) = PAGE_SIZE.get().filter(|page| start != FAILED && start % page != 0) else {
             return start;

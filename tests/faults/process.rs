@@ -83,7 +83,12 @@ pub fn exit_after(body: impl FnOnce()) -> ! {
     unsafe { libc::_exit(failed.into()) }
 }
 
-pub fn limit(resource: libc::__rlimit_resource_t, value: u64) {
+#[cfg(target_env = "gnu")]
+type Resource = libc::__rlimit_resource_t;
+#[cfg(not(target_env = "gnu"))]
+type Resource = libc::c_int;
+
+pub fn limit(resource: Resource, value: u64) {
     let limit = libc::rlimit { rlim_cur: value, rlim_max: value };
     // SAFETY: `limit` is valid for the call.
     assert_eq!(unsafe { libc::setrlimit(resource, &limit) }, 0);

@@ -149,13 +149,6 @@ fn sites_that_are_only_looked_up_need_no_barrier() {
     });
 }
 
-/// Gives the allocator room to spare, so that it need not ask the kernel either.
-fn stock_the_heap() {
-    // SAFETY: it only tunes the allocator.
-    unsafe { libc::mallopt(libc::M_TRIM_THRESHOLD, i32::MAX) };
-    drop(std::hint::black_box(vec![vec![1_u8; 32 << 10]; 256]));
-}
-
 #[test]
 fn an_ordinary_miss_makes_no_system_call() {
     type Ports<'a> = [(Port<'a>, SiteState)];
@@ -169,7 +162,8 @@ fn an_ordinary_miss_makes_no_system_call() {
                     .iter()
                     .map(|(site, way, state)| (Port::open(site, *way), *state))
                     .collect();
-                stock_the_heap();
+                // SAFETY: a child has one thread.
+                unsafe { crate::heap::stock(16 << 20) };
                 sandbox::kill_on_any_call();
                 body(&ports);
                 // Dropping them would unmap the VM's own memory.

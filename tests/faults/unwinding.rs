@@ -1,9 +1,8 @@
 //! Leaving the resolver by panic, by C++ `throw` and by `longjmp`.
 
-use std::ffi::{CStr, CString, c_int, c_void};
+use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::process::Command;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use picache::{Action, CodePtr};
 
@@ -13,6 +12,8 @@ use crate::support::port::{Port, Way};
 use crate::support::world::World;
 
 const THROWN: c_int = 7;
+/// Where the FDE starts, in words. GCC's unwinder takes a list from there on, and LLVM's that one.
+const FDE: usize = 3;
 
 unsafe extern "C" {
     fn __register_frame(eh_frame: *const u64);
@@ -33,7 +34,7 @@ impl UnwindInfo {
         let start = function.as_ptr() as u64;
         let words = vec![cie, u64::from_le_bytes(rules), saved, fde, start, len as u64, 0];
         // SAFETY: the table is well formed, and is deregistered before it is freed.
-        unsafe { __register_frame(words.as_ptr()) };
+        unsafe { __register_frame(words[FDE..].as_ptr()) };
         UnwindInfo(words)
     }
 }
@@ -41,31 +42,8 @@ impl UnwindInfo {
 impl Drop for UnwindInfo {
     fn drop(&mut self) {
         // SAFETY: `register` registered it.
-        unsafe { __deregister_frame(self.0.as_ptr()) };
+        unsafe { __deregister_frame(self.0[FDE..].as_ptr()) };
     }
-}
-
-/// A function of `escapes.cpp`, which is compiled at first use.
-fn foreign_function(name: &CStr) -> CodePtr {
-    static LIBRARY: LazyLock<usize> = LazyLock::new(|| {
-        let for_target = format!("CXX_{}_unknown_linux_gnu", std::env::consts::ARCH);
-        let compiler = std::env::var(for_target).or(std::env::var("CXX")).unwrap_or("c++".into());
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/faults/escapes.cpp");
-        let library = format!("{}/escapes-{}.so", env!("CARGO_TARGET_TMPDIR"), std::process::id());
-        let status =
-            Command::new(&compiler).args(["-shared", "-fPIC", source, "-o", &library]).status();
-        assert!(status.is_ok_and(|status| status.success()), "{compiler} must compile {source}");
-        let path = CString::new(library.clone()).unwrap();
-        // SAFETY: the path is a C string, and the library has no initialisers.
-        let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) };
-        std::fs::remove_file(library).unwrap();
-        assert!(!handle.is_null(), "the library did not load");
-        handle as usize
-    });
-    // SAFETY: the handle is open, and the name is a C string.
-    let function = unsafe { libc::dlsym(*LIBRARY as *mut c_void, name.as_ptr()) };
-    assert!(!function.is_null());
-    function.into()
 }
 
 /// Has the resolver call `leave` under `catch`, which returns what it caught.
@@ -103,17 +81,6 @@ fn leaves_cleanly(
     assert!(heaps.take().iter().all(|heap| heap.strong_count() == 0));
 }
 
-fn leaves_through_foreign_code(leave: &CStr, catch: &CStr) {
-    type Body = extern "C-unwind" fn(&&dyn Fn());
-    extern "C-unwind" fn run(body: &&dyn Fn()) {
-        body();
-    }
-    // SAFETY: these are the signatures in `escapes.cpp`.
-    let (leave, catch): (extern "C-unwind" fn(c_int), extern "C" fn(Body, &&dyn Fn()) -> c_int) =
-        unsafe { (foreign_function(leave).cast(), foreign_function(catch).cast()) };
-    leaves_cleanly(move || leave(THROWN), |body| catch(run, &body));
-}
-
 #[test]
 fn by_panic() {
     leaves_cleanly(
@@ -122,12 +89,65 @@ fn by_panic() {
     );
 }
 
-#[test]
-fn by_throw() {
-    leaves_through_foreign_code(c"leave_by_throw", c"catch_throw");
-}
+/// A static program cannot load a library.
+#[cfg(not(target_feature = "crt-static"))]
+mod from_cpp {
+    use std::ffi::{CStr, CString, c_int, c_void};
+    use std::process::Command;
+    use std::sync::LazyLock;
 
-#[test]
-fn by_longjmp() {
-    leaves_through_foreign_code(c"leave_by_longjmp", c"catch_longjmp");
+    use picache::CodePtr;
+
+    use super::{THROWN, leaves_cleanly};
+
+    /// A function of `escapes.cpp`, which is compiled at first use.
+    fn foreign_function(name: &CStr) -> CodePtr {
+        static LIBRARY: LazyLock<usize> = LazyLock::new(|| {
+            let for_target = format!("CXX_{}_unknown_linux_gnu", std::env::consts::ARCH);
+            let compiler =
+                std::env::var(for_target).or(std::env::var("CXX")).unwrap_or("c++".into());
+            let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/faults/escapes.cpp");
+            let library =
+                format!("{}/escapes-{}.so", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+            let status =
+                Command::new(&compiler).args(["-shared", "-fPIC", source, "-o", &library]).status();
+            assert!(
+                status.is_ok_and(|status| status.success()),
+                "{compiler} must compile {source}"
+            );
+            let path = CString::new(library.clone()).unwrap();
+            // SAFETY: the path is a C string, and the library has no initialisers.
+            let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) };
+            std::fs::remove_file(library).unwrap();
+            assert!(!handle.is_null(), "the library did not load");
+            handle as usize
+        });
+        // SAFETY: the handle is open, and the name is a C string.
+        let function = unsafe { libc::dlsym(*LIBRARY as *mut c_void, name.as_ptr()) };
+        assert!(!function.is_null());
+        function.into()
+    }
+
+    fn leaves_through_foreign_code(leave: &CStr, catch: &CStr) {
+        type Body = extern "C-unwind" fn(&&dyn Fn());
+        extern "C-unwind" fn run(body: &&dyn Fn()) {
+            body();
+        }
+        // SAFETY: these are the signatures in `escapes.cpp`.
+        let (leave, catch): (
+            extern "C-unwind" fn(c_int),
+            extern "C" fn(Body, &&dyn Fn()) -> c_int,
+        ) = unsafe { (foreign_function(leave).cast(), foreign_function(catch).cast()) };
+        leaves_cleanly(move || leave(THROWN), |body| catch(run, &body));
+    }
+
+    #[test]
+    fn by_throw() {
+        leaves_through_foreign_code(c"leave_by_throw", c"catch_throw");
+    }
+
+    #[test]
+    fn by_longjmp() {
+        leaves_through_foreign_code(c"leave_by_longjmp", c"catch_longjmp");
+    }
 }
