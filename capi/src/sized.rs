@@ -97,6 +97,7 @@ mod tests {
     use crate::{describe, engine, family, invalidate, observe, site};
 
     #[test]
+    #[cfg(target_pointer_width = "64")]
     fn the_first_releases_sizes_stay_acceptable() {
         let sizes = [
             engine::picache_engine_options::FIRST_SIZE,
@@ -114,19 +115,20 @@ mod tests {
 
     #[test]
     fn what_lies_past_an_older_callers_struct_is_left_alone() {
+        const WORD: usize = size_of::<usize>();
         #[derive(Debug, PartialEq)]
         #[repr(C)]
         struct Grown([usize; 3]);
         // SAFETY: it is three words, and the first is its size.
         unsafe impl Growable for Grown {
-            const FIRST_SIZE: usize = 16;
+            const FIRST_SIZE: usize = 2 * WORD;
         }
-        let mut older = Grown([16, 1, 99]);
+        let mut older = Grown([2 * WORD, 1, 99]);
         // SAFETY: `older` has more bytes than its size says.
         unsafe {
-            assert_eq!(read("older", &older).ok(), Some(Grown([16, 1, 0])));
-            assert!(write(&mut older, &Grown([24, 2, 3])).is_ok());
+            assert_eq!(read("older", &older).ok(), Some(Grown([2 * WORD, 1, 0])));
+            assert!(write(&mut older, &Grown([3 * WORD, 2, 3])).is_ok());
         }
-        assert_eq!(older, Grown([16, 2, 99]));
+        assert_eq!(older, Grown([2 * WORD, 2, 99]));
     }
 }

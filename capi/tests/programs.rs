@@ -150,6 +150,12 @@ fn handlers_by_entry_and_by_lookup() {
 
 #[test]
 #[cfg(machine_code)]
+fn what_is_bounded_or_comes_back() {
+    passes("lifetimes.c", Link::Shared);
+}
+
+#[test]
+#[cfg(machine_code)]
 fn guards_of_two_words() {
     passes("two_words.c", Link::Shared);
 }

@@ -5,6 +5,8 @@
 //! ```text
 //! cargo run --release --example stress -- --seconds 10
 //! ```
+//!
+//! With `--waves 16` it loads and unloads in [waves] instead, and checks the memory that is held.
 
 #[path = "../../tests/support/mod.rs"]
 #[cfg(machine_code)]
@@ -26,29 +28,34 @@ mod run;
 mod safepoint;
 #[cfg(machine_code)]
 mod vm;
+#[cfg(machine_code)]
+mod waves;
 
 use std::process::ExitCode;
 
 #[cfg(machine_code)]
 use run::run;
 
-const USAGE: &str = "usage: stress [--seconds N] [--threads N] [--seed N]";
+const USAGE: &str = "usage: stress [--seconds N | --waves N] [--threads N] [--seed N]";
 
 struct Options {
     seconds: u64,
     /// The threads that call.
     threads: u64,
     seed: u64,
+    /// Zero for a timed run.
+    waves: u64,
 }
 
 fn parse(mut arguments: impl Iterator<Item = String>) -> Result<Options, String> {
     let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
-    let mut options = Options { seconds: 10, threads: cores + 2, seed: 1 };
+    let mut options = Options { seconds: 10, threads: cores + 2, seed: 1, waves: 0 };
     while let Some(flag) = arguments.next() {
         let (option, allowed) = match flag.as_str() {
             "--seconds" => (&mut options.seconds, 1..=1_000_000),
             "--threads" => (&mut options.threads, 1..=1024),
             "--seed" => (&mut options.seed, 0..=u64::MAX),
+            "--waves" => (&mut options.waves, waves::FEWEST..=1_000_000),
             _ => return Err(format!("unknown option {flag}")),
         };
         let value = arguments.next().and_then(|text| text.parse().ok());

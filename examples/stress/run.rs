@@ -9,7 +9,7 @@ use crate::caller::{self, SendSite};
 use crate::property::Properties;
 use crate::support::port::Way;
 use crate::vm::Vm;
-use crate::{Options, method, mutator, report};
+use crate::{Options, method, mutator, report, waves};
 
 const MUTATORS: usize = 2;
 const SHARED_SITES: usize = 120;
@@ -19,6 +19,9 @@ const SECONDS_FOR_EVERY_FEATURE: u64 = 3;
 
 /// Returns whether every dispatch was right, and every feature was exercised.
 pub fn run(options: &Options) -> Result<bool, Error> {
+    if options.waves > 0 {
+        return waves::run(options.waves, options.threads, options.seed);
+    }
     let mut random = fastrand::Rng::with_seed(options.seed);
     let vm = &Vm::new(options.threads as usize)?;
     let sends: Vec<_> =

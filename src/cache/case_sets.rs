@@ -140,6 +140,10 @@ impl CaseSets {
             }
             self.all.remove(id);
         }
+        self.index.shrink();
+        if self.all.shrink() {
+            self.idle.shrink();
+        }
     }
 }
 

@@ -13,7 +13,10 @@ mod handlers;
 #[cfg(machine_code)]
 mod inline_slots;
 mod invalidation;
+#[cfg(machine_code)]
+mod is_stub;
 mod layouts;
+mod limits;
 #[cfg(not(machine_code))]
 mod no_machine_code;
 mod peeking;
