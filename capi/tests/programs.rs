@@ -138,6 +138,7 @@ fn invalidation_profiles_and_events() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn a_moving_collector() {
     passes("moving.c", Link::Shared);
 }
