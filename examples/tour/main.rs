@@ -82,6 +82,7 @@ mod tests {
         assert!(short.contains("point.x") && !short.contains("misses,"), "{short}");
         assert_eq!(short.contains("inline slot, armed"), cfg!(machine_code), "{short}");
         assert_eq!(short.contains("cmp"), cfg!(machine_code), "{short}");
+        assert!(!full.contains("(bad)"), "{full}");
         assert!(full.contains("misses,") && full.contains("ns per lookup"), "{full}");
     }
 

@@ -25,9 +25,20 @@ struct Handles {
     core: Arc<FamilyCore>,
 }
 
+impl Drop for Handles {
+    fn drop(&mut self) {
+        self.core.drop_handle();
+    }
+}
+
 impl Family {
     pub(super) fn new(engine: Engine, core: Arc<FamilyCore>) -> Family {
+        core.add_handle();
         Family(Arc::new(Handles { engine, core }))
+    }
+
+    pub(super) fn has_clones(&mut self) -> bool {
+        Arc::get_mut(&mut self.0).is_none()
     }
 
     #[inline]
@@ -212,6 +223,7 @@ pub struct FamilyBuilder {
     convention: Convention,
     tables: Tables,
     relink_limit: u32,
+    hashed_limit: usize,
 }
 
 impl FamilyBuilder {
@@ -226,6 +238,7 @@ impl FamilyBuilder {
             convention,
             tables,
             relink_limit: 16,
+            hashed_limit: 1 << 20,
         }
     }
 
@@ -264,8 +277,14 @@ impl FamilyBuilder {
         FamilyBuilder { relink_limit: invalidations, ..self }
     }
 
+    /// The most answers that the family's hashed tables hold together, from 1 to 2²⁸. The default is 2²⁰.
+    /// Past it the resolver is asked on each call that needs another, until an invalidation makes room.
+    pub fn hashed_limit(self, answers: usize) -> FamilyBuilder {
+        FamilyBuilder { hashed_limit: answers, ..self }
+    }
+
     /// Makes the family, unless its description is impossible. An engine holds up to 65,535
-    /// families, and may keep one after its last handle is dropped.
+    /// families, and keeps each until it is [retired](Family::retire) and reclaimed.
     pub fn build(self) -> Result<Family, Error> {
         let FamilyBuilder {
             engine,
@@ -276,6 +295,7 @@ impl FamilyBuilder {
             convention,
             tables,
             relink_limit,
+            hashed_limit,
         } = self;
         let layout = describe::layout(
             (&key, second.as_ref().map(|it| &it.0)),
@@ -284,9 +304,10 @@ impl FamilyBuilder {
             &tables,
         )?;
         Error::check_range("the relink limit", relink_limit.into(), 0..=u8::MAX.into())?;
+        Error::check_range("the hashed limit", hashed_limit as u64, 1..=1 << 28)?;
         let relink_limit = Some(relink_limit as u8).filter(|&limit| limit > 0);
         let rules = Rules { relink_limit, second_word: second.map(|it| it.1).unwrap_or_default() };
-        let core = engine.core.add_family(FamilySpec { layout, resolver, rules })?;
+        let core = engine.core.add_family(FamilySpec { layout, resolver, rules, hashed_limit })?;
         Ok(Family::new(engine, core))
     }
 }

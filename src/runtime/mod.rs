@@ -10,6 +10,7 @@
 mod attach;
 mod backend;
 mod engine;
+mod families;
 mod family;
 mod fork;
 mod gates;
@@ -18,6 +19,7 @@ mod invalidate;
 mod miss;
 mod relink;
 mod relocate;
+mod resolver;
 mod shard;
 mod watch;
 

@@ -14,6 +14,9 @@ use super::erratum;
 use super::site::TRAP_BYTE;
 use crate::stubs::key::Width;
 
+/// The first three bytes of an 8-byte no-op, whose other five may be a call.
+pub const SWALLOW_CALL: [u8; 3] = [0x0f, 0x1f, 0x84];
+
 /// A register's hardware number.
 pub type Reg = u8;
 
@@ -216,9 +219,8 @@ impl Assembler {
         self.encode(Ok(Instruction::with(Code::Nopd)));
     }
 
-    /// The first three bytes of an 8-byte no-op, whose other five may be a call.
     pub fn swallow_call(&mut self) {
-        self.encode(Ok(Instruction::with_declare_byte_3(0x0f, 0x1f, 0x84)));
+        self.encode(Instruction::with_declare_byte(&SWALLOW_CALL));
     }
 
     pub fn multiply32(&mut self, to: Reg, from: Reg, by: i32) {

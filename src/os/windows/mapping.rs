@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use super::Host;
-use super::section::{Section, View};
+use super::section::{Section, View, evict};
 use crate::os::{CodeMapping, Os};
 use crate::types::address::{ExecAddr, WritableAddr};
 use crate::types::error::Error;
@@ -83,8 +83,9 @@ impl CodeMapping for Mapping {
         // SAFETY: the pages are free, and are filled with traps before they are used again.
         let is_reset = unsafe { self.writable.reset(pages.clone()) };
         if is_reset {
-            self.writable.evict(pages.clone());
-            self.executable.evict(pages);
+            for view in [&self.writable, &self.executable] {
+                evict(view.start + pages.start..view.start + pages.end);
+            }
         }
         is_reset
     }

@@ -8,6 +8,7 @@ use std::arch::x86_64::__cpuid;
 use std::ffi::c_int;
 use std::ops::Range;
 pub use std::sync;
+use std::sync::atomic::AtomicU8;
 
 use mapping::Mapping;
 use windows_sys::Win32::Foundation::{GetLastError, SetLastError};
@@ -21,8 +22,10 @@ use crate::arch::host::{abi, flush, trampoline};
 use crate::types::address::{ExecAddr, WritableAddr};
 use crate::types::error::Error;
 
+/// On every x86-64 Windows.
+const PAGE_BYTES: usize = 4096;
+
 pub struct Host {
-    page_size: u64,
     /// A view starts at a multiple of this.
     granularity: u64,
 }
@@ -42,16 +45,22 @@ impl Os for Host {
         let mut system = SYSTEM_INFO::default();
         // SAFETY: `system` is a valid place for the answer.
         unsafe { GetSystemInfo(&mut system) };
-        let (page_size, granularity) = (system.dwPageSize, system.dwAllocationGranularity);
-        Ok(Host { page_size: page_size.into(), granularity: granularity.into() })
+        Ok(Host { granularity: system.dwAllocationGranularity.into() })
     }
 
     fn page_size(&self) -> u64 {
-        self.page_size
+        PAGE_BYTES as u64
     }
 
     fn map(&self, needed: u64, wanted: u64, placement: Placement) -> Result<Mapping, Error> {
         placement::map(needed, wanted, placement, self.granularity)
+    }
+
+    unsafe fn release_zeros(bytes: &[AtomicU8]) {
+        // A page that is reset need not read as zeros afterwards, so these only leave the working set.
+        let Range { start, end } = bytes.as_ptr_range();
+        let start = start.addr().next_multiple_of(PAGE_BYTES) as u64;
+        section::evict(start..(end.addr() / PAGE_BYTES * PAGE_BYTES) as u64);
     }
 
     fn barrier(options: Options) -> Result<(), Error> {

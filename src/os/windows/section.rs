@@ -72,18 +72,20 @@ impl View {
         // SAFETY: the caller has given up what the pages hold. The protection is ignored.
         !unsafe { VirtualAlloc(at, len, MEM_RESET, PAGE_READWRITE) }.is_null()
     }
-
-    /// Takes the pages at these offsets out of the working set.
-    pub fn evict(&self, Range { start, end }: Range<u64>) {
-        // SAFETY: what they hold is unchanged. For pages that are not locked, this is what the call is
-        // documented to do, though it reports a failure.
-        unsafe { VirtualUnlock((self.start + start) as *const _, (end - start) as usize) };
-    }
 }
 
 impl Drop for View {
     fn drop(&mut self) {
         // SAFETY: the view is ours. If the call fails it leaks, which harms nothing.
         unsafe { UnmapViewOfFile(MEMORY_MAPPED_VIEW_ADDRESS { Value: self.start as *mut _ }) };
+    }
+}
+
+/// Takes the pages at these addresses out of the working set. What they hold is unchanged.
+pub fn evict(Range { start, end }: Range<u64>) {
+    if start < end {
+        // SAFETY: it changes no memory. This is what the call is documented to do with pages that are
+        // not locked, though it reports a failure.
+        unsafe { VirtualUnlock(start as *const _, (end - start) as usize) };
     }
 }
