@@ -13,7 +13,7 @@ static SEED: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
     static STEP: Cell<usize> = const { Cell::new(0) };
-    static OPERATION: Cell<&str> = const { Cell::new("") };
+    static OPERATION: Cell<&'static str> = const { Cell::new("") };
 }
 
 pub fn seed(seed: u64) {

@@ -54,7 +54,7 @@ pub fn kib() -> usize {
 
 /// What the C library keeps of freed memory would be taken for the engine's.
 pub fn trim() {
-    #[cfg(target_env = "gnu")]
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: it changes no memory that is in use.
     unsafe {
         libc::malloc_trim(0);
