@@ -80,6 +80,7 @@ pub use types::words::WordRole;
 #[doc = include_str!("../docs/interpreter.md")]
 #[cfg_attr(machine_code, doc = include_str!("../docs/jit.md"))]
 #[cfg_attr(machine_code, doc = include_str!("../docs/properties.md"))]
+#[cfg_attr(machine_code, doc = include_str!("../docs/recipes.md"))]
 #[doc = include_str!("../docs/collectors.md")]
 #[doc = include_str!("../docs/profiles.md")]
 mod manual {}
