@@ -94,11 +94,12 @@ pub(crate) unsafe fn write<T: Growable>(out: *mut T, value: &T) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{describe, engine, family, invalidate, observe, site};
 
     #[test]
     #[cfg(target_pointer_width = "64")]
     fn the_first_releases_sizes_stay_acceptable() {
+        use crate::{describe, engine, family, invalidate, observe, site};
+
         let sizes = [
             engine::picache_engine_options::FIRST_SIZE,
             family::picache_family_options::FIRST_SIZE,

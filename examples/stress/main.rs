@@ -38,6 +38,7 @@ use run::run;
 
 const USAGE: &str = "usage: stress [--seconds N | --waves N] [--threads N] [--seed N]";
 
+#[cfg_attr(not(machine_code), allow(dead_code, reason = "nothing runs there"))]
 struct Options {
     seconds: u64,
     /// The threads that call.
@@ -55,6 +56,7 @@ fn parse(mut arguments: impl Iterator<Item = String>) -> Result<Options, String>
             "--seconds" => (&mut options.seconds, 1..=1_000_000),
             "--threads" => (&mut options.threads, 1..=1024),
             "--seed" => (&mut options.seed, 0..=u64::MAX),
+            #[cfg(machine_code)]
             "--waves" => (&mut options.waves, waves::FEWEST..=1_000_000),
             _ => return Err(format!("unknown option {flag}")),
         };
