@@ -38,6 +38,7 @@ use run::run;
 
 const USAGE: &str = "usage: stress [--seconds N | --waves N] [--threads N] [--seed N]";
 
+#[cfg_attr(not(machine_code), allow(dead_code, reason = "nothing runs there"))]
 struct Options {
     seconds: u64,
     /// The threads that call.
