@@ -111,8 +111,9 @@ mod system {
 
     unsafe extern "system" fn on_exception(exception: *mut EXCEPTION_POINTERS) -> i32 {
         // SAFETY: the system passes a valid record.
+        let code = unsafe { (*(*exception).ExceptionRecord).ExceptionCode };
         if let EXCEPTION_ACCESS_VIOLATION | EXCEPTION_BREAKPOINT | EXCEPTION_ILLEGAL_INSTRUCTION =
-            unsafe { (*(*exception).ExceptionRecord).ExceptionCode }
+            code
         {
             super::tell();
         }

@@ -1,10 +1,12 @@
 //! Code memory that the VM maps for itself.
 
+#[cfg_attr(target_os = "linux", path = "views/linux.rs")]
+#[cfg_attr(windows, path = "views/windows.rs")]
+mod views;
+
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use picache::{CodeWriter, Engine, Patch};
-
-use super::views;
 
 /// Two views of one file: one executable, one writable.
 pub struct ForeignCode {

@@ -8,8 +8,4 @@ pub mod foreign;
 #[cfg(machine_code)]
 pub mod gates;
 pub mod port;
-#[cfg(machine_code)]
-#[cfg_attr(target_os = "linux", path = "views/linux.rs")]
-#[cfg_attr(windows, path = "views/windows.rs")]
-mod views;
 pub mod world;

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::ptr::null;
 
-use picache::{Action, Engine, Error, Key};
+use picache::{Action, CodePtr, Engine, Error, Key};
 use region::Protection;
 use windows_sys::Win32::Foundation::{
     ERROR_COMMITMENT_LIMIT, ERROR_DYNAMIC_CODE_BLOCKED, ERROR_INVALID_ADDRESS,
@@ -49,8 +49,8 @@ fn no_view_is_ever_both_writable_and_executable() {
 fn a_refusal_is_named_and_leaves_lookups() {
     let is_section = |call| matches!(call, Call::Section { .. });
     let is_writable_view = |call| call == Call::View { access: FILE_MAP_WRITE, address: 0 };
-    let refusals: [(fn(Call) -> bool, _, _); 3] = [
-        (is_section, ERROR_COMMITMENT_LIMIT, "CreateFileMappingW"),
+    let refusals = [
+        (is_section as fn(Call) -> bool, ERROR_COMMITMENT_LIMIT, "CreateFileMappingW"),
         (is_executable_view, ERROR_DYNAMIC_CODE_BLOCKED, "MapViewOfFileEx"),
         (is_writable_view, ERROR_COMMITMENT_LIMIT, "MapViewOfFileEx"),
     ];
@@ -122,10 +122,8 @@ fn a_call_needs_one_free_granule_in_range() {
     let _attachment = attach().unwrap();
     for key in [5, 6, 5, 6] {
         // SAFETY: the function is a forwarder, and nothing is loaded.
-        assert_eq!(
-            unsafe { picache::CodePtr::from(memory.address(0)).cast::<Method>()(key, 0) },
-            key
-        );
+        let result = unsafe { CodePtr::from(memory.address(0)).cast::<Method>()(key, 0) };
+        assert_eq!(result, key);
     }
     assert_eq!(engine.stats().misses, 2);
     [below, above, beyond].into_iter().for_each(release);

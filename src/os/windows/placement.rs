@@ -70,10 +70,11 @@ fn map_near(
 fn gaps(window: Range<u64>) -> Vec<Range<u64>> {
     let (mut gaps, mut start) = (Vec::new(), window.start);
     let mut region = MEMORY_BASIC_INFORMATION::default();
-    // SAFETY: `region` is a valid place for the answer. The call fails past the highest address.
-    while start < window.end
-        && unsafe { VirtualQuery(start as *const _, &mut region, size_of_val(&region)) } != 0
-    {
+    while start < window.end {
+        // SAFETY: `region` is a valid place for the answer. The call fails past the highest address.
+        if unsafe { VirtualQuery(start as *const _, &mut region, size_of_val(&region)) } == 0 {
+            break;
+        }
         let end = (start + region.RegionSize as u64).min(window.end);
         gaps.extend((region.State == MEM_FREE).then_some(start..end));
         start = end;
