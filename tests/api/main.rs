@@ -25,6 +25,8 @@ mod readme;
 mod refusals;
 mod relocation;
 #[cfg(machine_code)]
+mod relocation_mix;
+#[cfg(machine_code)]
 mod shapes;
 #[cfg(machine_code)]
 mod sharing;
