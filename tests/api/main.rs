@@ -24,7 +24,6 @@ mod profiles;
 mod readme;
 mod refusals;
 mod relocation;
-#[cfg(machine_code)]
 mod relocation_mix;
 #[cfg(machine_code)]
 mod shapes;
