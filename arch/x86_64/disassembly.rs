@@ -31,6 +31,10 @@ pub fn disassemble(bytes: &[u8], at: u64) -> String {
             }
         }
         let _ = write!(text, "{:#x}  ", instruction.ip());
+        // On a 32-bit host, iced takes a number for small by its low half alone.
+        let widest = instruction.try_immediate(1).unwrap_or(instruction.near_branch_target());
+        let is_wide = widest > u32::MAX.into() && widest as u32 <= 9;
+        formatter.options_mut().set_small_hex_numbers_in_decimal(!is_wide);
         if bytes[start..] == SWALLOW_CALL {
             text.push_str("nop, with the call that follows as its operand");
         } else {

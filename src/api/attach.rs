@@ -10,7 +10,8 @@ use crate::types::address::ExecAddr;
 use crate::{Code, CodeWriter, Error, Family, Site};
 
 /// Instructions for a JIT to emit: a branch that can be patched in place, after any padding that
-/// this takes. The length varies with the platform and the address.
+/// this takes. The length varies with the platform and the address, and on an ISA with no backend
+/// there are no instructions.
 #[derive(Clone, Debug)]
 pub struct Sequence {
     bytes: Vec<u8>,

@@ -121,6 +121,7 @@ fn a_class_id_inside_a_header_word() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn fields_count_from_the_untagged_receiver_or_from_their_own_base() {
     let slots = [0, 0x1234_u64];
     let object = [7, at(&slots)];
@@ -131,7 +132,7 @@ fn fields_count_from_the_untagged_receiver_or_from_their_own_base() {
         engine.family(key(), |_| Action::field64(8)).field_base(Key::arg(0).offset(-1).load64(8));
     for (family, expected) in [(inline, at(&slots)), (out_of_line, 0x1234)] {
         let site = family.build().unwrap().site(0);
-        let port = Port::open(&site, Way::FASTEST);
+        let port = Port::open(&site, Way::Attached);
         // SAFETY: the tagged object has the class word and both fields.
         assert_eq!([(); 2].map(|()| unsafe { port.call(at(&object) + 1, 0) }), [expected; 2]);
     }

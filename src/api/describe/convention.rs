@@ -13,7 +13,8 @@ pub struct Register(pub(crate) u8);
 
 impl Register {
     /// The register that instructions encode as `number`: on x86-64, 0 to 15 for `rax`, `rcx`,
-    /// `rdx`, `rbx`, `rsp`, `rbp`, `rsi`, `rdi` and `r8` to `r15`; on aarch64, `n` for `xn`.
+    /// `rdx`, `rbx`, `rsp`, `rbp`, `rsi`, `rdi` and `r8` to `r15`; on aarch64, `n` for `xn`. On any
+    /// other ISA it is only a number, up to 31.
     pub const fn new(number: u8) -> Register {
         Register(number)
     }
