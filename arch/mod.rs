@@ -1,19 +1,23 @@
 //! Machine code for each ISA. Both backends compile on every host; only `trampoline`, `thread`
 //! and `flush` need their own.
 
-#[cfg_attr(not(all(target_os = "linux", target_arch = "aarch64")), allow(dead_code))]
+#[cfg_attr(not(all(machine_code, target_arch = "aarch64")), allow(dead_code))]
 pub mod aarch64;
 mod chain;
 mod handler;
+#[cfg(backend = "none")]
+pub mod none;
 mod tags;
 #[cfg(test)]
 mod tests;
-#[cfg_attr(not(all(target_os = "linux", target_arch = "x86_64")), allow(dead_code))]
+#[cfg_attr(not(all(machine_code, target_arch = "x86_64")), allow(dead_code))]
 pub mod x86_64;
 
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(backend = "aarch64")]
 pub use aarch64 as host;
-#[cfg(target_arch = "x86_64")]
+#[cfg(backend = "none")]
+pub use none as host;
+#[cfg(backend = "x86_64")]
 pub use x86_64 as host;
 
 use crate::stubs::plan::{Parking, Registers};
@@ -24,6 +28,8 @@ pub struct Abi {
     /// Integer registers by hardware number.
     pub names: &'static [&'static str],
     pub arguments: &'static [u8],
+    /// How many arguments past those a family may name for lookups, as it may on the ISA's other systems.
+    pub stack_arguments: u8,
     pub scratch: &'static [u8],
     pub data: u8,
     pub result: u8,
@@ -38,6 +44,11 @@ pub struct Abi {
 }
 
 impl Abi {
+    /// Whether `number` is no register's, and so stands for an argument on the stack.
+    pub fn is_on_stack(&self, number: u8) -> bool {
+        usize::from(number) >= self.names.len()
+    }
+
     pub fn registers(&self) -> Registers {
         let Abi { arguments, scratch, data, result, parking, .. } = *self;
         let (arguments, scratch, tags) = (arguments.into(), scratch.into(), Vec::new());

@@ -5,6 +5,8 @@ use std::fmt::Write;
 
 use iced_x86::{Decoder, DecoderOptions, Formatter, IntelFormatter, Mnemonic};
 
+use super::encode::SWALLOW_CALL;
+
 /// One line per instruction or literal, for `bytes` placed at `at`.
 pub fn disassemble(bytes: &[u8], at: u64) -> String {
     let mut formatter = IntelFormatter::new();
@@ -21,7 +23,7 @@ pub fn disassemble(bytes: &[u8], at: u64) -> String {
     // Literals follow the code, and start at the first address that the code reads.
     let mut literals = bytes.len();
     while decoder.position() < literals {
-        let instruction = decoder.decode();
+        let (start, instruction) = (decoder.position(), decoder.decode());
         if instruction.is_ip_rel_memory_operand() && instruction.mnemonic() != Mnemonic::Lea {
             let offset = instruction.ip_rel_memory_address().wrapping_sub(at);
             if (decoder.position() as u64..literals as u64).contains(&offset) {
@@ -29,7 +31,15 @@ pub fn disassemble(bytes: &[u8], at: u64) -> String {
             }
         }
         let _ = write!(text, "{:#x}  ", instruction.ip());
-        formatter.format(&instruction, &mut text);
+        // On a 32-bit host, iced takes a number for small by its low half alone.
+        let widest = instruction.try_immediate(1).unwrap_or(instruction.near_branch_target());
+        let is_wide = widest > u32::MAX.into() && widest as u32 <= 9;
+        formatter.options_mut().set_small_hex_numbers_in_decimal(!is_wide);
+        if bytes[start..] == SWALLOW_CALL {
+            text.push_str("nop, with the call that follows as its operand");
+        } else {
+            formatter.format(&instruction, &mut text);
+        }
         text.push('\n');
     }
     for (offset, literal) in (literals as u64..).step_by(8).zip(bytes[literals..].chunks(8)) {

@@ -42,12 +42,32 @@ fn invalidations(stats: &Stats) -> u64 {
     CAUSES.map(|cause| stats.invalidations(cause)).iter().sum()
 }
 
+#[cfg(not(windows))]
 pub fn resident_kib() -> Option<usize> {
     let statm = std::fs::read_to_string("/proc/self/statm").ok()?;
     let pages: usize = statm.split(' ').nth(1)?.parse().ok()?;
     Some(pages * region::page::size() / 1024).filter(|&kib| kib > 0)
 }
 
+#[cfg(windows)]
+pub fn resident_kib() -> Option<usize> {
+    use windows_sys::Win32::System::ProcessStatus::{
+        K32GetProcessMemoryInfo, PROCESS_MEMORY_COUNTERS,
+    };
+    use windows_sys::Win32::System::Threading::GetCurrentProcess;
+    let mut counters = PROCESS_MEMORY_COUNTERS::default();
+    let size = size_of_val(&counters) as u32;
+    // SAFETY: `counters` is a place of that size for the answer.
+    unsafe { K32GetProcessMemoryInfo(GetCurrentProcess(), &mut counters, size) };
+    Some(counters.WorkingSetSize / 1024).filter(|&kib| kib > 0)
+}
+
+#[cfg(windows)]
+pub fn mappings() -> Option<usize> {
+    Some(region::query_range(std::ptr::null::<u8>(), usize::MAX / 2).ok()?.flatten().count())
+}
+
+#[cfg(not(windows))]
 pub fn mappings() -> Option<usize> {
     Some(std::fs::read_to_string("/proc/self/maps").ok()?.lines().count())
 }

@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 
+use super::ABI;
 use super::space::Space;
-use crate::arch::host::abi::LINUX as ABI;
 use crate::stubs::dispatch::{ItableLayout, Place, SlotLayout};
 use crate::stubs::key::{Step, Test, Width};
 use crate::stubs::plan::Registers;

@@ -65,6 +65,7 @@ impl Linkage {
 
     /// The length of the body for `case` wherever its call is, if a slot can hold its handler at all.
     pub fn body_len(&self, case: Inline) -> Option<usize> {
+        self.check_arguments().ok()?;
         let (mut lowering, case) =
             (Lowering::new(Arc::clone(&self.layout)), self.can_inline(case).then_some(case)?);
         let len = |fallback| lowering.assemble(&Routine::Slot { case: Some(case), fallback }, 0);
@@ -210,6 +211,7 @@ impl Slot {
         }
     }
 
+    #[allow(clippy::reversed_empty_ranges, reason = "on some ISAs nothing glides")]
     fn can_glide(&self) -> bool {
         self.gate.target() == self.end && (1..=site::LONGEST_GLIDE).contains(&self.room())
     }

@@ -1,4 +1,4 @@
-//! A platform with no backend. `open` fails, so lookup is all that runs.
+//! A platform with no machine code. `open` fails, so lookup is all that runs.
 
 use std::ops::Range;
 pub use std::sync;
@@ -17,7 +17,10 @@ impl Os for Host {
     type Mapping = Mapping;
     type Forking = ();
 
+    #[cfg(not(backend = "none"))]
     const ABI: &'static Abi = &crate::arch::host::abi::LINUX;
+    #[cfg(backend = "none")]
+    const ABI: &'static Abi = &crate::arch::host::abi::NUMBERED;
 
     fn open(_: Options) -> Result<Host, Error> {
         Err(Error::UnsupportedPlatform)

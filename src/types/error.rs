@@ -85,7 +85,7 @@ pub enum Error {
     Os {
         /// The name of the call.
         call: &'static str,
-        /// Its `errno`.
+        /// Its `errno`, or on Windows its `GetLastError` code.
         errno: i32,
     },
     /// This host went on running old code after a patch, as QEMU 7.2 does for aarch64.
@@ -149,7 +149,7 @@ impl fmt::Display for Error {
             ),
             Error::LookupOnly => f.write_str("the engine is lookup-only and has no machine code"),
             Error::UnsupportedPlatform => {
-                f.write_str("machine code needs Linux on x86-64 or aarch64; lookup works here")
+                f.write_str("machine code needs Linux on x86-64 or aarch64, or Windows on x86-64; lookup works here")
             }
         }
     }

@@ -34,6 +34,7 @@ fn an_impossible_hashed_limit_is_refused() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn a_detached_call_is_garbage_until_it_is_reclaimed() {
     let engine = Engine::new().unwrap();
     let family = engine.family(Key::arg(0), |_| Action::constant(0)).build().unwrap();

@@ -1,24 +1,33 @@
 //! The library as a VM uses it.
 #![cfg(not(picache_loom))]
+#![cfg_attr(not(machine_code), allow(unused_imports, reason = "the gated tests need them"))]
 
 #[path = "../support/mod.rs"]
 mod support;
 
+#[cfg(machine_code)]
 mod arguments;
+#[cfg(machine_code)]
 mod attaching;
 mod handlers;
+#[cfg(machine_code)]
 mod inline_slots;
 mod invalidation;
+#[cfg(machine_code)]
 mod is_stub;
 mod layouts;
 mod limits;
+#[cfg(not(machine_code))]
+mod no_machine_code;
 mod peeking;
 mod profiles;
 mod readme;
 mod refusals;
 mod relocation;
 mod relocation_mix;
+#[cfg(machine_code)]
 mod shapes;
+#[cfg(machine_code)]
 mod sharing;
 mod states;
 mod two_words;

@@ -11,7 +11,9 @@ use picache::{
 };
 
 use crate::in_every_state;
+#[cfg(machine_code)]
 use crate::support::asm;
+#[cfg(machine_code)]
 use crate::support::gates::{Gated, Inlined, Memory, SETTINGS};
 use crate::support::port::{Port, Way};
 use crate::support::world::{INTERFACE, World};
@@ -93,6 +95,7 @@ fn sites_keep_their_state_counts_and_answers() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn a_stub_that_fits_is_rewritten_with_no_patch_and_no_memory() {
     for classes in [1, 2, 6] {
         let engine = Engine::new().unwrap();
@@ -185,20 +188,24 @@ fn only_what_held_a_dead_word_is_invalidated() {
     for (dead, classes) in deaths.into_iter().flat_map(|dead| [(dead, 3), (dead, 20)]) {
         let family = family(&Engine::new().unwrap());
         let [site, bystander] = [0; 2].map(|_| site(&family, SiteOptions::new()));
-        let port = Port::open(&site, Way::Attached);
+        let port = Port::open(&site, Way::FASTEST);
         (0..2 * classes).for_each(|class| _ = call(&port, key(class % classes)));
         bystander.lookup(key(0));
         let watches = [0, 1].map(|class| {
             let watch = family.engine().watch(class as u64);
             watch.add_case(&site, &site.profile().cases[class]).unwrap();
-            (Gated::new(family.engine(), &watch, Memory::Ours), watch)
+            watch
         });
+        #[cfg(machine_code)]
+        let gates = watches.each_ref().map(|it| Gated::new(family.engine(), it, Memory::Ours));
 
         let report =
             relocate(&family, |role, word| ((role, word) != dead).then_some(word + MOVES[0]));
         let sites = Vec::from_iter(report.sites.iter().map(|it| (it.site, it.user_word)));
         assert_eq!((sites, report.watches), (vec![(site.id(), USER_WORD + MOVES[0])], vec![1]));
-        assert_eq!(watches.each_ref().map(|it| it.0.is_open()), [true, false]);
+        assert_eq!(watches.each_ref().map(|it| it.has_fired()), [false, true]);
+        #[cfg(machine_code)]
+        assert_eq!(gates.each_ref().map(Gated::is_open), [true, false]);
         let asked = misses(&family);
         (0..classes).for_each(|class| _ = call(&port, key(class) + MOVES[0]));
         assert_eq!(misses(&family), asked + 1);
@@ -221,7 +228,7 @@ fn a_dead_selector_resets_its_sites_and_leaves_its_place_to_another() {
         Engine::new().unwrap().family(Key::arg(0), |miss| Action::constant(miss.selector() << 8));
     let family = family.build().unwrap();
     let sites = [1, 2].map(|selector| family.site(selector));
-    let ports = sites.each_ref().map(|site| Port::open(site, Way::Attached));
+    let ports = sites.each_ref().map(|site| Port::open(site, Way::FASTEST));
     (0..40).for_each(|key| ports.iter().for_each(|port| _ = call(port, key % 20)));
     let report = relocate(&family, |role, word| match (role, word) {
         (WordRole::Selector, 1) => None,
@@ -257,7 +264,7 @@ fn a_bound_key_moves_or_dies() {
 
 #[test]
 fn an_interface_moves_or_dies_and_tables_go_on_serving() {
-    in_every_state(&Way::MACHINE, |world: &World, port, state, classes| {
+    in_every_state(&Vec::from_iter(Way::by_receiver()), |world: &World, port, state, classes| {
         let mut interfaces = BTreeSet::new();
         for fate in [Some(INTERFACE + 2), Some(INTERFACE), None] {
             relocate(&world.family, |role, word| match role {
@@ -275,6 +282,7 @@ fn an_interface_moves_or_dies_and_tables_go_on_serving() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn a_slot_is_armed_again_at_once() {
     for setting in SETTINGS {
         let family = family(&Engine::new().unwrap());
@@ -295,6 +303,7 @@ fn a_slot_is_armed_again_at_once() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn a_full_budget_only_makes_calls_slow() {
     let engine = Engine::builder().budget(1 << 17).build().unwrap();
     let family = family(&engine);
@@ -345,6 +354,7 @@ fn a_parked_miss_is_cached_only_if_it_refreshes() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn a_detached_call_asks_for_its_selectors_new_value() {
     let family =
         Engine::new().unwrap().family(Key::arg(0), |miss| Action::constant(miss.selector()));

@@ -52,7 +52,9 @@ static void actions(void) {
     CHECK(((method *)entry_of(new_site(family, 0, NULL)))(OBJECT(1, 2), OBJECT(3, 4)) == 4);
 }
 
-#ifdef __x86_64__
+#if defined _WIN32
+static const uint8_t first = 1, second = 2, result = 0, scratch[] = {10, 11, 9};
+#elif defined __x86_64__
 static const uint8_t first = 7, second = 6, result = 0, scratch[] = {10, 11, 9};
 #else
 static const uint8_t first = 0, second = 1, result = 0, scratch[] = {9, 10, 11, 16, 17};
@@ -168,7 +170,6 @@ static void saved_arguments(void) {
 }
 
 static void engine_flags(void) {
-    char map[32];
     uint32_t flags[] = {PICACHE_ENGINE_AVOID_MEMFD, PICACHE_ENGINE_SINGLE_THREADED,
                         PICACHE_ENGINE_NO_BRANCH_PROTECTION, PICACHE_ENGINE_PERF_MAP};
     for (size_t i = 0; i < LEN(flags); i++) {
@@ -176,9 +177,12 @@ static void engine_flags(void) {
         OK(picache_engine_patching(other));
         CHECK(call(new_site(FAMILY(other, .context = NULL), 100, NULL), OBJECT(1)) == 101);
     }
+#ifdef __linux__
+    char map[32];
     snprintf(map, sizeof map, "/tmp/perf-%d.map", (int)getpid());
     bool named = !remove(map);
     CHECK(named);
+#endif
 }
 
 int main(void) {
