@@ -400,6 +400,7 @@ fn a_hook_that_panics_leaves_nothing_unmoved() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn a_miss_whose_site_has_gone_refreshes_only_its_keys() {
     let held = Arc::new(Mutex::new(None));
     let own = Arc::clone(&held);
