@@ -30,7 +30,7 @@ impl SendSite {
         let options = SiteOptions::new().limit(random.usize(1..=8)).counting(random.u8(..4) == 0);
         let (options, is_bound) = match random.u8(..7) {
             _ if selector == FINAL => (options.bound(), true),
-            0 => (options.bound_to_key(vm.classes[ROOT].key()), true),
+            0 => (options.bound_to_key(vm.heap.classes[ROOT].key()), true),
             1 | 2 => (options.vtable(selector as u32), false),
             3 | 4 => (options.itable(INTERFACE, selector as u32), false),
             _ => (options, false),
@@ -48,9 +48,9 @@ impl SendSite {
     /// Makes a burst of calls with `call`, which takes the class's key and the receiver.
     #[inline]
     fn repeat(&self, vm: &Vm, random: &mut Rng, call: impl Fn(u64, u64) -> u64) {
-        let (root, mut calls) = (vm.classes[ROOT].identity.load(Ordering::Relaxed), 0);
+        let (root, mut calls) = (vm.heap.classes[ROOT].identity.load(Ordering::Relaxed), 0);
         for _ in 0..CALLS_PER_BURST {
-            let class = &vm.classes[random.usize(self.classes.clone())];
+            let class = &vm.heap.classes[random.usize(self.classes.clone())];
             let (key, identity) = (class.key(), class.identity.load(Ordering::Acquire));
             if identity != UNLOADED {
                 let holder = if self.is_bound { root } else { identity };

@@ -1,6 +1,6 @@
 //! More threads than cores call through sites while others redefine methods, unload classes and
 //! free code. Every method checks that it is the right one. They get and set [properties](property)
-//! too, through inline slots and watchpoints.
+//! too, through inline slots and watchpoints. Now and then a [collector] stops them all and moves the keys.
 //!
 //! ```text
 //! cargo run --release --example stress -- --seconds 10
@@ -12,6 +12,8 @@
 mod support;
 
 mod caller;
+mod collector;
+mod heap;
 mod method;
 mod mutator;
 mod property;
@@ -19,6 +21,7 @@ mod report;
 mod safepoint;
 mod vm;
 mod waves;
+mod world;
 
 use std::process::ExitCode;
 use std::sync::atomic::Ordering;
@@ -76,16 +79,18 @@ fn run(options: &Options) -> Result<bool, Error> {
         (0..SHARED_SITES).map(|_| SendSite::random(vm, &mut random)).collect::<Result<_, _>>()?;
     let ports: Vec<_> = (sends.iter().flat_map(|send| Way::ALL.map(|way| send.open(way))))
         .collect::<Result<_, _>>()?;
-    let properties = &Properties::new(vm.engine(), &mut random)?;
+    let properties = &Properties::new(vm, &mut random)?;
     let (sends, ports) = (&sends, &ports);
 
     println!("{} threads call and {MUTATORS} redefine, for {} s", options.threads, options.seconds);
     std::thread::scope(|scope| {
-        let mut threads = vec![scope.spawn(|| vm.work(|| mutator::reclaim(vm)))];
+        let mut moves = random.fork();
+        let collect = move || vm.work(|| collector::cycle(vm, properties, &mut moves));
+        let mut threads = vec![scope.spawn(collect)];
         for index in 0..options.threads as usize {
             let mut random = random.fork();
             threads.push(scope.spawn(move || {
-                let presence = vm.safepoints.enter(index);
+                let (presence, _inhabitant) = (vm.safepoints.enter(index), vm.world.enter());
                 vm.work(|| {
                     if random.u8(..3) == 0 {
                         properties.burst(&mut random);
@@ -93,6 +98,7 @@ fn run(options: &Options) -> Result<bool, Error> {
                         caller::burst(vm, ports, &mut random)?;
                     }
                     presence.poll();
+                    vm.world.poll();
                     Ok(())
                 })
             }));
@@ -100,6 +106,7 @@ fn run(options: &Options) -> Result<bool, Error> {
         for mut random in [(); MUTATORS].map(|()| random.fork()) {
             threads.push(scope.spawn(move || {
                 vm.work(|| {
+                    let _step = vm.world.step();
                     mutator::step(vm, sends, &mut random)?;
                     properties.change(&mut random)
                 })
@@ -113,7 +120,14 @@ fn run(options: &Options) -> Result<bool, Error> {
     if method::WRONG_DISPATCHES.load(Ordering::Relaxed) > 0 {
         return Ok(false);
     }
-    let unexercised = properties.counts.unexercised();
+    if vm.counts.relocations.load(Ordering::Relaxed) == 0 {
+        eprintln!("stress: never relocated");
+        return Ok(false);
+    }
+    let mut unexercised = properties.counts.unexercised();
+    if vm.world.parked_in_resolvers.load(Ordering::Relaxed) == 0 {
+        unexercised.push("relocation with a thread in a resolver");
+    }
     if options.seconds >= SECONDS_FOR_EVERY_FEATURE && !unexercised.is_empty() {
         eprintln!("stress: never exercised: {}", unexercised.join(", "));
         return Ok(false);

@@ -1,5 +1,6 @@
 //! Methods that know when they are the wrong one.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use picache::{Action, Code, Engine, Error};
@@ -17,7 +18,8 @@ const RAN: u64 = 0x600d;
 #[repr(C)]
 #[derive(Debug)]
 pub struct Receiver {
-    key: u64,
+    /// A resolver that waits for a collection brings it up to date.
+    pub key: Cell<u64>,
     /// The identity of the class whose method it must be. Unlike the key, it is never reused.
     holder: u64,
     selector: u64,
@@ -27,7 +29,8 @@ pub struct Receiver {
 impl Receiver {
     #[inline]
     pub fn send(key: u64, holder: u64, selector: u64, call: impl FnOnce(u64) -> u64) {
-        let receiver = Receiver { key, holder, selector, began: CLOCK.load(Ordering::Acquire) };
+        let (key, began) = (Cell::new(key), CLOCK.load(Ordering::Acquire));
+        let receiver = Receiver { key, holder, selector, began };
         let result = call(std::ptr::from_ref(&receiver) as u64);
         if result != RAN {
             wrong(&receiver, &result);

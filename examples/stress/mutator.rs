@@ -7,8 +7,9 @@ use fastrand::Rng;
 use picache::{Case, Error, Scope};
 
 use crate::caller::SendSite;
+use crate::heap::Class;
 use crate::method::Definition;
-use crate::vm::{CLASSES, Class, FINAL, ROOT, SELECTORS, UNLOADED, Vm};
+use crate::vm::{CLASSES, FINAL, ROOT, SELECTORS, UNLOADED, Vm};
 
 /// Sleeping leaves callers time to link, and waking interrupts them at any instruction.
 pub const PAUSE: Duration = Duration::from_micros(500);
@@ -17,7 +18,7 @@ pub fn step(vm: &Vm, sends: &[SendSite], random: &mut Rng) -> Result<(), Error> 
     std::thread::sleep(PAUSE);
     let site = &sends[random.usize(..sends.len())].site;
     match random.u8(..100) {
-        0 => unload(vm, &vm.classes[random.usize(ROOT + 1..CLASSES)])?,
+        0 => unload(vm, &vm.heap.classes[random.usize(ROOT + 1..CLASSES)])?,
         1..=4 => site.set_counting(random.bool()),
         5..=8 => site.reorder(),
         9..=12 => _ = vm.family.invalidate(Scope::site(site))?,
@@ -29,7 +30,7 @@ pub fn step(vm: &Vm, sends: &[SendSite], random: &mut Rng) -> Result<(), Error> 
 
 fn redefine(vm: &Vm, random: &mut Rng) -> Result<(), Error> {
     let selector = random.usize(..SELECTORS);
-    let class = &vm.classes[if selector == FINAL { ROOT } else { random.usize(..CLASSES) }];
+    let class = &vm.heap.classes[if selector == FINAL { ROOT } else { random.usize(..CLASSES) }];
     let mut definitions = class.definitions.lock().unwrap();
     let holder = class.identity.load(Ordering::Relaxed);
     let new = match random.bool() {

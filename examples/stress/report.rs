@@ -20,6 +20,7 @@ pub struct Counts {
     pub calls: AtomicU64,
     pub classes_loaded: AtomicU64,
     pub reclaims: AtomicU64,
+    pub relocations: AtomicU64,
     /// As of the latest reclaim, which is the only thing that frees code memory.
     pub peak_code_bytes: AtomicU64,
     /// How often a site entered each of `STATES`.
@@ -62,6 +63,7 @@ pub fn heading() {
 }
 
 pub fn progress(vm: &Vm, elapsed: Duration) {
+    let _step = vm.world.step();
     let stats = vm.engine().stats();
     let known = |figure: Option<usize>| figure.map_or("unknown".into(), |it| it.to_string());
     row([
@@ -103,6 +105,8 @@ pub fn summary(vm: &Vm, properties: &property::Counts) {
     println!("answers overtaken {} of {}", stats.overtaken, stats.misses);
     println!("classes replaced  {}", read(&counts.classes_loaded) - CLASSES as u64);
     println!("reclaims          {}", read(&counts.reclaims));
+    let (moves, parked) = (read(&counts.relocations), read(&vm.world.parked_in_resolvers));
+    println!("relocations       {moves} (threads parked in a resolver {parked})");
     property_lines(properties);
     let peak = read(&counts.peak_code_bytes).max(stats.committed_bytes);
     println!("peak code memory  {} KiB", peak / 1024);

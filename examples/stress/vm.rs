@@ -1,14 +1,16 @@
-//! Classes, their methods, and the engine that dispatches on them.
+//! The engine, and the family that dispatches on classes.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use memoffset::offset_of;
 use picache::{Answer, Convention, Engine, Error, Family, Key, Miss, Tables};
 
-use crate::method::{Definition, Method, WRONG_DISPATCHES};
+use crate::heap::{Class, Heap, Place};
+use crate::method::{Definition, Method, Receiver, WRONG_DISPATCHES};
 use crate::report::Counts;
 use crate::safepoint::Safepoints;
+use crate::world::World;
 
 pub const CLASSES: usize = 24;
 /// A selector is also its slot in the tables.
@@ -21,45 +23,25 @@ pub const INTERFACE: u64 = 1;
 /// The identity of a class that is not loaded.
 pub const UNLOADED: u64 = 0;
 
-/// Its address is its key, and is reused when another class is loaded in its place.
-#[repr(C)]
-#[derive(Default)]
-pub struct Class {
-    /// Some slots are left empty, so that calls fall through to the hashed table.
-    vtable: [AtomicU64; SELECTORS],
-    /// One row, and the end.
-    itable: [AtomicU64; 4],
-    methods: [AtomicU64; SELECTORS],
-    pub identity: AtomicU64,
-    /// By selector. Whoever changes the class holds this until the change is complete.
-    pub definitions: Mutex<Vec<Definition>>,
-}
-
-impl Class {
-    pub fn key(&self) -> u64 {
-        std::ptr::from_ref(self) as u64
+fn resolve(heap: &Heap, world: &World, miss: &mut Miss<'_>) -> Answer {
+    let (selector, class) = (miss.selector() as usize, heap.class_at(miss.key()));
+    // SAFETY: a call's first argument is a receiver, which outlives the call.
+    let receiver = miss.arg(0).map(|address| unsafe { &*(address as *const Receiver) });
+    // It is another than `class` at a site that is bound to a key.
+    let own = receiver.map_or(class, |receiver| heap.class_at(receiver.key.get()));
+    if world.poll_in_resolver() {
+        receiver.inspect(|receiver| receiver.key.set(own.key()));
+        match (fastrand::bool(), receiver) {
+            // SAFETY: the receiver starts with its class's address.
+            (true, Some(_)) => unsafe { miss.refresh() },
+            (true, None) => miss.refresh_with(own.key(), 0),
+            // Then the answer must not be cached under the old key.
+            (false, _) => {}
+        }
     }
-
-    /// What an answer depends on: the slot, whichever method is in it.
-    pub fn token(&self, selector: usize) -> u64 {
-        self.methods[selector].as_ptr() as u64
-    }
-
-    pub fn install(&self, selector: usize, method: &Method, in_vtable: bool) {
-        self.methods[selector].store(method.address(), Ordering::Release);
-        let slot = if in_vtable { method.address() } else { 0 };
-        self.vtable[selector].store(slot, Ordering::Release);
-    }
-}
-
-type Classes = [Class; CLASSES];
-
-fn resolve(classes: &Classes, miss: &Miss<'_>) -> Answer {
-    let selector = miss.selector() as usize;
-    let class = (miss.key() - classes[0].key()) as usize / size_of::<Class>();
-    let holder = &classes[if selector == FINAL { ROOT } else { class }];
-    // SAFETY: a method is freed only after a handshake, and this thread does not poll here.
-    let method = unsafe { &*(holder.methods[selector].load(Ordering::Acquire) as *const Method) };
+    let holder = if selector == FINAL { &heap.classes[ROOT] } else { class };
+    // SAFETY: a method is freed only after a handshake, and this thread makes none here.
+    let method = unsafe { &*holder.method(selector) };
     // Now and then, dawdle so that an invalidation can overtake the answer.
     match fastrand::u8(..) {
         0 => std::thread::yield_now(),
@@ -71,7 +53,8 @@ fn resolve(classes: &Classes, miss: &Miss<'_>) -> Answer {
 
 pub struct Vm {
     pub family: Family,
-    pub classes: Arc<Classes>,
+    pub heap: Arc<Heap>,
+    pub world: Arc<World>,
     pub safepoints: Safepoints,
     /// Methods that calls under way may still reach.
     #[allow(clippy::vec_box, reason = "those calls hold the addresses")]
@@ -82,26 +65,32 @@ pub struct Vm {
 
 impl Vm {
     pub fn new(callers: usize) -> Result<Vm, Error> {
-        let (classes, counts) = (Arc::new(Classes::default()), Arc::new(Counts::default()));
-        let (resolver, observer) = (Arc::clone(&classes), Arc::clone(&counts));
+        let (heap, world) = (Arc::new(Heap::new()), Arc::new(World::new(callers)));
+        let counts = Arc::new(Counts::default());
+        let (resolver, observer) = ((Arc::clone(&heap), Arc::clone(&world)), Arc::clone(&counts));
         let engine = Engine::builder().on_event(move |event| observer.note(event)).build()?;
         engine.patching()?;
         let tables = Tables::new()
-            .vtable_inline(offset_of!(Class, vtable) as i32)
-            .itable_inline(offset_of!(Class, itable) as i32)
+            .vtable_inline(offset_of!(Place, vtable) as i32)
+            .itable_inline(offset_of!(Place, itable) as i32)
             .method_records(offset_of!(Method, code) as i32)
             .pass_record();
         let family = engine
-            .family(Key::arg(0).load64(0), move |miss| resolve(&resolver, miss))
+            .family(Key::arg(0).load64(0), move |miss| resolve(&resolver.0, &resolver.1, miss))
             .convention(Convention::c().data_in_arg(1))
             .tables(tables)
             .build()?;
         let (retired, stopped) = Default::default();
-        let vm =
-            Vm { family, classes, safepoints: Safepoints::new(callers), retired, counts, stopped };
-        for class in vm.classes.iter() {
-            class.itable[0].store(INTERFACE, Ordering::Relaxed);
-            class.itable[1].store(class.vtable.as_ptr() as u64, Ordering::Relaxed);
+        let vm = Vm {
+            family,
+            heap,
+            world,
+            safepoints: Safepoints::new(callers),
+            retired,
+            counts,
+            stopped,
+        };
+        for class in &vm.heap.classes {
             vm.load(class, &mut class.definitions.lock().unwrap());
         }
         Ok(vm)

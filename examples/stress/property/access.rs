@@ -62,7 +62,7 @@ fn blank(field: usize) -> u64 {
 #[repr(C)]
 #[derive(Debug, Default)]
 pub struct Object {
-    shape: u64,
+    pub shape: u64,
     /// At +8, for generated code.
     pub fell_back: u64,
     pub has_jumped: bool,

@@ -115,11 +115,12 @@ fn access(
     value: u64,
     run: impl FnOnce(*mut Object, u64) -> u64,
 ) -> Option<(Object, Stamp)> {
-    let mut object = Object::new(property.shape, property.operation);
+    let (shape, second) = property.keys();
+    let mut object = Object::new(shape, property.operation);
     // An object's shape is its first word, and the guard reads no more.
     let other = match site.definitions.guard {
         Guard::TwoShapes => std::ptr::from_ref(&property.second) as u64,
-        Guard::Shape | Guard::ShapeAndName => property.second,
+        Guard::Shape | Guard::ShapeAndName => second,
     };
     let oldest = property.oldest.load(Ordering::Acquire);
     let result = run(&raw mut object, other);

@@ -4,17 +4,19 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use picache::{
-    Action, ActionKind, Answer, Engine, Error, Family, Handler, Key, Miss, Operand, Program, Value,
+    Action, ActionKind, Answer, Error, Family, Handler, Key, Miss, Operand, Program, Value,
 };
 
-use super::access::{self, Operation, Stamp};
+use super::access::{self, Object, Operation, Stamp};
+use crate::vm::Vm;
+use crate::world::World;
 
 const SHAPES: usize = 4;
 /// For each operation. A family with one word has the first [`SHAPES`] only.
 const PAIRS: usize = SHAPES * SHAPES;
-const FIRST_SHAPE: u64 = 0x7000_0000_1000;
+pub const FIRST_SHAPE: u64 = 0x7000_0000_1000;
 /// After the operations, which are selectors too.
-const FIRST_NAME: u64 = 2;
+pub const FIRST_NAME: u64 = 2;
 /// An access that stores this is from a stranger. Its answer is not cached, so it fails a slot's
 /// guard and leaves the slot armed.
 pub const UNCACHED: u64 = 0;
@@ -33,13 +35,20 @@ pub enum Guard {
 pub struct Property {
     pub number: usize,
     pub operation: Operation,
-    pub shape: u64,
-    pub second: u64,
+    /// These two change only while the world is stopped.
+    pub shape: AtomicU64,
+    pub second: AtomicU64,
     pub version: AtomicU64,
     /// Each older version has been invalidated, and the invalidation has returned.
     pub oldest: AtomicU64,
     /// Whoever redefines it holds this until the change is complete.
     pub changing: Mutex<()>,
+}
+
+impl Property {
+    pub fn keys(&self) -> (u64, u64) {
+        (self.shape.load(Ordering::Relaxed), self.second.load(Ordering::Relaxed))
+    }
 }
 
 struct Handlers {
@@ -51,7 +60,7 @@ struct Handlers {
 pub struct Definitions {
     pub guard: Guard,
     /// Gets, and then sets.
-    properties: Vec<Property>,
+    pub properties: Vec<Property>,
     handlers: OnceLock<Handlers>,
 }
 
@@ -60,12 +69,12 @@ impl Definitions {
         let property = |index: usize| Property {
             number: 1 + guard as usize * 2 * PAIRS + index,
             operation: if index < PAIRS { Operation::Get } else { Operation::Set },
-            shape: FIRST_SHAPE + (index % SHAPES) as u64,
-            second: match (guard, (index % PAIRS / SHAPES) as u64) {
+            shape: AtomicU64::new(FIRST_SHAPE + (index % SHAPES) as u64),
+            second: AtomicU64::new(match (guard, (index % PAIRS / SHAPES) as u64) {
                 (Guard::Shape, _) => 0,
                 (Guard::TwoShapes, second) => FIRST_SHAPE + second,
                 (Guard::ShapeAndName, second) => FIRST_NAME + second,
-            },
+            }),
             version: AtomicU64::new(0),
             oldest: AtomicU64::new(0),
             changing: Mutex::new(()),
@@ -91,11 +100,14 @@ impl Definitions {
         }
     }
 
-    fn resolve(&self, miss: &Miss<'_>) -> Answer {
-        let asked = (miss.selector(), miss.key(), miss.second_key());
+    fn resolve(&self, world: &World, miss: &mut Miss<'_>) -> Answer {
+        let asked = (miss.selector(), (miss.key(), miss.second_key()));
         let mut all = self.properties.iter();
-        let property = all.find(|it| (it.operation as u64, it.shape, it.second) == asked);
+        let property = all.find(|it| (it.operation as u64, it.keys()) == asked);
         let property = property.expect("the resolver is asked about a property");
+        if world.poll_in_resolver() && fastrand::bool() {
+            self.refresh(property, miss);
+        }
         let action = self.action(property, property.version.load(Ordering::Acquire));
         if miss.arg(2) == Some(UNCACHED) {
             return action.once();
@@ -105,6 +117,20 @@ impl Definitions {
             std::thread::yield_now();
         }
         action.depends_on(property.number as u64)
+    }
+
+    /// After a collection. Without it, the answer must not be cached under the old words.
+    fn refresh(&self, property: &Property, miss: &mut Miss<'_>) {
+        let (shape, second) = property.keys();
+        let Some(object) = miss.arg(0) else { return miss.refresh_with(shape, second) };
+        if let Some(name) = miss.arg_mut(1).filter(|_| self.guard == Guard::ShapeAndName) {
+            *name = second;
+        }
+        // SAFETY: the object was made for this call, and any other is the property's second word.
+        unsafe {
+            (*(object as *mut Object)).shape = shape;
+            miss.refresh();
+        }
     }
 }
 
@@ -124,12 +150,13 @@ pub struct PropertyFamily {
 }
 
 impl PropertyFamily {
-    pub fn new(engine: &Engine, guard: Guard) -> Result<PropertyFamily, Error> {
+    pub fn new(vm: &Vm, guard: Guard) -> Result<PropertyFamily, Error> {
         let definitions = Arc::new(Definitions::new(guard));
-        let resolver = Arc::clone(&definitions);
+        let (resolver, world) = (Arc::clone(&definitions), Arc::clone(&vm.world));
         // With a limit, every site would soon be megamorphic and no slot armed.
-        let builder = engine
-            .family(Key::arg(0).load64(0), move |miss| resolver.resolve(miss))
+        let builder = vm
+            .engine()
+            .family(Key::arg(0).load64(0), move |miss| resolver.resolve(&world, miss))
             .relink_limit(0);
         let family = match guard {
             Guard::Shape => builder,

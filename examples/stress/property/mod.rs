@@ -6,6 +6,7 @@
 mod access;
 mod caller;
 mod code;
+mod collector;
 mod family;
 mod mutator;
 mod site;
@@ -13,28 +14,31 @@ mod site;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use fastrand::Rng;
-use picache::{Engine, Error};
+use picache::Error;
 
+use crate::vm::Vm;
 use family::{Guard, PropertyFamily};
 use site::PropertySite;
 
 const SITES_PER_FAMILY: usize = 8;
 
 pub struct Properties {
+    families: Vec<PropertyFamily>,
     sites: Vec<PropertySite>,
     pub counts: Counts,
 }
 
 impl Properties {
-    pub fn new(engine: &Engine, random: &mut Rng) -> Result<Properties, Error> {
-        let mut sites = Vec::new();
+    pub fn new(vm: &Vm, random: &mut Rng) -> Result<Properties, Error> {
+        let (mut families, mut sites) = (Vec::new(), Vec::new());
         for guard in [Guard::Shape, Guard::TwoShapes, Guard::ShapeAndName] {
-            let family = PropertyFamily::new(engine, guard)?;
+            let family = PropertyFamily::new(vm, guard)?;
             for index in 0..SITES_PER_FAMILY {
                 sites.push(PropertySite::new(&family, index, random)?);
             }
+            families.push(family);
         }
-        Ok(Properties { sites, counts: Counts::default() })
+        Ok(Properties { families, sites, counts: Counts::default() })
     }
 
     /// The last is a favourite, so that a change often finds a thread stopped inside its slot.

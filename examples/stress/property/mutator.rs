@@ -44,7 +44,7 @@ impl Properties {
             other => other?,
         }
         let mut all = site.properties().iter();
-        let property = all.position(|it| (it.shape, it.second) == (case.key, case.second_key));
+        let property = all.position(|it| it.keys() == (case.key, case.second_key));
         let property = property.expect("a profile has only properties");
         let baseline = site.slots[random.usize(..2)].function.start;
         let function = code::optimised(engine, &watch, stamp, baseline, random.u8(..4) == 0)?;
@@ -63,7 +63,7 @@ fn redefine(site: &PropertySite, random: &mut Rng) -> Result<Report, Error> {
     let _changing = property.changing.lock().unwrap();
     let version = property.version.fetch_add(1, Ordering::AcqRel) + 1;
     let [old, new] = [version - 1, version].map(|it| definitions.action(property, it));
-    let (selector, shape, second) = (property.operation as u64, property.shape, property.second);
+    let (selector, (shape, second)) = (property.operation as u64, property.keys());
     let is_old = |case: &Case| case.action == old;
     let report = match (random.u8(..100), definitions.guard, old.code()) {
         (0, ..) => family.invalidate(Scope::all()),

@@ -48,7 +48,8 @@ impl PropertySite {
         let definitions = Arc::clone(&of.definitions);
         let properties = definitions.of(operation);
         let (first, last) = (random.usize(..properties.len()), &properties[properties.len() - 1]);
-        let len = of.family.slot_len(last.shape, last.second, definitions.action(last, 0));
+        let (shape, second) = last.keys();
+        let len = of.family.slot_len(shape, second, definitions.action(last, 0));
         let len = len.expect("a get or a set fits a slot");
         let slot = |len, is_foreign| {
             let function = code::slotted(&site, len, is_foreign)?;

@@ -1,5 +1,6 @@
 //! A long-lived VM: code, sites and classes come and go in waves, and leave survivors scattered
-//! among the dead. Other threads call and relink those all the while.
+//! among the dead. Other threads call and relink those all the while. Each wave also has a family of its
+//! own, which is retired at its end.
 
 mod heap;
 mod unit;
@@ -25,6 +26,8 @@ pub const FEWEST: u64 = 3 * CYCLE;
 const PEAK_UNITS: usize = 12_000;
 const QUIET_UNITS: usize = 600;
 const SURVIVAL_ODDS: u32 = 64;
+/// Of the units that do not survive, one in this many is in its wave's own family.
+const REALM_ODDS: u32 = 8;
 const LONGEST_LIFE: u64 = 2 * CYCLE;
 
 /// Threads call only with this locked for reading, so locking it for writing is a handshake.
@@ -82,14 +85,15 @@ fn call_survivors(all: &Survivors, is_over: &AtomicBool, mut random: Rng) -> Res
 fn wave(family: &Family, all: &Survivors, number: u64, random: &mut Rng) -> Result<Wave, Error> {
     let engine = family.engine();
     let count = if number.is_multiple_of(CYCLE) { PEAK_UNITS } else { QUIET_UNITS };
-    let mut units = Vec::new();
+    let (realm, mut units) = (unit::family(engine)?, Vec::new());
     while units.len() < count {
         // In batches, so that stubs lie among the methods.
         let first = units.len();
         for _ in 0..50 {
             let survives = random.u32(..SURVIVAL_ODDS) == 0;
             let life = if survives { random.u64(1..=LONGEST_LIFE) } else { 0 };
-            units.push(Unit::load(family, number + life, random)?);
+            let owner = if !survives && random.u32(..REALM_ODDS) == 0 { &realm } else { family };
+            units.push(Unit::load(owner, number + life, random)?);
         }
         units[first].publish()?;
         units[first..].iter().for_each(Unit::call);
@@ -103,6 +107,8 @@ fn wave(family: &Family, all: &Survivors, number: u64, random: &mut Rng) -> Resu
     let left = survivors.len();
     drop(survivors);
     unload(family, units)?;
+    // SAFETY: only this thread has called through it, and its units have gone.
+    unsafe { realm.retire() }.map_err(|refusal| refusal.error)?;
     let epoch = engine.epoch()?;
     drop(all.write().unwrap());
     // SAFETY: every other thread has since been between calls, and this one is not in one.

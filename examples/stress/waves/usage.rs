@@ -21,9 +21,9 @@ const LIMITS: [Limit; 4] = [
     // The allocator maps its large blocks, and an arena is kept for reuse.
     Limit { name: "mappings", slack: 4, left: None },
 ];
-/// Slabs, indexes and hashed tables keep the capacity of their peak. So do the bytes that describe
-/// code memory, a sixteenth of it, though they are no longer resident.
-const HEAP_LEFT: Option<usize> = Some(60);
+/// About 30% is left. Over half of that is the bytes that describe code memory, a sixteenth of its
+/// peak, which stay allocated though they are no longer resident.
+const HEAP_LEFT: Option<usize> = Some(38);
 
 /// In the order of `LIMITS`. `None` if the host does not say.
 #[derive(Clone, Copy)]
