@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use picache::{Case, Cause, Watch};
 
+use crate::collection::Collection;
 use crate::coverage::{self, Seen};
 use crate::oracle::{CLASSES, Method, Table};
 use crate::scopes::Answers;
@@ -24,6 +25,7 @@ pub enum Means {
     Invalidate(Cause),
     Retarget,
     Replace,
+    Relocate,
 }
 
 /// Something that a family's history has.
@@ -112,17 +114,32 @@ impl Watcher {
         self.cases.borrow().is_empty() && self.tokens.borrow().is_empty()
     }
 
+    /// Moves the words of its cases, unless it has fired.
+    pub fn follow(&self, table: &Rc<Table>, collection: &Collection) {
+        let mut cases = self.cases.borrow_mut();
+        let own = cases.iter_mut().filter(|(of, _)| Rc::ptr_eq(of, table) && !self.has_fired.get());
+        for (_, Assumed { case, sources, .. }) in own {
+            let moved = collection.case(table, *case).expect("a watch outlived one of its words");
+            coverage::note_if(moved != *case, Seen::WatchedCaseMoved);
+            *case = moved;
+            sources.iter_mut().for_each(|(_, method)| method.action = moved.action);
+        }
+    }
+
+    /// It loses what it held of a family that is retired, and does not fire.
+    pub fn forget(&self, table: &Rc<Table>) {
+        self.cases.borrow_mut().retain(|(of, _)| !Rc::ptr_eq(of, table));
+        self.tokens.borrow_mut().retain(|(of, _)| !Rc::ptr_eq(of, table));
+        assert!(self.watch().is_none_or(|watch| watch.has_fired() == self.has_fired.get()));
+    }
+
     /// On its cases, and on its tokens.
     fn verdicts(&self, table: &Rc<Table>, answers: &Answers) -> (Verdict, bool) {
         let (cases, tokens) = (self.cases.borrow(), self.tokens.borrow());
         let cases = cases.iter().filter(|(of, _)| Rc::ptr_eq(of, table));
         let mut tokens = tokens.iter().filter(|(of, _)| Rc::ptr_eq(of, table));
-        let is_named = |token| match *answers {
-            Answers::Token(named) => named == token,
-            _ => matches!(answers, Answers::All),
-        };
         let verdict = cases.map(|(_, assumed)| assumed.verdict(table, answers)).max();
-        (verdict.unwrap_or(Verdict::No), tokens.any(|&(_, token)| is_named(token)))
+        (verdict.unwrap_or(Verdict::No), tokens.any(|&(_, token)| answers.name_token(token)))
     }
 }
 

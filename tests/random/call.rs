@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use picache::{Action, Answer, Code, CodePtr, Ending, Family, Miss, Reason, SiteState};
 
@@ -14,6 +15,7 @@ use crate::vm::{Binding, Handle, Record, Vm};
 use crate::{checks, operations};
 
 const MAX_DEPTH: usize = 3;
+const COLLECTION_ODDS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Way {
@@ -72,9 +74,13 @@ pub enum Target {
 /// What the resolver does besides answering.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Mischief {
+    /// It begins by relocating its own family.
+    collects: bool,
     /// Operations to run before it chooses its answer.
     before: usize,
-    /// And after, when they can make the answer stale.
+    /// It then has the miss's words read again.
+    refreshes: bool,
+    /// Operations to run after it has chosen, when they can make the answer stale.
     after: usize,
     panics: bool,
 }
@@ -87,7 +93,8 @@ impl Mischief {
     pub fn any(vm: &Vm, way: Way) -> Mischief {
         let operations = || if vm.depth() < MAX_DEPTH { vm.dice.pick(&[0, 0, 1, 2, 4]) } else { 0 };
         let panics = way.can_unwind() && vm.dice.one_in(6);
-        Mischief { before: operations() / 2, after: operations(), panics }
+        let (collects, refreshes) = (vm.dice.one_in(COLLECTION_ODDS), vm.dice.one_in(2));
+        Mischief { collects, before: operations() / 2, refreshes, after: operations(), panics }
     }
 }
 
@@ -108,7 +115,9 @@ pub struct Call {
     which: Cell<usize>,
     /// Those of both, when the test's own code last ran.
     fields: Cell<[Fields; 2]>,
-    argument: u64,
+    argument: Cell<u64>,
+    /// Nothing has happened since a refresh that could keep its answer from being cached.
+    is_fresh: Cell<bool>,
     answer: Cell<Option<Method>>,
     /// A resolver that passes a safepoint must keep its answer's code alive.
     answers_code: RefCell<Option<Rc<Code>>>,
@@ -134,18 +143,21 @@ pub fn perform(
     vm.calls.borrow_mut().pop();
     checks::reasons(vm, &[Reason::Miss]);
     match outcome {
-        Ok(outcome) => call.check(target, &outcome),
+        Ok(outcome) => {
+            call.check(target, &outcome);
+            call.check_cached_if_fresh(vm);
+        }
         Err(payload) if payload.is::<Thrown>() => coverage::note(Seen::Panic(way)),
         Err(failure) => resume_unwind(failure),
     }
     call.answer.get()
 }
 
-/// The resolver of the family that is at `index` in [`Vm::tables`].
-pub fn resolve(index: usize, miss: &mut Miss<'_>) -> Answer {
+/// The resolver of the family whose table has that `identity`.
+pub fn resolve(identity: &Arc<()>, miss: &mut Miss<'_>) -> Answer {
     let vm = Vm::current();
     let call = Rc::clone(vm.calls.borrow().last().expect("only a call or a lookup resolves"));
-    assert!(Rc::ptr_eq(&call.table, &vm.tables.get(index)), "another family's resolver ran");
+    assert!(Arc::ptr_eq(&call.table.identity, identity), "another family's resolver ran");
     assert_ne!(call.way, Way::LookupWith, "the resolver that stands in was passed over");
     call.resolve(&vm, miss)
 }
@@ -173,7 +185,8 @@ impl Call {
             state: record.filter(|_| vm.plan.has_hook).map(|record| record.announced.get()),
             which: Cell::new(vm.dice.below(2)),
             fields: Cell::new([0, 1].map(|which| table.fields(class, which))),
-            argument: table.argument(&vm.dice, class),
+            argument: Cell::new(table.argument(&vm.dice, class)),
+            is_fresh: Cell::new(false),
             answer: Cell::new(None),
             answers_code: RefCell::new(None),
         }
@@ -205,7 +218,7 @@ impl Call {
         let stand_in = |miss: &mut Miss<'_>| self.resolve(&Vm::current(), miss);
         // A family with one word ignores the second.
         let second = match self.table.guard {
-            Guard::OneWord => vm.dice.one_in(4).then_some(self.argument),
+            Guard::OneWord => vm.dice.one_in(4).then_some(self.argument.get()),
             _ => Some(own_second),
         };
         Outcome::Action(match (target, self.way, second) {
@@ -227,11 +240,11 @@ impl Call {
             // key is loaded from it.
             (Target::Site(handle), ..) => unsafe {
                 let (site, family) = (&handle.site, handle.site.family());
-                let keys = (family.key_of(receiver), family.second_key_of(self.argument));
+                let keys = (family.key_of(receiver), family.second_key_of(self.argument.get()));
                 assert_eq!(keys, (key, own_second));
                 match second {
                     None => site.dispatch(receiver),
-                    Some(_) => site.dispatch2(receiver, self.argument),
+                    Some(_) => site.dispatch2(receiver, self.argument.get()),
                 }
             },
             (Target::Function { function, .. }, ..) => {
@@ -240,7 +253,8 @@ impl Call {
                 // SAFETY: so are these, and the table's actions suit a `Function`, which ignores the
                 // mark. The function has not been reclaimed, and the resolver unwinds only through
                 // ways that can.
-                let result = unsafe { function.cast::<Marking>()(receiver, self.argument, mark) };
+                let result =
+                    unsafe { function.cast::<Marking>()(receiver, self.argument.get(), mark) };
                 return Outcome::Result(result);
             }
         })
@@ -257,7 +271,13 @@ impl Call {
             self.table.handle.replace(Some(miss.family()));
         }
 
+        if self.mischief.collects {
+            operations::collect(vm, &self.table, self.selector, self.asked_class());
+        }
         (0..self.mischief.before).for_each(|_| operations::any(vm));
+        if self.mischief.refreshes {
+            self.refresh(miss);
+        }
         let current = || self.table.method(self.selector, self.asked_class());
         let method = current();
         self.answer.set(Some(method));
@@ -278,7 +298,42 @@ impl Call {
         coverage::note_if(is_gone && !self.is_detached, Seen::SiteDroppedInItsResolver);
         coverage::note_if(current().action != method.action, Seen::OvertakenAnswer);
         coverage::note_if(method.once, Seen::OnceAnswer);
-        method.answer()
+        coverage::note_if(self.has_moved(miss), Seen::AnswerWithOldWords);
+        method.answer(&self.table)
+    }
+
+    fn has_moved(&self, miss: &Miss<'_>) -> bool {
+        (miss.key(), miss.second_key()) != self.table.keys(self.asked_class())
+    }
+
+    fn refresh(&self, miss: &mut Miss<'_>) {
+        let ((key, second), has_moved) = (self.table.keys(self.class), self.has_moved(miss));
+        if self.table.guard == Guard::SecondSelector {
+            self.argument.set(second);
+        }
+        let in_machine_code = miss.arg_mut(1).map(|it| *it = self.argument.get()).is_some();
+        if in_machine_code {
+            // SAFETY: the arguments are as they were described to the family.
+            unsafe { miss.refresh() }
+        } else {
+            miss.refresh_with(key, second);
+        }
+        // With no site to read them from, the other words stay as they were.
+        if self.record.as_ref().is_some_and(|record| record.is_alive()) {
+            self.check_question(miss);
+            self.is_fresh.set(self.mischief.after == 0);
+            coverage::note_if(has_moved, Seen::Refreshed { in_machine_code });
+        }
+    }
+
+    fn check_cached_if_fresh(&self, vm: &Vm) {
+        let is_due = self.is_fresh.get() && self.answer.get().is_some_and(|answer| !answer.once);
+        let handle = self.record.as_ref().and_then(|record| record.handle.upgrade());
+        if let Some(handle) = handle.filter(|_| is_due && !vm.may_be_full()) {
+            let asked =
+                perform(vm, &Target::Site(handle), Way::Lookup, self.class, Mischief::none());
+            assert!(asked.is_none(), "a refreshed answer was not cached");
+        }
     }
 
     fn check_question(&self, miss: &Miss<'_>) {
@@ -286,17 +341,20 @@ impl Call {
         assert_eq!((miss.key(), miss.second_key()), self.table.keys(self.asked_class()));
         if !self.is_detached {
             assert_eq!(miss.site(), self.record.as_ref().map(|record| record.id));
-            assert_eq!(miss.user_word(), self.record.as_ref().map_or(0, |record| record.user_word));
+            assert_eq!(
+                miss.user_word(),
+                self.record.as_ref().map_or(0, |record| record.user_word.get())
+            );
         }
         let is_call = self.way.runs_machine_code();
-        let arguments = [self.receiver(), self.argument].map(|word| is_call.then_some(word));
+        let arguments = [self.receiver(), self.argument.get()].map(|word| is_call.then_some(word));
         assert_eq!(([miss.arg(0), miss.arg(1)], miss.caller().is_some()), (arguments, is_call));
     }
 
     /// Whether `action` would give this result, and leave the objects as they are now.
     fn explains(&self, action: Action, result: u64) -> bool {
         let (which, before, after) = (self.which.get(), self.fields.get(), self.fields_now());
-        let arguments = [self.receiver(), self.argument];
+        let arguments = [self.receiver(), self.argument.get()];
         // SAFETY: the action is in the table now, or is the answer, whose code this call keeps.
         let effect = unsafe { self.table.effect_of(action, arguments, before[which]) };
         effect.explains(result, after[which]) && before[1 - which] == after[1 - which]
@@ -304,7 +362,7 @@ impl Call {
 
     /// Carries out what a lookup gave, as an interpreter would.
     fn interpret(&self, family: &Family, action: Action) {
-        let mut arguments = [self.receiver(), self.argument];
+        let mut arguments = [self.receiver(), self.argument.get()];
         // SAFETY: the action is as in `explains`. It touches only the receiver's fields, and any
         // code that it names is a `Function`.
         let result = unsafe {

@@ -1,6 +1,8 @@
 //! What profiles, events and statistics must say.
 
-use picache::{Action, Cause, Event, Profile, Reason, SiteState};
+use std::collections::BTreeSet;
+
+use picache::{Action, Affected, Cause, Event, Profile, Reason, SiteId, SiteState};
 
 use crate::coverage::{self, Seen};
 use crate::oracle::{CLASSES, Table};
@@ -40,7 +42,7 @@ pub fn profile(vm: &Vm, handle: &Handle) -> Profile {
         SiteState::Monomorphic => cases == 1 && !is_bound,
         SiteState::Polymorphic => cases > 1 && !is_bound,
         SiteState::Bound => cases > 0 && is_bound,
-        megamorphic => megamorphic == record.overflow,
+        megamorphic => megamorphic == record.overflow.get(),
     };
     assert!(state_fits && cases <= record.limit, "limit {}: {profile:x?}", record.limit);
     let is_megamorphic = profile.state.is_megamorphic();
@@ -76,11 +78,20 @@ pub fn calls_counted(profile: &Profile) -> u64 {
     profile.cases.iter().filter_map(|case| case.calls).chain(profile.other_calls).sum()
 }
 
+/// A report names live sites, each once.
+pub fn reported_sites(vm: &Vm, sites: &[Affected]) -> BTreeSet<SiteId> {
+    let mut reported = BTreeSet::new();
+    for affected in sites {
+        assert!(vm.record(affected.site, affected.user_word).is_alive(), "{affected:?} is no site");
+        assert!(reported.insert(affected.site), "{affected:?} is reported twice");
+    }
+    reported
+}
+
 /// The event hook.
 pub fn event(vm: &Vm, event: &Event) {
-    let record = vm.records.get(event.user_word as usize);
-    let selector = record.table.selector_word(record.selector);
-    assert_eq!((event.site, event.selector), (record.id, selector));
+    let record = vm.record(event.site, event.user_word);
+    assert_eq!(event.selector, record.table.selector_word(record.selector));
     assert_eq!(record.announced.replace(event.to), event.from, "{event:?} skips a change");
     assert!(event.reason != Reason::Storm || event.to.is_megamorphic(), "{event:?}");
     // This would deadlock if the hook ran with a lock held.
@@ -122,6 +133,9 @@ pub fn stats(vm: &Vm) {
         let made = totals.invalidations.get(&cause).copied().unwrap_or(0);
         assert_eq!(stats.invalidations(cause), made, "{cause:?}");
     }
+
+    let most_hashed = vm.plan.hashed_limit.map(|limit| (limit * totals.families) as u64);
+    assert!(most_hashed.is_none_or(|most| stats.hashed_answers <= most), "{stats:?}");
 
     let budget = if vm.plan.lookup_only { Some(0) } else { vm.plan.tight_budget };
     assert!(budget.is_none_or(|budget| stats.committed_bytes <= budget as u64), "{stats:?}");

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::HashSet;
 
-use picache::{ActionKind, Reason, SiteState};
+use picache::{ActionKind, Reason, SiteState, WordRole};
 
 use crate::assumptions::Means;
 use crate::call::Way;
@@ -94,6 +94,31 @@ pub enum Seen {
         is_attached: bool,
     },
     WatchpointOnAFiredWatch,
+
+    Swapped(WordRole),
+    TookADeadPlace(WordRole),
+    /// To more than 32 bits, or back.
+    Resized(WordRole, bool),
+    Died(WordRole),
+    Relocated(SiteState),
+    RelocatedCounts,
+    RelocatedSlot,
+    RelocatedUnderATightBudget,
+    ResetByADeath,
+    SurvivorCalled(Way),
+    WatchedCaseMoved,
+    MovedCaseRefused,
+    AnswerWithOldWords,
+    Refreshed {
+        in_machine_code: bool,
+    },
+
+    RetiringRefused,
+    /// Whether it was reclaimed before the next family was made.
+    Retired {
+        is_freed: bool,
+    },
+    FullHashedTables,
 }
 
 thread_local! {
@@ -207,8 +232,8 @@ fn required_of_watches() -> Vec<Seen> {
     let mut all = vec![RedefinedCaseRefused, RelinkedCaseRefused, CaseOutlastedASweep];
     all.extend([FiredByToken, FiredWithNoHandle, WatchMatchedAgain, WatchpointOnAFiredWatch]);
     all.extend(Guard::ALL.map(WatchedCase));
-    for means in CAUSES.map(Means::Invalidate).into_iter().chain([Means::Retarget, Means::Replace])
-    {
+    let others = [Means::Retarget, Means::Replace, Means::Relocate];
+    for means in CAUSES.map(Means::Invalidate).into_iter().chain(others) {
         all.extend([Fired(means), WatchSpared(means)]);
     }
     for (has_fired, is_attached) in [(false, true), (true, true), (false, false)] {
@@ -221,10 +246,33 @@ fn required_of_watches() -> Vec<Seen> {
     all
 }
 
+fn required_of_collections() -> Vec<Seen> {
+    use Seen::*;
+    use WordRole::{Interface, Key, Reference, Selector, Token, UserWord};
+    let mut all = vec![RelocatedCounts, RelocatedSlot, RelocatedUnderATightBudget, ResetByADeath];
+    all.extend([WatchedCaseMoved, MovedCaseRefused, AnswerWithOldWords]);
+    all.extend([RetiringRefused, FullHashedTables]);
+    for flag in [false, true] {
+        all.extend([Refreshed { in_machine_code: flag }, Retired { is_freed: flag }]);
+    }
+    for role in [Key, Selector, Token, Interface, Reference, UserWord] {
+        all.extend([Died(role), Resized(role, false), Resized(role, true)]);
+        all.extend([Swapped(role), TookADeadPlace(role)].into_iter().filter(|_| role != UserWord));
+    }
+    all.extend(STATES.map(Relocated));
+    all.extend([Way::Lookup, Way::Entry].into_iter().chain(Way::ATTACHED).map(SurvivorCalled));
+    all
+}
+
 pub fn assert_complete() {
-    let mut missing =
-        [required(), required_of_handlers_and_guards(), required_of_slots(), required_of_watches()]
-            .concat();
+    let mut missing = [
+        required(),
+        required_of_handlers_and_guards(),
+        required_of_slots(),
+        required_of_watches(),
+        required_of_collections(),
+    ]
+    .concat();
     SEEN.with_borrow(|all| missing.retain(|seen| !all.contains(seen)));
     assert!(missing.is_empty(), "no seed exercised {missing:?}");
 }

@@ -45,7 +45,7 @@ impl Recipe {
             Recipe::Swap => (new.store64(&field, 0, First).store8(&field, 1, argument))
                 .returns(field.load32(4).shift_left(5))
                 .role(First, Role::Reference),
-            Recipe::Forward => new.set_data(Second).jumps_to(First),
+            Recipe::Forward => new.set_data(Second).jumps_to(First).role(Second, Role::Reference),
             Recipe::Barrier => (new.store32(&field, 0, argument).set_arg(1, field.load8(2)))
                 .jumps_to(Second)
                 .role(First, Role::Code),
@@ -112,6 +112,16 @@ impl Table {
                 [one.then(|| code_at(first)), two.then(|| code_at(second))]
             }
             _ => [None; 2],
+        }
+    }
+
+    /// The word of the action that a collector may move, if it has one.
+    pub fn reference_of(&self, action: Action) -> Option<u64> {
+        match (action.kind(), self.recipe_of(action)) {
+            (ActionKind::Constant(word) | ActionKind::CallWith(_, word), _) => Some(word),
+            (ActionKind::Handler(_, operands), Some(Recipe::Swap)) => Some(operands.first),
+            (ActionKind::Handler(_, operands), Some(Recipe::Forward)) => Some(operands.second),
+            _ => None,
         }
     }
 

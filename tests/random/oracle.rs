@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use picache::{
     Action, ActionKind, Answer, Case, Code, CodePtr, Family, Handler, Key, SiteOptions, Tables,
@@ -9,6 +10,7 @@ use picache::{
 
 use crate::guard::Guard;
 use crate::handlers::Recipe;
+use crate::names::Vocabulary;
 use crate::support::port::Method as Function;
 use crate::vm::{Dice, Pool};
 
@@ -19,7 +21,9 @@ const FIELDS: usize = 4;
 pub const FIELDS_START: i32 = 8;
 /// A class is an itable of two rows and an end, then a vtable with a slot for each selector.
 const ITABLE_WORDS: usize = 6;
-/// In a compressed family, its objects are told by their address and have no class word.
+/// Where a class can be. Half are empty.
+const PLACES: usize = 2 * CLASSES;
+/// Where keys start at zero, its objects are told by their address and have no class word.
 const IMMEDIATE_CLASS: usize = 1;
 
 extern "C-unwind" fn native<const N: u64>(receiver: u64, argument: u64) -> u64 {
@@ -42,15 +46,16 @@ impl Method {
         self.tokens >> token & 1 == 1
     }
 
-    pub fn answer(self) -> Answer {
+    pub fn answer(self, table: &Table) -> Answer {
         let answer = if self.once { self.action.once() } else { self.action.into() };
-        (0..TOKENS).filter(|&token| self.depends_on(token)).fold(answer, Answer::depends_on)
+        let tokens = (0..TOKENS).filter(|&token| self.depends_on(token));
+        tokens.map(|token| table.token_word(token)).fold(answer, Answer::depends_on)
     }
 }
 
 #[repr(C)]
 struct Object {
-    class: u64,
+    class: Cell<u64>,
     /// At [`FIELDS_START`]. Handlers store to them.
     fields: Cell<Fields>,
 }
@@ -64,15 +69,23 @@ pub struct Table {
     pub compiled: Pool<Code>,
     pub guard: Guard,
     pub handlers: RefCell<Vec<(Handler, Recipe)>>,
-    /// Keys are small numbers from zero, rather than addresses.
-    is_compressed: bool,
-    /// Sorted. Those past the last that has methods come only in a register.
-    selectors: Vec<u64>,
+    /// Its family's resolver holds this too.
+    pub identity: Arc<()>,
+    /// The miss entries and handlers, which a family keeps. Known only if the plan has direct calls only.
+    pub lasting_stub_bytes: Cell<u64>,
+    /// The key of the first place, if keys are offsets rather than addresses.
+    compressed_from: Option<u64>,
+    vocabulary: RefCell<Vocabulary>,
     /// By selector, then by class.
     methods: RefCell<Vec<Method>>,
-    classes: Vec<Cell<u64>>,
+    places: Vec<Cell<u64>>,
     /// Two of each class, so that a resolver can move its receiver.
     objects: Vec<[Object; 2]>,
+}
+
+fn key_at(places: &[Cell<u64>], compressed_from: Option<u64>, place: usize) -> u64 {
+    let start = place * (places.len() / PLACES);
+    compressed_from.map_or(places[start].as_ptr() as u64, |first| first + start as u64)
 }
 
 impl Table {
@@ -81,38 +94,79 @@ impl Table {
         // Few choices, so that families share selectors.
         let (first, stride) = dice.pick(&[(0, 1), (0x7f00_0000_0000, 8), (1 << 63, 1 << 32)]);
         let blank = Method { action: Action::constant(0), once: false, tokens: 0 };
-        let mut table = Table {
+        let places = vec![Cell::new(0); (ITABLE_WORDS + selectors) * PLACES];
+        // With these the keys lie on both sides of a limit, so that one that moves may change width.
+        let across = |limit: u64| Some(limit - (places.len() / 3) as u64);
+        let compressed_from =
+            dice.pick(&[None, None, Some(0), Some(0), across(1 << 31), across(1 << 32)]);
+        let names = (0..selectors.max(guard.seconds()) as u64).map(|index| first + index * stride);
+        let vocabulary = Vocabulary {
+            keys: (0..CLASSES).map(|place| key_at(&places, compressed_from, place)).collect(),
+            selectors: names.collect(),
+            tokens: (0..TOKENS).collect(),
+            interfaces: (1..=3).collect(),
+        };
+        let object = || Object {
+            class: Cell::new(u64::MAX),
+            fields: Cell::new([(); FIELDS].map(|()| dice.word())),
+        };
+        let table = Table {
             handle: RefCell::default(),
             compiled: Pool::default(),
             guard,
             handlers: RefCell::default(),
-            is_compressed: dice.one_in(2),
-            selectors: (0..selectors.max(guard.seconds()) as u64)
-                .map(|index| first + index * stride)
-                .collect(),
+            identity: Arc::default(),
+            lasting_stub_bytes: Cell::new(0),
+            compressed_from,
+            vocabulary: RefCell::new(vocabulary),
             methods: RefCell::new(vec![blank; selectors * CLASSES]),
-            classes: vec![Cell::new(0); (ITABLE_WORDS + selectors) * CLASSES],
-            objects: Vec::new(),
+            places,
+            objects: (0..CLASSES).map(|_| [object(), object()]).collect(),
         };
-        let object = |class| Object {
-            class: if table.is_immediate(class) { u64::MAX } else { table.key(class) },
-            fields: Cell::new([(); FIELDS].map(|()| dice.word())),
-        };
-        table.objects = (0..CLASSES).map(|class| [object(class), object(class)]).collect();
-        (0..CLASSES).for_each(|class| table.write_itable(class));
+        table.rename(table.vocabulary());
         table
     }
 
-    fn class(&self, class: usize) -> &[Cell<u64>] {
-        let words = self.classes.len() / CLASSES;
-        &self.classes[class * words..][..words]
+    pub fn vocabulary(&self) -> Vocabulary {
+        self.vocabulary.borrow().clone()
     }
 
-    /// Interface 1 has the even selectors. Interface 2, which some classes lack, has the odd ones.
+    /// Moves the classes to their new keys, and tells their objects.
+    pub fn rename(&self, vocabulary: Vocabulary) {
+        let contents = Vec::from_iter((0..CLASSES).map(|class| self.class(class).to_vec()));
+        self.vocabulary.replace(vocabulary);
+        for (class, words) in contents.iter().enumerate() {
+            self.class(class).iter().zip(words).for_each(|(new, old)| new.set(old.get()));
+            self.write_itable(class);
+            if !self.is_immediate(class) {
+                self.objects[class].iter().for_each(|object| object.class.set(self.key(class)));
+            }
+        }
+    }
+
+    /// A key that a class could have.
+    pub fn any_place(&self, dice: &Dice) -> u64 {
+        key_at(&self.places, self.compressed_from, dice.below(PLACES))
+    }
+
+    fn class(&self, class: usize) -> &[Cell<u64>] {
+        let start = match self.compressed_from {
+            Some(first) => self.key(class) - first,
+            None => (self.key(class) - self.places.as_ptr() as u64) / 8,
+        };
+        &self.places[start as usize..][..self.places.len() / PLACES]
+    }
+
+    /// Interface 0 has the even selectors. Interface 1, which some classes lack, has the odd ones.
+    pub fn interface_of(selector: usize) -> usize {
+        selector % 2
+    }
+
     fn write_itable(&self, class: usize) {
         let words = self.class(class);
         let vtable = words[ITABLE_WORDS..].as_ptr() as u64;
-        let mut rows = [[1, vtable], [if class % 7 == 6 { 3 } else { 2 }, vtable + 8]];
+        let [even, odd] = [0, if class % 7 == 6 { 2 } else { 1 }].map(|it| self.interface_word(it));
+        let mut rows = [[even, vtable], [odd, vtable + 8]];
         rows.rotate_left(class % 2);
         words.iter().zip(rows.as_flattened()).for_each(|(word, &value)| word.set(value));
     }
@@ -142,28 +196,39 @@ impl Table {
         Method { action, ..self.new_method(dice) }
     }
 
-    fn is_immediate(&self, class: usize) -> bool {
-        self.is_compressed && class == IMMEDIATE_CLASS
+    /// Its key is in the family's description, so it never moves.
+    pub fn immediate_class(&self) -> Option<usize> {
+        (self.compressed_from == Some(0)).then_some(IMMEDIATE_CLASS)
+    }
+
+    pub fn is_immediate(&self, class: usize) -> bool {
+        self.immediate_class() == Some(class)
     }
 
     /// With the key of the object in that argument.
     pub fn describe(&self, argument: usize) -> (Key, Tables) {
         let tables = Tables::new().itable_inline(0).vtable_inline(8 * ITABLE_WORDS as i32);
-        if !self.is_compressed {
+        let tables = match self.compressed_from {
+            Some(first) => {
+                tables.compressed_classes((self.places.as_ptr() as u64).wrapping_sub(first << 3), 3)
+            }
+            None => tables,
+        };
+        if self.immediate_class().is_none() {
             return (Key::arg(argument).load64(0), tables);
         }
         let immediates = self.object(IMMEDIATE_CLASS, 0)..=self.object(IMMEDIATE_CLASS, 1);
         let key =
             Key::arg(argument).immediate_range(immediates, self.key(IMMEDIATE_CLASS)).load32(0);
-        (key, tables.compressed_classes(self.classes.as_ptr() as u64, 3))
+        (key, tables)
     }
 
     pub fn with_vtable(options: SiteOptions, selector: usize) -> SiteOptions {
         options.vtable(selector as u32)
     }
 
-    pub fn with_itable(options: SiteOptions, selector: usize) -> SiteOptions {
-        options.itable(1 + selector as u64 % 2, selector as u32 & !1)
+    pub fn with_itable(&self, options: SiteOptions, selector: usize) -> SiteOptions {
+        options.itable(self.interface_word(Table::interface_of(selector)), selector as u32 & !1)
     }
 
     pub fn family(&self) -> Option<Family> {
@@ -175,17 +240,24 @@ impl Table {
     }
 
     pub fn selector_word(&self, selector: usize) -> u64 {
-        self.selectors[selector]
+        self.vocabulary.borrow().selectors.word(selector)
+    }
+
+    pub fn token_word(&self, token: u64) -> u64 {
+        self.vocabulary.borrow().tokens.word(token as usize)
+    }
+
+    fn interface_word(&self, interface: usize) -> u64 {
+        self.vocabulary.borrow().interfaces.word(interface)
     }
 
     pub fn selector_of(&self, word: u64) -> usize {
-        self.selectors.binary_search(&word).expect("a selector of this family")
+        self.vocabulary.borrow().selectors.index_of(word).expect("a selector of this family")
     }
 
     /// The key of a receiver's own class.
     pub fn key(&self, class: usize) -> u64 {
-        let address = self.class(class).as_ptr() as u64;
-        if self.is_compressed { (address - self.classes.as_ptr() as u64) >> 3 } else { address }
+        self.vocabulary.borrow().keys.word(class)
     }
 
     /// Both words of the guard.
@@ -196,8 +268,8 @@ impl Table {
     }
 
     pub fn class_of(&self, case: &Case) -> usize {
-        let first = case.key.wrapping_sub(self.key(0)) / (self.key(1) - self.key(0));
-        let sharing = self.sharing(first.min(CLASSES as u64) as usize);
+        let first = self.vocabulary.borrow().keys.index_of(case.key);
+        let sharing = self.sharing(first.unwrap_or(CLASSES));
         let mut classes = sharing.filter(|&class| class < CLASSES);
         let class = classes.find(|&class| self.keys(class) == (case.key, case.second_key));
         class.unwrap_or_else(|| panic!("no class has the keys of {case:x?}"))

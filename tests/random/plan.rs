@@ -14,6 +14,8 @@ pub struct Plan {
     pub selectors: usize,
     /// A budget that is small enough to fill.
     pub tight_budget: Option<usize>,
+    /// A limit on each family's hashed answers that is small enough to reach.
+    pub hashed_limit: Option<usize>,
     /// Garbage is left to pile up until caching stops.
     pub hoards: bool,
     /// Only aligned calls in the engine's memory. They need no thunk and no second arena, which the
@@ -38,6 +40,7 @@ impl Plan {
             selectors: random.usize(1..8),
             avoid_memfd: random.u8(..4) == 0,
             has_hook: random.u8(..4) > 0,
+            hashed_limit: (seed % 5 == 2).then(|| random.usize(1..32)),
             first_guard: (seed % 3) as usize,
             ..Plan::default()
         };
@@ -55,7 +58,7 @@ impl Plan {
         }
     }
 
-    /// Whether there is room to cache every answer.
+    /// Whether there is memory enough to cache every answer.
     pub fn is_roomy(&self) -> bool {
         self.tight_budget.is_none()
     }

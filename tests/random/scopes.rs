@@ -21,6 +21,9 @@ pub enum Answers {
     Matching(u64),
     /// Only a replace names these.
     Exactly(Action),
+    /// Only a relocation names these two.
+    Reference(u64),
+    AnyOf(Vec<Answers>),
 }
 
 impl Answers {
@@ -69,6 +72,19 @@ impl Answers {
             Answers::Site(_) => false,
             Answers::Matching(bits) => bits >> ((selector + class) % 64) & 1 == 1,
             Answers::Exactly(action) => method.action == action,
+            Answers::Reference(word) => table.reference_of(method.action) == Some(word),
+            Answers::AnyOf(ref all) => {
+                all.iter().any(|it| it.cover(table, selector, class, method))
+            }
+        }
+    }
+
+    /// Whether it fires a watch that holds the token.
+    pub fn name_token(&self, token: u64) -> bool {
+        match self {
+            Answers::Token(named) => *named == token,
+            Answers::AnyOf(all) => all.iter().any(|it| it.name_token(token)),
+            _ => matches!(self, Answers::All),
         }
     }
 
@@ -96,10 +112,12 @@ impl Answers {
                 (Scope::pair(table.selector_word(selector), table.key(key)), Cause::Pair)
             }
             Answers::Target(code) => (Scope::target(code), Cause::Target),
-            Answers::Token(token) => (Scope::token(token), Cause::Token),
+            Answers::Token(token) => (Scope::token(table.token_word(token)), Cause::Token),
             Answers::Site(ref handle) => (Scope::site(&handle.site), Cause::Site),
             Answers::Matching(_) => (Scope::matching(accept), Cause::Matching),
-            Answers::Exactly(_) => unreachable!("no scope names an action"),
+            Answers::Exactly(_) | Answers::Reference(_) | Answers::AnyOf(_) => {
+                unreachable!("no scope names these")
+            }
         }
     }
 }

@@ -108,13 +108,12 @@ pub enum Binding {
 pub struct Record {
     pub table: Rc<Table>,
     pub id: SiteId,
-    /// Its place in [`Vm::records`].
-    pub user_word: u64,
+    pub user_word: Cell<u64>,
     pub selector: usize,
     pub limit: usize,
     pub binding: Binding,
     /// Its state once it is megamorphic.
-    pub overflow: SiteState,
+    pub overflow: Cell<SiteState>,
     /// Its usual receivers are this many classes from the first.
     pub receivers: (usize, usize),
     pub handle: Weak<Handle>,
@@ -167,8 +166,7 @@ pub struct Totals {
     pub misses: u64,
     pub retargets: u64,
     pub invalidations: HashMap<Cause, u64>,
-    /// The miss entries and handlers, which a family keeps. Known only if the plan has direct calls only.
-    pub lasting_stub_bytes: u64,
+    pub families: usize,
 }
 
 pub struct Vm {
@@ -178,6 +176,7 @@ pub struct Vm {
     pub tables: Pool<Table>,
     /// Of every site that there has been.
     pub records: Pool<Record>,
+    pub records_by_id: RefCell<HashMap<SiteId, Rc<Record>>>,
     pub sites: Pool<Handle>,
     pub callers: Pool<Caller>,
     /// The calls that are under way, innermost last.
@@ -220,6 +219,7 @@ impl Vm {
             engine: RefCell::new(Some(engine)),
             tables: Pool::default(),
             records: Pool::default(),
+            records_by_id: RefCell::default(),
             sites: Pool::default(),
             callers: Pool::default(),
             calls: RefCell::default(),
@@ -252,6 +252,19 @@ impl Vm {
 
     pub fn take_engine(&self) -> Option<Engine> {
         self.engine.take()
+    }
+
+    /// The site that an event or a report names, by both of its names.
+    pub fn record(&self, site: SiteId, user_word: u64) -> Rc<Record> {
+        let record = Rc::clone(&self.records_by_id.borrow()[&site]);
+        assert_eq!(user_word, record.user_word.get(), "the user word of {site:?}");
+        record
+    }
+
+    /// Whether an answer may go uncached for want of room.
+    pub fn may_be_full(&self) -> bool {
+        let is_reached = |limit| self.engine().stats().hashed_answers >= limit as u64;
+        !self.plan.is_roomy() || self.plan.hashed_limit.is_some_and(is_reached)
     }
 
     /// How many resolvers the running operation is inside.

@@ -164,5 +164,8 @@ fn check_growth(record: &Record, class: usize, asked: bool, before: &Profile, af
 /// The call has just been made, so it hits unless its answer was for one call only.
 fn repeat(vm: &Vm, target: &Target, way: Way, class: usize) {
     let answer = call::perform(vm, target, way, class, Mischief::none());
-    assert!(!vm.plan.is_roomy() || answer.is_none_or(|answer| answer.once), "it was not cached");
+    if answer.is_some_and(|answer| !answer.once) {
+        assert!(vm.may_be_full(), "it was not cached");
+        coverage::note_if(vm.plan.is_roomy(), Seen::FullHashedTables);
+    }
 }

@@ -327,12 +327,7 @@ impl<'a> Change<'a> {
         self.named.sort_unstable();
         self.fired.sort_unstable();
         assert_eq!(self.named, self.fired, "a report names just the watches that it fired");
-        let mut reported = BTreeSet::new();
-        for affected in &self.reported {
-            let record = self.vm.records.get(affected.user_word as usize);
-            assert!(record.is_alive() && record.id == affected.site, "{affected:?} is no site");
-            assert!(reported.insert(affected.site), "{affected:?} is reported twice");
-        }
+        let reported = checks::reported_sites(self.vm, &self.reported);
         for Watched { handle, before, is_reset, .. } in &self.watched {
             let (after, is_reported) =
                 (handle.site.profile(), reported.contains(&handle.record.id));

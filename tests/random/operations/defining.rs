@@ -23,7 +23,7 @@ pub fn add_handler(vm: &Vm, family: &Family, table: &Table) -> Option<()> {
         coverage::note(Seen::SameHandlerAgain);
         return Some(());
     }
-    vm.totals.borrow_mut().lasting_stub_bytes += bytes;
+    table.lasting_stub_bytes.update(|total| total + bytes);
     let handler = match outcome {
         Err(Error::BudgetExhausted { .. }) if !vm.plan.is_roomy() => return None,
         other => other.unwrap(),

@@ -71,7 +71,8 @@ fn orderly(vm: &Vm) {
     assert_eq!([stats.links, stats.stubs, stats.stub_users, stats.code_bytes], [0; 4], "{stats:?}");
     assert!(stats.hashed_answers == 0 || !all_invalidated, "{stats:?}");
     if vm.plan.direct_calls_only {
-        assert_eq!(stats.stub_bytes, vm.totals.borrow().lasting_stub_bytes, "a stub has leaked");
+        let lasting: u64 = vm.tables.all().iter().map(|it| it.lasting_stub_bytes.get()).sum();
+        assert_eq!(stats.stub_bytes, lasting, "a stub has leaked");
         coverage::note(Seen::StubMemoryReturned);
     }
 }

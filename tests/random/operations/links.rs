@@ -128,7 +128,11 @@ pub fn drop_caller(vm: &Vm) -> Option<()> {
     // Those that can no longer be called go first, or they would crowd out the rest.
     let useless = vm.callers.find(|caller| caller.function.get().is_none());
     let caller = useless.or_else(|| vm.any_caller())?;
-    vm.callers.remove(&caller);
-    note_detached(&caller);
+    discard(vm, &caller);
     Some(())
+}
+
+pub fn discard(vm: &Vm, caller: &Rc<Caller>) {
+    vm.callers.remove(caller);
+    note_detached(caller);
 }

@@ -11,11 +11,14 @@ mod links;
 mod observing;
 mod reclaiming;
 mod refusals;
+mod relocating;
+mod retiring;
 pub mod sites;
 mod slots;
 mod watches;
 mod watchpoints;
 
+pub use relocating::collect;
 pub use slots::Slot;
 pub use watches::Reading;
 pub use watchpoints::Point;
@@ -75,6 +78,8 @@ pub const OPERATIONS: &[Operation] = weighted! {
     10 changes::batch,
     10 changes::compile_method,
     5 changes::free_method,
+    12 relocating::relocate,
+    2 retiring::retire,
     10 observing::set_counting,
     10 observing::reorder,
     10 observing::profile,

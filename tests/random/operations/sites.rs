@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use picache::{Convention, Error, Key, SiteOptions, SiteState};
 
@@ -12,6 +13,8 @@ use crate::oracle::{CLASSES, Table};
 use crate::vm::{Binding, Handle, Record, Vm};
 
 const MAX_FAMILIES: usize = 4;
+/// The most sites that are made in place of those that are discarded.
+const MAX_REPLENISHED: usize = 24;
 
 /// The program that the operations start from.
 pub fn populate(vm: &Vm) {
@@ -22,23 +25,47 @@ pub fn populate(vm: &Vm) {
         changes::compile_method(vm);
     }
     for _ in 0..vm.plan.sites {
-        let handle = add_site(vm).expect("each family has its handle");
-        for _ in 0..vm.dice.below(3) {
-            links::attach_to(vm, &handle, links::any_way(vm));
-        }
-        if vm.dice.one_in(4) {
-            calls::entry_of(vm, &handle);
-        }
+        add_callers(vm, &add_site(vm).expect("each family has its handle"));
     }
     calls::sweep(vm);
 }
 
+fn add_callers(vm: &Vm, handle: &Handle) {
+    for _ in 0..vm.dice.below(3) {
+        links::attach_to(vm, handle, links::any_way(vm));
+    }
+    if vm.dice.one_in(4) {
+        calls::entry_of(vm, handle);
+    }
+}
+
+/// Drops some of a family's sites and all that calls them. Returns how many had a handle.
+pub fn discard(vm: &Vm, table: &Rc<Table>, accept: impl Fn(&Record) -> bool) -> usize {
+    let goes = |record: &Record| Rc::ptr_eq(&record.table, table) && accept(record);
+    let (callers, readings, handles) = (vm.callers.all(), vm.readings.all(), vm.sites.all());
+    callers.iter().filter(|it| goes(&it.record)).for_each(|it| links::discard(vm, it));
+    readings.iter().filter(|it| goes(&it.record)).for_each(|it| vm.readings.remove(it));
+    handles.iter().filter(|it| goes(&it.record)).for_each(|it| vm.sites.remove(it));
+    handles.len() - vm.sites.len()
+}
+
+/// Keeps the program from dwindling.
+pub fn replenish(vm: &Vm, table: &Rc<Table>, discarded: usize) {
+    let handles = (0..discarded.min(MAX_REPLENISHED)).filter_map(|_| site_in(vm, Rc::clone(table)));
+    handles.for_each(|handle| add_callers(vm, &handle));
+}
+
 pub fn new_family(vm: &Vm) -> Option<()> {
-    let index = Some(vm.tables.len()).filter(|&index| index < MAX_FAMILIES)?;
+    (vm.tables.len() < MAX_FAMILIES).then(|| _ = add_family(vm))
+}
+
+pub fn add_family(vm: &Vm) -> Rc<Table> {
+    let index = vm.totals.borrow().families;
+    vm.totals.borrow_mut().families += 1;
     let guard = Guard::ALL[(vm.plan.first_guard + index) % Guard::ALL.len()];
     let table = vm.tables.add(Table::new(&vm.dice, vm.plan.selectors, guard));
-    let (key, tables) = table.describe(0);
-    let family = (vm.engine().family(key, move |miss| call::resolve(index, miss)))
+    let ((key, tables), identity) = (table.describe(0), Arc::clone(&table.identity));
+    let family = (vm.engine().family(key, move |miss| call::resolve(&identity, miss)))
         .convention(Convention::c().data_in_arg(1))
         .tables(tables)
         .relink_limit(vm.dice.pick(&[0, 1, 3, 16]));
@@ -46,6 +73,10 @@ pub fn new_family(vm: &Vm) -> Option<()> {
         Guard::OneWord => family,
         Guard::SecondKey => family.second_key(table.describe(1).0),
         Guard::SecondSelector => family.second_selector(Key::arg(1)),
+    };
+    let family = match vm.plan.hashed_limit {
+        Some(limit) => family.hashed_limit(limit),
+        None => family,
     };
     let family = family.build().unwrap();
     // Handlers would leave the smallest budgets no room for stubs.
@@ -55,13 +86,14 @@ pub fn new_family(vm: &Vm) -> Option<()> {
     (0..table.selectors()).for_each(|selector| table.define_all(&vm.dice, selector));
     table.handle.replace(Some(family));
 
-    // A family's first attachment makes the code that the family keeps for good.
+    // A family's first attachment makes the code that the family keeps until it is retired.
     if vm.plan.direct_calls_only {
-        let (before, handle) = (vm.engine().stats().stub_bytes, site_in(vm, table)?);
+        let before = vm.engine().stats().stub_bytes;
+        let handle = site_in(vm, Rc::clone(&table)).expect("the family has its handle");
         links::attach_to(vm, &handle, Way::Aligned);
-        vm.totals.borrow_mut().lasting_stub_bytes += vm.engine().stats().stub_bytes - before;
+        table.lasting_stub_bytes.update(|total| total + vm.engine().stats().stub_bytes - before);
     }
-    Some(())
+    table
 }
 
 /// Its sites go on working, and a site or a miss can give the handle back.
@@ -98,7 +130,7 @@ fn site_in(vm: &Vm, table: Rc<Table>) -> Option<Rc<Handle>> {
     let options = SiteOptions::new().user_word(user_word).limit(limit).counting(is_counting);
     let (options, overflow) = match dice.below(3) {
         0 => (Table::with_vtable(options, selector), SiteState::Vtable),
-        1 => (Table::with_itable(options, selector), SiteState::Itable),
+        1 => (table.with_itable(options, selector), SiteState::Itable),
         _ => (options, SiteState::Hashed),
     };
     let class = dice.below(CLASSES);
@@ -120,11 +152,11 @@ fn site_in(vm: &Vm, table: Rc<Table>) -> Option<Rc<Handle>> {
         let record = vm.records.add(Record {
             table,
             id: site.id(),
-            user_word,
+            user_word: Cell::new(user_word),
             selector,
             limit,
             binding,
-            overflow,
+            overflow: Cell::new(overflow),
             receivers,
             handle: handle.clone(),
             attachments: Cell::new(0),
@@ -134,6 +166,8 @@ fn site_in(vm: &Vm, table: Rc<Table>) -> Option<Rc<Handle>> {
             was_megamorphic: Cell::new(false),
             announced: Cell::new(SiteState::Unlinked),
         });
+        let namesake = vm.records_by_id.borrow_mut().insert(site.id(), Rc::clone(&record));
+        assert!(namesake.is_none(), "{:?} repeats", site.id());
         Handle { site, record, entry: Cell::new(None) }
     })))
 }

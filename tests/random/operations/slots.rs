@@ -11,7 +11,7 @@ use crate::checks;
 use crate::coverage::{self, Seen};
 use crate::gated::{self, SlotPlace};
 use crate::handlers::Work;
-use crate::oracle::CLASSES;
+use crate::oracle::{CLASSES, Table};
 use crate::support::asm::{CALL, NOP};
 use crate::vm::{Caller, Handle, Record, Vm};
 
@@ -79,7 +79,7 @@ pub fn attach(
     let found = vm.engine().faulting_slot(function.addr() + range.start + vm.dice.below(len));
     assert_eq!(
         found.map(|it| (it.site, it.user_word, it.fallback.addr())),
-        Some((handle.record.id, handle.record.user_word, function.addr() + fallback))
+        Some((handle.record.id, handle.record.user_word.get(), function.addr() + fallback))
     );
     handle.record.slots.update(|count| count + 1);
     let (record, is_attached) = (Rc::clone(&handle.record), Cell::new(true));
@@ -141,6 +141,29 @@ fn check_caller(vm: &Vm, caller: &Caller, is_settled: bool) -> Option<Option<Bod
 pub fn check_after_reclaim(vm: &Vm) {
     let callers = vm.callers.all();
     callers.iter().filter_map(|it| check_caller(vm, it, true)).take(CHECKED).for_each(drop);
+}
+
+/// With the world stopped no old body is in the way, so each slot that can be armed is.
+pub fn check_after_relocation(vm: &Vm, table: &Rc<Table>) {
+    let mut checked = 0;
+    for caller in vm.callers.all().iter().filter(|it| Rc::ptr_eq(&it.record.table, table)) {
+        let Some(old) = caller.slot.borrow().as_ref().map(|slot| slot.last.take()) else {
+            continue;
+        };
+        let Some(new) = (checked < CHECKED).then(|| check_caller(vm, caller, true)).flatten()
+        else {
+            continue;
+        };
+        checked += 1;
+        if let Some((function, place)) = caller.function.get().zip(caller.place.as_ref()) {
+            let found = vm.engine().faulting_slot(function.addr() + place.range.start);
+            assert_eq!(found.map(|it| it.user_word), Some(caller.record.user_word.get()));
+        }
+        if new.is_some() {
+            coverage::note_if(old.is_some(), Seen::RelocatedSlot);
+            call_through(vm, caller);
+        }
+    }
 }
 
 /// Often one that was armed when it was last seen, since few are.

@@ -20,8 +20,8 @@ const REMEMBERED: usize = 256;
 
 /// A case that a compiler has read, and has yet to watch.
 pub struct Reading {
-    record: Rc<Record>,
-    case: Case,
+    pub record: Rc<Record>,
+    pub case: Case,
     /// The length of [`Vm::history`] then.
     time: usize,
 }
@@ -84,7 +84,7 @@ pub fn forget_if_gone(vm: &Vm, watcher: &Rc<Watcher>) {
 
 pub fn add_token(vm: &Vm) -> Option<()> {
     let (watcher, table, token) = (any_watcher(vm)?, vm.any_send().0, vm.dice.word() % TOKENS);
-    watcher.watch()?.add_token(&table.family()?, token).unwrap();
+    watcher.watch()?.add_token(&table.family()?, table.token_word(token)).unwrap();
     watcher.tokens.borrow_mut().push((table, token));
     Some(())
 }
