@@ -121,7 +121,8 @@ impl Collection {
 
     /// A word of any width, or the same. Now and then two become equal.
     fn scattered(&self, word: u64) -> u64 {
-        let mut random = fastrand::Rng::with_seed(word ^ self.salt);
+        // A word may be an address, of which only the place in its page is the same in each run.
+        let mut random = fastrand::Rng::with_seed((word % 4096) ^ self.salt);
         let stays = random.u64(..4) < self.salt % 5;
         if stays { word } else { (random.i64(..) >> random.u32(..64)) as u64 }
     }

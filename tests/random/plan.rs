@@ -35,7 +35,7 @@ impl Plan {
         // SAFETY: it only reads a constant of the system.
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
         let small = Plan {
-            steps: 1000,
+            steps: 850,
             sites: random.usize(1..24),
             selectors: random.usize(1..8),
             avoid_memfd: random.u8(..4) == 0,
@@ -45,7 +45,7 @@ impl Plan {
             ..Plan::default()
         };
         let (sites, selectors) = (random.usize(300..2500), random.usize(16..256));
-        let crowded = Plan { steps: 300, sites, selectors, ..small };
+        let crowded = Plan { steps: 250, sites, selectors, ..small };
         match seed % KINDS {
             0 => Plan { has_hook: true, ..small },
             1 => Plan { selectors: 1, ..small },

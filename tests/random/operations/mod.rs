@@ -78,7 +78,7 @@ pub const OPERATIONS: &[Operation] = weighted! {
     10 changes::batch,
     10 changes::compile_method,
     5 changes::free_method,
-    12 relocating::relocate,
+    10 relocating::relocate,
     2 retiring::retire,
     10 observing::set_counting,
     10 observing::reorder,

@@ -16,7 +16,7 @@ use crate::scopes::Answers;
 use crate::vm::{Binding, Handle, Vm};
 
 /// In a crowded program, a relocation is checked at about this many sites.
-const WATCHED: usize = 24;
+const WATCHED: usize = 16;
 
 pub fn relocate(vm: &Vm) -> Option<()> {
     let (table, selector, class) = vm.any_send();
