@@ -28,6 +28,7 @@ mod oracle;
 mod plan;
 mod scopes;
 mod vm;
+mod way;
 
 use std::ops::Range;
 
