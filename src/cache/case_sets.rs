@@ -126,6 +126,7 @@ impl CaseSets {
     }
 
     /// Each set in use that may have an answer in `filter`, with the first of its sites.
+    #[inline]
     pub fn find(&mut self, filter: &Filter) -> impl Iterator<Item = (Cases<'_>, Option<SiteSlot>)> {
         let (mut ids, all) = (self.index.holders(filter), &self.all);
         // No later search need pass them.
@@ -159,6 +160,18 @@ fn add_to_index(
     for case in cases.list {
         index.add_answer(id, case.key, second_word, case.exit);
     }
+    if cases.extras.is_some() {
+        add_extras_to_index(index, id, cases, second_word);
+    }
+}
+
+#[inline(never)]
+fn add_extras_to_index(
+    index: &mut Index<CaseSetId>,
+    id: CaseSetId,
+    cases: Cases<'_>,
+    second_word: SecondWord,
+) {
     if let Some((key, exit)) = cases.binding() {
         index.add_answer(id, key, second_word, exit);
     }

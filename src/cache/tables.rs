@@ -56,12 +56,12 @@ pub struct Directory(u64);
 
 impl Directory {
     /// # Safety
-    /// The family is alive, and nothing is reclaimed meanwhile.
+    /// The family is alive, and nothing is reclaimed while the result is in use.
     #[inline(always)]
-    pub unsafe fn lookup(self, selector: u64, key: Keys) -> Option<Exit> {
+    pub unsafe fn lookup<'a>(self, selector: u64, key: Keys) -> Option<&'a Guard> {
         // SAFETY: both addresses are of cells, which the caller keeps allocated.
         let find = |cell: u64, key| unsafe { (*(cell as *const TableCell)).find(key) };
-        find(find(self.0, selector.into())?.get(Operand::Second), key)
+        find(find(self.0, selector.into())?.exit.get(Operand::Second), key)
     }
 }
 
@@ -183,6 +183,8 @@ impl Tables {
             self.by_selector.insert(selector, open);
         }
         if has_renamed {
+            self.oversized =
+                self.oversized.iter().map(|&it| words.moved(WordRole::Selector, it)).collect();
             for id in self.directory.ids() {
                 let entry = &mut self.all[id];
                 entry.selector = words.moved(WordRole::Selector, entry.selector);
@@ -221,8 +223,9 @@ impl Tables {
             }
             removed(&self.all[id]);
             self.index.remove(id);
-            let (open, all, unlinked) = self.open(selector);
-            open.answers.remove(id, all, unlinked);
+            let open = self.by_selector.get_mut(&selector).expect("an answer's table");
+            let unlinked = &mut self.unlinked;
+            open.answers.remove(id, &self.all, unlinked);
             let is_oversized = open.for_stubs.as_mut().is_some_and(|copy| {
                 copy.remove(key, unlinked);
                 copy.is_mostly_empty()
@@ -230,7 +233,9 @@ impl Tables {
             if open.users == 0 {
                 self.close_if_idle(selector);
             }
-            self.oversized.extend(is_oversized.then_some(selector));
+            if is_oversized {
+                self.oversized.insert(selector);
+            }
             true
         });
         self.len -= ids.len();

@@ -4,7 +4,7 @@ use std::ptr::{self, NonNull};
 
 use super::view;
 use crate::os::{Host, Os};
-use crate::stubs::action::{Exit, HandlerId};
+use crate::stubs::action::HandlerId;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::Guard;
 use crate::sync::{AtomicPtr, Ordering};
@@ -86,9 +86,9 @@ impl TableCell {
     }
 
     /// # Safety
-    /// The buckets and answers that the cell has led to are not freed meanwhile.
+    /// The buckets and answers that the cell has led to are not freed while the result is in use.
     #[inline(always)]
-    pub unsafe fn find(&self, key: Keys) -> Option<Exit> {
+    pub unsafe fn find<'a>(&self, key: Keys) -> Option<&'a Guard> {
         // SAFETY: the caller keeps all of it allocated, and an index is at most the mask.
         unsafe {
             let buckets = &*self.0.load(Ordering::Acquire);
@@ -100,8 +100,9 @@ impl TableCell {
                     && case.key.second == key.second
                     && case.exit.handler != HandlerId::NONE
                 {
-                    return Some(case.exit);
+                    return Some(case);
                 }
+                view::seldom();
                 index = (index + 1) & buckets.mask as usize;
             }
         }

@@ -105,9 +105,10 @@ impl<'a> Cases<'a> {
     #[inline(always)]
     fn leads(self) -> [Option<Guard>; 2] {
         let plan = self.plan();
+        let has_one_word = || self.list.iter().all(|it| it.key.second == 0);
         let lead = match plan.otherwise {
             _ if plan.counts() => Some(view::lead(0, 0)),
-            Otherwise::Miss if self.list.first().is_some_and(|it| it.key.second == 0) => None,
+            Otherwise::Miss if !self.list.is_empty() && has_one_word() => None,
             Otherwise::Exit(exit) => return [view::BOUND, Guard { exit, ..view::BOUND }].map(Some),
             Otherwise::Megamorphic(Route::FixedKey(_)) => Some(view::lead(0, 0)),
             _ => Some(view::lead(plan.guards.len(), self.table().unwrap_or(0))),
@@ -208,13 +209,22 @@ impl CaseSet {
         let set = CaseSet(match (cases.leads(), list) {
             ([None, _], &[one]) => ThinArc::from_header_and_iter(header, [one].into_iter()),
             ([None, _], _) => ThinArc::from_header_and_slice(header, list),
-            (leads, _) => {
-                let all = Vec::from_iter(leads.into_iter().flatten().chain(list.iter().copied()));
-                ThinArc::from_header_and_slice(header, &all)
-            }
+            (leads, _) => CaseSet::with_leads(header, leads, list),
         });
         debug_assert_eq!(set.view().0.addr().get() + View::CASES, set.0.slice.as_ptr().addr());
         set
+    }
+
+    #[inline(never)]
+    fn with_leads(
+        header: Header,
+        leads: [Option<Guard>; 2],
+        list: &[Guard],
+    ) -> ThinArc<Header, Guard> {
+        let mut all = Vec::with_capacity(leads.len() + list.len());
+        all.extend(leads.iter().flatten());
+        all.extend_from_slice(list);
+        ThinArc::from_header_and_slice(header, &all)
     }
 
     #[inline]

@@ -15,7 +15,10 @@ const _: () = assert!(
     size_of::<Guard>() == 48 && offset_of!(Guard, exit) == 16 && offset_of!(Exit, words) == 8
 );
 
-/// `picache_view`. There is at least one case. If the first has an action, its second word is zero.
+/// So many cases are compared with no loop.
+const UNROLLED: usize = 4;
+
+/// `picache_view`. There is at least one case. If the first has an action, every second word is zero.
 #[repr(C)]
 pub struct Header {
     count: usize,
@@ -39,33 +42,85 @@ pub const BOUND: Guard = Guard { exit: Exit { offset: -1, ..lead(0, 0).exit }, .
 impl View {
     pub const CASES: usize = offset_of!(Header, cases);
 
-    /// The answer for `key`, if the view has it. With `ignores_second`, that word of `key` is zero.
+    /// The case that answers for `key`, if the view has one.
     ///
     /// # Safety
-    /// The view, and any table that it leads to, is not reclaimed meanwhile.
+    /// The view, and any table that it leads to, is not reclaimed while the result is in use.
     #[inline(always)]
-    pub unsafe fn peek(self, key: Keys, ignores_second: bool) -> Option<Exit> {
+    pub unsafe fn peek<'a>(self, key: Keys) -> Option<&'a Guard> {
         // The model may switch threads between the load of a pointer and its use.
         Host::step();
         // SAFETY: a view has `count` cases, at least one, and a lead counts only those that follow it.
         unsafe {
-            let cases = self.0.byte_add(View::CASES).cast::<Guard>();
-            let first = cases.as_ref();
+            let first = self.case(0);
             let is_case = first.exit.handler != HandlerId::NONE;
-            if first.key.first == key.first && is_case && (ignores_second || key.second == 0) {
-                return Some(first.exit);
+            if first.key.first == key.first && is_case && key.second == 0 {
+                return Some(first);
             }
-            let (rest, table) = match is_case {
-                true => (self.0.as_ref().count - 1, 0),
-                false if first.exit.offset < 0 => return Some(cases.add(1).as_ref().exit),
-                false => (first.exit.offset as usize, first.exit.words[0]),
-            };
-            let rest = std::slice::from_raw_parts(cases.add(1).as_ptr(), rest);
-            let is_wanted = |it: &&Guard| it.key.first == key.first && it.key.second == key.second;
-            match rest.iter().find(is_wanted) {
-                Some(case) => Some(case.exit),
-                None => (table as *const TableCell).as_ref()?.find(key),
+            seldom();
+            if is_case {
+                return if key.second == 0 { self.search_after_first(key.first) } else { None };
             }
+            if first.exit.offset != 0 {
+                let Ok(last) = usize::try_from(first.exit.offset) else {
+                    return Some(self.case(1));
+                };
+                if let Some(case) = (1..last + 1).map(|it| self.case(it)).find(|it| it.key == key) {
+                    return Some(case);
+                }
+            }
+            (first.exit.words[0] as *const TableCell).as_ref()?.find(key)
         }
     }
+
+    /// # Safety
+    /// As for [`peek`](Self::peek), and the view has no lead.
+    #[inline(always)]
+    unsafe fn search_after_first<'a>(self, key: u64) -> Option<&'a Guard> {
+        // SAFETY: no index reaches `count`.
+        unsafe {
+            let count = self.0.as_ref().count;
+            // Unrolled, with each compare falling through to the next.
+            for index in 1..UNROLLED {
+                if index == count {
+                    seldom();
+                    return None;
+                } else if self.case(index).key.first == key {
+                    seldom();
+                    return Some(self.case(index));
+                }
+            }
+            let mut index = UNROLLED;
+            while index != count {
+                if self.case(index).key.first == key {
+                    return Some(self.case(index));
+                }
+                index += 1;
+            }
+            None
+        }
+    }
+
+    /// Whether it gives a peek nothing to search, though the site may have answers.
+    ///
+    /// # Safety
+    /// The view is not reclaimed meanwhile.
+    #[inline]
+    pub unsafe fn declines(self) -> bool {
+        // SAFETY: there is always a first case.
+        unsafe { self.case(0) }.exit == lead(0, 0).exit
+    }
+
+    /// # Safety
+    /// The view has that case, and is not reclaimed while the result is in use.
+    #[inline(always)]
+    unsafe fn case<'a>(self, index: usize) -> &'a Guard {
+        // SAFETY: the caller vouches for it.
+        unsafe { self.0.byte_add(View::CASES).cast().add(index).as_ref() }
+    }
 }
+
+/// Has the compiler lay out the path that calls it to one side.
+#[cold]
+#[inline]
+pub fn seldom() {}

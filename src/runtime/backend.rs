@@ -6,19 +6,21 @@
 use std::sync::Arc;
 
 use super::engine::EngineCore;
+use super::family::FamilyCore;
 use super::miss;
 use super::relink::Relink;
 use super::relocate::Renamed;
 use super::shard::Editor;
 use crate::arch::MissCallback;
 use crate::link::{Linkage, Linker};
-use crate::memory::CodeMemory;
+use crate::memory::{CodeMemory, Forking};
 use crate::os::{self, Host, Os};
 use crate::stubs::handlers::Entries;
 use crate::stubs::program::Program;
-use crate::sync::Garbage;
+use crate::sync::{Garbage, Tick};
 use crate::types::error::Error;
 use crate::types::id::{LinkId, SiteSlot};
+use crate::types::watch::WatchState;
 use crate::types::words::Words;
 
 pub struct Backend {
@@ -28,6 +30,14 @@ pub struct Backend {
     pub(super) relocate: unsafe fn(&mut Editor<'_>, &mut Words, &mut Renamed),
     pub(super) make_handler: fn(&mut Linker, &Linkage, &Program) -> Result<Entries, Error>,
     pub(super) miss: MissCallback,
+    pub(super) remove_entry: fn(&mut Editor<'_>, LinkId),
+    pub(super) fire: fn(&mut Linker, &WatchState) -> bool,
+    pub(super) reclaim_in_shard: fn(&mut Editor<'_>, Tick),
+    pub(super) reclaim: unsafe fn(&EngineCore, Tick),
+    pub(super) free_families: unsafe fn(&EngineCore, &[Arc<FamilyCore>]),
+    pub(super) before_fork: fn(&mut CodeMemory) -> Forking,
+    pub(super) after_fork_in_parent: fn(&mut CodeMemory),
+    pub(super) after_fork_in_child: fn(&mut CodeMemory, Forking),
 }
 
 pub static MACHINE_CODE: Backend = Backend {
@@ -44,6 +54,17 @@ pub static MACHINE_CODE: Backend = Backend {
     relocate: |editor, words, renamed| unsafe { editor.relocate_code(words, renamed) },
     make_handler: Linker::make_handler,
     miss: miss::from_machine_code,
+    remove_entry: |editor, entry| drop(editor.remove_link(entry)),
+    fire: Linker::fire,
+    reclaim_in_shard: |editor, epoch| {
+        editor.shard.links.reclaim(|| editor.engine.linker.lock());
+        editor.shard.slots.reclaim(epoch).into_iter().for_each(|it| editor.reconcile_slots(it));
+    },
+    reclaim: EngineCore::reclaim_code,
+    free_families: EngineCore::free_code_of,
+    before_fork: CodeMemory::before_fork,
+    after_fork_in_parent: CodeMemory::after_fork_in_parent,
+    after_fork_in_child: CodeMemory::after_fork_in_child,
 };
 
 impl EngineCore {

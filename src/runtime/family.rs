@@ -244,13 +244,9 @@ impl FamilyCore {
             self.edit(engine, number, |editor| {
                 shrunk.iter().for_each(|&selector| editor.follow_table(selector));
                 editor.shard.cache.reclaim(epoch);
-                editor.shard.links.reclaim(|| engine.linker.lock());
-                editor
-                    .shard
-                    .slots
-                    .reclaim(epoch)
-                    .into_iter()
-                    .for_each(|it| (engine.backend().reconcile_slots)(editor, it));
+                if let Some(backend) = engine.backend {
+                    (backend.reclaim_in_shard)(editor, epoch);
+                }
             });
         }
     }

@@ -58,6 +58,8 @@ impl Unlinked {
     }
 }
 
+type Arrange = fn(&[(Keys, u64)], Needs) -> Option<Slots>;
+
 pub struct Table {
     current: Option<Arc<Slots>>,
     /// The newest generation that stubs have, unless that is `current`. It loses keys and gains none.
@@ -73,10 +75,16 @@ pub struct Table {
     reseeds: u8,
     /// The number of keys at which it gets more reseeds.
     next_doubling: usize,
+    /// [`Slots::new`], by a pointer, so that only a program which makes such a table links it.
+    arrange: Arrange,
 }
 
 impl Table {
     pub fn new(keys: KeyKind) -> Table {
+        Table::empty(keys, Slots::new)
+    }
+
+    fn empty(keys: KeyKind, arrange: Arrange) -> Table {
         let (current, len, tombstones, records, has_varied, reseeds, next_doubling) =
             Default::default();
         Table {
@@ -89,6 +97,7 @@ impl Table {
             has_varied,
             reseeds,
             next_doubling,
+            arrange,
         }
     }
 
@@ -176,7 +185,7 @@ impl Table {
         let has_stubs = old.is_some_and(|old| Arc::strong_count(old) > 1);
         let homes = if has_stubs { FEWEST_HOMES_FOR_STUBS } else { FEWEST_HOMES };
         let room = Some(homes.max(churned));
-        let new = Arc::new(Slots::new(&entries, Needs { payload, keys: self.keys, room })?);
+        let new = Arc::new((self.arrange)(&entries, Needs { payload, keys: self.keys, room })?);
         self.tombstones = FxHashMap::default();
 
         if let Some(old) = self.current.replace(new) {
@@ -195,7 +204,7 @@ impl Table {
     /// Starts a generation that fits the keys. Stubs keep the old one until they are relinked.
     pub fn shrink(&mut self, unlinked: &Unlinked) {
         if self.len == 0 {
-            *self = Table { has_varied: self.has_varied, ..Table::new(self.keys) };
+            *self = Table { has_varied: self.has_varied, ..Table::empty(self.keys, self.arrange) };
         } else {
             self.next_doubling = 0;
             self.supersede(None, unlinked);
