@@ -151,7 +151,7 @@ impl InlineSlots {
         self.by_site.keys().copied()
     }
 
-    /// Empties the site's slots that are closed or have words that moved. Returns whether it had any.
+    /// Empties the site's slots that are closed or have words that moved. Returns whether any is vacant.
     ///
     /// # Safety
     /// No thread is in one, or enters one before the next barrier.
@@ -167,8 +167,9 @@ impl InlineSlots {
                 State::Open(Some(case)) if words.inline(case) != case => {
                     slot.gate.close(&mut linker().memory)
                 }
-                State::Closed(..) => {}
-                State::Open(_) | State::Vacant => continue,
+                // One that was too short for the old words may fit the new.
+                State::Closed(..) | State::Vacant => {}
+                State::Open(_) => continue,
             }
             (slot.state, has_vacated) = (State::Vacant, true);
         }

@@ -295,6 +295,22 @@ fn a_slot_is_armed_again_at_once() {
 }
 
 #[test]
+fn a_slot_that_was_too_short_is_armed_once_its_words_fit() {
+    const FAR: u64 = 0x7654_3210_fedc_0000;
+    for setting in SETTINGS {
+        let family = family(&Engine::new().unwrap());
+        let (site, near) = (site(&family, SiteOptions::new()), key(0));
+        let len = family.slot_len(near, 0, Action::constant(near + 8)).unwrap();
+        let fallback = family.engine().family(Key::arg(0), |_| Action::constant(0));
+        let code = Inlined::with_fallback(&site, &fallback.build().unwrap().site(0), len, setting);
+        site.lookup(near + FAR);
+        shift(&family, FAR.wrapping_neg());
+        // SAFETY: keys load nothing.
+        assert_eq!(unsafe { code.call(near, 0) }, near + 8);
+    }
+}
+
+#[test]
 fn a_full_budget_only_makes_calls_slow() {
     let engine = Engine::builder().budget(1 << 17).build().unwrap();
     let family = family(&engine);
