@@ -1,6 +1,6 @@
 //! More threads than cores call through sites while others redefine methods, unload classes and
 //! free code. Every method checks that it is the right one. They get and set [properties](property)
-//! too, through inline slots and watchpoints.
+//! too, through inline slots and watchpoints. Now and then a [collector] stops them all and moves the keys.
 //!
 //! ```text
 //! cargo run --release --example stress -- --seconds 10
@@ -14,6 +14,10 @@ mod support;
 
 #[cfg(machine_code)]
 mod caller;
+#[cfg(machine_code)]
+mod collector;
+#[cfg(machine_code)]
+mod heap;
 #[cfg(machine_code)]
 mod method;
 #[cfg(machine_code)]
@@ -30,6 +34,8 @@ mod safepoint;
 mod vm;
 #[cfg(machine_code)]
 mod waves;
+#[cfg(machine_code)]
+mod world;
 
 use std::process::ExitCode;
 

@@ -16,16 +16,19 @@ mod assumptions;
 mod blame;
 mod call;
 mod checks;
+mod collection;
 mod coverage;
 mod gated;
 mod guard;
 mod handlers;
 mod memory;
+mod names;
 mod operations;
 mod oracle;
 mod plan;
 mod scopes;
 mod vm;
+mod way;
 
 use std::ops::Range;
 

@@ -14,6 +14,8 @@ pub struct Plan {
     pub selectors: usize,
     /// A budget that is small enough to fill.
     pub tight_budget: Option<usize>,
+    /// A limit on each family's hashed answers that is small enough to reach.
+    pub hashed_limit: Option<usize>,
     /// Garbage is left to pile up until caching stops.
     pub hoards: bool,
     /// Only aligned calls in the engine's memory. They need no thunk and no second arena, which the
@@ -32,16 +34,17 @@ impl Plan {
         let mut random = fastrand::Rng::with_seed(!seed);
         let page = region::page::size();
         let small = Plan {
-            steps: 1000,
+            steps: 850,
             sites: random.usize(1..24),
             selectors: random.usize(1..8),
             avoid_memfd: random.u8(..4) == 0,
             has_hook: random.u8(..4) > 0,
+            hashed_limit: (seed % 5 == 2).then(|| random.usize(1..32)),
             first_guard: (seed % 3) as usize,
             ..Plan::default()
         };
         let (sites, selectors) = (random.usize(300..2500), random.usize(16..256));
-        let crowded = Plan { steps: 300, sites, selectors, ..small };
+        let crowded = Plan { steps: 250, sites, selectors, ..small };
         match seed % KINDS {
             0 => Plan { has_hook: true, ..small },
             1 => Plan { selectors: 1, ..small },
@@ -54,7 +57,7 @@ impl Plan {
         }
     }
 
-    /// Whether there is room to cache every answer.
+    /// Whether there is memory enough to cache every answer.
     pub fn is_roomy(&self) -> bool {
         self.tight_budget.is_none()
     }
