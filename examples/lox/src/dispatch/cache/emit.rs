@@ -1,0 +1,168 @@
+//! Data caches in compiled code. Each site is specialised for what the interpreter saw there.
+
+use std::mem::offset_of;
+
+use picache::{Code, Engine, Error};
+
+use super::{Cache, DataCaches, Entry, Way};
+use crate::bytecode::Access;
+use crate::dispatch::{Dispatch, resolve};
+use crate::heap::value::{SHAPE, Value, word};
+use crate::jit::masm::{
+    ARGUMENT, DATA, Label, Masm, Mem, NOT_OBJECT, RECEIVER, RESULT, SPARE, TEMP, VM,
+};
+use crate::vm::Vm;
+
+pub struct CompiledCode {
+    /// Only for its executable memory.
+    pub engine: Engine,
+    blocks: Vec<Code>,
+    /// Takes a site's cache in `DATA`, fills it, and goes on to the target.
+    miss: usize,
+}
+
+impl CompiledCode {
+    pub fn new(wants_code: bool) -> Result<CompiledCode, String> {
+        // SAFETY: the VM has one thread.
+        let builder = unsafe { Engine::builder().single_threaded() };
+        let engine = if wants_code { builder.build() } else { builder.build_for_lookups() };
+        Ok(CompiledCode { engine: engine.map_err(|it| it.to_string())?, blocks: vec![], miss: 0 })
+    }
+
+    pub fn install(&mut self, bytes: &[u8]) -> Result<usize, Error> {
+        let mut code = self.engine.allocate_packed(bytes.len())?;
+        code.write(0, bytes)?;
+        let start = code.publish()?.addr();
+        self.blocks.push(code);
+        Ok(start)
+    }
+}
+
+unsafe extern "C" fn miss(vm: &mut Vm<DataCaches>, receiver: Value, cache: &Cache) -> *const Entry {
+    // SAFETY: compiled code passes a live receiver.
+    let shape = unsafe { receiver.shape() };
+    vm.dispatch.add(cache, shape, resolve(&mut vm.heap.shapes, vm.program, cache.selector, shape));
+    cache.probe(shape)
+}
+
+/// Carries out a way that is no call, with an offset in `TEMP`, and a new shape in `DATA`.
+fn access_field(masm: &mut Masm, way: Way) {
+    let mut slots = RECEIVER;
+    if matches!(way, Way::LoadOverflow | Way::StoreOverflow | Way::AddOverflow) {
+        masm.load(RESULT, Mem(RECEIVER, word(0)));
+        slots = RESULT;
+    }
+    match way {
+        Way::Load | Way::LoadOverflow => masm.load_indexed(RESULT, slots, TEMP),
+        _ => masm.store_indexed(slots, TEMP, ARGUMENT),
+    }
+    if matches!(way, Way::Add | Way::AddOverflow) {
+        masm.store32(Mem(RECEIVER, SHAPE), DATA);
+    }
+}
+
+/// Carries out the first entry, or else the table's, if it is for the shape in `TEMP` and this way.
+fn attempt(masm: &mut Masm, cache: &Cache, is_first: bool, way: Way, otherwise: Label) {
+    let Mem(base, start) = masm.address(cache, SPARE);
+    let in_cache = |offset: usize| Mem(base, start + offset as i32);
+    let mut entry = in_cache(offset_of!(Cache, first));
+    if !is_first {
+        masm.load32(RESULT, in_cache(offset_of!(Cache, mask)));
+        masm.load(SPARE, in_cache(offset_of!(Cache, table)));
+        masm.and(RESULT, TEMP);
+        masm.shift_left(RESULT, size_of::<Entry>().ilog2());
+        masm.add(SPARE, RESULT);
+        entry = Mem(SPARE, 0);
+    }
+    let field = |offset: usize| Mem(entry.0, entry.1 + offset as i32);
+    let key =
+        if way == Way::Call { offset_of!(Entry, shape) } else { offset_of!(Entry, inline_shape) };
+    masm.jump_unless_equal32(TEMP, field(key), otherwise);
+    let data = offset_of!(Entry, data);
+    match way {
+        Way::Constant => masm.load(RESULT, field(data)),
+        Way::Call => {
+            masm.load(DATA, field(data));
+            masm.call_through(field(offset_of!(Entry, code)));
+            masm.note_return();
+        }
+        _ => {
+            masm.load32(TEMP, field(data));
+            if matches!(way, Way::Add | Way::AddOverflow) {
+                masm.load32(DATA, field(data + 4));
+            }
+            access_field(masm, way);
+        }
+    }
+}
+
+impl DataCaches {
+    pub(super) fn install_handlers(&mut self) -> Result<(), String> {
+        use Way::{Add, AddOverflow, Constant, Load, LoadOverflow, Store, StoreOverflow};
+        let mut masm = Masm::new(0);
+        let ways = [Load, LoadOverflow, Store, StoreOverflow, Add, AddOverflow, Constant];
+        let handlers = ways.map(|way| {
+            let handler = masm.entry();
+            if way == Constant {
+                masm.copy(RESULT, DATA);
+            } else {
+                masm.split(TEMP, DATA);
+                access_field(&mut masm, way);
+            }
+            masm.ret();
+            handler
+        });
+
+        let on_miss = masm.entry();
+        masm.push_frame();
+        masm.push_pair(RECEIVER, ARGUMENT);
+        masm.copy(ARGUMENT, RECEIVER);
+        masm.copy(RECEIVER, VM);
+        masm.call_rust(miss as *const ());
+        masm.pop_pair(RECEIVER, ARGUMENT);
+        masm.pop_frame();
+        masm.load(DATA, Mem(RESULT, offset_of!(Entry, data) as i32));
+        masm.jump_through(Mem(RESULT, offset_of!(Entry, code) as i32));
+
+        let code = masm.finish();
+        let start = self.install(&code)?;
+        self.handlers = handlers.map(|handler| start + code.offset(handler));
+        self.code.miss = start + code.offset(on_miss);
+        Ok(())
+    }
+
+    pub(super) fn emit(&mut self, masm: &mut Masm, cache: &'static Cache) {
+        let seen = Vec::from_iter(cache.cases().into_iter().map(|it| self.way(it.1).0));
+        let way = match (cache.selector.access, &seen[..]) {
+            (Access::Get, []) => Way::Load,
+            (Access::Set, []) => Way::Add,
+            (Access::Set, seen) if seen.contains(&Way::Add) => Way::Add,
+            (Access::Get | Access::Set, [first, ..]) => *first,
+            (_, [first, rest @ ..]) if rest.iter().all(|way| way == first) => *first,
+            _ => Way::Call,
+        };
+        cache.inline_way.set(way);
+        self.refill(cache, |shape, target| Some((shape, target)));
+
+        // The first of these is in line, and each of the others is tried when the one before fails.
+        let mut attempts = vec![(seen.len() < 2, way), (false, way), (false, Way::Call)];
+        attempts.dedup();
+        let (done, on_miss) = (masm.label(), self.code.miss);
+        let missed = masm.cold(move |masm| {
+            masm.constant(DATA, &raw const *cache as u64);
+            masm.call(on_miss);
+            masm.note_return();
+            masm.jump(done);
+        });
+        let otherwise = attempts[1..].iter().rfold(missed, |otherwise, &(is_first, way)| {
+            masm.cold(move |masm| {
+                attempt(masm, cache, is_first, way, otherwise);
+                masm.jump(done);
+            })
+        });
+        masm.jump_if_any(true, RECEIVER, NOT_OBJECT, missed);
+        masm.load32(TEMP, Mem(RECEIVER, SHAPE));
+        attempt(masm, cache, attempts[0].0, way, otherwise);
+        masm.bind(done);
+    }
+}

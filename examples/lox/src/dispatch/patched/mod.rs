@@ -1,0 +1,133 @@
+//! Dispatch by picache. One family serves every kind of site, since all are keyed on a shape.
+//!
+//! The interpreter peeks at a site. The JIT (`emit`) attaches code to the same site, so that starts
+//! out linked. `actions` translates between the VM's targets and picache's actions.
+
+mod actions;
+#[cfg(jit)]
+mod emit;
+
+use picache::{Engine, Error, Family, Key, Miss, Scope, Site, SiteState};
+
+use self::actions::{Actions, pack, unpack};
+use super::{Dispatch, Target};
+#[cfg(jit)]
+use super::{Routines, SiteUse};
+use crate::bytecode::Selector;
+use crate::heap::Moves;
+use crate::heap::shapes::{IMMEDIATE, ShapeId};
+use crate::heap::value::{NOT_OBJECT, SHAPE};
+#[cfg(jit)]
+use crate::jit::masm::{Assembled, Masm};
+use crate::syntax::Name;
+
+/// Invalidating or reclaiming can fail only at a barrier, which an engine with one thread never needs.
+const NO_BARRIERS: &str = "an engine with no barriers";
+
+pub struct Patched {
+    family: Family,
+    actions: Actions,
+    #[cfg(jit)]
+    code: emit::CompiledCode,
+}
+
+impl Patched {
+    fn build(wants_code: bool) -> Result<Patched, Error> {
+        // SAFETY: the VM has one thread.
+        let builder = unsafe { Engine::builder().single_threaded() };
+        let engine = if wants_code { builder.build() } else { builder.build_for_lookups() }?;
+        let key = Key::arg(0).immediate_unless(NOT_OBJECT, 0, IMMEDIATE.into()).load32(SHAPE);
+        #[cfg(jit)]
+        let family = engine.family(key, emit::resolve_call).convention(emit::convention());
+        // The interpreter brings a resolver of its own to each lookup.
+        #[cfg(not(jit))]
+        let family = engine.family(key, |_| picache::Action::constant(0).once());
+        let family = family.relink_limit(0).build()?;
+        Ok(Patched {
+            actions: Actions::new(&family)?,
+            family,
+            #[cfg(jit)]
+            code: Default::default(),
+        })
+    }
+
+    /// Frees old stubs, and lets inline slots take their new cases.
+    fn reclaim(&self) {
+        let engine = self.family.engine();
+        // SAFETY: the only thread is in the runtime, so in no stub, slot or peek. No code is dropped.
+        unsafe { engine.reclaim(engine.epoch().expect(NO_BARRIERS)) }.expect("its own epoch");
+    }
+}
+
+impl Dispatch for Patched {
+    type Site = Site;
+
+    fn new(wants_code: bool) -> Result<Patched, String> {
+        Patched::build(wants_code).map_err(|cause| cause.to_string())
+    }
+
+    fn can_run_code(&self) -> Result<(), String> {
+        self.family.engine().patching().map_err(|cause| cause.to_string())
+    }
+
+    fn site(&mut self, selector: Selector) -> Site {
+        self.family.site(pack(selector))
+    }
+
+    #[inline(always)]
+    fn lookup(
+        &self,
+        site: &Site,
+        shape: ShapeId,
+        resolve: impl FnOnce(Selector) -> Target,
+    ) -> Target {
+        let action = site.peek(shape.into()).unwrap_or_else(|| {
+            let resolver = |miss: &mut Miss| self.actions.encode(resolve(unpack(miss.selector())));
+            site.lookup_with(shape.into(), resolver)
+        });
+        self.actions.decode(action)
+    }
+
+    unsafe fn relocate(&mut self, _moves: &Moves) {
+        self.family.invalidate(Scope::all()).expect(NO_BARRIERS);
+        self.reclaim();
+    }
+
+    fn global_changed(&mut self, name: Name) {
+        self.family.invalidate(Scope::token(name.into())).expect(NO_BARRIERS);
+    }
+
+    fn sites_by_state(&self) -> Vec<(String, u64)> {
+        use SiteState::{Bound, Hashed, Monomorphic, Polymorphic, Unlinked};
+        let stats = self.family.engine().stats();
+        let states = [Unlinked, Monomorphic, Polymorphic, Hashed, Bound];
+        states.map(|state| (state.to_string(), stats.sites(state))).into()
+    }
+
+    #[cfg(jit)]
+    fn start_jit(&mut self, routines: Routines) -> Result<(), String> {
+        self.actions.routines = routines;
+        Ok(())
+    }
+
+    #[cfg(jit)]
+    fn rewrite(&mut self, change: impl Fn(Target) -> Target) {
+        self.family.visit(|case| {
+            let new = self.actions.encode(change(self.actions.decode(case.action)));
+            if new != case.action {
+                self.family.replace(case.action, new).expect(NO_BARRIERS);
+            }
+        });
+        self.reclaim();
+    }
+
+    #[cfg(jit)]
+    fn emit_site(&mut self, masm: &mut Masm, site: SiteUse<Site>) {
+        self.emit(masm, site);
+    }
+
+    #[cfg(jit)]
+    fn install(&mut self, code: &Assembled) -> Result<usize, String> {
+        self.attach(code).map_err(|cause| cause.to_string())
+    }
+}

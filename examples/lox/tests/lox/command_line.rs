@@ -1,0 +1,77 @@
+//! Options, and files as people save them.
+
+use std::path::Path;
+use std::process::Stdio;
+
+use crate::run::{DISPATCHES, assert_fails, assert_prints, command, run, save};
+
+#[test]
+fn line_endings_and_a_byte_order_mark_change_nothing() {
+    let source = "// A comment.\nprint \"é\nb\";\nprint missing;\n";
+    let variants = [
+        ("crlf", source.replace('\n', "\r\n")),
+        ("cr", source.replace('\n', "\r")),
+        ("bom", format!("\u{feff}{source}")),
+    ];
+    for (name, variant) in variants {
+        let outcome = run(&[], &save(name, variant));
+        assert_eq!(outcome.output, "é\nb\n", "{name}");
+        assert_eq!(outcome.errors, "Undefined variable 'missing'.\n[line 4] in script\n", "{name}");
+    }
+}
+
+#[test]
+fn a_file_that_cannot_be_read_is_named() {
+    assert_fails(&[], Path::new("no-such-file.lox"), 74, "cannot read no-such-file.lox");
+    assert_fails(&[], Path::new("."), 74, "cannot read .");
+    assert_fails(&[], &save("latin-1", b"print \"\xe9\";"), 74, "UTF-8");
+}
+
+#[test]
+fn bad_arguments_get_the_usage() {
+    assert_fails(&["--tier=fast"], Path::new("a.lox"), 64, "unknown option --tier=fast\nusage:");
+    assert_fails(&["b.lox"], Path::new("a.lox"), 64, "expected one file\nusage:");
+}
+
+#[test]
+fn the_jit_runs_or_says_why_not() {
+    let file = save("one", "print 1;");
+    match cfg!(jit) {
+        true => assert_prints(&["--tier=jit"], &file, "1\n"),
+        false => assert_fails(&["--tier=jit"], &file, 69, "no JIT here: there is one only for"),
+    }
+}
+
+#[test]
+fn a_closed_pipe_ends_the_program() {
+    let file = save("endless", "while (true) print 1;");
+    let mut lox = command().arg(file).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    drop(lox.stdout.take());
+    assert_eq!(lox.wait().unwrap().code(), Some(74));
+}
+
+#[test]
+fn stats_count_sites_by_state() {
+    let source = "
+        class A { init() { this.x = 1; } }
+        class B { init() { this.x = 2; } }
+        var a = A();
+        var b = B();
+        fun either(it) { if (it == nil) return it.never; return it.x; }
+        either(a);
+        for (var i = 0; i < 1000; i = i + 1) either(b);";
+    let file = save("stats", source);
+    for dispatch in DISPATCHES {
+        let stats = run(&["--stats", "--tier=interpreter", dispatch], &file).errors;
+        for line in [" 1 unlinked sites", " 6 monomorphic sites", " 1 polymorphic", " 0 compiled"] {
+            assert!(stats.contains(line), "{dispatch}: {stats}");
+        }
+        // Compiled code takes the sites over with their cases, though it never sees an `A`.
+        let stats = run(&["--stats", dispatch], &file).errors;
+        let compiled = if cfg!(jit) { " 2 compiled" } else { " 0 compiled" };
+        assert!(
+            stats.contains(" 1 polymorphic") && stats.contains(compiled),
+            "{dispatch}: {stats}"
+        );
+    }
+}
