@@ -68,13 +68,11 @@ pub trait Dispatch: Sized + 'static {
 
     fn site(&mut self, selector: Selector) -> Self::Site;
 
-    /// For the interpreter.
-    fn lookup(
-        &self,
-        site: &Self::Site,
-        shape: ShapeId,
-        resolve: impl FnOnce(Selector) -> Target,
-    ) -> Target;
+    /// The cached target, for the interpreter. `access` is the site's, or `Call` for any kind of call.
+    fn peek(&self, site: &Self::Site, access: Access, shape: ShapeId) -> Option<Target>;
+
+    /// Caches the target that a peek did not find.
+    fn learn(&self, site: &Self::Site, shape: ShapeId, resolve: impl FnOnce(Selector) -> Target);
 
     /// Follows what the collector has moved, and forgets what has died.
     ///

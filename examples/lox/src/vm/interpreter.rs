@@ -1,8 +1,9 @@
 //! The bytecode interpreter. It has only fast paths, and leaves the rest to `Vm::slow_path`.
 
 use super::{Code, Frame, Vm};
-use crate::bytecode::{Op, Reg};
+use crate::bytecode::{Access, Op, Reg};
 use crate::dispatch::{Dispatch, Target, resolve};
+use crate::heap::shapes::ShapeId;
 use crate::heap::value::{Value, word};
 
 /// An interpreted function that is waiting for another.
@@ -14,14 +15,25 @@ pub struct Caller<D: Dispatch> {
 }
 
 impl<D: Dispatch> Vm<D> {
+    /// A miss fills the cache for next time, and takes the slow path.
     #[inline(always)]
-    unsafe fn target(&mut self, site: &D::Site, receiver: Value) -> Target {
-        let (shapes, program) = (&mut self.heap.shapes, self.program);
+    unsafe fn target(&mut self, site: &D::Site, access: Access, receiver: Value) -> Target {
         // SAFETY: the receiver is live.
         let shape = unsafe { receiver.shape() };
-        self.dispatch.lookup(site, shape, move |selector| resolve(shapes, program, selector, shape))
+        self.dispatch.peek(site, access, shape).unwrap_or_else(|| {
+            self.learn(site, shape);
+            Target::Slow
+        })
     }
 
+    #[cold]
+    #[inline(never)]
+    fn learn(&mut self, site: &D::Site, shape: ShapeId) {
+        let (shapes, program) = (&mut self.heap.shapes, self.program);
+        self.dispatch.learn(site, shape, |selector| resolve(shapes, program, selector, shape));
+    }
+
+    #[inline(never)]
     pub(super) unsafe fn interpret(&mut self, mut function: Code<D>, mut frame: Frame) -> Value {
         let depth = self.callers.len();
         let mut next = function.code.as_ptr();
@@ -117,14 +129,14 @@ impl<D: Dispatch> Vm<D> {
                     }
                     Op::Get { dst, object, ref site } => {
                         let object = frame.get(object);
-                        match self.target(site, object) {
+                        match self.target(site, Access::Get, object) {
                             Target::Load(slot) => frame.set(dst, *object.slot(slot)),
                             _ => frame.set(dst, slow_path!()),
                         }
                     }
                     Op::Set { object, src, ref site } => {
                         let object = frame.get(object);
-                        match self.target(site, object) {
+                        match self.target(site, Access::Set, object) {
                             Target::Store(slot) => *object.slot(slot) = frame.get(src),
                             Target::Add(slot, shape) => {
                                 *object.slot(slot) = frame.get(src);
@@ -135,7 +147,7 @@ impl<D: Dispatch> Vm<D> {
                     }
                     Op::Call { dst, frame: start, keyed, ref site } => {
                         let (receiver, inner) = (frame.get(keyed), frame.at(start));
-                        let closure = match self.target(site, receiver) {
+                        let closure = match self.target(site, Access::Call, receiver) {
                             Target::Interpret(closure) => closure,
                             Target::Construct(initializer) => {
                                 self.position = position!();

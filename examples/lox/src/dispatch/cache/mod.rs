@@ -11,7 +11,7 @@ use std::cell::{Cell, RefCell};
 #[cfg(jit)]
 use super::SiteUse;
 use super::{Dispatch, Routines, Target};
-use crate::bytecode::Selector;
+use crate::bytecode::{Access, Selector};
 use crate::heap::Moves;
 use crate::heap::shapes::{ShapeId, Slot};
 #[cfg(jit)]
@@ -191,24 +191,17 @@ impl Dispatch for DataCaches {
     }
 
     #[inline(always)]
-    fn lookup(
-        &self,
-        cache: &&'static Cache,
-        shape: ShapeId,
-        resolve: impl FnOnce(Selector) -> Target,
-    ) -> Target {
-        let mut entry = cache.first.as_ptr().cast_const();
-        // SAFETY: a probe stays within the table, and nothing is writing the entry.
-        unsafe {
-            if (*entry).shape != shape {
-                entry = cache.probe(shape);
-                if (*entry).shape != shape {
-                    self.add(cache, shape, resolve(cache.selector));
-                    entry = cache.probe(shape);
-                }
-            }
-            (*entry).target
-        }
+    fn peek(&self, cache: &&'static Cache, _: Access, shape: ShapeId) -> Option<Target> {
+        // SAFETY: a probe stays within the table, and nothing is writing an entry.
+        let entry = unsafe {
+            let first = &*cache.first.as_ptr();
+            if first.shape == shape { first } else { &*cache.probe(shape) }
+        };
+        (entry.shape == shape).then_some(entry.target)
+    }
+
+    fn learn(&self, cache: &Self::Site, shape: ShapeId, resolve: impl FnOnce(Selector) -> Target) {
+        self.add(cache, shape, resolve(cache.selector));
     }
 
     unsafe fn relocate(&mut self, moves: &Moves) {

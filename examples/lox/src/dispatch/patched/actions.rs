@@ -17,19 +17,16 @@ pub fn unpack(selector: u64) -> Selector {
     Selector { access, name: (selector >> 16) as u32, arguments: (selector >> 8) as u8 }
 }
 
-// Which handler an action has. Its second operand says so too, for the interpreter to match on.
-const LOAD_OVERFLOW: u64 = 0;
-const STORE_INLINE: u64 = 1;
-const STORE_OVERFLOW: u64 = 2;
-const ADD_INLINE: u64 = 3;
-const ADD_OVERFLOW: u64 = 4;
-
 /// Tells a shape from a value among the references that the collector is shown. No value has this
 /// bit alone, and a handler's 32-bit store drops it.
 pub const IS_SHAPE: u64 = 1 << 48;
 
 pub struct Actions {
-    handlers: [Handler; 5],
+    load_overflow: Handler,
+    /// For an inline slot, and for an overflow slot. The index is also the second operand, which only
+    /// the interpreter reads.
+    store: [Handler; 2],
+    add: [Handler; 2],
     pub routines: Routines,
 }
 
@@ -43,27 +40,25 @@ impl Actions {
             let reshape = store(slot).store32(&receiver, SHAPE, Operand::First);
             reshape.role(Operand::First, Role::Reference)
         };
-        let handlers = [
-            family.handler(&Program::new().returns(overflow.load64(0)))?,
-            family.handler(&store(&inline))?,
-            family.handler(&store(&overflow))?,
-            family.handler(&add(&inline))?,
-            family.handler(&add(&overflow))?,
-        ];
-        Ok(Actions { handlers, routines: Routines::ABSENT })
+        Ok(Actions {
+            load_overflow: family.handler(&Program::new().returns(overflow.load64(0)))?,
+            store: [family.handler(&store(&inline))?, family.handler(&store(&overflow))?],
+            add: [family.handler(&add(&inline))?, family.handler(&add(&overflow))?],
+            routines: Routines::ABSENT,
+        })
     }
 
     pub fn encode(&self, target: Target) -> Action {
-        let handle = |kind, first, offset| self.handlers[kind as usize].action(first, kind, offset);
         let code = |address| address as *const ();
-        let reference = |shape| IS_SHAPE | u64::from(shape);
+        let write = |[inline, overflow]: [Handler; 2], slot, first| match slot {
+            Slot::Inline(offset) => inline.action(first, 0, offset),
+            Slot::Overflow(offset) => overflow.action(first, 1, offset),
+        };
         match target {
             Target::Load(Slot::Inline(offset)) => Action::field64(offset),
-            Target::Load(Slot::Overflow(offset)) => handle(LOAD_OVERFLOW, 0, offset),
-            Target::Store(Slot::Inline(offset)) => handle(STORE_INLINE, 0, offset),
-            Target::Store(Slot::Overflow(offset)) => handle(STORE_OVERFLOW, 0, offset),
-            Target::Add(Slot::Inline(offset), to) => handle(ADD_INLINE, reference(to), offset),
-            Target::Add(Slot::Overflow(offset), to) => handle(ADD_OVERFLOW, reference(to), offset),
+            Target::Load(Slot::Overflow(offset)) => self.load_overflow.action(0, 0, offset),
+            Target::Store(slot) => write(self.store, slot, 0),
+            Target::Add(slot, shape) => write(self.add, slot, IS_SHAPE | u64::from(shape)),
             Target::Constant(value) => Action::constant(value.0),
             Target::Interpret(it) => Action::call_with(code(self.routines.interpret), it.0),
             Target::Construct(it) => Action::call_with(code(self.routines.construct), it.0),
@@ -73,25 +68,26 @@ impl Actions {
         }
     }
 
+    /// The interpreter's `access` is a constant, so each instruction tests only for its own kinds.
     #[inline(always)]
-    pub fn decode(&self, action: Action) -> Target {
+    pub fn decode(&self, action: Action, access: Access) -> Target {
         let Routines { interpret, construct, slow } = &self.routines;
-        match action.kind() {
-            ActionKind::Field64(offset) => Target::Load(Slot::Inline(offset)),
-            ActionKind::Handler(_, Operands { first, second, offset }) => match second {
-                LOAD_OVERFLOW => Target::Load(Slot::Overflow(offset)),
-                STORE_INLINE => Target::Store(Slot::Inline(offset)),
-                STORE_OVERFLOW => Target::Store(Slot::Overflow(offset)),
-                ADD_INLINE => Target::Add(Slot::Inline(offset), first as ShapeId),
-                _ => Target::Add(Slot::Overflow(offset), first as ShapeId),
-            },
-            ActionKind::Constant(value) => Target::Constant(Value(value)),
-            ActionKind::CallWith(code, closure) => match code.addr() {
+        match (access, action.kind()) {
+            (Access::Set, ActionKind::Handler(_, Operands { first, second, offset })) => {
+                let slot = if second == 0 { Slot::Inline(offset) } else { Slot::Overflow(offset) };
+                if first == 0 { Target::Store(slot) } else { Target::Add(slot, first as ShapeId) }
+            }
+            (Access::Set, _) => Target::Slow,
+            (_, ActionKind::Field64(offset)) => Target::Load(Slot::Inline(offset)),
+            (_, ActionKind::Handler(_, it)) => Target::Load(Slot::Overflow(it.offset)),
+            (Access::Get, _) => Target::Slow,
+            (_, ActionKind::Constant(value)) => Target::Constant(Value(value)),
+            (_, ActionKind::CallWith(code, closure)) => match code.addr() {
                 code if code == *interpret => Target::Interpret(Value(closure)),
                 code if code == *construct => Target::Construct(Value(closure)),
                 entry => Target::Compiled(entry, Value(closure)),
             },
-            ActionKind::Call(code) if code.addr() != *slow => {
+            (_, ActionKind::Call(code)) if code.addr() != *slow => {
                 Target::Compiled(code.addr(), Value::NIL)
             }
             _ => Target::Slow,

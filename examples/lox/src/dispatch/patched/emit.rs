@@ -96,10 +96,12 @@ impl Patched {
         let profile = site.profile();
         let is_warm = profile.state == SiteState::Monomorphic;
         let expected = match (profile.state, selector.access) {
-            (SiteState::Monomorphic, _) => match self.actions.decode(profile.cases[0].action) {
-                Target::Add(slot, _) => Target::Add(slot, LARGE_SHAPE),
-                other => other,
-            },
+            (SiteState::Monomorphic, _) => {
+                match self.actions.decode(profile.cases[0].action, selector.access) {
+                    Target::Add(slot, _) => Target::Add(slot, LARGE_SHAPE),
+                    other => other,
+                }
+            }
             (SiteState::Unlinked, Access::Get) => Target::Load(Slot::Overflow(LARGE_OFFSET)),
             (SiteState::Unlinked, Access::Set) => {
                 Target::Add(Slot::Inline(LARGE_OFFSET), LARGE_SHAPE)

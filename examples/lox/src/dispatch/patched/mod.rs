@@ -7,13 +7,13 @@ mod actions;
 #[cfg(jit)]
 mod emit;
 
-use picache::{Engine, Error, Family, Key, Miss, Scope, Site, SiteState};
+use picache::{Engine, Error, Family, Key, Scope, Site, SiteState};
 
 use self::actions::{Actions, pack, unpack};
 use super::{Dispatch, Target};
 #[cfg(jit)]
 use super::{Routines, SiteUse};
-use crate::bytecode::Selector;
+use crate::bytecode::{Access, Selector};
 use crate::heap::Moves;
 use crate::heap::shapes::{IMMEDIATE, ShapeId};
 use crate::heap::value::{NOT_OBJECT, SHAPE};
@@ -75,17 +75,14 @@ impl Dispatch for Patched {
     }
 
     #[inline(always)]
-    fn lookup(
-        &self,
-        site: &Site,
-        shape: ShapeId,
-        resolve: impl FnOnce(Selector) -> Target,
-    ) -> Target {
-        let action = site.peek(shape.into()).unwrap_or_else(|| {
-            let resolver = |miss: &mut Miss| self.actions.encode(resolve(unpack(miss.selector())));
-            site.lookup_with(shape.into(), resolver)
+    fn peek(&self, site: &Site, access: Access, shape: ShapeId) -> Option<Target> {
+        site.peek(shape.into()).map(|action| self.actions.decode(action, access))
+    }
+
+    fn learn(&self, site: &Site, shape: ShapeId, resolve: impl FnOnce(Selector) -> Target) {
+        site.lookup_with(shape.into(), |miss| {
+            self.actions.encode(resolve(unpack(miss.selector())))
         });
-        self.actions.decode(action)
     }
 
     unsafe fn relocate(&mut self, _moves: &Moves) {
@@ -113,7 +110,8 @@ impl Dispatch for Patched {
     #[cfg(jit)]
     fn rewrite(&mut self, change: impl Fn(Target) -> Target) {
         self.family.visit(|case| {
-            let new = self.actions.encode(change(self.actions.decode(case.action)));
+            let old = self.actions.decode(case.action, unpack(case.selector).access);
+            let new = self.actions.encode(change(old));
             if new != case.action {
                 self.family.replace(case.action, new).expect(NO_BARRIERS);
             }
