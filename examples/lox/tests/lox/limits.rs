@@ -52,18 +52,22 @@ fn a_function_can_have_many_locals_but_not_any_number() {
     let locals = |count| {
         let declarations = String::from_iter((0..count).map(|it| format!("var v{it} = {it};")));
         let last = count - 1;
-        save("locals", format!("fun f(x) {{ {declarations} print v{last} + x; }} f(1);"))
+        save(
+            "locals",
+            format!("fun same(x) {{ return x; }} {{ {declarations} print same(v{last}) + 1; }}"),
+        )
     };
-    let file = locals(2900);
-    TIERS.iter().for_each(|tier| assert_prints(&[tier], &file, "2900\n"));
+    let file = locals(1400);
+    TIERS.iter().for_each(|tier| assert_prints(&[tier], &file, "1400\n"));
     assert_fails(&[], &locals(66_000), 65, "Too many variables and temporaries in function.");
 }
 
 #[test]
 fn a_function_that_is_too_long_to_compile_is_interpreted() {
-    let body = "n = n + one;".repeat(100_001);
-    let file = save("long", format!("fun f(n, one) {{ {body} return n; }} print f(0, 1);"));
-    assert_prints(&[if cfg!(jit) { "--tier=jit" } else { "--tier=auto" }], &file, "100001\n");
+    // Each `-` is an instruction.
+    let body = format!("n = {}n;", "-".repeat(1001)).repeat(101);
+    let file = save("long", format!("fun f(n) {{ {body} return n; }} print f(1);"));
+    assert_prints(&[if cfg!(jit) { "--tier=jit" } else { "--tier=auto" }], &file, "-1\n");
 }
 
 #[test]

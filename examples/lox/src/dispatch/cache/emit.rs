@@ -4,7 +4,7 @@ use std::mem::offset_of;
 
 use picache::{Code, Engine, Error};
 
-use super::{Cache, DataCaches, Entry, Way};
+use super::{Cache, DataCaches, Entry, FRONT, Way};
 use crate::bytecode::Access;
 use crate::dispatch::{Dispatch, resolve};
 use crate::heap::value::{SHAPE, Value, word};
@@ -61,19 +61,23 @@ fn access_field(masm: &mut Masm, way: Way) {
     }
 }
 
-/// Carries out the first entry, or else the table's, if it is for the shape in `TEMP` and this way.
-fn attempt(masm: &mut Masm, cache: &Cache, is_first: bool, way: Way, otherwise: Label) {
-    let Mem(base, start) = masm.address(cache, SPARE);
-    let in_cache = |offset: usize| Mem(base, start + offset as i32);
-    let mut entry = in_cache(offset_of!(Cache, first));
-    if !is_first {
+/// An entry of the front, or with `None` the table's, and how it is to be carried out.
+type Attempt = (Option<usize>, Way);
+
+/// Carries out the entry, if it is for the shape in `TEMP` and for that way.
+fn attempt(masm: &mut Masm, cache: &Cache, (front, way): Attempt, otherwise: Label) {
+    let entry = if let Some(index) = front {
+        masm.address(&cache.front[index], SPARE)
+    } else {
+        let Mem(base, start) = masm.address(cache, SPARE);
+        let in_cache = |offset: usize| Mem(base, start + offset as i32);
         masm.load32(RESULT, in_cache(offset_of!(Cache, mask)));
         masm.load(SPARE, in_cache(offset_of!(Cache, table)));
         masm.and(RESULT, TEMP);
         masm.shift_left(RESULT, size_of::<Entry>().ilog2());
         masm.add(SPARE, RESULT);
-        entry = Mem(SPARE, 0);
-    }
+        Mem(SPARE, 0)
+    };
     let field = |offset: usize| Mem(entry.0, entry.1 + offset as i32);
     let key =
         if way == Way::Call { offset_of!(Entry, shape) } else { offset_of!(Entry, inline_shape) };
@@ -131,22 +135,38 @@ impl DataCaches {
         Ok(())
     }
 
-    pub(super) fn emit(&mut self, masm: &mut Masm, cache: &'static Cache) {
+    /// What a site tries in line, and what it then tries out of line.
+    fn plan(&self, cache: &Cache) -> (Vec<Attempt>, Vec<Attempt>) {
         let seen = Vec::from_iter(cache.cases().into_iter().map(|it| self.way(it.1).0));
-        let way = match (cache.selector.access, &seen[..]) {
-            (Access::Get, []) => Way::Load,
-            (Access::Set, []) => Way::Add,
-            (Access::Set, seen) if seen.contains(&Way::Add) => Way::Add,
-            (Access::Get | Access::Set, [first, ..]) => *first,
-            (_, [first, rest @ ..]) if rest.iter().all(|way| way == first) => *first,
+        let is_uniform = seen.iter().all(|way| *way == seen[0]);
+        let usual = match (cache.selector.access, seen.first()) {
+            (Access::Get, None) => Way::Load,
+            (Access::Set, None) => Way::Add,
+            (Access::Get | Access::Set, Some(first)) => *first,
+            (_, Some(first)) if is_uniform => *first,
             _ => Way::Call,
         };
-        cache.inline_way.set(way);
+        // With a compare for each case, each indirect call keeps to one target. Fields that are all
+        // alike do better in the table, where no branch depends on the shape.
+        let inline = match seen.len() {
+            0 | 1 => vec![(Some(0), usual)],
+            2..=FRONT if usual == Way::Call || !is_uniform => (0..).map(Some).zip(seen).collect(),
+            _ => vec![(None, usual)],
+        };
+        let mut cold = vec![(None, usual), (None, Way::Call)];
+        cold.dedup();
+        cold.retain(|it| !inline.contains(it));
+        (inline, cold)
+    }
+
+    pub(super) fn emit(&mut self, masm: &mut Masm, cache: &'static Cache) {
+        let (inline, cold) = self.plan(cache);
+        // A call suits any entry, so it needs no mark.
+        for &(front, way) in inline.iter().chain(&cold).filter(|it| it.1 != Way::Call) {
+            front.map_or(&cache.table_way, |index| &cache.front_ways[index]).set(way);
+        }
         self.refill(cache, |shape, target| Some((shape, target)));
 
-        // The first of these is in line, and each of the others is tried when the one before fails.
-        let mut attempts = vec![(seen.len() < 2, way), (false, way), (false, Way::Call)];
-        attempts.dedup();
         let (done, on_miss) = (masm.label(), self.code.miss);
         let missed = masm.cold(move |masm| {
             masm.constant(DATA, &raw const *cache as u64);
@@ -154,15 +174,22 @@ impl DataCaches {
             masm.note_return();
             masm.jump(done);
         });
-        let otherwise = attempts[1..].iter().rfold(missed, |otherwise, &(is_first, way)| {
+        let otherwise = cold.into_iter().rfold(missed, |otherwise, tried| {
             masm.cold(move |masm| {
-                attempt(masm, cache, is_first, way, otherwise);
+                attempt(masm, cache, tried, otherwise);
                 masm.jump(done);
             })
         });
         masm.jump_if_any(true, RECEIVER, NOT_OBJECT, missed);
         masm.load32(TEMP, Mem(RECEIVER, SHAPE));
-        attempt(masm, cache, attempts[0].0, way, otherwise);
+        let (&last, earlier) = inline.split_last().expect("an attempt in line");
+        for &tried in earlier {
+            let next = masm.label();
+            attempt(masm, cache, tried, next);
+            masm.jump(done);
+            masm.bind(next);
+        }
+        attempt(masm, cache, last, otherwise);
         masm.bind(done);
     }
 }

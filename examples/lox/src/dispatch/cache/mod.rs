@@ -1,7 +1,8 @@
 //! Dispatch by inline data caches, the peer that picache is measured against. No code is patched.
 //!
-//! A site has its first case in line, and all of them in a table of its own that the low bits of a
-//! shape index. The table grows until none collide, so a hit takes one compare and no search.
+//! A site keeps its first few cases in order, for compiled code to compare one by one. It also has
+//! them all in a table of its own, which the low bits of a shape index. That grows until none collide,
+//! so a hit takes one compare and no search.
 
 #[cfg(jit)]
 mod emit;
@@ -18,6 +19,8 @@ use crate::heap::shapes::{ShapeId, Slot};
 use crate::jit::masm::{Assembled, Masm};
 use crate::syntax::Name;
 
+/// As many as a picache site compares.
+const FRONT: usize = 8;
 /// In a table this long, a case evicts the one that it collides with.
 const MOST_ENTRIES: usize = 1024;
 const NO_SHAPE: ShapeId = ShapeId::MAX;
@@ -51,21 +54,23 @@ const EMPTY: Entry =
     Entry { shape: NO_SHAPE, inline_shape: NO_SHAPE, code: 0, data: 0, target: Target::Slow };
 
 pub struct Cache {
-    first: Cell<Entry>,
+    front: [Cell<Entry>; FRONT],
     /// The start of `entries`, and one less than their number.
     table: Cell<*const Entry>,
     mask: Cell<u32>,
     entries: RefCell<Vec<Entry>>,
-    inline_way: Cell<Way>,
+    /// What compiled code does in line for each entry of `front`, and for those of the table.
+    front_ways: [Cell<Way>; FRONT],
+    table_way: Cell<Way>,
     selector: Selector,
 }
 
 impl Cache {
-    /// The first one first.
+    /// Those in front come first.
     fn cases(&self) -> Vec<(ShapeId, Target)> {
-        let (first, entries) = (self.first.get(), self.entries.borrow());
-        let others = entries.iter().filter(|it| it.shape != first.shape);
-        let all = [&first].into_iter().chain(others).filter(|it| it.shape != NO_SHAPE);
+        let (front, entries) = (self.front.each_ref().map(Cell::get), self.entries.borrow());
+        let others = entries.iter().filter(|it| front.iter().all(|own| own.shape != it.shape));
+        let all = front.iter().chain(others).filter(|it| it.shape != NO_SHAPE);
         all.map(|it| (it.shape, it.target)).collect()
     }
 
@@ -104,18 +109,20 @@ impl DataCaches {
         }
     }
 
-    #[cold]
-    fn add(&self, cache: &Cache, shape: ShapeId, target: Target) {
-        let (way, code, mut data) = self.way(target);
-        let mut is_inline = way == cache.inline_way.get();
+    fn entry(&self, shape: ShapeId, target: Target, inline_way: Way) -> Entry {
+        let (mut way, code, mut data) = self.way(target);
         // Code that adds a field can also overwrite one, if the new shape is the old one.
-        if (way, cache.inline_way.get()) == (Way::Store, Way::Add) {
-            (is_inline, data) = (true, data | u64::from(shape) << 32);
+        if (way, inline_way) == (Way::Store, Way::Add) {
+            (way, data) = (Way::Add, data | u64::from(shape) << 32);
         }
-        let inline_shape = if is_inline { shape } else { NO_SHAPE };
-        let entry = Entry { shape, inline_shape, code, data, target };
-        if cache.first.get().shape == NO_SHAPE {
-            cache.first.set(entry);
+        let inline_shape = if way == inline_way { shape } else { NO_SHAPE };
+        Entry { shape, inline_shape, code, data, target }
+    }
+
+    fn add(&self, cache: &Cache, shape: ShapeId, target: Target) {
+        let has_room = |it: &Cell<Entry>| [NO_SHAPE, shape].contains(&it.get().shape);
+        if let Some(index) = cache.front.iter().position(has_room) {
+            cache.front[index].set(self.entry(shape, target, cache.front_ways[index].get()));
         }
         let entries = &mut *cache.entries.borrow_mut();
         let index = |shape, entries: &[Entry]| shape as usize & (entries.len() - 1);
@@ -129,7 +136,7 @@ impl DataCaches {
             }
         }
         let index = index(shape, entries);
-        entries[index] = entry;
+        entries[index] = self.entry(shape, target, cache.table_way.get());
         cache.table.set(entries.as_ptr());
         cache.mask.set(entries.len() as u32 - 1);
     }
@@ -137,7 +144,7 @@ impl DataCaches {
     /// Fills a cache again with what `change` makes of each of its cases.
     fn refill(&self, cache: &Cache, change: impl Fn(ShapeId, Target) -> Option<(ShapeId, Target)>) {
         let cases = cache.cases();
-        cache.first.set(EMPTY);
+        cache.front.iter().for_each(|it| it.set(EMPTY));
         cache.entries.borrow_mut().fill(EMPTY);
         for (shape, target) in cases.into_iter().filter_map(|it| change(it.0, it.1)) {
             self.add(cache, shape, target);
@@ -150,7 +157,8 @@ impl DataCaches {
             it.shape != NO_SHAPE && change(it.shape, it.target) != Some((it.shape, it.target))
         };
         for cache in &self.caches {
-            if is_stale(&cache.first.get()) || cache.entries.borrow().iter().any(is_stale) {
+            let mut front = cache.front.iter().map(Cell::get).take_while(|it| it.shape != NO_SHAPE);
+            if front.any(|it| is_stale(&it)) || cache.entries.borrow().iter().any(is_stale) {
                 self.refill(cache, &change);
             }
         }
@@ -179,11 +187,12 @@ impl Dispatch for DataCaches {
     fn site(&mut self, selector: Selector) -> &'static Cache {
         let entries = vec![EMPTY];
         let cache = Box::leak(Box::new(Cache {
-            first: Cell::new(EMPTY),
+            front: [EMPTY; FRONT].map(Cell::new),
             table: Cell::new(entries.as_ptr()),
             mask: Cell::new(0),
             entries: RefCell::new(entries),
-            inline_way: Cell::new(Way::Call),
+            front_ways: [Way::Call; FRONT].map(Cell::new),
+            table_way: Cell::new(Way::Call),
             selector,
         }));
         self.caches.push(cache);
@@ -194,7 +203,7 @@ impl Dispatch for DataCaches {
     fn peek(&self, cache: &&'static Cache, _: Access, shape: ShapeId) -> Option<Target> {
         // SAFETY: a probe stays within the table, and nothing is writing an entry.
         let entry = unsafe {
-            let first = &*cache.first.as_ptr();
+            let first = &*cache.front[0].as_ptr();
             if first.shape == shape { first } else { &*cache.probe(shape) }
         };
         (entry.shape == shape).then_some(entry.target)

@@ -15,8 +15,8 @@ use crate::heap::value::NOT_OBJECT;
 use crate::jit::masm::{self, Assembled, Label, Masm};
 use crate::vm::Vm;
 
-/// A slot must still hold its case when the collector has moved the shapes.
-const LARGE_SHAPE: ShapeId = 0xffff;
+/// What a slot is made long enough for, if its site has not run yet.
+const LARGE_SHAPE: ShapeId = 0x7fff;
 const LARGE_OFFSET: i32 = 0x1f8;
 
 #[derive(Default)]
@@ -95,22 +95,17 @@ impl Patched {
 
         let profile = site.profile();
         let is_warm = profile.state == SiteState::Monomorphic;
-        let expected = match (profile.state, selector.access) {
-            (SiteState::Monomorphic, _) => {
-                match self.actions.decode(profile.cases[0].action, selector.access) {
-                    Target::Add(slot, _) => Target::Add(slot, LARGE_SHAPE),
-                    other => other,
-                }
+        let (shape, expected) = match (&profile.cases[..], selector.access) {
+            ([case], access) => (case.key, self.actions.decode(case.action, access)),
+            ([], Access::Get) => (LARGE_SHAPE.into(), Target::Load(Slot::Overflow(LARGE_OFFSET))),
+            ([], Access::Set) => {
+                (LARGE_SHAPE.into(), Target::Add(Slot::Overflow(LARGE_OFFSET), LARGE_SHAPE))
             }
-            (SiteState::Unlinked, Access::Get) => Target::Load(Slot::Overflow(LARGE_OFFSET)),
-            (SiteState::Unlinked, Access::Set) => {
-                Target::Add(Slot::Inline(LARGE_OFFSET), LARGE_SHAPE)
-            }
-            _ => Target::Slow,
+            _ => return place_call(masm, call),
         };
-        // There is no length for a target that jumps to other code.
-        let Some(len) = self.family.slot_len(LARGE_SHAPE.into(), 0, self.actions.encode(expected))
-        else {
+        // The slot should still hold its case when the collector has given the shape a higher number.
+        let Some(len) = self.family.slot_len(2 * shape, 0, self.actions.encode(expected)) else {
+            // The target jumps to other code.
             return place_call(masm, call);
         };
         place(masm, Sequence::slot(masm.offset(), len).expect("a valid length"), gate);

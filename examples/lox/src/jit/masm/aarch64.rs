@@ -22,8 +22,8 @@ pub const NOT_OBJECT: Register = 22;
 pub const STUB_SCRATCH: [Register; 9] = [9, 10, 11, 12, 13, 14, 15, 16, 17];
 const OWN: Register = 16;
 
-/// None takes 320 bytes, so a function stays within the 1 MiB that a conditional branch reaches.
-pub const MAX_INSTRUCTIONS: usize = 3000;
+/// None takes 680 bytes, so a function stays within the 1 MiB that a conditional branch reaches.
+pub const MAX_INSTRUCTIONS: usize = 1500;
 pub(super) const REACH: usize = 1 << 14;
 
 macro_rules! asm {
