@@ -88,9 +88,9 @@ pub trait Dispatch: Sized + 'static {
     #[cfg(jit)]
     fn start_jit(&mut self, routines: Routines) -> Result<(), String>;
 
-    /// Replaces each cached target by what `change` makes of it.
+    /// Caches `new` in place of `old`, which does the same: at this site, and perhaps at others.
     #[cfg(jit)]
-    fn rewrite(&mut self, change: impl Fn(Target) -> Target);
+    fn replace(&mut self, site: &Self::Site, old: Target, new: Target);
 
     /// Emits code that is like a call: see `jit::masm` for its registers.
     #[cfg(jit)]

@@ -10,7 +10,7 @@ use self::masm::{
     RECEIVER, SPARE, TEMP, VM,
 };
 use crate::bytecode::{Entries, Op};
-use crate::dispatch::{Dispatch, Routines, prefer_compiled};
+use crate::dispatch::{Dispatch, Routines, Target, prefer_compiled};
 use crate::heap::value::{self, Value};
 use crate::vm::{Code, Frame, Position, Vm};
 
@@ -80,8 +80,19 @@ impl<D: Dispatch> Vm<D> {
         for (index, entry) in loops {
             self.jit.loop_entries.insert(&function.code[index], at(entry));
         }
-        // SAFETY: the caches are kept up to date with the collector.
-        self.dispatch.rewrite(|target| unsafe { prefer_compiled(self.program, target) });
+    }
+
+    /// Compiles a hot function that the current site has called, and has the site go straight there.
+    ///
+    /// # Safety
+    /// The target's closure is live, and is of this function.
+    pub unsafe fn promote(&mut self, function: Code<D>, target: Target) {
+        if self.compiled_entry(function, None).is_some()
+            && let Op::Call { site, .. } = &self.position.0.code[self.position.1]
+        {
+            // SAFETY: the caller's promise.
+            self.dispatch.replace(site, target, unsafe { prefer_compiled(self.program, target) });
+        }
     }
 
     fn install(&mut self, code: &Assembled) -> usize {
@@ -95,7 +106,7 @@ impl<D: Dispatch> Vm<D> {
     /// Runs compiled code.
     ///
     /// # Safety
-    /// As for `call`, and `entry` is the closure's, or that of the loop that the frame has reached.
+    /// As for `Vm::call`, and `entry` is the closure's, or that of the loop that the frame has reached.
     pub unsafe fn enter(&mut self, entry: usize, closure: Value, frame: Frame) -> Value {
         type Enter<D> = unsafe extern "C" fn(*mut Vm<D>, Frame, Value, usize) -> Value;
         // SAFETY: that is what `emit_enter` made.
@@ -117,7 +128,7 @@ impl<D: Dispatch> Vm<D> {
     ) -> Value {
         self.locate(from);
         // SAFETY: compiled code keeps its frames as the interpreter does.
-        unsafe { self.call(closure, frame) }
+        unsafe { self.call_from_site(closure, false, frame) }
     }
 
     unsafe extern "C" fn on_construct(
@@ -128,7 +139,7 @@ impl<D: Dispatch> Vm<D> {
     ) -> Value {
         self.locate(from);
         // SAFETY: as for `on_interpret`.
-        unsafe { self.construct(closure, frame) }
+        unsafe { self.call_from_site(closure, true, frame) }
     }
 
     unsafe extern "C" fn on_slow_path(&mut self, frame: Frame, _: Value, from: usize) -> Value {

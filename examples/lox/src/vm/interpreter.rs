@@ -147,31 +147,33 @@ impl<D: Dispatch> Vm<D> {
                     }
                     Op::Call { dst, frame: start, keyed, ref site } => {
                         let (receiver, inner) = (frame.get(keyed), frame.at(start));
-                        let closure = match self.target(site, Access::Call, receiver) {
-                            Target::Interpret(closure) => closure,
-                            Target::Construct(initializer) => {
-                                self.position = position!();
-                                self.instantiate(initializer, inner)
-                            }
-                            other => {
-                                let result = match other {
-                                    Target::Load(slot) => *receiver.slot(slot),
-                                    Target::Constant(value) => value,
-                                    Target::Compiled(entry, closure) => {
-                                        self.position = position!();
-                                        self.enter(entry, closure, inner)
-                                    }
-                                    _ => slow_path!(),
-                                };
-                                frame.set(dst, result);
-                                continue;
-                            }
-                        };
+                        let (mut closure, constructs) =
+                            match self.target(site, Access::Call, receiver) {
+                                Target::Interpret(closure) => (closure, false),
+                                Target::Construct(initializer) => (initializer, true),
+                                other => {
+                                    let result = match other {
+                                        Target::Load(slot) => *receiver.slot(slot),
+                                        Target::Constant(value) => value,
+                                        Target::Compiled(entry, closure) => {
+                                            self.position = position!();
+                                            self.enter(entry, closure, inner)
+                                        }
+                                        _ => slow_path!(),
+                                    };
+                                    frame.set(dst, result);
+                                    continue;
+                                }
+                            };
                         let callee = self.function_of(closure);
                         if self.warm(callee) || inner > self.stack_limit {
                             self.position = position!();
-                            frame.set(dst, self.call(closure, inner));
+                            frame.set(dst, self.call_from_site(closure, constructs, inner));
                         } else {
+                            if constructs {
+                                self.position = position!();
+                                closure = self.instantiate(closure, inner);
+                            }
                             inner.set(callee.closure_register(), closure);
                             self.callers.push(Caller { function, next, frame, dst });
                             (function, next, frame) = (callee, callee.code.as_ptr(), inner);

@@ -13,7 +13,7 @@ use std::process::exit;
 use std::time::Instant;
 
 use crate::bytecode::{Function, Program, Reg};
-use crate::dispatch::Dispatch;
+use crate::dispatch::{Dispatch, Target};
 use crate::heap::shapes::{self, ShapeId};
 use crate::heap::value::{Value, word};
 use crate::heap::{Heap, immortal, size_for};
@@ -137,7 +137,7 @@ impl<D: Dispatch> Vm<D> {
     }
 
     /// Runs a closure in whichever tier suits it. The frame has its receiver and arguments.
-    pub unsafe fn call(&mut self, closure: Value, frame: Frame) -> Value {
+    unsafe fn call(&mut self, closure: Value, frame: Frame) -> Value {
         if frame > self.stack_limit || native_stack_pointer() < self.native_limit {
             self.overflow();
         }
@@ -154,12 +154,22 @@ impl<D: Dispatch> Vm<D> {
         }
     }
 
-    /// As `call`, for an initializer whose receiver is still the class.
-    pub unsafe fn construct(&mut self, initializer: Value, frame: Frame) -> Value {
+    /// Carries out a site's `Target::Interpret`, or its `Target::Construct`.
+    pub unsafe fn call_from_site(
+        &mut self,
+        closure: Value,
+        constructs: bool,
+        frame: Frame,
+    ) -> Value {
         // SAFETY: the module's contract.
         unsafe {
-            let initializer = self.instantiate(initializer, frame);
-            self.call(initializer, frame)
+            let function = self.function_of(closure);
+            if function.heat.get() >= self.hot {
+                let target = if constructs { Target::Construct } else { Target::Interpret };
+                self.promote(function, target(closure));
+            }
+            let closure = if constructs { self.instantiate(closure, frame) } else { closure };
+            self.call(closure, frame)
         }
     }
 
@@ -270,6 +280,8 @@ impl<D: Dispatch> Vm<D> {
     fn compiled_entry(&mut self, _: Code<D>, _: Option<u32>) -> Option<usize> {
         None
     }
+
+    unsafe fn promote(&mut self, _: Code<D>, _: Target) {}
 
     unsafe fn enter(&mut self, _: usize, _: Value, _: Frame) -> Value {
         unreachable!("nothing is compiled without a JIT")

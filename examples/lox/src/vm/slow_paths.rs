@@ -207,7 +207,8 @@ impl<D: Dispatch> Vm<D> {
                     let initializer = declared.unwrap_or(self.program.functions[0].prototype);
                     self.check_arity(self.function_of(initializer).arity, arguments);
                     frame.set(0, callee);
-                    return self.construct(initializer, frame);
+                    let initializer = self.instantiate(initializer, frame);
+                    return self.call(initializer, frame);
                 }
                 Some(_) => self.fail("Can only call functions and classes."),
             };

@@ -244,8 +244,8 @@ impl Dispatch for DataCaches {
     }
 
     #[cfg(jit)]
-    fn rewrite(&mut self, change: impl Fn(Target) -> Target) {
-        self.update(|shape, target| Some((shape, change(target))));
+    fn replace(&mut self, cache: &Self::Site, old: Target, new: Target) {
+        self.refill(cache, |shape, target| Some((shape, if target == old { new } else { target })));
     }
 
     #[cfg(jit)]

@@ -108,14 +108,8 @@ impl Dispatch for Patched {
     }
 
     #[cfg(jit)]
-    fn rewrite(&mut self, change: impl Fn(Target) -> Target) {
-        self.family.visit(|case| {
-            let old = self.actions.decode(case.action, unpack(case.selector).access);
-            let new = self.actions.encode(change(old));
-            if new != case.action {
-                self.family.replace(case.action, new).expect(NO_BARRIERS);
-            }
-        });
+    fn replace(&mut self, _: &Site, old: Target, new: Target) {
+        self.family.replace(self.actions.encode(old), self.actions.encode(new)).expect(NO_BARRIERS);
         self.reclaim();
     }
 
