@@ -61,8 +61,8 @@ mod types;
 
 pub use api::{
     Attachment, Batch, Caller, Code, Convention, Ending, Engine, EngineBuilder, Epoch, Family,
-    FamilyBuilder, InlineSlot, Key, Miss, Program, Register, Report, Scope, Sequence, Site,
-    SiteOptions, SlotFault, Tables, Value, Watch, Watchpoint,
+    FamilyBuilder, InlineSlot, Key, Miss, NotRetired, Program, Register, Report, Scope, Sequence,
+    Site, SiteOptions, SlotFault, Tables, Value, Watch, Watchpoint,
 };
 pub use memory::{CodeWriter, Patch};
 pub use stubs::action::{Operand, Role};
@@ -72,12 +72,14 @@ pub use types::event::{Affected, Cause, Event, Reason};
 pub use types::id::SiteId;
 pub use types::profile::{Case, Profile, SiteState};
 pub use types::stats::Stats;
+pub use types::words::WordRole;
 
 /// The manual's code is compiled and run as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/interpreter.md")]
 #[doc = include_str!("../docs/jit.md")]
 #[doc = include_str!("../docs/properties.md")]
+#[doc = include_str!("../docs/recipes.md")]
 #[doc = include_str!("../docs/collectors.md")]
 #[doc = include_str!("../docs/profiles.md")]
 mod manual {}

@@ -10,7 +10,7 @@ use crate::stubs::eval;
 use crate::stubs::key::{Keys, SecondWord};
 use crate::{
     Action, Answer, Case, CodePtr, Convention, Engine, Error, Key, Miss, Report, Scope, Site,
-    SiteOptions, Tables,
+    SiteOptions, Tables, WordRole,
 };
 
 /// Sites that share a [`Key`], a [`Convention`], a resolver and a hashed table: a VM's methods,
@@ -25,9 +25,20 @@ struct Handles {
     core: Arc<FamilyCore>,
 }
 
+impl Drop for Handles {
+    fn drop(&mut self) {
+        self.core.drop_handle();
+    }
+}
+
 impl Family {
     pub(super) fn new(engine: Engine, core: Arc<FamilyCore>) -> Family {
+        core.add_handle();
         Family(Arc::new(Handles { engine, core }))
+    }
+
+    pub(super) fn has_clones(&mut self) -> bool {
+        Arc::get_mut(&mut self.0).is_none()
     }
 
     #[inline]
@@ -120,7 +131,7 @@ impl Family {
         &self,
         selector: u64,
         key: Keys,
-        resolver: impl FnOnce(&Question, Call<'_>) -> Answer,
+        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
     ) -> Action {
         let core = self.core();
         // SAFETY: `reclaim` may not free the tables during a lookup.
@@ -172,6 +183,27 @@ impl Family {
     pub fn visit(&self, visitor: impl FnMut(&Case)) {
         self.core().answers().iter().for_each(visitor);
     }
+
+    /// Follows a collection that moves objects. `moved` is shown each distinct word of each
+    /// [role](WordRole) once, with no lock held, and gives its new value, or `None` if it has died.
+    /// Two words may swap.
+    ///
+    /// Sites keep their state, counts and links. Only what held a dead word is invalidated, and
+    /// reported; so is what held one of two keys, or selectors, that become equal. An answer that
+    /// is being resolved is not cached, unless its resolver [refreshes](Miss::refresh) the miss.
+    /// The errors are those of [`Batch::finish`](crate::Batch::finish).
+    ///
+    /// # Safety
+    /// Until it returns, every other thread that uses the engine is stopped at a safepoint: in the
+    /// VM's code, a callee or a resolver, and not in a peek, an inline slot or the event hook.
+    /// Neither `moved` nor the hook calls, looks up, makes or relocates a site of the family.
+    pub unsafe fn relocate(
+        &self,
+        moved: impl FnMut(WordRole, u64) -> Option<u64>,
+    ) -> Result<Report, Error> {
+        // SAFETY: the caller's promise is the same.
+        self.in_batch(|batch| unsafe { batch.relocate(self, moved) })
+    }
 }
 
 impl fmt::Debug for Family {
@@ -191,6 +223,7 @@ pub struct FamilyBuilder {
     convention: Convention,
     tables: Tables,
     relink_limit: u32,
+    hashed_limit: usize,
 }
 
 impl FamilyBuilder {
@@ -205,6 +238,7 @@ impl FamilyBuilder {
             convention,
             tables,
             relink_limit: 16,
+            hashed_limit: 1 << 20,
         }
     }
 
@@ -238,14 +272,19 @@ impl FamilyBuilder {
     }
 
     /// A site that has linked and been invalidated this many times, up to 255, goes megamorphic
-    /// rather than relink for ever. The default is 16. Zero turns the guard off, which suits a VM whose
-    /// collector moves classes.
+    /// rather than relink for ever. The default is 16. Zero turns the guard off.
     pub fn relink_limit(self, invalidations: u32) -> FamilyBuilder {
         FamilyBuilder { relink_limit: invalidations, ..self }
     }
 
+    /// The most answers that the family's hashed tables hold together, from 1 to 2²⁸. The default is 2²⁰.
+    /// Past it the resolver is asked on each call that needs another, until an invalidation makes room.
+    pub fn hashed_limit(self, answers: usize) -> FamilyBuilder {
+        FamilyBuilder { hashed_limit: answers, ..self }
+    }
+
     /// Makes the family, unless its description is impossible. An engine holds up to 65,535
-    /// families, and may keep one after its last handle is dropped.
+    /// families, and keeps each until it is [retired](Family::retire) and reclaimed.
     pub fn build(self) -> Result<Family, Error> {
         let FamilyBuilder {
             engine,
@@ -256,6 +295,7 @@ impl FamilyBuilder {
             convention,
             tables,
             relink_limit,
+            hashed_limit,
         } = self;
         let layout = describe::layout(
             (&key, second.as_ref().map(|it| &it.0)),
@@ -264,9 +304,10 @@ impl FamilyBuilder {
             &tables,
         )?;
         Error::check_range("the relink limit", relink_limit.into(), 0..=u8::MAX.into())?;
+        Error::check_range("the hashed limit", hashed_limit as u64, 1..=1 << 28)?;
         let relink_limit = Some(relink_limit as u8).filter(|&limit| limit > 0);
         let rules = Rules { relink_limit, second_word: second.map(|it| it.1).unwrap_or_default() };
-        let core = engine.core.add_family(FamilySpec { layout, resolver, rules })?;
+        let core = engine.core.add_family(FamilySpec { layout, resolver, rules, hashed_limit })?;
         Ok(Family::new(engine, core))
     }
 }

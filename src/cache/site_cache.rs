@@ -20,8 +20,10 @@ use crate::sync::{Garbage, Retired, Tick};
 use crate::types::event::{Event, Reason};
 use crate::types::id::{Asker, CaseSetId, ShardId, SiteRef, SiteSlot};
 use crate::types::profile::{Case, Profile, STATES, SiteState};
+use crate::types::shrink::shrink_map;
 use crate::types::slab::Slab;
 use crate::types::stats::Stats;
+use crate::types::words::Words;
 
 /// Sites that are made together are run together, by one thread as often as not. So a shard takes
 /// this many before the next has its turn, and two threads seldom want the same lock or cache lines.
@@ -126,7 +128,7 @@ impl SiteCache {
     /// The site's slot, unless it has been freed.
     #[inline]
     pub fn find(&self, site: SiteRef) -> Option<SiteSlot> {
-        (self.cells.get(site.slot).id() == site.id).then_some(site.slot)
+        (self.cells.find(site.slot)?.id() == site.id).then_some(site.slot)
     }
 
     #[inline(always)]
@@ -292,6 +294,28 @@ impl SiteCache {
         sets.flat_map(|(_, first)| self.sites.list(first)).collect()
     }
 
+    /// The sites that `is_wanted` accepts by their selector and route.
+    pub fn sites_made_for(&mut self, is_wanted: impl Fn(u64, Route) -> bool) -> Vec<SiteSlot> {
+        let mut found = Vec::new();
+        self.sites.for_each_mut(|slot, site| {
+            let options = site.options(self.rules);
+            found.extend(is_wanted(options.selector, options.route).then_some(slot));
+        });
+        found
+    }
+
+    /// No lookup may be in progress, if any word moves (rule 16).
+    pub fn relocate(&mut self, words: &mut Words) {
+        let has_new_sets = self.sets.relocate(words, &mut self.draft);
+        self.sites.for_each_mut(|slot, site| {
+            site.relocate(self.rules, words);
+            if has_new_sets {
+                self.cells.get(slot).publish(self.sets.get(site.set));
+            }
+        });
+        self.counters.values_mut().for_each(|counters| counters.relocate(words));
+    }
+
     /// Adds every answer that a site has.
     pub fn list_answers(&mut self, list: &mut Vec<Case>) {
         for (cases, _) in self.sets.find(&Filter::All) {
@@ -322,6 +346,10 @@ impl SiteCache {
     pub fn reclaim(&mut self, epoch: Tick) {
         self.sets.reclaim(epoch, &self.garbage);
         self.dropped_counters.reclaim(epoch, &self.garbage);
+        shrink_map(&mut self.counters);
+        if self.sites.shrink() {
+            self.cells.shrink();
+        }
     }
 
     pub fn add_stats(&self, stats: &mut Stats) {

@@ -9,16 +9,19 @@ use rustc_hash::FxHashMap;
 
 use crate::arch::host::site::{BRANCH_BYTES, ORIGIN_LOAD_BYTES};
 use crate::os::{Host, Os};
-use crate::sync::Tick;
+use crate::sync::{Garbage, Tick};
 use crate::types::address::ExecAddr;
 use crate::types::id::{Asker, FamilyId, LinkId, ShardId};
 use crate::types::interner::Digest;
+use crate::types::shrink::{shrink_list, shrink_map};
+use crate::types::words::Words;
 
 /// Neighbouring calls tend to link together, and freeing code asks for a range.
 const GROUP_BYTES: u64 = 1024;
 /// This much code has one stripe, whose lock so stays in the cache of the core that runs it.
 const STRETCH_BYTES: u64 = 8 * GROUP_BYTES;
 pub const ORIGIN_STRIPES: usize = if Host::IS_MODEL { 1 } else { 16 };
+const DETACHED_BYTES: usize = size_of::<(ExecAddr, (Asker, Tick))>();
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct LinkRef {
@@ -124,6 +127,7 @@ impl Origins {
         let Some(ends) = self.groups.get_mut(&group) else { return };
         if let Ok(index) = ends.binary_search_by_key(&offset, |end| end.offset()) {
             ends.remove(index);
+            shrink_list(ends);
         }
         if ends.is_empty() {
             self.groups.remove(&group);
@@ -131,14 +135,25 @@ impl Origins {
     }
 
     /// Removes `origin`, and remembers who asked there until the epoch of `now` is reclaimed.
-    pub fn detach(&mut self, origin: ExecAddr, asker: Asker, now: Tick) {
+    pub fn detach(&mut self, origin: ExecAddr, asker: Asker, now: Tick, garbage: &Garbage) {
         self.remove(origin);
-        self.detached.insert(origin, (asker, now));
+        if self.detached.insert(origin, (asker, now)).is_none() {
+            garbage.count(DETACHED_BYTES);
+        }
     }
 
-    pub fn reclaim(&mut self, epoch: Tick) {
+    pub fn relocate(&mut self, family: FamilyId, words: &mut Words) {
+        let askers = self.detached.values_mut().map(|(asker, _)| asker);
+        let own = askers.filter(|asker| asker.site.is_some_and(|it| it.shard.family == family));
+        own.for_each(|asker| *asker = words.asker(*asker));
+    }
+
+    pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) {
+        let before = self.detached.len();
         self.detached.retain(|_, &mut (_, since)| since > epoch);
+        garbage.subtract((before - self.detached.len()) * DETACHED_BYTES);
         // A scan costs by capacity.
         self.detached.shrink_to(4 * self.detached.len());
+        shrink_map(&mut self.groups);
     }
 }

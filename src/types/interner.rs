@@ -116,9 +116,31 @@ impl<I: Id, T: Interned<I>> Interner<I, T> {
         record
     }
 
+    /// `edit` returns whether it changed the record's content. Two may then have the same.
+    pub fn edit_all(&mut self, mut edit: impl FnMut(I, &mut T) -> bool) -> bool {
+        let mut has_changed = false;
+        self.all.for_each_mut(|id, record| has_changed |= edit(id, record));
+        if has_changed {
+            self.rehash(self.buckets.len());
+        }
+        has_changed
+    }
+
+    /// As [`Slab::shrink`].
+    pub fn shrink(&mut self) -> bool {
+        if self.buckets.len() > 4 * self.all.len().max(64) {
+            self.rehash(2 * self.all.len());
+        }
+        self.all.shrink()
+    }
+
     #[cold]
     fn grow(&mut self) {
-        let count = (2 * self.buckets.len()).max(64);
+        self.rehash(2 * self.buckets.len());
+    }
+
+    fn rehash(&mut self, count: usize) {
+        let count = count.max(64);
         self.buckets = vec![Bucket::EMPTY; count];
         self.all.for_each_mut(|id, record| {
             let digest = record.digest();

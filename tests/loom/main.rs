@@ -9,6 +9,8 @@ mod machine;
 mod peeks;
 mod poison;
 mod reclamation;
+mod relocation;
+mod retiring;
 mod sharding;
 mod tables;
 mod vm;
