@@ -1,9 +1,9 @@
-//! Options, and files as people save them.
+//! Options, statistics, and files as people save them.
 
 use std::path::Path;
 use std::process::Stdio;
 
-use crate::run::{DISPATCHES, assert_fails, assert_prints, command, run, save};
+use crate::run::{DISPATCHES, assert_fails, assert_prints, command, modes, run, save};
 
 #[test]
 fn line_endings_and_a_byte_order_mark_change_nothing() {
@@ -73,5 +73,26 @@ fn stats_count_sites_by_state() {
             stats.contains(" 1 polymorphic") && stats.contains(compiled),
             "{dispatch}: {stats}"
         );
+    }
+}
+
+#[test]
+fn sites_keep_their_cases_when_shapes_move_and_lose_those_of_the_dead() {
+    let source = r#"
+        fun make() { class A { init() { this.x = 1; } } return A(); }
+        fun kept(it) { return it.x; }
+        fun lost(it) { return it.x; }
+        var a = make();
+        var b = make();
+        kept(a); kept(b);
+        lost(a); lost(make());
+        "one more" + " collection";"#;
+    let file = save("moving", source);
+    for mode in modes() {
+        // The call of `A`, the store in `init`, and `kept`; and without a collection, `lost`.
+        for (option, sites) in [("--stress-gc", " 3 polymorphic"), ("--stats", " 4 polymorphic")] {
+            let stats = run(&[mode[0], mode[1], option, "--stats"], &file).errors;
+            assert!(stats.contains(sites), "{mode:?} {option}: {stats}");
+        }
     }
 }

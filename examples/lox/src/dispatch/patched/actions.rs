@@ -17,8 +17,8 @@ pub fn unpack(selector: u64) -> Selector {
     Selector { access, name: (selector >> 16) as u32, arguments: (selector >> 8) as u8 }
 }
 
-/// Tells a shape from a value among the references that the collector is shown. No value has this
-/// bit alone, and a handler's 32-bit store drops it.
+/// Tells a shape from a value among the references that the collector is shown. No value has such
+/// a high half, and a handler's 32-bit store drops it.
 pub const IS_SHAPE: u64 = 1 << 48;
 
 pub struct Actions {

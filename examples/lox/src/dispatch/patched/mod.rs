@@ -7,16 +7,16 @@ mod actions;
 #[cfg(jit)]
 mod emit;
 
-use picache::{Engine, Error, Family, Key, Scope, Site, SiteState};
+use picache::{Engine, Error, Family, Key, Scope, Site, SiteState, WordRole};
 
-use self::actions::{Actions, pack, unpack};
+use self::actions::{Actions, IS_SHAPE, pack, unpack};
 use super::{Dispatch, Target};
 #[cfg(jit)]
 use super::{Routines, SiteUse};
 use crate::bytecode::{Access, Selector};
 use crate::heap::Moves;
 use crate::heap::shapes::{IMMEDIATE, ShapeId};
-use crate::heap::value::{NOT_OBJECT, SHAPE};
+use crate::heap::value::{NOT_OBJECT, SHAPE, Value};
 #[cfg(jit)]
 use crate::jit::masm::{Assembled, Masm};
 use crate::syntax::Name;
@@ -42,7 +42,7 @@ impl Patched {
         // The interpreter brings a resolver of its own to each lookup.
         #[cfg(not(jit))]
         let family = engine.family(key, |_| picache::Action::constant(0).once());
-        let family = family.relink_limit(0).build()?;
+        let family = family.build()?;
         Ok(Patched {
             actions: Actions::new(&family)?,
             family,
@@ -85,8 +85,17 @@ impl Dispatch for Patched {
         });
     }
 
-    unsafe fn relocate(&mut self, _moves: &Moves) {
-        self.family.invalidate(Scope::all()).expect(NO_BARRIERS);
+    unsafe fn relocate(&mut self, moves: &Moves) {
+        let shape = |word| moves.shape(word as ShapeId).map(u64::from);
+        let moved = |role, word| match role {
+            WordRole::Key => shape(word),
+            WordRole::Reference if word >> 32 == IS_SHAPE >> 32 => Some(IS_SHAPE | shape(word)?),
+            // SAFETY: any other reference is a value, which has followed each collection so far.
+            WordRole::Reference => unsafe { moves.value(Value(word)) }.map(|value| value.0),
+            _ => Some(word),
+        };
+        // SAFETY: the only thread is in the runtime, and `moved` uses no site.
+        unsafe { self.family.relocate(moved) }.expect(NO_BARRIERS);
         self.reclaim();
     }
 
