@@ -103,19 +103,18 @@ impl<D: Dispatch> Vm<D> {
     unsafe fn new_class(&mut self, declared: &ClassDeclaration, first: Frame, top: Frame) -> Value {
         // SAFETY: the module's contract.
         unsafe {
-            self.reserve(size_for(1) + size_for(1 + INLINE_SLOTS.1), top);
-            let (mut methods, mut inline_slots) = (Default::default(), declared.fields);
-            if declared.has_superclass {
-                let Some(superclass) = self.heap.shapes.class(first.get(0).shape()) else {
-                    self.fail("Superclass must be a class.")
-                };
-                methods = superclass.methods.clone();
-                inline_slots += superclass.inline_slots;
-            }
+            let superclass = || declared.has_superclass.then(|| first.get(0).shape());
+            let inherited = superclass().map_or(0, |shape| match self.heap.shapes.class(shape) {
+                Some(class) => class.inline_slots,
+                None => self.fail("Superclass must be a class."),
+            });
+            let inline_slots = (inherited + declared.fields).clamp(INLINE_SLOTS.0, INLINE_SLOTS.1);
+            self.reserve(size_for(1) + size_for(1 + inline_slots), top);
+
+            let superclass = superclass().and_then(|shape| self.heap.shapes.class(shape));
+            let mut methods = superclass.map(|it| it.methods.clone()).unwrap_or_default();
             let closures = (Reg::from(declared.has_superclass)..).map(|index| first.get(index));
             methods.extend(declared.methods.iter().copied().zip(closures));
-            let inline_slots = inline_slots.clamp(INLINE_SLOTS.0, INLINE_SLOTS.1);
-
             let described = Class { name: declared.name, methods, inline_slots };
             let (class_shape, empty_shape) = self.heap.shapes.add_class(described);
             let template = self.heap.allocate(empty_shape, size_for(1 + inline_slots));

@@ -96,3 +96,22 @@ fn sites_keep_their_cases_when_shapes_move_and_lose_those_of_the_dead() {
         }
     }
 }
+
+#[test]
+fn stress_collects_at_every_allocation() {
+    // A class with its template, two instances, a cell, a closure, a string, a bound method, and an
+    // overflow object.
+    let source = r#"
+        class A { m() {} }
+        A();
+        var a = A();
+        { var cell; fun closure() { cell; } }
+        "a" + "b";
+        a.m;
+        a.x = a.y = a.z = 1;"#;
+    let file = save("stress", source);
+    for mode in modes() {
+        let stats = run(&[mode[0], mode[1], "--stress-gc", "--stats"], &file).errors;
+        assert!(stats.contains(" 8 collections"), "{mode:?}: {stats}");
+    }
+}
