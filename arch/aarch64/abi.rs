@@ -8,9 +8,11 @@ use crate::stubs::plan::{Parking, Registers};
 
 /// Holds a thunk's origin.
 pub(super) const ORIGIN: u8 = 16;
-/// Every indirect jump goes through this one, since `bti c` accepts a `br` only from x16 or x17.
+/// Every indirect jump to a callee goes through this one, since `bti c` accepts a `br` only from x16 or x17.
 pub(super) const JUMP: u8 = 17;
 pub(super) const LINK: u8 = 30;
+/// The trampoline has an entry for each register that may hold the context, this far apart.
+pub(super) const TRAMPOLINE_ENTRY_BYTES: u64 = 12;
 
 /// AAPCS64.
 pub const LINUX: Abi = Abi {

@@ -56,7 +56,6 @@ fn fixed_and_register_forms() {
         (encode::NOP, "nop"),
         (encode::ORDER_LOADS, "dmb ishld"),
         (encode::ORDER_STORES, "dmb ishst"),
-        (encode::push_pair(17, 30), "stp x17, x30, [sp, #-0x10]!"),
     ]);
 }
 

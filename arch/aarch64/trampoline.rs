@@ -1,7 +1,7 @@
 //! The way from a miss entry into Rust and back, with every register kept.
 //!
 //! ```text
-//! x29 + 16   key and context, pushed by the miss entry
+//! x29 + 16   key and context, pushed on entry
 //! x29        the caller's x29 and the return address
 //!            q0 to q31
 //! sp         the Frame
@@ -44,8 +44,15 @@ macro_rules! all_registers {
 unsafe extern "C-unwind" fn trampoline() {
     naked_asm!(
         ".cfi_startproc",
+        // The key is in x17. A convention chooses its scratch registers, so any may have the context.
+        ".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28",
+        ".cfi_def_cfa_offset 0",
+        "bti jc",
+        r"stp x17, x\n, [sp, #-16]!",
         ".cfi_def_cfa_offset 16",
-        "bti c",
+        "b 2f",
+        ".endr",
+        "2:",
         "stp x29, x30, [sp, #-16]!",
         ".cfi_def_cfa_offset 32",
         ".cfi_offset x29, -32",
@@ -101,7 +108,7 @@ unsafe extern "C-unwind" fn trampoline() {
     )
 }
 
-/// The trampoline's address.
+/// The address of the trampoline's first entry.
 pub fn address() -> u64 {
     trampoline as *const () as u64
 }

@@ -223,8 +223,3 @@ pub fn transfer(way: Transfer, size: Size, t: Reg, n: Reg, offset: i64) -> Optio
 pub fn transfer_indexed(way: Transfer, size: Size, t: Reg, n: Reg, m: Reg) -> u32 {
     size_and_unit(size).0 | way as u32 | 0x3820_6800 | operands(t, n, m)
 }
-
-/// `stp low, high, [sp, #-16]!`: `| 10 101 0 011 0 | imm7 = -2 | Rt2 | 11111 | Rt |`
-pub fn push_pair(low: Reg, high: Reg) -> u32 {
-    0xa9bf_03e0 | u32::from(high) << 10 | u32::from(low)
-}

@@ -2,7 +2,7 @@
 
 use super::{Emitter, FIRST};
 use crate::arch::aarch64::abi::JUMP;
-use crate::arch::aarch64::encode::{self, Condition, Op, Target, Transfer, instruction};
+use crate::arch::aarch64::encode::{self, Condition, Op, Reg, Target, Transfer, instruction};
 use crate::arch::chain::Outcome;
 use crate::arch::handler::Inputs;
 use crate::stubs::key::Width;
@@ -61,11 +61,16 @@ impl Emitter<'_> {
     }
 
     pub(super) fn jump(&mut self, address: u64) {
+        self.jump_by(JUMP, address);
+    }
+
+    /// An `address` that is out of reach goes through `via`.
+    pub(super) fn jump_by(&mut self, via: Reg, address: u64) {
         if self.reaches(None, address) {
             self.asm.jump(Target::Address(address));
         } else {
-            self.asm.constant(JUMP, address);
-            self.asm.emit(instruction::jump_through(JUMP));
+            self.asm.constant(via, address);
+            self.asm.emit(instruction::jump_through(via));
         }
     }
 

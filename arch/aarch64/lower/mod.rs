@@ -14,7 +14,7 @@ mod tables;
 
 use std::sync::Arc;
 
-use super::abi::{JUMP, LINK, ORIGIN, spare};
+use super::abi::{JUMP, LINK, ORIGIN, TRAMPOLINE_ENTRY_BYTES, spare};
 use super::encode::{Assembler, Label, Reg, Target, instruction};
 use crate::arch::Prefix;
 use crate::arch::chain::{Deferred, Outcome};
@@ -150,7 +150,8 @@ struct Emitter<'a> {
 }
 
 impl Emitter<'_> {
-    /// Enters the trampoline with the key and the context pushed, and the origin in its register.
+    /// Enters the trampoline with the key, the context and the origin in registers. Like all
+    /// generated code it leaves `sp` alone, so one rule unwinds from any instruction.
     fn miss_entry(&mut self, origin: Origin, context: u64) {
         // Rust computes the second key again, once it is known not to fault.
         if self.layout.second_key.as_ref().is_some_and(|it| !it.is_bare()) {
@@ -163,8 +164,7 @@ impl Emitter<'_> {
             self.asm.mov(ORIGIN, LINK);
         }
         self.asm.constant(self.second, context);
-        self.asm.emit(instruction::push_pair(FIRST, self.second));
-        self.fall_into(Outcome::Miss);
+        self.jump_by(self.third, self.miss + TRAMPOLINE_ENTRY_BYTES * u64::from(self.second));
         self.emit_deferred();
     }
 
