@@ -72,6 +72,7 @@ pub use types::event::{Affected, Cause, Event, Reason};
 pub use types::id::SiteId;
 pub use types::profile::{Case, Profile, SiteState};
 pub use types::stats::Stats;
+pub use types::unwind_info::UnwindInfo;
 
 /// The manual's code is compiled and run as tests.
 #[cfg(doctest)]
@@ -80,4 +81,5 @@ pub use types::stats::Stats;
 #[doc = include_str!("../docs/properties.md")]
 #[doc = include_str!("../docs/collectors.md")]
 #[doc = include_str!("../docs/profiles.md")]
+#[doc = include_str!("../docs/tools.md")]
 mod manual {}

@@ -131,6 +131,18 @@
 // Names generated code in /tmp/perf-PID.map, for `perf report`.
 #define PICACHE_ENGINE_PERF_MAP 16
 
+// Describes generated code through GDB's JIT interface. A VM that uses the interface itself must not
+// be doing so on another thread while the first such engine is made.
+#define PICACHE_ENGINE_GDB 32
+
+// Registers nothing with the unwinder. By default generated code is registered until the first
+// picache_code is made, so that a sampling profiler gets from a stub to its caller.
+#define PICACHE_ENGINE_NO_UNWIND_INFO 64
+
+// Registers all generated code, the guard in front of each picache_code too. The VM's own unwind
+// tables must each cover a single picache_code.
+#define PICACHE_ENGINE_ALL_UNWIND_INFO 128
+
 // Sites relink however often they are invalidated, which suits a collector that moves classes.
 #define PICACHE_FAMILY_NO_RELINK_LIMIT 1
 
@@ -407,6 +419,8 @@ typedef struct picache_engine_options {
   picache_event_fn on_event;
   // Must last until the engine's last handle is freed.
   void *event_context;
+  // Null, or a directory in UTF-8, where picache-XXXXXX/jit-PID.dump is written for `perf inject --jit`.
+  const char *jitdump;
 } picache_engine_options;
 
 // What a resolver is asked. The answer must depend only on the selector and the keys.
@@ -867,6 +881,18 @@ picache_status picache_family_new(const struct picache_engine *engine,
                                   struct picache_family **out);
 
 void picache_family_free(struct picache_family *family);
+
+// Gives a selector a name of up to 1,024 bytes of UTF-8, for dumps, and for what profilers and
+// debuggers call the stubs that are made from now on. It is copied, and kept until it is replaced, or
+// removed by an empty one. A resolver may call this.
+picache_status picache_family_name_selector(const struct picache_family *family,
+                                            uint64_t selector,
+                                            const char *name);
+
+// As picache_family_name_selector, for a key.
+picache_status picache_family_name_key(const struct picache_family *family,
+                                       uint64_t key,
+                                       const char *name);
 
 // The key of `receiver`, as a stub computes it. What the key loads must be readable.
 picache_status picache_family_key_of(const struct picache_family *family,

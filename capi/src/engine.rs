@@ -1,13 +1,13 @@
 //! Engines, reclamation, and the questions that a signal handler asks.
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
-use picache::{Engine, EngineBuilder, Epoch};
+use picache::{Engine, EngineBuilder, Epoch, UnwindInfo};
 
 use crate::Address;
 use crate::observe::{picache_event, picache_event_fn};
-use crate::pointer::{Context, create, free, required};
+use crate::pointer::{Context, create, free, required, text};
 use crate::sized::{self, Growable};
 use crate::status::*;
 
@@ -27,6 +27,15 @@ pub const PICACHE_ENGINE_SINGLE_THREADED: u32 = 4;
 pub const PICACHE_ENGINE_NO_BRANCH_PROTECTION: u32 = 8;
 /// Names generated code in /tmp/perf-PID.map, for `perf report`.
 pub const PICACHE_ENGINE_PERF_MAP: u32 = 16;
+/// Describes generated code through GDB's JIT interface. A VM that uses the interface itself must not
+/// be doing so on another thread while the first such engine is made.
+pub const PICACHE_ENGINE_GDB: u32 = 32;
+/// Registers nothing with the unwinder. By default generated code is registered until the first
+/// picache_code is made, so that a sampling profiler gets from a stub to its caller.
+pub const PICACHE_ENGINE_NO_UNWIND_INFO: u32 = 64;
+/// Registers all generated code, the guard in front of each picache_code too. The VM's own unwind
+/// tables must each cover a single picache_code.
+pub const PICACHE_ENGINE_ALL_UNWIND_INFO: u32 = 128;
 
 #[repr(C)]
 pub struct picache_engine_options {
@@ -41,10 +50,14 @@ pub struct picache_engine_options {
     pub on_event: picache_event_fn,
     /// Must last until the engine's last handle is freed.
     pub event_context: *mut c_void,
+    /// Null, or a directory in UTF-8, where picache-XXXXXX/jit-PID.dump is written for `perf inject --jit`.
+    pub jitdump: *const c_char,
 }
 
 // SAFETY: integers and nullable pointers after `size`, with no padding.
-unsafe impl Growable for picache_engine_options {}
+unsafe impl Growable for picache_engine_options {
+    const FIRST_SIZE: usize = std::mem::offset_of!(Self, jitdump);
+}
 
 /// Makes an engine. `options` may be null. A host that cannot run patched code still gets one,
 /// for lookups.
@@ -53,8 +66,12 @@ pub unsafe extern "C" fn picache_engine_new(
     options: *const picache_engine_options,
     out: Option<&mut MaybeUninit<*mut picache_engine>>,
 ) -> picache_status {
-    // SAFETY: the contract.
-    create(out, || Ok(picache_engine(unsafe { builder(options) }?.build()?)))
+    create(out, || {
+        // SAFETY: the contract.
+        let (builder, flags) = unsafe { builder(options) }?;
+        // Here, so that a program with only lookups does not link it.
+        Ok(picache_engine(builder.gdb(flags & PICACHE_ENGINE_GDB != 0).build()?))
+    })
 }
 
 /// As picache_engine_new with PICACHE_ENGINE_LOOKUP_ONLY. A program that makes no other kind of
@@ -65,21 +82,33 @@ pub unsafe extern "C" fn picache_engine_new_for_lookups(
     out: Option<&mut MaybeUninit<*mut picache_engine>>,
 ) -> picache_status {
     // SAFETY: the contract.
-    create(out, || Ok(picache_engine(unsafe { builder(options) }?.build_for_lookups()?)))
+    create(out, || Ok(picache_engine(unsafe { builder(options) }?.0.build_for_lookups()?)))
 }
 
+/// The builder, and the flags.
+///
 /// # Safety
 /// The contract.
-unsafe fn builder(options: *const picache_engine_options) -> Result<EngineBuilder> {
+unsafe fn builder(options: *const picache_engine_options) -> Result<(EngineBuilder, u32)> {
     // SAFETY: the contract.
     let options = unsafe { sized::read_or_default("options", options) }?;
-    let has = flags("engine", options.flags, 2 * PICACHE_ENGINE_PERF_MAP - 1)?;
+    let has = flags("engine", options.flags, 2 * PICACHE_ENGINE_ALL_UNWIND_INFO - 1)?;
     if options.reserved != 0 {
         return Err(invalid("`options->reserved` is not zero"));
     }
     let mut builder = Engine::builder()
         .perf_map(has(PICACHE_ENGINE_PERF_MAP))
         .branch_protection(!has(PICACHE_ENGINE_NO_BRANCH_PROTECTION));
+    builder = match (has(PICACHE_ENGINE_NO_UNWIND_INFO), has(PICACHE_ENGINE_ALL_UNWIND_INFO)) {
+        (false, false) => builder,
+        (true, false) => builder.unwind_info(UnwindInfo::None),
+        (false, true) => builder.unwind_info(UnwindInfo::All),
+        (true, true) => return Err(invalid("an engine cannot have both no unwind info and all")),
+    };
+    if !options.jitdump.is_null() {
+        // SAFETY: the contract.
+        builder = builder.jitdump(unsafe { text("jitdump", options.jitdump) }?);
+    }
     if options.budget != 0 {
         builder = builder.budget(options.budget);
     }
@@ -99,7 +128,7 @@ unsafe fn builder(options: *const picache_engine_options) -> Result<EngineBuilde
         builder = builder
             .on_event(move |event| unsafe { hook(context.get(), &picache_event::new(event)) });
     }
-    Ok(builder)
+    Ok((builder, options.flags))
 }
 
 #[unsafe(no_mangle)]

@@ -1,6 +1,6 @@
 //! Families, and lookups that have no site.
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
 use picache::{Action, Family};
@@ -8,7 +8,7 @@ use picache::{Action, Family};
 use crate::action::{action, picache_action};
 use crate::describe::{self, picache_convention, picache_step, picache_tables};
 use crate::engine::picache_engine;
-use crate::pointer::{Context, array, create, free, produce, required};
+use crate::pointer::{Context, array, create, free, produce, required, text};
 use crate::resolver::{ask, deliver, picache_resolver_fn};
 use crate::sized::{self, Growable};
 use crate::status::*;
@@ -112,6 +112,30 @@ pub unsafe extern "C" fn picache_family_new(
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_family_free(family: Option<Box<picache_family>>) {
     free(family);
+}
+
+/// Gives a selector a name of up to 1,024 bytes of UTF-8, for dumps, and for what profilers and
+/// debuggers call the stubs that are made from now on. It is copied, and kept until it is replaced, or
+/// removed by an empty one. A resolver may call this.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn picache_family_name_selector(
+    family: Option<&picache_family>,
+    selector: u64,
+    name: *const c_char,
+) -> picache_status {
+    // SAFETY: the contract.
+    guard(|| Ok(required("family", family)?.0.name_selector(selector, unsafe { text("name", name) }?)?))
+}
+
+/// As picache_family_name_selector, for a key.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn picache_family_name_key(
+    family: Option<&picache_family>,
+    key: u64,
+    name: *const c_char,
+) -> picache_status {
+    // SAFETY: the contract.
+    guard(|| Ok(required("family", family)?.0.name_key(key, unsafe { text("name", name) }?)?))
 }
 
 /// The key of `receiver`, as a stub computes it. What the key loads must be readable.

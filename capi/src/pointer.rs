@@ -1,5 +1,6 @@
 //! Pointers from C, and results for it.
 
+use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
@@ -72,6 +73,14 @@ pub(crate) unsafe fn array_mut<'a, T>(
 ) -> Result<&'a mut [T]> {
     // SAFETY: the caller vouches for the items.
     Ok(unsafe { slice::from_raw_parts_mut(start_of(name, items, len)?, len) })
+}
+
+/// # Safety
+/// Unless it is null, `start` points to a C string.
+pub(crate) unsafe fn text<'a>(name: &str, start: *const c_char) -> Result<&'a str> {
+    // SAFETY: the caller vouches for the string.
+    let text = unsafe { CStr::from_ptr(required(name, (!start.is_null()).then_some(start))?) };
+    text.to_str().map_err(|_| invalid(format_args!("`{name}` is not UTF-8")))
 }
 
 /// A slice is never null, though an empty array from C may be.

@@ -152,6 +152,11 @@ fn watches_and_watchpoints() {
 }
 
 #[test]
+fn names_and_options_for_tools() {
+    passes("names.c", Link::Shared);
+}
+
+#[test]
 fn bad_handlers_are_refused() {
     passes("bad_handlers.c", Link::Shared);
 }

@@ -3,8 +3,9 @@
 use std::fmt::{self, Write};
 
 use crate::Site;
-use crate::link::{Destination, StubView, Way};
+use crate::link::{Destination, Named, StubView, Way};
 use crate::runtime::{Bytes, Listing};
+use crate::stubs::key::Keys;
 
 impl Site {
     /// The site's profile and machine code, for a person to read; the format may change. The code
@@ -20,16 +21,17 @@ impl Site {
         let (selector, profile, links, slots) =
             family.core().describe(family.engine_core(), self.cell());
         let (state, misses, patches) = (profile.state, profile.misses, profile.patches);
+        let selector = family.show(Named::Selector(selector));
         writeln!(
             out,
-            "site {id:?}, selector {selector:#x}: {state}, {misses} misses, {patches} patches"
+            "site {id:?}, selector {selector}: {state}, {misses} misses, {patches} patches"
         )?;
         for case in &profile.cases {
             let calls = case.calls.map(|calls| format!(", {calls} calls")).unwrap_or_default();
-            let has_two = family.core().layout().second_key.is_some();
-            let second =
-                if has_two { format!(" and {:#x}", case.second_key) } else { String::new() };
-            writeln!(out, "  key {:#x}{second}: {:?}{calls}", case.key, case.action)?;
+            let keys = Keys { first: case.key, second: case.second_key };
+            let words = Named::in_guard(keys, family.core().second_word());
+            let words: Vec<_> = words.map(|word| family.show(word)).collect();
+            writeln!(out, "  key {}: {:?}{calls}", words.join(" and "), case.action)?;
         }
         if let Some(calls) = profile.other_calls {
             writeln!(out, "  other receivers: {calls} calls")?;

@@ -1,12 +1,14 @@
 //! The engine: code memory, reclamation, and the root of every other handle.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
+use crate::memory::Tools;
 use crate::os::{self, Host, Os};
 use crate::runtime::{EngineCore, EngineOptions, MACHINE_CODE};
 use crate::sync::Tick;
-use crate::{Answer, Batch, Error, Event, FamilyBuilder, Key, Miss, Stats};
+use crate::{Answer, Batch, Error, Event, FamilyBuilder, Key, Miss, Stats, UnwindInfo};
 
 /// Owns code memory and the families that use it. Clones are handles to the same engine, which
 /// lives until they and every other handle are dropped.
@@ -35,7 +37,7 @@ impl Engine {
     /// Starts from the default options.
     pub fn builder() -> EngineBuilder {
         let host = os::Options { files: true, barriers: true, branch_protection: true };
-        let options = EngineOptions { budget: 256 << 20, perf_map: false, hook: None, host };
+        let options = EngineOptions { budget: 256 << 20, tools: Tools::default(), hook: None, host };
         EngineBuilder { options, is_lookup_only: false }
     }
 
@@ -210,7 +212,31 @@ impl EngineBuilder {
     /// off. It costs a write for each new stub, and implies [`avoid_memfd`](Self::avoid_memfd),
     /// because `perf` reads that file only for anonymous memory.
     pub fn perf_map(mut self, on: bool) -> EngineBuilder {
-        self.options.perf_map = on;
+        self.options.tools.perf_map = on;
+        self
+    }
+
+    /// Writes each routine's name, code and time to a jitdump file, for `perf inject --jit`. The file
+    /// is `picache-XXXXXX/jit-PID.dump` under `directory`, which must exist and allow executable
+    /// mappings. It costs a write for each new stub.
+    pub fn jitdump(mut self, directory: impl Into<PathBuf>) -> EngineBuilder {
+        self.options.tools.jitdump = Some(directory.into());
+        self
+    }
+
+    /// Describes each routine through GDB's JIT interface, so that `bt` names it and finds its
+    /// caller. It costs about 700 bytes for each stub.
+    ///
+    /// A VM that uses the interface itself must not be doing so on another thread while the first
+    /// such engine is built. After that the two need no common lock.
+    pub fn gdb(mut self, on: bool) -> EngineBuilder {
+        self.options.tools.gdb = on.then_some(Host::open_gdb);
+        self
+    }
+
+    /// Which generated code the process's unwinder is told of.
+    pub fn unwind_info(mut self, which: UnwindInfo) -> EngineBuilder {
+        self.options.tools.unwind_info = which;
         self
     }
 
@@ -227,7 +253,7 @@ impl EngineBuilder {
     /// barriers, see [`Engine::patching`].
     pub fn build(self) -> Result<Engine, Error> {
         let EngineBuilder { mut options, is_lookup_only } = self;
-        options.host.files &= !options.perf_map;
+        options.host.files &= !options.tools.perf_map;
         Ok(Engine { core: EngineCore::new(options, (!is_lookup_only).then_some(&MACHINE_CODE))? })
     }
 

@@ -11,6 +11,7 @@ mod inline_slot;
 mod invalidate;
 mod lookup;
 mod miss;
+mod names;
 mod site;
 mod watch;
 

@@ -93,7 +93,7 @@ impl Codegen {
         assembled: Option<Assembled>,
         linker: impl LockLinker,
     ) -> Option<Generated> {
-        let code = self.generate_in_prefix(family, wanted, linker).or_else(|| {
+        self.generate_in_prefix(family, wanted, linker).or_else(|| {
             let routine = self.routine(wanted);
             let assembled = assembled.or_else(|| self.assemble(wanted, linker));
             let run =
@@ -102,11 +102,7 @@ impl Codegen {
                 run.place(&family.arenas, &mut self.lowering, len, &routine)
             });
             in_run.or_else(|| self.generate_slowly(family, wanted, assembled, &mut linker()))
-        })?;
-        if family.is_profiled {
-            linker().memory.name(code.range(), &self.routine(wanted));
-        }
-        Some(code)
+        })
     }
 
     #[inline(always)]

@@ -10,6 +10,7 @@ mod handler_code;
 mod inline_slots;
 mod links;
 mod miss_entries;
+mod names;
 mod origins;
 mod slot_map;
 mod stubs;
@@ -24,6 +25,7 @@ pub use gates::{Gate, GateOwner, Gates};
 pub use inline_slots::{InlineSlots, SlotView};
 pub use links::{Destination, LinkView, Links, Step, Target, Way};
 use miss_entries::MissEntries;
+pub use names::{Named, Names};
 pub use origins::{LinkRef, ORIGIN_STRIPES, Origins};
 pub use slot_map::{MAX_SLOT_BYTES, SlotMap, SlotRecord, check_slot_len};
 pub use stubs::{Content, STUB_STRIPES, StubRef, StubView, Stubs};
@@ -44,8 +46,6 @@ pub struct Linkage {
     /// What its miss entries hand to the trampoline.
     context: u64,
     arenas: Arc<Arenas>,
-    /// Each stub must be named.
-    is_profiled: bool,
 }
 
 impl Linkage {
@@ -54,9 +54,8 @@ impl Linkage {
         layout: Layout,
         context: u64,
         arenas: Arc<Arenas>,
-        is_profiled: bool,
     ) -> Linkage {
-        Linkage { id, layout: layout.into(), context, arenas, is_profiled }
+        Linkage { id, layout: layout.into(), context, arenas }
     }
 
     pub fn id(&self) -> FamilyId {
@@ -83,11 +82,12 @@ impl<G: DerefMut<Target = Linker>, F: Fn() -> G + Copy> LockLinker for F {
     type Guard = G;
 }
 
-/// Free code memory, gates, and the routines that last as long as their family.
+/// Free code memory, gates, names, and the routines that last as long as their family.
 pub struct Linker {
     memory: CodeMemory,
     miss_entries: MissEntries,
     gates: Gates,
+    names: Names,
     dropped_code: Retired<Block>,
     /// Calls near which no arena could be mapped since the last reclaim, so that slow calls do not
     /// ask the operating system again and again.
@@ -97,8 +97,8 @@ pub struct Linker {
 
 impl Linker {
     pub fn new(memory: CodeMemory, garbage: Arc<Garbage>) -> Linker {
-        let (miss_entries, gates, dropped_code, no_room_near) = Default::default();
-        Linker { memory, miss_entries, gates, dropped_code, no_room_near, garbage }
+        let (miss_entries, gates, names, dropped_code, no_room_near) = Default::default();
+        Linker { memory, miss_entries, gates, names, dropped_code, no_room_near, garbage }
     }
 
     pub fn memory(&mut self) -> &mut CodeMemory {
@@ -107,6 +107,10 @@ impl Linker {
 
     pub fn gates(&mut self) -> &mut Gates {
         &mut self.gates
+    }
+
+    pub fn names(&mut self) -> &mut Names {
+        &mut self.names
     }
 
     /// For a link whose own arena is full.

@@ -6,6 +6,7 @@ mod patch_check;
 mod prefixes;
 mod routines;
 mod scope;
+mod tools;
 mod vm_code;
 mod writer;
 
@@ -17,6 +18,7 @@ pub use arena::{Arena, Arenas};
 use free_list::{FreeList, GRANULE, LINE};
 pub use routines::{Generated, Run};
 pub use scope::WriteScope;
+pub use tools::{Tools, stub_kind};
 pub use vm_code::Spacing;
 pub use writer::{CodeWriter, Patch};
 
@@ -87,6 +89,7 @@ pub struct CodeMemory {
     vm_bytes: u64,
     /// Of miss entries and thunks.
     lasting_bytes: u64,
+    wants_names: bool,
 }
 
 impl CodeMemory {
@@ -117,6 +120,7 @@ impl CodeMemory {
             committed_bytes: 0,
             vm_bytes: 0,
             lasting_bytes: 0,
+            wants_names: false,
         }
     }
 
@@ -129,10 +133,6 @@ impl CodeMemory {
 
     pub fn usable(&self) -> Result<(), Error> {
         self.host().map(drop)
-    }
-
-    pub fn open_perf_map(&mut self) -> Result<(), Error> {
-        self.host.as_mut().map_or(Ok(()), Host::open_perf_map)
     }
 
     pub fn arenas(&self) -> &Arc<Arenas> {

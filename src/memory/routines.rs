@@ -8,9 +8,7 @@ use super::prefixes::Prefix;
 use super::{Arena, Arenas, Block, CodeMemory};
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::site::{THUNK_BYTES, TRAP_BYTE};
-use crate::os::Os;
-use crate::stubs::dispatch::Route;
-use crate::stubs::plan::{Given, Otherwise, Routine};
+use crate::stubs::plan::Routine;
 use crate::types::address::ExecAddr;
 use crate::types::id::ArenaId;
 
@@ -183,7 +181,7 @@ impl CodeMemory {
     ) -> Option<ExecAddr> {
         let code = self.generate(arena, lowering, routine)?;
         self.lasting_bytes += code.footprint();
-        self.name(code.range(), routine);
+        self.name_routine(code.range(), routine);
         Some(code.entry())
     }
 
@@ -247,7 +245,7 @@ impl CodeMemory {
             scope.install(thunk, lowering.lower(routine, thunk.get()), thunk, &routine);
         }
         drop(scope);
-        self.name(block.range(), &routine);
+        self.name_routine(block.range(), &routine);
         self.lasting_bytes += u64::from(block.len);
         Some(thunks)
     }
@@ -256,38 +254,13 @@ impl CodeMemory {
     /// No thread can be running the routine or about to, and it is freed only once.
     pub unsafe fn free_generated(&mut self, code: Generated) {
         let Generated { start, arena, .. } = code;
+        self.forget_name(start);
         // SAFETY: the caller hands over the routine's memory.
         unsafe {
             match code.is_in_prefix() {
                 true => self.free_guard(arena, code.range().end),
                 false => self.free(Block { start, len: code.footprint() as u32, arena }),
             }
-        }
-    }
-
-    /// Tells the profiler, if one was asked for.
-    pub fn name(&mut self, code: Range<ExecAddr>, routine: &Routine<'_>) {
-        let name = match routine {
-            Routine::MissEntry { .. } | Routine::Handler { given: Given::ByMiss, .. } => {
-                "picache::miss"
-            }
-            Routine::Handler { given: Given::InRecord, .. } => "picache::hashed",
-            // It is part of a function of the VM's.
-            Routine::Slot { .. } => return,
-            Routine::Thunk { .. } => "picache::entry",
-            Routine::Stub { plan, tables, .. } => match plan.otherwise {
-                Otherwise::Miss if plan.guards.len() == 1 && tables.is_empty() => {
-                    "picache::monomorphic"
-                }
-                Otherwise::Miss => "picache::polymorphic",
-                Otherwise::Exit(_) => "picache::bound",
-                Otherwise::Megamorphic(Route::Vtable { .. }) => "picache::vtable",
-                Otherwise::Megamorphic(Route::Itable { .. }) => "picache::itable",
-                Otherwise::Megamorphic(_) => "picache::hashed",
-            },
-        };
-        if let Some(host) = &mut self.host {
-            host.name_code(code, name);
         }
     }
 }

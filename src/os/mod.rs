@@ -1,6 +1,7 @@
 //! The machine under the engine. This file is the only place where the platform, or loom, is chosen.
 
 use std::ops::Range;
+use std::path::Path;
 
 use crate::arch::Abi;
 use crate::stubs::plan::Routine;
@@ -124,7 +125,28 @@ pub trait Os: Sized + Send {
     fn open_perf_map(&mut self) -> Result<(), Error> {
         Err(Error::UnsupportedPlatform)
     }
-    fn name_code(&mut self, _code: Range<ExecAddr>, _name: &str) {}
+    /// Likewise, with the code and the time, in a file under `_directory`.
+    fn open_jitdump(&mut self, _directory: &Path) -> Result<(), Error> {
+        Err(Error::UnsupportedPlatform)
+    }
+    /// Likewise for the debugger.
+    fn open_gdb(&mut self) -> Result<(), Error> {
+        Err(Error::UnsupportedPlatform)
+    }
+    fn name_code(&mut self, _start: ExecAddr, _code: &[u8], _name: &str) {}
+    fn forget_code(&mut self, _start: ExecAddr) {}
+
+    /// Whether the unwinder is lost in code that it has not been told of.
+    const NEEDS_UNWIND_INFO: bool = false;
+    /// Tells it that any code in the range has no frame, until the result is dropped. No thread may
+    /// be running there by then.
+    fn register_leaves(_code: Range<ExecAddr>) -> Box<dyn Send> {
+        Box::new(())
+    }
+    /// Keeps all engines from editing the unwinder's list and the debugger's.
+    fn lock_registries() -> Option<std::sync::MutexGuard<'static, ()>> {
+        None
+    }
 
     /// Has `handlers` called around every fork that begins from now on. Returns whether there can be any.
     fn on_fork(_handlers: ForkHandlers) -> Result<bool, Error> {

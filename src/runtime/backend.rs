@@ -1,7 +1,7 @@
 //! The ways from what every engine does into machine code.
 //!
 //! They are pointers that only [`MACHINE_CODE`] holds. So a program whose engines are all made for
-//! lookups links no encoder, no lowering and no code memory.
+//! lookups links no encoder, no lowering, no code memory and no tools.
 
 use super::engine::EngineCore;
 use super::miss;
@@ -9,7 +9,7 @@ use super::relink::Relink;
 use super::shard::Editor;
 use crate::arch::MissCallback;
 use crate::link::{Linkage, Linker};
-use crate::memory::CodeMemory;
+use crate::memory::{CodeMemory, Tools};
 use crate::os::{self, Host, Os};
 use crate::stubs::handlers::Entries;
 use crate::stubs::program::Program;
@@ -18,8 +18,10 @@ use crate::types::error::Error;
 use crate::types::id::{LinkId, SiteSlot};
 use std::sync::Arc;
 
+type OpenMemory = fn(os::Options, &Tools, usize, Arc<Garbage>) -> Result<CodeMemory, Error>;
+
 pub struct Backend {
-    pub(super) open_memory: fn(os::Options, usize, Arc<Garbage>) -> Result<CodeMemory, Error>,
+    pub(super) open_memory: OpenMemory,
     pub(super) reconcile: fn(&mut Editor<'_>, SiteSlot, LinkId, Relink) -> Option<LinkId>,
     pub(super) reconcile_slots: fn(&mut Editor<'_>, SiteSlot),
     pub(super) make_handler: fn(&mut Linker, &Linkage, &Program) -> Result<Entries, Error>,
@@ -27,12 +29,14 @@ pub struct Backend {
 }
 
 pub static MACHINE_CODE: Backend = Backend {
-    open_memory: |options, budget, garbage| {
+    open_memory: |options, tools, budget, garbage| {
         let host = Host::open(options);
         if let Ok(host) = &host {
             Error::check_range("the budget", budget as u64, host.page_size()..=u64::MAX)?;
         }
-        Ok(CodeMemory::new(host, options, budget, garbage))
+        let mut memory = CodeMemory::new(host, options, budget, garbage);
+        memory.open_tools(tools)?;
+        Ok(memory)
     },
     reconcile: |editor, site, link, how| editor.reconcile(site, link, how),
     reconcile_slots: |editor, site| editor.reconcile_slots(site),

@@ -9,7 +9,7 @@ use super::family::{FamilyCore, FamilySpec, FamilyState};
 use super::fork;
 use super::shard::Shard;
 use crate::link::{LinkRef, Linker, ORIGIN_STRIPES, Origins, STUB_STRIPES, SlotMap, Stubs};
-use crate::memory::{Arenas, Block, CodeMemory, Spacing, WriteScope};
+use crate::memory::{Arenas, Block, CodeMemory, Spacing, Tools, WriteScope};
 use crate::os::{self, Host, Os};
 use crate::sync::{Garbage, Guard, Lock, Tick};
 use crate::types::address::ExecAddr;
@@ -22,7 +22,7 @@ pub type Hook = Box<dyn Fn(&Event) + Send + Sync>;
 
 pub struct EngineOptions {
     pub budget: usize,
-    pub perf_map: bool,
+    pub tools: Tools,
     pub hook: Option<Hook>,
     pub host: os::Options,
 }
@@ -42,7 +42,8 @@ pub struct EngineCore {
     hook: Option<Hook>,
     pub(super) arenas: Arc<Arenas>,
     pub(super) slot_map: SlotMap,
-    pub(super) is_profiled: bool,
+    /// A profiler or a debugger wants to know of each.
+    pub(super) names_stubs: bool,
     sites_made: AtomicU64,
 }
 
@@ -62,16 +63,13 @@ impl EngineCore {
         options: EngineOptions,
         backend: Option<&'static Backend>,
     ) -> Result<Arc<EngineCore>, Error> {
-        let EngineOptions { budget, perf_map, mut hook, host: options } = options;
+        let EngineOptions { budget, tools, mut hook, host: options } = options;
         fork::register(|| {
             let garbage = Arc::new(Garbage::new(budget));
-            let mut memory = match backend {
-                Some(backend) => (backend.open_memory)(options, budget, Arc::clone(&garbage))?,
+            let memory = match backend {
+                Some(backend) => (backend.open_memory)(options, &tools, budget, Arc::clone(&garbage))?,
                 None => CodeMemory::empty(Err(Error::LookupOnly), budget, Arc::clone(&garbage)),
             };
-            if perf_map {
-                memory.open_perf_map()?;
-            }
             Ok(Arc::new(EngineCore {
                 families: Lock::new(Vec::new()),
                 stubs: std::array::from_fn(|_| Lock::new(Stubs::default())),
@@ -80,7 +78,7 @@ impl EngineCore {
                 has_code: memory.usable().is_ok(),
                 arenas: Arc::clone(memory.arenas()),
                 slot_map: SlotMap::default(),
-                is_profiled: perf_map,
+                names_stubs: tools.want_names(),
                 linker: Lock::new(Linker::new(memory, Arc::clone(&garbage))),
                 garbage,
                 options,

@@ -12,7 +12,7 @@ use crate::cache::{
     Cell, Directory, Filter, History, Rules, SHARDS, SiteCache, SiteSpec, Subject, Tables, Watches,
 };
 use crate::link::Linkage;
-use crate::stubs::key::Keys;
+use crate::stubs::key::{Keys, SecondWord};
 use crate::stubs::plan::Layout;
 use crate::sync::{AtomicU64, Lock, Ordering, Tick};
 use crate::types::action::Answer;
@@ -86,7 +86,6 @@ impl FamilyCore {
                 spec.layout,
                 this.as_ptr() as u64,
                 Arc::clone(&engine.arenas),
-                engine.is_profiled,
             ),
             resolver: spec.resolver,
             rules: spec.rules,
@@ -114,6 +113,10 @@ impl FamilyCore {
     #[inline]
     pub fn layout(&self) -> &Layout {
         self.linkage.layout()
+    }
+
+    pub fn second_word(&self) -> SecondWord {
+        self.rules.second_word
     }
 
     pub(super) fn subject(&self, selector: u64, key: Keys) -> Subject {

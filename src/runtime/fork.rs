@@ -21,6 +21,7 @@ static ENGINES: Mutex<Engines> = Mutex::new(Vec::new());
 /// What the forking thread holds across the fork. Fields drop in order: locks before engines.
 struct Held {
     frozen: Vec<(Forking, Frozen<'static>)>,
+    _registries: Option<MutexGuard<'static, ()>>,
     _list: MutexGuard<'static, Engines>,
     engines: Vec<Arc<EngineCore>>,
     by_standby: bool,
@@ -89,7 +90,9 @@ fn hold(by_standby: bool) {
         (frozen.linker.memory().before_fork(), frozen)
     };
     let frozen = engines.iter().map(freeze).collect();
-    HELD.set(Some(ManuallyDrop::new(Held { frozen, _list: list, engines, by_standby })));
+    // An engine that is being dropped is no longer in the list, and still edits these.
+    let _registries = Host::lock_registries();
+    HELD.set(Some(ManuallyDrop::new(Held { frozen, _registries, _list: list, engines, by_standby })));
 }
 
 fn take_held() -> Option<Held> {

@@ -16,6 +16,7 @@ mod gates;
 mod handlers;
 mod invalidate;
 mod miss;
+mod names;
 mod relink;
 mod shard;
 mod watch;

@@ -82,6 +82,9 @@ impl Editor<'_> {
             let wanted = Wanted { plan, tables: &[], place };
             let code =
                 links.codegen(family).generate(family, &wanted, None, || engine.linker.lock())?;
+            if engine.names_stubs {
+                self.family.name_stub(engine, code, cache.asker(site).selector, plan);
+            }
             Some(stubs.insert(family, cases.clone(), place, code))
         })
     }
@@ -111,6 +114,9 @@ impl Editor<'_> {
             return Some(made_meanwhile);
         }
         let code = codegen.generate(family, &wanted, assembled, linker)?;
+        if engine.names_stubs {
+            self.family.name_stub(engine, code, cache.asker(site).selector, &cases.cases().plan());
+        }
         let stub = stubs.insert(family, tabled.into_case_set(cases), place, code);
         drop(stubs);
         if let Some(generation) = generation {

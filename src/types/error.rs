@@ -88,7 +88,8 @@ pub enum Error {
         /// Its `errno`.
         errno: i32,
     },
-    /// This host went on running old code after a patch, as QEMU 7.2 does for aarch64.
+    /// This host went on running old code after a patch, as QEMU 7.2 does for aarch64, and valgrind
+    /// without `--smc-check=all`.
     PatchesIgnored,
     /// The engine was built [`lookup_only`](crate::EngineBuilder::lookup_only).
     LookupOnly,
@@ -137,8 +138,8 @@ impl fmt::Display for Error {
                 write!(f, "{call} failed: {}", std::io::Error::from_raw_os_error(*errno))
             }
             Error::PatchesIgnored => f.write_str(
-                "this host runs stale code after a patch, as QEMU 7.2 does; \
-                 use a newer emulator, or lookup",
+                "this host runs stale code after a patch; give valgrind --smc-check=all, \
+                 use a newer emulator than QEMU 7.2, or use lookup",
             ),
             Error::LookupOnly => f.write_str("the engine is lookup-only and has no machine code"),
             Error::UnsupportedPlatform => {

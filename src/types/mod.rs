@@ -9,4 +9,5 @@ pub mod interner;
 pub mod profile;
 pub mod slab;
 pub mod stats;
+pub mod unwind_info;
 pub mod watch;

@@ -18,7 +18,7 @@ fn perf_map_path() -> String {
     format!("/tmp/perf-{}.map", std::process::id())
 }
 
-fn close_from(first: i32) {
+pub fn close_from(first: i32) {
     // SAFETY: the process is a child of the test's, and no `File` of the test's is open.
     (first..256).for_each(|fd| _ = unsafe { libc::close(fd) });
 }
@@ -28,7 +28,7 @@ fn is_open(file: &File) -> bool {
 }
 
 /// Files with the lowest free numbers, which are the ones that were just closed.
-fn empty_files() -> [File; 4] {
+pub fn empty_files() -> [File; 4] {
     std::array::from_fn(|index| {
         let path = format!("{}/log-{}-{index}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
         let file = File::create(&path).unwrap();
@@ -37,7 +37,7 @@ fn empty_files() -> [File; 4] {
     })
 }
 
-fn assert_untouched(files: &[File]) {
+pub fn assert_untouched(files: &[File]) {
     files.iter().for_each(|file| assert_eq!(file.metadata().unwrap().len(), 0));
 }
 

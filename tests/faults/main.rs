@@ -5,6 +5,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod frames;
 mod grid;
 mod heap;
 mod interpose;
@@ -19,12 +20,15 @@ mod exhaustion;
 mod first_fork;
 mod footprint;
 mod fork;
+mod gdb_list;
 mod in_flight;
 mod inline_faults;
+mod jitdump;
 mod null_receiver;
 mod perf_map;
 mod protection;
 mod refusing_host;
+mod sampling;
 mod stack;
 mod stale_host;
 mod sweeps;

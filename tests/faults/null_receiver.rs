@@ -18,13 +18,13 @@ static FAULTS: AtomicUsize = AtomicUsize::new(0);
 
 /// The program counter, the stack pointer and the result register, and the link register's value.
 #[cfg(target_arch = "x86_64")]
-fn registers(context: &mut libc::mcontext_t) -> ([&mut i64; 3], usize) {
+pub fn registers(context: &mut libc::mcontext_t) -> ([&mut i64; 3], usize) {
     let numbers = [libc::REG_RIP, libc::REG_RSP, libc::REG_RAX].map(|number| number as usize);
     (context.gregs.get_disjoint_mut(numbers).unwrap(), 0)
 }
 
 #[cfg(target_arch = "aarch64")]
-fn registers(context: &mut libc::mcontext_t) -> ([&mut u64; 3], usize) {
+pub fn registers(context: &mut libc::mcontext_t) -> ([&mut u64; 3], usize) {
     let link = context.regs[30] as usize;
     ([&mut context.pc, &mut context.sp, &mut context.regs[0]], link)
 }

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use picache::Engine;
+use picache::{Action, Engine, Error, Key, SiteState};
 
 use crate::grid::{Grid, OWN_WAYS, exercise};
 use crate::process::{Child, isolated, limit};
-use crate::support::world::World;
+use crate::support::port::{Port, Way};
+use crate::support::world::{SELECTOR, World};
 
 /// Reads and removes this process's map.
 fn take_map() -> Vec<(Range<usize>, String)> {
@@ -15,7 +16,7 @@ fn take_map() -> Vec<(Range<usize>, String)> {
     let text = std::fs::read_to_string(&path).expect("a perf map");
     std::fs::remove_file(path).unwrap();
     let parse = |line: &str| {
-        let [start, len, name] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
+        let [start, len, name] = line.splitn(3, ' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
         let [start, len] = [start, len].map(|hex| usize::from_str_radix(hex, 16).unwrap());
         (start..start + len, name.to_owned())
     };
@@ -84,5 +85,56 @@ fn a_file_size_limit_loses_names_and_does_not_kill() {
             assert_eq!(take_map(), []);
         })
         .succeeds();
+    });
+}
+
+fn names_with(text: &str) -> Vec<String> {
+    take_map().into_iter().map(|(_, name)| name).filter(|name| name.contains(text)).collect()
+}
+
+#[test]
+fn stubs_and_dumps_have_the_vms_names_and_each_stays_on_one_line() {
+    isolated(|| {
+        let world = world();
+        world.family.name_selector(SELECTOR, "at:\nput:\0").unwrap();
+        let point = world.key(0);
+        world.intercept(move |miss, action| {
+            let name = if miss.key() == point { "Pünktchen" } else { "" };
+            miss.family().name_key(miss.key(), name).unwrap();
+            action
+        });
+        let site = world.site_for(SiteState::Polymorphic);
+        let port = Port::open(&site, Way::Entry);
+        (0..2).for_each(|class| _ = world.call(&port, class));
+        let polymorphic = format!(r"polymorphic at:\nput:\0 [Pünktchen, {:#x}]", world.key(1));
+        let expected = [r"monomorphic at:\nput:\0 [Pünktchen]", &polymorphic];
+        assert_eq!(names_with("put:"), expected.map(|name| format!("picache::{name}")));
+
+        let dump = site.dump();
+        assert!(dump.contains(r"selector 0x4d (at:\nput:\0): polymorphic"), "{dump}");
+        assert!(dump.contains(&format!("key {point:#x} (Pünktchen):")), "{dump}");
+        world.family.name_key(point, "").unwrap();
+        let too_long = world.family.name_key(point, &"x".repeat(1025));
+        assert!(matches!(too_long, Err(Error::OutOfRange { value: 1025, .. })));
+        assert!(site.dump().contains(&format!("key {point:#x}:")));
+    });
+}
+
+#[test]
+fn a_second_word_is_named_as_what_it_is_in_its_own_family() {
+    isolated(|| {
+        let engine = world().engine;
+        let family = || engine.family(Key::arg(0), |_| Action::constant(0));
+        let builders = [family().second_key(Key::arg(1)), family().second_selector(Key::arg(1))];
+        for (builder, name) in builders.into_iter().zip(["Float", "Array"]) {
+            let family = builder.build().unwrap();
+            family.name_key(1, name).unwrap();
+            family.name_key(2, "Int").unwrap();
+            family.name_selector(2, "length").unwrap();
+            // SAFETY: the keys load nothing, and the action is a constant.
+            unsafe { Port::open(&family.site(0), Way::Entry).call(1, 2) };
+        }
+        let expected = ["Float and Int", "Array and length"];
+        assert_eq!(names_with(" and "), expected.map(|it| format!("picache::monomorphic [{it}]")));
     });
 }

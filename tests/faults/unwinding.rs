@@ -7,43 +7,13 @@ use std::sync::{Arc, LazyLock};
 
 use picache::{Action, CodePtr};
 
+use crate::frames::Frames;
 use crate::grid::{before_each_miss, redefine};
 use crate::support::asm::Forwarder;
 use crate::support::port::{Port, Way};
 use crate::support::world::World;
 
 const THROWN: c_int = 7;
-
-unsafe extern "C" {
-    fn __register_frame(eh_frame: *const u64);
-    fn __deregister_frame(eh_frame: *const u64);
-}
-
-/// Unwind information for a forwarder at its call, registered as a JIT would.
-struct UnwindInfo(Vec<u64>);
-
-impl UnwindInfo {
-    fn register(function: CodePtr, len: usize) -> UnwindInfo {
-        let (sp, return_address) = if cfg!(target_arch = "x86_64") { (7, 16) } else { (31, 30) };
-        // Version 1, no augmentation, slots of -8 bytes. The frame is 16 bytes, and its first slot
-        // has the return address.
-        let rules = [1, 0, 1, 0x78, return_address, 0x0c, sp, 16];
-        let (cie, fde) = (20, 20 | 28 << 32);
-        let saved = u64::from_le_bytes([0x80 | return_address, 1, 0, 0, 0, 0, 0, 0]);
-        let start = function.as_ptr() as u64;
-        let words = vec![cie, u64::from_le_bytes(rules), saved, fde, start, len as u64, 0];
-        // SAFETY: the table is well formed, and is deregistered before it is freed.
-        unsafe { __register_frame(words.as_ptr()) };
-        UnwindInfo(words)
-    }
-}
-
-impl Drop for UnwindInfo {
-    fn drop(&mut self) {
-        // SAFETY: `register` registered it.
-        unsafe { __deregister_frame(self.0.as_ptr()) };
-    }
-}
 
 /// A function of `escapes.cpp`, which is compiled at first use.
 fn foreign_function(name: &CStr) -> CodePtr {
@@ -78,7 +48,7 @@ fn leaves_cleanly(
         let port = Port::open(&site, way);
         let has_frame = matches!(way, Way::Attached | Way::Unaligned | Way::Foreign);
         let len = Forwarder::aligned().bytes.len();
-        let _info = port.function.filter(|_| has_frame).map(|at| UnwindInfo::register(at, len));
+        let _info = port.function.filter(|_| has_frame).map(|at| Frames::register(&[at], len));
 
         let cases = site.profile().cases;
         world.intercept(move |_, _| -> Action {

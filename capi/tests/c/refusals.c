@@ -152,7 +152,7 @@ static void other_nulls(void) {
 #define SITE(...) picache_site_new(family, 0, SIZED(site_options, __VA_ARGS__), &no_site)
 
 static void bad_values(void) {
-    UNKNOWN(ENGINE(.flags = 32));
+    UNKNOWN(ENGINE(.flags = 256));
     UNKNOWN(DESCRIBE(.flags = 4));
     UNKNOWN(KEY({.kind = 0}));
     UNKNOWN(CONVENTION(.data_in = 3));

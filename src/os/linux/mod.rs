@@ -4,17 +4,18 @@ mod backing;
 mod kept_file;
 mod mapping;
 mod pages;
-mod perf_map;
 mod placement;
 mod thread;
+mod tools;
 
 use std::ops::Range;
+use std::path::Path;
 pub use std::sync;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use mapping::Mapping;
 use pages::Pages;
-use perf_map::PerfMap;
+use tools::{Gdb, Jitdump, PerfMap, Tool};
 
 use super::{ForkHandlers, Options, Os, Placement};
 use crate::arch::Abi;
@@ -25,7 +26,7 @@ use crate::types::error::Error;
 
 pub struct Host {
     options: Options,
-    perf_map: Option<PerfMap>,
+    tools: Vec<Box<dyn Tool>>,
 }
 
 /// Code memory is a shared mapping, so it is copied *before* a fork. A copy made in the child would
@@ -34,7 +35,7 @@ pub struct Host {
 #[derive(Default)]
 pub struct Forking {
     copies: Vec<Result<Pages, Error>>,
-    names: Vec<u8>,
+    for_tools: Vec<Vec<u8>>,
 }
 
 impl Os for Host {
@@ -47,7 +48,7 @@ impl Os for Host {
         if options.barriers {
             membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED_SYNC_CORE)?;
         }
-        Ok(Host { options, perf_map: None })
+        Ok(Host { options, tools: Vec::new() })
     }
 
     fn page_size(&self) -> u64 {
@@ -105,15 +106,36 @@ impl Os for Host {
     }
 
     fn open_perf_map(&mut self) -> Result<(), Error> {
-        self.perf_map = Some(PerfMap::open()?);
+        self.tools.push(Box::new(PerfMap::open()?));
         Ok(())
     }
 
-    #[inline]
-    fn name_code(&mut self, code: Range<ExecAddr>, name: &str) {
-        if let Some(perf_map) = &mut self.perf_map {
-            perf_map.add(code.start.get(), code.end - code.start, name);
-        }
+    fn open_jitdump(&mut self, directory: &Path) -> Result<(), Error> {
+        self.tools.push(Box::new(Jitdump::open(directory)?));
+        Ok(())
+    }
+
+    fn open_gdb(&mut self) -> Result<(), Error> {
+        self.tools.push(Box::new(Gdb::open()));
+        Ok(())
+    }
+
+    fn name_code(&mut self, start: ExecAddr, code: &[u8], name: &str) {
+        self.tools.iter_mut().for_each(|tool| tool.add(start.get(), code, name));
+    }
+
+    fn forget_code(&mut self, start: ExecAddr) {
+        self.tools.iter_mut().for_each(|tool| tool.remove(start.get()));
+    }
+
+    const NEEDS_UNWIND_INFO: bool = true;
+
+    fn register_leaves(code: Range<ExecAddr>) -> Box<dyn Send> {
+        tools::register_leaves(code.start.get()..code.end.get())
+    }
+
+    fn lock_registries() -> Option<sync::MutexGuard<'static, ()>> {
+        Some(tools::lock_registries())
     }
 
     fn on_fork(ForkHandlers { prepare, in_parent, in_child }: ForkHandlers) -> Result<bool, Error> {
@@ -126,7 +148,7 @@ impl Os for Host {
 
     fn before_fork(&self, mappings: &[(&Mapping, u64)]) -> Forking {
         Forking {
-            names: self.perf_map.as_ref().map(PerfMap::lines).unwrap_or_default(),
+            for_tools: self.tools.iter().map(|tool| tool.before_fork()).collect(),
             copies: mappings.iter().map(|(mapping, used)| mapping.snapshot(*used)).collect(),
         }
     }
@@ -138,13 +160,15 @@ impl Os for Host {
     fn after_fork_in_child(
         &mut self,
         mappings: &[(&Mapping, u64)],
-        Forking { copies, names }: Forking,
+        Forking { copies, for_tools }: Forking,
     ) -> Result<(), Error> {
-        self.perf_map = self.perf_map.take().map(drop).and_then(|()| PerfMap::open().ok());
-        self.perf_map.iter_mut().for_each(|own| own.append(&names));
         let mut outcome = Ok(());
         for ((mapping, used), copy) in mappings.iter().zip(copies) {
             outcome = mapping.adopt(copy, *used).and(outcome);
+        }
+        // Last, since `perf` forgets what it knew of addresses that are mapped again.
+        for (tool, carried) in self.tools.iter_mut().zip(for_tools) {
+            tool.after_fork_in_child(&carried);
         }
         outcome
     }

@@ -1,0 +1,72 @@
+//! What the VM calls its selectors and keys. It tells us beforehand, since a stub is named under
+//! locks, where none of its code may run.
+#![forbid(unsafe_code)]
+
+use rustc_hash::FxHashMap;
+
+use crate::stubs::key::{Keys, SecondWord};
+use crate::stubs::plan::Plan;
+use crate::types::id::FamilyId;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Named {
+    Selector(u64),
+    Key(u64),
+}
+
+impl Named {
+    /// The words of a guard.
+    pub fn in_guard(keys: Keys, second_word: SecondWord) -> impl Iterator<Item = Named> {
+        let second = match second_word {
+            SecondWord::Absent => None,
+            SecondWord::Key => Some(Named::Key(keys.second)),
+            SecondWord::Selector => Some(Named::Selector(keys.second)),
+        };
+        [Named::Key(keys.first)].into_iter().chain(second)
+    }
+
+    pub fn number(self) -> u64 {
+        let (Named::Selector(number) | Named::Key(number)) = self;
+        number
+    }
+}
+
+#[derive(Default)]
+pub struct Names(FxHashMap<(FamilyId, Named), Box<str>>);
+
+impl Names {
+    /// An empty name is none.
+    pub fn set(&mut self, family: FamilyId, named: Named, name: &str) {
+        if name.is_empty() {
+            self.0.remove(&(family, named));
+            self.0.shrink_to(4 * self.0.len());
+        } else {
+            // A newline would end the name in a perf map, and a zero byte anywhere else.
+            self.0.insert((family, named), name.escape_debug().to_string().into());
+        }
+    }
+
+    pub fn get(&self, family: FamilyId, named: Named) -> Option<&str> {
+        self.0.get(&(family, named)).map(|name| &**name)
+    }
+
+    /// What follows the kind in a stub's name, such as ` area [Circle, Square]`. The selector is left
+    /// out if it has no name, and the keys if none has.
+    pub fn of_stub(
+        &self,
+        family: FamilyId,
+        selector: u64,
+        plan: &Plan<'_>,
+        second_word: SecondWord,
+    ) -> String {
+        let name = |named| self.get(family, named);
+        let guards = || plan.guards.iter().map(|guard| Named::in_guard(guard.key, second_word));
+        let mut text = name(Named::Selector(selector)).map_or(String::new(), |it| format!(" {it}"));
+        if guards().flatten().any(|word| name(word).is_some()) {
+            let show = |it: Named| name(it).map_or(format!("{:#x}", it.number()), str::to_owned);
+            let guards = guards().map(|words| Vec::from_iter(words.map(show)).join(" and "));
+            text += &format!(" [{}]", Vec::from_iter(guards).join(", "));
+        }
+        text
+    }
+}

@@ -1,0 +1,86 @@
+//! Telling profilers and debuggers what the routines are.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use super::CodeMemory;
+use crate::os::{Host, Os};
+use crate::stubs::dispatch::Route;
+use crate::stubs::plan::{Given, Otherwise, Plan, Routine};
+use crate::types::address::ExecAddr;
+use crate::types::error::Error;
+use crate::types::unwind_info::UnwindInfo;
+
+type Opener = fn(&mut Host) -> Result<(), Error>;
+
+/// Those that the VM has asked for.
+#[derive(Default)]
+pub struct Tools {
+    pub perf_map: bool,
+    /// A directory.
+    pub jitdump: Option<PathBuf>,
+    /// A pointer, so that only a program which asks for it links GDB's symbols.
+    pub gdb: Option<Opener>,
+    pub unwind_info: UnwindInfo,
+}
+
+impl Tools {
+    pub fn want_names(&self) -> bool {
+        self.perf_map || self.jitdump.is_some() || self.gdb.is_some()
+    }
+}
+
+/// A stub's name starts with this.
+pub fn stub_kind(plan: &Plan<'_>) -> &'static str {
+    match plan.otherwise {
+        Otherwise::Miss if plan.guards.len() == 1 => "picache::monomorphic",
+        Otherwise::Miss => "picache::polymorphic",
+        Otherwise::Exit(_) => "picache::bound",
+        Otherwise::Megamorphic(Route::Vtable { .. }) => "picache::vtable",
+        Otherwise::Megamorphic(Route::Itable { .. }) => "picache::itable",
+        Otherwise::Megamorphic(_) => "picache::hashed",
+    }
+}
+
+impl CodeMemory {
+    pub fn open_tools(&mut self, tools: &Tools) -> Result<(), Error> {
+        let Some(host) = &mut self.host else { return Ok(()) };
+        if tools.perf_map {
+            host.open_perf_map()?;
+        }
+        if let Some(directory) = &tools.jitdump {
+            host.open_jitdump(directory)?;
+        }
+        self.wants_names = tools.want_names();
+        tools.gdb.map_or(Ok(()), |open| open(host))
+    }
+
+    pub(super) fn name_routine(&mut self, code: Range<ExecAddr>, routine: &Routine<'_>) {
+        let name = match routine {
+            Routine::MissEntry { .. } | Routine::Handler { given: Given::ByMiss, .. } => {
+                "picache::miss"
+            }
+            Routine::Handler { given: Given::InRecord, .. } => "picache::hashed",
+            Routine::Thunk { .. } => "picache::entry",
+            Routine::Stub { plan, .. } => stub_kind(plan),
+            // It is part of a function of the VM's.
+            Routine::Slot { .. } => return,
+        };
+        self.name(code, name);
+    }
+
+    pub fn name(&mut self, code: Range<ExecAddr>, name: &str) {
+        if let (true, Some(host)) = (self.wants_names, &mut self.host) {
+            let mut bytes = vec![0; (code.end - code.start) as usize];
+            self.arenas.containing(code.start).expect("code of ours").read(code.start, &mut bytes);
+            host.name_code(code.start, &bytes, name);
+        }
+    }
+
+    /// The routine at `start` is about to be freed.
+    pub(super) fn forget_name(&mut self, start: ExecAddr) {
+        if let (true, Some(host)) = (self.wants_names, &mut self.host) {
+            host.forget_code(start);
+        }
+    }
+}

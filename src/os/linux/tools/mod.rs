@@ -1,0 +1,36 @@
+//! What profilers, debuggers and unwinders are told of generated code.
+//!
+//! Each is reached through a pointer, so that a program with only lookups links none.
+
+mod eh_frame;
+mod elf;
+mod gdb;
+mod jitdump;
+mod log_file;
+mod perf_map;
+mod unwinder;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use gdb::Gdb;
+pub use jitdump::Jitdump;
+pub use perf_map::PerfMap;
+pub use unwinder::register_leaves;
+
+/// One that is given names. A failure loses names, which is no reason to fail a call.
+pub trait Tool: Send {
+    /// `code` is at `start`, perhaps in place of what was added there before.
+    fn add(&mut self, start: u64, code: &[u8], name: &str);
+    fn remove(&mut self, _start: u64) {}
+    /// What a forked child will need, and cannot get for itself.
+    fn before_fork(&self) -> Vec<u8> {
+        Vec::new()
+    }
+    fn after_fork_in_child(&mut self, _carried: &[u8]) {}
+}
+
+/// Held around each edit of the unwinder's list or the debugger's, which all engines share.
+pub fn lock_registries() -> MutexGuard<'static, ()> {
+    static REGISTRIES: Mutex<()> = Mutex::new(());
+    REGISTRIES.lock().unwrap_or_else(PoisonError::into_inner)
+}
