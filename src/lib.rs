@@ -73,6 +73,7 @@ pub use types::id::SiteId;
 pub use types::profile::{Case, Profile, SiteState};
 pub use types::stats::Stats;
 pub use types::unwind_info::UnwindInfo;
+pub use types::words::WordRole;
 
 /// The manual's code is compiled and run as tests.
 #[cfg(doctest)]

@@ -22,7 +22,7 @@ use crate::types::interner::Digest;
 use crate::types::profile::Profile;
 use crate::types::stats::Stats;
 
-pub type Resolver = Box<dyn Fn(&FamilyCore, &Question, Call<'_>) -> Answer + Send + Sync>;
+pub type Resolver = Box<dyn Fn(&FamilyCore, &mut Question, Call<'_>) -> Answer + Send + Sync>;
 
 pub struct FamilySpec {
     pub layout: Layout,

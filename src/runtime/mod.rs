@@ -18,6 +18,7 @@ mod invalidate;
 mod miss;
 mod names;
 mod relink;
+mod relocate;
 mod shard;
 mod watch;
 

@@ -11,3 +11,4 @@ pub mod slab;
 pub mod stats;
 pub mod unwind_info;
 pub mod watch;
+pub mod words;
