@@ -34,10 +34,3 @@ impl FloatEnvironment {
         }
     }
 }
-
-/// Reads the byte `depth` below the stack pointer, so that a guard page there faults now.
-#[inline(always)]
-pub fn touch_stack(depth: usize) {
-    // SAFETY: nothing is written and the value is not used. A fault is a stack overflow.
-    unsafe { asm!("ldrb wzr, [sp, {}]", in(reg) depth.wrapping_neg(), options(nostack)) };
-}

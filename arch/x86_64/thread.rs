@@ -62,10 +62,3 @@ impl X87 {
         }
     }
 }
-
-/// Reads the byte `depth` below the stack pointer, so that a guard page there faults now.
-#[inline(always)]
-pub fn touch_stack(depth: usize) {
-    // SAFETY: nothing is written and the value is not used. A fault is a stack overflow.
-    unsafe { asm!("cmp byte ptr [rsp + {}], 0", in(reg) depth.wrapping_neg(), options(nostack)) };
-}

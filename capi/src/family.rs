@@ -124,7 +124,9 @@ pub unsafe extern "C" fn picache_family_name_selector(
     name: *const c_char,
 ) -> picache_status {
     // SAFETY: the contract.
-    guard(|| Ok(required("family", family)?.0.name_selector(selector, unsafe { text("name", name) }?)?))
+    guard(|| {
+        Ok(required("family", family)?.0.name_selector(selector, unsafe { text("name", name) }?)?)
+    })
 }
 
 /// As picache_family_name_selector, for a key.

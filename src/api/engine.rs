@@ -37,7 +37,8 @@ impl Engine {
     /// Starts from the default options.
     pub fn builder() -> EngineBuilder {
         let host = os::Options { files: true, barriers: true, branch_protection: true };
-        let options = EngineOptions { budget: 256 << 20, tools: Tools::default(), hook: None, host };
+        let options =
+            EngineOptions { budget: 256 << 20, tools: Tools::default(), hook: None, host };
         EngineBuilder { options, is_lookup_only: false }
     }
 

@@ -162,12 +162,12 @@ impl Codegen {
         let miss = self.miss_entry(family, code.arena(), origin, linker)?.get();
         let routine = Routine::Stub { plan, tables, origin, miss };
         // SAFETY: the caller's promise is the same.
-        let code =
+        let new =
             unsafe { family.arenas.get(code.arena()).rewrite(code, &mut self.lowering, &routine) }?;
         if family.is_profiled {
-            linker().memory.name(code.range(), &routine);
+            linker().memory.name_again(code.range().start, new.range());
         }
-        Some(code)
+        Some(new)
     }
 
     #[inline(always)]

@@ -45,6 +45,8 @@ pub struct Linkage {
     /// What its miss entries hand to the trampoline.
     context: u64,
     arenas: Arc<Arenas>,
+    /// Each stub must be named.
+    is_profiled: bool,
 }
 
 impl Linkage {
@@ -53,8 +55,9 @@ impl Linkage {
         layout: Layout,
         context: u64,
         arenas: Arc<Arenas>,
+        is_profiled: bool,
     ) -> Linkage {
-        Linkage { id, layout: layout.into(), context, arenas }
+        Linkage { id, layout: layout.into(), context, arenas, is_profiled }
     }
 
     pub fn id(&self) -> FamilyId {

@@ -46,12 +46,21 @@ impl Names {
         }
     }
 
+    /// Gives each of the family's names to what its word has become, or drops it if that has died.
+    pub fn relocate(&mut self, family: FamilyId, mut moved: impl FnMut(Named) -> Option<Named>) {
+        let is_moved =
+            |&(owner, named): &_, _: &mut _| owner == family && moved(named) != Some(named);
+        let taken = Vec::from_iter(self.0.extract_if(is_moved));
+        let renamed = |((_, named), name)| Some(((family, moved(named)?), name));
+        self.0.extend(taken.into_iter().filter_map(renamed));
+    }
+
     pub fn get(&self, family: FamilyId, named: Named) -> Option<&str> {
         self.0.get(&(family, named)).map(|name| &**name)
     }
 
-    /// What follows the kind in a stub's name, such as ` area [Circle, Square]`. The selector is left
-    /// out if it has no name, and the keys if none has.
+    /// What follows the kind in a stub's name, such as ` area [Circle | Square]`, since GDB would stop
+    /// at a comma. The selector is left out if it has no name, and the keys if none has.
     pub fn of_stub(
         &self,
         family: FamilyId,
@@ -65,7 +74,7 @@ impl Names {
         if guards().flatten().any(|word| name(word).is_some()) {
             let show = |it: Named| name(it).map_or(format!("{:#x}", it.number()), str::to_owned);
             let guards = guards().map(|words| Vec::from_iter(words.map(show)).join(" and "));
-            text += &format!(" [{}]", Vec::from_iter(guards).join(", "));
+            text += &format!(" [{}]", Vec::from_iter(guards).join(" | "));
         }
         text
     }

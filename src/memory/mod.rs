@@ -10,6 +10,7 @@ mod tools;
 mod vm_code;
 mod writer;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -89,7 +90,8 @@ pub struct CodeMemory {
     vm_bytes: u64,
     /// Of miss entries and thunks.
     lasting_bytes: u64,
-    wants_names: bool,
+    /// Of routines, by their starts, if any tool wants to know.
+    names: Option<BTreeMap<ExecAddr, Box<str>>>,
 }
 
 impl CodeMemory {
@@ -120,7 +122,7 @@ impl CodeMemory {
             committed_bytes: 0,
             vm_bytes: 0,
             lasting_bytes: 0,
-            wants_names: false,
+            names: None,
         }
     }
 

@@ -51,7 +51,7 @@ impl CodeMemory {
         if let Some(directory) = &tools.jitdump {
             host.open_jitdump(directory)?;
         }
-        self.wants_names = tools.want_names();
+        self.names = tools.want_names().then(Default::default);
         tools.gdb.map_or(Ok(()), |open| open(host))
     }
 
@@ -70,17 +70,25 @@ impl CodeMemory {
     }
 
     pub fn name(&mut self, code: Range<ExecAddr>, name: &str) {
-        if let (true, Some(host)) = (self.wants_names, &mut self.host) {
+        if let (Some(names), Some(host)) = (&mut self.names, &mut self.host) {
             let mut bytes = vec![0; (code.end - code.start) as usize];
             self.arenas.containing(code.start).expect("code of ours").read(code.start, &mut bytes);
             host.name_code(code.start, &bytes, name);
+            names.insert(code.start, name.into());
         }
     }
 
-    /// The routine at `start` is about to be freed.
-    pub(super) fn forget_name(&mut self, start: ExecAddr) {
-        if let (true, Some(host)) = (self.wants_names, &mut self.host) {
-            host.forget_code(start);
+    /// The routine at `old` has been rewritten as `code`.
+    pub fn name_again(&mut self, old: ExecAddr, code: Range<ExecAddr>) {
+        if let Some(name) = self.forget_name(old) {
+            self.name(code, &name);
         }
+    }
+
+    /// The routine at `start` is gone.
+    pub(super) fn forget_name(&mut self, start: ExecAddr) -> Option<Box<str>> {
+        let name = self.names.as_mut()?.remove(&start)?;
+        self.host.as_mut()?.forget_code(start);
+        Some(name)
     }
 }

@@ -42,8 +42,8 @@ pub struct EngineCore {
     hook: Option<Hook>,
     pub(super) arenas: Arc<Arenas>,
     pub(super) slot_map: SlotMap,
-    /// A profiler or a debugger wants to know of each.
-    pub(super) names_stubs: bool,
+    /// A profiler or a debugger wants to know of each stub.
+    pub(super) is_profiled: bool,
     sites_made: AtomicU64,
 }
 
@@ -67,7 +67,9 @@ impl EngineCore {
         fork::register(|| {
             let garbage = Arc::new(Garbage::new(budget));
             let memory = match backend {
-                Some(backend) => (backend.open_memory)(options, &tools, budget, Arc::clone(&garbage))?,
+                Some(backend) => {
+                    (backend.open_memory)(options, &tools, budget, Arc::clone(&garbage))?
+                }
                 None => CodeMemory::empty(Err(Error::LookupOnly), budget, Arc::clone(&garbage)),
             };
             Ok(Arc::new(EngineCore {
@@ -78,7 +80,7 @@ impl EngineCore {
                 has_code: memory.usable().is_ok(),
                 arenas: Arc::clone(memory.arenas()),
                 slot_map: SlotMap::default(),
-                names_stubs: tools.want_names(),
+                is_profiled: tools.want_names(),
                 linker: Lock::new(Linker::new(memory, Arc::clone(&garbage))),
                 garbage,
                 options,

@@ -86,6 +86,7 @@ impl FamilyCore {
                 spec.layout,
                 this.as_ptr() as u64,
                 Arc::clone(&engine.arenas),
+                engine.is_profiled,
             ),
             resolver: spec.resolver,
             rules: spec.rules,

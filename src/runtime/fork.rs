@@ -92,7 +92,13 @@ fn hold(by_standby: bool) {
     let frozen = engines.iter().map(freeze).collect();
     // An engine that is being dropped is no longer in the list, and still edits these.
     let _registries = Host::lock_registries();
-    HELD.set(Some(ManuallyDrop::new(Held { frozen, _registries, _list: list, engines, by_standby })));
+    HELD.set(Some(ManuallyDrop::new(Held {
+        frozen,
+        _registries,
+        _list: list,
+        engines,
+        by_standby,
+    })));
 }
 
 fn take_held() -> Option<Held> {

@@ -82,7 +82,7 @@ impl Editor<'_> {
             let wanted = Wanted { plan, tables: &[], place };
             let code =
                 links.codegen(family).generate(family, &wanted, None, || engine.linker.lock())?;
-            if engine.names_stubs {
+            if engine.is_profiled {
                 self.family.name_stub(engine, code, cache.asker(site).selector, plan);
             }
             Some(stubs.insert(family, cases.clone(), place, code))
@@ -114,7 +114,7 @@ impl Editor<'_> {
             return Some(made_meanwhile);
         }
         let code = codegen.generate(family, &wanted, assembled, linker)?;
-        if engine.names_stubs {
+        if engine.is_profiled {
             self.family.name_stub(engine, code, cache.asker(site).selector, &cases.cases().plan());
         }
         let stub = stubs.insert(family, tabled.into_case_set(cases), place, code);

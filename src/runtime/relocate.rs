@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::invalidate::{Sweep, affected};
 use super::shard::{Editor, Shard};
 use crate::cache::{Filter, Input};
-use crate::link::{Relocated, StubRef, Target};
+use crate::link::{Named, Relocated, StubRef, Target};
 use crate::stubs::action::{OPERANDS, Role};
 use crate::stubs::dispatch::Route;
 use crate::types::event::Cause;
@@ -27,6 +27,7 @@ impl Sweep<'_> {
         self.relocate_records(&mut words);
         let lost = ask(&mut words, moved);
         self.family.overtake(&mut self.family.state.lock(), &Filter::All);
+        self.relocate_names(&mut words, &lost);
         if !lost.is_empty() {
             // Reports and events name sites by their new user words.
             let mut user_words = Words::new(words.second_word());
@@ -57,6 +58,18 @@ impl Sweep<'_> {
         state.watches.relocate(words);
         drop(state);
         self.engine.origins.iter().for_each(|it| it.lock().relocate(self.family.id(), words));
+    }
+
+    /// The VM is not asked about a word that has only a name, since that may have died long ago.
+    fn relocate_names(&self, words: &mut Words, lost: &Lost) {
+        let mut moved = |role, word| {
+            let new = words.of(role).get(&word).copied().unwrap_or(word);
+            (!lost.contains(&(role, word))).then_some(new)
+        };
+        self.engine.linker.lock().names().relocate(self.family.id(), |named| match named {
+            Named::Selector(word) => moved(WordRole::Selector, word).map(Named::Selector),
+            Named::Key(word) => moved(WordRole::Key, word).map(Named::Key),
+        });
     }
 
     fn remove(&mut self, lost: &Lost) {

@@ -55,7 +55,9 @@ fn with_own_entry(body: impl FnOnce()) {
     LIST.first.store(address, SeqCst);
     body();
     follow(&entry.next).inspect(|next| next.previous.store(entry.previous.load(SeqCst), SeqCst));
-    follow(&entry.previous).map_or(&LIST.first, |it| &it.next).store(entry.next.load(SeqCst), SeqCst);
+    follow(&entry.previous)
+        .map_or(&LIST.first, |it| &it.next)
+        .store(entry.next.load(SeqCst), SeqCst);
 }
 
 /// How many entries name `routine`. It checks the links, and that each of ours was announced.
@@ -63,7 +65,8 @@ fn listed(routine: &str) -> usize {
     let all: Vec<_> = std::iter::successors(follow(&LIST.first), |it| follow(&it.next)).collect();
     assert!(all.windows(2).all(|pair| std::ptr::eq(pair[1].previous.load(SeqCst), pair[0])));
     // SAFETY: each points to its object file.
-    let object = |it: &&Entry| unsafe { std::slice::from_raw_parts(it.object as *const u8, it.len) };
+    let object =
+        |it: &&Entry| unsafe { std::slice::from_raw_parts(it.object as *const u8, it.len) };
     let ours: Vec<_> = all.iter().filter(|it| it.len > 0).map(object).collect();
     assert_eq!(ours.len() as i64, ANNOUNCED.load(SeqCst));
     ours.into_iter().filter(|object| String::from_utf8_lossy(object).contains(routine)).count()
@@ -84,7 +87,10 @@ fn an_entry_lasts_as_long_as_its_stub() {
             let follows_reclaims = || {
                 assert_eq!(listed("picache::polymorphic"), 2);
                 reclaim(&world.engine);
-                assert_eq!((listed("picache::monomorphic"), listed("picache::polymorphic")), (0, 1));
+                assert_eq!(
+                    (listed("picache::monomorphic"), listed("picache::polymorphic")),
+                    (0, 1)
+                );
             };
             Child::start(follows_reclaims).succeeds();
             follows_reclaims();

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use picache::{Engine, Error, SiteState};
+use picache::{Action, Engine, Error, Key, SiteState, WordRole};
 
 use crate::daemon::{assert_untouched, close_from, empty_files};
 use crate::grid::{exercise, reclaim, redefine};
@@ -76,7 +76,10 @@ fn a_reused_address_gets_a_new_record_and_a_child_the_live_ones() {
         let port = Port::open(&site, Way::Entry);
         ["old", "new"].into_iter().for_each(|name| relink(&world, &port, name));
         let [old, new] = stubs(directory).try_into().unwrap();
-        assert_eq!([&old.name, &new.name], ["picache::monomorphic old", "picache::monomorphic new"]);
+        assert_eq!(
+            [&old.name, &new.name],
+            ["picache::monomorphic old", "picache::monomorphic new"]
+        );
         assert_eq!(old.address, new.address);
         // SAFETY: the stub is in use, and code memory is readable.
         let code = unsafe { std::slice::from_raw_parts(new.address as *const u8, new.code.len()) };
@@ -90,6 +93,33 @@ fn a_reused_address_gets_a_new_record_and_a_child_the_live_ones() {
         })
         .succeeds();
         assert_eq!(records(directory), before);
+    });
+}
+
+#[test]
+fn names_follow_a_moving_collector_and_a_rewritten_stub_is_recorded_again() {
+    in_a_directory(|directory| {
+        let engine = world(directory).engine;
+        let family = engine.family(Key::arg(0), |_| Action::constant(0)).build().unwrap();
+        let sites = [1, 2, 3].map(|key| (family.site(0), key));
+        for ((site, key), name) in sites.iter().zip(["Circle", "Square", "Dying"]) {
+            family.name_key(*key, name).unwrap();
+            // SAFETY: the key loads nothing, and the action is a constant.
+            unsafe { Port::open(site, Way::Lookup).call(*key, 0) };
+        }
+        sites[0].0.entry().unwrap();
+        let swap_or_die = |role, word| match role {
+            WordRole::Key => (word != 3).then(|| 3 - word),
+            _ => Some(word),
+        };
+        // SAFETY: no other thread uses the engine.
+        unsafe { family.relocate(swap_or_die) }.unwrap();
+        let [old, new] = stubs(directory).try_into().unwrap();
+        assert_eq!((old.address, &old.name), (new.address, &new.name));
+        assert!(new.name.ends_with("[Circle]") && old.code != new.code);
+        sites[2].0.lookup(3);
+        let keys = ["key 0x2 (Circle):", "key 0x1 (Square):", "key 0x3:"];
+        assert!(sites.iter().zip(keys).all(|((site, _), key)| site.dump().contains(key)));
     });
 }
 

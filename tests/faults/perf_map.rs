@@ -16,7 +16,9 @@ fn take_map() -> Vec<(Range<usize>, String)> {
     let text = std::fs::read_to_string(&path).expect("a perf map");
     std::fs::remove_file(path).unwrap();
     let parse = |line: &str| {
-        let [start, len, name] = line.splitn(3, ' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
+        let [start, len, name] = line.splitn(3, ' ').collect::<Vec<_>>()[..] else {
+            panic!("{line}")
+        };
         let [start, len] = [start, len].map(|hex| usize::from_str_radix(hex, 16).unwrap());
         (start..start + len, name.to_owned())
     };
@@ -106,7 +108,7 @@ fn stubs_and_dumps_have_the_vms_names_and_each_stays_on_one_line() {
         let site = world.site_for(SiteState::Polymorphic);
         let port = Port::open(&site, Way::Entry);
         (0..2).for_each(|class| _ = world.call(&port, class));
-        let polymorphic = format!(r"polymorphic at:\nput:\0 [Pünktchen, {:#x}]", world.key(1));
+        let polymorphic = format!(r"polymorphic at:\nput:\0 [Pünktchen | {:#x}]", world.key(1));
         let expected = [r"monomorphic at:\nput:\0 [Pünktchen]", &polymorphic];
         assert_eq!(names_with("put:"), expected.map(|name| format!("picache::{name}")));
 

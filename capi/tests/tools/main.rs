@@ -53,7 +53,8 @@ impl Subject {
             succeed(gdb.args(["-x", &format!("{SOURCES}/steps.gdb")]))
         };
         let Ok(emulator) = env::var("PICACHE_RUNNER") else { return gdb("gdb", &["starti gdb"]) };
-        let mut emulator = self.command(&format!("{emulator} -g socket subject gdb")).spawn().unwrap();
+        let mut emulator =
+            self.command(&format!("{emulator} -g socket subject gdb")).spawn().unwrap();
         while !self.0.join("socket").exists() {
             assert_eq!(emulator.try_wait().unwrap(), None, "the emulator did not wait for gdb");
             std::thread::sleep(Duration::from_millis(10));
@@ -95,7 +96,8 @@ fn check_gdb(name: &str, library: &str, has_own_jit: bool) {
         let has_callers = |trace: &&Vec<_>| trace[1..] == ["stepped_call", "be_debugged", "main"];
         assert!(inside.len() > 2 && inside.iter().all(has_callers), "{name}\n{said}");
     }
-    let at_breakpoint = ["picache::polymorphic area [Circle, Square]", "call", "be_debugged", "main"];
+    let at_breakpoint =
+        ["picache::polymorphic area [Circle | Square]", "call", "be_debugged", "main"];
     assert_eq!(traces.last().unwrap(), &at_breakpoint, "{said}");
     assert_eq!(said.contains("  vm_method"), has_own_jit, "{said}");
     assert!(said.contains("exited normally"), "{said}");
@@ -113,7 +115,7 @@ fn gdb_sees_the_vms_own_code_too() {
     check_gdb("own-shared", "libpicache.so", true);
 }
 
-const RECORD: &str = "perf record -e cpu-clock -k 1 --no-buildid-cache ./subject";
+const RECORD: &str = "perf record -e cpu-clock -k 1 -o perf.data ./subject";
 const FIRST: &str = "picache::monomorphic first [Circle]";
 const SECOND: &str = r"picache::monomorphic second\nline [Circle]";
 

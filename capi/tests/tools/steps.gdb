@@ -17,7 +17,7 @@ steps
 delete
 break call
 continue
-hbreak 'picache::polymorphic area [Circle, Square]'
+hbreak 'picache::polymorphic area [Circle | Square]'
 continue
 echo ==\n
 backtrace 4

@@ -80,7 +80,19 @@ fn object(sections: [Section<'_>; SECTION_NAMES.len()]) -> Vec<u8> {
             _ => (0, 0, 0),
         };
         let (at, alignment) = if name.is_empty() { (0, 0) } else { (offset, 1_u64) };
-        put!(bytes, name_at, kind, flags, start, at, len, link, first_global, alignment, entry_bytes);
+        put!(
+            bytes,
+            name_at,
+            kind,
+            flags,
+            start,
+            at,
+            len,
+            link,
+            first_global,
+            alignment,
+            entry_bytes
+        );
         name_at += name.len() as u32 + 1;
         offset += contents.len() as u64;
     }

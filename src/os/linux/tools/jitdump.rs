@@ -73,7 +73,8 @@ impl Dump {
         let (mut header, padding, flags) = (Vec::new(), 0_u32, 0_u64);
         put!(header, MAGIC, VERSION, HEADER_BYTES, u32::from(MACHINE), padding, pid, now(), flags);
         let written = file.append(&header).then(|| file.get()).flatten();
-        let (open, _) = written.ok_or(Error::Os { call: "write of the jitdump", errno: libc::EIO })?;
+        let (open, _) =
+            written.ok_or(Error::Os { call: "write of the jitdump", errno: libc::EIO })?;
         let protection = libc::PROT_READ | libc::PROT_EXEC;
         let _marker = Pages::map(0, page_size(), protection, libc::MAP_PRIVATE, open.as_raw_fd())
             .map_err(|_| refused("executable mmap of the jitdump"))?;
