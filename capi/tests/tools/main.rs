@@ -116,8 +116,8 @@ fn gdb_sees_the_vms_own_code_too() {
 }
 
 const RECORD: &str = "perf record -e cpu-clock -k 1 -o perf.data ./subject";
-const FIRST: &str = "picache::monomorphic first [Circle]";
-const SECOND: &str = r"picache::monomorphic second\nline [Circle]";
+const FIRST: &str = "picache::itable first";
+const SECOND: &str = r"picache::itable second\nline";
 
 /// The addresses that were sampled in the function.
 fn sampled<'a>(script: &'a str, pid: &str, function: &str) -> Vec<&'a str> {
@@ -136,7 +136,7 @@ fn perf_names_a_reused_address_by_its_time_and_shows_instructions() {
     assert!(first.iter().any(|address| second.contains(address)), "{script}");
     assert!(!sampled(&script, child, SECOND).is_empty(), "{script}");
     let listing = succeed(subject.command("perf annotate --stdio -i jit.data -s").arg(FIRST));
-    assert!(listing.contains("cmp") && listing.contains("ret"), "{listing}");
+    assert!(listing.contains("cmp") && listing.contains("jmp"), "{listing}");
 }
 
 #[test]

@@ -58,31 +58,40 @@ static void be_debugged(void) {
     CHECK(call(site, OBJECT(2)) == 12);
 }
 
-static void spin(uintptr_t entry) {
-    object circle = {.key = 1};
-    for (clock_t end = clock() + CLOCKS_PER_SEC / 10; clock() < end;)
-        for (int i = 0; i < 100000; i++) ((method *)entry)((uintptr_t)&circle, 0);
+// A class is its itable. Ours is the last interface, so nearly all the time goes to the stub's search.
+enum { ROWS = 4096, INTERFACE = 2 };
+static uint64_t itable[ROWS + 1][2];
+
+static void spin(const picache_site *site) {
+    // The rows from the second on are another class, which makes the site megamorphic.
+    for (clock_t end = clock() + CLOCKS_PER_SEC / 20; clock() < end;)
+        for (int i = 0; i < 100; i++) call(site, OBJECT((uintptr_t)itable[i % 2]));
 }
 
 // Runs a stub, frees it, and runs another in its place. A child then runs that one too.
 static void be_profiled(const picache_engine_options *options) {
+    static method *slots[] = {second_argument};
+    for (int row = 0; row < ROWS; row++) itable[row][0] = INTERFACE + ROWS - 1 - row;
+    itable[ROWS - 1][1] = (uintptr_t)slots;
     start(options);
-    picache_site *site = new_site(family, 10, NULL);
+    family = FAMILY(engine, .tables = SIZED(tables, .itable = PICACHE_TABLE_INLINE));
+    picache_site *site = new_site(family, 10,
+        SIZED(site_options, .limit = 1, .fallback = PICACHE_FALLBACK_ITABLE, .interface_word = INTERFACE));
     OK(picache_family_name_selector(family, 10, "first"));
-    spin(entry_of(site));
+    spin(site);
 
     picache_epoch *epoch;
-    OK(picache_family_invalidate(family, SCOPE(ALL, ), NULL, NULL));
+    OK(picache_site_reset(site, NULL, NULL));
     OK(picache_epoch_new(engine, &epoch));
     OK(picache_engine_reclaim(engine, epoch));
     OK(picache_family_name_selector(family, 10, "second\nline"));
-    spin(entry_of(site));
+    spin(site);
 
     printf("%d\n", getpid());
     fflush(stdout);
     pid_t child = fork();
     if (child == 0) {
-        spin(entry_of(site));
+        spin(site);
         exit(0);
     }
     int status;
