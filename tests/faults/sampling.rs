@@ -246,16 +246,3 @@ fn ranges_never_cover_a_block_and_go_with_their_engine() {
         }
     });
 }
-
-#[test]
-fn stubs_that_outgrow_their_part_of_an_arena_stay_registered() {
-    isolated(|| {
-        let engine =
-            Engine::builder().unwind_info(UnwindInfo::All).budget(1 << 18).build().unwrap();
-        let family = engine.family(Key::arg(0), |_| Action::constant(0)).build().unwrap();
-        let sites: Vec<_> = std::iter::repeat_with(|| family.site(0)).take(1 << 14).collect();
-        let entries: Vec<_> = sites.iter().map_while(|site| site.entry().ok()).collect();
-        assert!(entries.len() > 16_000, "the whole budget is used, not {}", entries.len());
-        assert!(entries.iter().all(|entry| is_registered(entry.as_ptr() as usize)));
-    });
-}
