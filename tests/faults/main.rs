@@ -25,6 +25,7 @@ mod in_flight;
 mod inline_faults;
 mod jitdump;
 mod null_receiver;
+mod peaks;
 mod perf_map;
 mod protection;
 mod refusing_host;
