@@ -43,7 +43,11 @@ impl FreeList {
         self.top
     }
 
-    pub fn room_at_top(&self) -> u64 {
+    pub fn end(&self) -> u64 {
+        self.range.end
+    }
+
+    fn room_at_top(&self) -> u64 {
         self.range.end - self.top
     }
 
@@ -70,14 +74,12 @@ impl FreeList {
         self.top..absent.map_or(self.range.end, |absent| absent.start)
     }
 
-    /// Where a block of `len` bytes, a multiple of the granule, would go if it must keep out of the
-    /// arena's last `reserve` bytes.
+    /// Where a block of `len` bytes, a multiple of the granule, would go among the `allowed` addresses.
     #[inline]
-    pub fn find(&self, len: u64, alignment: u64, reserve: u64) -> Option<u64> {
+    pub fn find(&self, len: u64, alignment: u64, allowed: Range<u64>) -> Option<u64> {
         let fit = |&(room, start): &(u64, u64)| {
-            let aligned = start.next_multiple_of(alignment);
-            (aligned + len <= start + room && aligned + len + reserve <= self.range.end)
-                .then_some(aligned)
+            let aligned = start.max(allowed.start).next_multiple_of(alignment);
+            (aligned + len <= allowed.end.min(start + room)).then_some(aligned)
         };
         let at_top = fit(&(self.room_at_top(), self.top));
         if self.by_start.is_empty() {
@@ -85,7 +87,7 @@ impl FreeList {
         }
         let best = |holes: &ByLen| {
             let from = |len| holes.range((len, 0)..).take(TIGHT_FITS).find_map(fit);
-            // If those are all in the reserve, the longest may not be.
+            // If those are all out of bounds, the longest may not be.
             from(len).or_else(|| from(len + alignment - GRANULE)).or_else(|| fit(holes.last()?))
         };
         best(&self.paid)
@@ -228,7 +230,7 @@ mod tests {
             let len = GRANULE * random.u64(1..12);
             let alignment = if random.bool() { GRANULE } else { LINE };
             let odds = if step / 2000 % 2 == 0 { 6 } else { 4 };
-            match list.find(len, alignment, 0).filter(|_| random.u8(..10) < odds) {
+            match list.find(len, alignment, range.clone()).filter(|_| random.u8(..10) < odds) {
                 Some(start) => {
                     assert!(range.start <= start && start + len <= range.end);
                     assert!(start % alignment == 0);

@@ -4,11 +4,13 @@ mod absent;
 mod arena;
 mod free_list;
 mod granules;
+mod heap;
 mod patch_check;
 mod prefixes;
 mod routines;
 mod scope;
 mod tools;
+mod unwinding;
 mod vm_code;
 mod writer;
 
@@ -18,7 +20,8 @@ use std::sync::Arc;
 
 use arena::MAX_ARENAS;
 pub use arena::{Arena, Arenas};
-use free_list::{FreeList, GRANULE, LINE};
+use free_list::{FreeList, GRANULE};
+use heap::{Heap, Purpose};
 pub use routines::{Generated, Run};
 pub use scope::WriteScope;
 pub use tools::{Tools, stub_kind};
@@ -31,6 +34,7 @@ use crate::types::address::ExecAddr;
 use crate::types::error::Error;
 use crate::types::id::ArenaId;
 use crate::types::stats::Stats;
+use crate::types::unwind_info::UnwindInfo;
 
 /// Any two addresses in an arena are within branch range of each other, on every ISA.
 pub const MAX_CODE_BYTES: u64 = 64 << 20;
@@ -65,23 +69,6 @@ fn addresses(range: Range<u64>) -> Range<ExecAddr> {
     ExecAddr::new(range.start)..ExecAddr::new(range.end)
 }
 
-/// What is free in an arena.
-struct Heap {
-    free: FreeList,
-    /// The bytes at the end that only stubs may have.
-    reserve: u64,
-    /// A stub did not fit and nothing was freed since, so encoding another would be wasted.
-    is_full: bool,
-}
-
-impl Heap {
-    /// The block is full of traps.
-    fn give_back(&mut self, block: Block) {
-        self.free.give_back(block.start.get(), block.len.into());
-        self.is_full = false;
-    }
-}
-
 pub struct CodeMemory {
     host: Option<Host>,
     /// Why no more code can be made. There may be a host, and arenas, all the same.
@@ -90,6 +77,7 @@ pub struct CodeMemory {
     arenas: Arc<Arenas>,
     garbage: Arc<Garbage>,
     budget: usize,
+    unwind_info: UnwindInfo,
     committed_bytes: u64,
     vm_bytes: u64,
     /// Of miss entries and thunks.
@@ -103,11 +91,13 @@ impl CodeMemory {
     pub fn new(
         host: Result<Host, Error>,
         options: Options,
+        unwind_info: UnwindInfo,
         budget: usize,
         garbage: Arc<Garbage>,
     ) -> CodeMemory {
         let mut memory = CodeMemory::empty(host, budget, garbage);
-        let first = memory.grow(None, 1, false);
+        memory.choose_unwind_info(unwind_info);
+        let first = memory.grow(None, 1, Purpose::Generated);
         if let Err(error) = first.and_then(|arena| memory.check_patching(arena, options)) {
             memory.refusal = Some(error);
         }
@@ -123,6 +113,7 @@ impl CodeMemory {
             arenas: Arc::new(Arenas::new()),
             garbage,
             budget,
+            unwind_info: UnwindInfo::None,
             committed_bytes: 0,
             vm_bytes: 0,
             lasting_bytes: 0,
@@ -179,7 +170,7 @@ impl CodeMemory {
         from: Option<ExecAddr>,
         attempt: impl FnMut(&mut CodeMemory, ArenaId) -> Option<T>,
     ) -> Result<T, Error> {
-        self.with_room(from, STUB_ROOM, false, attempt)
+        self.with_room(from, STUB_ROOM, Purpose::Generated, attempt)
     }
 
     pub fn in_existing_arenas<T>(
@@ -194,14 +185,14 @@ impl CodeMemory {
         &mut self,
         from: Option<ExecAddr>,
         len: u64,
-        is_vm_code: bool,
+        purpose: Purpose,
         mut attempt: impl FnMut(&mut CodeMemory, ArenaId) -> Option<T>,
     ) -> Result<T, Error> {
         self.usable()?;
         if let Some(done) = self.in_existing_arenas(from, &mut attempt) {
             return Ok(done);
         }
-        let arena = self.grow(from, len, is_vm_code)?;
+        let arena = self.grow(from, len, purpose)?;
         attempt(self, arena).ok_or(self.exhausted())
     }
 
@@ -211,17 +202,14 @@ impl CodeMemory {
         &mut self,
         from: Option<ExecAddr>,
         len: u64,
-        is_vm_code: bool,
+        purpose: Purpose,
     ) -> Result<ArenaId, Error> {
         let host = self.host()?;
         let page = host.page_size();
         let pages = |bytes: u64| bytes.next_multiple_of(page);
         // If an arena in reach still has room, it was the budget that said no.
-        let has_room = |arena| {
-            let Heap { free, reserve, .. } = self.heap(arena);
-            let spare = if is_vm_code { *reserve } else { 0 };
-            self.reaches(from, arena) && free.room_at_top() >= len + spare + LINE
-        };
+        let has_room =
+            |arena| self.reaches(from, arena) && self.heap(arena).has_room_at_top(len, purpose);
         if self.committed_bytes + pages(len) > self.budget as u64 || self.ids().any(has_room) {
             return Err(self.exhausted());
         }
@@ -230,36 +218,37 @@ impl CodeMemory {
         // Two sizes only, so that an arena that has emptied fits what comes next.
         let usual = (self.budget as u64).saturating_mul(4).clamp(SMALLEST_ARENA_BYTES, ARENA_BYTES);
         let largest = Spacing::ROOMY.footprint(MAX_CODE_BYTES) + STUB_RESERVE;
+        let is_vm_code = purpose == Purpose::VmCode;
         let needed = pages(len + if is_vm_code { len.div_ceil(3).min(STUB_RESERVE) } else { 0 });
         let wanted = pages(if needed <= usual { usual } else { largest });
         let placement = from.map_or(Placement::Anywhere, Placement::Near);
         let (id, mapping) = (ArenaId(index as u8), host.map(needed, wanted, placement)?);
         let Range { start, end } = mapping.range();
         self.arenas.add(Arena::new(id, mapping, Arc::clone(&self.garbage)));
-        let free = FreeList::new(start.get()..end.get(), page);
         // A small gap near the VM's own code may be all that its stubs will get.
         let reserve = STUB_RESERVE.min(if from.is_some() { wanted } else { end - start } / 4);
-        self.heaps.push(Heap { free, reserve, is_full: false });
+        let sharing = (self.unwind_info, is_vm_code || index == 0);
+        self.heaps.push(Heap::new(start..end, page, reserve, sharing));
         Ok(id)
     }
 
     /// Takes at least `len` bytes, full of traps.
     fn take(&mut self, arena: ArenaId, len: u64, alignment: u64) -> Option<Block> {
-        self.take_outside(arena, len, alignment, 0)
+        self.take_for(arena, len, alignment, Purpose::Generated)
     }
 
-    /// The same, but not from the arena's last `reserve` bytes.
-    fn take_outside(
+    fn take_for(
         &mut self,
         arena: ArenaId,
         len: u64,
         alignment: u64,
-        reserve: u64,
+        purpose: Purpose,
     ) -> Option<Block> {
         self.host().ok()?;
-        let free = &mut self.heaps[usize::from(arena.0)].free;
+        let heap = &mut self.heaps[usize::from(arena.0)];
         let len = len.next_multiple_of(GRANULE);
-        let start = free.find(len, alignment, reserve)?;
+        let start = heap.find(len, alignment, purpose)?;
+        let free = heap.list_at(start);
         let fresh: u64 = free.absent_under(start, len).map(|pages| pages.end - pages.start).sum();
         if fresh > 0 {
             if self.committed_bytes + fresh > self.budget as u64 {
@@ -288,7 +277,7 @@ impl CodeMemory {
     }
 
     fn idle_bytes(&self) -> u64 {
-        self.heaps.iter().map(|heap| heap.free.idle_bytes()).sum()
+        self.heaps.iter().flat_map(Heap::lists).map(FreeList::idle_bytes).sum()
     }
 
     fn budget_left(&self) -> u64 {
@@ -315,10 +304,12 @@ impl CodeMemory {
     #[cold]
     fn release_free_pages(&mut self) -> bool {
         let before = self.committed_bytes;
-        for (id, heap) in self.ids().zip(&mut self.heaps).filter(|it| it.1.free.idle_bytes() > 0) {
+        let heaps = self.ids().zip(&mut self.heaps);
+        let lists = heaps.flat_map(|(id, heap)| heap.lists_mut().map(move |free| (id, free)));
+        for (id, free) in lists.filter(|(_, free)| free.idle_bytes() > 0) {
             let arena = self.arenas.get(id);
             // SAFETY: the pages are free, and only we could hand them out.
-            self.committed_bytes -= heap.free.release(|pages| unsafe {
+            self.committed_bytes -= free.release(|pages| unsafe {
                 arena.granules.release(addresses(pages.clone()));
                 arena.mapping().discard(addresses(pages))
             });
@@ -333,7 +324,7 @@ impl CodeMemory {
         step: impl FnOnce(&mut Host, &[InUse<'_, Mapping>]) -> T,
     ) -> Option<T> {
         let in_use = |(id, heap): (ArenaId, &Heap)| {
-            let pages = heap.free.paid_pages().into_iter().map(addresses);
+            let pages = heap.lists().flat_map(FreeList::paid_pages).map(addresses);
             (self.arenas.get(id).mapping(), pages.collect())
         };
         let mappings: Vec<_> = self.ids().zip(&self.heaps).map(in_use).collect();

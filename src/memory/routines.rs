@@ -224,6 +224,7 @@ impl CodeMemory {
         routine: &Routine<'_>,
     ) -> Option<ExecAddr> {
         let code = self.generate(arena, lowering, routine)?;
+        self.heap_mut(arena).unwinding.register();
         self.lasting_bytes += code.footprint();
         self.name_routine(code.range(), routine);
         Some(code.entry())

@@ -1,6 +1,7 @@
 //! Blocks for the VM's own code.
 
 use super::free_list::{GRANULE, LINE};
+use super::heap::Purpose;
 use super::prefixes::Prefix;
 use super::{Block, CodeMemory};
 use crate::types::address::ExecAddr;
@@ -31,8 +32,12 @@ impl CodeMemory {
     pub fn allocate(&mut self, len: u64, spacing: Spacing) -> Result<Block, Error> {
         let (len, Spacing { prefix, alignment }) = (spacing.footprint(len), spacing);
         let take = |memory: &mut CodeMemory| {
-            memory.with_room(None, len, true, |memory, arena| {
-                memory.take_outside(arena, len, alignment, memory.heap(arena).reserve)
+            memory.with_room(None, len, Purpose::VmCode, |memory, arena| {
+                let floor = memory.heap(arena).vm_floor();
+                let whole = memory.take_for(arena, len, alignment, Purpose::VmCode)?;
+                let prefix = whole.start..whole.start + prefix.into();
+                memory.heap_mut(arena).unwinding.add_block(floor, prefix);
+                Some(whole)
             })
         };
         let whole = match take(self) {
@@ -65,7 +70,7 @@ impl CodeMemory {
         self.vm_bytes -= u64::from(len) + u64::from(block.len);
         // A miss may claim an empty prefix at any moment, but only we can empty one.
         if granules.change_prefix(callee, len, Prefix::Empty, Prefix::Absent) {
-            self.heap_mut(block.arena).give_back(prefix_of(callee, len, block.arena));
+            self.free_prefix(prefix_of(callee, len, block.arena));
         } else if let (Prefix::Guarded(guard), _) = granules.prefix(callee) {
             granules.change_prefix(callee, len, Prefix::Guarded(guard), Prefix::Orphaned(guard));
         }
@@ -83,8 +88,15 @@ impl CodeMemory {
         unsafe { arena.edit(block.range()) }.fill_with_traps();
         if !arena.granules.change_prefix(callee, len, Prefix::Guarded(guard), Prefix::Empty) {
             arena.granules.change_prefix(callee, len, Prefix::Orphaned(guard), Prefix::Absent);
-            self.heap_mut(id).give_back(block);
+            self.free_prefix(block);
         }
+    }
+
+    /// It is full of traps.
+    fn free_prefix(&mut self, prefix: Block) {
+        let heap = self.heap_mut(prefix.arena);
+        heap.unwinding.remove_prefix(prefix.range().end);
+        heap.give_back(prefix);
     }
 }
 

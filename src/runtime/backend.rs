@@ -38,7 +38,7 @@ pub static MACHINE_CODE: Backend = Backend {
         if let Ok(host) = &host {
             Error::check_range("the budget", budget as u64, host.page_size()..=u64::MAX)?;
         }
-        let mut memory = CodeMemory::new(host, options, budget, garbage);
+        let mut memory = CodeMemory::new(host, options, tools.unwind_info, budget, garbage);
         memory.open_tools(tools)?;
         Ok(memory)
     },
