@@ -226,7 +226,7 @@ impl EngineBuilder {
     }
 
     /// Describes each routine through GDB's JIT interface, so that `bt` names it and finds its
-    /// caller. It costs about 700 bytes for each stub.
+    /// caller. It costs under 1 KiB for each stub.
     ///
     /// A VM that uses the interface itself must not be doing so on another thread while the first
     /// such engine is built. After that the two need no common lock.

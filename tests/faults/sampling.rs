@@ -225,16 +225,22 @@ fn ranges_never_cover_a_block_and_go_with_their_engine() {
             let mut blocks = Vec::new();
             // Blocks are offered the holes that stubs leave, and the other way round.
             for round in 1..4 {
-                reclaim(&world.engine);
                 blocks.extend((0..50).map(|_| world.engine.allocate_packed(32).unwrap()));
                 blocks.push(world.engine.allocate(round << 23).unwrap());
                 Grid::with(&world, &OWN_WAYS, |_| {
                     let now = stubs_near(&world.engine, first);
                     let promised = if which == UnwindInfo::All { &now } else { &early };
-                    assert!(!promised.is_empty() && promised.iter().all(|&pc| is_registered(pc)));
+                    assert!(promised.contains(&first));
+                    let lost = promised.iter().find(|&&pc| !is_registered(pc));
+                    assert_eq!(
+                        lost.map(|pc| pc.wrapping_sub(first)),
+                        None,
+                        "{which:?}, round {round}"
+                    );
                 });
                 assert_unregistered(&blocks);
                 blocks.drain(..20);
+                reclaim(&world.engine);
             }
             let prefix = blocks[0].start().as_ptr() as usize - 1;
             assert_eq!(is_registered(prefix), which == UnwindInfo::All);

@@ -97,5 +97,6 @@ fn object(sections: [Section<'_>; SECTION_NAMES.len()]) -> Vec<u8> {
         offset += contents.len() as u64;
     }
     sections.iter().for_each(|section| bytes.extend(section.contents));
+    bytes.shrink_to_fit();
     bytes
 }
