@@ -12,6 +12,7 @@ mod invalidate;
 mod lookup;
 mod miss;
 mod names;
+mod retire;
 mod site;
 mod watch;
 
@@ -24,5 +25,6 @@ pub use handler::Ending;
 pub use inline_slot::{InlineSlot, SlotFault};
 pub use invalidate::{Batch, Report, Scope};
 pub use miss::Miss;
+pub use retire::NotRetired;
 pub use site::Site;
 pub use watch::{Watch, Watchpoint};

@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use crate::stubs::key::{Keys, SecondWord};
 use crate::stubs::plan::Plan;
 use crate::types::id::FamilyId;
+use crate::types::shrink::shrink_map;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Named {
@@ -39,7 +40,7 @@ impl Names {
     pub fn set(&mut self, family: FamilyId, named: Named, name: &str) {
         if name.is_empty() {
             self.0.remove(&(family, named));
-            self.0.shrink_to(4 * self.0.len());
+            shrink_map(&mut self.0);
         } else {
             // A newline would end the name in a perf map, and a zero byte anywhere else.
             self.0.insert((family, named), name.escape_debug().to_string().into());
@@ -53,6 +54,12 @@ impl Names {
         let taken = Vec::from_iter(self.0.extract_if(is_moved));
         let renamed = |((_, named), name)| Some(((family, moved(named)?), name));
         self.0.extend(taken.into_iter().filter_map(renamed));
+    }
+
+    /// Its id may go to another family.
+    pub fn forget(&mut self, family: FamilyId) {
+        self.0.retain(|&(owner, _), _| owner != family);
+        shrink_map(&mut self.0);
     }
 
     pub fn get(&self, family: FamilyId, named: Named) -> Option<&str> {

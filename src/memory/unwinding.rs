@@ -1,7 +1,8 @@
 //! Which parts of an arena the unwinder is told have no frames.
 //!
 //! A range cannot be shortened, and must not be withdrawn while a thread may be in it: that thread's
-//! unwinder could be reading the table. So the VM's blocks keep out of each range that may hold code.
+//! unwinder could be reading the table. So the VM's blocks keep out of each range that may hold code
+//! (rule 18).
 //!
 //! ```text
 //! UntilCode   |.|...|............|..................................|   before the first block

@@ -189,10 +189,9 @@ impl FamilyCore {
         let _writer = self.edit(engine, shard.number, |editor| editor.remove_link(link));
     }
 
-    /// The VM has dropped its handle.
-    pub fn drop_site(&self, engine: &EngineCore, site: &Cell) {
-        let slot = site.slot();
-        self.edit(engine, site.shard(), |editor| {
+    /// The VM has dropped its handle. The cell is not borrowed, since a reclaim may free it before this returns.
+    pub fn drop_site(&self, engine: &EngineCore, shard: u8, slot: SiteSlot) {
+        self.edit(engine, shard, |editor| {
             editor.shard.cache.drop_handle(slot);
             match editor.entry_of(slot) {
                 Some(entry) => drop(editor.remove_link(entry)),
@@ -245,7 +244,8 @@ impl EngineCore {
     /// Detaches the calls and gates in a block of the VM's, and retires it.
     pub fn drop_code(&self, block: Block) {
         for (Range { end, .. }, LinkRef { shard, link }) in self.attached_in(block.range()) {
-            self.family(shard.family).edit(self, shard.number, |editor| {
+            let Some(family) = self.find_family_with(shard) else { continue };
+            family.edit(self, shard.number, |editor| {
                 // Its attachment may have been dropped meanwhile, and its id used again.
                 if editor.shard.links.get(link).is_some_and(|link| link.branch_end == Some(end)) {
                     editor.detach(link);
@@ -274,7 +274,7 @@ impl Editor<'_> {
         let (engine, mut linker) = (self.engine, self.engine.linker.lock());
         self.shard.links.detach(&mut linker, &self.family.linkage, link);
         let now = engine.garbage.clock.note_edit();
-        engine.origins(origin).detach(origin, self.shard.cache.asker(site), now);
+        engine.origins(origin).detach(origin, self.shard.cache.asker(site), now, &engine.garbage);
         if let Some(end) = branch_end.filter(|&end| end != origin) {
             engine.origins(end).remove(end);
         }

@@ -10,6 +10,7 @@
 mod attach;
 mod backend;
 mod engine;
+mod families;
 mod family;
 mod fork;
 mod gates;
@@ -19,6 +20,7 @@ mod miss;
 mod names;
 mod relink;
 mod relocate;
+mod resolver;
 mod shard;
 mod watch;
 

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::{Clock, Tick};
 use crate::types::id::Id;
+use crate::types::shrink::{shrink_list, trim};
 
 /// A tiny budget for code is no reason to stop caching data.
 const LOWEST_LIMIT: usize = 1 << 20;
@@ -39,7 +40,12 @@ impl Garbage {
         Stamp { retired: self.clock.now(), bytes }
     }
 
-    fn subtract(&self, bytes: usize) {
+    /// For garbage that is in no list of this module's. Its keeper [subtracts](Self::subtract) it.
+    pub fn count(&self, bytes: usize) {
+        self.bytes.fetch_add(bytes, Relaxed);
+    }
+
+    pub fn subtract(&self, bytes: usize) {
         self.bytes.fetch_sub(bytes, Relaxed);
     }
 }
@@ -129,6 +135,12 @@ impl<I: Id> Idle<I> {
         if let Some(state) = self.states.get_mut(id.index()) {
             garbage.subtract(std::mem::take(&mut state.bytes) as usize);
         }
+    }
+
+    /// For when the records' slab has shrunk.
+    pub fn shrink(&mut self) {
+        trim(&mut self.states, |state| !state.is_listed);
+        shrink_list(&mut self.listed);
     }
 
     /// Takes out what has been idle since `epoch`.

@@ -3,7 +3,7 @@
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicI64, AtomicPtr, AtomicU32, Ordering::SeqCst};
 
-use picache::{Engine, SiteState};
+use picache::{Action, Engine, Key, SiteState};
 
 use crate::grid::{Grid, OWN_WAYS, reclaim, redefine};
 use crate::process::{Child, isolated};
@@ -96,6 +96,25 @@ fn an_entry_lasts_as_long_as_its_stub() {
             follows_reclaims();
         });
         assert_eq!(listed("picache::"), 0);
+    });
+}
+
+#[test]
+fn a_retired_family_leaves_no_entry_and_no_name() {
+    isolated(|| {
+        let engine = Engine::builder().gdb(true).build().unwrap();
+        for _the_same_id in 0..2 {
+            let family = engine.family(Key::arg(0), |_| Action::constant(0)).build().unwrap();
+            assert!(!family.site(1).dump().contains("area"));
+            family.name_selector(1, "area").unwrap();
+            // SAFETY: the key loads nothing, and the action is a constant.
+            unsafe { Port::open(&family.site(1), Way::Entry).call(0, 0) };
+            assert_eq!((listed("picache::entry"), listed("picache::monomorphic area")), (1, 1));
+            // SAFETY: its only call has ended.
+            unsafe { family.retire() }.unwrap();
+            reclaim(&engine);
+            assert_eq!(listed("picache::"), 0);
+        }
     });
 }
 
