@@ -152,9 +152,10 @@ pub unsafe extern "C" fn picache_family_name_selector(
     selector: u64,
     name: *const c_char,
 ) -> picache_status {
-    // SAFETY: the contract.
     guard(|| {
-        Ok(required("family", family)?.0.name_selector(selector, unsafe { text("name", name) }?)?)
+        // SAFETY: the contract.
+        let name = unsafe { text("name", name) }?;
+        Ok(required("family", family)?.0.name_selector(selector, name)?)
     })
 }
 
