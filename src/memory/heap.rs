@@ -18,7 +18,7 @@ pub enum Purpose {
 pub struct Heap {
     /// For generated code, and for the VM's unless that is kept apart.
     pub free: FreeList,
-    /// The rest of the arena, if it is.
+    /// The rest of the arena, if the VM's code is kept apart.
     apart: Option<FreeList>,
     /// The bytes at the end that only stubs may have.
     reserve: u64,
