@@ -73,6 +73,7 @@ pub use types::event::{Affected, Cause, Event, Reason};
 pub use types::id::SiteId;
 pub use types::profile::{Case, Profile, SiteState};
 pub use types::stats::Stats;
+pub use types::unwind_info::UnwindInfo;
 pub use types::words::WordRole;
 
 /// The manual's code is compiled and run as tests.
@@ -83,4 +84,5 @@ pub use types::words::WordRole;
 #[cfg_attr(machine_code, doc = include_str!("../docs/recipes.md"))]
 #[doc = include_str!("../docs/collectors.md")]
 #[doc = include_str!("../docs/profiles.md")]
+#[doc = include_str!("../docs/tools.md")]
 mod manual {}

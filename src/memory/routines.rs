@@ -8,9 +8,7 @@ use super::prefixes::Prefix;
 use super::{Arena, Arenas, Block, CodeMemory};
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::site::{THUNK_BYTES, TRAP_BYTE};
-use crate::os::Os;
-use crate::stubs::dispatch::Route;
-use crate::stubs::plan::{Given, Otherwise, Routine};
+use crate::stubs::plan::Routine;
 use crate::types::address::ExecAddr;
 use crate::types::id::ArenaId;
 
@@ -226,8 +224,9 @@ impl CodeMemory {
         routine: &Routine<'_>,
     ) -> Option<ExecAddr> {
         let code = self.generate(arena, lowering, routine)?;
+        self.heap_mut(arena).unwinding.register();
         self.lasting_bytes += code.footprint();
-        self.name(code.range(), routine);
+        self.name_routine(code.range(), routine);
         Some(code.entry())
     }
 
@@ -292,7 +291,7 @@ impl CodeMemory {
         }
         drop(scope);
         self.arenas.get(arena).granules.mark(block.range());
-        self.name(block.range(), &routine);
+        self.name_routine(block.range(), &routine);
         self.lasting_bytes += u64::from(block.len);
         Some(thunks)
     }
@@ -301,6 +300,7 @@ impl CodeMemory {
     /// No thread can be running the routine or about to, and it is freed only once.
     pub unsafe fn free_generated(&mut self, code: Generated) {
         let Generated { start, arena, .. } = code;
+        self.forget_name(start);
         // SAFETY: the caller hands over the routine's memory.
         unsafe {
             match code.is_in_prefix() {
@@ -310,32 +310,6 @@ impl CodeMemory {
                     self.free(Block { start, len: code.footprint() as u32, arena })
                 }
             }
-        }
-    }
-
-    /// Tells the profiler, if one was asked for.
-    pub fn name(&mut self, code: Range<ExecAddr>, routine: &Routine<'_>) {
-        let name = match routine {
-            Routine::MissEntry { .. } | Routine::Handler { given: Given::ByMiss, .. } => {
-                "picache::miss"
-            }
-            Routine::Handler { given: Given::InRecord, .. } => "picache::hashed",
-            // It is part of a function of the VM's.
-            Routine::Slot { .. } => return,
-            Routine::Thunk { .. } => "picache::entry",
-            Routine::Stub { plan, tables, .. } => match plan.otherwise {
-                Otherwise::Miss if plan.guards.len() == 1 && tables.is_empty() => {
-                    "picache::monomorphic"
-                }
-                Otherwise::Miss => "picache::polymorphic",
-                Otherwise::Exit(_) => "picache::bound",
-                Otherwise::Megamorphic(Route::Vtable { .. }) => "picache::vtable",
-                Otherwise::Megamorphic(Route::Itable { .. }) => "picache::itable",
-                Otherwise::Megamorphic(_) => "picache::hashed",
-            },
-        };
-        if let Some(host) = &mut self.host {
-            host.name_code(code, name);
         }
     }
 }

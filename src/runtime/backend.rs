@@ -1,7 +1,7 @@
 //! The ways from what every engine does into machine code.
 //!
 //! They are pointers that only [`MACHINE_CODE`] holds. So a program whose engines are all made for
-//! lookups links no encoder, no lowering and no code memory.
+//! lookups links no encoder, no lowering, no code memory and no tools.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use super::relocate::Renamed;
 use super::shard::Editor;
 use crate::arch::MissCallback;
 use crate::link::{Linkage, Linker};
-use crate::memory::{CodeMemory, Forking};
+use crate::memory::{CodeMemory, Forking, Tools};
 use crate::os::{self, Host, Os};
 use crate::stubs::handlers::Entries;
 use crate::stubs::program::Program;
@@ -23,8 +23,10 @@ use crate::types::id::{LinkId, SiteSlot};
 use crate::types::watch::WatchState;
 use crate::types::words::Words;
 
+type OpenMemory = fn(os::Options, &Tools, usize, Arc<Garbage>) -> Result<CodeMemory, Error>;
+
 pub struct Backend {
-    pub(super) open_memory: fn(os::Options, usize, Arc<Garbage>) -> Result<CodeMemory, Error>,
+    pub(super) open_memory: OpenMemory,
     pub(super) reconcile: fn(&mut Editor<'_>, SiteSlot, LinkId, Relink) -> Option<LinkId>,
     pub(super) reconcile_slots: fn(&mut Editor<'_>, SiteSlot),
     pub(super) relocate: unsafe fn(&mut Editor<'_>, &mut Words, &mut Renamed),
@@ -41,12 +43,14 @@ pub struct Backend {
 }
 
 pub static MACHINE_CODE: Backend = Backend {
-    open_memory: |options, budget, garbage| {
+    open_memory: |options, tools, budget, garbage| {
         let host = Host::open(options);
         if let Ok(host) = &host {
             Error::check_range("the budget", budget as u64, host.page_size()..=u64::MAX)?;
         }
-        Ok(CodeMemory::new(host, options, budget, garbage))
+        let mut memory = CodeMemory::new(host, options, tools.unwind_info, budget, garbage);
+        memory.open_tools(tools)?;
+        Ok(memory)
     },
     reconcile: |editor, site, link, how| editor.reconcile(site, link, how),
     reconcile_slots: |editor, site| editor.reconcile_slots(site),

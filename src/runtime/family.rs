@@ -133,7 +133,7 @@ impl FamilyCore {
         self.linkage.layout()
     }
 
-    pub(super) fn second_word(&self) -> SecondWord {
+    pub fn second_word(&self) -> SecondWord {
         self.rules.second_word
     }
 

@@ -17,6 +17,7 @@ mod gates;
 mod handlers;
 mod invalidate;
 mod miss;
+mod names;
 mod relink;
 mod relocate;
 mod resolver;

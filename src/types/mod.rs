@@ -10,5 +10,6 @@ pub mod profile;
 pub mod shrink;
 pub mod slab;
 pub mod stats;
+pub mod unwind_info;
 pub mod watch;
 pub mod words;

@@ -5,6 +5,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod frames;
 mod grid;
 mod heap;
 mod interpose;
@@ -20,14 +21,17 @@ mod exhaustion;
 mod first_fork;
 mod footprint;
 mod fork;
+mod gdb_list;
 mod heap_peaks;
 mod in_flight;
 mod inline_faults;
+mod jitdump;
 mod null_receiver;
 mod perf_map;
 mod protection;
 mod refusing_host;
 mod retiring;
+mod sampling;
 mod stack;
 mod stale_host;
 mod sweeps;

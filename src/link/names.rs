@@ -1,0 +1,88 @@
+//! What the VM calls its selectors and keys. It tells us beforehand, since a stub is named under
+//! locks, where none of its code may run.
+#![forbid(unsafe_code)]
+
+use rustc_hash::FxHashMap;
+
+use crate::stubs::key::{Keys, SecondWord};
+use crate::stubs::plan::Plan;
+use crate::types::id::FamilyId;
+use crate::types::shrink::shrink_map;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Named {
+    Selector(u64),
+    Key(u64),
+}
+
+impl Named {
+    /// The words of a guard.
+    pub fn in_guard(keys: Keys, second_word: SecondWord) -> impl Iterator<Item = Named> {
+        let second = match second_word {
+            SecondWord::Absent => None,
+            SecondWord::Key => Some(Named::Key(keys.second)),
+            SecondWord::Selector => Some(Named::Selector(keys.second)),
+        };
+        [Named::Key(keys.first)].into_iter().chain(second)
+    }
+
+    pub fn number(self) -> u64 {
+        let (Named::Selector(number) | Named::Key(number)) = self;
+        number
+    }
+}
+
+#[derive(Default)]
+pub struct Names(FxHashMap<(FamilyId, Named), Box<str>>);
+
+impl Names {
+    /// An empty name is none.
+    pub fn set(&mut self, family: FamilyId, named: Named, name: &str) {
+        if name.is_empty() {
+            self.0.remove(&(family, named));
+            shrink_map(&mut self.0);
+        } else {
+            // A newline would end the name in a perf map, and a zero byte anywhere else.
+            self.0.insert((family, named), name.escape_debug().to_string().into());
+        }
+    }
+
+    /// Gives each of the family's names to what its word has become, or drops it if that has died.
+    pub fn relocate(&mut self, family: FamilyId, mut moved: impl FnMut(Named) -> Option<Named>) {
+        let is_moved =
+            |&(owner, named): &_, _: &mut _| owner == family && moved(named) != Some(named);
+        let taken = Vec::from_iter(self.0.extract_if(is_moved));
+        let renamed = |((_, named), name)| Some(((family, moved(named)?), name));
+        self.0.extend(taken.into_iter().filter_map(renamed));
+    }
+
+    /// Its id may go to another family.
+    pub fn forget(&mut self, family: FamilyId) {
+        self.0.retain(|&(owner, _), _| owner != family);
+        shrink_map(&mut self.0);
+    }
+
+    pub fn get(&self, family: FamilyId, named: Named) -> Option<&str> {
+        self.0.get(&(family, named)).map(|name| &**name)
+    }
+
+    /// What follows the kind in a stub's name, such as ` area [Circle | Square]`, since GDB would stop
+    /// at a comma. The selector is left out if it has no name, and the keys if none has.
+    pub fn of_stub(
+        &self,
+        family: FamilyId,
+        selector: u64,
+        plan: &Plan<'_>,
+        second_word: SecondWord,
+    ) -> String {
+        let name = |named| self.get(family, named);
+        let guards = || plan.guards.iter().map(|guard| Named::in_guard(guard.key, second_word));
+        let mut text = name(Named::Selector(selector)).map_or(String::new(), |it| format!(" {it}"));
+        if guards().flatten().any(|word| name(word).is_some()) {
+            let show = |it: Named| name(it).map_or(format!("{:#x}", it.number()), str::to_owned);
+            let guards = guards().map(|words| Vec::from_iter(words.map(show)).join(" and "));
+            text += &format!(" [{}]", Vec::from_iter(guards).join(" | "));
+        }
+        text
+    }
+}
