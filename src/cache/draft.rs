@@ -69,12 +69,17 @@ impl Draft {
 
     #[inline(always)]
     pub fn add_case(&mut self, key: Keys, exit: Exit) {
+        self.insert(Guard { key, exit, counter: None });
+    }
+
+    #[inline(always)]
+    fn insert(&mut self, new: Guard) {
         if self.list.is_empty() {
-            return self.list.push(Guard { key, exit, counter: None });
+            return self.list.push(new);
         }
         let hot = usize::from(self.extras.hot);
-        let index = hot + self.list[hot..].partition_point(|case| case.key < key);
-        self.list.insert(index, Guard { key, exit, counter: None });
+        let index = hot + self.list[hot..].partition_point(|case| case.key < new.key);
+        self.list.insert(index, new);
     }
 
     #[inline]
@@ -91,8 +96,8 @@ impl Draft {
     pub fn set_hot(&mut self, hot: usize) {
         self.extras.hot = hot as u8;
         // They are few, and a sort of their own would be 5 KB of code.
-        for Guard { key, exit, .. } in self.list.split_off(hot) {
-            self.add_case(key, exit);
+        for case in self.list.split_off(hot) {
+            self.insert(case);
         }
     }
 
