@@ -167,7 +167,6 @@ impl Linker {
     /// # Safety
     /// The family was retired before an epoch that has been reclaimed (rule 17).
     pub unsafe fn free_family(&mut self, family: FamilyId) {
-        self.names.forget(family);
         // SAFETY: no call is in its code, and the stubs that led there have been freed.
         unsafe { self.miss_entries.forget(family).free(&mut self.memory) };
     }

@@ -79,6 +79,7 @@ impl EngineCore {
         for family in &freed {
             family.shards().for_each(|shard| shard.lock().add_stats(past));
             family.state.lock().add_stats(past);
+            self.linker.lock().names().forget(family.id());
         }
         past.hashed_answers = 0;
         if let Some(backend) = self.backend {

@@ -190,3 +190,17 @@ fn a_freed_familys_entry_is_not_a_stub() {
     reclaim(&engine);
     assert!(!engine.is_stub(entry));
 }
+
+#[test]
+fn a_family_takes_its_names_with_it() {
+    for engine in [Engine::new(), Engine::for_lookups()].map(Result::unwrap) {
+        for _the_same_id in 0..2 {
+            let family = keyed_by(&engine, 0);
+            assert!(!family.site(7).dump().contains("area"));
+            family.name_selector(7, "area").unwrap();
+            assert!(family.site(7).dump().contains("area"));
+            retire(family);
+            reclaim(&engine);
+        }
+    }
+}
