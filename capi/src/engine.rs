@@ -69,8 +69,8 @@ pub unsafe extern "C" fn picache_engine_new(
     create(out, || {
         // SAFETY: the contract.
         let (builder, flags) = unsafe { builder(options) }?;
-        // Here, so that a program with only lookups does not link it.
-        Ok(picache_engine(builder.gdb(flags & PICACHE_ENGINE_GDB != 0).build()?))
+        // SAFETY: the flag's contract. It is here so that a program with only lookups does not link it.
+        Ok(picache_engine(unsafe { builder.gdb(flags & PICACHE_ENGINE_GDB != 0) }.build()?))
     })
 }
 

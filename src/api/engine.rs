@@ -123,11 +123,12 @@ impl Engine {
     /// If a load or store at `pc` faulted in a stub, the call that was being dispatched.
     ///
     /// A stub that faults on its receiver or a field has changed only scratch registers, and what its
-    /// handler had stored already. So a signal handler can treat the fault as the caller's. `link` is `x30` on aarch64 and is
-    /// ignored on x86-64. Like [`is_stub`](Self::is_stub), it is safe in a signal handler.
+    /// handler had stored already. So a signal handler can treat the fault as the caller's. A sampling
+    /// profiler may ask at any other instruction too. `link` is `x30` on aarch64 and is ignored on
+    /// x86-64. Like [`is_stub`](Self::is_stub), it is safe in a signal handler.
     ///
     /// # Safety
-    /// `pc`, `sp` and `link` are the registers of a thread that is stopped at a fault.
+    /// `pc`, `sp` and `link` are the registers of a thread that a signal or exception has stopped.
     pub unsafe fn faulting_caller(&self, pc: usize, sp: usize, link: usize) -> Option<Caller> {
         // SAFETY: a stub is a leaf with no frame, so the call's linkage is where the call put it.
         let (return_address, stack_pointer) =
@@ -228,9 +229,10 @@ impl EngineBuilder {
     /// Describes each routine through GDB's JIT interface, so that `bt` names it and finds its
     /// caller. It costs under 1 KiB for each stub.
     ///
-    /// A VM that uses the interface itself must not be doing so on another thread while the first
-    /// such engine is built. After that the two need no common lock.
-    pub fn gdb(mut self, on: bool) -> EngineBuilder {
+    /// # Safety
+    /// Nothing else in the process is using the interface while the first such engine is built.
+    /// After that the two need no common lock.
+    pub unsafe fn gdb(mut self, on: bool) -> EngineBuilder {
         self.options.tools.gdb = on.then_some(Host::open_gdb);
         self
     }

@@ -129,17 +129,18 @@ pub trait Os: Sized + Send {
     /// `sp` and `link` are the registers of a thread that is stopped in a stub.
     unsafe fn caller(sp: u64, link: u64) -> (u64, u64);
 
-    /// From now on, [`name_code`](Self::name_code) tells the platform's profiler.
+    /// From now on, [`name_code`](Self::name_code) tells the platform's profiler. Where there is no
+    /// such tool, a portable VM that asks for it still gets its engine.
     fn open_perf_map(&mut self) -> Result<(), Error> {
-        Err(Error::UnsupportedPlatform)
+        Ok(())
     }
     /// Likewise, with the code and the time, in a file under `_directory`.
     fn open_jitdump(&mut self, _directory: &Path) -> Result<(), Error> {
-        Err(Error::UnsupportedPlatform)
+        Ok(())
     }
     /// Likewise for the debugger.
     fn open_gdb(&mut self) -> Result<(), Error> {
-        Err(Error::UnsupportedPlatform)
+        Ok(())
     }
     fn name_code(&mut self, _start: ExecAddr, _code: &[u8], _name: &str) {}
     fn forget_code(&mut self, _start: ExecAddr) {}

@@ -11,7 +11,8 @@ pub enum UnwindInfo {
     /// Nothing. In libgcc before version 13, any registered code makes all unwinding take a lock.
     None,
     /// All of it while the engine has allocated no [`Code`](crate::Code), and after that at least
-    /// what it had generated already. Nothing if its budget is under 1 MiB.
+    /// what it had generated already. Nothing if its budget is under 1 MiB. No unwind table of
+    /// the VM's may cover code on both sides of an arena's start.
     #[default]
     UntilCode,
     /// All of it, including the guard in front of each block. That costs a registration for each

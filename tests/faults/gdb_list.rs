@@ -72,8 +72,13 @@ fn listed(routine: &str) -> usize {
     ours.into_iter().filter(|object| String::from_utf8_lossy(object).contains(routine)).count()
 }
 
+fn engine() -> Engine {
+    // SAFETY: each test has its own process, and edits the list only on this thread.
+    unsafe { Engine::builder().gdb(true) }.build().unwrap()
+}
+
 fn world() -> World {
-    World::on(Engine::builder().gdb(true).build().unwrap())
+    World::on(engine())
 }
 
 #[test]
@@ -102,7 +107,7 @@ fn an_entry_lasts_as_long_as_its_stub() {
 #[test]
 fn a_retired_family_leaves_no_entry_and_no_name() {
     isolated(|| {
-        let engine = Engine::builder().gdb(true).build().unwrap();
+        let engine = engine();
         for _the_same_id in 0..2 {
             let family = engine.family(Key::arg(0), |_| Action::constant(0)).build().unwrap();
             assert!(!family.site(1).dump().contains("area"));

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
-use picache::{Action, CodePtr};
+use picache::Action;
 
 use crate::frames::Frames;
 use crate::grid::{before_each_miss, redefine};

@@ -131,7 +131,9 @@ fn a_call_needs_one_free_granule_in_range() {
 
 #[test]
 fn options_for_linux_are_ignored() {
-    let engine = Engine::builder().perf_map(true).avoid_memfd().build().unwrap();
+    // SAFETY: nothing else here talks to GDB.
+    let builder = unsafe { Engine::builder().gdb(true) };
+    let engine = builder.jitdump("absent").perf_map(true).avoid_memfd().build().unwrap();
     assert_eq!(engine.patching(), Ok(()));
     exercise(engine);
 }

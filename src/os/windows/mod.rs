@@ -120,11 +120,6 @@ impl Os for Host {
         // SAFETY: the caller's promise is the same.
         unsafe { trampoline::caller(sp, link) }
     }
-
-    /// There is no `perf` to tell, and a portable VM that asks for the map still gets its engine.
-    fn open_perf_map(&mut self) -> Result<(), Error> {
-        Ok(())
-    }
 }
 
 /// The error for the `call` that has just failed on this thread.
