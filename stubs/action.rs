@@ -32,6 +32,9 @@ pub enum Role {
     /// The address of code, which [`Scope::target`](crate::Scope::target) and
     /// [`retarget`](crate::Family::retarget) find.
     Code,
+    /// A key, such as the shape that an added property leads to. It moves and dies with the keys
+    /// of guards, in [`relocate`](crate::Family::relocate). No [`Scope`](crate::Scope) looks for it.
+    Key,
 }
 
 /// Names a handler, by the number that the C API has for it. One of the VM's carries its roles, so
@@ -77,7 +80,8 @@ impl HandlerId {
             (HandlerId::CALL_WITH | HandlerId::CONSTANT, Operand::Second, _) => Role::Reference,
             (_, Operand::Offset, _) | (.., 0) => Role::Plain,
             (.., 1) => Role::Reference,
-            _ => Role::Code,
+            (.., 2) => Role::Code,
+            _ => Role::Key,
         }
     }
 }

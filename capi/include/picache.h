@@ -143,7 +143,7 @@
 // tables must each cover a single picache_code.
 #define PICACHE_ENGINE_ALL_UNWIND_INFO 128
 
-// Sites relink however often they are invalidated, which suits a collector that moves classes.
+// Sites relink however often they are invalidated, and never go megamorphic for that.
 #define PICACHE_FAMILY_NO_RELINK_LIMIT 1
 
 // `second_key` gives a selector that arrives in a register, as in `object[name]`.
@@ -226,6 +226,9 @@
 // The address of code, which PICACHE_SCOPE_TARGET and picache_family_retarget find.
 #define PICACHE_ROLE_CODE 2
 
+// A key, such as the shape after a transition. picache_family_relocate shows it as PICACHE_WORD_KEY.
+#define PICACHE_ROLE_KEY 3
+
 // The integer argument at index `n`, as the call passed it.
 #define PICACHE_OP_ARG 1
 
@@ -294,7 +297,8 @@
 // thread has just stored also finds the slot. A barrier on aarch64, and nothing on x86-64.
 #define PICACHE_OP_ACQUIRE 22
 
-// A receiver's key, an immediate's too; a second key; or one that a site is bound to.
+// A receiver's key, an immediate's too; a second key; one that a site is bound to; or an operand
+// with PICACHE_ROLE_KEY.
 #define PICACHE_WORD_KEY 1
 
 // A site's selector, or one that came in a register.
@@ -393,14 +397,13 @@ typedef struct picache_watchpoint picache_watchpoint;
 typedef int32_t picache_status;
 
 // Makes the `len` bytes at `address` writable, or finds their writable alias, and calls
-// picache_patch_store. The engine flushes afterwards. `len` is 4, unless the bytes are in the body
-// of an inline slot; those never cross a multiple of 4,096.
+// picache_patch_store. The engine flushes afterwards. `len` is 4, unless the bytes belong to an inline
+// slot or a watchpoint; those never cross a multiple of 4,096.
 //
 // It runs on any thread, under a lock of the engine's, so an engine's writers run one at a time
-// and must not take a lock that is held around calls into picache.
-// It cannot fail, must not use the engine or
-// fork, and must leave the code executable throughout if other threads run it. If it skips the
-// store the process aborts.
+// and must not take a lock that is held around calls into picache. It cannot fail, must not use
+// the engine or fork, and must leave the code executable throughout if other threads run it. If it
+// skips the store the process aborts.
 typedef void (*picache_writer_fn)(void *context,
                                   uintptr_t address,
                                   size_t len,
@@ -451,8 +454,8 @@ typedef struct picache_question {
   uint64_t user_word;
   // The address after the call. Zero for a lookup.
   uintptr_t return_address;
-  // The stack pointer once the call has returned, where its stack arguments start. Zero for a
-  // lookup.
+  // The stack pointer once the call has returned, where its stack arguments start: on Windows,
+  // after the 32 bytes of home space. Zero for a lookup.
   uintptr_t stack_pointer;
   // The guard's second word, or zero in a family with one.
   uint64_t second_key;

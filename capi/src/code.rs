@@ -25,14 +25,13 @@ pub struct picache_attachment {
 pub struct picache_patch(*const Patch);
 
 /// Makes the `len` bytes at `address` writable, or finds their writable alias, and calls
-/// picache_patch_store. The engine flushes afterwards. `len` is 4, unless the bytes are in the body
-/// of an inline slot; those never cross a multiple of 4,096.
+/// picache_patch_store. The engine flushes afterwards. `len` is 4, unless the bytes belong to an inline
+/// slot or a watchpoint; those never cross a multiple of 4,096.
 ///
 /// It runs on any thread, under a lock of the engine's, so an engine's writers run one at a time
-/// and must not take a lock that is held around calls into picache.
-/// It cannot fail, must not use the engine or
-/// fork, and must leave the code executable throughout if other threads run it. If it skips the
-/// store the process aborts.
+/// and must not take a lock that is held around calls into picache. It cannot fail, must not use
+/// the engine or fork, and must leave the code executable throughout if other threads run it. If it
+/// skips the store the process aborts.
 pub type picache_writer_fn = Option<
     unsafe extern "C" fn(
         context: *mut c_void,

@@ -24,7 +24,7 @@ impl picache_family {
     }
 }
 
-/// Sites relink however often they are invalidated, which suits a collector that moves classes.
+/// Sites relink however often they are invalidated, and never go megamorphic for that.
 pub const PICACHE_FAMILY_NO_RELINK_LIMIT: u32 = 1;
 /// `second_key` gives a selector that arrives in a register, as in `object[name]`.
 /// PICACHE_SCOPE_SELECTOR matches it as well as the site's own, and PICACHE_SCOPE_KEY does not.

@@ -52,6 +52,7 @@ pub extern "C" fn picache_family_handler_roles(
         let role = |operand| match handler.role(operand) {
             Role::Reference => PICACHE_ROLE_REFERENCE,
             Role::Code => PICACHE_ROLE_CODE,
+            Role::Key => PICACHE_ROLE_KEY,
             _ => PICACHE_ROLE_PLAIN,
         };
         first.write(role(Operand::First));

@@ -13,6 +13,8 @@ pub const PICACHE_ROLE_PLAIN: u32 = 0;
 pub const PICACHE_ROLE_REFERENCE: u32 = 1;
 /// The address of code, which PICACHE_SCOPE_TARGET and picache_family_retarget find.
 pub const PICACHE_ROLE_CODE: u32 = 2;
+/// A key, such as the shape after a transition. picache_family_relocate shows it as PICACHE_WORD_KEY.
+pub const PICACHE_ROLE_KEY: u32 = 3;
 
 /// The integer argument at index `n`, as the call passed it.
 pub const PICACHE_OP_ARG: u32 = 1;
@@ -145,6 +147,7 @@ impl Reader {
             PICACHE_ROLE_PLAIN => return Ok(operand.into()),
             PICACHE_ROLE_REFERENCE => Role::Reference,
             PICACHE_ROLE_CODE => Role::Code,
+            PICACHE_ROLE_KEY => Role::Key,
             other => return Err(unknown("role", other)),
         };
         if *self.roles[usize::from(operand == Operand::Second)].get_or_insert(role) != role {

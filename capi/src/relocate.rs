@@ -9,7 +9,8 @@ use crate::invalidate::{picache_report_fn, reporting};
 use crate::pointer::required;
 use crate::status::*;
 
-/// A receiver's key, an immediate's too; a second key; or one that a site is bound to.
+/// A receiver's key, an immediate's too; a second key; one that a site is bound to; or an operand
+/// with PICACHE_ROLE_KEY.
 pub const PICACHE_WORD_KEY: u32 = 1;
 /// A site's selector, or one that came in a register.
 pub const PICACHE_WORD_SELECTOR: u32 = 2;

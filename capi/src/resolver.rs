@@ -27,8 +27,8 @@ pub struct picache_question {
     pub user_word: u64,
     /// The address after the call. Zero for a lookup.
     pub return_address: Address,
-    /// The stack pointer once the call has returned, where its stack arguments start. Zero for a
-    /// lookup.
+    /// The stack pointer once the call has returned, where its stack arguments start: on Windows,
+    /// after the 32 bytes of home space. Zero for a lookup.
     pub stack_pointer: Address,
     /// The guard's second word, or zero in a family with one.
     pub second_key: u64,

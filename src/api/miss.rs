@@ -91,7 +91,7 @@ impl<'a> Miss<'a> {
     }
 
     /// The call's return address, and the stack pointer above which its stack arguments lie.
-    /// `None` for a lookup.
+    /// On Windows they start after the 32 bytes of home space. `None` for a lookup.
     pub fn caller(&self) -> Option<Caller> {
         self.frame.as_ref().map(|frame| Caller {
             return_address: frame.return_address as usize,

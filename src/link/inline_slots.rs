@@ -152,23 +152,26 @@ impl InlineSlots {
         self.by_site.keys().copied()
     }
 
-    /// Empties the site's slots that are closed or have words that moved. Returns whether any is vacant.
+    /// Empties the site's slots that are closed, have words that moved, or were too short for its case
+    /// before that moved. Returns whether any is vacant.
     ///
     /// # Safety
     /// No thread is in one, or enters one before the next barrier.
     pub unsafe fn vacate(
         &mut self,
-        site: SiteSlot,
+        family: &Linkage,
+        (site, plan): (SiteSlot, Plan<'_>),
         words: &mut Words,
         linker: impl LockLinker,
     ) -> bool {
+        let is_stale = |body: Body, words: &mut Words| match body {
+            Some(case) => words.inline(case) != case,
+            None => plan.sole_case().is_some_and(|it| family.can_inline(it)),
+        };
         let mut has_vacated = false;
         for slot in self.by_site.get_mut(&site).into_iter().flatten() {
             match slot.state {
-                State::Open(Some(case)) if words.inline(case) != case => {
-                    slot.gate.close(&mut linker().memory)
-                }
-                // One that was too short for the old words may fit the new.
+                State::Open(body) if is_stale(body, words) => slot.gate.close(&mut linker().memory),
                 State::Closed(..) | State::Vacant => {}
                 State::Open(_) => continue,
             }

@@ -8,10 +8,9 @@ use super::invalidate::{Sweep, affected};
 use super::shard::{Editor, Shard};
 use crate::cache::{Filter, Input};
 use crate::link::{Named, Relocated, StubRef, Target};
-use crate::stubs::action::{OPERANDS, Role};
 use crate::stubs::dispatch::Route;
 use crate::types::event::Cause;
-use crate::types::words::{WORD_ROLES, WordRole, Words};
+use crate::types::words::{WORD_ROLES, WordRole, Words, movable};
 
 /// By its old name, the new name of each stub that has been seen, or `None` if it is stale.
 pub(super) type Renamed = FxHashMap<StubRef, Option<StubRef>>;
@@ -94,13 +93,9 @@ impl Sweep<'_> {
             WordRole::Token => Some((Filter::Token(word), Cause::Token)),
             WordRole::UserWord | WordRole::Interface | WordRole::Reference => None,
         }));
-        if lost.iter().any(|&(role, _)| role == WordRole::Reference) {
+        if lost.iter().any(|&(role, _)| matches!(role, WordRole::Reference | WordRole::Key)) {
             let mut exits = BTreeSet::from_iter(self.family.answers().iter().map(|it| it.action.0));
-            exits.retain(|exit| {
-                let is_reference = |&it: &_| exit.handler.role(it) == Role::Reference;
-                let mut references = OPERANDS.into_iter().filter(is_reference);
-                references.any(|it| is_lost(WordRole::Reference, exit.get(it)))
-            });
+            exits.retain(|&exit| movable(exit).any(|(it, role)| is_lost(role, exit.get(it))));
             filters.extend(exits.into_iter().map(|exit| (Filter::Exit(exit), Cause::Matching)));
         }
         for (filter, cause) in filters {
@@ -172,8 +167,9 @@ impl Editor<'_> {
             slots
                 .of(site)
                 .for_each(|it| engine.slot_map.set_user_word(it.range.start, it.serial, user_word));
+            let plan = cache.case_set(site).cases().plan();
             // SAFETY: the caller's promise is the same.
-            if unsafe { slots.vacate(site, words, linker) } {
+            if unsafe { slots.vacate(family, (site, plan), words, linker) } {
                 self.reconcile_slots(site);
             }
         }

@@ -65,11 +65,14 @@ pub struct Case {
     /// some.
     pub calls: Option<u64>,
     /// When it was read, for [`Watch::add_case`](crate::Watch::add_case). It is no part of equality.
+    /// Only the C API names it, and it may change in any release.
+    #[doc(hidden)]
     pub stamp: u64,
 }
 
 impl Case {
-    /// With no calls and the earliest stamp, for a binding that carries cases in a form of its own.
+    /// With no calls and the earliest stamp. Only for the C API, and it may change in any release.
+    #[doc(hidden)]
     pub fn new(selector: u64, key: u64, second_key: u64, action: Action) -> Case {
         Case { selector, key, second_key, action, calls: None, stamp: 0 }
     }

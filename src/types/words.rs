@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::id::Asker;
-use crate::stubs::action::{Exit, OPERANDS, Role};
+use crate::stubs::action::{Exit, OPERANDS, Operand, Role};
 use crate::stubs::dispatch::Route;
 use crate::stubs::key::{Keys, SecondWord};
 use crate::stubs::plan::{Guard, Inline, Otherwise};
@@ -13,7 +13,8 @@ use crate::stubs::plan::{Guard, Inline, Otherwise};
 #[non_exhaustive]
 pub enum WordRole {
     /// A receiver's key, a [second key](crate::FamilyBuilder::second_key), or one that a site is
-    /// [bound to](crate::SiteOptions::bound_to_key). An immediate's key is shown too.
+    /// [bound to](crate::SiteOptions::bound_to_key). An immediate's key is shown too, and so is an
+    /// operand that is a [key](Role::Key).
     Key,
     /// A site's selector, or one that [came in a register](crate::FamilyBuilder::second_selector).
     Selector,
@@ -31,6 +32,16 @@ pub const WORD_ROLES: [WordRole; 6] = {
     use WordRole::*;
     [Key, Selector, Token, UserWord, Interface, Reference]
 };
+
+/// The operands that a collector is shown, each with the role that it is shown in.
+#[inline]
+pub fn movable(exit: Exit) -> impl Iterator<Item = (Operand, WordRole)> {
+    OPERANDS.into_iter().filter_map(move |operand| match exit.handler.role(operand) {
+        Role::Reference => Some((operand, WordRole::Reference)),
+        Role::Key => Some((operand, WordRole::Key)),
+        Role::Plain | Role::Code => None,
+    })
+}
 
 /// Each word that has been asked for, with its new value, which starts out the same. So one walk
 /// over the family first lists its words and later moves them, and the two cannot disagree.
@@ -78,9 +89,7 @@ impl Words {
 
     #[inline]
     pub fn exit(&mut self, exit: Exit) -> Exit {
-        let references =
-            OPERANDS.into_iter().filter(|&it| exit.handler.role(it) == Role::Reference);
-        references.fold(exit, |new, it| new.with(it, self.moved(WordRole::Reference, exit.get(it))))
+        movable(exit).fold(exit, |new, (it, role)| new.with(it, self.moved(role, exit.get(it))))
     }
 
     #[inline]

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Barrier, Mutex};
 
 use picache::{
-    Action, Engine, Family, Key, Operand, Program, Report, Role, Scope, Site, SiteOptions,
+    Action, Engine, Family, Key, Operand, Profile, Program, Report, Role, Scope, Site, SiteOptions,
     SiteState, Value, WordRole,
 };
 
@@ -83,6 +83,11 @@ fn sites_keep_their_state_counts_and_answers() {
             assert!(moved.eq(after.cases.iter().map(|it| (it.key, it.calls))), "{after:?}");
             call_all(base);
             assert_eq!(misses(&family), asked, "{way:?}, {classes}");
+            let calls = |it: &Profile| -> u64 {
+                it.cases.iter().filter_map(|case| case.calls).chain(it.other_calls).sum()
+            };
+            let counted = calls(&site.profile()) - calls(&after);
+            assert_eq!(counted, if counts { classes } else { 0 }, "{way:?}, {classes}");
         }
         // Invalidation finds the answers by their new words alone.
         assert_eq!(family.invalidate(Scope::key(key(0))).unwrap().sites, []);
@@ -179,6 +184,33 @@ fn each_word_is_shown_once_with_its_role() {
     assert_eq!(sites[299].peek2(101, 102), Some(handler.action(3, 104, 5)));
     assert_eq!(family.lookup2(110, 111, 112), Action::field64(16));
     assert_eq!(family.invalidate(Scope::token(114)).unwrap().watches, [13]);
+}
+
+#[test]
+fn an_operand_that_is_a_key_moves_and_dies_with_the_keys() {
+    for (way, classes) in Way::ALL.into_iter().flat_map(|way| [(way, 3), (way, 20)]) {
+        let family = family(&Engine::new().unwrap());
+        let program = Program::new().returns(Operand::First).role(Operand::First, Role::Key);
+        let next_shape = family.handler(&program).unwrap();
+        assert_eq!(next_shape.role(Operand::First), Role::Key);
+        let site = site(&family, SiteOptions::new());
+        for class in (0..classes).chain(0..classes) {
+            site.lookup_with(key(class), |_| next_shape.action(key(class + 1), 0, 0));
+        }
+        let (port, mut shown) = (Port::open(&site, way), BTreeSet::new());
+        relocate(&family, |role, word| match role {
+            WordRole::Key => {
+                assert!(shown.insert(word), "{word:#x} is shown twice");
+                (word != key(1)).then_some(word + MOVES[0])
+            }
+            _ => Some(word),
+        });
+        assert!(shown.into_iter().eq((0..=classes).map(key)));
+        // The first answer led to the dead key, so the family's own resolver is asked.
+        let moved = |class| key(class) + MOVES[0];
+        assert_eq!(call(&port, moved(0)), moved(0) + 8, "{way:?}");
+        assert!((2..classes).all(|class| call(&port, moved(class)) == moved(class + 1)), "{way:?}");
+    }
 }
 
 #[test]

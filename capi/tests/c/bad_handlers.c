@@ -8,7 +8,7 @@ static uint32_t kind;
 static void bad_ops(void) {
     REFUSED(INVALID_ARGUMENT, "op 0: 0 is not a known kind of op", {.kind = 0});
     REFUSED(INVALID_ARGUMENT, "op 1: 99 is not a known kind of op", OP(ARG, ), {.kind = 99});
-    REFUSED(INVALID_ARGUMENT, "op 0: 3 is not a known role", OP(FIRST, .n = 3));
+    REFUSED(INVALID_ARGUMENT, "op 0: 4 is not a known role", OP(FIRST, .n = 4));
     REFUSED(INVALID_HANDLER, "op 0: `a` is 0, which is not an earlier op", OP(RETURN, .a = 0));
     REFUSED(INVALID_HANDLER, "op 1: `b` is 2, which is not an earlier op", OP(ARG, ), OP(ADD, .b = 2), OP(ARG, ));
     REFUSED(INVALID_HANDLER, "op 2: `a` is 1, which is an op with no value", OP(ARG, ), OP(STORE8, ), OP(JUMP, .a = 1));

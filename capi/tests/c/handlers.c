@@ -92,7 +92,10 @@ static void store_and_jump_to_barrier(void) {
 }
 
 static void add_property(void) {
-    uint32_t kind = new_handler(family, OPS(STORE, OP(FIRST, .n = PICACHE_ROLE_REFERENCE), OP(STORE64, .a = 0, .b = 6)));
+    uint32_t kind = new_handler(family, OPS(STORE, OP(FIRST, .n = PICACHE_ROLE_KEY), OP(STORE64, .a = 0, .b = 6)));
+    uint32_t first, second;
+    OK(picache_family_handler_roles(family, kind, &first, &second));
+    CHECK(first == PICACHE_ROLE_KEY && second == PICACHE_ROLE_PLAIN);
     picache_site *site = site_for(kind, 2, 0, 8);
     TWICE {
         thing it = {1, (uint64_t[]){0, 0}};

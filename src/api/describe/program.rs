@@ -29,7 +29,7 @@ use crate::stubs::program::{
 /// let add = Program::new()
 ///     .store64(&slot, 0, Value::arg(1))
 ///     .store64(Value::field_base(), 0, Operand::First)
-///     .role(Operand::First, Role::Reference);
+///     .role(Operand::First, Role::Key);
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]

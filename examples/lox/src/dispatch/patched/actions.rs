@@ -4,7 +4,7 @@ use picache::{Action, ActionKind, Error, Family, Handler, Operand, Operands, Pro
 
 use crate::bytecode::{Access, Selector};
 use crate::dispatch::{Routines, Target};
-use crate::heap::shapes::{ShapeId, Slot};
+use crate::heap::shapes::{IMMEDIATE, ShapeId, Slot};
 use crate::heap::value::{SHAPE, Value, word};
 
 pub fn pack(Selector { access, name, arguments }: Selector) -> u64 {
@@ -16,10 +16,6 @@ pub fn unpack(selector: u64) -> Selector {
     let access = [Get, Set, Call, Invoke, Super][usize::from(selector as u8)];
     Selector { access, name: (selector >> 16) as u32, arguments: (selector >> 8) as u8 }
 }
-
-/// Tells a shape from a value among the references that the collector is shown. No value has such
-/// a high half, and a handler's 32-bit store drops it.
-pub const IS_SHAPE: u64 = 1 << 48;
 
 pub struct Actions {
     load_overflow: Handler,
@@ -38,7 +34,7 @@ impl Actions {
         let store = |slot| Program::new().store64(slot, 0, &value);
         let add = |slot| {
             let reshape = store(slot).store32(&receiver, SHAPE, Operand::First);
-            reshape.role(Operand::First, Role::Reference)
+            reshape.role(Operand::First, Role::Key)
         };
         Ok(Actions {
             load_overflow: family.handler(&Program::new().returns(overflow.load64(0)))?,
@@ -57,8 +53,8 @@ impl Actions {
         match target {
             Target::Load(Slot::Inline(offset)) => Action::field64(offset),
             Target::Load(Slot::Overflow(offset)) => self.load_overflow.action(0, 0, offset),
-            Target::Store(slot) => write(self.store, slot, 0),
-            Target::Add(slot, shape) => write(self.add, slot, IS_SHAPE | u64::from(shape)),
+            Target::Store(slot) => write(self.store, slot, IMMEDIATE.into()),
+            Target::Add(slot, shape) => write(self.add, slot, shape.into()),
             Target::Constant(value) => Action::constant(value.0),
             Target::Interpret(it) => Action::call_with(code(self.routines.interpret), it.0),
             Target::Construct(it) => Action::call_with(code(self.routines.construct), it.0),
@@ -75,7 +71,10 @@ impl Actions {
         match (access, action.kind()) {
             (Access::Set, ActionKind::Handler(_, Operands { first, second, offset })) => {
                 let slot = if second == 0 { Slot::Inline(offset) } else { Slot::Overflow(offset) };
-                if first == 0 { Target::Store(slot) } else { Target::Add(slot, first as ShapeId) }
+                match first as ShapeId {
+                    IMMEDIATE => Target::Store(slot),
+                    next => Target::Add(slot, next),
+                }
             }
             (Access::Set, _) => Target::Slow,
             (_, ActionKind::Field64(offset)) => Target::Load(Slot::Inline(offset)),

@@ -9,7 +9,7 @@ mod emit;
 
 use picache::{Engine, Error, Family, Key, Scope, Site, SiteState, WordRole};
 
-use self::actions::{Actions, IS_SHAPE, pack, unpack};
+use self::actions::{Actions, pack, unpack};
 use super::{Dispatch, Target};
 #[cfg(jit)]
 use super::{Routines, SiteUse};
@@ -86,11 +86,9 @@ impl Dispatch for Patched {
     }
 
     unsafe fn relocate(&mut self, moves: &Moves) {
-        let shape = |word| moves.shape(word as ShapeId).map(u64::from);
         let moved = |role, word| match role {
-            WordRole::Key => shape(word),
-            WordRole::Reference if word >> 32 == IS_SHAPE >> 32 => Some(IS_SHAPE | shape(word)?),
-            // SAFETY: any other reference is a value, which has followed each collection so far.
+            WordRole::Key => moves.shape(word as ShapeId).map(u64::from),
+            // SAFETY: a reference is a value, which has followed each collection so far.
             WordRole::Reference => unsafe { moves.value(Value(word)) }.map(|value| value.0),
             _ => Some(word),
         };
