@@ -38,7 +38,7 @@ impl Sweep<'_> {
     /// As for [`relocate`](Self::relocate).
     unsafe fn move_words(&mut self, mut words: Words, lost: &Lost) {
         self.family.overtake(&mut self.family.state.lock(), &Filter::All);
-        self.relocate_names(&mut words, &lost);
+        self.relocate_names(&mut words, lost);
         if !lost.is_empty() {
             // Reports and events name sites by their new user words.
             let mut user_words = Words::new(words.second_word());
