@@ -93,25 +93,30 @@ fn reusing_a_slot_against_a_reader_of_its_old_key() {
     }
 }
 
-/// Nothing relinks the word, as when memory is full. Another site may make a stub for the new table.
+/// Nothing relinks the word, as when memory is full.
 #[test]
 fn a_superseded_table_against_invalidate() {
-    for makes_stub in [false, true] {
-        model::check(move || {
-            let vm = Vm::new();
-            let other = vm.family.site_with(SELECTOR, SiteOptions::new().limit(1)).unwrap();
-            [0, 1].into_iter().for_each(|class| _ = other.lookup(key(class)));
-            // It outlives the race, or its end would multiply the runs.
-            let other = Arc::new(other);
-            let own = Arc::clone(&other);
-            let supersede = move |vm: &Vm| {
-                vm.add(ODD);
-                makes_stub.then(|| own.entry().unwrap());
-            };
-            vm.race(supersede, |vm| vm.redefine(0));
-            vm.call(0, &[1]);
-        });
-    }
+    model::check(|| {
+        let vm = Vm::new();
+        vm.race(|vm| vm.add(ODD), |vm| vm.redefine(0));
+        vm.call(0, &[1]);
+    });
+}
+
+/// The old table's stub is still in use, and the new table gets one too.
+#[test]
+fn a_stub_for_the_next_table_against_invalidate() {
+    model::check(|| {
+        let vm = Vm::new();
+        let other = vm.family.site_with(SELECTOR, SiteOptions::new().limit(1)).unwrap();
+        [1, ODD].into_iter().for_each(|class| _ = other.lookup(key(class)));
+        // It outlives the race, or its end would multiply the runs.
+        let other = Arc::new(other);
+        let own = Arc::clone(&other);
+        vm.race(move |_| _ = own.entry().unwrap(), |vm| vm.redefine(0));
+        vm.call(0, &[1]);
+        assert_eq!(call(other.entry().unwrap(), key(0)), method(0, 1), "wrong method");
+    });
 }
 
 #[test]
