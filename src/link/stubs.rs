@@ -77,8 +77,8 @@ impl<'a> Content<'a> {
 #[inline]
 fn stripe(digest: Digest, plan: &Plan<'_>) -> u8 {
     // A digest may depend on heap addresses, and loom needs each run to take the same locks.
-    (if Host::IS_MODEL { plan.guards.len() % STUB_STRIPES } else { digest.stripe(STUB_STRIPES) })
-        as u8
+    let by_keys = || plan.guards.iter().filter(|it| it.key.first % 2 == 1).count() % STUB_STRIPES;
+    (if Host::IS_MODEL { by_keys() } else { digest.stripe(STUB_STRIPES) }) as u8
 }
 
 impl Interned<StubId> for Stub {

@@ -75,11 +75,14 @@ fn a_new_shard_against_invalidate() {
 fn a_retarget_against_the_invalidation_of_its_new_target() {
     model::check(|| {
         let vm = Vm::new(Way::Call, &[0]);
+        // The rule is about answers, and patching a call would multiply the runs.
+        drop(vm.take_door());
+        vm.settle();
         let in_other_shard = vm.family.site(SELECTOR);
         in_other_shard.lookup(0);
         let [old, new] = [OLD, NEW].map(|it| vm.method(0, it).code().unwrap());
         let retargeter = vm.spawn(move |vm| drop(vm.family.retarget(old, new).unwrap()));
-        let has_seen_it = vm.site.lookup(0) == vm.method(0, NEW);
+        let has_seen_it = vm.site.peek(0) == Some(vm.method(0, NEW));
         vm.family.invalidate(Scope::target(new)).unwrap();
         retargeter.join().unwrap();
         vm.expect(in_other_shard.lookup(0), 0, if has_seen_it { &[OLD] } else { &[OLD, NEW] });
