@@ -1,8 +1,10 @@
 # shellcheck shell=bash
-# Finds or installs what a script needs to build for another platform. Scripts source this file, and
-# each keeps its tools in a directory of its own name under ~/.cache/picache.
+# Finds or installs what a script needs, such as a Rust for another platform. Scripts source this file,
+# and each keeps its tools in a directory of its own name under ~/.cache/picache.
 
 readonly rust_version=1.94.0
+toolchain=$(realpath "${BASH_SOURCE[0]}")
+readonly toolchain
 readonly script=${0##*/}
 readonly tools=${XDG_CACHE_HOME:-$HOME/.cache}/picache/$script
 
@@ -32,8 +34,9 @@ apt_install() {
     local apt=(apt-get)
     ((EUID == 0)) || apt=(sudo apt-get)
     echo "scripts/$script: installing $* with ${apt[*]}" >&2
-    "${apt[@]}" update >&2
-    "${apt[@]}" install --yes --no-install-recommends "$@" >&2
+    # Scripts may run side by side, and apt does not wait its turn.
+    flock "$toolchain" "${apt[@]}" update --quiet >&2
+    flock "$toolchain" "${apt[@]}" install --quiet --yes --no-install-recommends "$@" >&2
 }
 
 conda_install() {

@@ -34,6 +34,8 @@ pub struct Definition {
 #[repr(transparent)]
 pub struct DefinitionWord(u64);
 
+/// Tests find it by its address, and a function that may be inlined can have several.
+#[inline(never)]
 pub extern "C-unwind" fn run(_receiver: u64, definition: DefinitionWord) -> u64 {
     // SAFETY: only a site's call makes this word, and the heap keeps every definition.
     unsafe { (*(definition.0 as *const Definition)).result }
