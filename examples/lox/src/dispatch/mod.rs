@@ -14,6 +14,9 @@ use crate::heap::value::Value;
 use crate::jit::masm::{Assembled, Masm};
 use crate::syntax::{INIT, Name};
 
+/// The shapes that a site compares one by one. A class has several, so this is twice the usual limit.
+const MOST_CASES: usize = 16;
+
 /// The answer for a selector and a shape.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Target {

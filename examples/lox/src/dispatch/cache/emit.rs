@@ -4,9 +4,9 @@ use std::mem::offset_of;
 
 use picache::{Code, Engine, Error};
 
-use super::{Cache, DataCaches, Entry, FRONT, Way};
+use super::{Cache, DataCaches, Entry, Way};
 use crate::bytecode::Access;
-use crate::dispatch::{Dispatch, resolve};
+use crate::dispatch::{Dispatch, MOST_CASES, resolve};
 use crate::heap::value::{SHAPE, Value, word};
 use crate::jit::masm::{
     ARGUMENT, DATA, Label, Masm, Mem, NOT_OBJECT, RECEIVER, RESULT, SPARE, TEMP, VM,
@@ -150,7 +150,9 @@ impl DataCaches {
         // alike do better in the table, where no branch depends on the shape.
         let inline = match seen.len() {
             0 | 1 => vec![(Some(0), usual)],
-            2..=FRONT if usual == Way::Call || !is_uniform => (0..).map(Some).zip(seen).collect(),
+            2..=MOST_CASES if usual == Way::Call || !is_uniform => {
+                (0..).map(Some).zip(seen).collect()
+            }
             _ => vec![(None, usual)],
         };
         let mut cold = vec![(None, usual), (None, Way::Call)];

@@ -11,7 +11,7 @@ use std::cell::{Cell, RefCell};
 
 #[cfg(jit)]
 use super::SiteUse;
-use super::{Dispatch, Routines, Target};
+use super::{Dispatch, MOST_CASES, Routines, Target};
 use crate::bytecode::{Access, Selector};
 use crate::heap::Moves;
 use crate::heap::shapes::{ShapeId, Slot};
@@ -19,8 +19,6 @@ use crate::heap::shapes::{ShapeId, Slot};
 use crate::jit::masm::{Assembled, Masm};
 use crate::syntax::Name;
 
-/// As many as a picache site compares.
-const FRONT: usize = 8;
 /// In a table this long, a case evicts the one that it collides with.
 const MOST_ENTRIES: usize = 1024;
 const NO_SHAPE: ShapeId = ShapeId::MAX;
@@ -54,13 +52,13 @@ const EMPTY: Entry =
     Entry { shape: NO_SHAPE, inline_shape: NO_SHAPE, code: 0, data: 0, target: Target::Slow };
 
 pub struct Cache {
-    front: [Cell<Entry>; FRONT],
+    front: [Cell<Entry>; MOST_CASES],
     /// The start of `entries`, and one less than their number.
     table: Cell<*const Entry>,
     mask: Cell<u32>,
     entries: RefCell<Vec<Entry>>,
     /// What compiled code does in line for each entry of `front`, and for those of the table.
-    front_ways: [Cell<Way>; FRONT],
+    front_ways: [Cell<Way>; MOST_CASES],
     table_way: Cell<Way>,
     selector: Selector,
 }
@@ -187,11 +185,11 @@ impl Dispatch for DataCaches {
     fn site(&mut self, selector: Selector) -> &'static Cache {
         let entries = vec![EMPTY];
         let cache = Box::leak(Box::new(Cache {
-            front: [EMPTY; FRONT].map(Cell::new),
+            front: [EMPTY; MOST_CASES].map(Cell::new),
             table: Cell::new(entries.as_ptr()),
             mask: Cell::new(0),
             entries: RefCell::new(entries),
-            front_ways: [Way::Call; FRONT].map(Cell::new),
+            front_ways: [Way::Call; MOST_CASES].map(Cell::new),
             table_way: Cell::new(Way::Call),
             selector,
         }));

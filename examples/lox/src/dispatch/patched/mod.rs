@@ -7,10 +7,10 @@ mod actions;
 #[cfg(jit)]
 mod emit;
 
-use picache::{Engine, Error, Family, Key, Scope, Site, SiteState, WordRole};
+use picache::{Engine, Error, Family, Key, Scope, Site, SiteOptions, SiteState, WordRole};
 
 use self::actions::{Actions, pack, unpack};
-use super::{Dispatch, Target};
+use super::{Dispatch, MOST_CASES, Target};
 #[cfg(jit)]
 use super::{Routines, SiteUse};
 use crate::bytecode::{Access, Selector};
@@ -71,7 +71,9 @@ impl Dispatch for Patched {
     }
 
     fn site(&mut self, selector: Selector) -> Site {
-        self.family.site(pack(selector))
+        self.family
+            .site_with(pack(selector), SiteOptions::new().limit(MOST_CASES))
+            .expect("in range")
     }
 
     #[inline(always)]
