@@ -3,12 +3,11 @@
 
 use std::hash::BuildHasher;
 use std::mem::ManuallyDrop;
-use std::ptr::NonNull;
 use std::sync::Arc;
 
 use rustc_hash::FxBuildHasher;
-use triomphe::ThinArc;
 
+use super::shared_view::SharedView;
 use super::{Slots, View, view};
 use crate::stubs::action::{Exit, HandlerId, MIXER};
 use crate::stubs::dispatch::Route;
@@ -187,87 +186,63 @@ struct Header {
     extras: Option<Box<Extras>>,
 }
 
-/// The start of a set's allocation, as triomphe lays it out. The view follows: the length, and the cases.
-#[repr(C)]
-struct BeforeView {
-    references: usize,
-    header: Header,
-}
-
 /// One allocation behind one pointer, shared by the sites and the stubs that have these cases.
 #[derive(Clone)]
-pub struct CaseSet(ThinArc<Header, Guard>);
+pub struct CaseSet(SharedView<Header>);
 
 impl CaseSet {
     #[inline(always)]
-    pub fn new(
-        cases @ Cases { selector, list, extras }: Cases<'_>,
-        digests: [Digest; 2],
-    ) -> CaseSet {
-        let extras = extras.cloned().map(Box::new);
-        let header = Header { digests, selector, extras };
-        let set = CaseSet(match (cases.leads(), list) {
-            ([None, _], &[one]) => ThinArc::from_header_and_iter(header, [one].into_iter()),
-            ([None, _], _) => ThinArc::from_header_and_slice(header, list),
-            (leads, _) => CaseSet::with_leads(header, leads, list),
-        });
-        debug_assert_eq!(set.view().0.addr().get() + View::CASES, set.0.slice.as_ptr().addr());
-        set
-    }
-
-    #[inline(never)]
-    fn with_leads(
-        header: Header,
-        leads: [Option<Guard>; 2],
-        list: &[Guard],
-    ) -> ThinArc<Header, Guard> {
-        let mut all = Vec::with_capacity(leads.len() + list.len());
-        all.extend(leads.iter().flatten());
-        all.extend_from_slice(list);
-        ThinArc::from_header_and_slice(header, &all)
+    pub fn new(cases: Cases<'_>, digests: [Digest; 2]) -> CaseSet {
+        let extras = cases.extras.cloned().map(Box::new);
+        let header = Header { digests, selector: cases.selector, extras };
+        let leads: &[Guard] = match cases.leads() {
+            [Some(first), Some(second)] => &[first, second],
+            [Some(only), None] => &[only],
+            [None, _] => &[],
+        };
+        CaseSet(SharedView::new(header, leads, cases.list))
     }
 
     #[inline]
     pub fn plan_digest(&self) -> Digest {
-        self.0.header.header.digests[0]
+        self.0.data().digests[0]
     }
 
     #[inline]
     pub fn digest(&self) -> Digest {
-        self.0.header.header.digests[1]
+        self.0.data().digests[1]
     }
 
     #[inline]
     pub fn cases(&self) -> Cases<'_> {
-        let Header { selector, ref extras, .. } = self.0.header.header;
-        let Exit { handler, offset, .. } = self.0.slice[0].exit;
+        let Header { selector, ref extras, .. } = *self.0.data();
+        let all = self.0.cases();
+        let Exit { handler, offset, .. } = all[0].exit;
         let leads = if handler == HandlerId::NONE { 1 + usize::from(offset < 0) } else { 0 };
-        Cases { selector, list: &self.0.slice[leads..], extras: extras.as_deref() }
+        Cases { selector, list: &all[leads..], extras: extras.as_deref() }
     }
 
     pub fn heap_bytes(&self) -> usize {
-        let extras = self.0.header.header.extras.as_deref();
+        let extras = self.0.data().extras.as_deref();
         let extras = extras.map_or(0, |it| {
             let own_tables = it.slots.iter().filter(|_| it.table == 0).map(|it| it.heap_bytes());
             size_of_val(it) + size_of_val(&it.tokens[..]) + own_tables.sum::<usize>()
         });
-        size_of::<usize>() + size_of_val(&*self.0) + extras
+        self.0.heap_bytes() + extras
     }
 
     /// Only a site's set may be peeked at, since a stub's has another kind of table.
     #[inline]
     pub fn view(&self) -> View {
-        let view = self.0.as_ptr().cast_mut().wrapping_byte_add(size_of::<BeforeView>());
-        View(NonNull::new(view.cast()).expect("an allocation"))
+        self.0.view()
     }
 
     /// # Safety
     /// `view` is from [`view`](Self::view), and that set outlives the result.
     #[inline]
     pub unsafe fn borrow(view: View) -> ManuallyDrop<CaseSet> {
-        // SAFETY: that gives a live `ThinArc`'s pointer, and the count is left as it was.
-        ManuallyDrop::new(CaseSet(unsafe {
-            ThinArc::from_raw(view.0.byte_sub(size_of::<BeforeView>()).as_ptr().cast())
-        }))
+        // SAFETY: the caller vouches for the view, and the result is never dropped.
+        let shared = ManuallyDrop::into_inner(unsafe { SharedView::borrow(view) });
+        ManuallyDrop::new(CaseSet(shared))
     }
 }

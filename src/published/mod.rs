@@ -2,6 +2,7 @@
 
 mod buckets;
 mod case_set;
+mod shared_view;
 mod slots;
 mod view;
 

@@ -25,6 +25,18 @@ pub struct Header {
     cases: [Guard; 0],
 }
 
+impl Header {
+    /// The header of a view with `count` cases, which must follow it in memory.
+    pub(super) fn new(count: usize) -> Header {
+        Header { count, cases: [] }
+    }
+
+    #[inline]
+    pub(super) fn count(&self) -> usize {
+        self.count
+    }
+}
+
 /// A pointer to a [`Header`] and its cases.
 #[derive(Clone, Copy)]
 pub struct View(pub NonNull<Header>);
