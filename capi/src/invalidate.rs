@@ -32,6 +32,9 @@ pub const PICACHE_SCOPE_TOKEN: u32 = 6;
 pub const PICACHE_SCOPE_SITE: u32 = 7;
 /// The answers that `predicate` accepts. It is shown every one, with no lock held.
 pub const PICACHE_SCOPE_MATCHING: u32 = 8;
+/// The answers whose action held a reference that died in picache_family_relocate. Events and
+/// statistics report it, but no invalidation can ask for it.
+pub const PICACHE_SCOPE_REFERENCE: u32 = 9;
 
 pub type picache_predicate_fn =
     Option<unsafe extern "C" fn(context: *mut c_void, answer: *const picache_case) -> bool>;

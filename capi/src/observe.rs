@@ -52,7 +52,7 @@ const STATES: [(SiteState, u32); 7] = [
     (SiteState::Hashed, PICACHE_STATE_HASHED),
 ];
 
-const CAUSES: [(Cause, u32); 8] = [
+const CAUSES: [(Cause, u32); 9] = [
     (Cause::All, PICACHE_SCOPE_ALL),
     (Cause::Key, PICACHE_SCOPE_KEY),
     (Cause::Selector, PICACHE_SCOPE_SELECTOR),
@@ -61,6 +61,7 @@ const CAUSES: [(Cause, u32); 8] = [
     (Cause::Token, PICACHE_SCOPE_TOKEN),
     (Cause::Site, PICACHE_SCOPE_SITE),
     (Cause::Matching, PICACHE_SCOPE_MATCHING),
+    (Cause::Reference, PICACHE_SCOPE_REFERENCE),
 ];
 
 fn constant<T: PartialEq>(table: &[(T, u32)], value: T) -> u32 {

@@ -94,9 +94,15 @@ impl Sweep<'_> {
             WordRole::UserWord | WordRole::Interface | WordRole::Reference => None,
         }));
         if lost.iter().any(|&(role, _)| matches!(role, WordRole::Reference | WordRole::Key)) {
-            let mut exits = BTreeSet::from_iter(self.family.answers().iter().map(|it| it.action.0));
-            exits.retain(|&exit| movable(exit).any(|(it, role)| is_lost(role, exit.get(it))));
-            filters.extend(exits.into_iter().map(|exit| (Filter::Exit(exit), Cause::Matching)));
+            // A dead operand is in no index, so its actions are found by listing all of them.
+            let exits = BTreeSet::from_iter(self.family.answers().iter().map(|it| it.action.0));
+            for exit in exits {
+                let dead = movable(exit).find(|&(operand, role)| is_lost(role, exit.get(operand)));
+                if let Some((_, role)) = dead {
+                    let cause = if role == WordRole::Key { Cause::Key } else { Cause::Reference };
+                    filters.push((Filter::Exit(exit), cause));
+                }
+            }
         }
         for (filter, cause) in filters {
             Sweep { swept: self.swept, ..*self }.invalidate(&filter, cause);

@@ -41,29 +41,32 @@ pub enum Reason {
     Counting,
 }
 
-/// The kind of [`Scope`](crate::Scope) that an invalidation had.
+/// Why answers were invalidated: the kind of [`Scope`](crate::Scope) that the VM gave, or the kind of
+/// word that died in a [relocation](crate::Family::relocate).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Cause {
     /// [`Scope::all`](crate::Scope::all).
     All,
-    /// [`Scope::key`](crate::Scope::key).
+    /// [`Scope::key`](crate::Scope::key), or a key died.
     Key,
-    /// [`Scope::selector`](crate::Scope::selector).
+    /// [`Scope::selector`](crate::Scope::selector), or a selector died.
     Selector,
     /// [`Scope::pair`](crate::Scope::pair).
     Pair,
     /// [`Scope::target`](crate::Scope::target).
     Target,
-    /// [`Scope::token`](crate::Scope::token).
+    /// [`Scope::token`](crate::Scope::token), or a token died.
     Token,
     /// [`Scope::site`](crate::Scope::site).
     Site,
     /// [`Scope::matching`](crate::Scope::matching).
     Matching,
+    /// A [reference](crate::WordRole::Reference) in an action died. No scope has this cause.
+    Reference,
 }
 
-pub(crate) const CAUSES: usize = Cause::Matching as usize + 1;
+pub(crate) const CAUSES: usize = Cause::Reference as usize + 1;
 
 /// A site whose cases an invalidation changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

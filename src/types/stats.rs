@@ -46,7 +46,7 @@ impl Stats {
         self.sites[state as usize]
     }
 
-    /// Invalidations with that kind of scope.
+    /// Invalidations with that cause.
     pub fn invalidations(&self, cause: Cause) -> u64 {
         self.invalidations[cause as usize]
     }

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Barrier, Mutex};
 
 use picache::{
-    Action, Engine, Family, Key, Operand, Profile, Program, Report, Role, Scope, Site, SiteOptions,
-    SiteState, Value, WordRole,
+    Action, Cause, Engine, Family, Key, Operand, Profile, Program, Reason, Report, Role, Scope,
+    Site, SiteOptions, SiteState, Value, WordRole,
 };
 
 use crate::in_every_state;
@@ -468,4 +468,36 @@ fn a_miss_whose_site_has_gone_refreshes_only_its_keys() {
     let asked = unsafe { entry.cast::<extern "C" fn(u64) -> u64>() }(1);
     assert_eq!(asked, SELECTOR << 32 | (1 + MOVES[0]));
     family.visit(|case| panic!("{case:?} was cached"));
+}
+
+#[test]
+fn a_death_is_reported_with_the_role_of_the_dead_word() {
+    const NEW_SHAPE: u64 = 0x500;
+    const PROTOTYPE: u64 = 0x600;
+    const TOKEN: u64 = 0x700;
+    let deaths = [
+        (WordRole::Key, key(0), Cause::Key),
+        (WordRole::Key, NEW_SHAPE, Cause::Key),
+        (WordRole::Selector, SELECTOR, Cause::Selector),
+        (WordRole::Token, TOKEN, Cause::Token),
+        (WordRole::Reference, PROTOTYPE, Cause::Reference),
+    ];
+    for (dead_role, dead_word, cause) in deaths {
+        let (sender, reasons) = std::sync::mpsc::channel();
+        let engine = Engine::builder().on_event(move |event| sender.send(event.reason).unwrap());
+        let family = family(&engine.build().unwrap());
+        let program = Program::new()
+            .returns(Value::from(Operand::First).plus(Operand::Second))
+            .role(Operand::First, Role::Key)
+            .role(Operand::Second, Role::Reference);
+        let action = family.handler(&program).unwrap().action(NEW_SHAPE, PROTOTYPE, 0);
+        let site = family.site(SELECTOR);
+        site.lookup_with(key(0), |_| action.depends_on(TOKEN));
+
+        relocate(&family, |role, word| ((role, word) != (dead_role, dead_word)).then_some(word));
+        assert_eq!(Vec::from_iter(reasons.try_iter()), [Reason::Miss, Reason::Invalidated(cause)]);
+        let stats = family.engine().stats();
+        assert!(stats.invalidations(cause) > 0);
+        assert_eq!(stats.invalidations(Cause::Matching), 0);
+    }
 }

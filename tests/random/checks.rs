@@ -9,9 +9,9 @@ use crate::oracle::{CLASSES, Table};
 use crate::support::world::STATES;
 use crate::vm::{Binding, Handle, Record, Vm};
 
-pub const CAUSES: [Cause; 8] = {
+pub const CAUSES: [Cause; 9] = {
     use Cause::*;
-    [All, Key, Selector, Pair, Target, Token, Site, Matching]
+    [All, Key, Selector, Pair, Target, Token, Site, Matching, Reference]
 };
 
 /// The actions of those `classes`, a bit for each, that may be cached.

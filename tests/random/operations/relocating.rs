@@ -84,7 +84,7 @@ fn run(vm: &Vm, family: &Family, collection: &Collection) -> Report {
             WordRole::Key => Cause::Key,
             WordRole::Selector => Cause::Selector,
             WordRole::Token => Cause::Token,
-            WordRole::Reference => Cause::Matching,
+            WordRole::Reference => Cause::Reference,
             WordRole::Interface => {
                 reasons.push(Reason::Reset);
                 continue;
