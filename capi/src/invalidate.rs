@@ -10,7 +10,7 @@ use crate::action::picache_action;
 use crate::engine::picache_engine;
 use crate::family::picache_family;
 use crate::observe::picache_case;
-use crate::pointer::{code_at, create, free, required};
+use crate::pointer::{code_at, create, required};
 use crate::resolver::PICACHE_NO_SITE;
 use crate::site::{picache_site, site_at};
 use crate::sized::{self, Growable};
@@ -283,8 +283,11 @@ pub unsafe extern "C" fn picache_batch_finish(
     unsafe { reporting(report, context, finish) }
 }
 
-/// Finishes the batch with no report, and ignores an error: a deleter for a smart pointer.
+/// Finishes the batch with no report: a deleter for a smart pointer. It cannot return an error, so if
+/// the host refuses the barrier the process prints why and aborts. Use picache_batch_finish where the
+/// host may.
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_batch_free(batch: Option<Box<picache_batch>>) {
-    free(batch);
+    // Unlike other handles, it is dropped outside `guard`, which would hide the failure.
+    drop(batch);
 }

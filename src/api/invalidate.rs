@@ -89,8 +89,13 @@ pub struct Report {
 ///
 /// They apply in order, so a later `replace` or `retarget` also moves what an earlier one made.
 /// Each edits sites at once, but another thread may go on running a removed action until
-/// [`finish`](Self::finish) returns. Dropping the batch finishes it too, and ignores an error.
-/// A handle of another engine or family is refused with [`Error::WrongOwner`].
+/// [`finish`](Self::finish) returns. A handle of another engine or family is refused with
+/// [`Error::WrongOwner`].
+///
+/// # Panics
+/// Dropping a batch finishes it too. If the host then refuses the barrier, the drop panics, since
+/// the VM would otherwise go on as though no thread could run the removed actions. Call `finish` to
+/// get that as an error.
 #[must_use = "a batch is complete only once it is finished"]
 pub struct Batch<'a> {
     engine: &'a Arc<EngineCore>,
@@ -194,7 +199,13 @@ impl<'a> Batch<'a> {
 
 impl Drop for Batch<'_> {
     fn drop(&mut self) {
-        let _ = self.complete();
+        // A thread that is unwinding already knows that its work is incomplete, and a second panic
+        // would abort. The next invalidation or epoch tries the barrier again.
+        if let Err(error) = self.complete()
+            && !std::thread::panicking()
+        {
+            panic!("picache: a batch was dropped, and could not be completed: {error}");
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! A host that refuses what the engine asks for, or kills the process for asking.
 
-use picache::{Engine, EngineBuilder, Error, SiteState};
+use picache::{Engine, EngineBuilder, Error, Scope, SiteState};
 
 use crate::grid::{Grid, OWN_WAYS, exercise, redefine};
 use crate::interpose;
@@ -132,6 +132,32 @@ fn a_barrier_refused_later_is_an_error_and_answers_are_still_removed() {
             code.write(0, &[0; 4]).unwrap();
             assert_refused(code.publish(), &["membarrier"]);
         });
+    });
+}
+
+#[test]
+fn a_dropped_batch_does_not_hide_a_refused_barrier() {
+    isolated(|| {
+        let world = World::new();
+        let site = world.site_for(SiteState::Monomorphic);
+        let port = Port::open(&site, Way::Attached);
+        world.warm(&port, SiteState::Monomorphic);
+        sandbox::refuse(Facility::Membarrier);
+        let message_of = |before_drop: fn()| {
+            let panic = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+                let mut batch = world.engine.batch();
+                batch.invalidate(site.family(), Scope::all()).unwrap();
+                before_drop();
+            }));
+            *panic.expect_err("the refusal was lost").downcast::<String>().unwrap()
+        };
+        assert!(message_of(|| ()).contains("membarrier"));
+        // A second panic would abort.
+        assert_eq!(message_of(|| std::panic::panic_any("the VM's".to_owned())), "the VM's");
+
+        // The engine works as before, and still knows that it owes a barrier.
+        assert_refused(world.engine.epoch(), &["membarrier"]);
+        world.warm(&port, SiteState::Monomorphic);
     });
 }
 
