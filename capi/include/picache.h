@@ -174,6 +174,10 @@
 // The answers that `predicate` accepts. It is shown every one, with no lock held.
 #define PICACHE_SCOPE_MATCHING 8
 
+// The answers whose action held a reference that died in picache_family_relocate. Events and
+// statistics report it, but no invalidation can ask for it.
+#define PICACHE_SCOPE_REFERENCE 9
+
 // No cases, so the next call misses.
 #define PICACHE_STATE_UNLINKED 1
 
@@ -944,7 +948,8 @@ picache_status picache_family_second_key_of(const struct picache_family *family,
                                             uint64_t argument,
                                             uint64_t *out);
 
-// The action for a send that has no site, from the hashed table or else the resolver.
+// The action for a send that has no site, from the hashed table or else the resolver. A family with
+// two words refuses it.
 picache_status picache_family_lookup(const struct picache_family *family,
                                      uint64_t selector,
                                      uint64_t key,
@@ -1058,7 +1063,9 @@ picache_status picache_batch_finish(struct picache_batch *batch,
                                     picache_report_fn report,
                                     void *context);
 
-// Finishes the batch with no report, and ignores an error: a deleter for a smart pointer.
+// Finishes the batch with no report: a deleter for a smart pointer. It cannot return an error, so if
+// the host refuses the barrier the process prints why and aborts. Use picache_batch_finish where the
+// host may.
 void picache_batch_free(struct picache_batch *batch);
 
 // Fills in `out`, whose `size` must be set. Then shows `visitor`, which may be null, the cases of
@@ -1150,7 +1157,7 @@ picache_status picache_site_id(const struct picache_site *site, uint64_t *out);
 picache_status picache_site_entry(const struct picache_site *site, uintptr_t *out);
 
 // The action for a receiver with `key`. A hit takes no lock. A miss asks the resolver, and links
-// the site as a call would.
+// the site as a call would. A family with two words refuses it.
 picache_status picache_site_lookup(const struct picache_site *site,
                                    uint64_t key,
                                    struct picache_action *out);
@@ -1171,7 +1178,7 @@ picache_status picache_site_lookup2(const struct picache_site *site,
                                     struct picache_action *out);
 
 // Does what the site's stub would do for `receiver`, up to the action: it computes the key, and
-// reads the VM's vtables and itables, which a lookup never does.
+// reads the VM's vtables and itables, which a lookup never does. A family with two words refuses it.
 picache_status picache_site_dispatch(const struct picache_site *site,
                                      uint64_t receiver,
                                      struct picache_action *out);

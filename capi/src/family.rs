@@ -193,7 +193,16 @@ pub unsafe extern "C" fn picache_family_second_key_of(
     produce(out, || Ok(unsafe { required("family", family)?.0.second_key_of(argument) }))
 }
 
-/// The action for a send that has no site, from the hashed table or else the resolver.
+/// Refuses a function for one word in a family whose guards have two. `instead` is the right function.
+pub(crate) fn check_one_word(family: &Family, instead: &str) -> Result<()> {
+    if family.has_second_key() {
+        return Err(invalid(format_args!("the family's guards have two words: use {instead}")));
+    }
+    Ok(())
+}
+
+/// The action for a send that has no site, from the hashed table or else the resolver. A family with
+/// two words refuses it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn picache_family_lookup(
     family: Option<&picache_family>,
@@ -202,7 +211,13 @@ pub unsafe extern "C-unwind" fn picache_family_lookup(
     out: *mut picache_action,
 ) -> picache_status {
     // SAFETY: the contract.
-    unsafe { deliver(out, || Ok(required("family", family)?.0.lookup(selector, key))) }
+    unsafe {
+        deliver(out, || {
+            let family = &required("family", family)?.0;
+            check_one_word(family, "picache_family_lookup2")?;
+            Ok(family.lookup(selector, key))
+        })
+    }
 }
 
 /// As picache_family_lookup, with `resolver` and `context` standing in for the family's own.
@@ -219,6 +234,7 @@ pub unsafe extern "C-unwind" fn picache_family_lookup_with(
     unsafe {
         deliver(out, || {
             let (family, resolver) = (required("family", family)?, required("resolver", resolver)?);
+            check_one_word(&family.0, "picache_family_lookup2")?;
             Ok(family.0.lookup_with(selector, key, move |miss| ask(resolver, context, miss)))
         })
     }

@@ -8,7 +8,7 @@ use picache::{Site, SiteOptions};
 
 use crate::Address;
 use crate::action::picache_action;
-use crate::family::picache_family;
+use crate::family::{check_one_word, picache_family};
 use crate::pointer::{create_raw, produce, required};
 use crate::resolver::{ask, deliver, picache_resolver_fn};
 use crate::sized::{self, Growable};
@@ -166,14 +166,30 @@ unsafe fn look_further(
     }
 }
 
+/// Whether the site's family has guards of two words. A null site is left for the lookup to refuse.
+#[inline(always)]
+fn has_second_key(site: Option<&picache_site>) -> bool {
+    site.is_some() && site_at(site).is_ok_and(|site| site.family().has_second_key())
+}
+
+/// The status of a lookup with one word at a site that needs two. It is out of line, as `look_further` is.
+#[cold]
+#[inline(never)]
+fn refuse_one_word(site: Option<&picache_site>) -> picache_status {
+    unguarded(|| check_one_word(site_at(site)?.family(), "picache_site_lookup2"))
+}
+
 /// The action for a receiver with `key`. A hit takes no lock. A miss asks the resolver, and links
-/// the site as a call would.
+/// the site as a call would. A family with two words refuses it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn picache_site_lookup(
     site: Option<&picache_site>,
     key: u64,
     out: *mut picache_action,
 ) -> picache_status {
+    if has_second_key(site) {
+        return refuse_one_word(site);
+    }
     // SAFETY: the contract.
     unsafe {
         if peek(site, key, 0, out) {
@@ -192,6 +208,9 @@ pub unsafe extern "C-unwind" fn picache_site_lookup_with(
     context: *mut c_void,
     out: *mut picache_action,
 ) -> picache_status {
+    if has_second_key(site) {
+        return refuse_one_word(site);
+    }
     // SAFETY: the contract.
     unsafe {
         if resolver.is_none() {
@@ -224,7 +243,7 @@ pub unsafe extern "C-unwind" fn picache_site_lookup2(
 }
 
 /// Does what the site's stub would do for `receiver`, up to the action: it computes the key, and
-/// reads the VM's vtables and itables, which a lookup never does.
+/// reads the VM's vtables and itables, which a lookup never does. A family with two words refuses it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn picache_site_dispatch(
     site: Option<&picache_site>,
@@ -232,7 +251,13 @@ pub unsafe extern "C-unwind" fn picache_site_dispatch(
     out: *mut picache_action,
 ) -> picache_status {
     // SAFETY: the contract.
-    unsafe { deliver(out, || Ok(site_at(site)?.dispatch(receiver))) }
+    unsafe {
+        deliver(out, || {
+            let site = site_at(site)?;
+            check_one_word(site.family(), "picache_site_dispatch2")?;
+            Ok(site.dispatch(receiver))
+        })
+    }
 }
 
 /// As picache_site_dispatch, for a guard of two words. The second comes from `argument`.

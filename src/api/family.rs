@@ -67,6 +67,13 @@ impl Family {
         Ok(Site::new(self, selector, &options))
     }
 
+    /// Whether guards have a second word, from [`second_key`](FamilyBuilder::second_key) or
+    /// [`second_selector`](FamilyBuilder::second_selector). Lookups must then give both words.
+    #[inline]
+    pub fn has_second_key(&self) -> bool {
+        self.core().second_word() != SecondWord::Absent
+    }
+
     /// The key of `receiver`, as a stub computes it.
     ///
     /// # Safety
@@ -89,9 +96,15 @@ impl Family {
 
     /// The action for a send that has no site, such as a reflective one, from the hashed table or
     /// else the resolver. A hit takes no lock.
+    ///
+    /// A family with [two words](Self::has_second_key) needs [`lookup2`](Self::lookup2). There this
+    /// gives the action for a second word of zero, and never caches it.
     #[inline]
     pub fn lookup(&self, selector: u64, key: u64) -> Action {
-        self.lookup2(selector, key, 0)
+        let core = self.core();
+        self.lookup_or(selector, key.into(), |question, call| {
+            self.answer_to_one_word(core.resolver()(core, question, call))
+        })
     }
 
     /// As [`lookup`](Self::lookup), for a guard of two words.
@@ -109,7 +122,7 @@ impl Family {
         key: u64,
         resolver: impl FnOnce(&mut Miss<'_>) -> A,
     ) -> Action {
-        self.lookup2_with(selector, key, 0, resolver)
+        self.lookup2_with(selector, key, 0, |miss| self.answer_to_one_word(resolver(miss).into()))
     }
 
     /// As [`lookup_with`](Self::lookup_with), for a guard of two words.

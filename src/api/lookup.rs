@@ -7,7 +7,7 @@ use crate::stubs::action::Exit;
 use crate::stubs::eval::{self, Keyed};
 use crate::stubs::key::Keys;
 use crate::stubs::plan::Guard;
-use crate::{Action, Answer, Miss, Site};
+use crate::{Action, Answer, Family, Miss, Site};
 
 /// The two ways join as pointers. As values, a hit would be copied through the miss's place on the stack.
 #[inline(always)]
@@ -22,10 +22,21 @@ pub(super) fn hit_or(hit: Option<&Guard>, miss: impl FnOnce() -> Exit) -> Action
     })
 }
 
+impl Family {
+    /// Prepares the answer to a lookup that was given one word. If the family's guards have two, the
+    /// resolver was asked about a made-up zero for the second, so its answer must not be cached.
+    #[inline]
+    pub(super) fn answer_to_one_word(&self, mut answer: Answer) -> Answer {
+        answer.cache &= !self.has_second_key();
+        answer
+    }
+}
+
 impl Site {
     /// The action for `key` if the site has it cached, and is not counting. It is always
     /// inlined, and makes no call and no store. Otherwise use
-    /// [`lookup`](Self::lookup), which starts with this.
+    /// [`lookup`](Self::lookup), which starts with this. It is [`peek2`](Self::peek2) with a second
+    /// word of zero.
     #[inline(always)]
     pub fn peek(&self, key: u64) -> Option<Action> {
         self.peek2(key, 0)
@@ -39,9 +50,12 @@ impl Site {
 
     /// The action for a receiver with `key`, as data. A hit takes no lock. A miss asks the
     /// resolver, and links the site as a call would.
+    ///
+    /// A family with [two words](Family::has_second_key) needs [`lookup2`](Self::lookup2). There
+    /// this gives the action for a second word of zero, and never caches it.
     #[inline(always)]
     pub fn lookup(&self, key: u64) -> Action {
-        self.lookup_or(key, 0, self.own_resolver())
+        self.lookup_or(key, 0, self.given_one_word(self.own_resolver()))
     }
 
     /// As [`lookup`](Self::lookup), for a guard of two words.
@@ -58,7 +72,7 @@ impl Site {
         key: u64,
         resolver: impl FnOnce(&mut Miss<'_>) -> A,
     ) -> Action {
-        self.lookup_or(key, 0, self.stand_in(resolver))
+        self.lookup_or(key, 0, self.given_one_word(self.stand_in(resolver)))
     }
 
     /// As [`lookup_with`](Self::lookup_with), for a guard of two words.
@@ -75,12 +89,15 @@ impl Site {
     /// Does what the site's stub would do for `receiver`, up to the action: it computes the key,
     /// and reads the VM's vtables and itables, which [`lookup`](Self::lookup) never does.
     ///
+    /// A family with [two words](Family::has_second_key) needs [`dispatch2`](Self::dispatch2). There
+    /// this gives the action for a second word of zero, and never caches it.
+    ///
     /// # Safety
     /// `receiver` is as the family's [`Key`](crate::Key) and [`Tables`](crate::Tables) describe.
     #[inline]
     pub unsafe fn dispatch(&self, receiver: u64) -> Action {
         // SAFETY: the caller vouches for the loads of the key and of the tables.
-        unsafe { self.evaluate(self.key_of(receiver), self.own_resolver()) }
+        unsafe { self.evaluate(self.key_of(receiver), self.given_one_word(self.own_resolver())) }
     }
 
     /// As [`dispatch`](Self::dispatch), for a guard of two words. `other` is the argument that the
@@ -117,6 +134,14 @@ impl Site {
         resolver: impl FnOnce(&mut Miss<'_>) -> A,
     ) -> impl FnOnce(&mut Question, Call<'_>) -> Answer {
         |question, call| resolver(&mut Miss::new(self.family().core(), question, call)).into()
+    }
+
+    #[inline(always)]
+    fn given_one_word(
+        &self,
+        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
+    ) -> impl FnOnce(&mut Question, Call<'_>) -> Answer {
+        |question, call| self.family().answer_to_one_word(resolver(question, call))
     }
 
     /// Read it at once: it may be freed as soon as the peek or lookup is over.

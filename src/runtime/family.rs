@@ -133,6 +133,7 @@ impl FamilyCore {
         self.linkage.layout()
     }
 
+    #[inline]
     pub fn second_word(&self) -> SecondWord {
         self.rules.second_word
     }

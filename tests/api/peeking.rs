@@ -75,7 +75,7 @@ fn a_second_word_that_the_family_ignores_costs_no_question() {
 #[test]
 fn a_counting_site_declines_and_a_reordered_one_does_not() {
     let site = family().site_with(1, SiteOptions::new().limit(2).counting(true)).unwrap();
-    [1, 1, 1, 2, 3].into_iter().for_each(|key| _ = site.lookup(key));
+    [1, 1, 1, 2, 3].into_iter().for_each(|key| _ = site.lookup2(key, 0));
     assert_eq!([1, 3].map(|key| site.peek(key)), [None; 2]);
     site.reorder();
     site.set_counting(false);
@@ -88,7 +88,7 @@ fn a_site_is_one_pointer_that_keeps_its_family() {
     let pointer = ManuallyDrop::new(family().site(1)).as_ptr();
     // SAFETY: this is the only handle that is dropped.
     let site = unsafe { Site::from_ptr(pointer) };
-    assert_eq!((site.lookup(4), site.as_ptr()), (Action::constant(4), pointer));
+    assert_eq!((site.lookup2(4, 0), site.as_ptr()), (Action::constant(4), pointer));
     assert_eq!(site.entry(), Err(Error::LookupOnly));
     let engine = site.family().engine().clone();
     drop(site);

@@ -152,3 +152,30 @@ fn a_site_is_bound_to_both_words_or_to_none() {
     assert_eq!(site.lookup2(1, 2), site.lookup2(3, 4));
     assert_eq!(family.invalidate(Scope::key(2)).unwrap().sites.len(), 1);
 }
+
+#[test]
+fn a_lookup_with_one_word_is_never_cached() {
+    let options = SiteOptions::new;
+    for (options, known) in
+        [(options(), 0), (options(), 2), (options(), 20), (options().bound(), 0)]
+    {
+        let family = family(FamilyBuilder::second_key, false);
+        let site = family.site_with(SELECTOR, options).unwrap();
+        for second in 1..=known {
+            site.lookup2(INTEGER, second);
+        }
+        let cached = || (site.profile().cases, family.engine().stats().hashed_answers);
+        let before = cached();
+
+        let expected = Action::constant(result(INTEGER, 0));
+        assert_eq!(site.lookup(INTEGER), expected);
+        assert_eq!(site.lookup_with(INTEGER, |_| expected), expected);
+        // SAFETY: the key of an integer loads nothing.
+        assert_eq!(unsafe { site.dispatch(3) }, expected);
+        assert_eq!(family.lookup(SELECTOR, INTEGER), expected);
+        assert_eq!(family.lookup_with(SELECTOR, INTEGER, |_| expected), expected);
+
+        assert_eq!(cached(), before);
+        assert_eq!(site.peek2(INTEGER, 0), None);
+    }
+}

@@ -233,7 +233,9 @@ fn required_of_watches() -> Vec<Seen> {
     all.extend([FiredByToken, FiredWithNoHandle, WatchMatchedAgain, WatchpointOnAFiredWatch]);
     all.extend(Guard::ALL.map(WatchedCase));
     let others = [Means::Retarget, Means::Replace, Means::Relocate];
-    for means in CAUSES.map(Means::Invalidate).into_iter().chain(others) {
+    // A reference dies only in a relocation, which is among the others.
+    let scopes = CAUSES.into_iter().filter(|&cause| cause != picache::Cause::Reference);
+    for means in scopes.map(Means::Invalidate).chain(others) {
         all.extend([Fired(means), WatchSpared(means)]);
     }
     for (has_fired, is_attached) in [(false, true), (true, true), (false, false)] {

@@ -48,7 +48,30 @@ static void two_classes(picache_engine *engine) {
     CHECK(!picache_family_lookup2(family, 200, 1, 2, NULL, NULL, &found) && found.word == 12);
     CHECK(!picache_family_lookup2(family, 200, 1, 2, silent, NULL, &found) && found.word == 12);
     CHECK(!picache_family_lookup2(family, 200, 1, 3, both, (void *)100, &found) && found.word == 113);
-    CHECK(!picache_site_lookup(site, 8, &found) && found.word == 80);
+}
+
+// Whether the status refuses a function for one word, with a message that names the one for two.
+static bool is_refused_for(picache_status status, const char *instead) {
+    return status == PICACHE_ERROR_INVALID_ARGUMENT && strstr(picache_last_error(), instead);
+}
+
+static void one_word_is_refused(picache_engine *engine) {
+    picache_step other[] = {STEP(ARG, .a = 1)};
+    picache_family *family = FAMILY(engine, .resolver = both, .second_key = other, .second_key_len = 1);
+    picache_site *site = new_site(family, 100, NULL);
+    picache_action found;
+    // The second time, both the site and the table have an answer for a second word of zero.
+    for (int i = 0; i < 2; i++) {
+        int asked = questions;
+        CHECK(is_refused_for(picache_site_lookup(site, 8, &found), "picache_site_lookup2"));
+        CHECK(is_refused_for(picache_site_lookup_with(site, 8, both, NULL, &found), "picache_site_lookup2"));
+        CHECK(is_refused_for(picache_site_dispatch(site, OBJECT(8), &found), "picache_site_dispatch2"));
+        CHECK(is_refused_for(picache_family_lookup(family, 100, 8, &found), "picache_family_lookup2"));
+        CHECK(is_refused_for(picache_family_lookup_with(family, 100, 8, both, NULL, &found), "picache_family_lookup2"));
+        CHECK((int)questions == asked);
+        CHECK(!picache_site_lookup2(site, 8, 0, NULL, NULL, &found) && found.word == 80);
+        CHECK(!picache_family_lookup2(family, 100, 8, 0, NULL, NULL, &found) && found.word == 80);
+    }
 }
 
 static void selector_in_a_register(picache_engine *engine) {
@@ -65,4 +88,5 @@ int main(void) {
     picache_engine *engine = new_engine(NULL);
     two_classes(engine);
     selector_in_a_register(engine);
+    one_word_is_refused(engine);
 }
