@@ -143,8 +143,13 @@ impl CaseSets {
         }
         self.index.shrink();
         if self.all.shrink() {
-            self.idle.shrink();
+            self.index.trim_ids();
         }
+    }
+
+    /// Whether any set waits for a later reclaim.
+    pub fn has_garbage(&self) -> bool {
+        !self.idle.is_empty()
     }
 }
 

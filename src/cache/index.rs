@@ -36,14 +36,20 @@ impl Term {
         Term::new(3, token)
     }
 
-    fn target(code: u64) -> Term {
+    /// A plain call of `code`.
+    fn call(code: u64) -> Term {
         Term::new(4, code)
     }
 
-    /// A plain call is found by its target, so most answers need no posting for their exit.
+    /// Any other exit with `code` among its operands.
+    fn code_operand(code: u64) -> Term {
+        Term::new(5, code)
+    }
+
+    /// Exactly this exit. For a plain call, the same posting serves a search for its target.
     #[inline]
     fn exit(exit: Exit) -> Term {
-        exit.callee().map_or_else(|| Term::new(5, exit.digest()), Term::target)
+        exit.callee().map_or_else(|| Term::new(6, exit.digest()), Term::call)
     }
 }
 
@@ -103,7 +109,7 @@ impl<H: Id + Ord> Index<H> {
         self.add(holder, Term::exit(exit));
         if exit.callee().is_none() {
             for code in exit.codes() {
-                self.add(holder, Term::target(code));
+                self.add(holder, Term::code_operand(code));
             }
         }
     }
@@ -133,6 +139,16 @@ impl<H: Id + Ord> Index<H> {
         }
     }
 
+    /// Gives back the room of ids that are not in use. It may go through all of them, so it is for
+    /// when the holders' slab has shrunk.
+    pub fn trim_ids(&mut self) {
+        // No posting may be left with an id that is trimmed.
+        if self.dead > 0 {
+            self.rebuild();
+        }
+        trim(&mut self.starts, |&start| start == END);
+    }
+
     /// Each holder that may have an answer in `filter`, once.
     #[inline]
     pub fn holders(&mut self, filter: &Filter) -> Vec<H> {
@@ -150,12 +166,23 @@ impl<H: Id + Ord> Index<H> {
                 };
                 return (3..).map(|power| 1 << power).find_map(either).unwrap_or_default();
             }
+            Filter::Target(code) => {
+                let mut holders = self.all_with(Term::call(code));
+                holders.append(&mut self.all_with(Term::code_operand(code)));
+                // A case set may have both terms.
+                holders.sort_unstable();
+                holders.dedup();
+                return holders;
+            }
             Filter::Key(key) => Term::key(key),
             Filter::Selector(selector) => Term::selector(selector),
-            Filter::Target(code) => Term::target(code),
             Filter::Exit(exit) => Term::exit(exit),
             Filter::Token(token) => Term::token(token),
         };
+        self.all_with(term)
+    }
+
+    fn all_with(&mut self, term: Term) -> Vec<H> {
         self.search(term, usize::MAX).unwrap_or_default()
     }
 
@@ -209,7 +236,6 @@ impl<H: Id + Ord> Index<H> {
                 is_live
             });
             self.log.shrink_to(4 * self.log.len().max(FEWEST_BUCKETS));
-            trim(&mut self.starts, |&start| start == END);
         }
         self.buckets = vec![END; self.log.len().max(FEWEST_BUCKETS)];
         let buckets = &mut self.buckets[..];

@@ -283,18 +283,34 @@ impl SiteCache {
 
     /// The sites that may have an answer in `filter`.
     pub fn sites_with(&mut self, filter: &Filter) -> Vec<SiteSlot> {
-        // The index knows only one half of a pair. Other tests are left to the sweep, which is in steps.
-        let may_match = |cases: Cases<'_>| {
-            let (selector, second_word) = (cases.selector, self.rules.second_word);
-            let matches = |(key, exit)| {
-                filter.matches(Subject { selector, key, second_word }, exit, [].into_iter())
-            };
-            !matches!(filter, Filter::Pair { .. }) || cases.answers().any(matches)
-        };
+        let second_word = self.rules.second_word;
+        // The index knows only one half of a pair, and has a selector's sets even if they have no
+        // answer. Other tests are left to the sweep, which is in steps.
+        self.sites_of_sets(filter, |cases| {
+            cases.answers().any(|(key, exit)| {
+                let subject = Subject { selector: cases.selector, key, second_word };
+                !matches!(filter, Filter::Pair { .. })
+                    || filter.matches(subject, exit, [].into_iter())
+            })
+        })
+    }
+
+    /// The sites that probe the hashed table of `selector`.
+    pub fn sites_probing(&mut self, selector: u64) -> Vec<SiteSlot> {
+        let probes = |cases: Cases<'_>| cases.selector == selector && cases.table().is_some();
+        self.sites_of_sets(&Filter::Selector(selector), probes)
+    }
+
+    /// The sites of each case set that the index has for `filter`, and that `is_wanted` accepts.
+    fn sites_of_sets(
+        &mut self,
+        filter: &Filter,
+        is_wanted: impl Fn(Cases<'_>) -> bool,
+    ) -> Vec<SiteSlot> {
         let mut sites = Vec::new();
         for (cases, first) in self.sets.find(filter) {
-            if may_match(cases) {
-                self.sites.list(first).for_each(|site| sites.push(site));
+            if is_wanted(cases) {
+                sites.extend(self.sites.list(first));
             }
         }
         sites
@@ -349,13 +365,22 @@ impl SiteCache {
         }
     }
 
-    pub fn reclaim(&mut self, epoch: Tick) {
+    /// Returns whether the records of sites have shrunk, which is when lists by site are worth
+    /// shrinking too.
+    pub fn reclaim(&mut self, epoch: Tick) -> bool {
         self.sets.reclaim(epoch, &self.garbage);
         self.dropped_counters.reclaim(epoch, &self.garbage);
         shrink_map(&mut self.counters);
-        if self.sites.shrink() {
+        let has_shrunk = self.sites.shrink();
+        if has_shrunk {
             self.cells.shrink();
         }
+        has_shrunk
+    }
+
+    /// Whether anything waits for a later reclaim.
+    pub fn has_garbage(&self) -> bool {
+        self.sets.has_garbage() || !self.dropped_counters.is_empty()
     }
 
     pub fn add_stats(&self, stats: &mut Stats) {

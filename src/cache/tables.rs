@@ -41,7 +41,8 @@ pub struct Tables {
     len: usize,
     /// The most answers that it holds.
     limit: usize,
-    /// An answer's own selector is not in it, since that has a table.
+    /// In a family with one word, an answer's selector is not in it: the selector's table finds the
+    /// answers for a selector or a pair.
     index: Index<AnswerId>,
     unlinked: Unlinked,
     /// Selectors whose copies for stubs may be larger than they need be.
@@ -152,8 +153,11 @@ impl Tables {
 
     #[inline(always)]
     fn add_to_index(&mut self, id: AnswerId) {
-        let TableAnswer { case, tokens, .. } = &self.all[id];
+        let TableAnswer { case, selector, tokens } = &self.all[id];
         self.index.open(id);
+        if self.second_word != SecondWord::Absent {
+            self.index.add(id, Term::selector(*selector));
+        }
         self.index.add_answer(id, case.key, self.second_word, case.exit);
         tokens.iter().for_each(|&token| self.index.add(id, Term::token(token)));
     }
@@ -201,12 +205,8 @@ impl Tables {
             (&Filter::Pair { selector, key }, SecondWord::Absent) => {
                 Vec::from_iter(of(selector).and_then(|it| it.get(key.into(), &self.all)))
             }
-            (&Filter::Pair { key, .. }, _) => self.index.holders(&Filter::Key(key)),
-            (&Filter::Selector(selector), _) => {
-                let mut ids = self.index.holders(filter);
-                ids.retain(|&id| self.all[id].selector != selector);
-                ids.extend(of(selector).into_iter().flat_map(LookupTable::ids));
-                ids
+            (&Filter::Selector(selector), SecondWord::Absent) => {
+                Vec::from_iter(of(selector).into_iter().flat_map(LookupTable::ids))
             }
             _ => self.index.holders(filter),
         }
@@ -254,10 +254,17 @@ impl Tables {
         }
     }
 
+    /// Whether anything waits for a later reclaim.
+    pub fn has_garbage(&self) -> bool {
+        !(self.unlinked.is_empty() && self.removed.is_empty() && self.oversized.is_empty())
+    }
+
     /// Gives back what a peak left. Returns the selectors whose stubs now have too large a generation.
     pub fn shrink(&mut self) -> Vec<u64> {
-        self.all.shrink();
         self.index.shrink();
+        if self.all.shrink() {
+            self.index.trim_ids();
+        }
         shrink_map(&mut self.by_selector);
         let mut shrunk = Vec::new();
         self.oversized.retain(|selector| {

@@ -65,8 +65,10 @@ impl Watches {
     }
 
     pub fn shrink(&mut self) {
-        self.all.shrink();
         self.index.shrink();
+        if self.all.shrink() {
+            self.index.trim_ids();
+        }
     }
 
     /// The watches that hold something in `filter`, which they then no longer do.

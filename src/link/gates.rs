@@ -9,7 +9,7 @@ use crate::memory::{CodeMemory, CodeWriter};
 use crate::sync::{Garbage, Retired, Tick};
 use crate::types::address::ExecAddr;
 use crate::types::error::Error;
-use crate::types::id::{ShardId, SiteSlot};
+use crate::types::id::{InlineSlotId, ShardId};
 use crate::types::watch::WatchState;
 
 /// The right to write one gate.
@@ -77,7 +77,7 @@ impl Gate {
 
 #[derive(Clone, Copy)]
 pub enum GateOwner {
-    Slot(ShardId, SiteSlot),
+    Slot(ShardId, InlineSlotId),
     Watch,
 }
 

@@ -18,8 +18,9 @@ use crate::arch::host::site;
 use crate::stubs::plan::{Fallback, Inline, Plan, Routine};
 use crate::sync::Tick;
 use crate::types::address::ExecAddr;
-use crate::types::id::SiteSlot;
+use crate::types::id::{InlineSlotId, SiteSlot};
 use crate::types::shrink::shrink_map;
+use crate::types::slab::{Listed, Node, Slab};
 use crate::types::words::Words;
 
 /// A case, or with none a run of no-ops that leads into the call. That is right for any site.
@@ -37,12 +38,27 @@ enum State {
 struct Slot {
     gate: Gate,
     end: ExecAddr,
+    /// Tells the slot from a later one with the same id or address.
     serial: u64,
     state: State,
+    site: SiteSlot,
+    /// Its place among the slots of the same site.
+    node: Node<InlineSlotId>,
+}
+
+impl Listed<InlineSlotId> for Slot {
+    fn node(&self) -> Node<InlineSlotId> {
+        self.node
+    }
+
+    fn node_mut(&mut self) -> &mut Node<InlineSlotId> {
+        &mut self.node
+    }
 }
 
 /// What others may know of a slot.
 pub struct SlotView {
+    pub site: SiteSlot,
     pub serial: u64,
     /// From its gate on.
     pub range: Range<ExecAddr>,
@@ -51,9 +67,11 @@ pub struct SlotView {
 
 #[derive(Default)]
 pub struct InlineSlots {
-    by_site: FxHashMap<SiteSlot, Vec<Slot>>,
-    /// The sites that may have a closed slot.
-    waiting: BTreeSet<SiteSlot>,
+    all: Slab<InlineSlotId, Slot>,
+    /// The first slot of each site that has any.
+    firsts: FxHashMap<SiteSlot, InlineSlotId>,
+    /// The slots that have been closed, and may still be.
+    waiting: BTreeSet<InlineSlotId>,
     patches: u64,
 }
 
@@ -76,129 +94,152 @@ impl Linkage {
 impl InlineSlots {
     #[inline]
     pub fn has_any(&self, site: SiteSlot) -> bool {
-        !self.by_site.is_empty() && self.by_site.contains_key(&site)
+        !self.firsts.is_empty() && self.firsts.contains_key(&site)
     }
 
-    pub fn of(&self, site: SiteSlot) -> impl Iterator<Item = SlotView> {
-        let all = self.by_site.get(&site).into_iter().flatten();
-        all.map(|it| SlotView {
-            serial: it.serial,
-            range: it.gate.at()..it.end,
-            is_armed: matches!(it.state, State::Open(Some(_))),
-        })
+    /// The slots of `site`, the latest first.
+    pub fn of(&self, site: SiteSlot) -> impl Iterator<Item = InlineSlotId> {
+        self.all.list(self.firsts.get(&site).copied())
+    }
+
+    /// The slots of every site.
+    pub fn ids(&self) -> impl Iterator<Item = InlineSlotId> {
+        self.firsts.values().flat_map(|&first| self.all.list(Some(first)))
+    }
+
+    pub fn view(&self, id: InlineSlotId) -> SlotView {
+        let slot = &self.all[id];
+        SlotView {
+            site: slot.site,
+            serial: slot.serial,
+            range: slot.gate.at()..slot.end,
+            is_armed: matches!(slot.state, State::Open(Some(_))),
+        }
+    }
+
+    /// Whether the slot with this serial number still has this id. It may have been removed along
+    /// with its block of code.
+    pub fn has(&self, id: InlineSlotId, serial: u64) -> bool {
+        self.all.get(id).is_some_and(|slot| slot.serial == serial)
     }
 
     pub fn patches(&self) -> u64 {
         self.patches
     }
 
+    /// The id that the next slot will get.
+    pub fn next_id(&self) -> InlineSlotId {
+        self.all.next_id()
+    }
+
+    /// Adds a vacant slot.
+    ///
     /// # Safety
     /// The bytes from the gate to `end` are as `Gate::new` requires of the gate's own.
     pub unsafe fn add(&mut self, site: SiteSlot, gate: Gate, end: ExecAddr, serial: u64) {
-        let slots = self.by_site.entry(site).or_default();
-        slots.reserve_exact(1);
-        slots.push(Slot { gate, end, serial, state: State::Vacant });
+        let slot = Slot { gate, end, serial, state: State::Vacant, site, node: Node::ALONE };
+        let id = self.all.insert(slot);
+        let mut first = self.firsts.insert(site, id);
+        self.all.push_front(&mut first, id);
     }
 
-    /// Closes the slot for good, unless that has been done. Its writer must be dropped under no lock.
-    pub fn remove(&mut self, site: SiteSlot, serial: u64, linker: impl LockLinker) -> Option<Gate> {
-        let slots = self.by_site.get_mut(&site)?;
-        let Slot { gate, state, .. } =
-            slots.remove(slots.iter().position(|it| it.serial == serial)?);
-        if slots.is_empty() {
-            self.by_site.remove(&site);
-            self.waiting.remove(&site);
+    /// Closes the slot for good. The gate's writer must be dropped under no lock.
+    pub fn remove(&mut self, id: InlineSlotId, linker: impl LockLinker) -> Gate {
+        let site = self.all[id].site;
+        let mut first = self.firsts.remove(&site);
+        self.all.unlist(&mut first, id);
+        if let Some(first) = first {
+            self.firsts.insert(site, first);
         }
+        self.waiting.remove(&id);
+        let Slot { gate, state, .. } = self.all.remove(id);
         if let State::Open(_) = state {
             gate.close(&mut linker().memory);
         }
-        Some(gate)
+        gate
     }
 
-    /// Brings the site's slots into line with its plan.
+    /// Brings the slot into line with its site's plan.
     pub fn follow(
         &mut self,
         family: &Linkage,
         codegen: &mut Codegen,
-        (site, plan): (SiteSlot, Plan<'_>),
+        id: InlineSlotId,
+        plan: Plan<'_>,
         linker: impl LockLinker,
     ) {
-        for slot in self.by_site.get_mut(&site).into_iter().flatten() {
-            let case = plan.sole_case().filter(|&it| family.can_inline(it));
-            let with_case = case.and_then(|it| Some((case, slot.encode(codegen, Some(it))?)));
-            // A site that is unlinked or counting may soon have a case, so the slot is kept for that.
-            let is_settled = !plan.always_misses() && !plan.counts() && slot.can_glide();
-            let wanted = with_case
-                .or_else(|| Some((None, slot.encode(codegen, None)?)).filter(|_| is_settled));
-            slot.state = match (slot.state, wanted) {
-                (State::Open(own), wanted) if own != wanted.as_ref().and_then(|it| it.0) => {
-                    let mut linker = linker();
-                    slot.gate.close(&mut linker.memory);
-                    self.waiting.insert(site);
-                    State::Closed(own, linker.garbage.clock.now())
-                }
-                (State::Closed(own, _), Some((body, _))) if own == body => slot.open(body, linker),
-                (State::Vacant, Some((body, bytes))) => {
-                    slot.write(family, body, &bytes, linker);
-                    slot.open(body, linker)
-                }
-                _ => continue,
-            };
-            self.patches += 1;
-        }
+        let slot = &mut self.all[id];
+        let case = plan.sole_case().filter(|&it| family.can_inline(it));
+        let with_case = case.and_then(|it| Some((case, slot.encode(codegen, Some(it))?)));
+        // A site that is unlinked or counting may soon have a case, so the slot is kept for that.
+        let is_settled = !plan.always_misses() && !plan.counts() && slot.can_glide();
+        let wanted =
+            with_case.or_else(|| Some((None, slot.encode(codegen, None)?)).filter(|_| is_settled));
+        slot.state = match (slot.state, wanted) {
+            (State::Open(own), wanted) if own != wanted.as_ref().and_then(|it| it.0) => {
+                let mut linker = linker();
+                slot.gate.close(&mut linker.memory);
+                self.waiting.insert(id);
+                State::Closed(own, linker.garbage.clock.now())
+            }
+            (State::Closed(own, _), Some((body, _))) if own == body => slot.open(body, linker),
+            (State::Vacant, Some((body, bytes))) => {
+                slot.write(family, body, &bytes, linker);
+                slot.open(body, linker)
+            }
+            _ => return,
+        };
+        self.patches += 1;
     }
 
-    pub fn sites(&self) -> impl Iterator<Item = SiteSlot> {
-        self.by_site.keys().copied()
-    }
-
-    /// Empties the site's slots that are closed, have words that moved, or were too short for its case
-    /// before that moved. Returns whether any is vacant.
+    /// Empties the slot if it is closed, has words that moved, or was too short for its site's case
+    /// before that moved. Returns whether it is vacant.
     ///
     /// # Safety
-    /// No thread is in one, or enters one before the next barrier.
+    /// No thread is in it, or enters it before the next barrier.
     pub unsafe fn vacate(
         &mut self,
         family: &Linkage,
-        (site, plan): (SiteSlot, Plan<'_>),
+        id: InlineSlotId,
+        plan: Plan<'_>,
         words: &mut Words,
         linker: impl LockLinker,
     ) -> bool {
-        let is_stale = |body: Body, words: &mut Words| match body {
-            Some(case) => words.inline(case) != case,
-            None => plan.sole_case().is_some_and(|it| family.can_inline(it)),
-        };
-        let mut has_vacated = false;
-        for slot in self.by_site.get_mut(&site).into_iter().flatten() {
-            match slot.state {
-                State::Open(body) if is_stale(body, words) => slot.gate.close(&mut linker().memory),
-                State::Closed(..) | State::Vacant => {}
-                State::Open(_) => continue,
+        let slot = &mut self.all[id];
+        if let State::Open(body) = slot.state {
+            let is_stale = match body {
+                Some(case) => words.inline(case) != case,
+                None => plan.sole_case().is_some_and(|it| family.can_inline(it)),
+            };
+            if !is_stale {
+                return false;
             }
-            (slot.state, has_vacated) = (State::Vacant, true);
+            slot.gate.close(&mut linker().memory);
         }
-        has_vacated
+        slot.state = State::Vacant;
+        true
     }
 
-    /// Returns the sites with a slot that has become vacant, and could now be armed.
-    pub fn reclaim(&mut self, epoch: Tick) -> Vec<SiteSlot> {
+    /// Returns the slots that have become vacant, and could now be armed.
+    pub fn reclaim(&mut self, epoch: Tick) -> Vec<InlineSlotId> {
         let mut vacated = Vec::new();
-        self.waiting.retain(|site| {
-            let mut still_waits = false;
-            for slot in self.by_site.get_mut(site).into_iter().flatten() {
-                match slot.state {
-                    State::Closed(_, closed) if closed <= epoch => {
-                        slot.state = State::Vacant;
-                        vacated.push(*site);
-                    }
-                    State::Closed(..) => still_waits = true,
-                    State::Vacant | State::Open(_) => {}
-                }
+        self.waiting.retain(|&id| match self.all[id].state {
+            State::Closed(_, closed) if closed <= epoch => {
+                self.all[id].state = State::Vacant;
+                vacated.push(id);
+                false
             }
-            still_waits
+            State::Closed(..) => true,
+            State::Vacant | State::Open(_) => false,
         });
-        shrink_map(&mut self.by_site);
+        self.all.shrink();
+        shrink_map(&mut self.firsts);
         vacated
+    }
+
+    /// Whether a slot waits for a later reclaim.
+    pub fn has_garbage(&self) -> bool {
+        !self.waiting.is_empty()
     }
 }
 

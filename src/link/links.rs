@@ -148,7 +148,7 @@ pub struct Step {
 #[derive(Default)]
 pub struct Links {
     all: Slab<LinkId, Link>,
-    /// By site.
+    /// The first link of each site. If a site has an entry, that is its first link.
     firsts: Vec<Option<LinkId>>,
     /// Made with the first link.
     codegen: Option<Box<Codegen>>,
@@ -161,6 +161,10 @@ impl Links {
     #[inline]
     pub fn first(&self, site: SiteSlot) -> Option<LinkId> {
         *self.firsts.get(site.index())?
+    }
+
+    pub fn entry_of(&self, site: SiteSlot) -> Option<LinkId> {
+        self.first(site).filter(|&first| self.all[first].way == Way::Entry)
     }
 
     pub fn of(&self, site: SiteSlot) -> impl Iterator<Item = (LinkId, LinkView)> {
@@ -260,7 +264,13 @@ impl Links {
         if self.firsts.len() <= site.index() {
             self.firsts.resize(site.index() + 1, None);
         }
-        self.all.push_front(&mut self.firsts[site.index()], id);
+        let entry = self.entry_of(site);
+        let first = &mut self.firsts[site.index()];
+        self.all.push_front(first, id);
+        if let Some(entry) = entry {
+            self.all.unlist(first, entry);
+            self.all.push_front(first, entry);
+        }
         self.attached += 1;
         id
     }
@@ -364,12 +374,16 @@ impl Links {
     }
 
     pub fn reclaim(&mut self, linker: impl LockLinker) {
-        if self.all.shrink() {
-            trim(&mut self.firsts, Option::is_none);
-        }
+        self.all.shrink();
         if let Some(codegen) = &mut self.codegen {
             codegen.reclaim(linker);
         }
+    }
+
+    /// Gives back the room of sites that have gone. It may go through all of the shard's sites, so it
+    /// is for when their records have shrunk.
+    pub fn trim_sites(&mut self) {
+        trim(&mut self.firsts, Option::is_none);
     }
 
     pub fn add_stats(&self, stats: &mut Stats) {

@@ -32,38 +32,44 @@ impl Named {
     }
 }
 
+/// Each family has a map of its own, so that relocating or freeing one leaves the others alone.
 #[derive(Default)]
-pub struct Names(FxHashMap<(FamilyId, Named), Box<str>>);
+pub struct Names(FxHashMap<FamilyId, FxHashMap<Named, Box<str>>>);
 
 impl Names {
     /// An empty name is none.
     pub fn set(&mut self, family: FamilyId, named: Named, name: &str) {
+        let names = self.0.entry(family).or_default();
         if name.is_empty() {
-            self.0.remove(&(family, named));
-            shrink_map(&mut self.0);
+            names.remove(&named);
+            shrink_map(names);
         } else {
             // A newline would end the name in a perf map, and a zero byte anywhere else.
-            self.0.insert((family, named), name.escape_debug().to_string().into());
+            names.insert(named, name.escape_debug().to_string().into());
         }
     }
 
     /// Gives each of the family's names to what its word has become, or drops it if that has died.
     pub fn relocate(&mut self, family: FamilyId, mut moved: impl FnMut(Named) -> Option<Named>) {
-        let is_moved =
-            |&(owner, named): &_, _: &mut _| owner == family && moved(named) != Some(named);
-        let taken = Vec::from_iter(self.0.extract_if(is_moved));
-        let renamed = |((_, named), name)| Some(((family, moved(named)?), name));
-        self.0.extend(taken.into_iter().filter_map(renamed));
+        let Some(names) = self.0.get_mut(&family) else { return };
+        // All are taken out before any is put back, since two words may swap.
+        let taken = Vec::from_iter(names.extract_if(|&named, _| moved(named) != Some(named)));
+        for (named, name) in taken {
+            if let Some(new) = moved(named) {
+                names.insert(new, name);
+            }
+        }
+        shrink_map(names);
     }
 
     /// Its id may go to another family.
     pub fn forget(&mut self, family: FamilyId) {
-        self.0.retain(|&(owner, _), _| owner != family);
+        self.0.remove(&family);
         shrink_map(&mut self.0);
     }
 
     pub fn get(&self, family: FamilyId, named: Named) -> Option<&str> {
-        self.0.get(&(family, named)).map(|name| &**name)
+        Some(self.0.get(&family)?.get(&named)?)
     }
 
     /// What follows the kind in a stub's name, such as ` area [Circle | Square]`, since GDB would stop

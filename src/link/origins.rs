@@ -3,6 +3,7 @@
 //! A shared stub cannot name its site, so a miss brings its *origin*, the address just past the
 //! patched word.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
@@ -21,7 +22,7 @@ const GROUP_BYTES: u64 = 1024;
 /// This much code has one stripe, whose lock so stays in the cache of the core that runs it.
 const STRETCH_BYTES: u64 = 8 * GROUP_BYTES;
 pub const ORIGIN_STRIPES: usize = if Host::IS_MODEL { 1 } else { 16 };
-const DETACHED_BYTES: usize = size_of::<(ExecAddr, (Asker, Tick))>();
+const DETACHED_BYTES: usize = size_of::<((FamilyId, ExecAddr), (Asker, Tick))>();
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct LinkRef {
@@ -62,8 +63,9 @@ impl BranchEnd {
 pub struct Origins {
     /// The end of each attached branch and of each thunk's, in order within each group.
     groups: FxHashMap<u64, Vec<BranchEnd>>,
-    /// A call may be on its way to a miss when its link is detached, and needs a selector.
-    detached: FxHashMap<ExecAddr, (Asker, Tick)>,
+    /// A call may be on its way to a miss when its link is detached, and needs a selector. They are
+    /// in order of family, so that a relocation finds its own without passing the others.
+    detached: BTreeMap<(FamilyId, ExecAddr), (Asker, Tick)>,
 }
 
 fn split(address: ExecAddr) -> (u64, u64) {
@@ -95,8 +97,8 @@ impl Origins {
         Some(guess.filter(|end| end.offset() == offset).or_else(searched)?.link())
     }
 
-    pub fn detached_at(&self, origin: ExecAddr) -> Option<Asker> {
-        self.detached.get(&origin).map(|&(asker, _)| asker)
+    pub fn detached_at(&self, family: FamilyId, origin: ExecAddr) -> Option<Asker> {
+        self.detached.get(&(family, origin)).map(|&(asker, _)| asker)
     }
 
     /// The bytes and the link of each branch that ends in `part` of one group.
@@ -135,25 +137,31 @@ impl Origins {
     }
 
     /// Removes `origin`, and remembers who asked there until the epoch of `now` is reclaimed.
-    pub fn detach(&mut self, origin: ExecAddr, asker: Asker, now: Tick, garbage: &Garbage) {
+    pub fn detach(
+        &mut self,
+        family: FamilyId,
+        origin: ExecAddr,
+        asker: Asker,
+        now: Tick,
+        garbage: &Garbage,
+    ) {
         self.remove(origin);
-        if self.detached.insert(origin, (asker, now)).is_none() {
+        if self.detached.insert((family, origin), (asker, now)).is_none() {
             garbage.count(DETACHED_BYTES);
         }
     }
 
     pub fn relocate(&mut self, family: FamilyId, words: &mut Words) {
-        let askers = self.detached.values_mut().map(|(asker, _)| asker);
-        let own = askers.filter(|asker| asker.site.is_some_and(|it| it.shard.family == family));
-        own.for_each(|asker| *asker = words.asker(*asker));
+        let own = (family, ExecAddr::new(0))..=(family, ExecAddr::new(u64::MAX));
+        for (_, (asker, _)) in self.detached.range_mut(own) {
+            *asker = words.asker(*asker);
+        }
     }
 
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) {
         let before = self.detached.len();
         self.detached.retain(|_, &mut (_, since)| since > epoch);
         garbage.subtract((before - self.detached.len()) * DETACHED_BYTES);
-        // A scan costs by capacity.
-        self.detached.shrink_to(4 * self.detached.len());
         shrink_map(&mut self.groups);
     }
 }

@@ -1,11 +1,14 @@
-//! From an address in an inline slot to its site, for a signal handler.
+//! From an address in an inline slot to its site, for a signal handler (rule 20).
 //!
-//! A reader may be stopped anywhere for any time, so nothing here is freed or moved. A node that
-//! falls vacant is used again in its own chain. The holder of the linker's lock is the one writer.
+//! A reader takes no lock and may be stopped anywhere for any time, so nothing here is freed or
+//! moved while the engine lasts. The map is a hash table of chains. A node that falls vacant is used
+//! again in its own chain. When the chains get long, the slots are copied to a larger table, and the
+//! old one is kept for any reader that is still in it. The holder of the linker's lock is the one
+//! writer.
 
 use std::ops::Range;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use crate::arch::host::site::{self, BRANCH_BYTES};
 use crate::os::{Host, Os};
@@ -14,9 +17,15 @@ use crate::types::error::Error;
 use crate::types::id::SiteId;
 use crate::types::interner::Digest;
 
-/// With its gate. A slot so starts in the stretch of any address in it, or in the one before.
+/// The length of the longest inline slot, counting its gate. The map hashes addresses in blocks of
+/// this size, so a slot that contains an address starts in that address's block or in the one before.
 pub const MAX_SLOT_BYTES: u64 = 256;
-const CHAINS: usize = if Host::IS_MODEL { 1 } else { 4096 };
+const FEWEST_CHAINS: usize = if Host::IS_MODEL { 1 } else { 256 };
+/// A table is replaced once it has this many slots for each chain.
+const SLOTS_PER_CHAIN: usize = if Host::IS_MODEL { 1 } else { 2 };
+/// Each table has this many times the chains of the one before. All the old ones together then have a
+/// third of the room of the newest.
+const GROWTH: usize = 4;
 
 pub fn check_slot_len(len: u64) -> Result<(), Error> {
     Error::check_range("the length of an inline slot", len, BRANCH_BYTES as u64..=MAX_SLOT_BYTES)?;
@@ -24,6 +33,7 @@ pub fn check_slot_len(len: u64) -> Result<(), Error> {
     site::is_aligned(len).then_some(()).ok_or(Error::InvalidGate { why })
 }
 
+/// What a signal handler is told of a slot.
 #[derive(Clone, Copy)]
 pub struct SlotRecord {
     pub site: SiteId,
@@ -31,25 +41,39 @@ pub struct SlotRecord {
     pub fallback: ExecAddr,
 }
 
+/// One slot, or a vacant place for one.
 #[derive(Default)]
 struct Node {
-    /// The start, then in 8 bits the length less one. Zero while vacant. The other words do not
-    /// change while a thread can be in the slot.
+    /// The slot's start, then in 8 bits its length less one. Zero while the node is vacant. The other
+    /// fields do not change while a thread can be in the slot.
     extent: AtomicU64,
-    words: [AtomicU64; 3],
+    site: AtomicU64,
+    user_word: AtomicU64,
+    fallback: AtomicU64,
     serial: AtomicU64,
-    next: OnceLock<Box<Node>>,
+    next: Chain,
 }
 
+type Chain = OnceLock<Box<Node>>;
+
 impl Node {
+    /// The slot's bytes, which are none if the node is vacant.
     fn range(&self) -> Range<u64> {
         let extent = self.extent.load(Ordering::Acquire);
         let start = extent / MAX_SLOT_BYTES;
         start..start + extent % MAX_SLOT_BYTES + u64::from(extent != 0)
     }
+
+    fn record(&self) -> SlotRecord {
+        SlotRecord {
+            site: SiteId(self.site.load(Ordering::Relaxed)),
+            user_word: self.user_word.load(Ordering::Relaxed),
+            fallback: ExecAddr::new(self.fallback.load(Ordering::Relaxed)),
+        }
+    }
 }
 
-/// One at a time, since a chain may be too long to recurse through.
+/// Drops a chain one node at a time, since it may be too long to recurse through.
 impl Drop for Node {
     fn drop(&mut self) {
         let mut next = self.next.take();
@@ -59,63 +83,156 @@ impl Drop for Node {
     }
 }
 
-#[derive(Default)]
-pub struct SlotMap(OnceLock<Box<[OnceLock<Box<Node>>]>>);
-
-fn chain_of(address: u64) -> usize {
-    Digest::default().with(address / MAX_SLOT_BYTES).bucket(CHAINS)
+fn nodes_of(chain: &Chain) -> impl Iterator<Item = &Node> {
+    std::iter::successors(chain.get(), |node| node.next.get()).map(|node| &**node)
 }
 
-impl SlotMap {
-    fn nodes(&self, address: u64) -> impl Iterator<Item = &Node> {
-        let first = self.0.get().and_then(|chains| chains[chain_of(address)].get());
-        std::iter::successors(first, |node| node.next.get()).map(|node| &**node)
+struct Table {
+    chains: Box<[Chain]>,
+    /// The number of nodes that are not vacant.
+    len: AtomicUsize,
+    /// The table that has replaced this one. This one then never changes again.
+    successor: OnceLock<Box<Table>>,
+}
+
+impl Table {
+    fn new(chains: usize) -> Box<Table> {
+        let chains = (0..chains).map(|_| Chain::new()).collect();
+        Box::new(Table { chains, len: AtomicUsize::new(0), successor: OnceLock::new() })
     }
 
-    /// `range` is no longer than a slot.
+    /// The chain of the slots that start in this block of addresses.
+    fn chain(&self, block: u64) -> &Chain {
+        &self.chains[Digest::default().with(block).bucket(self.chains.len())]
+    }
+
+    /// The slots with a byte in `range`, which is not empty.
     fn overlapping(&self, range: Range<u64>) -> impl Iterator<Item = &Node> {
-        let stretches = [range.start, range.start.wrapping_sub(MAX_SLOT_BYTES), range.end - 1];
-        let nodes = stretches.into_iter().flat_map(|address| self.nodes(address));
-        nodes.filter(move |node| {
+        let first_block = (range.start / MAX_SLOT_BYTES).saturating_sub(1);
+        let blocks = first_block..=(range.end - 1) / MAX_SLOT_BYTES;
+        blocks.flat_map(|block| nodes_of(self.chain(block))).filter(move |node| {
             let own = node.range();
             own.start < range.end && range.start < own.end
         })
     }
 
-    /// It takes no lock and allocates nothing.
-    pub fn find(&self, pc: u64) -> Option<SlotRecord> {
-        let node = self.overlapping(pc..pc.checked_add(1)?).next()?;
-        let [site, user_word, fallback] =
-            node.words.each_ref().map(|it| it.load(Ordering::Relaxed));
-        Some(SlotRecord { site: SiteId(site), user_word, fallback: ExecAddr::new(fallback) })
+    fn get(&self, start: ExecAddr, serial: u64) -> Option<&Node> {
+        nodes_of(self.chain(start.get() / MAX_SLOT_BYTES))
+            .find(|node| node.serial.load(Ordering::Relaxed) == serial && !node.range().is_empty())
     }
 
-    /// Any slot that was there has been detached, and no thread is running those bytes.
-    pub fn insert(&self, range: Range<ExecAddr>, serial: u64, record: SlotRecord) {
-        let (start, len) = (range.start.get(), range.end - range.start);
-        self.overlapping(start..start + len).for_each(|old| old.extent.store(0, Ordering::Relaxed));
-        let chains = self.0.get_or_init(|| (0..CHAINS).map(|_| OnceLock::new()).collect());
-        let mut node = chains[chain_of(start)].get_or_init(Box::default);
+    fn insert(&self, range: Range<u64>, serial: u64, record: SlotRecord) {
+        let mut node = self.chain(range.start / MAX_SLOT_BYTES).get_or_init(Box::default);
         while !node.range().is_empty() {
             node = node.next.get_or_init(Box::default);
         }
-        let words = [record.site.0, record.user_word, record.fallback.get()];
-        node.words.iter().zip(words).for_each(|(word, new)| word.store(new, Ordering::Relaxed));
+        node.site.store(record.site.0, Ordering::Relaxed);
+        node.user_word.store(record.user_word, Ordering::Relaxed);
+        node.fallback.store(record.fallback.get(), Ordering::Relaxed);
         node.serial.store(serial, Ordering::Relaxed);
-        node.extent.store(start * MAX_SLOT_BYTES + len - 1, Ordering::Release);
+        let len = range.end - range.start;
+        node.extent.store(range.start * MAX_SLOT_BYTES + len - 1, Ordering::Release);
+        self.len.fetch_add(1, Ordering::Relaxed);
     }
 
-    fn own(&self, start: ExecAddr, serial: u64) -> impl Iterator<Item = &Node> {
-        self.nodes(start.get()).filter(move |it| it.serial.load(Ordering::Relaxed) == serial)
+    fn remove(&self, node: &Node) {
+        node.extent.store(0, Ordering::Relaxed);
+        self.len.fetch_sub(1, Ordering::Relaxed);
+    }
+
+    fn is_full(&self) -> bool {
+        self.len.load(Ordering::Relaxed) >= SLOTS_PER_CHAIN * self.chains.len()
+    }
+
+    /// Makes the successor. Readers see it only once it has every slot.
+    #[cold]
+    fn grow(&self) -> &Table {
+        let larger = Table::new(GROWTH * self.chains.len());
+        for node in self.chains.iter().flat_map(nodes_of) {
+            // The model may run a reader in the middle of the copying.
+            Host::step();
+            if !node.range().is_empty() {
+                larger.insert(node.range(), node.serial.load(Ordering::Relaxed), node.record());
+            }
+        }
+        self.successor.get_or_init(|| larger)
+    }
+}
+
+/// The first table, which is made with the first slot.
+#[derive(Default)]
+pub struct SlotMap(OnceLock<Box<Table>>);
+
+impl SlotMap {
+    fn newest(&self) -> Option<&Table> {
+        Some(std::iter::successors(self.0.get(), |table| table.successor.get()).last()?)
+    }
+
+    /// The slot that contains `pc`. It takes no lock and allocates nothing.
+    pub fn find(&self, pc: u64) -> Option<SlotRecord> {
+        // The model may run a writer before the table is chosen, and after.
+        Host::step();
+        let table = self.newest()?;
+        Host::step();
+        table.overlapping(pc..pc.checked_add(1)?).next().map(Node::record)
+    }
+
+    /// Adds a slot. Any that overlaps it has been detached, and no thread is running those bytes.
+    pub fn insert(&self, range: Range<ExecAddr>, serial: u64, record: SlotRecord) {
+        let range = range.start.get()..range.end.get();
+        let mut table = match self.newest() {
+            Some(table) => table,
+            None => self.0.get_or_init(|| Table::new(FEWEST_CHAINS)),
+        };
+        for detached in table.overlapping(range.clone()) {
+            table.remove(detached);
+        }
+        if table.is_full() {
+            table = table.grow();
+        }
+        table.insert(range, serial, record);
     }
 
     /// No thread can be in the slot.
     pub fn set_user_word(&self, start: ExecAddr, serial: u64, user_word: u64) {
-        self.own(start, serial).for_each(|node| node.words[1].store(user_word, Ordering::Relaxed));
+        if let Some(node) = self.newest().and_then(|table| table.get(start, serial)) {
+            node.user_word.store(user_word, Ordering::Relaxed);
+        }
     }
 
-    /// No thread can be in the slot.
+    /// Forgets a slot that no thread can be in, unless a later one has taken its bytes.
     pub fn remove(&self, start: ExecAddr, serial: u64) {
-        self.own(start, serial).for_each(|node| node.extent.store(0, Ordering::Relaxed));
+        if let Some(table) = self.newest()
+            && let Some(node) = table.get(start, serial)
+        {
+            table.remove(node);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_slot_is_found_in_a_short_chain_however_many_there_are() {
+        const SLOTS: u64 = 40_000;
+        let map = SlotMap::default();
+        let start = |serial: u64| ExecAddr::new(0x7f00_0000_0000 + 100 * serial);
+        for serial in 1..=SLOTS {
+            let record = SlotRecord { site: SiteId(serial), user_word: 0, fallback: start(0) };
+            map.insert(start(serial)..start(serial) + 60, serial, record);
+            if serial % 3 == 0 {
+                map.remove(start(serial), serial);
+            }
+        }
+        for serial in 1..=SLOTS {
+            let site_at = |offset| map.find(start(serial).get() + offset).map(|it| it.site);
+            let expected = (serial % 3 != 0).then_some(SiteId(serial));
+            assert_eq!([0, 59, 60].map(site_at), [expected, expected, None]);
+        }
+        let chains = &map.newest().unwrap().chains;
+        let longest = chains.iter().map(|chain| nodes_of(chain).count()).max().unwrap();
+        assert!(longest <= 16, "a chain has {longest} nodes");
     }
 }

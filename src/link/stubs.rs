@@ -229,9 +229,7 @@ impl Stubs {
         let due = self.idle.reclaim(epoch, garbage).into_iter();
         let freed: Vec<_> = due.map(|id| self.all.remove(id).code).collect();
         self.bytes -= freed.iter().map(|code| code.footprint()).sum::<u64>();
-        if self.all.shrink() {
-            self.idle.shrink();
-        }
+        self.all.shrink();
         freed
     }
 

@@ -165,7 +165,7 @@ impl FamilyCore {
         let (thunk, written) = self.edit(engine, shard.number, |editor| {
             engine.patching()?;
             self.linkage.check_arguments()?;
-            let link = match editor.entry_of(site) {
+            let link = match editor.shard.links.entry_of(site) {
                 Some(link) => link,
                 None => {
                     let mut linker = engine.linker.lock();
@@ -195,7 +195,7 @@ impl FamilyCore {
     pub fn drop_site(&self, engine: &EngineCore, shard: u8, slot: SiteSlot) {
         self.edit(engine, shard, |editor| {
             editor.shard.cache.drop_handle(slot);
-            match editor.entry_of(slot) {
+            match editor.shard.links.entry_of(slot) {
                 Some(entry) => (engine.backend().remove_entry)(editor, entry),
                 None => editor.free_site_if_unused(slot),
             }
@@ -227,17 +227,17 @@ impl FamilyCore {
                 [branch, thunk, stub.as_ref().map(|stub| stub.code.range())].map(|it| it.map(read));
             Listing { link, destination, stub, code }
         };
-        let slot = site.slot();
+        let list_slot = |id| {
+            let slot = shard.slots.view(id);
+            let code = read(slot.range.clone());
+            (slot, code)
+        };
+        let site = site.slot();
         (
-            shard.cache.asker(slot).selector,
-            shard.cache.profile(slot, 0),
-            shard.links.of(slot).map(list).collect(),
-            shard
-                .slots
-                .of(slot)
-                .map(|it| (read(it.range.clone()), it))
-                .map(|(code, it)| (it, code))
-                .collect(),
+            shard.cache.asker(site).selector,
+            shard.cache.profile(site, 0),
+            shard.links.of(site).map(list).collect(),
+            shard.slots.of(site).map(list_slot).collect(),
         )
     }
 }
@@ -264,10 +264,6 @@ impl Editor<'_> {
         self.shard.links.get(link).expect("a link that has not been removed")
     }
 
-    fn entry_of(&self, site: SiteSlot) -> Option<LinkId> {
-        self.shard.links.of(site).find(|(_, link)| link.way == Way::Entry).map(|(id, _)| id)
-    }
-
     /// Makes the last write to the link's word, which sends later calls to the resolver. Only then
     /// is its address free for other uses.
     fn detach(&mut self, link: LinkId) {
@@ -276,7 +272,8 @@ impl Editor<'_> {
         let (engine, mut linker) = (self.engine, self.engine.linker.lock());
         self.shard.links.detach(&mut linker, &self.family.linkage, link);
         let now = engine.garbage.clock.note_edit();
-        engine.origins(origin).detach(origin, self.shard.cache.asker(site), now, &engine.garbage);
+        let asker = self.shard.cache.asker(site);
+        engine.origins(origin).detach(self.family.id(), origin, asker, now, &engine.garbage);
         if let Some(end) = branch_end.filter(|&end| end != origin) {
             engine.origins(end).remove(end);
         }

@@ -62,7 +62,9 @@ pub static MACHINE_CODE: Backend = Backend {
     fire: Linker::fire,
     reclaim_in_shard: |editor, epoch| {
         editor.shard.links.reclaim(|| editor.engine.linker.lock());
-        editor.shard.slots.reclaim(epoch).into_iter().for_each(|it| editor.reconcile_slots(it));
+        for slot in editor.shard.slots.reclaim(epoch) {
+            editor.reconcile_slot(slot);
+        }
     },
     reclaim: EngineCore::reclaim_code,
     free_families: EngineCore::free_code_of,

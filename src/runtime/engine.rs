@@ -4,11 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use rustc_hash::FxHashSet;
+
 use super::backend::Backend;
 use super::families::Families;
 use super::family::{FamilyCore, FamilyState};
 use super::fork;
 use super::shard::Shard;
+use super::worklist::{Part, PartRef, Worklist};
 use crate::link::{LinkRef, Linker, ORIGIN_STRIPES, Origins, STUB_STRIPES, SlotMap, Stubs};
 use crate::memory::{Arenas, Block, CodeMemory, Spacing, Tools, WriteScope};
 use crate::os::{self, Host, Os};
@@ -34,6 +37,7 @@ pub struct EngineCore {
     /// Edited only with the linker locked too, so that its holder sees all stripes at one moment.
     pub(super) origins: [Lock<Origins>; ORIGIN_STRIPES],
     pub(super) linker: Lock<Linker>,
+    pub(super) worklist: Arc<Worklist>,
     pub(super) garbage: Arc<Garbage>,
     pub(super) options: os::Options,
     pub(super) backend: Option<&'static Backend>,
@@ -49,6 +53,7 @@ pub struct EngineCore {
 
 /// Every lock of an engine.
 pub(super) struct Frozen<'a> {
+    _worklist: Guard<'a, FxHashSet<PartRef>>,
     pub linker: Guard<'a, Linker>,
     _origins: Vec<Guard<'a, Origins>>,
     stubs: Vec<Guard<'a, Stubs>>,
@@ -88,6 +93,7 @@ impl EngineCore {
                 slot_map: SlotMap::default(),
                 is_profiled: tools.want_names(),
                 linker: Lock::new(Linker::new(memory, Arc::clone(&garbage))),
+                worklist: Arc::new(Worklist::new()),
                 garbage,
                 options,
                 hook: hook.take(),
@@ -198,8 +204,13 @@ impl EngineCore {
     /// # Safety
     /// A grace period has passed since `epoch` was taken.
     pub unsafe fn reclaim(&self, epoch: Tick) {
-        let families = Vec::from_iter(self.families.lock().iter().cloned());
-        families.iter().for_each(|family| family.reclaim(self, epoch));
+        for listed in self.worklist.parts() {
+            match (self.find_family_by_serial(listed.family, listed.serial), listed.part) {
+                (Some(family), Part::State) => family.reclaim_state(self, epoch),
+                (Some(family), Part::Shard(number)) => family.reclaim_shard(self, number, epoch),
+                (None, _) => self.worklist.remove(listed),
+            }
+        }
         if let Some(backend) = self.backend {
             // SAFETY: the caller's promise is the same.
             unsafe { (backend.reclaim)(self, epoch) };
@@ -229,16 +240,20 @@ impl EngineCore {
         let families = self.families.lock();
         // SAFETY: a family stays in the list while that is locked, and `Frozen` unlocks it last.
         let cores = || families.iter().map(|family| unsafe { &*Arc::as_ptr(family) });
-        let shards = cores().flat_map(FamilyCore::shards).map(Lock::lock).collect();
-        let states = cores().map(|family| family.state.lock()).collect();
+        let shards =
+            cores().flat_map(FamilyCore::shards).map(|shard| shard.unlisted().lock()).collect();
+        let states = cores().map(|family| family.state.unlisted().lock()).collect();
         let (stubs, linker) = (self.stubs.iter().map(Lock::lock).collect(), self.linker.lock());
         let _origins = self.origins.iter().map(Lock::lock).collect();
-        Frozen { linker, _origins, stubs, states, shards, families }
+        let _worklist = self.worklist.freeze();
+        Frozen { _worklist, linker, _origins, stubs, states, shards, families }
     }
 
     pub(super) fn forget_sleepers(&self, frozen: &Frozen<'_>) {
         let shards = frozen.families.iter().flat_map(|family| family.shards());
-        shards.for_each(Lock::forget_sleepers);
+        for shard in shards {
+            shard.unlisted().forget_sleepers();
+        }
         self.linker.forget_sleepers();
     }
 

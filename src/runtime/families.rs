@@ -48,7 +48,16 @@ impl EngineCore {
         self.families.lock().all.get(id).cloned()
     }
 
-    /// Likewise, and only if that family has the shard.
+    /// The family with this id and serial number, unless it has been freed.
+    pub(super) fn find_family_by_serial(
+        &self,
+        id: FamilyId,
+        serial: u64,
+    ) -> Option<Arc<FamilyCore>> {
+        self.find_family(id).filter(|family| family.serial == serial)
+    }
+
+    /// The family that has the shard's id now, if it has a shard with that number.
     pub(super) fn find_family_with(&self, shard: ShardId) -> Option<Arc<FamilyCore>> {
         self.find_family(shard.family).filter(|it| it.shards().count() > shard.number.into())
     }
@@ -77,8 +86,10 @@ impl EngineCore {
         }
         all.shrink();
         for family in &freed {
-            family.shards().for_each(|shard| shard.lock().add_stats(past));
-            family.state.lock().add_stats(past);
+            for shard in family.shards() {
+                shard.unlisted().lock().add_stats(past);
+            }
+            family.state.unlisted().lock().add_stats(past);
             self.linker.lock().names().forget(family.id());
         }
         past.hashed_answers = 0;

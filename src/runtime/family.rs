@@ -8,6 +8,7 @@ use super::engine::EngineCore;
 use super::miss::{Call, Question};
 use super::resolver::ResolverCell;
 use super::shard::{Editor, Shard};
+use super::worklist::{ListedLock, Part, PartRef};
 use crate::arch::MissCallback;
 use crate::cache::{
     Cell, Directory, Filter, History, Rules, SHARDS, SiteCache, SiteSpec, Subject, Tables, Watches,
@@ -15,7 +16,7 @@ use crate::cache::{
 use crate::link::Linkage;
 use crate::stubs::key::{Keys, SecondWord};
 use crate::stubs::plan::Layout;
-use crate::sync::{AtomicU64, Lock, Ordering, Tick};
+use crate::sync::{AtomicU64, Ordering, Tick};
 use crate::types::action::Answer;
 use crate::types::event::CAUSES;
 use crate::types::id::{FamilyId, ShardId};
@@ -43,12 +44,12 @@ pub struct FamilyCore {
     rules: Rules,
     directory: Directory,
     /// Made in order, as they are needed.
-    shards: [OnceLock<Box<Lock<Shard>>>; SHARDS],
+    shards: [OnceLock<Box<ListedLock<Shard>>>; SHARDS],
     /// The shard that gets new sites.
     turn: AtomicU8,
     /// The length of the history, so that a miss needs no lock to see that it has not grown.
     pub(super) invalidations: AtomicU64,
-    pub(super) state: Lock<FamilyState>,
+    pub(super) state: ListedLock<FamilyState>,
     /// Unlike its id, it never repeats in an engine.
     pub(super) serial: u64,
     pub(super) handles: AtomicUsize,
@@ -93,6 +94,17 @@ impl FamilyCore {
         );
         let (history, watches, shard_count, by_cause, retargets, misses, overtaken) =
             Default::default();
+        let state = FamilyState {
+            tables,
+            history,
+            watches,
+            shard_count,
+            by_cause,
+            retargets,
+            misses,
+            overtaken,
+        };
+        let part = PartRef { family: id, serial, part: Part::State };
         Arc::new_cyclic(|this| FamilyCore {
             callback: engine.backend.map(|it| it.miss),
             engine: Arc::downgrade(engine),
@@ -107,20 +119,11 @@ impl FamilyCore {
             serial,
             handles: AtomicUsize::new(0),
             rules: spec.rules,
-            directory: tables.directory(),
+            directory: state.tables.directory(),
             shards: Default::default(),
             turn: AtomicU8::new(0),
             invalidations: AtomicU64::new(0),
-            state: Lock::new(FamilyState {
-                tables,
-                history,
-                watches,
-                shard_count,
-                by_cause,
-                retargets,
-                misses,
-                overtaken,
-            }),
+            state: ListedLock::new(state, part, &engine.worklist),
         })
     }
 
@@ -166,12 +169,12 @@ impl FamilyCore {
         &self.engine
     }
 
-    pub(super) fn shards(&self) -> impl Iterator<Item = &Lock<Shard>> {
+    pub(super) fn shards(&self) -> impl Iterator<Item = &ListedLock<Shard>> {
         self.shards.iter().map_while(|shard| shard.get().map(|it| &**it))
     }
 
     #[inline]
-    pub(super) fn shard(&self, number: u8) -> &Lock<Shard> {
+    pub(super) fn shard(&self, number: u8) -> &ListedLock<Shard> {
         self.shards[usize::from(number)].get().expect("a shard that has had a site")
     }
 
@@ -216,7 +219,10 @@ impl FamilyCore {
         for number in state.shard_count..=last {
             let id = ShardId { family: self.id(), number };
             let cache = SiteCache::new(id, self.rules, Arc::clone(&engine.garbage));
-            self.shards[usize::from(number)].get_or_init(|| Box::new(Lock::new(Shard::new(cache))));
+            let part =
+                PartRef { family: self.id(), serial: self.serial, part: Part::Shard(number) };
+            let shard = ListedLock::new(Shard::new(cache), part, &engine.worklist);
+            self.shards[usize::from(number)].get_or_init(|| Box::new(shard));
             state.shard_count += 1;
         }
     }
@@ -234,21 +240,37 @@ impl FamilyCore {
         count
     }
 
-    pub(super) fn reclaim(&self, engine: &EngineCore, epoch: Tick) {
+    /// Frees what the hashed tables retired by `epoch`, and shrinks them and the watches.
+    pub(super) fn reclaim_state(&self, engine: &EngineCore, epoch: Tick) {
         let mut state = self.state.lock();
         state.tables.reclaim(epoch);
         state.watches.shrink();
         let shrunk = state.tables.shrink();
+        if !state.tables.has_garbage() {
+            self.state.leave_worklist(&state);
+        }
         let shards = state.shard_count;
         drop(state);
-        for number in 0..shards {
-            self.edit(engine, number, |editor| {
-                shrunk.iter().for_each(|&selector| editor.follow_table(selector));
-                editor.shard.cache.reclaim(epoch);
-                if let Some(backend) = engine.backend {
-                    (backend.reclaim_in_shard)(editor, epoch);
-                }
-            });
+        for selector in shrunk {
+            for number in 0..shards {
+                self.edit(engine, number, |editor| editor.follow_table(selector));
+            }
         }
+    }
+
+    /// Frees what the shard retired by `epoch`, and arms the inline slots that waited for that.
+    pub(super) fn reclaim_shard(&self, engine: &EngineCore, number: u8, epoch: Tick) {
+        self.edit(engine, number, |editor| {
+            let has_fewer_sites = editor.shard.cache.reclaim(epoch);
+            if has_fewer_sites {
+                editor.shard.links.trim_sites();
+            }
+            if let Some(backend) = engine.backend {
+                (backend.reclaim_in_shard)(editor, epoch);
+            }
+            if !editor.shard.has_garbage() {
+                self.shard(number).leave_worklist(&editor.shard);
+            }
+        });
     }
 }

@@ -12,13 +12,13 @@ use crate::cache::Cell;
 use crate::link::{Gate, GateOwner, Linker, SlotRecord, check_slot_len};
 use crate::types::address::ExecAddr;
 use crate::types::error::Error;
-use crate::types::id::{ShardId, SiteSlot};
+use crate::types::id::{InlineSlotId, ShardId};
 
 /// Finds an inline slot again, or shows that it is gone.
 #[derive(Clone, Copy)]
 pub struct SlotRef {
     shard: u8,
-    site: SiteSlot,
+    id: InlineSlotId,
     serial: u64,
 }
 
@@ -88,9 +88,9 @@ impl EngineCore {
         for (at, serial, owner) in found {
             match owner {
                 GateOwner::Watch => self.drop_watchpoint(at, serial),
-                GateOwner::Slot(shard, site) => {
+                GateOwner::Slot(shard, id) => {
                     let Some(family) = self.find_family_with(shard) else { continue };
-                    family.drop_slot(self, SlotRef { shard: shard.number, site, serial });
+                    family.drop_slot(self, SlotRef { shard: shard.number, id, serial });
                 }
             }
         }
@@ -124,7 +124,8 @@ impl FamilyCore {
             // SAFETY: the caller's promise is the same.
             let gate =
                 unsafe { engine.take_gate(&mut linker, start..end, (fallback, true), home) }?;
-            let owner = GateOwner::Slot(ShardId { family: self.id(), number: shard }, site);
+            let id = editor.shard.slots.next_id();
+            let owner = GateOwner::Slot(ShardId { family: self.id(), number: shard }, id);
             let serial = linker.gates().claim(start..end, owner);
             let user_word = editor.shard.cache.asker(site).user_word;
             engine.slot_map.insert(
@@ -135,21 +136,27 @@ impl FamilyCore {
             drop(linker);
             // SAFETY: the caller's promise is the same, and the bytes have been claimed.
             unsafe { editor.shard.slots.add(site, gate, end, serial) };
-            editor.reconcile_slots(site);
-            Ok(SlotRef { shard, site, serial })
+            editor.reconcile_slot(id);
+            Ok(SlotRef { shard, id, serial })
         })
     }
 
-    pub fn drop_slot(&self, engine: &EngineCore, SlotRef { shard, site, serial }: SlotRef) {
+    /// Closes the slot for good, unless that has been done.
+    pub fn drop_slot(&self, engine: &EngineCore, SlotRef { shard, id, serial }: SlotRef) {
         let _writer = self.edit(engine, shard, |editor| {
-            let gate = editor.shard.slots.remove(site, serial, || engine.linker.lock())?;
+            if !editor.shard.slots.has(id, serial) {
+                return None;
+            }
+            let site = editor.shard.slots.view(id).site;
+            let gate = editor.shard.slots.remove(id, || engine.linker.lock());
             engine.linker.lock().gates().release_slot(gate.at(), &engine.garbage);
             editor.free_site_if_unused(site);
             Some(gate)
         });
     }
 
-    pub fn is_armed(&self, SlotRef { shard, site, serial }: SlotRef) -> bool {
-        self.shard(shard).lock().slots.of(site).any(|it| it.serial == serial && it.is_armed)
+    pub fn is_armed(&self, SlotRef { shard, id, serial }: SlotRef) -> bool {
+        let slots = &self.shard(shard).lock().slots;
+        slots.has(id, serial) && slots.view(id).is_armed
     }
 }

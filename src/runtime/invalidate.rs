@@ -104,7 +104,7 @@ impl Sweep<'_> {
             }
             while !unfinished.is_empty() {
                 unfinished.retain_mut(|(shard, sites)| {
-                    family.shard(*shard).give_way();
+                    family.shard(*shard).unlisted().give_way();
                     engine.linker.give_way();
                     step(&mut Editor::lock(engine, family, *shard, events), sites)
                 });

@@ -141,11 +141,10 @@ impl FamilyCore {
             let Some(found @ LinkRef { shard, link }) =
                 origins.link_at(origin).filter(|it| is_ours(it) && Some(*it) != thunked)
             else {
-                let asker = origins.detached_at(origin)?;
+                let asker = origins.detached_at(self.id(), origin)?;
                 drop(origins);
                 self.state.lock().misses += 1;
-                let is_ours = asker.site.is_some_and(|site| site.shard.family == self.id());
-                return is_ours.then(|| Err(self.question(asker, key, None)));
+                return Some(Err(self.question(asker, key, None)));
             };
             drop(origins);
             // Between the two locks the link may have been detached, and its id used again.

@@ -5,6 +5,7 @@
 //!
 //! ```text
 //! engines ─▶ families ─▶ a shard ─▶ its family ─▶ a stripe of stubs ─▶ linker ─▶ a stripe of origins
+//!         ─▶ worklist
 //! ```
 
 mod attach;
@@ -23,6 +24,7 @@ mod relocate;
 mod resolver;
 mod shard;
 mod watch;
+mod worklist;
 
 pub use attach::{Bytes, Home, Listing};
 pub use backend::MACHINE_CODE;

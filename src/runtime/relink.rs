@@ -1,10 +1,9 @@
 //! Bringing a word, or an inline slot, into line with its site's cases (rule 3).
 
 use super::shard::{Editor, Shard};
-use crate::cache::Filter;
 use crate::link::{Content, Place, Step, StubRef, Tabled, Target, Wanted};
 use crate::types::event::Reason;
-use crate::types::id::{LinkId, SiteSlot};
+use crate::types::id::{InlineSlotId, LinkId, SiteSlot};
 
 /// What a word may be left pointing to.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,10 +64,8 @@ impl Editor<'_> {
     /// Moves words to the newest generation of the selector's table. One that never misses again
     /// would keep an older one allocated for good.
     pub fn follow_table(&mut self, selector: u64) {
-        for site in self.shard.cache.sites_with(&Filter::Selector(selector)) {
-            let cases = self.shard.cache.case_set(site).cases();
-            let probes_it = cases.selector == selector && cases.table().is_some();
-            let mut next = self.shard.links.first(site).filter(|_| probes_it);
+        for site in self.shard.cache.sites_probing(selector) {
+            let mut next = self.shard.links.first(site);
             while let Some(link) = next {
                 next = (self.engine.backend().reconcile)(self, site, link, Relink::Refresh);
             }
@@ -77,10 +74,16 @@ impl Editor<'_> {
 
     #[inline(never)]
     pub fn reconcile_slots(&mut self, site: SiteSlot) {
-        let (engine, family) = (self.engine, &self.family.linkage);
+        for slot in Vec::from_iter(self.shard.slots.of(site)) {
+            self.reconcile_slot(slot);
+        }
+    }
+
+    pub fn reconcile_slot(&mut self, slot: InlineSlotId) {
+        let family = &self.family.linkage;
         let Shard { cache, links, slots, .. } = &mut *self.shard;
-        let plan = cache.case_set(site).cases().plan();
-        slots.follow(family, links.codegen(family), (site, plan), || engine.linker.lock());
+        let plan = cache.case_set(slots.view(slot).site).cases().plan();
+        slots.follow(family, links.codegen(family), slot, plan, || self.engine.linker.lock());
     }
 
     /// Finds or makes a stub of at most one guard. `None` if memory is full.

@@ -167,16 +167,15 @@ impl Editor<'_> {
         });
         stale.into_iter().for_each(|link| self.point(link, Target::MissEntry, false));
 
-        for site in Vec::from_iter(self.shard.slots.sites()) {
+        for id in Vec::from_iter(self.shard.slots.ids()) {
             let Shard { cache, slots, .. } = &mut *self.shard;
-            let user_word = cache.asker(site).user_word;
-            slots
-                .of(site)
-                .for_each(|it| engine.slot_map.set_user_word(it.range.start, it.serial, user_word));
-            let plan = cache.case_set(site).cases().plan();
+            let slot = slots.view(id);
+            let user_word = cache.asker(slot.site).user_word;
+            engine.slot_map.set_user_word(slot.range.start, slot.serial, user_word);
+            let plan = cache.case_set(slot.site).cases().plan();
             // SAFETY: the caller's promise is the same.
-            if unsafe { slots.vacate(family, (site, plan), words, linker) } {
-                self.reconcile_slots(site);
+            if unsafe { slots.vacate(family, id, plan, words, linker) } {
+                self.reconcile_slot(id);
             }
         }
     }

@@ -30,6 +30,11 @@ impl Shard {
         }
     }
 
+    /// Whether anything waits for a later reclaim.
+    pub fn has_garbage(&self) -> bool {
+        self.cache.has_garbage() || self.slots.has_garbage()
+    }
+
     pub fn add_stats(&self, stats: &mut Stats) {
         self.cache.add_stats(stats);
         self.links.add_stats(stats);

@@ -93,7 +93,7 @@ impl Drop for WatchCore {
         for &(family, serial, id) in
             self.conditions.get_mut().unwrap_or_else(PoisonError::into_inner).iter()
         {
-            if let Some(family) = self.engine.find_family(family).filter(|it| it.serial == serial) {
+            if let Some(family) = self.engine.find_family_by_serial(family, serial) {
                 family.state.lock().watches.remove(id);
             }
         }

@@ -5,13 +5,14 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use rustc_hash::FxHashMap;
+
 use super::{Clock, Tick};
 use crate::types::id::Id;
-use crate::types::shrink::{shrink_list, trim};
+use crate::types::shrink::shrink_map;
 
 /// A tiny budget for code is no reason to stop caching data.
 const LOWEST_LIMIT: usize = 1 << 20;
-const KEPT_IDLE: usize = 64;
 
 /// An engine's clock, and the heap memory that all its parts have waiting.
 pub struct Garbage {
@@ -66,6 +67,10 @@ impl<T> Default for Retired<T> {
 }
 
 impl<T> Retired<T> {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn push(&mut self, thing: T, heap_bytes: usize, garbage: &Garbage) {
         self.0.push((garbage.add(heap_bytes + size_of::<(Stamp, T)>()), thing));
     }
@@ -95,71 +100,43 @@ impl<T> Retired<T> {
 
 /// Interned records that nothing uses. Until one is reclaimed it can be taken up again, so what
 /// sites pass through on their way is made once, even if the VM never reclaims.
-pub struct Idle<I> {
-    /// By id.
-    states: Vec<IdleState>,
-    /// Each that has been idle since the last reclaim, once.
-    listed: Vec<I>,
-}
-
-#[derive(Clone, Copy, Default)]
-struct IdleState {
-    retired: Tick,
-    /// Zero unless it is idle.
-    bytes: u32,
-    is_listed: bool,
-}
+pub struct Idle<I>(FxHashMap<I, Stamp>);
 
 impl<I> Default for Idle<I> {
     fn default() -> Self {
-        Idle { states: Vec::new(), listed: Vec::new() }
+        Idle(FxHashMap::default())
     }
 }
 
 impl<I: Id> Idle<I> {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The record has lost its last user.
     #[inline]
     pub fn insert(&mut self, id: I, heap_bytes: usize, garbage: &Garbage) {
-        if self.states.len() <= id.index() {
-            self.states.resize(id.index() + 1, IdleState::default());
-        }
-        let bytes = u32::try_from(heap_bytes + size_of::<(I, IdleState)>()).unwrap_or(u32::MAX);
-        let new =
-            IdleState { retired: garbage.add(bytes as usize).retired, bytes, is_listed: true };
-        if !std::mem::replace(&mut self.states[id.index()], new).is_listed {
-            self.listed.push(id);
-        }
+        self.0.insert(id, garbage.add(heap_bytes + size_of::<(I, Stamp)>()));
     }
 
+    /// The record has a user again.
     #[inline]
     pub fn revive(&mut self, id: I, garbage: &Garbage) {
-        if let Some(state) = self.states.get_mut(id.index()) {
-            garbage.subtract(std::mem::take(&mut state.bytes) as usize);
+        if let Some(stamp) = self.0.remove(&id) {
+            garbage.subtract(stamp.bytes);
         }
-    }
-
-    /// For when the records' slab has shrunk.
-    pub fn shrink(&mut self) {
-        trim(&mut self.states, |state| !state.is_listed);
-        shrink_list(&mut self.listed);
     }
 
     /// Takes out what has been idle since `epoch`.
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) -> Vec<I> {
-        let (mut due, mut freed) = (Vec::new(), 0);
-        self.listed.retain(|&id| {
-            let state = &mut self.states[id.index()];
-            if state.bytes > 0 && state.retired <= epoch {
-                freed += std::mem::take(&mut state.bytes) as usize;
-                due.push(id);
-            }
-            state.is_listed = state.bytes > 0;
-            state.is_listed
-        });
-        garbage.subtract(freed);
-        // A long one is for a peak, which is over.
-        if self.listed.is_empty() && self.listed.capacity() > KEPT_IDLE {
-            *self = Idle::default();
+        let mut due = Vec::new();
+        let mut freed_bytes = 0;
+        for (id, stamp) in self.0.extract_if(|_, stamp| stamp.retired <= epoch) {
+            due.push(id);
+            freed_bytes += stamp.bytes;
         }
+        garbage.subtract(freed_bytes);
+        shrink_map(&mut self.0);
         due
     }
 }

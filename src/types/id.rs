@@ -39,6 +39,8 @@ ids! {
     CaseSetId;
     /// An attachment or an entry, in its site's shard.
     LinkId;
+    /// An inline slot, in its site's shard.
+    InlineSlotId;
     /// An answer in a family's hashed tables.
     AnswerId;
     StubId;
@@ -46,7 +48,7 @@ ids! {
     ConditionId;
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FamilyId(pub u16);
 
 /// A later family may get the same (rule 17).

@@ -19,7 +19,10 @@ impl Digest {
     pub fn with(self, word: u64) -> Digest {
         let word = word ^ u64::from(self.0).wrapping_mul(0xd6e8_feb8_6659_fd93);
         let product = u128::from(word) * 0x9e37_79b9_7f4a_7c15;
-        Digest(((product as u64 ^ (product >> 64) as u64) >> 32) as u32)
+        let folded = product as u64 ^ (product >> 64) as u64;
+        // With one multiplication alone, words at some even spacings would share their high bits,
+        // and so their bucket.
+        Digest(((folded ^ folded >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93) >> 32) as u32)
     }
 
     /// One of `count` stripes, by other bits than a bucket.

@@ -52,6 +52,10 @@ impl Unlinked {
         self.parts.push(part, size_of::<T>() + more_bytes, &self.garbage);
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.parts.is_empty()
+    }
+
     pub fn reclaim(&mut self, epoch: Tick) {
         self.reclaimed = self.reclaimed.max(epoch);
         self.parts.reclaim(epoch, &self.garbage);
