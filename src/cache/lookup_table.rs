@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::hashed::Unlinked;
+use super::spread::{self, multipliers};
 use crate::published::{Buckets, TableCell};
-use crate::stubs::action::MIXER;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::Guard;
 use crate::types::id::AnswerId;
@@ -17,8 +17,6 @@ const SPARSENESS: usize = 4;
 /// a few times for that alone, as it doubles.
 const MOST_KEYS_APART: usize = 64;
 const RESEEDS: u8 = 3;
-/// Hashes that such a rebuilding tries.
-const ATTEMPTS: u64 = 24;
 
 /// It holds the ids of records, which stay where they are in a slab until a grace period after they
 /// have been removed.
@@ -30,6 +28,11 @@ pub struct LookupTable {
     len: usize,
     /// Buckets that are not null.
     used: usize,
+    /// The sum of its keys' distances from their homes.
+    displacement: usize,
+    /// The last rebuilding found no hash that spreads the keys, so another is not worth trying until
+    /// the table is full.
+    has_no_good_hash: bool,
     reseeds: u8,
     /// The number of keys at which it gets more reseeds.
     next_doubling: usize,
@@ -43,13 +46,22 @@ enum Bucket {
     Full(AnswerId),
 }
 
+/// What a rebuilding looks for in a hash.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Aim {
+    AllAtHome,
+    /// No worse than random keys would lie.
+    Spread,
+}
+
 impl Bucket {
     fn answer(self) -> Option<AnswerId> {
         if let Bucket::Full(id) = self { Some(id) } else { None }
     }
 }
 
-/// A bucket points to its `case`, which never changes.
+/// A bucket points to its `case`. Only [`LookupTable::rewrite`] may change one.
+#[derive(PartialEq, Eq)]
 pub struct TableAnswer {
     pub case: Guard,
     pub selector: u64,
@@ -57,11 +69,6 @@ pub struct TableAnswer {
 }
 
 pub type Answers = Slab<AnswerId, TableAnswer>;
-
-fn multipliers(seed: u64) -> [u64; 2] {
-    let mix = |word: u64| (word ^ word >> 29).wrapping_mul(MIXER).rotate_left(31);
-    [1, 2].map(|half| mix(mix(seed.wrapping_mul(2).wrapping_add(half))) | 1)
-}
 
 impl LookupTable {
     pub fn new() -> LookupTable {
@@ -74,6 +81,8 @@ impl LookupTable {
             contents,
             len: 0,
             used: 0,
+            displacement: 0,
+            has_no_good_hash: false,
             reseeds: 0,
             next_doubling: 0,
             seed: 0,
@@ -103,6 +112,12 @@ impl LookupTable {
         index
     }
 
+    /// The distance from the key's home to the bucket at `index`.
+    #[inline]
+    fn displacement_of(&self, key: Keys, index: usize) -> usize {
+        index.wrapping_sub(self.buckets.home(key)) & (self.contents.len() - 1)
+    }
+
     #[inline]
     pub fn get(&self, key: Keys, all: &Answers) -> Option<AnswerId> {
         let ends =
@@ -123,55 +138,86 @@ impl LookupTable {
             std::mem::replace(&mut self.contents[index], Bucket::Full(id)) == Bucket::Null,
         );
         self.buckets.fill(index, case);
-        let reseeds =
-            self.reseeds > 0 && self.len <= MOST_KEYS_APART && index != self.buckets.home(case.key);
-        if reseeds || 2 * self.used > self.contents.len() {
-            self.reseeds -= u8::from(reseeds);
-            self.rebuild(if reseeds { ATTEMPTS } else { 0 }, all, unlinked);
+        let displacement = self.displacement_of(case.key, index);
+        self.displacement += displacement;
+
+        if displacement > 0 && self.len <= MOST_KEYS_APART && self.reseeds > 0 {
+            self.reseeds -= 1;
+            self.rebuild(Aim::AllAtHome, all, unlinked);
+        } else if 2 * self.used > self.contents.len() || self.is_clustered(index) {
+            self.rebuild(Aim::Spread, all, unlinked);
         }
+    }
+
+    /// Whether the keys call for another hash, now that one has gone into the bucket at `index`.
+    #[inline]
+    fn is_clustered(&self, index: usize) -> bool {
+        let run = || spread::run_around(&self.contents, index, |&bucket| bucket != Bucket::Null);
+        !self.has_no_good_hash
+            && (self.displacement > spread::most_displacement(self.len)
+                || run() > spread::longest_run(self.contents.len()))
     }
 
     /// It is present.
     #[inline]
     pub fn remove(&mut self, id: AnswerId, all: &Answers, unlinked: &mut Unlinked) {
-        let index = self.search(all[id].case.key, |bucket| bucket == Bucket::Full(id));
+        let key = all[id].case.key;
+        let index = self.search(key, |bucket| bucket == Bucket::Full(id));
+        self.displacement -= self.displacement_of(key, index);
         // No search has to get past the last of a run.
         let is_last = self.contents[(index + 1) & (self.contents.len() - 1)] == Bucket::Null;
         self.contents[index] = if is_last { Bucket::Null } else { Bucket::Tombstone };
         self.buckets.empty(index, !is_last);
         (self.len, self.used) = (self.len - 1, self.used - usize::from(is_last));
         if self.contents.len() > 8 * SPARSENESS * (self.len + FEWEST_BUCKETS) {
-            self.rebuild(0, all, unlinked);
+            self.rebuild(Aim::Spread, all, unlinked);
         }
     }
 
-    /// Its answers' keys have changed, with no reader in it.
-    pub fn rehash(&mut self, all: &Answers, unlinked: &mut Unlinked) {
-        self.rebuild(if self.len <= MOST_KEYS_APART { ATTEMPTS } else { 0 }, all, unlinked);
-    }
-
-    /// Drops the tombstones, and keeps the hash unless one of `attempts` others is better.
-    #[cold]
-    fn rebuild(&mut self, attempts: u64, all: &Answers, unlinked: &mut Unlinked) {
-        let count = (SPARSENESS * (self.len + FEWEST_BUCKETS)).next_power_of_two();
-        let ids = Vec::from_iter(self.ids());
-        let home = |seed, id: AnswerId| {
-            Buckets::home_among(multipliers(seed), 64 - count.ilog2(), all[id].case.key)
-        };
-        let mut best = (usize::MAX, self.seed);
-        for seed in (self.seed..).take(attempts as usize) {
-            let mut taken = vec![false; count];
-            let collides = |&&id: &&AnswerId| std::mem::replace(&mut taken[home(seed, id)], true);
-            best = best.min((ids.iter().filter(collides).count(), seed));
-            if best.0 == 0 {
-                break;
+    /// Replaces each answer for which `moved` gives another, and returns their ids. No reader may be
+    /// in the table (rule 16).
+    pub fn rewrite(
+        &mut self,
+        all: &mut Answers,
+        unlinked: &mut Unlinked,
+        mut moved: impl FnMut(&TableAnswer) -> Option<TableAnswer>,
+    ) -> Vec<AnswerId> {
+        let mut replaced = Vec::new();
+        for id in self.ids() {
+            if let Some(answer) = moved(&all[id]) {
+                all[id] = answer;
+                replaced.push(id);
             }
         }
-        (self.seed, self.contents, self.used) = (best.1, vec![Bucket::Null; count], self.len);
-        for id in ids {
-            let mut path = (home(self.seed, id)..).map(|index| index % count);
-            let index =
-                path.find(|&index| self.contents[index] == Bucket::Null).expect("a null bucket");
+        // Writing a record ends the borrow that its bucket's pointer came from. So the buckets are
+        // made again even if no key has changed.
+        if !replaced.is_empty() {
+            let aim = if self.len <= MOST_KEYS_APART { Aim::AllAtHome } else { Aim::Spread };
+            self.rebuild(aim, all, unlinked);
+        }
+        replaced
+    }
+
+    /// Makes new buckets, with no tombstones. It keeps the hash if that meets `aim`.
+    #[cold]
+    fn rebuild(&mut self, aim: Aim, all: &Answers, unlinked: &mut Unlinked) {
+        let count = (SPARSENESS * (self.len + FEWEST_BUCKETS)).next_power_of_two();
+        let ids = Vec::from_iter(self.ids());
+        let keys = Vec::from_iter(ids.iter().map(|&id| all[id].case.key));
+        let aim = if aim == Aim::AllAtHome { 0 } else { self.len / 4 + 1 };
+        let seed = spread::choose_seed(&keys, count, self.seed, aim);
+        self.has_no_good_hash = seed.is_none();
+        self.seed = seed.unwrap_or(self.seed);
+
+        self.contents = vec![Bucket::Null; count];
+        self.used = self.len;
+        self.displacement = 0;
+        for (id, key) in ids.into_iter().zip(keys) {
+            let mut index = Buckets::home_among(multipliers(self.seed), 64 - count.ilog2(), key);
+            while self.contents[index] != Bucket::Null {
+                index = (index + 1) & (count - 1);
+                self.displacement += 1;
+            }
             self.contents[index] = Bucket::Full(id);
         }
         let cases = self.contents.iter().map(|bucket| bucket.answer().map(|id| &all[id].case));
@@ -221,6 +267,11 @@ mod tests {
                     table.insert(*model.entry(key).or_insert(id), &all, &mut unlinked);
                 }
             }
+            let displacement = |(index, bucket): (usize, &Bucket)| {
+                Some(table.displacement_of(all[bucket.answer()?].case.key, index))
+            };
+            let total: usize = table.contents.iter().enumerate().filter_map(displacement).sum();
+            assert_eq!(table.displacement, total, "seed {seed}");
             model.into_values().for_each(|id| table.remove(id, &all, &mut unlinked));
             assert!(table.is_empty() && table.contents.len() <= 256);
         }

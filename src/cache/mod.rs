@@ -12,6 +12,7 @@ mod lookup_table;
 mod policy;
 mod site_cache;
 mod sites;
+mod spread;
 mod tables;
 mod watches;
 

@@ -166,35 +166,35 @@ impl Tables {
     /// word moves (rule 16).
     pub fn relocate(&mut self, words: &mut Words) {
         let mut has_renamed = false;
-        for (old, mut open) in std::mem::take(&mut self.by_selector) {
-            let (selector, mut has_moved) = (words.moved(WordRole::Selector, old), false);
-            for id in open.answers.ids() {
-                let answer = &self.all[id];
-                let (case, mut tokens) = (words.guard(answer.case), answer.tokens.clone());
+        for (old_selector, mut open) in std::mem::take(&mut self.by_selector) {
+            let selector = words.moved(WordRole::Selector, old_selector);
+            let mut has_moved_case = false;
+            let replaced = open.answers.rewrite(&mut self.all, &mut self.unlinked, |old| {
+                let case = words.guard(old.case);
+                let mut tokens = old.tokens.clone();
                 words.tokens(&mut tokens);
-                has_moved |= case != answer.case;
-                if (case, selector, &tokens) != (answer.case, old, &answer.tokens) {
-                    self.all[id] = TableAnswer { case, selector, tokens };
-                    self.index.remove(id);
-                    self.add_to_index(id);
-                }
+                has_moved_case |= case != old.case;
+                let new = TableAnswer { case, selector, tokens };
+                (new != *old).then_some(new)
+            });
+            for id in replaced {
+                self.index.remove(id);
+                self.add_to_index(id);
             }
-            if has_moved {
-                open.answers.rehash(&self.all, &mut self.unlinked);
-                open.for_stubs.take().into_iter().for_each(|copy| copy.abandon());
+            if let Some(copy) = open.for_stubs.take_if(|_| has_moved_case) {
+                copy.abandon();
             }
-            has_renamed |= selector != old;
+            has_renamed |= selector != old_selector;
             self.by_selector.insert(selector, open);
         }
         if has_renamed {
             self.oversized =
                 self.oversized.iter().map(|&it| words.moved(WordRole::Selector, it)).collect();
-            for id in self.directory.ids() {
-                let entry = &mut self.all[id];
-                entry.selector = words.moved(WordRole::Selector, entry.selector);
-                entry.case.key = entry.selector.into();
-            }
-            self.directory.rehash(&self.all, &mut self.unlinked);
+            self.directory.rewrite(&mut self.all, &mut self.unlinked, |old| {
+                let selector = words.moved(WordRole::Selector, old.selector);
+                let case = Guard { key: selector.into(), ..old.case };
+                Some(TableAnswer { case, selector, tokens: [].into() })
+            });
         }
     }
 

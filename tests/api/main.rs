@@ -29,6 +29,7 @@ mod relocation_mix;
 mod shapes;
 #[cfg(machine_code)]
 mod sharing;
+mod spacing;
 mod states;
 mod two_words;
 mod watches;
