@@ -183,3 +183,22 @@ fn turning_polymorphic_against_a_caller() {
         vm.run(1, &[0]);
     });
 }
+
+/// The model's map of slots is full with one, so a second replaces its table (rule 20).
+#[test]
+fn a_signal_handler_against_a_growing_map_of_slots() {
+    model::check(|| {
+        let vm = Vm::new(&[0]);
+        let engine = vm.site.family().engine().clone();
+        let slot = Sequence::slot(0, 32).unwrap();
+        let code = block(&engine, &[slot.bytes(), &[0; 8]].concat());
+        let (site, pc) = (vm.site.id(), vm.code.start().as_ptr() as usize + vm.gate);
+
+        let handler = model::spawn(move || {
+            assert_eq!(engine.faulting_slot(pc).map(|it| it.site), Some(site), "lost a slot");
+        });
+        let end = slot.bytes().len();
+        let _second = vm.site.attach_slot(&code, slot.branch_offset()..end, end + 4).unwrap();
+        handler.join().unwrap();
+    });
+}

@@ -1,6 +1,6 @@
 //! Memory is reused only once no thread can reach it.
 
-use picache::{Code, Scope, SiteOptions};
+use picache::{Action, Code, Engine, Key, Scope, SiteOptions, model};
 
 use crate::vm::{Door, GUARDED_WAYS, NEW, OLD, SELECTOR, Vm, Way, block, call, check_each};
 
@@ -87,5 +87,39 @@ fn a_reused_entry_forgets_its_old_site() {
         let caller = vm.spawn(move |vm| vm.expect(call(entry, 0), 2, &[OLD]));
         vm.expect(call(entry, 0), 2, &[OLD]);
         caller.join().unwrap();
+    });
+}
+
+/// A reclaim takes a shard off the worklist while another thread makes garbage in it (rule 19).
+#[test]
+fn new_garbage_in_a_shard_against_a_reclaim() {
+    model::check(|| {
+        let vm = Vm::new(Way::Entry, &[]);
+        let site = vm.family.site(SELECTOR);
+        site.lookup(0);
+        let dropper = model::spawn(move || drop(site));
+        vm.reclaim(|| ());
+        dropper.join().unwrap();
+
+        vm.reclaim(|| ());
+        assert_eq!(vm.engine.stats().garbage_bytes, 0, "lost garbage");
+    });
+}
+
+/// The same for the hashed tables.
+#[test]
+fn new_garbage_in_a_table_against_a_reclaim() {
+    model::check(|| {
+        let engine = Engine::for_lookups().unwrap();
+        let family = engine.family(Key::arg(0), |_| Action::constant(1)).build().unwrap();
+        family.lookup(SELECTOR, 0);
+        // SAFETY: no lookup runs meanwhile.
+        let reclaim = || unsafe { engine.reclaim(engine.epoch().unwrap()) }.unwrap();
+        let invalidator = model::spawn(move || drop(family.invalidate(Scope::all()).unwrap()));
+        reclaim();
+        invalidator.join().unwrap();
+
+        reclaim();
+        assert_eq!(engine.stats().garbage_bytes, 0, "lost garbage");
     });
 }
