@@ -30,11 +30,12 @@ pub const PICACHE_ENGINE_PERF_MAP: u32 = 16;
 /// Describes generated code through GDB's JIT interface. A VM that uses the interface itself must not
 /// be doing so on another thread while the first such engine is made.
 pub const PICACHE_ENGINE_GDB: u32 = 32;
-/// Registers nothing with the unwinder. By default generated code is registered until the first
-/// picache_code is made, so that a sampling profiler gets from a stub to its caller.
+/// Registers nothing with the unwinder, which is also the default. Exceptions pass through a miss all
+/// the same.
 pub const PICACHE_ENGINE_NO_UNWIND_INFO: u32 = 64;
-/// Registers all generated code, the guard in front of each picache_code too. The VM's own unwind
-/// tables must each cover a single picache_code.
+/// Registers all generated code with the unwinder, the guard in front of each picache_code too, so that
+/// a sampling profiler gets from a stub to its caller. The VM's own unwind tables must each cover a
+/// single picache_code. It affects all unwinding in the process: see docs/tools.md.
 pub const PICACHE_ENGINE_ALL_UNWIND_INFO: u32 = 128;
 
 #[repr(C)]

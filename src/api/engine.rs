@@ -237,7 +237,8 @@ impl EngineBuilder {
         self
     }
 
-    /// Which generated code the process's unwinder is told of.
+    /// Whether the process's unwinder is told of generated code. The default is
+    /// [`UnwindInfo::None`].
     pub fn unwind_info(mut self, which: UnwindInfo) -> EngineBuilder {
         self.options.tools.unwind_info = which;
         self

@@ -74,12 +74,12 @@ impl FreeList {
         self.top..absent.map_or(self.range.end, |absent| absent.start)
     }
 
-    /// Where a block of `len` bytes, a multiple of the granule, would go among the `allowed` addresses.
+    /// Where a block of `len` bytes, a multiple of the granule, would go if it must end by `limit`.
     #[inline]
-    pub fn find(&self, len: u64, alignment: u64, allowed: Range<u64>) -> Option<u64> {
+    pub fn find(&self, len: u64, alignment: u64, limit: u64) -> Option<u64> {
         let fit = |&(room, start): &(u64, u64)| {
-            let aligned = start.max(allowed.start).next_multiple_of(alignment);
-            (aligned + len <= allowed.end.min(start + room)).then_some(aligned)
+            let aligned = start.next_multiple_of(alignment);
+            (aligned + len <= limit.min(start + room)).then_some(aligned)
         };
         let at_top = fit(&(self.room_at_top(), self.top));
         if self.by_start.is_empty() {
@@ -230,7 +230,7 @@ mod tests {
             let len = GRANULE * random.u64(1..12);
             let alignment = if random.bool() { GRANULE } else { LINE };
             let odds = if step / 2000 % 2 == 0 { 6 } else { 4 };
-            match list.find(len, alignment, range.clone()).filter(|_| random.u8(..10) < odds) {
+            match list.find(len, alignment, range.end).filter(|_| random.u8(..10) < odds) {
                 Some(start) => {
                     assert!(range.start <= start && start + len <= range.end);
                     assert!(start % alignment == 0);

@@ -6,7 +6,6 @@ use super::Block;
 use super::free_list::{FreeList, LINE};
 use super::unwinding::Unwinding;
 use crate::types::address::ExecAddr;
-use crate::types::unwind_info::UnwindInfo;
 
 /// What memory is wanted for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,29 +19,37 @@ pub struct Heap {
     pub free: FreeList,
     /// The rest of the arena, if the VM's code is kept apart.
     apart: Option<FreeList>,
-    /// The bytes at the end that only stubs may have.
-    reserve: u64,
-    pub unwinding: Unwinding,
+    /// The VM's blocks end no higher. The rest of their list is left to stubs.
+    vm_limit: u64,
+    /// `None` unless the arena's code is registered with the unwinder.
+    pub unwinding: Option<Unwinding>,
     /// A stub did not fit and nothing was freed since, so encoding another would be wasted.
     pub is_full: bool,
 }
 
 impl Heap {
-    /// Stubs have `reserve` bytes to themselves, or all if the VM's code is not expected.
-    pub fn new(
-        range: Range<ExecAddr>,
-        page: u64,
-        reserve: u64,
-        (which, expects_vm_code): (UnwindInfo, bool),
-    ) -> Heap {
-        let list = |Range::<ExecAddr> { start, end }| FreeList::new(start.get()..end.get(), page);
-        let is_split = which == UnwindInfo::All && expects_vm_code;
-        let split = if is_split { range.start + (reserve / page).max(1) * page } else { range.end };
+    /// An arena in which stubs and the VM's blocks are mixed. Only stubs may have the last `reserve`
+    /// bytes.
+    pub fn mixed(range: Range<ExecAddr>, page: u64, reserve: u64) -> Heap {
         Heap {
-            free: list(range.start..split),
-            apart: (split < range.end).then(|| list(split..range.end)),
-            reserve: if is_split { 0 } else { reserve },
-            unwinding: Unwinding::new(which, range, split),
+            vm_limit: range.end.get().saturating_sub(reserve),
+            free: FreeList::new(range.start.get()..range.end.get(), page),
+            apart: None,
+            unwinding: None,
+            is_full: false,
+        }
+    }
+
+    /// An arena whose code is registered with the unwinder. Stubs have its first `stub_bytes`, as
+    /// whole pages and at least one, and the VM's blocks have the rest.
+    pub fn registered(range: Range<ExecAddr>, page: u64, stub_bytes: u64) -> Heap {
+        let split = range.end.min(range.start + (stub_bytes / page).max(1) * page);
+        let apart = (split < range.end).then(|| FreeList::new(split.get()..range.end.get(), page));
+        Heap {
+            vm_limit: apart.as_ref().map_or(range.start.get(), FreeList::end),
+            free: FreeList::new(range.start.get()..split.get(), page),
+            apart,
+            unwinding: Some(Unwinding::new(range.start..split)),
             is_full: false,
         }
     }
@@ -61,29 +68,24 @@ impl Heap {
         self.apart.as_mut().filter(|_| address >= self.free.end()).unwrap_or(&mut self.free)
     }
 
-    pub fn vm_floor(&self) -> u64 {
-        self.unwinding.floor(self.free.top())
-    }
-
-    /// The list to take from, and the addresses in it that may be taken.
+    /// The list to take from, and the address at or below which a block must end.
     #[inline]
-    fn source(&self, purpose: Purpose) -> (&FreeList, Range<u64>) {
-        if purpose == Purpose::Generated {
-            return (&self.free, 0..self.free.end());
+    fn source(&self, purpose: Purpose) -> (&FreeList, u64) {
+        match purpose {
+            Purpose::Generated => (&self.free, self.free.end()),
+            Purpose::VmCode => (self.apart.as_ref().unwrap_or(&self.free), self.vm_limit),
         }
-        let list = self.apart.as_ref().unwrap_or(&self.free);
-        (list, self.vm_floor()..list.end().saturating_sub(self.reserve))
     }
 
     #[inline]
     pub fn find(&self, len: u64, alignment: u64, purpose: Purpose) -> Option<u64> {
-        let (list, allowed) = self.source(purpose);
-        list.find(len, alignment, allowed)
+        let (list, limit) = self.source(purpose);
+        list.find(len, alignment, limit)
     }
 
     pub fn has_room_at_top(&self, len: u64, purpose: Purpose) -> bool {
-        let (list, allowed) = self.source(purpose);
-        list.top().max(allowed.start) + len + LINE <= allowed.end
+        let (list, limit) = self.source(purpose);
+        list.top() + len + LINE <= limit
     }
 
     /// The block is full of traps.

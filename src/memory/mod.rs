@@ -98,7 +98,9 @@ impl CodeMemory {
         garbage: Arc<Garbage>,
     ) -> CodeMemory {
         let mut memory = CodeMemory::empty(host, budget, garbage);
-        memory.choose_unwind_info(unwind_info);
+        if Host::NEEDS_UNWIND_INFO {
+            memory.unwind_info = unwind_info;
+        }
         let first = memory.grow(None, 1, Purpose::Generated);
         if let Err(error) = first.and_then(|arena| memory.check_patching(arena, options)) {
             memory.refusal = Some(error);
@@ -229,8 +231,14 @@ impl CodeMemory {
         self.arenas.add(Arena::new(id, mapping, Arc::clone(&self.garbage)));
         // A small gap near the VM's own code may be all that its stubs will get.
         let reserve = STUB_RESERVE.min(if from.is_some() { wanted } else { end - start } / 4);
-        let sharing = (self.unwind_info, is_vm_code || index == 0);
-        self.heaps.push(Heap::new(start..end, page, reserve, sharing));
+        self.heaps.push(match self.unwind_info {
+            UnwindInfo::None => Heap::mixed(start..end, page, reserve),
+            UnwindInfo::All if is_vm_code || index == 0 => {
+                Heap::registered(start..end, page, reserve)
+            }
+            // It was mapped for stubs, so they have all of it.
+            UnwindInfo::All => Heap::registered(start..end, page, end - start),
+        });
         Ok(id)
     }
 

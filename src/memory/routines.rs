@@ -224,7 +224,9 @@ impl CodeMemory {
         routine: &Routine<'_>,
     ) -> Option<ExecAddr> {
         let code = self.generate(arena, lowering, routine)?;
-        self.heap_mut(arena).unwinding.register();
+        if let Some(unwinding) = &mut self.heap_mut(arena).unwinding {
+            unwinding.register_stubs();
+        }
         self.lasting_bytes += code.footprint();
         self.name_routine(code.range(), routine);
         Some(code.entry())

@@ -33,11 +33,7 @@ impl CodeMemory {
         let (len, Spacing { prefix, alignment }) = (spacing.footprint(len), spacing);
         let take = |memory: &mut CodeMemory| {
             memory.with_room(None, len, Purpose::VmCode, |memory, arena| {
-                let floor = memory.heap(arena).vm_floor();
-                let whole = memory.take_for(arena, len, alignment, Purpose::VmCode)?;
-                let prefix = whole.start..whole.start + prefix.into();
-                memory.heap_mut(arena).unwinding.add_block(floor, prefix);
-                Some(whole)
+                memory.take_for(arena, len, alignment, Purpose::VmCode)
             })
         };
         let whole = match take(self) {
@@ -50,6 +46,9 @@ impl CodeMemory {
             len: whole.len - u32::from(prefix),
             ..whole
         };
+        if let Some(unwinding) = &mut self.heap_mut(block.arena).unwinding {
+            unwinding.register_prefix(whole.start..block.start);
+        }
         self.arenas.get(block.arena).granules.add_prefix(block.start, prefix);
         self.vm_bytes += len;
         Ok(block)
@@ -95,7 +94,9 @@ impl CodeMemory {
     /// It is full of traps.
     fn free_prefix(&mut self, prefix: Block) {
         let heap = self.heap_mut(prefix.arena);
-        heap.unwinding.remove_prefix(prefix.range().end);
+        if let Some(unwinding) = &mut heap.unwinding {
+            unwinding.withdraw_prefix(prefix.range().end);
+        }
         heap.give_back(prefix);
     }
 }

@@ -28,6 +28,7 @@ mod inline_faults;
 mod jitdump;
 mod null_receiver;
 mod perf_map;
+mod process_state;
 mod protection;
 mod refusing_host;
 mod retiring;

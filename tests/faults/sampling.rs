@@ -127,9 +127,9 @@ fn sample_every_state(world: &World, ways: &[Way]) {
 }
 
 #[test]
-fn entries_unwind_by_default_and_in_a_child() {
+fn entries_unwind_in_a_child_too() {
     isolated(|| {
-        let world = World::on(sampled_engine(UnwindInfo::default()));
+        let world = World::on(sampled_engine(UnwindInfo::All));
         sample_every_state(&world, &[Way::Entry, Way::Foreign]);
         Child::start(|| sample_every_state(&world, &[Way::Entry])).succeeds();
     });
@@ -179,7 +179,8 @@ fn throw_past_guards(which: UnwindInfo, register: impl Fn(&[&Port<'_>]) -> Vec<F
     }
     let engine = engine(which);
     let innermost = site_answering(&engine, Action::call(throw as *const ()));
-    assert!(is_registered(innermost.entry().unwrap().as_ptr() as usize));
+    let entry = innermost.entry().unwrap().as_ptr() as usize;
+    assert_eq!(is_registered(entry), which == UnwindInfo::All);
     let inner = Port::open(&innermost, Way::Attached);
     let to_inner = site_answering(&engine, Action::call(inner.function.unwrap()));
     let middle = Port::open(&to_inner, Way::Attached);
@@ -197,10 +198,10 @@ fn throw_past_guards(which: UnwindInfo, register: impl Fn(&[&Port<'_>]) -> Vec<F
 #[test]
 fn a_throw_passes_through_the_vms_frames_beside_guards() {
     isolated(|| {
-        for which in [UnwindInfo::All, UnwindInfo::UntilCode] {
+        for which in [UnwindInfo::All, UnwindInfo::None] {
             throw_past_guards(which, |ports| ports.iter().map(|it| frames_of(&[it])).collect());
         }
-        throw_past_guards(UnwindInfo::UntilCode, |ports| vec![frames_of(ports)]);
+        throw_past_guards(UnwindInfo::default(), |ports| vec![frames_of(ports)]);
     });
 }
 
@@ -215,40 +216,50 @@ fn assert_unregistered(blocks: &[Code]) {
     }
 }
 
+/// With libgcc 12, one registered range makes every unwinding in the process take a lock.
+#[test]
+fn a_default_engine_registers_nothing() {
+    isolated(|| {
+        let world = World::on(Engine::new().unwrap());
+        // One way at a time, so that entries are also seen before the VM has any block.
+        for way in [Way::Entry, Way::Attached] {
+            Grid::with(&world, &[way], |grid| {
+                let function = grid.ports[0].0.function.unwrap().as_ptr() as usize;
+                let stubs = stubs_near(&world.engine, function);
+                assert!(!stubs.is_empty());
+                assert_eq!(stubs.into_iter().find(|&pc| is_registered(pc)), None, "{way:?}");
+            });
+        }
+    });
+}
+
 #[test]
 fn ranges_never_cover_a_block_and_go_with_their_engine() {
     isolated(|| {
-        for which in [UnwindInfo::UntilCode, UnwindInfo::All] {
-            let world = World::on(engine(which));
-            let first = world.family.site(0).entry().unwrap().as_ptr() as usize;
-            let early = Grid::with(&world, &[Way::Entry], |_| stubs_near(&world.engine, first));
-            let mut blocks = Vec::new();
-            // Blocks are offered the holes that stubs leave, and the other way round.
-            for round in 1..4 {
-                blocks.extend((0..50).map(|_| world.engine.allocate_packed(32).unwrap()));
-                blocks.push(world.engine.allocate(round << 23).unwrap());
-                Grid::with(&world, &OWN_WAYS, |_| {
-                    let now = stubs_near(&world.engine, first);
-                    let promised = if which == UnwindInfo::All { &now } else { &early };
-                    assert!(promised.contains(&first));
-                    let lost = promised.iter().find(|&&pc| !is_registered(pc));
-                    assert_eq!(
-                        lost.map(|pc| pc.wrapping_sub(first)),
-                        None,
-                        "{which:?}, round {round}"
-                    );
-                });
-                assert_unregistered(&blocks);
-                blocks.drain(..20);
-                reclaim(&world.engine);
-            }
-            let prefix = blocks[0].start().as_ptr() as usize - 1;
-            assert_eq!(is_registered(prefix), which == UnwindInfo::All);
-            drop(blocks);
+        let world = World::on(engine(UnwindInfo::All));
+        let first = world.family.site(0).entry().unwrap().as_ptr() as usize;
+        let early = Grid::with(&world, &[Way::Entry], |_| stubs_near(&world.engine, first));
+        let mut blocks = Vec::new();
+        // Blocks are offered the holes that stubs leave, and the other way round.
+        for round in 1..4 {
+            blocks.extend((0..50).map(|_| world.engine.allocate_packed(32).unwrap()));
+            blocks.push(world.engine.allocate(round << 23).unwrap());
+            Grid::with(&world, &OWN_WAYS, |_| {
+                let stubs = stubs_near(&world.engine, first);
+                assert!(stubs.contains(&first));
+                let lost = stubs.iter().find(|&&pc| !is_registered(pc));
+                assert_eq!(lost.map(|pc| pc.wrapping_sub(first)), None, "round {round}");
+            });
+            assert_unregistered(&blocks);
+            blocks.drain(..20);
             reclaim(&world.engine);
-            assert!(!is_registered(prefix));
-            drop(world);
-            assert!(!early.into_iter().any(is_registered));
         }
+        let prefix = blocks[0].start().as_ptr() as usize - 1;
+        assert!(is_registered(prefix));
+        drop(blocks);
+        reclaim(&world.engine);
+        assert!(!is_registered(prefix));
+        drop(world);
+        assert!(!early.into_iter().any(is_registered));
     });
 }

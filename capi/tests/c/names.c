@@ -35,7 +35,7 @@ int main(void) {
     uint32_t both = PICACHE_ENGINE_NO_UNWIND_INFO | PICACHE_ENGINE_ALL_UNWIND_INFO;
     FAILS(INVALID_ARGUMENT, "both", picache_engine_new(SIZED(engine_options, .flags = both), &engine));
 
-    unwind_info(0, true, false);
+    unwind_info(0, false, false);
     unwind_info(PICACHE_ENGINE_NO_UNWIND_INFO, false, false);
     unwind_info(PICACHE_ENGINE_ALL_UNWIND_INFO, true, true);
 }
