@@ -9,6 +9,7 @@ use crate::arch::host::site::REACH;
 use crate::os::{CodeMapping, Mapping};
 use crate::sync::Garbage;
 use crate::types::address::ExecAddr;
+use crate::types::error::Error;
 use crate::types::id::ArenaId;
 
 pub const MAX_ARENAS: usize = 256;
@@ -39,6 +40,12 @@ impl Arena {
 
     pub fn read(&self, at: ExecAddr, bytes: &mut [u8]) {
         self.mapping.read(at, bytes);
+    }
+
+    /// Gets from the system all that `pages` need before they can hold code.
+    pub(super) fn prepare(&self, pages: Range<ExecAddr>) -> Result<(), Error> {
+        self.mapping.prepare_up_to(pages.end)?;
+        self.granules.cover(pages)
     }
 
     /// # Safety

@@ -13,17 +13,20 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use super::free_list::GRANULE;
-use crate::os::{Host, Os};
+use crate::os::{Data, DataMapping};
 use crate::types::address::ExecAddr;
+use crate::types::error::Error;
 
+/// The bytes are mapped this many at a time, which describe 1 MiB of the arena.
 const CHUNK: usize = 64 << 10;
 pub const STATE: u8 = 3;
 pub const COUNT_SHIFT: u32 = 3;
 
 pub struct Granules {
     start: ExecAddr,
-    /// A signal handler may be reading one at any time, so none is freed. Its pages are given back.
-    chunks: Box<[OnceLock<Box<[AtomicU8]>>]>,
+    /// A signal handler may be reading a chunk at any time, so none is unmapped before the arena is.
+    /// Only its pages are given back.
+    chunks: Box<[OnceLock<Data>]>,
 }
 
 impl Granules {
@@ -41,17 +44,19 @@ impl Granules {
     #[inline]
     pub fn byte(&self, at: ExecAddr) -> Option<&AtomicU8> {
         let index = self.index(at);
-        self.chunks.get(index / CHUNK)?.get()?.get(index % CHUNK)
+        self.chunks.get(index / CHUNK)?.get()?.bytes().get(index % CHUNK)
     }
 
-    /// Makes the bytes for pages that are about to be used.
-    pub fn cover(&self, pages: Range<ExecAddr>) {
-        for chunk in
-            &self.chunks[self.index(pages.start) / CHUNK..=self.index(pages.end - 1) / CHUNK]
-        {
-            // SAFETY: zero bits are a valid `AtomicU8`.
-            chunk.get_or_init(|| unsafe { Box::new_zeroed_slice(CHUNK).assume_init() });
+    /// Maps the bytes for pages that are about to be used. Only the holder of the linker's lock does so.
+    pub fn cover(&self, pages: Range<ExecAddr>) -> Result<(), Error> {
+        let numbers = self.index(pages.start) / CHUNK..=self.index(pages.end - 1) / CHUNK;
+        for chunk in &self.chunks[numbers] {
+            if chunk.get().is_none() {
+                let zeros = Data::zeroed(CHUNK)?;
+                chunk.get_or_init(|| zeros);
+            }
         }
+        Ok(())
     }
 
     /// Lets the system have the memory that describes `pages`.
@@ -61,11 +66,10 @@ impl Granules {
     pub unsafe fn release(&self, pages: Range<ExecAddr>) {
         let (first, end) = (self.index(pages.start), self.index(pages.end));
         for number in first / CHUNK..end.div_ceil(CHUNK) {
-            let (Some(chunk), base) = (self.chunks[number].get(), number * CHUNK) else { continue };
+            let Some(chunk) = self.chunks[number].get() else { continue };
+            let base = number * CHUNK;
             // SAFETY: a free granule's byte is zero, and has no owner to change it.
-            unsafe {
-                Host::release_zeros(&chunk[first.saturating_sub(base)..CHUNK.min(end - base)])
-            };
+            unsafe { chunk.release(first.saturating_sub(base)..CHUNK.min(end - base)) };
         }
     }
 

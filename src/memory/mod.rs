@@ -71,10 +71,22 @@ fn addresses(range: Range<u64>) -> Range<ExecAddr> {
     ExecAddr::new(range.start)..ExecAddr::new(range.end)
 }
 
+/// Why an arena did not give a block.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Shortage {
+    /// The arena or the budget has no room, and will have none until something is freed.
+    Full,
+    /// The system refused memory, and may not next time. `last_os_error` says how.
+    Refused,
+}
+
 pub struct CodeMemory {
     host: Option<Host>,
     /// Why no more code can be made. There may be a host, and arenas, all the same.
     refusal: Option<Error>,
+    /// The cause of the last [`Shortage::Refused`]. Attempts to generate code return only an
+    /// `Option`, so it waits here for whoever reports their failure.
+    last_os_error: Option<Error>,
     heaps: Vec<Heap>,
     arenas: Arc<Arenas>,
     garbage: Arc<Garbage>,
@@ -113,6 +125,7 @@ impl CodeMemory {
         CodeMemory {
             refusal: host.as_ref().err().cloned(),
             host: host.ok(),
+            last_os_error: None,
             heaps: Vec::new(),
             arenas: Arc::new(Arenas::new()),
             garbage,
@@ -148,6 +161,11 @@ impl CodeMemory {
 
     fn exhausted(&self) -> Error {
         Error::BudgetExhausted { budget: self.budget }
+    }
+
+    /// The error for an attempt that has just found no memory.
+    fn shortage_error(&mut self) -> Error {
+        self.last_os_error.take().unwrap_or(self.exhausted())
     }
 
     #[inline]
@@ -193,11 +211,16 @@ impl CodeMemory {
         mut attempt: impl FnMut(&mut CodeMemory, ArenaId) -> Option<T>,
     ) -> Result<T, Error> {
         self.usable()?;
+        self.last_os_error = None;
         if let Some(done) = self.in_existing_arenas(from, &mut attempt) {
             return Ok(done);
         }
+        // An arena had room, so another would not help.
+        if let Some(error) = self.last_os_error.take() {
+            return Err(error);
+        }
         let arena = self.grow(from, len, purpose)?;
-        attempt(self, arena).ok_or(self.exhausted())
+        attempt(self, arena).ok_or_else(|| self.shortage_error())
     }
 
     /// Adds an arena for `len` bytes that did not fit any in reach.
@@ -243,7 +266,7 @@ impl CodeMemory {
     }
 
     /// Takes at least `len` bytes, full of traps.
-    fn take(&mut self, arena: ArenaId, len: u64, alignment: u64) -> Option<Block> {
+    fn take(&mut self, arena: ArenaId, len: u64, alignment: u64) -> Result<Block, Shortage> {
         self.take_for(arena, len, alignment, Purpose::Generated)
     }
 
@@ -253,21 +276,26 @@ impl CodeMemory {
         len: u64,
         alignment: u64,
         purpose: Purpose,
-    ) -> Option<Block> {
-        self.host().ok()?;
+    ) -> Result<Block, Shortage> {
+        self.host().map_err(|_| Shortage::Full)?;
         let heap = &mut self.heaps[usize::from(arena.0)];
         let len = len.next_multiple_of(GRANULE);
-        let start = heap.find(len, alignment, purpose)?;
+        let start = heap.find(len, alignment, purpose).ok_or(Shortage::Full)?;
         let free = heap.list_at(start);
         let fresh: u64 = free.absent_under(start, len).map(|pages| pages.end - pages.start).sum();
         if fresh > 0 {
             if self.committed_bytes + fresh > self.budget as u64 {
-                return None;
+                return Err(Shortage::Full);
             }
             let arena = self.arenas.get(arena);
+            // Before any page is touched, so that a refusal leaves them all absent.
             for pages in free.absent_under(start, len).map(addresses) {
-                arena.mapping().note_in_use(pages.end);
-                arena.granules.cover(pages.clone());
+                if let Err(error) = arena.prepare(pages) {
+                    self.last_os_error = Some(error);
+                    return Err(Shortage::Refused);
+                }
+            }
+            for pages in free.absent_under(start, len).map(addresses) {
                 // SAFETY: no part of an absent page has been handed out.
                 unsafe { arena.edit(pages) }.fill_with_traps();
             }
@@ -275,7 +303,7 @@ impl CodeMemory {
         }
         free.take(start, len);
         let start = ExecAddr::new(start);
-        Some(Block { start, len: len as u32, arena })
+        Ok(Block { start, len: len as u32, arena })
     }
 
     /// # Safety

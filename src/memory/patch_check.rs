@@ -18,8 +18,9 @@ impl CodeMemory {
             return Ok(());
         }
         let mut lowering = Lowering::new(Layout::bare(Host::ABI.registers()).into());
-        let mut generate =
-            |routine| self.generate(arena, &mut lowering, &routine).ok_or(self.exhausted());
+        let mut generate = |routine| {
+            self.generate(arena, &mut lowering, &routine).ok_or_else(|| self.shortage_error())
+        };
         // These stubs never miss, so any address will do for that.
         let returning = |value| {
             let otherwise = Otherwise::Exit(Exit::constant(value));

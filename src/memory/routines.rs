@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::free_list::{GRANULE, LINE};
 use super::prefixes::Prefix;
-use super::{Arena, Arenas, Block, CodeMemory};
+use super::{Arena, Arenas, Block, CodeMemory, Shortage};
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::site::{THUNK_BYTES, TRAP_BYTE};
 use crate::stubs::plan::Routine;
@@ -251,12 +251,14 @@ impl CodeMemory {
         routine: &Routine<'_>,
     ) -> Option<Generated> {
         loop {
-            let Some(block @ Block { start, .. }) =
-                self.take(arena, footprint(len), footprint(len).min(LINE))
-            else {
-                self.heap_mut(arena).is_full = true;
-                return None;
+            let block = match self.take(arena, footprint(len), footprint(len).min(LINE)) {
+                Ok(block) => block,
+                Err(shortage) => {
+                    self.heap_mut(arena).is_full |= shortage == Shortage::Full;
+                    return None;
+                }
             };
+            let start = block.start;
             if !lowering.link(start.get()) {
                 // A branch does not reach from here. Code that does may be longer.
                 len = lowering.assemble(routine, start.get());
@@ -283,7 +285,7 @@ impl CodeMemory {
         miss: ExecAddr,
         count: usize,
     ) -> Option<impl DoubleEndedIterator<Item = ExecAddr> + use<>> {
-        let block = self.take(arena, (count * THUNK_BYTES) as u64, GRANULE)?;
+        let block = self.take(arena, (count * THUNK_BYTES) as u64, GRANULE).ok()?;
         let thunks = (0..count).map(move |index| block.start + (index * THUNK_BYTES) as u64);
         let routine = Routine::Thunk { miss: miss.get() };
         // SAFETY: the block has just been taken.

@@ -33,7 +33,7 @@ impl CodeMemory {
         let (len, Spacing { prefix, alignment }) = (spacing.footprint(len), spacing);
         let take = |memory: &mut CodeMemory| {
             memory.with_room(None, len, Purpose::VmCode, |memory, arena| {
-                memory.take_for(arena, len, alignment, Purpose::VmCode)
+                memory.take_for(arena, len, alignment, Purpose::VmCode).ok()
             })
         };
         let whole = match take(self) {

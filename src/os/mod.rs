@@ -25,6 +25,7 @@ mod stack;
 pub use host::{Host, sync};
 
 pub type Mapping = <Host as Os>::Mapping;
+pub type Data = <Host as Os>::Data;
 
 /// A mapping, and its pages that are in use. Touching any other would make it resident.
 pub type InUse<'a, M> = (&'a M, Vec<Range<ExecAddr>>);
@@ -72,6 +73,7 @@ pub(crate) use at_load;
 /// the functions that take none are called only once there has been one.
 pub trait Os: Sized + Send {
     type Mapping: CodeMapping;
+    type Data: DataMapping;
     /// What is carried across a fork.
     type Forking: Default;
 
@@ -84,12 +86,6 @@ pub trait Os: Sized + Send {
     fn page_size(&self) -> u64;
     /// Maps `wanted` bytes, or as few as `needed` if the address space is crowded.
     fn map(&self, needed: u64, wanted: u64, placement: Placement) -> Result<Self::Mapping, Error>;
-
-    /// Lets the system have the whole pages among some bytes of the heap, until they are next written.
-    ///
-    /// # Safety
-    /// They are all zero, and stay so meanwhile.
-    unsafe fn release_zeros(_bytes: &[AtomicU8]) {}
 
     /// Lets the model switch threads at an operation that it cannot otherwise see.
     #[inline]
@@ -191,8 +187,25 @@ pub trait CodeMapping: Send + Sync {
     unsafe fn fill(&self, range: Range<ExecAddr>, byte: u8);
     unsafe fn store_word(&self, at: ExecAddr, word: u32);
     fn flush(&self, range: Range<ExecAddr>);
-    /// The pages below `_end` are about to hold code. This seldom makes a system call.
-    fn note_in_use(&self, _end: ExecAddr) {}
+    /// Makes the pages below `_end` ready to hold code. This seldom makes a system call.
+    fn prepare_up_to(&self, _end: ExecAddr) -> Result<(), Error> {
+        Ok(())
+    }
     /// Gives whole pages back to the system, if it will take them.
     unsafe fn discard(&self, range: Range<ExecAddr>) -> bool;
+}
+
+/// Pages that an [`Os`] has mapped for data of ours, unmapped on drop.
+///
+/// They are for memory that is given back to the system while it stays readable. That must not be
+/// done to memory from the allocator: on aarch64 it would clear the tags of a tagged heap.
+pub trait DataMapping: Sized + Send + Sync {
+    /// Maps `len` bytes of zeros. It is a multiple of 64 KiB, and so of any page size.
+    fn zeroed(len: usize) -> Result<Self, Error>;
+    fn bytes(&self) -> &[AtomicU8];
+    /// Lets the system have the whole pages among these offsets, until they are next written.
+    ///
+    /// # Safety
+    /// The bytes there are all zero, and stay so meanwhile.
+    unsafe fn release(&self, zeros: Range<usize>);
 }

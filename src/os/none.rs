@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 pub use std::sync;
+use std::sync::atomic::AtomicU8;
 
-use super::{CodeMapping, Options, Os, Placement};
+use super::{CodeMapping, DataMapping, Options, Os, Placement};
 use crate::arch::Abi;
 use crate::types::address::{ExecAddr, WritableAddr};
 use crate::types::error::Error;
@@ -12,9 +13,11 @@ const NOT_OPEN: &str = "only called once a host is open";
 
 pub enum Host {}
 pub enum Mapping {}
+pub enum Data {}
 
 impl Os for Host {
     type Mapping = Mapping;
+    type Data = Data;
     type Forking = ();
 
     #[cfg(not(backend = "none"))]
@@ -73,4 +76,16 @@ impl CodeMapping for Mapping {
     unsafe fn discard(&self, _: Range<ExecAddr>) -> bool {
         match *self {}
     }
+}
+
+impl DataMapping for Data {
+    fn zeroed(_: usize) -> Result<Data, Error> {
+        unreachable!("{NOT_OPEN}")
+    }
+
+    fn bytes(&self) -> &[AtomicU8] {
+        match *self {}
+    }
+
+    unsafe fn release(&self, _: Range<usize>) {}
 }

@@ -27,6 +27,7 @@ mod in_flight;
 mod inline_faults;
 mod jitdump;
 mod null_receiver;
+mod own_memory;
 mod perf_map;
 mod process_state;
 mod protection;

@@ -178,13 +178,14 @@ impl CodeMapping for Mapping {
         }
     }
 
-    fn note_in_use(&self, end: ExecAddr) {
+    fn prepare_up_to(&self, end: ExecAddr) -> Result<(), Error> {
         let used = end - self.range.start;
         if used > self.dumped.load(Ordering::Relaxed) {
             let dumped = used.next_power_of_two().min(self.range.end - self.range.start);
             self.views().executable.set_dumped(0..dumped, true);
             self.dumped.store(dumped, Ordering::Relaxed);
         }
+        Ok(())
     }
 
     unsafe fn discard(&self, Range { start, end }: Range<ExecAddr>) -> bool {

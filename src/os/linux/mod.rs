@@ -1,6 +1,7 @@
 //! Linux on x86-64 and aarch64.
 
 mod backing;
+mod data;
 mod kept_file;
 mod mapping;
 mod pages;
@@ -11,7 +12,7 @@ mod tools;
 use std::ops::Range;
 use std::path::Path;
 pub use std::sync;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use mapping::Mapping;
 use pages::Pages;
@@ -40,6 +41,7 @@ pub struct Forking {
 
 impl Os for Host {
     type Mapping = Mapping;
+    type Data = data::Data;
     type Forking = Forking;
 
     const ABI: &'static Abi = &abi::LINUX;
@@ -57,16 +59,6 @@ impl Os for Host {
 
     fn map(&self, needed: u64, wanted: u64, placement: Placement) -> Result<Mapping, Error> {
         Mapping::new(placement::reserve(needed, wanted, placement)?, self.options)
-    }
-
-    unsafe fn release_zeros(bytes: &[AtomicU8]) {
-        let (Range { start, end }, page) = (bytes.as_ptr_range(), page_size() as usize);
-        let start = start.map_addr(|address| address.next_multiple_of(page));
-        let len = end.addr().saturating_sub(start.addr()) / page * page;
-        // SAFETY: the pages are the caller's, and read as zeros before and after.
-        let advise = |advice| unsafe { libc::madvise(start.cast_mut().cast(), len, advice) == 0 };
-        // The first is lazy, but is refused unless the heap is anonymous memory, as the second needs.
-        let _ = len > 0 && advise(libc::MADV_FREE) && advise(libc::MADV_DONTNEED);
     }
 
     fn barrier(options: Options) -> Result<(), Error> {

@@ -5,12 +5,13 @@ pub mod explore;
 pub mod memory;
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU8;
 
 use explore::{is_exploring, order_table, peek, step};
 pub use loom::sync;
 use memory::{Content, Program};
 
-use super::{CodeMapping, Options, Os, Placement};
+use super::{CodeMapping, DataMapping, Options, Os, Placement};
 use crate::arch::Abi;
 use crate::arch::host::site::{REACH, THUNK_ORIGIN};
 use crate::stubs::plan::Routine;
@@ -28,6 +29,7 @@ pub struct Host(());
 
 impl Os for Host {
     type Mapping = Mapping;
+    type Data = Data;
     type Forking = ();
 
     const ABI: &'static Abi = &crate::arch::host::abi::LINUX;
@@ -137,4 +139,20 @@ impl CodeMapping for Mapping {
     unsafe fn discard(&self, _: Range<ExecAddr>) -> bool {
         false
     }
+}
+
+/// Plain memory, since the model has no pages to give back.
+pub struct Data(Box<[AtomicU8]>);
+
+impl DataMapping for Data {
+    fn zeroed(len: usize) -> Result<Data, Error> {
+        // SAFETY: zero bits are a valid `AtomicU8`.
+        Ok(Data(unsafe { Box::new_zeroed_slice(len).assume_init() }))
+    }
+
+    fn bytes(&self) -> &[AtomicU8] {
+        &self.0
+    }
+
+    unsafe fn release(&self, _: Range<usize>) {}
 }

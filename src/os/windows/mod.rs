@@ -1,5 +1,6 @@
 //! Windows on x86-64.
 
+mod data;
 mod mapping;
 mod placement;
 mod section;
@@ -8,7 +9,6 @@ use std::arch::x86_64::__cpuid;
 use std::ffi::c_int;
 use std::ops::Range;
 pub use std::sync;
-use std::sync::atomic::AtomicU8;
 
 use mapping::Mapping;
 use windows_sys::Win32::Foundation::{GetLastError, SetLastError};
@@ -37,6 +37,7 @@ unsafe extern "C" {
 
 impl Os for Host {
     type Mapping = Mapping;
+    type Data = data::Data;
     type Forking = ();
 
     const ABI: &'static Abi = &abi::WINDOWS;
@@ -54,13 +55,6 @@ impl Os for Host {
 
     fn map(&self, needed: u64, wanted: u64, placement: Placement) -> Result<Mapping, Error> {
         placement::map(needed, wanted, placement, self.granularity)
-    }
-
-    unsafe fn release_zeros(bytes: &[AtomicU8]) {
-        // A page that is reset need not read as zeros afterwards, so these only leave the working set.
-        let Range { start, end } = bytes.as_ptr_range();
-        let start = start.addr().next_multiple_of(PAGE_BYTES) as u64;
-        section::evict(start..(end.addr() / PAGE_BYTES * PAGE_BYTES) as u64);
     }
 
     fn barrier(options: Options) -> Result<(), Error> {
