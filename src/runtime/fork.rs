@@ -9,16 +9,21 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
 use super::engine::{EngineCore, Frozen};
 use crate::memory::Forking;
 use crate::os::{ForkHandlers, Host, Os, at_load};
 use crate::types::error::Error;
+use crate::types::shrink::shrink_map;
 
-type Engines = Vec<Weak<EngineCore>>;
+/// Every engine of the process, by its address.
+type Engines = FxHashMap<usize, Weak<EngineCore>>;
 
-static ENGINES: Mutex<Engines> = Mutex::new(Vec::new());
+static ENGINES: Mutex<Engines> = Mutex::new(Engines::with_hasher(FxBuildHasher));
 
-/// What the forking thread holds across the fork. Fields drop in order: locks before engines.
+/// What the forking thread holds across the fork. Fields drop in order: locks before engines, since
+/// dropping an engine locks the list.
 struct Held {
     frozen: Vec<(Forking, Frozen<'static>)>,
     _registries: Option<MutexGuard<'static, ()>>,
@@ -52,9 +57,18 @@ pub fn register(
     }
     let mut list = engines();
     let engine = build()?;
-    list.retain(|engine| engine.strong_count() > 0);
-    list.push(Arc::downgrade(&engine));
+    list.insert(Arc::as_ptr(&engine).addr(), Arc::downgrade(&engine));
     Ok(engine)
+}
+
+/// An engine leaves the list as it is dropped. Otherwise its entry would keep its memory allocated,
+/// and every later fork would visit it.
+impl Drop for EngineCore {
+    fn drop(&mut self) {
+        let mut list = engines();
+        list.remove(&std::ptr::from_ref(self).addr());
+        shrink_map(&mut list);
+    }
 }
 
 extern "C" fn install_standby() {
@@ -83,7 +97,7 @@ fn hold(by_standby: bool) {
         return;
     }
     let list = engines();
-    let engines: Vec<_> = list.iter().filter_map(Weak::upgrade).collect();
+    let engines: Vec<_> = list.values().filter_map(Weak::upgrade).collect();
     let freeze = |engine: &Arc<EngineCore>| {
         // SAFETY: `Held` keeps the engine alive until after it has dropped these guards.
         let mut frozen = unsafe { &*Arc::as_ptr(engine) }.freeze();
