@@ -32,6 +32,11 @@ impl Arena {
         self.id
     }
 
+    /// The bytes of address space that it takes in one view.
+    pub(super) fn size(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+
     /// Whether a branch at `from` can go anywhere in it.
     #[inline]
     pub fn is_in_reach(&self, from: ExecAddr) -> bool {

@@ -2,6 +2,7 @@
 
 mod absent;
 mod arena;
+mod arena_size;
 mod free_list;
 mod granules;
 mod heap;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 
 use arena::MAX_ARENAS;
 pub use arena::{Arena, Arenas};
+use arena_size::{ArenaSize, Counted, Demand};
 use free_list::{FreeList, GRANULE};
 use heap::{Heap, Purpose};
 pub use lasting::Lasting;
@@ -30,7 +32,7 @@ pub use tools::{Tools, stub_kind};
 pub use vm_code::Spacing;
 pub use writer::{CodeWriter, Patch};
 
-use crate::os::{CodeMapping, Host, InUse, Mapping, Options, Os, Placement};
+use crate::os::{CodeMapping, Host, InUse, Mapping, Options, Os};
 use crate::sync::Garbage;
 use crate::types::address::ExecAddr;
 use crate::types::error::Error;
@@ -40,11 +42,6 @@ use crate::types::unwind_info::UnwindInfo;
 
 /// Any two addresses in an arena are within branch range of each other, on every ISA.
 pub const MAX_CODE_BYTES: u64 = 64 << 20;
-const ARENA_BYTES: u64 = 32 << 20;
-const SMALLEST_ARENA_BYTES: u64 = 1 << 20;
-/// The last quarter of each arena, up to this, is left to stubs by the VM's own code. With only
-/// ±128 MiB of reach, its next blocks may take all the address space that another arena could have had.
-const STUB_RESERVE: u64 = 8 << 20;
 /// Enough for most stubs, together with the miss entries of a new arena.
 const STUB_ROOM: u64 = 4096;
 /// Fewer bytes than this of free pages are not worth system calls, and are soon used again.
@@ -89,6 +86,8 @@ pub struct CodeMemory {
     last_os_error: Option<Error>,
     heaps: Vec<Heap>,
     arenas: Arc<Arenas>,
+    /// `None` for an engine that never tries to map an arena.
+    _counted: Option<Counted>,
     garbage: Arc<Garbage>,
     budget: usize,
     unwind_info: UnwindInfo,
@@ -110,6 +109,7 @@ impl CodeMemory {
         garbage: Arc<Garbage>,
     ) -> CodeMemory {
         let mut memory = CodeMemory::empty(host, budget, garbage);
+        memory._counted = Some(Counted::new());
         if Host::NEEDS_UNWIND_INFO {
             memory.unwind_info = unwind_info;
         }
@@ -128,6 +128,7 @@ impl CodeMemory {
             last_os_error: None,
             heaps: Vec::new(),
             arenas: Arc::new(Arenas::new()),
+            _counted: None,
             garbage,
             budget,
             unwind_info: UnwindInfo::None,
@@ -233,32 +234,29 @@ impl CodeMemory {
     ) -> Result<ArenaId, Error> {
         let host = self.host()?;
         let page = host.page_size();
-        let pages = |bytes: u64| bytes.next_multiple_of(page);
+        let budget = self.budget as u64;
         // If an arena in reach still has room, it was the budget that said no.
         let has_room =
             |arena| self.reaches(from, arena) && self.heap(arena).has_room_at_top(len, purpose);
-        if self.committed_bytes + pages(len) > self.budget as u64 || self.ids().any(has_room) {
+        if self.committed_bytes + len.next_multiple_of(page) > budget || self.ids().any(has_room) {
             return Err(self.exhausted());
         }
         let index = self.heaps.len();
         Error::check_range("the number of arenas", index as u64 + 1, 0..=MAX_ARENAS as u64)?;
-        // Two sizes only, so that an arena that has emptied fits what comes next.
-        let usual = (self.budget as u64).saturating_mul(4).clamp(SMALLEST_ARENA_BYTES, ARENA_BYTES);
-        let largest = Spacing::ROOMY.footprint(MAX_CODE_BYTES) + STUB_RESERVE;
-        let is_vm_code = purpose == Purpose::VmCode;
-        let needed = pages(len + if is_vm_code { len.div_ceil(3).min(STUB_RESERVE) } else { 0 });
-        let wanted = pages(if needed <= usual { usual } else { largest });
-        let placement = from.map_or(Placement::Anywhere, Placement::Near);
-        let (id, mapping) = (ArenaId(index as u8), host.map(needed, wanted, placement)?);
+
+        let in_reach = self.ids().filter(|&arena| self.reaches(from, arena));
+        let bytes_in_reach = in_reach.map(|arena| self.arenas.get(arena).size()).sum();
+        let size = ArenaSize::choose(&Demand { len, purpose, from, bytes_in_reach }, budget, page);
+        let mapping = host.map(size.needed, size.wanted, size.placement)?;
+        let id = ArenaId(index as u8);
         let Range { start, end } = mapping.range();
         self.arenas.add(Arena::new(id, mapping, Arc::clone(&self.garbage)));
-        // A small gap near the VM's own code may be all that its stubs will get.
-        let reserve = STUB_RESERVE.min(if from.is_some() { wanted } else { end - start } / 4);
+
+        let reserve = size.stub_reserve(end - start);
+        let expects_vm_code = purpose == Purpose::VmCode || index == 0;
         self.heaps.push(match self.unwind_info {
             UnwindInfo::None => Heap::mixed(start..end, page, reserve),
-            UnwindInfo::All if is_vm_code || index == 0 => {
-                Heap::registered(start..end, page, reserve)
-            }
+            UnwindInfo::All if expects_vm_code => Heap::registered(start..end, page, reserve),
             // It was mapped for stubs, so they have all of it.
             UnwindInfo::All => Heap::registered(start..end, page, end - start),
         });

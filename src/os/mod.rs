@@ -10,6 +10,8 @@ use crate::stubs::plan::Routine;
 use crate::types::address::{ExecAddr, WritableAddr};
 use crate::types::error::Error;
 
+#[cfg(all(machine_code, not(picache_loom)))]
+mod hints;
 #[cfg_attr(picache_loom, path = "model/mod.rs")]
 #[cfg_attr(
     not(picache_loom),
@@ -46,7 +48,9 @@ pub enum Placement {
     /// Wholly within branch range of this address.
     Near(#[allow(dead_code, reason = "a platform with no backend maps nothing")] ExecAddr),
     /// Near the program's own code if there is room, so that calls to it need no veneer.
-    Anywhere,
+    NearProgram,
+    /// Far from the host's own mappings if there is room, so that it takes no space near them.
+    Remote,
 }
 
 /// Called on the forking thread. None may unwind.

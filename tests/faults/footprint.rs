@@ -18,7 +18,7 @@ fn natively(body: impl FnOnce()) {
     }
 }
 
-fn status_bytes(field: &str) -> u64 {
+pub fn status_bytes(field: &str) -> u64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let mut words = status.split_whitespace().skip_while(|word| *word != field);
     words.nth(1).unwrap().parse::<u64>().unwrap() << 10
@@ -78,7 +78,7 @@ fn locking_memory_does_not_fill_the_arena() {
 }
 
 /// The shared memory that a core dump would have.
-fn dumped() -> Vec<Range<u64>> {
+pub fn dumped() -> Vec<Range<u64>> {
     let (mut ranges, mut current) = (Vec::new(), 0..0);
     for line in std::fs::read_to_string("/proc/self/smaps").unwrap().lines() {
         if let Some((start, end)) = line.split(' ').next().unwrap().split_once('-') {

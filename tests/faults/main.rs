@@ -26,6 +26,7 @@ mod heap_peaks;
 mod in_flight;
 mod inline_faults;
 mod jitdump;
+mod many_engines;
 mod null_receiver;
 mod own_memory;
 mod perf_map;

@@ -97,3 +97,9 @@ pub fn limit(resource: Resource, value: u64) {
 pub fn mappings() -> Vec<region::Region> {
     region::query_range(std::ptr::null::<u8>(), usize::MAX / 2).unwrap().flatten().collect()
 }
+
+/// What counts against `vm.max_map_count`.
+pub fn mapping_count() -> usize {
+    let map = std::fs::read("/proc/self/maps").unwrap();
+    map.iter().filter(|&&byte| byte == b'\n').count()
+}

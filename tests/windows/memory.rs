@@ -48,7 +48,7 @@ fn no_view_is_ever_both_writable_and_executable() {
 #[test]
 fn a_refusal_is_named_and_leaves_lookups() {
     let is_section = |call| matches!(call, Call::Section { .. });
-    let is_writable_view = |call| call == Call::View { access: FILE_MAP_WRITE, address: 0 };
+    let is_writable_view = |call| matches!(call, Call::View { access: FILE_MAP_WRITE, .. });
     let refusals = [
         (is_section as fn(Call) -> bool, ERROR_COMMITMENT_LIMIT, "CreateFileMappingW"),
         (is_executable_view, ERROR_DYNAMIC_CODE_BLOCKED, "MapViewOfFileEx"),

@@ -8,6 +8,7 @@ use std::io::Write;
 use std::os::fd::{AsRawFd, FromRawFd};
 
 use super::pages::{Pages, READ_WRITE};
+use super::placement::remote_hint;
 use super::{file_size_limit, from_io, page_size, refused};
 use crate::os::Options;
 use crate::types::error::Error;
@@ -56,7 +57,7 @@ fn memfd(executable: &Pages, code: &[u8], options: Options) -> Result<Pages, Err
     let file = create(libc::MFD_NOEXEC_SEAL).or_else(|| create(0));
     let mut file = file.ok_or_else(|| refused("memfd_create"))?;
     let fd = file.as_raw_fd();
-    let writable = Pages::map(0, len, READ_WRITE, libc::MAP_SHARED, fd)?;
+    let writable = Pages::map(remote_hint(len), len, READ_WRITE, libc::MAP_SHARED, fd)?;
     as_code(options, |protection| executable.replace(protection, libc::MAP_SHARED, fd))?;
     // Last, since under `mlockall(MCL_FUTURE)` a new mapping fills every page that its file has.
     file.set_len(len).map_err(|error| from_io("ftruncate", &error))?;
@@ -69,7 +70,7 @@ fn anonymous(executable: &Pages, options: Options) -> Result<Pages, Error> {
     let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     as_code(options, |protection| executable.replace(protection, flags, -1))?;
     // One page is made writable and the view grown from that, so no more is executable twice.
-    let seed = Pages::reserve(0, page_size())?;
+    let seed = Pages::reserve(remote_hint(executable.len), page_size())?;
     let fixed = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
     // SAFETY: an old length of zero duplicates our view, over a page that is ours.
     let copy =
@@ -79,10 +80,15 @@ fn anonymous(executable: &Pages, options: Options) -> Result<Pages, Error> {
         return segment(executable, options);
     }
     seed.protect(READ_WRITE)?;
-    // SAFETY: the new view goes where the kernel chooses.
-    match unsafe { libc::mremap(seed.as_ptr(), 0, executable.len as usize, libc::MREMAP_MAYMOVE) } {
+    let (old_len, new_len) = (seed.len as usize, executable.len as usize);
+    // SAFETY: the page is ours. It grows in place if there is room, or else the kernel moves it.
+    match unsafe { libc::mremap(seed.as_ptr(), old_len, new_len, libc::MREMAP_MAYMOVE) } {
         libc::MAP_FAILED => Err(refused("mremap")),
-        start => Ok(Pages { start: start as u64, len: executable.len }),
+        start => {
+            // Its page is now part of the view.
+            std::mem::forget(seed);
+            Ok(Pages { start: start as u64, len: executable.len })
+        }
     }
 }
 

@@ -13,7 +13,7 @@ use crate::types::error::Error;
 
 /// A core dump fills in every page of shared memory, used or not. So it is given this much of the
 /// executable view at first, and twice as much whenever that is outgrown.
-const FIRST_DUMPED: u64 = 4 << 20;
+const FIRST_DUMPED: u64 = 64 << 10;
 
 /// The writable view never leaves it.
 pub struct Mapping {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::page_size;
 use super::pages::Pages;
 use crate::arch::host::site::REACH;
-use crate::os::Placement;
+use crate::os::{Placement, hints};
 use crate::types::error::Error;
 
 /// Hints tried on each side of an address before the process's map is searched.
@@ -23,12 +23,26 @@ const HEAP_ROOM: u64 = 768 << 20;
 /// Reserves from `needed` to `wanted` inaccessible bytes. Both are whole pages.
 pub fn reserve(needed: u64, wanted: u64, placement: Placement) -> Result<Pages, Error> {
     let wanted = affordable(needed, wanted);
+    let remote =
+        || Pages::reserve(remote_hint(wanted), wanted).or_else(|_| Pages::reserve(0, needed));
     match placement {
-        Placement::Near(address) => reserve_near(address.get(), wanted, Some(needed)),
-        Placement::Anywhere => reserve_near(reserve as *const () as u64, wanted, None)
-            .or_else(|_| Pages::reserve(0, wanted))
-            .or_else(|_| Pages::reserve(0, needed)),
+        Placement::Near(address) => {
+            let pages = reserve_near(address.get(), wanted, Some(needed))?;
+            hints::note_near(pages.start..pages.start + pages.len);
+            Ok(pages)
+        }
+        Placement::NearProgram => {
+            reserve_near(reserve as *const () as u64, wanted, None).or_else(|_| remote())
+        }
+        Placement::Remote => remote(),
     }
+}
+
+/// An address for `len` bytes that is far from the host's own mappings.
+pub fn remote_hint(len: u64) -> u64 {
+    // SAFETY: it only reads a value. This one points into the first thread's stack, which the kernel
+    // puts at the top of the address space.
+    hints::remote(len, unsafe { libc::getauxval(libc::AT_RANDOM) })
 }
 
 /// A length whose two views take at most half of what `RLIMIT_AS` or `RLIMIT_MEMLOCK` has left. The
@@ -60,7 +74,12 @@ fn reserve_near(address: u64, wanted: u64, least: Option<u64>) -> Result<Pages, 
     // A program that is not position-independent has nothing below it.
     let past_heap = (1..HINTS).filter(|_| window.contains(&heap_end));
     let past_heap = past_heap.filter_map(|step| window.end.checked_sub(step * wanted));
-    let hints = below.chain(past_heap).chain(above).filter(|&hint| !blocks_heap(hint, wanted));
+    let beside_last = least.into_iter().flat_map(|_| hints::beside_last_near(wanted));
+    let hints = beside_last
+        .chain(below)
+        .chain(past_heap)
+        .chain(above)
+        .filter(|&hint| !blocks_heap(hint, wanted));
     let gap = least.into_iter().map(|_| widest_gap(&window)).map(|gap| {
         let (start, end) = (gap.start.next_multiple_of(page_size()), floor(gap.end));
         let len = end.saturating_sub(start).min(wanted);

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use super::Host;
+use super::placement::remote_hint;
 use super::section::{Section, View, evict};
 use crate::os::{CodeMapping, Os};
 use crate::types::address::{ExecAddr, WritableAddr};
@@ -21,7 +22,9 @@ impl Mapping {
         let section = Section::new(len)?;
         // In this order, or the writable view might take that address.
         let executable = section.executable_view(address)?;
-        Ok(Mapping { executable, writable: section.writable_view()? })
+        let writable =
+            section.writable_view(remote_hint(len)).or_else(|_| section.writable_view(0))?;
+        Ok(Mapping { executable, writable })
     }
 
     /// Where in either view the `len` bytes at `at` are.

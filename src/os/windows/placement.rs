@@ -8,11 +8,13 @@ use windows_sys::Win32::System::Memory::{MEM_FREE, MEMORY_BASIC_INFORMATION, Vir
 
 use super::mapping::Mapping;
 use crate::arch::host::site::REACH;
-use crate::os::Placement;
+use crate::os::{CodeMapping, Placement, hints};
 use crate::types::error::Error;
 
 /// Low addresses are left alone, so that null pointers with large offsets still fault.
 const LOWEST: u64 = 1 << 20;
+/// A process has the addresses below this, on Windows 8.1 and later.
+const TOP: u64 = 1 << 47;
 /// Another thread may take a place between our finding it and our mapping it.
 const TRIES_PER_GAP: u64 = 16;
 
@@ -24,15 +26,39 @@ pub fn map(
     granularity: u64,
 ) -> Result<Mapping, Error> {
     let near = |address, lens| map_near(address, lens, granularity);
-    // Failing that, `needed` may still be within the limit on committed memory.
+    // Failing that, `needed` may still be within a limit on memory.
+    let remote = || {
+        Mapping::new(remote_hint(wanted), wanted)
+            .or_else(|_| Mapping::new(0, wanted))
+            .or_else(|_| Mapping::new(0, needed))
+    };
     match placement {
         Placement::Near(address) => {
-            near(address.get(), (needed, wanted)).or_else(|_| near(address.get(), (needed, needed)))
+            let mapping = map_beside_last(address.get(), wanted)
+                .map_or_else(|| near(address.get(), (needed, wanted)), Ok)
+                .or_else(|_| near(address.get(), (needed, needed)))?;
+            let Range { start, end } = mapping.range();
+            hints::note_near(start.get()..end.get());
+            Ok(mapping)
         }
-        Placement::Anywhere => near(map as *const () as u64, (wanted, wanted))
-            .or_else(|_| Mapping::new(0, wanted))
-            .or_else(|_| Mapping::new(0, needed)),
+        Placement::NearProgram => {
+            near(map as *const () as u64, (wanted, wanted)).or_else(|_| remote())
+        }
+        Placement::Remote => remote(),
     }
+}
+
+/// An address for `len` bytes that is far from the host's own mappings.
+pub fn remote_hint(len: u64) -> u64 {
+    hints::remote(len, TOP)
+}
+
+/// Maps `len` bytes beside the last arena that went near a call, if that is in range of `address`.
+fn map_beside_last(address: u64, len: u64) -> Option<Mapping> {
+    let is_in_range = |&start: &u64| {
+        start >= LOWEST && address.abs_diff(start).max(address.abs_diff(start + len)) <= REACH
+    };
+    hints::beside_last_near(len).filter(is_in_range).find_map(|start| Mapping::new(start, len).ok())
 }
 
 /// Takes the nearest place that has all that is wanted, or else the widest.

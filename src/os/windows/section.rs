@@ -40,8 +40,9 @@ impl Section {
         self.view(FILE_MAP_READ | FILE_MAP_EXECUTE, address)
     }
 
-    pub fn writable_view(&self) -> Result<View, Error> {
-        self.view(FILE_MAP_WRITE, 0)
+    /// Likewise.
+    pub fn writable_view(&self, address: u64) -> Result<View, Error> {
+        self.view(FILE_MAP_WRITE, address)
     }
 
     fn view(&self, access: FILE_MAP, address: u64) -> Result<View, Error> {

@@ -1,0 +1,230 @@
+//! A host with a thousand engines, as one with an engine for each isolate or tenant has.
+//!
+//! Everything is judged by counts. Run with `--nocapture` to see them.
+
+use std::mem::ManuallyDrop;
+use std::sync::Barrier;
+
+use picache::{Action, Attachment, CodePtr, CodeWriter, Engine, Family, Key, Scope, Site};
+
+use crate::footprint::{dumped, status_bytes};
+use crate::heap::{heap_bytes, requested_by};
+use crate::interpose;
+use crate::process::{Child, emulator, isolated, mapping_count};
+use crate::support::asm::{self, Forwarder};
+use crate::support::port::Method;
+
+const ENGINES: usize = 1000;
+const KIB: u64 = 1 << 10;
+
+/// One mapping of the host's own, placed by the kernel, with a function for each engine.
+/// It is never unmapped, so it outlives every attachment.
+struct Jit {
+    start: usize,
+}
+
+impl Jit {
+    const FUNCTION_BYTES: usize = 64;
+
+    fn new() -> Jit {
+        let protection = region::Protection::READ_WRITE_EXECUTE;
+        let memory = region::alloc(ENGINES * Jit::FUNCTION_BYTES, protection).unwrap();
+        Jit { start: ManuallyDrop::new(memory).as_ptr::<u8>() as usize }
+    }
+
+    /// Writes the function with this number, and attaches its call to `site`.
+    fn compile(&self, number: usize, site: &Site) -> (CodePtr, Attachment) {
+        let Forwarder { bytes, branch } = Forwarder::aligned();
+        assert!(number < ENGINES && bytes.len() <= Jit::FUNCTION_BYTES);
+        // SAFETY: the bytes are this function's alone. They are writable, and outlive the attachment.
+        unsafe {
+            let start = (self.start + number * Jit::FUNCTION_BYTES) as *const u8;
+            start.cast_mut().copy_from(bytes.as_ptr(), bytes.len());
+            let writer = CodeWriter::new(|patch| patch.store(patch.address().cast_mut()));
+            let attached = site.attach_foreign(start.add(branch), &writer);
+            let attachment = attached.unwrap_or_else(|error| panic!("engine {number}: {error}"));
+            site.family().engine().publish(start, bytes.len()).unwrap();
+            (start.into(), attachment)
+        }
+    }
+}
+
+/// An engine with one site, whose answer is the key plus the tenant's number.
+struct Tenant {
+    number: usize,
+    /// Each is a way into the site.
+    functions: Vec<CodePtr>,
+    attachments: Vec<Attachment>,
+    _code: picache::Code,
+    site: Site,
+    family: Family,
+}
+
+impl Tenant {
+    /// It has an entry, and a call that is attached in the engine's code memory.
+    fn new(number: usize) -> Tenant {
+        let engine = Engine::new().unwrap();
+        let family =
+            engine.family(Key::arg(0), move |miss| Action::constant(miss.key() + number as u64));
+        let family = family.build().unwrap();
+        let site = family.site(0);
+        let Forwarder { bytes, branch } = Forwarder::aligned();
+        let code = asm::install(&engine, &bytes).unwrap();
+        let attachments = vec![site.attach(&code, branch).unwrap()];
+        let functions = vec![site.entry().unwrap(), code.publish().unwrap()];
+        let tenant = Tenant { number, functions, attachments, _code: code, site, family };
+        tenant.check();
+        tenant
+    }
+
+    fn attach_in(&mut self, jit: &Jit) {
+        let (function, attachment) = jit.compile(self.number, &self.site);
+        self.functions.push(function);
+        self.attachments.push(attachment);
+        self.check();
+    }
+
+    fn check(&self) {
+        for function in &self.functions {
+            for key in [1, 2, 1, 2] {
+                // SAFETY: the key is the argument, and every action is a constant.
+                let result = unsafe { function.cast::<Method>()(key, 0) };
+                assert_eq!(result, key + self.number as u64);
+            }
+        }
+    }
+
+    fn relink(&self) {
+        self.family.invalidate(Scope::all()).unwrap();
+        self.check();
+    }
+}
+
+#[test]
+fn all_attach_in_one_mapping_that_was_made_among_them() {
+    isolated(|| {
+        let mut tenants: Vec<_> = (0..ENGINES / 2).map(Tenant::new).collect();
+        let jit = Jit::new();
+        tenants.extend((ENGINES / 2..ENGINES).map(Tenant::new));
+        for tenant in &mut tenants {
+            tenant.attach_in(&jit);
+        }
+        Child::start(|| tenants.iter().for_each(Tenant::relink)).succeeds();
+        tenants.iter().for_each(Tenant::relink);
+    });
+}
+
+#[test]
+fn the_last_hundred_cost_no_more_than_the_second() {
+    isolated(|| {
+        let jit = Jit::new();
+        let mut tenants = Vec::with_capacity(ENGINES);
+        let mut add_a_hundred = || {
+            for _ in 0..100 {
+                let mut tenant = Tenant::new(tenants.len());
+                tenant.attach_in(&jit);
+                tenants.push(tenant);
+            }
+        };
+        // Reading the process's map shows as bytes of heap, since each line is allocated.
+        let costs = [(); ENGINES / 100].map(|()| {
+            let mut system_calls = 0;
+            let bytes = requested_by(|| system_calls = interpose::record(&mut add_a_hundred).len());
+            (system_calls, bytes)
+        });
+        println!("system calls and bytes of heap for each hundred engines: {costs:?}");
+        let [_, (early_calls, early_bytes), .., (late_calls, late_bytes)] = costs;
+        assert!(late_calls <= early_calls + early_calls / 10, "{costs:?}");
+        assert!(late_bytes <= early_bytes + early_bytes / 10, "{costs:?}");
+        assert!(late_calls <= 40 * 100, "{costs:?}");
+    });
+}
+
+#[test]
+fn each_takes_little_and_leaves_nothing() {
+    isolated(|| {
+        // The first engine builds the encoder's tables, which stay.
+        drop(Tenant::new(0));
+        let (mappings, heap) = (mapping_count(), heap_bytes());
+        let [address_space, resident] = ["VmSize:", "VmRSS:"].map(status_bytes);
+
+        let tenants: Vec<_> = (0..ENGINES).map(Tenant::new).collect();
+        let each = |total: u64| total / ENGINES as u64;
+        let mappings_each = each((mapping_count() - mappings) as u64);
+        assert!(mappings_each <= 4, "{mappings_each} mappings");
+        // Under QEMU these figures would be the emulator's.
+        if emulator().is_none() {
+            let space_each = each(status_bytes("VmSize:") - address_space) / KIB;
+            let resident_each = each(status_bytes("VmRSS:") - resident) / KIB;
+            let dumped_each = each(dumped().iter().map(|it| it.end - it.start).sum()) / KIB;
+            println!(
+                "each engine: {mappings_each} mappings, {space_each} KiB of address space, \
+                 {resident_each} KiB resident, {dumped_each} KiB of code in a core dump"
+            );
+            assert!(space_each <= 65 * 1024);
+            assert!(resident_each <= 96 + 8 * region::page::size() as u64 / KIB);
+            assert!(dumped_each <= 64);
+        }
+
+        drop(tenants);
+        assert!(heap_bytes() - heap <= 1024, "{} bytes are left", heap_bytes() - heap);
+        // The C library's allocator may keep a mapping or two that it has grown into.
+        assert!(mapping_count() <= mappings + 4, "{mappings}, then {}", mapping_count());
+    });
+}
+
+#[test]
+fn threads_make_and_drop_them_while_another_forks() {
+    const THREADS: usize = 4;
+    isolated(|| {
+        let (jit, all_exist) = (Jit::new(), Barrier::new(THREADS));
+        let own = Tenant::new(0);
+        let run = |first: usize| {
+            let mut tenants = Vec::new();
+            for number in (first..ENGINES).step_by(THREADS) {
+                let mut tenant = Tenant::new(number);
+                tenant.attach_in(&jit);
+                tenants.push(tenant);
+            }
+            all_exist.wait();
+            tenants.into_iter().for_each(|tenant| tenant.relink());
+        };
+        std::thread::scope(|scope| {
+            let threads: Vec<_> = (0..THREADS).map(|it| scope.spawn(move || run(it))).collect();
+            for _ in 0..20 {
+                let in_child = || {
+                    own.relink();
+                    Tenant::new(1).relink();
+                };
+                Child::start(in_child).succeeds();
+                if threads.iter().all(|thread| thread.is_finished()) {
+                    break;
+                }
+            }
+        });
+    });
+}
+
+/// An engine among many starts with little room near the host's code, and must be able to grow.
+#[test]
+fn one_among_many_can_still_make_many_stubs() {
+    isolated(|| {
+        let jit = Jit::new();
+        let mut tenants: Vec<_> = (0..32).map(Tenant::new).collect();
+        tenants.iter_mut().for_each(|tenant| tenant.attach_in(&jit));
+        let engine = tenants[31].family.engine();
+        let site = tenants[31].family.site(1);
+        let (function, _attachment) = jit.compile(32, &site);
+        let mappings = mapping_count();
+        // Each answer needs a stub of its own, and none is reclaimed.
+        for value in 0..20_000 {
+            site.reset().unwrap();
+            site.lookup_with(0, |_| Action::constant(value));
+            // SAFETY: the key is the argument, and the action is a constant.
+            assert_eq!(unsafe { function.cast::<Method>()(0, 0) }, value);
+        }
+        assert!(site.dump().contains("stub at"), "{}", site.dump());
+        assert!(engine.stats().committed_bytes >= 512 * KIB);
+        assert!(mapping_count() <= mappings + 16, "{mappings}, then {}", mapping_count());
+    });
+}
