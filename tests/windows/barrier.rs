@@ -32,7 +32,7 @@ fn assert_barrier_follows_edit(code: *const u8, len: usize, change: impl FnOnce(
 }
 
 #[test]
-fn rule_3_a_miss_makes_no_system_call() {
+fn rule_3_a_miss_makes_no_system_call_but_to_flush() {
     before_each_miss(&Way::ALL, |world, site, way, class| {
         let (port, resolutions) = (Port::open(&site, way), world.resolutions());
         assert_eq!(calls_during(|| _ = world.call(&port, class)), []);

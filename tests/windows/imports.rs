@@ -11,13 +11,14 @@ use windows_sys::Win32::System::Diagnostics::Debug::{
     IMAGE_DIRECTORY_ENTRY_IMPORT, IMAGE_NT_HEADERS64,
 };
 use windows_sys::Win32::System::LibraryLoader::GetModuleHandleW;
-use windows_sys::Win32::System::Memory::{PAGE_READWRITE, VirtualProtect};
+use windows_sys::Win32::System::Memory::{PAGE_READWRITE, SEC_RESERVE, VirtualProtect};
 use windows_sys::Win32::System::SystemServices::{IMAGE_DOS_HEADER, IMAGE_IMPORT_DESCRIPTOR};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Call {
     Barrier,
-    Section { len: usize },
+    Flush { address: usize, len: usize },
+    Section { len: usize, is_committed: bool },
     View { access: u32, address: usize },
     Allocate { kind: u32, len: usize },
 }
@@ -42,11 +43,14 @@ pub fn with_policy<T>(
     outcome
 }
 
+/// All but flushes, which follow every edit and have tests of their own.
 pub fn calls_during(body: impl FnOnce()) -> Vec<Call> {
     let calls = Rc::new(Mutex::new(Vec::new()));
     let seen = Rc::clone(&calls);
     let record = move |call| {
-        seen.lock().unwrap().push(call);
+        if !matches!(call, Call::Flush { .. }) {
+            seen.lock().unwrap().push(call);
+        }
         None
     };
     with_policy(record, body);
@@ -81,9 +85,11 @@ fn install_hooks() {
         }};
     }
     hook!(c"FlushProcessWriteBuffers", fn() => Call::Barrier);
+    hook!(c"FlushInstructionCache",
+        fn(process: Pointer, address: usize, len: usize) => Call::Flush { address, len });
     hook!(c"CreateFileMappingW",
         fn(file: Pointer, security: Pointer, most: u32, high: u32, low: u32, name: Pointer)
-            => Call::Section { len: low as usize });
+            => Call::Section { len: low as usize, is_committed: most & SEC_RESERVE == 0 });
     hook!(c"MapViewOfFileEx",
         fn(section: Pointer, access: u32, high: u32, low: u32, len: usize, address: usize)
             => Call::View { access, address });

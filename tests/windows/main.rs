@@ -12,6 +12,7 @@ mod stepper;
 mod unwinder;
 
 mod barrier;
+mod flush;
 mod memory;
 mod null_receiver;
 mod stack_arguments;

@@ -77,7 +77,7 @@ impl CodeMapping for Mapping {
 
     #[inline]
     fn flush(&self, range: Range<ExecAddr>) {
-        // SAFETY: on x86-64 a flush touches no memory.
+        // SAFETY: only pages that have been committed are edited, and they stay so.
         unsafe { Host::flush(range) }
     }
 

@@ -12,8 +12,9 @@ pub use std::sync;
 
 use mapping::Mapping;
 use windows_sys::Win32::Foundation::{GetLastError, SetLastError};
+use windows_sys::Win32::System::Diagnostics::Debug::FlushInstructionCache;
 use windows_sys::Win32::System::SystemInformation::{GetSystemInfo, SYSTEM_INFO};
-use windows_sys::Win32::System::Threading::FlushProcessWriteBuffers;
+use windows_sys::Win32::System::Threading::{FlushProcessWriteBuffers, GetCurrentProcess};
 
 use super::{Options, Os, Placement, stack};
 use crate::arch::Abi;
@@ -67,10 +68,14 @@ impl Os for Host {
         Ok(())
     }
 
+    /// An x86-64 processor needs no flush, but Microsoft asks for this call after every change to
+    /// code. It is how an emulator, as on Windows on Arm, can learn that what it translated is stale.
     #[inline]
     unsafe fn flush(range: Range<ExecAddr>) {
-        // SAFETY: the caller's promise is the same.
-        unsafe { flush::flush(range.start.get(), (range.end - range.start) as usize) }
+        let (start, len) = (range.start.as_ptr().cast(), (range.end - range.start) as usize);
+        // SAFETY: the call changes no memory, and the caller vouches for the range. The process's
+        // own handle has every right, so there is no refusal to report.
+        unsafe { FlushInstructionCache(GetCurrentProcess(), start, len) };
     }
 
     #[inline]
