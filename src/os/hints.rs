@@ -28,8 +28,9 @@ pub fn remote(len: u64, top: u64) -> u64 {
     }
     // The program's address is random, and makes the first hint so too.
     let first = remote as *const () as u64;
-    let offset =
-        first.wrapping_add(BYTES_GIVEN.fetch_add(len.next_multiple_of(ALIGNMENT), Relaxed));
+    // As much again stays free after each, for whatever must later be mapped near it.
+    let stride = 2 * len.next_multiple_of(ALIGNMENT);
+    let offset = first.wrapping_add(BYTES_GIVEN.fetch_add(stride, Relaxed));
     (zone.start + offset % (zone.end - zone.start)).next_multiple_of(ALIGNMENT)
 }
 
