@@ -9,8 +9,8 @@ use windows_sys::Win32::Foundation::{
     ERROR_COMMITMENT_LIMIT, ERROR_DYNAMIC_CODE_BLOCKED, ERROR_INVALID_ADDRESS,
 };
 use windows_sys::Win32::System::Memory::{
-    FILE_MAP_EXECUTE, FILE_MAP_WRITE, MEM_RELEASE, MEM_RESERVE, MEM_RESET, PAGE_NOACCESS,
-    VirtualAlloc, VirtualFree,
+    FILE_MAP_EXECUTE, FILE_MAP_WRITE, MEM_COMMIT, MEM_RELEASE, MEM_RESERVE, MEM_RESET,
+    PAGE_NOACCESS, VirtualAlloc, VirtualFree,
 };
 
 use crate::grid::{Grid, OWN_WAYS, exercise, reclaim};
@@ -24,6 +24,10 @@ const GRANULE: usize = 1 << 16;
 
 fn is_executable_view(call: Call) -> bool {
     matches!(call, Call::View { access, .. } if access & FILE_MAP_EXECUTE != 0)
+}
+
+fn is_commit(call: Call) -> bool {
+    matches!(call, Call::Allocate { kind, .. } if kind & MEM_COMMIT != 0)
 }
 
 #[test]
@@ -53,6 +57,7 @@ fn a_refusal_is_named_and_leaves_lookups() {
         (is_section as fn(Call) -> bool, ERROR_COMMITMENT_LIMIT, "CreateFileMappingW"),
         (is_executable_view, ERROR_DYNAMIC_CODE_BLOCKED, "MapViewOfFileEx"),
         (is_writable_view, ERROR_COMMITMENT_LIMIT, "MapViewOfFileEx"),
+        (is_commit, ERROR_COMMITMENT_LIMIT, "VirtualAlloc"),
     ];
     for (is_refused, code, name) in refusals {
         let engine =
@@ -61,6 +66,63 @@ fn a_refusal_is_named_and_leaves_lookups() {
         assert_eq!((call, errno as u32), (name, code));
         exercise(engine);
     }
+}
+
+/// The commit limit is the whole system's, so a thousand engines must not take 32 MiB each.
+#[test]
+fn only_what_is_used_counts_against_the_commit_limit() {
+    let calls = calls_during(|| exercise(Engine::new().unwrap()));
+    let committed = calls.iter().map(|&call| match call {
+        Call::Section { len, is_committed: true } => len,
+        Call::Allocate { len, .. } if is_commit(call) => len,
+        _ => 0,
+    });
+    // Code is committed in each of its two views, and the bytes that describe it once.
+    assert_eq!(committed.sum::<usize>(), 3 * GRANULE, "{calls:?}");
+}
+
+#[test]
+fn a_refusal_to_commit_more_is_named_and_passes() {
+    let engine = Engine::new().unwrap();
+    // Past the first MiB the engine commits both code and the bytes that describe it.
+    let is_for_code = |call| matches!(call, Call::Allocate { kind: MEM_COMMIT, .. });
+    let is_for_data = |call| matches!(call, Call::Allocate { kind, .. } if kind & MEM_RESERVE != 0);
+    for is_refused in [is_for_code, is_for_data] {
+        let refuse = move |call| is_refused(call).then_some(ERROR_COMMITMENT_LIMIT);
+        let error = with_policy(refuse, || engine.allocate(2 << 20)).unwrap_err();
+        let Error::Os { call, errno, .. } = error else { panic!("{error}") };
+        assert_eq!((call, errno as u32), ("VirtualAlloc", ERROR_COMMITMENT_LIMIT));
+    }
+    engine.allocate(2 << 20).unwrap();
+    exercise(engine);
+}
+
+#[test]
+fn a_thousand_engines_attach_in_one_mapping() {
+    const ENGINES: usize = 1000;
+    const FUNCTION_BYTES: usize = 64;
+    let Forwarder { bytes, branch } = Forwarder::aligned();
+    let memory = ForeignCode::at(1 << 43, ENGINES * FUNCTION_BYTES).unwrap();
+    let mut attachments = Vec::new();
+    let calls = calls_during(|| {
+        for number in 0..ENGINES {
+            let (engine, offset) = (Engine::new().unwrap(), number * FUNCTION_BYTES);
+            let family = engine.family(Key::arg(0), move |_| Action::constant(number as u64));
+            let site = family.build().unwrap().site(1);
+            memory.write(&engine, offset, &bytes);
+            // SAFETY: the attachments are dropped before the memory. The function is a forwarder,
+            // and nothing is loaded.
+            unsafe {
+                let call = memory.address(offset + branch);
+                attachments.push(site.attach_foreign(call, &memory.writer()).unwrap());
+                let function = CodePtr::from(memory.address(offset)).cast::<Method>();
+                assert_eq!(function(0, 0), number as u64);
+            }
+        }
+    });
+    // Each has two arenas of two views, and may try a place or two that is taken.
+    let views = calls.iter().filter(|call| matches!(call, Call::View { .. })).count();
+    assert!(views <= 7 * ENGINES, "{views}");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Code memory, mapped twice so that no address is both writable and executable.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use super::Host;
 use super::placement::remote_hint;
@@ -10,10 +10,15 @@ use crate::os::{CodeMapping, Os};
 use crate::types::address::{ExecAddr, WritableAddr};
 use crate::types::error::Error;
 
+/// Pages are committed this many bytes at a time, so that few misses make the calls.
+const COMMIT_STEP: u64 = 64 << 10;
+
 /// The writable view never leaves it.
 pub struct Mapping {
     executable: View,
     writable: View,
+    /// How many bytes, from the start, are committed. Changed only with the linker locked.
+    committed: AtomicU64,
 }
 
 impl Mapping {
@@ -24,7 +29,7 @@ impl Mapping {
         let executable = section.executable_view(address)?;
         let writable =
             section.writable_view(remote_hint(len)).or_else(|_| section.writable_view(0))?;
-        Ok(Mapping { executable, writable })
+        Ok(Mapping { executable, writable, committed: AtomicU64::new(0) })
     }
 
     /// Where in either view the `len` bytes at `at` are.
@@ -81,8 +86,22 @@ impl CodeMapping for Mapping {
         unsafe { Host::flush(range) }
     }
 
+    fn prepare_up_to(&self, end: ExecAddr) -> Result<(), Error> {
+        let (committed, needed) =
+            (self.committed.load(Ordering::Relaxed), self.offsets(end, 0).end);
+        if needed > committed {
+            let pages = committed..needed.next_multiple_of(COMMIT_STEP).min(self.executable.len);
+            self.writable.commit(pages.clone())?;
+            self.executable.commit(pages.clone())?;
+            self.committed.store(pages.end, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
     unsafe fn discard(&self, Range { start, end }: Range<ExecAddr>) -> bool {
-        let pages = self.offsets(start, end - start);
+        let mut pages = self.offsets(start, end - start);
+        // The range has a page that was in use, but may run on into pages that never were.
+        pages.end = pages.end.min(self.committed.load(Ordering::Relaxed));
         // SAFETY: the pages are free, and are filled with traps before they are used again.
         let is_reset = unsafe { self.writable.reset(pages.clone()) };
         if is_reset {

@@ -6,9 +6,10 @@ use std::ptr::null;
 
 use windows_sys::Win32::Foundation::INVALID_HANDLE_VALUE;
 use windows_sys::Win32::System::Memory::{
-    CreateFileMappingW, FILE_MAP, FILE_MAP_EXECUTE, FILE_MAP_READ, FILE_MAP_WRITE, MEM_RESET,
-    MEMORY_MAPPED_VIEW_ADDRESS, MapViewOfFileEx, PAGE_EXECUTE_READWRITE, PAGE_READWRITE,
-    SEC_COMMIT, UnmapViewOfFile, VirtualAlloc, VirtualUnlock,
+    CreateFileMappingW, FILE_MAP, FILE_MAP_EXECUTE, FILE_MAP_READ, FILE_MAP_WRITE, MEM_COMMIT,
+    MEM_RESET, MEMORY_MAPPED_VIEW_ADDRESS, MapViewOfFileEx, PAGE_EXECUTE_READ,
+    PAGE_EXECUTE_READWRITE, PAGE_PROTECTION_FLAGS, PAGE_READWRITE, SEC_RESERVE, UnmapViewOfFile,
+    VirtualAlloc, VirtualUnlock,
 };
 
 use super::refused;
@@ -21,10 +22,10 @@ pub struct Section {
 }
 
 impl Section {
-    /// All of it is committed, so no later write can fail. A page takes memory once it is touched.
+    /// None of it counts against the commit limit, or can be touched, until [`View::commit`].
     pub fn new(len: u64) -> Result<Section, Error> {
         // The most that a view may ask for. None asks for all of it.
-        let protection = PAGE_EXECUTE_READWRITE | SEC_COMMIT;
+        let protection = PAGE_EXECUTE_READWRITE | SEC_RESERVE;
         let (high, low) = ((len >> 32) as u32, len as u32);
         // SAFETY: the null pointers ask for defaults, and the handle is new, so it is ours to close.
         let handle = unsafe {
@@ -37,21 +38,26 @@ impl Section {
 
     /// At `address`, or anywhere if that is zero.
     pub fn executable_view(&self, address: u64) -> Result<View, Error> {
-        self.view(FILE_MAP_READ | FILE_MAP_EXECUTE, address)
+        self.view(FILE_MAP_READ | FILE_MAP_EXECUTE, PAGE_EXECUTE_READ, address)
     }
 
     /// Likewise.
     pub fn writable_view(&self, address: u64) -> Result<View, Error> {
-        self.view(FILE_MAP_WRITE, address)
+        self.view(FILE_MAP_WRITE, PAGE_READWRITE, address)
     }
 
-    fn view(&self, access: FILE_MAP, address: u64) -> Result<View, Error> {
+    fn view(
+        &self,
+        access: FILE_MAP,
+        protection: PAGE_PROTECTION_FLAGS,
+        address: u64,
+    ) -> Result<View, Error> {
         let (handle, len) = (self.handle.as_raw_handle(), self.len);
         // SAFETY: the call fails rather than replace another mapping.
         let view = unsafe { MapViewOfFileEx(handle, access, 0, 0, len as usize, address as _) };
         match view.Value as u64 {
             0 => Err(refused("MapViewOfFileEx")),
-            start => Ok(View { start, len }),
+            start => Ok(View { start, len, protection }),
         }
     }
 }
@@ -60,9 +66,23 @@ impl Section {
 pub struct View {
     pub start: u64,
     pub len: u64,
+    /// What its pages have once they are committed.
+    protection: PAGE_PROTECTION_FLAGS,
 }
 
 impl View {
+    /// Commits the pages at these offsets, so that no later access can fail. They count against the
+    /// commit limit once, however many views commit them.
+    pub fn commit(&self, Range { start, end }: Range<u64>) -> Result<(), Error> {
+        assert!(end <= self.len);
+        let (at, len) = ((self.start + start) as *const _, (end - start) as usize);
+        // SAFETY: the pages are this view's. One that is committed already keeps what it holds.
+        match unsafe { VirtualAlloc(at, len, MEM_COMMIT, self.protection) } as u64 {
+            0 => Err(refused("VirtualAlloc")),
+            _ => Ok(()),
+        }
+    }
+
     /// Says that the pages at these offsets need never be written to the paging file. A view's pages
     /// cannot be decommitted.
     ///
