@@ -28,8 +28,9 @@ impl Absent {
             .take_while(|part| !part.is_empty())
     }
 
-    pub fn bytes_among(&self, pages: Range<u64>) -> u64 {
-        self.among(pages).map(|part| part.end - part.start).sum()
+    /// Whether every one of `pages` is absent. Since no two ranges touch, one then has them all.
+    pub fn has_all(&self, pages: Range<u64>) -> bool {
+        self.among(pages.clone()).next() == Some(pages)
     }
 
     /// From the first to the last of those in a whole stretch of free memory.

@@ -26,6 +26,8 @@ pub struct FreeList {
     paid: ByLen,
     /// Those others.
     unpaid: ByLen,
+    /// The starts of the holes that have a whole page which is paid for. Only those can give any back.
+    with_idle_pages: BTreeSet<u64>,
     /// Each lies wholly in a hole, or above the top.
     absent: Absent,
     /// The bytes of the whole pages in holes, absent or not.
@@ -34,9 +36,19 @@ pub struct FreeList {
 
 impl FreeList {
     pub fn new(range: Range<u64>, page: u64) -> FreeList {
-        let (by_start, paid, unpaid, in_whole_pages) = Default::default();
+        let (by_start, paid, unpaid, with_idle_pages, in_whole_pages) = Default::default();
         let (top, absent) = (range.start, Absent::new(range.clone()));
-        FreeList { range, page, top, by_start, paid, unpaid, absent, in_whole_pages }
+        FreeList {
+            range,
+            page,
+            top,
+            by_start,
+            paid,
+            unpaid,
+            with_idle_pages,
+            absent,
+            in_whole_pages,
+        }
     }
 
     pub fn top(&self) -> u64 {
@@ -139,17 +151,12 @@ impl FreeList {
     /// Returns how many bytes are no longer paid for.
     pub fn release(&mut self, mut discard: impl FnMut(Range<u64>) -> bool) -> u64 {
         let before = self.absent.bytes();
-        // What is paid for of an unpaid hole is not a hole itself.
-        let long = self.paid.range((self.page, 0)..).chain(&self.unpaid);
-        let holes = long.map(|&(len, start)| start..start + len);
-        let holes: Vec<_> =
-            holes.filter(|it| self.by_start.get(&it.start) == Some(&it.end)).collect();
+        let holes =
+            Vec::from_iter(self.with_idle_pages.iter().map(|&start| start..self.by_start[&start]));
         for free in holes.into_iter().chain(Some(self.top..self.range.end)) {
             let pages = self.pages_in(&free);
-            if self.absent.bytes_among(pages.clone()) == pages.end - pages.start {
-                continue;
-            }
-            if !discard(pages.clone()) {
+            // Only the top, which comes last, may have none.
+            if !self.has_idle_page(&free) || !discard(pages.clone()) {
                 break;
             }
             if free.start == self.top {
@@ -174,6 +181,13 @@ impl FreeList {
         start..start.max(free.end & !(self.page - 1))
     }
 
+    /// Whether some whole page of this free stretch is paid for.
+    #[inline]
+    fn has_idle_page(&self, free: &Range<u64>) -> bool {
+        let pages = self.pages_in(free);
+        !pages.is_empty() && !self.absent.has_all(pages)
+    }
+
     fn hole_at_or_before(&self, address: u64) -> Option<Range<u64>> {
         self.by_start.range(..=address).next_back().map(|(&start, &end)| start..end)
     }
@@ -182,11 +196,15 @@ impl FreeList {
         if !hole.is_empty() {
             self.by_start.insert(hole.start, hole.end);
             self.in_whole_pages += self.index(&hole, ByLen::insert);
+            if self.has_idle_page(&hole) {
+                self.with_idle_pages.insert(hole.start);
+            }
         }
     }
 
     fn remove_hole(&mut self, hole: &Range<u64>) {
         self.by_start.remove(&hole.start);
+        self.with_idle_pages.remove(&hole.start);
         self.in_whole_pages -= self.index(hole, |holes, entry| holes.remove(&entry));
     }
 
@@ -256,6 +274,7 @@ mod tests {
                 let idle = (paid.len() - used.len()) as u64 * PAGE;
                 assert_eq!((list.release(|_| false), list.idle_bytes()), (0, idle));
                 assert_eq!(list.release(|free| pages(Some(free)).is_disjoint(&used)), idle);
+                assert!(list.with_idle_pages.is_empty(), "the next release has no hole to visit");
                 paid = used;
             }
         }
