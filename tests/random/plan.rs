@@ -63,7 +63,8 @@ impl Plan {
     }
 
     pub fn builder(&self) -> EngineBuilder {
-        let mut builder = Engine::builder();
+        // On aarch64, a missing landing pad then fails the test.
+        let mut builder = Engine::builder().branch_protection(true);
         if let Some(bytes) = self.tight_budget {
             builder = builder.budget(bytes);
         }

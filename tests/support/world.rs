@@ -109,8 +109,9 @@ pub struct World {
 }
 
 impl World {
+    /// On aarch64 its engine enforces BTI, so that a missing landing pad fails the test.
     pub fn new() -> World {
-        World::on(Engine::new().expect("an engine"))
+        World::on(Engine::builder().branch_protection(true).build().expect("an engine"))
     }
 
     pub fn on(engine: Engine) -> World {
