@@ -23,7 +23,8 @@ pub const PICACHE_ENGINE_LOOKUP_ONLY: u32 = 1;
 pub const PICACHE_ENGINE_AVOID_MEMFD: u32 = 2;
 /// Promises that one and the same thread uses the engine and its sites. Never calls membarrier.
 pub const PICACHE_ENGINE_SINGLE_THREADED: u32 = 4;
-/// Code memory does not enforce aarch64's BTI.
+/// Code memory never enforces aarch64's BTI. By default it does if the executable was linked with the
+/// BTI property, as -mbranch-protection gives it.
 pub const PICACHE_ENGINE_NO_BRANCH_PROTECTION: u32 = 8;
 /// Names generated code in /tmp/perf-PID.map, for `perf report`.
 pub const PICACHE_ENGINE_PERF_MAP: u32 = 16;
@@ -97,9 +98,10 @@ unsafe fn builder(options: *const picache_engine_options) -> Result<(EngineBuild
     if options.reserved != 0 {
         return Err(invalid("`options->reserved` is not zero"));
     }
-    let mut builder = Engine::builder()
-        .perf_map(has(PICACHE_ENGINE_PERF_MAP))
-        .branch_protection(!has(PICACHE_ENGINE_NO_BRANCH_PROTECTION));
+    let mut builder = Engine::builder().perf_map(has(PICACHE_ENGINE_PERF_MAP));
+    if has(PICACHE_ENGINE_NO_BRANCH_PROTECTION) {
+        builder = builder.branch_protection(false);
+    }
     builder = match (has(PICACHE_ENGINE_NO_UNWIND_INFO), has(PICACHE_ENGINE_ALL_UNWIND_INFO)) {
         (false, false) => builder,
         (true, false) => builder.unwind_info(UnwindInfo::None),

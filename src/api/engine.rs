@@ -12,6 +12,9 @@ use crate::{Answer, Batch, Error, Event, FamilyBuilder, Key, Miss, Stats, Unwind
 
 /// Owns code memory and the families that use it. Clones are handles to the same engine, which
 /// lives until they and every other handle are dropped.
+///
+/// Running out of code memory is an [`Error`]. Running out of heap aborts the process, as it does for
+/// Rust's own collections.
 #[derive(Clone)]
 pub struct Engine {
     pub(super) core: Arc<EngineCore>,
@@ -36,7 +39,7 @@ impl Engine {
 
     /// Starts from the default options.
     pub fn builder() -> EngineBuilder {
-        let host = os::Options { files: true, barriers: true, branch_protection: true };
+        let host = os::Options { files: true, barriers: true, branch_protection: None };
         let options =
             EngineOptions { budget: 256 << 20, tools: Tools::default(), hook: None, host };
         EngineBuilder { options, is_lookup_only: false }
@@ -203,10 +206,14 @@ impl EngineBuilder {
         self
     }
 
-    /// Whether code memory enforces aarch64's BTI where the processor has it. The default is on.
-    /// Turn it off if your own [`Code`](crate::Code) is reached indirectly and has no landing pads.
+    /// Whether code memory enforces aarch64's BTI where the processor has it. By default it does so
+    /// only if the program does: if the executable was linked with the BTI property, as
+    /// `-mbranch-protection` gives it.
+    ///
+    /// The engine's own code always has landing pads. Where BTI is enforced, your own
+    /// [`Code`](crate::Code) needs one wherever it is reached indirectly.
     pub fn branch_protection(mut self, on: bool) -> EngineBuilder {
-        self.options.host.branch_protection = on;
+        self.options.host.branch_protection = Some(on);
         self
     }
 

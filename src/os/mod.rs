@@ -39,7 +39,8 @@ pub struct Options {
     pub files: bool,
     /// Off when the VM has one thread.
     pub barriers: bool,
-    pub branch_protection: bool,
+    /// Whether code memory enforces aarch64's BTI. `None` is to do as the program does.
+    pub branch_protection: Option<bool>,
 }
 
 /// Where a new mapping goes.

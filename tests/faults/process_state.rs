@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use picache::Engine;
+
 use crate::grid::{Grid, reclaim};
 use crate::process::{Child, isolated};
 use crate::support::port::Way;
@@ -38,7 +40,7 @@ impl ProcessState {
 fn signals_descriptors_and_threads_stay_as_they_were() {
     isolated(|| {
         let before = ProcessState::now();
-        let world = World::new();
+        let world = World::on(Engine::new().unwrap());
         Grid::with(&world, &Way::ALL, |grid| {
             grid.relink(100);
             reclaim(&world.engine);

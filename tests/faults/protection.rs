@@ -1,6 +1,8 @@
 //! Landing pads, and no memory that is both writable and executable.
 
-use picache::{Action, Code, Engine, Key};
+use std::ffi::{c_int, c_void};
+
+use picache::{Action, Code, Engine, EngineBuilder, Key};
 
 use crate::grid::{Grid, OWN_WAYS};
 use crate::interpose;
@@ -32,35 +34,76 @@ fn every_entry_starts_with_a_landing_pad() {
     });
 }
 
-#[test]
-fn code_without_a_pad_faults_exactly_where_bti_is_enforced() {
-    isolated(|| {
-        let emulates_bti = emulator().and(std::env::var("QEMU_CPU").ok());
-        assert!(has_bti() || !emulates_bti.is_some_and(|cpu| cpu.starts_with("max")));
-        let builders = || [Engine::builder(), Engine::builder().avoid_memfd()];
-        for (builder, protect) in
-            [true, false].into_iter().flat_map(|on| builders().map(|it| (it, on)))
-        {
-            let engine = builder.branch_protection(protect).build().unwrap();
-            let padded = asm::returning(5);
-            let bare = &padded[Code::landing_pad().len()..];
-            let run = |code: &Code| {
-                // SAFETY: the code takes nothing and returns a word.
-                assert_eq!(unsafe { code.start().cast::<extern "C" fn() -> u32>() }(), 5);
-            };
-            run(&asm::install(&engine, &padded).unwrap());
-            let bare = asm::install(&engine, bare).unwrap();
-            // In a child, so this also shows that its copy is protected as the original is.
-            let child = Child::start(|| run(&bare));
-            if protect && has_bti() { child.dies_of(libc::SIGILL) } else { child.succeeds() }
+/// Calls code with a landing pad and code with none, in each kind of code memory.
+fn assert_bti_is_enforced(is_expected: bool, configure: impl Fn(EngineBuilder) -> EngineBuilder) {
+    let emulates_bti = emulator().and(std::env::var("QEMU_CPU").ok());
+    assert!(has_bti() || !emulates_bti.is_some_and(|cpu| cpu.starts_with("max")));
+    for builder in [Engine::builder(), Engine::builder().avoid_memfd()] {
+        let engine = configure(builder).build().unwrap();
+        let padded = asm::returning(5);
+        let bare = &padded[Code::landing_pad().len()..];
+        let run = |code: &Code| {
+            // SAFETY: the code takes nothing and returns a word.
+            assert_eq!(unsafe { code.start().cast::<extern "C" fn() -> u32>() }(), 5);
+        };
+        run(&asm::install(&engine, &padded).unwrap());
+        let bare = asm::install(&engine, bare).unwrap();
+        // In a child, so this also shows that its copy is protected as the original is.
+        let child = Child::start(|| run(&bare));
+        if is_expected && has_bti() { child.dies_of(libc::SIGILL) } else { child.succeeds() }
+    }
+}
+
+/// Makes this process look as if it had been linked with the BTI property. Stable Rust cannot build
+/// such a program, since its code has no landing pads.
+fn mark_program_for_bti() {
+    const PT_GNU_PROPERTY: u32 = 0x6474_e553;
+    /// What a linker writes: a GNU note of type 5, with aarch64's features, of which BTI is the first.
+    static NOTE: [u32; 8] = [4, 16, 5, u32::from_ne_bytes(*b"GNU\0"), 0xc000_0000, 4, 1, 0];
+
+    /// The first object that the loader lists is the program.
+    unsafe extern "C" fn mark(program: *mut libc::dl_phdr_info, _: usize, _: *mut c_void) -> c_int {
+        // SAFETY: the loader describes its headers, and has no more use for the one that is replaced.
+        unsafe {
+            let program = &*program;
+            let headers = (0..program.dlpi_phnum).map(|it| program.dlpi_phdr.add(it.into()));
+            let is_spare = |kind| kind == PT_GNU_PROPERTY || kind == libc::PT_GNU_STACK;
+            for header in headers.filter(|&it| is_spare((*it).p_type)).map(|it| it.cast_mut()) {
+                region::protect(header, 1, region::Protection::READ_WRITE_EXECUTE).unwrap();
+                (*header).p_type = PT_GNU_PROPERTY;
+                (*header).p_vaddr = NOTE.as_ptr() as u64 - program.dlpi_addr;
+                (*header).p_memsz = size_of_val(&NOTE) as u64;
+            }
         }
+        1
+    }
+    // SAFETY: the callback takes no data.
+    unsafe { libc::dl_iterate_phdr(Some(mark), std::ptr::null_mut()) };
+}
+
+#[test]
+fn in_a_program_without_bti_a_jit_needs_no_pads_unless_it_asks() {
+    isolated(|| {
+        assert_bti_is_enforced(false, |builder| builder);
+        assert_bti_is_enforced(true, |builder| builder.branch_protection(true));
+    });
+}
+
+#[test]
+fn in_a_program_with_bti_a_jit_needs_pads_unless_it_declines() {
+    isolated(|| {
+        mark_program_for_bti();
+        // musl's loader does not enforce BTI for a dynamic program.
+        let is_heeded = cfg!(any(target_env = "gnu", target_feature = "crt-static"));
+        assert_bti_is_enforced(is_heeded, |builder| builder);
+        assert_bti_is_enforced(false, |builder| builder.branch_protection(false));
     });
 }
 
 /// A miss reaches its callee, and the code that loads a field, through a register.
 #[test]
 fn every_action_is_reached_with_bti_enforced() {
-    let engine = Engine::new().unwrap();
+    let engine = Engine::builder().branch_protection(true).build().unwrap();
     let callee = asm::install(&engine, &asm::returning(5)).unwrap();
     let object = [1_u64, 5];
     let actions =

@@ -9,7 +9,7 @@ use std::os::fd::{AsRawFd, FromRawFd};
 
 use super::pages::{Pages, READ_WRITE};
 use super::placement::remote_hint;
-use super::{file_size_limit, from_io, page_size, refused};
+use super::{bti, file_size_limit, from_io, page_size, refused};
 use crate::os::Options;
 use crate::types::error::Error;
 
@@ -120,9 +120,11 @@ fn segment(executable: &Pages, options: Options) -> Result<Pages, Error> {
     Ok(writable)
 }
 
-/// Calls `apply` with the protection that code has on this processor.
+/// Calls `apply` with the protection that code has in this process.
 fn as_code(options: Options, apply: impl Fn(i32) -> Result<(), Error>) -> Result<(), Error> {
-    let guard = if options.branch_protection { PROT_BTI } else { 0 };
+    let is_guarded =
+        PROT_BTI != 0 && options.branch_protection.unwrap_or_else(bti::is_used_by_program);
+    let guard = if is_guarded { PROT_BTI } else { 0 };
     match apply(READ_EXECUTE | guard) {
         Err(Error::Os { errno: libc::EINVAL, .. }) if guard != 0 => apply(READ_EXECUTE),
         outcome => outcome,

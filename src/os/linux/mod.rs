@@ -1,6 +1,7 @@
 //! Linux on x86-64 and aarch64.
 
 mod backing;
+mod bti;
 mod data;
 mod kept_file;
 mod mapping;
