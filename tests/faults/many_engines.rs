@@ -63,7 +63,11 @@ struct Tenant {
 impl Tenant {
     /// It has an entry, and a call that is attached in the engine's code memory.
     fn new(number: usize) -> Tenant {
-        let engine = Engine::new().unwrap();
+        // Under QEMU anonymous code memory is a System V segment, of which the system has few.
+        let is_anonymous = number % 2 == 1 && emulator().is_none();
+        let builder =
+            if is_anonymous { Engine::builder().avoid_memfd() } else { Engine::builder() };
+        let engine = builder.build().unwrap();
         let family =
             engine.family(Key::arg(0), move |miss| Action::constant(miss.key() + number as u64));
         let family = family.build().unwrap();
