@@ -88,8 +88,8 @@ pub enum Error {
         /// Its `errno`, or on Windows its `GetLastError` code.
         errno: i32,
     },
-    /// This host went on running old code after a patch, as QEMU 7.2 does for aarch64, and valgrind
-    /// without `--smc-check=all`.
+    /// This host went on running old code after a patch, as Rosetta does, QEMU 7.2 for aarch64, and
+    /// valgrind without `--smc-check=all`.
     PatchesIgnored,
     /// The engine was built [`lookup_only`](crate::EngineBuilder::lookup_only).
     LookupOnly,

@@ -142,6 +142,21 @@ fn each_request_for_memory_fails_in_turn() {
 }
 
 #[test]
+fn running_out_of_heap_aborts() {
+    isolated(|| {
+        let world = World::new();
+        let child = Child::start(|| {
+            // SAFETY: a forked child has one thread.
+            unsafe { crate::heap::stock(1 << 20) };
+            for selector in 0..1 << 20 {
+                std::mem::forget(world.family.site(selector));
+            }
+        });
+        child.dies_of(libc::SIGABRT);
+    });
+}
+
+#[test]
 fn pages_of_4_16_and_64_kib() {
     isolated(|| {
         // SAFETY: it only reads a value.
