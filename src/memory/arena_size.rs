@@ -80,9 +80,9 @@ impl ArenaSize {
                 if is_room_near_program { Placement::NearProgram } else { Placement::Remote };
             return ArenaSize { needed, wanted: alone, placement, alone };
         };
-        // Each other engine halves the share, so all the shares above the smallest add up to no more
-        // than two usual arenas. An engine that fills its share then triples what it has there.
-        let share = (alone >> other_engines.min(63)).max(SMALLEST_SHARE_BYTES);
+        // Each other engine divides the share by four, so all the shares above the smallest add up to
+        // little more than one usual arena. An engine that fills its share triples what it has there.
+        let share = (alone >> (2 * other_engines).min(63)).max(SMALLEST_SHARE_BYTES);
         let wanted = share.max(2 * demand.bytes_in_reach).next_multiple_of(page);
         let wanted = wanted.clamp(needed, alone);
         ArenaSize { needed, wanted, placement: Placement::Near(from), alone }

@@ -2,7 +2,6 @@
 //!
 //! Everything is judged by counts. Run with `--nocapture` to see them.
 
-use std::mem::ManuallyDrop;
 use std::sync::Barrier;
 
 use picache::{Action, Attachment, CodePtr, CodeWriter, Engine, Family, Key, Scope, Site};
@@ -17,7 +16,7 @@ use crate::support::port::Method;
 const ENGINES: usize = 1000;
 const KIB: u64 = 1 << 10;
 
-/// One mapping of the host's own, placed by the kernel, with a function for each engine.
+/// One mapping of the host's own, with a function for each engine.
 /// It is never unmapped, so it outlives every attachment.
 struct Jit {
     start: usize,
@@ -27,9 +26,15 @@ impl Jit {
     const FUNCTION_BYTES: usize = 64;
 
     fn new() -> Jit {
-        let protection = region::Protection::READ_WRITE_EXECUTE;
-        let memory = region::alloc(ENGINES * Jit::FUNCTION_BYTES, protection).unwrap();
-        Jit { start: ManuallyDrop::new(memory).as_ptr::<u8>() as usize }
+        // On x86-64 the kernel chooses the place. Where it would on aarch64, QEMU's own memory and the
+        // threads' heaps can fill the whole branch range, with no engine's help.
+        let hint = if cfg!(target_arch = "x86_64") { 0 } else { 300_usize << 30 };
+        let protection = libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC;
+        let (len, flags) = (ENGINES * Jit::FUNCTION_BYTES, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        // SAFETY: without `MAP_FIXED` no existing mapping is touched.
+        let start = unsafe { libc::mmap(hint as *mut _, len, protection, flags, -1, 0) };
+        assert_ne!(start, libc::MAP_FAILED);
+        Jit { start: start as usize }
     }
 
     /// Writes the function with this number, and attaches its call to `site`.

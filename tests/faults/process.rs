@@ -98,8 +98,12 @@ pub fn mappings() -> Vec<region::Region> {
     region::query_range(std::ptr::null::<u8>(), usize::MAX / 2).unwrap().flatten().collect()
 }
 
-/// What counts against `vm.max_map_count`.
+/// What counts against `vm.max_map_count`. QEMU lists each step by which a heap grew as a mapping, so
+/// there only shared mappings are counted, as all code memory is.
 pub fn mapping_count() -> usize {
+    if emulator().is_some() {
+        return mappings().iter().filter(|it| it.is_shared()).count();
+    }
     let map = std::fs::read("/proc/self/maps").unwrap();
     map.iter().filter(|&&byte| byte == b'\n').count()
 }
