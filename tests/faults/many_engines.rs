@@ -9,7 +9,7 @@ use picache::{Action, Attachment, CodePtr, CodeWriter, Engine, Family, Key, Scop
 use crate::footprint::{dumped, status_bytes};
 use crate::heap::{heap_bytes, requested_by};
 use crate::interpose;
-use crate::process::{Child, emulator, isolated, mapping_count};
+use crate::process::{Child, emulator, isolated, mapping_count, mappings};
 use crate::support::asm::{self, Forwarder};
 use crate::support::port::Method;
 
@@ -154,12 +154,12 @@ fn each_takes_little_and_leaves_nothing() {
     isolated(|| {
         // The first engine builds the encoder's tables, which stay.
         drop(Tenant::new(0));
-        let (mappings, heap) = (mapping_count(), heap_bytes());
+        let (before, heap) = (mapping_count(), heap_bytes());
         let [address_space, resident] = ["VmSize:", "VmRSS:"].map(status_bytes);
 
         let tenants: Vec<_> = (0..ENGINES).map(Tenant::new).collect();
         let each = |total: u64| total / ENGINES as u64;
-        let mappings_each = each((mapping_count() - mappings) as u64);
+        let mappings_each = each((mapping_count() - before) as u64);
         assert!(mappings_each <= 4, "{mappings_each} mappings");
         // Under QEMU these figures would be the emulator's.
         if emulator().is_none() {
@@ -178,7 +178,7 @@ fn each_takes_little_and_leaves_nothing() {
         drop(tenants);
         assert!(heap_bytes() - heap <= 1024, "{} bytes are left", heap_bytes() - heap);
         // The C library's allocator may keep a mapping or two that it has grown into.
-        assert!(mapping_count() <= mappings + 4, "{mappings}, then {}", mapping_count());
+        assert!(mapping_count() <= before + 4, "{before}, then {}", mapping_count());
     });
 }
 
@@ -224,7 +224,9 @@ fn one_among_many_can_still_make_many_stubs() {
         let engine = tenants[31].family.engine();
         let site = tenants[31].family.site(1);
         let (function, _attachment) = jit.compile(32, &site);
-        let mappings = mapping_count();
+        // Each arena has one writable view.
+        let arenas = || mappings().iter().filter(|it| it.is_shared() && it.is_writable()).count();
+        let before = arenas();
         // Each answer needs a stub of its own, and none is reclaimed.
         for value in 0..20_000 {
             site.reset().unwrap();
@@ -233,7 +235,10 @@ fn one_among_many_can_still_make_many_stubs() {
             assert_eq!(unsafe { function.cast::<Method>()(0, 0) }, value);
         }
         assert!(site.dump().contains("stub at"), "{}", site.dump());
-        assert!(engine.stats().committed_bytes >= 512 * KIB);
-        assert!(mapping_count() <= mappings + 16, "{mappings}, then {}", mapping_count());
+        let (added, used) = ((arenas() - before) as u32, engine.stats().committed_bytes);
+        println!("{added} more arenas for {used} bytes");
+        assert!(used >= 512 * KIB);
+        // Each one triples the room, and the last was mapped only when all that was used.
+        assert!(added > 0 && 64 * KIB * 3_u64.pow(added - 1) < used);
     });
 }
