@@ -23,18 +23,20 @@ pub const PICACHE_ENGINE_LOOKUP_ONLY: u32 = 1;
 pub const PICACHE_ENGINE_AVOID_MEMFD: u32 = 2;
 /// Promises that one and the same thread uses the engine and its sites. Never calls membarrier.
 pub const PICACHE_ENGINE_SINGLE_THREADED: u32 = 4;
-/// Code memory does not enforce aarch64's BTI.
+/// Code memory never enforces aarch64's BTI. By default it does if the executable was linked with the
+/// BTI property, as -mbranch-protection gives it.
 pub const PICACHE_ENGINE_NO_BRANCH_PROTECTION: u32 = 8;
 /// Names generated code in /tmp/perf-PID.map, for `perf report`.
 pub const PICACHE_ENGINE_PERF_MAP: u32 = 16;
 /// Describes generated code through GDB's JIT interface. A VM that uses the interface itself must not
 /// be doing so on another thread while the first such engine is made.
 pub const PICACHE_ENGINE_GDB: u32 = 32;
-/// Registers nothing with the unwinder. By default generated code is registered until the first
-/// picache_code is made, so that a sampling profiler gets from a stub to its caller.
+/// Registers nothing with the unwinder, which is also the default. Exceptions pass through a miss all
+/// the same.
 pub const PICACHE_ENGINE_NO_UNWIND_INFO: u32 = 64;
-/// Registers all generated code, the guard in front of each picache_code too. The VM's own unwind
-/// tables must each cover a single picache_code.
+/// Registers all generated code with the unwinder, the guard in front of each picache_code too, so that
+/// a sampling profiler gets from a stub to its caller. The VM's own unwind tables must each cover a
+/// single picache_code. It affects all unwinding in the process: see docs/tools.md.
 pub const PICACHE_ENGINE_ALL_UNWIND_INFO: u32 = 128;
 
 #[repr(C)]
@@ -96,9 +98,10 @@ unsafe fn builder(options: *const picache_engine_options) -> Result<(EngineBuild
     if options.reserved != 0 {
         return Err(invalid("`options->reserved` is not zero"));
     }
-    let mut builder = Engine::builder()
-        .perf_map(has(PICACHE_ENGINE_PERF_MAP))
-        .branch_protection(!has(PICACHE_ENGINE_NO_BRANCH_PROTECTION));
+    let mut builder = Engine::builder().perf_map(has(PICACHE_ENGINE_PERF_MAP));
+    if has(PICACHE_ENGINE_NO_BRANCH_PROTECTION) {
+        builder = builder.branch_protection(false);
+    }
     builder = match (has(PICACHE_ENGINE_NO_UNWIND_INFO), has(PICACHE_ENGINE_ALL_UNWIND_INFO)) {
         (false, false) => builder,
         (true, false) => builder.unwind_info(UnwindInfo::None),

@@ -9,6 +9,7 @@ use crate::arch::host::site::REACH;
 use crate::os::{CodeMapping, Mapping};
 use crate::sync::Garbage;
 use crate::types::address::ExecAddr;
+use crate::types::error::Error;
 use crate::types::id::ArenaId;
 
 pub const MAX_ARENAS: usize = 256;
@@ -31,6 +32,11 @@ impl Arena {
         self.id
     }
 
+    /// The bytes of address space that it takes in one view.
+    pub(super) fn size(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+
     /// Whether a branch at `from` can go anywhere in it.
     #[inline]
     pub fn is_in_reach(&self, from: ExecAddr) -> bool {
@@ -39,6 +45,12 @@ impl Arena {
 
     pub fn read(&self, at: ExecAddr, bytes: &mut [u8]) {
         self.mapping.read(at, bytes);
+    }
+
+    /// Gets from the system all that `pages` need before they can hold code.
+    pub(super) fn prepare(&self, pages: Range<ExecAddr>) -> Result<(), Error> {
+        self.mapping.prepare_up_to(pages.end)?;
+        self.granules.cover(pages)
     }
 
     /// # Safety

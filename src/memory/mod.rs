@@ -2,6 +2,7 @@
 
 mod absent;
 mod arena;
+mod arena_size;
 mod free_list;
 mod granules;
 mod heap;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 
 use arena::MAX_ARENAS;
 pub use arena::{Arena, Arenas};
+use arena_size::{ArenaSize, Counted, Demand};
 use free_list::{FreeList, GRANULE};
 use heap::{Heap, Purpose};
 pub use lasting::Lasting;
@@ -30,7 +32,7 @@ pub use tools::{Tools, stub_kind};
 pub use vm_code::Spacing;
 pub use writer::{CodeWriter, Patch};
 
-use crate::os::{CodeMapping, Host, InUse, Mapping, Options, Os, Placement};
+use crate::os::{CodeMapping, Host, InUse, Mapping, Options, Os};
 use crate::sync::Garbage;
 use crate::types::address::ExecAddr;
 use crate::types::error::Error;
@@ -40,11 +42,6 @@ use crate::types::unwind_info::UnwindInfo;
 
 /// Any two addresses in an arena are within branch range of each other, on every ISA.
 pub const MAX_CODE_BYTES: u64 = 64 << 20;
-const ARENA_BYTES: u64 = 32 << 20;
-const SMALLEST_ARENA_BYTES: u64 = 1 << 20;
-/// The last quarter of each arena, up to this, is left to stubs by the VM's own code. With only
-/// ±128 MiB of reach, its next blocks may take all the address space that another arena could have had.
-const STUB_RESERVE: u64 = 8 << 20;
 /// Enough for most stubs, together with the miss entries of a new arena.
 const STUB_ROOM: u64 = 4096;
 /// Fewer bytes than this of free pages are not worth system calls, and are soon used again.
@@ -71,12 +68,26 @@ fn addresses(range: Range<u64>) -> Range<ExecAddr> {
     ExecAddr::new(range.start)..ExecAddr::new(range.end)
 }
 
+/// Why an arena did not give a block.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Shortage {
+    /// The arena or the budget has no room, and will have none until something is freed.
+    Full,
+    /// The system refused memory, and may not next time. `last_os_error` says how.
+    Refused,
+}
+
 pub struct CodeMemory {
     host: Option<Host>,
     /// Why no more code can be made. There may be a host, and arenas, all the same.
     refusal: Option<Error>,
+    /// The cause of the last [`Shortage::Refused`]. Attempts to generate code return only an
+    /// `Option`, so it waits here for whoever reports their failure.
+    last_os_error: Option<Error>,
     heaps: Vec<Heap>,
     arenas: Arc<Arenas>,
+    /// `None` for an engine that never tries to map an arena.
+    _counted: Option<Counted>,
     garbage: Arc<Garbage>,
     budget: usize,
     unwind_info: UnwindInfo,
@@ -98,7 +109,10 @@ impl CodeMemory {
         garbage: Arc<Garbage>,
     ) -> CodeMemory {
         let mut memory = CodeMemory::empty(host, budget, garbage);
-        memory.choose_unwind_info(unwind_info);
+        memory._counted = Some(Counted::new());
+        if Host::NEEDS_UNWIND_INFO {
+            memory.unwind_info = unwind_info;
+        }
         let first = memory.grow(None, 1, Purpose::Generated);
         if let Err(error) = first.and_then(|arena| memory.check_patching(arena, options)) {
             memory.refusal = Some(error);
@@ -111,8 +125,10 @@ impl CodeMemory {
         CodeMemory {
             refusal: host.as_ref().err().cloned(),
             host: host.ok(),
+            last_os_error: None,
             heaps: Vec::new(),
             arenas: Arc::new(Arenas::new()),
+            _counted: None,
             garbage,
             budget,
             unwind_info: UnwindInfo::None,
@@ -146,6 +162,11 @@ impl CodeMemory {
 
     fn exhausted(&self) -> Error {
         Error::BudgetExhausted { budget: self.budget }
+    }
+
+    /// The error for an attempt that has just found no memory.
+    fn shortage_error(&mut self) -> Error {
+        self.last_os_error.take().unwrap_or(self.exhausted())
     }
 
     #[inline]
@@ -191,11 +212,16 @@ impl CodeMemory {
         mut attempt: impl FnMut(&mut CodeMemory, ArenaId) -> Option<T>,
     ) -> Result<T, Error> {
         self.usable()?;
+        self.last_os_error = None;
         if let Some(done) = self.in_existing_arenas(from, &mut attempt) {
             return Ok(done);
         }
+        // An arena had room, so another would not help.
+        if let Some(error) = self.last_os_error.take() {
+            return Err(error);
+        }
         let arena = self.grow(from, len, purpose)?;
-        attempt(self, arena).ok_or(self.exhausted())
+        attempt(self, arena).ok_or_else(|| self.shortage_error())
     }
 
     /// Adds an arena for `len` bytes that did not fit any in reach.
@@ -208,34 +234,37 @@ impl CodeMemory {
     ) -> Result<ArenaId, Error> {
         let host = self.host()?;
         let page = host.page_size();
-        let pages = |bytes: u64| bytes.next_multiple_of(page);
+        let budget = self.budget as u64;
         // If an arena in reach still has room, it was the budget that said no.
         let has_room =
             |arena| self.reaches(from, arena) && self.heap(arena).has_room_at_top(len, purpose);
-        if self.committed_bytes + pages(len) > self.budget as u64 || self.ids().any(has_room) {
+        if self.committed_bytes + len.next_multiple_of(page) > budget || self.ids().any(has_room) {
             return Err(self.exhausted());
         }
         let index = self.heaps.len();
         Error::check_range("the number of arenas", index as u64 + 1, 0..=MAX_ARENAS as u64)?;
-        // Two sizes only, so that an arena that has emptied fits what comes next.
-        let usual = (self.budget as u64).saturating_mul(4).clamp(SMALLEST_ARENA_BYTES, ARENA_BYTES);
-        let largest = Spacing::ROOMY.footprint(MAX_CODE_BYTES) + STUB_RESERVE;
-        let is_vm_code = purpose == Purpose::VmCode;
-        let needed = pages(len + if is_vm_code { len.div_ceil(3).min(STUB_RESERVE) } else { 0 });
-        let wanted = pages(if needed <= usual { usual } else { largest });
-        let placement = from.map_or(Placement::Anywhere, Placement::Near);
-        let (id, mapping) = (ArenaId(index as u8), host.map(needed, wanted, placement)?);
+
+        let in_reach = self.ids().filter(|&arena| self.reaches(from, arena));
+        let bytes_in_reach = in_reach.map(|arena| self.arenas.get(arena).size()).sum();
+        let size = ArenaSize::choose(&Demand { len, purpose, from, bytes_in_reach }, budget, page);
+        let mapping = host.map(size.needed, size.wanted, size.placement)?;
+        let id = ArenaId(index as u8);
         let Range { start, end } = mapping.range();
         self.arenas.add(Arena::new(id, mapping, Arc::clone(&self.garbage)));
-        // A small gap near the VM's own code may be all that its stubs will get.
-        let reserve = STUB_RESERVE.min(if from.is_some() { wanted } else { end - start } / 4);
-        let sharing = (self.unwind_info, is_vm_code || index == 0);
-        self.heaps.push(Heap::new(start..end, page, reserve, sharing));
+
+        let reserve = size.stub_reserve(end - start);
+        let expects_vm_code = purpose == Purpose::VmCode || index == 0;
+        self.heaps.push(match self.unwind_info {
+            UnwindInfo::None => Heap::mixed(start..end, page, reserve),
+            UnwindInfo::All if expects_vm_code => Heap::registered(start..end, page, reserve),
+            // It was mapped for stubs, so they have all of it.
+            UnwindInfo::All => Heap::registered(start..end, page, end - start),
+        });
         Ok(id)
     }
 
     /// Takes at least `len` bytes, full of traps.
-    fn take(&mut self, arena: ArenaId, len: u64, alignment: u64) -> Option<Block> {
+    fn take(&mut self, arena: ArenaId, len: u64, alignment: u64) -> Result<Block, Shortage> {
         self.take_for(arena, len, alignment, Purpose::Generated)
     }
 
@@ -245,21 +274,26 @@ impl CodeMemory {
         len: u64,
         alignment: u64,
         purpose: Purpose,
-    ) -> Option<Block> {
-        self.host().ok()?;
+    ) -> Result<Block, Shortage> {
+        self.host().map_err(|_| Shortage::Full)?;
         let heap = &mut self.heaps[usize::from(arena.0)];
         let len = len.next_multiple_of(GRANULE);
-        let start = heap.find(len, alignment, purpose)?;
+        let start = heap.find(len, alignment, purpose).ok_or(Shortage::Full)?;
         let free = heap.list_at(start);
         let fresh: u64 = free.absent_under(start, len).map(|pages| pages.end - pages.start).sum();
         if fresh > 0 {
             if self.committed_bytes + fresh > self.budget as u64 {
-                return None;
+                return Err(Shortage::Full);
             }
             let arena = self.arenas.get(arena);
+            // Before any page is touched, so that a refusal leaves them all absent.
             for pages in free.absent_under(start, len).map(addresses) {
-                arena.mapping().note_in_use(pages.end);
-                arena.granules.cover(pages.clone());
+                if let Err(error) = arena.prepare(pages) {
+                    self.last_os_error = Some(error);
+                    return Err(Shortage::Refused);
+                }
+            }
+            for pages in free.absent_under(start, len).map(addresses) {
                 // SAFETY: no part of an absent page has been handed out.
                 unsafe { arena.edit(pages) }.fill_with_traps();
             }
@@ -267,7 +301,7 @@ impl CodeMemory {
         }
         free.take(start, len);
         let start = ExecAddr::new(start);
-        Some(Block { start, len: len as u32, arena })
+        Ok(Block { start, len: len as u32, arena })
     }
 
     /// # Safety

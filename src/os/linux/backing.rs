@@ -8,7 +8,8 @@ use std::io::Write;
 use std::os::fd::{AsRawFd, FromRawFd};
 
 use super::pages::{Pages, READ_WRITE};
-use super::{file_size_limit, from_io, page_size, refused};
+use super::placement::remote_hint;
+use super::{bti, file_size_limit, from_io, page_size, refused};
 use crate::os::Options;
 use crate::types::error::Error;
 
@@ -56,7 +57,7 @@ fn memfd(executable: &Pages, code: &[u8], options: Options) -> Result<Pages, Err
     let file = create(libc::MFD_NOEXEC_SEAL).or_else(|| create(0));
     let mut file = file.ok_or_else(|| refused("memfd_create"))?;
     let fd = file.as_raw_fd();
-    let writable = Pages::map(0, len, READ_WRITE, libc::MAP_SHARED, fd)?;
+    let writable = Pages::map(remote_hint(len), len, READ_WRITE, libc::MAP_SHARED, fd)?;
     as_code(options, |protection| executable.replace(protection, libc::MAP_SHARED, fd))?;
     // Last, since under `mlockall(MCL_FUTURE)` a new mapping fills every page that its file has.
     file.set_len(len).map_err(|error| from_io("ftruncate", &error))?;
@@ -69,7 +70,7 @@ fn anonymous(executable: &Pages, options: Options) -> Result<Pages, Error> {
     let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     as_code(options, |protection| executable.replace(protection, flags, -1))?;
     // One page is made writable and the view grown from that, so no more is executable twice.
-    let seed = Pages::reserve(0, page_size())?;
+    let seed = Pages::reserve(remote_hint(executable.len), page_size())?;
     let fixed = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
     // SAFETY: an old length of zero duplicates our view, over a page that is ours.
     let copy =
@@ -79,10 +80,15 @@ fn anonymous(executable: &Pages, options: Options) -> Result<Pages, Error> {
         return segment(executable, options);
     }
     seed.protect(READ_WRITE)?;
-    // SAFETY: the new view goes where the kernel chooses.
-    match unsafe { libc::mremap(seed.as_ptr(), 0, executable.len as usize, libc::MREMAP_MAYMOVE) } {
+    let (old_len, new_len) = (seed.len as usize, executable.len as usize);
+    // SAFETY: the page is ours. It grows in place if there is room, or else the kernel moves it.
+    match unsafe { libc::mremap(seed.as_ptr(), old_len, new_len, libc::MREMAP_MAYMOVE) } {
         libc::MAP_FAILED => Err(refused("mremap")),
-        start => Ok(Pages { start: start as u64, len: executable.len }),
+        start => {
+            // Its page is now part of the view.
+            std::mem::forget(seed);
+            Ok(Pages { start: start as u64, len: executable.len })
+        }
     }
 }
 
@@ -114,9 +120,11 @@ fn segment(executable: &Pages, options: Options) -> Result<Pages, Error> {
     Ok(writable)
 }
 
-/// Calls `apply` with the protection that code has on this processor.
+/// Calls `apply` with the protection that code has in this process.
 fn as_code(options: Options, apply: impl Fn(i32) -> Result<(), Error>) -> Result<(), Error> {
-    let guard = if options.branch_protection { PROT_BTI } else { 0 };
+    let is_guarded =
+        PROT_BTI != 0 && options.branch_protection.unwrap_or_else(bti::is_used_by_program);
+    let guard = if is_guarded { PROT_BTI } else { 0 };
     match apply(READ_EXECUTE | guard) {
         Err(Error::Os { errno: libc::EINVAL, .. }) if guard != 0 => apply(READ_EXECUTE),
         outcome => outcome,

@@ -13,7 +13,7 @@ use crate::types::error::Error;
 
 /// A core dump fills in every page of shared memory, used or not. So it is given this much of the
 /// executable view at first, and twice as much whenever that is outgrown.
-const FIRST_DUMPED: u64 = 4 << 20;
+const FIRST_DUMPED: u64 = 64 << 10;
 
 /// The writable view never leaves it.
 pub struct Mapping {
@@ -178,13 +178,14 @@ impl CodeMapping for Mapping {
         }
     }
 
-    fn note_in_use(&self, end: ExecAddr) {
+    fn prepare_up_to(&self, end: ExecAddr) -> Result<(), Error> {
         let used = end - self.range.start;
         if used > self.dumped.load(Ordering::Relaxed) {
             let dumped = used.next_power_of_two().min(self.range.end - self.range.start);
             self.views().executable.set_dumped(0..dumped, true);
             self.dumped.store(dumped, Ordering::Relaxed);
         }
+        Ok(())
     }
 
     unsafe fn discard(&self, Range { start, end }: Range<ExecAddr>) -> bool {

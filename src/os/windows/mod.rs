@@ -1,5 +1,6 @@
 //! Windows on x86-64.
 
+mod data;
 mod mapping;
 mod placement;
 mod section;
@@ -8,12 +9,12 @@ use std::arch::x86_64::__cpuid;
 use std::ffi::c_int;
 use std::ops::Range;
 pub use std::sync;
-use std::sync::atomic::AtomicU8;
 
 use mapping::Mapping;
 use windows_sys::Win32::Foundation::{GetLastError, SetLastError};
+use windows_sys::Win32::System::Diagnostics::Debug::FlushInstructionCache;
 use windows_sys::Win32::System::SystemInformation::{GetSystemInfo, SYSTEM_INFO};
-use windows_sys::Win32::System::Threading::FlushProcessWriteBuffers;
+use windows_sys::Win32::System::Threading::{FlushProcessWriteBuffers, GetCurrentProcess};
 
 use super::{Options, Os, Placement, stack};
 use crate::arch::Abi;
@@ -37,6 +38,7 @@ unsafe extern "C" {
 
 impl Os for Host {
     type Mapping = Mapping;
+    type Data = data::Data;
     type Forking = ();
 
     const ABI: &'static Abi = &abi::WINDOWS;
@@ -56,13 +58,6 @@ impl Os for Host {
         placement::map(needed, wanted, placement, self.granularity)
     }
 
-    unsafe fn release_zeros(bytes: &[AtomicU8]) {
-        // A page that is reset need not read as zeros afterwards, so these only leave the working set.
-        let Range { start, end } = bytes.as_ptr_range();
-        let start = start.addr().next_multiple_of(PAGE_BYTES) as u64;
-        section::evict(start..(end.addr() / PAGE_BYTES * PAGE_BYTES) as u64);
-    }
-
     fn barrier(options: Options) -> Result<(), Error> {
         if options.barriers {
             // SAFETY: the call takes no pointer and changes no memory.
@@ -73,10 +68,14 @@ impl Os for Host {
         Ok(())
     }
 
+    /// An x86-64 processor needs no flush, but Microsoft asks for this call after every change to
+    /// code. It is how an emulator, as on Windows on Arm, can learn that what it translated is stale.
     #[inline]
     unsafe fn flush(range: Range<ExecAddr>) {
-        // SAFETY: the caller's promise is the same.
-        unsafe { flush::flush(range.start.get(), (range.end - range.start) as usize) }
+        let (start, len) = (range.start.as_ptr().cast(), (range.end - range.start) as usize);
+        // SAFETY: the call changes no memory, and the caller vouches for the range. The process's
+        // own handle has every right, so there is no refusal to report.
+        unsafe { FlushInstructionCache(GetCurrentProcess(), start, len) };
     }
 
     #[inline]
