@@ -49,6 +49,12 @@ pub struct Path {
     pub steps: Vec<Step>,
 }
 
+impl Path {
+    pub fn has_load(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step, Step::Load { .. }))
+    }
+}
+
 /// A test of the receiver's own bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Test {

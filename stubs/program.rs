@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use super::action::{Operand, Role};
-use super::key::Width;
+use super::key::{Path, Width};
 
 /// The most values in a program.
 pub const MAX_NODES: usize = 32;
@@ -86,8 +86,6 @@ pub struct Program {
     /// `None` to return.
     pub target: Option<NodeId>,
     pub roles: [Role; 2],
-    /// Its loads come after those of the key, on a processor that could reorder them.
-    pub acquires: bool,
 }
 
 impl Program {
@@ -98,7 +96,16 @@ impl Program {
     ) -> Program {
         let roles = [Role::Plain; 2];
         let (nodes, outputs) = (Cow::Borrowed(nodes), Cow::Borrowed(outputs));
-        Program { nodes, stores: Cow::Borrowed(&[]), outputs, target, roles, acquires: false }
+        Program { nodes, stores: Cow::Borrowed(&[]), outputs, target, roles }
+    }
+
+    /// Whether it loads anything, for itself or on the way to the field base.
+    pub fn has_load(&self, field_base: &Path) -> bool {
+        self.nodes.iter().any(|node| match node {
+            Node::Load(_) => true,
+            Node::FieldBase => field_base.has_load(),
+            _ => false,
+        })
     }
 
     /// Whether it could fault.

@@ -7,6 +7,8 @@ use super::program::{Access, MAX_NODES, MAX_OUTPUTS, Node, NodeId, Output, Progr
 
 /// The VM's memory, as a handler sees it.
 pub trait Heap: Memory {
+    /// Keeps later loads after all of this thread's earlier ones, and so after the key's (rule 19).
+    fn order_loads(&self);
     fn read(&self, address: u64, size: Size) -> u64;
     /// Other threads see it after all earlier ones.
     fn write(&self, address: u64, size: Size, value: u64);
@@ -37,6 +39,9 @@ pub fn run(
     heap: &impl Heap,
 ) -> Ending {
     let argument = |index: usize| register(layout.registers.arguments[index]);
+    if program.has_load(&layout.field_base) {
+        heap.order_loads();
+    }
     let mut values = [0_u64; MAX_NODES];
     for (index, &node) in program.nodes.iter().enumerate() {
         let of = |id: NodeId| values[usize::from(id)];
@@ -63,4 +68,77 @@ pub fn run(
     }
     let output = |index| program.outputs.get(index).map(|&(output, value)| (output, of(value)));
     Ending { outputs: std::array::from_fn(output), target: program.target.map(of) }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+    use crate::stubs::key::{Step, Width};
+    use crate::stubs::plan::{Counter, Parking, Registers};
+
+    /// A heap of zeros that lists what is done to it.
+    #[derive(Default)]
+    struct Recorder(RefCell<Vec<&'static str>>);
+
+    impl Memory for Recorder {
+        fn load(&self, address: u64, width: Width) -> u64 {
+            self.read(address, width.into())
+        }
+
+        fn table_word(&self, _: u64, _: usize) -> u64 {
+            unreachable!("a handler reads no table")
+        }
+
+        fn record(&self, _: u64) -> Exit {
+            unreachable!("a handler is given its operands")
+        }
+
+        fn count(&self, _: Counter) {
+            unreachable!("a handler counts nothing")
+        }
+    }
+
+    impl Heap for Recorder {
+        fn order_loads(&self) {
+            self.0.borrow_mut().push("fence");
+        }
+
+        fn read(&self, _: u64, _: Size) -> u64 {
+            self.0.borrow_mut().push("load");
+            0
+        }
+
+        fn write(&self, _: u64, _: Size, _: u64) {
+            self.0.borrow_mut().push("store");
+        }
+    }
+
+    fn effects(field_base: &[Step], program: &Program) -> Vec<&'static str> {
+        let mut layout = Layout::bare(Registers {
+            arguments: vec![0],
+            scratch: Vec::new(),
+            data: 1,
+            result: 0,
+            tags: Vec::new(),
+            parking: Parking { origin: 0, key: 0, context: 0, spill: 0 },
+        });
+        layout.field_base.steps = field_base.into();
+        let recorder = Recorder::default();
+        run(&layout, program, Exit::constant(0), |_| 0, &recorder);
+        recorder.0.take()
+    }
+
+    #[test]
+    fn a_fence_comes_before_the_first_load_if_there_is_one() {
+        const FIELD: Node = Node::Load(Access { size: Size::Bits64, base: 0, offset: 8 });
+        let returns_base = Program::leaf(&[Node::FieldBase], &[(Output::Result, 0)], None);
+        let returns_field = Program::leaf(&[Node::FieldBase, FIELD], &[(Output::Result, 1)], None);
+        let through_handle = [Step::Load { width: Width::Bits64, offset: 0 }];
+        assert_eq!(effects(&[], &returns_field), ["fence", "load"]);
+        assert_eq!(effects(&through_handle, &returns_field), ["fence", "load", "load"]);
+        assert_eq!(effects(&through_handle, &returns_base), ["fence", "load"]);
+        assert!(effects(&[], &returns_base).is_empty());
+    }
 }

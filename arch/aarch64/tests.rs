@@ -54,7 +54,6 @@ fn fixed_and_register_forms() {
         (encode::transfer(Load, Bits8, 30, 17, 4095).unwrap(), "ldrb w30, [x17, #0xfff]"),
         (encode::rotate_left(30, 1, 25), "ror x30, x1, #0x27"),
         (encode::NOP, "nop"),
-        (encode::ORDER_LOADS, "dmb ishld"),
         (encode::ORDER_STORES, "dmb ishst"),
     ]);
 }

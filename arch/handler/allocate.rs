@@ -24,14 +24,8 @@ impl Allocator {
         &self.instructions
     }
 
-    pub fn allocate(
-        &mut self,
-        folded: &Folded,
-        resources: &Resources,
-        acquires: bool,
-    ) -> Result<(), NoRoom> {
+    pub fn allocate(&mut self, folded: &Folded, resources: &Resources) -> Result<(), NoRoom> {
         self.instructions.clear();
-        self.instructions.extend(acquires.then_some(Instruction::OrderLoads));
         self.start(folded);
         let Allocator { instructions, states } = self;
         Pass { folded, resources, instructions, states, held: 0 }.run()

@@ -119,8 +119,7 @@ pub enum Instruction {
         to: u8,
         place: u8,
     },
-    /// Earlier loads come before later ones.
-    OrderLoads,
+    /// Other threads see earlier stores before later ones.
     OrderStores,
     Jump(Input),
     Return,
@@ -181,6 +180,6 @@ impl Compiler {
         folds_operands: bool,
     ) -> Result<(), NoRoom> {
         self.folded.fold(layout, program, &self.resources, inputs, folds_operands);
-        self.allocator.allocate(&self.folded, &self.resources, program.acquires)
+        self.allocator.allocate(&self.folded, &self.resources)
     }
 }

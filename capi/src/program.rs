@@ -59,15 +59,14 @@ pub const PICACHE_OP_JUMP: u32 = 19;
 pub const PICACHE_OP_SET_DATA: u32 = 20;
 /// The code that it jumps to gets `a` as its integer argument at index `n`.
 pub const PICACHE_OP_SET_ARG: u32 = 21;
-/// Keeps all the handler's loads after the key's, so that one which finds a shape that another
-/// thread has just stored also finds the slot. A barrier on aarch64, and nothing on x86-64.
-pub const PICACHE_OP_ACQUIRE: u32 = 22;
+// A program built against an older header may pass 22, so a new kind of op must not take it.
 
 /// One op of a handler. Its layout is final, and fields that its kind does not use are ignored.
 ///
 /// Values have 64 bits. Equal ones are computed once, and unused ones never. Every load comes
-/// before the first store, and other threads see the stores in order. With neither
-/// PICACHE_OP_RETURN nor PICACHE_OP_JUMP, a handler returns and leaves the result register alone.
+/// after those of the key and before the first store, and other threads see the stores in order.
+/// With neither PICACHE_OP_RETURN nor PICACHE_OP_JUMP, a handler returns and leaves the result
+/// register alone.
 #[repr(C)]
 pub struct picache_op {
     /// One of PICACHE_OP_*.
@@ -132,7 +131,6 @@ impl Reader {
                     PICACHE_OP_JUMP => program.jumps_to(a()?),
                     PICACHE_OP_SET_DATA => program.set_data(a()?),
                     PICACHE_OP_SET_ARG => program.set_arg(index()?, a()?),
-                    PICACHE_OP_ACQUIRE => program.acquire(),
                     _ => return Err(unknown("kind of op", kind)),
                 };
                 self.has_stored |= matches!(kind, PICACHE_OP_STORE8..=PICACHE_OP_STORE64);

@@ -42,6 +42,9 @@ impl Family {
     /// sets in `arguments` those that the handler sets. `pinned` gives any other registers that the
     /// handler reads. On an error nothing has been stored.
     ///
+    /// Its loads come after every load that this thread has made, so a relaxed load of the key is
+    /// enough: a thread that finds a shape which another has just stored also finds the slot.
+    ///
     /// # Safety
     /// What the action loads is readable, and what it stores to is writable. Both are accessed as
     /// atomics if they are aligned.

@@ -1,15 +1,18 @@
-//! Runs the host backend's machine code, with no engine around it.
+//! Tests of the backends' machine code, with no engine around it. Most run the host's.
 
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 mod cpu;
+mod isa;
 mod machine;
 mod oracle;
+mod ordering;
 mod programs;
 mod property;
 mod random;
 mod scenario;
 mod space;
+mod stepper;
 mod tables;
 mod templates;
 mod trampoline;

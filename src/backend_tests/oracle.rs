@@ -25,6 +25,10 @@ pub struct Expected {
     pub outputs: Vec<(u8, u64)>,
     pub region: Vec<u8>,
     pub counted: Option<Counter>,
+    /// The addresses that computing the keys loads from, in order.
+    pub key_loads: Vec<u64>,
+    /// The addresses that the handler loads from, in order.
+    pub handler_loads: Vec<u64>,
 }
 
 pub fn region(space: &Space, scenario: &Scenario) -> Vec<u8> {
@@ -40,11 +44,13 @@ pub fn expect(
     answer: Exit,
 ) -> Option<Expected> {
     let ((faulted, probed, counted), region) = (Default::default(), region(space, scenario).into());
-    let oracle = Oracle { space, scenario, faulted, probed, counted, region };
+    let loads = RefCell::default();
+    let oracle = Oracle { space, scenario, faulted, probed, counted, region, loads };
     let (layout, plan) = (&scenario.layout, scenario.plan());
     let register = |number: u8| machine.registers[usize::from(number)];
 
     let keyed = eval::keys(layout, |index| register(layout.registers.arguments[index]), &oracle);
+    let key_loads = oracle.loads.take();
     if plan.guards.is_empty() && matches!(plan.otherwise, Otherwise::Exit(_)) {
         // The stub must not follow the receiver, so a bad one is as good as any.
         oracle.faulted.set(false);
@@ -55,7 +61,9 @@ pub fn expect(
         assert_eq!(found, scenario.tables.answers.get(&keyed.key).copied());
     }
     let exit = found.unwrap_or(answer);
+    oracle.loads.take();
     let ending = run::run(layout, layout.handlers.get(exit.handler).0, exit, register, &oracle);
+    let handler_loads = oracle.loads.take();
     let mut ways = if found.is_some() { oracle.ways(keyed.key) } else { vec!["miss"] };
     ways.extend((!exit.handler.is_built_in()).then_some("own handler"));
     ways.extend(layout.second_key.as_ref().map(|_| "two words"));
@@ -66,6 +74,8 @@ pub fn expect(
         outputs: ending.outputs().map(|(it, value)| (layout.registers.of(it), value)).collect(),
         counted: oracle.counted.get(),
         region: oracle.region.take(),
+        key_loads,
+        handler_loads,
     })
 }
 
@@ -77,6 +87,8 @@ struct Oracle<'a> {
     counted: Cell<Option<Counter>>,
     /// A copy, which gets the stores.
     region: RefCell<Vec<u8>>,
+    /// The addresses of the loads from the VM's memory, since this was last emptied.
+    loads: RefCell<Vec<u64>>,
 }
 
 fn bytes(size: Size) -> usize {
@@ -107,7 +119,11 @@ impl Memory for Oracle<'_> {
 }
 
 impl Heap for Oracle<'_> {
+    /// There is only one thread.
+    fn order_loads(&self) {}
+
     fn read(&self, address: u64, size: Size) -> u64 {
+        self.loads.borrow_mut().push(address);
         // A field that overlaps this call's counter has no one right value.
         let stable = self.counted.get().is_none_or(|counter| counter.get().abs_diff(address) >= 8);
         let word = self.space.read(address).filter(|_| stable);

@@ -4,6 +4,7 @@ use fastrand::Rng;
 
 use super::random::{self, pick};
 use super::space::{CALLEES, Space};
+use crate::arch::Abi;
 use crate::stubs::action::{Operand, Role};
 use crate::stubs::plan::Registers;
 use crate::stubs::program::{Access, MAX_NODES, Node, NodeId, Output, Program, Size};
@@ -15,6 +16,7 @@ pub const REGION_BYTES: u64 = 512;
 pub fn program(
     rng: &mut Rng,
     space: &Space,
+    abi: &Abi,
     registers: &Registers,
     region: u64,
     field_offset: i32,
@@ -23,6 +25,7 @@ pub fn program(
         let mut builder = Builder {
             rng,
             space,
+            abi,
             registers,
             region,
             field_offset,
@@ -39,6 +42,7 @@ pub fn program(
 struct Builder<'a> {
     rng: &'a mut Rng,
     space: &'a Space,
+    abi: &'a Abi,
     registers: &'a Registers,
     region: u64,
     field_offset: i32,
@@ -65,9 +69,8 @@ impl Builder<'_> {
         outputs.dedup_by_key(|it| self.registers.of(*it));
         self.rng.shuffle(&mut outputs);
         let outputs = outputs.into_iter().map(|output| (output, self.value(2))).collect();
-        let (nodes, roles, acquires) =
-            (self.nodes.clone().into(), [Role::Plain; 2], self.rng.bool());
-        Program { nodes, stores: stores.into(), outputs, target, roles, acquires }
+        let (nodes, roles) = (self.nodes.clone().into(), [Role::Plain; 2]);
+        Program { nodes, stores: stores.into(), outputs, target, roles }
     }
 
     fn add(&mut self, node: Node) -> NodeId {
@@ -87,7 +90,7 @@ impl Builder<'_> {
             3 => Node::Operand(pick(self.rng, &[Operand::First, Operand::Second, Operand::Offset])),
             4 => Node::FieldBase,
             5 => {
-                let mut pinned = random::usable_registers();
+                let mut pinned = random::usable_registers(self.abi);
                 pinned.retain(|it| !self.registers.scratch.contains(it));
                 Node::Pinned(pick(self.rng, &pinned))
             }

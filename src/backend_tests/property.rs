@@ -278,7 +278,7 @@ impl Trial<'_> {
 }
 
 fn kept_registers(scratch: &[u8]) -> Vec<u8> {
-    let mut kept = random::usable_registers();
+    let mut kept = random::usable_registers(super::ABI);
     kept.retain(|number| !scratch.contains(number));
     // The frame pointer has no role in a convention, but the trampoline borrows it.
     kept.extend(super::ABI.names.iter().position(|&name| name == "x29").map(|number| number as u8));

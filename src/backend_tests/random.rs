@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 
-use super::ABI;
 use super::space::Space;
+use crate::arch::Abi;
 use crate::stubs::dispatch::{ItableLayout, Place, SlotLayout};
 use crate::stubs::key::{Step, Test, Width};
 use crate::stubs::plan::Registers;
@@ -33,31 +33,31 @@ pub fn width(rng: &mut Rng) -> Width {
     pick(rng, &[Width::Bits32, Width::Bits64])
 }
 
-pub fn usable_registers() -> Vec<u8> {
-    (0..ABI.names.len() as u8).filter(|number| !ABI.reserved.contains(number)).collect()
+pub fn usable_registers(abi: &Abi) -> Vec<u8> {
+    (0..abi.names.len() as u8).filter(|number| !abi.reserved.contains(number)).collect()
 }
 
-pub fn registers(rng: &mut Rng) -> Registers {
-    let (mut arguments, mut scratch) = (ABI.arguments[..3].to_vec(), ABI.scratch.to_vec());
-    let mut free = usable_registers();
+pub fn registers(rng: &mut Rng, abi: &Abi) -> Registers {
+    let (mut arguments, mut scratch) = (abi.arguments[..3].to_vec(), abi.scratch.to_vec());
+    let mut free = usable_registers(abi);
     if rng.u8(..4) > 0 {
-        free.retain(|number| !ABI.required_scratch.contains(number));
+        free.retain(|number| !abi.required_scratch.contains(number));
         rng.shuffle(&mut free);
-        let more = ABI.min_scratch - ABI.required_scratch.len() + pick(rng, &[0, 0, 1, 2]);
+        let more = abi.min_scratch - abi.required_scratch.len() + pick(rng, &[0, 0, 1, 2]);
         arguments = free.drain(..3).collect();
-        scratch = free.drain(..more).chain(ABI.required_scratch.iter().copied()).collect();
+        scratch = free.drain(..more).chain(abi.required_scratch.iter().copied()).collect();
         rng.shuffle(&mut scratch);
     }
     let [data, result] = [(); 2].map(|()| {
         loop {
             let among = pick(rng, &[&arguments, &scratch, &scratch, &free]);
             let register = pick(rng, among);
-            if !ABI.never_data.contains(&register) {
+            if !abi.never_data.contains(&register) {
                 break register;
             }
         }
     });
-    Registers { arguments, scratch, data, result, tags: Vec::new(), parking: ABI.parking }
+    Registers { arguments, scratch, data, result, tags: Vec::new(), parking: abi.parking }
 }
 
 /// A test, and receivers on both sides of its edge.
@@ -91,9 +91,14 @@ pub fn box_tests(rng: &mut Rng, tag: u64) -> Vec<Test> {
 }
 
 /// Now and then puts in a register a constant that one of `tests` needs.
-pub fn pin_tags(rng: &mut Rng, registers: &mut Registers, tests: impl Iterator<Item = Test>) {
+pub fn pin_tags(
+    rng: &mut Rng,
+    abi: &Abi,
+    registers: &mut Registers,
+    tests: impl Iterator<Item = Test>,
+) {
     let Registers { arguments, scratch, data, result, .. } = &*registers;
-    let mut free = usable_registers();
+    let mut free = usable_registers(abi);
     free.retain(|it| {
         !arguments.contains(it) && !scratch.contains(it) && ![data, result].contains(&it)
     });

@@ -2,11 +2,11 @@
 
 use fastrand::Rng;
 
+use super::isa::{self, Isa};
 use super::programs::{self, REGION_BYTES};
 use super::random::{self, pick};
 use super::space::{CALLEES, Space};
 use super::tables::Tables;
-use crate::arch::host::lower::handler::fits;
 use crate::stubs::action::{Exit, HandlerId, Operand};
 use crate::stubs::dispatch::{
     ItableLayout, MAX_SLOT, Place, Route, SLOT_BYTES, SlotLayout, TableLayout,
@@ -38,9 +38,13 @@ pub struct Scenario {
 
 impl Scenario {
     pub fn random(rng: &mut Rng, space: &Space) -> Scenario {
+        Scenario::random_for(&isa::HOST, rng, space)
+    }
+
+    pub fn random_for(isa: &Isa, rng: &mut Rng, space: &Space) -> Scenario {
         let field_offset = random::offset(rng);
         let region = space.allocate(0, REGION_BYTES);
-        Builder { rng, space, field_offset, region, handlers: Vec::new() }.scenario()
+        Builder { isa, rng, space, field_offset, region, handlers: Vec::new() }.scenario()
     }
 
     pub fn plan(&self) -> Plan<'_> {
@@ -49,6 +53,7 @@ impl Scenario {
 }
 
 struct Builder<'a> {
+    isa: &'a Isa,
     rng: &'a mut Rng,
     space: &'a Space,
     /// Fields are readable at about this offset from the field base.
@@ -112,9 +117,9 @@ impl<'a> Builder<'a> {
         keys.sort_unstable();
         keys.dedup();
 
-        let mut registers = random::registers(self.rng);
+        let mut registers = random::registers(self.rng, self.isa.abi);
         let immediates = second_key.iter().chain([&key]).flat_map(|it| &it.immediates);
-        random::pin_tags(self.rng, &mut registers, immediates.map(|it| it.test));
+        random::pin_tags(self.rng, self.isa.abi, &mut registers, immediates.map(|it| it.test));
         let layout = Layout {
             key,
             second_key,
@@ -125,9 +130,10 @@ impl<'a> Builder<'a> {
             has_jump_erratum: self.rng.bool(),
         };
         for _ in 0..pick(self.rng, &[0, 1, 3]) {
-            let Builder { rng, space, region, field_offset, .. } = self;
-            let program = programs::program(rng, space, &layout.registers, *region, *field_offset);
-            if fits(&layout, &program) {
+            let Builder { isa, rng, space, region, field_offset, .. } = self;
+            let program =
+                programs::program(rng, space, isa.abi, &layout.registers, *region, *field_offset);
+            if (isa.fits)(&layout, &program) {
                 let position = self.handlers.len();
                 self.handlers.push(layout.handlers.add(7, position, program, Default::default()));
             }

@@ -74,7 +74,7 @@ fn a_backtrace_reaches_the_caller() {
 
 #[test]
 fn every_usable_register_is_reloaded_from_the_frame() {
-    let mut usable = random::usable_registers();
+    let mut usable = random::usable_registers(ABI);
     usable.retain(|number| !ABI.never_data.contains(number));
     for (address, bytes) in cpu::trampolines() {
         let machine = miss_once(address, bytes, &|frame| {

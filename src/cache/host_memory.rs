@@ -40,7 +40,8 @@ impl Memory for HostMemory {
                 Width::Bits64 => (address as *const u64).read_unaligned(),
             }
         };
-        // Only a relaxed load is allowed on read-only memory, where vtables often are.
+        // The fence keeps the loads of an action after those of its key (rule 19). An acquire load
+        // would too, but only a relaxed one is allowed on read-only memory, where vtables often are.
         std::sync::atomic::fence(Ordering::Acquire);
         word
     }
@@ -65,6 +66,13 @@ impl Memory for HostMemory {
 }
 
 impl Heap for HostMemory {
+    /// Loom sees this fence, since the load before it is the VM's own. It does not see the others in
+    /// this file, nor the loads and stores that they order.
+    #[inline]
+    fn order_loads(&self) {
+        sync::fence(Ordering::Acquire);
+    }
+
     #[inline]
     fn read(&self, address: u64, size: Size) -> u64 {
         match size {

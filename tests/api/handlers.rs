@@ -129,10 +129,11 @@ fn stores_and_jumps_to_a_write_barrier() {
 
 #[test]
 fn adds_a_property_and_changes_the_shape() {
-    let program = Program::new()
-        .store64(slot(), 0, Value::arg(1))
-        .store64(Value::field_base(), 0, Operand::First)
-        .acquire();
+    let program = Program::new().store64(slot(), 0, Value::arg(1)).store64(
+        Value::field_base(),
+        0,
+        Operand::First,
+    );
     let answer = |it: Handler, class: usize| it.action(shape(class + 20), 0, 8 * class as i32);
     in_every_state(&program, answer, |call, object, class| {
         call(77);

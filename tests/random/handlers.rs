@@ -40,7 +40,7 @@ impl Recipe {
             (Program::new(), Value::field_base().plus(Offset), Value::arg(1));
         match self {
             Recipe::Sum => new.returns(argument.shift_right(3).plus(First).mask(Second)),
-            Recipe::Get => new.returns(field.load64(0).plus(First)).acquire(),
+            Recipe::Get => new.returns(field.load64(0).plus(First)),
             Recipe::Set => new.store64(&field, 0, argument.plus(Second)),
             Recipe::Swap => (new.store64(&field, 0, First).store8(&field, 1, argument))
                 .returns(field.load32(4).shift_left(5))

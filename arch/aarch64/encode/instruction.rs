@@ -9,8 +9,6 @@ pub const ZERO: Reg = 31;
 
 pub const RET: u32 = 0xd65f_03c0;
 pub const NOP: u32 = 0xd503_201f;
-/// `dmb ishld`
-pub const ORDER_LOADS: u32 = 0xd503_39bf;
 /// `dmb ishst`
 pub const ORDER_STORES: u32 = 0xd503_3abf;
 /// `bti c`

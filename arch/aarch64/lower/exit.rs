@@ -36,7 +36,7 @@ impl Emitter<'_> {
             }
             Outcome::Exit(exit, counter) => {
                 self.count(counter);
-                self.handler(exit.handler, Inputs::of(exit));
+                self.handler(exit.handler, Inputs::of(exit), self.dependency_after_guard());
             }
             Outcome::Second(first) => self.second_word(first),
             Outcome::Unguarded => self.unguarded_pair(),

@@ -12,6 +12,11 @@ const HOPPING_GUARDS: usize = 3;
 
 impl Emitter<'_> {
     pub(super) fn stub(&mut self) {
+        let plan = self.plan;
+        let bound = if let Otherwise::Exit(exit) = plan.otherwise { Some(exit) } else { None };
+        let exits = plan.guards.iter().map(|guard| guard.exit).chain(bound);
+        self.keeps_first_word = self.must_keep_first_word(exits);
+        self.is_keyed = reads_receiver(plan, self.tables);
         match self.layout.second_key {
             Some(_) => self.first_word(),
             None => self.only_word(),
@@ -21,7 +26,7 @@ impl Emitter<'_> {
 
     fn only_word(&mut self) {
         let Emitter { plan, tables, .. } = *self;
-        if reads_receiver(plan, tables) {
+        if self.is_keyed {
             self.immediates(|key| Outcome::of_immediate(plan, key), Self::branch);
         }
         let last_check = self.checks(&arms(plan.guards));
@@ -65,7 +70,11 @@ impl Emitter<'_> {
     pub(super) fn slot(&mut self, case: Option<Inline>, fallback: Fallback) {
         let (Some(Inline { key, exit }), end) = (case, self.asm.label()) else { return };
         let miss = fallback.address().map_or(Target::Label(end), Target::Address);
-        key.into_iter().for_each(|key| self.guard_falling_through(key, miss));
+        self.keeps_first_word = self.must_keep_first_word([exit].into_iter());
+        self.is_keyed = key.is_some();
+        if let Some(key) = key {
+            self.guard_falling_through(key, miss);
+        }
         self.fall_into(Outcome::Exit(exit, None));
         if fallback == Fallback::Next {
             self.asm.emit(encode::branch(None, 8).expect("two instructions ahead"));
@@ -120,6 +129,9 @@ impl Emitter<'_> {
         }
         let word = self.follow(self.argument(path.argument), chain.steps);
         let mut word = self.settle(word);
+        if self.keeps_first_word && std::ptr::eq(self.key, &self.layout.key) {
+            self.asm.mov(self.third, word);
+        }
         let mut pending = None;
         for (check, outcome) in chain {
             match pending {

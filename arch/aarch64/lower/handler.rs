@@ -1,6 +1,7 @@
 //! Handlers, one instruction at a time. What fits no immediate goes through [`JUMP`].
 
 use super::Emitter;
+use super::ordering::Dependency;
 use crate::arch::aarch64::abi::{JUMP, ORIGIN, handed_over, spare};
 use crate::arch::aarch64::encode::instruction::{self, ZERO};
 use crate::arch::aarch64::encode::{Op, Reg, Transfer};
@@ -25,26 +26,28 @@ pub fn fits(layout: &Layout, program: &Program) -> bool {
 impl Emitter<'_> {
     pub(super) fn handler_alone(&mut self, program: &Program, given: Given) {
         self.asm.emit(instruction::LANDING_PAD);
-        self.program(
-            program,
-            match given {
-                Given::InRecord => Inputs::new([Source::Record(ORIGIN); 3]),
-                Given::ByMiss => handed_over(&self.layout.registers),
-            },
-        );
-    }
-
-    pub(super) fn handler(&mut self, id: HandlerId, inputs: Inputs) {
-        self.program(self.layout.handlers.get(id).0, inputs);
-    }
-
-    fn program(&mut self, program: &Program, inputs: Inputs) {
-        for instruction in self.compiler.compile(self.layout, program, inputs).to_vec() {
-            self.instruction(instruction);
+        match given {
+            Given::InRecord => {
+                let inputs = Inputs::new([Source::Record(ORIGIN); 3]);
+                self.program(program, inputs, self.dependency_through_table(ORIGIN));
+            }
+            // The trampoline has just made a barrier.
+            Given::ByMiss => {
+                self.program(program, handed_over(&self.layout.registers), Dependency::NotNeeded);
+            }
         }
     }
 
-    fn instruction(&mut self, instruction: Instruction) {
+    pub(super) fn handler(&mut self, id: HandlerId, inputs: Inputs, dependency: Dependency) {
+        self.program(self.layout.handlers.get(id).0, inputs, dependency);
+    }
+
+    fn program(&mut self, program: &Program, inputs: Inputs, dependency: Dependency) {
+        let instructions = self.compiler.compile(self.layout, program, inputs).to_vec();
+        self.emit_in_order(&instructions, dependency);
+    }
+
+    pub(super) fn instruction(&mut self, instruction: Instruction) {
         match instruction {
             Instruction::Move { to, from: Input::Immediate(value) } => self.asm.constant(to, value),
             Instruction::Move { to, from: Input::Register(from) } => self.asm.mov(to, from),
@@ -61,7 +64,6 @@ impl Emitter<'_> {
             Instruction::Park { .. } | Instruction::Unpark { .. } => {
                 unreachable!("there is no parking")
             }
-            Instruction::OrderLoads => self.asm.emit(instruction::ORDER_LOADS),
             // A store-release would do, but it must be aligned.
             Instruction::OrderStores => self.asm.emit(instruction::ORDER_STORES),
             Instruction::Jump(Input::Immediate(target)) => self.jump(target),

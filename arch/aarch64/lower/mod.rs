@@ -8,6 +8,7 @@ mod exit;
 mod guards;
 pub mod handler;
 mod key;
+mod ordering;
 mod pair;
 mod probe;
 mod tables;
@@ -117,6 +118,8 @@ impl Lowering {
             plan: Plan { guards: &[], otherwise: Otherwise::Miss, remainder: None },
             tables: &[],
             is_inline: false,
+            is_keyed: true,
+            keeps_first_word: false,
             at,
             miss,
             second,
@@ -138,6 +141,10 @@ struct Emitter<'a> {
     tables: &'a [Probe],
     /// It is a slot's body, so no call has been made.
     is_inline: bool,
+    /// The key chooses the action. That of a bound site is the same for every receiver.
+    is_keyed: bool,
+    /// The guard copies the first of two words to `third`, for the handler's loads to depend on.
+    keeps_first_word: bool,
     at: u64,
     /// Where a miss goes next.
     miss: u64,

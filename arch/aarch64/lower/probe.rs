@@ -97,7 +97,8 @@ impl Emitter<'_> {
         match table.payload {
             Payload::Same(_) | Payload::CODE => self.asm.emit(instruction::jump_through(JUMP)),
             Payload::Operand(rest, operand) => {
-                self.handler(rest.handler, Inputs::of(rest).with(operand, value));
+                let inputs = Inputs::of(rest).with(operand, value);
+                self.handler(rest.handler, inputs, self.dependency_through_table(value));
             }
             Payload::Mixed => {
                 let in_record = self.asm.label();

@@ -71,8 +71,8 @@ impl Emitter<'_> {
             },
             Instruction::Park { place, from } => self.mov(self.parking(place), Register(from)),
             Instruction::Unpark { to, place } => self.mov(Register(to), self.parking(place)),
-            // The processor keeps both orders by itself.
-            Instruction::OrderLoads | Instruction::OrderStores => {}
+            // The processor keeps stores in order by itself.
+            Instruction::OrderStores => {}
             Instruction::Jump(Input::Register(target)) => self.asm.jump_through(Register(target)),
             Instruction::Jump(Input::Immediate(target)) => {
                 let is_first_taken = self.layout.registers.data == self.first;

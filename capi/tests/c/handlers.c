@@ -40,7 +40,7 @@ static uint64_t send(const picache_site *site, thing *receiver, uint64_t argumen
 #define TWICE for (uint64_t i = 1; i <= 2; i++)
 
 static void load_slot(void) {
-    uint32_t kind = new_handler(family, OPS(SLOT, OP(LOAD64, .a = 3), OP(RETURN, .a = 4), OP(ACQUIRE, )));
+    uint32_t kind = new_handler(family, OPS(SLOT, OP(LOAD64, .a = 3), OP(RETURN, .a = 4)));
     picache_site *site = site_for(kind, 0, 0, 8);
     TWICE CHECK(send(site, &(thing){1, (uint64_t[]){0, 40 + i}}, 0) == 40 + i);
     CHECK(profile_of(site).misses == 1 && same(last_case(site).action, action));

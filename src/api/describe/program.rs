@@ -13,8 +13,10 @@ use crate::stubs::program::{
 /// What a [`Handler`](crate::Handler) does: straight-line code, with no branch, call or frame.
 ///
 /// It makes all its loads, then its stores in order, and then returns or jumps. Other threads see
-/// the stores in that order. With neither [`returns`](Self::returns) nor
-/// [`jumps_to`](Self::jumps_to), it returns and leaves the result register alone.
+/// the stores in that order. The loads come after those of the key, so a handler that finds a shape
+/// which another thread has just stored also finds the slot. With neither
+/// [`returns`](Self::returns) nor [`jumps_to`](Self::jumps_to), it returns and leaves the result
+/// register alone.
 ///
 /// It has at most 32 distinct values and 4 stores, and sets at most 4 registers. The values that it
 /// holds at once must fit the convention's scratch registers, and on x86-64 four words of stack.
@@ -39,7 +41,6 @@ pub struct Program {
     outputs: Vec<(Output, NodeId)>,
     targets: Vec<NodeId>,
     roles: [Option<Role>; 3],
-    acquires: bool,
 }
 
 impl Program {
@@ -117,14 +118,8 @@ impl Program {
         self
     }
 
-    /// Keeps its loads after those of the key, so that one which finds a shape that another thread
-    /// has just stored also finds the slot. It costs a barrier on aarch64, and nothing on x86-64.
-    pub fn acquire(self) -> Program {
-        Program { acquires: true, ..self }
-    }
-
     pub(crate) fn check(&self, layout: &Layout) -> Result<program::Program, Error> {
-        let Program { nodes: Nodes(nodes), stores, outputs, targets, acquires, .. } = self.clone();
+        let Program { nodes: Nodes(nodes), stores, outputs, targets, .. } = self.clone();
         let within = |what, count: usize, most: usize| {
             Error::check_range(what, count as u64, 0..=most as u64)
         };
@@ -137,7 +132,7 @@ impl Program {
         }
         let (nodes, stores, outputs) = (nodes.into(), stores.into(), outputs.into());
         let (target, roles) = (targets.first().copied(), self.roles()?);
-        let program = program::Program { nodes, stores, outputs, target, roles, acquires };
+        let program = program::Program { nodes, stores, outputs, target, roles };
         let why = "it holds more values at once than the convention has scratch registers for";
         handler::fits(layout, &program).then_some(program).ok_or(Error::InvalidHandler { why })
     }

@@ -1,0 +1,222 @@
+//! Keeps a handler's loads after the loads of the key (rule 19).
+//!
+//! A processor may run a load before the compare and the branch that lead to it, but not before its
+//! address is known. So the address of each load must depend on the key. Where it does not already,
+//! the code adds a zero to it that is computed from the key:
+//!
+//! ```text
+//! ldr  x17, [x0]          the key
+//! cmp  x17, #7
+//! b.ne miss
+//! eor  x17, x17, x17      zero, but only once the key has been loaded
+//! add  x17, x0, x17
+//! ldr  x0, [x17, #16]     the field
+//! ```
+//!
+//! The zero is made in [`JUMP`], which no handler's values are in. So a handler needs no more
+//! registers for this.
+
+use super::{Emitter, FIRST};
+use crate::arch::aarch64::abi::JUMP;
+use crate::arch::aarch64::encode::{Op, Reg, Transfer, instruction};
+use crate::arch::handler::{Address, Input, Instruction, Operator};
+use crate::stubs::action::Exit;
+use crate::stubs::plan::Layout;
+
+/// Where a handler finds something that depends on the key, as it starts.
+#[derive(Clone, Copy)]
+pub(super) enum Dependency {
+    /// No key was loaded, or a barrier has come since.
+    NotNeeded,
+    /// This register depends on each word of the key that was loaded.
+    One(Reg),
+    /// One of these registers depends on the first word, and the other on the second.
+    Two(Reg, Reg),
+}
+
+/// The *carriers* are the registers whose values depend on the whole key. The oldest comes first,
+/// since it is the likeliest to be ready.
+#[derive(Clone)]
+struct Carriers(Vec<Reg>);
+
+impl Carriers {
+    fn has(&self, register: Reg) -> bool {
+        self.0.contains(&register)
+    }
+
+    fn has_input(&self, input: Input) -> bool {
+        matches!(input, Input::Register(register) if self.has(register))
+    }
+
+    fn has_part_of(&self, address: Address<Reg>) -> bool {
+        self.has(address.base) || address.index.is_some_and(|index| self.has(index))
+    }
+
+    /// Notes that `register` has been written.
+    fn set(&mut self, register: Reg, is_carrier: bool) {
+        self.0.retain(|&it| it != register);
+        if is_carrier {
+            self.0.push(register);
+        }
+    }
+
+    /// Notes what `instruction` writes. Each load is taken to be in order.
+    fn follow(&mut self, instruction: Instruction) {
+        match instruction {
+            Instruction::Move { to, from } => self.set(to, self.has_input(from)),
+            Instruction::Arithmetic { to, left, right, .. } => {
+                self.set(to, self.has(left) || self.has_input(right));
+            }
+            Instruction::Load { to, address, .. } => {
+                self.set(to, true);
+                // The backend may add up such an address in `JUMP`.
+                if address.index.is_some() {
+                    self.set(JUMP, false);
+                }
+            }
+            _ => {}
+        }
+        if has_constant_in_jump(instruction) {
+            self.set(JUMP, false);
+        }
+    }
+
+    /// Whether `instructions` have a load, and the address of the first does not depend on the key.
+    fn miss_first_load(mut self, instructions: &[Instruction]) -> bool {
+        for &instruction in instructions {
+            if let Instruction::Load { address, .. } = instruction {
+                return !self.has_part_of(address);
+            }
+            self.follow(instruction);
+        }
+        false
+    }
+}
+
+/// Whether an arithmetic instruction or a load has a constant that fits no immediate, and is
+/// therefore built in [`JUMP`].
+fn has_constant_in_jump(instruction: Instruction) -> bool {
+    let fits = |op, value| instruction::immediate(op, JUMP, JUMP, value).is_some();
+    match instruction {
+        Instruction::Arithmetic { operator, right: Input::Immediate(value), .. } => {
+            match operator {
+                Operator::Add => !fits(Op::Add, value),
+                Operator::And => !fits(Op::And, value),
+                Operator::ShiftLeft | Operator::ShiftRight => false,
+            }
+        }
+        Instruction::Load { size, to, address: Address { base, index: None, offset } } => {
+            instruction::transfer(Transfer::Load, size, to, base, offset.into()).is_none()
+        }
+        Instruction::Load { address, .. } => !fits(Op::Add, address.offset as u64),
+        _ => false,
+    }
+}
+
+/// Whether the first word of the family's key involves a load, and whether the second does.
+fn loaded_words(layout: &Layout) -> (bool, bool) {
+    let second = layout.second_key.as_ref().is_some_and(|key| key.path.has_load());
+    (layout.key.path.has_load(), second)
+}
+
+impl Emitter<'_> {
+    /// Whether a guard of two words that leads to `exits` must copy its first word to `third`, since
+    /// the second word is then computed in the same register.
+    pub(super) fn must_keep_first_word(&self, mut exits: impl Iterator<Item = Exit>) -> bool {
+        let layout = self.layout;
+        layout.second_key.is_some()
+            && layout.key.path.has_load()
+            && exits.any(|exit| layout.handlers.get(exit.handler).0.has_load(&layout.field_base))
+    }
+
+    /// The dependency at an exit whose operands are baked in. A chain has left the word that it
+    /// compared last in [`FIRST`], and the first of two words in `third`. A set test shares these
+    /// exits, and has left in both registers something that depends on the whole key.
+    pub(super) fn dependency_after_guard(&self) -> Dependency {
+        match loaded_words(self.layout) {
+            _ if !self.is_keyed => Dependency::NotNeeded,
+            (false, false) => Dependency::NotNeeded,
+            (true, true) => Dependency::Two(self.third, FIRST),
+            (true, false) if self.layout.second_key.is_some() => Dependency::One(self.third),
+            (true, false) | (false, true) => Dependency::One(FIRST),
+        }
+    }
+
+    /// The dependency of a handler that has in `register` something from a table's slot. The
+    /// address of that slot was computed from both words.
+    pub(super) fn dependency_through_table(&self, register: Reg) -> Dependency {
+        match loaded_words(self.layout) {
+            _ if !self.is_keyed => Dependency::NotNeeded,
+            (false, false) => Dependency::NotNeeded,
+            _ => Dependency::One(register),
+        }
+    }
+
+    /// Emits a handler's `instructions`, with an address dependency for each load that lacks one.
+    pub(super) fn emit_in_order(&mut self, instructions: &[Instruction], dependency: Dependency) {
+        let has_load = instructions.iter().any(|it| matches!(it, Instruction::Load { .. }));
+        let source = match dependency {
+            Dependency::One(register) if has_load => register,
+            Dependency::Two(first, second) if has_load => {
+                self.asm.emit(instruction::registers(Op::Eor, JUMP, first, second, 0));
+                JUMP
+            }
+            _ => {
+                for &instruction in instructions {
+                    self.instruction(instruction);
+                }
+                return;
+            }
+        };
+
+        // The handler may overwrite `source`, and a constant may overwrite the zero. So the zero is
+        // made at once, and goes into the first arithmetic or load. The compiler starts with the
+        // address of the first load, so that is where it ends up. From then on some value that
+        // the handler still needs is a carrier, until all its loads are done.
+        let mut carriers = Carriers(vec![source]);
+        let mut has_zero = carriers.clone().miss_first_load(instructions);
+        if has_zero {
+            self.zero_from_key(&mut carriers);
+        }
+        for mut instruction in instructions.iter().copied() {
+            let is_jump_free = !has_constant_in_jump(instruction);
+            match &mut instruction {
+                Instruction::Arithmetic { to, left, right, .. } if has_zero => {
+                    // A right operand in a register may be in `to`.
+                    let sum = if matches!(right, Input::Register(_)) { JUMP } else { *to };
+                    self.add_zero(sum, *left);
+                    carriers.set(sum, true);
+                    *left = sum;
+                    has_zero = false;
+                }
+                Instruction::Load { address, .. } if !carriers.has_part_of(*address) => {
+                    if !has_zero {
+                        self.zero_from_key(&mut carriers);
+                    }
+                    // The base keeps its value even if the sum goes there. That is the last resort,
+                    // since the VM's own later uses of that register would wait for the key too.
+                    let sum = if is_jump_free { JUMP } else { address.base };
+                    self.add_zero(sum, address.base);
+                    address.base = sum;
+                    has_zero = false;
+                }
+                _ => {}
+            }
+            self.instruction(instruction);
+            carriers.follow(instruction);
+        }
+    }
+
+    /// Puts in [`JUMP`] a zero that depends on the key.
+    fn zero_from_key(&mut self, carriers: &mut Carriers) {
+        let carrier = *carriers.0.first().expect("a value that depends on the key");
+        self.asm.emit(instruction::registers(Op::Eor, JUMP, carrier, carrier, 0));
+        if carrier != JUMP {
+            carriers.set(JUMP, true);
+        }
+    }
+
+    fn add_zero(&mut self, to: Reg, from: Reg) {
+        self.asm.emit(instruction::registers(Op::Add, to, from, JUMP, 0));
+    }
+}

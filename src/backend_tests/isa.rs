@@ -1,0 +1,14 @@
+//! What a random scenario must know of the backend that it is for.
+
+use crate::arch::{Abi, aarch64, host};
+use crate::stubs::plan::Layout;
+use crate::stubs::program::Program;
+
+pub struct Isa {
+    pub abi: &'static Abi,
+    /// Whether the layout's convention has room for the values of a handler.
+    pub fits: fn(&Layout, &Program) -> bool,
+}
+
+pub const HOST: Isa = Isa { abi: super::ABI, fits: host::lower::handler::fits };
+pub const AARCH64: Isa = Isa { abi: &aarch64::abi::LINUX, fits: aarch64::lower::handler::fits };
