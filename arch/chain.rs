@@ -1,6 +1,7 @@
 //! The decisions about a chain of guards that are the same on every ISA.
 #![forbid(unsafe_code)]
 
+use super::interval::Interval;
 use crate::stubs::action::Exit;
 use crate::stubs::dispatch::Route;
 use crate::stubs::key::{Step, is_narrow};
@@ -184,6 +185,18 @@ impl Compared {
         let shifted = key.wrapping_sub(self.addend);
         let word = shifted >> self.shift;
         (word << self.shift == shifted && (!self.narrow || word <= u32::MAX.into())).then_some(word)
+    }
+
+    /// The key that `word` gives.
+    pub fn key(&self, word: u64) -> u64 {
+        (word << self.shift).wrapping_add(self.addend)
+    }
+
+    /// A word whose compare is as long as that for any of `keys`.
+    pub fn costliest_word(&self, keys: Interval) -> u64 {
+        let words = keys.plus(Interval::of(self.addend.wrapping_neg())).shift_right(self.shift);
+        let possible = if self.narrow { words.and(Interval::UNSIGNED_32) } else { words };
+        possible.costliest()
     }
 }
 

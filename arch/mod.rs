@@ -5,8 +5,10 @@
 pub mod aarch64;
 mod chain;
 mod handler;
+mod interval;
 #[cfg(backend = "none")]
 pub mod none;
+mod slot_len;
 mod tags;
 #[cfg(test)]
 mod tests;

@@ -99,7 +99,7 @@ pub mod lower {
 
     use crate::arch::Prefix;
     use crate::stubs::key::Keys;
-    use crate::stubs::plan::{Layout, Origin, Routine};
+    use crate::stubs::plan::{Inline, Layout, Origin, Routine};
 
     pub mod handler {
         use crate::stubs::plan::Layout;
@@ -133,6 +133,10 @@ pub mod lower {
 
         pub fn assemble(&mut self, _: &Routine<'_>, _at: u64) -> usize {
             0
+        }
+
+        pub fn longest_slot(&mut self, _: Inline) -> Option<usize> {
+            Some(0)
         }
 
         pub fn lower_prefix(

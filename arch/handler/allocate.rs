@@ -2,6 +2,7 @@
 //! is parked. A constant is made afresh for each use.
 
 use super::fold::{Folded, Id, Value};
+use super::guess::Guesses;
 use super::{Address, Input, Instruction, NoRoom, Resources, Use};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,11 +25,16 @@ impl Allocator {
         &self.instructions
     }
 
-    pub fn allocate(&mut self, folded: &Folded, resources: &Resources) -> Result<(), NoRoom> {
+    pub fn allocate(
+        &mut self,
+        folded: &Folded,
+        resources: &Resources,
+        guesses: &mut Guesses,
+    ) -> Result<(), NoRoom> {
         self.instructions.clear();
         self.start(folded);
         let Allocator { instructions, states } = self;
-        Pass { folded, resources, instructions, states, held: 0 }.run()
+        Pass { folded, resources, guesses, instructions, states, held: 0 }.run()
     }
 
     /// Counts uses, and places what the handler is given.
@@ -56,6 +62,7 @@ impl Allocator {
 struct Pass<'a> {
     folded: &'a Folded,
     resources: &'a Resources,
+    guesses: &'a mut Guesses,
     instructions: &'a mut Vec<Instruction>,
     states: &'a mut [(Place, u8)],
     /// A bit for each register that must stay as it is: an input of the next instruction, or an output.
@@ -177,12 +184,12 @@ impl Pass<'_> {
     }
 
     fn input(&mut self, id: Id, purpose: Use) -> Result<Input, NoRoom> {
-        match self.folded.values[id] {
-            Value::Constant(it) if (self.resources.is_immediate)(purpose, it) => {
-                Ok(Input::Immediate(it))
-            }
-            _ => self.fetch(id).map(Input::Register),
+        if let Value::Constant(constant) = self.folded.values[id]
+            && let Some(word) = self.guesses.immediate(constant, purpose, self.resources)
+        {
+            return Ok(Input::Immediate(word));
         }
+        self.fetch(id).map(Input::Register)
     }
 
     /// A register that has `id`, and keeps it until the next [`release`](Self::release).

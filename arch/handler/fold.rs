@@ -1,7 +1,8 @@
 //! Specialises a program: constants are folded, and sums become addresses.
 
+use super::guess::Guesses;
 use super::{Address, Inputs, Operator, Resources, Source, Use};
-use crate::arch::chain::small;
+use crate::arch::interval::Interval;
 use crate::stubs::action::Operand;
 use crate::stubs::key::Step;
 use crate::stubs::plan::Layout;
@@ -14,9 +15,9 @@ pub type Id = usize;
 /// It names only earlier values.
 #[derive(Clone, Copy)]
 pub enum Value {
-    Constant(u64),
+    Constant(Interval),
     /// A constant that is treated alike whatever it is: it always takes a register.
-    Opaque(u64),
+    Opaque(Interval),
     InRegister(u8),
     Parked(u8),
     Arithmetic(Operator, Id, Id),
@@ -32,8 +33,12 @@ impl Value {
         }
     }
 
+    /// The word that the code has for it, if it is a constant.
     pub fn constant(self) -> Option<u64> {
-        if let Value::Constant(value) | Value::Opaque(value) = self { Some(value) } else { None }
+        match self {
+            Value::Constant(values) | Value::Opaque(values) => Some(values.costliest()),
+            _ => None,
+        }
     }
 }
 
@@ -48,7 +53,13 @@ pub struct Folded {
     pub target: Option<Id>,
 }
 
-impl Folded {
+/// Fills a [`Folded`] in.
+pub struct Folder<'a> {
+    pub folded: &'a mut Folded,
+    pub guesses: &'a mut Guesses,
+}
+
+impl Folder<'_> {
     pub fn fold(
         &mut self,
         layout: &Layout,
@@ -57,10 +68,10 @@ impl Folded {
         inputs: Inputs,
         folds_operands: bool,
     ) {
-        self.values.clear();
-        self.loads.clear();
-        self.stores.clear();
-        self.outputs.clear();
+        self.folded.values.clear();
+        self.folded.loads.clear();
+        self.folded.stores.clear();
+        self.folded.outputs.clear();
         let mut ids = [0; MAX_NODES];
         for (index, &node) in program.nodes.iter().enumerate() {
             let of = |node: NodeId| ids[usize::from(node)];
@@ -72,21 +83,21 @@ impl Folded {
                     None => self.field_base(layout),
                 },
                 Node::Operand(operand) => self.operand(operand, inputs, folds_operands),
-                Node::Constant(value) => self.push(Value::Constant(value)),
+                Node::Constant(value) => self.push(Value::Constant(Interval::of(value))),
                 Node::Add(left, right) => self.combine(Operator::Add, of(left), of(right)),
                 Node::And(left, right) => self.combine(Operator::And, of(left), of(right)),
-                Node::ShiftLeft(it, bits) => self.apply(Operator::ShiftLeft, of(it), bits.into()),
-                Node::ShiftRight(it, bits) => self.apply(Operator::ShiftRight, of(it), bits.into()),
+                Node::ShiftLeft(it, bits) => self.shift(Operator::ShiftLeft, of(it), bits),
+                Node::ShiftRight(it, bits) => self.shift(Operator::ShiftRight, of(it), bits),
                 Node::Load(Access { size, base, offset }) => self.load(size, of(base), offset),
             };
         }
         let of = |node: NodeId| ids[usize::from(node)];
         for &(Access { size, base, offset }, value) in program.stores.iter() {
             let (indexed, value) = (self.address(of(base), offset, true), of(value));
-            let needs_scratch = |&id: &Id| match self.values[id] {
+            let needs_scratch = |&id: &Id| match self.folded.values[id] {
                 Value::InRegister(register) => resources.scratch.contains(&register),
                 Value::Constant(it) if id == value => {
-                    !(resources.is_immediate)(Use::Store(size), it)
+                    self.guesses.immediate(it, Use::Store(size), resources).is_none()
                 }
                 _ => true,
             };
@@ -95,23 +106,28 @@ impl Folded {
             let fits =
                 !is_address_too && parts.filter(needs_scratch).count() <= resources.scratch.len();
             let address = if fits { indexed } else { self.address(of(base), offset, false) };
-            self.stores.push((size, address, value));
+            self.folded.stores.push((size, address, value));
         }
         let outputs = program.outputs.iter();
-        self.outputs.extend(outputs.map(|&(output, it)| (layout.registers.of(output), of(it))));
-        self.outputs.sort_by_key(|(register, _)| resources.scratch.contains(register));
-        self.target = program.target.map(of);
+        self.folded
+            .outputs
+            .extend(outputs.map(|&(output, it)| (layout.registers.of(output), of(it))));
+        self.folded.outputs.sort_by_key(|(register, _)| resources.scratch.contains(register));
+        self.folded.target = program.target.map(of);
     }
 
     fn push(&mut self, value: Value) -> Id {
-        self.values.push(value);
-        self.values.len() - 1
+        self.folded.values.push(value);
+        self.folded.values.len() - 1
     }
 
     /// One value stands for a register, however often it is named.
     fn register(&mut self, number: u8) -> Id {
-        let known =
-            self.values.iter().position(|it| matches!(*it, Value::InRegister(n) if n == number));
+        let known = self
+            .folded
+            .values
+            .iter()
+            .position(|it| matches!(*it, Value::InRegister(n) if n == number));
         known.unwrap_or_else(|| self.push(Value::InRegister(number)))
     }
 
@@ -132,42 +148,51 @@ impl Folded {
     fn field_base(&mut self, layout: &Layout) -> Id {
         let start = self.register(layout.registers.arguments[layout.field_base.argument]);
         layout.field_base.steps.iter().fold(start, |word, &step| match step {
-            Step::And(mask) => self.apply(Operator::And, word, mask),
-            Step::Add(addend) => self.apply(Operator::Add, word, addend),
-            Step::ShiftLeft(bits) => self.apply(Operator::ShiftLeft, word, bits.into()),
-            Step::ShiftRight(bits) => self.apply(Operator::ShiftRight, word, bits.into()),
+            Step::And(mask) => self.apply(Operator::And, word, Interval::of(mask)),
+            Step::Add(addend) => self.apply(Operator::Add, word, Interval::of(addend)),
+            Step::ShiftLeft(bits) => self.shift(Operator::ShiftLeft, word, bits),
+            Step::ShiftRight(bits) => self.shift(Operator::ShiftRight, word, bits),
             Step::Load { width, offset } => self.load(width.into(), word, offset),
         })
     }
 
     fn load(&mut self, size: Size, base: Id, offset: i32) -> Id {
-        let id = self.push(Value::Load(size, self.address(base, offset, true)));
-        self.loads.push(id);
+        let address = self.address(base, offset, true);
+        let id = self.push(Value::Load(size, address));
+        self.folded.loads.push(id);
         id
     }
 
     /// Of a commutative `operator`.
     fn combine(&mut self, operator: Operator, left: Id, right: Id) -> Id {
-        match (self.values[left], self.values[right]) {
+        match (self.folded.values[left], self.folded.values[right]) {
             (_, Value::Constant(value)) => self.apply(operator, left, value),
             (Value::Constant(value), _) => self.apply(operator, right, value),
             _ => self.push(Value::Arithmetic(operator, left, right)),
         }
     }
 
-    fn apply(&mut self, operator: Operator, id: Id, constant: u64) -> Id {
-        if let Value::Constant(value) = self.values[id] {
+    fn shift(&mut self, operator: Operator, id: Id, bits: u8) -> Id {
+        self.apply(operator, id, Interval::of(bits.into()))
+    }
+
+    fn apply(&mut self, operator: Operator, id: Id, constant: Interval) -> Id {
+        if let Value::Constant(value) = self.folded.values[id] {
+            let bits = || constant.exact().expect("a shift by a known amount") as u8;
             return self.push(Value::Constant(match operator {
-                Operator::Add => value.wrapping_add(constant),
-                Operator::And => value & constant,
-                Operator::ShiftLeft => value << constant,
-                Operator::ShiftRight => value >> constant,
+                Operator::Add => value.plus(constant),
+                Operator::And => value.and(constant),
+                Operator::ShiftLeft => value.shift_left(bits()),
+                Operator::ShiftRight => value.shift_right(bits()),
             }));
         }
+        let identity = if operator == Operator::And { u64::MAX } else { 0 };
+        if self.guesses.within(constant, Interval::of(identity)).is_some() {
+            return id;
+        }
         match (operator, self.addend(id)) {
-            _ if constant == if operator == Operator::And { u64::MAX } else { 0 } => id,
             (Operator::Add, Some((rest, addend))) => {
-                self.apply(operator, rest, addend.wrapping_add(constant))
+                self.apply(operator, rest, addend.plus(constant))
             }
             _ => {
                 let constant = self.push(Value::Constant(constant));
@@ -177,27 +202,39 @@ impl Folded {
     }
 
     /// The value as another plus a constant, if it is one.
-    fn addend(&self, id: Id) -> Option<(Id, u64)> {
-        let Value::Arithmetic(Operator::Add, left, right) = self.values[id] else { return None };
-        if let Value::Constant(addend) = self.values[right] { Some((left, addend)) } else { None }
+    fn addend(&self, id: Id) -> Option<(Id, Interval)> {
+        let Value::Arithmetic(Operator::Add, left, right) = self.folded.values[id] else {
+            return None;
+        };
+        if let Value::Constant(addend) = self.folded.values[right] {
+            Some((left, addend))
+        } else {
+            None
+        }
     }
 
-    fn address(&self, base: Id, mut offset: i32, may_index: bool) -> Address<Id> {
-        let mut without_addend = |id| {
-            let sum = |(rest, addend): (Id, u64)| {
-                Some((rest, small(addend.wrapping_add_signed(offset.into()))?))
-            };
-            let rest;
-            (rest, offset) = self.addend(id).and_then(sum).unwrap_or((id, offset));
-            rest
-        };
-        let base = without_addend(base);
-        let (base, index) = match self.values[base] {
+    fn address(&mut self, base: Id, offset: i32, may_index: bool) -> Address<Id> {
+        let mut offset = Interval::of(offset as u64);
+        let base = self.without_addend(base, &mut offset);
+        let (base, index) = match self.folded.values[base] {
             Value::Arithmetic(Operator::Add, left, right) if may_index => {
-                (without_addend(left), Some(without_addend(right)))
+                let left = self.without_addend(left, &mut offset);
+                (left, Some(self.without_addend(right, &mut offset)))
             }
             _ => (base, None),
         };
-        Address { base, index, offset }
+        Address { base, index, offset: offset.costliest() as i32 }
+    }
+
+    /// If the value is another plus a constant, and `offset` has room for that, moves the constant
+    /// there and returns the other value.
+    fn without_addend(&mut self, id: Id, offset: &mut Interval) -> Id {
+        if let Some((rest, addend)) = self.addend(id)
+            && let Some(sum) = self.guesses.within(offset.plus(addend), Interval::SIGNED_32)
+        {
+            *offset = sum;
+            return rest;
+        }
+        id
     }
 }

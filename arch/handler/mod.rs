@@ -6,10 +6,13 @@
 
 mod allocate;
 mod fold;
+mod guess;
 
 use allocate::Allocator;
-use fold::Folded;
+use fold::{Folded, Folder};
+use guess::Guesses;
 
+use super::interval::Interval;
 use crate::stubs::action::{Exit, OPERANDS, Operand};
 use crate::stubs::plan::Layout;
 use crate::stubs::program::{Program, Size};
@@ -33,7 +36,8 @@ pub enum Use {
 /// Where an operand is as the handler starts.
 #[derive(Clone, Copy)]
 pub enum Source {
-    Known(u64),
+    /// It is baked in. It has more than one value only in code that is compiled to be measured.
+    Known(Interval),
     /// A scratch register.
     Register(u8),
     Parked(u8),
@@ -47,15 +51,25 @@ pub struct Inputs {
     pub operands: [Source; 3],
     /// A scratch register in which a guard has left the field base.
     pub field_base: Option<u8>,
+    /// The answers to the compiler's [guesses](guess), which it makes only for intervals.
+    pub answers: u32,
 }
 
 impl Inputs {
     pub fn new(operands: [Source; 3]) -> Inputs {
-        Inputs { operands, field_base: None }
+        Inputs { operands, field_base: None, answers: 0 }
     }
 
     pub fn of(exit: Exit) -> Inputs {
-        Inputs::new(OPERANDS.map(|operand| Source::Known(exit.get(operand))))
+        Inputs::new(OPERANDS.map(|operand| Source::Known(Interval::of(exit.get(operand)))))
+    }
+
+    /// Any operands with no more bits than those of `exit`. The code is not meant to be run. It is
+    /// as long as that for any such operands that give the same `answers`.
+    pub fn up_to(exit: Exit, answers: u32) -> Inputs {
+        let [first, second] = exit.words.map(Interval::up_to);
+        let operands = [first, second, Interval::up_to_signed(exit.offset)].map(Source::Known);
+        Inputs { answers, ..Inputs::new(operands) }
     }
 
     /// With one operand in a register, as a table's probe leaves it.
@@ -134,11 +148,13 @@ pub struct Compiler {
     resources: Resources,
     folded: Folded,
     allocator: Allocator,
+    guesses: Guesses,
 }
 
 impl Compiler {
     pub fn new(resources: Resources) -> Compiler {
-        Compiler { resources, folded: Folded::default(), allocator: Allocator::default() }
+        let (folded, allocator, guesses) = Default::default();
+        Compiler { resources, folded, allocator, guesses }
     }
 
     /// `program` has passed [`check`](Self::check) for such inputs.
@@ -148,11 +164,17 @@ impl Compiler {
         program: &Program,
         inputs: Inputs,
     ) -> &[Instruction] {
+        self.guesses = Guesses::new(inputs.answers);
         // Folding saves registers nearly always. If it does not, the checked way will do.
         self.attempt(layout, program, inputs, true)
             .or_else(|NoRoom| self.attempt(layout, program, Inputs::new(inputs.operands), false))
             .expect("a handler that was checked when it was built");
         self.allocator.instructions()
+    }
+
+    /// How many guesses the latest [`compile`](Self::compile) made.
+    pub fn guesses_made(&self) -> u32 {
+        self.guesses.made()
     }
 
     /// Whether `program` compiles whatever its operands are, and wherever a stub may have them.
@@ -162,7 +184,7 @@ impl Compiler {
         program: &Program,
         by_miss: Inputs,
     ) -> Result<(), NoRoom> {
-        let baked = Inputs::new([Source::Known(0); 3]);
+        let baked = Inputs::new([Source::Known(Interval::of(0)); 3]);
         let mut ways = vec![baked, by_miss];
         for &register in &self.resources.scratch {
             ways.extend(OPERANDS.map(|operand| baked.with(operand, register)));
@@ -179,7 +201,8 @@ impl Compiler {
         inputs: Inputs,
         folds_operands: bool,
     ) -> Result<(), NoRoom> {
-        self.folded.fold(layout, program, &self.resources, inputs, folds_operands);
-        self.allocator.allocate(&self.folded, &self.resources)
+        let Compiler { resources, folded, allocator, guesses } = self;
+        Folder { folded, guesses }.fold(layout, program, resources, inputs, folds_operands);
+        allocator.allocate(folded, resources, guesses)
     }
 }

@@ -11,6 +11,7 @@ mod programs;
 mod property;
 mod random;
 mod scenario;
+mod slot_len;
 mod space;
 mod stepper;
 mod tables;

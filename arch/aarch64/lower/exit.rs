@@ -5,6 +5,7 @@ use crate::arch::aarch64::abi::JUMP;
 use crate::arch::aarch64::encode::{self, Condition, Op, Reg, Target, Transfer, instruction};
 use crate::arch::chain::Outcome;
 use crate::arch::handler::Inputs;
+use crate::stubs::action::Exit;
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
 use crate::stubs::program::Size;
@@ -36,11 +37,15 @@ impl Emitter<'_> {
             }
             Outcome::Exit(exit, counter) => {
                 self.count(counter);
-                self.handler(exit.handler, Inputs::of(exit), self.dependency_after_guard());
+                self.handler(exit.handler, self.inputs(exit), self.dependency_after_guard());
             }
             Outcome::Second(first) => self.second_word(first),
             Outcome::Unguarded => self.unguarded_pair(),
         }
+    }
+
+    fn inputs(&self, exit: Exit) -> Inputs {
+        self.answers.map_or(Inputs::of(exit), |answers| Inputs::up_to(exit, answers))
     }
 
     pub(super) fn emit_deferred(&mut self) {

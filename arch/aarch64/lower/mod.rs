@@ -20,8 +20,9 @@ use super::encode::{Assembler, Label, Reg, Target, instruction};
 use crate::arch::Prefix;
 use crate::arch::chain::{Deferred, Outcome};
 use crate::arch::handler::Compiler;
+use crate::arch::slot_len::{self, Measurement};
 use crate::stubs::key::{KeyLayout, Keys};
-use crate::stubs::plan::{Layout, Origin, Otherwise, Plan, Routine};
+use crate::stubs::plan::{Inline, Layout, Origin, Otherwise, Plan, Routine};
 use crate::stubs::table::Probe;
 
 /// Keys and addresses are computed here.
@@ -83,6 +84,17 @@ impl Lowering {
         self.bytes().len()
     }
 
+    /// The length of the longest slot's body for a case with the handler of `largest`, and numbers
+    /// that have no more bits, as [`slot_len::longest`] gives it. It leaves no routine to link.
+    pub fn longest_slot(&mut self, largest: Inline) -> Option<usize> {
+        slot_len::longest(&Arc::clone(&self.layout), largest, |case, fallback, answers| {
+            let emitter = self.emitter(0, 0);
+            Emitter { is_inline: true, answers: Some(answers), ..emitter }
+                .slot(Some(case), fallback);
+            Measurement { len: self.bytes().len(), guesses: self.compiler.guesses_made() }
+        })
+    }
+
     /// A stub with one guard that ends at `callee` and falls through into it, if it fits in `room`.
     /// No stub changes the register that may hold an origin.
     pub fn lower_prefix(
@@ -118,6 +130,7 @@ impl Lowering {
             plan: Plan { guards: &[], otherwise: Otherwise::Miss, remainder: None },
             tables: &[],
             is_inline: false,
+            answers: None,
             is_keyed: true,
             keeps_first_word: false,
             at,
@@ -141,6 +154,8 @@ struct Emitter<'a> {
     tables: &'a [Probe],
     /// It is a slot's body, so no call has been made.
     is_inline: bool,
+    /// If the code is only to be measured, the answers for the handler compiler's guesses.
+    answers: Option<u32>,
     /// The key chooses the action. That of a bound site is the same for every receiver.
     is_keyed: bool,
     /// The guard copies the first of two words to `third`, for the handler's loads to depend on.

@@ -5,6 +5,7 @@ use crate::arch::chain::Outcome;
 use crate::arch::handler::Inputs;
 use crate::arch::x86_64::encode::Operand::Register;
 use crate::arch::x86_64::encode::{Condition, Reg, Target};
+use crate::stubs::action::Exit;
 use crate::stubs::plan::Counter;
 
 impl Emitter<'_> {
@@ -36,7 +37,7 @@ impl Emitter<'_> {
             Outcome::Exit(exit, counter) => {
                 self.count(counter, self.first);
                 let field_base = (has_field_base && counter.is_none()).then_some(self.first);
-                self.handler(exit.handler, Inputs { field_base, ..Inputs::of(exit) });
+                self.handler(exit.handler, Inputs { field_base, ..self.inputs(exit) });
             }
             Outcome::Second(first) => self.second_word(first),
             Outcome::Unguarded => self.unguarded_pair(),
@@ -46,6 +47,10 @@ impl Emitter<'_> {
             }
             Outcome::Miss => self.jump(self.miss, self.first),
         }
+    }
+
+    fn inputs(&self, exit: Exit) -> Inputs {
+        self.answers.map_or(Inputs::of(exit), |answers| Inputs::up_to(exit, answers))
     }
 
     pub(super) fn emit_deferred(&mut self) {

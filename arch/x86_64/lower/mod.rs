@@ -24,9 +24,10 @@ use super::template::{Form, Setting, Templates, Words};
 use crate::arch::Prefix;
 use crate::arch::chain::{Compared, Deferred, Outcome};
 use crate::arch::handler::Compiler;
+use crate::arch::slot_len::{self, Measurement};
 use crate::stubs::action::Exit;
 use crate::stubs::key::{KeyLayout, Keys, Width};
-use crate::stubs::plan::{Guard, Layout, Origin, Otherwise, Parking, Plan, Routine};
+use crate::stubs::plan::{Guard, Inline, Layout, Origin, Otherwise, Parking, Plan, Routine};
 use crate::stubs::table::Probe;
 
 /// An address this close to a routine's start is within rel32 range of all of it.
@@ -130,6 +131,17 @@ impl Lowering {
         }
     }
 
+    /// The length of the longest slot's body for a case with the handler of `largest`, and numbers
+    /// that have no more bits, as [`slot_len::longest`] gives it. It leaves no routine to link.
+    pub fn longest_slot(&mut self, largest: Inline) -> Option<usize> {
+        slot_len::longest(&Arc::clone(&self.layout), largest, |case, fallback, answers| {
+            let emitter = self.emitter(Origin::ReturnAddress, 0, 0);
+            Emitter { is_inline: true, answers: Some(answers), ..emitter }
+                .slot(Some(case), fallback);
+            Measurement { len: self.assembler.relax(), guesses: self.compiler.guesses_made() }
+        })
+    }
+
     /// A stub with one guard that ends at `callee` and falls through into it, if it fits in `room`.
     #[inline]
     pub fn lower_prefix(
@@ -210,6 +222,7 @@ impl Lowering {
             plan: Plan { guards: &[], otherwise: Otherwise::Miss, remainder: None },
             tables: &[],
             is_inline: false,
+            answers: None,
             has_field_base: false,
             at,
             miss,
@@ -234,6 +247,8 @@ struct Emitter<'a> {
     tables: &'a [Probe],
     /// It is a slot's body, so no call has been made.
     is_inline: bool,
+    /// If the code is only to be measured, the answers for the handler compiler's guesses.
+    answers: Option<u32>,
     /// The latest compare has left the field base in `first`.
     has_field_base: bool,
     at: u64,

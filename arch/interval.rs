@@ -1,0 +1,102 @@
+//! The values that a constant may have, for code that is measured before its numbers are known.
+#![forbid(unsafe_code)]
+
+/// Bits with no pattern that an instruction could make use of. No byte is all zeros or all ones,
+/// and nothing repeats. It is odd, so as an offset it is unaligned.
+const IRREGULAR: u64 = 0x5a69_96a5_6c93_3955;
+/// Numbers of up to this many bits are all alike to both ISAs, but for a few that are cheaper.
+const FEWEST_BITS: u32 = 7;
+
+/// The words from `low` to `high`, read as signed. A constant that is known is an interval of one.
+///
+/// The result of each operation has every result of that operation on words, and may have more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Interval {
+    low: i64,
+    high: i64,
+}
+
+impl Interval {
+    const ALL: Interval = Interval { low: i64::MIN, high: i64::MAX };
+    pub const SIGNED_32: Interval = Interval { low: i32::MIN as i64, high: i32::MAX as i64 };
+    pub const UNSIGNED_32: Interval = Interval { low: 0, high: u32::MAX as i64 };
+
+    pub fn of(word: u64) -> Interval {
+        Interval { low: word as i64, high: word as i64 }
+    }
+
+    /// The words that have no more bits than `word`.
+    pub fn up_to(word: u64) -> Interval {
+        match word.leading_zeros() {
+            0 => Interval::ALL,
+            zeros => Interval { low: 0, high: i64::MAX >> (zeros - 1) },
+        }
+    }
+
+    /// The offsets of either sign that need no more bits than `offset`.
+    pub fn up_to_signed(offset: i32) -> Interval {
+        let magnitude = if offset < 0 { !offset } else { offset };
+        let high = Interval::up_to(magnitude as u64).high;
+        if offset == 0 { Interval::of(0) } else { Interval { low: !high, high } }
+    }
+
+    /// Its word, if it has only one.
+    pub fn exact(self) -> Option<u64> {
+        (self.low == self.high).then_some(self.low as u64)
+    }
+
+    pub fn contains(self, word: u64) -> bool {
+        (self.low..=self.high).contains(&(word as i64))
+    }
+
+    /// The words that are in both, if there are any.
+    pub fn intersection(self, other: Interval) -> Option<Interval> {
+        let (low, high) = (self.low.max(other.low), self.high.min(other.high));
+        (low <= high).then_some(Interval { low, high })
+    }
+
+    pub fn plus(self, other: Interval) -> Interval {
+        let (low, low_wraps) = self.low.overflowing_add(other.low);
+        let (high, high_wraps) = self.high.overflowing_add(other.high);
+        if low_wraps == high_wraps && low <= high { Interval { low, high } } else { Interval::ALL }
+    }
+
+    pub fn and(self, other: Interval) -> Interval {
+        if let (Some(left), Some(right)) = (self.exact(), other.exact()) {
+            return Interval::of(left & right);
+        }
+        // The result is no greater than either input, if that is not negative.
+        let limits = [self, other].into_iter().filter(|it| it.low >= 0).map(|it| it.high);
+        limits.min().map_or(Interval::ALL, |high| Interval { low: 0, high })
+    }
+
+    pub fn shift_left(self, bits: u8) -> Interval {
+        let (low, high) = (self.low << bits, self.high << bits);
+        let loses_nothing = low >> bits == self.low && high >> bits == self.high;
+        if loses_nothing || self.low == self.high { Interval { low, high } } else { Interval::ALL }
+    }
+
+    /// The shift is logical.
+    pub fn shift_right(self, bits: u8) -> Interval {
+        let shifted = |word: i64| (word as u64 >> bits) as i64;
+        if bits == 0 || (self.low < 0) == (self.high < 0) {
+            Interval { low: shifted(self.low), high: shifted(self.high) }
+        } else {
+            Interval { low: 0, high: shifted(-1) }
+        }
+    }
+
+    /// A word whose code is as long as that of any in the interval, in any instruction of either
+    /// ISA. It has as many bits as the longest, and is negative if any is. It need not be one of
+    /// them, unless there is only one.
+    pub fn costliest(self) -> u64 {
+        if let Some(word) = self.exact() {
+            return word;
+        }
+        let magnitude = (self.high.max(0) | !self.low.min(-1)) as u64;
+        let bits = (u64::BITS - magnitude.leading_zeros()).max(FEWEST_BITS);
+        let top = 1 << (bits - 1);
+        let word = top | IRREGULAR & (top - 1);
+        if self.low < 0 { word.wrapping_neg() } else { word }
+    }
+}

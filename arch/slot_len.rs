@@ -1,0 +1,108 @@
+//! Which cases to measure, to learn how long an inline slot must be.
+//!
+//! A slot that is sized for one case must hold each case with the same handler whose numbers have
+//! no more bits. A smaller number can need longer code, so it is not enough to measure that case:
+//!
+//! - The guard for an immediate's key cannot fuse the tests for immediates into one.
+//! - On aarch64 an unaligned offset, or a number with no regular pattern, takes more instructions.
+//! - A guard compares the key less its base, and a handler folds its operands into other constants.
+//!
+//! So the backends compile the handler for [intervals](Interval) of operands, behind each kind of
+//! guard that is listed here.
+#![forbid(unsafe_code)]
+
+use super::chain::Compared;
+use super::interval::Interval;
+use crate::stubs::key::{KeyLayout, Keys};
+use crate::stubs::plan::{Fallback, Inline, Layout};
+
+/// The most guesses whose every combination is measured. A handler needs one or two for each
+/// distinct place where it uses an operand.
+const MOST_GUESSES: u32 = 16;
+
+pub struct Measurement {
+    pub len: usize,
+    /// How many guesses the handler's compiler made.
+    pub guesses: u32,
+}
+
+/// The greatest length of a slot's body for any case like `largest` whose numbers have no more
+/// bits, wherever its call is. `None` if the handler needs too many guesses to tell.
+///
+/// `measure` compiles a body for operands up to those of its case, with these answers to the guesses.
+pub fn longest(
+    layout: &Layout,
+    largest: Inline,
+    mut measure: impl FnMut(Inline, Fallback, u32) -> Measurement,
+) -> Option<usize> {
+    // A bound site has no guard.
+    let mut guards = vec![None];
+    if let Some(keys) = largest.key {
+        let seconds = match &layout.second_key {
+            Some(second_key) => costliest_keys(layout, second_key, keys.second),
+            None => vec![0],
+        };
+        for first in costliest_keys(layout, &layout.key, keys.first) {
+            guards.extend(seconds.iter().map(|&second| Some(Keys { first, second })));
+        }
+    }
+
+    // A handler's code has two forms. One follows the guard for classes, which is the last: that
+    // may leave it the field base, or a key to depend on. The other is as it is with no guard.
+    let mut costliest = Vec::new();
+    for key in [None, guards[guards.len() - 1]] {
+        let case = Inline { key, ..largest };
+        costliest.push(costliest_answers(|answers| measure(case, Fallback::At(0), answers))?);
+    }
+    costliest.dedup();
+
+    let mut longest = 0;
+    for key in guards {
+        for &answers in &costliest {
+            for fallback in [Fallback::At(0), Fallback::Next] {
+                longest = longest.max(measure(Inline { key, ..largest }, fallback, answers).len);
+            }
+        }
+    }
+    Some(longest)
+}
+
+/// The answers that give the longest code.
+fn costliest_answers(mut measure: impl FnMut(u32) -> Measurement) -> Option<u32> {
+    let (mut costliest, mut longest) = (0, 0);
+    // Each set of answers is tried once. The next differs in one guess that comes after its last "yes".
+    let mut untried = vec![0_u32];
+    while let Some(answers) = untried.pop() {
+        let Measurement { len, guesses } = measure(answers);
+        if guesses > MOST_GUESSES {
+            return None;
+        }
+        if len > longest {
+            (costliest, longest) = (answers, len);
+        }
+        let after_last_yes = u32::BITS - answers.leading_zeros();
+        untried.extend((after_last_yes..guesses).map(|guess| answers | 1 << guess));
+    }
+    Some(costliest)
+}
+
+/// The keys of one word that stand for all with no more bits than `largest`: each such immediate's,
+/// and last of all one for the classes.
+fn costliest_keys(layout: &Layout, key: &KeyLayout, largest: u64) -> Vec<u64> {
+    let (all, compared) = (Interval::up_to(largest), Compared::new(&key.path.steps));
+    let mut keys = Vec::from_iter(key.immediates.iter().map(|immediate| immediate.key));
+
+    // By chance the costliest word may be special, and then a neighbour of it will do.
+    let mut word = compared.costliest_word(all);
+    while word > 0
+        && (keys.contains(&compared.key(word)) || layout.registers.holding(word).is_some())
+    {
+        word -= 1;
+    }
+
+    keys.retain(|&key| all.contains(key));
+    keys.sort_unstable();
+    keys.dedup();
+    keys.push(compared.key(word));
+    keys
+}

@@ -1,0 +1,132 @@
+//! A slot that is sized for one case holds every case whose numbers have no more bits, on both ISAs.
+
+use fastrand::Rng;
+
+use super::isa::{self, Isa};
+use super::random::{self, pick};
+use super::scenario::Scenario;
+use super::space::Space;
+use crate::arch::{aarch64, x86_64};
+use crate::stubs::action::{Exit, HandlerId, Operand};
+use crate::stubs::key::{KeyLayout, Keys};
+use crate::stubs::plan::{Fallback, Inline, Layout, Routine};
+use crate::stubs::program::{Access, Node, Program, Size};
+
+/// `PICACHE_BACKEND_SEEDS` asks for more.
+const SEEDS: u64 = 600;
+/// How many smaller cases are tried in each slot.
+const CASES: usize = 48;
+
+/// Sizes a slot for the first case, checks that it holds each of the others, and returns how many
+/// of its bytes none of them needed.
+type SpareBytes = fn(&Layout, Inline, &[(Inline, Fallback)]) -> usize;
+
+/// The [`SpareBytes`] of a backend. The backends have the same methods, but share no trait.
+macro_rules! spare_bytes {
+    ($backend:ident) => {
+        |layout, largest, cases| {
+            let mut lowering = $backend::lower::Lowering::new(layout.clone().into());
+            let room = lowering.longest_slot(largest).unwrap();
+            let mut longest = 0;
+            for &(case, fallback) in cases {
+                let code = lowering.lower(Routine::Slot { case: Some(case), fallback }, 0);
+                assert!(
+                    code.len() <= room,
+                    "{room} bytes for {largest:x?} do not hold {case:x?} in {layout:x?}\n{}",
+                    $backend::disassemble(code, 0)
+                );
+                longest = longest.max(code.len());
+            }
+            room - longest
+        }
+    };
+}
+
+const BACKENDS: [(Isa, SpareBytes); 2] =
+    [(isa::X86_64, spare_bytes!(x86_64)), (isa::AARCH64, spare_bytes!(aarch64))];
+
+#[test]
+fn a_slot_holds_every_smaller_case() {
+    let space = Space::new();
+    let seeds = std::env::var("PICACHE_BACKEND_SEEDS").map_or(SEEDS, |it| it.parse().unwrap());
+    for (isa, spare_bytes) in BACKENDS {
+        let mut filled = 0;
+        for seed in 0..seeds {
+            space.reset();
+            let rng = &mut Rng::with_seed(seed);
+            let Scenario { layout, mut handlers, .. } = Scenario::random_for(&isa, rng, &space);
+            handlers.retain(|&id| layout.handlers.get(id).0.target.is_none());
+            handlers
+                .push(pick(rng, &[HandlerId::CONSTANT, HandlerId::FIELD32, HandlerId::FIELD64]));
+
+            let second = if layout.second_key.is_some() { random::word(rng) } else { 0 };
+            let keys = Keys { first: random::word(rng), second };
+            let words = [random::word(rng), random::word(rng)];
+            let exit = Exit { handler: pick(rng, &handlers), offset: random::offset(rng), words };
+            let largest = Inline { key: Some(keys), exit };
+
+            let mut cases = vec![(largest, Fallback::Next), (largest, Fallback::At(0))];
+            for _ in 0..CASES {
+                let fallback = pick(rng, &[Fallback::Next, Fallback::At(0)]);
+                cases.push((smaller_case(rng, &layout, keys, exit), fallback));
+            }
+            filled += u64::from(spare_bytes(&layout, largest, &cases) == 0);
+        }
+        // The length is not merely generous: most slots are filled to the last byte by some case.
+        assert!(filled > seeds * 3 / 4, "only {filled} of {seeds} slots were filled");
+    }
+}
+
+/// An operand of 64 bits is added to the field base once, and one of 31 bits goes in each address.
+/// Random handlers are seldom like this.
+#[test]
+fn a_slot_holds_a_smaller_operand_that_is_repeated_in_each_address() {
+    let mut nodes = vec![Node::FieldBase, Node::Operand(Operand::First), Node::Add(0, 1)];
+    nodes.extend([Node::Argument(1), Node::Add(2, 3)]);
+    let stores = [0, 8, 16, 24].map(|offset| (Access { size: Size::Bits64, base: 4, offset }, 3));
+    let program = Program {
+        nodes: nodes.into(),
+        stores: stores.to_vec().into(),
+        ..Program::leaf(&[], &[], None)
+    };
+    for (isa, spare_bytes) in BACKENDS {
+        let layout = Layout::bare(isa.abi.registers());
+        let handler = layout.handlers.add(0, 0, program.clone(), Default::default());
+        let case =
+            |first| Inline { key: None, exit: Exit { handler, offset: 0, words: [first, 0] } };
+        let smaller = (case(0x1234_5679), Fallback::Next);
+        let spare = spare_bytes(&layout, case(u64::MAX), &[smaller]);
+        assert!(spare < 32, "{spare} bytes are left over");
+    }
+}
+
+fn smaller_case(rng: &mut Rng, layout: &Layout, keys: Keys, exit: Exit) -> Inline {
+    let first = smaller_key(rng, &layout.key, keys.first);
+    let second = layout.second_key.as_ref().map_or(0, |it| smaller_key(rng, it, keys.second));
+    let is_bound = rng.u8(..16) == 0;
+    let words = exit.words.map(|word| smaller_word(rng, word));
+    let exit = Exit { words, offset: smaller_offset(rng, exit.offset), ..exit };
+    Inline { key: (!is_bound).then_some(Keys { first, second }), exit }
+}
+
+fn smaller_key(rng: &mut Rng, layout: &KeyLayout, largest: u64) -> u64 {
+    let of_immediate = rng.choice(&layout.immediates).map(|immediate| immediate.key);
+    match of_immediate {
+        Some(key) if key.leading_zeros() >= largest.leading_zeros() && rng.bool() => key,
+        _ => smaller_word(rng, largest),
+    }
+}
+
+/// A word with no more bits than `largest`.
+fn smaller_word(rng: &mut Rng, largest: u64) -> u64 {
+    let ones = u64::MAX.checked_shr(largest.leading_zeros()).unwrap_or(0);
+    let choices = [0, ones, rng.u64(..), rng.u64(..), rng.u64(..) & !7, random::word(rng)];
+    pick(rng, &choices) & ones
+}
+
+/// An offset of either sign with no more bits than `largest`.
+fn smaller_offset(rng: &mut Rng, largest: i32) -> i32 {
+    let magnitude = if largest < 0 { !largest } else { largest };
+    let offset = smaller_word(rng, magnitude as u64) as i32;
+    if largest != 0 && rng.bool() { !offset } else { offset }
+}
