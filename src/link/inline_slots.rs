@@ -63,13 +63,14 @@ impl Linkage {
         self.layout.handlers.find(case.exit.handler).is_some_and(|it| it.0.target.is_none())
     }
 
-    /// The length of the body for `case` wherever its call is, if a slot can hold its handler at all.
+    /// The length of the longest body for `case`, or for one like it whose numbers have no more bits,
+    /// if a slot can hold its handler at all.
     pub fn body_len(&self, case: Inline) -> Option<usize> {
         self.check_arguments().ok()?;
-        let (mut lowering, case) =
-            (Lowering::new(Arc::clone(&self.layout)), self.can_inline(case).then_some(case)?);
-        let len = |fallback| lowering.assemble(&Routine::Slot { case: Some(case), fallback }, 0);
-        [Fallback::At(0), Fallback::Next].map(len).into_iter().max()
+        if !self.can_inline(case) {
+            return None;
+        }
+        Lowering::new(Arc::clone(&self.layout)).longest_slot(case)
     }
 }
 
