@@ -29,9 +29,11 @@ use crate::status::*;
 /// point inside a slot is a safepoint.
 pub struct picache_slot(InlineSlot);
 
-/// The length of an inline slot that holds this case and others whose numbers have no more bits, or
-/// zero if none can: the action ends in a jump, or takes more than 256 bytes. Ask about the largest
-/// keys and operands that you expect. A family with one word ignores `second_key`.
+/// The length of an inline slot that holds this case, and every other of the same kind of action whose
+/// keys and operands have no more bits. That includes the keys of immediates, offsets of either sign,
+/// and a bound site's action. So ask about the largest keys and operands that you expect. It is zero if
+/// no slot can: the action ends in a jump, or takes more than 256 bytes. A family with one word ignores
+/// `second_key`.
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_family_slot_len(
     family: Option<&picache_family>,

@@ -6,7 +6,6 @@ use std::ops::Range;
 use crate::arch::host::site::BRANCH_BYTES;
 use crate::link::{MAX_SLOT_BYTES, SlotRecord};
 use crate::runtime::{Home, SlotRef};
-use crate::stubs::action::OPERANDS;
 use crate::stubs::plan::Inline;
 use crate::types::address::ExecAddr;
 use crate::{Action, Code, CodePtr, CodeWriter, Engine, Error, Family, Site, SiteId};
@@ -64,28 +63,19 @@ impl fmt::Debug for InlineSlot {
 }
 
 impl Family {
-    /// The length of an inline slot, gate included, that holds this case and others whose numbers have
-    /// no more bits. So ask about the largest keys and operands that you expect. `second_key` is
-    /// ignored in a family with one word.
+    /// The length of an inline slot, gate included, that holds this case, and every other with the
+    /// same handler whose keys and operands have no more bits. That includes the keys of
+    /// immediates, offsets of either sign, and a bound site's action. So ask about the largest keys
+    /// and operands that you expect. `second_key` is ignored in a family with one word.
     ///
     /// `None` if no slot can: the handler ends in a jump or is another family's, or it takes more than
-    /// 256 bytes.
+    /// 256 bytes. It is `None` too in the rare event that a handler uses its operands in so many
+    /// places, a dozen or so, that its code has too many forms to measure.
     pub fn slot_len(&self, key: u64, second_key: u64, action: Action) -> Option<usize> {
-        let len = |of: fn(u64) -> u64| {
-            let exit =
-                OPERANDS.into_iter().fold(action.0, |exit, it| exit.with(it, of(exit.get(it))));
-            self.core()
-                .body_len(Inline { key: Some(self.core().keys(of(key), of(second_key))), exit })
-        };
-        let longest = len(|word| word)?.max(len(irregular)?);
-        Some(BRANCH_BYTES + longest).filter(|&len| len as u64 <= MAX_SLOT_BYTES)
+        let largest = Inline { key: Some(self.core().keys(key, second_key)), exit: action.0 };
+        let len = BRANCH_BYTES + self.core().body_len(largest)?;
+        (len as u64 <= MAX_SLOT_BYTES).then_some(len)
     }
-}
-
-/// A word as long and as aligned as `word`, with no pattern that an instruction could make use of.
-fn irregular(word: u64) -> u64 {
-    let between = (u64::MAX >> 1).checked_shr(word.leading_zeros()).unwrap_or(0) & !7;
-    if (word as i64) < 0 { word } else { word & !between | 0x5a69_96a5_6c93_3958 & between }
 }
 
 impl Site {

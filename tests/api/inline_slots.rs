@@ -160,6 +160,26 @@ fn the_length_asked_for_holds_any_case_with_shorter_numbers() {
 }
 
 #[test]
+fn the_length_asked_for_holds_an_immediates_key_in_either_word() {
+    // The guard for a class tests for all three tags at once. That for one of them cannot.
+    let tagged = |argument| {
+        Key::arg(argument).immediate(7, 4, 3).immediate(3, 2, 2).immediate(1, 1, 1).load64(0)
+    };
+    let family = Engine::new().unwrap().family(tagged(0), |_| Action::constant(5));
+    let family = family.second_key(tagged(1)).build().unwrap();
+    let len = family.slot_len(100, 100, Action::constant(5)).unwrap();
+    for first in [1, 2, 3, 100] {
+        for second in [1, 2, 3, 100] {
+            let site = family.site(1);
+            site.lookup2(first, second);
+            for setting in SETTINGS {
+                assert!(Inlined::new(&site, len, setting).is_armed(), "{first} and {second}");
+            }
+        }
+    }
+}
+
+#[test]
 fn a_bound_sites_slot_has_no_guard() {
     let vm = Vm::new();
     let site = vm.family.site_with(1, SiteOptions::new().bound()).unwrap();
