@@ -26,6 +26,7 @@ use crate::stubs::plan::{Fallback, Given, Guard, Inline, Origin, Otherwise, Plan
 const SEEDS: u64 = 4000;
 
 #[test]
+#[cfg_attr(target_arch = "aarch64", ignore = "it is the same on every host, and slow under QEMU")]
 fn an_actions_loads_depend_on_each_load_of_its_key() {
     let space = Space::new();
     let mut seen = BTreeMap::new();

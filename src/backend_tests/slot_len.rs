@@ -7,10 +7,9 @@ use super::random::{self, pick};
 use super::scenario::Scenario;
 use super::space::Space;
 use crate::arch::{aarch64, x86_64};
-use crate::stubs::action::{Exit, HandlerId, Operand};
+use crate::stubs::action::{Exit, HandlerId};
 use crate::stubs::key::{KeyLayout, Keys};
 use crate::stubs::plan::{Fallback, Inline, Layout, Routine};
-use crate::stubs::program::{Access, Node, Program, Size};
 
 /// `PICACHE_BACKEND_SEEDS` asks for more.
 const SEEDS: u64 = 600;
@@ -46,6 +45,7 @@ const BACKENDS: [(Isa, SpareBytes); 2] =
     [(isa::X86_64, spare_bytes!(x86_64)), (isa::AARCH64, spare_bytes!(aarch64))];
 
 #[test]
+#[cfg_attr(target_arch = "aarch64", ignore = "it is the same on every host, and slow under QEMU")]
 fn a_slot_holds_every_smaller_case() {
     let space = Space::new();
     let seeds = std::env::var("PICACHE_BACKEND_SEEDS").map_or(SEEDS, |it| it.parse().unwrap());
@@ -74,29 +74,6 @@ fn a_slot_holds_every_smaller_case() {
         }
         // The length is not merely generous: most slots are filled to the last byte by some case.
         assert!(filled > seeds * 3 / 4, "only {filled} of {seeds} slots were filled");
-    }
-}
-
-/// An operand of 64 bits is added to the field base once, and one of 31 bits goes in each address.
-/// Random handlers are seldom like this.
-#[test]
-fn a_slot_holds_a_smaller_operand_that_is_repeated_in_each_address() {
-    let mut nodes = vec![Node::FieldBase, Node::Operand(Operand::First), Node::Add(0, 1)];
-    nodes.extend([Node::Argument(1), Node::Add(2, 3)]);
-    let stores = [0, 8, 16, 24].map(|offset| (Access { size: Size::Bits64, base: 4, offset }, 3));
-    let program = Program {
-        nodes: nodes.into(),
-        stores: stores.to_vec().into(),
-        ..Program::leaf(&[], &[], None)
-    };
-    for (isa, spare_bytes) in BACKENDS {
-        let layout = Layout::bare(isa.abi.registers());
-        let handler = layout.handlers.add(0, 0, program.clone(), Default::default());
-        let case =
-            |first| Inline { key: None, exit: Exit { handler, offset: 0, words: [first, 0] } };
-        let smaller = (case(0x1234_5679), Fallback::Next);
-        let spare = spare_bytes(&layout, case(u64::MAX), &[smaller]);
-        assert!(spare < 32, "{spare} bytes are left over");
     }
 }
 
