@@ -70,7 +70,7 @@ pub fn longest(
 /// The answers that give the longest code.
 fn costliest_answers(mut measure: impl FnMut(u32) -> Measurement) -> Option<u32> {
     let (mut costliest, mut longest) = (0, 0);
-    // Each set of answers is tried once. The next differs in one guess that comes after its last "yes".
+    // Each set of answers leads to those that add one "yes" after its last, so each is tried once.
     let mut untried = vec![0_u32];
     while let Some(answers) = untried.pop() {
         let Measurement { len, guesses } = measure(answers);
