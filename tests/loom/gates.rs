@@ -184,7 +184,7 @@ fn turning_polymorphic_against_a_caller() {
     });
 }
 
-/// The model's map of slots is full with one, so a second replaces its table (rule 20).
+/// The model's map of slots is full with one, so a second replaces its table (rule 21).
 #[test]
 fn a_signal_handler_against_a_growing_map_of_slots() {
     model::check(|| {
