@@ -77,20 +77,8 @@ impl Handlers {
         self.find(id).expect("a handler of this family")
     }
 
-    /// The VM's handler with `program`, or else how many it has.
-    pub fn search(&self, program: &Program) -> Result<HandlerId, usize> {
-        let mut count = 0;
-        while let Some(added) = self.at(count) {
-            if added.program == *program {
-                return Ok(added.id);
-            }
-            count += 1;
-        }
-        Err(count)
-    }
-
-    /// For the one writer. `position` is from [`search`](Self::search), and below the limit. `owner`
-    /// tells these from other families' handlers.
+    /// For the one writer. `position` is how many handlers the VM has added so far, and is below the
+    /// limit. `owner` tells these from other families' handlers.
     pub fn add(
         &self,
         owner: u16,

@@ -15,7 +15,7 @@ pub const MAX_OUTPUTS: usize = 4;
 pub type NodeId = u8;
 
 /// The size of a load, which is zero-extended, or of a store.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Size {
     Bits8,
     Bits32,
@@ -29,7 +29,7 @@ impl From<Width> for Size {
 }
 
 /// The `size` bits at `offset` from a node's value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Access {
     pub size: Size,
     pub base: NodeId,
@@ -37,7 +37,7 @@ pub struct Access {
 }
 
 /// One value. It names only earlier nodes. Arithmetic wraps, and shifts are logical and below 64.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Node {
     /// An index into [`Registers::arguments`](super::plan::Registers::arguments).
     Argument(usize),
@@ -68,7 +68,7 @@ impl Node {
 }
 
 /// A register that a program sets as it ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Output {
     Result,
     Data,
@@ -77,7 +77,7 @@ pub enum Output {
 
 /// All its loads, then its stores in order, then its outputs at once, then a jump or a return. The
 /// stores and the ending need every node.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Program {
     pub nodes: Cow<'static, [Node]>,
     pub stores: Cow<'static, [(Access, NodeId)]>,

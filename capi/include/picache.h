@@ -125,7 +125,8 @@
 // Promises that one and the same thread uses the engine and its sites. Never calls membarrier.
 #define PICACHE_ENGINE_SINGLE_THREADED 4
 
-// Code memory does not enforce aarch64's BTI.
+// Code memory never enforces aarch64's BTI. By default it does if the executable was linked with the
+// BTI property, as -mbranch-protection gives it.
 #define PICACHE_ENGINE_NO_BRANCH_PROTECTION 8
 
 // Names generated code in /tmp/perf-PID.map, for `perf report`.
@@ -135,12 +136,13 @@
 // be doing so on another thread while the first such engine is made.
 #define PICACHE_ENGINE_GDB 32
 
-// Registers nothing with the unwinder. By default generated code is registered until the first
-// picache_code is made, so that a sampling profiler gets from a stub to its caller.
+// Registers nothing with the unwinder, which is also the default. Exceptions pass through a miss all
+// the same.
 #define PICACHE_ENGINE_NO_UNWIND_INFO 64
 
-// Registers all generated code, the guard in front of each picache_code too. The VM's own unwind
-// tables must each cover a single picache_code.
+// Registers all generated code with the unwinder, the guard in front of each picache_code too, so that
+// a sampling profiler gets from a stub to its caller. The VM's own unwind tables must each cover a
+// single picache_code. It affects all unwinding in the process: see docs/tools.md.
 #define PICACHE_ENGINE_ALL_UNWIND_INFO 128
 
 // Sites relink however often they are invalidated, and never go megamorphic for that.
@@ -296,10 +298,6 @@
 
 // The code that it jumps to gets `a` as its integer argument at index `n`.
 #define PICACHE_OP_SET_ARG 21
-
-// Keeps all the handler's loads after the key's, so that one which finds a shape that another
-// thread has just stored also finds the slot. A barrier on aarch64, and nothing on x86-64.
-#define PICACHE_OP_ACQUIRE 22
 
 // A receiver's key, an immediate's too; a second key; one that a site is bound to; or an operand
 // with PICACHE_ROLE_KEY.
@@ -588,8 +586,9 @@ typedef struct picache_action {
 // One op of a handler. Its layout is final, and fields that its kind does not use are ignored.
 //
 // Values have 64 bits. Equal ones are computed once, and unused ones never. Every load comes
-// before the first store, and other threads see the stores in order. With neither
-// PICACHE_OP_RETURN nor PICACHE_OP_JUMP, a handler returns and leaves the result register alone.
+// after those of the key and before the first store, and other threads see the stores in order.
+// With neither PICACHE_OP_RETURN nor PICACHE_OP_JUMP, a handler returns and leaves the result
+// register alone.
 typedef struct picache_op {
   // One of PICACHE_OP_*.
   uint32_t kind;
@@ -1195,9 +1194,11 @@ picache_status picache_site_set_counting(const struct picache_site *site, bool o
 // Puts the site's guards in order of their counts.
 picache_status picache_site_reorder(const struct picache_site *site);
 
-// The length of an inline slot that holds this case and others whose numbers have no more bits, or
-// zero if none can: the action ends in a jump, or takes more than 256 bytes. Ask about the largest
-// keys and operands that you expect. A family with one word ignores `second_key`.
+// The length of an inline slot that holds this case, and every other of the same kind of action whose
+// keys and operands have no more bits. That includes the keys of immediates, offsets of either sign,
+// and a bound site's action. So ask about the largest keys and operands that you expect. It is zero if
+// no slot can: the action ends in a jump, or takes more than 256 bytes. A family with one word ignores
+// `second_key`.
 picache_status picache_family_slot_len(const struct picache_family *family,
                                        uint64_t key,
                                        uint64_t second_key,

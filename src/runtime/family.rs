@@ -4,6 +4,8 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU8, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
+use rustc_hash::FxHashMap;
+
 use super::engine::EngineCore;
 use super::miss::{Call, Question};
 use super::resolver::ResolverCell;
@@ -14,8 +16,10 @@ use crate::cache::{
     Cell, Directory, Filter, History, Rules, SHARDS, SiteCache, SiteSpec, Subject, Tables, Watches,
 };
 use crate::link::Linkage;
+use crate::stubs::action::HandlerId;
 use crate::stubs::key::{Keys, SecondWord};
 use crate::stubs::plan::Layout;
+use crate::stubs::program::Program;
 use crate::sync::{AtomicU64, Ordering, Tick};
 use crate::types::action::Answer;
 use crate::types::event::CAUSES;
@@ -60,6 +64,8 @@ pub(super) struct FamilyState {
     pub tables: Tables,
     pub history: History,
     pub watches: Watches,
+    /// The handlers that the VM has added, so that the same program gets the same one again.
+    pub handler_ids: FxHashMap<Program, HandlerId>,
     /// A sweep reads this as it starts. Sites in a later shard have only answers that follow it.
     pub shard_count: u8,
     pub by_cause: [u64; CAUSES],
@@ -98,6 +104,7 @@ impl FamilyCore {
             tables,
             history,
             watches,
+            handler_ids: FxHashMap::default(),
             shard_count,
             by_cause,
             retargets,

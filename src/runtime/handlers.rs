@@ -19,20 +19,22 @@ use crate::types::error::Error;
 impl FamilyCore {
     /// `program` fits the family's convention. If it has been added before, that is its handler.
     pub fn add_handler(&self, engine: &EngineCore, program: Program) -> Result<HandlerId, Error> {
-        let (handlers, state) = (&self.layout().handlers, self.state.lock());
-        let id = handlers.search(&program).or_else(|count| {
-            let what = "a family's number of handlers";
-            Error::check_range(what, count as u64 + 1, 0..=MAX_HANDLERS as u64)?;
-            let make = |it: &Backend| {
-                (it.make_handler)(&mut engine.linker.lock(), &self.linkage, &program)
-            };
-            let entries = engine.backend.map(make).transpose()?.unwrap_or_default();
-            // No one can find it until its code may be reached through a pointer (rule 5).
-            engine.settle(engine.last_edit())?;
-            Ok(handlers.add(self.owner_of_handlers(), count, program, entries))
-        });
-        drop(state);
-        id
+        let mut state = self.state.lock();
+        if let Some(&id) = state.handler_ids.get(&program) {
+            return Ok(id);
+        }
+        let count = state.handler_ids.len();
+        let what = "a family's number of handlers";
+        Error::check_range(what, count as u64 + 1, 0..=MAX_HANDLERS as u64)?;
+        let make =
+            |it: &Backend| (it.make_handler)(&mut engine.linker.lock(), &self.linkage, &program);
+        let entries = engine.backend.map(make).transpose()?.unwrap_or_default();
+        // No one can find it until its code may be reached through a pointer (rule 5).
+        engine.settle(engine.last_edit())?;
+        let owner = self.owner_of_handlers();
+        let id = self.layout().handlers.add(owner, count, program.clone(), entries);
+        state.handler_ids.insert(program, id);
+        Ok(id)
     }
 
     /// Differs between families of different engines too, until there have been 65,536 handlers.

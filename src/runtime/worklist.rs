@@ -16,7 +16,7 @@ use crate::types::shrink::room_for;
 /// What one of a family's locks guards.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Part {
-    /// The hashed tables, the history and the watches.
+    /// What the shards share: the hashed tables, the history and the watches.
     State,
     Shard(u8),
 }
