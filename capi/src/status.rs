@@ -1,7 +1,7 @@
 //! Status codes, the last error's message, and the fence that panics do not pass.
 
-use std::cell::RefCell;
-use std::ffi::{CString, c_char};
+use std::cell::Cell;
+use std::ffi::{CStr, c_char};
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -56,8 +56,32 @@ pub const PICACHE_ERROR_STALE_CASE: picache_status = 21;
 /// The family still has sites, attachments or inline slots.
 pub const PICACHE_ERROR_FAMILY_IN_USE: picache_status = 22;
 
+/// The room for a message, in bytes, counting the NUL that ends it. A message that is too long,
+/// as a panic's may be, is cut.
+const MESSAGE_CAPACITY: usize = 512;
+
 thread_local! {
-    static LAST_ERROR: RefCell<CString> = RefCell::default();
+    /// The message of this thread's latest error, as a C string.
+    ///
+    /// It is an array so that it needs no destructor. A VM may call the library from an `atexit`
+    /// handler or a thread key's destructor, which run after Rust's thread-local destructors. By then
+    /// a string on the heap would be gone, and a new one would never be freed.
+    static LAST_ERROR: Cell<[u8; MESSAGE_CAPACITY]> = const { Cell::new([0; MESSAGE_CAPACITY]) };
+}
+
+fn last_message() -> String {
+    let bytes = LAST_ERROR.get();
+    CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy().into_owned()
+}
+
+// Not inlined, so that the array is on the stack only while an error is recorded.
+#[inline(never)]
+fn set_last_message(message: &str) {
+    let message = message.replace('\0', " ");
+    let len = message.floor_char_boundary(MESSAGE_CAPACITY - 1);
+    let mut bytes = [0; MESSAGE_CAPACITY];
+    bytes[..len].copy_from_slice(&message.as_bytes()[..len]);
+    LAST_ERROR.set(bytes);
 }
 
 /// An error whose message has been recorded. It has no destructor.
@@ -68,8 +92,7 @@ impl Failure {
     /// Puts `place` in front of the message.
     #[cold]
     pub(crate) fn within(self, place: impl Display) -> Failure {
-        let message = LAST_ERROR.try_with(RefCell::take).unwrap_or_default();
-        fail(self.0, format_args!("{place}: {}", message.to_string_lossy()))
+        fail(self.0, format_args!("{place}: {}", last_message()))
     }
 }
 
@@ -77,9 +100,7 @@ pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
 #[cold]
 pub(crate) fn fail(status: picache_status, message: impl Display) -> Failure {
-    let message = CString::new(message.to_string().replace('\0', " ")).unwrap_or_default();
-    // A thread that is exiting may have lost the slot; it still gets the status.
-    let _ = LAST_ERROR.try_with(|last| last.replace(message));
+    set_last_message(&message.to_string());
     Failure(status)
 }
 
@@ -155,7 +176,7 @@ pub(crate) fn unguarded(body: impl FnOnce() -> Result<()>) -> picache_status {
 /// Why this thread's latest failed call failed, or "". The text lasts until its next failure.
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_last_error() -> *const c_char {
-    LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+    LAST_ERROR.with(Cell::as_ptr).cast()
 }
 
 /// The library's version, as "major.minor.patch".
@@ -171,6 +192,13 @@ mod tests {
     #[test]
     fn a_panic_becomes_a_status_and_a_message() {
         assert_eq!(guard(|| panic!("lost {}", "\0it".to_owned())), PICACHE_ERROR_INTERNAL);
-        LAST_ERROR.with_borrow(|last| assert_eq!(&**last, c"picache panicked: lost  it"));
+        assert_eq!(last_message(), "picache panicked: lost  it");
+    }
+
+    #[test]
+    fn a_long_message_is_cut_between_characters() {
+        // Each takes two bytes, so the last one that starts within the room does not end there.
+        invalid("é".repeat(MESSAGE_CAPACITY));
+        assert_eq!(last_message(), "é".repeat(MESSAGE_CAPACITY / 2 - 1));
     }
 }

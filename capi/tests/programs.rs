@@ -221,6 +221,12 @@ fn the_shared_library_stays_loaded() {
 }
 
 #[test]
+fn errors_have_messages_while_exiting_and_threads_leak_nothing() {
+    passes("exiting.c", Link::Static);
+    passes("exiting.c", Link::Shared);
+}
+
+#[test]
 #[cfg(machine_code)]
 fn a_call_with_no_answer_aborts_and_says_why() {
     let ended = output(&mut program(&source("tests/c/unanswered.c"), Link::Shared));
