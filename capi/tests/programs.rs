@@ -3,6 +3,7 @@
 #![cfg(all(target_os = "linux", not(target_feature = "crt-static")))]
 #![cfg_attr(not(machine_code), allow(dead_code, unused_imports, reason = "gated tests use them"))]
 
+use std::collections::BTreeSet;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
@@ -98,16 +99,30 @@ fn program(file: &Path, link: Link) -> Command {
         Link::Loaded => compile.arg("-ldl"),
     };
     succeed(&mut compile);
+    runner(&binary)
+}
 
-    let runner = env::var("PICACHE_RUNNER").unwrap_or_default();
-    let mut words = runner.split_whitespace().map(Path::new).chain([&*binary]);
+/// The command that runs `binary`, under an emulator if the tests are.
+fn runner(binary: &Path) -> Command {
+    let emulator = env::var("PICACHE_RUNNER").unwrap_or_default();
+    let mut words = emulator.split_whitespace().map(Path::new).chain([binary]);
     let mut run = Command::new(words.next().unwrap());
-    run.args(words).current_dir(&*WORK).env("LD_LIBRARY_PATH", lib);
+    run.args(words).current_dir(&*WORK).env("LD_LIBRARY_PATH", PREFIX.join("lib"));
     run
 }
 
 fn passes(name: &str, link: Link) {
     succeed(&mut program(&source("tests/c").join(name), link));
+}
+
+/// The names of the functions that the header declares, and does not define in line.
+fn declared_functions() -> impl Iterator<Item = &'static str> {
+    let (exported, _inline) =
+        include_str!("../include/picache.h").split_once("PICACHE_PEEK_H").unwrap();
+    let declarations = exported.lines().filter(|line| {
+        line.starts_with(char::is_alphabetic) && !line.starts_with("typedef") && line.contains('(')
+    });
+    declarations.filter_map(|line| line.split('(').next()?.rsplit([' ', '*']).next())
 }
 
 #[test]
@@ -227,6 +242,56 @@ fn errors_have_messages_while_exiting_and_threads_leak_nothing() {
 }
 
 #[test]
+fn the_static_library_defines_only_the_api_and_gdbs_symbols() {
+    let mut readelf = Command::new("readelf");
+    readelf.args(["--wide", "--syms"]).arg(PREFIX.join("lib/libpicache.a"));
+    let table = succeed(&mut readelf);
+    let mut defined = BTreeSet::new();
+    for line in table.lines() {
+        let columns: Vec<_> = line.split_whitespace().collect();
+        if let [_, _, _, _, binding @ ("GLOBAL" | "WEAK" | "UNIQUE"), .., section, name] =
+            columns[..]
+            && section != "UND"
+        {
+            defined.insert((binding, name));
+        }
+    }
+
+    let mut expected: BTreeSet<_> = declared_functions().map(|name| ("GLOBAL", name)).collect();
+    if cfg!(machine_code) {
+        expected.insert(("WEAK", "__jit_debug_descriptor"));
+        expected.insert(("WEAK", "__jit_debug_register_code"));
+    }
+    let differences: Vec<_> = defined.symmetric_difference(&expected).take(20).collect();
+    assert!(differences.is_empty(), "{differences:?}");
+}
+
+#[test]
+fn the_static_library_leaves_maths_to_the_c_library() {
+    passes("maths.c", Link::Static);
+}
+
+#[test]
+#[cfg(machine_code)]
+fn the_static_library_links_beside_another_rust_library() {
+    let ours = PREFIX.join("lib/libpicache.a");
+    let theirs = WORK.join("libneighbour.a");
+    let binary = WORK.join("neighbour");
+    // With LTO, a library has its runtime in the same object as its own functions.
+    for lto in ["-Clto=off", "-Clto=fat"] {
+        let mut rustc = Command::new("rustc");
+        rustc.args(["--edition=2024", "--crate-type=staticlib", "--target", TARGET, lto]);
+        succeed(rustc.arg(source("tests/neighbour/library.rs")).arg("-o").arg(&theirs));
+        for libraries in [[&ours, &theirs], [&theirs, &ours]] {
+            let mut compile = compiler(true);
+            compile.arg(source("tests/neighbour/program.cpp")).args(libraries);
+            succeed(compile.args(["-pthread", "-ldl", "-lm", "-o"]).arg(&binary));
+            succeed(&mut runner(&binary));
+        }
+    }
+}
+
+#[test]
 #[cfg(machine_code)]
 fn a_call_with_no_answer_aborts_and_says_why() {
     let ended = output(&mut program(&source("tests/c/unanswered.c"), Link::Shared));
@@ -275,14 +340,8 @@ fn the_programs_call_every_function() {
     let files = fs::read_dir(source("tests/c")).unwrap();
     let tests: String =
         files.map(|file| fs::read_to_string(file.unwrap().path()).unwrap()).collect();
-    let (exported, _inline) =
-        include_str!("../include/picache.h").split_once("PICACHE_PEEK_H").unwrap();
-    let declarations = exported.lines().filter(|line| {
-        line.starts_with(char::is_alphabetic) && !line.starts_with("typedef") && line.contains('(')
-    });
-    let names = declarations.filter_map(|line| line.split('(').next()?.rsplit([' ', '*']).next());
     let (called, uncalled): (Vec<_>, Vec<_>) =
-        names.partition(|name| tests.contains(&format!("{name}(")));
+        declared_functions().partition(|name| tests.contains(&format!("{name}(")));
     assert!(called.contains(&"picache_site_lookup") && uncalled.is_empty(), "{uncalled:?}");
 }
 
@@ -303,4 +362,24 @@ fn install_stages_under_destdir() {
         assert!(!output(install().arg(bad).env("DESTDIR", &stage)).status.success(), "{bad}");
     }
     fs::remove_dir_all(stage).unwrap();
+}
+
+#[test]
+fn install_writes_nothing_if_a_tool_is_missing_or_wrong() {
+    let prefix = WORK.join("never-made");
+    // This stands for an objcopy that accepts its options and hides nothing.
+    let only_copies = WORK.join("only-copies");
+    fs::write(&only_copies, r#"cp "${@: -2}""#).unwrap();
+    let only_copies = format!("bash {}", only_copies.display());
+    for (variable, tool, message) in [
+        ("READELF", "no-such-tool", "no-such-tool was not found: install GNU binutils"),
+        ("LD", "no-such-tool", "Install GNU binutils for that processor"),
+        ("OBJCOPY", "false", "Install GNU binutils for that processor"),
+        ("OBJCOPY", &only_copies, "exposed (>) symbols"),
+    ] {
+        let ended = output(install().arg("--prefix").arg(&prefix).env(variable, tool));
+        let said = String::from_utf8_lossy(&ended.stderr);
+        assert!(!ended.status.success() && said.contains(message), "{variable}={tool}: {said}");
+        assert!(!prefix.exists(), "{variable}={tool}");
+    }
 }

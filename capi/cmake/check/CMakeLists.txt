@@ -5,10 +5,17 @@ project(quickstart C)
 find_package(picache REQUIRED)
 find_package(picache ${picache_VERSION} EXACT CONFIG REQUIRED)
 
-foreach(kind static shared picache)
+set(kinds static picache)
+if(TARGET picache::shared)
+  list(APPEND kinds shared)
+endif()
+foreach(kind IN LISTS kinds)
   add_executable(${kind} ../../examples/quickstart.c)
   target_link_libraries(${kind} PRIVATE picache::${kind})
 endforeach()
+
+add_executable(maths ../../tests/c/maths.c)
+target_link_libraries(maths PRIVATE picache::static)
 
 set(version ${picache_VERSION})
 set(directory "${picache_DIR}")

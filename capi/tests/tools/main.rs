@@ -7,6 +7,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/tools");
+const MAKE_ARCHIVE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/make-archive");
 
 /// A directory with the program in it.
 struct Subject(PathBuf);
@@ -18,7 +19,13 @@ impl Subject {
             fs::remove_dir_all(&subject.0).unwrap();
         }
         fs::create_dir_all(&subject.0).unwrap();
-        let library = env::current_exe().unwrap().ancestors().nth(2).unwrap().join(library);
+        let mut library = env::current_exe().unwrap().ancestors().nth(2).unwrap().join(library);
+        if library.ends_with("libpicache.a") {
+            // A VM links the archive that is installed, which has most of its symbols hidden.
+            let installed = subject.0.join("libpicache.a");
+            succeed(Command::new(MAKE_ARCHIVE).arg(&library).arg(&installed));
+            library = installed;
+        }
         // The shared library is loaded by this name.
         std::os::unix::fs::symlink(&library, subject.0.join("libpicache.so.1")).unwrap();
         let for_target = format!("CC_{}", env!("PICACHE_TARGET").replace('-', "_"));
