@@ -167,7 +167,7 @@ impl DataCaches {
         for &(front, way) in inline.iter().chain(&cold).filter(|it| it.1 != Way::Call) {
             front.map_or(&cache.table_way, |index| &cache.front_ways[index]).set(way);
         }
-        self.refill(cache, |shape, target| Some((shape, target)));
+        self.refill(cache, |shape, &target| Some((shape, target)));
 
         let (done, on_miss) = (masm.label(), self.code.miss);
         let missed = masm.cold(move |masm| {

@@ -78,6 +78,16 @@ impl Cache {
     }
 }
 
+/// A function that gives the case which replaces a cached one, or `None` to remove that case.
+///
+/// It takes the target by reference to avoid a fault in the compiler, which Rust 1.95 has:
+/// <https://github.com/rust-lang/rust/issues/155241>. In an optimised build, a closure that takes a
+/// large argument by value can overwrite the caller's copy of it. `update` would then compare the new
+/// target with itself, and keep a stale case.
+trait Change: Fn(ShapeId, &Target) -> Option<(ShapeId, Target)> {}
+
+impl<F: Fn(ShapeId, &Target) -> Option<(ShapeId, Target)>> Change for F {}
+
 pub struct DataCaches {
     caches: Vec<&'static Cache>,
     routines: Routines,
@@ -140,19 +150,21 @@ impl DataCaches {
     }
 
     /// Fills a cache again with what `change` makes of each of its cases.
-    fn refill(&self, cache: &Cache, change: impl Fn(ShapeId, Target) -> Option<(ShapeId, Target)>) {
+    fn refill(&self, cache: &Cache, change: impl Change) {
         let cases = cache.cases();
         cache.front.iter().for_each(|it| it.set(EMPTY));
         cache.entries.borrow_mut().fill(EMPTY);
-        for (shape, target) in cases.into_iter().filter_map(|it| change(it.0, it.1)) {
-            self.add(cache, shape, target);
+        for (shape, target) in &cases {
+            if let Some((shape, target)) = change(*shape, target) {
+                self.add(cache, shape, target);
+            }
         }
     }
 
     /// As `refill`, for each cache that this would change.
-    fn update(&self, change: impl Fn(ShapeId, Target) -> Option<(ShapeId, Target)>) {
+    fn update(&self, change: impl Change) {
         let is_stale = |it: &Entry| {
-            it.shape != NO_SHAPE && change(it.shape, it.target) != Some((it.shape, it.target))
+            it.shape != NO_SHAPE && change(it.shape, &it.target) != Some((it.shape, it.target))
         };
         for cache in &self.caches {
             let mut front = cache.front.iter().map(Cell::get).take_while(|it| it.shape != NO_SHAPE);
@@ -214,7 +226,7 @@ impl Dispatch for DataCaches {
     unsafe fn relocate(&mut self, moves: &Moves) {
         // SAFETY: what the caches hold has been kept up to date until this collection.
         let value = |old| unsafe { moves.value(old) };
-        self.update(|shape, target| {
+        self.update(|shape, &target| {
             let target = match target {
                 Target::Add(slot, next) => Target::Add(slot, moves.shape(next)?),
                 Target::Interpret(closure) => Target::Interpret(value(closure)?),
@@ -243,7 +255,9 @@ impl Dispatch for DataCaches {
 
     #[cfg(jit)]
     fn replace(&mut self, cache: &Self::Site, old: Target, new: Target) {
-        self.refill(cache, |shape, target| Some((shape, if target == old { new } else { target })));
+        self.refill(cache, |shape, &target| {
+            Some((shape, if target == old { new } else { target }))
+        });
     }
 
     #[cfg(jit)]
