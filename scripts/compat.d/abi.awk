@@ -12,7 +12,8 @@ BEGIN {
 
 /^ *\/\// { next }
 
-/^#define PICACHE_[A-Z0-9_]+ / { show($2); next }
+# A name that ends with an underscore is private to the header, which undefines it.
+/^#define PICACHE_[A-Z0-9_]*[A-Z0-9] / { show($2); next }
 
 /^typedef struct .* \{$/ { type = $3; can_grow = 0; next }
 

@@ -1,5 +1,5 @@
 // The VM that the C manual's code declares and leaves to the reader, so that the code can run.
-#include "manual.h" // Every C block of the release's docs/c.md.
+#include "manual.h" // Every C block of the release's manual.
 
 #include "check.h"
 
