@@ -7,6 +7,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use picache::Error;
 
+#[path = "../../src/os/sanitizer.rs"]
+mod sanitizer;
+
 /// PICACHE_OK, or one of PICACHE_ERROR_*. Later versions may add errors.
 pub type picache_status = i32;
 
@@ -159,7 +162,8 @@ impl From<Error> for Failure {
 /// Runs `body` and turns a panic into a status. It must never span a resolver.
 pub(crate) fn guard(body: impl FnOnce() -> Result<()>) -> picache_status {
     unguarded(|| {
-        catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
+        let outcome = sanitizer::hide_from_sanitizer(|| catch_unwind(AssertUnwindSafe(body)));
+        outcome.unwrap_or_else(|panic| {
             let text = panic.downcast_ref::<String>().map(String::as_str);
             let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
             Err(fail(PICACHE_ERROR_INTERNAL, format_args!("picache panicked: {text}")))

@@ -20,6 +20,7 @@ mod hints;
     cfg_attr(not(machine_code), path = "none.rs")
 )]
 pub mod host;
+pub mod sanitizer;
 #[cfg(all(machine_code, not(picache_loom)))]
 mod stack;
 

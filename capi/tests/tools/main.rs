@@ -1,5 +1,8 @@
-//! A C program under the real gdb, perf and valgrind. `scripts/tools` builds the libraries and runs this.
+//! C programs under the real gdb, perf, valgrind and sanitizers. `scripts/tools` builds the libraries
+//! and runs this.
 #![cfg(target_os = "linux")]
+
+mod sanitizers;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
@@ -13,7 +16,8 @@ const MAKE_ARCHIVE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/make-archive");
 struct Subject(PathBuf);
 
 impl Subject {
-    fn build(name: &str, library: &str, has_own_jit: bool) -> Subject {
+    /// A new directory with no program yet, and the path of the library to link it with.
+    fn with_library(name: &str, library: &str) -> (Subject, PathBuf) {
         let subject = Subject(Path::new(env!("CARGO_TARGET_TMPDIR")).join("tools").join(name));
         if subject.0.exists() {
             fs::remove_dir_all(&subject.0).unwrap();
@@ -28,6 +32,11 @@ impl Subject {
         }
         // The shared library is loaded by this name.
         std::os::unix::fs::symlink(&library, subject.0.join("libpicache.so.1")).unwrap();
+        (subject, library)
+    }
+
+    fn build(name: &str, library: &str, has_own_jit: bool) -> Subject {
+        let (subject, library) = Subject::with_library(name, library);
         let for_target = format!("CC_{}", env!("PICACHE_TARGET").replace('-', "_"));
         let cc = env::var(for_target).unwrap_or("cc".into());
         fs::write(subject.0.join("own.c"), "void vm_method(void) {}").unwrap();
