@@ -3,7 +3,7 @@
 //! A slot that is sized for one case must hold each case with the same handler whose numbers have
 //! no more bits. A smaller number can need longer code, so it is not enough to measure that case:
 //!
-//! - The guard for an immediate's key cannot fuse the tests for immediates into one.
+//! - The guard for an immediate's key has other tests than the guard for a class.
 //! - On aarch64 an unaligned offset, or a number with no regular pattern, takes more instructions.
 //! - A guard compares the key less its base, and a handler folds its operands into other constants.
 //!
@@ -14,7 +14,11 @@
 use super::chain::Compared;
 use super::interval::Interval;
 use crate::stubs::key::{KeyLayout, Keys};
-use crate::stubs::plan::{Fallback, Inline, Layout};
+use crate::stubs::plan::{Admits, Fallback, Inline, Layout};
+
+/// The guard that is measured for an immediate's key. Room for the whole key would double some slots,
+/// and every hit in them would run through the spare bytes.
+pub const ADMITS: Admits = Admits::OnlyImmediates;
 
 /// The most guesses whose every combination is measured. A handler needs one or two for each
 /// distinct place where it uses an operand.

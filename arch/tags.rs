@@ -17,6 +17,31 @@ pub fn fuse<O: PartialEq>(immediates: &[Immediate], outcome: impl Fn(u64) -> O) 
     immediates.chunk_by(|a, b| outcome(a.key) == outcome(b.key)).flat_map(fuse_run).collect()
 }
 
+/// The tests of a guard that admits only the immediates with `key`, if any have it. A receiver that
+/// passes none of the tests is such an immediate, and so is one that first passes a test with `key`.
+pub fn admitting_only(immediates: &[Immediate], key: u64) -> Option<Vec<Immediate>> {
+    let last = immediates.iter().rposition(|immediate| immediate.key == key)?;
+    let mut tests = immediates[..last].to_vec();
+    for test in complement(immediates[last].test) {
+        // Any other key will do.
+        tests.push(Immediate { test, key: !key });
+    }
+    Some(tests)
+}
+
+/// Tests that together accept the receivers which `test` does not.
+fn complement(test: Test) -> Vec<Test> {
+    match test {
+        Test::Equal { mask, value } => vec![Test::NotEqual { mask, value }],
+        Test::NotEqual { mask, value } => vec![Test::Equal { mask, value }],
+        Test::Range { low, high } => {
+            let below = low.checked_sub(1).map(|high| Test::Range { low: 0, high });
+            let above = high.checked_add(1).map(|low| Test::Range { low, high: u64::MAX });
+            below.into_iter().chain(above).collect()
+        }
+    }
+}
+
 /// The receivers that a test accepts, if they are one range or two. A tag in the top bits is one.
 pub fn ranges(test: Test) -> Option<Vec<RangeInclusive<u64>>> {
     let is_top_tag =

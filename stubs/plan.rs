@@ -170,6 +170,15 @@ pub struct Inline {
     pub exit: Exit,
 }
 
+/// Which receivers a slot's guard admits, if its key is one that immediates have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admits {
+    /// The immediates, and any object whose class has the same key.
+    WholeKey,
+    /// Such an object takes the call. This guard loads no class, and so is shorter.
+    OnlyImmediates,
+}
+
 /// Where a slot's call is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fallback {
@@ -219,5 +228,5 @@ pub enum Routine<'a> {
     Thunk { miss: u64 },
     /// An inline slot's body, which is part of the VM's function. It carries out `case`, whose handler
     /// returns, and goes on; or it jumps to `fallback` with the arguments intact. With no case it is empty.
-    Slot { case: Option<Inline>, fallback: Fallback },
+    Slot { case: Option<Inline>, admits: Admits, fallback: Fallback },
 }

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::stubs::action::{HandlerId, Role};
-use crate::stubs::plan::{Fallback, Inline};
+use crate::stubs::plan::{Admits, Fallback, Inline};
 use crate::stubs::program::{Access, Node, Program, Size};
 use crate::stubs::table::Pairing;
 
@@ -65,6 +65,7 @@ fn a_handler_has_its_operands_baked_in_or_as_data() {
 fn inline_slots() {
     let slot = |exit, fallback| Routine::Slot {
         case: Some(Inline { key: Some(7.into()), exit }),
+        admits: Admits::WholeKey,
         fallback,
     };
     let field = Exit::field(Width::Bits64, 16);

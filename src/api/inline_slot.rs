@@ -68,6 +68,9 @@ impl Family {
     /// immediates, offsets of either sign, and a bound site's action. So ask about the largest keys
     /// and operands that you expect. `second_key` is ignored in a family with one word.
     ///
+    /// If objects can have the same key as an immediate, the length is for the immediates. Such an
+    /// object then takes the call, unless the slot has room to test for both.
+    ///
     /// `None` if no slot can: the handler ends in a jump or is another family's, or it takes more than
     /// 256 bytes. It is `None` too in the rare event that a handler uses its operands in so many
     /// places, a dozen or so, that its code has too many forms to measure.

@@ -168,3 +168,19 @@ impl Oracle<'_> {
         vec![place, payload]
     }
 }
+
+/// For each word of the only guard that is an immediate's key, whether its argument is an immediate.
+pub fn immediates_in_guard(scenario: &Scenario, machine: &Machine) -> Vec<bool> {
+    let layout = &scenario.layout;
+    let Some(guard) = scenario.guards.first() else { return Vec::new() };
+    let second = layout.second_key.as_ref().map(|key| (key, guard.key.second));
+    let mut found = Vec::new();
+    for (key, word) in [(&layout.key, guard.key.first)].into_iter().chain(second) {
+        if key.immediates.iter().any(|immediate| immediate.key == word) {
+            let register = layout.registers.arguments[key.path.argument];
+            let value = machine.registers[usize::from(register)];
+            found.push(key.immediates.iter().any(|immediate| immediate.test.accepts(value)));
+        }
+    }
+    found
+}

@@ -20,7 +20,9 @@ use super::stepper::{Code, Load, Loads, Trace};
 use crate::arch::aarch64::disassemble;
 use crate::arch::aarch64::lower::Lowering;
 use crate::stubs::handlers::Handlers;
-use crate::stubs::plan::{Fallback, Given, Guard, Inline, Origin, Otherwise, Plan, Routine};
+use crate::stubs::plan::{
+    Admits, Fallback, Given, Guard, Inline, Origin, Otherwise, Plan, Routine,
+};
 
 /// `PICACHE_BACKEND_SEEDS` asks for more.
 const SEEDS: u64 = 4000;
@@ -78,7 +80,8 @@ impl Trial<'_> {
     fn run(&mut self, seen: &mut BTreeMap<(&str, &str), usize>) {
         // The stepper stops where there is no code.
         let miss = self.space.add_code(|_| vec![0; 4]);
-        let slot = if self.rng.u8(..4) == 0 { self.add_slot(miss) } else { None };
+        let admits = pick(&mut self.rng, &[Admits::WholeKey, Admits::OnlyImmediates]);
+        let slot = if self.rng.u8(..4) == 0 { self.add_slot(miss, admits) } else { None };
         let entry = match slot {
             Some((start, _)) => start,
             None => self.add_stub(miss),
@@ -101,6 +104,10 @@ impl Trial<'_> {
             let Some(mut expected) = expected.filter(|it| it.missed_key.is_none()) else {
                 continue;
             };
+            let has_object = oracle::immediates_in_guard(&self.scenario, &machine).contains(&false);
+            if slot.is_some() && admits == Admits::OnlyImmediates && has_object {
+                continue;
+            }
             let trace = self.code.run(self.space, entry, machine.registers, &expected.key_loads);
 
             // The stepper has followed the right path, and the dependencies have changed no value.
@@ -185,7 +192,7 @@ impl Trial<'_> {
 
     /// Cuts the plan down to one case that returns, and gives the start and the end of a slot's
     /// body for it.
-    fn add_slot(&mut self, miss: u64) -> Option<(u64, u64)> {
+    fn add_slot(&mut self, miss: u64, admits: Admits) -> Option<(u64, u64)> {
         let Scenario { layout, answers, keys, .. } = &self.scenario;
         let exit = *answers.iter().find(|it| layout.handlers.get(it.handler).0.target.is_none())?;
         let key = Some(pick(&mut self.rng, keys)).filter(|_| self.rng.u8(..8) > 0);
@@ -193,7 +200,7 @@ impl Trial<'_> {
         self.scenario.otherwise = key.map_or(Otherwise::Exit(exit), |_| Otherwise::Miss);
         (self.scenario.tables, self.scenario.remainder) = Default::default();
         let case = Some(Inline { key, exit });
-        let start = self.add(Routine::Slot { case, fallback: Fallback::At(miss) });
+        let start = self.add(Routine::Slot { case, admits, fallback: Fallback::At(miss) });
         Some((start, start + self.lowering.bytes().len() as u64))
     }
 

@@ -17,7 +17,7 @@ use crate::arch::{Branch, Frame};
 use crate::stubs::action::Exit;
 use crate::stubs::handlers::Handlers;
 use crate::stubs::plan::{
-    Counter, Fallback, Given, Guard, Inline, Origin, Otherwise, Parking, Routine,
+    Admits, Counter, Fallback, Given, Guard, Inline, Layout, Origin, Otherwise, Parking, Routine,
 };
 
 /// `PICACHE_BACKEND_SEEDS` asks for more.
@@ -43,6 +43,7 @@ fn machine_code_agrees_with_the_evaluator() {
     let anywhere = ["bound", "guard", "itable", "miss", "prefix", "slot", "vtable"].into_iter();
     let anywhere =
         anywhere.chain(["wide", "away from home", "set test", "callee", "operand", "mixed"]);
+    let anywhere = anywhere.chain(["slot for immediates"]);
     let with_handler = ["bound", "guard", "miss", "slot", "set test", "operand", "mixed"];
     let wanted = anywhere.flat_map(|way| [(way, way), (way, "two words")]);
     let wanted = wanted.chain(["fixed key", "dense", "narrow"].map(|way| (way, way)));
@@ -57,7 +58,7 @@ fn machine_code_agrees_with_the_evaluator() {
 enum Lead {
     /// With the address of its callee.
     Prefix(u64),
-    Slot,
+    Slot(Admits),
 }
 
 /// What the trampoline was given.
@@ -129,14 +130,25 @@ impl Trial<'_> {
             before.registers[argument(layout.key.path.argument)] = receiver;
             before.registers[argument(2)] = other;
             answer.set(pick(&mut self.rng, &self.scenario.answers));
-            let Some(mut expected) =
-                oracle::expect(self.space, &self.scenario, &before, answer.get())
-            else {
-                continue;
+
+            // A guard that admits only immediates sends an object to the call, whatever its key.
+            let tested = match lead {
+                Some((_, Lead::Slot(Admits::OnlyImmediates))) => {
+                    oracle::immediates_in_guard(&self.scenario, &before)
+                }
+                _ => Vec::new(),
             };
+            let is_short_guard = !tested.is_empty();
+            let guards = self.scenario.guards.clone();
+            if tested.contains(&false) {
+                self.scenario.guards.clear();
+            }
+            let expected = oracle::expect(self.space, &self.scenario, &before, answer.get());
+            self.scenario.guards = guards;
+            let Some(mut expected) = expected else { continue };
             let hit = lead.map(|it| it.1).filter(|_| expected.missed_key.is_none());
             let callee = match (expected.target, hit) {
-                (None, Some(Lead::Slot)) => Some(FOLLOWER),
+                (None, Some(Lead::Slot(_))) => Some(FOLLOWER),
                 (None, _) => Some(0),
                 (Some(code), _) if hit == Some(Lead::Prefix(code)) => Some(FOLLOWER),
                 (Some(code), _) => (1..=CALLEES).find(|&id| self.space.callee(id) == code),
@@ -144,7 +156,11 @@ impl Trial<'_> {
             // A receiver made for an immediate's test can lead to something that is not a class.
             let Some(callee) = callee else { continue };
             if let Some(lead) = hit {
-                expected.ways[0] = if lead == Lead::Slot { "slot" } else { "prefix" };
+                expected.ways[0] = match lead {
+                    Lead::Prefix(_) => "prefix",
+                    Lead::Slot(_) if is_short_guard => "slot for immediates",
+                    Lead::Slot(_) => "slot",
+                };
             }
             for way in &expected.ways {
                 expected.ways.iter().for_each(|with| *seen.entry((way, with)).or_default() += 1);
@@ -220,8 +236,14 @@ impl Trial<'_> {
 
     /// Cuts the plan down to one case that returns, and gives the start of a slot's body for it.
     fn add_slot(&mut self, miss: u64) -> Option<(u64, Lead)> {
-        let (handlers, key) =
-            (&self.scenario.layout.handlers, pick(&mut self.rng, &self.scenario.keys));
+        let admits = pick(&mut self.rng, &[Admits::WholeKey, Admits::OnlyImmediates]);
+        let mut key = pick(&mut self.rng, &self.scenario.keys);
+        let Layout { handlers, key: first_word, .. } = &self.scenario.layout;
+        if admits == Admits::OnlyImmediates
+            && let Some(immediate) = self.rng.choice(&first_word.immediates)
+        {
+            key.first = immediate.key;
+        }
         let exit =
             *self.scenario.answers.iter().find(|it| handlers.get(it.handler).0.target.is_none())?;
         let case = Inline { key: Some(key).filter(|_| self.rng.u8(..8) > 0), exit };
@@ -234,7 +256,7 @@ impl Trial<'_> {
         let (mut lowering, mut end) = (Lowering::new(layout.into()), 0);
         let start = self.space.add_code(|at| {
             let (at, routine) =
-                (at + spare.len() as u64, Routine::Slot { case: Some(case), fallback });
+                (at + spare.len() as u64, Routine::Slot { case: Some(case), admits, fallback });
             let body = &self.stub.insert((at, lowering.lower(routine, at).to_vec())).1;
             // A jump stands in for the call, so that the miss has the caller's return address.
             let call = if fallback == Fallback::Next { site::gate(0) } else { Vec::new() };
@@ -248,7 +270,7 @@ impl Trial<'_> {
             Vec::from_iter(case.key.map(|key| Guard { key, exit, counter: None }));
         self.scenario.otherwise = case.key.map_or(Otherwise::Exit(exit), |_| Otherwise::Miss);
         (self.scenario.tables, self.scenario.remainder) = Default::default();
-        Some((start, Lead::Slot))
+        Some((start, Lead::Slot(admits)))
     }
 
     /// Cuts the plan down to a prefix if one fits, and gives its entry.

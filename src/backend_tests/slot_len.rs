@@ -9,7 +9,7 @@ use super::space::Space;
 use crate::arch::{aarch64, x86_64};
 use crate::stubs::action::{Exit, HandlerId};
 use crate::stubs::key::{KeyLayout, Keys};
-use crate::stubs::plan::{Fallback, Inline, Layout, Routine};
+use crate::stubs::plan::{Admits, Fallback, Inline, Layout, Routine};
 
 /// `PICACHE_BACKEND_SEEDS` asks for more.
 const SEEDS: u64 = 600;
@@ -28,7 +28,8 @@ macro_rules! spare_bytes {
             let room = lowering.longest_slot(largest).unwrap();
             let mut longest = 0;
             for &(case, fallback) in cases {
-                let code = lowering.lower(Routine::Slot { case: Some(case), fallback }, 0);
+                let admits = Admits::OnlyImmediates;
+                let code = lowering.lower(Routine::Slot { case: Some(case), admits, fallback }, 0);
                 assert!(
                     code.len() <= room,
                     "{room} bytes for {largest:x?} do not hold {case:x?} in {layout:x?}\n{}",

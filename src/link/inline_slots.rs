@@ -15,7 +15,7 @@ use super::codegen::Codegen;
 use super::{Gate, Linkage, LockLinker};
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::site;
-use crate::stubs::plan::{Fallback, Inline, Plan, Routine};
+use crate::stubs::plan::{Admits, Fallback, Inline, Plan, Routine};
 use crate::sync::Tick;
 use crate::types::address::ExecAddr;
 use crate::types::id::{InlineSlotId, SiteSlot};
@@ -33,6 +33,12 @@ enum State {
     Open(Body),
     /// A thread may be in it until the epoch of the tick is reclaimed.
     Closed(Body, Tick),
+}
+
+/// The machine code of a body, for one slot.
+struct Encoded {
+    routine: Routine<'static>,
+    bytes: Vec<u8>,
 }
 
 struct Slot {
@@ -184,8 +190,8 @@ impl InlineSlots {
                 State::Closed(own, linker.garbage.clock.now())
             }
             (State::Closed(own, _), Some((body, _))) if own == body => slot.open(body, linker),
-            (State::Vacant, Some((body, bytes))) => {
-                slot.write(family, body, &bytes, linker);
+            (State::Vacant, Some((body, encoded))) => {
+                slot.write(family, &encoded, linker);
                 slot.open(body, linker)
             }
             _ => return,
@@ -249,10 +255,11 @@ impl Slot {
         (self.end - self.gate.end()) as usize
     }
 
-    fn routine(&self, case: Body) -> Routine<'static> {
+    fn routine(&self, case: Body, admits: Admits) -> Routine<'static> {
         let call = self.gate.target();
         Routine::Slot {
             case,
+            admits,
             fallback: if call == self.end { Fallback::Next } else { Fallback::At(call.get()) },
         }
     }
@@ -262,17 +269,27 @@ impl Slot {
         self.gate.target() == self.end && (1..=site::LONGEST_GLIDE).contains(&self.room())
     }
 
-    /// All the bytes after the gate, unless `body` is too long. It ends where the slot does.
-    fn encode(&self, codegen: &mut Codegen, body: Body) -> Option<Vec<u8>> {
-        let (lowering, start) = (&mut codegen.lowering, self.gate.end().get());
-        let spare = self.room().checked_sub(lowering.assemble(&self.routine(body), start))?;
-        lowering
-            .link(start + spare as u64)
-            .then(|| [&site::filler(spare), lowering.bytes()].concat())
+    /// All the bytes after the gate, unless `body` is too long even with the shorter kind of guard.
+    fn encode(&self, codegen: &mut Codegen, body: Body) -> Option<Encoded> {
+        let lowering = &mut codegen.lowering;
+        let start = self.gate.end().get();
+        for admits in [Admits::WholeKey, Admits::OnlyImmediates] {
+            let routine = self.routine(body, admits);
+            let len = lowering.assemble(&routine, start);
+            // The body ends where the slot does, so the spare bytes come first.
+            if let Some(spare) = self.room().checked_sub(len)
+                && lowering.link(start + spare as u64)
+            {
+                let bytes = [&site::filler(spare), lowering.bytes()].concat();
+                return Some(Encoded { routine, bytes });
+            }
+        }
+        None
     }
 
     /// Writes and flushes the body of a vacant slot.
-    fn write(&self, family: &Linkage, body: Body, bytes: &[u8], linker: impl LockLinker) {
+    fn write(&self, family: &Linkage, encoded: &Encoded, linker: impl LockLinker) {
+        let Encoded { routine, bytes } = encoded;
         let at = self.gate.end();
         // SAFETY: `add` was promised the bytes, and no thread can be in a vacant slot.
         unsafe {
@@ -281,7 +298,7 @@ impl Slot {
                 None => {
                     let arena =
                         family.arenas.containing(self.gate.at()).expect("a slot in our memory");
-                    arena.install_body(at, bytes, &self.routine(body));
+                    arena.install_body(at, bytes, routine);
                 }
             }
         }

@@ -9,7 +9,7 @@ use picache::{
 };
 
 use crate::support::asm;
-use crate::support::gates::{Call, Inlined, SETTINGS, Setting, SlotCode};
+use crate::support::gates::{Call, Inlined, Memory, SETTINGS, Setting, SlotCode};
 
 /// What the fallback answers, in the tests that tell it from the slot.
 const FELL_BACK: u64 = 0xfa11;
@@ -176,6 +176,72 @@ fn the_length_asked_for_holds_an_immediates_key_in_either_word() {
                 assert!(Inlined::new(&site, len, setting).is_armed(), "{first} and {second}");
             }
         }
+    }
+}
+
+#[test]
+fn covering_immediates_makes_a_slot_little_longer() {
+    const INTEGER: u64 = 0xfffe << 48;
+    const OBJECT: u64 = 0xffff << 48;
+    let len = |key: Key| {
+        let key = key.mask(!OBJECT).load32(0);
+        let family = Engine::new().unwrap().family(key, |_| Action::constant(0)).build().unwrap();
+        family.slot_len(0xffff, 0, Action::field64(512)).unwrap()
+    };
+    // The keys of these immediates have more bits than were asked about, so they are not covered.
+    let numbers = |double, integer| {
+        Key::arg(0).immediate_range(0..=INTEGER - 1, double).immediate(OBJECT, INTEGER, integer)
+    };
+    let for_classes = len(numbers(1 << 20, 1 << 21));
+    assert!(len(numbers(1, 2)) <= for_classes + 4, "{for_classes} bytes are enough for classes");
+}
+
+#[test]
+fn a_short_slot_loads_a_field_of_a_pointer_whose_tag_is_its_key() {
+    const TAG: u64 = 0xffff << 48;
+    const PAIR: u64 = 1;
+    let tagged = |tag: u64| tag << 48 | &raw const *Box::leak(Box::new([0, tag])) as u64;
+    // Pairs have one tag or two, and the tag of strings lies between those.
+    for pair_tags in [&[0xfffa][..], &[0xfffc, 0xfffa]] {
+        let mut key = Key::arg(0).immediate(TAG, 0xfffb << 48, 2);
+        for &tag in pair_tags {
+            key = key.immediate(TAG, tag << 48, PAIR);
+        }
+        let resolver = |miss: &mut picache::Miss<'_>| match miss.selector() {
+            0 => Action::constant(0),
+            _ => Action::field64(8),
+        };
+        let family = Engine::new().unwrap().family(key.mask(!TAG).load32(0), resolver);
+        let family = family.build().unwrap();
+        let (by_slot, by_call) = (family.site(1), family.site(0));
+        by_slot.lookup(PAIR);
+        let len = family.slot_len(PAIR, 0, Action::field64(8)).unwrap();
+        let code = Inlined::with_fallback(&by_slot, &by_call, len, (Memory::Ours, Call::OutOfLine));
+        for tag in [0xfffa, 0xfffb, 0xfffc, 0xffff] {
+            let expected = if pair_tags.contains(&tag) { tag } else { 0 };
+            // SAFETY: under its tag, the receiver points to two words.
+            assert_eq!(unsafe { code.call(tagged(tag), 0) }, expected, "{}", by_slot.dump());
+        }
+    }
+}
+
+#[test]
+fn an_object_with_an_immediates_key_takes_the_call_only_if_the_slot_is_short() {
+    const INTEGER: u64 = 1;
+    let key = Key::arg(0).immediate(7, 4, 3).immediate(3, 2, 2).immediate(1, 1, INTEGER).load64(0);
+    let resolver = |miss: &mut picache::Miss<'_>| Action::constant(miss.selector());
+    let family = Engine::new().unwrap().family(key, resolver).build().unwrap();
+    let (by_slot, by_call) = (family.site(10), family.site(20));
+    by_slot.lookup(INTEGER);
+    let boxed_integer = &raw const *Box::leak(Box::new(INTEGER)) as u64;
+
+    let short = family.slot_len(INTEGER, 0, Action::constant(10)).unwrap();
+    for (len, for_object) in [(short, 20), (128, 10)] {
+        let setting = (Memory::Ours, Call::OutOfLine);
+        let code = Inlined::with_fallback(&by_slot, &by_call, len, setting);
+        // SAFETY: the key loads only the boxed integer's class.
+        let results = [5, boxed_integer, 2, 4].map(|receiver| unsafe { code.call(receiver, 0) });
+        assert_eq!(results, [10, for_object, 20, 20], "{}", by_slot.dump());
     }
 }
 

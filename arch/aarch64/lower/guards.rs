@@ -3,8 +3,9 @@
 use super::{Emitter, FIRST};
 use crate::arch::aarch64::encode::{self, Condition, Op, Reg, Target};
 use crate::arch::chain::{Arm, Chain, Check, Outcome, arms, probed, reads_receiver};
-use crate::stubs::key::Keys;
-use crate::stubs::plan::{Fallback, Inline, Otherwise};
+use crate::arch::tags;
+use crate::stubs::key::{Immediate, Keys};
+use crate::stubs::plan::{Admits, Fallback, Inline, Otherwise};
 
 /// A guard that hops over its own `B` costs every later guard a taken branch, and one whose `B` is
 /// out of line costs itself one. Up to this many guards, hopping is no worse on average.
@@ -27,7 +28,11 @@ impl Emitter<'_> {
     fn only_word(&mut self) {
         let Emitter { plan, tables, .. } = *self;
         if self.is_keyed {
-            self.immediates(|key| Outcome::of_immediate(plan, key), Self::branch);
+            self.immediates(
+                &self.key.immediates,
+                |key| Outcome::of_immediate(plan, key),
+                Self::branch,
+            );
         }
         let last_check = self.checks(&arms(plan.guards));
         match Outcome::after_guards(plan, tables) {
@@ -106,8 +111,14 @@ impl Emitter<'_> {
     }
 
     fn word_falling_through(&mut self, word: u64, miss: Target) {
+        if self.admits == Admits::OnlyImmediates
+            && let Some(tests) = tags::admitting_only(&self.key.immediates, word)
+        {
+            return self.immediates_falling_through(&tests, word, miss);
+        }
         let hit = self.asm.label();
         self.immediates(
+            &self.key.immediates,
             |found| found == word,
             |emitter, accepted, is_hit| {
                 emitter.asm.jump_if(accepted, if is_hit { Target::Label(hit) } else { miss });
@@ -117,6 +128,19 @@ impl Emitter<'_> {
             Some((passed, _)) => self.asm.jump_if(passed.inverted(), miss),
             None => self.asm.jump(miss),
         }
+        self.asm.bind(hit);
+    }
+
+    /// A guard that loads no class. `tests` are from [`tags::admitting_only`].
+    fn immediates_falling_through(&mut self, tests: &[Immediate], word: u64, miss: Target) {
+        let hit = self.asm.label();
+        self.immediates(
+            tests,
+            |key| key == word,
+            |emitter, accepted, is_hit| {
+                emitter.asm.jump_if(accepted, if is_hit { Target::Label(hit) } else { miss });
+            },
+        );
         self.asm.bind(hit);
     }
 

@@ -4,7 +4,7 @@ use super::{Emitter, FIRST};
 use crate::arch::aarch64::encode::instruction::{self, ZERO};
 use crate::arch::aarch64::encode::{Condition, Op, Reg};
 use crate::arch::tags;
-use crate::stubs::key::{Step, Test, Width};
+use crate::stubs::key::{Immediate, Step, Test, Width};
 
 /// The value `base + offset`. The addition is put off, since a load can do it for nothing.
 #[derive(Clone, Copy)]
@@ -105,11 +105,12 @@ impl Emitter<'_> {
     /// Has `branch` send each immediate away, given its condition and its key's `outcome`.
     pub(super) fn immediates<O: PartialEq>(
         &mut self,
+        tests: &[Immediate],
         outcome: impl Fn(u64) -> O,
         branch: impl Fn(&mut Self, Condition, O),
     ) {
         let receiver = self.argument(self.key.path.argument).base;
-        for immediate in tags::fuse(&self.key.immediates, &outcome) {
+        for immediate in tags::fuse(tests, &outcome) {
             let accepted = match immediate.test {
                 Test::Equal { mask, value } => self.test_bits(receiver, mask, value),
                 Test::NotEqual { mask, value } => self.test_bits(receiver, mask, value).inverted(),

@@ -22,7 +22,7 @@ use crate::arch::chain::{Deferred, Outcome};
 use crate::arch::handler::Compiler;
 use crate::arch::slot_len::{self, Measurement};
 use crate::stubs::key::{KeyLayout, Keys};
-use crate::stubs::plan::{Inline, Layout, Origin, Otherwise, Plan, Routine};
+use crate::stubs::plan::{Admits, Inline, Layout, Origin, Otherwise, Plan, Routine};
 use crate::stubs::table::Probe;
 
 /// Keys and addresses are computed here.
@@ -76,8 +76,8 @@ impl Lowering {
             Routine::Handler { program, given } => {
                 self.emitter(at, 0).handler_alone(program, given)
             }
-            Routine::Slot { case, fallback } => {
-                Emitter { is_inline: true, ..self.emitter(at, 0) }.slot(case, fallback);
+            Routine::Slot { case, admits, fallback } => {
+                Emitter { is_inline: true, admits, ..self.emitter(at, 0) }.slot(case, fallback);
             }
             Routine::Thunk { miss } => self.emitter(at, miss).thunk(),
         }
@@ -89,8 +89,13 @@ impl Lowering {
     pub fn longest_slot(&mut self, largest: Inline) -> Option<usize> {
         slot_len::longest(&Arc::clone(&self.layout), largest, |case, fallback, answers| {
             let emitter = self.emitter(0, 0);
-            Emitter { is_inline: true, answers: Some(answers), ..emitter }
-                .slot(Some(case), fallback);
+            Emitter {
+                is_inline: true,
+                admits: slot_len::ADMITS,
+                answers: Some(answers),
+                ..emitter
+            }
+            .slot(Some(case), fallback);
             Measurement { len: self.bytes().len(), guesses: self.compiler.guesses_made() }
         })
     }
@@ -130,6 +135,7 @@ impl Lowering {
             plan: Plan { guards: &[], otherwise: Otherwise::Miss, remainder: None },
             tables: &[],
             is_inline: false,
+            admits: Admits::WholeKey,
             answers: None,
             is_keyed: true,
             keeps_first_word: false,
@@ -154,6 +160,7 @@ struct Emitter<'a> {
     tables: &'a [Probe],
     /// It is a slot's body, so no call has been made.
     is_inline: bool,
+    admits: Admits,
     /// If the code is only to be measured, the answers for the handler compiler's guesses.
     answers: Option<u32>,
     /// The key chooses the action. That of a bound site is the same for every receiver.
@@ -179,7 +186,7 @@ impl Emitter<'_> {
         if self.layout.second_key.as_ref().is_some_and(|it| !it.is_bare()) {
             self.load_second_key();
         }
-        self.immediates(Outcome::Key, Self::branch);
+        self.immediates(&self.key.immediates, Outcome::Key, Self::branch);
         self.load_key();
         self.asm.bind(self.keyed);
         if origin == Origin::ReturnAddress {

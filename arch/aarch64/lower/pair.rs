@@ -23,7 +23,11 @@ impl<'a> Emitter<'a> {
         let otherwise = Outcome::after_guards(self.plan, self.tables);
         self.key = key;
         if !arms.is_empty() {
-            self.immediates(|key| Outcome::among(arms, key).unwrap_or(otherwise), Self::branch);
+            self.immediates(
+                &self.key.immediates,
+                |key| Outcome::among(arms, key).unwrap_or(otherwise),
+                Self::branch,
+            );
         }
         let last_check = self.checks(arms);
         self.end_chain(last_check, otherwise);
@@ -37,7 +41,7 @@ impl<'a> Emitter<'a> {
         let start = *self.deferred.unguarded.insert(self.asm.label());
         self.asm.bind(start);
         self.key = &self.layout.key;
-        self.immediates(Outcome::Key, Self::branch);
+        self.immediates(&self.key.immediates, Outcome::Key, Self::branch);
         self.route_and_probe();
     }
 
@@ -47,7 +51,7 @@ impl<'a> Emitter<'a> {
         let (done, immediates) = (self.asm.label(), &self.key.immediates);
         let labels = Vec::from_iter(immediates.iter().map(|_| self.asm.label()));
         let position = |key| immediates.iter().position(|it| it.key == key).unwrap_or_default();
-        self.immediates(position, |emitter, accepted, position| {
+        self.immediates(&self.key.immediates, position, |emitter, accepted, position| {
             emitter.asm.jump_if(accepted, Target::Label(labels[position]));
         });
         self.load_key();

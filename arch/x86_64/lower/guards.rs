@@ -2,10 +2,11 @@
 
 use super::Emitter;
 use crate::arch::chain::{Arm, Chain, Check, Outcome, arms, probed, reads_receiver, small};
+use crate::arch::tags;
 use crate::arch::x86_64::encode::Operand::{Immediate, Memory, Register};
 use crate::arch::x86_64::encode::{Condition, Op, Operand, Target};
-use crate::stubs::key::{Keys, Step, Width};
-use crate::stubs::plan::{Fallback, Inline, Otherwise};
+use crate::stubs::key::{self, Keys, Step, Width};
+use crate::stubs::plan::{Admits, Fallback, Inline, Otherwise};
 
 /// What a chain compares: a register, or memory that has not been loaded yet.
 struct Word {
@@ -29,7 +30,9 @@ impl Emitter<'_> {
         let Emitter { plan, tables, .. } = *self;
         if reads_receiver(plan, tables) {
             let outcome = |key| Outcome::of_immediate(plan, key);
-            self.immediates(outcome, |emitter, _, outcome| emitter.target(outcome));
+            self.immediates(&self.key.immediates, outcome, |emitter, _, outcome| {
+                emitter.target(outcome)
+            });
         }
         let last_check = self.checks(&arms(plan.guards));
         match Outcome::after_guards(plan, tables) {
@@ -93,8 +96,14 @@ impl Emitter<'_> {
     }
 
     fn word_falling_through(&mut self, word: u64, miss: Target) {
+        if self.admits == Admits::OnlyImmediates
+            && let Some(tests) = tags::admitting_only(&self.key.immediates, word)
+        {
+            return self.immediates_falling_through(&tests, word, miss);
+        }
         let [hit, last_jump] = [(); 2].map(|()| self.asm.label());
         self.immediates(
+            &self.key.immediates,
             |key| key == word,
             |_, is_unequal, is_hit| match is_hit {
                 true => Target::Label(hit),
@@ -112,6 +121,22 @@ impl Emitter<'_> {
         self.asm.bind(hit);
         self.is_untagged = false;
         self.has_field_base &= self.key.immediates.iter().all(|immediate| immediate.key != word);
+    }
+
+    /// A guard that loads no class. `tests` are from [`tags::admitting_only`].
+    fn immediates_falling_through(&mut self, tests: &[key::Immediate], word: u64, miss: Target) {
+        let hit = self.asm.label();
+        let target = |_: &mut Self, _, is_hit| if is_hit { Target::Label(hit) } else { miss };
+        self.immediates(tests, |key| key == word, target);
+        self.asm.bind(hit);
+
+        // The tests may have opened a NaN box, but not for a receiver that jumped here from among them.
+        let is_untagged = std::mem::take(&mut self.is_untagged);
+        let base = &self.layout.field_base;
+        self.has_field_base = is_untagged
+            && tests.iter().all(|test| test.key != word)
+            && base.argument == self.key.path.argument
+            && base.steps == self.key.path.steps[..1];
     }
 
     /// Emits the chain up to its last branch, and returns that branch's condition and outcome.

@@ -4,7 +4,7 @@ use super::Emitter;
 use crate::arch::tags;
 use crate::arch::x86_64::encode::Operand::{Immediate, Register};
 use crate::arch::x86_64::encode::{Condition, Op, Operand, Reg, Target};
-use crate::stubs::key::{Step, Test, Width};
+use crate::stubs::key::{self, Step, Test, Width};
 
 /// The bits of a NaN box that hold a pointer.
 const BOXED: u64 = (1 << 48) - 1;
@@ -16,10 +16,11 @@ impl Emitter<'_> {
     /// then say "not equal". Other receivers fall through.
     pub(super) fn immediates<O: PartialEq>(
         &mut self,
+        tests: &[key::Immediate],
         outcome: impl Fn(u64) -> O,
         target: impl Fn(&mut Self, bool, O) -> Target,
     ) {
-        let immediates = tags::fuse(&self.key.immediates, &outcome);
+        let immediates = tags::fuse(tests, &outcome);
         let is_boxed = self.key.path.steps.first() == Some(&Step::And(BOXED));
         if let [only] = immediates[..]
             && is_boxed

@@ -27,7 +27,9 @@ use crate::arch::handler::Compiler;
 use crate::arch::slot_len::{self, Measurement};
 use crate::stubs::action::Exit;
 use crate::stubs::key::{KeyLayout, Keys, Width};
-use crate::stubs::plan::{Guard, Inline, Layout, Origin, Otherwise, Parking, Plan, Routine};
+use crate::stubs::plan::{
+    Admits, Guard, Inline, Layout, Origin, Otherwise, Parking, Plan, Routine,
+};
 use crate::stubs::table::Probe;
 
 /// An address this close to a routine's start is within rel32 range of all of it.
@@ -95,9 +97,9 @@ impl Lowering {
             Routine::Handler { program, given } => {
                 self.emitter(Origin::ReturnAddress, at, 0).handler_alone(program, given);
             }
-            Routine::Slot { case, fallback } => {
+            Routine::Slot { case, admits, fallback } => {
                 let emitter = self.emitter(Origin::ReturnAddress, at, 0);
-                Emitter { is_inline: true, ..emitter }.slot(case, fallback);
+                Emitter { is_inline: true, admits, ..emitter }.slot(case, fallback);
             }
             Routine::Thunk { miss } => self.emitter(Origin::Register, at, miss).thunk(),
         }
@@ -136,8 +138,13 @@ impl Lowering {
     pub fn longest_slot(&mut self, largest: Inline) -> Option<usize> {
         slot_len::longest(&Arc::clone(&self.layout), largest, |case, fallback, answers| {
             let emitter = self.emitter(Origin::ReturnAddress, 0, 0);
-            Emitter { is_inline: true, answers: Some(answers), ..emitter }
-                .slot(Some(case), fallback);
+            Emitter {
+                is_inline: true,
+                admits: slot_len::ADMITS,
+                answers: Some(answers),
+                ..emitter
+            }
+            .slot(Some(case), fallback);
             Measurement { len: self.assembler.relax(), guesses: self.compiler.guesses_made() }
         })
     }
@@ -222,6 +229,7 @@ impl Lowering {
             plan: Plan { guards: &[], otherwise: Otherwise::Miss, remainder: None },
             tables: &[],
             is_inline: false,
+            admits: Admits::WholeKey,
             answers: None,
             has_field_base: false,
             at,
@@ -247,6 +255,7 @@ struct Emitter<'a> {
     tables: &'a [Probe],
     /// It is a slot's body, so no call has been made.
     is_inline: bool,
+    admits: Admits,
     /// If the code is only to be measured, the answers for the handler compiler's guesses.
     answers: Option<u32>,
     /// The latest compare has left the field base in `first`.
@@ -272,7 +281,9 @@ impl Emitter<'_> {
         if self.layout.second_key.as_ref().is_some_and(|it| !it.is_bare()) {
             self.load_second_key();
         }
-        self.immediates(Outcome::Key, |emitter, _, outcome| emitter.target(outcome));
+        self.immediates(&self.key.immediates, Outcome::Key, |emitter, _, outcome| {
+            emitter.target(outcome)
+        });
         self.load_key();
         self.asm.bind(self.keyed);
         let first = Register(self.first);

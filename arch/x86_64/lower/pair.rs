@@ -25,7 +25,9 @@ impl<'a> Emitter<'a> {
         self.key = key;
         if !arms.is_empty() {
             let outcome = |key| Outcome::among(arms, key).unwrap_or(otherwise);
-            self.immediates(outcome, |emitter, _, outcome| emitter.target(outcome));
+            self.immediates(&self.key.immediates, outcome, |emitter, _, outcome| {
+                emitter.target(outcome)
+            });
         }
         let last_check = self.checks(arms);
         self.is_untagged = false;
@@ -44,7 +46,9 @@ impl<'a> Emitter<'a> {
             self.mov(self.kept_second_key(), Register(self.first));
         }
         self.key = &self.layout.key;
-        self.immediates(Outcome::Key, |emitter, _, outcome| emitter.target(outcome));
+        self.immediates(&self.key.immediates, Outcome::Key, |emitter, _, outcome| {
+            emitter.target(outcome)
+        });
         self.route_and_probe();
     }
 
@@ -54,7 +58,9 @@ impl<'a> Emitter<'a> {
         let (done, immediates) = (self.asm.label(), &self.key.immediates);
         let labels = Vec::from_iter(immediates.iter().map(|_| self.asm.label()));
         let position = |key| immediates.iter().position(|it| it.key == key).unwrap_or_default();
-        self.immediates(position, |_, _, position| Target::Label(labels[position]));
+        self.immediates(&self.key.immediates, position, |_, _, position| {
+            Target::Label(labels[position])
+        });
         self.load_key();
         for (index, it) in immediates.iter().enumerate().filter(|(at, it)| position(it.key) == *at)
         {
