@@ -33,7 +33,7 @@ fn peeks_follow_lookups_through_every_state(engine: &Engine) {
     for met in 1..=40 {
         assert_eq!(site.peek(wide(met)), None);
         for key in (1..=met).rev().map(wide) {
-            assert_eq!(site.lookup(key), answer(key, 0));
+            assert_eq!(site.lookup2(key, 0), answer(key, 0));
         }
         assert!((1..=met).map(wide).all(|key| site.peek(key) == Some(answer(key, 0))));
         let state = match met {
@@ -50,7 +50,7 @@ fn peeks_follow_lookups_through_every_state(engine: &Engine) {
 
 fn warm_site(family: &Family, classes: u64) -> Site {
     let site = family.site(SELECTOR);
-    (0..2 * classes).for_each(|call| _ = site.lookup(wide(call % classes)));
+    (0..2 * classes).for_each(|call| _ = site.lookup2(wide(call % classes), 0));
     site
 }
 
