@@ -288,6 +288,10 @@ pub unsafe extern "C" fn picache_batch_finish(
 /// host may.
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_batch_free(batch: Option<Box<picache_batch>>) {
-    // Unlike other handles, it is dropped outside `guard`, which would hide the failure.
-    drop(batch);
+    let Some(batch) = batch else { return };
+    // SAFETY: there is no callback.
+    if unsafe { picache_batch_finish(Some(batch), None, std::ptr::null_mut()) } != PICACHE_OK {
+        eprintln!("picache: a batch was freed, and could not be completed: {}", last_message());
+        std::process::abort();
+    }
 }

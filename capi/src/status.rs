@@ -72,7 +72,7 @@ thread_local! {
     static LAST_ERROR: Cell<[u8; MESSAGE_CAPACITY]> = const { Cell::new([0; MESSAGE_CAPACITY]) };
 }
 
-fn last_message() -> String {
+pub(crate) fn last_message() -> String {
     let bytes = LAST_ERROR.get();
     CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy().into_owned()
 }

@@ -95,7 +95,8 @@ pub struct Report {
 /// # Panics
 /// Dropping a batch finishes it too. If the host then refuses the barrier, the drop panics, since
 /// the VM would otherwise go on as though no thread could run the removed actions. Call `finish` to
-/// get that as an error.
+/// get that as an error. Do so in any code that may run during a panic, where the drop cannot panic
+/// again and so reports nothing.
 #[must_use = "a batch is complete only once it is finished"]
 pub struct Batch<'a> {
     engine: &'a Arc<EngineCore>,

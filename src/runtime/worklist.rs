@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashSet;
 
-use crate::sync::{Guard, Lock};
+use crate::sync::{self, Guard, Lock};
 use crate::types::id::FamilyId;
 use crate::types::shrink::room_for;
 
@@ -85,7 +85,8 @@ impl<T> ListedLock<T> {
 
     #[cold]
     fn join_worklist(&self) {
-        self.worklist.0.lock().insert(self.part);
+        // A miss comes here as it takes its lock, before the rest of its work.
+        sync::abort_on_panic(|| self.worklist.0.lock().insert(self.part));
         self.is_listed.store(true, Relaxed);
     }
 

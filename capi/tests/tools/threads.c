@@ -14,7 +14,7 @@
 #define __tsan_acquire(address) ((void)(address))
 #endif
 
-enum { THREADS = 3, ROUNDS = 12, MOST_METHODS = 1 << 14 };
+enum { THREADS = 3, ROUNDS = 12, LONE_SITES = 32, MOST_METHODS = 1 << 14 };
 
 // The number of keys that each selector's sites see: enough for every state, a hashed table included.
 static const uint64_t keys_by_selector[] = {1, 2, 5, 8, 20, 60};
@@ -26,6 +26,7 @@ typedef struct {
 
 typedef struct {
     pthread_t thread;
+    picache_site *lone_sites[LONE_SITES];
     size_t methods_len;
     method_record methods[MOST_METHODS];
 } worker;
@@ -82,6 +83,11 @@ static void use_selector(uint64_t selector) {
     OK(picache_site_profile(sites[selector], NULL, NULL, SIZED(profile, )));
 }
 
+// Each site is alone in its family. So the engine's list of changed families grows inside these misses.
+static void miss_in_many_families(picache_site *const *own_sites) {
+    for (int i = 0; i < LONE_SITES; i++) interpret_send(own_sites[i], 0, 0);
+}
+
 static void *work(void *context) {
     self = context;
     bool is_first = self == &workers[0];
@@ -102,6 +108,7 @@ static void *work(void *context) {
         }
         pthread_barrier_wait(&safepoint);
     }
+    miss_in_many_families(self->lone_sites);
     return NULL;
 }
 
@@ -110,12 +117,18 @@ int main(int count, char **arguments) {
     engine = new_engine(NULL);
     family = FAMILY(engine, .resolver = resolve);
     for (uint64_t selector = 0; selector < SELECTORS; selector++) sites[selector] = new_site(family, selector, NULL);
+    for (int i = 0; i < THREADS * LONE_SITES; i++) {
+        picache_family *own_family = FAMILY(engine, .resolver = resolve);
+        workers[i % THREADS].lone_sites[i / THREADS] = new_site(own_family, 0, NULL);
+        picache_family_free(own_family);
+    }
 
     CHECK(pthread_barrier_init(&safepoint, NULL, THREADS) == 0);
     for (int i = 0; i < THREADS; i++) CHECK(pthread_create(&workers[i].thread, NULL, work, &workers[i]) == 0);
     for (int i = 0; i < THREADS; i++) CHECK(pthread_join(workers[i].thread, NULL) == 0);
 
     for (uint64_t selector = 0; selector < SELECTORS; selector++) picache_site_free(sites[selector]);
+    for (int i = 0; i < THREADS * LONE_SITES; i++) picache_site_free(workers[i % THREADS].lone_sites[i / THREADS]);
     picache_family_free(family);
     picache_engine_free(engine);
 }
