@@ -22,6 +22,11 @@ type Engines = FxHashMap<usize, Weak<EngineCore>>;
 
 static ENGINES: Mutex<Engines> = Mutex::new(Engines::with_hasher(FxBuildHasher));
 
+/// Whether the fork handlers are installed, which on some systems they never are. No lock guards this,
+/// since a child could inherit it held. Racing threads may both install the handlers, which bear being
+/// called twice.
+static INSTALLED: AtomicBool = AtomicBool::new(false);
+
 /// What the forking thread holds across the fork. Fields drop in order: locks before engines, since
 /// dropping an engine locks the list.
 struct Held {
@@ -46,9 +51,6 @@ pub fn register(
     build: impl FnOnce() -> Result<Arc<EngineCore>, Error>,
 ) -> Result<Arc<EngineCore>, Error> {
     at_load!(install_standby);
-    // No lock guards this, since a child could inherit it held. Racing threads may both install the
-    // handlers, which bear being called twice.
-    static INSTALLED: AtomicBool = AtomicBool::new(false);
     if !INSTALLED.load(Ordering::Acquire) {
         if !Host::on_fork(ForkHandlers { prepare, in_parent, in_child })? {
             return build();
@@ -65,6 +67,10 @@ pub fn register(
 /// and every later fork would visit it.
 impl Drop for EngineCore {
     fn drop(&mut self) {
+        // With no handlers there is no list, and a child could inherit its lock held.
+        if !INSTALLED.load(Ordering::Acquire) {
+            return;
+        }
         let mut list = engines();
         list.remove(&std::ptr::from_ref(self).addr());
         shrink_map(&mut list);
