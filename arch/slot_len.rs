@@ -21,8 +21,8 @@ use crate::stubs::plan::{Admits, Fallback, Inline, Layout};
 pub const ADMITS: Admits = Admits::OnlyImmediates;
 
 /// The most guesses whose every combination is measured. A handler needs one or two for each
-/// distinct place where it uses an operand.
-const MOST_GUESSES: u32 = 16;
+/// distinct place where it uses an operand, and each doubles the time that measuring takes.
+const MOST_GUESSES: u32 = 8;
 
 pub struct Measurement {
     pub len: usize,

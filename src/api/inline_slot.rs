@@ -3,8 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::arch::host::site::BRANCH_BYTES;
-use crate::link::{MAX_SLOT_BYTES, SlotRecord};
+use crate::link::SlotRecord;
 use crate::runtime::{Home, SlotRef};
 use crate::stubs::plan::Inline;
 use crate::types::address::ExecAddr;
@@ -71,13 +70,12 @@ impl Family {
     /// If objects can have the same key as an immediate, the length is for the immediates. Such an
     /// object then takes the call, unless the slot has room to test for both.
     ///
-    /// `None` if no slot can: the handler ends in a jump or is another family's, or it takes more than
-    /// 256 bytes. It is `None` too in the rare event that a handler uses its operands in so many
-    /// places, a dozen or so, that its code has too many forms to measure.
+    /// It is 256, the longest slot, for a handler that uses its operands in too many places to measure
+    /// each form of its code: about half a dozen. It is `None` if no slot can hold this case: the
+    /// handler ends in a jump or is another family's, or it takes more than 256 bytes.
     pub fn slot_len(&self, key: u64, second_key: u64, action: Action) -> Option<usize> {
         let largest = Inline { key: Some(self.core().keys(key, second_key)), exit: action.0 };
-        let len = BRANCH_BYTES + self.core().body_len(largest)?;
-        (len as u64 <= MAX_SLOT_BYTES).then_some(len)
+        self.core().slot_len(largest)
     }
 }
 

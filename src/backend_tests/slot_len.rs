@@ -17,15 +17,15 @@ const SEEDS: u64 = 600;
 const CASES: usize = 48;
 
 /// Sizes a slot for the first case, checks that it holds each of the others, and returns how many
-/// of its bytes none of them needed.
-type SpareBytes = fn(&Layout, Inline, &[(Inline, Fallback)]) -> usize;
+/// of its bytes none of them needed. `None` if the handler has too many forms to measure.
+type SpareBytes = fn(&Layout, Inline, &[(Inline, Fallback)]) -> Option<usize>;
 
 /// The [`SpareBytes`] of a backend. The backends have the same methods, but share no trait.
 macro_rules! spare_bytes {
     ($backend:ident) => {
         |layout, largest, cases| {
             let mut lowering = $backend::lower::Lowering::new(layout.clone().into());
-            let room = lowering.longest_slot(largest).unwrap();
+            let room = lowering.longest_slot(largest)?;
             let mut longest = 0;
             for &(case, fallback) in cases {
                 let admits = Admits::OnlyImmediates;
@@ -37,7 +37,7 @@ macro_rules! spare_bytes {
                 );
                 longest = longest.max(code.len());
             }
-            room - longest
+            Some(room - longest)
         }
     };
 }
@@ -71,7 +71,7 @@ fn a_slot_holds_every_smaller_case() {
                 let fallback = pick(rng, &[Fallback::Next, Fallback::At(0)]);
                 cases.push((smaller_case(rng, &layout, keys, exit), fallback));
             }
-            filled += u64::from(spare_bytes(&layout, largest, &cases) == 0);
+            filled += u64::from(spare_bytes(&layout, largest, &cases) == Some(0));
         }
         // The length is not merely generous: most slots are filled to the last byte by some case.
         assert!(filled > seeds * 3 / 4, "only {filled} of {seeds} slots were filled");

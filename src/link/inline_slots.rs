@@ -12,9 +12,9 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::codegen::Codegen;
-use super::{Gate, Linkage, LockLinker};
+use super::{Gate, Linkage, LockLinker, MAX_SLOT_BYTES};
 use crate::arch::host::lower::Lowering;
-use crate::arch::host::site;
+use crate::arch::host::site::{self, BRANCH_BYTES};
 use crate::stubs::plan::{Admits, Fallback, Inline, Plan, Routine};
 use crate::sync::Tick;
 use crate::types::address::ExecAddr;
@@ -87,14 +87,24 @@ impl Linkage {
         self.layout.handlers.find(case.exit.handler).is_some_and(|it| it.0.target.is_none())
     }
 
-    /// The length of the longest body for `case`, or for one like it whose numbers have no more bits,
-    /// if a slot can hold its handler at all.
-    pub fn body_len(&self, case: Inline) -> Option<usize> {
+    /// The length of a slot that holds `case`, and those like it whose numbers have no more bits. If
+    /// those may need more than any slot has, or cannot be measured, it is the longest slot. `None` if
+    /// not even `case` fits that.
+    pub fn slot_len(&self, case: Inline) -> Option<usize> {
         self.check_arguments().ok()?;
         if !self.can_inline(case) {
             return None;
         }
-        Lowering::new(Arc::clone(&self.layout)).longest_slot(case)
+        let most_room = MAX_SLOT_BYTES as usize - BRANCH_BYTES;
+        let mut lowering = Lowering::new(Arc::clone(&self.layout));
+        if let Some(room) = lowering.longest_slot(case).filter(|&room| room <= most_room) {
+            return Some(BRANCH_BYTES + room);
+        }
+        let fits = [Fallback::At(0), Fallback::Next].into_iter().all(|fallback| {
+            let body = Routine::Slot { case: Some(case), admits: Admits::OnlyImmediates, fallback };
+            lowering.assemble(&body, 0) <= most_room
+        });
+        fits.then_some(MAX_SLOT_BYTES as usize)
     }
 }
 

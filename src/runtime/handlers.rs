@@ -44,8 +44,8 @@ impl FamilyCore {
         if Host::IS_MODEL { self.id().0 } else { NEXT.fetch_add(1, Ordering::Relaxed) }
     }
 
-    pub fn body_len(&self, case: Inline) -> Option<usize> {
-        self.linkage.body_len(case)
+    pub fn slot_len(&self, case: Inline) -> Option<usize> {
+        self.linkage.slot_len(case)
     }
 
     /// Sets up `frame` so that the trampoline carries out `exit`.

@@ -180,6 +180,23 @@ fn the_length_asked_for_holds_an_immediates_key_in_either_word() {
 }
 
 #[test]
+fn a_handler_with_too_many_forms_to_measure_gets_the_longest_slot() {
+    let vm = Vm::new();
+    let place = Value::field_base().plus(Operand::Offset);
+    let mut program = Program::new();
+    for index in 0..4 {
+        let value = Value::from(Operand::First).plus(index as u64 + 1).plus(Operand::Second);
+        program = program.store64(&place, 8 * index, value);
+    }
+    let handler = vm.family.handler(&program).unwrap();
+    let len = vm.family.slot_len(u64::MAX, 0, handler.action(u64::MAX, u64::MAX, i32::MAX));
+    assert_eq!(len, Some(256));
+    let site = vm.family.site(1);
+    site.lookup_with(1, |_| handler.action(1 << 40, 3, 8));
+    assert!(Inlined::new(&site, 256, SETTINGS[0]).is_armed());
+}
+
+#[test]
 fn covering_immediates_makes_a_slot_little_longer() {
     const INTEGER: u64 = 0xfffe << 48;
     const OBJECT: u64 = 0xffff << 48;
