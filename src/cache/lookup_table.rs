@@ -204,8 +204,8 @@ impl LookupTable {
         let count = (SPARSENESS * (self.len + FEWEST_BUCKETS)).next_power_of_two();
         let ids = Vec::from_iter(self.ids());
         let keys = Vec::from_iter(ids.iter().map(|&id| all[id].case.key));
-        let aim = if aim == Aim::AllAtHome { 0 } else { self.len / 4 + 1 };
-        let seed = spread::choose_seed(&keys, count, self.seed, aim);
+        let low_enough = if aim == Aim::AllAtHome { 0 } else { self.len / 4 + 1 };
+        let seed = spread::choose_seed(&keys, count, self.seed, low_enough);
         self.has_no_good_hash = seed.is_none();
         self.seed = seed.unwrap_or(self.seed);
 

@@ -42,17 +42,17 @@ pub fn run_around<B>(buckets: &[B], index: usize, is_used: impl Fn(&B) -> bool) 
 }
 
 /// The seed of a hash for `keys` in `buckets` buckets, trying `current` first. The search stops at a
-/// total displacement of `aim`, and otherwise gives the best that it saw.
+/// total displacement of `low_enough`, and otherwise gives the best that it saw.
 ///
 /// Whatever it gives is well within both limits, so the table is not soon rebuilt again. `None` if no
 /// hash was, which takes keys that were chosen against these very hashes.
-pub fn choose_seed(keys: &[Keys], buckets: usize, current: u64, aim: usize) -> Option<u64> {
+pub fn choose_seed(keys: &[Keys], buckets: usize, current: u64, low_enough: usize) -> Option<u64> {
     let mut best = None;
     let mut limit = most_displacement(keys.len()) / 2;
     for seed in current..current + ATTEMPTS {
         let Some(displacement) = try_seed(keys, buckets, seed, limit) else { continue };
         best = Some(seed);
-        if displacement <= aim {
+        if displacement <= low_enough {
             break;
         }
         limit = displacement - 1;

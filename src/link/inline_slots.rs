@@ -5,7 +5,6 @@
 //!                           ▲────same body────┘
 //! ```
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -16,7 +15,7 @@ use super::{Gate, Linkage, LockLinker, MAX_SLOT_BYTES};
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::site::{self, BRANCH_BYTES};
 use crate::stubs::plan::{Admits, Fallback, Inline, Plan, Routine};
-use crate::sync::Tick;
+use crate::sync::{ByAge, Tick};
 use crate::types::address::ExecAddr;
 use crate::types::id::{InlineSlotId, SiteSlot};
 use crate::types::shrink::shrink_map;
@@ -76,8 +75,8 @@ pub struct InlineSlots {
     all: Slab<InlineSlotId, Slot>,
     /// The first slot of each site that has any.
     firsts: FxHashMap<SiteSlot, InlineSlotId>,
-    /// The slots that have been closed, and may still be.
-    waiting: BTreeSet<InlineSlotId>,
+    /// The slots that are closed.
+    waiting: ByAge<InlineSlotId>,
     patches: u64,
 }
 
@@ -168,10 +167,11 @@ impl InlineSlots {
         if let Some(first) = first {
             self.firsts.insert(site, first);
         }
-        self.waiting.remove(&id);
         let Slot { gate, state, .. } = self.all.remove(id);
-        if let State::Open(_) = state {
-            gate.close(&mut linker().memory);
+        match state {
+            State::Open(_) => gate.close(&mut linker().memory),
+            State::Closed(_, since) => self.waiting.remove(since, id),
+            State::Vacant => {}
         }
         gate
     }
@@ -196,10 +196,14 @@ impl InlineSlots {
             (State::Open(own), wanted) if own != wanted.as_ref().and_then(|it| it.0) => {
                 let mut linker = linker();
                 slot.gate.close(&mut linker.memory);
-                self.waiting.insert(id);
-                State::Closed(own, linker.garbage.clock.now())
+                let now = linker.garbage.clock.now();
+                self.waiting.insert(now, id);
+                State::Closed(own, now)
             }
-            (State::Closed(own, _), Some((body, _))) if own == body => slot.open(body, linker),
+            (State::Closed(own, since), Some((body, _))) if own == body => {
+                self.waiting.remove(since, id);
+                slot.open(body, linker)
+            }
             (State::Vacant, Some((body, encoded))) => {
                 slot.write(family, &encoded, linker);
                 slot.open(body, linker)
@@ -233,22 +237,19 @@ impl InlineSlots {
             }
             slot.gate.close(&mut linker().memory);
         }
+        if let State::Closed(_, since) = slot.state {
+            self.waiting.remove(since, id);
+        }
         slot.state = State::Vacant;
         true
     }
 
     /// Returns the slots that have become vacant, and could now be armed.
     pub fn reclaim(&mut self, epoch: Tick) -> Vec<InlineSlotId> {
-        let mut vacated = Vec::new();
-        self.waiting.retain(|&id| match self.all[id].state {
-            State::Closed(_, closed) if closed <= epoch => {
-                self.all[id].state = State::Vacant;
-                vacated.push(id);
-                false
-            }
-            State::Closed(..) => true,
-            State::Vacant | State::Open(_) => false,
-        });
+        let vacated = self.waiting.take_due(epoch);
+        for &id in &vacated {
+            self.all[id].state = State::Vacant;
+        }
         self.all.shrink();
         shrink_map(&mut self.firsts);
         vacated

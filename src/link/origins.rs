@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use crate::arch::host::site::{BRANCH_BYTES, ORIGIN_LOAD_BYTES};
 use crate::os::{Host, Os};
-use crate::sync::{Garbage, Tick};
+use crate::sync::{ByAge, Garbage, Tick};
 use crate::types::address::ExecAddr;
 use crate::types::id::{Asker, FamilyId, LinkId, ShardId};
 use crate::types::interner::Digest;
@@ -22,7 +22,7 @@ const GROUP_BYTES: u64 = 1024;
 /// This much code has one stripe, whose lock so stays in the cache of the core that runs it.
 const STRETCH_BYTES: u64 = 8 * GROUP_BYTES;
 pub const ORIGIN_STRIPES: usize = if Host::IS_MODEL { 1 } else { 16 };
-const DETACHED_BYTES: usize = size_of::<((FamilyId, ExecAddr), (Asker, Tick))>();
+const DETACHED_BYTES: usize = size_of::<Asker>() + 2 * size_of::<(Tick, FamilyId, ExecAddr)>();
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct LinkRef {
@@ -66,6 +66,7 @@ pub struct Origins {
     /// A call may be on its way to a miss when its link is detached, and needs a selector. They are
     /// in order of family, so that a relocation finds its own without passing the others.
     detached: BTreeMap<(FamilyId, ExecAddr), (Asker, Tick)>,
+    detached_by_age: ByAge<(FamilyId, ExecAddr)>,
 }
 
 fn split(address: ExecAddr) -> (u64, u64) {
@@ -146,9 +147,12 @@ impl Origins {
         garbage: &Garbage,
     ) {
         self.remove(origin);
-        if self.detached.insert((family, origin), (asker, now)).is_none() {
-            garbage.count(DETACHED_BYTES);
+        let call = (family, origin);
+        match self.detached.insert(call, (asker, now)) {
+            Some((_, earlier)) => self.detached_by_age.remove(earlier, call),
+            None => garbage.count(DETACHED_BYTES),
         }
+        self.detached_by_age.insert(now, call);
     }
 
     pub fn relocate(&mut self, family: FamilyId, words: &mut Words) {
@@ -159,9 +163,11 @@ impl Origins {
     }
 
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) {
-        let before = self.detached.len();
-        self.detached.retain(|_, &mut (_, since)| since > epoch);
-        garbage.subtract((before - self.detached.len()) * DETACHED_BYTES);
+        let due = self.detached_by_age.take_due(epoch);
+        garbage.subtract(due.len() * DETACHED_BYTES);
+        for call in due {
+            self.detached.remove(&call);
+        }
         shrink_map(&mut self.groups);
     }
 }

@@ -74,7 +74,7 @@ impl ArenaSize {
         let alone = if needed <= usual { usual } else { largest }.next_multiple_of(page);
 
         let Some(from) = demand.from else {
-            // Arenas near the program take at most a quarter of what a branch there can reach.
+            // The first arenas of this many engines take a quarter of what a branch there can reach.
             let is_room_near_program = other_engines * ARENA_BYTES < REACH / 2;
             let placement =
                 if is_room_near_program { Placement::NearProgram } else { Placement::Remote };

@@ -4,8 +4,7 @@
 //! taken in this order, and any may be skipped:
 //!
 //! ```text
-//! engines ─▶ families ─▶ a shard ─▶ its family ─▶ a stripe of stubs ─▶ linker ─▶ a stripe of origins
-//!         ─▶ worklist
+//! engines ─▶ families ─▶ a shard ─▶ its family ─▶ a stripe of stubs ─▶ linker ─▶ a stripe of origins ─▶ worklist
 //! ```
 
 mod attach;

@@ -3,6 +3,7 @@
 //! Each part keeps its own garbage, under its own lock. Retiring notes the tick, and an epoch
 //! ends one, so a thing must be retired only *after* the last way to it has been cut.
 
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rustc_hash::FxHashMap;
@@ -58,11 +59,11 @@ struct Stamp {
 }
 
 /// Things that will never be used again, oldest first.
-pub struct Retired<T>(Vec<(Stamp, T)>);
+pub struct Retired<T>(VecDeque<(Stamp, T)>);
 
 impl<T> Default for Retired<T> {
     fn default() -> Self {
-        Retired(Vec::new())
+        Retired(VecDeque::new())
     }
 }
 
@@ -72,7 +73,7 @@ impl<T> Retired<T> {
     }
 
     pub fn push(&mut self, thing: T, heap_bytes: usize, garbage: &Garbage) {
-        self.0.push((garbage.add(heap_bytes + size_of::<(Stamp, T)>()), thing));
+        self.0.push_back((garbage.add(heap_bytes + size_of::<(Stamp, T)>()), thing));
     }
 
     /// As [`push`](Self::push) for each, with one look at the clock.
@@ -92,51 +93,93 @@ impl<T> Retired<T> {
     /// Takes out what was retired by `epoch`.
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) -> Vec<T> {
         let due = self.0.partition_point(|(stamp, _)| stamp.retired <= epoch);
-        garbage.subtract(self.0[..due].iter().map(|(stamp, _)| stamp.bytes).sum());
-        let later = self.0.split_off(due);
-        std::mem::replace(&mut self.0, later).into_iter().map(|(_, thing)| thing).collect()
+        garbage.subtract(self.0.range(..due).map(|(stamp, _)| stamp.bytes).sum());
+        let things = self.0.drain(..due).map(|(_, thing)| thing).collect();
+        if self.0.len() <= self.0.capacity() / 4 {
+            self.0.shrink_to_fit();
+        }
+        things
     }
 }
 
 /// Interned records that nothing uses. Until one is reclaimed it can be taken up again, so what
 /// sites pass through on their way is made once, even if the VM never reclaims.
-pub struct Idle<I>(FxHashMap<I, Stamp>);
+pub struct Idle<I> {
+    stamps: FxHashMap<I, Stamp>,
+    by_age: ByAge<I>,
+}
 
 impl<I> Default for Idle<I> {
     fn default() -> Self {
-        Idle(FxHashMap::default())
+        Idle { stamps: FxHashMap::default(), by_age: ByAge::default() }
     }
 }
 
-impl<I: Id> Idle<I> {
+impl<I: Id + Ord> Idle<I> {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.stamps.is_empty()
     }
 
     /// The record has lost its last user.
     #[inline]
     pub fn insert(&mut self, id: I, heap_bytes: usize, garbage: &Garbage) {
-        self.0.insert(id, garbage.add(heap_bytes + size_of::<(I, Stamp)>()));
+        let stamp = garbage.add(heap_bytes + size_of::<(I, Stamp)>() + size_of::<(Tick, I)>());
+        self.stamps.insert(id, stamp);
+        self.by_age.insert(stamp.retired, id);
     }
 
     /// The record has a user again.
     #[inline]
     pub fn revive(&mut self, id: I, garbage: &Garbage) {
-        if let Some(stamp) = self.0.remove(&id) {
+        if let Some(stamp) = self.stamps.remove(&id) {
+            self.by_age.remove(stamp.retired, id);
             garbage.subtract(stamp.bytes);
         }
     }
 
     /// Takes out what has been idle since `epoch`.
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) -> Vec<I> {
+        let due = self.by_age.take_due(epoch);
+        let stamps = due.iter().map(|id| self.stamps.remove(id).expect("an idle record"));
+        garbage.subtract(stamps.map(|stamp| stamp.bytes).sum());
+        shrink_map(&mut self.stamps);
+        due
+    }
+}
+
+/// The names of things that wait for a grace period, and may stop waiting before it is over. They
+/// are in order of their ticks, so that reclaiming an old epoch passes nothing newer.
+pub struct ByAge<K>(BTreeSet<(Tick, K)>);
+
+impl<K> Default for ByAge<K> {
+    fn default() -> Self {
+        ByAge(BTreeSet::new())
+    }
+}
+
+impl<K: Ord + Copy> ByAge<K> {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn insert(&mut self, since: Tick, name: K) {
+        self.0.insert((since, name));
+    }
+
+    /// `since` is the tick that it was inserted with.
+    pub fn remove(&mut self, since: Tick, name: K) {
+        self.0.remove(&(since, name));
+    }
+
+    /// Takes out what has waited since `epoch`.
+    pub fn take_due(&mut self, epoch: Tick) -> Vec<K> {
         let mut due = Vec::new();
-        let mut freed_bytes = 0;
-        for (id, stamp) in self.0.extract_if(|_, stamp| stamp.retired <= epoch) {
-            due.push(id);
-            freed_bytes += stamp.bytes;
+        while let Some(&(since, name)) = self.0.first()
+            && since <= epoch
+        {
+            self.remove(since, name);
+            due.push(name);
         }
-        garbage.subtract(freed_bytes);
-        shrink_map(&mut self.0);
         due
     }
 }

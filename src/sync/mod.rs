@@ -7,7 +7,7 @@ mod garbage;
 mod lock;
 
 pub use clock::{Clock, Tick};
-pub use garbage::{Garbage, Idle, Retired};
+pub use garbage::{ByAge, Garbage, Idle, Retired};
 pub use lock::{Guard, Lock};
 
 use crate::os::sanitizer::hide_from_sanitizer;

@@ -223,6 +223,24 @@ pub const FAMILIES: &[(&str, Operation)] = &[
             crowd.reclaim();
         })
     }),
+    ("reclaim an epoch that is older than much garbage", |crowd, word| {
+        let epoch = crowd.engine.epoch().unwrap();
+        let closing = compiled_site(&crowd.family, word);
+        let mut closed_slots = Vec::new();
+        // The engine keeps garbage in a few dozen lists. The first few hundred put some in each.
+        for index in 1..400 + crowd.engine.stats().links / 12 {
+            let function = Function::new(&crowd.engine);
+            closed_slots.push((function.attach_slot(&closing), function));
+            // This leaves a case set, a stub, a detached call, a dropped slot and a block of code.
+            let site = crowd.family.site(word);
+            site.lookup(word + (index << 40));
+            let function = Function::new(&crowd.engine);
+            drop((function.attach_call(&site), function.attach_slot(&site)));
+        }
+        closing.reset().unwrap();
+        // SAFETY: there is one thread, and it is in no call.
+        touched_by(|| unsafe { crowd.engine.reclaim(epoch) }.unwrap())
+    }),
     ("reclaim nothing", |crowd, _| touched_by(|| crowd.reclaim())),
     ("reclaim a stub, and arm a slot again", |crowd, word| {
         let site = compiled_site(&crowd.family, word);
