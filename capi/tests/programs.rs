@@ -300,6 +300,12 @@ fn a_call_with_no_answer_aborts_and_says_why() {
     assert!(said.contains("no answer for selector 0x64 and key 0x7"), "{said}");
 }
 
+#[test]
+#[cfg(machine_code)]
+fn a_freed_batch_does_not_hide_a_refused_barrier() {
+    passes("refused_barrier.c", Link::Shared);
+}
+
 /// Padding would hold garbage where a later version puts a field.
 #[test]
 fn the_header_is_clean_c_and_cpp_with_no_padding() {
