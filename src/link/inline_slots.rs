@@ -15,7 +15,7 @@ use super::{Gate, Linkage, LockLinker, MAX_SLOT_BYTES};
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::site::{self, BRANCH_BYTES};
 use crate::stubs::plan::{Admits, Fallback, Inline, Plan, Routine};
-use crate::sync::{ByAge, Tick};
+use crate::sync::{Tick, Waiting};
 use crate::types::address::ExecAddr;
 use crate::types::id::{InlineSlotId, SiteSlot};
 use crate::types::shrink::shrink_map;
@@ -30,8 +30,8 @@ enum State {
     /// No thread can be in it.
     Vacant,
     Open(Body),
-    /// A thread may be in it until the epoch of the tick is reclaimed.
-    Closed(Body, Tick),
+    /// A thread may be in it until an epoch that follows the closing is reclaimed.
+    Closed(Body),
 }
 
 /// The machine code of a body, for one slot.
@@ -76,7 +76,7 @@ pub struct InlineSlots {
     /// The first slot of each site that has any.
     firsts: FxHashMap<SiteSlot, InlineSlotId>,
     /// The slots that are closed.
-    waiting: ByAge<InlineSlotId>,
+    waiting: Waiting<InlineSlotId, ()>,
     patches: u64,
 }
 
@@ -167,11 +167,10 @@ impl InlineSlots {
         if let Some(first) = first {
             self.firsts.insert(site, first);
         }
+        self.waiting.remove(id);
         let Slot { gate, state, .. } = self.all.remove(id);
-        match state {
-            State::Open(_) => gate.close(&mut linker().memory),
-            State::Closed(_, since) => self.waiting.remove(since, id),
-            State::Vacant => {}
+        if let State::Open(_) = state {
+            gate.close(&mut linker().memory);
         }
         gate
     }
@@ -196,12 +195,11 @@ impl InlineSlots {
             (State::Open(own), wanted) if own != wanted.as_ref().and_then(|it| it.0) => {
                 let mut linker = linker();
                 slot.gate.close(&mut linker.memory);
-                let now = linker.garbage.clock.now();
-                self.waiting.insert(now, id);
-                State::Closed(own, now)
+                self.waiting.insert(id, linker.garbage.clock.now(), ());
+                State::Closed(own)
             }
-            (State::Closed(own, since), Some((body, _))) if own == body => {
-                self.waiting.remove(since, id);
+            (State::Closed(own), Some((body, _))) if own == body => {
+                self.waiting.remove(id);
                 slot.open(body, linker)
             }
             (State::Vacant, Some((body, encoded))) => {
@@ -237,19 +235,18 @@ impl InlineSlots {
             }
             slot.gate.close(&mut linker().memory);
         }
-        if let State::Closed(_, since) = slot.state {
-            self.waiting.remove(since, id);
-        }
+        self.waiting.remove(id);
         slot.state = State::Vacant;
         true
     }
 
     /// Returns the slots that have become vacant, and could now be armed.
     pub fn reclaim(&mut self, epoch: Tick) -> Vec<InlineSlotId> {
-        let vacated = self.waiting.take_due(epoch);
-        for &id in &vacated {
+        let mut vacated = Vec::new();
+        self.waiting.take_due(epoch, |id, ()| {
             self.all[id].state = State::Vacant;
-        }
+            vacated.push(id);
+        });
         self.all.shrink();
         shrink_map(&mut self.firsts);
         vacated

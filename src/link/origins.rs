@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use crate::arch::host::site::{BRANCH_BYTES, ORIGIN_LOAD_BYTES};
 use crate::os::{Host, Os};
-use crate::sync::{ByAge, Garbage, Tick};
+use crate::sync::{Garbage, Tick, Waiting};
 use crate::types::address::ExecAddr;
 use crate::types::id::{Asker, FamilyId, LinkId, ShardId};
 use crate::types::interner::Digest;
@@ -22,7 +22,7 @@ const GROUP_BYTES: u64 = 1024;
 /// This much code has one stripe, whose lock so stays in the cache of the core that runs it.
 const STRETCH_BYTES: u64 = 8 * GROUP_BYTES;
 pub const ORIGIN_STRIPES: usize = if Host::IS_MODEL { 1 } else { 16 };
-const DETACHED_BYTES: usize = size_of::<Asker>() + 2 * size_of::<(Tick, FamilyId, ExecAddr)>();
+const DETACHED_BYTES: usize = size_of::<Asker>() + 3 * size_of::<(Tick, FamilyId, ExecAddr)>();
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct LinkRef {
@@ -65,8 +65,9 @@ pub struct Origins {
     groups: FxHashMap<u64, Vec<BranchEnd>>,
     /// A call may be on its way to a miss when its link is detached, and needs a selector. They are
     /// in order of family, so that a relocation finds its own without passing the others.
-    detached: BTreeMap<(FamilyId, ExecAddr), (Asker, Tick)>,
-    detached_by_age: ByAge<(FamilyId, ExecAddr)>,
+    detached: BTreeMap<(FamilyId, ExecAddr), Asker>,
+    /// When each of those was detached.
+    waiting: Waiting<(FamilyId, ExecAddr), ()>,
 }
 
 fn split(address: ExecAddr) -> (u64, u64) {
@@ -99,7 +100,7 @@ impl Origins {
     }
 
     pub fn detached_at(&self, family: FamilyId, origin: ExecAddr) -> Option<Asker> {
-        self.detached.get(&(family, origin)).map(|&(asker, _)| asker)
+        self.detached.get(&(family, origin)).copied()
     }
 
     /// The bytes and the link of each branch that ends in `part` of one group.
@@ -147,27 +148,25 @@ impl Origins {
         garbage: &Garbage,
     ) {
         self.remove(origin);
-        let call = (family, origin);
-        match self.detached.insert(call, (asker, now)) {
-            Some((_, earlier)) => self.detached_by_age.remove(earlier, call),
-            None => garbage.count(DETACHED_BYTES),
+        if self.detached.insert((family, origin), asker).is_none() {
+            garbage.count(DETACHED_BYTES);
         }
-        self.detached_by_age.insert(now, call);
+        self.waiting.insert((family, origin), now, ());
     }
 
     pub fn relocate(&mut self, family: FamilyId, words: &mut Words) {
         let own = (family, ExecAddr::new(0))..=(family, ExecAddr::new(u64::MAX));
-        for (_, (asker, _)) in self.detached.range_mut(own) {
+        for (_, asker) in self.detached.range_mut(own) {
             *asker = words.asker(*asker);
         }
     }
 
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) {
-        let due = self.detached_by_age.take_due(epoch);
-        garbage.subtract(due.len() * DETACHED_BYTES);
-        for call in due {
+        let before = self.detached.len();
+        self.waiting.take_due(epoch, |call, ()| {
             self.detached.remove(&call);
-        }
+        });
+        garbage.subtract((before - self.detached.len()) * DETACHED_BYTES);
         shrink_map(&mut self.groups);
     }
 }

@@ -3,14 +3,12 @@
 //! Each part keeps its own garbage, under its own lock. Retiring notes the tick, and an epoch
 //! ends one, so a thing must be retired only *after* the last way to it has been cut.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use rustc_hash::FxHashMap;
-
-use super::{Clock, Tick};
+use super::{Clock, Tick, Waiting};
 use crate::types::id::Id;
-use crate::types::shrink::shrink_map;
+use crate::types::shrink::shrink_queue;
 
 /// A tiny budget for code is no reason to stop caching data.
 const LOWEST_LIMIT: usize = 1 << 20;
@@ -92,94 +90,61 @@ impl<T> Retired<T> {
 
     /// Takes out what was retired by `epoch`.
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) -> Vec<T> {
-        let due = self.0.partition_point(|(stamp, _)| stamp.retired <= epoch);
-        garbage.subtract(self.0.range(..due).map(|(stamp, _)| stamp.bytes).sum());
-        let things = self.0.drain(..due).map(|(_, thing)| thing).collect();
-        if self.0.len() <= self.0.capacity() / 4 {
-            self.0.shrink_to_fit();
+        let mut due = Vec::new();
+        let mut freed_bytes = 0;
+        while let Some((stamp, thing)) = self.0.pop_front_if(|(stamp, _)| stamp.retired <= epoch) {
+            due.push(thing);
+            freed_bytes += stamp.bytes;
         }
-        things
+        garbage.subtract(freed_bytes);
+        shrink_queue(&mut self.0);
+        due
     }
 }
 
 /// Interned records that nothing uses. Until one is reclaimed it can be taken up again, so what
 /// sites pass through on their way is made once, even if the VM never reclaims.
 pub struct Idle<I> {
-    stamps: FxHashMap<I, Stamp>,
-    by_age: ByAge<I>,
+    /// The heap memory of each.
+    bytes: Waiting<I, usize>,
 }
 
 impl<I> Default for Idle<I> {
     fn default() -> Self {
-        Idle { stamps: FxHashMap::default(), by_age: ByAge::default() }
+        Idle { bytes: Waiting::default() }
     }
 }
 
-impl<I: Id + Ord> Idle<I> {
+impl<I: Id> Idle<I> {
+    /// About what keeping track of one record takes.
+    const OWN_BYTES: usize = 48;
+
     pub fn is_empty(&self) -> bool {
-        self.stamps.is_empty()
+        self.bytes.is_empty()
     }
 
     /// The record has lost its last user.
-    #[inline]
     pub fn insert(&mut self, id: I, heap_bytes: usize, garbage: &Garbage) {
-        let stamp = garbage.add(heap_bytes + size_of::<(I, Stamp)>() + size_of::<(Tick, I)>());
-        self.stamps.insert(id, stamp);
-        self.by_age.insert(stamp.retired, id);
+        let stamp = garbage.add(heap_bytes + Self::OWN_BYTES);
+        self.bytes.insert(id, stamp.retired, stamp.bytes);
     }
 
     /// The record has a user again.
-    #[inline]
     pub fn revive(&mut self, id: I, garbage: &Garbage) {
-        if let Some(stamp) = self.stamps.remove(&id) {
-            self.by_age.remove(stamp.retired, id);
-            garbage.subtract(stamp.bytes);
+        if let Some(bytes) = self.bytes.remove(id) {
+            garbage.subtract(bytes);
         }
     }
 
     /// Takes out what has been idle since `epoch`.
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) -> Vec<I> {
-        let due = self.by_age.take_due(epoch);
-        let stamps = due.iter().map(|id| self.stamps.remove(id).expect("an idle record"));
-        garbage.subtract(stamps.map(|stamp| stamp.bytes).sum());
-        shrink_map(&mut self.stamps);
-        due
-    }
-}
-
-/// The names of things that wait for a grace period, and may stop waiting before it is over. They
-/// are in order of their ticks, so that reclaiming an old epoch passes nothing newer.
-pub struct ByAge<K>(BTreeSet<(Tick, K)>);
-
-impl<K> Default for ByAge<K> {
-    fn default() -> Self {
-        ByAge(BTreeSet::new())
-    }
-}
-
-impl<K: Ord + Copy> ByAge<K> {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub fn insert(&mut self, since: Tick, name: K) {
-        self.0.insert((since, name));
-    }
-
-    /// `since` is the tick that it was inserted with.
-    pub fn remove(&mut self, since: Tick, name: K) {
-        self.0.remove(&(since, name));
-    }
-
-    /// Takes out what has waited since `epoch`.
-    pub fn take_due(&mut self, epoch: Tick) -> Vec<K> {
         let mut due = Vec::new();
-        while let Some(&(since, name)) = self.0.first()
-            && since <= epoch
-        {
-            self.remove(since, name);
-            due.push(name);
-        }
+        let mut freed_bytes = 0;
+        self.bytes.take_due(epoch, |id, bytes| {
+            due.push(id);
+            freed_bytes += bytes;
+        });
+        garbage.subtract(freed_bytes);
         due
     }
 }

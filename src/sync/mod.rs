@@ -5,10 +5,12 @@
 mod clock;
 mod garbage;
 mod lock;
+mod waiting;
 
 pub use clock::{Clock, Tick};
-pub use garbage::{ByAge, Garbage, Idle, Retired};
+pub use garbage::{Garbage, Idle, Retired};
 pub use lock::{Guard, Lock};
+pub use waiting::Waiting;
 
 use crate::os::sanitizer::hide_from_sanitizer;
 pub use crate::os::sync::atomic::{AtomicPtr, AtomicU64, Ordering, fence};

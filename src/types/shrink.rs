@@ -1,5 +1,7 @@
 //! Giving back the room that a peak left in a collection, with enough kept that churn costs nothing.
 
+use std::collections::VecDeque;
+
 use rustc_hash::FxHashMap;
 
 /// The capacity to keep for `len` items. A hash table that is already as small takes no time over it.
@@ -14,6 +16,15 @@ pub fn shrink_map<K: Eq + std::hash::Hash, V>(map: &mut FxHashMap<K, V>) {
 pub fn shrink_list<T>(list: &mut Vec<T>) {
     if list.capacity() > 2 * room_for(list.len()) {
         list.shrink_to(list.len());
+    }
+}
+
+pub fn shrink_queue<T>(queue: &mut VecDeque<T>) {
+    if queue.capacity() > 2 * room_for(queue.len()) {
+        let mut larger = std::mem::take(queue);
+        while let Some(item) = larger.pop_front() {
+            queue.push_back(item);
+        }
     }
 }
 
