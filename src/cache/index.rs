@@ -10,6 +10,7 @@ use crate::stubs::key::{Keys, SecondWord};
 use crate::types::id::Id;
 use crate::types::interner::Digest;
 use crate::types::shrink::trim;
+use crate::types::slab::sort_downwards;
 
 const END: u32 = u32::MAX;
 const FEWEST_BUCKETS: usize = 64;
@@ -170,7 +171,7 @@ impl<H: Id + Ord> Index<H> {
                 let mut holders = self.all_with(Term::call(code));
                 holders.append(&mut self.all_with(Term::code_operand(code)));
                 // A case set may have both terms.
-                holders.sort_unstable();
+                sort_downwards(&mut holders);
                 holders.dedup();
                 return holders;
             }

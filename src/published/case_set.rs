@@ -191,7 +191,6 @@ struct Header {
 pub struct CaseSet(SharedView<Header>);
 
 impl CaseSet {
-    #[inline(always)]
     pub fn new(cases: Cases<'_>, digests: [Digest; 2]) -> CaseSet {
         let extras = cases.extras.cloned().map(Box::new);
         let header = Header { digests, selector: cases.selector, extras };

@@ -36,7 +36,6 @@ impl<T> SharedView<T> {
     const CASES: usize = Self::VIEW + View::CASES;
 
     /// Makes a view whose cases are `leads` followed by `cases`. A view must have at least one.
-    #[inline(always)]
     pub fn new(data: T, leads: &[Guard], cases: &[Guard]) -> SharedView<T> {
         let count = leads.len() + cases.len();
         assert!(count > 0, "a peek always reads the first case");
@@ -51,9 +50,8 @@ impl<T> SharedView<T> {
             let view = view::Header::new(count);
             start.write(Start { references: AtomicUsize::new(1), data, view });
             let first = start.byte_add(Self::CASES).cast::<Guard>();
-            for (index, &case) in leads.iter().chain(cases).enumerate() {
-                first.add(index).write(case);
-            }
+            first.as_ptr().copy_from_nonoverlapping(leads.as_ptr(), leads.len());
+            first.add(leads.len()).as_ptr().copy_from_nonoverlapping(cases.as_ptr(), cases.len());
         }
         SharedView(start)
     }

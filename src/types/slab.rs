@@ -61,7 +61,10 @@ impl<I: Id, T> Slab<I, T> {
     /// Makes a chunk, and returns its first id.
     #[cold]
     fn grow(&mut self) -> I {
-        let chunk = Some(Box::new([const { None }; CHUNK]));
+        // Filled on the heap, since an array of large records would first be built on the stack.
+        let mut empty = Vec::new();
+        empty.resize_with(CHUNK, || None);
+        let chunk = empty.into_boxed_slice().try_into().ok();
         let Some(first) = self.vacant.pop() else {
             self.chunks.push(chunk);
             return I::at(self.len);
@@ -133,9 +136,9 @@ impl<I: Id, T> Slab<I, T> {
 }
 
 /// By way of plain numbers, so that a program has one copy of the sort and not one for each slab.
-fn sort_downwards<I: Id>(ids: &mut [I]) {
+pub fn sort_downwards<I: Id>(ids: &mut [I]) {
     let mut indexes = Vec::from_iter(ids.iter().map(|id| id.index()));
-    indexes.sort();
+    indexes.sort_unstable();
     ids.iter_mut().rev().zip(indexes).for_each(|(id, index)| *id = I::at(index));
 }
 
