@@ -4,7 +4,7 @@ use super::{Emitter, FIRST};
 use crate::arch::aarch64::encode::{self, Condition, Op, Reg, Target};
 use crate::arch::chain::{Arm, Chain, Check, Outcome, arms, probed, reads_receiver};
 use crate::arch::tags;
-use crate::stubs::key::{Immediate, Keys};
+use crate::stubs::key::Keys;
 use crate::stubs::plan::{Admits, Fallback, Inline, Otherwise};
 
 /// A guard that hops over its own `B` costs every later guard a taken branch, and one whose `B` is
@@ -111,36 +111,25 @@ impl Emitter<'_> {
     }
 
     fn word_falling_through(&mut self, word: u64, miss: Target) {
-        if self.admits == Admits::OnlyImmediates
-            && let Some(tests) = tags::admitting_only(&self.key.immediates, word)
-        {
-            return self.immediates_falling_through(&tests, word, miss);
-        }
+        let short_guard = match self.admits {
+            Admits::OnlyImmediates => tags::admitting_only(&self.key.immediates, word),
+            Admits::WholeKey => None,
+        };
         let hit = self.asm.label();
         self.immediates(
-            &self.key.immediates,
+            short_guard.as_ref().unwrap_or(&self.key.immediates),
             |found| found == word,
             |emitter, accepted, is_hit| {
                 emitter.asm.jump_if(accepted, if is_hit { Target::Label(hit) } else { miss });
             },
         );
-        match self.checks(&[(word, Outcome::Miss)]) {
-            Some((passed, _)) => self.asm.jump_if(passed.inverted(), miss),
-            None => self.asm.jump(miss),
+        // A receiver that gets past a short guard's tests is a hit, so no class is loaded.
+        if short_guard.is_none() {
+            match self.checks(&[(word, Outcome::Miss)]) {
+                Some((passed, _)) => self.asm.jump_if(passed.inverted(), miss),
+                None => self.asm.jump(miss),
+            }
         }
-        self.asm.bind(hit);
-    }
-
-    /// A guard that loads no class. `tests` are from [`tags::admitting_only`].
-    fn immediates_falling_through(&mut self, tests: &[Immediate], word: u64, miss: Target) {
-        let hit = self.asm.label();
-        self.immediates(
-            tests,
-            |key| key == word,
-            |emitter, accepted, is_hit| {
-                emitter.asm.jump_if(accepted, if is_hit { Target::Label(hit) } else { miss });
-            },
-        );
         self.asm.bind(hit);
     }
 
