@@ -46,15 +46,6 @@ waive_test() {
     echo "waived $function in $file: $reason"
 }
 
-waive_program() {
-    (($# == 3)) && [[ $2 == capi/tests/c/*.c || $2 == capi/tests/c/*.cpp ]] ||
-        fail "usage: waive_program RELEASE capi/tests/c/FILE REASON, not: $*"
-    local file=$2 reason=$3
-    applies "$1" "$file" "$reason" || return 0
-    rm "$scratch/release/$file"
-    echo "waived $file: $reason"
-}
-
 waive_constant() {
     (($# == 3)) || fail "usage: waive_constant RELEASE NAME REASON, not: $*"
     local header=capi/include/picache.h name=$2 reason=$3
