@@ -51,7 +51,8 @@ impl Interval {
 
     /// The words that are in both, if there are any.
     pub fn intersection(self, other: Interval) -> Option<Interval> {
-        let (low, high) = (self.low.max(other.low), self.high.min(other.high));
+        let low = self.low.max(other.low);
+        let high = self.high.min(other.high);
         (low <= high).then_some(Interval { low, high })
     }
 
@@ -71,7 +72,8 @@ impl Interval {
     }
 
     pub fn shift_left(self, bits: u8) -> Interval {
-        let (low, high) = (self.low << bits, self.high << bits);
+        let low = self.low << bits;
+        let high = self.high << bits;
         let loses_nothing = low >> bits == self.low && high >> bits == self.high;
         if loses_nothing || self.low == self.high { Interval { low, high } } else { Interval::ALL }
     }

@@ -93,7 +93,8 @@ fn costliest_answers(mut measure: impl FnMut(u32) -> Measurement) -> Option<u32>
 /// The keys of one word that stand for all with no more bits than `largest`: each such immediate's,
 /// and last of all one for the classes.
 fn costliest_keys(layout: &Layout, key: &KeyLayout, largest: u64) -> Vec<u64> {
-    let (all, compared) = (Interval::up_to(largest), Compared::new(&key.path.steps));
+    let all = Interval::up_to(largest);
+    let compared = Compared::new(&key.path.steps);
     let mut keys = Vec::from_iter(key.immediates.iter().map(|immediate| immediate.key));
 
     // By chance the costliest word may be special, and then a neighbour of it will do.

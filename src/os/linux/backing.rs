@@ -80,7 +80,8 @@ fn anonymous(executable: &Pages, options: Options) -> Result<Pages, Error> {
         return segment(executable, options);
     }
     seed.protect(READ_WRITE)?;
-    let (old_len, new_len) = (seed.len as usize, executable.len as usize);
+    let old_len = seed.len as usize;
+    let new_len = executable.len as usize;
     // SAFETY: the page is ours. It grows in place if there is room, or else the kernel moves it.
     match unsafe { libc::mremap(seed.as_ptr(), old_len, new_len, libc::MREMAP_MAYMOVE) } {
         libc::MAP_FAILED => Err(refused("mremap")),

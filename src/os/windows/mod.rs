@@ -72,7 +72,8 @@ impl Os for Host {
     /// code. It is how an emulator, as on Windows on Arm, can learn that what it translated is stale.
     #[inline]
     unsafe fn flush(range: Range<ExecAddr>) {
-        let (start, len) = (range.start.as_ptr().cast(), (range.end - range.start) as usize);
+        let start = range.start.as_ptr().cast();
+        let len = (range.end - range.start) as usize;
         // SAFETY: the call changes no memory, and the caller vouches for the range. The process's
         // own handle has every right, so there is no refusal to report.
         unsafe { FlushInstructionCache(GetCurrentProcess(), start, len) };

@@ -41,7 +41,7 @@ impl Section {
         self.view(FILE_MAP_READ | FILE_MAP_EXECUTE, PAGE_EXECUTE_READ, address)
     }
 
-    /// Likewise.
+    /// At `address`, or anywhere if that is zero.
     pub fn writable_view(&self, address: u64) -> Result<View, Error> {
         self.view(FILE_MAP_WRITE, PAGE_READWRITE, address)
     }
