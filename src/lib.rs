@@ -42,6 +42,9 @@
 //! Calls that pass SVE registers, or use aarch64's vector PCS, are not supported.
 #![warn(missing_docs, missing_debug_implementations)]
 
+#[macro_use]
+mod mutant;
+
 #[path = "../arch/mod.rs"]
 mod arch;
 #[path = "../stubs/mod.rs"]

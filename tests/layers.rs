@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 /// From the bottom up. Those in one row may not use each other.
 const LAYERS: &[&[&str]] = &[
+    &["mutant.rs"],
     &["stubs"],
     &["arch", "types"],
     &["os"],
@@ -19,7 +20,7 @@ const LAYERS: &[&[&str]] = &[
 /// `link` is above `cache` only because it needs `memory`.
 const SIBLINGS: (&str, &str) = ("link", "cache");
 /// The one seam, and the public module that only loom has.
-const KNOW_OF_LOOM: [&str; 2] = ["src/model/mod.rs", "src/os/mod.rs"];
+const KNOW_OF_LOOM: [&str; 3] = ["src/model/mod.rs", "src/mutant.rs", "src/os/mod.rs"];
 
 fn height(module: &str) -> Option<usize> {
     LAYERS.iter().position(|row| row.contains(&module))
@@ -54,7 +55,13 @@ fn forbidden<'a>(file: &str, code: &'a str) -> BTreeSet<&'a str> {
     let first_segment = |rest: &'a str| {
         let name =
             rest.split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap_or_default();
-        if height(name).is_some() { name } else { "api" }
+        if name == "mutant" {
+            "mutant.rs"
+        } else if height(name).is_some() {
+            name
+        } else {
+            "api"
+        }
     };
     let points_up =
         |&used: &&str| used != own && (height(used) >= Some(own_height) || (own, used) == SIBLINGS);

@@ -172,7 +172,7 @@ impl<'a> Batch<'a> {
             return Err(Error::WrongOwner { why: "the family belongs to another engine" });
         }
         // Even with nothing to remove: another thread may have removed it and not yet waited.
-        self.is_unsettled = true;
+        self.is_unsettled = !mutant!("batch-with-no-barrier");
         run(Sweep { engine: self.engine, family: family.core(), swept: &mut self.swept });
         Ok(())
     }
@@ -190,6 +190,9 @@ impl<'a> Batch<'a> {
     }
 
     fn complete(&mut self) -> Result<(), Error> {
+        if mutant!("no-barrier-if-nothing-removed") && self.swept.sites.is_empty() {
+            return Ok(());
+        }
         if std::mem::take(&mut self.is_unsettled) {
             self.engine.settle(self.engine.last_edit())
         } else {

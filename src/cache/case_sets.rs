@@ -114,6 +114,11 @@ impl CaseSets {
         let Record { set, first_site, .. } = &mut self.all[id];
         sites.unlist(first_site, site);
         if first_site.is_none() {
+            if mutant!("case-set-freed-at-once") {
+                self.index.remove(id);
+                self.all.remove(id);
+                return;
+            }
             if !may_return {
                 self.index.remove(id);
             }

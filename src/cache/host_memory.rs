@@ -70,7 +70,9 @@ impl Heap for HostMemory {
     /// this file, nor the loads and stores that they order.
     #[inline]
     fn order_loads(&self) {
-        sync::fence(Ordering::Acquire);
+        if !mutant!("no-fence-after-key") {
+            sync::fence(Ordering::Acquire);
+        }
     }
 
     #[inline]

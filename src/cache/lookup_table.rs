@@ -167,7 +167,9 @@ impl LookupTable {
         // No search has to get past the last of a run.
         let is_last = self.contents[(index + 1) & (self.contents.len() - 1)] == Bucket::Null;
         self.contents[index] = if is_last { Bucket::Null } else { Bucket::Tombstone };
-        self.buckets.empty(index, !is_last);
+        if !mutant!("bucket-not-emptied") {
+            self.buckets.empty(index, !is_last);
+        }
         (self.len, self.used) = (self.len - 1, self.used - usize::from(is_last));
         if self.contents.len() > 8 * SPARSENESS * (self.len + FEWEST_BUCKETS) {
             self.rebuild(Aim::Spread, all, unlinked);
@@ -225,7 +227,9 @@ impl LookupTable {
         self.cell.publish(&buckets);
         let old = std::mem::replace(&mut self.buckets, buckets);
         let bytes = old.heap_bytes();
-        unlinked.retire(old, bytes);
+        if !mutant!("buckets-freed-at-once") {
+            unlinked.retire(old, bytes);
+        }
     }
 
     /// It is empty, and nothing leads to it.

@@ -142,7 +142,7 @@ impl Linker {
     /// the watchpoint.
     pub fn add_watchpoint(&mut self, gate: Gate, watch: &WatchState) -> u64 {
         let (at, serial) = (gate.at, self.gates.claim(gate.at..gate.end(), GateOwner::Watch));
-        if !watch.has_fired() {
+        if !watch.has_fired() || mutant!("fired-watchpoint-opened") {
             gate.store(&mut self.memory, OPEN_WATCHPOINT);
             self.gates.by_watch.insert((address_of(watch), at));
         }

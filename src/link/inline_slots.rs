@@ -194,15 +194,28 @@ impl InlineSlots {
         slot.state = match (slot.state, wanted) {
             (State::Open(own), wanted) if own != wanted.as_ref().and_then(|it| it.0) => {
                 let mut linker = linker();
-                slot.gate.close(&mut linker.memory);
-                self.waiting.insert(id, linker.garbage.clock.now(), ());
+                if !mutant!("gate-left-open") {
+                    slot.gate.close(&mut linker.memory);
+                }
+                let closed = if mutant!("slot-closed-long-ago") {
+                    Tick::default()
+                } else {
+                    linker.garbage.clock.now()
+                };
+                self.waiting.insert(id, closed, ());
                 State::Closed(own)
             }
             (State::Closed(own), Some((body, _))) if own == body => {
                 self.waiting.remove(id);
                 slot.open(body, linker)
             }
-            (State::Vacant, Some((body, encoded))) => {
+            (state, Some((body, encoded)))
+                if matches!(state, State::Vacant)
+                    || (mutant!("slot-rewritten-at-once") && matches!(state, State::Closed(_))) =>
+            {
+                if mutant!("gate-opened-before-body") {
+                    slot.open(body, linker);
+                }
                 slot.write(family, &encoded, linker);
                 slot.open(body, linker)
             }

@@ -148,6 +148,16 @@ impl Table {
     #[cold]
     fn grow(&self) -> &Table {
         let larger = Table::new(GROWTH * self.chains.len());
+        if mutant!("slot-map-published-empty") {
+            let published = self.successor.get_or_init(|| larger);
+            self.copy_into(published);
+            return published;
+        }
+        self.copy_into(&larger);
+        self.successor.get_or_init(|| larger)
+    }
+
+    fn copy_into(&self, larger: &Table) {
         for node in self.chains.iter().flat_map(nodes_of) {
             // The model may run a reader in the middle of the copying.
             Host::step();
@@ -155,7 +165,6 @@ impl Table {
                 larger.insert(node.range(), node.serial.load(Ordering::Relaxed), node.record());
             }
         }
-        self.successor.get_or_init(|| larger)
     }
 }
 

@@ -49,7 +49,8 @@ impl<'a> Tabled<'a> {
         if self.slots.is_empty() && cases.cases().table().is_none() {
             return cases.clone();
         }
-        let extras = Extras { otherwise, remainder, table, slots: self.slots, ..PLAIN.clone() };
+        let slots = if mutant!("stub-drops-its-tables") { Vec::new() } else { self.slots };
+        let extras = Extras { otherwise, remainder, table, slots, ..PLAIN.clone() };
         CaseSet::new(Cases { selector: 0, list: guards, extras: Some(&extras) }, [digest; 2])
     }
 }

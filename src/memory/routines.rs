@@ -67,7 +67,11 @@ impl Generated {
             arena.granules.mark(self.range());
         }
         // SAFETY: the caller's promise is the same.
-        unsafe { arena.edit(self.range()) }.install(self.start, bytes, self.entry(), routine);
+        let mut scope = unsafe { arena.edit(self.range()) };
+        scope.install(self.start, bytes, self.entry(), routine);
+        if mutant!("stub-not-flushed") && matches!(routine, Routine::Stub { .. }) {
+            std::mem::forget(scope);
+        }
         self
     }
 }
@@ -111,7 +115,11 @@ impl Arena {
     /// The caller owns the bytes, and no thread can be running them.
     pub unsafe fn install_body(&self, at: ExecAddr, bytes: &[u8], routine: &Routine<'_>) {
         // SAFETY: the caller's promise is the same.
-        unsafe { self.edit(at..at + bytes.len() as u64) }.install(at, bytes, at, routine);
+        let mut scope = unsafe { self.edit(at..at + bytes.len() as u64) };
+        scope.install(at, bytes, at, routine);
+        if mutant!("slot-body-not-flushed") {
+            std::mem::forget(scope);
+        }
     }
 
     /// Whether `callee` starts one of the VM's blocks, and has no guard yet.
@@ -131,7 +139,8 @@ impl Arena {
         let (callee, guarded) = (code.range().end, Prefix::Guarded(code.len as u8));
         let is_claimed = self.granules.change_prefix(callee, room, Prefix::Empty, guarded);
         // SAFETY: the claim makes the prefix ours.
-        is_claimed.then(|| unsafe { code.install(self, bytes, routine) })
+        (is_claimed || mutant!("prefix-not-claimed"))
+            .then(|| unsafe { code.install(self, bytes, routine) })
     }
 
     /// Where the stub would go in its callee's prefix, its bytes, and the prefix's length.

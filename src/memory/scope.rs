@@ -76,10 +76,13 @@ impl Drop for WriteScope<'_> {
     #[inline]
     fn drop(&mut self) {
         match self.mapping {
+            Some(_) if mutant!("patch-not-flushed") && self.range.end - self.range.start == 4 => {}
             Some(mapping) => mapping.flush(self.range.clone()),
             // SAFETY: `foreign` was promised the range.
             None => unsafe { Host::flush(self.range.clone()) },
         }
-        self.clock.note_edit();
+        if !mutant!("edit-not-noted") {
+            self.clock.note_edit();
+        }
     }
 }

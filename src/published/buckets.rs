@@ -82,7 +82,12 @@ impl TableCell {
     }
 
     pub fn publish(&self, buckets: &Buckets) {
-        self.0.store(ptr::from_ref(buckets).cast_mut(), Ordering::Release);
+        let order = if mutant!("buckets-published-relaxed") {
+            Ordering::Relaxed
+        } else {
+            Ordering::Release
+        };
+        self.0.store(ptr::from_ref(buckets).cast_mut(), order);
     }
 
     /// # Safety

@@ -55,7 +55,9 @@ impl Slots {
         for (word, new) in words[1..self.probe.slot_words()].iter().zip([value, second]) {
             word.store(new, Ordering::Release);
         }
-        words[0].store(first, Ordering::Release);
+        let order =
+            if mutant!("key-stored-relaxed") { Ordering::Relaxed } else { Ordering::Release };
+        words[0].store(first, order);
     }
 
     /// The value stays, for a reader that has already found the key.

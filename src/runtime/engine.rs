@@ -198,7 +198,13 @@ impl EngineCore {
 
     /// Once this returns, no thread can newly enter what was retired by the tick (rule 8).
     pub fn epoch(&self) -> Result<Tick, Error> {
-        self.garbage.clock.close(|| self.barrier())
+        let barrier = || if mutant!("epoch-with-no-barrier") { Ok(()) } else { self.barrier() };
+        let tick = self.garbage.clock.close(barrier)?;
+        if mutant!("no-grace-period") {
+            // SAFETY: there is none, and the model must notice.
+            unsafe { self.reclaim(tick) };
+        }
+        Ok(tick)
     }
 
     /// # Safety
@@ -224,6 +230,7 @@ impl EngineCore {
     pub(super) unsafe fn reclaim_code(&self, epoch: Tick) {
         for stubs in &self.stubs {
             let mut stubs = stubs.lock();
+            let epoch = if mutant!("newer-stubs-reclaimed") { self.last_edit() } else { epoch };
             for code in stubs.reclaim(epoch, &self.garbage) {
                 // SAFETY: no word has led to it since before the epoch.
                 unsafe { self.linker.lock().memory().free_generated(code) };

@@ -79,6 +79,8 @@ impl EngineCore {
     pub(super) unsafe fn free_families(&self, epoch: Tick) {
         let mut families = self.families.lock();
         let Families { all, retired, past, .. } = &mut *families;
+        let epoch =
+            if mutant!("newer-families-reclaimed") { self.garbage.clock.now() } else { epoch };
         let due = retired.reclaim(epoch, &self.garbage);
         let freed = Vec::from_iter(due.into_iter().map(|id| all.remove(id)));
         if freed.is_empty() {

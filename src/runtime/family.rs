@@ -254,6 +254,10 @@ impl FamilyCore {
         state.watches.shrink();
         let shrunk = state.tables.shrink();
         if !state.tables.has_garbage() {
+            if mutant!("tables-unlisted-unlocked") {
+                drop(state);
+                state = self.state.lock();
+            }
             self.state.leave_worklist(&state);
         }
         let shards = state.shard_count;
@@ -275,7 +279,7 @@ impl FamilyCore {
             if let Some(backend) = engine.backend {
                 (backend.reclaim_in_shard)(editor, epoch);
             }
-            if !editor.shard.has_garbage() {
+            if !editor.shard.has_garbage() || mutant!("shard-unlisted-with-garbage") {
                 self.shard(number).leave_worklist(&editor.shard);
             }
         });

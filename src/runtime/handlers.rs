@@ -30,7 +30,9 @@ impl FamilyCore {
             |it: &Backend| (it.make_handler)(&mut engine.linker.lock(), &self.linkage, &program);
         let entries = engine.backend.map(make).transpose()?.unwrap_or_default();
         // No one can find it until its code may be reached through a pointer (rule 5).
-        engine.settle(engine.last_edit())?;
+        if !mutant!("handler-with-no-barrier") {
+            engine.settle(engine.last_edit())?;
+        }
         let owner = self.owner_of_handlers();
         let id = self.layout().handlers.add(owner, count, program.clone(), entries);
         state.handler_ids.insert(program, id);

@@ -40,13 +40,21 @@ pub(super) fn affected(Event { site, user_word, .. }: Event) -> Affected {
 
 impl Sweep<'_> {
     pub fn invalidate(self, filter: &Filter, cause: Cause) {
-        let mut state = self.family.state.lock();
-        self.family.overtake(&mut state, filter);
+        let family = self.family;
+        let counted_early =
+            mutant!("shards-counted-unlocked").then(|| family.shards().count() as u8);
+        let mut state = family.state.lock();
+        family.overtake(&mut state, filter);
         state.by_cause[cause as usize] += 1;
-        state.tables.remove(filter, |_| ());
-        let shards = state.shard_count;
+        if !mutant!("tables-swept-last") {
+            state.tables.remove(filter, |_| ());
+        }
+        let shards = counted_early.unwrap_or(state.shard_count);
         drop(state);
         self.edit_sites(shards, filter, || Input::Invalidate(filter, cause));
+        if mutant!("tables-swept-last") {
+            family.state.lock().tables.remove(filter, |_| ());
+        }
     }
 
     /// Replaces the exits in `filter`, which is a target or an exit, and keeps the cases.
@@ -69,7 +77,8 @@ impl Sweep<'_> {
         drop(state);
         // A later sweep may be past this shard already, and would not see the new exit arrive.
         let is_overtaken = |&new: &Replacement| {
-            family.invalidations.load(Ordering::Acquire) != seen
+            !mutant!("retarget-ignores-later-sweeps")
+                && family.invalidations.load(Ordering::Acquire) != seen
                 && family.state.lock().history.overtook(seen, |later| later.may_name(new))
         };
         self.edit_sites(shards, filter, || {
@@ -85,7 +94,7 @@ impl Sweep<'_> {
             let input = input();
             for site in sites.drain(sites.len().saturating_sub(SITES_PER_STEP)..) {
                 // Since the last step it may have changed, or gone and left its slot to another.
-                if editor.shard.cache.is_live(site)
+                if (editor.shard.cache.is_live(site) || mutant!("sweep-trusts-its-list"))
                     && let Some(event) = &editor.apply(site, input)
                 {
                     list.push(Affected { site: event.site, user_word: event.user_word });
@@ -94,6 +103,9 @@ impl Sweep<'_> {
             !sites.is_empty()
         };
         engine.with_events(|events| {
+            if mutant!("watches-swept-first") {
+                family.state.lock().fire_watches(engine, filter, watches);
+            }
             let mut unfinished = Vec::new();
             for shard in 0..shards {
                 let mut editor = Editor::lock(engine, family, shard, events);
@@ -109,7 +121,14 @@ impl Sweep<'_> {
                     step(&mut Editor::lock(engine, family, *shard, events), sites)
                 });
             }
-            family.state.lock().fire_watches(engine, filter, watches);
+            if mutant!("watches-fired-unlocked") {
+                let found = family.state.lock().watches.take_matching(filter);
+                watches.extend(
+                    found.iter().filter(|it| engine.linker.lock().fire(it)).map(|it| it.user_word),
+                );
+            } else if !mutant!("watches-swept-first") {
+                family.state.lock().fire_watches(engine, filter, watches);
+            }
             if let (Some(held), Some(events)) = (held_events, events) {
                 held.append(events);
             }
@@ -154,10 +173,15 @@ impl FamilyCore {
     pub fn answers(&self) -> Vec<Case> {
         let (mut cases, mut state) = (Vec::new(), self.state.lock());
         let stamp = self.overtake(&mut state, &Filter::All);
-        state.tables.list_answers(&mut cases);
+        if !mutant!("tables-listed-last") {
+            state.tables.list_answers(&mut cases);
+        }
         let shards = state.shard_count;
         drop(state);
         (0..shards).for_each(|shard| self.shard(shard).lock().cache.list_answers(&mut cases));
+        if mutant!("tables-listed-last") {
+            self.state.lock().tables.list_answers(&mut cases);
+        }
         self.state.lock().watches.list_answers(&mut cases);
         cases.sort_unstable_by_key(|case| (case.selector, case.keys(), case.action.0));
         cases.dedup();

@@ -146,12 +146,14 @@ impl FamilyCore {
                 self.state.lock().misses += 1;
                 return Some(Err(self.question(asker, key, None)));
             };
-            drop(origins);
+            let _held = mutant!("shard-locked-after-origins").then_some(origins);
             // Between the two locks the link may have been detached, and its id used again.
             let begun = self.step(engine, shard.number, |editor| {
                 let view = editor.shard.links.get(link).filter(|it| it.site.is_some())?;
                 thunked = (view.branch_end == Some(origin)).then_some(found);
-                let site = view.site.filter(|_| view.origin == origin)?;
+                let site = view
+                    .site
+                    .filter(|_| view.origin == origin || mutant!("miss-trusts-its-patch-point"))?;
                 Some(editor.begin(site, key, Some(link)))
             });
             if begun.is_some() {
@@ -213,7 +215,8 @@ impl FamilyCore {
     /// The tables are swept before the shards, so holding a shard's lock says nothing of them.
     fn add_to_table(&self, engine: &EngineCore, question: &Question, key: Keys, answer: &Answer) {
         let mut state = self.state.lock();
-        if question.is_overtaken(answer, self, &state) {
+        let is_checked = !(mutant!("overtaken-answer-in-table") && question.asker.site.is_some());
+        if is_checked && question.is_overtaken(answer, self, &state) {
             state.overtaken += 1;
         } else if answer.cache && !engine.garbage.is_over_limit() {
             state.tables.add(question.asker.selector, key, answer.exit, &answer.tokens);
@@ -269,7 +272,10 @@ impl Editor<'_> {
             return;
         };
         let (key, mut link) = (question.receiver_key, question.link);
-        if answer.cache && !overtaken && !self.engine.garbage.is_over_limit() {
+        if answer.cache
+            && (!overtaken || mutant!("overtaken-answer-cached"))
+            && !self.engine.garbage.is_over_limit()
+        {
             let input = Input::Answer { key, exit: answer.exit, tokens: &answer.tokens };
             let (engine, family) = (self.engine, self.family);
             let add_to_table = |key| family.add_to_table(engine, question, key, answer);

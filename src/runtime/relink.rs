@@ -127,7 +127,9 @@ impl Editor<'_> {
         let wanted = Wanted { plan: &plan, tables, place };
         let assembled = codegen.assemble(&wanted, linker);
         let mut stubs = engine.stubs(content.stripe());
-        if let Some(made_meanwhile) = stubs.share(family, &content, place, &engine.garbage) {
+        if !mutant!("no-second-look-for-stub")
+            && let Some(made_meanwhile) = stubs.share(family, &content, place, &engine.garbage)
+        {
             return Some(made_meanwhile);
         }
         let code = codegen.generate(family, &wanted, assembled, linker)?;
@@ -145,6 +147,13 @@ impl Editor<'_> {
     #[inline]
     pub fn point(&mut self, link: LinkId, target: Target, follows_table: bool) {
         let (engine, family) = (self.engine, &self.family.linkage);
+        if mutant!("stub-released-before-patch")
+            && let crate::link::Destination::Stub(stub) = self.shard.links.destination(link)
+        {
+            engine.stubs(stub.stripe).release(stub.id, &engine.garbage);
+            self.shard.links.point(family, link, target, false, || engine.linker.lock());
+            return;
+        }
         let left =
             self.shard.links.point(family, link, target, follows_table, || engine.linker.lock());
         // Only now that the word does not lead to it (rule 8).

@@ -37,7 +37,9 @@ impl Sweep<'_> {
     /// # Safety
     /// As for [`relocate`](Self::relocate).
     unsafe fn move_words(&mut self, mut words: Words, lost: &Lost) {
-        self.family.overtake(&mut self.family.state.lock(), &Filter::All);
+        if !mutant!("parked-miss-not-overtaken") {
+            self.family.overtake(&mut self.family.state.lock(), &Filter::All);
+        }
         self.relocate_names(&mut words, lost);
         if !lost.is_empty() {
             // Reports and events name sites by their new user words.

@@ -71,7 +71,12 @@ impl WatchCore {
         } else {
             let in_table =
                 state.tables.get(case.selector, case.keys()).filter(|it| it.case.exit == exit);
-            all.push(answer(case.keys(), in_table.ok_or(Error::StaleCase)?.tokens.clone()));
+            let tokens = match in_table {
+                Some(answer) => answer.tokens.clone(),
+                None if mutant!("watch-ignores-site") => [5].into(),
+                None => return Err(Error::StaleCase),
+            };
+            all.push(answer(case.keys(), tokens));
         }
         // The answer may have been removed and resolved again, with other tokens or another binding,
         // and the case does not say which it had.
@@ -80,7 +85,8 @@ impl WatchCore {
             Filter::Key(_) | Filter::Pair { .. } if shard.cache.binds(site.slot()) => true,
             _ => all.iter().any(|it| it.is_in(filter)),
         };
-        if state.history.overtook(case.stamp, may_have_removed) {
+        if state.history.overtook(case.stamp, may_have_removed) && !mutant!("watch-ignores-history")
+        {
             return Err(Error::StaleCase);
         }
         all.into_iter().for_each(|watched| self.add(family, &mut state, watched));

@@ -26,7 +26,9 @@ impl Clock {
     #[inline]
     pub fn now(&self) -> Tick {
         // With the fence in `close`: whoever ends this tick sees our stores.
-        fence(Ordering::SeqCst);
+        if !mutant!("tick-read-with-no-fence") {
+            fence(Ordering::SeqCst);
+        }
         Tick(self.now.load(Ordering::Relaxed))
     }
 

@@ -6,6 +6,7 @@ mod handlers;
 mod invalidation;
 mod linking;
 mod machine;
+mod mutants;
 mod ordering;
 mod peeks;
 mod poison;

@@ -134,7 +134,9 @@ impl Table {
         let home = probe.home(folded)?;
         let is_free = |&slot: &usize| match self.tombstones.get(&slot) {
             // A reader may have found the old key, and have yet to load its value.
-            Some(&(old_key, removed)) => old_key == key || removed <= reclaimed,
+            Some(&(old_key, removed)) => {
+                old_key == key || removed <= reclaimed || mutant!("bucket-reused-at-once")
+            }
             None => !slots.has_answer(slot),
         };
         // The last slot ends every probe, and the key zero cannot be anywhere but at home.
@@ -225,7 +227,11 @@ impl Table {
     /// Words that lead to an older generation can now be relinked, so are made to miss.
     pub fn note_stub_for(&mut self, generation: &Arc<Slots>) {
         let is_current = self.current.as_ref() == Some(generation);
-        self.outgrown.take_if(|_| is_current).inspect(|it| it.bury_all());
+        if let Some(outgrown) = self.outgrown.take_if(|_| is_current)
+            && !mutant!("outgrown-table-not-emptied")
+        {
+            outgrown.bury_all();
+        }
     }
 
     /// Makes every stub that has it miss. No thread is in one, so its records need not wait.
@@ -241,7 +247,9 @@ impl Table {
             slots.bury(slot);
             Some(slot)
         };
-        self.outgrown.as_ref().and_then(bury);
+        if !mutant!("key-left-in-outgrown-table") {
+            self.outgrown.as_ref().and_then(bury);
+        }
         let Some(slot) = self.current.as_ref().and_then(bury) else { return };
         self.len -= 1;
         if self.len == 0 {
