@@ -5,7 +5,7 @@ use super::interval::Interval;
 use crate::stubs::action::Exit;
 use crate::stubs::dispatch::Route;
 use crate::stubs::key::{Step, is_narrow};
-use crate::stubs::plan::{Counter, Guard, Otherwise, Plan};
+use crate::stubs::plan::{CachedCase, Counter, Otherwise, Plan};
 use crate::stubs::table::Probe;
 
 /// Where a branch leads. Equal outcomes of one stub share their code.
@@ -25,7 +25,7 @@ pub enum Outcome {
 pub type Arm = (u64, Outcome);
 
 impl Outcome {
-    fn of_guard(guard: &Guard) -> Outcome {
+    fn of_guard(guard: &CachedCase) -> Outcome {
         Outcome::Exit(guard.exit, guard.counter)
     }
 
@@ -64,12 +64,12 @@ impl Outcome {
 }
 
 /// Of guards that have one word.
-pub fn arms(guards: &[Guard]) -> Vec<Arm> {
+pub fn arms(guards: &[CachedCase]) -> Vec<Arm> {
     guards.iter().map(|guard| (guard.key.first, Outcome::of_guard(guard))).collect()
 }
 
 /// Guards of two words are a tree: each distinct first word leads to a chain on the second.
-pub fn first_arms(guards: &[Guard]) -> Vec<Arm> {
+pub fn first_arms(guards: &[CachedCase]) -> Vec<Arm> {
     let mut arms = Vec::new();
     for first in guards.iter().map(|guard| guard.key.first) {
         arms.extend(
@@ -79,7 +79,7 @@ pub fn first_arms(guards: &[Guard]) -> Vec<Arm> {
     arms
 }
 
-pub fn second_arms(guards: &[Guard], first: u64) -> Vec<Arm> {
+pub fn second_arms(guards: &[CachedCase], first: u64) -> Vec<Arm> {
     let those = guards.iter().filter(|guard| guard.key.first == first);
     those.map(|guard| (guard.key.second, Outcome::of_guard(guard))).collect()
 }

@@ -46,7 +46,7 @@ pub mod site {
     pub const REACH: u64 = 0;
     pub const OPEN_GATE: u32 = 0;
     pub const OPEN_WATCHPOINT: u32 = 0;
-    pub const LONGEST_GLIDE: usize = 0;
+    pub const LONGEST_NO_OP_BODY: usize = 0;
     pub const GUARD_REACH: u64 = 0;
     pub const TRAP_BYTE: u8 = 0;
     pub const LANDING_PAD: [u8; 0] = [];
@@ -61,7 +61,7 @@ pub mod site {
         true
     }
 
-    pub fn word(_: Branch, _origin: u64, _target: u64) -> Option<u32> {
+    pub fn patch_for(_: Branch, _origin: u64, _target: u64) -> Option<u32> {
         None
     }
 
@@ -99,14 +99,14 @@ pub mod lower {
 
     use crate::arch::Prefix;
     use crate::stubs::key::Keys;
-    use crate::stubs::plan::{Inline, Layout, Origin, Routine};
+    use crate::stubs::plan::{InlineCase, Layout, Origin, Routine};
 
     pub mod handler {
         use crate::stubs::plan::Layout;
-        use crate::stubs::program::Program;
+        use crate::stubs::program::CheckedProgram;
 
         /// The evaluator has a place for every value.
-        pub fn fits(_: &Layout, _: &Program) -> bool {
+        pub fn fits(_: &Layout, _: &CheckedProgram) -> bool {
             true
         }
     }
@@ -123,7 +123,7 @@ pub mod lower {
             &[]
         }
 
-        pub fn link(&mut self, _at: u64) -> bool {
+        pub fn fix_up(&mut self, _at: u64) -> bool {
             false
         }
 
@@ -135,7 +135,7 @@ pub mod lower {
             0
         }
 
-        pub fn longest_slot(&mut self, _: Inline) -> Option<usize> {
+        pub fn longest_slot(&mut self, _: InlineCase) -> Option<usize> {
             Some(0)
         }
 

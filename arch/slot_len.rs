@@ -14,7 +14,7 @@
 use super::chain::Compared;
 use super::interval::Interval;
 use crate::stubs::key::{KeyLayout, Keys};
-use crate::stubs::plan::{Admits, Fallback, Inline, Layout};
+use crate::stubs::plan::{Admits, Fallback, InlineCase, Layout};
 
 /// The guard that is measured for an immediate's key. Room for the whole key would double some slots,
 /// and every hit in them would run through the spare bytes.
@@ -36,8 +36,8 @@ pub struct Measurement {
 /// `measure` compiles a body for operands up to those of its case, with these answers to the guesses.
 pub fn longest(
     layout: &Layout,
-    largest: Inline,
-    mut measure: impl FnMut(Inline, Fallback, u32) -> Measurement,
+    largest: InlineCase,
+    mut measure: impl FnMut(InlineCase, Fallback, u32) -> Measurement,
 ) -> Option<usize> {
     // A bound site has no guard.
     let mut guards = vec![None];
@@ -55,7 +55,7 @@ pub fn longest(
     // may leave it the field base, or a key to depend on. The other is as it is with no guard.
     let mut costliest = Vec::new();
     for key in [None, guards[guards.len() - 1]] {
-        let case = Inline { key, ..largest };
+        let case = InlineCase { key, ..largest };
         costliest.push(costliest_answers(|answers| measure(case, Fallback::At(0), answers))?);
     }
     costliest.dedup();
@@ -64,7 +64,8 @@ pub fn longest(
     for key in guards {
         for &answers in &costliest {
             for fallback in [Fallback::At(0), Fallback::Next] {
-                longest = longest.max(measure(Inline { key, ..largest }, fallback, answers).len);
+                longest =
+                    longest.max(measure(InlineCase { key, ..largest }, fallback, answers).len);
             }
         }
     }

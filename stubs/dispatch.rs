@@ -10,7 +10,7 @@ pub const MAX_SLOT: u32 = (1 << 24) - 1;
 
 /// Where a table starts, given its class's address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum TablePlace {
     /// At `class + offset`.
     Inline { offset: i32 },
     /// At `*(class + pointer) + offset`. A null pointer means that the class has no table.
@@ -20,7 +20,7 @@ pub enum Place {
 /// A list of rows, ended by one whose 64-bit interface word is zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ItableLayout {
-    pub place: Place,
+    pub place: TablePlace,
     pub stride: u16,
     /// Offset of the interface word in a row.
     pub interface: u16,
@@ -47,7 +47,7 @@ pub enum SlotLayout {
 pub struct TableLayout {
     /// From a key that was not an immediate's to its class's address.
     pub class: Vec<Step>,
-    pub vtable: Option<Place>,
+    pub vtable: Option<TablePlace>,
     pub itable: Option<ItableLayout>,
     pub slot: SlotLayout,
 }

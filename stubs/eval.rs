@@ -1,9 +1,9 @@
 //! The meaning of a plan.
 
 use super::action::Exit;
-use super::dispatch::{ItableLayout, Place, Route, SLOT_BYTES, SlotLayout, TableLayout};
+use super::dispatch::{ItableLayout, Route, SLOT_BYTES, SlotLayout, TableLayout, TablePlace};
 use super::key::{KeyLayout, Keys, Step, Width};
-use super::plan::{Counter, Guard, Layout, Otherwise, Plan};
+use super::plan::{CachedCase, Counter, Layout, Otherwise, Plan};
 use super::table::Probe;
 
 /// Everything outside the plan that a stub touches.
@@ -76,7 +76,7 @@ pub fn dispatch(
 
 /// The first half of a dispatch. A lookup calls the halves itself, to read no more than it needs.
 #[inline(always)]
-pub fn guarded(guards: &[Guard], key: Keys, memory: &impl Memory) -> Option<Exit> {
+pub fn guarded(guards: &[CachedCase], key: Keys, memory: &impl Memory) -> Option<Exit> {
     let guard = guards.iter().find(|guard| guard.key == key)?;
     guard.counter.into_iter().for_each(|counter| memory.count(counter));
     Some(guard.exit)
@@ -133,10 +133,10 @@ fn through_tables(
     })
 }
 
-fn locate(place: Place, class: u64, memory: &impl Memory) -> Option<u64> {
+fn locate(place: TablePlace, class: u64, memory: &impl Memory) -> Option<u64> {
     Some(match place {
-        Place::Inline { offset } => displace(class, offset),
-        Place::Behind { pointer: at, offset } => {
+        TablePlace::Inline { offset } => displace(class, offset),
+        TablePlace::Behind { pointer: at, offset } => {
             displace(pointer(displace(class, at), memory)?, offset)
         }
     })

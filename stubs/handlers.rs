@@ -4,8 +4,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::action::HandlerId;
-use super::plan::Given;
-use super::program::{BUILT_IN, Program};
+use super::plan::OperandSource;
+use super::program::{BUILT_IN, CheckedProgram};
 
 /// The most that a VM can add to one family.
 pub const MAX_HANDLERS: usize = 1024;
@@ -13,36 +13,36 @@ const CHUNK: usize = 32;
 
 /// The addresses of a handler's own code, by where that finds its operands. Zero until it is made.
 #[derive(Debug, Default)]
-pub struct Entries([AtomicU64; 2]);
+pub struct HandlerCode([AtomicU64; 2]);
 
-impl Entries {
+impl HandlerCode {
     #[inline]
-    pub fn get(&self, given: Given) -> u64 {
+    pub fn get(&self, given: OperandSource) -> u64 {
         self.0[given as usize].load(Ordering::Acquire)
     }
 
-    pub fn set(&self, given: Given, address: u64) {
+    pub fn set(&self, given: OperandSource, address: u64) {
         self.0[given as usize].store(address, Ordering::Release);
     }
 
     /// The address of the word that a stub jumps through to carry out a record.
     pub fn for_records(&self) -> u64 {
-        self.0[Given::InRecord as usize].as_ptr() as u64
+        self.0[OperandSource::InRecord as usize].as_ptr() as u64
     }
 }
 
 #[derive(Debug)]
 struct Added {
     id: HandlerId,
-    program: Program,
-    entries: Entries,
+    program: CheckedProgram,
+    entries: HandlerCode,
 }
 
 type Chunk = [OnceLock<Box<Added>>; CHUNK];
 
 #[derive(Debug, Default)]
 pub struct Handlers {
-    built_in: [Entries; BUILT_IN.len()],
+    built_in: [HandlerCode; BUILT_IN.len()],
     added: [OnceLock<Box<Chunk>>; MAX_HANDLERS / CHUNK],
 }
 
@@ -58,7 +58,7 @@ impl Handlers {
 
     /// `None` for a handler of another family.
     #[inline]
-    pub fn find(&self, id: HandlerId) -> Option<(&Program, &Entries)> {
+    pub fn find(&self, id: HandlerId) -> Option<(&CheckedProgram, &HandlerCode)> {
         match id.index().checked_sub(HandlerId::FIRST_OF_VM) {
             None => BUILT_IN.iter().zip(&self.built_in).nth(id.index().checked_sub(1)?),
             Some(position) => {
@@ -73,7 +73,7 @@ impl Handlers {
     }
 
     /// Of an exit that has been cached, and so is the family's own.
-    pub fn get(&self, id: HandlerId) -> (&Program, &Entries) {
+    pub fn get(&self, id: HandlerId) -> (&CheckedProgram, &HandlerCode) {
         self.find(id).expect("a handler of this family")
     }
 
@@ -83,8 +83,8 @@ impl Handlers {
         &self,
         owner: u16,
         position: usize,
-        program: Program,
-        entries: Entries,
+        program: CheckedProgram,
+        entries: HandlerCode,
     ) -> HandlerId {
         let id = HandlerId::new(owner, program.roles, HandlerId::FIRST_OF_VM + position);
         let chunk = self.added[position / CHUNK].get_or_init(Box::default);

@@ -6,7 +6,7 @@ use super::action::Exit;
 use super::dispatch::{Route, SlotLayout, TableLayout};
 use super::handlers::Handlers;
 use super::key::{KeyLayout, Keys, Path};
-use super::program::{Output, Program};
+use super::program::{CheckedProgram, Output};
 use super::table::Probe;
 
 /// The most guards in one stub.
@@ -95,7 +95,7 @@ pub type Counter = std::num::NonZeroU64;
 /// One compare and its way out. The C header reads it, as `picache_cached`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(C)]
-pub struct Guard {
+pub struct CachedCase {
     pub key: Keys,
     pub exit: Exit,
     pub counter: Option<Counter>,
@@ -115,7 +115,7 @@ pub enum Otherwise {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Plan<'a> {
     /// Distinct keys, likeliest first.
-    pub guards: &'a [Guard],
+    pub guards: &'a [CachedCase],
     pub otherwise: Otherwise,
     /// Counts the calls that `otherwise` serves. A miss is not counted here.
     pub remainder: Option<Counter>,
@@ -141,7 +141,9 @@ impl Plan<'_> {
     #[inline]
     pub fn sole_guard(&self) -> Option<(Keys, u64)> {
         match (self.guards, self.otherwise) {
-            (&[Guard { key, exit, counter: None }], Otherwise::Miss) => Some((key, exit.callee()?)),
+            (&[CachedCase { key, exit, counter: None }], Otherwise::Miss) => {
+                Some((key, exit.callee()?))
+            }
             _ => None,
         }
     }
@@ -151,12 +153,12 @@ impl Plan<'_> {
     }
 
     /// What an inline slot would hold, if the plan has only one way out and counts nothing.
-    pub fn sole_case(&self) -> Option<Inline> {
+    pub fn sole_case(&self) -> Option<InlineCase> {
         match (self.guards, self.otherwise, self.remainder) {
-            (&[Guard { key, exit, counter: None }], Otherwise::Miss, _) => {
-                Some(Inline { key: Some(key), exit })
+            (&[CachedCase { key, exit, counter: None }], Otherwise::Miss, _) => {
+                Some(InlineCase { key: Some(key), exit })
             }
-            ([], Otherwise::Exit(exit), None) => Some(Inline { key: None, exit }),
+            ([], Otherwise::Exit(exit), None) => Some(InlineCase { key: None, exit }),
             _ => None,
         }
     }
@@ -164,7 +166,7 @@ impl Plan<'_> {
 
 /// The body of an inline slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Inline {
+pub struct InlineCase {
     /// `None` for a bound site, which has no guard.
     pub key: Option<Keys>,
     pub exit: Exit,
@@ -195,7 +197,7 @@ impl Fallback {
 
 /// Where a handler's own code finds its operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Given {
+pub enum OperandSource {
     /// In a table's record, whose address is in the backend's `origin_register`.
     InRecord,
     /// Where the backend's `hand_over` leaves them.
@@ -223,10 +225,10 @@ pub enum Routine<'a> {
     /// with the first, the origin and `context`. It is only reached by direct branches.
     MissEntry { origin: Origin, context: u64, trampoline: u64 },
     /// A landing pad, and `program` for any operands.
-    Handler { program: &'a Program, given: Given },
+    Handler { program: &'a CheckedProgram, given: OperandSource },
     /// A landing pad, a load of the origin, and a patchable jump that starts out going to `miss`.
     Thunk { miss: u64 },
     /// An inline slot's body, which is part of the VM's function. It carries out `case`, whose handler
     /// returns, and goes on; or it jumps to `fallback` with the arguments intact. With no case it is empty.
-    Slot { case: Option<Inline>, admits: Admits, fallback: Fallback },
+    Slot { case: Option<InlineCase>, admits: Admits, fallback: Fallback },
 }

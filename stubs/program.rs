@@ -78,7 +78,7 @@ pub enum Output {
 /// All its loads, then its stores in order, then its outputs at once, then a jump or a return. The
 /// stores and the ending need every node.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Program {
+pub struct CheckedProgram {
     pub nodes: Cow<'static, [Node]>,
     pub stores: Cow<'static, [(Access, NodeId)]>,
     /// They name distinct registers, of which at most one is scratch.
@@ -88,15 +88,15 @@ pub struct Program {
     pub roles: [Role; 2],
 }
 
-impl Program {
+impl CheckedProgram {
     pub const fn leaf(
         nodes: &'static [Node],
         outputs: &'static [(Output, NodeId)],
         target: Option<NodeId>,
-    ) -> Program {
+    ) -> CheckedProgram {
         let roles = [Role::Plain; 2];
         let (nodes, outputs) = (Cow::Borrowed(nodes), Cow::Borrowed(outputs));
-        Program { nodes, stores: Cow::Borrowed(&[]), outputs, target, roles }
+        CheckedProgram { nodes, stores: Cow::Borrowed(&[]), outputs, target, roles }
     }
 
     /// Whether it loads anything, for itself or on the way to the field base.
@@ -125,10 +125,10 @@ const fn field(size: Size) -> [Node; 4] {
 
 /// The programs of [`HandlerId::CALL`](super::action::HandlerId::CALL) and the rest, in order. Their
 /// ids know their roles.
-pub static BUILT_IN: [Program; 5] = [
-    Program::leaf(&[FIRST], &[], Some(0)),
-    Program::leaf(&[FIRST, SECOND], &[(Output::Data, 1)], Some(0)),
-    Program::leaf(&[SECOND], &[(Output::Result, 0)], None),
-    Program::leaf(&field(Size::Bits64), &[(Output::Result, 3)], None),
-    Program::leaf(&field(Size::Bits32), &[(Output::Result, 3)], None),
+pub static BUILT_IN: [CheckedProgram; 5] = [
+    CheckedProgram::leaf(&[FIRST], &[], Some(0)),
+    CheckedProgram::leaf(&[FIRST, SECOND], &[(Output::Data, 1)], Some(0)),
+    CheckedProgram::leaf(&[SECOND], &[(Output::Result, 0)], None),
+    CheckedProgram::leaf(&field(Size::Bits64), &[(Output::Result, 3)], None),
+    CheckedProgram::leaf(&field(Size::Bits32), &[(Output::Result, 3)], None),
 ];

@@ -3,10 +3,10 @@
 use super::action::Exit;
 use super::eval::{Memory, displace, follow};
 use super::plan::Layout;
-use super::program::{Access, MAX_NODES, MAX_OUTPUTS, Node, NodeId, Output, Program, Size};
+use super::program::{Access, CheckedProgram, MAX_NODES, MAX_OUTPUTS, Node, NodeId, Output, Size};
 
 /// The VM's memory, as a handler sees it.
-pub trait Heap: Memory {
+pub trait WritableMemory: Memory {
     /// Keeps later loads after all of this thread's earlier ones, and so after the key's (rule 19).
     fn order_loads(&self);
     fn read(&self, address: u64, size: Size) -> u64;
@@ -15,13 +15,13 @@ pub trait Heap: Memory {
 }
 
 /// How a handler ends.
-pub struct Ending {
+pub struct Outcome {
     outputs: [Option<(Output, u64)>; MAX_OUTPUTS],
     /// `None` to return.
     pub target: Option<u64>,
 }
 
-impl Ending {
+impl Outcome {
     #[inline]
     pub fn outputs(&self) -> impl Iterator<Item = (Output, u64)> {
         self.outputs.into_iter().flatten()
@@ -33,11 +33,11 @@ impl Ending {
 #[inline]
 pub fn run(
     layout: &Layout,
-    program: &Program,
+    program: &CheckedProgram,
     exit: Exit,
     register: impl Fn(u8) -> u64,
-    heap: &impl Heap,
-) -> Ending {
+    heap: &impl WritableMemory,
+) -> Outcome {
     let argument = |index: usize| register(layout.registers.arguments[index]);
     if program.has_load(&layout.field_base) {
         heap.order_loads();
@@ -67,7 +67,7 @@ pub fn run(
         heap.write(displace(of(base), offset), size, of(value));
     }
     let output = |index| program.outputs.get(index).map(|&(output, value)| (output, of(value)));
-    Ending { outputs: std::array::from_fn(output), target: program.target.map(of) }
+    Outcome { outputs: std::array::from_fn(output), target: program.target.map(of) }
 }
 
 #[cfg(test)]
@@ -100,7 +100,7 @@ mod tests {
         }
     }
 
-    impl Heap for Recorder {
+    impl WritableMemory for Recorder {
         fn order_loads(&self) {
             self.0.borrow_mut().push("fence");
         }
@@ -115,7 +115,7 @@ mod tests {
         }
     }
 
-    fn effects(field_base: &[Step], program: &Program) -> Vec<&'static str> {
+    fn effects(field_base: &[Step], program: &CheckedProgram) -> Vec<&'static str> {
         let mut layout = Layout::bare(Registers {
             arguments: vec![0],
             scratch: Vec::new(),
@@ -133,8 +133,9 @@ mod tests {
     #[test]
     fn a_fence_comes_before_the_first_load_if_there_is_one() {
         const FIELD: Node = Node::Load(Access { size: Size::Bits64, base: 0, offset: 8 });
-        let returns_base = Program::leaf(&[Node::FieldBase], &[(Output::Result, 0)], None);
-        let returns_field = Program::leaf(&[Node::FieldBase, FIELD], &[(Output::Result, 1)], None);
+        let returns_base = CheckedProgram::leaf(&[Node::FieldBase], &[(Output::Result, 0)], None);
+        let returns_field =
+            CheckedProgram::leaf(&[Node::FieldBase, FIELD], &[(Output::Result, 1)], None);
         let through_handle = [Step::Load { width: Width::Bits64, offset: 0 }];
         assert_eq!(effects(&[], &returns_field), ["fence", "load"]);
         assert_eq!(effects(&through_handle, &returns_field), ["fence", "load", "load"]);

@@ -4,17 +4,17 @@
 //! So a table is used wherever it leaves no branch, or one, that depends on the key.
 
 use super::action::Exit;
-use super::plan::{Guard, Layout, Otherwise, Plan};
+use super::plan::{CachedCase, Layout, Otherwise, Plan};
 use super::table::Payload;
 
 /// Beside other cases, fewer keys than this are as quick in the chain.
 const FEWEST_IN_SET: usize = 3;
 const MOST_TABLES: usize = 2;
 
-type Table = (Payload, Vec<Guard>);
+type Table = (Payload, Vec<CachedCase>);
 
 /// The cases for each table. The rest stay in `chain`.
-pub fn tables_for(layout: &Layout, plan: Plan<'_>, chain: &mut Vec<Guard>) -> Vec<Table> {
+pub fn tables_for(layout: &Layout, plan: Plan<'_>, chain: &mut Vec<CachedCase>) -> Vec<Table> {
     chain.extend_from_slice(plan.guards);
     if plan.otherwise != Otherwise::Miss || plan.counts() {
         return Vec::new();
@@ -25,7 +25,8 @@ pub fn tables_for(layout: &Layout, plan: Plan<'_>, chain: &mut Vec<Guard>) -> Ve
         None => {
             // An immediate's exit is known when the stub is made, so it needs no test at all.
             let immediates = &layout.key.immediates;
-            let is_class = |guard: &Guard| immediates.iter().all(|it| it.key != guard.key.first);
+            let is_class =
+                |guard: &CachedCase| immediates.iter().all(|it| it.key != guard.key.first);
             for_classes(chain.iter().copied().filter(is_class).collect())
         }
     };
@@ -34,7 +35,7 @@ pub fn tables_for(layout: &Layout, plan: Plan<'_>, chain: &mut Vec<Guard>) -> Ve
 }
 
 /// A set test or an operand table, if one can hold all of `cases`.
-fn for_all(cases: &[Guard]) -> Option<Table> {
+fn for_all(cases: &[CachedCase]) -> Option<Table> {
     let (exit, payload) = (cases.first()?.exit, Payload::of(cases.iter().map(|it| it.exit)));
     match cases.iter().all(|case| case.exit == exit) {
         true => Some((Payload::Same(exit), cases.into())),
@@ -42,7 +43,7 @@ fn for_all(cases: &[Guard]) -> Option<Table> {
     }
 }
 
-fn for_classes(classes: Vec<Guard>) -> Vec<Table> {
+fn for_classes(classes: Vec<CachedCase>) -> Vec<Table> {
     let is_worthwhile = |(payload, cases): &Table| match payload {
         Payload::Same(_) => cases.len() > 1 && !is_range(cases),
         _ => true,
@@ -53,7 +54,7 @@ fn for_classes(classes: Vec<Guard>) -> Vec<Table> {
     let those = |is_alike: &dyn Fn(Exit) -> bool| {
         Vec::from_iter(classes.iter().copied().filter(|it| is_alike(it.exit)))
     };
-    let around = |&Guard { exit, .. }: &Guard| {
+    let around = |&CachedCase { exit, .. }: &CachedCase| {
         for_all(&those(&|it| it.handler == exit.handler))
             .or_else(|| for_all(&those(&|it| it == exit)))
     };
@@ -66,6 +67,6 @@ fn for_classes(classes: Vec<Guard>) -> Vec<Table> {
 }
 
 /// The chain tests for such keys with one subtraction.
-fn is_range(set: &[Guard]) -> bool {
+fn is_range(set: &[CachedCase]) -> bool {
     set.windows(2).all(|pair| pair[0].key.first.wrapping_add(1) == pair[1].key.first)
 }

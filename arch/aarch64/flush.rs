@@ -54,7 +54,7 @@ fn lines(address: u64, len: usize, size_field: u64) -> StepBy<Range<u64>> {
 }
 
 #[cfg(all(machine_code, target_arch = "aarch64"))]
-pub use native::{flush, store_word, synchronize_core};
+pub use native::{flush, store_patch, synchronize_core};
 
 #[cfg(all(machine_code, target_arch = "aarch64"))]
 mod native {
@@ -104,7 +104,7 @@ mod native {
     /// # Safety
     /// The four bytes at `writable` may be written, and are aligned.
     #[inline]
-    pub unsafe fn store_word(writable: *mut u8, word: u32) {
+    pub unsafe fn store_patch(writable: *mut u8, word: u32) {
         // SAFETY: the caller vouches for the address.
         unsafe { asm!("stlr {:w}, [{}]", in(reg) word, in(reg) writable, options(nostack)) };
     }

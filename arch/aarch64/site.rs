@@ -14,7 +14,7 @@ pub const OPEN_GATE: u32 = 0x1400_0001;
 /// Nothing behind this one changes, and the architecture lets a `NOP` become a `B` as it runs.
 pub const OPEN_WATCHPOINT: u32 = instruction::NOP;
 /// An open gate is a jump already, so no run of no-ops behind it is quicker than a closed one.
-pub const LONGEST_GLIDE: usize = 0;
+pub const LONGEST_NO_OP_BODY: usize = 0;
 /// A guard anywhere in an inline slot reaches this far from its gate.
 pub const GUARD_REACH: u64 = (1 << 20) - (1 << 10);
 /// Four of these are `udf #0`.
@@ -37,7 +37,7 @@ pub fn is_aligned(address: u64) -> bool {
 }
 
 /// The word that sends the branch ending at `origin` to `target`, if it reaches.
-pub fn word(branch: Branch, origin: u64, target: u64) -> Option<u32> {
+pub fn patch_for(branch: Branch, origin: u64, target: u64) -> Option<u32> {
     let distance = target.wrapping_sub(origin.wrapping_sub(BRANCH_BYTES as u64));
     instruction::branch(branch, distance as i64).filter(|_| is_aligned(origin))
 }
@@ -80,5 +80,5 @@ pub fn filler(len: usize) -> Vec<u8> {
 
 /// The bytes of a closed gate at `at`, if a jump from there reaches `target`. They are its word.
 pub fn closed_gate(at: u64, target: u64) -> Option<[u8; BRANCH_BYTES]> {
-    word(Branch::Jump, at + BRANCH_BYTES as u64, target).map(u32::to_le_bytes)
+    patch_for(Branch::Jump, at + BRANCH_BYTES as u64, target).map(u32::to_le_bytes)
 }

@@ -150,15 +150,15 @@ fn a_word_is_exact_or_refused() {
     let (origin, lowest, highest) = (AT + 4, AT - (1 << 27), AT + (1 << 27) - 4);
     for (branch, mnemonic) in [(Branch::Call, "bl"), (Branch::Jump, "b")] {
         for target in [lowest, origin - site::REACH, AT, origin + site::REACH, highest] {
-            let word = site::word(branch, origin, target).unwrap();
+            let word = site::patch_for(branch, origin, target).unwrap();
             check(&[(word, &format!("{mnemonic} {target:#x}"))]);
             assert_eq!(site::target(word, origin), target);
             assert_eq!(site::decode(&word.to_le_bytes()), Some(branch));
         }
         for target in [lowest - 4, highest + 4, AT + 2, AT + (1 << 32), u64::MAX - 3] {
-            assert_eq!(site::word(branch, origin, target), None);
+            assert_eq!(site::patch_for(branch, origin, target), None);
         }
-        assert_eq!(site::word(branch, origin + 2, origin + 2), None);
+        assert_eq!(site::patch_for(branch, origin + 2, origin + 2), None);
     }
 }
 

@@ -6,7 +6,7 @@ use crate::arch::interval::Interval;
 use crate::stubs::action::Operand;
 use crate::stubs::key::Step;
 use crate::stubs::plan::Layout;
-use crate::stubs::program::{Access, MAX_NODES, Node, NodeId, Program, Size};
+use crate::stubs::program::{Access, CheckedProgram, MAX_NODES, Node, NodeId, Size};
 use crate::stubs::table::RECORD_OPERANDS;
 
 /// An index into [`Folded::values`].
@@ -63,7 +63,7 @@ impl Folder<'_> {
     pub fn fold(
         &mut self,
         layout: &Layout,
-        program: &Program,
+        program: &CheckedProgram,
         resources: &Resources,
         inputs: Inputs,
         folds_operands: bool,

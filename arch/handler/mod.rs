@@ -15,7 +15,7 @@ use guess::Guesses;
 use super::interval::Interval;
 use crate::stubs::action::{Exit, OPERANDS, Operand};
 use crate::stubs::plan::Layout;
-use crate::stubs::program::{Program, Size};
+use crate::stubs::program::{CheckedProgram, Size};
 
 /// What a backend leaves to a handler.
 pub struct Resources {
@@ -161,7 +161,7 @@ impl Compiler {
     pub fn compile(
         &mut self,
         layout: &Layout,
-        program: &Program,
+        program: &CheckedProgram,
         inputs: Inputs,
     ) -> &[Instruction] {
         self.guesses = Guesses::new(inputs.answers);
@@ -181,7 +181,7 @@ impl Compiler {
     pub fn check(
         &mut self,
         layout: &Layout,
-        program: &Program,
+        program: &CheckedProgram,
         by_miss: Inputs,
     ) -> Result<(), NoRoom> {
         let baked = Inputs::new([Source::Known(Interval::of(0)); 3]);
@@ -197,7 +197,7 @@ impl Compiler {
     fn attempt(
         &mut self,
         layout: &Layout,
-        program: &Program,
+        program: &CheckedProgram,
         inputs: Inputs,
         folds_operands: bool,
     ) -> Result<(), NoRoom> {

@@ -2,14 +2,14 @@
 
 use super::*;
 use crate::stubs::action::{HandlerId, Role};
-use crate::stubs::plan::{Admits, Fallback, Inline};
-use crate::stubs::program::{Access, Node, Program, Size};
+use crate::stubs::plan::{Admits, Fallback, InlineCase};
+use crate::stubs::program::{Access, CheckedProgram, Node, Size};
 use crate::stubs::table::Pairing;
 
 const ADD: HandlerId = HandlerId::new(0, [Role::Plain; 2], HandlerId::FIRST_OF_VM);
 
 /// Stores argument 1 in an out-of-line slot, and then a new shape.
-fn add_property() -> Program {
+fn add_property() -> CheckedProgram {
     let access = |size, base, offset| Access { size, base, offset };
     let nodes = vec![
         Node::FieldBase,
@@ -20,7 +20,11 @@ fn add_property() -> Program {
         Node::Operand(Operand::First),
     ];
     let stores = vec![(access(Size::Bits64, 3, 0), 4), (access(Size::Bits32, 0, 4), 5)];
-    Program { nodes: nodes.into(), stores: stores.into(), ..Program::leaf(&[], &[], None) }
+    CheckedProgram {
+        nodes: nodes.into(),
+        stores: stores.into(),
+        ..CheckedProgram::leaf(&[], &[], None)
+    }
 }
 
 fn properties(abi: &Abi) -> Layout {
@@ -57,14 +61,22 @@ const TRANSITION: Exit = Exit { handler: ADD, offset: 24, words: [9, 0] };
 fn a_handler_has_its_operands_baked_in_or_as_data() {
     check("handler", properties, cache(&[guard(7, TRANSITION)]));
     let program = &add_property();
-    check("handler_for_records", properties, Routine::Handler { program, given: Given::InRecord });
-    check("handler_after_miss", properties, Routine::Handler { program, given: Given::ByMiss });
+    check(
+        "handler_for_records",
+        properties,
+        Routine::Handler { program, given: OperandSource::InRecord },
+    );
+    check(
+        "handler_after_miss",
+        properties,
+        Routine::Handler { program, given: OperandSource::ByMiss },
+    );
 }
 
 #[test]
 fn inline_slots() {
     let slot = |exit, fallback| Routine::Slot {
-        case: Some(Inline { key: Some(7.into()), exit }),
+        case: Some(InlineCase { key: Some(7.into()), exit }),
         admits: Admits::WholeKey,
         fallback,
     };
@@ -76,7 +88,7 @@ fn inline_slots() {
 
 #[test]
 fn guards_of_two_words() {
-    let case = |first, second, code| Guard { key: Keys { first, second }, ..call(0, code) };
+    let case = |first, second, code| CachedCase { key: Keys { first, second }, ..call(0, code) };
     check(
         "two_words",
         operators,

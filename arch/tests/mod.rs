@@ -2,9 +2,11 @@
 
 use super::{Abi, aarch64, x86_64};
 use crate::stubs::action::{Exit, Operand};
-use crate::stubs::dispatch::{ItableLayout, Place, Route, SlotLayout, TableLayout};
+use crate::stubs::dispatch::{ItableLayout, Route, SlotLayout, TableLayout, TablePlace};
 use crate::stubs::key::{Immediate, KeyLayout, Keys, Path, Step, Test, Width};
-use crate::stubs::plan::{Counter, Given, Guard, Layout, Origin, Otherwise, Plan, Routine};
+use crate::stubs::plan::{
+    CachedCase, Counter, Layout, OperandSource, Origin, Otherwise, Plan, Routine,
+};
 use crate::stubs::program::BUILT_IN;
 use crate::stubs::table::{Hash, Payload, Probe};
 
@@ -22,7 +24,7 @@ mod handlers;
 /// A class pointer at +0 with its vtable at +64, in the C convention.
 fn plain(abi: &Abi) -> Layout {
     let class = Step::Load { width: Width::Bits64, offset: 0 };
-    let place = Place::Behind { pointer: 8, offset: 0 };
+    let place = TablePlace::Behind { pointer: 8, offset: 0 };
     Layout {
         key: KeyLayout { immediates: vec![], path: Path { argument: 0, steps: vec![class] } },
         second_key: None,
@@ -31,7 +33,7 @@ fn plain(abi: &Abi) -> Layout {
         registers: abi.registers(),
         tables: TableLayout {
             class: vec![],
-            vtable: Some(Place::Inline { offset: 64 }),
+            vtable: Some(TablePlace::Inline { offset: 64 }),
             itable: Some(ItableLayout {
                 place,
                 stride: 16,
@@ -86,16 +88,16 @@ fn boxed(abi: &Abi) -> Layout {
     layout
 }
 
-fn guard(key: u64, exit: Exit) -> Guard {
-    Guard { key: key.into(), exit, counter: None }
+fn guard(key: u64, exit: Exit) -> CachedCase {
+    CachedCase { key: key.into(), exit, counter: None }
 }
 
-fn call(key: u64, code: u64) -> Guard {
+fn call(key: u64, code: u64) -> CachedCase {
     guard(key, Exit::call(code))
 }
 
 fn stub<'a>(
-    guards: &'a [Guard],
+    guards: &'a [CachedCase],
     otherwise: Otherwise,
     tables: &'a [Probe],
     origin: Origin,
@@ -103,7 +105,7 @@ fn stub<'a>(
     Routine::Stub { plan: Plan { guards, otherwise, remainder: None }, tables, origin, miss: MISS }
 }
 
-fn cache(guards: &[Guard]) -> Routine<'_> {
+fn cache(guards: &[CachedCase]) -> Routine<'_> {
     stub(guards, Otherwise::Miss, &[], Origin::ReturnAddress)
 }
 
@@ -175,7 +177,7 @@ fn actions() {
 
 #[test]
 fn counting_stub() {
-    let guards = &[Guard { counter: Counter::new(TABLE), ..call(5, NEAR) }];
+    let guards = &[CachedCase { counter: Counter::new(TABLE), ..call(5, NEAR) }];
     let otherwise = Otherwise::Exit(Exit::call(DISTANT));
     let plan = Plan { guards, otherwise, remainder: Counter::new(TABLE + 8) };
     check(
@@ -223,7 +225,11 @@ fn immediates_that_all_miss_take_one_test() {
 fn miss_path() {
     let origin = Origin::ReturnAddress;
     check("miss_entry", compressed, Routine::MissEntry { origin, context: TABLE, trampoline: FAR });
-    check("field_tail", plain, Routine::Handler { program: &BUILT_IN[3], given: Given::ByMiss });
+    check(
+        "field_tail",
+        plain,
+        Routine::Handler { program: &BUILT_IN[3], given: OperandSource::ByMiss },
+    );
     check("thunk", plain, Routine::Thunk { miss: MISS });
 }
 

@@ -2,7 +2,7 @@
 //! views of a page too, so only the compiler needs restraining.
 
 #[cfg(all(machine_code, target_arch = "x86_64"))]
-pub use native::{flush, store_word, synchronize_core};
+pub use native::{flush, store_patch, synchronize_core};
 
 #[cfg(all(machine_code, target_arch = "x86_64"))]
 mod native {
@@ -23,7 +23,7 @@ mod native {
     /// # Safety
     /// The four bytes at `writable` may be written. They need not be aligned.
     #[inline]
-    pub unsafe fn store_word(writable: *mut u8, word: u32) {
+    pub unsafe fn store_patch(writable: *mut u8, word: u32) {
         // SAFETY: the caller vouches for the address. Without `nomem` the compiler keeps earlier
         // stores before this one, and so does the CPU.
         unsafe {

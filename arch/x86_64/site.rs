@@ -14,7 +14,7 @@ pub const REACH: u64 = (1 << 31) - (1 << 16);
 pub const OPEN_GATE: u32 = u32::from_le_bytes([0x0f, 0x1f, 0x44, 0x00]);
 pub const OPEN_WATCHPOINT: u32 = OPEN_GATE;
 /// An open gate and this many bytes of no-ops are quicker than a jump, which takes a place in the predictor.
-pub const LONGEST_GLIDE: usize = 48;
+pub const LONGEST_NO_OP_BODY: usize = 48;
 /// A guard anywhere in an inline slot reaches this far from its gate.
 pub const GUARD_REACH: u64 = REACH;
 /// `int3`
@@ -43,7 +43,7 @@ pub fn is_aligned(_address: u64) -> bool {
 }
 
 /// The word that sends the branch ending at `origin` to `target`, if it reaches.
-pub fn word(_branch: Branch, origin: u64, target: u64) -> Option<u32> {
+pub fn patch_for(_branch: Branch, origin: u64, target: u64) -> Option<u32> {
     i32::try_from(target.wrapping_sub(origin) as i64).ok().map(i32::cast_unsigned)
 }
 
@@ -90,7 +90,7 @@ pub fn sequence(lead: &[u8], branch: Branch, at: u64) -> Vec<u8> {
 
 /// Bytes that do nothing, to fill `len` of an inline slot.
 pub fn filler(len: usize) -> Vec<u8> {
-    if len <= LONGEST_GLIDE {
+    if len <= LONGEST_NO_OP_BODY {
         return super::erratum::nops(len).collect();
     }
     let skipped = len - BRANCH_BYTES;
@@ -99,6 +99,6 @@ pub fn filler(len: usize) -> Vec<u8> {
 
 /// The bytes of a closed gate at `at`, if a jump from there reaches `target`. Its word is the first four.
 pub fn closed_gate(at: u64, target: u64) -> Option<[u8; BRANCH_BYTES]> {
-    let [a, b, c, d] = word(Branch::Jump, at + BRANCH_BYTES as u64, target)?.to_le_bytes();
+    let [a, b, c, d] = patch_for(Branch::Jump, at + BRANCH_BYTES as u64, target)?.to_le_bytes();
     Some([0xe9, a, b, c, d])
 }

@@ -5,7 +5,7 @@ use super::lower::Lowering;
 use super::{abi, disassemble, site};
 use crate::arch::Branch;
 use crate::stubs::action::Exit;
-use crate::stubs::plan::{Guard, Layout, Origin, Otherwise, Plan, Routine};
+use crate::stubs::plan::{CachedCase, Layout, Origin, Otherwise, Plan, Routine};
 
 const ORIGIN: u64 = 1 << 40;
 
@@ -14,13 +14,13 @@ fn a_word_is_exact_or_refused() {
     let (lowest, highest) = (ORIGIN - (1 << 31), ORIGIN + (1 << 31) - 1);
     for branch in [Branch::Call, Branch::Jump] {
         for target in [lowest, ORIGIN - site::REACH, ORIGIN, ORIGIN + site::REACH, highest] {
-            let word = site::word(branch, ORIGIN, target).unwrap();
+            let word = site::patch_for(branch, ORIGIN, target).unwrap();
             assert_eq!(site::target(word, ORIGIN), target);
             let bytes = [&site::sequence(&[], branch, 0)[..1], &word.to_le_bytes()].concat();
             assert!(disassemble(&bytes, ORIGIN - 5).ends_with(&format!(" {target:#x}\n")));
         }
         for target in [lowest - 1, highest + 1, ORIGIN + (1 << 32), 0, u64::MAX] {
-            assert_eq!(site::word(branch, ORIGIN, target), None);
+            assert_eq!(site::patch_for(branch, ORIGIN, target), None);
         }
     }
 }
@@ -59,7 +59,7 @@ fn a_branch_is_short_exactly_when_it_fits() {
         assembler.bind(end);
         assembler.jump(Target::Label(start));
         assert_eq!(assembler.relax(), forwards + gap + backwards);
-        assert!(assembler.link(0x1000));
+        assert!(assembler.fix_up(0x1000));
         let text = disassemble(assembler.bytes(), 0x1000);
         assert!(
             text.starts_with(&format!("0x1000  je {:#x}\n", 0x1000 + forwards + gap)),
@@ -71,7 +71,7 @@ fn a_branch_is_short_exactly_when_it_fits() {
 
 #[test]
 fn with_the_erratum_no_jump_meets_a_32_byte_boundary() {
-    let guard = |n: u64| Guard {
+    let guard = |n: u64| CachedCase {
         key: (n << (5 * n)).into(),
         exit: Exit::call(ORIGIN + 4096 * n),
         counter: None,

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::arch::Branch;
 use crate::arch::host::site::{self, BRANCH_BYTES};
-use crate::link::{LinkRef, check_slot_len};
+use crate::link::{PatchPointRef, check_slot_len};
 use crate::runtime::Home;
 use crate::types::address::ExecAddr;
 use crate::{Code, CodeWriter, Error, Family, Site};
@@ -75,7 +75,7 @@ impl Sequence {
 #[must_use = "dropping an attachment detaches the call"]
 pub struct Attachment {
     family: Family,
-    link: LinkRef,
+    link: PatchPointRef,
 }
 
 impl Drop for Attachment {

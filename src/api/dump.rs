@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 
 use crate::Site;
-use crate::link::{Destination, Named, StubView, Way};
+use crate::link::{Destination, Named, PatchPointKind, StubView};
 use crate::runtime::{Bytes, Listing};
 use crate::stubs::key::Keys;
 
@@ -47,13 +47,13 @@ impl Site {
 fn write_link(listing: Listing, out: &mut String) -> fmt::Result {
     let Listing { link, destination, stub: shared, code: [branch, thunk, stub] } = listing;
     match link.way {
-        Way::Entry => writeln!(out, "  entry:")?,
-        Way::Call => writeln!(out, "  attached call:")?,
-        Way::Jump => writeln!(out, "  attached tail call:")?,
-        Way::Thunked => writeln!(out, "  attached branch:")?,
+        PatchPointKind::Entry => writeln!(out, "  entry:")?,
+        PatchPointKind::Call => writeln!(out, "  attached call:")?,
+        PatchPointKind::Jump => writeln!(out, "  attached tail call:")?,
+        PatchPointKind::Thunked => writeln!(out, "  attached branch:")?,
     }
     write_code(branch, out)?;
-    if link.way == Way::Thunked {
+    if link.way == PatchPointKind::Thunked {
         writeln!(out, "  its thunk:")?;
     }
     write_code(thunk, out)?;

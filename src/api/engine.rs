@@ -39,7 +39,7 @@ impl Engine {
 
     /// Starts from the default options.
     pub fn builder() -> EngineBuilder {
-        let host = os::Options { files: true, barriers: true, branch_protection: None };
+        let host = os::HostOptions { files: true, barriers: true, branch_protection: None };
         let options =
             EngineOptions { budget: 256 << 20, tools: Tools::default(), hook: None, host };
         EngineBuilder { options, is_lookup_only: false }

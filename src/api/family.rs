@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::describe;
-use crate::cache::{HostMemory, Rules};
+use crate::cache::{FamilyRules, HostMemory};
 use crate::runtime::{Call, EngineCore, FamilyCore, FamilySpec, Question, Resolver};
 use crate::stubs::eval;
 use crate::stubs::key::{Keys, SecondWord};
@@ -325,7 +325,8 @@ impl FamilyBuilder {
         Error::check_range("the relink limit", relink_limit.into(), 0..=u8::MAX.into())?;
         Error::check_range("the hashed limit", hashed_limit as u64, 1..=1 << 28)?;
         let relink_limit = Some(relink_limit as u8).filter(|&limit| limit > 0);
-        let rules = Rules { relink_limit, second_word: second.map(|it| it.1).unwrap_or_default() };
+        let rules =
+            FamilyRules { relink_limit, second_word: second.map(|it| it.1).unwrap_or_default() };
         let core = engine.core.add_family(FamilySpec { layout, resolver, rules, hashed_limit })?;
         Ok(Family::new(engine, core))
     }

@@ -3,17 +3,17 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::cache::{Filter, Replacement};
+use crate::cache::{Replacement, Selection};
 use crate::runtime::{EngineCore, Sweep, Swept};
 use crate::{Action, Affected, Case, Cause, CodePtr, Error, Family, Site, WordRole};
 
 /// Which of a family's cached answers to remove.
 #[derive(Clone)]
-pub struct Scope<'a>(Selection<'a>);
+pub struct Scope<'a>(ScopeKind<'a>);
 
 #[derive(Clone)]
-enum Selection<'a> {
-    Indexed(Filter, Cause),
+enum ScopeKind<'a> {
+    Indexed(Selection, Cause),
     Site(&'a Site),
     Matching(&'a dyn Fn(&Case) -> bool),
 }
@@ -21,56 +21,56 @@ enum Selection<'a> {
 impl<'a> Scope<'a> {
     /// Every answer.
     pub fn all() -> Scope<'a> {
-        Scope(Selection::Indexed(Filter::All, Cause::All))
+        Scope(ScopeKind::Indexed(Selection::All, Cause::All))
     }
 
     /// The answers for `key`: a class that changed, moved or died. With
     /// [two keys](crate::FamilyBuilder::second_key), it may be either.
     pub fn key(key: u64) -> Scope<'a> {
-        Scope(Selection::Indexed(Filter::Key(key), Cause::Key))
+        Scope(ScopeKind::Indexed(Selection::Key(key), Cause::Key))
     }
 
     /// The answers for `selector`. This covers subclasses that inherit a changed method, and
     /// a selector that [came in a register](crate::FamilyBuilder::second_selector).
     pub fn selector(selector: u64) -> Scope<'a> {
-        Scope(Selection::Indexed(Filter::Selector(selector), Cause::Selector))
+        Scope(ScopeKind::Indexed(Selection::Selector(selector), Cause::Selector))
     }
 
     /// The answers that both [`selector`](Self::selector) and [`key`](Self::key) would remove.
     pub fn pair(selector: u64, key: u64) -> Scope<'a> {
-        Scope(Selection::Indexed(Filter::Pair { selector, key }, Cause::Pair))
+        Scope(ScopeKind::Indexed(Selection::Pair { selector, key }, Cause::Pair))
     }
 
     /// The answers that call `code`, with any data word or none, or have it as an operand
     /// whose role is [code](crate::Role::Code).
     pub fn target(code: impl Into<CodePtr>) -> Scope<'a> {
-        Scope(Selection::Indexed(Filter::Target(code.into().0), Cause::Target))
+        Scope(ScopeKind::Indexed(Selection::Target(code.into().0), Cause::Target))
     }
 
     /// The answers that [depend on](Action::depends_on) `token`.
     pub fn token(token: u64) -> Scope<'a> {
-        Scope(Selection::Indexed(Filter::Token(token), Cause::Token))
+        Scope(ScopeKind::Indexed(Selection::Token(token), Cause::Token))
     }
 
     /// The cases of `site`, and what the hashed table has for its selector: if the site is
     /// [bound to a key](crate::SiteOptions::bound_to_key), for that key only.
     pub fn site(site: &'a Site) -> Scope<'a> {
-        Scope(Selection::Site(site))
+        Scope(ScopeKind::Site(site))
     }
 
     /// The answers for each selector and key that `predicate` accepts a case of. It is shown what
     /// [`Family::visit`] shows, with no lock held, so this costs in proportion to all that is cached.
     pub fn matching(predicate: &'a dyn Fn(&Case) -> bool) -> Scope<'a> {
-        Scope(Selection::Matching(predicate))
+        Scope(ScopeKind::Matching(predicate))
     }
 }
 
 impl fmt::Debug for Scope<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Selection::Indexed(filter, _) => filter.fmt(f),
-            Selection::Site(site) => site.fmt(f),
-            Selection::Matching(_) => f.write_str("Matching"),
+            ScopeKind::Indexed(selection, _) => selection.fmt(f),
+            ScopeKind::Site(site) => site.fmt(f),
+            ScopeKind::Matching(_) => f.write_str("Matching"),
         }
     }
 }
@@ -112,18 +112,18 @@ impl<'a> Batch<'a> {
     /// Adds a [`Family::invalidate`].
     pub fn invalidate(&mut self, family: &Family, scope: Scope<'_>) -> Result<(), Error> {
         match scope.0 {
-            Selection::Indexed(filter, cause) => {
-                self.sweep(family, |it| it.invalidate(&filter, cause))
+            ScopeKind::Indexed(selection, cause) => {
+                self.sweep(family, |it| it.invalidate(&selection, cause))
             }
-            Selection::Site(site) if !std::ptr::eq(site.family().core(), family.core()) => {
+            ScopeKind::Site(site) if !std::ptr::eq(site.family().core(), family.core()) => {
                 Err(Error::WrongOwner { why: "the site belongs to another family" })
             }
-            Selection::Site(site) => self.sweep(family, |it| it.invalidate_site(site.cell())),
-            Selection::Matching(predicate) => self.sweep(family, |sweep| {
+            ScopeKind::Site(site) => self.sweep(family, |it| it.invalidate_site(site.cell())),
+            ScopeKind::Matching(predicate) => self.sweep(family, |sweep| {
                 // By pair, so that an answer copied or retargeted meanwhile does not escape.
                 let matching = family.core().answers().into_iter().filter(predicate);
                 let pairs = matching.map(|case| (case.selector, case.keys())).collect();
-                sweep.invalidate(&Filter::Pairs(Arc::new(pairs)), Cause::Matching);
+                sweep.invalidate(&Selection::Pairs(Arc::new(pairs)), Cause::Matching);
             }),
         }
     }
@@ -137,7 +137,7 @@ impl<'a> Batch<'a> {
     ) -> Result<(), Error> {
         let (old, new) = (old.into().0, new.into().0);
         self.sweep(family, |sweep| {
-            sweep.retarget(&Filter::Target(old), Replacement::Code { old, new })
+            sweep.retarget(&Selection::Target(old), Replacement::Code { old, new })
         })
     }
 
@@ -148,7 +148,9 @@ impl<'a> Batch<'a> {
                 why: "the new action's handler belongs to another family",
             });
         }
-        self.sweep(family, |sweep| sweep.retarget(&Filter::Exit(old.0), Replacement::Exit(new.0)))
+        self.sweep(family, |sweep| {
+            sweep.retarget(&Selection::Exit(old.0), Replacement::Exit(new.0))
+        })
     }
 
     /// Adds a [`Site::reset`].

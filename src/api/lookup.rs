@@ -6,12 +6,12 @@ use crate::runtime::{Call, Question};
 use crate::stubs::action::Exit;
 use crate::stubs::eval::{self, Keyed};
 use crate::stubs::key::Keys;
-use crate::stubs::plan::Guard;
+use crate::stubs::plan::CachedCase;
 use crate::{Action, Answer, Family, Miss, Site};
 
 /// The two ways join as pointers. As values, a hit would be copied through the miss's place on the stack.
 #[inline(always)]
-pub(super) fn hit_or(hit: Option<&Guard>, miss: impl FnOnce() -> Exit) -> Action {
+pub(super) fn hit_or(hit: Option<&CachedCase>, miss: impl FnOnce() -> Exit) -> Action {
     let missed;
     Action(*match hit {
         Some(case) => &case.exit,
@@ -146,7 +146,7 @@ impl Site {
 
     /// Read it at once: it may be freed as soon as the peek or lookup is over.
     #[inline(always)]
-    fn cached(&self, key: u64, second_key: u64) -> Option<&Guard> {
+    fn cached(&self, key: u64, second_key: u64) -> Option<&CachedCase> {
         // SAFETY: `reclaim` may not free the view or its table during a peek or a lookup.
         unsafe { self.cell().view().peek(Keys { first: key, second: second_key }) }
     }

@@ -28,7 +28,7 @@ impl<'a> Miss<'a> {
     /// The site's selector.
     #[inline]
     pub fn selector(&self) -> u64 {
-        self.question.asker().selector
+        self.question.miss_site().selector
     }
 
     /// The receiver's key, or the key that the site is [bound to](crate::SiteOptions::bound_to_key).
@@ -75,12 +75,12 @@ impl<'a> Miss<'a> {
 
     /// The site that missed. `None` for [`Family::lookup`].
     pub fn site(&self) -> Option<SiteId> {
-        self.question.asker().site.map(|site| site.id)
+        self.question.miss_site().site.map(|site| site.id)
     }
 
     /// The site's [user word](crate::SiteOptions::user_word), or zero.
     pub fn user_word(&self) -> u64 {
-        self.question.asker().user_word
+        self.question.miss_site().user_word
     }
 
     /// A new handle to the family, and through it the engine. Drop it before a `longjmp`.

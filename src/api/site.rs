@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ptr::NonNull;
 
-use crate::cache::Cell;
+use crate::cache::SiteCell;
 use crate::{CodePtr, Error, Family, Profile, Report, SiteId, SiteOptions};
 
 /// A call site: the cases and profile that its [attachments](Self::attach), its
@@ -14,7 +14,7 @@ use crate::{CodePtr, Error, Family, Profile, Report, SiteId, SiteOptions};
 #[repr(transparent)]
 pub struct Site {
     /// While the site has this handle, the cell's `handle` word holds its [`Family`].
-    cell: NonNull<Cell>,
+    cell: NonNull<SiteCell>,
 }
 
 // SAFETY: the cell is made of atomics and constants, and the family in it keeps it alive.
@@ -51,7 +51,7 @@ impl Site {
     }
 
     #[inline]
-    pub(super) fn cell(&self) -> &Cell {
+    pub(super) fn cell(&self) -> &SiteCell {
         // SAFETY: cells never move, and last as long as their site, which this handle keeps alive.
         unsafe { self.cell.as_ref() }
     }

@@ -2,12 +2,12 @@
 
 use crate::arch::{Abi, aarch64, host, x86_64};
 use crate::stubs::plan::Layout;
-use crate::stubs::program::Program;
+use crate::stubs::program::CheckedProgram;
 
 pub struct Isa {
     pub abi: &'static Abi,
     /// Whether the layout's convention has room for the values of a handler.
-    pub fits: fn(&Layout, &Program) -> bool,
+    pub fits: fn(&Layout, &CheckedProgram) -> bool,
 }
 
 pub const HOST: Isa = Isa { abi: super::ABI, fits: host::lower::handler::fits };

@@ -12,7 +12,7 @@ use crate::stubs::eval::{self, Memory};
 use crate::stubs::key::{Keys, Width};
 use crate::stubs::plan::{Counter, Otherwise};
 use crate::stubs::program::Size;
-use crate::stubs::run::{self, Heap};
+use crate::stubs::run::{self, WritableMemory};
 use crate::stubs::table::{Hash, Payload};
 
 pub struct Expected {
@@ -118,7 +118,7 @@ impl Memory for Oracle<'_> {
     }
 }
 
-impl Heap for Oracle<'_> {
+impl WritableMemory for Oracle<'_> {
     /// There is only one thread.
     fn order_loads(&self) {}
 

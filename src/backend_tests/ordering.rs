@@ -21,7 +21,7 @@ use crate::arch::aarch64::disassemble;
 use crate::arch::aarch64::lower::Lowering;
 use crate::stubs::handlers::Handlers;
 use crate::stubs::plan::{
-    Admits, Fallback, Given, Guard, Inline, Origin, Otherwise, Plan, Routine,
+    Admits, CachedCase, Fallback, InlineCase, OperandSource, Origin, Otherwise, Plan, Routine,
 };
 
 /// `PICACHE_BACKEND_SEEDS` asks for more.
@@ -181,7 +181,7 @@ impl Trial<'_> {
         let handlers = self.scenario.layout.handlers.clone();
         for id in Handlers::built_in().chain(self.scenario.handlers.clone()) {
             let (program, entries) = handlers.get(id);
-            let entry = self.add(Routine::Handler { program, given: Given::InRecord });
+            let entry = self.add(Routine::Handler { program, given: OperandSource::InRecord });
             self.code.add_word(entries.for_records(), entry);
         }
         let (guards, tables) = (self.scenario.guards.clone(), self.scenario.tables.probes.clone());
@@ -196,10 +196,11 @@ impl Trial<'_> {
         let Scenario { layout, answers, keys, .. } = &self.scenario;
         let exit = *answers.iter().find(|it| layout.handlers.get(it.handler).0.target.is_none())?;
         let key = Some(pick(&mut self.rng, keys)).filter(|_| self.rng.u8(..8) > 0);
-        self.scenario.guards = Vec::from_iter(key.map(|key| Guard { key, exit, counter: None }));
+        self.scenario.guards =
+            Vec::from_iter(key.map(|key| CachedCase { key, exit, counter: None }));
         self.scenario.otherwise = key.map_or(Otherwise::Exit(exit), |_| Otherwise::Miss);
         (self.scenario.tables, self.scenario.remainder) = Default::default();
-        let case = Some(Inline { key, exit });
+        let case = Some(InlineCase { key, exit });
         let start = self.add(Routine::Slot { case, admits, fallback: Fallback::At(miss) });
         Some((start, start + self.lowering.bytes().len() as u64))
     }

@@ -7,7 +7,7 @@ use super::space::{CALLEES, Space};
 use crate::arch::Abi;
 use crate::stubs::action::{Operand, Role};
 use crate::stubs::plan::Registers;
-use crate::stubs::program::{Access, MAX_NODES, Node, NodeId, Output, Program, Size};
+use crate::stubs::program::{Access, CheckedProgram, MAX_NODES, Node, NodeId, Output, Size};
 
 pub const REGION_BYTES: u64 = 512;
 
@@ -20,7 +20,7 @@ pub fn program(
     registers: &Registers,
     region: u64,
     field_offset: i32,
-) -> Program {
+) -> CheckedProgram {
     loop {
         let mut builder = Builder {
             rng,
@@ -52,7 +52,7 @@ struct Builder<'a> {
 }
 
 impl Builder<'_> {
-    fn program(&mut self) -> Program {
+    fn program(&mut self) -> CheckedProgram {
         let stores =
             (0..pick(self.rng, &[0, 0, 1, 1, 2, 4])).map(|_| (self.access(1), self.value(2)));
         let stores = Vec::from_iter(stores);
@@ -70,7 +70,7 @@ impl Builder<'_> {
         self.rng.shuffle(&mut outputs);
         let outputs = outputs.into_iter().map(|output| (output, self.value(2))).collect();
         let (nodes, roles) = (self.nodes.clone().into(), [Role::Plain; 2]);
-        Program { nodes, stores: stores.into(), outputs, target, roles }
+        CheckedProgram { nodes, stores: stores.into(), outputs, target, roles }
     }
 
     fn add(&mut self, node: Node) -> NodeId {

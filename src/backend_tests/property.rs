@@ -17,7 +17,8 @@ use crate::arch::{Branch, Frame};
 use crate::stubs::action::Exit;
 use crate::stubs::handlers::Handlers;
 use crate::stubs::plan::{
-    Admits, Counter, Fallback, Given, Guard, Inline, Layout, Origin, Otherwise, Parking, Routine,
+    Admits, CachedCase, Counter, Fallback, InlineCase, Layout, OperandSource, Origin, Otherwise,
+    Parking, Routine,
 };
 
 /// `PICACHE_BACKEND_SEEDS` asks for more.
@@ -85,7 +86,7 @@ impl Trial<'_> {
             (self.scenario.layout.registers.clone(), self.scenario.layout.handlers.clone());
         for id in Handlers::built_in().chain(self.scenario.handlers.clone()) {
             let (program, entries) = handlers.get(id);
-            for given in [Given::InRecord, Given::ByMiss] {
+            for given in [OperandSource::InRecord, OperandSource::ByMiss] {
                 entries.set(given, self.add(Routine::Handler { program, given }));
             }
         }
@@ -99,7 +100,7 @@ impl Trial<'_> {
                 frame.registers[usize::from(register)] = value;
             }
             frame.key = handover.parked;
-            frame.resume = handlers.get(answer.get().handler).1.get(Given::ByMiss);
+            frame.resume = handlers.get(answer.get().handler).1.get(OperandSource::ByMiss);
         };
         let context = Context::new(&resolve);
         let (trampoline, vector_bytes) = pick(&mut self.rng, &Vec::from_iter(cpu::trampolines()));
@@ -246,7 +247,7 @@ impl Trial<'_> {
         }
         let exit =
             *self.scenario.answers.iter().find(|it| handlers.get(it.handler).0.target.is_none())?;
-        let case = Inline { key: Some(key).filter(|_| self.rng.u8(..8) > 0), exit };
+        let case = InlineCase { key: Some(key).filter(|_| self.rng.u8(..8) > 0), exit };
         let spare = site::filler(site::BRANCH_BYTES * self.rng.usize(..16));
         let fallback = pick(&mut self.rng, &[Fallback::At(miss), Fallback::Next]);
         // A real slot runs before its call has pushed a return address, and this one after.
@@ -267,7 +268,7 @@ impl Trial<'_> {
             self.space.patch(end, miss);
         }
         self.scenario.guards =
-            Vec::from_iter(case.key.map(|key| Guard { key, exit, counter: None }));
+            Vec::from_iter(case.key.map(|key| CachedCase { key, exit, counter: None }));
         self.scenario.otherwise = case.key.map_or(Otherwise::Exit(exit), |_| Otherwise::Miss);
         (self.scenario.tables, self.scenario.remainder) = Default::default();
         Some((start, Lead::Slot(admits)))
@@ -286,7 +287,7 @@ impl Trial<'_> {
         let at = callee - prefix.bytes.len() as u64;
         self.space.write_code(at, prefix.bytes);
         self.stub = Some((at, prefix.bytes.to_vec()));
-        self.scenario.guards = vec![Guard { key, exit: Exit::call(callee), counter: None }];
+        self.scenario.guards = vec![CachedCase { key, exit: Exit::call(callee), counter: None }];
         self.scenario.otherwise = Otherwise::Miss;
         self.scenario.tables = Default::default();
         Some((at + prefix.entry as u64, Lead::Prefix(callee)))

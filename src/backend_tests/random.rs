@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::space::Space;
 use crate::arch::Abi;
-use crate::stubs::dispatch::{ItableLayout, Place, SlotLayout};
+use crate::stubs::dispatch::{ItableLayout, SlotLayout, TablePlace};
 use crate::stubs::key::{Step, Test, Width};
 use crate::stubs::plan::Registers;
 
@@ -111,12 +111,12 @@ pub fn pin_tags(
     }
 }
 
-fn place(rng: &mut Rng) -> Place {
+fn place(rng: &mut Rng) -> TablePlace {
     let (pointer, offset) = (offset(rng), offset(rng));
-    pick(rng, &[Place::Inline { offset }, Place::Behind { pointer, offset }])
+    pick(rng, &[TablePlace::Inline { offset }, TablePlace::Behind { pointer, offset }])
 }
 
-pub fn tables(rng: &mut Rng) -> (Place, ItableLayout, SlotLayout) {
+pub fn tables(rng: &mut Rng) -> (TablePlace, ItableLayout, SlotLayout) {
     let [interface, methods] = pick(rng, &[[0, 8], [8, 0], [3, 301]]);
     let stride = interface.max(methods) + pick(rng, &[8, 8, 16, 4099]);
     let itable =

@@ -9,15 +9,15 @@ use super::space::{CALLEES, Space};
 use super::tables::Tables;
 use crate::stubs::action::{Exit, HandlerId, Operand};
 use crate::stubs::dispatch::{
-    ItableLayout, MAX_SLOT, Place, Route, SLOT_BYTES, SlotLayout, TableLayout,
+    ItableLayout, MAX_SLOT, Route, SLOT_BYTES, SlotLayout, TableLayout, TablePlace,
 };
 use crate::stubs::key::{Immediate, KeyLayout, Keys, Path, Step};
-use crate::stubs::plan::{Counter, Guard, Layout, MAX_GUARDS, Otherwise, Plan};
+use crate::stubs::plan::{CachedCase, Counter, Layout, MAX_GUARDS, Otherwise, Plan};
 
 #[derive(Debug)]
 pub struct Scenario {
     pub layout: Layout,
-    pub guards: Vec<Guard>,
+    pub guards: Vec<CachedCase>,
     pub otherwise: Otherwise,
     pub remainder: Option<Counter>,
     pub tables: Tables,
@@ -224,12 +224,12 @@ impl<'a> Builder<'a> {
     }
 
     /// A class, and a table with `len` bytes at `start` that the class most likely leads to.
-    fn class(&mut self, place: Place, start: i64, len: u64) -> (u64, u64) {
-        let (Place::Inline { offset } | Place::Behind { offset, .. }) = place;
+    fn class(&mut self, place: TablePlace, start: i64, len: u64) -> (u64, u64) {
+        let (TablePlace::Inline { offset } | TablePlace::Behind { offset, .. }) = place;
         let holder = self.space.allocate(i64::from(offset) + start, len);
         let class = match place {
-            Place::Inline { .. } => holder,
-            Place::Behind { pointer, .. } => {
+            TablePlace::Inline { .. } => holder,
+            TablePlace::Behind { pointer, .. } => {
                 self.space.pointer_to(pointer.into(), self.or_null(holder))
             }
         };
@@ -295,7 +295,7 @@ impl<'a> Builder<'a> {
         (Path { argument: 1 - key.argument, steps }, objects[0])
     }
 
-    fn guards(&mut self, mut keys: Vec<Keys>, counted: bool) -> Vec<Guard> {
+    fn guards(&mut self, mut keys: Vec<Keys>, counted: bool) -> Vec<CachedCase> {
         // Sorted keys make runs for range tests.
         if self.rng.bool() {
             self.rng.shuffle(&mut keys);
@@ -305,7 +305,7 @@ impl<'a> Builder<'a> {
             keys.reverse();
         }
         let mut exits = self.exits();
-        let guard = |key| Guard { key, exit: exits(self), counter: self.counter(counted) };
+        let guard = |key| CachedCase { key, exit: exits(self), counter: self.counter(counted) };
         keys.into_iter().map(guard).collect()
     }
 

@@ -9,7 +9,7 @@ use super::space::Space;
 use crate::arch::{aarch64, x86_64};
 use crate::stubs::action::{Exit, HandlerId};
 use crate::stubs::key::{KeyLayout, Keys};
-use crate::stubs::plan::{Admits, Fallback, Inline, Layout, Routine};
+use crate::stubs::plan::{Admits, Fallback, InlineCase, Layout, Routine};
 
 /// `PICACHE_BACKEND_SEEDS` asks for more.
 const SEEDS: u64 = 600;
@@ -18,7 +18,7 @@ const CASES: usize = 48;
 
 /// Sizes a slot for the first case, checks that it holds each of the others, and returns how many
 /// of its bytes none of them needed. `None` if the handler has too many forms to measure.
-type SpareBytes = fn(&Layout, Inline, &[(Inline, Fallback)]) -> Option<usize>;
+type SpareBytes = fn(&Layout, InlineCase, &[(InlineCase, Fallback)]) -> Option<usize>;
 
 /// The [`SpareBytes`] of a backend. The backends have the same methods, but share no trait.
 macro_rules! spare_bytes {
@@ -64,7 +64,7 @@ fn a_slot_holds_every_smaller_case() {
             let keys = Keys { first: random::word(rng), second };
             let words = [random::word(rng), random::word(rng)];
             let exit = Exit { handler: pick(rng, &handlers), offset: random::offset(rng), words };
-            let largest = Inline { key: Some(keys), exit };
+            let largest = InlineCase { key: Some(keys), exit };
 
             let mut cases = vec![(largest, Fallback::Next), (largest, Fallback::At(0))];
             for _ in 0..CASES {
@@ -78,13 +78,13 @@ fn a_slot_holds_every_smaller_case() {
     }
 }
 
-fn smaller_case(rng: &mut Rng, layout: &Layout, keys: Keys, exit: Exit) -> Inline {
+fn smaller_case(rng: &mut Rng, layout: &Layout, keys: Keys, exit: Exit) -> InlineCase {
     let first = smaller_key(rng, &layout.key, keys.first);
     let second = layout.second_key.as_ref().map_or(0, |it| smaller_key(rng, it, keys.second));
     let is_bound = rng.u8(..16) == 0;
     let words = exit.words.map(|word| smaller_word(rng, word));
     let exit = Exit { words, offset: smaller_offset(rng, exit.offset), ..exit };
-    Inline { key: (!is_bound).then_some(Keys { first, second }), exit }
+    InlineCase { key: (!is_bound).then_some(Keys { first, second }), exit }
 }
 
 fn smaller_key(rng: &mut Rng, layout: &KeyLayout, largest: u64) -> u64 {

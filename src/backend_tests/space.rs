@@ -79,9 +79,9 @@ impl Space {
 
     /// Points the jump that ends at `origin` to `target`.
     pub fn patch(&self, origin: u64, target: u64) {
-        let word = site::word(Branch::Jump, origin, target).unwrap();
+        let word = site::patch_for(Branch::Jump, origin, target).unwrap();
         // SAFETY: as in `write_code`, and the word is an instruction's.
-        unsafe { flush::store_word(self.writable(origin - 4, 4), word) };
+        unsafe { flush::store_patch(self.writable(origin - 4, 4), word) };
         self.flush(origin - 4, 4);
     }
 

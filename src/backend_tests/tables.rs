@@ -9,7 +9,7 @@ use super::space::Space;
 use crate::stubs::action::{Exit, OPERANDS};
 use crate::stubs::arrange::{KeyKind, MOST_KEYS_APART, Needs, arrange};
 use crate::stubs::key::Keys;
-use crate::stubs::plan::{Guard, Layout, Plan};
+use crate::stubs::plan::{CachedCase, Layout, Plan};
 use crate::stubs::shape;
 use crate::stubs::table::{Payload, Probe, RECORD_ENTRY, RECORD_OPERANDS, RECORD_TAG};
 
@@ -30,7 +30,7 @@ impl Tables {
         space: &Space,
         layout: &Layout,
         plan: Plan<'_>,
-    ) -> Vec<Guard> {
+    ) -> Vec<CachedCase> {
         let mut chain = Vec::new();
         for (payload, cases) in shape::tables_for(layout, plan, &mut chain) {
             let answers = Vec::from_iter(cases.iter().map(|case| (case.key, case.exit)));

@@ -10,7 +10,7 @@ use super::space::Space;
 use crate::arch::host::lower::Lowering;
 use crate::stubs::action::Exit;
 use crate::stubs::key::Keys;
-use crate::stubs::plan::{Guard, Origin, Otherwise, Plan, Routine};
+use crate::stubs::plan::{CachedCase, Origin, Otherwise, Plan, Routine};
 
 #[test]
 fn what_was_lowered_before_makes_no_difference() {
@@ -28,7 +28,7 @@ fn what_was_lowered_before_makes_no_difference() {
             let (code, data) = (at + 16 * rng.u64(..9), pick(&mut rng, &[word, key, 1, 0xff]));
             let exits = [Exit::call(code), Exit::call_with(code, data), Exit::constant(data)];
             let exit = if rng.bool() { pick(&mut rng, &exits) } else { pick(&mut rng, &answers) };
-            let guards = &[Guard { key: keys, exit, counter: None }];
+            let guards = &[CachedCase { key: keys, exit, counter: None }];
             let plan = Plan { guards, otherwise: Otherwise::Miss, remainder: None };
             let origin = pick(&mut rng, &[Origin::ReturnAddress, Origin::Register]);
             let (miss, at) = (at + 16 * rng.u64(..9), at + 16 * rng.u64(..999));

@@ -1,20 +1,20 @@
 //! One shard's case sets, interned by content, each with the list of its sites.
 
 use super::draft::Draft;
-use super::filter::Filter;
+use super::filter::Selection;
 use super::index::{Index, Term};
-use super::sites::Site;
+use super::sites::SiteRecord;
 use crate::published::{CaseSet, Cases};
 use crate::stubs::key::SecondWord;
 use crate::sync::{Garbage, Idle, Tick};
-use crate::types::id::{CaseSetId, SiteSlot};
+use crate::types::id::{CaseSetId, SiteIndex};
 use crate::types::interner::{Digest, Interned, Interner};
 use crate::types::slab::Slab;
 use crate::types::words::Words;
 
 struct Record {
     set: CaseSet,
-    first_site: Option<SiteSlot>,
+    first_site: Option<SiteIndex>,
     next: Option<CaseSetId>,
 }
 
@@ -97,7 +97,12 @@ impl CaseSets {
     }
 
     #[inline(always)]
-    pub(super) fn join(&mut self, id: CaseSetId, sites: &mut Slab<SiteSlot, Site>, site: SiteSlot) {
+    pub(super) fn join(
+        &mut self,
+        id: CaseSetId,
+        sites: &mut Slab<SiteIndex, SiteRecord>,
+        site: SiteIndex,
+    ) {
         sites.push_front(&mut self.all[id].first_site, site);
     }
 
@@ -106,8 +111,8 @@ impl CaseSets {
     pub(super) fn leave(
         &mut self,
         id: CaseSetId,
-        sites: &mut Slab<SiteSlot, Site>,
-        site: SiteSlot,
+        sites: &mut Slab<SiteIndex, SiteRecord>,
+        site: SiteIndex,
         may_return: bool,
         garbage: &Garbage,
     ) {
@@ -130,10 +135,13 @@ impl CaseSets {
         }
     }
 
-    /// Each set in use that may have an answer in `filter`, with the first of its sites.
+    /// Each set in use that may have an answer in `selection`, with the first of its sites.
     #[inline]
-    pub fn find(&mut self, filter: &Filter) -> impl Iterator<Item = (Cases<'_>, Option<SiteSlot>)> {
-        let (mut ids, all) = (self.index.holders(filter), &self.all);
+    pub fn find(
+        &mut self,
+        selection: &Selection,
+    ) -> impl Iterator<Item = (Cases<'_>, Option<SiteIndex>)> {
+        let (mut ids, all) = (self.index.holders(selection), &self.all);
         // No later search need pass them.
         ids.extract_if(.., |id| all[*id].first_site.is_none()).for_each(|id| self.index.remove(id));
         ids.into_iter().map(move |id| (all[id].set.cases(), all[id].first_site))

@@ -1,16 +1,16 @@
 //! A case set while it is being edited.
 
-use crate::published::{Cases, Extras, Kind, PLAIN};
+use crate::published::{Cases, Extras, PLAIN, SetKind};
 use crate::stubs::action::Exit;
 use crate::stubs::key::Keys;
-use crate::stubs::plan::Guard;
+use crate::stubs::plan::CachedCase;
 use crate::types::words::{WordRole, Words};
 
 /// The fields are those of [`Cases`]. One draft is used again and again, so that moving to a set
 /// that exists allocates nothing.
 pub struct Draft {
     pub selector: u64,
-    pub list: Vec<Guard>,
+    pub list: Vec<CachedCase>,
     pub extras: Extras,
 }
 
@@ -26,7 +26,7 @@ impl Draft {
         let Draft { selector, ref list, ref extras } = *self;
         // The other extras of a chain follow from these.
         let is_plain =
-            matches!(extras.kind, Kind::Chain) && extras.hot == 0 && extras.tokens.is_empty();
+            matches!(extras.kind, SetKind::Chain) && extras.hot == 0 && extras.tokens.is_empty();
         Cases { selector, list, extras: (!is_plain).then_some(extras) }
     }
 
@@ -35,7 +35,7 @@ impl Draft {
     pub fn start_from(&mut self, selector: u64, cases: Cases<'_>) {
         self.selector = selector;
         self.clear();
-        self.list.extend(cases.list.iter().map(|&case| Guard { counter: None, ..case }));
+        self.list.extend(cases.list.iter().map(|&case| CachedCase { counter: None, ..case }));
         (self.extras.remainder, self.extras.table) = (None, 0);
         if let Some(extras) = cases.extras {
             (self.extras.kind, self.extras.hot) = (extras.kind, extras.hot);
@@ -55,8 +55,8 @@ impl Draft {
             tokens.sort_unstable();
             tokens.dedup();
             let kind = match old.kind {
-                Kind::Bound { key, exit } => {
-                    Kind::Bound { key: words.keys(key), exit: words.exit(exit) }
+                SetKind::Bound { key, exit } => {
+                    SetKind::Bound { key: words.keys(key), exit: words.exit(exit) }
                 }
                 other => other,
             };
@@ -69,11 +69,11 @@ impl Draft {
 
     #[inline(always)]
     pub fn add_case(&mut self, key: Keys, exit: Exit) {
-        self.insert(Guard { key, exit, counter: None });
+        self.insert(CachedCase { key, exit, counter: None });
     }
 
     #[inline(always)]
-    fn insert(&mut self, new: Guard) {
+    fn insert(&mut self, new: CachedCase) {
         if self.list.is_empty() {
             return self.list.push(new);
         }
@@ -102,7 +102,7 @@ impl Draft {
     }
 
     pub fn make_megamorphic(&mut self) {
-        self.extras.kind = Kind::Megamorphic;
+        self.extras.kind = SetKind::Megamorphic;
         self.set_hot(0);
     }
 
@@ -122,11 +122,11 @@ impl Draft {
     pub fn clear(&mut self) {
         self.list.clear();
         self.extras.tokens.clear();
-        (self.extras.kind, self.extras.hot) = (Kind::Chain, 0);
+        (self.extras.kind, self.extras.hot) = (SetKind::Chain, 0);
     }
 
     pub fn map_exits(&mut self, map: impl Fn(Exit) -> Exit) {
-        if let Kind::Bound { exit, .. } = &mut self.extras.kind {
+        if let SetKind::Bound { exit, .. } = &mut self.extras.kind {
             *exit = map(*exit);
         }
         self.list.iter_mut().for_each(|case| case.exit = map(case.exit));

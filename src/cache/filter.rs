@@ -14,7 +14,7 @@ const REMEMBERED: usize = 256;
 
 /// A set of cached answers.
 #[derive(Clone, Debug)]
-pub enum Filter {
+pub enum Selection {
     All,
     Key(u64),
     Selector(u64),
@@ -46,33 +46,33 @@ impl Subject {
     }
 }
 
-impl Filter {
+impl Selection {
     #[inline(always)]
     pub fn matches(&self, of: Subject, exit: Exit, mut tokens: impl Iterator<Item = u64>) -> bool {
         match *self {
-            Filter::All => true,
-            Filter::Key(key) => of.has(SecondWord::Key, key),
-            Filter::Selector(selector) => of.has(SecondWord::Selector, selector),
-            Filter::Pair { selector, key } => {
+            Selection::All => true,
+            Selection::Key(key) => of.has(SecondWord::Key, key),
+            Selection::Selector(selector) => of.has(SecondWord::Selector, selector),
+            Selection::Pair { selector, key } => {
                 of.has(SecondWord::Selector, selector) && of.has(SecondWord::Key, key)
             }
-            Filter::Target(code) => exit.codes().any(|it| it == code),
-            Filter::Exit(wanted) => exit == wanted,
-            Filter::Token(wanted) => tokens.any(|token| token == wanted),
-            Filter::Pairs(ref pairs) => pairs.contains(&(of.selector, of.key)),
+            Selection::Target(code) => exit.codes().any(|it| it == code),
+            Selection::Exit(wanted) => exit == wanted,
+            Selection::Token(wanted) => tokens.any(|token| token == wanted),
+            Selection::Pairs(ref pairs) => pairs.contains(&(of.selector, of.key)),
         }
     }
 
     /// Whether it could select an answer because of what a retarget made it.
     pub fn may_name(&self, replacement: Replacement) -> bool {
         match (self, replacement) {
-            (Filter::All, _) => true,
-            (&Filter::Target(code), Replacement::Code { new, .. }) => code == new,
-            (&Filter::Target(code), Replacement::Exit(exit))
-            | (&Filter::Exit(exit), Replacement::Code { new: code, .. }) => {
+            (Selection::All, _) => true,
+            (&Selection::Target(code), Replacement::Code { new, .. }) => code == new,
+            (&Selection::Target(code), Replacement::Exit(exit))
+            | (&Selection::Exit(exit), Replacement::Code { new: code, .. }) => {
                 exit.codes().any(|it| it == code)
             }
-            (&Filter::Exit(exit), Replacement::Exit(new)) => exit == new,
+            (&Selection::Exit(exit), Replacement::Exit(new)) => exit == new,
             _ => false,
         }
     }
@@ -81,24 +81,25 @@ impl Filter {
 /// A family's latest invalidations, so that an unrelated one does not keep an answer uncached.
 #[derive(Default)]
 pub struct History {
-    latest: VecDeque<Filter>,
+    latest: VecDeque<Selection>,
     count: u64,
 }
 
 impl History {
     /// Returns how many there have been.
-    pub fn record(&mut self, filter: &Filter) -> u64 {
+    pub fn record(&mut self, selection: &Selection) -> u64 {
         self.latest.truncate(REMEMBERED - 1);
         // A set of pairs may be large, and follows a visit, which has overtaken everything.
-        let filter = if matches!(filter, Filter::Pairs(_)) { &Filter::All } else { filter };
-        self.latest.push_front(filter.clone());
+        let selection =
+            if matches!(selection, Selection::Pairs(_)) { &Selection::All } else { selection };
+        self.latest.push_front(selection.clone());
         self.count += 1;
         self.count
     }
 
     /// Whether an invalidation after the first `seen` would have removed an answer, had it been cached.
     #[inline]
-    pub fn overtook(&self, seen: u64, removes: impl FnMut(&Filter) -> bool) -> bool {
+    pub fn overtook(&self, seen: u64, removes: impl FnMut(&Selection) -> bool) -> bool {
         // A stamp comes from the VM, and may be from the future.
         let since = self.count.wrapping_sub(seen);
         since > 0

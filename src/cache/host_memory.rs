@@ -8,7 +8,7 @@ use crate::stubs::eval::Memory;
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
 use crate::stubs::program::Size;
-use crate::stubs::run::Heap;
+use crate::stubs::run::WritableMemory;
 use crate::sync;
 
 pub struct HostMemory(());
@@ -65,7 +65,7 @@ impl Memory for HostMemory {
     }
 }
 
-impl Heap for HostMemory {
+impl WritableMemory for HostMemory {
     /// Loom sees this fence, since the load before it is the VM's own. It does not see the others in
     /// this file, nor the loads and stores that they order.
     #[inline]

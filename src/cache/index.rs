@@ -4,7 +4,7 @@
 //! a bucket. Removing touches no posting. Dead ones are dropped as searches pass them, and when the
 //! log is rebuilt.
 
-use super::filter::Filter;
+use super::filter::Selection;
 use crate::stubs::action::{Exit, MIXER};
 use crate::stubs::key::{Keys, SecondWord};
 use crate::types::id::Id;
@@ -150,16 +150,16 @@ impl<H: Id + Ord> Index<H> {
         trim(&mut self.starts, |&start| start == END);
     }
 
-    /// Each holder that may have an answer in `filter`, once.
+    /// Each holder that may have an answer in `selection`, once.
     #[inline]
-    pub fn holders(&mut self, filter: &Filter) -> Vec<H> {
-        if self.live == 0 { Vec::new() } else { self.find_holders(filter) }
+    pub fn holders(&mut self, selection: &Selection) -> Vec<H> {
+        if self.live == 0 { Vec::new() } else { self.find_holders(selection) }
     }
 
-    fn find_holders(&mut self, filter: &Filter) -> Vec<H> {
-        let term = match *filter {
-            Filter::All | Filter::Pairs(_) => return self.all(),
-            Filter::Pair { selector, key } => {
+    fn find_holders(&mut self, selection: &Selection) -> Vec<H> {
+        let term = match *selection {
+            Selection::All | Selection::Pairs(_) => return self.all(),
+            Selection::Pair { selector, key } => {
                 // Whichever has fewer holders, found in about the time that those take.
                 let either = |limit| {
                     let by_key = self.search(Term::key(key), limit);
@@ -167,7 +167,7 @@ impl<H: Id + Ord> Index<H> {
                 };
                 return (3..).map(|power| 1 << power).find_map(either).unwrap_or_default();
             }
-            Filter::Target(code) => {
+            Selection::Target(code) => {
                 let mut holders = self.all_with(Term::call(code));
                 holders.append(&mut self.all_with(Term::code_operand(code)));
                 // A case set may have both terms.
@@ -175,10 +175,10 @@ impl<H: Id + Ord> Index<H> {
                 holders.dedup();
                 return holders;
             }
-            Filter::Key(key) => Term::key(key),
-            Filter::Selector(selector) => Term::selector(selector),
-            Filter::Exit(exit) => Term::exit(exit),
-            Filter::Token(token) => Term::token(token),
+            Selection::Key(key) => Term::key(key),
+            Selection::Selector(selector) => Term::selector(selector),
+            Selection::Exit(exit) => Term::exit(exit),
+            Selection::Token(token) => Term::token(token),
         };
         self.all_with(term)
     }
@@ -270,8 +270,8 @@ mod tests {
                 model.insert(holder, (selector, keys));
             }
             let (selector, key) = (random.u64(..9), random.u64(..30) << 48);
-            let mut found = |filter| {
-                let mut holders = index.holders(&filter);
+            let mut found = |selection| {
+                let mut holders = index.holders(&selection);
                 holders.sort_unstable();
                 holders
             };
@@ -281,11 +281,13 @@ mod tests {
             let (of_key, of_selector) =
                 (those(&|_, keys| keys.contains(&key)), those(&|own, _| own == selector));
             match random.u8(..8) {
-                0 => assert_eq!(found(Filter::All), those(&|_, _| true)),
+                0 => assert_eq!(found(Selection::All), those(&|_, _| true)),
                 1 => {
-                    assert!([of_key, of_selector].contains(&found(Filter::Pair { selector, key })))
+                    assert!(
+                        [of_key, of_selector].contains(&found(Selection::Pair { selector, key }))
+                    )
                 }
-                _ => assert_eq!(found(Filter::Key(key)), of_key),
+                _ => assert_eq!(found(Selection::Key(key)), of_key),
             }
         }
         assert!(index.log.len() < 2000, "dead postings stay: {}", index.log.len());

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::hashed::Unlinked;
+use super::hashed::TableGarbage;
 use super::spread::{self, multipliers};
 use crate::published::{Buckets, TableCell};
 use crate::stubs::key::Keys;
-use crate::stubs::plan::Guard;
+use crate::stubs::plan::CachedCase;
 use crate::types::id::AnswerId;
 use crate::types::slab::Slab;
 
@@ -63,7 +63,7 @@ impl Bucket {
 /// A bucket points to its `case`. Only [`LookupTable::rewrite`] may change one.
 #[derive(PartialEq, Eq)]
 pub struct TableAnswer {
-    pub case: Guard,
+    pub case: CachedCase,
     pub selector: u64,
     pub tokens: Box<[u64]>,
 }
@@ -127,7 +127,7 @@ impl LookupTable {
 
     /// Its key is absent.
     #[inline]
-    pub fn insert(&mut self, id: AnswerId, all: &Answers, unlinked: &mut Unlinked) {
+    pub fn insert(&mut self, id: AnswerId, all: &Answers, unlinked: &mut TableGarbage) {
         self.len += 1;
         if self.len >= self.next_doubling {
             (self.reseeds, self.next_doubling) = (RESEEDS, 2 * self.len);
@@ -160,7 +160,7 @@ impl LookupTable {
 
     /// It is present.
     #[inline]
-    pub fn remove(&mut self, id: AnswerId, all: &Answers, unlinked: &mut Unlinked) {
+    pub fn remove(&mut self, id: AnswerId, all: &Answers, unlinked: &mut TableGarbage) {
         let key = all[id].case.key;
         let index = self.search(key, |bucket| bucket == Bucket::Full(id));
         self.displacement -= self.displacement_of(key, index);
@@ -181,7 +181,7 @@ impl LookupTable {
     pub fn rewrite(
         &mut self,
         all: &mut Answers,
-        unlinked: &mut Unlinked,
+        unlinked: &mut TableGarbage,
         mut moved: impl FnMut(&TableAnswer) -> Option<TableAnswer>,
     ) -> Vec<AnswerId> {
         let mut replaced = Vec::new();
@@ -202,7 +202,7 @@ impl LookupTable {
 
     /// Makes new buckets, with no tombstones. It keeps the hash if that meets `aim`.
     #[cold]
-    fn rebuild(&mut self, aim: Aim, all: &Answers, unlinked: &mut Unlinked) {
+    fn rebuild(&mut self, aim: Aim, all: &Answers, unlinked: &mut TableGarbage) {
         let count = (SPARSENESS * (self.len + FEWEST_BUCKETS)).next_power_of_two();
         let ids = Vec::from_iter(self.ids());
         let keys = Vec::from_iter(ids.iter().map(|&id| all[id].case.key));
@@ -233,7 +233,7 @@ impl LookupTable {
     }
 
     /// It is empty, and nothing leads to it.
-    pub fn close(self, unlinked: &mut Unlinked) {
+    pub fn close(self, unlinked: &mut TableGarbage) {
         let bytes = self.buckets.heap_bytes();
         unlinked.retire(self.cell, 0);
         unlinked.retire(self.buckets, bytes);
@@ -252,7 +252,7 @@ mod tests {
     fn readers_agree_with_a_map_and_memory_follows_the_keys() {
         for seed in 0..40 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let mut unlinked = Unlinked::new(Arc::new(Garbage::new(0)), Arc::default());
+            let mut unlinked = TableGarbage::new(Arc::new(Garbage::new(0)), Arc::default());
             let (mut table, mut all, mut model) =
                 (LookupTable::new(), Answers::default(), HashMap::new());
             let (ids, shift) = (2 << random.u8(..10), random.u8(..54));
@@ -266,7 +266,7 @@ mod tests {
                 if let Some(id) = known {
                     table.remove(id, &all, &mut unlinked);
                 } else {
-                    let case = Guard { key, exit: Exit::constant(step), counter: None };
+                    let case = CachedCase { key, exit: Exit::constant(step), counter: None };
                     let id = all.insert(TableAnswer { case, selector: 0, tokens: [].into() });
                     table.insert(*model.entry(key).or_insert(id), &all, &mut unlinked);
                 }

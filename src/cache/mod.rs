@@ -16,10 +16,10 @@ mod spread;
 mod tables;
 mod watches;
 
-pub use filter::{Filter, History, Subject};
+pub use filter::{History, Selection, Subject};
 pub use host_memory::HostMemory;
-pub use policy::{Input, Replacement, Rules};
+pub use policy::{FamilyRules, Input, Replacement};
 pub use site_cache::{Applied, Recalled, SiteCache};
-pub use sites::{Cell, SHARDS, SiteSpec};
-pub use tables::{Directory, Tables};
+pub use sites::{SHARDS, SiteCell, SiteSpec};
+pub use tables::{Directory, HashedTables};
 pub use watches::{Watched, Watches};

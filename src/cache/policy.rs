@@ -7,8 +7,8 @@
 //! ```
 
 use super::draft::Draft;
-use super::filter::{Filter, Subject};
-use crate::published::{Cases, Kind};
+use super::filter::{Selection, Subject};
+use crate::published::{Cases, SetKind};
 use crate::stubs::action::{Exit, OPERANDS, Role};
 use crate::stubs::dispatch::Route;
 use crate::stubs::key::{Keys, SecondWord};
@@ -20,24 +20,24 @@ const HOT_SHARE: u64 = 4;
 
 /// What is fixed for a site's life.
 #[derive(Clone, Copy)]
-pub struct Options {
+pub struct SiteRules {
     pub selector: u64,
     pub limit: u8,
     pub binds: bool,
     pub route: Route,
-    pub rules: Rules,
+    pub rules: FamilyRules,
 }
 
 /// What is the same for all of a family's sites.
 #[derive(Clone, Copy)]
-pub struct Rules {
+pub struct FamilyRules {
     pub relink_limit: Option<u8>,
     pub second_word: SecondWord,
 }
 
 /// What a site remembers besides its cases.
 #[derive(Clone, Copy, Default)]
-pub struct Standing {
+pub struct PolicyState {
     pub counting: bool,
     /// Invalidations that undid a link, since the site was made or reset.
     undone_links: u8,
@@ -77,9 +77,9 @@ pub enum Input<'a> {
         exit: Exit,
         tokens: &'a [u64],
     },
-    Invalidate(&'a Filter, Cause),
+    Invalidate(&'a Selection, Cause),
     /// With no replacement the answers go, and the resolver gives the new ones.
-    Retarget(&'a Filter, Option<Replacement>),
+    Retarget(&'a Selection, Option<Replacement>),
     /// The calls of each case, and those of other receivers.
     Reorder(&'a [u64], u64),
     SetCounting(bool),
@@ -88,56 +88,59 @@ pub enum Input<'a> {
 
 #[derive(Clone, Copy)]
 pub struct Transition {
-    pub standing: Standing,
+    pub policy_state: PolicyState,
     /// If there is one, the draft holds the site's next cases, which may yet be the same.
     pub reason: Option<Reason>,
     /// The answer belongs in the family's hashed table, under this key.
     pub table_key: Option<Keys>,
 }
 
-impl Options {
+impl SiteRules {
     pub fn fixed_key(&self) -> Option<u64> {
         if let Route::FixedKey(key) = self.route { Some(key) } else { None }
     }
 
-    fn has_stopped_relinking(&self, standing: Standing) -> bool {
-        self.rules.relink_limit.is_some_and(|limit| standing.undone_links >= limit)
+    fn has_stopped_relinking(&self, policy_state: PolicyState) -> bool {
+        self.rules.relink_limit.is_some_and(|limit| policy_state.undone_links >= limit)
     }
 
     /// Whether a bound or megamorphic site should miss on a new receiver, so as to count it.
-    fn learns_receivers(&self, standing: Standing, cases: usize) -> bool {
-        standing.counting && cases < self.limit.into() && !self.has_stopped_relinking(standing)
+    fn learns_receivers(&self, policy_state: PolicyState, cases: usize) -> bool {
+        policy_state.counting
+            && cases < self.limit.into()
+            && !self.has_stopped_relinking(policy_state)
     }
 }
 
 /// What `input` does to a site. The draft is left with no counters and no table.
 #[inline(always)]
 pub fn transition(
-    options: &Options,
-    mut standing: Standing,
+    options: &SiteRules,
+    mut policy_state: PolicyState,
     cases: Cases<'_>,
     input: Input<'_>,
     draft: &mut Draft,
 ) -> Transition {
-    let selected = |filter: &'_ Filter, (key, exit)| {
+    let selected = |selection: &'_ Selection, (key, exit)| {
         let (selector, second_word) = (options.selector, options.rules.second_word);
-        filter.matches(Subject { selector, key, second_word }, exit, cases.tokens_of(key))
+        selection.matches(Subject { selector, key, second_word }, exit, cases.tokens_of(key))
     };
     // Most of what a megamorphic site is told leaves it as it is, which needs no draft.
-    if let (Input::Answer { key, .. }, Kind::Megamorphic) = (input, cases.kind())
-        && !(cases.exit_for(key).is_none() && options.learns_receivers(standing, cases.list.len()))
+    if let (Input::Answer { key, .. }, SetKind::Megamorphic) = (input, cases.kind())
+        && !(cases.exit_for(key).is_none()
+            && options.learns_receivers(policy_state, cases.list.len()))
     {
         let table_key =
             Some(options.fixed_key().map_or(key, Keys::from)).filter(|_| !cases.guards(key));
-        return Transition { standing, reason: None, table_key };
+        return Transition { policy_state, reason: None, table_key };
     }
     // Returns whether there were any.
-    let remove = |filter, draft: &mut Draft| {
+    let remove = |selection, draft: &mut Draft| {
         let mut has_removed = false;
         cases.for_each_answer(
             #[inline(always)]
             |key, exit| {
-                if selected(filter, (key, exit)) {
+                if selected(selection, (key, exit)) {
                     draft.remove(key);
                     has_removed = true;
                 }
@@ -152,59 +155,59 @@ pub fn transition(
         Input::Answer { key, exit, tokens } => {
             let asked = options.fixed_key().map_or(key, Keys::from);
             let is_new = cases.exit_for(key).is_none();
-            let learns = is_new && options.learns_receivers(standing, cases.list.len());
+            let learns = is_new && options.learns_receivers(policy_state, cases.list.len());
             let changes = match cases.kind() {
-                Kind::Chain if options.binds => {
-                    draft.extras.kind = Kind::Bound { key: asked, exit };
+                SetKind::Chain if options.binds => {
+                    draft.extras.kind = SetKind::Bound { key: asked, exit };
                     draft.add_tokens(asked, tokens);
                     if learns {
                         draft.add_case(key, exit);
                     }
                     true
                 }
-                Kind::Bound { exit, .. } if learns => {
+                SetKind::Bound { exit, .. } if learns => {
                     draft.add_case(key, exit);
                     true
                 }
-                Kind::Bound { .. } => false,
-                Kind::Chain if !is_new => false,
-                Kind::Chain if cases.list.len() >= options.limit.into() => {
+                SetKind::Bound { .. } => false,
+                SetKind::Chain if !is_new => false,
+                SetKind::Chain if cases.list.len() >= options.limit.into() => {
                     table_key = Some(asked);
                     draft.make_megamorphic();
                     true
                 }
                 // A site with a fixed key is megamorphic only once it has stopped relinking, so it
                 // never learns here.
-                Kind::Chain | Kind::Megamorphic => {
+                SetKind::Chain | SetKind::Megamorphic => {
                     draft.add_case(key, exit);
                     draft.add_tokens(key, tokens);
                     true
                 }
             };
-            standing.has_relinked |= changes;
+            policy_state.has_relinked |= changes;
             changes.then_some(Reason::Miss)
         }
-        Input::Invalidate(filter, _) if !remove(filter, draft) => None,
+        Input::Invalidate(selection, _) if !remove(selection, draft) => None,
         Input::Invalidate(_, cause) => {
             // The other cases of a bound site are only being counted.
             let loses_answer = draft.cases().binding().is_none();
-            if loses_answer && std::mem::take(&mut standing.has_relinked) {
-                standing.undone_links = standing.undone_links.saturating_add(1);
+            if loses_answer && std::mem::take(&mut policy_state.has_relinked) {
+                policy_state.undone_links = policy_state.undone_links.saturating_add(1);
             }
-            let could_relink = loses_answer && cases.kind() != Kind::Megamorphic;
-            if could_relink && options.has_stopped_relinking(standing) {
+            let could_relink = loses_answer && cases.kind() != SetKind::Megamorphic;
+            if could_relink && options.has_stopped_relinking(policy_state) {
                 draft.make_megamorphic();
                 Some(Reason::Storm)
             } else {
                 Some(Reason::Invalidated(cause))
             }
         }
-        Input::Retarget(filter, None) => remove(filter, draft).then_some(Reason::Retarget),
-        Input::Retarget(filter, _) if !cases.answers().any(|it| selected(filter, it)) => None,
-        Input::Retarget(filter, Some(new)) => {
-            // The filter is a target or an exit, so the key makes no difference.
+        Input::Retarget(selection, None) => remove(selection, draft).then_some(Reason::Retarget),
+        Input::Retarget(selection, _) if !cases.answers().any(|it| selected(selection, it)) => None,
+        Input::Retarget(selection, Some(new)) => {
+            // The selection is a target or an exit, so the key makes no difference.
             draft.map_exits(|old| {
-                if selected(filter, (Keys::default(), old)) { new.of(old) } else { old }
+                if selected(selection, (Keys::default(), old)) { new.of(old) } else { old }
             });
             Some(Reason::Retarget)
         }
@@ -218,30 +221,30 @@ pub fn transition(
             }
             let total = calls.iter().copied().fold(other_calls, u64::saturating_add);
             let least =
-                if cases.kind() == Kind::Chain { 0 } else { total.div_ceil(HOT_SHARE).max(1) };
+                if cases.kind() == SetKind::Chain { 0 } else { total.div_ceil(HOT_SHARE).max(1) };
             draft.list.extend(counted.iter().map(|&(_, case)| case));
             draft.set_hot(counted.partition_point(|&(calls, _)| calls >= least));
             Some(Reason::Reorder)
         }
         Input::SetCounting(on) => {
-            standing.counting = on;
+            policy_state.counting = on;
             Some(Reason::Counting)
         }
         Input::Reset => {
-            standing.undone_links = 0;
+            policy_state.undone_links = 0;
             draft.clear();
             Some(Reason::Reset)
         }
     };
 
     let (kind, len) = (draft.extras.kind, draft.list.len());
-    let compares_all = standing.counting || matches!(kind, Kind::Chain);
+    let compares_all = policy_state.counting || matches!(kind, SetKind::Chain);
     draft.extras.unguarded = if compares_all { 0 } else { len as u8 - draft.extras.hot };
     draft.extras.otherwise = match kind {
-        Kind::Chain => Otherwise::Miss,
-        _ if options.learns_receivers(standing, len) => Otherwise::Miss,
-        Kind::Bound { exit, .. } => Otherwise::Exit(exit),
-        Kind::Megamorphic => Otherwise::Megamorphic(options.route),
+        SetKind::Chain => Otherwise::Miss,
+        _ if options.learns_receivers(policy_state, len) => Otherwise::Miss,
+        SetKind::Bound { exit, .. } => Otherwise::Exit(exit),
+        SetKind::Megamorphic => Otherwise::Megamorphic(options.route),
     };
-    Transition { standing, reason, table_key }
+    Transition { policy_state, reason, table_key }
 }

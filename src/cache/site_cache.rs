@@ -7,18 +7,18 @@ use rustc_hash::FxHashMap;
 use super::case_sets::CaseSets;
 use super::counters::Counters;
 use super::draft::Draft;
-use super::filter::{Filter, Subject};
-use super::policy::{self, Input, Rules, Transition};
-use super::sites::{Cell, Cells, Site, SiteSpec};
+use super::filter::{Selection, Subject};
+use super::policy::{self, FamilyRules, Input, Transition};
+use super::sites::{SiteCell, SiteCells, SiteRecord, SiteSpec};
 use crate::os::{Host, Os};
-use crate::published::{CaseSet, Cases, Kind};
+use crate::published::{CaseSet, Cases, SetKind};
 use crate::stubs::action::Exit;
 use crate::stubs::dispatch::Route;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::Otherwise;
 use crate::sync::{Garbage, Retired, Tick};
 use crate::types::event::{Event, Reason};
-use crate::types::id::{Asker, CaseSetId, ShardId, SiteRef, SiteSlot};
+use crate::types::id::{CaseSetId, MissSite, ShardId, SiteIndex, SiteRef};
 use crate::types::profile::{Case, Profile, STATES, SiteState};
 use crate::types::shrink::shrink_map;
 use crate::types::slab::Slab;
@@ -50,21 +50,21 @@ pub struct Applied {
 }
 
 pub struct SiteCache {
-    sites: Slab<SiteSlot, Site>,
-    cells: Cells,
+    sites: Slab<SiteIndex, SiteRecord>,
+    cells: SiteCells,
     sets: CaseSets,
-    counters: FxHashMap<SiteSlot, Counters>,
+    counters: FxHashMap<SiteIndex, Counters>,
     dropped_counters: Retired<Counters>,
     draft: Draft,
     by_state: [u64; STATES],
     storms: u64,
     shard: ShardId,
-    rules: Rules,
+    rules: FamilyRules,
     garbage: Arc<Garbage>,
 }
 
 impl SiteCache {
-    pub fn new(shard: ShardId, rules: Rules, garbage: Arc<Garbage>) -> SiteCache {
+    pub fn new(shard: ShardId, rules: FamilyRules, garbage: Arc<Garbage>) -> SiteCache {
         let (sites, cells, counters, dropped_counters, draft, by_state) = Default::default();
         let (sets, storms) = (CaseSets::new(), 0);
         SiteCache {
@@ -83,8 +83,8 @@ impl SiteCache {
     }
 
     /// `serial` is the engine's count of sites.
-    pub fn create(&mut self, spec: &SiteSpec, serial: u64) -> &Cell {
-        let slot = self.sites.insert(Site::new(spec));
+    pub fn create(&mut self, spec: &SiteSpec, serial: u64) -> &SiteCell {
+        let slot = self.sites.insert(SiteRecord::new(spec));
         self.by_state[SiteState::Unlinked as usize] += 1;
         let cell = self.cells.get_or_make(slot, self.sets.get(None));
         cell.occupy(serial, self.shard.number);
@@ -96,21 +96,21 @@ impl SiteCache {
         self.sites.has_no_gaps() && self.sites.len().is_multiple_of(SITES_PER_TURN)
     }
 
-    pub fn has_handle(&self, site: SiteSlot) -> bool {
+    pub fn has_handle(&self, site: SiteIndex) -> bool {
         self.sites[site].has_handle
     }
 
-    pub fn binds(&self, site: SiteSlot) -> bool {
+    pub fn binds(&self, site: SiteIndex) -> bool {
         self.sites[site].options(self.rules).binds
     }
 
-    pub fn drop_handle(&mut self, site: SiteSlot) {
+    pub fn drop_handle(&mut self, site: SiteIndex) {
         self.sites[site].has_handle = false;
     }
 
     /// Nothing waits for a grace period here: a lookup needs a handle, machine code never reads a
     /// record, and a miss finds its site again by id.
-    pub fn free(&mut self, site: SiteSlot) {
+    pub fn free(&mut self, site: SiteIndex) {
         self.by_state[self.state(site) as usize] -= 1;
         self.move_site(site, self.sites[site].set, None, false);
         if let Some(counters) = self.counters.remove(&site).filter(Counters::is_shared) {
@@ -121,21 +121,21 @@ impl SiteCache {
         self.sites.remove(site);
     }
 
-    pub fn is_live(&self, site: SiteSlot) -> bool {
+    pub fn is_live(&self, site: SiteIndex) -> bool {
         self.sites.get(site).is_some()
     }
 
     /// The site's slot, unless it has been freed.
     #[inline]
-    pub fn find(&self, site: SiteRef) -> Option<SiteSlot> {
+    pub fn find(&self, site: SiteRef) -> Option<SiteIndex> {
         (self.cells.find(site.slot)?.id() == site.id).then_some(site.slot)
     }
 
     #[inline(always)]
-    pub fn asker(&self, slot: SiteSlot) -> Asker {
+    pub fn miss_site(&self, slot: SiteIndex) -> MissSite {
         let record = &self.sites[slot];
         let options = record.options(self.rules);
-        Asker {
+        MissSite {
             site: Some(SiteRef { shard: self.shard, slot, id: self.cells.get(slot).id() }),
             selector: options.selector,
             user_word: record.user_word,
@@ -144,57 +144,57 @@ impl SiteCache {
     }
 
     #[inline]
-    pub fn case_set(&self, site: SiteSlot) -> &CaseSet {
+    pub fn case_set(&self, site: SiteIndex) -> &CaseSet {
         self.sets.get(self.sites[site].set)
     }
 
-    fn state(&self, site: SiteSlot) -> SiteState {
+    fn state(&self, site: SiteIndex) -> SiteState {
         state(self.case_set(site).cases(), self.sites[site].options(self.rules).route)
     }
 
     #[inline(always)]
-    pub fn recall(&self, site: SiteSlot, key: Keys) -> Recalled {
+    pub fn recall(&self, site: SiteIndex, key: Keys) -> Recalled {
         let cases = self.sites[site].set.map(|id| self.sets.get(Some(id)).cases());
         let Some(cases) = cases else {
             self.cells.get(site).count_miss();
             return Recalled::Nothing;
         };
         match (cases.kind(), cases.exit_for(key)) {
-            (Kind::Bound { exit, .. }, _) | (Kind::Chain, Some(exit)) => Recalled::Exit(exit),
-            (Kind::Chain, None) => {
+            (SetKind::Bound { exit, .. }, _) | (SetKind::Chain, Some(exit)) => Recalled::Exit(exit),
+            (SetKind::Chain, None) => {
                 self.cells.get(site).count_miss();
                 Recalled::Nothing
             }
             // A case that is not a guard is only history. Copied to the shared table, it could
             // undo the invalidation of another site.
-            (Kind::Megamorphic, Some(exit)) if cases.guards(key) => Recalled::Exit(exit),
-            (Kind::Megamorphic, _) => Recalled::AskTable,
+            (SetKind::Megamorphic, Some(exit)) if cases.guards(key) => Recalled::Exit(exit),
+            (SetKind::Megamorphic, _) => Recalled::AskTable,
         }
     }
 
     /// Whether the site is megamorphic, and has nothing more to learn of its receivers.
     #[inline(always)]
-    pub fn relies_on_table(&self, site: SiteSlot) -> bool {
-        let Site { standing, set, .. } = self.sites[site];
-        !standing.counting && set.is_some() && self.sets.get(set).cases().table().is_some()
+    pub fn relies_on_table(&self, site: SiteIndex) -> bool {
+        let SiteRecord { policy_state, set, .. } = self.sites[site];
+        !policy_state.counting && set.is_some() && self.sets.get(set).cases().table().is_some()
     }
 
     /// Counts a call that missed.
     #[inline]
-    pub fn count(&mut self, site: SiteSlot, key: Keys) {
-        if self.sites[site].standing.counting {
+    pub fn count(&mut self, site: SiteIndex, key: Keys) {
+        if self.sites[site].policy_state.counting {
             self.counters.entry(site).or_default().count(key);
         }
     }
 
     /// The calls of each case, and those of other receivers, if the site has counted any.
-    pub fn calls(&self, site: SiteSlot) -> Option<(Vec<u64>, u64)> {
+    pub fn calls(&self, site: SiteIndex) -> Option<(Vec<u64>, u64)> {
         let counters = self.counters.get(&site)?;
         let cases = self.case_set(site).cases().list.iter();
         Some((cases.map(|case| counters.calls(Some(case.key))).collect(), counters.calls(None)))
     }
 
-    pub fn clear_counts(&mut self, site: SiteSlot) {
+    pub fn clear_counts(&mut self, site: SiteIndex) {
         self.counters.get(&site).into_iter().for_each(Counters::clear);
     }
 
@@ -203,7 +203,7 @@ impl SiteCache {
     #[inline(always)]
     pub fn apply(
         &mut self,
-        site: SiteSlot,
+        site: SiteIndex,
         input: Input<'_>,
         acquire_table: impl FnOnce(u64) -> u64,
     ) -> Applied {
@@ -217,7 +217,7 @@ impl SiteCache {
     #[inline(always)]
     fn apply_to(
         &mut self,
-        site: SiteSlot,
+        site: SiteIndex,
         old_set: Option<CaseSetId>,
         input: Input<'_>,
         acquire_table: impl FnOnce(u64) -> u64,
@@ -225,16 +225,16 @@ impl SiteCache {
         let (record, draft) = (&mut self.sites[site], &mut self.draft);
         let options = record.options(self.rules);
         let old = old_set.map_or(Cases::UNLINKED, |id| self.sets.get(Some(id)).cases());
-        let Transition { standing, reason, table_key } =
-            policy::transition(&options, record.standing, old, input, draft);
-        record.standing = standing;
+        let Transition { policy_state, reason, table_key } =
+            policy::transition(&options, record.policy_state, old, input, draft);
+        record.policy_state = policy_state;
         let unchanged = Applied { event: None, left_table: false, table_key };
         let Some(reason) = reason else { return unchanged };
 
         if let Otherwise::Megamorphic(_) = draft.extras.otherwise {
             draft.extras.table = old.table().unwrap_or_else(|| acquire_table(options.selector));
         }
-        if standing.counting {
+        if policy_state.counting {
             self.counters.entry(site).or_default().count_in(draft);
         } else if let Some(paused) = self.counters.get_mut(&site) {
             paused.follow(draft.cases());
@@ -265,11 +265,11 @@ impl SiteCache {
     #[inline(always)]
     fn move_site(
         &mut self,
-        site: SiteSlot,
+        site: SiteIndex,
         old: Option<CaseSetId>,
         new: Option<CaseSetId>,
         may_return: bool,
-    ) -> &Cell {
+    ) -> &SiteCell {
         let cell = self.cells.get(site);
         cell.publish(self.sets.get(new));
         if let Some(old) = old {
@@ -281,34 +281,34 @@ impl SiteCache {
         cell
     }
 
-    /// The sites that may have an answer in `filter`.
-    pub fn sites_with(&mut self, filter: &Filter) -> Vec<SiteSlot> {
+    /// The sites that may have an answer in `selection`.
+    pub fn sites_with(&mut self, selection: &Selection) -> Vec<SiteIndex> {
         let second_word = self.rules.second_word;
         // The index knows only one half of a pair, and has a selector's sets even if they have no
         // answer. Other tests are left to the sweep, which is in steps.
-        self.sites_of_sets(filter, |cases| {
+        self.sites_of_sets(selection, |cases| {
             cases.answers().any(|(key, exit)| {
                 let subject = Subject { selector: cases.selector, key, second_word };
-                !matches!(filter, Filter::Pair { .. })
-                    || filter.matches(subject, exit, [].into_iter())
+                !matches!(selection, Selection::Pair { .. })
+                    || selection.matches(subject, exit, [].into_iter())
             })
         })
     }
 
     /// The sites that probe the hashed table of `selector`.
-    pub fn sites_probing(&mut self, selector: u64) -> Vec<SiteSlot> {
+    pub fn sites_probing(&mut self, selector: u64) -> Vec<SiteIndex> {
         let probes = |cases: Cases<'_>| cases.selector == selector && cases.table().is_some();
-        self.sites_of_sets(&Filter::Selector(selector), probes)
+        self.sites_of_sets(&Selection::Selector(selector), probes)
     }
 
-    /// The sites of each case set that the index has for `filter`, and that `is_wanted` accepts.
+    /// The sites of each case set that the index has for `selection`, and that `is_wanted` accepts.
     fn sites_of_sets(
         &mut self,
-        filter: &Filter,
+        selection: &Selection,
         is_wanted: impl Fn(Cases<'_>) -> bool,
-    ) -> Vec<SiteSlot> {
+    ) -> Vec<SiteIndex> {
         let mut sites = Vec::new();
-        for (cases, first) in self.sets.find(filter) {
+        for (cases, first) in self.sets.find(selection) {
             if is_wanted(cases) {
                 sites.extend(self.sites.list(first));
             }
@@ -317,7 +317,7 @@ impl SiteCache {
     }
 
     /// The sites that `is_wanted` accepts by their selector and route.
-    pub fn sites_made_for(&mut self, is_wanted: impl Fn(u64, Route) -> bool) -> Vec<SiteSlot> {
+    pub fn sites_made_for(&mut self, is_wanted: impl Fn(u64, Route) -> bool) -> Vec<SiteIndex> {
         let mut found = Vec::new();
         self.sites.for_each_mut(|slot, site| {
             let options = site.options(self.rules);
@@ -340,16 +340,16 @@ impl SiteCache {
 
     /// Adds every answer that a site has.
     pub fn list_answers(&mut self, list: &mut Vec<Case>) {
-        for (cases, _) in self.sets.find(&Filter::All) {
+        for (cases, _) in self.sets.find(&Selection::All) {
             list.extend(cases.answers().map(|(key, exit)| Case::of(cases.selector, key, exit)));
         }
     }
 
-    pub fn profile(&self, site: SiteSlot, stamp: u64) -> Profile {
+    pub fn profile(&self, site: SiteIndex, stamp: u64) -> Profile {
         let (record, cases) = (&self.sites[site], self.case_set(site).cases());
         let counters = self.counters.get(&site);
         let calls =
-            |key| counters.map(|it| it.calls(key)).or(record.standing.counting.then_some(0));
+            |key| counters.map(|it| it.calls(key)).or(record.policy_state.counting.then_some(0));
         let case = |key, exit, calls| Case { calls, stamp, ..Case::of(cases.selector, key, exit) };
         Profile {
             state: self.state(site),
@@ -392,12 +392,12 @@ impl SiteCache {
 #[inline(always)]
 fn state(cases: Cases<'_>, route: Route) -> SiteState {
     match (cases.kind(), cases.list.len(), route) {
-        (Kind::Chain, 0, _) => SiteState::Unlinked,
-        (Kind::Chain, 1, _) => SiteState::Monomorphic,
-        (Kind::Chain, _, _) => SiteState::Polymorphic,
-        (Kind::Bound { .. }, _, _) => SiteState::Bound,
-        (Kind::Megamorphic, _, Route::Vtable { .. }) => SiteState::Vtable,
-        (Kind::Megamorphic, _, Route::Itable { .. }) => SiteState::Itable,
-        (Kind::Megamorphic, _, _) => SiteState::Hashed,
+        (SetKind::Chain, 0, _) => SiteState::Unlinked,
+        (SetKind::Chain, 1, _) => SiteState::Monomorphic,
+        (SetKind::Chain, _, _) => SiteState::Polymorphic,
+        (SetKind::Bound { .. }, _, _) => SiteState::Bound,
+        (SetKind::Megamorphic, _, Route::Vtable { .. }) => SiteState::Vtable,
+        (SetKind::Megamorphic, _, Route::Itable { .. }) => SiteState::Itable,
+        (SetKind::Megamorphic, _, _) => SiteState::Hashed,
     }
 }

@@ -4,12 +4,12 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use super::policy::{Options, Rules, Standing};
+use super::policy::{FamilyRules, PolicyState, SiteRules};
 use crate::os::{Host, Os};
 use crate::published::{CaseSet, View};
 use crate::stubs::dispatch::Route;
 use crate::sync::{AtomicPtr, Ordering};
-use crate::types::id::{CaseSetId, Id, SiteId, SiteSlot};
+use crate::types::id::{CaseSetId, Id, SiteId, SiteIndex};
 use crate::types::shrink::trim;
 use crate::types::slab::{Listed, Node};
 use crate::types::words::{WordRole, Words};
@@ -20,24 +20,24 @@ const CELLS_PER_CHUNK: usize = if Host::IS_MODEL { 2 } else { 64 };
 
 /// The part of a site that its handle points to. It never moves, and lasts as long as the site.
 #[repr(C)]
-pub struct Cell {
+pub struct SiteCell {
     /// First, where the C header looks for it.
     view: AtomicPtr<()>,
     /// A word for the handle's own use, so that the handle can be one pointer.
     pub handle: std::sync::atomic::AtomicPtr<()>,
     /// Zero while there is no site. It changes only while there is no handle.
     id: AtomicU64,
-    slot: SiteSlot,
+    slot: SiteIndex,
     /// Only the holder of the lock uses it. Here it fills what would be padding.
     misses: AtomicU32,
 }
 
-impl Cell {
+impl SiteCell {
     pub fn id(&self) -> SiteId {
         SiteId(self.id.load(Ordering::Relaxed))
     }
 
-    pub fn slot(&self) -> SiteSlot {
+    pub fn slot(&self) -> SiteIndex {
         self.slot
     }
 
@@ -78,17 +78,17 @@ impl Cell {
 }
 
 #[derive(Default)]
-pub struct Cells(Vec<Option<Arc<[Cell]>>>);
+pub struct SiteCells(Vec<Option<Arc<[SiteCell]>>>);
 
-impl Cells {
+impl SiteCells {
     #[inline]
-    pub fn get(&self, slot: SiteSlot) -> &Cell {
+    pub fn get(&self, slot: SiteIndex) -> &SiteCell {
         self.find(slot).expect("a live site's cell")
     }
 
     /// A slot with no site may have no cell.
     #[inline]
-    pub fn find(&self, slot: SiteSlot) -> Option<&Cell> {
+    pub fn find(&self, slot: SiteIndex) -> Option<&SiteCell> {
         let chunk = self.0.get(slot.index() / CELLS_PER_CHUNK)?.as_ref()?;
         chunk.get(slot.index() % CELLS_PER_CHUNK)
     }
@@ -101,14 +101,14 @@ impl Cells {
         trim(&mut self.0, Option::is_none);
     }
 
-    pub fn get_or_make(&mut self, slot: SiteSlot, unlinked: &CaseSet) -> &Cell {
+    pub fn get_or_make(&mut self, slot: SiteIndex, unlinked: &CaseSet) -> &SiteCell {
         if self.find(slot).is_none() {
             let number = slot.index() / CELLS_PER_CHUNK;
-            let cell = |offset| Cell {
+            let cell = |offset| SiteCell {
                 view: AtomicPtr::new(unlinked.view().0.as_ptr().cast()),
                 handle: Default::default(),
                 id: AtomicU64::new(0),
-                slot: SiteSlot::at(number * CELLS_PER_CHUNK + offset),
+                slot: SiteIndex::at(number * CELLS_PER_CHUNK + offset),
                 misses: AtomicU32::new(0),
             };
             self.0.resize(self.0.len().max(number + 1), None);
@@ -129,7 +129,7 @@ pub struct SiteSpec {
 }
 
 /// Laid out to keep an unlinked site, with its cell and handle, under 96 bytes.
-pub(super) struct Site {
+pub(super) struct SiteRecord {
     selector: u64,
     pub user_word: u64,
     route_word: u64,
@@ -141,23 +141,23 @@ pub(super) struct Site {
     pub set: Option<CaseSetId>,
     pub patches: u32,
     /// Among the sites with the same case set.
-    node: Node<SiteSlot>,
-    pub standing: Standing,
-    /// The VM still has its `Site`. Attachments keep the record without it.
+    node: Node<SiteIndex>,
+    pub policy_state: PolicyState,
+    /// The VM still has its `SiteRecord`. Attachments keep the record without it.
     pub has_handle: bool,
 }
 
-impl Site {
-    pub fn new(spec: &SiteSpec) -> Site {
+impl SiteRecord {
+    pub fn new(spec: &SiteSpec) -> SiteRecord {
         let (kind, route_word, slot) = match spec.route {
             Route::Hashed => (0, 0, 0),
             Route::FixedKey(key) => (1, key, 0),
             Route::Vtable { slot } => (2, 0, slot),
             Route::Itable { interface, slot } => (3, interface, slot),
         };
-        let mut standing = Standing::default();
-        standing.counting = spec.counting;
-        Site {
+        let mut policy_state = PolicyState::default();
+        policy_state.counting = spec.counting;
+        SiteRecord {
             selector: spec.selector,
             user_word: spec.user_word,
             route_word,
@@ -165,13 +165,13 @@ impl Site {
             set: None,
             patches: 0,
             node: Node::ALONE,
-            standing,
+            policy_state,
             has_handle: true,
         }
     }
 
     #[inline]
-    pub fn relocate(&mut self, rules: Rules, words: &mut Words) {
+    pub fn relocate(&mut self, rules: FamilyRules, words: &mut Words) {
         self.selector = words.moved(WordRole::Selector, self.selector);
         self.user_word = words.user_word(self.user_word);
         match words.route(self.options(rules).route) {
@@ -183,7 +183,7 @@ impl Site {
     }
 
     #[inline]
-    pub fn options(&self, rules: Rules) -> Options {
+    pub fn options(&self, rules: FamilyRules) -> SiteRules {
         let slot = self.packed & 0xff_ffff;
         let route = match self.packed >> 24 & 3 {
             0 => Route::Hashed,
@@ -192,16 +192,16 @@ impl Site {
             _ => Route::Itable { interface: self.route_word, slot },
         };
         let (limit, binds) = ((self.packed >> 27) as u8, self.packed >> 26 & 1 == 1);
-        Options { selector: self.selector, limit, binds, route, rules }
+        SiteRules { selector: self.selector, limit, binds, route, rules }
     }
 }
 
-impl Listed<SiteSlot> for Site {
-    fn node(&self) -> Node<SiteSlot> {
+impl Listed<SiteIndex> for SiteRecord {
+    fn node(&self) -> Node<SiteIndex> {
         self.node
     }
 
-    fn node_mut(&mut self) -> &mut Node<SiteSlot> {
+    fn node_mut(&mut self) -> &mut Node<SiteIndex> {
         &mut self.node
     }
 }

@@ -9,15 +9,15 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::filter::{Filter, Subject};
-use super::hashed::{Table, Unlinked};
+use super::filter::{Selection, Subject};
+use super::hashed::{StubTableWriter, TableGarbage};
 use super::index::{Index, Term};
 use super::lookup_table::{Answers, LookupTable, TableAnswer};
-use crate::published::{Slots, TableCell};
+use crate::published::{StubTable, TableCell};
 use crate::stubs::action::{Exit, Operand};
 use crate::stubs::arrange::KeyKind;
 use crate::stubs::key::{Keys, SecondWord};
-use crate::stubs::plan::{Guard, Layout};
+use crate::stubs::plan::{CachedCase, Layout};
 use crate::sync::{Garbage, Retired, Tick};
 use crate::types::id::AnswerId;
 use crate::types::profile::Case;
@@ -26,12 +26,12 @@ use crate::types::words::{WordRole, Words};
 
 struct OfSelector {
     answers: LookupTable,
-    for_stubs: Option<Box<Table>>,
+    for_stubs: Option<Box<StubTableWriter>>,
     /// The sites that probe it.
     users: usize,
 }
 
-pub struct Tables {
+pub struct HashedTables {
     /// Each answer is the address of a table's cell, as a constant.
     directory: LookupTable,
     by_selector: FxHashMap<u64, OfSelector>,
@@ -44,7 +44,7 @@ pub struct Tables {
     /// In a family with one word, an answer's selector is not in it: the selector's table finds the
     /// answers for a selector or a pair.
     index: Index<AnswerId>,
-    unlinked: Unlinked,
+    unlinked: TableGarbage,
     /// Selectors whose copies for stubs may be larger than they need be.
     oversized: FxHashSet<u64>,
     keys: KeyKind,
@@ -59,24 +59,24 @@ impl Directory {
     /// # Safety
     /// The family is alive, and nothing is reclaimed while the result is in use.
     #[inline(always)]
-    pub unsafe fn lookup<'a>(self, selector: u64, key: Keys) -> Option<&'a Guard> {
+    pub unsafe fn lookup<'a>(self, selector: u64, key: Keys) -> Option<&'a CachedCase> {
         // SAFETY: both addresses are of cells, which the caller keeps allocated.
         let find = |cell: u64, key| unsafe { (*(cell as *const TableCell)).find(key) };
         find(find(self.0, selector.into())?.exit.get(Operand::Second), key)
     }
 }
 
-impl Tables {
+impl HashedTables {
     pub fn new(
         layout: &Layout,
         second_word: SecondWord,
         limit: usize,
         garbage: Arc<Garbage>,
-    ) -> Tables {
+    ) -> HashedTables {
         let ((by_selector, all, removed, len, index), keys) =
             (Default::default(), KeyKind::of(layout));
-        let unlinked = Unlinked::new(garbage, Arc::clone(&layout.handlers));
-        Tables {
+        let unlinked = TableGarbage::new(garbage, Arc::clone(&layout.handlers));
+        HashedTables {
             directory: LookupTable::new(),
             by_selector,
             all,
@@ -111,10 +111,10 @@ impl Tables {
     }
 
     /// What a stub for `selector` should bake in now.
-    pub fn generation(&mut self, selector: u64) -> Option<Arc<Slots>> {
+    pub fn generation(&mut self, selector: u64) -> Option<Arc<StubTable>> {
         let OfSelector { answers, for_stubs, .. } = self.by_selector.get_mut(&selector)?;
         let copy = for_stubs.get_or_insert_with(|| {
-            let mut copy = Box::new(Table::new(self.keys));
+            let mut copy = Box::new(StubTableWriter::new(self.keys));
             let cases = answers.ids().map(|id| self.all[id].case);
             cases.for_each(|case| copy.insert(case.key, case.exit, &self.unlinked));
             copy
@@ -122,7 +122,7 @@ impl Tables {
         copy.generation().cloned()
     }
 
-    pub fn note_stub_for(&mut self, selector: u64, generation: &Arc<Slots>) {
+    pub fn note_stub_for(&mut self, selector: u64, generation: &Arc<StubTable>) {
         self.open(selector).0.for_stubs.iter_mut().for_each(|copy| copy.note_stub_for(generation));
     }
 
@@ -141,7 +141,7 @@ impl Tables {
         if open.answers.get(key, all).is_some() {
             return;
         }
-        let case = Guard { key, exit, counter: None };
+        let case = CachedCase { key, exit, counter: None };
         let id = all.insert(TableAnswer { case, selector, tokens: tokens.into() });
         open.answers.insert(id, all, unlinked);
         if let Some(copy) = &mut open.for_stubs {
@@ -192,33 +192,34 @@ impl Tables {
                 self.oversized.iter().map(|&it| words.moved(WordRole::Selector, it)).collect();
             self.directory.rewrite(&mut self.all, &mut self.unlinked, |old| {
                 let selector = words.moved(WordRole::Selector, old.selector);
-                let case = Guard { key: selector.into(), ..old.case };
+                let case = CachedCase { key: selector.into(), ..old.case };
                 Some(TableAnswer { case, selector, tokens: [].into() })
             });
         }
     }
 
-    /// Each answer that may be in `filter`, once.
-    fn candidates(&mut self, filter: &Filter) -> Vec<AnswerId> {
+    /// Each answer that may be in `selection`, once.
+    fn candidates(&mut self, selection: &Selection) -> Vec<AnswerId> {
         let of = |selector| self.by_selector.get(&selector).map(|it| &it.answers);
-        match (filter, self.second_word) {
-            (&Filter::Pair { selector, key }, SecondWord::Absent) => {
+        match (selection, self.second_word) {
+            (&Selection::Pair { selector, key }, SecondWord::Absent) => {
                 Vec::from_iter(of(selector).and_then(|it| it.get(key.into(), &self.all)))
             }
-            (&Filter::Selector(selector), SecondWord::Absent) => {
+            (&Selection::Selector(selector), SecondWord::Absent) => {
                 Vec::from_iter(of(selector).into_iter().flat_map(LookupTable::ids))
             }
-            _ => self.index.holders(filter),
+            _ => self.index.holders(selection),
         }
     }
 
-    /// Takes out the answers in `filter`, and shows each to `removed`.
-    pub fn remove(&mut self, filter: &Filter, mut removed: impl FnMut(&TableAnswer)) {
-        let mut ids = self.candidates(filter);
+    /// Takes out the answers in `selection`, and shows each to `removed`.
+    pub fn remove(&mut self, selection: &Selection, mut removed: impl FnMut(&TableAnswer)) {
+        let mut ids = self.candidates(selection);
         ids.retain(|&id| {
-            let TableAnswer { case: Guard { key, exit, .. }, selector, ref tokens } = self.all[id];
+            let TableAnswer { case: CachedCase { key, exit, .. }, selector, ref tokens } =
+                self.all[id];
             let subject = Subject { selector, key, second_word: self.second_word };
-            if !filter.matches(subject, exit, tokens.iter().copied()) {
+            if !selection.matches(subject, exit, tokens.iter().copied()) {
                 return false;
             }
             removed(&self.all[id]);
@@ -243,7 +244,7 @@ impl Tables {
     }
 
     pub fn list_answers(&mut self, list: &mut Vec<Case>) {
-        let all = self.index.holders(&Filter::All).into_iter().map(|id| &self.all[id]);
+        let all = self.index.holders(&Selection::All).into_iter().map(|id| &self.all[id]);
         list.extend(all.map(|it| Case::of(it.selector, it.case.key, it.case.exit)));
     }
 
@@ -281,11 +282,11 @@ impl Tables {
     }
 
     #[inline(always)]
-    fn open(&mut self, selector: u64) -> (&mut OfSelector, &mut Answers, &mut Unlinked) {
-        let Tables { directory, by_selector, all, unlinked, .. } = self;
+    fn open(&mut self, selector: u64) -> (&mut OfSelector, &mut Answers, &mut TableGarbage) {
+        let HashedTables { directory, by_selector, all, unlinked, .. } = self;
         let open = by_selector.entry(selector).or_insert_with(|| {
             let answers = LookupTable::new();
-            let case = Guard {
+            let case = CachedCase {
                 key: selector.into(),
                 exit: Exit::constant(answers.address()),
                 counter: None,

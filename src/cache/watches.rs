@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::filter::{Filter, Subject};
+use super::filter::{Selection, Subject};
 use super::index::{Index, Term};
 use crate::stubs::action::Exit;
 use crate::types::id::ConditionId;
@@ -27,13 +27,13 @@ impl Watched {
         self.tokens.iter().for_each(|&token| index.add(id, Term::token(token)));
     }
 
-    pub fn is_in(&self, filter: &Filter) -> bool {
-        match (self.answer, filter) {
+    pub fn is_in(&self, selection: &Selection) -> bool {
+        match (self.answer, selection) {
             (Some((subject, exit)), _) => {
-                filter.matches(subject, exit, self.tokens.iter().copied())
+                selection.matches(subject, exit, self.tokens.iter().copied())
             }
-            (None, Filter::Token(token)) => self.tokens.contains(token),
-            (None, _) => matches!(filter, Filter::All),
+            (None, Selection::Token(token)) => self.tokens.contains(token),
+            (None, _) => matches!(selection, Selection::All),
         }
     }
 }
@@ -71,12 +71,12 @@ impl Watches {
         }
     }
 
-    /// The watches that hold something in `filter`, which they then no longer do.
-    pub fn take_matching(&mut self, filter: &Filter) -> Vec<Arc<WatchState>> {
+    /// The watches that hold something in `selection`, which they then no longer do.
+    pub fn take_matching(&mut self, selection: &Selection) -> Vec<Arc<WatchState>> {
         let mut found = Vec::new();
-        for id in self.index.holders(filter) {
+        for id in self.index.holders(selection) {
             let Condition { watch, watched } = &mut self.all[id];
-            if watched.take_if(|it| it.is_in(filter)).is_some() {
+            if watched.take_if(|it| it.is_in(selection)).is_some() {
                 found.push(Arc::clone(watch));
                 self.index.remove(id);
             }
@@ -101,7 +101,7 @@ impl Watches {
 
     /// Adds the answers of the watches that have not fired.
     pub fn list_answers(&mut self, list: &mut Vec<Case>) {
-        let all = self.index.holders(&Filter::All).into_iter().map(|id| &self.all[id]);
+        let all = self.index.holders(&Selection::All).into_iter().map(|id| &self.all[id]);
         let answers =
             all.filter(|it| !it.watch.has_fired()).filter_map(|it| it.watched.as_ref()?.answer);
         list.extend(answers.map(|(of, exit)| Case::of(of.selector, of.key, exit)));

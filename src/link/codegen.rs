@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::{Linkage, Linker, LockLinker};
+use super::{CodeHeap, FamilyCode, LockLinker};
 use crate::arch::host::lower::Lowering;
 use crate::memory::{Generated, Run};
 use crate::stubs::plan::{Origin, Plan, Routine};
@@ -16,7 +16,7 @@ const LONGEST_RUN: u64 = 4096;
 
 /// What a link asks of its stub besides what it does.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct StubPlace {
     pub origin: Origin,
     /// The end of the branch that must reach it.
     pub from: ExecAddr,
@@ -31,14 +31,14 @@ pub struct Place {
 pub struct Wanted<'a> {
     pub plan: &'a Plan<'a>,
     pub tables: &'a [Probe],
-    pub place: Place,
+    pub place: StubPlace,
 }
 
-/// The length of a stub that is waiting in a [`Codegen`].
+/// The length of a stub that is waiting in a [`Generator`].
 #[derive(Clone, Copy)]
 pub struct Assembled(usize);
 
-pub struct Codegen {
+pub struct Generator {
     pub(super) lowering: Lowering,
     /// A copy of those of the linker's that this shard has used, by arena and origin.
     miss_entries: Vec<[Option<ExecAddr>; 2]>,
@@ -47,10 +47,10 @@ pub struct Codegen {
     slow_bytes: u64,
 }
 
-impl Codegen {
-    pub fn new(family: &Linkage) -> Codegen {
+impl Generator {
+    pub fn new(family: &FamilyCode) -> Generator {
         let lowering = Lowering::new(Arc::clone(&family.layout));
-        Codegen { lowering, miss_entries: Vec::new(), run: None, slow_bytes: 0 }
+        Generator { lowering, miss_entries: Vec::new(), run: None, slow_bytes: 0 }
     }
 
     #[inline]
@@ -67,7 +67,7 @@ impl Codegen {
     #[inline]
     fn routine<'a>(
         &self,
-        &Wanted { plan, tables, place: Place { origin, arena, .. } }: &Wanted<'a>,
+        &Wanted { plan, tables, place: StubPlace { origin, arena, .. } }: &Wanted<'a>,
     ) -> Routine<'a> {
         let miss = self.known_miss_entry(arena, origin).expect("made with the link").get();
         Routine::Stub { plan: *plan, tables, origin, miss }
@@ -88,7 +88,7 @@ impl Codegen {
     #[inline(always)]
     pub fn generate(
         &mut self,
-        family: &Linkage,
+        family: &FamilyCode,
         wanted: &Wanted<'_>,
         assembled: Option<Assembled>,
         linker: impl LockLinker,
@@ -108,8 +108,10 @@ impl Codegen {
     #[inline(always)]
     fn generate_in_prefix(
         &mut self,
-        family: &Linkage,
-        &Wanted { plan, tables, place: Place { origin, from, may_use_prefix, .. } }: &Wanted<'_>,
+        family: &FamilyCode,
+        &Wanted { plan, tables, place: StubPlace { origin, from, may_use_prefix, .. } }: &Wanted<
+            '_,
+        >,
         linker: impl LockLinker,
     ) -> Option<Generated> {
         let (_, callee) = plan.sole_guard().filter(|_| may_use_prefix && tables.is_empty())?;
@@ -129,10 +131,10 @@ impl Codegen {
     #[cold]
     fn generate_slowly(
         &mut self,
-        family: &Linkage,
+        family: &FamilyCode,
         wanted: &Wanted<'_>,
         assembled: Option<Assembled>,
-        linker: &mut Linker,
+        linker: &mut CodeHeap,
     ) -> Option<Generated> {
         if let Some(run) = self.run.take() {
             linker.memory.return_run(run);
@@ -153,7 +155,7 @@ impl Codegen {
     /// The caller owns `code`. No thread is in it, or enters it before the next barrier.
     pub(super) unsafe fn rewrite(
         &mut self,
-        family: &Linkage,
+        family: &FamilyCode,
         code: Generated,
         origin: Origin,
         (plan, tables): (Plan<'_>, &[Probe]),
@@ -173,13 +175,13 @@ impl Codegen {
     #[inline(always)]
     fn miss_entry(
         &mut self,
-        family: &Linkage,
+        family: &FamilyCode,
         arena: ArenaId,
         origin: Origin,
         linker: impl LockLinker,
     ) -> Option<ExecAddr> {
         self.known_miss_entry(arena, origin).or_else(|| {
-            let Linker { memory, miss_entries, .. } = &mut *linker();
+            let CodeHeap { memory, miss_entries, .. } = &mut *linker();
             miss_entries.get_or_make(memory, family, self, arena, origin)
         })
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::{Linker, SlotMap};
+use super::{CodeHeap, SlotMap};
 use crate::arch::host::site::{self, BRANCH_BYTES, OPEN_GATE, OPEN_WATCHPOINT};
 use crate::memory::{CodeMemory, CodeWriter};
 use crate::sync::{Garbage, Retired, Tick};
@@ -137,7 +137,7 @@ impl Gates {
     }
 }
 
-impl Linker {
+impl CodeHeap {
     /// Opens the gate unless the watch has fired, and returns its serial number. The watch outlives
     /// the watchpoint.
     pub fn add_watchpoint(&mut self, gate: Gate, watch: &WatchState) -> u64 {

@@ -5,26 +5,28 @@
 
 use std::sync::Arc;
 
-use super::{Linkage, Linker};
+use super::{CodeHeap, FamilyCode};
 use crate::arch::host::lower::Lowering;
-use crate::memory::{CodeMemory, Lasting};
+use crate::memory::{CodeMemory, FamilyRoutines};
 use crate::os::{Host, Os};
-use crate::stubs::handlers::{Entries, Handlers};
-use crate::stubs::plan::{Given, Registers, Routine};
-use crate::stubs::program::{Node, Program};
+use crate::stubs::handlers::{HandlerCode, Handlers};
+use crate::stubs::plan::{OperandSource, Registers, Routine};
+use crate::stubs::program::{CheckedProgram, Node};
 use crate::types::error::Error;
 use crate::types::id::ArenaId;
 
 /// Makes what `entries` lacks. A miss runs by itself a program that cannot fault.
 fn make(
     memory: &mut CodeMemory,
-    code: &mut Lasting,
+    code: &mut FamilyRoutines,
     lowering: &mut Lowering,
     arena: ArenaId,
-    (program, entries): (&Program, &Entries),
+    (program, entries): (&CheckedProgram, &HandlerCode),
 ) -> Option<()> {
-    let by_miss = program.touches_memory().then_some(Given::ByMiss);
-    for given in by_miss.into_iter().chain([Given::InRecord]).filter(|&it| entries.get(it) == 0) {
+    let by_miss = program.touches_memory().then_some(OperandSource::ByMiss);
+    for given in
+        by_miss.into_iter().chain([OperandSource::InRecord]).filter(|&it| entries.get(it) == 0)
+    {
         let routine = Routine::Handler { program, given };
         let entry =
             code.keep(memory, arena, |it| it.generate_for_good(arena, lowering, &routine))?;
@@ -35,8 +37,8 @@ fn make(
 
 pub(super) fn make_built_in(
     memory: &mut CodeMemory,
-    code: &mut Lasting,
-    family: &Linkage,
+    code: &mut FamilyRoutines,
+    family: &FamilyCode,
     lowering: &mut Lowering,
     arena: ArenaId,
 ) -> Option<()> {
@@ -44,7 +46,7 @@ pub(super) fn make_built_in(
         .try_for_each(|id| make(memory, code, lowering, arena, family.layout.handlers.get(id)))
 }
 
-fn uses_the_stack(program: &Program, registers: &Registers) -> bool {
+fn uses_the_stack(program: &CheckedProgram, registers: &Registers) -> bool {
     let read = program.nodes.iter().filter_map(|node| match *node {
         Node::Argument(index) => Some(registers.arguments[index]),
         _ => None,
@@ -53,10 +55,14 @@ fn uses_the_stack(program: &Program, registers: &Registers) -> bool {
     read.chain(set).any(|number| Host::ABI.is_on_stack(number))
 }
 
-impl Linker {
+impl CodeHeap {
     /// An engine or a family with no machine code has none to make.
-    pub fn make_handler(&mut self, family: &Linkage, program: &Program) -> Result<Entries, Error> {
-        let entries = Entries::default();
+    pub fn make_handler(
+        &mut self,
+        family: &FamilyCode,
+        program: &CheckedProgram,
+    ) -> Result<HandlerCode, Error> {
+        let entries = HandlerCode::default();
         if self.memory.usable().is_ok() && family.check_arguments().is_ok() {
             if uses_the_stack(program, &family.layout.registers) {
                 let why = "it uses an argument that is not passed in a register here, \

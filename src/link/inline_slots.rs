@@ -10,20 +10,20 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::codegen::Codegen;
-use super::{Gate, Linkage, LockLinker, MAX_SLOT_BYTES};
+use super::codegen::Generator;
+use super::{FamilyCode, Gate, LockLinker, MAX_SLOT_BYTES};
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::site::{self, BRANCH_BYTES};
-use crate::stubs::plan::{Admits, Fallback, Inline, Plan, Routine};
+use crate::stubs::plan::{Admits, Fallback, InlineCase, Plan, Routine};
 use crate::sync::{Tick, Waiting};
 use crate::types::address::ExecAddr;
-use crate::types::id::{InlineSlotId, SiteSlot};
+use crate::types::id::{InlineSlotId, SiteIndex};
 use crate::types::shrink::shrink_map;
 use crate::types::slab::{Listed, Node, Slab};
 use crate::types::words::Words;
 
 /// A case, or with none a run of no-ops that leads into the call. That is right for any site.
-type Body = Option<Inline>;
+type Body = Option<InlineCase>;
 
 #[derive(Clone, Copy)]
 enum State {
@@ -46,7 +46,7 @@ struct Slot {
     /// Tells the slot from a later one with the same id or address.
     serial: u64,
     state: State,
-    site: SiteSlot,
+    site: SiteIndex,
     /// Its place among the slots of the same site.
     node: Node<InlineSlotId>,
 }
@@ -63,7 +63,7 @@ impl Listed<InlineSlotId> for Slot {
 
 /// What others may know of a slot.
 pub struct SlotView {
-    pub site: SiteSlot,
+    pub site: SiteIndex,
     pub serial: u64,
     /// From its gate on.
     pub range: Range<ExecAddr>,
@@ -74,22 +74,22 @@ pub struct SlotView {
 pub struct InlineSlots {
     all: Slab<InlineSlotId, Slot>,
     /// The first slot of each site that has any.
-    firsts: FxHashMap<SiteSlot, InlineSlotId>,
+    firsts: FxHashMap<SiteIndex, InlineSlotId>,
     /// The slots that are closed.
     waiting: Waiting<InlineSlotId, ()>,
     patches: u64,
 }
 
-impl Linkage {
+impl FamilyCode {
     /// A jump from a slot would need a return address that the VM does not know.
-    fn can_inline(&self, case: Inline) -> bool {
+    fn can_inline(&self, case: InlineCase) -> bool {
         self.layout.handlers.find(case.exit.handler).is_some_and(|it| it.0.target.is_none())
     }
 
     /// The length of a slot that holds `case`, and those like it whose numbers have no more bits. If
     /// those may need more than any slot has, or cannot be measured, it is the longest slot. `None` if
     /// not even `case` fits that.
-    pub fn slot_len(&self, case: Inline) -> Option<usize> {
+    pub fn slot_len(&self, case: InlineCase) -> Option<usize> {
         self.check_arguments().ok()?;
         if !self.can_inline(case) {
             return None;
@@ -109,12 +109,12 @@ impl Linkage {
 
 impl InlineSlots {
     #[inline]
-    pub fn has_any(&self, site: SiteSlot) -> bool {
+    pub fn has_any(&self, site: SiteIndex) -> bool {
         !self.firsts.is_empty() && self.firsts.contains_key(&site)
     }
 
     /// The slots of `site`, the latest first.
-    pub fn of(&self, site: SiteSlot) -> impl Iterator<Item = InlineSlotId> {
+    pub fn of(&self, site: SiteIndex) -> impl Iterator<Item = InlineSlotId> {
         self.all.list(self.firsts.get(&site).copied())
     }
 
@@ -152,7 +152,7 @@ impl InlineSlots {
     ///
     /// # Safety
     /// The bytes from the gate to `end` are as `Gate::new` requires of the gate's own.
-    pub unsafe fn add(&mut self, site: SiteSlot, gate: Gate, end: ExecAddr, serial: u64) {
+    pub unsafe fn add(&mut self, site: SiteIndex, gate: Gate, end: ExecAddr, serial: u64) {
         let slot = Slot { gate, end, serial, state: State::Vacant, site, node: Node::ALONE };
         let id = self.all.insert(slot);
         let mut first = self.firsts.insert(site, id);
@@ -178,19 +178,19 @@ impl InlineSlots {
     /// Brings the slot into line with its site's plan.
     pub fn follow(
         &mut self,
-        family: &Linkage,
-        codegen: &mut Codegen,
+        family: &FamilyCode,
+        generator: &mut Generator,
         id: InlineSlotId,
         plan: Plan<'_>,
         linker: impl LockLinker,
     ) {
         let slot = &mut self.all[id];
         let case = plan.sole_case().filter(|&it| family.can_inline(it));
-        let with_case = case.and_then(|it| Some((case, slot.encode(codegen, Some(it))?)));
+        let with_case = case.and_then(|it| Some((case, slot.encode(generator, Some(it))?)));
         // A site that is unlinked or counting may soon have a case, so the slot is kept for that.
         let is_settled = !plan.always_misses() && !plan.counts() && slot.can_glide();
-        let wanted =
-            with_case.or_else(|| Some((None, slot.encode(codegen, None)?)).filter(|_| is_settled));
+        let wanted = with_case
+            .or_else(|| Some((None, slot.encode(generator, None)?)).filter(|_| is_settled));
         slot.state = match (slot.state, wanted) {
             (State::Open(own), wanted) if own != wanted.as_ref().and_then(|it| it.0) => {
                 let mut linker = linker();
@@ -231,7 +231,7 @@ impl InlineSlots {
     /// No thread is in it, or enters it before the next barrier.
     pub unsafe fn vacate(
         &mut self,
-        family: &Linkage,
+        family: &FamilyCode,
         id: InlineSlotId,
         plan: Plan<'_>,
         words: &mut Words,
@@ -287,19 +287,19 @@ impl Slot {
 
     #[allow(clippy::reversed_empty_ranges, reason = "on some ISAs nothing glides")]
     fn can_glide(&self) -> bool {
-        self.gate.target() == self.end && (1..=site::LONGEST_GLIDE).contains(&self.room())
+        self.gate.target() == self.end && (1..=site::LONGEST_NO_OP_BODY).contains(&self.room())
     }
 
     /// All the bytes after the gate, unless `body` is too long even with the shorter kind of guard.
-    fn encode(&self, codegen: &mut Codegen, body: Body) -> Option<Encoded> {
-        let lowering = &mut codegen.lowering;
+    fn encode(&self, generator: &mut Generator, body: Body) -> Option<Encoded> {
+        let lowering = &mut generator.lowering;
         let start = self.gate.end().get();
         for admits in [Admits::WholeKey, Admits::OnlyImmediates] {
             let routine = self.routine(body, admits);
             let len = lowering.assemble(&routine, start);
             // The body ends where the slot does, so the spare bytes come first.
             if let Some(spare) = self.room().checked_sub(len)
-                && lowering.link(start + spare as u64)
+                && lowering.fix_up(start + spare as u64)
             {
                 let bytes = [&site::filler(spare), lowering.bytes()].concat();
                 return Some(Encoded { routine, bytes });
@@ -309,7 +309,7 @@ impl Slot {
     }
 
     /// Writes and flushes the body of a vacant slot.
-    fn write(&self, family: &Linkage, encoded: &Encoded, linker: impl LockLinker) {
+    fn write(&self, family: &FamilyCode, encoded: &Encoded, linker: impl LockLinker) {
         let Encoded { routine, bytes } = encoded;
         let at = self.gate.end();
         // SAFETY: `add` was promised the bytes, and no thread can be in a vacant slot.

@@ -1,8 +1,8 @@
 //! The mutable words of one shard's sites: one for each attachment and each entry (rule 1).
 
-use super::codegen::{Codegen, Place};
+use super::codegen::{Generator, StubPlace};
 use super::stubs::StubRef;
-use super::{Linkage, Linker, LockLinker};
+use super::{CodeHeap, FamilyCode, LockLinker};
 use crate::arch::Branch;
 use crate::arch::host::site::{self, THUNK_ORIGIN};
 use crate::memory::CodeWriter;
@@ -10,13 +10,13 @@ use crate::stubs::plan::{Origin, Plan};
 use crate::sync::Tick;
 use crate::types::address::ExecAddr;
 use crate::types::error::Error;
-use crate::types::id::{ArenaId, Id, LinkId, SiteSlot, StubId};
+use crate::types::id::{ArenaId, Id, PatchPointId, SiteIndex, StubId};
 use crate::types::shrink::trim;
 use crate::types::slab::{Listed, Node, Slab};
 use crate::types::stats::Stats;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Way {
+pub enum PatchPointKind {
     /// The word is in the VM's own call.
     Call,
     /// The word is in the VM's own jump, which follows a load of its origin.
@@ -26,16 +26,18 @@ pub enum Way {
     Entry,
 }
 
-impl Way {
+impl PatchPointKind {
     pub fn is_in_place(self) -> bool {
-        matches!(self, Way::Call | Way::Jump)
+        matches!(self, PatchPointKind::Call | PatchPointKind::Jump)
     }
 
     #[inline]
     fn convention(self) -> (Branch, Origin) {
         match self {
-            Way::Call => (Branch::Call, Origin::ReturnAddress),
-            Way::Jump | Way::Thunked | Way::Entry => (Branch::Jump, Origin::Register),
+            PatchPointKind::Call => (Branch::Call, Origin::ReturnAddress),
+            PatchPointKind::Jump | PatchPointKind::Thunked | PatchPointKind::Entry => {
+                (Branch::Jump, Origin::Register)
+            }
         }
     }
 }
@@ -59,68 +61,69 @@ enum Goes {
     ToCallee,
 }
 
-struct Link {
+struct PatchPoint {
     /// The address just past the word.
     origin: ExecAddr,
     /// Writes the VM's branch, unless that is in our memory. It may own that memory, so a link
     /// whose word is in a thunk keeps it too.
     writer: Option<CodeWriter>,
     /// `None` once detached.
-    site: Option<SiteSlot>,
+    site: Option<SiteIndex>,
     /// Among the links of the same site.
-    node: Node<LinkId>,
+    node: Node<PatchPointId>,
     /// From the origin to the end of the VM's branch.
     to_branch: i32,
     /// The stub's index, or for a callee the word itself. An enum would take 8 bytes more.
     detail: u32,
     goes: Goes,
     stripe: u8,
-    way: Way,
+    way: PatchPointKind,
     /// Has its miss entry, and its thunk if any.
     arena: ArenaId,
 }
 
-impl Link {
+impl PatchPoint {
     #[inline]
     fn stub(&self) -> Option<StubRef> {
         let stub = || StubRef { stripe: self.stripe, id: StubId::at(self.detail as usize) };
         (self.goes == Goes::ToStub).then(stub)
     }
 
-    fn miss_entry(&self, codegen: Option<&Codegen>) -> ExecAddr {
-        let known = codegen.and_then(|it| it.known_miss_entry(self.arena, self.way.convention().1));
+    fn miss_entry(&self, generator: Option<&Generator>) -> ExecAddr {
+        let known =
+            generator.and_then(|it| it.known_miss_entry(self.arena, self.way.convention().1));
         known.expect("made with the link")
     }
 
     #[inline]
-    fn view(&self) -> LinkView {
+    fn view(&self) -> PatchPointView {
         let branch_end = self.origin.get().wrapping_add_signed(self.to_branch.into());
-        LinkView {
+        PatchPointView {
             site: self.site,
             way: self.way,
             origin: self.origin,
-            branch_end: (self.way != Way::Entry).then_some(ExecAddr::new(branch_end)),
+            branch_end: (self.way != PatchPointKind::Entry).then_some(ExecAddr::new(branch_end)),
             thunk: (!self.way.is_in_place()).then(|| self.origin - THUNK_ORIGIN as u64),
         }
     }
 }
 
-impl Listed<LinkId> for Link {
-    fn node(&self) -> Node<LinkId> {
+impl Listed<PatchPointId> for PatchPoint {
+    fn node(&self) -> Node<PatchPointId> {
         self.node
     }
 
-    fn node_mut(&mut self) -> &mut Node<LinkId> {
+    fn node_mut(&mut self) -> &mut Node<PatchPointId> {
         &mut self.node
     }
 }
 
 /// What others may know of a link.
 #[derive(Clone, Copy)]
-pub struct LinkView {
+pub struct PatchPointView {
     /// `None` once detached.
-    pub site: Option<SiteSlot>,
-    pub way: Way,
+    pub site: Option<SiteIndex>,
+    pub way: PatchPointKind,
     pub origin: ExecAddr,
     /// The end of the VM's branch, if there is one.
     pub branch_end: Option<ExecAddr>,
@@ -138,48 +141,48 @@ pub enum Destination {
 /// What a link needs in order to follow a plan.
 pub struct Step {
     /// Unless it needs a stub.
-    pub target: Result<Target, Place>,
+    pub target: Result<Target, StubPlace>,
     /// The one that it has now.
     pub stub: Option<StubRef>,
     /// The next link of its site.
-    pub next: Option<LinkId>,
+    pub next: Option<PatchPointId>,
 }
 
 #[derive(Default)]
-pub struct Links {
-    all: Slab<LinkId, Link>,
+pub struct PatchPoints {
+    all: Slab<PatchPointId, PatchPoint>,
     /// The first link of each site. If a site has an entry, that is its first link.
-    firsts: Vec<Option<LinkId>>,
+    firsts: Vec<Option<PatchPointId>>,
     /// Made with the first link.
-    codegen: Option<Box<Codegen>>,
+    generator: Option<Box<Generator>>,
     attached: u64,
     patches: u64,
     table_patches: u64,
 }
 
-impl Links {
+impl PatchPoints {
     #[inline]
-    pub fn first(&self, site: SiteSlot) -> Option<LinkId> {
+    pub fn first(&self, site: SiteIndex) -> Option<PatchPointId> {
         *self.firsts.get(site.index())?
     }
 
-    pub fn entry_of(&self, site: SiteSlot) -> Option<LinkId> {
-        self.first(site).filter(|&first| self.all[first].way == Way::Entry)
+    pub fn entry_of(&self, site: SiteIndex) -> Option<PatchPointId> {
+        self.first(site).filter(|&first| self.all[first].way == PatchPointKind::Entry)
     }
 
-    pub fn of(&self, site: SiteSlot) -> impl Iterator<Item = (LinkId, LinkView)> {
+    pub fn of(&self, site: SiteIndex) -> impl Iterator<Item = (PatchPointId, PatchPointView)> {
         self.all.list(self.first(site)).map(|id| (id, self.all[id].view()))
     }
 
     /// `None` if it has been removed.
     #[inline]
-    pub fn get(&self, link: LinkId) -> Option<LinkView> {
-        self.all.get(link).map(Link::view)
+    pub fn get(&self, link: PatchPointId) -> Option<PatchPointView> {
+        self.all.get(link).map(PatchPoint::view)
     }
 
     #[inline]
-    pub fn codegen(&mut self, family: &Linkage) -> &mut Codegen {
-        self.codegen.get_or_insert_with(|| Box::new(Codegen::new(family)))
+    pub fn generator(&mut self, family: &FamilyCode) -> &mut Generator {
+        self.generator.get_or_insert_with(|| Box::new(Generator::new(family)))
     }
 
     /// Adds a link whose word is in the VM's branch that ends at `end`. That may hold anything until
@@ -190,15 +193,15 @@ impl Links {
     /// It is in an arena, or else has a writer.
     pub unsafe fn add_in_place(
         &mut self,
-        linker: &mut Linker,
-        family: &Linkage,
-        site: SiteSlot,
-        (way, end): (Way, ExecAddr),
+        linker: &mut CodeHeap,
+        family: &FamilyCode,
+        site: SiteIndex,
+        (way, end): (PatchPointKind, ExecAddr),
         writer: Option<CodeWriter>,
-    ) -> Result<LinkId, Error> {
-        let (codegen, (_, origin)) = (self.codegen(family), way.convention());
+    ) -> Result<PatchPointId, Error> {
+        let (generator, (_, origin)) = (self.generator(family), way.convention());
         let arena = linker.memory.in_reach(Some(end), |memory, arena| {
-            linker.miss_entries.get_or_make(memory, family, codegen, arena, origin)?;
+            linker.miss_entries.get_or_make(memory, family, generator, arena, origin)?;
             Some(arena)
         })?;
         let id = self.add(site, end, way, arena);
@@ -209,20 +212,31 @@ impl Links {
     /// Adds a link whose word is in a thunk: for the VM's branch that ends at `end`, or an entry.
     pub fn add_thunk(
         &mut self,
-        linker: &mut Linker,
-        family: &Linkage,
-        site: SiteSlot,
+        linker: &mut CodeHeap,
+        family: &FamilyCode,
+        site: SiteIndex,
         end: Option<ExecAddr>,
-    ) -> Result<LinkId, Error> {
-        let codegen = self.codegen(family);
+    ) -> Result<PatchPointId, Error> {
+        let generator = self.generator(family);
         let (arena, thunk) = linker.memory.in_reach(end, |memory, arena| {
             Some((
                 arena,
-                linker.miss_entries.take_thunk(memory, family, codegen, arena, &linker.garbage)?,
+                linker.miss_entries.take_thunk(
+                    memory,
+                    family,
+                    generator,
+                    arena,
+                    &linker.garbage,
+                )?,
             ))
         })?;
         let origin = thunk + THUNK_ORIGIN as u64;
-        let id = self.add(site, origin, end.map_or(Way::Entry, |_| Way::Thunked), arena);
+        let id = self.add(
+            site,
+            origin,
+            end.map_or(PatchPointKind::Entry, |_| PatchPointKind::Thunked),
+            arena,
+        );
         let link = &mut self.all[id];
         link.goes = Goes::ToMissEntry;
         link.to_branch = end.map_or(0, |end| end.get().wrapping_sub(origin.get()) as i32);
@@ -235,21 +249,29 @@ impl Links {
     /// The branch is as [`add_in_place`](Self::add_in_place) requires.
     pub unsafe fn lead_to_thunk(
         &mut self,
-        family: &Linkage,
-        id: LinkId,
+        family: &FamilyCode,
+        id: PatchPointId,
         (branch, writer): (Branch, Option<&CodeWriter>),
         linker: impl LockLinker,
     ) {
-        if let LinkView { branch_end: Some(end), thunk: Some(thunk), .. } = self.all[id].view() {
+        if let PatchPointView { branch_end: Some(end), thunk: Some(thunk), .. } =
+            self.all[id].view()
+        {
             self.patches += 1;
             self.all[id].writer = writer.cloned();
             // SAFETY: the caller's promise is the same.
-            unsafe { store_word(family, writer, end, word(branch, end, thunk), linker) };
+            unsafe { store_patch(family, writer, end, word(branch, end, thunk), linker) };
         }
     }
 
-    fn add(&mut self, site: SiteSlot, origin: ExecAddr, way: Way, arena: ArenaId) -> LinkId {
-        let id = self.all.insert(Link {
+    fn add(
+        &mut self,
+        site: SiteIndex,
+        origin: ExecAddr,
+        way: PatchPointKind,
+        arena: ArenaId,
+    ) -> PatchPointId {
+        let id = self.all.insert(PatchPoint {
             origin,
             writer: None,
             site: Some(site),
@@ -276,12 +298,12 @@ impl Links {
     }
 
     /// The edit that a barrier must cover before a pointer to the link's thunk is called.
-    pub fn thunk_written(&self, linker: &Linker, family: &Linkage, id: LinkId) -> Tick {
+    pub fn thunk_written(&self, linker: &CodeHeap, family: &FamilyCode, id: PatchPointId) -> Tick {
         linker.miss_entries.thunks_written(family.id, self.all[id].arena)
     }
 
     /// The link has been pointed at its miss entry, and its word is never written again.
-    pub fn detach(&mut self, linker: &mut Linker, family: &Linkage, id: LinkId) {
+    pub fn detach(&mut self, linker: &mut CodeHeap, family: &FamilyCode, id: PatchPointId) {
         let link = &mut self.all[id];
         let site = link.site.take().expect("a link that is attached");
         if let Some(thunk) = link.view().thunk {
@@ -292,20 +314,20 @@ impl Links {
     }
 
     /// Forgets a detached link. Its writer's destructor is the VM's code, so must run under no lock.
-    pub fn remove(&mut self, id: LinkId) -> Option<CodeWriter> {
+    pub fn remove(&mut self, id: PatchPointId) -> Option<CodeWriter> {
         self.all.remove(id).writer
     }
 
     #[inline]
-    pub fn step(&self, id: LinkId, plan: Plan<'_>) -> Step {
+    pub fn step(&self, id: PatchPointId, plan: Plan<'_>) -> Step {
         let link = &self.all[id];
         let ((branch, origin), from) = (link.way.convention(), link.origin);
         let target = match plan.sole_callee() {
-            Some(callee) if site::word(branch, from.get(), callee).is_some() => {
+            Some(callee) if site::patch_for(branch, from.get(), callee).is_some() => {
                 Ok(Target::Callee(ExecAddr::new(callee)))
             }
             _ if plan.always_misses() => Ok(Target::MissEntry),
-            _ => Err(Place {
+            _ => Err(StubPlace {
                 origin,
                 from,
                 arena: link.arena,
@@ -319,8 +341,8 @@ impl Links {
     #[inline]
     pub fn point(
         &mut self,
-        family: &Linkage,
-        id: LinkId,
+        family: &FamilyCode,
+        id: PatchPointId,
         target: Target,
         follows_table: bool,
         linker: impl LockLinker,
@@ -329,7 +351,7 @@ impl Links {
         let (left, word_for) = (link.stub(), |to| word(link.way.convention().0, link.origin, to));
         let (word, state) = match target {
             Target::MissEntry => {
-                (word_for(link.miss_entry(self.codegen.as_deref())), (Goes::ToMissEntry, 0, 0))
+                (word_for(link.miss_entry(self.generator.as_deref())), (Goes::ToMissEntry, 0, 0))
             }
             Target::Stub(StubRef { stripe, id }, entry) => {
                 (word_for(entry), (Goes::ToStub, stripe, id.index() as u32))
@@ -341,7 +363,7 @@ impl Links {
             *if follows_table { &mut self.table_patches } else { &mut self.patches } += 1;
             let writer = link.writer.as_ref().filter(|_| link.way.is_in_place());
             // SAFETY: the word is a thunk's, or `add_in_place` was promised it; and we have the link.
-            unsafe { store_word(family, writer, link.origin, word, linker) };
+            unsafe { store_patch(family, writer, link.origin, word, linker) };
         }
         left
     }
@@ -350,11 +372,11 @@ impl Links {
     /// that `rename` has no name for.
     pub fn rename_stubs(
         &mut self,
-        mut rename: impl FnMut(&mut Codegen, StubRef) -> Option<StubRef>,
-    ) -> Vec<LinkId> {
+        mut rename: impl FnMut(&mut Generator, StubRef) -> Option<StubRef>,
+    ) -> Vec<PatchPointId> {
         let mut stale = Vec::new();
-        let Some(codegen) = &mut self.codegen else { return stale };
-        self.all.for_each_mut(|id, link| match link.stub().map(|stub| rename(codegen, stub)) {
+        let Some(generator) = &mut self.generator else { return stale };
+        self.all.for_each_mut(|id, link| match link.stub().map(|stub| rename(generator, stub)) {
             Some(Some(new)) => (link.stripe, link.detail) = (new.stripe, new.id.index() as u32),
             Some(None) => stale.push(id),
             None => {}
@@ -362,21 +384,21 @@ impl Links {
         stale
     }
 
-    pub fn destination(&self, id: LinkId) -> Destination {
+    pub fn destination(&self, id: PatchPointId) -> Destination {
         let link = &self.all[id];
         match (link.stub(), link.goes) {
             (Some(stub), _) => Destination::Stub(stub),
             (_, Goes::ToCallee) => {
                 Destination::Callee(ExecAddr::new(site::target(link.detail, link.origin.get())))
             }
-            _ => Destination::MissEntry(link.miss_entry(self.codegen.as_deref())),
+            _ => Destination::MissEntry(link.miss_entry(self.generator.as_deref())),
         }
     }
 
     pub fn reclaim(&mut self, linker: impl LockLinker) {
         self.all.shrink();
-        if let Some(codegen) = &mut self.codegen {
-            codegen.reclaim(linker);
+        if let Some(generator) = &mut self.generator {
+            generator.reclaim(linker);
         }
     }
 
@@ -395,14 +417,14 @@ impl Links {
 
 #[inline]
 fn word(branch: Branch, end: ExecAddr, target: ExecAddr) -> u32 {
-    site::word(branch, end.get(), target.get()).expect("targets are chosen within reach")
+    site::patch_for(branch, end.get(), target.get()).expect("targets are chosen within reach")
 }
 
 /// # Safety
 /// The branch that ends at `end` is mapped and readable, and no other thread writes it.
 #[inline]
-unsafe fn store_word(
-    family: &Linkage,
+unsafe fn store_patch(
+    family: &FamilyCode,
     writer: Option<&CodeWriter>,
     end: ExecAddr,
     word: u32,

@@ -4,8 +4,8 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Codegen, Linkage, handler_code};
-use crate::memory::{CodeMemory, Lasting};
+use super::{FamilyCode, Generator, handler_code};
+use crate::memory::{CodeMemory, FamilyRoutines};
 use crate::os::{Host, Os};
 use crate::stubs::plan::{Origin, Routine};
 use crate::sync::{Garbage, Retired, Tick};
@@ -29,7 +29,7 @@ struct InArena {
 #[derive(Default)]
 struct OfFamily {
     by_arena: Vec<InArena>,
-    code: Lasting,
+    code: FamilyRoutines,
 }
 
 #[derive(Default)]
@@ -39,19 +39,23 @@ pub struct MissEntries {
 }
 
 impl MissEntries {
-    fn in_arena(&mut self, family: FamilyId, arena: ArenaId) -> (&mut InArena, &mut Lasting) {
+    fn in_arena(
+        &mut self,
+        family: FamilyId,
+        arena: ArenaId,
+    ) -> (&mut InArena, &mut FamilyRoutines) {
         let (OfFamily { by_arena, code }, index) =
             (self.all.entry(family).or_default(), usize::from(arena.0));
         by_arena.resize_with(by_arena.len().max(index + 1), InArena::default);
         (&mut by_arena[index], code)
     }
 
-    pub fn code_of(&mut self, family: FamilyId) -> &mut Lasting {
+    pub fn code_of(&mut self, family: FamilyId) -> &mut FamilyRoutines {
         &mut self.all.entry(family).or_default().code
     }
 
     /// Hands over the family's code. Its dropped thunks have been reclaimed.
-    pub fn forget(&mut self, family: FamilyId) -> Lasting {
+    pub fn forget(&mut self, family: FamilyId) -> FamilyRoutines {
         let forgotten = self.all.remove(&family).unwrap_or_default();
         shrink_map(&mut self.all);
         forgotten.code
@@ -61,35 +65,35 @@ impl MissEntries {
     pub fn get_or_make(
         &mut self,
         memory: &mut CodeMemory,
-        family: &Linkage,
-        codegen: &mut Codegen,
+        family: &FamilyCode,
+        generator: &mut Generator,
         arena: ArenaId,
         origin: Origin,
     ) -> Option<ExecAddr> {
         let (own, code) = self.in_arena(family.id, arena);
         let known = &mut own.miss_entries[origin as usize];
         if known.is_none() && !memory.is_full(arena) {
-            handler_code::make_built_in(memory, code, family, &mut codegen.lowering, arena)?;
+            handler_code::make_built_in(memory, code, family, &mut generator.lowering, arena)?;
             let (context, trampoline) = (family.context, Host::trampoline().get());
             let routine = Routine::MissEntry { origin, context, trampoline };
             *known = code.keep(memory, arena, |it| {
-                it.generate_for_good(arena, &mut codegen.lowering, &routine)
+                it.generate_for_good(arena, &mut generator.lowering, &routine)
             });
         }
-        known.inspect(|&entry| codegen.remember(arena, origin, entry))
+        known.inspect(|&entry| generator.remember(arena, origin, entry))
     }
 
     /// An unused thunk in `arena`. It goes to the miss entry there.
     pub fn take_thunk(
         &mut self,
         memory: &mut CodeMemory,
-        family: &Linkage,
-        codegen: &mut Codegen,
+        family: &FamilyCode,
+        generator: &mut Generator,
         arena: ArenaId,
         garbage: &Garbage,
     ) -> Option<ExecAddr> {
-        let miss = self.get_or_make(memory, family, codegen, arena, Origin::Register)?;
-        let ((own, code), lowering) = (self.in_arena(family.id, arena), &mut codegen.lowering);
+        let miss = self.get_or_make(memory, family, generator, arena, Origin::Register)?;
+        let ((own, code), lowering) = (self.in_arena(family.id, arena), &mut generator.lowering);
         if own.spare_thunks.is_empty() {
             code.keep(memory, arena, |memory| {
                 let generate = |count| memory.generate_thunks(arena, lowering, miss, count);

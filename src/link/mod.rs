@@ -1,8 +1,8 @@
 //! What machine code does about what sites know. It is told a site's case set, and nothing of how
 //! that came about.
 //!
-//! Each shard has its own [`Links`]. [`Stubs`] and [`Origins`] are divided into stripes that belong
-//! to the whole engine, and so does the one [`Linker`], which most misses do not need.
+//! Each shard has its own [`PatchPoints`]. [`Stubs`] and [`Origins`] are divided into stripes that belong
+//! to the whole engine, and so does the one [`CodeHeap`], which most misses do not need.
 
 mod codegen;
 mod gates;
@@ -19,16 +19,16 @@ mod tabled;
 use std::ops::DerefMut;
 use std::sync::Arc;
 
-pub use codegen::{Codegen, Place, Wanted};
+pub use codegen::{Generator, StubPlace, Wanted};
 pub use gates::{Gate, GateOwner, Gates};
 pub use inline_slots::{InlineSlots, SlotView};
-pub use links::{Destination, LinkView, Links, Step, Target, Way};
+pub use links::{Destination, PatchPointKind, PatchPointView, PatchPoints, Step, Target};
 use miss_entries::MissEntries;
 pub use names::{Named, Names};
-pub use origins::{LinkRef, ORIGIN_STRIPES, Origins};
+pub use origins::{ORIGIN_STRIPES, Origins, PatchPointRef};
 pub use slot_map::{MAX_SLOT_BYTES, SlotMap, SlotRecord, check_slot_len};
 pub use stubs::{Content, Relocated, STUB_STRIPES, StubRef, StubView, Stubs};
-pub use tabled::Tabled;
+pub use tabled::ShapedStub;
 
 use crate::arch::host::abi;
 use crate::arch::host::site::{self, REACH};
@@ -41,7 +41,7 @@ use crate::types::error::Error;
 use crate::types::id::FamilyId;
 
 /// What all of a family's machine code is made from.
-pub struct Linkage {
+pub struct FamilyCode {
     id: FamilyId,
     layout: Arc<Layout>,
     /// What its miss entries hand to the trampoline.
@@ -51,15 +51,15 @@ pub struct Linkage {
     is_profiled: bool,
 }
 
-impl Linkage {
+impl FamilyCode {
     pub fn new(
         id: FamilyId,
         layout: Layout,
         context: u64,
         arenas: Arc<Arenas>,
         is_profiled: bool,
-    ) -> Linkage {
-        Linkage { id, layout: layout.into(), context, arenas, is_profiled }
+    ) -> FamilyCode {
+        FamilyCode { id, layout: layout.into(), context, arenas, is_profiled }
     }
 
     pub fn id(&self) -> FamilyId {
@@ -94,16 +94,16 @@ impl Linkage {
 }
 
 /// The runtime's way to lock the linker, for work that only sometimes needs it.
-pub trait LockLinker: Fn() -> Self::Guard + Copy {
-    type Guard: DerefMut<Target = Linker>;
+pub trait LockLinker: Fn() -> Self::Locked + Copy {
+    type Locked: DerefMut<Target = CodeHeap>;
 }
 
-impl<G: DerefMut<Target = Linker>, F: Fn() -> G + Copy> LockLinker for F {
-    type Guard = G;
+impl<G: DerefMut<Target = CodeHeap>, F: Fn() -> G + Copy> LockLinker for F {
+    type Locked = G;
 }
 
 /// Free code memory, gates, names, and the routines that last as long as their family.
-pub struct Linker {
+pub struct CodeHeap {
     memory: CodeMemory,
     miss_entries: MissEntries,
     gates: Gates,
@@ -115,10 +115,10 @@ pub struct Linker {
     garbage: Arc<Garbage>,
 }
 
-impl Linker {
-    pub fn new(memory: CodeMemory, garbage: Arc<Garbage>) -> Linker {
+impl CodeHeap {
+    pub fn new(memory: CodeMemory, garbage: Arc<Garbage>) -> CodeHeap {
         let (miss_entries, gates, names, dropped_code, no_room_near) = Default::default();
-        Linker { memory, miss_entries, gates, names, dropped_code, no_room_near, garbage }
+        CodeHeap { memory, miss_entries, gates, names, dropped_code, no_room_near, garbage }
     }
 
     pub fn memory(&mut self) -> &mut CodeMemory {
@@ -136,9 +136,9 @@ impl Linker {
     /// For a link whose own arena is full.
     fn generate_anywhere(
         &mut self,
-        family: &Linkage,
-        codegen: &mut Codegen,
-        &Wanted { plan, tables, place: Place { origin, from, .. } }: &Wanted<'_>,
+        family: &FamilyCode,
+        codegen: &mut Generator,
+        &Wanted { plan, tables, place: StubPlace { origin, from, .. } }: &Wanted<'_>,
     ) -> Option<Generated> {
         let generate = |memory: &mut CodeMemory, arena| {
             if memory.is_full(arena) {

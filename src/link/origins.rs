@@ -12,7 +12,7 @@ use crate::arch::host::site::{BRANCH_BYTES, ORIGIN_LOAD_BYTES};
 use crate::os::{Host, Os};
 use crate::sync::{Garbage, Tick, Waiting};
 use crate::types::address::ExecAddr;
-use crate::types::id::{Asker, FamilyId, LinkId, ShardId};
+use crate::types::id::{FamilyId, MissSite, PatchPointId, ShardId};
 use crate::types::interner::Digest;
 use crate::types::shrink::{shrink_list, shrink_map};
 use crate::types::words::Words;
@@ -22,12 +22,12 @@ const GROUP_BYTES: u64 = 1024;
 /// This much code has one stripe, whose lock so stays in the cache of the core that runs it.
 const STRETCH_BYTES: u64 = 8 * GROUP_BYTES;
 pub const ORIGIN_STRIPES: usize = if Host::IS_MODEL { 1 } else { 16 };
-const DETACHED_BYTES: usize = size_of::<Asker>() + 3 * size_of::<(Tick, FamilyId, ExecAddr)>();
+const DETACHED_BYTES: usize = size_of::<MissSite>() + 3 * size_of::<(Tick, FamilyId, ExecAddr)>();
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct LinkRef {
+pub struct PatchPointRef {
     pub shard: ShardId,
-    pub link: LinkId,
+    pub link: PatchPointId,
 }
 
 /// In eight bytes: its offset in the group shares a word with its shard's number and a flag.
@@ -35,7 +35,7 @@ pub struct LinkRef {
 struct BranchEnd {
     offset_and_shard: u16,
     family: FamilyId,
-    link: LinkId,
+    link: PatchPointId,
 }
 
 impl BranchEnd {
@@ -52,9 +52,9 @@ impl BranchEnd {
         (self.offset_and_shard / Self::SHARDS).into()
     }
 
-    fn link(self) -> LinkRef {
+    fn link(self) -> PatchPointRef {
         let number = (self.offset_and_shard % Self::HAS_LOAD) as u8;
-        LinkRef { shard: ShardId { family: self.family, number }, link: self.link }
+        PatchPointRef { shard: ShardId { family: self.family, number }, link: self.link }
     }
 }
 
@@ -65,7 +65,7 @@ pub struct Origins {
     groups: FxHashMap<u64, Vec<BranchEnd>>,
     /// A call may be on its way to a miss when its link is detached, and needs a selector. They are
     /// in order of family, so that a relocation finds its own without passing the others.
-    detached: BTreeMap<(FamilyId, ExecAddr), Asker>,
+    detached: BTreeMap<(FamilyId, ExecAddr), MissSite>,
     /// When each of those was detached.
     waiting: Waiting<(FamilyId, ExecAddr), ()>,
 }
@@ -90,7 +90,7 @@ impl Origins {
     }
 
     #[inline]
-    pub fn link_at(&self, origin: ExecAddr) -> Option<LinkRef> {
+    pub fn link_at(&self, origin: ExecAddr) -> Option<PatchPointRef> {
         let (group, offset) = split(origin);
         let ends = self.groups.get(&group)?;
         // Calls are spread fairly evenly, and a search of a cold list takes several cache misses.
@@ -99,7 +99,7 @@ impl Origins {
         Some(guess.filter(|end| end.offset() == offset).or_else(searched)?.link())
     }
 
-    pub fn detached_at(&self, family: FamilyId, origin: ExecAddr) -> Option<Asker> {
+    pub fn detached_at(&self, family: FamilyId, origin: ExecAddr) -> Option<MissSite> {
         self.detached.get(&(family, origin)).copied()
     }
 
@@ -107,7 +107,7 @@ impl Origins {
     pub fn ending_in(
         &self,
         part: Range<ExecAddr>,
-    ) -> impl Iterator<Item = (Range<ExecAddr>, LinkRef)> {
+    ) -> impl Iterator<Item = (Range<ExecAddr>, PatchPointRef)> {
         let (group, offset) = split(part.start);
         let (all, base) = (self.groups.get(&group).map_or(&[][..], |it| it), part.start - offset);
         let from = all[all.partition_point(|end| end.offset() < offset)..].iter();
@@ -115,7 +115,12 @@ impl Origins {
             .take_while(move |(branch, _)| branch.end < part.end)
     }
 
-    pub fn insert(&mut self, end: ExecAddr, LinkRef { shard, link }: LinkRef, has_load: bool) {
+    pub fn insert(
+        &mut self,
+        end: ExecAddr,
+        PatchPointRef { shard, link }: PatchPointRef,
+        has_load: bool,
+    ) {
         assert!(u16::from(shard.number) < BranchEnd::HAS_LOAD);
         let (group, offset) = split(end);
         let offset_and_shard = offset as u16 * BranchEnd::SHARDS
@@ -143,12 +148,12 @@ impl Origins {
         &mut self,
         family: FamilyId,
         origin: ExecAddr,
-        asker: Asker,
+        miss_site: MissSite,
         now: Tick,
         garbage: &Garbage,
     ) {
         self.remove(origin);
-        if self.detached.insert((family, origin), asker).is_none() {
+        if self.detached.insert((family, origin), miss_site).is_none() {
             garbage.count(DETACHED_BYTES);
         }
         self.waiting.insert((family, origin), now, ());
@@ -156,8 +161,8 @@ impl Origins {
 
     pub fn relocate(&mut self, family: FamilyId, words: &mut Words) {
         let own = (family, ExecAddr::new(0))..=(family, ExecAddr::new(u64::MAX));
-        for (_, asker) in self.detached.range_mut(own) {
-            *asker = words.asker(*asker);
+        for (_, miss_site) in self.detached.range_mut(own) {
+            *miss_site = words.miss_site(*miss_site);
         }
     }
 

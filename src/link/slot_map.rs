@@ -160,7 +160,7 @@ impl Table {
     fn copy_into(&self, larger: &Table) {
         for node in self.chains.iter().flat_map(nodes_of) {
             // The model may run a reader in the middle of the copying.
-            Host::step();
+            Host::let_model_switch();
             if !node.range().is_empty() {
                 larger.insert(node.range(), node.serial.load(Ordering::Relaxed), node.record());
             }
@@ -180,9 +180,9 @@ impl SlotMap {
     /// The slot that contains `pc`. It takes no lock and allocates nothing.
     pub fn find(&self, pc: u64) -> Option<SlotRecord> {
         // The model may run a writer before the table is chosen, and after.
-        Host::step();
+        Host::let_model_switch();
         let table = self.newest()?;
-        Host::step();
+        Host::let_model_switch();
         table.overlapping(pc..pc.checked_add(1)?).next().map(Node::record)
     }
 

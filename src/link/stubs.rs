@@ -1,12 +1,12 @@
 //! Stubs, interned by content (rule 2). Sites of every shard share them, so they are divided among
 //! stripes by digest, each under a lock of its own.
 
-use super::codegen::{Codegen, Place};
+use super::codegen::{Generator, StubPlace};
 use super::links::Target;
-use super::{Linkage, LockLinker, Tabled};
+use super::{FamilyCode, LockLinker, ShapedStub};
 use crate::memory::Generated;
 use crate::os::{Host, Os};
-use crate::published::{CaseSet, Cases, Extras, PLAIN, Slots};
+use crate::published::{CaseSet, Cases, Extras, PLAIN, StubTable};
 use crate::stubs::plan::{Origin, Otherwise, Plan};
 use crate::stubs::table::Probe;
 use crate::sync::{Garbage, Idle, Tick};
@@ -60,7 +60,7 @@ pub struct Content<'a> {
 
 impl<'a> Content<'a> {
     #[inline]
-    pub fn new(cases: &CaseSet, plan: &'a Plan<'a>, generation: Option<&Slots>) -> Content<'a> {
+    pub fn new(cases: &CaseSet, plan: &'a Plan<'a>, generation: Option<&StubTable>) -> Content<'a> {
         let digest = cases.plan_digest();
         match generation.map(|slots| slots.probe().slots) {
             None => Content { plan, table: 0, digest },
@@ -129,9 +129,9 @@ impl Stubs {
     #[inline(always)]
     pub fn share(
         &mut self,
-        family: &Linkage,
+        family: &FamilyCode,
         content: &Content<'_>,
-        place: Place,
+        place: StubPlace,
         garbage: &Garbage,
     ) -> Option<Target> {
         let id = self.all.find(content.digest.with(family.id.0.into()), |stub| {
@@ -154,9 +154,9 @@ impl Stubs {
     #[inline]
     pub fn insert(
         &mut self,
-        family: &Linkage,
+        family: &FamilyCode,
         cases: CaseSet,
-        place: Place,
+        place: StubPlace,
         code: Generated,
     ) -> Target {
         let stub =
@@ -181,7 +181,7 @@ impl Stubs {
         &mut self,
         id: StubId,
         words: &mut Words,
-        (family, codegen): (&Linkage, &mut Codegen),
+        (family, generator): (&FamilyCode, &mut Generator),
         linker: impl LockLinker,
     ) -> Relocated {
         let Stub { ref cases, code, origin, .. } = self.all[id];
@@ -201,9 +201,9 @@ impl Stubs {
         let new =
             Cases { selector: 0, list: &list, extras: Some(&extras).filter(|&it| *it != PLAIN) };
         let (cases, plan) = (CaseSet::new(new, [new.digests()[0]; 2]), new.plan());
-        let tabled = Tabled::new(family, Content::new(&cases, &plan, None), None);
+        let tabled = ShapedStub::new(family, Content::new(&cases, &plan, None), None);
         // SAFETY: the caller's promise is the same.
-        let rewritten = unsafe { codegen.rewrite(family, code, origin, tabled.shaped(), linker) };
+        let rewritten = unsafe { generator.rewrite(family, code, origin, tabled.shaped(), linker) };
         let Some(code) = rewritten else { return Relocated::Stale };
 
         let stub = self.all.remove(id);

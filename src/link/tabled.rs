@@ -2,40 +2,40 @@
 
 use std::sync::Arc;
 
-use super::Linkage;
+use super::FamilyCode;
 use super::stubs::Content;
-use crate::published::{CaseSet, Cases, Extras, PLAIN, Slots};
+use crate::published::{CaseSet, Cases, Extras, PLAIN, StubTable};
 use crate::stubs::arrange::{KeyKind, Needs};
-use crate::stubs::plan::{Guard, Plan};
+use crate::stubs::plan::{CachedCase, Plan};
 use crate::stubs::shape;
 use crate::stubs::table::Probe;
 
-pub struct Tabled<'a> {
+pub struct ShapedStub<'a> {
     content: Content<'a>,
-    chain: Vec<Guard>,
-    slots: Vec<Arc<Slots>>,
+    chain: Vec<CachedCase>,
+    slots: Vec<Arc<StubTable>>,
     probes: Vec<Probe>,
 }
 
-impl<'a> Tabled<'a> {
+impl<'a> ShapedStub<'a> {
     /// Chooses the shape. `content` names `generation`.
     pub fn new(
-        family: &Linkage,
+        family: &FamilyCode,
         content: Content<'a>,
-        generation: Option<Arc<Slots>>,
-    ) -> Tabled<'a> {
+        generation: Option<Arc<StubTable>>,
+    ) -> ShapedStub<'a> {
         let (mut chain, mut slots) = (Vec::new(), Vec::new());
         for (payload, cases) in shape::tables_for(&family.layout, *content.plan, &mut chain) {
-            let entry = |case: &Guard| Some((case.key, payload.value(case.exit)?));
+            let entry = |case: &CachedCase| Some((case.key, payload.value(case.exit)?));
             let entries: Option<Vec<_>> = cases.iter().map(entry).collect();
             let needs = Needs { payload, keys: KeyKind::of(&family.layout), room: None };
-            match Slots::new(&entries.expect("a payload that suits its cases"), needs) {
+            match StubTable::new(&entries.expect("a payload that suits its cases"), needs) {
                 Some(table) => slots.push(Arc::new(table)),
                 None => chain.extend(cases),
             }
         }
         slots.extend(generation);
-        Tabled { content, chain, probes: slots.iter().map(|it| *it.probe()).collect(), slots }
+        ShapedStub { content, chain, probes: slots.iter().map(|it| *it.probe()).collect(), slots }
     }
 
     /// What is left of the plan, and the tables that follow its guards.

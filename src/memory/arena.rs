@@ -68,7 +68,7 @@ impl Arena {
     #[inline]
     pub unsafe fn patch(&self, at: ExecAddr, word: u32) {
         // SAFETY: the store is atomic, as all reads are, and the caller vouches for the rest.
-        unsafe { self.edit(at..at + 4) }.store_word(word);
+        unsafe { self.edit(at..at + 4) }.store_patch(word);
     }
 
     /// For giving pages back, and for the OS to carry across a fork.

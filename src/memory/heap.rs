@@ -14,7 +14,7 @@ pub enum Purpose {
     VmCode,
 }
 
-pub struct Heap {
+pub struct ArenaSpace {
     /// For generated code, and for the VM's unless that is kept apart.
     pub free: FreeList,
     /// The rest of the arena, if the VM's code is kept apart.
@@ -27,11 +27,11 @@ pub struct Heap {
     pub is_full: bool,
 }
 
-impl Heap {
+impl ArenaSpace {
     /// An arena in which stubs and the VM's blocks are mixed. Only stubs may have the last `reserve`
     /// bytes.
-    pub fn mixed(range: Range<ExecAddr>, page: u64, reserve: u64) -> Heap {
-        Heap {
+    pub fn mixed(range: Range<ExecAddr>, page: u64, reserve: u64) -> ArenaSpace {
+        ArenaSpace {
             vm_limit: range.end.get().saturating_sub(reserve),
             free: FreeList::new(range.start.get()..range.end.get(), page),
             apart: None,
@@ -42,10 +42,10 @@ impl Heap {
 
     /// An arena whose code is registered with the unwinder. Stubs have its first `stub_bytes`, as
     /// whole pages and at least one, and the VM's blocks have the rest.
-    pub fn registered(range: Range<ExecAddr>, page: u64, stub_bytes: u64) -> Heap {
+    pub fn registered(range: Range<ExecAddr>, page: u64, stub_bytes: u64) -> ArenaSpace {
         let split = range.end.min(range.start + (stub_bytes / page).max(1) * page);
         let apart = (split < range.end).then(|| FreeList::new(split.get()..range.end.get(), page));
-        Heap {
+        ArenaSpace {
             vm_limit: apart.as_ref().map_or(range.start.get(), FreeList::end),
             free: FreeList::new(range.start.get()..split.get(), page),
             apart,

@@ -6,9 +6,9 @@ use crate::types::id::ArenaId;
 
 /// What one family holds.
 #[derive(Default)]
-pub struct Lasting(Vec<Block>);
+pub struct FamilyRoutines(Vec<Block>);
 
-impl Lasting {
+impl FamilyRoutines {
     /// Keeps the one routine or batch of thunks that `make` makes in `arena`. It returns where that starts.
     pub fn keep(
         &mut self,

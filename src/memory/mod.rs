@@ -24,15 +24,15 @@ use arena::MAX_ARENAS;
 pub use arena::{Arena, Arenas};
 use arena_size::{ArenaSize, Counted, Demand};
 use free_list::{FreeList, GRANULE};
-use heap::{Heap, Purpose};
-pub use lasting::Lasting;
+use heap::{ArenaSpace, Purpose};
+pub use lasting::FamilyRoutines;
 pub use routines::{Generated, Run};
 pub use scope::WriteScope;
 pub use tools::{Tools, stub_kind};
 pub use vm_code::Spacing;
 pub use writer::{CodeWriter, Patch};
 
-use crate::os::{CodeMapping, Host, InUse, Mapping, Options, Os};
+use crate::os::{CodeMapping, Host, HostOptions, InUse, Mapping, Os};
 use crate::sync::Garbage;
 use crate::types::address::ExecAddr;
 use crate::types::error::Error;
@@ -84,7 +84,7 @@ pub struct CodeMemory {
     /// The cause of the last [`Shortage::Refused`]. Attempts to generate code return only an
     /// `Option`, so it waits here for whoever reports their failure.
     last_os_error: Option<Error>,
-    heaps: Vec<Heap>,
+    heaps: Vec<ArenaSpace>,
     arenas: Arc<Arenas>,
     /// `None` for an engine that never tries to map an arena.
     _counted: Option<Counted>,
@@ -103,7 +103,7 @@ impl CodeMemory {
     /// Maps the first arena and proves that patches work. If not, `usable` says why.
     pub fn new(
         host: Result<Host, Error>,
-        options: Options,
+        options: HostOptions,
         unwind_info: UnwindInfo,
         budget: usize,
         garbage: Arc<Garbage>,
@@ -170,11 +170,11 @@ impl CodeMemory {
     }
 
     #[inline]
-    fn heap(&self, arena: ArenaId) -> &Heap {
+    fn heap(&self, arena: ArenaId) -> &ArenaSpace {
         &self.heaps[usize::from(arena.0)]
     }
 
-    fn heap_mut(&mut self, arena: ArenaId) -> &mut Heap {
+    fn heap_mut(&mut self, arena: ArenaId) -> &mut ArenaSpace {
         &mut self.heaps[usize::from(arena.0)]
     }
 
@@ -255,10 +255,10 @@ impl CodeMemory {
         let reserve = size.stub_reserve(end - start);
         let expects_vm_code = purpose == Purpose::VmCode || index == 0;
         self.heaps.push(match self.unwind_info {
-            UnwindInfo::None => Heap::mixed(start..end, page, reserve),
-            UnwindInfo::All if expects_vm_code => Heap::registered(start..end, page, reserve),
+            UnwindInfo::None => ArenaSpace::mixed(start..end, page, reserve),
+            UnwindInfo::All if expects_vm_code => ArenaSpace::registered(start..end, page, reserve),
             // It was mapped for stubs, so they have all of it.
-            UnwindInfo::All => Heap::registered(start..end, page, end - start),
+            UnwindInfo::All => ArenaSpace::registered(start..end, page, end - start),
         });
         Ok(id)
     }
@@ -313,7 +313,7 @@ impl CodeMemory {
     }
 
     fn idle_bytes(&self) -> u64 {
-        self.heaps.iter().flat_map(Heap::lists).map(FreeList::idle_bytes).sum()
+        self.heaps.iter().flat_map(ArenaSpace::lists).map(FreeList::idle_bytes).sum()
     }
 
     fn budget_left(&self) -> u64 {
@@ -359,7 +359,7 @@ impl CodeMemory {
         &mut self,
         step: impl FnOnce(&mut Host, &[InUse<'_, Mapping>]) -> T,
     ) -> Option<T> {
-        let in_use = |(id, heap): (ArenaId, &Heap)| {
+        let in_use = |(id, heap): (ArenaId, &ArenaSpace)| {
             let pages = heap.lists().flat_map(FreeList::paid_pages).map(addresses);
             (self.arenas.get(id).mapping(), pages.collect())
         };

@@ -5,7 +5,7 @@ use super::CodeMemory;
 use crate::arch::Branch;
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::site::{self, THUNK_ORIGIN};
-use crate::os::{Host, Options, Os};
+use crate::os::{Host, HostOptions, Os};
 use crate::stubs::action::Exit;
 use crate::stubs::plan::{Layout, Origin, Otherwise, Plan, Routine};
 use crate::types::action::CodePtr;
@@ -13,7 +13,11 @@ use crate::types::error::Error;
 use crate::types::id::ArenaId;
 
 impl CodeMemory {
-    pub(super) fn check_patching(&mut self, arena: ArenaId, options: Options) -> Result<(), Error> {
+    pub(super) fn check_patching(
+        &mut self,
+        arena: ArenaId,
+        options: HostOptions,
+    ) -> Result<(), Error> {
         if Host::IS_MODEL {
             return Ok(());
         }
@@ -35,7 +39,7 @@ impl CodeMemory {
         let run: extern "C" fn() -> u64 = unsafe { CodePtr(thunk.entry().get()).cast() };
         let before = run();
         let origin = thunk.entry() + THUNK_ORIGIN as u64;
-        let word = site::word(Branch::Jump, origin.get(), new.entry().get());
+        let word = site::patch_for(Branch::Jump, origin.get(), new.entry().get());
         // SAFETY: the thunk is ours alone.
         unsafe {
             self.arenas.get(arena).patch(origin - 4, word.expect("an arena spans one branch"))

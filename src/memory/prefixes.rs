@@ -72,7 +72,7 @@ impl Granules {
     #[inline]
     pub fn change_prefix(&self, callee: ExecAddr, len: u8, from: Prefix, to: Prefix) -> bool {
         // Loom could not afford so many atomics of its own.
-        Host::step();
+        Host::let_model_switch();
         let (from, to) = (from.encode(len), to.encode(len));
         let swap =
             |byte: &AtomicU8| byte.compare_exchange(from, to, Ordering::AcqRel, Ordering::Relaxed);

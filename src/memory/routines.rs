@@ -101,7 +101,7 @@ impl Run {
             HALF_LINE => (start + left.into(), start),
             lines => (start, start + lines),
         };
-        lowering.link(start.get()).then(|| self.0 = Block { start: rest, len: left, arena })?;
+        lowering.fix_up(start.get()).then(|| self.0 = Block { start: rest, len: left, arena })?;
         let code = Generated { start, len: len as u16, arena, before_callee: None };
         // SAFETY: the memory was this run's.
         Some(unsafe { code.install(arenas.get(arena), lowering.bytes(), routine) })
@@ -185,7 +185,7 @@ impl Arena {
             return is_in_place.then(|| unsafe { new.install(self, bytes, routine) });
         }
         let (start, room) = (old.start.get(), old.footprint() as usize);
-        (lowering.assemble(routine, start) <= room && lowering.link(start)).then_some(())?;
+        (lowering.assemble(routine, start) <= room && lowering.fix_up(start)).then_some(())?;
         // It is no shorter, since its length tells how much to free.
         let mut bytes = lowering.bytes().to_vec();
         bytes.resize(bytes.len().max(old.len.into()), TRAP_BYTE);
@@ -268,14 +268,14 @@ impl CodeMemory {
                 }
             };
             let start = block.start;
-            if !lowering.link(start.get()) {
+            if !lowering.fix_up(start.get()) {
                 // A branch does not reach from here. Code that does may be longer.
                 len = lowering.assemble(routine, start.get());
                 if len > block.len as usize {
                     self.heap_mut(arena).give_back(block);
                     continue;
                 }
-                assert!(lowering.link(start.get()), "code reaches from where it was made for");
+                assert!(lowering.fix_up(start.get()), "code reaches from where it was made for");
             }
             // If it came out shorter it is padded, since its length tells how much to free.
             let mut bytes = lowering.bytes().to_vec();

@@ -60,10 +60,10 @@ impl<'a> WriteScope<'a> {
     }
 
     #[inline]
-    pub(super) fn store_word(&mut self, word: u32) {
+    pub(super) fn store_patch(&mut self, word: u32) {
         let at = self.range.start;
         // SAFETY: as for `write`.
-        unsafe { self.mapping(at, size_of_val(&word)).store_word(at, word) }
+        unsafe { self.mapping(at, size_of_val(&word)).store_patch(at, word) }
     }
 
     pub(super) fn fill_with_traps(&mut self) {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use super::CodeMemory;
 use crate::os::{Host, Os};
 use crate::stubs::dispatch::Route;
-use crate::stubs::plan::{Given, Otherwise, Plan, Routine};
+use crate::stubs::plan::{OperandSource, Otherwise, Plan, Routine};
 use crate::types::address::ExecAddr;
 use crate::types::error::Error;
 use crate::types::unwind_info::UnwindInfo;
@@ -57,10 +57,10 @@ impl CodeMemory {
 
     pub(super) fn name_routine(&mut self, code: Range<ExecAddr>, routine: &Routine<'_>) {
         let name = match routine {
-            Routine::MissEntry { .. } | Routine::Handler { given: Given::ByMiss, .. } => {
+            Routine::MissEntry { .. } | Routine::Handler { given: OperandSource::ByMiss, .. } => {
                 "picache::miss"
             }
-            Routine::Handler { given: Given::InRecord, .. } => "picache::hashed",
+            Routine::Handler { given: OperandSource::InRecord, .. } => "picache::hashed",
             Routine::Thunk { .. } => "picache::entry",
             Routine::Stub { plan, .. } => stub_kind(plan),
             // It is part of a function of the VM's.

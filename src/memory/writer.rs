@@ -75,7 +75,7 @@ impl Patch {
         // SAFETY: the caller vouches for the place, which is aligned as the code is.
         unsafe {
             match &self.change {
-                Change::Word(word) => Host::store_word(WritableAddr::new(writable), *word),
+                Change::Word(word) => Host::store_patch(WritableAddr::new(writable), *word),
                 Change::Bytes(bytes) => writable.copy_from(bytes.as_ptr(), bytes.len()),
             }
         }

@@ -13,7 +13,7 @@ use crate::os::{Host, Os};
 use crate::runtime::{self, FamilyCore};
 use crate::stubs::action::Exit;
 use crate::stubs::eval::{self, Keyed};
-use crate::stubs::plan::{Given, Layout, Origin, Otherwise, Plan};
+use crate::stubs::plan::{Layout, OperandSource, Origin, Otherwise, Plan};
 use crate::stubs::run;
 use crate::stubs::table::Payload;
 use crate::sync::Ordering;
@@ -121,7 +121,7 @@ fn arrive(exit: Exit, floor: Stage) -> Exit {
     exit
 }
 
-fn arrive_at_handler(address: u64, given: Given, floor: Stage) {
+fn arrive_at_handler(address: u64, given: OperandSource, floor: Stage) {
     let code = fetch(address, floor);
     if code.program(address) != Some(&Program::Handler(given)) {
         fault(address, &code);
@@ -185,8 +185,8 @@ impl Call<'_> {
             let exit = eval::dispatch(layout, plan, tables, receiver, &HostMemory::new())?;
             if exit.callee().is_none() && tables.iter().any(|table| table.payload == Payload::Mixed)
             {
-                let entry = layout.handlers.get(exit.handler).1.get(Given::InRecord);
-                arrive_at_handler(entry, Given::InRecord, Stage::Settled);
+                let entry = layout.handlers.get(exit.handler).1.get(OperandSource::InRecord);
+                arrive_at_handler(entry, OperandSource::InRecord, Stage::Settled);
             }
             Some(exit)
         }
@@ -222,10 +222,11 @@ impl Call<'_> {
         let (program, entries) = layout.handlers.get(answer.handler);
         let left = |(register, value): (u8, u64)| frame.registers[usize::from(register)] == value;
         let is_carried_out = if program.touches_memory() {
-            arrive_at_handler(frame.resume, Given::ByMiss, Stage::Flushed);
+            arrive_at_handler(frame.resume, OperandSource::ByMiss, Stage::Flushed);
             let handover = abi::hand_over(&layout.registers, answer);
             handover.registers.into_iter().flatten().all(left)
-                && (frame.resume, frame.key) == (entries.get(Given::ByMiss), handover.parked)
+                && (frame.resume, frame.key)
+                    == (entries.get(OperandSource::ByMiss), handover.parked)
         } else {
             let before = |register| before[usize::from(register)];
             // SAFETY: the program makes no load or store.

@@ -35,7 +35,7 @@ pub type InUse<'a, M> = (&'a M, Vec<Range<ExecAddr>>);
 
 /// What the VM allows us to ask of the host.
 #[derive(Clone, Copy, Debug)]
-pub struct Options {
+pub struct HostOptions {
     /// Code memory may be backed by a file, and need not be anonymous.
     pub files: bool,
     /// Off when the VM has one thread.
@@ -88,17 +88,17 @@ pub trait Os: Sized + Send {
     /// No machine code runs, nothing may spin, and all that is made is paid for in every run.
     const IS_MODEL: bool = false;
 
-    fn open(options: Options) -> Result<Self, Error>;
+    fn open(options: HostOptions) -> Result<Self, Error>;
     fn page_size(&self) -> u64;
     /// Maps `wanted` bytes, or as few as `needed` if the address space is crowded.
     fn map(&self, needed: u64, wanted: u64, placement: Placement) -> Result<Self::Mapping, Error>;
 
     /// Lets the model switch threads at an operation that it cannot otherwise see.
     #[inline]
-    fn step() {}
+    fn let_model_switch() {}
 
     /// Returns once every thread has dropped the instructions that it had fetched.
-    fn barrier(options: Options) -> Result<(), Error>;
+    fn barrier(options: HostOptions) -> Result<(), Error>;
     /// Makes earlier writes to the VM's own code visible to instruction fetch.
     ///
     /// # Safety
@@ -108,7 +108,7 @@ pub trait Os: Sized + Send {
     ///
     /// # Safety
     /// The four bytes may be written, and are aligned as the ISA needs.
-    unsafe fn store_word(at: WritableAddr, word: u32);
+    unsafe fn store_patch(at: WritableAddr, word: u32);
 
     /// Runs a miss so that `errno` is kept, and its stack overflows first or not at all.
     #[inline(always)]
@@ -191,7 +191,7 @@ pub trait CodeMapping: Send + Sync {
         unsafe { self.write(at, bytes) }
     }
     unsafe fn fill(&self, range: Range<ExecAddr>, byte: u8);
-    unsafe fn store_word(&self, at: ExecAddr, word: u32);
+    unsafe fn store_patch(&self, at: ExecAddr, word: u32);
     fn flush(&self, range: Range<ExecAddr>);
     /// Makes the pages below `_end` ready to hold code. This seldom makes a system call.
     fn prepare_up_to(&self, _end: ExecAddr) -> Result<(), Error> {

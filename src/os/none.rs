@@ -4,7 +4,7 @@ use std::ops::Range;
 pub use std::sync;
 use std::sync::atomic::AtomicU8;
 
-use super::{CodeMapping, DataMapping, Options, Os, Placement};
+use super::{CodeMapping, DataMapping, HostOptions, Os, Placement};
 use crate::arch::Abi;
 use crate::types::address::{ExecAddr, WritableAddr};
 use crate::types::error::Error;
@@ -25,7 +25,7 @@ impl Os for Host {
     #[cfg(backend = "none")]
     const ABI: &'static Abi = &crate::arch::host::abi::NUMBERED;
 
-    fn open(_: Options) -> Result<Host, Error> {
+    fn open(_: HostOptions) -> Result<Host, Error> {
         Err(Error::UnsupportedPlatform)
     }
 
@@ -37,7 +37,7 @@ impl Os for Host {
         match *self {}
     }
 
-    fn barrier(_: Options) -> Result<(), Error> {
+    fn barrier(_: HostOptions) -> Result<(), Error> {
         unreachable!("{NOT_OPEN}")
     }
 
@@ -45,7 +45,7 @@ impl Os for Host {
         unreachable!("{NOT_OPEN}")
     }
 
-    unsafe fn store_word(_: WritableAddr, _: u32) {
+    unsafe fn store_patch(_: WritableAddr, _: u32) {
         unreachable!("{NOT_OPEN}")
     }
 
@@ -70,7 +70,7 @@ impl CodeMapping for Mapping {
     fn read(&self, _: ExecAddr, _: &mut [u8]) {}
     unsafe fn write(&self, _: ExecAddr, _: &[u8]) {}
     unsafe fn fill(&self, _: Range<ExecAddr>, _: u8) {}
-    unsafe fn store_word(&self, _: ExecAddr, _: u32) {}
+    unsafe fn store_patch(&self, _: ExecAddr, _: u32) {}
     fn flush(&self, _: Range<ExecAddr>) {}
 
     unsafe fn discard(&self, _: Range<ExecAddr>) -> bool {

@@ -6,11 +6,11 @@ use super::view;
 use crate::os::{Host, Os};
 use crate::stubs::action::HandlerId;
 use crate::stubs::key::Keys;
-use crate::stubs::plan::Guard;
+use crate::stubs::plan::CachedCase;
 use crate::sync::{AtomicPtr, Ordering};
 
 /// It has no action, so a search goes on past it.
-static TOMBSTONE: Guard = view::lead(0, 0);
+static TOMBSTONE: CachedCase = view::lead(0, 0);
 
 /// `picache_table`. A search walks from a key's home to a null bucket, and there always is one.
 #[repr(C)]
@@ -18,9 +18,9 @@ pub struct Buckets {
     multipliers: [u64; 2],
     shift: u32,
     mask: u32,
-    first: NonNull<AtomicPtr<Guard>>,
+    first: NonNull<AtomicPtr<CachedCase>>,
     /// Owns what `first` points to. Readers know nothing from here on.
-    all: Vec<AtomicPtr<Guard>>,
+    all: Vec<AtomicPtr<CachedCase>>,
 }
 
 // SAFETY: `first` only points into `all`, which is made of atomics.
@@ -32,9 +32,9 @@ impl Buckets {
     /// There are a power of two of `answers`, from 2 to 2³², and each is where a search would find it.
     pub fn new<'a>(
         multipliers: [u64; 2],
-        answers: impl Iterator<Item = Option<&'a Guard>>,
+        answers: impl Iterator<Item = Option<&'a CachedCase>>,
     ) -> Buckets {
-        let bucket = |answer: Option<&Guard>| {
+        let bucket = |answer: Option<&CachedCase>| {
             AtomicPtr::new(answer.map_or(ptr::null(), ptr::from_ref).cast_mut())
         };
         let all = Vec::from_iter(answers.map(bucket));
@@ -60,7 +60,7 @@ impl Buckets {
 
     /// For the one writer.
     #[inline]
-    pub fn fill(&self, index: usize, case: &Guard) {
+    pub fn fill(&self, index: usize, case: &CachedCase) {
         self.all[index].store(ptr::from_ref(case).cast_mut(), Ordering::Release);
     }
 
@@ -93,11 +93,11 @@ impl TableCell {
     /// # Safety
     /// The buckets and answers that the cell has led to are not freed while the result is in use.
     #[inline(always)]
-    pub unsafe fn find<'a>(&self, key: Keys) -> Option<&'a Guard> {
+    pub unsafe fn find<'a>(&self, key: Keys) -> Option<&'a CachedCase> {
         // SAFETY: the caller keeps all of it allocated, and an index is at most the mask.
         unsafe {
             let buckets = &*self.0.load(Ordering::Acquire);
-            Host::step();
+            Host::let_model_switch();
             let mut index = buckets.home(key);
             loop {
                 let case = buckets.first.add(index).as_ref().load(Ordering::Acquire).as_ref()?;

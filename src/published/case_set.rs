@@ -8,15 +8,15 @@ use std::sync::Arc;
 use rustc_hash::FxBuildHasher;
 
 use super::shared_view::SharedView;
-use super::{Slots, View, view};
+use super::{StubTable, View, view};
 use crate::stubs::action::{Exit, HandlerId, MIXER};
 use crate::stubs::dispatch::Route;
 use crate::stubs::key::Keys;
-use crate::stubs::plan::{Counter, Guard, Otherwise, Plan};
+use crate::stubs::plan::{CachedCase, Counter, Otherwise, Plan};
 use crate::types::interner::Digest;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum SetKind {
     /// Every case is a guard, and anything else misses.
     Chain,
     /// `exit`, the answer for `key`, serves every receiver. Cases are receivers being counted.
@@ -28,7 +28,7 @@ pub enum Kind {
 /// The parts that most sets leave as they are in [`PLAIN`], and then do not store.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Extras {
-    pub kind: Kind,
+    pub kind: SetKind,
     /// This many cases come first, in the order that the VM asked for. The rest are sorted by key,
     /// so that sites share a stub whatever order they met their receivers in.
     pub hot: u8,
@@ -41,11 +41,11 @@ pub struct Extras {
     /// Zero, or the address of the selector's table: for a site its cell, for a stub one generation.
     pub table: u64,
     /// The tables that a stub has baked in. A site has none.
-    pub slots: Vec<Arc<Slots>>,
+    pub slots: Vec<Arc<StubTable>>,
 }
 
 pub static PLAIN: Extras = Extras {
-    kind: Kind::Chain,
+    kind: SetKind::Chain,
     hot: 0,
     unguarded: 0,
     tokens: Vec::new(),
@@ -59,7 +59,7 @@ pub static PLAIN: Extras = Extras {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cases<'a> {
     pub selector: u64,
-    pub list: &'a [Guard],
+    pub list: &'a [CachedCase],
     /// `None` for [`PLAIN`].
     pub extras: Option<&'a Extras>,
 }
@@ -68,8 +68,8 @@ impl<'a> Cases<'a> {
     pub const UNLINKED: Cases<'static> = Cases { selector: 0, list: &[], extras: None };
 
     #[inline]
-    pub fn kind(self) -> Kind {
-        if let Some(extras) = self.extras { extras.kind } else { Kind::Chain }
+    pub fn kind(self) -> SetKind {
+        if let Some(extras) = self.extras { extras.kind } else { SetKind::Chain }
     }
 
     #[inline]
@@ -102,13 +102,15 @@ impl<'a> Cases<'a> {
 
     /// What must come before the cases in a view, unless a peek can simply go through them all.
     #[inline(always)]
-    fn leads(self) -> [Option<Guard>; 2] {
+    fn leads(self) -> [Option<CachedCase>; 2] {
         let plan = self.plan();
         let has_one_word = || self.list.iter().all(|it| it.key.second == 0);
         let lead = match plan.otherwise {
             _ if plan.counts() => Some(view::lead(0, 0)),
             Otherwise::Miss if !self.list.is_empty() && has_one_word() => None,
-            Otherwise::Exit(exit) => return [view::BOUND, Guard { exit, ..view::BOUND }].map(Some),
+            Otherwise::Exit(exit) => {
+                return [view::BOUND, CachedCase { exit, ..view::BOUND }].map(Some);
+            }
             Otherwise::Megamorphic(Route::FixedKey(_)) => Some(view::lead(0, 0)),
             _ => Some(view::lead(plan.guards.len(), self.table().unwrap_or(0))),
         };
@@ -119,8 +121,8 @@ impl<'a> Cases<'a> {
     #[inline(always)]
     pub fn digests(self) -> [Digest; 2] {
         #[inline(always)]
-        fn with_cases(mut digest: Digest, cases: &[Guard]) -> Digest {
-            for &Guard { key, exit, counter } in cases {
+        fn with_cases(mut digest: Digest, cases: &[CachedCase]) -> Digest {
+            for &CachedCase { key, exit, counter } in cases {
                 let rest = exit.digest() ^ counter.map_or(0, Counter::get);
                 digest = digest.with(key.first).with(rest ^ key.second.wrapping_mul(MIXER));
             }
@@ -153,8 +155,8 @@ impl<'a> Cases<'a> {
     #[inline]
     pub fn binding(self) -> Option<(Keys, Exit)> {
         match self.extras?.kind {
-            Kind::Bound { key, exit } => Some((key, exit)),
-            Kind::Chain | Kind::Megamorphic => None,
+            SetKind::Bound { key, exit } => Some((key, exit)),
+            SetKind::Chain | SetKind::Megamorphic => None,
         }
     }
 
@@ -194,7 +196,7 @@ impl CaseSet {
     pub fn new(cases: Cases<'_>, digests: [Digest; 2]) -> CaseSet {
         let extras = cases.extras.cloned().map(Box::new);
         let header = Header { digests, selector: cases.selector, extras };
-        let leads: &[Guard] = match cases.leads() {
+        let leads: &[CachedCase] = match cases.leads() {
             [Some(first), Some(second)] => &[first, second],
             [Some(only), None] => &[only],
             [None, _] => &[],

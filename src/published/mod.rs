@@ -7,6 +7,6 @@ mod slots;
 mod view;
 
 pub use buckets::{Buckets, TableCell};
-pub use case_set::{CaseSet, Cases, Extras, Kind, PLAIN};
-pub use slots::Slots;
+pub use case_set::{CaseSet, Cases, Extras, PLAIN, SetKind};
+pub use slots::StubTable;
 pub use view::View;

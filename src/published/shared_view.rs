@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering, fence};
 use memoffset::offset_of;
 
 use super::view::{self, View};
-use crate::stubs::plan::Guard;
+use crate::stubs::plan::CachedCase;
 
 /// The start of the allocation. The view's cases follow it.
 #[repr(C)]
@@ -36,7 +36,7 @@ impl<T> SharedView<T> {
     const CASES: usize = Self::VIEW + View::CASES;
 
     /// Makes a view whose cases are `leads` followed by `cases`. A view must have at least one.
-    pub fn new(data: T, leads: &[Guard], cases: &[Guard]) -> SharedView<T> {
+    pub fn new(data: T, leads: &[CachedCase], cases: &[CachedCase]) -> SharedView<T> {
         let count = leads.len() + cases.len();
         assert!(count > 0, "a peek always reads the first case");
         let layout = Self::layout(count);
@@ -49,7 +49,7 @@ impl<T> SharedView<T> {
         unsafe {
             let view = view::Header::new(count);
             start.write(Start { references: AtomicUsize::new(1), data, view });
-            let first = start.byte_add(Self::CASES).cast::<Guard>();
+            let first = start.byte_add(Self::CASES).cast::<CachedCase>();
             first.as_ptr().copy_from_nonoverlapping(leads.as_ptr(), leads.len());
             first.add(leads.len()).as_ptr().copy_from_nonoverlapping(cases.as_ptr(), cases.len());
         }
@@ -79,7 +79,7 @@ impl<T> SharedView<T> {
 
     /// All of the view's cases, with the leads.
     #[inline]
-    pub fn cases(&self) -> &[Guard] {
+    pub fn cases(&self) -> &[CachedCase] {
         // SAFETY: `new` wrote this many cases there, and they never change.
         unsafe {
             let first = self.0.byte_add(Self::CASES).cast();
@@ -100,7 +100,7 @@ impl<T> SharedView<T> {
 
     #[inline]
     fn layout(count: usize) -> Layout {
-        let size = size_of::<Start<T>>() + count * size_of::<Guard>();
+        let size = size_of::<Start<T>>() + count * size_of::<CachedCase>();
         Layout::from_size_align(size, align_of::<Start<T>>()).expect("a view has few cases")
     }
 }
@@ -138,8 +138,8 @@ mod tests {
     use super::*;
     use crate::stubs::action::Exit;
 
-    fn case(key: u64) -> Guard {
-        Guard { key: key.into(), exit: Exit::constant(10 * key), counter: None }
+    fn case(key: u64) -> CachedCase {
+        CachedCase { key: key.into(), exit: Exit::constant(10 * key), counter: None }
     }
 
     /// Data of any size and alignment must leave the cases where a peek looks for them.

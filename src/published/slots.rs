@@ -10,18 +10,18 @@ use crate::sync::{AtomicU64, Ordering};
 
 const _: () = assert!(Host::IS_MODEL || size_of::<AtomicU64>() == 8);
 
-pub struct Slots {
+pub struct StubTable {
     probe: Probe,
     words: Vec<AtomicU64>,
 }
 
-impl Slots {
+impl StubTable {
     /// `entries` are keys with their values. `None` if they cannot be [arranged](arrange).
-    pub fn new(entries: &[(Keys, u64)], needs: Needs) -> Option<Slots> {
+    pub fn new(entries: &[(Keys, u64)], needs: Needs) -> Option<StubTable> {
         let (probe, words) = arrange(entries, needs)?;
         let mut words: Vec<_> = words.into_iter().map(AtomicU64::new).collect();
         words.shrink_to_fit();
-        Some(Slots { probe: Probe { slots: words.as_ptr() as u64, ..probe }, words })
+        Some(StubTable { probe: Probe { slots: words.as_ptr() as u64, ..probe }, words })
     }
 
     #[inline]
@@ -34,7 +34,7 @@ impl Slots {
     }
 
     pub fn heap_bytes(&self) -> usize {
-        size_of::<Slots>() + 8 * self.words.len()
+        size_of::<StubTable>() + 8 * self.words.len()
     }
 
     /// For the one writer.
@@ -73,15 +73,15 @@ impl Slots {
 }
 
 /// By identity.
-impl PartialEq for Slots {
-    fn eq(&self, other: &Slots) -> bool {
+impl PartialEq for StubTable {
+    fn eq(&self, other: &StubTable) -> bool {
         std::ptr::eq(self, other)
     }
 }
 
-impl Eq for Slots {}
+impl Eq for StubTable {}
 
-impl fmt::Debug for Slots {
+impl fmt::Debug for StubTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.probe.fmt(f)
     }

@@ -9,10 +9,12 @@ use super::TableCell;
 use crate::os::{Host, Os};
 use crate::stubs::action::{Exit, HandlerId};
 use crate::stubs::key::Keys;
-use crate::stubs::plan::Guard;
+use crate::stubs::plan::CachedCase;
 
 const _: () = assert!(
-    size_of::<Guard>() == 48 && offset_of!(Guard, exit) == 16 && offset_of!(Exit, words) == 8
+    size_of::<CachedCase>() == 48
+        && offset_of!(CachedCase, exit) == 16
+        && offset_of!(Exit, words) == 8
 );
 
 /// So many cases are compared with no loop.
@@ -22,7 +24,7 @@ const UNROLLED: usize = 4;
 #[repr(C)]
 pub struct Header {
     count: usize,
-    cases: [Guard; 0],
+    cases: [CachedCase; 0],
 }
 
 impl Header {
@@ -43,13 +45,14 @@ pub struct View(pub NonNull<Header>);
 
 /// Stands first in a view that is not simply its cases. `scanned` of them follow it, and then comes
 /// the table whose cell is at `table`, unless that is zero.
-pub const fn lead(scanned: usize, table: u64) -> Guard {
+pub const fn lead(scanned: usize, table: u64) -> CachedCase {
     let exit = Exit { handler: HandlerId::NONE, offset: scanned as i32, words: [table, 0] };
-    Guard { key: Keys { first: 0, second: 0 }, exit, counter: None }
+    CachedCase { key: Keys { first: 0, second: 0 }, exit, counter: None }
 }
 
 /// Stands first in a bound site's view. The case that follows it is for every key.
-pub const BOUND: Guard = Guard { exit: Exit { offset: -1, ..lead(0, 0).exit }, ..lead(0, 0) };
+pub const BOUND: CachedCase =
+    CachedCase { exit: Exit { offset: -1, ..lead(0, 0).exit }, ..lead(0, 0) };
 
 impl View {
     pub const CASES: usize = offset_of!(Header, cases);
@@ -59,9 +62,9 @@ impl View {
     /// # Safety
     /// The view, and any table that it leads to, is not reclaimed while the result is in use.
     #[inline(always)]
-    pub unsafe fn peek<'a>(self, key: Keys) -> Option<&'a Guard> {
+    pub unsafe fn peek<'a>(self, key: Keys) -> Option<&'a CachedCase> {
         // The model may switch threads between the load of a pointer and its use.
-        Host::step();
+        Host::let_model_switch();
         // SAFETY: a view has `count` cases, at least one, and a lead counts only those that follow it.
         unsafe {
             let first = self.case(0);
@@ -88,7 +91,7 @@ impl View {
     /// # Safety
     /// As for [`peek`](Self::peek), and the view has no lead.
     #[inline(always)]
-    unsafe fn search_after_first<'a>(self, key: u64) -> Option<&'a Guard> {
+    unsafe fn search_after_first<'a>(self, key: u64) -> Option<&'a CachedCase> {
         // SAFETY: no index reaches `count`.
         unsafe {
             let count = self.0.as_ref().count;
@@ -126,7 +129,7 @@ impl View {
     /// # Safety
     /// The view has that case, and is not reclaimed while the result is in use.
     #[inline(always)]
-    unsafe fn case<'a>(self, index: usize) -> &'a Guard {
+    unsafe fn case<'a>(self, index: usize) -> &'a CachedCase {
         // SAFETY: the caller vouches for it.
         unsafe { self.0.byte_add(View::CASES).cast().add(index).as_ref() }
     }

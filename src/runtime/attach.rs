@@ -8,12 +8,14 @@ use super::relink::Relink;
 use super::shard::Editor;
 use crate::arch::Branch;
 use crate::arch::host::site::{self, BRANCH_BYTES, THUNK_BYTES};
-use crate::cache::Cell;
-use crate::link::{Destination, LinkRef, LinkView, SlotView, StubView, Target, Way};
+use crate::cache::SiteCell;
+use crate::link::{
+    Destination, PatchPointKind, PatchPointRef, PatchPointView, SlotView, StubView, Target,
+};
 use crate::memory::{Block, CodeWriter};
 use crate::types::address::ExecAddr;
 use crate::types::error::Error;
-use crate::types::id::{LinkId, ShardId, SiteSlot};
+use crate::types::id::{PatchPointId, ShardId, SiteIndex};
 use crate::types::profile::Profile;
 
 /// Whose memory a branch is in.
@@ -54,7 +56,7 @@ pub type Bytes = (ExecAddr, Option<Vec<u8>>);
 
 /// A link and the code behind it, for a dump.
 pub struct Listing {
-    pub link: LinkView,
+    pub link: PatchPointView,
     pub destination: Destination,
     pub stub: Option<StubView>,
     /// The VM's branch, the thunk and the stub, where there is one.
@@ -72,7 +74,7 @@ impl FamilyCore {
         engine: &EngineCore,
         address: ExecAddr,
         home: &Home,
-    ) -> Option<(Branch, ExecAddr, Option<Way>)> {
+    ) -> Option<(Branch, ExecAddr, Option<PatchPointKind>)> {
         // SAFETY: each read is of an instruction that those before show to be part of the branch.
         let read = |at, bytes: &mut [u8]| unsafe { home.read(engine, at, bytes) };
         let mut bytes = [0; BRANCH_BYTES];
@@ -80,7 +82,7 @@ impl FamilyCore {
             .then(|| read(address, &mut bytes))??;
         if let Some(branch) = site::decode(&bytes) {
             // A bare jump leaves nothing that names its site.
-            let way = (branch == Branch::Call).then_some(Way::Call);
+            let way = (branch == Branch::Call).then_some(PatchPointKind::Call);
             return Some((branch, address + BRANCH_BYTES as u64, way));
         }
         let expected = self.origin_load();
@@ -90,7 +92,7 @@ impl FamilyCore {
         (site::decode(&bytes)? == Branch::Jump).then_some((
             Branch::Jump,
             jump + BRANCH_BYTES as u64,
-            Some(Way::Jump),
+            Some(PatchPointKind::Jump),
         ))
     }
 
@@ -101,10 +103,10 @@ impl FamilyCore {
     pub unsafe fn attach(
         &self,
         engine: &EngineCore,
-        site: &Cell,
+        site: &SiteCell,
         address: ExecAddr,
         home: &Home,
-    ) -> Result<LinkRef, Error> {
+    ) -> Result<PatchPointRef, Error> {
         let shard = ShardId { family: self.id(), number: site.shard() };
         self.edit(engine, shard.number, |editor| {
             let mut linker = engine.linker.lock();
@@ -138,11 +140,15 @@ impl FamilyCore {
             })?;
             engine.origins(end).insert(
                 end,
-                LinkRef { shard, link },
+                PatchPointRef { shard, link },
                 end - address > BRANCH_BYTES as u64,
             );
             if let Some(thunk) = links.get(link).filter(|_| !in_place) {
-                engine.origins(thunk.origin).insert(thunk.origin, LinkRef { shard, link }, false);
+                engine.origins(thunk.origin).insert(
+                    thunk.origin,
+                    PatchPointRef { shard, link },
+                    false,
+                );
             }
             drop(linker);
             editor.reconcile(site.slot(), link, Relink::Replace);
@@ -155,12 +161,12 @@ impl FamilyCore {
                         .lead_to_thunk(family, link, (branch, writer), || engine.linker.lock())
                 };
             }
-            Ok(LinkRef { shard, link })
+            Ok(PatchPointRef { shard, link })
         })
     }
 
     /// The site's entry, ready to be called.
-    pub fn entry(&self, engine: &EngineCore, site: &Cell) -> Result<ExecAddr, Error> {
+    pub fn entry(&self, engine: &EngineCore, site: &SiteCell) -> Result<ExecAddr, Error> {
         let (shard, site) = (ShardId { family: self.id(), number: site.shard() }, site.slot());
         let (thunk, written) = self.edit(engine, shard.number, |editor| {
             engine.patching()?;
@@ -172,7 +178,7 @@ impl FamilyCore {
                     let link =
                         editor.shard.links.add_thunk(&mut linker, &self.linkage, site, None)?;
                     let origin = editor.link(link).origin;
-                    engine.origins(origin).insert(origin, LinkRef { shard, link }, false);
+                    engine.origins(origin).insert(origin, PatchPointRef { shard, link }, false);
                     drop(linker);
                     editor.reconcile(site, link, Relink::Replace);
                     link
@@ -187,12 +193,12 @@ impl FamilyCore {
     }
 
     /// Detaches the link if it is still attached, and forgets it.
-    pub fn drop_link(&self, engine: &EngineCore, LinkRef { shard, link }: LinkRef) {
+    pub fn drop_link(&self, engine: &EngineCore, PatchPointRef { shard, link }: PatchPointRef) {
         let _writer = self.edit(engine, shard.number, |editor| editor.remove_link(link));
     }
 
     /// The VM has dropped its handle. The cell is not borrowed, since a reclaim may free it before this returns.
-    pub fn drop_site(&self, engine: &EngineCore, shard: u8, slot: SiteSlot) {
+    pub fn drop_site(&self, engine: &EngineCore, shard: u8, slot: SiteIndex) {
         self.edit(engine, shard, |editor| {
             editor.shard.cache.drop_handle(slot);
             match editor.shard.links.entry_of(slot) {
@@ -206,7 +212,7 @@ impl FamilyCore {
     pub fn describe(
         &self,
         engine: &EngineCore,
-        site: &Cell,
+        site: &SiteCell,
     ) -> (u64, Profile, Vec<Listing>, Vec<(SlotView, Bytes)>) {
         let shard = self.shard(site.shard()).lock();
         let read = |range: Range<ExecAddr>| {
@@ -215,7 +221,7 @@ impl FamilyCore {
                 engine.arenas.containing(range.start).map(|it| it.read(range.start, &mut bytes));
             (range.start, was_read.and(Some(bytes)))
         };
-        let list = |(id, link): (LinkId, LinkView)| {
+        let list = |(id, link): (PatchPointId, PatchPointView)| {
             let destination = shard.links.destination(id);
             let branch = link.branch_end.map(|end| end - BRANCH_BYTES as u64..end);
             let thunk = link.thunk.map(|start| start..start + THUNK_BYTES as u64);
@@ -234,7 +240,7 @@ impl FamilyCore {
         };
         let site = site.slot();
         (
-            shard.cache.asker(site).selector,
+            shard.cache.miss_site(site).selector,
             shard.cache.profile(site, 0),
             shard.links.of(site).map(list).collect(),
             shard.slots.of(site).map(list_slot).collect(),
@@ -245,7 +251,7 @@ impl FamilyCore {
 impl EngineCore {
     /// Detaches the calls and gates in a block of the VM's, and retires it.
     pub fn drop_code(&self, block: Block) {
-        for (Range { end, .. }, LinkRef { shard, link }) in self.attached_in(block.range()) {
+        for (Range { end, .. }, PatchPointRef { shard, link }) in self.attached_in(block.range()) {
             let Some(family) = self.find_family_with(shard) else { continue };
             family.edit(self, shard.number, |editor| {
                 // Its attachment may have been dropped meanwhile, and its id used again.
@@ -260,20 +266,22 @@ impl EngineCore {
 }
 
 impl Editor<'_> {
-    fn link(&self, link: LinkId) -> LinkView {
+    fn link(&self, link: PatchPointId) -> PatchPointView {
         self.shard.links.get(link).expect("a link that has not been removed")
     }
 
     /// Makes the last write to the link's word, which sends later calls to the resolver. Only then
     /// is its address free for other uses.
-    fn detach(&mut self, link: LinkId) {
-        let LinkView { site: Some(site), origin, branch_end, .. } = self.link(link) else { return };
+    fn detach(&mut self, link: PatchPointId) {
+        let PatchPointView { site: Some(site), origin, branch_end, .. } = self.link(link) else {
+            return;
+        };
         self.point(link, Target::MissEntry, false);
         let (engine, mut linker) = (self.engine, self.engine.linker.lock());
         self.shard.links.detach(&mut linker, &self.family.linkage, link);
         let now = engine.garbage.clock.note_edit();
-        let asker = self.shard.cache.asker(site);
-        engine.origins(origin).detach(self.family.id(), origin, asker, now, &engine.garbage);
+        let miss_site = self.shard.cache.miss_site(site);
+        engine.origins(origin).detach(self.family.id(), origin, miss_site, now, &engine.garbage);
         if let Some(end) = branch_end.filter(|&end| end != origin) {
             engine.origins(end).remove(end);
         }
@@ -281,7 +289,7 @@ impl Editor<'_> {
         self.free_site_if_unused(site);
     }
 
-    pub fn remove_link(&mut self, link: LinkId) -> Option<CodeWriter> {
+    pub fn remove_link(&mut self, link: PatchPointId) -> Option<CodeWriter> {
         self.detach(link);
         self.shard.links.remove(link)
     }

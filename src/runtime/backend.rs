@@ -12,28 +12,30 @@ use super::relink::Relink;
 use super::relocate::Renamed;
 use super::shard::Editor;
 use crate::arch::MissCallback;
-use crate::link::{Linkage, Linker};
+use crate::link::{CodeHeap, FamilyCode};
 use crate::memory::{CodeMemory, Forking, Tools};
 use crate::os::{self, Host, Os};
-use crate::stubs::handlers::Entries;
-use crate::stubs::program::Program;
+use crate::stubs::handlers::HandlerCode;
+use crate::stubs::program::CheckedProgram;
 use crate::sync::{Garbage, Tick};
 use crate::types::error::Error;
-use crate::types::id::{LinkId, SiteSlot};
+use crate::types::id::{PatchPointId, SiteIndex};
 use crate::types::watch::WatchState;
 use crate::types::words::Words;
 
-type OpenMemory = fn(os::Options, &Tools, usize, Arc<Garbage>) -> Result<CodeMemory, Error>;
+type OpenMemory = fn(os::HostOptions, &Tools, usize, Arc<Garbage>) -> Result<CodeMemory, Error>;
 
 pub struct Backend {
     pub(super) open_memory: OpenMemory,
-    pub(super) reconcile: fn(&mut Editor<'_>, SiteSlot, LinkId, Relink) -> Option<LinkId>,
-    pub(super) reconcile_slots: fn(&mut Editor<'_>, SiteSlot),
+    pub(super) reconcile:
+        fn(&mut Editor<'_>, SiteIndex, PatchPointId, Relink) -> Option<PatchPointId>,
+    pub(super) reconcile_slots: fn(&mut Editor<'_>, SiteIndex),
     pub(super) relocate: unsafe fn(&mut Editor<'_>, &mut Words, &mut Renamed),
-    pub(super) make_handler: fn(&mut Linker, &Linkage, &Program) -> Result<Entries, Error>,
+    pub(super) make_handler:
+        fn(&mut CodeHeap, &FamilyCode, &CheckedProgram) -> Result<HandlerCode, Error>,
     pub(super) miss: MissCallback,
-    pub(super) remove_entry: fn(&mut Editor<'_>, LinkId),
-    pub(super) fire: fn(&mut Linker, &WatchState) -> bool,
+    pub(super) remove_entry: fn(&mut Editor<'_>, PatchPointId),
+    pub(super) fire: fn(&mut CodeHeap, &WatchState) -> bool,
     pub(super) reclaim_in_shard: fn(&mut Editor<'_>, Tick),
     pub(super) reclaim: unsafe fn(&EngineCore, Tick),
     pub(super) free_families: unsafe fn(&EngineCore, &[Arc<FamilyCore>]),
@@ -56,10 +58,10 @@ pub static MACHINE_CODE: Backend = Backend {
     reconcile_slots: |editor, site| editor.reconcile_slots(site),
     // SAFETY: its caller's promise is the same.
     relocate: |editor, words, renamed| unsafe { editor.relocate_code(words, renamed) },
-    make_handler: Linker::make_handler,
+    make_handler: CodeHeap::make_handler,
     miss: miss::from_machine_code,
     remove_entry: |editor, entry| drop(editor.remove_link(entry)),
-    fire: Linker::fire,
+    fire: CodeHeap::fire,
     reclaim_in_shard: |editor, epoch| {
         editor.shard.links.reclaim(|| editor.engine.linker.lock());
         for slot in editor.shard.slots.reclaim(epoch) {

@@ -12,10 +12,10 @@ use super::family::{FamilyCore, FamilyState};
 use super::fork;
 use super::shard::Shard;
 use super::worklist::{Part, PartRef, Worklist};
-use crate::link::{LinkRef, Linker, ORIGIN_STRIPES, Origins, STUB_STRIPES, SlotMap, Stubs};
+use crate::link::{CodeHeap, ORIGIN_STRIPES, Origins, PatchPointRef, STUB_STRIPES, SlotMap, Stubs};
 use crate::memory::{Arenas, Block, CodeMemory, Spacing, Tools, WriteScope};
 use crate::os::{self, Host, Os};
-use crate::sync::{Garbage, Guard, Lock, Tick};
+use crate::sync::{Garbage, Lock, Locked, Tick};
 use crate::types::address::ExecAddr;
 use crate::types::error::Error;
 use crate::types::event::Event;
@@ -27,7 +27,7 @@ pub struct EngineOptions {
     pub budget: usize,
     pub tools: Tools,
     pub hook: Option<Hook>,
-    pub host: os::Options,
+    pub host: os::HostOptions,
 }
 
 pub struct EngineCore {
@@ -36,10 +36,10 @@ pub struct EngineCore {
     stubs: [Lock<Stubs>; STUB_STRIPES],
     /// Edited only with the linker locked too, so that its holder sees all stripes at one moment.
     pub(super) origins: [Lock<Origins>; ORIGIN_STRIPES],
-    pub(super) linker: Lock<Linker>,
+    pub(super) linker: Lock<CodeHeap>,
     pub(super) worklist: Arc<Worklist>,
     pub(super) garbage: Arc<Garbage>,
-    pub(super) options: os::Options,
+    pub(super) options: os::HostOptions,
     pub(super) backend: Option<&'static Backend>,
     /// There is machine code to keep coherent.
     has_code: bool,
@@ -53,13 +53,13 @@ pub struct EngineCore {
 
 /// Every lock of an engine.
 pub(super) struct Frozen<'a> {
-    _worklist: Guard<'a, FxHashSet<PartRef>>,
-    pub linker: Guard<'a, Linker>,
-    _origins: Vec<Guard<'a, Origins>>,
-    stubs: Vec<Guard<'a, Stubs>>,
-    states: Vec<Guard<'a, FamilyState>>,
-    shards: Vec<Guard<'a, Shard>>,
-    families: Guard<'a, Families>,
+    _worklist: Locked<'a, FxHashSet<PartRef>>,
+    pub linker: Locked<'a, CodeHeap>,
+    _origins: Vec<Locked<'a, Origins>>,
+    stubs: Vec<Locked<'a, Stubs>>,
+    states: Vec<Locked<'a, FamilyState>>,
+    shards: Vec<Locked<'a, Shard>>,
+    families: Locked<'a, Families>,
 }
 
 /// By way of a vector, since `array::from_fn` is unrolled into 10 KB of code.
@@ -92,7 +92,7 @@ impl EngineCore {
                 arenas: Arc::clone(memory.arenas()),
                 slot_map: SlotMap::default(),
                 is_profiled: tools.want_names(),
-                linker: Lock::new(Linker::new(memory, Arc::clone(&garbage))),
+                linker: Lock::new(CodeHeap::new(memory, Arc::clone(&garbage))),
                 worklist: Arc::new(Worklist::new()),
                 garbage,
                 options,
@@ -126,18 +126,21 @@ impl EngineCore {
     }
 
     #[inline]
-    pub(super) fn stubs(&self, stripe: u8) -> Guard<'_, Stubs> {
+    pub(super) fn stubs(&self, stripe: u8) -> Locked<'_, Stubs> {
         self.stubs[usize::from(stripe)].lock()
     }
 
     /// The stripe for a branch that ends at `end`.
     #[inline]
-    pub(super) fn origins(&self, end: ExecAddr) -> Guard<'_, Origins> {
+    pub(super) fn origins(&self, end: ExecAddr) -> Locked<'_, Origins> {
         self.origins[Origins::stripe_for(end)].lock()
     }
 
     /// The bytes and the link of each attached branch with a byte in `range`.
-    pub(super) fn attached_in(&self, range: Range<ExecAddr>) -> Vec<(Range<ExecAddr>, LinkRef)> {
+    pub(super) fn attached_in(
+        &self,
+        range: Range<ExecAddr>,
+    ) -> Vec<(Range<ExecAddr>, PatchPointRef)> {
         let mut found = Vec::new();
         Origins::ends_overlapping(range.clone())
             .for_each(|part| found.extend(self.origins(part.start).ending_in(part)));
@@ -148,7 +151,7 @@ impl EngineCore {
     /// The answer holds for as long as the linker stays locked.
     pub(super) fn check_unattached(
         &self,
-        linker: &mut Linker,
+        linker: &mut CodeHeap,
         range: Range<ExecAddr>,
     ) -> Result<(), Error> {
         let gate = linker.gates().overlapping(range.clone()).next().map(|(start, ..)| start);

@@ -13,13 +13,14 @@ use super::shard::{Editor, Shard};
 use super::worklist::{ListedLock, Part, PartRef};
 use crate::arch::MissCallback;
 use crate::cache::{
-    Cell, Directory, Filter, History, Rules, SHARDS, SiteCache, SiteSpec, Subject, Tables, Watches,
+    Directory, FamilyRules, HashedTables, History, SHARDS, Selection, SiteCache, SiteCell,
+    SiteSpec, Subject, Watches,
 };
-use crate::link::Linkage;
+use crate::link::FamilyCode;
 use crate::stubs::action::HandlerId;
 use crate::stubs::key::{Keys, SecondWord};
 use crate::stubs::plan::Layout;
-use crate::stubs::program::Program;
+use crate::stubs::program::CheckedProgram;
 use crate::sync::{AtomicU64, Ordering, Tick};
 use crate::types::action::Answer;
 use crate::types::event::CAUSES;
@@ -33,7 +34,7 @@ pub type Resolver = Box<dyn Fn(&FamilyCore, &mut Question, Call<'_>) -> Answer +
 pub struct FamilySpec {
     pub layout: Layout,
     pub resolver: Resolver,
-    pub rules: Rules,
+    pub rules: FamilyRules,
     pub hashed_limit: usize,
 }
 
@@ -43,9 +44,9 @@ pub struct FamilyCore {
     /// First, where the trampoline looks for it.
     callback: Option<MissCallback>,
     engine: Weak<EngineCore>,
-    pub(super) linkage: Linkage,
+    pub(super) linkage: FamilyCode,
     pub(super) resolver: ResolverCell,
-    rules: Rules,
+    rules: FamilyRules,
     directory: Directory,
     /// Made in order, as they are needed.
     shards: [OnceLock<Box<ListedLock<Shard>>>; SHARDS],
@@ -61,11 +62,11 @@ pub struct FamilyCore {
 
 /// What the family's own lock protects.
 pub(super) struct FamilyState {
-    pub tables: Tables,
+    pub tables: HashedTables,
     pub history: History,
     pub watches: Watches,
     /// The handlers that the VM has added, so that the same program gets the same one again.
-    pub handler_ids: FxHashMap<Program, HandlerId>,
+    pub handler_ids: FxHashMap<CheckedProgram, HandlerId>,
     /// A sweep reads this as it starts. Sites in a later shard have only answers that follow it.
     pub shard_count: u8,
     pub by_cause: [u64; CAUSES],
@@ -92,7 +93,7 @@ impl FamilyCore {
         serial: u64,
         spec: FamilySpec,
     ) -> Arc<FamilyCore> {
-        let tables = Tables::new(
+        let tables = HashedTables::new(
             &spec.layout,
             spec.rules.second_word,
             spec.hashed_limit,
@@ -115,7 +116,7 @@ impl FamilyCore {
         Arc::new_cyclic(|this| FamilyCore {
             callback: engine.backend.map(|it| it.miss),
             engine: Arc::downgrade(engine),
-            linkage: Linkage::new(
+            linkage: FamilyCode::new(
                 id,
                 spec.layout,
                 this.as_ptr() as u64,
@@ -197,7 +198,7 @@ impl FamilyCore {
     }
 
     /// The cell lasts as long as the site.
-    pub fn create_site(&self, engine: &EngineCore, spec: &SiteSpec) -> NonNull<Cell> {
+    pub fn create_site(&self, engine: &EngineCore, spec: &SiteSpec) -> NonNull<SiteCell> {
         let number = self.turn.load(Ordering::Relaxed);
         if self.shards[usize::from(number)].get().is_none() {
             self.add_shards(engine, number);
@@ -234,15 +235,15 @@ impl FamilyCore {
         }
     }
 
-    pub fn profile(&self, site: &Cell) -> Profile {
+    pub fn profile(&self, site: &SiteCell) -> Profile {
         let shard = self.shard(site.shard()).lock();
         shard.cache.profile(site.slot(), self.invalidations.load(Ordering::Acquire))
     }
 
-    /// Keeps the answers in `filter` that are being resolved from being cached (rule 6). Returns
+    /// Keeps the answers in `selection` that are being resolved from being cached (rule 6). Returns
     /// how many invalidations there have been.
-    pub(super) fn overtake(&self, state: &mut FamilyState, filter: &Filter) -> u64 {
-        let count = state.history.record(filter);
+    pub(super) fn overtake(&self, state: &mut FamilyState, selection: &Selection) -> u64 {
+        let count = state.history.record(selection);
         self.invalidations.store(count, Ordering::Release);
         count
     }

@@ -8,8 +8,8 @@ use super::family::FamilyCore;
 use super::watch::WatchCore;
 use crate::arch::Branch;
 use crate::arch::host::site::{self, BRANCH_BYTES, GUARD_REACH};
-use crate::cache::Cell;
-use crate::link::{Gate, GateOwner, Linker, SlotRecord, check_slot_len};
+use crate::cache::SiteCell;
+use crate::link::{CodeHeap, Gate, GateOwner, SlotRecord, check_slot_len};
 use crate::types::address::ExecAddr;
 use crate::types::error::Error;
 use crate::types::id::{InlineSlotId, ShardId};
@@ -30,7 +30,7 @@ impl EngineCore {
     /// instruction at a slot's target is readable.
     unsafe fn take_gate(
         &self,
-        linker: &mut Linker,
+        linker: &mut CodeHeap,
         range: Range<ExecAddr>,
         (target, is_slot): (ExecAddr, bool),
         home: &Home,
@@ -108,7 +108,7 @@ impl FamilyCore {
     pub unsafe fn attach_slot(
         &self,
         engine: &EngineCore,
-        cell: &Cell,
+        cell: &SiteCell,
         (start, len): (ExecAddr, u64),
         fallback: ExecAddr,
         home: &Home,
@@ -127,7 +127,7 @@ impl FamilyCore {
             let id = editor.shard.slots.next_id();
             let owner = GateOwner::Slot(ShardId { family: self.id(), number: shard }, id);
             let serial = linker.gates().claim(start..end, owner);
-            let user_word = editor.shard.cache.asker(site).user_word;
+            let user_word = editor.shard.cache.miss_site(site).user_word;
             engine.slot_map.insert(
                 start..end,
                 serial,

@@ -11,14 +11,18 @@ use crate::cache::HostMemory;
 use crate::os::{Host, Os};
 use crate::stubs::action::{Exit, HandlerId};
 use crate::stubs::handlers::MAX_HANDLERS;
-use crate::stubs::plan::{Given, Inline};
-use crate::stubs::program::Program;
+use crate::stubs::plan::{InlineCase, OperandSource};
+use crate::stubs::program::CheckedProgram;
 use crate::stubs::run;
 use crate::types::error::Error;
 
 impl FamilyCore {
     /// `program` fits the family's convention. If it has been added before, that is its handler.
-    pub fn add_handler(&self, engine: &EngineCore, program: Program) -> Result<HandlerId, Error> {
+    pub fn add_handler(
+        &self,
+        engine: &EngineCore,
+        program: CheckedProgram,
+    ) -> Result<HandlerId, Error> {
         let mut state = self.state.lock();
         if let Some(&id) = state.handler_ids.get(&program) {
             return Ok(id);
@@ -46,7 +50,7 @@ impl FamilyCore {
         if Host::IS_MODEL { self.id().0 } else { NEXT.fetch_add(1, Ordering::Relaxed) }
     }
 
-    pub fn slot_len(&self, case: Inline) -> Option<usize> {
+    pub fn slot_len(&self, case: InlineCase) -> Option<usize> {
         self.linkage.slot_len(case)
     }
 
@@ -73,7 +77,7 @@ impl FamilyCore {
             for (register, value) in handover.registers.into_iter().flatten() {
                 frame.registers[usize::from(register)] = value;
             }
-            (frame.key, frame.resume) = (handover.parked, entries.get(Given::ByMiss));
+            (frame.key, frame.resume) = (handover.parked, entries.get(OperandSource::ByMiss));
         } else {
             let saved = |register| frame.registers[usize::from(register)];
             // SAFETY: the program makes no load or store.

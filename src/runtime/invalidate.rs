@@ -1,4 +1,4 @@
-//! Sweeps: editing or listing all of a family's answers that a filter selects (rule 6).
+//! Sweeps: editing or listing all of a family's answers that a selection selects (rule 6).
 //!
 //! Each goes through the history, then the hashed tables, then the shards, then the watches. An
 //! answer moves only forwards in that order, so none can get behind a sweep.
@@ -6,11 +6,11 @@
 use super::engine::EngineCore;
 use super::family::FamilyCore;
 use super::shard::Editor;
-use crate::cache::{Cell, Filter, Input, Replacement};
+use crate::cache::{Input, Replacement, Selection, SiteCell};
 use crate::os::{Host, Os};
 use crate::sync::Ordering;
 use crate::types::event::{Affected, Cause, Event};
-use crate::types::id::SiteSlot;
+use crate::types::id::SiteIndex;
 use crate::types::profile::Case;
 
 /// The most sites that a sweep edits before it lets go of their shard.
@@ -39,33 +39,33 @@ pub(super) fn affected(Event { site, user_word, .. }: Event) -> Affected {
 }
 
 impl Sweep<'_> {
-    pub fn invalidate(self, filter: &Filter, cause: Cause) {
+    pub fn invalidate(self, selection: &Selection, cause: Cause) {
         let family = self.family;
         let counted_early =
             mutant!("shards-counted-unlocked").then(|| family.shards().count() as u8);
         let mut state = family.state.lock();
-        family.overtake(&mut state, filter);
+        family.overtake(&mut state, selection);
         state.by_cause[cause as usize] += 1;
         if !mutant!("tables-swept-last") {
-            state.tables.remove(filter, |_| ());
+            state.tables.remove(selection, |_| ());
         }
         let shards = counted_early.unwrap_or(state.shard_count);
         drop(state);
-        self.edit_sites(shards, filter, || Input::Invalidate(filter, cause));
+        self.edit_sites(shards, selection, || Input::Invalidate(selection, cause));
         if mutant!("tables-swept-last") {
-            family.state.lock().tables.remove(filter, |_| ());
+            family.state.lock().tables.remove(selection, |_| ());
         }
     }
 
-    /// Replaces the exits in `filter`, which is a target or an exit, and keeps the cases.
-    pub fn retarget(self, filter: &Filter, new: Replacement) {
+    /// Replaces the exits in `selection`, which is a target or an exit, and keeps the cases.
+    pub fn retarget(self, selection: &Selection, new: Replacement) {
         // With no room for more garbage, the answers go instead.
         let new = Some(new).filter(|_| !self.engine.garbage.is_over_limit());
         let mut state = self.family.state.lock();
-        let (family, seen) = (self.family, self.family.overtake(&mut state, filter));
+        let (family, seen) = (self.family, self.family.overtake(&mut state, selection));
         state.retargets += 1;
         let mut removed = Vec::new();
-        state.tables.remove(filter, |old| {
+        state.tables.remove(selection, |old| {
             removed.extend(new.map(|new| {
                 (old.selector, old.case.key, new.of(old.case.exit), old.tokens.clone())
             }));
@@ -81,16 +81,16 @@ impl Sweep<'_> {
                 && family.invalidations.load(Ordering::Acquire) != seen
                 && family.state.lock().history.overtook(seen, |later| later.may_name(new))
         };
-        self.edit_sites(shards, filter, || {
-            Input::Retarget(filter, new.filter(|it| !is_overtaken(it)))
+        self.edit_sites(shards, selection, || {
+            Input::Retarget(selection, new.filter(|it| !is_overtaken(it)))
         });
     }
 
     /// Takes a step in each shard in turn, so that a miss finds its own unlocked most of the time.
     /// `input` is asked for each step, with its shard locked. The watches come last.
-    fn edit_sites<'f>(self, shards: u8, filter: &Filter, input: impl Fn() -> Input<'f>) {
+    fn edit_sites<'f>(self, shards: u8, selection: &Selection, input: impl Fn() -> Input<'f>) {
         let Sweep { engine, family, swept: Swept { sites: list, watches, held_events } } = self;
-        let mut step = |editor: &mut Editor<'_>, sites: &mut Vec<SiteSlot>| {
+        let mut step = |editor: &mut Editor<'_>, sites: &mut Vec<SiteIndex>| {
             let input = input();
             for site in sites.drain(sites.len().saturating_sub(SITES_PER_STEP)..) {
                 // Since the last step it may have changed, or gone and left its slot to another.
@@ -104,12 +104,12 @@ impl Sweep<'_> {
         };
         engine.with_events(|events| {
             if mutant!("watches-swept-first") {
-                family.state.lock().fire_watches(engine, filter, watches);
+                family.state.lock().fire_watches(engine, selection, watches);
             }
             let mut unfinished = Vec::new();
             for shard in 0..shards {
                 let mut editor = Editor::lock(engine, family, shard, events);
-                let mut sites = editor.shard.cache.sites_with(filter);
+                let mut sites = editor.shard.cache.sites_with(selection);
                 if !sites.is_empty() && step(&mut editor, &mut sites) {
                     unfinished.push((shard, sites));
                 }
@@ -122,12 +122,12 @@ impl Sweep<'_> {
                 });
             }
             if mutant!("watches-fired-unlocked") {
-                let found = family.state.lock().watches.take_matching(filter);
+                let found = family.state.lock().watches.take_matching(selection);
                 watches.extend(
                     found.iter().filter(|it| engine.linker.lock().fire(it)).map(|it| it.user_word),
                 );
             } else if !mutant!("watches-swept-first") {
-                family.state.lock().fire_watches(engine, filter, watches);
+                family.state.lock().fire_watches(engine, selection, watches);
             }
             if let (Some(held), Some(events)) = (held_events, events) {
                 held.append(events);
@@ -136,20 +136,21 @@ impl Sweep<'_> {
     }
 
     /// Removes the site's cases, and all that it could find in the hashed table, now or later.
-    pub fn invalidate_site(self, site: &Cell) {
+    pub fn invalidate_site(self, site: &SiteCell) {
         self.family.edit(self.engine, site.shard(), |editor| {
-            let (filter, mut state) = (editor.reach_of(site.slot()), self.family.state.lock());
-            self.family.overtake(&mut state, &filter);
+            let (selection, mut state) = (editor.reach_of(site.slot()), self.family.state.lock());
+            self.family.overtake(&mut state, &selection);
             state.by_cause[Cause::Site as usize] += 1;
-            state.tables.remove(&filter, |_| ());
-            state.fire_watches(self.engine, &filter, &mut self.swept.watches);
+            state.tables.remove(&selection, |_| ());
+            state.fire_watches(self.engine, &selection, &mut self.swept.watches);
             drop(state);
-            let applied = editor.apply(site.slot(), Input::Invalidate(&Filter::All, Cause::Site));
+            let applied =
+                editor.apply(site.slot(), Input::Invalidate(&Selection::All, Cause::Site));
             self.swept.sites.extend(applied.map(affected));
         });
     }
 
-    pub fn reset(self, site: &Cell) {
+    pub fn reset(self, site: &SiteCell) {
         self.family.edit(self.engine, site.shard(), |editor| {
             self.family.overtake(&mut self.family.state.lock(), &editor.reach_of(site.slot()));
             self.swept.sites.extend(editor.apply(site.slot(), Input::Reset).map(affected));
@@ -160,10 +161,12 @@ impl Sweep<'_> {
 
 impl Editor<'_> {
     /// The answers that the site could ever be given.
-    fn reach_of(&self, site: SiteSlot) -> Filter {
-        let asker = self.shard.cache.asker(site);
-        let selector = asker.selector;
-        asker.fixed_key.map_or(Filter::Selector(selector), |key| Filter::Pair { selector, key })
+    fn reach_of(&self, site: SiteIndex) -> Selection {
+        let miss_site = self.shard.cache.miss_site(site);
+        let selector = miss_site.selector;
+        miss_site
+            .fixed_key
+            .map_or(Selection::Selector(selector), |key| Selection::Pair { selector, key })
     }
 }
 
@@ -172,7 +175,7 @@ impl FamilyCore {
     /// that the caller is about to move or free, so they will not be cached.
     pub fn answers(&self) -> Vec<Case> {
         let (mut cases, mut state) = (Vec::new(), self.state.lock());
-        let stamp = self.overtake(&mut state, &Filter::All);
+        let stamp = self.overtake(&mut state, &Selection::All);
         if !mutant!("tables-listed-last") {
             state.tables.list_answers(&mut cases);
         }

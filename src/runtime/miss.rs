@@ -5,8 +5,8 @@ use super::family::{FamilyCore, FamilyState};
 use super::relink::Relink;
 use super::shard::Editor;
 use crate::arch::Frame;
-use crate::cache::{Cell, Filter, HostMemory, Input, Recalled};
-use crate::link::LinkRef;
+use crate::cache::{HostMemory, Input, Recalled, Selection, SiteCell};
+use crate::link::PatchPointRef;
 use crate::os::{Host, Os};
 use crate::stubs::action::Exit;
 use crate::stubs::eval;
@@ -14,7 +14,7 @@ use crate::stubs::key::Keys;
 use crate::sync::{self, Ordering};
 use crate::types::action::Answer;
 use crate::types::address::ExecAddr;
-use crate::types::id::{Asker, LinkId, SiteSlot};
+use crate::types::id::{MissSite, PatchPointId, SiteIndex};
 
 /// The saved registers of a call that missed. `None` for a lookup.
 pub type Call<'a> = Option<&'a mut Frame>;
@@ -23,26 +23,27 @@ pub type Call<'a> = Option<&'a mut Frame>;
 /// anything, including never return.
 #[derive(Clone, Copy)]
 pub struct Question {
-    asker: Asker,
+    miss_site: MissSite,
     receiver_key: Keys,
     /// The word that missed, unless it has been removed since.
-    link: Option<LinkId>,
+    link: Option<PatchPointId>,
     /// How many invalidations the family had had.
     seen: u64,
 }
 
 impl Question {
-    pub fn asker(&self) -> &Asker {
-        &self.asker
+    pub fn miss_site(&self) -> &MissSite {
+        &self.miss_site
     }
 
     pub fn key(&self) -> Keys {
-        self.asker.fixed_key.map_or(self.receiver_key, Keys::from)
+        self.miss_site.fixed_key.map_or(self.receiver_key, Keys::from)
     }
 
     fn is_overtaken(&self, answer: &Answer, family: &FamilyCore, state: &FamilyState) -> bool {
-        let subject = family.subject(self.asker.selector, self.key());
-        let removes = |it: &Filter| it.matches(subject, answer.exit, answer.tokens.iter().copied());
+        let subject = family.subject(self.miss_site.selector, self.key());
+        let removes =
+            |it: &Selection| it.matches(subject, answer.exit, answer.tokens.iter().copied());
         state.history.overtook(self.seen, removes)
     }
 }
@@ -52,8 +53,13 @@ type Begun = Result<Exit, Question>;
 
 impl FamilyCore {
     #[inline]
-    fn question(&self, asker: Asker, receiver_key: Keys, link: Option<LinkId>) -> Question {
-        Question { asker, receiver_key, link, seen: self.invalidations.load(Ordering::Acquire) }
+    fn question(
+        &self,
+        miss_site: MissSite,
+        receiver_key: Keys,
+        link: Option<PatchPointId>,
+    ) -> Question {
+        Question { miss_site, receiver_key, link, seen: self.invalidations.load(Ordering::Acquire) }
     }
 
     /// # Safety
@@ -70,11 +76,13 @@ impl FamilyCore {
     /// selector from, it stays as old as it was.
     pub fn refresh(&self, question: &mut Question, key: Keys) {
         question.receiver_key = key;
-        let Some(site) = question.asker.site else { return };
+        let Some(site) = question.miss_site.site else { return };
         let shard = self.shard(site.shard.number).lock();
         match shard.cache.find(site) {
-            Some(slot) => *question = self.question(shard.cache.asker(slot), key, question.link),
-            None => question.asker.site = None,
+            Some(slot) => {
+                *question = self.question(shard.cache.miss_site(slot), key, question.link)
+            }
+            None => question.miss_site.site = None,
         }
     }
 
@@ -83,7 +91,7 @@ impl FamilyCore {
     pub fn lookup_missed(
         &self,
         engine: &EngineCore,
-        site: &Cell,
+        site: &SiteCell,
         key: Keys,
         resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
     ) -> Exit {
@@ -94,7 +102,7 @@ impl FamilyCore {
                     return (editor.begin(slot, key, None), false);
                 }
                 shard.misses += 1;
-                (Err(self.question(shard.cache.asker(slot), key, None)), true)
+                (Err(self.question(shard.cache.miss_site(slot), key, None)), true)
             });
             // Classes that come and go miss here for ever. The lookup has just asked the table, and its
             // answer would leave the site as it is.
@@ -123,8 +131,8 @@ impl FamilyCore {
                 let mut state = self.state.lock();
                 let known = state.tables.get(selector, key).map(|answer| answer.case.exit);
                 state.misses += u64::from(known.is_none());
-                let asker = Asker { site: None, selector, user_word: 0, fixed_key: None };
-                known.ok_or_else(|| self.question(asker, key, None))
+                let miss_site = MissSite { site: None, selector, user_word: 0, fixed_key: None };
+                known.ok_or_else(|| self.question(miss_site, key, None))
             });
             self.resolve(engine, begun, None, resolver)
         })
@@ -137,14 +145,14 @@ impl FamilyCore {
         let mut thunked = None;
         loop {
             let origins = engine.origins(origin);
-            let is_ours = |found: &LinkRef| found.shard.family == self.id();
-            let Some(found @ LinkRef { shard, link }) =
+            let is_ours = |found: &PatchPointRef| found.shard.family == self.id();
+            let Some(found @ PatchPointRef { shard, link }) =
                 origins.link_at(origin).filter(|it| is_ours(it) && Some(*it) != thunked)
             else {
-                let asker = origins.detached_at(self.id(), origin)?;
+                let miss_site = origins.detached_at(self.id(), origin)?;
                 drop(origins);
                 self.state.lock().misses += 1;
-                return Some(Err(self.question(asker, key, None)));
+                return Some(Err(self.question(miss_site, key, None)));
             };
             let _held = mutant!("shard-locked-after-origins").then_some(origins);
             // Between the two locks the link may have been detached, and its id used again.
@@ -204,7 +212,7 @@ impl FamilyCore {
 
     /// Caches the resolver's answer, unless an invalidation overtook it (rule 6).
     fn finish(&self, engine: &EngineCore, question: &Question, answer: &Answer) {
-        match question.asker.site {
+        match question.miss_site.site {
             Some(site) => self.step(engine, site.shard.number, |it| it.finish(question, answer)),
             None => {
                 sync::abort_on_panic(|| self.add_to_table(engine, question, question.key(), answer))
@@ -215,18 +223,19 @@ impl FamilyCore {
     /// The tables are swept before the shards, so holding a shard's lock says nothing of them.
     fn add_to_table(&self, engine: &EngineCore, question: &Question, key: Keys, answer: &Answer) {
         let mut state = self.state.lock();
-        let is_checked = !(mutant!("overtaken-answer-in-table") && question.asker.site.is_some());
+        let is_checked =
+            !(mutant!("overtaken-answer-in-table") && question.miss_site.site.is_some());
         if is_checked && question.is_overtaken(answer, self, &state) {
             state.overtaken += 1;
         } else if answer.cache && !engine.garbage.is_over_limit() {
-            state.tables.add(question.asker.selector, key, answer.exit, &answer.tokens);
+            state.tables.add(question.miss_site.selector, key, answer.exit, &answer.tokens);
         }
     }
 }
 
 impl Editor<'_> {
     #[inline(always)]
-    fn begin(&mut self, site: SiteSlot, key: Keys, link: Option<LinkId>) -> Begun {
+    fn begin(&mut self, site: SiteIndex, key: Keys, link: Option<PatchPointId>) -> Begun {
         let recalled = self.shard.cache.recall(site, key);
         if !matches!(recalled, Recalled::Nothing)
             && let Some(exit) = self.serve_again(site, key, link, recalled)
@@ -234,25 +243,26 @@ impl Editor<'_> {
             return Ok(exit);
         }
         self.shard.misses += 1;
-        Err(self.family.question(self.shard.cache.asker(site), key, link))
+        Err(self.family.question(self.shard.cache.miss_site(site), key, link))
     }
 
     /// Serves a miss from what the engine already knows.
     #[inline(never)]
     fn serve_again(
         &mut self,
-        site: SiteSlot,
+        site: SiteIndex,
         key: Keys,
-        link: Option<LinkId>,
+        link: Option<PatchPointId>,
         recalled: Recalled,
     ) -> Option<Exit> {
         let (exit, tokens) = if let Recalled::Exit(exit) = recalled {
             (exit, Box::default())
         } else {
             // The shard stays locked while the answer moves, so a sweep finds it here or there.
-            let (asker, state) = (self.shard.cache.asker(site), self.family.state.lock());
-            let answer =
-                state.tables.get(asker.selector, asker.fixed_key.map_or(key, Keys::from))?;
+            let (miss_site, state) = (self.shard.cache.miss_site(site), self.family.state.lock());
+            let answer = state
+                .tables
+                .get(miss_site.selector, miss_site.fixed_key.map_or(key, Keys::from))?;
             (answer.case.exit, answer.tokens.clone())
         };
         // The policy may ask for the answer to go in the table, which has it already.
@@ -268,7 +278,7 @@ impl Editor<'_> {
         let overtaken = self.family.invalidations.load(Ordering::Acquire) != question.seen
             && question.is_overtaken(answer, self.family, &self.family.state.lock());
         self.shard.overtaken += u64::from(overtaken);
-        let Some(site) = question.asker.site.and_then(|it| self.shard.cache.find(it)) else {
+        let Some(site) = question.miss_site.site.and_then(|it| self.shard.cache.find(it)) else {
             return;
         };
         let (key, mut link) = (question.receiver_key, question.link);
@@ -287,7 +297,7 @@ impl Editor<'_> {
 
     /// Counts the call, and reconciles its word if no change of the site's has done that (rule 3).
     #[inline(always)]
-    fn conclude(&mut self, site: SiteSlot, key: Keys, link: Option<LinkId>) {
+    fn conclude(&mut self, site: SiteIndex, key: Keys, link: Option<PatchPointId>) {
         self.shard.cache.count(site, key);
         if let Some(link) = link
             && self.shard.links.get(link).is_some_and(|link| link.site == Some(site))

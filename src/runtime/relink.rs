@@ -1,9 +1,9 @@
 //! Bringing a word, or an inline slot, into line with its site's cases (rule 3).
 
 use super::shard::{Editor, Shard};
-use crate::link::{Content, Place, Step, StubRef, Tabled, Target, Wanted};
+use crate::link::{Content, ShapedStub, Step, StubPlace, StubRef, Target, Wanted};
 use crate::types::event::Reason;
-use crate::types::id::{InlineSlotId, LinkId, SiteSlot};
+use crate::types::id::{InlineSlotId, PatchPointId, SiteIndex};
 
 /// What a word may be left pointing to.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,7 +33,12 @@ impl Relink {
 
 impl Editor<'_> {
     /// Returns the site's next link.
-    pub fn reconcile(&mut self, site: SiteSlot, link: LinkId, how: Relink) -> Option<LinkId> {
+    pub fn reconcile(
+        &mut self,
+        site: SiteIndex,
+        link: PatchPointId,
+        how: Relink,
+    ) -> Option<PatchPointId> {
         let cases = self.shard.cache.case_set(site).cases();
         let (plan, follows_table) = (cases.plan(), cases.table().is_some());
         let Step { target, stub, next } = self.shard.links.step(link, plan);
@@ -73,7 +78,7 @@ impl Editor<'_> {
     }
 
     #[inline(never)]
-    pub fn reconcile_slots(&mut self, site: SiteSlot) {
+    pub fn reconcile_slots(&mut self, site: SiteIndex) {
         for slot in Vec::from_iter(self.shard.slots.of(site)) {
             self.reconcile_slot(slot);
         }
@@ -83,12 +88,12 @@ impl Editor<'_> {
         let family = &self.family.linkage;
         let Shard { cache, links, slots, .. } = &mut *self.shard;
         let plan = cache.case_set(slots.view(slot).site).cases().plan();
-        slots.follow(family, links.codegen(family), slot, plan, || self.engine.linker.lock());
+        slots.follow(family, links.generator(family), slot, plan, || self.engine.linker.lock());
     }
 
     /// Finds or makes a stub of at most one guard. `None` if memory is full.
     #[inline(always)]
-    fn short_stub(&mut self, site: SiteSlot, place: Place) -> Option<Target> {
+    fn short_stub(&mut self, site: SiteIndex, place: StubPlace) -> Option<Target> {
         let (engine, family) = (self.engine, &self.family.linkage);
         let Shard { cache, links, .. } = &mut *self.shard;
         let cases = cache.case_set(site);
@@ -98,9 +103,9 @@ impl Editor<'_> {
         stubs.share(family, &content, place, &engine.garbage).or_else(|| {
             let wanted = Wanted { plan, tables: &[], place };
             let code =
-                links.codegen(family).generate(family, &wanted, None, || engine.linker.lock())?;
+                links.generator(family).generate(family, &wanted, None, || engine.linker.lock())?;
             if engine.is_profiled {
-                self.family.name_stub(engine, code, cache.asker(site).selector, plan);
+                self.family.name_stub(engine, code, cache.miss_site(site).selector, plan);
             }
             Some(stubs.insert(family, cases.clone(), place, code))
         })
@@ -108,7 +113,7 @@ impl Editor<'_> {
 
     /// Any other is shaped and encoded with no lock held that another shard may want.
     #[inline(never)]
-    fn long_stub(&mut self, site: SiteSlot, place: Place) -> Option<Target> {
+    fn long_stub(&mut self, site: SiteIndex, place: StubPlace) -> Option<Target> {
         let (engine, family) = (self.engine, &self.family.linkage);
         let Shard { cache, links, .. } = &mut *self.shard;
         let (cases, linker) = (cache.case_set(site), || engine.linker.lock());
@@ -122,19 +127,24 @@ impl Editor<'_> {
             return shared;
         }
 
-        let tabled = Tabled::new(family, content, generation.clone());
-        let ((plan, tables), codegen) = (tabled.shaped(), links.codegen(family));
+        let tabled = ShapedStub::new(family, content, generation.clone());
+        let ((plan, tables), generator) = (tabled.shaped(), links.generator(family));
         let wanted = Wanted { plan: &plan, tables, place };
-        let assembled = codegen.assemble(&wanted, linker);
+        let assembled = generator.assemble(&wanted, linker);
         let mut stubs = engine.stubs(content.stripe());
         if !mutant!("no-second-look-for-stub")
             && let Some(made_meanwhile) = stubs.share(family, &content, place, &engine.garbage)
         {
             return Some(made_meanwhile);
         }
-        let code = codegen.generate(family, &wanted, assembled, linker)?;
+        let code = generator.generate(family, &wanted, assembled, linker)?;
         if engine.is_profiled {
-            self.family.name_stub(engine, code, cache.asker(site).selector, &cases.cases().plan());
+            self.family.name_stub(
+                engine,
+                code,
+                cache.miss_site(site).selector,
+                &cases.cases().plan(),
+            );
         }
         let stub = stubs.insert(family, tabled.into_case_set(cases), place, code);
         drop(stubs);
@@ -145,7 +155,7 @@ impl Editor<'_> {
     }
 
     #[inline]
-    pub fn point(&mut self, link: LinkId, target: Target, follows_table: bool) {
+    pub fn point(&mut self, link: PatchPointId, target: Target, follows_table: bool) {
         let (engine, family) = (self.engine, &self.family.linkage);
         if mutant!("stub-released-before-patch")
             && let crate::link::Destination::Stub(stub) = self.shard.links.destination(link)

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::invalidate::{Sweep, affected};
 use super::shard::{Editor, Shard};
-use crate::cache::{Filter, Input};
+use crate::cache::{Input, Selection};
 use crate::link::{Named, Relocated, StubRef, Target};
 use crate::stubs::dispatch::Route;
 use crate::types::event::Cause;
@@ -38,7 +38,7 @@ impl Sweep<'_> {
     /// As for [`relocate`](Self::relocate).
     unsafe fn move_words(&mut self, mut words: Words, lost: &Lost) {
         if !mutant!("parked-miss-not-overtaken") {
-            self.family.overtake(&mut self.family.state.lock(), &Filter::All);
+            self.family.overtake(&mut self.family.state.lock(), &Selection::All);
         }
         self.relocate_names(&mut words, lost);
         if !lost.is_empty() {
@@ -89,10 +89,10 @@ impl Sweep<'_> {
 
     fn remove(&mut self, lost: &Lost) {
         let is_lost = |role, word| lost.contains(&(role, word));
-        let mut filters = Vec::from_iter(lost.iter().filter_map(|&(role, word)| match role {
-            WordRole::Key => Some((Filter::Key(word), Cause::Key)),
-            WordRole::Selector => Some((Filter::Selector(word), Cause::Selector)),
-            WordRole::Token => Some((Filter::Token(word), Cause::Token)),
+        let mut selections = Vec::from_iter(lost.iter().filter_map(|&(role, word)| match role {
+            WordRole::Key => Some((Selection::Key(word), Cause::Key)),
+            WordRole::Selector => Some((Selection::Selector(word), Cause::Selector)),
+            WordRole::Token => Some((Selection::Token(word), Cause::Token)),
             WordRole::UserWord | WordRole::Interface | WordRole::Reference => None,
         }));
         if lost.iter().any(|&(role, _)| matches!(role, WordRole::Reference | WordRole::Key)) {
@@ -102,12 +102,12 @@ impl Sweep<'_> {
                 let dead = movable(exit).find(|&(operand, role)| is_lost(role, exit.get(operand)));
                 if let Some((_, role)) = dead {
                     let cause = if role == WordRole::Key { Cause::Key } else { Cause::Reference };
-                    filters.push((Filter::Exit(exit), cause));
+                    selections.push((Selection::Exit(exit), cause));
                 }
             }
         }
-        for (filter, cause) in filters {
-            Sweep { swept: self.swept, ..*self }.invalidate(&filter, cause);
+        for (selection, cause) in selections {
+            Sweep { swept: self.swept, ..*self }.invalidate(&selection, cause);
         }
         // A megamorphic site would keep its selector's table, and its stub its route.
         let is_orphaned = |selector, route| match route {
@@ -154,11 +154,11 @@ impl Editor<'_> {
     pub unsafe fn relocate_code(&mut self, words: &mut Words, renamed: &mut Renamed) {
         let (engine, family) = (self.engine, &self.family.linkage);
         let linker = || engine.linker.lock();
-        let stale = self.shard.links.rename_stubs(|codegen, old| {
+        let stale = self.shard.links.rename_stubs(|generator, old| {
             *renamed.entry(old).or_insert_with(|| {
                 // SAFETY: the caller's promise is the same.
                 let relocated = unsafe {
-                    engine.stubs(old.stripe).relocate(old.id, words, (family, codegen), linker)
+                    engine.stubs(old.stripe).relocate(old.id, words, (family, generator), linker)
                 };
                 match relocated {
                     Relocated::Unchanged => Some(old),
@@ -172,7 +172,7 @@ impl Editor<'_> {
         for id in Vec::from_iter(self.shard.slots.ids()) {
             let Shard { cache, slots, .. } = &mut *self.shard;
             let slot = slots.view(id);
-            let user_word = cache.asker(slot.site).user_word;
+            let user_word = cache.miss_site(slot.site).user_word;
             engine.slot_map.set_user_word(slot.range.start, slot.serial, user_word);
             let plan = cache.case_set(slot.site).cases().plan();
             // SAFETY: the caller's promise is the same.

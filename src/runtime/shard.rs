@@ -3,17 +3,17 @@
 use super::engine::EngineCore;
 use super::family::FamilyCore;
 use super::relink::Relink;
-use crate::cache::{Applied, Cell, Input, SiteCache};
-use crate::link::{InlineSlots, Links};
+use crate::cache::{Applied, Input, SiteCache, SiteCell};
+use crate::link::{InlineSlots, PatchPoints};
 use crate::stubs::key::Keys;
-use crate::sync::Guard;
+use crate::sync::Locked;
 use crate::types::event::Event;
-use crate::types::id::SiteSlot;
+use crate::types::id::SiteIndex;
 use crate::types::stats::Stats;
 
 pub(super) struct Shard {
     pub cache: SiteCache,
-    pub links: Links,
+    pub links: PatchPoints,
     pub slots: InlineSlots,
     pub misses: u64,
     pub overtaken: u64,
@@ -23,7 +23,7 @@ impl Shard {
     pub fn new(cache: SiteCache) -> Shard {
         Shard {
             cache,
-            links: Links::default(),
+            links: PatchPoints::default(),
             slots: InlineSlots::default(),
             misses: 0,
             overtaken: 0,
@@ -48,7 +48,7 @@ impl Shard {
 pub(super) struct Editor<'a> {
     pub engine: &'a EngineCore,
     pub family: &'a FamilyCore,
-    pub shard: Guard<'a, Shard>,
+    pub shard: Locked<'a, Shard>,
     /// For the hook, once no lock is held.
     events: &'a mut Option<Vec<Event>>,
 }
@@ -66,7 +66,7 @@ impl<'a> Editor<'a> {
 
     /// Moves a site, and then its words, to wherever the policy says that `input` leads.
     #[inline(never)]
-    pub fn apply(&mut self, site: SiteSlot, input: Input<'_>) -> Option<Event> {
+    pub fn apply(&mut self, site: SiteIndex, input: Input<'_>) -> Option<Event> {
         self.apply_inline(site, input, |_| ())
     }
 
@@ -75,7 +75,7 @@ impl<'a> Editor<'a> {
     #[inline(always)]
     pub fn apply_inline(
         &mut self,
-        site: SiteSlot,
+        site: SiteIndex,
         input: Input<'_>,
         add_to_table: impl FnOnce(Keys),
     ) -> Option<Event> {
@@ -103,7 +103,7 @@ impl<'a> Editor<'a> {
         Some(event)
     }
 
-    pub fn free_site_if_unused(&mut self, site: SiteSlot) {
+    pub fn free_site_if_unused(&mut self, site: SiteIndex) {
         let Shard { cache, links, slots, .. } = &mut *self.shard;
         if cache.has_handle(site) || links.first(site).is_some() || slots.has_any(site) {
             return;
@@ -118,11 +118,11 @@ impl<'a> Editor<'a> {
 }
 
 impl FamilyCore {
-    pub fn set_counting(&self, engine: &EngineCore, site: &Cell, on: bool) {
+    pub fn set_counting(&self, engine: &EngineCore, site: &SiteCell, on: bool) {
         self.edit(engine, site.shard(), |editor| editor.apply(site.slot(), Input::SetCounting(on)));
     }
 
-    pub fn reorder(&self, engine: &EngineCore, site: &Cell) {
+    pub fn reorder(&self, engine: &EngineCore, site: &SiteCell) {
         self.edit(engine, site.shard(), |editor| {
             // Each new order would leave a case set behind.
             if !engine.garbage.is_over_limit()

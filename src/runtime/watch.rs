@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use super::engine::EngineCore;
 use super::family::{FamilyCore, FamilyState};
-use crate::cache::{Cell, Filter, Watched};
-use crate::link::Linker;
+use crate::cache::{Selection, SiteCell, Watched};
+use crate::link::CodeHeap;
 use crate::types::error::Error;
 use crate::types::id::{ConditionId, FamilyId};
 use crate::types::profile::Case;
@@ -52,7 +52,7 @@ impl WatchCore {
         self.add(family, &mut family.state.lock(), watched);
     }
 
-    pub fn add_case(&self, family: &FamilyCore, site: &Cell, case: &Case) -> Result<(), Error> {
+    pub fn add_case(&self, family: &FamilyCore, site: &SiteCell, case: &Case) -> Result<(), Error> {
         // Both stay locked while the answer moves, so a sweep finds it here or there.
         let shard = family.shard(site.shard()).lock();
         let mut state = family.state.lock();
@@ -80,10 +80,10 @@ impl WatchCore {
         }
         // The answer may have been removed and resolved again, with other tokens or another binding,
         // and the case does not say which it had.
-        let may_have_removed = |filter: &Filter| match filter {
-            Filter::Token(_) => true,
-            Filter::Key(_) | Filter::Pair { .. } if shard.cache.binds(site.slot()) => true,
-            _ => all.iter().any(|it| it.is_in(filter)),
+        let may_have_removed = |selection: &Selection| match selection {
+            Selection::Token(_) => true,
+            Selection::Key(_) | Selection::Pair { .. } if shard.cache.binds(site.slot()) => true,
+            _ => all.iter().any(|it| it.is_in(selection)),
         };
         if state.history.overtook(case.stamp, may_have_removed) && !mutant!("watch-ignores-history")
         {
@@ -112,13 +112,13 @@ impl FamilyState {
     pub(super) fn fire_watches(
         &mut self,
         engine: &EngineCore,
-        filter: &Filter,
+        selection: &Selection,
         fired: &mut Vec<u64>,
     ) {
-        let matching = self.watches.take_matching(filter).into_iter();
+        let matching = self.watches.take_matching(selection).into_iter();
         let fire = match engine.backend {
             Some(backend) => backend.fire,
-            None => |_: &mut Linker, watch: &WatchState| watch.fire(),
+            None => |_: &mut CodeHeap, watch: &WatchState| watch.fire(),
         };
         fired.extend(
             matching.filter(|it| fire(&mut engine.linker.lock(), it)).map(|it| it.user_word),

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashSet;
 
-use crate::sync::{self, Guard, Lock};
+use crate::sync::{self, Lock, Locked};
 use crate::types::id::FamilyId;
 use crate::types::shrink::room_for;
 
@@ -49,7 +49,7 @@ impl Worklist {
     }
 
     /// Holds the list's lock, for a fork.
-    pub fn freeze(&self) -> Guard<'_, FxHashSet<PartRef>> {
+    pub fn freeze(&self) -> Locked<'_, FxHashSet<PartRef>> {
         self.0.lock()
     }
 }
@@ -70,7 +70,7 @@ impl<T> ListedLock<T> {
     }
 
     #[inline]
-    pub fn lock(&self) -> Guard<'_, T> {
+    pub fn lock(&self) -> Locked<'_, T> {
         let guard = self.lock.lock();
         if !self.is_listed.load(Relaxed) {
             self.join_worklist();
@@ -92,7 +92,7 @@ impl<T> ListedLock<T> {
 
     /// For a reclaim that has found no garbage in the part. It must still hold the part's lock, or
     /// garbage that came meanwhile would never be visited.
-    pub fn leave_worklist(&self, _locked: &Guard<'_, T>) {
+    pub fn leave_worklist(&self, _locked: &Locked<'_, T>) {
         self.worklist.remove(self.part);
         self.is_listed.store(false, Relaxed);
     }

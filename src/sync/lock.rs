@@ -12,7 +12,7 @@ const SPINS: u32 = 1000;
 /// Bounds the wait for a sleeper that the OS does not run.
 const YIELDS: u32 = 2000;
 
-pub type Guard<'a, T> = MutexGuard<'a, T>;
+pub type Locked<'a, T> = MutexGuard<'a, T>;
 
 /// On a cache line of its own, so that taking it does not disturb readers of its neighbours.
 #[repr(align(64))]
@@ -28,7 +28,7 @@ impl<T> Lock<T> {
 
     /// Poisoning is ignored: the VM's code never unwinds under one of our locks.
     #[inline]
-    pub fn lock(&self) -> Guard<'_, T> {
+    pub fn lock(&self) -> Locked<'_, T> {
         if !Host::IS_MODEL
             && let Ok(guard) = self.mutex.try_lock()
         {
@@ -38,7 +38,7 @@ impl<T> Lock<T> {
     }
 
     #[cold]
-    fn wait(&self) -> Guard<'_, T> {
+    fn wait(&self) -> Locked<'_, T> {
         for _ in (0..SPINS).take_while(|_| !Host::IS_MODEL) {
             std::hint::spin_loop();
             if let Ok(guard) = self.mutex.try_lock() {

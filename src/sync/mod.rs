@@ -9,7 +9,7 @@ mod waiting;
 
 pub use clock::{Clock, Tick};
 pub use garbage::{Garbage, Idle, Retired};
-pub use lock::{Guard, Lock};
+pub use lock::{Lock, Locked};
 pub use waiting::Waiting;
 
 use crate::os::sanitizer::hide_from_sanitizer;

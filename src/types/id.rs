@@ -34,11 +34,11 @@ macro_rules! ids {
 
 ids! {
     /// A site's place in its shard. A later site may get the same.
-    SiteSlot;
+    SiteIndex;
     /// A case set, in its shard.
     CaseSetId;
     /// An attachment or an entry, in its site's shard.
-    LinkId;
+    PatchPointId;
     /// An inline slot, in its site's shard.
     InlineSlotId;
     /// An answer in a family's hashed tables.
@@ -92,13 +92,13 @@ impl fmt::Debug for SiteId {
 #[derive(Clone, Copy)]
 pub struct SiteRef {
     pub shard: ShardId,
-    pub slot: SiteSlot,
+    pub slot: SiteIndex,
     pub id: SiteId,
 }
 
 /// Whoever missed, as the resolver is told of it.
 #[derive(Clone, Copy)]
-pub struct Asker {
+pub struct MissSite {
     /// `None` for a family's own lookup.
     pub site: Option<SiteRef>,
     pub selector: u64,

@@ -206,12 +206,12 @@ impl<I: Id, T: Listed<I>> Slab<I, T> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::types::id::LinkId;
+    use crate::types::id::PatchPointId;
 
     #[test]
     fn records_stay_put_while_it_grows_and_shrinks() {
         let mut random = fastrand::Rng::with_seed(1);
-        let (mut slab, mut live) = (Slab::<LinkId, LinkId>::default(), Vec::new());
+        let (mut slab, mut live) = (Slab::<PatchPointId, PatchPointId>::default(), Vec::new());
         for _ in 0..200 {
             for _ in 0..random.usize(..1500) {
                 let id = slab.next_id();

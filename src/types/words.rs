@@ -2,11 +2,11 @@
 
 use rustc_hash::FxHashMap;
 
-use super::id::Asker;
+use super::id::MissSite;
 use crate::stubs::action::{Exit, OPERANDS, Operand, Role};
 use crate::stubs::dispatch::Route;
 use crate::stubs::key::{Keys, SecondWord};
-use crate::stubs::plan::{Guard, Inline, Otherwise};
+use crate::stubs::plan::{CachedCase, InlineCase, Otherwise};
 
 /// What a word that [`relocate`](crate::Family::relocate) shows is used as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -93,12 +93,12 @@ impl Words {
     }
 
     #[inline]
-    pub fn guard(&mut self, guard: Guard) -> Guard {
-        Guard { key: self.keys(guard.key), exit: self.exit(guard.exit), ..guard }
+    pub fn guard(&mut self, guard: CachedCase) -> CachedCase {
+        CachedCase { key: self.keys(guard.key), exit: self.exit(guard.exit), ..guard }
     }
 
-    pub fn inline(&mut self, case: Inline) -> Inline {
-        Inline { key: case.key.map(|key| self.keys(key)), exit: self.exit(case.exit) }
+    pub fn inline(&mut self, case: InlineCase) -> InlineCase {
+        InlineCase { key: case.key.map(|key| self.keys(key)), exit: self.exit(case.exit) }
     }
 
     #[inline]
@@ -120,12 +120,12 @@ impl Words {
         }
     }
 
-    pub fn asker(&mut self, asker: Asker) -> Asker {
-        Asker {
-            selector: self.moved(WordRole::Selector, asker.selector),
-            user_word: self.user_word(asker.user_word),
-            fixed_key: asker.fixed_key.map(|key| self.moved(WordRole::Key, key)),
-            ..asker
+    pub fn miss_site(&mut self, miss_site: MissSite) -> MissSite {
+        MissSite {
+            selector: self.moved(WordRole::Selector, miss_site.selector),
+            user_word: self.user_word(miss_site.user_word),
+            fixed_key: miss_site.fixed_key.map(|key| self.moved(WordRole::Key, key)),
+            ..miss_site
         }
     }
 }

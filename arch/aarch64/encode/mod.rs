@@ -126,7 +126,7 @@ impl Assembler {
 
     /// Fills in the branches for address `at`, and tells whether all of them reach.
     #[must_use]
-    pub fn link(&mut self, at: u64) -> bool {
+    pub fn fix_up(&mut self, at: u64) -> bool {
         self.references.iter().all(|&Reference { position, condition, target }| {
             let offset = match target {
                 Target::Label(label) => self.labels[label.0].expect("a bound label") as u64,

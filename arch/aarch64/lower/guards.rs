@@ -5,7 +5,7 @@ use crate::arch::aarch64::encode::{self, Condition, Op, Reg, Target};
 use crate::arch::chain::{Arm, Chain, Check, Outcome, arms, probed, reads_receiver};
 use crate::arch::tags;
 use crate::stubs::key::Keys;
-use crate::stubs::plan::{Admits, Fallback, Inline, Otherwise};
+use crate::stubs::plan::{Admits, Fallback, InlineCase, Otherwise};
 
 /// A guard that hops over its own `B` costs every later guard a taken branch, and one whose `B` is
 /// out of line costs itself one. Up to this many guards, hopping is no worse on average.
@@ -72,8 +72,8 @@ impl Emitter<'_> {
         self.fall_into(otherwise);
     }
 
-    pub(super) fn slot(&mut self, case: Option<Inline>, fallback: Fallback) {
-        let (Some(Inline { key, exit }), end) = (case, self.asm.label()) else { return };
+    pub(super) fn slot(&mut self, case: Option<InlineCase>, fallback: Fallback) {
+        let (Some(InlineCase { key, exit }), end) = (case, self.asm.label()) else { return };
         let miss = fallback.address().map_or(Target::Label(end), Target::Address);
         self.keeps_first_word = self.must_keep_first_word([exit].into_iter());
         self.is_keyed = key.is_some();

@@ -9,8 +9,8 @@ use crate::arch::handler::{
     Address, Compiler, Input, Inputs, Instruction, Operator, Resources, Source, Use,
 };
 use crate::stubs::action::HandlerId;
-use crate::stubs::plan::{Given, Layout};
-use crate::stubs::program::{Program, Size};
+use crate::stubs::plan::{Layout, OperandSource};
+use crate::stubs::program::{CheckedProgram, Size};
 
 pub(super) fn compiler(layout: &Layout) -> Compiler {
     let scratch = spare(&layout.registers).chain([ORIGIN]).collect();
@@ -19,20 +19,20 @@ pub(super) fn compiler(layout: &Layout) -> Compiler {
 }
 
 /// Whether the family's convention has room for the values of `program`.
-pub fn fits(layout: &Layout, program: &Program) -> bool {
+pub fn fits(layout: &Layout, program: &CheckedProgram) -> bool {
     compiler(layout).check(layout, program, handed_over(&layout.registers)).is_ok()
 }
 
 impl Emitter<'_> {
-    pub(super) fn handler_alone(&mut self, program: &Program, given: Given) {
+    pub(super) fn handler_alone(&mut self, program: &CheckedProgram, given: OperandSource) {
         self.asm.emit(instruction::LANDING_PAD);
         match given {
-            Given::InRecord => {
+            OperandSource::InRecord => {
                 let inputs = Inputs::new([Source::Record(ORIGIN); 3]);
                 self.program(program, inputs, self.dependency_through_table(ORIGIN));
             }
             // The trampoline has just made a barrier.
-            Given::ByMiss => {
+            OperandSource::ByMiss => {
                 self.program(program, handed_over(&self.layout.registers), Dependency::NotNeeded);
             }
         }
@@ -42,7 +42,7 @@ impl Emitter<'_> {
         self.program(self.layout.handlers.get(id).0, inputs, dependency);
     }
 
-    fn program(&mut self, program: &Program, inputs: Inputs, dependency: Dependency) {
+    fn program(&mut self, program: &CheckedProgram, inputs: Inputs, dependency: Dependency) {
         let instructions = self.compiler.compile(self.layout, program, inputs).to_vec();
         self.emit_in_order(&instructions, dependency);
     }

@@ -22,7 +22,7 @@ use crate::arch::chain::{Deferred, Outcome};
 use crate::arch::handler::Compiler;
 use crate::arch::slot_len::{self, Measurement};
 use crate::stubs::key::{KeyLayout, Keys};
-use crate::stubs::plan::{Admits, Inline, Layout, Origin, Otherwise, Plan, Routine};
+use crate::stubs::plan::{Admits, InlineCase, Layout, Origin, Otherwise, Plan, Routine};
 use crate::stubs::table::Probe;
 
 /// Keys and addresses are computed here.
@@ -50,14 +50,14 @@ impl Lowering {
     /// The code of `routine` for address `at`, which is its entry and a multiple of 16.
     pub fn lower(&mut self, routine: Routine<'_>, at: u64) -> &[u8] {
         self.assemble(&routine, at);
-        assert!(self.link(at), "a thunk's miss entry is out of its reach");
+        assert!(self.fix_up(at), "a thunk's miss entry is out of its reach");
         self.bytes()
     }
 
     /// Fills in the addresses of the assembled routine, for `at`. Returns whether they all reach.
     #[must_use]
-    pub fn link(&mut self, at: u64) -> bool {
-        self.assembler.link(at)
+    pub fn fix_up(&mut self, at: u64) -> bool {
+        self.assembler.fix_up(at)
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -86,7 +86,7 @@ impl Lowering {
 
     /// The length of the longest slot's body for a case with the handler of `largest`, and numbers
     /// that have no more bits, as [`slot_len::longest`] gives it. It leaves no routine to link.
-    pub fn longest_slot(&mut self, largest: Inline) -> Option<usize> {
+    pub fn longest_slot(&mut self, largest: InlineCase) -> Option<usize> {
         slot_len::longest(&Arc::clone(&self.layout), largest, |case, fallback, answers| {
             let emitter = self.emitter(0, 0);
             Emitter {
@@ -114,7 +114,7 @@ impl Lowering {
             let entry = self.emitter(callee, miss).prefix(key, with_relay);
             let length = self.assembler.bytes().len();
             let at = callee.wrapping_sub(length as u64);
-            (length <= room && self.assembler.link(at)).then_some(entry)
+            (length <= room && self.assembler.fix_up(at)).then_some(entry)
         })?;
         Some(Prefix { bytes: self.assembler.bytes(), entry })
     }

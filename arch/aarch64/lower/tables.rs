@@ -7,7 +7,7 @@ use super::{Emitter, FIRST};
 use crate::arch::aarch64::abi::JUMP;
 use crate::arch::aarch64::encode::instruction::{self, ZERO};
 use crate::arch::aarch64::encode::{Condition, Label, Op, Reg, Target};
-use crate::stubs::dispatch::{ItableLayout, Place, Route, SLOT_BYTES, SlotLayout};
+use crate::stubs::dispatch::{ItableLayout, Route, SLOT_BYTES, SlotLayout, TablePlace};
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
 
@@ -37,10 +37,10 @@ impl Emitter<'_> {
         self.follow(key, &self.layout.tables.class)
     }
 
-    fn locate(&mut self, place: Place, class: Sum, absent: Label) -> Sum {
+    fn locate(&mut self, place: TablePlace, class: Sum, absent: Label) -> Sum {
         match place {
-            Place::Inline { offset } => class.plus(offset),
-            Place::Behind { pointer, offset } => {
+            TablePlace::Inline { offset } => class.plus(offset),
+            TablePlace::Behind { pointer, offset } => {
                 self.load_pointer(FIRST, class.plus(pointer), absent);
                 Sum::of(FIRST).plus(offset)
             }

@@ -338,7 +338,7 @@ impl Assembler {
     /// Finishes the code for address `at`, once [`Assembler::relax`] has run, and tells whether
     /// every reference reaches.
     #[must_use]
-    pub fn link(&mut self, at: u64) -> bool {
+    pub fn fix_up(&mut self, at: u64) -> bool {
         let mut all_reach = true;
         let plain = self.encoder.take_buffer();
         let (mut copied, mut inserted) = (0, 0);

@@ -6,7 +6,7 @@ use crate::arch::tags;
 use crate::arch::x86_64::encode::Operand::{Immediate, Memory, Register};
 use crate::arch::x86_64::encode::{Condition, Op, Operand, Target};
 use crate::stubs::key::{self, Keys, Step, Width};
-use crate::stubs::plan::{Admits, Fallback, Inline, Otherwise};
+use crate::stubs::plan::{Admits, Fallback, InlineCase, Otherwise};
 
 /// What a chain compares: a register, or memory that has not been loaded yet.
 struct Word {
@@ -74,8 +74,8 @@ impl Emitter<'_> {
         self.fall_into(otherwise);
     }
 
-    pub(super) fn slot(&mut self, case: Option<Inline>, fallback: Fallback) {
-        let (Some(Inline { key, exit }), end) = (case, self.asm.label()) else { return };
+    pub(super) fn slot(&mut self, case: Option<InlineCase>, fallback: Fallback) {
+        let (Some(InlineCase { key, exit }), end) = (case, self.asm.label()) else { return };
         let miss = fallback.address().map_or(Target::Label(end), Target::Address);
         key.into_iter().for_each(|key| self.guard_falling_through(key, miss));
         self.fall_into(Outcome::Exit(exit, None));

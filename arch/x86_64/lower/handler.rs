@@ -10,8 +10,8 @@ use crate::arch::x86_64::encode::Operand::{Immediate, Indexed, Memory, Register}
 use crate::arch::x86_64::encode::{Op, Operand, Reg};
 use crate::stubs::action::HandlerId;
 use crate::stubs::key::Width;
-use crate::stubs::plan::{Given, Layout};
-use crate::stubs::program::{Program, Size};
+use crate::stubs::plan::{Layout, OperandSource};
+use crate::stubs::program::{CheckedProgram, Size};
 
 pub(super) fn compiler(layout: &Layout) -> Compiler {
     // Keys are computed in the second, so starting there keeps the origin's register for last.
@@ -27,19 +27,21 @@ pub(super) fn compiler(layout: &Layout) -> Compiler {
 }
 
 /// Whether the family's convention has room for the values of `program`.
-pub fn fits(layout: &Layout, program: &Program) -> bool {
+pub fn fits(layout: &Layout, program: &CheckedProgram) -> bool {
     compiler(layout).check(layout, program, handed_over(&layout.registers)).is_ok()
 }
 
 impl Emitter<'_> {
-    pub(super) fn handler_alone(&mut self, program: &Program, given: Given) {
+    pub(super) fn handler_alone(&mut self, program: &CheckedProgram, given: OperandSource) {
         let registers = &self.layout.registers;
         self.asm.landing_pad();
         self.program(
             program,
             match given {
-                Given::InRecord => Inputs::new([Source::Record(origin_register(registers)); 3]),
-                Given::ByMiss => handed_over(registers),
+                OperandSource::InRecord => {
+                    Inputs::new([Source::Record(origin_register(registers)); 3])
+                }
+                OperandSource::ByMiss => handed_over(registers),
             },
         );
     }
@@ -48,7 +50,7 @@ impl Emitter<'_> {
         self.program(self.layout.handlers.get(id).0, inputs);
     }
 
-    fn program(&mut self, program: &Program, inputs: Inputs) {
+    fn program(&mut self, program: &CheckedProgram, inputs: Inputs) {
         for instruction in self.compiler.compile(self.layout, program, inputs).to_vec() {
             self.instruction(instruction);
         }

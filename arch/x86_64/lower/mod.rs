@@ -28,7 +28,7 @@ use crate::arch::slot_len::{self, Measurement};
 use crate::stubs::action::Exit;
 use crate::stubs::key::{KeyLayout, Keys, Width};
 use crate::stubs::plan::{
-    Admits, Guard, Inline, Layout, Origin, Otherwise, Parking, Plan, Routine,
+    Admits, CachedCase, InlineCase, Layout, Origin, Otherwise, Parking, Plan, Routine,
 };
 use crate::stubs::table::Probe;
 
@@ -65,7 +65,7 @@ impl Lowering {
     /// The code of `routine` for address `at`, which is its entry and a multiple of 16.
     pub fn lower(&mut self, routine: Routine<'_>, at: u64) -> &[u8] {
         self.assemble(&routine, at);
-        assert!(self.link(at), "a thunk's miss entry is out of its reach");
+        assert!(self.fix_up(at), "a thunk's miss entry is out of its reach");
         self.bytes()
     }
 
@@ -109,15 +109,15 @@ impl Lowering {
     /// Fills in the addresses of the assembled routine, for `at`. Returns whether they all reach.
     #[must_use]
     #[inline(always)]
-    pub fn link(&mut self, at: u64) -> bool {
+    pub fn fix_up(&mut self, at: u64) -> bool {
         if let Latest::InTemplate(index, words) = &self.latest {
             return self.templates.get_mut(*index).fill(words, at);
         }
-        self.link_afresh(at)
+        self.fix_up_afresh(at)
     }
 
-    fn link_afresh(&mut self, at: u64) -> bool {
-        let all_reach = self.assembler.link(at);
+    fn fix_up_afresh(&mut self, at: u64) -> bool {
+        let all_reach = self.assembler.fix_up(at);
         if let Latest::ToKeep(form, words) = self.latest {
             self.templates.learn(form, words, &self.assembler);
             self.latest = Latest::InAssembler;
@@ -135,7 +135,7 @@ impl Lowering {
 
     /// The length of the longest slot's body for a case with the handler of `largest`, and numbers
     /// that have no more bits, as [`slot_len::longest`] gives it. It leaves no routine to link.
-    pub fn longest_slot(&mut self, largest: Inline) -> Option<usize> {
+    pub fn longest_slot(&mut self, largest: InlineCase) -> Option<usize> {
         slot_len::longest(&Arc::clone(&self.layout), largest, |case, fallback, answers| {
             let emitter = self.emitter(Origin::ReturnAddress, 0, 0);
             Emitter {
@@ -162,7 +162,7 @@ impl Lowering {
         if miss.abs_diff(callee) > NEAR {
             return None;
         }
-        let guard = Guard { key, exit: Exit::call(callee), counter: None };
+        let guard = CachedCase { key, exit: Exit::call(callee), counter: None };
         self.latest = Latest::InAssembler;
         let length = self.recall(&guard, origin, miss, callee, Some(room)).unwrap_or_else(|| {
             self.emitter(origin, callee, miss).guard_falling_through(key, Target::Address(miss));
@@ -173,7 +173,7 @@ impl Lowering {
             }
             self.assembler.relax()
         });
-        let is_linked = self.link(callee.wrapping_sub(length as u64));
+        let is_linked = self.fix_up(callee.wrapping_sub(length as u64));
         // Literals follow the code, where it must fall through.
         let has_literals =
             !matches!(self.latest, Latest::InTemplate(..)) && self.assembler.has_literals();
@@ -185,7 +185,7 @@ impl Lowering {
     #[inline(always)]
     fn recall(
         &mut self,
-        guard: &Guard,
+        guard: &CachedCase,
         origin: Origin,
         miss: u64,
         at: u64,

@@ -7,7 +7,7 @@ use super::key::Sum;
 use crate::arch::chain::small;
 use crate::arch::x86_64::encode::Operand::{Immediate, Indexed, Memory, Register};
 use crate::arch::x86_64::encode::{Condition, Label, Op, Operand, Reg, Target};
-use crate::stubs::dispatch::{ItableLayout, Place, Route, SLOT_BYTES, SlotLayout};
+use crate::stubs::dispatch::{ItableLayout, Route, SLOT_BYTES, SlotLayout, TablePlace};
 use crate::stubs::key::{Step, Width};
 use crate::stubs::plan::Counter;
 
@@ -46,9 +46,12 @@ impl Emitter<'_> {
     }
 
     /// The load of an inline vtable's slot can decode a compressed class for nothing.
-    fn slot_in_class_space(&mut self, place: Place, slot_offset: i64) -> Option<Operand> {
-        let (&[Step::ShiftLeft(shift @ ..=3), Step::Add(base)], Place::Inline { offset }, false) =
-            (&self.layout.tables.class[..], place, self.second_is_taken)
+    fn slot_in_class_space(&mut self, place: TablePlace, slot_offset: i64) -> Option<Operand> {
+        let (
+            &[Step::ShiftLeft(shift @ ..=3), Step::Add(base)],
+            TablePlace::Inline { offset },
+            false,
+        ) = (&self.layout.tables.class[..], place, self.second_is_taken)
         else {
             return None;
         };
@@ -67,10 +70,10 @@ impl Emitter<'_> {
         self.follow(key, &self.layout.tables.class)
     }
 
-    fn locate(&mut self, place: Place, class: Sum, absent: Label) -> Sum {
+    fn locate(&mut self, place: TablePlace, class: Sum, absent: Label) -> Sum {
         match place {
-            Place::Inline { offset } => self.add(class, offset as u64),
-            Place::Behind { pointer, offset } => {
+            TablePlace::Inline { offset } => self.add(class, offset as u64),
+            TablePlace::Behind { pointer, offset } => {
                 self.load_pointer(self.first, class, pointer.into(), absent);
                 Sum { base: self.first, offset }
             }

@@ -7,7 +7,7 @@ use crate::arch::host::lower::handler;
 use crate::stubs::action::{Operand, Role};
 use crate::stubs::plan::Layout;
 use crate::stubs::program::{
-    self, Access, MAX_NODES, MAX_OUTPUTS, MAX_STORES, Node, NodeId, Output, Size,
+    Access, CheckedProgram, MAX_NODES, MAX_OUTPUTS, MAX_STORES, Node, NodeId, Output, Size,
 };
 
 /// What a [`Handler`](crate::Handler) does: straight-line code, with no branch, call or frame.
@@ -118,7 +118,7 @@ impl Program {
         self
     }
 
-    pub(crate) fn check(&self, layout: &Layout) -> Result<program::Program, Error> {
+    pub(crate) fn check(&self, layout: &Layout) -> Result<CheckedProgram, Error> {
         let Program { nodes: Nodes(nodes), stores, outputs, targets, .. } = self.clone();
         let within = |what, count: usize, most: usize| {
             Error::check_range(what, count as u64, 0..=most as u64)
@@ -132,7 +132,7 @@ impl Program {
         }
         let (nodes, stores, outputs) = (nodes.into(), stores.into(), outputs.into());
         let (target, roles) = (targets.first().copied(), self.roles()?);
-        let program = program::Program { nodes, stores, outputs, target, roles };
+        let program = CheckedProgram { nodes, stores, outputs, target, roles };
         let why = "it holds more values at once than the convention has scratch registers for";
         handler::fits(layout, &program).then_some(program).ok_or(Error::InvalidHandler { why })
     }

@@ -1,7 +1,7 @@
 //! Where the VM keeps its vtables and itables.
 
 use crate::Error;
-use crate::stubs::dispatch::{ItableLayout, Place, SlotLayout, TableLayout};
+use crate::stubs::dispatch::{ItableLayout, SlotLayout, TableLayout, TablePlace};
 use crate::stubs::key::{Step, Width};
 
 /// The VM's own vtables and itables, which megamorphic stubs read.
@@ -30,8 +30,8 @@ use crate::stubs::key::{Step, Width};
 #[must_use]
 pub struct Tables {
     class: Vec<Step>,
-    vtable: Option<Place>,
-    itable: Option<Place>,
+    vtable: Option<TablePlace>,
+    itable: Option<TablePlace>,
     rows: (u16, u16, u16),
     relative: bool,
     record_code: Option<i32>,
@@ -74,12 +74,12 @@ impl Tables {
 
     /// Slot 0 of the vtable is at `offset` in the class.
     pub fn vtable_inline(self, offset: i32) -> Tables {
-        Tables { vtable: Some(Place::Inline { offset }), ..self }
+        Tables { vtable: Some(TablePlace::Inline { offset }), ..self }
     }
 
     /// The class has a pointer at `pointer`, and slot 0 of the vtable is `offset` bytes past it.
     pub fn vtable_behind(self, pointer: i32, offset: i32) -> Tables {
-        Tables { vtable: Some(Place::Behind { pointer, offset }), ..self }
+        Tables { vtable: Some(TablePlace::Behind { pointer, offset }), ..self }
     }
 
     /// The itable's first row is at `offset` in the class.
@@ -87,12 +87,12 @@ impl Tables {
     /// A row holds a 64-bit interface word and a pointer to that interface's slots. A row whose
     /// interface word is zero ends the list.
     pub fn itable_inline(self, offset: i32) -> Tables {
-        Tables { itable: Some(Place::Inline { offset }), ..self }
+        Tables { itable: Some(TablePlace::Inline { offset }), ..self }
     }
 
     /// The class has a pointer at `pointer`, and the itable's first row is `offset` bytes past it.
     pub fn itable_behind(self, pointer: i32, offset: i32) -> Tables {
-        Tables { itable: Some(Place::Behind { pointer, offset }), ..self }
+        Tables { itable: Some(TablePlace::Behind { pointer, offset }), ..self }
     }
 
     /// Rows are `stride` bytes apart, with the interface word and the pointer to the slots at

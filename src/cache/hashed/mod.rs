@@ -11,7 +11,7 @@ pub use record::Record;
 use rustc_hash::FxHashMap;
 
 use super::host_memory::HostMemory;
-use crate::published::Slots;
+use crate::published::StubTable;
 use crate::stubs::action::Exit;
 use crate::stubs::arrange::{KeyKind, MOST_KEYS_APART, Needs};
 use crate::stubs::handlers::Handlers;
@@ -35,7 +35,7 @@ const FEWEST_IN_SET: usize = 4;
 const FEWEST_TOMBSTONES_TO_SHRINK: usize = 256;
 
 /// What a family's tables have unlinked, and the handlers that their records lead to.
-pub struct Unlinked {
+pub struct TableGarbage {
     parts: Retired<Arc<dyn Send + Sync>>,
     /// The latest epoch whose grace period is over.
     reclaimed: Tick,
@@ -43,9 +43,9 @@ pub struct Unlinked {
     handlers: Arc<Handlers>,
 }
 
-impl Unlinked {
-    pub fn new(garbage: Arc<Garbage>, handlers: Arc<Handlers>) -> Unlinked {
-        Unlinked { parts: Retired::default(), reclaimed: Tick::default(), garbage, handlers }
+impl TableGarbage {
+    pub fn new(garbage: Arc<Garbage>, handlers: Arc<Handlers>) -> TableGarbage {
+        TableGarbage { parts: Retired::default(), reclaimed: Tick::default(), garbage, handlers }
     }
 
     pub fn retire<T: Send + Sync + 'static>(&mut self, part: Arc<T>, more_bytes: usize) {
@@ -62,12 +62,12 @@ impl Unlinked {
     }
 }
 
-type Arrange = fn(&[(Keys, u64)], Needs) -> Option<Slots>;
+type Arrange = fn(&[(Keys, u64)], Needs) -> Option<StubTable>;
 
-pub struct Table {
-    current: Option<Arc<Slots>>,
+pub struct StubTableWriter {
+    current: Option<Arc<StubTable>>,
     /// The newest generation that stubs have, unless that is `current`. It loses keys and gains none.
-    outgrown: Option<Arc<Slots>>,
+    outgrown: Option<Arc<StubTable>>,
     len: usize,
     /// By slot: the key that was removed from it, and when.
     tombstones: FxHashMap<usize, (Keys, Tick)>,
@@ -79,19 +79,19 @@ pub struct Table {
     reseeds: u8,
     /// The number of keys at which it gets more reseeds.
     next_doubling: usize,
-    /// [`Slots::new`], by a pointer, so that only a program which makes such a table links it.
+    /// [`StubTable::new`], by a pointer, so that only a program which makes such a table links it.
     arrange: Arrange,
 }
 
-impl Table {
-    pub fn new(keys: KeyKind) -> Table {
-        Table::empty(keys, Slots::new)
+impl StubTableWriter {
+    pub fn new(keys: KeyKind) -> StubTableWriter {
+        StubTableWriter::empty(keys, StubTable::new)
     }
 
-    fn empty(keys: KeyKind, arrange: Arrange) -> Table {
+    fn empty(keys: KeyKind, arrange: Arrange) -> StubTableWriter {
         let (current, len, tombstones, records, has_varied, reseeds, next_doubling) =
             Default::default();
-        Table {
+        StubTableWriter {
             current,
             outgrown: None,
             len,
@@ -105,12 +105,12 @@ impl Table {
         }
     }
 
-    pub fn generation(&self) -> Option<&Arc<Slots>> {
+    pub fn generation(&self) -> Option<&Arc<StubTable>> {
         self.current.as_ref()
     }
 
     /// Adds `key`, which is absent. One of two words that no pairing tells from another is left out.
-    pub fn insert(&mut self, key: Keys, exit: Exit, unlinked: &Unlinked) {
+    pub fn insert(&mut self, key: Keys, exit: Exit, unlinked: &TableGarbage) {
         self.len += 1;
         if self.len >= self.next_doubling {
             (self.reseeds, self.next_doubling) = (RESEEDS, 2 * self.len);
@@ -123,7 +123,7 @@ impl Table {
         }
     }
 
-    fn insert_in_place(&mut self, key: Keys, exit: Exit, unlinked: &Unlinked) -> Option<()> {
+    fn insert_in_place(&mut self, key: Keys, exit: Exit, unlinked: &TableGarbage) -> Option<()> {
         let (slots, reclaimed) = (self.current.as_ref()?, unlinked.reclaimed);
         let (probe, folded) = (slots.probe(), slots.probe().fold(key));
         // SAFETY: only our own slots are read.
@@ -162,7 +162,7 @@ impl Table {
     }
 
     /// Starts a generation with this one's answers and `added`, which are not none together.
-    fn supersede(&mut self, added: Option<(Keys, Exit)>, unlinked: &Unlinked) -> Option<()> {
+    fn supersede(&mut self, added: Option<(Keys, Exit)>, unlinked: &TableGarbage) -> Option<()> {
         let old = self.current.as_ref();
         let in_old =
             old.iter().flat_map(|old| (0..old.len()).filter_map(|slot| answer_in(old, slot)));
@@ -208,9 +208,12 @@ impl Table {
     }
 
     /// Starts a generation that fits the keys. Stubs keep the old one until they are relinked.
-    pub fn shrink(&mut self, unlinked: &Unlinked) {
+    pub fn shrink(&mut self, unlinked: &TableGarbage) {
         if self.len == 0 {
-            *self = Table { has_varied: self.has_varied, ..Table::empty(self.keys, self.arrange) };
+            *self = StubTableWriter {
+                has_varied: self.has_varied,
+                ..StubTableWriter::empty(self.keys, self.arrange)
+            };
         } else {
             self.next_doubling = 0;
             self.supersede(None, unlinked);
@@ -225,7 +228,7 @@ impl Table {
     }
 
     /// Words that lead to an older generation can now be relinked, so are made to miss.
-    pub fn note_stub_for(&mut self, generation: &Arc<Slots>) {
+    pub fn note_stub_for(&mut self, generation: &Arc<StubTable>) {
         let is_current = self.current.as_ref() == Some(generation);
         if let Some(outgrown) = self.outgrown.take_if(|_| is_current)
             && !mutant!("outgrown-table-not-emptied")
@@ -240,8 +243,8 @@ impl Table {
     }
 
     /// Removing is an edit, which a barrier orders.
-    pub fn remove(&mut self, key: Keys, unlinked: &mut Unlinked) {
-        let bury = |slots: &Arc<Slots>| {
+    pub fn remove(&mut self, key: Keys, unlinked: &mut TableGarbage) {
+        let bury = |slots: &Arc<StubTable>| {
             // SAFETY: only our own slots are read.
             let (slot, _) = slots.probe().locate(key, &unsafe { HostMemory::new() })?;
             slots.bury(slot);
@@ -263,7 +266,7 @@ impl Table {
 }
 
 /// For the writer, who owns the slots and their records.
-fn answer_in(slots: &Slots, slot: usize) -> Option<(Keys, Exit)> {
+fn answer_in(slots: &StubTable, slot: usize) -> Option<(Keys, Exit)> {
     let (probe, word) = (slots.probe(), slots.first_word(slot));
     // SAFETY: a slot with an answer has a live record, if it needs one.
     let memory = unsafe { HostMemory::new() };
@@ -277,7 +280,7 @@ fn value_of(
     key: Keys,
     exit: Exit,
     records: &mut FxHashMap<Keys, Arc<Record>>,
-    unlinked: &Unlinked,
+    unlinked: &TableGarbage,
 ) -> Option<u64> {
     let in_record = || {
         let record =

@@ -18,11 +18,11 @@ const PATTERNS: [fn(u64) -> u64; 11] = [
     |id| (id % 50) << 24 | (id / 50),
 ];
 
-fn unlinked() -> Unlinked {
-    Unlinked::new(Arc::new(Garbage::new(0)), Arc::default())
+fn unlinked() -> TableGarbage {
+    TableGarbage::new(Arc::new(Garbage::new(0)), Arc::default())
 }
 
-fn lookup(table: &Table, key: impl Into<Keys>) -> Option<Exit> {
+fn lookup(table: &StubTableWriter, key: impl Into<Keys>) -> Option<Exit> {
     // SAFETY: the table is alive, and nothing edits it meanwhile.
     table.generation()?.probe().find(key.into(), &unsafe { HostMemory::new() })
 }
@@ -43,9 +43,10 @@ fn agrees_with_a_map_under_random_edits() {
         let (pattern, ids) = (PATTERNS[seed as usize % PATTERNS.len()], 4 << random.u8(..8));
         let kind = [KeyKind::Narrow, KeyKind::Wide, KeyKind::Paired][random.usize(..3)];
         let seconds = PATTERNS[random.usize(..PATTERNS.len())];
-        let (mut table, mut unlinked, mut model) = (Table::new(kind), unlinked(), HashMap::new());
+        let (mut table, mut unlinked, mut model) =
+            (StubTableWriter::new(kind), unlinked(), HashMap::new());
         let mut exit = exits[random.usize(..exits.len())];
-        let mut held: Vec<Arc<Slots>> = Vec::new();
+        let mut held: Vec<Arc<StubTable>> = Vec::new();
         for _ in 0..1500 {
             // The keys of tombstones must be neither found in them nor refused.
             let buried =
@@ -74,7 +75,8 @@ fn agrees_with_a_map_under_random_edits() {
                 table.insert(key, exit, &unlinked);
             }
             // SAFETY: the generation is held, and a record goes only after its key.
-            let in_held = |old: &Arc<Slots>| old.probe().find(key, &unsafe { HostMemory::new() });
+            let in_held =
+                |old: &Arc<StubTable>| old.probe().find(key, &unsafe { HostMemory::new() });
             assert!(held.iter().filter_map(in_held).all(|it| model.get(&key) == Some(&it)));
             match random.u16(..1000) {
                 0 => exit = exits[random.usize(..exits.len())],
@@ -90,7 +92,7 @@ fn agrees_with_a_map_under_random_edits() {
 fn any_keys_get_short_probes_from_few_generations() {
     for (index, pattern) in PATTERNS.into_iter().enumerate() {
         for (count, most_steps) in [(16, 0.13), (64, 0.1), (1000, 1.0), (16_000, 1.0)] {
-            let (mut table, unlinked) = (Table::new(KeyKind::Narrow), unlinked());
+            let (mut table, unlinked) = (StubTableWriter::new(KeyKind::Narrow), unlinked());
             let (mut generations, mut slots_made) = (0, 0);
             for id in 0..count {
                 let before = table.generation().cloned();
@@ -117,7 +119,7 @@ fn any_keys_get_short_probes_from_few_generations() {
 #[test]
 fn a_slot_goes_to_another_key_only_after_a_grace_period() {
     for has_waited in [false, true] {
-        let (mut table, mut unlinked) = (Table::new(KeyKind::Wide), unlinked());
+        let (mut table, mut unlinked) = (StubTableWriter::new(KeyKind::Wide), unlinked());
         table.insert((1 << 40).into(), Exit::constant(1), &unlinked);
         let first = Arc::clone(table.generation().unwrap());
         let home = first.probe().home(1 << 40).unwrap();
@@ -135,7 +137,7 @@ fn a_slot_goes_to_another_key_only_after_a_grace_period() {
 #[test]
 fn any_two_words_are_told_apart() {
     for (firsts, seconds) in PATTERNS.into_iter().flat_map(|it| PATTERNS.map(|other| (it, other))) {
-        let (mut table, unlinked) = (Table::new(KeyKind::Paired), unlinked());
+        let (mut table, unlinked) = (StubTableWriter::new(KeyKind::Paired), unlinked());
         let key = |id: u64| Keys { first: firsts(id / 24), second: seconds(id % 24) };
         (0..600).for_each(|id| table.insert(key(id), Exit::constant(id), &unlinked));
         assert!((0..600).all(|id| lookup(&table, key(id)) == Some(Exit::constant(id))));
@@ -144,7 +146,7 @@ fn any_two_words_are_told_apart() {
 
 #[test]
 fn a_key_that_folds_like_another_is_not_taken_for_it() {
-    let (mut table, mut unlinked) = (Table::new(KeyKind::Paired), unlinked());
+    let (mut table, mut unlinked) = (StubTableWriter::new(KeyKind::Paired), unlinked());
     let mut keys = vec![Keys { first: 5, second: 0 }];
     table.insert(keys[0], Exit::constant(0), &unlinked);
     // Each is made to collide under the pairing of the moment, until there is none left to try.

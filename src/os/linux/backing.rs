@@ -10,7 +10,7 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use super::pages::{Pages, READ_WRITE};
 use super::placement::remote_hint;
 use super::{bti, file_size_limit, from_io, page_size, refused};
-use crate::os::Options;
+use crate::os::HostOptions;
 use crate::types::error::Error;
 
 const READ_EXECUTE: i32 = libc::PROT_READ | libc::PROT_EXEC;
@@ -25,7 +25,7 @@ pub struct Backing {
 
 impl Backing {
     /// Puts new, executable memory that starts with `code` in place of `executable`.
-    pub fn new(executable: &Pages, code: &[u8], options: Options) -> Result<Backing, Error> {
+    pub fn new(executable: &Pages, code: &[u8], options: HostOptions) -> Result<Backing, Error> {
         assert!(code.len() as u64 <= executable.len);
         let by_memfd = options.files.then(|| memfd(executable, code, options).ok()).flatten();
         let is_memfd = by_memfd.is_some();
@@ -42,7 +42,7 @@ impl Backing {
     }
 }
 
-fn memfd(executable: &Pages, code: &[u8], options: Options) -> Result<Pages, Error> {
+fn memfd(executable: &Pages, code: &[u8], options: HostOptions) -> Result<Pages, Error> {
     let len = executable.len;
     if file_size_limit()? < len {
         return Err(Error::Os { call: "ftruncate", errno: libc::EFBIG });
@@ -66,7 +66,7 @@ fn memfd(executable: &Pages, code: &[u8], options: Options) -> Result<Pages, Err
     Ok(writable)
 }
 
-fn anonymous(executable: &Pages, options: Options) -> Result<Pages, Error> {
+fn anonymous(executable: &Pages, options: HostOptions) -> Result<Pages, Error> {
     let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     as_code(options, |protection| executable.replace(protection, flags, -1))?;
     // One page is made writable and the view grown from that, so no more is executable twice.
@@ -94,7 +94,7 @@ fn anonymous(executable: &Pages, options: Options) -> Result<Pages, Error> {
 }
 
 /// System V shared memory.
-fn segment(executable: &Pages, options: Options) -> Result<Pages, Error> {
+fn segment(executable: &Pages, options: HostOptions) -> Result<Pages, Error> {
     let (at, len) = (executable.as_ptr(), executable.len);
     // SAFETY: a new, private segment is attached where the kernel chooses, and over pages of ours.
     let writable = unsafe {
@@ -122,7 +122,7 @@ fn segment(executable: &Pages, options: Options) -> Result<Pages, Error> {
 }
 
 /// Calls `apply` with the protection that code has in this process.
-fn as_code(options: Options, apply: impl Fn(i32) -> Result<(), Error>) -> Result<(), Error> {
+fn as_code(options: HostOptions, apply: impl Fn(i32) -> Result<(), Error>) -> Result<(), Error> {
     let is_guarded =
         PROT_BTI != 0 && options.branch_protection.unwrap_or_else(bti::is_used_by_program);
     let guard = if is_guarded { PROT_BTI } else { 0 };

@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use super::backing::Backing;
 use super::pages::{PRIVATE, Pages, READ_WRITE};
 use super::{Host, page_size};
-use crate::os::{CodeMapping, Options, Os};
+use crate::os::{CodeMapping, HostOptions, Os};
 use crate::types::address::{ExecAddr, WritableAddr};
 use crate::types::error::Error;
 
@@ -24,7 +24,7 @@ pub struct Mapping {
     dumped: AtomicU64,
     /// Changed only around a fork.
     views: Mutex<Views>,
-    options: Options,
+    options: HostOptions,
 }
 
 struct Views {
@@ -34,7 +34,7 @@ struct Views {
 }
 
 impl Mapping {
-    pub(super) fn new(executable: Pages, options: Options) -> Result<Mapping, Error> {
+    pub(super) fn new(executable: Pages, options: HostOptions) -> Result<Mapping, Error> {
         let len = executable.len;
         let Backing { writable, is_memfd } = Backing::new(&executable, &[], options)?;
         executable.set_dumped(FIRST_DUMPED..len, false);
@@ -93,7 +93,7 @@ impl Mapping {
         std::mem::forget(writable);
         self.writable.store(0, Ordering::Relaxed);
         let adopted = snapshot.and_then(|snapshot| {
-            let options = Options { files: views.is_memfd, ..self.options };
+            let options = HostOptions { files: views.is_memfd, ..self.options };
             let mut from = snapshot.start;
             let pieces = used.iter().map(|&Range { start, end }| {
                 let at = from;
@@ -160,10 +160,10 @@ impl CodeMapping for Mapping {
     }
 
     #[inline]
-    unsafe fn store_word(&self, at: ExecAddr, word: u32) {
+    unsafe fn store_patch(&self, at: ExecAddr, word: u32) {
         if let Some(alias) = self.alias(at, 4) {
             // SAFETY: in bounds, and a branch's word is aligned as the ISA needs.
-            unsafe { Host::store_word(alias, word) }
+            unsafe { Host::store_patch(alias, word) }
         }
     }
 

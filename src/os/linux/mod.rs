@@ -19,7 +19,7 @@ use mapping::Mapping;
 use pages::Pages;
 use tools::{Gdb, Jitdump, PerfMap, Tool};
 
-use super::{ForkHandlers, InUse, Options, Os, Placement};
+use super::{ForkHandlers, HostOptions, InUse, Os, Placement};
 use crate::arch::Abi;
 use crate::arch::host::thread::FloatEnvironment;
 use crate::arch::host::{abi, flush, trampoline};
@@ -27,7 +27,7 @@ use crate::types::address::{ExecAddr, WritableAddr};
 use crate::types::error::Error;
 
 pub struct Host {
-    options: Options,
+    options: HostOptions,
     tools: Vec<Box<dyn Tool>>,
 }
 
@@ -47,7 +47,7 @@ impl Os for Host {
 
     const ABI: &'static Abi = &abi::LINUX;
 
-    fn open(options: Options) -> Result<Host, Error> {
+    fn open(options: HostOptions) -> Result<Host, Error> {
         if options.barriers {
             membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED_SYNC_CORE)?;
         }
@@ -62,7 +62,7 @@ impl Os for Host {
         Mapping::new(placement::reserve(needed, wanted, placement)?, self.options)
     }
 
-    fn barrier(options: Options) -> Result<(), Error> {
+    fn barrier(options: HostOptions) -> Result<(), Error> {
         if options.barriers {
             membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE)?;
         }
@@ -78,9 +78,9 @@ impl Os for Host {
     }
 
     #[inline]
-    unsafe fn store_word(at: WritableAddr, word: u32) {
+    unsafe fn store_patch(at: WritableAddr, word: u32) {
         // SAFETY: the caller's promise is the same.
-        unsafe { flush::store_word(at.as_ptr(), word) }
+        unsafe { flush::store_patch(at.as_ptr(), word) }
     }
 
     #[inline(always)]

@@ -8,7 +8,9 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::FIRST_MAPPING;
-use crate::stubs::plan::{Counter, Given, Guard, Inline, Origin, Otherwise, Plan, Routine};
+use crate::stubs::plan::{
+    CachedCase, Counter, InlineCase, OperandSource, Origin, Otherwise, Plan, Routine,
+};
 use crate::stubs::table::Probe;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,14 +31,14 @@ pub enum Content {
 pub enum Program {
     Stub(Stub),
     MissEntry { origin: Origin, context: u64 },
-    Handler(Given),
-    Slot(Option<Inline>),
+    Handler(OperandSource),
+    Slot(Option<InlineCase>),
     Thunk,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Stub {
-    pub guards: Vec<Guard>,
+    pub guards: Vec<CachedCase>,
     pub tables: Vec<Probe>,
     pub otherwise: Otherwise,
     pub remainder: Option<Counter>,
@@ -113,7 +115,7 @@ impl Memory {
         self.history.push(Version { range, bytes: bytes.into(), content, stage: Stage::Written });
     }
 
-    pub fn store_word(&mut self, address: u64, word: u32) {
+    pub fn store_patch(&mut self, address: u64, word: u32) {
         self.write(address, &word.to_le_bytes(), Content::Word(word));
     }
 

@@ -11,7 +11,7 @@ use explore::{is_exploring, order_table, peek, step};
 pub use loom::sync;
 use memory::{Content, Program};
 
-use super::{CodeMapping, DataMapping, Options, Os, Placement};
+use super::{CodeMapping, DataMapping, HostOptions, Os, Placement};
 use crate::arch::Abi;
 use crate::arch::host::site::{REACH, THUNK_ORIGIN};
 use crate::stubs::plan::Routine;
@@ -36,7 +36,7 @@ impl Os for Host {
     const IS_MODEL: bool = true;
 
     /// No option changes the model: on a single thread a flush does what the barrier would.
-    fn open(_: Options) -> Result<Host, Error> {
+    fn open(_: HostOptions) -> Result<Host, Error> {
         let outside =
             Error::WrongOwner { why: "the engine was not made inside `picache::model::check`" };
         is_exploring().then_some(Host(())).ok_or(outside)
@@ -63,11 +63,11 @@ impl Os for Host {
         })
     }
 
-    fn step() {
+    fn let_model_switch() {
         step(|_| ());
     }
 
-    fn barrier(_: Options) -> Result<(), Error> {
+    fn barrier(_: HostOptions) -> Result<(), Error> {
         step(|memory| memory.barrier());
         Ok(())
     }
@@ -75,7 +75,7 @@ impl Os for Host {
     /// The VM's own memory is never fetched from.
     unsafe fn flush(_: Range<ExecAddr>) {}
 
-    unsafe fn store_word(_: WritableAddr, _: u32) {
+    unsafe fn store_patch(_: WritableAddr, _: u32) {
         unreachable!("no call in the VM's own memory is in reach of a mapping")
     }
 
@@ -117,7 +117,7 @@ impl CodeMapping for Mapping {
             memory.write(at.get(), bytes, Content::Routine { entry: entry.get(), program });
             if let Routine::Thunk { .. } = routine {
                 let word = bytes[..THUNK_ORIGIN].last_chunk().expect("a thunk has a word");
-                memory.store_word(at.get() + THUNK_ORIGIN as u64 - 4, u32::from_le_bytes(*word));
+                memory.store_patch(at.get() + THUNK_ORIGIN as u64 - 4, u32::from_le_bytes(*word));
             }
         });
     }
@@ -127,8 +127,8 @@ impl CodeMapping for Mapping {
         peek(|memory| memory.write(start.get(), &bytes, Content::Trap));
     }
 
-    unsafe fn store_word(&self, at: ExecAddr, word: u32) {
-        peek(|memory| memory.store_word(at.get(), word));
+    unsafe fn store_patch(&self, at: ExecAddr, word: u32) {
+        peek(|memory| memory.store_patch(at.get(), word));
     }
 
     fn flush(&self, range: Range<ExecAddr>) {

@@ -75,9 +75,9 @@ impl CodeMapping for Mapping {
     }
 
     #[inline]
-    unsafe fn store_word(&self, at: ExecAddr, word: u32) {
+    unsafe fn store_patch(&self, at: ExecAddr, word: u32) {
         // SAFETY: in bounds, and a branch's word is aligned as the ISA needs.
-        unsafe { Host::store_word(self.alias(at, 4), word) }
+        unsafe { Host::store_patch(self.alias(at, 4), word) }
     }
 
     #[inline]

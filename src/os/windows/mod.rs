@@ -16,7 +16,7 @@ use windows_sys::Win32::System::Diagnostics::Debug::FlushInstructionCache;
 use windows_sys::Win32::System::SystemInformation::{GetSystemInfo, SYSTEM_INFO};
 use windows_sys::Win32::System::Threading::{FlushProcessWriteBuffers, GetCurrentProcess};
 
-use super::{Options, Os, Placement, stack};
+use super::{HostOptions, Os, Placement, stack};
 use crate::arch::Abi;
 use crate::arch::host::thread::FloatEnvironment;
 use crate::arch::host::{abi, flush, trampoline};
@@ -43,7 +43,7 @@ impl Os for Host {
 
     const ABI: &'static Abi = &abi::WINDOWS;
 
-    fn open(_: Options) -> Result<Host, Error> {
+    fn open(_: HostOptions) -> Result<Host, Error> {
         let mut system = SYSTEM_INFO::default();
         // SAFETY: `system` is a valid place for the answer.
         unsafe { GetSystemInfo(&mut system) };
@@ -58,7 +58,7 @@ impl Os for Host {
         placement::map(needed, wanted, placement, self.granularity)
     }
 
-    fn barrier(options: Options) -> Result<(), Error> {
+    fn barrier(options: HostOptions) -> Result<(), Error> {
         if options.barriers {
             // SAFETY: the call takes no pointer and changes no memory.
             unsafe { FlushProcessWriteBuffers() };
@@ -80,9 +80,9 @@ impl Os for Host {
     }
 
     #[inline]
-    unsafe fn store_word(at: WritableAddr, word: u32) {
+    unsafe fn store_patch(at: WritableAddr, word: u32) {
         // SAFETY: the caller's promise is the same.
-        unsafe { flush::store_word(at.as_ptr(), word) }
+        unsafe { flush::store_patch(at.as_ptr(), word) }
     }
 
     /// Nothing here has a destructor, so `miss` may `longjmp`.
