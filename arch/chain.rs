@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use super::interval::Interval;
-use crate::stubs::action::Exit;
+use crate::stubs::action::Action;
 use crate::stubs::dispatch::Route;
 use crate::stubs::key::{Step, is_narrow};
 use crate::stubs::plan::{CachedCase, Counter, Otherwise, Plan};
@@ -11,7 +11,7 @@ use crate::stubs::table::Probe;
 /// Where a branch leads. Equal outcomes of one stub share their code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    Exit(Exit, Option<Counter>),
+    Action(Action, Option<Counter>),
     /// Goes on with this key and no class: to the hashed table, or to the trampoline.
     Key(u64),
     /// Compares the second word, for the guards that have this first one.
@@ -26,14 +26,14 @@ pub type Arm = (u64, Outcome);
 
 impl Outcome {
     fn of_guard(guard: &CachedCase) -> Outcome {
-        Outcome::Exit(guard.exit, guard.counter)
+        Outcome::Action(guard.action, guard.counter)
     }
 
     /// What follows the guards of two words in a stub for `plan`.
     pub fn after_guards(plan: Plan<'_>, tables: &[Probe]) -> Outcome {
         match plan.otherwise {
             Otherwise::Miss if tables.is_empty() => Outcome::Miss,
-            Otherwise::Exit(exit) => Outcome::Exit(exit, plan.remainder),
+            Otherwise::Action(action) => Outcome::Action(action, plan.remainder),
             Otherwise::Miss | Otherwise::Megamorphic(_) => Outcome::Unguarded,
         }
     }
@@ -43,7 +43,7 @@ impl Outcome {
         match (plan.guards.iter().find(|guard| guard.key.first == key), plan.otherwise) {
             (Some(guard), _) => Outcome::of_guard(guard),
             (None, Otherwise::Miss) => Outcome::Miss,
-            (None, Otherwise::Exit(exit)) => Outcome::Exit(exit, plan.remainder),
+            (None, Otherwise::Action(action)) => Outcome::Action(action, plan.remainder),
             (None, Otherwise::Megamorphic(Route::FixedKey(fixed))) => Outcome::Key(fixed),
             (None, Otherwise::Megamorphic(_)) => Outcome::Key(key),
         }
@@ -56,7 +56,7 @@ impl Outcome {
     /// The address that a bare branch could go to, given that of the miss entry.
     pub fn address(self, miss: u64) -> Option<u64> {
         match self {
-            Outcome::Exit(exit, None) => exit.callee(),
+            Outcome::Action(action, None) => action.callee(),
             Outcome::Miss => Some(miss),
             _ => None,
         }

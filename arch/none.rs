@@ -7,7 +7,7 @@ const NO_CODE: &str = "an ISA with no backend has no code memory";
 
 pub mod abi {
     use crate::arch::{Abi, Handover};
-    use crate::stubs::action::Exit;
+    use crate::stubs::action::Action;
     use crate::stubs::plan::{Parking, Registers};
 
     /// It allows whatever either backend allows.
@@ -33,7 +33,7 @@ pub mod abi {
         0
     }
 
-    pub fn hand_over(_: &Registers, _: Exit) -> Handover {
+    pub fn hand_over(_: &Registers, _: Action) -> Handover {
         unreachable!("{}", super::NO_CODE)
     }
 }

@@ -69,8 +69,9 @@ pub use api::{
     Site, SiteOptions, SlotFault, Tables, Value, Watch, Watchpoint,
 };
 pub use memory::{CodeWriter, Patch};
-pub use stubs::action::{Operand, Role};
-pub use types::action::{Action, ActionKind, Answer, CodePtr, Handler, Operands};
+pub use stubs::action::{Action, ActionKind, Handler, Operand, Operands, Role};
+pub use types::action::Answer;
+pub use types::address::CodePtr;
 pub use types::error::Error;
 pub use types::event::{Affected, Cause, Event, Reason};
 pub use types::id::SiteId;

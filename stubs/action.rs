@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::key::Width;
+use crate::types::address::CodePtr;
 
 /// One of the three values that an action gives to its handler.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -37,47 +38,62 @@ pub enum Role {
     Key,
 }
 
-/// Names a handler, by the number that the C API has for it. One of the VM's carries its roles, so
-/// that an exit can be indexed with no table.
-///
-/// ```text
-/// | owner: 16 | second's role: 2 | first's role: 2 | index: 12 |
-/// ```
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// A kind of action that the VM has defined, with [`Family::handler`](crate::Family::handler). It
+/// lasts as long as its family, and means nothing in any other.
+// Inside the library, calls, constants and fields have handlers too. The number is the one that the
+// C API shows. It includes the operands' roles, so that an action can be indexed with no table:
+//
+// | owner: 16 | second's role: 2 | first's role: 2 | index: 12 |
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 #[repr(transparent)]
-pub struct HandlerId(pub u32);
+pub struct Handler(pub(crate) u32);
 
-impl HandlerId {
+impl Handler {
     /// No action: in a view, it marks what is not a case.
-    pub const NONE: HandlerId = HandlerId(0);
-    pub const CALL: HandlerId = HandlerId(1);
-    pub const CALL_WITH: HandlerId = HandlerId(2);
-    pub const CONSTANT: HandlerId = HandlerId(3);
-    pub const FIELD64: HandlerId = HandlerId(4);
-    pub const FIELD32: HandlerId = HandlerId(5);
+    pub(crate) const NONE: Handler = Handler(0);
+    pub(crate) const CALL: Handler = Handler(1);
+    pub(crate) const CALL_WITH: Handler = Handler(2);
+    pub(crate) const CONSTANT: Handler = Handler(3);
+    pub(crate) const FIELD64: Handler = Handler(4);
+    pub(crate) const FIELD32: Handler = Handler(5);
     /// Lower indexes are for the handlers that every family has.
-    pub const FIRST_OF_VM: usize = 32;
+    pub(crate) const FIRST_OF_VM: usize = 32;
 
-    pub const fn new(owner: u16, [first, second]: [Role; 2], index: usize) -> HandlerId {
+    pub(crate) const fn new(owner: u16, [first, second]: [Role; 2], index: usize) -> Handler {
         let roles = (second as u32) << 2 | first as u32;
-        HandlerId((owner as u32) << 16 | roles << 12 | index as u32)
+        Handler((owner as u32) << 16 | roles << 12 | index as u32)
     }
 
     #[inline]
-    pub fn index(self) -> usize {
+    pub(crate) fn index(self) -> usize {
         self.0 as usize & 0xfff
     }
 
     #[inline]
-    pub fn is_built_in(self) -> bool {
-        self.index() < HandlerId::FIRST_OF_VM
+    pub(crate) fn is_built_in(self) -> bool {
+        self.index() < Handler::FIRST_OF_VM
     }
 
+    /// Runs the handler with these operands. One that it does not use is kept all the same, for an
+    /// interpreter to read.
+    #[inline]
+    pub fn action(self, first: u64, second: u64, offset: i32) -> Action {
+        Action { handler: self, offset, words: [first, second] }
+    }
+
+    /// A number of 32 or more, from which [`Family::find_handler`](crate::Family::find_handler)
+    /// gives the handler back.
+    #[inline]
+    pub fn number(self) -> u32 {
+        self.0
+    }
+
+    /// What the operand means to the VM.
     #[inline]
     pub fn role(self, operand: Operand) -> Role {
         match (self, operand, self.0 >> (12 + 2 * operand as u32) & 3) {
-            (HandlerId::CALL | HandlerId::CALL_WITH, Operand::First, _) => Role::Code,
-            (HandlerId::CALL_WITH | HandlerId::CONSTANT, Operand::Second, _) => Role::Reference,
+            (Handler::CALL | Handler::CALL_WITH, Operand::First, _) => Role::Code,
+            (Handler::CALL_WITH | Handler::CONSTANT, Operand::Second, _) => Role::Reference,
             (_, Operand::Offset, _) | (.., 0) => Role::Plain,
             (.., 1) => Role::Reference,
             (.., 2) => Role::Code,
@@ -86,68 +102,121 @@ impl HandlerId {
     }
 }
 
-impl fmt::Debug for HandlerId {
+impl fmt::Debug for Handler {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "#{}", self.index())
+        write!(f, "Handler(#{})", self.index())
     }
 }
 
-/// The way out of a stub.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// What a site does for one key.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 #[repr(C)]
-pub struct Exit {
-    pub handler: HandlerId,
-    pub offset: i32,
-    pub words: [u64; 2],
+pub struct Action {
+    pub(crate) handler: Handler,
+    pub(crate) offset: i32,
+    pub(crate) words: [u64; 2],
 }
 
-impl Exit {
+impl Action {
+    /// Jumps to `code` with the call's arguments.
     #[inline]
-    pub const fn call(code: u64) -> Exit {
-        Exit { handler: HandlerId::CALL, offset: 0, words: [code, 0] }
+    pub fn call(code: impl Into<CodePtr>) -> Action {
+        Action { handler: Handler::CALL, offset: 0, words: [code.into().0, 0] }
+    }
+
+    /// Jumps to `code` with `data` in the [convention's](crate::Convention) data register, so that
+    /// many methods can share one interpreter entry.
+    ///
+    /// A callee written in Rust or C sees the word only if the family's convention puts it
+    /// [in an argument](crate::Convention::data_in_arg).
+    #[inline]
+    pub fn call_with(code: impl Into<CodePtr>, data: u64) -> Action {
+        Action { handler: Handler::CALL_WITH, offset: 0, words: [code.into().0, data] }
+    }
+
+    /// Returns `value` from the stub, in the integer result register. Nothing is popped.
+    #[inline]
+    pub fn constant(value: u64) -> Action {
+        Action { handler: Handler::CONSTANT, offset: 0, words: [0, value] }
+    }
+
+    /// Returns the 64 bits at `offset` from the [field base](crate::FamilyBuilder::field_base),
+    /// as [`constant`](Self::constant) returns its value.
+    pub fn field64(offset: i32) -> Action {
+        Action::field(Width::Bits64, offset)
+    }
+
+    /// As [`field64`](Self::field64), for 32 bits that are zero-extended.
+    pub fn field32(offset: i32) -> Action {
+        Action::field(Width::Bits32, offset)
+    }
+
+    /// The action as data.
+    #[inline]
+    pub fn kind(self) -> ActionKind {
+        let Action { handler, offset, words: [first, second] } = self;
+        match handler {
+            Handler::CALL => ActionKind::Call(CodePtr(first)),
+            Handler::CALL_WITH => ActionKind::CallWith(CodePtr(first), second),
+            Handler::CONSTANT => ActionKind::Constant(second),
+            Handler::FIELD64 => ActionKind::Field64(offset),
+            Handler::FIELD32 => ActionKind::Field32(offset),
+            _ => ActionKind::Handler(handler, Operands { first, second, offset }),
+        }
+    }
+
+    /// The kind's number in C, and the operands, of which a built-in kind's unused ones are zero.
+    /// Only for the C API, where matching on [`kind`](Self::kind) costs each lookup an indirect jump.
+    /// It may change in any release.
+    #[doc(hidden)]
+    #[inline]
+    pub fn to_c_parts(self) -> (u32, Operands) {
+        let Action { handler, offset, words: [first, second] } = self;
+        (handler.0, Operands { first, second, offset })
+    }
+
+    /// The code that the action calls, if it calls any. Of a handler, its first operand that is code.
+    #[inline]
+    pub fn code(self) -> Option<CodePtr> {
+        self.codes().next().map(CodePtr)
+    }
+
+    /// A key by which actions can be sorted. The order means nothing.
+    pub(crate) fn sort_key(self) -> (u32, i32, [u64; 2]) {
+        (self.handler.0, self.offset, self.words)
     }
 
     #[inline]
-    pub const fn call_with(code: u64, data: u64) -> Exit {
-        Exit { handler: HandlerId::CALL_WITH, offset: 0, words: [code, data] }
-    }
-
-    #[inline]
-    pub const fn constant(value: u64) -> Exit {
-        Exit { handler: HandlerId::CONSTANT, offset: 0, words: [0, value] }
-    }
-
-    #[inline]
-    pub const fn field(width: Width, offset: i32) -> Exit {
+    pub(crate) const fn field(width: Width, offset: i32) -> Action {
         let handler = match width {
-            Width::Bits32 => HandlerId::FIELD32,
-            Width::Bits64 => HandlerId::FIELD64,
+            Width::Bits32 => Handler::FIELD32,
+            Width::Bits64 => Handler::FIELD64,
         };
-        Exit { handler, offset, words: [0; 2] }
+        Action { handler, offset, words: [0; 2] }
     }
 
     /// The code of a plain call, which a bare branch can stand for.
     #[inline]
-    pub fn callee(self) -> Option<u64> {
-        (self.handler == HandlerId::CALL).then_some(self.words[0])
+    pub(crate) fn callee(self) -> Option<u64> {
+        (self.handler == Handler::CALL).then_some(self.words[0])
     }
 
     /// One word that depends on all of it.
     #[inline]
-    pub fn digest(self) -> u64 {
+    pub(crate) fn digest(self) -> u64 {
         let small = u64::from(self.handler.0) << 32 | u64::from(self.offset as u32);
         self.words[0] ^ (self.words[1] ^ small.wrapping_mul(MIXER)).rotate_left(24)
     }
 
     /// The operands that are code.
     #[inline]
-    pub fn codes(self) -> impl Iterator<Item = u64> {
+    pub(crate) fn codes(self) -> impl Iterator<Item = u64> {
         let code = |it| (self.handler.role(it) == Role::Code).then(|| self.get(it));
         code(Operand::First).into_iter().chain(code(Operand::Second))
     }
 
     #[inline]
-    pub fn get(self, operand: Operand) -> u64 {
+    pub(crate) fn get(self, operand: Operand) -> u64 {
         match operand {
             Operand::First => self.words[0],
             Operand::Second => self.words[1],
@@ -157,12 +226,47 @@ impl Exit {
 
     #[inline]
     #[must_use]
-    pub fn with(self, operand: Operand, value: u64) -> Exit {
+    pub(crate) fn with(self, operand: Operand, value: u64) -> Action {
         let [first, second] = self.words;
         match operand {
-            Operand::First => Exit { words: [value, second], ..self },
-            Operand::Second => Exit { words: [first, value], ..self },
-            Operand::Offset => Exit { offset: value as i32, ..self },
+            Operand::First => Action { words: [value, second], ..self },
+            Operand::Second => Action { words: [first, value], ..self },
+            Operand::Offset => Action { offset: value as i32, ..self },
         }
     }
+}
+
+impl fmt::Debug for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.kind().fmt(f)
+    }
+}
+
+/// An [`Action`] as data, for an interpreter to carry out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ActionKind {
+    /// See [`Action::call`].
+    Call(CodePtr),
+    /// See [`Action::call_with`].
+    CallWith(CodePtr, u64),
+    /// See [`Action::constant`].
+    Constant(u64),
+    /// See [`Action::field64`].
+    Field64(i32),
+    /// See [`Action::field32`].
+    Field32(i32),
+    /// See [`Handler::action`].
+    Handler(Handler, Operands),
+}
+
+/// The values that an action gives to its [`Handler`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Operands {
+    /// [`Operand::First`].
+    pub first: u64,
+    /// [`Operand::Second`].
+    pub second: u64,
+    /// [`Operand::Offset`].
+    pub offset: i32,
 }

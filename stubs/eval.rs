@@ -1,10 +1,11 @@
 //! The meaning of a plan.
 
-use super::action::Exit;
+use super::action::Action;
 use super::dispatch::{ItableLayout, Route, SLOT_BYTES, SlotLayout, TableLayout, TablePlace};
 use super::key::{KeyLayout, Keys, Step, Width};
 use super::plan::{CachedCase, Counter, Layout, Otherwise, Plan};
 use super::table::Probe;
+use crate::types::address::CodePtr;
 
 /// Everything outside the plan that a stub touches.
 pub trait Memory {
@@ -12,7 +13,7 @@ pub trait Memory {
     fn load(&self, address: u64, width: Width) -> u64;
     /// Reads one of the words of a [`Probe`]'s slots. Later reads come after it.
     fn table_word(&self, slots: u64, index: usize) -> u64;
-    fn record(&self, address: u64) -> Exit;
+    fn record(&self, address: u64) -> Action;
     fn count(&self, counter: Counter);
 }
 
@@ -62,7 +63,7 @@ pub fn dispatch(
     tables: &[Probe],
     receiver: Keyed,
     memory: &impl Memory,
-) -> Option<Exit> {
+) -> Option<Action> {
     guarded(plan.guards, receiver.key, memory).or_else(|| {
         unguarded(
             layout,
@@ -76,10 +77,10 @@ pub fn dispatch(
 
 /// The first half of a dispatch. A lookup calls the halves itself, to read no more than it needs.
 #[inline(always)]
-pub fn guarded(guards: &[CachedCase], key: Keys, memory: &impl Memory) -> Option<Exit> {
+pub fn guarded(guards: &[CachedCase], key: Keys, memory: &impl Memory) -> Option<Action> {
     let guard = guards.iter().find(|guard| guard.key == key)?;
     guard.counter.into_iter().for_each(|counter| memory.count(counter));
-    Some(guard.exit)
+    Some(guard.action)
 }
 
 /// The second half, for a receiver that no guard matched. `probe` asks the tables.
@@ -87,12 +88,12 @@ pub fn guarded(guards: &[CachedCase], key: Keys, memory: &impl Memory) -> Option
 pub fn unguarded(
     layout: &Layout,
     plan: Plan<'_>,
-    probe: impl FnOnce(Keys) -> Option<Exit>,
+    probe: impl FnOnce(Keys) -> Option<Action>,
     receiver: Keyed,
     memory: &impl Memory,
-) -> Option<Exit> {
-    let exit = match plan.otherwise {
-        Otherwise::Exit(exit) => exit,
+) -> Option<Action> {
+    let action = match plan.otherwise {
+        Otherwise::Action(action) => action,
         Otherwise::Miss => return probe(receiver.key),
         Otherwise::Megamorphic(route) => {
             let key = if let Route::FixedKey(key) = route { key.into() } else { receiver.key };
@@ -100,13 +101,13 @@ pub fn unguarded(
                 .has_class
                 .then(|| through_tables(&layout.tables, route, key.first, memory));
             match in_class {
-                Some(Some(exit)) => exit,
+                Some(Some(action)) => action,
                 _ => probe(key)?,
             }
         }
     };
     plan.remainder.into_iter().for_each(|counter| memory.count(counter));
-    Some(exit)
+    Some(action)
 }
 
 fn through_tables(
@@ -114,7 +115,7 @@ fn through_tables(
     route: Route,
     key: u64,
     memory: &impl Memory,
-) -> Option<Exit> {
+) -> Option<Action> {
     let class = || follow(&tables.class, key, memory);
     let (slots, slot) = match route {
         Route::Hashed | Route::FixedKey(_) => return None,
@@ -125,10 +126,14 @@ fn through_tables(
     };
     let entry = pointer(slots.wrapping_add(u64::from(slot) * SLOT_BYTES), memory)?;
     Some(match tables.slot {
-        SlotLayout::Code => Exit::call(entry),
+        SlotLayout::Code => Action::call(CodePtr(entry)),
         SlotLayout::Record { code, as_data } => {
             let code = pointer(displace(entry, code), memory)?;
-            if as_data { Exit::call_with(code, entry) } else { Exit::call(code) }
+            if as_data {
+                Action::call_with(CodePtr(code), entry)
+            } else {
+                Action::call(CodePtr(code))
+            }
         }
     })
 }

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::action::HandlerId;
+use super::action::Handler;
 use super::plan::OperandSource;
 use super::program::{BUILT_IN, CheckedProgram};
 
@@ -33,7 +33,7 @@ impl HandlerCode {
 
 #[derive(Debug)]
 struct Added {
-    id: HandlerId,
+    id: Handler,
     program: CheckedProgram,
     entries: HandlerCode,
 }
@@ -47,8 +47,8 @@ pub struct Handlers {
 }
 
 impl Handlers {
-    pub fn built_in() -> impl Iterator<Item = HandlerId> {
-        (1..=BUILT_IN.len() as u32).map(HandlerId)
+    pub fn built_in() -> impl Iterator<Item = Handler> {
+        (1..=BUILT_IN.len() as u32).map(Handler)
     }
 
     #[inline]
@@ -58,8 +58,8 @@ impl Handlers {
 
     /// `None` for a handler of another family.
     #[inline]
-    pub fn find(&self, id: HandlerId) -> Option<(&CheckedProgram, &HandlerCode)> {
-        match id.index().checked_sub(HandlerId::FIRST_OF_VM) {
+    pub fn find(&self, id: Handler) -> Option<(&CheckedProgram, &HandlerCode)> {
+        match id.index().checked_sub(Handler::FIRST_OF_VM) {
             None => BUILT_IN.iter().zip(&self.built_in).nth(id.index().checked_sub(1)?),
             Some(position) => {
                 self.at(position).filter(|it| it.id == id).map(|it| (&it.program, &it.entries))
@@ -68,12 +68,12 @@ impl Handlers {
     }
 
     #[inline]
-    pub fn has(&self, id: HandlerId) -> bool {
+    pub fn has(&self, id: Handler) -> bool {
         id.is_built_in() || self.find(id).is_some()
     }
 
-    /// Of an exit that has been cached, and so is the family's own.
-    pub fn get(&self, id: HandlerId) -> (&CheckedProgram, &HandlerCode) {
+    /// Of an action that has been cached, and so is the family's own.
+    pub fn get(&self, id: Handler) -> (&CheckedProgram, &HandlerCode) {
         self.find(id).expect("a handler of this family")
     }
 
@@ -85,8 +85,8 @@ impl Handlers {
         position: usize,
         program: CheckedProgram,
         entries: HandlerCode,
-    ) -> HandlerId {
-        let id = HandlerId::new(owner, program.roles, HandlerId::FIRST_OF_VM + position);
+    ) -> Handler {
+        let id = Handler::new(owner, program.roles, Handler::FIRST_OF_VM + position);
         let chunk = self.added[position / CHUNK].get_or_init(Box::default);
         chunk[position % CHUNK].get_or_init(|| Box::new(Added { id, program, entries })).id
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::action::Exit;
+use super::action::Action;
 use super::dispatch::{Route, SlotLayout, TableLayout};
 use super::handlers::Handlers;
 use super::key::{KeyLayout, Keys, Path};
@@ -97,7 +97,7 @@ pub type Counter = std::num::NonZeroU64;
 #[repr(C)]
 pub struct CachedCase {
     pub key: Keys,
-    pub exit: Exit,
+    pub action: Action,
     pub counter: Option<Counter>,
 }
 
@@ -106,7 +106,7 @@ pub struct CachedCase {
 pub enum Otherwise {
     Miss,
     /// A bound site. With no guards in front, the receiver is not looked at.
-    Exit(Exit),
+    Action(Action),
     /// `route` first, unless the receiver is an immediate; then the selector's table; then a miss.
     Megamorphic(Route),
 }
@@ -132,7 +132,7 @@ impl Plan<'_> {
     #[inline]
     pub fn sole_callee(&self) -> Option<u64> {
         match (self.guards, self.otherwise, self.remainder) {
-            ([], Otherwise::Exit(exit), None) => exit.callee(),
+            ([], Otherwise::Action(action), None) => action.callee(),
             _ => None,
         }
     }
@@ -141,8 +141,8 @@ impl Plan<'_> {
     #[inline]
     pub fn sole_guard(&self) -> Option<(Keys, u64)> {
         match (self.guards, self.otherwise) {
-            (&[CachedCase { key, exit, counter: None }], Otherwise::Miss) => {
-                Some((key, exit.callee()?))
+            (&[CachedCase { key, action, counter: None }], Otherwise::Miss) => {
+                Some((key, action.callee()?))
             }
             _ => None,
         }
@@ -155,10 +155,10 @@ impl Plan<'_> {
     /// What an inline slot would hold, if the plan has only one way out and counts nothing.
     pub fn sole_case(&self) -> Option<InlineCase> {
         match (self.guards, self.otherwise, self.remainder) {
-            (&[CachedCase { key, exit, counter: None }], Otherwise::Miss, _) => {
-                Some(InlineCase { key: Some(key), exit })
+            (&[CachedCase { key, action, counter: None }], Otherwise::Miss, _) => {
+                Some(InlineCase { key: Some(key), action })
             }
-            ([], Otherwise::Exit(exit), None) => Some(InlineCase { key: None, exit }),
+            ([], Otherwise::Action(action), None) => Some(InlineCase { key: None, action }),
             _ => None,
         }
     }
@@ -169,7 +169,7 @@ impl Plan<'_> {
 pub struct InlineCase {
     /// `None` for a bound site, which has no guard.
     pub key: Option<Keys>,
-    pub exit: Exit,
+    pub action: Action,
 }
 
 /// Which receivers a slot's guard admits, if its key is one that immediates have.

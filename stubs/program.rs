@@ -123,7 +123,7 @@ const fn field(size: Size) -> [Node; 4] {
     [Node::FieldBase, Node::Operand(Operand::Offset), Node::Add(0, 1), load]
 }
 
-/// The programs of [`HandlerId::CALL`](super::action::HandlerId::CALL) and the rest, in order. Their
+/// The programs of [`Handler::CALL`](super::action::Handler::CALL) and the rest, in order. Their
 /// ids know their roles.
 pub static BUILT_IN: [CheckedProgram; 5] = [
     CheckedProgram::leaf(&[FIRST], &[], Some(0)),

@@ -1,6 +1,6 @@
 //! The meaning of a handler.
 
-use super::action::Exit;
+use super::action::Action;
 use super::eval::{Memory, displace, follow};
 use super::plan::Layout;
 use super::program::{Access, CheckedProgram, MAX_NODES, MAX_OUTPUTS, Node, NodeId, Output, Size};
@@ -28,13 +28,13 @@ impl Outcome {
     }
 }
 
-/// Makes the loads and stores of `program`, which is that of `exit`. `register` gives one by its
+/// Makes the loads and stores of `program`, which is that of `action`. `register` gives one by its
 /// hardware number.
 #[inline]
 pub fn run(
     layout: &Layout,
     program: &CheckedProgram,
-    exit: Exit,
+    action: Action,
     register: impl Fn(u8) -> u64,
     heap: &impl WritableMemory,
 ) -> Outcome {
@@ -51,7 +51,7 @@ pub fn run(
             Node::FieldBase => {
                 follow(&layout.field_base.steps, argument(layout.field_base.argument), heap)
             }
-            Node::Operand(operand) => exit.get(operand),
+            Node::Operand(operand) => action.get(operand),
             Node::Constant(value) => value,
             Node::Add(left, right) => of(left).wrapping_add(of(right)),
             Node::And(left, right) => of(left) & of(right),
@@ -91,7 +91,7 @@ mod tests {
             unreachable!("a handler reads no table")
         }
 
-        fn record(&self, _: u64) -> Exit {
+        fn record(&self, _: u64) -> Action {
             unreachable!("a handler is given its operands")
         }
 
@@ -126,7 +126,7 @@ mod tests {
         });
         layout.field_base.steps = field_base.into();
         let recorder = Recorder::default();
-        run(&layout, program, Exit::constant(0), |_| 0, &recorder);
+        run(&layout, program, Action::constant(0), |_| 0, &recorder);
         recorder.0.take()
     }
 

@@ -3,7 +3,7 @@
 //! A chain of compares mispredicts whenever the key does, even if what it then does is the same.
 //! So a table is used wherever it leaves no branch, or one, that depends on the key.
 
-use super::action::Exit;
+use super::action::Action;
 use super::plan::{CachedCase, Layout, Otherwise, Plan};
 use super::table::Payload;
 
@@ -23,7 +23,7 @@ pub fn tables_for(layout: &Layout, plan: Plan<'_>, chain: &mut Vec<CachedCase>) 
         // Its probe uses up the keys, so a stub has one table at most.
         Some(_) => Vec::from_iter(for_all(chain).filter(|_| chain.len() >= FEWEST_IN_SET)),
         None => {
-            // An immediate's exit is known when the stub is made, so it needs no test at all.
+            // An immediate's action is known when the stub is made, so it needs no test at all.
             let immediates = &layout.key.immediates;
             let is_class =
                 |guard: &CachedCase| immediates.iter().all(|it| it.key != guard.key.first);
@@ -36,9 +36,9 @@ pub fn tables_for(layout: &Layout, plan: Plan<'_>, chain: &mut Vec<CachedCase>) 
 
 /// A set test or an operand table, if one can hold all of `cases`.
 fn for_all(cases: &[CachedCase]) -> Option<Table> {
-    let (exit, payload) = (cases.first()?.exit, Payload::of(cases.iter().map(|it| it.exit)));
-    match cases.iter().all(|case| case.exit == exit) {
-        true => Some((Payload::Same(exit), cases.into())),
+    let (action, payload) = (cases.first()?.action, Payload::of(cases.iter().map(|it| it.action)));
+    match cases.iter().all(|case| case.action == action) {
+        true => Some((Payload::Same(action), cases.into())),
         false => payload.is_operand_table().then(|| (payload, cases.into())),
     }
 }
@@ -51,12 +51,12 @@ fn for_classes(classes: Vec<CachedCase>) -> Vec<Table> {
     if let Some(table) = for_all(&classes) {
         return Vec::from_iter(Some(table).filter(is_worthwhile));
     }
-    let those = |is_alike: &dyn Fn(Exit) -> bool| {
-        Vec::from_iter(classes.iter().copied().filter(|it| is_alike(it.exit)))
+    let those = |is_alike: &dyn Fn(Action) -> bool| {
+        Vec::from_iter(classes.iter().copied().filter(|it| is_alike(it.action)))
     };
-    let around = |&CachedCase { exit, .. }: &CachedCase| {
-        for_all(&those(&|it| it.handler == exit.handler))
-            .or_else(|| for_all(&those(&|it| it == exit)))
+    let around = |&CachedCase { action, .. }: &CachedCase| {
+        for_all(&those(&|it| it.handler == action.handler))
+            .or_else(|| for_all(&those(&|it| it == action)))
     };
     let mut tables: Vec<_> = classes.iter().filter_map(around).collect();
     tables.retain(|table| table.1.len() >= FEWEST_IN_SET && is_worthwhile(table));

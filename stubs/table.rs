@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! narrow slot   | key: 32 | value - base: 32 |
-//! wide slot     | key: 64 | value: 64 |            with no value if every key has the same exit
+//! wide slot     | key: 64 | value: 64 |            with no value if every key has the same action
 //! paired slot   | both words, folded: 64 | value: 64 | second word: 64 |
 //! ```
 //!
@@ -10,9 +10,10 @@
 //! key or a zero. No key is reserved: a slot with no answer holds a key that no probe for that key
 //! can reach. Slots never go back to zero, and the key zero lives only in slot 0 (rule 7).
 
+use crate::types::address::CodePtr;
 use std::fmt;
 
-use super::action::{Exit, HandlerId, OPERANDS, Operand};
+use super::action::{Action, Handler, OPERANDS, Operand};
 use super::eval::Memory;
 use super::key::Keys;
 
@@ -53,42 +54,45 @@ pub enum Hash {
     Multiply { multiplier: u64, bits: u8 },
 }
 
-/// What all the exits in a table have in common. A slot's value is the rest.
+/// What all the actions in a table have in common. A slot's value is the rest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Payload {
     /// A *set test*: the value is nothing.
-    Same(Exit),
-    /// The value is one operand of this exit, in which that is zero. Unless it is the code of a
+    Same(Action),
+    /// The value is one operand of this action, in which that is zero. Unless it is the code of a
     /// call, this is an *operand table*, in which no branch depends on the key.
-    Operand(Exit, Operand),
+    Operand(Action, Operand),
     /// The code of a plain call, or else a tagged record. Always in a wide table.
     Mixed,
 }
 
 impl Payload {
-    pub const CODE: Payload = Payload::Operand(Exit::call(0), Operand::First);
+    pub const CODE: Payload = Payload::Operand(
+        Action { handler: Handler::CALL, offset: 0, words: [0; 2] },
+        Operand::First,
+    );
 
-    /// The least general one for all of `exits`, which are not taken for the same.
-    pub fn of(mut exits: impl Iterator<Item = Exit> + Clone) -> Payload {
-        let Some(first) = exits.next() else { return Payload::Mixed };
+    /// The least general one for all of `actions`, which are not taken for the same.
+    pub fn of(mut actions: impl Iterator<Item = Action> + Clone) -> Payload {
+        let Some(first) = actions.next() else { return Payload::Mixed };
         // If none differs yet, this one is the likeliest to.
         let likeliest = match first.handler {
-            HandlerId::CALL => Operand::First,
-            HandlerId::CALL_WITH | HandlerId::CONSTANT => Operand::Second,
+            Handler::CALL => Operand::First,
+            Handler::CALL_WITH | Handler::CONSTANT => Operand::Second,
             _ => Operand::Offset,
         };
         let candidates = [likeliest].into_iter().chain(OPERANDS);
-        let suits = |it: &Payload| exits.clone().all(|exit| it.value(exit).is_some());
+        let suits = |it: &Payload| actions.clone().all(|action| it.value(action).is_some());
         let found = candidates.map(|it| Payload::Operand(first.with(it, 0), it)).find(suits);
         found.unwrap_or(Payload::Mixed)
     }
 
-    /// The value that stands for `exit`, if one does without a record.
-    pub fn value(self, exit: Exit) -> Option<u64> {
+    /// The value that stands for `action`, if one does without a record.
+    pub fn value(self, action: Action) -> Option<u64> {
         match self {
-            Payload::Same(same) => (exit == same).then_some(0),
-            Payload::Operand(rest, it) => (exit.with(it, 0) == rest).then_some(exit.get(it)),
-            Payload::Mixed => exit.callee().filter(|&code| code < RECORD_TAG),
+            Payload::Same(same) => (action == same).then_some(0),
+            Payload::Operand(rest, it) => (action.with(it, 0) == rest).then_some(action.get(it)),
+            Payload::Mixed => action.callee().filter(|&code| code < RECORD_TAG),
         }
     }
 
@@ -98,12 +102,12 @@ impl Payload {
     }
 
     #[inline(always)]
-    fn exit(self, value: u64, memory: &impl Memory) -> Exit {
+    fn action(self, value: u64, memory: &impl Memory) -> Action {
         match self {
-            Payload::Same(exit) => exit,
+            Payload::Same(action) => action,
             Payload::Operand(rest, operand) => rest.with(operand, value),
             Payload::Mixed if value >= RECORD_TAG => memory.record(value << 1),
-            Payload::Mixed => Exit::call(value),
+            Payload::Mixed => Action::call(CodePtr(value)),
         }
     }
 }
@@ -210,19 +214,19 @@ impl Probe {
         None
     }
 
-    /// The exit in `slot`, whose first word is `word`.
+    /// The action in `slot`, whose first word is `word`.
     #[inline(always)]
-    pub fn exit(&self, slot: usize, word: u64, memory: &impl Memory) -> Exit {
+    pub fn action(&self, slot: usize, word: u64, memory: &impl Memory) -> Action {
         let value = match self.slot_words() {
             1 => self.base.wrapping_add_signed(word as i64 >> 32),
             words => memory.table_word(self.slots, words * slot + 1),
         };
-        self.payload.exit(value, memory)
+        self.payload.action(value, memory)
     }
 
     #[allow(dead_code, reason = "for tests and the model")]
-    pub fn find(&self, key: Keys, memory: &impl Memory) -> Option<Exit> {
-        self.locate(key, memory).map(|(slot, word)| self.exit(slot, word, memory))
+    pub fn find(&self, key: Keys, memory: &impl Memory) -> Option<Action> {
+        self.locate(key, memory).map(|(slot, word)| self.action(slot, word, memory))
     }
 }
 

@@ -3,7 +3,7 @@
 
 use crate::arch::handler::{Inputs, Source};
 use crate::arch::{Abi, Handover};
-use crate::stubs::action::{Exit, OPERANDS};
+use crate::stubs::action::{Action, OPERANDS};
 use crate::stubs::plan::{Parking, Registers};
 
 /// Holds a thunk's origin.
@@ -49,10 +49,13 @@ fn operand_registers(registers: &Registers) -> [u8; 3] {
     [first, second, ORIGIN]
 }
 
-/// Where a miss leaves the operands of `exit` for its handler's code.
-pub fn hand_over(registers: &Registers, exit: Exit) -> Handover {
+/// Where a miss leaves the operands of `action` for its handler's code.
+pub fn hand_over(registers: &Registers, action: Action) -> Handover {
     let numbers = operand_registers(registers);
-    Handover { registers: OPERANDS.map(|it| Some((numbers[it as usize], exit.get(it)))), parked: 0 }
+    Handover {
+        registers: OPERANDS.map(|it| Some((numbers[it as usize], action.get(it)))),
+        parked: 0,
+    }
 }
 
 /// The same places, as that code sees them.

@@ -13,7 +13,7 @@ use fold::{Folded, Folder};
 use guess::Guesses;
 
 use super::interval::Interval;
-use crate::stubs::action::{Exit, OPERANDS, Operand};
+use crate::stubs::action::{Action, OPERANDS, Operand};
 use crate::stubs::plan::Layout;
 use crate::stubs::program::{CheckedProgram, Size};
 
@@ -60,15 +60,15 @@ impl Inputs {
         Inputs { operands, field_base: None, answers: 0 }
     }
 
-    pub fn of(exit: Exit) -> Inputs {
-        Inputs::new(OPERANDS.map(|operand| Source::Known(Interval::of(exit.get(operand)))))
+    pub fn of(action: Action) -> Inputs {
+        Inputs::new(OPERANDS.map(|operand| Source::Known(Interval::of(action.get(operand)))))
     }
 
-    /// Any operands with no more bits than those of `exit`. The code is not meant to be run. It is
+    /// Any operands with no more bits than those of `action`. The code is not meant to be run. It is
     /// as long as that for any such operands that give the same `answers`.
-    pub fn up_to(exit: Exit, answers: u32) -> Inputs {
-        let [first, second] = exit.words.map(Interval::up_to);
-        let operands = [first, second, Interval::up_to_signed(exit.offset)].map(Source::Known);
+    pub fn up_to(action: Action, answers: u32) -> Inputs {
+        let [first, second] = action.words.map(Interval::up_to);
+        let operands = [first, second, Interval::up_to_signed(action.offset)].map(Source::Known);
         Inputs { answers, ..Inputs::new(operands) }
     }
 

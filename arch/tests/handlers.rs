@@ -1,12 +1,12 @@
 //! The VM's handlers, guards of two words and inline slots.
 
 use super::*;
-use crate::stubs::action::{HandlerId, Role};
+use crate::stubs::action::{Handler, Role};
 use crate::stubs::plan::{Admits, Fallback, InlineCase};
 use crate::stubs::program::{Access, CheckedProgram, Node, Size};
 use crate::stubs::table::Pairing;
 
-const ADD: HandlerId = HandlerId::new(0, [Role::Plain; 2], HandlerId::FIRST_OF_VM);
+const ADD: Handler = Handler::new(0, [Role::Plain; 2], Handler::FIRST_OF_VM);
 
 /// Stores argument 1 in an out-of-line slot, and then a new shape.
 fn add_property() -> CheckedProgram {
@@ -55,7 +55,7 @@ fn keyed(abi: &Abi) -> Layout {
     Layout { second_key: Some(name), ..properties(abi) }
 }
 
-const TRANSITION: Exit = Exit { handler: ADD, offset: 24, words: [9, 0] };
+const TRANSITION: Action = Action { handler: ADD, offset: 24, words: [9, 0] };
 
 #[test]
 fn a_handler_has_its_operands_baked_in_or_as_data() {
@@ -75,12 +75,12 @@ fn a_handler_has_its_operands_baked_in_or_as_data() {
 
 #[test]
 fn inline_slots() {
-    let slot = |exit, fallback| Routine::Slot {
-        case: Some(InlineCase { key: Some(7.into()), exit }),
+    let slot = |action, fallback| Routine::Slot {
+        case: Some(InlineCase { key: Some(7.into()), action }),
         admits: Admits::WholeKey,
         fallback,
     };
-    let field = Exit::field(Width::Bits64, 16);
+    let field = Action::field(Width::Bits64, 16);
     check("slot", properties, slot(field, Fallback::At(MISS)));
     check("slot_with_transition", properties, slot(TRANSITION, Fallback::At(MISS)));
     check("slot_with_pinned_tag", pinned_tag, slot(field, Fallback::At(MISS)));
@@ -94,7 +94,7 @@ fn guards_of_two_words() {
         operators,
         cache(&[case(1, 1, NEAR), case(1, 7, NEAR + 16), case(7, 2, NEAR + 32)]),
     );
-    let payload = Payload::Operand(Exit::field(Width::Bits64, 0), Operand::Offset);
+    let payload = Payload::Operand(Action::field(Width::Bits64, 0), Operand::Offset);
     let pairing = Some(Pairing { salt: 0x1234_5679, rotation: 25 });
     let tables = &[Probe { pairing, may_collide: true, ..table(payload, false) }];
     check_megamorphic("two_words_hashed", keyed, Route::Hashed, tables);

@@ -1,7 +1,7 @@
 //! Every kind of routine, as assembly for both ISAs.
 
 use super::{Abi, aarch64, x86_64};
-use crate::stubs::action::{Exit, Operand};
+use crate::stubs::action::{Action, Operand};
 use crate::stubs::dispatch::{ItableLayout, Route, SlotLayout, TableLayout, TablePlace};
 use crate::stubs::key::{Immediate, KeyLayout, Keys, Path, Step, Test, Width};
 use crate::stubs::plan::{
@@ -9,6 +9,7 @@ use crate::stubs::plan::{
 };
 use crate::stubs::program::BUILT_IN;
 use crate::stubs::table::{Hash, Payload, Probe};
+use crate::types::address::CodePtr;
 
 const AT: u64 = 0x1000_0000;
 const MISS: u64 = AT - 0x1000;
@@ -88,12 +89,12 @@ fn boxed(abi: &Abi) -> Layout {
     layout
 }
 
-fn guard(key: u64, exit: Exit) -> CachedCase {
-    CachedCase { key: key.into(), exit, counter: None }
+fn guard(key: u64, action: Action) -> CachedCase {
+    CachedCase { key: key.into(), action, counter: None }
 }
 
 fn call(key: u64, code: u64) -> CachedCase {
-    guard(key, Exit::call(code))
+    guard(key, Action::call(CodePtr(code)))
 }
 
 fn stub<'a>(
@@ -159,26 +160,26 @@ fn polymorphic_stubs() {
 
 #[test]
 fn immediates_are_resolved_statically() {
-    let guards = [call(CLASS, NEAR), guard(1, Exit::constant(42))];
+    let guards = [call(CLASS, NEAR), guard(1, Action::constant(42))];
     check("immediates", tagged, stub(&guards, Otherwise::Miss, &[], Origin::Register));
 }
 
 #[test]
 fn actions() {
     let guards = [
-        guard(1, Exit::call_with(NEAR, TABLE)),
-        guard(2, Exit::constant(u64::MAX)),
-        guard(3, Exit::field(Width::Bits32, 12)),
+        guard(1, Action::call_with(CodePtr(NEAR), TABLE)),
+        guard(2, Action::constant(u64::MAX)),
+        guard(3, Action::field(Width::Bits32, 12)),
     ];
     check("actions", numbered, cache(&guards));
-    let field = Otherwise::Exit(Exit::field(Width::Bits64, 16));
+    let field = Otherwise::Action(Action::field(Width::Bits64, 16));
     check("bound", tagged, stub(&[], field, &[], Origin::ReturnAddress));
 }
 
 #[test]
 fn counting_stub() {
     let guards = &[CachedCase { counter: Counter::new(TABLE), ..call(5, NEAR) }];
-    let otherwise = Otherwise::Exit(Exit::call(DISTANT));
+    let otherwise = Otherwise::Action(Action::call(CodePtr(DISTANT)));
     let plan = Plan { guards, otherwise, remainder: Counter::new(TABLE + 8) };
     check(
         "counted",
@@ -207,11 +208,13 @@ fn megamorphic_stubs() {
 #[test]
 fn polymorphic_stubs_with_tables() {
     let origin = Origin::ReturnAddress;
-    let inherited = &[table(Payload::Same(Exit::call(NEAR)), false)];
+    let inherited = &[table(Payload::Same(Action::call(CodePtr(NEAR))), false)];
     check("set_test", plain, stub(&[call(CLASS, NEAR + 16)], Otherwise::Miss, inherited, origin));
-    let offsets = &[table(Payload::Operand(Exit::field(Width::Bits32, 0), Operand::Offset), true)];
+    let offsets =
+        &[table(Payload::Operand(Action::field(Width::Bits32, 0), Operand::Offset), true)];
     check("operand_table", numbered, stub(&[], Otherwise::Miss, offsets, origin));
-    let data = &[table(Payload::Operand(Exit::call_with(NEAR, 0), Operand::Second), false)];
+    let data =
+        &[table(Payload::Operand(Action::call_with(CodePtr(NEAR), 0), Operand::Second), false)];
     check("operand_table_of_data", plain, stub(&[], Otherwise::Miss, data, Origin::Register));
 }
 

@@ -3,7 +3,7 @@
 
 use crate::arch::handler::{Inputs, Source};
 use crate::arch::{Abi, Handover};
-use crate::stubs::action::Exit;
+use crate::stubs::action::Action;
 use crate::stubs::plan::{Parking, Registers};
 
 const RAX: u8 = 0;
@@ -47,11 +47,11 @@ pub fn origin_register(registers: &Registers) -> u8 {
     registers.scratch[0]
 }
 
-/// Where a miss leaves the operands of `exit` for its handler's code.
-pub fn hand_over(registers: &Registers, exit: Exit) -> Handover {
+/// Where a miss leaves the operands of `action` for its handler's code.
+pub fn hand_over(registers: &Registers, action: Action) -> Handover {
     let [offset, first] = [0, 1].map(|index| registers.scratch[index]);
-    let set = [Some((first, exit.words[0])), None, Some((offset, exit.offset as u64))];
-    Handover { registers: set, parked: exit.words[1] }
+    let set = [Some((first, action.words[0])), None, Some((offset, action.offset as u64))];
+    Handover { registers: set, parked: action.words[1] }
 }
 
 /// The same places, as that code sees them.

@@ -5,7 +5,7 @@
 #![forbid(unsafe_code)]
 
 use super::encode::{Assembler, Field};
-use crate::stubs::action::{Exit, HandlerId};
+use crate::stubs::action::{Action, Handler};
 use crate::stubs::plan::Origin;
 
 const MAX_BYTES: usize = 64;
@@ -43,11 +43,11 @@ impl Form {
     #[inline]
     pub fn of(
         compared: u64,
-        exit: Exit,
+        action: Action,
         miss: u64,
         Setting { origin, prefix_room, phase }: Setting,
     ) -> (Form, Words) {
-        let Exit { handler, offset, words: [callee, operand] } = exit;
+        let Action { handler, offset, words: [callee, operand] } = action;
         // An offset is added to others, and is no word of its own.
         let rest = encodings(compared) << 8
             | encodings(operand) << 11
@@ -62,7 +62,7 @@ impl Form {
     }
 
     fn has_operand(self) -> bool {
-        [HandlerId::CALL_WITH, HandlerId::CONSTANT]
+        [Handler::CALL_WITH, Handler::CONSTANT]
             .map(|it| it.index() as u64)
             .contains(&(self.0 >> 2 & 7))
     }

@@ -1,10 +1,11 @@
+use crate::types::address::CodePtr;
 use iced_x86::{Decoder, DecoderOptions, Mnemonic};
 
 use super::encode::{Assembler, Condition, Target};
 use super::lower::Lowering;
 use super::{abi, disassemble, site};
 use crate::arch::Branch;
-use crate::stubs::action::Exit;
+use crate::stubs::action::Action;
 use crate::stubs::plan::{CachedCase, Layout, Origin, Otherwise, Plan, Routine};
 
 const ORIGIN: u64 = 1 << 40;
@@ -73,7 +74,7 @@ fn a_branch_is_short_exactly_when_it_fits() {
 fn with_the_erratum_no_jump_meets_a_32_byte_boundary() {
     let guard = |n: u64| CachedCase {
         key: (n << (5 * n)).into(),
-        exit: Exit::call(ORIGIN + 4096 * n),
+        action: Action::call(CodePtr(ORIGIN + 4096 * n)),
         counter: None,
     };
     let guards = Vec::from_iter((1..=12).map(guard));

@@ -2,7 +2,6 @@
 
 use crate::cache::HostMemory;
 use crate::runtime::FamilyCore;
-use crate::stubs::action::HandlerId;
 use crate::stubs::program::{Node, Output};
 use crate::stubs::run;
 use crate::{Action, CodePtr, Error, Family, Handler, Program, Register};
@@ -18,8 +17,8 @@ pub enum Ending {
 }
 
 pub(super) fn find(family: &FamilyCore, number: u32) -> Option<Handler> {
-    let id = HandlerId(number);
-    (!id.is_built_in() && family.layout().handlers.has(id)).then_some(Handler(id))
+    let id = Handler(number);
+    (!id.is_built_in() && family.layout().handlers.has(id)).then_some(id)
 }
 
 impl Family {
@@ -30,7 +29,7 @@ impl Family {
     /// if machine code was waiting for it, that is as if the resolver had panicked.
     pub fn handler(&self, program: &Program) -> Result<Handler, Error> {
         let program = program.check(self.core().layout())?;
-        self.core().add_handler(self.engine_core(), program).map(Handler)
+        self.core().add_handler(self.engine_core(), program)
     }
 
     /// This family's handler with that [number](Handler::number), if it has one.
@@ -56,8 +55,7 @@ impl Family {
     ) -> Result<Ending, Error> {
         let layout = self.core().layout();
         let why = "the action's handler belongs to another family";
-        let (program, _) =
-            layout.handlers.find(action.0.handler).ok_or(Error::WrongOwner { why })?;
+        let (program, _) = layout.handlers.find(action.handler).ok_or(Error::WrongOwner { why })?;
         let position = |number| layout.registers.arguments.iter().position(|&it| it == number);
         let register = |number| {
             let in_argument = position(number).and_then(|index| arguments.get(index).copied());
@@ -79,7 +77,7 @@ impl Family {
 
         // SAFETY: only the action's own loads and stores are made, which the caller vouches for.
         let memory = unsafe { HostMemory::new() };
-        let ending = run::run(layout, program, action.0, |it| register(it).unwrap_or(0), &memory);
+        let ending = run::run(layout, program, action, |it| register(it).unwrap_or(0), &memory);
         let mut word = None;
         for (output, value) in ending.outputs() {
             match output {

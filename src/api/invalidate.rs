@@ -143,13 +143,13 @@ impl<'a> Batch<'a> {
 
     /// Adds a [`Family::replace`].
     pub fn replace(&mut self, family: &Family, old: Action, new: Action) -> Result<(), Error> {
-        if !family.core().layout().handlers.has(new.0.handler) {
+        if !family.core().layout().handlers.has(new.handler) {
             return Err(Error::WrongOwner {
                 why: "the new action's handler belongs to another family",
             });
         }
         self.sweep(family, |sweep| {
-            sweep.retarget(&Selection::Exit(old.0), Replacement::Exit(new.0))
+            sweep.retarget(&Selection::Action(old), Replacement::Action(new))
         })
     }
 

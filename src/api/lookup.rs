@@ -3,7 +3,6 @@
 use crate::cache::HostMemory;
 use crate::published::{CaseSet, TableCell};
 use crate::runtime::{Call, Question};
-use crate::stubs::action::Exit;
 use crate::stubs::eval::{self, Keyed};
 use crate::stubs::key::Keys;
 use crate::stubs::plan::CachedCase;
@@ -11,15 +10,15 @@ use crate::{Action, Answer, Family, Miss, Site};
 
 /// The two ways join as pointers. As values, a hit would be copied through the miss's place on the stack.
 #[inline(always)]
-pub(super) fn hit_or(hit: Option<&CachedCase>, miss: impl FnOnce() -> Exit) -> Action {
+pub(super) fn hit_or(hit: Option<&CachedCase>, miss: impl FnOnce() -> Action) -> Action {
     let missed;
-    Action(*match hit {
-        Some(case) => &case.exit,
+    *match hit {
+        Some(case) => &case.action,
         None => {
             missed = miss();
             &missed
         }
-    })
+    }
 }
 
 impl Family {
@@ -45,7 +44,7 @@ impl Site {
     /// As [`peek`](Self::peek), for a guard of two words.
     #[inline(always)]
     pub fn peek2(&self, key: u64, second_key: u64) -> Option<Action> {
-        self.cached(key, second_key).map(|case| Action(case.exit))
+        self.cached(key, second_key).map(|case| case.action)
     }
 
     /// The action for a receiver with `key`, as data. A hit takes no lock. A miss asks the
@@ -158,7 +157,7 @@ impl Site {
         second_key: u64,
         resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
     ) -> Action {
-        hit_or(self.cached(key, second_key), || self.look_further(key, second_key, resolver).0)
+        hit_or(self.cached(key, second_key), || self.look_further(key, second_key, resolver))
     }
 
     /// Out of line, to keep an interpreter's loop small.
@@ -176,7 +175,7 @@ impl Site {
         let has_searched = key.second == second_key && !unsafe { self.cell().view().declines() };
         if has_searched {
             let (core, engine) = (family.core(), family.engine_core());
-            return Action(core.lookup_missed(engine, self.cell(), key, resolver));
+            return core.lookup_missed(engine, self.cell(), key, resolver);
         }
         // SAFETY: a key with no class leads to no load from the VM's memory.
         unsafe { self.evaluate(Keyed { key, has_class: false }, resolver) }
@@ -196,15 +195,15 @@ impl Site {
         let hit = unsafe {
             let (set, memory) = (CaseSet::borrow(self.cell().view()), HostMemory::new());
             let cases = set.cases();
-            if let Some(exit) = eval::guarded(cases.plan().guards, receiver.key, &memory) {
-                return Action(exit);
+            if let Some(action) = eval::guarded(cases.plan().guards, receiver.key, &memory) {
+                return action;
             }
             let probe =
-                |key| (*(cases.table()? as *const TableCell)).find(key).map(|case| case.exit);
+                |key| (*(cases.table()? as *const TableCell)).find(key).map(|case| case.action);
             eval::unguarded(family.core().layout(), cases.plan(), probe, receiver, &memory)
         };
-        Action(hit.unwrap_or_else(|| {
+        hit.unwrap_or_else(|| {
             family.core().lookup_missed(family.engine_core(), self.cell(), receiver.key, resolver)
-        }))
+        })
     }
 }

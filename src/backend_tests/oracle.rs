@@ -6,7 +6,7 @@ use super::machine::Machine;
 use super::programs::REGION_BYTES;
 use super::scenario::Scenario;
 use super::space::Space;
-use crate::stubs::action::Exit;
+use crate::stubs::action::Action;
 use crate::stubs::dispatch::Route;
 use crate::stubs::eval::{self, Memory};
 use crate::stubs::key::{Keys, Width};
@@ -41,7 +41,7 @@ pub fn expect(
     space: &Space,
     scenario: &Scenario,
     machine: &Machine,
-    answer: Exit,
+    answer: Action,
 ) -> Option<Expected> {
     let ((faulted, probed, counted), region) = (Default::default(), region(space, scenario).into());
     let loads = RefCell::default();
@@ -51,7 +51,7 @@ pub fn expect(
 
     let keyed = eval::keys(layout, |index| register(layout.registers.arguments[index]), &oracle);
     let key_loads = oracle.loads.take();
-    if plan.guards.is_empty() && matches!(plan.otherwise, Otherwise::Exit(_)) {
+    if plan.guards.is_empty() && matches!(plan.otherwise, Otherwise::Action(_)) {
         // The stub must not follow the receiver, so a bad one is as good as any.
         oracle.faulted.set(false);
     }
@@ -60,12 +60,12 @@ pub fn expect(
     {
         assert_eq!(found, scenario.tables.answers.get(&keyed.key).copied());
     }
-    let exit = found.unwrap_or(answer);
+    let action = found.unwrap_or(answer);
     oracle.loads.take();
-    let ending = run::run(layout, layout.handlers.get(exit.handler).0, exit, register, &oracle);
+    let ending = run::run(layout, layout.handlers.get(action.handler).0, action, register, &oracle);
     let handler_loads = oracle.loads.take();
     let mut ways = if found.is_some() { oracle.ways(keyed.key) } else { vec!["miss"] };
-    ways.extend((!exit.handler.is_built_in()).then_some("own handler"));
+    ways.extend((!action.handler.is_built_in()).then_some("own handler"));
     ways.extend(layout.second_key.as_ref().map(|_| "two words"));
     (!oracle.faulted.get()).then(|| Expected {
         ways,
@@ -109,7 +109,7 @@ impl Memory for Oracle<'_> {
         self.space.read(slots + 8 * index as u64).unwrap()
     }
 
-    fn record(&self, address: u64) -> Exit {
+    fn record(&self, address: u64) -> Action {
         self.scenario.tables.records[&address]
     }
 

@@ -194,13 +194,14 @@ impl Trial<'_> {
     /// body for it.
     fn add_slot(&mut self, miss: u64, admits: Admits) -> Option<(u64, u64)> {
         let Scenario { layout, answers, keys, .. } = &self.scenario;
-        let exit = *answers.iter().find(|it| layout.handlers.get(it.handler).0.target.is_none())?;
+        let action =
+            *answers.iter().find(|it| layout.handlers.get(it.handler).0.target.is_none())?;
         let key = Some(pick(&mut self.rng, keys)).filter(|_| self.rng.u8(..8) > 0);
         self.scenario.guards =
-            Vec::from_iter(key.map(|key| CachedCase { key, exit, counter: None }));
-        self.scenario.otherwise = key.map_or(Otherwise::Exit(exit), |_| Otherwise::Miss);
+            Vec::from_iter(key.map(|key| CachedCase { key, action, counter: None }));
+        self.scenario.otherwise = key.map_or(Otherwise::Action(action), |_| Otherwise::Miss);
         (self.scenario.tables, self.scenario.remainder) = Default::default();
-        let case = Some(InlineCase { key, exit });
+        let case = Some(InlineCase { key, action });
         let start = self.add(Routine::Slot { case, admits, fallback: Fallback::At(miss) });
         Some((start, start + self.lowering.bytes().len() as u64))
     }

@@ -1,5 +1,6 @@
 //! Machine code and the evaluator agree on random scenarios.
 
+use crate::types::address::CodePtr;
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -14,7 +15,7 @@ use super::{cpu, oracle};
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::{abi, disassemble, site};
 use crate::arch::{Branch, Frame};
-use crate::stubs::action::Exit;
+use crate::stubs::action::Action;
 use crate::stubs::handlers::Handlers;
 use crate::stubs::plan::{
     Admits, CachedCase, Counter, Fallback, InlineCase, Layout, OperandSource, Origin, Otherwise,
@@ -90,7 +91,7 @@ impl Trial<'_> {
                 entries.set(given, self.add(Routine::Handler { program, given }));
             }
         }
-        let (answer, missed) = (Cell::new(Exit::call(0)), Cell::new(None));
+        let (answer, missed) = (Cell::new(Action::call(CodePtr(0))), Cell::new(None));
         let resolve = |frame: &mut Frame| {
             let Frame { key, origin, return_address, caller_stack, .. } = *frame;
             let arguments = select(&frame.registers, &registers.arguments);
@@ -245,9 +246,9 @@ impl Trial<'_> {
         {
             key.first = immediate.key;
         }
-        let exit =
+        let action =
             *self.scenario.answers.iter().find(|it| handlers.get(it.handler).0.target.is_none())?;
-        let case = InlineCase { key: Some(key).filter(|_| self.rng.u8(..8) > 0), exit };
+        let case = InlineCase { key: Some(key).filter(|_| self.rng.u8(..8) > 0), action };
         let spare = site::filler(site::BRANCH_BYTES * self.rng.usize(..16));
         let fallback = pick(&mut self.rng, &[Fallback::At(miss), Fallback::Next]);
         // A real slot runs before its call has pushed a return address, and this one after.
@@ -268,8 +269,8 @@ impl Trial<'_> {
             self.space.patch(end, miss);
         }
         self.scenario.guards =
-            Vec::from_iter(case.key.map(|key| CachedCase { key, exit, counter: None }));
-        self.scenario.otherwise = case.key.map_or(Otherwise::Exit(exit), |_| Otherwise::Miss);
+            Vec::from_iter(case.key.map(|key| CachedCase { key, action, counter: None }));
+        self.scenario.otherwise = case.key.map_or(Otherwise::Action(action), |_| Otherwise::Miss);
         (self.scenario.tables, self.scenario.remainder) = Default::default();
         Some((start, Lead::Slot(admits)))
     }
@@ -287,7 +288,8 @@ impl Trial<'_> {
         let at = callee - prefix.bytes.len() as u64;
         self.space.write_code(at, prefix.bytes);
         self.stub = Some((at, prefix.bytes.to_vec()));
-        self.scenario.guards = vec![CachedCase { key, exit: Exit::call(callee), counter: None }];
+        self.scenario.guards =
+            vec![CachedCase { key, action: Action::call(CodePtr(callee)), counter: None }];
         self.scenario.otherwise = Otherwise::Miss;
         self.scenario.tables = Default::default();
         Some((at + prefix.entry as u64, Lead::Prefix(callee)))

@@ -1,5 +1,6 @@
 //! A random VM in real memory: a layout, classes with tables, receivers and a plan.
 
+use crate::types::address::CodePtr;
 use fastrand::Rng;
 
 use super::isa::{self, Isa};
@@ -7,7 +8,7 @@ use super::programs::{self, REGION_BYTES};
 use super::random::{self, pick};
 use super::space::{CALLEES, Space};
 use super::tables::Tables;
-use crate::stubs::action::{Exit, HandlerId, Operand};
+use crate::stubs::action::{Action, Handler, Operand};
 use crate::stubs::dispatch::{
     ItableLayout, MAX_SLOT, Route, SLOT_BYTES, SlotLayout, TableLayout, TablePlace,
 };
@@ -27,13 +28,13 @@ pub struct Scenario {
     /// The calls' keys, and a few that no call has.
     pub keys: Vec<Keys>,
     /// The VM's own.
-    pub handlers: Vec<HandlerId>,
+    pub handlers: Vec<Handler>,
     /// What those store to.
     pub region: u64,
     /// For the field base's argument, if that is not the receiver.
     pub field_object: u64,
     /// What misses are answered with.
-    pub answers: Vec<Exit>,
+    pub answers: Vec<Action>,
 }
 
 impl Scenario {
@@ -59,7 +60,7 @@ struct Builder<'a> {
     /// Fields are readable at about this offset from the field base.
     field_offset: i32,
     region: u64,
-    handlers: Vec<HandlerId>,
+    handlers: Vec<Handler>,
 }
 
 impl<'a> Builder<'a> {
@@ -138,7 +139,7 @@ impl<'a> Builder<'a> {
                 self.handlers.push(layout.handlers.add(7, position, program, Default::default()));
             }
         }
-        let (bound, megamorphic) = (self.exit(), Otherwise::Megamorphic(route));
+        let (bound, megamorphic) = (self.action(), Otherwise::Megamorphic(route));
         let otherwise = match route {
             Route::Hashed => pick(
                 self.rng,
@@ -146,7 +147,7 @@ impl<'a> Builder<'a> {
                     Otherwise::Miss,
                     Otherwise::Miss,
                     Otherwise::Miss,
-                    Otherwise::Exit(bound),
+                    Otherwise::Action(bound),
                     megamorphic,
                     megamorphic,
                 ],
@@ -157,10 +158,10 @@ impl<'a> Builder<'a> {
         let (mut guards, mut tables) = (self.guards(keys.clone(), counted), Tables::default());
         if otherwise == megamorphic {
             // Keys that no stub computes would make every table wide.
-            let (is_fussy, mut exits) = (self.rng.u8(..4) > 0, self.exits());
+            let (is_fussy, mut actions) = (self.rng.u8(..4) > 0, self.actions());
             let is_likely = |key: &Keys| !is_fussy || likely_keys.contains(key);
             let answers =
-                keys.iter().copied().filter(is_likely).map(|key| (key, exits(self))).collect();
+                keys.iter().copied().filter(is_likely).map(|key| (key, actions(self))).collect();
             if self.rng.u8(..16) > 0 {
                 tables.add_generation(self.rng, self.space, &layout, answers);
             }
@@ -180,7 +181,7 @@ impl<'a> Builder<'a> {
             handlers: self.handlers.clone(),
             region: self.region,
             field_object,
-            answers: (0..4).map(|_| self.exit()).collect(),
+            answers: (0..4).map(|_| self.action()).collect(),
         }
     }
 
@@ -304,30 +305,30 @@ impl<'a> Builder<'a> {
         if self.rng.bool() {
             keys.reverse();
         }
-        let mut exits = self.exits();
-        let guard = |key| CachedCase { key, exit: exits(self), counter: self.counter(counted) };
+        let mut actions = self.actions();
+        let guard = |key| CachedCase { key, action: actions(self), counter: self.counter(counted) };
         keys.into_iter().map(guard).collect()
     }
 
-    /// A source of exits that have something in common, as a table's often do, or else nothing.
-    fn exits(&mut self) -> impl FnMut(&mut Self) -> Exit + use<'a> {
-        let (mut last, likeness) = (self.exit(), self.rng.u8(..5));
+    /// A source of actions that have something in common, as a table's often do, or else nothing.
+    fn actions(&mut self) -> impl FnMut(&mut Self) -> Action + use<'a> {
+        let (mut last, likeness) = (self.action(), self.rng.u8(..5));
         let varying = pick(self.rng, &[Operand::First, Operand::Second, Operand::Offset]);
         move |this| {
-            let is_field = [HandlerId::FIELD32, HandlerId::FIELD64].contains(&last.handler);
+            let is_field = [Handler::FIELD32, Handler::FIELD64].contains(&last.handler);
             last = match likeness {
                 0 => last,
                 1 if this.rng.u8(..3) > 0 => last,
-                1 | 2 => this.exit(),
+                1 | 2 => this.action(),
                 _ if !last.handler.is_built_in() => {
-                    last.with(varying, this.own_exit(last.handler).get(varying))
+                    last.with(varying, this.own_action(last.handler).get(varying))
                 }
-                3 if last.callee().is_some() => Exit::call(this.callee()),
+                3 if last.callee().is_some() => Action::call(CodePtr(this.callee())),
                 // The callees that are equally far away fit a narrow slot.
                 _ if last.callee().is_some() => {
-                    Exit::call(this.space.callee(3 * this.rng.u64(1..=4)))
+                    Action::call(CodePtr(this.space.callee(3 * this.rng.u64(1..=4))))
                 }
-                _ if is_field => Exit { offset: this.offset(), ..last },
+                _ if is_field => Action { offset: this.offset(), ..last },
                 3 => last.with(Operand::Second, random::word(this.rng)),
                 _ => last.with(
                     Operand::Second,
@@ -338,21 +339,21 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn own_exit(&mut self, handler: HandlerId) -> Exit {
+    fn own_action(&mut self, handler: Handler) -> Action {
         let words = [self.region + REGION_BYTES / 2 + self.rng.u64(..16), self.callee()];
-        Exit { handler, offset: self.rng.i32(-16..=16), words }
+        Action { handler, offset: self.rng.i32(-16..=16), words }
     }
 
-    fn exit(&mut self) -> Exit {
+    fn action(&mut self) -> Action {
         if !self.handlers.is_empty() && self.rng.u8(..3) > 0 {
             let handler = pick(self.rng, &self.handlers);
-            return self.own_exit(handler);
+            return self.own_action(handler);
         }
         match self.rng.u8(..5) {
-            0 | 1 => Exit::call(self.callee()),
-            2 => Exit::call_with(self.callee(), random::word(self.rng)),
-            3 => Exit::constant(random::word(self.rng)),
-            _ => Exit::field(random::width(self.rng), self.offset()),
+            0 | 1 => Action::call(CodePtr(self.callee())),
+            2 => Action::call_with(CodePtr(self.callee()), random::word(self.rng)),
+            3 => Action::constant(random::word(self.rng)),
+            _ => Action::field(random::width(self.rng), self.offset()),
         }
     }
 

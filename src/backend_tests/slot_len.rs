@@ -7,7 +7,7 @@ use super::random::{self, pick};
 use super::scenario::Scenario;
 use super::space::Space;
 use crate::arch::{aarch64, x86_64};
-use crate::stubs::action::{Exit, HandlerId};
+use crate::stubs::action::{Action, Handler};
 use crate::stubs::key::{KeyLayout, Keys};
 use crate::stubs::plan::{Admits, Fallback, InlineCase, Layout, Routine};
 
@@ -57,19 +57,19 @@ fn a_slot_holds_every_smaller_case() {
             let rng = &mut Rng::with_seed(seed);
             let Scenario { layout, mut handlers, .. } = Scenario::random_for(&isa, rng, &space);
             handlers.retain(|&id| layout.handlers.get(id).0.target.is_none());
-            handlers
-                .push(pick(rng, &[HandlerId::CONSTANT, HandlerId::FIELD32, HandlerId::FIELD64]));
+            handlers.push(pick(rng, &[Handler::CONSTANT, Handler::FIELD32, Handler::FIELD64]));
 
             let second = if layout.second_key.is_some() { random::word(rng) } else { 0 };
             let keys = Keys { first: random::word(rng), second };
             let words = [random::word(rng), random::word(rng)];
-            let exit = Exit { handler: pick(rng, &handlers), offset: random::offset(rng), words };
-            let largest = InlineCase { key: Some(keys), exit };
+            let action =
+                Action { handler: pick(rng, &handlers), offset: random::offset(rng), words };
+            let largest = InlineCase { key: Some(keys), action };
 
             let mut cases = vec![(largest, Fallback::Next), (largest, Fallback::At(0))];
             for _ in 0..CASES {
                 let fallback = pick(rng, &[Fallback::Next, Fallback::At(0)]);
-                cases.push((smaller_case(rng, &layout, keys, exit), fallback));
+                cases.push((smaller_case(rng, &layout, keys, action), fallback));
             }
             filled += u64::from(spare_bytes(&layout, largest, &cases) == Some(0));
         }
@@ -78,13 +78,13 @@ fn a_slot_holds_every_smaller_case() {
     }
 }
 
-fn smaller_case(rng: &mut Rng, layout: &Layout, keys: Keys, exit: Exit) -> InlineCase {
+fn smaller_case(rng: &mut Rng, layout: &Layout, keys: Keys, action: Action) -> InlineCase {
     let first = smaller_key(rng, &layout.key, keys.first);
     let second = layout.second_key.as_ref().map_or(0, |it| smaller_key(rng, it, keys.second));
     let is_bound = rng.u8(..16) == 0;
-    let words = exit.words.map(|word| smaller_word(rng, word));
-    let exit = Exit { words, offset: smaller_offset(rng, exit.offset), ..exit };
-    InlineCase { key: (!is_bound).then_some(Keys { first, second }), exit }
+    let words = action.words.map(|word| smaller_word(rng, word));
+    let action = Action { words, offset: smaller_offset(rng, action.offset), ..action };
+    InlineCase { key: (!is_bound).then_some(Keys { first, second }), action }
 }
 
 fn smaller_key(rng: &mut Rng, layout: &KeyLayout, largest: u64) -> u64 {

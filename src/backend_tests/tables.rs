@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::random::pick;
 use super::space::Space;
-use crate::stubs::action::{Exit, OPERANDS};
+use crate::stubs::action::{Action, OPERANDS};
 use crate::stubs::arrange::{KeyKind, MOST_KEYS_APART, Needs, arrange};
 use crate::stubs::key::Keys;
 use crate::stubs::plan::{CachedCase, Layout, Plan};
@@ -17,9 +17,9 @@ use crate::stubs::table::{Payload, Probe, RECORD_ENTRY, RECORD_OPERANDS, RECORD_
 #[derive(Debug, Default)]
 pub struct Tables {
     pub probes: Vec<Probe>,
-    pub answers: BTreeMap<Keys, Exit>,
+    pub answers: BTreeMap<Keys, Action>,
     /// By address.
-    pub records: BTreeMap<u64, Exit>,
+    pub records: BTreeMap<u64, Action>,
 }
 
 impl Tables {
@@ -33,7 +33,7 @@ impl Tables {
     ) -> Vec<CachedCase> {
         let mut chain = Vec::new();
         for (payload, cases) in shape::tables_for(layout, plan, &mut chain) {
-            let answers = Vec::from_iter(cases.iter().map(|case| (case.key, case.exit)));
+            let answers = Vec::from_iter(cases.iter().map(|case| (case.key, case.action)));
             let needs = Needs { payload, keys: KeyKind::of(layout), room: None };
             self.add(rng, space, layout, &answers, needs, 0);
         }
@@ -46,19 +46,19 @@ impl Tables {
         rng: &mut Rng,
         space: &Space,
         layout: &Layout,
-        mut answers: Vec<(Keys, Exit)>,
+        mut answers: Vec<(Keys, Action)>,
     ) {
-        let Some(&(first_key, first_exit)) = answers.first() else { return };
+        let Some(&(first_key, first_action)) = answers.first() else { return };
         // Only so many keys make some collide.
         for _ in 0..pick(rng, &[0, 0, 2 * MOST_KEYS_APART]) {
             let other = Keys { first: first_key.first ^ u64::from(rng.u32(..)), ..first_key };
             if answers.iter().all(|it| it.0 != other) {
-                answers.insert(rng.usize(..answers.len()), (other, first_exit));
+                answers.insert(rng.usize(..answers.len()), (other, first_action));
             }
         }
         let common = Payload::of(answers.iter().map(|it| it.1));
-        let payload = match answers.iter().all(|it| it.1 == first_exit) {
-            true => pick(rng, &[Payload::Same(first_exit), common]),
+        let payload = match answers.iter().all(|it| it.1 == first_action) {
+            true => pick(rng, &[Payload::Same(first_action), common]),
             false => common,
         };
         let needs = Needs { payload, keys: KeyKind::of(layout), room: Some(8) };
@@ -70,13 +70,14 @@ impl Tables {
         rng: &mut Rng,
         space: &Space,
         layout: &Layout,
-        answers: &[(Keys, Exit)],
+        answers: &[(Keys, Action)],
         needs: Needs,
         removed: usize,
     ) {
-        let mut value =
-            |exit| needs.payload.value(exit).unwrap_or_else(|| self.record(space, layout, exit));
-        let entries = Vec::from_iter(answers.iter().map(|&(key, exit)| (key, value(exit))));
+        let mut value = |action| {
+            needs.payload.value(action).unwrap_or_else(|| self.record(space, layout, action))
+        };
+        let entries = Vec::from_iter(answers.iter().map(|&(key, action)| (key, value(action))));
         let (probe, mut words) = arrange(&entries, needs).unwrap();
         self.answers.extend(answers.iter().copied());
         for (key, _) in rng.choose_multiple(answers.iter(), removed) {
@@ -93,14 +94,14 @@ impl Tables {
         self.probes.push(Probe { slots: space.words(&words, rng.bool()), ..probe });
     }
 
-    fn record(&mut self, space: &Space, layout: &Layout, exit: Exit) -> u64 {
+    fn record(&mut self, space: &Space, layout: &Layout, action: Action) -> u64 {
         let mut words = [0; 4];
         OPERANDS
             .into_iter()
-            .for_each(|it| words[RECORD_OPERANDS[it as usize] as usize / 8] = exit.get(it));
-        words[RECORD_ENTRY as usize / 8] = layout.handlers.get(exit.handler).1.for_records();
+            .for_each(|it| words[RECORD_OPERANDS[it as usize] as usize / 8] = action.get(it));
+        words[RECORD_ENTRY as usize / 8] = layout.handlers.get(action.handler).1.for_records();
         let address = space.words(&words, false);
-        self.records.insert(address, exit);
+        self.records.insert(address, action);
         address >> 1 | RECORD_TAG
     }
 }

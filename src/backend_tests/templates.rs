@@ -1,5 +1,6 @@
 //! A lowering may keep templates, which must give the very bytes that it would have chosen.
 
+use crate::types::address::CodePtr;
 use std::sync::Arc;
 
 use fastrand::Rng;
@@ -8,7 +9,7 @@ use super::random::{self, pick};
 use super::scenario::Scenario;
 use super::space::Space;
 use crate::arch::host::lower::Lowering;
-use crate::stubs::action::Exit;
+use crate::stubs::action::Action;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::{CachedCase, Origin, Otherwise, Plan, Routine};
 
@@ -26,9 +27,14 @@ fn what_was_lowered_before_makes_no_difference() {
             let key = pick(&mut rng, &[key, key, key, word, key & 0x7f, key & 0xffff]);
             let keys = Keys { first: key, ..pick(&mut rng, &keys) };
             let (code, data) = (at + 16 * rng.u64(..9), pick(&mut rng, &[word, key, 1, 0xff]));
-            let exits = [Exit::call(code), Exit::call_with(code, data), Exit::constant(data)];
-            let exit = if rng.bool() { pick(&mut rng, &exits) } else { pick(&mut rng, &answers) };
-            let guards = &[CachedCase { key: keys, exit, counter: None }];
+            let actions = [
+                Action::call(CodePtr(code)),
+                Action::call_with(CodePtr(code), data),
+                Action::constant(data),
+            ];
+            let action =
+                if rng.bool() { pick(&mut rng, &actions) } else { pick(&mut rng, &answers) };
+            let guards = &[CachedCase { key: keys, action, counter: None }];
             let plan = Plan { guards, otherwise: Otherwise::Miss, remainder: None };
             let origin = pick(&mut rng, &[Origin::ReturnAddress, Origin::Register]);
             let (miss, at) = (at + 16 * rng.u64(..9), at + 16 * rng.u64(..999));

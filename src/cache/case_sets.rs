@@ -176,7 +176,7 @@ fn add_to_index(
     index.open(id);
     index.add(id, Term::selector(cases.selector));
     for case in cases.list {
-        index.add_answer(id, case.key, second_word, case.exit);
+        index.add_answer(id, case.key, second_word, case.action);
     }
     if cases.extras.is_some() {
         add_extras_to_index(index, id, cases, second_word);
@@ -190,8 +190,8 @@ fn add_extras_to_index(
     cases: Cases<'_>,
     second_word: SecondWord,
 ) {
-    if let Some((key, exit)) = cases.binding() {
-        index.add_answer(id, key, second_word, exit);
+    if let Some((key, action)) = cases.binding() {
+        index.add_answer(id, key, second_word, action);
     }
     for &(_, token) in cases.tokens() {
         index.add(id, Term::token(token));

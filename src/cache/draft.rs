@@ -1,7 +1,7 @@
 //! A case set while it is being edited.
 
 use crate::published::{Cases, Extras, PLAIN, SetKind};
-use crate::stubs::action::Exit;
+use crate::stubs::action::Action;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::CachedCase;
 use crate::types::words::{WordRole, Words};
@@ -55,8 +55,8 @@ impl Draft {
             tokens.sort_unstable();
             tokens.dedup();
             let kind = match old.kind {
-                SetKind::Bound { key, exit } => {
-                    SetKind::Bound { key: words.keys(key), exit: words.exit(exit) }
+                SetKind::Bound { key, action } => {
+                    SetKind::Bound { key: words.keys(key), action: words.action(action) }
                 }
                 other => other,
             };
@@ -68,8 +68,8 @@ impl Draft {
     }
 
     #[inline(always)]
-    pub fn add_case(&mut self, key: Keys, exit: Exit) {
-        self.insert(CachedCase { key, exit, counter: None });
+    pub fn add_case(&mut self, key: Keys, action: Action) {
+        self.insert(CachedCase { key, action, counter: None });
     }
 
     #[inline(always)]
@@ -125,10 +125,10 @@ impl Draft {
         (self.extras.kind, self.extras.hot) = (SetKind::Chain, 0);
     }
 
-    pub fn map_exits(&mut self, map: impl Fn(Exit) -> Exit) {
-        if let SetKind::Bound { exit, .. } = &mut self.extras.kind {
-            *exit = map(*exit);
+    pub fn map_actions(&mut self, map: impl Fn(Action) -> Action) {
+        if let SetKind::Bound { action, .. } = &mut self.extras.kind {
+            *action = map(*action);
         }
-        self.list.iter_mut().for_each(|case| case.exit = map(case.exit));
+        self.list.iter_mut().for_each(|case| case.action = map(case.action));
     }
 }

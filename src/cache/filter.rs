@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 
 use super::policy::Replacement;
-use crate::stubs::action::Exit;
+use crate::stubs::action::Action;
 use crate::stubs::key::{Keys, SecondWord};
 
 /// An answer that took longer than this many invalidations is assumed to be overtaken.
@@ -24,7 +24,7 @@ pub enum Selection {
     },
     /// Exits with this code among their operands.
     Target(u64),
-    Exit(Exit),
+    Action(Action),
     Token(u64),
     /// Pairs of selector and key.
     Pairs(Arc<FxHashSet<(u64, Keys)>>),
@@ -48,7 +48,12 @@ impl Subject {
 
 impl Selection {
     #[inline(always)]
-    pub fn matches(&self, of: Subject, exit: Exit, mut tokens: impl Iterator<Item = u64>) -> bool {
+    pub fn matches(
+        &self,
+        of: Subject,
+        action: Action,
+        mut tokens: impl Iterator<Item = u64>,
+    ) -> bool {
         match *self {
             Selection::All => true,
             Selection::Key(key) => of.has(SecondWord::Key, key),
@@ -56,8 +61,8 @@ impl Selection {
             Selection::Pair { selector, key } => {
                 of.has(SecondWord::Selector, selector) && of.has(SecondWord::Key, key)
             }
-            Selection::Target(code) => exit.codes().any(|it| it == code),
-            Selection::Exit(wanted) => exit == wanted,
+            Selection::Target(code) => action.codes().any(|it| it == code),
+            Selection::Action(wanted) => action == wanted,
             Selection::Token(wanted) => tokens.any(|token| token == wanted),
             Selection::Pairs(ref pairs) => pairs.contains(&(of.selector, of.key)),
         }
@@ -68,11 +73,11 @@ impl Selection {
         match (self, replacement) {
             (Selection::All, _) => true,
             (&Selection::Target(code), Replacement::Code { new, .. }) => code == new,
-            (&Selection::Target(code), Replacement::Exit(exit))
-            | (&Selection::Exit(exit), Replacement::Code { new: code, .. }) => {
-                exit.codes().any(|it| it == code)
+            (&Selection::Target(code), Replacement::Action(action))
+            | (&Selection::Action(action), Replacement::Code { new: code, .. }) => {
+                action.codes().any(|it| it == code)
             }
-            (&Selection::Exit(exit), Replacement::Exit(new)) => exit == new,
+            (&Selection::Action(action), Replacement::Action(new)) => action == new,
             _ => false,
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
 
 use super::hashed::Record;
-use crate::stubs::action::Exit;
+use crate::stubs::action::Action;
 use crate::stubs::eval::Memory;
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
@@ -53,9 +53,9 @@ impl Memory for HostMemory {
     }
 
     #[inline]
-    fn record(&self, address: u64) -> Exit {
+    fn record(&self, address: u64) -> Action {
         // SAFETY: allocated by the contract of `new`, and records never change.
-        unsafe { &*(address as *const Record) }.exit()
+        unsafe { &*(address as *const Record) }.action()
     }
 
     #[inline]

@@ -5,7 +5,7 @@
 //! log is rebuilt.
 
 use super::filter::Selection;
-use crate::stubs::action::{Exit, MIXER};
+use crate::stubs::action::{Action, MIXER};
 use crate::stubs::key::{Keys, SecondWord};
 use crate::types::id::Id;
 use crate::types::interner::Digest;
@@ -42,15 +42,15 @@ impl Term {
         Term::new(4, code)
     }
 
-    /// Any other exit with `code` among its operands.
+    /// Any other action with `code` among its operands.
     fn code_operand(code: u64) -> Term {
         Term::new(5, code)
     }
 
-    /// Exactly this exit. For a plain call, the same posting serves a search for its target.
+    /// Exactly this action. For a plain call, the same posting serves a search for its target.
     #[inline]
-    fn exit(exit: Exit) -> Term {
-        exit.callee().map_or_else(|| Term::new(6, exit.digest()), Term::call)
+    fn action(action: Action) -> Term {
+        action.callee().map_or_else(|| Term::new(6, action.digest()), Term::call)
     }
 }
 
@@ -100,16 +100,16 @@ impl<H: Id + Ord> Index<H> {
     }
 
     #[inline(always)]
-    pub fn add_answer(&mut self, holder: H, key: Keys, second_word: SecondWord, exit: Exit) {
+    pub fn add_answer(&mut self, holder: H, key: Keys, second_word: SecondWord, action: Action) {
         self.add(holder, Term::key(key.first));
         match second_word {
             SecondWord::Absent => {}
             SecondWord::Key => self.add(holder, Term::key(key.second)),
             SecondWord::Selector => self.add(holder, Term::selector(key.second)),
         }
-        self.add(holder, Term::exit(exit));
-        if exit.callee().is_none() {
-            for code in exit.codes() {
+        self.add(holder, Term::action(action));
+        if action.callee().is_none() {
+            for code in action.codes() {
                 self.add(holder, Term::code_operand(code));
             }
         }
@@ -177,7 +177,7 @@ impl<H: Id + Ord> Index<H> {
             }
             Selection::Key(key) => Term::key(key),
             Selection::Selector(selector) => Term::selector(selector),
-            Selection::Exit(exit) => Term::exit(exit),
+            Selection::Action(action) => Term::action(action),
             Selection::Token(token) => Term::token(token),
         };
         self.all_with(term)

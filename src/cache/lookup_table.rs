@@ -245,7 +245,7 @@ mod tests {
     use std::collections::HashMap;
 
     use super::*;
-    use crate::stubs::action::Exit;
+    use crate::stubs::action::Action;
     use crate::sync::Garbage;
 
     #[test]
@@ -266,7 +266,7 @@ mod tests {
                 if let Some(id) = known {
                     table.remove(id, &all, &mut unlinked);
                 } else {
-                    let case = CachedCase { key, exit: Exit::constant(step), counter: None };
+                    let case = CachedCase { key, action: Action::constant(step), counter: None };
                     let id = all.insert(TableAnswer { case, selector: 0, tokens: [].into() });
                     table.insert(*model.entry(key).or_insert(id), &all, &mut unlinked);
                 }

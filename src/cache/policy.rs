@@ -9,7 +9,7 @@
 use super::draft::Draft;
 use super::filter::{Selection, Subject};
 use crate::published::{Cases, SetKind};
-use crate::stubs::action::{Exit, OPERANDS, Role};
+use crate::stubs::action::{Action, OPERANDS, Role};
 use crate::stubs::dispatch::Route;
 use crate::stubs::key::{Keys, SecondWord};
 use crate::stubs::plan::Otherwise;
@@ -45,24 +45,24 @@ pub struct PolicyState {
     has_relinked: bool,
 }
 
-/// What the exits that a retarget selects become.
+/// What the actions that a retarget selects become.
 #[derive(Clone, Copy)]
 pub enum Replacement {
-    /// The same exit, with `new` for each operand that is the code `old`.
+    /// The same action, with `new` for each operand that is the code `old`.
     Code {
         old: u64,
         new: u64,
     },
-    Exit(Exit),
+    Action(Action),
 }
 
 impl Replacement {
-    pub fn of(self, exit: Exit) -> Exit {
+    pub fn of(self, action: Action) -> Action {
         match self {
-            Replacement::Exit(new) => new,
-            Replacement::Code { old, new } => OPERANDS.into_iter().fold(exit, |exit, it| {
-                let is_old = (exit.handler.role(it), exit.get(it)) == (Role::Code, old);
-                if is_old { exit.with(it, new) } else { exit }
+            Replacement::Action(new) => new,
+            Replacement::Code { old, new } => OPERANDS.into_iter().fold(action, |action, it| {
+                let is_old = (action.handler.role(it), action.get(it)) == (Role::Code, old);
+                if is_old { action.with(it, new) } else { action }
             }),
         }
     }
@@ -74,7 +74,7 @@ pub enum Input<'a> {
     /// A receiver with `key` missed, and this is its current answer.
     Answer {
         key: Keys,
-        exit: Exit,
+        action: Action,
         tokens: &'a [u64],
     },
     Invalidate(&'a Selection, Cause),
@@ -121,13 +121,13 @@ pub fn transition(
     input: Input<'_>,
     draft: &mut Draft,
 ) -> Transition {
-    let selected = |selection: &'_ Selection, (key, exit)| {
+    let selected = |selection: &'_ Selection, (key, action)| {
         let (selector, second_word) = (options.selector, options.rules.second_word);
-        selection.matches(Subject { selector, key, second_word }, exit, cases.tokens_of(key))
+        selection.matches(Subject { selector, key, second_word }, action, cases.tokens_of(key))
     };
     // Most of what a megamorphic site is told leaves it as it is, which needs no draft.
     if let (Input::Answer { key, .. }, SetKind::Megamorphic) = (input, cases.kind())
-        && !(cases.exit_for(key).is_none()
+        && !(cases.action_for(key).is_none()
             && options.learns_receivers(policy_state, cases.list.len()))
     {
         let table_key =
@@ -139,8 +139,8 @@ pub fn transition(
         let mut has_removed = false;
         cases.for_each_answer(
             #[inline(always)]
-            |key, exit| {
-                if selected(selection, (key, exit)) {
+            |key, action| {
+                if selected(selection, (key, action)) {
                     draft.remove(key);
                     has_removed = true;
                 }
@@ -152,21 +152,21 @@ pub fn transition(
     draft.start_from(options.selector, cases);
 
     let reason = match input {
-        Input::Answer { key, exit, tokens } => {
+        Input::Answer { key, action, tokens } => {
             let asked = options.fixed_key().map_or(key, Keys::from);
-            let is_new = cases.exit_for(key).is_none();
+            let is_new = cases.action_for(key).is_none();
             let learns = is_new && options.learns_receivers(policy_state, cases.list.len());
             let changes = match cases.kind() {
                 SetKind::Chain if options.binds => {
-                    draft.extras.kind = SetKind::Bound { key: asked, exit };
+                    draft.extras.kind = SetKind::Bound { key: asked, action };
                     draft.add_tokens(asked, tokens);
                     if learns {
-                        draft.add_case(key, exit);
+                        draft.add_case(key, action);
                     }
                     true
                 }
-                SetKind::Bound { exit, .. } if learns => {
-                    draft.add_case(key, exit);
+                SetKind::Bound { action, .. } if learns => {
+                    draft.add_case(key, action);
                     true
                 }
                 SetKind::Bound { .. } => false,
@@ -179,7 +179,7 @@ pub fn transition(
                 // A site with a fixed key is megamorphic only once it has stopped relinking, so it
                 // never learns here.
                 SetKind::Chain | SetKind::Megamorphic => {
-                    draft.add_case(key, exit);
+                    draft.add_case(key, action);
                     draft.add_tokens(key, tokens);
                     true
                 }
@@ -205,8 +205,8 @@ pub fn transition(
         Input::Retarget(selection, None) => remove(selection, draft).then_some(Reason::Retarget),
         Input::Retarget(selection, _) if !cases.answers().any(|it| selected(selection, it)) => None,
         Input::Retarget(selection, Some(new)) => {
-            // The selection is a target or an exit, so the key makes no difference.
-            draft.map_exits(|old| {
+            // The selection is a target or an action, so the key makes no difference.
+            draft.map_actions(|old| {
                 if selected(selection, (Keys::default(), old)) { new.of(old) } else { old }
             });
             Some(Reason::Retarget)
@@ -243,7 +243,7 @@ pub fn transition(
     draft.extras.otherwise = match kind {
         SetKind::Chain => Otherwise::Miss,
         _ if options.learns_receivers(policy_state, len) => Otherwise::Miss,
-        SetKind::Bound { exit, .. } => Otherwise::Exit(exit),
+        SetKind::Bound { action, .. } => Otherwise::Action(action),
         SetKind::Megamorphic => Otherwise::Megamorphic(options.route),
     };
     Transition { policy_state, reason, table_key }

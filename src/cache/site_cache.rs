@@ -12,7 +12,7 @@ use super::policy::{self, FamilyRules, Input, Transition};
 use super::sites::{SiteCell, SiteCells, SiteRecord, SiteSpec};
 use crate::os::{Host, Os};
 use crate::published::{CaseSet, Cases, SetKind};
-use crate::stubs::action::Exit;
+use crate::stubs::action::Action;
 use crate::stubs::dispatch::Route;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::Otherwise;
@@ -33,7 +33,7 @@ const SITES_PER_TURN: usize = if Host::IS_MODEL { 1 } else { 256 };
 pub enum Recalled {
     /// Its word was behind its cases, another thread got there first, or it only wanted to count
     /// a new receiver.
-    Exit(Exit),
+    Action(Action),
     /// The family's hashed table may have the answer.
     AskTable,
     Nothing,
@@ -159,15 +159,17 @@ impl SiteCache {
             self.cells.get(site).count_miss();
             return Recalled::Nothing;
         };
-        match (cases.kind(), cases.exit_for(key)) {
-            (SetKind::Bound { exit, .. }, _) | (SetKind::Chain, Some(exit)) => Recalled::Exit(exit),
+        match (cases.kind(), cases.action_for(key)) {
+            (SetKind::Bound { action, .. }, _) | (SetKind::Chain, Some(action)) => {
+                Recalled::Action(action)
+            }
             (SetKind::Chain, None) => {
                 self.cells.get(site).count_miss();
                 Recalled::Nothing
             }
             // A case that is not a guard is only history. Copied to the shared table, it could
             // undo the invalidation of another site.
-            (SetKind::Megamorphic, Some(exit)) if cases.guards(key) => Recalled::Exit(exit),
+            (SetKind::Megamorphic, Some(action)) if cases.guards(key) => Recalled::Action(action),
             (SetKind::Megamorphic, _) => Recalled::AskTable,
         }
     }
@@ -287,10 +289,10 @@ impl SiteCache {
         // The index knows only one half of a pair, and has a selector's sets even if they have no
         // answer. Other tests are left to the sweep, which is in steps.
         self.sites_of_sets(selection, |cases| {
-            cases.answers().any(|(key, exit)| {
+            cases.answers().any(|(key, action)| {
                 let subject = Subject { selector: cases.selector, key, second_word };
                 !matches!(selection, Selection::Pair { .. })
-                    || selection.matches(subject, exit, [].into_iter())
+                    || selection.matches(subject, action, [].into_iter())
             })
         })
     }
@@ -341,7 +343,7 @@ impl SiteCache {
     /// Adds every answer that a site has.
     pub fn list_answers(&mut self, list: &mut Vec<Case>) {
         for (cases, _) in self.sets.find(&Selection::All) {
-            list.extend(cases.answers().map(|(key, exit)| Case::of(cases.selector, key, exit)));
+            list.extend(cases.answers().map(|(key, action)| Case::of(cases.selector, key, action)));
         }
     }
 
@@ -350,13 +352,14 @@ impl SiteCache {
         let counters = self.counters.get(&site);
         let calls =
             |key| counters.map(|it| it.calls(key)).or(record.policy_state.counting.then_some(0));
-        let case = |key, exit, calls| Case { calls, stamp, ..Case::of(cases.selector, key, exit) };
+        let case =
+            |key, action, calls| Case { calls, stamp, ..Case::of(cases.selector, key, action) };
         Profile {
             state: self.state(site),
             cases: match (cases.binding(), cases.list) {
-                (Some((key, exit)), []) => vec![case(key, exit, calls(None).and(Some(0)))],
+                (Some((key, action)), []) => vec![case(key, action, calls(None).and(Some(0)))],
                 (_, list) => {
-                    list.iter().map(|it| case(it.key, it.exit, calls(Some(it.key)))).collect()
+                    list.iter().map(|it| case(it.key, it.action, calls(Some(it.key)))).collect()
                 }
             },
             other_calls: calls(None),

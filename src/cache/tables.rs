@@ -14,7 +14,7 @@ use super::hashed::{StubTableWriter, TableGarbage};
 use super::index::{Index, Term};
 use super::lookup_table::{Answers, LookupTable, TableAnswer};
 use crate::published::{StubTable, TableCell};
-use crate::stubs::action::{Exit, Operand};
+use crate::stubs::action::{Action, Operand};
 use crate::stubs::arrange::KeyKind;
 use crate::stubs::key::{Keys, SecondWord};
 use crate::stubs::plan::{CachedCase, Layout};
@@ -62,7 +62,7 @@ impl Directory {
     pub unsafe fn lookup<'a>(self, selector: u64, key: Keys) -> Option<&'a CachedCase> {
         // SAFETY: both addresses are of cells, which the caller keeps allocated.
         let find = |cell: u64, key| unsafe { (*(cell as *const TableCell)).find(key) };
-        find(find(self.0, selector.into())?.exit.get(Operand::Second), key)
+        find(find(self.0, selector.into())?.action.get(Operand::Second), key)
     }
 }
 
@@ -116,7 +116,7 @@ impl HashedTables {
         let copy = for_stubs.get_or_insert_with(|| {
             let mut copy = Box::new(StubTableWriter::new(self.keys));
             let cases = answers.ids().map(|id| self.all[id].case);
-            cases.for_each(|case| copy.insert(case.key, case.exit, &self.unlinked));
+            cases.for_each(|case| copy.insert(case.key, case.action, &self.unlinked));
             copy
         });
         copy.generation().cloned()
@@ -133,7 +133,7 @@ impl HashedTables {
     }
 
     /// Adds an answer, unless there is one for the pair or the tables are full.
-    pub fn add(&mut self, selector: u64, key: Keys, exit: Exit, tokens: &[u64]) {
+    pub fn add(&mut self, selector: u64, key: Keys, action: Action, tokens: &[u64]) {
         if self.len >= self.limit {
             return;
         }
@@ -141,11 +141,11 @@ impl HashedTables {
         if open.answers.get(key, all).is_some() {
             return;
         }
-        let case = CachedCase { key, exit, counter: None };
+        let case = CachedCase { key, action, counter: None };
         let id = all.insert(TableAnswer { case, selector, tokens: tokens.into() });
         open.answers.insert(id, all, unlinked);
         if let Some(copy) = &mut open.for_stubs {
-            copy.insert(key, exit, unlinked);
+            copy.insert(key, action, unlinked);
         }
         self.len += 1;
         self.add_to_index(id);
@@ -158,7 +158,7 @@ impl HashedTables {
         if self.second_word != SecondWord::Absent {
             self.index.add(id, Term::selector(*selector));
         }
-        self.index.add_answer(id, case.key, self.second_word, case.exit);
+        self.index.add_answer(id, case.key, self.second_word, case.action);
         tokens.iter().for_each(|&token| self.index.add(id, Term::token(token)));
     }
 
@@ -216,10 +216,10 @@ impl HashedTables {
     pub fn remove(&mut self, selection: &Selection, mut removed: impl FnMut(&TableAnswer)) {
         let mut ids = self.candidates(selection);
         ids.retain(|&id| {
-            let TableAnswer { case: CachedCase { key, exit, .. }, selector, ref tokens } =
+            let TableAnswer { case: CachedCase { key, action, .. }, selector, ref tokens } =
                 self.all[id];
             let subject = Subject { selector, key, second_word: self.second_word };
-            if !selection.matches(subject, exit, tokens.iter().copied()) {
+            if !selection.matches(subject, action, tokens.iter().copied()) {
                 return false;
             }
             removed(&self.all[id]);
@@ -245,7 +245,7 @@ impl HashedTables {
 
     pub fn list_answers(&mut self, list: &mut Vec<Case>) {
         let all = self.index.holders(&Selection::All).into_iter().map(|id| &self.all[id]);
-        list.extend(all.map(|it| Case::of(it.selector, it.case.key, it.case.exit)));
+        list.extend(all.map(|it| Case::of(it.selector, it.case.key, it.case.action)));
     }
 
     pub fn reclaim(&mut self, epoch: Tick) {
@@ -288,7 +288,7 @@ impl HashedTables {
             let answers = LookupTable::new();
             let case = CachedCase {
                 key: selector.into(),
-                exit: Exit::constant(answers.address()),
+                action: Action::constant(answers.address()),
                 counter: None,
             };
             directory.insert(

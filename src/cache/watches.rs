@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::filter::{Selection, Subject};
 use super::index::{Index, Term};
-use crate::stubs::action::Exit;
+use crate::stubs::action::Action;
 use crate::types::id::ConditionId;
 use crate::types::profile::Case;
 use crate::types::slab::Slab;
@@ -13,24 +13,24 @@ use crate::types::words::{WordRole, Words};
 
 /// An answer with its tokens, or tokens alone.
 pub struct Watched {
-    pub answer: Option<(Subject, Exit)>,
+    pub answer: Option<(Subject, Action)>,
     pub tokens: Box<[u64]>,
 }
 
 impl Watched {
     fn add_to(&self, index: &mut Index<ConditionId>, id: ConditionId) {
         index.open(id);
-        if let Some((Subject { selector, key, second_word }, exit)) = self.answer {
+        if let Some((Subject { selector, key, second_word }, action)) = self.answer {
             index.add(id, Term::selector(selector));
-            index.add_answer(id, key, second_word, exit);
+            index.add_answer(id, key, second_word, action);
         }
         self.tokens.iter().for_each(|&token| index.add(id, Term::token(token)));
     }
 
     pub fn is_in(&self, selection: &Selection) -> bool {
         match (self.answer, selection) {
-            (Some((subject, exit)), _) => {
-                selection.matches(subject, exit, self.tokens.iter().copied())
+            (Some((subject, action)), _) => {
+                selection.matches(subject, action, self.tokens.iter().copied())
             }
             (None, Selection::Token(token)) => self.tokens.contains(token),
             (None, _) => matches!(selection, Selection::All),
@@ -90,9 +90,9 @@ impl Watches {
         self.all.for_each_mut(|id, Condition { watch, watched }| {
             watched.take_if(|_| watch.has_fired());
             let Some(watched) = watched else { return };
-            if let Some((of, exit)) = &mut watched.answer {
+            if let Some((of, action)) = &mut watched.answer {
                 of.selector = words.moved(WordRole::Selector, of.selector);
-                (of.key, *exit) = (words.keys(of.key), words.exit(*exit));
+                (of.key, *action) = (words.keys(of.key), words.action(*action));
             }
             words.tokens(&mut watched.tokens);
             watched.add_to(&mut self.index, id);
@@ -104,6 +104,6 @@ impl Watches {
         let all = self.index.holders(&Selection::All).into_iter().map(|id| &self.all[id]);
         let answers =
             all.filter(|it| !it.watch.has_fired()).filter_map(|it| it.watched.as_ref()?.answer);
-        list.extend(answers.map(|(of, exit)| Case::of(of.selector, of.key, exit)));
+        list.extend(answers.map(|(of, action)| Case::of(of.selector, of.key, action)));
     }
 }

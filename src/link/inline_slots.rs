@@ -83,7 +83,7 @@ pub struct InlineSlots {
 impl FamilyCode {
     /// A jump from a slot would need a return address that the VM does not know.
     fn can_inline(&self, case: InlineCase) -> bool {
-        self.layout.handlers.find(case.exit.handler).is_some_and(|it| it.0.target.is_none())
+        self.layout.handlers.find(case.action.handler).is_some_and(|it| it.0.target.is_none())
     }
 
     /// The length of a slot that holds `case`, and those like it whose numbers have no more bits. If

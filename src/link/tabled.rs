@@ -26,7 +26,7 @@ impl<'a> ShapedStub<'a> {
     ) -> ShapedStub<'a> {
         let (mut chain, mut slots) = (Vec::new(), Vec::new());
         for (payload, cases) in shape::tables_for(&family.layout, *content.plan, &mut chain) {
-            let entry = |case: &CachedCase| Some((case.key, payload.value(case.exit)?));
+            let entry = |case: &CachedCase| Some((case.key, payload.value(case.action)?));
             let entries: Option<Vec<_>> = cases.iter().map(entry).collect();
             let needs = Needs { payload, keys: KeyKind::of(&family.layout), room: None };
             match StubTable::new(&entries.expect("a payload that suits its cases"), needs) {

@@ -6,9 +6,9 @@ use crate::arch::Branch;
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::site::{self, THUNK_ORIGIN};
 use crate::os::{Host, HostOptions, Os};
-use crate::stubs::action::Exit;
+use crate::stubs::action::Action;
 use crate::stubs::plan::{Layout, Origin, Otherwise, Plan, Routine};
-use crate::types::action::CodePtr;
+use crate::types::address::CodePtr;
 use crate::types::error::Error;
 use crate::types::id::ArenaId;
 
@@ -27,7 +27,7 @@ impl CodeMemory {
         };
         // These stubs never miss, so any address will do for that.
         let returning = |value| {
-            let otherwise = Otherwise::Exit(Exit::constant(value));
+            let otherwise = Otherwise::Action(Action::constant(value));
             let plan = Plan { guards: &[], otherwise, remainder: None };
             Routine::Stub { plan, tables: &[], origin: Origin::Register, miss: 0 }
         };

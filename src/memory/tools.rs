@@ -35,7 +35,7 @@ pub fn stub_kind(plan: &Plan<'_>) -> &'static str {
     match plan.otherwise {
         Otherwise::Miss if plan.guards.len() == 1 => "picache::monomorphic",
         Otherwise::Miss => "picache::polymorphic",
-        Otherwise::Exit(_) => "picache::bound",
+        Otherwise::Action(_) => "picache::bound",
         Otherwise::Megamorphic(Route::Vtable { .. }) => "picache::vtable",
         Otherwise::Megamorphic(Route::Itable { .. }) => "picache::itable",
         Otherwise::Megamorphic(_) => "picache::hashed",

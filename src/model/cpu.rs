@@ -1,6 +1,7 @@
 //! One call, followed from routine to routine as a processor would, with the evaluator standing in
 //! for each stub.
 
+use crate::types::address::CodePtr;
 use std::rc::Rc;
 
 use crate::arch::host::abi;
@@ -11,7 +12,7 @@ use crate::os::host::explore::{choose, order_table, peek, step};
 use crate::os::host::memory::{Content, Program, Stage, Stub};
 use crate::os::{Host, Os};
 use crate::runtime::{self, FamilyCore};
-use crate::stubs::action::Exit;
+use crate::stubs::action::Action;
 use crate::stubs::eval::{self, Keyed};
 use crate::stubs::plan::{Layout, OperandSource, Origin, Otherwise, Plan};
 use crate::stubs::run;
@@ -69,7 +70,7 @@ struct Call<'a> {
 ///
 /// # Safety
 /// The engine outlives the call, and the receiver is as its family describes.
-pub unsafe fn execute(start: u64, arguments: &[u64]) -> Exit {
+pub unsafe fn execute(start: u64, arguments: &[u64]) -> Action {
     let mut call = Call { arguments, return_address: None, thunk_origin: None };
     let mut next = match fetch(start, Stage::Settled) {
         Content::VmCode => call.branch(start),
@@ -90,35 +91,35 @@ pub unsafe fn execute(start: u64, arguments: &[u64]) -> Exit {
                 order_table(&stub.tables, Ordering::Acquire);
                 check_intact();
                 // SAFETY: the caller vouches for the engine and the receiver.
-                let exit = unsafe { call.stub(stub) };
+                let action = unsafe { call.stub(stub) };
                 check_intact();
-                match exit {
-                    Some(exit) => return arrive(exit, Stage::Settled),
+                match action {
+                    Some(action) => return arrive(action, Stage::Settled),
                     None => stub.miss,
                 }
             }
             Some(&Program::MissEntry { origin, context }) => {
                 // SAFETY: as for a stub.
-                let exit = unsafe { call.miss(origin, context) };
+                let action = unsafe { call.miss(origin, context) };
                 // The trampoline discards what its own core had fetched (rule 5).
-                return arrive(exit, Stage::Flushed);
+                return arrive(action, Stage::Flushed);
             }
             None if code == Content::VmCode => break,
             _ => fault(address, &code),
         };
     }
-    Exit::call(next)
+    Action::call(CodePtr(next))
 }
 
 /// Checks that a callee in code memory is there to be run. It may be another site's entry.
-fn arrive(exit: Exit, floor: Stage) -> Exit {
-    for callee in exit.codes().filter(|&callee| is_mapped(callee)) {
+fn arrive(action: Action, floor: Stage) -> Action {
+    for callee in action.codes().filter(|&callee| is_mapped(callee)) {
         let code = fetch(callee, floor);
         if code != Content::VmCode && code.program(callee) != Some(&Program::Thunk) {
             fault(callee, &code);
         }
     }
-    exit
+    action
 }
 
 fn arrive_at_handler(address: u64, given: OperandSource, floor: Stage) {
@@ -171,24 +172,25 @@ impl Call<'_> {
 
     /// # Safety
     /// As for [`execute`].
-    unsafe fn stub(&self, stub: &Stub) -> Option<Exit> {
+    unsafe fn stub(&self, stub: &Stub) -> Option<Action> {
         let Stub { ref guards, ref tables, otherwise, remainder, context, .. } = *stub;
         // SAFETY: the caller vouches for the engine and the receiver, and the stub has not been
         // freed, so neither have its table and counters.
         unsafe {
             let layout = layout(context);
             let receiver = match (guards.is_empty(), otherwise) {
-                (true, Otherwise::Exit(_)) => Keyed { key: 0.into(), has_class: false },
+                (true, Otherwise::Action(_)) => Keyed { key: 0.into(), has_class: false },
                 _ => self.key(layout),
             };
             let plan = Plan { guards, otherwise, remainder };
-            let exit = eval::dispatch(layout, plan, tables, receiver, &HostMemory::new())?;
-            if exit.callee().is_none() && tables.iter().any(|table| table.payload == Payload::Mixed)
+            let action = eval::dispatch(layout, plan, tables, receiver, &HostMemory::new())?;
+            if action.callee().is_none()
+                && tables.iter().any(|table| table.payload == Payload::Mixed)
             {
-                let entry = layout.handlers.get(exit.handler).1.get(OperandSource::InRecord);
+                let entry = layout.handlers.get(action.handler).1.get(OperandSource::InRecord);
                 arrive_at_handler(entry, OperandSource::InRecord, Stage::Settled);
             }
-            Some(exit)
+            Some(action)
         }
     }
 
@@ -196,7 +198,7 @@ impl Call<'_> {
     ///
     /// # Safety
     /// As for [`execute`], and `context` is a miss entry's.
-    unsafe fn miss(&self, origin: Origin, context: u64) -> Exit {
+    unsafe fn miss(&self, origin: Origin, context: u64) -> Action {
         let origin = match origin {
             Origin::ReturnAddress => self.return_address,
             Origin::Register => self.thunk_origin,
@@ -252,7 +254,7 @@ pub fn passes(address: u64) -> bool {
 ///
 /// # Safety
 /// The arguments are as `layout` describes.
-pub unsafe fn execute_slot(layout: &Layout, gate: u64, arguments: &[u64]) -> Option<Exit> {
+pub unsafe fn execute_slot(layout: &Layout, gate: u64, arguments: &[u64]) -> Option<Action> {
     let address = passes(gate).then_some(gate + BRANCH_BYTES as u64)?;
     let body = fetch(address, Stage::Flushed);
     let Some(&Program::Slot(case)) = body.program(address) else { fault(address, &body) };
@@ -263,5 +265,5 @@ pub unsafe fn execute_slot(layout: &Layout, gate: u64, arguments: &[u64]) -> Opt
     // Not by equality, since writing the same bytes again is no more allowed.
     let is_same = matches!((&now, &body), (Content::Routine { program: a, .. }, Content::Routine { program: b, .. }) if Rc::ptr_eq(a, b));
     assert!(is_same, "the slot at {gate:#x} was rewritten while it ran");
-    hit.map(|case| case.exit)
+    hit.map(|case| case.action)
 }

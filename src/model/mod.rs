@@ -12,7 +12,8 @@ pub use loom;
 
 use crate::Family;
 use crate::os::host::explore;
-use crate::types::action::{Action, CodePtr};
+use crate::stubs::action::Action;
+use crate::types::address::CodePtr;
 
 /// The manual's example is compiled and run as a test.
 #[cfg(doctest)]
@@ -50,7 +51,7 @@ pub fn spawn<T: Send + 'static>(
 /// action's code and the memory that it uses are never touched, so may be at any address.
 pub unsafe fn call(code: impl Into<CodePtr>, arguments: &[u64]) -> Action {
     // SAFETY: the caller's promise is the same.
-    Action(unsafe { cpu::execute(code.into().0, arguments) })
+    unsafe { cpu::execute(code.into().0, arguments) }
 }
 
 /// Runs the [inline slot](crate::InlineSlot) of a site of `family` that starts at `gate`, and returns
@@ -68,7 +69,7 @@ pub unsafe fn run_slot(
     arguments: &[u64],
 ) -> Option<Action> {
     // SAFETY: the caller's promise is the same.
-    unsafe { cpu::execute_slot(family.core().layout(), gate.into().0, arguments) }.map(Action)
+    unsafe { cpu::execute_slot(family.core().layout(), gate.into().0, arguments) }
 }
 
 /// Whether a thread that comes to the [watchpoint](crate::Watchpoint) at `gate` falls through it.

@@ -4,7 +4,7 @@ use std::ptr::{self, NonNull};
 
 use super::view;
 use crate::os::{Host, Os};
-use crate::stubs::action::HandlerId;
+use crate::stubs::action::Handler;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::CachedCase;
 use crate::sync::{AtomicPtr, Ordering};
@@ -103,7 +103,7 @@ impl TableCell {
                 let case = buckets.first.add(index).as_ref().load(Ordering::Acquire).as_ref()?;
                 if case.key.first == key.first
                     && case.key.second == key.second
-                    && case.exit.handler != HandlerId::NONE
+                    && case.action.handler != Handler::NONE
                 {
                     return Some(case);
                 }

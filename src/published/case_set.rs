@@ -9,7 +9,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::shared_view::SharedView;
 use super::{StubTable, View, view};
-use crate::stubs::action::{Exit, HandlerId, MIXER};
+use crate::stubs::action::{Action, Handler, MIXER};
 use crate::stubs::dispatch::Route;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::{CachedCase, Counter, Otherwise, Plan};
@@ -19,8 +19,8 @@ use crate::types::interner::Digest;
 pub enum SetKind {
     /// Every case is a guard, and anything else misses.
     Chain,
-    /// `exit`, the answer for `key`, serves every receiver. Cases are receivers being counted.
-    Bound { key: Keys, exit: Exit },
+    /// `action`, the answer for `key`, serves every receiver. Cases are receivers being counted.
+    Bound { key: Keys, action: Action },
     /// Cases are what the site saw on its way here. They are guards only if counted or hot.
     Megamorphic,
 }
@@ -108,8 +108,8 @@ impl<'a> Cases<'a> {
         let lead = match plan.otherwise {
             _ if plan.counts() => Some(view::lead(0, 0)),
             Otherwise::Miss if !self.list.is_empty() && has_one_word() => None,
-            Otherwise::Exit(exit) => {
-                return [view::BOUND, CachedCase { exit, ..view::BOUND }].map(Some);
+            Otherwise::Action(action) => {
+                return [view::BOUND, CachedCase { action, ..view::BOUND }].map(Some);
             }
             Otherwise::Megamorphic(Route::FixedKey(_)) => Some(view::lead(0, 0)),
             _ => Some(view::lead(plan.guards.len(), self.table().unwrap_or(0))),
@@ -122,8 +122,8 @@ impl<'a> Cases<'a> {
     pub fn digests(self) -> [Digest; 2] {
         #[inline(always)]
         fn with_cases(mut digest: Digest, cases: &[CachedCase]) -> Digest {
-            for &CachedCase { key, exit, counter } in cases {
-                let rest = exit.digest() ^ counter.map_or(0, Counter::get);
+            for &CachedCase { key, action, counter } in cases {
+                let rest = action.digest() ^ counter.map_or(0, Counter::get);
                 digest = digest.with(key.first).with(rest ^ key.second.wrapping_mul(MIXER));
             }
             digest
@@ -143,8 +143,8 @@ impl<'a> Cases<'a> {
     }
 
     #[inline]
-    pub fn exit_for(self, key: Keys) -> Option<Exit> {
-        self.list.iter().find(|case| case.key == key).map(|case| case.exit)
+    pub fn action_for(self, key: Keys) -> Option<Action> {
+        self.list.iter().find(|case| case.key == key).map(|case| case.action)
     }
 
     /// Whether the stub compares `key`.
@@ -153,26 +153,26 @@ impl<'a> Cases<'a> {
     }
 
     #[inline]
-    pub fn binding(self) -> Option<(Keys, Exit)> {
+    pub fn binding(self) -> Option<(Keys, Action)> {
         match self.extras?.kind {
-            SetKind::Bound { key, exit } => Some((key, exit)),
+            SetKind::Bound { key, action } => Some((key, action)),
             SetKind::Chain | SetKind::Megamorphic => None,
         }
     }
 
-    /// Every key and exit that the set holds on to.
-    pub fn answers(self) -> impl Iterator<Item = (Keys, Exit)> + use<'a> {
-        self.binding().into_iter().chain(self.list.iter().map(|case| (case.key, case.exit)))
+    /// Every key and action that the set holds on to.
+    pub fn answers(self) -> impl Iterator<Item = (Keys, Action)> + use<'a> {
+        self.binding().into_iter().chain(self.list.iter().map(|case| (case.key, case.action)))
     }
 
     /// The same, as a plain loop.
     #[inline(always)]
-    pub fn for_each_answer(self, mut visit: impl FnMut(Keys, Exit)) {
-        if let Some((key, exit)) = self.binding() {
-            visit(key, exit);
+    pub fn for_each_answer(self, mut visit: impl FnMut(Keys, Action)) {
+        if let Some((key, action)) = self.binding() {
+            visit(key, action);
         }
         for case in self.list {
-            visit(case.key, case.exit);
+            visit(case.key, case.action);
         }
     }
 
@@ -218,8 +218,8 @@ impl CaseSet {
     pub fn cases(&self) -> Cases<'_> {
         let Header { selector, ref extras, .. } = *self.0.data();
         let all = self.0.cases();
-        let Exit { handler, offset, .. } = all[0].exit;
-        let leads = if handler == HandlerId::NONE { 1 + usize::from(offset < 0) } else { 0 };
+        let Action { handler, offset, .. } = all[0].action;
+        let leads = if handler == Handler::NONE { 1 + usize::from(offset < 0) } else { 0 };
         Cases { selector, list: &all[leads..], extras: extras.as_deref() }
     }
 

@@ -136,10 +136,10 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::stubs::action::Exit;
+    use crate::stubs::action::Action;
 
     fn case(key: u64) -> CachedCase {
-        CachedCase { key: key.into(), exit: Exit::constant(10 * key), counter: None }
+        CachedCase { key: key.into(), action: Action::constant(10 * key), counter: None }
     }
 
     /// Data of any size and alignment must leave the cases where a peek looks for them.

@@ -7,14 +7,14 @@ use memoffset::offset_of;
 
 use super::TableCell;
 use crate::os::{Host, Os};
-use crate::stubs::action::{Exit, HandlerId};
+use crate::stubs::action::{Action, Handler};
 use crate::stubs::key::Keys;
 use crate::stubs::plan::CachedCase;
 
 const _: () = assert!(
     size_of::<CachedCase>() == 48
-        && offset_of!(CachedCase, exit) == 16
-        && offset_of!(Exit, words) == 8
+        && offset_of!(CachedCase, action) == 16
+        && offset_of!(Action, words) == 8
 );
 
 /// So many cases are compared with no loop.
@@ -46,13 +46,13 @@ pub struct View(pub NonNull<Header>);
 /// Stands first in a view that is not simply its cases. `scanned` of them follow it, and then comes
 /// the table whose cell is at `table`, unless that is zero.
 pub const fn lead(scanned: usize, table: u64) -> CachedCase {
-    let exit = Exit { handler: HandlerId::NONE, offset: scanned as i32, words: [table, 0] };
-    CachedCase { key: Keys { first: 0, second: 0 }, exit, counter: None }
+    let action = Action { handler: Handler::NONE, offset: scanned as i32, words: [table, 0] };
+    CachedCase { key: Keys { first: 0, second: 0 }, action, counter: None }
 }
 
 /// Stands first in a bound site's view. The case that follows it is for every key.
 pub const BOUND: CachedCase =
-    CachedCase { exit: Exit { offset: -1, ..lead(0, 0).exit }, ..lead(0, 0) };
+    CachedCase { action: Action { offset: -1, ..lead(0, 0).action }, ..lead(0, 0) };
 
 impl View {
     pub const CASES: usize = offset_of!(Header, cases);
@@ -68,7 +68,7 @@ impl View {
         // SAFETY: a view has `count` cases, at least one, and a lead counts only those that follow it.
         unsafe {
             let first = self.case(0);
-            let is_case = first.exit.handler != HandlerId::NONE;
+            let is_case = first.action.handler != Handler::NONE;
             if first.key.first == key.first && is_case && key.second == 0 {
                 return Some(first);
             }
@@ -76,15 +76,15 @@ impl View {
             if is_case {
                 return if key.second == 0 { self.search_after_first(key.first) } else { None };
             }
-            if first.exit.offset != 0 {
-                let Ok(last) = usize::try_from(first.exit.offset) else {
+            if first.action.offset != 0 {
+                let Ok(last) = usize::try_from(first.action.offset) else {
                     return Some(self.case(1));
                 };
                 if let Some(case) = (1..last + 1).map(|it| self.case(it)).find(|it| it.key == key) {
                     return Some(case);
                 }
             }
-            (first.exit.words[0] as *const TableCell).as_ref()?.find(key)
+            (first.action.words[0] as *const TableCell).as_ref()?.find(key)
         }
     }
 
@@ -123,7 +123,7 @@ impl View {
     #[inline]
     pub unsafe fn declines(self) -> bool {
         // SAFETY: there is always a first case.
-        unsafe { self.case(0) }.exit == lead(0, 0).exit
+        unsafe { self.case(0) }.action == lead(0, 0).action
     }
 
     /// # Safety

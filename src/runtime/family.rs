@@ -17,7 +17,7 @@ use crate::cache::{
     SiteSpec, Subject, Watches,
 };
 use crate::link::FamilyCode;
-use crate::stubs::action::HandlerId;
+use crate::stubs::action::Handler;
 use crate::stubs::key::{Keys, SecondWord};
 use crate::stubs::plan::Layout;
 use crate::stubs::program::CheckedProgram;
@@ -66,7 +66,7 @@ pub(super) struct FamilyState {
     pub history: History,
     pub watches: Watches,
     /// The handlers that the VM has added, so that the same program gets the same one again.
-    pub handler_ids: FxHashMap<CheckedProgram, HandlerId>,
+    pub handler_ids: FxHashMap<CheckedProgram, Handler>,
     /// A sweep reads this as it starts. Sites in a later shard have only answers that follow it.
     pub shard_count: u8,
     pub by_cause: [u64; CAUSES],

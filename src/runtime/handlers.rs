@@ -9,7 +9,7 @@ use crate::arch::Frame;
 use crate::arch::host::abi;
 use crate::cache::HostMemory;
 use crate::os::{Host, Os};
-use crate::stubs::action::{Exit, HandlerId};
+use crate::stubs::action::{Action, Handler};
 use crate::stubs::handlers::MAX_HANDLERS;
 use crate::stubs::plan::{InlineCase, OperandSource};
 use crate::stubs::program::CheckedProgram;
@@ -22,7 +22,7 @@ impl FamilyCore {
         &self,
         engine: &EngineCore,
         program: CheckedProgram,
-    ) -> Result<HandlerId, Error> {
+    ) -> Result<Handler, Error> {
         let mut state = self.state.lock();
         if let Some(&id) = state.handler_ids.get(&program) {
             return Ok(id);
@@ -54,26 +54,26 @@ impl FamilyCore {
         self.linkage.slot_len(case)
     }
 
-    /// Sets up `frame` so that the trampoline carries out `exit`.
+    /// Sets up `frame` so that the trampoline carries out `action`.
     ///
     /// # Panics
     /// If its handler is another family's. The call has nowhere to go, so this is the resolver's panic.
     #[inline(always)]
-    pub(super) fn resume_with(&self, exit: Exit, frame: &mut Frame) {
-        match exit.callee() {
+    pub(super) fn resume_with(&self, action: Action, frame: &mut Frame) {
+        match action.callee() {
             Some(code) => frame.resume = code,
-            None => self.resume_with_handler(exit, frame),
+            None => self.resume_with_handler(action, frame),
         }
     }
 
-    fn resume_with_handler(&self, exit: Exit, frame: &mut Frame) {
+    fn resume_with_handler(&self, action: Action, frame: &mut Frame) {
         let layout = self.layout();
-        let found = layout.handlers.find(exit.handler);
+        let found = layout.handlers.find(action.handler);
         let (program, entries) =
             found.expect("picache: a resolver answered with another family's handler");
         // Whatever could fault does so in generated code.
         if program.touches_memory() {
-            let handover = abi::hand_over(&layout.registers, exit);
+            let handover = abi::hand_over(&layout.registers, action);
             for (register, value) in handover.registers.into_iter().flatten() {
                 frame.registers[usize::from(register)] = value;
             }
@@ -81,7 +81,7 @@ impl FamilyCore {
         } else {
             let saved = |register| frame.registers[usize::from(register)];
             // SAFETY: the program makes no load or store.
-            let ending = run::run(layout, program, exit, saved, &unsafe { HostMemory::new() });
+            let ending = run::run(layout, program, action, saved, &unsafe { HostMemory::new() });
             for (output, value) in ending.outputs() {
                 frame.registers[usize::from(layout.registers.of(output))] = value;
             }

@@ -57,7 +57,7 @@ impl Sweep<'_> {
         }
     }
 
-    /// Replaces the exits in `selection`, which is a target or an exit, and keeps the cases.
+    /// Replaces the actions in `selection`, which is a target or an action, and keeps the cases.
     pub fn retarget(self, selection: &Selection, new: Replacement) {
         // With no room for more garbage, the answers go instead.
         let new = Some(new).filter(|_| !self.engine.garbage.is_over_limit());
@@ -67,15 +67,15 @@ impl Sweep<'_> {
         let mut removed = Vec::new();
         state.tables.remove(selection, |old| {
             removed.extend(new.map(|new| {
-                (old.selector, old.case.key, new.of(old.case.exit), old.tokens.clone())
+                (old.selector, old.case.key, new.of(old.case.action), old.tokens.clone())
             }));
         });
-        for (selector, key, exit, tokens) in removed {
-            state.tables.add(selector, key, exit, &tokens);
+        for (selector, key, action, tokens) in removed {
+            state.tables.add(selector, key, action, &tokens);
         }
         let shards = state.shard_count;
         drop(state);
-        // A later sweep may be past this shard already, and would not see the new exit arrive.
+        // A later sweep may be past this shard already, and would not see the new action arrive.
         let is_overtaken = |&new: &Replacement| {
             !mutant!("retarget-ignores-later-sweeps")
                 && family.invalidations.load(Ordering::Acquire) != seen
@@ -186,7 +186,7 @@ impl FamilyCore {
             self.state.lock().tables.list_answers(&mut cases);
         }
         self.state.lock().watches.list_answers(&mut cases);
-        cases.sort_unstable_by_key(|case| (case.selector, case.keys(), case.action.0));
+        cases.sort_unstable_by_key(|case| (case.selector, case.keys(), case.action.sort_key()));
         cases.dedup();
         cases.iter_mut().for_each(|case| case.stamp = stamp);
         cases

@@ -8,7 +8,7 @@ use crate::arch::Frame;
 use crate::cache::{HostMemory, Input, Recalled, Selection, SiteCell};
 use crate::link::PatchPointRef;
 use crate::os::{Host, Os};
-use crate::stubs::action::Exit;
+use crate::stubs::action::Action;
 use crate::stubs::eval;
 use crate::stubs::key::Keys;
 use crate::sync::{self, Ordering};
@@ -43,13 +43,13 @@ impl Question {
     fn is_overtaken(&self, answer: &Answer, family: &FamilyCore, state: &FamilyState) -> bool {
         let subject = family.subject(self.miss_site.selector, self.key());
         let removes =
-            |it: &Selection| it.matches(subject, answer.exit, answer.tokens.iter().copied());
+            |it: &Selection| it.matches(subject, answer.action, answer.tokens.iter().copied());
         state.history.overtook(self.seen, removes)
     }
 }
 
 /// The answer if the engine has it, or else what to ask the resolver.
-type Begun = Result<Exit, Question>;
+type Begun = Result<Action, Question>;
 
 impl FamilyCore {
     #[inline]
@@ -94,7 +94,7 @@ impl FamilyCore {
         site: &SiteCell,
         key: Keys,
         resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
-    ) -> Exit {
+    ) -> Action {
         Host::around_miss(|| {
             let (mut begun, is_for_table) = self.step(engine, site.shard(), |editor| {
                 let (shard, slot) = (&mut *editor.shard, site.slot());
@@ -111,7 +111,7 @@ impl FamilyCore {
                 sync::abort_on_panic(|| {
                     self.add_to_table(engine, question, question.key(), &answer)
                 });
-                return answer.exit;
+                return answer.action;
             }
             self.resolve(engine, begun, None, resolver)
         })
@@ -125,11 +125,11 @@ impl FamilyCore {
         selector: u64,
         key: Keys,
         resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
-    ) -> Exit {
+    ) -> Action {
         Host::around_miss(|| {
             let begun = sync::abort_on_panic(|| {
                 let mut state = self.state.lock();
-                let known = state.tables.get(selector, key).map(|answer| answer.case.exit);
+                let known = state.tables.get(selector, key).map(|answer| answer.case.action);
                 state.misses += u64::from(known.is_none());
                 let miss_site = MissSite { site: None, selector, user_word: 0, fixed_key: None };
                 known.ok_or_else(|| self.question(miss_site, key, None))
@@ -190,11 +190,11 @@ impl FamilyCore {
         begun: Begun,
         call: Call<'_>,
         resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
-    ) -> Exit {
+    ) -> Action {
         begun.unwrap_or_else(|mut question| {
             let answer = self.ask(&mut question, call, resolver);
             self.finish(engine, &question, &answer);
-            answer.exit
+            answer.action
         })
     }
 
@@ -206,7 +206,7 @@ impl FamilyCore {
         resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
     ) -> Answer {
         let mut answer = resolver(question, call);
-        answer.cache &= self.layout().handlers.has(answer.exit.handler);
+        answer.cache &= self.layout().handlers.has(answer.action.handler);
         answer
     }
 
@@ -228,7 +228,7 @@ impl FamilyCore {
         if is_checked && question.is_overtaken(answer, self, &state) {
             state.overtaken += 1;
         } else if answer.cache && !engine.garbage.is_over_limit() {
-            state.tables.add(question.miss_site.selector, key, answer.exit, &answer.tokens);
+            state.tables.add(question.miss_site.selector, key, answer.action, &answer.tokens);
         }
     }
 }
@@ -238,9 +238,9 @@ impl Editor<'_> {
     fn begin(&mut self, site: SiteIndex, key: Keys, link: Option<PatchPointId>) -> Begun {
         let recalled = self.shard.cache.recall(site, key);
         if !matches!(recalled, Recalled::Nothing)
-            && let Some(exit) = self.serve_again(site, key, link, recalled)
+            && let Some(action) = self.serve_again(site, key, link, recalled)
         {
-            return Ok(exit);
+            return Ok(action);
         }
         self.shard.misses += 1;
         Err(self.family.question(self.shard.cache.miss_site(site), key, link))
@@ -254,22 +254,22 @@ impl Editor<'_> {
         key: Keys,
         link: Option<PatchPointId>,
         recalled: Recalled,
-    ) -> Option<Exit> {
-        let (exit, tokens) = if let Recalled::Exit(exit) = recalled {
-            (exit, Box::default())
+    ) -> Option<Action> {
+        let (action, tokens) = if let Recalled::Action(action) = recalled {
+            (action, Box::default())
         } else {
             // The shard stays locked while the answer moves, so a sweep finds it here or there.
             let (miss_site, state) = (self.shard.cache.miss_site(site), self.family.state.lock());
             let answer = state
                 .tables
                 .get(miss_site.selector, miss_site.fixed_key.map_or(key, Keys::from))?;
-            (answer.case.exit, answer.tokens.clone())
+            (answer.case.action, answer.tokens.clone())
         };
         // The policy may ask for the answer to go in the table, which has it already.
         let has_changed = !self.engine.garbage.is_over_limit()
-            && self.apply(site, Input::Answer { key, exit, tokens: &tokens }).is_some();
+            && self.apply(site, Input::Answer { key, action, tokens: &tokens }).is_some();
         self.conclude(site, key, link.filter(|_| !has_changed));
-        Some(exit)
+        Some(action)
     }
 
     #[inline(always)]
@@ -286,7 +286,7 @@ impl Editor<'_> {
             && (!overtaken || mutant!("overtaken-answer-cached"))
             && !self.engine.garbage.is_over_limit()
         {
-            let input = Input::Answer { key, exit: answer.exit, tokens: &answer.tokens };
+            let input = Input::Answer { key, action: answer.action, tokens: &answer.tokens };
             let (engine, family) = (self.engine, self.family);
             let add_to_table = |key| family.add_to_table(engine, question, key, answer);
             let has_changed = self.apply_inline(site, input, add_to_table).is_some();
@@ -318,7 +318,7 @@ pub(super) unsafe extern "C-unwind" fn from_machine_code(frame: *mut Frame) {
 /// # Safety
 /// `frame` was filled in for a miss entry of an engine that outlives the call.
 #[inline(always)]
-pub unsafe fn serve(frame: *mut Frame) -> Exit {
+pub unsafe fn serve(frame: *mut Frame) -> Action {
     // SAFETY: the frame is the trampoline's own, a miss entry's context is its family's core, and
     // the engine keeps that alive.
     let (frame, family, engine) = unsafe {
@@ -339,7 +339,7 @@ pub unsafe fn serve(frame: *mut Frame) -> Exit {
     };
     let resolver =
         |question: &mut Question, call: Call<'_>| family.resolver()(family, question, call);
-    let exit = family.resolve(engine, begun, Some(&mut *frame), resolver);
-    family.resume_with(exit, frame);
-    exit
+    let action = family.resolve(engine, begun, Some(&mut *frame), resolver);
+    family.resume_with(action, frame);
+    action
 }

@@ -97,12 +97,15 @@ impl Sweep<'_> {
         }));
         if lost.iter().any(|&(role, _)| matches!(role, WordRole::Reference | WordRole::Key)) {
             // A dead operand is in no index, so its actions are found by listing all of them.
-            let exits = BTreeSet::from_iter(self.family.answers().iter().map(|it| it.action.0));
-            for exit in exits {
-                let dead = movable(exit).find(|&(operand, role)| is_lost(role, exit.get(operand)));
+            let mut actions = Vec::from_iter(self.family.answers().iter().map(|it| it.action));
+            actions.sort_unstable_by_key(|action| action.sort_key());
+            actions.dedup();
+            for action in actions {
+                let dead =
+                    movable(action).find(|&(operand, role)| is_lost(role, action.get(operand)));
                 if let Some((_, role)) = dead {
                     let cause = if role == WordRole::Key { Cause::Key } else { Cause::Reference };
-                    selections.push((Selection::Exit(exit), cause));
+                    selections.push((Selection::Action(action), cause));
                 }
             }
         }

@@ -56,21 +56,22 @@ impl WatchCore {
         // Both stay locked while the answer moves, so a sweep finds it here or there.
         let shard = family.shard(site.shard()).lock();
         let mut state = family.state.lock();
-        let (cases, exit) = (shard.cache.case_set(site.slot()).cases(), case.action.0);
+        let (cases, action) = (shard.cache.case_set(site.slot()).cases(), case.action);
         let answer = |key, tokens| Watched {
-            answer: Some((family.subject(case.selector, key), exit)),
+            answer: Some((family.subject(case.selector, key), action)),
             tokens,
         };
 
         let mut all = Vec::new();
-        if cases.selector == case.selector && cases.answers().any(|it| it == (case.keys(), exit)) {
+        if cases.selector == case.selector && cases.answers().any(|it| it == (case.keys(), action))
+        {
             // What a bound site's receivers run is the answer for its binding's key.
             let bound = cases.binding().map(|(key, _)| key).filter(|&key| key != case.keys());
             let keys = bound.into_iter().chain([case.keys()]);
             all.extend(keys.map(|key| answer(key, cases.tokens_of(key).collect())));
         } else {
             let in_table =
-                state.tables.get(case.selector, case.keys()).filter(|it| it.case.exit == exit);
+                state.tables.get(case.selector, case.keys()).filter(|it| it.case.action == action);
             let tokens = match in_table {
                 Some(answer) => answer.tokens.clone(),
                 None if mutant!("watch-ignores-site") => [5].into(),

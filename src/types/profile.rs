@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use super::action::Action;
-use crate::stubs::action::Exit;
+use crate::stubs::action::Action;
 use crate::stubs::key::Keys;
 
 /// How a site dispatches.
@@ -77,8 +76,8 @@ impl Case {
         Case { selector, key, second_key, action, calls: None, stamp: 0 }
     }
 
-    pub(crate) fn of(selector: u64, key: Keys, exit: Exit) -> Case {
-        Case::new(selector, key.first, key.second, Action(exit))
+    pub(crate) fn of(selector: u64, key: Keys, action: Action) -> Case {
+        Case::new(selector, key.first, key.second, action)
     }
 
     pub(crate) fn keys(&self) -> Keys {

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::id::MissSite;
-use crate::stubs::action::{Exit, OPERANDS, Operand, Role};
+use crate::stubs::action::{Action, OPERANDS, Operand, Role};
 use crate::stubs::dispatch::Route;
 use crate::stubs::key::{Keys, SecondWord};
 use crate::stubs::plan::{CachedCase, InlineCase, Otherwise};
@@ -35,8 +35,8 @@ pub const WORD_ROLES: [WordRole; 6] = {
 
 /// The operands that a collector is shown, each with the role that it is shown in.
 #[inline]
-pub fn movable(exit: Exit) -> impl Iterator<Item = (Operand, WordRole)> {
-    OPERANDS.into_iter().filter_map(move |operand| match exit.handler.role(operand) {
+pub fn movable(action: Action) -> impl Iterator<Item = (Operand, WordRole)> {
+    OPERANDS.into_iter().filter_map(move |operand| match action.handler.role(operand) {
         Role::Reference => Some((operand, WordRole::Reference)),
         Role::Key => Some((operand, WordRole::Key)),
         Role::Plain | Role::Code => None,
@@ -88,17 +88,18 @@ impl Words {
     }
 
     #[inline]
-    pub fn exit(&mut self, exit: Exit) -> Exit {
-        movable(exit).fold(exit, |new, (it, role)| new.with(it, self.moved(role, exit.get(it))))
+    pub fn action(&mut self, action: Action) -> Action {
+        movable(action)
+            .fold(action, |new, (it, role)| new.with(it, self.moved(role, action.get(it))))
     }
 
     #[inline]
     pub fn guard(&mut self, guard: CachedCase) -> CachedCase {
-        CachedCase { key: self.keys(guard.key), exit: self.exit(guard.exit), ..guard }
+        CachedCase { key: self.keys(guard.key), action: self.action(guard.action), ..guard }
     }
 
     pub fn inline(&mut self, case: InlineCase) -> InlineCase {
-        InlineCase { key: case.key.map(|key| self.keys(key)), exit: self.exit(case.exit) }
+        InlineCase { key: case.key.map(|key| self.keys(key)), action: self.action(case.action) }
     }
 
     #[inline]
@@ -115,7 +116,7 @@ impl Words {
     pub fn otherwise(&mut self, otherwise: Otherwise) -> Otherwise {
         match otherwise {
             Otherwise::Miss => otherwise,
-            Otherwise::Exit(exit) => Otherwise::Exit(self.exit(exit)),
+            Otherwise::Action(action) => Otherwise::Action(self.action(action)),
             Otherwise::Megamorphic(route) => Otherwise::Megamorphic(self.route(route)),
         }
     }

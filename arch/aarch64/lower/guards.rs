@@ -14,9 +14,10 @@ const HOPPING_GUARDS: usize = 3;
 impl Emitter<'_> {
     pub(super) fn stub(&mut self) {
         let plan = self.plan;
-        let bound = if let Otherwise::Exit(exit) = plan.otherwise { Some(exit) } else { None };
-        let exits = plan.guards.iter().map(|guard| guard.exit).chain(bound);
-        self.keeps_first_word = self.must_keep_first_word(exits);
+        let bound =
+            if let Otherwise::Action(action) = plan.otherwise { Some(action) } else { None };
+        let actions = plan.guards.iter().map(|guard| guard.action).chain(bound);
+        self.keeps_first_word = self.must_keep_first_word(actions);
         self.is_keyed = reads_receiver(plan, self.tables);
         match self.layout.second_key {
             Some(_) => self.first_word(),
@@ -73,14 +74,14 @@ impl Emitter<'_> {
     }
 
     pub(super) fn slot(&mut self, case: Option<InlineCase>, fallback: Fallback) {
-        let (Some(InlineCase { key, exit }), end) = (case, self.asm.label()) else { return };
+        let (Some(InlineCase { key, action }), end) = (case, self.asm.label()) else { return };
         let miss = fallback.address().map_or(Target::Label(end), Target::Address);
-        self.keeps_first_word = self.must_keep_first_word([exit].into_iter());
+        self.keeps_first_word = self.must_keep_first_word([action].into_iter());
         self.is_keyed = key.is_some();
         if let Some(key) = key {
             self.guard_falling_through(key, miss);
         }
-        self.fall_into(Outcome::Exit(exit, None));
+        self.fall_into(Outcome::Action(action, None));
         if fallback == Fallback::Next {
             self.asm.emit(encode::branch(None, 8).expect("two instructions ahead"));
         }

@@ -8,7 +8,7 @@ use crate::arch::aarch64::encode::{Op, Reg, Transfer};
 use crate::arch::handler::{
     Address, Compiler, Input, Inputs, Instruction, Operator, Resources, Source, Use,
 };
-use crate::stubs::action::HandlerId;
+use crate::stubs::action::Handler;
 use crate::stubs::plan::{Layout, OperandSource};
 use crate::stubs::program::{CheckedProgram, Size};
 
@@ -38,7 +38,7 @@ impl Emitter<'_> {
         }
     }
 
-    pub(super) fn handler(&mut self, id: HandlerId, inputs: Inputs, dependency: Dependency) {
+    pub(super) fn handler(&mut self, id: Handler, inputs: Inputs, dependency: Dependency) {
         self.program(self.layout.handlers.get(id).0, inputs, dependency);
     }
 

@@ -4,7 +4,7 @@
 //! scratch registers. Constants are built from immediates, so there are no literals.
 #![forbid(unsafe_code)]
 
-mod exit;
+mod action;
 mod guards;
 pub mod handler;
 mod key;

@@ -20,7 +20,7 @@ use super::{Emitter, FIRST};
 use crate::arch::aarch64::abi::JUMP;
 use crate::arch::aarch64::encode::{Op, Reg, Transfer, instruction};
 use crate::arch::handler::{Address, Input, Instruction, Operator};
-use crate::stubs::action::Exit;
+use crate::stubs::action::Action;
 use crate::stubs::plan::Layout;
 
 /// Where a handler finds something that depends on the key, as it starts.
@@ -120,18 +120,19 @@ fn loaded_words(layout: &Layout) -> (bool, bool) {
 }
 
 impl Emitter<'_> {
-    /// Whether a guard of two words that leads to `exits` must copy its first word to `third`, since
+    /// Whether a guard of two words that leads to `actions` must copy its first word to `third`, since
     /// the second word is then computed in the same register.
-    pub(super) fn must_keep_first_word(&self, mut exits: impl Iterator<Item = Exit>) -> bool {
+    pub(super) fn must_keep_first_word(&self, mut actions: impl Iterator<Item = Action>) -> bool {
         let layout = self.layout;
         layout.second_key.is_some()
             && layout.key.path.has_load()
-            && exits.any(|exit| layout.handlers.get(exit.handler).0.has_load(&layout.field_base))
+            && actions
+                .any(|action| layout.handlers.get(action.handler).0.has_load(&layout.field_base))
     }
 
-    /// The dependency at an exit whose operands are baked in. A chain has left the word that it
+    /// The dependency at an action whose operands are baked in. A chain has left the word that it
     /// compared last in [`FIRST`], and the first of two words in `third`. A set test shares these
-    /// exits, and has left in both registers something that depends on the whole key.
+    /// actions, and has left in both registers something that depends on the whole key.
     pub(super) fn dependency_after_guard(&self) -> Dependency {
         match loaded_words(self.layout) {
             _ if !self.is_keyed => Dependency::NotNeeded,

@@ -22,7 +22,7 @@ impl Emitter<'_> {
         self.fall_into(Outcome::Miss);
     }
 
-    /// A key at home takes no branch before its exit, and an absent one falls through. A value comes
+    /// A key at home takes no branch before its action, and an absent one falls through. A value comes
     /// with its key or from an address that depends on it, so no load needs a barrier.
     fn probe(&mut self, table: &Probe, counter: Option<Counter>) {
         let [again, collision, absent] = [(); 3].map(|()| self.asm.label());
@@ -86,7 +86,7 @@ impl Emitter<'_> {
         let (slot, word) = (self.second, self.third);
         let value = if table.payload.is_operand_table() { word } else { JUMP };
         match table.payload {
-            Payload::Same(exit) => return self.fall_into(Outcome::Exit(exit, counter)),
+            Payload::Same(action) => return self.fall_into(Outcome::Action(action, counter)),
             _ if table.is_narrow => self.asm.emit(instruction::shift_right_signed(value, word, 32)),
             _ => self.load_member(Width::Bits64, value, slot, 8),
         }

@@ -75,10 +75,10 @@ impl Emitter<'_> {
     }
 
     pub(super) fn slot(&mut self, case: Option<InlineCase>, fallback: Fallback) {
-        let (Some(InlineCase { key, exit }), end) = (case, self.asm.label()) else { return };
+        let (Some(InlineCase { key, action }), end) = (case, self.asm.label()) else { return };
         let miss = fallback.address().map_or(Target::Label(end), Target::Address);
         key.into_iter().for_each(|key| self.guard_falling_through(key, miss));
-        self.fall_into(Outcome::Exit(exit, None));
+        self.fall_into(Outcome::Action(action, None));
         if fallback == Fallback::Next {
             self.asm.swallow_call();
         }

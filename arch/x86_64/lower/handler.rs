@@ -8,7 +8,7 @@ use crate::arch::handler::{
 use crate::arch::x86_64::abi::{RSP, handed_over, origin_register, parking_places};
 use crate::arch::x86_64::encode::Operand::{Immediate, Indexed, Memory, Register};
 use crate::arch::x86_64::encode::{Op, Operand, Reg};
-use crate::stubs::action::HandlerId;
+use crate::stubs::action::Handler;
 use crate::stubs::key::Width;
 use crate::stubs::plan::{Layout, OperandSource};
 use crate::stubs::program::{CheckedProgram, Size};
@@ -46,7 +46,7 @@ impl Emitter<'_> {
         );
     }
 
-    pub(super) fn handler(&mut self, id: HandlerId, inputs: Inputs) {
+    pub(super) fn handler(&mut self, id: Handler, inputs: Inputs) {
         self.program(self.layout.handlers.get(id).0, inputs);
     }
 

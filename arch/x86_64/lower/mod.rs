@@ -5,7 +5,7 @@
 //! the register parks the origin where the ABI allows.
 #![forbid(unsafe_code)]
 
-mod exit;
+mod action;
 mod guards;
 pub mod handler;
 mod immediates;
@@ -14,6 +14,7 @@ mod pair;
 mod probe;
 mod tables;
 
+use crate::types::address::CodePtr;
 use std::sync::Arc;
 
 use super::abi::{RSP, origin_register};
@@ -25,7 +26,7 @@ use crate::arch::Prefix;
 use crate::arch::chain::{Compared, Deferred, Outcome};
 use crate::arch::handler::Compiler;
 use crate::arch::slot_len::{self, Measurement};
-use crate::stubs::action::Exit;
+use crate::stubs::action::Action;
 use crate::stubs::key::{KeyLayout, Keys, Width};
 use crate::stubs::plan::{
     Admits, CachedCase, InlineCase, Layout, Origin, Otherwise, Parking, Plan, Routine,
@@ -162,7 +163,7 @@ impl Lowering {
         if miss.abs_diff(callee) > NEAR {
             return None;
         }
-        let guard = CachedCase { key, exit: Exit::call(callee), counter: None };
+        let guard = CachedCase { key, action: Action::call(CodePtr(callee)), counter: None };
         self.latest = Latest::InAssembler;
         let length = self.recall(&guard, origin, miss, callee, Some(room)).unwrap_or_else(|| {
             self.emitter(origin, callee, miss).guard_falling_through(key, Target::Address(miss));
@@ -195,15 +196,15 @@ impl Lowering {
         let is_ordinary = guard.counter.is_none()
             && is_near(miss)
             && self.layout.second_key.is_none()
-            && guard.exit.handler.is_built_in()
-            && guard.exit.codes().all(is_near)
+            && guard.action.handler.is_built_in()
+            && guard.action.codes().all(is_near)
             && self.layout.key.immediates.iter().all(|immediate| immediate.key != guard.key.first);
         let compared =
             self.compared.word(guard.key.first).filter(|&word| is_ordinary && word != 0)?;
         let phase = if self.layout.has_jump_erratum { at as usize % BOUNDARY } else { 0 };
         let setting =
             Setting { origin, prefix_room: prefix_room.unwrap_or(0) as u8, phase: phase as u8 };
-        let (form, words) = Form::of(compared, guard.exit, miss, setting);
+        let (form, words) = Form::of(compared, guard.action, miss, setting);
         let index = self.templates.find(form);
         self.latest = index.map_or(Latest::ToKeep(form, words), |it| Latest::InTemplate(it, words));
         Some(self.templates.get(index?).bytes().len())

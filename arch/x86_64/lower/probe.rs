@@ -33,14 +33,14 @@ impl Emitter<'_> {
         self.fall_into(Outcome::Miss);
     }
 
-    /// A key at home takes no branch before its exit. Returns whether an absent key falls through.
+    /// A key at home takes no branch before its action. Returns whether an absent key falls through.
     fn probe(&mut self, table: &Probe, counter: Option<Counter>, is_last: bool) -> bool {
         let (key, index) = (Register(self.first), self.second);
         let width = if table.is_narrow { Width::Bits32 } else { Width::Bits64 };
         let [again, collision, end] = [(); 3].map(|()| self.asm.label());
         let same = match table.payload {
-            Payload::Same(exit) if table.pairing.is_none() => {
-                self.direct(Outcome::Exit(exit, counter))
+            Payload::Same(action) if table.pairing.is_none() => {
+                self.direct(Outcome::Action(action, counter))
             }
             _ => None,
         };
@@ -148,7 +148,7 @@ impl Emitter<'_> {
     fn carry_out(&mut self, table: &Probe, slot: Operand, counter: Option<Counter>) {
         let value = self.second;
         match table.payload {
-            Payload::Same(exit) => return self.fall_into(Outcome::Exit(exit, counter)),
+            Payload::Same(action) => return self.fall_into(Outcome::Action(action, counter)),
             Payload::CODE if !table.is_narrow && counter.is_none() => {
                 return self.asm.jump_through(slot.plus(8));
             }

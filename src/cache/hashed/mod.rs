@@ -1,6 +1,6 @@
 //! A copy of a selector's table that stubs read with no lock, and one writer edits (rule 7).
 //!
-//! Stubs bake in one *generation*: its address, its hash and what its exits have in common. An
+//! Stubs bake in one *generation*: its address, its hash and what its actions have in common. An
 //! answer that does not suit it starts another, and the old one is emptied once that has a stub.
 
 mod record;
@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 
 use super::host_memory::HostMemory;
 use crate::published::StubTable;
-use crate::stubs::action::Exit;
+use crate::stubs::action::Action;
 use crate::stubs::arrange::{KeyKind, MOST_KEYS_APART, Needs};
 use crate::stubs::handlers::Handlers;
 use crate::stubs::key::Keys;
@@ -29,7 +29,7 @@ const CHURNING_HOMES: usize = 256;
 const RESEEDS: u8 = 6;
 /// In a large table, a probe this long counts as a collision.
 const LONG_PROBE: usize = 24;
-/// So many keys with one exit are taken for a sign that the next will have it too.
+/// So many keys with one action are taken for a sign that the next will have it too.
 const FEWEST_IN_SET: usize = 4;
 /// Fewer are not worth a generation, which costs each site a patch.
 const FEWEST_TOMBSTONES_TO_SHRINK: usize = 256;
@@ -74,7 +74,7 @@ pub struct StubTableWriter {
     /// By key.
     records: FxHashMap<Keys, Arc<Record>>,
     keys: KeyKind,
-    /// Its exits have differed, so it is never again a set test.
+    /// Its actions have differed, so it is never again a set test.
     has_varied: bool,
     reseeds: u8,
     /// The number of keys at which it gets more reseeds.
@@ -110,20 +110,25 @@ impl StubTableWriter {
     }
 
     /// Adds `key`, which is absent. One of two words that no pairing tells from another is left out.
-    pub fn insert(&mut self, key: Keys, exit: Exit, unlinked: &TableGarbage) {
+    pub fn insert(&mut self, key: Keys, action: Action, unlinked: &TableGarbage) {
         self.len += 1;
         if self.len >= self.next_doubling {
             (self.reseeds, self.next_doubling) = (RESEEDS, 2 * self.len);
         }
-        if self.insert_in_place(key, exit, unlinked).is_none()
-            && self.supersede(Some((key, exit)), unlinked).is_none()
+        if self.insert_in_place(key, action, unlinked).is_none()
+            && self.supersede(Some((key, action)), unlinked).is_none()
         {
             self.len -= 1;
             self.records.remove(&key);
         }
     }
 
-    fn insert_in_place(&mut self, key: Keys, exit: Exit, unlinked: &TableGarbage) -> Option<()> {
+    fn insert_in_place(
+        &mut self,
+        key: Keys,
+        action: Action,
+        unlinked: &TableGarbage,
+    ) -> Option<()> {
         let (slots, reclaimed) = (self.current.as_ref()?, unlinked.reclaimed);
         let (probe, folded) = (slots.probe(), slots.probe().fold(key));
         // SAFETY: only our own slots are read.
@@ -155,34 +160,34 @@ impl StubTableWriter {
                 return None;
             }
         }
-        let value = value_of(probe.payload, key, exit, &mut self.records, unlinked)?;
+        let value = value_of(probe.payload, key, action, &mut self.records, unlinked)?;
         slots.fill(slot, probe.encode(key, value)?);
         self.tombstones.remove(&slot);
         Some(())
     }
 
     /// Starts a generation with this one's answers and `added`, which are not none together.
-    fn supersede(&mut self, added: Option<(Keys, Exit)>, unlinked: &TableGarbage) -> Option<()> {
+    fn supersede(&mut self, added: Option<(Keys, Action)>, unlinked: &TableGarbage) -> Option<()> {
         let old = self.current.as_ref();
         let in_old =
             old.iter().flat_map(|old| (0..old.len()).filter_map(|slot| answer_in(old, slot)));
         let mut answers: Vec<_> = in_old.collect();
         answers.extend(added);
-        let &(_, exit) = answers.last()?;
+        let &(_, action) = answers.last()?;
 
         let was = old.map(|old| old.probe().payload);
-        self.has_varied |= answers.iter().any(|&(_, other)| other != exit)
-            || matches!(was, Some(Payload::Same(same)) if same != exit);
+        self.has_varied |= answers.iter().any(|&(_, other)| other != action)
+            || matches!(was, Some(Payload::Same(same)) if same != action);
         let payload = match was {
             // Its records may be in use.
             Some(Payload::Mixed) => Payload::Mixed,
-            _ if !self.has_varied && answers.len() >= FEWEST_IN_SET => Payload::Same(exit),
-            _ => Payload::of(answers.iter().map(|&(_, exit)| exit)),
+            _ if !self.has_varied && answers.len() >= FEWEST_IN_SET => Payload::Same(action),
+            _ => Payload::of(answers.iter().map(|&(_, action)| action)),
         };
-        let with_value = |(key, exit)| {
+        let with_value = |(key, action)| {
             (
                 key,
-                value_of(payload, key, exit, &mut self.records, unlinked)
+                value_of(payload, key, action, &mut self.records, unlinked)
                     .expect("a payload that suits all"),
             )
         };
@@ -266,28 +271,28 @@ impl StubTableWriter {
 }
 
 /// For the writer, who owns the slots and their records.
-fn answer_in(slots: &StubTable, slot: usize) -> Option<(Keys, Exit)> {
+fn answer_in(slots: &StubTable, slot: usize) -> Option<(Keys, Action)> {
     let (probe, word) = (slots.probe(), slots.first_word(slot));
     // SAFETY: a slot with an answer has a live record, if it needs one.
     let memory = unsafe { HostMemory::new() };
     slots
         .has_answer(slot)
-        .then(|| (probe.unfold(slot, word, &memory), probe.exit(slot, word, &memory)))
+        .then(|| (probe.unfold(slot, word, &memory), probe.action(slot, word, &memory)))
 }
 
 fn value_of(
     payload: Payload,
     key: Keys,
-    exit: Exit,
+    action: Action,
     records: &mut FxHashMap<Keys, Arc<Record>>,
     unlinked: &TableGarbage,
 ) -> Option<u64> {
     let in_record = || {
         let record =
-            records.entry(key).or_insert_with(|| Arc::new(Record::new(exit, &unlinked.handlers)));
+            records.entry(key).or_insert_with(|| Arc::new(Record::new(action, &unlinked.handlers)));
         Arc::as_ptr(record) as u64 >> 1 | RECORD_TAG
     };
-    payload.value(exit).or_else(|| (payload == Payload::Mixed).then(in_record))
+    payload.value(action).or_else(|| (payload == Payload::Mixed).then(in_record))
 }
 
 #[cfg(test)]

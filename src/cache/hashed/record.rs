@@ -1,8 +1,8 @@
-//! An exit that does not fit a slot, laid out for its handler's code to read. It never changes.
+//! An action that does not fit a slot, laid out for its handler's code to read. It never changes.
 
 use memoffset::offset_of;
 
-use crate::stubs::action::{Exit, HandlerId, OPERANDS};
+use crate::stubs::action::{Action, Handler, OPERANDS};
 use crate::stubs::handlers::Handlers;
 use crate::stubs::table::{RECORD_ENTRY, RECORD_OPERANDS};
 
@@ -10,7 +10,7 @@ use crate::stubs::table::{RECORD_ENTRY, RECORD_OPERANDS};
 pub struct Record {
     operands: [u64; 3],
     entry: u64,
-    handler: HandlerId,
+    handler: Handler,
 }
 
 const _: () = assert!(
@@ -19,14 +19,14 @@ const _: () = assert!(
 );
 
 impl Record {
-    pub fn new(exit: Exit, handlers: &Handlers) -> Record {
-        let (handler, operands) = (exit.handler, OPERANDS.map(|operand| exit.get(operand)));
+    pub fn new(action: Action, handlers: &Handlers) -> Record {
+        let (handler, operands) = (action.handler, OPERANDS.map(|operand| action.get(operand)));
         Record { operands, entry: handlers.get(handler).1.for_records(), handler }
     }
 
     #[inline]
-    pub fn exit(&self) -> Exit {
+    pub fn action(&self) -> Action {
         let [first, second, offset] = self.operands;
-        Exit { handler: self.handler, offset: offset as i32, words: [first, second] }
+        Action { handler: self.handler, offset: offset as i32, words: [first, second] }
     }
 }

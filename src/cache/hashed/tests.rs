@@ -1,3 +1,4 @@
+use crate::types::address::CodePtr;
 use std::collections::HashMap;
 
 use super::*;
@@ -22,21 +23,21 @@ fn unlinked() -> TableGarbage {
     TableGarbage::new(Arc::new(Garbage::new(0)), Arc::default())
 }
 
-fn lookup(table: &StubTableWriter, key: impl Into<Keys>) -> Option<Exit> {
+fn lookup(table: &StubTableWriter, key: impl Into<Keys>) -> Option<Action> {
     // SAFETY: the table is alive, and nothing edits it meanwhile.
     table.generation()?.probe().find(key.into(), &unsafe { HostMemory::new() })
 }
 
 #[test]
 fn agrees_with_a_map_under_random_edits() {
-    let exits: [fn(u64) -> Exit; 7] = [
-        |_| Exit::call(0x5000),
-        |word| Exit::call(0x7f00_0000_0000 + (word & 0xffff)),
-        Exit::call,
-        |data| Exit::call_with(0x5000, data),
-        |word| Exit::constant(word % 3),
-        |word| Exit::field(Width::Bits32, word as i32),
-        |word| Exit::call_with(word, 0),
+    let actions: [fn(u64) -> Action; 7] = [
+        |_| Action::call(CodePtr(0x5000)),
+        |word| Action::call(CodePtr(0x7f00_0000_0000 + (word & 0xffff))),
+        |word| Action::call(CodePtr(word)),
+        |data| Action::call_with(CodePtr(0x5000), data),
+        |word| Action::constant(word % 3),
+        |word| Action::field(Width::Bits32, word as i32),
+        |word| Action::call_with(CodePtr(word), 0),
     ];
     for seed in 0..120 {
         let mut random = fastrand::Rng::with_seed(seed);
@@ -45,7 +46,7 @@ fn agrees_with_a_map_under_random_edits() {
         let seconds = PATTERNS[random.usize(..PATTERNS.len())];
         let (mut table, mut unlinked, mut model) =
             (StubTableWriter::new(kind), unlinked(), HashMap::new());
-        let mut exit = exits[random.usize(..exits.len())];
+        let mut action = actions[random.usize(..actions.len())];
         let mut held: Vec<Arc<StubTable>> = Vec::new();
         for _ in 0..1500 {
             // The keys of tombstones must be neither found in them nor refused.
@@ -71,20 +72,23 @@ fn agrees_with_a_map_under_random_edits() {
             if model.remove(&key).is_some() {
                 table.remove(key, &mut unlinked);
             } else {
-                let exit = *model.entry(key).or_insert(exit(random.u64(..)));
-                table.insert(key, exit, &unlinked);
+                let action = *model.entry(key).or_insert(action(random.u64(..)));
+                table.insert(key, action, &unlinked);
             }
             // SAFETY: the generation is held, and a record goes only after its key.
             let in_held =
                 |old: &Arc<StubTable>| old.probe().find(key, &unsafe { HostMemory::new() });
             assert!(held.iter().filter_map(in_held).all(|it| model.get(&key) == Some(&it)));
             match random.u16(..1000) {
-                0 => exit = exits[random.usize(..exits.len())],
+                0 => action = actions[random.usize(..actions.len())],
                 1..20 => unlinked.reclaim(unlinked.garbage.clock.close(|| Ok(())).unwrap()),
                 _ => {}
             }
         }
-        assert!(model.iter().all(|(&key, &exit)| lookup(&table, key) == Some(exit)), "seed {seed}");
+        assert!(
+            model.iter().all(|(&key, &action)| lookup(&table, key) == Some(action)),
+            "seed {seed}"
+        );
     }
 }
 
@@ -96,7 +100,7 @@ fn any_keys_get_short_probes_from_few_generations() {
             let (mut generations, mut slots_made) = (0, 0);
             for id in 0..count {
                 let before = table.generation().cloned();
-                table.insert(pattern(id).into(), Exit::constant(id), &unlinked);
+                table.insert(pattern(id).into(), Action::constant(id), &unlinked);
                 if let Some(new) = table.generation().filter(|&new| Some(new) != before.as_ref()) {
                     (generations, slots_made) = (generations + 1, slots_made + new.len() as u64);
                 }
@@ -120,7 +124,7 @@ fn any_keys_get_short_probes_from_few_generations() {
 fn a_slot_goes_to_another_key_only_after_a_grace_period() {
     for has_waited in [false, true] {
         let (mut table, mut unlinked) = (StubTableWriter::new(KeyKind::Wide), unlinked());
-        table.insert((1 << 40).into(), Exit::constant(1), &unlinked);
+        table.insert((1 << 40).into(), Action::constant(1), &unlinked);
         let first = Arc::clone(table.generation().unwrap());
         let home = first.probe().home(1 << 40).unwrap();
         let rival = (1_u64 << 41..).find(|&key| first.probe().home(key) == Some(home)).unwrap();
@@ -128,9 +132,9 @@ fn a_slot_goes_to_another_key_only_after_a_grace_period() {
         if has_waited {
             unlinked.reclaim(unlinked.garbage.clock.close(|| Ok(())).unwrap());
         }
-        table.insert(rival.into(), Exit::constant(2), &unlinked);
+        table.insert(rival.into(), Action::constant(2), &unlinked);
         assert_eq!(answer_in(&first, home).is_some(), has_waited);
-        assert_eq!(lookup(&table, rival), Some(Exit::constant(2)));
+        assert_eq!(lookup(&table, rival), Some(Action::constant(2)));
     }
 }
 
@@ -139,8 +143,8 @@ fn any_two_words_are_told_apart() {
     for (firsts, seconds) in PATTERNS.into_iter().flat_map(|it| PATTERNS.map(|other| (it, other))) {
         let (mut table, unlinked) = (StubTableWriter::new(KeyKind::Paired), unlinked());
         let key = |id: u64| Keys { first: firsts(id / 24), second: seconds(id % 24) };
-        (0..600).for_each(|id| table.insert(key(id), Exit::constant(id), &unlinked));
-        assert!((0..600).all(|id| lookup(&table, key(id)) == Some(Exit::constant(id))));
+        (0..600).for_each(|id| table.insert(key(id), Action::constant(id), &unlinked));
+        assert!((0..600).all(|id| lookup(&table, key(id)) == Some(Action::constant(id))));
     }
 }
 
@@ -148,17 +152,17 @@ fn any_two_words_are_told_apart() {
 fn a_key_that_folds_like_another_is_not_taken_for_it() {
     let (mut table, mut unlinked) = (StubTableWriter::new(KeyKind::Paired), unlinked());
     let mut keys = vec![Keys { first: 5, second: 0 }];
-    table.insert(keys[0], Exit::constant(0), &unlinked);
+    table.insert(keys[0], Action::constant(0), &unlinked);
     // Each is made to collide under the pairing of the moment, until there is none left to try.
     for id in 1..40 {
         let mixed = table.generation().unwrap().probe().fold(Keys { first: 0, second: id });
         let rival = Keys { first: 5_u64.wrapping_sub(mixed), second: id };
         assert_eq!(lookup(&table, rival), None);
-        table.insert(rival, Exit::constant(id), &unlinked);
+        table.insert(rival, Action::constant(id), &unlinked);
         keys.push(rival);
     }
     let found = Vec::from_iter(keys.iter().map_while(|&key| lookup(&table, key)));
-    assert_eq!(found, Vec::from_iter((0..32).map(Exit::constant)));
+    assert_eq!(found, Vec::from_iter((0..32).map(Action::constant)));
     keys.into_iter().for_each(|key| table.remove(key, &mut unlinked));
     assert!(table.len == 0);
 }

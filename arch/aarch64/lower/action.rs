@@ -5,7 +5,7 @@ use crate::arch::aarch64::abi::JUMP;
 use crate::arch::aarch64::encode::{self, Condition, Op, Reg, Target, Transfer, instruction};
 use crate::arch::chain::Outcome;
 use crate::arch::handler::Inputs;
-use crate::stubs::action::Exit;
+use crate::stubs::action::Action;
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
 use crate::stubs::program::Size;
@@ -35,17 +35,17 @@ impl Emitter<'_> {
                 self.asm.constant(FIRST, key);
                 self.asm.jump(Target::Label(self.keyed));
             }
-            Outcome::Exit(exit, counter) => {
+            Outcome::Action(action, counter) => {
                 self.count(counter);
-                self.handler(exit.handler, self.inputs(exit), self.dependency_after_guard());
+                self.handler(action.handler, self.inputs(action), self.dependency_after_guard());
             }
             Outcome::Second(first) => self.second_word(first),
             Outcome::Unguarded => self.unguarded_pair(),
         }
     }
 
-    fn inputs(&self, exit: Exit) -> Inputs {
-        self.answers.map_or(Inputs::of(exit), |answers| Inputs::up_to(exit, answers))
+    fn inputs(&self, action: Action) -> Inputs {
+        self.answers.map_or(Inputs::of(action), |answers| Inputs::up_to(action, answers))
     }
 
     pub(super) fn emit_deferred(&mut self) {

@@ -5,7 +5,7 @@ use crate::arch::chain::Outcome;
 use crate::arch::handler::Inputs;
 use crate::arch::x86_64::encode::Operand::Register;
 use crate::arch::x86_64::encode::{Condition, Reg, Target};
-use crate::stubs::action::Exit;
+use crate::stubs::action::Action;
 use crate::stubs::plan::Counter;
 
 impl Emitter<'_> {
@@ -34,10 +34,10 @@ impl Emitter<'_> {
             has_field_base = false;
         }
         match outcome {
-            Outcome::Exit(exit, counter) => {
+            Outcome::Action(action, counter) => {
                 self.count(counter, self.first);
                 let field_base = (has_field_base && counter.is_none()).then_some(self.first);
-                self.handler(exit.handler, Inputs { field_base, ..self.inputs(exit) });
+                self.handler(action.handler, Inputs { field_base, ..self.inputs(action) });
             }
             Outcome::Second(first) => self.second_word(first),
             Outcome::Unguarded => self.unguarded_pair(),
@@ -49,8 +49,8 @@ impl Emitter<'_> {
         }
     }
 
-    fn inputs(&self, exit: Exit) -> Inputs {
-        self.answers.map_or(Inputs::of(exit), |answers| Inputs::up_to(exit, answers))
+    fn inputs(&self, action: Action) -> Inputs {
+        self.answers.map_or(Inputs::of(action), |answers| Inputs::up_to(action, answers))
     }
 
     pub(super) fn emit_deferred(&mut self) {
