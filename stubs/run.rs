@@ -7,7 +7,7 @@ use super::program::{Access, CheckedProgram, MAX_NODES, MAX_OUTPUTS, Node, NodeI
 
 /// The VM's memory, as a handler sees it.
 pub trait WritableMemory: Memory {
-    /// Keeps later loads after all of this thread's earlier ones, and so after the key's (rule 19).
+    /// Keeps later loads after all of this thread's earlier ones, and so after the key's (rule `key-before-action`).
     fn order_loads(&self);
     fn read(&self, address: u64, size: Size) -> u64;
     /// Other threads see it after all earlier ones.

@@ -8,7 +8,7 @@
 //!
 //! A probe starts at the key's *home* and, if keys may collide, walks upwards until it meets the
 //! key or a zero. No key is reserved: a slot with no answer holds a key that no probe for that key
-//! can reach. Slots never go back to zero, and the key zero lives only in slot 0 (rule 7).
+//! can reach. Slots never go back to zero, and the key zero lives only in slot 0 (rule `table-generations`).
 
 use crate::types::address::CodePtr;
 use std::fmt;

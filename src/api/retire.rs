@@ -1,4 +1,4 @@
-//! The end of a family (rule 17).
+//! The end of a family (rule `retiring-families`).
 
 use std::fmt;
 

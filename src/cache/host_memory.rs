@@ -40,7 +40,7 @@ impl Memory for HostMemory {
                 Width::Bits64 => (address as *const u64).read_unaligned(),
             }
         };
-        // The fence keeps the loads of an action after those of its key (rule 19). An acquire load
+        // The fence keeps the loads of an action after those of its key (rule `key-before-action`). An acquire load
         // would too, but only a relaxed one is allowed on read-only memory, where vtables often are.
         std::sync::atomic::fence(Ordering::Acquire);
         word

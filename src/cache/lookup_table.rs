@@ -1,4 +1,4 @@
-//! The one writer of a table that lookups read (rule 13).
+//! The one writer of a table that lookups read (rule `lock-free-lookups`).
 
 use std::sync::Arc;
 
@@ -177,7 +177,7 @@ impl LookupTable {
     }
 
     /// Replaces each answer for which `moved` gives another, and returns their ids. No reader may be
-    /// in the table (rule 16).
+    /// in the table (rule `stopped-world`).
     pub fn rewrite(
         &mut self,
         all: &mut Answers,

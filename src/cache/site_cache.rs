@@ -328,7 +328,7 @@ impl SiteCache {
         found
     }
 
-    /// No lookup may be in progress, if any word moves (rule 16).
+    /// No lookup may be in progress, if any word moves (rule `stopped-world`).
     pub fn relocate(&mut self, words: &mut Words) {
         let has_new_sets = self.sets.relocate(words, &mut self.draft);
         self.sites.for_each_mut(|slot, site| {

@@ -45,7 +45,7 @@ impl SiteCell {
         (self.id().0 % SHARDS as u64) as u8
     }
 
-    /// It is valid until the end of the lookup that loads it, which a grace period waits for (rule 13).
+    /// It is valid until the end of the lookup that loads it, which a grace period waits for (rule `lock-free-lookups`).
     #[inline(always)]
     pub fn view(&self) -> View {
         // SAFETY: only views are stored here.

@@ -163,7 +163,7 @@ impl HashedTables {
     }
 
     /// Tables keep their cells, which sites point to. No lookup or stub may be in progress, if any
-    /// word moves (rule 16).
+    /// word moves (rule `stopped-world`).
     pub fn relocate(&mut self, words: &mut Words) {
         let mut has_renamed = false;
         for (old_selector, mut open) in std::mem::take(&mut self.by_selector) {

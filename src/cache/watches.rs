@@ -1,4 +1,4 @@
-//! What watches hold of one family's answers and tokens (rule 12).
+//! What watches hold of one family's answers and tokens (rule `watches`).
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Gates (rule 10): where all of them are, and the watchpoints among them.
+//! Gates (rule `gates`): where all of them are, and the watchpoints among them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;

@@ -1,6 +1,6 @@
 //! Each handler's own code, for operands that no stub bakes in: a record's, or a miss's.
 //!
-//! It is reached through a pointer, so a barrier comes before any use (rule 5). That of the built-in
+//! It is reached through a pointer, so a barrier comes before any use (rule `barrier-before-pointer`). That of the built-in
 //! ones is made with a family's first miss entry, and the barrier for that link covers it.
 
 use std::sync::Arc;

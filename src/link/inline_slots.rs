@@ -1,4 +1,4 @@
-//! One shard's inline slots (rule 11).
+//! One shard's inline slots (rule `slot-bodies`).
 //!
 //! ```text
 //! vacant ──write, open──▶ open ───close──▶ closed ──barrier, grace period──▶ vacant

@@ -1,4 +1,4 @@
-//! The mutable words of one shard's sites: one for each attachment and each entry (rule 1).
+//! The mutable words of one shard's sites: one for each attachment and each entry (rule `one-store`).
 
 use super::codegen::{Generator, StubPlace};
 use super::stubs::StubRef;

@@ -13,7 +13,7 @@ use crate::types::address::ExecAddr;
 use crate::types::id::{ArenaId, FamilyId};
 use crate::types::shrink::shrink_map;
 
-/// Thunks are reached through pointers, so new ones need a barrier (rule 5). A batch shares one.
+/// Thunks are reached through pointers, so new ones need a barrier (rule `barrier-before-pointer`). A batch shares one.
 const THUNK_BATCHES: [usize; 2] = if Host::IS_MODEL { [2, 2] } else { [32, 2] };
 
 #[derive(Default)]

@@ -165,7 +165,7 @@ impl CodeHeap {
     }
 
     /// # Safety
-    /// The family was retired before an epoch that has been reclaimed (rule 17).
+    /// The family was retired before an epoch that has been reclaimed (rule `retiring-families`).
     pub unsafe fn free_family(&mut self, family: FamilyId) {
         // SAFETY: no call is in its code, and the stubs that led there have been freed.
         unsafe { self.miss_entries.forget(family).free(&mut self.memory) };

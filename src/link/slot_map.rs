@@ -1,4 +1,4 @@
-//! From an address in an inline slot to its site, for a signal handler (rule 21).
+//! From an address in an inline slot to its site, for a signal handler (rule `lasting-slot-map`).
 //!
 //! A reader takes no lock and may be stopped anywhere for any time, so nothing here is freed or
 //! moved while the engine lasts. The map is a hash table of chains. A node that falls vacant is used

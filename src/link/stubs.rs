@@ -1,4 +1,4 @@
-//! Stubs, interned by content (rule 2). Sites of every shard share them, so they are divided among
+//! Stubs, interned by content (rule `immutable-stubs`). Sites of every shard share them, so they are divided among
 //! stripes by digest, each under a lock of its own.
 
 use super::codegen::{Generator, StubPlace};

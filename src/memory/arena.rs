@@ -61,7 +61,7 @@ impl Arena {
         unsafe { WriteScope::new(&self.mapping, range, &self.garbage.clock) }
     }
 
-    /// The second half of rule 3: store a branch's word, then flush it.
+    /// The second half of rule `flush-before-patch`: store a branch's word, then flush it.
     ///
     /// # Safety
     /// The word is a branch's, and no other thread writes it meanwhile.

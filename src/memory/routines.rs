@@ -1,4 +1,4 @@
-//! Puts routines into code memory: the first half of rule 3, write the stub and then flush it.
+//! Puts routines into code memory: the first half of rule `flush-before-patch`, write the stub and then flush it.
 
 use std::num::NonZeroU8;
 use std::ops::Range;

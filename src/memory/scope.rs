@@ -9,7 +9,7 @@ use crate::sync::Clock;
 use crate::types::address::ExecAddr;
 
 /// An edit of one range of code. As it ends it flushes the range and tells the clock, so that the
-/// next barrier covers the edit (rules 3 and 6).
+/// next barrier covers the edit (rules `flush-before-patch` and `invalidation-completes`).
 pub struct WriteScope<'a> {
     /// `None` for the VM's own memory, which the VM writes.
     mapping: Option<&'a Mapping>,

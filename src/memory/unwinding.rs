@@ -3,7 +3,7 @@
 //!
 //! A range cannot be shortened, and must not be withdrawn while a thread may be in it: that thread's
 //! unwinder could be reading the table. So stubs have a part of the arena to themselves, which is one
-//! range, and the prefix of each of the VM's blocks is another (rule 18).
+//! range, and the prefix of each of the VM's blocks is another (rule `unwind-ranges`).
 //!
 //! ```text
 //! |..... stubs .....|  |.| block  |.| block

@@ -101,7 +101,7 @@ pub unsafe fn execute(start: u64, arguments: &[u64]) -> Action {
             Some(&Program::MissEntry { origin, context }) => {
                 // SAFETY: as for a stub.
                 let action = unsafe { call.miss(origin, context) };
-                // The trampoline discards what its own core had fetched (rule 5).
+                // The trampoline discards what its own core had fetched (rule `barrier-before-pointer`).
                 return arrive(action, Stage::Flushed);
             }
             None if code == Content::VmCode => break,

@@ -1,4 +1,4 @@
-//! Meeting a stack overflow before a miss takes a lock (rule 14).
+//! Meeting a stack overflow before a miss takes a lock (rule `miss-leaves-no-trace`).
 
 use std::mem::MaybeUninit;
 

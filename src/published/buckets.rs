@@ -1,4 +1,4 @@
-//! A selector's hashed table, as lookups and peeks read it (rule 13). The C header does the same.
+//! A selector's hashed table, as lookups and peeks read it (rule `lock-free-lookups`). The C header does the same.
 
 use std::ptr::{self, NonNull};
 

@@ -48,7 +48,7 @@ impl StubTable {
         (key != 0 || slot == 0) && key != self.probe.tombstone(slot)
     }
 
-    /// A reader that finds the key finds its value (rule 7).
+    /// A reader that finds the key finds its value (rule `table-generations`).
     pub fn fill(&self, slot: usize, [first, value, second]: [u64; 3]) {
         let words = &self.words[slot * self.probe.slot_words()..];
         // One that found the same key before its removal may load these.

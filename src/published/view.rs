@@ -1,4 +1,4 @@
-//! A case set as a peek reads it (rule 13). The C header has the same layout and the same search, and
+//! A case set as a peek reads it (rule `lock-free-lookups`). The C header has the same layout and the same search, and
 //! programs that were built with it must go on working: `docs/interpreter.md` says what is promised.
 
 use std::ptr::NonNull;

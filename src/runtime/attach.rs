@@ -118,7 +118,7 @@ impl FamilyCore {
             engine.check_unattached(&mut linker, address..end)?;
             let writer = home.writer();
 
-            // An unaligned word could tear (rule 4).
+            // An unaligned word could tear (rule `no-tearing`).
             let way = way.filter(|_| !engine.options.barriers || site::is_patchable(end.get()));
             let (links, family, in_place) = (&mut editor.shard.links, &self.linkage, way.is_some());
             let added = match way {

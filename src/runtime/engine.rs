@@ -199,7 +199,7 @@ impl EngineCore {
         self.settle(self.last_edit())
     }
 
-    /// Once this returns, no thread can newly enter what was retired by the tick (rule 8).
+    /// Once this returns, no thread can newly enter what was retired by the tick (rule `grace-period`).
     pub fn epoch(&self) -> Result<Tick, Error> {
         let barrier = || if mutant!("epoch-with-no-barrier") { Ok(()) } else { self.barrier() };
         let tick = self.garbage.clock.close(barrier)?;

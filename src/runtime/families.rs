@@ -1,4 +1,4 @@
-//! An engine's list of families, and how one leaves it (rule 17).
+//! An engine's list of families, and how one leaves it (rule `retiring-families`).
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;

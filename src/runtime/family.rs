@@ -240,7 +240,7 @@ impl FamilyCore {
         shard.cache.profile(site.slot(), self.invalidations.load(Ordering::Acquire))
     }
 
-    /// Keeps the answers in `selection` that are being resolved from being cached (rule 6). Returns
+    /// Keeps the answers in `selection` that are being resolved from being cached (rule `invalidation-completes`). Returns
     /// how many invalidations there have been.
     pub(super) fn overtake(&self, state: &mut FamilyState, selection: &Selection) -> u64 {
         let count = state.history.record(selection);

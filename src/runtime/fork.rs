@@ -1,4 +1,4 @@
-//! Gives a forked child its own code memory, and engines with no lock held (rule 9).
+//! Gives a forked child its own code memory, and engines with no lock held (rule `two-mappings`).
 //!
 //! The handlers are installed with the first engine, so that they run outside those of the VM's
 //! allocator, which they use. A fork that has begun by then does not call them. So a *standby* set

@@ -33,7 +33,7 @@ impl FamilyCore {
         let make =
             |it: &Backend| (it.make_handler)(&mut engine.linker.lock(), &self.linkage, &program);
         let entries = engine.backend.map(make).transpose()?.unwrap_or_default();
-        // No one can find it until its code may be reached through a pointer (rule 5).
+        // No one can find it until its code may be reached through a pointer (rule `barrier-before-pointer`).
         if !mutant!("handler-with-no-barrier") {
             engine.settle(engine.last_edit())?;
         }

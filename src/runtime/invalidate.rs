@@ -1,4 +1,4 @@
-//! Sweeps: editing or listing all of a family's answers that a selection selects (rule 6).
+//! Sweeps: editing or listing all of a family's answers that a selection selects (rule `invalidation-completes`).
 //!
 //! Each goes through the history, then the hashed tables, then the shards, then the watches. An
 //! answer moves only forwards in that order, so none can get behind a sweep.

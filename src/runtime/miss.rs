@@ -72,7 +72,7 @@ impl FamilyCore {
         eval::keys(layout, argument, &unsafe { HostMemory::new() }).key
     }
 
-    /// Makes the question what it would be if the miss began now (rule 16). With no site to read a
+    /// Makes the question what it would be if the miss began now (rule `stopped-world`). With no site to read a
     /// selector from, it stays as old as it was.
     pub fn refresh(&self, question: &mut Question, key: Keys) {
         question.receiver_key = key;
@@ -210,7 +210,7 @@ impl FamilyCore {
         answer
     }
 
-    /// Caches the resolver's answer, unless an invalidation overtook it (rule 6).
+    /// Caches the resolver's answer, unless an invalidation overtook it (rule `invalidation-completes`).
     fn finish(&self, engine: &EngineCore, question: &Question, answer: &Answer) {
         match question.miss_site.site {
             Some(site) => self.step(engine, site.shard.number, |it| it.finish(question, answer)),
@@ -295,7 +295,7 @@ impl Editor<'_> {
         self.conclude(site, key, link);
     }
 
-    /// Counts the call, and reconciles its word if no change of the site's has done that (rule 3).
+    /// Counts the call, and reconciles its word if no change of the site's has done that (rule `flush-before-patch`).
     #[inline(always)]
     fn conclude(&mut self, site: SiteIndex, key: Keys, link: Option<PatchPointId>) {
         self.shard.cache.count(site, key);

@@ -1,4 +1,4 @@
-//! Bringing a word, or an inline slot, into line with its site's cases (rule 3).
+//! Bringing a word, or an inline slot, into line with its site's cases (rule `flush-before-patch`).
 
 use super::shard::{Editor, Shard};
 use crate::link::{Content, ShapedStub, Step, StubPlace, StubRef, Target, Wanted};
@@ -14,7 +14,7 @@ pub(super) enum Relink {
     Refresh,
     /// The old stub must go, even if only the miss entry can replace it.
     Replace,
-    /// The old stub must go, and the next call makes the new one (rule 6).
+    /// The old stub must go, and the next call makes the new one (rule `invalidation-completes`).
     Unlink,
 }
 
@@ -166,7 +166,7 @@ impl Editor<'_> {
         }
         let left =
             self.shard.links.point(family, link, target, follows_table, || engine.linker.lock());
-        // Only now that the word does not lead to it (rule 8).
+        // Only now that the word does not lead to it (rule `grace-period`).
         if let Some(StubRef { stripe, id }) = left {
             engine.stubs(stripe).release(id, &engine.garbage);
         }

@@ -1,4 +1,4 @@
-//! Following a moving collector, with the world stopped (rule 16).
+//! Following a moving collector, with the world stopped (rule `stopped-world`).
 
 use std::collections::BTreeSet;
 

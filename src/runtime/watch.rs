@@ -1,4 +1,4 @@
-//! Adding to watches, and firing them (rule 12).
+//! Adding to watches, and firing them (rule `watches`).
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -16,7 +16,7 @@ pub struct WatchCore {
     engine: Arc<EngineCore>,
     state: Arc<WatchState>,
     /// Locked only under a family's lock, so a fork never finds it held.
-    /// Each has its family's serial number, since that may be retired first (rule 17).
+    /// Each has its family's serial number, since that may be retired first (rule `retiring-families`).
     conditions: Mutex<Vec<(FamilyId, u64, ConditionId)>>,
 }
 

@@ -1,4 +1,4 @@
-//! The parts of families that `reclaim` must visit (rule 20).
+//! The parts of families that `reclaim` must visit (rule `worklist`).
 //!
 //! An engine may have thousands of families, of which few have changed since the last reclaim. So a
 //! part joins the worklist whenever it is locked, and leaves once a reclaim finds no garbage in it.

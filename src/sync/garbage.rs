@@ -1,4 +1,4 @@
-//! What has been unlinked, but may still be running or being read (rule 8).
+//! What has been unlinked, but may still be running or being read (rule `grace-period`).
 //!
 //! Each part keeps its own garbage, under its own lock. Retiring notes the tick, and an epoch
 //! ends one, so a thing must be retired only *after* the last way to it has been cut.

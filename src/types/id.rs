@@ -51,7 +51,7 @@ ids! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FamilyId(pub u16);
 
-/// A later family may get the same (rule 17).
+/// A later family may get the same (rule `retiring-families`).
 impl Id for FamilyId {
     fn at(index: usize) -> FamilyId {
         FamilyId(index.try_into().expect("a number of families that has been checked"))

@@ -1,4 +1,4 @@
-//! Inline slots (rule 11). A receiver is its own class, and its answer is a constant.
+//! Inline slots (rule `slot-bodies`). A receiver is its own class, and its answer is a constant.
 
 use std::sync::Arc;
 
@@ -184,7 +184,7 @@ fn turning_polymorphic_against_a_caller() {
     });
 }
 
-/// The model's map of slots is full with one, so a second replaces its table (rule 21).
+/// The model's map of slots is full with one, so a second replaces its table (rule `lasting-slot-map`).
 #[test]
 fn a_signal_handler_against_a_growing_map_of_slots() {
     model::check(|| {

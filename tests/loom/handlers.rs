@@ -1,4 +1,4 @@
-//! A handler's own code (rule 5), and tables with keys of two words (rule 7).
+//! A handler's own code (rule `barrier-before-pointer`), and tables with keys of two words (rule `table-generations`).
 
 use picache::{Action, CodePtr, Engine, Key, Operand, Program, Site, SiteOptions, Value, model};
 

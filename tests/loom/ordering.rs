@@ -1,4 +1,4 @@
-//! An action's loads come after the key's (rule 19).
+//! An action's loads come after the key's (rule `key-before-action`).
 
 use std::sync::Arc;
 

@@ -90,7 +90,7 @@ fn a_reused_entry_forgets_its_old_site() {
     });
 }
 
-/// A reclaim takes a shard off the worklist while another thread makes garbage in it (rule 20).
+/// A reclaim takes a shard off the worklist while another thread makes garbage in it (rule `worklist`).
 #[test]
 fn new_garbage_in_a_shard_against_a_reclaim() {
     model::check(|| {

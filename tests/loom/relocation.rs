@@ -1,4 +1,4 @@
-//! A moving collector (rule 16). A receiver is its own key, and a collection swaps classes 1 and 2.
+//! A moving collector (rule `stopped-world`). A receiver is its own key, and a collection swaps classes 1 and 2.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! A retired family's id goes to another only once nothing bears it (rule 17).
+//! A retired family's id goes to another only once nothing bears it (rule `retiring-families`).
 
 use picache::{Action, Engine, Family, Key, Scope, model};
 

@@ -1,4 +1,4 @@
-//! Watches (rule 12). The answer never changes, as when a constant is redefined in place: only the
+//! Watches (rule `watches`). The answer never changes, as when a constant is redefined in place: only the
 //! watch can tell the compiler that what it read is old.
 
 use std::sync::Arc;

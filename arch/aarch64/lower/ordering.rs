@@ -1,4 +1,4 @@
-//! Keeps a handler's loads after the loads of the key (rule 19).
+//! Keeps a handler's loads after the loads of the key (rule `key-before-action`).
 //!
 //! A processor may run a load before the compare and the branch that lead to it, but not before its
 //! address is known. So the address of each load must depend on the key. Where it does not already,

@@ -1,4 +1,4 @@
-//! A copy of a selector's table that stubs read with no lock, and one writer edits (rule 7).
+//! A copy of a selector's table that stubs read with no lock, and one writer edits (rule `table-generations`).
 //!
 //! Stubs bake in one *generation*: its address, its hash and what its actions have in common. An
 //! answer that does not suit it starts another, and the old one is emptied once that has a stub.

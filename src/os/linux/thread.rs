@@ -1,4 +1,4 @@
-//! What a miss owes the thread that it interrupts (rule 14).
+//! What a miss owes the thread that it interrupts (rule `miss-leaves-no-trace`).
 
 use crate::os::stack;
 

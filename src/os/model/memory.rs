@@ -86,7 +86,7 @@ impl Content {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
     Written,
-    /// Enough for code that is reached through a patched branch (rule 5).
+    /// Enough for code that is reached through a patched branch (rule `barrier-before-pointer`).
     Flushed,
     /// A barrier followed the flush. Words need this, and so does code reached through a pointer.
     Settled,

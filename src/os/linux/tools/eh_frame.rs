@@ -1,4 +1,4 @@
-//! DWARF call frame information for code that has no frame, which all generated code is (rule 2).
+//! DWARF call frame information for code that has no frame, which all generated code is (rule `immutable-stubs`).
 #![forbid(unsafe_code)]
 
 use std::ops::Range;
