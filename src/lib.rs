@@ -50,35 +50,50 @@ mod arch;
 #[path = "../stubs/mod.rs"]
 mod stubs;
 
-mod api;
-#[cfg(all(test, machine_code))]
-mod backend_tests;
+mod address;
+mod answer;
 mod cache;
+mod debug;
+mod describe;
+mod engine;
+mod error;
+mod family;
+mod host_memory;
+mod id;
+mod invalidate;
+mod jit;
 mod link;
 mod memory;
+mod miss;
 pub mod model;
+mod observe;
 mod os;
-mod published;
-mod runtime;
+mod relocate;
+mod selection;
+mod site;
 mod sync;
-mod types;
+mod table;
+mod util;
+mod watch;
+mod words;
 
-pub use api::{
-    Attachment, Batch, Caller, Code, Convention, Ending, Engine, EngineBuilder, Epoch, Family,
-    FamilyBuilder, InlineSlot, Key, Miss, NotRetired, Program, Register, Report, Scope, Sequence,
-    Site, SiteOptions, SlotFault, Tables, Value, Watch, Watchpoint,
-};
+pub use address::CodePtr;
+pub use answer::Answer;
+pub use debug::UnwindInfo;
+pub use describe::{Convention, Key, Program, Register, SiteOptions, Tables, Value};
+pub use engine::{Caller, Engine, EngineBuilder, Epoch};
+pub use error::Error;
+pub use family::{Ending, Family, FamilyBuilder, NotRetired};
+pub use id::SiteId;
+pub use invalidate::{Batch, Report, Scope};
+pub use jit::{Attachment, Code, InlineSlot, Sequence, SlotFault};
 pub use memory::{CodeWriter, Patch};
+pub use miss::Miss;
+pub use observe::{Affected, Case, Cause, Event, Profile, Reason, SiteState, Stats};
+pub use site::Site;
 pub use stubs::action::{Action, ActionKind, Handler, Operand, Operands, Role};
-pub use types::action::Answer;
-pub use types::address::CodePtr;
-pub use types::error::Error;
-pub use types::event::{Affected, Cause, Event, Reason};
-pub use types::id::SiteId;
-pub use types::profile::{Case, Profile, SiteState};
-pub use types::stats::Stats;
-pub use types::unwind_info::UnwindInfo;
-pub use types::words::WordRole;
+pub use watch::{Watch, Watchpoint};
+pub use words::WordRole;
 
 /// The manual's code is compiled and run as tests.
 #[cfg(doctest)]

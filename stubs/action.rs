@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::key::Width;
-use crate::types::address::CodePtr;
+use crate::address::CodePtr;
 
 /// One of the three values that an action gives to its handler.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

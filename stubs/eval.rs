@@ -5,7 +5,7 @@ use super::dispatch::{ItableLayout, Route, SLOT_BYTES, SlotLayout, TableLayout, 
 use super::key::{KeyLayout, Keys, Step, Width};
 use super::plan::{CachedCase, Counter, Layout, Otherwise, Plan};
 use super::table::Probe;
-use crate::types::address::CodePtr;
+use crate::address::CodePtr;
 
 /// Everything outside the plan that a stub touches.
 pub trait Memory {

@@ -12,6 +12,7 @@ pub mod handlers;
 pub mod key;
 pub mod plan;
 pub mod program;
+pub mod record;
 pub mod run;
 pub mod shape;
 pub mod table;

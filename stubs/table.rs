@@ -10,7 +10,7 @@
 //! key or a zero. No key is reserved: a slot with no answer holds a key that no probe for that key
 //! can reach. Slots never go back to zero, and the key zero lives only in slot 0 (rule `table-generations`).
 
-use crate::types::address::CodePtr;
+use crate::address::CodePtr;
 use std::fmt;
 
 use super::action::{Action, Handler, OPERANDS, Operand};

@@ -1,6 +1,7 @@
 //! Every kind of routine, as assembly for both ISAs.
 
 use super::{Abi, aarch64, x86_64};
+use crate::address::CodePtr;
 use crate::stubs::action::{Action, Operand};
 use crate::stubs::dispatch::{ItableLayout, Route, SlotLayout, TableLayout, TablePlace};
 use crate::stubs::key::{Immediate, KeyLayout, Keys, Path, Step, Test, Width};
@@ -9,7 +10,6 @@ use crate::stubs::plan::{
 };
 use crate::stubs::program::BUILT_IN;
 use crate::stubs::table::{Hash, Payload, Probe};
-use crate::types::address::CodePtr;
 
 const AT: u64 = 0x1000_0000;
 const MISS: u64 = AT - 0x1000;
@@ -21,6 +21,8 @@ const CLASS: u64 = 0x5555_aaaa_1000;
 const TABLE: u64 = 0x5555_bbbb_2000;
 
 mod handlers;
+#[cfg(machine_code)]
+mod machine_code;
 
 /// A class pointer at +0 with its vtable at +64, in the C convention.
 fn plain(abi: &Abi) -> Layout {

@@ -1,4 +1,4 @@
-use crate::types::address::CodePtr;
+use crate::address::CodePtr;
 use iced_x86::{Decoder, DecoderOptions, Mnemonic};
 
 use super::encode::{Assembler, Condition, Target};

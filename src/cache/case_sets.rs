@@ -1,16 +1,15 @@
 //! One shard's case sets, interned by content, each with the list of its sites.
 
+use super::case_set::{CaseSet, Cases};
 use super::draft::Draft;
-use super::filter::Selection;
-use super::index::{Index, Term};
 use super::sites::SiteRecord;
-use crate::published::{CaseSet, Cases};
+use crate::id::{CaseSetId, SiteIndex};
+use crate::selection::{Index, Selection, Term};
 use crate::stubs::key::SecondWord;
 use crate::sync::{Garbage, Idle, Tick};
-use crate::types::id::{CaseSetId, SiteIndex};
-use crate::types::interner::{Digest, Interned, Interner};
-use crate::types::slab::Slab;
-use crate::types::words::Words;
+use crate::util::interner::{Digest, Interned, Interner};
+use crate::util::slab::Slab;
+use crate::words::Words;
 
 struct Record {
     set: CaseSet,

@@ -3,19 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::case_set::Cases;
 use super::draft::Draft;
-use crate::published::Cases;
+use crate::host_memory::add_to_counter;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::{Counter, MAX_GUARDS, Otherwise};
-use crate::types::words::Words;
+use crate::words::Words;
 
 const REMAINDER: usize = MAX_GUARDS;
-
-/// Adds as a stub does, with no atomic operation: racing threads may lose counts.
-#[inline]
-pub fn add(counter: &AtomicU64, calls: u64) {
-    counter.store(counter.load(Ordering::Relaxed).wrapping_add(calls), Ordering::Relaxed);
-}
 
 /// A key keeps its counter for as long as it is a case, whichever stub is counting.
 #[derive(Default)]
@@ -41,7 +36,7 @@ impl Counters {
         let cases = cases.list;
         for (key, counter) in self.keys.iter_mut().zip(self.counters.iter()) {
             if key.take_if(|key| cases.iter().all(|case| case.key != *key)).is_some() {
-                add(&self.counters[REMAINDER], counter.load(Ordering::Relaxed));
+                add_to_counter(&self.counters[REMAINDER], counter.load(Ordering::Relaxed));
             }
         }
         for case in cases {
@@ -71,7 +66,7 @@ impl Counters {
     }
 
     pub fn count(&self, key: Keys) {
-        add(&self.counters[self.index(Some(key))], 1);
+        add_to_counter(&self.counters[self.index(Some(key))], 1);
     }
 
     /// A stub takes back its count when it misses, and a lost update may take one too many.

@@ -1,10 +1,10 @@
 //! A case set while it is being edited.
 
-use crate::published::{Cases, Extras, PLAIN, SetKind};
+use super::case_set::{Cases, Extras, PLAIN, SetKind};
 use crate::stubs::action::Action;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::CachedCase;
-use crate::types::words::{WordRole, Words};
+use crate::words::{WordRole, Words};
 
 /// The fields are those of [`Cases`]. One draft is used again and again, so that moving to a set
 /// that exists allocates nothing.

@@ -6,14 +6,14 @@
 //!     └──answer──▶ bound ──────┴──invalidated too often────┘
 //! ```
 
+use super::case_set::{Cases, SetKind};
 use super::draft::Draft;
-use super::filter::{Selection, Subject};
-use crate::published::{Cases, SetKind};
-use crate::stubs::action::{Action, OPERANDS, Role};
+use crate::observe::{Cause, Reason};
+use crate::selection::{Replacement, Selection, Subject};
+use crate::stubs::action::Action;
 use crate::stubs::dispatch::Route;
 use crate::stubs::key::{Keys, SecondWord};
 use crate::stubs::plan::Otherwise;
-use crate::types::event::{Cause, Reason};
 
 /// A megamorphic site keeps a guard for a receiver that had at least one call in this many.
 const HOT_SHARE: u64 = 4;
@@ -43,29 +43,6 @@ pub struct PolicyState {
     undone_links: u8,
     /// It has gained a case since the last of those.
     has_relinked: bool,
-}
-
-/// What the actions that a retarget selects become.
-#[derive(Clone, Copy)]
-pub enum Replacement {
-    /// The same action, with `new` for each operand that is the code `old`.
-    Code {
-        old: u64,
-        new: u64,
-    },
-    Action(Action),
-}
-
-impl Replacement {
-    pub fn of(self, action: Action) -> Action {
-        match self {
-            Replacement::Action(new) => new,
-            Replacement::Code { old, new } => OPERANDS.into_iter().fold(action, |action, it| {
-                let is_old = (action.handler.role(it), action.get(it)) == (Role::Code, old);
-                if is_old { action.with(it, new) } else { action }
-            }),
-        }
-    }
 }
 
 /// What can happen to a site.

@@ -4,26 +4,24 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::case_set::{CaseSet, Cases, SetKind};
 use super::case_sets::CaseSets;
 use super::counters::Counters;
 use super::draft::Draft;
-use super::filter::{Selection, Subject};
 use super::policy::{self, FamilyRules, Input, Transition};
 use super::sites::{SiteCell, SiteCells, SiteRecord, SiteSpec};
+use crate::id::{CaseSetId, MissSite, ShardId, SiteIndex, SiteRef};
+use crate::observe::{Case, Event, Profile, Reason, STATES, SiteState, Stats};
 use crate::os::{Host, Os};
-use crate::published::{CaseSet, Cases, SetKind};
+use crate::selection::{Selection, Subject};
 use crate::stubs::action::Action;
 use crate::stubs::dispatch::Route;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::Otherwise;
 use crate::sync::{Garbage, Retired, Tick};
-use crate::types::event::{Event, Reason};
-use crate::types::id::{CaseSetId, MissSite, ShardId, SiteIndex, SiteRef};
-use crate::types::profile::{Case, Profile, STATES, SiteState};
-use crate::types::shrink::shrink_map;
-use crate::types::slab::Slab;
-use crate::types::stats::Stats;
-use crate::types::words::Words;
+use crate::util::shrink::shrink_map;
+use crate::util::slab::Slab;
+use crate::words::Words;
 
 /// Sites that are made together are run together, by one thread as often as not. So a shard takes
 /// this many before the next has its turn, and two threads seldom want the same lock or cache lines.

@@ -4,15 +4,16 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use super::case_set::CaseSet;
 use super::policy::{FamilyRules, PolicyState, SiteRules};
+use super::view::View;
+use crate::id::{CaseSetId, Id, SiteId, SiteIndex};
 use crate::os::{Host, Os};
-use crate::published::{CaseSet, View};
 use crate::stubs::dispatch::Route;
 use crate::sync::{AtomicPtr, Ordering};
-use crate::types::id::{CaseSetId, Id, SiteId, SiteIndex};
-use crate::types::shrink::trim;
-use crate::types::slab::{Listed, Node};
-use crate::types::words::{WordRole, Words};
+use crate::util::shrink::trim;
+use crate::util::slab::{Listed, Node};
+use crate::words::{WordRole, Words};
 
 /// A family's sites are divided among this many shards. A site's id tells which has it.
 pub const SHARDS: usize = if Host::IS_MODEL { 2 } else { 8 };

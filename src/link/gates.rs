@@ -3,14 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::{CodeHeap, SlotMap};
+use super::CodeHeap;
+use super::slot_map::SlotMap;
+use super::watch_state::WatchState;
+use crate::address::ExecAddr;
 use crate::arch::host::site::{self, BRANCH_BYTES, OPEN_GATE, OPEN_WATCHPOINT};
+use crate::error::Error;
+use crate::id::{InlineSlotId, ShardId};
 use crate::memory::{CodeMemory, CodeWriter};
 use crate::sync::{Garbage, Retired, Tick};
-use crate::types::address::ExecAddr;
-use crate::types::error::Error;
-use crate::types::id::{InlineSlotId, ShardId};
-use crate::types::watch::WatchState;
 
 /// The right to write one gate.
 pub struct Gate {

@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use super::{CodeHeap, FamilyCode};
 use crate::arch::host::lower::Lowering;
+use crate::error::Error;
+use crate::id::ArenaId;
 use crate::memory::{CodeMemory, FamilyRoutines};
 use crate::os::{Host, Os};
 use crate::stubs::handlers::{HandlerCode, Handlers};
 use crate::stubs::plan::{OperandSource, Registers, Routine};
 use crate::stubs::program::{CheckedProgram, Node};
-use crate::types::error::Error;
-use crate::types::id::ArenaId;
 
 /// Makes what `entries` lacks. A miss runs by itself a program that cannot fault.
 fn make(

@@ -10,17 +10,19 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::codegen::Generator;
-use super::{FamilyCode, Gate, LockLinker, MAX_SLOT_BYTES};
+use super::gates::Gate;
+use super::generator::Generator;
+use super::slot_map::MAX_SLOT_BYTES;
+use super::{FamilyCode, LockLinker};
+use crate::address::ExecAddr;
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::site::{self, BRANCH_BYTES};
+use crate::id::{InlineSlotId, SiteIndex};
 use crate::stubs::plan::{Admits, Fallback, InlineCase, Plan, Routine};
 use crate::sync::{Tick, Waiting};
-use crate::types::address::ExecAddr;
-use crate::types::id::{InlineSlotId, SiteIndex};
-use crate::types::shrink::shrink_map;
-use crate::types::slab::{Listed, Node, Slab};
-use crate::types::words::Words;
+use crate::util::shrink::shrink_map;
+use crate::util::slab::{Listed, Node, Slab};
+use crate::words::Words;
 
 /// A case, or with none a run of no-ops that leads into the call. That is right for any site.
 type Body = Option<InlineCase>;

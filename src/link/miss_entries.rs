@@ -4,14 +4,15 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{FamilyCode, Generator, handler_code};
+use super::generator::Generator;
+use super::{FamilyCode, handler_code};
+use crate::address::ExecAddr;
+use crate::id::{ArenaId, FamilyId};
 use crate::memory::{CodeMemory, FamilyRoutines};
 use crate::os::{Host, Os};
 use crate::stubs::plan::{Origin, Routine};
 use crate::sync::{Garbage, Retired, Tick};
-use crate::types::address::ExecAddr;
-use crate::types::id::{ArenaId, FamilyId};
-use crate::types::shrink::shrink_map;
+use crate::util::shrink::shrink_map;
 
 /// Thunks are reached through pointers, so new ones need a barrier (rule `barrier-before-pointer`). A batch shares one.
 const THUNK_BATCHES: [usize; 2] = if Host::IS_MODEL { [2, 2] } else { [32, 2] };

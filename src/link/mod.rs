@@ -4,41 +4,42 @@
 //! Each shard has its own [`PatchPoints`]. [`Stubs`] and [`Origins`] are divided into stripes that belong
 //! to the whole engine, and so does the one [`CodeHeap`], which most misses do not need.
 
-mod codegen;
 mod gates;
+mod generator;
 mod handler_code;
 mod inline_slots;
-mod links;
 mod miss_entries;
-mod names;
 mod origins;
+mod patch_points;
+mod shaped_stub;
 mod slot_map;
 mod stubs;
-mod tabled;
+mod watch_state;
 
 use std::ops::DerefMut;
 use std::sync::Arc;
 
-pub use codegen::{Generator, StubPlace, Wanted};
 pub use gates::{Gate, GateOwner, Gates};
+pub use generator::{Generator, StubPlace, Wanted};
 pub use inline_slots::{InlineSlots, SlotView};
-pub use links::{Destination, PatchPointKind, PatchPointView, PatchPoints, Step, Target};
 use miss_entries::MissEntries;
-pub use names::{Named, Names};
 pub use origins::{ORIGIN_STRIPES, Origins, PatchPointRef};
-pub use slot_map::{MAX_SLOT_BYTES, SlotMap, SlotRecord, check_slot_len};
+pub use patch_points::{Destination, PatchPointKind, PatchPointView, PatchPoints, Step, Target};
+pub use shaped_stub::ShapedStub;
+pub use slot_map::{SlotMap, SlotRecord, check_slot_len};
 pub use stubs::{Content, Relocated, STUB_STRIPES, StubRef, StubView, Stubs};
-pub use tabled::ShapedStub;
+pub use watch_state::WatchState;
 
+use crate::address::ExecAddr;
 use crate::arch::host::abi;
 use crate::arch::host::site::{self, REACH};
+use crate::debug::Names;
+use crate::error::Error;
+use crate::id::FamilyId;
 use crate::memory::{Arenas, Block, CodeMemory, Generated};
 use crate::os::{Host, Os};
 use crate::stubs::plan::{Layout, Routine};
 use crate::sync::{Garbage, Retired, Tick};
-use crate::types::address::ExecAddr;
-use crate::types::error::Error;
-use crate::types::id::FamilyId;
 
 /// What all of a family's machine code is made from.
 pub struct FamilyCode {

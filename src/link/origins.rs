@@ -8,14 +8,14 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+use crate::address::ExecAddr;
 use crate::arch::host::site::{BRANCH_BYTES, ORIGIN_LOAD_BYTES};
+use crate::id::{FamilyId, MissSite, PatchPointId, ShardId};
 use crate::os::{Host, Os};
 use crate::sync::{Garbage, Tick, Waiting};
-use crate::types::address::ExecAddr;
-use crate::types::id::{FamilyId, MissSite, PatchPointId, ShardId};
-use crate::types::interner::Digest;
-use crate::types::shrink::{shrink_list, shrink_map};
-use crate::types::words::Words;
+use crate::util::interner::Digest;
+use crate::util::shrink::{shrink_list, shrink_map};
+use crate::words::Words;
 
 /// Neighbouring calls tend to link together, and freeing code asks for a range.
 const GROUP_BYTES: u64 = 1024;

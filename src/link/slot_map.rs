@@ -10,12 +10,12 @@ use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
+use crate::address::ExecAddr;
 use crate::arch::host::site::{self, BRANCH_BYTES};
+use crate::error::Error;
+use crate::id::SiteId;
 use crate::os::{Host, Os};
-use crate::types::address::ExecAddr;
-use crate::types::error::Error;
-use crate::types::id::SiteId;
-use crate::types::interner::Digest;
+use crate::util::interner::Digest;
 
 /// The length of the longest inline slot, counting its gate. The map hashes addresses in blocks of
 /// this size, so a slot that contains an address starts in that address's block or in the one before.

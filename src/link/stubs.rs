@@ -1,19 +1,21 @@
 //! Stubs, interned by content (rule `immutable-stubs`). Sites of every shard share them, so they are divided among
 //! stripes by digest, each under a lock of its own.
 
-use super::codegen::{Generator, StubPlace};
-use super::links::Target;
-use super::{FamilyCode, LockLinker, ShapedStub};
+use super::generator::{Generator, StubPlace};
+use super::patch_points::Target;
+use super::shaped_stub::ShapedStub;
+use super::{FamilyCode, LockLinker};
+use crate::cache::{CaseSet, Cases, Extras, PLAIN};
+use crate::id::{FamilyId, StubId};
 use crate::memory::Generated;
+use crate::observe::Stats;
 use crate::os::{Host, Os};
-use crate::published::{CaseSet, Cases, Extras, PLAIN, StubTable};
 use crate::stubs::plan::{Origin, Otherwise, Plan};
 use crate::stubs::table::Probe;
 use crate::sync::{Garbage, Idle, Tick};
-use crate::types::id::{FamilyId, StubId};
-use crate::types::interner::{Digest, Interned, Interner};
-use crate::types::stats::Stats;
-use crate::types::words::Words;
+use crate::table::StubTable;
+use crate::util::interner::{Digest, Interned, Interner};
+use crate::words::Words;
 
 pub const STUB_STRIPES: usize = if Host::IS_MODEL { 2 } else { 16 };
 

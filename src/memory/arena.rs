@@ -5,12 +5,12 @@ use std::sync::{Arc, OnceLock};
 
 use super::granules::Granules;
 use super::scope::WriteScope;
+use crate::address::ExecAddr;
 use crate::arch::host::site::REACH;
+use crate::error::Error;
+use crate::id::ArenaId;
 use crate::os::{CodeMapping, Mapping};
 use crate::sync::Garbage;
-use crate::types::address::ExecAddr;
-use crate::types::error::Error;
-use crate::types::id::ArenaId;
 
 pub const MAX_ARENAS: usize = 256;
 

@@ -6,11 +6,12 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use super::MAX_CODE_BYTES;
 use super::heap::Purpose;
-use super::{MAX_CODE_BYTES, Spacing};
+use super::vm_code::Spacing;
+use crate::address::ExecAddr;
 use crate::arch::host::site::REACH;
 use crate::os::Placement;
-use crate::types::address::ExecAddr;
 
 /// An arena's usual size. A small budget makes it less, down to the second figure.
 const ARENA_BYTES: u64 = 32 << 20;

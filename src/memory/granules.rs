@@ -13,9 +13,9 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use super::free_list::GRANULE;
+use crate::address::ExecAddr;
+use crate::error::Error;
 use crate::os::{Data, DataMapping};
-use crate::types::address::ExecAddr;
-use crate::types::error::Error;
 
 /// The bytes are mapped this many at a time, which describe 1 MiB of the arena.
 const CHUNK: usize = 64 << 10;

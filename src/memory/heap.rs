@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Block;
 use super::free_list::{FreeList, LINE};
 use super::unwinding::Unwinding;
-use crate::types::address::ExecAddr;
+use crate::address::ExecAddr;
 
 /// What memory is wanted for.
 #[derive(Clone, Copy, PartialEq, Eq)]

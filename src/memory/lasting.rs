@@ -1,8 +1,8 @@
 //! Code that lasts as long as its family: miss entries, thunks and handlers' own.
 
 use super::{Block, CodeMemory};
-use crate::types::address::ExecAddr;
-use crate::types::id::ArenaId;
+use crate::address::ExecAddr;
+use crate::id::ArenaId;
 
 /// What one family holds.
 #[derive(Default)]

@@ -32,13 +32,13 @@ pub use tools::{Tools, stub_kind};
 pub use vm_code::Spacing;
 pub use writer::{CodeWriter, Patch};
 
+use crate::address::ExecAddr;
+use crate::debug::UnwindInfo;
+use crate::error::Error;
+use crate::id::ArenaId;
+use crate::observe::Stats;
 use crate::os::{CodeMapping, Host, HostOptions, InUse, Mapping, Os};
 use crate::sync::Garbage;
-use crate::types::address::ExecAddr;
-use crate::types::error::Error;
-use crate::types::id::ArenaId;
-use crate::types::stats::Stats;
-use crate::types::unwind_info::UnwindInfo;
 
 /// Any two addresses in an arena are within branch range of each other, on every ISA.
 pub const MAX_CODE_BYTES: u64 = 64 << 20;

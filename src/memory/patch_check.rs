@@ -2,15 +2,15 @@
 //! translated when code is changed through its other mapping.
 
 use super::CodeMemory;
+use crate::address::CodePtr;
 use crate::arch::Branch;
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::site::{self, THUNK_ORIGIN};
+use crate::error::Error;
+use crate::id::ArenaId;
 use crate::os::{Host, HostOptions, Os};
 use crate::stubs::action::Action;
 use crate::stubs::plan::{Layout, Origin, Otherwise, Plan, Routine};
-use crate::types::address::CodePtr;
-use crate::types::error::Error;
-use crate::types::id::ArenaId;
 
 impl CodeMemory {
     pub(super) fn check_patching(

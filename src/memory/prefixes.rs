@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use super::free_list::GRANULE;
 use super::granules::{COUNT_SHIFT, Granules, STATE};
+use crate::address::ExecAddr;
 use crate::os::{Host, Os};
-use crate::types::address::ExecAddr;
 
 /// Set if a prefix has two granules, and not one.
 const LONG: u8 = 4;

@@ -3,14 +3,15 @@
 use std::num::NonZeroU8;
 use std::ops::Range;
 
+use super::arena::{Arena, Arenas};
 use super::free_list::{GRANULE, LINE};
 use super::prefixes::Prefix;
-use super::{Arena, Arenas, Block, CodeMemory, Shortage};
+use super::{Block, CodeMemory, Shortage};
+use crate::address::ExecAddr;
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::site::{THUNK_BYTES, TRAP_BYTE};
+use crate::id::ArenaId;
 use crate::stubs::plan::Routine;
-use crate::types::address::ExecAddr;
-use crate::types::id::ArenaId;
 
 /// This close to the budget no run is given out, since others would be refused what it left unused.
 const NEARLY_FULL: u64 = 64 << 10;

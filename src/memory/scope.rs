@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
+use crate::address::ExecAddr;
 use crate::arch::host::site::TRAP_BYTE;
 use crate::os::{CodeMapping, Host, Mapping, Os};
 use crate::stubs::plan::Routine;
 use crate::sync::Clock;
-use crate::types::address::ExecAddr;
 
 /// An edit of one range of code. As it ends it flushes the range and tells the clock, so that the
 /// next barrier covers the edit (rules `flush-before-patch` and `invalidation-completes`).

@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use super::CodeMemory;
+use crate::address::ExecAddr;
+use crate::debug::UnwindInfo;
+use crate::error::Error;
 use crate::os::{Host, Os};
 use crate::stubs::dispatch::Route;
 use crate::stubs::plan::{OperandSource, Otherwise, Plan, Routine};
-use crate::types::address::ExecAddr;
-use crate::types::error::Error;
-use crate::types::unwind_info::UnwindInfo;
 
 type Opener = fn(&mut Host) -> Result<(), Error>;
 

@@ -1,5 +1,5 @@
 //! The ranges of an arena that are registered with the unwinder, under
-//! [`UnwindInfo::All`](crate::types::unwind_info::UnwindInfo::All).
+//! [`UnwindInfo::All`](crate::debug::UnwindInfo::All).
 //!
 //! A range cannot be shortened, and must not be withdrawn while a thread may be in it: that thread's
 //! unwinder could be reading the table. So stubs have a part of the arena to themselves, which is one
@@ -12,8 +12,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use crate::address::ExecAddr;
 use crate::os::{Host, Os};
-use crate::types::address::ExecAddr;
 
 /// The unwinder knows a range until this is dropped.
 type Registration = Box<dyn Send>;

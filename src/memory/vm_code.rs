@@ -4,9 +4,9 @@ use super::free_list::{GRANULE, LINE};
 use super::heap::Purpose;
 use super::prefixes::Prefix;
 use super::{Block, CodeMemory};
-use crate::types::address::ExecAddr;
-use crate::types::error::Error;
-use crate::types::id::ArenaId;
+use crate::address::ExecAddr;
+use crate::error::Error;
+use crate::id::ArenaId;
 
 /// How a block and the prefix in front of it are laid out.
 #[derive(Clone, Copy)]

@@ -3,10 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{CodeMemory, WriteScope};
+use super::CodeMemory;
+use super::scope::WriteScope;
+use crate::address::{ExecAddr, WritableAddr};
 use crate::os::{Host, Os};
 use crate::sync;
-use crate::types::address::{ExecAddr, WritableAddr};
 
 /// No page is smaller.
 const PAGE_BYTES: u64 = 4096;

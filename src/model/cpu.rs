@@ -1,17 +1,18 @@
 //! One call, followed from routine to routine as a processor would, with the evaluator standing in
 //! for each stub.
 
-use crate::types::address::CodePtr;
+use crate::address::CodePtr;
 use std::rc::Rc;
 
 use crate::arch::host::abi;
 use crate::arch::host::site::{self, BRANCH_BYTES, THUNK_ORIGIN};
 use crate::arch::{Branch, Frame};
-use crate::cache::HostMemory;
+use crate::family::FamilyCore;
+use crate::host_memory::HostMemory;
+use crate::miss;
 use crate::os::host::explore::{choose, order_table, peek, step};
 use crate::os::host::memory::{Content, Program, Stage, Stub};
 use crate::os::{Host, Os};
-use crate::runtime::{self, FamilyCore};
 use crate::stubs::action::Action;
 use crate::stubs::eval::{self, Keyed};
 use crate::stubs::plan::{Layout, OperandSource, Origin, Otherwise, Plan};
@@ -219,7 +220,7 @@ impl Call<'_> {
         }
         let before = frame.registers;
         // SAFETY: the frame is filled in as the trampoline would.
-        let answer = unsafe { runtime::serve(&raw mut frame) };
+        let answer = unsafe { miss::serve(&raw mut frame) };
 
         let (program, entries) = layout.handlers.get(answer.handler);
         let left = |(register, value): (u8, u64)| frame.registers[usize::from(register)] == value;

@@ -11,9 +11,9 @@ mod cpu;
 pub use loom;
 
 use crate::Family;
+use crate::address::CodePtr;
 use crate::os::host::explore;
 use crate::stubs::action::Action;
-use crate::types::address::CodePtr;
 
 /// The manual's example is compiled and run as a test.
 #[cfg(doctest)]

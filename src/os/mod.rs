@@ -5,14 +5,14 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::AtomicU8;
 
+use crate::address::{ExecAddr, WritableAddr};
 use crate::arch::Abi;
+use crate::error::Error;
 use crate::stubs::plan::Routine;
-use crate::types::address::{ExecAddr, WritableAddr};
-use crate::types::error::Error;
 
 #[cfg(all(machine_code, not(picache_loom)))]
 mod hints;
-#[cfg_attr(picache_loom, path = "model/mod.rs")]
+#[cfg_attr(picache_loom, path = "../model/machine/mod.rs")]
 #[cfg_attr(
     not(picache_loom),
     cfg_attr(all(machine_code, target_os = "linux"), path = "linux/mod.rs"),

@@ -5,9 +5,9 @@ pub use std::sync;
 use std::sync::atomic::AtomicU8;
 
 use super::{CodeMapping, DataMapping, HostOptions, Os, Placement};
+use crate::address::{ExecAddr, WritableAddr};
 use crate::arch::Abi;
-use crate::types::address::{ExecAddr, WritableAddr};
-use crate::types::error::Error;
+use crate::error::Error;
 
 const NOT_OPEN: &str = "only called once a host is open";
 

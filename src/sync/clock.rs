@@ -3,7 +3,7 @@
 //! Time is counted in barriers begun. Misses only read it, so they share its cache line in peace.
 
 use super::{AtomicU64, Ordering, fence};
-use crate::types::error::Error;
+use crate::error::Error;
 
 /// The span between the starts of two barriers. The default is before any edit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

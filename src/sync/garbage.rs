@@ -6,9 +6,10 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::{Clock, Tick, Waiting};
-use crate::types::id::Id;
-use crate::types::shrink::shrink_queue;
+use super::clock::{Clock, Tick};
+use super::waiting::Waiting;
+use crate::id::Id;
+use crate::util::shrink::shrink_queue;
 
 /// A tiny budget for code is no reason to stop caching data.
 const LOWEST_LIMIT: usize = 1 << 20;

@@ -5,8 +5,8 @@ use std::hash::Hash;
 
 use rustc_hash::FxHashMap;
 
-use super::Tick;
-use crate::types::shrink::{room_for, shrink_map, shrink_queue};
+use super::clock::Tick;
+use crate::util::shrink::{room_for, shrink_map, shrink_queue};
 
 /// A map whose entries leave in the order that they came. So reclaiming an old epoch passes nothing
 /// newer, however much of that there is.

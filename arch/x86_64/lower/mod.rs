@@ -14,7 +14,7 @@ mod pair;
 mod probe;
 mod tables;
 
-use crate::types::address::CodePtr;
+use crate::address::CodePtr;
 use std::sync::Arc;
 
 use super::abi::{RSP, origin_register};

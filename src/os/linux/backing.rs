@@ -10,8 +10,8 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use super::pages::{Pages, READ_WRITE};
 use super::placement::remote_hint;
 use super::{bti, file_size_limit, from_io, page_size, refused};
+use crate::error::Error;
 use crate::os::HostOptions;
-use crate::types::error::Error;
 
 const READ_EXECUTE: i32 = libc::PROT_READ | libc::PROT_EXEC;
 /// Only aarch64 has the flag, and there a processor without BTI refuses it with `EINVAL`.

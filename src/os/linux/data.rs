@@ -5,8 +5,8 @@ use std::sync::atomic::AtomicU8;
 
 use super::page_size;
 use super::pages::{PRIVATE, Pages, READ_WRITE};
+use crate::error::Error;
 use crate::os::DataMapping;
-use crate::types::error::Error;
 
 pub struct Data(Pages);
 

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 
 use super::pages::Pages;
 use super::{from_io, page_size};
-use crate::types::error::Error;
+use crate::error::Error;
 
 pub struct KeptFile {
     file: Option<File>,

@@ -7,9 +7,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use super::backing::Backing;
 use super::pages::{PRIVATE, Pages, READ_WRITE};
 use super::{Host, page_size};
+use crate::address::{ExecAddr, WritableAddr};
+use crate::error::Error;
 use crate::os::{CodeMapping, HostOptions, Os};
-use crate::types::address::{ExecAddr, WritableAddr};
-use crate::types::error::Error;
 
 /// A core dump fills in every page of shared memory, used or not. So it is given this much of the
 /// executable view at first, and twice as much whenever that is outgrown.

@@ -20,11 +20,11 @@ use pages::Pages;
 use tools::{Gdb, Jitdump, PerfMap, Tool};
 
 use super::{ForkHandlers, HostOptions, InUse, Os, Placement};
+use crate::address::{ExecAddr, WritableAddr};
 use crate::arch::Abi;
 use crate::arch::host::thread::FloatEnvironment;
 use crate::arch::host::{abi, flush, trampoline};
-use crate::types::address::{ExecAddr, WritableAddr};
-use crate::types::error::Error;
+use crate::error::Error;
 
 pub struct Host {
     options: HostOptions,

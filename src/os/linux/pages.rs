@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::refused;
-use crate::types::error::Error;
+use crate::error::Error;
 
 pub const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 pub const PRIVATE: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;

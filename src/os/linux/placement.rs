@@ -7,8 +7,8 @@ use std::ops::Range;
 use super::page_size;
 use super::pages::Pages;
 use crate::arch::host::site::REACH;
+use crate::error::Error;
 use crate::os::{Placement, hints};
-use crate::types::error::Error;
 
 /// Hints tried on each side of an address before the process's map is searched.
 const HINTS: u64 = 8;

@@ -10,8 +10,8 @@ use windows_sys::Win32::System::Memory::{
 
 use super::section::evict;
 use super::{PAGE_BYTES, refused};
+use crate::error::Error;
 use crate::os::DataMapping;
-use crate::types::error::Error;
 
 pub struct Data {
     start: u64,

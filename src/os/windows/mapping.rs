@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 use super::Host;
 use super::placement::remote_hint;
 use super::section::{Section, View, evict};
+use crate::address::{ExecAddr, WritableAddr};
+use crate::error::Error;
 use crate::os::{CodeMapping, Os};
-use crate::types::address::{ExecAddr, WritableAddr};
-use crate::types::error::Error;
 
 /// Pages are committed this many bytes at a time, so that few misses make the calls.
 const COMMIT_STEP: u64 = 64 << 10;

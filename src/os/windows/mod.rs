@@ -17,11 +17,11 @@ use windows_sys::Win32::System::SystemInformation::{GetSystemInfo, SYSTEM_INFO};
 use windows_sys::Win32::System::Threading::{FlushProcessWriteBuffers, GetCurrentProcess};
 
 use super::{HostOptions, Os, Placement, stack};
+use crate::address::{ExecAddr, WritableAddr};
 use crate::arch::Abi;
 use crate::arch::host::thread::FloatEnvironment;
 use crate::arch::host::{abi, flush, trampoline};
-use crate::types::address::{ExecAddr, WritableAddr};
-use crate::types::error::Error;
+use crate::error::Error;
 
 /// On every x86-64 Windows.
 const PAGE_BYTES: usize = 4096;

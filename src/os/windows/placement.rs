@@ -8,8 +8,8 @@ use windows_sys::Win32::System::Memory::{MEM_FREE, MEMORY_BASIC_INFORMATION, Vir
 
 use super::mapping::Mapping;
 use crate::arch::host::site::REACH;
+use crate::error::Error;
 use crate::os::{CodeMapping, Placement, hints};
-use crate::types::error::Error;
 
 /// Low addresses are left alone, so that null pointers with large offsets still fault.
 const LOWEST: u64 = 1 << 20;

@@ -13,7 +13,7 @@ use windows_sys::Win32::System::Memory::{
 };
 
 use super::refused;
-use crate::types::error::Error;
+use crate::error::Error;
 
 /// It has no name, and no child inherits it. Its views outlive it.
 pub struct Section {

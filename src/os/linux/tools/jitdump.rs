@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 use super::Tool;
 use super::elf::{MACHINE, put};
 use super::log_file::LogFile;
+use crate::error::Error;
 use crate::os::host::pages::Pages;
 use crate::os::host::{from_io, page_size, refused};
-use crate::types::error::Error;
 
 const MAGIC: u32 = u32::from_be_bytes(*b"JiTD");
 const VERSION: u32 = 1;

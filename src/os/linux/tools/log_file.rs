@@ -5,9 +5,9 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
+use crate::error::Error;
 use crate::os::host::kept_file::KeptFile;
 use crate::os::host::{file_size_limit, from_io};
-use crate::types::error::Error;
 
 pub struct LogFile {
     file: KeptFile,

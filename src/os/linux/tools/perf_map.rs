@@ -4,7 +4,7 @@ use std::os::unix::fs::FileExt;
 
 use super::Tool;
 use super::log_file::LogFile;
-use crate::types::error::Error;
+use crate::error::Error;
 
 /// `None` in a forked child that could not make its own.
 pub struct PerfMap(Option<LogFile>);

@@ -1,0 +1,156 @@
+//! Which registers carry a call, and which a stub may destroy.
+
+use crate::arch::Abi;
+use crate::error::Error;
+use crate::os::{Host, Os};
+use crate::stubs::plan::Registers;
+
+const ABI: &Abi = Host::ABI;
+
+/// An integer register of the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Register(pub(crate) u8);
+
+impl Register {
+    /// The register that instructions encode as `number`: on x86-64, 0 to 15 for `rax`, `rcx`,
+    /// `rdx`, `rbx`, `rsp`, `rbp`, `rsi`, `rdi` and `r8` to `r15`; on aarch64, `n` for `xn`. On any
+    /// other ISA it is only a number, up to 31.
+    pub const fn new(number: u8) -> Register {
+        Register(number)
+    }
+
+    /// Whether a convention can give it a role. Exactly these are saved on a miss.
+    pub(crate) fn is_usable(self) -> bool {
+        usize::from(self.0) < ABI.names.len() && !ABI.reserved.contains(&self.0)
+    }
+}
+
+/// A family's calling convention.
+///
+/// Scratch registers, the flags and memory below the stack pointer are destroyed. On Windows so is
+/// the *home space*, the 32 bytes above the return address, which every convention must provide.
+/// Everything else reaches the callee untouched, hit or miss, but for the data register of an
+/// [`Action::call_with`](crate::Action::call_with).
+///
+/// | | Linux x86-64 | Windows x64 | Linux aarch64 |
+/// |---|---|---|---|
+/// | arguments | `rdi rsi rdx rcx r8 r9` | `rcx rdx r8 r9` | `x0` to `x7` |
+/// | scratch | `r10 r11` | `r10 r11` | `x9` to `x17` |
+/// | data word | `r10` | `r10` | `x9` |
+/// | result | `rax` | `rax` | `x0` |
+/// | no role possible | `rsp` | `rsp` | `x18 x29 x30` |
+///
+/// On Windows a family may also name arguments 4 and 5, which are on the stack. It then has lookups
+/// only, and whatever would make machine code for it fails.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Convention {
+    arguments: Vec<u8>,
+    stack_arguments: u8,
+    scratch: Vec<u8>,
+    data: Data,
+    result: u8,
+    tags: Vec<(u8, u64)>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Data {
+    Argument(usize),
+    Register(u8),
+}
+
+impl Default for Convention {
+    fn default() -> Convention {
+        Convention::c()
+    }
+}
+
+impl Convention {
+    /// The platform's C convention, as in the table above.
+    pub fn c() -> Convention {
+        Convention {
+            arguments: ABI.arguments.to_vec(),
+            stack_arguments: ABI.stack_arguments,
+            scratch: ABI.scratch.to_vec(),
+            data: Data::Register(ABI.data),
+            result: ABI.result,
+            tags: Vec::new(),
+        }
+    }
+
+    /// The registers that carry integer arguments, in order.
+    pub fn arguments(self, registers: &[Register]) -> Convention {
+        Convention { arguments: numbers(registers), stack_arguments: 0, ..self }
+    }
+
+    /// The registers that stubs may destroy: any two or more on x86-64; on aarch64 `x16`, `x17`
+    /// and three or more others.
+    pub fn scratch(self, registers: &[Register]) -> Convention {
+        Convention { scratch: numbers(registers), ..self }
+    }
+
+    /// The data word replaces the integer argument at `index`.
+    pub fn data_in_arg(self, index: usize) -> Convention {
+        Convention { data: Data::Argument(index), ..self }
+    }
+
+    /// The data word goes in `register`.
+    pub fn data_in(self, register: Register) -> Convention {
+        Convention { data: Data::Register(register.0), ..self }
+    }
+
+    /// Constants and fields are returned in `register`.
+    pub fn result_in(self, register: Register) -> Convention {
+        Convention { result: register.0, ..self }
+    }
+
+    /// Every caller has `value` in `register`, which has no other role. A key's tests for immediates
+    /// use it in place of that constant: a mask, a tag, or the first word past a range.
+    pub fn tag_in(mut self, register: Register, value: u64) -> Convention {
+        self.tags.push((register.0, value));
+        self
+    }
+
+    pub(super) fn registers(&self) -> Result<Registers, Error> {
+        let refuse = |why| Err(Error::InvalidConvention { why });
+        let Convention { mut arguments, scratch, result, tags, .. } = self.clone();
+        // Numbers that no register has, so the evaluator can tell them apart.
+        arguments.extend((ABI.names.len() as u8..).take(self.stack_arguments.into()));
+        let data = match self.data {
+            Data::Register(register) => register,
+            Data::Argument(index) => match arguments.get(index) {
+                Some(&register) => register,
+                None => return refuse("the data word's argument is not passed in a register"),
+            },
+        };
+        let pinned = Vec::from_iter(tags.iter().map(|&(register, _)| register));
+        if pinned.contains(&data) || pinned.contains(&result) {
+            return refuse("a register that holds a tag cannot carry the data word or the result");
+        }
+        let roles = [&self.arguments[..], &scratch, &pinned].concat();
+        let named_data = matches!(self.data, Data::Register(_)).then_some(data);
+        if !roles.iter().chain(&named_data).chain([&result]).all(|&it| Register(it).is_usable()) {
+            return refuse("it names a register that is reserved or does not exist");
+        }
+        if scratch.iter().any(|register| arguments.contains(register)) {
+            return refuse("a register is both an argument and scratch");
+        }
+        if (1..roles.len()).any(|index| roles[..index].contains(&roles[index])) {
+            return refuse("it lists a register twice");
+        }
+        if scratch.len() < ABI.min_scratch {
+            return refuse("it leaves stubs too few scratch registers");
+        }
+        if !ABI.required_scratch.iter().all(|register| scratch.contains(register)) {
+            return refuse("the registers that veneers use must be scratch");
+        }
+        if ABI.never_data.contains(&data) || ABI.never_data.contains(&result) {
+            return refuse("a register that veneers use cannot carry the data word or the result");
+        }
+        Ok(Registers { arguments, scratch, data, result, tags, parking: ABI.parking })
+    }
+}
+
+fn numbers(registers: &[Register]) -> Vec<u8> {
+    registers.iter().map(|register| register.0).collect()
+}

@@ -1,0 +1,35 @@
+//! Names for a family's selectors and keys.
+
+use super::Family;
+use crate::debug::Named;
+use crate::error::Error;
+
+const MAX_NAME_BYTES: u64 = 1024;
+
+impl Family {
+    /// Gives `selector` a name of up to 1,024 bytes, for [dumps](crate::Site::dump), and for what
+    /// profilers and debuggers call the stubs that are made from now on. A resolver may call this.
+    ///
+    /// The name is kept until it is replaced, or removed by an empty one. Control characters, quotes
+    /// and backslashes are shown escaped.
+    pub fn name_selector(&self, selector: u64, name: &str) -> Result<(), Error> {
+        self.set_name(Named::Selector(selector), name)
+    }
+
+    /// As [`name_selector`](Self::name_selector), for a key.
+    pub fn name_key(&self, key: u64, name: &str) -> Result<(), Error> {
+        self.set_name(Named::Key(key), name)
+    }
+
+    fn set_name(&self, named: Named, name: &str) -> Result<(), Error> {
+        Error::check_range("the length of a name", name.len() as u64, 0..=MAX_NAME_BYTES)?;
+        self.core().set_name(self.engine_core(), named, name);
+        Ok(())
+    }
+
+    /// The number, and then any name.
+    pub(crate) fn show(&self, named: Named) -> String {
+        let name = self.core().name(self.engine_core(), named).map(|name| format!(" ({name})"));
+        format!("{:#x}{}", named.number(), name.unwrap_or_default())
+    }
+}

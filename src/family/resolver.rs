@@ -1,0 +1,30 @@
+//! Where a family keeps its resolver, so that retiring can take it out and a miss needs no lock.
+
+use std::cell::UnsafeCell;
+
+use super::core::Resolver;
+
+pub struct ResolverCell(UnsafeCell<Resolver>);
+
+// SAFETY: a resolver is `Sync`, and the cell is written only while no one reads it.
+unsafe impl Sync for ResolverCell {}
+
+impl ResolverCell {
+    pub fn new(resolver: Resolver) -> ResolverCell {
+        ResolverCell(UnsafeCell::new(resolver))
+    }
+
+    #[inline]
+    pub fn get(&self) -> &Resolver {
+        // SAFETY: the caller of `take` vouches that this does not overlap it.
+        unsafe { &*self.0.get() }
+    }
+
+    /// # Safety
+    /// Nothing from [`get`](Self::get) is in use, and no other thread calls either meanwhile.
+    pub unsafe fn take(&self) -> Resolver {
+        let none: Resolver = Box::new(|_, _, _| panic!("picache: a retired family was called"));
+        // SAFETY: the caller's promise makes the cell ours alone.
+        unsafe { self.0.get().replace(none) }
+    }
+}

@@ -1,0 +1,119 @@
+//! The evaluator's view of this process.
+
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
+
+use crate::stubs::action::Action;
+use crate::stubs::eval::Memory;
+use crate::stubs::key::Width;
+use crate::stubs::plan::Counter;
+use crate::stubs::program::Size;
+use crate::stubs::record::Record;
+use crate::stubs::run::WritableMemory;
+use crate::sync;
+
+pub struct HostMemory(());
+
+impl HostMemory {
+    /// # Safety
+    /// Every address that it is asked to load is readable, and to store writable, and every table and counter that it is
+    /// given stays allocated while it is used.
+    #[inline]
+    pub unsafe fn new() -> HostMemory {
+        HostMemory(())
+    }
+}
+
+impl Memory for HostMemory {
+    /// An aligned load is atomic, as a stub's is, so the VM may be storing to the word.
+    #[inline]
+    fn load(&self, address: u64, width: Width) -> u64 {
+        // SAFETY: readable by the contract of `new`, and each atomic's alignment is checked.
+        let word = unsafe {
+            match width {
+                Width::Bits32 if address.is_multiple_of(4) => {
+                    (*(address as *const AtomicU32)).load(Ordering::Relaxed).into()
+                }
+                Width::Bits64 if address.is_multiple_of(8) => {
+                    (*(address as *const AtomicU64)).load(Ordering::Relaxed)
+                }
+                Width::Bits32 => (address as *const u32).read_unaligned().into(),
+                Width::Bits64 => (address as *const u64).read_unaligned(),
+            }
+        };
+        // The fence keeps the loads of an action after those of its key (rule `key-before-action`). An acquire load
+        // would too, but only a relaxed one is allowed on read-only memory, where vtables often are.
+        std::sync::atomic::fence(Ordering::Acquire);
+        word
+    }
+
+    #[inline]
+    fn table_word(&self, slots: u64, index: usize) -> u64 {
+        // SAFETY: allocated by the contract of `new`, and a probe stays inside its table.
+        unsafe { &*(slots as *const sync::AtomicU64).add(index) }.load(Ordering::Acquire)
+    }
+
+    #[inline]
+    fn record(&self, address: u64) -> Action {
+        // SAFETY: allocated by the contract of `new`, and records never change.
+        unsafe { &*(address as *const Record) }.action()
+    }
+
+    #[inline]
+    fn count(&self, counter: Counter) {
+        // SAFETY: allocated by the contract of `new`; counters are `AtomicU64`s.
+        add_to_counter(unsafe { &*(counter.get() as *const AtomicU64) }, 1);
+    }
+}
+
+impl WritableMemory for HostMemory {
+    /// Loom sees this fence, since the load before it is the VM's own. It does not see the others in
+    /// this file, nor the loads and stores that they order.
+    #[inline]
+    fn order_loads(&self) {
+        if !mutant!("no-fence-after-key") {
+            sync::fence(Ordering::Acquire);
+        }
+    }
+
+    #[inline]
+    fn read(&self, address: u64, size: Size) -> u64 {
+        match size {
+            Size::Bits32 => self.load(address, Width::Bits32),
+            Size::Bits64 => self.load(address, Width::Bits64),
+            Size::Bits8 => {
+                // SAFETY: readable by the contract of `new`.
+                let byte = unsafe { &*(address as *const AtomicU8) }.load(Ordering::Relaxed);
+                std::sync::atomic::fence(Ordering::Acquire);
+                byte.into()
+            }
+        }
+    }
+
+    /// An aligned store is atomic, as a stub's is.
+    #[inline]
+    fn write(&self, address: u64, size: Size, value: u64) {
+        std::sync::atomic::fence(Ordering::Release);
+        // SAFETY: writable by the contract of `new`, and each atomic's alignment is checked.
+        unsafe {
+            match size {
+                Size::Bits8 => {
+                    (*(address as *const AtomicU8)).store(value as u8, Ordering::Relaxed)
+                }
+                Size::Bits32 if address.is_multiple_of(4) => {
+                    (*(address as *const AtomicU32)).store(value as u32, Ordering::Relaxed);
+                }
+                Size::Bits64 if address.is_multiple_of(8) => {
+                    (*(address as *const AtomicU64)).store(value, Ordering::Relaxed);
+                }
+                Size::Bits32 => (address as *mut u32).write_unaligned(value as u32),
+                Size::Bits64 => (address as *mut u64).write_unaligned(value),
+            }
+        }
+    }
+}
+
+/// Adds as a stub does, with no atomic operation: racing threads may lose counts.
+#[inline]
+pub fn add_to_counter(counter: &AtomicU64, calls: u64) {
+    counter.store(counter.load(Ordering::Relaxed).wrapping_add(calls), Ordering::Relaxed);
+}

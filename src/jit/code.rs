@@ -1,0 +1,113 @@
+//! Code memory for the VM's own use.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::address::{CodePtr, ExecAddr};
+use crate::engine::{Engine, EngineCore};
+use crate::error::Error;
+use crate::memory::{Block, MAX_CODE_BYTES, Spacing};
+
+/// A block of executable memory for the VM's own code, within branch range of the engine's stubs.
+///
+/// A monomorphic site whose callee is the block's [`start`](Self::start) puts its guard just in
+/// front and falls through, with no jump. So give each method a block, with its entry first.
+///
+/// Dropping it detaches the calls and gates in it. The memory is reused after the next
+/// [epoch](Engine::epoch) is reclaimed; invalidate it as a [target](crate::Scope::target) first.
+pub struct Code {
+    engine: Arc<EngineCore>,
+    pub(crate) block: Block,
+    len: usize,
+}
+
+impl Engine {
+    /// A block of `len` bytes, up to 64 MiB, aligned to 32 and full of traps.
+    pub fn allocate(&self, len: usize) -> Result<Code, Error> {
+        self.allocate_with(len, Spacing::ROOMY)
+    }
+
+    /// As [`allocate`](Self::allocate), but aligned to 16 and with half the room for a guard, so that
+    /// thousands of small methods take fewer cache lines. On x86-64 the guard for a 32-bit key with
+    /// no immediates fits. One that does not costs a jump.
+    pub fn allocate_packed(&self, len: usize) -> Result<Code, Error> {
+        self.allocate_with(len, Spacing::PACKED)
+    }
+
+    fn allocate_with(&self, len: usize, spacing: Spacing) -> Result<Code, Error> {
+        let bytes = len as u64;
+        Error::check_range("the length of a block of code", bytes, 1..=MAX_CODE_BYTES)?;
+        let block = self.core.allocate(bytes, spacing)?;
+        Ok(Code { engine: Arc::clone(&self.core), block, len })
+    }
+
+    /// Does for code in the VM's own memory what [`Code::publish`] does: flushes it, and waits
+    /// until every thread would fetch it afresh.
+    ///
+    /// # Safety
+    /// The `len` bytes at `code` are mapped and readable.
+    pub unsafe fn publish(&self, code: *const u8, len: usize) -> Result<(), Error> {
+        let start = ExecAddr::new(code as u64);
+        // SAFETY: the caller vouches for the range.
+        unsafe { self.core.publish_foreign(start..start + len as u64) }
+    }
+}
+
+impl Code {
+    /// The instruction to start with wherever code is reached indirectly: `BTI c`, or `ENDBR64`.
+    /// Any callee may be, since misses, veneers and megamorphic stubs jump through a register.
+    pub fn landing_pad() -> &'static [u8] {
+        &crate::arch::host::site::LANDING_PAD
+    }
+
+    /// The address of the block's first byte. It is readable and executable, and not writable.
+    pub fn start(&self) -> CodePtr {
+        CodePtr(self.block.start.get())
+    }
+
+    /// Whether `address`, a program counter say, is in the block.
+    pub fn contains(&self, address: usize) -> bool {
+        address.wrapping_sub(self.start().addr()) < self.len
+    }
+
+    /// Copies `bytes` to `offset`, unless they would leave the block or cover what is attached.
+    /// No thread may be running the bytes that they replace.
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        let address = self.address(offset, bytes.len())?;
+        // SAFETY: the bytes are in our block.
+        unsafe { self.engine.write(self.block, address, bytes) }
+    }
+
+    /// Makes all that has been written and attached safe to run on any thread, and returns
+    /// [`start`](Self::start). Call it before a pointer to the code is used or shared.
+    ///
+    /// One barrier covers every block, so after writing many, only the first call waits.
+    pub fn publish(&self) -> Result<CodePtr, Error> {
+        self.engine.settle(self.engine.last_edit())?;
+        Ok(self.start())
+    }
+
+    pub(crate) fn check_engine(&self, engine: &Arc<EngineCore>) -> Result<(), Error> {
+        let why = "the code belongs to another engine";
+        Arc::ptr_eq(&self.engine, engine).then_some(()).ok_or(Error::WrongOwner { why })
+    }
+
+    /// The address of `len` bytes at `offset`, if they are in the block.
+    pub(crate) fn address(&self, offset: usize, len: usize) -> Result<ExecAddr, Error> {
+        let end = offset.saturating_add(len) as u64;
+        Error::check_range("the end of a range in a block of code", end, 0..=self.len as u64)?;
+        Ok(self.block.start + offset as u64)
+    }
+}
+
+impl Drop for Code {
+    fn drop(&mut self) {
+        self.engine.drop_code(self.block);
+    }
+}
+
+impl fmt::Debug for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Code").field("start", &self.start()).field("len", &self.len).finish()
+    }
+}

@@ -1,0 +1,158 @@
+//! The machine under loom. Nothing is mapped and no machine code runs: `memory` keeps what was
+//! written, and `explore` tries every stale fetch.
+
+pub mod explore;
+pub mod memory;
+
+use std::ops::Range;
+use std::sync::atomic::AtomicU8;
+
+use explore::{is_exploring, order_table, peek, step};
+pub use loom::sync;
+use memory::{Content, Program};
+
+use super::{CodeMapping, DataMapping, HostOptions, Os, Placement};
+use crate::address::{ExecAddr, WritableAddr};
+use crate::arch::Abi;
+use crate::arch::host::site::{REACH, THUNK_ORIGIN};
+use crate::error::Error;
+use crate::stubs::plan::Routine;
+
+/// Model addresses are the same in every run, and out of branch range of any real one.
+const TRAMPOLINE: u64 = 1 << 54;
+const FIRST_MAPPING: u64 = TRAMPOLINE + PAGE_BYTES;
+const PAGE_BYTES: u64 = 4096;
+/// Small, since every run makes a new engine.
+const MAPPING_BYTES: u64 = 1 << 18;
+
+pub struct Host(());
+
+impl Os for Host {
+    type Mapping = Mapping;
+    type Data = Data;
+    type Forking = ();
+
+    const ABI: &'static Abi = &crate::arch::host::abi::LINUX;
+    const IS_MODEL: bool = true;
+
+    /// No option changes the model: on a single thread a flush does what the barrier would.
+    fn open(_: HostOptions) -> Result<Host, Error> {
+        let outside =
+            Error::WrongOwner { why: "the engine was not made inside `picache::model::check`" };
+        is_exploring().then_some(Host(())).ok_or(outside)
+    }
+
+    fn page_size(&self) -> u64 {
+        PAGE_BYTES
+    }
+
+    fn map(&self, needed: u64, _: u64, placement: Placement) -> Result<Mapping, Error> {
+        peek(|memory| {
+            let start = ExecAddr::new(memory.mapped.end);
+            let end = start + needed.max(MAPPING_BYTES);
+            match placement {
+                // Every call in the VM's own memory ends here.
+                Placement::Near(at) if at.distance(end) > REACH => {
+                    Err(Error::OutOfReach { address: at.get() as usize })
+                }
+                _ => {
+                    memory.mapped.end = end.get();
+                    Ok(Mapping(start..end))
+                }
+            }
+        })
+    }
+
+    fn let_model_switch() {
+        step(|_| ());
+    }
+
+    fn barrier(_: HostOptions) -> Result<(), Error> {
+        step(|memory| memory.barrier());
+        Ok(())
+    }
+
+    /// The VM's own memory is never fetched from.
+    unsafe fn flush(_: Range<ExecAddr>) {}
+
+    unsafe fn store_patch(_: WritableAddr, _: u32) {
+        unreachable!("no call in the VM's own memory is in reach of a mapping")
+    }
+
+    fn trampoline() -> ExecAddr {
+        ExecAddr::new(TRAMPOLINE)
+    }
+
+    fn returner() -> ExecAddr {
+        ExecAddr::new(TRAMPOLINE + 16)
+    }
+
+    unsafe fn caller(_: u64, _: u64) -> (u64, u64) {
+        unreachable!("no thread can be stopped at a model address")
+    }
+}
+
+/// A write is not a step. Its flush is, and until then a fetch can find either version anyway.
+pub struct Mapping(Range<ExecAddr>);
+
+impl CodeMapping for Mapping {
+    fn range(&self) -> Range<ExecAddr> {
+        self.0.clone()
+    }
+
+    fn read(&self, at: ExecAddr, bytes: &mut [u8]) {
+        peek(|memory| memory.read(at.get(), bytes));
+    }
+
+    unsafe fn write(&self, at: ExecAddr, bytes: &[u8]) {
+        peek(|memory| memory.write(at.get(), bytes, Content::VmCode));
+    }
+
+    unsafe fn install(&self, at: ExecAddr, bytes: &[u8], entry: ExecAddr, routine: &Routine<'_>) {
+        if let Routine::Stub { tables, .. } = routine {
+            order_table(tables, sync::atomic::Ordering::Release);
+        }
+        peek(|memory| {
+            let program = Program::new(*routine, memory).into();
+            memory.write(at.get(), bytes, Content::Routine { entry: entry.get(), program });
+            if let Routine::Thunk { .. } = routine {
+                let word = bytes[..THUNK_ORIGIN].last_chunk().expect("a thunk has a word");
+                memory.store_patch(at.get() + THUNK_ORIGIN as u64 - 4, u32::from_le_bytes(*word));
+            }
+        });
+    }
+
+    unsafe fn fill(&self, Range { start, end }: Range<ExecAddr>, byte: u8) {
+        let bytes = vec![byte; (end - start) as usize];
+        peek(|memory| memory.write(start.get(), &bytes, Content::Trap));
+    }
+
+    unsafe fn store_patch(&self, at: ExecAddr, word: u32) {
+        peek(|memory| memory.store_patch(at.get(), word));
+    }
+
+    fn flush(&self, range: Range<ExecAddr>) {
+        step(|memory| memory.flush(range.start.get()..range.end.get()));
+    }
+
+    /// The model has no pages to give back.
+    unsafe fn discard(&self, _: Range<ExecAddr>) -> bool {
+        false
+    }
+}
+
+/// Plain memory, since the model has no pages to give back.
+pub struct Data(Box<[AtomicU8]>);
+
+impl DataMapping for Data {
+    fn zeroed(len: usize) -> Result<Data, Error> {
+        // SAFETY: zero bits are a valid `AtomicU8`.
+        Ok(Data(unsafe { Box::new_zeroed_slice(len).assume_init() }))
+    }
+
+    fn bytes(&self) -> &[AtomicU8] {
+        &self.0
+    }
+
+    unsafe fn release(&self, _: Range<usize>) {}
+}

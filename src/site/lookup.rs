@@ -1,0 +1,213 @@
+//! A site's ways in for an interpreter, which give the action as data.
+
+use super::Site;
+use crate::answer::Answer;
+use crate::cache::CaseSet;
+use crate::family::Family;
+use crate::host_memory::HostMemory;
+use crate::miss::{Call, Miss, Question};
+use crate::stubs::action::Action;
+use crate::stubs::eval::{self, Keyed};
+use crate::stubs::key::Keys;
+use crate::stubs::plan::CachedCase;
+use crate::table::TableCell;
+
+/// The two ways join as pointers. As values, a hit would be copied through the miss's place on the stack.
+#[inline(always)]
+pub fn hit_or(hit: Option<&CachedCase>, miss: impl FnOnce() -> Action) -> Action {
+    let missed;
+    *match hit {
+        Some(case) => &case.action,
+        None => {
+            missed = miss();
+            &missed
+        }
+    }
+}
+
+impl Family {
+    /// Prepares the answer to a lookup that was given one word. If the family's guards have two, the
+    /// resolver was asked about a made-up zero for the second, so its answer must not be cached.
+    #[inline]
+    pub(crate) fn answer_to_one_word(&self, mut answer: Answer) -> Answer {
+        answer.cache &= !self.has_second_key();
+        answer
+    }
+}
+
+impl Site {
+    /// The action for `key` if the site has it cached, and is not counting. It is always
+    /// inlined, and makes no call and no store. Otherwise use
+    /// [`lookup`](Self::lookup), which starts with this. It is [`peek2`](Self::peek2) with a second
+    /// word of zero.
+    #[inline(always)]
+    pub fn peek(&self, key: u64) -> Option<Action> {
+        self.peek2(key, 0)
+    }
+
+    /// As [`peek`](Self::peek), for a guard of two words.
+    #[inline(always)]
+    pub fn peek2(&self, key: u64, second_key: u64) -> Option<Action> {
+        self.cached(key, second_key).map(|case| case.action)
+    }
+
+    /// The action for a receiver with `key`, as data. A hit takes no lock. A miss asks the
+    /// resolver, and links the site as a call would.
+    ///
+    /// A family with [two words](Family::has_second_key) needs [`lookup2`](Self::lookup2). There
+    /// this gives the action for a second word of zero, and never caches it.
+    #[inline(always)]
+    pub fn lookup(&self, key: u64) -> Action {
+        self.lookup_or(key, 0, self.given_one_word(self.own_resolver()))
+    }
+
+    /// As [`lookup`](Self::lookup), for a guard of two words.
+    #[inline(always)]
+    pub fn lookup2(&self, key: u64, second_key: u64) -> Action {
+        self.lookup_or(key, second_key, self.own_resolver())
+    }
+
+    /// As [`lookup`](Self::lookup), with `resolver` standing in for the family's own. It can
+    /// borrow the interpreter's state.
+    #[inline(always)]
+    pub fn lookup_with<A: Into<Answer>>(
+        &self,
+        key: u64,
+        resolver: impl FnOnce(&mut Miss<'_>) -> A,
+    ) -> Action {
+        self.lookup_or(key, 0, self.given_one_word(self.stand_in(resolver)))
+    }
+
+    /// As [`lookup_with`](Self::lookup_with), for a guard of two words.
+    #[inline(always)]
+    pub fn lookup2_with<A: Into<Answer>>(
+        &self,
+        key: u64,
+        second_key: u64,
+        resolver: impl FnOnce(&mut Miss<'_>) -> A,
+    ) -> Action {
+        self.lookup_or(key, second_key, self.stand_in(resolver))
+    }
+
+    /// Does what the site's stub would do for `receiver`, up to the action: it computes the key,
+    /// and reads the VM's vtables and itables, which [`lookup`](Self::lookup) never does.
+    ///
+    /// A family with [two words](Family::has_second_key) needs [`dispatch2`](Self::dispatch2). There
+    /// this gives the action for a second word of zero, and never caches it.
+    ///
+    /// # Safety
+    /// `receiver` is as the family's [`Key`](crate::Key) and [`Tables`](crate::Tables) describe.
+    #[inline]
+    pub unsafe fn dispatch(&self, receiver: u64) -> Action {
+        // SAFETY: the caller vouches for the loads of the key and of the tables.
+        unsafe { self.evaluate(self.key_of(receiver), self.given_one_word(self.own_resolver())) }
+    }
+
+    /// As [`dispatch`](Self::dispatch), for a guard of two words. `other` is the argument that the
+    /// second comes from.
+    ///
+    /// # Safety
+    /// As for `dispatch`, and `other` is as the family's second key describes.
+    #[inline]
+    pub unsafe fn dispatch2(&self, receiver: u64, other: u64) -> Action {
+        // SAFETY: the caller vouches for the loads of both keys and of the tables.
+        unsafe {
+            let mut keyed = self.key_of(receiver);
+            keyed.key.second = self.family().second_key_of(other);
+            self.evaluate(keyed, self.own_resolver())
+        }
+    }
+
+    /// # Safety
+    /// `receiver` is as the family's key describes.
+    #[inline(always)]
+    unsafe fn key_of(&self, receiver: u64) -> Keyed {
+        // SAFETY: only the key's loads are made, which the caller vouches for.
+        eval::key(&self.family().core().layout().key, receiver, &unsafe { HostMemory::new() })
+    }
+
+    #[inline(always)]
+    fn own_resolver(&self) -> impl FnOnce(&mut Question, Call<'_>) -> Answer {
+        |question, call| self.family().core().resolver()(self.family().core(), question, call)
+    }
+
+    #[inline(always)]
+    fn stand_in<A: Into<Answer>>(
+        &self,
+        resolver: impl FnOnce(&mut Miss<'_>) -> A,
+    ) -> impl FnOnce(&mut Question, Call<'_>) -> Answer {
+        |question, call| resolver(&mut Miss::new(self.family().core(), question, call)).into()
+    }
+
+    #[inline(always)]
+    fn given_one_word(
+        &self,
+        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
+    ) -> impl FnOnce(&mut Question, Call<'_>) -> Answer {
+        |question, call| self.family().answer_to_one_word(resolver(question, call))
+    }
+
+    /// Read it at once: it may be freed as soon as the peek or lookup is over.
+    #[inline(always)]
+    fn cached(&self, key: u64, second_key: u64) -> Option<&CachedCase> {
+        // SAFETY: `reclaim` may not free the view or its table during a peek or a lookup.
+        unsafe { self.cell().view().peek(Keys { first: key, second: second_key }) }
+    }
+
+    #[inline(always)]
+    fn lookup_or(
+        &self,
+        key: u64,
+        second_key: u64,
+        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
+    ) -> Action {
+        hit_or(self.cached(key, second_key), || self.look_further(key, second_key, resolver))
+    }
+
+    /// Out of line, to keep an interpreter's loop small.
+    #[cold]
+    #[inline(never)]
+    fn look_further(
+        &self,
+        key: u64,
+        second_key: u64,
+        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
+    ) -> Action {
+        let family = self.family();
+        let key = family.core().keys(key, second_key);
+        // SAFETY: `reclaim` may not free the view during a lookup.
+        let has_searched = key.second == second_key && !unsafe { self.cell().view().declines() };
+        if has_searched {
+            let (core, engine) = (family.core(), family.engine_core());
+            return core.lookup_missed(engine, self.cell(), key, resolver);
+        }
+        // SAFETY: a key with no class leads to no load from the VM's memory.
+        unsafe { self.evaluate(Keyed { key, has_class: false }, resolver) }
+    }
+
+    /// # Safety
+    /// If `receiver` has a class, its tables are as the family describes.
+    #[inline(always)]
+    unsafe fn evaluate(
+        &self,
+        receiver: Keyed,
+        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
+    ) -> Action {
+        let family = self.family();
+        // SAFETY: this is a lookup, during which `reclaim` may not free the cases, their table or
+        // their counters; they are not used once the resolver has been called.
+        let hit = unsafe {
+            let (set, memory) = (CaseSet::borrow(self.cell().view()), HostMemory::new());
+            let cases = set.cases();
+            if let Some(action) = eval::guarded(cases.plan().guards, receiver.key, &memory) {
+                return action;
+            }
+            let probe =
+                |key| (*(cases.table()? as *const TableCell)).find(key).map(|case| case.action);
+            eval::unguarded(family.core().layout(), cases.plan(), probe, receiver, &memory)
+        };
+        hit.unwrap_or_else(|| {
+            family.core().lookup_missed(family.engine_core(), self.cell(), receiver.key, resolver)
+        })
+    }
+}

@@ -1,0 +1,10 @@
+//! Collections that know nothing of inline caches.
+
+pub mod interner;
+pub mod shrink;
+pub mod slab;
+
+/// Has the compiler lay out the path that calls it to one side.
+#[cold]
+#[inline]
+pub fn seldom() {}
