@@ -106,6 +106,29 @@ fn new_garbage_in_a_shard_against_a_reclaim() {
     });
 }
 
+/// The same for a stub, which belongs to the family. Its site lives on, so the shard has no garbage
+/// of its own.
+#[test]
+fn a_newly_idle_stub_against_a_reclaim() {
+    model::check(|| {
+        let vm = Vm::new(Way::Call, &[0]);
+        let site = vm.family.site(SELECTOR);
+        site.lookup(1);
+        let door = Door::new(&site, Way::Call);
+        let stubs_before = vm.engine.stats().stubs;
+        let epoch = vm.engine.epoch().unwrap();
+        let dropper = model::spawn(move || drop(door));
+        // SAFETY: no call runs meanwhile.
+        unsafe { vm.engine.reclaim(epoch) }.unwrap();
+        dropper.join().unwrap();
+
+        vm.reclaim(|| ());
+        let stats = vm.engine.stats();
+        assert_eq!(stats.stubs, stubs_before - 1);
+        assert_eq!(stats.garbage_bytes, 0, "lost garbage");
+    });
+}
+
 /// The same for the hashed tables.
 #[test]
 fn new_garbage_in_a_table_against_a_reclaim() {
