@@ -5,8 +5,7 @@ use std::time::Instant;
 use memoffset::offset_of;
 use picache::{Action, Code, Engine, Error, Key, SiteOptions, Tables};
 
-use crate::asm;
-use crate::compiler::Caller;
+use crate::compiler::{self, Caller};
 use crate::page::{Page, addresses, nanoseconds_each};
 use crate::property::{self, POINT, Points};
 
@@ -30,7 +29,7 @@ pub fn show(engine: &Engine, page: &mut Page) -> Result<(), Error> {
 }
 
 fn show_methods(engine: &Engine, page: &mut Page) -> Result<(), Error> {
-    let compile_method = |class| asm::install(engine, &asm::returning(class as u32));
+    let compile_method = |class| compiler::compile_method(engine, class as u16);
     let code = (0..CLASSES).map(compile_method).collect::<Result<Vec<_>, _>>()?;
     let mut classes = vec![Class::default(); CLASSES];
     for (class, method) in classes.iter_mut().zip(&code) {

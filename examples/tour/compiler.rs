@@ -1,6 +1,7 @@
-//! The tour's JIT: one loop that sends a message to each receiver and adds up the results.
+//! The tour's JIT. It compiles methods that return a number, and one loop that sends a message to
+//! each receiver and adds up the results.
 
-use picache::{Attachment, Code, Error, InlineSlot, Sequence, Site};
+use picache::{Attachment, Code, Engine, Error, InlineSlot, Sequence, Site};
 
 type Sum = extern "C" fn(first: *const u64, end: *const u64) -> u64;
 
@@ -78,6 +79,28 @@ mod isa {
     pub fn epilogue() -> Vec<u8> {
         bytes(&[0xaa15_03e0, 0xa941_7bf5, 0xa8c2_53f3, 0xd65f_03c0])
     }
+}
+
+/// `mov eax, value; ret`
+#[cfg(target_arch = "x86_64")]
+fn return_number(value: u16) -> Vec<u8> {
+    let [low, high] = value.to_le_bytes();
+    vec![0xb8, low, high, 0, 0, 0xc3]
+}
+
+/// `mov w0, value; ret`
+#[cfg(target_arch = "aarch64")]
+fn return_number(value: u16) -> Vec<u8> {
+    [0x5280_0000 | u32::from(value) << 5, 0xd65f_03c0].map(u32::to_le_bytes).concat()
+}
+
+/// Compiles a method that returns `value`, in a block of its own.
+pub fn compile_method(engine: &Engine, value: u16) -> Result<Code, Error> {
+    let bytes = [Code::landing_pad(), &return_number(value)].concat();
+    let mut code = engine.allocate(bytes.len())?;
+    code.write(0, &bytes)?;
+    code.publish()?;
+    Ok(code)
 }
 
 /// The compiled loop, attached to a site.

@@ -4,14 +4,14 @@
 //! cargo run --release --example tour              two screens
 //! cargo run --release --example tour -- --full    every site's cases and code, and lookups too
 //! ```
+//!
+//! To build it as a program of your own, copy this folder to `src` in a new crate. It depends on
+//! `memoffset`, and on `picache` with the feature `disassembly`.
 
-#[cfg(machine_code)]
-#[allow(dead_code, reason = "shared with the tests")]
-#[path = "../../tests/support/asm.rs"]
-mod asm;
-#[cfg(machine_code)]
+// The tour's JIT has instructions for these two ISAs.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod calls;
-#[cfg(machine_code)]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod compiler;
 mod lookups;
 mod page;
@@ -29,7 +29,7 @@ fn tour(engine: &Engine, is_full: bool) -> Result<String, Error> {
     let patching = engine.patching();
     match &patching {
         Ok(()) => {
-            #[cfg(machine_code)]
+            #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
             calls::show(engine, &mut page)?;
         }
         Err(why) => page.say(format!("There is no machine code to show: {why}.\n")),
@@ -74,14 +74,23 @@ mod tests {
     use super::*;
 
     const TWO_SCREENS: usize = 70;
+    /// Whether picache patches code on this target.
+    const HAS_MACHINE_CODE: bool = cfg!(all(
+        target_pointer_width = "64",
+        target_endian = "little",
+        any(
+            all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")),
+            all(windows, target_arch = "x86_64")
+        )
+    ));
 
     #[test]
     fn it_fits_two_screens_and_the_flag_shows_more() {
         let [short, full] = [false, true].map(|full| tour(&Engine::new().unwrap(), full).unwrap());
         assert!(short.lines().count() <= TWO_SCREENS, "{short}");
         assert!(short.contains("point.x") && !short.contains("misses,"), "{short}");
-        assert_eq!(short.contains("inline slot, armed"), cfg!(machine_code), "{short}");
-        assert_eq!(short.contains("cmp"), cfg!(machine_code), "{short}");
+        assert_eq!(short.contains("inline slot, armed"), HAS_MACHINE_CODE, "{short}");
+        assert_eq!(short.contains("cmp"), HAS_MACHINE_CODE, "{short}");
         assert!(!full.contains("(bad)"), "{full}");
         assert!(full.contains("misses,") && full.contains("ns per lookup"), "{full}");
     }
