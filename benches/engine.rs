@@ -4,7 +4,8 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use criterion::{BatchSize, Criterion, criterion_group, criterion_main};
-use picache::{Action, Engine, Family, Key, Scope, Site};
+use picache::{Action, Engine, Family, Scope, Site};
+use picache_testkit::numbers;
 
 const SELECTOR: u64 = 7;
 const SITES: u64 = 100;
@@ -12,8 +13,7 @@ const SITES: u64 = 100;
 /// The answer for each key is that key.
 fn family() -> Family {
     let engine = Engine::new().expect("an engine");
-    let family = engine.family(Key::arg(0), |miss| Action::constant(miss.key()));
-    family.relink_limit(0).build().expect("a family")
+    numbers::adding(&engine, 0).relink_limit(0).build().expect("a family")
 }
 
 fn sites(family: &Family) -> Vec<Site> {
@@ -35,7 +35,9 @@ fn hit(criterion: &mut Criterion) {
     let family = family();
     for (state, keys) in [("monomorphic", 1), ("polymorphic", 4), ("hashed", 16)] {
         let site = family.site(SELECTOR);
-        (1..=keys).for_each(|key| look_up(&site, key));
+        for key in 1..=keys {
+            look_up(&site, key);
+        }
         assert_eq!(site.profile().state.to_string(), state);
         criterion.bench_function(&format!("lookup hit, {state}"), |bencher| {
             bencher.iter(|| look_up(&site, keys));
@@ -55,7 +57,9 @@ fn invalidate(criterion: &mut Criterion) {
     let family = family();
     let sites = sites(&family);
     let once = |_| {
-        sites.iter().for_each(|site| look_up(site, 1));
+        for site in &sites {
+            look_up(site, 1);
+        }
         let start = Instant::now();
         let report = family.invalidate(Scope::pair(SELECTOR, 1)).expect("a barrier");
         let elapsed = start.elapsed();

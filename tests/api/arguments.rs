@@ -3,14 +3,12 @@
 use std::ffi::{c_char, c_int};
 use std::sync::Mutex;
 
-use picache::{
-    Action, Code, CodePtr, Convention, Engine, Key, Register, Sequence, SiteOptions, SiteState,
-};
+use picache::{Action, CodePtr, Convention, Engine, Key, Register, SiteOptions, SiteState};
+use picache_testkit::asm::{self, Assembler, Forwarder};
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::World;
 
 use crate::in_every_state;
-use crate::support::asm::{self, Forwarder};
-use crate::support::port::{Port, Way};
-use crate::support::world::World;
 
 #[cfg(target_arch = "x86_64")]
 mod isa {
@@ -115,13 +113,13 @@ mod isa {
 
 /// A caller that passes on stack arguments as well.
 fn stack_forwarder() -> Forwarder {
-    let head = [Code::landing_pad(), asm::ENTER, &isa::copy_stack()].concat();
-    let call = Sequence::call(head.len());
-    let tail = [&isa::drop_stack()[..], asm::LEAVE, asm::RETURN].concat();
-    Forwarder {
-        branch: head.len() + call.branch_offset(),
-        bytes: [&head, call.bytes(), &tail].concat(),
-    }
+    let mut asm = Assembler::function();
+    asm.enter();
+    asm.bytes(&isa::copy_stack());
+    let branch = asm.patchable_call();
+    asm.bytes(&isa::drop_stack());
+    asm.leave();
+    Forwarder { bytes: asm.finish(), branch }
 }
 
 /// Calls `check` with a function that leads to `callee` through a site, and a value for argument

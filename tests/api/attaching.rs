@@ -3,12 +3,12 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use picache::{Action, Engine, Scope, SiteState};
+use picache_testkit::asm::{self, Forwarder, RANGE};
+use picache_testkit::foreign::ForeignCode;
+use picache_testkit::port::{Method, Port, Way};
+use picache_testkit::world::{SELECTOR, World};
 
 use crate::in_every_state;
-use crate::support::asm::{self, Forwarder, RANGE};
-use crate::support::foreign::ForeignCode;
-use crate::support::port::{Method, Port, Way};
-use crate::support::world::{SELECTOR, World};
 
 const PAGE: usize = 1 << 16;
 

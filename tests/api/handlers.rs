@@ -8,8 +8,7 @@ use picache::{
     Action, ActionKind, CodePtr, Convention, Ending, Engine, Error, Family, Handler, Key, Operand,
     Operands, Program, Register, Role, Scope, SiteOptions, Value,
 };
-
-use crate::support::port::{Port, Way};
+use picache_testkit::port::{Port, Way};
 
 const TAG: u64 = 0xfffb << 48;
 const CLASSES: usize = 12;
@@ -220,7 +219,7 @@ fn an_operand_that_is_code_is_found_as_a_target() {
 
 #[test]
 fn an_interpreter_gives_the_registers_that_a_handler_reads() {
-    let family = numbered(&Engine::builder().lookup_only().build().unwrap(), 0, 0);
+    let family = numbered(&Engine::for_lookups().unwrap(), 0, 0);
     let thread = Register::new(if cfg!(target_arch = "x86_64") { 15 } else { 28 });
     let program = Program::new()
         .store64(Value::arg(0), 0, 5)

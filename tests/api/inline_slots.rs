@@ -7,9 +7,9 @@ use picache::{
     Action, Engine, Error, Family, Key, Operand, Program, Scope, Sequence, Site, SiteOptions,
     SiteState, Value,
 };
-
-use crate::support::asm;
-use crate::support::gates::{Call, Inlined, Memory, SETTINGS, Setting, SlotCode};
+use picache_testkit::asm::{self, Call, SlotCode};
+use picache_testkit::block::Memory;
+use picache_testkit::gates::{Inlined, SETTINGS, Setting};
 
 /// What the fallback answers, in the tests that tell it from the slot.
 const FELL_BACK: u64 = 0xfa11;

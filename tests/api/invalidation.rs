@@ -3,11 +3,11 @@
 use std::sync::{Arc, Barrier};
 
 use picache::{Action, Case, Cause, Engine, Key, Report, Scope, Site, SiteOptions, SiteState};
-
 #[cfg(machine_code)]
-use crate::support::asm;
-use crate::support::port::{Port, Way};
-use crate::support::world::{self, CLASSES, SELECTOR, World};
+use picache_testkit::asm;
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{self, CLASSES, SELECTOR, World};
+
 use crate::{MEGAMORPHIC, in_every_state};
 
 const TOKEN: u64 = 0x70;

@@ -3,10 +3,9 @@
 use std::collections::BTreeSet;
 
 use picache::{Action, Code, Engine, Key, Scope, SiteState};
-
-use crate::support::asm;
-use crate::support::port::{Port, Way};
-use crate::support::world::World;
+use picache_testkit::asm;
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::World;
 
 fn reclaim(engine: &Engine) {
     // SAFETY: no call is under way.

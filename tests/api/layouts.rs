@@ -1,8 +1,7 @@
 //! The object layouts of real runtimes.
 
 use picache::{Action, Convention, Engine, Key, Register, SiteOptions};
-
-use crate::support::port::{Port, Way};
+use picache_testkit::port::{Port, Way};
 
 /// Checks that each receiver, passed as `argument`, gets its key by every way and in every state.
 fn check(argument: usize, key: Key, receivers: &[(u64, u64)]) {

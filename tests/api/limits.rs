@@ -1,8 +1,7 @@
 //! What is bounded in a VM that runs for long.
 
 use picache::{Action, Engine, Error, Key, Scope, SiteOptions};
-
-use crate::support::port::{Port, Way};
+use picache_testkit::port::{Port, Way};
 
 #[test]
 fn full_hashed_tables_cache_no_more_until_there_is_room() {

@@ -2,9 +2,6 @@
 #![cfg(not(picache_loom))]
 #![cfg_attr(not(machine_code), allow(unused_imports, reason = "the gated tests need them"))]
 
-#[path = "../support/mod.rs"]
-mod support;
-
 #[cfg(machine_code)]
 mod arguments;
 #[cfg(machine_code)]
@@ -35,8 +32,8 @@ mod two_words;
 mod watches;
 
 use picache::SiteState;
-use support::port::{Port, Way};
-use support::world::{STATES, World};
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{STATES, World};
 
 const MEGAMORPHIC: [SiteState; 3] = [SiteState::Vtable, SiteState::Itable, SiteState::Hashed];
 

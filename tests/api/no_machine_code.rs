@@ -1,8 +1,7 @@
 //! A target with no machine code: whatever needs some is refused, and says why.
 
 use picache::{CodeWriter, Engine, Error};
-
-use crate::support::world::{SELECTOR, World};
+use picache_testkit::world::{SELECTOR, World};
 
 #[test]
 fn every_way_to_machine_code_is_refused() {
@@ -27,7 +26,7 @@ fn an_isa_with_no_backend_is_given_no_other_isas_instructions() {
 
     let family = World::new().family;
     let tail = Sequence::tail_call_for(&family, 0);
-    for sequence in [Sequence::call(3), Sequence::tail_call(0), tail, Sequence::gate(1)] {
+    for sequence in [Sequence::call(3), tail, Sequence::gate(1)] {
         assert_eq!((sequence.bytes(), sequence.branch_offset()), (&[][..], 0));
     }
     assert_eq!(Code::landing_pad(), []);

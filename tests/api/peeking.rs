@@ -3,9 +3,9 @@
 use std::mem::ManuallyDrop;
 
 use picache::{Action, Engine, Error, Family, Key, Scope, Site, SiteOptions, SiteState};
+use picache_testkit::port::Way;
 
 use crate::in_every_state;
-use crate::support::port::Way;
 
 fn family() -> Family {
     let answer =

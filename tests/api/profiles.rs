@@ -3,10 +3,10 @@
 use std::sync::{Arc, Mutex, OnceLock};
 
 use picache::{Action, Cause, Engine, Profile, Reason, Scope, Site, SiteState};
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{SELECTOR, STATES, World};
 
 use crate::in_every_state;
-use crate::support::port::{Port, Way};
-use crate::support::world::{SELECTOR, STATES, World};
 
 /// Calls by class, in the order of the guards, and the rest.
 fn counts(world: &World, site: &Site) -> (Vec<(usize, u64)>, u64) {

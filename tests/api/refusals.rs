@@ -3,11 +3,10 @@
 use picache::{
     Action, Convention, Engine, Error, FamilyBuilder, Key, Register, Scope, SiteOptions, Tables,
 };
-
 #[cfg(machine_code)]
-use crate::support::asm::{self, Forwarder};
-use crate::support::port::{Port, Way};
-use crate::support::world::{SELECTOR, World};
+use picache_testkit::asm::{self, Forwarder};
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{SELECTOR, World};
 
 #[track_caller]
 fn assert_names<T>(outcome: Result<T, Error>, cause: &str) {
@@ -196,7 +195,7 @@ fn a_budget_below_one_page_or_used_up() {
 #[test]
 #[cfg(machine_code)]
 fn a_lookup_only_engine_has_no_machine_code() {
-    let world = World::on(Engine::builder().lookup_only().build().unwrap());
+    let world = World::on(Engine::for_lookups().unwrap());
     let site = world.family.site(SELECTOR);
     assert_eq!(world.engine.patching(), Err(Error::LookupOnly));
     for way in Way::MACHINE {

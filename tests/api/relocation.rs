@@ -9,14 +9,16 @@ use picache::{
     Action, Cause, Engine, Family, Key, Operand, Profile, Program, Reason, Report, Role, Scope,
     Site, SiteOptions, SiteState, Value, WordRole,
 };
+#[cfg(machine_code)]
+use picache_testkit::asm;
+#[cfg(machine_code)]
+use picache_testkit::block::Memory;
+#[cfg(machine_code)]
+use picache_testkit::gates::{Gated, Inlined, SETTINGS};
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{INTERFACE, World};
 
 use crate::in_every_state;
-#[cfg(machine_code)]
-use crate::support::asm;
-#[cfg(machine_code)]
-use crate::support::gates::{Gated, Inlined, Memory, SETTINGS};
-use crate::support::port::{Port, Way};
-use crate::support::world::{INTERFACE, World};
 
 const SELECTOR: u64 = 0x5e1;
 const USER_WORD: u64 = 0x05e4;

@@ -5,9 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
 use picache::{Action, CodePtr, Engine, Family, Key, Scope, Site, SiteOptions};
-
-use crate::support::asm;
-use crate::support::port::{Port, Way};
+use picache_testkit::asm;
+use picache_testkit::port::{Port, Way};
 
 /// The first few are selectors, and the rest are classes. Any may be a constant.
 const OBJECTS: usize = 400;

@@ -1,10 +1,9 @@
 //! The stub that the engine picks for a site's cases, and what stays the same whichever it is.
 
 use picache::{Action, Engine, Family, Key, Scope, Sequence, SiteOptions, SiteState};
-
-use crate::support::asm::{self, Forwarder};
-use crate::support::port::{Port, Way};
-use crate::support::world::{CLASSES, SELECTOR, World};
+use picache_testkit::asm::{self, Forwarder};
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{CLASSES, SELECTOR, World};
 
 extern "C-unwind" fn inherited(_: u64, _: u64) -> u64 {
     500

@@ -1,10 +1,9 @@
 //! Dispatch that real runtimes got slow or large, and what picache promises instead.
 
-use picache::{Action, Engine, Key, Scope, Sequence, SiteOptions, SiteState};
-
-use crate::support::asm;
-use crate::support::port::{Port, Way};
-use crate::support::world::{SELECTOR, World};
+use picache::{Action, Engine, Key, Scope, SiteOptions, SiteState};
+use picache_testkit::asm;
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{SELECTOR, World};
 
 #[test]
 fn receivers_that_swap_for_ever_miss_twice() {
@@ -71,18 +70,16 @@ fn creating_sites_generates_no_code() {
 fn sites_with_the_same_cases_share_one_stub() {
     const SITES: usize = 10_000;
     let world = World::new();
-    let mut bytes = [picache::Code::landing_pad(), asm::ENTER].concat();
+    let mut function = asm::Assembler::function();
+    function.enter();
     // Each call gets the receiver that the one before returned.
-    let branches: Vec<_> = (0..SITES)
-        .map(|_| {
-            let call = Sequence::call(bytes.len());
-            let branch = bytes.len() + call.branch_offset();
-            bytes.extend([call.bytes(), asm::RESULT_TO_ARGUMENT].concat());
-            branch
-        })
-        .collect();
-    bytes.extend([asm::LEAVE, asm::RETURN].concat());
-    let code = asm::install(&world.engine, &bytes).unwrap();
+    let mut branches = Vec::new();
+    for _ in 0..SITES {
+        branches.push(function.patchable_call());
+        function.result_to_argument();
+    }
+    function.leave();
+    let code = asm::install(&world.engine, &function.finish()).unwrap();
     // Neither the selector nor the order in which a site meets its classes matters.
     let sites: Vec<_> = (0..SITES as u64).map(|n| world.family.site(n % 7)).collect();
     let attach = |(site, &branch): (&picache::Site, _)| site.attach(&code, branch).unwrap();

@@ -1,11 +1,11 @@
 //! A site's way from unlinked to megamorphic.
 
 use picache::{Action, ActionKind, Convention, Engine, Key, Scope, SiteOptions, SiteState, Tables};
-
 #[cfg(machine_code)]
-use crate::support::asm;
-use crate::support::port::{Port, Way};
-use crate::support::world::{CLASSES, INTERFACE, SELECTOR, World};
+use picache_testkit::asm;
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{CLASSES, INTERFACE, SELECTOR, World};
+
 use crate::{MEGAMORPHIC, in_every_state};
 
 #[test]
@@ -235,7 +235,7 @@ fn the_resolver_may_call_through_the_site_that_missed() {
             let class = receivers.iter().position(|&(key, _)| key == miss.key()).unwrap();
             if let Some(&(_, next)) = receivers.get(class + 1) {
                 // SAFETY: the port and the objects outlive every call.
-                let result = unsafe { function.cast::<crate::support::port::Method>()(next, 0) };
+                let result = unsafe { function.cast::<picache_testkit::port::Method>()(next, 0) };
                 assert_eq!(result, class as u64 + 1);
             }
             action

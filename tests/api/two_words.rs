@@ -3,8 +3,7 @@
 use picache::{
     Action, Engine, Error, Family, FamilyBuilder, Key, Scope, Site, SiteOptions, SiteState,
 };
-
-use crate::support::port::{Port, Way};
+use picache_testkit::port::{Port, Way};
 
 const SELECTOR: u64 = 1000;
 const INTEGER: u64 = 7;

@@ -3,11 +3,12 @@
 use picache::{
     Action, Case, CodePtr, Engine, Error, Family, Key, Report, Scope, Site, SiteOptions,
 };
-
 #[cfg(machine_code)]
-use crate::support::asm;
+use picache_testkit::asm;
 #[cfg(machine_code)]
-use crate::support::gates::{Gated, MEMORIES, Memory};
+use picache_testkit::block::{MEMORIES, Memory};
+#[cfg(machine_code)]
+use picache_testkit::gates::Gated;
 
 const SELECTOR: u64 = 7;
 const KEY: u64 = 1;
@@ -185,7 +186,8 @@ fn a_watchpoint_keeps_its_watch_and_closes_when_it_is_dropped() {
 #[test]
 #[cfg(machine_code)]
 fn a_target_out_of_reach_is_refused() {
-    let (engine, (bytes, gate, _)) = (Engine::new().unwrap(), Gated::layout());
+    let engine = Engine::new().unwrap();
+    let asm::GateCode { bytes, gate, .. } = asm::GateCode::probe(0);
     let code = asm::install(&engine, &bytes).unwrap();
     let far = code.start().as_ptr().wrapping_add(2 * asm::RANGE);
     assert!(matches!(engine.watch(WORD).attach(&code, gate, far), Err(Error::InvalidGate { .. })));

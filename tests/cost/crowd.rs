@@ -4,10 +4,10 @@ use std::mem::forget;
 
 use picache::{
     Action, Answer, Attachment, Code, Engine, Family, FamilyBuilder, InlineSlot, Key, Miss,
-    Operand, Program, Scope, Sequence, Site, SiteOptions, Value,
+    Operand, Program, Scope, Site, SiteOptions, Value,
 };
-
-use crate::support::gates::{Call, SlotCode};
+use picache_testkit::asm::{Call, GateCode, SlotCode};
+use picache_testkit::grid;
 
 /// The key that most bystanders have cached.
 pub const COMMON_KEY: u64 = 7;
@@ -60,9 +60,7 @@ pub struct Function {
 impl Function {
     pub fn new(engine: &Engine) -> Function {
         let layout = SlotCode::new(64, Call::Next);
-        let mut code = engine.allocate(layout.bytes.len()).unwrap();
-        code.write(0, &layout.bytes).unwrap();
-        Function { code, layout }
+        Function { code: unpublished(engine, &layout.bytes), layout }
     }
 
     pub fn attach_call(&self, site: &Site) -> Attachment {
@@ -78,13 +76,19 @@ impl Function {
     }
 }
 
-/// A block of code with a gate, and the gate's offset. Its target is the end of the gate.
+/// A block of code with a gate, the gate's offset, and its target.
 pub fn gate(engine: &Engine) -> (Code, usize, *const u8) {
-    let gate = Sequence::gate(0);
-    let mut code = engine.allocate(gate.bytes().len() + 4).unwrap();
-    code.write(0, gate.bytes()).unwrap();
-    let target = code.start().as_ptr().wrapping_add(gate.bytes().len());
-    (code, gate.branch_offset(), target)
+    let layout = GateCode::probe(0);
+    let code = unpublished(engine, &layout.bytes);
+    let target = code.start().as_ptr().wrapping_add(layout.target);
+    (code, layout.gate, target)
+}
+
+/// A block that holds `bytes`. Nothing runs a bystander, so it is spared the barrier of publishing.
+fn unpublished(engine: &Engine, bytes: &[u8]) -> Code {
+    let mut code = engine.allocate(bytes.len()).unwrap();
+    code.write(0, bytes).unwrap();
+    code
 }
 
 impl Crowd {
@@ -142,8 +146,7 @@ impl Crowd {
     }
 
     pub fn reclaim(&self) {
-        // SAFETY: there is one thread, and it is in no call.
-        unsafe { self.engine.reclaim(self.engine.epoch().unwrap()) }.unwrap();
+        grid::reclaim(&self.engine);
     }
 }
 

@@ -1,9 +1,6 @@
 //! The cost of an operation follows the records that it changes, and not how many others there are.
 #![cfg(all(machine_code, target_os = "linux", not(picache_loom)))]
 
-#[path = "../support/mod.rs"]
-mod support;
-
 mod crowd;
 mod operations;
 mod pages;

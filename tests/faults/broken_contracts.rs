@@ -1,13 +1,13 @@
 //! Broken promises that the engine can notice stop the process, rather than run a wrong method.
 
 use picache::CodeWriter;
+use picache_testkit::asm::{self, Forwarder};
+use picache_testkit::foreign::ForeignCode;
+use picache_testkit::grid::reclaim;
+use picache_testkit::port::Method;
+use picache_testkit::world::{SELECTOR, World};
 
-use crate::grid::reclaim;
 use crate::process::{Child, isolated};
-use crate::support::asm::{self, Forwarder};
-use crate::support::foreign::ForeignCode;
-use crate::support::port::Method;
-use crate::support::world::{SELECTOR, World};
 
 #[test]
 fn a_writer_that_skips_its_store_or_panics() {

@@ -1,13 +1,13 @@
 //! Memory under endless churn: it levels off if the VM reclaims, and is bounded if it never does.
 
 use picache::{Action, Engine, Error, Family, Key, Scope, SiteOptions};
+use picache_testkit::asm::{self, Forwarder};
+use picache_testkit::grid::{Grid, reclaim};
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::World;
 
-use crate::grid::{Grid, reclaim};
 use crate::heap::heap_bytes;
 use crate::process::{isolated, mappings};
-use crate::support::asm::{self, Forwarder};
-use crate::support::port::{Port, Way};
-use crate::support::world::World;
 
 /// Every key is a class of its own, whose method returns the key plus the selector.
 fn endless_classes(engine: &Engine) -> Family {

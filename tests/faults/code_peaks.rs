@@ -1,13 +1,13 @@
 //! After a peak, code memory follows what is live, wherever that lies among the dead.
 
 use picache::{Code, Engine, Error, SiteState};
+use picache_testkit::asm;
+use picache_testkit::grid::reclaim;
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{STATES, World};
 
-use crate::grid::reclaim;
 use crate::interpose;
 use crate::process::{Child, emulator, isolated, mappings};
-use crate::support::asm;
-use crate::support::port::{Port, Way};
-use crate::support::world::{STATES, World};
 
 const MIB: usize = 1 << 20;
 const TRAP: u8 = if cfg!(target_arch = "x86_64") { 0xcc } else { 0 };

@@ -1,11 +1,11 @@
 //! Calls with little or no free address space within branch range.
 
 use picache::{Action, CodeWriter, Error};
+use picache_testkit::asm::{self, RANGE};
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{SELECTOR, World};
 
 use crate::process::isolated;
-use crate::support::asm::{self, RANGE};
-use crate::support::port::{Port, Way};
-use crate::support::world::{SELECTOR, World};
 
 #[test]
 fn no_room_is_refused_and_small_gaps_are_used_in_turn() {

@@ -4,11 +4,11 @@ use std::fs::{File, OpenOptions};
 use std::os::fd::{AsRawFd, IntoRawFd};
 
 use picache::{Engine, EngineBuilder};
+use picache_testkit::grid::{Grid, OWN_WAYS, exercise};
+use picache_testkit::world::World;
 
-use crate::grid::{Grid, OWN_WAYS, exercise};
 use crate::interpose;
 use crate::process::{Child, emulator, isolated};
-use crate::support::world::World;
 
 fn builders() -> [EngineBuilder; 2] {
     [Engine::builder(), Engine::builder().avoid_memfd()]

@@ -1,14 +1,14 @@
 //! Too little memory, and pages of other sizes.
 
 use picache::{Engine, Error, Scope, SiteState};
+use picache_testkit::asm::Forwarder;
+use picache_testkit::foreign::ForeignCode;
+use picache_testkit::grid::{Grid, OWN_WAYS, exercise, reclaim};
+use picache_testkit::port::{Method, Port, Way};
+use picache_testkit::world::{CLASSES, SELECTOR, STATES, World};
 
-use crate::grid::{Grid, OWN_WAYS, exercise, reclaim};
 use crate::interpose::{self, Shortage};
 use crate::process::{Child, isolated};
-use crate::support::asm::Forwarder;
-use crate::support::foreign::ForeignCode;
-use crate::support::port::{Method, Port, Way};
-use crate::support::world::{CLASSES, SELECTOR, STATES, World};
 
 fn one_page() -> World {
     World::on(Engine::builder().budget(region::page::size()).build().unwrap())

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use picache::Engine;
+use picache_testkit::grid::exercise;
 
-use crate::grid::exercise;
 use crate::process::{Child, isolated};
 
 static IS_FORKING: AtomicBool = AtomicBool::new(false);

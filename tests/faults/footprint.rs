@@ -5,10 +5,10 @@
 use std::ops::Range;
 
 use picache::Engine;
+use picache_testkit::grid::{Grid, OWN_WAYS};
+use picache_testkit::world::World;
 
-use crate::grid::{Grid, OWN_WAYS};
 use crate::process::{Child, emulator, isolated, limit};
-use crate::support::world::World;
 
 const MIB: u64 = 1 << 20;
 

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering};
 
 use picache::{Action, Engine, Error, Key, Miss, Scope};
+use picache_testkit::grid::{Grid, OWN_WAYS, before_each_miss, exercise, reclaim, redefine};
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{SELECTOR, World};
 
-use crate::grid::{Grid, OWN_WAYS, before_each_miss, exercise, reclaim, redefine};
 use crate::interpose::{self, Shortage};
 use crate::process::{Child, emulator, exit_after, isolated};
-use crate::support::port::{Port, Way};
-use crate::support::world::{SELECTOR, World};
 
 fn worlds() -> [World; 2] {
     let builders = [Engine::builder(), Engine::builder().avoid_memfd()];

@@ -4,11 +4,11 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicI64, AtomicPtr, AtomicU32, Ordering::SeqCst};
 
 use picache::{Action, Engine, Key, SiteState};
+use picache_testkit::grid::{Grid, OWN_WAYS, reclaim, redefine};
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::World;
 
-use crate::grid::{Grid, OWN_WAYS, reclaim, redefine};
 use crate::process::{Child, isolated};
-use crate::support::port::{Port, Way};
-use crate::support::world::World;
 
 #[repr(C)]
 struct Descriptor {

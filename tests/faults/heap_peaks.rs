@@ -1,11 +1,11 @@
 //! After a peak, the heap follows what is live.
 
 use picache::{Action, Case, Engine, Family, Key, Miss, Scope, SiteOptions};
+use picache_testkit::grid::reclaim;
+use picache_testkit::port::{Port, Way};
 
-use crate::grid::reclaim;
 use crate::heap::heap_bytes;
 use crate::process::isolated;
-use crate::support::port::{Port, Way};
 
 const PEAK: u64 = 20_000;
 
@@ -124,5 +124,5 @@ fn a_parked_miss_outlives_its_sites_cell() {
     sites.lock().unwrap().extend((0..1000).map(|selector| family.site(selector)));
     let entry = sites.lock().unwrap()[999].entry().unwrap();
     // SAFETY: the key is the argument, and the entry is dropped only once the call is in its resolver.
-    assert_eq!(unsafe { entry.cast::<crate::support::port::Method>()(1, 0) }, 7);
+    assert_eq!(unsafe { entry.cast::<picache_testkit::port::Method>()(1, 0) }, 7);
 }

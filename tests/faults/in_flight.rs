@@ -3,14 +3,14 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use picache::{Attachment, Code, CodeWriter, Sequence, Site};
+use picache::{Attachment, Code, CodeWriter, Site};
+use picache_testkit::asm::{self, Forwarder};
+use picache_testkit::foreign::ForeignCode;
+use picache_testkit::grid::{before_each_miss, reclaim};
+use picache_testkit::port::{Method, Port, Way};
+use picache_testkit::world::{SELECTOR, STATES, World};
 
-use crate::grid::{before_each_miss, reclaim};
 use crate::process::isolated;
-use crate::support::asm::{self, Forwarder};
-use crate::support::foreign::ForeignCode;
-use crate::support::port::{Method, Port, Way};
-use crate::support::world::{SELECTOR, STATES, World};
 
 const FORWARDERS: [fn() -> Forwarder; 3] =
     [Forwarder::aligned, Forwarder::unaligned, Forwarder::tail];
@@ -132,8 +132,7 @@ fn a_tail_call_takes_the_place_of_a_call_that_is_on_its_way_to_a_miss() {
         let (object, key) = (page.as_mut_ptr::<u64>() as usize, world.key(3));
         *ON_FAULT.lock().unwrap() = Some(Box::new(move || {
             drop(attachment);
-            let jump = Sequence::tail_call(forwarder.branch);
-            code.write(forwarder.branch, jump.bytes()).unwrap();
+            code.write(forwarder.branch, asm::JUMP).unwrap();
             std::mem::forget((site.attach(&code, forwarder.branch).unwrap(), code));
             // SAFETY: the page is ours.
             unsafe {

@@ -4,10 +4,10 @@ use std::cell::Cell;
 use std::sync::{Arc, OnceLock};
 
 use picache::{Action, Engine, Key, Operand, Program, SiteOptions, SlotFault, Value};
+use picache_testkit::gates::{Inlined, SETTINGS};
+use picache_testkit::port::{Port, Way};
 
 use crate::process::isolated;
-use crate::support::gates::{Inlined, SETTINGS};
-use crate::support::port::{Port, Way};
 
 static ENGINE: OnceLock<Engine> = OnceLock::new();
 

@@ -4,12 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use picache::{Action, Engine, Error, Key, SiteState, WordRole};
+use picache_testkit::grid::{exercise, reclaim, redefine};
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{SELECTOR, World};
 
 use crate::daemon::{assert_untouched, close_from, empty_files};
-use crate::grid::{exercise, reclaim, redefine};
 use crate::process::{Child, isolated, limit};
-use crate::support::port::{Port, Way};
-use crate::support::world::{SELECTOR, World};
 
 #[derive(Debug, PartialEq)]
 struct Record {

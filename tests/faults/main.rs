@@ -2,11 +2,7 @@
 //! refuses, and memory that runs out.
 #![cfg(all(machine_code, target_os = "linux", not(picache_loom)))]
 
-#[path = "../support/mod.rs"]
-mod support;
-
 mod frames;
-mod grid;
 mod heap;
 mod interpose;
 mod process;

@@ -4,14 +4,16 @@
 
 use std::sync::Barrier;
 
-use picache::{Action, Attachment, CodePtr, CodeWriter, Engine, Family, Key, Scope, Site};
+use picache::{Action, Attachment, CodePtr, CodeWriter, Engine, Family, Scope, Site};
+use picache_testkit::asm::Forwarder;
+use picache_testkit::block::Memory;
+use picache_testkit::numbers;
+use picache_testkit::port::{Caller, Method};
 
 use crate::footprint::{dumped, status_bytes};
 use crate::heap::{heap_bytes, requested_by};
 use crate::interpose;
 use crate::process::{Child, emulator, isolated, mapping_count, mappings};
-use crate::support::asm::{self, Forwarder};
-use crate::support::port::Method;
 
 const ENGINES: usize = 1000;
 const KIB: u64 = 1 << 10;
@@ -59,8 +61,9 @@ struct Tenant {
     number: usize,
     /// Each is a way into the site.
     functions: Vec<CodePtr>,
+    /// The calls in the host's mapping.
     attachments: Vec<Attachment>,
-    _code: picache::Code,
+    _caller: Caller,
     site: Site,
     family: Family,
 }
@@ -73,15 +76,12 @@ impl Tenant {
         let builder =
             if is_anonymous { Engine::builder().avoid_memfd() } else { Engine::builder() };
         let engine = builder.build().unwrap();
-        let family =
-            engine.family(Key::arg(0), move |miss| Action::constant(miss.key() + number as u64));
-        let family = family.build().unwrap();
+        let family = numbers::adding(&engine, number as u64).build().unwrap();
         let site = family.site(0);
-        let Forwarder { bytes, branch } = Forwarder::aligned();
-        let code = asm::install(&engine, &bytes).unwrap();
-        let attachments = vec![site.attach(&code, branch).unwrap()];
-        let functions = vec![site.entry().unwrap(), code.publish().unwrap()];
-        let tenant = Tenant { number, functions, attachments, _code: code, site, family };
+        let caller = Caller::install(&site, &Forwarder::aligned(), Memory::Ours).unwrap();
+        let functions = vec![site.entry().unwrap(), caller.start];
+        let tenant =
+            Tenant { number, functions, attachments: Vec::new(), _caller: caller, site, family };
         tenant.check();
         tenant
     }

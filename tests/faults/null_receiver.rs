@@ -4,11 +4,11 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use picache::{Action, Engine, Key, SiteOptions, SiteState};
+use picache_testkit::asm;
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{SELECTOR, STATES, World};
 
 use crate::process::{Child, isolated};
-use crate::support::asm;
-use crate::support::port::{Port, Way};
-use crate::support::world::{SELECTOR, STATES, World};
 
 /// What a call returns when the handler has resumed it.
 const CAUGHT: u64 = 0xdead;

@@ -4,11 +4,11 @@
 //! its tags, and the next access through a tagged pointer faults.
 
 use picache::{Engine, Error, SiteState};
+use picache_testkit::grid::{exercise, reclaim};
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::World;
 
-use crate::grid::{exercise, reclaim};
 use crate::process::{Child, isolated};
-use crate::support::port::{Port, Way};
-use crate::support::world::World;
 use crate::{heap, interpose};
 
 const MIB: usize = 1 << 20;

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use picache::{Action, Engine, Error, Key, SiteState};
+use picache_testkit::grid::{Grid, OWN_WAYS, exercise};
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{SELECTOR, World};
 
-use crate::grid::{Grid, OWN_WAYS, exercise};
 use crate::process::{Child, isolated, limit};
-use crate::support::port::{Port, Way};
-use crate::support::world::{SELECTOR, World};
 
 /// Reads and removes this process's map.
 fn take_map() -> Vec<(Range<usize>, String)> {

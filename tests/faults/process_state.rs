@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use picache::Engine;
+use picache_testkit::grid::{Grid, reclaim};
+use picache_testkit::port::Way;
+use picache_testkit::world::World;
 
-use crate::grid::{Grid, reclaim};
 use crate::process::{Child, isolated};
-use crate::support::port::Way;
-use crate::support::world::World;
 
 #[derive(Debug, PartialEq)]
 struct ProcessState {

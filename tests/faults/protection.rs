@@ -3,13 +3,13 @@
 use std::ffi::{c_int, c_void};
 
 use picache::{Action, Code, Engine, EngineBuilder, Key};
+use picache_testkit::asm;
+use picache_testkit::grid::{Grid, OWN_WAYS};
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{SELECTOR, STATES, World};
 
-use crate::grid::{Grid, OWN_WAYS};
 use crate::interpose;
 use crate::process::{Child, emulator, isolated, mappings};
-use crate::support::asm;
-use crate::support::port::{Port, Way};
-use crate::support::world::{SELECTOR, STATES, World};
 
 fn has_bti() -> bool {
     const HWCAP2_BTI: u64 = 1 << 17;

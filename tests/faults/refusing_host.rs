@@ -1,13 +1,13 @@
 //! A host that refuses what the engine asks for, or kills the process for asking.
 
 use picache::{Engine, EngineBuilder, Error, Scope, SiteState};
+use picache_testkit::grid::{Grid, OWN_WAYS, exercise, redefine};
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{STATES, World};
 
-use crate::grid::{Grid, OWN_WAYS, exercise, redefine};
 use crate::interpose;
 use crate::process::{Child, isolated, limit};
 use crate::sandbox::{self, Facility};
-use crate::support::port::{Port, Way};
-use crate::support::world::{STATES, World};
 
 #[track_caller]
 fn assert_refused<T: std::fmt::Debug>(outcome: Result<T, Error>, calls: &[&str]) {
@@ -106,7 +106,7 @@ fn an_option_avoids_each_call_that_may_kill() {
             works_fully(unsafe { Engine::builder().single_threaded() });
         });
         let lookup_only = || {
-            let engine = Engine::builder().lookup_only().build().unwrap();
+            let engine = Engine::for_lookups().unwrap();
             assert_eq!(engine.patching(), Err(Error::LookupOnly));
             exercise(engine.clone());
             Child::start(|| exercise(engine)).succeeds();

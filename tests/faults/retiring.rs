@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use picache::{Action, Engine, Error, Family, Key, Program, Scope, SiteOptions, Value};
+use picache_testkit::asm::{self, Forwarder};
+use picache_testkit::grid::reclaim;
+use picache_testkit::port::{Port, Way};
 
-use crate::grid::reclaim;
 use crate::heap::heap_bytes;
 use crate::process::{Child, isolated};
-use crate::support::asm::{self, Forwarder};
-use crate::support::port::{Port, Way};
 
 fn keyed_by(engine: &Engine, argument: usize) -> Family {
     engine.family(Key::arg(argument), |miss| Action::constant(miss.key() + 1)).build().unwrap()

@@ -6,14 +6,14 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use picache::{Action, Code, Engine, Key, Site, SiteOptions, SiteState, UnwindInfo};
+use picache_testkit::asm::{self, Forwarder};
+use picache_testkit::grid::{Grid, OWN_WAYS, reclaim};
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{CLASSES, STATES, World};
 
 use crate::frames::Frames;
-use crate::grid::{Grid, OWN_WAYS, reclaim};
 use crate::null_receiver::registers;
 use crate::process::{Child, isolated};
-use crate::support::asm::{self, Forwarder};
-use crate::support::port::{Port, Way};
-use crate::support::world::{CLASSES, STATES, World};
 
 type Visitor = extern "C" fn(*mut c_void, &mut bool) -> c_int;
 

@@ -5,9 +5,9 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use picache::{Action, Engine, Family, Key, SiteOptions};
+use picache_testkit::port::{Port, Way};
 
 use crate::process::{Child, isolated};
-use crate::support::port::{Port, Way};
 
 /// What the manual promises to be enough.
 const ENOUGH: usize = if cfg!(debug_assertions) { 64 << 10 } else { 16 << 10 };

@@ -1,8 +1,8 @@
 //! A host that goes on running old code after a patch, as QEMU 7.2 does.
 
 use picache::{CodePtr, Engine, Error};
+use picache_testkit::grid::exercise;
 
-use crate::grid::exercise;
 use crate::interpose;
 use crate::process::isolated;
 

@@ -5,12 +5,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use picache::{Action, Attachment, CodeWriter, Engine, Family, Key, Scope, Site, SiteOptions};
+use picache_testkit::asm::Forwarder;
+use picache_testkit::foreign::ForeignCode;
+use picache_testkit::port::{Port, Way};
 
 use crate::heap::requested_by;
 use crate::process::{Child, emulator, isolated};
-use crate::support::asm::Forwarder;
-use crate::support::foreign::ForeignCode;
-use crate::support::port::{Port, Way};
 
 /// Enough for every shard to have several steps.
 const SITES: usize = 4096;

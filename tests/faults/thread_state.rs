@@ -3,9 +3,9 @@
 use std::ffi::c_int;
 use std::hint::black_box;
 
-use crate::grid::before_each_miss;
-use crate::support::port::{Port, Way};
-use crate::support::world::World;
+use picache_testkit::grid::before_each_miss;
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::World;
 
 /// `FE_TOWARDZERO` and `FE_UPWARD`.
 const ROUNDINGS: [c_int; 2] =

@@ -5,12 +5,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use picache::Action;
+use picache_testkit::asm::Forwarder;
+use picache_testkit::grid::{before_each_miss, redefine};
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::World;
 
 use crate::frames::Frames;
-use crate::grid::{before_each_miss, redefine};
-use crate::support::asm::Forwarder;
-use crate::support::port::{Port, Way};
-use crate::support::world::World;
 
 const THROWN: c_int = 7;
 

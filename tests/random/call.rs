@@ -5,12 +5,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use picache::{Action, Answer, Code, CodePtr, Ending, Family, Miss, Reason, SiteState};
+use picache::{Action, Answer, Code, CodePtr, Family, Miss, Reason, SiteState};
+use picache_testkit::port;
 
 use crate::coverage::{self, Seen};
 use crate::guard::Guard;
 use crate::oracle::{Fields, Method, Table};
-use crate::support::port::Method as Function;
 use crate::vm::{Binding, Handle, Record, Vm};
 pub use crate::way::Way;
 use crate::{checks, operations};
@@ -210,8 +210,8 @@ impl Call {
             (Target::Function { function, .. }, ..) => {
                 type Marking = unsafe extern "C-unwind" fn(u64, u64, *mut u64) -> u64;
                 let mark = vm.fallback_mark.as_ptr();
-                // SAFETY: so are these, and the table's actions suit a `Function`, which ignores the
-                // mark. The function has not been reclaimed, and the resolver unwinds only through
+                // SAFETY: so are these, and the table's actions suit a `port::Method`, which ignores
+                // the mark. The function has not been reclaimed, and the resolver unwinds only through
                 // ways that can.
                 let result =
                     unsafe { function.cast::<Marking>()(receiver, self.argument.get(), mark) };
@@ -322,18 +322,10 @@ impl Call {
 
     /// Carries out what a lookup gave, as an interpreter would.
     fn interpret(&self, family: &Family, action: Action) {
-        let mut arguments = [self.receiver(), self.argument.get()];
+        let arguments = [self.receiver(), self.argument.get()];
         // SAFETY: the action is as in `explains`. It touches only the receiver's fields, and any
-        // code that it names is a `Function`.
-        let result = unsafe {
-            match family.run(action, &mut arguments, &[]).unwrap() {
-                Ending::Return(result) => result.unwrap_or(0),
-                Ending::Jump(code, data) => {
-                    code.cast::<Function>()(arguments[0], data.unwrap_or(arguments[1]))
-                }
-                other => panic!("{other:?} is new"),
-            }
-        };
+        // code that it names is a `port::Method`.
+        let result = unsafe { port::interpret(family, action, arguments) };
         assert!(self.explains(action, result), "running {action:x?} gave {result:#x}");
     }
 

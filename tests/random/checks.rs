@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use picache::{Action, Affected, Cause, Event, Profile, Reason, SiteId, SiteState};
+use picache_testkit::world::STATES;
 
 use crate::coverage::{self, Seen};
 use crate::oracle::{CLASSES, Table};
-use crate::support::world::STATES;
 use crate::vm::{Binding, Handle, Record, Vm};
 
 pub const CAUSES: [Cause; 9] = {

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 
 use picache::{ActionKind, Reason, SiteState, WordRole};
+use picache_testkit::world::STATES;
 
 use crate::assumptions::Means;
 use crate::call::Way;
@@ -12,7 +13,6 @@ use crate::guard::Guard;
 use crate::handlers::{Recipe, Work};
 use crate::memory;
 use crate::operations::OPERATIONS;
-use crate::support::world::STATES;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Seen {

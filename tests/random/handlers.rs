@@ -1,9 +1,9 @@
 //! The handlers that families define, and what every action does, worked out in plain Rust.
 
 use picache::{Action, ActionKind, CodePtr, Handler, Operand, Operands, Program, Role, Value};
+use picache_testkit::port::Method as Function;
 
 use crate::oracle::{FIELDS_START, Fields, Table};
-use crate::support::port::Method as Function;
 use crate::vm::Dice;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -9,9 +9,6 @@
 //! function in [`operations`] and give it a line in the table there.
 #![cfg(all(machine_code, not(picache_loom)))]
 
-#[path = "../support/mod.rs"]
-mod support;
-
 mod assumptions;
 mod blame;
 mod call;

@@ -51,7 +51,7 @@ impl Footprint {
     pub fn now() -> Footprint {
         // The process remembers engines for `fork`, and may forget a dead one only when the next is
         // made. So the last one is always the same.
-        drop(Engine::builder().lookup_only().build().unwrap());
+        drop(Engine::for_lookups().unwrap());
         Footprint { heap_bytes: HEAP_BYTES.get(), mapped_bytes: mapped_bytes() }
     }
 }

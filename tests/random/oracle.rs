@@ -7,11 +7,12 @@ use std::sync::Arc;
 use picache::{
     Action, ActionKind, Answer, Case, Code, CodePtr, Family, Handler, Key, SiteOptions, Tables,
 };
+use picache_testkit::classes::{ClassLayout, Classes, KeyFormat};
+use picache_testkit::port::Method as Function;
 
 use crate::guard::Guard;
 use crate::handlers::Recipe;
 use crate::names::Vocabulary;
-use crate::support::port::Method as Function;
 use crate::vm::{Dice, Pool};
 
 /// More than any site's limit.
@@ -19,8 +20,6 @@ pub const CLASSES: usize = 24;
 pub const TOKENS: u64 = 6;
 const FIELDS: usize = 4;
 pub const FIELDS_START: i32 = 8;
-/// A class is an itable of two rows and an end, then a vtable with a slot for each selector.
-const ITABLE_WORDS: usize = 6;
 /// Where a class can be. Half are empty.
 const PLACES: usize = 2 * CLASSES;
 /// Where keys start at zero, its objects are told by their address and have no class word.
@@ -78,14 +77,9 @@ pub struct Table {
     vocabulary: RefCell<Vocabulary>,
     /// By selector, then by class.
     methods: RefCell<Vec<Method>>,
-    places: Vec<Cell<u64>>,
+    classes: Classes,
     /// Two of each class, so that a resolver can move its receiver.
     objects: Vec<[Object; 2]>,
-}
-
-fn key_at(places: &[Cell<u64>], compressed_from: Option<u64>, place: usize) -> u64 {
-    let start = place * (places.len() / PLACES);
-    compressed_from.map_or(places[start].as_ptr() as u64, |first| first + start as u64)
 }
 
 impl Table {
@@ -94,14 +88,19 @@ impl Table {
         // Few choices, so that families share selectors.
         let (first, stride) = dice.pick(&[(0, 1), (0x7f00_0000_0000, 8), (1 << 63, 1 << 32)]);
         let blank = Method { action: Action::constant(0), once: false, tokens: 0 };
-        let places = vec![Cell::new(0); (ITABLE_WORDS + selectors) * PLACES];
+        let layout = ClassLayout { vtable_slots: selectors, interfaces: 2, itable_first: true };
         // With these the keys lie on both sides of a limit, so that one that moves may change width.
-        let across = |limit: u64| Some(limit - (places.len() / 3) as u64);
+        let across = |limit: u64| Some(limit - (layout.words() * PLACES / 3) as u64);
         let compressed_from =
             dice.pick(&[None, None, Some(0), Some(0), across(1 << 31), across(1 << 32)]);
+        let format = match compressed_from {
+            Some(first) => KeyFormat::Compressed { first, shift: 3 },
+            None => KeyFormat::Address,
+        };
+        let classes = Classes::new(layout, format, CLASSES, layout.even_places(PLACES, 0));
         let names = (0..selectors.max(guard.seconds()) as u64).map(|index| first + index * stride);
         let vocabulary = Vocabulary {
-            keys: (0..CLASSES).map(|place| key_at(&places, compressed_from, place)).collect(),
+            keys: (0..CLASSES).map(|class| classes.key(class)).collect(),
             selectors: names.collect(),
             tokens: (0..TOKENS).collect(),
             interfaces: (1..=3).collect(),
@@ -120,7 +119,7 @@ impl Table {
             compressed_from,
             vocabulary: RefCell::new(vocabulary),
             methods: RefCell::new(vec![blank; selectors * CLASSES]),
-            places,
+            classes,
             objects: (0..CLASSES).map(|_| [object(), object()]).collect(),
         };
         table.rename(table.vocabulary());
@@ -133,10 +132,10 @@ impl Table {
 
     /// Moves the classes to their new keys, and tells their objects.
     pub fn rename(&self, vocabulary: Vocabulary) {
-        let contents = Vec::from_iter((0..CLASSES).map(|class| self.class(class).to_vec()));
         self.vocabulary.replace(vocabulary);
-        for (class, words) in contents.iter().enumerate() {
-            self.class(class).iter().zip(words).for_each(|(new, old)| new.set(old.get()));
+        let places = (0..CLASSES).map(|class| self.classes.place_at(self.key(class)));
+        self.classes.move_to(&Vec::from_iter(places));
+        for class in 0..CLASSES {
             self.write_itable(class);
             if !self.is_immediate(class) {
                 self.objects[class].iter().for_each(|object| object.class.set(self.key(class)));
@@ -146,15 +145,7 @@ impl Table {
 
     /// A key that a class could have.
     pub fn any_place(&self, dice: &Dice) -> u64 {
-        key_at(&self.places, self.compressed_from, dice.below(PLACES))
-    }
-
-    fn class(&self, class: usize) -> &[Cell<u64>] {
-        let start = match self.compressed_from {
-            Some(first) => self.key(class) - first,
-            None => (self.key(class) - self.places.as_ptr() as u64) / 8,
-        };
-        &self.places[start as usize..][..self.places.len() / PLACES]
+        self.classes.key_of_place(dice.below(PLACES))
     }
 
     /// Interface 0 has the even selectors. Interface 1, which some classes lack, has the odd ones.
@@ -163,12 +154,14 @@ impl Table {
     }
 
     fn write_itable(&self, class: usize) {
-        let words = self.class(class);
-        let vtable = words[ITABLE_WORDS..].as_ptr() as u64;
-        let [even, odd] = [0, if class % 7 == 6 { 2 } else { 1 }].map(|it| self.interface_word(it));
-        let mut rows = [[even, vtable], [odd, vtable + 8]];
-        rows.rotate_left(class % 2);
-        words.iter().zip(rows.as_flattened()).for_each(|(word, &value)| word.set(value));
+        let even = self.interface_word(0);
+        let odd = self.interface_word(if class % 7 == 6 { 2 } else { 1 });
+        for (first_slot, interface) in [(0, even), (1, odd)] {
+            // Half of the classes have their rows the other way round.
+            let row = (first_slot + class) % 2;
+            let methods = self.classes.slot_address(class, first_slot);
+            self.classes.set_interface(class, row, interface, methods);
+        }
     }
 
     pub fn define_all(&self, dice: &Dice, selector: usize) {
@@ -207,13 +200,7 @@ impl Table {
 
     /// With the key of the object in that argument.
     pub fn describe(&self, argument: usize) -> (Key, Tables) {
-        let tables = Tables::new().itable_inline(0).vtable_inline(8 * ITABLE_WORDS as i32);
-        let tables = match self.compressed_from {
-            Some(first) => {
-                tables.compressed_classes((self.places.as_ptr() as u64).wrapping_sub(first << 3), 3)
-            }
-            None => tables,
-        };
+        let tables = self.classes.tables();
         if self.immediate_class().is_none() {
             return (Key::arg(argument).load64(0), tables);
         }
@@ -319,7 +306,7 @@ impl Table {
             }
             _ => 0,
         };
-        self.class(first)[ITABLE_WORDS + selector].set(slot);
+        self.classes.set_slot(first, selector, slot);
     }
 
     /// Redefines each method for which `change`, given its selector and class, has a successor.

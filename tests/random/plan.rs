@@ -68,9 +68,6 @@ impl Plan {
         if let Some(bytes) = self.tight_budget {
             builder = builder.budget(bytes);
         }
-        if self.lookup_only {
-            builder = builder.lookup_only();
-        }
         if self.avoid_memfd {
             builder = builder.avoid_memfd();
         }

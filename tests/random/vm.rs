@@ -9,6 +9,7 @@ use std::rc::{Rc, Weak};
 use picache::{
     Attachment, Cause, Code, CodePtr, Engine, Epoch, Error, Reason, Site, SiteId, SiteState,
 };
+use picache_testkit::block::Arena;
 
 use crate::assumptions::{Sweep, Watcher};
 use crate::call::{Call, Way};
@@ -18,7 +19,6 @@ use crate::gated::SlotPlace;
 use crate::operations::{Point, Reading, Slot};
 use crate::oracle::{CLASSES, Table};
 use crate::plan::Plan;
-use crate::support::foreign::ForeignCode;
 
 pub struct Dice(RefCell<fastrand::Rng>);
 
@@ -195,9 +195,8 @@ pub struct Vm {
     pub reasons: RefCell<Vec<Reason>>,
     pub totals: RefCell<Totals>,
     pub is_flooded: Cell<bool>,
-    pub foreign_used: Cell<usize>,
     /// Last, so that it outlives the attachments and gates in it.
-    pub foreign: OnceCell<ForeignCode>,
+    pub foreign: OnceCell<Arena>,
 }
 
 thread_local! {
@@ -211,7 +210,8 @@ impl Vm {
         if plan.has_hook {
             builder = builder.on_event(|event| checks::event(&Vm::current(), event));
         }
-        let engine = builder.build().unwrap();
+        let engine = if plan.lookup_only { builder.build_for_lookups() } else { builder.build() };
+        let engine = engine.unwrap();
         assert_eq!(engine.patching().err(), plan.lookup_only.then_some(Error::LookupOnly));
         let vm = Rc::new(Vm {
             plan,
@@ -234,7 +234,6 @@ impl Vm {
             reasons: RefCell::default(),
             totals: RefCell::default(),
             is_flooded: Cell::new(false),
-            foreign_used: Cell::new(0),
             foreign: OnceCell::new(),
         });
         CURRENT.set(Rc::downgrade(&vm));

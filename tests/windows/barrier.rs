@@ -5,13 +5,14 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use picache::{Action, Engine, Key, Program, Scope, SiteState};
+use picache_testkit::asm::{self, Forwarder};
+use picache_testkit::block::Memory;
+use picache_testkit::gates::{Gated, Inlined, SETTINGS};
+use picache_testkit::grid::{Grid, OWN_WAYS, before_each_miss, reclaim, redefine};
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{SELECTOR, World};
 
-use crate::grid::{Grid, OWN_WAYS, before_each_miss, reclaim, redefine};
 use crate::imports::{Call, calls_during, with_policy};
-use crate::support::asm::{self, Forwarder};
-use crate::support::gates::{Gated, Inlined, Memory, SETTINGS};
-use crate::support::port::{Port, Way};
-use crate::support::world::{SELECTOR, World};
 
 const BARRIER: [Call; 1] = [Call::Barrier];
 
@@ -109,8 +110,8 @@ fn rules_11_and_12_gates_close_before_the_barrier() {
     for memory in [Memory::Ours, Memory::Foreign] {
         let watch = engine.watch(0);
         watch.add_token(&family, 9).unwrap();
-        let (gated, (_, gate, _)) = (Gated::new(&engine, &watch, memory), Gated::layout());
-        let gate = gated.start.as_ptr().wrapping_add(gate);
+        let gated = Gated::new(&engine, &watch, memory);
+        let gate = gated.start.as_ptr().wrapping_add(gated.layout.gate);
         assert_barrier_follows_edit(gate, 4, || invalidate(Scope::token(9)));
     }
 }

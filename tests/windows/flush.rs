@@ -6,14 +6,15 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use picache::{Action, Engine, Key, Program, Scope};
+use picache_testkit::asm;
+use picache_testkit::block::Memory;
+use picache_testkit::foreign::ForeignCode;
+use picache_testkit::gates::{Gated, Inlined, SETTINGS};
+use picache_testkit::grid::{Grid, before_each_miss, reclaim, redefine};
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{SELECTOR, World};
 
-use crate::grid::{Grid, before_each_miss, reclaim, redefine};
 use crate::imports::{Call, with_policy};
-use crate::support::asm;
-use crate::support::foreign::ForeignCode;
-use crate::support::gates::{Gated, Inlined, Memory, SETTINGS};
-use crate::support::port::{Port, Way};
-use crate::support::world::{SELECTOR, World};
 
 /// The executable pages around `code`: those in use of an arena, or a mapping of the VM's own.
 fn pages_around(code: *const u8) -> Range<usize> {

@@ -4,6 +4,11 @@ use std::cell::Cell;
 use std::ptr::null;
 
 use picache::{Action, CodePtr, Engine, Error, Key};
+use picache_testkit::asm::{self, Forwarder, RANGE};
+use picache_testkit::foreign::ForeignCode;
+use picache_testkit::grid::{Grid, OWN_WAYS, exercise, reclaim};
+use picache_testkit::port::Method;
+use picache_testkit::world::World;
 use region::Protection;
 use windows_sys::Win32::Foundation::{
     ERROR_COMMITMENT_LIMIT, ERROR_DYNAMIC_CODE_BLOCKED, ERROR_INVALID_ADDRESS,
@@ -13,12 +18,7 @@ use windows_sys::Win32::System::Memory::{
     PAGE_NOACCESS, VirtualAlloc, VirtualFree,
 };
 
-use crate::grid::{Grid, OWN_WAYS, exercise, reclaim};
 use crate::imports::{Call, calls_during, with_policy};
-use crate::support::asm::{self, Forwarder, RANGE};
-use crate::support::foreign::ForeignCode;
-use crate::support::port::Method;
-use crate::support::world::World;
 
 const GRANULE: usize = 1 << 16;
 

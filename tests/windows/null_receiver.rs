@@ -3,14 +3,13 @@
 use std::cell::RefCell;
 
 use picache::{Engine, SiteState};
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{STATES, World};
 use windows_sys::Win32::Foundation::EXCEPTION_ACCESS_VIOLATION;
 use windows_sys::Win32::System::Diagnostics::Debug::{
     AddVectoredExceptionHandler, EXCEPTION_CONTINUE_EXECUTION, EXCEPTION_CONTINUE_SEARCH,
     EXCEPTION_POINTERS,
 };
-
-use crate::support::port::{Port, Way};
-use crate::support::world::{STATES, World};
 
 const CAUGHT: u64 = 0xca07;
 

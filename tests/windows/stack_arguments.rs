@@ -5,9 +5,7 @@ use std::fmt::Debug;
 use picache::{
     Action, Convention, Ending, Engine, Error, FamilyBuilder, Key, Program, Register, Value,
 };
-
-use crate::support::asm;
-use crate::support::gates::{Call, SlotCode};
+use picache_testkit::asm::{self, Call, SlotCode};
 
 fn family(engine: &Engine, argument: usize) -> FamilyBuilder {
     engine.family(Key::arg(argument), |miss| Action::constant(miss.key() + 100))
@@ -58,7 +56,7 @@ fn a_handler_that_uses_one_needs_a_lookup_only_engine() {
     for (program, ending, fifth) in programs {
         let patching = family(&Engine::new().unwrap(), 0).build().unwrap();
         assert_refused(patching.handler(&program), "lookup-only engine");
-        let family = family(&Engine::builder().lookup_only().build().unwrap(), 0).build().unwrap();
+        let family = family(&Engine::for_lookups().unwrap(), 0).build().unwrap();
         let action = family.handler(&program).unwrap().action(0, 0, 0);
         let mut arguments = [10, 11, 12, 13, 14, 15];
         // SAFETY: nothing is loaded or stored.

@@ -7,13 +7,13 @@ use std::sync::Once;
 
 use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
 use picache::CodePtr;
+use picache_testkit::port::Method;
 use windows_sys::Win32::Foundation::{EXCEPTION_ILLEGAL_INSTRUCTION, EXCEPTION_SINGLE_STEP};
 use windows_sys::Win32::System::Diagnostics::Debug::{
     AddVectoredExceptionHandler, CONTEXT, EXCEPTION_CONTINUE_EXECUTION, EXCEPTION_CONTINUE_SEARCH,
     EXCEPTION_POINTERS,
 };
 
-use crate::support::port::Method;
 use crate::unwinder::{CALLEE_SAVED, Context};
 
 const TRAP_FLAG: u32 = 0x100;

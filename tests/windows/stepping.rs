@@ -4,14 +4,13 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
 use picache::{Action, Code, CodePtr, Engine, Family, Key, Operand, Program, SiteOptions, Value};
+use picache_testkit::asm;
+use picache_testkit::gates::{Inlined, SETTINGS};
+use picache_testkit::grid::before_each_miss;
+use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{STATES, World};
 
-use crate::grid::before_each_miss;
 use crate::stepper::{Trace, step_through};
-use crate::support::asm;
-use crate::support::gates::{Inlined, SETTINGS};
-use crate::support::port::{Port, Way};
-use crate::support::world::STATES;
-use crate::support::world::World;
 use crate::unwinder::FunctionTable;
 
 const CLASSES: u64 = 6;

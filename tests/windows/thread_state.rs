@@ -2,10 +2,9 @@
 
 use std::arch::asm;
 
+use picache_testkit::grid::before_each_miss;
+use picache_testkit::port::{Port, Way};
 use windows_sys::Win32::Foundation::{GetLastError, SetLastError};
-
-use crate::grid::before_each_miss;
-use crate::support::port::{Port, Way};
 
 /// MXCSR as a thread starts, and its bits for rounding.
 const USUAL: u32 = 0x1f80;

@@ -3,14 +3,13 @@
 use std::ptr::null_mut;
 
 use picache::{Code, CodePtr, Engine};
+use picache_testkit::asm::{ENTER, Forwarder};
+use picache_testkit::foreign::ForeignCode;
+use picache_testkit::port::{Port, Way};
 use windows_sys::Win32::System::Diagnostics::Debug::{
     CONTEXT, IMAGE_RUNTIME_FUNCTION_ENTRY, IMAGE_RUNTIME_FUNCTION_ENTRY_0, RtlAddFunctionTable,
     RtlDeleteFunctionTable, RtlLookupFunctionEntry, RtlVirtualUnwind, UNW_FLAG_NHANDLER,
 };
-
-use crate::support::asm::{ENTER, Forwarder};
-use crate::support::foreign::ForeignCode;
-use crate::support::port::{Port, Way};
 
 /// The numbers of `rbx`, `rbp`, `rsi`, `rdi` and `r12` to `r15`.
 pub const CALLEE_SAVED: [u8; 8] = [3, 5, 6, 7, 12, 13, 14, 15];

@@ -5,10 +5,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use picache::{Action, Register};
+use picache_testkit::grid::{before_each_miss, redefine};
+use picache_testkit::port::{Port, Way};
 use windows_sys::Win32::System::Diagnostics::Debug::RtlCaptureContext;
 
-use crate::grid::{before_each_miss, redefine};
-use crate::support::port::{Port, Way};
 use crate::unwinder::{CALLEE_SAVED, Context, FunctionTable};
 
 #[test]

@@ -1,11 +1,11 @@
 //! What the VM's methods do, and how their code is laid out.
 
-use std::sync::Arc;
-
 use picache::{Code, Engine};
+use picache_testkit::asm::Assembler;
+use picache_testkit::block::Block;
 
-use super::code_memory::{Block, PACKING, VmMemory};
-use super::isa::{self, Assembler};
+use super::code_memory::{PACKING, VmMemory};
+use super::isa;
 use super::workload::SELECTORS;
 
 /// Room for any callee on either ISA.
@@ -102,8 +102,8 @@ fn apart(bodies: &[Body], allocate: impl Fn(usize) -> Block) -> Compiled {
     bodies.iter().map(place).unzip()
 }
 
-pub fn in_vm(memory: &Arc<VmMemory>, bodies: &[Body]) -> Compiled {
-    side_by_side(memory.code(bodies.len() * CALLEE_BYTES), bodies, PACKING)
+pub fn in_vm(engine: &Engine, memory: &VmMemory, bodies: &[Body]) -> Compiled {
+    side_by_side(memory.code.allocate(engine, bodies.len() * CALLEE_BYTES), bodies, PACKING)
 }
 
 pub fn in_one_block(engine: &Engine, bodies: &[Body]) -> Compiled {
@@ -115,5 +115,5 @@ pub fn in_blocks(engine: &Engine, bodies: &[Body]) -> Compiled {
 }
 
 pub fn in_packed_blocks(engine: &Engine, bodies: &[Body]) -> Compiled {
-    apart(bodies, |len| Block::Engine(engine.allocate_packed(len).expect("code memory")))
+    apart(bodies, |len| Block::Ours(engine.allocate_packed(len).expect("code memory")))
 }

@@ -1,11 +1,12 @@
 //! A workload's loop in machine code. Competitors differ only in the instructions that dispatch.
 
 use picache::{Attachment, Code, CodePtr, Family, Site, SiteOptions, SiteState};
+use picache_testkit::asm::Assembler;
+use picache_testkit::block::Block;
 
-use super::code_memory::Block;
 use super::hand::{self, Fallback, LIMIT, Stubs};
 use super::hash_table::HashTable;
-use super::isa::{self, Assembler, LINE};
+use super::isa::{self, LINE};
 use super::timing::{Effort, Side, interleave, time};
 use super::workload::{Order, Workload};
 use super::world::{Object, World};
@@ -85,7 +86,7 @@ impl<'a> Course<'a> {
 
     /// Calls to the one callee of each site, with no check.
     pub fn direct(&self) -> Caller<'_> {
-        self.peer(Kept::default(), |asm, site| isa::call(asm, self.only_callee(site)))
+        self.peer(Kept::default(), |asm, site| asm.call(self.only_callee(site)))
     }
 
     pub fn inline_vtable(&self) -> Caller<'_> {
@@ -101,7 +102,7 @@ impl<'a> Course<'a> {
     }
 
     pub fn through(&self, Stubs { entries, kept }: Stubs) -> Caller<'_> {
-        self.peer(kept, |asm, site| isa::call(asm, entries[site]))
+        self.peer(kept, |asm, site| asm.call(entries[site]))
     }
 
     fn peer(&self, kept: Kept, dispatch: impl FnMut(&mut Assembler, usize)) -> Caller<'_> {
@@ -146,7 +147,7 @@ impl<'a> Course<'a> {
 
     /// `code` holds a loop from [`emit`](Self::emit), and `kept` all that it needs.
     pub fn caller(&self, code: Block, kept: Kept) -> Caller<'_> {
-        code.publish();
+        code.publish().expect("a barrier");
         let (attachments, sites, branches) = Default::default();
         Caller { course: self, attachments, sites, branches, code, kept }
     }
@@ -219,10 +220,11 @@ impl Caller<'_> {
             let site = family.site_with(send.selector as u64, options(send.selector));
             let site = site.expect("a site");
             // SAFETY: `&mut self` keeps the loop from running, and attachments are dropped first.
-            self.attachments.push(unsafe { self.code.attach(&site, branch) });
+            let attachment = unsafe { self.code.attach(&site, branch) };
+            self.attachments.push(attachment.expect("an attachment"));
             self.sites.push(site);
         }
-        self.code.publish();
+        self.code.publish().expect("a barrier");
     }
 
     /// Leaves only the stubs that are in use, in the order of their sites.
@@ -232,10 +234,10 @@ impl Caller<'_> {
         // SAFETY: no loop is running, and attachments are dropped before the code.
         unsafe {
             engine.reclaim(engine.epoch().expect("a barrier")).expect("our own epoch");
-            let attach = |(site, &branch)| self.code.attach(site, branch);
+            let attach = |(site, &branch)| self.code.attach(site, branch).expect("an attachment");
             self.attachments.extend(self.sites.iter().zip(&self.branches).map(attach));
         }
-        self.code.publish();
+        self.code.publish().expect("a barrier");
     }
 
     /// Calls with every receiver once, and checks the results.

@@ -6,11 +6,11 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use dynasmrt::DynamicLabel;
+use picache_testkit::asm::{Assembler, DynamicLabel};
 
 use super::caller::{Caller, Course, Kept};
 use super::hash_table::{Hash, HashTable, SLOT_BYTES, Slot};
-use super::isa::{self, Assembler, LINE};
+use super::isa::{self, LINE};
 use super::perfect_table::{PerfectTable, PerfectTables, Slots};
 use super::workload::{Order, Workload};
 
@@ -152,7 +152,7 @@ impl Emitter<'_> {
     fn in_line(&mut self, asm: &mut Assembler, site: usize) {
         if self.pending.len() == SITES_PER_ISLAND {
             let past = asm.label();
-            isa::jump_to_label(asm, past);
+            asm.jump_to_label(past);
             self.out_of_line(asm);
             asm.bind(past);
         }
@@ -182,12 +182,12 @@ impl Emitter<'_> {
             }
             self.overflow(asm, site);
             if !matches!(self.cache.overflow, Overflow::Never) {
-                isa::jump_to_label(asm, done);
+                asm.jump_to_label(done);
             }
             for (call, way) in calls {
                 asm.bind(call);
                 isa::call_way(asm, way);
-                isa::jump_to_label(asm, done);
+                asm.jump_to_label(done);
             }
         }
     }
@@ -195,7 +195,7 @@ impl Emitter<'_> {
     fn overflow(&self, asm: &mut Assembler, site: usize) {
         let selector = self.workload.sends[site].selector;
         match self.cache.overflow {
-            Overflow::Never => isa::trap(asm),
+            Overflow::Never => asm.trap(),
             Overflow::Table(_) => {
                 isa::table_call(asm, self.data, self.tables[&selector], self.miss)
             }
@@ -216,7 +216,7 @@ pub fn caller<'a>(course: &'a Course<'a>, cache: DataCache) -> Caller<'a> {
 
     let routines = world.peer_code(4 * LINE);
     let mut asm = routines.assembler();
-    isa::trap(&mut asm);
+    asm.trap();
     let global_probe = asm.align(LINE);
     let global = matches!(cache.overflow, Overflow::Global).then(|| global_table(course));
     global.iter().for_each(|table| isa::probe(&mut asm, table));

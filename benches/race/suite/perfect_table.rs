@@ -1,8 +1,8 @@
 //! Collision-free tables, which machine code probes with one compare.
 
+use picache_testkit::block::Block;
 use rustc_hash::FxHashMap;
 
-use super::code_memory::Block;
 use super::hash_table::Hash;
 use super::isa::LINE;
 use super::world::World;

@@ -4,13 +4,14 @@
 //! real stubs, but their miss is a trap.
 
 use picache::Code;
+use picache_testkit::asm::Assembler;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::callees::{Layout, Methods};
 use super::caller::Kept;
 use super::code_memory::PACKING;
 use super::hand::{LIMIT, Stubs};
-use super::isa::{self, Assembler, Exit, LINE};
+use super::isa::{self, Exit, LINE};
 use super::perfect_table::{PerfectTable, PerfectTables, Slots};
 use super::workload::{Order, Send, Workload};
 use super::world::{World, field_offset};
@@ -110,7 +111,7 @@ pub fn stubs(world: &World, workload: &Workload, shape: Shape) -> Stubs {
     let room = |send: &Send| 2 * LINE + send.classes.len().min(shape.chain) * 24;
     let block = world.peer_code(LINE + sends.iter().map(room).sum::<usize>());
     let (mut asm, miss) = (block.assembler(), block.start());
-    isa::trap(&mut asm);
+    asm.trap();
     asm.align(LINE);
     let guarded = shape.falls_in.then(|| guarded_callees(&mut asm, world, workload, miss));
     let guarded = guarded.unwrap_or_default();
@@ -141,7 +142,7 @@ pub fn stubs(world: &World, workload: &Workload, shape: Shape) -> Stubs {
             (_, None) => {
                 isa::load_class_word(&mut asm);
                 cases.iter().for_each(|&(class_word, exit)| isa::case(&mut asm, class_word, exit));
-                isa::jump(&mut asm, miss);
+                asm.jump(miss);
             }
             (_, Some(table)) => {
                 let (class_word, exit) = cases[0];

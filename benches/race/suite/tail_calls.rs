@@ -1,9 +1,12 @@
 //! Loops in which each site is a tail call, in a function of its own that the loop calls directly.
 
+use picache_testkit::asm::Assembler;
+use picache_testkit::block::Block;
+
 use super::caller::{Caller, Course, Kept};
-use super::code_memory::{Block, PACKING};
+use super::code_memory::PACKING;
 use super::hand::Stubs;
-use super::isa::{self, Assembler};
+use super::isa;
 
 /// A call in the loop, and the function that it calls.
 const SITE_BYTES: usize = 24 + 2 * PACKING;
@@ -21,7 +24,7 @@ impl Course<'_> {
     /// Jumps to the one callee of each site, with no check.
     pub fn direct_jumps(&self) -> Caller<'_> {
         let block = self.world.peer_code(self.loop_bytes(SITE_BYTES));
-        let block = self.forwarding(block, |asm, site| isa::jump(asm, self.only_callee(site)));
+        let block = self.forwarding(block, |asm, site| asm.jump(self.only_callee(site)));
         self.caller(block, Kept::default())
     }
 
@@ -36,7 +39,7 @@ impl Course<'_> {
         let mut functions = Vec::new();
         let mut asm = self.emit(&block, |asm, site| {
             let function = asm.label();
-            isa::call_label(asm, function);
+            asm.call_label(function);
             functions.push((site, function));
         });
         for (site, function) in functions {

@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use memoffset::offset_of;
-use picache::{Action, Engine, Family, Key, Tables};
+use picache::{Action, Engine, Family, Key};
+use picache_testkit::block::Block;
+use picache_testkit::classes::{ClassLayout, Classes, KeyFormat};
 use rustc_hash::FxHashMap;
 
 use super::callees::{self, Body, Layout, Methods};
-use super::code_memory::{Block, VmMemory};
+use super::code_memory::VmMemory;
 use super::hash_table::Slot;
 use super::workload::{SELECTORS, Workload, shuffled};
 
@@ -62,15 +64,14 @@ pub struct World {
     pub design: Design,
     /// One for each class.
     pub objects: Vec<Object>,
-    /// Each class is a vtable and then itable rows. A class word is an offset in here.
-    class_space: Vec<u64>,
-    vtable_slots: usize,
+    /// Each class is a vtable and then itable rows. A class word is its offset in bytes.
+    classes: Classes,
     /// What our resolver answers, by selector and class word.
     actions: Arc<FxHashMap<(u64, u64), Action>>,
     /// By selector and the class that owns the method. Vtables hold these.
     peer_callees: FxHashMap<(usize, usize), u64>,
     /// Where peers are, if they do not share our layout.
-    vm: Option<Arc<VmMemory>>,
+    vm: Option<VmMemory>,
     _code: Vec<Block>,
 }
 
@@ -87,9 +88,9 @@ impl World {
         let bodies: Vec<_> =
             methods.iter().map(|&(s, class)| design.methods.body(s, class)).collect();
         let vm = matches!(design.layout, Layout::PackedBlocks | Layout::Vm);
-        let vm = vm.then(|| VmMemory::new(&engine));
+        let vm = vm.then(VmMemory::new);
         let (mut _code, theirs) = match &vm {
-            Some(vm) => callees::in_vm(vm, &bodies),
+            Some(vm) => callees::in_vm(&engine, vm, &bodies),
             None if design.layout == Layout::OneBlock => callees::in_one_block(&engine, &bodies),
             None => callees::in_blocks(&engine, &bodies),
         };
@@ -104,30 +105,32 @@ impl World {
         });
         let our_callees = copies.as_ref().unwrap_or(&peer_callees);
 
-        let classes = pairs.iter().map(|&(_, class)| class + 1).max().unwrap_or(0);
+        let count = pairs.iter().map(|&(_, class)| class + 1).max().unwrap_or(0);
         let has_vtables = pairs.iter().all(|&(selector, _)| selector < SELECTORS);
-        let vtable_slots = if has_vtables { SELECTORS } else { 0 };
-        let class_words = vtable_slots + 2 * (design.interfaces + 1);
-        // Uneven gaps, because evenly spaced keys flatter a hash function.
-        let mut end = 0;
-        let mut place = |_| {
-            end += rng.usize(1..32) + class_words;
-            end - class_words
+        let layout = ClassLayout {
+            vtable_slots: if has_vtables { SELECTORS } else { 0 },
+            interfaces: design.interfaces,
+            itable_first: false,
         };
-        let starts: Vec<_> = (0..classes).map(&mut place).collect();
-        let mut class_space = vec![0; end];
-        let base = class_space.as_ptr() as u64;
+        // The gaps are uneven, because evenly spaced keys flatter a hash function.
+        let mut places = Vec::new();
+        let mut end = 0;
+        for _ in 0..count {
+            let start = end + rng.usize(1..32);
+            places.push(start);
+            end = start + layout.words();
+        }
+        let format = KeyFormat::Compressed { first: 0, shift: 0 };
+        let classes = Classes::new(layout, format, count, places);
 
         let mut objects = Vec::new();
-        for &start in &starts {
-            let class_word = (start * size_of::<u64>()) as u32;
-            let class = base + u64::from(class_word);
+        for class in 0..count {
+            let vtable = classes.slot_address(class, 0);
             for (row, interface) in shuffled(design.interfaces, &mut rng).into_iter().enumerate() {
-                let row = start + vtable_slots + 2 * row;
-                class_space[row..row + 2].copy_from_slice(&[design.interface(interface), class]);
+                classes.set_interface(class, row, design.interface(interface), vtable);
             }
             let fields = std::array::from_fn(|_| rng.u32(..1 << 24));
-            objects.push(Object { class, class_word, fields });
+            objects.push(Object { class: vtable, class_word: classes.key(class) as u32, fields });
         }
         let mut actions = FxHashMap::default();
         for &(selector, class) in &pairs {
@@ -140,21 +143,11 @@ impl World {
             };
             actions.insert((selector as u64, objects[class].class_word.into()), action);
             if has_vtables {
-                class_space[starts[class] + selector] = peer_callees[&method];
+                classes.set_slot(class, selector, peer_callees[&method]);
             }
         }
         let actions = Arc::new(actions);
-        World {
-            engine,
-            design,
-            objects,
-            class_space,
-            vtable_slots,
-            actions,
-            peer_callees,
-            vm,
-            _code,
-        }
+        World { engine, design, objects, classes, actions, peer_callees, vm, _code }
     }
 
     /// A block for calls that we attach.
@@ -166,20 +159,26 @@ impl World {
     }
 
     pub fn peer_code(&self, len: usize) -> Block {
-        self.vm.as_ref().map_or_else(|| Block::in_engine(&self.engine, len), |vm| vm.code(len))
+        match &self.vm {
+            Some(vm) => vm.code.allocate(&self.engine, len),
+            None => Block::in_engine(&self.engine, len),
+        }
     }
 
     /// A block within 2 GiB of the peers' code.
     pub fn peer_data(&self, len: usize) -> Block {
-        self.vm.as_ref().map_or_else(|| Block::in_engine(&self.engine, len), |vm| vm.data(len))
+        match &self.vm {
+            Some(vm) => vm.data.allocate(&self.engine, len),
+            None => Block::in_engine(&self.engine, len),
+        }
     }
 
     pub fn has_vtables(&self) -> bool {
-        self.vtable_slots > 0
+        self.classes.layout().vtable_slots > 0
     }
 
     pub fn class_base(&self) -> u64 {
-        self.class_space.as_ptr() as u64
+        self.classes.base()
     }
 
     pub fn class_word(&self, class: usize) -> u32 {
@@ -203,22 +202,19 @@ impl World {
 
     /// A new family, whose resolver looks the action up in a hash map.
     pub fn methods(&self) -> Family {
-        let tables = Tables::new()
-            .compressed_classes(self.class_base(), 0)
-            .vtable_inline(0)
-            .itable_inline((self.vtable_slots * size_of::<u64>()) as i32);
         let actions = Arc::clone(&self.actions);
         let mut family =
             self.engine.family(key(), move |miss| actions[&(miss.selector(), miss.key())]);
         if self.design.methods == Methods::Getters {
             family = family.field_base(Key::arg(0));
         }
-        family.tables(tables).relink_limit(0).build().expect("a family")
+        family.tables(self.classes.tables()).relink_limit(0).build().expect("a family")
     }
 
     /// The objects as they are after a collection.
     pub fn moved_objects(&self) -> Vec<Object> {
-        let moved = |it: &Object| Object { class_word: it.class_word ^ OTHER_SPACE, ..*it };
+        let moved =
+            |object: &Object| Object { class_word: object.class_word ^ OTHER_SPACE, ..*object };
         self.objects.iter().map(moved).collect()
     }
 

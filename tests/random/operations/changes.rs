@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use picache::{Action, Affected, Batch, Case, CodePtr, Family, Profile, Reason, Report};
+use picache_testkit::asm;
 
 use super::watchpoints;
 use crate::assumptions::{self, Means};
@@ -11,7 +12,6 @@ use crate::checks;
 use crate::coverage::{self, Seen};
 use crate::oracle::Table;
 use crate::scopes::Answers;
-use crate::support::asm;
 use crate::vm::{Binding, Handle, Vm};
 
 /// In a crowded program, a change is checked at about this many sites.

@@ -3,11 +3,11 @@
 use std::any::Any;
 
 use picache::Scope;
+use picache_testkit::world::STATES;
 
 use super::{calls, reclaiming, watchpoints};
 use crate::checks;
 use crate::coverage::{self, Seen};
-use crate::support::world::STATES;
 use crate::vm::Vm;
 
 pub fn either(vm: &Vm) {

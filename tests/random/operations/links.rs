@@ -4,11 +4,11 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use picache::{Attachment, Code, CodePtr, Error};
+use picache_testkit::asm::Forwarder;
 
 use super::slots;
 use crate::call::Way;
 use crate::gated::{self, SlotPlace};
-use crate::support::asm::Forwarder;
 use crate::vm::{Caller, Handle, Vm};
 
 /// A tail call's jump, with the instruction before it.

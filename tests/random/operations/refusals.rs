@@ -9,7 +9,7 @@ use crate::vm::Vm;
 pub fn wrong_owner(vm: &Vm) -> Option<()> {
     let handle = vm.any_site()?;
     let (site, before) = (&handle.site, handle.site.profile());
-    let engine = Engine::builder().lookup_only().build().unwrap();
+    let engine = Engine::for_lookups().unwrap();
     let stranger = engine.family(Key::arg(0), |_| Action::constant(0)).build().unwrap();
     let refusals = [
         engine.batch().invalidate(site.family(), Scope::all()),

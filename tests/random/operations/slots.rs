@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use picache::{Action, Code, CodePtr, InlineSlot, SiteState};
+use picache_testkit::asm::{CALL, NOP};
 
 use super::{calls, changes, links, reclaiming};
 use crate::call::{self, Mischief, Way};
@@ -12,7 +13,6 @@ use crate::coverage::{self, Seen};
 use crate::gated::{self, SlotPlace};
 use crate::handlers::Work;
 use crate::oracle::{CLASSES, Table};
-use crate::support::asm::{CALL, NOP};
 use crate::vm::{Caller, Handle, Record, Vm};
 
 const LONGEST: usize = 256;

@@ -4,16 +4,17 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use picache::{Code, CodePtr, Watchpoint};
+use picache_testkit::asm::GateCode;
 
 use super::watches;
 use crate::assumptions::Watcher;
 use crate::coverage::{self, Seen};
-use crate::gated::{self, Probe};
+use crate::gated;
 use crate::vm::Vm;
 
 const MAX_POINTS: usize = 12;
 
-/// A [`Probe`] whose gate is a watchpoint, or has been.
+/// A [probe](GateCode::probe) whose gate is a watchpoint, or has been.
 pub struct Point {
     pub watcher: Rc<Watcher>,
     pub watchpoint: RefCell<Option<Watchpoint>>,
@@ -33,7 +34,7 @@ impl Point {
             return;
         }
         // SAFETY: it is a probe, and its memory is still held.
-        let is_closed = unsafe { self.function.cast::<extern "C" fn() -> u32>()() } == 1;
+        let is_closed = unsafe { self.function.cast::<extern "C" fn() -> u32>()() } == 0;
         let (has_fired, is_attached) = (self.watcher.has_fired.get(), self.holds_its_watch());
         assert_eq!(is_closed, has_fired || !is_attached, "fired: {has_fired}, held: {is_attached}");
         coverage::note(Seen::Watchpoint { is_foreign: self.is_foreign, has_fired, is_attached });
@@ -51,7 +52,8 @@ pub fn attach(vm: &Vm) -> Option<()> {
         watches::forget_if_gone(vm, &point.watcher);
     }
     let watcher = watches::any_watcher(vm)?;
-    let (watch, Probe { bytes, gate, target }) = (watcher.watch()?, Probe::after(vm.dice.below(8)));
+    let watch = watcher.watch()?;
+    let GateCode { bytes, gate, target } = GateCode::probe(vm.dice.below(8));
     let is_foreign = !vm.plan.direct_calls_only && vm.dice.one_in(2);
     let (code, function) = gated::install(vm, &bytes, is_foreign)?;
     let (start, target) = (function.as_ptr(), function.as_ptr().wrapping_add(target));

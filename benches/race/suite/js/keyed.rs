@@ -93,8 +93,8 @@ fn peer(engine: &Engine, script: &Script<'_>, unbox: Unbox, hash: Hash, table: &
     draft.end_lap();
     for (slow, done) in pending {
         draft.asm.bind(slow);
-        isa::call(&mut draft.asm, draft.runtime);
-        isa::jump(&mut draft.asm, done);
+        draft.asm.call(draft.runtime);
+        draft.asm.jump(done);
     }
     draft.finish(table.to_vec()).ready(script)
 }

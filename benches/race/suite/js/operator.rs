@@ -2,6 +2,8 @@
 
 use fastrand::Rng;
 use picache::{Action, Code, Engine};
+use picache_testkit::asm::Assembler;
+use picache_testkit::block::Block;
 use rustc_hash::FxHashMap;
 
 use super::operator_peer;
@@ -9,8 +11,8 @@ use super::runner::{self, Times};
 use super::script::Script;
 use super::values::{self, DOUBLE_KEY, Heap, INT_KEY, Shape};
 use crate::suite::callees::salt;
-use crate::suite::code_memory::{Block, PACKING};
-use crate::suite::isa::{Assembler, js};
+use crate::suite::code_memory::PACKING;
+use crate::suite::isa::js;
 use crate::suite::timing::Effort;
 use crate::suite::workload::{InnerLoop, Order, Send, Workload, shuffled};
 
@@ -89,7 +91,9 @@ pub fn race(effort: &Effort, workload: &Workload, seed: u64) -> Times {
         blocks.push(block.holding(&asm.finish()));
     }
     blocks.push(packed.holding(&copies.finish()));
-    blocks.iter().for_each(Block::publish);
+    for block in &blocks {
+        block.publish().expect("a barrier");
+    }
 
     let family = engine.family(values::key(0), move |miss| {
         actions[&(miss.selector(), [miss.key(), miss.second_key()])]

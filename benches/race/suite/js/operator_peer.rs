@@ -118,17 +118,17 @@ fn peer(
         for (operand, object, back) in objects {
             asm.bind(object);
             js::class_of_object(asm, operand);
-            isa::jump(asm, back);
+            asm.jump(back);
         }
         asm.bind(others);
         for &pair in send.classes[1..].iter().filter(|_| !has_table) {
             let next = asm.label();
             js::pair_call(asm, place(&[[words[pair], callees[send.selector][pair]]]), next);
-            isa::jump_to_label(asm, done);
+            asm.jump_to_label(done);
             asm.bind(next);
         }
-        isa::call(asm, draft.runtime);
-        isa::jump_to_label(asm, done);
+        asm.call(draft.runtime);
+        asm.jump_to_label(done);
     }
     draft.finish(data).ready(script)
 }

@@ -2,13 +2,14 @@
 
 use fastrand::Rng;
 use picache::{Action, Engine, Family, Handler, Operand, Program, SiteOptions, Value};
+use picache_testkit::asm::Assembler;
 use rustc_hash::FxHashMap;
 
 use super::property_peer;
 use super::runner::{self, Draft, Runner, Times};
 use super::script::Script;
 use super::values::{self, Heap, LAST_OFFSET, Shape};
-use crate::suite::isa::{self, Assembler};
+use crate::suite::isa;
 use crate::suite::timing::Effort;
 use crate::suite::workload::{SELECTORS, Workload};
 
@@ -219,7 +220,7 @@ fn in_slots(
     let fallback = |&(_, next, done): &(usize, Option<usize>, u64)| {
         next.unwrap_or_else(|| {
             let call = draft.asm.patchable_call();
-            isa::jump(&mut draft.asm, done);
+            draft.asm.jump(done);
             call
         })
     };

@@ -7,8 +7,7 @@ use super::runner::{Draft, Peer, Runner};
 use super::script::Script;
 use super::values::Unbox;
 use crate::suite::hash_table::Hash;
-use crate::suite::isa::js;
-use crate::suite::isa::{self, LINE};
+use crate::suite::isa::{LINE, js};
 
 /// Every table has one size, since the code is emitted before the shapes are known.
 pub const TABLE_BITS: u32 = 4;
@@ -125,8 +124,8 @@ fn peer(
             Behind::Table => js::try_table(asm, place(tables[send.selector]), hit),
         }
         asm.bind(slow);
-        isa::call(asm, draft.runtime);
-        isa::jump(asm, done);
+        asm.call(draft.runtime);
+        asm.jump(done);
     }
     draft.finish(data).ready(script)
 }

@@ -1,9 +1,10 @@
 //! A script's loop in machine code.
 
 use picache::{Attachment, Code, Engine, Family, InlineSlot, Site, SiteOptions, Watchpoint};
+use picache_testkit::asm::Assembler;
 
 use super::script::Script;
-use crate::suite::isa::{self, Assembler, LINE};
+use crate::suite::isa::{self, LINE};
 use crate::suite::timing::{Effort, Side, interleave};
 use crate::suite::workload::Send;
 

@@ -50,7 +50,7 @@ struct Vm {
 
 impl Vm {
     fn new(sites: usize, steady: usize, relink_limit: Option<u32>) -> Vm {
-        let engine = Engine::builder().lookup_only().build().expect("an engine");
+        let engine = Engine::for_lookups().expect("an engine");
         let mut family = engine.family(Key::arg(0), |_| Action::constant(0).once());
         if let Some(limit) = relink_limit {
             family = family.relink_limit(limit);

@@ -12,7 +12,7 @@ pub const AXES: &str = "lookup | sites | classes";
 fn race(effort: &Effort, workload: &Workload, seed: u64) -> Vec<f64> {
     let heap = Heap::new(seed);
     let program = Program::new(&heap, workload);
-    let engine = Engine::builder().lookup_only().build().expect("an engine");
+    let engine = Engine::for_lookups().expect("an engine");
     let (sends, reflective) = (heap.family(&engine), heap.family(&engine));
     let by_site = program.side(
         |selector| sends.site(selector.into()),

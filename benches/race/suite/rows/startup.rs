@@ -1,12 +1,9 @@
 //! From nothing to the first linked call.
 
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../../../../tests/support/asm.rs"]
-mod asm;
-
 use std::process::Command;
 
 use picache::{Action, Engine, Error, Key, SiteState};
+use picache_testkit::asm;
 
 use crate::suite::report::{Outcome, Table};
 use crate::suite::timing::{Effort, interleave, time};

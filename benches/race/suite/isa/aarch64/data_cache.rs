@@ -34,13 +34,13 @@ pub fn branch_if_way(asm: &mut Assembler, way: u32, hit: DynamicLabel) {
 pub fn global_call(asm: &mut Assembler, selector_tag: u32, probe: u64) {
     constant(asm, selector_tag.into());
     emit!(asm; eor w9, w9, w10);
-    call(asm, probe);
+    asm.call(probe);
 }
 
 /// `tables` is where all start, which is in `x22`.
 pub fn table_call(asm: &mut Assembler, tables: u64, table: PerfectTable, miss: u64) {
     compare_slot(asm, tables, table);
-    branch_if(asm, NOT_EQUAL, miss);
+    asm.jump_if(Condition::NotEqual, miss);
     match table.slots {
         Slots::Addresses => emit!(asm; blr x17),
         Slots::Distances => emit!(asm; add x17, x22, x17; blr x17),

@@ -2,17 +2,12 @@
 //! the inner loop's counter.
 #![allow(clippy::useless_conversion, reason = "dynasm converts every operand")]
 
-pub use dynasmrt::aarch64::Aarch64Relocation as Relocation;
-use dynasmrt::{DynamicLabel, DynasmApi, DynasmLabelApi, dynasm};
+use picache_testkit::asm::{Assembler, Condition, DynamicLabel, DynasmApi, DynasmLabelApi};
+use picache_testkit::emit;
 
-use super::Assembler;
 use crate::suite::callees::Body;
 use crate::suite::perfect_table::{PerfectTable, Slots};
 use crate::suite::world::{CLASS, CLASS_WORD, field_offset};
-
-macro_rules! emit {
-    ($asm:ident $($code:tt)*) => { dynasm!($asm.ops; .arch aarch64 $($code)*) };
-}
 
 mod data_cache;
 pub mod js;
@@ -21,44 +16,9 @@ mod stubs;
 pub use data_cache::*;
 pub use stubs::*;
 
-const B: u32 = 0x1400_0000;
-const BL: u32 = 0x9400_0000;
-const B_IF: u32 = 0x5400_0000;
-const EQUAL: u32 = 0;
-const NOT_EQUAL: u32 = 1;
-const LOWER: u32 = 3;
-
-/// The distance to `target` as a field of `bits` bits, if it fits.
-fn distance(asm: &Assembler, target: u64, bits: u32) -> Option<u32> {
-    let words = target.wrapping_sub(asm.here()) as i64 / 4;
-    matches!(words >> (bits - 1), -1 | 0).then_some(words as u32 & ((1 << bits) - 1))
-}
-
-fn branch(asm: &mut Assembler, opcode: u32, target: u64) {
-    asm.ops.push_u32(opcode | distance(asm, target, 26).expect("a target in range"));
-}
-
-fn branch_if(asm: &mut Assembler, condition: u32, target: u64) {
-    if let Some(words) = distance(asm, target, 19) {
-        return asm.ops.push_u32(B_IF | words << 5 | condition);
-    }
-    asm.ops.push_u32(B_IF | 2 << 5 | (condition ^ 1));
-    branch(asm, B, target);
-}
-
-/// Sets `x10`, in as few instructions as moves allow.
+/// Sets `x10`, the register for constants.
 fn constant(asm: &mut Assembler, value: u64) {
-    emit!(asm; movz x10, value as u32 & 0xffff);
-    for shift in [16, 32, 48] {
-        let part = (value >> shift) as u32 & 0xffff;
-        if part != 0 {
-            emit!(asm; movk x10, part, lsl shift);
-        }
-    }
-}
-
-pub fn nop(asm: &mut Assembler) {
-    emit!(asm; nop);
+    asm.set_register(10, value);
 }
 
 pub fn enter(asm: &mut Assembler) {
@@ -83,12 +43,12 @@ pub fn set_counter(asm: &mut Assembler, count: u32) {
 
 pub fn count_down(asm: &mut Assembler, again: u64) {
     emit!(asm; subs w23, w23, 1);
-    branch_if(asm, NOT_EQUAL, again);
+    asm.jump_if(Condition::NotEqual, again);
 }
 
 pub fn repeat_or_leave(asm: &mut Assembler, lap: u64) {
     emit!(asm; cmp x19, x20);
-    branch_if(asm, LOWER, lap);
+    asm.jump_if(Condition::Below, lap);
     emit!(asm
         ; mov x0, x21
         ; ldr x23, [sp, 48]; ldp x21, x22, [sp, 32]; ldp x19, x20, [sp, 16]; ldp x29, x30, [sp], 64
@@ -96,31 +56,11 @@ pub fn repeat_or_leave(asm: &mut Assembler, lap: u64) {
     );
 }
 
-pub fn call(asm: &mut Assembler, target: u64) {
-    branch(asm, BL, target);
-}
-
-pub fn call_label(asm: &mut Assembler, target: DynamicLabel) {
-    emit!(asm; bl =>target);
-}
-
-pub fn jump(asm: &mut Assembler, target: u64) {
-    branch(asm, B, target);
-}
-
-pub fn jump_to_label(asm: &mut Assembler, target: DynamicLabel) {
-    emit!(asm; b =>target);
-}
-
 /// Leaves the address after the jump in a scratch register, where a miss would find it.
 pub fn jump_with_origin(asm: &mut Assembler, target: u64) {
     emit!(asm; adr x16, >next);
-    jump(asm, target);
+    asm.jump(target);
     emit!(asm; next:);
-}
-
-pub fn trap(asm: &mut Assembler) {
-    emit!(asm; brk 0);
 }
 
 pub fn vtable_call(asm: &mut Assembler, slot_offset: u32) {

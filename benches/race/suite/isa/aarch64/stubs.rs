@@ -24,7 +24,7 @@ pub fn chain(asm: &mut Assembler, cases: &[Slot]) {
     load_class_word(asm);
     for case in cases {
         compare_class_word(asm, case.tag);
-        branch_if(asm, EQUAL, case.callee);
+        asm.jump_if(Condition::Equal, case.callee);
     }
     emit!(asm; brk 0);
 }
@@ -59,13 +59,13 @@ pub fn probe(asm: &mut Assembler, table: &HashTable) {
 pub fn guard(asm: &mut Assembler, class_word: u32, miss: u64) {
     load_class_word(asm);
     compare_class_word(asm, class_word);
-    branch_if(asm, NOT_EQUAL, miss);
+    asm.jump_if(Condition::NotEqual, miss);
 }
 
 pub fn one_case(asm: &mut Assembler, class_word: u32, exit: Exit, miss: u64) {
     load_class_word(asm);
     case(asm, class_word, exit);
-    jump(asm, miss);
+    asm.jump(miss);
 }
 
 /// Falls through unless [`load_class_word`] loaded this one.
@@ -76,7 +76,7 @@ pub fn case(asm: &mut Assembler, class_word: u32, exit: Exit) {
 
 fn exit_if_equal(asm: &mut Assembler, exit: Exit) {
     match exit {
-        Exit::Jump(callee) => branch_if(asm, EQUAL, callee),
+        Exit::Jump(callee) => asm.jump_if(Condition::Equal, callee),
         Exit::Load(offset) => emit!(asm; b.ne >next; ldr w0, [x0, offset]; ret; next:),
     }
 }
@@ -93,5 +93,5 @@ pub fn table_stub(asm: &mut Assembler, tables: u64, table: PerfectTable, exit: E
         }
         Slots::Addresses => emit!(asm; b.ne >next; br x17; next:),
     }
-    jump(asm, miss);
+    asm.jump(miss);
 }

@@ -25,7 +25,7 @@ pub fn branch_if_way(asm: &mut Assembler, way: u32, hit: DynamicLabel) {
 
 pub fn global_call(asm: &mut Assembler, selector_tag: u32, probe: u64) {
     emit!(asm; xor eax, selector_tag as i32);
-    call(asm, probe);
+    asm.call(probe);
 }
 
 /// `_tables` is where all start, which is in `r14`.
@@ -36,7 +36,7 @@ pub fn table_call(asm: &mut Assembler, _tables: u64, table: PerfectTable, miss: 
         emit!(asm; add ecx, ecx);
     }
     emit!(asm; cmp eax, [r14 + rcx * 8 + offset]);
-    branch(asm, JNE, miss);
+    asm.jump_if(Condition::NotEqual, miss);
     match table.slots {
         Slots::Addresses => emit!(asm; call QWORD [r14 + rcx * 8 + offset + 8]),
         Slots::Distances => {

@@ -2,17 +2,12 @@
 //! the inner loop's counter. A site with a direct call takes 16 bytes, and needs no padding.
 #![allow(clippy::useless_conversion, reason = "dynasm converts every operand")]
 
-pub use dynasmrt::x64::X64Relocation as Relocation;
-use dynasmrt::{DynamicLabel, DynasmApi, DynasmLabelApi, dynasm};
+use picache_testkit::asm::{Assembler, Condition, DynamicLabel, DynasmApi, DynasmLabelApi};
+use picache_testkit::emit;
 
-use super::Assembler;
 use crate::suite::callees::Body;
 use crate::suite::hash_table::Hash;
 use crate::suite::world::{CLASS, CLASS_WORD, field_offset};
-
-macro_rules! emit {
-    ($asm:ident $($code:tt)*) => { dynasm!($asm.ops; .arch x64 $($code)*) };
-}
 
 mod data_cache;
 pub mod js;
@@ -20,22 +15,6 @@ mod stubs;
 
 pub use data_cache::*;
 pub use stubs::*;
-
-const CALL: &[u8] = &[0xe8];
-const JMP: &[u8] = &[0xe9];
-const JB: &[u8] = &[0x0f, 0x82];
-const JE: &[u8] = &[0x0f, 0x84];
-const JNE: &[u8] = &[0x0f, 0x85];
-
-fn branch(asm: &mut Assembler, opcode: &[u8], target: u64) {
-    asm.bytes(opcode);
-    let distance = target.wrapping_sub(asm.here() + 4) as i64;
-    asm.ops.push_i32(distance.try_into().expect("a target in range"));
-}
-
-pub fn nop(asm: &mut Assembler) {
-    emit!(asm; nop);
-}
 
 pub fn enter(asm: &mut Assembler) {
     emit!(asm
@@ -59,40 +38,20 @@ pub fn set_counter(asm: &mut Assembler, count: u32) {
 
 pub fn count_down(asm: &mut Assembler, again: u64) {
     emit!(asm; dec r13d);
-    branch(asm, JNE, again);
+    asm.jump_if(Condition::NotEqual, again);
 }
 
 pub fn repeat_or_leave(asm: &mut Assembler, lap: u64) {
     emit!(asm; cmp rbx, r12);
-    branch(asm, JB, lap);
+    asm.jump_if(Condition::Below, lap);
     emit!(asm; mov rax, rbp; pop r14; pop r13; pop r12; pop rbx; pop rbp; ret);
-}
-
-pub fn call(asm: &mut Assembler, target: u64) {
-    branch(asm, CALL, target);
-}
-
-pub fn call_label(asm: &mut Assembler, target: DynamicLabel) {
-    emit!(asm; call =>target);
-}
-
-pub fn jump(asm: &mut Assembler, target: u64) {
-    branch(asm, JMP, target);
-}
-
-pub fn jump_to_label(asm: &mut Assembler, target: DynamicLabel) {
-    emit!(asm; jmp =>target);
 }
 
 /// Leaves the address after the jump in a scratch register, where a miss would find it.
 pub fn jump_with_origin(asm: &mut Assembler, target: u64) {
     emit!(asm; lea r11, [>next]);
-    jump(asm, target);
+    asm.jump(target);
     emit!(asm; next:);
-}
-
-pub fn trap(asm: &mut Assembler) {
-    emit!(asm; int3);
 }
 
 pub fn vtable_call(asm: &mut Assembler, slot_offset: u32) {

@@ -15,7 +15,7 @@ pub fn chain(asm: &mut Assembler, cases: &[Slot]) {
     load_class_word(asm);
     for case in cases {
         emit!(asm; cmp eax, case.tag as i32);
-        branch(asm, JE, case.callee);
+        asm.jump_if(Condition::Equal, case.callee);
     }
     emit!(asm; ud2);
 }
@@ -52,13 +52,13 @@ fn compare_receiver(asm: &mut Assembler, class_word: u32) {
 /// Falls through if the receiver has this class.
 pub fn guard(asm: &mut Assembler, class_word: u32, miss: u64) {
     compare_receiver(asm, class_word);
-    branch(asm, JNE, miss);
+    asm.jump_if(Condition::NotEqual, miss);
 }
 
 pub fn one_case(asm: &mut Assembler, class_word: u32, exit: Exit, miss: u64) {
     compare_receiver(asm, class_word);
     exit_if_equal(asm, exit);
-    jump(asm, miss);
+    asm.jump(miss);
 }
 
 /// Falls through unless [`load_class_word`] loaded this one.
@@ -69,7 +69,7 @@ pub fn case(asm: &mut Assembler, class_word: u32, exit: Exit) {
 
 fn exit_if_equal(asm: &mut Assembler, exit: Exit) {
     match exit {
-        Exit::Jump(callee) => branch(asm, JE, callee),
+        Exit::Jump(callee) => asm.jump_if(Condition::Equal, callee),
         Exit::Load(offset) => {
             emit!(asm; jne BYTE >next);
             load_field(asm, offset);
@@ -82,7 +82,7 @@ fn exit_if_equal(asm: &mut Assembler, exit: Exit) {
 pub fn table_stub(asm: &mut Assembler, tables: u64, table: PerfectTable, exit: Exit, miss: u64) {
     const LEA_RDX: &[u8] = &[0x48, 0x8d, 0x15];
     home(asm, table.hash);
-    branch(asm, LEA_RDX, tables + u64::from(table.offset));
+    asm.relative(LEA_RDX, tables + u64::from(table.offset));
     match table.slots {
         Slots::Keys => {
             emit!(asm; cmp eax, [rdx + rcx * 4]);
@@ -112,5 +112,5 @@ pub fn table_stub(asm: &mut Assembler, tables: u64, table: PerfectTable, exit: E
             ; next:
         ),
     }
-    jump(asm, miss);
+    asm.jump(miss);
 }

@@ -1,0 +1,73 @@
+//! A site that gets or sets, and the code that has been made for it.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use fastrand::Rng;
+use picache::{Error, Site, SiteOptions};
+use picache_testkit::block::Memory;
+use picache_testkit::gates::{Gated, Inlined};
+
+use super::access::Operation;
+use super::code;
+use super::family::{Definitions, Property, PropertyFamily};
+
+pub struct Slot {
+    pub function: Inlined,
+    /// The stamp of the last access that it served, or zero.
+    pub served: AtomicU64,
+}
+
+pub struct Compiled {
+    pub function: Gated,
+    /// Among those of the site's operation.
+    pub property: usize,
+}
+
+pub struct PropertySite {
+    pub site: Site,
+    pub definitions: Arc<Definitions>,
+    operation: Operation,
+    /// Its usual properties are `spread` from this one on. It moves, so a slot's guard changes too.
+    pub first: AtomicUsize,
+    spread: usize,
+    /// In the engine's memory, and in the VM's.
+    pub slots: [Slot; 2],
+    /// A caller holds the code while it may be running it.
+    pub compiled: Mutex<Option<Arc<Compiled>>>,
+}
+
+impl PropertySite {
+    pub fn new(of: &PropertyFamily, index: usize, random: &mut Rng) -> Result<PropertySite, Error> {
+        let operation = [Operation::Get, Operation::Set][index % 2];
+        // Most are monomorphic, since only they arm their slots.
+        let (spread, limit) = match index {
+            0 | 1 => (16, 2),
+            2 => (3, 4),
+            _ => (1, 4),
+        };
+        let site = of.family.site_with(operation as u64, SiteOptions::new().limit(limit))?;
+        let definitions = Arc::clone(&of.definitions);
+        let properties = definitions.of(operation);
+        let (first, last) = (random.usize(..properties.len()), &properties[properties.len() - 1]);
+        let (shape, second) = last.keys();
+        let len = of.family.slot_len(shape, second, definitions.action(last, 0));
+        let len = len.expect("a get or a set fits a slot");
+        let slot = |len, memory| {
+            let function = code::slotted(&site, len, memory)?;
+            Ok::<_, Error>(Slot { function, served: AtomicU64::new(0) })
+        };
+        let slots = [slot(len + 4 * random.usize(..8), Memory::Ours)?, slot(len, Memory::Foreign)?];
+        let (first, compiled) = (AtomicUsize::new(first), Mutex::default());
+        Ok(PropertySite { site, definitions, operation, first, spread, slots, compiled })
+    }
+
+    pub fn properties(&self) -> &[Property] {
+        self.definitions.of(self.operation)
+    }
+
+    pub fn usual_property(&self, random: &mut Rng) -> &Property {
+        let index = self.first.load(Ordering::Relaxed) + random.usize(..self.spread);
+        &self.properties()[index % self.properties().len()]
+    }
+}
