@@ -29,7 +29,8 @@ pub struct Receiver {
 impl Receiver {
     #[inline]
     pub fn send(key: u64, holder: u64, selector: u64, call: impl FnOnce(u64) -> u64) {
-        let (key, began) = (Cell::new(key), CLOCK.load(Ordering::Acquire));
+        let key = Cell::new(key);
+        let began = CLOCK.load(Ordering::Acquire);
         let receiver = Receiver { key, holder, selector, began };
         let result = call(std::ptr::from_ref(&receiver) as u64);
         if result != RAN {
@@ -89,7 +90,8 @@ pub struct Definition {
 
 impl Definition {
     pub fn interpreted(holder: u64, selector: u64) -> Definition {
-        let (code, retired) = (run as *const () as u64, AtomicU64::new(u64::MAX));
+        let code = run as *const () as u64;
+        let retired = AtomicU64::new(u64::MAX);
         Definition { method: Box::new(Method { code, holder, selector, retired }), code: None }
     }
 

@@ -29,7 +29,9 @@ pub struct Counts {
 
 impl Counts {
     pub fn note(&self, event: &Event) {
-        if let Some(index) = STATES.iter().position(|&it| it == event.to && it != event.from) {
+        if let Some(index) =
+            STATES.iter().position(|&state| state == event.to && state != event.from)
+        {
             self.entered[index].fetch_add(1, Ordering::Relaxed);
         }
     }
@@ -85,7 +87,8 @@ pub fn heading() {
 pub fn progress(vm: &Vm, elapsed: Duration) {
     let _step = vm.world.step();
     let stats = vm.engine().stats();
-    let known = |figure: Option<usize>| figure.map_or("unknown".into(), |it| it.to_string());
+    let known =
+        |figure: Option<usize>| figure.map_or("unknown".into(), |figure| figure.to_string());
     row([
         format!("{:.1}", elapsed.as_secs_f64()),
         read(&vm.counts.calls).to_string(),
@@ -98,22 +101,27 @@ pub fn progress(vm: &Vm, elapsed: Duration) {
 }
 
 fn property_lines(counts: &property::Counts) {
-    let [gets, sets, jumps] = [&counts.gets, &counts.sets, &counts.jumps].map(|it| it.get());
+    let gets = counts.gets.get();
+    let sets = counts.sets.get();
     println!("property accesses {} (gets {gets}, sets {sets})", gets + sets);
-    println!("handler jumps     {jumps}");
-    let [key, name] = [&counts.with_second_key, &counts.with_second_selector].map(|it| it.get());
+    println!("handler jumps     {}", counts.jumps.get());
+    let key = counts.with_second_key.get();
+    let name = counts.with_second_selector.get();
     println!("with two words    {} (second key {key}, second selector {name})", key + name);
     println!("served by slots   {}", counts.inline.get());
-    let (armings, again) = (counts.armings.get(), counts.rearmings.get());
+    let armings = counts.armings.get();
+    let again = counts.rearmings.get();
     println!("slot armings seen {armings} ({again} over another body)");
-    let (open, closed) = (counts.optimised.get(), counts.deoptimised.get());
+    let open = counts.optimised.get();
+    let closed = counts.deoptimised.get();
     println!("watchpoints met   {} (open {open}, closed {closed})", open + closed);
     println!("watches fired     {} of {}", counts.firings.get(), counts.watches.get());
     println!("stale cases       {}", counts.stale_cases.get());
 }
 
 pub fn summary(vm: &Vm, properties: &property::Counts) {
-    let (stats, counts) = (vm.engine().stats(), &vm.counts);
+    let stats = vm.engine().stats();
+    let counts = &vm.counts;
     let causes = CAUSES.map(|cause| format!("{cause:?} {}", stats.invalidations(cause)));
     let states = STATES.iter().zip(&counts.entered);
     let states: Vec<_> = states.map(|(state, times)| format!("{state} {}", read(times))).collect();
@@ -125,7 +133,8 @@ pub fn summary(vm: &Vm, properties: &property::Counts) {
     println!("answers overtaken {} of {}", stats.overtaken, stats.misses);
     println!("classes replaced  {}", read(&counts.classes_loaded) - CLASSES as u64);
     println!("reclaims          {}", read(&counts.reclaims));
-    let (moves, parked) = (read(&counts.relocations), read(&vm.world.parked_in_resolvers));
+    let moves = read(&counts.relocations);
+    let parked = read(&vm.world.parked_in_resolvers);
     println!("relocations       {moves} (threads parked in a resolver {parked})");
     property_lines(properties);
     let peak = read(&counts.peak_code_bytes).max(stats.committed_bytes);

@@ -29,7 +29,8 @@ pub fn run(options: &Options) -> Result<bool, Error> {
     let ports: Vec<_> = (sends.iter().flat_map(|send| Way::ALL.map(|way| send.open(way))))
         .collect::<Result<_, _>>()?;
     let properties = &Properties::new(vm, &mut random)?;
-    let (sends, ports) = (&sends, &ports);
+    let sends = &sends;
+    let ports = &ports;
 
     println!("{} threads call and {MUTATORS} redefine, for {} s", options.threads, options.seconds);
     std::thread::scope(|scope| {
@@ -39,7 +40,8 @@ pub fn run(options: &Options) -> Result<bool, Error> {
         for index in 0..options.threads as usize {
             let mut random = random.fork();
             threads.push(scope.spawn(move || {
-                let (presence, _inhabitant) = (vm.safepoints.enter(index), vm.world.enter());
+                let presence = vm.safepoints.enter(index);
+                let _inhabitant = vm.world.enter();
                 vm.work(|| {
                     if random.u8(..3) == 0 {
                         properties.burst(&mut random);
@@ -63,7 +65,10 @@ pub fn run(options: &Options) -> Result<bool, Error> {
         }
         watch(vm, Duration::from_secs(options.seconds));
         vm.stop();
-        threads.into_iter().try_for_each(|thread| thread.join().expect("a thread panicked"))
+        for thread in threads {
+            thread.join().expect("a thread panicked")?;
+        }
+        Ok::<_, Error>(())
     })?;
     report::summary(vm, &properties.counts);
     if method::WRONG_DISPATCHES.load(Ordering::Relaxed) > 0 {

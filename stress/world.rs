@@ -24,8 +24,13 @@ impl World {
     /// A stop waits for each of `callers` until it has [entered](Self::enter) and left.
     pub fn new(callers: usize) -> World {
         let callers = Mutex::new(Callers { running: callers, restarts: 0, parked: 0 });
-        let (steps, is_stopping, changed, parked_in_resolvers) = Default::default();
-        World { steps, is_stopping, callers, changed, parked_in_resolvers }
+        World {
+            steps: RwLock::new(()),
+            is_stopping: AtomicBool::new(false),
+            callers,
+            changed: Condvar::new(),
+            parked_in_resolvers: AtomicU64::new(0),
+        }
     }
 
     /// For a thread that does not call: the world does not stop while it holds this.
@@ -42,7 +47,7 @@ impl World {
         callers.parked += 1;
         self.changed.notify_all();
         let restarts = callers.restarts;
-        drop(self.changed.wait_while(callers, |it| it.restarts == restarts).unwrap());
+        drop(self.changed.wait_while(callers, |callers| callers.restarts == restarts).unwrap());
         true
     }
 
@@ -64,7 +69,7 @@ impl World {
         self.is_stopping.store(true, Ordering::Relaxed);
         let _restart = Restart(self);
         let callers = self.callers.lock().unwrap();
-        drop(self.changed.wait_while(callers, |it| it.parked < it.running).unwrap());
+        drop(self.changed.wait_while(callers, |callers| callers.parked < callers.running).unwrap());
         collect()
     }
 }
@@ -86,7 +91,8 @@ impl Drop for Restart<'_> {
     fn drop(&mut self) {
         let mut callers = self.0.callers.lock().unwrap();
         self.0.is_stopping.store(false, Ordering::Relaxed);
-        (callers.parked, callers.restarts) = (0, callers.restarts + 1);
+        callers.parked = 0;
+        callers.restarts += 1;
         self.0.changed.notify_all();
     }
 }

@@ -58,9 +58,10 @@ fn show_methods(engine: &Engine, page: &mut Page) -> Result<(), Error> {
 
     page.say("One call in a compiled loop meets more and more classes.");
     let options = SiteOptions::new().limit(4);
-    let [site, untouched] = [(); 2].map(|()| methods.site_with(SELECTOR, options.vtable(0)));
-    let (site, untouched) = (site?, untouched?);
-    let (caller, _idle) = (Caller::compile(&site, None)?, Caller::compile(&untouched, None)?);
+    let site = methods.site_with(SELECTOR, options.vtable(0))?;
+    let untouched = methods.site_with(SELECTOR, options.vtable(0))?;
+    let caller = Caller::compile(&site, None)?;
+    let _idle = Caller::compile(&untouched, None)?;
     let start = Instant::now();
     send(&caller, &receivers[..1]);
     let first = start.elapsed().as_nanos();
@@ -93,7 +94,8 @@ fn show_methods(engine: &Engine, page: &mut Page) -> Result<(), Error> {
 
 fn show_property(engine: &Engine, page: &mut Page) -> Result<(), Error> {
     page.say("\nA property needs no call: its guard and its loads are written into the loop.");
-    let ((site, load), points) = (property::site(engine)?, Points::new(4));
+    let (site, load) = property::site(engine)?;
+    let points = Points::new(4);
     let caller = Caller::compile(&site, site.family().slot_len(POINT, 0, load))?;
     // SAFETY: the points are objects of the site's family.
     let time = nanoseconds_each(&addresses(&points.objects), |all| unsafe { caller.sum(all) });

@@ -98,7 +98,8 @@ mod tests {
     #[test]
     fn with_no_machine_code_it_shows_lookups_and_says_why() {
         let engine = Engine::for_lookups().unwrap();
-        let (text, why) = (tour(&engine, false).unwrap(), engine.patching().unwrap_err());
+        let text = tour(&engine, false).unwrap();
+        let why = engine.patching().unwrap_err();
         for part in [&why.to_string(), "== monomorphic", "== polymorphic", "== hashed", "point.x"] {
             assert!(text.contains(part), "{part}: {text}");
         }

@@ -35,7 +35,9 @@ impl Page {
             let title = lines.next();
             let mut code = lines.take_while(|line| line.starts_with("    ")).fuse();
             let shown = code.by_ref().take(LONGEST_EXCERPT);
-            title.into_iter().chain(shown).for_each(|line| self.say(line));
+            for line in title.into_iter().chain(shown) {
+                self.say(line);
+            }
             if code.next().is_some() {
                 self.say("    ...");
             }

@@ -73,7 +73,8 @@ pub struct Object {
 
 impl Object {
     pub fn new(shape: u64, operation: Operation) -> Object {
-        let (is_set, fields) = (operation == Operation::Set, std::array::from_fn(blank));
+        let is_set = operation == Operation::Set;
+        let fields = std::array::from_fn(blank);
         Object { shape, is_set, fields, ..Object::default() }
     }
 

@@ -16,7 +16,8 @@ const STRANGER_ODDS: u8 = 32;
 
 impl Properties {
     pub fn burst(&self, random: &mut Rng) {
-        let (site, counts) = (self.any_site(random), &self.counts);
+        let site = self.any_site(random);
+        let counts = &self.counts;
         let compiled = site.compiled.lock().unwrap().clone();
         match (random.u8(..8), compiled) {
             (0, _) => self.interpreted(site, random),
@@ -35,7 +36,8 @@ impl Properties {
     }
 
     fn inline(&self, site: &PropertySite, slot: &Slot, random: &mut Rng) {
-        let (mut served, mut jumps) = (0, 0);
+        let mut served = 0;
+        let mut jumps = 0;
         for _ in 0..ACCESSES_PER_BURST {
             let (property, value) = match random.u8(..STRANGER_ODDS) {
                 0 => (&site.properties()[random.usize(..site.properties().len())], UNCACHED),
@@ -58,7 +60,8 @@ impl Properties {
     }
 
     fn optimised(&self, site: &PropertySite, compiled: &Compiled, random: &mut Rng) {
-        let (property, start) = (&site.properties()[compiled.property], compiled.function.start);
+        let property = &site.properties()[compiled.property];
+        let start = compiled.function.start;
         let mut passed = 0;
         for _ in 0..ACCESSES_PER_BURST {
             // The site may have moved on, and this would make it polymorphic again.
@@ -73,7 +76,8 @@ impl Properties {
 
     fn interpreted(&self, site: &PropertySite, random: &mut Rng) {
         for _ in 0..ACCESSES_PER_BURST {
-            let (property, value) = (site.usual_property(random), any_value(random));
+            let property = site.usual_property(random);
+            let value = any_value(random);
             // SAFETY: the arguments suit the family, its handlers touch only the object's fields,
             // and the one that jumps goes to an accessor.
             access(site, property, value, |object, other| unsafe {

@@ -20,7 +20,8 @@ impl Properties {
         for PropertyFamily { family, definitions } in &self.families {
             let mut forwarded = HashMap::new();
             for (role, words) in [(WordRole::Key, &shapes), (WordRole::Selector, &names)] {
-                forwarded.extend(words.iter().map(|&it| (role, it)).zip(permuted(words, random)));
+                forwarded
+                    .extend(words.iter().map(|&word| (role, word)).zip(permuted(words, random)));
             }
             let moved = |role, word| forwarded.get(&(role, word)).copied().unwrap_or(word);
             let update = |role, word: &AtomicU64| {

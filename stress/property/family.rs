@@ -103,7 +103,7 @@ impl Definitions {
     fn resolve(&self, world: &World, miss: &mut Miss<'_>) -> Answer {
         let asked = (miss.selector(), (miss.key(), miss.second_key()));
         let mut all = self.properties.iter();
-        let property = all.find(|it| (it.operation as u64, it.keys()) == asked);
+        let property = all.find(|property| (property.operation as u64, property.keys()) == asked);
         let property = property.expect("the resolver is asked about a property");
         if world.poll_in_resolver() && fastrand::bool() {
             self.refresh(property, miss);
@@ -152,7 +152,8 @@ pub struct PropertyFamily {
 impl PropertyFamily {
     pub fn new(vm: &Vm, guard: Guard) -> Result<PropertyFamily, Error> {
         let definitions = Arc::new(Definitions::new(guard));
-        let (resolver, world) = (Arc::clone(&definitions), Arc::clone(&vm.world));
+        let resolver = Arc::clone(&definitions);
+        let world = Arc::clone(&vm.world);
         // With a limit, every site would soon be megamorphic and no slot armed.
         let builder = vm
             .engine()
@@ -165,7 +166,8 @@ impl PropertyFamily {
         }
         .build()?;
 
-        let (field, stamp) = (Value::field_base().plus(Operand::Offset), Operand::First);
+        let field = Value::field_base().plus(Operand::Offset);
+        let stamp = Operand::First;
         let handlers = Handlers {
             get: family.handler(&Program::new().returns(field.load64(0).plus(stamp)))?,
             set: family.handler(&Program::new().store64(&field, 0, Value::arg(2).plus(stamp)))?,

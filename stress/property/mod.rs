@@ -30,7 +30,8 @@ pub struct Properties {
 
 impl Properties {
     pub fn new(vm: &Vm, random: &mut Rng) -> Result<Properties, Error> {
-        let (mut families, mut sites) = (Vec::new(), Vec::new());
+        let mut families = Vec::new();
+        let mut sites = Vec::new();
         for guard in [Guard::Shape, Guard::TwoShapes, Guard::ShapeAndName] {
             let family = PropertyFamily::new(vm, guard)?;
             for index in 0..SITES_PER_FAMILY {

@@ -36,7 +36,8 @@ impl Properties {
             std::thread::sleep(crate::mutator::PAUSE);
         }
         let engine = site.site.family().engine();
-        let (watch, stamp) = (engine.watch(0), family::stamp_of(case.action));
+        let watch = engine.watch(0);
+        let stamp = family::stamp_of(case.action);
         match watch.add_case(&site.site, &case) {
             Err(Error::StaleCase) => {
                 self.counts.stale_cases.add(1);
@@ -45,7 +46,7 @@ impl Properties {
             other => other?,
         }
         let mut all = site.properties().iter();
-        let property = all.position(|it| it.keys() == (case.key, case.second_key));
+        let property = all.position(|property| property.keys() == (case.key, case.second_key));
         let property = property.expect("a profile has only properties");
         let baseline = site.slots[random.usize(..2)].function.start;
         let memory = if random.u8(..4) == 0 { Memory::Foreign } else { Memory::Ours };
@@ -60,12 +61,15 @@ impl Properties {
 
 /// Advances a property's version, and removes the old one by one of the means that covers it.
 fn redefine(site: &PropertySite, random: &mut Rng) -> Result<Report, Error> {
-    let (family, definitions) = (site.site.family(), &site.definitions);
+    let family = site.site.family();
+    let definitions = &site.definitions;
     let property = site.usual_property(random);
     let _changing = property.changing.lock().unwrap();
     let version = property.version.fetch_add(1, Ordering::AcqRel) + 1;
-    let [old, new] = [version - 1, version].map(|it| definitions.action(property, it));
-    let (selector, (shape, second)) = (property.operation as u64, property.keys());
+    let old = definitions.action(property, version - 1);
+    let new = definitions.action(property, version);
+    let selector = property.operation as u64;
+    let (shape, second) = property.keys();
     let is_old = |case: &Case| case.action == old;
     let report = match (random.u8(..100), definitions.guard, old.code()) {
         (0, ..) => family.invalidate(Scope::all()),

@@ -49,7 +49,8 @@ impl PropertySite {
         let site = of.family.site_with(operation as u64, SiteOptions::new().limit(limit))?;
         let definitions = Arc::clone(&of.definitions);
         let properties = definitions.of(operation);
-        let (first, last) = (random.usize(..properties.len()), &properties[properties.len() - 1]);
+        let first = random.usize(..properties.len());
+        let last = &properties[properties.len() - 1];
         let (shape, second) = last.keys();
         let len = of.family.slot_len(shape, second, definitions.action(last, 0));
         let len = len.expect("a get or a set fits a slot");
@@ -58,7 +59,8 @@ impl PropertySite {
             Ok::<_, Error>(Slot { function, served: AtomicU64::new(0) })
         };
         let slots = [slot(len + 4 * random.usize(..8), Memory::Ours)?, slot(len, Memory::Foreign)?];
-        let (first, compiled) = (AtomicUsize::new(first), Mutex::default());
+        let first = AtomicUsize::new(first);
+        let compiled = Mutex::default();
         Ok(PropertySite { site, definitions, operation, first, spread, slots, compiled })
     }
 

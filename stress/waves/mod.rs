@@ -38,8 +38,10 @@ pub fn run(count: u64, threads: u64, seed: u64) -> Result<bool, Error> {
     heap::start_counting();
     let engine = Engine::new()?;
     engine.patching()?;
-    let (family, mut random) = (unit::family(&engine)?, Rng::with_seed(seed));
-    let (survivors, is_over) = (&Survivors::default(), &AtomicBool::new(false));
+    let family = unit::family(&engine)?;
+    let mut random = Rng::with_seed(seed);
+    let survivors = &Survivors::default();
+    let is_over = &AtomicBool::new(false);
     let start = Usage::now(&engine);
     usage::heading();
     let waves = std::thread::scope(|scope| {
@@ -52,11 +54,16 @@ pub fn run(count: u64, threads: u64, seed: u64) -> Result<bool, Error> {
         let waves = (0..count).map(|number| wave(&family, survivors, number, &mut random));
         let waves: Result<Vec<_>, _> = waves.collect();
         drop(stop);
-        callers.into_iter().try_for_each(|thread| thread.join().expect("a thread panicked"))?;
+        for thread in callers {
+            thread.join().expect("a thread panicked")?;
+        }
         waves
     })?;
-    let (complaints, wrong) = (usage::complaints(start, &waves), &WRONG_DISPATCHES);
-    complaints.iter().for_each(|complaint| eprintln!("stress: {complaint}"));
+    let complaints = usage::complaints(start, &waves);
+    let wrong = &WRONG_DISPATCHES;
+    for complaint in &complaints {
+        eprintln!("stress: {complaint}");
+    }
     println!("wrong dispatches  {}", wrong.load(Ordering::Relaxed));
     Ok(complaints.is_empty() && wrong.load(Ordering::Relaxed) == 0)
 }
@@ -74,7 +81,9 @@ fn call_survivors(all: &Survivors, is_over: &AtomicBool, mut random: Rng) -> Res
     while !is_over.load(Ordering::Relaxed) {
         std::thread::sleep(PAUSE);
         let units = all.read().unwrap();
-        units.iter().for_each(Unit::call);
+        for unit in units.iter() {
+            unit.call();
+        }
         if let Some(unit) = random.choice(units.iter()).filter(|_| random.u8(..8) == 0) {
             unit.site.reset()?;
         }
@@ -85,7 +94,8 @@ fn call_survivors(all: &Survivors, is_over: &AtomicBool, mut random: Rng) -> Res
 fn wave(family: &Family, all: &Survivors, number: u64, random: &mut Rng) -> Result<Wave, Error> {
     let engine = family.engine();
     let count = if number.is_multiple_of(CYCLE) { PEAK_UNITS } else { QUIET_UNITS };
-    let (realm, mut units) = (unit::family(engine)?, Vec::new());
+    let realm = unit::family(engine)?;
+    let mut units = Vec::new();
     while units.len() < count {
         // In batches, so that stubs lie among the methods.
         let first = units.len();
@@ -96,7 +106,9 @@ fn wave(family: &Family, all: &Survivors, number: u64, random: &mut Rng) -> Resu
             units.push(Unit::load(owner, number + life, random)?);
         }
         units[first].publish()?;
-        units[first..].iter().for_each(Unit::call);
+        for unit in &units[first..] {
+            unit.call();
+        }
     }
     let loaded = Usage::now(engine);
 

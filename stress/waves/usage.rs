@@ -48,7 +48,8 @@ pub fn heading() {
 }
 
 pub fn print(number: u64, sites: [usize; 2], Wave { loaded, unloaded }: &Wave) {
-    let known = |figure: Option<usize>| figure.map_or("unknown".into(), |it| it.to_string());
+    let known =
+        |figure: Option<usize>| figure.map_or("unknown".into(), |figure| figure.to_string());
     let cell = |(high, low)| format!("{:>20}", format!("{} {:>7}", known(high), known(low)));
     let figures = loaded.0.into_iter().zip(unloaded.0);
     let cells = [(Some(sites[0]), Some(sites[1]))].into_iter().chain(figures).map(cell);

@@ -32,7 +32,8 @@ impl Jit {
         // threads' heaps can fill the whole branch range, with no engine's help.
         let hint = if cfg!(target_arch = "x86_64") { 0 } else { 300_usize << 30 };
         let protection = libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC;
-        let (len, flags) = (ENGINES * Jit::FUNCTION_BYTES, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        let len = ENGINES * Jit::FUNCTION_BYTES;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: without `MAP_FIXED` no existing mapping is touched.
         let start = unsafe { libc::mmap(hint as *mut _, len, protection, flags, -1, 0) };
         assert_ne!(start, libc::MAP_FAILED);
@@ -118,8 +119,13 @@ fn all_attach_in_one_mapping_that_was_made_among_them() {
         for tenant in &mut tenants {
             tenant.attach_in(&jit);
         }
-        Child::start(|| tenants.iter().for_each(Tenant::relink)).succeeds();
-        tenants.iter().for_each(Tenant::relink);
+        let relink_all = || {
+            for tenant in &tenants {
+                tenant.relink();
+            }
+        };
+        Child::start(relink_all).succeeds();
+        relink_all();
     });
 }
 
@@ -154,7 +160,8 @@ fn each_takes_little_and_leaves_nothing() {
     isolated(|| {
         // The first engine builds the encoder's tables, which stay.
         drop(Tenant::new(0));
-        let (before, heap) = (mapping_count(), heap_bytes());
+        let before = mapping_count();
+        let heap = heap_bytes();
         let [address_space, resident] = ["VmSize:", "VmRSS:"].map(status_bytes);
 
         let tenants: Vec<_> = (0..ENGINES).map(Tenant::new).collect();
@@ -165,7 +172,8 @@ fn each_takes_little_and_leaves_nothing() {
         if emulator().is_none() {
             let space_each = each(status_bytes("VmSize:") - address_space) / KIB;
             let resident_each = each(status_bytes("VmRSS:") - resident) / KIB;
-            let dumped_each = each(dumped().iter().map(|it| it.end - it.start).sum()) / KIB;
+            let dumped_each =
+                each(dumped().iter().map(|range| range.end - range.start).sum()) / KIB;
             println!(
                 "each engine: {mappings_each} mappings, {space_each} KiB of address space, \
                  {resident_each} KiB resident, {dumped_each} KiB of code in a core dump"
@@ -186,7 +194,8 @@ fn each_takes_little_and_leaves_nothing() {
 fn threads_make_and_drop_them_while_another_forks() {
     const THREADS: usize = 4;
     isolated(|| {
-        let (jit, all_exist) = (Jit::new(), Barrier::new(THREADS));
+        let jit = Jit::new();
+        let all_exist = Barrier::new(THREADS);
         let own = Tenant::new(0);
         let run = |first: usize| {
             let mut tenants = Vec::new();
@@ -196,10 +205,13 @@ fn threads_make_and_drop_them_while_another_forks() {
                 tenants.push(tenant);
             }
             all_exist.wait();
-            tenants.into_iter().for_each(|tenant| tenant.relink());
+            for tenant in tenants {
+                tenant.relink();
+            }
         };
         std::thread::scope(|scope| {
-            let threads: Vec<_> = (0..THREADS).map(|it| scope.spawn(move || run(it))).collect();
+            let threads: Vec<_> =
+                (0..THREADS).map(|first| scope.spawn(move || run(first))).collect();
             for _ in 0..20 {
                 let in_child = || {
                     own.relink();
@@ -220,12 +232,15 @@ fn one_among_many_can_still_make_many_stubs() {
     isolated(|| {
         let jit = Jit::new();
         let mut tenants: Vec<_> = (0..32).map(Tenant::new).collect();
-        tenants.iter_mut().for_each(|tenant| tenant.attach_in(&jit));
+        for tenant in &mut tenants {
+            tenant.attach_in(&jit);
+        }
         let engine = tenants[31].family.engine();
         let site = tenants[31].family.site(1);
         let (function, _attachment) = jit.compile(32, &site);
         // Each arena has one writable view.
-        let arenas = || mappings().iter().filter(|it| it.is_shared() && it.is_writable()).count();
+        let arenas =
+            || mappings().iter().filter(|view| view.is_shared() && view.is_writable()).count();
         let before = arenas();
         // Each answer needs a stub of its own, and none is reclaimed.
         for value in 0..20_000 {
@@ -235,7 +250,8 @@ fn one_among_many_can_still_make_many_stubs() {
             assert_eq!(unsafe { function.cast::<Method>()(0, 0) }, value);
         }
         assert!(site.dump().contains("stub at"), "{}", site.dump());
-        let (added, used) = ((arenas() - before) as u32, engine.stats().committed_bytes);
+        let added = (arenas() - before) as u32;
+        let used = engine.stats().committed_bytes;
         println!("{added} more arenas for {used} bytes");
         assert!(used >= 512 * KIB);
         // Each one triples the room, and the last was mapped only when all that was used.
