@@ -21,7 +21,6 @@ mod profiles;
 mod readme;
 mod refusals;
 mod relocation;
-mod relocation_mix;
 #[cfg(machine_code)]
 mod shapes;
 #[cfg(machine_code)]

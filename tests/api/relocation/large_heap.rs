@@ -1,4 +1,7 @@
-//! Relocation in random order with all that frees or shrinks, against a table of methods.
+//! Relocation of hundreds of keys, in random order with all that frees or shrinks.
+//!
+//! `tests/random` has two dozen classes, and at most one of them dies in a collection. Here hashed
+//! tables have hundreds of entries, keys may be consecutive numbers, and most of them may die at once.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -6,23 +9,25 @@ use std::sync::{Arc, Mutex};
 use fastrand::Rng;
 use picache::{Action, CodePtr, Engine, Family, Key, Scope, Site, SiteOptions};
 use picache_testkit::asm;
+use picache_testkit::grid::reclaim;
 use picache_testkit::port::{Port, Way};
 
-/// The first few are selectors, and the rest are classes. Any may be a constant.
+/// The number of objects. The first few are selectors, and the rest are classes. Any may be a
+/// constant.
 const OBJECTS: usize = 400;
 const SELECTORS: usize = 3;
 const METHODS: usize = 3;
 
 struct Heap {
     addresses: Vec<u64>,
-    /// By class. It goes up when the class is redefined, or dies and is made again.
+    /// The version of each class. It goes up when the class is redefined, or dies and is made again.
     versions: Vec<usize>,
     methods: Vec<CodePtr>,
 }
 
 impl Heap {
     fn object_at(&self, address: u64) -> usize {
-        self.addresses.iter().position(|&it| it == address).expect("a live object")
+        self.addresses.iter().position(|&other| other == address).expect("a live object")
     }
 
     /// The action, and what it returns. Each selector has its own mix, and so its own shapes.
@@ -36,7 +41,8 @@ impl Heap {
     }
 }
 
-/// Small enough to be dense, of 32 bits, or wider. Objects often take each other's places.
+/// An address for each object. They are consecutive numbers, or have 32 bits, or are wider.
+/// Objects often take each other's places.
 fn addresses(random: &mut Rng) -> Vec<u64> {
     let (base, step) = [(1, 1), (0x1000, 0x40), (0x7654 << 32, 0x40)][random.usize(..3)];
     let mut all = Vec::from_iter((0..OBJECTS as u64).map(|index| base + step * index));
@@ -72,10 +78,11 @@ fn collect(family: &Family, heap: &mut Heap, random: &mut Rng) {
 
 /// Makes sites, works them, and drops them.
 fn wave(family: &Family, heap: &Mutex<Heap>, random: &mut Rng) {
-    let (engine, address) = (family.engine(), |it: usize| heap.lock().unwrap().addresses[it]);
+    let engine = family.engine();
+    let address = |object: usize| heap.lock().unwrap().addresses[object];
     let make = |_| {
-        let (selector, classes) =
-            (random.usize(..SELECTORS), [1, 2, 6, 20, 397][random.usize(..5)]);
+        let selector = random.usize(..SELECTORS);
+        let classes = [1, 2, 6, 20, 397][random.usize(..5)];
         let options = SiteOptions::new().counting(random.u8(..4) == 0);
         (family.site_with(address(selector), options).unwrap(), selector, classes)
     };
@@ -88,8 +95,7 @@ fn wave(family: &Family, heap: &Mutex<Heap>, random: &mut Rng) {
         let (ref site, selector, classes) = sites[index];
         match random.u8(..12) {
             0 | 1 => collect(family, &mut heap.lock().unwrap(), random),
-            // SAFETY: there is one thread.
-            2 | 3 => unsafe { engine.reclaim(engine.epoch().unwrap()) }.unwrap(),
+            2 | 3 => reclaim(engine),
             4 => {
                 let class = SELECTORS + random.usize(..classes);
                 heap.lock().unwrap().versions[class] += 1;
@@ -114,21 +120,22 @@ fn wave(family: &Family, heap: &Mutex<Heap>, random: &mut Rng) {
 fn every_call_runs_the_right_method() {
     for seed in 0..3 {
         println!("seed {seed}");
-        let (mut random, engine) = (Rng::with_seed(seed), Engine::new().unwrap());
-        let code = [0, 1, 2].map(|it| asm::install(&engine, &asm::returning(it)).unwrap());
+        let mut random = Rng::with_seed(seed);
+        let engine = Engine::new().unwrap();
+        let code = [0, 1, 2].map(|result| asm::install(&engine, &asm::returning(result)).unwrap());
         let heap = Arc::new(Mutex::new(Heap {
             addresses: addresses(&mut random),
             versions: vec![0; OBJECTS],
-            methods: code.iter().map(|it| it.publish().unwrap()).collect(),
+            methods: code.iter().map(|method| method.publish().unwrap()).collect(),
         }));
         for _ in 0..2 {
             let family = family(&engine, &heap);
-            (0..2).for_each(|_| wave(&family, &heap, &mut random));
+            wave(&family, &heap, &mut random);
+            wave(&family, &heap, &mut random);
             // SAFETY: every call has returned.
             unsafe { family.retire() }.unwrap();
         }
-        // SAFETY: there is one thread.
-        unsafe { engine.reclaim(engine.epoch().unwrap()) }.unwrap();
+        reclaim(&engine);
         let stats = engine.stats();
         assert_eq!((stats.garbage_bytes, stats.stub_bytes, stats.stubs), (0, 0, 0));
     }
