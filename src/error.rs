@@ -91,7 +91,7 @@ pub enum Error {
     /// This host went on running old code after a patch, as Rosetta does, QEMU 7.2 for aarch64, and
     /// valgrind without `--smc-check=all`.
     PatchesIgnored,
-    /// The engine was built [`lookup_only`](crate::EngineBuilder::lookup_only).
+    /// The engine was built [for lookups](crate::EngineBuilder::build_for_lookups).
     LookupOnly,
     /// There is no machine-code backend for this operating system and processor.
     UnsupportedPlatform,

@@ -4,7 +4,7 @@ use std::fmt;
 use std::hash::Hash;
 use std::num::NonZeroU32;
 
-/// An index into a [`Slab`](super::slab::Slab). An `Option` of one is no larger.
+/// An index into a `Slab`. An `Option` of one is no larger.
 pub trait Id: Copy + Eq + Hash {
     fn at(index: usize) -> Self;
     fn index(self) -> usize;
@@ -19,7 +19,7 @@ macro_rules! ids {
         impl Id for $name {
             #[inline]
             fn at(index: usize) -> $name {
-                // Hundreds of gigabytes in, this is running out of memory by another name.
+                // That many records take hundreds of gigabytes, so this is treated as running out of memory.
                 let number = u32::try_from(index + 1).ok().and_then(NonZeroU32::new);
                 $name(number.expect("picache holds at most 2^32 - 1 records of a kind"))
             }
@@ -37,21 +37,23 @@ ids! {
     SiteIndex;
     /// A case set, in its shard.
     CaseSetId;
-    /// An attachment or an entry, in its site's shard.
+    /// The patch point of an attachment or an entry, in its site's shard.
     PatchPointId;
     /// An inline slot, in its site's shard.
     InlineSlotId;
     /// An answer in a family's hashed tables.
     AnswerId;
+    /// A stub, in its family.
     StubId;
     /// One answer or token that a watch holds, in its family.
     ConditionId;
 }
 
+/// A family, in its engine. Once it has been freed, a later family may get the same id (rule
+/// `retiring-families`).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FamilyId(pub u16);
 
-/// A later family may get the same (rule `retiring-families`).
 impl Id for FamilyId {
     fn at(index: usize) -> FamilyId {
         FamilyId(index.try_into().expect("a number of families that has been checked"))
@@ -69,6 +71,7 @@ pub struct ShardId {
     pub number: u8,
 }
 
+/// One mapping of code memory, in its engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ArenaId(pub u8);
 
@@ -88,21 +91,22 @@ impl fmt::Debug for SiteId {
     }
 }
 
-/// Finds a site again, or shows that it is gone: ids never repeat.
+/// Finds a site of some family again, or shows that it is gone: a site's id never repeats.
 #[derive(Clone, Copy)]
 pub struct SiteRef {
-    pub shard: ShardId,
-    pub slot: SiteIndex,
+    /// The number of its shard.
+    pub shard: u8,
+    pub index: SiteIndex,
     pub id: SiteId,
 }
 
-/// Whoever missed, as the resolver is told of it.
+/// What the resolver is told of the site that missed. It is a copy, and outlives the site.
 #[derive(Clone, Copy)]
 pub struct MissSite {
-    /// `None` for a family's own lookup.
+    /// `None` for a lookup in the family itself, which has no site.
     pub site: Option<SiteRef>,
     pub selector: u64,
     pub user_word: u64,
-    /// The key that the resolver is asked about whatever the receiver.
+    /// The key that the resolver is asked about whatever the receiver, if the site is bound to one.
     pub fixed_key: Option<u64>,
 }

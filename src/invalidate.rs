@@ -1,8 +1,20 @@
-//! Removing cached answers, with a point at which the removal is complete.
+//! Invalidation: removing or changing cached answers, with a point at which that is complete.
+//!
+//! It has two halves (rule `invalidation-completes`):
+//!
+//! 1. A *sweep* takes the answers out of everything that holds them, and points each affected call at its
+//!    miss entry. `invalidate/sweep.rs` has that.
+//! 2. A *barrier* makes every core drop the instructions that it has already fetched. Until then another
+//!    thread could still follow an old branch into an old stub.
+//!
+//! A [`Batch`] is any number of sweeps and one barrier. Nothing is freed here: the old stubs and case sets
+//! become garbage, for `engine/reclaim.rs`.
 
+mod scope;
 mod sweep;
 
-pub use sweep::{Sweep, affected};
+pub use scope::Scope;
+pub use sweep::{Sweep, list_answers};
 
 use std::fmt;
 use std::sync::Arc;
@@ -11,77 +23,53 @@ use crate::address::CodePtr;
 use crate::engine::EngineCore;
 use crate::error::Error;
 use crate::family::Family;
-use crate::observe::{Affected, Case, Cause};
+use crate::observe::{Affected, Case, Cause, Event};
 use crate::selection::{Replacement, Selection};
 use crate::site::Site;
 use crate::stubs::action::Action;
-use crate::words::WordRole;
-use sweep::Swept;
+use scope::ScopeKind;
 
-/// Which of a family's cached answers to remove.
-#[derive(Clone)]
-pub struct Scope<'a>(ScopeKind<'a>);
-
-#[derive(Clone)]
-enum ScopeKind<'a> {
-    Indexed(Selection, Cause),
-    Site(&'a Site),
-    Matching(&'a dyn Fn(&Case) -> bool),
-}
-
-impl<'a> Scope<'a> {
-    /// Every answer.
-    pub fn all() -> Scope<'a> {
-        Scope(ScopeKind::Indexed(Selection::All, Cause::All))
+impl Family {
+    /// Removes the cached answers in `scope`. Update the VM's own classes and tables first.
+    ///
+    /// Once it returns, no call that starts later, on any thread, runs a removed action. It needs
+    /// no code memory, and costs in proportion to what it removes; a [pair](Scope::pair), to what
+    /// its key or its selector has, whichever is less. See [`Batch`]
+    /// for the errors, and to share one barrier among several.
+    pub fn invalidate(&self, scope: Scope<'_>) -> Result<Report, Error> {
+        let mut batch = self.engine().batch();
+        batch.invalidate(self, scope)?;
+        batch.finish()
     }
 
-    /// The answers for `key`: a class that changed, moved or died. With
-    /// [two keys](crate::FamilyBuilder::second_key), it may be either.
-    pub fn key(key: u64) -> Scope<'a> {
-        Scope(ScopeKind::Indexed(Selection::Key(key), Cause::Key))
+    /// Sends every cached call of `old` to `new`, keeping cases, other operands, tokens and profiles.
+    /// It completes as [`invalidate`](Self::invalidate) does. While unreclaimed memory is over the
+    /// [budget](crate::EngineBuilder::budget) it removes the cases instead.
+    pub fn retarget(
+        &self,
+        old: impl Into<CodePtr>,
+        new: impl Into<CodePtr>,
+    ) -> Result<Report, Error> {
+        let mut batch = self.engine().batch();
+        batch.retarget(self, old, new)?;
+        batch.finish()
     }
 
-    /// The answers for `selector`. This covers subclasses that inherit a changed method, and
-    /// a selector that [came in a register](crate::FamilyBuilder::second_selector).
-    pub fn selector(selector: u64) -> Scope<'a> {
-        Scope(ScopeKind::Indexed(Selection::Selector(selector), Cause::Selector))
+    /// As [`retarget`](Self::retarget), for one exact action: a method that leaves the shared
+    /// interpreter entry, or a constant that has moved.
+    pub fn replace(&self, old: Action, new: Action) -> Result<Report, Error> {
+        let mut batch = self.engine().batch();
+        batch.replace(self, old, new)?;
+        batch.finish()
     }
 
-    /// The answers that both [`selector`](Self::selector) and [`key`](Self::key) would remove.
-    pub fn pair(selector: u64, key: u64) -> Scope<'a> {
-        Scope(ScopeKind::Indexed(Selection::Pair { selector, key }, Cause::Pair))
-    }
-
-    /// The answers that call `code`, with any data word or none, or have it as an operand
-    /// whose role is [code](crate::Role::Code).
-    pub fn target(code: impl Into<CodePtr>) -> Scope<'a> {
-        Scope(ScopeKind::Indexed(Selection::Target(code.into().0), Cause::Target))
-    }
-
-    /// The answers that [depend on](Action::depends_on) `token`.
-    pub fn token(token: u64) -> Scope<'a> {
-        Scope(ScopeKind::Indexed(Selection::Token(token), Cause::Token))
-    }
-
-    /// The cases of `site`, and what the hashed table has for its selector: if the site is
-    /// [bound to a key](crate::SiteOptions::bound_to_key), for that key only.
-    pub fn site(site: &'a Site) -> Scope<'a> {
-        Scope(ScopeKind::Site(site))
-    }
-
-    /// The answers for each selector and key that `predicate` accepts a case of. It is shown what
-    /// [`Family::visit`] shows, with no lock held, so this costs in proportion to all that is cached.
-    pub fn matching(predicate: &'a dyn Fn(&Case) -> bool) -> Scope<'a> {
-        Scope(ScopeKind::Matching(predicate))
-    }
-}
-
-impl fmt::Debug for Scope<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0 {
-            ScopeKind::Indexed(selection, _) => selection.fmt(f),
-            ScopeKind::Site(site) => site.fmt(f),
-            ScopeKind::Matching(_) => f.write_str("Matching"),
+    /// Shows a collector each distinct cached or [watched](crate::Watch) answer, with its keys and operands.
+    ///
+    /// No lock is held while `visitor` runs. An answer that is being resolved meanwhile is not
+    /// shown, and so will not be cached.
+    pub fn visit(&self, mut visitor: impl FnMut(&Case)) {
+        for case in list_answers(self.core()) {
+            visitor(&case);
         }
     }
 }
@@ -111,28 +99,37 @@ pub struct Report {
 #[must_use = "a batch is complete only once it is finished"]
 pub struct Batch<'a> {
     engine: &'a Arc<EngineCore>,
-    swept: Swept,
-    is_unsettled: bool,
+    /// What has changed so far. A site may be in it more than once.
+    report: Report,
+    /// A sweep has begun since the last barrier.
+    needs_barrier: bool,
 }
 
 impl<'a> Batch<'a> {
     pub(crate) fn new(engine: &'a Arc<EngineCore>) -> Batch<'a> {
-        Batch { engine, swept: Swept::default(), is_unsettled: false }
+        Batch {
+            engine,
+            report: Report { sites: Vec::new(), watches: Vec::new() },
+            needs_barrier: false,
+        }
     }
 
     /// Adds a [`Family::invalidate`].
     pub fn invalidate(&mut self, family: &Family, scope: Scope<'_>) -> Result<(), Error> {
         match scope.0 {
             ScopeKind::Indexed(selection, cause) => {
-                self.sweep(family, |it| it.invalidate(&selection, cause))
+                self.sweep(family, |sweep| sweep.invalidate(&selection, cause))
             }
-            ScopeKind::Site(site) if !std::ptr::eq(site.family().core(), family.core()) => {
-                Err(Error::WrongOwner { why: "the site belongs to another family" })
+            ScopeKind::Site(site) => {
+                if !std::ptr::eq(site.family().core(), family.core()) {
+                    return Err(Error::WrongOwner { why: "the site belongs to another family" });
+                }
+                self.sweep(family, |sweep| sweep.invalidate_site(site.cell()))
             }
-            ScopeKind::Site(site) => self.sweep(family, |it| it.invalidate_site(site.cell())),
             ScopeKind::Matching(predicate) => self.sweep(family, |sweep| {
-                // By pair, so that an answer copied or retargeted meanwhile does not escape.
-                let matching = family.core().answers().into_iter().filter(predicate);
+                // The predicate is the VM's code, so it is shown a list, with no lock held. The sweep then
+                // goes by selector and key, so that an answer which is retargeted meanwhile does not escape.
+                let matching = list_answers(family.core()).into_iter().filter(predicate);
                 let pairs = matching.map(|case| (case.selector, case.keys())).collect();
                 sweep.invalidate(&Selection::Pairs(Arc::new(pairs)), Cause::Matching);
             }),
@@ -146,7 +143,8 @@ impl<'a> Batch<'a> {
         old: impl Into<CodePtr>,
         new: impl Into<CodePtr>,
     ) -> Result<(), Error> {
-        let (old, new) = (old.into().0, new.into().0);
+        let CodePtr(old) = old.into();
+        let CodePtr(new) = new.into();
         self.sweep(family, |sweep| {
             sweep.retarget(&Selection::Target(old), Replacement::Code { old, new })
         })
@@ -169,24 +167,25 @@ impl<'a> Batch<'a> {
         self.sweep(site.family(), |sweep| sweep.reset(site.cell()))
     }
 
-    /// # Safety
-    /// As for [`Family::relocate`].
-    pub(crate) unsafe fn relocate(
+    /// Has `run` sweep the family. Then it adds what changed to the report, and tells the event hook.
+    pub(crate) fn sweep(
         &mut self,
         family: &Family,
-        moved: impl FnMut(WordRole, u64) -> Option<u64>,
+        run: impl FnOnce(&mut Sweep<'_>),
     ) -> Result<(), Error> {
-        // SAFETY: the caller's promise is the same, and the batch ends with the barrier.
-        self.sweep(family, |sweep| unsafe { sweep.relocate(moved) })
-    }
-
-    fn sweep(&mut self, family: &Family, run: impl FnOnce(Sweep<'_>)) -> Result<(), Error> {
         if !Arc::ptr_eq(self.engine, family.engine_core()) {
             return Err(Error::WrongOwner { why: "the family belongs to another engine" });
         }
-        // Even with nothing to remove: another thread may have removed it and not yet waited.
-        self.is_unsettled = !mutant!("batch-with-no-barrier");
-        run(Sweep { engine: self.engine, family: family.core(), swept: &mut self.swept });
+        // The barrier is needed even if the sweep finds nothing. Another thread may have removed the same
+        // answers, and not yet waited for its own barrier.
+        self.needs_barrier = !mutant!("batch-with-no-barrier");
+        let mut sweep = Sweep::new(family.core());
+        run(&mut sweep);
+
+        let affected = |event: &Event| Affected { site: event.site, user_word: event.user_word };
+        self.report.sites.extend(sweep.events.iter().map(affected));
+        self.report.watches.append(&mut sweep.fired);
+        self.engine.shared.notify(&sweep.events);
         Ok(())
     }
 
@@ -195,19 +194,19 @@ impl<'a> Batch<'a> {
     /// The only error is a host that has begun to refuse the barrier. The answers are removed all
     /// the same, but other threads may not have noticed yet.
     pub fn finish(mut self) -> Result<Report, Error> {
-        self.complete()?;
-        let Swept { mut sites, watches, .. } = std::mem::take(&mut self.swept);
+        self.wait_for_barrier()?;
+        let mut sites = std::mem::take(&mut self.report.sites);
         sites.sort_unstable();
         sites.dedup();
-        Ok(Report { sites, watches })
+        Ok(Report { sites, watches: std::mem::take(&mut self.report.watches) })
     }
 
-    fn complete(&mut self) -> Result<(), Error> {
-        if mutant!("no-barrier-if-nothing-removed") && self.swept.sites.is_empty() {
-            return Ok(());
+    fn wait_for_barrier(&mut self) -> Result<(), Error> {
+        if mutant!("no-barrier-if-nothing-removed") && self.report.sites.is_empty() {
+            self.needs_barrier = false;
         }
-        if std::mem::take(&mut self.is_unsettled) {
-            self.engine.settle(self.engine.last_edit())
+        if std::mem::take(&mut self.needs_barrier) {
+            self.engine.shared.settle_all()
         } else {
             Ok(())
         }
@@ -218,7 +217,7 @@ impl Drop for Batch<'_> {
     fn drop(&mut self) {
         // A thread that is unwinding already knows that its work is incomplete, and a second panic
         // would abort. The next invalidation or epoch tries the barrier again.
-        if let Err(error) = self.complete()
+        if let Err(error) = self.wait_for_barrier()
             && !std::thread::panicking()
         {
             panic!("picache: a batch was dropped, and could not be completed: {error}");
@@ -228,6 +227,6 @@ impl Drop for Batch<'_> {
 
 impl fmt::Debug for Batch<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Batch").field("affected", &self.swept.sites).finish_non_exhaustive()
+        f.debug_struct("Batch").field("affected", &self.report.sites).finish_non_exhaustive()
     }
 }

@@ -1,349 +1,307 @@
-//! A miss: what is done under locks before the resolver is asked, and after it has answered.
+//! A miss: a call or a lookup that found no answer cached.
+//!
+//! 1. The call goes to its family's miss entry, which computes the key and enters the trampoline. That
+//!    saves every register and calls [`from_machine_code`]. A lookup comes to [`from_lookup`] instead.
+//! 2. The site is found. A shared stub cannot name its site, so a call brings its *origin*, the address
+//!    just past its patch point.
+//! 3. Perhaps the engine has the answer after all: another thread has just cached it, or the hashed table
+//!    has it. Then the miss skips step 4.
+//! 4. The resolver is asked, with no lock held.
+//! 5. Unless an invalidation has overtaken the answer, the policy gives the site its next case set.
+//! 6. A stub for that set is found, or made.
+//! 7. The site's calls are patched to go to that stub.
+//! 8. The trampoline restores the registers, and goes on to the answer's callee or handler.
+//!
+//! [`serve`] has steps 2 to 7 in order. The shard's lock is held for 2 and 3, and again for 5 to 7.
 
 mod handle;
+mod resume;
 
 pub use handle::Miss;
 
 use crate::address::ExecAddr;
 use crate::answer::Answer;
 use crate::arch::Frame;
-use crate::cache::{Input, Recalled, SiteCell};
-use crate::engine::EngineCore;
-use crate::family::{Editor, FamilyCore, FamilyState, Relink};
+use crate::cache::{Input, SiteCell, SiteKnows};
+use crate::family::{FamilyCore, Shard};
 use crate::host_memory::HostMemory;
 use crate::id::{MissSite, PatchPointId, SiteIndex};
-use crate::link::PatchPointRef;
+use crate::link::{AtOrigin, Relink};
+use crate::observe::Event;
 use crate::os::{Host, Os};
-use crate::selection::Selection;
 use crate::stubs::action::Action;
 use crate::stubs::eval;
 use crate::stubs::key::Keys;
-use crate::sync::{self, Ordering};
+use crate::sync;
 
-/// The saved registers of a call that missed. `None` for a lookup.
-pub type Call<'a> = Option<&'a mut Frame>;
-
-/// All that is kept while the resolver runs. It owns and borrows nothing, so the resolver may do
-/// anything, including never return.
-#[derive(Clone, Copy)]
-pub struct Question {
-    miss_site: MissSite,
-    receiver_key: Keys,
-    /// The word that missed, unless it has been removed since.
-    link: Option<PatchPointId>,
-    /// How many invalidations the family had had.
-    seen: u64,
-}
-
-impl Question {
-    pub fn miss_site(&self) -> &MissSite {
-        &self.miss_site
-    }
-
-    pub fn key(&self) -> Keys {
-        self.miss_site.fixed_key.map_or(self.receiver_key, Keys::from)
-    }
-
-    fn is_overtaken(&self, answer: &Answer, family: &FamilyCore, state: &FamilyState) -> bool {
-        let subject = family.subject(self.miss_site.selector, self.key());
-        let removes =
-            |it: &Selection| it.matches(subject, answer.action, answer.tokens.iter().copied());
-        state.history.overtook(self.seen, removes)
-    }
-}
-
-/// The answer if the engine has it, or else what to ask the resolver.
-type Begun = Result<Action, Question>;
-
-impl FamilyCore {
-    #[inline]
-    fn question(
-        &self,
-        miss_site: MissSite,
-        receiver_key: Keys,
-        link: Option<PatchPointId>,
-    ) -> Question {
-        Question { miss_site, receiver_key, link, seen: self.invalidations.load(Ordering::Acquire) }
-    }
-
-    /// # Safety
-    /// The call's arguments are as the family's keys describe.
-    pub unsafe fn keys_in(&self, frame: &Frame) -> Keys {
-        let layout = self.layout();
-        let argument =
-            |index: usize| frame.registers[usize::from(layout.registers.arguments[index])];
-        // SAFETY: only the keys' loads are made, which the caller vouches for.
-        eval::keys(layout, argument, &unsafe { HostMemory::new() }).key
-    }
-
-    /// Makes the question what it would be if the miss began now (rule `stopped-world`). With no site to read a
-    /// selector from, it stays as old as it was.
-    pub fn refresh(&self, question: &mut Question, key: Keys) {
-        question.receiver_key = key;
-        let Some(site) = question.miss_site.site else { return };
-        let shard = self.shard(site.shard.number).lock();
-        match shard.cache.find(site) {
-            Some(slot) => {
-                *question = self.question(shard.cache.miss_site(slot), key, question.link)
-            }
-            None => question.miss_site.site = None,
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    pub fn lookup_missed(
-        &self,
-        engine: &EngineCore,
-        site: &SiteCell,
-        key: Keys,
-        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
-    ) -> Action {
-        Host::around_miss(|| {
-            let (mut begun, is_for_table) = self.step(engine, site.shard(), |editor| {
-                let (shard, slot) = (&mut *editor.shard, site.slot());
-                if !shard.cache.relies_on_table(slot) {
-                    return (editor.begin(slot, key, None), false);
-                }
-                shard.misses += 1;
-                (Err(self.question(shard.cache.miss_site(slot), key, None)), true)
-            });
-            // Classes that come and go miss here for ever. The lookup has just asked the table, and its
-            // answer would leave the site as it is.
-            if let (Err(question), true) = (&mut begun, is_for_table) {
-                let answer = self.ask(question, None, resolver);
-                sync::abort_on_panic(|| {
-                    self.add_to_table(engine, question, question.key(), &answer)
-                });
-                return answer.action;
-            }
-            self.resolve(engine, begun, None, resolver)
-        })
-    }
-
-    #[cold]
-    #[inline(never)]
-    pub fn siteless_lookup_missed(
-        &self,
-        engine: &EngineCore,
-        selector: u64,
-        key: Keys,
-        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
-    ) -> Action {
-        Host::around_miss(|| {
-            let begun = sync::abort_on_panic(|| {
-                let mut state = self.state.lock();
-                let known = state.tables.get(selector, key).map(|answer| answer.case.action);
-                state.misses += u64::from(known.is_none());
-                let miss_site = MissSite { site: None, selector, user_word: 0, fixed_key: None };
-                known.ok_or_else(|| self.question(miss_site, key, None))
-            });
-            self.resolve(engine, begun, None, resolver)
-        })
-    }
-
-    /// `None` if no link of this family, live or lately detached, has that origin.
-    #[inline(always)]
-    fn begin_at(&self, engine: &EngineCore, origin: ExecAddr, key: Keys) -> Option<Begun> {
-        // A link whose branch ends at `origin` but whose word is elsewhere came after this call.
-        let mut thunked = None;
-        loop {
-            let origins = engine.origins(origin);
-            let is_ours = |found: &PatchPointRef| found.shard.family == self.id();
-            let Some(found @ PatchPointRef { shard, link }) =
-                origins.link_at(origin).filter(|it| is_ours(it) && Some(*it) != thunked)
-            else {
-                let miss_site = origins.detached_at(self.id(), origin)?;
-                drop(origins);
-                self.state.lock().misses += 1;
-                return Some(Err(self.question(miss_site, key, None)));
-            };
-            let _held = mutant!("shard-locked-after-origins").then_some(origins);
-            // Between the two locks the link may have been detached, and its id used again.
-            let begun = self.step(engine, shard.number, |editor| {
-                let view = editor.shard.links.get(link).filter(|it| it.site.is_some())?;
-                thunked = (view.branch_end == Some(origin)).then_some(found);
-                let site = view
-                    .site
-                    .filter(|_| view.origin == origin || mutant!("miss-trusts-its-patch-point"))?;
-                Some(editor.begin(site, key, Some(link)))
-            });
-            if begun.is_some() {
-                return begun;
-            }
-        }
-    }
-
-    /// Our own work on either side of the resolver. A C caller cannot catch panics around a miss,
-    /// since its resolver may throw or `longjmp`, so one of ours must not unwind into it.
-    #[inline(always)]
-    fn step<T>(
-        &self,
-        engine: &EngineCore,
-        shard: u8,
-        work: impl FnOnce(&mut Editor<'_>) -> T,
-    ) -> T {
-        self.edit(engine, shard, |editor| sync::abort_on_panic(|| work(editor)))
-    }
-
-    /// Nothing with a destructor is live while `resolver` runs, so it may `longjmp` over this frame.
-    #[inline(always)]
-    fn resolve(
-        &self,
-        engine: &EngineCore,
-        begun: Begun,
-        call: Call<'_>,
-        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
-    ) -> Action {
-        begun.unwrap_or_else(|mut question| {
-            let answer = self.ask(&mut question, call, resolver);
-            self.finish(engine, &question, &answer);
-            answer.action
-        })
-    }
-
-    #[inline(always)]
-    fn ask(
-        &self,
-        question: &mut Question,
-        call: Call<'_>,
-        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
-    ) -> Answer {
-        let mut answer = resolver(question, call);
-        answer.cache &= self.layout().handlers.has(answer.action.handler);
-        answer
-    }
-
-    /// Caches the resolver's answer, unless an invalidation overtook it (rule `invalidation-completes`).
-    fn finish(&self, engine: &EngineCore, question: &Question, answer: &Answer) {
-        match question.miss_site.site {
-            Some(site) => self.step(engine, site.shard.number, |it| it.finish(question, answer)),
-            None => {
-                sync::abort_on_panic(|| self.add_to_table(engine, question, question.key(), answer))
-            }
-        }
-    }
-
-    /// The tables are swept before the shards, so holding a shard's lock says nothing of them.
-    fn add_to_table(&self, engine: &EngineCore, question: &Question, key: Keys, answer: &Answer) {
-        let mut state = self.state.lock();
-        let is_checked =
-            !(mutant!("overtaken-answer-in-table") && question.miss_site.site.is_some());
-        if is_checked && question.is_overtaken(answer, self, &state) {
-            state.overtaken += 1;
-        } else if answer.cache && !engine.garbage.is_over_limit() {
-            state.tables.add(question.miss_site.selector, key, answer.action, &answer.tokens);
-        }
-    }
-}
-
-impl Editor<'_> {
-    #[inline(always)]
-    fn begin(&mut self, site: SiteIndex, key: Keys, link: Option<PatchPointId>) -> Begun {
-        let recalled = self.shard.cache.recall(site, key);
-        if !matches!(recalled, Recalled::Nothing)
-            && let Some(action) = self.serve_again(site, key, link, recalled)
-        {
-            return Ok(action);
-        }
-        self.shard.misses += 1;
-        Err(self.family.question(self.shard.cache.miss_site(site), key, link))
-    }
-
-    /// Serves a miss from what the engine already knows.
-    #[inline(never)]
-    fn serve_again(
-        &mut self,
-        site: SiteIndex,
-        key: Keys,
-        link: Option<PatchPointId>,
-        recalled: Recalled,
-    ) -> Option<Action> {
-        let (action, tokens) = if let Recalled::Action(action) = recalled {
-            (action, Box::default())
-        } else {
-            // The shard stays locked while the answer moves, so a sweep finds it here or there.
-            let (miss_site, state) = (self.shard.cache.miss_site(site), self.family.state.lock());
-            let answer = state
-                .tables
-                .get(miss_site.selector, miss_site.fixed_key.map_or(key, Keys::from))?;
-            (answer.case.action, answer.tokens.clone())
-        };
-        // The policy may ask for the answer to go in the table, which has it already.
-        let has_changed = !self.engine.garbage.is_over_limit()
-            && self.apply(site, Input::Answer { key, action, tokens: &tokens }).is_some();
-        self.conclude(site, key, link.filter(|_| !has_changed));
-        Some(action)
-    }
-
-    #[inline(always)]
-    fn finish(&mut self, question: &Question, answer: &Answer) {
-        // An invalidation that this does not show has yet to sweep the shard.
-        let overtaken = self.family.invalidations.load(Ordering::Acquire) != question.seen
-            && question.is_overtaken(answer, self.family, &self.family.state.lock());
-        self.shard.overtaken += u64::from(overtaken);
-        let Some(site) = question.miss_site.site.and_then(|it| self.shard.cache.find(it)) else {
-            return;
-        };
-        let (key, mut link) = (question.receiver_key, question.link);
-        if answer.cache
-            && (!overtaken || mutant!("overtaken-answer-cached"))
-            && !self.engine.garbage.is_over_limit()
-        {
-            let input = Input::Answer { key, action: answer.action, tokens: &answer.tokens };
-            let (engine, family) = (self.engine, self.family);
-            let add_to_table = |key| family.add_to_table(engine, question, key, answer);
-            let has_changed = self.apply_inline(site, input, add_to_table).is_some();
-            link = link.filter(|_| !has_changed);
-        }
-        self.conclude(site, key, link);
-    }
-
-    /// Counts the call, and reconciles its word if no change of the site's has done that (rule `flush-before-patch`).
-    #[inline(always)]
-    fn conclude(&mut self, site: SiteIndex, key: Keys, link: Option<PatchPointId>) {
-        self.shard.cache.count(site, key);
-        if let Some(link) = link
-            && self.shard.links.get(link).is_some_and(|link| link.site == Some(site))
-        {
-            (self.engine.backend().reconcile)(self, site, link, Relink::Refresh);
-        }
-    }
-}
-
-/// [`serve`], as the trampoline calls it.
-pub unsafe extern "C-unwind" fn from_machine_code(frame: *mut Frame) {
-    // SAFETY: the trampoline has filled in the frame, and an engine outlives calls through it.
-    Host::around_miss(|| Host::keeping_floats(|| _ = unsafe { serve(frame) }));
-}
-
-/// Finds the answer, and sets up `frame` so that the trampoline carries it out.
+/// Step 1, for a call. The trampoline calls this with the registers that it has saved.
 ///
 /// # Safety
 /// `frame` was filled in for a miss entry of an engine that outlives the call.
-#[inline(always)]
-pub unsafe fn serve(frame: *mut Frame) -> Action {
-    // SAFETY: the frame is the trampoline's own, a miss entry's context is its family's core, and
-    // the engine keeps that alive.
-    let (frame, family, engine) = unsafe {
-        let family = &*((*frame).context as *const FamilyCore);
-        (&mut *frame, family, &*family.engine().as_ptr())
-    };
-    let origin = ExecAddr::new(frame.origin);
-    let argument =
-        |index: usize| frame.registers[usize::from(family.layout().registers.arguments[index])];
+pub unsafe extern "C-unwind" fn from_machine_code(frame: *mut Frame) {
+    // The caller did not expect a call into Rust, so `errno` and the floating-point environment must
+    // come back as they were (rule `miss-leaves-no-trace`).
+    Host::around_miss(|| {
+        Host::keeping_floats(|| {
+            // SAFETY: the frame is the trampoline's own, and nothing else uses it until we return.
+            unsafe { serve_call(&mut *frame) };
+        })
+    });
+}
+
+/// Finds the action for a call, and sets up `frame` so that the trampoline carries it out.
+///
+/// # Safety
+/// As for [`from_machine_code`].
+pub unsafe fn serve_call(frame: &mut Frame) -> Action {
+    // SAFETY: a miss entry's context is the address of its family, which the engine keeps alive.
+    let family = unsafe { &*(frame.context as *const FamilyCore) };
+    // The miss entry has computed the key, but passes on only its first word.
+    let argument = |index| frame.registers[usize::from(family.layout().registers.arguments[index])];
     // SAFETY: only the second key's loads are made, and the miss entry has just made the same.
     let second = eval::second_key(family.layout(), argument, &unsafe { HostMemory::new() });
-    let Some(begun) = family.begin_at(engine, origin, Keys { first: frame.key, second }) else {
-        // There is no selector to resolve and no caller to give an error to.
-        sync::abort_on_panic(|| {
-            eprintln!("picache: the call before {origin:?} was detached or moved, and still ran")
-        });
-        std::process::abort();
-    };
-    let resolver =
-        |question: &mut Question, call: Call<'_>| family.resolver()(family, question, call);
-    let action = family.resolve(engine, begun, Some(&mut *frame), resolver);
-    family.resume_with(action, frame);
+    let key = Keys { first: frame.key, second };
+
+    let source = Source::Call { origin: ExecAddr::new(frame.origin) };
+    let action = serve(family, source, key, Some(&mut *frame), ask_family);
+    // Step 8.
+    resume::prepare(family.layout(), action, frame);
     action
+}
+
+/// Step 1, for a lookup. `resolver` is [`ask_family`], or one that the VM gave for this lookup.
+#[cold]
+#[inline(never)]
+pub fn from_lookup(
+    family: &FamilyCore,
+    source: Source<'_>,
+    key: Keys,
+    resolver: impl FnOnce(&mut Miss<'_>) -> Answer,
+) -> Action {
+    Host::around_miss(|| serve(family, source, key, None, resolver))
+}
+
+/// Where a miss comes from.
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    /// A call in machine code, through the patch point that ends at `origin`.
+    Call { origin: ExecAddr },
+    /// A lookup at a site.
+    Site(&'a SiteCell),
+    /// A lookup in the family itself, which has no site and uses only the hashed tables.
+    Family { selector: u64 },
+}
+
+/// Steps 2 to 7: finds the action for `key`, and caches it.
+///
+/// Our own work on either side of the resolver must not unwind: a C caller cannot put a catch around a
+/// miss, since its resolver may throw or `longjmp`. For the same reason, nothing that has a destructor is
+/// live while the resolver runs.
+#[inline]
+fn serve<'a>(
+    family: &'a FamilyCore,
+    source: Source<'_>,
+    key: Keys,
+    frame: Option<&'a mut Frame>,
+    resolver: impl FnOnce(&mut Miss<'_>) -> Answer,
+) -> Action {
+    // Steps 2 and 3.
+    let mut miss = match sync::abort_on_panic(|| recall(family, source, key)) {
+        Recall::Known { action, event } => {
+            family.shared().notify(event.as_slice());
+            return action;
+        }
+        Recall::Unknown(miss) => miss,
+    };
+
+    // Step 4. The resolver may do anything: call through sites, invalidate, collect, or drop this site.
+    miss.frame = frame;
+    let answer = resolver(&mut miss);
+
+    // Steps 5 to 7.
+    let event = sync::abort_on_panic(|| cache_answer(&miss, &answer));
+    family.shared().notify(event.as_slice());
+
+    // The call goes on with its answer even if that was not cached. It began before any invalidation
+    // that overtook the answer, so it may still run the old method.
+    answer.action
+}
+
+/// Asks the resolver that the family was built with.
+pub fn ask_family(miss: &mut Miss<'_>) -> Answer {
+    let resolver = miss.family.resolver();
+    resolver(miss)
+}
+
+/// The outcome of steps 2 and 3.
+enum Recall<'a> {
+    /// The engine had the answer, and has done steps 5 to 7 with it. There is an event if that
+    /// changed the site.
+    Known { action: Action, event: Option<Event> },
+    /// The resolver must be asked.
+    Unknown(Miss<'a>),
+}
+
+/// Steps 2 and 3: finds the site, and looks for an answer that the engine already has.
+fn recall<'a>(family: &'a FamilyCore, source: Source<'_>, key: Keys) -> Recall<'a> {
+    match source {
+        Source::Call { origin } => recall_for_call(family, origin, key),
+        Source::Site(cell) => {
+            recall_at_site(family, &mut family.lock_shard(cell.shard()), cell.index(), key, None)
+        }
+        Source::Family { selector } => {
+            let mut state = family.lock_state();
+            if let Some(known) = state.tables.get(selector, key) {
+                return Recall::Known { action: known.case.action, event: None };
+            }
+            state.misses += 1;
+            let site = MissSite { site: None, selector, user_word: 0, fixed_key: None };
+            Recall::Unknown(Miss::new(family, site, key, None))
+        }
+    }
+}
+
+/// Step 2 for a call: from its origin to its patch point, and so to its site.
+///
+/// Another thread may detach the call at any moment, and attach something else in its place.
+fn recall_for_call(family: &FamilyCore, origin: ExecAddr, key: Keys) -> Recall<'_> {
+    let code = family.linker().machine_code().expect("a call that came from machine code");
+    let mut not_ours = None;
+    loop {
+        match code.at_origin(family.id(), origin, not_ours) {
+            Some(AtOrigin::Attached(found)) => {
+                // The shard was not locked until now, so the id may name another patch point already.
+                let mut shard = family.lock_shard(found.shard.number);
+                let Some(point) = shard.code.patch_points.get(found.id) else { continue };
+                let Some(site) = point.site else { continue };
+                if point.origin == origin || mutant!("miss-trusts-its-patch-point") {
+                    return recall_at_site(family, &mut shard, site, key, Some(found.id));
+                }
+                // A branch that goes through a thunk leaves the thunk's origin, and never its own end.
+                // So this one was attached after our call had started.
+                if point.branch_end() == Some(origin) {
+                    not_ours = Some(found);
+                }
+            }
+            Some(AtOrigin::Detached(site)) => {
+                family.lock_state().misses += 1;
+                return Recall::Unknown(Miss::new(family, site, key, None));
+            }
+            None => {
+                // There is no selector to resolve, and no caller to give an error to.
+                eprintln!(
+                    "picache: the call before {origin:?} was detached or moved, and still ran"
+                );
+                std::process::abort();
+            }
+        }
+    }
+}
+
+/// Step 3 at a site. `point` is the patch point that a call came through.
+fn recall_at_site<'a>(
+    family: &'a FamilyCore,
+    shard: &mut Shard,
+    site: SiteIndex,
+    key: Keys,
+    point: Option<PatchPointId>,
+) -> Recall<'a> {
+    let miss = Miss::new(family, shard.cache.miss_site(site), key, point);
+    let known =
+        match shard.cache.knows(site, key) {
+            SiteKnows::Answer(action) => Some(Answer::from(action)),
+            // The shard stays locked while the answer is copied from the table to the site, so a sweep finds
+            // it in one or the other.
+            SiteKnows::TableMay => {
+                family.lock_state().tables.get(miss.selector(), miss.asked_key()).map(|known| {
+                    Answer { action: known.case.action, cache: true, tokens: known.tokens.to_vec() }
+                })
+            }
+            SiteKnows::Nothing => {
+                shard.cache.count_question(site);
+                None
+            }
+        };
+    let Some(answer) = known else {
+        shard.misses += 1;
+        return Recall::Unknown(miss);
+    };
+
+    // The site may still want this answer as a case, and the patch point may lag behind the site.
+    let mut event = None;
+    if may_cache(family, &answer) {
+        event = shard.change_cases(family, site, answer_input(&miss, &answer));
+    }
+    link(shard, site, &miss, event.is_some());
+    Recall::Known { action: answer.action, event }
+}
+
+/// Steps 5 to 7, with the resolver's answer. Returns an event if the site changed.
+fn cache_answer(miss: &Miss<'_>, answer: &Answer) -> Option<Event> {
+    let family = miss.family;
+    let Some(site) = miss.site.site else {
+        add_to_table(miss, miss.asked_key(), answer);
+        return None;
+    };
+    let shard = &mut *family.lock_shard(site.shard);
+    // The history is read with the shard locked. An invalidation that it does not show yet has still to
+    // sweep this shard, and will then find the answer in the site.
+    let is_overtaken =
+        family.invalidations() != miss.seen && miss.is_overtaken(answer, &family.lock_state());
+    if is_overtaken {
+        shard.overtaken += 1;
+    }
+    // The site may have been dropped while the resolver ran.
+    let site = shard.cache.find(site)?;
+
+    // Step 5.
+    let mut event = None;
+    if may_cache(family, answer) && (!is_overtaken || mutant!("overtaken-answer-cached")) {
+        let decision = shard.cache.decide(site, answer_input(miss, answer));
+        if let Some(key) = decision.add_to_table {
+            add_to_table(miss, key, answer);
+        }
+        event = shard.commit(family, site, &decision);
+    }
+    link(shard, site, miss, event.is_some());
+    event
+}
+
+/// Steps 6 and 7, which `link/relink.rs` carries out. It also counts the call, which no stub has done.
+fn link(shard: &mut Shard, site: SiteIndex, miss: &Miss<'_>, has_site_changed: bool) {
+    shard.cache.count_call(site, miss.receiver_key);
+    if has_site_changed {
+        shard.relink(miss.family, site, Relink::Grow);
+    } else if let Some(id) = miss.patch_point
+        && shard.code.patch_points.get(id).is_some_and(|point| point.site == Some(site))
+    {
+        shard.relink(miss.family, site, Relink::CatchUp(id));
+    }
+}
+
+/// Adds the resolver's answer to its selector's hashed table, unless an invalidation has overtaken it.
+fn add_to_table(miss: &Miss<'_>, key: Keys, answer: &Answer) {
+    let mut state = miss.family.lock_state();
+    // A sweep comes to the tables before the shards. So it may have passed the tables since the history
+    // was last read, even though the shard has been locked all along.
+    if miss.is_overtaken(answer, &state)
+        && !(mutant!("overtaken-answer-in-table") && miss.site.site.is_some())
+    {
+        state.overtaken += 1;
+    } else if may_cache(miss.family, answer) {
+        state.tables.add(miss.selector(), key, answer.action, &answer.tokens);
+    }
+}
+
+/// Whether the answer may be cached at all. It may not if the resolver said so, if its handler is another
+/// family's, or if the VM has left so much garbage unreclaimed that we must make no more.
+fn may_cache(family: &FamilyCore, answer: &Answer) -> bool {
+    answer.cache
+        && family.layout().handlers.has(answer.action.handler)
+        && !family.shared().garbage.is_over_limit()
+}
+
+/// What the policy is told of an answer.
+fn answer_input<'a>(miss: &Miss<'_>, answer: &'a Answer) -> Input<'a> {
+    Input::Answer { key: miss.receiver_key, action: answer.action, tokens: &answer.tokens }
 }

@@ -1,189 +1,221 @@
-//! Following a moving collector, with the world stopped (rule `stopped-world`).
+//! Relocation: following a collector that has moved the objects that keys and other words refer to.
+//!
+//! The world is stopped, so this alone may change what is otherwise immutable, such as a stub (rule
+//! `stopped-world`). It has four steps:
+//!
+//! 1. **Collect** every word of the VM's that the family holds.
+//! 2. **Ask** the VM what has become of each. Nothing has changed yet, and no lock is held.
+//! 3. **Remove** each answer that holds a dead word, by an ordinary invalidation.
+//! 4. **Apply** the new words: to the records, and then to the machine code.
+//!
+//! It ends with a barrier, as an invalidation does, since a stopped thread may have fetched a stub before
+//! that was rewritten.
 
 use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 
-use crate::cache::Input;
 use crate::debug::Named;
-use crate::family::{Editor, Shard};
-use crate::invalidate::{Sweep, affected};
-use crate::link::{Relocated, StubRef, Target};
-use crate::observe::Cause;
+use crate::error::Error;
+use crate::family::{Family, FamilyCore, Shard};
+use crate::invalidate::{Report, Sweep};
+use crate::observe::{Case, Cause};
 use crate::selection::Selection;
+use crate::stubs::action::Action;
 use crate::stubs::dispatch::Route;
-use crate::words::{WORD_ROLES, WordRole, Words, movable};
+use crate::words::{WORD_ROLES, WordMapper, WordRole, movable_operands};
 
-/// By its old name, the new name of each stub that has been seen, or `None` if it is stale.
-pub type Renamed = FxHashMap<StubRef, Option<StubRef>>;
-
-/// The words whose answers must go.
-type Lost = BTreeSet<(WordRole, u64)>;
-
-impl Sweep<'_> {
+impl Family {
+    /// Follows a collection that moves objects. `moved` is shown each distinct word of each
+    /// [role](WordRole) once, with no lock held, and gives its new value, or `None` if it has died.
+    /// Two words may swap.
+    ///
+    /// Sites keep their state, counts and links. Only what held a dead word is invalidated, and
+    /// reported; so is what held one of two keys, or selectors, that become equal. An answer that
+    /// is being resolved is not cached, unless its resolver [refreshes](crate::Miss::refresh) the miss.
+    /// The errors are those of [`Batch::finish`](crate::Batch::finish).
+    ///
+    /// The words in a [`Key`](crate::Key), [`Tables`](crate::Tables) or a [`Program`](crate::Program) never change. So an
+    /// immediate goes on giving its old key: pin that, or choose one that is not an address.
+    ///
     /// # Safety
-    /// The world is stopped until the caller has settled the clock.
-    pub unsafe fn relocate(mut self, moved: impl FnMut(WordRole, u64) -> Option<u64>) {
-        let mut words = Words::new(self.family.second_word());
-        self.relocate_records(&mut words);
-        let lost = ask(&mut words, moved);
-        // The hook may invalidate, or panic, so it must not find some words moved and others not.
-        self.engine.with_events(|events| {
-            self.swept.held_events = events.take();
-            // SAFETY: the caller's promise is the same.
-            unsafe { self.move_words(words, &lost) };
-            *events = self.swept.held_events.take();
-        });
-    }
+    /// This thread is at a safepoint, and until it returns every other that uses the engine is stopped
+    /// at one: in the VM's code, a callee or a resolver. It is not in a peek or an inline slot, nor in
+    /// any other callback: the event hook, a visitor, a [predicate](crate::Scope::matching) or a `CodeWriter`.
+    ///
+    /// Neither `moved` nor the hook calls, looks up, makes or relocates a site of the family, and
+    /// `moved` gives it no word, as [`replace`](Self::replace) or a watch would.
+    pub unsafe fn relocate(
+        &self,
+        moved: impl FnMut(WordRole, u64) -> Option<u64>,
+    ) -> Result<Report, Error> {
+        let family = self.core();
+        let words = collect(family);
+        let fates = ask(words, moved);
 
-    /// # Safety
-    /// As for [`relocate`](Self::relocate).
-    unsafe fn move_words(&mut self, mut words: Words, lost: &Lost) {
-        if !mutant!("parked-miss-not-overtaken") {
-            self.family.overtake(&mut self.family.state.lock(), &Selection::All);
-        }
-        self.relocate_names(&mut words, lost);
-        if !lost.is_empty() {
-            // Reports and events name sites by their new user words.
-            let mut user_words = Words::new(words.second_word());
-            std::mem::swap(user_words.of(WordRole::UserWord), words.of(WordRole::UserWord));
-            self.relocate_records(&mut user_words);
-            self.remove(lost);
-        }
-        self.relocate_records(&mut words);
-        if let Some(backend) = self.engine.backend {
-            let mut renamed = Renamed::default();
-            // SAFETY: the caller's promise is the same.
-            self.edit_shards(|editor| unsafe {
-                (backend.relocate)(editor, &mut words, &mut renamed)
-            });
-        }
-    }
-
-    fn edit_shards(&mut self, mut edit: impl FnMut(&mut Editor<'_>)) {
-        let count = self.family.state.lock().shard_count;
-        for shard in 0..count {
-            edit(&mut Editor::lock(self.engine, self.family, shard, &mut self.swept.held_events));
-        }
-    }
-
-    /// All but machine code, which has only words that these have.
-    fn relocate_records(&mut self, words: &mut Words) {
-        self.edit_shards(|editor| editor.shard.cache.relocate(words));
-        let mut state = self.family.state.lock();
-        state.tables.relocate(words);
-        state.watches.relocate(words);
-        drop(state);
-        self.engine.origins.iter().for_each(|it| it.lock().relocate(self.family.id(), words));
-    }
-
-    /// The VM is not asked about a word that has only a name, since that may have died long ago.
-    fn relocate_names(&self, words: &mut Words, lost: &Lost) {
-        let mut moved = |role, word| {
-            let new = words.of(role).get(&word).copied().unwrap_or(word);
-            (!lost.contains(&(role, word))).then_some(new)
-        };
-        self.engine.linker.lock().names().relocate(self.family.id(), |named| match named {
-            Named::Selector(word) => moved(WordRole::Selector, word).map(Named::Selector),
-            Named::Key(word) => moved(WordRole::Key, word).map(Named::Key),
-        });
-    }
-
-    fn remove(&mut self, lost: &Lost) {
-        let is_lost = |role, word| lost.contains(&(role, word));
-        let mut selections = Vec::from_iter(lost.iter().filter_map(|&(role, word)| match role {
-            WordRole::Key => Some((Selection::Key(word), Cause::Key)),
-            WordRole::Selector => Some((Selection::Selector(word), Cause::Selector)),
-            WordRole::Token => Some((Selection::Token(word), Cause::Token)),
-            WordRole::UserWord | WordRole::Interface | WordRole::Reference => None,
-        }));
-        if lost.iter().any(|&(role, _)| matches!(role, WordRole::Reference | WordRole::Key)) {
-            // A dead operand is in no index, so its actions are found by listing all of them.
-            let mut actions = Vec::from_iter(self.family.answers().iter().map(|it| it.action));
-            actions.sort_unstable_by_key(|action| action.sort_key());
-            actions.dedup();
-            for action in actions {
-                let dead =
-                    movable(action).find(|&(operand, role)| is_lost(role, action.get(operand)));
-                if let Some((_, role)) = dead {
-                    let cause = if role == WordRole::Key { Cause::Key } else { Cause::Reference };
-                    selections.push((Selection::Action(action), cause));
-                }
-            }
-        }
-        for (selection, cause) in selections {
-            Sweep { swept: self.swept, ..*self }.invalidate(&selection, cause);
-        }
-        // A megamorphic site would keep its selector's table, and its stub its route.
-        let is_orphaned = |selector, route| match route {
-            _ if is_lost(WordRole::Selector, selector) => true,
-            Route::FixedKey(key) => is_lost(WordRole::Key, key),
-            Route::Itable { interface, .. } => is_lost(WordRole::Interface, interface),
-            Route::Hashed | Route::Vtable { .. } => false,
-        };
-        let mut reset = Vec::new();
-        self.edit_shards(|editor| {
-            for site in editor.shard.cache.sites_made_for(is_orphaned) {
-                reset.extend(editor.apply(site, Input::Reset).map(affected));
-            }
-        });
-        self.swept.sites.append(&mut reset);
+        let mut batch = self.engine().batch();
+        batch.sweep(self, |sweep| {
+            remove_dead(sweep, &fates);
+            // SAFETY: the world is stopped until this function returns, which is after the barrier.
+            unsafe { apply(family, &fates) };
+            // The hook and the report come only now, when every word has moved. They know each site by
+            // its new user word.
+            sweep.map_user_words(|word| fates.new_value(WordRole::UserWord, word));
+        })?;
+        batch.finish()
     }
 }
 
-/// Gives each word its new value, which is zero if it has died.
-fn ask(words: &mut Words, mut moved: impl FnMut(WordRole, u64) -> Option<u64>) -> Lost {
-    let mut lost = Lost::new();
+/// For each role, a map from the words that the family holds to their new values.
+type WordsByRole = [FxHashMap<u64, u64>; WORD_ROLES.len()];
+
+/// What has become of each of the family's words.
+struct Fates {
+    /// A word that has died has the new value zero.
+    new_values: WordsByRole,
+    /// The words whose answers must go. Either they have died, or they are two keys or two selectors that
+    /// would become equal.
+    lost: BTreeSet<(WordRole, u64)>,
+}
+
+impl Fates {
+    /// A word that the VM was not asked about stays as it is.
+    fn new_value(&self, role: WordRole, word: u64) -> u64 {
+        self.new_values[role as usize].get(&word).copied().unwrap_or(word)
+    }
+
+    fn is_lost(&self, role: WordRole, word: u64) -> bool {
+        self.lost.contains(&(role, word))
+    }
+}
+
+/// Step 1. Each word is at first mapped to itself.
+fn collect(family: &FamilyCore) -> WordsByRole {
+    let mut words = WordsByRole::default();
+    let mut note = |role: WordRole, word| {
+        words[role as usize].insert(word, word);
+        word
+    };
+    map_records(family, &mut WordMapper::new(family.second_word(), &mut note));
+    words
+}
+
+/// Step 2.
+fn ask(mut words: WordsByRole, mut moved: impl FnMut(WordRole, u64) -> Option<u64>) -> Fates {
+    let mut lost = BTreeSet::new();
     for role in WORD_ROLES {
-        let mut first_to_become = FxHashMap::default();
-        for (&old, new) in words.of(role) {
-            let fate = moved(role, old).filter(|&new| (role, new) != (WordRole::Interface, 0));
-            *new = fate.unwrap_or(0);
+        // Two keys that became equal would give a site or a table two answers to one question.
+        let must_stay_distinct = matches!(role, WordRole::Key | WordRole::Selector);
+        let mut old_by_new = FxHashMap::default();
+        for (&old, new_value) in &mut words[role as usize] {
+            // The interface zero ends an itable, so it is as good as dead.
+            let fate = moved(role, old).filter(|&new| role != WordRole::Interface || new != 0);
+            *new_value = fate.unwrap_or(0);
             if fate.is_none() {
                 lost.insert((role, old));
-            } else if matches!(role, WordRole::Key | WordRole::Selector)
-                && let Some(other) = first_to_become.insert(*new, old)
-            {
+            } else if must_stay_distinct && let Some(other) = old_by_new.insert(*new_value, old) {
                 lost.extend([(role, old), (role, other)]);
             }
         }
     }
-    lost
+    Fates { new_values: words, lost }
 }
 
-impl Editor<'_> {
-    /// Brings the shard's stubs and slots into line with its records, whose words have moved.
-    ///
-    /// # Safety
-    /// No thread is in the family's stubs or slots, or enters one before the next barrier.
-    pub unsafe fn relocate_code(&mut self, words: &mut Words, renamed: &mut Renamed) {
-        let (engine, family) = (self.engine, &self.family.linkage);
-        let linker = || engine.linker.lock();
-        let stale = self.shard.links.rename_stubs(|generator, old| {
-            *renamed.entry(old).or_insert_with(|| {
-                // SAFETY: the caller's promise is the same.
-                let relocated = unsafe {
-                    engine.stubs(old.stripe).relocate(old.id, words, (family, generator), linker)
-                };
-                match relocated {
-                    Relocated::Unchanged => Some(old),
-                    Relocated::Rewritten(stub) => Some(engine.stubs(stub.stripe()).put(stub)),
-                    Relocated::Stale => None,
-                }
-            })
-        });
-        stale.into_iter().for_each(|link| self.point(link, Target::MissEntry, false));
+/// Step 3. Nothing has moved yet, so the old words still find the answers.
+fn remove_dead(sweep: &mut Sweep<'_>, fates: &Fates) {
+    // A miss that is waiting in its resolver has old words too, so its answer must not be cached.
+    if !mutant!("parked-miss-not-overtaken") {
+        sweep.overtake_everything();
+    }
+    if fates.lost.is_empty() {
+        return;
+    }
 
-        for id in Vec::from_iter(self.shard.slots.ids()) {
-            let Shard { cache, slots, .. } = &mut *self.shard;
-            let slot = slots.view(id);
-            let user_word = cache.miss_site(slot.site).user_word;
-            engine.slot_map.set_user_word(slot.range.start, slot.serial, user_word);
-            let plan = cache.case_set(slot.site).cases().plan();
-            // SAFETY: the caller's promise is the same.
-            if unsafe { slots.vacate(family, id, plan, words, linker) } {
-                self.reconcile_slot(id);
-            }
+    let dead_actions = actions_with_lost_operands(sweep.family(), fates);
+    for &(role, word) in &fates.lost {
+        match role {
+            WordRole::Key => sweep.invalidate(&Selection::Key(word), Cause::Key),
+            WordRole::Selector => sweep.invalidate(&Selection::Selector(word), Cause::Selector),
+            WordRole::Token => sweep.invalidate(&Selection::Token(word), Cause::Token),
+            // No answer is selected by one of these.
+            WordRole::UserWord | WordRole::Interface | WordRole::Reference => {}
         }
     }
+    for (action, cause) in dead_actions {
+        sweep.invalidate(&Selection::Action(action), cause);
+    }
+
+    // A site may have been made for a word that is lost. If it is megamorphic, removing its answers is
+    // not enough: it would keep its selector's table, and its stub would keep the word.
+    sweep.reset_sites(|site| {
+        let is_route_lost = match site.route {
+            Route::FixedKey(key) => fates.is_lost(WordRole::Key, key),
+            Route::Itable { interface, .. } => fates.is_lost(WordRole::Interface, interface),
+            Route::Hashed | Route::Vtable { .. } => false,
+        };
+        is_route_lost || fates.is_lost(WordRole::Selector, site.selector)
+    });
+}
+
+/// Each cached action that has a lost word as an operand, with the cause to report for it. Operands are in
+/// no index, so this goes through all of the family's answers.
+fn actions_with_lost_operands(family: &FamilyCore, fates: &Fates) -> Vec<(Action, Cause)> {
+    let could_be_operand =
+        |&(role, _): &(WordRole, u64)| matches!(role, WordRole::Reference | WordRole::Key);
+    if !fates.lost.iter().any(could_be_operand) {
+        return Vec::new();
+    }
+    let mut found = Vec::new();
+    for Case { action, .. } in crate::invalidate::list_answers(family) {
+        let lost = movable_operands(action)
+            .find(|&(operand, role)| fates.is_lost(role, action.get(operand)));
+        match lost {
+            Some((_, WordRole::Key)) => found.push((action, Cause::Key)),
+            Some(_) => found.push((action, Cause::Reference)),
+            None => {}
+        }
+    }
+    found.sort_unstable_by_key(|(action, _)| action.sort_key());
+    found.dedup();
+    found
+}
+
+/// Step 4. Each word is replaced once, so two may swap.
+///
+/// # Safety
+/// No thread is in a stub, a slot or a lookup of the family's, or enters one before the next barrier.
+unsafe fn apply(family: &FamilyCore, fates: &Fates) {
+    let mut new_value = |role, word| fates.new_value(role, word);
+    let mapper = &mut WordMapper::new(family.second_word(), &mut new_value);
+    map_records(family, mapper);
+
+    // Machine code has only words that the records have, so step 1 did not need to look at it.
+    let linker = family.linker();
+    // SAFETY: the caller keeps every thread out of the stubs.
+    let stale = unsafe { linker.relocate_stubs(family.code(), mapper) };
+    for number in 0..family.shard_count() {
+        let Shard { cache, code, .. } = &mut *family.lock_shard(number);
+        // SAFETY: the caller keeps every thread out of the slots.
+        unsafe { linker.relocate_shard(code, cache, &stale, mapper) };
+    }
+
+    // The VM was not asked about a word that has only a name, since that may have died long ago.
+    let survivor = |role, word| (!fates.is_lost(role, word)).then(|| fates.new_value(role, word));
+    family.code().lock_names().relocate(|named| match named {
+        Named::Selector(word) => survivor(WordRole::Selector, word).map(Named::Selector),
+        Named::Key(word) => survivor(WordRole::Key, word).map(Named::Key),
+    });
+}
+
+/// The walk that steps 1 and 4 share. It shows `mapper` each word in each of the family's records, and
+/// stores what that gives back.
+fn map_records(family: &FamilyCore, mapper: &mut WordMapper<'_>) {
+    for number in 0..family.shard_count() {
+        family.lock_shard(number).cache.map_words(mapper);
+    }
+    let mut state = family.lock_state();
+    state.tables.map_words(mapper);
+    state.watches.map_words(mapper);
+    drop(state);
+    family.linker().map_detached_words(family.id(), mapper);
 }

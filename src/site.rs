@@ -1,21 +1,27 @@
-//! A call site: one record, and its way in by entry.
+//! A call site, as the VM holds it.
+//!
+//! The handle points to the site's *cell*, from which a lookup reads its cases with no lock. The rest of
+//! the site is in its shard. There are three ways into a site: `site/lookup.rs` has lookups, this file has
+//! the entry, and `jit/attachment.rs` has attached calls.
 
 mod dump;
 mod lookup;
 
-pub use lookup::hit_or;
+pub use lookup::{given_one_word, hit_or};
 
 use std::fmt;
 use std::ptr::NonNull;
 
 use crate::address::CodePtr;
-use crate::cache::SiteCell;
+use crate::cache::{Input, SiteCell};
 use crate::describe::SiteOptions;
 use crate::error::Error;
-use crate::family::Family;
+use crate::family::{Family, Shard};
 use crate::id::SiteId;
 use crate::invalidate::Report;
+use crate::link::Relink;
 use crate::observe::Profile;
+use crate::sync::Locked;
 
 /// A call site: the cases and profile that its [attachments](Self::attach), its
 /// [entry](Self::entry) and its [lookups](Self::lookup) share.
@@ -24,7 +30,7 @@ use crate::observe::Profile;
 /// attachments and slots go on working until they are dropped too.
 #[repr(transparent)]
 pub struct Site {
-    /// While the site has this handle, the cell's `handle` word holds its [`Family`].
+    /// The site's [`Family`] is kept in the cell's `handle` field, for as long as this handle lasts.
     cell: NonNull<SiteCell>,
 }
 
@@ -38,7 +44,7 @@ const _: () = assert!(size_of::<Family>() == size_of::<*mut ()>());
 impl Site {
     pub(crate) fn new(family: &Family, selector: u64, options: &SiteOptions) -> Site {
         let cell = family.core().create_site(family.engine_core(), &options.spec(selector));
-        // SAFETY: the cell is alive, and its word is the new handle's alone.
+        // SAFETY: the cell is alive, and its `handle` field is the new handle's alone.
         unsafe { cell.as_ref().handle.as_ptr().cast::<Family>().write(family.clone()) };
         Site { cell }
     }
@@ -67,6 +73,10 @@ impl Site {
         unsafe { self.cell.as_ref() }
     }
 
+    pub(crate) fn lock_shard(&self) -> Locked<'_, Shard> {
+        self.family().core().lock_shard(self.cell().shard())
+    }
+
     /// The name by which misses, events and reports know the site.
     pub fn id(&self) -> SiteId {
         self.cell().id()
@@ -84,12 +94,31 @@ impl Site {
     ///
     /// It fails if the engine is not [patching](crate::Engine::patching) or its budget is full.
     pub fn entry(&self) -> Result<CodePtr, Error> {
-        Ok(CodePtr(self.family().core().entry(self.family().engine_core(), self.cell())?.get()))
+        let family = self.family().core();
+        let code = family.linker().machine_code()?;
+        let site = self.cell().index();
+        let mut shard = self.lock_shard();
+        code.check_usable()?;
+        family.code().check_arguments()?;
+        let entry = match shard.code.patch_points.entry_of(site) {
+            Some(entry) => entry,
+            None => {
+                let entry = code.add_entry(&mut shard.code, site)?;
+                shard.relink(family, site, Relink::Start(entry));
+                entry
+            }
+        };
+        let thunk = shard.code.patch_points[entry].thunk().expect("an entry is in a thunk");
+        let written = code.entry_written(&shard.code, entry);
+        drop(shard);
+        family.shared().settle(written)?;
+        Ok(CodePtr(thunk.get()))
     }
 
     /// What the site has seen so far.
     pub fn profile(&self) -> Profile {
-        self.family().core().profile(self.cell())
+        let shard = self.lock_shard();
+        shard.cache.profile(self.cell().index(), self.family().core().invalidations())
     }
 
     /// Starts or pauses counting calls by receiver, for the [profile](Self::profile).
@@ -97,28 +126,51 @@ impl Site {
     /// A counting site has a stub of its own, which computes the key even if the site is bound.
     /// When off it costs nothing, and the counts so far are kept.
     pub fn set_counting(&self, on: bool) {
-        self.family().core().set_counting(self.family().engine_core(), self.cell(), on);
+        let family = self.family().core();
+        let event = self.lock_shard().change(family, self.cell().index(), Input::SetCounting(on));
+        family.shared().notify(event.as_slice());
     }
 
     /// Puts the site's guards in order of their counts. A megamorphic site gets a guard in front
     /// of its table for each case that had a quarter of its calls. With no counts, or with
     /// unreclaimed memory over the [budget](crate::EngineBuilder::budget), it does nothing.
     pub fn reorder(&self) {
-        self.family().core().reorder(self.family().engine_core(), self.cell());
+        let family = self.family().core();
+        // Each new order leaves a case set behind as garbage.
+        if family.shared().garbage.is_over_limit() {
+            return;
+        }
+        let site = self.cell().index();
+        let mut shard = self.lock_shard();
+        let Some(counts) = shard.cache.call_counts(site) else { return };
+        let event = shard.change(family, site, Input::Reorder(&counts));
+        drop(shard);
+        family.shared().notify(event.as_slice());
     }
 
     /// Makes the site unlinked again, with no counts. Only this brings back a megamorphic one.
     /// It completes as [`Family::invalidate`] does, but leaves the family's hashed table alone.
     pub fn reset(&self) -> Result<Report, Error> {
-        self.family().in_batch(|batch| batch.reset(self))
+        let mut batch = self.family().engine().batch();
+        batch.reset(self)?;
+        batch.finish()
     }
 }
 
 impl Drop for Site {
     fn drop(&mut self) {
-        // SAFETY: it is taken out once, and before another site can have the cell.
-        let family = unsafe { std::ptr::read(self.family()) };
-        family.core().drop_site(family.engine_core(), self.cell().shard(), self.cell().slot());
+        // SAFETY: the family is taken out once, and before another site can have the cell.
+        let handle = unsafe { std::ptr::read(self.family()) };
+        let family = handle.core();
+        // The cell is not used after this, since it may be freed with the site.
+        let site = self.cell().index();
+        let mut shard = family.lock_shard(self.cell().shard());
+        if let Some(entry) = shard.code.patch_points.entry_of(site) {
+            shard.detach(family, entry);
+            let _no_writer = shard.code.patch_points.remove(entry);
+        }
+        shard.cache.drop_handle(site);
+        shard.free_site_if_unused(family, site);
     }
 }
 

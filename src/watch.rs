@@ -1,23 +1,30 @@
-//! What optimised code has assumed, and the gates that stop it once that no longer holds.
+//! Watches: what optimised code has assumed, and the gates that stop it once that no longer holds (rule
+//! `watches`).
+//!
+//! Each thing that a watch assumes is a *condition* in some family. A sweep comes to the conditions last,
+//! and fires the watch of each that it selects.
 
-mod core;
-mod watches;
+mod conditions;
 
-pub use core::WatchCore;
-pub use watches::Watches;
+pub use conditions::Conditions;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::address::{CodePtr, ExecAddr};
 use crate::arch::host::site::BRANCH_BYTES;
-use crate::engine::Engine;
+use crate::cache::Cases;
+use crate::engine::{Engine, EngineCore, FamilyRef};
 use crate::error::Error;
-use crate::family::Family;
-use crate::jit::{Code, Home};
+use crate::family::{Family, FamilyCore, FamilyState};
+use crate::id::ConditionId;
+use crate::jit::Code;
+use crate::link::{AttachPlace, WatchState};
 use crate::memory::CodeWriter;
 use crate::observe::Case;
+use crate::selection::Selection;
 use crate::site::Site;
+use conditions::Assumption;
 
 /// Answers and tokens, of any of an engine's families, that the VM has built upon. Clones are handles
 /// to the same watch.
@@ -28,10 +35,46 @@ use crate::site::Site;
 #[derive(Clone)]
 pub struct Watch(Arc<WatchCore>);
 
+/// What a [`Watch`] is a handle to. Dropping it takes its conditions out of their families.
+struct WatchCore {
+    engine: Arc<EngineCore>,
+    state: Arc<WatchState>,
+    /// Each condition, with the family that has it. That family may be retired first (rule
+    /// `retiring-families`). This is locked only under a family's lock, so a fork never finds it held.
+    conditions: Mutex<Vec<(FamilyRef, ConditionId)>>,
+}
+
+impl WatchCore {
+    /// Adds a condition to `family`, whose locked state is `state`.
+    fn add(&self, family: &FamilyCore, state: &mut FamilyState, assumption: Assumption) {
+        let id = state.watches.add(&self.state, assumption);
+        self.conditions
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push((family.reference(), id));
+    }
+}
+
+impl Drop for WatchCore {
+    fn drop(&mut self) {
+        let conditions = self.conditions.get_mut().unwrap_or_else(PoisonError::into_inner);
+        for &(family, id) in conditions.iter() {
+            let family = self.engine.lock_families().find(family);
+            if let Some(family) = family {
+                family.lock_state().watches.remove(id);
+            }
+        }
+    }
+}
+
 impl Engine {
     /// A watch that holds nothing yet. A report knows it by `user_word`.
     pub fn watch(&self, user_word: u64) -> Watch {
-        Watch(Arc::new(WatchCore::new(Arc::clone(&self.core), user_word)))
+        Watch(Arc::new(WatchCore {
+            engine: Arc::clone(&self.core),
+            state: Arc::new(WatchState::new(user_word)),
+            conditions: Mutex::default(),
+        }))
     }
 }
 
@@ -44,21 +87,45 @@ impl Watch {
     /// reset for its selector, 256 invalidations of any kind, and at a bound site that of any key.
     pub fn add_case(&self, site: &Site, case: &Case) -> Result<(), Error> {
         self.check_engine(site.family())?;
-        self.0.add_case(site.family().core(), site.cell(), case)
+        let family = site.family().core();
+        let index = site.cell().index();
+        // Both stay locked while the answer is copied to the watch, so a sweep finds it in one or the other.
+        let shard = site.lock_shard();
+        let mut state = family.lock_state();
+        let assumptions =
+            assumptions_of(case, family, shard.cache.case_set(index).cases(), &state)?;
+
+        // The answer is cached now. But since the profile was read it may have been removed and resolved
+        // again, with other tokens or another binding, and the case does not say which it had.
+        let may_have_removed = |selection: &Selection| match selection {
+            Selection::Token(_) => true,
+            Selection::Key(_) | Selection::Pair { .. } if shard.cache.rules(index).binds => true,
+            _ => assumptions.iter().any(|assumption| assumption.is_in(selection)),
+        };
+        if state.history.any_since(case.stamp, may_have_removed)
+            && !mutant!("watch-ignores-history")
+        {
+            return Err(Error::StaleCase);
+        }
+        for assumption in assumptions {
+            self.0.add(family, &mut state, assumption);
+        }
+        Ok(())
     }
 
     /// Fires when `family` invalidates [`Scope::token`](crate::Scope::token) for `token`, or
     /// everything. Add it first, and only then read what the token stands for.
     pub fn add_token(&self, family: &Family, token: u64) -> Result<(), Error> {
         self.check_engine(family)?;
-        self.0.add_token(family.core(), token);
+        let assumption = Assumption { answer: None, tokens: [token].into() };
+        self.0.add(family.core(), &mut family.core().lock_state(), assumption);
         Ok(())
     }
 
     /// Whether it has fired. This is one load.
     #[inline]
     pub fn has_fired(&self) -> bool {
-        self.0.state().has_fired()
+        self.0.state.has_fired()
     }
 
     /// Makes a watchpoint of the gate at `offset` in `code`: one from
@@ -73,10 +140,7 @@ impl Watch {
         offset: usize,
         target: impl Into<CodePtr>,
     ) -> Result<Watchpoint, Error> {
-        code.check_engine(self.0.engine())?;
-        let at = code.address(offset, BRANCH_BYTES)?;
-        // SAFETY: the gate is in the block.
-        unsafe { self.attach_at(at, target.into(), &Home::Block(code.block)) }
+        self.attach_at(&code.place(&self.0.engine, offset, BRANCH_BYTES)?, target.into())
     }
 
     /// As [`attach`](Self::attach), for a gate in the VM's own memory, which `writer` writes.
@@ -90,42 +154,56 @@ impl Watch {
         target: impl Into<CodePtr>,
         writer: &CodeWriter,
     ) -> Result<Watchpoint, Error> {
-        // SAFETY: the caller's promise is the same.
-        unsafe {
-            self.attach_at(
-                ExecAddr::new(gate as u64),
-                target.into(),
-                &Home::Foreign(writer.clone()),
-            )
-        }
+        // SAFETY: these are the caller's conditions.
+        self.attach_at(&unsafe { AttachPlace::foreign(gate, BRANCH_BYTES, writer) }, target.into())
     }
 
-    /// # Safety
-    /// The gate is in the block, or else is as `attach_foreign` requires.
-    unsafe fn attach_at(
-        &self,
-        at: ExecAddr,
-        target: CodePtr,
-        home: &Home,
-    ) -> Result<Watchpoint, Error> {
-        // SAFETY: the caller's promise is the same.
-        let serial = unsafe {
-            self.0.engine().attach_watchpoint(&self.0, (at, ExecAddr::new(target.0)), home)
-        }?;
-        Ok(Watchpoint { watch: self.clone(), at, serial })
+    fn attach_at(&self, place: &AttachPlace, target: CodePtr) -> Result<Watchpoint, Error> {
+        let code = self.0.engine.machine_code()?;
+        let serial = code.attach_watchpoint(&self.0.state, place, ExecAddr::new(target.0))?;
+        Ok(Watchpoint { watch: self.clone(), at: place.range().start, serial })
     }
 
     fn check_engine(&self, family: &Family) -> Result<(), Error> {
-        let why = "the family belongs to another engine";
-        Arc::ptr_eq(self.0.engine(), family.engine_core())
-            .then_some(())
-            .ok_or(Error::WrongOwner { why })
+        if !Arc::ptr_eq(&self.0.engine, family.engine_core()) {
+            return Err(Error::WrongOwner { why: "the family belongs to another engine" });
+        }
+        Ok(())
+    }
+}
+
+/// What code that was built upon `case` assumes, with the tokens that the answer has now. It fails unless the
+/// answer is still in the site's `cases` or in the hashed table.
+fn assumptions_of(
+    case: &Case,
+    family: &FamilyCore,
+    cases: Cases<'_>,
+    state: &FamilyState,
+) -> Result<Vec<Assumption>, Error> {
+    let assume = |key, tokens| Assumption {
+        answer: Some((family.subject(case.selector, key), case.action)),
+        tokens,
+    };
+    let is_in_site = cases.selector == case.selector
+        && cases.answers().any(|answer| answer == (case.keys(), case.action));
+    if is_in_site {
+        // What a bound site's receivers run is the answer for the key of its binding, so that is assumed too.
+        let bound_key = cases.binding().map(|(key, _)| key).filter(|&key| key != case.keys());
+        let keys = bound_key.into_iter().chain([case.keys()]);
+        return Ok(keys.map(|key| assume(key, cases.tokens_of(key).collect())).collect());
+    }
+    match state.tables.get(case.selector, case.keys()) {
+        Some(answer) if answer.case.action == case.action => {
+            Ok(vec![assume(case.keys(), answer.tokens.clone())])
+        }
+        _ if mutant!("watch-ignores-site") => Ok(vec![assume(case.keys(), Box::default())]),
+        _ => Err(Error::StaleCase),
     }
 }
 
 impl fmt::Debug for Watch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.state().fmt(f)
+        self.0.state.fmt(f)
     }
 }
 
@@ -140,7 +218,8 @@ pub struct Watchpoint {
 
 impl Drop for Watchpoint {
     fn drop(&mut self) {
-        self.watch.0.engine().drop_watchpoint(self.at, self.serial);
+        let code = self.watch.0.engine.machine_code().expect("an engine that has had a watchpoint");
+        code.detach_watchpoint(self.at, self.serial);
     }
 }
 

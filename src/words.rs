@@ -1,6 +1,5 @@
-//! The VM's words that a family holds, and where a collector has moved them.
-
-use rustc_hash::FxHashMap;
+//! The VM's words that a family holds, which a moving collector may change: keys, selectors, tokens
+//! and the like. `relocate.rs` has the operation.
 
 use crate::id::MissSite;
 use crate::stubs::action::{Action, OPERANDS, Operand, Role};
@@ -28,14 +27,18 @@ pub enum WordRole {
     Reference,
 }
 
-pub const WORD_ROLES: [WordRole; 6] = {
-    use WordRole::*;
-    [Key, Selector, Token, UserWord, Interface, Reference]
-};
+/// Every role, in the order of their numbers.
+pub const WORD_ROLES: [WordRole; 6] = [
+    WordRole::Key,
+    WordRole::Selector,
+    WordRole::Token,
+    WordRole::UserWord,
+    WordRole::Interface,
+    WordRole::Reference,
+];
 
-/// The operands that a collector is shown, each with the role that it is shown in.
-#[inline]
-pub fn movable(action: Action) -> impl Iterator<Item = (Operand, WordRole)> {
+/// The operands of `action` that a collector may move, each with the role that it is shown in.
+pub fn movable_operands(action: Action) -> impl Iterator<Item = (Operand, WordRole)> {
     OPERANDS.into_iter().filter_map(move |operand| match action.handler.role(operand) {
         Role::Reference => Some((operand, WordRole::Reference)),
         Role::Key => Some((operand, WordRole::Key)),
@@ -43,71 +46,70 @@ pub fn movable(action: Action) -> impl Iterator<Item = (Operand, WordRole)> {
     })
 }
 
-/// Each word that has been asked for, with its new value, which starts out the same. So one walk
-/// over the family first lists its words and later moves them, and the two cannot disagree.
-pub struct Words {
-    by_role: [FxHashMap<u64, u64>; WORD_ROLES.len()],
+/// A visitor of the VM's words. It is shown each word of a record, and gives the word to store there.
+///
+/// Each part of a family has one walk, called `map_words`, that shows a mapper all of its words. A
+/// relocation makes that walk twice: with a mapper that only notes each word and gives it back, and
+/// then with one that gives its new value. So the words that are listed and those that are moved cannot
+/// differ.
+pub struct WordMapper<'a> {
+    /// What the second word of the family's keys is.
     second_word: SecondWord,
+    map: &'a mut dyn FnMut(WordRole, u64) -> u64,
 }
 
-impl Words {
-    pub fn new(second_word: SecondWord) -> Words {
-        Words { by_role: Default::default(), second_word }
+impl<'a> WordMapper<'a> {
+    pub fn new(
+        second_word: SecondWord,
+        map: &'a mut dyn FnMut(WordRole, u64) -> u64,
+    ) -> WordMapper<'a> {
+        WordMapper { second_word, map }
     }
 
-    pub fn second_word(&self) -> SecondWord {
-        self.second_word
+    pub fn word(&mut self, role: WordRole, word: u64) -> u64 {
+        (self.map)(role, word)
     }
 
-    pub fn of(&mut self, role: WordRole) -> &mut FxHashMap<u64, u64> {
-        &mut self.by_role[role as usize]
-    }
-
-    #[inline]
-    pub fn moved(&mut self, role: WordRole, word: u64) -> u64 {
-        *self.of(role).entry(word).or_insert(word)
-    }
-
-    #[inline]
+    /// A user word of zero means that there is none.
     pub fn user_word(&mut self, word: u64) -> u64 {
-        if word == 0 { 0 } else { self.moved(WordRole::UserWord, word) }
+        if word == 0 { 0 } else { self.word(WordRole::UserWord, word) }
     }
 
-    pub fn tokens(&mut self, tokens: &mut [u64]) {
-        tokens.iter_mut().for_each(|token| *token = self.moved(WordRole::Token, *token));
+    pub fn tokens(&mut self, tokens: &[u64]) -> Box<[u64]> {
+        tokens.iter().map(|&token| self.word(WordRole::Token, token)).collect()
     }
 
-    #[inline]
-    pub fn keys(&mut self, Keys { first, second }: Keys) -> Keys {
+    pub fn keys(&mut self, keys: Keys) -> Keys {
+        let first = self.word(WordRole::Key, keys.first);
         let second = match self.second_word {
-            SecondWord::Absent => second,
-            SecondWord::Key => self.moved(WordRole::Key, second),
-            SecondWord::Selector => self.moved(WordRole::Selector, second),
+            SecondWord::Absent => keys.second,
+            SecondWord::Key => self.word(WordRole::Key, keys.second),
+            SecondWord::Selector => self.word(WordRole::Selector, keys.second),
         };
-        Keys { first: self.moved(WordRole::Key, first), second }
+        Keys { first, second }
     }
 
-    #[inline]
     pub fn action(&mut self, action: Action) -> Action {
-        movable(action)
-            .fold(action, |new, (it, role)| new.with(it, self.moved(role, action.get(it))))
+        let mut mapped = action;
+        for (operand, role) in movable_operands(action) {
+            mapped = mapped.with(operand, self.word(role, action.get(operand)));
+        }
+        mapped
     }
 
-    #[inline]
-    pub fn guard(&mut self, guard: CachedCase) -> CachedCase {
-        CachedCase { key: self.keys(guard.key), action: self.action(guard.action), ..guard }
+    pub fn case(&mut self, case: CachedCase) -> CachedCase {
+        CachedCase { key: self.keys(case.key), action: self.action(case.action), ..case }
     }
 
-    pub fn inline(&mut self, case: InlineCase) -> InlineCase {
+    pub fn inline_case(&mut self, case: InlineCase) -> InlineCase {
         InlineCase { key: case.key.map(|key| self.keys(key)), action: self.action(case.action) }
     }
 
-    #[inline]
     pub fn route(&mut self, route: Route) -> Route {
         match route {
-            Route::FixedKey(key) => Route::FixedKey(self.moved(WordRole::Key, key)),
+            Route::FixedKey(key) => Route::FixedKey(self.word(WordRole::Key, key)),
             Route::Itable { interface, slot } => {
-                Route::Itable { interface: self.moved(WordRole::Interface, interface), slot }
+                Route::Itable { interface: self.word(WordRole::Interface, interface), slot }
             }
             Route::Hashed | Route::Vtable { .. } => route,
         }
@@ -121,12 +123,12 @@ impl Words {
         }
     }
 
-    pub fn miss_site(&mut self, miss_site: MissSite) -> MissSite {
+    pub fn miss_site(&mut self, site: MissSite) -> MissSite {
         MissSite {
-            selector: self.moved(WordRole::Selector, miss_site.selector),
-            user_word: self.user_word(miss_site.user_word),
-            fixed_key: miss_site.fixed_key.map(|key| self.moved(WordRole::Key, key)),
-            ..miss_site
+            selector: self.word(WordRole::Selector, site.selector),
+            user_word: self.user_word(site.user_word),
+            fixed_key: site.fixed_key.map(|key| self.word(WordRole::Key, key)),
+            ..site
         }
     }
 }

@@ -48,6 +48,7 @@ pub fn patch_for(_branch: Branch, origin: u64, target: u64) -> Option<u32> {
 }
 
 /// Where the branch ending at `origin` goes while it holds `word`.
+#[cfg_attr(not(picache_loom), allow(dead_code, reason = "only the model follows a branch"))]
 pub fn target(word: u32, origin: u64) -> u64 {
     origin.wrapping_add_signed(word.cast_signed().into())
 }

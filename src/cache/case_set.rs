@@ -1,69 +1,84 @@
-//! What a site knows, as one immutable value. The cache decides it, lookups read it with no lock,
-//! and the linker makes a stub from its plan.
+//! A *case set*: all that a site knows, as one immutable value.
+//!
+//! A site changes by moving to another set. So a lookup can read a site's set with no lock, sites that
+//! know the same can share one, and a stub can be made from a set and stay right for it.
 
 use std::hash::BuildHasher;
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
+use std::num::NonZeroU64;
 
 use rustc_hash::FxBuildHasher;
 
 use super::shared_view::SharedView;
 use super::view;
 use super::view::View;
-use crate::stubs::action::{Action, Handler, MIXER};
+use crate::stubs::action::{Action, MIXER};
 use crate::stubs::dispatch::Route;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::{CachedCase, Counter, Otherwise, Plan};
-use crate::table::StubTable;
-use crate::util::interner::Digest;
+use crate::util::digest::Digest;
 
+/// How a site uses its cases.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SetKind {
-    /// Every case is a guard, and anything else misses.
+    /// Each case is compared in turn, and any other receiver misses. With no cases the site is unlinked.
     Chain,
-    /// `action`, the answer for `key`, serves every receiver. Cases are receivers being counted.
+    /// `action`, which was the answer for `key`, serves every receiver. Any cases are receivers that
+    /// are being counted.
     Bound { key: Keys, action: Action },
-    /// Cases are what the site saw on its way here. They are guards only if counted or hot.
+    /// The site uses a table. Its cases are those that it saw on its way here, and are compared first
+    /// only if they are being counted or are hot.
     Megamorphic,
 }
 
-/// The parts that most sets leave as they are in [`PLAIN`], and then do not store.
+/// The parts of a set other than its cases. Most sets have [`Extras::PLAIN`], and then store none.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Extras {
     pub kind: SetKind,
-    /// This many cases come first, in the order that the VM asked for. The rest are sorted by key,
-    /// so that sites share a stub whatever order they met their receivers in.
+    /// This many cases come first, in the order of their counts when the VM last reordered the site.
+    /// The rest are sorted by key, so that sites share a set whatever order they met their receivers in.
     pub hot: u8,
-    /// This many cases come last, and the stub does not compare them.
+    /// This many cases come last, and are only for the site's profile: no stub or lookup compares them.
     pub unguarded: u8,
-    /// Pairs of key and dependency token, sorted.
+    /// Each token that an answer depends on, after that answer's key. They are sorted.
     pub tokens: Vec<(Keys, u64)>,
+    /// What happens to a receiver that no compared case matches.
     pub otherwise: Otherwise,
+    /// The counter of the calls that `otherwise` serves, if the site is counting.
     pub remainder: Option<Counter>,
-    /// Zero, or the address of the selector's table: for a site its cell, for a stub one generation.
-    pub table: u64,
-    /// The tables that a stub has baked in. A site has none.
-    pub slots: Vec<Arc<StubTable>>,
+    /// The address of the selector's [`TableCell`](crate::table::TableCell), if `otherwise` ends in
+    /// the hashed table.
+    pub table: Option<NonZeroU64>,
 }
 
-pub static PLAIN: Extras = Extras {
-    kind: SetKind::Chain,
-    hot: 0,
-    unguarded: 0,
-    tokens: Vec::new(),
-    otherwise: Otherwise::Miss,
-    remainder: None,
-    table: 0,
-    slots: Vec::new(),
-};
+impl Extras {
+    /// A chain with no tokens, in order of key.
+    pub const PLAIN: Extras = Extras {
+        kind: SetKind::Chain,
+        hot: 0,
+        unguarded: 0,
+        tokens: Vec::new(),
+        otherwise: Otherwise::Miss,
+        remainder: None,
+        table: None,
+    };
+}
 
-/// A view of a [`CaseSet`], or of a draft of one.
+/// The content of a [`CaseSet`] or of a [`Draft`](super::Draft), borrowed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cases<'a> {
     pub selector: u64,
     pub list: &'a [CachedCase],
-    /// `None` for [`PLAIN`].
+    /// `None` for [`Extras::PLAIN`].
     pub extras: Option<&'a Extras>,
+}
+
+/// The hashes by which a set, and its stub, are found.
+#[derive(Clone, Copy)]
+pub struct Digests {
+    /// The hash of the plan alone. Sets of different selectors can have the same plan, and so one stub.
+    pub plan: Digest,
+    pub whole: Digest,
 }
 
 impl<'a> Cases<'a> {
@@ -71,12 +86,7 @@ impl<'a> Cases<'a> {
 
     #[inline]
     pub fn kind(self) -> SetKind {
-        if let Some(extras) = self.extras { extras.kind } else { SetKind::Chain }
-    }
-
-    #[inline]
-    pub fn tokens(self) -> &'a [(Keys, u64)] {
-        self.extras.map_or(&[], |extras| &extras.tokens)
+        self.extras.map_or(SetKind::Chain, |extras| extras.kind)
     }
 
     #[inline]
@@ -84,167 +94,155 @@ impl<'a> Cases<'a> {
         self.list.is_empty() && self.extras.is_none()
     }
 
-    #[inline(always)]
-    pub fn plan(self) -> Plan<'a> {
-        let Some(&Extras { unguarded, otherwise, remainder, .. }) = self.extras else {
-            return Plan { guards: self.list, otherwise: Otherwise::Miss, remainder: None };
-        };
-        Plan {
-            guards: &self.list[..self.list.len() - usize::from(unguarded)],
-            otherwise,
-            remainder,
-        }
-    }
-
-    /// The address of the hashed table that the plan ends in.
+    /// What a stub for these cases does.
     #[inline]
-    pub fn table(self) -> Option<u64> {
-        Some(self.extras?.table).filter(|&table| table != 0)
-    }
-
-    /// What must come before the cases in a view, unless a peek can simply go through them all.
-    #[inline(always)]
-    fn leads(self) -> [Option<CachedCase>; 2] {
-        let plan = self.plan();
-        let has_one_word = || self.list.iter().all(|it| it.key.second == 0);
-        let lead = match plan.otherwise {
-            _ if plan.counts() => Some(view::lead(0, 0)),
-            Otherwise::Miss if !self.list.is_empty() && has_one_word() => None,
-            Otherwise::Action(action) => {
-                return [view::BOUND, CachedCase { action, ..view::BOUND }].map(Some);
-            }
-            Otherwise::Megamorphic(Route::FixedKey(_)) => Some(view::lead(0, 0)),
-            _ => Some(view::lead(plan.guards.len(), self.table().unwrap_or(0))),
-        };
-        [lead, None]
-    }
-
-    /// The digests of the plan, and of the whole set.
-    #[inline(always)]
-    pub fn digests(self) -> [Digest; 2] {
-        #[inline(always)]
-        fn with_cases(mut digest: Digest, cases: &[CachedCase]) -> Digest {
-            for &CachedCase { key, action, counter } in cases {
-                let rest = action.digest() ^ counter.map_or(0, Counter::get);
-                digest = digest.with(key.first).with(rest ^ key.second.wrapping_mul(MIXER));
-            }
-            digest
+    pub fn plan(self) -> Plan<'a> {
+        match self.extras {
+            None => Plan { guards: self.list, otherwise: Otherwise::Miss, remainder: None },
+            Some(extras) => Plan {
+                guards: &self.list[..self.list.len() - usize::from(extras.unguarded)],
+                otherwise: extras.otherwise,
+                remainder: extras.remainder,
+            },
         }
-        let Some(extras) = self.extras else {
-            let of_plan = with_cases(Digest::default(), self.list);
-            return [of_plan, of_plan.with(self.selector)];
-        };
-        let Plan { guards, otherwise, remainder } = self.plan();
-        let mut of_plan = with_cases(Digest::default(), guards);
-        if otherwise != Otherwise::Miss {
-            of_plan = of_plan.with(FxBuildHasher.hash_one((otherwise, remainder)));
-        }
-        let of_set = with_cases(of_plan.with(self.selector), &self.list[guards.len()..]);
-        let binding = self.binding().map(|(key, _)| key);
-        [of_plan, of_set.with(FxBuildHasher.hash_one((binding, &extras.tokens)))]
     }
 
+    /// The address of the hashed table that the plan ends in, if it ends in one.
+    #[inline]
+    pub fn table(self) -> Option<NonZeroU64> {
+        self.extras?.table
+    }
+
+    /// The action of the case for `key`, whether or not that case is compared.
     #[inline]
     pub fn action_for(self, key: Keys) -> Option<Action> {
         self.list.iter().find(|case| case.key == key).map(|case| case.action)
     }
 
-    /// Whether the stub compares `key`.
-    pub fn guards(self, key: Keys) -> bool {
-        self.plan().guards.iter().any(|guard| guard.key == key)
+    /// Whether a stub for these cases has a guard for `key`.
+    pub fn compares(self, key: Keys) -> bool {
+        self.plan().guards.iter().any(|case| case.key == key)
     }
 
+    /// The answer that serves every receiver, if the site is bound.
     #[inline]
     pub fn binding(self) -> Option<(Keys, Action)> {
-        match self.extras?.kind {
+        match self.kind() {
             SetKind::Bound { key, action } => Some((key, action)),
             SetKind::Chain | SetKind::Megamorphic => None,
         }
     }
 
-    /// Every key and action that the set holds on to.
+    /// Every answer that the set holds: its binding, and then its cases.
     pub fn answers(self) -> impl Iterator<Item = (Keys, Action)> + use<'a> {
         self.binding().into_iter().chain(self.list.iter().map(|case| (case.key, case.action)))
     }
 
-    /// The same, as a plain loop.
-    #[inline(always)]
-    pub fn for_each_answer(self, mut visit: impl FnMut(Keys, Action)) {
-        if let Some((key, action)) = self.binding() {
-            visit(key, action);
-        }
-        for case in self.list {
-            visit(case.key, case.action);
-        }
+    /// Each token of each answer, after that answer's key.
+    #[inline]
+    pub fn tokens(self) -> &'a [(Keys, u64)] {
+        self.extras.map_or(&[], |extras| &extras.tokens)
     }
 
-    #[inline]
+    /// The tokens that the answer for `key` depends on.
     pub fn tokens_of(self, key: Keys) -> impl Iterator<Item = u64> + use<'a> {
-        self.tokens().iter().filter(move |&&(of, _)| of == key).map(|&(_, token)| token)
+        self.tokens().iter().filter(move |&&(owner, _)| owner == key).map(|&(_, token)| token)
+    }
+
+    pub fn digests(self) -> Digests {
+        let Plan { guards, otherwise, remainder } = self.plan();
+        let mut plan = with_cases(Digest::default(), guards);
+        if otherwise != Otherwise::Miss {
+            plan = plan.with(FxBuildHasher.hash_one((otherwise, remainder)));
+        }
+        let mut whole = plan.with(self.selector);
+        if self.extras.is_some() {
+            let bound_key = self.binding().map(|(key, _)| key);
+            whole = with_cases(whole, &self.list[guards.len()..]);
+            whole = whole.with(FxBuildHasher.hash_one((bound_key, self.tokens())));
+        }
+        Digests { plan, whole }
     }
 }
 
-struct Header {
-    digests: [Digest; 2],
+/// The digest of some content followed by `cases`.
+fn with_cases(mut digest: Digest, cases: &[CachedCase]) -> Digest {
+    for &CachedCase { key, action, counter } in cases {
+        let rest =
+            action.digest() ^ counter.map_or(0, Counter::get) ^ key.second.wrapping_mul(MIXER);
+        digest = digest.with(key.first).with(rest);
+    }
+    digest
+}
+
+/// What a set has besides its view.
+struct SetHeader {
+    digests: Digests,
     selector: u64,
     extras: Option<Box<Extras>>,
 }
 
-/// One allocation behind one pointer, shared by the sites and the stubs that have these cases.
+/// A counted reference to a case set. The set is one allocation, which includes its [`View`].
 #[derive(Clone)]
-pub struct CaseSet(SharedView<Header>);
+pub struct CaseSet(SharedView<SetHeader>);
 
 impl CaseSet {
-    pub fn new(cases: Cases<'_>, digests: [Digest; 2]) -> CaseSet {
-        let extras = cases.extras.cloned().map(Box::new);
-        let header = Header { digests, selector: cases.selector, extras };
-        let leads: &[CachedCase] = match cases.leads() {
-            [Some(first), Some(second)] => &[first, second],
-            [Some(only), None] => &[only],
-            [None, _] => &[],
+    /// Copies `cases`, whose digests the caller has already computed in order to search for them.
+    pub fn new(cases: Cases<'_>, digests: Digests) -> CaseSet {
+        let header = SetHeader {
+            digests,
+            selector: cases.selector,
+            extras: cases.extras.cloned().map(Box::new),
         };
-        CaseSet(SharedView::new(header, leads, cases.list))
+        let plan = cases.plan();
+        let has_one_word = cases.list.iter().all(|case| case.key.second == 0);
+        // What a peek must read first, unless it can simply go through the cases.
+        let markers: &[CachedCase] = match plan.otherwise {
+            // A peek makes no store, so it cannot count.
+            _ if plan.counts() => &[view::NO_PEEKING],
+            Otherwise::Miss if !cases.list.is_empty() && has_one_word => &[],
+            Otherwise::Action(action) => &view::bound_markers(action),
+            // The table must be probed for the fixed key, and a peek knows only the receiver's.
+            Otherwise::Megamorphic(Route::FixedKey(_)) => &[view::NO_PEEKING],
+            _ => &[view::search_marker(plan.guards.len(), cases.table())],
+        };
+        CaseSet(SharedView::new(header, markers, cases.list))
     }
 
     #[inline]
-    pub fn plan_digest(&self) -> Digest {
-        self.0.data().digests[0]
-    }
-
-    #[inline]
-    pub fn digest(&self) -> Digest {
-        self.0.data().digests[1]
+    pub fn digests(&self) -> Digests {
+        self.0.data().digests
     }
 
     #[inline]
     pub fn cases(&self) -> Cases<'_> {
-        let Header { selector, ref extras, .. } = *self.0.data();
-        let all = self.0.cases();
-        let Action { handler, offset, .. } = all[0].action;
-        let leads = if handler == Handler::NONE { 1 + usize::from(offset < 0) } else { 0 };
-        Cases { selector, list: &all[leads..], extras: extras.as_deref() }
+        let header = self.0.data();
+        Cases {
+            selector: header.selector,
+            list: view::without_markers(self.0.cases()),
+            extras: header.extras.as_deref(),
+        }
     }
 
     pub fn heap_bytes(&self) -> usize {
         let extras = self.0.data().extras.as_deref();
-        let extras = extras.map_or(0, |it| {
-            let own_tables = it.slots.iter().filter(|_| it.table == 0).map(|it| it.heap_bytes());
-            size_of_val(it) + size_of_val(&it.tokens[..]) + own_tables.sum::<usize>()
-        });
-        self.0.heap_bytes() + extras
+        self.0.heap_bytes()
+            + extras.map_or(0, |extras| size_of_val(extras) + size_of_val(&extras.tokens[..]))
     }
 
-    /// Only a site's set may be peeked at, since a stub's has another kind of table.
+    /// The set as a peek reads it.
     #[inline]
-    pub fn view(&self) -> View {
+    pub(super) fn view(&self) -> View {
         self.0.view()
     }
 
+    /// The set that `view` belongs to. Its count of references is left alone.
+    ///
     /// # Safety
-    /// `view` is from [`view`](Self::view), and that set outlives the result.
+    /// `view` is a site's, and its set is not reclaimed while the result is in use.
     #[inline]
     pub unsafe fn borrow(view: View) -> ManuallyDrop<CaseSet> {
-        // SAFETY: the caller vouches for the view, and the result is never dropped.
+        // SAFETY: every site's view is part of a case set, and the result is never dropped.
         let shared = ManuallyDrop::into_inner(unsafe { SharedView::borrow(view) });
         ManuallyDrop::new(CaseSet(shared))
     }

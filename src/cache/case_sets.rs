@@ -1,162 +1,167 @@
-//! One shard's case sets, interned by content, each with the list of its sites.
+//! One shard's case sets, each with the list of the sites that have it.
+//!
+//! An invalidation finds the sets that it affects through an index, and then their sites through
+//! those lists. A set that has lost its last site is *idle*: a site may take it up again, and
+//! otherwise a reclaim frees it. It cannot be freed at once, since a lookup may still be reading it.
 
 use super::case_set::{CaseSet, Cases};
 use super::draft::Draft;
-use super::sites::SiteRecord;
+use super::site_record::SiteRecord;
 use crate::id::{CaseSetId, SiteIndex};
-use crate::selection::{Index, Selection, Term};
+use crate::selection::{AnswerIndex, Selection, Term};
 use crate::stubs::key::SecondWord;
 use crate::sync::{Garbage, Idle, Tick};
-use crate::util::interner::{Digest, Interned, Interner};
+use crate::util::digest::Digest;
+use crate::util::interner::{Interned, Interner};
 use crate::util::slab::Slab;
-use crate::words::Words;
+use crate::words::WordMapper;
 
-struct Record {
+/// A shard's site records, through which the lists of sites run.
+type Sites = Slab<SiteIndex, SiteRecord>;
+
+struct SetRecord {
     set: CaseSet,
+    /// The head of the list of its sites. `None` if it is idle.
     first_site: Option<SiteIndex>,
-    next: Option<CaseSetId>,
 }
 
-impl Interned<CaseSetId> for Record {
-    #[inline]
+impl Interned for SetRecord {
     fn digest(&self) -> Digest {
-        self.set.digest()
-    }
-
-    fn next(&self) -> Option<CaseSetId> {
-        self.next
-    }
-
-    fn set_next(&mut self, next: Option<CaseSetId>) {
-        self.next = next;
+        self.set.digests().whole
     }
 }
 
+/// All of one shard's case sets, found by their content.
 pub struct CaseSets {
-    /// Has no id and is in no index, since nothing can be removed from it.
+    /// The set of every unlinked site. It has no id and is in no index, since it has no answer to remove.
     unlinked: CaseSet,
-    all: Interner<CaseSetId, Record>,
+    all: Interner<CaseSetId, SetRecord>,
     /// The sets that some site has, and some idle ones that a site may come back to.
-    index: Index<CaseSetId>,
+    index: AnswerIndex<CaseSetId>,
     idle: Idle<CaseSetId>,
+    second_word: SecondWord,
 }
 
 impl CaseSets {
-    pub fn new() -> CaseSets {
-        let (all, index, idle, digests) = Default::default();
-        CaseSets { unlinked: CaseSet::new(Cases::UNLINKED, digests), all, index, idle }
+    pub fn new(second_word: SecondWord) -> CaseSets {
+        CaseSets {
+            unlinked: CaseSet::new(Cases::UNLINKED, Cases::UNLINKED.digests()),
+            all: Interner::default(),
+            index: AnswerIndex::default(),
+            idle: Idle::default(),
+            second_word,
+        }
     }
 
+    /// The set with this id, or with no id that of an unlinked site.
     #[inline]
     pub fn get(&self, id: Option<CaseSetId>) -> &CaseSet {
         id.map_or(&self.unlinked, |id| &self.all[id].set)
     }
 
-    /// The set with these cases, which are some. A site must [join](Self::join) it next.
-    #[inline(always)]
-    pub fn intern(
-        &mut self,
-        cases: Cases<'_>,
-        second_word: SecondWord,
-        garbage: &Garbage,
-    ) -> CaseSetId {
+    /// Finds or makes the set of a linked site with these cases. A site must [join](Self::join) it next.
+    pub fn intern(&mut self, cases: Cases<'_>, garbage: &Garbage) -> CaseSetId {
         let digests = cases.digests();
-        let id = match self.all.find(digests[1], |record| record.set.cases() == cases) {
+        let id = match self.all.find(digests.whole, |record| record.set.cases() == cases) {
             Some(id) if self.all[id].first_site.is_some() => return id,
             Some(id) => {
                 self.idle.revive(id, garbage);
-                if self.index.has(id) {
-                    return id;
-                }
                 id
             }
-            None => self.all.insert(Record {
-                set: CaseSet::new(cases, digests),
-                first_site: None,
-                next: None,
-            }),
+            None => {
+                self.all.insert(SetRecord { set: CaseSet::new(cases, digests), first_site: None })
+            }
         };
-        add_to_index(&mut self.index, id, cases, second_word);
+        if !self.index.has(id) {
+            add_to_index(&mut self.index, id, cases, self.second_word);
+        }
         id
     }
 
-    /// Replaces each set in use whose words have moved, under the same id. Its sites must be
-    /// published again before the next lookup. Returns whether there were any.
-    pub fn relocate(&mut self, words: &mut Words, draft: &mut Draft) -> bool {
-        let index = &mut self.index;
-        self.all.edit_all(|id, Record { set, first_site, .. }| {
-            let has_moved = first_site.is_some() && draft.relocate(set.cases(), words);
-            if has_moved {
-                *set = CaseSet::new(draft.cases(), draft.cases().digests());
-                index.remove(id);
-                add_to_index(index, id, draft.cases(), words.second_word());
-            }
-            has_moved
-        })
-    }
-
-    #[inline(always)]
-    pub(super) fn join(
-        &mut self,
-        id: CaseSetId,
-        sites: &mut Slab<SiteIndex, SiteRecord>,
-        site: SiteIndex,
-    ) {
+    /// Puts `site` on the list of a set.
+    pub(super) fn join(&mut self, id: CaseSetId, sites: &mut Sites, site: SiteIndex) {
         sites.push_front(&mut self.all[id].first_site, site);
     }
 
-    /// The site's cell already points elsewhere. One that has gained a case `may_return`, as when it
-    /// has met a class that will not live long.
+    /// Takes `site` off the list of a set, after its cell has been pointed at another.
+    ///
+    /// If the set falls idle, it leaves the index unless a site `may_return` to it. One that has only
+    /// gained a case often does, as when it has met a class that will not live long.
     pub(super) fn leave(
         &mut self,
         id: CaseSetId,
-        sites: &mut Slab<SiteIndex, SiteRecord>,
+        sites: &mut Sites,
         site: SiteIndex,
         may_return: bool,
         garbage: &Garbage,
     ) {
-        let Record { set, first_site, .. } = &mut self.all[id];
-        sites.unlist(first_site, site);
-        if first_site.is_none() {
-            if mutant!("case-set-freed-at-once") {
-                self.index.remove(id);
-                self.all.remove(id);
-                return;
-            }
-            if !may_return {
-                self.index.remove(id);
-            }
-            self.idle.insert(
-                id,
-                set.heap_bytes() + size_of::<Record>() + size_of::<CaseSetId>(),
-                garbage,
-            );
+        let record = &mut self.all[id];
+        sites.unlist(&mut record.first_site, site);
+        if record.first_site.is_some() {
+            return;
         }
+        if mutant!("case-set-freed-at-once") {
+            return self.free(id);
+        }
+        if !may_return {
+            self.index.remove(id);
+        }
+        self.idle.insert(
+            id,
+            record.set.heap_bytes() + size_of::<SetRecord>() + size_of::<CaseSetId>(),
+            garbage,
+        );
     }
 
     /// Each set in use that may have an answer in `selection`, with the first of its sites.
-    #[inline]
     pub fn find(
         &mut self,
         selection: &Selection,
     ) -> impl Iterator<Item = (Cases<'_>, Option<SiteIndex>)> {
-        let (mut ids, all) = (self.index.holders(selection), &self.all);
-        // No later search need pass them.
-        ids.extract_if(.., |id| all[*id].first_site.is_none()).for_each(|id| self.index.remove(id));
-        ids.into_iter().map(move |id| (all[id].set.cases(), all[id].first_site))
+        let mut ids = self.index.holders(selection);
+        // An idle set leaves the index once a search has met it, so that no later search passes it.
+        for idle in ids.extract_if(.., |id| self.all[*id].first_site.is_none()) {
+            self.index.remove(idle);
+        }
+        ids.into_iter().map(|id| (self.all[id].set.cases(), self.all[id].first_site))
     }
 
+    /// Replaces each set in use, under the same id, if `mapper` changes any of its words. Returns
+    /// whether it replaced any. Their sites' cells must then be published again before any lookup.
+    pub fn map_words(&mut self, mapper: &mut WordMapper<'_>, draft: &mut Draft) -> bool {
+        let mut has_replaced = false;
+        self.all.edit_all(|id, record| {
+            if record.first_site.is_none() {
+                return;
+            }
+            draft.start_from_mapped(record.set.cases(), mapper);
+            let mapped = draft.cases();
+            if mapped != record.set.cases() {
+                record.set = CaseSet::new(mapped, mapped.digests());
+                self.index.remove(id);
+                add_to_index(&mut self.index, id, mapped, self.second_word);
+                has_replaced = true;
+            }
+        });
+        has_replaced
+    }
+
+    /// Frees the sets that have been idle since `epoch`.
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) {
         for id in self.idle.reclaim(epoch, garbage) {
-            if self.index.has(id) {
-                self.index.remove(id);
-            }
-            self.all.remove(id);
+            self.free(id);
         }
         self.index.shrink();
         if self.all.shrink() {
             self.index.trim_ids();
         }
+    }
+
+    fn free(&mut self, id: CaseSetId) {
+        if self.index.has(id) {
+            self.index.remove(id);
+        }
+        self.all.remove(id);
     }
 
     /// Whether any set waits for a later reclaim.
@@ -165,31 +170,16 @@ impl CaseSets {
     }
 }
 
-#[inline(always)]
+/// Indexes a set under every word by which an invalidation could name one of its answers.
 fn add_to_index(
-    index: &mut Index<CaseSetId>,
+    index: &mut AnswerIndex<CaseSetId>,
     id: CaseSetId,
     cases: Cases<'_>,
     second_word: SecondWord,
 ) {
     index.open(id);
     index.add(id, Term::selector(cases.selector));
-    for case in cases.list {
-        index.add_answer(id, case.key, second_word, case.action);
-    }
-    if cases.extras.is_some() {
-        add_extras_to_index(index, id, cases, second_word);
-    }
-}
-
-#[inline(never)]
-fn add_extras_to_index(
-    index: &mut Index<CaseSetId>,
-    id: CaseSetId,
-    cases: Cases<'_>,
-    second_word: SecondWord,
-) {
-    if let Some((key, action)) = cases.binding() {
+    for (key, action) in cases.answers() {
         index.add_answer(id, key, second_word, action);
     }
     for &(_, token) in cases.tokens() {

@@ -1,4 +1,4 @@
-//! The call counters of one site, which stubs and lookups share.
+//! The call counters of one site, which its stub and its lookups share.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,16 +8,28 @@ use super::draft::Draft;
 use crate::host_memory::add_to_counter;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::{Counter, MAX_GUARDS, Otherwise};
-use crate::words::Words;
+use crate::words::WordMapper;
 
+/// The index of the last counter, which has the calls that no case accounts for.
 const REMAINDER: usize = MAX_GUARDS;
 
-/// A key keeps its counter for as long as it is a case, whichever stub is counting.
+/// A site's counts at one moment.
+pub struct CallCounts {
+    /// The calls of each of its cases, in their order.
+    pub by_case: Vec<u64>,
+    /// The calls of all other receivers.
+    pub others: u64,
+}
+
+/// A counter for each of a site's cases, and one for the remainder. A key keeps its counter for as long
+/// as it is a case, however often the site's stub is replaced.
 #[derive(Default)]
 pub struct Counters {
+    /// Stubs have these addresses in their code, so the counters must not move with this struct.
     counters: Arc<[AtomicU64; MAX_GUARDS + 1]>,
+    /// The key that each counter belongs to, or `None` if it is unused.
     keys: [Option<Keys>; MAX_GUARDS],
-    /// A case set may have had their addresses, so freeing them must wait for a grace period.
+    /// A case set may have had the counters' addresses, so freeing them must wait for a grace period.
     is_shared: bool,
 }
 
@@ -30,33 +42,37 @@ impl Counters {
         self.is_shared
     }
 
-    /// Gives each case a counter. Calls to keys that are no longer cases join the remainder.
+    /// Gives each of `cases` a counter. The calls of keys that are no longer cases join the remainder.
     pub fn follow(&mut self, cases: Cases<'_>) {
         self.is_shared |= !cases.is_unlinked();
-        let cases = cases.list;
         for (key, counter) in self.keys.iter_mut().zip(self.counters.iter()) {
-            if key.take_if(|key| cases.iter().all(|case| case.key != *key)).is_some() {
+            if key.is_some_and(|key| cases.action_for(key).is_none()) {
+                *key = None;
                 add_to_counter(&self.counters[REMAINDER], counter.load(Ordering::Relaxed));
             }
         }
-        for case in cases {
-            let unused = self.keys.iter().position(Option::is_none);
-            if let (REMAINDER, Some(index)) = (self.index(Some(case.key)), unused) {
-                self.keys[index] = Some(case.key);
-                self.counters[index].store(0, Ordering::Relaxed);
+        for case in cases.list {
+            if self.index(Some(case.key)) == REMAINDER
+                && let Some(unused) = self.keys.iter().position(Option::is_none)
+            {
+                self.keys[unused] = Some(case.key);
+                self.counters[unused].store(0, Ordering::Relaxed);
             }
         }
     }
 
-    /// Puts the counters in the plan of `draft`.
-    pub fn count_in(&mut self, draft: &mut Draft) {
+    /// Puts the counters' addresses in `draft`, so that its stub and its lookups count.
+    pub fn put_in(&mut self, draft: &mut Draft) {
         self.follow(draft.cases());
-        draft.list.iter_mut().for_each(|case| case.counter = self.address(Some(case.key)));
-        let has_remainder = draft.extras.otherwise != Otherwise::Miss;
-        draft.extras.remainder = self.address(None).filter(|_| has_remainder);
+        for case in &mut draft.list {
+            case.counter = self.address(Some(case.key));
+        }
+        // A miss is counted by the miss itself, and not by the stub.
+        let serves_others = draft.extras.otherwise != Otherwise::Miss;
+        draft.extras.remainder = if serves_others { self.address(None) } else { None };
     }
 
-    /// The counter of a case's key; for any other key, or none, the remainder.
+    /// The index of the counter for a case's key. For any other key, or none, it is the remainder's.
     fn index(&self, key: Option<Keys>) -> usize {
         self.keys.iter().position(|&own| own.is_some() && own == key).unwrap_or(REMAINDER)
     }
@@ -65,20 +81,28 @@ impl Counters {
         Counter::new(self.counters[self.index(key)].as_ptr() as u64)
     }
 
+    /// Counts one call that missed.
     pub fn count(&self, key: Keys) {
         add_to_counter(&self.counters[self.index(Some(key))], 1);
     }
 
-    /// A stub takes back its count when it misses, and a lost update may take one too many.
+    /// The calls of a case's key, or with no key those of the remainder.
     pub fn calls(&self, key: Option<Keys>) -> u64 {
-        (self.counters[self.index(key)].load(Ordering::Relaxed) as i64).max(0) as u64
+        // A stub takes back its count when it misses. If a racing thread lost the count but not the
+        // taking back, the counter is below zero.
+        let calls = self.counters[self.index(key)].load(Ordering::Relaxed).cast_signed();
+        calls.max(0).cast_unsigned()
     }
 
-    pub fn relocate(&mut self, words: &mut Words) {
-        self.keys.iter_mut().flatten().for_each(|key| *key = words.keys(*key));
+    pub fn map_words(&mut self, mapper: &mut WordMapper<'_>) {
+        for key in self.keys.iter_mut().flatten() {
+            *key = mapper.keys(*key);
+        }
     }
 
     pub fn clear(&self) {
-        self.counters.iter().for_each(|counter| counter.store(0, Ordering::Relaxed));
+        for counter in self.counters.iter() {
+            counter.store(0, Ordering::Relaxed);
+        }
     }
 }

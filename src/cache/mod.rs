@@ -1,5 +1,8 @@
-//! What sites know: their cases, the policy that changes them, the indexes that find them, and the
-//! hashed tables. Nothing here touches machine code or takes a lock.
+//! What sites know: their cases, and the policy that changes them.
+//!
+//! Each shard has one [`SiteCache`]. Nothing here takes a lock or touches machine code. Read
+//! `case_set.rs` for what a site knows, `policy.rs` for how that changes, and `site_cache.rs` for how
+//! a change is carried out. `view.rs` is what a lookup reads when it hits.
 
 mod case_set;
 mod case_sets;
@@ -8,10 +11,13 @@ mod draft;
 mod policy;
 mod shared_view;
 mod site_cache;
-mod sites;
+mod site_cell;
+mod site_record;
 mod view;
 
-pub use case_set::{CaseSet, Cases, Extras, PLAIN};
-pub use policy::{FamilyRules, Input};
-pub use site_cache::{Applied, Recalled, SiteCache};
-pub use sites::{SHARDS, SiteCell, SiteSpec};
+pub use case_set::{CaseSet, Cases};
+pub use draft::Draft;
+pub use policy::{Decision, FamilyRules, Input, SiteRules, TableUse};
+pub use site_cache::{SiteCache, SiteKnows};
+pub use site_cell::{SHARDS, SiteCell};
+pub use site_record::SiteSpec;

@@ -1,12 +1,16 @@
-//! A site's state machine, as one pure function.
+//! A site's state machine, as one pure function: [`decide`].
 //!
 //! ```text
 //! unlinked ──answer──▶ chain of 1..=limit ──answer──▶ megamorphic ──reset──▶ unlinked
 //!     │                        │                           ▲
 //!     └──answer──▶ bound ──────┴──invalidated too often────┘
 //! ```
+//!
+//! The policy changes nothing but a draft. All that must happen as a result is in the [`Decision`]
+//! that it returns.
 
 use super::case_set::{Cases, SetKind};
+use super::counters::CallCounts;
 use super::draft::Draft;
 use crate::observe::{Cause, Reason};
 use crate::selection::{Replacement, Selection, Subject};
@@ -18,210 +22,313 @@ use crate::stubs::plan::Otherwise;
 /// A megamorphic site keeps a guard for a receiver that had at least one call in this many.
 const HOT_SHARE: u64 = 4;
 
-/// What is fixed for a site's life.
-#[derive(Clone, Copy)]
-pub struct SiteRules {
-    pub selector: u64,
-    pub limit: u8,
-    pub binds: bool,
-    pub route: Route,
-    pub rules: FamilyRules,
-}
-
 /// What is the same for all of a family's sites.
 #[derive(Clone, Copy)]
 pub struct FamilyRules {
+    /// The number of undone links at which a site goes megamorphic, if there is such a limit.
     pub relink_limit: Option<u8>,
     pub second_word: SecondWord,
 }
 
-/// What a site remembers besides its cases.
-#[derive(Clone, Copy, Default)]
+/// What the VM chose for a site when it made it.
+#[derive(Clone, Copy)]
+pub struct SiteRules {
+    pub selector: u64,
+    /// The most cases that the site compares.
+    pub limit: u8,
+    /// The site's first answer serves every receiver.
+    pub binds: bool,
+    /// How the site finds an answer once it is megamorphic.
+    pub route: Route,
+}
+
+impl SiteRules {
+    /// The key that the resolver is asked about whatever the receiver, if the site has one.
+    pub fn fixed_key(&self) -> Option<u64> {
+        if let Route::FixedKey(key) = self.route { Some(key) } else { None }
+    }
+}
+
+/// What the policy remembers of a site, besides its cases.
+#[derive(Clone, Copy)]
 pub struct PolicyState {
+    /// The site counts its calls by receiver.
     pub counting: bool,
-    /// Invalidations that undid a link, since the site was made or reset.
+    /// The number of times that the site gained a case and then lost one, since it was made or reset.
     undone_links: u8,
-    /// It has gained a case since the last of those.
+    /// The site has gained a case since the last of those.
     has_relinked: bool,
+}
+
+impl PolicyState {
+    pub fn new(counting: bool) -> PolicyState {
+        PolicyState { counting, undone_links: 0, has_relinked: false }
+    }
 }
 
 /// What can happen to a site.
 #[derive(Clone, Copy)]
 pub enum Input<'a> {
-    /// A receiver with `key` missed, and this is its current answer.
+    /// A receiver with `key` missed, and this is its answer.
     Answer {
         key: Keys,
         action: Action,
         tokens: &'a [u64],
     },
+    /// The selected answers are no longer right.
     Invalidate(&'a Selection, Cause),
-    /// With no replacement the answers go, and the resolver gives the new ones.
+    /// The selected answers get other actions. With no replacement they are removed instead, and the
+    /// resolver gives the new ones.
     Retarget(&'a Selection, Option<Replacement>),
-    /// The calls of each case, and those of other receivers.
-    Reorder(&'a [u64], u64),
+    /// The cases are to be ordered by these counts.
+    Reorder(&'a CallCounts),
     SetCounting(bool),
     Reset,
 }
 
+/// What an [`Input`] does to a site.
 #[derive(Clone, Copy)]
-pub struct Transition {
-    pub policy_state: PolicyState,
-    /// If there is one, the draft holds the site's next cases, which may yet be the same.
-    pub reason: Option<Reason>,
-    /// The answer belongs in the family's hashed table, under this key.
-    pub table_key: Option<Keys>,
+pub struct Decision {
+    pub(super) state: PolicyState,
+    /// `None` if the site keeps its cases. Otherwise its next cases are in the draft.
+    pub(super) reason: Option<Reason>,
+    /// The key under which the answer must be added to the selector's hashed table, if it must.
+    pub add_to_table: Option<Keys>,
+    pub table_use: TableUse,
 }
 
-impl SiteRules {
-    pub fn fixed_key(&self) -> Option<u64> {
-        if let Route::FixedKey(key) = self.route { Some(key) } else { None }
-    }
-
-    fn has_stopped_relinking(&self, policy_state: PolicyState) -> bool {
-        self.rules.relink_limit.is_some_and(|limit| policy_state.undone_links >= limit)
-    }
-
-    /// Whether a bound or megamorphic site should miss on a new receiver, so as to count it.
-    fn learns_receivers(&self, policy_state: PolicyState, cases: usize) -> bool {
-        policy_state.counting
-            && cases < self.limit.into()
-            && !self.has_stopped_relinking(policy_state)
-    }
+/// Whether a site starts or stops probing its selector's hashed table. A table stays allocated while
+/// any site probes it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum TableUse {
+    Unchanged,
+    Starts,
+    Stops,
 }
 
-/// What `input` does to a site. The draft is left with no counters and no table.
-#[inline(always)]
-pub fn transition(
-    options: &SiteRules,
-    mut policy_state: PolicyState,
-    cases: Cases<'_>,
-    input: Input<'_>,
-    draft: &mut Draft,
-) -> Transition {
-    let selected = |selection: &'_ Selection, (key, action)| {
-        let (selector, second_word) = (options.selector, options.rules.second_word);
-        selection.matches(Subject { selector, key, second_word }, action, cases.tokens_of(key))
-    };
-    // Most of what a megamorphic site is told leaves it as it is, which needs no draft.
-    if let (Input::Answer { key, .. }, SetKind::Megamorphic) = (input, cases.kind())
-        && !(cases.action_for(key).is_none()
-            && options.learns_receivers(policy_state, cases.list.len()))
-    {
-        let table_key =
-            Some(options.fixed_key().map_or(key, Keys::from)).filter(|_| !cases.guards(key));
-        return Transition { policy_state, reason: None, table_key };
-    }
-    // Returns whether there were any.
-    let remove = |selection, draft: &mut Draft| {
-        let mut has_removed = false;
-        cases.for_each_answer(
-            #[inline(always)]
-            |key, action| {
-                if selected(selection, (key, action)) {
-                    draft.remove(key);
-                    has_removed = true;
-                }
-            },
-        );
-        has_removed
-    };
-    let mut table_key = None;
-    draft.start_from(options.selector, cases);
+/// A site, as the policy sees it.
+pub struct SiteInPolicy<'a> {
+    pub family: FamilyRules,
+    pub rules: &'a SiteRules,
+    pub state: PolicyState,
+    pub cases: Cases<'a>,
+}
 
+/// Decides what `input` does to `site`. If its cases change, they are left in `draft`, with no counters.
+pub fn decide(mut site: SiteInPolicy<'_>, input: Input<'_>, draft: &mut Draft) -> Decision {
+    let mut add_to_table = None;
     let reason = match input {
         Input::Answer { key, action, tokens } => {
-            let asked = options.fixed_key().map_or(key, Keys::from);
-            let is_new = cases.action_for(key).is_none();
-            let learns = is_new && options.learns_receivers(policy_state, cases.list.len());
-            let changes = match cases.kind() {
-                SetKind::Chain if options.binds => {
-                    draft.extras.kind = SetKind::Bound { key: asked, action };
-                    draft.add_tokens(asked, tokens);
-                    if learns {
-                        draft.add_case(key, action);
-                    }
-                    true
-                }
-                SetKind::Bound { action, .. } if learns => {
-                    draft.add_case(key, action);
-                    true
-                }
-                SetKind::Bound { .. } => false,
-                SetKind::Chain if !is_new => false,
-                SetKind::Chain if cases.list.len() >= options.limit.into() => {
-                    table_key = Some(asked);
-                    draft.make_megamorphic();
-                    true
-                }
-                // A site with a fixed key is megamorphic only once it has stopped relinking, so it
-                // never learns here.
-                SetKind::Chain | SetKind::Megamorphic => {
-                    draft.add_case(key, action);
-                    draft.add_tokens(key, tokens);
-                    true
-                }
-            };
-            policy_state.has_relinked |= changes;
-            changes.then_some(Reason::Miss)
-        }
-        Input::Invalidate(selection, _) if !remove(selection, draft) => None,
-        Input::Invalidate(_, cause) => {
-            // The other cases of a bound site are only being counted.
-            let loses_answer = draft.cases().binding().is_none();
-            if loses_answer && std::mem::take(&mut policy_state.has_relinked) {
-                policy_state.undone_links = policy_state.undone_links.saturating_add(1);
+            if site.belongs_in_table(key) {
+                add_to_table = Some(site.asked_key(key));
             }
-            let could_relink = loses_answer && cases.kind() != SetKind::Megamorphic;
-            if could_relink && options.has_stopped_relinking(policy_state) {
-                draft.make_megamorphic();
-                Some(Reason::Storm)
-            } else {
-                Some(Reason::Invalidated(cause))
-            }
+            site.answer(key, action, tokens, draft)
         }
-        Input::Retarget(selection, None) => remove(selection, draft).then_some(Reason::Retarget),
-        Input::Retarget(selection, _) if !cases.answers().any(|it| selected(selection, it)) => None,
-        Input::Retarget(selection, Some(new)) => {
-            // The selection is a target or an action, so the key makes no difference.
-            draft.map_actions(|old| {
-                if selected(selection, (Keys::default(), old)) { new.of(old) } else { old }
-            });
-            Some(Reason::Retarget)
+        Input::Invalidate(selection, cause) => site.invalidate(selection, cause, draft),
+        Input::Retarget(selection, Some(replacement)) => {
+            site.retarget(selection, replacement, draft)
         }
-        Input::Reorder(..) if cases.binding().is_some() => None,
-        Input::Reorder(calls, other_calls) => {
-            // The most called first, and otherwise in the order that they had.
-            let mut counted = Vec::new();
-            for (&calls, case) in calls.iter().zip(draft.list.drain(..)) {
-                counted
-                    .insert(counted.partition_point(|&(other, _)| other >= calls), (calls, case));
-            }
-            let total = calls.iter().copied().fold(other_calls, u64::saturating_add);
-            let least =
-                if cases.kind() == SetKind::Chain { 0 } else { total.div_ceil(HOT_SHARE).max(1) };
-            draft.list.extend(counted.iter().map(|&(_, case)| case));
-            draft.set_hot(counted.partition_point(|&(calls, _)| calls >= least));
-            Some(Reason::Reorder)
+        Input::Retarget(selection, None) => {
+            site.remove(selection, draft).then_some(Reason::Retarget)
         }
+        Input::Reorder(counts) => site.reorder(counts, draft),
         Input::SetCounting(on) => {
-            policy_state.counting = on;
+            site.state.counting = on;
+            site.start(draft);
             Some(Reason::Counting)
         }
         Input::Reset => {
-            policy_state.undone_links = 0;
+            site.state.undone_links = 0;
+            site.start(draft);
             draft.clear();
             Some(Reason::Reset)
         }
     };
+    let table_use =
+        if reason.is_some() { site.choose_dispatch(draft) } else { TableUse::Unchanged };
+    Decision { state: site.state, reason, add_to_table, table_use }
+}
 
-    let (kind, len) = (draft.extras.kind, draft.list.len());
-    let compares_all = policy_state.counting || matches!(kind, SetKind::Chain);
-    draft.extras.unguarded = if compares_all { 0 } else { len as u8 - draft.extras.hot };
-    draft.extras.otherwise = match kind {
-        SetKind::Chain => Otherwise::Miss,
-        _ if options.learns_receivers(policy_state, len) => Otherwise::Miss,
-        SetKind::Bound { action, .. } => Otherwise::Action(action),
-        SetKind::Megamorphic => Otherwise::Megamorphic(options.route),
-    };
-    Transition { policy_state, reason, table_key }
+/// Each method for an input returns why the site changes, or `None` if it does not.
+impl SiteInPolicy<'_> {
+    /// Makes `draft` a copy of the site's cases, to be edited.
+    fn start(&self, draft: &mut Draft) {
+        draft.start_from(self.rules.selector, self.cases);
+    }
+
+    /// The key that the resolver is asked about for a receiver with `key`.
+    fn asked_key(&self, key: Keys) -> Keys {
+        self.rules.fixed_key().map_or(key, Keys::from)
+    }
+
+    /// Whether the site has been invalidated so often that it is not worth linking again.
+    fn has_stopped_relinking(&self) -> bool {
+        self.family.relink_limit.is_some_and(|limit| self.state.undone_links >= limit)
+    }
+
+    /// Whether a bound or megamorphic site with this many cases wants another. It has no use for one
+    /// but to count that receiver's calls.
+    fn wants_receivers(&self, cases: usize) -> bool {
+        self.state.counting && cases < self.rules.limit.into() && !self.has_stopped_relinking()
+    }
+
+    /// Whether the site would take `key` as a new case, just to count it.
+    fn wants_to_count(&self, key: Keys) -> bool {
+        self.wants_receivers(self.cases.list.len()) && self.cases.action_for(key).is_none()
+    }
+
+    /// Whether `key` is one receiver too many for a chain.
+    fn overflows_with(&self, key: Keys) -> bool {
+        self.cases.list.len() >= self.rules.limit.into() && self.cases.action_for(key).is_none()
+    }
+
+    /// Whether the site will look for the answer for `key` in the hashed table, and not in a guard.
+    fn belongs_in_table(&self, key: Keys) -> bool {
+        match self.cases.kind() {
+            SetKind::Chain => !self.rules.binds && self.overflows_with(key),
+            SetKind::Bound { .. } => false,
+            SetKind::Megamorphic => !self.wants_to_count(key) && !self.cases.compares(key),
+        }
+    }
+
+    fn answer(
+        &mut self,
+        key: Keys,
+        action: Action,
+        tokens: &[u64],
+        draft: &mut Draft,
+    ) -> Option<Reason> {
+        match self.cases.kind() {
+            SetKind::Chain if self.rules.binds => {
+                self.start(draft);
+                draft.extras.kind = SetKind::Bound { key: self.asked_key(key), action };
+                draft.add_tokens(self.asked_key(key), tokens);
+                if self.wants_to_count(key) {
+                    draft.add_case(key, action);
+                }
+            }
+            SetKind::Chain if self.overflows_with(key) => {
+                self.start(draft);
+                draft.make_megamorphic();
+            }
+            SetKind::Chain if self.cases.action_for(key).is_none() => {
+                self.start(draft);
+                draft.add_case(key, action);
+                draft.add_tokens(key, tokens);
+            }
+            SetKind::Bound { action: binding, .. } if self.wants_to_count(key) => {
+                self.start(draft);
+                draft.add_case(key, binding);
+            }
+            // A site with a fixed key is megamorphic only once it has stopped relinking, so it never
+            // comes here, and `key` is the one that the resolver was asked about.
+            SetKind::Megamorphic if self.wants_to_count(key) => {
+                self.start(draft);
+                draft.add_case(key, action);
+                draft.add_tokens(key, tokens);
+            }
+            _ => return None,
+        }
+        self.state.has_relinked = true;
+        Some(Reason::Miss)
+    }
+
+    fn invalidate(
+        &mut self,
+        selection: &Selection,
+        cause: Cause,
+        draft: &mut Draft,
+    ) -> Option<Reason> {
+        if !self.remove(selection, draft) {
+            return None;
+        }
+        // A site that is still bound has lost only a receiver that it was counting.
+        if draft.cases().binding().is_some() {
+            return Some(Reason::Invalidated(cause));
+        }
+        if std::mem::take(&mut self.state.has_relinked) {
+            self.state.undone_links = self.state.undone_links.saturating_add(1);
+        }
+        if self.cases.kind() != SetKind::Megamorphic && self.has_stopped_relinking() {
+            draft.make_megamorphic();
+            return Some(Reason::Storm);
+        }
+        Some(Reason::Invalidated(cause))
+    }
+
+    /// Makes `draft` the site's cases without the selected answers. Returns whether there were any.
+    fn remove(&self, selection: &Selection, draft: &mut Draft) -> bool {
+        self.start(draft);
+        let mut has_removed = false;
+        for (key, action) in self.cases.answers() {
+            if self.is_selected(selection, key, action) {
+                draft.remove(key);
+                has_removed = true;
+            }
+        }
+        has_removed
+    }
+
+    fn retarget(
+        &self,
+        selection: &Selection,
+        replacement: Replacement,
+        draft: &mut Draft,
+    ) -> Option<Reason> {
+        // A retarget selects by action alone, so any key will do.
+        let is_selected = |action| self.is_selected(selection, Keys::default(), action);
+        if !self.cases.answers().any(|(_, action)| is_selected(action)) {
+            return None;
+        }
+        self.start(draft);
+        draft.map_actions(|old| if is_selected(old) { replacement.apply(old) } else { old });
+        Some(Reason::Retarget)
+    }
+
+    fn reorder(&self, counts: &CallCounts, draft: &mut Draft) -> Option<Reason> {
+        if self.cases.binding().is_some() {
+            return None;
+        }
+        self.start(draft);
+        let mut counted = Vec::from_iter(counts.by_case.iter().copied().zip(draft.list.drain(..)));
+        // The sort is stable, so cases with equal counts keep their order.
+        counted.sort_by_key(|&(calls, _)| std::cmp::Reverse(calls));
+        draft.list.extend(counted.iter().map(|&(_, case)| case));
+
+        // A chain compares all of its cases anyway. A megamorphic site compares only the hot ones.
+        let total = counts.by_case.iter().copied().fold(counts.others, u64::saturating_add);
+        let least =
+            if self.cases.kind() == SetKind::Chain { 0 } else { total.div_ceil(HOT_SHARE).max(1) };
+        draft.set_hot(counted.partition_point(|&(calls, _)| calls >= least));
+        Some(Reason::Reorder)
+    }
+
+    fn is_selected(&self, selection: &Selection, key: Keys, action: Action) -> bool {
+        let subject =
+            Subject { selector: self.rules.selector, key, second_word: self.family.second_word };
+        selection.matches(subject, action, self.cases.tokens_of(key))
+    }
+
+    /// Says in `draft` which of its cases a stub compares, and what happens to any other receiver.
+    fn choose_dispatch(&self, draft: &mut Draft) -> TableUse {
+        let len = draft.list.len();
+        let extras = &mut draft.extras;
+        let compares_all = self.state.counting || extras.kind == SetKind::Chain;
+        extras.unguarded = if compares_all { 0 } else { len as u8 - extras.hot };
+        extras.otherwise = match extras.kind {
+            SetKind::Chain => Otherwise::Miss,
+            // A new receiver must miss, to be given a counter.
+            _ if self.wants_receivers(len) => Otherwise::Miss,
+            SetKind::Bound { action, .. } => Otherwise::Action(action),
+            SetKind::Megamorphic => Otherwise::Megamorphic(self.rules.route),
+        };
+
+        let needs_table = matches!(extras.otherwise, Otherwise::Megamorphic(_));
+        extras.table = if needs_table { self.cases.table() } else { None };
+        match (self.cases.table().is_some(), needs_table) {
+            (false, true) => TableUse::Starts,
+            (true, false) => TableUse::Stops,
+            _ => TableUse::Unchanged,
+        }
+    }
 }

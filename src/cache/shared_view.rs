@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering, fence};
 
 use memoffset::offset_of;
 
-use super::view::{self, View};
+use super::view::{View, ViewHeader};
 use crate::stubs::plan::CachedCase;
 
 /// The start of the allocation. The view's cases follow it.
@@ -18,7 +18,7 @@ use crate::stubs::plan::CachedCase;
 struct Start<T> {
     references: AtomicUsize,
     data: T,
-    view: view::Header,
+    view: ViewHeader,
 }
 
 /// One reference to an immutable list of cases, and to the `T` that describes them.
@@ -35,9 +35,9 @@ impl<T> SharedView<T> {
     /// The offset of the first case in the allocation.
     const CASES: usize = Self::VIEW + View::CASES;
 
-    /// Makes a view whose cases are `leads` followed by `cases`. A view must have at least one.
-    pub fn new(data: T, leads: &[CachedCase], cases: &[CachedCase]) -> SharedView<T> {
-        let count = leads.len() + cases.len();
+    /// Makes a view whose cases are `markers` followed by `cases`. A view must have at least one.
+    pub fn new(data: T, markers: &[CachedCase], cases: &[CachedCase]) -> SharedView<T> {
+        let count = markers.len() + cases.len();
         assert!(count > 0, "a peek always reads the first case");
         let layout = Self::layout(count);
         // SAFETY: the layout is not empty.
@@ -47,11 +47,11 @@ impl<T> SharedView<T> {
         };
         // SAFETY: the allocation is new, and is sized and aligned for the start and `count` cases.
         unsafe {
-            let view = view::Header::new(count);
+            let view = ViewHeader::new(count);
             start.write(Start { references: AtomicUsize::new(1), data, view });
             let first = start.byte_add(Self::CASES).cast::<CachedCase>();
-            first.as_ptr().copy_from_nonoverlapping(leads.as_ptr(), leads.len());
-            first.add(leads.len()).as_ptr().copy_from_nonoverlapping(cases.as_ptr(), cases.len());
+            first.as_ptr().copy_from_nonoverlapping(markers.as_ptr(), markers.len());
+            first.add(markers.len()).as_ptr().copy_from_nonoverlapping(cases.as_ptr(), cases.len());
         }
         SharedView(start)
     }
@@ -77,7 +77,7 @@ impl<T> SharedView<T> {
         &self.start().data
     }
 
-    /// All of the view's cases, with the leads.
+    /// All of the view's cases, with the markers.
     #[inline]
     pub fn cases(&self) -> &[CachedCase] {
         // SAFETY: `new` wrote this many cases there, and they never change.

@@ -1,14 +1,16 @@
-//! What the VM calls its selectors and keys. It tells us beforehand, since a stub is named under
-//! locks, where none of its code may run.
+//! The names that the VM has given to one family's selectors and keys.
+//!
+//! The VM gives them beforehand, rather than through a callback, since a stub is named under locks
+//! where none of the VM's code may run.
 #![forbid(unsafe_code)]
 
 use rustc_hash::FxHashMap;
 
-use crate::id::FamilyId;
 use crate::stubs::key::{Keys, SecondWord};
 use crate::stubs::plan::Plan;
 use crate::util::shrink::shrink_map;
 
+/// A word that can have a name.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Named {
     Selector(u64),
@@ -16,7 +18,7 @@ pub enum Named {
 }
 
 impl Named {
-    /// The words of a guard.
+    /// The one or two words that a guard compares.
     pub fn in_guard(keys: Keys, second_word: SecondWord) -> impl Iterator<Item = Named> {
         let second = match second_word {
             SecondWord::Absent => None,
@@ -26,66 +28,57 @@ impl Named {
         [Named::Key(keys.first)].into_iter().chain(second)
     }
 
-    pub fn number(self) -> u64 {
-        let (Named::Selector(number) | Named::Key(number)) = self;
-        number
+    pub fn word(self) -> u64 {
+        let (Named::Selector(word) | Named::Key(word)) = self;
+        word
     }
 }
 
-/// Each family has a map of its own, so that relocating or freeing one leaves the others alone.
+/// One family's names.
 #[derive(Default)]
-pub struct Names(FxHashMap<FamilyId, FxHashMap<Named, Box<str>>>);
+pub struct Names(FxHashMap<Named, Box<str>>);
 
 impl Names {
-    /// An empty name is none.
-    pub fn set(&mut self, family: FamilyId, named: Named, name: &str) {
-        let names = self.0.entry(family).or_default();
+    /// Gives a word a name. An empty name removes the one that it had.
+    pub fn set(&mut self, named: Named, name: &str) {
         if name.is_empty() {
-            names.remove(&named);
-            shrink_map(names);
+            self.0.remove(&named);
+            shrink_map(&mut self.0);
         } else {
             // A newline would end the name in a perf map, and a zero byte anywhere else.
-            names.insert(named, name.escape_debug().to_string().into());
+            self.0.insert(named, name.escape_debug().to_string().into());
         }
     }
 
-    /// Gives each of the family's names to what its word has become, or drops it if that has died.
-    pub fn relocate(&mut self, family: FamilyId, mut moved: impl FnMut(Named) -> Option<Named>) {
-        let Some(names) = self.0.get_mut(&family) else { return };
+    pub fn get(&self, named: Named) -> Option<&str> {
+        Some(self.0.get(&named)?)
+    }
+
+    /// Gives each name to what its word has become, or drops the name if `moved` gives `None`.
+    pub fn relocate(&mut self, moved: impl Fn(Named) -> Option<Named>) {
         // All are taken out before any is put back, since two words may swap.
-        let taken = Vec::from_iter(names.extract_if(|&named, _| moved(named) != Some(named)));
+        let taken = Vec::from_iter(self.0.extract_if(|&named, _| moved(named) != Some(named)));
         for (named, name) in taken {
             if let Some(new) = moved(named) {
-                names.insert(new, name);
+                self.0.insert(new, name);
             }
         }
-        shrink_map(names);
-    }
-
-    /// Its id may go to another family.
-    pub fn forget(&mut self, family: FamilyId) {
-        self.0.remove(&family);
         shrink_map(&mut self.0);
     }
 
-    pub fn get(&self, family: FamilyId, named: Named) -> Option<&str> {
-        Some(self.0.get(&family)?.get(&named)?)
-    }
-
-    /// What follows the kind in a stub's name, such as ` area [Circle | Square]`, since GDB would stop
-    /// at a comma. The selector is left out if it has no name, and the keys if none has.
-    pub fn of_stub(
-        &self,
-        family: FamilyId,
-        selector: u64,
-        plan: &Plan<'_>,
-        second_word: SecondWord,
-    ) -> String {
-        let name = |named| self.get(family, named);
-        let guards = || plan.guards.iter().map(|guard| Named::in_guard(guard.key, second_word));
-        let mut text = name(Named::Selector(selector)).map_or(String::new(), |it| format!(" {it}"));
-        if guards().flatten().any(|word| name(word).is_some()) {
-            let show = |it: Named| name(it).map_or(format!("{:#x}", it.number()), str::to_owned);
+    /// What follows the kind in a stub's name, such as ` area [Circle | Square]`. It has no commas,
+    /// at which GDB would stop. The selector is left out if it has no name, and the keys if none has.
+    pub fn of_stub(&self, selector: u64, plan: &Plan<'_>, second_word: SecondWord) -> String {
+        let mut text = String::new();
+        if let Some(name) = self.get(Named::Selector(selector)) {
+            text += &format!(" {name}");
+        }
+        let guards = || plan.guards.iter().map(|case| Named::in_guard(case.key, second_word));
+        if guards().flatten().any(|word| self.get(word).is_some()) {
+            let show = |named: Named| match self.get(named) {
+                Some(name) => name.to_owned(),
+                None => format!("{:#x}", named.word()),
+            };
             let guards = guards().map(|words| Vec::from_iter(words.map(show)).join(" and "));
             text += &format!(" [{}]", Vec::from_iter(guards).join(" | "));
         }

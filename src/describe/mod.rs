@@ -19,7 +19,8 @@ use crate::stubs::plan::Layout;
 
 /// Checks a family's description and turns it into what stubs are made from.
 pub(crate) fn layout(
-    (key, second_key): (&Key, Option<&Key>),
+    key: &Key,
+    second_key: Option<&Key>,
     field_base: Option<&Key>,
     convention: &Convention,
     tables: &Tables,

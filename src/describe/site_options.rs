@@ -1,6 +1,6 @@
 //! How one site differs from the default.
 
-use crate::cache::SiteSpec;
+use crate::cache::{SiteRules, SiteSpec};
 use crate::error::Error;
 use crate::stubs::dispatch::{MAX_SLOT, Route};
 use crate::stubs::plan::{Layout, MAX_GUARDS};
@@ -78,10 +78,10 @@ impl SiteOptions {
     }
 
     pub(crate) fn spec(&self, selector: u64) -> SiteSpec {
-        let SiteOptions { user_word, binds, counting, .. } = *self;
         // The receiver's tables say nothing of a fixed key.
         let route = self.fixed_key.map_or(self.route, Route::FixedKey);
-        SiteSpec { selector, user_word, limit: self.limit as u8, binds, counting, route }
+        let rules = SiteRules { selector, limit: self.limit as u8, binds: self.binds, route };
+        SiteSpec { rules, user_word: self.user_word, counting: self.counting }
     }
 
     pub(crate) fn check(&self, Layout { tables, second_key, .. }: &Layout) -> Result<(), Error> {

@@ -1,139 +1,94 @@
 //! An engine's list of families, and how one leaves it (rule `retiring-families`).
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
-use super::core::EngineCore;
+use super::core::{EngineCore, Shared};
 use crate::error::Error;
 use crate::family::{FamilyCore, FamilySpec};
 use crate::id::{FamilyId, ShardId};
 use crate::observe::Stats;
-use crate::sync::{Retired, Tick};
+use crate::sync::{Garbage, Retired, Tick};
 use crate::util::slab::Slab;
 
+/// Finds a family again, or shows that it has been freed. Its id alone may be a later family's by then.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct FamilyRef {
+    pub id: FamilyId,
+    pub serial: u64,
+}
+
+/// All of an engine's families. One that has been retired stays among them until it is reclaimed.
 #[derive(Default)]
 pub struct Families {
-    /// Those that are retired too, until they are reclaimed.
     all: Slab<FamilyId, Arc<FamilyCore>>,
     retired: Retired<FamilyId>,
-    made: u64,
-    /// What freed families counted, so that no total goes down.
-    pub past: Stats,
+    /// The serial number of the latest family.
+    last_serial: u64,
+    /// What the families that have been freed had counted, so that no total goes down.
+    freed_stats: Stats,
 }
 
 impl Families {
-    pub fn iter(&self) -> impl Iterator<Item = &Arc<FamilyCore>> {
-        self.all.iter()
-    }
-}
-
-impl EngineCore {
-    pub fn add_family(self: &Arc<Self>, spec: FamilySpec) -> Result<Arc<FamilyCore>, Error> {
-        let mut families = self.families.lock();
-        let count = families.all.len() as u64;
-        Error::check_range("the number of families", count + 1, 0..=u16::MAX.into())?;
-        families.made += 1;
-        let family = FamilyCore::new(self, families.all.next_id(), families.made, spec);
-        families.all.insert(Arc::clone(&family));
-        Ok(family)
+    /// Fails if the engine has as many families as it can.
+    pub(super) fn check_room(&self) -> Result<(), Error> {
+        Error::check_range("the number of families", self.all.len() as u64 + 1, 0..=u16::MAX.into())
     }
 
-    /// Of a family that cannot have been retired.
-    pub fn family(&self, id: FamilyId) -> Arc<FamilyCore> {
-        self.find_family(id).expect("a family that is in use")
+    /// Makes a family of `engine`, whose list this is and has room.
+    pub(super) fn add(&mut self, engine: &Arc<EngineCore>, spec: FamilySpec) -> Arc<FamilyCore> {
+        self.last_serial += 1;
+        let family = FamilyCore::new(engine, self.all.next_id(), self.last_serial, spec);
+        self.all.insert(Arc::clone(&family));
+        family
     }
 
-    /// For an id that was kept with no handle. It may be a later family's by now.
-    pub(crate) fn find_family(&self, id: FamilyId) -> Option<Arc<FamilyCore>> {
-        self.families.lock().all.get(id).cloned()
+    /// This very family, unless it has been freed.
+    pub fn find(&self, family: FamilyRef) -> Option<Arc<FamilyCore>> {
+        self.all.get(family.id).filter(|found| found.reference() == family).cloned()
     }
 
-    /// The family with this id and serial number, unless it has been freed.
-    pub(crate) fn find_family_by_serial(
-        &self,
-        id: FamilyId,
-        serial: u64,
-    ) -> Option<Arc<FamilyCore>> {
-        self.find_family(id).filter(|family| family.serial == serial)
+    /// The family that has the shard's id now, if it has a shard with that number. It may be a later
+    /// family than the caller knew, so the caller must check what it finds in the shard.
+    pub fn find_with(&self, shard: ShardId) -> Option<Arc<FamilyCore>> {
+        self.all.get(shard.family).filter(|found| found.shard_count() > shard.number).cloned()
     }
 
-    /// The family that has the shard's id now, if it has a shard with that number.
-    pub(crate) fn find_family_with(&self, shard: ShardId) -> Option<Arc<FamilyCore>> {
-        self.find_family(shard.family).filter(|it| it.shards().count() > shard.number.into())
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Arc<FamilyCore>> {
+        self.all.iter().map(|(_, family)| family)
     }
 
-    /// # Safety
-    /// The caller has the family's only handle, and gives it up. No call is on its way through it.
-    pub unsafe fn retire_family(&self, family: &FamilyCore) {
-        // SAFETY: only a call, or a lookup through a handle, uses the resolver.
-        let resolver = unsafe { family.resolver.take() };
-        self.families.lock().retired.push(family.id(), size_of::<FamilyCore>(), &self.garbage);
-        // Its destructor is the VM's code, so no lock is held.
-        drop(resolver);
+    pub(super) fn stats_of_freed(&self) -> Stats {
+        self.freed_stats.clone()
     }
 
-    /// Frees the families that were retired by `epoch`, and with that their ids.
+    /// Has the reclaim of a later epoch free the family.
+    pub fn retire(&mut self, family: FamilyId, garbage: &Garbage) {
+        self.retired.push(family, size_of::<FamilyCore>(), garbage);
+    }
+
+    /// Frees the code and the ids of the families that were retired by `epoch`. It returns the families,
+    /// so that the caller can drop their large tables once the list is unlocked.
     ///
     /// # Safety
-    /// This thread has reclaimed all else that was retired by `epoch`.
-    pub(crate) unsafe fn free_families(&self, epoch: Tick) {
-        let mut families = self.families.lock();
-        let Families { all, retired, past, .. } = &mut *families;
+    /// A grace period has passed since `epoch`, and this thread has reclaimed all of its other garbage. Until
+    /// then a dropped thunk or a detached call may still have one of those ids.
+    #[must_use]
+    pub(super) unsafe fn reclaim(&mut self, epoch: Tick, shared: &Shared) -> Vec<Arc<FamilyCore>> {
         let epoch =
-            if mutant!("newer-families-reclaimed") { self.garbage.clock.now() } else { epoch };
-        let due = retired.reclaim(epoch, &self.garbage);
-        let freed = Vec::from_iter(due.into_iter().map(|id| all.remove(id)));
-        if freed.is_empty() {
-            return;
+            if mutant!("newer-families-reclaimed") { shared.garbage.clock.now() } else { epoch };
+        let ids = self.retired.reclaim(epoch, &shared.garbage);
+        if ids.is_empty() {
+            return Vec::new();
         }
-        all.shrink();
+        let freed = Vec::from_iter(ids.iter().map(|&id| self.all.remove(id)));
+        self.all.shrink();
         for family in &freed {
-            for shard in family.shards() {
-                shard.unlisted().lock().add_stats(past);
-            }
-            family.state.unlisted().lock().add_stats(past);
-            self.linker.lock().names().forget(family.id());
+            family.freeze().add_stats(&mut self.freed_stats);
         }
-        past.hashed_answers = 0;
-        if let Some(backend) = self.backend {
-            // SAFETY: each was retired by the epoch.
-            unsafe { (backend.free_families)(self, &freed) };
-        }
-        // Freeing large tables should keep no one waiting.
-        drop(families);
-    }
-
-    /// # Safety
-    /// The families have been retired, and a grace period has passed since.
-    pub(crate) unsafe fn free_code_of(&self, families: &[Arc<FamilyCore>]) {
-        let mut linker = self.linker.lock();
-        // SAFETY: the caller's promise is the same.
-        families.iter().for_each(|family| unsafe { linker.free_family(family.id()) });
-        linker.memory().trim();
-    }
-}
-
-impl FamilyCore {
-    /// Handles that are clones of each other count as one.
-    pub fn add_handle(&self) {
-        self.handles.fetch_add(1, Ordering::Relaxed);
-    }
-
-    pub fn drop_handle(&self) {
-        self.handles.fetch_sub(1, Ordering::Release);
-    }
-
-    /// Fails unless the caller's handle is the only one. `has_clones` is about that handle.
-    pub fn check_unused(&self, has_clones: bool) -> Result<(), Error> {
-        if !has_clones && self.handles.load(Ordering::Acquire) == 1 {
-            return Ok(());
-        }
-        let mut stats = Stats::default();
-        self.shards().for_each(|shard| shard.lock().add_stats(&mut stats));
-        let why = match stats.sites.iter().sum::<u64>() {
-            0 => "it has another handle, or an attachment or slot of code that was dropped",
-            _ => "it has sites, attachments or slots",
-        };
-        Err(Error::FamilyInUse { why })
+        // The answers go with their family. Its other counts of live things are zero already.
+        self.freed_stats.hashed_answers = 0;
+        // SAFETY: each was retired by the epoch, whose other garbage has been reclaimed.
+        unsafe { shared.linker.free_families(&ids) };
+        freed
     }
 }

@@ -1,8 +1,12 @@
-//! Gives a forked child its own code memory, and engines with no lock held (rule `two-mappings`).
+//! Making a forked child usable (rule `two-mappings`).
 //!
-//! The handlers are installed with the first engine, so that they run outside those of the VM's
-//! allocator, which they use. A fork that has begun by then does not call them. So a *standby* set
-//! is installed at load, and acts only in a fork that the others missed.
+//! Code memory is a shared mapping, so a child would patch its parent's code. And the child has only the
+//! thread that forked, so a lock that another held would stay locked for ever. So before a fork we take
+//! every lock of every engine, and copy the code. Afterwards the child fills new memory from the copy.
+//!
+//! The handlers that do this are installed with the first engine, so that they run outside those of the
+//! VM's allocator, which they use. But a fork that has already begun by then does not call them. So a
+//! *standby* set is installed at load, and acts only in a fork that the others missed.
 
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
@@ -11,10 +15,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::core::{EngineCore, Frozen};
+use super::core::EngineCore;
+use super::families::Families;
+use super::worklist::LockedWorklist;
 use crate::error::Error;
-use crate::memory::Forking;
+use crate::family::FrozenFamily;
+use crate::link::{AfterFork, ForkSide};
 use crate::os::{ForkHandlers, Host, Os, at_load};
+use crate::sync::Locked;
 use crate::util::shrink::shrink_map;
 
 /// Every engine of the process, by its address.
@@ -27,38 +35,76 @@ static ENGINES: Mutex<Engines> = Mutex::new(Engines::with_hasher(FxBuildHasher))
 /// called twice.
 static INSTALLED: AtomicBool = AtomicBool::new(false);
 
-/// What the forking thread holds across the fork. Fields drop in order: locks before engines, since
-/// dropping an engine locks the list.
+/// Every lock of one engine.
+struct FrozenEngine<'a> {
+    _worklist: LockedWorklist<'a>,
+    /// It holds the locks of the machine code.
+    after_fork: AfterFork<'a>,
+    families: Vec<FrozenFamily<'a>>,
+    /// It is dropped last, since it keeps those families allocated.
+    _list: Locked<'a, Families>,
+}
+
+impl FrozenEngine<'_> {
+    fn new(engine: &EngineCore) -> FrozenEngine<'_> {
+        let list = engine.lock_families();
+        // SAFETY: a family stays in the list while that is locked, and the list is unlocked last.
+        let families =
+            list.iter().map(|family| unsafe { &*Arc::as_ptr(family) }.freeze()).collect();
+        let after_fork = engine.shared.linker.before_fork();
+        FrozenEngine {
+            _worklist: engine.shared.worklist.freeze(),
+            after_fork,
+            families,
+            _list: list,
+        }
+    }
+
+    /// Finishes the fork, and lets go of the locks.
+    fn thaw(self, side: ForkSide) {
+        if side == ForkSide::Child {
+            for family in &self.families {
+                family.forget_sleepers();
+            }
+        }
+        (self.after_fork)(side);
+    }
+}
+
+/// What the forking thread holds across the fork. Fields are dropped in order: the locks come before the
+/// engines, since dropping an engine locks the list.
 struct Held {
-    frozen: Vec<(Forking, Frozen<'static>)>,
+    frozen: Vec<FrozenEngine<'static>>,
     _registries: Option<MutexGuard<'static, ()>>,
     _list: MutexGuard<'static, Engines>,
-    engines: Vec<Arc<EngineCore>>,
+    _engines: Vec<Arc<EngineCore>>,
+    /// The standby handlers took these, and so they must let go of them.
     by_standby: bool,
 }
 
 thread_local! {
-    /// With no destructor, it can be reached even while its thread is exiting.
+    /// It has no destructor, so that it can be reached even while its thread is exiting.
     static HELD: RefCell<Option<ManuallyDrop<Held>>> = const { RefCell::new(None) };
 }
 
-fn engines() -> MutexGuard<'static, Engines> {
+fn lock_engines() -> MutexGuard<'static, Engines> {
     ENGINES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Builds an engine while no fork is under way, and covers it by later ones.
+/// Builds an engine while no fork is under way, and has later forks take care of it.
 pub fn register(
-    build: impl FnOnce() -> Result<Arc<EngineCore>, Error>,
+    build: impl FnOnce() -> Result<EngineCore, Error>,
 ) -> Result<Arc<EngineCore>, Error> {
     at_load!(install_standby);
     if !INSTALLED.load(Ordering::Acquire) {
-        if !Host::on_fork(ForkHandlers { prepare, in_parent, in_child })? {
-            return build();
+        let can_fork = Host::on_fork(ForkHandlers { prepare, in_parent, in_child })?;
+        if !can_fork {
+            return build().map(Arc::new);
         }
         INSTALLED.store(true, Ordering::Release);
     }
-    let mut list = engines();
-    let engine = build()?;
+    let mut list = lock_engines();
+    let engine = Arc::new(build()?);
     list.insert(Arc::as_ptr(&engine).addr(), Arc::downgrade(&engine));
     Ok(engine)
 }
@@ -71,10 +117,22 @@ impl Drop for EngineCore {
         if !INSTALLED.load(Ordering::Acquire) {
             return;
         }
-        let mut list = engines();
+        let mut list = lock_engines();
         list.remove(&std::ptr::from_ref(self).addr());
         shrink_map(&mut list);
     }
+}
+
+extern "C" fn prepare() {
+    freeze_all(false);
+}
+
+extern "C" fn in_parent() {
+    thaw_all(ForkSide::Parent);
+}
+
+extern "C" fn in_child() {
+    thaw_all(ForkSide::Child);
 }
 
 extern "C" fn install_standby() {
@@ -82,65 +140,42 @@ extern "C" fn install_standby() {
         HELD.with_borrow(|held| held.as_ref().is_some_and(|held| held.by_standby))
     }
     extern "C" fn prepare() {
-        hold(true);
+        freeze_all(true);
     }
-    extern "C" fn parent() {
-        is_acting().then(|| in_parent());
+    extern "C" fn in_parent() {
+        if is_acting() {
+            thaw_all(ForkSide::Parent);
+        }
     }
-    extern "C" fn child() {
-        is_acting().then(|| in_child());
+    extern "C" fn in_child() {
+        if is_acting() {
+            thaw_all(ForkSide::Child);
+        }
     }
-    // There is no one to tell. The first engine meets the same refusal, and reports it.
-    let _ = Host::on_fork(ForkHandlers { prepare, in_parent: parent, in_child: child });
+    // There is no one to tell of an error. The first engine meets the same refusal, and reports it.
+    let _ = Host::on_fork(ForkHandlers { prepare, in_parent, in_child });
 }
 
-extern "C" fn prepare() {
-    hold(false);
-}
-
-fn hold(by_standby: bool) {
+/// Takes every lock of every engine, unless another handler has done so for this fork.
+fn freeze_all(by_standby: bool) {
     if HELD.with_borrow(Option::is_some) {
         return;
     }
-    let list = engines();
+    let list = lock_engines();
     let engines: Vec<_> = list.values().filter_map(Weak::upgrade).collect();
-    let freeze = |engine: &Arc<EngineCore>| {
-        // SAFETY: `Held` keeps the engine alive until after it has dropped these guards.
-        let mut frozen = unsafe { &*Arc::as_ptr(engine) }.freeze();
-        let carried = engine.backend.map(|it| (it.before_fork)(frozen.linker.memory()));
-        (carried.unwrap_or_default(), frozen)
-    };
-    let frozen = engines.iter().map(freeze).collect();
-    // An engine that is being dropped is no longer in the list, and still edits these.
-    let _registries = Host::lock_registries();
-    HELD.set(Some(ManuallyDrop::new(Held {
-        frozen,
-        _registries,
-        _list: list,
-        engines,
-        by_standby,
-    })));
+    // SAFETY: `Held` keeps each engine alive until after it has dropped these locks.
+    let frozen =
+        engines.iter().map(|engine| FrozenEngine::new(unsafe { &*Arc::as_ptr(engine) })).collect();
+    // An engine that is being dropped is no longer in the list, and still edits the registries.
+    let registries = Host::lock_registries();
+    let held = Held { frozen, _registries: registries, _list: list, _engines: engines, by_standby };
+    HELD.set(Some(ManuallyDrop::new(held)));
 }
 
-fn take_held() -> Option<Held> {
-    HELD.take().map(ManuallyDrop::into_inner)
-}
-
-extern "C" fn in_parent() {
-    let Some(mut held) = take_held() else { return };
-    for ((_, frozen), engine) in held.frozen.iter_mut().zip(&held.engines) {
-        if let Some(backend) = engine.backend {
-            (backend.after_fork_in_parent)(frozen.linker.memory());
-        }
-    }
-}
-
-extern "C" fn in_child() {
-    let Some(mut held) = take_held() else { return };
-    for ((carried, mut frozen), engine) in held.frozen.drain(..).zip(&held.engines) {
-        engine.forget_sleepers(&frozen);
-        if let Some(backend) = engine.backend {
-            (backend.after_fork_in_child)(frozen.linker.memory(), carried);
+fn thaw_all(side: ForkSide) {
+    if let Some(mut held) = HELD.take().map(ManuallyDrop::into_inner) {
+        for engine in held.frozen.drain(..) {
+            engine.thaw(side);
         }
     }
 }

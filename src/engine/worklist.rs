@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashSet;
 
-use crate::id::FamilyId;
-use crate::sync::{self, Lock, Locked};
+use super::families::FamilyRef;
+use crate::sync::{Lock, Locked};
 use crate::util::shrink::room_for;
 
 /// What one of a family's locks guards.
@@ -21,14 +21,17 @@ pub enum Part {
     Shard(u8),
 }
 
-/// Names a part of a family. The serial number tells the family from a later one with the same id.
+/// Names a part of a family.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct PartRef {
-    pub family: FamilyId,
-    pub serial: u64,
+    pub family: FamilyRef,
     pub part: Part,
 }
 
+/// The worklist, while a fork holds its lock.
+pub type LockedWorklist<'a> = Locked<'a, FxHashSet<PartRef>>;
+
+/// The parts that may have garbage.
 pub struct Worklist(Lock<FxHashSet<PartRef>>);
 
 impl Worklist {
@@ -49,7 +52,7 @@ impl Worklist {
     }
 
     /// Holds the list's lock, for a fork.
-    pub fn freeze(&self) -> Locked<'_, FxHashSet<PartRef>> {
+    pub fn freeze(&self) -> LockedWorklist<'_> {
         self.0.lock()
     }
 }
@@ -85,12 +88,11 @@ impl<T> ListedLock<T> {
 
     #[cold]
     fn join_worklist(&self) {
-        // A miss comes here as it takes its lock, before the rest of its work.
-        sync::abort_on_panic(|| self.worklist.0.lock().insert(self.part));
+        self.worklist.0.lock().insert(self.part);
         self.is_listed.store(true, Relaxed);
     }
 
-    /// For a reclaim that has found no garbage in the part. It must still hold the part's lock, or
+    /// Takes the part off the list, for a reclaim that has found no garbage in it. That must still hold the part's lock, or
     /// garbage that came meanwhile would never be visited.
     pub fn leave_worklist(&self, _locked: &Locked<'_, T>) {
         self.worklist.remove(self.part);

@@ -1,4 +1,7 @@
-//! A family: its shards, and the hashed tables, history and watches that they share.
+//! What a [`Family`](super::Family) is a handle to: its shards, and the state that they share.
+//!
+//! A family has two kinds of lock, both private to this file. Each shard has one, and the *family's lock*
+//! guards the [`FamilyState`]. A thread that needs both takes the shard's first.
 
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU8, AtomicUsize};
@@ -6,139 +9,135 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use rustc_hash::FxHashMap;
 
-use super::resolver::ResolverCell;
-use super::shard::{Editor, Shard};
-use crate::answer::Answer;
+use super::resolver::{Resolver, ResolverCell};
+use super::shard::Shard;
 use crate::arch::MissCallback;
 use crate::cache::{FamilyRules, SHARDS, SiteCache, SiteCell, SiteSpec};
-use crate::engine::{EngineCore, ListedLock, Part, PartRef};
+use crate::engine::{EngineCore, FamilyRef, ListedLock, Part, PartRef, Shared};
 use crate::id::{FamilyId, ShardId};
-use crate::link::FamilyCode;
-use crate::miss::{Call, Question};
-use crate::observe::{CAUSES, Profile, Stats};
+use crate::link::{FamilyCode, FamilyCodeLocks, Linker, Relink, ShardCode};
+use crate::observe::{CAUSES, Stats};
 use crate::selection::{History, Selection, Subject};
 use crate::stubs::action::Handler;
 use crate::stubs::key::{Keys, SecondWord};
 use crate::stubs::plan::Layout;
 use crate::stubs::program::CheckedProgram;
-use crate::sync::{AtomicU64, Ordering, Tick};
-use crate::table::{Directory, HashedTables};
-use crate::util::interner::Digest;
-use crate::watch::Watches;
+use crate::sync::{AtomicU64, Locked, Ordering, Tick};
+use crate::table::{DirectoryReader, HashedTables};
+use crate::util::digest::Digest;
+use crate::watch::Conditions;
 
-pub type Resolver = Box<dyn Fn(&FamilyCore, &mut Question, Call<'_>) -> Answer + Send + Sync>;
-
+/// A family as the VM has asked for it, once its description has been checked.
 pub struct FamilySpec {
     pub layout: Layout,
     pub resolver: Resolver,
     pub rules: FamilyRules,
+    /// The most answers that its hashed tables hold.
     pub hashed_limit: usize,
 }
 
-/// It lasts until it is retired and reclaimed, or its engine ends. Miss entries hold its address.
+/// A family. It lasts until it has been retired and reclaimed, or its engine ends. Its miss entries have
+/// its address in their code.
 #[repr(C)]
 pub struct FamilyCore {
-    /// First, where the trampoline looks for it.
-    callback: Option<MissCallback>,
+    /// The function that the trampoline calls. It comes first, where the trampoline looks for it.
+    on_miss: Option<MissCallback>,
+    shared: Arc<Shared>,
+    /// The engine, for a resolver that asks for a handle.
     engine: Weak<EngineCore>,
-    pub(crate) linkage: FamilyCode,
-    pub(crate) resolver: ResolverCell,
+    code: Arc<FamilyCode>,
+    pub(super) resolver: ResolverCell,
     rules: FamilyRules,
-    directory: Directory,
-    /// Made in order, as they are needed.
+    directory: DirectoryReader,
+    /// The shards, which are made in order as they are needed.
     shards: [OnceLock<Box<ListedLock<Shard>>>; SHARDS],
-    /// The shard that gets new sites.
+    /// The number of the shard that gets the next site.
     turn: AtomicU8,
-    /// The length of the history, so that a miss needs no lock to see that it has not grown.
-    pub(crate) invalidations: AtomicU64,
-    pub(crate) state: ListedLock<FamilyState>,
-    /// Unlike its id, it never repeats in an engine.
-    pub(crate) serial: u64,
-    pub(crate) handles: AtomicUsize,
+    /// A copy of the history's count, so that a miss needs no lock to see that no invalidation has come.
+    invalidations: AtomicU64,
+    state: ListedLock<FamilyState>,
+    /// A number that no other family of the engine ever has, as another may have its id.
+    serial: u64,
+    /// The number of `Family` handles, where clones of one handle count as one.
+    pub(super) handles: AtomicUsize,
 }
 
-/// What the family's own lock protects.
+/// What the family's lock guards.
 pub struct FamilyState {
     pub tables: HashedTables,
     pub history: History,
-    pub watches: Watches,
-    /// The handlers that the VM has added, so that the same program gets the same one again.
-    pub handler_ids: FxHashMap<CheckedProgram, Handler>,
-    /// A sweep reads this as it starts. Sites in a later shard have only answers that follow it.
-    pub shard_count: u8,
+    pub watches: Conditions,
+    /// The handlers that the VM has added, so that the same program gets the same handler again.
+    pub(super) handlers: FxHashMap<CheckedProgram, Handler>,
+    /// The number of invalidations with each [`Cause`](crate::Cause).
     pub by_cause: [u64; CAUSES],
     pub retargets: u64,
-    /// Those that no shard counts.
+    /// The number of questions to the resolver that came from no live site.
     pub misses: u64,
+    /// The number of answers that an invalidation overtook on their way to a table.
     pub overtaken: u64,
 }
 
-impl FamilyState {
-    pub fn add_stats(&self, stats: &mut Stats) {
-        stats.invalidations.iter_mut().zip(self.by_cause).for_each(|(total, own)| *total += own);
-        stats.hashed_answers += self.tables.len() as u64;
-        stats.retargets += self.retargets;
-        stats.misses += self.misses;
-        stats.overtaken += self.overtaken;
-    }
-}
-
 impl FamilyCore {
-    pub(crate) fn new(
+    pub fn new(
         engine: &Arc<EngineCore>,
         id: FamilyId,
         serial: u64,
         spec: FamilySpec,
     ) -> Arc<FamilyCore> {
-        let tables = HashedTables::new(
-            &spec.layout,
-            spec.rules.second_word,
-            spec.hashed_limit,
-            Arc::clone(&engine.garbage),
-        );
-        let (history, watches, shard_count, by_cause, retargets, misses, overtaken) =
-            Default::default();
+        let FamilySpec { layout, resolver, rules, hashed_limit } = spec;
+        let shared = Arc::clone(&engine.shared);
         let state = FamilyState {
-            tables,
-            history,
-            watches,
-            handler_ids: FxHashMap::default(),
-            shard_count,
-            by_cause,
-            retargets,
-            misses,
-            overtaken,
-        };
-        let part = PartRef { family: id, serial, part: Part::State };
-        Arc::new_cyclic(|this| FamilyCore {
-            callback: engine.backend.map(|it| it.miss),
-            engine: Arc::downgrade(engine),
-            linkage: FamilyCode::new(
-                id,
-                spec.layout,
-                this.as_ptr() as u64,
-                Arc::clone(&engine.arenas),
-                engine.is_profiled,
+            tables: HashedTables::new(
+                &layout,
+                rules.second_word,
+                hashed_limit,
+                Arc::clone(&shared.garbage),
             ),
-            resolver: ResolverCell::new(spec.resolver),
-            serial,
-            handles: AtomicUsize::new(0),
-            rules: spec.rules,
+            history: History::default(),
+            watches: Conditions::default(),
+            handlers: FxHashMap::default(),
+            by_cause: [0; CAUSES],
+            retargets: 0,
+            misses: 0,
+            overtaken: 0,
+        };
+        let part = PartRef { family: FamilyRef { id, serial }, part: Part::State };
+        Arc::new_cyclic(|own_address| FamilyCore {
+            on_miss: shared.on_miss,
+            engine: Arc::downgrade(engine),
+            code: Arc::new(FamilyCode::new(
+                id,
+                layout,
+                rules.second_word,
+                own_address.as_ptr() as u64,
+            )),
+            resolver: ResolverCell::new(resolver),
+            rules,
             directory: state.tables.directory(),
             shards: Default::default(),
             turn: AtomicU8::new(0),
             invalidations: AtomicU64::new(0),
-            state: ListedLock::new(state, part, &engine.worklist),
+            state: ListedLock::new(state, part, &shared.worklist),
+            serial,
+            handles: AtomicUsize::new(0),
+            shared,
         })
     }
 
     pub fn id(&self) -> FamilyId {
-        self.linkage.id()
+        self.code.id
     }
 
+    /// A name for the family that can be kept with no handle.
+    pub fn reference(&self) -> FamilyRef {
+        FamilyRef { id: self.id(), serial: self.serial }
+    }
+
+    /// The family's keys, calling convention, tables and handlers.
     #[inline]
     pub fn layout(&self) -> &Layout {
-        self.linkage.layout()
+        &self.code.layout
     }
 
     #[inline]
@@ -146,18 +145,20 @@ impl FamilyCore {
         self.rules.second_word
     }
 
-    pub(crate) fn subject(&self, selector: u64, key: Keys) -> Subject {
-        Subject { selector, key, second_word: self.rules.second_word }
-    }
-
-    /// A family with one word ignores the second.
+    /// The key with these words. A family whose keys have one word ignores the second.
     #[inline]
     pub fn keys(&self, first: u64, second: u64) -> Keys {
-        Keys { first, second: if self.layout().second_key.is_some() { second } else { 0 } }
+        Keys { first, second: if self.second_word() == SecondWord::Absent { 0 } else { second } }
     }
 
-    pub fn origin_load(&self) -> Vec<u8> {
-        self.linkage.origin_load()
+    pub fn subject(&self, selector: u64, key: Keys) -> Subject {
+        Subject { selector, key, second_word: self.second_word() }
+    }
+
+    /// The handler that the VM added with this number, if it added one to this family.
+    pub fn find_handler(&self, number: u32) -> Option<Handler> {
+        let handler = Handler(number);
+        (!handler.is_built_in() && self.layout().handlers.has(handler)).then_some(handler)
     }
 
     #[inline]
@@ -166,120 +167,198 @@ impl FamilyCore {
     }
 
     #[inline]
-    pub fn directory(&self) -> Directory {
+    pub fn directory(&self) -> DirectoryReader {
         self.directory
     }
 
-    pub fn engine(&self) -> &Weak<EngineCore> {
-        &self.engine
-    }
-
-    pub(crate) fn shards(&self) -> impl Iterator<Item = &ListedLock<Shard>> {
-        self.shards.iter().map_while(|shard| shard.get().map(|it| &**it))
+    #[inline]
+    pub fn shared(&self) -> &Shared {
+        &self.shared
     }
 
     #[inline]
-    pub(crate) fn shard(&self, number: u8) -> &ListedLock<Shard> {
+    pub fn linker(&self) -> &dyn Linker {
+        &*self.shared.linker
+    }
+
+    pub fn code(&self) -> &FamilyCode {
+        &self.code
+    }
+
+    pub fn engine(&self) -> Arc<EngineCore> {
+        self.engine.upgrade().expect("an engine outlives calls through it")
+    }
+
+    /// Takes the family's lock.
+    #[inline]
+    pub fn lock_state(&self) -> Locked<'_, FamilyState> {
+        self.state.lock()
+    }
+
+    /// Takes the lock of a shard that exists.
+    #[inline]
+    pub fn lock_shard(&self, number: u8) -> Locked<'_, Shard> {
+        self.shard(number).lock()
+    }
+
+    #[inline]
+    fn shard(&self, number: u8) -> &ListedLock<Shard> {
         self.shards[usize::from(number)].get().expect("a shard that has had a site")
     }
 
-    /// Locks a shard for `edit`, and afterwards tells the hook what that did.
-    #[inline(always)]
-    pub(crate) fn edit<T>(
-        &self,
-        engine: &EngineCore,
-        shard: u8,
-        edit: impl FnOnce(&mut Editor<'_>) -> T,
-    ) -> T {
-        engine.with_events(|events| edit(&mut Editor::lock(engine, self, shard, events)))
+    fn shards(&self) -> impl Iterator<Item = &ListedLock<Shard>> {
+        self.shards.iter().map_while(|shard| Some(&**shard.get()?))
     }
 
-    /// The cell lasts as long as the site.
-    pub fn create_site(&self, engine: &EngineCore, spec: &SiteSpec) -> NonNull<SiteCell> {
-        let number = self.turn.load(Ordering::Relaxed);
-        if self.shards[usize::from(number)].get().is_none() {
-            self.add_shards(engine, number);
-        }
-        let mut shard = self.shard(number).lock();
-        let serial = engine.next_site_serial();
-        let cell = shard.cache.create(spec, serial).into();
-        if shard.cache.has_had_its_turn() {
-            // Once all exist they take turns at random, or threads that run equally far apart
-            // through the program would meet in every one.
-            let all_exist = self.shards[SHARDS - 1].get().is_some();
-            let skipped = if all_exist {
-                Digest::default().with(serial).with(0).bucket(SHARDS - 1)
-            } else {
-                0
-            };
-            self.turn
-                .store(((usize::from(number) + 1 + skipped) % SHARDS) as u8, Ordering::Relaxed);
-        }
-        cell
+    /// The number of shards. It grows only with the family's lock held.
+    pub fn shard_count(&self) -> u8 {
+        self.shards().count() as u8
     }
 
-    #[cold]
-    fn add_shards(&self, engine: &EngineCore, last: u8) {
-        let (_families, mut state) = (engine.families.lock(), self.state.lock());
-        for number in state.shard_count..=last {
-            let id = ShardId { family: self.id(), number };
-            let cache = SiteCache::new(id, self.rules, Arc::clone(&engine.garbage));
-            let part =
-                PartRef { family: self.id(), serial: self.serial, part: Part::Shard(number) };
-            let shard = ListedLock::new(Shard::new(cache), part, &engine.worklist);
-            self.shards[usize::from(number)].get_or_init(|| Box::new(shard));
-            state.shard_count += 1;
-        }
+    /// Lets threads that are asleep on a shard's lock, or on the code heap's, go first.
+    pub fn give_way(&self, shard: u8) {
+        self.shard(shard).unlisted().give_way();
+        self.linker().give_way();
     }
 
-    pub fn profile(&self, site: &SiteCell) -> Profile {
-        let shard = self.shard(site.shard()).lock();
-        shard.cache.profile(site.slot(), self.invalidations.load(Ordering::Acquire))
+    /// The number of invalidations that the history has recorded.
+    #[inline]
+    pub fn invalidations(&self) -> u64 {
+        self.invalidations.load(Ordering::Acquire)
     }
 
-    /// Keeps the answers in `selection` that are being resolved from being cached (rule `invalidation-completes`). Returns
-    /// how many invalidations there have been.
-    pub(crate) fn overtake(&self, state: &mut FamilyState, selection: &Selection) -> u64 {
+    /// Adds an invalidation to the history, so that no answer in `selection` which is being resolved will
+    /// be cached. Returns the new count.
+    pub fn record_invalidation(&self, state: &mut FamilyState, selection: &Selection) -> u64 {
         let count = state.history.record(selection);
         self.invalidations.store(count, Ordering::Release);
         count
     }
 
+    /// Makes an unlinked site, in the shard whose turn it is. The cell lasts as long as the site.
+    pub fn create_site(&self, engine: &EngineCore, spec: &SiteSpec) -> NonNull<SiteCell> {
+        let number = self.turn.load(Ordering::Relaxed);
+        if self.shards[usize::from(number)].get().is_none() {
+            self.add_shards_up_to(engine, number);
+        }
+        let mut shard = self.lock_shard(number);
+        let serial = engine.next_site_serial();
+        let cell = NonNull::from(shard.cache.create(spec, serial));
+        if shard.cache.has_had_its_turn() {
+            self.turn.store(self.next_turn(number, serial), Ordering::Relaxed);
+        }
+        cell
+    }
+
+    /// The shard that gets new sites after the shard `number`.
+    fn next_turn(&self, number: u8, seed: u64) -> u8 {
+        // Once all shards exist they take turns at random. In a fixed order, two threads that ran the same
+        // distance apart through the program would meet in every shard.
+        let all_exist = usize::from(self.shard_count()) == SHARDS;
+        let skipped =
+            if all_exist { Digest::default().with(seed).with(0).bucket(SHARDS - 1) } else { 0 };
+        ((usize::from(number) + 1 + skipped) % SHARDS) as u8
+    }
+
+    #[cold]
+    fn add_shards_up_to(&self, engine: &EngineCore, last: u8) {
+        // A fork holds the list of families while it finds every lock, so no new one may appear meanwhile.
+        let _families = engine.lock_families();
+        // A sweep counts the shards with the family locked.
+        let _state = self.lock_state();
+        for number in self.shard_count()..=last {
+            let id = ShardId { family: self.id(), number };
+            let cache = SiteCache::new(id, self.rules, Arc::clone(&self.shared.garbage));
+            let shard = Shard::new(cache, ShardCode::new(id, Arc::clone(&self.code)));
+            let part = PartRef { family: self.reference(), part: Part::Shard(number) };
+            self.shards[usize::from(number)]
+                .get_or_init(|| Box::new(ListedLock::new(shard, part, &self.shared.worklist)));
+        }
+    }
+}
+
+/// Reclaiming. Each part leaves the worklist if it has no garbage left, and before its lock is let go
+/// (rule `worklist`).
+impl FamilyCore {
     /// Frees what the hashed tables retired by `epoch`, and shrinks them and the watches.
-    pub(crate) fn reclaim_state(&self, engine: &EngineCore, epoch: Tick) {
-        let mut state = self.state.lock();
-        state.tables.reclaim(epoch);
+    pub fn reclaim_state(&self, epoch: Tick) {
+        let mut state = self.lock_state();
+        let shrunk_selectors = state.tables.reclaim(epoch);
         state.watches.shrink();
-        let shrunk = state.tables.shrink();
         if !state.tables.has_garbage() {
             if mutant!("tables-unlisted-unlocked") {
                 drop(state);
-                state = self.state.lock();
+                state = self.lock_state();
             }
             self.state.leave_worklist(&state);
         }
-        let shards = state.shard_count;
         drop(state);
-        for selector in shrunk {
-            for number in 0..shards {
-                self.edit(engine, number, |editor| editor.follow_table(selector));
+
+        for selector in shrunk_selectors {
+            for number in 0..self.shard_count() {
+                let mut shard = self.lock_shard(number);
+                for site in shard.cache.sites_probing(selector) {
+                    shard.relink(self, site, Relink::FollowTable);
+                }
             }
         }
     }
 
-    /// Frees what the shard retired by `epoch`, and arms the inline slots that waited for that.
-    pub(crate) fn reclaim_shard(&self, engine: &EngineCore, number: u8, epoch: Tick) {
-        self.edit(engine, number, |editor| {
-            let has_fewer_sites = editor.shard.cache.reclaim(epoch);
-            if has_fewer_sites {
-                editor.shard.links.trim_sites();
-            }
-            if let Some(backend) = engine.backend {
-                (backend.reclaim_in_shard)(editor, epoch);
-            }
-            if !editor.shard.has_garbage() || mutant!("shard-unlisted-with-garbage") {
-                self.shard(number).leave_worklist(&editor.shard);
-            }
-        });
+    /// Frees what a shard retired by `epoch`, and arms the inline slots that waited for that.
+    ///
+    /// # Safety
+    /// A grace period has passed since `epoch` was taken.
+    pub unsafe fn reclaim_shard(&self, number: u8, epoch: Tick) {
+        let mut shard = self.lock_shard(number);
+        let Shard { cache, code, .. } = &mut *shard;
+        let has_fewer_sites = cache.reclaim(epoch);
+        if has_fewer_sites {
+            code.patch_points.trim_sites();
+        }
+        // SAFETY: the caller vouches for the grace period.
+        unsafe { self.linker().reclaim_shard(code, cache, epoch) };
+        if !shard.has_garbage() || mutant!("shard-unlisted-with-garbage") {
+            self.shard(number).leave_worklist(&shard);
+        }
+    }
+}
+
+/// Holding a whole family still, for a fork or for statistics. This puts nothing on the worklist.
+impl FamilyCore {
+    pub fn freeze(&self) -> FrozenFamily<'_> {
+        let shards = self.shards().map(|shard| shard.unlisted().lock()).collect();
+        let state = self.state.unlisted().lock();
+        FrozenFamily { family: self, code: self.code.lock_all(), state, shards }
+    }
+}
+
+/// Every lock of one family.
+pub struct FrozenFamily<'a> {
+    family: &'a FamilyCore,
+    code: FamilyCodeLocks<'a>,
+    state: Locked<'a, FamilyState>,
+    shards: Vec<Locked<'a, Shard>>,
+}
+
+impl FrozenFamily<'_> {
+    pub fn add_stats(&self, stats: &mut Stats) {
+        for shard in &self.shards {
+            shard.add_stats(stats);
+        }
+        self.code.add_stats(stats);
+        for (total, own) in stats.invalidations.iter_mut().zip(self.state.by_cause) {
+            *total += own;
+        }
+        stats.hashed_answers += self.state.tables.len() as u64;
+        stats.retargets += self.state.retargets;
+        stats.misses += self.state.misses;
+        stats.overtaken += self.state.overtaken;
+    }
+
+    /// Tells the locks that the threads which slept on them do not exist in a forked child.
+    pub fn forget_sleepers(&self) {
+        for shard in self.family.shards() {
+            shard.unlisted().forget_sleepers();
+        }
     }
 }

@@ -1,4 +1,6 @@
-//! Actions that the VM defines.
+//! Handlers that the VM defines: adding one to a family, and running one for an interpreter.
+
+use std::sync::atomic::{AtomicU16, Ordering};
 
 use super::Family;
 use super::core::FamilyCore;
@@ -6,8 +8,11 @@ use crate::address::CodePtr;
 use crate::describe::{Program, Register};
 use crate::error::Error;
 use crate::host_memory::HostMemory;
+use crate::os::{Host, Os};
 use crate::stubs::action::{Action, Handler};
-use crate::stubs::program::{Node, Output};
+use crate::stubs::handlers::MAX_HANDLERS;
+use crate::stubs::plan::Layout;
+use crate::stubs::program::{CheckedProgram, Node, Output};
 use crate::stubs::run;
 
 /// How an action that [`Family::run`] has carried out ends.
@@ -20,11 +25,6 @@ pub enum Ending {
     Jump(CodePtr, Option<u64>),
 }
 
-pub fn find(family: &FamilyCore, number: u32) -> Option<Handler> {
-    let id = Handler(number);
-    (!id.is_built_in() && family.layout().handlers.has(id)).then_some(id)
-}
-
 impl Family {
     /// The handler that runs `program`. The same program gives the same handler again, and a family
     /// has room for 1,024. A new one takes a little code memory for the family's life, and waits for a barrier.
@@ -32,13 +32,33 @@ impl Family {
     /// A resolver that answers with another family's handler is wrong. The answer is not cached, and
     /// if machine code was waiting for it, that is as if the resolver had panicked.
     pub fn handler(&self, program: &Program) -> Result<Handler, Error> {
-        let program = program.check(self.core().layout())?;
-        self.core().add_handler(self.engine_core(), program)
+        let family = self.core();
+        let program = program.check(family.layout())?;
+        let mut state = family.lock_state();
+        if let Some(&known) = state.handlers.get(&program) {
+            return Ok(known);
+        }
+        let count = state.handlers.len();
+        Error::check_range(
+            "a family's number of handlers",
+            count as u64 + 1,
+            0..=MAX_HANDLERS as u64,
+        )?;
+        let code = family.linker().make_handler(family.code(), &program)?;
+        // No one may have the handler until its code can be reached through a pointer (rule
+        // `barrier-before-pointer`).
+        if !mutant!("handler-with-no-barrier") {
+            family.shared().settle_all()?;
+        }
+        let handler =
+            family.layout().handlers.add(next_owner_tag(family), count, program.clone(), code);
+        state.handlers.insert(program, handler);
+        Ok(handler)
     }
 
     /// This family's handler with that [number](Handler::number), if it has one.
     pub fn find_handler(&self, number: u32) -> Option<Handler> {
-        find(self.core(), number)
+        self.core().find_handler(number)
     }
 
     /// Carries out `action` as a stub would, for an interpreter: it makes the loads and stores, and
@@ -58,22 +78,13 @@ impl Family {
         pinned: &[(Register, u64)],
     ) -> Result<Ending, Error> {
         let layout = self.core().layout();
-        let why = "the action's handler belongs to another family";
-        let (program, _) = layout.handlers.find(action.handler).ok_or(Error::WrongOwner { why })?;
-        let position = |number| layout.registers.arguments.iter().position(|&it| it == number);
-        let register = |number| {
-            let in_argument = position(number).and_then(|index| arguments.get(index).copied());
-            in_argument.or_else(|| pinned.iter().find(|it| it.0.0 == number).map(|it| it.1))
+        let Some((program, _)) = layout.handlers.find(action.handler) else {
+            return Err(Error::WrongOwner {
+                why: "the action's handler belongs to another family",
+            });
         };
-        let is_given = |node: &Node| match *node {
-            Node::Argument(index) => index < arguments.len(),
-            Node::FieldBase => layout.field_base.argument < arguments.len(),
-            Node::Pinned(number) => register(number).is_some(),
-            _ => true,
-        };
-        let has_place =
-            |it: &(Output, _)| !matches!(it.0, Output::Argument(index) if index >= arguments.len());
-        if !program.nodes.iter().all(is_given) || !program.outputs.iter().all(has_place) {
+        let given = GivenRegisters { layout, arguments, pinned };
+        if !given.are_enough_for(program) {
             return Err(Error::InvalidHandler {
                 why: "it uses an argument or a register that was not given",
             });
@@ -81,14 +92,61 @@ impl Family {
 
         // SAFETY: only the action's own loads and stores are made, which the caller vouches for.
         let memory = unsafe { HostMemory::new() };
-        let ending = run::run(layout, program, action, |it| register(it).unwrap_or(0), &memory);
-        let mut word = None;
-        for (output, value) in ending.outputs() {
+        let outcome =
+            run::run(layout, program, action, |register| given.get(register).unwrap_or(0), &memory);
+        let mut result_or_data = None;
+        for (output, value) in outcome.outputs() {
             match output {
                 Output::Argument(index) => arguments[index] = value,
-                Output::Result | Output::Data => word = Some(value),
+                Output::Result | Output::Data => result_or_data = Some(value),
             }
         }
-        Ok(ending.target.map_or(Ending::Return(word), |code| Ending::Jump(CodePtr(code), word)))
+        Ok(match outcome.target {
+            Some(code) => Ending::Jump(CodePtr(code), result_or_data),
+            None => Ending::Return(result_or_data),
+        })
+    }
+}
+
+/// The number that goes into a new handler so that another family can tell that it is not its own. It
+/// differs between engines too, until the process has made 65,536 handlers.
+fn next_owner_tag(family: &FamilyCore) -> u16 {
+    static NEXT: AtomicU16 = AtomicU16::new(0);
+    // A loom model must do the same in every run.
+    if Host::IS_MODEL { family.id().0 } else { NEXT.fetch_add(1, Ordering::Relaxed) }
+}
+
+/// The values that an interpreter has given to [`Family::run`], in place of a call's registers.
+struct GivenRegisters<'a> {
+    layout: &'a Layout,
+    arguments: &'a [u64],
+    pinned: &'a [(Register, u64)],
+}
+
+impl GivenRegisters<'_> {
+    /// The value of the register with this number, if it was given as an argument or as pinned.
+    fn get(&self, number: u8) -> Option<u64> {
+        let position =
+            self.layout.registers.arguments.iter().position(|&register| register == number);
+        let argument = position.and_then(|index| self.arguments.get(index).copied());
+        argument.or_else(|| {
+            self.pinned.iter().find(|(register, _)| register.0 == number).map(|&(_, value)| value)
+        })
+    }
+
+    /// Whether all that the program reads was given, and each argument that it sets has a place.
+    fn are_enough_for(&self, program: &CheckedProgram) -> bool {
+        let has_argument = |index| index < self.arguments.len();
+        let can_read = program.nodes.iter().all(|node| match *node {
+            Node::Argument(index) => has_argument(index),
+            Node::FieldBase => has_argument(self.layout.field_base.argument),
+            Node::Pinned(number) => self.get(number).is_some(),
+            _ => true,
+        });
+        let can_set = program.outputs.iter().all(|&(output, _)| match output {
+            Output::Argument(index) => has_argument(index),
+            Output::Result | Output::Data => true,
+        });
+        can_read && can_set
     }
 }

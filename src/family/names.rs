@@ -23,13 +23,15 @@ impl Family {
 
     fn set_name(&self, named: Named, name: &str) -> Result<(), Error> {
         Error::check_range("the length of a name", name.len() as u64, 0..=MAX_NAME_BYTES)?;
-        self.core().set_name(self.engine_core(), named, name);
+        self.core().code().lock_names().set(named, name);
         Ok(())
     }
 
-    /// The number, and then any name.
+    /// The word as a dump shows it: its number, and then any name.
     pub(crate) fn show(&self, named: Named) -> String {
-        let name = self.core().name(self.engine_core(), named).map(|name| format!(" ({name})"));
-        format!("{:#x}{}", named.number(), name.unwrap_or_default())
+        match self.core().code().lock_names().get(named) {
+            Some(name) => format!("{:#x} ({name})", named.word()),
+            None => format!("{:#x}", named.word()),
+        }
     }
 }

@@ -2,8 +2,13 @@
 
 use std::cell::UnsafeCell;
 
-use super::core::Resolver;
+use crate::answer::Answer;
+use crate::miss::Miss;
 
+/// The VM's function that answers a family's misses.
+pub type Resolver = Box<dyn Fn(&mut Miss<'_>) -> Answer + Send + Sync>;
+
+/// A resolver that any thread may call, and that is taken out once.
 pub struct ResolverCell(UnsafeCell<Resolver>);
 
 // SAFETY: a resolver is `Sync`, and the cell is written only while no one reads it.
@@ -20,11 +25,13 @@ impl ResolverCell {
         unsafe { &*self.0.get() }
     }
 
+    /// Takes out the resolver, and leaves one that panics.
+    ///
     /// # Safety
     /// Nothing from [`get`](Self::get) is in use, and no other thread calls either meanwhile.
     pub unsafe fn take(&self) -> Resolver {
-        let none: Resolver = Box::new(|_, _, _| panic!("picache: a retired family was called"));
-        // SAFETY: the caller's promise makes the cell ours alone.
+        let none: Resolver = Box::new(|_| panic!("picache: a retired family was called"));
+        // SAFETY: no other thread uses the cell meanwhile.
         unsafe { self.0.get().replace(none) }
     }
 }

@@ -3,7 +3,9 @@
 use std::fmt;
 
 use super::Family;
+use super::core::FamilyCore;
 use crate::error::Error;
+use crate::observe::Stats;
 
 /// Why a family was not [retired](Family::retire), and the handle that was given.
 #[derive(Debug)]
@@ -27,13 +29,29 @@ impl Family {
     /// are, has reached its callee or ended, and that happens before this. A call that is in the
     /// resolver has not, though that is a safepoint. No thread starts another.
     pub unsafe fn retire(mut self) -> Result<(), NotRetired> {
-        let has_clones = self.has_clones();
-        if let Err(error) = self.core().check_unused(has_clones) {
+        if !self.is_only_handle() {
+            let error = Error::FamilyInUse { why: why_in_use(self.core()) };
             return Err(NotRetired { family: self, error });
         }
-        // SAFETY: this is the only handle, and the caller vouches for calls.
-        unsafe { self.engine_core().retire_family(self.core()) };
+        let family = self.core();
+        // SAFETY: only a call, or a lookup through a handle, uses the resolver. This is the only handle,
+        // and the caller vouches for calls.
+        let resolver = unsafe { family.resolver.take() };
+        self.engine_core().lock_families().retire(family.id(), &family.shared().garbage);
+        // Its destructor is the VM's code, so it runs with no lock held.
+        drop(resolver);
         Ok(())
+    }
+}
+
+/// What a family that has more than one handle is still used by, for a person to read.
+fn why_in_use(family: &FamilyCore) -> &'static str {
+    let mut stats = Stats::default();
+    family.freeze().add_stats(&mut stats);
+    if stats.sites.iter().any(|&count| count > 0) {
+        "it has sites, attachments or slots"
+    } else {
+        "it has another handle, or an attachment or slot of code that was dropped"
     }
 }
 

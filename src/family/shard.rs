@@ -1,134 +1,124 @@
-//! Some of a family's sites with their links, under one lock, and the one way in which they change.
+//! A *shard*: some of a family's sites, with their machine code, under one lock.
+//!
+//! A family has several, so that threads which miss at different sites seldom wait for each other. This
+//! file joins the two halves of a site: what it knows, in `cache`, and how it is linked, in `link`.
 
 use super::core::FamilyCore;
-use super::relink::Relink;
-use crate::cache::{Applied, Input, SiteCache, SiteCell};
-use crate::engine::EngineCore;
-use crate::id::SiteIndex;
-use crate::link::{InlineSlots, PatchPoints};
+use crate::cache::{Decision, Input, SiteCache, TableUse};
+use crate::id::{PatchPointId, SiteIndex};
+use crate::link::{Relink, ShardCode, SiteToLink};
 use crate::observe::{Event, Stats};
-use crate::stubs::key::Keys;
-use crate::sync::Locked;
 
+/// What a shard's lock guards. Its methods take later locks as they need them, and hold none on return.
 pub struct Shard {
     pub cache: SiteCache,
-    pub links: PatchPoints,
-    pub slots: InlineSlots,
+    pub code: ShardCode,
+    /// The number of questions that its sites have put to the resolver.
     pub misses: u64,
+    /// The number of answers to those that an invalidation overtook.
     pub overtaken: u64,
 }
 
 impl Shard {
-    pub fn new(cache: SiteCache) -> Shard {
-        Shard {
-            cache,
-            links: PatchPoints::default(),
-            slots: InlineSlots::default(),
-            misses: 0,
-            overtaken: 0,
+    pub(super) fn new(cache: SiteCache, code: ShardCode) -> Shard {
+        Shard { cache, code, misses: 0, overtaken: 0 }
+    }
+
+    /// Changes a site as the policy says, and relinks it. Returns an event if the site changed, which the
+    /// caller gives to the hook once it holds no lock.
+    pub fn change(
+        &mut self,
+        family: &FamilyCore,
+        site: SiteIndex,
+        input: Input<'_>,
+    ) -> Option<Event> {
+        let event = self.change_cases(family, site, input)?;
+        self.relink(family, site, Relink::after(event.reason));
+        Some(event)
+    }
+
+    /// The first half of [`change`](Self::change). If it returns an event, the caller must relink the site
+    /// before it lets go of the shard. No answer is added to a hashed table.
+    pub fn change_cases(
+        &mut self,
+        family: &FamilyCore,
+        site: SiteIndex,
+        input: Input<'_>,
+    ) -> Option<Event> {
+        let decision = self.cache.decide(site, input);
+        self.commit(family, site, &decision)
+    }
+
+    /// Gives the site the cases that the policy has decided on, and counts it among the users of its
+    /// selector's table for as long as it probes that.
+    pub fn commit(
+        &mut self,
+        family: &FamilyCore,
+        site: SiteIndex,
+        decision: &Decision,
+    ) -> Option<Event> {
+        let mut new_table = None;
+        if decision.table_use == TableUse::Starts {
+            new_table = Some(family.lock_state().tables.acquire(self.cache.rules(site).selector));
+        }
+        let event = self.cache.commit(site, decision, new_table);
+        if decision.table_use == TableUse::Stops {
+            family.lock_state().tables.release(self.cache.rules(site).selector);
+        }
+        event
+    }
+
+    /// Brings the site's machine code, if it has any, into line with its cases.
+    pub fn relink(&mut self, family: &FamilyCore, site: SiteIndex, why: Relink) {
+        if !self.code.has_any(site) {
+            return;
+        }
+        let cases = self.cache.case_set(site);
+        let selector = cases.cases().selector;
+        // A new stub for a megamorphic site probes the newest generation of its selector's table.
+        let needs_table = cases.cases().table().is_some()
+            && why != Relink::Unlink
+            && self.code.patch_points.has_any(site);
+        let table =
+            if needs_table { family.lock_state().tables.stub_table(selector) } else { None };
+
+        let site = SiteToLink { index: site, cases, table: table.as_ref() };
+        let has_made_stub = family.linker().relink(&mut self.code, site, why);
+        if has_made_stub && let Some(table) = &table {
+            family.lock_state().tables.note_stub_for(selector, table);
+        }
+    }
+
+    /// Detaches a patch point from its site, unless that has been done.
+    pub fn detach(&mut self, family: &FamilyCore, point: PatchPointId) {
+        if let Some(site) = self.code.patch_points[point].site {
+            family.linker().detach(&mut self.code, point, self.cache.miss_site(site));
+            self.free_site_if_unused(family, site);
+        }
+    }
+
+    /// Frees the site if it has no handle, no attachment and no slot.
+    pub fn free_site_if_unused(&mut self, family: &FamilyCore, site: SiteIndex) {
+        if self.cache.has_handle(site) || self.code.has_any(site) {
+            return;
+        }
+        let selector = self.cache.rules(site).selector;
+        let probes_table = self.cache.case_set(site).cases().table().is_some();
+        self.cache.free(site);
+        if probes_table {
+            family.lock_state().tables.release(selector);
         }
     }
 
     /// Whether anything waits for a later reclaim.
-    pub fn has_garbage(&self) -> bool {
-        self.cache.has_garbage() || self.slots.has_garbage()
+    pub(super) fn has_garbage(&self) -> bool {
+        self.cache.has_garbage() || self.code.has_garbage()
     }
 
-    pub fn add_stats(&self, stats: &mut Stats) {
+    pub(super) fn add_stats(&self, stats: &mut Stats) {
         self.cache.add_stats(stats);
-        self.links.add_stats(stats);
-        stats.patches += self.slots.patches();
+        self.code.add_stats(stats);
         stats.misses += self.misses;
         stats.overtaken += self.overtaken;
-    }
-}
-
-/// A locked shard. Its methods take the later locks as they need them, and hold none on return.
-pub struct Editor<'a> {
-    pub engine: &'a EngineCore,
-    pub family: &'a FamilyCore,
-    pub shard: Locked<'a, Shard>,
-    /// For the hook, once no lock is held.
-    events: &'a mut Option<Vec<Event>>,
-}
-
-impl<'a> Editor<'a> {
-    #[inline]
-    pub fn lock(
-        engine: &'a EngineCore,
-        family: &'a FamilyCore,
-        shard: u8,
-        events: &'a mut Option<Vec<Event>>,
-    ) -> Editor<'a> {
-        Editor { engine, family, shard: family.shard(shard).lock(), events }
-    }
-
-    /// Moves a site, and then its words, to wherever the policy says that `input` leads.
-    #[inline(never)]
-    pub fn apply(&mut self, site: SiteIndex, input: Input<'_>) -> Option<Event> {
-        self.apply_inline(site, input, |_| ())
-    }
-
-    /// For a miss, which has one kind of input and pays for no other. If its answer belongs in the
-    /// hashed table, `add_to_table` is given the key, before any stub bakes that table in.
-    #[inline(always)]
-    pub fn apply_inline(
-        &mut self,
-        site: SiteIndex,
-        input: Input<'_>,
-        add_to_table: impl FnOnce(Keys),
-    ) -> Option<Event> {
-        let acquire_table = |selector| self.family.state.lock().tables.acquire(selector);
-        let Applied { event, left_table, table_key } =
-            self.shard.cache.apply(site, input, acquire_table);
-        if let Some(key) = table_key {
-            add_to_table(key);
-        }
-        let event = event?;
-        let how = Relink::after(event.reason);
-        let mut next = self.shard.links.first(site);
-        while let Some(link) = next {
-            next = (self.engine.backend().reconcile)(self, site, link, how);
-        }
-        if self.shard.slots.has_any(site) {
-            (self.engine.backend().reconcile_slots)(self, site);
-        }
-        if left_table {
-            self.family.state.lock().tables.release(event.selector);
-        }
-        if let Some(events) = self.events {
-            events.push(event);
-        }
-        Some(event)
-    }
-
-    pub fn free_site_if_unused(&mut self, site: SiteIndex) {
-        let Shard { cache, links, slots, .. } = &mut *self.shard;
-        if cache.has_handle(site) || links.first(site).is_some() || slots.has_any(site) {
-            return;
-        }
-        let cases = cache.case_set(site).cases();
-        let table_of = cases.table().map(|_| cases.selector);
-        cache.free(site);
-        if let Some(selector) = table_of {
-            self.family.state.lock().tables.release(selector);
-        }
-    }
-}
-
-impl FamilyCore {
-    pub fn set_counting(&self, engine: &EngineCore, site: &SiteCell, on: bool) {
-        self.edit(engine, site.shard(), |editor| editor.apply(site.slot(), Input::SetCounting(on)));
-    }
-
-    pub fn reorder(&self, engine: &EngineCore, site: &SiteCell) {
-        self.edit(engine, site.shard(), |editor| {
-            // Each new order would leave a case set behind.
-            if !engine.garbage.is_over_limit()
-                && let Some((calls, others)) = editor.shard.cache.calls(site.slot())
-            {
-                editor.apply(site.slot(), Input::Reorder(&calls, others));
-            }
-        });
     }
 }

@@ -1,193 +1,275 @@
-//! Sweeps: editing or listing all of a family's answers that a selection selects (rule `invalidation-completes`).
+//! A *sweep*: going through all the places where a family keeps answers, to remove or change some.
 //!
-//! Each goes through the history, then the hashed tables, then the shards, then the watches. An
-//! answer moves only forwards in that order, so none can get behind a sweep.
+//! A sweep holds one lock at a time, so misses go on meanwhile. It still misses no answer, because it
+//! visits the places in the only order in which an answer can move between them:
+//!
+//! ```text
+//! a resolver ──▶ the hashed tables ──▶ the sites, shard by shard ──▶ the watches
+//! ```
+//!
+//! An answer that is still in a resolver is dealt with by the history. So an answer is either where the
+//! sweep has yet to come, or was seen by it (rule `invalidation-completes`).
 
-use crate::cache::{Input, SiteCell};
-use crate::engine::EngineCore;
-use crate::family::{Editor, FamilyCore};
+use crate::cache::{Input, SiteCell, SiteRules};
+use crate::family::{FamilyCore, Shard};
 use crate::id::SiteIndex;
-use crate::observe::{Affected, Case, Cause, Event};
+use crate::observe::{Case, Cause, Event};
 use crate::os::{Host, Os};
 use crate::selection::{Replacement, Selection};
-use crate::sync::Ordering;
 
-/// The most sites that a sweep edits before it lets go of their shard.
+/// The most sites that a sweep changes before it lets go of their shard, so that a large invalidation
+/// does not hold up misses for long.
 const SITES_PER_STEP: usize = if Host::IS_MODEL { 1 } else { 128 };
 
-/// An edit of one family's answers. The caller then settles the engine's clock.
+/// The changes that a [`Batch`](super::Batch) makes to one family. The batch then waits for a barrier.
 pub struct Sweep<'a> {
-    pub engine: &'a EngineCore,
-    pub family: &'a FamilyCore,
-    pub swept: &'a mut Swept,
+    family: &'a FamilyCore,
+    /// An event for each change of a site.
+    pub(super) events: Vec<Event>,
+    /// The user word of each watch that has fired.
+    pub(super) fired: Vec<u64>,
 }
 
-/// What sweeps have changed.
-#[derive(Debug, Default)]
-pub struct Swept {
-    /// Each site whose cases changed, perhaps more than once.
-    pub sites: Vec<Affected>,
-    /// The user word of each watch that fired.
-    pub watches: Vec<u64>,
-    /// If there is a list, the sweep is part of a larger edit, and leaves its events here.
-    pub held_events: Option<Vec<Event>>,
+/// What a sweep does to the answers that it selects in sites.
+#[derive(Clone, Copy)]
+enum Edit {
+    Invalidate(Cause),
+    /// `seen` is the family's count of invalidations, this one included.
+    Retarget {
+        replacement: Option<Replacement>,
+        seen: u64,
+    },
 }
 
-pub fn affected(Event { site, user_word, .. }: Event) -> Affected {
-    Affected { site, user_word }
-}
+impl<'a> Sweep<'a> {
+    pub(super) fn new(family: &'a FamilyCore) -> Sweep<'a> {
+        Sweep { family, events: Vec::new(), fired: Vec::new() }
+    }
 
-impl Sweep<'_> {
-    pub fn invalidate(self, selection: &Selection, cause: Cause) {
+    pub fn family(&self) -> &'a FamilyCore {
+        self.family
+    }
+
+    /// Removes the answers in `selection`.
+    pub fn invalidate(&mut self, selection: &Selection, cause: Cause) {
         let family = self.family;
-        let counted_early =
-            mutant!("shards-counted-unlocked").then(|| family.shards().count() as u8);
-        let mut state = family.state.lock();
-        family.overtake(&mut state, selection);
+        let counted_too_early = mutant!("shards-counted-unlocked").then(|| family.shard_count());
+
+        // The resolvers, and then the tables.
+        let mut state = family.lock_state();
+        family.record_invalidation(&mut state, selection);
         state.by_cause[cause as usize] += 1;
         if !mutant!("tables-swept-last") {
-            state.tables.remove(selection, |_| ());
+            state.tables.remove(selection);
         }
-        let shards = counted_early.unwrap_or(state.shard_count);
+        // A shard that is made after this has only answers that are newer than the invalidation.
+        let shard_count = counted_too_early.unwrap_or(family.shard_count());
         drop(state);
-        self.edit_sites(shards, selection, || Input::Invalidate(selection, cause));
+
+        self.sweep_sites_and_watches(shard_count, selection, Edit::Invalidate(cause));
         if mutant!("tables-swept-last") {
-            family.state.lock().tables.remove(selection, |_| ());
+            family.lock_state().tables.remove(selection);
         }
     }
 
-    /// Replaces the actions in `selection`, which is a target or an action, and keeps the cases.
-    pub fn retarget(self, selection: &Selection, new: Replacement) {
-        // With no room for more garbage, the answers go instead.
-        let new = Some(new).filter(|_| !self.engine.garbage.is_over_limit());
-        let mut state = self.family.state.lock();
-        let (family, seen) = (self.family, self.family.overtake(&mut state, selection));
+    /// Gives the answers in `selection` other actions, and keeps their cases. The selection is a target
+    /// or an action.
+    pub fn retarget(&mut self, selection: &Selection, replacement: Replacement) {
+        let family = self.family;
+        // Each changed answer leaves garbage. If there is no room for more, the answers are removed instead.
+        let replacement =
+            if family.shared().garbage.is_over_limit() { None } else { Some(replacement) };
+
+        let mut state = family.lock_state();
+        let seen = family.record_invalidation(&mut state, selection);
         state.retargets += 1;
-        let mut removed = Vec::new();
-        state.tables.remove(selection, |old| {
-            removed.extend(new.map(|new| {
-                (old.selector, old.case.key, new.of(old.case.action), old.tokens.clone())
-            }));
-        });
-        for (selector, key, action, tokens) in removed {
-            state.tables.add(selector, key, action, &tokens);
+        match replacement {
+            Some(replacement) => state.tables.retarget(selection, replacement),
+            None => drop(state.tables.remove(selection)),
         }
-        let shards = state.shard_count;
+        let shard_count = family.shard_count();
         drop(state);
-        // A later sweep may be past this shard already, and would not see the new action arrive.
-        let is_overtaken = |&new: &Replacement| {
-            !mutant!("retarget-ignores-later-sweeps")
-                && family.invalidations.load(Ordering::Acquire) != seen
-                && family.state.lock().history.overtook(seen, |later| later.may_name(new))
-        };
-        self.edit_sites(shards, selection, || {
-            Input::Retarget(selection, new.filter(|it| !is_overtaken(it)))
-        });
+
+        self.sweep_sites_and_watches(shard_count, selection, Edit::Retarget { replacement, seen });
     }
 
-    /// Takes a step in each shard in turn, so that a miss finds its own unlocked most of the time.
-    /// `input` is asked for each step, with its shard locked. The watches come last.
-    fn edit_sites<'f>(self, shards: u8, selection: &Selection, input: impl Fn() -> Input<'f>) {
-        let Sweep { engine, family, swept: Swept { sites: list, watches, held_events } } = self;
-        let mut step = |editor: &mut Editor<'_>, sites: &mut Vec<SiteIndex>| {
-            let input = input();
-            for site in sites.drain(sites.len().saturating_sub(SITES_PER_STEP)..) {
-                // Since the last step it may have changed, or gone and left its slot to another.
-                if (editor.shard.cache.is_live(site) || mutant!("sweep-trusts-its-list"))
-                    && let Some(event) = &editor.apply(site, input)
-                {
-                    list.push(Affected { site: event.site, user_word: event.user_word });
-                }
-            }
-            !sites.is_empty()
-        };
-        engine.with_events(|events| {
-            if mutant!("watches-swept-first") {
-                family.state.lock().fire_watches(engine, selection, watches);
-            }
-            let mut unfinished = Vec::new();
-            for shard in 0..shards {
-                let mut editor = Editor::lock(engine, family, shard, events);
-                let mut sites = editor.shard.cache.sites_with(selection);
-                if !sites.is_empty() && step(&mut editor, &mut sites) {
-                    unfinished.push((shard, sites));
-                }
-            }
-            while !unfinished.is_empty() {
-                unfinished.retain_mut(|(shard, sites)| {
-                    family.shard(*shard).unlisted().give_way();
-                    engine.linker.give_way();
-                    step(&mut Editor::lock(engine, family, *shard, events), sites)
-                });
-            }
-            if mutant!("watches-fired-unlocked") {
-                let found = family.state.lock().watches.take_matching(selection);
-                watches.extend(
-                    found.iter().filter(|it| engine.linker.lock().fire(it)).map(|it| it.user_word),
-                );
-            } else if !mutant!("watches-swept-first") {
-                family.state.lock().fire_watches(engine, selection, watches);
-            }
-            if let (Some(held), Some(events)) = (held_events, events) {
-                held.append(events);
-            }
-        });
+    fn sweep_sites_and_watches(&mut self, shard_count: u8, selection: &Selection, edit: Edit) {
+        if mutant!("watches-swept-first") {
+            self.fire_watches(selection);
+            return self.sweep_sites(shard_count, selection, edit);
+        }
+        self.sweep_sites(shard_count, selection, edit);
+        self.fire_watches(selection);
     }
 
-    /// Removes the site's cases, and all that it could find in the hashed table, now or later.
-    pub fn invalidate_site(self, site: &SiteCell) {
-        self.family.edit(self.engine, site.shard(), |editor| {
-            let (selection, mut state) = (editor.reach_of(site.slot()), self.family.state.lock());
-            self.family.overtake(&mut state, &selection);
-            state.by_cause[Cause::Site as usize] += 1;
-            state.tables.remove(&selection, |_| ());
-            state.fire_watches(self.engine, &selection, &mut self.swept.watches);
+    /// Takes one step in each shard in turn, so that a miss finds its own shard unlocked most of the time.
+    fn sweep_sites(&mut self, shard_count: u8, selection: &Selection, edit: Edit) {
+        let family = self.family;
+        let mut unfinished = Vec::new();
+        for number in 0..shard_count {
+            let mut shard = family.lock_shard(number);
+            let mut sites = shard.cache.sites_with(selection);
+            if !sites.is_empty() {
+                self.step(&mut shard, &mut sites, selection, edit);
+            }
+            if !sites.is_empty() {
+                unfinished.push((number, sites));
+            }
+        }
+        while !unfinished.is_empty() {
+            for (number, sites) in &mut unfinished {
+                family.give_way(*number);
+                self.step(&mut family.lock_shard(*number), sites, selection, edit);
+            }
+            unfinished.retain(|(_, sites)| !sites.is_empty());
+        }
+    }
+
+    /// Edits some of `sites`, and takes those off the list. Each site that changes is unlinked: its patch
+    /// points go to their miss entries, and its slots are closed.
+    fn step(
+        &mut self,
+        shard: &mut Shard,
+        sites: &mut Vec<SiteIndex>,
+        selection: &Selection,
+        edit: Edit,
+    ) {
+        let input = match edit {
+            Edit::Invalidate(cause) => Input::Invalidate(selection, cause),
+            Edit::Retarget { replacement, seen } => Input::Retarget(
+                selection,
+                replacement.filter(|&replacement| !self.is_overtaken(replacement, seen)),
+            ),
+        };
+        for site in sites.drain(sites.len().saturating_sub(SITES_PER_STEP)..) {
+            // Since the list was made, the site may have been freed, or its index given to another. The
+            // policy tests the answers of whichever site is there now.
+            if shard.cache.is_live(site) || mutant!("sweep-trusts-its-list") {
+                self.events.extend(shard.change(self.family, site, input));
+            }
+        }
+    }
+
+    /// Whether an invalidation after the first `seen` could select the actions that a retarget is about to
+    /// put in a shard. That sweep may be past the shard already, and would not see them arrive.
+    fn is_overtaken(&self, replacement: Replacement, seen: u64) -> bool {
+        !mutant!("retarget-ignores-later-sweeps")
+            && self.family.invalidations() != seen
+            && self
+                .family
+                .lock_state()
+                .history
+                .any_since(seen, |later| later.may_select_result_of(replacement))
+    }
+
+    /// Fires the watches that hold something in `selection` (rule `watches`).
+    fn fire_watches(&mut self, selection: &Selection) {
+        // The family stays locked until their gates are closed. Otherwise a second invalidation of the same
+        // answer would find no watch left, and could return while a gate was still open.
+        let mut state = self.family.lock_state();
+        let watches = state.watches.take_matching(selection);
+        if mutant!("watches-fired-unlocked") {
             drop(state);
-            let applied =
-                editor.apply(site.slot(), Input::Invalidate(&Selection::All, Cause::Site));
-            self.swept.sites.extend(applied.map(affected));
-        });
-    }
-
-    pub fn reset(self, site: &SiteCell) {
-        self.family.edit(self.engine, site.shard(), |editor| {
-            self.family.overtake(&mut self.family.state.lock(), &editor.reach_of(site.slot()));
-            self.swept.sites.extend(editor.apply(site.slot(), Input::Reset).map(affected));
-            editor.shard.cache.clear_counts(site.slot());
-        });
-    }
-}
-
-impl Editor<'_> {
-    /// The answers that the site could ever be given.
-    fn reach_of(&self, site: SiteIndex) -> Selection {
-        let miss_site = self.shard.cache.miss_site(site);
-        let selector = miss_site.selector;
-        miss_site
-            .fixed_key
-            .map_or(Selection::Selector(selector), |key| Selection::Pair { selector, key })
-    }
-}
-
-impl FamilyCore {
-    /// Every distinct cached or watched answer. Those being resolved are not among them, and may hold words
-    /// that the caller is about to move or free, so they will not be cached.
-    pub fn answers(&self) -> Vec<Case> {
-        let (mut cases, mut state) = (Vec::new(), self.state.lock());
-        let stamp = self.overtake(&mut state, &Selection::All);
-        if !mutant!("tables-listed-last") {
-            state.tables.list_answers(&mut cases);
         }
-        let shards = state.shard_count;
+        for watch in watches {
+            if self.family.linker().fire(&watch) {
+                self.fired.push(watch.user_word);
+            }
+        }
+    }
+
+    /// Removes all of one site's cases, and all that it could find in the hashed table.
+    pub fn invalidate_site(&mut self, cell: &SiteCell) {
+        let family = self.family;
+        // The shard is locked throughout, so the site cannot gain an answer and the order does not matter.
+        let mut shard = family.lock_shard(cell.shard());
+        let selection = all_answers_for(shard.cache.rules(cell.index()));
+        let mut state = family.lock_state();
+        family.record_invalidation(&mut state, &selection);
+        state.by_cause[Cause::Site as usize] += 1;
+        state.tables.remove(&selection);
         drop(state);
-        (0..shards).for_each(|shard| self.shard(shard).lock().cache.list_answers(&mut cases));
-        if mutant!("tables-listed-last") {
-            self.state.lock().tables.list_answers(&mut cases);
-        }
-        self.state.lock().watches.list_answers(&mut cases);
-        cases.sort_unstable_by_key(|case| (case.selector, case.keys(), case.action.sort_key()));
-        cases.dedup();
-        cases.iter_mut().for_each(|case| case.stamp = stamp);
-        cases
+        self.fire_watches(&selection);
+        self.events.extend(shard.change(
+            family,
+            cell.index(),
+            Input::Invalidate(&Selection::All, Cause::Site),
+        ));
     }
+
+    /// Makes one site unlinked, with no counts. The hashed table and the watches keep their answers.
+    pub fn reset(&mut self, cell: &SiteCell) {
+        let family = self.family;
+        let mut shard = family.lock_shard(cell.shard());
+        // An answer that is being resolved must not link the site again after the reset has returned.
+        let selection = all_answers_for(shard.cache.rules(cell.index()));
+        family.record_invalidation(&mut family.lock_state(), &selection);
+        self.events.extend(shard.change(family, cell.index(), Input::Reset));
+        shard.cache.clear_counts(cell.index());
+    }
+}
+
+/// What only a relocation does. The world is stopped then, so these need not mind the order of a sweep.
+impl Sweep<'_> {
+    /// Keeps every answer that is being resolved from being cached.
+    pub fn overtake_everything(&mut self) {
+        self.family.record_invalidation(&mut self.family.lock_state(), &Selection::All);
+    }
+
+    /// Makes unlinked each site whose rules `is_wanted` accepts.
+    pub fn reset_sites(&mut self, is_wanted: impl Fn(&SiteRules) -> bool) {
+        for number in 0..self.family.shard_count() {
+            let mut shard = self.family.lock_shard(number);
+            for site in shard.cache.sites_made_for(&is_wanted) {
+                self.events.extend(shard.change(self.family, site, Input::Reset));
+            }
+        }
+    }
+
+    /// Replaces the user word in each event so far.
+    pub fn map_user_words(&mut self, map: impl Fn(u64) -> u64) {
+        for event in &mut self.events {
+            event.user_word = map(event.user_word);
+        }
+    }
+}
+
+/// Every answer that a site with these rules could ever be given.
+fn all_answers_for(site: &SiteRules) -> Selection {
+    match site.fixed_key() {
+        Some(key) => Selection::Pair { selector: site.selector, key },
+        None => Selection::Selector(site.selector),
+    }
+}
+
+/// Every distinct answer that the family has cached or watched, found in the order of a sweep.
+///
+/// An answer that is being resolved meanwhile is not in the list, and may hold words that the caller is
+/// about to move or free. So this overtakes all of those, as an invalidation of everything would.
+pub fn list_answers(family: &FamilyCore) -> Vec<Case> {
+    let mut cases = Vec::new();
+    let mut state = family.lock_state();
+    let stamp = family.record_invalidation(&mut state, &Selection::All);
+    if !mutant!("tables-listed-last") {
+        state.tables.list_answers(&mut cases);
+    }
+    let shard_count = family.shard_count();
+    drop(state);
+
+    for number in 0..shard_count {
+        family.lock_shard(number).cache.list_answers(&mut cases);
+    }
+    let mut state = family.lock_state();
+    state.watches.list_answers(&mut cases);
+    if mutant!("tables-listed-last") {
+        state.tables.list_answers(&mut cases);
+    }
+    drop(state);
+
+    cases.sort_unstable_by_key(|case| (case.selector, case.keys(), case.action.sort_key()));
+    cases.dedup();
+    for case in &mut cases {
+        case.stamp = stamp;
+    }
+    cases
 }

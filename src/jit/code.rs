@@ -3,9 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::inline_slot::detach_slot;
 use crate::address::{CodePtr, ExecAddr};
 use crate::engine::{Engine, EngineCore};
 use crate::error::Error;
+use crate::link::{AttachPlace, Attached, PatchPointRef};
 use crate::memory::{Block, MAX_CODE_BYTES, Spacing};
 
 /// A block of executable memory for the VM's own code, within branch range of the engine's stubs.
@@ -17,7 +19,7 @@ use crate::memory::{Block, MAX_CODE_BYTES, Spacing};
 /// [epoch](Engine::epoch) is reclaimed; invalidate it as a [target](crate::Scope::target) first.
 pub struct Code {
     engine: Arc<EngineCore>,
-    pub(crate) block: Block,
+    block: Block,
     len: usize,
 }
 
@@ -37,7 +39,7 @@ impl Engine {
     fn allocate_with(&self, len: usize, spacing: Spacing) -> Result<Code, Error> {
         let bytes = len as u64;
         Error::check_range("the length of a block of code", bytes, 1..=MAX_CODE_BYTES)?;
-        let block = self.core.allocate(bytes, spacing)?;
+        let block = self.core.machine_code()?.allocate(bytes, spacing)?;
         Ok(Code { engine: Arc::clone(&self.core), block, len })
     }
 
@@ -49,7 +51,8 @@ impl Engine {
     pub unsafe fn publish(&self, code: *const u8, len: usize) -> Result<(), Error> {
         let start = ExecAddr::new(code as u64);
         // SAFETY: the caller vouches for the range.
-        unsafe { self.core.publish_foreign(start..start + len as u64) }
+        unsafe { self.core.machine_code()?.flush_foreign(start..start + len as u64) }?;
+        self.core.shared.settle_all()
     }
 }
 
@@ -75,7 +78,7 @@ impl Code {
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         let address = self.address(offset, bytes.len())?;
         // SAFETY: the bytes are in our block.
-        unsafe { self.engine.write(self.block, address, bytes) }
+        unsafe { self.engine.machine_code()?.write(self.block, address, bytes) }
     }
 
     /// Makes all that has been written and attached safe to run on any thread, and returns
@@ -83,13 +86,21 @@ impl Code {
     ///
     /// One barrier covers every block, so after writing many, only the first call waits.
     pub fn publish(&self) -> Result<CodePtr, Error> {
-        self.engine.settle(self.engine.last_edit())?;
+        self.engine.shared.settle_all()?;
         Ok(self.start())
     }
 
-    pub(crate) fn check_engine(&self, engine: &Arc<EngineCore>) -> Result<(), Error> {
-        let why = "the code belongs to another engine";
-        Arc::ptr_eq(&self.engine, engine).then_some(()).ok_or(Error::WrongOwner { why })
+    /// The `len` bytes at `offset`, as a place to attach something of `engine`'s.
+    pub(crate) fn place(
+        &self,
+        engine: &Arc<EngineCore>,
+        offset: usize,
+        len: usize,
+    ) -> Result<AttachPlace, Error> {
+        if !Arc::ptr_eq(&self.engine, engine) {
+            return Err(Error::WrongOwner { why: "the code belongs to another engine" });
+        }
+        Ok(AttachPlace::in_block(self.block, self.address(offset, len)?, len))
     }
 
     /// The address of `len` bytes at `offset`, if they are in the block.
@@ -102,7 +113,37 @@ impl Code {
 
 impl Drop for Code {
     fn drop(&mut self) {
-        self.engine.drop_code(self.block);
+        let code = self.engine.machine_code().expect("an engine that gave out a block");
+        for attached in code.attached_in(self.block.range()) {
+            match attached {
+                Attached::Call { point, branch_end } => {
+                    detach_call(&self.engine, point, branch_end)
+                }
+                Attached::Slot(slot) => {
+                    let family = self.engine.lock_families().find_with(slot.shard);
+                    if let Some(family) = family {
+                        detach_slot(&family, slot);
+                    }
+                }
+                Attached::Watchpoint { at, serial } => code.detach_watchpoint(at, serial),
+            }
+        }
+        code.retire_block(self.block);
+    }
+}
+
+/// Detaches the call that ends at `branch_end`. Another thread may have dropped its attachment meanwhile,
+/// and even its family, so `point` may name some other call by now.
+fn detach_call(engine: &EngineCore, point: PatchPointRef, branch_end: ExecAddr) {
+    let Some(family) = engine.lock_families().find_with(point.shard) else { return };
+    let mut shard = family.lock_shard(point.shard.number);
+    if shard
+        .code
+        .patch_points
+        .get(point.id)
+        .is_some_and(|found| found.branch_end() == Some(branch_end))
+    {
+        shard.detach(&family, point.id);
     }
 }
 

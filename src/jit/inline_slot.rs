@@ -3,15 +3,12 @@
 use std::fmt;
 use std::ops::Range;
 
-use super::attach::Home;
 use super::code::Code;
-use super::gates::SlotRef;
-use crate::address::{CodePtr, ExecAddr};
+use crate::address::CodePtr;
 use crate::engine::Engine;
 use crate::error::Error;
-use crate::family::Family;
-use crate::id::SiteId;
-use crate::link::SlotRecord;
+use crate::family::{Family, FamilyCore, Shard};
+use crate::link::{AttachPlace, SlotFault, SlotRef};
 use crate::memory::CodeWriter;
 use crate::site::Site;
 use crate::stubs::action::Action;
@@ -38,29 +35,30 @@ pub struct InlineSlot {
     slot: SlotRef,
 }
 
-/// The inline slot that a program counter is in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct SlotFault {
-    /// Its site's [`Site::id`].
-    pub site: SiteId,
-    /// Its site's [user word](crate::SiteOptions::user_word).
-    pub user_word: u64,
-    /// Where it goes when it does not apply. A thread that faulted on its receiver can be sent there.
-    pub fallback: CodePtr,
-}
-
 impl InlineSlot {
     /// Whether it holds its site's case now.
     pub fn is_armed(&self) -> bool {
-        self.family.core().is_armed(self.slot)
+        let shard = self.family.core().lock_shard(self.slot.shard.number);
+        shard.code.slots.find(self.slot).is_some_and(|slot| slot.is_armed())
     }
 }
 
 impl Drop for InlineSlot {
     fn drop(&mut self) {
-        self.family.core().drop_slot(self.family.engine_core(), self.slot);
+        detach_slot(self.family.core(), self.slot);
     }
+}
+
+/// Closes the slot for good, unless that has been done. Both its handle and its block of code do so.
+pub(super) fn detach_slot(family: &FamilyCore, slot: SlotRef) {
+    let code = family.linker().machine_code().expect("an engine that has had a slot");
+    let mut shard = family.lock_shard(slot.shard.number);
+    let Some(site) = shard.code.slots.find(slot).map(|found| found.site) else { return };
+    let gate = code.detach_slot(&mut shard.code, slot.id);
+    shard.free_site_if_unused(family, site);
+    // The gate has the VM's writer, whose destructor must run with no lock held.
+    drop(shard);
+    drop(gate);
 }
 
 impl fmt::Debug for InlineSlot {
@@ -83,7 +81,7 @@ impl Family {
     /// handler ends in a jump or is another family's, or it takes more than 256 bytes.
     pub fn slot_len(&self, key: u64, second_key: u64, action: Action) -> Option<usize> {
         let largest = InlineCase { key: Some(self.core().keys(key, second_key)), action: action };
-        self.core().slot_len(largest)
+        self.core().code().slot_len(largest)
     }
 }
 
@@ -100,10 +98,8 @@ impl Site {
         slot: Range<usize>,
         fallback: usize,
     ) -> Result<InlineSlot, Error> {
-        code.check_engine(self.family().engine_core())?;
-        let (start, fallback) = (code.address(slot.start, slot.len())?, code.address(fallback, 1)?);
-        // SAFETY: the bytes are in the block.
-        unsafe { self.attach_slot_at(start, slot.len(), fallback, &Home::Block(code.block)) }
+        let place = code.place(self.family().engine_core(), slot.start, slot.len())?;
+        self.attach_slot_at(&place, CodePtr(code.address(fallback, 1)?.get()))
     }
 
     /// As [`attach_slot`](Self::attach_slot), for `len` bytes in the VM's own memory, which `writer`
@@ -119,26 +115,19 @@ impl Site {
         fallback: impl Into<CodePtr>,
         writer: &CodeWriter,
     ) -> Result<InlineSlot, Error> {
-        let (start, fallback) = (ExecAddr::new(gate as u64), ExecAddr::new(fallback.into().0));
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.attach_slot_at(start, len, fallback, &Home::Foreign(writer.clone())) }
+        // SAFETY: these are the caller's conditions.
+        self.attach_slot_at(&unsafe { AttachPlace::foreign(gate, len, writer) }, fallback.into())
     }
 
-    /// # Safety
-    /// The bytes are in the block, or else are as `attach_slot_foreign` requires.
-    unsafe fn attach_slot_at(
-        &self,
-        start: ExecAddr,
-        len: usize,
-        fallback: ExecAddr,
-        home: &Home,
-    ) -> Result<InlineSlot, Error> {
-        let (family, bytes) = (self.family(), (start, len as u64));
-        // SAFETY: the caller's promise is the same.
-        let slot = unsafe {
-            family.core().attach_slot(family.engine_core(), self.cell(), bytes, fallback, home)
-        }?;
-        Ok(InlineSlot { family: family.clone(), slot })
+    fn attach_slot_at(&self, place: &AttachPlace, fallback: CodePtr) -> Result<InlineSlot, Error> {
+        let linker = self.family().core().linker();
+        let index = self.cell().index();
+        let Shard { cache, code, .. } = &mut *self.lock_shard();
+        let fault =
+            SlotFault { site: self.id(), user_word: cache.miss_site(index).user_word, fallback };
+        let slot =
+            linker.machine_code()?.attach_slot(code, index, cache.case_set(index), place, fault)?;
+        Ok(InlineSlot { family: self.family().clone(), slot })
     }
 }
 
@@ -148,7 +137,6 @@ impl Engine {
     /// A slot that faults has made no call, and has changed only scratch registers and what its
     /// handler had stored already. Like [`is_stub`](Self::is_stub), this is safe in a signal handler.
     pub fn faulting_slot(&self, pc: usize) -> Option<SlotFault> {
-        let SlotRecord { site, user_word, fallback } = self.core.slot_at(pc as u64)?;
-        Some(SlotFault { site, user_word, fallback: CodePtr(fallback.get()) })
+        self.core.machine_code().ok()?.slot_at(pc as u64)
     }
 }

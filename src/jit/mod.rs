@@ -1,12 +1,13 @@
-//! What a JIT uses: code memory, attached calls and inline slots.
+//! What only a JIT uses: code memory of its own, and the calls and inline slots that it attaches there.
+//!
+//! These are the handles. `link/attach.rs` does the work on the machine code.
 
-mod attach;
 mod attachment;
 mod code;
-mod gates;
 mod inline_slot;
+mod sequence;
 
-pub use attach::{Bytes, Home, Listing};
-pub use attachment::{Attachment, Sequence};
+pub use attachment::Attachment;
 pub use code::Code;
-pub use inline_slot::{InlineSlot, SlotFault};
+pub use inline_slot::InlineSlot;
+pub use sequence::Sequence;

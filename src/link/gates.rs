@@ -1,176 +1,209 @@
-//! Gates (rule `gates`): where all of them are, and the watchpoints among them.
+//! Gates, and the record of where all of them are (rule `gates`).
+//!
+//! A *gate* is a jump in the VM's code that the engine can turn into a no-op with one store. While it
+//! is *closed* it jumps to an address of the VM's, and while it is *open* a thread falls through it.
+//! An inline slot starts with a gate, and a watchpoint is nothing else.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::CodeHeap;
+use super::attach::{Attached, SlotRef};
+use super::attach_place::AttachPlace;
 use super::slot_map::SlotMap;
 use super::watch_state::WatchState;
 use crate::address::ExecAddr;
-use crate::arch::host::site::{self, BRANCH_BYTES, OPEN_GATE, OPEN_WATCHPOINT};
+use crate::arch::host::site;
+use crate::arch::host::site::{BRANCH_BYTES, OPEN_GATE, OPEN_WATCHPOINT};
 use crate::error::Error;
 use crate::id::{InlineSlotId, ShardId};
 use crate::memory::{CodeMemory, CodeWriter};
 use crate::sync::{Garbage, Retired, Tick};
 
-/// The right to write one gate.
+/// The right to write one gate, and for an inline slot the body behind it.
 pub struct Gate {
-    at: ExecAddr,
-    /// Where it goes while it is closed.
+    /// The gate's bytes, and then those of any body.
+    range: Range<ExecAddr>,
+    /// Where the gate jumps while it is closed.
     target: ExecAddr,
+    /// The patch that closes it.
     closed: u32,
-    /// Writes it, unless it is in our memory.
+    /// The VM's way to write it, if it is in the VM's own memory.
     writer: Option<CodeWriter>,
 }
 
 impl Gate {
-    /// Takes over the jump at `at`, and makes it a closed gate.
-    ///
-    /// # Safety
-    /// No thread is running it. Until the gate is dropped it stays mapped and readable, and nothing
-    /// else writes it. It is in an arena, or else has a writer.
-    pub unsafe fn new(
+    /// Makes a closed gate of the jump that `place` starts with. Nothing else is attached there.
+    pub(super) fn new(
         memory: &mut CodeMemory,
-        at: ExecAddr,
+        place: &AttachPlace,
         target: ExecAddr,
-        writer: Option<CodeWriter>,
     ) -> Result<Gate, Error> {
+        let range = place.range();
+        if range.contains(&target) {
+            return Err(Error::InvalidGate { why: "it jumps to itself" });
+        }
         let why = "its target is out of branch range, or is not the start of an instruction";
-        let bytes = site::closed_gate(at.get(), target.get()).ok_or(Error::InvalidGate { why })?;
-        let (word, rest) = bytes.split_first_chunk().expect("a whole word");
-        let gate = Gate { at, target, closed: u32::from_le_bytes(*word), writer };
-        // SAFETY: the caller's promise is the same.
-        unsafe { memory.write_idle(gate.writer(), at + 4, rest) };
+        let jump =
+            site::closed_gate(range.start.get(), target.get()).ok_or(Error::InvalidGate { why })?;
+        // Only the first four bytes change from now on. On x86-64 there is a fifth.
+        let (patch, rest) = jump.split_first_chunk().expect("a jump has at least four bytes");
+        let gate = Gate {
+            range,
+            target,
+            closed: u32::from_le_bytes(*patch),
+            writer: place.writer().cloned(),
+        };
+        // SAFETY: the VM has handed over the place, and no thread runs it before it is attached.
+        unsafe { memory.write_idle(gate.writer(), gate.range.start + 4, rest) };
         gate.close(memory);
         Ok(gate)
     }
 
-    pub fn at(&self) -> ExecAddr {
-        self.at
+    pub(super) fn range(&self) -> Range<ExecAddr> {
+        self.range.clone()
     }
 
-    pub fn target(&self) -> ExecAddr {
+    /// The bytes after the gate, which are a slot's body.
+    pub(super) fn body(&self) -> Range<ExecAddr> {
+        self.range.start + BRANCH_BYTES as u64..self.range.end
+    }
+
+    pub(super) fn target(&self) -> ExecAddr {
         self.target
     }
 
-    pub fn end(&self) -> ExecAddr {
-        self.at + BRANCH_BYTES as u64
-    }
-
-    pub fn writer(&self) -> Option<&CodeWriter> {
+    pub(super) fn writer(&self) -> Option<&CodeWriter> {
         self.writer.as_ref()
     }
 
-    /// On a slot's body.
-    pub fn open(&self, memory: &mut CodeMemory) {
+    /// Opens a slot's gate, onto a body that has been flushed.
+    pub(super) fn open_onto_body(&self, memory: &mut CodeMemory) {
         self.store(memory, OPEN_GATE);
     }
 
-    pub fn close(&self, memory: &mut CodeMemory) {
+    pub(super) fn close(&self, memory: &mut CodeMemory) {
         self.store(memory, self.closed);
     }
 
-    fn store(&self, memory: &mut CodeMemory, word: u32) {
-        // SAFETY: `new` was promised the word, and the linker's lock keeps writers apart.
-        unsafe { memory.patch(self.writer(), self.at, word) }
+    fn store(&self, memory: &mut CodeMemory, patch: u32) {
+        // SAFETY: the VM has handed over these bytes, and `&mut` on the memory keeps writers apart.
+        unsafe { memory.patch(self.writer(), self.range.start, patch) }
     }
 }
 
-#[derive(Clone, Copy)]
-pub enum GateOwner {
-    Slot(ShardId, InlineSlotId),
-    Watch,
-}
-
+/// The bytes that one slot or watchpoint has, which nothing else may be attached to.
 struct Claim {
     end: ExecAddr,
-    /// Tells it from a later gate at the same address.
-    serial: u64,
-    owner: GateOwner,
-    /// With its watch's address. A slot's is its shard's.
-    watchpoint: Option<(Gate, usize)>,
+    owner: Attached,
 }
 
+/// A gate that a watch closes.
+struct WatchpointRecord {
+    gate: Gate,
+    serial: u64,
+    /// The watch, as [`WatchState::identity`] names it.
+    watch: usize,
+}
+
+/// All of an engine's gates. A slot's [`Gate`] is kept by its shard, and a watchpoint's is kept here.
 #[derive(Default)]
 pub struct Gates {
+    /// Every slot and watchpoint, by the address of its gate.
     claims: BTreeMap<ExecAddr, Claim>,
-    /// The gates that are open, after the address of their watch.
-    by_watch: BTreeSet<(usize, ExecAddr)>,
-    made: u64,
-    /// The start and serial number of slots that a thread may still fault in.
+    /// The watchpoints, by the address of their gates.
+    watchpoints: BTreeMap<ExecAddr, WatchpointRecord>,
+    /// The watch and the address of each watchpoint that is open, so that a watch finds its own.
+    open_by_watch: BTreeSet<(usize, ExecAddr)>,
+    /// The serial number of the latest gate. It tells a gate from an earlier one at the same address.
+    last_serial: u64,
+    /// The start and serial number of each slot that has been dropped. A thread may still fault in
+    /// one, so it stays in the [`SlotMap`] for a grace period.
     dropped_slots: Retired<(ExecAddr, u64)>,
 }
 
-fn address_of(watch: &WatchState) -> usize {
-    std::ptr::from_ref(watch).addr()
-}
-
 impl Gates {
-    /// The start, serial number and owner of each slot and watchpoint with a byte in `range`.
+    /// The start and the owner of each slot and watchpoint with a byte in `range`, the highest first.
     pub fn overlapping(
         &self,
         range: Range<ExecAddr>,
-    ) -> impl Iterator<Item = (ExecAddr, u64, GateOwner)> {
+    ) -> impl Iterator<Item = (ExecAddr, Attached)> {
         let before_end = self.claims.range(..range.end).rev();
-        let found = before_end.take_while(move |(_, it)| it.end > range.start && !range.is_empty());
-        found.map(|(&at, claim)| (at, claim.serial, claim.owner))
+        let found =
+            before_end.take_while(move |(_, claim)| claim.end > range.start && !range.is_empty());
+        found.map(|(&start, claim)| (start, claim.owner))
     }
 
-    /// Returns its serial number.
-    pub fn claim(&mut self, Range { start, end }: Range<ExecAddr>, owner: GateOwner) -> u64 {
-        self.made += 1;
-        self.claims.insert(start, Claim { end, serial: self.made, owner, watchpoint: None });
-        self.made
+    /// Claims the bytes of a new inline slot, and gives it its serial number.
+    pub fn add_slot(
+        &mut self,
+        range: Range<ExecAddr>,
+        shard: ShardId,
+        id: InlineSlotId,
+    ) -> SlotRef {
+        self.last_serial += 1;
+        let slot = SlotRef { shard, id, serial: self.last_serial };
+        self.claims.insert(range.start, Claim { end: range.end, owner: Attached::Slot(slot) });
+        slot
     }
 
-    /// The slot has been closed for good.
-    pub fn release_slot(&mut self, at: ExecAddr, garbage: &Garbage) {
-        if let Some(claim) = self.claims.remove(&at) {
-            self.dropped_slots.push((at, claim.serial), 0, garbage);
+    /// Gives up the bytes of the slot at `start`, which has been closed for good.
+    pub fn remove_slot(&mut self, start: ExecAddr, garbage: &Garbage) {
+        if let Some(Claim { owner: Attached::Slot(slot), .. }) = self.claims.remove(&start) {
+            self.dropped_slots.push((start, slot.serial), 0, garbage);
         }
     }
 
-    pub fn reclaim(&mut self, epoch: Tick, map: &SlotMap, garbage: &Garbage) {
-        self.dropped_slots
-            .reclaim(epoch, garbage)
-            .into_iter()
-            .for_each(|(at, it)| map.remove(at, it));
-    }
-}
-
-impl CodeHeap {
-    /// Opens the gate unless the watch has fired, and returns its serial number. The watch outlives
-    /// the watchpoint.
-    pub fn add_watchpoint(&mut self, gate: Gate, watch: &WatchState) -> u64 {
-        let (at, serial) = (gate.at, self.gates.claim(gate.at..gate.end(), GateOwner::Watch));
+    /// Makes `gate` a watchpoint, and opens it unless the watch has fired. Returns its serial number.
+    pub fn add_watchpoint(
+        &mut self,
+        memory: &mut CodeMemory,
+        gate: Gate,
+        watch: &WatchState,
+    ) -> u64 {
+        self.last_serial += 1;
+        let serial = self.last_serial;
+        let at = gate.range.start;
         if !watch.has_fired() || mutant!("fired-watchpoint-opened") {
-            gate.store(&mut self.memory, OPEN_WATCHPOINT);
-            self.gates.by_watch.insert((address_of(watch), at));
+            gate.store(memory, OPEN_WATCHPOINT);
+            self.open_by_watch.insert((watch.identity(), at));
         }
-        self.gates
-            .claims
-            .entry(at)
-            .and_modify(|it| it.watchpoint = Some((gate, address_of(watch))));
+        self.claims
+            .insert(at, Claim { end: gate.range.end, owner: Attached::Watchpoint { at, serial } });
+        self.watchpoints.insert(at, WatchpointRecord { gate, serial, watch: watch.identity() });
         serial
     }
 
-    /// Closes it for good, unless that has been done. Its writer must be dropped under no lock.
-    pub fn remove_watchpoint(&mut self, at: ExecAddr, serial: u64) -> Option<Gate> {
-        self.gates.claims.get(&at).filter(|claim| claim.serial == serial)?;
-        let (gate, watch) = self.gates.claims.remove(&at)?.watchpoint?;
-        if self.gates.by_watch.remove(&(watch, at)) {
-            gate.close(&mut self.memory);
+    /// Closes a watchpoint for good, and returns its gate. `None` if that has been done already.
+    pub fn remove_watchpoint(
+        &mut self,
+        memory: &mut CodeMemory,
+        at: ExecAddr,
+        serial: u64,
+    ) -> Option<Gate> {
+        if self.watchpoints.get(&at)?.serial != serial {
+            return None;
+        }
+        self.claims.remove(&at);
+        let WatchpointRecord { gate, watch, .. } = self.watchpoints.remove(&at)?;
+        if self.open_by_watch.remove(&(watch, at)) {
+            gate.close(memory);
         }
         Some(gate)
     }
 
-    /// Returns whether it had not fired before.
-    pub fn fire(&mut self, watch: &WatchState) -> bool {
-        let [low, high] = [0, u64::MAX].map(|at| (address_of(watch), ExecAddr::new(at)));
-        for (_, at) in self.gates.by_watch.extract_if(low..=high, |_| true) {
-            let (gate, _) = self.gates.claims[&at].watchpoint.as_ref().expect("a watchpoint");
-            gate.close(&mut self.memory);
+    /// Closes each open watchpoint of `watch`.
+    pub fn close_watchpoints(&mut self, memory: &mut CodeMemory, watch: &WatchState) {
+        let own =
+            (watch.identity(), ExecAddr::new(0))..=(watch.identity(), ExecAddr::new(u64::MAX));
+        for (_, at) in self.open_by_watch.extract_if(own, |_| true) {
+            self.watchpoints[&at].gate.close(memory);
         }
-        watch.fire()
+    }
+
+    /// Takes the slots that were dropped by `epoch` out of `map`.
+    pub fn reclaim(&mut self, epoch: Tick, map: &SlotMap, garbage: &Garbage) {
+        for (start, serial) in self.dropped_slots.reclaim(epoch, garbage) {
+            map.remove(start, serial);
+        }
     }
 }

@@ -1,11 +1,13 @@
-//! Each handler's own code, for operands that no stub bakes in: a record's, or a miss's.
+//! Each handler's own code.
 //!
-//! It is reached through a pointer, so a barrier comes before any use (rule `barrier-before-pointer`). That of the built-in
-//! ones is made with a family's first miss entry, and the barrier for that link covers it.
+//! A stub has its handlers in line, with their operands as constants. But two kinds of action have no
+//! stub: one in a record of a hashed table, and the answer to a miss. For those, each handler has
+//! routines that take the operands from the record, or from where the miss left them.
+//!
+//! These routines are reached through pointers, so a barrier comes before any use (rule
+//! `barrier-before-pointer`). Those of the built-in handlers are made with a family's first miss
+//! entry, and the barrier that publishes that patch point covers them.
 
-use std::sync::Arc;
-
-use super::{CodeHeap, FamilyCode};
 use crate::arch::host::lower::Lowering;
 use crate::error::Error;
 use crate::id::ArenaId;
@@ -15,71 +17,55 @@ use crate::stubs::handlers::{HandlerCode, Handlers};
 use crate::stubs::plan::{OperandSource, Registers, Routine};
 use crate::stubs::program::{CheckedProgram, Node};
 
-/// Makes what `entries` lacks. A miss runs by itself a program that cannot fault.
-fn make(
+/// Makes the routines of one handler that `code` does not have yet. `None` if `arena` has no room.
+pub fn make(
     memory: &mut CodeMemory,
-    code: &mut FamilyRoutines,
+    routines: &mut FamilyRoutines,
     lowering: &mut Lowering,
     arena: ArenaId,
-    (program, entries): (&CheckedProgram, &HandlerCode),
+    program: &CheckedProgram,
+    code: &HandlerCode,
 ) -> Option<()> {
-    let by_miss = program.touches_memory().then_some(OperandSource::ByMiss);
-    for given in
-        by_miss.into_iter().chain([OperandSource::InRecord]).filter(|&it| entries.get(it) == 0)
-    {
-        let routine = Routine::Handler { program, given };
-        let entry =
-            code.keep(memory, arena, |it| it.generate_for_good(arena, lowering, &routine))?;
-        entries.set(given, entry.get());
+    for given in [OperandSource::ByMiss, OperandSource::InRecord] {
+        // A program that makes no load or store cannot fault, so a miss runs it in Rust.
+        let is_needed = given == OperandSource::InRecord || program.touches_memory();
+        if is_needed && code.get(given) == 0 {
+            let routine = Routine::Handler { program, given };
+            let entry = routines.keep(memory, arena, |memory| {
+                memory.generate_for_good(arena, lowering, &routine)
+            })?;
+            code.set(given, entry.get());
+        }
     }
     Some(())
 }
 
-pub(super) fn make_built_in(
+/// Makes the routines of calls, constants and fields. `None` if `arena` has no room.
+pub fn make_built_in(
     memory: &mut CodeMemory,
-    code: &mut FamilyRoutines,
-    family: &FamilyCode,
+    routines: &mut FamilyRoutines,
     lowering: &mut Lowering,
     arena: ArenaId,
+    handlers: &Handlers,
 ) -> Option<()> {
-    Handlers::built_in()
-        .try_for_each(|id| make(memory, code, lowering, arena, family.layout.handlers.get(id)))
+    for handler in Handlers::built_in() {
+        let (program, code) = handlers.get(handler);
+        make(memory, routines, lowering, arena, program, code)?;
+    }
+    Some(())
 }
 
-fn uses_the_stack(program: &CheckedProgram, registers: &Registers) -> bool {
+/// Fails if the program reads or sets an argument that is passed on the stack, as machine code cannot.
+pub fn check_arguments(program: &CheckedProgram, registers: &Registers) -> Result<(), Error> {
     let read = program.nodes.iter().filter_map(|node| match *node {
         Node::Argument(index) => Some(registers.arguments[index]),
         _ => None,
     });
     let set = program.outputs.iter().map(|&(output, _)| registers.of(output));
-    read.chain(set).any(|number| Host::ABI.is_on_stack(number))
-}
-
-impl CodeHeap {
-    /// An engine or a family with no machine code has none to make.
-    pub fn make_handler(
-        &mut self,
-        family: &FamilyCode,
-        program: &CheckedProgram,
-    ) -> Result<HandlerCode, Error> {
-        let entries = HandlerCode::default();
-        if self.memory.usable().is_ok() && family.check_arguments().is_ok() {
-            if uses_the_stack(program, &family.layout.registers) {
-                let why = "it uses an argument that is not passed in a register here, \
-                           which only a lookup-only engine allows";
-                return Err(Error::InvalidHandler { why });
-            }
-            let mut lowering = Lowering::new(Arc::clone(&family.layout));
-            self.memory.in_reach(None, |memory, arena| {
-                make(
-                    memory,
-                    self.miss_entries.code_of(family.id),
-                    &mut lowering,
-                    arena,
-                    (program, &entries),
-                )
-            })?;
-        }
-        Ok(entries)
+    if read.chain(set).any(|register| Host::ABI.is_on_stack(register)) {
+        let why = "it uses an argument that is not passed in a register here, \
+                   which only a lookup-only engine allows";
+        return Err(Error::InvalidHandler { why });
     }
+    Ok(())
 }

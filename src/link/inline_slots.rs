@@ -1,265 +1,323 @@
 //! One shard's inline slots (rule `slot-bodies`).
 //!
+//! An inline slot is a gate in the VM's code, followed by room for a *body*: the site's only case,
+//! carried out in line. While the gate is closed it jumps to the slot's *fallback*, an ordinary call.
+//! A body is many bytes, so it can be rewritten only when no thread can be in it:
+//!
 //! ```text
-//! vacant ──write, open──▶ open ───close──▶ closed ──barrier, grace period──▶ vacant
-//!                           ▲────same body────┘
+//! vacant ──write the body, open──▶ open ──close──▶ closed ──barrier, grace period──▶ vacant
+//!                                    ▲──the same body──┘
 //! ```
 
-use std::ops::Range;
-use std::sync::Arc;
+use std::ops::{Index, Range};
 
 use rustc_hash::FxHashMap;
 
+use super::attach::SlotRef;
+use super::family_code::FamilyCode;
 use super::gates::Gate;
-use super::generator::Generator;
-use super::slot_map::MAX_SLOT_BYTES;
-use super::{FamilyCode, LockLinker};
+use super::machine_code::MachineCode;
 use crate::address::ExecAddr;
 use crate::arch::host::lower::Lowering;
-use crate::arch::host::site::{self, BRANCH_BYTES};
+use crate::arch::host::site;
+use crate::arch::host::site::LONGEST_NO_OP_BODY;
 use crate::id::{InlineSlotId, SiteIndex};
+use crate::memory::CodeMemory;
+use crate::observe::Stats;
 use crate::stubs::plan::{Admits, Fallback, InlineCase, Plan, Routine};
 use crate::sync::{Tick, Waiting};
 use crate::util::shrink::shrink_map;
-use crate::util::slab::{Listed, Node, Slab};
-use crate::words::Words;
+use crate::util::slab::{ListNode, Listed, Slab};
+use crate::words::WordMapper;
 
-/// A case, or with none a run of no-ops that leads into the call. That is right for any site.
-type Body = Option<InlineCase>;
+/// What is behind a slot's gate.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Body {
+    /// A guard and an action.
+    Case(InlineCase),
+    /// No-ops that lead into the fallback, which comes next. They are right for any site, and a few
+    /// of them are quicker than the jump of a closed gate.
+    NoOps,
+}
 
 #[derive(Clone, Copy)]
-enum State {
-    /// No thread can be in it.
+enum SlotState {
+    /// The gate is closed, and no thread can be in the body.
     Vacant,
     Open(Body),
-    /// A thread may be in it until an epoch that follows the closing is reclaimed.
+    /// The gate is closed, but a thread may be in the body until an epoch that follows the closing
+    /// is reclaimed.
     Closed(Body),
 }
 
-/// The machine code of a body, for one slot.
-struct Encoded {
+/// A body, with its machine code for one slot.
+struct EncodedBody {
+    body: Body,
     routine: Routine<'static>,
+    /// All the bytes after the gate.
     bytes: Vec<u8>,
 }
 
-struct Slot {
+/// The record of one inline slot.
+pub struct Slot {
+    pub site: SiteIndex,
+    /// The number that tells this slot from a later one with the same id or address.
+    pub(super) serial: u64,
     gate: Gate,
-    end: ExecAddr,
-    /// Tells the slot from a later one with the same id or address.
-    serial: u64,
-    state: State,
-    site: SiteIndex,
+    state: SlotState,
     /// Its place among the slots of the same site.
-    node: Node<InlineSlotId>,
+    node: ListNode<InlineSlotId>,
+}
+
+impl Slot {
+    /// The slot's bytes, from its gate on.
+    pub(super) fn range(&self) -> Range<ExecAddr> {
+        self.gate.range()
+    }
+
+    /// Whether a thread that comes to the slot runs its site's case there.
+    pub fn is_armed(&self) -> bool {
+        matches!(self.state, SlotState::Open(Body::Case(_)))
+    }
+
+    /// Whether a relocation can leave the slot as it is. `plan` is its site's, with the new words.
+    pub(super) fn is_open_and_current(
+        &self,
+        family: &FamilyCode,
+        plan: Plan<'_>,
+        mapper: &mut WordMapper<'_>,
+    ) -> bool {
+        match self.state {
+            SlotState::Open(Body::Case(case)) => mapper.inline_case(case) == case,
+            // The site's case was too long for the slot, and with its new words it may fit.
+            SlotState::Open(Body::NoOps) => {
+                !plan.sole_case().is_some_and(|case| family.can_inline(case))
+            }
+            SlotState::Vacant | SlotState::Closed(_) => false,
+        }
+    }
+
+    /// The best body that fits the slot, for a site with this plan. `None` if the gate should be closed.
+    fn choose_body(
+        &self,
+        family: &FamilyCode,
+        lowering: &mut Lowering,
+        plan: Plan<'_>,
+    ) -> Option<EncodedBody> {
+        if let Some(case) = plan.sole_case()
+            && family.can_inline(case)
+            && let Some(encoded) = self.encode(lowering, Body::Case(case))
+        {
+            return Some(encoded);
+        }
+        // A site that is unlinked or counting may soon have a case, so the slot is kept vacant for that.
+        let is_settled = !plan.always_misses() && !plan.counts();
+        if is_settled && self.are_no_ops_quicker() {
+            self.encode(lowering, Body::NoOps)
+        } else {
+            None
+        }
+    }
+
+    #[allow(clippy::reversed_empty_ranges, reason = "on some ISAs no-ops are never quicker")]
+    fn are_no_ops_quicker(&self) -> bool {
+        self.fallback() == Fallback::Next && (1..=LONGEST_NO_OP_BODY).contains(&self.room())
+    }
+
+    fn room(&self) -> usize {
+        let body = self.gate.body();
+        (body.end - body.start) as usize
+    }
+
+    fn fallback(&self) -> Fallback {
+        let call = self.gate.target();
+        if call == self.range().end { Fallback::Next } else { Fallback::At(call.get()) }
+    }
+
+    /// `None` if the body is too long, even with the shorter kind of guard.
+    fn encode(&self, lowering: &mut Lowering, body: Body) -> Option<EncodedBody> {
+        let case = if let Body::Case(case) = body { Some(case) } else { None };
+        let start = self.gate.body().start.get();
+        for admits in [Admits::WholeKey, Admits::OnlyImmediates] {
+            let routine = Routine::Slot { case, admits, fallback: self.fallback() };
+            let len = lowering.assemble(&routine, start);
+            // The body ends where the slot does, so the spare bytes come first.
+            if let Some(spare) = self.room().checked_sub(len)
+                && lowering.fix_up(start + spare as u64)
+            {
+                let bytes = [&site::filler(spare), lowering.bytes()].concat();
+                return Some(EncodedBody { body, routine, bytes });
+            }
+        }
+        None
+    }
+
+    /// Writes and flushes the body of a vacant slot, and then opens its gate.
+    fn arm(&mut self, code: &MachineCode, encoded: &EncodedBody) {
+        if mutant!("gate-opened-before-body") {
+            self.open(code, encoded.body);
+        }
+        let at = self.gate.body().start;
+        match self.gate.writer() {
+            // SAFETY: the gate holds the right to these bytes, and no thread is in a vacant slot.
+            Some(writer) => unsafe {
+                code.heap.lock().memory.write_foreign(writer, at, &encoded.bytes)
+            },
+            None => {
+                let arena =
+                    code.arenas.containing(self.range().start).expect("a slot in our memory");
+                // SAFETY: as above.
+                unsafe { arena.install_body(at, &encoded.bytes, &encoded.routine) }
+            }
+        }
+        self.open(code, encoded.body);
+    }
+
+    fn open(&mut self, code: &MachineCode, body: Body) {
+        self.gate.open_onto_body(&mut code.heap.lock().memory);
+        self.state = SlotState::Open(body);
+    }
 }
 
 impl Listed<InlineSlotId> for Slot {
-    fn node(&self) -> Node<InlineSlotId> {
+    fn node(&self) -> ListNode<InlineSlotId> {
         self.node
     }
 
-    fn node_mut(&mut self) -> &mut Node<InlineSlotId> {
+    fn node_mut(&mut self) -> &mut ListNode<InlineSlotId> {
         &mut self.node
     }
 }
 
-/// What others may know of a slot.
-pub struct SlotView {
-    pub site: SiteIndex,
-    pub serial: u64,
-    /// From its gate on.
-    pub range: Range<ExecAddr>,
-    pub is_armed: bool,
-}
-
+/// All of one shard's inline slots, in a list for each site.
 #[derive(Default)]
 pub struct InlineSlots {
     all: Slab<InlineSlotId, Slot>,
-    /// The first slot of each site that has any.
+    /// The head of the list of each site that has any.
     firsts: FxHashMap<SiteIndex, InlineSlotId>,
-    /// The slots that are closed.
-    waiting: Waiting<InlineSlotId, ()>,
+    /// The slots that are closed, and wait for a grace period to become vacant.
+    closed: Waiting<InlineSlotId, ()>,
+    /// The number of times that a gate was opened or closed to follow its site.
     patches: u64,
-}
-
-impl FamilyCode {
-    /// A jump from a slot would need a return address that the VM does not know.
-    fn can_inline(&self, case: InlineCase) -> bool {
-        self.layout.handlers.find(case.action.handler).is_some_and(|it| it.0.target.is_none())
-    }
-
-    /// The length of a slot that holds `case`, and those like it whose numbers have no more bits. If
-    /// those may need more than any slot has, or cannot be measured, it is the longest slot. `None` if
-    /// not even `case` fits that.
-    pub fn slot_len(&self, case: InlineCase) -> Option<usize> {
-        self.check_arguments().ok()?;
-        if !self.can_inline(case) {
-            return None;
-        }
-        let most_room = MAX_SLOT_BYTES as usize - BRANCH_BYTES;
-        let mut lowering = Lowering::new(Arc::clone(&self.layout));
-        if let Some(room) = lowering.longest_slot(case).filter(|&room| room <= most_room) {
-            return Some(BRANCH_BYTES + room);
-        }
-        let fits = [Fallback::At(0), Fallback::Next].into_iter().all(|fallback| {
-            let body = Routine::Slot { case: Some(case), admits: Admits::OnlyImmediates, fallback };
-            lowering.assemble(&body, 0) <= most_room
-        });
-        fits.then_some(MAX_SLOT_BYTES as usize)
-    }
 }
 
 impl InlineSlots {
     #[inline]
     pub fn has_any(&self, site: SiteIndex) -> bool {
-        !self.firsts.is_empty() && self.firsts.contains_key(&site)
+        self.firsts.contains_key(&site)
+    }
+
+    /// `None` if the slot has gone. Dropping its block of code removes it while its handle lives on.
+    pub fn find(&self, slot: SlotRef) -> Option<&Slot> {
+        self.all.get(slot.id).filter(|found| found.serial == slot.serial)
+    }
+
+    pub(super) fn site_of(&self, id: InlineSlotId) -> SiteIndex {
+        self.all[id].site
     }
 
     /// The slots of `site`, the latest first.
-    pub fn of(&self, site: SiteIndex) -> impl Iterator<Item = InlineSlotId> {
+    pub(super) fn of(&self, site: SiteIndex) -> impl Iterator<Item = InlineSlotId> {
         self.all.list(self.firsts.get(&site).copied())
     }
 
     /// The slots of every site.
-    pub fn ids(&self) -> impl Iterator<Item = InlineSlotId> {
+    pub(super) fn ids(&self) -> impl Iterator<Item = InlineSlotId> {
         self.firsts.values().flat_map(|&first| self.all.list(Some(first)))
     }
 
-    pub fn view(&self, id: InlineSlotId) -> SlotView {
-        let slot = &self.all[id];
-        SlotView {
-            site: slot.site,
-            serial: slot.serial,
-            range: slot.gate.at()..slot.end,
-            is_armed: matches!(slot.state, State::Open(Some(_))),
-        }
-    }
-
-    /// Whether the slot with this serial number still has this id. It may have been removed along
-    /// with its block of code.
-    pub fn has(&self, id: InlineSlotId, serial: u64) -> bool {
-        self.all.get(id).is_some_and(|slot| slot.serial == serial)
-    }
-
-    pub fn patches(&self) -> u64 {
-        self.patches
-    }
-
     /// The id that the next slot will get.
-    pub fn next_id(&self) -> InlineSlotId {
+    pub(super) fn next_id(&self) -> InlineSlotId {
         self.all.next_id()
     }
 
     /// Adds a vacant slot.
-    ///
-    /// # Safety
-    /// The bytes from the gate to `end` are as `Gate::new` requires of the gate's own.
-    pub unsafe fn add(&mut self, site: SiteIndex, gate: Gate, end: ExecAddr, serial: u64) {
-        let slot = Slot { gate, end, serial, state: State::Vacant, site, node: Node::ALONE };
-        let id = self.all.insert(slot);
+    pub(super) fn add(&mut self, site: SiteIndex, gate: Gate, serial: u64) {
+        let id = self.all.insert(Slot {
+            site,
+            serial,
+            gate,
+            state: SlotState::Vacant,
+            node: ListNode::ALONE,
+        });
         let mut first = self.firsts.insert(site, id);
         self.all.push_front(&mut first, id);
     }
 
-    /// Closes the slot for good. The gate's writer must be dropped under no lock.
-    pub fn remove(&mut self, id: InlineSlotId, linker: impl LockLinker) -> Gate {
+    /// Closes the slot for good, and returns its gate.
+    pub(super) fn remove(&mut self, memory: &mut CodeMemory, id: InlineSlotId) -> Gate {
         let site = self.all[id].site;
         let mut first = self.firsts.remove(&site);
         self.all.unlist(&mut first, id);
         if let Some(first) = first {
             self.firsts.insert(site, first);
         }
-        self.waiting.remove(id);
+        self.closed.remove(id);
         let Slot { gate, state, .. } = self.all.remove(id);
-        if let State::Open(_) = state {
-            gate.close(&mut linker().memory);
+        if let SlotState::Open(_) = state {
+            gate.close(memory);
         }
         gate
     }
 
-    /// Brings the slot into line with its site's plan.
-    pub fn follow(
+    /// Takes the slot one step towards holding what its site's plan calls for.
+    pub(super) fn follow(
         &mut self,
+        code: &MachineCode,
         family: &FamilyCode,
-        generator: &mut Generator,
+        lowering: &mut Lowering,
         id: InlineSlotId,
         plan: Plan<'_>,
-        linker: impl LockLinker,
     ) {
         let slot = &mut self.all[id];
-        let case = plan.sole_case().filter(|&it| family.can_inline(it));
-        let with_case = case.and_then(|it| Some((case, slot.encode(generator, Some(it))?)));
-        // A site that is unlinked or counting may soon have a case, so the slot is kept for that.
-        let is_settled = !plan.always_misses() && !plan.counts() && slot.can_glide();
-        let wanted = with_case
-            .or_else(|| Some((None, slot.encode(generator, None)?)).filter(|_| is_settled));
-        slot.state = match (slot.state, wanted) {
-            (State::Open(own), wanted) if own != wanted.as_ref().and_then(|it| it.0) => {
-                let mut linker = linker();
+        let wanted = slot.choose_body(family, lowering, plan);
+        // No-ops are right for any site, so they are closed only to make room for a case.
+        let best = wanted.as_ref().map_or(Body::NoOps, |wanted| wanted.body);
+        match (slot.state, wanted) {
+            (SlotState::Vacant, Some(wanted)) => slot.arm(code, &wanted),
+            (SlotState::Open(body), _) if body != best => {
                 if !mutant!("gate-left-open") {
-                    slot.gate.close(&mut linker.memory);
+                    slot.gate.close(&mut code.heap.lock().memory);
                 }
-                let closed = if mutant!("slot-closed-long-ago") {
+                slot.state = SlotState::Closed(body);
+                let now = if mutant!("slot-closed-long-ago") {
                     Tick::default()
                 } else {
-                    linker.garbage.clock.now()
+                    code.garbage.clock.now()
                 };
-                self.waiting.insert(id, closed, ());
-                State::Closed(own)
+                self.closed.insert(id, now, ());
             }
-            (State::Closed(own), Some((body, _))) if own == body => {
-                self.waiting.remove(id);
-                slot.open(body, linker)
+            (SlotState::Closed(body), Some(wanted)) if body == wanted.body => {
+                self.closed.remove(id);
+                slot.open(code, body);
             }
-            (state, Some((body, encoded)))
-                if matches!(state, State::Vacant)
-                    || (mutant!("slot-rewritten-at-once") && matches!(state, State::Closed(_))) =>
-            {
-                if mutant!("gate-opened-before-body") {
-                    slot.open(body, linker);
-                }
-                slot.write(family, &encoded, linker);
-                slot.open(body, linker)
+            (SlotState::Closed(_), Some(wanted)) if mutant!("slot-rewritten-at-once") => {
+                slot.arm(code, &wanted)
             }
+            // Either the slot is right already, or it must wait for a reclaim to make it vacant.
             _ => return,
-        };
+        }
         self.patches += 1;
     }
 
-    /// Empties the slot if it is closed, has words that moved, or was too short for its site's case
-    /// before that moved. Returns whether it is vacant.
+    /// Makes the slot vacant without waiting for a grace period.
     ///
     /// # Safety
-    /// No thread is in it, or enters it before the next barrier.
-    pub unsafe fn vacate(
-        &mut self,
-        family: &FamilyCode,
-        id: InlineSlotId,
-        plan: Plan<'_>,
-        words: &mut Words,
-        linker: impl LockLinker,
-    ) -> bool {
+    /// No thread is in the slot, or enters it before the next barrier.
+    pub(super) unsafe fn vacate(&mut self, code: &MachineCode, id: InlineSlotId) {
         let slot = &mut self.all[id];
-        if let State::Open(body) = slot.state {
-            let is_stale = match body {
-                Some(case) => words.inline(case) != case,
-                None => plan.sole_case().is_some_and(|it| family.can_inline(it)),
-            };
-            if !is_stale {
-                return false;
-            }
-            slot.gate.close(&mut linker().memory);
+        if let SlotState::Open(_) = slot.state {
+            slot.gate.close(&mut code.heap.lock().memory);
         }
-        self.waiting.remove(id);
-        slot.state = State::Vacant;
-        true
+        self.closed.remove(id);
+        slot.state = SlotState::Vacant;
     }
 
-    /// Returns the slots that have become vacant, and could now be armed.
-    pub fn reclaim(&mut self, epoch: Tick) -> Vec<InlineSlotId> {
+    /// Makes vacant the slots that were closed by `epoch`, and returns them to be armed.
+    pub(super) fn reclaim(&mut self, epoch: Tick) -> Vec<InlineSlotId> {
         let mut vacated = Vec::new();
-        self.waiting.take_due(epoch, |id, ()| {
-            self.all[id].state = State::Vacant;
+        self.closed.take_due(epoch, |id, ()| {
+            self.all[id].state = SlotState::Vacant;
             vacated.push(id);
         });
         self.all.shrink();
@@ -268,67 +326,19 @@ impl InlineSlots {
     }
 
     /// Whether a slot waits for a later reclaim.
-    pub fn has_garbage(&self) -> bool {
-        !self.waiting.is_empty()
+    pub(super) fn has_garbage(&self) -> bool {
+        !self.closed.is_empty()
+    }
+
+    pub(super) fn add_stats(&self, stats: &mut Stats) {
+        stats.patches += self.patches;
     }
 }
 
-impl Slot {
-    fn room(&self) -> usize {
-        (self.end - self.gate.end()) as usize
-    }
+impl Index<InlineSlotId> for InlineSlots {
+    type Output = Slot;
 
-    fn routine(&self, case: Body, admits: Admits) -> Routine<'static> {
-        let call = self.gate.target();
-        Routine::Slot {
-            case,
-            admits,
-            fallback: if call == self.end { Fallback::Next } else { Fallback::At(call.get()) },
-        }
-    }
-
-    #[allow(clippy::reversed_empty_ranges, reason = "on some ISAs nothing glides")]
-    fn can_glide(&self) -> bool {
-        self.gate.target() == self.end && (1..=site::LONGEST_NO_OP_BODY).contains(&self.room())
-    }
-
-    /// All the bytes after the gate, unless `body` is too long even with the shorter kind of guard.
-    fn encode(&self, generator: &mut Generator, body: Body) -> Option<Encoded> {
-        let lowering = &mut generator.lowering;
-        let start = self.gate.end().get();
-        for admits in [Admits::WholeKey, Admits::OnlyImmediates] {
-            let routine = self.routine(body, admits);
-            let len = lowering.assemble(&routine, start);
-            // The body ends where the slot does, so the spare bytes come first.
-            if let Some(spare) = self.room().checked_sub(len)
-                && lowering.fix_up(start + spare as u64)
-            {
-                let bytes = [&site::filler(spare), lowering.bytes()].concat();
-                return Some(Encoded { routine, bytes });
-            }
-        }
-        None
-    }
-
-    /// Writes and flushes the body of a vacant slot.
-    fn write(&self, family: &FamilyCode, encoded: &Encoded, linker: impl LockLinker) {
-        let Encoded { routine, bytes } = encoded;
-        let at = self.gate.end();
-        // SAFETY: `add` was promised the bytes, and no thread can be in a vacant slot.
-        unsafe {
-            match self.gate.writer() {
-                Some(writer) => linker().memory.write_foreign(writer, at, bytes),
-                None => {
-                    let arena =
-                        family.arenas.containing(self.gate.at()).expect("a slot in our memory");
-                    arena.install_body(at, bytes, routine);
-                }
-            }
-        }
-    }
-
-    fn open(&self, body: Body, linker: impl LockLinker) -> State {
-        self.gate.open(&mut linker().memory);
-        State::Open(body)
+    fn index(&self, id: InlineSlotId) -> &Slot {
+        &self.all[id]
     }
 }

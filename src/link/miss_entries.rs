@@ -1,12 +1,16 @@
-//! The code that a family keeps in each arena it uses: miss entries, and thunks to hand out.
+//! The routines that a family keeps in each arena that it uses: miss entries, and thunks to hand out.
 //!
-//! It is made when a call is attached and freed only with its family, so an invalidation needs no code memory.
+//! A *miss entry* is where a call goes when no stub has its answer. It computes the key, and enters
+//! the trampoline that calls Rust. A *thunk* is a patchable jump, for a site's entry or for a branch
+//! of the VM's that cannot be patched itself. Both are freed only with their family.
 
 use rustc_hash::FxHashMap;
 
+use super::family_code::FamilyCode;
 use super::generator::Generator;
-use super::{FamilyCode, handler_code};
+use super::handler_code;
 use crate::address::ExecAddr;
+use crate::error::Error;
 use crate::id::{ArenaId, FamilyId};
 use crate::memory::{CodeMemory, FamilyRoutines};
 use crate::os::{Host, Os};
@@ -14,29 +18,41 @@ use crate::stubs::plan::{Origin, Routine};
 use crate::sync::{Garbage, Retired, Tick};
 use crate::util::shrink::shrink_map;
 
-/// Thunks are reached through pointers, so new ones need a barrier (rule `barrier-before-pointer`). A batch shares one.
+/// How many thunks to make at once: the first number, or if memory is short the second. New thunks
+/// need a barrier, which a batch shares (rule `barrier-before-pointer`).
 const THUNK_BATCHES: [usize; 2] = if Host::IS_MODEL { [2, 2] } else { [32, 2] };
 
+/// A thunk that no patch point has. It jumps to the family's miss entry in its arena.
+#[derive(Clone, Copy)]
+pub struct Thunk {
+    pub start: ExecAddr,
+    pub arena: ArenaId,
+}
+
+/// What one family has in one arena.
 #[derive(Default)]
 struct InArena {
-    /// By `Origin`.
+    /// A miss entry for each [`Origin`], once a patch point has needed it.
     miss_entries: [Option<ExecAddr>; 2],
-    /// Each goes to the miss entry.
     spare_thunks: Vec<ExecAddr>,
-    /// A barrier must cover this before a pointer to one of the thunks is given out.
+    /// The tick in which the latest batch of thunks was written.
     thunks_written: Tick,
 }
 
+/// What one family has in all arenas.
 #[derive(Default)]
 struct OfFamily {
     by_arena: Vec<InArena>,
-    code: FamilyRoutines,
+    /// The memory of all those routines, and of its handlers' code.
+    routines: FamilyRoutines,
 }
 
+/// The miss entries and thunks of all of an engine's families.
 #[derive(Default)]
 pub struct MissEntries {
     all: FxHashMap<FamilyId, OfFamily>,
-    dropped_thunks: Retired<(FamilyId, ArenaId, ExecAddr)>,
+    /// Thunks that wait for a grace period before they are spare again.
+    dropped_thunks: Retired<(FamilyId, Thunk)>,
 }
 
 impl MissEntries {
@@ -45,24 +61,27 @@ impl MissEntries {
         family: FamilyId,
         arena: ArenaId,
     ) -> (&mut InArena, &mut FamilyRoutines) {
-        let (OfFamily { by_arena, code }, index) =
-            (self.all.entry(family).or_default(), usize::from(arena.0));
-        by_arena.resize_with(by_arena.len().max(index + 1), InArena::default);
-        (&mut by_arena[index], code)
+        let OfFamily { by_arena, routines } = self.all.entry(family).or_default();
+        let index = usize::from(arena.0);
+        if by_arena.len() <= index {
+            by_arena.resize_with(index + 1, InArena::default);
+        }
+        (&mut by_arena[index], routines)
     }
 
-    pub fn code_of(&mut self, family: FamilyId) -> &mut FamilyRoutines {
-        &mut self.all.entry(family).or_default().code
+    pub fn routines_of(&mut self, family: FamilyId) -> &mut FamilyRoutines {
+        &mut self.all.entry(family).or_default().routines
     }
 
-    /// Hands over the family's code. Its dropped thunks have been reclaimed.
+    /// Forgets a family that is being freed, and hands over the memory of its routines.
     pub fn forget(&mut self, family: FamilyId) -> FamilyRoutines {
         let forgotten = self.all.remove(&family).unwrap_or_default();
         shrink_map(&mut self.all);
-        forgotten.code
+        forgotten.routines
     }
 
-    /// The miss entry, if it exists or there is room to make it. The shard then knows it.
+    /// The family's miss entry in `arena`, if it exists or there is room to make it. `generator`
+    /// remembers it.
     pub fn get_or_make(
         &mut self,
         memory: &mut CodeMemory,
@@ -71,52 +90,86 @@ impl MissEntries {
         arena: ArenaId,
         origin: Origin,
     ) -> Option<ExecAddr> {
-        let (own, code) = self.in_arena(family.id, arena);
+        let (own, routines) = self.in_arena(family.id, arena);
         let known = &mut own.miss_entries[origin as usize];
         if known.is_none() && !memory.is_full(arena) {
-            handler_code::make_built_in(memory, code, family, &mut generator.lowering, arena)?;
-            let (context, trampoline) = (family.context, Host::trampoline().get());
-            let routine = Routine::MissEntry { origin, context, trampoline };
-            *known = code.keep(memory, arena, |it| {
-                it.generate_for_good(arena, &mut generator.lowering, &routine)
-            });
+            let lowering = &mut generator.lowering;
+            handler_code::make_built_in(
+                memory,
+                routines,
+                lowering,
+                arena,
+                &family.layout.handlers,
+            )?;
+            let routine = Routine::MissEntry {
+                origin,
+                context: family.context,
+                trampoline: Host::trampoline().get(),
+            };
+            *known = routines
+                .keep(memory, arena, |memory| memory.generate_for_good(arena, lowering, &routine));
         }
-        known.inspect(|&entry| generator.remember(arena, origin, entry))
+        let miss_entry = (*known)?;
+        generator.remember_miss_entry(arena, origin, miss_entry);
+        Some(miss_entry)
     }
 
-    /// An unused thunk in `arena`. It goes to the miss entry there.
+    /// Finds or makes a miss entry that a branch at `from` can reach, and returns its arena.
+    pub fn make_in_reach(
+        &mut self,
+        memory: &mut CodeMemory,
+        family: &FamilyCode,
+        generator: &mut Generator,
+        from: ExecAddr,
+        origin: Origin,
+    ) -> Result<ArenaId, Error> {
+        memory.in_reach(Some(from), |memory, arena| {
+            self.get_or_make(memory, family, generator, arena, origin)?;
+            Some(arena)
+        })
+    }
+
+    /// An unused thunk that a branch at `from` can reach. With no branch, any arena will do.
     pub fn take_thunk(
         &mut self,
         memory: &mut CodeMemory,
         family: &FamilyCode,
         generator: &mut Generator,
-        arena: ArenaId,
+        from: Option<ExecAddr>,
         garbage: &Garbage,
-    ) -> Option<ExecAddr> {
-        let miss = self.get_or_make(memory, family, generator, arena, Origin::Register)?;
-        let ((own, code), lowering) = (self.in_arena(family.id, arena), &mut generator.lowering);
-        if own.spare_thunks.is_empty() {
-            code.keep(memory, arena, |memory| {
-                let generate = |count| memory.generate_thunks(arena, lowering, miss, count);
-                own.spare_thunks.extend(THUNK_BATCHES.into_iter().find_map(generate)?.rev());
-                own.spare_thunks.last().copied()
-            })?;
-            own.thunks_written = garbage.clock.last_edit();
-        }
-        own.spare_thunks.pop()
+    ) -> Result<Thunk, Error> {
+        memory.in_reach(from, |memory, arena| {
+            let miss = self.get_or_make(memory, family, generator, arena, Origin::Register)?;
+            let (own, routines) = self.in_arena(family.id, arena);
+            if own.spare_thunks.is_empty() {
+                routines.keep(memory, arena, |memory| {
+                    let generate =
+                        |count| memory.generate_thunks(arena, &mut generator.lowering, miss, count);
+                    // In reverse, so that they are handed out in order of address.
+                    own.spare_thunks.extend(THUNK_BATCHES.into_iter().find_map(generate)?.rev());
+                    own.spare_thunks.last().copied()
+                })?;
+                own.thunks_written = garbage.clock.last_edit();
+            }
+            Some(Thunk { start: own.spare_thunks.pop()?, arena })
+        })
     }
 
+    /// The tick in which the family's latest thunks in `arena` were written.
     pub fn thunks_written(&self, family: FamilyId, arena: ArenaId) -> Tick {
         self.all[&family].by_arena[usize::from(arena.0)].thunks_written
     }
 
-    pub fn retire_thunk(&mut self, family: FamilyId, arena: ArenaId, at: ExecAddr, to: &Garbage) {
-        self.dropped_thunks.push((family, arena, at), 0, to);
+    /// Takes back a thunk that has been pointed at its miss entry again.
+    pub fn retire_thunk(&mut self, family: FamilyId, thunk: Thunk, garbage: &Garbage) {
+        self.dropped_thunks.push((family, thunk), 0, garbage);
     }
 
+    /// Makes spare the thunks that were dropped by `epoch`.
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) {
-        for (family, arena, thunk) in self.dropped_thunks.reclaim(epoch, garbage) {
-            self.in_arena(family, arena).0.spare_thunks.push(thunk);
+        for (family, thunk) in self.dropped_thunks.reclaim(epoch, garbage) {
+            let (own, _) = self.in_arena(family, thunk.arena);
+            own.spare_thunks.push(thunk.start);
         }
     }
 }

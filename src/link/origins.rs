@@ -1,7 +1,7 @@
-//! From an address to the link whose branch ends there.
+//! The map from an address to the patch point whose branch ends there.
 //!
-//! A shared stub cannot name its site, so a miss brings its *origin*, the address just past the
-//! patched word.
+//! A stub is shared, so it cannot say which site missed. Instead a miss brings its *origin*, the
+//! address just past the patch point, which for a call is simply the return address.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -11,161 +11,148 @@ use rustc_hash::FxHashMap;
 use crate::address::ExecAddr;
 use crate::arch::host::site::{BRANCH_BYTES, ORIGIN_LOAD_BYTES};
 use crate::id::{FamilyId, MissSite, PatchPointId, ShardId};
-use crate::os::{Host, Os};
 use crate::sync::{Garbage, Tick, Waiting};
-use crate::util::interner::Digest;
 use crate::util::shrink::{shrink_list, shrink_map};
-use crate::words::Words;
+use crate::words::WordMapper;
 
-/// Neighbouring calls tend to link together, and freeing code asks for a range.
+/// Branches are grouped by the block of this many bytes in which they end. A miss then needs one
+/// hash lookup and a short search, and freeing code can still ask for a range of addresses.
 const GROUP_BYTES: u64 = 1024;
-/// This much code has one stripe, whose lock so stays in the cache of the core that runs it.
-const STRETCH_BYTES: u64 = 8 * GROUP_BYTES;
-pub const ORIGIN_STRIPES: usize = if Host::IS_MODEL { 1 } else { 16 };
+/// About the heap memory that remembering one detached call takes.
 const DETACHED_BYTES: usize = size_of::<MissSite>() + 3 * size_of::<(Tick, FamilyId, ExecAddr)>();
 
+/// Names a patch point among all of an engine's.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct PatchPointRef {
     pub shard: ShardId,
-    pub link: PatchPointId,
+    pub id: PatchPointId,
 }
 
-/// In eight bytes: its offset in the group shares a word with its shard's number and a flag.
+/// What a miss finds at its origin.
+pub enum AtOrigin {
+    /// A patch point that was attached when the map was read.
+    Attached(PatchPointRef),
+    /// A call that has been detached since the last reclaim, with the site that it had.
+    Detached(MissSite),
+}
+
+/// One attached branch, or the jump of a thunk.
 #[derive(Clone, Copy)]
-struct BranchEnd {
-    offset_and_shard: u16,
-    family: FamilyId,
-    link: PatchPointId,
+struct GroupEntry {
+    /// The branch's end, as an offset in its group.
+    end: u16,
+    /// The branch's length, with the load that starts a tail call.
+    len: u8,
+    point: PatchPointRef,
 }
 
-impl BranchEnd {
-    const SHARDS: u16 = (u16::MAX as u64 / GROUP_BYTES + 1) as u16;
-    /// Added to the shard's number if the branch starts with a load of its origin.
-    const HAS_LOAD: u16 = Self::SHARDS / 2;
-
-    fn len(self) -> u64 {
-        let has_load = self.offset_and_shard & Self::HAS_LOAD != 0;
-        (BRANCH_BYTES + usize::from(has_load) * ORIGIN_LOAD_BYTES) as u64
-    }
-
-    fn offset(self) -> u64 {
-        (self.offset_and_shard / Self::SHARDS).into()
-    }
-
-    fn link(self) -> PatchPointRef {
-        let number = (self.offset_and_shard % Self::HAS_LOAD) as u8;
-        PatchPointRef { shard: ShardId { family: self.family, number }, link: self.link }
-    }
-}
-
-/// One stripe.
+/// The branches of all of an engine's patch points, by address.
 #[derive(Default)]
 pub struct Origins {
-    /// The end of each attached branch and of each thunk's, in order within each group.
-    groups: FxHashMap<u64, Vec<BranchEnd>>,
-    /// A call may be on its way to a miss when its link is detached, and needs a selector. They are
-    /// in order of family, so that a relocation finds its own without passing the others.
+    /// By the number of the group, its branches in order of address. A thunked patch point has two:
+    /// the VM's branch and the thunk's.
+    groups: FxHashMap<u64, Vec<GroupEntry>>,
+    /// The sites of detached calls. A call may be on its way to a miss when it is detached, and the
+    /// resolver still needs its selector. They are in order of family, so that a relocation finds its
+    /// own without passing the others.
     detached: BTreeMap<(FamilyId, ExecAddr), MissSite>,
     /// When each of those was detached.
     waiting: Waiting<(FamilyId, ExecAddr), ()>,
 }
 
-fn split(address: ExecAddr) -> (u64, u64) {
-    (address.get() / GROUP_BYTES, address.get() % GROUP_BYTES)
+/// The number of the group that `address` is in, and its offset there.
+fn split(address: ExecAddr) -> (u64, u16) {
+    (address.get() / GROUP_BYTES, (address.get() % GROUP_BYTES) as u16)
 }
 
 impl Origins {
-    #[inline]
-    pub fn stripe_for(end: ExecAddr) -> usize {
-        Digest::default().with(end.get() / STRETCH_BYTES).bucket(ORIGIN_STRIPES)
-    }
-
-    /// Where branches with a byte in `range` could end, in parts that are each in one group.
-    pub fn ends_overlapping(range: Range<ExecAddr>) -> impl Iterator<Item = Range<ExecAddr>> {
-        let (first, limit) =
-            (range.start + 1, range.end + (ORIGIN_LOAD_BYTES + BRANCH_BYTES) as u64);
-        let groups = (split(first).0..=split(limit - 1).0).filter(move |_| !range.is_empty());
-        let start = |group| ExecAddr::new(group * GROUP_BYTES);
-        groups.map(move |group| first.max(start(group))..limit.min(start(group + 1)))
-    }
-
-    #[inline]
-    pub fn link_at(&self, origin: ExecAddr) -> Option<PatchPointRef> {
-        let (group, offset) = split(origin);
-        let ends = self.groups.get(&group)?;
-        // Calls are spread fairly evenly, and a search of a cold list takes several cache misses.
-        let guess = ends.get((offset * ends.len() as u64 / GROUP_BYTES) as usize);
-        let searched = || ends.get(ends.binary_search_by_key(&offset, |end| end.offset()).ok()?);
-        Some(guess.filter(|end| end.offset() == offset).or_else(searched)?.link())
-    }
-
-    pub fn detached_at(&self, family: FamilyId, origin: ExecAddr) -> Option<MissSite> {
-        self.detached.get(&(family, origin)).copied()
-    }
-
-    /// The bytes and the link of each branch that ends in `part` of one group.
-    pub fn ending_in(
+    /// The call of `family` that ends at `origin`. The patch point `except` is passed over.
+    pub fn find(
         &self,
-        part: Range<ExecAddr>,
+        family: FamilyId,
+        origin: ExecAddr,
+        except: Option<PatchPointRef>,
+    ) -> Option<AtOrigin> {
+        match self.patch_point_at(origin) {
+            Some(point) if point.shard.family == family && Some(point) != except => {
+                Some(AtOrigin::Attached(point))
+            }
+            _ => self.detached.get(&(family, origin)).copied().map(AtOrigin::Detached),
+        }
+    }
+
+    fn patch_point_at(&self, origin: ExecAddr) -> Option<PatchPointRef> {
+        let (group, offset) = split(origin);
+        let entries = self.groups.get(&group)?;
+        let index = entries.binary_search_by_key(&offset, |entry| entry.end).ok()?;
+        Some(entries[index].point)
+    }
+
+    /// The bytes and the patch point of each branch with a byte in `range`, in order of address.
+    pub fn overlapping(
+        &self,
+        range: Range<ExecAddr>,
     ) -> impl Iterator<Item = (Range<ExecAddr>, PatchPointRef)> {
-        let (group, offset) = split(part.start);
-        let (all, base) = (self.groups.get(&group).map_or(&[][..], |it| it), part.start - offset);
-        let from = all[all.partition_point(|end| end.offset() < offset)..].iter();
-        from.map(move |end| (base + end.offset() - end.len()..base + end.offset(), end.link()))
-            .take_while(move |(branch, _)| branch.end < part.end)
+        // A branch that starts in the range may end past it.
+        let (first_group, first_offset) = split(range.start);
+        let (last_group, _) = split(range.end + (ORIGIN_LOAD_BYTES + BRANCH_BYTES) as u64);
+        let branches = (first_group..=last_group).flat_map(move |group| {
+            let entries = self.groups.get(&group).map_or(&[][..], Vec::as_slice);
+            let ended_before =
+                entries.partition_point(|entry| group == first_group && entry.end <= first_offset);
+            entries[ended_before..].iter().map(move |entry| {
+                let end = ExecAddr::new(group * GROUP_BYTES + u64::from(entry.end));
+                (end - u64::from(entry.len)..end, entry.point)
+            })
+        });
+        branches.take_while(move |(branch, _)| branch.start < range.end && !range.is_empty())
     }
 
-    pub fn insert(
-        &mut self,
-        end: ExecAddr,
-        PatchPointRef { shard, link }: PatchPointRef,
-        has_load: bool,
-    ) {
-        assert!(u16::from(shard.number) < BranchEnd::HAS_LOAD);
-        let (group, offset) = split(end);
-        let offset_and_shard = offset as u16 * BranchEnd::SHARDS
-            + u16::from(shard.number)
-            + u16::from(has_load) * BranchEnd::HAS_LOAD;
-        let ends = self.groups.entry(group).or_default();
-        let index = ends.partition_point(|end| end.offset() < offset);
-        ends.insert(index, BranchEnd { offset_and_shard, family: shard.family, link });
+    pub fn insert(&mut self, branch: Range<ExecAddr>, point: PatchPointRef) {
+        let (group, end) = split(branch.end);
+        let entries = self.groups.entry(group).or_default();
+        let index = entries.partition_point(|entry| entry.end < end);
+        entries.insert(index, GroupEntry { end, len: (branch.end - branch.start) as u8, point });
     }
 
+    /// Forgets the branch that ends at `end`.
     pub fn remove(&mut self, end: ExecAddr) {
         let (group, offset) = split(end);
-        let Some(ends) = self.groups.get_mut(&group) else { return };
-        if let Ok(index) = ends.binary_search_by_key(&offset, |end| end.offset()) {
-            ends.remove(index);
-            shrink_list(ends);
+        let Some(entries) = self.groups.get_mut(&group) else { return };
+        if let Ok(index) = entries.binary_search_by_key(&offset, |entry| entry.end) {
+            entries.remove(index);
+            shrink_list(entries);
         }
-        if ends.is_empty() {
+        if entries.is_empty() {
             self.groups.remove(&group);
         }
     }
 
-    /// Removes `origin`, and remembers who asked there until the epoch of `now` is reclaimed.
+    /// Forgets the branch that ends at `origin`, but remembers its site until the tick `now` is reclaimed.
     pub fn detach(
         &mut self,
         family: FamilyId,
         origin: ExecAddr,
-        miss_site: MissSite,
+        site: MissSite,
         now: Tick,
         garbage: &Garbage,
     ) {
         self.remove(origin);
-        if self.detached.insert((family, origin), miss_site).is_none() {
+        if self.detached.insert((family, origin), site).is_none() {
             garbage.count(DETACHED_BYTES);
         }
         self.waiting.insert((family, origin), now, ());
     }
 
-    pub fn relocate(&mut self, family: FamilyId, words: &mut Words) {
+    /// Maps the VM's words in the sites of the family's detached calls.
+    pub fn map_words(&mut self, family: FamilyId, mapper: &mut WordMapper<'_>) {
         let own = (family, ExecAddr::new(0))..=(family, ExecAddr::new(u64::MAX));
-        for (_, miss_site) in self.detached.range_mut(own) {
-            *miss_site = words.miss_site(*miss_site);
+        for (_, site) in self.detached.range_mut(own) {
+            *site = mapper.miss_site(*site);
         }
     }
 
+    /// Forgets the calls that were detached by `epoch`.
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) {
         let before = self.detached.len();
         self.waiting.take_due(epoch, |call, ()| {

@@ -1,287 +1,241 @@
-//! The mutable words of one shard's sites: one for each attachment and each entry (rule `one-store`).
+//! The patch points of one shard's sites: one for each attached call, and one for each entry.
+//!
+//! A patch point changes by one store of four bytes, so a thread that runs it meanwhile goes either to
+//! the old target or to the new one (rule `one-store`).
 
-use super::generator::{Generator, StubPlace};
-use super::stubs::StubRef;
-use super::{CodeHeap, FamilyCode, LockLinker};
+use std::ops::Index;
+
+use super::attach_place::VmBranch;
+use super::machine_code::MachineCode;
+use super::miss_entries::Thunk;
+use super::stubs::{StaleStubs, StubPlace};
 use crate::address::ExecAddr;
 use crate::arch::Branch;
-use crate::arch::host::site::{self, THUNK_ORIGIN};
-use crate::error::Error;
+use crate::arch::host::site;
+use crate::arch::host::site::THUNK_ORIGIN;
 use crate::id::{ArenaId, Id, PatchPointId, SiteIndex, StubId};
-use crate::memory::CodeWriter;
+use crate::memory::{CodeMemory, CodeWriter};
 use crate::observe::Stats;
-use crate::stubs::plan::{Origin, Plan};
-use crate::sync::Tick;
+use crate::stubs::plan::Origin;
 use crate::util::shrink::trim;
-use crate::util::slab::{Listed, Node, Slab};
+use crate::util::slab::{ListNode, Listed, Slab};
 
+/// Which branch a patch point is.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum PatchPointKind {
-    /// The word is in the VM's own call.
+    /// A call in the VM's code.
     Call,
-    /// The word is in the VM's own jump, which follows a load of its origin.
-    Jump,
-    /// The VM's branch goes to a thunk that has the word.
-    Thunked,
+    /// A jump in the VM's code, after an instruction that loads its origin.
+    TailCall,
+    /// The jump in a thunk, to which the VM's branch that ends at `branch_end` always goes. That
+    /// branch cannot be patched itself: a store could tear it, or it is a jump with no load of its origin.
+    Thunked { branch_end: ExecAddr },
+    /// The jump in a thunk that the VM calls through a pointer.
     Entry,
 }
 
 impl PatchPointKind {
+    /// Whether the branch is in the VM's own code, and not in a thunk.
     pub fn is_in_place(self) -> bool {
-        matches!(self, PatchPointKind::Call | PatchPointKind::Jump)
+        matches!(self, PatchPointKind::Call | PatchPointKind::TailCall)
     }
 
-    #[inline]
-    fn convention(self) -> (Branch, Origin) {
-        match self {
-            PatchPointKind::Call => (Branch::Call, Origin::ReturnAddress),
-            PatchPointKind::Jump | PatchPointKind::Thunked | PatchPointKind::Entry => {
-                (Branch::Jump, Origin::Register)
-            }
-        }
+    fn branch(self) -> Branch {
+        if self == PatchPointKind::Call { Branch::Call } else { Branch::Jump }
+    }
+
+    /// Where a miss finds the origin of a call that came through such a patch point.
+    pub(super) fn origin(self) -> Origin {
+        if self == PatchPointKind::Call { Origin::ReturnAddress } else { Origin::Register }
     }
 }
 
-/// Where a word goes. That may lack cases that its site has, but never has one that the site lacks.
-#[derive(Clone, Copy)]
-pub enum Target {
+/// What a patch point leads to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Destination {
+    /// Whatever the VM emitted. A patch point is so only while it is being attached.
+    Unset,
     MissEntry,
-    /// With its entry.
-    Stub(StubRef, ExecAddr),
-    /// Straight to a bound site's callee.
+    Stub(StubId),
+    /// The callee of a bound site, with no stub between.
     Callee(ExecAddr),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Goes {
-    /// Whatever the VM emitted.
-    Unknown,
-    ToMissEntry,
-    ToStub,
-    ToCallee,
+/// A destination, and the address to branch to for it.
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub destination: Destination,
+    pub address: ExecAddr,
 }
 
-struct PatchPoint {
-    /// The address just past the word.
-    origin: ExecAddr,
-    /// Writes the VM's branch, unless that is in our memory. It may own that memory, so a link
-    /// whose word is in a thunk keeps it too.
+/// A branch whose target the engine rewrites.
+pub struct PatchPoint {
+    /// The address just past the branch. A miss brings it, and finds the patch point by it.
+    pub origin: ExecAddr,
+    pub kind: PatchPointKind,
+    /// `None` once it has been detached.
+    pub site: Option<SiteIndex>,
+    pub(super) destination: Destination,
+    /// The arena that has its miss entry, and its thunk if it has one.
+    pub(super) arena: ArenaId,
+    /// The VM's way to write its branch, if that is in the VM's own memory. The writer may own that
+    /// memory, so a thunked patch point keeps it too.
     writer: Option<CodeWriter>,
-    /// `None` once detached.
-    site: Option<SiteIndex>,
-    /// Among the links of the same site.
-    node: Node<PatchPointId>,
-    /// From the origin to the end of the VM's branch.
-    to_branch: i32,
-    /// The stub's index, or for a callee the word itself. An enum would take 8 bytes more.
-    detail: u32,
-    goes: Goes,
-    stripe: u8,
-    way: PatchPointKind,
-    /// Has its miss entry, and its thunk if any.
-    arena: ArenaId,
+    /// Its place among the patch points of the same site.
+    node: ListNode<PatchPointId>,
 }
 
 impl PatchPoint {
-    #[inline]
-    fn stub(&self) -> Option<StubRef> {
-        let stub = || StubRef { stripe: self.stripe, id: StubId::at(self.detail as usize) };
-        (self.goes == Goes::ToStub).then(stub)
+    /// The end of the VM's branch. An entry has none.
+    pub fn branch_end(&self) -> Option<ExecAddr> {
+        match self.kind {
+            PatchPointKind::Call | PatchPointKind::TailCall => Some(self.origin),
+            PatchPointKind::Thunked { branch_end } => Some(branch_end),
+            PatchPointKind::Entry => None,
+        }
     }
 
-    fn miss_entry(&self, generator: Option<&Generator>) -> ExecAddr {
-        let known =
-            generator.and_then(|it| it.known_miss_entry(self.arena, self.way.convention().1));
-        known.expect("made with the link")
+    /// The start of its thunk, if it is in one.
+    pub fn thunk(&self) -> Option<ExecAddr> {
+        if self.kind.is_in_place() { None } else { Some(self.origin - THUNK_ORIGIN as u64) }
     }
 
-    #[inline]
-    fn view(&self) -> PatchPointView {
-        let branch_end = self.origin.get().wrapping_add_signed(self.to_branch.into());
-        PatchPointView {
-            site: self.site,
-            way: self.way,
-            origin: self.origin,
-            branch_end: (self.way != PatchPointKind::Entry).then_some(ExecAddr::new(branch_end)),
-            thunk: (!self.way.is_in_place()).then(|| self.origin - THUNK_ORIGIN as u64),
+    pub(super) fn stub(&self) -> Option<StubId> {
+        if let Destination::Stub(stub) = self.destination { Some(stub) } else { None }
+    }
+
+    /// Whether `address` is within the branch's range.
+    pub(super) fn reaches(&self, address: ExecAddr) -> bool {
+        site::patch_for(self.kind.branch(), self.origin.get(), address.get()).is_some()
+    }
+
+    pub(super) fn stub_place(&self) -> StubPlace {
+        StubPlace {
+            origin: self.kind.origin(),
+            from: self.origin,
+            arena: self.arena,
+            may_use_prefix: self.kind.is_in_place(),
         }
     }
 }
 
 impl Listed<PatchPointId> for PatchPoint {
-    fn node(&self) -> Node<PatchPointId> {
+    fn node(&self) -> ListNode<PatchPointId> {
         self.node
     }
 
-    fn node_mut(&mut self) -> &mut Node<PatchPointId> {
+    fn node_mut(&mut self) -> &mut ListNode<PatchPointId> {
         &mut self.node
     }
 }
 
-/// What others may know of a link.
-#[derive(Clone, Copy)]
-pub struct PatchPointView {
-    /// `None` once detached.
-    pub site: Option<SiteIndex>,
-    pub way: PatchPointKind,
-    pub origin: ExecAddr,
-    /// The end of the VM's branch, if there is one.
-    pub branch_end: Option<ExecAddr>,
-    /// The thunk, if the word is in one.
-    pub thunk: Option<ExecAddr>,
-}
-
-/// Where a link's word goes, for a dump.
-pub enum Destination {
-    MissEntry(ExecAddr),
-    Callee(ExecAddr),
-    Stub(StubRef),
-}
-
-/// What a link needs in order to follow a plan.
-pub struct Step {
-    /// Unless it needs a stub.
-    pub target: Result<Target, StubPlace>,
-    /// The one that it has now.
-    pub stub: Option<StubRef>,
-    /// The next link of its site.
-    pub next: Option<PatchPointId>,
-}
-
+/// All of one shard's patch points, in a list for each site.
 #[derive(Default)]
 pub struct PatchPoints {
     all: Slab<PatchPointId, PatchPoint>,
-    /// The first link of each site. If a site has an entry, that is its first link.
+    /// The head of each site's list, by the site's index. If a site has an entry, that is the head.
     firsts: Vec<Option<PatchPointId>>,
-    /// Made with the first link.
-    generator: Option<Box<Generator>>,
+    /// The number that have not been detached.
     attached: u64,
+    /// The number of stores, apart from those in `table_patches`.
     patches: u64,
+    /// The number of stores that only moved a patch point to a newer generation of its table.
     table_patches: u64,
 }
 
 impl PatchPoints {
+    /// `None` if the patch point has been removed.
     #[inline]
-    pub fn first(&self, site: SiteIndex) -> Option<PatchPointId> {
+    pub fn get(&self, id: PatchPointId) -> Option<&PatchPoint> {
+        self.all.get(id)
+    }
+
+    #[inline]
+    pub fn has_any(&self, site: SiteIndex) -> bool {
+        self.first_of(site).is_some()
+    }
+
+    #[inline]
+    pub(super) fn first_of(&self, site: SiteIndex) -> Option<PatchPointId> {
         *self.firsts.get(site.index())?
     }
 
+    /// The next patch point of the same site.
+    pub(super) fn next_after(&self, id: PatchPointId) -> Option<PatchPointId> {
+        self.all[id].node.next()
+    }
+
+    pub(super) fn of(&self, site: SiteIndex) -> impl Iterator<Item = PatchPointId> {
+        self.all.list(self.first_of(site))
+    }
+
     pub fn entry_of(&self, site: SiteIndex) -> Option<PatchPointId> {
-        self.first(site).filter(|&first| self.all[first].way == PatchPointKind::Entry)
+        self.first_of(site).filter(|&first| self.all[first].kind == PatchPointKind::Entry)
     }
 
-    pub fn of(&self, site: SiteIndex) -> impl Iterator<Item = (PatchPointId, PatchPointView)> {
-        self.all.list(self.first(site)).map(|id| (id, self.all[id].view()))
+    /// The patch points that lead to one of `stubs`.
+    pub(super) fn leading_to(&self, stubs: &StaleStubs) -> Vec<PatchPointId> {
+        let leads_there =
+            |point: &PatchPoint| point.stub().is_some_and(|stub| stubs.contains(&stub));
+        self.all.iter().filter(|(_, point)| leads_there(point)).map(|(id, _)| id).collect()
     }
 
-    /// `None` if it has been removed.
-    #[inline]
-    pub fn get(&self, link: PatchPointId) -> Option<PatchPointView> {
-        self.all.get(link).map(PatchPoint::view)
-    }
-
-    #[inline]
-    pub fn generator(&mut self, family: &FamilyCode) -> &mut Generator {
-        self.generator.get_or_insert_with(|| Box::new(Generator::new(family)))
-    }
-
-    /// Adds a link whose word is in the VM's branch that ends at `end`. That may hold anything until
-    /// it is pointed.
-    ///
-    /// # Safety
-    /// Until the link is detached, the branch stays mapped and readable, and nothing else writes it.
-    /// It is in an arena, or else has a writer.
-    pub unsafe fn add_in_place(
+    /// Adds the patch point of a branch in the VM's code, which is patched where it is.
+    pub(super) fn add_in_place(
         &mut self,
-        linker: &mut CodeHeap,
-        family: &FamilyCode,
         site: SiteIndex,
-        (way, end): (PatchPointKind, ExecAddr),
-        writer: Option<CodeWriter>,
-    ) -> Result<PatchPointId, Error> {
-        let (generator, (_, origin)) = (self.generator(family), way.convention());
-        let arena = linker.memory.in_reach(Some(end), |memory, arena| {
-            linker.miss_entries.get_or_make(memory, family, generator, arena, origin)?;
-            Some(arena)
-        })?;
-        let id = self.add(site, end, way, arena);
-        self.all[id].writer = writer;
-        Ok(id)
+        branch: &VmBranch<'_>,
+        kind: PatchPointKind,
+        arena: ArenaId,
+    ) -> PatchPointId {
+        let id = self.add(site, branch.end(), kind, arena);
+        self.all[id].writer = branch.writer().cloned();
+        id
     }
 
-    /// Adds a link whose word is in a thunk: for the VM's branch that ends at `end`, or an entry.
-    pub fn add_thunk(
+    /// Adds the patch point of an unused thunk, and points the VM's branch at that thunk.
+    pub(super) fn add_thunked(
         &mut self,
-        linker: &mut CodeHeap,
-        family: &FamilyCode,
         site: SiteIndex,
-        end: Option<ExecAddr>,
-    ) -> Result<PatchPointId, Error> {
-        let generator = self.generator(family);
-        let (arena, thunk) = linker.memory.in_reach(end, |memory, arena| {
-            Some((
-                arena,
-                linker.miss_entries.take_thunk(
-                    memory,
-                    family,
-                    generator,
-                    arena,
-                    &linker.garbage,
-                )?,
-            ))
-        })?;
-        let origin = thunk + THUNK_ORIGIN as u64;
-        let id = self.add(
-            site,
-            origin,
-            end.map_or(PatchPointKind::Entry, |_| PatchPointKind::Thunked),
-            arena,
-        );
-        let link = &mut self.all[id];
-        link.goes = Goes::ToMissEntry;
-        link.to_branch = end.map_or(0, |end| end.get().wrapping_sub(origin.get()) as i32);
-        Ok(id)
+        branch: &VmBranch<'_>,
+        thunk: Thunk,
+        memory: &mut CodeMemory,
+    ) -> PatchPointId {
+        let id = self.add_thunk(site, thunk, PatchPointKind::Thunked { branch_end: branch.end() });
+        self.all[id].writer = branch.writer().cloned();
+        self.patches += 1;
+        let patch = patch_for(branch.instruction(), branch.end(), thunk.start);
+        // SAFETY: a `VmBranch` is a branch that the VM has handed over, so only we write it.
+        unsafe { memory.patch(branch.writer(), branch.end() - 4, patch) };
+        id
     }
 
-    /// Points the VM's `branch` at the link's thunk.
-    ///
-    /// # Safety
-    /// The branch is as [`add_in_place`](Self::add_in_place) requires.
-    pub unsafe fn lead_to_thunk(
-        &mut self,
-        family: &FamilyCode,
-        id: PatchPointId,
-        (branch, writer): (Branch, Option<&CodeWriter>),
-        linker: impl LockLinker,
-    ) {
-        if let PatchPointView { branch_end: Some(end), thunk: Some(thunk), .. } =
-            self.all[id].view()
-        {
-            self.patches += 1;
-            self.all[id].writer = writer.cloned();
-            // SAFETY: the caller's promise is the same.
-            unsafe { store_patch(family, writer, end, word(branch, end, thunk), linker) };
-        }
+    /// Adds the patch point of an unused thunk, as the site's entry.
+    pub(super) fn add_entry(&mut self, site: SiteIndex, thunk: Thunk) -> PatchPointId {
+        self.add_thunk(site, thunk, PatchPointKind::Entry)
+    }
+
+    fn add_thunk(&mut self, site: SiteIndex, thunk: Thunk, kind: PatchPointKind) -> PatchPointId {
+        let id = self.add(site, thunk.start + THUNK_ORIGIN as u64, kind, thunk.arena);
+        self.all[id].destination = Destination::MissEntry;
+        id
     }
 
     fn add(
         &mut self,
         site: SiteIndex,
         origin: ExecAddr,
-        way: PatchPointKind,
+        kind: PatchPointKind,
         arena: ArenaId,
     ) -> PatchPointId {
         let id = self.all.insert(PatchPoint {
             origin,
-            writer: None,
+            kind,
             site: Some(site),
-            node: Node::ALONE,
-            to_branch: 0,
-            detail: 0,
-            goes: Goes::Unknown,
-            stripe: 0,
-            way,
+            destination: Destination::Unset,
             arena,
+            writer: None,
+            node: ListNode::ALONE,
         });
         if self.firsts.len() <= site.index() {
             self.firsts.resize(site.index() + 1, None);
@@ -289,6 +243,7 @@ impl PatchPoints {
         let entry = self.entry_of(site);
         let first = &mut self.firsts[site.index()];
         self.all.push_front(first, id);
+        // The entry stays at the head, so that `entry_of` need not search.
         if let Some(entry) = entry {
             self.all.unlist(first, entry);
             self.all.push_front(first, entry);
@@ -297,109 +252,57 @@ impl PatchPoints {
         id
     }
 
-    /// The edit that a barrier must cover before a pointer to the link's thunk is called.
-    pub fn thunk_written(&self, linker: &CodeHeap, family: &FamilyCode, id: PatchPointId) -> Tick {
-        linker.miss_entries.thunks_written(family.id, self.all[id].arena)
+    /// Stores the patch that sends the branch to `target`, unless it goes there already. The target's
+    /// code has been flushed, and the store is flushed in its turn (rule `flush-before-patch`).
+    pub(super) fn point_at(
+        &mut self,
+        code: &MachineCode,
+        id: PatchPointId,
+        target: Target,
+        follows_table: bool,
+    ) {
+        let point = &mut self.all[id];
+        if point.destination == target.destination {
+            return;
+        }
+        point.destination = target.destination;
+        if follows_table {
+            self.table_patches += 1;
+        } else {
+            self.patches += 1;
+        }
+        let patch = patch_for(point.kind.branch(), point.origin, target.address);
+        let at = point.origin - 4;
+        match &point.writer {
+            Some(writer) if point.kind.is_in_place() => {
+                // SAFETY: the VM keeps its branch mapped until the patch point is detached.
+                unsafe { code.heap.lock().memory.patch_foreign(writer, at, patch) }
+            }
+            _ => {
+                let arena = code.arenas.containing(at).expect("a branch in our memory");
+                // SAFETY: the branch is this patch point's, and `&mut self` keeps other writers away.
+                unsafe { arena.patch(at, patch) }
+            }
+        }
     }
 
-    /// The link has been pointed at its miss entry, and its word is never written again.
-    pub fn detach(&mut self, linker: &mut CodeHeap, family: &FamilyCode, id: PatchPointId) {
-        let link = &mut self.all[id];
-        let site = link.site.take().expect("a link that is attached");
-        if let Some(thunk) = link.view().thunk {
-            linker.miss_entries.retire_thunk(family.id, link.arena, thunk, &linker.garbage);
-        }
+    /// Takes the patch point off its site's list, so that it is never written again.
+    pub(super) fn detach(&mut self, id: PatchPointId) {
+        let site = self.all[id].site.take().expect("a patch point that is attached");
         self.all.unlist(&mut self.firsts[site.index()], id);
         self.attached -= 1;
     }
 
-    /// Forgets a detached link. Its writer's destructor is the VM's code, so must run under no lock.
+    /// Forgets a detached patch point, and returns its writer. The writer's destructor is the VM's
+    /// code, so the caller must drop it with no lock held.
+    #[must_use]
     pub fn remove(&mut self, id: PatchPointId) -> Option<CodeWriter> {
         self.all.remove(id).writer
     }
 
-    #[inline]
-    pub fn step(&self, id: PatchPointId, plan: Plan<'_>) -> Step {
-        let link = &self.all[id];
-        let ((branch, origin), from) = (link.way.convention(), link.origin);
-        let target = match plan.sole_callee() {
-            Some(callee) if site::patch_for(branch, from.get(), callee).is_some() => {
-                Ok(Target::Callee(ExecAddr::new(callee)))
-            }
-            _ if plan.always_misses() => Ok(Target::MissEntry),
-            _ => Err(StubPlace {
-                origin,
-                from,
-                arena: link.arena,
-                may_use_prefix: link.way.is_in_place(),
-            }),
-        };
-        Step { target, stub: link.stub(), next: link.node.next() }
-    }
-
-    /// Patches the word unless it goes there already. Returns the stub that it had, to be released.
-    #[inline]
-    pub fn point(
-        &mut self,
-        family: &FamilyCode,
-        id: PatchPointId,
-        target: Target,
-        follows_table: bool,
-        linker: impl LockLinker,
-    ) -> Option<StubRef> {
-        let link = &mut self.all[id];
-        let (left, word_for) = (link.stub(), |to| word(link.way.convention().0, link.origin, to));
-        let (word, state) = match target {
-            Target::MissEntry => {
-                (word_for(link.miss_entry(self.generator.as_deref())), (Goes::ToMissEntry, 0, 0))
-            }
-            Target::Stub(StubRef { stripe, id }, entry) => {
-                (word_for(entry), (Goes::ToStub, stripe, id.index() as u32))
-            }
-            Target::Callee(callee) => (word_for(callee), (Goes::ToCallee, 0, word_for(callee))),
-        };
-        if state != (link.goes, link.stripe, link.detail) {
-            (link.goes, link.stripe, link.detail) = state;
-            *if follows_table { &mut self.table_patches } else { &mut self.patches } += 1;
-            let writer = link.writer.as_ref().filter(|_| link.way.is_in_place());
-            // SAFETY: the word is a thunk's, or `add_in_place` was promised it; and we have the link.
-            unsafe { store_patch(family, writer, link.origin, word, linker) };
-        }
-        left
-    }
-
-    /// Follows stubs that have kept their place and changed their name. Returns the links to those
-    /// that `rename` has no name for.
-    pub fn rename_stubs(
-        &mut self,
-        mut rename: impl FnMut(&mut Generator, StubRef) -> Option<StubRef>,
-    ) -> Vec<PatchPointId> {
-        let mut stale = Vec::new();
-        let Some(generator) = &mut self.generator else { return stale };
-        self.all.for_each_mut(|id, link| match link.stub().map(|stub| rename(generator, stub)) {
-            Some(Some(new)) => (link.stripe, link.detail) = (new.stripe, new.id.index() as u32),
-            Some(None) => stale.push(id),
-            None => {}
-        });
-        stale
-    }
-
-    pub fn destination(&self, id: PatchPointId) -> Destination {
-        let link = &self.all[id];
-        match (link.stub(), link.goes) {
-            (Some(stub), _) => Destination::Stub(stub),
-            (_, Goes::ToCallee) => {
-                Destination::Callee(ExecAddr::new(site::target(link.detail, link.origin.get())))
-            }
-            _ => Destination::MissEntry(link.miss_entry(self.generator.as_deref())),
-        }
-    }
-
-    pub fn reclaim(&mut self, linker: impl LockLinker) {
+    /// Gives back the room of patch points that have gone.
+    pub(super) fn shrink(&mut self) {
         self.all.shrink();
-        if let Some(generator) = &mut self.generator {
-            generator.reclaim(linker);
-        }
     }
 
     /// Gives back the room of sites that have gone. It may go through all of the shard's sites, so it
@@ -408,34 +311,23 @@ impl PatchPoints {
         trim(&mut self.firsts, Option::is_none);
     }
 
-    pub fn add_stats(&self, stats: &mut Stats) {
+    pub(super) fn add_stats(&self, stats: &mut Stats) {
         stats.links += self.attached;
         stats.patches += self.patches;
         stats.table_patches += self.table_patches;
     }
 }
 
-#[inline]
-fn word(branch: Branch, end: ExecAddr, target: ExecAddr) -> u32 {
-    site::patch_for(branch, end.get(), target.get()).expect("targets are chosen within reach")
+impl Index<PatchPointId> for PatchPoints {
+    type Output = PatchPoint;
+
+    #[inline]
+    fn index(&self, id: PatchPointId) -> &PatchPoint {
+        &self.all[id]
+    }
 }
 
-/// # Safety
-/// The branch that ends at `end` is mapped and readable, and no other thread writes it.
-#[inline]
-unsafe fn store_patch(
-    family: &FamilyCode,
-    writer: Option<&CodeWriter>,
-    end: ExecAddr,
-    word: u32,
-    linker: impl LockLinker,
-) {
-    let at = end - 4;
-    // SAFETY: the caller's promise is the same.
-    unsafe {
-        match writer {
-            Some(writer) => linker().memory.patch_foreign(writer, at, word),
-            None => family.arenas.containing(at).expect("a branch in our memory").patch(at, word),
-        }
-    }
+/// The four bytes that send the branch which ends at `end` to `target`.
+fn patch_for(branch: Branch, end: ExecAddr, target: ExecAddr) -> u32 {
+    site::patch_for(branch, end.get(), target.get()).expect("targets are chosen within reach")
 }

@@ -1,57 +1,75 @@
-//! A stub that may have tables: its own, which never change, or a generation of its selector's.
+//! A stub whose shape has been chosen: which cases it compares one by one, and which it finds in
+//! tables. `stubs/shape.rs` makes the choice, and this file builds the tables.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
-use super::FamilyCode;
-use super::stubs::Content;
-use crate::cache::{CaseSet, Cases, Extras, PLAIN};
+use crate::address::ExecAddr;
 use crate::stubs::arrange::{KeyKind, Needs};
-use crate::stubs::plan::{CachedCase, Plan};
+use crate::stubs::plan::{CachedCase, Layout, Origin, Plan, Routine};
 use crate::stubs::shape;
-use crate::stubs::table::Probe;
+use crate::stubs::table::{Payload, Probe};
 use crate::table::StubTable;
 
+/// A plan that has been divided between a chain of compares and tables.
 pub struct ShapedStub<'a> {
-    content: Content<'a>,
-    chain: Vec<CachedCase>,
-    slots: Vec<Arc<StubTable>>,
+    plan: Plan<'a>,
+    /// The plan's guards that are in no table.
+    chain: Cow<'a, [CachedCase]>,
+    /// The stub's own tables, which never change, or else one generation of its selector's.
+    tables: Vec<Arc<StubTable>>,
+    /// How to probe each of `tables`.
     probes: Vec<Probe>,
 }
 
 impl<'a> ShapedStub<'a> {
-    /// Chooses the shape. `content` names `generation`.
+    /// `selector_table` is what a megamorphic plan ends in, unless the selector has no answers yet.
     pub fn new(
-        family: &FamilyCode,
-        content: Content<'a>,
-        generation: Option<Arc<StubTable>>,
+        layout: &Layout,
+        plan: Plan<'a>,
+        selector_table: Option<&Arc<StubTable>>,
     ) -> ShapedStub<'a> {
-        let (mut chain, mut slots) = (Vec::new(), Vec::new());
-        for (payload, cases) in shape::tables_for(&family.layout, *content.plan, &mut chain) {
-            let entry = |case: &CachedCase| Some((case.key, payload.value(case.action)?));
-            let entries: Option<Vec<_>> = cases.iter().map(entry).collect();
-            let needs = Needs { payload, keys: KeyKind::of(&family.layout), room: None };
-            match StubTable::new(&entries.expect("a payload that suits its cases"), needs) {
-                Some(table) => slots.push(Arc::new(table)),
-                None => chain.extend(cases),
+        let mut chain = Cow::Borrowed(plan.guards);
+        let mut tables = Vec::new();
+        // Most stubs have one guard, and so no choice to make.
+        if plan.guards.len() > 1 {
+            let mut compared = Vec::new();
+            for (payload, cases) in shape::tables_for(layout, plan, &mut compared) {
+                match own_table(layout, payload, &cases) {
+                    Some(table) => tables.push(Arc::new(table)),
+                    None => compared.extend(cases),
+                }
             }
+            chain = Cow::Owned(compared);
         }
-        slots.extend(generation);
-        ShapedStub { content, chain, probes: slots.iter().map(|it| *it.probe()).collect(), slots }
+        tables.extend(selector_table.cloned());
+        let probes = tables.iter().map(|table| *table.probe()).collect();
+        ShapedStub { plan, chain, tables, probes }
     }
 
-    /// What is left of the plan, and the tables that follow its guards.
-    pub fn shaped(&self) -> (Plan<'_>, &[Probe]) {
-        (Plan { guards: &self.chain, ..*self.content.plan }, &self.probes)
+    /// The callee, if the stub is one guard that could fall through into it.
+    pub fn sole_callee(&self) -> Option<ExecAddr> {
+        let (_, callee) = self.plan.sole_guard()?;
+        Some(ExecAddr::new(callee))
     }
 
-    /// What the stub is known by, which also keeps its tables alive. `cases` are its site's.
-    pub fn into_case_set(self, cases: &CaseSet) -> CaseSet {
-        let Content { plan: &Plan { guards, otherwise, remainder }, table, digest } = self.content;
-        if self.slots.is_empty() && cases.cases().table().is_none() {
-            return cases.clone();
-        }
-        let slots = if mutant!("stub-drops-its-tables") { Vec::new() } else { self.slots };
-        let extras = Extras { otherwise, remainder, table, slots, ..PLAIN.clone() };
-        CaseSet::new(Cases { selector: 0, list: guards, extras: Some(&extras) }, [digest; 2])
+    /// What a backend is asked to generate. A call that the stub has no answer for goes to `miss`.
+    pub fn routine(&self, origin: Origin, miss: ExecAddr) -> Routine<'_> {
+        let plan = Plan { guards: &self.chain, ..self.plan };
+        Routine::Stub { plan, tables: &self.probes, origin, miss: miss.get() }
     }
+
+    /// The tables, for the stub's record to keep allocated.
+    pub fn into_tables(self) -> Box<[Arc<StubTable>]> {
+        self.tables.into()
+    }
+}
+
+/// A table of just these cases. `None` if no hash suits their keys.
+fn own_table(layout: &Layout, payload: Payload, cases: &[CachedCase]) -> Option<StubTable> {
+    let entry = |case: &CachedCase| {
+        (case.key, payload.value(case.action).expect("a payload that suits its cases"))
+    };
+    let entries = Vec::from_iter(cases.iter().map(entry));
+    StubTable::new(&entries, Needs { payload, keys: KeyKind::of(layout), room: None })
 }

@@ -1,243 +1,208 @@
-//! Stubs, interned by content (rule `immutable-stubs`). Sites of every shard share them, so they are divided among
-//! stripes by digest, each under a lock of its own.
+//! One family's stubs.
+//!
+//! Sites with the same plan share a stub, since a stub for each site would overflow the branch
+//! predictor once there are thousands. A stub never changes while a thread can reach it (rule
+//! `immutable-stubs`). One that has lost its last user is *idle*: a site may take it up again, and
+//! otherwise a reclaim frees it.
 
-use super::generator::{Generator, StubPlace};
-use super::patch_points::Target;
-use super::shaped_stub::ShapedStub;
-use super::{FamilyCode, LockLinker};
-use crate::cache::{CaseSet, Cases, Extras, PLAIN};
-use crate::id::{FamilyId, StubId};
-use crate::memory::Generated;
+use std::ops::Index;
+use std::sync::Arc;
+
+use rustc_hash::FxHashSet;
+
+use super::machine_code::MachineCode;
+use super::patch_points::{Destination, Target};
+use crate::address::ExecAddr;
+use crate::cache::CaseSet;
+use crate::id::{ArenaId, StubId};
+use crate::memory::{Arenas, Generated};
 use crate::observe::Stats;
-use crate::os::{Host, Os};
-use crate::stubs::plan::{Origin, Otherwise, Plan};
-use crate::stubs::table::Probe;
+use crate::stubs::plan::{Origin, Plan};
 use crate::sync::{Garbage, Idle, Tick};
 use crate::table::StubTable;
-use crate::util::interner::{Digest, Interned, Interner};
-use crate::words::Words;
+use crate::util::digest::Digest;
+use crate::util::interner::{Interned, Interner};
 
-pub const STUB_STRIPES: usize = if Host::IS_MODEL { 2 } else { 16 };
+/// Stubs that still have the words from before a relocation, so that no patch point may lead to them.
+pub type StaleStubs = FxHashSet<StubId>;
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct StubRef {
-    pub stripe: u8,
-    pub id: StubId,
-}
-
+/// The record of one stub.
 pub struct Stub {
-    /// The set that it was made for. It serves any other with the same plan.
-    cases: CaseSet,
-    code: Generated,
-    family: FamilyId,
-    origin: Origin,
-    users: u32,
-    next: Option<StubId>,
+    /// The case set that the stub was made for. It serves any other set with the same plan.
+    pub cases: CaseSet,
+    /// The tables whose addresses are in its code. Holding them keeps them allocated.
+    pub tables: Box<[Arc<StubTable>]>,
+    pub code: Generated,
+    /// Where its miss path expects the origin of the call.
+    pub origin: Origin,
+    /// The number of patch points that lead to it.
+    pub users: u32,
 }
 
 impl Stub {
-    #[inline]
-    pub fn stripe(&self) -> u8 {
-        stripe(self.cases.plan_digest(), &self.cases.cases().plan())
+    pub fn plan(&self) -> Plan<'_> {
+        self.cases.cases().plan()
+    }
+
+    /// The generation of a selector's table that a megamorphic stub probes. Any other stub's tables
+    /// are its own, and follow from its plan.
+    fn selector_table(&self) -> Option<&Arc<StubTable>> {
+        self.cases.cases().table().and(self.tables.first())
+    }
+
+    /// The heap memory that freeing the stub may give back.
+    fn heap_bytes(&self) -> usize {
+        let own_tables = match self.selector_table() {
+            Some(_) => 0,
+            None => self.tables.iter().map(|table| table.heap_bytes()).sum(),
+        };
+        size_of::<Stub>() + self.cases.heap_bytes() + own_tables
     }
 }
 
-/// What became of a stub when its words moved.
-pub enum Relocated {
-    Unchanged,
-    /// It must be [put](Stubs::put) back.
-    Rewritten(Stub),
-    /// It has the old words, so no link may lead to it.
-    Stale,
+impl Interned for Stub {
+    fn digest(&self) -> Digest {
+        stub_digest(&self.cases, self.selector_table())
+    }
 }
 
-/// What sites of one family must have in common to share a stub.
+fn stub_digest(cases: &CaseSet, selector_table: Option<&Arc<StubTable>>) -> Digest {
+    match selector_table {
+        Some(table) => cases.digests().plan.with(Arc::as_ptr(table) as u64),
+        None => cases.digests().plan,
+    }
+}
+
+/// What a patch point asks of its stub, besides what the stub does.
 #[derive(Clone, Copy)]
-pub struct Content<'a> {
-    pub(super) plan: &'a Plan<'a>,
-    /// The address of the generation of the selector's table, or zero.
-    pub(super) table: u64,
-    pub(super) digest: Digest,
+pub struct StubPlace {
+    /// Where the patch point leaves the origin of a call.
+    pub origin: Origin,
+    /// The end of the branch, which must reach the stub.
+    pub from: ExecAddr,
+    /// The arena that has the patch point's miss entry.
+    pub arena: ArenaId,
+    /// Whether the stub may take the prefix of its callee. A thunk leaves prefixes to the VM's own
+    /// calls, which gain more from them.
+    pub may_use_prefix: bool,
 }
 
-impl<'a> Content<'a> {
-    #[inline]
-    pub fn new(cases: &CaseSet, plan: &'a Plan<'a>, generation: Option<&StubTable>) -> Content<'a> {
-        let digest = cases.plan_digest();
-        match generation.map(|slots| slots.probe().slots) {
-            None => Content { plan, table: 0, digest },
-            Some(table) => Content { plan, table, digest: digest.with(table) },
+/// The stub that a patch point needs.
+pub struct WantedStub<'a> {
+    pub plan: Plan<'a>,
+    selector_table: Option<&'a Arc<StubTable>>,
+    place: StubPlace,
+    digest: Digest,
+}
+
+impl<'a> WantedStub<'a> {
+    pub fn new(
+        cases: &'a CaseSet,
+        selector_table: Option<&'a Arc<StubTable>>,
+        place: StubPlace,
+    ) -> WantedStub<'a> {
+        WantedStub {
+            plan: cases.cases().plan(),
+            selector_table,
+            place,
+            digest: stub_digest(cases, selector_table),
         }
     }
 
-    #[inline]
-    pub fn stripe(&self) -> u8 {
-        stripe(self.digest, self.plan)
+    fn is_met_by(&self, stub: &Stub, arenas: &Arenas) -> bool {
+        stub.origin == self.place.origin
+            && stub.plan() == self.plan
+            && stub.selector_table().map(Arc::as_ptr) == self.selector_table.map(Arc::as_ptr)
+            && arenas.get(stub.code.arena()).is_in_reach(self.place.from)
     }
 }
 
-#[inline]
-fn stripe(digest: Digest, plan: &Plan<'_>) -> u8 {
-    // A digest may depend on heap addresses, and loom needs each run to take the same locks.
-    let by_keys = || plan.guards.iter().filter(|it| it.key.first % 2 == 1).count() % STUB_STRIPES;
-    (if Host::IS_MODEL { by_keys() } else { digest.stripe(STUB_STRIPES) }) as u8
-}
-
-impl Interned<StubId> for Stub {
-    #[inline]
-    fn digest(&self) -> Digest {
-        self.cases.plan_digest().with(self.family.0.into())
-    }
-
-    fn next(&self) -> Option<StubId> {
-        self.next
-    }
-
-    fn set_next(&mut self, next: Option<StubId>) {
-        self.next = next;
-    }
-}
-
-/// A stub, for a dump.
-pub struct StubView {
-    pub code: Generated,
-    pub users: u32,
-    pub tables: Vec<Probe>,
-}
-
-/// One stripe. What a miss writes comes first, beside the lock.
+/// All of one family's stubs, found by what they do.
 #[derive(Default)]
-#[repr(C)]
 pub struct Stubs {
-    in_use: u32,
-    users: u32,
-    bytes: u64,
     all: Interner<StubId, Stub>,
     idle: Idle<StubId>,
+    /// The number of stubs that are not idle.
+    in_use: u64,
+    /// The sum of their users.
+    users: u64,
+    /// The code memory that all stubs take, the idle ones included.
+    bytes: u64,
 }
 
 impl Stubs {
-    pub fn plan(&self, id: StubId) -> Plan<'_> {
-        self.all[id].cases.cases().plan()
-    }
-
-    pub fn view(&self, id: StubId) -> StubView {
-        let Stub { ref cases, code, users, .. } = self.all[id];
-        let slots = cases.cases().extras.into_iter().flat_map(|extras| &extras.slots);
-        StubView { code, users, tables: slots.map(|slots| *slots.probe()).collect() }
-    }
-
-    /// Gives a stub that exists another user.
-    #[inline(always)]
-    pub fn share(
-        &mut self,
-        family: &FamilyCode,
-        content: &Content<'_>,
-        place: StubPlace,
-        garbage: &Garbage,
-    ) -> Option<Target> {
-        let id = self.all.find(content.digest.with(family.id.0.into()), |stub| {
-            (stub.family, stub.origin) == (family.id, place.origin)
-                && stub.cases.cases().plan() == *content.plan
-                && stub.cases.cases().table().unwrap_or(0) == content.table
-                && family.arenas.get(stub.code.arena()).is_in_reach(place.from)
-        })?;
+    /// Gives the wanted stub another user, if it exists.
+    pub fn share(&mut self, wanted: &WantedStub<'_>, code: &MachineCode) -> Option<Target> {
+        let id = self.all.find(wanted.digest, |stub| wanted.is_met_by(stub, &code.arenas))?;
         let stub = &mut self.all[id];
         if stub.users == 0 {
             self.in_use += 1;
-            self.idle.revive(id, garbage);
+            self.idle.revive(id, &code.garbage);
         }
-        self.users += 1;
         stub.users += 1;
-        Some(Target::Stub(StubRef { stripe: content.stripe(), id }, stub.code.entry()))
+        self.users += 1;
+        Some(Target { destination: Destination::Stub(id), address: stub.code.entry() })
     }
 
-    /// Adds a stub with one user. This is the stripe for its content.
-    #[inline]
+    /// Adds a new stub, with one user.
     pub fn insert(
         &mut self,
-        family: &FamilyCode,
         cases: CaseSet,
-        place: StubPlace,
+        tables: Box<[Arc<StubTable>]>,
+        origin: Origin,
         code: Generated,
     ) -> Target {
-        let stub =
-            Stub { cases, code, family: family.id, origin: place.origin, users: 1, next: None };
-        Target::Stub(self.put(stub), code.entry())
-    }
-
-    /// Adds a stub that is in use. This is its stripe.
-    #[inline(always)]
-    pub fn put(&mut self, stub: Stub) -> StubRef {
+        let tables = if mutant!("stub-drops-its-tables") { Box::default() } else { tables };
+        let id = self.all.insert(Stub { cases, tables, code, origin, users: 1 });
         self.in_use += 1;
-        self.users += stub.users;
-        self.bytes += stub.code.footprint();
-        StubRef { stripe: stub.stripe(), id: self.all.insert(stub) }
+        self.users += 1;
+        self.bytes += code.footprint();
+        Target { destination: Destination::Stub(id), address: code.entry() }
     }
 
-    /// Rewrites a stub in use where it is, and takes it out, since its content decides its stripe.
-    ///
-    /// # Safety
-    /// No thread is in it, or enters it before the next barrier.
-    pub unsafe fn relocate(
-        &mut self,
-        id: StubId,
-        words: &mut Words,
-        (family, generator): (&FamilyCode, &mut Generator),
-        linker: impl LockLinker,
-    ) -> Relocated {
-        let Stub { ref cases, code, origin, .. } = self.all[id];
-        let old = cases.cases().plan();
-        let mut list = Vec::from_iter(old.guards.iter().map(|&guard| words.guard(guard)));
-        let otherwise = words.otherwise(old.otherwise);
-        if (&list[..], otherwise) == (old.guards, old.otherwise) {
-            return Relocated::Unchanged;
-        } else if matches!(otherwise, Otherwise::Megamorphic(_)) {
-            return Relocated::Stale;
-        }
-        // As its sites do, unless the VM chose the order.
-        if old.guards.is_sorted_by_key(|guard| guard.key) {
-            list.sort_unstable_by_key(|guard| guard.key);
-        }
-        let extras = Extras { otherwise, remainder: old.remainder, ..PLAIN.clone() };
-        let new =
-            Cases { selector: 0, list: &list, extras: Some(&extras).filter(|&it| *it != PLAIN) };
-        let (cases, plan) = (CaseSet::new(new, [new.digests()[0]; 2]), new.plan());
-        let tabled = ShapedStub::new(family, Content::new(&cases, &plan, None), None);
-        // SAFETY: the caller's promise is the same.
-        let rewritten = unsafe { generator.rewrite(family, code, origin, tabled.shaped(), linker) };
-        let Some(code) = rewritten else { return Relocated::Stale };
-
-        let stub = self.all.remove(id);
-        self.in_use -= 1;
-        self.users -= stub.users;
-        self.bytes -= stub.code.footprint();
-        Relocated::Rewritten(Stub { cases: tabled.into_case_set(&cases), code, ..stub })
-    }
-
-    /// A word that led to the stub has been patched.
+    /// Takes a user from the stub, after a patch point has been pointed elsewhere.
     pub fn release(&mut self, id: StubId, garbage: &Garbage) {
         let stub = &mut self.all[id];
         stub.users -= 1;
         self.users -= 1;
         if stub.users == 0 {
             self.in_use -= 1;
-            self.idle.insert(id, size_of::<Stub>() + stub.cases.heap_bytes(), garbage);
+            self.idle.insert(id, stub.heap_bytes(), garbage);
         }
     }
 
-    /// Forgets the stubs that have been idle since `epoch`, and hands over their code.
+    /// Lets `edit` change what each stub does, for a relocation. A stub's footprint must stay the same.
+    pub fn edit_all(&mut self, edit: impl FnMut(StubId, &mut Stub)) {
+        self.all.edit_all(edit);
+    }
+
+    pub fn has_idle(&self) -> bool {
+        !self.idle.is_empty()
+    }
+
+    /// Forgets the stubs that have been idle since `epoch`, and hands over their code to be freed.
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) -> Vec<Generated> {
-        let due = self.idle.reclaim(epoch, garbage).into_iter();
-        let freed: Vec<_> = due.map(|id| self.all.remove(id).code).collect();
-        self.bytes -= freed.iter().map(|code| code.footprint()).sum::<u64>();
+        let mut freed = Vec::new();
+        for id in self.idle.reclaim(epoch, garbage) {
+            let code = self.all.remove(id).code;
+            self.bytes -= code.footprint();
+            freed.push(code);
+        }
         self.all.shrink();
         freed
     }
 
     pub fn add_stats(&self, stats: &mut Stats) {
-        stats.stubs += u64::from(self.in_use);
-        stats.stub_users += u64::from(self.users);
+        stats.stubs += self.in_use;
+        stats.stub_users += self.users;
         stats.stub_bytes += self.bytes;
+    }
+}
+
+impl Index<StubId> for Stubs {
+    type Output = Stub;
+
+    fn index(&self, id: StubId) -> &Stub {
+        &self.all[id]
     }
 }

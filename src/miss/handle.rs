@@ -2,49 +2,81 @@
 
 use std::fmt;
 
-use super::{Call, Question};
+use crate::answer::Answer;
+use crate::arch::Frame;
 use crate::describe::Register;
 use crate::engine::{Caller, Engine};
-use crate::family::{Family, FamilyCore};
-use crate::id::SiteId;
+use crate::family::{Family, FamilyCore, FamilyState};
+use crate::host_memory::HostMemory;
+use crate::id::{MissSite, PatchPointId, SiteId};
 use crate::stubs::action::Handler;
+use crate::stubs::eval;
+use crate::stubs::key::{Keys, SecondWord};
 
 /// A call or lookup that found nothing cached.
 ///
 /// On a call, every register has been saved on the stack and is reloaded from there. So a moving
 /// collector can find the arguments and rewrite them, and the callee gets the new values.
+// It is also all that the engine keeps of the miss while the resolver runs. It owns nothing and points
+// into no site, so the resolver may drop the site, or never return.
 pub struct Miss<'a> {
-    family: &'a FamilyCore,
-    question: &'a mut Question,
-    frame: Call<'a>,
+    pub(super) family: &'a FamilyCore,
+    pub(super) site: MissSite,
+    pub(super) receiver_key: Keys,
+    /// The patch point that a call came through. It may have been detached since, and its id used again.
+    pub(super) patch_point: Option<PatchPointId>,
+    /// The family's count of invalidations before the resolver was asked.
+    pub(super) seen: u64,
+    /// The saved registers of a call. `None` for a lookup.
+    pub(super) frame: Option<&'a mut Frame>,
 }
 
 impl<'a> Miss<'a> {
     #[inline]
-    pub(crate) fn new(
+    pub(super) fn new(
         family: &'a FamilyCore,
-        question: &'a mut Question,
-        frame: Call<'a>,
+        site: MissSite,
+        receiver_key: Keys,
+        patch_point: Option<PatchPointId>,
     ) -> Miss<'a> {
-        Miss { family, question, frame }
+        Miss { family, site, receiver_key, patch_point, seen: family.invalidations(), frame: None }
+    }
+
+    /// The key that the resolver is asked about: the receiver's, unless the site is bound to another.
+    #[inline]
+    pub(super) fn asked_key(&self) -> Keys {
+        self.site.fixed_key.map_or(self.receiver_key, Keys::from)
+    }
+
+    /// Whether an invalidation has come since the miss began that would have removed `answer`, had that
+    /// been cached already.
+    pub(super) fn is_overtaken(&self, answer: &Answer, state: &FamilyState) -> bool {
+        let subject = self.family.subject(self.selector(), self.asked_key());
+        state.history.any_since(self.seen, |selection| {
+            selection.matches(subject, answer.action, answer.tokens.iter().copied())
+        })
+    }
+
+    pub(crate) fn has_second_key(&self) -> bool {
+        self.family.second_word() != SecondWord::Absent
     }
 
     /// The site's selector.
     #[inline]
     pub fn selector(&self) -> u64 {
-        self.question.miss_site().selector
+        self.site.selector
     }
 
     /// The receiver's key, or the key that the site is [bound to](crate::SiteOptions::bound_to_key).
     #[inline]
     pub fn key(&self) -> u64 {
-        self.question.key().first
+        self.asked_key().first
     }
 
     /// The guard's [second word](crate::FamilyBuilder::second_key), or zero in a family with one.
     #[inline]
     pub fn second_key(&self) -> u64 {
-        self.question.key().second
+        self.asked_key().second
     }
 
     /// For a resolver that has collected, or waited for a collection: computes a call's keys again
@@ -59,39 +91,52 @@ impl<'a> Miss<'a> {
     /// # Safety
     /// The saved arguments are as the family's keys describe.
     pub unsafe fn refresh(&mut self) {
-        // SAFETY: the caller's promise is the same.
-        if let Some(key) = self.frame.as_ref().map(|it| unsafe { self.family.keys_in(it) }) {
-            self.family.refresh(self.question, key);
-        }
+        let Some(frame) = &self.frame else { return };
+        let layout = self.family.layout();
+        let argument = |index| frame.registers[usize::from(layout.registers.arguments[index])];
+        // SAFETY: only the keys' loads are made, and the caller vouches for the arguments that they start from.
+        let key = eval::keys(layout, argument, &unsafe { HostMemory::new() }).key;
+        self.refresh_with(key.first, key.second);
     }
 
     /// As [`refresh`](Self::refresh), with the keys that the receiver has now. A family with one
     /// word ignores `second_key`. A miss that has no site takes the keys but keeps its selector, and
     /// after a collection is not cached.
     pub fn refresh_with(&mut self, key: u64, second_key: u64) {
-        self.family.refresh(self.question, self.family.keys(key, second_key));
+        self.receiver_key = self.family.keys(key, second_key);
+        // With no site to read a new selector from, `seen` stays old, so a relocation still overtakes the answer.
+        let Some(site) = self.site.site else { return };
+        let shard = self.family.lock_shard(site.shard);
+        match shard.cache.find(site) {
+            Some(index) => {
+                self.site = shard.cache.miss_site(index);
+                self.seen = self.family.invalidations();
+            }
+            None => self.site.site = None,
+        }
     }
 
     /// As [`Family::find_handler`], with no need of a handle.
     pub fn find_handler(&self, number: u32) -> Option<Handler> {
-        crate::family::find_handler(self.family, number)
+        self.family.find_handler(number)
     }
 
     /// The site that missed. `None` for [`Family::lookup`].
     pub fn site(&self) -> Option<SiteId> {
-        self.question.miss_site().site.map(|site| site.id)
+        self.site.site.map(|site| site.id)
     }
 
     /// The site's [user word](crate::SiteOptions::user_word), or zero.
     pub fn user_word(&self) -> u64 {
-        self.question.miss_site().user_word
+        self.site.user_word
     }
 
     /// A new handle to the family, and through it the engine. Drop it before a `longjmp`.
     pub fn family(&self) -> Family {
-        let core = self.family.engine().upgrade().expect("an engine outlives calls through it");
-        let family = core.family(self.family.id());
-        Family::new(Engine { core }, family)
+        let engine = self.family.engine();
+        let core =
+            engine.lock_families().find(self.family.reference()).expect("a family that is in use");
+        Family::new(Engine { core: engine }, core)
     }
 
     /// The call's return address, and the stack pointer above which its stack arguments lie.
@@ -116,8 +161,10 @@ impl<'a> Miss<'a> {
     /// Where any register, a callee-saved one say, is saved until the resolver returns. `None` for
     /// a lookup, and for a register that no [`Convention`](crate::Convention) can name.
     pub fn register_mut(&mut self, register: Register) -> Option<&mut u64> {
-        let frame = self.frame.as_mut().filter(|_| register.is_usable())?;
-        Some(&mut frame.registers[usize::from(register.0)])
+        if !register.is_usable() {
+            return None;
+        }
+        Some(&mut self.frame.as_mut()?.registers[usize::from(register.0)])
     }
 
     fn arg_register(&self, index: usize) -> Option<Register> {

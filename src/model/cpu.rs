@@ -220,7 +220,7 @@ impl Call<'_> {
         }
         let before = frame.registers;
         // SAFETY: the frame is filled in as the trampoline would.
-        let answer = unsafe { miss::serve(&raw mut frame) };
+        let answer = unsafe { miss::serve_call(&mut frame) };
 
         let (program, entries) = layout.handlers.get(answer.handler);
         let left = |(register, value): (u8, u64)| frame.registers[usize::from(register)] == value;

@@ -1,21 +1,25 @@
-//! From what an invalidation names to the case sets, or table answers, that may hold it.
+//! An index from the words that an invalidation can name to the records that may have such an answer.
 //!
-//! A miss adds to an index, so adding is cheap: it appends postings to a log, and chains each from
-//! a bucket. Removing touches no posting. Dead ones are dropped as searches pass them, and when the
-//! log is rebuilt.
+//! The records are called *holders*: they are case sets, a table's answers, or a watch's conditions. A
+//! *posting* says that one holder has one [`Term`].
+//!
+//! Every miss adds to an index, so adding must be cheap. It appends postings to a log, and links each into
+//! the chain of its hash bucket. Removing a holder touches none of its postings, and only marks them
+//! *dead*. Dead postings are unlinked as searches pass them, and dropped when the log is rebuilt.
 
 use super::Selection;
 use crate::id::Id;
 use crate::stubs::action::{Action, MIXER};
 use crate::stubs::key::{Keys, SecondWord};
-use crate::util::interner::Digest;
+use crate::util::digest::Digest;
 use crate::util::shrink::trim;
-use crate::util::slab::sort_downwards;
 
+/// The end of a chain of postings.
 const END: u32 = u32::MAX;
 const FEWEST_BUCKETS: usize = 64;
 
-/// A hash of a word that can be searched for, and of its role.
+/// A word that can be searched for, hashed together with what it is used as. Two terms may collide, so a
+/// search gives candidates, which the caller must test.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Term(Digest);
 
@@ -57,27 +61,34 @@ impl Term {
 struct Posting<H> {
     term: Term,
     holder: H,
+    /// The position of the next posting in the same bucket, or `END`.
     next: u32,
 }
 
-pub struct Index<H> {
+/// An index of holders whose ids have the type `H`.
+pub struct AnswerIndex<H> {
+    /// The position of each bucket's newest posting, or `END`.
     buckets: Vec<u32>,
+    /// All postings, in the order that they were added. Those of one holder are together.
     log: Vec<Posting<H>>,
-    /// By holder, where its postings start. Earlier ones with its id are dead, and at `END` all are.
+    /// For each holder, the position at which its postings start. Earlier postings with its id belonged to
+    /// an earlier holder, and are dead. `END` if the holder is not in the index.
     starts: Vec<u32>,
+    /// The number of holders in the index.
     live: usize,
+    /// The number of holders that have been removed since the log was rebuilt.
     dead: usize,
 }
 
-impl<H> Default for Index<H> {
+impl<H> Default for AnswerIndex<H> {
     fn default() -> Self {
-        Index { buckets: Vec::new(), log: Vec::new(), starts: Vec::new(), live: 0, dead: 0 }
+        AnswerIndex { buckets: Vec::new(), log: Vec::new(), starts: Vec::new(), live: 0, dead: 0 }
     }
 }
 
-impl<H: Id + Ord> Index<H> {
+impl<H: Id + Ord> AnswerIndex<H> {
     /// Starts on a holder that is not in the index. Its terms, at least one, are [added](Self::add) next.
-    #[inline(always)]
+    #[inline]
     pub fn open(&mut self, holder: H) {
         if self.log.len() >= 2 * self.buckets.len() {
             self.rebuild();
@@ -89,7 +100,8 @@ impl<H: Id + Ord> Index<H> {
         self.live += 1;
     }
 
-    #[inline(always)]
+    /// Adds a term to the holder that was opened last.
+    #[inline]
     pub fn add(&mut self, holder: H, term: Term) {
         if self.log.len() == self.log.capacity() {
             self.reserve();
@@ -99,7 +111,8 @@ impl<H: Id + Ord> Index<H> {
         self.log.push(Posting { term, holder, next });
     }
 
-    #[inline(always)]
+    /// Adds the terms of one answer's key and action, to the holder that was opened last.
+    #[inline]
     pub fn add_answer(&mut self, holder: H, key: Keys, second_word: SecondWord, action: Action) {
         self.add(holder, Term::key(key.first));
         match second_word {
@@ -118,7 +131,7 @@ impl<H: Id + Ord> Index<H> {
     #[cold]
     fn reserve(&mut self) {
         assert!(self.log.len() < END as usize / 2, "picache indexes at most 2^31 words");
-        // Doubling would make this the largest part of a site's memory.
+        // Growing by doubling would make the log the largest part of a site's memory.
         self.log.reserve_exact(self.log.len() / 4 + 64);
     }
 
@@ -133,7 +146,7 @@ impl<H: Id + Ord> Index<H> {
         self.dead += 1;
     }
 
-    /// Drops the dead postings, if they are most.
+    /// Drops the dead postings, if more holders are dead than live.
     pub fn shrink(&mut self) {
         if self.dead > self.live {
             self.rebuild();
@@ -160,18 +173,13 @@ impl<H: Id + Ord> Index<H> {
         let term = match *selection {
             Selection::All | Selection::Pairs(_) => return self.all(),
             Selection::Pair { selector, key } => {
-                // Whichever has fewer holders, found in about the time that those take.
-                let either = |limit| {
-                    let by_key = self.search(Term::key(key), limit);
-                    by_key.or_else(|| self.search(Term::selector(selector), limit))
-                };
-                return (3..).map(|power| 1 << power).find_map(either).unwrap_or_default();
+                return self.fewer_holders(Term::key(key), Term::selector(selector));
             }
             Selection::Target(code) => {
                 let mut holders = self.all_with(Term::call(code));
                 holders.append(&mut self.all_with(Term::code_operand(code)));
                 // A case set may have both terms.
-                sort_downwards(&mut holders);
+                holders.sort_unstable();
                 holders.dedup();
                 return holders;
             }
@@ -183,6 +191,19 @@ impl<H: Id + Ord> Index<H> {
         self.all_with(term)
     }
 
+    /// The holders of whichever term has fewer. Both are searched with a limit that doubles, so this takes
+    /// about as long as the shorter search alone.
+    fn fewer_holders(&mut self, first: Term, second: Term) -> Vec<H> {
+        let mut limit = 8;
+        loop {
+            if let Some(holders) = self.search(first, limit).or_else(|| self.search(second, limit))
+            {
+                return holders;
+            }
+            limit *= 2;
+        }
+    }
+
     fn all_with(&mut self, term: Term) -> Vec<H> {
         self.search(term, usize::MAX).unwrap_or_default()
     }
@@ -191,10 +212,13 @@ impl<H: Id + Ord> Index<H> {
     fn search(&mut self, term: Term, limit: usize) -> Option<Vec<H>> {
         let mut found = Vec::new();
         let bucket = term.0.bucket(self.buckets.len());
-        let (mut previous, mut position) = (END, self.buckets[bucket]);
+        let mut previous = END;
+        let mut position = self.buckets[bucket];
         while position != END {
             let Posting { term: own, holder, next } = self.log[position as usize];
-            if position < self.starts[holder.index()] {
+            let is_dead = position < self.starts[holder.index()];
+            if is_dead {
+                // Unlink it, so that no later search passes it.
                 match previous {
                     END => self.buckets[bucket] = next,
                     _ => self.log[previous as usize].next = next,
@@ -214,18 +238,24 @@ impl<H: Id + Ord> Index<H> {
         Some(found)
     }
 
+    /// Every holder, in the order that they were added.
     fn all(&mut self) -> Vec<H> {
         self.shrink();
-        let is_first =
-            |&(position, it): &(u32, &Posting<H>)| position == self.starts[it.holder.index()];
-        (0..).zip(&self.log).filter(is_first).map(|(_, posting)| posting.holder).collect()
+        let mut holders = Vec::new();
+        for (position, posting) in (0..).zip(&self.log) {
+            if position == self.starts[posting.holder.index()] {
+                holders.push(posting.holder);
+            }
+        }
+        holders
     }
 
     /// Drops dead postings, and makes a bucket for each live one.
     #[cold]
     fn rebuild(&mut self) {
         if std::mem::take(&mut self.dead) > 0 {
-            let (mut position, mut kept) = (0, 0);
+            let mut position = 0;
+            let mut kept = 0;
             self.log.retain(|posting| {
                 let start = &mut self.starts[posting.holder.index()];
                 let is_live = position >= *start;
@@ -257,7 +287,8 @@ mod tests {
     #[test]
     fn agrees_with_a_map_while_ids_are_reused() {
         let mut random = fastrand::Rng::with_seed(5);
-        let (mut index, mut model) = (Index::default(), BTreeMap::new());
+        let mut index = AnswerIndex::default();
+        let mut model = BTreeMap::new();
         for _ in 0..20_000 {
             let holder = CaseSetId::at(random.usize(..200));
             if model.remove(&holder).is_some() {
@@ -266,7 +297,9 @@ mod tests {
                 let (selector, keys) = (random.u64(..9), [(); 2].map(|()| random.u64(..30) << 48));
                 index.open(holder);
                 index.add(holder, Term::selector(selector));
-                keys.iter().for_each(|&key| index.add(holder, Term::key(key)));
+                for key in keys {
+                    index.add(holder, Term::key(key));
+                }
                 model.insert(holder, (selector, keys));
             }
             let (selector, key) = (random.u64(..9), random.u64(..30) << 48);

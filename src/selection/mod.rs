@@ -1,10 +1,15 @@
-//! Which answers an invalidation names, and the latest that a family has had.
+//! Which answers an invalidation names.
+//!
+//! A [`Selection`] is the test. An [`AnswerIndex`] finds the records that may pass it, without going
+//! through the others. The [`History`] remembers the latest selections, for answers that were still
+//! being resolved when those came.
 
+mod history;
 mod index;
 
-pub use index::{Index, Term};
+pub use history::History;
+pub use index::{AnswerIndex, Term};
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
@@ -12,129 +17,105 @@ use rustc_hash::FxHashSet;
 use crate::stubs::action::{Action, OPERANDS, Role};
 use crate::stubs::key::{Keys, SecondWord};
 
-/// An answer that took longer than this many invalidations is assumed to be overtaken.
-const REMEMBERED: usize = 256;
-
-/// A set of cached answers.
+/// A set of a family's answers. It is what a public `Scope` comes to.
 #[derive(Clone, Debug)]
 pub enum Selection {
     All,
     Key(u64),
     Selector(u64),
+    /// The answers that both the selector and the key select.
     Pair {
         selector: u64,
         key: u64,
     },
-    /// Exits with this code among their operands.
+    /// The answers whose action has this code among its operands.
     Target(u64),
+    /// The answers with exactly this action.
     Action(Action),
+    /// The answers that depend on this token.
     Token(u64),
-    /// Pairs of selector and key.
+    /// The answers for exactly these selectors and keys.
     Pairs(Arc<FxHashSet<(u64, Keys)>>),
 }
 
-/// What an answer is to.
-#[derive(Clone, Copy)]
+/// The question that an answer answers: a selector, and a key of one or two words.
+#[derive(Clone, Copy, PartialEq)]
 pub struct Subject {
     pub selector: u64,
     pub key: Keys,
+    /// Whether the key's second word counts as a key, as a selector, or not at all.
     pub second_word: SecondWord,
 }
 
 impl Subject {
-    #[inline]
-    fn has(self, role: SecondWord, wanted: u64) -> bool {
-        let own = if role == SecondWord::Key { self.key.first } else { self.selector };
-        own == wanted || (self.second_word, self.key.second) == (role, wanted)
+    fn has_key(self, key: u64) -> bool {
+        self.key.first == key || (self.second_word == SecondWord::Key && self.key.second == key)
+    }
+
+    fn has_selector(self, selector: u64) -> bool {
+        self.selector == selector
+            || (self.second_word == SecondWord::Selector && self.key.second == selector)
     }
 }
 
 impl Selection {
-    #[inline(always)]
+    /// Whether it selects the answer to `subject` that has this action and depends on these tokens.
+    #[inline]
     pub fn matches(
         &self,
-        of: Subject,
+        subject: Subject,
         action: Action,
         mut tokens: impl Iterator<Item = u64>,
     ) -> bool {
         match *self {
             Selection::All => true,
-            Selection::Key(key) => of.has(SecondWord::Key, key),
-            Selection::Selector(selector) => of.has(SecondWord::Selector, selector),
+            Selection::Key(key) => subject.has_key(key),
+            Selection::Selector(selector) => subject.has_selector(selector),
             Selection::Pair { selector, key } => {
-                of.has(SecondWord::Selector, selector) && of.has(SecondWord::Key, key)
+                subject.has_selector(selector) && subject.has_key(key)
             }
-            Selection::Target(code) => action.codes().any(|it| it == code),
+            Selection::Target(wanted) => action.codes().any(|code| code == wanted),
             Selection::Action(wanted) => action == wanted,
             Selection::Token(wanted) => tokens.any(|token| token == wanted),
-            Selection::Pairs(ref pairs) => pairs.contains(&(of.selector, of.key)),
+            Selection::Pairs(ref pairs) => pairs.contains(&(subject.selector, subject.key)),
         }
     }
 
-    /// Whether it could select an answer because of what a retarget made it.
-    pub fn may_name(&self, replacement: Replacement) -> bool {
+    /// Whether it could select an answer for the very action that `replacement` gives that answer.
+    pub fn may_select_result_of(&self, replacement: Replacement) -> bool {
+        let calls = |action: Action, wanted| action.codes().any(|code| code == wanted);
         match (self, replacement) {
             (Selection::All, _) => true,
             (&Selection::Target(code), Replacement::Code { new, .. }) => code == new,
-            (&Selection::Target(code), Replacement::Action(action))
-            | (&Selection::Action(action), Replacement::Code { new: code, .. }) => {
-                action.codes().any(|it| it == code)
-            }
+            (&Selection::Target(code), Replacement::Action(new)) => calls(new, code),
+            (&Selection::Action(action), Replacement::Code { new, .. }) => calls(action, new),
             (&Selection::Action(action), Replacement::Action(new)) => action == new,
             _ => false,
         }
     }
 }
 
-/// A family's latest invalidations, so that an unrelated one does not keep an answer uncached.
-#[derive(Default)]
-pub struct History {
-    latest: VecDeque<Selection>,
-    count: u64,
-}
-
-impl History {
-    /// Returns how many there have been.
-    pub fn record(&mut self, selection: &Selection) -> u64 {
-        self.latest.truncate(REMEMBERED - 1);
-        // A set of pairs may be large, and follows a visit, which has overtaken everything.
-        let selection =
-            if matches!(selection, Selection::Pairs(_)) { &Selection::All } else { selection };
-        self.latest.push_front(selection.clone());
-        self.count += 1;
-        self.count
-    }
-
-    /// Whether an invalidation after the first `seen` would have removed an answer, had it been cached.
-    #[inline]
-    pub fn overtook(&self, seen: u64, removes: impl FnMut(&Selection) -> bool) -> bool {
-        // A stamp comes from the VM, and may be from the future.
-        let since = self.count.wrapping_sub(seen);
-        since > 0
-            && (since > self.latest.len() as u64
-                || self.latest.iter().take(since as usize).any(removes))
-    }
-}
-
-/// What the actions that a retarget selects become.
+/// What a retarget makes of each action that it selects.
 #[derive(Clone, Copy)]
 pub enum Replacement {
     /// The same action, with `new` for each operand that is the code `old`.
-    Code {
-        old: u64,
-        new: u64,
-    },
+    Code { old: u64, new: u64 },
+    /// Another action altogether.
     Action(Action),
 }
 
 impl Replacement {
-    pub fn of(self, action: Action) -> Action {
+    pub fn apply(self, mut action: Action) -> Action {
         match self {
             Replacement::Action(new) => new,
-            Replacement::Code { old, new } => OPERANDS.into_iter().fold(action, |action, it| {
-                let is_old = (action.handler.role(it), action.get(it)) == (Role::Code, old);
-                if is_old { action.with(it, new) } else { action }
-            }),
+            Replacement::Code { old, new } => {
+                for operand in OPERANDS {
+                    if action.handler.role(operand) == Role::Code && action.get(operand) == old {
+                        action = action.with(operand, new);
+                    }
+                }
+                action
+            }
         }
     }
 }

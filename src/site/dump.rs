@@ -4,9 +4,8 @@ use std::fmt::{self, Write};
 
 use super::Site;
 use crate::debug::Named;
-use crate::jit::{Bytes, Listing};
-use crate::link::{Destination, PatchPointKind, StubView};
-use crate::stubs::key::Keys;
+use crate::link::{CodeBytes, PatchPointKind, PatchPointListing, SiteListing, TargetListing};
+use crate::observe::Profile;
 
 impl Site {
     /// The site's profile and machine code, for a person to read; the format may change. The code
@@ -18,67 +17,92 @@ impl Site {
     }
 
     fn write_dump(&self, out: &mut String) -> fmt::Result {
-        let (family, id) = (self.family(), self.id());
-        let (selector, profile, links, slots) =
-            family.core().describe(family.engine_core(), self.cell());
-        let (state, misses, patches) = (profile.state, profile.misses, profile.patches);
+        let family = self.family();
+        let site = self.cell().index();
+        // The cases and the code are copied under one lock, so that they agree.
+        let shard = self.lock_shard();
+        let selector = shard.cache.rules(site).selector;
+        let profile = shard.cache.profile(site, 0);
+        let listing = match family.core().linker().machine_code() {
+            Ok(code) => SiteListing::new(code, &shard.code, site),
+            Err(_) => SiteListing::default(),
+        };
+        drop(shard);
+
+        let Profile { state, misses, patches, .. } = profile;
         let selector = family.show(Named::Selector(selector));
         writeln!(
             out,
-            "site {id:?}, selector {selector}: {state}, {misses} misses, {patches} patches"
+            "site {:?}, selector {selector}: {state}, {misses} misses, {patches} patches",
+            self.id()
         )?;
         for case in &profile.cases {
             let calls = case.calls.map(|calls| format!(", {calls} calls")).unwrap_or_default();
-            let keys = Keys { first: case.key, second: case.second_key };
-            let words = Named::in_guard(keys, family.core().second_word());
+            let words = Named::in_guard(case.keys(), family.core().second_word());
             let words: Vec<_> = words.map(|word| family.show(word)).collect();
             writeln!(out, "  key {}: {:?}{calls}", words.join(" and "), case.action)?;
         }
         if let Some(calls) = profile.other_calls {
             writeln!(out, "  other receivers: {calls} calls")?;
         }
-        for (slot, code) in slots {
+        for slot in &listing.slots {
             writeln!(out, "  inline slot, {}:", if slot.is_armed { "armed" } else { "closed" })?;
-            write_code(Some(code), out)?;
+            write_code(&slot.code, out)?;
         }
-        links.into_iter().try_for_each(|link| write_link(link, out))
+        for point in &listing.patch_points {
+            write_patch_point(point, out)?;
+        }
+        Ok(())
     }
 }
 
-fn write_link(listing: Listing, out: &mut String) -> fmt::Result {
-    let Listing { link, destination, stub: shared, code: [branch, thunk, stub] } = listing;
-    match link.way {
+fn write_patch_point(point: &PatchPointListing, out: &mut String) -> fmt::Result {
+    match point.kind {
         PatchPointKind::Entry => writeln!(out, "  entry:")?,
         PatchPointKind::Call => writeln!(out, "  attached call:")?,
-        PatchPointKind::Jump => writeln!(out, "  attached tail call:")?,
-        PatchPointKind::Thunked => writeln!(out, "  attached branch:")?,
+        PatchPointKind::TailCall => writeln!(out, "  attached tail call:")?,
+        PatchPointKind::Thunked { .. } => writeln!(out, "  attached branch:")?,
     }
-    write_code(branch, out)?;
-    if link.way == PatchPointKind::Thunked {
-        writeln!(out, "  its thunk:")?;
+    if let Some(branch) = &point.branch {
+        write_code(branch, out)?;
     }
-    write_code(thunk, out)?;
-    match destination {
-        Destination::MissEntry(at) => writeln!(out, "  goes to the miss entry at {at:?}")?,
-        Destination::Callee(at) => writeln!(out, "  goes to the callee at {at:?}")?,
-        Destination::Stub(_) => {}
+    if let Some(thunk) = &point.thunk {
+        if point.branch.is_some() {
+            writeln!(out, "  its thunk:")?;
+        }
+        write_code(thunk, out)?;
     }
-    if let Some(StubView { code, users, tables }) = shared {
-        tables.iter().try_for_each(|table| writeln!(out, "  {table}"))?;
-        let place = if code.is_in_prefix() { ", falling through into its callee" } else { "" };
-        writeln!(out, "  stub at {:?}, used by {users}{place}:", code.entry())?;
-    }
-    write_code(stub, out)
-}
-
-fn write_code(code: Option<Bytes>, out: &mut String) -> fmt::Result {
-    match code {
-        None => Ok(()),
-        Some((at, None)) => writeln!(out, "    {:x}  (in the VM's memory)", at.get()),
-        Some((at, Some(bytes))) => {
-            listing(&bytes, at.get()).lines().try_for_each(|line| writeln!(out, "    {line}"))
+    match &point.target {
+        TargetListing::MissEntry(at) => writeln!(out, "  goes to the miss entry at {at:?}"),
+        TargetListing::Callee(at) => writeln!(out, "  goes to the callee at {at:?}"),
+        TargetListing::Stub(stub) => {
+            for table in &stub.tables {
+                writeln!(out, "  {table}")?;
+            }
+            let place = if stub.generated.is_in_prefix() {
+                ", falling through into its callee"
+            } else {
+                ""
+            };
+            writeln!(
+                out,
+                "  stub at {:?}, used by {}{place}:",
+                stub.generated.entry(),
+                stub.users
+            )?;
+            write_code(&stub.code, out)
         }
     }
+}
+
+fn write_code(code: &CodeBytes, out: &mut String) -> fmt::Result {
+    let Some(bytes) = &code.bytes else {
+        return writeln!(out, "    {:x}  (in the VM's memory)", code.start.get());
+    };
+    for line in listing(bytes, code.start.get()).lines() {
+        writeln!(out, "    {line}")?;
+    }
+    Ok(())
 }
 
 #[cfg(feature = "disassembly")]

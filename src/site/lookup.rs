@@ -1,18 +1,23 @@
-//! A site's ways in for an interpreter, which give the action as data.
+//! Lookups: a site's ways in for an interpreter, which give the action as data.
+//!
+//! A *peek* only searches the site's view, in line. A *lookup* is a peek that goes on to a miss.
 
 use super::Site;
 use crate::answer::Answer;
 use crate::cache::CaseSet;
-use crate::family::Family;
 use crate::host_memory::HostMemory;
-use crate::miss::{Call, Miss, Question};
+use crate::miss::{self, Miss, Source, ask_family};
 use crate::stubs::action::Action;
-use crate::stubs::eval::{self, Keyed};
+use crate::stubs::eval;
+use crate::stubs::eval::Keyed;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::CachedCase;
 use crate::table::TableCell;
 
-/// The two ways join as pointers. As values, a hit would be copied through the miss's place on the stack.
+/// The action of `hit`, or else what `miss` gives.
+///
+/// Both ways end in a reference, which is then read. If they ended in values, the compiler would copy a
+/// hit through the place on the stack to which the miss returns its action.
 #[inline(always)]
 pub fn hit_or(hit: Option<&CachedCase>, miss: impl FnOnce() -> Action) -> Action {
     let missed;
@@ -25,12 +30,17 @@ pub fn hit_or(hit: Option<&CachedCase>, miss: impl FnOnce() -> Action) -> Action
     }
 }
 
-impl Family {
-    /// Prepares the answer to a lookup that was given one word. If the family's guards have two, the
-    /// resolver was asked about a made-up zero for the second, so its answer must not be cached.
-    #[inline]
-    pub(crate) fn answer_to_one_word(&self, mut answer: Answer) -> Answer {
-        answer.cache &= !self.has_second_key();
+/// Wraps the resolver of a lookup that was given one word. If the family's keys have two, the resolver is
+/// asked about a made-up zero for the second, so its answer must not be cached.
+#[inline(always)]
+pub fn given_one_word(
+    resolver: impl FnOnce(&mut Miss<'_>) -> Answer,
+) -> impl FnOnce(&mut Miss<'_>) -> Answer {
+    |miss| {
+        let mut answer = resolver(miss);
+        if miss.has_second_key() {
+            answer.cache = false;
+        }
         answer
     }
 }
@@ -54,17 +64,17 @@ impl Site {
     /// The action for a receiver with `key`, as data. A hit takes no lock. A miss asks the
     /// resolver, and links the site as a call would.
     ///
-    /// A family with [two words](Family::has_second_key) needs [`lookup2`](Self::lookup2). There
+    /// A family with [two words](crate::Family::has_second_key) needs [`lookup2`](Self::lookup2). There
     /// this gives the action for a second word of zero, and never caches it.
     #[inline(always)]
     pub fn lookup(&self, key: u64) -> Action {
-        self.lookup_or(key, 0, self.given_one_word(self.own_resolver()))
+        self.lookup_or(key, 0, given_one_word(ask_family))
     }
 
     /// As [`lookup`](Self::lookup), for a guard of two words.
     #[inline(always)]
     pub fn lookup2(&self, key: u64, second_key: u64) -> Action {
-        self.lookup_or(key, second_key, self.own_resolver())
+        self.lookup_or(key, second_key, ask_family)
     }
 
     /// As [`lookup`](Self::lookup), with `resolver` standing in for the family's own. It can
@@ -75,7 +85,7 @@ impl Site {
         key: u64,
         resolver: impl FnOnce(&mut Miss<'_>) -> A,
     ) -> Action {
-        self.lookup_or(key, 0, self.given_one_word(self.stand_in(resolver)))
+        self.lookup_or(key, 0, given_one_word(|miss| resolver(miss).into()))
     }
 
     /// As [`lookup_with`](Self::lookup_with), for a guard of two words.
@@ -86,13 +96,13 @@ impl Site {
         second_key: u64,
         resolver: impl FnOnce(&mut Miss<'_>) -> A,
     ) -> Action {
-        self.lookup_or(key, second_key, self.stand_in(resolver))
+        self.lookup_or(key, second_key, |miss| resolver(miss).into())
     }
 
     /// Does what the site's stub would do for `receiver`, up to the action: it computes the key,
     /// and reads the VM's vtables and itables, which [`lookup`](Self::lookup) never does.
     ///
-    /// A family with [two words](Family::has_second_key) needs [`dispatch2`](Self::dispatch2). There
+    /// A family with [two words](crate::Family::has_second_key) needs [`dispatch2`](Self::dispatch2). There
     /// this gives the action for a second word of zero, and never caches it.
     ///
     /// # Safety
@@ -100,7 +110,7 @@ impl Site {
     #[inline]
     pub unsafe fn dispatch(&self, receiver: u64) -> Action {
         // SAFETY: the caller vouches for the loads of the key and of the tables.
-        unsafe { self.evaluate(self.key_of(receiver), self.given_one_word(self.own_resolver())) }
+        unsafe { self.evaluate(self.key_of(receiver), given_one_word(ask_family)) }
     }
 
     /// As [`dispatch`](Self::dispatch), for a guard of two words. `other` is the argument that the
@@ -114,7 +124,7 @@ impl Site {
         unsafe {
             let mut keyed = self.key_of(receiver);
             keyed.key.second = self.family().second_key_of(other);
-            self.evaluate(keyed, self.own_resolver())
+            self.evaluate(keyed, ask_family)
         }
     }
 
@@ -126,28 +136,8 @@ impl Site {
         eval::key(&self.family().core().layout().key, receiver, &unsafe { HostMemory::new() })
     }
 
-    #[inline(always)]
-    fn own_resolver(&self) -> impl FnOnce(&mut Question, Call<'_>) -> Answer {
-        |question, call| self.family().core().resolver()(self.family().core(), question, call)
-    }
-
-    #[inline(always)]
-    fn stand_in<A: Into<Answer>>(
-        &self,
-        resolver: impl FnOnce(&mut Miss<'_>) -> A,
-    ) -> impl FnOnce(&mut Question, Call<'_>) -> Answer {
-        |question, call| resolver(&mut Miss::new(self.family().core(), question, call)).into()
-    }
-
-    #[inline(always)]
-    fn given_one_word(
-        &self,
-        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
-    ) -> impl FnOnce(&mut Question, Call<'_>) -> Answer {
-        |question, call| self.family().answer_to_one_word(resolver(question, call))
-    }
-
-    /// Read it at once: it may be freed as soon as the peek or lookup is over.
+    /// The case for a key, if a peek finds one. Read it at once: it may be freed as soon as the peek or
+    /// lookup is over.
     #[inline(always)]
     fn cached(&self, key: u64, second_key: u64) -> Option<&CachedCase> {
         // SAFETY: `reclaim` may not free the view or its table during a peek or a lookup.
@@ -159,55 +149,61 @@ impl Site {
         &self,
         key: u64,
         second_key: u64,
-        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
+        resolver: impl FnOnce(&mut Miss<'_>) -> Answer,
     ) -> Action {
-        hit_or(self.cached(key, second_key), || self.look_further(key, second_key, resolver))
+        hit_or(self.cached(key, second_key), || self.after_peek(key, second_key, resolver))
     }
 
-    /// Out of line, to keep an interpreter's loop small.
+    /// The rest of a lookup whose peek found nothing. It is out of line, to keep an interpreter's loop small.
     #[cold]
     #[inline(never)]
-    fn look_further(
+    fn after_peek(
         &self,
         key: u64,
         second_key: u64,
-        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
+        resolver: impl FnOnce(&mut Miss<'_>) -> Answer,
     ) -> Action {
-        let family = self.family();
-        let key = family.core().keys(key, second_key);
+        let family = self.family().core();
+        let key = family.keys(key, second_key);
+        // The peek proves nothing if it had a second word that the family ignores, or if the site does
+        // not allow peeks, as when it is counting.
         // SAFETY: `reclaim` may not free the view during a lookup.
-        let has_searched = key.second == second_key && !unsafe { self.cell().view().declines() };
-        if has_searched {
-            let (core, engine) = (family.core(), family.engine_core());
-            return core.lookup_missed(engine, self.cell(), key, resolver);
+        let is_miss = key.second == second_key && unsafe { self.cell().view().allows_peeking() };
+        if is_miss {
+            return miss::from_lookup(family, Source::Site(self.cell()), key, resolver);
         }
         // SAFETY: a key with no class leads to no load from the VM's memory.
         unsafe { self.evaluate(Keyed { key, has_class: false }, resolver) }
     }
 
+    /// Does in Rust what the site's stub would do, and misses if that would.
+    ///
     /// # Safety
     /// If `receiver` has a class, its tables are as the family describes.
     #[inline(always)]
     unsafe fn evaluate(
         &self,
         receiver: Keyed,
-        resolver: impl FnOnce(&mut Question, Call<'_>) -> Answer,
+        resolver: impl FnOnce(&mut Miss<'_>) -> Answer,
     ) -> Action {
         let family = self.family();
         // SAFETY: this is a lookup, during which `reclaim` may not free the cases, their table or
         // their counters; they are not used once the resolver has been called.
         let hit = unsafe {
-            let (set, memory) = (CaseSet::borrow(self.cell().view()), HostMemory::new());
+            let set = CaseSet::borrow(self.cell().view());
+            let memory = HostMemory::new();
             let cases = set.cases();
             if let Some(action) = eval::guarded(cases.plan().guards, receiver.key, &memory) {
                 return action;
             }
-            let probe =
-                |key| (*(cases.table()? as *const TableCell)).find(key).map(|case| case.action);
+            let probe = |key| {
+                let table = &*(cases.table()?.get() as *const TableCell);
+                table.find(key).map(|case| case.action)
+            };
             eval::unguarded(family.core().layout(), cases.plan(), probe, receiver, &memory)
         };
         hit.unwrap_or_else(|| {
-            family.core().lookup_missed(family.engine_core(), self.cell(), receiver.key, resolver)
+            miss::from_lookup(family.core(), Source::Site(self.cell()), receiver.key, resolver)
         })
     }
 }

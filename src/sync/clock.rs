@@ -1,6 +1,11 @@
-//! Tells which barrier covers an edit, whichever lock the edit was made under.
+//! The engine's clock, which tells whether a barrier has covered an edit.
 //!
-//! Time is counted in barriers begun. Misses only read it, so they share its cache line in peace.
+//! Another core may go on running instructions that it fetched before an edit of code, until the next
+//! *barrier*. A barrier is a system call, so one should cover as many edits as it can, whichever threads
+//! made them and under whichever locks.
+//!
+//! Time is therefore counted in barriers begun. An edit notes the current [`Tick`], and a barrier ends
+//! that tick. A miss only reads the clock, so misses on different cores do not fight over its cache line.
 
 use super::{AtomicU64, Ordering, fence};
 use crate::error::Error;
@@ -9,9 +14,12 @@ use crate::error::Error;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tick(u64);
 
+/// Three ticks, on a cache line of their own.
 #[repr(align(64))]
 pub struct Clock {
+    /// The current tick.
     now: AtomicU64,
+    /// The latest tick in which code was edited.
     last_edit: AtomicU64,
     /// A finished barrier covers the edits up to this tick.
     settled: AtomicU64,
@@ -22,10 +30,10 @@ impl Clock {
         Clock { now: AtomicU64::new(1), last_edit: AtomicU64::new(0), settled: AtomicU64::new(0) }
     }
 
-    /// A tick whose end comes after all that this thread has done.
+    /// The current tick. The barrier that ends it comes after all that this thread has done so far.
     #[inline]
     pub fn now(&self) -> Tick {
-        // With the fence in `close`: whoever ends this tick sees our stores.
+        // This fence pairs with the one in `end_tick`, so that whoever ends the tick sees our stores.
         if !mutant!("tick-read-with-no-fence") {
             fence(Ordering::SeqCst);
         }
@@ -42,13 +50,13 @@ impl Clock {
         Tick(now)
     }
 
-    /// Of the edits that happened before this call.
+    /// The tick of the latest edit that happened before this call.
     pub fn last_edit(&self) -> Tick {
         Tick(self.last_edit.load(Ordering::Relaxed))
     }
 
-    /// Ends the current tick, and returns it once every thread sees its edits.
-    pub fn close(&self, barrier: impl FnOnce() -> Result<(), Error>) -> Result<Tick, Error> {
+    /// Ends the current tick with a barrier, and returns that tick once every thread sees its edits.
+    pub fn end_tick(&self, barrier: impl FnOnce() -> Result<(), Error>) -> Result<Tick, Error> {
         let ended = self.now.fetch_add(1, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         barrier()?;
@@ -56,16 +64,17 @@ impl Clock {
         Ok(Tick(ended))
     }
 
-    /// Returns once every thread sees the edits up to `edit`, whichever thread made them.
+    /// Returns once every thread sees the edits up to `edit`, whichever thread made them. It makes
+    /// a barrier unless a finished one already covers them.
     pub fn settle(
         &self,
         Tick(edit): Tick,
         barrier: impl FnOnce() -> Result<(), Error>,
     ) -> Result<(), Error> {
         if self.settled.load(Ordering::Acquire) < edit {
-            return self.close(barrier).map(drop);
+            return self.end_tick(barrier).map(drop);
         }
-        // Lookups read data, for which this is enough.
+        // No code is stale. Lookups read only data, for which a fence is enough.
         fence(Ordering::SeqCst);
         Ok(())
     }

@@ -1,7 +1,9 @@
-//! What has been unlinked, but may still be running or being read (rule `grace-period`).
+//! *Garbage*: what nothing leads to any longer, but a thread may still be running or reading (rule
+//! `grace-period`).
 //!
-//! Each part keeps its own garbage, under its own lock. Retiring notes the tick, and an epoch
-//! ends one, so a thing must be retired only *after* the last way to it has been cut.
+//! Each part of the engine keeps its own garbage, under its own lock, in a [`Retired`] or an [`Idle`] list.
+//! Putting a thing there notes the current tick, and reclaiming an epoch frees all that has that tick or an
+//! earlier one. So a thing must go on a list only *after* the last way to it has been cut.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -11,10 +13,11 @@ use super::waiting::Waiting;
 use crate::id::Id;
 use crate::util::shrink::shrink_queue;
 
-/// A tiny budget for code is no reason to stop caching data.
+/// The limit on garbage is the budget for code, but at least this: a tiny budget for code is no reason
+/// to stop caching data.
 const LOWEST_LIMIT: usize = 1 << 20;
 
-/// An engine's clock, and the heap memory that all its parts have waiting.
+/// What all of an engine's lists of garbage share: the clock, and the count of the heap memory in them.
 pub struct Garbage {
     pub clock: Clock,
     bytes: AtomicUsize,
@@ -41,7 +44,8 @@ impl Garbage {
         Stamp { retired: self.clock.now(), bytes }
     }
 
-    /// For garbage that is in no list of this module's. Its keeper [subtracts](Self::subtract) it.
+    /// Counts garbage that is in no list of this module's. Its keeper must [subtract](Self::subtract) it
+    /// when it is freed.
     pub fn count(&self, bytes: usize) {
         self.bytes.fetch_add(bytes, Relaxed);
     }
@@ -51,6 +55,7 @@ impl Garbage {
     }
 }
 
+/// When a thing became garbage, and how much heap memory it holds.
 #[derive(Clone, Copy)]
 struct Stamp {
     retired: Tick,
@@ -71,6 +76,7 @@ impl<T> Retired<T> {
         self.0.is_empty()
     }
 
+    /// Retires `thing`, which owns `heap_bytes` besides its own.
     pub fn push(&mut self, thing: T, heap_bytes: usize, garbage: &Garbage) {
         self.0.push_back((garbage.add(heap_bytes + size_of::<(Stamp, T)>()), thing));
     }
@@ -103,10 +109,10 @@ impl<T> Retired<T> {
     }
 }
 
-/// Interned records that nothing uses. Until one is reclaimed it can be taken up again, so what
-/// sites pass through on their way is made once, even if the VM never reclaims.
+/// The ids of shared records, such as stubs, that have no user now. Until one is reclaimed it can be
+/// taken up again. So a state that many sites pass through is made once, even if the VM never reclaims.
 pub struct Idle<I> {
-    /// The heap memory of each.
+    /// The heap memory that each record holds.
     bytes: Waiting<I, usize>,
 }
 
@@ -124,13 +130,13 @@ impl<I: Id> Idle<I> {
         self.bytes.is_empty()
     }
 
-    /// The record has lost its last user.
+    /// Adds a record that has lost its last user.
     pub fn insert(&mut self, id: I, heap_bytes: usize, garbage: &Garbage) {
         let stamp = garbage.add(heap_bytes + Self::OWN_BYTES);
         self.bytes.insert(id, stamp.retired, stamp.bytes);
     }
 
-    /// The record has a user again.
+    /// Takes out a record that has a user again.
     pub fn revive(&mut self, id: I, garbage: &Garbage) {
         if let Some(bytes) = self.bytes.remove(id) {
             garbage.subtract(bytes);

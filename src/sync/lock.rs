@@ -6,18 +6,21 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use crate::os::sync::{Mutex, MutexGuard};
 use crate::os::{Host, Os};
 
-/// Most locks are held for well under a microsecond, and across a page fault or a `CodeWriter` for
-/// a few. Sleeping costs more than that.
+/// How often to try a lock before sleeping. Most are held for well under a microsecond, and across a page
+/// fault or a `CodeWriter` for a few, and sleeping costs more than that.
 const SPINS: u32 = 1000;
-/// Bounds the wait for a sleeper that the OS does not run.
+/// How often to yield to a sleeper, in case the OS does not run it.
 const YIELDS: u32 = 2000;
 
+/// The data of a lock that is held, until this is dropped.
 pub type Locked<'a, T> = MutexGuard<'a, T>;
 
-/// On a cache line of its own, so that taking it does not disturb readers of its neighbours.
+/// A mutex that spins before it sleeps. It has a cache line of its own, so that taking it does not
+/// disturb readers of its neighbours.
 #[repr(align(64))]
 pub struct Lock<T> {
     mutex: Mutex<T>,
+    /// The number of threads that have stopped spinning.
     sleepers: AtomicU32,
 }
 
@@ -26,7 +29,7 @@ impl<T> Lock<T> {
         Lock { mutex: Mutex::new(data), sleepers: AtomicU32::new(0) }
     }
 
-    /// Poisoning is ignored: the VM's code never unwinds under one of our locks.
+    /// Takes the lock. Poisoning is ignored: the VM's code never unwinds under one of our locks.
     #[inline]
     pub fn lock(&self) -> Locked<'_, T> {
         if !Host::IS_MODEL
@@ -39,7 +42,8 @@ impl<T> Lock<T> {
 
     #[cold]
     fn wait(&self) -> Locked<'_, T> {
-        for _ in (0..SPINS).take_while(|_| !Host::IS_MODEL) {
+        let spins = if Host::IS_MODEL { 0 } else { SPINS };
+        for _ in 0..spins {
             std::hint::spin_loop();
             if let Ok(guard) = self.mutex.try_lock() {
                 return guard;
@@ -51,13 +55,18 @@ impl<T> Lock<T> {
         guard
     }
 
-    /// Lets sleepers go first. They would never wake in time for the gaps in a loop of `lock`s.
+    /// Waits, for a while, until no thread is asleep on the lock. A loop that takes the lock again and again
+    /// calls this in between, since a sleeper would never wake in time for the gap.
     pub fn give_way(&self) {
-        let is_wanted = |_: &u32| !Host::IS_MODEL && self.sleepers.load(Relaxed) > 0;
-        (0..YIELDS).take_while(is_wanted).for_each(|_| std::thread::yield_now());
+        for _ in 0..YIELDS {
+            if Host::IS_MODEL || self.sleepers.load(Relaxed) == 0 {
+                return;
+            }
+            std::thread::yield_now();
+        }
     }
 
-    /// In a forked child, whose other threads are gone.
+    /// Resets the count of sleepers in a forked child, where those threads do not exist.
     pub fn forget_sleepers(&self) {
         self.sleepers.store(0, Relaxed);
     }

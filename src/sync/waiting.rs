@@ -6,19 +6,20 @@ use std::hash::Hash;
 use rustc_hash::FxHashMap;
 
 use super::clock::Tick;
-use crate::util::shrink::{room_for, shrink_map, shrink_queue};
+use crate::util::shrink::{shrink_map, shrink_queue};
 
 /// A map whose entries leave in the order that they came. So reclaiming an old epoch passes nothing
 /// newer, however much of that there is.
 pub struct Waiting<K, V> {
-    entries: FxHashMap<K, Entry<V>>,
+    entries: FxHashMap<K, WaitingEntry<V>>,
     /// A ticket for each insertion, the oldest first. A ticket is *void* once its entry has been
-    /// removed or replaced. Void ones are dropped as they come to the front, or when they are most.
+    /// removed or replaced. Void ones are dropped as they come to the front, or when the
+    /// queue is full.
     queue: VecDeque<(K, u64)>,
     next_ticket: u64,
 }
 
-struct Entry<V> {
+struct WaitingEntry<V> {
     since: Tick,
     ticket: u64,
     value: V,
@@ -37,12 +38,15 @@ impl<K: Copy + Eq + Hash, V> Waiting<K, V> {
 
     /// Starts the wait of `key`, or starts it again. `since` is no earlier than any before it.
     pub fn insert(&mut self, key: K, since: Tick, value: V) {
-        if self.queue.len() > room_for(self.entries.len()) {
+        // The queue grows only for entries, and not to make room for void tickets.
+        let is_full = self.queue.len() == self.queue.capacity();
+        let void_tickets = self.queue.len() - self.entries.len();
+        if is_full && void_tickets > self.queue.len() / 4 {
             self.drop_void_tickets();
         }
         let ticket = self.next_ticket;
         self.next_ticket += 1;
-        self.entries.insert(key, Entry { since, ticket, value });
+        self.entries.insert(key, WaitingEntry { since, ticket, value });
         self.queue.push_back((key, ticket));
     }
 
@@ -57,7 +61,7 @@ impl<K: Copy + Eq + Hash, V> Waiting<K, V> {
     }
 
     /// `None` if the ticket is void.
-    fn entry_of(&self, key: K, ticket: u64) -> Option<&Entry<V>> {
+    fn entry_of(&self, key: K, ticket: u64) -> Option<&WaitingEntry<V>> {
         self.entries.get(&key).filter(|entry| entry.ticket == ticket)
     }
 
@@ -86,6 +90,7 @@ mod tests {
 
     use super::*;
     use crate::sync::Clock;
+    use crate::util::shrink::room_for;
 
     #[test]
     fn it_agrees_with_a_map_and_keeps_few_void_tickets() {
@@ -104,8 +109,10 @@ mod tests {
                     let expected = model.extract_if(.., |_, &mut (since, _)| since <= epoch);
                     assert_eq!(due, expected.map(|(key, (_, value))| (key, value)).collect());
                 }
-                1..40 => epochs.push(clock.close(|| Ok(())).unwrap()),
-                40..150 => assert_eq!(waiting.remove(key), model.remove(&key).map(|it| it.1)),
+                1..40 => epochs.push(clock.end_tick(|| Ok(())).unwrap()),
+                40..150 => {
+                    assert_eq!(waiting.remove(key), model.remove(&key).map(|(_, value)| value))
+                }
                 _ => {
                     waiting.insert(key, clock.now(), step);
                     model.insert(key, (clock.now(), step));

@@ -9,21 +9,25 @@ use crate::stubs::plan::CachedCase;
 use crate::sync::{AtomicPtr, Ordering};
 use crate::util::seldom;
 
-/// It has no action, so a search goes on past it.
+/// What a bucket points to once its answer has been removed. It has no action, so a search goes on past it.
 static TOMBSTONE: CachedCase = CachedCase {
     key: Keys { first: 0, second: 0 },
     action: Action { handler: Handler::NONE, offset: 0, words: [0; 2] },
     counter: None,
 };
 
-/// `picache_table`. A search walks from a key's home to a null bucket, and there always is one.
+/// An array of pointers to answers, which the C header calls `picache_table`. A search walks from a key's
+/// home to a null bucket, and there always is one.
 #[repr(C)]
 pub struct Buckets {
+    /// A key's home is the sum of its two words times these, shifted right by `shift`.
     multipliers: [u64; 2],
     shift: u32,
+    /// The number of buckets, less one.
     mask: u32,
+    /// The first bucket.
     first: NonNull<AtomicPtr<CachedCase>>,
-    /// Owns what `first` points to. Readers know nothing from here on.
+    /// The buckets themselves. This field is no part of the layout that readers know.
     all: Vec<AtomicPtr<CachedCase>>,
 }
 
@@ -33,7 +37,8 @@ unsafe impl Send for Buckets {}
 unsafe impl Sync for Buckets {}
 
 impl Buckets {
-    /// There are a power of two of `answers`, from 2 to 2³², and each is where a search would find it.
+    /// Buckets with these contents. Their number is a power of two, from 2 to 2³², and each answer is
+    /// where a search would find it.
     pub fn new<'a>(
         multipliers: [u64; 2],
         answers: impl Iterator<Item = Option<&'a CachedCase>>,
@@ -43,10 +48,12 @@ impl Buckets {
         };
         let all = Vec::from_iter(answers.map(bucket));
         assert!(all.len().is_power_of_two() && all.len() > 1);
-        let (shift, mask) = (64 - all.len().ilog2(), (all.len() - 1) as u32);
+        let shift = 64 - all.len().ilog2();
+        let mask = (all.len() - 1) as u32;
         Buckets { multipliers, shift, mask, first: NonNull::from(&all[..]).cast(), all }
     }
 
+    /// The home of `key` in a table that has this hash.
     #[inline(always)]
     pub fn home_among([first, second]: [u64; 2], shift: u32, key: Keys) -> usize {
         (key.first.wrapping_mul(first).wrapping_add(key.second.wrapping_mul(second)) >> shift)
@@ -62,13 +69,13 @@ impl Buckets {
         size_of_val(&self.all[..])
     }
 
-    /// For the one writer.
+    /// Points a bucket at an answer, which a reader then sees whole.
     #[inline]
     pub fn fill(&self, index: usize, case: &CachedCase) {
         self.all[index].store(ptr::from_ref(case).cast_mut(), Ordering::Release);
     }
 
-    /// For the one writer.
+    /// Takes the answer out of a bucket.
     #[inline]
     pub fn empty(&self, index: usize, leaves_tombstone: bool) {
         let left = if leaves_tombstone { &raw const TOMBSTONE } else { ptr::null() };
@@ -76,7 +83,8 @@ impl Buckets {
     }
 }
 
-/// Leads to a table's current buckets.
+/// The pointer to a table's current buckets. Sites point to the cell, so they need not change when the
+/// buckets are replaced.
 #[repr(transparent)]
 pub struct TableCell(AtomicPtr<Buckets>);
 
@@ -94,6 +102,8 @@ impl TableCell {
         self.0.store(ptr::from_ref(buckets).cast_mut(), order);
     }
 
+    /// The answer for `key`, if the table has one.
+    ///
     /// # Safety
     /// The buckets and answers that the cell has led to are not freed while the result is in use.
     #[inline(always)]

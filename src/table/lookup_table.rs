@@ -1,10 +1,15 @@
 //! The one writer of a table that lookups read (rule `lock-free-lookups`).
+//!
+//! The table is open-addressed: a search starts at the key's *home* bucket, and goes on to the next
+//! until it finds the key or a null bucket. An edit changes one bucket, with one store. When the table
+//! gets full or its keys cluster, it is *rebuilt*: new buckets are published, and the old ones retired.
 
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use super::buckets::{Buckets, TableCell};
+use super::garbage::TableGarbage;
 use super::spread::{self, multipliers};
-use super::stub_table_writer::TableGarbage;
 use crate::id::AnswerId;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::CachedCase;
@@ -13,29 +18,34 @@ use crate::util::slab::Slab;
 const FEWEST_BUCKETS: usize = 8;
 /// A rebuilt table has at least this many buckets for each key. It is rebuilt when half are in use.
 const SPARSENESS: usize = 4;
-/// A key away from home costs a mispredicted branch for good, so a table of up to this many is rebuilt
-/// a few times for that alone, as it doubles.
-const MOST_KEYS_APART: usize = 64;
+/// A key away from its home costs a mispredicted branch for good. So a table of up to this many keys is
+/// rebuilt with another hash for that alone.
+const MOST_KEYS_ALL_AT_HOME: usize = 64;
+/// How often it is rebuilt for that reason, each time that its keys double.
 const RESEEDS: u8 = 3;
 
-/// It holds the ids of records, which stay where they are in a slab until a grace period after they
-/// have been removed.
+/// One table. Its answers are in a slab that the caller owns and passes in as `all`. An answer must stay
+/// there for a grace period after it is removed, since a reader may have its address.
 pub struct LookupTable {
+    /// What sites point to. It stays the same when the buckets are replaced.
     cell: Arc<TableCell>,
     buckets: Arc<Buckets>,
-    /// What each bucket leads to.
+    /// The writer's own copy of what each bucket leads to.
     contents: Vec<Bucket>,
+    /// The number of answers.
     len: usize,
-    /// Buckets that are not null.
+    /// The number of buckets that are not null: those with answers, and the tombstones.
     used: usize,
     /// The sum of its keys' distances from their homes.
     displacement: usize,
     /// The last rebuilding found no hash that spreads the keys, so another is not worth trying until
     /// the table is full.
     has_no_good_hash: bool,
+    /// How many more times it may be rebuilt to bring every key home.
     reseeds: u8,
-    /// The number of keys at which it gets more reseeds.
+    /// The number of keys at which `reseeds` is filled up again.
     next_doubling: usize,
+    /// The number from which the multipliers of its hash are made.
     seed: u64,
 }
 
@@ -60,25 +70,23 @@ impl Bucket {
     }
 }
 
-/// A bucket points to its `case`. Only [`LookupTable::rewrite`] may change one.
-#[derive(PartialEq, Eq)]
+/// An answer in a table. A bucket points to its `case`, so only [`LookupTable::rewrite`] may change it.
+#[derive(Clone, PartialEq, Eq)]
 pub struct TableAnswer {
     pub case: CachedCase,
     pub selector: u64,
     pub tokens: Box<[u64]>,
 }
 
-pub type Answers = Slab<AnswerId, TableAnswer>;
+pub type TableAnswers = Slab<AnswerId, TableAnswer>;
 
 impl LookupTable {
     pub fn new() -> LookupTable {
         let buckets = Arc::new(Buckets::new(multipliers(0), [None; FEWEST_BUCKETS].into_iter()));
-        let (cell, contents) =
-            (Arc::new(TableCell::new(&buckets)), vec![Bucket::Null; FEWEST_BUCKETS]);
         LookupTable {
-            cell,
+            cell: Arc::new(TableCell::new(&buckets)),
             buckets,
-            contents,
+            contents: vec![Bucket::Null; FEWEST_BUCKETS],
             len: 0,
             used: 0,
             displacement: 0,
@@ -90,8 +98,8 @@ impl LookupTable {
     }
 
     /// The address of the cell, which lasts as long as the table.
-    pub fn address(&self) -> u64 {
-        Arc::as_ptr(&self.cell) as u64
+    pub fn address(&self) -> NonZeroU64 {
+        NonZeroU64::new(Arc::as_ptr(&self.cell) as u64).expect("an address is not zero")
     }
 
     pub fn is_empty(&self) -> bool {
@@ -102,8 +110,8 @@ impl LookupTable {
         self.contents.iter().filter_map(|bucket| bucket.answer())
     }
 
-    /// The first bucket from the key's home on that `ends` the search.
-    #[inline(always)]
+    /// The first bucket, from the key's home on, that `ends` accepts.
+    #[inline]
     fn search(&self, key: Keys, ends: impl Fn(Bucket) -> bool) -> usize {
         let mut index = self.buckets.home(key);
         while !ends(self.contents[index]) {
@@ -119,33 +127,38 @@ impl LookupTable {
     }
 
     #[inline]
-    pub fn get(&self, key: Keys, all: &Answers) -> Option<AnswerId> {
-        let ends =
-            |it: Bucket| it.answer().map_or(it == Bucket::Null, |id| all[id].case.key == key);
+    pub fn get(&self, key: Keys, all: &TableAnswers) -> Option<AnswerId> {
+        let ends = |bucket| match bucket {
+            Bucket::Null => true,
+            Bucket::Tombstone => false,
+            Bucket::Full(id) => all[id].case.key == key,
+        };
         self.contents[self.search(key, ends)].answer()
     }
 
-    /// Its key is absent.
+    /// Adds an answer whose key the table does not have.
     #[inline]
-    pub fn insert(&mut self, id: AnswerId, all: &Answers, unlinked: &mut TableGarbage) {
+    pub fn insert(&mut self, id: AnswerId, all: &TableAnswers, garbage: &mut TableGarbage) {
         self.len += 1;
         if self.len >= self.next_doubling {
-            (self.reseeds, self.next_doubling) = (RESEEDS, 2 * self.len);
+            self.reseeds = RESEEDS;
+            self.next_doubling = 2 * self.len;
         }
         let case = &all[id].case;
         let index = self.search(case.key, |bucket| bucket.answer().is_none());
-        self.used += usize::from(
-            std::mem::replace(&mut self.contents[index], Bucket::Full(id)) == Bucket::Null,
-        );
+        if self.contents[index] == Bucket::Null {
+            self.used += 1;
+        }
+        self.contents[index] = Bucket::Full(id);
         self.buckets.fill(index, case);
         let displacement = self.displacement_of(case.key, index);
         self.displacement += displacement;
 
-        if displacement > 0 && self.len <= MOST_KEYS_APART && self.reseeds > 0 {
+        if displacement > 0 && self.len <= MOST_KEYS_ALL_AT_HOME && self.reseeds > 0 {
             self.reseeds -= 1;
-            self.rebuild(Aim::AllAtHome, all, unlinked);
+            self.rebuild(Aim::AllAtHome, all, garbage);
         } else if 2 * self.used > self.contents.len() || self.is_clustered(index) {
-            self.rebuild(Aim::Spread, all, unlinked);
+            self.rebuild(Aim::Spread, all, garbage);
         }
     }
 
@@ -158,35 +171,42 @@ impl LookupTable {
                 || run() > spread::longest_run(self.contents.len()))
     }
 
-    /// It is present.
+    /// Removes an answer that the table has.
     #[inline]
-    pub fn remove(&mut self, id: AnswerId, all: &Answers, unlinked: &mut TableGarbage) {
+    pub fn remove(&mut self, id: AnswerId, all: &TableAnswers, garbage: &mut TableGarbage) {
         let key = all[id].case.key;
         let index = self.search(key, |bucket| bucket == Bucket::Full(id));
         self.displacement -= self.displacement_of(key, index);
-        // No search has to get past the last of a run.
-        let is_last = self.contents[(index + 1) & (self.contents.len() - 1)] == Bucket::Null;
-        self.contents[index] = if is_last { Bucket::Null } else { Bucket::Tombstone };
-        if !mutant!("bucket-not-emptied") {
-            self.buckets.empty(index, !is_last);
+        // A search must go on past this bucket only if the next is in use.
+        let needs_tombstone =
+            self.contents[(index + 1) & (self.contents.len() - 1)] != Bucket::Null;
+        if needs_tombstone {
+            self.contents[index] = Bucket::Tombstone;
+        } else {
+            self.contents[index] = Bucket::Null;
+            self.used -= 1;
         }
-        (self.len, self.used) = (self.len - 1, self.used - usize::from(is_last));
+        if !mutant!("bucket-not-emptied") {
+            self.buckets.empty(index, needs_tombstone);
+        }
+        self.len -= 1;
         if self.contents.len() > 8 * SPARSENESS * (self.len + FEWEST_BUCKETS) {
-            self.rebuild(Aim::Spread, all, unlinked);
+            self.rebuild(Aim::Spread, all, garbage);
         }
     }
 
-    /// Replaces each answer for which `moved` gives another, and returns their ids. No reader may be
-    /// in the table (rule `stopped-world`).
+    /// Replaces each answer by what `map` makes of it, and returns the ids of those that changed. If any
+    /// does, no reader may be in the table (rule `stopped-world`).
     pub fn rewrite(
         &mut self,
-        all: &mut Answers,
-        unlinked: &mut TableGarbage,
-        mut moved: impl FnMut(&TableAnswer) -> Option<TableAnswer>,
+        all: &mut TableAnswers,
+        garbage: &mut TableGarbage,
+        mut map: impl FnMut(&TableAnswer) -> TableAnswer,
     ) -> Vec<AnswerId> {
         let mut replaced = Vec::new();
         for id in self.ids() {
-            if let Some(answer) = moved(&all[id]) {
+            let answer = map(&all[id]);
+            if answer != all[id] {
                 all[id] = answer;
                 replaced.push(id);
             }
@@ -194,15 +214,15 @@ impl LookupTable {
         // Writing a record ends the borrow that its bucket's pointer came from. So the buckets are
         // made again even if no key has changed.
         if !replaced.is_empty() {
-            let aim = if self.len <= MOST_KEYS_APART { Aim::AllAtHome } else { Aim::Spread };
-            self.rebuild(aim, all, unlinked);
+            let aim = if self.len <= MOST_KEYS_ALL_AT_HOME { Aim::AllAtHome } else { Aim::Spread };
+            self.rebuild(aim, all, garbage);
         }
         replaced
     }
 
     /// Makes new buckets, with no tombstones. It keeps the hash if that meets `aim`.
     #[cold]
-    fn rebuild(&mut self, aim: Aim, all: &Answers, unlinked: &mut TableGarbage) {
+    fn rebuild(&mut self, aim: Aim, all: &TableAnswers, garbage: &mut TableGarbage) {
         let count = (SPARSENESS * (self.len + FEWEST_BUCKETS)).next_power_of_two();
         let ids = Vec::from_iter(self.ids());
         let keys = Vec::from_iter(ids.iter().map(|&id| all[id].case.key));
@@ -228,15 +248,15 @@ impl LookupTable {
         let old = std::mem::replace(&mut self.buckets, buckets);
         let bytes = old.heap_bytes();
         if !mutant!("buckets-freed-at-once") {
-            unlinked.retire(old, bytes);
+            garbage.retire(old, bytes);
         }
     }
 
-    /// It is empty, and nothing leads to it.
-    pub fn close(self, unlinked: &mut TableGarbage) {
+    /// Retires a table that is empty, and that no site or directory leads to any longer.
+    pub fn close(self, garbage: &mut TableGarbage) {
         let bytes = self.buckets.heap_bytes();
-        unlinked.retire(self.cell, 0);
-        unlinked.retire(self.buckets, bytes);
+        garbage.retire(self.cell, 0);
+        garbage.retire(self.buckets, bytes);
     }
 }
 
@@ -252,10 +272,12 @@ mod tests {
     fn readers_agree_with_a_map_and_memory_follows_the_keys() {
         for seed in 0..40 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let mut unlinked = TableGarbage::new(Arc::new(Garbage::new(0)), Arc::default());
-            let (mut table, mut all, mut model) =
-                (LookupTable::new(), Answers::default(), HashMap::new());
-            let (ids, shift) = (2 << random.u8(..10), random.u8(..54));
+            let mut garbage = TableGarbage::new(Arc::new(Garbage::new(0)));
+            let mut table = LookupTable::new();
+            let mut all = TableAnswers::default();
+            let mut model = HashMap::new();
+            let ids = 2 << random.u8(..10);
+            let shift = random.u8(..54);
             for step in 0..2000 {
                 let key =
                     Keys { first: random.u64(..ids) << shift, second: random.u64(..=seed % 2) };
@@ -264,11 +286,11 @@ mod tests {
                 // SAFETY: nothing is reclaimed.
                 assert_eq!(unsafe { table.cell.find(key) }, known.map(|id| &all[id].case));
                 if let Some(id) = known {
-                    table.remove(id, &all, &mut unlinked);
+                    table.remove(id, &all, &mut garbage);
                 } else {
                     let case = CachedCase { key, action: Action::constant(step), counter: None };
                     let id = all.insert(TableAnswer { case, selector: 0, tokens: [].into() });
-                    table.insert(*model.entry(key).or_insert(id), &all, &mut unlinked);
+                    table.insert(*model.entry(key).or_insert(id), &all, &mut garbage);
                 }
             }
             let displacement = |(index, bucket): (usize, &Bucket)| {
@@ -276,7 +298,9 @@ mod tests {
             };
             let total: usize = table.contents.iter().enumerate().filter_map(displacement).sum();
             assert_eq!(table.displacement, total, "seed {seed}");
-            model.into_values().for_each(|id| table.remove(id, &all, &mut unlinked));
+            for id in model.into_values() {
+                table.remove(id, &all, &mut garbage);
+            }
             assert!(table.is_empty() && table.contents.len() <= 256);
         }
     }

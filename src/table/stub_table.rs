@@ -1,8 +1,12 @@
-//! The memory of one table. Whoever bakes its address in holds a reference to it.
+//! The memory of one table that machine code probes. `stubs/table.rs` defines its format.
+//!
+//! A stub has the table's address in its code, and its record holds a reference that keeps the table
+//! allocated. A polymorphic stub's own tables never change. A selector's table has one writer, who alone
+//! calls the methods here that read or change buckets (rule `table-generations`).
 
-use std::fmt;
-
+use crate::host_memory::HostMemory;
 use crate::os::{Host, Os};
+use crate::stubs::action::Action;
 use crate::stubs::arrange::{Needs, arrange};
 use crate::stubs::key::Keys;
 use crate::stubs::table::Probe;
@@ -10,13 +14,14 @@ use crate::sync::{AtomicU64, Ordering};
 
 const _: () = assert!(Host::IS_MODEL || size_of::<AtomicU64>() == 8);
 
+/// An array of buckets, of one to three words each. The first word of a bucket has its key.
 pub struct StubTable {
     probe: Probe,
     words: Vec<AtomicU64>,
 }
 
 impl StubTable {
-    /// `entries` are keys with their values. `None` if they cannot be [arranged](arrange).
+    /// A table of these keys, each with its value. `None` if they cannot be [arranged](arrange).
     pub fn new(entries: &[(Keys, u64)], needs: Needs) -> Option<StubTable> {
         let (probe, words) = arrange(entries, needs)?;
         let mut words: Vec<_> = words.into_iter().map(AtomicU64::new).collect();
@@ -24,12 +29,14 @@ impl StubTable {
         Some(StubTable { probe: Probe { slots: words.as_ptr() as u64, ..probe }, words })
     }
 
+    /// All that a stub must know in order to probe the table.
     #[inline]
     pub fn probe(&self) -> &Probe {
         &self.probe
     }
 
-    pub fn len(&self) -> usize {
+    /// The number of buckets.
+    pub(super) fn len(&self) -> usize {
         self.words.len() / self.probe.slot_words()
     }
 
@@ -37,22 +44,47 @@ impl StubTable {
         size_of::<StubTable>() + 8 * self.words.len()
     }
 
-    /// For the one writer.
-    pub fn first_word(&self, slot: usize) -> u64 {
-        self.words[slot * self.probe.slot_words()].load(Ordering::Relaxed)
+    fn words_of(&self, bucket: usize) -> &[AtomicU64] {
+        &self.words[bucket * self.probe.slot_words()..][..self.probe.slot_words()]
     }
 
-    /// For the one writer.
-    pub fn has_answer(&self, slot: usize) -> bool {
-        let key = self.probe.key(self.first_word(slot));
-        (key != 0 || slot == 0) && key != self.probe.tombstone(slot)
+    fn first_word(&self, bucket: usize) -> u64 {
+        self.words_of(bucket)[0].load(Ordering::Relaxed)
     }
 
-    /// A reader that finds the key finds its value (rule `table-generations`).
-    pub fn fill(&self, slot: usize, [first, value, second]: [u64; 3]) {
-        let words = &self.words[slot * self.probe.slot_words()..];
-        // One that found the same key before its removal may load these.
-        for (word, new) in words[1..self.probe.slot_words()].iter().zip([value, second]) {
+    /// Whether the bucket is neither empty nor a tombstone.
+    pub(super) fn has_answer(&self, bucket: usize) -> bool {
+        let key = self.probe.key(self.first_word(bucket));
+        // Zero marks an empty bucket, except in the first, which is the home of the key zero.
+        (key != 0 || bucket == 0) && key != self.probe.tombstone(bucket)
+    }
+
+    /// Whether some key of two words in the table folds into this one word.
+    pub(super) fn has_folded_key(&self, folded: u64) -> bool {
+        // SAFETY: only the table's own buckets are read.
+        self.probe.locate_folded(folded, &unsafe { HostMemory::new() }).is_some()
+    }
+
+    /// The key and the action in a bucket, if it has an answer.
+    ///
+    /// # Safety
+    /// If the bucket points to a record, that is still allocated.
+    pub(super) unsafe fn answer_in(&self, bucket: usize) -> Option<(Keys, Action)> {
+        if !self.has_answer(bucket) {
+            return None;
+        }
+        let word = self.first_word(bucket);
+        // SAFETY: only the bucket and its record are read.
+        let memory = unsafe { HostMemory::new() };
+        Some((self.probe.unfold(bucket, word, &memory), self.probe.action(bucket, word, &memory)))
+    }
+
+    /// Puts an answer in a bucket. The key comes last, so a reader that finds the key finds its value.
+    pub(super) fn fill(&self, bucket: usize, [first, rest @ ..]: [u64; 3]) {
+        let words = self.words_of(bucket);
+        // These stores release too, since a reader that found the same key before its removal may
+        // load them, and follow the value to a record.
+        for (word, new) in words[1..].iter().zip(rest) {
             word.store(new, Ordering::Release);
         }
         let order =
@@ -60,29 +92,26 @@ impl StubTable {
         words[0].store(first, order);
     }
 
-    /// The value stays, for a reader that has already found the key.
-    pub fn bury(&self, slot: usize) {
-        let word = self.first_word(slot);
-        let buried = word ^ self.probe.key(word) ^ self.probe.tombstone(slot);
-        self.words[slot * self.probe.slot_words()].store(buried, Ordering::Relaxed);
+    /// Removes the key if the table has it, and returns its bucket.
+    pub(super) fn remove(&self, key: Keys) -> Option<usize> {
+        // SAFETY: only the table's own buckets are read.
+        let (bucket, _) = self.probe.locate(key, &unsafe { HostMemory::new() })?;
+        self.leave_tombstone(bucket);
+        Some(bucket)
     }
 
-    pub fn bury_all(&self) {
-        (0..self.len()).filter(|&slot| self.has_answer(slot)).for_each(|slot| self.bury(slot));
+    pub(super) fn remove_all(&self) {
+        for bucket in (0..self.len()).filter(|&bucket| self.has_answer(bucket)) {
+            self.leave_tombstone(bucket);
+        }
     }
-}
 
-/// By identity.
-impl PartialEq for StubTable {
-    fn eq(&self, other: &StubTable) -> bool {
-        std::ptr::eq(self, other)
-    }
-}
-
-impl Eq for StubTable {}
-
-impl fmt::Debug for StubTable {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.probe.fmt(f)
+    /// Replaces a bucket's key with a tombstone. The value stays, for a reader that has already found the
+    /// key, and may share the key's word.
+    fn leave_tombstone(&self, bucket: usize) {
+        let word = self.first_word(bucket);
+        let without_key = word ^ self.probe.key(word);
+        self.words_of(bucket)[0]
+            .store(without_key ^ self.probe.tombstone(bucket), Ordering::Relaxed);
     }
 }

@@ -1,296 +1,291 @@
-//! A copy of a selector's table that stubs read with no lock, and one writer edits (rule `table-generations`).
+//! The one writer of a selector's stub table (rule `table-generations`).
 //!
-//! Stubs bake in one *generation*: its address, its hash and what its actions have in common. An
-//! answer that does not suit it starts another, and the old one is emptied once that has a stub.
+//! A stub has in its code one *generation* of the table: its address, its hash, and what its actions
+//! have in common. Answers are added to and removed from that generation in place. When an answer does
+//! not suit it, the writer starts another. The old one is then *outgrown*: it gains no more keys, so its
+//! stubs miss on the new ones, and that miss relinks them.
 
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::garbage::TableGarbage;
 use super::stub_table::StubTable;
-use crate::host_memory::HostMemory;
 use crate::stubs::action::Action;
 use crate::stubs::arrange::{KeyKind, MOST_KEYS_APART, Needs};
 use crate::stubs::handlers::Handlers;
 use crate::stubs::key::Keys;
 use crate::stubs::record::Record;
 use crate::stubs::table::{Hash, Payload, RECORD_TAG};
-use crate::sync::{Garbage, Retired, Tick};
+use crate::sync::Tick;
 
+/// The fewest *homes* that a table has: buckets at which a probe can start.
 const FEWEST_HOMES: usize = 8;
-/// A site is megamorphic because it has seen many keys, and each generation costs it a stub.
+/// The same for a table that has stubs. Their sites have seen many keys and will see more, and each
+/// generation costs them a stub.
 const FEWEST_HOMES_FOR_STUBS: usize = 32;
-/// A table whose keys come and go grows up to this, so that its tombstones fill it less often.
+/// A table whose keys come and go grows up to this many homes, so that tombstones fill it less often.
 const CHURNING_HOMES: usize = 256;
-/// Generations that only a collision starts, for each doubling of the keys. A collision costs a
-/// mispredicted branch for good, and a generation costs each site one more miss.
+/// How many generations may be started just to avoid a collision, each time that the keys double. A
+/// collision costs a mispredicted branch for good, and a generation costs each site one more miss.
 const RESEEDS: u8 = 6;
 /// In a large table, a probe this long counts as a collision.
 const LONG_PROBE: usize = 24;
-/// So many keys with one action are taken for a sign that the next will have it too.
+/// This many keys with one action are taken as a sign that the next will have it too. The table then
+/// holds only keys.
 const FEWEST_IN_SET: usize = 4;
-/// Fewer are not worth a generation, which costs each site a patch.
+/// Fewer tombstones than this are not worth a smaller generation, which costs each site a patch.
 const FEWEST_TOMBSTONES_TO_SHRINK: usize = 256;
 
-/// What a family's tables have unlinked, and the handlers that their records lead to.
-pub struct TableGarbage {
-    parts: Retired<Arc<dyn Send + Sync>>,
-    /// The latest epoch whose grace period is over.
-    reclaimed: Tick,
-    pub garbage: Arc<Garbage>,
+/// What is left in a bucket whose key has been removed.
+#[derive(Clone, Copy)]
+struct Tombstone {
+    key: Keys,
+    removed: Tick,
+}
+
+/// The generations of one selector's stub table, and what the writer knows of their history.
+pub struct StubTableWriter {
+    /// The generation that gains keys. `None` until there has been an answer.
+    current: Option<Arc<StubTable>>,
+    /// The newest generation that has a stub, unless that is `current`. It loses keys and gains none.
+    outgrown: Option<Arc<StubTable>>,
+    /// The number of answers.
+    len: usize,
+    /// The tombstones of the current generation, by bucket.
+    tombstones: FxHashMap<usize, Tombstone>,
+    /// The actions that do not fit a bucket, by key. The bucket points to the record.
+    records: FxHashMap<Keys, Arc<Record>>,
+    /// The table's actions have differed at some time, so it will never again hold only keys.
+    has_varied: bool,
+    /// How many more generations may be started to avoid a collision.
+    reseeds: u8,
+    /// The number of keys at which `reseeds` is filled up again.
+    next_doubling: usize,
+    key_kind: KeyKind,
+    /// The family's handlers, whose code the records lead to.
     handlers: Arc<Handlers>,
 }
 
-impl TableGarbage {
-    pub fn new(garbage: Arc<Garbage>, handlers: Arc<Handlers>) -> TableGarbage {
-        TableGarbage { parts: Retired::default(), reclaimed: Tick::default(), garbage, handlers }
-    }
-
-    pub fn retire<T: Send + Sync + 'static>(&mut self, part: Arc<T>, more_bytes: usize) {
-        self.parts.push(part, size_of::<T>() + more_bytes, &self.garbage);
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.parts.is_empty()
-    }
-
-    pub fn reclaim(&mut self, epoch: Tick) {
-        self.reclaimed = self.reclaimed.max(epoch);
-        self.parts.reclaim(epoch, &self.garbage);
-    }
-}
-
-type Arrange = fn(&[(Keys, u64)], Needs) -> Option<StubTable>;
-
-pub struct StubTableWriter {
-    current: Option<Arc<StubTable>>,
-    /// The newest generation that stubs have, unless that is `current`. It loses keys and gains none.
-    outgrown: Option<Arc<StubTable>>,
-    len: usize,
-    /// By slot: the key that was removed from it, and when.
-    tombstones: FxHashMap<usize, (Keys, Tick)>,
-    /// By key.
-    records: FxHashMap<Keys, Arc<Record>>,
-    keys: KeyKind,
-    /// Its actions have differed, so it is never again a set test.
-    has_varied: bool,
-    reseeds: u8,
-    /// The number of keys at which it gets more reseeds.
-    next_doubling: usize,
-    /// [`StubTable::new`], by a pointer, so that only a program which makes such a table links it.
-    arrange: Arrange,
-}
-
 impl StubTableWriter {
-    pub fn new(keys: KeyKind) -> StubTableWriter {
-        StubTableWriter::empty(keys, StubTable::new)
-    }
-
-    fn empty(keys: KeyKind, arrange: Arrange) -> StubTableWriter {
-        let (current, len, tombstones, records, has_varied, reseeds, next_doubling) =
-            Default::default();
+    pub fn new(key_kind: KeyKind, handlers: Arc<Handlers>) -> StubTableWriter {
         StubTableWriter {
-            current,
+            current: None,
             outgrown: None,
-            len,
-            tombstones,
-            records,
-            keys,
-            has_varied,
-            reseeds,
-            next_doubling,
-            arrange,
+            len: 0,
+            tombstones: FxHashMap::default(),
+            records: FxHashMap::default(),
+            has_varied: false,
+            reseeds: 0,
+            next_doubling: 0,
+            key_kind,
+            handlers,
         }
     }
 
+    /// The generation that a new stub should probe.
     pub fn generation(&self) -> Option<&Arc<StubTable>> {
         self.current.as_ref()
     }
 
-    /// Adds `key`, which is absent. One of two words that no pairing tells from another is left out.
-    pub fn insert(&mut self, key: Keys, action: Action, unlinked: &TableGarbage) {
+    /// Adds a key that the table does not have. A key of two words is left out if no hash tells it
+    /// from another; its calls then miss, and find the answer in the lookup table.
+    pub fn insert(&mut self, key: Keys, action: Action, garbage: &TableGarbage) {
         self.len += 1;
         if self.len >= self.next_doubling {
-            (self.reseeds, self.next_doubling) = (RESEEDS, 2 * self.len);
+            self.reseeds = RESEEDS;
+            self.next_doubling = 2 * self.len;
         }
-        if self.insert_in_place(key, action, unlinked).is_none()
-            && self.supersede(Some((key, action)), unlinked).is_none()
-        {
+        if self.insert_in_place(key, action, garbage.reclaimed) {
+            return;
+        }
+        let mut answers = self.answers();
+        answers.push((key, action));
+        if !self.start_generation(answers) {
             self.len -= 1;
             self.records.remove(&key);
         }
     }
 
-    fn insert_in_place(
-        &mut self,
-        key: Keys,
-        action: Action,
-        unlinked: &TableGarbage,
-    ) -> Option<()> {
-        let (slots, reclaimed) = (self.current.as_ref()?, unlinked.reclaimed);
-        let (probe, folded) = (slots.probe(), slots.probe().fold(key));
-        // SAFETY: only our own slots are read.
-        let memory = unsafe { HostMemory::new() };
-        if probe.pairing.is_some() && probe.locate_folded(folded, &memory).is_some() {
+    /// Adds the key to the current generation, if it suits that. Returns whether it did.
+    fn insert_in_place(&mut self, key: Keys, action: Action, reclaimed: Tick) -> bool {
+        let Some(table) = self.current.clone() else { return false };
+        let probe = table.probe();
+        let Some((home, bucket)) = self.free_bucket(&table, key, reclaimed) else { return false };
+        if let Hash::Multiply { bits, .. } = probe.hash {
+            // Tombstones lengthen probes as keys do.
+            let tombstone = self.tombstones.get(&bucket);
+            let taken = self.len + self.tombstones.len() - usize::from(tombstone.is_some());
+            if 2 * taken > 1 << bits {
+                return false;
+            }
+            let collides =
+                bucket - home >= if self.len <= MOST_KEYS_APART { 1 } else { LONG_PROBE };
+            let was_there_before = tombstone.is_some_and(|tombstone| tombstone.key == key);
+            if collides && !was_there_before && self.reseeds > 0 {
+                self.reseeds -= 1;
+                return false;
+            }
+        }
+        let value = self.value_of(probe.payload, key, action);
+        let Some(words) = value.and_then(|value| probe.encode(key, value)) else { return false };
+        table.fill(bucket, words);
+        self.tombstones.remove(&bucket);
+        true
+    }
+
+    /// The key's home in `table`, and the first bucket from there that it may have.
+    fn free_bucket(&self, table: &StubTable, key: Keys, reclaimed: Tick) -> Option<(usize, usize)> {
+        let probe = table.probe();
+        // A key of two words is folded into one, which no other key in the table may share.
+        let folded = probe.fold(key);
+        if probe.pairing.is_some() && table.has_folded_key(folded) {
             return None;
         }
-        let home = probe.home(folded)?;
-        let is_free = |&slot: &usize| match self.tombstones.get(&slot) {
-            // A reader may have found the old key, and have yet to load its value.
-            Some(&(old_key, removed)) => {
-                old_key == key || removed <= reclaimed || mutant!("bucket-reused-at-once")
+        let is_free = |&bucket: &usize| match self.tombstones.get(&bucket) {
+            // A stub may have found the old key and have yet to load its value. So another key must
+            // wait for a grace period.
+            Some(old) => {
+                old.key == key || old.removed <= reclaimed || mutant!("bucket-reused-at-once")
             }
-            None => !slots.has_answer(slot),
+            None => !table.has_answer(bucket),
         };
-        // The last slot ends every probe, and the key zero cannot be anywhere but at home.
-        let limit = if probe.may_collide && folded != 0 { slots.len() - 1 } else { home + 1 };
-        let slot = (home..limit).find(is_free)?;
-        if let Hash::Multiply { bits, .. } = probe.hash {
-            let taken =
-                self.len + self.tombstones.len() - usize::from(self.tombstones.contains_key(&slot));
-            let is_far = slot - home >= if self.len <= MOST_KEYS_APART { 1 } else { LONG_PROBE };
-            let is_returning =
-                self.tombstones.get(&slot).is_some_and(|&(old_key, _)| old_key == key);
-            if 2 * taken > 1 << bits {
-                return None;
-            } else if is_far && !is_returning && self.reseeds > 0 {
-                self.reseeds -= 1;
-                return None;
-            }
-        }
-        let value = value_of(probe.payload, key, action, &mut self.records, unlinked)?;
-        slots.fill(slot, probe.encode(key, value)?);
-        self.tombstones.remove(&slot);
-        Some(())
+        let home = probe.home(folded)?;
+        // The last bucket stays empty, to end every probe. The key zero looks like an empty bucket, so
+        // it can be found only at home.
+        let end = if probe.may_collide && folded != 0 { table.len() - 1 } else { home + 1 };
+        Some((home, (home..end).find(is_free)?))
     }
 
-    /// Starts a generation with this one's answers and `added`, which are not none together.
-    fn supersede(&mut self, added: Option<(Keys, Action)>, unlinked: &TableGarbage) -> Option<()> {
-        let old = self.current.as_ref();
-        let in_old =
-            old.iter().flat_map(|old| (0..old.len()).filter_map(|slot| answer_in(old, slot)));
-        let mut answers: Vec<_> = in_old.collect();
-        answers.extend(added);
-        let &(_, action) = answers.last()?;
+    /// The answers of the current generation.
+    fn answers(&self) -> Vec<(Keys, Action)> {
+        let Some(table) = &self.current else { return Vec::new() };
+        // SAFETY: each record that the current generation points to is in `records`.
+        (0..table.len()).filter_map(|bucket| unsafe { table.answer_in(bucket) }).collect()
+    }
 
-        let was = old.map(|old| old.probe().payload);
-        self.has_varied |= answers.iter().any(|&(_, other)| other != action)
-            || matches!(was, Some(Payload::Same(same)) if same != action);
-        let payload = match was {
-            // Its records may be in use.
-            Some(Payload::Mixed) => Payload::Mixed,
-            _ if !self.has_varied && answers.len() >= FEWEST_IN_SET => Payload::Same(action),
-            _ => Payload::of(answers.iter().map(|&(_, action)| action)),
-        };
+    /// Starts a generation with `answers`. Returns false if there are none, or no hash suits their keys.
+    fn start_generation(&mut self, answers: Vec<(Keys, Action)>) -> bool {
+        let Some(payload) = self.choose_payload(&answers) else { return false };
         let with_value = |(key, action)| {
-            (
-                key,
-                value_of(payload, key, action, &mut self.records, unlinked)
-                    .expect("a payload that suits all"),
-            )
+            (key, self.value_of(payload, key, action).expect("a payload that suits all"))
         };
-        let entries: Vec<_> = answers.into_iter().map(with_value).collect();
-        let churned = (8 * self.tombstones.len()).min(CHURNING_HOMES);
-        let has_stubs = old.is_some_and(|old| Arc::strong_count(old) > 1);
-        let homes = if has_stubs { FEWEST_HOMES_FOR_STUBS } else { FEWEST_HOMES };
-        let room = Some(homes.max(churned));
-        let new = Arc::new((self.arrange)(&entries, Needs { payload, keys: self.keys, room })?);
+        let entries = Vec::from_iter(answers.into_iter().map(with_value));
+
+        // Each stub holds a reference to its generation.
+        let has_stubs = self.current.as_ref().is_some_and(|old| Arc::strong_count(old) > 1);
+        let fewest_homes = if has_stubs { FEWEST_HOMES_FOR_STUBS } else { FEWEST_HOMES };
+        let homes_for_churn = (8 * self.tombstones.len()).min(CHURNING_HOMES);
+        let needs =
+            Needs { payload, keys: self.key_kind, room: Some(fewest_homes.max(homes_for_churn)) };
+        let Some(new) = StubTable::new(&entries, needs) else { return false };
         self.tombstones = FxHashMap::default();
 
-        if let Some(old) = self.current.replace(new) {
-            // Only stubs read it, and each keeps its own.
-            let spare = if has_stubs { self.outgrown.replace(old) } else { Some(old) };
-            spare.inspect(|it| it.bury_all());
+        // The newest generation that has a stub keeps its keys, since code memory may be too full for
+        // another stub. Any other is emptied, so that no invalidation need know of it.
+        let old = self.current.replace(Arc::new(new));
+        let superfluous = if has_stubs { std::mem::replace(&mut self.outgrown, old) } else { old };
+        if let Some(superfluous) = superfluous {
+            superfluous.remove_all();
         }
-        Some(())
+        true
     }
 
-    /// Whether most of the keys that this generation was made for have gone.
+    /// What the buckets of a generation with these answers hold. `None` if there are no answers.
+    fn choose_payload(&mut self, answers: &[(Keys, Action)]) -> Option<Payload> {
+        let &(_, newest) = answers.last()?;
+        let old = self.current.as_ref().map(|table| table.probe().payload);
+        self.has_varied |= answers.iter().any(|&(_, action)| action != newest)
+            || matches!(old, Some(Payload::Same(action)) if action != newest);
+        Some(match old {
+            // Stubs may still be using its records.
+            Some(Payload::Mixed) => Payload::Mixed,
+            _ if !self.has_varied && answers.len() >= FEWEST_IN_SET => Payload::Same(newest),
+            _ => Payload::of(answers.iter().map(|&(_, action)| action)),
+        })
+    }
+
+    /// The word that stands for `action` in a table with this payload. In a mixed table it may be the
+    /// tagged address of a record, which is made if need be. `None` if the action does not suit.
+    fn value_of(&mut self, payload: Payload, key: Keys, action: Action) -> Option<u64> {
+        let value = payload.value(action);
+        if value.is_some() || payload != Payload::Mixed {
+            return value;
+        }
+        let record = self
+            .records
+            .entry(key)
+            .or_insert_with(|| Arc::new(Record::new(action, &self.handlers)));
+        Some(Arc::as_ptr(record) as u64 >> 1 | RECORD_TAG)
+    }
+
+    /// Removes the key from both generations. Stubs see that only after the next barrier.
+    pub fn remove(&mut self, key: Keys, garbage: &mut TableGarbage) {
+        if let Some(outgrown) = &self.outgrown
+            && !mutant!("key-left-in-outgrown-table")
+        {
+            outgrown.remove(key);
+        }
+        let Some(bucket) = self.current.as_ref().and_then(|table| table.remove(key)) else {
+            return;
+        };
+        self.len -= 1;
+        if self.len == 0 {
+            self.next_doubling = 0;
+        }
+        self.tombstones
+            .insert(bucket, Tombstone { key, removed: garbage.engine.clock.note_edit() });
+        if let Some(record) = self.records.remove(&key) {
+            garbage.retire(record, 0);
+        }
+    }
+
+    /// Notes that a stub now exists for `generation`. If that is the current one, the outgrown one is
+    /// emptied: its stubs then miss, and their patch points are relinked to the new stub.
+    pub fn note_stub_for(&mut self, generation: &Arc<StubTable>) {
+        let is_current =
+            self.current.as_ref().is_some_and(|current| Arc::ptr_eq(current, generation));
+        if is_current
+            && let Some(outgrown) = self.outgrown.take()
+            && !mutant!("outgrown-table-not-emptied")
+        {
+            outgrown.remove_all();
+        }
+    }
+
+    /// Whether most of the keys that the current generation was made for have gone.
     pub fn is_mostly_empty(&self) -> bool {
         self.tombstones.len() >= 4 * self.len + FEWEST_TOMBSTONES_TO_SHRINK
     }
 
     /// Starts a generation that fits the keys. Stubs keep the old one until they are relinked.
-    pub fn shrink(&mut self, unlinked: &TableGarbage) {
+    pub fn shrink(&mut self) {
         if self.len == 0 {
-            *self = StubTableWriter {
-                has_varied: self.has_varied,
-                ..StubTableWriter::empty(self.keys, self.arrange)
-            };
+            let empty = StubTableWriter::new(self.key_kind, Arc::clone(&self.handlers));
+            *self = StubTableWriter { has_varied: self.has_varied, ..empty };
         } else {
             self.next_doubling = 0;
-            self.supersede(None, unlinked);
+            self.start_generation(self.answers());
             self.records.shrink_to_fit();
         }
     }
 
-    /// Frees the outgrown generation if no stub has it. Returns whether there still is one.
-    pub fn keeps_outgrown(&mut self) -> bool {
-        self.outgrown.take_if(|it| Arc::strong_count(it) == 1);
+    pub fn has_outgrown(&self) -> bool {
         self.outgrown.is_some()
     }
 
-    /// Words that lead to an older generation can now be relinked, so are made to miss.
-    pub fn note_stub_for(&mut self, generation: &Arc<StubTable>) {
-        let is_current = self.current.as_ref() == Some(generation);
-        if let Some(outgrown) = self.outgrown.take_if(|_| is_current)
-            && !mutant!("outgrown-table-not-emptied")
-        {
-            outgrown.bury_all();
-        }
+    /// Frees the outgrown generation if its last stub has been freed.
+    pub fn free_outgrown_if_unused(&mut self) {
+        self.outgrown.take_if(|outgrown| Arc::strong_count(outgrown) == 1);
     }
 
-    /// Makes every stub that has it miss. No thread is in one, so its records need not wait.
+    /// Empties both generations, so that every stub which has one misses. It is for a relocation, when
+    /// no thread is in a stub, so the records need not wait for a grace period.
     pub fn abandon(self) {
-        [self.current, self.outgrown].iter().flatten().for_each(|slots| slots.bury_all());
-    }
-
-    /// Removing is an edit, which a barrier orders.
-    pub fn remove(&mut self, key: Keys, unlinked: &mut TableGarbage) {
-        let bury = |slots: &Arc<StubTable>| {
-            // SAFETY: only our own slots are read.
-            let (slot, _) = slots.probe().locate(key, &unsafe { HostMemory::new() })?;
-            slots.bury(slot);
-            Some(slot)
-        };
-        if !mutant!("key-left-in-outgrown-table") {
-            self.outgrown.as_ref().and_then(bury);
-        }
-        let Some(slot) = self.current.as_ref().and_then(bury) else { return };
-        self.len -= 1;
-        if self.len == 0 {
-            self.next_doubling = 0;
-        }
-        self.tombstones.insert(slot, (key, unlinked.garbage.clock.note_edit()));
-        if let Some(record) = self.records.remove(&key) {
-            unlinked.retire(record, 0);
+        for table in [self.current, self.outgrown].into_iter().flatten() {
+            table.remove_all();
         }
     }
-}
-
-/// For the writer, who owns the slots and their records.
-fn answer_in(slots: &StubTable, slot: usize) -> Option<(Keys, Action)> {
-    let (probe, word) = (slots.probe(), slots.first_word(slot));
-    // SAFETY: a slot with an answer has a live record, if it needs one.
-    let memory = unsafe { HostMemory::new() };
-    slots
-        .has_answer(slot)
-        .then(|| (probe.unfold(slot, word, &memory), probe.action(slot, word, &memory)))
-}
-
-fn value_of(
-    payload: Payload,
-    key: Keys,
-    action: Action,
-    records: &mut FxHashMap<Keys, Arc<Record>>,
-    unlinked: &TableGarbage,
-) -> Option<u64> {
-    let in_record = || {
-        let record =
-            records.entry(key).or_insert_with(|| Arc::new(Record::new(action, &unlinked.handlers)));
-        Arc::as_ptr(record) as u64 >> 1 | RECORD_TAG
-    };
-    payload.value(action).or_else(|| (payload == Payload::Mixed).then(in_record))
 }
 
 #[cfg(test)]

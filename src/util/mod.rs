@@ -1,5 +1,6 @@
 //! Collections that know nothing of inline caches.
 
+pub mod digest;
 pub mod interner;
 pub mod shrink;
 pub mod slab;

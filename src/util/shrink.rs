@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-/// The capacity to keep for `len` items. A hash table that is already as small takes no time over it.
+/// The capacity to keep for `len` items. Asking a hash table to shrink to this costs nothing if it is
+/// already that small.
 pub fn room_for(len: usize) -> usize {
     2 * len + 16
 }
@@ -21,15 +22,13 @@ pub fn shrink_list<T>(list: &mut Vec<T>) {
 
 pub fn shrink_queue<T>(queue: &mut VecDeque<T>) {
     if queue.capacity() > 2 * room_for(queue.len()) {
-        let mut larger = std::mem::take(queue);
-        while let Some(item) = larger.pop_front() {
-            queue.push_back(item);
-        }
+        queue.shrink_to(queue.len());
     }
 }
 
-/// Drops the unused end of a list by id.
+/// Drops the unused items at the end of a list that is indexed by id.
 pub fn trim<T>(list: &mut Vec<T>, is_unused: impl Fn(&T) -> bool) {
-    list.truncate(list.iter().rposition(|it| !is_unused(it)).map_or(0, |last| last + 1));
+    let last_used = list.iter().rposition(|item| !is_unused(item));
+    list.truncate(last_used.map_or(0, |last| last + 1));
     shrink_list(list);
 }

@@ -1,24 +1,27 @@
 //! Records named by ids, and lists threaded through them.
 
+use std::cmp::Reverse;
 use std::ops::{Index, IndexMut};
 
 use super::shrink::trim;
 use crate::id::Id;
 
-/// Growing by chunks avoids both the slack and the copy of one big vector.
+/// The number of records in a chunk. Growing by chunks avoids both the slack and the copy of one big vector.
 const CHUNK: usize = 64;
 /// A shrinking goes through at most this many free ids for each removal since the last.
 const STEPS_PER_REMOVAL: usize = 2 * CHUNK;
 
-/// A record never moves.
-#[repr(C)]
+/// Records of one kind, each named by an id. A record never moves, so a reader with no lock may hold a
+/// pointer to one. The id of a removed record goes to a later one.
 pub struct Slab<I, T> {
     len: usize,
+    /// The ids that have no record, and whose chunks exist. The last is used next.
     free: Vec<I>,
+    /// The records by id, in chunks. A chunk is `None` once it has been freed.
     chunks: Vec<Option<Box<[Option<T>; CHUNK]>>>,
     /// The first id of each chunk that has been freed, the lowest last. None of its ids is in `free`.
     vacant: Vec<I>,
-    /// Since it was last shrunk.
+    /// The number of removals since the slab was last shrunk.
     removals: usize,
 }
 
@@ -44,7 +47,7 @@ impl<I: Id, T> Slab<I, T> {
         self.free.last().or(self.vacant.last()).copied().unwrap_or_else(|| I::at(self.len))
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn insert(&mut self, value: T) -> I {
         // With no free id, any chunk that has room is the last, and is filled in order.
         let id = match self.free.pop() {
@@ -53,8 +56,8 @@ impl<I: Id, T> Slab<I, T> {
             None => I::at(self.len),
         };
         self.len += 1;
-        // The slot is empty, and is not worth a cache miss to make sure.
-        std::mem::forget(self.slot(id).replace(value));
+        // The place is empty. An assignment would read it, to drop it, and so wait for a cache miss.
+        std::mem::forget(self.place(id).replace(value));
         id
     }
 
@@ -82,22 +85,23 @@ impl<I: Id, T> Slab<I, T> {
         if !is_due || self.removals.saturating_mul(STEPS_PER_REMOVAL) < spare {
             return false;
         }
+        // Gather every unused id, from the highest down, so that those of one chunk are together.
         let mut ids = std::mem::take(&mut self.free);
         let never_used = self.len + spare + self.vacant.len() * CHUNK..self.chunks.len() * CHUNK;
         ids.extend(never_used.map(I::at));
-        sort_downwards(&mut ids);
+        ids.sort_unstable_by_key(|id| Reverse(id.index()));
         for of_chunk in ids.chunk_by(|a, b| a.index() / CHUNK == b.index() / CHUNK) {
-            match of_chunk.get(CHUNK - 1) {
-                Some(&first) => {
-                    self.chunks[first.index() / CHUNK] = None;
-                    self.vacant.push(first);
-                }
-                None => self.free.extend(of_chunk),
+            if of_chunk.len() == CHUNK {
+                let first = of_chunk[CHUNK - 1];
+                self.chunks[first.index() / CHUNK] = None;
+                self.vacant.push(first);
+            } else {
+                self.free.extend(of_chunk);
             }
         }
         trim(&mut self.chunks, Option::is_none);
         self.vacant.retain(|first| first.index() < self.chunks.len() * CHUNK);
-        sort_downwards(&mut self.vacant);
+        self.vacant.sort_unstable_by_key(|id| Reverse(id.index()));
         self.vacant.shrink_to_fit();
         self.free.shrink_to_fit();
         self.removals = 0;
@@ -108,7 +112,7 @@ impl<I: Id, T> Slab<I, T> {
         self.free.push(id);
         self.len -= 1;
         self.removals += 1;
-        self.slot(id).take().expect("a live record")
+        self.place(id).take().expect("a live record")
     }
 
     #[inline]
@@ -116,30 +120,31 @@ impl<I: Id, T> Slab<I, T> {
         self.chunks.get(id.index() / CHUNK)?.as_ref()?[id.index() % CHUNK].as_ref()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &T> {
-        self.chunks.iter().flatten().flat_map(|chunk| chunk.iter().flatten())
+    pub fn iter(&self) -> impl Iterator<Item = (I, &T)> {
+        let chunks = self.chunks.iter().enumerate();
+        chunks.filter_map(|(number, chunk)| Some((number, chunk.as_ref()?))).flat_map(
+            |(number, chunk)| {
+                let places = (number * CHUNK..).zip(chunk.iter());
+                places.filter_map(|(index, place)| Some((I::at(index), place.as_ref()?)))
+            },
+        )
     }
 
-    pub fn for_each_mut(&mut self, mut visit: impl FnMut(I, &mut T)) {
-        for (number, chunk) in self.chunks.iter_mut().enumerate() {
-            let Some(chunk) = chunk else { continue };
-            for (index, slot) in (number * CHUNK..).zip(chunk.iter_mut()) {
-                slot.iter_mut().for_each(|record| visit(I::at(index), record));
-            }
-        }
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (I, &mut T)> {
+        let chunks = self.chunks.iter_mut().enumerate();
+        chunks.filter_map(|(number, chunk)| Some((number, chunk.as_mut()?))).flat_map(
+            |(number, chunk)| {
+                let places = (number * CHUNK..).zip(chunk.iter_mut());
+                places.filter_map(|(index, place)| Some((I::at(index), place.as_mut()?)))
+            },
+        )
     }
 
+    /// Where the record with this id is, or would be. Its chunk exists.
     #[inline]
-    fn slot(&mut self, id: I) -> &mut Option<T> {
+    fn place(&mut self, id: I) -> &mut Option<T> {
         &mut self.chunks[id.index() / CHUNK].as_mut().expect("a live record")[id.index() % CHUNK]
     }
-}
-
-/// By way of plain numbers, so that a program has one copy of the sort and not one for each slab.
-pub fn sort_downwards<I: Id>(ids: &mut [I]) {
-    let mut indexes = Vec::from_iter(ids.iter().map(|id| id.index()));
-    indexes.sort_unstable();
-    ids.iter_mut().rev().zip(indexes).for_each(|(id, index)| *id = I::at(index));
 }
 
 impl<I: Id, T> Index<I> for Slab<I, T> {
@@ -154,41 +159,43 @@ impl<I: Id, T> Index<I> for Slab<I, T> {
 impl<I: Id, T> IndexMut<I> for Slab<I, T> {
     #[inline]
     fn index_mut(&mut self, id: I) -> &mut T {
-        self.slot(id).as_mut().expect("a live record")
+        self.place(id).as_mut().expect("a live record")
     }
 }
 
 /// A record's place in a doubly linked list, whose owner keeps the first id.
 #[derive(Clone, Copy)]
-pub struct Node<I> {
+pub struct ListNode<I> {
     previous: Option<I>,
     next: Option<I>,
 }
 
-impl<I> Node<I> {
-    pub const ALONE: Node<I> = Node { previous: None, next: None };
+impl<I> ListNode<I> {
+    pub const ALONE: ListNode<I> = ListNode { previous: None, next: None };
 
     pub fn next(self) -> Option<I> {
         self.next
     }
 }
 
+/// A record that can be in a list.
 pub trait Listed<I> {
-    fn node(&self) -> Node<I>;
-    fn node_mut(&mut self) -> &mut Node<I>;
+    fn node(&self) -> ListNode<I>;
+    fn node_mut(&mut self) -> &mut ListNode<I>;
 }
 
 impl<I: Id, T: Listed<I>> Slab<I, T> {
-    #[inline(always)]
+    #[inline]
     pub fn push_front(&mut self, first: &mut Option<I>, id: I) {
-        *self[id].node_mut() = Node { previous: None, next: *first };
+        *self[id].node_mut() = ListNode { previous: None, next: *first };
         if let Some(second) = first.replace(id) {
             self[second].node_mut().previous = Some(id);
         }
     }
 
+    /// Takes `id` out of the list that starts at `first`.
     pub fn unlist(&mut self, first: &mut Option<I>, id: I) {
-        let Node { previous, next } = self[id].node();
+        let ListNode { previous, next } = self[id].node();
         match previous {
             None => *first = next,
             Some(previous) => self[previous].node_mut().next = next,
@@ -198,6 +205,7 @@ impl<I: Id, T: Listed<I>> Slab<I, T> {
         }
     }
 
+    /// The ids in the list that starts at `first`.
     pub fn list(&self, first: Option<I>) -> impl Iterator<Item = I> {
         std::iter::successors(first, |&id| self[id].node().next)
     }

@@ -152,11 +152,6 @@ const MUTANTS: &[Mutant] = &[
         symptoms: &["wrong method"],
     },
     Mutant {
-        name: "shard-locked-after-origins",
-        model: "sharding::a_link_that_is_used_again_against_its_miss",
-        symptoms: &["deadlock"],
-    },
-    Mutant {
         name: "stub-released-before-patch",
         model: "sharding::an_epoch_against_a_transition",
         symptoms: &["ran a trap"],
@@ -259,6 +254,11 @@ const MUTANTS: &[Mutant] = &[
     Mutant {
         name: "shard-unlisted-with-garbage",
         model: "reclamation::new_garbage_in_a_shard_against_a_reclaim",
+        symptoms: &["lost garbage"],
+    },
+    Mutant {
+        name: "shard-unlisted-with-idle-stubs",
+        model: "reclamation::a_newly_idle_stub_against_a_reclaim",
         symptoms: &["lost garbage"],
     },
     Mutant {

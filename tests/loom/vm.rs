@@ -60,7 +60,8 @@ impl Door {
             Way::Entry => {
                 return Door { address: site.entry().unwrap(), attachment: None, code: None };
             }
-            Way::TailCall => Sequence::tail_call(0),
+            // A gate is a bare jump, which can be attached only through a thunk.
+            Way::TailCall => Sequence::gate(0),
             Way::Jump => Sequence::tail_call_for(site.family(), 0),
             Way::Call | Way::Prefix | Way::Direct => Sequence::call(0),
         };

@@ -2,7 +2,9 @@ use crate::address::CodePtr;
 use std::collections::HashMap;
 
 use super::*;
+use crate::host_memory::HostMemory;
 use crate::stubs::key::Width;
+use crate::sync::Garbage;
 
 /// Shifted, strided and clustered keys.
 const PATTERNS: [fn(u64) -> u64; 11] = [
@@ -19,8 +21,8 @@ const PATTERNS: [fn(u64) -> u64; 11] = [
     |id| (id % 50) << 24 | (id / 50),
 ];
 
-fn unlinked() -> TableGarbage {
-    TableGarbage::new(Arc::new(Garbage::new(0)), Arc::default())
+fn garbage() -> TableGarbage {
+    TableGarbage::new(Arc::new(Garbage::new(0)))
 }
 
 fn lookup(table: &StubTableWriter, key: impl Into<Keys>) -> Option<Action> {
@@ -41,18 +43,21 @@ fn agrees_with_a_map_under_random_edits() {
     ];
     for seed in 0..120 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (pattern, ids) = (PATTERNS[seed as usize % PATTERNS.len()], 4 << random.u8(..8));
+        let pattern = PATTERNS[seed as usize % PATTERNS.len()];
+        let ids = 4 << random.u8(..8);
         let kind = [KeyKind::Narrow, KeyKind::Wide, KeyKind::Paired][random.usize(..3)];
         let seconds = PATTERNS[random.usize(..PATTERNS.len())];
-        let (mut table, mut unlinked, mut model) =
-            (StubTableWriter::new(kind), unlinked(), HashMap::new());
+        let mut table = StubTableWriter::new(kind, Arc::default());
+        let mut garbage = garbage();
+        let mut model = HashMap::new();
         let mut action = actions[random.usize(..actions.len())];
         let mut held: Vec<Arc<StubTable>> = Vec::new();
         for _ in 0..1500 {
             // The keys of tombstones must be neither found in them nor refused.
-            let buried =
+            let tombstone =
                 table.generation().map(|it| it.probe().tombstone(random.usize(..2) * it.len()));
-            let key = buried.filter(|_| random.u8(..10) == 0).unwrap_or(pattern(random.u64(..ids)));
+            let key =
+                tombstone.filter(|_| random.u8(..10) == 0).unwrap_or(pattern(random.u64(..ids)));
             let second = if kind == KeyKind::Paired { seconds(random.u64(..4)) } else { 0 };
             let key = Keys { first: key, second };
             assert_eq!(lookup(&table, key), model.get(&key).copied(), "seed {seed}, {key:x?}");
@@ -60,20 +65,17 @@ fn agrees_with_a_map_under_random_edits() {
             if let Some(current) = table.generation().cloned().filter(|_| random.u8(..20) == 0) {
                 if random.bool() {
                     table.note_stub_for(&current);
-                    assert!(
-                        held.iter()
-                            .all(|old| *old == current
-                                || !(0..old.len()).any(|it| old.has_answer(it)))
-                    );
+                    assert!(held.iter().all(|old| Arc::ptr_eq(old, &current)
+                        || !(0..old.len()).any(|it| old.has_answer(it))));
                 }
                 held.truncate(2);
                 held.insert(0, current);
             }
             if model.remove(&key).is_some() {
-                table.remove(key, &mut unlinked);
+                table.remove(key, &mut garbage);
             } else {
                 let action = *model.entry(key).or_insert(action(random.u64(..)));
-                table.insert(key, action, &unlinked);
+                table.insert(key, action, &garbage);
             }
             // SAFETY: the generation is held, and a record goes only after its key.
             let in_held =
@@ -81,7 +83,7 @@ fn agrees_with_a_map_under_random_edits() {
             assert!(held.iter().filter_map(in_held).all(|it| model.get(&key) == Some(&it)));
             match random.u16(..1000) {
                 0 => action = actions[random.usize(..actions.len())],
-                1..20 => unlinked.reclaim(unlinked.garbage.clock.close(|| Ok(())).unwrap()),
+                1..20 => garbage.reclaim(garbage.engine.clock.end_tick(|| Ok(())).unwrap()),
                 _ => {}
             }
         }
@@ -96,44 +98,51 @@ fn agrees_with_a_map_under_random_edits() {
 fn any_keys_get_short_probes_from_few_generations() {
     for (index, pattern) in PATTERNS.into_iter().enumerate() {
         for (count, most_steps) in [(16, 0.13), (64, 0.1), (1000, 1.0), (16_000, 1.0)] {
-            let (mut table, unlinked) = (StubTableWriter::new(KeyKind::Narrow), unlinked());
-            let (mut generations, mut slots_made) = (0, 0);
+            let mut table = StubTableWriter::new(KeyKind::Narrow, Arc::default());
+            let garbage = garbage();
+            let mut generations = 0;
+            let mut buckets_made = 0;
             for id in 0..count {
                 let before = table.generation().cloned();
-                table.insert(pattern(id).into(), Action::constant(id), &unlinked);
-                if let Some(new) = table.generation().filter(|&new| Some(new) != before.as_ref()) {
-                    (generations, slots_made) = (generations + 1, slots_made + new.len() as u64);
+                table.insert(pattern(id).into(), Action::constant(id), &garbage);
+                if let Some(new) = table
+                    .generation()
+                    .filter(|&new| !before.as_ref().is_some_and(|old| Arc::ptr_eq(old, new)))
+                {
+                    generations += 1;
+                    buckets_made += new.len() as u64;
                 }
             }
             let probe = table.generation().unwrap().probe();
             // SAFETY: the table is alive.
-            let slot =
+            let bucket =
                 |key: u64| probe.locate(key.into(), &unsafe { HostMemory::new() }).unwrap().0;
             let steps: usize =
-                (0..count).map(pattern).map(|key| slot(key) - probe.home(key).unwrap()).sum();
+                (0..count).map(pattern).map(|key| bucket(key) - probe.home(key).unwrap()).sum();
             let figures = format!(
-                "pattern {index}, {count} keys: {steps} steps, {generations} generations, {slots_made} slots"
+                "pattern {index}, {count} keys: {steps} steps, {generations} generations, {buckets_made} buckets"
             );
             assert!(steps as f64 <= most_steps * count as f64, "{figures}");
-            assert!(generations <= 3 * count.ilog2() && slots_made <= 64 * count, "{figures}");
+            assert!(generations <= 3 * count.ilog2() && buckets_made <= 64 * count, "{figures}");
         }
     }
 }
 
 #[test]
-fn a_slot_goes_to_another_key_only_after_a_grace_period() {
+fn a_bucket_goes_to_another_key_only_after_a_grace_period() {
     for has_waited in [false, true] {
-        let (mut table, mut unlinked) = (StubTableWriter::new(KeyKind::Wide), unlinked());
-        table.insert((1 << 40).into(), Action::constant(1), &unlinked);
+        let mut table = StubTableWriter::new(KeyKind::Wide, Arc::default());
+        let mut garbage = garbage();
+        table.insert((1 << 40).into(), Action::constant(1), &garbage);
         let first = Arc::clone(table.generation().unwrap());
         let home = first.probe().home(1 << 40).unwrap();
         let rival = (1_u64 << 41..).find(|&key| first.probe().home(key) == Some(home)).unwrap();
-        table.remove((1 << 40).into(), &mut unlinked);
+        table.remove((1 << 40).into(), &mut garbage);
         if has_waited {
-            unlinked.reclaim(unlinked.garbage.clock.close(|| Ok(())).unwrap());
+            garbage.reclaim(garbage.engine.clock.end_tick(|| Ok(())).unwrap());
         }
-        table.insert(rival.into(), Action::constant(2), &unlinked);
-        assert_eq!(answer_in(&first, home).is_some(), has_waited);
+        table.insert(rival.into(), Action::constant(2), &garbage);
+        assert_eq!(first.has_answer(home), has_waited);
         assert_eq!(lookup(&table, rival), Some(Action::constant(2)));
     }
 }
@@ -141,28 +150,34 @@ fn a_slot_goes_to_another_key_only_after_a_grace_period() {
 #[test]
 fn any_two_words_are_told_apart() {
     for (firsts, seconds) in PATTERNS.into_iter().flat_map(|it| PATTERNS.map(|other| (it, other))) {
-        let (mut table, unlinked) = (StubTableWriter::new(KeyKind::Paired), unlinked());
+        let mut table = StubTableWriter::new(KeyKind::Paired, Arc::default());
+        let garbage = garbage();
         let key = |id: u64| Keys { first: firsts(id / 24), second: seconds(id % 24) };
-        (0..600).for_each(|id| table.insert(key(id), Action::constant(id), &unlinked));
+        for id in 0..600 {
+            table.insert(key(id), Action::constant(id), &garbage);
+        }
         assert!((0..600).all(|id| lookup(&table, key(id)) == Some(Action::constant(id))));
     }
 }
 
 #[test]
 fn a_key_that_folds_like_another_is_not_taken_for_it() {
-    let (mut table, mut unlinked) = (StubTableWriter::new(KeyKind::Paired), unlinked());
+    let mut table = StubTableWriter::new(KeyKind::Paired, Arc::default());
+    let mut garbage = garbage();
     let mut keys = vec![Keys { first: 5, second: 0 }];
-    table.insert(keys[0], Action::constant(0), &unlinked);
+    table.insert(keys[0], Action::constant(0), &garbage);
     // Each is made to collide under the pairing of the moment, until there is none left to try.
     for id in 1..40 {
         let mixed = table.generation().unwrap().probe().fold(Keys { first: 0, second: id });
         let rival = Keys { first: 5_u64.wrapping_sub(mixed), second: id };
         assert_eq!(lookup(&table, rival), None);
-        table.insert(rival, Action::constant(id), &unlinked);
+        table.insert(rival, Action::constant(id), &garbage);
         keys.push(rival);
     }
     let found = Vec::from_iter(keys.iter().map_while(|&key| lookup(&table, key)));
     assert_eq!(found, Vec::from_iter((0..32).map(Action::constant)));
-    keys.into_iter().for_each(|key| table.remove(key, &mut unlinked));
+    for key in keys {
+        table.remove(key, &mut garbage);
+    }
     assert!(table.len == 0);
 }

@@ -1,0 +1,89 @@
+//! Reclamation: freeing what nothing leads to any longer (rule `grace-period`).
+//!
+//! Calls and lookups take no lock, so a stub or a case set cannot be freed when it is replaced: a thread
+//! may still be in it. It waits as garbage, and the VM frees it in three steps:
+//!
+//! ```text
+//! unlinked ──▶ Engine::epoch ──▶ the VM brings each thread to a safepoint ──▶ Engine::reclaim
+//!              no thread can     (the *grace period*) no thread is still      it is freed
+//!              newly enter it    in it
+//! ```
+
+use std::sync::{Arc, Weak};
+
+use super::Engine;
+use super::core::EngineCore;
+use super::worklist::Part;
+use crate::error::Error;
+use crate::sync::Tick;
+
+/// A point in an engine's history, from [`Engine::epoch`].
+#[derive(Debug)]
+#[must_use = "nothing is freed until the epoch is reclaimed"]
+pub struct Epoch {
+    engine: Weak<EngineCore>,
+    tick: Tick,
+}
+
+impl Engine {
+    /// Closes an epoch: all that has been unlinked or dropped so far.
+    ///
+    /// Once this returns, no thread can newly enter any of it. Bring each thread past a safepoint,
+    /// then [`reclaim`](Self::reclaim). The only error is a refused barrier.
+    pub fn epoch(&self) -> Result<Epoch, Error> {
+        let shared = &self.core.shared;
+        let barrier =
+            || if mutant!("epoch-with-no-barrier") { Ok(()) } else { shared.linker.barrier() };
+        let tick = shared.garbage.clock.end_tick(barrier)?;
+        if mutant!("no-grace-period") {
+            // SAFETY: this is not safe, and a model must notice.
+            unsafe { reclaim(&self.core, tick) };
+        }
+        Ok(Epoch { engine: Arc::downgrade(&self.core), tick })
+    }
+
+    /// Frees what was unlinked or dropped before `epoch` was taken: stubs, tables, entries, code.
+    /// Inline slots that were closed by then take their sites' new cases.
+    ///
+    /// A VM that never reclaims stays correct, but once its budget fills sites take a slower path.
+    /// The only error is an epoch of another engine.
+    ///
+    /// # Safety
+    /// Since `epoch` was taken, each thread that uses the engine has been at a point outside every
+    /// call through a site, or inside its callee or its resolver; outside every peek; outside every lookup, or
+    /// inside its resolver; and outside every [inline slot](crate::InlineSlot). That point happens after `epoch` was taken and before this call.
+    ///
+    /// No thread will start a call through an entry or attachment that was dropped before `epoch`
+    /// was taken. None will run, return to or be sent by a resolver to a [`Code`](crate::Code)
+    /// that was.
+    pub unsafe fn reclaim(&self, epoch: Epoch) -> Result<(), Error> {
+        if epoch.engine.as_ptr() != Arc::as_ptr(&self.core) {
+            return Err(Error::WrongOwner { why: "the epoch belongs to another engine" });
+        }
+        // SAFETY: the caller vouches for the grace period.
+        unsafe { reclaim(&self.core, epoch.tick) };
+        Ok(())
+    }
+}
+
+/// # Safety
+/// A grace period has passed since `epoch` was taken.
+unsafe fn reclaim(engine: &EngineCore, epoch: Tick) {
+    let shared = &engine.shared;
+    // First the parts of families that may have garbage.
+    for listed in shared.worklist.parts() {
+        let family = engine.lock_families().find(listed.family);
+        match (family, listed.part) {
+            (Some(family), Part::State) => family.reclaim_state(epoch),
+            // SAFETY: the caller vouches for the grace period.
+            (Some(family), Part::Shard(number)) => unsafe { family.reclaim_shard(number, epoch) },
+            (None, _) => shared.worklist.remove(listed),
+        }
+    }
+    // SAFETY: the caller vouches for the grace period.
+    unsafe { shared.linker.reclaim(epoch) };
+    // Retired families come last, since the garbage above may have had their ids.
+    // SAFETY: all of the epoch's other garbage has just been reclaimed.
+    let freed = unsafe { engine.lock_families().reclaim(epoch, shared) };
+    drop(freed);
+}

@@ -1,0 +1,136 @@
+//! The one way from the operations into machine code.
+//!
+//! It is a trait so that a program whose engines are all made for lookups contains no encoder, no
+//! backend and no code memory. Only `EngineBuilder::build` names [`MachineCode`]'s implementation.
+
+use super::family_code::FamilyCode;
+use super::machine_code::MachineCode;
+use super::relink::{Relink, SiteToLink};
+use super::shard_code::ShardCode;
+use super::stubs::StaleStubs;
+use super::watch_state::WatchState;
+use crate::cache::SiteCache;
+use crate::error::Error;
+use crate::id::{FamilyId, MissSite, PatchPointId};
+use crate::observe::Stats;
+use crate::stubs::handlers::HandlerCode;
+use crate::stubs::program::CheckedProgram;
+use crate::sync::Tick;
+use crate::words::WordMapper;
+
+/// What every engine asks of its machine code, whether or not it has any.
+///
+/// [`MachineCode`] is the real implementation, in `machine_code.rs`. Each default here is what an
+/// engine with no machine code does, which is nearly always nothing.
+pub trait Linker: Send + Sync {
+    /// The machine code itself, for what only a JIT asks for, such as attaching a call.
+    fn machine_code(&self) -> Result<&MachineCode, Error> {
+        Err(Error::LookupOnly)
+    }
+
+    /// Brings a site's patch points and inline slots into line with its cases. Returns whether that
+    /// made a new stub.
+    fn relink(&self, _shard: &mut ShardCode, _site: SiteToLink<'_>, _why: Relink) -> bool {
+        false
+    }
+
+    /// Points a patch point at its miss entry for good. `site` is what the resolver is told of any
+    /// call that still comes through it.
+    fn detach(&self, _shard: &mut ShardCode, _point: PatchPointId, _site: MissSite) {}
+
+    /// Makes the code of a new handler.
+    fn make_handler(
+        &self,
+        _family: &FamilyCode,
+        _program: &CheckedProgram,
+    ) -> Result<HandlerCode, Error> {
+        Ok(HandlerCode::default())
+    }
+
+    /// Fires a watch, and closes its watchpoints. Returns whether it had not fired before.
+    fn fire(&self, watch: &WatchState) -> bool {
+        watch.fire()
+    }
+
+    /// Returns once no thread runs an instruction that it fetched before this call.
+    fn barrier(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Lets threads that are asleep on the code heap's lock have it, between the steps of a sweep.
+    fn give_way(&self) {}
+
+    /// Shows `mapper` the VM's words that are kept for the family's detached calls, and stores what
+    /// it returns.
+    fn map_detached_words(&self, _family: FamilyId, _mapper: &mut WordMapper<'_>) {}
+
+    /// Rewrites the family's stubs, where they are, with the words that `mapper` gives. Returns those
+    /// that could not be rewritten.
+    ///
+    /// # Safety
+    /// No thread is in one of the family's stubs, or enters one before the next barrier.
+    unsafe fn relocate_stubs(
+        &self,
+        _family: &FamilyCode,
+        _mapper: &mut WordMapper<'_>,
+    ) -> StaleStubs {
+        StaleStubs::default()
+    }
+
+    /// Unlinks the shard's patch points from `stale` stubs, and rewrites its inline slots for
+    /// `sites`, whose words have already moved.
+    ///
+    /// # Safety
+    /// No thread is in one of the shard's slots, or enters one before the next barrier.
+    unsafe fn relocate_shard(
+        &self,
+        _shard: &mut ShardCode,
+        _sites: &SiteCache,
+        _stale: &StaleStubs,
+        _mapper: &mut WordMapper<'_>,
+    ) {
+    }
+
+    /// Frees the family's stubs that have been idle since `epoch`, and arms the shard's inline slots
+    /// that have been closed since then.
+    ///
+    /// # Safety
+    /// A grace period has passed since `epoch` was taken.
+    unsafe fn reclaim_shard(&self, _shard: &mut ShardCode, _sites: &SiteCache, _epoch: Tick) {}
+
+    /// Frees the thunks, the blocks of the VM's and the detached calls that were dropped by `epoch`.
+    ///
+    /// # Safety
+    /// A grace period has passed since `epoch` was taken.
+    unsafe fn reclaim(&self, _epoch: Tick) {}
+
+    /// Frees the miss entries, thunks and handlers' code of these families.
+    ///
+    /// # Safety
+    /// They were retired before an epoch whose other garbage has all been reclaimed.
+    unsafe fn free_families(&self, _families: &[FamilyId]) {}
+
+    /// Adds the bytes of code memory that are in use.
+    fn add_stats(&self, _stats: &mut Stats) {}
+
+    /// Takes the engine-wide locks and prepares code memory for a fork. The caller holds every
+    /// shard's lock, so no code is being written.
+    fn before_fork(&self) -> AfterFork<'_> {
+        Box::new(|_| ())
+    }
+}
+
+/// The linker of an engine that has only lookups.
+pub struct LookupsOnly;
+
+impl Linker for LookupsOnly {}
+
+/// Finishes a fork, in one of its two processes, and lets go of the locks that were taken for it.
+pub type AfterFork<'a> = Box<dyn FnOnce(ForkSide) + 'a>;
+
+/// One of the two processes that return from a fork.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ForkSide {
+    Parent,
+    Child,
+}

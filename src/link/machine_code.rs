@@ -1,0 +1,256 @@
+//! The machine code of one engine, and its implementation of [`Linker`].
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::code_heap::CodeHeap;
+use super::family_code::FamilyCode;
+use super::linker::{AfterFork, ForkSide, Linker};
+use super::origins::{AtOrigin, Origins, PatchPointRef};
+use super::relink::{Relink, SiteToLink};
+use super::shard_code::ShardCode;
+use super::slot_map::{SlotFault, SlotMap};
+use super::stubs::StaleStubs;
+use super::watch_state::WatchState;
+use super::{attach, relink, relocation};
+use crate::address::ExecAddr;
+use crate::cache::SiteCache;
+use crate::error::Error;
+use crate::id::{FamilyId, MissSite, PatchPointId};
+use crate::memory::{Arenas, Block, CodeMemory, Spacing, Tools, WriteScope};
+use crate::observe::Stats;
+use crate::os::{Host, HostOptions, Os};
+use crate::stubs::handlers::HandlerCode;
+use crate::stubs::program::CheckedProgram;
+use crate::sync::{Garbage, Lock, Tick};
+use crate::words::WordMapper;
+
+/// What the VM has chosen about code memory.
+pub struct CodeOptions {
+    /// The most bytes of code memory to use.
+    pub budget: usize,
+    pub host: HostOptions,
+    pub tools: Tools,
+}
+
+/// The machine code that all of an engine's families share.
+pub struct MachineCode {
+    pub(super) heap: Lock<CodeHeap>,
+    /// It is edited only with the heap locked too. So the holder of the heap's lock knows that no
+    /// call is being attached, and a miss can still read it without that lock.
+    pub(super) origins: Lock<Origins>,
+    pub(super) arenas: Arc<Arenas>,
+    pub(super) slot_map: SlotMap,
+    pub(super) garbage: Arc<Garbage>,
+    pub(super) host: HostOptions,
+    /// A profiler or a debugger wants to be told of each stub.
+    pub(super) is_profiled: bool,
+    /// The host gave the engine code memory when it was made. If not, no barrier is needed, and
+    /// the host might refuse one.
+    has_memory: bool,
+}
+
+impl MachineCode {
+    /// Maps the first code memory. If the host refuses that, there is still a `MachineCode`, and
+    /// [`check_usable`](Self::check_usable) gives the reason. Only bad options are an error here.
+    pub fn open(options: &CodeOptions, garbage: Arc<Garbage>) -> Result<MachineCode, Error> {
+        let host = Host::open(options.host);
+        if let Ok(host) = &host {
+            Error::check_range("the budget", options.budget as u64, host.page_size()..=u64::MAX)?;
+        }
+        let unwind_info = options.tools.unwind_info;
+        let mut memory =
+            CodeMemory::new(host, options.host, unwind_info, options.budget, Arc::clone(&garbage));
+        memory.open_tools(&options.tools)?;
+        Ok(MachineCode {
+            has_memory: memory.usable().is_ok(),
+            arenas: Arc::clone(memory.arenas()),
+            heap: Lock::new(CodeHeap::new(memory)),
+            origins: Lock::new(Origins::default()),
+            slot_map: SlotMap::default(),
+            garbage,
+            host: options.host,
+            is_profiled: options.tools.want_names(),
+        })
+    }
+
+    /// Fails, with the host's reason, unless code can be made.
+    pub fn check_usable(&self) -> Result<(), Error> {
+        self.heap.lock().memory.usable()
+    }
+
+    /// What the engine knows of the call that ends at `origin`, if that is one of `family`'s. The
+    /// patch point `except` is passed over.
+    pub fn at_origin(
+        &self,
+        family: FamilyId,
+        origin: ExecAddr,
+        except: Option<PatchPointRef>,
+    ) -> Option<AtOrigin> {
+        self.origins.lock().find(family, origin, except)
+    }
+
+    /// Whether `pc` is in code that the engine generated. It takes no lock.
+    pub fn is_stub(&self, pc: ExecAddr) -> bool {
+        self.arenas.is_stub(pc)
+    }
+
+    /// The inline slot that contains `pc`. It takes no lock.
+    pub fn slot_at(&self, pc: u64) -> Option<SlotFault> {
+        self.slot_map.find(pc)
+    }
+
+    /// Takes a block for the VM's own code.
+    pub fn allocate(&self, len: u64, spacing: Spacing) -> Result<Block, Error> {
+        self.heap.lock().memory.allocate(len, spacing)
+    }
+
+    /// Writes the VM's code, unless that would overwrite something that is attached.
+    ///
+    /// # Safety
+    /// The bytes are in `block`, which the caller owns.
+    pub unsafe fn write(&self, block: Block, at: ExecAddr, bytes: &[u8]) -> Result<(), Error> {
+        let mut heap = self.heap.lock();
+        heap.memory.usable()?;
+        attach::check_unattached(self, &heap, at..at + bytes.len() as u64)?;
+        // SAFETY: nothing is attached there, and nothing can be while the heap is locked.
+        unsafe { heap.memory.write_vm_code(block.arena, at, bytes) };
+        Ok(())
+    }
+
+    /// Has a later reclaim free a block of the VM's. Nothing in the block is attached any longer.
+    pub fn retire_block(&self, block: Block) {
+        self.heap.lock().dropped_blocks.push(block, 0, &self.garbage);
+    }
+
+    /// Flushes code that the VM has written in its own memory, and has the next barrier cover it.
+    ///
+    /// # Safety
+    /// The range is mapped and readable.
+    pub unsafe fn flush_foreign(&self, range: Range<ExecAddr>) -> Result<(), Error> {
+        self.check_usable()?;
+        // SAFETY: the range is readable. The VM has written it already, so the scope only flushes.
+        drop(unsafe { WriteScope::foreign(range, &self.garbage.clock) });
+        Ok(())
+    }
+}
+
+impl Linker for MachineCode {
+    fn machine_code(&self) -> Result<&MachineCode, Error> {
+        Ok(self)
+    }
+
+    fn relink(&self, shard: &mut ShardCode, site: SiteToLink<'_>, why: Relink) -> bool {
+        relink::relink_site(self, shard, site, why)
+    }
+
+    fn detach(&self, shard: &mut ShardCode, point: PatchPointId, site: MissSite) {
+        attach::detach_call(self, shard, point, site);
+    }
+
+    fn make_handler(
+        &self,
+        family: &FamilyCode,
+        program: &CheckedProgram,
+    ) -> Result<HandlerCode, Error> {
+        self.heap.lock().make_handler(family, program)
+    }
+
+    fn fire(&self, watch: &WatchState) -> bool {
+        let heap = &mut *self.heap.lock();
+        heap.gates.close_watchpoints(&mut heap.memory, watch);
+        watch.fire()
+    }
+
+    fn barrier(&self) -> Result<(), Error> {
+        if self.has_memory { Host::barrier(self.host) } else { Ok(()) }
+    }
+
+    fn give_way(&self) {
+        self.heap.give_way();
+    }
+
+    fn map_detached_words(&self, family: FamilyId, mapper: &mut WordMapper<'_>) {
+        self.origins.lock().map_words(family, mapper);
+    }
+
+    unsafe fn relocate_stubs(
+        &self,
+        family: &FamilyCode,
+        mapper: &mut WordMapper<'_>,
+    ) -> StaleStubs {
+        // SAFETY: the caller keeps every thread out of the family's stubs.
+        unsafe { relocation::relocate_stubs(self, family, mapper) }
+    }
+
+    unsafe fn relocate_shard(
+        &self,
+        shard: &mut ShardCode,
+        sites: &SiteCache,
+        stale: &StaleStubs,
+        mapper: &mut WordMapper<'_>,
+    ) {
+        relocation::unlink_stale_stubs(self, shard, stale);
+        // SAFETY: the caller keeps every thread out of the shard's slots.
+        unsafe { relocation::relocate_slots(self, shard, sites, mapper) };
+    }
+
+    unsafe fn reclaim_shard(&self, shard: &mut ShardCode, sites: &SiteCache, epoch: Tick) {
+        shard.patch_points.shrink();
+        if let Some(generator) = &mut shard.generator {
+            generator.return_run(self);
+        }
+        for slot in shard.slots.reclaim(epoch) {
+            let cases = sites.case_set(shard.slots.site_of(slot));
+            relink::relink_slot(self, shard, slot, cases);
+        }
+
+        let epoch =
+            if mutant!("newer-stubs-reclaimed") { self.garbage.clock.last_edit() } else { epoch };
+        // The stubs stay locked until their code is free, so that another reclaim which finds none
+        // idle may free their family.
+        let mut stubs = shard.family.stubs.lock();
+        for code in stubs.reclaim(epoch, &self.garbage) {
+            // SAFETY: no patch point has led to it since before the epoch, and the grace period has
+            // seen out the threads that were in it.
+            unsafe { self.heap.lock().memory.free_generated(code) };
+        }
+    }
+
+    unsafe fn reclaim(&self, epoch: Tick) {
+        let mut heap = self.heap.lock();
+        self.origins.lock().reclaim(epoch, &self.garbage);
+        heap.gates.reclaim(epoch, &self.slot_map, &self.garbage);
+        // SAFETY: the caller vouches for the grace period.
+        unsafe { heap.reclaim(epoch, &self.garbage) };
+    }
+
+    unsafe fn free_families(&self, families: &[FamilyId]) {
+        let heap = &mut *self.heap.lock();
+        for &family in families {
+            // SAFETY: no call is in the family's code, and the stubs that led there have been freed.
+            unsafe { heap.miss_entries.forget(family).free(&mut heap.memory) };
+        }
+        heap.memory.trim();
+    }
+
+    fn add_stats(&self, stats: &mut Stats) {
+        self.heap.lock().memory.add_stats(stats);
+    }
+
+    fn before_fork(&self) -> AfterFork<'_> {
+        let mut heap = self.heap.lock();
+        let origins = self.origins.lock();
+        let carried = heap.memory.before_fork();
+        Box::new(move |side| {
+            match side {
+                ForkSide::Parent => heap.memory.after_fork_in_parent(),
+                ForkSide::Child => {
+                    self.heap.forget_sleepers();
+                    heap.memory.after_fork_in_child(carried);
+                }
+            }
+            drop(origins);
+        })
+    }
+}

@@ -1,0 +1,222 @@
+//! Steps 6 and 7 of a miss: find or make the stub for a site's cases, and patch the site's calls to go
+//! there. Every other change of a site ends here too.
+//!
+//! The invariant is that a patch point may lead to a stub which *lacks* some of its site's cases, but
+//! never to one with a case that the site lacks. So when code memory is full, a site that has gained
+//! a case keeps its old stub, and one that has lost a case goes to its miss entry, which always exists.
+
+use std::sync::Arc;
+
+use super::machine_code::MachineCode;
+use super::patch_points::{Destination, Target};
+use super::shaped_stub::ShapedStub;
+use super::shard_code::{ShardCode, generator_of};
+use super::stubs::{StubPlace, WantedStub};
+use crate::address::ExecAddr;
+use crate::cache::CaseSet;
+use crate::id::{InlineSlotId, PatchPointId, SiteIndex};
+use crate::memory::stub_kind;
+use crate::observe::Reason;
+use crate::table::StubTable;
+
+/// A site, as much of it as linking needs.
+#[derive(Clone, Copy)]
+pub struct SiteToLink<'a> {
+    pub index: SiteIndex,
+    pub cases: &'a CaseSet,
+    /// For a megamorphic site, the newest generation of its selector's table, unless that is empty.
+    pub table: Option<&'a Arc<StubTable>>,
+}
+
+/// Why a site is relinked, which decides what happens to its old stub.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Relink {
+    /// The site has gained a case. The old stub is still correct, so it stays if memory is full.
+    Grow,
+    /// The site has lost or changed a case. The old stub must go at once, and no new one is made
+    /// until the next call misses. So an invalidation is quick, and needs no code memory.
+    Unlink,
+    /// The site counts or orders its cases differently. The old stub must go, even if memory is full.
+    Replace,
+    /// This patch point is new, and goes wherever the VM's compiler left it.
+    Start(PatchPointId),
+    /// A call through this patch point missed, and yet the site did not change. The patch point may
+    /// be at its miss entry after an [`Unlink`](Self::Unlink), or at a stub for an outgrown table.
+    CatchUp(PatchPointId),
+    /// The selector's table has a smaller generation. A patch point that never missed again would
+    /// keep the large one allocated for good.
+    FollowTable,
+}
+
+impl Relink {
+    /// The relinking that a change of a site calls for.
+    pub fn after(reason: Reason) -> Relink {
+        match reason {
+            Reason::Miss => Relink::Grow,
+            Reason::Counting | Reason::Reorder => Relink::Replace,
+            Reason::Invalidated(_) | Reason::Storm | Reason::Retarget | Reason::Reset => {
+                Relink::Unlink
+            }
+        }
+    }
+
+    fn is_old_stub_correct(self) -> bool {
+        matches!(self, Relink::Grow | Relink::CatchUp(_) | Relink::FollowTable)
+    }
+}
+
+/// Relinks the site. Returns whether that made a new stub.
+pub(super) fn relink_site(
+    code: &MachineCode,
+    shard: &mut ShardCode,
+    site: SiteToLink<'_>,
+    why: Relink,
+) -> bool {
+    let mut relinking = Relinking { code, shard, site, why, has_made_stub: false };
+    match why {
+        Relink::Start(point) | Relink::CatchUp(point) => relinking.patch_point(point),
+        Relink::FollowTable => relinking.all_patch_points(),
+        Relink::Grow | Relink::Unlink | Relink::Replace => {
+            relinking.all_patch_points();
+            relinking.all_slots();
+        }
+    }
+    relinking.has_made_stub
+}
+
+/// The relinking of one site.
+struct Relinking<'a> {
+    code: &'a MachineCode,
+    shard: &'a mut ShardCode,
+    site: SiteToLink<'a>,
+    why: Relink,
+    has_made_stub: bool,
+}
+
+impl Relinking<'_> {
+    fn all_patch_points(&mut self) {
+        let mut next = self.shard.patch_points.first_of(self.site.index);
+        while let Some(point) = next {
+            self.patch_point(point);
+            next = self.shard.patch_points.next_after(point);
+        }
+    }
+
+    fn all_slots(&mut self) {
+        if self.shard.slots.has_any(self.site.index) {
+            for slot in Vec::from_iter(self.shard.slots.of(self.site.index)) {
+                relink_slot(self.code, self.shard, slot, self.site.cases);
+            }
+        }
+    }
+
+    fn patch_point(&mut self, id: PatchPointId) {
+        if let Some(target) = self.choose_target(id) {
+            // The statistics tell a patch that only follows a table from one that follows a site.
+            let has_stub = self.shard.patch_points[id].stub().is_some();
+            let is_site_unchanged = matches!(self.why, Relink::CatchUp(_) | Relink::FollowTable);
+            let follows_table =
+                has_stub && is_site_unchanged && self.site.cases.cases().table().is_some();
+            patch(self.code, self.shard, id, target, follows_table);
+        }
+    }
+
+    /// Where the patch point should go. `None` if it is to stay as it is.
+    fn choose_target(&mut self, id: PatchPointId) -> Option<Target> {
+        let plan = self.site.cases.cases().plan();
+        let point = &self.shard.patch_points[id];
+        if plan.always_misses() {
+            return Some(miss_entry(self.shard, id));
+        }
+        // A bound site needs no stub, if the branch can reach its callee.
+        if let Some(callee) = plan.sole_callee().map(ExecAddr::new)
+            && point.reaches(callee)
+        {
+            return Some(Target { destination: Destination::Callee(callee), address: callee });
+        }
+        if self.why == Relink::Unlink {
+            // The site may have lost only a case that its stub does not compare.
+            let is_unaffected = point
+                .stub()
+                .is_some_and(|stub| self.shard.family.stubs.lock()[stub].plan() == plan);
+            return if is_unaffected { None } else { Some(miss_entry(self.shard, id)) };
+        }
+        match self.find_or_make_stub(point.stub_place()) {
+            Some(stub) => Some(stub),
+            None if self.why.is_old_stub_correct() => None,
+            None => Some(miss_entry(self.shard, id)),
+        }
+    }
+
+    /// Step 6. The stub is counted as having one more user. `None` if code memory is full.
+    fn find_or_make_stub(&mut self, place: StubPlace) -> Option<Target> {
+        let code = self.code;
+        let family = &*self.shard.family;
+        let wanted = WantedStub::new(self.site.cases, self.site.table, place);
+        if let Some(existing) = family.stubs.lock().share(&wanted, code) {
+            return Some(existing);
+        }
+
+        // Making a stub is the slow part of a miss, so the stubs are not locked meanwhile.
+        let shaped = ShapedStub::new(&family.layout, wanted.plan, self.site.table);
+        let generator = generator_of(&mut self.shard.generator, family);
+        let generated = generator.generate(code, family, &shaped, place)?;
+
+        let mut stubs = family.stubs.lock();
+        if !mutant!("no-second-look-for-stub")
+            && let Some(made_meanwhile) = stubs.share(&wanted, code)
+        {
+            // SAFETY: no patch point has led to our copy, and no other thread knows of it.
+            unsafe { code.heap.lock().memory.free_generated(generated) };
+            return Some(made_meanwhile);
+        }
+        if code.is_profiled {
+            let selector = self.site.cases.cases().selector;
+            let subject = family.lock_names().of_stub(selector, &wanted.plan, family.second_word);
+            let name = format!("{}{subject}", stub_kind(&wanted.plan));
+            code.heap.lock().memory.name(generated.range(), &name);
+        }
+        self.has_made_stub = true;
+        Some(stubs.insert(self.site.cases.clone(), shaped.into_tables(), place.origin, generated))
+    }
+}
+
+/// The target for a patch point that is to miss on every call.
+pub(super) fn miss_entry(shard: &ShardCode, id: PatchPointId) -> Target {
+    let place = shard.patch_points[id].stub_place();
+    let generator = shard.generator.as_ref().expect("made with the first patch point");
+    Target { destination: Destination::MissEntry, address: generator.own_miss_entry(place) }
+}
+
+/// Step 7. Patches the branch, and then lets go of the stub that it led to.
+pub(super) fn patch(
+    code: &MachineCode,
+    shard: &mut ShardCode,
+    id: PatchPointId,
+    target: Target,
+    follows_table: bool,
+) {
+    let mut old_stub = shard.patch_points[id].stub();
+    if mutant!("stub-released-before-patch")
+        && let Some(stub) = old_stub.take()
+    {
+        shard.family.stubs.lock().release(stub, &code.garbage);
+    }
+    shard.patch_points.point_at(code, id, target, follows_table);
+    // A stub's grace period starts when it loses its last user, so that must come after the last
+    // way into it has been cut (rule `grace-period`).
+    if let Some(stub) = old_stub {
+        shard.family.stubs.lock().release(stub, &code.garbage);
+    }
+}
+
+/// Arms or disarms an inline slot, as its site's cases require.
+pub(super) fn relink_slot(
+    code: &MachineCode,
+    shard: &mut ShardCode,
+    slot: InlineSlotId,
+    cases: &CaseSet,
+) {
+    let lowering = &mut generator_of(&mut shard.generator, &shard.family).lowering;
+    shard.slots.follow(code, &shard.family, lowering, slot, cases.cases().plan());
+}
