@@ -148,7 +148,7 @@ const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "miss-trusts-its-patch-point",
-        model: "sharding::a_link_that_is_used_again_against_its_miss",
+        model: "sharding::a_patch_point_that_is_used_again_against_its_miss",
         symptoms: &["wrong method"],
     },
     Mutant {
@@ -249,7 +249,7 @@ const MUTANTS: &[Mutant] = &[
     Mutant {
         name: "newer-families-reclaimed",
         model: "retiring::the_next_family_against_a_reclaim",
-        symptoms: &["wrong method", "ran a trap", "SIGSEGV"],
+        symptoms: &["wrong kind of code", "ran a trap"],
     },
     Mutant {
         name: "shard-unlisted-with-garbage",

@@ -8,7 +8,7 @@ fn method(class: u64) -> Action {
     Action::call((0x1000 + 16 * class) as *const u8)
 }
 
-/// These have the same answers, so only the family tells their stubs apart.
+/// These have the same answers, and differ in where they find the key.
 fn keyed_by(engine: &Engine, argument: usize) -> Family {
     engine.family(Key::arg(argument), |miss| method(miss.key())).build().unwrap()
 }
@@ -27,7 +27,7 @@ fn the_next_family_against_a_reclaim() {
         site.lookup(0);
         site.entry().unwrap();
 
-        // Its epoch may come before the old stub is idle, and its end after the retiring.
+        // Its epoch may come before the old entry is dropped, and its end after the retiring.
         let other = engine.clone();
         let reclaimer = model::spawn(move || reclaim(&other));
         drop(site);
@@ -35,6 +35,8 @@ fn the_next_family_against_a_reclaim() {
         unsafe { old.retire() }.unwrap();
         let new = keyed_by(&engine, 1);
         reclaimer.join().unwrap();
+        // If the old family's id was free too soon, this gives its entry to the new family.
+        reclaim(&engine);
 
         for family in [new, keyed_by(&engine, 1)] {
             let site = family.site(SELECTOR);

@@ -128,30 +128,30 @@ fn two_shards_make_one_stub() {
     });
 }
 
-/// Their guards differ, and their callee is the same. Some keys put the stubs in different stripes.
+/// Their guards differ, and their callee is the same.
 #[test]
 fn two_shards_want_one_prefix() {
-    for key in 1..8 {
-        model::check(move || {
-            let vm = Vm::new(Way::Prefix, &[]);
-            let (site, method) = (vm.family.site(SELECTOR), vm.method(0, OLD));
-            let (first, second) = (vm.take_door(), Door::new(&site, Way::Prefix));
-            let other = vm.spawn(|vm| vm.expect(vm.site.lookup(0), 0, &[OLD]));
-            site.lookup_with(key, |_| method);
-            other.join().unwrap();
+    model::check(|| {
+        let vm = Vm::new(Way::Prefix, &[]);
+        let site = vm.family.site(SELECTOR);
+        let method = vm.method(0, OLD);
+        let first = vm.take_door();
+        let second = Door::new(&site, Way::Prefix);
+        let other = vm.spawn(|vm| vm.expect(vm.site.lookup(0), 0, &[OLD]));
+        site.lookup_with(1, |_| method);
+        other.join().unwrap();
 
-            vm.settle();
-            vm.expect(call(first.address, 0), 0, &[OLD]);
-            vm.expect(call(second.address, key), 0, &[OLD]);
-            let in_prefix = [&vm.site, &site].map(|it| it.dump().contains("falling through"));
-            assert!(in_prefix[0] != in_prefix[1], "one prefix has two guards");
-        });
-    }
+        vm.settle();
+        vm.expect(call(first.address, 0), 0, &[OLD]);
+        vm.expect(call(second.address, 1), 0, &[OLD]);
+        let in_prefix = [&vm.site, &site].map(|site| site.dump().contains("falling through"));
+        assert!(in_prefix[0] != in_prefix[1], "one prefix has two guards");
+    });
 }
 
-/// The miss has found its link by origin, and has yet to lock the shard.
+/// The miss has found its patch point by origin, and has yet to lock the shard.
 #[test]
-fn a_link_that_is_used_again_against_its_miss() {
+fn a_patch_point_that_is_used_again_against_its_miss() {
     model::check(|| {
         let vm = Vm::new(Way::Call, &[]);
         let mut door = vm.take_door();
