@@ -206,7 +206,14 @@ fn recall_at_site<'a>(
     key: Keys,
     point: Option<PatchPointId>,
 ) -> Recall<'a> {
-    let miss = Miss::new(family, shard.cache.miss_site(site), key, point);
+    let mut miss = Miss::new(family, shard.cache.miss_site(site), key, point);
+    // A lookup at a megamorphic site has just probed the table, and its answer will change nothing but
+    // that. Classes that come and go miss here for ever, so it is worth sparing them two locks.
+    if point.is_none() && shard.cache.only_probes_table(site) {
+        miss.is_only_for_table = true;
+        shard.misses += 1;
+        return Recall::Unknown(miss);
+    }
     let known =
         match shard.cache.knows(site, key) {
             SiteKnows::Answer(action) => Some(Answer::from(action)),
@@ -239,9 +246,12 @@ fn recall_at_site<'a>(
 /// Steps 5 to 7, with the resolver's answer. Returns an event if the site changed.
 fn cache_answer(miss: &Miss<'_>, answer: &Answer) -> Option<Event> {
     let family = miss.family;
-    let Some(site) = miss.site.site else {
-        add_to_table(miss, miss.asked_key(), answer);
-        return None;
+    let site = match miss.site.site {
+        Some(site) if !miss.is_only_for_table => site,
+        _ => {
+            add_to_table(miss, miss.asked_key(), answer);
+            return None;
+        }
     };
     let shard = &mut *family.lock_shard(site.shard);
     // The history is read with the shard locked. An invalidation that it does not show yet has still to

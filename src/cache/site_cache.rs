@@ -307,6 +307,12 @@ impl SiteCache {
         }
     }
 
+    /// Whether the site is megamorphic and does not count, so that no answer would change it.
+    #[inline]
+    pub fn only_probes_table(&self, site: SiteIndex) -> bool {
+        self.case_set(site).cases().table().is_some() && !self.sites[site].policy_state.counting
+    }
+
     /// The site's counts, if it has ever counted.
     pub fn call_counts(&self, site: SiteIndex) -> Option<CallCounts> {
         let counters = self.counters.get(&site)?;

@@ -84,6 +84,11 @@ impl Origins {
     fn patch_point_at(&self, origin: ExecAddr) -> Option<PatchPointRef> {
         let (group, offset) = split(origin);
         let entries = self.groups.get(&group)?;
+        // Calls are spread fairly evenly over code, so the entry is often just where its offset suggests.
+        let guess = usize::from(offset) * entries.len() / GROUP_BYTES as usize;
+        if entries[guess].end == offset {
+            return Some(entries[guess].point);
+        }
         let index = entries.binary_search_by_key(&offset, |entry| entry.end).ok()?;
         Some(entries[index].point)
     }

@@ -27,6 +27,8 @@ pub struct Miss<'a> {
     pub(super) patch_point: Option<PatchPointId>,
     /// The family's count of invalidations before the resolver was asked.
     pub(super) seen: u64,
+    /// The answer goes into the hashed table, and the site need not hear of it.
+    pub(super) is_only_for_table: bool,
     /// The saved registers of a call. `None` for a lookup.
     pub(super) frame: Option<&'a mut Frame>,
 }
@@ -39,7 +41,15 @@ impl<'a> Miss<'a> {
         receiver_key: Keys,
         patch_point: Option<PatchPointId>,
     ) -> Miss<'a> {
-        Miss { family, site, receiver_key, patch_point, seen: family.invalidations(), frame: None }
+        Miss {
+            family,
+            site,
+            receiver_key,
+            patch_point,
+            seen: family.invalidations(),
+            is_only_for_table: false,
+            frame: None,
+        }
     }
 
     /// The key that the resolver is asked about: the receiver's, unless the site is bound to another.
