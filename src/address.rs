@@ -12,8 +12,8 @@ use std::ops::{Add, Sub};
 /// addresses, or two functions with the same body one, so that does not name a method: a
 /// [`retarget`](crate::Family::retarget), a [`replace`](crate::Family::replace) or a
 /// [`Scope::target`](crate::Scope::target) could miss it, or hit another. Take the address once and
-/// keep it with the method, and tell methods apart by a [data word](Action::call_with) or a
-/// [token](Action::depends_on).
+/// keep it with the method, and tell methods apart by a [data word](crate::Action::call_with) or a
+/// [token](crate::Action::depends_on).
 ///
 /// No platform of today's signs code pointers; on one that does, `as_ptr` is the plain address and
 /// `cast` is callable.
@@ -124,7 +124,7 @@ impl fmt::Debug for ExecAddr {
 #[allow(dead_code, reason = "only an OS that runs machine code reads it")]
 pub struct WritableAddr(*mut u8);
 
-#[allow(dead_code, reason = "as above")]
+#[allow(dead_code, reason = "only an OS that runs machine code uses it")]
 impl WritableAddr {
     pub fn new(address: *mut u8) -> WritableAddr {
         WritableAddr(address)

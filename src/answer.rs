@@ -6,6 +6,7 @@ use crate::stubs::action::Action;
 #[derive(Clone, Debug)]
 pub struct Answer {
     pub(crate) action: Action,
+    /// False for an answer that serves only the call which asked for it.
     pub(crate) cache: bool,
     pub(crate) tokens: Vec<u64>,
 }

@@ -104,6 +104,7 @@ pub enum Error {
 }
 
 impl Error {
+    /// Fails unless `value` is in `allowed`. `what` says what the number means, for the message.
     pub(crate) fn check_range(
         what: &'static str,
         value: u64,
@@ -126,8 +127,7 @@ impl fmt::Display for Error {
             Error::InvalidGate { why } => write!(f, "invalid gate: {why}"),
             Error::StaleCase => f.write_str("the case may have been invalidated since it was read"),
             Error::OutOfRange { what, value, allowed } => {
-                let (min, max) = (allowed.start(), allowed.end());
-                write!(f, "{what} is {value}, but must be from {min} to {max}")
+                                write!(f, "{what} is {value}, but must be from {} to {}", allowed.start(), allowed.end())
             }
             Error::NotACall { address } => write!(f, "no direct call or jump at {address:#x}"),
             Error::AlreadyAttached { address } => {

@@ -1,4 +1,7 @@
-//! The evaluator's view of this process.
+//! This process's memory, for the evaluator.
+//!
+//! `stubs/` defines what a stub does, with no unsafe code, by loading and storing through two traits. This
+//! is their implementation for real addresses.
 
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
 
@@ -11,12 +14,13 @@ use crate::stubs::record::Record;
 use crate::stubs::run::WritableMemory;
 use crate::sync;
 
+/// Permission to load from, and store to, any address that the evaluator computes.
 pub struct HostMemory(());
 
 impl HostMemory {
     /// # Safety
-    /// Every address that it is asked to load is readable, and to store writable, and every table and counter that it is
-    /// given stays allocated while it is used.
+    /// Every address that the evaluator loads from is readable, and every one that it stores to is
+    /// writable. Every table and counter that it is given stays allocated while this is used.
     #[inline]
     pub unsafe fn new() -> HostMemory {
         HostMemory(())
@@ -112,7 +116,7 @@ impl WritableMemory for HostMemory {
     }
 }
 
-/// Adds as a stub does, with no atomic operation: racing threads may lose counts.
+/// Adds to a call counter as a stub does, with no atomic operation: racing threads may lose counts.
 #[inline]
 pub fn add_to_counter(counter: &AtomicU64, calls: u64) {
     counter.store(counter.load(Ordering::Relaxed).wrapping_add(calls), Ordering::Relaxed);

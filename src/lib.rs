@@ -40,6 +40,47 @@
 //! - If the resolver can unwind, the caller can be unwound through: in Rust, `extern "C-unwind"`.
 //!
 //! Calls that pass SVE registers, or use aarch64's vector PCS, are not supported.
+
+// # Reading the source
+//
+// Each operation is one file at the top of `src/`, with a folder of the same name if it needs more room.
+// The operations use `link`, `cache` and `table`, which never call back up. `tests/layers.rs` checks that.
+//
+//     engine   family   site   miss   invalidate   relocate   watch   jit/      the operations
+//     link/                      machine code: patch points, stubs, inline slots
+//     cache/                     what sites know, and the policy that changes it
+//     table/   selection/        the hashed tables; which answers an invalidation names
+//     memory/  debug/  os/       code memory; profilers and debuggers; the system calls
+//     sync/    util/             the lock, the clock and garbage; plain collections
+//     ../arch/  ../stubs/        the two backends; what a stub does, as data
+//
+// ## Terms
+//
+// - A *site* is one place in the VM's program that sends a *selector* to a receiver. The receiver's *key*,
+//   usually its class, decides what to do: the *action*. A *word* is any such 64-bit value of the VM's.
+// - The VM's *resolver* gives the *answer* for a selector and a key: an action, and the *tokens* by which it
+//   can be invalidated. An answer that a site has cached is a *case*, and all of them are its *case set*.
+// - A *family* is the sites that have one resolver. It divides them among *shards*, each with a lock.
+// - A *stub* is the machine code for a case set. It has a *guard* for each case that it compares.
+// - A *patch point* is a branch that the engine rewrites. To *link* a site is to point those at its stub.
+// - An *inline slot*, or just *slot*, is room in the VM's own code for a site's only case.
+// - A *barrier* makes every core drop the instructions that it has fetched. A *grace period* is over once
+//   every thread has been at a point where it is in no stub and no lookup.
+//
+// A comment such as (rule `grace-period`) names a section of `docs/protocol.md`. Take every `mutant!(…)`
+// as `false`: it marks a safeguard that the loom tests turn off, to see a model fail.
+//
+// ## An order of reading
+//
+// 1. What a site knows: `../stubs/plan.rs`, `cache/case_set.rs`, `site.rs`, `site/lookup.rs`, `cache/view.rs`.
+// 2. A miss: `miss.rs`, `miss/resume.rs`, `cache/policy.rs`, `family/shard.rs`, `cache/site_cache.rs`.
+// 3. Its machine code: `link/mod.rs`, `link/linker.rs`, `link/relink.rs`, `link/patch_points.rs`,
+//    `link/stubs.rs`, `link/generator.rs`.
+// 4. An invalidation: `invalidate.rs`, `invalidate/sweep.rs`, `selection/history.rs`, `sync/clock.rs`.
+// 5. Freeing: `engine/reclaim.rs`, `sync/garbage.rs`, `family/core.rs`.
+// 6. A relocation: `relocate.rs`, `words.rs`, `link/relocation.rs`.
+//
+// That is the core. Read the rest only when you need it: each folder's first file says what is in it.
 #![warn(missing_docs, missing_debug_implementations)]
 
 #[macro_use]

@@ -46,15 +46,18 @@ impl Register {
 #[must_use]
 pub struct Convention {
     arguments: Vec<u8>,
+    /// The number of further arguments, on the stack, that a family with only lookups may name.
     stack_arguments: u8,
     scratch: Vec<u8>,
-    data: Data,
+    data: DataPlace,
     result: u8,
+    /// Each register that always holds a constant, with that constant.
     tags: Vec<(u8, u64)>,
 }
 
+/// Where the data word of an action goes.
 #[derive(Clone, Copy, Debug)]
-enum Data {
+enum DataPlace {
     Argument(usize),
     Register(u8),
 }
@@ -72,7 +75,7 @@ impl Convention {
             arguments: ABI.arguments.to_vec(),
             stack_arguments: ABI.stack_arguments,
             scratch: ABI.scratch.to_vec(),
-            data: Data::Register(ABI.data),
+            data: DataPlace::Register(ABI.data),
             result: ABI.result,
             tags: Vec::new(),
         }
@@ -91,12 +94,12 @@ impl Convention {
 
     /// The data word replaces the integer argument at `index`.
     pub fn data_in_arg(self, index: usize) -> Convention {
-        Convention { data: Data::Argument(index), ..self }
+        Convention { data: DataPlace::Argument(index), ..self }
     }
 
     /// The data word goes in `register`.
     pub fn data_in(self, register: Register) -> Convention {
-        Convention { data: Data::Register(register.0), ..self }
+        Convention { data: DataPlace::Register(register.0), ..self }
     }
 
     /// Constants and fields are returned in `register`.
@@ -111,44 +114,64 @@ impl Convention {
         self
     }
 
+    /// Checks the convention, and gives it in the form that stubs are made from.
     pub(super) fn registers(&self) -> Result<Registers, Error> {
-        let refuse = |why| Err(Error::InvalidConvention { why });
-        let Convention { mut arguments, scratch, result, tags, .. } = self.clone();
-        // Numbers that no register has, so the evaluator can tell them apart.
+        let mut arguments = self.arguments.clone();
+        // An argument on the stack gets a number that no register has, so the evaluator can tell it apart.
         arguments.extend((ABI.names.len() as u8..).take(self.stack_arguments.into()));
         let data = match self.data {
-            Data::Register(register) => register,
-            Data::Argument(index) => match arguments.get(index) {
-                Some(&register) => register,
-                None => return refuse("the data word's argument is not passed in a register"),
-            },
+            DataPlace::Register(register) => register,
+            DataPlace::Argument(index) => {
+                let why = "the data word's argument is not passed in a register";
+                *arguments.get(index).ok_or(Error::InvalidConvention { why })?
+            }
         };
-        let pinned = Vec::from_iter(tags.iter().map(|&(register, _)| register));
-        if pinned.contains(&data) || pinned.contains(&result) {
-            return refuse("a register that holds a tag cannot carry the data word or the result");
+        if let Some(why) = self.fault(&arguments, data) {
+            return Err(Error::InvalidConvention { why });
         }
-        let roles = [&self.arguments[..], &scratch, &pinned].concat();
-        let named_data = matches!(self.data, Data::Register(_)).then_some(data);
-        if !roles.iter().chain(&named_data).chain([&result]).all(|&it| Register(it).is_usable()) {
-            return refuse("it names a register that is reserved or does not exist");
-        }
-        if scratch.iter().any(|register| arguments.contains(register)) {
-            return refuse("a register is both an argument and scratch");
-        }
-        if (1..roles.len()).any(|index| roles[..index].contains(&roles[index])) {
-            return refuse("it lists a register twice");
-        }
-        if scratch.len() < ABI.min_scratch {
-            return refuse("it leaves stubs too few scratch registers");
-        }
-        if !ABI.required_scratch.iter().all(|register| scratch.contains(register)) {
-            return refuse("the registers that veneers use must be scratch");
-        }
-        if ABI.never_data.contains(&data) || ABI.never_data.contains(&result) {
-            return refuse("a register that veneers use cannot carry the data word or the result");
-        }
-        Ok(Registers { arguments, scratch, data, result, tags, parking: ABI.parking })
+        let scratch = self.scratch.clone();
+        Ok(Registers {
+            arguments,
+            scratch,
+            data,
+            result: self.result,
+            tags: self.tags.clone(),
+            parking: ABI.parking,
+        })
     }
+
+    /// Why no stub could follow the convention, if none could. `arguments` includes those on the stack.
+    fn fault(&self, arguments: &[u8], data: u8) -> Option<&'static str> {
+        let Convention { scratch, result, .. } = self;
+        let holding_tags = Vec::from_iter(self.tags.iter().map(|&(register, _)| register));
+        // Each of these has one role only. The data word and the result may share a register with another.
+        let listed = [&self.arguments[..], scratch, &holding_tags].concat();
+        let is_usable = |&register: &u8| Register(register).is_usable();
+        let is_data_usable = matches!(self.data, DataPlace::Argument(_)) || is_usable(&data);
+
+        if holding_tags.contains(&data) || holding_tags.contains(result) {
+            Some("a register that holds a tag cannot carry the data word or the result")
+        } else if !(listed.iter().all(is_usable) && is_data_usable && is_usable(result)) {
+            Some("it names a register that is reserved or does not exist")
+        } else if scratch.iter().any(|register| arguments.contains(register)) {
+            Some("a register is both an argument and scratch")
+        } else if has_duplicates(&listed) {
+            Some("it lists a register twice")
+        } else if scratch.len() < ABI.min_scratch {
+            Some("it leaves stubs too few scratch registers")
+        } else if !ABI.required_scratch.iter().all(|register| scratch.contains(register)) {
+            Some("the registers that veneers use must be scratch")
+        } else if ABI.never_data.contains(&data) || ABI.never_data.contains(result) {
+            Some("a register that veneers use cannot carry the data word or the result")
+        } else {
+            None
+        }
+    }
+}
+
+/// Whether a short list of registers has one twice.
+pub(super) fn has_duplicates(registers: &[u8]) -> bool {
+    (1..registers.len()).any(|index| registers[..index].contains(&registers[index]))
 }
 
 fn numbers(registers: &[Register]) -> Vec<u8> {

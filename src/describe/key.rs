@@ -33,6 +33,7 @@ const MAX_LOADS: u64 = 2;
 #[must_use]
 pub struct Key {
     layout: KeyLayout,
+    /// The VM added a test after a step. That is an error, which is reported when the key is checked.
     test_follows_step: bool,
 }
 
@@ -102,6 +103,8 @@ impl Key {
         self
     }
 
+    /// Checks the key for a convention with this many arguments, and gives it in the form that stubs are
+    /// made from.
     pub(super) fn layout(&self, arguments: usize) -> Result<KeyLayout, Error> {
         let KeyLayout { immediates, path } = &self.layout;
         if path.argument >= arguments {
@@ -116,9 +119,12 @@ impl Key {
         Error::check_range("a key's number of tests", immediates.len() as u64, 0..=MAX_IMMEDIATES)?;
         Error::check_range("a key's number of steps", path.steps.len() as u64, 0..=MAX_STEPS)?;
         Error::check_range("a key's number of loads", loads as u64, 0..=MAX_LOADS)?;
-        let mut faults = (immediates.iter().filter_map(|immediate| test_fault(immediate.test)))
-            .chain(path.steps.iter().filter_map(|&step| step_fault(step)));
-        faults.next().map_or_else(|| Ok(self.layout.clone()), |why| Err(Error::InvalidKey { why }))
+        let bad_test = immediates.iter().find_map(|immediate| test_fault(immediate.test));
+        if let Some(why) = bad_test.or_else(|| path.steps.iter().find_map(|&step| step_fault(step)))
+        {
+            return Err(Error::InvalidKey { why });
+        }
+        Ok(self.layout.clone())
     }
 
     /// The key as a field base, which has no immediates.
@@ -129,7 +135,7 @@ impl Key {
         Ok(self.layout(arguments)?.path)
     }
 
-    /// The address that the first load counts from.
+    /// The steps before the first load. They take the tag off a receiver, and give its address.
     pub(super) fn untagged(&self) -> Path {
         let path = &self.layout.path;
         let steps = path.steps.iter().copied().take_while(|step| !is_load(step)).collect();

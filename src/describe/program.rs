@@ -1,6 +1,7 @@
 //! What a handler does, and the checks on it.
 
 use super::convention::Register;
+use super::convention::has_duplicates;
 use super::value::{Nodes, Value};
 use crate::arch::host::lower::handler;
 use crate::error::Error;
@@ -39,7 +40,9 @@ pub struct Program {
     nodes: Nodes,
     stores: Vec<(Access, NodeId)>,
     outputs: Vec<(Output, NodeId)>,
+    /// The code that it jumps to. More than one is an error, which is reported when the program is checked.
     targets: Vec<NodeId>,
+    /// The role that the VM has given to each operand, if any.
     roles: [Option<Role>; 3],
 }
 
@@ -118,6 +121,7 @@ impl Program {
         self
     }
 
+    /// Checks the program against a family's convention, and gives it in the form that stubs are made from.
     pub(crate) fn check(&self, layout: &Layout) -> Result<CheckedProgram, Error> {
         let Program { nodes: Nodes(nodes), stores, outputs, targets, .. } = self.clone();
         let within = |what, count: usize, most: usize| {
@@ -130,37 +134,46 @@ impl Program {
         if let Some(why) = fault.or_else(|| self.ending_fault(layout)) {
             return Err(Error::InvalidHandler { why });
         }
-        let (nodes, stores, outputs) = (nodes.into(), stores.into(), outputs.into());
-        let (target, roles) = (targets.first().copied(), self.roles()?);
-        let program = CheckedProgram { nodes, stores, outputs, target, roles };
-        let why = "it holds more values at once than the convention has scratch registers for";
-        handler::fits(layout, &program).then_some(program).ok_or(Error::InvalidHandler { why })
+        let program = CheckedProgram {
+            nodes: nodes.into(),
+            stores: stores.into(),
+            outputs: outputs.into(),
+            target: targets.first().copied(),
+            roles: self.roles()?,
+        };
+        if !handler::fits(layout, &program) {
+            let why = "it holds more values at once than the convention has scratch registers for";
+            return Err(Error::InvalidHandler { why });
+        }
+        Ok(program)
     }
 
+    /// What is wrong with the way that the program ends, if anything is.
     fn ending_fault(&self, Layout { registers, .. }: &Layout) -> Option<&'static str> {
-        let mut outputs = self.outputs.iter().map(|&(output, _)| output);
-        let results = outputs.clone().filter(|&it| it == Output::Result).count();
+        let outputs = Vec::from_iter(self.outputs.iter().map(|&(output, _)| output));
+        let results = outputs.iter().filter(|&&output| output == Output::Result).count();
+        let lacks_register = |output: &Output| matches!(*output, Output::Argument(index) if index >= registers.arguments.len());
         if results + self.targets.len() > 1 {
-            return Some("it ends more than once");
+            Some("it ends more than once")
+        } else if self.targets.is_empty() && results < outputs.len() {
+            Some("it sets data or an argument, but jumps to no code that could use it")
+        } else if outputs.iter().any(lacks_register) {
+            Some("it sets an argument that is not passed in a register")
+        } else if has_duplicates(&Vec::from_iter(
+            outputs.iter().map(|&output| registers.of(output)),
+        )) {
+            Some("it sets a register twice")
+        } else {
+            None
         }
-        if self.targets.is_empty() && results < self.outputs.len() {
-            return Some("it sets data or an argument, but jumps to no code that could use it");
-        }
-        if outputs
-            .any(|it| matches!(it, Output::Argument(index) if index >= registers.arguments.len()))
-        {
-            return Some("it sets an argument that is not passed in a register");
-        }
-        let set = Vec::from_iter(self.outputs.iter().map(|&(output, _)| registers.of(output)));
-        (1..set.len())
-            .any(|index| set[..index].contains(&set[index]))
-            .then_some("it sets a register twice")
     }
 
+    /// The roles of the two 64-bit operands.
     fn roles(&self) -> Result<[Role; 2], Error> {
         let mut roles = self.roles;
-        if let Some(Node::Operand(operand)) =
-            self.targets.first().map(|&id| self.nodes.0[usize::from(id)])
+        // An operand that the program jumps to is code, whether or not the VM has said so.
+        let target = self.targets.first().map(|&id| self.nodes.0[usize::from(id)]);
+        if let Some(Node::Operand(operand)) = target
             && *roles[operand as usize].get_or_insert(Role::Code) != Role::Code
         {
             return Err(Error::InvalidHandler {
@@ -176,6 +189,7 @@ impl Program {
     }
 }
 
+/// Why no stub could compute this value, if none could.
 fn node_fault(node: Node, Layout { registers, .. }: &Layout) -> Option<&'static str> {
     match node {
         Node::Argument(index) if index >= registers.arguments.len() => {

@@ -77,6 +77,7 @@ impl SiteOptions {
         SiteOptions { counting: on, ..self }
     }
 
+    /// The site that these options describe. They have been checked, or are the default.
     pub(crate) fn spec(&self, selector: u64) -> SiteSpec {
         // The receiver's tables say nothing of a fixed key.
         let route = self.fixed_key.map_or(self.route, Route::FixedKey);
@@ -84,6 +85,7 @@ impl SiteOptions {
         SiteSpec { rules, user_word: self.user_word, counting: self.counting }
     }
 
+    /// Fails unless a family with this layout can have such a site.
     pub(crate) fn check(&self, Layout { tables, second_key, .. }: &Layout) -> Result<(), Error> {
         if self.fixed_key.is_some() && second_key.is_some() {
             return Err(Error::InvalidKey { why: "a site cannot be bound to one word of two" });

@@ -29,13 +29,24 @@ use crate::stubs::key::{Step, Width};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Tables {
+    /// The steps from a key to the address of its class.
     class: Vec<Step>,
     vtable: Option<TablePlace>,
     itable: Option<TablePlace>,
-    rows: (u16, u16, u16),
+    row: ItableRow,
+    /// A row leads to its slots by a 32-bit offset from the class.
     relative: bool,
+    /// If slots point to method records, the offset in a record of the pointer to its code.
     record_code: Option<i32>,
     pass_record: bool,
+}
+
+/// The length of an itable's row, and the offsets of its two words.
+#[derive(Clone, Copy, Debug)]
+struct ItableRow {
+    stride: u16,
+    interface: u16,
+    slots: u16,
 }
 
 impl Default for Tables {
@@ -51,7 +62,7 @@ impl Tables {
             class: Vec::new(),
             vtable: None,
             itable: None,
-            rows: (16, 0, 8),
+            row: ItableRow { stride: 16, interface: 0, slots: 8 },
             relative: false,
             record_code: None,
             pass_record: false,
@@ -98,7 +109,7 @@ impl Tables {
     /// Rows are `stride` bytes apart, with the interface word and the pointer to the slots at
     /// these offsets. The default is 16, 0 and 8.
     pub fn itable_rows(self, stride: u16, interface: u16, slots: u16) -> Tables {
-        Tables { rows: (stride, interface, slots), ..self }
+        Tables { row: ItableRow { stride, interface, slots }, ..self }
     }
 
     /// A row leads to its slots by an unsigned 32-bit offset from the class, not by a pointer.
@@ -116,12 +127,13 @@ impl Tables {
         Tables { pass_record: true, ..self }
     }
 
+    /// Checks the description, and gives it in the form that stubs are made from.
     pub(super) fn layout(&self) -> Result<TableLayout, Error> {
         let refuse = |why| Err(Error::InvalidTables { why });
         if matches!(self.class.first(), Some(Step::ShiftLeft(64..))) {
             return refuse("the shift of a compressed class must be below 64");
         }
-        let (stride, interface, methods) = self.rows;
+        let ItableRow { stride, interface, slots: methods } = self.row;
         let interface_end = u32::from(interface) + 8;
         let methods_end = u32::from(methods) + if self.relative { 4 } else { 8 };
         if interface_end.max(methods_end) > stride.into() {

@@ -12,29 +12,37 @@ use crate::stubs::program::{Access, MAX_NODES, Node, NodeId, Size};
 #[must_use]
 pub struct Value {
     nodes: Nodes,
+    /// The node whose result is the value.
     root: NodeId,
 }
 
-/// Distinct nodes. Past the limit they stop growing, and no handler can be made of them.
+/// An expression as a list, in which each node refers only to earlier ones and no two are equal.
+///
+/// The list stops growing at one node past the limit, so that a huge expression costs little. Its ids
+/// then mean nothing, but no handler can be made of it.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Nodes(pub Vec<Node>);
 
 impl Nodes {
+    /// The id of `node`, which is added unless an equal one is there.
     fn add(&mut self, node: Node) -> NodeId {
-        let known = self.0.iter().position(|&it| it == node);
-        if known.is_none() && self.0.len() <= MAX_NODES {
+        if let Some(known) = self.0.iter().position(|&other| other == node) {
+            return known as NodeId;
+        }
+        if self.0.len() <= MAX_NODES {
             self.0.push(node);
         }
-        known.unwrap_or(self.0.len() - 1) as NodeId
+        (self.0.len() - 1) as NodeId
     }
 
+    /// Adds all of `value`'s nodes, and returns the id that its result has here.
     pub fn merge(&mut self, value: &Value) -> NodeId {
-        let mut names = Vec::new();
+        let mut new_ids = Vec::new();
         for node in &value.nodes.0 {
-            let name = self.add(node.renamed(|id| names[usize::from(id)]));
-            names.push(name);
+            let new_id = self.add(node.renamed(|id| new_ids[usize::from(id)]));
+            new_ids.push(new_id);
         }
-        names[usize::from(value.root)]
+        new_ids[usize::from(value.root)]
     }
 }
 
@@ -43,7 +51,8 @@ impl Value {
         Value { nodes: Nodes(vec![node]), root: 0 }
     }
 
-    fn then(&self, node: impl FnOnce(&mut Nodes) -> Node) -> Value {
+    /// A value that is computed from this one, by the node that `node` makes.
+    fn derive(&self, node: impl FnOnce(&mut Nodes) -> Node) -> Value {
         let mut nodes = self.nodes.clone();
         let node = node(&mut nodes);
         Value { root: nodes.add(node), nodes }
@@ -66,22 +75,22 @@ impl Value {
 
     /// The sum.
     pub fn plus(&self, other: impl Into<Value>) -> Value {
-        self.then(|nodes| Node::Add(self.root, nodes.merge(&other.into())))
+        self.derive(|nodes| Node::Add(self.root, nodes.merge(&other.into())))
     }
 
     /// The bits that both have.
     pub fn mask(&self, other: impl Into<Value>) -> Value {
-        self.then(|nodes| Node::And(self.root, nodes.merge(&other.into())))
+        self.derive(|nodes| Node::And(self.root, nodes.merge(&other.into())))
     }
 
     /// Shifted by fewer than 64 `bits`.
     pub fn shift_left(&self, bits: u32) -> Value {
-        self.then(|_| Node::ShiftLeft(self.root, u8::try_from(bits).unwrap_or(u8::MAX)))
+        self.derive(|_| Node::ShiftLeft(self.root, u8::try_from(bits).unwrap_or(u8::MAX)))
     }
 
     /// Shifted by fewer than 64 `bits`, and filled with zeros.
     pub fn shift_right(&self, bits: u32) -> Value {
-        self.then(|_| Node::ShiftRight(self.root, u8::try_from(bits).unwrap_or(u8::MAX)))
+        self.derive(|_| Node::ShiftRight(self.root, u8::try_from(bits).unwrap_or(u8::MAX)))
     }
 
     /// The byte at `offset` from this address, as it is before any of the handler's stores.
@@ -100,7 +109,7 @@ impl Value {
     }
 
     fn load(&self, size: Size, offset: i32) -> Value {
-        self.then(|_| Node::Load(Access { size, base: self.root, offset }))
+        self.derive(|_| Node::Load(Access { size, base: self.root, offset }))
     }
 }
 

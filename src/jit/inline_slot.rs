@@ -80,7 +80,7 @@ impl Family {
     /// each form of its code: about half a dozen. It is `None` if no slot can hold this case: the
     /// handler ends in a jump or is another family's, or it takes more than 256 bytes.
     pub fn slot_len(&self, key: u64, second_key: u64, action: Action) -> Option<usize> {
-        let largest = InlineCase { key: Some(self.core().keys(key, second_key)), action: action };
+        let largest = InlineCase { key: Some(self.core().keys(key, second_key)), action };
         self.core().code().slot_len(largest)
     }
 }

@@ -66,6 +66,7 @@ pub enum Cause {
     Reference,
 }
 
+/// The number of causes.
 pub const CAUSES: usize = Cause::Reference as usize + 1;
 
 /// A site whose cases an invalidation changed.

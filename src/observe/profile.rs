@@ -25,6 +25,7 @@ pub enum SiteState {
     Hashed,
 }
 
+/// The number of states.
 pub const STATES: usize = SiteState::Hashed as usize + 1;
 
 impl SiteState {
@@ -63,14 +64,14 @@ pub struct Case {
     /// In the profile of a site that has counted, its calls with this key. Racing threads may lose
     /// some.
     pub calls: Option<u64>,
-    /// When it was read, for [`Watch::add_case`](crate::Watch::add_case). It is no part of equality.
+    /// The family's count of invalidations when the case was read, for [`Watch::add_case`](crate::Watch::add_case). It is no part of equality.
     /// Only the C API names it, and it may change in any release.
     #[doc(hidden)]
     pub stamp: u64,
 }
 
 impl Case {
-    /// With no calls and the earliest stamp. Only for the C API, and it may change in any release.
+    /// A case with no calls and the earliest stamp. It is only for the C API, and it may change in any release.
     #[doc(hidden)]
     pub fn new(selector: u64, key: u64, second_key: u64, action: Action) -> Case {
         Case { selector, key, second_key, action, calls: None, stamp: 0 }
@@ -87,7 +88,7 @@ impl Case {
 
 impl PartialEq for Case {
     fn eq(&self, other: &Case) -> bool {
-        let parts = |it: &Case| (it.selector, it.keys(), it.action, it.calls);
+        let parts = |case: &Case| (case.selector, case.keys(), case.action, case.calls);
         parts(self) == parts(other)
     }
 }

@@ -7,7 +7,9 @@ use super::profile::{STATES, SiteState};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
+    /// The number of live sites in each state.
     pub(crate) sites: [u64; STATES],
+    /// The number of invalidations with each cause.
     pub(crate) invalidations: [u64; CAUSES],
     /// Live attachments and entries.
     pub links: u64,
@@ -29,7 +31,7 @@ pub struct Stats {
     pub misses: u64,
     /// Answers not cached because an invalidation overtook them.
     pub overtaken: u64,
-    /// Stores to branches in machine code, other than the next.
+    /// Stores to branches in machine code, apart from those in `table_patches`.
     pub patches: u64,
     /// Stores that only moved a megamorphic site to its table's new size or hash. While a table only
     /// grows, each of its sites has a number that is logarithmic in its size.

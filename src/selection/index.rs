@@ -294,7 +294,8 @@ mod tests {
             if model.remove(&holder).is_some() {
                 index.remove(holder);
             } else {
-                let (selector, keys) = (random.u64(..9), [(); 2].map(|()| random.u64(..30) << 48));
+                let selector = random.u64(..9);
+                let keys = [(); 2].map(|()| random.u64(..30) << 48);
                 index.open(holder);
                 index.add(holder, Term::selector(selector));
                 for key in keys {
@@ -302,17 +303,20 @@ mod tests {
                 }
                 model.insert(holder, (selector, keys));
             }
-            let (selector, key) = (random.u64(..9), random.u64(..30) << 48);
+            let selector = random.u64(..9);
+            let key = random.u64(..30) << 48;
             let mut found = |selection| {
                 let mut holders = index.holders(&selection);
                 holders.sort_unstable();
                 holders
             };
             let those = |is_wanted: &dyn Fn(u64, &[u64; 2]) -> bool| -> Vec<_> {
-                model.iter().filter(|(_, it)| is_wanted(it.0, &it.1)).map(|it| *it.0).collect()
+                let wanted =
+                    model.iter().filter(|(_, (selector, keys))| is_wanted(*selector, keys));
+                wanted.map(|(&holder, _)| holder).collect()
             };
-            let (of_key, of_selector) =
-                (those(&|_, keys| keys.contains(&key)), those(&|own, _| own == selector));
+            let of_key = those(&|_, keys| keys.contains(&key));
+            let of_selector = those(&|own, _| own == selector);
             match random.u8(..8) {
                 0 => assert_eq!(found(Selection::All), those(&|_, _| true)),
                 1 => {

@@ -219,7 +219,8 @@ mod tests {
     #[test]
     fn records_stay_put_while_it_grows_and_shrinks() {
         let mut random = fastrand::Rng::with_seed(1);
-        let (mut slab, mut live) = (Slab::<PatchPointId, PatchPointId>::default(), Vec::new());
+        let mut slab = Slab::<PatchPointId, PatchPointId>::default();
+        let mut live = Vec::new();
         for _ in 0..200 {
             for _ in 0..random.usize(..1500) {
                 let id = slab.next_id();

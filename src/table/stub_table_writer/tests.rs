@@ -54,8 +54,9 @@ fn agrees_with_a_map_under_random_edits() {
         let mut held: Vec<Arc<StubTable>> = Vec::new();
         for _ in 0..1500 {
             // The keys of tombstones must be neither found in them nor refused.
-            let tombstone =
-                table.generation().map(|it| it.probe().tombstone(random.usize(..2) * it.len()));
+            let tombstone = table
+                .generation()
+                .map(|table| table.probe().tombstone(random.usize(..2) * table.len()));
             let key =
                 tombstone.filter(|_| random.u8(..10) == 0).unwrap_or(pattern(random.u64(..ids)));
             let second = if kind == KeyKind::Paired { seconds(random.u64(..4)) } else { 0 };
@@ -66,7 +67,7 @@ fn agrees_with_a_map_under_random_edits() {
                 if random.bool() {
                     table.note_stub_for(&current);
                     assert!(held.iter().all(|old| Arc::ptr_eq(old, &current)
-                        || !(0..old.len()).any(|it| old.has_answer(it))));
+                        || !(0..old.len()).any(|bucket| old.has_answer(bucket))));
                 }
                 held.truncate(2);
                 held.insert(0, current);
@@ -80,7 +81,7 @@ fn agrees_with_a_map_under_random_edits() {
             // SAFETY: the generation is held, and a record goes only after its key.
             let in_held =
                 |old: &Arc<StubTable>| old.probe().find(key, &unsafe { HostMemory::new() });
-            assert!(held.iter().filter_map(in_held).all(|it| model.get(&key) == Some(&it)));
+            assert!(held.iter().filter_map(in_held).all(|found| model.get(&key) == Some(&found)));
             match random.u16(..1000) {
                 0 => action = actions[random.usize(..actions.len())],
                 1..20 => garbage.reclaim(garbage.engine.clock.end_tick(|| Ok(())).unwrap()),
@@ -149,7 +150,9 @@ fn a_bucket_goes_to_another_key_only_after_a_grace_period() {
 
 #[test]
 fn any_two_words_are_told_apart() {
-    for (firsts, seconds) in PATTERNS.into_iter().flat_map(|it| PATTERNS.map(|other| (it, other))) {
+    for (firsts, seconds) in
+        PATTERNS.into_iter().flat_map(|first| PATTERNS.map(|second| (first, second)))
+    {
         let mut table = StubTableWriter::new(KeyKind::Paired, Arc::default());
         let garbage = garbage();
         let key = |id: u64| Keys { first: firsts(id / 24), second: seconds(id % 24) };
