@@ -71,6 +71,9 @@ pub unsafe extern "C" fn picache_engine_new(
     create(out, || {
         // SAFETY: the contract.
         let (builder, flags) = unsafe { builder(options) }?;
+        if flags & PICACHE_ENGINE_LOOKUP_ONLY != 0 {
+            return Ok(picache_engine(builder.build_for_lookups()?));
+        }
         // SAFETY: the flag's contract. It is here so that a program with only lookups does not link it.
         Ok(picache_engine(unsafe { builder.gdb(flags & PICACHE_ENGINE_GDB != 0) }.build()?))
     })
@@ -114,9 +117,6 @@ unsafe fn builder(options: *const picache_engine_options) -> Result<(EngineBuild
     }
     if options.budget != 0 {
         builder = builder.budget(options.budget);
-    }
-    if has(PICACHE_ENGINE_LOOKUP_ONLY) {
-        builder = builder.lookup_only();
     }
     if has(PICACHE_ENGINE_AVOID_MEMFD) {
         builder = builder.avoid_memfd();
