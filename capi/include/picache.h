@@ -40,10 +40,6 @@
 // A call that can be patched in place, after any padding that this takes.
 #define PICACHE_SEQUENCE_CALL 1
 
-// Likewise a tail call. It goes through a thunk, so costs one more jump than one from
-// picache_family_tail_call.
-#define PICACHE_SEQUENCE_TAIL_CALL 2
-
 // What code that is reached indirectly starts with, as any callee may be: BTI c, or ENDBR64.
 #define PICACHE_SEQUENCE_LANDING_PAD 3
 

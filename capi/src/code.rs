@@ -43,13 +43,14 @@ pub type picache_writer_fn = Option<
 
 /// A call that can be patched in place, after any padding that this takes.
 pub const PICACHE_SEQUENCE_CALL: u32 = 1;
-/// Likewise a tail call. It goes through a thunk, so costs one more jump than one from
-/// picache_family_tail_call.
-pub const PICACHE_SEQUENCE_TAIL_CALL: u32 = 2;
 /// What code that is reached indirectly starts with, as any callee may be: BTI c, or ENDBR64.
 pub const PICACHE_SEQUENCE_LANDING_PAD: u32 = 3;
 /// A gate for picache_watch_attach: a jump that is aligned to be opened and closed.
 pub const PICACHE_SEQUENCE_GATE: u32 = 4;
+
+/// The number that older headers call PICACHE_SEQUENCE_TAIL_CALL. It is refused, and a new kind of
+/// sequence must not take it.
+const REMOVED_TAIL_CALL: u32 = 2;
 
 /// The instructions of one of PICACHE_SEQUENCE_*, to be emitted at `offset` from an address that
 /// is aligned to 8. Stores their length, and where in them the branch to attach starts (zero for
@@ -66,9 +67,13 @@ pub unsafe extern "C" fn picache_sequence(
     guard(|| {
         let sequence = match kind {
             PICACHE_SEQUENCE_CALL => Some(Sequence::call(offset)),
-            PICACHE_SEQUENCE_TAIL_CALL => Some(Sequence::tail_call(offset)),
             PICACHE_SEQUENCE_LANDING_PAD => None,
             PICACHE_SEQUENCE_GATE => Some(Sequence::gate(offset)),
+            REMOVED_TAIL_CALL => {
+                return Err(invalid(
+                    "PICACHE_SEQUENCE_TAIL_CALL has been removed: use picache_family_tail_call",
+                ));
+            }
             _ => return Err(unknown("kind of sequence", kind)),
         };
         // SAFETY: the contract.

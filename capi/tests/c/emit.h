@@ -4,12 +4,14 @@
 
 #ifdef __x86_64__
 static const uint8_t prologue[] = {0x50}, epilogue[] = {0x59, 0xc3}; // push; pop, ret
+static const uint8_t bare_jump[] = {0xe9, 0, 0, 0, 0};               // jmp rel32
 #define PC gregs[REG_RIP]
 #define SP gregs[REG_RSP]
 #define LINK gregs[REG_RAX]
 #define RESULT gregs[REG_RAX]
 #else
 static const uint32_t prologue[] = {0xa9bf7bfd}, epilogue[] = {0xa8c17bfd, 0xd65f03c0}; // stp; ldp, ret
+static const uint32_t bare_jump[] = {0x14000001};                                 // b
 #define PC pc
 #define SP sp
 #define LINK regs[30]

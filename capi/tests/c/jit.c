@@ -53,6 +53,24 @@ static void attached(uint32_t kind) {
     picache_site_free(site);
 }
 
+// A tail call as a compiler emits it: a jump with no padding, and no instruction of picache's in front.
+static void attached_bare_jump(void) {
+    picache_site *site = new_site(family, 100, NULL);
+    emitter function = new_function(engine);
+    size_t branch = function.at;
+    emit(&function, bare_jump, sizeof bare_jump);
+    picache_attachment *attachment;
+    OK(picache_site_attach(site, function.code, branch, &attachment));
+    OK(picache_code_publish(function.code));
+
+    questions = 0;
+    for (uint64_t i = 0; i < 6; i++) CHECK(((method *)function.start)(OBJECT(i % 3), 0) == 100 + i % 3);
+    CHECK(questions == 3);
+    picache_attachment_free(attachment);
+    picache_code_free(function.code);
+    picache_site_free(site);
+}
+
 static void reclaiming(void) {
     picache_epoch *epoch;
     OK(picache_epoch_new(engine, &epoch));
@@ -98,8 +116,8 @@ int main(void) {
     engine = new_engine(NULL);
     family = FAMILY(engine, .context = NULL);
     attached(PICACHE_SEQUENCE_CALL);
-    attached(PICACHE_SEQUENCE_TAIL_CALL);
     attached(IN_PLACE);
+    attached_bare_jump();
     reclaiming();
     foreign();
     null_receiver();

@@ -168,6 +168,8 @@ static void bad_values(void) {
     UNKNOWN(picache_family_invalidate(family, SIZED(scope, ), NULL, NULL));
     UNKNOWN(picache_family_replace(family, &constant, &(picache_action){.kind = 6}, NULL, NULL));
     UNKNOWN(picache_sequence(0, 0, bytes, 32, &len, NULL));
+    // Older headers call this number PICACHE_SEQUENCE_TAIL_CALL.
+    FAILS(INVALID_ARGUMENT, "use picache_family_tail_call", picache_sequence(2, 0, bytes, 32, &len, NULL));
     FAILS(INVALID_ARGUMENT, "reserved", ENGINE(.reserved = 1));
     FAILS(INVALID_ARGUMENT, "reserved", TABLES(.reserved = 1));
     FAILS(INVALID_ARGUMENT, "reserved", KEY(STEP(NULL, .reserved = 1)));
