@@ -132,10 +132,6 @@
 // be doing so on another thread while the first such engine is made.
 #define PICACHE_ENGINE_GDB 32
 
-// Registers nothing with the unwinder, which is also the default. Exceptions pass through a miss all
-// the same.
-#define PICACHE_ENGINE_NO_UNWIND_INFO 64
-
 // Registers all generated code with the unwinder, the guard in front of each picache_code too, so that
 // a sampling profiler gets from a stub to its caller. The VM's own unwind tables must each cover a
 // single picache_code. It affects all unwinding in the process: see docs/tools.md.

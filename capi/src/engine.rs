@@ -31,13 +31,20 @@ pub const PICACHE_ENGINE_PERF_MAP: u32 = 16;
 /// Describes generated code through GDB's JIT interface. A VM that uses the interface itself must not
 /// be doing so on another thread while the first such engine is made.
 pub const PICACHE_ENGINE_GDB: u32 = 32;
-/// Registers nothing with the unwinder, which is also the default. Exceptions pass through a miss all
-/// the same.
-pub const PICACHE_ENGINE_NO_UNWIND_INFO: u32 = 64;
 /// Registers all generated code with the unwinder, the guard in front of each picache_code too, so that
 /// a sampling profiler gets from a stub to its caller. The VM's own unwind tables must each cover a
 /// single picache_code. It affects all unwinding in the process: see docs/tools.md.
 pub const PICACHE_ENGINE_ALL_UNWIND_INFO: u32 = 128;
+
+/// Every flag of an engine. A new flag must not take 64, which older headers call
+/// PICACHE_ENGINE_NO_UNWIND_INFO.
+const ENGINE_FLAGS: u32 = PICACHE_ENGINE_LOOKUP_ONLY
+    | PICACHE_ENGINE_AVOID_MEMFD
+    | PICACHE_ENGINE_SINGLE_THREADED
+    | PICACHE_ENGINE_NO_BRANCH_PROTECTION
+    | PICACHE_ENGINE_PERF_MAP
+    | PICACHE_ENGINE_GDB
+    | PICACHE_ENGINE_ALL_UNWIND_INFO;
 
 #[repr(C)]
 pub struct picache_engine_options {
@@ -97,7 +104,7 @@ pub unsafe extern "C" fn picache_engine_new_for_lookups(
 unsafe fn builder(options: *const picache_engine_options) -> Result<(EngineBuilder, u32)> {
     // SAFETY: the contract.
     let options = unsafe { sized::read_or_default("options", options) }?;
-    let has = flags("engine", options.flags, 2 * PICACHE_ENGINE_ALL_UNWIND_INFO - 1)?;
+    let has = flags("engine", options.flags, ENGINE_FLAGS)?;
     if options.reserved != 0 {
         return Err(invalid("`options->reserved` is not zero"));
     }
@@ -105,12 +112,9 @@ unsafe fn builder(options: *const picache_engine_options) -> Result<(EngineBuild
     if has(PICACHE_ENGINE_NO_BRANCH_PROTECTION) {
         builder = builder.branch_protection(false);
     }
-    builder = match (has(PICACHE_ENGINE_NO_UNWIND_INFO), has(PICACHE_ENGINE_ALL_UNWIND_INFO)) {
-        (false, false) => builder,
-        (true, false) => builder.unwind_info(UnwindInfo::None),
-        (false, true) => builder.unwind_info(UnwindInfo::All),
-        (true, true) => return Err(invalid("an engine cannot have both no unwind info and all")),
-    };
+    if has(PICACHE_ENGINE_ALL_UNWIND_INFO) {
+        builder = builder.unwind_info(UnwindInfo::All);
+    }
     if !options.jitdump.is_null() {
         // SAFETY: the contract.
         builder = builder.jitdump(unsafe { text("jitdump", options.jitdump) }?);

@@ -32,10 +32,7 @@ int main(void) {
     FAILS(INVALID_ARGUMENT, "`name` is null", picache_family_name_key(family, 2, NULL));
     FAILS(INVALID_ARGUMENT, "UTF-8", picache_family_name_selector(family, 2, "\xff"));
     FAILS(OS, "jitdump", picache_engine_new(SIZED(engine_options, .jitdump = "missing"), &engine));
-    uint32_t both = PICACHE_ENGINE_NO_UNWIND_INFO | PICACHE_ENGINE_ALL_UNWIND_INFO;
-    FAILS(INVALID_ARGUMENT, "both", picache_engine_new(SIZED(engine_options, .flags = both), &engine));
 
     unwind_info(0, false, false);
-    unwind_info(PICACHE_ENGINE_NO_UNWIND_INFO, false, false);
     unwind_info(PICACHE_ENGINE_ALL_UNWIND_INFO, true, true);
 }

@@ -153,6 +153,8 @@ static void other_nulls(void) {
 
 static void bad_values(void) {
     UNKNOWN(ENGINE(.flags = 256));
+    // Older headers call this flag PICACHE_ENGINE_NO_UNWIND_INFO.
+    UNKNOWN(ENGINE(.flags = 64));
     UNKNOWN(DESCRIBE(.flags = 4));
     UNKNOWN(KEY({.kind = 0}));
     UNKNOWN(CONVENTION(.data_in = 3));
