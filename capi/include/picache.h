@@ -103,10 +103,11 @@
 // The class holds a pointer, and the table starts at its offset past that.
 #define PICACHE_TABLE_BEHIND 2
 
-// An itable row leads to its slots by an unsigned 32-bit offset from the class.
+// An itable row leads to its itable slots by an unsigned 32-bit offset from the class.
 #define PICACHE_TABLES_ITABLE_OFFSETS32 1
 
-// A slot points to a method record, which has the pointer to its code at `record_code`.
+// A vtable slot or itable slot points to a method record, which has the pointer to its code at
+// `record_code`.
 #define PICACHE_TABLES_METHOD_RECORDS 2
 
 // The method record's address is passed to its code as the data word.
@@ -291,8 +292,8 @@
 // The code that it jumps to gets `a` as its integer argument at index `n`.
 #define PICACHE_OP_SET_ARG 21
 
-// A receiver's key, an immediate's too; a second key; one that a site is bound to; or an operand
-// with PICACHE_ROLE_KEY.
+// A key: that of a receiver, even an immediate; a second key; the key that a site is bound to; or an
+// operand with PICACHE_ROLE_KEY.
 #define PICACHE_WORD_KEY 1
 
 // A site's selector, or one that came in a register.
@@ -319,10 +320,11 @@
 // When megamorphic, uses the family's hashed table.
 #define PICACHE_FALLBACK_HASHED 0
 
-// When megamorphic, calls through `slot` of the receiver's vtable.
+// When megamorphic, calls through the receiver's vtable slot with the index `slot`.
 #define PICACHE_FALLBACK_VTABLE 1
 
-// When megamorphic, calls through `slot` of `interface_word` in the receiver's itable.
+// When megamorphic, calls through the receiver's itable slot with the index `slot`, in the row for
+// `interface_word`.
 #define PICACHE_FALLBACK_ITABLE 2
 
 // Starts with counting on.
@@ -503,8 +505,9 @@ typedef struct picache_convention {
   size_t tags_len;
 } picache_convention;
 
-// The VM's own vtables and itables, which megamorphic stubs read. A slot is 8 bytes. An immediate,
-// a null table, slot or code pointer and a missing interface all go to the hashed table instead.
+// The VM's own vtables and itables, which megamorphic stubs read. A vtable slot or itable slot is
+// 8 bytes. A call goes to the hashed table instead if its receiver is an immediate, its interface is
+// missing, or it meets a null pointer on the way to the code.
 typedef struct picache_tables {
   size_t size;
   uint64_t class_base;
@@ -517,7 +520,7 @@ typedef struct picache_tables {
   int32_t vtable_pointer;
   int32_t vtable_offset;
   // As for the vtable. A row holds a 64-bit interface word and a pointer to that interface's
-  // slots, and a zero interface word ends the list.
+  // itable slots, and a zero interface word ends the list.
   uint32_t itable;
   int32_t itable_pointer;
   int32_t itable_offset;
@@ -532,8 +535,9 @@ typedef struct picache_tables {
   uint32_t reserved;
 } picache_tables;
 
-// All that it points to is copied, but for `context`, which must last until no call or lookup of
-// the family can run or start. An attachment outlives its site, and a detached call still works.
+// The options of a family. All that they point to is copied, but for `context`, which must last until
+// no call or lookup of the family can run or start. That can be after its sites are freed, since an
+// attachment outlives its site, and a detached call still asks the resolver.
 typedef struct picache_family_options {
   size_t size;
   picache_resolver_fn resolver;
@@ -586,7 +590,7 @@ typedef struct picache_op {
   uint32_t kind;
   // The index of an earlier op, which stands for its value.
   uint16_t a;
-  // Another.
+  // The index of a second earlier op, for a kind that takes two values.
   uint16_t b;
   uint64_t n;
 } picache_op;
@@ -632,7 +636,7 @@ typedef void (*picache_report_fn)(void *context, uint64_t site_id, uint64_t user
 // Shown one cached answer, with no lock held.
 typedef void (*picache_visitor_fn)(void *context, const struct picache_case *answer);
 
-// What a site has seen. The same calls give the same profile by every way in.
+// What a site has seen. Attached calls, the entry and lookups all add to the profile alike.
 typedef struct picache_profile {
   size_t size;
   // One of PICACHE_STATE_*.
@@ -801,8 +805,9 @@ picache_status picache_code_new(const struct picache_engine *engine,
                                 size_t len,
                                 struct picache_code **out);
 
-// As picache_code_new, aligned to 16 and with half the room in front. Small methods then take half
-// the cache, but only the shortest guards, as for a 32-bit class word, fall through into them.
+// As picache_code_new, aligned to 16 and with half as much room for a guard in front of the block.
+// Small methods then take half the instruction cache, but only the shortest guards, as for a 32-bit
+// key, fall through into them.
 picache_status picache_code_new_packed(const struct picache_engine *engine,
                                        size_t len,
                                        struct picache_code **out);
@@ -968,7 +973,7 @@ picache_status picache_family_lookup2(const struct picache_family *family,
 // one takes a little code memory for good, and waits for a barrier.
 //
 // A handler has at most 32 distinct values and 4 stores, and sets at most 4 registers. The values
-// that it holds at once must fit the scratch registers, and on x86-64 four words of stack.
+// that it holds at once must fit the scratch registers, and on x86-64 32 bytes of stack.
 picache_status picache_family_handler(const struct picache_family *family,
                                       const struct picache_op *ops,
                                       size_t ops_len,
@@ -1137,7 +1142,7 @@ picache_status picache_site_new(const struct picache_family *family,
                                 const struct picache_site_options *options,
                                 struct picache_site **out);
 
-// Ends the site's entry. Its attachments and inline slots go on working until they are freed too.
+// Frees the site and its entry. Its attachments and inline slots go on working until they are freed too.
 void picache_site_free(struct picache_site *site);
 
 // The number by which questions, events and reports know the site.
@@ -1256,7 +1261,7 @@ picache_status picache_watch_new(const struct picache_engine *engine,
                                  uint64_t user_word,
                                  struct picache_watch **out);
 
-// The watch can still fire, and be reported, until its watchpoints are freed too.
+// Frees the handle. The watch can still fire, and be reported, until its watchpoints are freed too.
 void picache_watch_free(struct picache_watch *watch);
 
 // Watches a case that picache_site_profile showed for `site`, with the tokens that it depends on.
@@ -1264,8 +1269,9 @@ void picache_watch_free(struct picache_watch *watch);
 //
 // No redefinition since the profile was read is lost: either this gives PICACHE_ERROR_STALE_CASE
 // and adds nothing, or the watch fires. It errs towards stale, so add a case soon after reading it.
-// Any token's invalidation makes one stale, as do picache_family_visit, a predicate's scope, a reset
-// for its selector, 256 invalidations of any kind, and at a bound site that of any key.
+// A case also goes stale after the invalidation of any token, picache_family_visit, an invalidation by
+// a predicate, a reset for its selector, or 256 invalidations of any kind. A bound site's case goes
+// stale after the invalidation of any key.
 picache_status picache_watch_add_case(const struct picache_watch *watch,
                                       const struct picache_site *site,
                                       const struct picache_case *answer);
@@ -1300,7 +1306,7 @@ picache_status picache_watch_attach_foreign(const struct picache_watch *watch,
                                             void *context,
                                             struct picache_watchpoint **out);
 
-// Closes the gate, since nothing would afterwards.
+// Frees the watchpoint, and closes its gate, since the watch could no longer close it on firing.
 void picache_watchpoint_free(struct picache_watchpoint *watchpoint);
 
 #ifdef __cplusplus
@@ -1326,13 +1332,13 @@ typedef struct picache_cached {
   uint64_t reserved;
 } picache_cached;
 
-// A site's first word points to one of these. It has `count` cases, at least one.
+// A site's cases. A site starts with a pointer to its view, which has `count` cases, at least one.
 typedef struct picache_view {
   size_t count;
   picache_cached first;
 } picache_view;
 
-// A selector's hashed table. A search walks from a key's home to a null bucket.
+// A selector's hashed table. A search starts at the bucket that the key hashes to, and ends at a null one.
 typedef struct picache_table {
   uint64_t multiplier;
   uint64_t second_multiplier;
@@ -1346,7 +1352,8 @@ typedef struct picache_table {
 #define PICACHE_LIKELY_(condition) __builtin_expect(!!(condition), 1)
 #define PICACHE_ACQUIRE_(type, place) __atomic_load_n((type const *)(place), __ATOMIC_ACQUIRE)
 #else
-// Every later load depends on this one, which is enough on each processor that Rust runs on.
+// A volatile load stands in for an acquire. Every later load takes its address from this one, which
+// orders them on each processor that Rust runs on.
 #define PICACHE_INLINE_ static inline
 #define PICACHE_LIKELY_(condition) (condition)
 #define PICACHE_ACQUIRE_(type, place) (*(type const volatile *)(place))
@@ -1392,7 +1399,7 @@ PICACHE_INLINE_ const picache_cached *picache_find_(const picache_site *site, ui
     // They are all cases, and every second key is zero.
     if (second_key != 0) return NULL;
     left = view->count;
-    // Written out, since -O2 does not unroll.
+    // The first three tries are written out, since -O2 does not unroll the loop.
     PICACHE_TRY_NEXT_
     PICACHE_TRY_NEXT_
     PICACHE_TRY_NEXT_
@@ -1400,6 +1407,8 @@ PICACHE_INLINE_ const picache_cached *picache_find_(const picache_site *site, ui
       PICACHE_TRY_NEXT_
     }
   }
+  // The first entry is not a case. A negative `offset` means that the next case is for every key, and a
+  // positive one counts the cases that follow. `code` leads to the hashed table, if there is one.
   if (first->offset != 0) {
     if (first->offset < 0) return first + 1;
     for (left = (size_t)first->offset; left != 0; left--) {

@@ -1,4 +1,4 @@
-//! Actions as plain data.
+//! Converts actions between the C struct and the Rust type.
 
 use picache::{Action, Handler, Operands};
 
@@ -34,31 +34,35 @@ pub struct picache_action {
     pub word: u64,
 }
 
-/// `find_handler` is that of the family which the action is for.
+/// Converts a caller's action, and refuses one that is null, has null code or is of an unknown kind.
+///
+/// `name` is the action's parameter, for the message. `find_handler` looks up a kind that the VM has
+/// defined, in the family that the action is for.
 #[inline]
-pub(crate) fn action(
+pub(crate) fn convert_action(
     name: &str,
     given: Option<&picache_action>,
     find_handler: impl FnOnce(u32) -> Option<Handler>,
 ) -> Result<Action> {
     let &picache_action { kind, offset, code, word } = required(name, given)?;
-    Ok(match kind {
-        PICACHE_ACTION_CALL => Action::call(code_at("code", code)?),
-        PICACHE_ACTION_CALL_WITH => Action::call_with(code_at("code", code)?, word),
-        PICACHE_ACTION_CONSTANT => Action::constant(word),
-        PICACHE_ACTION_FIELD64 => Action::field64(offset),
-        PICACHE_ACTION_FIELD32 => Action::field32(offset),
-        _ => find_handler(kind)
-            .ok_or_else(|| unknown("kind of action in this family", kind))?
-            .action(code as u64, word, offset),
-    })
+    match kind {
+        PICACHE_ACTION_CALL => Ok(Action::call(code_at("code", code)?)),
+        PICACHE_ACTION_CALL_WITH => Ok(Action::call_with(code_at("code", code)?, word)),
+        PICACHE_ACTION_CONSTANT => Ok(Action::constant(word)),
+        PICACHE_ACTION_FIELD64 => Ok(Action::field64(offset)),
+        PICACHE_ACTION_FIELD32 => Ok(Action::field32(offset)),
+        _ => match find_handler(kind) {
+            Some(handler) => Ok(handler.action(code as u64, word, offset)),
+            None => Err(unknown("kind of action in this family", kind)),
+        },
+    }
 }
 
 impl From<Action> for picache_action {
     #[inline]
     fn from(action: Action) -> picache_action {
         let (kind, Operands { first, second, offset }) = action.to_c_parts();
-        // `first` came from `code`, so it fits.
+        // The cast loses nothing, even with 32-bit pointers: the operand came from a C caller's `code`.
         picache_action { kind, offset, code: first as Address, word: second }
     }
 }

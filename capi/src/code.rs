@@ -1,4 +1,5 @@
-//! For a JIT: sequences, code memory and attached calls.
+//! What a JIT needs to make calls that the engine patches: the instructions to emit, memory to emit
+//! them in, and attaching them to sites.
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
@@ -7,10 +8,11 @@ use std::ptr::{self, NonNull};
 use picache::{Attachment, Code, CodeWriter, Patch, Sequence};
 
 use crate::Address;
+use crate::boundary::{catch_panics, create, free, produce};
 use crate::engine::picache_engine;
 use crate::family::picache_family;
-use crate::pointer::{Context, array, code_at, create, fill, free, produce, required};
-use crate::site::{picache_site, site_at};
+use crate::pointer::{Context, array, code_at, fill, required};
+use crate::site::{borrow_site, picache_site};
 use crate::status::*;
 
 /// Executable memory for the VM's own code, within branch range of the engine's stubs.
@@ -18,6 +20,7 @@ pub struct picache_code(pub(crate) Code);
 
 /// A branch that the engine patches. Free it before the code is freed or moved.
 pub struct picache_attachment {
+    // It is held only to be dropped, which detaches the branch.
     _attachment: Attachment,
 }
 
@@ -64,11 +67,17 @@ pub unsafe extern "C" fn picache_sequence(
     len: Option<&mut MaybeUninit<usize>>,
     branch_offset: Option<&mut MaybeUninit<usize>>,
 ) -> picache_status {
-    guard(|| {
+    catch_panics(|| {
         let sequence = match kind {
-            PICACHE_SEQUENCE_CALL => Some(Sequence::call(offset)),
-            PICACHE_SEQUENCE_LANDING_PAD => None,
-            PICACHE_SEQUENCE_GATE => Some(Sequence::gate(offset)),
+            PICACHE_SEQUENCE_CALL => Sequence::call(offset),
+            PICACHE_SEQUENCE_GATE => Sequence::gate(offset),
+            PICACHE_SEQUENCE_LANDING_PAD => {
+                // A landing pad has no branch, so the Rust API has no `Sequence` for it.
+                // SAFETY: the C caller's `buffer` is null or has `capacity` writable bytes.
+                return unsafe {
+                    emit(Code::landing_pad(), 0, buffer, capacity, len, branch_offset)
+                };
+            }
             REMOVED_TAIL_CALL => {
                 return Err(invalid(
                     "PICACHE_SEQUENCE_TAIL_CALL has been removed: use picache_family_tail_call",
@@ -76,8 +85,10 @@ pub unsafe extern "C" fn picache_sequence(
             }
             _ => return Err(unknown("kind of sequence", kind)),
         };
-        // SAFETY: the contract.
-        unsafe { emit(sequence.as_ref(), buffer, capacity, len, branch_offset) }
+        // SAFETY: the C caller's `buffer` is null or has `capacity` writable bytes.
+        unsafe {
+            emit(sequence.bytes(), sequence.branch_offset(), buffer, capacity, len, branch_offset)
+        }
     })
 }
 
@@ -93,30 +104,35 @@ pub unsafe extern "C" fn picache_family_tail_call(
     len: Option<&mut MaybeUninit<usize>>,
     branch_offset: Option<&mut MaybeUninit<usize>>,
 ) -> picache_status {
-    guard(|| {
-        let sequence = Sequence::tail_call_for(&required("family", family)?.0, offset);
-        // SAFETY: the contract.
-        unsafe { emit(Some(&sequence), buffer, capacity, len, branch_offset) }
+    catch_panics(|| {
+        let family = required("family", family)?;
+        let sequence = Sequence::tail_call_for(&family.0, offset);
+        // SAFETY: the C caller's `buffer` is null or has `capacity` writable bytes.
+        unsafe {
+            emit(sequence.bytes(), sequence.branch_offset(), buffer, capacity, len, branch_offset)
+        }
     })
 }
 
-/// With no sequence, a landing pad.
+/// Hands a sequence to a C caller: its `bytes`, their length, and the offset of the branch in them.
+///
+/// The length is stored even if the buffer is too small, so that the caller can try again.
 ///
 /// # Safety
-/// `buffer` has room for `capacity` bytes.
+/// Unless it is null, `buffer` has `capacity` writable bytes.
 pub(crate) unsafe fn emit(
-    sequence: Option<&Sequence>,
+    bytes: &[u8],
+    branch_offset: usize,
     buffer: *mut u8,
     capacity: usize,
-    len: Option<&mut MaybeUninit<usize>>,
-    branch_offset: Option<&mut MaybeUninit<usize>>,
+    len_out: Option<&mut MaybeUninit<usize>>,
+    branch_offset_out: Option<&mut MaybeUninit<usize>>,
 ) -> Result<()> {
-    let bytes = sequence.map_or(Code::landing_pad(), Sequence::bytes);
-    required("len", len)?.write(bytes.len());
-    // SAFETY: the caller's promise is the same.
+    required("len", len_out)?.write(bytes.len());
+    // SAFETY: `buffer` is null or has `capacity` writable bytes.
     unsafe { fill(buffer, capacity, bytes) }?;
-    if let Some(branch_offset) = branch_offset {
-        branch_offset.write(sequence.map_or(0, Sequence::branch_offset));
+    if let Some(out) = branch_offset_out {
+        out.write(branch_offset);
     }
     Ok(())
 }
@@ -132,8 +148,9 @@ pub extern "C" fn picache_code_new(
     create(out, || Ok(picache_code(required("engine", engine)?.0.allocate(len)?)))
 }
 
-/// As picache_code_new, aligned to 16 and with half the room in front. Small methods then take half
-/// the cache, but only the shortest guards, as for a 32-bit class word, fall through into them.
+/// As picache_code_new, aligned to 16 and with half as much room for a guard in front of the block.
+/// Small methods then take half the instruction cache, but only the shortest guards, as for a 32-bit
+/// key, fall through into them.
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_code_new_packed(
     engine: Option<&picache_engine>,
@@ -168,8 +185,8 @@ pub unsafe extern "C" fn picache_code_write(
     bytes: *const c_void,
     len: usize,
 ) -> picache_status {
-    guard(|| {
-        // SAFETY: the contract.
+    catch_panics(|| {
+        // SAFETY: the C caller's `bytes` is null or has `len` readable bytes.
         let bytes = unsafe { array("bytes", bytes.cast::<u8>(), len) }?;
         Ok(required("code", code)?.0.write(offset, bytes)?)
     })
@@ -178,7 +195,10 @@ pub unsafe extern "C" fn picache_code_write(
 /// Makes all that has been written and attached safe to run on any thread.
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_code_publish(code: Option<&picache_code>) -> picache_status {
-    guard(|| Ok(required("code", code)?.0.publish().map(drop)?))
+    catch_panics(|| {
+        required("code", code)?.0.publish()?;
+        Ok(())
+    })
 }
 
 /// As picache_code_publish, for `len` readable bytes of the VM's own memory.
@@ -188,11 +208,15 @@ pub unsafe extern "C" fn picache_engine_publish(
     start: Address,
     len: usize,
 ) -> picache_status {
-    guard(|| {
-        let (engine, code) = (required("engine", engine)?, code_at("start", start)?);
-        start.checked_add(len).ok_or_else(|| invalid("the range passes the end of memory"))?;
-        // SAFETY: the contract.
-        Ok(unsafe { engine.0.publish(code, len) }?)
+    catch_panics(|| {
+        let engine = required("engine", engine)?;
+        let code = code_at("start", start)?;
+        if start.checked_add(len).is_none() {
+            return Err(invalid("the range passes the end of memory"));
+        }
+        // SAFETY: the C caller names `len` bytes of its own memory that are mapped and readable.
+        unsafe { engine.0.publish(code, len) }?;
+        Ok(())
     })
 }
 
@@ -206,8 +230,10 @@ pub extern "C" fn picache_site_attach(
     out: Option<&mut MaybeUninit<*mut picache_attachment>>,
 ) -> picache_status {
     create(out, || {
-        let _attachment = site_at(site)?.attach(&required("code", code)?.0, offset)?;
-        Ok(picache_attachment { _attachment })
+        let site = borrow_site(site)?;
+        let code = required("code", code)?;
+        let attachment = site.attach(&code.0, offset)?;
+        Ok(picache_attachment { _attachment: attachment })
     })
 }
 
@@ -224,24 +250,32 @@ pub unsafe extern "C" fn picache_site_attach_foreign(
     out: Option<&mut MaybeUninit<*mut picache_attachment>>,
 ) -> picache_status {
     create(out, || {
-        let (site, branch) = (site_at(site)?, code_at("branch", branch)?);
-        // SAFETY: the contract.
-        let _attachment = unsafe { site.attach_foreign(branch, &code_writer(writer, context)?) }?;
-        Ok(picache_attachment { _attachment })
+        let site = borrow_site(site)?;
+        let branch = code_at("branch", branch)?;
+        // SAFETY: the C caller keeps `context` valid until the attachment is freed, which is the
+        // writer's last use.
+        let writer = unsafe { code_writer(writer, context) }?;
+        // SAFETY: the code is not running yet. Until the attachment is freed, the C caller keeps the
+        // branch mapped and readable, and lets only the writer change it.
+        let attachment = unsafe { site.attach_foreign(branch, &writer) }?;
+        Ok(picache_attachment { _attachment: attachment })
     })
 }
 
+/// Wraps a caller's writer callback as a `CodeWriter`, and refuses a null one.
+///
 /// # Safety
 /// Unless it is null, `writer` can be called with `context` for as long as the result is used.
 pub(crate) unsafe fn code_writer(
     writer: picache_writer_fn,
     context: *mut c_void,
 ) -> Result<CodeWriter> {
-    let (write, context) = (required("writer", writer)?, Context::new(context));
+    let writer = required("writer", writer)?;
+    let context = Context::new(context);
     Ok(CodeWriter::new(move |patch| {
         let handle = picache_patch(ptr::from_ref(patch));
-        // SAFETY: the caller vouches for the writer.
-        unsafe { write(context.get(), patch.address() as Address, patch.size(), &handle) }
+        // SAFETY: the `CodeWriter` is in use, so the context is still valid. `handle` outlives the call.
+        unsafe { writer(context.get(), patch.address() as Address, patch.size(), &handle) }
     }))
 }
 
@@ -252,11 +286,13 @@ pub unsafe extern "C" fn picache_patch_store(
     patch: Option<&picache_patch>,
     writable: *mut c_void,
 ) -> picache_status {
-    guard(|| {
-        let (patch, writable) =
-            (required("patch", patch)?, required("writable", NonNull::new(writable))?);
-        // SAFETY: the handle exists only while its patch does, and the contract covers the place.
-        unsafe { (*patch.0).store(writable.as_ptr().cast()) };
+    catch_panics(|| {
+        let handle = required("patch", patch)?;
+        let writable = required("writable", NonNull::new(writable))?;
+        // SAFETY: a `picache_patch` exists only during the writer's call, while its patch is borrowed.
+        let patch = unsafe { &*handle.0 };
+        // SAFETY: the C caller passes the patch's address or an alias of it, and has made it writable.
+        unsafe { patch.store(writable.as_ptr().cast()) };
         Ok(())
     })
 }

@@ -1,7 +1,9 @@
-//! Keys, conventions and tables.
+//! Converts a family's description of the VM: the steps to a key, the calling convention, and the
+//! layout of vtables and itables.
 
 use picache::{Convention, Key, Register, Tables};
 
+use crate::number::{Flags, check_reserved, narrow};
 use crate::pointer::array;
 use crate::sized::Growable;
 use crate::status::*;
@@ -41,31 +43,37 @@ pub struct picache_step {
     pub key: u64,
 }
 
-pub(crate) fn key(steps: &[picache_step]) -> Result<Key> {
-    let add = |so_far: Key, (index, &picache_step { kind, reserved, a, b, key })| {
-        let offset = || narrow("a load's offset", a as i64);
-        Ok(match kind {
-            _ if reserved != 0 => return Err(invalid("a step's `reserved` is not zero")),
-            PICACHE_STEP_ARG if index == 0 => Key::arg(narrow("an argument's index", a)?),
-            PICACHE_STEP_ARG => {
-                return Err(fail(
-                    PICACHE_ERROR_INVALID_KEY,
-                    "invalid key: its argument must come first",
-                ));
-            }
-            PICACHE_STEP_IMMEDIATE => so_far.immediate(a, b, key),
-            PICACHE_STEP_IMMEDIATE_UNLESS => so_far.immediate_unless(a, b, key),
-            PICACHE_STEP_IMMEDIATE_RANGE => so_far.immediate_range(a..=b, key),
-            PICACHE_STEP_NULL => so_far.null(key),
-            PICACHE_STEP_MASK => so_far.mask(a),
-            PICACHE_STEP_OFFSET => so_far.offset(a as i64),
-            PICACHE_STEP_SHIFT_RIGHT => so_far.shift_right(narrow("a shift", a)?),
-            PICACHE_STEP_LOAD32 => so_far.load32(offset()?),
-            PICACHE_STEP_LOAD64 => so_far.load64(offset()?),
-            _ => return Err(unknown("kind of step", kind)),
-        })
-    };
-    steps.iter().enumerate().try_fold(Key::arg(0), add)
+/// Converts a caller's steps to a key. The key starts from argument 0, unless the first step names
+/// another argument.
+pub(crate) fn convert_key(steps: &[picache_step]) -> Result<Key> {
+    let mut key = Key::arg(0);
+    for (index, step) in steps.iter().enumerate() {
+        check_reserved("a step's `reserved`", step.reserved)?;
+        if step.kind == PICACHE_STEP_ARG && index > 0 {
+            let message = "invalid key: its argument must come first";
+            return Err(fail(PICACHE_ERROR_INVALID_KEY, message));
+        }
+        key = add_step(key, step)?;
+    }
+    Ok(key)
+}
+
+/// Adds one step to the end of a key.
+fn add_step(so_far: Key, step: &picache_step) -> Result<Key> {
+    let &picache_step { kind, a, b, key, .. } = step;
+    Ok(match kind {
+        PICACHE_STEP_ARG => Key::arg(narrow("an argument's index", a)?),
+        PICACHE_STEP_IMMEDIATE => so_far.immediate(a, b, key),
+        PICACHE_STEP_IMMEDIATE_UNLESS => so_far.immediate_unless(a, b, key),
+        PICACHE_STEP_IMMEDIATE_RANGE => so_far.immediate_range(a..=b, key),
+        PICACHE_STEP_NULL => so_far.null(key),
+        PICACHE_STEP_MASK => so_far.mask(a),
+        PICACHE_STEP_OFFSET => so_far.offset(a as i64),
+        PICACHE_STEP_SHIFT_RIGHT => so_far.shift_right(narrow("a shift", a)?),
+        PICACHE_STEP_LOAD32 => so_far.load32(narrow("a load's offset", a as i64)?),
+        PICACHE_STEP_LOAD64 => so_far.load64(narrow("a load's offset", a as i64)?),
+        _ => return Err(unknown("kind of step", kind)),
+    })
 }
 
 /// As in the C convention: the data word in r10 or x9, the result in rax or x0.
@@ -101,33 +109,36 @@ pub struct picache_convention {
     pub tags_len: usize,
 }
 
-// SAFETY: integers and pointers after `size`, with no padding.
+// SAFETY: `size` comes first, and the other fields are integers and raw pointers.
 unsafe impl Growable for picache_convention {
     const FIRST_SIZE: usize = std::mem::offset_of!(Self, tag_registers);
 }
 
 impl picache_convention {
+    /// Converts the convention to that of the Rust API.
+    ///
     /// # Safety
-    /// The arrays are as long as it says.
+    /// Each of the four arrays is null or has as many items as its length field says.
     pub(crate) unsafe fn convert(&self) -> Result<Convention> {
-        let list = |name, numbers, len| -> Result<Vec<Register>> {
-            // SAFETY: the caller vouches for the array.
-            Ok(unsafe { array(name, numbers, len) }?.iter().copied().map(Register::new).collect())
-        };
-        let register = |number| narrow("a register's number", number).map(Register::new);
-        let mut convention = Convention::c();
-        if self.arguments_len > 0 {
-            let arguments = list("arguments", self.arguments, self.arguments_len)?;
-            convention = convention.arguments(&arguments);
-        }
-        if self.scratch_len > 0 {
-            convention = convention.scratch(&list("scratch", self.scratch, self.scratch_len)?);
-        }
-        // SAFETY: the caller vouches for the array.
+        // SAFETY: `arguments` is null or has `arguments_len` items.
+        let arguments = unsafe { array("arguments", self.arguments, self.arguments_len) }?;
+        // SAFETY: `scratch` is null or has `scratch_len` items.
+        let scratch = unsafe { array("scratch", self.scratch, self.scratch_len) }?;
+        // SAFETY: `tags` is null or has `tags_len` items.
         let tags = unsafe { array("tags", self.tags, self.tags_len) }?;
-        let holders = list("tag_registers", self.tag_registers, self.tags_len)?;
-        convention =
-            holders.into_iter().zip(tags).fold(convention, |it, (at, &tag)| it.tag_in(at, tag));
+        // SAFETY: `tag_registers` is null or has `tags_len` items too.
+        let tag_registers = unsafe { array("tag_registers", self.tag_registers, self.tags_len) }?;
+
+        let mut convention = Convention::c();
+        if !arguments.is_empty() {
+            convention = convention.arguments(&registers(arguments));
+        }
+        if !scratch.is_empty() {
+            convention = convention.scratch(&registers(scratch));
+        }
+        for (&number, &tag) in tag_registers.iter().zip(tags) {
+            convention = convention.tag_in(Register::new(number), tag);
+        }
         convention = match self.data_in {
             PICACHE_IN_DEFAULT => convention,
             PICACHE_IN_REGISTER => convention.data_in(register(self.data)?),
@@ -140,6 +151,16 @@ impl picache_convention {
             other => Err(unknown("place for the result", other)),
         }
     }
+}
+
+/// The register with this number. Whether the processor has it is checked when the family is built.
+fn register(number: u32) -> Result<Register> {
+    Ok(Register::new(narrow("a register's number", number)?))
+}
+
+/// The registers with these numbers, in order.
+fn registers(numbers: &[u8]) -> Vec<Register> {
+    numbers.iter().copied().map(Register::new).collect()
 }
 
 /// The key is the class's address.
@@ -156,15 +177,20 @@ pub const PICACHE_TABLE_INLINE: u32 = 1;
 /// The class holds a pointer, and the table starts at its offset past that.
 pub const PICACHE_TABLE_BEHIND: u32 = 2;
 
-/// An itable row leads to its slots by an unsigned 32-bit offset from the class.
+/// An itable row leads to its itable slots by an unsigned 32-bit offset from the class.
 pub const PICACHE_TABLES_ITABLE_OFFSETS32: u32 = 1;
-/// A slot points to a method record, which has the pointer to its code at `record_code`.
+/// A vtable slot or itable slot points to a method record, which has the pointer to its code at
+/// `record_code`.
 pub const PICACHE_TABLES_METHOD_RECORDS: u32 = 2;
 /// The method record's address is passed to its code as the data word.
 pub const PICACHE_TABLES_PASS_RECORD: u32 = 4;
 
-/// The VM's own vtables and itables, which megamorphic stubs read. A slot is 8 bytes. An immediate,
-/// a null table, slot or code pointer and a missing interface all go to the hashed table instead.
+const TABLES_FLAGS: u32 =
+    PICACHE_TABLES_ITABLE_OFFSETS32 | PICACHE_TABLES_METHOD_RECORDS | PICACHE_TABLES_PASS_RECORD;
+
+/// The VM's own vtables and itables, which megamorphic stubs read. A vtable slot or itable slot is
+/// 8 bytes. A call goes to the hashed table instead if its receiver is an immediate, its interface is
+/// missing, or it meets a null pointer on the way to the code.
 #[repr(C)]
 pub struct picache_tables {
     pub size: usize,
@@ -178,7 +204,7 @@ pub struct picache_tables {
     pub vtable_pointer: i32,
     pub vtable_offset: i32,
     /// As for the vtable. A row holds a 64-bit interface word and a pointer to that interface's
-    /// slots, and a zero interface word ends the list.
+    /// itable slots, and a zero interface word ends the list.
     pub itable: u32,
     pub itable_pointer: i32,
     pub itable_offset: i32,
@@ -193,50 +219,71 @@ pub struct picache_tables {
     pub reserved: u32,
 }
 
-// SAFETY: integers after `size`, with no padding.
+// SAFETY: `size` comes first, and the other fields are integers.
 unsafe impl Growable for picache_tables {}
 
 impl picache_tables {
+    /// Converts the description to that of the Rust API.
     pub(crate) fn convert(&self) -> Result<Tables> {
-        let known = PICACHE_TABLES_ITABLE_OFFSETS32
-            | PICACHE_TABLES_METHOD_RECORDS
-            | PICACHE_TABLES_PASS_RECORD;
-        let has = flags("tables", self.flags, known)?;
+        let flags = Flags::new("tables", self.flags, TABLES_FLAGS)?;
+        check_reserved("`tables->reserved`", self.reserved)?;
         let mut tables = Tables::new();
-        tables = match self.classes {
-            _ if self.reserved != 0 => return Err(invalid("`tables->reserved` is not zero")),
-            PICACHE_CLASSES_DIRECT => tables,
+        tables = self.with_classes(tables)?;
+        tables = self.with_vtable(tables)?;
+        tables = self.with_itable(tables)?;
+        if flags.has(PICACHE_TABLES_ITABLE_OFFSETS32) {
+            tables = tables.itable_offsets32();
+        }
+        if flags.has(PICACHE_TABLES_METHOD_RECORDS) {
+            tables = tables.method_records(self.record_code);
+        }
+        if flags.has(PICACHE_TABLES_PASS_RECORD) {
+            tables = tables.pass_record();
+        }
+        Ok(tables)
+    }
+
+    /// Adds how a key leads to its class.
+    fn with_classes(&self, tables: Tables) -> Result<Tables> {
+        match self.classes {
+            PICACHE_CLASSES_DIRECT => Ok(tables),
             PICACHE_CLASSES_COMPRESSED => {
-                tables.compressed_classes(self.class_base, self.class_shift)
+                Ok(tables.compressed_classes(self.class_base, self.class_shift))
             }
-            PICACHE_CLASSES_ARRAY => tables.class_array(self.class_base),
-            other => return Err(unknown("way to find classes", other)),
-        };
-        tables = match self.vtable {
-            PICACHE_TABLE_NONE => tables,
-            PICACHE_TABLE_INLINE => tables.vtable_inline(self.vtable_offset),
-            PICACHE_TABLE_BEHIND => tables.vtable_behind(self.vtable_pointer, self.vtable_offset),
-            other => return Err(unknown("place for a vtable", other)),
-        };
-        tables = match self.itable {
+            PICACHE_CLASSES_ARRAY => Ok(tables.class_array(self.class_base)),
+            other => Err(unknown("way to find classes", other)),
+        }
+    }
+
+    /// Adds where a class has its vtable.
+    fn with_vtable(&self, tables: Tables) -> Result<Tables> {
+        match self.vtable {
+            PICACHE_TABLE_NONE => Ok(tables),
+            PICACHE_TABLE_INLINE => Ok(tables.vtable_inline(self.vtable_offset)),
+            PICACHE_TABLE_BEHIND => {
+                Ok(tables.vtable_behind(self.vtable_pointer, self.vtable_offset))
+            }
+            other => Err(unknown("place for a vtable", other)),
+        }
+    }
+
+    /// Adds where a class has its itable, and the layout of the itable's rows.
+    fn with_itable(&self, tables: Tables) -> Result<Tables> {
+        let tables = match self.itable {
             PICACHE_TABLE_NONE => tables,
             PICACHE_TABLE_INLINE => tables.itable_inline(self.itable_offset),
             PICACHE_TABLE_BEHIND => tables.itable_behind(self.itable_pointer, self.itable_offset),
             other => return Err(unknown("place for an itable", other)),
         };
-        if [self.row_stride, self.row_interface, self.row_slots] != [0; 3] {
-            tables = tables.itable_rows(
-                narrow("`row_stride`", self.row_stride)?,
-                narrow("`row_interface`", self.row_interface)?,
-                narrow("`row_slots`", self.row_slots)?,
-            );
+        let has_default_rows =
+            self.row_stride == 0 && self.row_interface == 0 && self.row_slots == 0;
+        if has_default_rows {
+            return Ok(tables);
         }
-        if has(PICACHE_TABLES_ITABLE_OFFSETS32) {
-            tables = tables.itable_offsets32();
-        }
-        if has(PICACHE_TABLES_METHOD_RECORDS) {
-            tables = tables.method_records(self.record_code);
-        }
-        Ok(if has(PICACHE_TABLES_PASS_RECORD) { tables.pass_record() } else { tables })
+        Ok(tables.itable_rows(
+            narrow("`row_stride`", self.row_stride)?,
+            narrow("`row_interface`", self.row_interface)?,
+            narrow("`row_slots`", self.row_slots)?,
+        ))
     }
 }

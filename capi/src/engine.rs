@@ -1,4 +1,4 @@
-//! Engines, reclamation, and the questions that a signal handler asks.
+//! Engines: making one, reclaiming its memory, and asking it about a fault from a signal handler.
 
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
@@ -6,8 +6,10 @@ use std::mem::MaybeUninit;
 use picache::{Engine, EngineBuilder, Epoch, UnwindInfo};
 
 use crate::Address;
+use crate::boundary::{catch_panics, create, free};
+use crate::number::{Flags, check_reserved};
 use crate::observe::{picache_event, picache_event_fn};
-use crate::pointer::{Context, create, free, required, text};
+use crate::pointer::{Context, required, text};
 use crate::sized::{self, Growable};
 use crate::status::*;
 
@@ -63,9 +65,57 @@ pub struct picache_engine_options {
     pub jitdump: *const c_char,
 }
 
-// SAFETY: integers and nullable pointers after `size`, with no padding.
+// SAFETY: `size` comes first, and the other fields are integers and nullable pointers.
 unsafe impl Growable for picache_engine_options {
     const FIRST_SIZE: usize = std::mem::offset_of!(Self, jitdump);
+}
+
+impl picache_engine_options {
+    fn checked_flags(&self) -> Result<Flags> {
+        Flags::new("engine", self.flags, ENGINE_FLAGS)
+    }
+
+    /// Makes a builder with every option but PICACHE_ENGINE_LOOKUP_ONLY and PICACHE_ENGINE_GDB, which
+    /// only picache_engine_new acts on.
+    ///
+    /// # Safety
+    /// `jitdump` is null or a C string. `on_event` is null, or can be called with `event_context` for as
+    /// long as the engine lasts. With PICACHE_ENGINE_SINGLE_THREADED, only one thread uses the engine.
+    unsafe fn builder(&self) -> Result<EngineBuilder> {
+        let flags = self.checked_flags()?;
+        check_reserved("`options->reserved`", self.reserved)?;
+        let mut builder = Engine::builder().perf_map(flags.has(PICACHE_ENGINE_PERF_MAP));
+        if flags.has(PICACHE_ENGINE_NO_BRANCH_PROTECTION) {
+            builder = builder.branch_protection(false);
+        }
+        if flags.has(PICACHE_ENGINE_ALL_UNWIND_INFO) {
+            builder = builder.unwind_info(UnwindInfo::All);
+        }
+        if flags.has(PICACHE_ENGINE_AVOID_MEMFD) {
+            builder = builder.avoid_memfd();
+        }
+        if flags.has(PICACHE_ENGINE_SINGLE_THREADED) {
+            // SAFETY: the flag is set, so only one thread uses the engine and its sites.
+            builder = unsafe { builder.single_threaded() };
+        }
+        if !self.jitdump.is_null() {
+            // SAFETY: `jitdump` is a C string, and the builder copies it.
+            let directory = unsafe { text("jitdump", self.jitdump) }?;
+            builder = builder.jitdump(directory);
+        }
+        if self.budget != 0 {
+            builder = builder.budget(self.budget);
+        }
+        if let Some(hook) = self.on_event {
+            let context = Context::new(self.event_context);
+            builder = builder.on_event(move |event| {
+                let event = picache_event::new(event);
+                // SAFETY: only the engine calls this closure, and the context lasts as long as the engine.
+                unsafe { hook(context.get(), &event) }
+            });
+        }
+        Ok(builder)
+    }
 }
 
 /// Makes an engine. `options` may be null. A host that cannot run patched code still gets one,
@@ -76,13 +126,20 @@ pub unsafe extern "C" fn picache_engine_new(
     out: Option<&mut MaybeUninit<*mut picache_engine>>,
 ) -> picache_status {
     create(out, || {
-        // SAFETY: the contract.
-        let (builder, flags) = unsafe { builder(options) }?;
-        if flags & PICACHE_ENGINE_LOOKUP_ONLY != 0 {
+        // SAFETY: the C caller's `options` is null or as long as its `size` says.
+        let options = unsafe { sized::read_or_default("options", options) }?;
+        let flags = options.checked_flags()?;
+        // SAFETY: the C caller filled in the options as their descriptions require.
+        let builder = unsafe { options.builder() }?;
+        if flags.has(PICACHE_ENGINE_LOOKUP_ONLY) {
             return Ok(picache_engine(builder.build_for_lookups()?));
         }
-        // SAFETY: the flag's contract. It is here so that a program with only lookups does not link it.
-        Ok(picache_engine(unsafe { builder.gdb(flags & PICACHE_ENGINE_GDB != 0) }.build()?))
+        // This option is set here and not in `builder`, so that a program that calls only
+        // picache_engine_new_for_lookups does not link the support for GDB.
+        // SAFETY: by setting the flag, the C caller promises that no other thread is using GDB's JIT
+        // interface while the first such engine is made.
+        let builder = unsafe { builder.gdb(flags.has(PICACHE_ENGINE_GDB)) };
+        Ok(picache_engine(builder.build()?))
     })
 }
 
@@ -93,49 +150,13 @@ pub unsafe extern "C" fn picache_engine_new_for_lookups(
     options: *const picache_engine_options,
     out: Option<&mut MaybeUninit<*mut picache_engine>>,
 ) -> picache_status {
-    // SAFETY: the contract.
-    create(out, || Ok(picache_engine(unsafe { builder(options) }?.0.build_for_lookups()?)))
-}
-
-/// The builder, and the flags.
-///
-/// # Safety
-/// The contract.
-unsafe fn builder(options: *const picache_engine_options) -> Result<(EngineBuilder, u32)> {
-    // SAFETY: the contract.
-    let options = unsafe { sized::read_or_default("options", options) }?;
-    let has = flags("engine", options.flags, ENGINE_FLAGS)?;
-    if options.reserved != 0 {
-        return Err(invalid("`options->reserved` is not zero"));
-    }
-    let mut builder = Engine::builder().perf_map(has(PICACHE_ENGINE_PERF_MAP));
-    if has(PICACHE_ENGINE_NO_BRANCH_PROTECTION) {
-        builder = builder.branch_protection(false);
-    }
-    if has(PICACHE_ENGINE_ALL_UNWIND_INFO) {
-        builder = builder.unwind_info(UnwindInfo::All);
-    }
-    if !options.jitdump.is_null() {
-        // SAFETY: the contract.
-        builder = builder.jitdump(unsafe { text("jitdump", options.jitdump) }?);
-    }
-    if options.budget != 0 {
-        builder = builder.budget(options.budget);
-    }
-    if has(PICACHE_ENGINE_AVOID_MEMFD) {
-        builder = builder.avoid_memfd();
-    }
-    if has(PICACHE_ENGINE_SINGLE_THREADED) {
-        // SAFETY: the flag is the caller's promise.
-        builder = unsafe { builder.single_threaded() };
-    }
-    if let Some(hook) = options.on_event {
-        let context = Context::new(options.event_context);
-        // SAFETY: the contract.
-        builder = builder
-            .on_event(move |event| unsafe { hook(context.get(), &picache_event::new(event)) });
-    }
-    Ok((builder, options.flags))
+    create(out, || {
+        // SAFETY: the C caller's `options` is null or as long as its `size` says.
+        let options = unsafe { sized::read_or_default("options", options) }?;
+        // SAFETY: the C caller filled in the options as their descriptions require.
+        let builder = unsafe { options.builder() }?;
+        Ok(picache_engine(builder.build_for_lookups()?))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -146,7 +167,7 @@ pub extern "C" fn picache_engine_free(engine: Option<Box<picache_engine>>) {
 /// PICACHE_OK if entries, attachments and code memory work here, and otherwise the reason.
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_engine_patching(engine: Option<&picache_engine>) -> picache_status {
-    guard(|| Ok(required("engine", engine)?.0.patching()?))
+    catch_panics(|| Ok(required("engine", engine)?.0.patching()?))
 }
 
 /// Closes an epoch: all that has been unlinked or freed so far. No thread can newly enter any of it.
@@ -178,8 +199,14 @@ pub unsafe extern "C" fn picache_engine_reclaim(
     engine: Option<&picache_engine>,
     epoch: Option<Box<picache_epoch>>,
 ) -> picache_status {
-    // SAFETY: the contract.
-    guard(|| Ok(unsafe { required("engine", engine)?.0.reclaim(required("epoch", epoch)?.0) }?))
+    catch_panics(|| {
+        let engine = required("engine", engine)?;
+        let epoch = required("epoch", epoch)?;
+        // SAFETY: the C caller has seen every thread pass a safepoint since the epoch was made, and no
+        // thread will enter what was freed before it.
+        unsafe { engine.0.reclaim(epoch.0) }?;
+        Ok(())
+    })
 }
 
 /// Whether `pc` is in code that the engine generated. Async-signal-safe, so it records no error:
@@ -201,13 +228,16 @@ pub unsafe extern "C" fn picache_engine_faulting_caller(
     return_address: Option<&mut MaybeUninit<Address>>,
     stack_pointer: Option<&mut MaybeUninit<Address>>,
 ) -> bool {
-    let find = || {
-        let (return_address, stack_pointer) = (return_address?, stack_pointer.filter(|_| sp != 0)?);
-        // SAFETY: the contract.
-        let caller = unsafe { engine?.0.faulting_caller(pc, sp, link) }?;
-        return_address.write(caller.return_address);
-        stack_pointer.write(caller.stack_pointer);
-        Some(())
-    };
-    find().is_some()
+    let Some(engine) = engine else { return false };
+    let Some(return_address) = return_address else { return false };
+    let Some(stack_pointer) = stack_pointer else { return false };
+    // The return address may be read from the stack, so a null `sp` is refused like any null pointer.
+    if sp == 0 {
+        return false;
+    }
+    // SAFETY: the C caller passes the registers of a thread that a fault has stopped.
+    let Some(caller) = (unsafe { engine.0.faulting_caller(pc, sp, link) }) else { return false };
+    return_address.write(caller.return_address);
+    stack_pointer.write(caller.stack_pointer);
+    true
 }

@@ -1,15 +1,17 @@
-//! Families, and lookups that have no site.
+//! Families: making and retiring one, and the lookups that need no site.
 
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
-use picache::{Action, Family};
+use picache::{Action, Engine, Family, FamilyBuilder};
 
-use crate::action::{action, picache_action};
-use crate::describe::{self, picache_convention, picache_step, picache_tables};
+use crate::action::{convert_action, picache_action};
+use crate::boundary::{catch_panics, create, free, produce};
+use crate::describe::{convert_key, picache_convention, picache_step, picache_tables};
 use crate::engine::picache_engine;
-use crate::pointer::{Context, array, create, free, produce, required, text};
+use crate::number::Flags;
+use crate::pointer::{Context, array, required, text};
 use crate::resolver::{ask, deliver, picache_resolver_fn};
 use crate::sized::{self, Growable};
 use crate::status::*;
@@ -18,9 +20,14 @@ use crate::status::*;
 pub struct picache_family(pub(crate) Family);
 
 impl picache_family {
+    /// Converts a caller's action, whose kind may be one of this family's handlers.
     #[inline]
-    pub(crate) fn action(&self, name: &str, given: Option<&picache_action>) -> Result<Action> {
-        action(name, given, |kind| self.0.find_handler(kind))
+    pub(crate) fn convert_action(
+        &self,
+        name: &str,
+        given: Option<&picache_action>,
+    ) -> Result<Action> {
+        convert_action(name, given, |kind| self.0.find_handler(kind))
     }
 }
 
@@ -30,8 +37,11 @@ pub const PICACHE_FAMILY_NO_RELINK_LIMIT: u32 = 1;
 /// PICACHE_SCOPE_SELECTOR matches it as well as the site's own, and PICACHE_SCOPE_KEY does not.
 pub const PICACHE_FAMILY_SECOND_IS_SELECTOR: u32 = 2;
 
-/// All that it points to is copied, but for `context`, which must last until no call or lookup of
-/// the family can run or start. An attachment outlives its site, and a detached call still works.
+const FAMILY_FLAGS: u32 = PICACHE_FAMILY_NO_RELINK_LIMIT | PICACHE_FAMILY_SECOND_IS_SELECTOR;
+
+/// The options of a family. All that they point to is copied, but for `context`, which must last until
+/// no call or lookup of the family can run or start. That can be after its sites are freed, since an
+/// attachment outlives its site, and a detached call still asks the resolver.
 #[repr(C)]
 pub struct picache_family_options {
     pub size: usize,
@@ -61,9 +71,79 @@ pub struct picache_family_options {
     pub hashed_limit: usize,
 }
 
-// SAFETY: integers and nullable pointers after `size`, with no padding.
+// SAFETY: `size` comes first, and the other fields are integers and nullable pointers.
 unsafe impl Growable for picache_family_options {
     const FIRST_SIZE: usize = std::mem::offset_of!(Self, second_key);
+}
+
+impl picache_family_options {
+    /// Makes a builder with all these options.
+    ///
+    /// # Safety
+    /// Each array and struct that the options point to is null or as long as its length or `size` says.
+    /// `resolver` is null, or can be called with `context` whenever a call or lookup of the family misses.
+    unsafe fn builder(&self, engine: &Engine) -> Result<FamilyBuilder> {
+        // SAFETY: `key` is null or has `key_len` steps.
+        let key = unsafe { array("key", self.key, self.key_len) }?;
+        // SAFETY: `second_key` is null or has `second_key_len` steps.
+        let second_key = unsafe { array("second_key", self.second_key, self.second_key_len) }?;
+        // SAFETY: `field_base` is null or has `field_base_len` steps.
+        let field_base = unsafe { array("field_base", self.field_base, self.field_base_len) }?;
+        // SAFETY: `convention` is null or as long as its `size` says, and its arrays have their lengths.
+        let convention =
+            unsafe { sized::read_or_default("convention", self.convention)?.convert() }?;
+        // SAFETY: `tables` is null or as long as its `size` says.
+        let tables = unsafe { sized::read_or_default("tables", self.tables) }?.convert()?;
+        let flags = Flags::new("family", self.flags, FAMILY_FLAGS)?;
+        let resolver = required("resolver", self.resolver)?;
+        let context = Context::new(self.context);
+
+        let mut builder = engine.family(convert_key(key)?, move |miss| {
+            // SAFETY: a call or lookup of the family has missed, so the context is still valid.
+            unsafe { ask(resolver, context.get(), miss) }
+        });
+        builder = builder.convention(convention).tables(tables);
+        if !field_base.is_empty() {
+            builder = builder.field_base(convert_key(field_base)?);
+        }
+        builder = with_second_key(builder, second_key, flags)?;
+        self.with_limits(builder, flags)
+    }
+
+    /// Sets the relink limit and the limit of the hashed tables, unless they are left as the defaults.
+    fn with_limits(&self, mut builder: FamilyBuilder, flags: Flags) -> Result<FamilyBuilder> {
+        if flags.has(PICACHE_FAMILY_NO_RELINK_LIMIT) {
+            if self.relink_limit != 0 {
+                return Err(invalid("a family cannot both have and lack a relink limit"));
+            }
+            // Zero means no limit in Rust. C needs the flag, because there zero means the default.
+            builder = builder.relink_limit(0);
+        } else if self.relink_limit != 0 {
+            builder = builder.relink_limit(self.relink_limit);
+        }
+        if self.hashed_limit != 0 {
+            builder = builder.hashed_limit(self.hashed_limit);
+        }
+        Ok(builder)
+    }
+}
+
+/// Gives the family's guards a second word, if there are steps to compute one.
+fn with_second_key(
+    builder: FamilyBuilder,
+    steps: &[picache_step],
+    flags: Flags,
+) -> Result<FamilyBuilder> {
+    if flags.has(PICACHE_FAMILY_SECOND_IS_SELECTOR) {
+        if steps.is_empty() {
+            return Err(invalid("a second selector needs steps in `second_key`"));
+        }
+        Ok(builder.second_selector(convert_key(steps)?))
+    } else if steps.is_empty() {
+        Ok(builder)
+    } else {
+        Ok(builder.second_key(convert_key(steps)?))
+    }
 }
 
 /// Makes a family. An engine holds up to 65,535, and keeps each until it is retired and reclaimed.
@@ -75,43 +155,11 @@ pub unsafe extern "C" fn picache_family_new(
 ) -> picache_status {
     create(out, || {
         let engine = required("engine", engine)?;
-        // SAFETY: the contract.
-        let (options, key, second, field_base, convention, tables) = unsafe {
-            let options = sized::read("options", options)?;
-            let key = array("key", options.key, options.key_len)?;
-            let second = array("second_key", options.second_key, options.second_key_len)?;
-            let field_base = array("field_base", options.field_base, options.field_base_len)?;
-            let convention = sized::read_or_default("convention", options.convention)?.convert()?;
-            let tables = sized::read_or_default("tables", options.tables)?.convert()?;
-            (options, key, second, field_base, convention, tables)
-        };
-        let has = flags("family", options.flags, 2 * PICACHE_FAMILY_SECOND_IS_SELECTOR - 1)?;
-        let resolver = required("resolver", options.resolver)?;
-        let context = Context::new(options.context);
-        let mut builder = (engine.0)
-            // SAFETY: the contract.
-            .family(describe::key(key)?, move |miss| unsafe { ask(resolver, context.get(), miss) })
-            .convention(convention)
-            .tables(tables);
-        if !field_base.is_empty() {
-            builder = builder.field_base(describe::key(field_base)?);
-        }
-        builder = match (has(PICACHE_FAMILY_SECOND_IS_SELECTOR), second) {
-            (false, []) => builder,
-            (true, []) => return Err(invalid("a second selector needs steps in `second_key`")),
-            (false, steps) => builder.second_key(describe::key(steps)?),
-            (true, steps) => builder.second_selector(describe::key(steps)?),
-        };
-        builder = match (has(PICACHE_FAMILY_NO_RELINK_LIMIT), options.relink_limit) {
-            (false, 0) => builder,
-            (true, 1..) => {
-                return Err(invalid("a family cannot both have and lack a relink limit"));
-            }
-            (_, limit) => builder.relink_limit(limit),
-        };
-        if options.hashed_limit != 0 {
-            builder = builder.hashed_limit(options.hashed_limit);
-        }
+        // SAFETY: the C caller's `options` is null or as long as its `size` says.
+        let options = unsafe { sized::read("options", options) }?;
+        // SAFETY: the C caller's arrays and structs have the lengths that it gave, and it keeps the
+        // resolver's context valid until no call or lookup of the family can run.
+        let builder = unsafe { options.builder(&engine.0) }?;
         Ok(picache_family(builder.build()?))
     })
 }
@@ -129,17 +177,28 @@ pub extern "C" fn picache_family_free(family: Option<Box<picache_family>>) {
 /// attachments or inline slots this gives PICACHE_ERROR_FAMILY_IN_USE, and the handle stays valid.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_family_retire(family: *mut picache_family) -> picache_status {
-    guard(|| {
+    catch_panics(|| {
         let handle = required("family", NonNull::new(family))?;
-        // SAFETY: the contract. The handle is a box, whose content is put back or else not dropped again.
-        unsafe {
-            if let Err(refused) = handle.read().0.retire() {
-                handle.write(picache_family(refused.family));
-                return Err(refused.error.into());
+        // `retire` takes the family by value, but a refusal must leave the handle at its address. So the
+        // family is moved out of its box, and the box is kept until the outcome is known.
+        // SAFETY: the handle is live. The box is refilled below, or else freed without its content.
+        let picache_family(family) = unsafe { handle.read() };
+        // SAFETY: the C caller has seen each call and lookup through the family reach its callee or
+        // end, and starts no other.
+        match unsafe { family.retire() } {
+            Ok(()) => {
+                let empty_box = handle.cast::<MaybeUninit<picache_family>>().as_ptr();
+                // SAFETY: `create` made the handle from a box, and `MaybeUninit` does not drop the
+                // family a second time.
+                drop(unsafe { Box::from_raw(empty_box) });
+                Ok(())
             }
-            drop(Box::from_raw(family.cast::<MaybeUninit<picache_family>>()));
+            Err(refused) => {
+                // SAFETY: the box is still allocated, and is empty, so nothing is overwritten.
+                unsafe { handle.write(picache_family(refused.family)) };
+                Err(refused.error.into())
+            }
         }
-        Ok(())
     })
 }
 
@@ -152,8 +211,8 @@ pub unsafe extern "C" fn picache_family_name_selector(
     selector: u64,
     name: *const c_char,
 ) -> picache_status {
-    guard(|| {
-        // SAFETY: the contract.
+    catch_panics(|| {
+        // SAFETY: the C caller's `name` is null or a C string, and the family copies it.
         let name = unsafe { text("name", name) }?;
         Ok(required("family", family)?.0.name_selector(selector, name)?)
     })
@@ -166,8 +225,12 @@ pub unsafe extern "C" fn picache_family_name_key(
     key: u64,
     name: *const c_char,
 ) -> picache_status {
-    // SAFETY: the contract.
-    guard(|| Ok(required("family", family)?.0.name_key(key, unsafe { text("name", name) }?)?))
+    catch_panics(|| {
+        let family = required("family", family)?;
+        // SAFETY: the C caller's `name` is null or a C string, and the family copies it.
+        let name = unsafe { text("name", name) }?;
+        Ok(family.0.name_key(key, name)?)
+    })
 }
 
 /// The key of `receiver`, as a stub computes it. What the key loads must be readable.
@@ -177,8 +240,11 @@ pub unsafe extern "C" fn picache_family_key_of(
     receiver: u64,
     out: Option<&mut MaybeUninit<u64>>,
 ) -> picache_status {
-    // SAFETY: the contract.
-    produce(out, || Ok(unsafe { required("family", family)?.0.key_of(receiver) }))
+    produce(out, || {
+        let family = required("family", family)?;
+        // SAFETY: the C caller passes a receiver for which all that the key loads is readable.
+        Ok(unsafe { family.0.key_of(receiver) })
+    })
 }
 
 /// As picache_family_key_of, for the guard's second word and the argument that it comes from. Zero
@@ -189,11 +255,15 @@ pub unsafe extern "C" fn picache_family_second_key_of(
     argument: u64,
     out: Option<&mut MaybeUninit<u64>>,
 ) -> picache_status {
-    // SAFETY: the contract.
-    produce(out, || Ok(unsafe { required("family", family)?.0.second_key_of(argument) }))
+    produce(out, || {
+        let family = required("family", family)?;
+        // SAFETY: the C caller passes an argument for which all that the second key loads is readable.
+        Ok(unsafe { family.0.second_key_of(argument) })
+    })
 }
 
-/// Refuses a function for one word in a family whose guards have two. `instead` is the right function.
+/// Refuses a lookup with one word if the family's guards have two. `instead` names the function that
+/// takes both words, for the message.
 pub(crate) fn check_one_word(family: &Family, instead: &str) -> Result<()> {
     if family.has_second_key() {
         return Err(invalid(format_args!("the family's guards have two words: use {instead}")));
@@ -210,14 +280,13 @@ pub unsafe extern "C-unwind" fn picache_family_lookup(
     key: u64,
     out: *mut picache_action,
 ) -> picache_status {
-    // SAFETY: the contract.
-    unsafe {
-        deliver(out, || {
-            let family = &required("family", family)?.0;
-            check_one_word(family, "picache_family_lookup2")?;
-            Ok(family.lookup(selector, key))
-        })
-    }
+    let lookup = || {
+        let family = required("family", family)?;
+        check_one_word(&family.0, "picache_family_lookup2")?;
+        Ok(family.0.lookup(selector, key))
+    };
+    // SAFETY: the C caller's `out` is null or writable.
+    unsafe { deliver(out, lookup) }
 }
 
 /// As picache_family_lookup, with `resolver` and `context` standing in for the family's own.
@@ -230,14 +299,17 @@ pub unsafe extern "C-unwind" fn picache_family_lookup_with(
     context: *mut c_void,
     out: *mut picache_action,
 ) -> picache_status {
-    // SAFETY: the contract.
-    unsafe {
-        deliver(out, || {
-            let (family, resolver) = (required("family", family)?, required("resolver", resolver)?);
-            check_one_word(&family.0, "picache_family_lookup2")?;
-            Ok(family.0.lookup_with(selector, key, move |miss| ask(resolver, context, miss)))
-        })
-    }
+    let lookup = || {
+        let family = required("family", family)?;
+        let resolver = required("resolver", resolver)?;
+        check_one_word(&family.0, "picache_family_lookup2")?;
+        Ok(family.0.lookup_with(selector, key, move |miss| {
+            // SAFETY: the C caller passed `context` for `resolver` to be called with.
+            unsafe { ask(resolver, context, miss) }
+        }))
+    };
+    // SAFETY: the C caller's `out` is null or writable.
+    unsafe { deliver(out, lookup) }
 }
 
 /// As picache_family_lookup_with, for a guard of two words. A null `resolver` means the family's own.
@@ -251,14 +323,16 @@ pub unsafe extern "C-unwind" fn picache_family_lookup2(
     context: *mut c_void,
     out: *mut picache_action,
 ) -> picache_status {
-    // SAFETY: the contract.
-    unsafe {
-        deliver(out, || {
-            let family = &required("family", family)?.0;
-            let Some(resolver) = resolver else {
-                return Ok(family.lookup2(selector, key, second_key));
-            };
-            Ok(family.lookup2_with(selector, key, second_key, move |it| ask(resolver, context, it)))
-        })
-    }
+    let lookup = || {
+        let family = required("family", family)?;
+        let Some(resolver) = resolver else {
+            return Ok(family.0.lookup2(selector, key, second_key));
+        };
+        Ok(family.0.lookup2_with(selector, key, second_key, move |miss| {
+            // SAFETY: the C caller passed `context` for `resolver` to be called with.
+            unsafe { ask(resolver, context, miss) }
+        }))
+    };
+    // SAFETY: the C caller's `out` is null or writable.
+    unsafe { deliver(out, lookup) }
 }

@@ -1,4 +1,5 @@
-//! Kinds of action that the VM defines, and carrying out an action with no machine code.
+//! Handlers, the kinds of action that a VM defines: adding one to a family, and running an action with
+//! no machine code.
 
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
@@ -6,12 +7,15 @@ use std::ptr::NonNull;
 use picache::{Action, Ending, Operand, Register, Role};
 
 use crate::action::{PICACHE_ACTION_NONE, picache_action};
+use crate::boundary::{catch_panics, produce};
 use crate::family::picache_family;
-use crate::pointer::{array, array_mut, produce, required};
+use crate::number::check_at_most;
+use crate::pointer::{array, array_mut, required};
 use crate::program::*;
 use crate::status::*;
 
-/// No processor that has a backend has more.
+/// The most pinned registers that picache_family_run takes. No processor with a backend has more
+/// integer registers.
 const MAX_REGISTERS: usize = 32;
 
 /// Stores the `kind`, 32 or more, of actions that run `ops`. It lasts as long as the family, and
@@ -19,7 +23,7 @@ const MAX_REGISTERS: usize = 32;
 /// one takes a little code memory for good, and waits for a barrier.
 ///
 /// A handler has at most 32 distinct values and 4 stores, and sets at most 4 registers. The values
-/// that it holds at once must fit the scratch registers, and on x86-64 four words of stack.
+/// that it holds at once must fit the scratch registers, and on x86-64 32 bytes of stack.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_family_handler(
     family: Option<&picache_family>,
@@ -29,10 +33,11 @@ pub unsafe extern "C" fn picache_family_handler(
 ) -> picache_status {
     produce(out, || {
         let family = required("family", family)?;
-        at_most("ops_len", ops_len, PICACHE_MAX_OPS)?;
-        // SAFETY: the contract.
+        check_at_most("ops_len", ops_len, PICACHE_MAX_OPS)?;
+        // SAFETY: the C caller's `ops` is null or has `ops_len` items.
         let ops = unsafe { array("ops", ops, ops_len) }?;
-        Ok(family.0.handler(&program(ops)?)?.number())
+        let handler = family.0.handler(&convert_program(ops)?)?;
+        Ok(handler.number())
     })
 }
 
@@ -45,20 +50,27 @@ pub extern "C" fn picache_family_handler_roles(
     first: Option<&mut MaybeUninit<u32>>,
     second: Option<&mut MaybeUninit<u32>>,
 ) -> picache_status {
-    guard(|| {
-        let handler = required("family", family)?.0.find_handler(kind);
-        let handler = handler.ok_or_else(|| unknown("handler in this family", kind))?;
-        let (first, second) = (required("first", first)?, required("second", second)?);
-        let role = |operand| match handler.role(operand) {
-            Role::Reference => PICACHE_ROLE_REFERENCE,
-            Role::Code => PICACHE_ROLE_CODE,
-            Role::Key => PICACHE_ROLE_KEY,
-            _ => PICACHE_ROLE_PLAIN,
+    catch_panics(|| {
+        let family = required("family", family)?;
+        let Some(handler) = family.0.find_handler(kind) else {
+            return Err(unknown("handler in this family", kind));
         };
-        first.write(role(Operand::First));
-        second.write(role(Operand::Second));
+        let first = required("first", first)?;
+        let second = required("second", second)?;
+        first.write(role_constant(handler.role(Operand::First)));
+        second.write(role_constant(handler.role(Operand::Second)));
         Ok(())
     })
+}
+
+/// The PICACHE_ROLE_* for an operand's role.
+fn role_constant(role: Role) -> u32 {
+    match role {
+        Role::Reference => PICACHE_ROLE_REFERENCE,
+        Role::Code => PICACHE_ROLE_CODE,
+        Role::Key => PICACHE_ROLE_KEY,
+        _ => PICACHE_ROLE_PLAIN,
+    }
 }
 
 /// Carries out any action as a stub would, for an interpreter: it makes the loads and stores, which
@@ -77,31 +89,46 @@ pub unsafe extern "C" fn picache_family_run(
     pinned_len: usize,
     out: *mut picache_action,
 ) -> picache_status {
-    guard(|| {
-        let (family, out) = (required("family", family)?, required("out", NonNull::new(out))?);
-        at_most("pinned_len", pinned_len, MAX_REGISTERS)?;
-        // SAFETY: the contract. Both are copied before anything is written, so they may overlap it.
-        let (action, values) = unsafe {
-            (family.action("action", action.as_ref())?, array("pinned", pinned, pinned_len)?)
-        };
-        let numbered: [_; MAX_REGISTERS];
-        let pinned = if values.is_empty() {
-            &[][..]
+    catch_panics(|| {
+        let family = required("family", family)?;
+        let out = required("out", NonNull::new(out))?;
+        check_at_most("pinned_len", pinned_len, MAX_REGISTERS)?;
+        // The action and the pinned values are copied before anything is written, so they may overlap
+        // `arguments` or `out`.
+        // SAFETY: the C caller's `action` is null or points to an action.
+        let action = family.convert_action("action", unsafe { action.as_ref() })?;
+        // SAFETY: the C caller's `pinned` is null or has `pinned_len` items.
+        let values = unsafe { array("pinned", pinned, pinned_len) }?;
+        // Most calls have no pinned values, and skip the work of filling the array.
+        let registers;
+        let pinned: &[(Register, u64)] = if values.is_empty() {
+            &[]
         } else {
-            numbered = std::array::from_fn(|number| {
-                (Register::new(number as u8), values.get(number).copied().unwrap_or(0))
-            });
-            &numbered[..pinned_len]
+            registers = pair_with_registers(values);
+            &registers[..pinned_len]
         };
-        // SAFETY: the contract.
-        unsafe {
-            let arguments = array_mut("arguments", arguments, arguments_len)?;
-            out.write(what_is_left(family.0.run(action, arguments, pinned)?));
-        }
+        // SAFETY: the C caller's `arguments` is null or has `arguments_len` writable items, and nothing
+        // else that it passed is borrowed any longer.
+        let arguments = unsafe { array_mut("arguments", arguments, arguments_len) }?;
+        // SAFETY: the C caller passes an action whose loads and stores are valid for these arguments.
+        let ending = unsafe { family.0.run(action, arguments, pinned) }?;
+        // SAFETY: the C caller's `out` is writable, since it is not null.
+        unsafe { out.write(what_is_left(ending)) };
         Ok(())
     })
 }
 
+/// Pairs each value with the register whose number is the value's index. The result is an array, padded
+/// with zeros, so that running an action allocates nothing.
+#[inline]
+fn pair_with_registers(values: &[u64]) -> [(Register, u64); MAX_REGISTERS] {
+    std::array::from_fn(|number| {
+        let value = values.get(number).copied().unwrap_or(0);
+        (Register::new(number as u8), value)
+    })
+}
+
+/// Describes how a handler ended, as the action that the interpreter has still to carry out.
 fn what_is_left(ending: Ending) -> picache_action {
     match ending {
         Ending::Return(Some(value)) => Action::constant(value).into(),
@@ -109,12 +136,4 @@ fn what_is_left(ending: Ending) -> picache_action {
         Ending::Jump(code, Some(data)) => Action::call_with(code, data).into(),
         _ => picache_action { kind: PICACHE_ACTION_NONE, ..Default::default() },
     }
-}
-
-fn at_most(name: &str, len: usize, most: usize) -> Result<()> {
-    if len > most {
-        let message = format_args!("`{name}` is {len}, but must be at most {most}");
-        return Err(fail(PICACHE_ERROR_OUT_OF_RANGE, message));
-    }
-    Ok(())
 }

@@ -1,18 +1,20 @@
-//! Removing and changing cached answers, singly or in a batch.
+//! Removes and changes cached answers, one change at a time or in a batch.
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use picache::{Batch, Case, Engine, Family, Report, Scope};
+use picache::{Batch, Case, Engine, Error, Report, Scope};
 
 use crate::Address;
 use crate::action::picache_action;
+use crate::boundary::{catch_panics, create};
 use crate::engine::picache_engine;
 use crate::family::picache_family;
+use crate::number::check_reserved;
 use crate::observe::picache_case;
-use crate::pointer::{code_at, create, required};
+use crate::pointer::{code_at, required};
 use crate::resolver::PICACHE_NO_SITE;
-use crate::site::{picache_site, site_at};
+use crate::site::{borrow_site, picache_site};
 use crate::sized::{self, Growable};
 use crate::status::*;
 
@@ -62,80 +64,92 @@ pub struct picache_scope {
     pub context: *mut c_void,
 }
 
-// SAFETY: integers and nullable pointers after `size`, with no padding.
+// SAFETY: `size` comes first, and the other fields are integers and nullable pointers.
 unsafe impl Growable for picache_scope {}
 
 /// Changes that share one barrier. One thread may use it at a time.
 pub struct picache_batch {
+    // The batch borrows the engine, so its true lifetime is that of the next field. Fields are dropped
+    // in order, so the batch must stay first.
     batch: Batch<'static>,
-    engine: Lent,
+    engine: PinnedEngine,
 }
 
-/// An engine at a fixed address, for a batch to borrow.
-struct Lent(*mut Engine);
+/// A handle to an engine, kept at a fixed address on the heap so that a batch can borrow it. It is a
+/// raw pointer because moving a `Box` would invalidate the batch's reference.
+struct PinnedEngine(*mut Engine);
 
-impl Drop for Lent {
+impl PinnedEngine {
+    fn new(engine: Engine) -> PinnedEngine {
+        PinnedEngine(Box::into_raw(Box::new(engine)))
+    }
+}
+
+impl Drop for PinnedEngine {
     fn drop(&mut self) {
-        // SAFETY: it came from `Box::into_raw`, and the batch that borrowed it is dropped first.
+        // SAFETY: the pointer came from `Box::into_raw`, and the batch that borrowed the engine has
+        // been dropped or finished.
         drop(unsafe { Box::from_raw(self.0) });
     }
 }
 
+/// Converts a caller's scope, and passes it to `invalidate`. The scope cannot simply be returned,
+/// because it may borrow a site or a predicate from this function's frame.
+///
 /// # Safety
-/// The contract holds for `scope`.
+/// `given` is null or as long as its `size` says. If its kind uses `site`, that is null or a live
+/// handle. If its kind uses `predicate`, that is null or can be called with `context`.
 unsafe fn with_scope<T>(
-    scope: *const picache_scope,
-    invalidate: impl FnOnce(Scope<'_>) -> std::result::Result<T, picache::Error>,
+    given: *const picache_scope,
+    invalidate: impl FnOnce(Scope<'_>) -> std::result::Result<T, Error>,
 ) -> Result<T> {
-    // SAFETY: the caller vouches for it.
-    let scope = unsafe { sized::read("scope", scope) }?;
-    let (accepts, site);
-    Ok(invalidate(match scope.kind {
-        _ if scope.reserved != 0 => return Err(invalid("`scope->reserved` is not zero")),
-        PICACHE_SCOPE_ALL => Scope::all(),
-        PICACHE_SCOPE_KEY => Scope::key(scope.key),
-        PICACHE_SCOPE_SELECTOR => Scope::selector(scope.selector),
-        PICACHE_SCOPE_PAIR => Scope::pair(scope.selector, scope.key),
-        PICACHE_SCOPE_TARGET => Scope::target(code_at("target", scope.target)?),
-        PICACHE_SCOPE_TOKEN => Scope::token(scope.token),
+    // SAFETY: `given` is null or as long as its `size` says.
+    let given = unsafe { sized::read("scope", given) }?;
+    check_reserved("`scope->reserved`", given.reserved)?;
+    let result = match given.kind {
+        PICACHE_SCOPE_ALL => invalidate(Scope::all()),
+        PICACHE_SCOPE_KEY => invalidate(Scope::key(given.key)),
+        PICACHE_SCOPE_SELECTOR => invalidate(Scope::selector(given.selector)),
+        PICACHE_SCOPE_PAIR => invalidate(Scope::pair(given.selector, given.key)),
+        PICACHE_SCOPE_TARGET => invalidate(Scope::target(code_at("target", given.target)?)),
+        PICACHE_SCOPE_TOKEN => invalidate(Scope::token(given.token)),
         PICACHE_SCOPE_SITE => {
-            // SAFETY: the caller vouches for the handle.
-            site = site_at(unsafe { scope.site.as_ref() })?;
-            Scope::site(&site)
+            // SAFETY: this kind uses `site`, so that is null or a live handle.
+            let site = borrow_site(unsafe { given.site.as_ref() })?;
+            invalidate(Scope::site(&site))
         }
         PICACHE_SCOPE_MATCHING => {
-            let (predicate, context) = (required("predicate", scope.predicate)?, scope.context);
-            // SAFETY: the caller vouches for the predicate.
-            accepts = move |case: &Case| unsafe { predicate(context, &picache_case::new(case)) };
-            Scope::matching(&accepts)
+            let predicate = required("predicate", given.predicate)?;
+            let context = given.context;
+            let accepts = move |case: &Case| {
+                // SAFETY: this kind uses `predicate`, so that can be called with `context`.
+                unsafe { predicate(context, &picache_case::new(case)) }
+            };
+            invalidate(Scope::matching(&accepts))
         }
         other => return Err(unknown("kind of scope", other)),
-    })?)
+    };
+    Ok(result?)
 }
 
+/// Tells a caller's report callback, if there is one, of each site and then each watch in `changed`.
+///
 /// # Safety
 /// Unless it is null, `report` can be called with `context`.
-pub(crate) unsafe fn reporting(
+pub(crate) unsafe fn send_report(
+    changed: &Report,
     report: picache_report_fn,
     context: *mut c_void,
-    change: impl FnOnce() -> Result<Report>,
-) -> picache_status {
-    guard(|| {
-        let Report { sites, watches, .. } = change()?;
-        if let Some(report) = report {
-            let sites = sites.iter().map(|it| (it.site.into(), it.user_word));
-            for (site_id, user_word) in sites.chain(watches.iter().map(|&it| (PICACHE_NO_SITE, it)))
-            {
-                // SAFETY: the caller vouches for the callback.
-                unsafe { report(context, site_id, user_word) };
-            }
-        }
-        Ok(())
-    })
-}
-
-fn family_of(family: Option<&picache_family>) -> Result<&Family> {
-    Ok(&required("family", family)?.0)
+) {
+    let Some(report) = report else { return };
+    for affected in &changed.sites {
+        // SAFETY: `report` is not null, so it can be called with `context`.
+        unsafe { report(context, affected.site.into(), affected.user_word) };
+    }
+    for &user_word in &changed.watches {
+        // SAFETY: `report` is not null, so it can be called with `context`.
+        unsafe { report(context, PICACHE_NO_SITE, user_word) };
+    }
 }
 
 /// Removes the cached answers in `scope`. Update the VM's own classes and tables first. Once it
@@ -147,13 +161,14 @@ pub unsafe extern "C" fn picache_family_invalidate(
     report: picache_report_fn,
     context: *mut c_void,
 ) -> picache_status {
-    // SAFETY: the contract.
-    unsafe {
-        reporting(report, context, || {
-            let family = family_of(family)?;
-            with_scope(scope, |scope| family.invalidate(scope))
-        })
-    }
+    catch_panics(|| {
+        let family = required("family", family)?;
+        // SAFETY: the C caller's scope has its `size`, and the fields that its kind uses are valid.
+        let changed = unsafe { with_scope(scope, |scope| family.0.invalidate(scope)) }?;
+        // SAFETY: the C caller passed `context` for `report` to be called with.
+        unsafe { send_report(&changed, report, context) };
+        Ok(())
+    })
 }
 
 /// Sends every cached call of `from` to `to`, and changes operands with PICACHE_ROLE_CODE likewise.
@@ -167,9 +182,15 @@ pub unsafe extern "C" fn picache_family_retarget(
     report: picache_report_fn,
     context: *mut c_void,
 ) -> picache_status {
-    let change = || Ok(family_of(family)?.retarget(code_at("from", from)?, code_at("to", to)?)?);
-    // SAFETY: the contract.
-    unsafe { reporting(report, context, change) }
+    catch_panics(|| {
+        let family = required("family", family)?;
+        let from = code_at("from", from)?;
+        let to = code_at("to", to)?;
+        let changed = family.0.retarget(from, to)?;
+        // SAFETY: the C caller passed `context` for `report` to be called with.
+        unsafe { send_report(&changed, report, context) };
+        Ok(())
+    })
 }
 
 /// As picache_family_retarget, for one exact action.
@@ -181,12 +202,15 @@ pub unsafe extern "C" fn picache_family_replace(
     report: picache_report_fn,
     context: *mut c_void,
 ) -> picache_status {
-    let change = || {
+    catch_panics(|| {
         let family = required("family", family)?;
-        Ok(family.0.replace(family.action("from", from)?, family.action("to", to)?)?)
-    };
-    // SAFETY: the contract.
-    unsafe { reporting(report, context, change) }
+        let from = family.convert_action("from", from)?;
+        let to = family.convert_action("to", to)?;
+        let changed = family.0.replace(from, to)?;
+        // SAFETY: the C caller passed `context` for `report` to be called with.
+        unsafe { send_report(&changed, report, context) };
+        Ok(())
+    })
 }
 
 /// Makes the site unlinked again, with no counts. Only this brings back a megamorphic one. It
@@ -197,8 +221,12 @@ pub unsafe extern "C" fn picache_site_reset(
     report: picache_report_fn,
     context: *mut c_void,
 ) -> picache_status {
-    // SAFETY: the contract.
-    unsafe { reporting(report, context, || Ok(site_at(site)?.reset()?)) }
+    catch_panics(|| {
+        let changed = borrow_site(site)?.reset()?;
+        // SAFETY: the C caller passed `context` for `report` to be called with.
+        unsafe { send_report(&changed, report, context) };
+        Ok(())
+    })
 }
 
 /// Starts a batch, for any of the engine's families. Each change edits sites at once, but another
@@ -209,9 +237,10 @@ pub extern "C" fn picache_batch_new(
     out: Option<&mut MaybeUninit<*mut picache_batch>>,
 ) -> picache_status {
     create(out, || {
-        let engine = Lent(Box::into_raw(Box::new(required("engine", engine)?.0.clone())));
-        // SAFETY: the engine stays where it is until after the batch is dropped.
-        Ok(picache_batch { batch: unsafe { &*engine.0 }.batch(), engine })
+        let engine = PinnedEngine::new(required("engine", engine)?.0.clone());
+        // SAFETY: the engine stays at this address until the handle drops it, after the batch.
+        let borrowed: &'static Engine = unsafe { &*engine.0 };
+        Ok(picache_batch { batch: borrowed.batch(), engine })
     })
 }
 
@@ -222,10 +251,11 @@ pub unsafe extern "C" fn picache_batch_invalidate(
     family: Option<&picache_family>,
     scope: *const picache_scope,
 ) -> picache_status {
-    guard(|| {
-        let (batch, family) = (&mut required("batch", batch)?.batch, family_of(family)?);
-        // SAFETY: the contract.
-        unsafe { with_scope(scope, |scope| batch.invalidate(family, scope)) }
+    catch_panics(|| {
+        let handle = required("batch", batch)?;
+        let family = required("family", family)?;
+        // SAFETY: the C caller's scope has its `size`, and the fields that its kind uses are valid.
+        unsafe { with_scope(scope, |scope| handle.batch.invalidate(&family.0, scope)) }
     })
 }
 
@@ -237,9 +267,12 @@ pub extern "C" fn picache_batch_retarget(
     from: Address,
     to: Address,
 ) -> picache_status {
-    guard(|| {
-        let (from, to) = (code_at("from", from)?, code_at("to", to)?);
-        Ok(required("batch", batch)?.batch.retarget(family_of(family)?, from, to)?)
+    catch_panics(|| {
+        let from = code_at("from", from)?;
+        let to = code_at("to", to)?;
+        let handle = required("batch", batch)?;
+        let family = required("family", family)?;
+        Ok(handle.batch.retarget(&family.0, from, to)?)
     })
 }
 
@@ -251,10 +284,12 @@ pub extern "C" fn picache_batch_replace(
     from: Option<&picache_action>,
     to: Option<&picache_action>,
 ) -> picache_status {
-    guard(|| {
+    catch_panics(|| {
         let family = required("family", family)?;
-        let (from, to) = (family.action("from", from)?, family.action("to", to)?);
-        Ok(required("batch", batch)?.batch.replace(&family.0, from, to)?)
+        let from = family.convert_action("from", from)?;
+        let to = family.convert_action("to", to)?;
+        let handle = required("batch", batch)?;
+        Ok(handle.batch.replace(&family.0, from, to)?)
     })
 }
 
@@ -264,7 +299,11 @@ pub extern "C" fn picache_batch_reset(
     batch: Option<&mut picache_batch>,
     site: Option<&picache_site>,
 ) -> picache_status {
-    guard(|| Ok(required("batch", batch)?.batch.reset(&*site_at(site)?)?))
+    catch_panics(|| {
+        let handle = required("batch", batch)?;
+        let site = borrow_site(site)?;
+        Ok(handle.batch.reset(&site)?)
+    })
 }
 
 /// Waits until no call that starts later can run a removed action, and frees the batch, even on an
@@ -275,12 +314,15 @@ pub unsafe extern "C" fn picache_batch_finish(
     report: picache_report_fn,
     context: *mut c_void,
 ) -> picache_status {
-    let finish = || {
-        let picache_batch { engine: _engine, batch } = *required("batch", batch)?;
-        Ok(batch.finish()?)
-    };
-    // SAFETY: the contract.
-    unsafe { reporting(report, context, finish) }
+    catch_panics(|| {
+        let picache_batch { engine, batch } = *required("batch", batch)?;
+        let changed = batch.finish()?;
+        // The batch borrowed the engine until now.
+        drop(engine);
+        // SAFETY: the C caller passed `context` for `report` to be called with.
+        unsafe { send_report(&changed, report, context) };
+        Ok(())
+    })
 }
 
 /// Finishes the batch with no report: a deleter for a smart pointer. It cannot return an error, so if
@@ -289,8 +331,9 @@ pub unsafe extern "C" fn picache_batch_finish(
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_batch_free(batch: Option<Box<picache_batch>>) {
     let Some(batch) = batch else { return };
-    // SAFETY: there is no callback.
-    if unsafe { picache_batch_finish(Some(batch), None, std::ptr::null_mut()) } != PICACHE_OK {
+    // SAFETY: the report callback is null, so nothing is called with the context.
+    let status = unsafe { picache_batch_finish(Some(batch), None, std::ptr::null_mut()) };
+    if status != PICACHE_OK {
         eprintln!("picache: a batch was freed, and could not be completed: {}", last_message());
         std::process::abort();
     }

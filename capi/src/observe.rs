@@ -1,4 +1,4 @@
-//! Profiles, statistics, events and dumps.
+//! Shows a C caller what the engine has seen and done: profiles, statistics, events and dumps.
 
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
@@ -6,11 +6,12 @@ use std::mem::MaybeUninit;
 use picache::{Case, Cause, Event, Reason, SiteState};
 
 use crate::action::picache_action;
+use crate::boundary::catch_panics;
 use crate::engine::picache_engine;
 use crate::family::picache_family;
 use crate::invalidate::*;
 use crate::pointer::{fill, required};
-use crate::site::{picache_site, site_at};
+use crate::site::{borrow_site, picache_site};
 use crate::sized::{self, Growable};
 use crate::status::*;
 
@@ -42,6 +43,7 @@ pub const PICACHE_REASON_COUNTING: u32 = 7;
 /// In place of a number of calls that were never counted.
 pub const PICACHE_NOT_COUNTED: u64 = 0xffff_ffff_ffff_ffff;
 
+/// Each state of a site, with its constant in C.
 const STATES: [(SiteState, u32); 7] = [
     (SiteState::Unlinked, PICACHE_STATE_UNLINKED),
     (SiteState::Monomorphic, PICACHE_STATE_MONOMORPHIC),
@@ -52,6 +54,7 @@ const STATES: [(SiteState, u32); 7] = [
     (SiteState::Hashed, PICACHE_STATE_HASHED),
 ];
 
+/// Each cause of an invalidation, with its constant in C, which is that of the kind of scope.
 const CAUSES: [(Cause, u32); 9] = [
     (Cause::All, PICACHE_SCOPE_ALL),
     (Cause::Key, PICACHE_SCOPE_KEY),
@@ -64,11 +67,20 @@ const CAUSES: [(Cause, u32); 9] = [
     (Cause::Reference, PICACHE_SCOPE_REFERENCE),
 ];
 
+/// The C constant for `value` in [`STATES`] or [`CAUSES`]. The Rust enums can gain variants, and one
+/// that the table lacks gives zero, which is no constant's value.
 fn constant<T: PartialEq>(table: &[(T, u32)], value: T) -> u32 {
-    table.iter().find(|(known, _)| *known == value).map_or(0, |&(_, constant)| constant)
+    for (known, constant) in table {
+        if *known == value {
+            return *constant;
+        }
+    }
+    0
 }
 
-fn by_constant<T: Copy>(table: &[(T, u32)], count: impl Fn(T) -> u64) -> [u64; 16] {
+/// An array for `picache_stats`, which has the count of each value in `table` at the index of that
+/// value's C constant.
+fn counts_by_constant<T: Copy>(table: &[(T, u32)], count: impl Fn(T) -> u64) -> [u64; 16] {
     let mut counts = [0; 16];
     for &(value, constant) in table {
         counts[constant as usize] = count(value);
@@ -92,17 +104,23 @@ pub struct picache_case {
     pub stamp: u64,
 }
 
-// SAFETY: integers after `size`. With 32-bit pointers it has padding, but only `read_copy` takes it.
+// SAFETY: `size` comes first, and the other fields are integers and a struct of integers.
 unsafe impl Growable for picache_case {
     const FIRST_SIZE: usize = std::mem::offset_of!(Self, second_key);
 }
 
 impl picache_case {
-    pub(crate) fn new(
-        &Case { selector, key, second_key, action, calls, stamp, .. }: &Case,
-    ) -> picache_case {
-        let (action, calls) = (action.into(), calls.unwrap_or(PICACHE_NOT_COUNTED));
-        picache_case { size: size_of::<Self>(), selector, key, action, calls, second_key, stamp }
+    /// Converts a case, to be shown to a callback.
+    pub(crate) fn new(case: &Case) -> picache_case {
+        picache_case {
+            size: size_of::<Self>(),
+            selector: case.selector,
+            key: case.key,
+            action: case.action.into(),
+            calls: case.calls.unwrap_or(PICACHE_NOT_COUNTED),
+            second_key: case.second_key,
+            stamp: case.stamp,
+        }
     }
 }
 
@@ -127,16 +145,21 @@ pub struct picache_event {
 }
 
 impl picache_event {
+    /// Converts an event for the hook. A reason that has no constant in C becomes zero.
     pub(crate) fn new(event: &Event) -> picache_event {
-        let (reason, scope) = match event.reason {
-            Reason::Miss => (PICACHE_REASON_MISS, 0),
-            Reason::Invalidated(cause) => (PICACHE_REASON_INVALIDATED, constant(&CAUSES, cause)),
-            Reason::Storm => (PICACHE_REASON_STORM, 0),
-            Reason::Retarget => (PICACHE_REASON_RETARGET, 0),
-            Reason::Reset => (PICACHE_REASON_RESET, 0),
-            Reason::Reorder => (PICACHE_REASON_REORDER, 0),
-            Reason::Counting => (PICACHE_REASON_COUNTING, 0),
-            _ => (0, 0),
+        let reason = match event.reason {
+            Reason::Miss => PICACHE_REASON_MISS,
+            Reason::Invalidated(_) => PICACHE_REASON_INVALIDATED,
+            Reason::Storm => PICACHE_REASON_STORM,
+            Reason::Retarget => PICACHE_REASON_RETARGET,
+            Reason::Reset => PICACHE_REASON_RESET,
+            Reason::Reorder => PICACHE_REASON_REORDER,
+            Reason::Counting => PICACHE_REASON_COUNTING,
+            _ => 0,
+        };
+        let scope = match event.reason {
+            Reason::Invalidated(cause) => constant(&CAUSES, cause),
+            _ => 0,
         };
         picache_event {
             size: size_of::<Self>(),
@@ -156,7 +179,7 @@ impl picache_event {
 pub type picache_event_fn =
     Option<unsafe extern "C" fn(context: *mut c_void, event: *const picache_event)>;
 
-/// What a site has seen. The same calls give the same profile by every way in.
+/// What a site has seen. Attached calls, the entry and lookups all add to the profile alike.
 #[repr(C)]
 pub struct picache_profile {
     pub size: usize,
@@ -172,7 +195,7 @@ pub struct picache_profile {
     pub patches: u64,
 }
 
-// SAFETY: integers after `size`, with no padding.
+// SAFETY: `size` comes first, and the other fields are integers.
 unsafe impl Growable for picache_profile {}
 
 /// An engine's totals at one moment.
@@ -213,7 +236,7 @@ pub struct picache_stats {
     pub table_patches: u64,
 }
 
-// SAFETY: integers after `size`, with no padding.
+// SAFETY: `size` comes first, and the other fields are integers.
 unsafe impl Growable for picache_stats {
     const FIRST_SIZE: usize = std::mem::offset_of!(Self, table_patches);
 }
@@ -227,21 +250,22 @@ pub unsafe extern "C" fn picache_site_profile(
     context: *mut c_void,
     out: *mut picache_profile,
 ) -> picache_status {
-    guard(|| {
-        let profile = site_at(site)?.profile();
+    catch_panics(|| {
+        let profile = borrow_site(site)?.profile();
         let summary = picache_profile {
-            size: 0,
+            size: size_of::<picache_profile>(),
             state: constant(&STATES, profile.state),
             cases: profile.cases.len() as u32,
             other_calls: profile.other_calls.unwrap_or(PICACHE_NOT_COUNTED),
             misses: profile.misses,
             patches: profile.patches,
         };
-        // SAFETY: the contract.
-        unsafe {
-            sized::write(out, &summary)?;
-            if let Some(visitor) = visitor {
-                profile.cases.iter().for_each(|case| visitor(context, &picache_case::new(case)));
+        // SAFETY: the C caller's `out` is null or has as many writable bytes as its `size` says.
+        unsafe { sized::write(out, &summary) }?;
+        if let Some(visitor) = visitor {
+            for case in &profile.cases {
+                // SAFETY: the C caller passed `context` for `visitor` to be called with.
+                unsafe { visitor(context, &picache_case::new(case)) };
             }
         }
         Ok(())
@@ -256,10 +280,13 @@ pub unsafe extern "C" fn picache_family_visit(
     visitor: picache_visitor_fn,
     context: *mut c_void,
 ) -> picache_status {
-    guard(|| {
-        let (family, visitor) = (required("family", family)?, required("visitor", visitor)?);
-        // SAFETY: the contract.
-        family.0.visit(|case| unsafe { visitor(context, &picache_case::new(case)) });
+    catch_panics(|| {
+        let family = required("family", family)?;
+        let visitor = required("visitor", visitor)?;
+        family.0.visit(|case| {
+            // SAFETY: the C caller passed `context` for `visitor` to be called with.
+            unsafe { visitor(context, &picache_case::new(case)) }
+        });
         Ok(())
     })
 }
@@ -270,12 +297,12 @@ pub unsafe extern "C" fn picache_engine_stats(
     engine: Option<&picache_engine>,
     out: *mut picache_stats,
 ) -> picache_status {
-    guard(|| {
+    catch_panics(|| {
         let stats = required("engine", engine)?.0.stats();
         let totals = picache_stats {
-            size: 0,
-            sites: by_constant(&STATES, |state| stats.sites(state)),
-            invalidations: by_constant(&CAUSES, |cause| stats.invalidations(cause)),
+            size: size_of::<picache_stats>(),
+            sites: counts_by_constant(&STATES, |state| stats.sites(state)),
+            invalidations: counts_by_constant(&CAUSES, |cause| stats.invalidations(cause)),
             links: stats.links,
             stubs: stats.stubs,
             stub_users: stats.stub_users,
@@ -291,7 +318,7 @@ pub unsafe extern "C" fn picache_engine_stats(
             storms: stats.storms,
             table_patches: stats.table_patches,
         };
-        // SAFETY: the contract.
+        // SAFETY: the C caller's `out` is null or has as many writable bytes as its `size` says.
         unsafe { sized::write(out, &totals) }
     })
 }
@@ -305,10 +332,10 @@ pub unsafe extern "C" fn picache_site_dump(
     capacity: usize,
     len: Option<&mut MaybeUninit<usize>>,
 ) -> picache_status {
-    guard(|| {
-        let text = site_at(site)?.dump() + "\0";
+    catch_panics(|| {
+        let text = borrow_site(site)?.dump() + "\0";
         required("len", len)?.write(text.len());
-        // SAFETY: the contract.
+        // SAFETY: the C caller's `buffer` is null or has `capacity` writable bytes.
         unsafe { fill(buffer.cast(), capacity, text.as_bytes()) }
     })
 }

@@ -15,13 +15,13 @@ typedef struct picache_cached {
   uint64_t reserved;
 } picache_cached;
 
-// A site's first word points to one of these. It has `count` cases, at least one.
+// A site's cases. A site starts with a pointer to its view, which has `count` cases, at least one.
 typedef struct picache_view {
   size_t count;
   picache_cached first;
 } picache_view;
 
-// A selector's hashed table. A search walks from a key's home to a null bucket.
+// A selector's hashed table. A search starts at the bucket that the key hashes to, and ends at a null one.
 typedef struct picache_table {
   uint64_t multiplier;
   uint64_t second_multiplier;
@@ -35,7 +35,8 @@ typedef struct picache_table {
 #define PICACHE_LIKELY_(condition) __builtin_expect(!!(condition), 1)
 #define PICACHE_ACQUIRE_(type, place) __atomic_load_n((type const *)(place), __ATOMIC_ACQUIRE)
 #else
-// Every later load depends on this one, which is enough on each processor that Rust runs on.
+// A volatile load stands in for an acquire. Every later load takes its address from this one, which
+// orders them on each processor that Rust runs on.
 #define PICACHE_INLINE_ static inline
 #define PICACHE_LIKELY_(condition) (condition)
 #define PICACHE_ACQUIRE_(type, place) (*(type const volatile *)(place))
@@ -81,7 +82,7 @@ PICACHE_INLINE_ const picache_cached *picache_find_(const picache_site *site, ui
     // They are all cases, and every second key is zero.
     if (second_key != 0) return NULL;
     left = view->count;
-    // Written out, since -O2 does not unroll.
+    // The first three tries are written out, since -O2 does not unroll the loop.
     PICACHE_TRY_NEXT_
     PICACHE_TRY_NEXT_
     PICACHE_TRY_NEXT_
@@ -89,6 +90,8 @@ PICACHE_INLINE_ const picache_cached *picache_find_(const picache_site *site, ui
       PICACHE_TRY_NEXT_
     }
   }
+  // The first entry is not a case. A negative `offset` means that the next case is for every key, and a
+  // positive one counts the cases that follow. `code` leads to the hashed table, if there is one.
   if (first->offset != 0) {
     if (first->offset < 0) return first + 1;
     for (left = (size_t)first->offset; left != 0; left--) {

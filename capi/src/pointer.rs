@@ -1,100 +1,93 @@
-//! Pointers from C, and results for it.
+//! Checks the pointers that a C caller passes, and turns them into references, slices and strings.
+//!
+//! In each function, `name` is what the header calls the parameter or field. It goes in the message
+//! of an error.
 
-use std::ffi::{CStr, c_char};
-use std::mem::MaybeUninit;
-use std::{ptr, slice};
+use std::ffi::{CStr, c_char, c_void};
+use std::ptr::{self, NonNull};
+use std::slice;
 
 use crate::Address;
 use crate::status::*;
 
+/// Unwraps a nullable pointer, and refuses null.
 #[inline]
 pub(crate) fn required<T>(name: &str, pointer: Option<T>) -> Result<T> {
-    #[cold]
-    #[inline(never)]
-    fn null(name: &str) -> Failure {
-        invalid(format_args!("`{name}` is null"))
-    }
-    pointer.ok_or_else(|| null(name))
+    pointer.ok_or_else(|| null_error(name))
 }
 
+/// Records the error for a null pointer. It is out of line, to keep formatting out of lookups.
+#[cold]
+#[inline(never)]
+pub(crate) fn null_error(name: &str) -> Failure {
+    invalid(format_args!("`{name}` is null"))
+}
+
+/// Turns the address of some code into a pointer, and refuses zero.
 pub(crate) fn code_at(name: &str, address: Address) -> Result<*const u8> {
-    required(name, (address != 0).then_some(address as *const u8))
-}
-
-/// Stores what `make` gives, which runs only if there is a place for it.
-pub(crate) fn produce<T>(
-    out: Option<&mut MaybeUninit<T>>,
-    make: impl FnOnce() -> Result<T>,
-) -> picache_status {
-    guard(|| {
-        required("out", out)?.write(make()?);
-        Ok(())
-    })
-}
-
-/// Stores a new handle, or null on an error.
-pub(crate) fn create<T>(
-    out: Option<&mut MaybeUninit<*mut T>>,
-    make: impl FnOnce() -> Result<T>,
-) -> picache_status {
-    create_raw(out, || Ok(Box::into_raw(Box::new(make()?))))
-}
-
-pub(crate) fn create_raw<T>(
-    mut out: Option<&mut MaybeUninit<*mut T>>,
-    make: impl FnOnce() -> Result<*mut T>,
-) -> picache_status {
-    if let Some(out) = &mut out {
-        out.write(ptr::null_mut());
+    if address == 0 {
+        return Err(null_error(name));
     }
-    produce(out, make)
+    Ok(address as *const u8)
 }
 
-pub(crate) fn free<T>(handle: Option<Box<T>>) {
-    guard(|| {
-        drop(handle);
-        Ok(())
-    });
-}
-
+/// Borrows a C array as a slice. The pointer may be null if the array is empty.
+///
 /// # Safety
-/// Unless it is null, `items` points to `len` of them.
+/// Unless it is null, `items` points to `len` items, which nothing changes while the slice is in use.
 pub(crate) unsafe fn array<'a, T>(name: &str, items: *const T, len: usize) -> Result<&'a [T]> {
-    // SAFETY: the caller vouches for the items.
-    Ok(unsafe { slice::from_raw_parts(start_of(name, items.cast_mut(), len)?, len) })
+    let start = slice_start(name, items.cast_mut(), len)?;
+    // SAFETY: `start` is not null, and the length is not too great for a slice. Either the slice is
+    // empty, or it is the `len` items that the caller provides.
+    Ok(unsafe { slice::from_raw_parts(start, len) })
 }
 
+/// Borrows a C array as a mutable slice. The pointer may be null if the array is empty.
+///
 /// # Safety
-/// As for [`array`], and the items are writable and not otherwise in use.
+/// Unless it is null, `items` points to `len` writable items, which nothing else uses while the slice
+/// is in use.
 pub(crate) unsafe fn array_mut<'a, T>(
     name: &str,
     items: *mut T,
     len: usize,
 ) -> Result<&'a mut [T]> {
-    // SAFETY: the caller vouches for the items.
-    Ok(unsafe { slice::from_raw_parts_mut(start_of(name, items, len)?, len) })
+    let start = slice_start(name, items, len)?;
+    // SAFETY: `start` is not null, and the length is not too great for a slice. Either the slice is
+    // empty, or it is the `len` items that the caller provides for our use alone.
+    Ok(unsafe { slice::from_raw_parts_mut(start, len) })
 }
 
-/// # Safety
-/// Unless it is null, `start` points to a C string.
-pub(crate) unsafe fn text<'a>(name: &str, start: *const c_char) -> Result<&'a str> {
-    // SAFETY: the caller vouches for the string.
-    let text = unsafe { CStr::from_ptr(required(name, (!start.is_null()).then_some(start))?) };
-    text.to_str().map_err(|_| invalid(format_args!("`{name}` is not UTF-8")))
-}
-
-/// A slice is never null, though an empty array from C may be.
-fn start_of<T>(name: &str, items: *mut T, len: usize) -> Result<*mut T> {
+/// The pointer from which to make a slice of a C array. An empty C array may be null, but a slice never
+/// is, so an empty array gets a dangling pointer.
+fn slice_start<T>(name: &str, items: *mut T, len: usize) -> Result<*mut T> {
     if len == 0 {
         return Ok(ptr::dangling_mut());
     }
     if len > isize::MAX as usize / size_of::<T>() {
         return Err(invalid(format_args!("`{name}` cannot have {len} items")));
     }
-    required(name, (!items.is_null()).then_some(items))
+    if items.is_null() {
+        return Err(null_error(name));
+    }
+    Ok(items)
 }
 
-/// Copies `bytes` out, if they fit.
+/// Borrows a C string, and refuses one that is null or not UTF-8.
+///
+/// # Safety
+/// Unless it is null, `start` points to a string that ends with a NUL, and that nothing changes while
+/// the result is in use.
+pub(crate) unsafe fn text<'a>(name: &str, start: *const c_char) -> Result<&'a str> {
+    if start.is_null() {
+        return Err(null_error(name));
+    }
+    // SAFETY: `start` is not null, so it points to a string that ends with a NUL.
+    let text = unsafe { CStr::from_ptr(start) };
+    text.to_str().map_err(|_| invalid(format_args!("`{name}` is not UTF-8")))
+}
+
+/// Copies `bytes` into a caller's buffer. If they do not all fit, it copies nothing.
 ///
 /// # Safety
 /// Unless it is null, `buffer` has `capacity` writable bytes.
@@ -103,27 +96,30 @@ pub(crate) unsafe fn fill(buffer: *mut u8, capacity: usize, bytes: &[u8]) -> Res
         let message = format_args!("the buffer has {capacity} bytes, and needs {}", bytes.len());
         return Err(fail(PICACHE_ERROR_BUFFER_TOO_SMALL, message));
     }
-    let buffer = required("buffer", ptr::NonNull::new(buffer))?;
-    // SAFETY: the caller vouches for the buffer, which is large enough.
+    let buffer = required("buffer", NonNull::new(buffer))?;
+    // SAFETY: the buffer is not null, and has room for the bytes. They are the library's own, so they
+    // do not overlap it.
     unsafe { bytes.as_ptr().copy_to_nonoverlapping(buffer.as_ptr(), bytes.len()) };
     Ok(())
 }
 
-/// A callback's context, which the library only hands back.
+/// The context pointer of a callback that the library keeps. The wrapper lets a closure that must be
+/// `Send` and `Sync` capture the pointer.
 #[derive(Clone, Copy)]
-pub(crate) struct Context(*mut std::ffi::c_void);
+pub(crate) struct Context(*mut c_void);
 
-// SAFETY: it is never dereferenced here, and callbacks may run on any thread by the contract.
+// SAFETY: the library never dereferences the pointer. It only passes it to the callback, which the
+// header says may run on any thread.
 unsafe impl Send for Context {}
-// SAFETY: as for `Send`.
+// SAFETY: a shared `Context` gives only a copy of the pointer, which may go to any thread.
 unsafe impl Sync for Context {}
 
 impl Context {
-    pub(crate) fn new(context: *mut std::ffi::c_void) -> Context {
+    pub(crate) fn new(context: *mut c_void) -> Context {
         Context(context)
     }
 
-    pub(crate) fn get(self) -> *mut std::ffi::c_void {
+    pub(crate) fn get(self) -> *mut c_void {
         self.0
     }
 }

@@ -1,7 +1,8 @@
-//! A handler's program, as an array of ops.
+//! Converts a handler's program from an array of ops, as C writes it, to a `Program`.
 
 use picache::{Operand, Program, Register, Role, Value};
 
+use crate::number::narrow;
 use crate::status::*;
 
 /// The most ops in one handler.
@@ -59,7 +60,7 @@ pub const PICACHE_OP_JUMP: u32 = 19;
 pub const PICACHE_OP_SET_DATA: u32 = 20;
 /// The code that it jumps to gets `a` as its integer argument at index `n`.
 pub const PICACHE_OP_SET_ARG: u32 = 21;
-// A program built against an older header may pass 22, so a new kind of op must not take it.
+// Older headers call 22 PICACHE_OP_ACQUIRE. It is refused, and a new kind of op must not take it.
 
 /// One op of a handler. Its layout is final, and fields that its kind does not use are ignored.
 ///
@@ -73,95 +74,144 @@ pub struct picache_op {
     pub kind: u32,
     /// The index of an earlier op, which stands for its value.
     pub a: u16,
-    /// Another.
+    /// The index of a second earlier op, for a kind that takes two values.
     pub b: u16,
     pub n: u64,
 }
 
-pub(crate) fn program(ops: &[picache_op]) -> Result<Program> {
+/// Converts a caller's ops to a program. The message of an error starts with the index of its op.
+pub(crate) fn convert_program(ops: &[picache_op]) -> Result<Program> {
     let mut reader = Reader::default();
     for (index, op) in ops.iter().enumerate() {
-        let value = reader.read(op).map_err(|it| it.within(format_args!("op {index}")))?;
-        reader.values.push(value);
+        reader.read(op).map_err(|failure| failure.within(format_args!("op {index}")))?;
     }
     Ok(reader.program)
 }
 
+/// The state of a conversion, after some of the ops have been read.
 #[derive(Default)]
 struct Reader {
+    /// The program so far. Its methods take it by value, so each change takes it out and puts it back.
     program: Program,
-    /// One for each op so far.
+    /// The value of each op so far, by index. It is `None` for an op that has no value, such as a store.
     values: Vec<Option<Value>>,
-    roles: [Option<Role>; 2],
+    /// The role that an op has given to the first operand, if any has.
+    first_role: Option<Role>,
+    /// The role that an op has given to the second operand, if any has.
+    second_role: Option<Role>,
+    /// Whether any op so far is a store, after which loads are refused.
     has_stored: bool,
 }
 
 impl Reader {
-    fn read(&mut self, &picache_op { kind, a, b, n }: &picache_op) -> Result<Option<Value>> {
-        let a = || earlier(&self.values, "a", a);
-        let b = || earlier(&self.values, "b", b);
-        let offset = || narrow("its offset", n as i64);
-        let (index, bits) = (|| narrow("its argument's index", n), || narrow("its shift", n));
-        Ok(Some(match kind {
-            PICACHE_OP_ARG => Value::arg(index()?),
-            PICACHE_OP_FIELD_BASE => Value::field_base(),
-            PICACHE_OP_PINNED => Value::pinned(Register::new(narrow("its register", n)?)),
-            PICACHE_OP_FIRST => self.operand(Operand::First, n)?,
-            PICACHE_OP_SECOND => self.operand(Operand::Second, n)?,
-            PICACHE_OP_OFFSET => Operand::Offset.into(),
-            PICACHE_OP_CONSTANT => n.into(),
-            PICACHE_OP_ADD => a()?.plus(b()?),
-            PICACHE_OP_MASK => a()?.mask(b()?),
-            PICACHE_OP_SHIFT_LEFT => a()?.shift_left(bits()?),
-            PICACHE_OP_SHIFT_RIGHT => a()?.shift_right(bits()?),
-            // It would seem to see the store, and would not.
-            PICACHE_OP_LOAD8..=PICACHE_OP_LOAD64 if self.has_stored => {
-                return Err(impossible("a load must come before the first store"));
-            }
-            PICACHE_OP_LOAD8 => a()?.load8(offset()?),
-            PICACHE_OP_LOAD32 => a()?.load32(offset()?),
-            PICACHE_OP_LOAD64 => a()?.load64(offset()?),
-            _ => {
-                let program = std::mem::take(&mut self.program);
-                self.program = match kind {
-                    PICACHE_OP_STORE8 => program.store8(a()?, offset()?, b()?),
-                    PICACHE_OP_STORE32 => program.store32(a()?, offset()?, b()?),
-                    PICACHE_OP_STORE64 => program.store64(a()?, offset()?, b()?),
-                    PICACHE_OP_RETURN => program.returns(a()?),
-                    PICACHE_OP_JUMP => program.jumps_to(a()?),
-                    PICACHE_OP_SET_DATA => program.set_data(a()?),
-                    PICACHE_OP_SET_ARG => program.set_arg(index()?, a()?),
-                    _ => return Err(unknown("kind of op", kind)),
-                };
-                self.has_stored |= matches!(kind, PICACHE_OP_STORE8..=PICACHE_OP_STORE64);
-                return Ok(None);
-            }
-        }))
+    /// Reads the next op.
+    fn read(&mut self, op: &picache_op) -> Result<()> {
+        let has_value = matches!(op.kind, PICACHE_OP_ARG..=PICACHE_OP_LOAD64);
+        if has_value {
+            let value = self.read_value(op)?;
+            self.values.push(Some(value));
+        } else {
+            self.read_effect(op)?;
+            self.values.push(None);
+        }
+        Ok(())
     }
 
-    fn operand(&mut self, operand: Operand, role: u64) -> Result<Value> {
+    /// Converts an op that computes a value.
+    fn read_value(&mut self, op: &picache_op) -> Result<Value> {
+        // A handler makes all its loads before its stores. A load that is written after a store would
+        // seem to see that store, and would not.
+        let is_load = matches!(op.kind, PICACHE_OP_LOAD8..=PICACHE_OP_LOAD64);
+        if is_load && self.has_stored {
+            return Err(invalid_handler("a load must come before the first store"));
+        }
+        Ok(match op.kind {
+            PICACHE_OP_ARG => Value::arg(narrow("its argument's index", op.n)?),
+            PICACHE_OP_FIELD_BASE => Value::field_base(),
+            PICACHE_OP_PINNED => Value::pinned(Register::new(narrow("its register", op.n)?)),
+            PICACHE_OP_FIRST => self.read_operand(Operand::First, op.n)?,
+            PICACHE_OP_SECOND => self.read_operand(Operand::Second, op.n)?,
+            PICACHE_OP_OFFSET => Operand::Offset.into(),
+            PICACHE_OP_CONSTANT => op.n.into(),
+            PICACHE_OP_ADD => self.a(op)?.plus(self.b(op)?),
+            PICACHE_OP_MASK => self.a(op)?.mask(self.b(op)?),
+            PICACHE_OP_SHIFT_LEFT => self.a(op)?.shift_left(narrow("its shift", op.n)?),
+            PICACHE_OP_SHIFT_RIGHT => self.a(op)?.shift_right(narrow("its shift", op.n)?),
+            PICACHE_OP_LOAD8 => self.a(op)?.load8(offset(op)?),
+            PICACHE_OP_LOAD32 => self.a(op)?.load32(offset(op)?),
+            PICACHE_OP_LOAD64 => self.a(op)?.load64(offset(op)?),
+            other => return Err(unknown("kind of op", other)),
+        })
+    }
+
+    /// Adds to the program an op that has no value: a store, an ending, or the setting of a register.
+    fn read_effect(&mut self, op: &picache_op) -> Result<()> {
+        let program = std::mem::take(&mut self.program);
+        self.program = match op.kind {
+            PICACHE_OP_STORE8 => program.store8(self.a(op)?, offset(op)?, self.b(op)?),
+            PICACHE_OP_STORE32 => program.store32(self.a(op)?, offset(op)?, self.b(op)?),
+            PICACHE_OP_STORE64 => program.store64(self.a(op)?, offset(op)?, self.b(op)?),
+            PICACHE_OP_RETURN => program.returns(self.a(op)?),
+            PICACHE_OP_JUMP => program.jumps_to(self.a(op)?),
+            PICACHE_OP_SET_DATA => program.set_data(self.a(op)?),
+            PICACHE_OP_SET_ARG => {
+                program.set_arg(narrow("its argument's index", op.n)?, self.a(op)?)
+            }
+            other => return Err(unknown("kind of op", other)),
+        };
+        if matches!(op.kind, PICACHE_OP_STORE8..=PICACHE_OP_STORE64) {
+            self.has_stored = true;
+        }
+        Ok(())
+    }
+
+    /// Converts an op that names the first or second operand, and records the role that it gives it.
+    fn read_operand(&mut self, operand: Operand, role: u64) -> Result<Value> {
         let role = match narrow("its role", role)? {
-            // Left unsaid, so that a jump can make it code.
+            // The default role is not recorded, so that a jump to the operand can still make it code.
             PICACHE_ROLE_PLAIN => return Ok(operand.into()),
             PICACHE_ROLE_REFERENCE => Role::Reference,
             PICACHE_ROLE_CODE => Role::Code,
             PICACHE_ROLE_KEY => Role::Key,
             other => return Err(unknown("role", other)),
         };
-        if *self.roles[usize::from(operand == Operand::Second)].get_or_insert(role) != role {
-            return Err(impossible("an earlier op gave the operand another role"));
+        let recorded =
+            if operand == Operand::First { &mut self.first_role } else { &mut self.second_role };
+        if recorded.is_some_and(|earlier| earlier != role) {
+            return Err(invalid_handler("an earlier op gave the operand another role"));
         }
+        *recorded = Some(role);
         self.program = std::mem::take(&mut self.program).role(operand, role);
         Ok(operand.into())
     }
+
+    /// The value that the op's field `a` refers to.
+    fn a(&self, op: &picache_op) -> Result<&Value> {
+        self.earlier_value("a", op.a)
+    }
+
+    /// The value that the op's field `b` refers to.
+    fn b(&self, op: &picache_op) -> Result<&Value> {
+        self.earlier_value("b", op.b)
+    }
+
+    /// The value of the earlier op at `index`. `field` is where the index came from, for the message.
+    fn earlier_value(&self, field: &str, index: u16) -> Result<&Value> {
+        let problem = match self.values.get(usize::from(index)) {
+            Some(Some(value)) => return Ok(value),
+            Some(None) => "is an op with no value",
+            None => "is not an earlier op",
+        };
+        Err(invalid_handler(format_args!("`{field}` is {index}, which {problem}")))
+    }
 }
 
-fn earlier<'a>(values: &'a [Option<Value>], field: &str, index: u16) -> Result<&'a Value> {
-    let refuse = |why| impossible(format_args!("`{field}` is {index}, which {why}"));
-    let value = values.get(usize::from(index)).ok_or_else(|| refuse("is not an earlier op"))?;
-    value.as_ref().ok_or_else(|| refuse("is an op with no value"))
+/// The offset of a load or a store, which is the op's `n` as a signed number.
+fn offset(op: &picache_op) -> Result<i32> {
+    narrow("its offset", op.n as i64)
 }
 
-fn impossible(why: impl std::fmt::Display) -> Failure {
+/// Fails with PICACHE_ERROR_INVALID_HANDLER.
+fn invalid_handler(why: impl std::fmt::Display) -> Failure {
     fail(PICACHE_ERROR_INVALID_HANDLER, why)
 }

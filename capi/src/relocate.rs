@@ -1,16 +1,17 @@
-//! Following a collector that moves objects.
+//! Updates a family's cached words after a collector has moved objects.
 
 use std::ffi::c_void;
 
 use picache::WordRole;
 
+use crate::boundary::catch_panics;
 use crate::family::picache_family;
-use crate::invalidate::{picache_report_fn, reporting};
+use crate::invalidate::{picache_report_fn, send_report};
 use crate::pointer::required;
 use crate::status::*;
 
-/// A receiver's key, an immediate's too; a second key; one that a site is bound to; or an operand
-/// with PICACHE_ROLE_KEY.
+/// A key: that of a receiver, even an immediate; a second key; the key that a site is bound to; or an
+/// operand with PICACHE_ROLE_KEY.
 pub const PICACHE_WORD_KEY: u32 = 1;
 /// A site's selector, or one that came in a register.
 pub const PICACHE_WORD_SELECTOR: u32 = 2;
@@ -22,6 +23,18 @@ pub const PICACHE_WORD_USER: u32 = 4;
 pub const PICACHE_WORD_INTERFACE: u32 = 5;
 /// A constant, a data word, or an operand with PICACHE_ROLE_REFERENCE.
 pub const PICACHE_WORD_REFERENCE: u32 = 6;
+
+/// The PICACHE_WORD_* for a role.
+fn role_constant(role: WordRole) -> u32 {
+    match role {
+        WordRole::Key => PICACHE_WORD_KEY,
+        WordRole::Selector => PICACHE_WORD_SELECTOR,
+        WordRole::Token => PICACHE_WORD_TOKEN,
+        WordRole::UserWord => PICACHE_WORD_USER,
+        WordRole::Interface => PICACHE_WORD_INTERFACE,
+        _ => PICACHE_WORD_REFERENCE,
+    }
+}
 
 /// Shown a cached word and its PICACHE_WORD_*, with no lock held. If the word has died it returns
 /// false. Otherwise it returns true, and stores the new value if there is one.
@@ -48,23 +61,19 @@ pub unsafe extern "C" fn picache_family_relocate(
     report: picache_report_fn,
     context: *mut c_void,
 ) -> picache_status {
-    let relocate = || {
-        let (family, moved) = (required("family", family)?, required("moved", moved)?);
-        let ask = |role, mut word| {
-            let role = match role {
-                WordRole::Key => PICACHE_WORD_KEY,
-                WordRole::Selector => PICACHE_WORD_SELECTOR,
-                WordRole::Token => PICACHE_WORD_TOKEN,
-                WordRole::UserWord => PICACHE_WORD_USER,
-                WordRole::Interface => PICACHE_WORD_INTERFACE,
-                _ => PICACHE_WORD_REFERENCE,
-            };
-            // SAFETY: the contract.
-            unsafe { moved(context, role, &mut word) }.then_some(word)
+    catch_panics(|| {
+        let family = required("family", family)?;
+        let moved = required("moved", moved)?;
+        let new_value = |role, mut word| {
+            // SAFETY: the C caller passed `context` for `moved` to be called with, and `word` is writable.
+            let is_alive = unsafe { moved(context, role_constant(role), &mut word) };
+            if is_alive { Some(word) } else { None }
         };
-        // SAFETY: the contract.
-        Ok(unsafe { family.0.relocate(ask) }?)
-    };
-    // SAFETY: the contract.
-    unsafe { reporting(report, context, relocate) }
+        // SAFETY: the C caller has stopped every thread at a safepoint, and its callbacks leave the
+        // family's sites and words alone.
+        let changed = unsafe { family.0.relocate(new_value) }?;
+        // SAFETY: the C caller passed `context` for `report` to be called with.
+        unsafe { send_report(&changed, report, context) };
+        Ok(())
+    })
 }

@@ -1,4 +1,7 @@
-//! Asking a C resolver. It may throw or `longjmp`, so no frame here has a destructor while it runs.
+//! Asks a resolver that is written in C, and collects its answer.
+//!
+//! A resolver may throw or `longjmp`. A `longjmp` runs no destructors, so while a resolver runs, no
+//! frame of this crate may hold a value that has one.
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
@@ -7,8 +10,9 @@ use std::ptr::{self, NonNull};
 use picache::{Action, ActionKind, Answer, Miss, Register};
 
 use crate::Address;
-use crate::action::{self, picache_action};
-use crate::pointer::{produce, required};
+use crate::action::{convert_action, picache_action};
+use crate::boundary::{catch_panics, produce, status_of};
+use crate::pointer::required;
 use crate::status::*;
 
 /// The `site_id` of a question that no site asked, and of a report of a watch.
@@ -35,6 +39,7 @@ pub struct picache_question {
 }
 
 impl picache_question {
+    /// The question as the miss now stands.
     #[inline]
     fn new(miss: &Miss<'_>) -> picache_question {
         let caller = miss.caller();
@@ -53,13 +58,58 @@ impl picache_question {
 
 /// A miss that is being resolved. Only its resolver may use it, until that returns.
 pub struct picache_miss {
+    /// The Rust API's miss, which `ask` has borrowed. Its true lifetime is that of the resolver's call.
     miss: *mut Miss<'static>,
+    /// The question that the resolver was shown, which a refresh rewrites.
     question: *mut picache_question,
+    /// The action that the resolver has answered with, if it has.
     action: Option<Action>,
+    /// Whether the answer is for this call only, and must not be cached.
     once: bool,
-    /// Not a `Vec`, which a `longjmp` would leak.
+    /// The tokens that the answer depends on. It is an array because a `longjmp` would leak a `Vec`.
     tokens: [MaybeUninit<u64>; PICACHE_MAX_TOKENS],
+    /// How many of `tokens` have been written.
     tokens_len: usize,
+}
+
+impl picache_miss {
+    /// The Rust API's miss.
+    fn inner(&mut self) -> &mut Miss<'static> {
+        // SAFETY: a `picache_miss` exists only within `ask`, which does not use its borrow of the miss
+        // while the resolver runs.
+        unsafe { &mut *self.miss }
+    }
+
+    /// The Rust API's miss, if a call through machine code made it. A lookup's miss is refused.
+    fn inner_of_call(&mut self) -> Result<&mut Miss<'static>> {
+        let miss = self.inner();
+        if miss.caller().is_none() {
+            return Err(invalid("a lookup has no saved registers"));
+        }
+        Ok(miss)
+    }
+
+    /// Starts again after a refresh: rewrites the question, and forgets the answer and its tokens.
+    fn restart(&mut self) {
+        let question = picache_question::new(self.inner());
+        // SAFETY: the question is a local of `ask`, which outlives this `picache_miss`.
+        unsafe { self.question.write(question) };
+        self.action = None;
+        self.tokens_len = 0;
+    }
+
+    /// Makes the resolver's answer from its action, and from what it has said about caching.
+    fn answer(&self, action: Action) -> Answer {
+        if self.once {
+            return action.once();
+        }
+        let mut answer = Answer::from(action);
+        for token in &self.tokens[..self.tokens_len] {
+            // SAFETY: the first `tokens_len` tokens have been written.
+            answer = answer.depends_on(unsafe { token.assume_init() });
+        }
+        answer
+    }
 }
 
 /// Answers a question with picache_miss_answer. No lock is held: it may call through sites,
@@ -76,15 +126,19 @@ pub type picache_resolver_fn = Option<
     ),
 >;
 
+/// A `picache_resolver_fn` that is not null.
 type Resolver =
     unsafe extern "C-unwind" fn(*mut c_void, *const picache_question, *mut picache_miss);
 
+/// Puts a miss to a C resolver, and returns its answer.
+///
 /// # Safety
 /// `resolver` can be called with `context`.
 #[cold]
 #[inline(never)]
 pub(crate) unsafe fn ask(resolver: Resolver, context: *mut c_void, miss: &mut Miss<'_>) -> Answer {
-    let (caller, mut question) = (miss.caller(), picache_question::new(miss));
+    let is_call = miss.caller().is_some();
+    let mut question = picache_question::new(miss);
     let mut reply = picache_miss {
         question: &raw mut question,
         miss: ptr::from_mut(miss).cast(),
@@ -93,28 +147,29 @@ pub(crate) unsafe fn ask(resolver: Resolver, context: *mut c_void, miss: &mut Mi
         tokens: [MaybeUninit::uninit(); PICACHE_MAX_TOKENS],
         tokens_len: 0,
     };
-    // SAFETY: the caller vouches for the resolver, and both structs outlive the call.
+    // SAFETY: `resolver` can be called with `context`, and both structs outlive the call.
     unsafe { resolver(context, reply.question, &mut reply) };
     match reply.action {
-        None if caller.is_some() => unanswered_call(&question),
-        // C cannot answer with null code, so `deliver` knows this for what it is.
+        Some(action) => reply.answer(action),
+        None if is_call => unanswered_call(&question),
+        // The Rust API needs some answer. A C resolver cannot answer with a call of null code, so that
+        // stands for no answer, and `deliver` turns it into an error.
         None => Action::call(ptr::null::<u8>()).once(),
-        Some(action) if reply.once => action.once(),
-        Some(action) => reply.tokens[..reply.tokens_len]
-            .iter()
-            // SAFETY: the first `tokens_len` have been written.
-            .fold(action.into(), |answer, token| answer.depends_on(unsafe { token.assume_init() })),
     }
 }
 
-/// It is `extern "C"` so that a failure to print aborts too.
+/// Ends the process, because a call through machine code got no answer and has nowhere to go.
+///
+/// It is `extern "C"` so that a panic while printing aborts too, and does not unwind into the VM.
 extern "C" fn unanswered_call(question: &picache_question) -> ! {
     let picache_question { selector, key, .. } = question;
     eprintln!("picache: the resolver gave no answer for selector {selector:#x} and key {key:#x}");
     std::process::abort()
 }
 
-/// Stores the result of `lookup`. `out` stays a raw pointer, since the resolver may use it too.
+/// The body of a lookup function: runs `lookup`, and stores the action that it finds in `out`.
+///
+/// `out` is a raw pointer and not a `&mut`, because the resolver may use the same place meanwhile.
 ///
 /// # Safety
 /// Unless it is null, `out` is writable.
@@ -123,17 +178,18 @@ pub(crate) unsafe fn deliver(
     out: *mut picache_action,
     lookup: impl FnOnce() -> Result<Action>,
 ) -> picache_status {
-    unguarded(|| {
+    status_of(|| {
         let out = required("out", NonNull::new(out))?;
         let found = lookup()?;
-        // Testing before the conversion keeps the test off the other kinds' paths.
+        // A call of null code is how `ask` says that there was no answer. Testing for it before the
+        // conversion lets the compiler leave the test out for the other kinds of action.
         let action = match found.kind() {
             ActionKind::Call(code) if code.addr() == 0 => {
                 return Err(fail(PICACHE_ERROR_NO_ANSWER, "the resolver gave no answer"));
             }
             _ => picache_action::from(found),
         };
-        // SAFETY: the caller vouches for the place.
+        // SAFETY: `out` is not null, so it is writable.
         unsafe { out.write(action) };
         Ok(())
     })
@@ -145,12 +201,12 @@ pub extern "C" fn picache_miss_answer(
     miss: Option<&mut picache_miss>,
     action: Option<&picache_action>,
 ) -> picache_status {
-    guard(|| {
-        let miss = required("miss", miss)?;
-        miss.action = None;
-        // SAFETY: a `picache_miss` exists only within `ask`, which lends it the `Miss`.
-        let asked = unsafe { &*miss.miss };
-        miss.action = Some(action::action("action", action, |kind| asked.find_handler(kind))?);
+    catch_panics(|| {
+        let reply = required("miss", miss)?;
+        // Forget the earlier answer first, so that an error leaves none.
+        reply.action = None;
+        let action = convert_action("action", action, |kind| reply.inner().find_handler(kind))?;
+        reply.action = Some(action);
         Ok(())
     })
 }
@@ -158,7 +214,11 @@ pub extern "C" fn picache_miss_answer(
 /// The answer is for this call only, and is not cached.
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_miss_once(miss: Option<&mut picache_miss>) -> picache_status {
-    guard(|| required("miss", miss).map(|miss| miss.once = true))
+    catch_panics(|| {
+        let reply = required("miss", miss)?;
+        reply.once = true;
+        Ok(())
+    })
 }
 
 /// Invalidating `token` removes the answer. A token past PICACHE_MAX_TOKENS is an error, and the
@@ -168,29 +228,16 @@ pub extern "C" fn picache_miss_depends_on(
     miss: Option<&mut picache_miss>,
     token: u64,
 ) -> picache_status {
-    guard(|| {
-        let miss = required("miss", miss)?;
-        let Some(slot) = miss.tokens.get_mut(miss.tokens_len) else {
-            miss.once = true;
+    catch_panics(|| {
+        let reply = required("miss", miss)?;
+        if reply.tokens_len == PICACHE_MAX_TOKENS {
+            // Invalidating this token could not find the answer, so the answer must not be cached.
+            reply.once = true;
             let message = format_args!("an answer has at most {PICACHE_MAX_TOKENS} tokens");
             return Err(fail(PICACHE_ERROR_OUT_OF_RANGE, message));
-        };
-        slot.write(token);
-        miss.tokens_len += 1;
-        Ok(())
-    })
-}
-
-fn refreshing(
-    miss: Option<&mut picache_miss>,
-    refresh: impl FnOnce(&mut Miss<'static>) -> Result<()>,
-) -> picache_status {
-    guard(|| {
-        let reply = required("miss", miss)?;
-        // SAFETY: a `picache_miss` exists only within `ask`, which lends it both.
-        let (miss, question) = unsafe { (&mut *reply.miss, &mut *reply.question) };
-        refresh(miss)?;
-        (*question, reply.action, reply.tokens_len) = (picache_question::new(miss), None, 0);
+        }
+        reply.tokens[reply.tokens_len].write(token);
+        reply.tokens_len += 1;
         Ok(())
     })
 }
@@ -203,10 +250,13 @@ fn refreshing(
 /// a collection can free a site that is in a miss, the resolver must keep them as its own roots.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_miss_refresh(miss: Option<&mut picache_miss>) -> picache_status {
-    refreshing(miss, |miss| {
-        miss.caller().ok_or_else(|| invalid("a lookup has no saved registers"))?;
-        // SAFETY: the contract.
+    catch_panics(|| {
+        let reply = required("miss", miss)?;
+        let miss = reply.inner_of_call()?;
+        // SAFETY: the C caller's collector has updated the saved arguments, so they are again as the
+        // family's keys describe.
         unsafe { miss.refresh() };
+        reply.restart();
         Ok(())
     })
 }
@@ -219,24 +269,21 @@ pub extern "C" fn picache_miss_refresh_with(
     key: u64,
     second_key: u64,
 ) -> picache_status {
-    refreshing(miss, |miss| {
-        miss.refresh_with(key, second_key);
+    catch_panics(|| {
+        let reply = required("miss", miss)?;
+        reply.inner().refresh_with(key, second_key);
+        reply.restart();
         Ok(())
     })
 }
 
-fn saved(
-    miss: Option<&mut picache_miss>,
-    what: &str,
-    find: impl for<'a> FnOnce(&'a mut Miss<'static>) -> Option<&'a mut u64>,
-) -> Result<*mut u64> {
-    // SAFETY: a `picache_miss` exists only within `ask`, which lends it the `Miss`.
-    let miss = unsafe { &mut *required("miss", miss)?.miss };
-    if miss.caller().is_none() {
-        return Err(invalid("a lookup has no saved registers"));
+/// The address of a saved argument or register, or an error if the miss did not save it. `what` says
+/// which of the two it is, for the message.
+fn saved_address(what: &str, saved: Option<&mut u64>) -> Result<*mut u64> {
+    match saved {
+        Some(place) => Ok(ptr::from_mut(place)),
+        None => Err(fail(PICACHE_ERROR_OUT_OF_RANGE, format_args!("no such {what} is saved"))),
     }
-    let missing = || fail(PICACHE_ERROR_OUT_OF_RANGE, format_args!("no such {what} is saved"));
-    find(miss).map(ptr::from_mut).ok_or_else(missing)
 }
 
 /// Where the integer argument at `index` is saved until the resolver returns. A collector may
@@ -247,7 +294,10 @@ pub extern "C" fn picache_miss_arg(
     index: usize,
     out: Option<&mut MaybeUninit<*mut u64>>,
 ) -> picache_status {
-    produce(out, || saved(miss, "argument", |miss| miss.arg_mut(index)))
+    produce(out, || {
+        let miss = required("miss", miss)?.inner_of_call()?;
+        saved_address("argument", miss.arg_mut(index))
+    })
 }
 
 /// As picache_miss_arg, for any register that a convention can name, a callee-saved one say.
@@ -257,6 +307,12 @@ pub extern "C" fn picache_miss_register(
     number: u32,
     out: Option<&mut MaybeUninit<*mut u64>>,
 ) -> picache_status {
-    let register = u8::try_from(number).ok().map(Register::new);
-    produce(out, || saved(miss, "register", |miss| miss.register_mut(register?)))
+    produce(out, || {
+        let miss = required("miss", miss)?.inner_of_call()?;
+        let saved = match u8::try_from(number) {
+            Ok(number) => miss.register_mut(Register::new(number)),
+            Err(_) => None,
+        };
+        saved_address("register", saved)
+    })
 }

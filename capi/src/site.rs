@@ -1,15 +1,20 @@
-//! Sites, their entries and their lookups.
+//! Sites: making one, and the two ways in that need no JIT, which are its entry and its lookups.
+//!
+//! A lookup is an interpreter's hot path. Each one peeks in line, and leaves misses and errors to cold
+//! functions that are out of line, so that a hit needs no stack frame.
 
 use std::ffi::c_void;
 use std::mem::{ManuallyDrop, MaybeUninit};
-use std::ptr;
+use std::ptr::{self, NonNull};
 
 use picache::{Site, SiteOptions};
 
 use crate::Address;
 use crate::action::picache_action;
+use crate::boundary::{catch_panics, create_raw, produce, status_of};
 use crate::family::{check_one_word, picache_family};
-use crate::pointer::{create_raw, produce, required};
+use crate::number::Flags;
+use crate::pointer::{null_error, required};
 use crate::resolver::{ask, deliver, picache_resolver_fn};
 use crate::sized::{self, Growable};
 use crate::status::*;
@@ -17,19 +22,28 @@ use crate::status::*;
 /// A call site: the cases and profile that its attachments, entry and lookups share.
 pub struct picache_site(());
 
-/// A site is one pointer, which is the handle itself, so that the header can peek through it.
+/// Borrows the site that a handle stands for, and refuses a null handle.
+///
+/// Unlike other handles, this one is not a box. A `Site` is a single pointer, and that pointer is the
+/// handle, so that the header's inline peek can read the site directly. The result is a `ManuallyDrop`
+/// because the C caller still owns the site.
 #[inline(always)]
-pub(crate) fn site_at(handle: Option<&picache_site>) -> Result<ManuallyDrop<Site>> {
-    let pointer = ptr::with_exposed_provenance(ptr::from_ref(required("site", handle)?).addr());
-    // SAFETY: by the contract it is from picache_site_new, and only picache_site_free drops it.
+pub(crate) fn borrow_site(handle: Option<&picache_site>) -> Result<ManuallyDrop<Site>> {
+    // A reference to the empty `picache_site` may read no bytes, so only its address is used. The right
+    // to read the site is the provenance that picache_site_new exposed.
+    let address = ptr::from_ref(required("site", handle)?).addr();
+    let pointer = ptr::with_exposed_provenance(address);
+    // SAFETY: picache_site_new got the pointer from `Site::as_ptr`. Only picache_site_free drops the
+    // site, and the C caller does not use the handle after that.
     Ok(ManuallyDrop::new(unsafe { Site::from_ptr(pointer) }))
 }
 
 /// When megamorphic, uses the family's hashed table.
 pub const PICACHE_FALLBACK_HASHED: u32 = 0;
-/// When megamorphic, calls through `slot` of the receiver's vtable.
+/// When megamorphic, calls through the receiver's vtable slot with the index `slot`.
 pub const PICACHE_FALLBACK_VTABLE: u32 = 1;
-/// When megamorphic, calls through `slot` of `interface_word` in the receiver's itable.
+/// When megamorphic, calls through the receiver's itable slot with the index `slot`, in the row for
+/// `interface_word`.
 pub const PICACHE_FALLBACK_ITABLE: u32 = 2;
 
 /// Starts with counting on.
@@ -38,6 +52,8 @@ pub const PICACHE_SITE_COUNTING: u32 = 1;
 pub const PICACHE_SITE_BOUND: u32 = 2;
 /// The answer for `bound_key` serves every receiver, with no guard: a super send.
 pub const PICACHE_SITE_BOUND_TO_KEY: u32 = 4;
+
+const SITE_FLAGS: u32 = PICACHE_SITE_COUNTING | PICACHE_SITE_BOUND | PICACHE_SITE_BOUND_TO_KEY;
 
 #[repr(C)]
 pub struct picache_site_options {
@@ -55,21 +71,22 @@ pub struct picache_site_options {
     pub bound_key: u64,
 }
 
-// SAFETY: integers after `size`, with no padding.
+// SAFETY: `size` comes first, and the other fields are integers.
 unsafe impl Growable for picache_site_options {}
 
 impl picache_site_options {
+    /// Converts the options to those of the Rust API.
     fn convert(&self) -> Result<SiteOptions> {
-        let has = flags("site", self.flags, 2 * PICACHE_SITE_BOUND_TO_KEY - 1)?;
+        let flags = Flags::new("site", self.flags, SITE_FLAGS)?;
         let mut options =
-            SiteOptions::new().user_word(self.user_word).counting(has(PICACHE_SITE_COUNTING));
+            SiteOptions::new().user_word(self.user_word).counting(flags.has(PICACHE_SITE_COUNTING));
         if self.limit != 0 {
             options = options.limit(self.limit as usize);
         }
-        if has(PICACHE_SITE_BOUND) {
+        if flags.has(PICACHE_SITE_BOUND) {
             options = options.bound();
         }
-        if has(PICACHE_SITE_BOUND_TO_KEY) {
+        if flags.has(PICACHE_SITE_BOUND_TO_KEY) {
             options = options.bound_to_key(self.bound_key);
         }
         match self.fallback {
@@ -90,19 +107,25 @@ pub unsafe extern "C" fn picache_site_new(
     out: Option<&mut MaybeUninit<*mut picache_site>>,
 ) -> picache_status {
     create_raw(out, || {
-        // SAFETY: the contract.
+        // SAFETY: the C caller's `options` is null or as long as its `size` says.
         let options = unsafe { sized::read_or_default("options", options) }?.convert()?;
-        let site = ManuallyDrop::new(required("family", family)?.0.site_with(selector, options)?);
-        Ok(ptr::with_exposed_provenance_mut(site.as_ptr().expose_provenance()))
+        let family = required("family", family)?;
+        // The C caller owns the site from here on, and `borrow_site` turns its address back into it.
+        let site = ManuallyDrop::new(family.0.site_with(selector, options)?);
+        let address = site.as_ptr().expose_provenance();
+        Ok(ptr::with_exposed_provenance_mut(address))
     })
 }
 
-/// Ends the site's entry. Its attachments and inline slots go on working until they are freed too.
+/// Frees the site and its entry. Its attachments and inline slots go on working until they are freed too.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_site_free(site: Option<&mut picache_site>) {
-    if let Some(site) = site {
-        guard(|| site_at(Some(site)).map(ManuallyDrop::into_inner).map(drop));
-    }
+    let Some(handle) = site else { return };
+    catch_panics(|| {
+        let site = borrow_site(Some(handle))?;
+        drop(ManuallyDrop::into_inner(site));
+        Ok(())
+    });
 }
 
 /// The number by which questions, events and reports know the site.
@@ -111,7 +134,7 @@ pub extern "C" fn picache_site_id(
     site: Option<&picache_site>,
     out: Option<&mut MaybeUninit<u64>>,
 ) -> picache_status {
-    produce(out, || Ok(site_at(site)?.id().into()))
+    produce(out, || Ok(borrow_site(site)?.id().into()))
 }
 
 /// A function that dispatches through the site, to be cast to the type of its callees. It is the
@@ -121,10 +144,12 @@ pub extern "C" fn picache_site_entry(
     site: Option<&picache_site>,
     out: Option<&mut MaybeUninit<Address>>,
 ) -> picache_status {
-    produce(out, || Ok(site_at(site)?.entry()?.as_ptr() as Address))
+    produce(out, || Ok(borrow_site(site)?.entry()?.as_ptr() as Address))
 }
 
-/// Whether a peek found the action, and stored it.
+/// The fast path of a lookup: if the site has the action cached, stores it in `out` and returns true.
+///
+/// A null `site` or `out` gives false, like a miss, and `look_further` then reports the error.
 ///
 /// # Safety
 /// Unless it is null, `out` is writable.
@@ -135,17 +160,22 @@ unsafe fn peek(
     second_key: u64,
     out: *mut picache_action,
 ) -> bool {
-    let site = site.filter(|_| !out.is_null()).and_then(|it| site_at(Some(it)).ok());
-    let Some(action) = site.and_then(|it| it.peek2(key, second_key)) else { return false };
-    // SAFETY: the caller vouches for the place.
+    // Test for null before `borrow_site` does, since it would record an error.
+    if site.is_none() || out.is_null() {
+        return false;
+    }
+    let Ok(site) = borrow_site(site) else { return false };
+    let Some(action) = site.peek2(key, second_key) else { return false };
+    // SAFETY: `out` is not null, so it is writable.
     unsafe { out.write(action.into()) };
     true
 }
 
-/// What every lookup does when its peek fails. It is out of line, so that a hit needs no frame.
+/// The slow path of a lookup, for when `peek` has failed: reports a null argument, or else does the
+/// full lookup. A null `resolver` means the family's own.
 ///
 /// # Safety
-/// As for picache_site_lookup2.
+/// Unless it is null, `out` is writable. Unless it is null, `resolver` can be called with `context`.
 #[cold]
 #[inline(never)]
 unsafe fn look_further(
@@ -156,27 +186,44 @@ unsafe fn look_further(
     context: *mut c_void,
     out: *mut picache_action,
 ) -> picache_status {
-    // SAFETY: the contract.
-    unsafe {
-        deliver(out, || {
-            let site = &*site_at(site)?;
-            let Some(resolver) = resolver else { return Ok(site.lookup2(key, second_key)) };
-            Ok(site.lookup2_with(key, second_key, move |miss| ask(resolver, context, miss)))
-        })
-    }
+    let lookup = || {
+        let site = borrow_site(site)?;
+        let Some(resolver) = resolver else { return Ok(site.lookup2(key, second_key)) };
+        Ok(site.lookup2_with(key, second_key, move |miss| {
+            // SAFETY: `resolver` is not null, so it can be called with `context`.
+            unsafe { ask(resolver, context, miss) }
+        }))
+    };
+    // SAFETY: `out` is null or writable.
+    unsafe { deliver(out, lookup) }
 }
 
 /// Whether the site's family has guards of two words. A null site is left for the lookup to refuse.
 #[inline(always)]
 fn has_second_key(site: Option<&picache_site>) -> bool {
-    site.is_some() && site_at(site).is_ok_and(|site| site.family().has_second_key())
+    site.is_some() && borrow_site(site).is_ok_and(|site| site.family().has_second_key())
 }
 
-/// The status of a lookup with one word at a site that needs two. It is out of line, as `look_further` is.
+/// Reports the error of a lookup with one word at a site whose guards have two.
 #[cold]
 #[inline(never)]
 fn refuse_one_word(site: Option<&picache_site>) -> picache_status {
-    unguarded(|| check_one_word(site_at(site)?.family(), "picache_site_lookup2"))
+    status_of(|| {
+        let site = borrow_site(site)?;
+        check_one_word(site.family(), "picache_site_lookup2")
+    })
+}
+
+/// Reports the error of a lookup that needs a resolver and was given none. A null `out` or `site` is
+/// reported first, as in every other lookup.
+#[cold]
+#[inline(never)]
+fn refuse_null_resolver(site: Option<&picache_site>, out: *mut picache_action) -> picache_status {
+    status_of(|| {
+        required("out", NonNull::new(out))?;
+        required("site", site)?;
+        Err(null_error("resolver"))
+    })
 }
 
 /// The action for a receiver with `key`. A hit takes no lock. A miss asks the resolver, and links
@@ -190,13 +237,12 @@ pub unsafe extern "C-unwind" fn picache_site_lookup(
     if has_second_key(site) {
         return refuse_one_word(site);
     }
-    // SAFETY: the contract.
-    unsafe {
-        if peek(site, key, 0, out) {
-            return PICACHE_OK;
-        }
-        look_further(site, key, 0, None, ptr::null_mut(), out)
+    // SAFETY: the C caller's `out` is null or writable.
+    if unsafe { peek(site, key, 0, out) } {
+        return PICACHE_OK;
     }
+    // SAFETY: the C caller's `out` is null or writable, and there is no resolver to call.
+    unsafe { look_further(site, key, 0, None, ptr::null_mut(), out) }
 }
 
 /// As picache_site_lookup, with `resolver` and `context` standing in for the family's own.
@@ -211,16 +257,15 @@ pub unsafe extern "C-unwind" fn picache_site_lookup_with(
     if has_second_key(site) {
         return refuse_one_word(site);
     }
-    // SAFETY: the contract.
-    unsafe {
-        if resolver.is_none() {
-            return deliver(out, || site_at(site).and_then(|_| required("resolver", None)));
-        }
-        if peek(site, key, 0, out) {
-            return PICACHE_OK;
-        }
-        look_further(site, key, 0, resolver, context, out)
+    if resolver.is_none() {
+        return refuse_null_resolver(site, out);
     }
+    // SAFETY: the C caller's `out` is null or writable.
+    if unsafe { peek(site, key, 0, out) } {
+        return PICACHE_OK;
+    }
+    // SAFETY: the C caller's `out` is null or writable, and it passed `context` for `resolver`.
+    unsafe { look_further(site, key, 0, resolver, context, out) }
 }
 
 /// As picache_site_lookup_with, for a guard of two words. A null `resolver` means the family's own.
@@ -233,13 +278,12 @@ pub unsafe extern "C-unwind" fn picache_site_lookup2(
     context: *mut c_void,
     out: *mut picache_action,
 ) -> picache_status {
-    // SAFETY: the contract.
-    unsafe {
-        if peek(site, key, second_key, out) {
-            return PICACHE_OK;
-        }
-        look_further(site, key, second_key, resolver, context, out)
+    // SAFETY: the C caller's `out` is null or writable.
+    if unsafe { peek(site, key, second_key, out) } {
+        return PICACHE_OK;
     }
+    // SAFETY: the C caller's `out` is null or writable, and it passed `context` for `resolver`.
+    unsafe { look_further(site, key, second_key, resolver, context, out) }
 }
 
 /// Does what the site's stub would do for `receiver`, up to the action: it computes the key, and
@@ -250,14 +294,14 @@ pub unsafe extern "C-unwind" fn picache_site_dispatch(
     receiver: u64,
     out: *mut picache_action,
 ) -> picache_status {
-    // SAFETY: the contract.
-    unsafe {
-        deliver(out, || {
-            let site = site_at(site)?;
-            check_one_word(site.family(), "picache_site_dispatch2")?;
-            Ok(site.dispatch(receiver))
-        })
-    }
+    let lookup = || {
+        let site = borrow_site(site)?;
+        check_one_word(site.family(), "picache_site_dispatch2")?;
+        // SAFETY: the C caller passes a receiver that is as the family's key and tables describe.
+        Ok(unsafe { site.dispatch(receiver) })
+    };
+    // SAFETY: the C caller's `out` is null or writable.
+    unsafe { deliver(out, lookup) }
 }
 
 /// As picache_site_dispatch, for a guard of two words. The second comes from `argument`.
@@ -268,8 +312,14 @@ pub unsafe extern "C-unwind" fn picache_site_dispatch2(
     argument: u64,
     out: *mut picache_action,
 ) -> picache_status {
-    // SAFETY: the contract.
-    unsafe { deliver(out, || Ok(site_at(site)?.dispatch2(receiver, argument))) }
+    let lookup = || {
+        let site = borrow_site(site)?;
+        // SAFETY: the C caller passes a receiver and an argument that are as the family's two keys and
+        // its tables describe.
+        Ok(unsafe { site.dispatch2(receiver, argument) })
+    };
+    // SAFETY: the C caller's `out` is null or writable.
+    unsafe { deliver(out, lookup) }
 }
 
 /// Starts or pauses counting calls by receiver. When off it costs nothing, and keeps the counts.
@@ -278,11 +328,17 @@ pub extern "C" fn picache_site_set_counting(
     site: Option<&picache_site>,
     on: bool,
 ) -> picache_status {
-    guard(|| site_at(site).map(|site| site.set_counting(on)))
+    catch_panics(|| {
+        borrow_site(site)?.set_counting(on);
+        Ok(())
+    })
 }
 
 /// Puts the site's guards in order of their counts.
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_site_reorder(site: Option<&picache_site>) -> picache_status {
-    guard(|| site_at(site).map(|site| site.reorder()))
+    catch_panics(|| {
+        borrow_site(site)?.reorder();
+        Ok(())
+    })
 }

@@ -1,26 +1,41 @@
-//! Structs that start with their size, so that either side can be the newer one.
+//! Copies structs that start with their size to and from C.
+//!
+//! Such a struct can grow at its end. The caller's header may be older or newer than the library, so
+//! the caller's struct may be shorter or longer than ours, and only its `size` field says which.
+//!
+//! In each function, `name` is what the header calls the struct's parameter, for an error's message.
 
-use std::ptr::NonNull;
+use std::ptr;
 
-use crate::pointer::required;
+use crate::pointer::null_error;
 use crate::status::*;
 
-/// Far more than any struct will need, so a larger size was never initialised.
+/// The largest `size` that is accepted. It is far more than any struct will need, so a larger value
+/// means that the caller never set the field.
 const MAX_SIZE: usize = 4096;
 
+/// A struct of the C API that can gain fields at its end.
+///
 /// # Safety
-/// The type is `repr(C)`, starts with `size: usize`, and is valid for any bits. It has no padding,
-/// unless only [`read_copy`] takes it.
+/// The type is `repr(C)`, its first field is `size: usize`, and any bytes are a valid value of it.
 pub(crate) unsafe trait Growable: Sized {
-    /// Its size in the first release. A struct that grows sets this, as a test checks.
+    /// The struct's size in the release that introduced it, which is the smallest `size` accepted.
+    ///
+    /// When a struct first grows, set this to the offset of its first new field. Otherwise every binary
+    /// that was built with an older header would be refused. A test below pins each value.
     const FIRST_SIZE: usize = size_of::<Self>();
 }
 
+/// Reads the `size` field of a caller's struct, and refuses a size that no header could have given.
+///
 /// # Safety
-/// Unless it is null, `from` points to a struct with its size set.
-unsafe fn size_at<T: Growable>(name: &str, from: *const T) -> Result<usize> {
-    // SAFETY: the caller vouches for the struct, whose first field this is.
-    let size = unsafe { required(name, NonNull::new(from.cast_mut()))?.cast::<usize>().read() };
+/// Unless it is null, `given` points to a readable `size` field.
+unsafe fn checked_size<T: Growable>(name: &str, given: *const T) -> Result<usize> {
+    if given.is_null() {
+        return Err(null_error(name));
+    }
+    // SAFETY: the pointer is not null, and `size` is the first field of every `Growable`.
+    let size = unsafe { given.cast::<usize>().read() };
     if size < T::FIRST_SIZE || size > MAX_SIZE || size % size_of::<usize>() != 0 {
         return Err(invalid(format_args!(
             "`{name}->size` is {size}; set it to the struct's sizeof"
@@ -29,63 +44,88 @@ unsafe fn size_at<T: Growable>(name: &str, from: *const T) -> Result<usize> {
     Ok(size)
 }
 
-/// Fields that an older caller lacks are zero. Those that only a newer caller has must be.
+/// Copies in a struct that the caller filled in.
+///
+/// Fields that an older caller lacks become zero. If a newer caller has set a field that this library
+/// lacks, the struct is refused, so that no option is silently ignored.
 ///
 /// # Safety
-/// Unless it is null, `from` points to as many bytes as its size says.
-pub(crate) unsafe fn read<T: Growable>(name: &str, from: *const T) -> Result<T> {
-    // SAFETY: the caller vouches for the bytes.
-    let given = unsafe { std::slice::from_raw_parts(from.cast::<u8>(), size_at(name, from)?) };
-    let (known, newer) = given.split_at(given.len().min(size_of::<T>()));
-    if newer.iter().any(|&byte| byte != 0) {
-        let message = format_args!("`{name}` sets a field that this version of picache lacks");
-        return Err(fail(PICACHE_ERROR_NEWER_OPTION, message));
+/// Unless it is null, `given` points to as many initialised bytes as its `size` says.
+pub(crate) unsafe fn read<T: Growable>(name: &str, given: *const T) -> Result<T> {
+    // SAFETY: a struct that is not null has at least its `size` field.
+    let size = unsafe { checked_size(name, given) }?;
+    if size > size_of::<T>() {
+        // SAFETY: the pointer is not null, so it points to `size` initialised bytes.
+        let bytes = unsafe { std::slice::from_raw_parts(given.cast::<u8>(), size) };
+        let newer_fields = &bytes[size_of::<T>()..];
+        if newer_fields.iter().any(|&byte| byte != 0) {
+            let message = format_args!("`{name}` sets a field that this version of picache lacks");
+            return Err(fail(PICACHE_ERROR_NEWER_OPTION, message));
+        }
     }
-    let mut value = zeroed::<T>();
-    // SAFETY: the bytes fit, and any are valid.
-    unsafe { known.as_ptr().copy_to_nonoverlapping((&raw mut value).cast(), known.len()) };
-    Ok(value)
+    // SAFETY: the pointer is not null, so it points to `size` bytes.
+    Ok(unsafe { copy_start(given, size) })
 }
 
-/// As [`read`], with null for the defaults.
+/// As [`read`], for an optional struct. Null gives all zeros, which means every default.
 ///
 /// # Safety
-/// As for [`read`].
-pub(crate) unsafe fn read_or_default<T: Growable>(name: &str, from: *const T) -> Result<T> {
-    // SAFETY: the caller vouches for it.
-    if from.is_null() { Ok(zeroed()) } else { unsafe { read(name, from) } }
+/// Unless it is null, `given` points to as many initialised bytes as its `size` says.
+pub(crate) unsafe fn read_or_default<T: Growable>(name: &str, given: *const T) -> Result<T> {
+    if given.is_null() {
+        return Ok(zeroed());
+    }
+    // SAFETY: the pointer is not null, so it points to as many bytes as its `size` says.
+    unsafe { read(name, given) }
 }
 
-/// For a caller's copy of a struct that it was shown. That keeps the library's size, though an older
-/// header makes it shorter, so no more than `most` bytes are read. The rest are zero.
+/// Copies in a struct that the library showed to a callback, and that the caller has kept a copy of.
+///
+/// The library wrote the `size` of such a struct. If the caller's header is older than the library, the
+/// copy is shorter than its `size` says, and [`read`] would run past its end. So this reads no more
+/// than `most` bytes, which is a length that every caller's copy has. The other fields become zero.
 ///
 /// # Safety
-/// Unless it is null, `from` points to `most` bytes, or as many as its size says if that is fewer.
-pub(crate) unsafe fn read_copy<T: Growable>(name: &str, from: *const T, most: usize) -> Result<T> {
+/// Unless it is null, `given` points to `most` bytes, or as many as its `size` says if that is fewer.
+pub(crate) unsafe fn read_copy<T: Growable>(name: &str, given: *const T, most: usize) -> Result<T> {
+    // SAFETY: a struct that is not null has at least its `size` field.
+    let size = unsafe { checked_size(name, given) }?;
+    // SAFETY: the pointer is not null, so it points to the lesser of `size` and `most` bytes.
+    Ok(unsafe { copy_start(given, size.min(most)) })
+}
+
+/// Makes a `T` from as many of the first `len` bytes at `given` as fit. The rest of it is zero.
+///
+/// # Safety
+/// `given` points to `len` readable bytes.
+unsafe fn copy_start<T: Growable>(given: *const T, len: usize) -> T {
     let mut value = zeroed::<T>();
-    // SAFETY: the caller vouches for the bytes, they fit, and any are valid.
-    unsafe {
-        let len = size_at(name, from)?.min(most).min(size_of::<T>());
-        from.cast::<u8>().copy_to_nonoverlapping((&raw mut value).cast(), len);
-    }
-    Ok(value)
+    let len = len.min(size_of::<T>());
+    // SAFETY: both structs have `len` bytes, and any bytes are a valid `Growable`.
+    unsafe { ptr::copy_nonoverlapping(given.cast::<u8>(), (&raw mut value).cast::<u8>(), len) };
+    value
 }
 
 fn zeroed<T: Growable>() -> T {
-    // SAFETY: any bits are valid.
+    // SAFETY: any bytes are a valid `Growable`, zeros included.
     unsafe { std::mem::zeroed() }
 }
 
-/// Fills in the fields that both sides have, zeroes a newer caller's others, and keeps the size.
+/// Copies a result out to a caller's struct, whose `size` stays as the caller set it.
+///
+/// An older caller gets only the fields that it has. A newer caller's extra fields become zero.
 ///
 /// # Safety
-/// Unless it is null, `out` points to as many writable bytes as its size says.
+/// Unless it is null, `out` points to as many writable bytes as its `size` says.
 pub(crate) unsafe fn write<T: Growable>(out: *mut T, value: &T) -> Result<()> {
-    // SAFETY: the caller vouches for `size` bytes, and no more than a `T` is read.
+    // SAFETY: a struct that is not null has at least its `size` field.
+    let size = unsafe { checked_size("out", out) }?;
+    let shared_len = size.min(size_of::<T>());
+    // SAFETY: `out` has `size` writable bytes, which include the `size` field. `value` has at least
+    // `shared_len` bytes.
     unsafe {
-        let size = size_at("out", out)?;
         out.cast::<u8>().write_bytes(0, size);
-        out.cast::<u8>().copy_from(std::ptr::from_ref(value).cast(), size.min(size_of::<T>()));
+        out.cast::<u8>().copy_from(ptr::from_ref(value).cast(), shared_len);
         out.cast::<usize>().write(size);
     }
     Ok(())
@@ -116,20 +156,20 @@ mod tests {
 
     #[test]
     fn what_lies_past_an_older_callers_struct_is_left_alone() {
-        const WORD: usize = size_of::<usize>();
+        const FIELD: usize = size_of::<usize>();
         #[derive(Debug, PartialEq)]
         #[repr(C)]
         struct Grown([usize; 3]);
-        // SAFETY: it is three words, and the first is its size.
+        // SAFETY: it is three integers, and the first is its size.
         unsafe impl Growable for Grown {
-            const FIRST_SIZE: usize = 2 * WORD;
+            const FIRST_SIZE: usize = 2 * FIELD;
         }
-        let mut older = Grown([2 * WORD, 1, 99]);
+        let mut older = Grown([2 * FIELD, 1, 99]);
         // SAFETY: `older` has more bytes than its size says.
         unsafe {
-            assert_eq!(read("older", &older).ok(), Some(Grown([2 * WORD, 1, 0])));
-            assert!(write(&mut older, &Grown([3 * WORD, 2, 3])).is_ok());
+            assert_eq!(read("older", &older).ok(), Some(Grown([2 * FIELD, 1, 0])));
+            assert!(write(&mut older, &Grown([3 * FIELD, 2, 3])).is_ok());
         }
-        assert_eq!(older, Grown([2 * WORD, 2, 99]));
+        assert_eq!(older, Grown([2 * FIELD, 2, 99]));
     }
 }

@@ -1,4 +1,4 @@
-//! Inline slots: a site's only case, in the VM's own code.
+//! Inline slots, which put a site's only case in the VM's own code.
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
@@ -7,11 +7,12 @@ use picache::{InlineSlot, Sequence};
 
 use crate::Address;
 use crate::action::picache_action;
+use crate::boundary::{catch_panics, create, free, produce};
 use crate::code::{code_writer, emit, picache_code, picache_writer_fn};
 use crate::engine::picache_engine;
 use crate::family::picache_family;
-use crate::pointer::{code_at, create, free, produce, required};
-use crate::site::{picache_site, site_at};
+use crate::pointer::{code_at, required};
+use crate::site::{borrow_site, picache_site};
 use crate::status::*;
 
 /// An inline slot: bytes in the VM's code that stand in for a call through a site, and destroy what
@@ -44,7 +45,8 @@ pub extern "C" fn picache_family_slot_len(
 ) -> picache_status {
     produce(out, || {
         let family = required("family", family)?;
-        Ok(family.0.slot_len(key, second_key, family.action("action", action)?).unwrap_or(0))
+        let action = family.convert_action("action", action)?;
+        Ok(family.0.slot_len(key, second_key, action).unwrap_or(0))
     })
 }
 
@@ -59,10 +61,12 @@ pub unsafe extern "C" fn picache_slot_sequence(
     len: Option<&mut MaybeUninit<usize>>,
     branch_offset: Option<&mut MaybeUninit<usize>>,
 ) -> picache_status {
-    guard(|| {
+    catch_panics(|| {
         let sequence = Sequence::slot(offset, slot_len)?;
-        // SAFETY: the contract.
-        unsafe { emit(Some(&sequence), buffer, capacity, len, branch_offset) }
+        // SAFETY: the C caller's `buffer` is null or has `capacity` writable bytes.
+        unsafe {
+            emit(sequence.bytes(), sequence.branch_offset(), buffer, capacity, len, branch_offset)
+        }
     })
 }
 
@@ -80,8 +84,9 @@ pub extern "C" fn picache_site_attach_slot(
     out: Option<&mut MaybeUninit<*mut picache_slot>>,
 ) -> picache_status {
     create(out, || {
-        let (site, code) = (site_at(site)?, required("code", code)?);
-        // An end that overflows is past the block all the same.
+        let site = borrow_site(site)?;
+        let code = required("code", code)?;
+        // If the sum overflows, the saturated end is past the block too, so `attach_slot` refuses it.
         let bytes = offset..offset.saturating_add(slot_len);
         Ok(picache_slot(site.attach_slot(&code.0, bytes, fallback)?))
     })
@@ -100,12 +105,16 @@ pub unsafe extern "C" fn picache_site_attach_slot_foreign(
     out: Option<&mut MaybeUninit<*mut picache_slot>>,
 ) -> picache_status {
     create(out, || {
-        let site = &*site_at(site)?;
-        let (gate, fallback) = (code_at("gate", gate)?, code_at("fallback", fallback)?);
-        // SAFETY: the contract.
-        Ok(picache_slot(unsafe {
-            site.attach_slot_foreign(gate, slot_len, fallback, &code_writer(writer, context)?)
-        }?))
+        let site = borrow_site(site)?;
+        let gate = code_at("gate", gate)?;
+        let fallback = code_at("fallback", fallback)?;
+        // SAFETY: the C caller keeps `context` valid until the slot is freed, which is the writer's
+        // last use.
+        let writer = unsafe { code_writer(writer, context) }?;
+        // SAFETY: `fallback` is in the VM's code. Until the slot is freed, the C caller keeps its bytes
+        // mapped and readable, and lets only the writer change them.
+        let slot = unsafe { site.attach_slot_foreign(gate, slot_len, fallback, &writer) }?;
+        Ok(picache_slot(slot))
     })
 }
 
@@ -138,7 +147,8 @@ pub extern "C" fn picache_engine_faulting_slot(
     user_word: Option<&mut MaybeUninit<u64>>,
     fallback: Option<&mut MaybeUninit<Address>>,
 ) -> bool {
-    let Some(slot) = engine.and_then(|engine| engine.0.faulting_slot(pc)) else { return false };
+    let Some(engine) = engine else { return false };
+    let Some(slot) = engine.0.faulting_slot(pc) else { return false };
     if let Some(site_id) = site_id {
         site_id.write(slot.site.into());
     }

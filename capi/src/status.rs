@@ -1,14 +1,10 @@
-//! Status codes, the last error's message, and the fence that panics do not pass.
+//! Tells a C caller why a call failed: the status codes, and each thread's last error message.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char};
 use std::fmt::Display;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use picache::Error;
-
-#[path = "../../src/os/sanitizer.rs"]
-mod sanitizer;
 
 /// PICACHE_OK, or one of PICACHE_ERROR_*. Later versions may add errors.
 pub type picache_status = i32;
@@ -72,12 +68,16 @@ thread_local! {
     static LAST_ERROR: Cell<[u8; MESSAGE_CAPACITY]> = const { Cell::new([0; MESSAGE_CAPACITY]) };
 }
 
+/// A copy of the message of this thread's latest error.
 pub(crate) fn last_message() -> String {
     let bytes = LAST_ERROR.get();
     CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy().into_owned()
 }
 
-// Not inlined, so that the array is on the stack only while an error is recorded.
+/// Records the message of this thread's latest error. A NUL in it becomes a space, so that C sees all
+/// of it.
+///
+/// It is not inlined, so that the array is on the stack only while an error is recorded.
 #[inline(never)]
 fn set_last_message(message: &str) {
     let message = message.replace('\0', " ");
@@ -87,12 +87,13 @@ fn set_last_message(message: &str) {
     LAST_ERROR.set(bytes);
 }
 
-/// An error whose message has been recorded. It has no destructor.
+/// The error of a failed call. It holds only the status, because [`fail`] has already recorded the
+/// message. So it has no destructor, and is safe in a frame that a `longjmp` may skip.
 #[derive(Debug)]
 pub(crate) struct Failure(pub(crate) picache_status);
 
 impl Failure {
-    /// Puts `place` in front of the message.
+    /// Adds where the error was found, such as "op 3", to the front of the recorded message.
     #[cold]
     pub(crate) fn within(self, place: impl Display) -> Failure {
         fail(self.0, format_args!("{place}: {}", last_message()))
@@ -101,36 +102,21 @@ impl Failure {
 
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
+/// Records `message` for picache_last_error, and returns the error.
 #[cold]
 pub(crate) fn fail(status: picache_status, message: impl Display) -> Failure {
     set_last_message(&message.to_string());
     Failure(status)
 }
 
+/// Fails with PICACHE_ERROR_INVALID_ARGUMENT.
 pub(crate) fn invalid(message: impl Display) -> Failure {
     fail(PICACHE_ERROR_INVALID_ARGUMENT, message)
 }
 
+/// Fails because `value` is none of the constants for `what`, such as "kind of step".
 pub(crate) fn unknown(what: &str, value: u32) -> Failure {
     invalid(format_args!("{value} is not a known {what}"))
-}
-
-/// Refuses flags outside `known`, and gives a test for the rest.
-pub(crate) fn flags(what: &str, given: u32, known: u32) -> Result<impl Fn(u32) -> bool + use<>> {
-    match given & !known {
-        0 => Ok(move |flag| given & flag != 0),
-        rest => Err(invalid(format_args!("{rest:#x} is not a known {what} flag"))),
-    }
-}
-
-pub(crate) fn narrow<T: TryFrom<F>, F: Copy + Display>(what: &str, value: F) -> Result<T> {
-    T::try_from(value).map_err(|_| {
-        let bits = 8 * size_of::<T>();
-        fail(
-            PICACHE_ERROR_OUT_OF_RANGE,
-            format_args!("{what} is {value}, which is past {bits} bits"),
-        )
-    })
 }
 
 impl From<Error> for Failure {
@@ -159,24 +145,6 @@ impl From<Error> for Failure {
     }
 }
 
-/// Runs `body` and turns a panic into a status. It must never span a resolver.
-pub(crate) fn guard(body: impl FnOnce() -> Result<()>) -> picache_status {
-    unguarded(|| {
-        let outcome = sanitizer::hide_from_sanitizer(|| catch_unwind(AssertUnwindSafe(body)));
-        outcome.unwrap_or_else(|panic| {
-            let text = panic.downcast_ref::<String>().map(String::as_str);
-            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-            Err(fail(PICACHE_ERROR_INTERNAL, format_args!("picache panicked: {text}")))
-        })
-    })
-}
-
-/// For lookups, whose resolver may throw or `longjmp` through the frame.
-#[inline(always)]
-pub(crate) fn unguarded(body: impl FnOnce() -> Result<()>) -> picache_status {
-    body().map_or_else(|Failure(status)| status, |()| PICACHE_OK)
-}
-
 /// Why this thread's latest failed call failed, or "". The text lasts until its next failure.
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_last_error() -> *const c_char {
@@ -194,14 +162,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_panic_becomes_a_status_and_a_message() {
-        assert_eq!(guard(|| panic!("lost {}", "\0it".to_owned())), PICACHE_ERROR_INTERNAL);
-        assert_eq!(last_message(), "picache panicked: lost  it");
-    }
-
-    #[test]
     fn a_long_message_is_cut_between_characters() {
-        // Each takes two bytes, so the last one that starts within the room does not end there.
+        // Each character takes two bytes, and the room is an odd number, so the limit falls inside one.
         invalid("é".repeat(MESSAGE_CAPACITY));
         assert_eq!(last_message(), "é".repeat(MESSAGE_CAPACITY / 2 - 1));
     }
