@@ -32,8 +32,8 @@ use crate::os::{Host, Os};
 /// Owns code memory and the families that use it. Clones are handles to the same engine, which
 /// lives until they and every other handle are dropped.
 ///
-/// Running out of code memory is an [`Error`]. Running out of heap aborts the process, as it does for
-/// Rust's own collections.
+/// Running out of code memory is an [`Error`]. Running out of heap aborts the process, as it does
+/// for Rust's own collections.
 #[derive(Clone)]
 pub struct Engine {
     pub(crate) core: Arc<EngineCore>,
@@ -45,8 +45,8 @@ impl Engine {
     /// A host that cannot run patched code still gets an engine, for lookups:
     /// [`patching`](Self::patching) tells.
     ///
-    /// Make the first engine before starting threads: after that, Linux takes 9 to 16 ms to register
-    /// the process for barriers.
+    /// Make the first engine before starting threads: after that, Linux takes 9 to 16 ms to
+    /// register the process for barriers.
     pub fn new() -> Result<Engine, Error> {
         Engine::builder().build()
     }
@@ -104,10 +104,10 @@ impl Engine {
 
     /// If a load or store at `pc` faulted in a stub, the call that was being dispatched.
     ///
-    /// A stub that faults on its receiver or a field has changed only scratch registers, and what its
-    /// handler had stored already. So a signal handler can treat the fault as the caller's. A sampling
-    /// profiler may ask at any other instruction too. `link` is `x30` on aarch64 and is ignored on
-    /// x86-64. Like [`is_stub`](Self::is_stub), it is safe in a signal handler.
+    /// A stub that faults on its receiver or a field has changed only scratch registers, and what
+    /// its handler had stored already. So a signal handler can treat the fault as the caller's. A
+    /// sampling profiler may ask at any other instruction too. `link` is `x30` on aarch64 and is
+    /// ignored on x86-64. Like [`is_stub`](Self::is_stub), it is safe in a signal handler.
     ///
     /// # Safety
     /// `pc`, `sp` and `link` are the registers of a thread that a signal or exception has stopped.

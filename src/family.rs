@@ -1,7 +1,8 @@
 //! A family: sites that share a key, a calling convention, a resolver and hashed tables.
 //!
 //! An answer depends only on the family, the selector and the key. This file has the handle, and
-//! `family/core.rs` what it is a handle to. `family/shard.rs` has the one way in which a site changes.
+//! `family/core.rs` what it is a handle to. `family/shard.rs` has the one way in which a site
+//! changes.
 
 mod builder;
 mod core;
@@ -30,13 +31,14 @@ use crate::site::Site;
 use crate::stubs::eval;
 use crate::stubs::key::SecondWord;
 
-/// Sites that share a [`Key`](crate::Key), a [`Convention`](crate::Convention), a resolver and a hashed table: a VM's methods,
-/// say, or its properties. Clones are handles to the same family.
+/// Sites that share a [`Key`](crate::Key), a [`Convention`](crate::Convention), a resolver and a
+/// hashed table: a VM's methods, say, or its properties. Clones are handles to the same family.
 #[derive(Clone)]
 #[repr(transparent)]
 pub struct Family(Arc<Handles>);
 
-/// What clones of one handle share. It is behind one pointer, which is all that a site's cell has room for.
+/// What clones of one handle share. It is behind one pointer, which is all that a site's cell has
+/// room for.
 struct Handles {
     engine: Engine,
     core: Arc<FamilyCore>,
@@ -96,7 +98,8 @@ impl Family {
     /// The key of `receiver`, as a stub computes it.
     ///
     /// # Safety
-    /// Unless `receiver` is an immediate, the memory that the family's [`Key`](crate::Key) loads is readable.
+    /// Unless `receiver` is an immediate, the memory that the family's [`Key`](crate::Key) loads is
+    /// readable.
     #[inline]
     pub unsafe fn key_of(&self, receiver: u64) -> u64 {
         // SAFETY: only the key's loads are made, which the caller vouches for.

@@ -1,7 +1,7 @@
 //! This process's memory, for the evaluator.
 //!
-//! `stubs/` defines what a stub does, with no unsafe code, by loading and storing through two traits. This
-//! is their implementation for real addresses.
+//! `stubs/` defines what a stub does, with no unsafe code, by loading and storing through two
+//! traits. This is their implementation for real addresses.
 
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
 
@@ -44,8 +44,9 @@ impl Memory for HostMemory {
                 Width::Bits64 => (address as *const u64).read_unaligned(),
             }
         };
-        // The fence keeps the loads of an action after those of its key (rule `key-before-action`). An acquire load
-        // would too, but only a relaxed one is allowed on read-only memory, where vtables often are.
+        // The fence keeps the loads of an action after those of its key (rule `key-before-action`).
+        // An acquire load would too, but only a relaxed one is allowed on read-only memory, where
+        // vtables often are.
         std::sync::atomic::fence(Ordering::Acquire);
         word
     }
@@ -70,8 +71,8 @@ impl Memory for HostMemory {
 }
 
 impl WritableMemory for HostMemory {
-    /// Loom sees this fence, since the load before it is the VM's own. It does not see the others in
-    /// this file, nor the loads and stores that they order.
+    /// Loom sees this fence, since the load before it is the VM's own. It does not see the others
+    /// in this file, nor the loads and stores that they order.
     #[inline]
     fn order_loads(&self) {
         if !mutant!("no-fence-after-key") {

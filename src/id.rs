@@ -19,7 +19,8 @@ macro_rules! ids {
         impl Id for $name {
             #[inline]
             fn at(index: usize) -> $name {
-                // That many records take hundreds of gigabytes, so this is treated as running out of memory.
+                // That many records take hundreds of gigabytes, so this is treated as running out
+                // of memory.
                 let number = u32::try_from(index + 1).ok().and_then(NonZeroU32::new);
                 $name(number.expect("picache holds at most 2^32 - 1 records of a kind"))
             }

@@ -2,13 +2,13 @@
 //!
 //! It has two halves (rule `invalidation-completes`):
 //!
-//! 1. A *sweep* takes the answers out of everything that holds them, and points each affected call at its
-//!    miss entry. `invalidate/sweep.rs` has that.
-//! 2. A *barrier* makes every core drop the instructions that it has already fetched. Until then another
-//!    thread could still follow an old branch into an old stub.
+//! 1. A *sweep* takes the answers out of everything that holds them, and points each affected call
+//!    at its miss entry. `invalidate/sweep.rs` has that.
+//! 2. A *barrier* makes every core drop the instructions that it has already fetched. Until then
+//!    another thread could still follow an old branch into an old stub.
 //!
-//! A [`Batch`] is any number of sweeps and one barrier. Nothing is freed here: the old stubs and case sets
-//! become garbage, for `engine/reclaim.rs`.
+//! A [`Batch`] is any number of sweeps and one barrier. Nothing is freed here: the old stubs and
+//! case sets become garbage, for `engine/reclaim.rs`.
 
 mod scope;
 mod sweep;
@@ -42,9 +42,9 @@ impl Family {
         batch.finish()
     }
 
-    /// Sends every cached call of `old` to `new`, keeping cases, other operands, tokens and profiles.
-    /// It completes as [`invalidate`](Self::invalidate) does. While unreclaimed memory is over the
-    /// [budget](crate::EngineBuilder::budget) it removes the cases instead.
+    /// Sends every cached call of `old` to `new`, keeping cases, other operands, tokens and
+    /// profiles. It completes as [`invalidate`](Self::invalidate) does. While unreclaimed memory is
+    /// over the [budget](crate::EngineBuilder::budget) it removes the cases instead.
     pub fn retarget(
         &self,
         old: impl Into<CodePtr>,
@@ -63,7 +63,8 @@ impl Family {
         batch.finish()
     }
 
-    /// Shows a collector each distinct cached or [watched](crate::Watch) answer, with its keys and operands.
+    /// Shows a collector each distinct cached or [watched](crate::Watch) answer, with its keys and
+    /// operands.
     ///
     /// No lock is held while `visitor` runs. An answer that is being resolved meanwhile is not
     /// shown, and so will not be cached.
@@ -127,8 +128,9 @@ impl<'a> Batch<'a> {
                 self.sweep(family, |sweep| sweep.invalidate_site(site.cell()))
             }
             ScopeKind::Matching(predicate) => self.sweep(family, |sweep| {
-                // The predicate is the VM's code, so it is shown a list, with no lock held. The sweep then
-                // goes by selector and key, so that an answer which is retargeted meanwhile does not escape.
+                // The predicate is the VM's code, so it is shown a list, with no lock held. The
+                // sweep then goes by selector and key, so that an answer which is retargeted
+                // meanwhile does not escape.
                 let matching = list_answers(family.core()).into_iter().filter(predicate);
                 let pairs = matching.map(|case| (case.selector, case.keys())).collect();
                 sweep.invalidate(&Selection::Pairs(Arc::new(pairs)), Cause::Matching);
@@ -167,7 +169,8 @@ impl<'a> Batch<'a> {
         self.sweep(site.family(), |sweep| sweep.reset(site.cell()))
     }
 
-    /// Has `run` sweep the family. Then it adds what changed to the report, and tells the event hook.
+    /// Has `run` sweep the family. Then it adds what changed to the report, and tells the event
+    /// hook.
     pub(crate) fn sweep(
         &mut self,
         family: &Family,
@@ -176,8 +179,8 @@ impl<'a> Batch<'a> {
         if !Arc::ptr_eq(self.engine, family.engine_core()) {
             return Err(Error::WrongOwner { why: "the family belongs to another engine" });
         }
-        // The barrier is needed even if the sweep finds nothing. Another thread may have removed the same
-        // answers, and not yet waited for its own barrier.
+        // The barrier is needed even if the sweep finds nothing. Another thread may have removed
+        // the same answers, and not yet waited for its own barrier.
         self.needs_barrier = !mutant!("batch-with-no-barrier");
         let mut sweep = Sweep::new(family.core());
         run(&mut sweep);

@@ -1,11 +1,12 @@
 //! A miss: a call or a lookup that found no answer cached.
 //!
-//! 1. The call goes to its family's miss entry, which computes the key and enters the trampoline. That
-//!    saves every register and calls [`from_machine_code`]. A lookup comes to [`from_lookup`] instead.
-//! 2. The site is found. A shared stub cannot name its site, so a call brings its *origin*, the address
-//!    just past its patch point.
-//! 3. Perhaps the engine has the answer after all: another thread has just cached it, or the hashed table
-//!    has it. Then the miss skips step 4.
+//! 1. The call goes to its family's miss entry, which computes the key and enters the trampoline.
+//!    That saves every register and calls [`from_machine_code`]. A lookup comes to [`from_lookup`]
+//!    instead.
+//! 2. The site is found. A shared stub cannot name its site, so a call brings its *origin*, the
+//!    address just past its patch point.
+//! 3. Perhaps the engine has the answer after all: another thread has just cached it, or the hashed
+//!    table has it. Then the miss skips step 4.
 //! 4. The resolver is asked, with no lock held.
 //! 5. Unless an invalidation has overtaken the answer, the policy gives the site its next case set.
 //! 6. A stub for that set is found, or made.
@@ -39,8 +40,8 @@ use crate::sync;
 /// # Safety
 /// `frame` was filled in for a miss entry of an engine that outlives the call.
 pub unsafe extern "C-unwind" fn from_machine_code(frame: *mut Frame) {
-    // The caller did not expect a call into Rust, so `errno` and the floating-point environment must
-    // come back as they were (rule `miss-leaves-no-trace`).
+    // The caller did not expect a call into Rust, so `errno` and the floating-point environment
+    // must come back as they were (rule `miss-leaves-no-trace`).
     Host::around_miss(|| {
         Host::keeping_floats(|| {
             // SAFETY: the frame is the trampoline's own, and nothing else uses it until we return.
@@ -94,9 +95,9 @@ pub enum Source<'a> {
 
 /// Steps 2 to 7: finds the action for `key`, and caches it.
 ///
-/// Our own work on either side of the resolver must not unwind: a C caller cannot put a catch around a
-/// miss, since its resolver may throw or `longjmp`. For the same reason, nothing that has a destructor is
-/// live while the resolver runs.
+/// Our own work on either side of the resolver must not unwind: a C caller cannot put a catch
+/// around a miss, since its resolver may throw or `longjmp`. For the same reason, nothing that has
+/// a destructor is live while the resolver runs.
 #[inline]
 fn serve<'a>(
     family: &'a FamilyCore,
@@ -114,7 +115,8 @@ fn serve<'a>(
         Recall::Unknown(miss) => miss,
     };
 
-    // Step 4. The resolver may do anything: call through sites, invalidate, collect, or drop this site.
+    // Step 4. The resolver may do anything: call through sites, invalidate, collect, or drop this
+    // site.
     miss.frame = frame;
     let answer = resolver(&mut miss);
 
@@ -122,8 +124,8 @@ fn serve<'a>(
     let event = sync::abort_on_panic(|| cache_answer(&miss, &answer));
     family.shared().notify(event.as_slice());
 
-    // The call goes on with its answer even if that was not cached. It began before any invalidation
-    // that overtook the answer, so it may still run the old method.
+    // The call goes on with its answer even if that was not cached. It began before any
+    // invalidation that overtook the answer, so it may still run the old method.
     answer.action
 }
 
@@ -170,15 +172,16 @@ fn recall_for_call(family: &FamilyCore, origin: ExecAddr, key: Keys) -> Recall<'
     loop {
         match code.at_origin(family.id(), origin, not_ours) {
             Some(AtOrigin::Attached(found)) => {
-                // The shard was not locked until now, so the id may name another patch point already.
+                // The shard was not locked until now, so the id may name another patch point
+                // already.
                 let mut shard = family.lock_shard(found.shard.number);
                 let Some(point) = shard.code.patch_points.get(found.id) else { continue };
                 let Some(site) = point.site else { continue };
                 if point.origin == origin || mutant!("miss-trusts-its-patch-point") {
                     return recall_at_site(family, &mut shard, site, key, Some(found.id));
                 }
-                // A branch that goes through a thunk leaves the thunk's origin, and never its own end.
-                // So this one was attached after our call had started.
+                // A branch that goes through a thunk leaves the thunk's origin, and never its own
+                // end. So this one was attached after our call had started.
                 if point.branch_end() == Some(origin) {
                     not_ours = Some(found);
                 }
@@ -207,8 +210,8 @@ fn recall_at_site<'a>(
     point: Option<PatchPointId>,
 ) -> Recall<'a> {
     let mut miss = Miss::new(family, shard.cache.miss_site(site), key, point);
-    // A lookup at a megamorphic site has just probed the table, and its answer will change nothing but
-    // that. Classes that come and go miss here for ever, so it is worth sparing them two locks.
+    // A lookup at a megamorphic site has just probed the table, and its answer will change nothing
+    // but that. Classes that come and go miss here for ever, so it is worth sparing them two locks.
     if point.is_none() && shard.cache.only_probes_table(site) {
         miss.is_only_for_table = true;
         shard.misses += 1;
@@ -217,8 +220,8 @@ fn recall_at_site<'a>(
     let known =
         match shard.cache.knows(site, key) {
             SiteKnows::Answer(action) => Some(Answer::from(action)),
-            // The shard stays locked while the answer is copied from the table to the site, so a sweep finds
-            // it in one or the other.
+            // The shard stays locked while the answer is copied from the table to the site, so a
+            // sweep finds it in one or the other.
             SiteKnows::TableMay => {
                 family.lock_state().tables.get(miss.selector(), miss.asked_key()).map(|known| {
                     Answer { action: known.case.action, cache: true, tokens: known.tokens.to_vec() }
@@ -254,8 +257,8 @@ fn cache_answer(miss: &Miss<'_>, answer: &Answer) -> Option<Event> {
         }
     };
     let shard = &mut *family.lock_shard(site.shard);
-    // The history is read with the shard locked. An invalidation that it does not show yet has still to
-    // sweep this shard, and will then find the answer in the site.
+    // The history is read with the shard locked. An invalidation that it does not show yet has
+    // still to sweep this shard, and will then find the answer in the site.
     let is_overtaken =
         family.invalidations() != miss.seen && miss.is_overtaken(answer, &family.lock_state());
     if is_overtaken {
@@ -277,7 +280,8 @@ fn cache_answer(miss: &Miss<'_>, answer: &Answer) -> Option<Event> {
     event
 }
 
-/// Steps 6 and 7, which `link/relink.rs` carries out. It also counts the call, which no stub has done.
+/// Steps 6 and 7, which `link/relink.rs` carries out. It also counts the call, which no stub has
+/// done.
 fn link(shard: &mut Shard, site: SiteIndex, miss: &Miss<'_>, has_site_changed: bool) {
     shard.cache.count_call(site, miss.receiver_key);
     if has_site_changed {
@@ -289,11 +293,12 @@ fn link(shard: &mut Shard, site: SiteIndex, miss: &Miss<'_>, has_site_changed: b
     }
 }
 
-/// Adds the resolver's answer to its selector's hashed table, unless an invalidation has overtaken it.
+/// Adds the resolver's answer to its selector's hashed table, unless an invalidation has overtaken
+/// it.
 fn add_to_table(miss: &Miss<'_>, key: Keys, answer: &Answer) {
     let mut state = miss.family.lock_state();
-    // A sweep comes to the tables before the shards. So it may have passed the tables since the history
-    // was last read, even though the shard has been locked all along.
+    // A sweep comes to the tables before the shards. So it may have passed the tables since the
+    // history was last read, even though the shard has been locked all along.
     if miss.is_overtaken(answer, &state)
         && !(mutant!("overtaken-answer-in-table") && miss.site.site.is_some())
     {
@@ -303,8 +308,8 @@ fn add_to_table(miss: &Miss<'_>, key: Keys, answer: &Answer) {
     }
 }
 
-/// Whether the answer may be cached at all. It may not if the resolver said so, if its handler is another
-/// family's, or if the VM has left so much garbage unreclaimed that we must make no more.
+/// Whether the answer may be cached at all. It may not if the resolver said so, if its handler is
+/// another family's, or if the VM has left so much garbage unreclaimed that we must make no more.
 fn may_cache(family: &FamilyCore, answer: &Answer) -> bool {
     answer.cache
         && family.layout().handlers.has(answer.action.handler)

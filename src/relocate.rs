@@ -8,8 +8,8 @@
 //! 3. **Remove** each answer that holds a dead word, by an ordinary invalidation.
 //! 4. **Apply** the new words: to the records, and then to the machine code.
 //!
-//! It ends with a barrier, as an invalidation does, since a stopped thread may have fetched a stub before
-//! that was rewritten.
+//! It ends with a barrier, as an invalidation does, since a stopped thread may have fetched a stub
+//! before that was rewritten.
 
 use std::collections::BTreeSet;
 
@@ -32,16 +32,18 @@ impl Family {
     ///
     /// Sites keep their state, counts and links. Only what held a dead word is invalidated, and
     /// reported; so is what held one of two keys, or selectors, that become equal. An answer that
-    /// is being resolved is not cached, unless its resolver [refreshes](crate::Miss::refresh) the miss.
-    /// The errors are those of [`Batch::finish`](crate::Batch::finish).
+    /// is being resolved is not cached, unless its resolver [refreshes](crate::Miss::refresh) the
+    /// miss. The errors are those of [`Batch::finish`](crate::Batch::finish).
     ///
-    /// The words in a [`Key`](crate::Key), [`Tables`](crate::Tables) or a [`Program`](crate::Program) never change. So an
-    /// immediate goes on giving its old key: pin that, or choose one that is not an address.
+    /// The words in a [`Key`](crate::Key), [`Tables`](crate::Tables) or a
+    /// [`Program`](crate::Program) never change. So an immediate goes on giving its old key: pin
+    /// that, or choose one that is not an address.
     ///
     /// # Safety
-    /// This thread is at a safepoint, and until it returns every other that uses the engine is stopped
-    /// at one: in the VM's code, a callee or a resolver. It is not in a peek or an inline slot, nor in
-    /// any other callback: the event hook, a visitor, a [predicate](crate::Scope::matching) or a `CodeWriter`.
+    /// This thread is at a safepoint, and until it returns every other that uses the engine is
+    /// stopped at one: in the VM's code, a callee or a resolver. It is not in a peek or an inline
+    /// slot, nor in any other callback: the event hook, a visitor, a
+    /// [predicate](crate::Scope::matching) or a `CodeWriter`.
     ///
     /// Neither `moved` nor the hook calls, looks up, makes or relocates a site of the family, and
     /// `moved` gives it no word, as [`replace`](Self::replace) or a watch would.
@@ -58,8 +60,8 @@ impl Family {
             remove_dead(sweep, &fates);
             // SAFETY: the world is stopped until this function returns, which is after the barrier.
             unsafe { apply(family, &fates) };
-            // The hook and the report come only now, when every word has moved. They know each site by
-            // its new user word.
+            // The hook and the report come only now, when every word has moved. They know each site
+            // by its new user word.
             sweep.map_user_words(|word| fates.new_value(WordRole::UserWord, word));
         })?;
         batch.finish()
@@ -73,8 +75,8 @@ type WordsByRole = [FxHashMap<u64, u64>; WORD_ROLES.len()];
 struct Fates {
     /// A word that has died has the new value zero.
     new_values: WordsByRole,
-    /// The words whose answers must go. Either they have died, or they are two keys or two selectors that
-    /// would become equal.
+    /// The words whose answers must go. Either they have died, or they are two keys or two
+    /// selectors that would become equal.
     lost: BTreeSet<(WordRole, u64)>,
 }
 
@@ -145,8 +147,8 @@ fn remove_dead(sweep: &mut Sweep<'_>, fates: &Fates) {
         sweep.invalidate(&Selection::Action(action), cause);
     }
 
-    // A site may have been made for a word that is lost. If it is megamorphic, removing its answers is
-    // not enough: it would keep its selector's table, and its stub would keep the word.
+    // A site may have been made for a word that is lost. If it is megamorphic, removing its answers
+    // is not enough: it would keep its selector's table, and its stub would keep the word.
     sweep.reset_sites(|site| {
         let is_route_lost = match site.route {
             Route::FixedKey(key) => fates.is_lost(WordRole::Key, key),
@@ -157,8 +159,8 @@ fn remove_dead(sweep: &mut Sweep<'_>, fates: &Fates) {
     });
 }
 
-/// Each cached action that has a lost word as an operand, with the cause to report for it. Operands are in
-/// no index, so this goes through all of the family's answers.
+/// Each cached action that has a lost word as an operand, with the cause to report for it. Operands
+/// are in no index, so this goes through all of the family's answers.
 fn actions_with_lost_operands(family: &FamilyCore, fates: &Fates) -> Vec<(Action, Cause)> {
     let could_be_operand =
         |&(role, _): &(WordRole, u64)| matches!(role, WordRole::Reference | WordRole::Key);
@@ -183,7 +185,8 @@ fn actions_with_lost_operands(family: &FamilyCore, fates: &Fates) -> Vec<(Action
 /// Step 4. Each word is replaced once, so two may swap.
 ///
 /// # Safety
-/// No thread is in a stub, a slot or a lookup of the family's, or enters one before the next barrier.
+/// No thread is in a stub, a slot or a lookup of the family's, or enters one before the next
+/// barrier.
 unsafe fn apply(family: &FamilyCore, fates: &Fates) {
     let mut new_value = |role, word| fates.new_value(role, word);
     let mapper = &mut WordMapper::new(family.second_word(), &mut new_value);
@@ -207,8 +210,8 @@ unsafe fn apply(family: &FamilyCore, fates: &Fates) {
     });
 }
 
-/// The walk that steps 1 and 4 share. It shows `mapper` each word in each of the family's records, and
-/// stores what that gives back.
+/// The walk that steps 1 and 4 share. It shows `mapper` each word in each of the family's records,
+/// and stores what that gives back.
 fn map_records(family: &FamilyCore, mapper: &mut WordMapper<'_>) {
     for number in 0..family.shard_count() {
         family.lock_shard(number).cache.map_words(mapper);

@@ -1,8 +1,8 @@
 //! A call site, as the VM holds it.
 //!
-//! The handle points to the site's *cell*, from which a lookup reads its cases with no lock. The rest of
-//! the site is in its shard. There are three ways into a site: `site/lookup.rs` has lookups, this file has
-//! the entry, and `jit/attachment.rs` has attached calls.
+//! The handle points to the site's *cell*, from which a lookup reads its cases with no lock. The
+//! rest of the site is in its shard. There are three ways into a site: `site/lookup.rs` has
+//! lookups, this file has the entry, and `jit/attachment.rs` has attached calls.
 
 mod dump;
 mod lookup;
@@ -30,7 +30,8 @@ use crate::sync::Locked;
 /// attachments and slots go on working until they are dropped too.
 #[repr(transparent)]
 pub struct Site {
-    /// The site's [`Family`] is kept in the cell's `handle` field, for as long as this handle lasts.
+    /// The site's [`Family`] is kept in the cell's `handle` field, for as long as this handle
+    /// lasts.
     cell: NonNull<SiteCell>,
 }
 
@@ -56,7 +57,8 @@ impl Site {
         self.cell.as_ptr().cast()
     }
 
-    /// Takes back a site that was [forgotten](std::mem::forget), as a binding for another language does.
+    /// Takes back a site that was [forgotten](std::mem::forget), as a binding for another language
+    /// does.
     ///
     /// # Safety
     /// `pointer` is from [`as_ptr`](Self::as_ptr). Of all the handles to that site, at most one is

@@ -1,8 +1,8 @@
-//! Watches: what optimised code has assumed, and the gates that stop it once that no longer holds (rule
-//! `watches`).
+//! Watches: what optimised code has assumed, and the gates that stop it once that no longer holds
+//! (rule `watches`).
 //!
-//! Each thing that a watch assumes is a *condition* in some family. A sweep comes to the conditions last,
-//! and fires the watch of each that it selects.
+//! Each thing that a watch assumes is a *condition* in some family. A sweep comes to the conditions
+//! last, and fires the watch of each that it selects.
 
 mod conditions;
 
@@ -26,12 +26,12 @@ use crate::selection::Selection;
 use crate::site::Site;
 use conditions::Assumption;
 
-/// Answers and tokens, of any of an engine's families, that the VM has built upon. Clones are handles
-/// to the same watch.
+/// Answers and tokens, of any of an engine's families, that the VM has built upon. Clones are
+/// handles to the same watch.
 ///
 /// The first invalidation that matches one of them *fires* it, for good: its
-/// [report](crate::Report::watches) names the watch, and its [watchpoints](Self::attach) close. That
-/// is so whatever has become of the sites. A [reset](Site::reset) fires nothing.
+/// [report](crate::Report::watches) names the watch, and its [watchpoints](Self::attach) close.
+/// That is so whatever has become of the sites. A [reset](Site::reset) fires nothing.
 #[derive(Clone)]
 pub struct Watch(Arc<WatchCore>);
 
@@ -40,7 +40,8 @@ struct WatchCore {
     engine: Arc<EngineCore>,
     state: Arc<WatchState>,
     /// Each condition, with the family that has it. That family may be retired first (rule
-    /// `retiring-families`). This is locked only under a family's lock, so a fork never finds it held.
+    /// `retiring-families`). This is locked only under a family's lock, so a fork never finds it
+    /// held.
     conditions: Mutex<Vec<(FamilyRef, ConditionId)>>,
 }
 
@@ -79,24 +80,28 @@ impl Engine {
 }
 
 impl Watch {
-    /// Watches a case from the [profile](Site::profile) of `site`, with the tokens that it depends on.
+    /// Watches a case from the [profile](Site::profile) of `site`, with the tokens that it depends
+    /// on.
     ///
-    /// No redefinition since the profile was read is lost: either this gives [`Error::StaleCase`] and
-    /// adds nothing, or the watch fires. It errs towards stale, so add a case soon after reading it.
-    /// Any token's invalidation makes one stale, as do a [visit](Family::visit), `Scope::matching`, a
-    /// reset for its selector, 256 invalidations of any kind, and at a bound site that of any key.
+    /// No redefinition since the profile was read is lost: either this gives [`Error::StaleCase`]
+    /// and adds nothing, or the watch fires. It errs towards stale, so add a case soon after
+    /// reading it. Any token's invalidation makes one stale, as do a [visit](Family::visit),
+    /// `Scope::matching`, a reset for its selector, 256 invalidations of any kind, and at a bound
+    /// site that of any key.
     pub fn add_case(&self, site: &Site, case: &Case) -> Result<(), Error> {
         self.check_engine(site.family())?;
         let family = site.family().core();
         let index = site.cell().index();
-        // Both stay locked while the answer is copied to the watch, so a sweep finds it in one or the other.
+        // Both stay locked while the answer is copied to the watch, so a sweep finds it in one or
+        // the other.
         let shard = site.lock_shard();
         let mut state = family.lock_state();
         let assumptions =
             assumptions_of(case, family, shard.cache.case_set(index).cases(), &state)?;
 
-        // The answer is cached now. But since the profile was read it may have been removed and resolved
-        // again, with other tokens or another binding, and the case does not say which it had.
+        // The answer is cached now. But since the profile was read it may have been removed and
+        // resolved again, with other tokens or another binding, and the case does not say which it
+        // had.
         let may_have_removed = |selection: &Selection| match selection {
             Selection::Token(_) => true,
             Selection::Key(_) | Selection::Pair { .. } if shard.cache.rules(index).binds => true,
@@ -172,8 +177,8 @@ impl Watch {
     }
 }
 
-/// What code that was built upon `case` assumes, with the tokens that the answer has now. It fails unless the
-/// answer is still in the site's `cases` or in the hashed table.
+/// What code that was built upon `case` assumes, with the tokens that the answer has now. It fails
+/// unless the answer is still in the site's `cases` or in the hashed table.
 fn assumptions_of(
     case: &Case,
     family: &FamilyCore,
@@ -187,7 +192,8 @@ fn assumptions_of(
     let is_in_site = cases.selector == case.selector
         && cases.answers().any(|answer| answer == (case.keys(), case.action));
     if is_in_site {
-        // What a bound site's receivers run is the answer for the key of its binding, so that is assumed too.
+        // What a bound site's receivers run is the answer for the key of its binding, so that is
+        // assumed too.
         let bound_key = cases.binding().map(|(key, _)| key).filter(|&key| key != case.keys());
         let keys = bound_key.into_iter().chain([case.keys()]);
         return Ok(keys.map(|key| assume(key, cases.tokens_of(key).collect())).collect());
@@ -207,8 +213,8 @@ impl fmt::Debug for Watch {
     }
 }
 
-/// A gate that a [`Watch`] closes, and that keeps the watch alive. Drop it before the code is freed or
-/// moved. That closes it too, since nothing would afterwards.
+/// A gate that a [`Watch`] closes, and that keeps the watch alive. Drop it before the code is freed
+/// or moved. That closes it too, since nothing would afterwards.
 #[must_use = "dropping a watchpoint closes it"]
 pub struct Watchpoint {
     watch: Watch,

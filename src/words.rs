@@ -46,12 +46,13 @@ pub fn movable_operands(action: Action) -> impl Iterator<Item = (Operand, WordRo
     })
 }
 
-/// A visitor of the VM's words. It is shown each word of a record, and gives the word to store there.
+/// A visitor of the VM's words. It is shown each word of a record, and gives the word to store
+/// there.
 ///
 /// Each part of a family has one walk, called `map_words`, that shows a mapper all of its words. A
 /// relocation makes that walk twice: with a mapper that only notes each word and gives it back, and
-/// then with one that gives its new value. So the words that are listed and those that are moved cannot
-/// differ.
+/// then with one that gives its new value. So the words that are listed and those that are moved
+/// cannot differ.
 pub struct WordMapper<'a> {
     /// What the second word of the family's keys is.
     second_word: SecondWord,

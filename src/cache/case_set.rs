@@ -1,7 +1,7 @@
 //! A *case set*: all that a site knows, as one immutable value.
 //!
-//! A site changes by moving to another set. So a lookup can read a site's set with no lock, sites that
-//! know the same can share one, and a stub can be made from a set and stay right for it.
+//! A site changes by moving to another set. So a lookup can read a site's set with no lock, sites
+//! that know the same can share one, and a stub can be made from a set and stay right for it.
 
 use std::hash::BuildHasher;
 use std::mem::ManuallyDrop;
@@ -21,13 +21,14 @@ use crate::util::digest::Digest;
 /// How a site uses its cases.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SetKind {
-    /// Each case is compared in turn, and any other receiver misses. With no cases the site is unlinked.
+    /// Each case is compared in turn, and any other receiver misses. With no cases the site is
+    /// unlinked.
     Chain,
-    /// `action`, which was the answer for `key`, serves every receiver. Any cases are receivers that
-    /// are being counted.
+    /// `action`, which was the answer for `key`, serves every receiver. Any cases are receivers
+    /// that are being counted.
     Bound { key: Keys, action: Action },
-    /// The site uses a table. Its cases are those that it saw on its way here, and are compared first
-    /// only if they are being counted or are hot.
+    /// The site uses a table. Its cases are those that it saw on its way here, and are compared
+    /// first only if they are being counted or are hot.
     Megamorphic,
 }
 
@@ -35,10 +36,12 @@ pub enum SetKind {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Extras {
     pub kind: SetKind,
-    /// This many cases come first, in the order of their counts when the VM last reordered the site.
-    /// The rest are sorted by key, so that sites share a set whatever order they met their receivers in.
+    /// This many cases come first, in the order of their counts when the VM last reordered the
+    /// site. The rest are sorted by key, so that sites share a set whatever order they met their
+    /// receivers in.
     pub hot: u8,
-    /// This many cases come last, and are only for the site's profile: no stub or lookup compares them.
+    /// This many cases come last, and are only for the site's profile: no stub or lookup compares
+    /// them.
     pub unguarded: u8,
     /// Each token that an answer depends on, after that answer's key. They are sorted.
     pub tokens: Vec<(Keys, u64)>,
@@ -76,7 +79,8 @@ pub struct Cases<'a> {
 /// The hashes by which a set, and its stub, are found.
 #[derive(Clone, Copy)]
 pub struct Digests {
-    /// The hash of the plan alone. Sets of different selectors can have the same plan, and so one stub.
+    /// The hash of the plan alone. Sets of different selectors can have the same plan, and so one
+    /// stub.
     pub plan: Digest,
     pub whole: Digest,
 }

@@ -2,7 +2,8 @@
 //!
 //! An invalidation finds the sets that it affects through an index, and then their sites through
 //! those lists. A set that has lost its last site is *idle*: a site may take it up again, and
-//! otherwise a reclaim frees it. It cannot be freed at once, since a lookup may still be reading it.
+//! otherwise a reclaim frees it. It cannot be freed at once, since a lookup may still be reading
+//! it.
 
 use super::case_set::{CaseSet, Cases};
 use super::draft::Draft;
@@ -33,7 +34,8 @@ impl Interned for SetRecord {
 
 /// All of one shard's case sets, found by their content.
 pub struct CaseSets {
-    /// The set of every unlinked site. It has no id and is in no index, since it has no answer to remove.
+    /// The set of every unlinked site. It has no id and is in no index, since it has no answer to
+    /// remove.
     unlinked: CaseSet,
     all: Interner<CaseSetId, SetRecord>,
     /// The sets that some site has, and some idle ones that a site may come back to.
@@ -59,7 +61,8 @@ impl CaseSets {
         id.map_or(&self.unlinked, |id| &self.all[id].set)
     }
 
-    /// Finds or makes the set of a linked site with these cases. A site must [join](Self::join) it next.
+    /// Finds or makes the set of a linked site with these cases. A site must [join](Self::join) it
+    /// next.
     pub fn intern(&mut self, cases: Cases<'_>, garbage: &Garbage) -> CaseSetId {
         let digests = cases.digests();
         let id = match self.all.find(digests.whole, |record| record.set.cases() == cases) {
@@ -85,8 +88,8 @@ impl CaseSets {
 
     /// Takes `site` off the list of a set, after its cell has been pointed at another.
     ///
-    /// If the set falls idle, it leaves the index unless a site `may_return` to it. One that has only
-    /// gained a case often does, as when it has met a class that will not live long.
+    /// If the set falls idle, it leaves the index unless a site `may_return` to it. One that has
+    /// only gained a case often does, as when it has met a class that will not live long.
     pub(super) fn leave(
         &mut self,
         id: CaseSetId,

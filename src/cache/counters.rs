@@ -21,15 +21,16 @@ pub struct CallCounts {
     pub others: u64,
 }
 
-/// A counter for each of a site's cases, and one for the remainder. A key keeps its counter for as long
-/// as it is a case, however often the site's stub is replaced.
+/// A counter for each of a site's cases, and one for the remainder. A key keeps its counter for as
+/// long as it is a case, however often the site's stub is replaced.
 #[derive(Default)]
 pub struct Counters {
     /// Stubs have these addresses in their code, so the counters must not move with this struct.
     counters: Arc<[AtomicU64; MAX_GUARDS + 1]>,
     /// The key that each counter belongs to, or `None` if it is unused.
     keys: [Option<Keys>; MAX_GUARDS],
-    /// A case set may have had the counters' addresses, so freeing them must wait for a grace period.
+    /// A case set may have had the counters' addresses, so freeing them must wait for a grace
+    /// period.
     is_shared: bool,
 }
 
@@ -42,7 +43,8 @@ impl Counters {
         self.is_shared
     }
 
-    /// Gives each of `cases` a counter. The calls of keys that are no longer cases join the remainder.
+    /// Gives each of `cases` a counter. The calls of keys that are no longer cases join the
+    /// remainder.
     pub fn follow(&mut self, cases: Cases<'_>) {
         self.is_shared |= !cases.is_unlinked();
         for (key, counter) in self.keys.iter_mut().zip(self.counters.iter()) {
@@ -72,7 +74,8 @@ impl Counters {
         draft.extras.remainder = if serves_others { self.address(None) } else { None };
     }
 
-    /// The index of the counter for a case's key. For any other key, or none, it is the remainder's.
+    /// The index of the counter for a case's key. For any other key, or none, it is the
+    /// remainder's.
     fn index(&self, key: Option<Keys>) -> usize {
         self.keys.iter().position(|&own| own.is_some() && own == key).unwrap_or(REMAINDER)
     }

@@ -6,8 +6,8 @@ use crate::stubs::key::Keys;
 use crate::stubs::plan::CachedCase;
 use crate::words::{WordMapper, WordRole};
 
-/// The parts of a [`CaseSet`](super::CaseSet), in a form that can change. Each shard uses one draft again and again,
-/// so that moving a site to a set that already exists allocates nothing.
+/// The parts of a [`CaseSet`](super::CaseSet), in a form that can change. Each shard uses one draft
+/// again and again, so that moving a site to a set that already exists allocates nothing.
 pub struct Draft {
     pub(super) selector: u64,
     pub(super) list: Vec<CachedCase>,

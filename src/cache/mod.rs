@@ -1,8 +1,8 @@
 //! What sites know: their cases, and the policy that changes them.
 //!
 //! Each shard has one [`SiteCache`]. Nothing here takes a lock or touches machine code. Read
-//! `case_set.rs` for what a site knows, `policy.rs` for how that changes, and `site_cache.rs` for how
-//! a change is carried out. `view.rs` is what a lookup reads when it hits.
+//! `case_set.rs` for what a site knows, `policy.rs` for how that changes, and `site_cache.rs` for
+//! how a change is carried out. `view.rs` is what a lookup reads when it hits.
 
 mod case_set;
 mod case_sets;

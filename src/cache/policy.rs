@@ -54,7 +54,8 @@ impl SiteRules {
 pub struct PolicyState {
     /// The site counts its calls by receiver.
     pub counting: bool,
-    /// The number of times that the site gained a case and then lost one, since it was made or reset.
+    /// The number of times that the site gained a case and then lost one, since it was made or
+    /// reset.
     undone_links: u8,
     /// The site has gained a case since the last of those.
     has_relinked: bool,
@@ -77,8 +78,8 @@ pub enum Input<'a> {
     },
     /// The selected answers are no longer right.
     Invalidate(&'a Selection, Cause),
-    /// The selected answers get other actions. With no replacement they are removed instead, and the
-    /// resolver gives the new ones.
+    /// The selected answers get other actions. With no replacement they are removed instead, and
+    /// the resolver gives the new ones.
     Retarget(&'a Selection, Option<Replacement>),
     /// The cases are to be ordered by these counts.
     Reorder(&'a CallCounts),
@@ -97,8 +98,8 @@ pub struct Decision {
     pub table_use: TableUse,
 }
 
-/// Whether a site starts or stops probing its selector's hashed table. A table stays allocated while
-/// any site probes it.
+/// Whether a site starts or stops probing its selector's hashed table. A table stays allocated
+/// while any site probes it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum TableUse {
     Unchanged,
@@ -114,7 +115,8 @@ pub struct SiteInPolicy<'a> {
     pub cases: Cases<'a>,
 }
 
-/// Decides what `input` does to `site`. If its cases change, they are left in `draft`, with no counters.
+/// Decides what `input` does to `site`. If its cases change, they are left in `draft`, with no
+/// counters.
 pub fn decide(mut site: SiteInPolicy<'_>, input: Input<'_>, draft: &mut Draft) -> Decision {
     let mut add_to_table = None;
     let reason = match input {
@@ -166,8 +168,8 @@ impl SiteInPolicy<'_> {
         self.family.relink_limit.is_some_and(|limit| self.state.undone_links >= limit)
     }
 
-    /// Whether a bound or megamorphic site with this many cases wants another. It has no use for one
-    /// but to count that receiver's calls.
+    /// Whether a bound or megamorphic site with this many cases wants another. It has no use for
+    /// one but to count that receiver's calls.
     fn wants_receivers(&self, cases: usize) -> bool {
         self.state.counting && cases < self.rules.limit.into() && !self.has_stopped_relinking()
     }
@@ -220,8 +222,8 @@ impl SiteInPolicy<'_> {
                 self.start(draft);
                 draft.add_case(key, binding);
             }
-            // A site with a fixed key is megamorphic only once it has stopped relinking, so it never
-            // comes here, and `key` is the one that the resolver was asked about.
+            // A site with a fixed key is megamorphic only once it has stopped relinking, so it
+            // never comes here, and `key` is the one that the resolver was asked about.
             SetKind::Megamorphic if self.wants_to_count(key) => {
                 self.start(draft);
                 draft.add_case(key, action);

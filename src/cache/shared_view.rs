@@ -1,7 +1,8 @@
 //! A [view](View) and the data that goes with it, in one allocation with a count of references.
 //!
-//! It is like an `Arc` of a slice, with a layout that we control. A peek starts from a pointer to the
-//! view, and so does the code that needs the data, so each must be at a known distance from the other.
+//! It is like an `Arc` of a slice, with a layout that we control. A peek starts from a pointer to
+//! the view, and so does the code that needs the data, so each must be at a known distance from the
+//! other.
 
 use std::alloc::{self, Layout};
 use std::mem::ManuallyDrop;
@@ -59,7 +60,8 @@ impl<T> SharedView<T> {
     /// The shared view that `view` points into. Its count of references is left alone.
     ///
     /// # Safety
-    /// `view` is from [`view`](Self::view), for the same `T`, and that reference outlives the result.
+    /// `view` is from [`view`](Self::view), for the same `T`, and that reference outlives the
+    /// result.
     #[inline]
     pub unsafe fn borrow(view: View) -> ManuallyDrop<SharedView<T>> {
         // SAFETY: this undoes the step that `view` made inside the allocation.

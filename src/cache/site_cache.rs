@@ -30,13 +30,14 @@ use crate::util::slab::Slab;
 use crate::words::WordMapper;
 
 /// Sites that are made together are usually run together, by one thread. So a shard takes this many
-/// new sites before the next has its turn, and two threads seldom want the same lock or cache lines.
+/// new sites before the next has its turn, and two threads seldom want the same lock or cache
+/// lines.
 const SITES_PER_TURN: usize = if Host::IS_MODEL { 1 } else { 256 };
 
 /// What a site knows about a key that has just missed.
 pub enum SiteKnows {
-    /// The site has the answer. Its patch point was behind its cases, another thread has just cached
-    /// the answer, or the site made the call miss only so as to count a new receiver.
+    /// The site has the answer. Its patch point was behind its cases, another thread has just
+    /// cached the answer, or the site made the call miss only so as to count a new receiver.
     Answer(Action),
     /// The site is megamorphic, so the selector's hashed table may have the answer.
     TableMay,
@@ -104,8 +105,9 @@ impl SiteCache {
         self.sites[site].has_handle = false;
     }
 
-    /// Frees a site that has no handle and no machine code. Its record and cell need no grace period:
-    /// a lookup needs a handle, machine code reads neither, and a miss finds its site again by id.
+    /// Frees a site that has no handle and no machine code. Its record and cell need no grace
+    /// period: a lookup needs a handle, machine code reads neither, and a miss finds its site again
+    /// by id.
     pub fn free(&mut self, site: SiteIndex) {
         self.by_state[self.state(site) as usize] -= 1;
         self.move_site(site, None, false);
@@ -119,8 +121,8 @@ impl SiteCache {
         self.sites.remove(site);
     }
 
-    /// Frees the case sets and counters that were dropped by `epoch`. Returns whether the records of
-    /// sites have shrunk, which is when other lists by site are worth shrinking too.
+    /// Frees the case sets and counters that were dropped by `epoch`. Returns whether the records
+    /// of sites have shrunk, which is when other lists by site are worth shrinking too.
     pub fn reclaim(&mut self, epoch: Tick) -> bool {
         self.sets.reclaim(epoch, &self.garbage);
         self.dropped_counters.reclaim(epoch, &self.garbage);
@@ -153,8 +155,8 @@ impl SiteCache {
         policy::decide(site, input, &mut self.draft)
     }
 
-    /// Moves the site to the cases that were decided on, and shows them to lookups. `new_table` is its
-    /// selector's table, if it starts to probe that. Returns an event if the site has changed.
+    /// Moves the site to the cases that were decided on, and shows them to lookups. `new_table` is
+    /// its selector's table, if it starts to probe that. Returns an event if the site has changed.
     pub fn commit(
         &mut self,
         site: SiteIndex,
@@ -177,7 +179,8 @@ impl SiteCache {
 
         let old = self.sets.get(record.set).cases();
         let new = draft.cases();
-        // Two unlinked sets do not compare equal, since a draft has a selector and the shared set has none.
+        // Two unlinked sets do not compare equal, since a draft has a selector and the shared set
+        // has none.
         if old == new || (old.is_unlinked() && new.is_unlinked()) {
             return None;
         }
@@ -206,7 +209,8 @@ impl SiteCache {
     /// Gives the site another case set. `may_return` is as for [`CaseSets::leave`].
     fn move_site(&mut self, site: SiteIndex, new: Option<CaseSetId>, may_return: bool) {
         let old = std::mem::replace(&mut self.sites[site].set, new);
-        // The cell comes first, since the old set's grace period starts when its last site leaves it.
+        // The cell comes first, since the old set's grace period starts when its last site leaves
+        // it.
         self.cells.get(site).publish(self.sets.get(new));
         if let Some(old) = old {
             self.sets.leave(old, &mut self.sites, site, may_return, &self.garbage);
@@ -234,8 +238,8 @@ impl SiteCache {
         }
     }
 
-    /// Replaces each of the VM's words, in every site, by what `mapper` gives. If it changes any, no
-    /// lookup may be in progress (rule `stopped-world`).
+    /// Replaces each of the VM's words, in every site, by what `mapper` gives. If it changes any,
+    /// no lookup may be in progress (rule `stopped-world`).
     pub fn map_words(&mut self, mapper: &mut WordMapper<'_>) {
         let has_new_sets = self.sets.map_words(mapper, &mut self.draft);
         for (site, record) in self.sites.iter_mut() {
@@ -327,8 +331,8 @@ impl SiteCache {
         state_of(self.case_set(site).cases(), self.rules(site).route)
     }
 
-    /// The site's profile. `stamp` is the family's count of invalidations, by which a watch can tell
-    /// whether one of these cases has gone stale.
+    /// The site's profile. `stamp` is the family's count of invalidations, by which a watch can
+    /// tell whether one of these cases has gone stale.
     pub fn profile(&self, site: SiteIndex, stamp: u64) -> Profile {
         let record = &self.sites[site];
         let cases = self.case_set(site).cases();
@@ -365,8 +369,8 @@ impl SiteCache {
     pub fn sites_with(&mut self, selection: &Selection) -> Vec<SiteIndex> {
         let second_word = self.family.second_word;
         self.sites_of_sets(selection, |cases| {
-            // The index also gives a selector's sets that have no answer, and for a pair it knows only
-            // one half. One such set can have any number of sites, so those are left out here.
+            // The index also gives a selector's sets that have no answer, and for a pair it knows
+            // only one half. One such set can have any number of sites, so those are left out here.
             let mut answers = cases.answers();
             match selection {
                 Selection::Pair { .. } => answers.any(|(key, action)| {

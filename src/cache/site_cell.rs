@@ -15,19 +15,20 @@ use crate::util::shrink::trim;
 pub const SHARDS: usize = if Host::IS_MODEL { 2 } else { 8 };
 const CELLS_PER_CHUNK: usize = if Host::IS_MODEL { 2 } else { 64 };
 
-/// A site's pointer to its cases, and what finds the rest of the site. A cell never moves, and lasts
-/// at least as long as its site.
+/// A site's pointer to its cases, and what finds the rest of the site. A cell never moves, and
+/// lasts at least as long as its site.
 #[repr(C)]
 pub struct SiteCell {
     /// The view of the site's case set. It comes first, where the C header looks for it.
     view: AtomicPtr<()>,
     /// Room for the `Family` of the site's handle, so that the handle itself can be one pointer.
     pub handle: std::sync::atomic::AtomicPtr<()>,
-    /// The site's [`SiteId`], or zero while the cell has no site. It includes the number of the shard.
+    /// The site's [`SiteId`], or zero while the cell has no site. It includes the number of the
+    /// shard.
     id: AtomicU64,
     index: SiteIndex,
-    /// How often the site has asked the resolver. Only the holder of the shard's lock uses this. It is
-    /// here because it fills what would otherwise be padding.
+    /// How often the site has asked the resolver. Only the holder of the shard's lock uses this. It
+    /// is here because it fills what would otherwise be padding.
     misses: AtomicU32,
 }
 

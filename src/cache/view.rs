@@ -1,7 +1,7 @@
 //! A *view*: a case set as a peek reads it, with no lock (rule `lock-free-lookups`).
 //!
-//! The C header has the same layout and the same search, and programs that were built with it must go
-//! on working. `docs/interpreter.md` says what is promised.
+//! The C header has the same layout and the same search, and programs that were built with it must
+//! go on working. `docs/interpreter.md` says what is promised.
 //!
 //! A view is a count and that many cases. For a chain with keys of one word, that is all. Any other
 //! view starts with a *marker*: a case with no action, whose fields say how to search.

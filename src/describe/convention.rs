@@ -107,8 +107,8 @@ impl Convention {
         Convention { result: register.0, ..self }
     }
 
-    /// Every caller has `value` in `register`, which has no other role. A key's tests for immediates
-    /// use it in place of that constant: a mask, a tag, or the first word past a range.
+    /// Every caller has `value` in `register`, which has no other role. A key's tests for
+    /// immediates use it in place of that constant: a mask, a tag, or the first word past a range.
     pub fn tag_in(mut self, register: Register, value: u64) -> Convention {
         self.tags.push((register.0, value));
         self
@@ -117,7 +117,8 @@ impl Convention {
     /// Checks the convention, and gives it in the form that stubs are made from.
     pub(super) fn registers(&self) -> Result<Registers, Error> {
         let mut arguments = self.arguments.clone();
-        // An argument on the stack gets a number that no register has, so the evaluator can tell it apart.
+        // An argument on the stack gets a number that no register has, so the evaluator can tell it
+        // apart.
         arguments.extend((ABI.names.len() as u8..).take(self.stack_arguments.into()));
         let data = match self.data {
             DataPlace::Register(register) => register,
@@ -140,11 +141,13 @@ impl Convention {
         })
     }
 
-    /// Why no stub could follow the convention, if none could. `arguments` includes those on the stack.
+    /// Why no stub could follow the convention, if none could. `arguments` includes those on the
+    /// stack.
     fn fault(&self, arguments: &[u8], data: u8) -> Option<&'static str> {
         let Convention { scratch, result, .. } = self;
         let holding_tags = Vec::from_iter(self.tags.iter().map(|&(register, _)| register));
-        // Each of these has one role only. The data word and the result may share a register with another.
+        // Each of these has one role only. The data word and the result may share a register with
+        // another.
         let listed = [&self.arguments[..], scratch, &holding_tags].concat();
         let is_usable = |&register: &u8| Register(register).is_usable();
         let is_data_usable = matches!(self.data, DataPlace::Argument(_)) || is_usable(&data);

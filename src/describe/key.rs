@@ -33,15 +33,17 @@ const MAX_LOADS: u64 = 2;
 #[must_use]
 pub struct Key {
     layout: KeyLayout,
-    /// The VM added a test after a step. That is an error, which is reported when the key is checked.
+    /// The VM added a test after a step. That is an error, which is reported when the key is
+    /// checked.
     test_follows_step: bool,
 }
 
 impl Key {
     /// The receiver is the integer argument at `index`, counting from 0.
     ///
-    /// On Linux only integer and pointer arguments count. On Windows every argument does, and machine
-    /// code needs one of the first four. On x86-64 the hidden pointer of a struct return is argument 0.
+    /// On Linux only integer and pointer arguments count. On Windows every argument does, and
+    /// machine code needs one of the first four. On x86-64 the hidden pointer of a struct return is
+    /// argument 0.
     pub fn arg(index: usize) -> Key {
         let path = Path { argument: index, steps: Vec::new() };
         Key { layout: KeyLayout { immediates: Vec::new(), path }, test_follows_step: false }
@@ -103,8 +105,8 @@ impl Key {
         self
     }
 
-    /// Checks the key for a convention with this many arguments, and gives it in the form that stubs are
-    /// made from.
+    /// Checks the key for a convention with this many arguments, and gives it in the form that
+    /// stubs are made from.
     pub(super) fn layout(&self, arguments: usize) -> Result<KeyLayout, Error> {
         let KeyLayout { immediates, path } = &self.layout;
         if path.argument >= arguments {

@@ -15,7 +15,7 @@ use crate::stubs::program::{
 ///
 /// It makes all its loads, then its stores in order, and then returns or jumps. Other threads see
 /// the stores in that order. The loads come after those of the key, so a handler that finds a shape
-/// which another thread has just stored also finds the slot. With neither
+/// which another thread has just stored also finds the field. With neither
 /// [`returns`](Self::returns) nor [`jumps_to`](Self::jumps_to), it returns and leaves the result
 /// register alone.
 ///
@@ -26,11 +26,11 @@ use crate::stubs::program::{
 /// ```
 /// use picache::{Operand, Program, Role, Value};
 ///
-/// // Objects have a shape at +0, and at +8 a pointer to their slots.
-/// let slot = Value::field_base().load64(8).plus(Operand::Offset);
-/// let get = Program::new().returns(slot.load64(0));
+/// // Objects have a shape at +0, and at +8 a pointer to their fields.
+/// let field = Value::field_base().load64(8).plus(Operand::Offset);
+/// let get = Program::new().returns(field.load64(0));
 /// let add = Program::new()
-///     .store64(&slot, 0, Value::arg(1))
+///     .store64(&field, 0, Value::arg(1))
 ///     .store64(Value::field_base(), 0, Operand::First)
 ///     .role(Operand::First, Role::Key);
 /// ```
@@ -40,7 +40,8 @@ pub struct Program {
     nodes: Nodes,
     stores: Vec<(Access, NodeId)>,
     outputs: Vec<(Output, NodeId)>,
-    /// The code that it jumps to. More than one is an error, which is reported when the program is checked.
+    /// The code that it jumps to. More than one is an error, which is reported when the program is
+    /// checked.
     targets: Vec<NodeId>,
     /// The role that the VM has given to each operand, if any.
     roles: [Option<Role>; 3],
@@ -100,7 +101,8 @@ impl Program {
         self
     }
 
-    /// The code that it jumps to gets `value` in the [convention's](crate::Convention) data register.
+    /// The code that it jumps to gets `value` in the [convention's](crate::Convention) data
+    /// register.
     pub fn set_data(self, value: impl Into<Value>) -> Program {
         self.output(Output::Data, &value.into())
     }
@@ -121,7 +123,8 @@ impl Program {
         self
     }
 
-    /// Checks the program against a family's convention, and gives it in the form that stubs are made from.
+    /// Checks the program against a family's convention, and gives it in the form that stubs are
+    /// made from.
     pub(crate) fn check(&self, layout: &Layout) -> Result<CheckedProgram, Error> {
         let Program { nodes: Nodes(nodes), stores, outputs, targets, .. } = self.clone();
         let within = |what, count: usize, most: usize| {

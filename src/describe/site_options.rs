@@ -66,8 +66,8 @@ impl SiteOptions {
     }
 
     /// The answer for `key` serves every receiver, with no guard: a super send, or a name known up
-    /// front. The resolver is asked about `key`, and invalidating that key unbinds the site. A family
-    /// with guards of two words refuses this.
+    /// front. The resolver is asked about `key`, and invalidating that key unbinds the site. A
+    /// family with guards of two words refuses this.
     pub const fn bound_to_key(self, key: u64) -> SiteOptions {
         SiteOptions { binds: true, fixed_key: Some(key), ..self }
     }

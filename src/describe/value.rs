@@ -18,8 +18,8 @@ pub struct Value {
 
 /// An expression as a list, in which each node refers only to earlier ones and no two are equal.
 ///
-/// The list stops growing at one node past the limit, so that a huge expression costs little. Its ids
-/// then mean nothing, but no handler can be made of it.
+/// The list stops growing at one node past the limit, so that a huge expression costs little. Its
+/// ids then mean nothing, but no handler can be made of it.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Nodes(pub Vec<Node>);
 
@@ -63,7 +63,8 @@ impl Value {
         Value::leaf(Node::Argument(index))
     }
 
-    /// The family's [field base](crate::FamilyBuilder::field_base): by default the receiver, untagged.
+    /// The family's [field base](crate::FamilyBuilder::field_base): by default the receiver,
+    /// untagged.
     pub fn field_base() -> Value {
         Value::leaf(Node::FieldBase)
     }

@@ -78,9 +78,9 @@ impl EngineBuilder {
         self
     }
 
-    /// Writes each routine's name, code and time to a jitdump file, for `perf inject --jit`. The file
-    /// is `picache-XXXXXX/jit-PID.dump` under `directory`, which must exist and allow executable
-    /// mappings. It costs a write for each new stub.
+    /// Writes each routine's name, code and time to a jitdump file, for `perf inject --jit`. The
+    /// file is `picache-XXXXXX/jit-PID.dump` under `directory`, which must exist and allow
+    /// executable mappings. It costs a write for each new stub.
     pub fn jitdump(mut self, directory: impl Into<PathBuf>) -> EngineBuilder {
         self.options.tools.jitdump = Some(directory.into());
         self
@@ -124,9 +124,9 @@ impl EngineBuilder {
         })
     }
 
-    /// Makes an engine that has only lookups. It maps no code and issues no barrier, so it suits a host
-    /// where even trying may kill the process. A program that makes no other kind of engine links without
-    /// the encoder, the backends and code memory.
+    /// Makes an engine that has only lookups. It maps no code and issues no barrier, so it suits a
+    /// host where even trying may kill the process. A program that makes no other kind of engine
+    /// links without the encoder, the backends and code memory.
     pub fn build_for_lookups(self) -> Result<Engine, Error> {
         self.build_with(None, |_, _| Ok(Box::new(LookupsOnly)))
     }
@@ -139,8 +139,8 @@ impl EngineBuilder {
         let core = fork::register(|| {
             let garbage = Arc::new(Garbage::new(self.options.budget));
             let linker = make_linker(&self.options, Arc::clone(&garbage))?;
-            // The hook is taken only once nothing can fail. Its destructor is the VM's code, and must not
-            // run in here, with the list of engines locked.
+            // The hook is taken only once nothing can fail. Its destructor is the VM's code, and
+            // must not run in here, with the list of engines locked.
             let hook = self.hook.take();
             Ok(EngineCore::new(Shared {
                 linker,

@@ -18,7 +18,8 @@ pub type Hook = Box<dyn Fn(&Event) + Send + Sync>;
 /// An engine. It lasts until its last handle is dropped.
 pub struct EngineCore {
     pub shared: Arc<Shared>,
-    /// It is also locked while a shard is made, so that its holder can find every lock that there is.
+    /// It is also locked while a shard is made, so that its holder can find every lock that there
+    /// is.
     families: Lock<Families>,
     sites_made: AtomicU64,
 }
@@ -74,7 +75,8 @@ impl EngineCore {
     }
 
     pub fn add_family(self: &Arc<Self>, spec: FamilySpec) -> Result<Arc<FamilyCore>, Error> {
-        // If there is no room, the list is unlocked before `spec` is dropped with the VM's resolver in it.
+        // If there is no room, the list is unlocked before `spec` is dropped with the VM's resolver
+        // in it.
         let mut families = self.lock_families();
         families.check_room()?;
         Ok(families.add(self, spec))

@@ -10,7 +10,8 @@ use crate::observe::Stats;
 use crate::sync::{Garbage, Retired, Tick};
 use crate::util::slab::Slab;
 
-/// Finds a family again, or shows that it has been freed. Its id alone may be a later family's by then.
+/// Finds a family again, or shows that it has been freed. Its id alone may be a later family's by
+/// then.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct FamilyRef {
     pub id: FamilyId,
@@ -47,8 +48,8 @@ impl Families {
         self.all.get(family.id).filter(|found| found.reference() == family).cloned()
     }
 
-    /// The family that has the shard's id now, if it has a shard with that number. It may be a later
-    /// family than the caller knew, so the caller must check what it finds in the shard.
+    /// The family that has the shard's id now, if it has a shard with that number. It may be a
+    /// later family than the caller knew, so the caller must check what it finds in the shard.
     pub fn find_with(&self, shard: ShardId) -> Option<Arc<FamilyCore>> {
         self.all.get(shard.family).filter(|found| found.shard_count() > shard.number).cloned()
     }
@@ -66,12 +67,12 @@ impl Families {
         self.retired.push(family, size_of::<FamilyCore>(), garbage);
     }
 
-    /// Frees the code and the ids of the families that were retired by `epoch`. It returns the families,
-    /// so that the caller can drop their large tables once the list is unlocked.
+    /// Frees the code and the ids of the families that were retired by `epoch`. It returns the
+    /// families, so that the caller can drop their large tables once the list is unlocked.
     ///
     /// # Safety
-    /// A grace period has passed since `epoch`, and this thread has reclaimed all of its other garbage. Until
-    /// then a dropped thunk or a detached call may still have one of those ids.
+    /// A grace period has passed since `epoch`, and this thread has reclaimed all of its other
+    /// garbage. Until then a dropped thunk or a detached call may still have one of those ids.
     #[must_use]
     pub(super) unsafe fn reclaim(&mut self, epoch: Tick, shared: &Shared) -> Vec<Arc<FamilyCore>> {
         let epoch =

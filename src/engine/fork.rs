@@ -1,12 +1,13 @@
 //! Making a forked child usable (rule `two-mappings`).
 //!
-//! Code memory is a shared mapping, so a child would patch its parent's code. And the child has only the
-//! thread that forked, so a lock that another held would stay locked for ever. So before a fork we take
-//! every lock of every engine, and copy the code. Afterwards the child fills new memory from the copy.
+//! Code memory is a shared mapping, so a child would patch its parent's code. And the child has
+//! only the thread that forked, so a lock that another held would stay locked for ever. So before a
+//! fork we take every lock of every engine, and copy the code. Afterwards the child fills new
+//! memory from the copy.
 //!
-//! The handlers that do this are installed with the first engine, so that they run outside those of the
-//! VM's allocator, which they use. But a fork that has already begun by then does not call them. So a
-//! *standby* set is installed at load, and acts only in a fork that the others missed.
+//! The handlers that do this are installed with the first engine, so that they run outside those of
+//! the VM's allocator, which they use. But a fork that has already begun by then does not call
+//! them. So a *standby* set is installed at load, and acts only in a fork that the others missed.
 
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
@@ -30,9 +31,9 @@ type Engines = FxHashMap<usize, Weak<EngineCore>>;
 
 static ENGINES: Mutex<Engines> = Mutex::new(Engines::with_hasher(FxBuildHasher));
 
-/// Whether the fork handlers are installed, which on some systems they never are. No lock guards this,
-/// since a child could inherit it held. Racing threads may both install the handlers, which bear being
-/// called twice.
+/// Whether the fork handlers are installed, which on some systems they never are. No lock guards
+/// this, since a child could inherit it held. Racing threads may both install the handlers, which
+/// bear being called twice.
 static INSTALLED: AtomicBool = AtomicBool::new(false);
 
 /// Every lock of one engine.
@@ -71,8 +72,8 @@ impl FrozenEngine<'_> {
     }
 }
 
-/// What the forking thread holds across the fork. Fields are dropped in order: the locks come before the
-/// engines, since dropping an engine locks the list.
+/// What the forking thread holds across the fork. Fields are dropped in order: the locks come
+/// before the engines, since dropping an engine locks the list.
 struct Held {
     frozen: Vec<FrozenEngine<'static>>,
     _registries: Option<MutexGuard<'static, ()>>,

@@ -1,7 +1,7 @@
 //! Reclamation: freeing what nothing leads to any longer (rule `grace-period`).
 //!
-//! Calls and lookups take no lock, so a stub or a case set cannot be freed when it is replaced: a thread
-//! may still be in it. It waits as garbage, and the VM frees it in three steps:
+//! Calls and lookups take no lock, so a stub or a case set cannot be freed when it is replaced: a
+//! thread may still be in it. It waits as garbage, and the VM frees it in three steps:
 //!
 //! ```text
 //! unlinked ──▶ Engine::epoch ──▶ the VM brings each thread to a safepoint ──▶ Engine::reclaim
@@ -50,8 +50,9 @@ impl Engine {
     ///
     /// # Safety
     /// Since `epoch` was taken, each thread that uses the engine has been at a point outside every
-    /// call through a site, or inside its callee or its resolver; outside every peek; outside every lookup, or
-    /// inside its resolver; and outside every [inline slot](crate::InlineSlot). That point happens after `epoch` was taken and before this call.
+    /// call through a site, or inside its callee or its resolver; outside every peek; outside every
+    /// lookup, or inside its resolver; and outside every [inline slot](crate::InlineSlot). That
+    /// point happens after `epoch` was taken and before this call.
     ///
     /// No thread will start a call through an entry or attachment that was dropped before `epoch`
     /// was taken. None will run, return to or be sent by a resolver to a [`Code`](crate::Code)

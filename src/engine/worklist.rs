@@ -39,7 +39,8 @@ impl Worklist {
         Worklist(Lock::new(FxHashSet::default()))
     }
 
-    /// A copy of the list. The parts stay on it, so that a reclaim on another thread finds them too.
+    /// A copy of the list. The parts stay on it, so that a reclaim on another thread finds them
+    /// too.
     pub fn parts(&self) -> Vec<PartRef> {
         Vec::from_iter(self.0.lock().iter().copied())
     }
@@ -81,7 +82,8 @@ impl<T> ListedLock<T> {
         guard
     }
 
-    /// The bare lock, for those who only read or wait, and would otherwise list every part there is.
+    /// The bare lock, for those who only read or wait, and would otherwise list every part there
+    /// is.
     pub fn unlisted(&self) -> &Lock<T> {
         &self.lock
     }
@@ -92,8 +94,8 @@ impl<T> ListedLock<T> {
         self.is_listed.store(true, Relaxed);
     }
 
-    /// Takes the part off the list, for a reclaim that has found no garbage in it. That must still hold the part's lock, or
-    /// garbage that came meanwhile would never be visited.
+    /// Takes the part off the list, for a reclaim that has found no garbage in it. That must still
+    /// hold the part's lock, or garbage that came meanwhile would never be visited.
     pub fn leave_worklist(&self, _locked: &Locked<'_, T>) {
         self.worklist.remove(self.part);
         self.is_listed.store(false, Relaxed);

@@ -44,14 +44,16 @@ impl FamilyBuilder {
     }
 
     /// Guards compare a second word too, so that `a + b` can depend on both operands' classes. An
-    /// answer is then for the selector and both keys, and [`Scope::key`](crate::Scope::key) matches either.
+    /// answer is then for the selector and both keys, and [`Scope::key`](crate::Scope::key) matches
+    /// either.
     pub fn second_key(self, key: Key) -> FamilyBuilder {
         FamilyBuilder { second_key: Some(key), second_word: SecondWord::Key, ..self }
     }
 
     /// As [`second_key`](Self::second_key), for a selector that arrives in a register, as in
-    /// `object[name]`. [`Scope::selector`](crate::Scope::selector) matches it as well as the site's own, and [`Scope::key`](crate::Scope::key)
-    /// does not. The resolver finds it in [`Miss::second_key`](crate::Miss::second_key).
+    /// `object[name]`. [`Scope::selector`](crate::Scope::selector) matches it as well as the site's
+    /// own, and [`Scope::key`](crate::Scope::key) does not. The resolver finds it in
+    /// [`Miss::second_key`](crate::Miss::second_key).
     pub fn second_selector(self, selector: Key) -> FamilyBuilder {
         FamilyBuilder { second_key: Some(selector), second_word: SecondWord::Selector, ..self }
     }
@@ -78,8 +80,9 @@ impl FamilyBuilder {
         FamilyBuilder { relink_limit: invalidations, ..self }
     }
 
-    /// The most answers that the family's hashed tables hold together, from 1 to 2²⁸. The default is 2²⁰.
-    /// Past it the resolver is asked on each call that needs another, until an invalidation makes room.
+    /// The most answers that the family's hashed tables hold together, from 1 to 2²⁸. The default
+    /// is 2²⁰. Past it the resolver is asked on each call that needs another, until an invalidation
+    /// makes room.
     pub fn hashed_limit(self, answers: usize) -> FamilyBuilder {
         FamilyBuilder { hashed_limit: answers, ..self }
     }

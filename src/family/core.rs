@@ -1,7 +1,7 @@
 //! What a [`Family`](super::Family) is a handle to: its shards, and the state that they share.
 //!
-//! A family has two kinds of lock, both private to this file. Each shard has one, and the *family's lock*
-//! guards the [`FamilyState`]. A thread that needs both takes the shard's first.
+//! A family has two kinds of lock, both private to this file. Each shard has one, and the *family's
+//! lock* guards the [`FamilyState`]. A thread that needs both takes the shard's first.
 
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU8, AtomicUsize};
@@ -36,8 +36,8 @@ pub struct FamilySpec {
     pub hashed_limit: usize,
 }
 
-/// A family. It lasts until it has been retired and reclaimed, or its engine ends. Its miss entries have
-/// its address in their code.
+/// A family. It lasts until it has been retired and reclaimed, or its engine ends. Its miss entries
+/// have its address in their code.
 #[repr(C)]
 pub struct FamilyCore {
     /// The function that the trampoline calls. It comes first, where the trampoline looks for it.
@@ -53,7 +53,8 @@ pub struct FamilyCore {
     shards: [OnceLock<Box<ListedLock<Shard>>>; SHARDS],
     /// The number of the shard that gets the next site.
     turn: AtomicU8,
-    /// A copy of the history's count, so that a miss needs no lock to see that no invalidation has come.
+    /// A copy of the history's count, so that a miss needs no lock to see that no invalidation has
+    /// come.
     invalidations: AtomicU64,
     state: ListedLock<FamilyState>,
     /// A number that no other family of the engine ever has, as another may have its id.
@@ -227,8 +228,8 @@ impl FamilyCore {
         self.invalidations.load(Ordering::Acquire)
     }
 
-    /// Adds an invalidation to the history, so that no answer in `selection` which is being resolved will
-    /// be cached. Returns the new count.
+    /// Adds an invalidation to the history, so that no answer in `selection` which is being
+    /// resolved will be cached. Returns the new count.
     pub fn record_invalidation(&self, state: &mut FamilyState, selection: &Selection) -> u64 {
         let count = state.history.record(selection);
         self.invalidations.store(count, Ordering::Release);
@@ -252,8 +253,8 @@ impl FamilyCore {
 
     /// The shard that gets new sites after the shard `number`.
     fn next_turn(&self, number: u8, seed: u64) -> u8 {
-        // Once all shards exist they take turns at random. In a fixed order, two threads that ran the same
-        // distance apart through the program would meet in every shard.
+        // Once all shards exist they take turns at random. In a fixed order, two threads that ran
+        // the same distance apart through the program would meet in every shard.
         let all_exist = usize::from(self.shard_count()) == SHARDS;
         let skipped =
             if all_exist { Digest::default().with(seed).with(0).bucket(SHARDS - 1) } else { 0 };
@@ -262,7 +263,8 @@ impl FamilyCore {
 
     #[cold]
     fn add_shards_up_to(&self, engine: &EngineCore, last: u8) {
-        // A fork holds the list of families while it finds every lock, so no new one may appear meanwhile.
+        // A fork holds the list of families while it finds every lock, so no new one may appear
+        // meanwhile.
         let _families = engine.lock_families();
         // A sweep counts the shards with the family locked.
         let _state = self.lock_state();
@@ -277,8 +279,8 @@ impl FamilyCore {
     }
 }
 
-/// Reclaiming. Each part leaves the worklist if it has no garbage left, and before its lock is let go
-/// (rule `worklist`).
+/// Reclaiming. Each part leaves the worklist if it has no garbage left, and before its lock is let
+/// go (rule `worklist`).
 impl FamilyCore {
     /// Frees what the hashed tables retired by `epoch`, and shrinks them and the watches.
     pub fn reclaim_state(&self, epoch: Tick) {

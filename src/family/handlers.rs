@@ -27,10 +27,11 @@ pub enum Ending {
 
 impl Family {
     /// The handler that runs `program`. The same program gives the same handler again, and a family
-    /// has room for 1,024. A new one takes a little code memory for the family's life, and waits for a barrier.
+    /// has room for 1,024. A new one takes a little code memory for the family's life, and waits
+    /// for a barrier.
     ///
-    /// A resolver that answers with another family's handler is wrong. The answer is not cached, and
-    /// if machine code was waiting for it, that is as if the resolver had panicked.
+    /// A resolver that answers with another family's handler is wrong. The answer is not cached,
+    /// and if machine code was waiting for it, that is as if the resolver had panicked.
     pub fn handler(&self, program: &Program) -> Result<Handler, Error> {
         let family = self.core();
         let program = program.check(family.layout())?;
@@ -66,7 +67,7 @@ impl Family {
     /// handler reads. On an error nothing has been stored.
     ///
     /// Its loads come after every load that this thread has made, so a relaxed load of the key is
-    /// enough: a thread that finds a shape which another has just stored also finds the slot.
+    /// enough: a thread that finds a shape which another has just stored also finds the field.
     ///
     /// # Safety
     /// What the action loads is readable, and what it stores to is writable. Both are accessed as
@@ -108,8 +109,8 @@ impl Family {
     }
 }
 
-/// The number that goes into a new handler so that another family can tell that it is not its own. It
-/// differs between engines too, until the process has made 65,536 handlers.
+/// The number that goes into a new handler so that another family can tell that it is not its own.
+/// It differs between engines too, until the process has made 65,536 handlers.
 fn next_owner_tag(family: &FamilyCore) -> u16 {
     static NEXT: AtomicU16 = AtomicU16::new(0);
     // A loom model must do the same in every run.

@@ -10,8 +10,8 @@ impl Family {
     /// Gives `selector` a name of up to 1,024 bytes, for [dumps](crate::Site::dump), and for what
     /// profilers and debuggers call the stubs that are made from now on. A resolver may call this.
     ///
-    /// The name is kept until it is replaced, or removed by an empty one. Control characters, quotes
-    /// and backslashes are shown escaped.
+    /// The name is kept until it is replaced, or removed by an empty one. Control characters,
+    /// quotes and backslashes are shown escaped.
     pub fn name_selector(&self, selector: u64, name: &str) -> Result<(), Error> {
         self.set_name(Named::Selector(selector), name)
     }

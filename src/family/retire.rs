@@ -18,24 +18,24 @@ pub struct NotRetired {
 }
 
 impl Family {
-    /// Ends the family, which dropping its handles never does. It drops the resolver, with no lock held.
-    /// The [reclaim](crate::Engine::reclaim) of a later epoch frees its memory and its place among
-    /// the engine's families. Watches lose what they held of it, and do not fire.
+    /// Ends the family, which dropping its handles never does. It drops the resolver, with no lock
+    /// held. The [reclaim](crate::Engine::reclaim) of a later epoch frees its memory and its place
+    /// among the engine's families. Watches lose what they held of it, and do not fire.
     ///
     /// It is refused while the family has another handle, a site, an attachment or an inline slot.
     ///
     /// # Safety
-    /// Unless it is refused: each call through the family's entries and attachments, dropped as they
-    /// are, has reached its callee or ended, and that happens before this. A call that is in the
-    /// resolver has not, though that is a safepoint. No thread starts another.
+    /// Unless it is refused: each call through the family's entries and attachments, dropped as
+    /// they are, has reached its callee or ended, and that happens before this. A call that is in
+    /// the resolver has not, though that is a safepoint. No thread starts another.
     pub unsafe fn retire(mut self) -> Result<(), NotRetired> {
         if !self.is_only_handle() {
             let error = Error::FamilyInUse { why: why_in_use(self.core()) };
             return Err(NotRetired { family: self, error });
         }
         let family = self.core();
-        // SAFETY: only a call, or a lookup through a handle, uses the resolver. This is the only handle,
-        // and the caller vouches for calls.
+        // SAFETY: only a call, or a lookup through a handle, uses the resolver. This is the only
+        // handle, and the caller vouches for calls.
         let resolver = unsafe { family.resolver.take() };
         self.engine_core().lock_families().retire(family.id(), &family.shared().garbage);
         // Its destructor is the VM's code, so it runs with no lock held.

@@ -1,7 +1,8 @@
 //! A *shard*: some of a family's sites, with their machine code, under one lock.
 //!
-//! A family has several, so that threads which miss at different sites seldom wait for each other. This
-//! file joins the two halves of a site: what it knows, in `cache`, and how it is linked, in `link`.
+//! A family has several, so that threads which miss at different sites seldom wait for each other.
+//! This file joins the two halves of a site: what it knows, in `cache`, and how it is linked, in
+//! `link`.
 
 use super::core::FamilyCore;
 use crate::cache::{Decision, Input, SiteCache, TableUse};
@@ -9,7 +10,8 @@ use crate::id::{PatchPointId, SiteIndex};
 use crate::link::{Relink, ShardCode, SiteToLink};
 use crate::observe::{Event, Stats};
 
-/// What a shard's lock guards. Its methods take later locks as they need them, and hold none on return.
+/// What a shard's lock guards. Its methods take later locks as they need them, and hold none on
+/// return.
 pub struct Shard {
     pub cache: SiteCache,
     pub code: ShardCode,
@@ -24,8 +26,8 @@ impl Shard {
         Shard { cache, code, misses: 0, overtaken: 0 }
     }
 
-    /// Changes a site as the policy says, and relinks it. Returns an event if the site changed, which the
-    /// caller gives to the hook once it holds no lock.
+    /// Changes a site as the policy says, and relinks it. Returns an event if the site changed,
+    /// which the caller gives to the hook once it holds no lock.
     pub fn change(
         &mut self,
         family: &FamilyCore,
@@ -37,8 +39,8 @@ impl Shard {
         Some(event)
     }
 
-    /// The first half of [`change`](Self::change). If it returns an event, the caller must relink the site
-    /// before it lets go of the shard. No answer is added to a hashed table.
+    /// The first half of [`change`](Self::change). If it returns an event, the caller must relink
+    /// the site before it lets go of the shard. No answer is added to a hashed table.
     pub fn change_cases(
         &mut self,
         family: &FamilyCore,
@@ -49,8 +51,8 @@ impl Shard {
         self.commit(family, site, &decision)
     }
 
-    /// Gives the site the cases that the policy has decided on, and counts it among the users of its
-    /// selector's table for as long as it probes that.
+    /// Gives the site the cases that the policy has decided on, and counts it among the users of
+    /// its selector's table for as long as it probes that.
     pub fn commit(
         &mut self,
         family: &FamilyCore,

@@ -60,7 +60,8 @@ impl<'a> Scope<'a> {
     }
 
     /// The answers for each selector and key that `predicate` accepts a case of. It is shown what
-    /// [`Family::visit`](crate::Family::visit) shows, with no lock held, so this costs in proportion to all that is cached.
+    /// [`Family::visit`](crate::Family::visit) shows, with no lock held, so this costs in
+    /// proportion to all that is cached.
     pub fn matching(predicate: &'a dyn Fn(&Case) -> bool) -> Scope<'a> {
         Scope(ScopeKind::Matching(predicate))
     }

@@ -1,14 +1,14 @@
 //! A *sweep*: going through all the places where a family keeps answers, to remove or change some.
 //!
-//! A sweep holds one lock at a time, so misses go on meanwhile. It still misses no answer, because it
-//! visits the places in the only order in which an answer can move between them:
+//! A sweep holds one lock at a time, so misses go on meanwhile. It still misses no answer, because
+//! it visits the places in the only order in which an answer can move between them:
 //!
 //! ```text
 //! a resolver ──▶ the hashed tables ──▶ the sites, shard by shard ──▶ the watches
 //! ```
 //!
-//! An answer that is still in a resolver is dealt with by the history. So an answer is either where the
-//! sweep has yet to come, or was seen by it (rule `invalidation-completes`).
+//! An answer that is still in a resolver is dealt with by the history. So an answer is either where
+//! the sweep has yet to come, or was seen by it (rule `invalidation-completes`).
 
 use crate::cache::{Input, SiteCell, SiteRules};
 use crate::family::{FamilyCore, Shard};
@@ -17,11 +17,12 @@ use crate::observe::{Case, Cause, Event};
 use crate::os::{Host, Os};
 use crate::selection::{Replacement, Selection};
 
-/// The most sites that a sweep changes before it lets go of their shard, so that a large invalidation
-/// does not hold up misses for long.
+/// The most sites that a sweep changes before it lets go of their shard, so that a large
+/// invalidation does not hold up misses for long.
 const SITES_PER_STEP: usize = if Host::IS_MODEL { 1 } else { 128 };
 
-/// The changes that a [`Batch`](super::Batch) makes to one family. The batch then waits for a barrier.
+/// The changes that a [`Batch`](super::Batch) makes to one family. The batch then waits for a
+/// barrier.
 pub struct Sweep<'a> {
     family: &'a FamilyCore,
     /// An event for each change of a site.
@@ -72,11 +73,12 @@ impl<'a> Sweep<'a> {
         }
     }
 
-    /// Gives the answers in `selection` other actions, and keeps their cases. The selection is a target
-    /// or an action.
+    /// Gives the answers in `selection` other actions, and keeps their cases. The selection is a
+    /// target or an action.
     pub fn retarget(&mut self, selection: &Selection, replacement: Replacement) {
         let family = self.family;
-        // Each changed answer leaves garbage. If there is no room for more, the answers are removed instead.
+        // Each changed answer leaves garbage. If there is no room for more, the answers are removed
+        // instead.
         let replacement =
             if family.shared().garbage.is_over_limit() { None } else { Some(replacement) };
 
@@ -102,7 +104,8 @@ impl<'a> Sweep<'a> {
         self.fire_watches(selection);
     }
 
-    /// Takes one step in each shard in turn, so that a miss finds its own shard unlocked most of the time.
+    /// Takes one step in each shard in turn, so that a miss finds its own shard unlocked most of
+    /// the time.
     fn sweep_sites(&mut self, shard_count: u8, selection: &Selection, edit: Edit) {
         let family = self.family;
         let mut unfinished = Vec::new();
@@ -125,8 +128,8 @@ impl<'a> Sweep<'a> {
         }
     }
 
-    /// Edits some of `sites`, and takes those off the list. Each site that changes is unlinked: its patch
-    /// points go to their miss entries, and its slots are closed.
+    /// Edits some of `sites`, and takes those off the list. Each site that changes is unlinked: its
+    /// patch points go to their miss entries, and its slots are closed.
     fn step(
         &mut self,
         shard: &mut Shard,
@@ -142,16 +145,17 @@ impl<'a> Sweep<'a> {
             ),
         };
         for site in sites.drain(sites.len().saturating_sub(SITES_PER_STEP)..) {
-            // Since the list was made, the site may have been freed, or its index given to another. The
-            // policy tests the answers of whichever site is there now.
+            // Since the list was made, the site may have been freed, or its index given to another.
+            // The policy tests the answers of whichever site is there now.
             if shard.cache.is_live(site) || mutant!("sweep-trusts-its-list") {
                 self.events.extend(shard.change(self.family, site, input));
             }
         }
     }
 
-    /// Whether an invalidation after the first `seen` could select the actions that a retarget is about to
-    /// put in a shard. That sweep may be past the shard already, and would not see them arrive.
+    /// Whether an invalidation after the first `seen` could select the actions that a retarget is
+    /// about to put in a shard. That sweep may be past the shard already, and would not see them
+    /// arrive.
     fn is_overtaken(&self, replacement: Replacement, seen: u64) -> bool {
         !mutant!("retarget-ignores-later-sweeps")
             && self.family.invalidations() != seen
@@ -164,8 +168,8 @@ impl<'a> Sweep<'a> {
 
     /// Fires the watches that hold something in `selection` (rule `watches`).
     fn fire_watches(&mut self, selection: &Selection) {
-        // The family stays locked until their gates are closed. Otherwise a second invalidation of the same
-        // answer would find no watch left, and could return while a gate was still open.
+        // The family stays locked until their gates are closed. Otherwise a second invalidation of
+        // the same answer would find no watch left, and could return while a gate was still open.
         let mut state = self.family.lock_state();
         let watches = state.watches.take_matching(selection);
         if mutant!("watches-fired-unlocked") {
@@ -181,7 +185,8 @@ impl<'a> Sweep<'a> {
     /// Removes all of one site's cases, and all that it could find in the hashed table.
     pub fn invalidate_site(&mut self, cell: &SiteCell) {
         let family = self.family;
-        // The shard is locked throughout, so the site cannot gain an answer and the order does not matter.
+        // The shard is locked throughout, so the site cannot gain an answer and the order does not
+        // matter.
         let mut shard = family.lock_shard(cell.shard());
         let selection = all_answers_for(shard.cache.rules(cell.index()));
         let mut state = family.lock_state();
@@ -197,11 +202,13 @@ impl<'a> Sweep<'a> {
         ));
     }
 
-    /// Makes one site unlinked, with no counts. The hashed table and the watches keep their answers.
+    /// Makes one site unlinked, with no counts. The hashed table and the watches keep their
+    /// answers.
     pub fn reset(&mut self, cell: &SiteCell) {
         let family = self.family;
         let mut shard = family.lock_shard(cell.shard());
-        // An answer that is being resolved must not link the site again after the reset has returned.
+        // An answer that is being resolved must not link the site again after the reset has
+        // returned.
         let selection = all_answers_for(shard.cache.rules(cell.index()));
         family.record_invalidation(&mut family.lock_state(), &selection);
         self.events.extend(shard.change(family, cell.index(), Input::Reset));
@@ -209,7 +216,8 @@ impl<'a> Sweep<'a> {
     }
 }
 
-/// What only a relocation does. The world is stopped then, so these need not mind the order of a sweep.
+/// What only a relocation does. The world is stopped then, so these need not mind the order of a
+/// sweep.
 impl Sweep<'_> {
     /// Keeps every answer that is being resolved from being cached.
     pub fn overtake_everything(&mut self) {
@@ -244,8 +252,9 @@ fn all_answers_for(site: &SiteRules) -> Selection {
 
 /// Every distinct answer that the family has cached or watched, found in the order of a sweep.
 ///
-/// An answer that is being resolved meanwhile is not in the list, and may hold words that the caller is
-/// about to move or free. So this overtakes all of those, as an invalidation of everything would.
+/// An answer that is being resolved meanwhile is not in the list, and may hold words that the
+/// caller is about to move or free. So this overtakes all of those, as an invalidation of
+/// everything would.
 pub fn list_answers(family: &FamilyCore) -> Vec<Case> {
     let mut cases = Vec::new();
     let mut state = family.lock_state();

@@ -40,7 +40,8 @@ impl fmt::Debug for Attachment {
 
 impl Site {
     /// Takes over the direct call or jump at `offset` in `code`, whatever its target was: one from
-    /// a [`Sequence`](crate::Sequence), or a `call rel32`, `jmp rel32`, `BL` or `B` that a compiler emitted.
+    /// a [`Sequence`](crate::Sequence), or a `call rel32`, `jmp rel32`, `BL` or `B` that a compiler
+    /// emitted.
     ///
     /// Attach before the code can run, then [publish](Code::publish) it. A site can have any number
     /// of attachments, and one that has cases starts linked. On an error nothing has changed.

@@ -29,9 +29,9 @@ impl Engine {
         self.allocate_with(len, Spacing::ROOMY)
     }
 
-    /// As [`allocate`](Self::allocate), but aligned to 16 and with half the room for a guard, so that
-    /// thousands of small methods take fewer cache lines. On x86-64 the guard for a 32-bit key with
-    /// no immediates fits. One that does not costs a jump.
+    /// As [`allocate`](Self::allocate), but aligned to 16 and with half the room for a guard, so
+    /// that thousands of small methods take fewer cache lines. On x86-64 the guard for a 32-bit key
+    /// with no immediates fits. One that does not costs a jump.
     pub fn allocate_packed(&self, len: usize) -> Result<Code, Error> {
         self.allocate_with(len, Spacing::PACKED)
     }
@@ -132,8 +132,8 @@ impl Drop for Code {
     }
 }
 
-/// Detaches the call that ends at `branch_end`. Another thread may have dropped its attachment meanwhile,
-/// and even its family, so `point` may name some other call by now.
+/// Detaches the call that ends at `branch_end`. Another thread may have dropped its attachment
+/// meanwhile, and even its family, so `point` may name some other call by now.
 fn detach_call(engine: &EngineCore, point: PatchPointRef, branch_end: ExecAddr) {
     let Some(family) = engine.lock_families().find_with(point.shard) else { return };
     let mut shard = family.lock_shard(point.shard.number);

@@ -18,9 +18,9 @@ use crate::stubs::plan::InlineCase;
 /// or moved, which closes it for good.
 ///
 /// While the site has one case, or is bound, and is not counting, the slot is *armed*: it has that
-/// guard and that handler. Otherwise it goes to its *fallback*, an ordinary
-/// [attached call](Site::attach), with the arguments intact. So does any other receiver, and so does a
-/// case that is too long, or whose handler ends in a jump. The call can be in two places:
+/// guard and that handler. Otherwise it goes to its *fallback*, an ordinary [attached
+/// call](Site::attach), with the arguments intact. So does any other receiver, and so does a case
+/// that is too long, or whose handler ends in a jump. The call can be in two places:
 ///
 /// - **Right at the slot's end.** A hit goes on after the call. This costs little if the site turns
 ///   polymorphic.
@@ -49,7 +49,8 @@ impl Drop for InlineSlot {
     }
 }
 
-/// Closes the slot for good, unless that has been done. Both its handle and its block of code do so.
+/// Closes the slot for good, unless that has been done. Both its handle and its block of code do
+/// so.
 pub(super) fn detach_slot(family: &FamilyCore, slot: SlotRef) {
     let code = family.linker().machine_code().expect("an engine that has had a slot");
     let mut shard = family.lock_shard(slot.shard.number);
@@ -76,9 +77,9 @@ impl Family {
     /// If objects can have the same key as an immediate, the length is for the immediates. Such an
     /// object then takes the call, unless the slot has room to test for both.
     ///
-    /// It is 256, the longest slot, for a handler that uses its operands in too many places to measure
-    /// each form of its code: about half a dozen. It is `None` if no slot can hold this case: the
-    /// handler ends in a jump or is another family's, or it takes more than 256 bytes.
+    /// It is 256, the longest slot, for a handler that uses its operands in too many places to
+    /// measure each form of its code: about half a dozen. It is `None` if no slot can hold this
+    /// case: the handler ends in a jump or is another family's, or it takes more than 256 bytes.
     pub fn slot_len(&self, key: u64, second_key: u64, action: Action) -> Option<usize> {
         let largest = InlineCase { key: Some(self.core().keys(key, second_key)), action };
         self.core().code().slot_len(largest)
@@ -87,8 +88,9 @@ impl Family {
 
 impl Site {
     /// Takes over the bytes at `slot` in `code`, which start with a gate: as from
-    /// [`Sequence::slot`](crate::Sequence::slot). `fallback` is an offset in `code` too, within 1,000
-    /// KiB of the slot on aarch64. If the call comes next, any padding before it is part of `slot`.
+    /// [`Sequence::slot`](crate::Sequence::slot). `fallback` is an offset in `code` too, within
+    /// 1,000 KiB of the slot on aarch64. If the call comes next, any padding before it is part of
+    /// `slot`.
     ///
     /// Attach before the code can run, then [publish](Code::publish) it. A site can have any number
     /// of slots. On an error nothing has changed.
@@ -102,8 +104,8 @@ impl Site {
         self.attach_slot_at(&place, CodePtr(code.address(fallback, 1)?.get()))
     }
 
-    /// As [`attach_slot`](Self::attach_slot), for `len` bytes in the VM's own memory, which `writer`
-    /// writes. Afterwards use [`Engine::publish`].
+    /// As [`attach_slot`](Self::attach_slot), for `len` bytes in the VM's own memory, which
+    /// `writer` writes. Afterwards use [`Engine::publish`].
     ///
     /// # Safety
     /// All the bytes are as [`attach_foreign`](Self::attach_foreign) requires of a branch, and the
@@ -132,10 +134,12 @@ impl Site {
 }
 
 impl Engine {
-    /// If `pc` is in an inline slot, which. One that has been dropped is known until it is reclaimed.
+    /// If `pc` is in an inline slot, which. One that has been dropped is known until it is
+    /// reclaimed.
     ///
     /// A slot that faults has made no call, and has changed only scratch registers and what its
-    /// handler had stored already. Like [`is_stub`](Self::is_stub), this is safe in a signal handler.
+    /// handler had stored already. Like [`is_stub`](Self::is_stub), this is safe in a signal
+    /// handler.
     pub fn faulting_slot(&self, pc: usize) -> Option<SlotFault> {
         self.core.machine_code().ok()?.slot_at(pc as u64)
     }

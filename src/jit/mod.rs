@@ -1,4 +1,5 @@
-//! What only a JIT uses: code memory of its own, and the calls and inline slots that it attaches there.
+//! What only a JIT uses: code memory of its own, and the calls and inline slots that it attaches
+//! there.
 //!
 //! These are the handles. `link/attach.rs` does the work on the machine code.
 

@@ -17,26 +17,28 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    /// A call, to be emitted at `offset` in a [`Code`](crate::Code), or from any address that is aligned as one.
+    /// A call, to be emitted at `offset` in a [`Code`](crate::Code), or from any address that is
+    /// aligned as one.
     pub fn call(offset: usize) -> Sequence {
         Sequence::new(&[], Branch::Call, offset)
     }
 
-    /// As [`call`](Self::call), for a tail call through a site of `family`. Its jump follows an instruction
-    /// that writes one of the family's scratch registers. The branch is the two together: attach at
-    /// the first, and never jump past it.
+    /// As [`call`](Self::call), for a tail call through a site of `family`. Its jump follows an
+    /// instruction that writes one of the family's scratch registers. The branch is the two
+    /// together: attach at the first, and never jump past it.
     pub fn tail_call_for(family: &Family, offset: usize) -> Sequence {
         Sequence::new(&family.core().code().origin_load(), Branch::Jump, offset)
     }
 
-    /// A gate, for a [watchpoint](crate::Watch::attach): a jump that is aligned to be opened and closed.
+    /// A gate, for a [watchpoint](crate::Watch::attach): a jump that is aligned to be opened and
+    /// closed.
     pub fn gate(offset: usize) -> Sequence {
         let bytes = site::gate(offset as u64);
         Sequence { branch_offset: bytes.len() - BRANCH_BYTES, bytes }
     }
 
-    /// An [inline slot](crate::Site::attach_slot) of `len` bytes, as [`Family::slot_len`] gives them: a gate,
-    /// and then traps. The slot runs from the branch to the end of the bytes.
+    /// An [inline slot](crate::Site::attach_slot) of `len` bytes, as [`Family::slot_len`] gives
+    /// them: a gate, and then traps. The slot runs from the branch to the end of the bytes.
     pub fn slot(offset: usize, len: usize) -> Result<Sequence, Error> {
         check_slot_len(len as u64)?;
         let mut sequence = Sequence::gate(offset);

@@ -1,7 +1,7 @@
 //! Attaching and detaching: calls, entries, inline slots and watchpoints.
 //!
-//! Attaching makes all the code that the new thing will ever need in order to miss. So it is the only
-//! step that can fail for lack of memory, and an invalidation never can.
+//! Attaching makes all the code that the new thing will ever need in order to miss. So it is the
+//! only step that can fail for lack of memory, and an invalidation never can.
 
 use std::ops::Range;
 
@@ -26,8 +26,8 @@ use crate::sync::Tick;
 
 /// Something that is attached in the VM's code, with what finds it again.
 ///
-/// Its owner may drop it at any moment, and its id may then go to another. So each variant also has a
-/// value that tells the two apart: the branch's end, or a serial number.
+/// Its owner may drop it at any moment, and its id may then go to another. So each variant also has
+/// a value that tells the two apart: the branch's end, or a serial number.
 #[derive(Clone, Copy)]
 pub enum Attached {
     Call { point: PatchPointRef, branch_end: ExecAddr },
@@ -151,7 +151,8 @@ impl MachineCode {
         Ok(slot)
     }
 
-    /// Closes a slot for good. The gate has the VM's writer, so the caller must drop it with no lock held.
+    /// Closes a slot for good. The gate has the VM's writer, so the caller must drop it with no
+    /// lock held.
     #[must_use]
     pub fn detach_slot(&self, shard: &mut ShardCode, slot: InlineSlotId) -> Gate {
         let mut heap = self.heap.lock();
@@ -224,8 +225,8 @@ pub(super) fn check_unattached(
     }
 }
 
-/// Makes the last store to a patch point, which sends later calls to the resolver. Only then are its
-/// bytes free for other uses.
+/// Makes the last store to a patch point, which sends later calls to the resolver. Only then are
+/// its bytes free for other uses.
 pub(super) fn detach_call(
     code: &MachineCode,
     shard: &mut ShardCode,

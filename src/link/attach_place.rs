@@ -39,9 +39,9 @@ impl AttachPlace {
     /// The `len` bytes at `start`, in the VM's own memory.
     ///
     /// # Safety
-    /// The bytes are as `Site::attach_foreign` requires of a branch, until what is attached there is
-    /// dropped. If they start a tail call, so is the rest of it. If they are a slot whose fallback
-    /// comes next, that instruction is readable.
+    /// The bytes are as `Site::attach_foreign` requires of a branch, until what is attached there
+    /// is dropped. If they start a tail call, so is the rest of it. If they are a slot whose
+    /// fallback comes next, that instruction is readable.
     pub unsafe fn foreign(start: *const u8, len: usize, writer: &CodeWriter) -> AttachPlace {
         let start = start as u64;
         // A length that is far too great is refused later, and must not overflow first.
@@ -61,8 +61,8 @@ impl AttachPlace {
         }
     }
 
-    /// The direct call or jump that starts here, or the tail call of `family` that does. It takes the
-    /// locked heap, since that keeps writers from patching what it reads.
+    /// The direct call or jump that starts here, or the tail call of `family` that does. It takes
+    /// the locked heap, since that keeps writers from patching what it reads.
     pub(super) fn decode_branch(
         &self,
         heap: &CodeHeap,
@@ -75,8 +75,8 @@ impl AttachPlace {
             return Some(VmBranch { place: self, instruction, end: start + BRANCH_BYTES as u64 });
         }
 
-        // Otherwise it can only be the load of an origin, and then a jump. Each read goes only as far
-        // as the bytes before it show the instructions to go.
+        // Otherwise it can only be the load of an origin, and then a jump. Each read goes only as
+        // far as the bytes before it show the instructions to go.
         let expected = family.origin_load();
         let mut found = vec![0; expected.len()];
         // SAFETY: the bytes so far are those of the load.

@@ -62,8 +62,8 @@ impl FamilyCode {
         FamilyCodeLocks { stubs, _names: self.names.lock() }
     }
 
-    /// Fails if the family names an argument that is passed on the stack. Stubs read only registers,
-    /// so such a family has lookups only.
+    /// Fails if the family names an argument that is passed on the stack. Stubs read only
+    /// registers, so such a family has lookups only.
     pub fn check_arguments(&self) -> Result<(), Error> {
         let Layout { key, second_key, field_base, registers, .. } = &*self.layout;
         let mut paths = second_key.iter().chain([key]).map(|key| &key.path).chain([field_base]);
@@ -92,9 +92,9 @@ impl FamilyCode {
         handler.is_some_and(|(program, _)| program.target.is_none())
     }
 
-    /// The length of a slot that holds `case`, and those like it whose numbers have no more bits. If
-    /// those may need more than any slot has, or cannot be measured, it is the longest slot. `None` if
-    /// not even `case` fits that.
+    /// The length of a slot that holds `case`, and those like it whose numbers have no more bits.
+    /// If those may need more than any slot has, or cannot be measured, it is the longest slot.
+    /// `None` if not even `case` fits that.
     pub fn slot_len(&self, case: InlineCase) -> Option<usize> {
         if self.check_arguments().is_err() || !self.can_inline(case) {
             return None;

@@ -1,8 +1,8 @@
 //! Gates, and the record of where all of them are (rule `gates`).
 //!
-//! A *gate* is a jump in the VM's code that the engine can turn into a no-op with one store. While it
-//! is *closed* it jumps to an address of the VM's, and while it is *open* a thread falls through it.
-//! An inline slot starts with a gate, and a watchpoint is nothing else.
+//! A *gate* is a jump in the VM's code that the engine can turn into a no-op with one store. While
+//! it is *closed* it jumps to an address of the VM's, and while it is *open* a thread falls through
+//! it. An inline slot starts with a gate, and a watchpoint is nothing else.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -105,7 +105,8 @@ struct WatchpointRecord {
     watch: usize,
 }
 
-/// All of an engine's gates. A slot's [`Gate`] is kept by its shard, and a watchpoint's is kept here.
+/// All of an engine's gates. A slot's [`Gate`] is kept by its shard, and a watchpoint's is kept
+/// here.
 #[derive(Default)]
 pub struct Gates {
     /// Every slot and watchpoint, by the address of its gate.
@@ -114,7 +115,8 @@ pub struct Gates {
     watchpoints: BTreeMap<ExecAddr, WatchpointRecord>,
     /// The watch and the address of each watchpoint that is open, so that a watch finds its own.
     open_by_watch: BTreeSet<(usize, ExecAddr)>,
-    /// The serial number of the latest gate. It tells a gate from an earlier one at the same address.
+    /// The serial number of the latest gate. It tells a gate from an earlier one at the same
+    /// address.
     last_serial: u64,
     /// The start and serial number of each slot that has been dropped. A thread may still fault in
     /// one, so it stays in the [`SlotMap`] for a grace period.
@@ -122,7 +124,8 @@ pub struct Gates {
 }
 
 impl Gates {
-    /// The start and the owner of each slot and watchpoint with a byte in `range`, the highest first.
+    /// The start and the owner of each slot and watchpoint with a byte in `range`, the highest
+    /// first.
     pub fn overlapping(
         &self,
         range: Range<ExecAddr>,
@@ -153,7 +156,8 @@ impl Gates {
         }
     }
 
-    /// Makes `gate` a watchpoint, and opens it unless the watch has fired. Returns its serial number.
+    /// Makes `gate` a watchpoint, and opens it unless the watch has fired. Returns its serial
+    /// number.
     pub fn add_watchpoint(
         &mut self,
         memory: &mut CodeMemory,

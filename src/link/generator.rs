@@ -1,7 +1,7 @@
 //! Encoding a stub, and finding it a place in code memory.
 //!
-//! Each shard has a generator of its own, with a *run*: a few kilobytes of free code memory that only
-//! it uses. So most stubs are made with no lock but the shard's.
+//! Each shard has a generator of its own, with a *run*: a few kilobytes of free code memory that
+//! only it uses. So most stubs are made with no lock but the shard's.
 
 use std::sync::Arc;
 
@@ -68,8 +68,9 @@ impl Generator {
             .or_else(|| self.generate_elsewhere(code, family, stub, place))
     }
 
-    /// Puts a stub with one guard in its callee's *prefix*, the bytes just in front of it, so that a
-    /// hit falls through into the callee with no jump. `None` unless that prefix exists and is free.
+    /// Puts a stub with one guard in its callee's *prefix*, the bytes just in front of it, so that
+    /// a hit falls through into the callee with no jump. `None` unless that prefix exists and is
+    /// free.
     fn generate_in_prefix(
         &mut self,
         code: &MachineCode,
@@ -98,8 +99,8 @@ impl Generator {
         if memory.is_full(arena) { None } else { Some(memory.next_address(arena)) }
     }
 
-    /// Places the `len` bytes that have been assembled in the code heap, and takes a new run for the
-    /// stubs to come.
+    /// Places the `len` bytes that have been assembled in the code heap, and takes a new run for
+    /// the stubs to come.
     #[cold]
     fn place_in_heap(
         &mut self,
@@ -147,7 +148,8 @@ impl Generator {
         self.known_miss_entry(place.arena, place.origin).expect("made with the patch point")
     }
 
-    /// The family's miss entry in `arena`, which is made if need be. `None` if there is no room for it.
+    /// The family's miss entry in `arena`, which is made if need be. `None` if there is no room for
+    /// it.
     pub fn miss_entry_in(
         &mut self,
         code: &MachineCode,

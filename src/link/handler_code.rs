@@ -1,8 +1,8 @@
 //! Each handler's own code.
 //!
-//! A stub has its handlers in line, with their operands as constants. But two kinds of action have no
-//! stub: one in a record of a hashed table, and the answer to a miss. For those, each handler has
-//! routines that take the operands from the record, or from where the miss left them.
+//! A stub has its handlers in line, with their operands as constants. But two kinds of action have
+//! no stub: one in a record of a hashed table, and the answer to a miss. For those, each handler
+//! has routines that take the operands from the record, or from where the miss left them.
 //!
 //! These routines are reached through pointers, so a barrier comes before any use (rule
 //! `barrier-before-pointer`). Those of the built-in handlers are made with a family's first miss
@@ -55,7 +55,8 @@ pub fn make_built_in(
     Some(())
 }
 
-/// Fails if the program reads or sets an argument that is passed on the stack, as machine code cannot.
+/// Fails if the program reads or sets an argument that is passed on the stack, as machine code
+/// cannot.
 pub fn check_arguments(program: &CheckedProgram, registers: &Registers) -> Result<(), Error> {
     let read = program.nodes.iter().filter_map(|node| match *node {
         Node::Argument(index) => Some(registers.arguments[index]),

@@ -1,8 +1,8 @@
 //! One shard's inline slots (rule `slot-bodies`).
 //!
 //! An inline slot is a gate in the VM's code, followed by room for a *body*: the site's only case,
-//! carried out in line. While the gate is closed it jumps to the slot's *fallback*, an ordinary call.
-//! A body is many bytes, so it can be rewritten only when no thread can be in it:
+//! carried out in line. While the gate is closed it jumps to the slot's *fallback*, an ordinary
+//! call. A body is many bytes, so it can be rewritten only when no thread can be in it:
 //!
 //! ```text
 //! vacant ──write the body, open──▶ open ──close──▶ closed ──barrier, grace period──▶ vacant
@@ -97,7 +97,8 @@ impl Slot {
         }
     }
 
-    /// The best body that fits the slot, for a site with this plan. `None` if the gate should be closed.
+    /// The best body that fits the slot, for a site with this plan. `None` if the gate should be
+    /// closed.
     fn choose_body(
         &self,
         family: &FamilyCode,
@@ -110,7 +111,8 @@ impl Slot {
         {
             return Some(encoded);
         }
-        // A site that is unlinked or counting may soon have a case, so the slot is kept vacant for that.
+        // A site that is unlinked or counting may soon have a case, so the slot is kept vacant for
+        // that.
         let is_settled = !plan.always_misses() && !plan.counts();
         if is_settled && self.are_no_ops_quicker() {
             self.encode(lowering, Body::NoOps)
@@ -207,7 +209,8 @@ impl InlineSlots {
         self.firsts.contains_key(&site)
     }
 
-    /// `None` if the slot has gone. Dropping its block of code removes it while its handle lives on.
+    /// `None` if the slot has gone. Dropping its block of code removes it while its handle lives
+    /// on.
     pub fn find(&self, slot: SlotRef) -> Option<&Slot> {
         self.all.get(slot.id).filter(|found| found.serial == slot.serial)
     }

@@ -64,8 +64,8 @@ pub trait Linker: Send + Sync {
     /// it returns.
     fn map_detached_words(&self, _family: FamilyId, _mapper: &mut WordMapper<'_>) {}
 
-    /// Rewrites the family's stubs, where they are, with the words that `mapper` gives. Returns those
-    /// that could not be rewritten.
+    /// Rewrites the family's stubs, where they are, with the words that `mapper` gives. Returns
+    /// those that could not be rewritten.
     ///
     /// # Safety
     /// No thread is in one of the family's stubs, or enters one before the next barrier.
@@ -91,14 +91,15 @@ pub trait Linker: Send + Sync {
     ) {
     }
 
-    /// Frees the family's stubs that have been idle since `epoch`, and arms the shard's inline slots
-    /// that have been closed since then.
+    /// Frees the family's stubs that have been idle since `epoch`, and arms the shard's inline
+    /// slots that have been closed since then.
     ///
     /// # Safety
     /// A grace period has passed since `epoch` was taken.
     unsafe fn reclaim_shard(&self, _shard: &mut ShardCode, _sites: &SiteCache, _epoch: Tick) {}
 
-    /// Frees the thunks, the blocks of the VM's and the detached calls that were dropped by `epoch`.
+    /// Frees the thunks, the blocks of the VM's and the detached calls that were dropped by
+    /// `epoch`.
     ///
     /// # Safety
     /// A grace period has passed since `epoch` was taken.

@@ -228,7 +228,8 @@ impl Linker for MachineCode {
     unsafe fn free_families(&self, families: &[FamilyId]) {
         let heap = &mut *self.heap.lock();
         for &family in families {
-            // SAFETY: no call is in the family's code, and the stubs that led there have been freed.
+            // SAFETY: no call is in the family's code, and the stubs that led there have been
+            // freed.
             unsafe { heap.miss_entries.forget(family).free(&mut heap.memory) };
         }
         heap.memory.trim();

@@ -1,8 +1,9 @@
-//! The routines that a family keeps in each arena that it uses: miss entries, and thunks to hand out.
+//! The routines that a family keeps in each arena that it uses: miss entries, and thunks to hand
+//! out.
 //!
 //! A *miss entry* is where a call goes when no stub has its answer. It computes the key, and enters
-//! the trampoline that calls Rust. A *thunk* is a patchable jump, for a site's entry or for a branch
-//! of the VM's that cannot be patched itself. Both are freed only with their family.
+//! the trampoline that calls Rust. A *thunk* is a patchable jump, for a site's entry or for a
+//! branch of the VM's that cannot be patched itself. Both are freed only with their family.
 
 use rustc_hash::FxHashMap;
 

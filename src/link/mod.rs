@@ -1,12 +1,13 @@
 //! Linking: making machine code do what the sites' cases say.
 //!
-//! A *patch point* is a branch whose target the engine rewrites. It is a call in the VM's own code, or
-//! the jump in a *thunk*, which is a small routine of ours. To *link* a site is to point each of its
-//! patch points at the right place for its cases: a stub, the callee itself, or the *miss entry*
-//! that leads into Rust.
+//! A *patch point* is a branch whose target the engine rewrites. It is a call in the VM's own code,
+//! or the jump in a *thunk*, which is a small routine of ours. To *link* a site is to point each of
+//! its patch points at the right place for its cases: a stub, the callee itself, or the *miss
+//! entry* that leads into Rust.
 //!
 //! This module is told a site's cases, and nothing of how they came about. The operations reach it
-//! through the [`Linker`] trait. Read `linker.rs`, then `relink.rs`, `patch_points.rs` and `stubs.rs`.
+//! through the [`Linker`] trait. Read `linker.rs`, then `relink.rs`, `patch_points.rs` and
+//! `stubs.rs`.
 //!
 //! Its state is in three parts, and its locks are its own:
 //!

@@ -53,8 +53,8 @@ pub struct Origins {
     /// the VM's branch and the thunk's.
     groups: FxHashMap<u64, Vec<GroupEntry>>,
     /// The sites of detached calls. A call may be on its way to a miss when it is detached, and the
-    /// resolver still needs its selector. They are in order of family, so that a relocation finds its
-    /// own without passing the others.
+    /// resolver still needs its selector. They are in order of family, so that a relocation finds
+    /// its own without passing the others.
     detached: BTreeMap<(FamilyId, ExecAddr), MissSite>,
     /// When each of those was detached.
     waiting: Waiting<(FamilyId, ExecAddr), ()>,
@@ -84,7 +84,8 @@ impl Origins {
     fn patch_point_at(&self, origin: ExecAddr) -> Option<PatchPointRef> {
         let (group, offset) = split(origin);
         let entries = self.groups.get(&group)?;
-        // Calls are spread fairly evenly over code, so the entry is often just where its offset suggests.
+        // Calls are spread fairly evenly over code, so the entry is often just where its offset
+        // suggests.
         let guess = usize::from(offset) * entries.len() / GROUP_BYTES as usize;
         if entries[guess].end == offset {
             return Some(entries[guess].point);
@@ -133,7 +134,8 @@ impl Origins {
         }
     }
 
-    /// Forgets the branch that ends at `origin`, but remembers its site until the tick `now` is reclaimed.
+    /// Forgets the branch that ends at `origin`, but remembers its site until the tick `now` is
+    /// reclaimed.
     pub fn detach(
         &mut self,
         family: FamilyId,

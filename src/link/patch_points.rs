@@ -1,7 +1,7 @@
 //! The patch points of one shard's sites: one for each attached call, and one for each entry.
 //!
-//! A patch point changes by one store of four bytes, so a thread that runs it meanwhile goes either to
-//! the old target or to the new one (rule `one-store`).
+//! A patch point changes by one store of four bytes, so a thread that runs it meanwhile goes either
+//! to the old target or to the new one (rule `one-store`).
 
 use std::ops::Index;
 
@@ -28,7 +28,8 @@ pub enum PatchPointKind {
     /// A jump in the VM's code, after an instruction that loads its origin.
     TailCall,
     /// The jump in a thunk, to which the VM's branch that ends at `branch_end` always goes. That
-    /// branch cannot be patched itself: a store could tear it, or it is a jump with no load of its origin.
+    /// branch cannot be patched itself: a store could tear it, or it is a jump with no load of its
+    /// origin.
     Thunked { branch_end: ExecAddr },
     /// The jump in a thunk that the VM calls through a pointer.
     Entry,
@@ -252,8 +253,9 @@ impl PatchPoints {
         id
     }
 
-    /// Stores the patch that sends the branch to `target`, unless it goes there already. The target's
-    /// code has been flushed, and the store is flushed in its turn (rule `flush-before-patch`).
+    /// Stores the patch that sends the branch to `target`, unless it goes there already. The
+    /// target's code has been flushed, and the store is flushed in its turn (rule
+    /// `flush-before-patch`).
     pub(super) fn point_at(
         &mut self,
         code: &MachineCode,
@@ -280,7 +282,8 @@ impl PatchPoints {
             }
             _ => {
                 let arena = code.arenas.containing(at).expect("a branch in our memory");
-                // SAFETY: the branch is this patch point's, and `&mut self` keeps other writers away.
+                // SAFETY: the branch is this patch point's, and `&mut self` keeps other writers
+                // away.
                 unsafe { arena.patch(at, patch) }
             }
         }
@@ -305,8 +308,8 @@ impl PatchPoints {
         self.all.shrink();
     }
 
-    /// Gives back the room of sites that have gone. It may go through all of the shard's sites, so it
-    /// is for when their records have shrunk.
+    /// Gives back the room of sites that have gone. It may go through all of the shard's sites, so
+    /// it is for when their records have shrunk.
     pub fn trim_sites(&mut self) {
         trim(&mut self.firsts, Option::is_none);
     }

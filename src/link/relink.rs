@@ -1,9 +1,10 @@
-//! Steps 6 and 7 of a miss: find or make the stub for a site's cases, and patch the site's calls to go
-//! there. Every other change of a site ends here too.
+//! Steps 6 and 7 of a miss: find or make the stub for a site's cases, and patch the site's calls to
+//! go there. Every other change of a site ends here too.
 //!
-//! The invariant is that a patch point may lead to a stub which *lacks* some of its site's cases, but
-//! never to one with a case that the site lacks. So when code memory is full, a site that has gained
-//! a case keeps its old stub, and one that has lost a case goes to its miss entry, which always exists.
+//! The invariant is that a patch point may lead to a stub which *lacks* some of its site's cases,
+//! but never to one with a case that the site lacks. So when code memory is full, a site that has
+//! gained a case keeps its old stub, and one that has lost a case goes to its miss entry, which
+//! always exists.
 
 use std::sync::Arc;
 
@@ -36,7 +37,8 @@ pub enum Relink {
     /// The site has lost or changed a case. The old stub must go at once, and no new one is made
     /// until the next call misses. So an invalidation is quick, and needs no code memory.
     Unlink,
-    /// The site counts or orders its cases differently. The old stub must go, even if memory is full.
+    /// The site counts or orders its cases differently. The old stub must go, even if memory is
+    /// full.
     Replace,
     /// This patch point is new, and goes wherever the VM's compiler left it.
     Start(PatchPointId),

@@ -1,10 +1,10 @@
 //! From an address in an inline slot to its site, for a signal handler (rule `lasting-slot-map`).
 //!
 //! A reader takes no lock and may be stopped anywhere for any time, so nothing here is freed or
-//! moved while the engine lasts. The map is a hash table of chains. A node that falls vacant is used
-//! again in its own chain. When the chains get long, the slots are copied to a larger table, and the
-//! old one is kept for any reader that is still in it. The holder of the code heap's lock is the one
-//! writer.
+//! moved while the engine lasts. The map is a hash table of chains. A node that falls vacant is
+//! used again in its own chain. When the chains get long, the slots are copied to a larger table,
+//! and the old one is kept for any reader that is still in it. The holder of the code heap's lock
+//! is the one writer.
 
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -18,13 +18,14 @@ use crate::os::{Host, Os};
 use crate::util::digest::Digest;
 
 /// The length of the longest inline slot, counting its gate. The map hashes addresses in blocks of
-/// this size, so a slot that contains an address starts in that address's block or in the one before.
+/// this size, so a slot that contains an address starts in that address's block or in the one
+/// before.
 pub const MAX_SLOT_BYTES: u64 = 256;
 const FEWEST_CHAINS: usize = if Host::IS_MODEL { 1 } else { 256 };
 /// A table is replaced once it has this many slots for each chain.
 const SLOTS_PER_CHAIN: usize = if Host::IS_MODEL { 1 } else { 2 };
-/// Each table has this many times the chains of the one before. All the old ones together then have a
-/// third of the room of the newest.
+/// Each table has this many times the chains of the one before. All the old ones together then have
+/// a third of the room of the newest.
 const GROWTH: usize = 4;
 
 /// Fails unless a slot can have `len` bytes, counting its gate.
@@ -44,7 +45,8 @@ pub struct SlotFault {
     pub site: SiteId,
     /// Its site's [user word](crate::SiteOptions::user_word).
     pub user_word: u64,
-    /// Where it goes when it does not apply. A thread that faulted on its receiver can be sent there.
+    /// Where it goes when it does not apply. A thread that faulted on its receiver can be sent
+    /// there.
     pub fallback: CodePtr,
 }
 

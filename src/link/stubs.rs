@@ -23,7 +23,8 @@ use crate::table::StubTable;
 use crate::util::digest::Digest;
 use crate::util::interner::{Interned, Interner};
 
-/// Stubs that still have the words from before a relocation, so that no patch point may lead to them.
+/// Stubs that still have the words from before a relocation, so that no patch point may lead to
+/// them.
 pub type StaleStubs = FxHashSet<StubId>;
 
 /// The record of one stub.
@@ -171,7 +172,8 @@ impl Stubs {
         }
     }
 
-    /// Lets `edit` change what each stub does, for a relocation. A stub's footprint must stay the same.
+    /// Lets `edit` change what each stub does, for a relocation. A stub's footprint must stay the
+    /// same.
     pub fn edit_all(&mut self, edit: impl FnMut(StubId, &mut Stub)) {
         self.all.edit_all(edit);
     }

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 #[derive(Debug)]
 pub struct WatchState {
     pub user_word: u64,
-    /// In an engine with machine code it is set with the code heap locked, as watchpoints are added.
-    /// The fence that completes an invalidation shows it to other threads.
+    /// In an engine with machine code it is set with the code heap locked, as watchpoints are
+    /// added. The fence that completes an invalidation shows it to other threads.
     has_fired: AtomicBool,
 }
 

@@ -17,13 +17,14 @@ use crate::stubs::key::{Keys, SecondWord};
 ///
 /// On a call, every register has been saved on the stack and is reloaded from there. So a moving
 /// collector can find the arguments and rewrite them, and the callee gets the new values.
-// It is also all that the engine keeps of the miss while the resolver runs. It owns nothing and points
-// into no site, so the resolver may drop the site, or never return.
+// It is also all that the engine keeps of the miss while the resolver runs. It owns nothing and
+// points into no site, so the resolver may drop the site, or never return.
 pub struct Miss<'a> {
     pub(super) family: &'a FamilyCore,
     pub(super) site: MissSite,
     pub(super) receiver_key: Keys,
-    /// The patch point that a call came through. It may have been detached since, and its id used again.
+    /// The patch point that a call came through. It may have been detached since, and its id used
+    /// again.
     pub(super) patch_point: Option<PatchPointId>,
     /// The family's count of invalidations before the resolver was asked.
     pub(super) seen: u64,
@@ -52,14 +53,15 @@ impl<'a> Miss<'a> {
         }
     }
 
-    /// The key that the resolver is asked about: the receiver's, unless the site is bound to another.
+    /// The key that the resolver is asked about: the receiver's, unless the site is bound to
+    /// another.
     #[inline]
     pub(super) fn asked_key(&self) -> Keys {
         self.site.fixed_key.map_or(self.receiver_key, Keys::from)
     }
 
-    /// Whether an invalidation has come since the miss began that would have removed `answer`, had that
-    /// been cached already.
+    /// Whether an invalidation has come since the miss began that would have removed `answer`, had
+    /// that been cached already.
     pub(super) fn is_overtaken(&self, answer: &Answer, state: &FamilyState) -> bool {
         let subject = self.family.subject(self.selector(), self.asked_key());
         state.history.any_since(self.seen, |selection| {
@@ -77,7 +79,8 @@ impl<'a> Miss<'a> {
         self.site.selector
     }
 
-    /// The receiver's key, or the key that the site is [bound to](crate::SiteOptions::bound_to_key).
+    /// The receiver's key, or the key that the site is [bound
+    /// to](crate::SiteOptions::bound_to_key).
     #[inline]
     pub fn key(&self) -> u64 {
         self.asked_key().first
@@ -93,8 +96,9 @@ impl<'a> Miss<'a> {
     /// from its saved arguments, and reads the site's selector, user word and bound key again.
     /// An answer that is looked up *after* this is cached under them.
     ///
-    /// If the site has gone, [`site`](Self::site) becomes `None`, and its words stay as they were. So
-    /// where a collection can drop a site that is in a miss, the resolver must keep them as its own roots.
+    /// If the site has gone, [`site`](Self::site) becomes `None`, and its words stay as they were.
+    /// So where a collection can drop a site that is in a miss, the resolver must keep them as its
+    /// own roots.
     ///
     /// A lookup has no arguments, so this does nothing: see [`refresh_with`](Self::refresh_with).
     ///
@@ -104,17 +108,19 @@ impl<'a> Miss<'a> {
         let Some(frame) = &self.frame else { return };
         let layout = self.family.layout();
         let argument = |index| frame.registers[usize::from(layout.registers.arguments[index])];
-        // SAFETY: only the keys' loads are made, and the caller vouches for the arguments that they start from.
+        // SAFETY: only the keys' loads are made, and the caller vouches for the arguments that they
+        // start from.
         let key = eval::keys(layout, argument, &unsafe { HostMemory::new() }).key;
         self.refresh_with(key.first, key.second);
     }
 
     /// As [`refresh`](Self::refresh), with the keys that the receiver has now. A family with one
-    /// word ignores `second_key`. A miss that has no site takes the keys but keeps its selector, and
-    /// after a collection is not cached.
+    /// word ignores `second_key`. A miss that has no site takes the keys but keeps its selector,
+    /// and after a collection is not cached.
     pub fn refresh_with(&mut self, key: u64, second_key: u64) {
         self.receiver_key = self.family.keys(key, second_key);
-        // With no site to read a new selector from, `seen` stays old, so a relocation still overtakes the answer.
+        // With no site to read a new selector from, `seen` stays old, so a relocation still
+        // overtakes the answer.
         let Some(site) = self.site.site else { return };
         let shard = self.family.lock_shard(site.shard);
         match shard.cache.find(site) {

@@ -13,8 +13,8 @@ use crate::stubs::run;
 /// Sets up `frame` so that the trampoline carries out `action`.
 ///
 /// # Panics
-/// If the action's handler is another family's. The call has nowhere to go, so this counts as a panic of
-/// the resolver's.
+/// If the action's handler is another family's. The call has nowhere to go, so this counts as a
+/// panic of the resolver's.
 #[inline]
 pub fn prepare(layout: &Layout, action: Action, frame: &mut Frame) {
     match action.callee() {
@@ -28,8 +28,8 @@ fn prepare_for_handler(layout: &Layout, action: Action, frame: &mut Frame) {
     let (program, code) =
         handler.expect("picache: a resolver answered with another family's handler");
     if program.touches_memory() {
-        // A load or store may fault, and a VM's signal handler expects that only in generated code. So
-        // the call goes on to the handler's own code, with the operands in scratch registers.
+        // A load or store may fault, and a VM's signal handler expects that only in generated code.
+        // So the call goes on to the handler's own code, with the operands in scratch registers.
         let handover = abi::hand_over(&layout.registers, action);
         for (register, value) in handover.registers.into_iter().flatten() {
             frame.registers[usize::from(register)] = value;

@@ -41,8 +41,8 @@ pub enum Reason {
     Counting,
 }
 
-/// Why answers were invalidated: the kind of [`Scope`](crate::Scope) that the VM gave, or the kind of
-/// word that died in a [relocation](crate::Family::relocate).
+/// Why answers were invalidated: the kind of [`Scope`](crate::Scope) that the VM gave, or the kind
+/// of word that died in a [relocation](crate::Family::relocate).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Cause {

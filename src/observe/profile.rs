@@ -64,14 +64,16 @@ pub struct Case {
     /// In the profile of a site that has counted, its calls with this key. Racing threads may lose
     /// some.
     pub calls: Option<u64>,
-    /// The family's count of invalidations when the case was read, for [`Watch::add_case`](crate::Watch::add_case). It is no part of equality.
-    /// Only the C API names it, and it may change in any release.
+    /// The family's count of invalidations when the case was read, for
+    /// [`Watch::add_case`](crate::Watch::add_case). It is no part of equality. Only the C API names
+    /// it, and it may change in any release.
     #[doc(hidden)]
     pub stamp: u64,
 }
 
 impl Case {
-    /// A case with no calls and the earliest stamp. It is only for the C API, and it may change in any release.
+    /// A case with no calls and the earliest stamp. It is only for the C API, and it may change in
+    /// any release.
     #[doc(hidden)]
     pub fn new(selector: u64, key: u64, second_key: u64, action: Action) -> Case {
         Case { selector, key, second_key, action, calls: None, stamp: 0 }

@@ -33,8 +33,8 @@ pub struct Stats {
     pub overtaken: u64,
     /// Stores to branches in machine code, apart from those in `table_patches`.
     pub patches: u64,
-    /// Stores that only moved a megamorphic site to its table's new size or hash. While a table only
-    /// grows, each of its sites has a number that is logarithmic in its size.
+    /// Stores that only moved a megamorphic site to its table's new size or hash. While a table
+    /// only grows, each of its sites has a number that is logarithmic in its size.
     pub table_patches: u64,
     /// Calls of `retarget` and `replace`.
     pub retargets: u64,

@@ -1,16 +1,16 @@
 //! A family's latest invalidations.
 //!
-//! A resolver runs with no lock held, so it may read a method just before the VM redefines that. The
-//! invalidation that follows cannot find the answer, which is not cached yet: it *overtakes* the answer.
-//! So a miss notes how many invalidations there have been before it asks, and afterwards tests its
-//! answer against those that came meanwhile (rule `invalidation-completes`).
+//! A resolver runs with no lock held, so it may read a method just before the VM redefines that.
+//! The invalidation that follows cannot find the answer, which is not cached yet: it *overtakes*
+//! the answer. So a miss notes how many invalidations there have been before it asks, and
+//! afterwards tests its answer against those that came meanwhile (rule `invalidation-completes`).
 
 use std::collections::VecDeque;
 
 use super::Selection;
 
-/// The number of invalidations that are kept. An answer that took longer than this many is assumed to
-/// have been overtaken.
+/// The number of invalidations that are kept. An answer that took longer than this many is assumed
+/// to have been overtaken.
 const REMEMBERED: usize = 256;
 
 /// The selections of the latest invalidations, and the count of all that there have been.
@@ -35,8 +35,8 @@ impl History {
         self.count
     }
 
-    /// Whether `is_relevant` accepts any invalidation after the first `seen`, or may have accepted one
-    /// that has been forgotten.
+    /// Whether `is_relevant` accepts any invalidation after the first `seen`, or may have accepted
+    /// one that has been forgotten.
     pub fn any_since(&self, seen: u64, is_relevant: impl FnMut(&Selection) -> bool) -> bool {
         // A count that the VM hands back may be anything, even one from the future.
         let since = self.count.wrapping_sub(seen);

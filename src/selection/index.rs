@@ -1,11 +1,13 @@
-//! An index from the words that an invalidation can name to the records that may have such an answer.
+//! An index from the words that an invalidation can name to the records that may have such an
+//! answer.
 //!
-//! The records are called *holders*: they are case sets, a table's answers, or a watch's conditions. A
-//! *posting* says that one holder has one [`Term`].
+//! The records are called *holders*: they are case sets, a table's answers, or a watch's
+//! conditions. A *posting* says that one holder has one [`Term`].
 //!
-//! Every miss adds to an index, so adding must be cheap. It appends postings to a log, and links each into
-//! the chain of its hash bucket. Removing a holder touches none of its postings, and only marks them
-//! *dead*. Dead postings are unlinked as searches pass them, and dropped when the log is rebuilt.
+//! Every miss adds to an index, so adding must be cheap. It appends postings to a log, and links
+//! each into the chain of its hash bucket. Removing a holder touches none of its postings, and only
+//! marks them *dead*. Dead postings are unlinked as searches pass them, and dropped when the log is
+//! rebuilt.
 
 use super::Selection;
 use crate::id::Id;
@@ -18,8 +20,8 @@ use crate::util::shrink::trim;
 const END: u32 = u32::MAX;
 const FEWEST_BUCKETS: usize = 64;
 
-/// A word that can be searched for, hashed together with what it is used as. Two terms may collide, so a
-/// search gives candidates, which the caller must test.
+/// A word that can be searched for, hashed together with what it is used as. Two terms may collide,
+/// so a search gives candidates, which the caller must test.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Term(Digest);
 
@@ -71,8 +73,8 @@ pub struct AnswerIndex<H> {
     buckets: Vec<u32>,
     /// All postings, in the order that they were added. Those of one holder are together.
     log: Vec<Posting<H>>,
-    /// For each holder, the position at which its postings start. Earlier postings with its id belonged to
-    /// an earlier holder, and are dead. `END` if the holder is not in the index.
+    /// For each holder, the position at which its postings start. Earlier postings with its id
+    /// belonged to an earlier holder, and are dead. `END` if the holder is not in the index.
     starts: Vec<u32>,
     /// The number of holders in the index.
     live: usize,
@@ -87,7 +89,8 @@ impl<H> Default for AnswerIndex<H> {
 }
 
 impl<H: Id + Ord> AnswerIndex<H> {
-    /// Starts on a holder that is not in the index. Its terms, at least one, are [added](Self::add) next.
+    /// Starts on a holder that is not in the index. Its terms, at least one, are [added](Self::add)
+    /// next.
     #[inline]
     pub fn open(&mut self, holder: H) {
         if self.log.len() >= 2 * self.buckets.len() {
@@ -191,8 +194,8 @@ impl<H: Id + Ord> AnswerIndex<H> {
         self.all_with(term)
     }
 
-    /// The holders of whichever term has fewer. Both are searched with a limit that doubles, so this takes
-    /// about as long as the shorter search alone.
+    /// The holders of whichever term has fewer. Both are searched with a limit that doubles, so
+    /// this takes about as long as the shorter search alone.
     fn fewer_holders(&mut self, first: Term, second: Term) -> Vec<H> {
         let mut limit = 8;
         loop {

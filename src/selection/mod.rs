@@ -1,8 +1,8 @@
 //! Which answers an invalidation names.
 //!
-//! A [`Selection`] is the test. An [`AnswerIndex`] finds the records that may pass it, without going
-//! through the others. The [`History`] remembers the latest selections, for answers that were still
-//! being resolved when those came.
+//! A [`Selection`] is the test. An [`AnswerIndex`] finds the records that may pass it, without
+//! going through the others. The [`History`] remembers the latest selections, for answers that were
+//! still being resolved when those came.
 
 mod history;
 mod index;

@@ -16,8 +16,8 @@ use crate::table::TableCell;
 
 /// The action of `hit`, or else what `miss` gives.
 ///
-/// Both ways end in a reference, which is then read. If they ended in values, the compiler would copy a
-/// hit through the place on the stack to which the miss returns its action.
+/// Both ways end in a reference, which is then read. If they ended in values, the compiler would
+/// copy a hit through the place on the stack to which the miss returns its action.
 #[inline(always)]
 pub fn hit_or(hit: Option<&CachedCase>, miss: impl FnOnce() -> Action) -> Action {
     let missed;
@@ -30,8 +30,8 @@ pub fn hit_or(hit: Option<&CachedCase>, miss: impl FnOnce() -> Action) -> Action
     }
 }
 
-/// Wraps the resolver of a lookup that was given one word. If the family's keys have two, the resolver is
-/// asked about a made-up zero for the second, so its answer must not be cached.
+/// Wraps the resolver of a lookup that was given one word. If the family's keys have two, the
+/// resolver is asked about a made-up zero for the second, so its answer must not be cached.
 #[inline(always)]
 pub fn given_one_word(
     resolver: impl FnOnce(&mut Miss<'_>) -> Answer,
@@ -64,8 +64,8 @@ impl Site {
     /// The action for a receiver with `key`, as data. A hit takes no lock. A miss asks the
     /// resolver, and links the site as a call would.
     ///
-    /// A family with [two words](crate::Family::has_second_key) needs [`lookup2`](Self::lookup2). There
-    /// this gives the action for a second word of zero, and never caches it.
+    /// A family with [two words](crate::Family::has_second_key) needs [`lookup2`](Self::lookup2).
+    /// There this gives the action for a second word of zero, and never caches it.
     #[inline(always)]
     pub fn lookup(&self, key: u64) -> Action {
         self.lookup_or(key, 0, given_one_word(ask_family))
@@ -102,8 +102,9 @@ impl Site {
     /// Does what the site's stub would do for `receiver`, up to the action: it computes the key,
     /// and reads the VM's vtables and itables, which [`lookup`](Self::lookup) never does.
     ///
-    /// A family with [two words](crate::Family::has_second_key) needs [`dispatch2`](Self::dispatch2). There
-    /// this gives the action for a second word of zero, and never caches it.
+    /// A family with [two words](crate::Family::has_second_key) needs
+    /// [`dispatch2`](Self::dispatch2). There this gives the action for a second word of zero, and
+    /// never caches it.
     ///
     /// # Safety
     /// `receiver` is as the family's [`Key`](crate::Key) and [`Tables`](crate::Tables) describe.
@@ -136,8 +137,8 @@ impl Site {
         eval::key(&self.family().core().layout().key, receiver, &unsafe { HostMemory::new() })
     }
 
-    /// The case for a key, if a peek finds one. Read it at once: it may be freed as soon as the peek or
-    /// lookup is over.
+    /// The case for a key, if a peek finds one. Read it at once: it may be freed as soon as the
+    /// peek or lookup is over.
     #[inline(always)]
     fn cached(&self, key: u64, second_key: u64) -> Option<&CachedCase> {
         // SAFETY: `reclaim` may not free the view or its table during a peek or a lookup.
@@ -154,7 +155,8 @@ impl Site {
         hit_or(self.cached(key, second_key), || self.after_peek(key, second_key, resolver))
     }
 
-    /// The rest of a lookup whose peek found nothing. It is out of line, to keep an interpreter's loop small.
+    /// The rest of a lookup whose peek found nothing. It is out of line, to keep an interpreter's
+    /// loop small.
     #[cold]
     #[inline(never)]
     fn after_peek(
@@ -165,8 +167,8 @@ impl Site {
     ) -> Action {
         let family = self.family().core();
         let key = family.keys(key, second_key);
-        // The peek proves nothing if it had a second word that the family ignores, or if the site does
-        // not allow peeks, as when it is counting.
+        // The peek proves nothing if it had a second word that the family ignores, or if the site
+        // does not allow peeks, as when it is counting.
         // SAFETY: `reclaim` may not free the view during a lookup.
         let is_miss = key.second == second_key && unsafe { self.cell().view().allows_peeking() };
         if is_miss {

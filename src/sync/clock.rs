@@ -1,11 +1,12 @@
 //! The engine's clock, which tells whether a barrier has covered an edit.
 //!
-//! Another core may go on running instructions that it fetched before an edit of code, until the next
-//! *barrier*. A barrier is a system call, so one should cover as many edits as it can, whichever threads
-//! made them and under whichever locks.
+//! Another core may go on running instructions that it fetched before an edit of code, until the
+//! next *barrier*. A barrier is a system call, so one should cover as many edits as it can,
+//! whichever threads made them and under whichever locks.
 //!
-//! Time is therefore counted in barriers begun. An edit notes the current [`Tick`], and a barrier ends
-//! that tick. A miss only reads the clock, so misses on different cores do not fight over its cache line.
+//! Time is therefore counted in barriers begun. An edit notes the current [`Tick`], and a barrier
+//! ends that tick. A miss only reads the clock, so misses on different cores do not fight over its
+//! cache line.
 
 use super::{AtomicU64, Ordering, fence};
 use crate::error::Error;
@@ -33,7 +34,8 @@ impl Clock {
     /// The current tick. The barrier that ends it comes after all that this thread has done so far.
     #[inline]
     pub fn now(&self) -> Tick {
-        // This fence pairs with the one in `end_tick`, so that whoever ends the tick sees our stores.
+        // This fence pairs with the one in `end_tick`, so that whoever ends the tick sees our
+        // stores.
         if !mutant!("tick-read-with-no-fence") {
             fence(Ordering::SeqCst);
         }
@@ -55,7 +57,8 @@ impl Clock {
         Tick(self.last_edit.load(Ordering::Relaxed))
     }
 
-    /// Ends the current tick with a barrier, and returns that tick once every thread sees its edits.
+    /// Ends the current tick with a barrier, and returns that tick once every thread sees its
+    /// edits.
     pub fn end_tick(&self, barrier: impl FnOnce() -> Result<(), Error>) -> Result<Tick, Error> {
         let ended = self.now.fetch_add(1, Ordering::Relaxed);
         fence(Ordering::SeqCst);

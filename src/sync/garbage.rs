@@ -1,9 +1,10 @@
 //! *Garbage*: what nothing leads to any longer, but a thread may still be running or reading (rule
 //! `grace-period`).
 //!
-//! Each part of the engine keeps its own garbage, under its own lock, in a [`Retired`] or an [`Idle`] list.
-//! Putting a thing there notes the current tick, and reclaiming an epoch frees all that has that tick or an
-//! earlier one. So a thing must go on a list only *after* the last way to it has been cut.
+//! Each part of the engine keeps its own garbage, under its own lock, in a [`Retired`] or an
+//! [`Idle`] list. Putting a thing there notes the current tick, and reclaiming an epoch frees all
+//! that has that tick or an earlier one. So a thing must go on a list only *after* the last way to
+//! it has been cut.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -13,11 +14,12 @@ use super::waiting::Waiting;
 use crate::id::Id;
 use crate::util::shrink::shrink_queue;
 
-/// The limit on garbage is the budget for code, but at least this: a tiny budget for code is no reason
-/// to stop caching data.
+/// The limit on garbage is the budget for code, but at least this: a tiny budget for code is no
+/// reason to stop caching data.
 const LOWEST_LIMIT: usize = 1 << 20;
 
-/// What all of an engine's lists of garbage share: the clock, and the count of the heap memory in them.
+/// What all of an engine's lists of garbage share: the clock, and the count of the heap memory in
+/// them.
 pub struct Garbage {
     pub clock: Clock,
     bytes: AtomicUsize,
@@ -44,8 +46,8 @@ impl Garbage {
         Stamp { retired: self.clock.now(), bytes }
     }
 
-    /// Counts garbage that is in no list of this module's. Its keeper must [subtract](Self::subtract) it
-    /// when it is freed.
+    /// Counts garbage that is in no list of this module's. Its keeper must
+    /// [subtract](Self::subtract) it when it is freed.
     pub fn count(&self, bytes: usize) {
         self.bytes.fetch_add(bytes, Relaxed);
     }
@@ -109,8 +111,9 @@ impl<T> Retired<T> {
     }
 }
 
-/// The ids of shared records, such as stubs, that have no user now. Until one is reclaimed it can be
-/// taken up again. So a state that many sites pass through is made once, even if the VM never reclaims.
+/// The ids of shared records, such as stubs, that have no user now. Until one is reclaimed it can
+/// be taken up again. So a state that many sites pass through is made once, even if the VM never
+/// reclaims.
 pub struct Idle<I> {
     /// The heap memory that each record holds.
     bytes: Waiting<I, usize>,

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use crate::os::sync::{Mutex, MutexGuard};
 use crate::os::{Host, Os};
 
-/// How often to try a lock before sleeping. Most are held for well under a microsecond, and across a page
-/// fault or a `CodeWriter` for a few, and sleeping costs more than that.
+/// How often to try a lock before sleeping. Most are held for well under a microsecond, and across
+/// a page fault or a `CodeWriter` for a few, and sleeping costs more than that.
 const SPINS: u32 = 1000;
 /// How often to yield to a sleeper, in case the OS does not run it.
 const YIELDS: u32 = 2000;
@@ -55,8 +55,8 @@ impl<T> Lock<T> {
         guard
     }
 
-    /// Waits, for a while, until no thread is asleep on the lock. A loop that takes the lock again and again
-    /// calls this in between, since a sleeper would never wake in time for the gap.
+    /// Waits, for a while, until no thread is asleep on the lock. A loop that takes the lock again
+    /// and again calls this in between, since a sleeper would never wake in time for the gap.
     pub fn give_way(&self) {
         for _ in 0..YIELDS {
             if Host::IS_MODEL || self.sleepers.load(Relaxed) == 0 {

@@ -18,7 +18,8 @@ use crate::os::{Host, Os};
 
 /// Runs `body`, and aborts if it panics. Loom reports its findings by panic, so there it unwinds.
 ///
-/// All of a miss's own work runs in here, so this is also where that is hidden from ThreadSanitizer.
+/// All of a miss's own work runs in here, so this is also where that is hidden from
+/// ThreadSanitizer.
 #[inline]
 pub fn abort_on_panic<T>(body: impl FnOnce() -> T) -> T {
     extern "C" fn without_unwinding<T>(body: impl FnOnce() -> T) -> T {

@@ -1,4 +1,5 @@
-//! A selector's hashed table, as lookups and peeks read it (rule `lock-free-lookups`). The C header does the same.
+//! A selector's hashed table, as lookups and peeks read it (rule `lock-free-lookups`). The C header
+//! does the same.
 
 use std::ptr::{self, NonNull};
 
@@ -9,15 +10,16 @@ use crate::stubs::plan::CachedCase;
 use crate::sync::{AtomicPtr, Ordering};
 use crate::util::seldom;
 
-/// What a bucket points to once its answer has been removed. It has no action, so a search goes on past it.
+/// What a bucket points to once its answer has been removed. It has no action, so a search goes on
+/// past it.
 static TOMBSTONE: CachedCase = CachedCase {
     key: Keys { first: 0, second: 0 },
     action: Action { handler: Handler::NONE, offset: 0, words: [0; 2] },
     counter: None,
 };
 
-/// An array of pointers to answers, which the C header calls `picache_table`. A search walks from a key's
-/// home to a null bucket, and there always is one.
+/// An array of pointers to answers, which the C header calls `picache_table`. A search walks from a
+/// key's home to a null bucket, and there always is one.
 #[repr(C)]
 pub struct Buckets {
     /// A key's home is the sum of its two words times these, shifted right by `shift`.
@@ -37,8 +39,8 @@ unsafe impl Send for Buckets {}
 unsafe impl Sync for Buckets {}
 
 impl Buckets {
-    /// Buckets with these contents. Their number is a power of two, from 2 to 2³², and each answer is
-    /// where a search would find it.
+    /// Buckets with these contents. Their number is a power of two, from 2 to 2³², and each answer
+    /// is where a search would find it.
     pub fn new<'a>(
         multipliers: [u64; 2],
         answers: impl Iterator<Item = Option<&'a CachedCase>>,
@@ -83,8 +85,8 @@ impl Buckets {
     }
 }
 
-/// The pointer to a table's current buckets. Sites point to the cell, so they need not change when the
-/// buckets are replaced.
+/// The pointer to a table's current buckets. Sites point to the cell, so they need not change when
+/// the buckets are replaced.
 #[repr(transparent)]
 pub struct TableCell(AtomicPtr<Buckets>);
 

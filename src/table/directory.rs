@@ -1,7 +1,7 @@
 //! The way from a selector to its table, for a lookup that has no site and takes no lock.
 //!
-//! The directory is itself a lookup table. Its keys are selectors, and the action of each entry is a
-//! constant: the address of that selector's [`TableCell`].
+//! The directory is itself a lookup table. Its keys are selectors, and the action of each entry is
+//! a constant: the address of that selector's [`TableCell`].
 
 use std::num::NonZeroU64;
 

@@ -92,7 +92,8 @@ impl HashedTables {
         Some(&self.answers[id])
     }
 
-    /// Counts a site that starts to probe the selector's table, and returns the address of its cell.
+    /// Counts a site that starts to probe the selector's table, and returns the address of its
+    /// cell.
     pub fn acquire(&mut self, selector: u64) -> NonZeroU64 {
         let table = open(&mut self.by_selector, selector, &mut self.directory, &mut self.garbage);
         table.users += 1;
@@ -130,7 +131,8 @@ impl HashedTables {
         }
     }
 
-    /// Adds an answer, unless there is one for this selector and key already, or the tables are full.
+    /// Adds an answer, unless there is one for this selector and key already, or the tables are
+    /// full.
     pub fn add(&mut self, selector: u64, key: Keys, action: Action, tokens: &[u64]) {
         if self.len >= self.limit {
             return;
@@ -161,7 +163,8 @@ impl HashedTables {
         }
     }
 
-    /// Takes out the answers in `selection`, and returns their ids. Their records last until a reclaim.
+    /// Takes out the answers in `selection`, and returns their ids. Their records last until a
+    /// reclaim.
     pub fn remove(&mut self, selection: &Selection) -> Vec<AnswerId> {
         let mut ids = self.candidates(selection);
         ids.retain(|&id| {
@@ -177,8 +180,8 @@ impl HashedTables {
         ids
     }
 
-    /// Gives the answers in `selection` their new actions. An answer never changes while a lookup may
-    /// read it, so each is removed and added again.
+    /// Gives the answers in `selection` their new actions. An answer never changes while a lookup
+    /// may read it, so each is removed and added again.
     pub fn retarget(&mut self, selection: &Selection, replacement: Replacement) {
         for id in self.remove(selection) {
             let TableAnswer { case, selector, tokens } = self.answers[id].clone();
@@ -236,8 +239,9 @@ impl HashedTables {
         }
     }
 
-    /// Replaces each of the VM's words by what `mapper` gives. If it changes any, no lookup or stub may
-    /// be in progress (rule `stopped-world`). Each table keeps its cell, which its sites point to.
+    /// Replaces each of the VM's words by what `mapper` gives. If it changes any, no lookup or stub
+    /// may be in progress (rule `stopped-world`). Each table keeps its cell, which its sites point
+    /// to.
     pub fn map_words(&mut self, mapper: &mut WordMapper<'_>) {
         let was_oversized = std::mem::take(&mut self.oversized);
         // All tables are taken out before any is put back, since two selectors may swap.
@@ -273,8 +277,8 @@ impl HashedTables {
             || self.directory.has_garbage()
     }
 
-    /// Frees what was removed by `epoch`, and gives back the room that a peak left. Returns the selectors
-    /// whose stub tables have shrunk, since their sites still probe the large generation.
+    /// Frees what was removed by `epoch`, and gives back the room that a peak left. Returns the
+    /// selectors whose stub tables have shrunk, since their sites still probe the large generation.
     pub fn reclaim(&mut self, epoch: Tick) -> Vec<u64> {
         self.garbage.reclaim(epoch);
         self.directory.reclaim(epoch, &self.garbage.engine);

@@ -1,8 +1,9 @@
 //! The one writer of a table that lookups read (rule `lock-free-lookups`).
 //!
 //! The table is open-addressed: a search starts at the key's *home* bucket, and goes on to the next
-//! until it finds the key or a null bucket. An edit changes one bucket, with one store. When the table
-//! gets full or its keys cluster, it is *rebuilt*: new buckets are published, and the old ones retired.
+//! until it finds the key or a null bucket. An edit changes one bucket, with one store. When the
+//! table gets full or its keys cluster, it is *rebuilt*: new buckets are published, and the old
+//! ones retired.
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -18,14 +19,14 @@ use crate::util::slab::Slab;
 const FEWEST_BUCKETS: usize = 8;
 /// A rebuilt table has at least this many buckets for each key. It is rebuilt when half are in use.
 const SPARSENESS: usize = 4;
-/// A key away from its home costs a mispredicted branch for good. So a table of up to this many keys is
-/// rebuilt with another hash for that alone.
+/// A key away from its home costs a mispredicted branch for good. So a table of up to this many
+/// keys is rebuilt with another hash for that alone.
 const MOST_KEYS_ALL_AT_HOME: usize = 64;
 /// How often it is rebuilt for that reason, each time that its keys double.
 const RESEEDS: u8 = 3;
 
-/// One table. Its answers are in a slab that the caller owns and passes in as `all`. An answer must stay
-/// there for a grace period after it is removed, since a reader may have its address.
+/// One table. Its answers are in a slab that the caller owns and passes in as `all`. An answer must
+/// stay there for a grace period after it is removed, since a reader may have its address.
 pub struct LookupTable {
     /// What sites point to. It stays the same when the buckets are replaced.
     cell: Arc<TableCell>,
@@ -38,8 +39,8 @@ pub struct LookupTable {
     used: usize,
     /// The sum of its keys' distances from their homes.
     displacement: usize,
-    /// The last rebuilding found no hash that spreads the keys, so another is not worth trying until
-    /// the table is full.
+    /// The last rebuilding found no hash that spreads the keys, so another is not worth trying
+    /// until the table is full.
     has_no_good_hash: bool,
     /// How many more times it may be rebuilt to bring every key home.
     reseeds: u8,
@@ -70,7 +71,8 @@ impl Bucket {
     }
 }
 
-/// An answer in a table. A bucket points to its `case`, so only [`LookupTable::rewrite`] may change it.
+/// An answer in a table. A bucket points to its `case`, so only [`LookupTable::rewrite`] may change
+/// it.
 #[derive(Clone, PartialEq, Eq)]
 pub struct TableAnswer {
     pub case: CachedCase,
@@ -195,8 +197,8 @@ impl LookupTable {
         }
     }
 
-    /// Replaces each answer by what `map` makes of it, and returns the ids of those that changed. If any
-    /// does, no reader may be in the table (rule `stopped-world`).
+    /// Replaces each answer by what `map` makes of it, and returns the ids of those that changed.
+    /// If any does, no reader may be in the table (rule `stopped-world`).
     pub fn rewrite(
         &mut self,
         all: &mut TableAnswers,

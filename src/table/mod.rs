@@ -9,8 +9,9 @@
 //! | lookup table | peeks and lookups, in Rust and in C | a pointer to the answer | `buckets.rs`, `lookup_table.rs`, `spread.rs` |
 //! | stub table | machine code | the key and the callee themselves, which saves a stub three dependent loads | `stub_table.rs`, `stub_table_writer.rs` |
 //!
-//! The lookup table is the original, and a stub table is made from it once a stub needs one. Readers
-//! take no lock. The one writer is whoever holds the family's lock, and uses [`HashedTables`].
+//! The lookup table is the original, and a stub table is made from it once a stub needs one.
+//! Readers take no lock. The one writer is whoever holds the family's lock, and uses
+//! [`HashedTables`].
 
 mod buckets;
 mod directory;

@@ -5,7 +5,8 @@
 //! neighbouring buckets. So a table measures how its keys lie, and changes its multiplier if they
 //! lie badly. There are two measures:
 //!
-//! - A key's *displacement* is the number of buckets from its home to where it is. A hit walks those.
+//! - A key's *displacement* is the number of buckets from its home to where it is. A hit walks
+//!   those.
 //! - A *run* is a stretch of buckets with no null one. A search for an absent key walks to its end.
 
 use super::buckets::Buckets;
@@ -27,7 +28,8 @@ pub fn most_displacement(keys: usize) -> usize {
     keys * 3 / 4 + 4
 }
 
-/// The longest run that a table of `buckets` buckets may have. Random keys seldom make a longer one.
+/// The longest run that a table of `buckets` buckets may have. Random keys seldom make a longer
+/// one.
 pub fn longest_run(buckets: usize) -> usize {
     3 * buckets.ilog2() as usize
 }
@@ -41,11 +43,11 @@ pub fn run_around<B>(buckets: &[B], index: usize, is_used: impl Fn(&B) -> bool) 
     before + 1 + after
 }
 
-/// The seed of a hash for `keys` in `buckets` buckets, trying `current` first. The search stops at a
-/// total displacement of `low_enough`, and otherwise gives the best that it saw.
+/// The seed of a hash for `keys` in `buckets` buckets, trying `current` first. The search stops at
+/// a total displacement of `low_enough`, and otherwise gives the best that it saw.
 ///
-/// Whatever it gives is well within both limits, so the table is not soon rebuilt again. `None` if no
-/// hash was, which takes keys that were chosen against these very hashes.
+/// Whatever it gives is well within both limits, so the table is not soon rebuilt again. `None` if
+/// no hash was, which takes keys that were chosen against these very hashes.
 pub fn choose_seed(keys: &[Keys], buckets: usize, current: u64, low_enough: usize) -> Option<u64> {
     let mut best = None;
     let mut limit = most_displacement(keys.len()) / 2;

@@ -1,8 +1,8 @@
 //! The memory of one table that machine code probes. `stubs/table.rs` defines its format.
 //!
-//! A stub has the table's address in its code, and its record holds a reference that keeps the table
-//! allocated. A polymorphic stub's own tables never change. A selector's table has one writer, who alone
-//! calls the methods here that read or change buckets (rule `table-generations`).
+//! A stub has the table's address in its code, and its record holds a reference that keeps the
+//! table allocated. A polymorphic stub's own tables never change. A selector's table has one
+//! writer, who alone calls the methods here that read or change buckets (rule `table-generations`).
 
 use crate::host_memory::HostMemory;
 use crate::os::{Host, Os};
@@ -79,7 +79,8 @@ impl StubTable {
         Some((self.probe.unfold(bucket, word, &memory), self.probe.action(bucket, word, &memory)))
     }
 
-    /// Puts an answer in a bucket. The key comes last, so a reader that finds the key finds its value.
+    /// Puts an answer in a bucket. The key comes last, so a reader that finds the key finds its
+    /// value.
     pub(super) fn fill(&self, bucket: usize, [first, rest @ ..]: [u64; 3]) {
         let words = self.words_of(bucket);
         // These stores release too, since a reader that found the same key before its removal may
@@ -106,8 +107,8 @@ impl StubTable {
         }
     }
 
-    /// Replaces a bucket's key with a tombstone. The value stays, for a reader that has already found the
-    /// key, and may share the key's word.
+    /// Replaces a bucket's key with a tombstone. The value stays, for a reader that has already
+    /// found the key, and may share the key's word.
     fn leave_tombstone(&self, bucket: usize) {
         let word = self.first_word(bucket);
         let without_key = word ^ self.probe.key(word);

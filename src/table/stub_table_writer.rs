@@ -1,9 +1,9 @@
 //! The one writer of a selector's stub table (rule `table-generations`).
 //!
-//! A stub has in its code one *generation* of the table: its address, its hash, and what its actions
-//! have in common. Answers are added to and removed from that generation in place. When an answer does
-//! not suit it, the writer starts another. The old one is then *outgrown*: it gains no more keys, so its
-//! stubs miss on the new ones, and that miss relinks them.
+//! A stub has in its code one *generation* of the table: its address, its hash, and what its
+//! actions have in common. Answers are added to and removed from that generation in place. When an
+//! answer does not suit it, the writer starts another. The old one is then *outgrown*: it gains no
+//! more keys, so its stubs miss on the new ones, and that miss relinks them.
 
 use std::sync::Arc;
 
@@ -24,15 +24,16 @@ const FEWEST_HOMES: usize = 8;
 /// The same for a table that has stubs. Their sites have seen many keys and will see more, and each
 /// generation costs them a stub.
 const FEWEST_HOMES_FOR_STUBS: usize = 32;
-/// A table whose keys come and go grows up to this many homes, so that tombstones fill it less often.
+/// A table whose keys come and go grows up to this many homes, so that tombstones fill it less
+/// often.
 const CHURNING_HOMES: usize = 256;
 /// How many generations may be started just to avoid a collision, each time that the keys double. A
 /// collision costs a mispredicted branch for good, and a generation costs each site one more miss.
 const RESEEDS: u8 = 6;
 /// In a large table, a probe this long counts as a collision.
 const LONG_PROBE: usize = 24;
-/// This many keys with one action are taken as a sign that the next will have it too. The table then
-/// holds only keys.
+/// This many keys with one action are taken as a sign that the next will have it too. The table
+/// then holds only keys.
 const FEWEST_IN_SET: usize = 4;
 /// Fewer tombstones than this are not worth a smaller generation, which costs each site a patch.
 const FEWEST_TOMBSTONES_TO_SHRINK: usize = 256;
@@ -48,7 +49,8 @@ struct Tombstone {
 pub struct StubTableWriter {
     /// The generation that gains keys. `None` until there has been an answer.
     current: Option<Arc<StubTable>>,
-    /// The newest generation that has a stub, unless that is `current`. It loses keys and gains none.
+    /// The newest generation that has a stub, unless that is `current`. It loses keys and gains
+    /// none.
     outgrown: Option<Arc<StubTable>>,
     /// The number of answers.
     len: usize,
@@ -151,8 +153,8 @@ impl StubTableWriter {
             None => !table.has_answer(bucket),
         };
         let home = probe.home(folded)?;
-        // The last bucket stays empty, to end every probe. The key zero looks like an empty bucket, so
-        // it can be found only at home.
+        // The last bucket stays empty, to end every probe. The key zero looks like an empty bucket,
+        // so it can be found only at home.
         let end = if probe.may_collide && folded != 0 { table.len() - 1 } else { home + 1 };
         Some((home, (home..end).find(is_free)?))
     }
@@ -164,7 +166,8 @@ impl StubTableWriter {
         (0..table.len()).filter_map(|bucket| unsafe { table.answer_in(bucket) }).collect()
     }
 
-    /// Starts a generation with `answers`. Returns false if there are none, or no hash suits their keys.
+    /// Starts a generation with `answers`. Returns false if there are none, or no hash suits their
+    /// keys.
     fn start_generation(&mut self, answers: Vec<(Keys, Action)>) -> bool {
         let Some(payload) = self.choose_payload(&answers) else { return false };
         let with_value = |(key, action)| {
@@ -181,8 +184,8 @@ impl StubTableWriter {
         let Some(new) = StubTable::new(&entries, needs) else { return false };
         self.tombstones = FxHashMap::default();
 
-        // The newest generation that has a stub keeps its keys, since code memory may be too full for
-        // another stub. Any other is emptied, so that no invalidation need know of it.
+        // The newest generation that has a stub keeps its keys, since code memory may be too full
+        // for another stub. Any other is emptied, so that no invalidation need know of it.
         let old = self.current.replace(Arc::new(new));
         let superfluous = if has_stubs { std::mem::replace(&mut self.outgrown, old) } else { old };
         if let Some(superfluous) = superfluous {
@@ -205,8 +208,9 @@ impl StubTableWriter {
         })
     }
 
-    /// The word that stands for `action` in a table with this payload. In a mixed table it may be the
-    /// tagged address of a record, which is made if need be. `None` if the action does not suit.
+    /// The word that stands for `action` in a table with this payload. In a mixed table it may be
+    /// the tagged address of a record, which is made if need be. `None` if the action does not
+    /// suit.
     fn value_of(&mut self, payload: Payload, key: Keys, action: Action) -> Option<u64> {
         let value = payload.value(action);
         if value.is_some() || payload != Payload::Mixed {
@@ -240,8 +244,8 @@ impl StubTableWriter {
         }
     }
 
-    /// Notes that a stub now exists for `generation`. If that is the current one, the outgrown one is
-    /// emptied: its stubs then miss, and their patch points are relinked to the new stub.
+    /// Notes that a stub now exists for `generation`. If that is the current one, the outgrown one
+    /// is emptied: its stubs then miss, and their patch points are relinked to the new stub.
     pub fn note_stub_for(&mut self, generation: &Arc<StubTable>) {
         let is_current =
             self.current.as_ref().is_some_and(|current| Arc::ptr_eq(current, generation));
@@ -279,8 +283,8 @@ impl StubTableWriter {
         self.outgrown.take_if(|outgrown| Arc::strong_count(outgrown) == 1);
     }
 
-    /// Empties both generations, so that every stub which has one misses. It is for a relocation, when
-    /// no thread is in a stub, so the records need not wait for a grace period.
+    /// Empties both generations, so that every stub which has one misses. It is for a relocation,
+    /// when no thread is in a stub, so the records need not wait for a grace period.
     pub fn abandon(self) {
         for table in [self.current, self.outgrown].into_iter().flatten() {
             table.remove_all();

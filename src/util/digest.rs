@@ -23,7 +23,8 @@ impl Digest {
         ((u64::from(self.0) * count as u64) >> 32) as usize
     }
 
-    /// The digest in both halves of a word, for a hash table that uses the lowest bits and the highest.
+    /// The digest in both halves of a word, for a hash table that uses the lowest bits and the
+    /// highest.
     #[inline]
     pub fn widened(self) -> u64 {
         u64::from(self.0) << 32 | u64::from(self.0)

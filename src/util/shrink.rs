@@ -1,11 +1,12 @@
-//! Giving back the room that a peak left in a collection, with enough kept that churn costs nothing.
+//! Giving back the room that a peak left in a collection, with enough kept that churn costs
+//! nothing.
 
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-/// The capacity to keep for `len` items. Asking a hash table to shrink to this costs nothing if it is
-/// already that small.
+/// The capacity to keep for `len` items. Asking a hash table to shrink to this costs nothing if it
+/// is already that small.
 pub fn room_for(len: usize) -> usize {
     2 * len + 16
 }

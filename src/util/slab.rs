@@ -6,20 +6,22 @@ use std::ops::{Index, IndexMut};
 use super::shrink::trim;
 use crate::id::Id;
 
-/// The number of records in a chunk. Growing by chunks avoids both the slack and the copy of one big vector.
+/// The number of records in a chunk. Growing by chunks avoids both the slack and the copy of one
+/// big vector.
 const CHUNK: usize = 64;
 /// A shrinking goes through at most this many free ids for each removal since the last.
 const STEPS_PER_REMOVAL: usize = 2 * CHUNK;
 
-/// Records of one kind, each named by an id. A record never moves, so a reader with no lock may hold a
-/// pointer to one. The id of a removed record goes to a later one.
+/// Records of one kind, each named by an id. A record never moves, so a reader with no lock may
+/// hold a pointer to one. The id of a removed record goes to a later one.
 pub struct Slab<I, T> {
     len: usize,
     /// The ids that have no record, and whose chunks exist. The last is used next.
     free: Vec<I>,
     /// The records by id, in chunks. A chunk is `None` once it has been freed.
     chunks: Vec<Option<Box<[Option<T>; CHUNK]>>>,
-    /// The first id of each chunk that has been freed, the lowest last. None of its ids is in `free`.
+    /// The first id of each chunk that has been freed, the lowest last. None of its ids is in
+    /// `free`.
     vacant: Vec<I>,
     /// The number of removals since the slab was last shrunk.
     removals: usize,
@@ -56,7 +58,8 @@ impl<I: Id, T> Slab<I, T> {
             None => I::at(self.len),
         };
         self.len += 1;
-        // The place is empty. An assignment would read it, to drop it, and so wait for a cache miss.
+        // The place is empty. An assignment would read it, to drop it, and so wait for a cache
+        // miss.
         std::mem::forget(self.place(id).replace(value));
         id
     }

@@ -64,7 +64,8 @@ pub struct Conditions {
 }
 
 impl Conditions {
-    /// Adds a condition. Its id stays in use until the watch [removes](Self::remove) it, even after it has ended.
+    /// Adds a condition. Its id stays in use until the watch [removes](Self::remove) it, even after
+    /// it has ended.
     pub(super) fn add(&mut self, watch: &Arc<WatchState>, assumption: Assumption) -> ConditionId {
         assumption.add_to(&mut self.index, self.all.next_id());
         self.all.insert(Condition { watch: Arc::clone(watch), assumption: Some(assumption) })
@@ -101,7 +102,8 @@ impl Conditions {
     pub fn map_words(&mut self, mapper: &mut WordMapper<'_>) {
         for (id, condition) in self.all.iter_mut() {
             let Some(assumption) = &mut condition.assumption else { continue };
-            // The VM need not keep alive what a fired watch assumed, so those words are not shown to it.
+            // The VM need not keep alive what a fired watch assumed, so those words are not shown
+            // to it.
             if condition.watch.has_fired() {
                 condition.assumption = None;
                 self.index.remove(id);

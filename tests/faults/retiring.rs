@@ -1,4 +1,4 @@
-//! Families that come and go (rule 17).
+//! Families that come and go (rule `retiring-families`).
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -108,7 +108,7 @@ fn sites_that_change_between_the_steps_of_a_sweep() {
     });
 }
 
-/// Each encodes it with the linker unlocked.
+/// Each encodes it with the stubs unlocked.
 #[test]
 fn two_shards_make_one_stub() {
     model::check(|| {

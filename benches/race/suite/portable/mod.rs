@@ -1,6 +1,4 @@
-//! Work that `scripts/against-release` also builds against the first release, from `portable.rs`.
-//!
-//! So it may use only the released API, and of the race only `timing` and `workload`.
+//! The rows that need no machine code: an interpreter's lookups, and classes that come and go.
 
 pub mod churn;
 pub mod lookups;

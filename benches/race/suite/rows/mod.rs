@@ -264,7 +264,7 @@ pub const ROWS: &[Row] = &[
         target: None,
         run: interpreter::lookups,
         about: "The peek rows' send through `Site::lookup` or `Family::lookup` alone, in ns per \
-                call. `scripts/against-release` compares it with the first release.",
+                call.",
     },
     Row {
         id: "churn",
@@ -272,8 +272,7 @@ pub const ROWS: &[Row] = &[
         run: interpreter::churn,
         about: "A class's life in a lookup-only engine, in ns: it is made, sent to at 4 sites, \
                 invalidated by key and dropped. Each of those sites also sends to one of its steady \
-                classes, if it has any, and every 256th class is followed by a reclaim. \
-                `scripts/against-release` compares it with the first release.",
+                classes, if it has any, and every 256th class is followed by a reclaim.",
     },
     Row {
         id: "itable",
