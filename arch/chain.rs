@@ -142,7 +142,7 @@ pub fn probed(route: Route, tables: &[Probe]) -> impl Iterator<Item = &Probe> {
     tables.iter().filter(move |it| !matches!(route, Route::FixedKey(key) if it.home(key).is_none()))
 }
 
-/// One test of the word that a [`Chain`] compares.
+/// One test of the word that a [`Checks`] compares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Check {
     Equal(u64),
@@ -156,7 +156,7 @@ pub enum Check {
 /// The word that guards compare. It is the key before any final steps that can be undone on the
 /// guards' keys instead, such as the shift and base of a compressed pointer.
 #[derive(Clone, Copy, Debug)]
-pub struct Compared {
+pub struct ComparedWord {
     /// How many of the key's steps give it.
     steps: usize,
     /// It has 32 bits, so that checks may work modulo 2³².
@@ -165,8 +165,8 @@ pub struct Compared {
     addend: u64,
 }
 
-impl Compared {
-    pub fn new(mut steps: &[Step]) -> Compared {
+impl ComparedWord {
+    pub fn new(mut steps: &[Step]) -> ComparedWord {
         let (mut shift, mut addend) = (0, 0u64);
         while let [rest @ .., Step::Add(last)] = steps {
             (steps, addend) = (rest, addend.wrapping_add(*last));
@@ -176,7 +176,7 @@ impl Compared {
         {
             (steps, shift) = (rest, *bits);
         }
-        Compared { steps: steps.len(), narrow: is_narrow(steps), shift, addend }
+        ComparedWord { steps: steps.len(), narrow: is_narrow(steps), shift, addend }
     }
 
     /// The word that gives `key`, unless only an immediate can have that key.
@@ -200,20 +200,20 @@ impl Compared {
     }
 }
 
-/// Turns arms into checks, in order, of the [`Compared`] word that [`Chain::steps`] gives.
+/// Turns arms into checks, in order, of the [`ComparedWord`] word that [`Checks::steps`] gives.
 #[derive(Clone, Debug)]
-pub struct Chain<'a> {
+pub struct Checks<'a> {
     pub steps: &'a [Step],
-    compared: Compared,
+    compared: ComparedWord,
     arms: &'a [Arm],
     /// What earlier checks have subtracted.
     base: u64,
 }
 
-impl<'a> Chain<'a> {
+impl<'a> Checks<'a> {
     pub fn new(steps: &'a [Step], arms: &'a [Arm]) -> Self {
-        let compared = Compared::new(steps);
-        let mut chain = Chain { steps: &steps[..compared.steps], compared, arms, base: 0 };
+        let compared = ComparedWord::new(steps);
+        let mut chain = Checks { steps: &steps[..compared.steps], compared, arms, base: 0 };
         chain.advance(0);
         chain
     }
@@ -250,7 +250,7 @@ impl<'a> Chain<'a> {
     }
 }
 
-impl Iterator for Chain<'_> {
+impl Iterator for Checks<'_> {
     type Item = (Check, Outcome);
 
     fn next(&mut self) -> Option<(Check, Outcome)> {
@@ -259,9 +259,9 @@ impl Iterator for Chain<'_> {
         self.advance(count);
         let by = low.wrapping_sub(self.base);
         let shortens_later_checks = !self.is_narrow()
-            && small(by).is_none()
+            && as_i32(by).is_none()
             && (self.arms.iter().filter_map(|arm| self.compared.word(arm.0)))
-                .any(|word| small(word.wrapping_sub(low)).is_some());
+                .any(|word| as_i32(word.wrapping_sub(low)).is_some());
         if count == 1 && !shortens_later_checks {
             return Some((Check::Equal(by), outcome));
         }
@@ -271,6 +271,6 @@ impl Iterator for Chain<'_> {
 }
 
 /// `value` as a 32-bit immediate that sign-extends to it.
-pub fn small(value: u64) -> Option<i32> {
+pub fn as_i32(value: u64) -> Option<i32> {
     i32::try_from(value as i64).ok()
 }

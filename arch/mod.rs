@@ -22,7 +22,7 @@ pub use none as host;
 #[cfg(backend = "x86_64")]
 pub use x86_64 as host;
 
-use crate::stubs::plan::{Parking, Registers};
+use crate::stubs::plan::{Registers, SpillArea};
 
 /// What the C convention of one OS on one ISA is, and what a custom one must leave to stubs.
 #[derive(Debug)]
@@ -42,7 +42,7 @@ pub struct Abi {
     /// Every convention has these among its scratch registers.
     pub required_scratch: &'static [u8],
     pub min_scratch: usize,
-    pub parking: Parking,
+    pub parking: SpillArea,
 }
 
 impl Abi {
@@ -73,7 +73,7 @@ pub enum Branch {
 
 /// A guard whose last byte is just before its callee.
 #[derive(Debug)]
-pub struct Prefix<'a> {
+pub struct PrefixCode<'a> {
     pub bytes: &'a [u8],
     /// Where in `bytes` execution starts.
     pub entry: usize,

@@ -8,7 +8,7 @@ const NO_CODE: &str = "an ISA with no backend has no code memory";
 pub mod abi {
     use crate::arch::{Abi, Handover};
     use crate::stubs::action::Action;
-    use crate::stubs::plan::{Parking, Registers};
+    use crate::stubs::plan::{Registers, SpillArea};
 
     /// It allows whatever either backend allows.
     pub const NUMBERED: Abi = Abi {
@@ -26,7 +26,7 @@ pub mod abi {
         never_data: &[],
         required_scratch: &[],
         min_scratch: 0,
-        parking: Parking { origin: 0, key: 0, context: 0, spill: 0 },
+        parking: SpillArea { origin: 0, key: 0, context: 0, temporary: 0 },
     };
 
     pub fn origin_register(_: &Registers) -> u8 {
@@ -65,7 +65,7 @@ pub mod site {
         None
     }
 
-    pub fn target(_word: u32, _origin: u64) -> u64 {
+    pub fn target(_patch: u32, _origin: u64) -> u64 {
         unreachable!("{}", super::NO_CODE)
     }
 
@@ -81,7 +81,7 @@ pub mod site {
         Vec::new()
     }
 
-    pub fn sequence(_lead: &[u8], _: Branch, _at: u64) -> Vec<u8> {
+    pub fn sequence(_before: &[u8], _: Branch, _at: u64) -> Vec<u8> {
         Vec::new()
     }
 
@@ -97,7 +97,7 @@ pub mod site {
 pub mod lower {
     use std::sync::Arc;
 
-    use crate::arch::Prefix;
+    use crate::arch::PrefixCode;
     use crate::stubs::key::Keys;
     use crate::stubs::plan::{InlineCase, Layout, Origin, Routine};
 
@@ -146,7 +146,7 @@ pub mod lower {
             _miss: u64,
             _callee: u64,
             _room: usize,
-        ) -> Option<Prefix<'_>> {
+        ) -> Option<PrefixCode<'_>> {
             None
         }
     }

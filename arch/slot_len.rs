@@ -11,7 +11,7 @@
 //! guard that is listed here.
 #![forbid(unsafe_code)]
 
-use super::chain::Compared;
+use super::chain::ComparedWord;
 use super::interval::Interval;
 use crate::stubs::key::{KeyLayout, Keys};
 use crate::stubs::plan::{Admits, Fallback, InlineCase, Layout};
@@ -56,16 +56,16 @@ pub fn longest(
     let mut costliest = Vec::new();
     for key in [None, guards[guards.len() - 1]] {
         let case = InlineCase { key, ..largest };
-        costliest.push(costliest_answers(|answers| measure(case, Fallback::At(0), answers))?);
+        costliest.push(costliest_choices(|choices| measure(case, Fallback::At(0), choices))?);
     }
     costliest.dedup();
 
     let mut longest = 0;
     for key in guards {
-        for &answers in &costliest {
+        for &choices in &costliest {
             for fallback in [Fallback::At(0), Fallback::Next] {
                 longest =
-                    longest.max(measure(InlineCase { key, ..largest }, fallback, answers).len);
+                    longest.max(measure(InlineCase { key, ..largest }, fallback, choices).len);
             }
         }
     }
@@ -73,20 +73,20 @@ pub fn longest(
 }
 
 /// The answers that give the longest code.
-fn costliest_answers(mut measure: impl FnMut(u32) -> Measurement) -> Option<u32> {
+fn costliest_choices(mut measure: impl FnMut(u32) -> Measurement) -> Option<u32> {
     let (mut costliest, mut longest) = (0, 0);
     // Each set of answers leads to those that add one "yes" after its last, so each is tried once.
     let mut untried = vec![0_u32];
-    while let Some(answers) = untried.pop() {
-        let Measurement { len, guesses } = measure(answers);
+    while let Some(choices) = untried.pop() {
+        let Measurement { len, guesses } = measure(choices);
         if guesses > MOST_GUESSES {
             return None;
         }
         if len > longest {
-            (costliest, longest) = (answers, len);
+            (costliest, longest) = (choices, len);
         }
-        let after_last_yes = u32::BITS - answers.leading_zeros();
-        untried.extend((after_last_yes..guesses).map(|guess| answers | 1 << guess));
+        let after_last_yes = u32::BITS - choices.leading_zeros();
+        untried.extend((after_last_yes..guesses).map(|guess| choices | 1 << guess));
     }
     Some(costliest)
 }
@@ -95,7 +95,7 @@ fn costliest_answers(mut measure: impl FnMut(u32) -> Measurement) -> Option<u32>
 /// and last of all one for the classes.
 fn costliest_keys(layout: &Layout, key: &KeyLayout, largest: u64) -> Vec<u64> {
     let all = Interval::up_to(largest);
-    let compared = Compared::new(&key.path.steps);
+    let compared = ComparedWord::new(&key.path.steps);
     let mut keys = Vec::from_iter(key.immediates.iter().map(|immediate| immediate.key));
 
     // By chance the costliest word may be special, and then a neighbour of it will do.

@@ -3,7 +3,7 @@
 use super::key::Step;
 
 /// Slots in a vtable or an interface's method table are this far apart.
-pub const SLOT_BYTES: u64 = 8;
+pub const VTABLE_SLOT_BYTES: u64 = 8;
 
 /// The largest slot number, chosen so that its byte offset fits any displacement's arithmetic.
 pub const MAX_SLOT: u32 = (1 << 24) - 1;

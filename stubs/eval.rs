@@ -1,7 +1,9 @@
 //! The meaning of a plan.
 
 use super::action::Action;
-use super::dispatch::{ItableLayout, Route, SLOT_BYTES, SlotLayout, TableLayout, TablePlace};
+use super::dispatch::{
+    ItableLayout, Route, SlotLayout, TableLayout, TablePlace, VTABLE_SLOT_BYTES,
+};
 use super::key::{KeyLayout, Keys, Step, Width};
 use super::plan::{CachedCase, Counter, Layout, Otherwise, Plan};
 use super::table::Probe;
@@ -124,7 +126,7 @@ fn through_tables(
             (find_interface(tables.itable?, class(), interface, memory)?, slot)
         }
     };
-    let entry = pointer(slots.wrapping_add(u64::from(slot) * SLOT_BYTES), memory)?;
+    let entry = pointer(slots.wrapping_add(u64::from(slot) * VTABLE_SLOT_BYTES), memory)?;
     Some(match tables.slot {
         SlotLayout::Code => Action::call(CodePtr(entry)),
         SlotLayout::Record { code, as_data } => {

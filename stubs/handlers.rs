@@ -17,12 +17,12 @@ pub struct HandlerCode([AtomicU64; 2]);
 
 impl HandlerCode {
     #[inline]
-    pub fn get(&self, given: OperandSource) -> u64 {
-        self.0[given as usize].load(Ordering::Acquire)
+    pub fn get(&self, source: OperandSource) -> u64 {
+        self.0[source as usize].load(Ordering::Acquire)
     }
 
-    pub fn set(&self, given: OperandSource, address: u64) {
-        self.0[given as usize].store(address, Ordering::Release);
+    pub fn set(&self, source: OperandSource, address: u64) {
+        self.0[source as usize].store(address, Ordering::Release);
     }
 
     /// The address of the word that a stub jumps through to carry out a record.
@@ -35,7 +35,7 @@ impl HandlerCode {
 struct Added {
     id: Handler,
     program: CheckedProgram,
-    entries: HandlerCode,
+    code: HandlerCode,
 }
 
 type Chunk = [OnceLock<Box<Added>>; CHUNK];
@@ -62,7 +62,7 @@ impl Handlers {
         match id.index().checked_sub(Handler::FIRST_OF_VM) {
             None => BUILT_IN.iter().zip(&self.built_in).nth(id.index().checked_sub(1)?),
             Some(position) => {
-                self.at(position).filter(|it| it.id == id).map(|it| (&it.program, &it.entries))
+                self.at(position).filter(|it| it.id == id).map(|it| (&it.program, &it.code))
             }
         }
     }
@@ -84,10 +84,10 @@ impl Handlers {
         owner: u16,
         position: usize,
         program: CheckedProgram,
-        entries: HandlerCode,
+        code: HandlerCode,
     ) -> Handler {
         let id = Handler::new(owner, program.roles, Handler::FIRST_OF_VM + position);
         let chunk = self.added[position / CHUNK].get_or_init(Box::default);
-        chunk[position % CHUNK].get_or_init(|| Box::new(Added { id, program, entries })).id
+        chunk[position % CHUNK].get_or_init(|| Box::new(Added { id, program, code })).id
     }
 }

@@ -24,7 +24,7 @@ pub struct Registers {
     pub result: u8,
     /// Registers that always hold these constants, and have no other role.
     pub tags: Vec<(u8, u64)>,
-    pub parking: Parking,
+    pub parking: SpillArea,
 }
 
 impl Registers {
@@ -44,13 +44,13 @@ impl Registers {
 /// Where an ABI lets code with no frame keep what its scratch registers have no room for. An ISA
 /// with registers to spare uses none of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Parking {
+pub struct SpillArea {
     /// All are offsets from the stack pointer.
     pub origin: i32,
     pub key: i32,
     pub context: i32,
     /// Holds one value for a few instructions.
-    pub spill: i32,
+    pub temporary: i32,
 }
 
 /// What all stubs of one family have in common.

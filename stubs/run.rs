@@ -15,13 +15,13 @@ pub trait WritableMemory: Memory {
 }
 
 /// How a handler ends.
-pub struct Outcome {
+pub struct HandlerResult {
     outputs: [Option<(Output, u64)>; MAX_OUTPUTS],
     /// `None` to return.
     pub target: Option<u64>,
 }
 
-impl Outcome {
+impl HandlerResult {
     #[inline]
     pub fn outputs(&self) -> impl Iterator<Item = (Output, u64)> {
         self.outputs.into_iter().flatten()
@@ -36,11 +36,11 @@ pub fn run(
     program: &CheckedProgram,
     action: Action,
     register: impl Fn(u8) -> u64,
-    heap: &impl WritableMemory,
-) -> Outcome {
+    memory: &impl WritableMemory,
+) -> HandlerResult {
     let argument = |index: usize| register(layout.registers.arguments[index]);
     if program.has_load(&layout.field_base) {
-        heap.order_loads();
+        memory.order_loads();
     }
     let mut values = [0_u64; MAX_NODES];
     for (index, &node) in program.nodes.iter().enumerate() {
@@ -49,7 +49,7 @@ pub fn run(
             Node::Argument(index) => argument(index),
             Node::Pinned(number) => register(number),
             Node::FieldBase => {
-                follow(&layout.field_base.steps, argument(layout.field_base.argument), heap)
+                follow(&layout.field_base.steps, argument(layout.field_base.argument), memory)
             }
             Node::Operand(operand) => action.get(operand),
             Node::Constant(value) => value,
@@ -58,16 +58,16 @@ pub fn run(
             Node::ShiftLeft(value, bits) => of(value) << bits,
             Node::ShiftRight(value, bits) => of(value) >> bits,
             Node::Load(Access { size, base, offset }) => {
-                heap.read(displace(of(base), offset), size)
+                memory.read(displace(of(base), offset), size)
             }
         };
     }
     let of = |id: NodeId| values[usize::from(id)];
     for &(Access { size, base, offset }, value) in program.stores.iter() {
-        heap.write(displace(of(base), offset), size, of(value));
+        memory.write(displace(of(base), offset), size, of(value));
     }
     let output = |index| program.outputs.get(index).map(|&(output, value)| (output, of(value)));
-    Outcome { outputs: std::array::from_fn(output), target: program.target.map(of) }
+    HandlerResult { outputs: std::array::from_fn(output), target: program.target.map(of) }
 }
 
 #[cfg(test)]
@@ -76,7 +76,7 @@ mod tests {
 
     use super::*;
     use crate::stubs::key::{Step, Width};
-    use crate::stubs::plan::{Counter, Parking, Registers};
+    use crate::stubs::plan::{Counter, Registers, SpillArea};
 
     /// A heap of zeros that lists what is done to it.
     #[derive(Default)]
@@ -122,7 +122,7 @@ mod tests {
             data: 1,
             result: 0,
             tags: Vec::new(),
-            parking: Parking { origin: 0, key: 0, context: 0, spill: 0 },
+            parking: SpillArea { origin: 0, key: 0, context: 0, temporary: 0 },
         });
         layout.field_base.steps = field_base.into();
         let recorder = Recorder::default();

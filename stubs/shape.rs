@@ -11,10 +11,10 @@ use super::table::Payload;
 const FEWEST_IN_SET: usize = 3;
 const MOST_TABLES: usize = 2;
 
-type Table = (Payload, Vec<CachedCase>);
+type TableCases = (Payload, Vec<CachedCase>);
 
 /// The cases for each table. The rest stay in `chain`.
-pub fn tables_for(layout: &Layout, plan: Plan<'_>, chain: &mut Vec<CachedCase>) -> Vec<Table> {
+pub fn tables_for(layout: &Layout, plan: Plan<'_>, chain: &mut Vec<CachedCase>) -> Vec<TableCases> {
     chain.extend_from_slice(plan.guards);
     if plan.otherwise != Otherwise::Miss || plan.counts() {
         return Vec::new();
@@ -35,7 +35,7 @@ pub fn tables_for(layout: &Layout, plan: Plan<'_>, chain: &mut Vec<CachedCase>) 
 }
 
 /// A set test or an operand table, if one can hold all of `cases`.
-fn for_all(cases: &[CachedCase]) -> Option<Table> {
+fn for_all(cases: &[CachedCase]) -> Option<TableCases> {
     let (action, payload) = (cases.first()?.action, Payload::of(cases.iter().map(|it| it.action)));
     match cases.iter().all(|case| case.action == action) {
         true => Some((Payload::Same(action), cases.into())),
@@ -43,8 +43,8 @@ fn for_all(cases: &[CachedCase]) -> Option<Table> {
     }
 }
 
-fn for_classes(classes: Vec<CachedCase>) -> Vec<Table> {
-    let is_worthwhile = |(payload, cases): &Table| match payload {
+fn for_classes(classes: Vec<CachedCase>) -> Vec<TableCases> {
+    let is_worthwhile = |(payload, cases): &TableCases| match payload {
         Payload::Same(_) => cases.len() > 1 && !is_range(cases),
         _ => true,
     };

@@ -24,7 +24,7 @@ pub const RECORD_OPERANDS: [i32; 3] = [0, 8, 16];
 /// In a record, the offset of a pointer to the address of its handler's code.
 pub const RECORD_ENTRY: i32 = 24;
 /// The offset of the second word in a paired slot.
-pub const SLOT_SECOND: i32 = 16;
+pub const BUCKET_SECOND: i32 = 16;
 
 /// Folds two words into one, from which the second gives back the first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

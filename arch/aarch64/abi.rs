@@ -1,16 +1,16 @@
 //! The C convention of each OS, and the roles that stubs give to registers.
 #![forbid(unsafe_code)]
 
-use crate::arch::handler::{Inputs, Source};
+use crate::arch::handler::{Inputs, OperandPlace};
 use crate::arch::{Abi, Handover};
 use crate::stubs::action::{Action, OPERANDS};
-use crate::stubs::plan::{Parking, Registers};
+use crate::stubs::plan::{Registers, SpillArea};
 
 /// Holds a thunk's origin.
 pub(super) const ORIGIN: u8 = 16;
 /// Every indirect jump to a callee goes through this one, since `bti c` accepts a `br` only from x16 or x17.
 pub(super) const JUMP: u8 = 17;
-pub(super) const LINK: u8 = 30;
+pub(super) const LINK_REGISTER: u8 = 30;
 /// The trampoline has an entry for each register that may hold the context, this far apart.
 pub(super) const TRAMPOLINE_ENTRY_BYTES: u64 = 12;
 
@@ -26,11 +26,11 @@ pub const LINUX: Abi = Abi {
     scratch: &[9, 10, 11, 12, 13, 14, 15, ORIGIN, JUMP],
     data: 9,
     result: 0,
-    reserved: &[18, 29, LINK, 31],
+    reserved: &[18, 29, LINK_REGISTER, 31],
     never_data: &[JUMP],
     required_scratch: &[ORIGIN, JUMP],
     min_scratch: 5,
-    parking: Parking { origin: 0, key: 0, context: 0, spill: 0 },
+    parking: SpillArea { origin: 0, key: 0, context: 0, temporary: 0 },
 };
 
 /// Where a thunk leaves its origin, and a stub a table's record.
@@ -60,5 +60,5 @@ pub fn hand_over(registers: &Registers, action: Action) -> Handover {
 
 /// The same places, as that code sees them.
 pub(super) fn handed_over(registers: &Registers) -> Inputs {
-    Inputs::new(operand_registers(registers).map(Source::Register))
+    Inputs::new(operand_registers(registers).map(OperandPlace::Register))
 }

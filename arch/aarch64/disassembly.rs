@@ -11,20 +11,20 @@ use super::site::LANDING_PAD;
 /// One line per instruction, for `bytes` placed at `at`.
 pub fn disassemble(bytes: &[u8], at: u64) -> String {
     let mut text = String::new();
-    for (offset, word) in (0..).step_by(4).zip(bytes.chunks(4)) {
+    for (offset, encoded) in (0..).step_by(4).zip(bytes.chunks(4)) {
         let address = at.wrapping_add(offset);
-        let _ = writeln!(text, "{address:#x}  {}", instruction(word, address));
+        let _ = writeln!(text, "{address:#x}  {}", instruction(encoded, address));
     }
     text
 }
 
-fn instruction(word: &[u8], address: u64) -> String {
+fn instruction(encoded: &[u8], address: u64) -> String {
     // yaxpeax knows it only as a numbered hint.
-    if word == LANDING_PAD {
+    if encoded == LANDING_PAD {
         return "bti c".to_owned();
     }
-    let Ok(instruction) = InstDecoder::default().decode(&mut U8Reader::new(word)) else {
-        return format!("(bad) {word:02x?}");
+    let Ok(instruction) = InstDecoder::default().decode(&mut U8Reader::new(encoded)) else {
+        return format!("(bad) {encoded:02x?}");
     };
     let text = instruction.to_string();
     let distance = instruction.operands.iter().find_map(|operand| match operand {

@@ -99,14 +99,14 @@ mod native {
         });
     }
 
-    /// Stores `word` with one instruction, after all earlier stores.
+    /// Stores `patch` with one instruction, after all earlier stores.
     ///
     /// # Safety
     /// The four bytes at `writable` may be written, and are aligned.
     #[inline]
-    pub unsafe fn store_patch(writable: *mut u8, word: u32) {
+    pub unsafe fn store_patch(writable: *mut u8, patch: u32) {
         // SAFETY: the caller vouches for the address.
-        unsafe { asm!("stlr {:w}, [{}]", in(reg) word, in(reg) writable, options(nostack)) };
+        unsafe { asm!("stlr {:w}, [{}]", in(reg) patch, in(reg) writable, options(nostack)) };
     }
 
     /// Discards instructions that this core fetched early.

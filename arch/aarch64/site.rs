@@ -42,9 +42,9 @@ pub fn patch_for(branch: Branch, origin: u64, target: u64) -> Option<u32> {
     instruction::branch(branch, distance as i64).filter(|_| is_aligned(origin))
 }
 
-/// Where the branch ending at `origin` goes while it holds `word`.
-pub fn target(word: u32, origin: u64) -> u64 {
-    let distance = (word << 6).cast_signed() >> 4;
+/// Where the branch ending at `origin` goes while it holds `patch`.
+pub fn target(patch: u32, origin: u64) -> u64 {
+    let distance = (patch << 6).cast_signed() >> 4;
     origin.wrapping_sub(BRANCH_BYTES as u64).wrapping_add_signed(distance.into())
 }
 
@@ -64,9 +64,10 @@ pub fn gate(at: u64) -> Vec<u8> {
     sequence(&[], Branch::Jump, at)
 }
 
-/// Code for address `at` that ends in `lead` and a patchable branch to itself.
-pub fn sequence(lead: &[u8], branch: Branch, _at: u64) -> Vec<u8> {
-    [lead, &instruction::branch(branch, 0).expect("a branch reaches itself").to_le_bytes()].concat()
+/// Code for address `at` that ends in `before` and a patchable branch to itself.
+pub fn sequence(before: &[u8], branch: Branch, _at: u64) -> Vec<u8> {
+    [before, &instruction::branch(branch, 0).expect("a branch reaches itself").to_le_bytes()]
+        .concat()
 }
 
 /// Bytes that do nothing, to fill `len`, a multiple of 4, of an inline slot.

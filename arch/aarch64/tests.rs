@@ -10,15 +10,15 @@ use crate::stubs::program::Size::{Bits8, Bits32, Bits64};
 
 const AT: u64 = 0x1000_0000;
 
-fn text(word: u32) -> String {
-    let line = disassemble(&word.to_le_bytes(), AT);
+fn text(encoded: u32) -> String {
+    let line = disassemble(&encoded.to_le_bytes(), AT);
     line.split_once("  ").unwrap().1.trim_end().to_owned()
 }
 
 #[track_caller]
 fn check(cases: &[(u32, &str)]) {
     let (found, wanted): (Vec<_>, Vec<_>) =
-        cases.iter().map(|&(word, wanted)| (text(word), wanted)).unzip();
+        cases.iter().map(|&(encoded, wanted)| (text(encoded), wanted)).unzip();
     assert_eq!(found, wanted);
 }
 
@@ -146,14 +146,14 @@ fn conditional_branches_and_addresses() {
 }
 
 #[test]
-fn a_word_is_exact_or_refused() {
+fn a_patch_is_exact_or_refused() {
     let (origin, lowest, highest) = (AT + 4, AT - (1 << 27), AT + (1 << 27) - 4);
     for (branch, mnemonic) in [(Branch::Call, "bl"), (Branch::Jump, "b")] {
         for target in [lowest, origin - site::REACH, AT, origin + site::REACH, highest] {
-            let word = site::patch_for(branch, origin, target).unwrap();
-            check(&[(word, &format!("{mnemonic} {target:#x}"))]);
-            assert_eq!(site::target(word, origin), target);
-            assert_eq!(site::decode(&word.to_le_bytes()), Some(branch));
+            let encoded = site::patch_for(branch, origin, target).unwrap();
+            check(&[(encoded, &format!("{mnemonic} {target:#x}"))]);
+            assert_eq!(site::target(encoded, origin), target);
+            assert_eq!(site::decode(&encoded.to_le_bytes()), Some(branch));
         }
         for target in [lowest - 4, highest + 4, AT + 2, AT + (1 << 32), u64::MAX - 3] {
             assert_eq!(site::patch_for(branch, origin, target), None);
@@ -165,8 +165,8 @@ fn a_word_is_exact_or_refused() {
 #[test]
 fn only_a_whole_b_or_bl_decodes() {
     let conditional = encode::branch_if(Condition::EQUAL, 0).unwrap();
-    for word in [conditional, encode::jump_through(17), encode::RET, encode::TRAP] {
-        assert_eq!(site::decode(&word.to_le_bytes()), None);
+    for encoded in [conditional, encode::jump_through(17), encode::RET, encode::TRAP] {
+        assert_eq!(site::decode(&encoded.to_le_bytes()), None);
     }
     assert_eq!(site::decode(&[0, 0, 0x14]), None);
     assert_eq!(site::decode(&[0, 0, 0, 0x14, 0]), None);

@@ -125,7 +125,7 @@ pub fn returner() -> u64 {
 /// The return address, and the stack pointer after the return, of a call that faulted in a stub.
 ///
 /// # Safety
-/// `sp` and `link` are the stack pointer and x30 of a thread that is stopped in a stub.
-pub unsafe fn caller(sp: u64, link: u64) -> (u64, u64) {
-    (link, sp)
+/// `sp` and `link_register` are the stack pointer and x30 of a thread that is stopped in a stub.
+pub unsafe fn caller(sp: u64, link_register: u64) -> (u64, u64) {
+    (link_register, sp)
 }

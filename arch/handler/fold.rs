@@ -1,7 +1,7 @@
 //! Specialises a program: constants are folded, and sums become addresses.
 
 use super::guess::Guesses;
-use super::{Address, Inputs, Operator, Resources, Source, Use};
+use super::{Address, Inputs, OperandPlace, Operator, Purpose, Resources};
 use crate::arch::interval::Interval;
 use crate::stubs::action::Operand;
 use crate::stubs::key::Step;
@@ -9,26 +9,26 @@ use crate::stubs::plan::Layout;
 use crate::stubs::program::{Access, CheckedProgram, MAX_NODES, Node, NodeId, Size};
 use crate::stubs::table::RECORD_OPERANDS;
 
-/// An index into [`Folded::values`].
-pub type Id = usize;
+/// An index into [`Folded::terms`].
+pub type TermId = usize;
 
 /// It names only earlier values.
 #[derive(Clone, Copy)]
-pub enum Value {
+pub enum Term {
     Constant(Interval),
     /// A constant that is treated alike whatever it is: it always takes a register.
     Opaque(Interval),
     InRegister(u8),
-    Parked(u8),
-    Arithmetic(Operator, Id, Id),
-    Load(Size, Address<Id>),
+    Spilled(u8),
+    Arithmetic(Operator, TermId, TermId),
+    Load(Size, Address<TermId>),
 }
 
-impl Value {
-    pub fn inputs(self) -> [Option<Id>; 2] {
+impl Term {
+    pub fn inputs(self) -> [Option<TermId>; 2] {
         match self {
-            Value::Arithmetic(_, left, right) => [Some(left), Some(right)],
-            Value::Load(_, address) => [Some(address.base), address.index],
+            Term::Arithmetic(_, left, right) => [Some(left), Some(right)],
+            Term::Load(_, address) => [Some(address.base), address.index],
             _ => [None; 2],
         }
     }
@@ -36,7 +36,7 @@ impl Value {
     /// The word that the code has for it, if it is a constant.
     pub fn constant(self) -> Option<u64> {
         match self {
-            Value::Constant(values) | Value::Opaque(values) => Some(values.costliest()),
+            Term::Constant(values) | Term::Opaque(values) => Some(values.costliest()),
             _ => None,
         }
     }
@@ -44,13 +44,13 @@ impl Value {
 
 #[derive(Default)]
 pub struct Folded {
-    pub values: Vec<Value>,
+    pub terms: Vec<Term>,
     /// Those of the VM's memory, in order.
-    pub loads: Vec<Id>,
-    pub stores: Vec<(Size, Address<Id>, Id)>,
+    pub loads: Vec<TermId>,
+    pub stores: Vec<(Size, Address<TermId>, TermId)>,
     /// By register. One that is scratch comes last.
-    pub outputs: Vec<(u8, Id)>,
-    pub target: Option<Id>,
+    pub outputs: Vec<(u8, TermId)>,
+    pub target: Option<TermId>,
 }
 
 /// Fills a [`Folded`] in.
@@ -68,7 +68,7 @@ impl Folder<'_> {
         inputs: Inputs,
         folds_operands: bool,
     ) {
-        self.folded.values.clear();
+        self.folded.terms.clear();
         self.folded.loads.clear();
         self.folded.stores.clear();
         self.folded.outputs.clear();
@@ -83,7 +83,7 @@ impl Folder<'_> {
                     None => self.field_base(layout),
                 },
                 Node::Operand(operand) => self.operand(operand, inputs, folds_operands),
-                Node::Constant(value) => self.push(Value::Constant(Interval::of(value))),
+                Node::Constant(value) => self.push(Term::Constant(Interval::of(value))),
                 Node::Add(left, right) => self.combine(Operator::Add, of(left), of(right)),
                 Node::And(left, right) => self.combine(Operator::And, of(left), of(right)),
                 Node::ShiftLeft(it, bits) => self.shift(Operator::ShiftLeft, of(it), bits),
@@ -94,10 +94,10 @@ impl Folder<'_> {
         let of = |node: NodeId| ids[usize::from(node)];
         for &(Access { size, base, offset }, value) in program.stores.iter() {
             let (indexed, value) = (self.address(of(base), offset, true), of(value));
-            let needs_scratch = |&id: &Id| match self.folded.values[id] {
-                Value::InRegister(register) => resources.scratch.contains(&register),
-                Value::Constant(it) if id == value => {
-                    self.guesses.immediate(it, Use::Store(size), resources).is_none()
+            let needs_scratch = |&id: &TermId| match self.folded.terms[id] {
+                Term::InRegister(register) => resources.scratch.contains(&register),
+                Term::Constant(it) if id == value => {
+                    self.guesses.immediate(it, Purpose::Store(size), resources).is_none()
                 }
                 _ => true,
             };
@@ -116,36 +116,36 @@ impl Folder<'_> {
         self.folded.target = program.target.map(of);
     }
 
-    fn push(&mut self, value: Value) -> Id {
-        self.folded.values.push(value);
-        self.folded.values.len() - 1
+    fn push(&mut self, value: Term) -> TermId {
+        self.folded.terms.push(value);
+        self.folded.terms.len() - 1
     }
 
     /// One value stands for a register, however often it is named.
-    fn register(&mut self, number: u8) -> Id {
+    fn register(&mut self, number: u8) -> TermId {
         let known = self
             .folded
-            .values
+            .terms
             .iter()
-            .position(|it| matches!(*it, Value::InRegister(n) if n == number));
-        known.unwrap_or_else(|| self.push(Value::InRegister(number)))
+            .position(|it| matches!(*it, Term::InRegister(n) if n == number));
+        known.unwrap_or_else(|| self.push(Term::InRegister(number)))
     }
 
-    fn operand(&mut self, operand: Operand, inputs: Inputs, is_folded: bool) -> Id {
+    fn operand(&mut self, operand: Operand, inputs: Inputs, is_folded: bool) -> TermId {
         let value = match inputs.operands[operand as usize] {
-            Source::Known(value) if is_folded => Value::Constant(value),
-            Source::Known(value) => Value::Opaque(value),
-            Source::Register(number) => return self.register(number),
-            Source::Parked(place) => Value::Parked(place),
-            Source::Record(number) => {
+            OperandPlace::Known(value) if is_folded => Term::Constant(value),
+            OperandPlace::Known(value) => Term::Opaque(value),
+            OperandPlace::Register(number) => return self.register(number),
+            OperandPlace::Spilled(word) => Term::Spilled(word),
+            OperandPlace::Record(number) => {
                 let (base, offset) = (self.register(number), RECORD_OPERANDS[operand as usize]);
-                Value::Load(Size::Bits64, Address { base, index: None, offset })
+                Term::Load(Size::Bits64, Address { base, index: None, offset })
             }
         };
         self.push(value)
     }
 
-    fn field_base(&mut self, layout: &Layout) -> Id {
+    fn field_base(&mut self, layout: &Layout) -> TermId {
         let start = self.register(layout.registers.arguments[layout.field_base.argument]);
         layout.field_base.steps.iter().fold(start, |word, &step| match step {
             Step::And(mask) => self.apply(Operator::And, word, Interval::of(mask)),
@@ -156,30 +156,30 @@ impl Folder<'_> {
         })
     }
 
-    fn load(&mut self, size: Size, base: Id, offset: i32) -> Id {
+    fn load(&mut self, size: Size, base: TermId, offset: i32) -> TermId {
         let address = self.address(base, offset, true);
-        let id = self.push(Value::Load(size, address));
+        let id = self.push(Term::Load(size, address));
         self.folded.loads.push(id);
         id
     }
 
     /// Of a commutative `operator`.
-    fn combine(&mut self, operator: Operator, left: Id, right: Id) -> Id {
-        match (self.folded.values[left], self.folded.values[right]) {
-            (_, Value::Constant(value)) => self.apply(operator, left, value),
-            (Value::Constant(value), _) => self.apply(operator, right, value),
-            _ => self.push(Value::Arithmetic(operator, left, right)),
+    fn combine(&mut self, operator: Operator, left: TermId, right: TermId) -> TermId {
+        match (self.folded.terms[left], self.folded.terms[right]) {
+            (_, Term::Constant(value)) => self.apply(operator, left, value),
+            (Term::Constant(value), _) => self.apply(operator, right, value),
+            _ => self.push(Term::Arithmetic(operator, left, right)),
         }
     }
 
-    fn shift(&mut self, operator: Operator, id: Id, bits: u8) -> Id {
+    fn shift(&mut self, operator: Operator, id: TermId, bits: u8) -> TermId {
         self.apply(operator, id, Interval::of(bits.into()))
     }
 
-    fn apply(&mut self, operator: Operator, id: Id, constant: Interval) -> Id {
-        if let Value::Constant(value) = self.folded.values[id] {
+    fn apply(&mut self, operator: Operator, id: TermId, constant: Interval) -> TermId {
+        if let Term::Constant(value) = self.folded.terms[id] {
             let bits = || constant.exact().expect("a shift by a known amount") as u8;
-            return self.push(Value::Constant(match operator {
+            return self.push(Term::Constant(match operator {
                 Operator::Add => value.plus(constant),
                 Operator::And => value.and(constant),
                 Operator::ShiftLeft => value.shift_left(bits()),
@@ -195,29 +195,29 @@ impl Folder<'_> {
                 self.apply(operator, rest, addend.plus(constant))
             }
             _ => {
-                let constant = self.push(Value::Constant(constant));
-                self.push(Value::Arithmetic(operator, id, constant))
+                let constant = self.push(Term::Constant(constant));
+                self.push(Term::Arithmetic(operator, id, constant))
             }
         }
     }
 
     /// The value as another plus a constant, if it is one.
-    fn addend(&self, id: Id) -> Option<(Id, Interval)> {
-        let Value::Arithmetic(Operator::Add, left, right) = self.folded.values[id] else {
+    fn addend(&self, id: TermId) -> Option<(TermId, Interval)> {
+        let Term::Arithmetic(Operator::Add, left, right) = self.folded.terms[id] else {
             return None;
         };
-        if let Value::Constant(addend) = self.folded.values[right] {
+        if let Term::Constant(addend) = self.folded.terms[right] {
             Some((left, addend))
         } else {
             None
         }
     }
 
-    fn address(&mut self, base: Id, offset: i32, may_index: bool) -> Address<Id> {
+    fn address(&mut self, base: TermId, offset: i32, may_index: bool) -> Address<TermId> {
         let mut offset = Interval::of(offset as u64);
         let base = self.without_addend(base, &mut offset);
-        let (base, index) = match self.folded.values[base] {
-            Value::Arithmetic(Operator::Add, left, right) if may_index => {
+        let (base, index) = match self.folded.terms[base] {
+            Term::Arithmetic(Operator::Add, left, right) if may_index => {
                 let left = self.without_addend(left, &mut offset);
                 (left, Some(self.without_addend(right, &mut offset)))
             }
@@ -228,7 +228,7 @@ impl Folder<'_> {
 
     /// If the value is another plus a constant, and `offset` has room for that, moves the constant
     /// there and returns the other value.
-    fn without_addend(&mut self, id: Id, offset: &mut Interval) -> Id {
+    fn without_addend(&mut self, id: TermId, offset: &mut Interval) -> TermId {
         if let Some((rest, addend)) = self.addend(id)
             && let Some(sum) = self.guesses.within(offset.plus(addend), Interval::SIGNED_32)
         {

@@ -5,20 +5,20 @@
 //! longer code: a small offset is repeated in each address, say, where a large one is added once.
 //! So the compiler *guesses*, and whoever measures tries every combination of guesses.
 
-use super::{Resources, Use};
+use super::{Purpose, Resources};
 use crate::arch::interval::Interval;
 
 /// The guesses of one compilation.
 #[derive(Default)]
 pub struct Guesses {
     /// A bit for each guess, from the lowest, which is set for "yes".
-    answers: u32,
+    choices: u32,
     made: u32,
 }
 
 impl Guesses {
-    pub fn new(answers: u32) -> Guesses {
-        Guesses { answers, made: 0 }
+    pub fn new(choices: u32) -> Guesses {
+        Guesses { choices, made: 0 }
     }
 
     /// How many have been made so far.
@@ -27,7 +27,7 @@ impl Guesses {
     }
 
     fn guess(&mut self) -> bool {
-        let answer = self.answers.checked_shr(self.made).unwrap_or(0) & 1 == 1;
+        let answer = self.choices.checked_shr(self.made).unwrap_or(0) & 1 == 1;
         self.made += 1;
         answer
     }
@@ -41,7 +41,7 @@ impl Guesses {
     pub fn immediate(
         &mut self,
         constant: Interval,
-        purpose: Use,
+        purpose: Purpose,
         resources: &Resources,
     ) -> Option<u64> {
         let fits = |word: &u64| (resources.is_immediate)(purpose, *word);

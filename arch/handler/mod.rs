@@ -21,26 +21,26 @@ use crate::stubs::program::{CheckedProgram, Size};
 pub struct Resources {
     pub scratch: Vec<u8>,
     /// How many values can be parked in memory.
-    pub parking: u8,
+    pub spill_words: u8,
     /// Whether the backend needs no register of ours for this constant in such an instruction.
-    pub is_immediate: fn(Use, u64) -> bool,
+    pub is_immediate: fn(Purpose, u64) -> bool,
 }
 
 /// What a constant is wanted for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Use {
+pub enum Purpose {
     Arithmetic(Operator),
     Store(Size),
 }
 
 /// Where an operand is as the handler starts.
 #[derive(Clone, Copy)]
-pub enum Source {
+pub enum OperandPlace {
     /// It is baked in. It has more than one value only in code that is compiled to be measured.
     Known(Interval),
     /// A scratch register.
     Register(u8),
-    Parked(u8),
+    Spilled(u8),
     /// In the record that this scratch register points to.
     Record(u8),
 }
@@ -48,33 +48,34 @@ pub enum Source {
 /// What a handler starts with, besides the call's own registers.
 #[derive(Clone, Copy)]
 pub struct Inputs {
-    pub operands: [Source; 3],
+    pub operands: [OperandPlace; 3],
     /// A scratch register in which a guard has left the field base.
     pub field_base: Option<u8>,
     /// The answers to the compiler's [guesses](guess), which it makes only for intervals.
-    pub answers: u32,
+    pub choices: u32,
 }
 
 impl Inputs {
-    pub fn new(operands: [Source; 3]) -> Inputs {
-        Inputs { operands, field_base: None, answers: 0 }
+    pub fn new(operands: [OperandPlace; 3]) -> Inputs {
+        Inputs { operands, field_base: None, choices: 0 }
     }
 
     pub fn of(action: Action) -> Inputs {
-        Inputs::new(OPERANDS.map(|operand| Source::Known(Interval::of(action.get(operand)))))
+        Inputs::new(OPERANDS.map(|operand| OperandPlace::Known(Interval::of(action.get(operand)))))
     }
 
     /// Any operands with no more bits than those of `action`. The code is not meant to be run. It is
-    /// as long as that for any such operands that give the same `answers`.
-    pub fn up_to(action: Action, answers: u32) -> Inputs {
+    /// as long as that for any such operands that give the same `choices`.
+    pub fn up_to(action: Action, choices: u32) -> Inputs {
         let [first, second] = action.words.map(Interval::up_to);
-        let operands = [first, second, Interval::up_to_signed(action.offset)].map(Source::Known);
-        Inputs { answers, ..Inputs::new(operands) }
+        let operands =
+            [first, second, Interval::up_to_signed(action.offset)].map(OperandPlace::Known);
+        Inputs { choices, ..Inputs::new(operands) }
     }
 
     /// With one operand in a register, as a table's probe leaves it.
     pub fn with(mut self, operand: Operand, register: u8) -> Inputs {
-        self.operands[operand as usize] = Source::Register(register);
+        self.operands[operand as usize] = OperandPlace::Register(register);
         self
     }
 }
@@ -88,7 +89,7 @@ pub enum Operator {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Input {
+pub enum RegOrImm {
     Register(u8),
     Immediate(u64),
 }
@@ -106,14 +107,14 @@ pub struct Address<T> {
 pub enum Instruction {
     Move {
         to: u8,
-        from: Input,
+        from: RegOrImm,
     },
     /// A shift is always by an immediate.
     Arithmetic {
         operator: Operator,
         to: u8,
         left: u8,
-        right: Input,
+        right: RegOrImm,
     },
     Load {
         size: Size,
@@ -123,19 +124,19 @@ pub enum Instruction {
     Store {
         size: Size,
         address: Address<u8>,
-        value: Input,
+        value: RegOrImm,
     },
-    Park {
-        place: u8,
+    Spill {
+        word: u8,
         from: u8,
     },
-    Unpark {
+    Reload {
         to: u8,
-        place: u8,
+        word: u8,
     },
     /// Other threads see earlier stores before later ones.
     OrderStores,
-    Jump(Input),
+    Jump(RegOrImm),
     Return,
 }
 
@@ -164,7 +165,7 @@ impl Compiler {
         program: &CheckedProgram,
         inputs: Inputs,
     ) -> &[Instruction] {
-        self.guesses = Guesses::new(inputs.answers);
+        self.guesses = Guesses::new(inputs.choices);
         // Folding saves registers nearly always. If it does not, the checked way will do.
         self.attempt(layout, program, inputs, true)
             .or_else(|NoRoom| self.attempt(layout, program, Inputs::new(inputs.operands), false))
@@ -184,11 +185,11 @@ impl Compiler {
         program: &CheckedProgram,
         by_miss: Inputs,
     ) -> Result<(), NoRoom> {
-        let baked = Inputs::new([Source::Known(Interval::of(0)); 3]);
+        let baked = Inputs::new([OperandPlace::Known(Interval::of(0)); 3]);
         let mut ways = vec![baked, by_miss];
         for &register in &self.resources.scratch {
             ways.extend(OPERANDS.map(|operand| baked.with(operand, register)));
-            ways.push(Inputs::new([Source::Record(register); 3]));
+            ways.push(Inputs::new([OperandPlace::Record(register); 3]));
         }
         ways.into_iter().try_for_each(|inputs| self.attempt(layout, program, inputs, false))
     }

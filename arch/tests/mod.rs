@@ -331,9 +331,9 @@ macro_rules! common_tests {
 
             #[test]
             fn a_tail_call_loads_its_own_end() {
-                let lead = site::origin_load(ABI.scratch[0]);
+                let origin_load = site::origin_load(ABI.scratch[0]);
                 for at in (AT..AT + 16).filter(|&at| site::is_aligned(at)) {
-                    let bytes = site::sequence(&lead, Branch::Jump, at);
+                    let bytes = site::sequence(&origin_load, Branch::Jump, at);
                     let (origin, text) = (at + bytes.len() as u64, disassemble(&bytes, at));
                     assert!(
                         site::is_patchable(origin) && text.contains(&format!("{origin:#x}")),

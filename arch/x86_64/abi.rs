@@ -1,10 +1,10 @@
 //! The C convention of each OS, and the roles that stubs give to registers.
 #![forbid(unsafe_code)]
 
-use crate::arch::handler::{Inputs, Source};
+use crate::arch::handler::{Inputs, OperandPlace};
 use crate::arch::{Abi, Handover};
 use crate::stubs::action::Action;
-use crate::stubs::plan::{Parking, Registers};
+use crate::stubs::plan::{Registers, SpillArea};
 
 const RAX: u8 = 0;
 const RCX: u8 = 1;
@@ -29,7 +29,7 @@ pub const LINUX: Abi = Abi {
     required_scratch: &[],
     min_scratch: 2,
     // In the red zone. The word at -8 is left for the trampoline's frame pointer.
-    parking: Parking { origin: -16, key: -24, context: -32, spill: -40 },
+    parking: SpillArea { origin: -16, key: -24, context: -32, temporary: -40 },
 };
 
 /// Microsoft's x64 convention.
@@ -38,7 +38,7 @@ pub const WINDOWS: Abi = Abi {
     arguments: &[RCX, RDX, 8, 9],
     stack_arguments: 2,
     // There is no red zone. These are the home space, which a caller leaves above its return address.
-    parking: Parking { origin: 8, key: 16, context: 24, spill: 32 },
+    parking: SpillArea { origin: 8, key: 16, context: 24, temporary: 32 },
     ..LINUX
 };
 
@@ -56,11 +56,11 @@ pub fn hand_over(registers: &Registers, action: Action) -> Handover {
 
 /// The same places, as that code sees them.
 pub(super) fn handed_over(registers: &Registers) -> Inputs {
-    let [offset, first] = [0, 1].map(|index| Source::Register(registers.scratch[index]));
-    Inputs::new([first, Source::Parked(0), offset])
+    let [offset, first] = [0, 1].map(|index| OperandPlace::Register(registers.scratch[index]));
+    Inputs::new([first, OperandPlace::Spilled(0), offset])
 }
 
 /// A handler can no longer miss, so it has all four words. The first is the key's.
-pub(super) fn parking_places(Parking { origin, key, context, spill }: Parking) -> [i32; 4] {
-    [key, context, spill, origin]
+pub(super) fn spill_offsets(SpillArea { origin, key, context, temporary }: SpillArea) -> [i32; 4] {
+    [key, context, temporary, origin]
 }

@@ -18,16 +18,16 @@ mod native {
         compiler_fence(Ordering::SeqCst);
     }
 
-    /// Stores `word` with one instruction, after all earlier stores.
+    /// Stores `patch` with one instruction, after all earlier stores.
     ///
     /// # Safety
     /// The four bytes at `writable` may be written. They need not be aligned.
     #[inline]
-    pub unsafe fn store_patch(writable: *mut u8, word: u32) {
+    pub unsafe fn store_patch(writable: *mut u8, patch: u32) {
         // SAFETY: the caller vouches for the address. Without `nomem` the compiler keeps earlier
         // stores before this one, and so does the CPU.
         unsafe {
-            asm!("mov dword ptr [{}], {:e}", in(reg) writable, in(reg) word,
+            asm!("mov dword ptr [{}], {:e}", in(reg) writable, in(reg) patch,
                 options(nostack, preserves_flags));
         }
     }

@@ -47,10 +47,10 @@ pub fn patch_for(_branch: Branch, origin: u64, target: u64) -> Option<u32> {
     i32::try_from(target.wrapping_sub(origin) as i64).ok().map(i32::cast_unsigned)
 }
 
-/// Where the branch ending at `origin` goes while it holds `word`.
+/// Where the branch ending at `origin` goes while it holds `patch`.
 #[cfg_attr(not(picache_loom), allow(dead_code, reason = "only the model follows a branch"))]
-pub fn target(word: u32, origin: u64) -> u64 {
-    origin.wrapping_add_signed(word.cast_signed().into())
+pub fn target(patch: u32, origin: u64) -> u64 {
+    origin.wrapping_add_signed(patch.cast_signed().into())
 }
 
 /// Whether the word before `origin` may change while other threads run it: it must lie within one
@@ -77,16 +77,16 @@ pub fn gate(at: u64) -> Vec<u8> {
     sequence(&[], Branch::Jump, at.wrapping_sub(1))
 }
 
-/// Code for address `at` that ends in `lead` and a patchable branch to itself.
-pub fn sequence(lead: &[u8], branch: Branch, at: u64) -> Vec<u8> {
-    let end = at.wrapping_add((lead.len() + BRANCH_BYTES) as u64);
+/// Code for address `at` that ends in `before` and a patchable branch to itself.
+pub fn sequence(before: &[u8], branch: Branch, at: u64) -> Vec<u8> {
+    let end = at.wrapping_add((before.len() + BRANCH_BYTES) as u64);
     let padding = (0..8).find(|&more| is_patchable(end.wrapping_add(more))).unwrap_or(0);
     let padding: Vec<_> = super::erratum::nops(padding as usize).collect();
     let opcode = match branch {
         Branch::Call => 0xe8,
         Branch::Jump => 0xe9,
     };
-    [&padding, lead, &[opcode], &(-(BRANCH_BYTES as i32)).to_le_bytes()].concat()
+    [&padding, before, &[opcode], &(-(BRANCH_BYTES as i32)).to_le_bytes()].concat()
 }
 
 /// Bytes that do nothing, to fill `len` of an inline slot.

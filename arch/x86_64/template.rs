@@ -4,7 +4,7 @@
 //! their time. Two stubs have the same instructions if their words take the same encodings.
 #![forbid(unsafe_code)]
 
-use super::encode::{Assembler, Field};
+use super::encode::{Assembler, EncodedConstant};
 use crate::stubs::action::{Action, Handler};
 use crate::stubs::plan::Origin;
 
@@ -15,7 +15,7 @@ const KEPT: usize = 8;
 
 /// The words that differ between the stubs of one template.
 #[derive(Clone, Copy, Default)]
-pub struct Words {
+pub struct TemplateWords {
     /// What the guard compares with.
     compared: u64,
     /// A data word or a constant.
@@ -46,7 +46,7 @@ impl Form {
         action: Action,
         miss: u64,
         Setting { origin, prefix_room, phase }: Setting,
-    ) -> (Form, Words) {
+    ) -> (Form, TemplateWords) {
         let Action { handler, offset, words: [callee, operand] } = action;
         // An offset is added to others, and is no word of its own.
         let rest = encodings(compared) << 8
@@ -57,7 +57,7 @@ impl Form {
             | u32::from(phase) << 24;
         (
             Form(u64::from(offset as u32) << 32 | u64::from(rest)),
-            Words { compared, operand, callee, miss },
+            TemplateWords { compared, operand, callee, miss },
         )
     }
 
@@ -77,7 +77,7 @@ fn encodings(word: u64) -> u32 {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Word {
+enum HoleKind {
     Compared,
     Operand,
     Callee,
@@ -86,7 +86,7 @@ enum Word {
 
 #[derive(Clone, Copy)]
 struct Hole {
-    word: Word,
+    word: HoleKind,
     end: u8,
     bytes: u8,
 }
@@ -101,19 +101,23 @@ pub struct Template {
 
 impl Template {
     /// From code that has just been linked. `None` unless each word can be told from all else in it.
-    fn cut(form: Form, words: Words, assembler: &Assembler) -> Option<Template> {
+    fn cut(form: Form, words: TemplateWords, assembler: &Assembler) -> Option<Template> {
         let mut holes = Vec::new();
-        for (end, field) in assembler.fields()? {
+        for (end, field) in assembler.constants()? {
             let holds = |word: u64, value: u64, bytes: u8| (word ^ value) << (64 - 8 * bytes) == 0;
             let (bytes, candidates) = match field {
-                Field::Address(to) => {
-                    (4, [(Word::Callee, to == words.callee), (Word::Miss, to == words.miss)])
-                }
-                Field::Immediate { value, bytes } => (
+                EncodedConstant::Address(to) => (
+                    4,
+                    [(HoleKind::Callee, to == words.callee), (HoleKind::Miss, to == words.miss)],
+                ),
+                EncodedConstant::Immediate { value, bytes } => (
                     bytes,
                     [
-                        (Word::Compared, holds(words.compared, value, bytes)),
-                        (Word::Operand, form.has_operand() && holds(words.operand, value, bytes)),
+                        (HoleKind::Compared, holds(words.compared, value, bytes)),
+                        (
+                            HoleKind::Operand,
+                            form.has_operand() && holds(words.operand, value, bytes),
+                        ),
                     ],
                 ),
             };
@@ -121,12 +125,12 @@ impl Template {
                 ([(word, true), (_, false)] | [(_, false), (word, true)], _) => {
                     holes.push(Hole { word, end: end.try_into().ok()?, bytes });
                 }
-                ([(_, false), (_, false)], Field::Immediate { .. }) => {}
+                ([(_, false), (_, false)], EncodedConstant::Immediate { .. }) => {}
                 _ => return None,
             }
         }
         let count = |word| holes.iter().filter(|hole| hole.word == word).count();
-        if (count(Word::Compared), count(Word::Operand)) != (1, form.has_operand().into()) {
+        if (count(HoleKind::Compared), count(HoleKind::Operand)) != (1, form.has_operand().into()) {
             return None;
         }
         let (bytes, first) = (assembler.bytes(), holes[0]);
@@ -144,7 +148,7 @@ impl Template {
 
     /// Makes this the stub with `words`, for address `at`. Returns whether its branches reach.
     #[inline]
-    pub fn fill(&mut self, words: &Words, at: u64) -> bool {
+    pub fn fill(&mut self, words: &TemplateWords, at: u64) -> bool {
         let mut all_reach = true;
         for &Hole { word, end, bytes } in &self.holes[..self.hole_count.into()] {
             let mut relative = |target: u64| {
@@ -153,10 +157,10 @@ impl Template {
                 distance
             };
             let value = match word {
-                Word::Compared => words.compared,
-                Word::Operand => words.operand,
-                Word::Callee => relative(words.callee),
-                Word::Miss => relative(words.miss),
+                HoleKind::Compared => words.compared,
+                HoleKind::Operand => words.operand,
+                HoleKind::Callee => relative(words.callee),
+                HoleKind::Miss => relative(words.miss),
             };
             let before = &mut self.code[..end.into()];
             match bytes {
@@ -192,7 +196,7 @@ impl Templates {
     }
 
     /// Keeps the stub that `assembler` has just linked, if it can serve as a template.
-    pub fn learn(&mut self, form: Form, words: Words, assembler: &Assembler) {
+    pub fn learn(&mut self, form: Form, words: TemplateWords, assembler: &Assembler) {
         let Some(template) = Template::cut(form, words, assembler) else { return };
         if self.all.len() < KEPT {
             self.all.reserve_exact(1);

@@ -11,13 +11,13 @@ use crate::stubs::plan::{CachedCase, Layout, Origin, Otherwise, Plan, Routine};
 const ORIGIN: u64 = 1 << 40;
 
 #[test]
-fn a_word_is_exact_or_refused() {
+fn a_patch_is_exact_or_refused() {
     let (lowest, highest) = (ORIGIN - (1 << 31), ORIGIN + (1 << 31) - 1);
     for branch in [Branch::Call, Branch::Jump] {
         for target in [lowest, ORIGIN - site::REACH, ORIGIN, ORIGIN + site::REACH, highest] {
-            let word = site::patch_for(branch, ORIGIN, target).unwrap();
-            assert_eq!(site::target(word, ORIGIN), target);
-            let bytes = [&site::sequence(&[], branch, 0)[..1], &word.to_le_bytes()].concat();
+            let patch = site::patch_for(branch, ORIGIN, target).unwrap();
+            assert_eq!(site::target(patch, ORIGIN), target);
+            let bytes = [&site::sequence(&[], branch, 0)[..1], &patch.to_le_bytes()].concat();
             assert!(disassemble(&bytes, ORIGIN - 5).ends_with(&format!(" {target:#x}\n")));
         }
         for target in [lowest - 1, highest + 1, ORIGIN + (1 << 32), 0, u64::MAX] {
@@ -43,7 +43,7 @@ fn only_a_whole_rel32_branch_decodes() {
 }
 
 #[test]
-fn a_patchable_word_lies_within_eight_aligned_bytes() {
+fn a_patch_lies_within_eight_aligned_bytes() {
     for origin in ORIGIN..ORIGIN + 64 {
         assert_eq!(site::is_patchable(origin), (origin - 4) / 8 == (origin - 1) / 8);
     }

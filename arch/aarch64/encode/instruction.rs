@@ -86,7 +86,7 @@ pub fn branch(branch: Branch, distance: i64) -> Option<u32> {
 /// tbz      | b5 011011 | not   | b40 | imm14 | Rt       |
 /// ```
 pub fn branch_if(condition: Condition, distance: i64) -> Option<u32> {
-    let (word, bits) = match condition {
+    let (encoded, bits) = match condition {
         Condition::Flags(code) => (0x5400_0000 | u32::from(code), 19),
         Condition::Zero(t, holds) => (0xb400_0000 | u32::from(!holds) << 24 | u32::from(t), 19),
         Condition::Clear(t, bit, holds) => {
@@ -94,7 +94,7 @@ pub fn branch_if(condition: Condition, distance: i64) -> Option<u32> {
             (0x3600_0000 | bit | u32::from(!holds) << 24 | u32::from(t), 14)
         }
     };
-    Some(word | signed(distance, 4, bits)? << 5)
+    Some(encoded | signed(distance, 4, bits)? << 5)
 }
 
 /// `br`: `| 1101011 0000 11111 000000 | Rn | 00000 |`
@@ -120,7 +120,7 @@ pub fn registers(op: Op, d: Reg, n: Reg, m: Reg, shift: u8) -> u32 {
 
 /// `d = n op value`, if `value` has an encoding for `op`.
 pub fn immediate(op: Op, d: Reg, n: Reg, value: u64) -> Option<u32> {
-    let word = match op {
+    let encoded = match op {
         Op::Add => arithmetic(0x9100_0000, value)?,
         Op::Subs => arithmetic(0xf100_0000, value)?,
         Op::And => 0x9200_0000 | bitmask(value)?,
@@ -128,7 +128,7 @@ pub fn immediate(op: Op, d: Reg, n: Reg, value: u64) -> Option<u32> {
         Op::Orr => 0xb200_0000 | bitmask(value)?,
         Op::Eor => 0xd200_0000 | bitmask(value)?,
     };
-    Some(word | operands(d, n, 0))
+    Some(encoded | operands(d, n, 0))
 }
 
 /// `| 1 | sub | S | 100010 | sh | imm12 | Rn | Rd |`. A negative value flips `sub`, which gives the
@@ -210,11 +210,11 @@ fn size_and_unit(size: Size) -> (u32, i64) {
 /// ```
 pub fn transfer(way: Transfer, size: Size, t: Reg, n: Reg, offset: i64) -> Option<u32> {
     let (size, unit) = size_and_unit(size);
-    let word = match signed(offset, unit, 13) {
+    let encoded = match signed(offset, unit, 13) {
         Some(units) if offset >= 0 => 0x3900_0000 | units << 10,
         _ => 0x3800_0000 | signed(offset, 1, 9)? << 12,
     };
-    Some(size | way as u32 | word | operands(t, n, 0))
+    Some(size | way as u32 | encoded | operands(t, n, 0))
 }
 
 /// At `[n, m]`: `| size | 111 0 00 0 | load | 1 | Rm | 011 0 10 | Rn | Rt |`

@@ -55,8 +55,8 @@ impl Assembler {
         self.labels[label.0] = Some(self.bytes.len());
     }
 
-    pub fn emit(&mut self, word: u32) {
-        self.bytes.extend_from_slice(&word.to_le_bytes());
+    pub fn emit(&mut self, encoded: u32) {
+        self.bytes.extend_from_slice(&encoded.to_le_bytes());
     }
 
     pub fn mov(&mut self, to: Reg, from: Reg) {
@@ -75,9 +75,9 @@ impl Assembler {
         let mut halves = other_than(filler);
         let (index, half) = halves.next().unwrap_or((0, filler));
         if halves.clone().next().is_some()
-            && let Some(word) = instruction::immediate(Op::Orr, to, ZERO, value)
+            && let Some(encoded) = instruction::immediate(Op::Orr, to, ZERO, value)
         {
-            return self.emit(word);
+            return self.emit(encoded);
         }
         self.emit(instruction::move_half(kind, to, half ^ filler, index));
         for (index, half) in halves {
@@ -87,11 +87,11 @@ impl Assembler {
 
     /// `to = from op value`. A `value` that no immediate holds goes through `via`.
     pub fn op(&mut self, op: Op, to: Reg, from: Reg, value: u64, via: Reg) {
-        let word = instruction::immediate(op, to, from, value).unwrap_or_else(|| {
+        let encoded = instruction::immediate(op, to, from, value).unwrap_or_else(|| {
             self.constant(via, value);
             instruction::registers(op, to, from, via, 0)
         });
-        self.emit(word);
+        self.emit(encoded);
     }
 
     /// Loads from `base + offset`. An `offset` that no immediate holds goes through `via`.
@@ -109,11 +109,11 @@ impl Assembler {
         offset: i64,
         via: Reg,
     ) {
-        let word = instruction::transfer(way, size, t, base, offset).unwrap_or_else(|| {
+        let encoded = instruction::transfer(way, size, t, base, offset).unwrap_or_else(|| {
             self.constant(via, offset as u64);
             instruction::transfer_indexed(way, size, t, base, via)
         });
-        self.emit(word);
+        self.emit(encoded);
     }
 
     pub fn jump(&mut self, target: Target) {
@@ -132,8 +132,9 @@ impl Assembler {
                 Target::Label(label) => self.labels[label.0].expect("a bound label") as u64,
                 Target::Address(address) => address.wrapping_sub(at),
             };
-            let word = branch(condition, offset.wrapping_sub(position as u64) as i64);
-            word.map(|word| self.bytes[position..][..4].copy_from_slice(&word.to_le_bytes()))
+            let encoded = branch(condition, offset.wrapping_sub(position as u64) as i64);
+            encoded
+                .map(|encoded| self.bytes[position..][..4].copy_from_slice(&encoded.to_le_bytes()))
                 .is_some()
         })
     }

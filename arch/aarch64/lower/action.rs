@@ -1,6 +1,6 @@
 //! The ways out of a stub.
 
-use super::{Emitter, FIRST};
+use super::{Emitter, WORK};
 use crate::arch::aarch64::abi::JUMP;
 use crate::arch::aarch64::encode::{self, Condition, Op, Reg, Target, Transfer, instruction};
 use crate::arch::chain::Outcome;
@@ -12,12 +12,12 @@ use crate::stubs::program::Size;
 
 impl Emitter<'_> {
     /// The address of `outcome`, if a conditional branch from here alone can carry it out.
-    pub(super) fn direct(&self, condition: Condition, outcome: Outcome) -> Option<u64> {
+    pub(super) fn direct_address(&self, condition: Condition, outcome: Outcome) -> Option<u64> {
         outcome.address(self.miss).filter(|&address| self.reaches(Some(condition), address))
     }
 
     pub(super) fn branch(&mut self, condition: Condition, outcome: Outcome) {
-        let target = match self.direct(condition, outcome) {
+        let target = match self.direct_address(condition, outcome) {
             Some(address) => Target::Address(address),
             None => Target::Label(self.deferred.label(outcome, || self.asm.label())),
         };
@@ -32,20 +32,20 @@ impl Emitter<'_> {
         match outcome {
             Outcome::Miss => self.jump(self.miss),
             Outcome::Key(key) => {
-                self.asm.constant(FIRST, key);
-                self.asm.jump(Target::Label(self.keyed));
+                self.asm.constant(WORK, key);
+                self.asm.jump(Target::Label(self.with_key));
             }
             Outcome::Action(action, counter) => {
                 self.count(counter);
                 self.handler(action.handler, self.inputs(action), self.dependency_after_guard());
             }
-            Outcome::Second(first) => self.second_word(first),
+            Outcome::Second(first) => self.switch_on_second_word(first),
             Outcome::Unguarded => self.unguarded_pair(),
         }
     }
 
     fn inputs(&self, action: Action) -> Inputs {
-        self.answers.map_or(Inputs::of(action), |answers| Inputs::up_to(action, answers))
+        self.choices.map_or(Inputs::of(action), |choices| Inputs::up_to(action, choices))
     }
 
     pub(super) fn emit_deferred(&mut self) {
@@ -57,7 +57,7 @@ impl Emitter<'_> {
     /// Changes `second` and `fourth`.
     pub(super) fn count(&mut self, counter: Option<Counter>) {
         if let Some(counter) = counter {
-            let (address, count) = (self.second, self.fourth);
+            let (address, count) = (self.temp, self.temp3);
             self.asm.constant(address, counter.get());
             self.asm.load(Width::Bits64, count, address, 0, count);
             self.asm.op(Op::Add, count, count, 1, address);

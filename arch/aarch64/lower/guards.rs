@@ -1,8 +1,8 @@
 //! A stub's main path: immediates, the chain of guards, and what follows it.
 
-use super::{Emitter, FIRST};
+use super::{Emitter, WORK};
 use crate::arch::aarch64::encode::{self, Condition, Op, Reg, Target};
-use crate::arch::chain::{Arm, Chain, Check, Outcome, arms, probed, reads_receiver};
+use crate::arch::chain::{Arm, Check, Checks, Outcome, arms, probed, reads_receiver};
 use crate::arch::tags;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::{Admits, Fallback, InlineCase, Otherwise};
@@ -20,22 +20,22 @@ impl Emitter<'_> {
         self.keeps_first_word = self.must_keep_first_word(actions);
         self.is_keyed = reads_receiver(plan, self.tables);
         match self.layout.second_key {
-            Some(_) => self.first_word(),
-            None => self.only_word(),
+            Some(_) => self.switch_on_first_word(),
+            None => self.dispatch_one_word(),
         }
         self.emit_deferred();
     }
 
-    fn only_word(&mut self) {
+    fn dispatch_one_word(&mut self) {
         let Emitter { plan, tables, .. } = *self;
         if self.is_keyed {
             self.immediates(
-                &self.key.immediates,
+                &self.key_layout.immediates,
                 |key| Outcome::of_immediate(plan, key),
                 Self::branch,
             );
         }
-        let last_check = self.checks(&arms(plan.guards));
+        let last_check = self.emit_checks(&arms(plan.guards));
         match Outcome::after_guards(plan, tables) {
             Outcome::Unguarded => {
                 last_check.into_iter().for_each(|(passed, outcome)| self.branch(passed, outcome));
@@ -64,7 +64,7 @@ impl Emitter<'_> {
         otherwise: Outcome,
     ) {
         if let Some((passed, outcome)) = last_check {
-            if otherwise == Outcome::Miss && self.direct(passed, outcome).is_none() {
+            if otherwise == Outcome::Miss && self.direct_address(passed, outcome).is_none() {
                 self.branch(passed.inverted(), Outcome::Miss);
                 return self.fall_into(outcome);
             }
@@ -73,7 +73,7 @@ impl Emitter<'_> {
         self.fall_into(otherwise);
     }
 
-    pub(super) fn slot(&mut self, case: Option<InlineCase>, fallback: Fallback) {
+    pub(super) fn slot_body(&mut self, case: Option<InlineCase>, fallback: Fallback) {
         let (Some(InlineCase { key, action }), end) = (case, self.asm.label()) else { return };
         let miss = fallback.address().map_or(Target::Label(end), Target::Address);
         self.keeps_first_word = self.must_keep_first_word([action].into_iter());
@@ -106,19 +106,19 @@ impl Emitter<'_> {
     fn guard_falling_through(&mut self, key: Keys, miss: Target) {
         self.word_falling_through(key.first, miss);
         if let Some(second) = &self.layout.second_key {
-            self.key = second;
+            self.key_layout = second;
             self.word_falling_through(key.second, miss);
         }
     }
 
     fn word_falling_through(&mut self, word: u64, miss: Target) {
         let short_guard = match self.admits {
-            Admits::OnlyImmediates => tags::admitting_only(&self.key.immediates, word),
+            Admits::OnlyImmediates => tags::admitting_only(&self.key_layout.immediates, word),
             Admits::WholeKey => None,
         };
         let hit = self.asm.label();
         self.immediates(
-            short_guard.as_ref().unwrap_or(&self.key.immediates),
+            short_guard.as_ref().unwrap_or(&self.key_layout.immediates),
             |found| found == word,
             |emitter, accepted, is_hit| {
                 emitter.asm.jump_if(accepted, if is_hit { Target::Label(hit) } else { miss });
@@ -126,7 +126,7 @@ impl Emitter<'_> {
         );
         // A receiver that gets past a short guard's tests is a hit, so no class is loaded.
         if short_guard.is_none() {
-            match self.checks(&[(word, Outcome::Miss)]) {
+            match self.emit_checks(&[(word, Outcome::Miss)]) {
                 Some((passed, _)) => self.asm.jump_if(passed.inverted(), miss),
                 None => self.asm.jump(miss),
             }
@@ -135,16 +135,16 @@ impl Emitter<'_> {
     }
 
     /// Emits the chain up to its last branch, and returns that branch's condition and outcome.
-    pub(super) fn checks(&mut self, arms: &[Arm]) -> Option<(Condition, Outcome)> {
-        let path = &self.key.path;
-        let chain = Chain::new(&path.steps, arms);
+    pub(super) fn emit_checks(&mut self, arms: &[Arm]) -> Option<(Condition, Outcome)> {
+        let path = &self.key_layout.path;
+        let chain = Checks::new(&path.steps, arms);
         if chain.is_finished() {
             return None;
         }
         let word = self.follow(self.argument(path.argument), chain.steps);
-        let mut word = self.settle(word);
-        if self.keeps_first_word && std::ptr::eq(self.key, &self.layout.key) {
-            self.asm.mov(self.third, word);
+        let mut word = self.in_register(word);
+        if self.keeps_first_word && std::ptr::eq(self.key_layout, &self.layout.key) {
+            self.asm.mov(self.temp2, word);
         }
         let mut pending = None;
         for (check, outcome) in chain {
@@ -164,12 +164,12 @@ impl Emitter<'_> {
         match check {
             Check::Equal(value) => self.test_equal(*word, value),
             Check::Rebase { by, span } => {
-                self.asm.op(Op::Subs, FIRST, *word, by, self.second);
-                *word = FIRST;
+                self.asm.op(Op::Subs, WORK, *word, by, self.temp);
+                *word = WORK;
                 if span == 0 {
                     return Condition::EQUAL;
                 }
-                self.compare(FIRST, span);
+                self.compare(WORK, span);
                 Condition::LOWER_OR_SAME
             }
         }
@@ -178,7 +178,7 @@ impl Emitter<'_> {
     fn branch_or_hop(&mut self, passed: Condition, outcome: Outcome) {
         match outcome.address(self.miss) {
             Some(address)
-                if self.direct(passed, outcome).is_none()
+                if self.direct_address(passed, outcome).is_none()
                     && encode::branch(None, self.distance(address).wrapping_sub(4)).is_some() =>
             {
                 let next = self.asm.label();

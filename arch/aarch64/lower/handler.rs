@@ -6,7 +6,7 @@ use crate::arch::aarch64::abi::{JUMP, ORIGIN, handed_over, spare};
 use crate::arch::aarch64::encode::instruction::{self, ZERO};
 use crate::arch::aarch64::encode::{Op, Reg, Transfer};
 use crate::arch::handler::{
-    Address, Compiler, Input, Inputs, Instruction, Operator, Resources, Source, Use,
+    Address, Compiler, Inputs, Instruction, OperandPlace, Operator, Purpose, RegOrImm, Resources,
 };
 use crate::stubs::action::Handler;
 use crate::stubs::plan::{Layout, OperandSource};
@@ -14,8 +14,8 @@ use crate::stubs::program::{CheckedProgram, Size};
 
 pub(super) fn compiler(layout: &Layout) -> Compiler {
     let scratch = spare(&layout.registers).chain([ORIGIN]).collect();
-    let is_immediate = |purpose, value| matches!(purpose, Use::Arithmetic(_)) || value == 0;
-    Compiler::new(Resources { scratch, parking: 0, is_immediate })
+    let is_immediate = |purpose, value| matches!(purpose, Purpose::Arithmetic(_)) || value == 0;
+    Compiler::new(Resources { scratch, spill_words: 0, is_immediate })
 }
 
 /// Whether the family's convention has room for the values of `program`.
@@ -24,11 +24,11 @@ pub fn fits(layout: &Layout, program: &CheckedProgram) -> bool {
 }
 
 impl Emitter<'_> {
-    pub(super) fn handler_alone(&mut self, program: &CheckedProgram, given: OperandSource) {
+    pub(super) fn standalone_handler(&mut self, program: &CheckedProgram, given: OperandSource) {
         self.asm.emit(instruction::LANDING_PAD);
         match given {
             OperandSource::InRecord => {
-                let inputs = Inputs::new([Source::Record(ORIGIN); 3]);
+                let inputs = Inputs::new([OperandPlace::Record(ORIGIN); 3]);
                 self.program(program, inputs, self.dependency_through_table(ORIGIN));
             }
             // The trampoline has just made a barrier.
@@ -49,8 +49,10 @@ impl Emitter<'_> {
 
     pub(super) fn instruction(&mut self, instruction: Instruction) {
         match instruction {
-            Instruction::Move { to, from: Input::Immediate(value) } => self.asm.constant(to, value),
-            Instruction::Move { to, from: Input::Register(from) } => self.asm.mov(to, from),
+            Instruction::Move { to, from: RegOrImm::Immediate(value) } => {
+                self.asm.constant(to, value)
+            }
+            Instruction::Move { to, from: RegOrImm::Register(from) } => self.asm.mov(to, from),
             Instruction::Arithmetic { operator, to, left, right } => {
                 self.arithmetic(operator, to, left, right);
             }
@@ -58,35 +60,35 @@ impl Emitter<'_> {
                 self.transfer(Transfer::Load, size, to, address)
             }
             Instruction::Store { size, address, value } => {
-                let from = if let Input::Register(from) = value { from } else { ZERO };
+                let from = if let RegOrImm::Register(from) = value { from } else { ZERO };
                 self.transfer(Transfer::Store, size, from, address);
             }
-            Instruction::Park { .. } | Instruction::Unpark { .. } => {
+            Instruction::Spill { .. } | Instruction::Reload { .. } => {
                 unreachable!("there is no parking")
             }
             // A store-release would do, but it must be aligned.
             Instruction::OrderStores => self.asm.emit(instruction::ORDER_STORES),
-            Instruction::Jump(Input::Immediate(target)) => self.jump(target),
-            Instruction::Jump(Input::Register(target)) => {
+            Instruction::Jump(RegOrImm::Immediate(target)) => self.jump(target),
+            Instruction::Jump(RegOrImm::Register(target)) => {
                 self.asm.mov(JUMP, target);
                 self.asm.emit(instruction::jump_through(JUMP));
             }
-            Instruction::Return if self.is_inline => {}
+            Instruction::Return if self.is_slot_body => {}
             Instruction::Return => self.asm.emit(instruction::RET),
         }
     }
 
-    fn arithmetic(&mut self, operator: Operator, to: Reg, left: Reg, right: Input) {
+    fn arithmetic(&mut self, operator: Operator, to: Reg, left: Reg, right: RegOrImm) {
         let op = if operator == Operator::Add { Op::Add } else { Op::And };
         match (operator, right) {
-            (Operator::ShiftLeft, Input::Immediate(bits)) => {
+            (Operator::ShiftLeft, RegOrImm::Immediate(bits)) => {
                 self.asm.emit(instruction::shift_left(to, left, bits as u8));
             }
-            (Operator::ShiftRight, Input::Immediate(bits)) => {
+            (Operator::ShiftRight, RegOrImm::Immediate(bits)) => {
                 self.asm.emit(instruction::shift_right(to, left, bits as u8));
             }
-            (_, Input::Immediate(value)) => self.asm.op(op, to, left, value, JUMP),
-            (_, Input::Register(right)) => {
+            (_, RegOrImm::Immediate(value)) => self.asm.op(op, to, left, value, JUMP),
+            (_, RegOrImm::Register(right)) => {
                 self.asm.emit(instruction::registers(op, to, left, right, 0))
             }
         }

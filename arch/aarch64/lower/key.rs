@@ -1,6 +1,6 @@
 //! Paths, and the tests for immediates.
 
-use super::{Emitter, FIRST};
+use super::{Emitter, WORK};
 use crate::arch::aarch64::encode::instruction::{self, ZERO};
 use crate::arch::aarch64::encode::{Condition, Op, Reg};
 use crate::arch::tags;
@@ -29,18 +29,18 @@ impl Emitter<'_> {
     }
 
     /// The key of a receiver that is not an immediate.
-    pub(super) fn key(&mut self) -> Sum {
-        let path = &self.key.path;
+    pub(super) fn compute_key(&mut self) -> Sum {
+        let path = &self.key_layout.path;
         self.follow(self.argument(path.argument), &path.steps)
     }
 
     pub(super) fn load_key(&mut self) {
-        let key = self.key();
-        let key = self.settle(key);
-        self.asm.mov(FIRST, key);
+        let key = self.compute_key();
+        let key = self.in_register(key);
+        self.asm.mov(WORK, key);
     }
 
-    /// Changes [`FIRST`] and `second`.
+    /// Changes [`WORK`] and `second`.
     pub(super) fn follow(&mut self, mut word: Sum, steps: &[Step]) -> Sum {
         for &step in steps {
             match step {
@@ -49,36 +49,36 @@ impl Emitter<'_> {
                     continue;
                 }
                 Step::And(mask) => {
-                    let from = self.settle(word);
-                    self.asm.op(Op::And, FIRST, from, mask, self.second);
+                    let from = self.in_register(word);
+                    self.asm.op(Op::And, WORK, from, mask, self.temp);
                 }
                 Step::ShiftLeft(bits) => {
-                    let from = self.settle(word);
-                    self.asm.emit(instruction::shift_left(FIRST, from, bits));
+                    let from = self.in_register(word);
+                    self.asm.emit(instruction::shift_left(WORK, from, bits));
                 }
                 Step::ShiftRight(bits) => {
-                    let from = self.settle(word);
-                    self.asm.emit(instruction::shift_right(FIRST, from, bits));
+                    let from = self.in_register(word);
+                    self.asm.emit(instruction::shift_right(WORK, from, bits));
                 }
-                Step::Load { width, offset } => self.load(width, FIRST, word.plus(offset)),
+                Step::Load { width, offset } => self.load(width, WORK, word.plus(offset)),
             }
-            word = Sum::of(FIRST);
+            word = Sum::of(WORK);
         }
         word
     }
 
     /// Changes `to` by the load alone. The address is not in `second`.
     pub(super) fn load(&mut self, width: Width, to: Reg, address: Sum) {
-        self.asm.load(width, to, address.base, address.offset, self.second);
+        self.asm.load(width, to, address.base, address.offset, self.temp);
     }
 
     /// A register that holds `word`.
-    pub(super) fn settle(&mut self, word: Sum) -> Reg {
+    pub(super) fn in_register(&mut self, word: Sum) -> Reg {
         if word.offset == 0 {
             return word.base;
         }
-        self.asm.op(Op::Add, FIRST, word.base, word.offset as u64, self.second);
-        FIRST
+        self.asm.op(Op::Add, WORK, word.base, word.offset as u64, self.temp);
+        WORK
     }
 
     pub(super) fn compare(&mut self, word: Reg, value: u64) {
@@ -89,7 +89,7 @@ impl Emitter<'_> {
     fn op_with_tag(&mut self, op: Op, to: Reg, from: Reg, value: u64) {
         match self.layout.registers.holding(value) {
             Some(tag) => self.asm.emit(instruction::registers(op, to, from, tag, 0)),
-            None => self.asm.op(op, to, from, value, self.second),
+            None => self.asm.op(op, to, from, value, self.temp),
         }
     }
 
@@ -109,7 +109,7 @@ impl Emitter<'_> {
         outcome: impl Fn(u64) -> O,
         branch: impl Fn(&mut Self, Condition, O),
     ) {
-        let receiver = self.argument(self.key.path.argument).base;
+        let receiver = self.argument(self.key_layout.path.argument).base;
         for immediate in tags::fuse(tests, &outcome) {
             let accepted = match immediate.test {
                 Test::Equal { mask, value } => self.test_bits(receiver, mask, value),
@@ -125,7 +125,8 @@ impl Emitter<'_> {
                     Condition::HIGHER_OR_SAME.inverted()
                 }
                 Test::Range { low, high } => {
-                    let distance = self.settle(Sum::of(receiver).plus(low.wrapping_neg() as i64));
+                    let distance =
+                        self.in_register(Sum::of(receiver).plus(low.wrapping_neg() as i64));
                     self.compare(distance, high - low);
                     Condition::LOWER_OR_SAME
                 }
@@ -138,15 +139,15 @@ impl Emitter<'_> {
     fn test_bits(&mut self, receiver: Reg, mask: u64, value: u64) -> Condition {
         if mask == u64::MAX {
             self.test_equal(receiver, value)
-        } else if mask.is_power_of_two() && value & !mask == 0 && !self.is_inline {
+        } else if mask.is_power_of_two() && value & !mask == 0 && !self.is_slot_body {
             // This reaches only 32 KiB, which would do for few slots.
             Condition::Clear(receiver, mask.trailing_zeros() as u8, value == 0)
         } else if value == 0 {
             self.op_with_tag(Op::Ands, ZERO, receiver, mask);
             Condition::EQUAL
         } else {
-            self.op_with_tag(Op::And, FIRST, receiver, mask);
-            self.test_equal(FIRST, value)
+            self.op_with_tag(Op::And, WORK, receiver, mask);
+            self.test_equal(WORK, value)
         }
     }
 }

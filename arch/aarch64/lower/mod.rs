@@ -15,9 +15,9 @@ mod tables;
 
 use std::sync::Arc;
 
-use super::abi::{JUMP, LINK, ORIGIN, TRAMPOLINE_ENTRY_BYTES, spare};
+use super::abi::{JUMP, LINK_REGISTER, ORIGIN, TRAMPOLINE_ENTRY_BYTES, spare};
 use super::encode::{Assembler, Label, Reg, Target, instruction};
-use crate::arch::Prefix;
+use crate::arch::PrefixCode;
 use crate::arch::chain::{Deferred, Outcome};
 use crate::arch::handler::Compiler;
 use crate::arch::slot_len::{self, Measurement};
@@ -26,7 +26,7 @@ use crate::stubs::plan::{Admits, InlineCase, Layout, Origin, Otherwise, Plan, Ro
 use crate::stubs::table::Probe;
 
 /// Keys and addresses are computed here.
-const FIRST: Reg = JUMP;
+const WORK: Reg = JUMP;
 
 /// Generates one family's code, reusing its buffers.
 pub struct Lowering {
@@ -74,10 +74,11 @@ impl Lowering {
                 self.emitter(at, trampoline).miss_entry(origin, context);
             }
             Routine::Handler { program, given } => {
-                self.emitter(at, 0).handler_alone(program, given)
+                self.emitter(at, 0).standalone_handler(program, given)
             }
             Routine::Slot { case, admits, fallback } => {
-                Emitter { is_inline: true, admits, ..self.emitter(at, 0) }.slot(case, fallback);
+                Emitter { is_slot_body: true, admits, ..self.emitter(at, 0) }
+                    .slot_body(case, fallback);
             }
             Routine::Thunk { miss } => self.emitter(at, miss).thunk(),
         }
@@ -87,15 +88,15 @@ impl Lowering {
     /// The length of the longest slot's body for a case with the handler of `largest`, and numbers
     /// that have no more bits, as [`slot_len::longest`] gives it. It leaves no routine to link.
     pub fn longest_slot(&mut self, largest: InlineCase) -> Option<usize> {
-        slot_len::longest(&Arc::clone(&self.layout), largest, |case, fallback, answers| {
+        slot_len::longest(&Arc::clone(&self.layout), largest, |case, fallback, choices| {
             let emitter = self.emitter(0, 0);
             Emitter {
-                is_inline: true,
+                is_slot_body: true,
                 admits: slot_len::ADMITS,
-                answers: Some(answers),
+                choices: Some(choices),
                 ..emitter
             }
-            .slot(Some(case), fallback);
+            .slot_body(Some(case), fallback);
             Measurement { len: self.bytes().len(), guesses: self.compiler.guesses_made() }
         })
     }
@@ -109,14 +110,14 @@ impl Lowering {
         miss: u64,
         callee: u64,
         room: usize,
-    ) -> Option<Prefix<'_>> {
+    ) -> Option<PrefixCode<'_>> {
         let entry = [false, true].into_iter().find_map(|with_relay| {
             let entry = self.emitter(callee, miss).prefix(key, with_relay);
             let length = self.assembler.bytes().len();
             let at = callee.wrapping_sub(length as u64);
             (length <= room && self.assembler.fix_up(at)).then_some(entry)
         })?;
-        Some(Prefix { bytes: self.assembler.bytes(), entry })
+        Some(PrefixCode { bytes: self.assembler.bytes(), entry })
     }
 
     fn emitter(&mut self, at: u64, miss: u64) -> Emitter<'_> {
@@ -124,26 +125,26 @@ impl Lowering {
         self.assembler.clear();
         self.deferred.clear();
         let mut free = spare(&layout.registers);
-        let [second, third, fourth] = [(); 3].map(|()| free.next().expect("enough scratch"));
+        let [temp, temp2, temp3] = [(); 3].map(|()| free.next().expect("enough scratch"));
         Emitter {
-            keyed: self.assembler.label(),
+            with_key: self.assembler.label(),
             asm: &mut self.assembler,
             deferred: &mut self.deferred,
             compiler: &mut self.compiler,
             layout,
-            key: &layout.key,
+            key_layout: &layout.key,
             plan: Plan { guards: &[], otherwise: Otherwise::Miss, remainder: None },
             tables: &[],
-            is_inline: false,
+            is_slot_body: false,
             admits: Admits::WholeKey,
-            answers: None,
+            choices: None,
             is_keyed: true,
             keeps_first_word: false,
             at,
             miss,
-            second,
-            third,
-            fourth,
+            temp,
+            temp2,
+            temp3,
         }
     }
 }
@@ -155,27 +156,27 @@ struct Emitter<'a> {
     compiler: &'a mut Compiler,
     layout: &'a Layout,
     /// The one of the layout's keys that is being computed.
-    key: &'a KeyLayout,
+    key_layout: &'a KeyLayout,
     plan: Plan<'a>,
     tables: &'a [Probe],
     /// It is a slot's body, so no call has been made.
-    is_inline: bool,
+    is_slot_body: bool,
     admits: Admits,
     /// If the code is only to be measured, the answers for the handler compiler's guesses.
-    answers: Option<u32>,
+    choices: Option<u32>,
     /// The key chooses the action. That of a bound site is the same for every receiver.
     is_keyed: bool,
-    /// The guard copies the first of two words to `third`, for the handler's loads to depend on.
+    /// The guard copies the first of two words to `temp2`, for the handler's loads to depend on.
     keeps_first_word: bool,
     at: u64,
     /// Where a miss goes next.
     miss: u64,
-    /// Where [`Outcome::Key`] goes, with the key in [`FIRST`].
-    keyed: Label,
+    /// Where [`Outcome::Key`] goes, with the key in [`WORK`].
+    with_key: Label,
     /// Holds constants that fit no immediate, so any step may change it.
-    second: Reg,
-    third: Reg,
-    fourth: Reg,
+    temp: Reg,
+    temp2: Reg,
+    temp3: Reg,
 }
 
 impl Emitter<'_> {
@@ -186,14 +187,14 @@ impl Emitter<'_> {
         if self.layout.second_key.as_ref().is_some_and(|it| !it.is_bare()) {
             self.load_second_key();
         }
-        self.immediates(&self.key.immediates, Outcome::Key, Self::branch);
+        self.immediates(&self.key_layout.immediates, Outcome::Key, Self::branch);
         self.load_key();
-        self.asm.bind(self.keyed);
+        self.asm.bind(self.with_key);
         if origin == Origin::ReturnAddress {
-            self.asm.mov(ORIGIN, LINK);
+            self.asm.mov(ORIGIN, LINK_REGISTER);
         }
-        self.asm.constant(self.second, context);
-        self.jump_by(self.third, self.miss + TRAMPOLINE_ENTRY_BYTES * u64::from(self.second));
+        self.asm.constant(self.temp, context);
+        self.jump_by(self.temp2, self.miss + TRAMPOLINE_ENTRY_BYTES * u64::from(self.temp));
         self.emit_deferred();
     }
 

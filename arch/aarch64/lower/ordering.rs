@@ -16,10 +16,10 @@
 //! The zero is made in [`JUMP`], which no handler's values are in. So a handler needs no more
 //! registers for this.
 
-use super::{Emitter, FIRST};
+use super::{Emitter, WORK};
 use crate::arch::aarch64::abi::JUMP;
 use crate::arch::aarch64::encode::{Op, Reg, Transfer, instruction};
-use crate::arch::handler::{Address, Input, Instruction, Operator};
+use crate::arch::handler::{Address, Instruction, Operator, RegOrImm};
 use crate::stubs::action::Action;
 use crate::stubs::plan::Layout;
 
@@ -44,8 +44,8 @@ impl Carriers {
         self.0.contains(&register)
     }
 
-    fn has_input(&self, input: Input) -> bool {
-        matches!(input, Input::Register(register) if self.has(register))
+    fn has_input(&self, input: RegOrImm) -> bool {
+        matches!(input, RegOrImm::Register(register) if self.has(register))
     }
 
     fn has_part_of(&self, address: Address<Reg>) -> bool {
@@ -98,7 +98,7 @@ impl Carriers {
 fn has_constant_in_jump(instruction: Instruction) -> bool {
     let fits = |op, value| instruction::immediate(op, JUMP, JUMP, value).is_some();
     match instruction {
-        Instruction::Arithmetic { operator, right: Input::Immediate(value), .. } => {
+        Instruction::Arithmetic { operator, right: RegOrImm::Immediate(value), .. } => {
             match operator {
                 Operator::Add => !fits(Op::Add, value),
                 Operator::And => !fits(Op::And, value),
@@ -131,15 +131,15 @@ impl Emitter<'_> {
     }
 
     /// The dependency at an action whose operands are baked in. A chain has left the word that it
-    /// compared last in [`FIRST`], and the first of two words in `third`. A set test shares these
+    /// compared last in [`WORK`], and the first of two words in `third`. A set test shares these
     /// actions, and has left in both registers something that depends on the whole key.
     pub(super) fn dependency_after_guard(&self) -> Dependency {
         match loaded_words(self.layout) {
             _ if !self.is_keyed => Dependency::NotNeeded,
             (false, false) => Dependency::NotNeeded,
-            (true, true) => Dependency::Two(self.third, FIRST),
-            (true, false) if self.layout.second_key.is_some() => Dependency::One(self.third),
-            (true, false) | (false, true) => Dependency::One(FIRST),
+            (true, true) => Dependency::Two(self.temp2, WORK),
+            (true, false) if self.layout.second_key.is_some() => Dependency::One(self.temp2),
+            (true, false) | (false, true) => Dependency::One(WORK),
         }
     }
 
@@ -184,7 +184,7 @@ impl Emitter<'_> {
             match &mut instruction {
                 Instruction::Arithmetic { to, left, right, .. } if has_zero => {
                     // A right operand in a register may be in `to`.
-                    let sum = if matches!(right, Input::Register(_)) { JUMP } else { *to };
+                    let sum = if matches!(right, RegOrImm::Register(_)) { JUMP } else { *to };
                     self.add_zero(sum, *left);
                     carriers.set(sum, true);
                     *left = sum;

@@ -1,6 +1,6 @@
 //! Guards of two words.
 
-use super::{Emitter, FIRST};
+use super::{Emitter, WORK};
 use crate::arch::aarch64::encode::{Op, Reg, Target, instruction};
 use crate::arch::chain::{Arm, Outcome, first_arms, second_arms};
 use crate::stubs::key::KeyLayout;
@@ -11,25 +11,25 @@ impl<'a> Emitter<'a> {
         self.layout.second_key.as_ref().expect("a family with two words")
     }
 
-    pub(super) fn first_word(&mut self) {
+    pub(super) fn switch_on_first_word(&mut self) {
         self.switch(&self.layout.key, &first_arms(self.plan.guards));
     }
 
-    pub(super) fn second_word(&mut self, first: u64) {
+    pub(super) fn switch_on_second_word(&mut self, first: u64) {
         self.switch(self.second_key(), &second_arms(self.plan.guards, first));
     }
 
     fn switch(&mut self, key: &'a KeyLayout, arms: &[Arm]) {
         let otherwise = Outcome::after_guards(self.plan, self.tables);
-        self.key = key;
+        self.key_layout = key;
         if !arms.is_empty() {
             self.immediates(
-                &self.key.immediates,
+                &self.key_layout.immediates,
                 |key| Outcome::among(arms, key).unwrap_or(otherwise),
                 Self::branch,
             );
         }
-        let last_check = self.checks(arms);
+        let last_check = self.emit_checks(arms);
         self.end_chain(last_check, otherwise);
     }
 
@@ -40,18 +40,18 @@ impl<'a> Emitter<'a> {
         }
         let start = *self.deferred.unguarded.insert(self.asm.label());
         self.asm.bind(start);
-        self.key = &self.layout.key;
-        self.immediates(&self.key.immediates, Outcome::Key, Self::branch);
+        self.key_layout = &self.layout.key;
+        self.immediates(&self.key_layout.immediates, Outcome::Key, Self::branch);
         self.route_and_probe();
     }
 
-    /// Into [`FIRST`].
+    /// Into [`WORK`].
     pub(super) fn load_second_key(&mut self) {
-        self.key = self.second_key();
-        let (done, immediates) = (self.asm.label(), &self.key.immediates);
+        self.key_layout = self.second_key();
+        let (done, immediates) = (self.asm.label(), &self.key_layout.immediates);
         let labels = Vec::from_iter(immediates.iter().map(|_| self.asm.label()));
         let position = |key| immediates.iter().position(|it| it.key == key).unwrap_or_default();
-        self.immediates(&self.key.immediates, position, |emitter, accepted, position| {
+        self.immediates(&self.key_layout.immediates, position, |emitter, accepted, position| {
             emitter.asm.jump_if(accepted, Target::Label(labels[position]));
         });
         self.load_key();
@@ -59,29 +59,29 @@ impl<'a> Emitter<'a> {
         {
             self.asm.jump(Target::Label(done));
             self.asm.bind(labels[index]);
-            self.asm.constant(FIRST, it.key);
+            self.asm.constant(WORK, it.key);
         }
         self.asm.bind(done);
-        self.key = &self.layout.key;
+        self.key_layout = &self.layout.key;
     }
 
-    /// Folds the second key into the first, which is in [`FIRST`]. Returns the register that has
+    /// Folds the second key into the first, which is in [`WORK`]. Returns the register that has
     /// the second: an argument's, or `fourth`.
     pub(super) fn fold(&mut self, Pairing { salt, rotation }: Pairing) -> Reg {
-        let (mut first, mut second) = (FIRST, self.argument(self.second_key().path.argument).base);
+        let (mut first, mut second) = (WORK, self.argument(self.second_key().path.argument).base);
         if !self.second_key().is_bare() {
-            (first, second) = (self.third, self.fourth);
-            self.asm.mov(first, FIRST);
+            (first, second) = (self.temp2, self.temp3);
+            self.asm.mov(first, WORK);
             self.load_second_key();
-            self.asm.mov(second, FIRST);
+            self.asm.mov(second, WORK);
         }
-        let mixed = self.second;
+        let mixed = self.temp;
         self.asm.constant(mixed, salt as u64);
         self.asm.emit(instruction::multiply(mixed, mixed, second));
         if rotation != 0 {
             self.asm.emit(instruction::rotate_left(mixed, mixed, rotation));
         }
-        self.asm.emit(instruction::registers(Op::Add, FIRST, first, mixed, 0));
+        self.asm.emit(instruction::registers(Op::Add, WORK, first, mixed, 0));
         second
     }
 }

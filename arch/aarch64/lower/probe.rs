@@ -1,6 +1,6 @@
 //! The probe of a table whose address and hash are constants.
 
-use super::{Emitter, FIRST};
+use super::{Emitter, WORK};
 use crate::arch::aarch64::abi::{JUMP, ORIGIN};
 use crate::arch::aarch64::encode::instruction;
 use crate::arch::aarch64::encode::{Condition, Op, Reg, Target};
@@ -8,16 +8,16 @@ use crate::arch::chain::Outcome;
 use crate::arch::handler::Inputs;
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
-use crate::stubs::table::{Hash, Payload, Probe, RECORD_ENTRY, SLOT_SECOND};
+use crate::stubs::table::{BUCKET_SECOND, Hash, Payload, Probe, RECORD_ENTRY};
 
 impl Emitter<'_> {
-    /// Looks up the key in [`FIRST`] in each of `tables`, and then misses.
+    /// Looks up the key in [`WORK`] in each of `tables`, and then misses.
     pub(super) fn probe_all<'t>(
         &mut self,
         tables: impl Iterator<Item = &'t Probe>,
         counter: Option<Counter>,
     ) {
-        self.asm.bind(self.keyed);
+        self.asm.bind(self.with_key);
         tables.for_each(|table| self.probe(table, counter));
         self.fall_into(Outcome::Miss);
     }
@@ -26,17 +26,17 @@ impl Emitter<'_> {
     /// with its key or from an address that depends on it, so no load needs a barrier.
     fn probe(&mut self, table: &Probe, counter: Option<Counter>) {
         let [again, collision, absent] = [(); 3].map(|()| self.asm.label());
-        let (slot, word) = (self.second, self.third);
+        let (slot, word) = (self.temp, self.temp2);
         let second_key = table.pairing.map(|pairing| self.fold(pairing));
         let index = match table.hash {
             Hash::Dense { len } => {
-                self.compare(FIRST, len.into());
+                self.compare(WORK, len.into());
                 self.asm.jump_if(Condition::HIGHER_OR_SAME, Target::Label(absent));
-                FIRST
+                WORK
             }
             Hash::Multiply { multiplier, bits } => {
                 self.asm.constant(word, multiplier);
-                self.asm.emit(instruction::multiply(word, word, FIRST));
+                self.asm.emit(instruction::multiply(word, word, WORK));
                 self.asm.emit(instruction::shift_right(word, word, 64 - bits));
                 word
             }
@@ -50,17 +50,17 @@ impl Emitter<'_> {
         self.asm.bind(again);
         self.load_member(Width::Bits64, word, slot, 0);
         self.asm.emit(match table.is_narrow {
-            true => instruction::compare32(word, FIRST),
-            false => instruction::registers(Op::Subs, instruction::ZERO, word, FIRST, 0),
+            true => instruction::compare32(word, WORK),
+            false => instruction::registers(Op::Subs, instruction::ZERO, word, WORK, 0),
         });
         self.asm.jump_if(Condition::NOT_EQUAL, Target::Label(collision));
         if table.slot_words() > 1 {
-            self.asm.emit(instruction::registers(Op::Eor, word, word, FIRST, 0));
+            self.asm.emit(instruction::registers(Op::Eor, word, word, WORK, 0));
             self.asm.emit(instruction::registers(Op::Add, slot, slot, word, 0));
         }
         if let Some(second_key) = second_key {
             // No other key folds alike, so this is the only slot that it could be in.
-            self.load_member(Width::Bits64, word, slot, SLOT_SECOND);
+            self.load_member(Width::Bits64, word, slot, BUCKET_SECOND);
             self.asm.emit(instruction::registers(Op::Subs, instruction::ZERO, word, second_key, 0));
             self.asm.jump_if(Condition::NOT_EQUAL, Target::Label(absent));
         }
@@ -83,7 +83,7 @@ impl Emitter<'_> {
     /// Does what the slot in `second` says. `third` has a narrow slot. A wide one's address
     /// depends on its first word.
     fn carry_out(&mut self, table: &Probe, counter: Option<Counter>) {
-        let (slot, word) = (self.second, self.third);
+        let (slot, word) = (self.temp, self.temp2);
         let value = if table.payload.is_operand_table() { word } else { JUMP };
         match table.payload {
             Payload::Same(action) => return self.fall_into(Outcome::Action(action, counter)),

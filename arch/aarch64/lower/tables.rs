@@ -3,21 +3,21 @@
 //! The key is not kept: a receiver that the tables do not serve has it loaded again.
 
 use super::key::Sum;
-use super::{Emitter, FIRST};
+use super::{Emitter, WORK};
 use crate::arch::aarch64::abi::JUMP;
 use crate::arch::aarch64::encode::instruction::{self, ZERO};
 use crate::arch::aarch64::encode::{Condition, Label, Op, Reg, Target};
-use crate::stubs::dispatch::{ItableLayout, Route, SLOT_BYTES, SlotLayout, TablePlace};
+use crate::stubs::dispatch::{ItableLayout, Route, SlotLayout, TablePlace, VTABLE_SLOT_BYTES};
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
 
 impl Emitter<'_> {
     /// Leaves through the tables if they have an entry, or falls through with the key to probe for
-    /// in [`FIRST`].
+    /// in [`WORK`].
     pub(super) fn route(&mut self, route: Route, counter: Option<Counter>) {
         let absent = self.asm.label();
         let (slots, slot) = match (route, self.layout.tables.vtable, self.layout.tables.itable) {
-            (Route::FixedKey(key), ..) => return self.asm.constant(FIRST, key),
+            (Route::FixedKey(key), ..) => return self.asm.constant(WORK, key),
             (Route::Vtable { slot }, Some(place), _) => {
                 let class = self.class();
                 (self.locate(place, class, absent), slot)
@@ -27,13 +27,17 @@ impl Emitter<'_> {
             }
             _ => return self.load_key(),
         };
-        self.enter(slots.plus(i64::from(slot) * SLOT_BYTES as i64), counter, absent);
+        self.jump_to_method(
+            slots.plus(i64::from(slot) * VTABLE_SLOT_BYTES as i64),
+            counter,
+            absent,
+        );
         self.asm.bind(absent);
         self.load_key();
     }
 
     fn class(&mut self) -> Sum {
-        let key = self.key();
+        let key = self.compute_key();
         self.follow(key, &self.layout.tables.class)
     }
 
@@ -41,46 +45,46 @@ impl Emitter<'_> {
         match place {
             TablePlace::Inline { offset } => class.plus(offset),
             TablePlace::Behind { pointer, offset } => {
-                self.load_pointer(FIRST, class.plus(pointer), absent);
-                Sum::of(FIRST).plus(offset)
+                self.load_pointer(WORK, class.plus(pointer), absent);
+                Sum::of(WORK).plus(offset)
             }
         }
     }
 
     /// Scans the rows with one taken branch for each that does not match.
     fn find_interface(&mut self, itable: ItableLayout, interface: u64, absent: Label) -> Sum {
-        let (found, kept_class, wanted) = (self.second, self.third, self.fourth);
+        let (found, kept_class, wanted) = (self.temp, self.temp2, self.temp3);
         let mut class = self.class();
         if itable.relative {
-            class = Sum::of(self.settle(class));
+            class = Sum::of(self.in_register(class));
             self.asm.mov(kept_class, class.base);
         }
         let rows = self.locate(itable.place, class, absent);
-        let row = self.settle(rows.plus(itable.interface).plus(-i64::from(itable.stride)));
-        self.asm.mov(FIRST, row);
+        let row = self.in_register(rows.plus(itable.interface).plus(-i64::from(itable.stride)));
+        self.asm.mov(WORK, row);
         self.asm.constant(wanted, interface);
 
-        // `FIRST` steps from one interface word to the next.
+        // `WORK` steps from one interface word to the next.
         let next = self.asm.label();
         self.asm.bind(next);
-        self.settle(Sum::of(FIRST).plus(itable.stride));
-        self.load_pointer(found, Sum::of(FIRST), absent);
+        self.in_register(Sum::of(WORK).plus(itable.stride));
+        self.load_pointer(found, Sum::of(WORK), absent);
         self.asm.emit(instruction::registers(Op::Subs, ZERO, found, wanted, 0));
         self.asm.jump_if(Condition::NOT_EQUAL, Target::Label(next));
 
-        let methods = Sum::of(FIRST).plus(itable.methods).plus(-i64::from(itable.interface));
+        let methods = Sum::of(WORK).plus(itable.methods).plus(-i64::from(itable.interface));
         if itable.relative {
-            self.load(Width::Bits32, FIRST, methods);
-            self.asm.emit(instruction::registers(Op::Add, FIRST, FIRST, kept_class, 0));
+            self.load(Width::Bits32, WORK, methods);
+            self.asm.emit(instruction::registers(Op::Add, WORK, WORK, kept_class, 0));
         } else {
-            self.load_pointer(FIRST, methods, absent);
+            self.load_pointer(WORK, methods, absent);
         }
-        Sum::of(FIRST)
+        Sum::of(WORK)
     }
 
     /// Calls what the slot at `slot` holds, unless that is null.
-    fn enter(&mut self, slot: Sum, counter: Option<Counter>, absent: Label) {
-        let record = self.third;
+    fn jump_to_method(&mut self, slot: Sum, counter: Option<Counter>, absent: Label) {
+        let record = self.temp2;
         match self.layout.tables.slot {
             SlotLayout::Code => self.load_pointer(JUMP, slot, absent),
             SlotLayout::Record { code, .. } => {

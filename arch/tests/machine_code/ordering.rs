@@ -16,7 +16,7 @@ use super::programs::REGION_BYTES;
 use super::random::pick;
 use super::scenario::Scenario;
 use super::space::Space;
-use super::stepper::{Code, Load, Loads, Trace};
+use super::stepper::{DecodedCode, Load, Loads, Trace};
 use crate::arch::aarch64::disassemble;
 use crate::arch::aarch64::lower::Lowering;
 use crate::stubs::handlers::Handlers;
@@ -38,7 +38,7 @@ fn an_actions_loads_depend_on_each_load_of_its_key() {
         let scenario = Scenario::random_for(&AARCH64, &mut rng, &space);
         let lowering = Lowering::new(scenario.layout.clone().into());
         let (code, listing) = Default::default();
-        let mut trial = Trial { space: &space, rng, scenario, lowering, code, listing };
+        let mut trial = OrderingTrial { space: &space, rng, scenario, lowering, code, listing };
         if catch_unwind(AssertUnwindSafe(|| trial.run(&mut seen))).is_err() {
             let text = trial.listing.iter().map(|(at, bytes)| disassemble(bytes, *at) + "\n");
             panic!("seed {seed}: {:x?}\n{}", trial.scenario, String::from_iter(text));
@@ -66,17 +66,17 @@ fn the_trampoline_orders_the_keys_loads_before_it_leaves() {
     assert!(body.iter().any(|line| line.ends_with(" dsb ishld\n")), "{}", body.concat());
 }
 
-struct Trial<'a> {
+struct OrderingTrial<'a> {
     space: &'a Space,
     rng: Rng,
     scenario: Scenario,
     lowering: Lowering,
-    code: Code,
+    code: DecodedCode,
     /// The same code as bytes, for the report of a failure.
     listing: Vec<(u64, Vec<u8>)>,
 }
 
-impl Trial<'_> {
+impl OrderingTrial<'_> {
     fn run(&mut self, seen: &mut BTreeMap<(&str, &str), usize>) {
         // The stepper stops where there is no code.
         let miss = self.space.add_code(|_| vec![0; 4]);

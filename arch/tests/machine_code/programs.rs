@@ -22,7 +22,7 @@ pub fn program(
     field_offset: i32,
 ) -> CheckedProgram {
     loop {
-        let mut builder = Builder {
+        let mut builder = ProgramBuilder {
             rng,
             space,
             abi,
@@ -39,7 +39,7 @@ pub fn program(
     }
 }
 
-struct Builder<'a> {
+struct ProgramBuilder<'a> {
     rng: &'a mut Rng,
     space: &'a Space,
     abi: &'a Abi,
@@ -51,7 +51,7 @@ struct Builder<'a> {
     any: Vec<NodeId>,
 }
 
-impl Builder<'_> {
+impl ProgramBuilder<'_> {
     fn program(&mut self) -> CheckedProgram {
         let stores =
             (0..pick(self.rng, &[0, 0, 1, 1, 2, 4])).map(|_| (self.access(1), self.value(2)));

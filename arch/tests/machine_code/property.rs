@@ -19,7 +19,7 @@ use crate::stubs::action::Action;
 use crate::stubs::handlers::Handlers;
 use crate::stubs::plan::{
     Admits, CachedCase, Counter, Fallback, InlineCase, Layout, OperandSource, Origin, Otherwise,
-    Parking, Routine,
+    Routine, SpillArea,
 };
 
 /// `PICACHE_BACKEND_SEEDS` asks for more.
@@ -57,7 +57,7 @@ fn machine_code_agrees_with_the_evaluator() {
 
 /// Code that falls through into another's.
 #[derive(Clone, Copy, PartialEq)]
-enum Lead {
+enum FallThrough {
     /// With the address of its callee.
     Prefix(u64),
     Slot(Admits),
@@ -65,7 +65,7 @@ enum Lead {
 
 /// What the trampoline was given.
 #[derive(Debug, PartialEq)]
-struct Miss {
+struct SeenMiss {
     key: u64,
     origin: u64,
     return_address: u64,
@@ -95,7 +95,7 @@ impl Trial<'_> {
         let resolve = |frame: &mut Frame| {
             let Frame { key, origin, return_address, caller_stack, .. } = *frame;
             let arguments = select(&frame.registers, &registers.arguments);
-            missed.set(Some(Miss { key, origin, return_address, caller_stack, arguments }));
+            missed.set(Some(SeenMiss { key, origin, return_address, caller_stack, arguments }));
             let handover = abi::hand_over(&registers, answer.get());
             for (register, value) in handover.registers.into_iter().flatten() {
                 frame.registers[usize::from(register)] = value;
@@ -107,14 +107,14 @@ impl Trial<'_> {
         let (trampoline, vector_bytes) = pick(&mut self.rng, &Vec::from_iter(cpu::trampolines()));
         let origin = pick(&mut self.rng, &[Origin::ReturnAddress, Origin::Register]);
         let miss = self.add(Routine::MissEntry { origin, context: context.address(), trampoline });
-        let (entry, patched) = self.add_site(origin, miss);
-        let lead = match self.rng.u8(..4) {
+        let (entry, patch_point_end) = self.add_site(origin, miss);
+        let fall_through = match self.rng.u8(..4) {
             0 => self.add_prefix(origin, miss),
             1 if origin == Origin::ReturnAddress => self.add_slot(miss),
             _ => None,
         };
-        let stub = lead.map_or_else(|| self.add_stub(origin, miss), |(entry, _)| entry);
-        self.space.patch(patched, stub);
+        let stub = fall_through.map_or_else(|| self.add_stub(origin, miss), |(entry, _)| entry);
+        self.space.patch(patch_point_end, stub);
 
         let kept = kept_registers(&registers.scratch);
         let mut before = Machine::random(&mut self.rng, vector_bytes);
@@ -134,8 +134,8 @@ impl Trial<'_> {
             answer.set(pick(&mut self.rng, &self.scenario.answers));
 
             // A guard that admits only immediates sends an object to the call, whatever its key.
-            let tested = match lead {
-                Some((_, Lead::Slot(Admits::OnlyImmediates))) => {
+            let tested = match fall_through {
+                Some((_, FallThrough::Slot(Admits::OnlyImmediates))) => {
                     oracle::immediates_in_guard(&self.scenario, &before)
                 }
                 _ => Vec::new(),
@@ -148,20 +148,20 @@ impl Trial<'_> {
             let expected = oracle::expect(self.space, &self.scenario, &before, answer.get());
             self.scenario.guards = guards;
             let Some(mut expected) = expected else { continue };
-            let hit = lead.map(|it| it.1).filter(|_| expected.missed_key.is_none());
+            let hit = fall_through.map(|it| it.1).filter(|_| expected.missed_key.is_none());
             let callee = match (expected.target, hit) {
-                (None, Some(Lead::Slot(_))) => Some(FOLLOWER),
+                (None, Some(FallThrough::Slot(_))) => Some(FOLLOWER),
                 (None, _) => Some(0),
-                (Some(code), _) if hit == Some(Lead::Prefix(code)) => Some(FOLLOWER),
+                (Some(code), _) if hit == Some(FallThrough::Prefix(code)) => Some(FOLLOWER),
                 (Some(code), _) => (1..=CALLEES).find(|&id| self.space.callee(id) == code),
             };
             // A receiver made for an immediate's test can lead to something that is not a class.
             let Some(callee) = callee else { continue };
-            if let Some(lead) = hit {
-                expected.ways[0] = match lead {
-                    Lead::Prefix(_) => "prefix",
-                    Lead::Slot(_) if is_short_guard => "slot for immediates",
-                    Lead::Slot(_) => "slot",
+            if let Some(fall_through) = hit {
+                expected.ways[0] = match fall_through {
+                    FallThrough::Prefix(_) => "prefix",
+                    FallThrough::Slot(_) if is_short_guard => "slot for immediates",
+                    FallThrough::Slot(_) => "slot",
                 };
             }
             for way in &expected.ways {
@@ -173,9 +173,13 @@ impl Trial<'_> {
             // SAFETY: the evaluator has found every load and store of this call to be inside the space.
             unsafe { cpu::call(&mut after, entry, self.rng.bool()) };
 
-            let miss = expected.missed_key.map(|key| Miss {
+            let miss = expected.missed_key.map(|key| SeenMiss {
                 key,
-                origin: if origin == Origin::Register { patched } else { after.return_address },
+                origin: if origin == Origin::Register {
+                    patch_point_end
+                } else {
+                    after.return_address
+                },
                 return_address: after.return_address,
                 caller_stack: after.stack,
                 arguments: select(&before.registers, &registers.arguments),
@@ -237,7 +241,7 @@ impl Trial<'_> {
     }
 
     /// Cuts the plan down to one case that returns, and gives the start of a slot's body for it.
-    fn add_slot(&mut self, miss: u64) -> Option<(u64, Lead)> {
+    fn add_slot(&mut self, miss: u64) -> Option<(u64, FallThrough)> {
         let admits = pick(&mut self.rng, &[Admits::WholeKey, Admits::OnlyImmediates]);
         let mut key = pick(&mut self.rng, &self.scenario.keys);
         let Layout { handlers, key: first_word, .. } = &self.scenario.layout;
@@ -253,8 +257,8 @@ impl Trial<'_> {
         let fallback = pick(&mut self.rng, &[Fallback::At(miss), Fallback::Next]);
         // A real slot runs before its call has pushed a return address, and this one after.
         let mut layout = self.scenario.layout.clone();
-        let Parking { origin, key, context, spill } = &mut layout.registers.parking;
-        [origin, key, context, spill].into_iter().for_each(|offset| *offset += 8);
+        let SpillArea { origin, key, context, temporary } = &mut layout.registers.parking;
+        [origin, key, context, temporary].into_iter().for_each(|offset| *offset += 8);
         let (mut lowering, mut end) = (Lowering::new(layout.into()), 0);
         let start = self.space.add_code(|at| {
             let (at, routine) =
@@ -272,11 +276,11 @@ impl Trial<'_> {
             Vec::from_iter(case.key.map(|key| CachedCase { key, action, counter: None }));
         self.scenario.otherwise = case.key.map_or(Otherwise::Action(action), |_| Otherwise::Miss);
         (self.scenario.tables, self.scenario.remainder) = Default::default();
-        Some((start, Lead::Slot(admits)))
+        Some((start, FallThrough::Slot(admits)))
     }
 
     /// Cuts the plan down to a prefix if one fits, and gives its entry.
-    fn add_prefix(&mut self, origin: Origin, miss: u64) -> Option<(u64, Lead)> {
+    fn add_prefix(&mut self, origin: Origin, miss: u64) -> Option<(u64, FallThrough)> {
         let key = pick(&mut self.rng, &self.scenario.keys);
         let (room, padding) = (pick(&mut self.rng, &[16, 32, 32]), vec![site::TRAP_BYTE; 96]);
         // Two words seldom fit a real prefix.
@@ -292,7 +296,7 @@ impl Trial<'_> {
             vec![CachedCase { key, action: Action::call(CodePtr(callee)), counter: None }];
         self.scenario.otherwise = Otherwise::Miss;
         self.scenario.tables = Default::default();
-        Some((at + prefix.entry as u64, Lead::Prefix(callee)))
+        Some((at + prefix.entry as u64, FallThrough::Prefix(callee)))
     }
 
     /// A miss entry runs in either view, since it branches only to itself and, from afar, to the

@@ -7,10 +7,10 @@ use super::isa::{self, Isa};
 use super::programs::{self, REGION_BYTES};
 use super::random::{self, pick};
 use super::space::{CALLEES, Space};
-use super::tables::Tables;
+use super::tables::RandomTables;
 use crate::stubs::action::{Action, Handler, Operand};
 use crate::stubs::dispatch::{
-    ItableLayout, MAX_SLOT, Route, SLOT_BYTES, SlotLayout, TableLayout, TablePlace,
+    ItableLayout, MAX_SLOT, Route, SlotLayout, TableLayout, TablePlace, VTABLE_SLOT_BYTES,
 };
 use crate::stubs::key::{Immediate, KeyLayout, Keys, Path, Step};
 use crate::stubs::plan::{CachedCase, Counter, Layout, MAX_GUARDS, Otherwise, Plan};
@@ -21,7 +21,7 @@ pub struct Scenario {
     pub guards: Vec<CachedCase>,
     pub otherwise: Otherwise,
     pub remainder: Option<Counter>,
-    pub tables: Tables,
+    pub tables: RandomTables,
     pub receivers: Vec<u64>,
     /// For the last argument, which any second key comes from.
     pub others: Vec<u64>,
@@ -45,7 +45,7 @@ impl Scenario {
     pub fn random_for(isa: &Isa, rng: &mut Rng, space: &Space) -> Scenario {
         let field_offset = random::offset(rng);
         let region = space.allocate(0, REGION_BYTES);
-        Builder { isa, rng, space, field_offset, region, handlers: Vec::new() }.scenario()
+        ScenarioBuilder { isa, rng, space, field_offset, region, handlers: Vec::new() }.scenario()
     }
 
     pub fn plan(&self) -> Plan<'_> {
@@ -53,7 +53,7 @@ impl Scenario {
     }
 }
 
-struct Builder<'a> {
+struct ScenarioBuilder<'a> {
     isa: &'a Isa,
     rng: &'a mut Rng,
     space: &'a Space,
@@ -63,7 +63,7 @@ struct Builder<'a> {
     handlers: Vec<Handler>,
 }
 
-impl<'a> Builder<'a> {
+impl<'a> ScenarioBuilder<'a> {
     /// A way to `keys`, and arguments for it. Its immediates' keys are added to them.
     fn key(&mut self, argument: usize, keys: &mut Vec<u64>) -> (KeyLayout, Vec<u64>) {
         let mut receivers = keys.clone();
@@ -131,7 +131,7 @@ impl<'a> Builder<'a> {
             has_jump_erratum: self.rng.bool(),
         };
         for _ in 0..pick(self.rng, &[0, 1, 3]) {
-            let Builder { isa, rng, space, region, field_offset, .. } = self;
+            let ScenarioBuilder { isa, rng, space, region, field_offset, .. } = self;
             let program =
                 programs::program(rng, space, isa.abi, &layout.registers, *region, *field_offset);
             if (isa.fits)(&layout, &program) {
@@ -155,7 +155,8 @@ impl<'a> Builder<'a> {
             _ => megamorphic,
         };
         let counted = self.rng.u8(..3) == 0;
-        let (mut guards, mut tables) = (self.guards(keys.clone(), counted), Tables::default());
+        let (mut guards, mut tables) =
+            (self.guards(keys.clone(), counted), RandomTables::default());
         if otherwise == megamorphic {
             // Keys that no stub computes would make every table wide.
             let (is_fussy, mut actions) = (self.rng.u8(..4) > 0, self.actions());
@@ -195,7 +196,7 @@ impl<'a> Builder<'a> {
         let hashed = Route::Hashed;
         let route = pick(self.rng, &[hashed, hashed, hashed, hashed, fixed, by_slot, by_interface]);
 
-        let slot = i64::from(slot) * SLOT_BYTES as i64;
+        let slot = i64::from(slot) * VTABLE_SLOT_BYTES as i64;
         let bases = [0, self.rng.u32(..).into(), random::word(self.rng), random::word(self.rng)];
         let (base, spread) = (pick(self.rng, &bases), pick(self.rng, &[0, 0, 3, 12, 28, 58]));
         let mut keys: Vec<u64> = (0..12)

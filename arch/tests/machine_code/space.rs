@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use super::cpu;
-use super::views::Views;
+use super::views::FixedViews;
 use crate::arch::Branch;
 use crate::arch::host::{flush, site};
 
@@ -25,14 +25,14 @@ pub struct Space {
     code_used: Cell<u64>,
     heap_used: Cell<u64>,
     far_used: Cell<u64>,
-    _views: Views,
+    _views: FixedViews,
 }
 
 impl Space {
     pub fn new() -> Space {
         let data = [(HEAP, HEAP_BYTES as usize), (FAR_DATA, SIZE)];
-        let views = Views::new(RESERVED, (&VIEWS, SIZE), &data);
-        let Views { base, writable, .. } = views;
+        let views = FixedViews::new(RESERVED, (&VIEWS, SIZE), &data);
+        let FixedViews { base, writable, .. } = views;
         let [code_used, heap_used, far_used] = Default::default();
         let space = Space { base, writable, code_used, heap_used, far_used, _views: views };
         for id in 1..=CALLEES {
@@ -79,9 +79,9 @@ impl Space {
 
     /// Points the jump that ends at `origin` to `target`.
     pub fn patch(&self, origin: u64, target: u64) {
-        let word = site::patch_for(Branch::Jump, origin, target).unwrap();
+        let patch = site::patch_for(Branch::Jump, origin, target).unwrap();
         // SAFETY: as in `write_code`, and the word is an instruction's.
-        unsafe { flush::store_patch(self.writable(origin - 4, 4), word) };
+        unsafe { flush::store_patch(self.writable(origin - 4, 4), patch) };
         self.flush(origin - 4, 4);
     }
 

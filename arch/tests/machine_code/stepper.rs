@@ -19,19 +19,19 @@ const ZERO: u16 = 31;
 pub type Loads = u64;
 
 #[derive(Clone, Copy, Default)]
-struct Value {
+struct Tracked {
     bits: u64,
     depends_on: Loads,
 }
 
-impl Value {
-    fn with(self, other: Value, operation: impl Fn(u64, u64) -> u64) -> Value {
+impl Tracked {
+    fn with(self, other: Tracked, operation: impl Fn(u64, u64) -> u64) -> Tracked {
         let depends_on = self.depends_on | other.depends_on;
-        Value { bits: operation(self.bits, other.bits), depends_on }
+        Tracked { bits: operation(self.bits, other.bits), depends_on }
     }
 
-    fn map(self, operation: impl Fn(u64) -> u64) -> Value {
-        Value { bits: operation(self.bits), ..self }
+    fn map(self, operation: impl Fn(u64) -> u64) -> Tracked {
+        Tracked { bits: operation(self.bits), ..self }
     }
 }
 
@@ -67,14 +67,14 @@ pub struct Trace {
 }
 
 #[derive(Default)]
-pub struct Code {
+pub struct DecodedCode {
     /// By address.
     instructions: BTreeMap<u64, Instruction>,
     /// The words outside the [`Space`] that the code may load, by address.
     words: BTreeMap<u64, u64>,
 }
 
-impl Code {
+impl DecodedCode {
     pub fn add(&mut self, at: u64, bytes: &[u8]) {
         for (address, word) in (at..).step_by(4).zip(bytes.chunks(4)) {
             let instruction = InstDecoder::default().decode(&mut U8Reader::new(word)).unwrap();
@@ -93,7 +93,7 @@ impl Code {
             space,
             words: &self.words,
             watched,
-            registers: registers.map(|bits| Value { bits, depends_on: 0 }),
+            registers: registers.map(|bits| Tracked { bits, depends_on: 0 }),
             compared: Default::default(),
             branches: 0,
             barriers: 0,
@@ -113,9 +113,9 @@ struct Stepper<'a> {
     space: &'a Space,
     words: &'a BTreeMap<u64, u64>,
     watched: &'a [u64],
-    registers: [Value; 32],
+    registers: [Tracked; 32],
     /// The flags, as the two values whose compare would set them.
-    compared: (Value, Value),
+    compared: (Tracked, Tracked),
     /// The loads that the branches so far depend on.
     branches: Loads,
     barriers: usize,
@@ -132,7 +132,7 @@ impl Stepper<'_> {
                 self.branches |= self.read(first).depends_on;
                 return Some(self.read(first).bits);
             }
-            Opcode::B => (Value { bits: 1, depends_on: 0 }, first),
+            Opcode::B => (Tracked { bits: 1, depends_on: 0 }, first),
             Opcode::Bcc(code) => (self.condition(code), first),
             Opcode::CBZ => (self.read(first).map(|it| (it == 0).into()), second),
             Opcode::CBNZ => (self.read(first), second),
@@ -147,7 +147,7 @@ impl Stepper<'_> {
         Some(pc.wrapping_add(if condition.bits != 0 { self.read(distance).bits } else { 4 }))
     }
 
-    fn condition(&self, code: u8) -> Value {
+    fn condition(&self, code: u8) -> Tracked {
         let (left, right) = self.compared;
         left.with(right, |left, right| {
             let holds = match code & !1 {
@@ -169,7 +169,7 @@ impl Stepper<'_> {
             Opcode::LDR | Opcode::LDUR => self.load(to, second, u64::MAX),
             Opcode::LDRB | Opcode::LDURB => self.load(to, second, 0xff),
             Opcode::STR | Opcode::STUR | Opcode::STRB | Opcode::STURB => {
-                let Value { bits: address, depends_on } = self.read(second);
+                let Tracked { bits: address, depends_on } = self.read(second);
                 let after = depends_on | self.branches;
                 self.trace.stores.push(Store { address, after, barriers: self.barriers });
             }
@@ -188,7 +188,7 @@ impl Stepper<'_> {
         }
     }
 
-    fn compute(&mut self, instruction: &Instruction, [left, right, last]: [Value; 3]) -> Value {
+    fn compute(&mut self, instruction: &Instruction, [left, right, last]: [Tracked; 3]) -> Tracked {
         let [_, second, third, _] = instruction.operands;
         match instruction.opcode {
             Opcode::ADD => left.with(right, u64::wrapping_add),
@@ -208,7 +208,7 @@ impl Stepper<'_> {
                 left.with(right, u64::wrapping_add)
             }
             Opcode::ANDS => {
-                self.compared = (left.with(right, |a, b| a & b), Value::default());
+                self.compared = (left.with(right, |a, b| a & b), Tracked::default());
                 self.compared.0
             }
             Opcode::MADD => left.with(right, u64::wrapping_mul).with(last, u64::wrapping_add),
@@ -221,17 +221,17 @@ impl Stepper<'_> {
     }
 
     fn load(&mut self, to: Operand, from: Operand, mask: u64) {
-        let Value { bits: address, depends_on: after } = self.read(from);
+        let Tracked { bits: address, depends_on: after } = self.read(from);
         let watched_so_far = self.trace.loads.iter().filter(|load| load.bit != 0).count();
         let bit = if self.watched.contains(&address) { 1 << watched_so_far } else { 0 };
         self.trace.loads.push(Load { address, bit, after });
         let word = self.space.read(address).unwrap_or_else(|| self.words[&address]);
-        self.write(to, Value { bits: word & mask, depends_on: after | bit });
+        self.write(to, Tracked { bits: word & mask, depends_on: after | bit });
     }
 
     /// The value of an operand, or the address if it is in memory.
-    fn read(&self, operand: Operand) -> Value {
-        let constant = |bits| Value { bits, depends_on: 0 };
+    fn read(&self, operand: Operand) -> Tracked {
+        let constant = |bits| Tracked { bits, depends_on: 0 };
         let wide = |number: u16| match number {
             ZERO => constant(0),
             _ => self.registers[usize::from(number)],
@@ -259,7 +259,7 @@ impl Stepper<'_> {
         }
     }
 
-    fn write(&mut self, operand: Operand, value: Value) {
+    fn write(&mut self, operand: Operand, value: Tracked) {
         let (Operand::Register(size, number) | Operand::RegisterOrSP(size, number)) = operand
         else {
             panic!("{operand:?} is not a register")
@@ -270,7 +270,7 @@ impl Stepper<'_> {
     }
 }
 
-fn truncated(size: SizeCode, value: Value) -> Value {
+fn truncated(size: SizeCode, value: Tracked) -> Tracked {
     if size == SizeCode::W { value.map(|it| it & u64::from(u32::MAX)) } else { value }
 }
 

@@ -15,14 +15,14 @@ use crate::stubs::table::{Payload, Probe, RECORD_ENTRY, RECORD_OPERANDS, RECORD_
 
 /// A stub's tables, and the answers that they should give.
 #[derive(Debug, Default)]
-pub struct Tables {
+pub struct RandomTables {
     pub probes: Vec<Probe>,
     pub answers: BTreeMap<Keys, Action>,
     /// By address.
     pub records: BTreeMap<u64, Action>,
 }
 
-impl Tables {
+impl RandomTables {
     /// Moves guards into tables as the engine does, and returns those that are left.
     pub fn shape(
         &mut self,

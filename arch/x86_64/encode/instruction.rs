@@ -6,7 +6,7 @@ use super::{Reg, Target};
 use crate::stubs::key::Width;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Operand {
+pub enum MachineOperand {
     Register(Reg),
     Immediate(i32),
     /// `[base + offset]`
@@ -22,11 +22,13 @@ pub enum Operand {
     Relative(Target),
 }
 
-impl Operand {
+impl MachineOperand {
     /// The memory `bytes` further on.
-    pub fn plus(mut self, bytes: i32) -> Operand {
+    pub fn plus(mut self, bytes: i32) -> MachineOperand {
         match &mut self {
-            Operand::Memory(_, offset) | Operand::Indexed { offset, .. } => *offset += bytes,
+            MachineOperand::Memory(_, offset) | MachineOperand::Indexed { offset, .. } => {
+                *offset += bytes
+            }
             _ => unreachable!("{self:?} has no offset"),
         }
         self
@@ -49,9 +51,9 @@ pub enum Op {
 }
 
 /// The 32-bit and the 64-bit form of `op` for these operands.
-pub(super) fn select(op: Op, left: Operand, right: Operand) -> [Code; 2] {
+pub(super) fn select(op: Op, left: MachineOperand, right: MachineOperand) -> [Code; 2] {
     use Code::*;
-    if let Operand::Immediate(value) = right {
+    if let MachineOperand::Immediate(value) = right {
         return match (op, i8::try_from(value).is_ok()) {
             (Op::Add, true) => [Add_rm32_imm8, Add_rm64_imm8],
             (Op::Add, false) => [Add_rm32_imm32, Add_rm64_imm32],
@@ -67,7 +69,7 @@ pub(super) fn select(op: Op, left: Operand, right: Operand) -> [Code; 2] {
             (Op::Imul | Op::Lea | Op::Sub, _) => unreachable!("{op:?} with an immediate"),
         };
     }
-    match (op, matches!(left, Operand::Register(_))) {
+    match (op, matches!(left, MachineOperand::Register(_))) {
         (Op::Mov, true) => [Mov_r32_rm32, Mov_r64_rm64],
         (Op::Mov, false) => [Mov_rm32_r32, Mov_rm64_r64],
         (Op::Cmp, true) => [Cmp_r32_rm32, Cmp_r64_rm64],
@@ -92,13 +94,17 @@ pub(super) fn low_byte(number: Reg) -> Register {
     Register::AL + u32::from(if number < 4 { number } else { number + 4 })
 }
 
-pub(super) fn memory(operand: Operand) -> MemoryOperand {
+pub(super) fn memory(operand: MachineOperand) -> MemoryOperand {
     let wide = |number| register(Width::Bits64, number);
     let (base, index, scale, offset) = match operand {
-        Operand::Memory(base, offset) => (wide(base), Register::None, 1, offset),
-        Operand::Indexed { base, index, scale, offset } => (wide(base), wide(index), scale, offset),
-        Operand::Relative(_) => return MemoryOperand::with_base_displ(Register::RIP, 0),
-        Operand::Register(_) | Operand::Immediate(_) => unreachable!("{operand:?} as memory"),
+        MachineOperand::Memory(base, offset) => (wide(base), Register::None, 1, offset),
+        MachineOperand::Indexed { base, index, scale, offset } => {
+            (wide(base), wide(index), scale, offset)
+        }
+        MachineOperand::Relative(_) => return MemoryOperand::with_base_displ(Register::RIP, 0),
+        MachineOperand::Register(_) | MachineOperand::Immediate(_) => {
+            unreachable!("{operand:?} as memory")
+        }
     };
     // A displacement size of 1 asks for the shortest that fits.
     let size = u32::from(offset != 0);

@@ -7,7 +7,7 @@
 mod instruction;
 
 use iced_x86::{Code, Encoder, IcedError, Instruction, Mnemonic, Register};
-pub use instruction::{Op, Operand};
+pub use instruction::{MachineOperand, Op};
 use instruction::{low_byte, memory, register, select};
 
 use super::erratum;
@@ -55,7 +55,7 @@ impl Condition {
 }
 
 #[derive(Clone, Copy)]
-enum Form {
+enum Encoding {
     Short(Option<Condition>),
     Long(Option<Condition>),
     /// The last four bytes of the instruction before it.
@@ -64,14 +64,14 @@ enum Form {
     Padding(Option<Mark>),
 }
 
-impl Form {
+impl Encoding {
     /// The bytes of a branch.
     fn len(self) -> usize {
         match self {
-            Form::Short(_) => 2,
-            Form::Long(None) => 5,
-            Form::Long(Some(_)) => 6,
-            Form::Displacement | Form::Padding(_) => 0,
+            Encoding::Short(_) => 2,
+            Encoding::Long(None) => 5,
+            Encoding::Long(Some(_)) => 6,
+            Encoding::Displacement | Encoding::Padding(_) => 0,
         }
     }
 }
@@ -80,7 +80,7 @@ impl Form {
 struct Reference {
     /// In the encoder's buffer, which has no branches.
     position: usize,
-    form: Form,
+    encoding: Encoding,
     target: Target,
     /// The bytes of all branches up to and including this one.
     inserted: usize,
@@ -95,7 +95,7 @@ struct Mark {
 
 /// Bytes that end an instruction, and can be given another value.
 #[derive(Clone, Copy)]
-pub enum Field {
+pub enum EncodedConstant {
     Immediate {
         value: u64,
         bytes: u8,
@@ -110,8 +110,8 @@ pub struct Assembler {
     references: Vec<Reference>,
     labels: Vec<Option<Mark>>,
     literals: Vec<u64>,
-    immediates: Vec<(Mark, Field)>,
-    linked: Vec<u8>,
+    immediates: Vec<(Mark, EncodedConstant)>,
+    finished: Vec<u8>,
     /// The code's address, if its jumps are kept off boundaries.
     padded_at: Option<u64>,
     /// The padding before the latest instruction, if a conditional jump would fuse with that.
@@ -127,7 +127,7 @@ impl Default for Assembler {
             labels: Vec::new(),
             literals: Vec::new(),
             immediates: Vec::new(),
-            linked: Vec::new(),
+            finished: Vec::new(),
             padded_at: None,
             fusible: None,
         }
@@ -161,32 +161,36 @@ impl Assembler {
         self.labels[label.0] = Some(self.mark());
     }
 
-    pub fn literal(&mut self, value: u64) -> Operand {
+    pub fn literal(&mut self, value: u64) -> MachineOperand {
         let index = self.literals.iter().position(|&known| known == value).unwrap_or_else(|| {
             self.literals.push(value);
             self.literals.len() - 1
         });
-        Operand::Relative(Target::Literal(index))
+        MachineOperand::Relative(Target::Literal(index))
     }
 
     /// An instruction with two operands, at most one of them in memory.
-    pub fn op(&mut self, op: Op, width: Width, left: Operand, right: Operand) {
+    pub fn op(&mut self, op: Op, width: Width, left: MachineOperand, right: MachineOperand) {
         let code = select(op, left, right)[usize::from(width == Width::Bits64)];
         let named = |number| register(width, number);
         self.encode(match (left, right) {
-            (Operand::Register(left), Operand::Register(right)) => {
+            (MachineOperand::Register(left), MachineOperand::Register(right)) => {
                 Instruction::with2(code, named(left), named(right))
             }
-            (Operand::Register(left), Operand::Immediate(right)) => {
+            (MachineOperand::Register(left), MachineOperand::Immediate(right)) => {
                 Instruction::with2(code, named(left), right)
             }
             // `test` has only the form with memory first.
-            (Operand::Register(left), _) if op == Op::Test => {
+            (MachineOperand::Register(left), _) if op == Op::Test => {
                 Instruction::with2(code, memory(right), named(left))
             }
-            (Operand::Register(left), _) => Instruction::with2(code, named(left), memory(right)),
-            (_, Operand::Register(right)) => Instruction::with2(code, memory(left), named(right)),
-            (_, Operand::Immediate(right)) => Instruction::with2(code, memory(left), right),
+            (MachineOperand::Register(left), _) => {
+                Instruction::with2(code, named(left), memory(right))
+            }
+            (_, MachineOperand::Register(right)) => {
+                Instruction::with2(code, memory(left), named(right))
+            }
+            (_, MachineOperand::Immediate(right)) => Instruction::with2(code, memory(left), right),
             _ => unreachable!("two memory operands"),
         });
         self.displace(left);
@@ -228,17 +232,17 @@ impl Assembler {
         self.encode(Instruction::with3(Code::Imul_r32_rm32_imm32, to, from, by));
     }
 
-    pub fn multiply64(&mut self, to: Reg, from: Operand, by: i32) {
+    pub fn multiply64(&mut self, to: Reg, from: MachineOperand, by: i32) {
         let (code, to) = (Code::Imul_r64_rm64_imm32, register(Width::Bits64, to));
         self.encode(match from {
-            Operand::Register(from) => {
+            MachineOperand::Register(from) => {
                 Instruction::with3(code, to, register(Width::Bits64, from), by)
             }
             _ => Instruction::with3(code, to, memory(from), by),
         });
     }
 
-    pub fn load_byte(&mut self, to: Reg, from: Operand) {
+    pub fn load_byte(&mut self, to: Reg, from: MachineOperand) {
         self.encode(Instruction::with2(
             Code::Movzx_r32_rm8,
             register(Width::Bits32, to),
@@ -246,19 +250,19 @@ impl Assembler {
         ));
     }
 
-    pub fn store_byte(&mut self, to: Operand, from: Operand) {
+    pub fn store_byte(&mut self, to: MachineOperand, from: MachineOperand) {
         self.encode(match from {
-            Operand::Register(from) => {
+            MachineOperand::Register(from) => {
                 Instruction::with2(Code::Mov_rm8_r8, memory(to), low_byte(from))
             }
-            Operand::Immediate(value) => {
+            MachineOperand::Immediate(value) => {
                 Instruction::with2(Code::Mov_rm8_imm8, memory(to), value & 0xff)
             }
             _ => unreachable!("two memory operands"),
         });
     }
 
-    pub fn load_signed32(&mut self, to: Reg, from: Operand) {
+    pub fn load_signed32(&mut self, to: Reg, from: MachineOperand) {
         self.encode(Instruction::with2(
             Code::Movsxd_r64_rm32,
             register(Width::Bits64, to),
@@ -266,11 +270,11 @@ impl Assembler {
         ));
     }
 
-    pub fn increment(&mut self, operand: Operand) {
+    pub fn increment(&mut self, operand: MachineOperand) {
         self.unary(Code::Inc_rm64, operand);
     }
 
-    pub fn jump_through(&mut self, operand: Operand) {
+    pub fn jump_through(&mut self, operand: MachineOperand) {
         self.unary(Code::Jmp_rm64, operand);
     }
 
@@ -300,11 +304,13 @@ impl Assembler {
         loop {
             let mut inserted = 0;
             for index in 0..self.references.len() {
-                let Reference { position, form, .. } = self.references[index];
-                inserted += form.len();
-                if let (Form::Padding(Some(end)), Some(at)) = (form, self.padded_at) {
-                    let branch: usize =
-                        self.references[index..end.references].iter().map(|it| it.form.len()).sum();
+                let Reference { position, encoding, .. } = self.references[index];
+                inserted += encoding.len();
+                if let (Encoding::Padding(Some(end)), Some(at)) = (encoding, self.padded_at) {
+                    let branch: usize = self.references[index..end.references]
+                        .iter()
+                        .map(|it| it.encoding.len())
+                        .sum();
                     inserted += erratum::padding(
                         at as usize + position + inserted,
                         end.position - position + branch,
@@ -315,10 +321,10 @@ impl Assembler {
             let mut settled = true;
             for index in 0..self.references.len() {
                 let reference = self.references[index];
-                if let Form::Short(condition) = reference.form
+                if let Encoding::Short(condition) = reference.encoding
                     && i8::try_from(self.distance(reference, 0)).is_err()
                 {
-                    self.references[index].form = Form::Long(condition);
+                    self.references[index].encoding = Encoding::Long(condition);
                     settled = false;
                 }
             }
@@ -332,7 +338,7 @@ impl Assembler {
     }
 
     pub fn bytes(&self) -> &[u8] {
-        &self.linked
+        &self.finished
     }
 
     /// Finishes the code for address `at`, once [`Assembler::relax`] has run, and tells whether
@@ -342,46 +348,49 @@ impl Assembler {
         let mut all_reach = true;
         let plain = self.encoder.take_buffer();
         let (mut copied, mut inserted) = (0, 0);
-        self.linked.clear();
+        self.finished.clear();
         for &reference in &self.references {
-            self.linked.extend_from_slice(&plain[copied..reference.position]);
+            self.finished.extend_from_slice(&plain[copied..reference.position]);
             copied = reference.position;
             let len = reference.inserted - std::mem::replace(&mut inserted, reference.inserted);
-            if let Form::Padding(_) = reference.form {
-                self.linked.extend(erratum::nops(len));
+            if let Encoding::Padding(_) = reference.encoding {
+                self.finished.extend(erratum::nops(len));
                 continue;
             }
             let exact = self.distance(reference, at);
             let distance = exact as i32;
             all_reach &= i64::from(distance) == exact;
-            match reference.form {
-                Form::Short(condition) => {
+            match reference.encoding {
+                Encoding::Short(condition) => {
                     let opcode = condition.map_or(0xeb, |condition| 0x70 | condition.0);
-                    self.linked.extend_from_slice(&[opcode, distance as u8]);
+                    self.finished.extend_from_slice(&[opcode, distance as u8]);
                     continue;
                 }
-                Form::Long(None) => self.linked.push(0xe9),
-                Form::Long(Some(condition)) => self.linked.extend([0x0f, 0x80 | condition.0]),
-                Form::Displacement | Form::Padding(_) => {
-                    self.linked.truncate(self.linked.len() - 4)
+                Encoding::Long(None) => self.finished.push(0xe9),
+                Encoding::Long(Some(condition)) => self.finished.extend([0x0f, 0x80 | condition.0]),
+                Encoding::Displacement | Encoding::Padding(_) => {
+                    self.finished.truncate(self.finished.len() - 4)
                 }
             }
-            self.linked.extend_from_slice(&distance.to_le_bytes());
+            self.finished.extend_from_slice(&distance.to_le_bytes());
         }
-        self.linked.extend_from_slice(&plain[copied..]);
+        self.finished.extend_from_slice(&plain[copied..]);
         self.encoder.set_buffer(plain);
         for literal in &self.literals {
-            self.linked.resize(self.linked.len().next_multiple_of(8), TRAP_BYTE);
-            self.linked.extend_from_slice(&literal.to_le_bytes());
+            self.finished.resize(self.finished.len().next_multiple_of(8), TRAP_BYTE);
+            self.finished.extend_from_slice(&literal.to_le_bytes());
         }
         all_reach
     }
 
     /// Each field of the linked code with the offset of its end, unless some words are literals.
-    pub fn fields(&self) -> Option<impl Iterator<Item = (usize, Field)>> {
-        let immediates = self.immediates.iter().map(|&(end, field)| (self.offset(end), field));
+    pub fn constants(&self) -> Option<impl Iterator<Item = (usize, EncodedConstant)>> {
+        let immediates =
+            self.immediates.iter().map(|&(end, constant)| (self.offset(end), constant));
         let addresses = self.references.iter().filter_map(|it| match it.target {
-            Target::Address(address) => Some((it.position + it.inserted, Field::Address(address))),
+            Target::Address(address) => {
+                Some((it.position + it.inserted, EncodedConstant::Address(address)))
+            }
             Target::Label(_) | Target::Literal(_) => None,
         });
         self.literals.is_empty().then(|| immediates.chain(addresses))
@@ -409,38 +418,41 @@ impl Assembler {
     }
 
     fn branch(&mut self, condition: Option<Condition>, target: Target) {
-        let form = if matches!(target, Target::Label(_)) { Form::Short } else { Form::Long };
+        let encoding =
+            if matches!(target, Target::Label(_)) { Encoding::Short } else { Encoding::Long };
         let head = self.fusible.take().filter(|_| condition.is_some()).or_else(|| self.pad());
-        self.refer(form(condition), target);
+        self.refer(encoding(condition), target);
         self.end_jump(head);
     }
 
     /// Leaves a place for padding, if there may be any.
     fn pad(&mut self) -> Option<usize> {
         self.padded_at?;
-        self.refer(Form::Padding(None), Target::Literal(0));
+        self.refer(Encoding::Padding(None), Target::Literal(0));
         Some(self.references.len() - 1)
     }
 
     fn end_jump(&mut self, head: Option<usize>) {
         if let Some(head) = head {
-            self.references[head].form = Form::Padding(Some(self.mark()));
+            self.references[head].encoding = Encoding::Padding(Some(self.mark()));
         }
     }
 
-    fn displace(&mut self, operand: Operand) {
-        if let Operand::Relative(target) = operand {
-            self.refer(Form::Displacement, target);
+    fn displace(&mut self, operand: MachineOperand) {
+        if let MachineOperand::Relative(target) = operand {
+            self.refer(Encoding::Displacement, target);
         }
     }
 
-    fn refer(&mut self, form: Form, target: Target) {
-        self.references.push(Reference { position: self.position, form, target, inserted: 0 });
+    fn refer(&mut self, encoding: Encoding, target: Target) {
+        self.references.push(Reference { position: self.position, encoding, target, inserted: 0 });
     }
 
-    fn unary(&mut self, code: Code, operand: Operand) {
+    fn unary(&mut self, code: Code, operand: MachineOperand) {
         self.encode(match operand {
-            Operand::Register(number) => Instruction::with1(code, register(Width::Bits64, number)),
+            MachineOperand::Register(number) => {
+                Instruction::with1(code, register(Width::Bits64, number))
+            }
             _ => Instruction::with1(code, memory(operand)),
         });
         self.displace(operand);
@@ -462,7 +474,7 @@ impl Assembler {
         let last = instruction.op_count().saturating_sub(1);
         if let Ok(value) = instruction.try_immediate(last) {
             let bytes = self.encoder.get_constant_offsets().immediate_size() as u8;
-            self.immediates.push((self.mark(), Field::Immediate { value, bytes }));
+            self.immediates.push((self.mark(), EncodedConstant::Immediate { value, bytes }));
         }
     }
 }

@@ -3,19 +3,19 @@
 use super::Emitter;
 use crate::arch::chain::Outcome;
 use crate::arch::handler::Inputs;
-use crate::arch::x86_64::encode::Operand::Register;
+use crate::arch::x86_64::encode::MachineOperand::Register;
 use crate::arch::x86_64::encode::{Condition, Reg, Target};
 use crate::stubs::action::Action;
 use crate::stubs::plan::Counter;
 
 impl Emitter<'_> {
     /// The address of `outcome`, if a branch alone can carry it out.
-    pub(super) fn direct(&self, outcome: Outcome) -> Option<u64> {
+    pub(super) fn direct_address(&self, outcome: Outcome) -> Option<u64> {
         outcome.address(self.miss).filter(|&address| self.is_near(address))
     }
 
     pub(super) fn target(&mut self, outcome: Outcome) -> Target {
-        match self.direct(outcome) {
+        match self.direct_address(outcome) {
             Some(address) => Target::Address(address),
             None => Target::Label(self.deferred.label(outcome, || self.asm.label())),
         }
@@ -35,22 +35,22 @@ impl Emitter<'_> {
         }
         match outcome {
             Outcome::Action(action, counter) => {
-                self.count(counter, self.first);
-                let field_base = (has_field_base && counter.is_none()).then_some(self.first);
+                self.count(counter, self.work);
+                let field_base = (has_field_base && counter.is_none()).then_some(self.work);
                 self.handler(action.handler, Inputs { field_base, ..self.inputs(action) });
             }
-            Outcome::Second(first) => self.second_word(first),
+            Outcome::Second(first) => self.switch_on_second_word(first),
             Outcome::Unguarded => self.unguarded_pair(),
             Outcome::Key(key) => {
-                self.asm.constant(self.first, key);
-                self.asm.jump(Target::Label(self.keyed));
+                self.asm.constant(self.work, key);
+                self.asm.jump(Target::Label(self.with_key));
             }
-            Outcome::Miss => self.jump(self.miss, self.first),
+            Outcome::Miss => self.jump(self.miss, self.work),
         }
     }
 
     fn inputs(&self, action: Action) -> Inputs {
-        self.answers.map_or(Inputs::of(action), |answers| Inputs::up_to(action, answers))
+        self.choices.map_or(Inputs::of(action), |choices| Inputs::up_to(action, choices))
     }
 
     pub(super) fn emit_deferred(&mut self) {

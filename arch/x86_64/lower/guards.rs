@@ -1,16 +1,16 @@
 //! A stub's main path: immediates, the chain of guards, and what follows it.
 
 use super::Emitter;
-use crate::arch::chain::{Arm, Chain, Check, Outcome, arms, probed, reads_receiver, small};
+use crate::arch::chain::{Arm, Check, Checks, Outcome, arms, as_i32, probed, reads_receiver};
 use crate::arch::tags;
-use crate::arch::x86_64::encode::Operand::{Immediate, Memory, Register};
-use crate::arch::x86_64::encode::{Condition, Op, Operand, Target};
+use crate::arch::x86_64::encode::MachineOperand::{Immediate, Memory, Register};
+use crate::arch::x86_64::encode::{Condition, MachineOperand, Op, Target};
 use crate::stubs::key::{self, Keys, Step, Width};
 use crate::stubs::plan::{Admits, Fallback, InlineCase, Otherwise};
 
 /// What a chain compares: a register, or memory that has not been loaded yet.
-struct Word {
-    operand: Operand,
+struct ChainOperand {
+    operand: MachineOperand,
     width: Width,
 }
 
@@ -20,21 +20,21 @@ impl Emitter<'_> {
             self.asm.keep_jumps_off_boundaries(self.at);
         }
         match self.layout.second_key {
-            Some(_) => self.first_word(),
-            None => self.only_word(),
+            Some(_) => self.switch_on_first_word(),
+            None => self.dispatch_one_word(),
         }
         self.emit_deferred();
     }
 
-    fn only_word(&mut self) {
+    fn dispatch_one_word(&mut self) {
         let Emitter { plan, tables, .. } = *self;
         if reads_receiver(plan, tables) {
             let outcome = |key| Outcome::of_immediate(plan, key);
-            self.immediates(&self.key.immediates, outcome, |emitter, _, outcome| {
+            self.immediates(&self.key_layout.immediates, outcome, |emitter, _, outcome| {
                 emitter.target(outcome)
             });
         }
-        let last_check = self.checks(&arms(plan.guards));
+        let last_check = self.emit_checks(&arms(plan.guards));
         match Outcome::after_guards(plan, tables) {
             Outcome::Unguarded => {
                 last_check.into_iter().for_each(|(passed, outcome)| self.branch(passed, outcome));
@@ -64,7 +64,7 @@ impl Emitter<'_> {
         otherwise: Outcome,
     ) {
         if let Some((passed, outcome)) = last_check {
-            if otherwise == Outcome::Miss && self.direct(outcome).is_none() {
+            if otherwise == Outcome::Miss && self.direct_address(outcome).is_none() {
                 self.branch(passed.inverted(), Outcome::Miss);
                 return self.fall_into(outcome);
             }
@@ -74,7 +74,7 @@ impl Emitter<'_> {
         self.fall_into(otherwise);
     }
 
-    pub(super) fn slot(&mut self, case: Option<InlineCase>, fallback: Fallback) {
+    pub(super) fn slot_body(&mut self, case: Option<InlineCase>, fallback: Fallback) {
         let (Some(InlineCase { key, action }), end) = (case, self.asm.label()) else { return };
         let miss = fallback.address().map_or(Target::Label(end), Target::Address);
         key.into_iter().for_each(|key| self.guard_falling_through(key, miss));
@@ -88,22 +88,22 @@ impl Emitter<'_> {
     pub(super) fn guard_falling_through(&mut self, key: Keys, miss: Target) {
         // The first word comes last, since its compare may leave the field base behind.
         if let Some(second) = &self.layout.second_key {
-            self.key = second;
+            self.key_layout = second;
             self.word_falling_through(key.second, miss);
-            self.key = &self.layout.key;
+            self.key_layout = &self.layout.key;
         }
         self.word_falling_through(key.first, miss);
     }
 
     fn word_falling_through(&mut self, word: u64, miss: Target) {
         if self.admits == Admits::OnlyImmediates
-            && let Some(tests) = tags::admitting_only(&self.key.immediates, word)
+            && let Some(tests) = tags::admitting_only(&self.key_layout.immediates, word)
         {
             return self.immediates_falling_through(&tests, word, miss);
         }
         let [hit, last_jump] = [(); 2].map(|()| self.asm.label());
         self.immediates(
-            &self.key.immediates,
+            &self.key_layout.immediates,
             |key| key == word,
             |_, is_unequal, is_hit| match is_hit {
                 true => Target::Label(hit),
@@ -112,7 +112,7 @@ impl Emitter<'_> {
                 false => miss,
             },
         );
-        let check = self.checks(&[(word, Outcome::Miss)]);
+        let check = self.emit_checks(&[(word, Outcome::Miss)]);
         self.asm.bind(last_jump);
         match check {
             Some(_) => self.asm.jump_if(Condition::NOT_EQUAL, miss),
@@ -120,7 +120,8 @@ impl Emitter<'_> {
         }
         self.asm.bind(hit);
         self.is_untagged = false;
-        self.has_field_base &= self.key.immediates.iter().all(|immediate| immediate.key != word);
+        self.has_field_base &=
+            self.key_layout.immediates.iter().all(|immediate| immediate.key != word);
     }
 
     /// A guard that loads no class. `tests` are from [`tags::admitting_only`].
@@ -135,14 +136,14 @@ impl Emitter<'_> {
         let base = &self.layout.field_base;
         self.has_field_base = is_untagged
             && tests.iter().all(|test| test.key != word)
-            && base.argument == self.key.path.argument
-            && base.steps == self.key.path.steps[..1];
+            && base.argument == self.key_layout.path.argument
+            && base.steps == self.key_layout.path.steps[..1];
     }
 
     /// Emits the chain up to its last branch, and returns that branch's condition and outcome.
-    pub(super) fn checks(&mut self, arms: &[Arm]) -> Option<(Condition, Outcome)> {
+    pub(super) fn emit_checks(&mut self, arms: &[Arm]) -> Option<(Condition, Outcome)> {
         self.has_field_base = false;
-        let mut chain = Chain::new(&self.key.path.steps, arms);
+        let mut chain = Checks::new(&self.key_layout.path.steps, arms);
         let (mut check, mut outcome) = chain.next()?;
         let mut word = self.word(&chain);
         loop {
@@ -156,33 +157,36 @@ impl Emitter<'_> {
         }
     }
 
-    /// Whether `first` has the field base after `check` of `word`, which it does as the key's object.
-    fn is_at_field_base(&self, chain: &Chain<'_>, word: &Word, check: Check) -> bool {
+    /// Whether `work` has the field base after `check` of `word`, which it does as the key's object.
+    fn is_at_field_base(&self, chain: &Checks<'_>, word: &ChainOperand, check: Check) -> bool {
         let (base, Check::Equal(value)) = (&self.layout.field_base, check) else { return false };
         let [steps @ .., Step::Load { offset, .. }] = chain.steps else { return false };
         // A wide constant may have taken the register, and an addition may have been put off.
         let is_disturbed =
-            word.width == Width::Bits64 && small(value).is_none() && self.second_is_taken;
+            word.width == Width::Bits64 && as_i32(value).is_none() && self.temp_is_taken;
         matches!(steps.last(), Some(Step::And(_) | Step::Load { .. }))
-            && word.operand == Memory(self.first, *offset)
+            && word.operand == Memory(self.work, *offset)
             && !is_disturbed
-            && (self.key.path.argument, steps) == (base.argument, &base.steps[..])
+            && (self.key_layout.path.argument, steps) == (base.argument, &base.steps[..])
     }
 
-    fn word(&mut self, chain: &Chain<'_>) -> Word {
+    fn word(&mut self, chain: &Checks<'_>) -> ChainOperand {
         let (receiver, steps) = self.start_key(chain.steps);
         let operand = if let [steps @ .., Step::Load { offset, .. }] = steps {
             let object = self.follow(receiver, steps);
             self.memory(object, (*offset).into())
         } else {
             let word = self.follow(receiver, steps);
-            Register(self.settle(word))
+            Register(self.in_register(word))
         };
-        Word { operand, width: if chain.is_narrow() { Width::Bits32 } else { Width::Bits64 } }
+        ChainOperand {
+            operand,
+            width: if chain.is_narrow() { Width::Bits32 } else { Width::Bits64 },
+        }
     }
 
-    fn check(&mut self, word: &mut Word, check: Check, is_last: bool) -> Condition {
-        let first = Register(self.first);
+    fn check(&mut self, word: &mut ChainOperand, check: Check, is_last: bool) -> Condition {
+        let work = Register(self.work);
         match check {
             Check::Equal(value) => {
                 if !is_last && !matches!(word.operand, Register(_)) {
@@ -194,25 +198,25 @@ impl Emitter<'_> {
             Check::Rebase { by, span } => {
                 if word.width == Width::Bits64 {
                     self.combine(Op::Add, word.operand, by.wrapping_neg());
-                    word.operand = first;
+                    word.operand = work;
                 } else {
                     self.load_word(word);
-                    self.asm.op(Op::Add, word.width, first, Immediate(by.wrapping_neg() as i32));
+                    self.asm.op(Op::Add, word.width, work, Immediate(by.wrapping_neg() as i32));
                 }
                 if span == 0 {
                     return Condition::EQUAL;
                 }
-                self.compare(word.width, first, span);
+                self.compare(word.width, work, span);
                 Condition::BELOW_OR_EQUAL
             }
         }
     }
 
-    fn load_word(&mut self, word: &mut Word) {
-        let first = Register(self.first);
-        if word.operand != first {
-            self.asm.op(Op::Mov, word.width, first, word.operand);
-            word.operand = first;
+    fn load_word(&mut self, word: &mut ChainOperand) {
+        let work = Register(self.work);
+        if word.operand != work {
+            self.asm.op(Op::Mov, word.width, work, word.operand);
+            word.operand = work;
         }
     }
 }

@@ -1,13 +1,13 @@
 //! Handlers, one instruction at a time.
 
 use super::Emitter;
-use crate::arch::chain::small;
+use crate::arch::chain::as_i32;
 use crate::arch::handler::{
-    Address, Compiler, Input, Inputs, Instruction, Operator, Resources, Source, Use,
+    Address, Compiler, Inputs, Instruction, OperandPlace, Operator, Purpose, RegOrImm, Resources,
 };
-use crate::arch::x86_64::abi::{RSP, handed_over, origin_register, parking_places};
-use crate::arch::x86_64::encode::Operand::{Immediate, Indexed, Memory, Register};
-use crate::arch::x86_64::encode::{Op, Operand, Reg};
+use crate::arch::x86_64::abi::{RSP, handed_over, origin_register, spill_offsets};
+use crate::arch::x86_64::encode::MachineOperand::{Immediate, Indexed, Memory, Register};
+use crate::arch::x86_64::encode::{MachineOperand, Op, Reg};
 use crate::stubs::action::Handler;
 use crate::stubs::key::Width;
 use crate::stubs::plan::{Layout, OperandSource};
@@ -18,12 +18,12 @@ pub(super) fn compiler(layout: &Layout) -> Compiler {
     let mut scratch = layout.registers.scratch.clone();
     scratch.swap(0, 1);
     let is_immediate = |purpose, value| match purpose {
-        Use::Store(Size::Bits8 | Size::Bits32) => true,
-        Use::Arithmetic(Operator::And) if value <= u32::MAX.into() => true,
-        _ => small(value).is_some(),
+        Purpose::Store(Size::Bits8 | Size::Bits32) => true,
+        Purpose::Arithmetic(Operator::And) if value <= u32::MAX.into() => true,
+        _ => as_i32(value).is_some(),
     };
-    let parking = parking_places(layout.registers.parking).len() as u8;
-    Compiler::new(Resources { scratch, parking, is_immediate })
+    let spill_words = spill_offsets(layout.registers.parking).len() as u8;
+    Compiler::new(Resources { scratch, spill_words, is_immediate })
 }
 
 /// Whether the family's convention has room for the values of `program`.
@@ -32,14 +32,14 @@ pub fn fits(layout: &Layout, program: &CheckedProgram) -> bool {
 }
 
 impl Emitter<'_> {
-    pub(super) fn handler_alone(&mut self, program: &CheckedProgram, given: OperandSource) {
+    pub(super) fn standalone_handler(&mut self, program: &CheckedProgram, given: OperandSource) {
         let registers = &self.layout.registers;
         self.asm.landing_pad();
         self.program(
             program,
             match given {
                 OperandSource::InRecord => {
-                    Inputs::new([Source::Record(origin_register(registers)); 3])
+                    Inputs::new([OperandPlace::Record(origin_register(registers)); 3])
                 }
                 OperandSource::ByMiss => handed_over(registers),
             },
@@ -58,7 +58,9 @@ impl Emitter<'_> {
 
     fn instruction(&mut self, instruction: Instruction) {
         match instruction {
-            Instruction::Move { to, from: Input::Immediate(value) } => self.asm.constant(to, value),
+            Instruction::Move { to, from: RegOrImm::Immediate(value) } => {
+                self.asm.constant(to, value)
+            }
             Instruction::Move { to, from } => self.mov(Register(to), operand(from)),
             Instruction::Arithmetic { operator, to, left, right } => {
                 self.arithmetic(operator, to, left, right);
@@ -71,33 +73,35 @@ impl Emitter<'_> {
                 Some(width) => self.asm.op(Op::Mov, width, memory(address), operand(value)),
                 None => self.asm.store_byte(memory(address), operand(value)),
             },
-            Instruction::Park { place, from } => self.mov(self.parking(place), Register(from)),
-            Instruction::Unpark { to, place } => self.mov(Register(to), self.parking(place)),
+            Instruction::Spill { word, from } => self.mov(self.spill_word(word), Register(from)),
+            Instruction::Reload { to, word } => self.mov(Register(to), self.spill_word(word)),
             // The processor keeps stores in order by itself.
             Instruction::OrderStores => {}
-            Instruction::Jump(Input::Register(target)) => self.asm.jump_through(Register(target)),
-            Instruction::Jump(Input::Immediate(target)) => {
-                let is_first_taken = self.layout.registers.data == self.first;
-                self.jump(target, if is_first_taken { self.second } else { self.first });
+            Instruction::Jump(RegOrImm::Register(target)) => {
+                self.asm.jump_through(Register(target))
             }
-            Instruction::Return if self.is_inline => {}
+            Instruction::Jump(RegOrImm::Immediate(target)) => {
+                let is_first_taken = self.layout.registers.data == self.work;
+                self.jump(target, if is_first_taken { self.temp } else { self.work });
+            }
+            Instruction::Return if self.is_slot_body => {}
             Instruction::Return => self.asm.ret(),
         }
     }
 
-    fn arithmetic(&mut self, operator: Operator, to: Reg, left: Reg, right: Input) {
+    fn arithmetic(&mut self, operator: Operator, to: Reg, left: Reg, right: RegOrImm) {
         let (left, right) = match right {
-            Input::Register(right) if right == to => (right, Input::Register(left)),
+            RegOrImm::Register(right) if right == to => (right, RegOrImm::Register(left)),
             _ => (left, right),
         };
         let (op, width) = match (operator, right) {
-            (Operator::Add, Input::Immediate(addend)) if to != left => {
+            (Operator::Add, RegOrImm::Immediate(addend)) if to != left => {
                 return self.op(Op::Lea, Register(to), Memory(left, addend as i32));
             }
-            (Operator::And, Input::Immediate(0xffff_ffff)) => {
+            (Operator::And, RegOrImm::Immediate(0xffff_ffff)) => {
                 return self.asm.op(Op::Mov, Width::Bits32, Register(to), Register(left));
             }
-            (Operator::And, Input::Immediate(..0xffff_ffff)) => (Op::And, Width::Bits32),
+            (Operator::And, RegOrImm::Immediate(..0xffff_ffff)) => (Op::And, Width::Bits32),
             (Operator::And, _) => (Op::And, Width::Bits64),
             (Operator::Add, _) => (Op::Add, Width::Bits64),
             (Operator::ShiftLeft, _) => (Op::Shl, Width::Bits64),
@@ -108,20 +112,20 @@ impl Emitter<'_> {
     }
 
     /// A slot uses the same words as the call that it stands for, which would have pushed one.
-    fn parking(&self, place: u8) -> Operand {
-        let offset = parking_places(self.layout.registers.parking)[usize::from(place)];
-        Memory(RSP, if self.is_inline { offset - 8 } else { offset })
+    fn spill_word(&self, word: u8) -> MachineOperand {
+        let offset = spill_offsets(self.layout.registers.parking)[usize::from(word)];
+        Memory(RSP, if self.is_slot_body { offset - 8 } else { offset })
     }
 }
 
-fn operand(input: Input) -> Operand {
+fn operand(input: RegOrImm) -> MachineOperand {
     match input {
-        Input::Register(number) => Register(number),
-        Input::Immediate(value) => Immediate(value as i32),
+        RegOrImm::Register(number) => Register(number),
+        RegOrImm::Immediate(value) => Immediate(value as i32),
     }
 }
 
-fn memory(Address { base, index, offset }: Address<Reg>) -> Operand {
+fn memory(Address { base, index, offset }: Address<Reg>) -> MachineOperand {
     index.map_or(Memory(base, offset), |index| Indexed { base, index, scale: 1, offset })
 }
 

@@ -2,8 +2,8 @@
 
 use super::Emitter;
 use crate::arch::tags;
-use crate::arch::x86_64::encode::Operand::{Immediate, Register};
-use crate::arch::x86_64::encode::{Condition, Op, Operand, Reg, Target};
+use crate::arch::x86_64::encode::MachineOperand::{Immediate, Register};
+use crate::arch::x86_64::encode::{Condition, MachineOperand, Op, Reg, Target};
 use crate::stubs::key::{self, Step, Test, Width};
 
 /// The bits of a NaN box that hold a pointer.
@@ -21,7 +21,7 @@ impl Emitter<'_> {
         target: impl Fn(&mut Self, bool, O) -> Target,
     ) {
         let immediates = tags::fuse(tests, &outcome);
-        let is_boxed = self.key.path.steps.first() == Some(&Step::And(BOXED));
+        let is_boxed = self.key_layout.path.steps.first() == Some(&Step::And(BOXED));
         if let [only] = immediates[..]
             && is_boxed
             && tags::ranges(only.test).is_some_and(|it| it == [0..=HIGHEST_TAG - 1])
@@ -37,13 +37,13 @@ impl Emitter<'_> {
         for immediate in immediates {
             let of_tag = tag_test(immediate.test).filter(|_| is_boxed);
             if of_tag.is_some() && !is_rotated {
-                self.mov(Register(self.first), Register(self.receiver()));
-                self.op(Op::Rol, Register(self.first), Immediate(16));
+                self.mov(Register(self.work), Register(self.receiver()));
+                self.op(Op::Rol, Register(self.work), Immediate(16));
             }
             is_rotated = of_tag.is_some();
             let accepted = match (of_tag, immediate.test) {
                 (Some((accepted, tag)), _) => {
-                    self.asm.compare16(self.first, tag);
+                    self.asm.compare16(self.work, tag);
                     accepted
                 }
                 (_, Test::Equal { mask, value }) => self.test_bits(mask, value),
@@ -54,7 +54,7 @@ impl Emitter<'_> {
             self.asm.jump_if(accepted, target);
         }
         if is_rotated {
-            self.op(Op::Shr, Register(self.first), Immediate(16));
+            self.op(Op::Shr, Register(self.work), Immediate(16));
             self.is_untagged = true;
         }
     }
@@ -66,12 +66,12 @@ impl Emitter<'_> {
             self.combine(Op::Add, receiver, HIGHEST_TAG.wrapping_neg());
             return Condition::ABOVE_OR_EQUAL;
         };
-        self.mov(Register(self.first), receiver);
-        self.op(Op::Sub, Register(self.first), tag);
+        self.mov(Register(self.work), receiver);
+        self.op(Op::Sub, Register(self.work), tag);
         Condition::BELOW
     }
 
-    fn pinned(&self, tag: u64) -> Option<Operand> {
+    fn pinned(&self, tag: u64) -> Option<MachineOperand> {
         self.layout.registers.holding(tag).map(Register)
     }
 
@@ -97,12 +97,12 @@ impl Emitter<'_> {
             return if value == 0 { Condition::EQUAL } else { Condition::NOT_EQUAL };
         } else {
             if let Some(mask) = self.pinned(mask) {
-                self.mov(Register(self.first), receiver);
-                self.op(Op::And, Register(self.first), mask);
+                self.mov(Register(self.work), receiver);
+                self.op(Op::And, Register(self.work), mask);
             } else {
                 self.mask(receiver, mask);
             }
-            self.compare_tag(self.first, value);
+            self.compare_tag(self.work, value);
         }
         Condition::EQUAL
     }
@@ -117,7 +117,7 @@ impl Emitter<'_> {
             return Condition::BELOW;
         }
         let distance = self.add(receiver.into(), low.wrapping_neg());
-        let distance = self.settle(distance);
+        let distance = self.in_register(distance);
         self.compare(Width::Bits64, Register(distance), high - low);
         Condition::BELOW_OR_EQUAL
     }

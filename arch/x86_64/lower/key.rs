@@ -1,9 +1,9 @@
 //! Paths.
 
 use super::Emitter;
-use crate::arch::chain::small;
-use crate::arch::x86_64::encode::Operand::{Immediate, Memory, Register};
-use crate::arch::x86_64::encode::{Op, Operand, Reg};
+use crate::arch::chain::as_i32;
+use crate::arch::x86_64::encode::MachineOperand::{Immediate, Memory, Register};
+use crate::arch::x86_64::encode::{MachineOperand, Op, Reg};
 use crate::stubs::key::{Step, Width};
 
 /// The value `base + offset`. The addition is put off, since a load can do it for nothing.
@@ -21,128 +21,128 @@ impl From<Reg> for Sum {
 
 impl Emitter<'_> {
     pub(super) fn receiver(&self) -> Reg {
-        self.layout.registers.arguments[self.key.path.argument]
+        self.layout.registers.arguments[self.key_layout.path.argument]
     }
 
     /// The key of a receiver that is not an immediate.
-    pub(super) fn key(&mut self) -> Sum {
-        let (receiver, steps) = self.start_key(&self.key.path.steps);
+    pub(super) fn compute_key(&mut self) -> Sum {
+        let (receiver, steps) = self.start_key(&self.key_layout.path.steps);
         self.follow(receiver, steps)
     }
 
     /// Where to follow the key's `steps` from, and those that are left.
     pub(super) fn start_key<'s>(&mut self, steps: &'s [Step]) -> (Sum, &'s [Step]) {
         match std::mem::take(&mut self.is_untagged) {
-            true => (self.first.into(), &steps[1..]),
+            true => (self.work.into(), &steps[1..]),
             false => (self.receiver().into(), steps),
         }
     }
 
     pub(super) fn load_key(&mut self) {
-        let key = self.key();
-        self.move_to_first(key);
+        let key = self.compute_key();
+        self.move_to_work(key);
     }
 
-    /// Changes `first`, and `second` unless it is taken.
+    /// Changes `work`, and `second` unless it is taken.
     pub(super) fn follow(&mut self, start: Sum, steps: &[Step]) -> Sum {
         steps.iter().fold(start, |word, &step| self.step(word, step))
     }
 
     fn step(&mut self, word: Sum, step: Step) -> Sum {
-        let first = Register(self.first);
+        let work = Register(self.work);
         match step {
             Step::Add(addend) => return self.add(word, addend),
             Step::ShiftLeft(0) | Step::ShiftRight(0) => return word,
             Step::And(mask) => {
-                let word = Register(self.settle(word));
+                let word = Register(self.in_register(word));
                 self.mask(word, mask);
             }
             Step::ShiftLeft(bits) | Step::ShiftRight(bits) => {
-                self.move_to_first(word);
+                self.move_to_work(word);
                 let op = if matches!(step, Step::ShiftLeft(_)) { Op::Shl } else { Op::Shr };
-                self.op(op, first, Immediate(bits.into()));
+                self.op(op, work, Immediate(bits.into()));
             }
             Step::Load { width, offset } => {
                 let source = self.memory(word, offset.into());
-                self.asm.op(Op::Mov, width, first, source);
+                self.asm.op(Op::Mov, width, work, source);
             }
         }
-        self.first.into()
+        self.work.into()
     }
 
     pub(super) fn add(&mut self, word: Sum, addend: u64) -> Sum {
         let total = addend.wrapping_add_signed(word.offset.into());
-        if let Some(offset) = small(total) {
+        if let Some(offset) = as_i32(total) {
             return Sum { base: word.base, offset };
         }
         self.combine(Op::Add, Register(word.base), total);
-        self.first.into()
+        self.work.into()
     }
 
     /// The memory at `offset` from `address`.
-    pub(super) fn memory(&mut self, address: Sum, offset: i64) -> Operand {
+    pub(super) fn memory(&mut self, address: Sum, offset: i64) -> MachineOperand {
         let Sum { base, offset } = self.add(address, offset as u64);
         Memory(base, offset)
     }
 
     /// A register that holds `word`.
-    pub(super) fn settle(&mut self, word: Sum) -> Reg {
+    pub(super) fn in_register(&mut self, word: Sum) -> Reg {
         if word.offset == 0 {
             return word.base;
         }
-        self.op(Op::Lea, Register(self.first), Memory(word.base, word.offset));
-        self.first
+        self.op(Op::Lea, Register(self.work), Memory(word.base, word.offset));
+        self.work
     }
 
-    pub(super) fn move_to_first(&mut self, word: Sum) {
-        let word = self.settle(word);
-        self.mov(Register(self.first), Register(word));
+    pub(super) fn move_to_work(&mut self, word: Sum) {
+        let word = self.in_register(word);
+        self.mov(Register(self.work), Register(word));
     }
 
     /// `first = word op value` for a commutative `op`, setting the flags.
-    pub(super) fn combine(&mut self, op: Op, word: Operand, value: u64) {
-        let first = Register(self.first);
-        if small(value).is_none() && !self.uses_first(word) {
-            self.asm.constant(self.first, value);
-            self.op(op, first, word);
+    pub(super) fn combine(&mut self, op: Op, word: MachineOperand, value: u64) {
+        let work = Register(self.work);
+        if as_i32(value).is_none() && !self.uses_work(word) {
+            self.asm.constant(self.work, value);
+            self.op(op, work, word);
         } else {
-            self.mov(first, word);
-            let value = self.value(value, first);
-            self.op(op, first, value);
+            self.mov(work, word);
+            let value = self.value(value, work);
+            self.op(op, work, value);
         }
     }
 
-    pub(super) fn mask(&mut self, word: Operand, mask: u64) {
-        let first = Register(self.first);
+    pub(super) fn mask(&mut self, word: MachineOperand, mask: u64) {
+        let work = Register(self.work);
         match u32::try_from(mask) {
-            Ok(u32::MAX) => self.asm.op(Op::Mov, Width::Bits32, first, word),
+            Ok(u32::MAX) => self.asm.op(Op::Mov, Width::Bits32, work, word),
             Ok(mask) => {
-                self.mov(first, word);
-                self.asm.op(Op::And, Width::Bits32, first, Immediate(mask.cast_signed()));
+                self.mov(work, word);
+                self.asm.op(Op::And, Width::Bits32, work, Immediate(mask.cast_signed()));
             }
             Err(_) => self.combine(Op::And, word, mask),
         }
     }
 
-    fn uses_first(&self, operand: Operand) -> bool {
-        matches!(operand, Register(base) | Memory(base, _) if base == self.first)
+    fn uses_work(&self, operand: MachineOperand) -> bool {
+        matches!(operand, Register(base) | Memory(base, _) if base == self.work)
     }
 
     /// The cheapest operand that holds `value` and does not disturb `beside`. It is a literal only
-    /// if `beside` uses `first` and `second` is taken.
-    pub(super) fn value(&mut self, value: u64, beside: Operand) -> Operand {
-        let register = match small(value) {
+    /// if `beside` uses `work` and `second` is taken.
+    pub(super) fn value(&mut self, value: u64, beside: MachineOperand) -> MachineOperand {
+        let register = match as_i32(value) {
             Some(value) => return Immediate(value),
-            None if !self.uses_first(beside) => self.first,
-            None if !self.second_is_taken => self.second,
+            None if !self.uses_work(beside) => self.work,
+            None if !self.temp_is_taken => self.temp,
             None => return self.asm.literal(value),
         };
         self.asm.constant(register, value);
         Register(register)
     }
 
-    /// Sets the flags as `cmp word, value` does. A `word` in memory may end up in `first`.
-    pub(super) fn compare(&mut self, width: Width, mut word: Operand, value: u64) {
+    /// Sets the flags as `cmp word, value` does. A `word` in memory may end up in `work`.
+    pub(super) fn compare(&mut self, width: Width, mut word: MachineOperand, value: u64) {
         if value == 0 && matches!(word, Register(_)) {
             return self.asm.op(Op::Test, width, word, word);
         }
@@ -150,9 +150,9 @@ impl Emitter<'_> {
             Width::Bits32 => Immediate(value as i32),
             Width::Bits64 => self.value(value, word),
         };
-        if matches!(value, Operand::Relative(_)) {
-            self.mov(Register(self.first), word);
-            word = Register(self.first);
+        if matches!(value, MachineOperand::Relative(_)) {
+            self.mov(Register(self.work), word);
+            word = Register(self.work);
         }
         self.asm.op(Op::Cmp, width, word, value);
     }

@@ -18,18 +18,18 @@ use crate::address::CodePtr;
 use std::sync::Arc;
 
 use super::abi::{RSP, origin_register};
-use super::encode::Operand::{Memory, Register, Relative};
-use super::encode::{Assembler, Label, Op, Operand, Reg, Target};
+use super::encode::MachineOperand::{Memory, Register, Relative};
+use super::encode::{Assembler, Label, MachineOperand, Op, Reg, Target};
 use super::erratum::BOUNDARY;
-use super::template::{Form, Setting, Templates, Words};
-use crate::arch::Prefix;
-use crate::arch::chain::{Compared, Deferred, Outcome};
+use super::template::{Form, Setting, TemplateWords, Templates};
+use crate::arch::PrefixCode;
+use crate::arch::chain::{ComparedWord, Deferred, Outcome};
 use crate::arch::handler::Compiler;
 use crate::arch::slot_len::{self, Measurement};
 use crate::stubs::action::Action;
 use crate::stubs::key::{KeyLayout, Keys, Width};
 use crate::stubs::plan::{
-    Admits, CachedCase, InlineCase, Layout, Origin, Otherwise, Parking, Plan, Routine,
+    Admits, CachedCase, InlineCase, Layout, Origin, Otherwise, Plan, Routine, SpillArea,
 };
 use crate::stubs::table::Probe;
 
@@ -39,7 +39,7 @@ const NEAR: u64 = (1 << 31) - (1 << 15);
 /// Generates one family's code, reusing its buffers.
 pub struct Lowering {
     layout: Arc<Layout>,
-    compared: Compared,
+    compared: ComparedWord,
     assembler: Assembler,
     deferred: Deferred<Label>,
     compiler: Compiler,
@@ -51,14 +51,14 @@ pub struct Lowering {
 enum Latest {
     InAssembler,
     /// In the assembler, and worth keeping once it is linked.
-    ToKeep(Form, Words),
-    InTemplate(usize, Words),
+    ToKeep(Form, TemplateWords),
+    InTemplate(usize, TemplateWords),
 }
 
 impl Lowering {
     pub fn new(layout: Arc<Layout>) -> Lowering {
         let (assembler, deferred, templates) = Default::default();
-        let (compared, latest) = (Compared::new(&layout.key.path.steps), Latest::InAssembler);
+        let (compared, latest) = (ComparedWord::new(&layout.key.path.steps), Latest::InAssembler);
         let compiler = handler::compiler(&layout);
         Lowering { layout, compared, assembler, deferred, compiler, templates, latest }
     }
@@ -80,7 +80,7 @@ impl Lowering {
             origin,
             miss,
         } = routine
-            && let Some(len) = self.recall(guard, *origin, *miss, at, None)
+            && let Some(len) = self.find_template(guard, *origin, *miss, at, None)
         {
             return len;
         }
@@ -96,11 +96,11 @@ impl Lowering {
                 self.emitter(origin, at, trampoline).miss_entry(origin, context);
             }
             Routine::Handler { program, given } => {
-                self.emitter(Origin::ReturnAddress, at, 0).handler_alone(program, given);
+                self.emitter(Origin::ReturnAddress, at, 0).standalone_handler(program, given);
             }
             Routine::Slot { case, admits, fallback } => {
                 let emitter = self.emitter(Origin::ReturnAddress, at, 0);
-                Emitter { is_inline: true, admits, ..emitter }.slot(case, fallback);
+                Emitter { is_slot_body: true, admits, ..emitter }.slot_body(case, fallback);
             }
             Routine::Thunk { miss } => self.emitter(Origin::Register, at, miss).thunk(),
         }
@@ -137,15 +137,15 @@ impl Lowering {
     /// The length of the longest slot's body for a case with the handler of `largest`, and numbers
     /// that have no more bits, as [`slot_len::longest`] gives it. It leaves no routine to link.
     pub fn longest_slot(&mut self, largest: InlineCase) -> Option<usize> {
-        slot_len::longest(&Arc::clone(&self.layout), largest, |case, fallback, answers| {
+        slot_len::longest(&Arc::clone(&self.layout), largest, |case, fallback, choices| {
             let emitter = self.emitter(Origin::ReturnAddress, 0, 0);
             Emitter {
-                is_inline: true,
+                is_slot_body: true,
                 admits: slot_len::ADMITS,
-                answers: Some(answers),
+                choices: Some(choices),
                 ..emitter
             }
-            .slot(Some(case), fallback);
+            .slot_body(Some(case), fallback);
             Measurement { len: self.assembler.relax(), guesses: self.compiler.guesses_made() }
         })
     }
@@ -159,32 +159,34 @@ impl Lowering {
         miss: u64,
         callee: u64,
         room: usize,
-    ) -> Option<Prefix<'_>> {
+    ) -> Option<PrefixCode<'_>> {
         if miss.abs_diff(callee) > NEAR {
             return None;
         }
         let guard = CachedCase { key, action: Action::call(CodePtr(callee)), counter: None };
         self.latest = Latest::InAssembler;
-        let length = self.recall(&guard, origin, miss, callee, Some(room)).unwrap_or_else(|| {
-            self.emitter(origin, callee, miss).guard_falling_through(key, Target::Address(miss));
-            let is_at_boundary =
-                self.layout.has_jump_erratum && callee.is_multiple_of(BOUNDARY as u64);
-            if is_at_boundary && self.assembler.relax() < room {
-                self.assembler.nop();
-            }
-            self.assembler.relax()
-        });
+        let length =
+            self.find_template(&guard, origin, miss, callee, Some(room)).unwrap_or_else(|| {
+                self.emitter(origin, callee, miss)
+                    .guard_falling_through(key, Target::Address(miss));
+                let is_at_boundary =
+                    self.layout.has_jump_erratum && callee.is_multiple_of(BOUNDARY as u64);
+                if is_at_boundary && self.assembler.relax() < room {
+                    self.assembler.nop();
+                }
+                self.assembler.relax()
+            });
         let is_linked = self.fix_up(callee.wrapping_sub(length as u64));
         // Literals follow the code, where it must fall through.
         let has_literals =
             !matches!(self.latest, Latest::InTemplate(..)) && self.assembler.has_literals();
         (is_linked && length <= room && !has_literals)
-            .then(|| Prefix { bytes: self.bytes(), entry: 0 })
+            .then(|| PrefixCode { bytes: self.bytes(), entry: 0 })
     }
 
     /// The length of the stub for a lone `guard`, if there is a template for it.
     #[inline(always)]
-    fn recall(
+    fn find_template(
         &mut self,
         guard: &CachedCase,
         origin: Origin,
@@ -216,30 +218,30 @@ impl Lowering {
         self.deferred.clear();
         let scratch = &layout.registers.scratch;
         let origin_register = origin_register(&layout.registers);
-        let (second, third) = match (origin, scratch.get(2)) {
+        let (temp, temp2) = match (origin, scratch.get(2)) {
             (Origin::Register, Some(&free)) => (free, scratch.get(3)),
-            (_, third) => (origin_register, third),
+            (_, temp2) => (origin_register, temp2),
         };
         Emitter {
-            keyed: self.assembler.label(),
+            with_key: self.assembler.label(),
             asm: &mut self.assembler,
             deferred: &mut self.deferred,
             compiler: &mut self.compiler,
             layout,
-            key: &layout.key,
+            key_layout: &layout.key,
             plan: Plan { guards: &[], otherwise: Otherwise::Miss, remainder: None },
             tables: &[],
-            is_inline: false,
+            is_slot_body: false,
             admits: Admits::WholeKey,
-            answers: None,
+            choices: None,
             has_field_base: false,
             at,
             miss,
-            first: scratch[1],
-            second,
-            third: third.copied(),
+            work: scratch[1],
+            temp,
+            temp2: temp2.copied(),
             is_untagged: false,
-            second_is_taken: origin == Origin::Register && second == origin_register,
+            temp_is_taken: origin == Origin::Register && temp == origin_register,
         }
     }
 }
@@ -251,28 +253,28 @@ struct Emitter<'a> {
     compiler: &'a mut Compiler,
     layout: &'a Layout,
     /// The one of the layout's keys that is being computed.
-    key: &'a KeyLayout,
+    key_layout: &'a KeyLayout,
     plan: Plan<'a>,
     tables: &'a [Probe],
     /// It is a slot's body, so no call has been made.
-    is_inline: bool,
+    is_slot_body: bool,
     admits: Admits,
     /// If the code is only to be measured, the answers for the handler compiler's guesses.
-    answers: Option<u32>,
-    /// The latest compare has left the field base in `first`.
+    choices: Option<u32>,
+    /// The latest compare has left the field base in `work`.
     has_field_base: bool,
     at: u64,
     /// Where a miss goes next.
     miss: u64,
-    /// Where [`Outcome::Key`] goes, with the key in `first`.
-    keyed: Label,
+    /// Where [`Outcome::Key`] goes, with the key in `work`.
+    with_key: Label,
     /// Keys and addresses are computed here.
-    first: Reg,
-    second: Reg,
-    third: Option<Reg>,
-    /// `second` holds something that is still needed.
-    second_is_taken: bool,
-    /// The tests for immediates have left the result of the key's first step in `first`.
+    work: Reg,
+    temp: Reg,
+    temp2: Option<Reg>,
+    /// `temp` holds something that is still needed.
+    temp_is_taken: bool,
+    /// The tests for immediates have left the result of the key's first step in `work`.
     is_untagged: bool,
 }
 
@@ -282,23 +284,23 @@ impl Emitter<'_> {
         if self.layout.second_key.as_ref().is_some_and(|it| !it.is_bare()) {
             self.load_second_key();
         }
-        self.immediates(&self.key.immediates, Outcome::Key, |emitter, _, outcome| {
+        self.immediates(&self.key_layout.immediates, Outcome::Key, |emitter, _, outcome| {
             emitter.target(outcome)
         });
         self.load_key();
-        self.asm.bind(self.keyed);
-        let first = Register(self.first);
-        self.mov(self.parked(|at| at.key), first);
+        self.asm.bind(self.with_key);
+        let work = Register(self.work);
+        self.mov(self.spilled(|area| area.key), work);
         let origin = match origin {
             Origin::Register => Register(origin_register(&self.layout.registers)),
             Origin::ReturnAddress => {
-                self.mov(first, Memory(RSP, 0));
-                first
+                self.mov(work, Memory(RSP, 0));
+                work
             }
         };
-        self.mov(self.parked(|at| at.origin), origin);
-        self.asm.constant(self.first, context);
-        self.mov(self.parked(|at| at.context), first);
+        self.mov(self.spilled(|area| area.origin), origin);
+        self.asm.constant(self.work, context);
+        self.mov(self.spilled(|area| area.context), work);
         self.fall_into(Outcome::Miss);
         self.emit_deferred();
     }
@@ -312,7 +314,7 @@ impl Emitter<'_> {
         self.asm.bind(origin);
     }
 
-    fn parked(&self, place: fn(Parking) -> i32) -> Operand {
+    fn spilled(&self, place: fn(SpillArea) -> i32) -> MachineOperand {
         Memory(RSP, place(self.layout.registers.parking))
     }
 
@@ -321,7 +323,7 @@ impl Emitter<'_> {
     }
 
     /// The word at `address`, reached through `via` if it is far.
-    fn absolute(&mut self, address: u64, via: Reg) -> Operand {
+    fn absolute(&mut self, address: u64, via: Reg) -> MachineOperand {
         if self.is_near(address) {
             return Relative(Target::Address(address));
         }
@@ -329,24 +331,24 @@ impl Emitter<'_> {
         Memory(via, 0)
     }
 
-    /// Frees `second` until [`Emitter::restore_origin`], or for good on a path that cannot miss.
-    fn park_origin(&mut self) {
-        if self.second_is_taken {
-            self.mov(self.parked(|at| at.origin), Register(self.second));
+    /// Frees `temp` until [`Emitter::restore_origin`], or for good on a path that cannot miss.
+    fn spill_origin(&mut self) {
+        if self.temp_is_taken {
+            self.mov(self.spilled(|area| area.origin), Register(self.temp));
         }
     }
 
     fn restore_origin(&mut self) {
-        if self.second_is_taken {
-            self.mov(Register(self.second), self.parked(|at| at.origin));
+        if self.temp_is_taken {
+            self.mov(Register(self.temp), self.spilled(|area| area.origin));
         }
     }
 
-    fn op(&mut self, op: Op, left: Operand, right: Operand) {
+    fn op(&mut self, op: Op, left: MachineOperand, right: MachineOperand) {
         self.asm.op(op, Width::Bits64, left, right);
     }
 
-    fn mov(&mut self, to: Operand, from: Operand) {
+    fn mov(&mut self, to: MachineOperand, from: MachineOperand) {
         if to != from {
             self.op(Op::Mov, to, from);
         }

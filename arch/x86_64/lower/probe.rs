@@ -1,14 +1,14 @@
 //! The probe of a table whose address and hash are constants.
 
 use super::Emitter;
-use crate::arch::chain::{Outcome, small};
+use crate::arch::chain::{Outcome, as_i32};
 use crate::arch::handler::Inputs;
 use crate::arch::x86_64::abi::origin_register;
-use crate::arch::x86_64::encode::Operand::{Immediate, Indexed, Memory, Register, Relative};
-use crate::arch::x86_64::encode::{Condition, Op, Operand, Target};
+use crate::arch::x86_64::encode::MachineOperand::{Immediate, Indexed, Memory, Register, Relative};
+use crate::arch::x86_64::encode::{Condition, MachineOperand, Op, Target};
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
-use crate::stubs::table::{Hash, Payload, Probe, RECORD_ENTRY, SLOT_SECOND};
+use crate::stubs::table::{BUCKET_SECOND, Hash, Payload, Probe, RECORD_ENTRY};
 
 impl Emitter<'_> {
     /// Looks up the key in `first` in each of `tables`, and then misses.
@@ -17,13 +17,13 @@ impl Emitter<'_> {
         tables: impl Iterator<Item = &'t Probe>,
         counter: Option<Counter>,
     ) {
-        self.asm.bind(self.keyed);
+        self.asm.bind(self.with_key);
         let mut tables = tables.peekable();
         if tables.peek().is_some() {
-            self.park_origin();
+            self.spill_origin();
             while let Some(table) = tables.next() {
                 // With nothing left to do, the last needs no jump of its own to the miss.
-                let is_last = tables.peek().is_none() && !self.second_is_taken;
+                let is_last = tables.peek().is_none() && !self.temp_is_taken;
                 if !self.probe(table, counter, is_last) {
                     return;
                 }
@@ -35,12 +35,12 @@ impl Emitter<'_> {
 
     /// A key at home takes no branch before its action. Returns whether an absent key falls through.
     fn probe(&mut self, table: &Probe, counter: Option<Counter>, is_last: bool) -> bool {
-        let (key, index) = (Register(self.first), self.second);
+        let (key, index) = (Register(self.work), self.temp);
         let width = if table.is_narrow { Width::Bits32 } else { Width::Bits64 };
         let [again, collision, end] = [(); 3].map(|()| self.asm.label());
         let same = match table.payload {
             Payload::Same(action) if table.pairing.is_none() => {
-                self.direct(Outcome::Action(action, counter))
+                self.direct_address(Outcome::Action(action, counter))
             }
             _ => None,
         };
@@ -53,11 +53,11 @@ impl Emitter<'_> {
                 self.op(Op::Cmp, key, Immediate(len as i32));
                 self.asm.jump_if(Condition::ABOVE_OR_EQUAL, absent);
                 self.asm.constant(index, table.slots);
-                Indexed { base: index, index: self.first, scale: 8, offset: 0 }
+                Indexed { base: index, index: self.work, scale: 8, offset: 0 }
             }
             Hash::Multiply { multiplier, bits } => {
                 if table.is_narrow {
-                    self.asm.multiply32(index, self.first, (multiplier >> 32) as i32);
+                    self.asm.multiply32(index, self.work, (multiplier >> 32) as i32);
                 } else {
                     self.asm.constant(index, multiplier);
                     self.op(Op::Imul, Register(index), key);
@@ -94,7 +94,7 @@ impl Emitter<'_> {
                         key
                     }
                 };
-                self.op(Op::Cmp, second, slot.plus(SLOT_SECOND));
+                self.op(Op::Cmp, second, slot.plus(BUCKET_SECOND));
                 self.asm.jump_if(Condition::NOT_EQUAL, absent);
             }
             self.carry_out(table, slot, counter);
@@ -112,41 +112,42 @@ impl Emitter<'_> {
     /// Turns the count of words in `second` into an address, and keeps the key. A literal would do
     /// with no spill, but reading a stub as data costs a cache line and a TLB entry.
     fn index_from(&mut self, slots: u64) {
-        let (base, spill) = (self.third.unwrap_or(self.first), self.parked(|at| at.spill));
-        if base == self.first {
-            self.mov(spill, Register(base));
+        let (base, temporary) =
+            (self.temp2.unwrap_or(self.work), self.spilled(|area| area.temporary));
+        if base == self.work {
+            self.mov(temporary, Register(base));
         }
         self.asm.constant(base, slots);
         self.op(
             Op::Lea,
-            Register(self.second),
-            Indexed { base, index: self.second, scale: 8, offset: 0 },
+            Register(self.temp),
+            Indexed { base, index: self.temp, scale: 8, offset: 0 },
         );
-        if base == self.first {
-            self.mov(Register(base), spill);
+        if base == self.work {
+            self.mov(Register(base), temporary);
         }
     }
 
     /// Changes `first`.
-    fn add_to_second(&mut self, addend: u64) {
-        let operand = match small(addend) {
+    fn add_to_temp(&mut self, addend: u64) {
+        let operand = match as_i32(addend) {
             Some(0) => return,
             Some(addend) => Immediate(addend),
             None if self.is_near(addend) => {
-                self.op(Op::Lea, Register(self.first), Relative(Target::Address(addend)));
-                Register(self.first)
+                self.op(Op::Lea, Register(self.work), Relative(Target::Address(addend)));
+                Register(self.work)
             }
             None => {
-                self.asm.constant(self.first, addend);
-                Register(self.first)
+                self.asm.constant(self.work, addend);
+                Register(self.work)
             }
         };
-        self.op(Op::Add, Register(self.second), operand);
+        self.op(Op::Add, Register(self.temp), operand);
     }
 
     /// Does what the slot says. Its key has been found.
-    fn carry_out(&mut self, table: &Probe, slot: Operand, counter: Option<Counter>) {
-        let value = self.second;
+    fn carry_out(&mut self, table: &Probe, slot: MachineOperand, counter: Option<Counter>) {
+        let value = self.temp;
         match table.payload {
             Payload::Same(action) => return self.fall_into(Outcome::Action(action, counter)),
             Payload::CODE if !table.is_narrow && counter.is_none() => {
@@ -155,8 +156,8 @@ impl Emitter<'_> {
             _ if table.is_narrow => self.asm.load_signed32(value, slot.plus(4)),
             _ => self.mov(Register(value), slot.plus(8)),
         }
-        self.add_to_second(table.base);
-        self.count(counter, self.first);
+        self.add_to_temp(table.base);
+        self.count(counter, self.work);
         if let Payload::Operand(rest, operand) = table.payload {
             return self.handler(rest.handler, Inputs::of(rest).with(operand, value));
         }
@@ -170,7 +171,7 @@ impl Emitter<'_> {
             Register(record),
             Indexed { base: value, index: value, scale: 1, offset: 0 },
         );
-        self.mov(Register(self.first), Memory(record, RECORD_ENTRY));
-        self.asm.jump_through(Memory(self.first, 0));
+        self.mov(Register(self.work), Memory(record, RECORD_ENTRY));
+        self.asm.jump_through(Memory(self.work, 0));
     }
 }

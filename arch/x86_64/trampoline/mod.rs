@@ -136,7 +136,7 @@ pub fn returner() -> u64 {
 ///
 /// # Safety
 /// `sp` is the stack pointer of a thread that is stopped in a stub.
-pub unsafe fn caller(sp: u64, _link: u64) -> (u64, u64) {
+pub unsafe fn caller(sp: u64, _link_register: u64) -> (u64, u64) {
     // SAFETY: stubs never move the stack pointer, so it points to the return address.
     (unsafe { (sp as *const u64).read_unaligned() }, sp + 8)
 }

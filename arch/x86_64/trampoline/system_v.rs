@@ -52,11 +52,11 @@ macro_rules! trampoline {
                 "mov [rbp + {return_address}], rax",
                 "lea rax, [rbp + 16]",
                 "mov [rbp + {caller_stack}], rax",
-                "mov rax, [rbp + {given_origin}]",
+                "mov rax, [rbp + {spilled_origin}]",
                 "mov [rbp + {origin}], rax",
-                "mov rax, [rbp + {given_key}]",
+                "mov rax, [rbp + {spilled_key}]",
                 "mov [rbp + {key}], rax",
-                "mov rax, [rbp + {given_context}]",
+                "mov rax, [rbp + {spilled_context}]",
                 "mov [rbp + {context}], rax",
                 // The handler gets a reference to the whole frame, so all of it is initialised.
                 "xor ecx, ecx",
@@ -68,7 +68,7 @@ macro_rules! trampoline {
                 $reload,
                 // These words outlive the frame: one is popped, the others are in the red zone.
                 "mov rax, [rbp + {key}]",
-                "mov [rbp + {given_key}], rax",
+                "mov [rbp + {spilled_key}], rax",
                 "mov rax, [rbp + {registers} + 8 * 5]",
                 "mov [rbp], rax",
                 "mov rax, [rbp + {resume}]",
@@ -89,9 +89,9 @@ macro_rules! trampoline {
                 return_address = const FRAME + offset_of!(Frame, return_address) as i32,
                 caller_stack = const FRAME + offset_of!(Frame, caller_stack) as i32,
                 resume = const FRAME + offset_of!(Frame, resume) as i32,
-                given_origin = const LINUX.parking.origin + PUSHED,
-                given_key = const LINUX.parking.key + PUSHED,
-                given_context = const LINUX.parking.context + PUSHED,
+                spilled_origin = const LINUX.parking.origin + PUSHED,
+                spilled_key = const LINUX.parking.key + PUSHED,
+                spilled_context = const LINUX.parking.context + PUSHED,
             )
         }
     };

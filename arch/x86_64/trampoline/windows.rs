@@ -46,11 +46,11 @@ macro_rules! trampoline {
                 "mov [rsp + {caller_stack}], rax",
                 "mov rax, [rsp + {bytes}]",
                 "mov [rsp + {return_address}], rax",
-                "mov rax, [rsp + {bytes} + {given_origin}]",
+                "mov rax, [rsp + {bytes} + {spilled_origin}]",
                 "mov [rsp + {origin}], rax",
-                "mov rax, [rsp + {bytes} + {given_key}]",
+                "mov rax, [rsp + {bytes} + {spilled_key}]",
                 "mov [rsp + {key}], rax",
-                "mov rax, [rsp + {bytes} + {given_context}]",
+                "mov rax, [rsp + {bytes} + {spilled_context}]",
                 "mov [rsp + {context}], rax",
                 // The handler gets a reference to the whole frame, so all of it is initialised.
                 "xor ecx, ecx",
@@ -60,15 +60,15 @@ macro_rules! trampoline {
                 "call {keeping_vectors}",
                 // These words outlive the frame.
                 "mov rax, [rsp + {key}]",
-                "mov [rsp + {bytes} + {given_key}], rax",
+                "mov [rsp + {bytes} + {spilled_key}], rax",
                 "mov rax, [rsp + {resume}]",
-                "mov [rsp + {bytes} + {given_origin}], rax",
+                "mov [rsp + {bytes} + {spilled_origin}], rax",
                 "mov rbp, [rsp + {registers} + 8 * 5]",
                 integers!(r"mov \name, [rsp + {registers} + 8 * \n]"),
                 "add rsp, {bytes}",
                 // No epilogue may end in this jump, so it is left outside, where it counts as a leaf.
                 ".seh_endproc",
-                "jmp [rsp + {given_origin}]",
+                "jmp [rsp + {spilled_origin}]",
                 this = sym $name,
                 keeping_vectors = sym $name::keeping_vectors,
                 bytes = const BYTES,
@@ -79,9 +79,9 @@ macro_rules! trampoline {
                 return_address = const offset_of!(Frame, return_address),
                 caller_stack = const offset_of!(Frame, caller_stack),
                 resume = const offset_of!(Frame, resume),
-                given_origin = const WINDOWS.parking.origin,
-                given_key = const WINDOWS.parking.key,
-                given_context = const WINDOWS.parking.context,
+                spilled_origin = const WINDOWS.parking.origin,
+                spilled_key = const WINDOWS.parking.key,
+                spilled_context = const WINDOWS.parking.context,
             )
         }
 

@@ -5,16 +5,20 @@ use std::ptr::null_mut;
 
 use super::cpu;
 
-pub struct Views {
+pub struct FixedViews {
     pub base: u64,
     pub writable: u64,
     span: usize,
     code_len: usize,
 }
 
-impl Views {
+impl FixedViews {
     /// Within `span` bytes, the same code at each of its offsets, and data of each offset and length.
-    pub fn new(span: usize, (code, code_len): (&[u64], usize), data: &[(u64, usize)]) -> Views {
+    pub fn new(
+        span: usize,
+        (code, code_len): (&[u64], usize),
+        data: &[(u64, usize)],
+    ) -> FixedViews {
         let private = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         let read_write = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: the file and the mappings are new, and fixed mappings replace only our own.
@@ -37,12 +41,12 @@ impl Views {
                 map(base + offset, len, read_write, private, -1);
             }
             let writable = map(0, code_len, read_write, libc::MAP_SHARED, file.as_raw_fd());
-            Views { base, writable, span, code_len }
+            FixedViews { base, writable, span, code_len }
         }
     }
 }
 
-impl Drop for Views {
+impl Drop for FixedViews {
     fn drop(&mut self) {
         // SAFETY: both mappings are ours, and nothing runs in them any more.
         unsafe {

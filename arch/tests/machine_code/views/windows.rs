@@ -13,15 +13,19 @@ use windows_sys::Win32::System::Memory::{
 /// puts nothing.
 static NEXT: AtomicU64 = AtomicU64::new(1 << 45);
 
-pub struct Views {
+pub struct FixedViews {
     pub base: u64,
     pub writable: u64,
     all: Vec<MEMORY_MAPPED_VIEW_ADDRESS>,
 }
 
-impl Views {
+impl FixedViews {
     /// Within `span` bytes, the same code at each of its offsets, and data of each offset and length.
-    pub fn new(span: usize, (code, code_len): (&[u64], usize), data: &[(u64, usize)]) -> Views {
+    pub fn new(
+        span: usize,
+        (code, code_len): (&[u64], usize),
+        data: &[(u64, usize)],
+    ) -> FixedViews {
         let (base, mut all) = (NEXT.fetch_add(span as u64, Ordering::Relaxed), Vec::new());
         // SAFETY: the section is new, and a view never replaces another.
         let mut map = |len: usize, views: &[(u64, u32)]| unsafe {
@@ -38,11 +42,11 @@ impl Views {
         let executable =
             code.iter().map(|offset| (base + offset, FILE_MAP_READ | FILE_MAP_EXECUTE));
         map(code_len, &Vec::from_iter(executable.chain([(0, FILE_MAP_WRITE)])));
-        Views { base, writable: all.last().unwrap().Value as u64, all }
+        FixedViews { base, writable: all.last().unwrap().Value as u64, all }
     }
 }
 
-impl Drop for Views {
+impl Drop for FixedViews {
     fn drop(&mut self) {
         for &view in &self.all {
             // SAFETY: the view is ours, and nothing runs in it any more.
