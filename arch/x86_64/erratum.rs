@@ -1,32 +1,6 @@
 //! Intel's JCC erratum. With its microcode fix, a Skylake-derived core does not cache the decoded
 //! form of a jump that crosses a 32-byte boundary or ends on one, nor of a compare fused with it.
 
-/// Jumps are kept clear of multiples of this.
-pub const BOUNDARY: usize = 32;
-
-/// One instruction of each length up to 8, as Intel recommends them.
-const NOPS: [&[u8]; 9] = [
-    &[],
-    &[0x90],
-    &[0x66, 0x90],
-    &[0x0f, 0x1f, 0x00],
-    &[0x0f, 0x1f, 0x40, 0x00],
-    &[0x0f, 0x1f, 0x44, 0x00, 0x00],
-    &[0x66, 0x0f, 0x1f, 0x44, 0x00, 0x00],
-    &[0x0f, 0x1f, 0x80, 0x00, 0x00, 0x00, 0x00],
-    &[0x0f, 0x1f, 0x84, 0x00, 0x00, 0x00, 0x00, 0x00],
-];
-
-pub fn nops(len: usize) -> impl Iterator<Item = u8> {
-    std::iter::repeat_n(NOPS[8], len / 8).chain([NOPS[len % 8]]).flatten().copied()
-}
-
-/// The bytes to put in front of a jump of `len` bytes that would start at `address`.
-pub fn padding(address: usize, len: usize) -> usize {
-    let room = BOUNDARY - address % BOUNDARY;
-    if len >= room { room } else { 0 }
-}
-
 /// Whether this processor has the erratum. No other pays for the padding.
 pub fn affects_host() -> bool {
     #[cfg(target_arch = "x86_64")]

@@ -8,6 +8,7 @@ pub mod erratum;
 #[allow(dead_code, unused_imports, reason = "only an OS that runs machine code uses it")]
 pub mod flush;
 pub mod lower;
+mod nops;
 pub mod site;
 mod template;
 #[cfg(test)]

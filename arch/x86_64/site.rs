@@ -3,6 +3,7 @@
 
 use iced_x86::{Code, Decoder, DecoderOptions, Encoder, Instruction, MemoryOperand, Register};
 
+use super::nops::nops;
 use crate::arch::Branch;
 
 pub const BRANCH_BYTES: usize = 5;
@@ -81,7 +82,7 @@ pub fn gate(at: u64) -> Vec<u8> {
 pub fn sequence(before: &[u8], branch: Branch, at: u64) -> Vec<u8> {
     let end = at.wrapping_add((before.len() + BRANCH_BYTES) as u64);
     let padding = (0..8).find(|&more| is_patchable(end.wrapping_add(more))).unwrap_or(0);
-    let padding: Vec<_> = super::erratum::nops(padding as usize).collect();
+    let padding = nops(padding as usize);
     let opcode = match branch {
         Branch::Call => 0xe8,
         Branch::Jump => 0xe9,
@@ -92,7 +93,7 @@ pub fn sequence(before: &[u8], branch: Branch, at: u64) -> Vec<u8> {
 /// Bytes that do nothing, to fill `len` of an inline slot.
 pub fn filler(len: usize) -> Vec<u8> {
     if len <= LONGEST_NO_OP_BODY {
-        return super::erratum::nops(len).collect();
+        return nops(len);
     }
     let skipped = len - BRANCH_BYTES;
     [&[0xe9], &(skipped as u32).to_le_bytes()[..], &vec![TRAP_BYTE; skipped]].concat()

@@ -29,8 +29,6 @@ pub struct Setting {
     pub origin: Origin,
     /// Zero unless it is a prefix.
     pub prefix_room: u8,
-    /// Its offset from a boundary that its jumps avoid.
-    pub phase: u8,
 }
 
 /// Everything else that the instructions depend on, within one family.
@@ -45,7 +43,7 @@ impl Form {
         compared: u64,
         action: Action,
         miss: u64,
-        Setting { origin, prefix_room, phase }: Setting,
+        Setting { origin, prefix_room }: Setting,
     ) -> (Form, TemplateWords) {
         let Action { handler, offset, words: [callee, operand] } = action;
         // An offset is added to others, and is no word of its own.
@@ -53,8 +51,7 @@ impl Form {
             | encodings(operand) << 11
             | (handler.index() as u32) << 2
             | (origin as u32) << 1
-            | u32::from(prefix_room) << 16
-            | u32::from(phase) << 24;
+            | u32::from(prefix_room) << 16;
         (
             Form(u64::from(offset as u32) << 32 | u64::from(rest)),
             TemplateWords { compared, operand, callee, miss },

@@ -1,12 +1,6 @@
-use crate::address::CodePtr;
-use iced_x86::{Decoder, DecoderOptions, Mnemonic};
-
 use super::encode::{Assembler, Condition, Target};
-use super::lower::Lowering;
-use super::{abi, disassemble, site};
+use super::{disassemble, site};
 use crate::arch::Branch;
-use crate::stubs::action::Action;
-use crate::stubs::plan::{CachedCase, Layout, Origin, Otherwise, Plan, Routine};
 
 const ORIGIN: u64 = 1 << 40;
 
@@ -68,45 +62,4 @@ fn a_branch_is_short_exactly_when_it_fits() {
         );
         assert!(text.ends_with("jmp 0x1000\n"), "{text}");
     }
-}
-
-#[test]
-fn with_the_erratum_no_jump_meets_a_32_byte_boundary() {
-    let guard = |n: u64| CachedCase {
-        key: (n << (5 * n)).into(),
-        action: Action::call(CodePtr(ORIGIN + 4096 * n)),
-        counter: None,
-    };
-    let guards = Vec::from_iter((1..=12).map(guard));
-    let meetings = |has_jump_erratum, count: usize, at: u64| {
-        let layout = Layout { has_jump_erratum, ..Layout::bare(abi::LINUX.registers()) };
-        let plan = Plan { guards: &guards[..count], otherwise: Otherwise::Miss, remainder: None };
-        let stub = Routine::Stub { plan, tables: &[], origin: Origin::ReturnAddress, miss: ORIGIN };
-        let mut lowering = Lowering::new(layout.into());
-        let code = Vec::from_iter(Decoder::with_ip(
-            64,
-            lowering.lower(stub, at),
-            at,
-            DecoderOptions::NONE,
-        ));
-        // Literals follow the last jump. A compare counts as part of the jump that it fuses with.
-        let last = code.iter().position(|it| it.mnemonic() == Mnemonic::Jmp).unwrap();
-        let start = |index: usize| match code[index].mnemonic() {
-            Mnemonic::Jmp => Some(code[index].ip()),
-            Mnemonic::Je | Mnemonic::Jne => Some(code[index - 1].ip()),
-            _ => None,
-        };
-        (0..=last)
-            .filter(|&it| start(it).is_some_and(|start| start / 32 != code[it].next_ip() / 32))
-            .count()
-    };
-    let all = |has_erratum| -> usize {
-        (1..=12)
-            .flat_map(|count| {
-                [16, 32].map(|offset| meetings(has_erratum, count, ORIGIN + 1024 + offset))
-            })
-            .sum()
-    };
-    assert_eq!(all(true), 0);
-    assert!(all(false) > 12);
 }

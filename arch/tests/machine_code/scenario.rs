@@ -128,7 +128,7 @@ impl<'a> ScenarioBuilder<'a> {
             field_base,
             registers,
             tables,
-            has_jump_erratum: self.rng.bool(),
+            has_jump_erratum: false,
         };
         for _ in 0..pick(self.rng, &[0, 1, 3]) {
             let ScenarioBuilder { isa, rng, space, region, field_offset, .. } = self;

@@ -6,11 +6,10 @@
 
 mod instruction;
 
-use iced_x86::{Code, Encoder, IcedError, Instruction, Mnemonic, Register};
+use iced_x86::{Code, Encoder, IcedError, Instruction, Register};
 pub use instruction::{MachineOperand, Op};
 use instruction::{low_byte, memory, register, select};
 
-use super::erratum;
 use super::site::TRAP_BYTE;
 use crate::stubs::key::Width;
 
@@ -60,8 +59,6 @@ enum Encoding {
     Long(Option<Condition>),
     /// The last four bytes of the instruction before it.
     Displacement,
-    /// No-ops that keep the jump which ends at the mark, if one does, off a boundary.
-    Padding(Option<Mark>),
 }
 
 impl Encoding {
@@ -71,7 +68,7 @@ impl Encoding {
             Encoding::Short(_) => 2,
             Encoding::Long(None) => 5,
             Encoding::Long(Some(_)) => 6,
-            Encoding::Displacement | Encoding::Padding(_) => 0,
+            Encoding::Displacement => 0,
         }
     }
 }
@@ -112,10 +109,6 @@ pub struct Assembler {
     literals: Vec<u64>,
     immediates: Vec<(Mark, EncodedConstant)>,
     finished: Vec<u8>,
-    /// The code's address, if its jumps are kept off boundaries.
-    padded_at: Option<u64>,
-    /// The padding before the latest instruction, if a conditional jump would fuse with that.
-    fusible: Option<usize>,
 }
 
 impl Default for Assembler {
@@ -128,8 +121,6 @@ impl Default for Assembler {
             literals: Vec::new(),
             immediates: Vec::new(),
             finished: Vec::new(),
-            padded_at: None,
-            fusible: None,
         }
     }
 }
@@ -144,12 +135,6 @@ impl Assembler {
         self.labels.clear();
         self.literals.clear();
         self.immediates.clear();
-        (self.padded_at, self.fusible) = (None, None);
-    }
-
-    /// For code that will most likely be linked at `at`. Anywhere else it is only slower.
-    pub fn keep_jumps_off_boundaries(&mut self, at: u64) {
-        self.padded_at = Some(at);
     }
 
     pub fn label(&mut self) -> Label {
@@ -217,10 +202,6 @@ impl Assembler {
         let code =
             if i8::try_from(value).is_ok() { Code::Cmp_rm16_imm8 } else { Code::Cmp_rm16_imm16 };
         self.encode(Instruction::with2(code, Register::AX + u32::from(number), i32::from(value)));
-    }
-
-    pub fn nop(&mut self) {
-        self.encode(Ok(Instruction::with(Code::Nopd)));
     }
 
     pub fn swallow_call(&mut self) {
@@ -303,20 +284,9 @@ impl Assembler {
     pub fn relax(&mut self) -> usize {
         loop {
             let mut inserted = 0;
-            for index in 0..self.references.len() {
-                let Reference { position, encoding, .. } = self.references[index];
-                inserted += encoding.len();
-                if let (Encoding::Padding(Some(end)), Some(at)) = (encoding, self.padded_at) {
-                    let branch: usize = self.references[index..end.references]
-                        .iter()
-                        .map(|it| it.encoding.len())
-                        .sum();
-                    inserted += erratum::padding(
-                        at as usize + position + inserted,
-                        end.position - position + branch,
-                    );
-                }
-                self.references[index].inserted = inserted;
+            for reference in &mut self.references {
+                inserted += reference.encoding.len();
+                reference.inserted = inserted;
             }
             let mut settled = true;
             for index in 0..self.references.len() {
@@ -347,16 +317,11 @@ impl Assembler {
     pub fn fix_up(&mut self, at: u64) -> bool {
         let mut all_reach = true;
         let plain = self.encoder.take_buffer();
-        let (mut copied, mut inserted) = (0, 0);
+        let mut copied = 0;
         self.finished.clear();
         for &reference in &self.references {
             self.finished.extend_from_slice(&plain[copied..reference.position]);
             copied = reference.position;
-            let len = reference.inserted - std::mem::replace(&mut inserted, reference.inserted);
-            if let Encoding::Padding(_) = reference.encoding {
-                self.finished.extend(erratum::nops(len));
-                continue;
-            }
             let exact = self.distance(reference, at);
             let distance = exact as i32;
             all_reach &= i64::from(distance) == exact;
@@ -368,9 +333,7 @@ impl Assembler {
                 }
                 Encoding::Long(None) => self.finished.push(0xe9),
                 Encoding::Long(Some(condition)) => self.finished.extend([0x0f, 0x80 | condition.0]),
-                Encoding::Displacement | Encoding::Padding(_) => {
-                    self.finished.truncate(self.finished.len() - 4)
-                }
+                Encoding::Displacement => self.finished.truncate(self.finished.len() - 4),
             }
             self.finished.extend_from_slice(&distance.to_le_bytes());
         }
@@ -420,22 +383,7 @@ impl Assembler {
     fn branch(&mut self, condition: Option<Condition>, target: Target) {
         let encoding =
             if matches!(target, Target::Label(_)) { Encoding::Short } else { Encoding::Long };
-        let head = self.fusible.take().filter(|_| condition.is_some()).or_else(|| self.pad());
         self.refer(encoding(condition), target);
-        self.end_jump(head);
-    }
-
-    /// Leaves a place for padding, if there may be any.
-    fn pad(&mut self) -> Option<usize> {
-        self.padded_at?;
-        self.refer(Encoding::Padding(None), Target::Literal(0));
-        Some(self.references.len() - 1)
-    }
-
-    fn end_jump(&mut self, head: Option<usize>) {
-        if let Some(head) = head {
-            self.references[head].encoding = Encoding::Padding(Some(self.mark()));
-        }
     }
 
     fn displace(&mut self, operand: MachineOperand) {
@@ -459,18 +407,9 @@ impl Assembler {
     }
 
     fn encode(&mut self, instruction: Result<Instruction, IcedError>) {
-        let head = self.pad();
         let encoded = instruction.and_then(|it| Ok((self.encoder.encode(&it, 0)?, it)));
         let (length, instruction) = encoded.expect("operands that suit the instruction");
         self.position += length;
-        self.fusible = None;
-        match instruction.mnemonic() {
-            Mnemonic::Cmp | Mnemonic::Test | Mnemonic::Add | Mnemonic::Sub | Mnemonic::And => {
-                self.fusible = head
-            }
-            Mnemonic::Jmp | Mnemonic::Ret => self.end_jump(head),
-            _ => {}
-        }
         let last = instruction.op_count().saturating_sub(1);
         if let Ok(value) = instruction.try_immediate(last) {
             let bytes = self.encoder.get_constant_offsets().immediate_size() as u8;

@@ -16,9 +16,6 @@ struct ChainOperand {
 
 impl Emitter<'_> {
     pub(super) fn stub(&mut self) {
-        if self.layout.has_jump_erratum {
-            self.asm.keep_jumps_off_boundaries(self.at);
-        }
         match self.layout.second_key {
             Some(_) => self.switch_on_first_word(),
             None => self.dispatch_one_word(),

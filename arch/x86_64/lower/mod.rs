@@ -20,7 +20,6 @@ use std::sync::Arc;
 use super::abi::{RSP, origin_register};
 use super::encode::MachineOperand::{Memory, Register, Relative};
 use super::encode::{Assembler, Label, MachineOperand, Op, Reg, Target};
-use super::erratum::BOUNDARY;
 use super::template::{Form, Setting, TemplateWords, Templates};
 use crate::arch::PrefixCode;
 use crate::arch::chain::{ComparedWord, Deferred, Outcome};
@@ -169,11 +168,6 @@ impl Lowering {
             self.find_template(&guard, origin, miss, callee, Some(room)).unwrap_or_else(|| {
                 self.emitter(origin, callee, miss)
                     .guard_falling_through(key, Target::Address(miss));
-                let is_at_boundary =
-                    self.layout.has_jump_erratum && callee.is_multiple_of(BOUNDARY as u64);
-                if is_at_boundary && self.assembler.relax() < room {
-                    self.assembler.nop();
-                }
                 self.assembler.relax()
             });
         let is_linked = self.fix_up(callee.wrapping_sub(length as u64));
@@ -203,9 +197,7 @@ impl Lowering {
             && self.layout.key.immediates.iter().all(|immediate| immediate.key != guard.key.first);
         let compared =
             self.compared.word(guard.key.first).filter(|&word| is_ordinary && word != 0)?;
-        let phase = if self.layout.has_jump_erratum { at as usize % BOUNDARY } else { 0 };
-        let setting =
-            Setting { origin, prefix_room: prefix_room.unwrap_or(0) as u8, phase: phase as u8 };
+        let setting = Setting { origin, prefix_room: prefix_room.unwrap_or(0) as u8 };
         let (form, words) = Form::of(compared, guard.action, miss, setting);
         let index = self.templates.find(form);
         self.latest = index.map_or(Latest::ToKeep(form, words), |it| Latest::InTemplate(it, words));
