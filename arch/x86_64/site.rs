@@ -1,10 +1,15 @@
 //! The patched instruction: a `call` or `jmp` with a rel32.
 #![forbid(unsafe_code)]
 
-use iced_x86::{Code, Decoder, DecoderOptions, Encoder, Instruction, MemoryOperand, Register};
+use iced_x86::{Code, Encoder, Instruction, MemoryOperand, Register};
 
 use super::nops::nops;
 use crate::arch::Branch;
+
+/// The first byte of `call rel32`.
+const CALL_OPCODE: u8 = 0xe8;
+/// The first byte of `jmp rel32`.
+const JUMP_OPCODE: u8 = 0xe9;
 
 pub const BRANCH_BYTES: usize = 5;
 /// The length of an [`origin_load`].
@@ -28,12 +33,9 @@ pub const THUNK_ORIGIN: usize = 16;
 
 /// The branch that `bytes` hold, if they hold exactly one that can be attached.
 pub fn decode(bytes: &[u8]) -> Option<Branch> {
-    if bytes.len() != BRANCH_BYTES {
-        return None;
-    }
-    match Decoder::new(64, bytes, DecoderOptions::NONE).decode().code() {
-        Code::Call_rel32_64 => Some(Branch::Call),
-        Code::Jmp_rel32_64 => Some(Branch::Jump),
+    match bytes {
+        [CALL_OPCODE, _, _, _, _] => Some(Branch::Call),
+        [JUMP_OPCODE, _, _, _, _] => Some(Branch::Jump),
         _ => None,
     }
 }
@@ -84,8 +86,8 @@ pub fn sequence(before: &[u8], branch: Branch, at: u64) -> Vec<u8> {
     let padding = (0..8).find(|&more| is_patchable(end.wrapping_add(more))).unwrap_or(0);
     let padding = nops(padding as usize);
     let opcode = match branch {
-        Branch::Call => 0xe8,
-        Branch::Jump => 0xe9,
+        Branch::Call => CALL_OPCODE,
+        Branch::Jump => JUMP_OPCODE,
     };
     [&padding, before, &[opcode], &(-(BRANCH_BYTES as i32)).to_le_bytes()].concat()
 }
@@ -96,11 +98,11 @@ pub fn filler(len: usize) -> Vec<u8> {
         return nops(len);
     }
     let skipped = len - BRANCH_BYTES;
-    [&[0xe9], &(skipped as u32).to_le_bytes()[..], &vec![TRAP_BYTE; skipped]].concat()
+    [&[JUMP_OPCODE], &(skipped as u32).to_le_bytes()[..], &vec![TRAP_BYTE; skipped]].concat()
 }
 
 /// The bytes of a closed gate at `at`, if a jump from there reaches `target`. Its word is the first four.
 pub fn closed_gate(at: u64, target: u64) -> Option<[u8; BRANCH_BYTES]> {
     let [a, b, c, d] = patch_for(Branch::Jump, at + BRANCH_BYTES as u64, target)?.to_le_bytes();
-    Some([0xe9, a, b, c, d])
+    Some([JUMP_OPCODE, a, b, c, d])
 }
