@@ -1,4 +1,5 @@
-//! Chooses a table's size and hash to suit its keys, and puts them in slots.
+//! Builds the contents of a table: chooses a size and a hash that suit its keys, and puts the keys
+//! in buckets. The format is described in [`table`](super::table).
 
 use rustc_hash::FxHashSet;
 
@@ -6,26 +7,29 @@ use super::key::Keys;
 use super::plan::Layout;
 use super::table::{Hash, Pairing, Payload, Probe};
 
-/// Past this many keys, no multiplier that keeps them all apart is worth looking for.
+/// The most keys for which it is worth looking for a multiplier under which none collide.
 pub const MOST_KEYS_APART: usize = 110;
-/// A table has at most this many homes for each key, rounded up to a power of two.
+/// The most homes that a table has for each key, before rounding up to a power of two.
 const SPARSEST: usize = 8;
-/// The keys that a search may hash at each size, for each key in the table.
+/// How many hashes a search may compute at each size, for each key in the table.
 const EFFORT: usize = 96;
-/// Multipliers tried when some keys must collide.
+/// How many multipliers are compared when some keys must collide.
 const FALLBACKS: usize = 6;
-/// Slots past the last that is in use or a home, for later keys to overflow into.
+/// How many spare buckets end a table whose keys may collide. Later keys overflow into them.
 const TAIL: usize = 4;
-/// Ways to fold two words that are tried.
+/// How many ways to fold two words are tried.
 const PAIRINGS: u64 = 32;
+/// 2⁶⁴ divided by the golden ratio, from which multipliers and salts are derived.
 const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// What is known of the keys that a family's stubs compute.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KeyKind {
-    /// They have 32 bits.
+    /// A key is one word that fits in 32 bits.
     Narrow,
+    /// A key is one word of up to 64 bits.
     Wide,
+    /// A key is two words.
     Paired,
 }
 
@@ -44,115 +48,208 @@ impl KeyKind {
 pub struct Needs {
     pub payload: Payload,
     pub keys: KeyKind,
-    /// For a table that will gain keys: the fewest homes to give it.
+    /// The fewest homes to give a table that will gain keys. It is `None` for a table that will
+    /// never change.
     pub room: Option<usize>,
 }
 
-/// A probe with no address yet, and the words to put there. `whole` has distinct keys with their
-/// values, and there is at least one. `None` if they have two words, and no pairing keeps them apart.
-pub fn arrange(whole: &[(Keys, u64)], needs: Needs) -> Option<(Probe, Vec<u64>)> {
-    let Needs { payload, keys, room } = needs;
-    let pairing = if keys == KeyKind::Paired { Some(pairing_for(whole)?) } else { None };
-    let fold = |key: Keys| pairing.map_or(key.first, |it| it.fold(key));
-    let entries = &Vec::from_iter(whole.iter().map(|&(key, value)| (fold(key), value)))[..];
-    let fits =
-        |base: u64| entries.iter().all(|it| i32::try_from(it.1.wrapping_sub(base) as i64).is_ok());
-    // Code that comes later is as likely to be below the first as above.
-    let may_be_narrow = payload != Payload::Mixed && pairing.is_none();
-    let base = [0, entries[0].1].into_iter().find(|&base| may_be_narrow && fits(base));
-    let highest = entries.iter().map(|&(key, _)| key).max().unwrap_or(0);
-    let is_dense = base.is_some() && highest < (SPARSEST * entries.len()).max(32) as u64;
-    let is_narrow =
-        is_dense || (base.is_some() && keys == KeyKind::Narrow && highest <= u32::MAX.into());
-    let hash = match room {
-        _ if !is_dense => search(entries, is_narrow, room),
-        None => Hash::Dense { len: highest as u32 + 1 },
-        Some(_) => Hash::Dense { len: (2 * highest as u32 + 1).next_power_of_two().max(32) },
-    };
-    let base = base.filter(|_| is_narrow).unwrap_or(0);
-    let mut probe = Probe { slots: 0, hash, payload, is_narrow, base, may_collide: false, pairing };
+/// A key that has been folded into one word, with its value.
+#[derive(Clone, Copy)]
+struct FoldedEntry {
+    key: u64,
+    value: u64,
+}
 
-    let mut slots = match hash {
-        Hash::Dense { len } => vec![None; len as usize],
-        Hash::Multiply { bits, .. } => vec![None; 1 << bits],
+/// Lays out a table for `entries`, which are one or more distinct keys with their values.
+///
+/// Returns the table's probe, which has no address yet, and the words to put at that address.
+/// Returns `None` if the keys have two words and every pairing folds two of them alike.
+pub fn arrange(entries: &[(Keys, u64)], needs: Needs) -> Option<(Probe, Vec<u64>)> {
+    let pairing = match needs.keys {
+        KeyKind::Paired => Some(find_pairing(entries)?),
+        KeyKind::Narrow | KeyKind::Wide => None,
     };
-    // The key zero must have its home.
-    let is_zero = |it: &&(Keys, u64)| fold(it.0) == 0;
-    let zero_first = whole.iter().filter(is_zero).chain(whole.iter().filter(|it| !is_zero(it)));
-    for &(key, value) in zero_first {
-        let home = probe.home(fold(key)).expect("a hash that suits the keys");
-        let slot =
-            (home..).find(|&slot| slots.get(slot).is_none_or(Option::is_none)).unwrap_or(home);
-        probe.may_collide |= slot != home;
-        slots.resize(slots.len().max(slot + 1), None);
-        slots[slot] = probe.encode(key, value);
+    let mut folded = Vec::with_capacity(entries.len());
+    for &(key, value) in entries {
+        let key = pairing.map_or(key.first, |pairing| pairing.fold(key));
+        folded.push(FoldedEntry { key, value });
     }
-    probe.may_collide |= room.is_some() && !is_dense;
-    slots.resize(slots.len() + if probe.may_collide { TAIL } else { 0 }, None);
-    slots[0].get_or_insert([probe.tombstone(0), 0, 0]);
-    let words = slots
+    let mut probe = choose_format(&folded, pairing, needs);
+    let words = fill_buckets(&mut probe, entries);
+    Some((probe, words))
+}
+
+/// Chooses the kind of bucket and the hash.
+fn choose_format(entries: &[FoldedEntry], pairing: Option<Pairing>, needs: Needs) -> Probe {
+    let Needs { payload, keys, room } = needs;
+    let may_be_narrow = payload != Payload::Mixed && pairing.is_none();
+    let base = if may_be_narrow { narrow_base(entries) } else { None };
+    let highest = entries.iter().map(|entry| entry.key).max().unwrap_or(0);
+    let keys_are_small = highest < (SPARSEST * entries.len()).max(32) as u64;
+    let keys_are_narrow = keys == KeyKind::Narrow && highest <= u32::MAX.into();
+    let is_dense = base.is_some() && keys_are_small;
+    let is_narrow = base.is_some() && (keys_are_small || keys_are_narrow);
+
+    let hash = if !is_dense {
+        find_hash(entries, is_narrow, room)
+    } else if room.is_some() {
+        Hash::Dense { len: (2 * highest as u32 + 1).next_power_of_two().max(32) }
+    } else {
+        Hash::Dense { len: highest as u32 + 1 }
+    };
+    let base = if is_narrow { base.unwrap_or(0) } else { 0 };
+    // A key that is added later may collide, whatever these keys do.
+    let may_collide = room.is_some() && !is_dense;
+    Probe { slots: 0, hash, payload, is_narrow, base, may_collide, pairing }
+}
+
+/// A number from which every value is a signed 32-bit distance away, if there is one.
+fn narrow_base(entries: &[FoldedEntry]) -> Option<u64> {
+    let is_in_reach =
+        |value: u64, base: u64| i32::try_from(value.wrapping_sub(base) as i64).is_ok();
+    // The first value makes a good base for code, since later code is as likely below as above it.
+    [0, entries[0].value]
         .into_iter()
-        .flat_map(|slot| slot.unwrap_or_default().into_iter().take(probe.slot_words()));
-    Some((probe, words.collect()))
+        .find(|&base| entries.iter().all(|entry| is_in_reach(entry.value, base)))
 }
 
-/// The first is the cheapest. The others rotate, since a product keeps high bits where they were.
-fn pairing_for(entries: &[(Keys, u64)]) -> Option<Pairing> {
-    let nth = |attempt: u64| Pairing {
-        salt: (GOLDEN.wrapping_mul(attempt + 1) >> 32) as i32 | 1,
-        rotation: (attempt * 25 % 64) as u8,
+/// Puts each key in the first free bucket from its home on, and returns the words of the table.
+/// Notes in `probe` if any key is away from its home.
+fn fill_buckets(probe: &mut Probe, entries: &[(Keys, u64)]) -> Vec<u64> {
+    let homes = match probe.hash {
+        Hash::Dense { len } => len as usize,
+        Hash::Multiply { bits, .. } => 1 << bits,
     };
+    let mut buckets: Vec<Option<[u64; 3]>> = vec![None; homes];
+
+    // The key zero goes in first, because a probe finds it only at its home.
+    let zero = entries.iter().filter(|&&(key, _)| probe.fold(key) == 0);
+    let others = entries.iter().filter(|&&(key, _)| probe.fold(key) != 0);
+    let mut has_collision = false;
+    for &(key, value) in zero.chain(others) {
+        let mut bucket = probe.home(probe.fold(key)).expect("a hash that suits the keys");
+        while let Some(Some(_)) = buckets.get(bucket) {
+            has_collision = true;
+            bucket += 1;
+        }
+        if bucket == buckets.len() {
+            buckets.push(None);
+        }
+        buckets[bucket] = probe.encode(key, value);
+    }
+
+    probe.may_collide |= has_collision;
+    if probe.may_collide {
+        buckets.resize(buckets.len() + TAIL, None);
+    }
+    if buckets[0].is_none() {
+        buckets[0] = Some([probe.tombstone(0), 0, 0]);
+    }
+    let mut words = Vec::with_capacity(buckets.len() * probe.slot_words());
+    for bucket in buckets {
+        words.extend_from_slice(&bucket.unwrap_or_default()[..probe.slot_words()]);
+    }
+    words
+}
+
+/// A pairing under which no two of the keys fold alike.
+///
+/// The first one tried has no rotation, and so is the cheapest to run. The others rotate, because a
+/// product never moves a high bit down.
+fn find_pairing(entries: &[(Keys, u64)]) -> Option<Pairing> {
     let mut seen = FxHashSet::default();
-    (0..PAIRINGS).map(nth).find(|pairing| {
+    for attempt in 0..PAIRINGS {
+        let pairing = Pairing {
+            salt: (GOLDEN.wrapping_mul(attempt + 1) >> 32) as i32 | 1,
+            rotation: (attempt * 25 % 64) as u8,
+        };
         seen.clear();
-        entries.iter().all(|&(key, _)| seen.insert(pairing.fold(key)))
-    })
-}
-
-/// The smallest size at which a bounded search finds no collision, or else the best of a few
-/// multipliers at a size that keeps collisions rare.
-fn search(entries: &[(u64, u64)], is_narrow: bool, room: Option<usize>) -> Hash {
-    let count = entries.len();
-    let mut state = GOLDEN ^ count as u64;
-    let mut next_multiplier = || {
-        state = (state ^ state >> 29).wrapping_mul(GOLDEN).wrapping_add(1);
-        if is_narrow { (state >> 32 | 1) << 32 } else { state.rotate_left(23) | 1 }
-    };
-    let bits_for =
-        |homes: usize| homes.max(room.unwrap_or(0)).max(2).next_power_of_two().ilog2() as u8;
-    let homes = |multiplier: u64, bits: u8| {
-        entries.iter().map(move |it| (it.0.wrapping_mul(multiplier) >> (64 - bits)) as usize)
-    };
-
-    let smallest = bits_for(if room.is_some() { 2 * count } else { count });
-    // All keys fall apart about once in e^(count² / 2·homes) tries.
-    let is_hopeful = |&bits: &u8| count <= MOST_KEYS_APART && count * count <= 12 << bits;
-    for bits in (smallest..=bits_for(SPARSEST * count)).filter(is_hopeful) {
-        let (mut taken_in, mut hashed) = (vec![0_u16; 1 << bits], 0);
-        for attempt in 1.. {
-            let multiplier = next_multiplier();
-            let is_new = |&home: &usize| std::mem::replace(&mut taken_in[home], attempt) != attempt;
-            let apart = homes(multiplier, bits).take_while(is_new).count();
-            hashed += apart + 1;
-            if apart == count {
-                return Hash::Multiply { multiplier, bits };
-            } else if hashed > EFFORT * count {
-                break;
-            }
+        if entries.iter().all(|&(key, _)| seen.insert(pairing.fold(key))) {
+            return Some(pairing);
         }
     }
+    None
+}
 
+/// Chooses the size and the multiplier of a table that is not dense.
+///
+/// It takes the smallest size at which a bounded search finds a multiplier with no collisions.
+/// Failing that, it takes the best of a few multipliers at a size that keeps collisions rare.
+fn find_hash(entries: &[FoldedEntry], is_narrow: bool, room: Option<usize>) -> Hash {
+    let count = entries.len();
+    let mut multipliers = Multipliers { state: GOLDEN ^ count as u64, is_narrow };
+    let fewest_homes = room.unwrap_or(0).max(2);
+    let bits_for = |homes: usize| homes.max(fewest_homes).next_power_of_two().ilog2() as u8;
+
+    let smallest = bits_for(if room.is_some() { 2 * count } else { count });
+    for bits in smallest..=bits_for(SPARSEST * count) {
+        // About one multiplier in e^(count² / (2 × homes)) keeps all the keys apart.
+        let is_hopeful = count <= MOST_KEYS_APART && count * count <= 12 << bits;
+        if is_hopeful && let Some(multiplier) = keep_apart(entries, bits, &mut multipliers) {
+            return Hash::Multiply { multiplier, bits };
+        }
+    }
     let bits = bits_for(4 * count);
-    let mut keys_at = vec![0_u32; 1 << bits];
-    let steps = |&multiplier: &u64| {
-        keys_at.fill(0);
-        homes(multiplier, bits).for_each(|home| keys_at[home] += 1);
-        let pass = |(carried, steps): (u32, u64), &own: &u32| {
-            let carried = (carried + own).saturating_sub(1);
-            (carried, steps + u64::from(carried))
-        };
-        keys_at.iter().fold((0, 0), pass).1
+    Hash::Multiply { multiplier: shortest_walks(entries, bits, &mut multipliers), bits }
+}
+
+/// A repeatable series of odd multipliers that look random.
+struct Multipliers {
+    state: u64,
+    /// Whether they are for a narrow table, which has an odd number in the top half only.
+    is_narrow: bool,
+}
+
+impl Multipliers {
+    fn draw(&mut self) -> u64 {
+        self.state = (self.state ^ self.state >> 29).wrapping_mul(GOLDEN).wrapping_add(1);
+        if self.is_narrow { (self.state >> 32 | 1) << 32 } else { self.state.rotate_left(23) | 1 }
+    }
+}
+
+/// The home of `key` under [`Hash::Multiply`].
+fn home(key: u64, multiplier: u64, bits: u8) -> usize {
+    (key.wrapping_mul(multiplier) >> (64 - bits)) as usize
+}
+
+/// A multiplier that gives each key a home of its own, if one is found within [`EFFORT`].
+fn keep_apart(entries: &[FoldedEntry], bits: u8, multipliers: &mut Multipliers) -> Option<u64> {
+    // Each home has the number of the last attempt that used it, so none needs clearing.
+    let mut used_in = vec![0_u16; 1 << bits];
+    let mut attempt = 0;
+    let mut hashes = 0;
+    'attempts: while hashes <= EFFORT * entries.len() {
+        attempt += 1;
+        let multiplier = multipliers.draw();
+        for entry in entries {
+            hashes += 1;
+            let home = home(entry.key, multiplier, bits);
+            if used_in[home] == attempt {
+                continue 'attempts;
+            }
+            used_in[home] = attempt;
+        }
+        return Some(multiplier);
+    }
+    None
+}
+
+/// The multiplier, among the next [`FALLBACKS`], under which probes take the fewest steps in all.
+fn shortest_walks(entries: &[FoldedEntry], bits: u8, multipliers: &mut Multipliers) -> u64 {
+    let mut keys_by_home = vec![0_u32; 1 << bits];
+    let total_steps = |&multiplier: &u64| {
+        keys_by_home.fill(0);
+        for entry in entries {
+            keys_by_home[home(entry.key, multiplier, bits)] += 1;
+        }
+        // Each bucket keeps one key, and every other key that has come to it takes one more step.
+        let mut walking = 0_u32;
+        let mut steps = 0;
+        for &keys in &keys_by_home {
+            walking = (walking + keys).saturating_sub(1);
+            steps += u64::from(walking);
+        }
+        steps
     };
-    let multiplier = (0..FALLBACKS).map(|_| next_multiplier()).min_by_key(steps).unwrap_or(GOLDEN);
-    Hash::Multiply { multiplier, bits }
+    (0..FALLBACKS).map(|_| multipliers.draw()).min_by_key(total_steps).unwrap_or(GOLDEN)
 }

@@ -1,51 +1,60 @@
-//! The VM's vtables and itables, which megamorphic stubs read.
+//! The layout of the VM's vtables and itables, which megamorphic stubs read.
+//!
+//! ```text
+//! key ──▶ class ──▶ vtable ────────────────────────────▶ vtable slot ──▶ code, or method record
+//!              └──▶ itable ──▶ the row of an interface ──▶ itable slot ──▶ code, or method record
+//! ```
 
 use super::key::Step;
 
-/// Slots in a vtable or an interface's method table are this far apart.
+/// The size of a vtable slot, and of an itable slot.
 pub const VTABLE_SLOT_BYTES: u64 = 8;
 
-/// The largest slot number, chosen so that its byte offset fits any displacement's arithmetic.
+/// The highest number of a vtable slot or an itable slot. It is low enough that the offset in bytes
+/// can be added to other offsets with no overflow.
 pub const MAX_SLOT: u32 = (1 << 24) - 1;
 
-/// Where a table starts, given its class's address.
+/// Where a vtable or an itable starts, given the address of its class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TablePlace {
-    /// At `class + offset`.
+    /// The table is at `class + offset`.
     Inline { offset: i32 },
-    /// At `*(class + pointer) + offset`. A null pointer means that the class has no table.
+    /// The table is at `*(class + pointer) + offset`. A null pointer means that the class has no
+    /// table.
     Behind { pointer: i32, offset: i32 },
 }
 
-/// A list of rows, ended by one whose 64-bit interface word is zero.
+/// The layout of an itable, which has a row for each interface that a class implements. A row whose
+/// 64-bit interface word is zero ends the table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ItableLayout {
     pub place: TablePlace,
+    /// The distance in bytes from one row to the next.
     pub stride: u16,
-    /// Offset of the interface word in a row.
+    /// The offset in a row of the word that names the interface.
     pub interface: u16,
-    /// Offset in a row of the word that leads to the interface's slots.
+    /// The offset in a row of the value that leads to the interface's itable slots.
     pub methods: u16,
-    /// That word is an unsigned 32-bit offset from the class, rather than a 64-bit pointer.
+    /// Whether that value is an unsigned 32-bit offset from the class, rather than a 64-bit
+    /// pointer.
     pub relative: bool,
 }
 
-/// What a non-null slot holds.
+/// What a vtable slot or an itable slot holds, when it is not null.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SlotLayout {
+    /// The address of the method's code.
     Code,
-    /// A pointer to a record with its code at `code`, which may be null too. With `as_data` the
-    /// record's address is the call's data word.
-    Record {
-        code: i32,
-        as_data: bool,
-    },
+    /// A pointer to the VM's *method record*, which has the address of the code at the offset
+    /// `code`. That address may be null too. With `as_data`, the call gets the method record's
+    /// address as its data word.
+    Record { code: i32, as_data: bool },
 }
 
-/// The VM's own tables.
+/// The layout of all the VM's own dispatch tables.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TableLayout {
-    /// From a key that was not an immediate's to its class's address.
+    /// The steps from an object's key to the address of its class.
     pub class: Vec<Step>,
     pub vtable: Option<TablePlace>,
     pub itable: Option<ItableLayout>,
@@ -55,16 +64,13 @@ pub struct TableLayout {
 /// Which of the VM's tables a megamorphic stub tries before the hashed table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Route {
-    /// None: straight to the hashed table.
+    /// The stub goes straight to the hashed table.
     Hashed,
-    /// None, and the hashed table is asked for this key instead of the receiver's.
+    /// The stub goes straight to the hashed table, and looks for this key instead of the
+    /// receiver's.
     FixedKey(u64),
-    Vtable {
-        slot: u32,
-    },
-    /// `interface` is not zero.
-    Itable {
-        interface: u64,
-        slot: u32,
-    },
+    /// The stub tries this vtable slot.
+    Vtable { slot: u32 },
+    /// The stub tries this itable slot of `interface`, which is never zero.
+    Itable { interface: u64, slot: u32 },
 }

@@ -1,4 +1,7 @@
-//! The meaning of a plan.
+//! The evaluator's first half: it chooses the action that a plan takes for a call.
+//!
+//! This is the definition of what a stub does. Lookups run it, the loom model runs it in place of
+//! machine code, and the backends are tested against it. [`run`](super::run) is the second half.
 
 use super::action::Action;
 use super::dispatch::{
@@ -9,34 +12,44 @@ use super::plan::{CachedCase, Counter, Layout, Otherwise, Plan};
 use super::table::Probe;
 use crate::address::CodePtr;
 
-/// Everything outside the plan that a stub touches.
+/// The memory that a stub touches. It is the process's own for a lookup, and a stand-in for a test.
 pub trait Memory {
     /// Reads the VM's memory.
     fn load(&self, address: u64, width: Width) -> u64;
-    /// Reads one of the words of a [`Probe`]'s slots. Later reads come after it.
-    fn table_word(&self, slots: u64, index: usize) -> u64;
+    /// Reads word number `index` of the table whose first bucket is at `buckets`. Later reads are
+    /// ordered after this one.
+    fn table_word(&self, buckets: u64, index: usize) -> u64;
+    /// Reads the action [record](super::record) at `address`.
     fn record(&self, address: u64) -> Action;
+    /// Adds one to a counter.
     fn count(&self, counter: Counter);
 }
 
-/// A call's keys.
+/// The keys that have been computed for one call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Keyed {
     pub key: Keys,
-    /// The first came from an object, so it leads to a class with tables.
+    /// Whether the first key is an object's, and so leads to a class with tables. An immediate's
+    /// key does not.
     pub has_class: bool,
 }
 
+/// Applies `steps` in turn to the word `start`.
 pub fn follow(steps: &[Step], start: u64, memory: &impl Memory) -> u64 {
-    steps.iter().fold(start, |word, step| match *step {
-        Step::And(mask) => word & mask,
-        Step::Add(addend) => word.wrapping_add(addend),
-        Step::ShiftLeft(bits) => word << bits,
-        Step::ShiftRight(bits) => word >> bits,
-        Step::Load { width, offset } => memory.load(displace(word, offset), width),
-    })
+    let mut word = start;
+    for &step in steps {
+        word = match step {
+            Step::And(mask) => word & mask,
+            Step::Add(addend) => word.wrapping_add(addend),
+            Step::ShiftLeft(bits) => word << bits,
+            Step::ShiftRight(bits) => word >> bits,
+            Step::Load { width, offset } => memory.load(displace(word, offset), width),
+        };
+    }
+    word
 }
 
+/// Computes the one-word key of `receiver`.
 pub fn key(layout: &KeyLayout, receiver: u64, memory: &impl Memory) -> Keyed {
     match layout.immediates.iter().find(|immediate| immediate.test.accepts(receiver)) {
         Some(immediate) => Keyed { key: immediate.key.into(), has_class: false },
@@ -44,20 +57,24 @@ pub fn key(layout: &KeyLayout, receiver: u64, memory: &impl Memory) -> Keyed {
     }
 }
 
-/// The second word, which is zero if the family has none. `argument` gives one by its index.
+/// Computes a call's second word, which is zero if the family has none. `argument` returns the
+/// call's argument with a given index.
 #[inline]
 pub fn second_key(layout: &Layout, argument: impl Fn(usize) -> u64, memory: &impl Memory) -> u64 {
-    layout.second_key.as_ref().map_or(0, |it| key(it, argument(it.path.argument), memory).key.first)
+    match &layout.second_key {
+        Some(second) => key(second, argument(second.path.argument), memory).key.first,
+        None => 0,
+    }
 }
 
-/// Both words. `argument` gives one by its index.
+/// Computes both words of a call's key. `argument` returns the call's argument with a given index.
 pub fn keys(layout: &Layout, argument: impl Fn(usize) -> u64, memory: &impl Memory) -> Keyed {
     let mut keyed = key(&layout.key, argument(layout.key.path.argument), memory);
     keyed.key.second = second_key(layout, argument, memory);
     keyed
 }
 
-/// The way out that `plan` takes for `receiver`, or `None` for a miss.
+/// The action that a stub with `plan` and `tables` takes for `receiver`, or `None` for a miss.
 #[allow(dead_code, reason = "for tests and the model")]
 pub fn dispatch(
     layout: &Layout,
@@ -66,26 +83,27 @@ pub fn dispatch(
     receiver: Keyed,
     memory: &impl Memory,
 ) -> Option<Action> {
-    guarded(plan.guards, receiver.key, memory).or_else(|| {
-        unguarded(
-            layout,
-            plan,
-            |key| tables.iter().find_map(|it| it.find(key, memory)),
-            receiver,
-            memory,
-        )
-    })
+    if let Some(action) = guarded(plan.guards, receiver.key, memory) {
+        return Some(action);
+    }
+    let probe = |key| tables.iter().find_map(|table| table.find(key, memory));
+    unguarded(layout, plan, probe, receiver, memory)
 }
 
-/// The first half of a dispatch. A lookup calls the halves itself, to read no more than it needs.
+/// The first step of a [`dispatch`]: finds the case for `key`, and counts the call.
+///
+/// A lookup takes the two steps itself, so that a hit reads no more than it needs.
 #[inline(always)]
-pub fn guarded(guards: &[CachedCase], key: Keys, memory: &impl Memory) -> Option<Action> {
-    let guard = guards.iter().find(|guard| guard.key == key)?;
-    guard.counter.into_iter().for_each(|counter| memory.count(counter));
-    Some(guard.action)
+pub fn guarded(cases: &[CachedCase], key: Keys, memory: &impl Memory) -> Option<Action> {
+    let case = cases.iter().find(|case| case.key == key)?;
+    if let Some(counter) = case.counter {
+        memory.count(counter);
+    }
+    Some(case.action)
 }
 
-/// The second half, for a receiver that no guard matched. `probe` asks the tables.
+/// The second step of a [`dispatch`], for a receiver that matched no case. `probe` looks for a key
+/// in the hashed tables.
 #[inline(always)]
 pub fn unguarded(
     layout: &Layout,
@@ -99,78 +117,83 @@ pub fn unguarded(
         Otherwise::Miss => return probe(receiver.key),
         Otherwise::Megamorphic(route) => {
             let key = if let Route::FixedKey(key) = route { key.into() } else { receiver.key };
-            let in_class = receiver
-                .has_class
-                .then(|| through_tables(&layout.tables, route, key.first, memory));
+            let in_class = if receiver.has_class {
+                find_in_class(&layout.tables, route, key.first, memory)
+            } else {
+                None
+            };
             match in_class {
-                Some(Some(action)) => action,
-                _ => probe(key)?,
+                Some(action) => action,
+                None => probe(key)?,
             }
         }
     };
-    plan.remainder.into_iter().for_each(|counter| memory.count(counter));
+    if let Some(counter) = plan.remainder {
+        memory.count(counter);
+    }
     Some(action)
 }
 
-fn through_tables(
+/// The call that the vtable or the itable has for `route`, in the class of `key`. It is `None` if
+/// the route names neither table, or if a null pointer is met on the way.
+fn find_in_class(
     tables: &TableLayout,
     route: Route,
     key: u64,
     memory: &impl Memory,
 ) -> Option<Action> {
     let class = || follow(&tables.class, key, memory);
-    let (slots, slot) = match route {
+    let (methods, index) = match route {
         Route::Hashed | Route::FixedKey(_) => return None,
-        Route::Vtable { slot } => (locate(tables.vtable?, class(), memory)?, slot),
+        Route::Vtable { slot } => (table_start(tables.vtable?, class(), memory)?, slot),
         Route::Itable { interface, slot } => {
             (find_interface(tables.itable?, class(), interface, memory)?, slot)
         }
     };
-    let entry = pointer(slots.wrapping_add(u64::from(slot) * VTABLE_SLOT_BYTES), memory)?;
-    Some(match tables.slot {
-        SlotLayout::Code => Action::call(CodePtr(entry)),
-        SlotLayout::Record { code, as_data } => {
-            let code = pointer(displace(entry, code), memory)?;
-            if as_data {
-                Action::call_with(CodePtr(code), entry)
-            } else {
-                Action::call(CodePtr(code))
-            }
-        }
-    })
+    let method = load_non_null(methods.wrapping_add(u64::from(index) * VTABLE_SLOT_BYTES), memory)?;
+    let SlotLayout::Record { code: code_offset, as_data } = tables.slot else {
+        return Some(Action::call(CodePtr(method)));
+    };
+    let code = CodePtr(load_non_null(displace(method, code_offset), memory)?);
+    Some(if as_data { Action::call_with(code, method) } else { Action::call(code) })
 }
 
-fn locate(place: TablePlace, class: u64, memory: &impl Memory) -> Option<u64> {
-    Some(match place {
-        TablePlace::Inline { offset } => displace(class, offset),
-        TablePlace::Behind { pointer: at, offset } => {
-            displace(pointer(displace(class, at), memory)?, offset)
+/// The address of a vtable or an itable, if `class` has one.
+fn table_start(place: TablePlace, class: u64, memory: &impl Memory) -> Option<u64> {
+    match place {
+        TablePlace::Inline { offset } => Some(displace(class, offset)),
+        TablePlace::Behind { pointer, offset } => {
+            let holder = load_non_null(displace(class, pointer), memory)?;
+            Some(displace(holder, offset))
         }
-    })
+    }
 }
 
+/// The address of the first itable slot of `interface`, if `class` implements it.
 fn find_interface(
     itable: ItableLayout,
     class: u64,
     interface: u64,
     memory: &impl Memory,
 ) -> Option<u64> {
-    let mut row = locate(itable.place, class, memory)?;
-    while pointer(displace(row, itable.interface.into()), memory)? != interface {
+    let mut row = table_start(itable.place, class, memory)?;
+    while load_non_null(displace(row, itable.interface.into()), memory)? != interface {
         row = displace(row, itable.stride.into());
     }
     let methods = displace(row, itable.methods.into());
-    Some(if itable.relative {
-        class.wrapping_add(memory.load(methods, Width::Bits32))
+    if itable.relative {
+        Some(class.wrapping_add(memory.load(methods, Width::Bits32)))
     } else {
-        pointer(methods, memory)?
-    })
+        load_non_null(methods, memory)
+    }
 }
 
-fn pointer(address: u64, memory: &impl Memory) -> Option<u64> {
-    Some(memory.load(address, Width::Bits64)).filter(|&word| word != 0)
+fn load_non_null(address: u64, memory: &impl Memory) -> Option<u64> {
+    let word = memory.load(address, Width::Bits64);
+    (word != 0).then_some(word)
 }
 
+/// Adds a signed offset to an address, and wraps as the processor does.
 pub fn displace(address: u64, offset: i32) -> u64 {
     address.wrapping_add_signed(offset.into())
 }

@@ -1,4 +1,6 @@
-//! A family's handlers. They are only ever added, so anyone may read them with no lock.
+//! The list of a family's handlers, each with its program and the addresses of its code.
+//!
+//! Handlers are only ever added, and never move, so any thread may read the list with no lock.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -7,30 +9,36 @@ use super::action::Handler;
 use super::plan::OperandSource;
 use super::program::{BUILT_IN, CheckedProgram};
 
-/// The most that a VM can add to one family.
+/// The most handlers that a VM can add to one family.
 pub const MAX_HANDLERS: usize = 1024;
+/// How many added handlers share one allocation of pointers.
 const CHUNK: usize = 32;
 
-/// The addresses of a handler's own code, by where that finds its operands. Zero until it is made.
+/// The addresses of a handler's standalone code, which has one version for each [`OperandSource`].
 #[derive(Debug, Default)]
-pub struct HandlerCode([AtomicU64; 2]);
+pub struct HandlerCode {
+    by_source: [AtomicU64; 2],
+}
 
 impl HandlerCode {
+    /// The address of one version, or zero if that has not been generated.
     #[inline]
     pub fn get(&self, source: OperandSource) -> u64 {
-        self.0[source as usize].load(Ordering::Acquire)
+        self.by_source[source as usize].load(Ordering::Acquire)
     }
 
     pub fn set(&self, source: OperandSource, address: u64) {
-        self.0[source as usize].store(address, Ordering::Release);
+        self.by_source[source as usize].store(address, Ordering::Release);
     }
 
-    /// The address of the word that a stub jumps through to carry out a record.
+    /// The address of the pointer that a stub jumps through to carry out an action record. Records
+    /// hold this, and not the code's own address, so they can be made before the code is.
     pub fn for_records(&self) -> u64 {
-        self.0[OperandSource::InRecord as usize].as_ptr() as u64
+        self.by_source[OperandSource::InRecord as usize].as_ptr() as u64
     }
 }
 
+/// A handler that the VM has added.
 #[derive(Debug)]
 struct Added {
     id: Handler,
@@ -40,45 +48,62 @@ struct Added {
 
 type Chunk = [OnceLock<Box<Added>>; CHUNK];
 
+/// All the handlers of one family.
 #[derive(Debug, Default)]
 pub struct Handlers {
+    /// The code of the handlers whose programs are in [`BUILT_IN`].
     built_in: [HandlerCode; BUILT_IN.len()],
+    /// The VM's handlers, in the order of adding. A chunk is allocated when it is first needed.
     added: [OnceLock<Box<Chunk>>; MAX_HANDLERS / CHUNK],
 }
 
 impl Handlers {
+    /// The ids of the handlers that every family has.
     pub fn built_in() -> impl Iterator<Item = Handler> {
         (1..=BUILT_IN.len() as u32).map(Handler)
     }
 
+    /// The handler that the VM added after `position` others.
     #[inline]
-    fn at(&self, position: usize) -> Option<&Added> {
-        Some(self.added.get(position / CHUNK)?.get()?[position % CHUNK].get()?)
+    fn added_at(&self, position: usize) -> Option<&Added> {
+        let chunk = self.added.get(position / CHUNK)?.get()?;
+        Some(chunk[position % CHUNK].get()?)
     }
 
-    /// `None` for a handler of another family.
+    /// The program and the code of a handler, or `None` if it is not one of this family's.
     #[inline]
     pub fn find(&self, id: Handler) -> Option<(&CheckedProgram, &HandlerCode)> {
-        match id.index().checked_sub(Handler::FIRST_OF_VM) {
-            None => BUILT_IN.iter().zip(&self.built_in).nth(id.index().checked_sub(1)?),
-            Some(position) => {
-                self.at(position).filter(|it| it.id == id).map(|it| (&it.program, &it.code))
-            }
+        if id.is_built_in() {
+            // Index zero is that of `Handler::NONE`.
+            let position = id.index().checked_sub(1)?;
+            return Some((BUILT_IN.get(position)?, self.built_in.get(position)?));
         }
+        let added = self.added_at(id.index() - Handler::FIRST_OF_VM)?;
+        (added.id == id).then_some((&added.program, &added.code))
     }
 
+    /// Whether `id` is built in, or was added to this family.
     #[inline]
     pub fn has(&self, id: Handler) -> bool {
         id.is_built_in() || self.find(id).is_some()
     }
 
-    /// Of an action that has been cached, and so is the family's own.
+    /// The program and the code of a handler that is known to be this family's, as that of any
+    /// cached action is.
     pub fn get(&self, id: Handler) -> (&CheckedProgram, &HandlerCode) {
         self.find(id).expect("a handler of this family")
     }
 
-    /// For the one writer. `position` is how many handlers the VM has added so far, and is below the
-    /// limit. `owner` tells these from other families' handlers.
+    /// The program of a handler that is known to be this family's.
+    pub fn program(&self, id: Handler) -> &CheckedProgram {
+        let (program, _) = self.get(id);
+        program
+    }
+
+    /// Adds a handler, and returns its id. Only one thread may add at a time.
+    ///
+    /// `position` is how many handlers the VM has added so far, and is below [`MAX_HANDLERS`].
+    /// `owner` goes into the id, to tell it from the ids of other families.
     pub fn add(
         &self,
         owner: u16,

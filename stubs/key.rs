@@ -1,10 +1,15 @@
-//! How a stub gets from an argument to a key.
+//! How a stub computes a key from an argument.
+//!
+//! A *key* is the word that says which case applies, such as the address of the receiver's class.
+//! An object's key is found by following a [`Path`] from the argument. An [`Immediate`], such as a
+//! tagged integer, has no class to load: it is recognised by its own bits, and has a fixed key.
 
-/// What a guard compares. The second word is zero in a family that has only one.
+/// The one or two words that a guard compares.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[repr(C)]
 pub struct Keys {
     pub first: u64,
+    /// This is zero in a family whose guards have only one word.
     pub second: u64,
 }
 
@@ -15,12 +20,16 @@ impl From<u64> for Keys {
     }
 }
 
-/// What a family's second word is, to an invalidation.
+/// What the second word of a family's guards stands for. An invalidation needs to know, to tell
+/// which cases it matches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum SecondWord {
+    /// The family's guards have one word.
     #[default]
     Absent,
+    /// The word is another key, such as the class of an operator's right operand.
     Key,
+    /// The word is a selector that the call passes, such as the name in `object[name]`.
     Selector,
 }
 
@@ -31,7 +40,8 @@ pub enum Width {
     Bits64,
 }
 
-/// One operation on a word. Arithmetic wraps, shifts are logical and below 64.
+/// One operation of a [`Path`], on the word so far. Arithmetic wraps. Shifts are logical, and by
+/// fewer than 64 bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
     And(u64),
@@ -41,10 +51,11 @@ pub enum Step {
     Load { width: Width, offset: i32 },
 }
 
-/// A word derived from an argument.
+/// A way to compute a word from one of the call's arguments.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Path {
-    /// An index into [`Registers::arguments`](super::plan::Registers::arguments).
+    /// The argument to start from, as an index into
+    /// [`Registers::arguments`](super::plan::Registers::arguments).
     pub argument: usize,
     pub steps: Vec<Step>,
 }
@@ -55,22 +66,15 @@ impl Path {
     }
 }
 
-/// A test of the receiver's own bits.
+/// A test of the receiver's own bits, which needs no load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Test {
-    Equal {
-        mask: u64,
-        value: u64,
-    },
-    NotEqual {
-        mask: u64,
-        value: u64,
-    },
-    /// Unsigned and inclusive, with `low <= high`.
-    Range {
-        low: u64,
-        high: u64,
-    },
+    /// Accepts if `receiver & mask == value`.
+    Equal { mask: u64, value: u64 },
+    /// Accepts if `receiver & mask != value`.
+    NotEqual { mask: u64, value: u64 },
+    /// Accepts if `low <= receiver <= high`, unsigned. The range is never empty.
+    Range { low: u64, high: u64 },
 }
 
 impl Test {
@@ -83,17 +87,19 @@ impl Test {
     }
 }
 
-/// Receivers that pass `test` have the fixed `key`.
+/// A kind of receiver that is not an object. All receivers that pass `test` have the same `key`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Immediate {
     pub test: Test,
     pub key: u64,
 }
 
-/// The first immediate that accepts the receiver gives the key; otherwise `path` does.
+/// The whole way from an argument to its key.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KeyLayout {
+    /// These are tried in order, and the first that accepts the receiver gives the key.
     pub immediates: Vec<Immediate>,
+    /// This gives the key of a receiver that is not an immediate.
     pub path: Path,
 }
 
@@ -103,13 +109,14 @@ impl KeyLayout {
         self.immediates.is_empty() && self.path.steps.is_empty()
     }
 
-    /// Whether every key has 32 bits.
+    /// Whether every key fits in 32 bits.
     pub fn is_narrow(&self) -> bool {
-        is_narrow(&self.path.steps) && self.immediates.iter().all(|it| it.key <= u32::MAX.into())
+        is_narrow(&self.path.steps)
+            && self.immediates.iter().all(|immediate| immediate.key <= u32::MAX.into())
     }
 }
 
-/// Whether the word that `steps` give has 32 bits.
+/// Whether the result of `steps` always fits in 32 bits.
 pub fn is_narrow(steps: &[Step]) -> bool {
     match steps {
         [.., Step::Load { width, .. }] => *width == Width::Bits32,

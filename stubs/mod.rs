@@ -1,7 +1,26 @@
-//! What a stub does, as plain data.
+//! What a stub does, as plain data, and the evaluator that says what that data means.
 //!
-//! A [`plan::Plan`] has three executors: the two lowerings in `arch` and [`eval`], which defines
-//! its meaning.
+//! A *stub* is the code that a call site jumps to. It computes the receiver's *key*, chooses the
+//! *action* that is cached for that key, and carries it out. A [`plan::Plan`] describes one stub.
+//! Three things can execute a plan: the two backends in `arch`, which *lower* it to instructions,
+//! and [`eval`], which the backends are tested against.
+//!
+//! The files, in the order of reading:
+//!
+//! ```text
+//! key        how a key is computed from an argument
+//! action     what is done for a key: a handler, and three operands
+//! plan       a whole stub, and the other routines that a backend generates
+//! eval       the evaluator's first half, which chooses the action
+//! program    the straight-line program of a handler
+//! run        the evaluator's second half, which runs that program
+//! handlers   the list of a family's handlers
+//! dispatch   the layout of the VM's vtables and itables
+//! shape      which cases a stub compares one by one, and which it finds in a table
+//! table      the format of such a table, and how it is probed
+//! arrange    how a table's size and hash are chosen
+//! record     an action that is too large for a table's bucket
+//! ```
 #![forbid(unsafe_code)]
 
 pub mod action;

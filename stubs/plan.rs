@@ -1,4 +1,7 @@
-//! Whole stubs.
+//! The description of a whole stub, and of each other routine that a backend can generate.
+//!
+//! A [`Layout`] has what all the stubs of a family share, and a [`Plan`] has what is particular to
+//! one. A [`Routine`] is a request to a backend.
 
 use std::sync::Arc;
 
@@ -9,7 +12,7 @@ use super::key::{KeyLayout, Keys, Path};
 use super::program::{CheckedProgram, Output};
 use super::table::Probe;
 
-/// The most guards in one stub.
+/// The most cases that one stub compares one by one.
 pub const MAX_GUARDS: usize = 16;
 
 /// A calling convention, by hardware register number.
@@ -20,18 +23,24 @@ pub const MAX_GUARDS: usize = 16;
 pub struct Registers {
     pub arguments: Vec<u8>,
     pub scratch: Vec<u8>,
+    /// The register in which a callee gets the action's data word.
     pub data: u8,
+    /// The register in which a stub returns a constant or a field.
     pub result: u8,
-    /// Registers that always hold these constants, and have no other role.
+    /// Pairs of a register and a constant that the VM always keeps in it, such as the tag of a NaN
+    /// box. These registers have no other role.
     pub tags: Vec<(u8, u64)>,
     pub parking: SpillArea,
 }
 
 impl Registers {
+    /// The register in which the VM always keeps `tag`, if there is one.
     pub fn holding(&self, tag: u64) -> Option<u8> {
-        self.tags.iter().find(|it| it.1 == tag).map(|it| it.0)
+        let &(register, _) = self.tags.iter().find(|&&(_, held)| held == tag)?;
+        Some(register)
     }
 
+    /// The register that a handler's `output` goes to.
     pub fn of(&self, output: Output) -> u8 {
         match output {
             Output::Result => self.result,
@@ -41,26 +50,34 @@ impl Registers {
     }
 }
 
-/// Where an ABI lets code with no frame keep what its scratch registers have no room for. An ISA
-/// with registers to spare uses none of it.
+/// Four words of the stack in which a stub may *spill* values that its scratch registers have no
+/// room for. A stub has no frame, so these are words that the ABI leaves free. Each field is an
+/// offset from the stack pointer. The aarch64 backend has registers to spare, and never spills.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SpillArea {
-    /// All are offsets from the stack pointer.
+    /// The word for the call's [`Origin`].
     pub origin: i32,
+    /// The word for a key.
     pub key: i32,
+    /// The word in which a miss entry passes its context to the trampoline.
     pub context: i32,
-    /// Holds one value for a few instructions.
+    /// The word for any value that is put aside for a few instructions.
     pub temporary: i32,
+}
+
+impl SpillArea {
+    /// The area of an ISA that never spills.
+    pub const UNUSED: SpillArea = SpillArea { origin: 0, key: 0, context: 0, temporary: 0 };
 }
 
 /// What all stubs of one family have in common.
 #[derive(Clone, Debug)]
 pub struct Layout {
     pub key: KeyLayout,
-    /// For guards of two words.
+    /// The way to the second word, in a family whose guards have two.
     pub second_key: Option<KeyLayout>,
     pub handlers: Arc<Handlers>,
-    /// The address that fields' offsets count from.
+    /// The way to the address from which the offsets of fields count.
     pub field_base: Path,
     pub registers: Registers,
     pub tables: TableLayout,
@@ -69,7 +86,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// The first argument is the key, and there are no tables.
+    /// The simplest layout: the first argument is the key itself, and the VM has no tables.
     pub fn bare(registers: Registers) -> Layout {
         let path = Path { argument: 0, steps: Vec::new() };
         Layout {
@@ -92,29 +109,33 @@ impl Layout {
 /// The address of a 64-bit call counter. Stubs add to it without an atomic operation.
 pub type Counter = std::num::NonZeroU64;
 
-/// One compare and its way out. The C header reads it, as `picache_cached`.
+/// A key and the action that is cached for it. C programs read this as `picache_cached`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(C)]
 pub struct CachedCase {
     pub key: Keys,
     pub action: Action,
+    /// Counts the calls that the case serves, if its site is counting.
     pub counter: Option<Counter>,
 }
 
-/// What happens when no guard matches.
+/// What a stub does with a call that matches none of its cases.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Otherwise {
+    /// The call misses.
     Miss,
-    /// A bound site. With no guards in front, the receiver is not looked at.
+    /// The call takes this action: the site is bound. If the stub has no cases either, it does not
+    /// look at the receiver.
     Action(Action),
-    /// `route` first, unless the receiver is an immediate; then the selector's table; then a miss.
+    /// The stub tries the VM's table that the route names, unless the receiver is an immediate.
+    /// Then it tries the selector's hashed table, and then the call misses.
     Megamorphic(Route),
 }
 
-/// A site's dispatch. Equal plans of one family can share a stub.
+/// What one stub does. Sites of one family that have equal plans can share a stub.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Plan<'a> {
-    /// Distinct keys, likeliest first.
+    /// The cases, likeliest first. No two have the same key.
     pub guards: &'a [CachedCase],
     pub otherwise: Otherwise,
     /// Counts the calls that `otherwise` serves. A miss is not counted here.
@@ -122,13 +143,14 @@ pub struct Plan<'a> {
 }
 
 impl Plan<'_> {
-    /// Every call misses, so a miss entry can stand for the stub.
+    /// Whether every call misses. The site can then go to a miss entry, and needs no stub.
     #[inline]
     pub fn always_misses(&self) -> bool {
         self.guards.is_empty() && self.otherwise == Otherwise::Miss
     }
 
-    /// The code that every call goes to untouched, so that the callee can stand for the stub.
+    /// The callee, if every call goes to the same code with nothing else to do. The site can then
+    /// go straight there, and needs no stub.
     #[inline]
     pub fn sole_callee(&self) -> Option<u64> {
         match (self.guards, self.otherwise, self.remainder) {
@@ -137,7 +159,8 @@ impl Plan<'_> {
         }
     }
 
-    /// The key and callee of a plan that one guard, falling through into that callee, can serve.
+    /// The key and the callee, if the plan is one uncounted case that is a plain call. A prefix,
+    /// which is one guard that falls through into the callee, can serve such a plan.
     #[inline]
     pub fn sole_guard(&self) -> Option<(Keys, u64)> {
         match (self.guards, self.otherwise) {
@@ -148,11 +171,12 @@ impl Plan<'_> {
         }
     }
 
+    /// Whether the stub adds to any counter.
     pub fn counts(&self) -> bool {
-        self.remainder.is_some() || self.guards.iter().any(|guard| guard.counter.is_some())
+        self.remainder.is_some() || self.guards.iter().any(|case| case.counter.is_some())
     }
 
-    /// What an inline slot would hold, if the plan has only one way out and counts nothing.
+    /// The case that an inline slot would hold, if the plan has only one action and counts nothing.
     pub fn sole_case(&self) -> Option<InlineCase> {
         match (self.guards, self.otherwise, self.remainder) {
             (&[CachedCase { key, action, counter: None }], Otherwise::Miss, _) => {
@@ -164,28 +188,31 @@ impl Plan<'_> {
     }
 }
 
-/// The body of an inline slot.
+/// The one case that the body of an inline slot carries out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct InlineCase {
-    /// `None` for a bound site, which has no guard.
+    /// The key that the guard compares with. It is `None` for a bound site, which needs no guard.
     pub key: Option<Keys>,
     pub action: Action,
 }
 
-/// Which receivers a slot's guard admits, if its key is one that immediates have.
+/// Which receivers the guard of an inline slot lets through, when its key is that of some
+/// immediates. An object's class may have the same key, as a boxed integer's might.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Admits {
-    /// The immediates, and any object whose class has the same key.
+    /// The guard admits the immediates, and any object that has the key.
     WholeKey,
-    /// Such an object takes the call. This guard loads no class, and so is shorter.
+    /// The guard admits only the immediates, and sends every object to the call. It loads no class,
+    /// and so is shorter.
     OnlyImmediates,
 }
 
-/// Where a slot's call is.
+/// Where an inline slot finds the ordinary call, which it takes when its guard fails.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fallback {
+    /// The call is at this address.
     At(u64),
-    /// It is the next instruction, so a hit must step over it.
+    /// The call is the instruction after the slot, so a hit must step over it.
     Next,
 }
 
@@ -195,40 +222,51 @@ impl Fallback {
     }
 }
 
-/// Where a handler's own code finds its operands.
+/// Where a handler's standalone code, which serves every action of that handler, finds the
+/// operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OperandSource {
-    /// In a table's record, whose address is in the backend's `origin_register`.
+    /// They are in an action [record](super::record), whose address is in the backend's
+    /// `origin_register`.
     InRecord,
-    /// Where the backend's `hand_over` leaves them.
+    /// A miss has left them where the backend's `hand_over` says.
     ByMiss,
 }
 
-/// Where a miss finds its *origin*, the address just past the patched word, which names the site.
+/// Where a miss finds its *origin*: the address just past the patch point that the call came
+/// through. Stubs are shared, so only the origin tells which site has missed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Origin {
-    /// The patched word is a call's, so the origin is the return address.
+    /// The patch point is a call instruction, so the origin is the return address.
     ReturnAddress,
-    /// The patched word is a thunk's, which left the origin in a scratch register.
+    /// The patch point is a jump, as in a thunk. The instruction before it has put the origin in a
+    /// scratch register.
     Register,
 }
 
-/// A piece of code that a backend can generate. Addresses of our own code are in branch range of
-/// it; the trampoline and the VM's code may be anywhere.
+/// A piece of code that a backend can generate.
+///
+/// The addresses of our own routines are within branch range of it. The trampoline and the VM's
+/// code may be anywhere.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Routine<'a> {
-    /// Carries out `plan`, or jumps to `miss` with the arguments and the origin intact. It is only
-    /// reached by direct branches. `tables` are tried last before the miss. Unless the plan is
-    /// megamorphic they have no immediate's key, and count nothing.
+    /// A stub. It carries out `plan`, or jumps to `miss` with the arguments and the origin intact.
+    /// Only direct branches reach it, so it has no landing pad.
+    ///
+    /// It probes `tables` last, just before it misses. Unless the plan is megamorphic, those tables
+    /// hold no immediate's key, and their hits are not counted.
     Stub { plan: Plan<'a>, tables: &'a [Probe], origin: Origin, miss: u64 },
-    /// Computes the keys, so that a bad receiver faults in generated code, and enters `trampoline`
-    /// with the first, the origin and `context`. It is only reached by direct branches.
+    /// A miss entry. It enters `trampoline` with the first key, the origin and `context`. It
+    /// computes both keys, so that a bad receiver faults in generated code and not in Rust. Only
+    /// direct branches reach it.
     MissEntry { origin: Origin, context: u64, trampoline: u64 },
-    /// A landing pad, and `program` for any operands.
+    /// A handler's standalone code: a landing pad, and then `program` for any operands.
     Handler { program: &'a CheckedProgram, given: OperandSource },
-    /// A landing pad, a load of the origin, and a patchable jump that starts out going to `miss`.
+    /// A thunk: a landing pad, a load of the origin, and a patch point that at first jumps to
+    /// `miss`.
     Thunk { miss: u64 },
-    /// An inline slot's body, which is part of the VM's function. It carries out `case`, whose handler
-    /// returns, and goes on; or it jumps to `fallback` with the arguments intact. With no case it is empty.
+    /// The body of an inline slot, which is part of the VM's function. It carries out `case`, whose
+    /// handler must be one that returns, and runs on into the VM's code. If the guard fails, it
+    /// jumps to `fallback` with the arguments intact. With no case, the body is empty.
     Slot { case: Option<InlineCase>, admits: Admits, fallback: Fallback },
 }

@@ -1,4 +1,7 @@
-//! An action that does not fit a slot, laid out for its handler's code to read. It never changes.
+//! An *action record*: an action that is too large for a table's bucket, laid out for machine code.
+//!
+//! The bucket points to the record. A stub that finds it jumps to the standalone code of the
+//! action's handler, which reads the operands from the record.
 
 use memoffset::offset_of;
 
@@ -6,10 +9,14 @@ use crate::stubs::action::{Action, Handler, OPERANDS};
 use crate::stubs::handlers::Handlers;
 use crate::stubs::table::{RECORD_ENTRY, RECORD_OPERANDS};
 
+/// An action record. It never changes once it is made.
 #[repr(C, align(8))]
 pub struct Record {
+    /// The first operand, the second, and the sign-extended offset.
     operands: [u64; 3],
+    /// The address of a pointer to the handler's standalone code.
     entry: u64,
+    /// Only Rust reads this, to get the action back.
     handler: Handler,
 }
 
@@ -20,8 +27,12 @@ const _: () = assert!(
 
 impl Record {
     pub fn new(action: Action, handlers: &Handlers) -> Record {
-        let (handler, operands) = (action.handler, OPERANDS.map(|operand| action.get(operand)));
-        Record { operands, entry: handlers.get(handler).1.for_records(), handler }
+        let (_, code) = handlers.get(action.handler);
+        Record {
+            operands: OPERANDS.map(|operand| action.get(operand)),
+            entry: code.for_records(),
+            handler: action.handler,
+        }
     }
 
     #[inline]

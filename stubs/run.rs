@@ -1,4 +1,5 @@
-//! The meaning of a handler.
+//! The evaluator's second half: it runs a handler's program, and so defines what that program
+//! means.
 
 use super::action::Action;
 use super::eval::{Memory, displace, follow};
@@ -7,29 +8,32 @@ use super::program::{Access, CheckedProgram, MAX_NODES, MAX_OUTPUTS, Node, NodeI
 
 /// The VM's memory, as a handler sees it.
 pub trait WritableMemory: Memory {
-    /// Keeps later loads after all of this thread's earlier ones, and so after the key's (rule `key-before-action`).
+    /// Orders later loads after all of this thread's earlier loads, and so after those of the key
+    /// (rule `key-before-action`).
     fn order_loads(&self);
+    /// Loads `size` bits, and zero-extends them.
     fn read(&self, address: u64, size: Size) -> u64;
-    /// Other threads see it after all earlier ones.
+    /// Stores the low `size` bits of `value`. Other threads see this store after all earlier ones.
     fn write(&self, address: u64, size: Size, value: u64);
 }
 
-/// How a handler ends.
+/// What is left to do once a handler's loads and stores are made: set its outputs, and leave.
 pub struct HandlerResult {
     outputs: [Option<(Output, u64)>; MAX_OUTPUTS],
-    /// `None` to return.
+    /// The address to jump to, or `None` to return.
     pub target: Option<u64>,
 }
 
 impl HandlerResult {
+    /// The registers to set, each with its value.
     #[inline]
     pub fn outputs(&self) -> impl Iterator<Item = (Output, u64)> {
         self.outputs.into_iter().flatten()
     }
 }
 
-/// Makes the loads and stores of `program`, which is that of `action`. `register` gives one by its
-/// hardware number.
+/// Runs `program`, which is that of the handler of `action`, as far as its last store. `register`
+/// returns the value of the register with a given hardware number.
 #[inline]
 pub fn run(
     layout: &Layout,
@@ -44,7 +48,7 @@ pub fn run(
     }
     let mut values = [0_u64; MAX_NODES];
     for (index, &node) in program.nodes.iter().enumerate() {
-        let of = |id: NodeId| values[usize::from(id)];
+        let value_of = |id: NodeId| values[usize::from(id)];
         values[index] = match node {
             Node::Argument(index) => argument(index),
             Node::Pinned(number) => register(number),
@@ -53,21 +57,24 @@ pub fn run(
             }
             Node::Operand(operand) => action.get(operand),
             Node::Constant(value) => value,
-            Node::Add(left, right) => of(left).wrapping_add(of(right)),
-            Node::And(left, right) => of(left) & of(right),
-            Node::ShiftLeft(value, bits) => of(value) << bits,
-            Node::ShiftRight(value, bits) => of(value) >> bits,
+            Node::Add(left, right) => value_of(left).wrapping_add(value_of(right)),
+            Node::And(left, right) => value_of(left) & value_of(right),
+            Node::ShiftLeft(value, bits) => value_of(value) << bits,
+            Node::ShiftRight(value, bits) => value_of(value) >> bits,
             Node::Load(Access { size, base, offset }) => {
-                memory.read(displace(of(base), offset), size)
+                memory.read(displace(value_of(base), offset), size)
             }
         };
     }
-    let of = |id: NodeId| values[usize::from(id)];
+    let value_of = |id: NodeId| values[usize::from(id)];
     for &(Access { size, base, offset }, value) in program.stores.iter() {
-        memory.write(displace(of(base), offset), size, of(value));
+        memory.write(displace(value_of(base), offset), size, value_of(value));
     }
-    let output = |index| program.outputs.get(index).map(|&(output, value)| (output, of(value)));
-    HandlerResult { outputs: std::array::from_fn(output), target: program.target.map(of) }
+    let mut outputs = [None; MAX_OUTPUTS];
+    for (result, &(output, value)) in outputs.iter_mut().zip(program.outputs.iter()) {
+        *result = Some((output, value_of(value)));
+    }
+    HandlerResult { outputs, target: program.target.map(value_of) }
 }
 
 #[cfg(test)]
@@ -80,7 +87,9 @@ mod tests {
 
     /// A heap of zeros that lists what is done to it.
     #[derive(Default)]
-    struct Recorder(RefCell<Vec<&'static str>>);
+    struct Recorder {
+        effects: RefCell<Vec<&'static str>>,
+    }
 
     impl Memory for Recorder {
         fn load(&self, address: u64, width: Width) -> u64 {
@@ -102,19 +111,20 @@ mod tests {
 
     impl WritableMemory for Recorder {
         fn order_loads(&self) {
-            self.0.borrow_mut().push("fence");
+            self.effects.borrow_mut().push("fence");
         }
 
         fn read(&self, _: u64, _: Size) -> u64 {
-            self.0.borrow_mut().push("load");
+            self.effects.borrow_mut().push("load");
             0
         }
 
         fn write(&self, _: u64, _: Size, _: u64) {
-            self.0.borrow_mut().push("store");
+            self.effects.borrow_mut().push("store");
         }
     }
 
+    /// The fences, loads and stores that `program` makes, in order.
     fn effects(field_base: &[Step], program: &CheckedProgram) -> Vec<&'static str> {
         let mut layout = Layout::bare(Registers {
             arguments: vec![0],
@@ -122,12 +132,12 @@ mod tests {
             data: 1,
             result: 0,
             tags: Vec::new(),
-            parking: SpillArea { origin: 0, key: 0, context: 0, temporary: 0 },
+            parking: SpillArea::UNUSED,
         });
         layout.field_base.steps = field_base.into();
         let recorder = Recorder::default();
         run(&layout, program, Action::constant(0), |_| 0, &recorder);
-        recorder.0.take()
+        recorder.effects.take()
     }
 
     #[test]

@@ -1,72 +1,101 @@
-//! Which of a site's cases a stub compares one by one, and which it finds in tables.
+//! Chooses which of a site's cases a stub compares one by one, and which it finds in tables.
 //!
-//! A chain of compares mispredicts whenever the key does, even if what it then does is the same.
-//! So a table is used wherever it leaves no branch, or one, that depends on the key.
+//! A *chain* of compares mispredicts whenever the key does, even if every key then leads to the
+//! same code. So a table is used wherever it leaves at most one branch that depends on the key.
+//! That is so for a *set test*, whose keys all have the same action, and for an *operand table*,
+//! whose actions differ in one operand only.
+
+use std::cmp::Reverse;
 
 use super::action::Action;
 use super::plan::{CachedCase, Layout, Otherwise, Plan};
 use super::table::Payload;
 
-/// Beside other cases, fewer keys than this are as quick in the chain.
+/// The fewest keys that are worth a table when the stub has other cases too, or when its keys have
+/// two words. Fewer are as quick in the chain.
 const FEWEST_IN_SET: usize = 3;
+/// The most tables that one stub probes.
 const MOST_TABLES: usize = 2;
 
+/// The cases that one table is to hold, after what their actions have in common.
 type TableCases = (Payload, Vec<CachedCase>);
 
-/// The cases for each table. The rest stay in `chain`.
+/// Divides the cases of `plan`. Returns those that go into tables, and puts the rest in `chain`.
 pub fn tables_for(layout: &Layout, plan: Plan<'_>, chain: &mut Vec<CachedCase>) -> Vec<TableCases> {
     chain.extend_from_slice(plan.guards);
     if plan.otherwise != Otherwise::Miss || plan.counts() {
         return Vec::new();
     }
-    let tables = match layout.second_key {
-        // Its probe uses up the keys, so a stub has one table at most.
-        Some(_) => Vec::from_iter(for_all(chain).filter(|_| chain.len() >= FEWEST_IN_SET)),
-        None => {
-            // An immediate's action is known when the stub is made, so it needs no test at all.
-            let immediates = &layout.key.immediates;
-            let is_class =
-                |guard: &CachedCase| immediates.iter().all(|it| it.key != guard.key.first);
-            for_classes(chain.iter().copied().filter(is_class).collect())
-        }
+    let tables = if layout.second_key.is_some() {
+        tables_for_two_words(chain)
+    } else {
+        // An immediate's action is known when the stub is made, so its key is never compared.
+        let immediates = &layout.key.immediates;
+        let is_class =
+            |case: &CachedCase| immediates.iter().all(|immediate| immediate.key != case.key.first);
+        let classes: Vec<_> = chain.iter().copied().filter(is_class).collect();
+        tables_for_classes(&classes)
     };
-    chain.retain(|guard| !tables.iter().any(|(_, cases)| cases.contains(guard)));
+    chain.retain(|case| !tables.iter().any(|(_, cases)| cases.contains(case)));
     tables
 }
 
-/// A set test or an operand table, if one can hold all of `cases`.
-fn for_all(cases: &[CachedCase]) -> Option<TableCases> {
-    let (action, payload) = (cases.first()?.action, Payload::of(cases.iter().map(|it| it.action)));
-    match cases.iter().all(|case| case.action == action) {
-        true => Some((Payload::Same(action), cases.into())),
-        false => payload.is_operand_table().then(|| (payload, cases.into())),
+/// One table for all the cases, or none. A probe for two words overwrites the keys, so the stub
+/// could not go on to another table.
+fn tables_for_two_words(cases: &[CachedCase]) -> Vec<TableCases> {
+    if cases.len() < FEWEST_IN_SET {
+        return Vec::new();
     }
+    Vec::from_iter(one_table_for(cases))
 }
 
-fn for_classes(classes: Vec<CachedCase>) -> Vec<TableCases> {
-    let is_worthwhile = |(payload, cases): &TableCases| match payload {
-        Payload::Same(_) => cases.len() > 1 && !is_range(cases),
-        _ => true,
-    };
-    if let Some(table) = for_all(&classes) {
-        return Vec::from_iter(Some(table).filter(is_worthwhile));
+/// One table for all of `classes` if there can be one, and otherwise tables for the largest groups.
+fn tables_for_classes(classes: &[CachedCase]) -> Vec<TableCases> {
+    if let Some(table) = one_table_for(classes) {
+        return if beats_the_chain(&table) { vec![table] } else { Vec::new() };
     }
-    let those = |is_alike: &dyn Fn(Action) -> bool| {
-        Vec::from_iter(classes.iter().copied().filter(|it| is_alike(it.action)))
-    };
-    let around = |&CachedCase { action, .. }: &CachedCase| {
-        for_all(&those(&|it| it.handler == action.handler))
-            .or_else(|| for_all(&those(&|it| it == action)))
-    };
-    let mut tables: Vec<_> = classes.iter().filter_map(around).collect();
-    tables.retain(|table| table.1.len() >= FEWEST_IN_SET && is_worthwhile(table));
-    tables.sort_by_key(|(_, cases)| (std::cmp::Reverse(cases.len()), cases[0].key));
+    let mut tables: Vec<_> =
+        classes.iter().filter_map(|case| table_around(case.action, classes)).collect();
+    tables.retain(|(_, cases)| cases.len() >= FEWEST_IN_SET);
+    tables.retain(beats_the_chain);
+    // Each member of a group has found the same table.
+    tables.sort_by_key(|(_, cases)| (Reverse(cases.len()), cases[0].key));
     tables.dedup();
     tables.truncate(MOST_TABLES);
     tables
 }
 
-/// The chain tests for such keys with one subtraction.
-fn is_range(set: &[CachedCase]) -> bool {
-    set.windows(2).all(|pair| pair[0].key.first.wrapping_add(1) == pair[1].key.first)
+/// A table for all the cases that have the handler of `action`, or failing that, for those that
+/// have this very action.
+fn table_around(action: Action, cases: &[CachedCase]) -> Option<TableCases> {
+    let mut group = cases.to_vec();
+    group.retain(|case| case.action.handler == action.handler);
+    if let Some(table) = one_table_for(&group) {
+        return Some(table);
+    }
+    group.retain(|case| case.action == action);
+    one_table_for(&group)
+}
+
+/// A set test or an operand table, if one can hold all of `cases`.
+fn one_table_for(cases: &[CachedCase]) -> Option<TableCases> {
+    let action = cases.first()?.action;
+    if cases.iter().all(|case| case.action == action) {
+        return Some((Payload::Same(action), cases.into()));
+    }
+    let payload = Payload::of(cases.iter().map(|case| case.action));
+    if payload.is_operand_table() { Some((payload, cases.into())) } else { None }
+}
+
+/// Whether a probe is quicker than compares. It is not for one key, nor for consecutive keys with
+/// one action, which the chain tests with one subtraction.
+fn beats_the_chain(table: &TableCases) -> bool {
+    match table {
+        (Payload::Same(_), cases) => cases.len() > 1 && !has_consecutive_keys(cases),
+        _ => true,
+    }
+}
+
+fn has_consecutive_keys(cases: &[CachedCase]) -> bool {
+    cases.windows(2).all(|pair| pair[0].key.first.wrapping_add(1) == pair[1].key.first)
 }

@@ -1,32 +1,42 @@
-//! A table of keys that a stub probes, with its address and its hash baked in.
+//! The format of a hashed table that a stub probes, and the probe itself as the evaluator makes it.
+//!
+//! The table's address and its hash are baked into the stub. It is an array of *buckets*, each with
+//! a key and a *value*, which is the part of the action that differs between keys:
 //!
 //! ```text
-//! narrow slot   | key: 32 | value - base: 32 |
-//! wide slot     | key: 64 | value: 64 |            with no value if every key has the same action
-//! paired slot   | both words, folded: 64 | value: 64 | second word: 64 |
+//! narrow bucket   | key: 32 | value - base: 32 |
+//! wide bucket     | key: 64 | value: 64 |          with no value if every key has the same action
+//! paired bucket   | both words, folded: 64 | value: 64 | second word: 64 |
 //! ```
 //!
-//! A probe starts at the key's *home* and, if keys may collide, walks upwards until it meets the
-//! key or a zero. No key is reserved: a slot with no answer holds a key that no probe for that key
-//! can reach. Slots never go back to zero, and the key zero lives only in slot 0 (rule `table-generations`).
+//! A probe starts at the key's *home*, the bucket that its hash names. If keys may collide, it
+//! walks upwards until it meets the key or a zero.
+//!
+//! No key is reserved as a marker. A bucket whose answer has been removed holds a *tombstone*: an
+//! ordinary key, chosen so that a probe for it never comes to that bucket. Buckets never go back to
+//! zero, and the key zero can only be in bucket 0 (rule `table-generations`).
 
-use crate::address::CodePtr;
 use std::fmt;
 
 use super::action::{Action, Handler, OPERANDS, Operand};
 use super::eval::Memory;
 use super::key::Keys;
+use crate::address::CodePtr;
 
-/// Marks the value of a [`Payload::Mixed`] slot as a record's address, shifted right by one.
+/// The bit that marks a value in a [`Payload::Mixed`] table as the address of an action record. The
+/// other bits are that address, shifted right by one.
 pub const RECORD_TAG: u64 = 1 << 63;
-/// In a record, the offsets of its operands, which have 64 bits each.
+/// The offsets in an action record of its operands, which have 64 bits each.
 pub const RECORD_OPERANDS: [i32; 3] = [0, 8, 16];
-/// In a record, the offset of a pointer to the address of its handler's code.
+/// The offset in an action record of a pointer to the address of its handler's code.
 pub const RECORD_ENTRY: i32 = 24;
-/// The offset of the second word in a paired slot.
+/// The offset of the second word in a paired bucket.
 pub const BUCKET_SECOND: i32 = 16;
 
-/// Folds two words into one, from which the second gives back the first.
+/// A way to *fold* a key of two words into one: `first + (second * salt).rotate_left(rotation)`.
+///
+/// The folded word and the second word together give the first word back, so a bucket need not
+/// store that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pairing {
     pub salt: i32,
@@ -34,6 +44,7 @@ pub struct Pairing {
 }
 
 impl Pairing {
+    /// What folding adds to the first word.
     #[inline]
     fn mix(self, second: u64) -> u64 {
         second.wrapping_mul(self.salt as u64).rotate_left(self.rotation.into())
@@ -45,63 +56,77 @@ impl Pairing {
     }
 }
 
-/// From a key to its home.
+/// The function from a key to its home.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hash {
-    /// The key itself, if it is below `len`.
+    /// The home is the key itself. A key of `len` or more is not in the table.
     Dense { len: u32 },
-    /// The top `bits` of the product. In a narrow table only the multiplier's top half is used.
+    /// The home is the top `bits` of `key * multiplier`. In a narrow table the multiplier's low
+    /// half is zero, so that a 32-bit multiplication will do.
     Multiply { multiplier: u64, bits: u8 },
 }
 
-/// What all the actions in a table have in common. A slot's value is the rest.
+/// What all the actions in a table have in common. A bucket's value supplies the rest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Payload {
-    /// A *set test*: the value is nothing.
+    /// Every key has this action, so the table is a *set test*, and needs no values.
     Same(Action),
-    /// The value is one operand of this action, in which that is zero. Unless it is the code of a
-    /// call, this is an *operand table*, in which no branch depends on the key.
+    /// Every key has this action but for this operand, which is zero here and is the bucket's
+    /// value. Unless the operand is the code of a call, the table is an *operand table*, in which
+    /// no branch depends on the key.
     Operand(Action, Operand),
-    /// The code of a plain call, or else a tagged record. Always in a wide table.
+    /// The actions have nothing in common. A value is the code of a plain call, or else the address
+    /// of an action record with [`RECORD_TAG`]. Such a table is never narrow.
     Mixed,
 }
 
 impl Payload {
+    /// The payload of a *table of callees*: every action is a plain call, and the value is its
+    /// code.
     pub const CODE: Payload = Payload::Operand(
         Action { handler: Handler::CALL, offset: 0, words: [0; 2] },
         Operand::First,
     );
 
-    /// The least general one for all of `actions`, which are not taken for the same.
+    /// The most specific payload that can hold all of `actions`. It is never [`Payload::Same`], so
+    /// a table with this payload can take other actions later.
     pub fn of(mut actions: impl Iterator<Item = Action> + Clone) -> Payload {
         let Some(first) = actions.next() else { return Payload::Mixed };
-        // If none differs yet, this one is the likeliest to.
+        // If the actions are all equal so far, this is the operand that is likeliest to differ.
         let likeliest = match first.handler {
             Handler::CALL => Operand::First,
             Handler::CALL_WITH | Handler::CONSTANT => Operand::Second,
             _ => Operand::Offset,
         };
-        let candidates = [likeliest].into_iter().chain(OPERANDS);
-        let suits = |it: &Payload| actions.clone().all(|action| it.value(action).is_some());
-        let found = candidates.map(|it| Payload::Operand(first.with(it, 0), it)).find(suits);
-        found.unwrap_or(Payload::Mixed)
+        for operand in [likeliest].into_iter().chain(OPERANDS) {
+            let payload = Payload::Operand(first.with(operand, 0), operand);
+            if actions.clone().all(|action| payload.value(action).is_some()) {
+                return payload;
+            }
+        }
+        Payload::Mixed
     }
 
-    /// The value that stands for `action`, if one does without a record.
+    /// The value that stands for `action` in a bucket. It is `None` if the action does not suit the
+    /// payload, or needs an action record.
     pub fn value(self, action: Action) -> Option<u64> {
         match self {
             Payload::Same(same) => (action == same).then_some(0),
-            Payload::Operand(rest, it) => (action.with(it, 0) == rest).then_some(action.get(it)),
+            Payload::Operand(rest, operand) => {
+                (action.with(operand, 0) == rest).then_some(action.get(operand))
+            }
             Payload::Mixed => action.callee().filter(|&code| code < RECORD_TAG),
         }
     }
 
-    /// Whether a hit takes no branch that depends on the key.
+    /// Whether this is the payload of an operand table, where a hit takes no branch that depends on
+    /// the key.
     pub fn is_operand_table(self) -> bool {
         matches!(self, Payload::Operand(..)) && self != Payload::CODE
     }
 
-    #[inline(always)]
+    /// The action that a bucket's `value` stands for.
+    #[inline]
     fn action(self, value: u64, memory: &impl Memory) -> Action {
         match self {
             Payload::Same(action) => action,
@@ -112,24 +137,27 @@ impl Payload {
     }
 }
 
-/// All that a stub knows of a table.
+/// Everything that a stub needs to know to probe one table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Probe {
-    /// The address of the first slot, a multiple of 8.
+    /// The address of the first bucket, which is a multiple of 8.
     pub slots: u64,
     pub hash: Hash,
     pub payload: Payload,
-    /// A dense table always is. A stub gives any other only keys that fit.
+    /// Whether the buckets are narrow. A dense table's always are. A narrow table that is hashed
+    /// compares only 32 bits, so it is used only for keys that have no more.
     pub is_narrow: bool,
-    /// Added to a narrow value, which is signed.
+    /// The number that is added to a narrow bucket's value, which is signed.
     pub base: u64,
+    /// Whether a key may be away from its home, so that a probe must walk.
     pub may_collide: bool,
-    /// For keys of two words. The table is then wide, and no two of its keys fold alike.
+    /// How keys of two words are folded. Such a table has paired buckets, and no two of its keys
+    /// fold to the same word.
     pub pairing: Option<Pairing>,
 }
 
 impl Probe {
-    /// The 64-bit words in a slot.
+    /// The number of 64-bit words in a bucket.
     #[inline]
     pub fn slot_words(&self) -> usize {
         match self.pairing {
@@ -139,20 +167,26 @@ impl Probe {
         }
     }
 
-    /// The one word that the table knows `key` by. The methods that take a word mean this.
+    /// The one word by which the table knows `key`. A key of one word is its own folded form.
     #[inline]
     pub fn fold(&self, key: Keys) -> u64 {
         self.pairing.map_or(key.first, |pairing| pairing.fold(key))
     }
 
-    /// The key in `slot`, whose first word is `word`.
-    pub fn unfold(&self, slot: usize, word: u64, memory: &impl Memory) -> Keys {
-        let Some(pairing) = self.pairing else { return self.key(word).into() };
-        let second = memory.table_word(self.slots, 3 * slot + 2);
-        Keys { first: word.wrapping_sub(pairing.mix(second)), second }
+    /// The whole key in `bucket`, given the `head` of that bucket, which is its first word.
+    pub fn unfold(&self, bucket: usize, head: u64, memory: &impl Memory) -> Keys {
+        let Some(pairing) = self.pairing else { return self.key(head).into() };
+        let second = self.second_word_in(bucket, memory);
+        Keys { first: head.wrapping_sub(pairing.mix(second)), second }
     }
 
-    /// `None` for a key that cannot be in the table.
+    /// Reads the second word of the key in a paired bucket.
+    fn second_word_in(&self, bucket: usize, memory: &impl Memory) -> u64 {
+        memory.table_word(self.slots, 3 * bucket + 2)
+    }
+
+    /// The bucket at which a probe for the folded `key` starts, or `None` if the key cannot be in
+    /// the table.
     #[inline]
     pub fn home(&self, key: u64) -> Option<usize> {
         match self.hash {
@@ -164,70 +198,101 @@ impl Probe {
         }
     }
 
-    /// The key in a slot's first word.
+    /// The folded key in `head`, which is the first word of a bucket.
     #[inline]
-    pub fn key(&self, word: u64) -> u64 {
-        if self.is_narrow { word & u64::from(u32::MAX) } else { word }
+    pub fn key(&self, head: u64) -> u64 {
+        if self.is_narrow { head & u64::from(u32::MAX) } else { head }
     }
 
-    /// The words of a slot, if `value` fits one.
+    /// The words of a bucket with `key` and `value`, or `None` if the value is too far from the
+    /// base for a narrow bucket. Words past the end of the bucket are to be ignored.
     pub fn encode(&self, key: Keys, value: u64) -> Option<[u64; 3]> {
-        match self.is_narrow {
-            true => i32::try_from(value.wrapping_sub(self.base) as i64).ok(),
-            false => return Some([self.fold(key), value, key.second]),
+        if !self.is_narrow {
+            return Some([self.fold(key), value, key.second]);
         }
-        .map(|value| [key.first | (value as u64) << 32, 0, 0])
+        let from_base = i32::try_from(value.wrapping_sub(self.base) as i64).ok()?;
+        Some([key.first | (from_base as u64) << 32, 0, 0])
     }
 
-    /// The key of a slot whose answer has been removed, and of slot 0 until it has one.
-    pub fn tombstone(&self, slot: usize) -> u64 {
-        let Hash::Multiply { multiplier, bits } = self.hash else { return (slot == 0).into() };
-        let odd = multiplier >> if self.is_narrow { 32 } else { 0 };
-        // Newton's method, which doubles the right bits each time.
-        let inverse =
-            (0..5).fold(odd, |x, _| x.wrapping_mul(2u64.wrapping_sub(odd.wrapping_mul(x))));
-        // The product of the first is -1, so its probe starts at the last home. That of the second
-        // is 1, and its probe ends at a zero long before there.
-        self.key(if slot < (1 << bits) - 1 { inverse.wrapping_neg() } else { inverse })
+    /// The key to put in `bucket` when its answer is removed: one whose probe never comes there.
+    ///
+    /// Bucket 0 also has its tombstone until it has an answer, or the key zero would match there.
+    pub fn tombstone(&self, bucket: usize) -> u64 {
+        let Hash::Multiply { multiplier, bits } = self.hash else {
+            // A probe of a dense table looks only at the bucket with the key's own number.
+            return if bucket == 0 { 1 } else { 0 };
+        };
+        let inverse = inverse_of(if self.is_narrow { multiplier >> 32 } else { multiplier });
+        let last_home = (1 << bits) - 1;
+        if bucket < last_home {
+            // This key times the multiplier is all ones. So its probe starts at the last home, and
+            // walks away from this bucket.
+            self.key(inverse.wrapping_neg())
+        } else {
+            // This key times the multiplier is one. So its probe starts at bucket 0, and meets a
+            // zero long before this bucket.
+            self.key(inverse)
+        }
     }
 
-    /// The slot with `key`, and its first word.
-    #[inline(always)]
+    /// Finds `key`. Returns the number of its bucket, and that bucket's first word.
+    #[inline]
     pub fn locate(&self, key: Keys, memory: &impl Memory) -> Option<(usize, u64)> {
-        self.locate_folded(self.fold(key), memory).filter(|&(slot, _)| {
-            self.pairing.is_none() || memory.table_word(self.slots, 3 * slot + 2) == key.second
-        })
+        let (bucket, head) = self.locate_folded(self.fold(key), memory)?;
+        if self.pairing.is_some() && self.second_word_in(bucket, memory) != key.second {
+            return None;
+        }
+        Some((bucket, head))
     }
 
-    #[inline(always)]
+    /// As [`locate`](Self::locate), for any key that folds to the word `key`.
+    #[inline]
     pub fn locate_folded(&self, key: u64, memory: &impl Memory) -> Option<(usize, u64)> {
         let home = self.home(key)?;
-        for slot in home.. {
-            let word = memory.table_word(self.slots, slot * self.slot_words());
-            match self.key(word) {
-                0 if slot > home => break,
-                found if found == key => return Some((slot, word)),
-                _ if !self.may_collide => break,
-                _ => {}
+        let mut bucket = home;
+        loop {
+            let head = memory.table_word(self.slots, bucket * self.slot_words());
+            let found = self.key(head);
+            // A zero ends a walk. A zero at the home does not, as it may be the key in bucket 0.
+            if found == 0 && bucket > home {
+                return None;
             }
+            if found == key {
+                return Some((bucket, head));
+            }
+            if !self.may_collide {
+                return None;
+            }
+            bucket += 1;
         }
-        None
     }
 
-    /// The action in `slot`, whose first word is `word`.
-    #[inline(always)]
-    pub fn action(&self, slot: usize, word: u64, memory: &impl Memory) -> Action {
+    /// The action in `bucket`, given the `head` of that bucket, which is its first word.
+    #[inline]
+    pub fn action(&self, bucket: usize, head: u64, memory: &impl Memory) -> Action {
         let value = match self.slot_words() {
-            1 => self.base.wrapping_add_signed(word as i64 >> 32),
-            words => memory.table_word(self.slots, words * slot + 1),
+            1 => self.base.wrapping_add_signed(head as i64 >> 32),
+            words => memory.table_word(self.slots, words * bucket + 1),
         };
         self.payload.action(value, memory)
     }
 
+    /// The action that the table has for `key`.
     #[allow(dead_code, reason = "for tests and the model")]
     pub fn find(&self, key: Keys, memory: &impl Memory) -> Option<Action> {
-        self.locate(key, memory).map(|(slot, word)| self.action(slot, word, memory))
+        let (bucket, head) = self.locate(key, memory)?;
+        Some(self.action(bucket, head, memory))
     }
+}
+
+/// The number that gives 1 when it is multiplied by `odd`, modulo 2⁶⁴.
+fn inverse_of(odd: u64) -> u64 {
+    // This is Newton's method. The first guess has three right bits, and each round doubles them.
+    let mut inverse = odd;
+    for _ in 0..5 {
+        inverse = inverse.wrapping_mul(2_u64.wrapping_sub(odd.wrapping_mul(inverse)));
+    }
+    inverse
 }
 
 impl fmt::Display for Probe {
