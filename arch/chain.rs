@@ -1,190 +1,75 @@
-//! The decisions about a chain of guards that are the same on every ISA.
+//! Chooses the *chain* of compares that tells a stub's keys apart, which is the same on every ISA.
+//!
+//! The plain way is one compare for each key. Three things make a chain shorter:
+//!
+//! - The last steps of the key's path are undone on the constants instead: see [`ComparedWord`].
+//! - Consecutive keys with one outcome take a single range test.
+//! - Wide keys that lie close together take one wide subtraction, and then narrow compares.
+//!
+//! ```text
+//! keys 6, 7 and 8 call a; 20 calls b        three class pointers, from c on
+//!   word -= 6                                 word -= c
+//!   if word <= 2     goto a                   if word == 0       goto ...
+//!   if word == 14    goto b                   if word == 0x100   goto ...
+//! ```
 #![forbid(unsafe_code)]
 
 use super::interval::Interval;
-use crate::stubs::action::Action;
-use crate::stubs::dispatch::Route;
+use super::outcome::{Arm, Outcome};
 use crate::stubs::key::{Step, is_narrow};
-use crate::stubs::plan::{CachedCase, Counter, Otherwise, Plan};
-use crate::stubs::table::Probe;
 
-/// Where a branch leads. Equal outcomes of one stub share their code.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    Action(Action, Option<Counter>),
-    /// Goes on with this key and no class: to the hashed table, or to the trampoline.
-    Key(u64),
-    /// Compares the second word, for the guards that have this first one.
-    Second(u64),
-    /// Does what the stub would do if it had no guards.
-    Unguarded,
-    Miss,
-}
-
-/// A word that a chain compares with, and where it leads.
-pub type Arm = (u64, Outcome);
-
-impl Outcome {
-    fn of_guard(guard: &CachedCase) -> Outcome {
-        Outcome::Action(guard.action, guard.counter)
-    }
-
-    /// What follows the guards of two words in a stub for `plan`.
-    pub fn after_guards(plan: Plan<'_>, tables: &[Probe]) -> Outcome {
-        match plan.otherwise {
-            Otherwise::Miss if tables.is_empty() => Outcome::Miss,
-            Otherwise::Action(action) => Outcome::Action(action, plan.remainder),
-            Otherwise::Miss | Otherwise::Megamorphic(_) => Outcome::Unguarded,
-        }
-    }
-
-    /// What a one-word `plan` does with an immediate, whose key is known when the stub is made.
-    pub fn of_immediate(plan: Plan<'_>, key: u64) -> Outcome {
-        match (plan.guards.iter().find(|guard| guard.key.first == key), plan.otherwise) {
-            (Some(guard), _) => Outcome::of_guard(guard),
-            (None, Otherwise::Miss) => Outcome::Miss,
-            (None, Otherwise::Action(action)) => Outcome::Action(action, plan.remainder),
-            (None, Otherwise::Megamorphic(Route::FixedKey(fixed))) => Outcome::Key(fixed),
-            (None, Otherwise::Megamorphic(_)) => Outcome::Key(key),
-        }
-    }
-
-    pub fn among(arms: &[Arm], key: u64) -> Option<Outcome> {
-        arms.iter().find(|arm| arm.0 == key).map(|arm| arm.1)
-    }
-
-    /// The address that a bare branch could go to, given that of the miss entry.
-    pub fn address(self, miss: u64) -> Option<u64> {
-        match self {
-            Outcome::Action(action, None) => action.callee(),
-            Outcome::Miss => Some(miss),
-            _ => None,
-        }
-    }
-}
-
-/// Of guards that have one word.
-pub fn arms(guards: &[CachedCase]) -> Vec<Arm> {
-    guards.iter().map(|guard| (guard.key.first, Outcome::of_guard(guard))).collect()
-}
-
-/// Guards of two words are a tree: each distinct first word leads to a chain on the second.
-pub fn first_arms(guards: &[CachedCase]) -> Vec<Arm> {
-    let mut arms = Vec::new();
-    for first in guards.iter().map(|guard| guard.key.first) {
-        arms.extend(
-            Outcome::among(&arms, first).is_none().then_some((first, Outcome::Second(first))),
-        );
-    }
-    arms
-}
-
-pub fn second_arms(guards: &[CachedCase], first: u64) -> Vec<Arm> {
-    let those = guards.iter().filter(|guard| guard.key.first == first);
-    those.map(|guard| (guard.key.second, Outcome::of_guard(guard))).collect()
-}
-
-/// Outcomes that have been branched to, and whose code will follow the main path.
-pub struct Deferred<Label> {
-    waiting: Vec<(Outcome, Label)>,
-    /// Where [`Outcome::Unguarded`] is, once it has been emitted. That can be done only once.
-    pub unguarded: Option<Label>,
-}
-
-impl<Label> Default for Deferred<Label> {
-    fn default() -> Self {
-        Deferred { waiting: Vec::new(), unguarded: None }
-    }
-}
-
-impl<Label: Copy> Deferred<Label> {
-    pub fn clear(&mut self) {
-        self.waiting.clear();
-        self.unguarded = None;
-    }
-
-    /// The label of `outcome`, which `fresh` makes at the first branch to it.
-    pub fn label(&mut self, outcome: Outcome, fresh: impl FnOnce() -> Label) -> Label {
-        if let (Outcome::Unguarded, Some(label)) = (outcome, self.unguarded) {
-            return label;
-        }
-        let index = self.position(outcome).unwrap_or_else(|| {
-            self.waiting.push((outcome, fresh()));
-            self.waiting.len() - 1
-        });
-        self.waiting[index].1
-    }
-
-    pub fn first(&self) -> Option<Outcome> {
-        self.waiting.first().map(|&(outcome, _)| outcome)
-    }
-
-    /// Forgets `outcome`, whose code is about to be emitted.
-    pub fn take(&mut self, outcome: Outcome) -> Option<Label> {
-        self.position(outcome).map(|index| self.waiting.remove(index).1)
-    }
-
-    fn position(&self, outcome: Outcome) -> Option<usize> {
-        self.waiting.iter().position(|(known, _)| *known == outcome)
-    }
-}
-
-/// Whether the way out depends on the receiver at all.
-pub fn reads_receiver(plan: Plan<'_>, tables: &[Probe]) -> bool {
-    !plan.guards.is_empty()
-        || (plan.otherwise == Otherwise::Miss && !tables.is_empty())
-        || matches!(plan.otherwise, Otherwise::Megamorphic(route)
-            if !matches!(route, Route::FixedKey(_)))
-}
-
-/// The tables that a stub must probe. A fixed key is known to be absent from one that it does not fit.
-pub fn probed(route: Route, tables: &[Probe]) -> impl Iterator<Item = &Probe> {
-    tables.iter().filter(move |it| !matches!(route, Route::FixedKey(key) if it.home(key).is_none()))
-}
-
-/// One test of the word that a [`Checks`] compares.
+/// One test in a chain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Check {
+    /// Passes if the word has this value.
     Equal(u64),
-    /// Subtracts `by` from the word for good, and passes if at most `span` is left.
-    Rebase {
-        by: u64,
-        span: u64,
-    },
+    /// Subtracts `by` from the word, and passes if at most `span` is left. Later checks see the
+    /// word as this one leaves it.
+    Rebase { by: u64, span: u64 },
 }
 
-/// The word that guards compare. It is the key before any final steps that can be undone on the
-/// guards' keys instead, such as the shift and base of a compressed pointer.
+/// The word that a chain compares, which is related to the key by `key = (word << shift) + addend`.
+///
+/// If a key's path ends with a shift and an addition, as that of a compressed pointer does, the
+/// stub skips those steps. They are undone on each case's key when the stub is made.
 #[derive(Clone, Copy, Debug)]
 pub struct ComparedWord {
-    /// How many of the key's steps give it.
+    /// How many steps of the key's path give the word.
     steps: usize,
-    /// It has 32 bits, so that checks may work modulo 2³².
+    /// Whether the word fits in 32 bits, so that checks may work modulo 2³².
     narrow: bool,
     shift: u8,
     addend: u64,
 }
 
 impl ComparedWord {
+    /// The word to compare for a key whose path has these `steps`.
     pub fn new(mut steps: &[Step]) -> ComparedWord {
-        let (mut shift, mut addend) = (0, 0u64);
+        let mut addend = 0_u64;
         while let [rest @ .., Step::Add(last)] = steps {
-            (steps, addend) = (rest, addend.wrapping_add(*last));
+            addend = addend.wrapping_add(*last);
+            steps = rest;
         }
+        // A shift can be undone only if it loses no bits.
+        let mut shift = 0;
         if let [rest @ .., Step::ShiftLeft(bits @ ..=32)] = steps
             && is_narrow(rest)
         {
-            (steps, shift) = (rest, *bits);
+            shift = *bits;
+            steps = rest;
         }
         ComparedWord { steps: steps.len(), narrow: is_narrow(steps), shift, addend }
     }
 
-    /// The word that gives `key`, unless only an immediate can have that key.
+    /// The word that gives `key`. It is `None` if no word does, so that only an immediate can have
+    /// that key.
     #[inline]
     pub fn word(&self, key: u64) -> Option<u64> {
         let shifted = key.wrapping_sub(self.addend);
         let word = shifted >> self.shift;
-        (word << self.shift == shifted && (!self.narrow || word <= u32::MAX.into())).then_some(word)
+        let is_exact = word << self.shift == shifted;
+        let fits = !self.narrow || word <= u32::MAX.into();
+        (is_exact && fits).then_some(word)
     }
 
     /// The key that `word` gives.
@@ -192,7 +77,7 @@ impl ComparedWord {
         (word << self.shift).wrapping_add(self.addend)
     }
 
-    /// A word whose compare is as long as that for any of `keys`.
+    /// A word whose compare takes as many bytes as the compare for any of `keys`.
     pub fn costliest_word(&self, keys: Interval) -> u64 {
         let words = keys.plus(Interval::of(self.addend.wrapping_neg())).shift_right(self.shift);
         let possible = if self.narrow { words.and(Interval::UNSIGNED_32) } else { words };
@@ -200,17 +85,20 @@ impl ComparedWord {
     }
 }
 
-/// Turns arms into checks, in order, of the [`ComparedWord`] word that [`Checks::steps`] gives.
+/// An iterator over the checks of a chain, each with the outcome that follows if it passes.
 #[derive(Clone, Debug)]
 pub struct Checks<'a> {
+    /// The steps that compute the word which the checks test.
     pub steps: &'a [Step],
     compared: ComparedWord,
+    /// The arms that no check has covered yet.
     arms: &'a [Arm],
-    /// What earlier checks have subtracted.
+    /// The sum that earlier checks have subtracted from the word.
     base: u64,
 }
 
 impl<'a> Checks<'a> {
+    /// The checks for `arms`, on a key whose path has these `steps`.
     pub fn new(steps: &'a [Step], arms: &'a [Arm]) -> Self {
         let compared = ComparedWord::new(steps);
         let mut chain = Checks { steps: &steps[..compared.steps], compared, arms, base: 0 };
@@ -218,50 +106,71 @@ impl<'a> Checks<'a> {
         chain
     }
 
+    /// Whether the word fits in 32 bits.
     pub fn is_narrow(&self) -> bool {
         self.compared.narrow
     }
 
+    /// Whether the last check has been returned.
     pub fn is_finished(&self) -> bool {
         self.arms.is_empty()
     }
 
-    /// Drops `count` arms, and then any that no word matches.
+    /// Drops `count` arms, and then any next ones whose keys no word can give.
     fn advance(&mut self, count: usize) {
         let rest = &self.arms[count..];
-        let dead = rest.iter().take_while(|arm| self.compared.word(arm.0).is_none()).count();
+        let dead = rest.iter().take_while(|arm| self.compared.word(arm.key).is_none()).count();
         self.arms = &rest[dead..];
     }
 
-    /// The most leading arms that one range test can stand for: their lowest word, and how many.
-    fn run(&self) -> Option<(u64, usize)> {
+    /// The longest run of next arms that one range test can stand for: they have one outcome, and
+    /// their words, in any order, leave no gap.
+    fn next_run(&self) -> Option<ArmRun> {
         let (first, rest) = self.arms.split_first()?;
-        let word = self.compared.word(first.0)?;
-        let (mut low, mut high, mut best) = (word, word, (word, 1));
-        let alike = rest.iter().take_while(|arm| arm.1 == first.1);
-        for (count, word) in (2..).zip(alike.map_while(|arm| self.compared.word(arm.0))) {
-            (low, high) = (low.min(word), high.max(word));
-            // Keys are distinct, so there is no gap.
+        let mut low = self.compared.word(first.key)?;
+        let mut high = low;
+        let mut longest = ArmRun { low, count: 1, outcome: first.outcome };
+        for (count, arm) in (2..).zip(rest) {
+            if arm.outcome != first.outcome {
+                break;
+            }
+            let Some(word) = self.compared.word(arm.key) else { break };
+            low = low.min(word);
+            high = high.max(word);
+            // Keys are distinct, so this many of them fill the range.
             if high - low == count as u64 - 1 {
-                best = (low, count);
+                longest = ArmRun { low, count, ..longest };
             }
         }
-        Some(best)
+        Some(longest)
     }
+
+    /// Whether some remaining arm's word is within a 32-bit immediate of `word`.
+    fn has_arm_near(&self, word: u64) -> bool {
+        self.arms
+            .iter()
+            .filter_map(|arm| self.compared.word(arm.key))
+            .any(|other| as_i32(other.wrapping_sub(word)).is_some())
+    }
+}
+
+/// Arms whose words are the `count` consecutive numbers from `low` on, and which have one outcome.
+struct ArmRun {
+    low: u64,
+    count: usize,
+    outcome: Outcome,
 }
 
 impl Iterator for Checks<'_> {
     type Item = (Check, Outcome);
 
     fn next(&mut self) -> Option<(Check, Outcome)> {
-        let (low, count) = self.run()?;
-        let outcome = self.arms[0].1;
+        let ArmRun { low, count, outcome } = self.next_run()?;
         self.advance(count);
         let by = low.wrapping_sub(self.base);
-        let shortens_later_checks = !self.is_narrow()
-            && as_i32(by).is_none()
-            && (self.arms.iter().filter_map(|arm| self.compared.word(arm.0)))
-                .any(|word| as_i32(word.wrapping_sub(low)).is_some());
+        // A wide constant must be built in any case. Subtracting it may spare later checks theirs.
+        let shortens_later_checks =
+            !self.is_narrow() && as_i32(by).is_none() && self.has_arm_near(low);
         if count == 1 && !shortens_later_checks {
             return Some((Check::Equal(by), outcome));
         }
@@ -270,7 +179,7 @@ impl Iterator for Checks<'_> {
     }
 }
 
-/// `value` as a 32-bit immediate that sign-extends to it.
+/// The 32-bit immediate that sign-extends to `value`, if there is one.
 pub fn as_i32(value: u64) -> Option<i32> {
     i32::try_from(value as i64).ok()
 }

@@ -1,15 +1,21 @@
-//! The values that a constant may have, for code that is measured before its numbers are known.
+//! Ranges of constants, for measuring code before its constants are known.
+//!
+//! The handler compiler folds constants as intervals. In code that will run, each interval has one
+//! word, and this is ordinary arithmetic. Wider intervals arise only when
+//! [`slot_len`](super::slot_len) measures an inline slot, and are then encoded as their
+//! [costliest](Interval::costliest) word.
 #![forbid(unsafe_code)]
 
 /// Bits with no pattern that an instruction could make use of. No byte is all zeros or all ones,
 /// and nothing repeats. It is odd, so as an offset it is unaligned.
 const IRREGULAR: u64 = 0x5a69_96a5_6c93_3955;
-/// Numbers of up to this many bits are all alike to both ISAs, but for a few that are cheaper.
+/// The fewest bits in a costliest word. On both ISAs, no number with fewer needs longer code.
 const FEWEST_BITS: u32 = 7;
 
-/// The words from `low` to `high`, read as signed. A constant that is known is an interval of one.
+/// The words from `low` to `high`, read as signed.
 ///
-/// The result of each operation has every result of that operation on words, and may have more.
+/// An operation on intervals gives an interval with every result of that operation on their words,
+/// and perhaps with more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Interval {
     low: i64,
@@ -21,6 +27,7 @@ impl Interval {
     pub const SIGNED_32: Interval = Interval { low: i32::MIN as i64, high: i32::MAX as i64 };
     pub const UNSIGNED_32: Interval = Interval { low: 0, high: u32::MAX as i64 };
 
+    /// The interval that has only `word`.
     pub fn of(word: u64) -> Interval {
         Interval { low: word as i64, high: word as i64 }
     }
@@ -40,7 +47,7 @@ impl Interval {
         if offset == 0 { Interval::of(0) } else { Interval { low: !high, high } }
     }
 
-    /// Its word, if it has only one.
+    /// The interval's word, if it has only one.
     pub fn exact(self) -> Option<u64> {
         (self.low == self.high).then_some(self.low as u64)
     }
@@ -66,8 +73,9 @@ impl Interval {
         if let (Some(left), Some(right)) = (self.exact(), other.exact()) {
             return Interval::of(left & right);
         }
-        // The result is no greater than either input, if that is not negative.
-        let limits = [self, other].into_iter().filter(|it| it.low >= 0).map(|it| it.high);
+        // An input that is never negative limits the result to between zero and its own highest.
+        let limits =
+            [self, other].into_iter().filter(|input| input.low >= 0).map(|input| input.high);
         limits.min().map_or(Interval::ALL, |high| Interval { low: 0, high })
     }
 
@@ -78,7 +86,7 @@ impl Interval {
         if loses_nothing || self.low == self.high { Interval { low, high } } else { Interval::ALL }
     }
 
-    /// The shift is logical.
+    /// A logical shift to the right.
     pub fn shift_right(self, bits: u8) -> Interval {
         let shifted = |word: i64| (word as u64 >> bits) as i64;
         if bits == 0 || (self.low < 0) == (self.high < 0) {
@@ -88,9 +96,11 @@ impl Interval {
         }
     }
 
-    /// A word whose code is as long as that of any in the interval, in any instruction of either
-    /// ISA. It has as many bits as the longest, and is negative if any is. It need not be one of
-    /// them, unless there is only one.
+    /// A word that takes as much code as any word of the interval, in any instruction of either
+    /// ISA.
+    ///
+    /// It has as many bits as the longest of them, in no regular pattern, and is negative if any of
+    /// them is. It need not be in the interval, unless the interval has only one word.
     pub fn costliest(self) -> u64 {
         if let Some(word) = self.exact() {
             return word;

@@ -1,6 +1,8 @@
-//! An ISA with no backend. Conventions speak of numbered registers, which only an interpreter gives
-//! a meaning, and every sequence of instructions is empty. The rest is reached only through code
-//! memory, of which there is none.
+//! The stand-in for an ISA with no backend, where only lookups work.
+//!
+//! It has the items of a real backend, and `x86_64` documents them. Its registers are only numbers,
+//! which an interpreter may give a meaning, and every sequence of instructions is empty. The
+//! functions that panic are reached only through code memory, of which there is none.
 #![forbid(unsafe_code)]
 
 const NO_CODE: &str = "an ISA with no backend has no code memory";
@@ -10,7 +12,7 @@ pub mod abi {
     use crate::stubs::action::Action;
     use crate::stubs::plan::{Registers, SpillArea};
 
-    /// It allows whatever either backend allows.
+    /// A convention that allows whatever either real backend allows.
     pub const NUMBERED: Abi = Abi {
         names: &[
             "r0", "r1", "r2", "r3", "r4", "r5", "r6", "r7", "r8", "r9", "r10", "r11", "r12", "r13",
@@ -26,7 +28,7 @@ pub mod abi {
         never_data: &[],
         required_scratch: &[],
         min_scratch: 0,
-        parking: SpillArea { origin: 0, key: 0, context: 0, temporary: 0 },
+        parking: SpillArea::UNUSED,
     };
 
     pub fn origin_register(_: &Registers) -> u8 {
@@ -105,13 +107,13 @@ pub mod lower {
         use crate::stubs::plan::Layout;
         use crate::stubs::program::CheckedProgram;
 
-        /// The evaluator has a place for every value.
+        /// Every program fits, because the evaluator has room for all its values.
         pub fn fits(_: &Layout, _: &CheckedProgram) -> bool {
             true
         }
     }
 
-    /// Every routine has no instructions.
+    /// Lowers every routine to no instructions.
     pub struct Lowering;
 
     impl Lowering {

@@ -1,14 +1,23 @@
-//! Which cases to measure, to learn how long an inline slot must be.
+//! Works out how long an inline slot must be.
 //!
-//! A slot that is sized for one case must hold each case with the same handler whose numbers have
-//! no more bits. A smaller number can need longer code, so it is not enough to measure that case:
+//! The VM reserves a slot before it knows which case the slot will hold. It gives an example, the
+//! *largest* case, and the slot must then hold each case with the same handler whose numbers have
+//! no more bits. It is not enough to measure the example, because a smaller number can need longer
+//! code:
 //!
 //! - The guard for an immediate's key has other tests than the guard for a class.
 //! - On aarch64 an unaligned offset, or a number with no regular pattern, takes more instructions.
 //! - A guard compares the key less its base, and a handler folds its operands into other constants.
 //!
-//! So the backends compile the handler for [intervals](Interval) of operands, behind each kind of
-//! guard that is listed here.
+//! Nor can every smaller case be measured. So a few [`Candidate`]s stand for them all:
+//!
+//! 1. Each operand becomes an [`Interval`] of all its smaller values. The handler's compiler emits
+//!    the costliest word of an interval wherever it would emit a constant.
+//! 2. Where the shape of the code depends on the value, as on whether an offset fits an address,
+//!    the compiler makes a *guess*. Every combination of guesses is measured, and the longest is
+//!    kept.
+//! 3. That handler is measured behind each kind of guard: none, one for each immediate's key, and
+//!    one for the costliest key of a class.
 #![forbid(unsafe_code)]
 
 use super::chain::ComparedWord;
@@ -16,89 +25,120 @@ use super::interval::Interval;
 use crate::stubs::key::{KeyLayout, Keys};
 use crate::stubs::plan::{Admits, Fallback, InlineCase, Layout};
 
-/// The guard that is measured for an immediate's key. Room for the whole key would double some slots,
-/// and every hit in them would run through the spare bytes.
+/// The kind of guard that is measured for an immediate's key. Room for [`Admits::WholeKey`] would
+/// double the length of some slots, and every hit in them would run through the spare bytes.
 pub const ADMITS: Admits = Admits::OnlyImmediates;
 
 /// The most guesses whose every combination is measured. A handler needs one or two for each
 /// distinct place where it uses an operand, and each doubles the time that measuring takes.
 const MOST_GUESSES: u32 = 8;
 
+/// One body of an inline slot, for a backend to measure. It is never run.
+#[derive(Clone, Copy)]
+pub struct Candidate {
+    /// The key is exact. The action's operands stand for all that have no more bits.
+    pub case: InlineCase,
+    pub fallback: Fallback,
+    /// What the handler's compiler is to guess: a bit for each guess, from the lowest, set for
+    /// "yes".
+    pub choices: u32,
+}
+
+/// What a backend reports about a [`Candidate`].
 pub struct Measurement {
+    /// The length of the body in bytes.
     pub len: usize,
     /// How many guesses the handler's compiler made.
     pub guesses: u32,
 }
 
-/// The greatest length of a slot's body for any case like `largest` whose numbers have no more
-/// bits, wherever its call is. `None` if the handler needs too many guesses to tell.
-///
-/// `measure` compiles a body for operands up to those of its case, with these answers to the guesses.
+/// The length of the longest body for any case that has the handler of `largest`, and numbers with
+/// no more bits, wherever the slot's call is. It is `None` if the handler needs too many guesses.
 pub fn longest(
     layout: &Layout,
     largest: InlineCase,
-    mut measure: impl FnMut(InlineCase, Fallback, u32) -> Measurement,
+    mut measure: impl FnMut(Candidate) -> Measurement,
 ) -> Option<usize> {
-    // A bound site has no guard.
-    let mut guards = vec![None];
-    if let Some(keys) = largest.key {
-        let seconds = match &layout.second_key {
-            Some(second_key) => costliest_keys(layout, second_key, keys.second),
-            None => vec![0],
-        };
-        for first in costliest_keys(layout, &layout.key, keys.first) {
-            guards.extend(seconds.iter().map(|&second| Some(Keys { first, second })));
-        }
-    }
+    let keys = keys_to_measure(layout, largest.key);
 
-    // A handler's code has two forms. One follows the guard for classes, which is the last: that
-    // may leave it the field base, or a key to depend on. The other is as it is with no guard.
-    let mut costliest = Vec::new();
-    for key in [None, guards[guards.len() - 1]] {
-        let case = InlineCase { key, ..largest };
-        costliest.push(costliest_choices(|choices| measure(case, Fallback::At(0), choices))?);
-    }
+    // A handler's code has two forms. One follows the guard for a class, which may leave it the
+    // field base, or a key to depend on. The other follows any other guard, or none.
+    let class_key = keys[keys.len() - 1];
+    let mut costliest = vec![
+        costliest_choices(InlineCase { key: None, ..largest }, &mut measure)?,
+        costliest_choices(InlineCase { key: class_key, ..largest }, &mut measure)?,
+    ];
     costliest.dedup();
 
     let mut longest = 0;
-    for key in guards {
+    for key in keys {
+        let case = InlineCase { key, ..largest };
         for &choices in &costliest {
             for fallback in [Fallback::At(0), Fallback::Next] {
-                longest =
-                    longest.max(measure(InlineCase { key, ..largest }, fallback, choices).len);
+                longest = longest.max(measure(Candidate { case, fallback, choices }).len);
             }
         }
     }
     Some(longest)
 }
 
-/// The answers that give the longest code.
-fn costliest_choices(mut measure: impl FnMut(u32) -> Measurement) -> Option<u32> {
-    let (mut costliest, mut longest) = (0, 0);
-    // Each set of answers leads to those that add one "yes" after its last, so each is tried once.
+/// A key for each kind of guard that the slot may have to hold. The first is `None`, for a bound
+/// site, which has no guard. If there are others, the last is that of a class in both its words.
+fn keys_to_measure(layout: &Layout, largest: Option<Keys>) -> Vec<Option<Keys>> {
+    let mut keys = vec![None];
+    let Some(largest) = largest else { return keys };
+    let seconds = match &layout.second_key {
+        Some(second_key) => costliest_keys(layout, second_key, largest.second),
+        None => vec![0],
+    };
+    for first in costliest_keys(layout, &layout.key, largest.first) {
+        for &second in &seconds {
+            keys.push(Some(Keys { first, second }));
+        }
+    }
+    keys
+}
+
+/// The combination of guesses that gives the longest code for `case`, or `None` if there are more
+/// than [`MOST_GUESSES`].
+///
+/// The combinations form a tree, since a guess can change which guesses come after it. The search
+/// starts with "no" to all. Each combination leads to those that add one "yes" after its last, so
+/// each is tried once.
+fn costliest_choices(
+    case: InlineCase,
+    mut measure: impl FnMut(Candidate) -> Measurement,
+) -> Option<u32> {
+    let mut costliest = 0;
+    let mut longest = 0;
     let mut untried = vec![0_u32];
     while let Some(choices) = untried.pop() {
-        let Measurement { len, guesses } = measure(choices);
+        let Measurement { len, guesses } =
+            measure(Candidate { case, fallback: Fallback::At(0), choices });
         if guesses > MOST_GUESSES {
             return None;
         }
         if len > longest {
-            (costliest, longest) = (choices, len);
+            costliest = choices;
+            longest = len;
         }
         let after_last_yes = u32::BITS - choices.leading_zeros();
-        untried.extend((after_last_yes..guesses).map(|guess| choices | 1 << guess));
+        for guess in after_last_yes..guesses {
+            untried.push(choices | 1 << guess);
+        }
     }
     Some(costliest)
 }
 
-/// The keys of one word that stand for all with no more bits than `largest`: each such immediate's,
-/// and last of all one for the classes.
+/// The one-word keys that stand for all those with no more bits than `largest`: the key of each
+/// such immediate, and last the costliest key of a class.
 fn costliest_keys(layout: &Layout, key: &KeyLayout, largest: u64) -> Vec<u64> {
     let all = Interval::up_to(largest);
     let compared = ComparedWord::new(&key.path.steps);
     let mut keys = Vec::from_iter(key.immediates.iter().map(|immediate| immediate.key));
 
-    // By chance the costliest word may be special, and then a neighbour of it will do.
+    // By chance the costliest word may give an immediate's key, or be a tag that the VM keeps in a
+    // register. Its guard would then be cheaper, so a neighbour is taken instead.
     let mut word = compared.costliest_word(all);
     while word > 0
         && (keys.contains(&compared.key(word)) || layout.registers.holding(word).is_some())

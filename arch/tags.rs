@@ -1,29 +1,45 @@
-//! Fuses the tests for immediates that a stub treats alike: most often, all of them miss.
+//! Simplifies the tests that recognise immediates, which is the same on every ISA.
+//!
+//! A stub often treats several kinds of immediate alike: most often, all of them miss. Their tests
+//! can then be *fused*, that is, replaced by fewer tests that accept the same receivers:
+//!
+//! ```text
+//! x & 1 == 1,  x & 3 == 2,  x & 7 == 4          become   x & 7 != 0
+//! x < 0xfff9 << 48,  x >> 48 == 0xfff9          become   x < 0xfffa << 48
+//! ```
 #![forbid(unsafe_code)]
 
 use std::ops::RangeInclusive;
 
 use crate::stubs::key::{Immediate, Test};
 
-/// Tests of more bits than this are not tried against every value.
+/// The most bits that [`fuse_bits`] looks at, since it tries every pattern of them.
 const MOST_TAG_BITS: u32 = 8;
 
-/// Tests that send each receiver to the same `outcome` as `immediates` do. There may be fewer.
+/// Returns tests that lead each receiver to the same outcome as `immediates` do, and may be fewer.
+/// `outcome` gives the outcome for an immediate's key. Only neighbours are fused, since order
+/// matters.
 pub fn fuse<O: PartialEq>(immediates: &[Immediate], outcome: impl Fn(u64) -> O) -> Vec<Immediate> {
-    let fuse_run = |run: &[Immediate]| {
-        let (tests, key) = (Vec::from_iter(run.iter().map(|it| it.test)), run[0].key);
-        fuse_bits(fuse_ranges(tests)).into_iter().map(move |test| Immediate { test, key })
-    };
-    immediates.chunk_by(|a, b| outcome(a.key) == outcome(b.key)).flat_map(fuse_run).collect()
+    let mut fused = Vec::new();
+    for alike in immediates.chunk_by(|a, b| outcome(a.key) == outcome(b.key)) {
+        let tests = alike.iter().map(|immediate| immediate.test).collect();
+        for test in fuse_bits(fuse_ranges(tests)) {
+            fused.push(Immediate { test, key: alike[0].key });
+        }
+    }
+    fused
 }
 
-/// The tests of a guard that admits only the immediates with `key`, if any have it. A receiver that
-/// passes none of the tests is such an immediate, and so is one that first passes a test with `key`.
+/// The tests for a guard that admits only the immediates with `key`, or `None` if none has it.
+///
+/// The guard admits a receiver if the first test that accepts it has `key`, or if no test accepts
+/// it. The last test for `key` is turned around, so that those immediates fall through into the
+/// action.
 pub fn admitting_only(immediates: &[Immediate], key: u64) -> Option<Vec<Immediate>> {
     let last = immediates.iter().rposition(|immediate| immediate.key == key)?;
     let mut tests = immediates[..last].to_vec();
     for test in complement(immediates[last].test) {
-        // Any other key will do.
+        // These receivers are turned away, for which any key but `key` will do.
         tests.push(Immediate { test, key: !key });
     }
     Some(tests)
@@ -42,7 +58,8 @@ fn complement(test: Test) -> Vec<Test> {
     }
 }
 
-/// The receivers that a test accepts, if they are one range or two. A tag in the top bits is one.
+/// The receivers that `test` accepts, if they form at most two ranges. They do for a test of a tag
+/// in the top bits.
 pub fn ranges(test: Test) -> Option<Vec<RangeInclusive<u64>>> {
     let is_top_tag =
         |mask: u64, value: u64| mask.leading_ones() == mask.count_ones() && value & !mask == 0;
@@ -58,57 +75,89 @@ pub fn ranges(test: Test) -> Option<Vec<RangeInclusive<u64>>> {
     }
 }
 
+/// Joins the tests that accept ranges which touch. Returns `tests` if that makes them no fewer.
 fn fuse_ranges(tests: Vec<Test>) -> Vec<Test> {
-    let mut spans: Vec<_> = tests.iter().filter_map(|&test| ranges(test)).flatten().collect();
-    spans.sort_by_key(|span| *span.start());
-    spans.dedup_by(|next, span| {
-        let touches = *next.start() <= span.end().saturating_add(1);
-        if touches {
-            *span = *span.start()..=*span.end().max(next.end());
+    let mut fused = Vec::new();
+    let mut spans = Vec::new();
+    for &test in &tests {
+        match ranges(test) {
+            Some(accepted) => spans.extend(accepted),
+            None => fused.push(test),
         }
-        touches
-    });
-    let mut fused: Vec<_> = tests.iter().copied().filter(|&test| ranges(test).is_none()).collect();
-    // All but one tag.
-    if let [below, above] = &spans[..]
-        && (*below.start(), *above.end()) == (0, u64::MAX)
-        && let (value, len) = (below.end() + 1, above.start() - below.end() - 1)
-        && len.is_power_of_two()
-        && value % len == 0
-    {
-        fused.push(Test::NotEqual { mask: len.wrapping_neg(), value });
+    }
+    join_touching(&mut spans);
+    if let Some(test) = all_but_one_tag(&spans) {
+        fused.push(test);
     } else {
-        fused
-            .extend(spans.iter().map(|span| Test::Range { low: *span.start(), high: *span.end() }));
+        for span in spans {
+            fused.push(Test::Range { low: *span.start(), high: *span.end() });
+        }
     }
     if fused.len() < tests.len() { fused } else { tests }
 }
 
-/// One test for all those of a few bits, if together they leave exactly one pattern of them.
-fn fuse_bits(tests: Vec<Test>) -> Vec<Test> {
-    let tag_mask = |test: &Test| match *test {
-        Test::Equal { mask, .. } | Test::NotEqual { mask, .. } => {
-            (mask.count_ones() <= MOST_TAG_BITS).then_some(mask)
+/// Sorts `spans`, and joins those that overlap or are adjacent.
+fn join_touching(spans: &mut Vec<RangeInclusive<u64>>) {
+    spans.sort_by_key(|span| *span.start());
+    spans.dedup_by(|next, kept| {
+        let touches = *next.start() <= kept.end().saturating_add(1);
+        if touches {
+            *kept = *kept.start()..=*kept.end().max(next.end());
         }
-        Test::Range { .. } => None,
-    };
-    let (of_tags, mut fused): (Vec<Test>, Vec<Test>) =
-        tests.iter().partition(|it| tag_mask(it).is_some());
-    let bits = of_tags.iter().filter_map(tag_mask).fold(0, |bits, mask| bits | mask);
+        touches
+    });
+}
+
+/// One test for the sorted `spans`, if all that they leave out is one tag in the top bits.
+fn all_but_one_tag(spans: &[RangeInclusive<u64>]) -> Option<Test> {
+    let [below, above] = spans else { return None };
+    if *below.start() != 0 || *above.end() != u64::MAX {
+        return None;
+    }
+    let gap_start = below.end() + 1;
+    let gap_len = above.start() - gap_start;
+    let is_tag = gap_len.is_power_of_two() && gap_start.is_multiple_of(gap_len);
+    is_tag.then_some(Test::NotEqual { mask: gap_len.wrapping_neg(), value: gap_start })
+}
+
+/// Replaces the tests of a few bits by one, if the receivers that none of them accepts are exactly
+/// those with one tag. Otherwise returns `tests`.
+fn fuse_bits(tests: Vec<Test>) -> Vec<Test> {
+    let mut of_tags = Vec::new();
+    let mut others = Vec::new();
+    let mut bits = 0;
+    for &test in &tests {
+        match test {
+            Test::Equal { mask, .. } | Test::NotEqual { mask, .. }
+                if mask.count_ones() <= MOST_TAG_BITS =>
+            {
+                of_tags.push(test);
+                bits |= mask;
+            }
+            _ => others.push(test),
+        }
+    }
     if of_tags.len() < 2 || bits.count_ones() > MOST_TAG_BITS {
         return tests;
     }
-    let patterns =
-        std::iter::successors(Some(bits), |&it| it.checked_sub(1).map(|less| less & bits));
-    let left: Vec<_> =
-        patterns.filter(|&it| !of_tags.iter().any(|test| test.accepts(it))).collect();
-    let Some(&first) = left.first() else { return tests };
-    let free = left.iter().fold(0, |free, pattern| free | pattern ^ first);
-    if left.len() != 1 << free.count_ones() || free == bits {
+    let rejected: Vec<_> = patterns_of(bits)
+        .filter(|&pattern| !of_tags.iter().any(|test| test.accepts(pattern)))
+        .collect();
+    let Some(&first) = rejected.first() else { return tests };
+
+    // The rejected patterns are one tag if they have every combination of the bits in which they
+    // differ. The bits in which they agree are then that tag.
+    let differing = rejected.iter().fold(0, |differing, pattern| differing | (pattern ^ first));
+    if rejected.len() != 1 << differing.count_ones() || differing == bits {
         return tests;
     }
-    fused.insert(0, Test::NotEqual { mask: bits & !free, value: first & !free });
-    fused
+    others.insert(0, Test::NotEqual { mask: bits & !differing, value: first & !differing });
+    others
+}
+
+/// Every word that has no bit outside `bits`, from the highest down.
+fn patterns_of(bits: u64) -> impl Iterator<Item = u64> {
+    std::iter::successors(Some(bits), move |pattern| Some(pattern.checked_sub(1)? & bits))
 }
 
 #[cfg(test)]
@@ -117,7 +166,7 @@ mod tests {
 
     fn fused(tests: &[Test]) -> Vec<Test> {
         let immediates: Vec<_> = tests.iter().map(|&test| Immediate { test, key: 0 }).collect();
-        fuse(&immediates, |_| ()).iter().map(|it| it.test).collect()
+        fuse(&immediates, |_| ()).iter().map(|immediate| immediate.test).collect()
     }
 
     #[test]
@@ -139,18 +188,23 @@ mod tests {
     fn fusing_changes_no_receivers_outcome() {
         let mut random = fastrand::Rng::with_seed(3);
         // Tags of three bits at either end, so that every receiver can be tried.
-        let receivers = Vec::from_iter(
-            (0..128).map(|n: u64| (n & 7) << 61 | ((n >> 6) * (!7 >> 3 & !7)) | n >> 3 & 7),
-        );
+        let between_tags = u64::MAX >> 3 & !7;
+        let mut receivers = Vec::new();
+        for top in 0..8 {
+            for bottom in 0..8 {
+                receivers.push(top << 61 | bottom);
+                receivers.push(top << 61 | between_tags | bottom);
+            }
+        }
         let mut shortened = 0;
         for _ in 0..3000 {
             let immediate = |_| {
-                let (mask, value) = (random.u64(1..8), random.u64(..8));
-                let (mask, value) = if random.bool() {
-                    (mask, value & mask)
-                } else {
-                    (mask << 61, (value & mask) << 61)
-                };
+                let mut mask = random.u64(1..8);
+                let mut value = random.u64(..8) & mask;
+                if !random.bool() {
+                    mask <<= 61;
+                    value <<= 61;
+                }
                 let test = match random.u8(..6) {
                     0 => Test::NotEqual { mask, value },
                     1 => Test::Range { low: value, high: value | (!0 >> random.u8(1..4)) },
@@ -163,7 +217,8 @@ mod tests {
             shortened += usize::from(fused.len() < immediates.len());
             for &receiver in &receivers {
                 let outcome = |all: &[Immediate]| {
-                    all.iter().find(|it| it.test.accepts(receiver)).map(|it| it.key == 0)
+                    let accepting = all.iter().find(|immediate| immediate.test.accepts(receiver));
+                    accepting.map(|immediate| immediate.key == 0)
                 };
                 assert_eq!(
                     outcome(&fused),

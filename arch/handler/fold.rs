@@ -1,4 +1,7 @@
-//! Specialises a program: constants are folded, and sums become addresses.
+//! The handler compiler's first pass, which turns a program's nodes into *terms*.
+//!
+//! It specialises the program for what is known: arithmetic on constants is done at once, the field
+//! base is expanded into its steps, and additions move into the addresses of loads and stores.
 
 use super::guess::Guesses;
 use super::{Address, Inputs, OperandPlace, Operator, Purpose, Resources};
@@ -12,19 +15,24 @@ use crate::stubs::table::RECORD_OPERANDS;
 /// An index into [`Folded::terms`].
 pub type TermId = usize;
 
-/// It names only earlier values.
+/// One value of the specialised program. It is computed from earlier terms only.
 #[derive(Clone, Copy)]
 pub enum Term {
+    /// A constant, which may be folded into others, or become an immediate.
     Constant(Interval),
-    /// A constant that is treated alike whatever it is: it always takes a register.
+    /// A constant that always takes a register, so that its value cannot change the shape of the
+    /// code.
     Opaque(Interval),
+    /// What this register holds as the handler starts.
     InRegister(u8),
+    /// What this spill word holds as the handler starts.
     Spilled(u8),
     Arithmetic(Operator, TermId, TermId),
     Load(Size, Address<TermId>),
 }
 
 impl Term {
+    /// The terms that this one is computed from.
     pub fn inputs(self) -> [Option<TermId>; 2] {
         match self {
             Term::Arithmetic(_, left, right) => [Some(left), Some(right)],
@@ -33,7 +41,7 @@ impl Term {
         }
     }
 
-    /// The word that the code has for it, if it is a constant.
+    /// The word to put in the code, if the term is a constant.
     pub fn constant(self) -> Option<u64> {
         match self {
             Term::Constant(values) | Term::Opaque(values) => Some(values.costliest()),
@@ -42,39 +50,67 @@ impl Term {
     }
 }
 
+/// How the operands that are baked into the code are treated.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Baked {
+    /// As any other constants. This gives the best code.
+    Folded,
+    /// As [`Term::Opaque`]. If a program compiles in this way, it does so for all operands.
+    Opaque,
+}
+
+/// One store of the specialised program.
+#[derive(Clone, Copy)]
+pub struct FoldedStore {
+    pub size: Size,
+    pub address: Address<TermId>,
+    pub value: TermId,
+}
+
+impl FoldedStore {
+    /// The terms that the store reads.
+    pub fn inputs(self) -> [Option<TermId>; 3] {
+        [Some(self.address.base), self.address.index, Some(self.value)]
+    }
+}
+
+/// A specialised program. Some of its terms may be unused.
 #[derive(Default)]
 pub struct Folded {
     pub terms: Vec<Term>,
-    /// Those of the VM's memory, in order.
+    /// The terms that load from the VM's memory, in order.
     pub loads: Vec<TermId>,
-    pub stores: Vec<(Size, Address<TermId>, TermId)>,
-    /// By register. One that is scratch comes last.
+    pub stores: Vec<FoldedStore>,
+    /// The registers to set, each with its term. If one is a scratch register, it comes last.
     pub outputs: Vec<(u8, TermId)>,
+    /// The address to jump to, or `None` to return.
     pub target: Option<TermId>,
 }
 
-/// Fills a [`Folded`] in.
+/// The state of the pass, which fills in a [`Folded`].
 pub struct Folder<'a> {
     pub folded: &'a mut Folded,
     pub guesses: &'a mut Guesses,
 }
 
 impl Folder<'_> {
+    /// Replaces the contents of `self.folded` with the specialised `program`.
     pub fn fold(
         &mut self,
         layout: &Layout,
         program: &CheckedProgram,
         resources: &Resources,
         inputs: Inputs,
-        folds_operands: bool,
+        baked: Baked,
     ) {
         self.folded.terms.clear();
         self.folded.loads.clear();
         self.folded.stores.clear();
         self.folded.outputs.clear();
+        // The term of each node.
         let mut ids = [0; MAX_NODES];
         for (index, &node) in program.nodes.iter().enumerate() {
-            let of = |node: NodeId| ids[usize::from(node)];
+            let term_of = |node: NodeId| ids[usize::from(node)];
             ids[index] = match node {
                 Node::Argument(index) => self.register(layout.registers.arguments[index]),
                 Node::Pinned(number) => self.register(number),
@@ -82,88 +118,115 @@ impl Folder<'_> {
                     Some(register) => self.register(register),
                     None => self.field_base(layout),
                 },
-                Node::Operand(operand) => self.operand(operand, inputs, folds_operands),
+                Node::Operand(operand) => self.operand(operand, inputs, baked),
                 Node::Constant(value) => self.push(Term::Constant(Interval::of(value))),
-                Node::Add(left, right) => self.combine(Operator::Add, of(left), of(right)),
-                Node::And(left, right) => self.combine(Operator::And, of(left), of(right)),
-                Node::ShiftLeft(it, bits) => self.shift(Operator::ShiftLeft, of(it), bits),
-                Node::ShiftRight(it, bits) => self.shift(Operator::ShiftRight, of(it), bits),
-                Node::Load(Access { size, base, offset }) => self.load(size, of(base), offset),
-            };
-        }
-        let of = |node: NodeId| ids[usize::from(node)];
-        for &(Access { size, base, offset }, value) in program.stores.iter() {
-            let (indexed, value) = (self.address(of(base), offset, true), of(value));
-            let needs_scratch = |&id: &TermId| match self.folded.terms[id] {
-                Term::InRegister(register) => resources.scratch.contains(&register),
-                Term::Constant(it) if id == value => {
-                    self.guesses.immediate(it, Purpose::Store(size), resources).is_none()
+                Node::Add(left, right) => {
+                    self.combine(Operator::Add, term_of(left), term_of(right))
                 }
-                _ => true,
+                Node::And(left, right) => {
+                    self.combine(Operator::And, term_of(left), term_of(right))
+                }
+                Node::ShiftLeft(value, bits) => {
+                    self.shift(Operator::ShiftLeft, term_of(value), bits)
+                }
+                Node::ShiftRight(value, bits) => {
+                    self.shift(Operator::ShiftRight, term_of(value), bits)
+                }
+                Node::Load(Access { size, base, offset }) => self.load(size, term_of(base), offset),
             };
-            let is_address_too = indexed.base == value || indexed.index == Some(value);
-            let parts = [Some(indexed.base), indexed.index, Some(value)].into_iter().flatten();
-            let fits =
-                !is_address_too && parts.filter(needs_scratch).count() <= resources.scratch.len();
-            let address = if fits { indexed } else { self.address(of(base), offset, false) };
-            self.folded.stores.push((size, address, value));
         }
-        let outputs = program.outputs.iter();
-        self.folded
-            .outputs
-            .extend(outputs.map(|&(output, it)| (layout.registers.of(output), of(it))));
+        let term_of = |node: NodeId| ids[usize::from(node)];
+        for &(Access { size, base, offset }, value) in program.stores.iter() {
+            let mut store = FoldedStore {
+                size,
+                address: self.address(term_of(base), offset),
+                value: term_of(value),
+            };
+            if !self.has_registers_for(store, resources) {
+                store.address = self.address_without_index(term_of(base), offset);
+            }
+            self.folded.stores.push(store);
+        }
+        for &(output, value) in program.outputs.iter() {
+            self.folded.outputs.push((layout.registers.of(output), term_of(value)));
+        }
         self.folded.outputs.sort_by_key(|(register, _)| resources.scratch.contains(register));
-        self.folded.target = program.target.map(of);
+        self.folded.target = program.target.map(term_of);
     }
 
-    fn push(&mut self, value: Term) -> TermId {
-        self.folded.terms.push(value);
+    /// Whether the base, the index and the value of `store` can all be in registers at once. A
+    /// store whose value is also a part of its address is taken not to fit.
+    fn has_registers_for(&mut self, store: FoldedStore, resources: &Resources) -> bool {
+        if store.address.base == store.value || store.address.index == Some(store.value) {
+            return false;
+        }
+        let mut needed = 0;
+        for id in store.inputs().into_iter().flatten() {
+            let needs_scratch = match self.folded.terms[id] {
+                Term::InRegister(register) => resources.scratch.contains(&register),
+                Term::Constant(constant) if id == store.value => self
+                    .guesses
+                    .immediate(constant, Purpose::Store(store.size), resources)
+                    .is_none(),
+                _ => true,
+            };
+            needed += usize::from(needs_scratch);
+        }
+        needed <= resources.scratch.len()
+    }
+
+    fn push(&mut self, term: Term) -> TermId {
+        self.folded.terms.push(term);
         self.folded.terms.len() - 1
     }
 
-    /// One value stands for a register, however often it is named.
+    /// The term for what a register holds at the start. There is only one for each register.
     fn register(&mut self, number: u8) -> TermId {
-        let known = self
-            .folded
-            .terms
-            .iter()
-            .position(|it| matches!(*it, Term::InRegister(n) if n == number));
+        let is_this_register =
+            |term: &Term| matches!(*term, Term::InRegister(other) if other == number);
+        let known = self.folded.terms.iter().position(is_this_register);
         known.unwrap_or_else(|| self.push(Term::InRegister(number)))
     }
 
-    fn operand(&mut self, operand: Operand, inputs: Inputs, is_folded: bool) -> TermId {
+    /// The term for an operand, from wherever `inputs` has it.
+    fn operand(&mut self, operand: Operand, inputs: Inputs, baked: Baked) -> TermId {
         let value = match inputs.operands[operand as usize] {
-            OperandPlace::Known(value) if is_folded => Term::Constant(value),
+            OperandPlace::Known(value) if baked == Baked::Folded => Term::Constant(value),
             OperandPlace::Known(value) => Term::Opaque(value),
             OperandPlace::Register(number) => return self.register(number),
             OperandPlace::Spilled(word) => Term::Spilled(word),
             OperandPlace::Record(number) => {
-                let (base, offset) = (self.register(number), RECORD_OPERANDS[operand as usize]);
+                let base = self.register(number);
+                let offset = RECORD_OPERANDS[operand as usize];
                 Term::Load(Size::Bits64, Address { base, index: None, offset })
             }
         };
         self.push(value)
     }
 
+    /// The term for the field base, computed step by step from its argument.
     fn field_base(&mut self, layout: &Layout) -> TermId {
-        let start = self.register(layout.registers.arguments[layout.field_base.argument]);
-        layout.field_base.steps.iter().fold(start, |word, &step| match step {
-            Step::And(mask) => self.apply(Operator::And, word, Interval::of(mask)),
-            Step::Add(addend) => self.apply(Operator::Add, word, Interval::of(addend)),
-            Step::ShiftLeft(bits) => self.shift(Operator::ShiftLeft, word, bits),
-            Step::ShiftRight(bits) => self.shift(Operator::ShiftRight, word, bits),
-            Step::Load { width, offset } => self.load(width.into(), word, offset),
-        })
+        let mut word = self.register(layout.registers.arguments[layout.field_base.argument]);
+        for &step in &layout.field_base.steps {
+            word = match step {
+                Step::And(mask) => self.apply(Operator::And, word, Interval::of(mask)),
+                Step::Add(addend) => self.apply(Operator::Add, word, Interval::of(addend)),
+                Step::ShiftLeft(bits) => self.shift(Operator::ShiftLeft, word, bits),
+                Step::ShiftRight(bits) => self.shift(Operator::ShiftRight, word, bits),
+                Step::Load { width, offset } => self.load(width.into(), word, offset),
+            };
+        }
+        word
     }
 
     fn load(&mut self, size: Size, base: TermId, offset: i32) -> TermId {
-        let address = self.address(base, offset, true);
+        let address = self.address(base, offset);
         let id = self.push(Term::Load(size, address));
         self.folded.loads.push(id);
         id
     }
 
-    /// Of a commutative `operator`.
+    /// The term for `left operator right`, where the operator is commutative.
     fn combine(&mut self, operator: Operator, left: TermId, right: TermId) -> TermId {
         match (self.folded.terms[left], self.folded.terms[right]) {
             (_, Term::Constant(value)) => self.apply(operator, left, value),
@@ -176,6 +239,7 @@ impl Folder<'_> {
         self.apply(operator, id, Interval::of(bits.into()))
     }
 
+    /// The term for `id operator constant`, with as much of it as possible worked out now.
     fn apply(&mut self, operator: Operator, id: TermId, constant: Interval) -> TermId {
         if let Term::Constant(value) = self.folded.terms[id] {
             let bits = || constant.exact().expect("a shift by a known amount") as u8;
@@ -190,18 +254,16 @@ impl Folder<'_> {
         if self.guesses.within(constant, Interval::of(identity)).is_some() {
             return id;
         }
-        match (operator, self.addend(id)) {
-            (Operator::Add, Some((rest, addend))) => {
-                self.apply(operator, rest, addend.plus(constant))
-            }
-            _ => {
-                let constant = self.push(Term::Constant(constant));
-                self.push(Term::Arithmetic(operator, id, constant))
-            }
+        if operator == Operator::Add
+            && let Some((rest, addend)) = self.addend(id)
+        {
+            return self.apply(operator, rest, addend.plus(constant));
         }
+        let constant = self.push(Term::Constant(constant));
+        self.push(Term::Arithmetic(operator, id, constant))
     }
 
-    /// The value as another plus a constant, if it is one.
+    /// Splits a term into another term and a constant, if it is the sum of those.
     fn addend(&self, id: TermId) -> Option<(TermId, Interval)> {
         let Term::Arithmetic(Operator::Add, left, right) = self.folded.terms[id] else {
             return None;
@@ -213,21 +275,28 @@ impl Folder<'_> {
         }
     }
 
-    fn address(&mut self, base: TermId, offset: i32, may_index: bool) -> Address<TermId> {
+    /// The address `base + offset`. Constant addends move into the offset, and a sum of two terms
+    /// becomes a base and an index.
+    fn address(&mut self, base: TermId, offset: i32) -> Address<TermId> {
         let mut offset = Interval::of(offset as u64);
-        let base = self.without_addend(base, &mut offset);
-        let (base, index) = match self.folded.terms[base] {
-            Term::Arithmetic(Operator::Add, left, right) if may_index => {
-                let left = self.without_addend(left, &mut offset);
-                (left, Some(self.without_addend(right, &mut offset)))
-            }
-            _ => (base, None),
-        };
+        let mut base = self.without_addend(base, &mut offset);
+        let mut index = None;
+        if let Term::Arithmetic(Operator::Add, left, right) = self.folded.terms[base] {
+            base = self.without_addend(left, &mut offset);
+            index = Some(self.without_addend(right, &mut offset));
+        }
         Address { base, index, offset: offset.costliest() as i32 }
     }
 
-    /// If the value is another plus a constant, and `offset` has room for that, moves the constant
-    /// there and returns the other value.
+    /// As [`address`](Self::address), but it needs only one register.
+    fn address_without_index(&mut self, base: TermId, offset: i32) -> Address<TermId> {
+        let mut offset = Interval::of(offset as u64);
+        let base = self.without_addend(base, &mut offset);
+        Address { base, index: None, offset: offset.costliest() as i32 }
+    }
+
+    /// If the term is another term plus a constant, and `offset` has room for the constant, moves
+    /// the constant there and returns the other term. Otherwise returns `id`.
     fn without_addend(&mut self, id: TermId, offset: &mut Interval) -> TermId {
         if let Some((rest, addend)) = self.addend(id)
             && let Some(sum) = self.guesses.within(offset.plus(addend), Interval::SIGNED_32)

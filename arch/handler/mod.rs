@@ -1,28 +1,45 @@
-//! From a handler's program to instructions that each backend can encode one by one.
+//! Compiles a handler's program to simple instructions, which each backend encodes one by one.
 //!
-//! `fold` specialises the program for what is known of its operands, and `allocate` finds a place
-//! for each value. No register but a scratch one is written until nothing more can fault.
+//! There are two passes. [`fold`] specialises the program for what is known of its operands, and
+//! [`allocate`] finds a register for each value. For the handler that returns a field, with an
+//! offset of 16 baked in:
+//!
+//! ```text
+//! program                     folded                     instructions
+//! 0  FieldBase                the receiver's register
+//! 1  Operand(Offset)
+//! 2  Add(0, 1)
+//! 3  Load(2)                  Load(receiver + 16)        Load { to: result, receiver + 16 }
+//!    Result = 3                                          Return
+//! ```
+//!
+//! The code writes only scratch registers until nothing more can fault, so a fault finds the call's
+//! arguments intact.
 #![forbid(unsafe_code)]
 
 mod allocate;
 mod fold;
 mod guess;
+mod instruction;
 
 use allocate::Allocator;
-use fold::{Folded, Folder};
+use fold::{Baked, Folded, Folder};
 use guess::Guesses;
+pub use instruction::{Address, Instruction, Operator, RegOrImm};
 
 use super::interval::Interval;
 use crate::stubs::action::{Action, OPERANDS, Operand};
 use crate::stubs::plan::Layout;
 use crate::stubs::program::{CheckedProgram, Size};
 
-/// What a backend leaves to a handler.
+/// What a backend lets a handler's code use.
 pub struct Resources {
+    /// The scratch registers, in the order of preference.
     pub scratch: Vec<u8>,
-    /// How many values can be parked in memory.
+    /// How many words of memory there are to spill values to.
     pub spill_words: u8,
-    /// Whether the backend needs no register of ours for this constant in such an instruction.
+    /// Whether the backend can use a constant for this purpose without one of the scratch
+    /// registers.
     pub is_immediate: fn(Purpose, u64) -> bool,
 }
 
@@ -36,22 +53,25 @@ pub enum Purpose {
 /// Where an operand is as the handler starts.
 #[derive(Clone, Copy)]
 pub enum OperandPlace {
-    /// It is baked in. It has more than one value only in code that is compiled to be measured.
+    /// The operand is baked into the code. The interval has more than one word only in code that is
+    /// compiled to be measured.
     Known(Interval),
-    /// A scratch register.
+    /// The operand is in this scratch register.
     Register(u8),
+    /// The operand is in the spill word with this index.
     Spilled(u8),
-    /// In the record that this scratch register points to.
+    /// The operand is in the action record that this scratch register points to.
     Record(u8),
 }
 
 /// What a handler starts with, besides the call's own registers.
 #[derive(Clone, Copy)]
 pub struct Inputs {
+    /// Where each operand is, indexed by [`Operand`].
     pub operands: [OperandPlace; 3],
     /// A scratch register in which a guard has left the field base.
     pub field_base: Option<u8>,
-    /// The answers to the compiler's [guesses](guess), which it makes only for intervals.
+    /// What the compiler is to [guess], which it does only in code that is compiled to be measured.
     pub choices: u32,
 }
 
@@ -60,12 +80,14 @@ impl Inputs {
         Inputs { operands, field_base: None, choices: 0 }
     }
 
+    /// The inputs with all the operands of `action` baked in.
     pub fn of(action: Action) -> Inputs {
         Inputs::new(OPERANDS.map(|operand| OperandPlace::Known(Interval::of(action.get(operand)))))
     }
 
-    /// Any operands with no more bits than those of `action`. The code is not meant to be run. It is
-    /// as long as that for any such operands that give the same `choices`.
+    /// The inputs for measuring: any operands with no more bits than those of `action`. The code is
+    /// not meant to be run. It is as long as that for any such operands for which the guesses in
+    /// `choices` are right.
     pub fn up_to(action: Action, choices: u32) -> Inputs {
         let [first, second] = action.words.map(Interval::up_to);
         let operands =
@@ -73,78 +95,18 @@ impl Inputs {
         Inputs { choices, ..Inputs::new(operands) }
     }
 
-    /// With one operand in a register, as a table's probe leaves it.
+    /// The same inputs with one operand in a register, where the probe of a table leaves it.
     pub fn with(mut self, operand: Operand, register: u8) -> Inputs {
         self.operands[operand as usize] = OperandPlace::Register(register);
         self
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Operator {
-    Add,
-    And,
-    ShiftLeft,
-    ShiftRight,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum RegOrImm {
-    Register(u8),
-    Immediate(u64),
-}
-
-/// The sum of its parts.
-#[derive(Clone, Copy, Debug)]
-pub struct Address<T> {
-    pub base: T,
-    pub index: Option<T>,
-    pub offset: i32,
-}
-
-/// Each reads all its registers before it writes one.
-#[derive(Clone, Copy, Debug)]
-pub enum Instruction {
-    Move {
-        to: u8,
-        from: RegOrImm,
-    },
-    /// A shift is always by an immediate.
-    Arithmetic {
-        operator: Operator,
-        to: u8,
-        left: u8,
-        right: RegOrImm,
-    },
-    Load {
-        size: Size,
-        to: u8,
-        address: Address<u8>,
-    },
-    Store {
-        size: Size,
-        address: Address<u8>,
-        value: RegOrImm,
-    },
-    Spill {
-        word: u8,
-        from: u8,
-    },
-    Reload {
-        to: u8,
-        word: u8,
-    },
-    /// Other threads see earlier stores before later ones.
-    OrderStores,
-    Jump(RegOrImm),
-    Return,
-}
-
 /// The handler holds more values at once than there are places for.
 #[derive(Debug)]
 pub struct NoRoom;
 
-/// Compiles one family's handlers, reusing its buffers.
+/// Compiles the handlers of one family, and reuses its buffers from one to the next.
 pub struct Compiler {
     resources: Resources,
     folded: Folded,
@@ -154,11 +116,15 @@ pub struct Compiler {
 
 impl Compiler {
     pub fn new(resources: Resources) -> Compiler {
-        let (folded, allocator, guesses) = Default::default();
-        Compiler { resources, folded, allocator, guesses }
+        Compiler {
+            resources,
+            folded: Folded::default(),
+            allocator: Allocator::default(),
+            guesses: Guesses::default(),
+        }
     }
 
-    /// `program` has passed [`check`](Self::check) for such inputs.
+    /// Returns the instructions for `program`, which must have passed [`check`](Self::check).
     pub fn compile(
         &mut self,
         layout: &Layout,
@@ -166,10 +132,12 @@ impl Compiler {
         inputs: Inputs,
     ) -> &[Instruction] {
         self.guesses = Guesses::new(inputs.choices);
-        // Folding saves registers nearly always. If it does not, the checked way will do.
-        self.attempt(layout, program, inputs, true)
-            .or_else(|NoRoom| self.attempt(layout, program, Inputs::new(inputs.operands), false))
-            .expect("a handler that was checked when it was built");
+        // Folding the operands nearly always saves registers. If it needs too many instead, the
+        // program is compiled in the way that `check` has tried.
+        if self.attempt(layout, program, inputs, Baked::Folded).is_err() {
+            self.attempt(layout, program, Inputs::new(inputs.operands), Baked::Opaque)
+                .expect("a handler that was checked when it was built");
+        }
         self.allocator.instructions()
     }
 
@@ -178,7 +146,8 @@ impl Compiler {
         self.guesses.made()
     }
 
-    /// Whether `program` compiles whatever its operands are, and wherever a stub may have them.
+    /// Checks that `program` compiles whatever its operands are, and wherever a stub may have them.
+    /// `by_miss` says where a miss leaves them.
     pub fn check(
         &mut self,
         layout: &Layout,
@@ -191,19 +160,22 @@ impl Compiler {
             ways.extend(OPERANDS.map(|operand| baked.with(operand, register)));
             ways.push(Inputs::new([OperandPlace::Record(register); 3]));
         }
-        ways.into_iter().try_for_each(|inputs| self.attempt(layout, program, inputs, false))
+        for inputs in ways {
+            self.attempt(layout, program, inputs, Baked::Opaque)?;
+        }
+        Ok(())
     }
 
-    /// Unless it `folds_operands`, their values make no difference to where anything goes.
+    /// Runs both passes, and leaves the instructions in the allocator.
     fn attempt(
         &mut self,
         layout: &Layout,
         program: &CheckedProgram,
         inputs: Inputs,
-        folds_operands: bool,
+        baked: Baked,
     ) -> Result<(), NoRoom> {
         let Compiler { resources, folded, allocator, guesses } = self;
-        Folder { folded, guesses }.fold(layout, program, resources, inputs, folds_operands);
+        Folder { folded, guesses }.fold(layout, program, resources, inputs, baked);
         allocator.allocate(folded, resources, guesses)
     }
 }

@@ -3,8 +3,8 @@
 use super::{Emitter, WORK};
 use crate::arch::aarch64::abi::JUMP;
 use crate::arch::aarch64::encode::{self, Condition, Op, Reg, Target, Transfer, instruction};
-use crate::arch::chain::Outcome;
 use crate::arch::handler::Inputs;
+use crate::arch::outcome::Outcome;
 use crate::stubs::action::Action;
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;

@@ -2,7 +2,8 @@
 
 use super::{Emitter, WORK};
 use crate::arch::aarch64::encode::{self, Condition, Op, Reg, Target};
-use crate::arch::chain::{Arm, Check, Checks, Outcome, arms, probed, reads_receiver};
+use crate::arch::chain::{Check, Checks};
+use crate::arch::outcome::{Arm, Outcome, arms, probed, reads_receiver};
 use crate::arch::tags;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::{Admits, Fallback, InlineCase, Otherwise};
@@ -73,8 +74,18 @@ impl Emitter<'_> {
         self.fall_into(otherwise);
     }
 
-    pub(super) fn slot_body(&mut self, case: Option<InlineCase>, fallback: Fallback) {
-        let (Some(InlineCase { key, action }), end) = (case, self.asm.label()) else { return };
+    /// Emits the body of an inline slot: a guard, and then a handler that runs on into the VM's
+    /// code.
+    pub(super) fn slot_body(
+        &mut self,
+        case: Option<InlineCase>,
+        admits: Admits,
+        fallback: Fallback,
+    ) {
+        let Some(InlineCase { key, action }) = case else { return };
+        self.is_slot_body = true;
+        self.admits = admits;
+        let end = self.asm.label();
         let miss = fallback.address().map_or(Target::Label(end), Target::Address);
         self.keeps_first_word = self.must_keep_first_word([action].into_iter());
         self.is_keyed = key.is_some();
@@ -83,6 +94,7 @@ impl Emitter<'_> {
         }
         self.fall_into(Outcome::Action(action, None));
         if fallback == Fallback::Next {
+            // A hit steps over the call.
             self.asm.emit(encode::branch(None, 8).expect("two instructions ahead"));
         }
         self.asm.bind(end);
@@ -126,7 +138,7 @@ impl Emitter<'_> {
         );
         // A receiver that gets past a short guard's tests is a hit, so no class is loaded.
         if short_guard.is_none() {
-            match self.emit_checks(&[(word, Outcome::Miss)]) {
+            match self.emit_checks(&[Arm { key: word, outcome: Outcome::Miss }]) {
                 Some((passed, _)) => self.asm.jump_if(passed.inverted(), miss),
                 None => self.asm.jump(miss),
             }

@@ -18,9 +18,9 @@ use std::sync::Arc;
 use super::abi::{JUMP, LINK_REGISTER, ORIGIN, TRAMPOLINE_ENTRY_BYTES, spare};
 use super::encode::{Assembler, Label, Reg, Target, instruction};
 use crate::arch::PrefixCode;
-use crate::arch::chain::{Deferred, Outcome};
 use crate::arch::handler::Compiler;
-use crate::arch::slot_len::{self, Measurement};
+use crate::arch::outcome::{Deferred, Outcome};
+use crate::arch::slot_len::{self, Candidate, Measurement};
 use crate::stubs::key::{KeyLayout, Keys};
 use crate::stubs::plan::{Admits, InlineCase, Layout, Origin, Otherwise, Plan, Routine};
 use crate::stubs::table::Probe;
@@ -77,28 +77,25 @@ impl Lowering {
                 self.emitter(at, 0).standalone_handler(program, given)
             }
             Routine::Slot { case, admits, fallback } => {
-                Emitter { is_slot_body: true, admits, ..self.emitter(at, 0) }
-                    .slot_body(case, fallback);
+                self.emitter(at, 0).slot_body(case, admits, fallback);
             }
             Routine::Thunk { miss } => self.emitter(at, miss).thunk(),
         }
         self.bytes().len()
     }
 
-    /// The length of the longest slot's body for a case with the handler of `largest`, and numbers
-    /// that have no more bits, as [`slot_len::longest`] gives it. It leaves no routine to link.
+    /// The length that the body of an inline slot needs, as [`slot_len::longest`] defines it. This
+    /// overwrites the latest routine, and leaves none to fix up.
     pub fn longest_slot(&mut self, largest: InlineCase) -> Option<usize> {
-        slot_len::longest(&Arc::clone(&self.layout), largest, |case, fallback, choices| {
-            let emitter = self.emitter(0, 0);
-            Emitter {
-                is_slot_body: true,
-                admits: slot_len::ADMITS,
-                choices: Some(choices),
-                ..emitter
-            }
-            .slot_body(Some(case), fallback);
-            Measurement { len: self.bytes().len(), guesses: self.compiler.guesses_made() }
-        })
+        let layout = Arc::clone(&self.layout);
+        slot_len::longest(&layout, largest, |candidate| self.measure(candidate))
+    }
+
+    fn measure(&mut self, candidate: Candidate) -> Measurement {
+        let mut emitter = self.emitter(0, 0);
+        emitter.choices = Some(candidate.choices);
+        emitter.slot_body(Some(candidate.case), slot_len::ADMITS, candidate.fallback);
+        Measurement { len: self.bytes().len(), guesses: self.compiler.guesses_made() }
     }
 
     /// A stub with one guard that ends at `callee` and falls through into it, if it fits in `room`.

@@ -2,7 +2,7 @@
 
 use super::{Emitter, WORK};
 use crate::arch::aarch64::encode::{Op, Reg, Target, instruction};
-use crate::arch::chain::{Arm, Outcome, first_arms, second_arms};
+use crate::arch::outcome::{Arm, Outcome, first_arms, second_arms};
 use crate::stubs::key::KeyLayout;
 use crate::stubs::table::Pairing;
 

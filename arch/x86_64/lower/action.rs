@@ -1,8 +1,8 @@
 //! The ways out of a stub.
 
 use super::Emitter;
-use crate::arch::chain::Outcome;
 use crate::arch::handler::Inputs;
+use crate::arch::outcome::Outcome;
 use crate::arch::x86_64::encode::MachineOperand::Register;
 use crate::arch::x86_64::encode::{Condition, Reg, Target};
 use crate::stubs::action::Action;

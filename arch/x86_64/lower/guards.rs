@@ -1,7 +1,8 @@
 //! A stub's main path: immediates, the chain of guards, and what follows it.
 
 use super::Emitter;
-use crate::arch::chain::{Arm, Check, Checks, Outcome, arms, as_i32, probed, reads_receiver};
+use crate::arch::chain::{Check, Checks, as_i32};
+use crate::arch::outcome::{Arm, Outcome, arms, probed, reads_receiver};
 use crate::arch::tags;
 use crate::arch::x86_64::encode::MachineOperand::{Immediate, Memory, Register};
 use crate::arch::x86_64::encode::{Condition, MachineOperand, Op, Target};
@@ -71,10 +72,28 @@ impl Emitter<'_> {
         self.fall_into(otherwise);
     }
 
-    pub(super) fn slot_body(&mut self, case: Option<InlineCase>, fallback: Fallback) {
-        let (Some(InlineCase { key, action }), end) = (case, self.asm.label()) else { return };
+    /// Emits the body of an inline slot: a guard, and then a handler that runs on into the VM's
+    /// code.
+    ///
+    /// ```text
+    /// cmp  dword [rdi + 4], 7
+    /// jne  call
+    /// mov  rax, [rdi + 16]
+    /// ```
+    pub(super) fn slot_body(
+        &mut self,
+        case: Option<InlineCase>,
+        admits: Admits,
+        fallback: Fallback,
+    ) {
+        let Some(InlineCase { key, action }) = case else { return };
+        self.is_slot_body = true;
+        self.admits = admits;
+        let end = self.asm.label();
         let miss = fallback.address().map_or(Target::Label(end), Target::Address);
-        key.into_iter().for_each(|key| self.guard_falling_through(key, miss));
+        if let Some(key) = key {
+            self.guard_falling_through(key, miss);
+        }
         self.fall_into(Outcome::Action(action, None));
         if fallback == Fallback::Next {
             self.asm.swallow_call();
@@ -109,7 +128,7 @@ impl Emitter<'_> {
                 false => miss,
             },
         );
-        let check = self.emit_checks(&[(word, Outcome::Miss)]);
+        let check = self.emit_checks(&[Arm { key: word, outcome: Outcome::Miss }]);
         self.asm.bind(last_jump);
         match check {
             Some(_) => self.asm.jump_if(Condition::NOT_EQUAL, miss),

@@ -22,9 +22,10 @@ use super::encode::MachineOperand::{Memory, Register, Relative};
 use super::encode::{Assembler, Label, MachineOperand, Op, Reg, Target};
 use super::template::{Form, Setting, TemplateWords, Templates};
 use crate::arch::PrefixCode;
-use crate::arch::chain::{ComparedWord, Deferred, Outcome};
+use crate::arch::chain::ComparedWord;
 use crate::arch::handler::Compiler;
-use crate::arch::slot_len::{self, Measurement};
+use crate::arch::outcome::{Deferred, Outcome};
+use crate::arch::slot_len::{self, Candidate, Measurement};
 use crate::stubs::action::Action;
 use crate::stubs::key::{KeyLayout, Keys, Width};
 use crate::stubs::plan::{
@@ -98,8 +99,7 @@ impl Lowering {
                 self.emitter(Origin::ReturnAddress, at, 0).standalone_handler(program, given);
             }
             Routine::Slot { case, admits, fallback } => {
-                let emitter = self.emitter(Origin::ReturnAddress, at, 0);
-                Emitter { is_slot_body: true, admits, ..emitter }.slot_body(case, fallback);
+                self.emitter(Origin::ReturnAddress, at, 0).slot_body(case, admits, fallback);
             }
             Routine::Thunk { miss } => self.emitter(Origin::Register, at, miss).thunk(),
         }
@@ -133,20 +133,18 @@ impl Lowering {
         }
     }
 
-    /// The length of the longest slot's body for a case with the handler of `largest`, and numbers
-    /// that have no more bits, as [`slot_len::longest`] gives it. It leaves no routine to link.
+    /// The length that the body of an inline slot needs, as [`slot_len::longest`] defines it. This
+    /// overwrites the latest routine, and leaves none to fix up.
     pub fn longest_slot(&mut self, largest: InlineCase) -> Option<usize> {
-        slot_len::longest(&Arc::clone(&self.layout), largest, |case, fallback, choices| {
-            let emitter = self.emitter(Origin::ReturnAddress, 0, 0);
-            Emitter {
-                is_slot_body: true,
-                admits: slot_len::ADMITS,
-                choices: Some(choices),
-                ..emitter
-            }
-            .slot_body(Some(case), fallback);
-            Measurement { len: self.assembler.relax(), guesses: self.compiler.guesses_made() }
-        })
+        let layout = Arc::clone(&self.layout);
+        slot_len::longest(&layout, largest, |candidate| self.measure(candidate))
+    }
+
+    fn measure(&mut self, candidate: Candidate) -> Measurement {
+        let mut emitter = self.emitter(Origin::ReturnAddress, 0, 0);
+        emitter.choices = Some(candidate.choices);
+        emitter.slot_body(Some(candidate.case), slot_len::ADMITS, candidate.fallback);
+        Measurement { len: self.assembler.relax(), guesses: self.compiler.guesses_made() }
     }
 
     /// A stub with one guard that ends at `callee` and falls through into it, if it fits in `room`.

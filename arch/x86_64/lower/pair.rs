@@ -1,7 +1,7 @@
 //! Guards of two words.
 
 use super::Emitter;
-use crate::arch::chain::{Arm, Outcome, first_arms, second_arms};
+use crate::arch::outcome::{Arm, Outcome, first_arms, second_arms};
 use crate::arch::x86_64::encode::MachineOperand::{Immediate, Register};
 use crate::arch::x86_64::encode::{MachineOperand, Op, Target};
 use crate::stubs::key::KeyLayout;

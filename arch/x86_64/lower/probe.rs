@@ -1,8 +1,9 @@
 //! The probe of a table whose address and hash are constants.
 
 use super::Emitter;
-use crate::arch::chain::{Outcome, as_i32};
+use crate::arch::chain::as_i32;
 use crate::arch::handler::Inputs;
+use crate::arch::outcome::Outcome;
 use crate::arch::x86_64::abi::origin_register;
 use crate::arch::x86_64::encode::MachineOperand::{Immediate, Indexed, Memory, Register, Relative};
 use crate::arch::x86_64::encode::{Condition, MachineOperand, Op, Target};
