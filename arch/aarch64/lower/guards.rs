@@ -30,7 +30,7 @@ impl Emitter<'_> {
     fn dispatch_one_word(&mut self) {
         let Emitter { plan, tables, .. } = *self;
         if self.is_keyed {
-            self.immediates(
+            self.test_immediates(
                 &self.key_layout.immediates,
                 |key| Outcome::of_immediate(plan, key),
                 Self::branch,
@@ -50,7 +50,7 @@ impl Emitter<'_> {
     pub(super) fn route_and_probe(&mut self) {
         let Emitter { plan, tables, .. } = *self;
         if let Otherwise::Megamorphic(route) = plan.otherwise {
-            self.route(route, plan.remainder);
+            self.try_vtables(route, plan.remainder);
             self.probe_all(probed(route, tables), plan.remainder);
         } else {
             self.load_key();
@@ -129,7 +129,7 @@ impl Emitter<'_> {
             Admits::WholeKey => None,
         };
         let hit = self.asm.label();
-        self.immediates(
+        self.test_immediates(
             short_guard.as_ref().unwrap_or(&self.key_layout.immediates),
             |found| found == word,
             |emitter, accepted, is_hit| {

@@ -103,7 +103,7 @@ impl Emitter<'_> {
     }
 
     /// Has `branch` send each immediate away, given its condition and its key's `outcome`.
-    pub(super) fn immediates<O: PartialEq>(
+    pub(super) fn test_immediates<O: PartialEq>(
         &mut self,
         tests: &[Immediate],
         outcome: impl Fn(u64) -> O,

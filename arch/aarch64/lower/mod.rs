@@ -4,14 +4,14 @@
 //! scratch registers. Constants are built from immediates, so there are no literals.
 #![forbid(unsafe_code)]
 
-mod action;
 mod guards;
 pub mod handler;
 mod key;
 mod ordering;
+mod outcomes;
 mod pair;
 mod probe;
-mod tables;
+mod vtables;
 
 use std::sync::Arc;
 
@@ -184,7 +184,7 @@ impl Emitter<'_> {
         if self.layout.second_key.as_ref().is_some_and(|it| !it.is_bare()) {
             self.load_second_key();
         }
-        self.immediates(&self.key_layout.immediates, Outcome::Key, Self::branch);
+        self.test_immediates(&self.key_layout.immediates, Outcome::Key, Self::branch);
         self.load_key();
         self.asm.bind(self.with_key);
         if origin == Origin::ReturnAddress {

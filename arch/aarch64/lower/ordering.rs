@@ -82,7 +82,7 @@ impl Carriers {
     }
 
     /// Whether `instructions` have a load, and the address of the first does not depend on the key.
-    fn miss_first_load(mut self, instructions: &[Instruction]) -> bool {
+    fn first_load_is_unordered(mut self, instructions: &[Instruction]) -> bool {
         for &instruction in instructions {
             if let Instruction::Load { address, .. } = instruction {
                 return !self.has_part_of(address);
@@ -175,7 +175,7 @@ impl Emitter<'_> {
         // address of the first load, so that is where it ends up. From then on some value that
         // the handler still needs is a carrier, until all its loads are done.
         let mut carriers = Carriers(vec![source]);
-        let mut has_zero = carriers.clone().miss_first_load(instructions);
+        let mut has_zero = carriers.clone().first_load_is_unordered(instructions);
         if has_zero {
             self.zero_from_key(&mut carriers);
         }

@@ -23,7 +23,7 @@ impl<'a> Emitter<'a> {
         let otherwise = Outcome::after_guards(self.plan, self.tables);
         self.key_layout = key;
         if !arms.is_empty() {
-            self.immediates(
+            self.test_immediates(
                 &self.key_layout.immediates,
                 |key| Outcome::among(arms, key).unwrap_or(otherwise),
                 Self::branch,
@@ -41,7 +41,7 @@ impl<'a> Emitter<'a> {
         let start = *self.deferred.unguarded.insert(self.asm.label());
         self.asm.bind(start);
         self.key_layout = &self.layout.key;
-        self.immediates(&self.key_layout.immediates, Outcome::Key, Self::branch);
+        self.test_immediates(&self.key_layout.immediates, Outcome::Key, Self::branch);
         self.route_and_probe();
     }
 
@@ -51,9 +51,13 @@ impl<'a> Emitter<'a> {
         let (done, immediates) = (self.asm.label(), &self.key_layout.immediates);
         let labels = Vec::from_iter(immediates.iter().map(|_| self.asm.label()));
         let position = |key| immediates.iter().position(|it| it.key == key).unwrap_or_default();
-        self.immediates(&self.key_layout.immediates, position, |emitter, accepted, position| {
-            emitter.asm.jump_if(accepted, Target::Label(labels[position]));
-        });
+        self.test_immediates(
+            &self.key_layout.immediates,
+            position,
+            |emitter, accepted, position| {
+                emitter.asm.jump_if(accepted, Target::Label(labels[position]));
+            },
+        );
         self.load_key();
         for (index, it) in immediates.iter().enumerate().filter(|(at, it)| position(it.key) == *at)
         {

@@ -28,7 +28,7 @@ impl Emitter<'_> {
         let Emitter { plan, tables, .. } = *self;
         if reads_receiver(plan, tables) {
             let outcome = |key| Outcome::of_immediate(plan, key);
-            self.immediates(&self.key_layout.immediates, outcome, |emitter, _, outcome| {
+            self.test_immediates(&self.key_layout.immediates, outcome, |emitter, _, outcome| {
                 emitter.target(outcome)
             });
         }
@@ -47,7 +47,7 @@ impl Emitter<'_> {
         let Emitter { plan, tables, .. } = *self;
         self.has_field_base = false;
         if let Otherwise::Megamorphic(route) = plan.otherwise {
-            self.route(route, plan.remainder);
+            self.try_vtables(route, plan.remainder);
             self.probe_all(probed(route, tables), plan.remainder);
         } else {
             self.load_key();
@@ -118,7 +118,7 @@ impl Emitter<'_> {
             return self.immediates_falling_through(&tests, word, miss);
         }
         let [hit, last_jump] = [(); 2].map(|()| self.asm.label());
-        self.immediates(
+        self.test_immediates(
             &self.key_layout.immediates,
             |key| key == word,
             |_, is_unequal, is_hit| match is_hit {
@@ -144,7 +144,7 @@ impl Emitter<'_> {
     fn immediates_falling_through(&mut self, tests: &[key::Immediate], word: u64, miss: Target) {
         let hit = self.asm.label();
         let target = |_: &mut Self, _, is_hit| if is_hit { Target::Label(hit) } else { miss };
-        self.immediates(tests, |key| key == word, target);
+        self.test_immediates(tests, |key| key == word, target);
         self.asm.bind(hit);
 
         // The tests may have opened a NaN box, but not for a receiver that jumped here from among them.

@@ -14,7 +14,7 @@ const HIGHEST_TAG: u64 = !BOXED;
 impl Emitter<'_> {
     /// Sends each immediate to the `target` of its key's `outcome`, which is also told whether the flags
     /// then say "not equal". Other receivers fall through.
-    pub(super) fn immediates<O: PartialEq>(
+    pub(super) fn test_immediates<O: PartialEq>(
         &mut self,
         tests: &[key::Immediate],
         outcome: impl Fn(u64) -> O,
@@ -91,7 +91,8 @@ impl Emitter<'_> {
             if let Ok(mask) = u8::try_from(mask) {
                 self.asm.test_low_byte(self.receiver(), mask);
             } else {
-                let mask = self.pinned(mask).unwrap_or_else(|| self.value(mask, receiver));
+                let mask =
+                    self.pinned(mask).unwrap_or_else(|| self.constant_operand(mask, receiver));
                 self.op(Op::Test, receiver, mask);
             }
             return if value == 0 { Condition::EQUAL } else { Condition::NOT_EQUAL };

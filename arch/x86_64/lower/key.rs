@@ -107,7 +107,7 @@ impl Emitter<'_> {
             self.op(op, work, word);
         } else {
             self.mov(work, word);
-            let value = self.value(value, work);
+            let value = self.constant_operand(value, work);
             self.op(op, work, value);
         }
     }
@@ -130,7 +130,11 @@ impl Emitter<'_> {
 
     /// The cheapest operand that holds `value` and does not disturb `beside`. It is a literal only
     /// if `beside` uses `work` and `second` is taken.
-    pub(super) fn value(&mut self, value: u64, beside: MachineOperand) -> MachineOperand {
+    pub(super) fn constant_operand(
+        &mut self,
+        value: u64,
+        beside: MachineOperand,
+    ) -> MachineOperand {
         let register = match as_i32(value) {
             Some(value) => return Immediate(value),
             None if !self.uses_work(beside) => self.work,
@@ -148,7 +152,7 @@ impl Emitter<'_> {
         }
         let value = match width {
             Width::Bits32 => Immediate(value as i32),
-            Width::Bits64 => self.value(value, word),
+            Width::Bits64 => self.constant_operand(value, word),
         };
         if matches!(value, MachineOperand::Relative(_)) {
             self.mov(Register(self.work), word);

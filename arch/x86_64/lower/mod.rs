@@ -5,14 +5,14 @@
 //! the register parks the origin where the ABI allows.
 #![forbid(unsafe_code)]
 
-mod action;
 mod guards;
 pub mod handler;
 mod immediates;
 mod key;
+mod outcomes;
 mod pair;
 mod probe;
-mod tables;
+mod vtables;
 
 use crate::address::CodePtr;
 use std::sync::Arc;
@@ -274,7 +274,7 @@ impl Emitter<'_> {
         if self.layout.second_key.as_ref().is_some_and(|it| !it.is_bare()) {
             self.load_second_key();
         }
-        self.immediates(&self.key_layout.immediates, Outcome::Key, |emitter, _, outcome| {
+        self.test_immediates(&self.key_layout.immediates, Outcome::Key, |emitter, _, outcome| {
             emitter.target(outcome)
         });
         self.load_key();

@@ -25,7 +25,7 @@ impl<'a> Emitter<'a> {
         self.key_layout = key;
         if !arms.is_empty() {
             let outcome = |key| Outcome::among(arms, key).unwrap_or(otherwise);
-            self.immediates(&self.key_layout.immediates, outcome, |emitter, _, outcome| {
+            self.test_immediates(&self.key_layout.immediates, outcome, |emitter, _, outcome| {
                 emitter.target(outcome)
             });
         }
@@ -46,7 +46,7 @@ impl<'a> Emitter<'a> {
             self.mov(self.kept_second_key(), Register(self.work));
         }
         self.key_layout = &self.layout.key;
-        self.immediates(&self.key_layout.immediates, Outcome::Key, |emitter, _, outcome| {
+        self.test_immediates(&self.key_layout.immediates, Outcome::Key, |emitter, _, outcome| {
             emitter.target(outcome)
         });
         self.route_and_probe();
@@ -58,7 +58,7 @@ impl<'a> Emitter<'a> {
         let (done, immediates) = (self.asm.label(), &self.key_layout.immediates);
         let labels = Vec::from_iter(immediates.iter().map(|_| self.asm.label()));
         let position = |key| immediates.iter().position(|it| it.key == key).unwrap_or_default();
-        self.immediates(&self.key_layout.immediates, position, |_, _, position| {
+        self.test_immediates(&self.key_layout.immediates, position, |_, _, position| {
             Target::Label(labels[position])
         });
         self.load_key();

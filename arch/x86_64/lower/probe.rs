@@ -74,7 +74,7 @@ impl Emitter<'_> {
                         Indexed { base: index, index, scale: 2, offset: 0 },
                     ),
                 }
-                self.index_from(table.slots);
+                self.add_table_address(table.slots);
                 Memory(index, 0)
             }
         };
@@ -112,7 +112,7 @@ impl Emitter<'_> {
 
     /// Turns the count of words in `second` into an address, and keeps the key. A literal would do
     /// with no spill, but reading a stub as data costs a cache line and a TLB entry.
-    fn index_from(&mut self, slots: u64) {
+    fn add_table_address(&mut self, slots: u64) {
         let (base, temporary) =
             (self.temp2.unwrap_or(self.work), self.spilled(|area| area.temporary));
         if base == self.work {

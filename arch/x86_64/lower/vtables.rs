@@ -14,20 +14,20 @@ use crate::stubs::plan::Counter;
 impl Emitter<'_> {
     /// Leaves through the tables if they have an entry, or falls through with the key to probe for
     /// in `work`.
-    pub(super) fn route(&mut self, route: Route, counter: Option<Counter>) {
+    pub(super) fn try_vtables(&mut self, route: Route, counter: Option<Counter>) {
         let tables = &self.layout.tables;
         let absent = self.asm.label();
         let mut needs_temp = matches!(tables.slot, SlotLayout::Record { as_data: true, .. });
         let slot_offset = |slot: u32| i64::from(slot) * VTABLE_SLOT_BYTES as i64;
         let entry = match (route, tables.vtable, tables.itable) {
             (Route::FixedKey(key), ..) => return self.asm.constant(self.work, key),
-            (Route::Vtable { slot }, Some(place), _) => {
-                self.slot_in_class_space(place, slot_offset(slot)).unwrap_or_else(|| {
+            (Route::Vtable { slot }, Some(place), _) => self
+                .vtable_slot_of_compressed_class(place, slot_offset(slot))
+                .unwrap_or_else(|| {
                     let class = self.class(needs_temp);
-                    let slots = self.locate(place, class, absent);
+                    let slots = self.table_start(place, class, absent);
                     self.memory(slots, slot_offset(slot))
-                })
-            }
+                }),
             (Route::Itable { interface, slot }, _, Some(itable)) => {
                 needs_temp |= as_i32(interface).is_none();
                 let class = self.class(needs_temp);
@@ -46,7 +46,7 @@ impl Emitter<'_> {
     }
 
     /// The load of an inline vtable's slot can decode a compressed class for nothing.
-    fn slot_in_class_space(
+    fn vtable_slot_of_compressed_class(
         &mut self,
         place: TablePlace,
         slot_offset: i64,
@@ -74,7 +74,7 @@ impl Emitter<'_> {
         self.follow(key, &self.layout.tables.class)
     }
 
-    fn locate(&mut self, place: TablePlace, class: Sum, absent: Label) -> Sum {
+    fn table_start(&mut self, place: TablePlace, class: Sum, absent: Label) -> Sum {
         match place {
             TablePlace::Inline { offset } => self.add(class, offset as u64),
             TablePlace::Behind { pointer, offset } => {
@@ -98,7 +98,7 @@ impl Emitter<'_> {
             class = self.in_register(class).into();
             self.mov(kept_class, Register(class.base));
         }
-        let rows = self.locate(itable.place, class, absent);
+        let rows = self.table_start(itable.place, class, absent);
         self.move_to_work(rows);
         let wanted = as_i32(interface).map_or(Register(self.temp), Immediate);
         if let Register(register) = wanted {

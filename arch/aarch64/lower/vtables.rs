@@ -14,13 +14,13 @@ use crate::stubs::plan::Counter;
 impl Emitter<'_> {
     /// Leaves through the tables if they have an entry, or falls through with the key to probe for
     /// in [`WORK`].
-    pub(super) fn route(&mut self, route: Route, counter: Option<Counter>) {
+    pub(super) fn try_vtables(&mut self, route: Route, counter: Option<Counter>) {
         let absent = self.asm.label();
         let (slots, slot) = match (route, self.layout.tables.vtable, self.layout.tables.itable) {
             (Route::FixedKey(key), ..) => return self.asm.constant(WORK, key),
             (Route::Vtable { slot }, Some(place), _) => {
                 let class = self.class();
-                (self.locate(place, class, absent), slot)
+                (self.table_start(place, class, absent), slot)
             }
             (Route::Itable { interface, slot }, _, Some(itable)) => {
                 (self.find_interface(itable, interface, absent), slot)
@@ -41,7 +41,7 @@ impl Emitter<'_> {
         self.follow(key, &self.layout.tables.class)
     }
 
-    fn locate(&mut self, place: TablePlace, class: Sum, absent: Label) -> Sum {
+    fn table_start(&mut self, place: TablePlace, class: Sum, absent: Label) -> Sum {
         match place {
             TablePlace::Inline { offset } => class.plus(offset),
             TablePlace::Behind { pointer, offset } => {
@@ -59,7 +59,7 @@ impl Emitter<'_> {
             class = Sum::of(self.in_register(class));
             self.asm.mov(kept_class, class.base);
         }
-        let rows = self.locate(itable.place, class, absent);
+        let rows = self.table_start(itable.place, class, absent);
         let row = self.in_register(rows.plus(itable.interface).plus(-i64::from(itable.stride)));
         self.asm.mov(WORK, row);
         self.asm.constant(wanted, interface);
