@@ -13,7 +13,7 @@ pub(super) const RSP: u8 = 4;
 const RSI: u8 = 6;
 const RDI: u8 = 7;
 
-/// System V.
+/// The System V convention.
 pub const LINUX: Abi = Abi {
     names: &[
         "rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", "r8", "r9", "r10", "r11", "r12",
@@ -28,7 +28,7 @@ pub const LINUX: Abi = Abi {
     never_data: &[],
     required_scratch: &[],
     min_scratch: 2,
-    // In the red zone. The word at -8 is left for the trampoline's frame pointer.
+    // These words are in the red zone. The word at -8 is left for the trampoline's frame pointer.
     parking: SpillArea { origin: -16, key: -24, context: -32, temporary: -40 },
 };
 
@@ -42,25 +42,37 @@ pub const WINDOWS: Abi = Abi {
     ..LINUX
 };
 
-/// Where a thunk leaves its origin, and a stub a table's record.
+/// The register in which a thunk leaves its origin, and a stub the address of an action record.
 pub fn origin_register(registers: &Registers) -> u8 {
     registers.scratch[0]
 }
 
-/// Where a miss leaves the operands of `action` for its handler's code.
+/// Where a miss leaves the operands of `action` for its handler's standalone code. There may be
+/// only two scratch registers, so the second operand is spilled.
 pub fn hand_over(registers: &Registers, action: Action) -> Handover {
-    let [offset, first] = [0, 1].map(|index| registers.scratch[index]);
-    let set = [Some((first, action.words[0])), None, Some((offset, action.offset as u64))];
-    Handover { registers: set, parked: action.words[1] }
+    let [first, second] = action.words;
+    let offset = action.offset as u64;
+    Handover {
+        registers: [
+            Some((registers.scratch[1], first)),
+            None,
+            Some((registers.scratch[0], offset)),
+        ],
+        parked: second,
+    }
 }
 
-/// The same places, as that code sees them.
+/// Where [`hand_over`] leaves the operands, as the handler compiler sees it.
 pub(super) fn handed_over(registers: &Registers) -> Inputs {
-    let [offset, first] = [0, 1].map(|index| OperandPlace::Register(registers.scratch[index]));
-    Inputs::new([first, OperandPlace::Spilled(0), offset])
+    Inputs::new([
+        OperandPlace::Register(registers.scratch[1]),
+        OperandPlace::Spilled(0),
+        OperandPlace::Register(registers.scratch[0]),
+    ])
 }
 
-/// A handler can no longer miss, so it has all four words. The first is the key's.
-pub(super) fn spill_offsets(SpillArea { origin, key, context, temporary }: SpillArea) -> [i32; 4] {
-    [key, context, temporary, origin]
+/// The offsets of a handler's spill words. The call can no longer miss, so the handler may use the
+/// whole area. The key's word comes first, because a miss leaves an operand there.
+pub(super) fn spill_offsets(area: SpillArea) -> [i32; 4] {
+    [area.key, area.context, area.temporary, area.origin]
 }

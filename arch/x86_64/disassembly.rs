@@ -7,23 +7,17 @@ use iced_x86::{Decoder, DecoderOptions, Formatter, IntelFormatter, Mnemonic};
 
 use super::encode::SWALLOW_CALL;
 
-/// One line per instruction or literal, for `bytes` placed at `at`.
+/// The assembly for `bytes` at the address `at`, with a line for each instruction or literal.
 pub fn disassemble(bytes: &[u8], at: u64) -> String {
-    let mut formatter = IntelFormatter::new();
-    let options = formatter.options_mut();
-    options.set_hex_prefix("0x");
-    options.set_hex_suffix("");
-    options.set_uppercase_hex(false);
-    options.set_branch_leading_zeros(false);
-    options.set_show_branch_size(false);
-    options.set_space_after_operand_separator(true);
+    let mut formatter = formatter();
 
     let mut text = String::new();
     let mut decoder = Decoder::with_ip(64, bytes, at, DecoderOptions::NONE);
     // Literals follow the code, and start at the first address that the code reads.
     let mut literals = bytes.len();
     while decoder.position() < literals {
-        let (start, instruction) = (decoder.position(), decoder.decode());
+        let start = decoder.position();
+        let instruction = decoder.decode();
         if instruction.is_ip_rel_memory_operand() && instruction.mnemonic() != Mnemonic::Lea {
             let offset = instruction.ip_rel_memory_address().wrapping_sub(at);
             if (decoder.position() as u64..literals as u64).contains(&offset) {
@@ -47,4 +41,17 @@ pub fn disassemble(bytes: &[u8], at: u64) -> String {
         let _ = writeln!(text, "{:#x}  dq {value:#x}", at.wrapping_add(offset));
     }
     text
+}
+
+/// A formatter for Intel's syntax, with numbers written as in Rust.
+fn formatter() -> IntelFormatter {
+    let mut formatter = IntelFormatter::new();
+    let options = formatter.options_mut();
+    options.set_hex_prefix("0x");
+    options.set_hex_suffix("");
+    options.set_uppercase_hex(false);
+    options.set_branch_leading_zeros(false);
+    options.set_show_branch_size(false);
+    options.set_space_after_operand_separator(true);
+    formatter
 }

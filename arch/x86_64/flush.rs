@@ -1,5 +1,7 @@
-//! Making written code visible. Instruction fetch is coherent with stores here, across the two
-//! views of a page too, so only the compiler needs restraining.
+//! Makes written code visible to instruction fetch.
+//!
+//! On x86-64, fetch is coherent with stores, even across the two mappings of a page. So only the
+//! compiler must be kept from reordering.
 
 #[cfg(all(machine_code, target_arch = "x86_64"))]
 pub use native::{flush, store_patch, synchronize_core};
@@ -32,8 +34,9 @@ mod native {
         }
     }
 
-    /// Nothing: since Linux 5.10 the barrier serialises its caller too. `CPUID` would do so again,
-    /// and in a virtual machine it traps.
+    /// Discards instructions that this core fetched early, which takes no work here. Since Linux
+    /// 5.10 the barrier serialises its caller too. `CPUID` would do so again, and in a virtual
+    /// machine it traps.
     #[inline]
     pub fn synchronize_core() {}
 }

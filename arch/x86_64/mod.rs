@@ -1,4 +1,5 @@
-//! The x86-64 backend.
+//! The x86-64 backend. The header of [`arch`](super) says what each file is for. Only `nops` and
+//! `template` have no counterpart in the aarch64 backend.
 
 pub mod abi;
 #[cfg(feature = "disassembly")]

@@ -1,78 +1,94 @@
-//! Stubs with one guard, encoded once for each form and then filled in.
+//! Templates: stubs with one guard, which are encoded once and then copied with other constants.
 //!
-//! Most misses make such a stub, and choosing and encoding its instructions would be a third of
-//! their time. Two stubs have the same instructions if their words take the same encodings.
+//! Most misses make such a stub. Choosing and encoding its instructions is slow: without templates,
+//! a miss takes 35 to 45% longer.
+//!
+//! A template is not written by hand. It is a stub that was assembled in the ordinary way, with a
+//! *hole* wherever one of its [`TemplateWords`] was found:
+//!
+//! ```text
+//! cmp  dword [rdi + 4], <compared>
+//! je   <callee>
+//! jmp  <miss>
+//! ```
+//!
+//! It can serve any later stub of the family that has the same [`Form`].
 #![forbid(unsafe_code)]
 
 use super::encode::{Assembler, EncodedConstant};
 use crate::stubs::action::{Action, Handler};
 use crate::stubs::plan::Origin;
 
+/// The length of the longest stub that is kept as a template.
 const MAX_BYTES: usize = 64;
 const MAX_HOLES: usize = 12;
-/// A family's stubs take few forms, but for the offsets of their fields.
+/// The most templates that are kept for a family. Its stubs take few forms, unless they load fields
+/// at many offsets.
 const KEPT: usize = 8;
 
 /// The words that differ between the stubs of one template.
 #[derive(Clone, Copy, Default)]
 pub struct TemplateWords {
-    /// What the guard compares with.
+    /// The word that the guard compares with.
     compared: u64,
-    /// A data word or a constant.
+    /// The action's second operand: the data word of a call, or a constant to return.
     operand: u64,
     callee: u64,
     miss: u64,
 }
 
-/// Where a stub goes.
-pub struct Setting {
-    pub origin: Origin,
-    /// Zero unless it is a prefix.
-    pub prefix_room: u8,
-}
-
-/// Everything else that the instructions depend on, within one family.
+/// Everything but the [`TemplateWords`] on which the instructions of a stub depend, within one
+/// family. It is packed into one word, so that finding a template is quick:
+///
+/// ```text
+/// | offset: 32 | prefix's room: 16 | operand's encodings: 5 | compared word's encodings: 3 |
+/// | handler: 6 | origin: 1 | 0 |
+/// ```
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Form(u64);
 
 impl Form {
-    /// `compared` is not zero, which is tested in another way, and both addresses are near. The handler
-    /// is built in, and so does no arithmetic on its words.
+    /// The form and the words of the stub that compares with `compared`, and takes `action` or
+    /// jumps to `miss`. `prefix_room` is zero unless the stub is a prefix.
+    ///
+    /// The caller has checked that nothing else shapes the code. So `compared` is not zero, which
+    /// has a test of its own; both addresses are near; and the handler is a built-in one, which
+    /// does no arithmetic on its words.
     #[inline]
     pub fn of(
         compared: u64,
         action: Action,
         miss: u64,
-        Setting { origin, prefix_room }: Setting,
+        origin: Origin,
+        prefix_room: u8,
     ) -> (Form, TemplateWords) {
         let Action { handler, offset, words: [callee, operand] } = action;
-        // An offset is added to others, and is no word of its own.
-        let rest = encodings(compared) << 8
+        // The offset is added to other offsets in the code, so it cannot be a hole.
+        let bits = u64::from(offset as u32) << 32
+            | u64::from(prefix_room) << 16
             | encodings(operand) << 11
-            | (handler.index() as u32) << 2
-            | (origin as u32) << 1
-            | u32::from(prefix_room) << 16;
-        (
-            Form(u64::from(offset as u32) << 32 | u64::from(rest)),
-            TemplateWords { compared, operand, callee, miss },
-        )
+            | encodings(compared) << 8
+            | (handler.index() as u64) << 2
+            | (origin as u64) << 1;
+        (Form(bits), TemplateWords { compared, operand, callee, miss })
     }
 
+    /// Whether the handler uses the action's second operand.
     fn has_operand(self) -> bool {
-        [Handler::CALL_WITH, Handler::CONSTANT]
-            .map(|it| it.index() as u64)
-            .contains(&(self.0 >> 2 & 7))
+        let handler_index = (self.0 >> 2 & 0x3f) as usize;
+        handler_index == Handler::CALL_WITH.index() || handler_index == Handler::CONSTANT.index()
     }
 }
 
-/// Which of the short immediates can hold `word`.
+/// A bit for each kind of short immediate that can hold `word`.
 #[inline]
-fn encodings(word: u64) -> u32 {
-    u32::from(i8::try_from(word as i32).is_ok())
-        | u32::from(u32::try_from(word).is_ok()) << 1
-        | u32::from(i32::try_from(word as i64).is_ok()) << 2
+fn encodings(word: u64) -> u64 {
+    u64::from(i8::try_from(word as i32).is_ok())
+        | u64::from(u32::try_from(word).is_ok()) << 1
+        | u64::from(i32::try_from(word as i64).is_ok()) << 2
 }
 
+/// Which of the [`TemplateWords`] goes into a hole.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum HoleKind {
     Compared,
@@ -81,15 +97,20 @@ enum HoleKind {
     Miss,
 }
 
+/// The bytes of a template that one word is written to.
 #[derive(Clone, Copy)]
 struct Hole {
-    word: HoleKind,
+    kind: HoleKind,
+    /// The offset just past the hole.
     end: u8,
+    /// The length of the hole.
     bytes: u8,
 }
 
+/// The code of one stub, and where its holes are.
 pub struct Template {
     form: Form,
+    /// The first `len` bytes are the stub, as it was last filled in.
     code: [u8; MAX_BYTES],
     len: u8,
     holes: [Hole; MAX_HOLES],
@@ -97,44 +118,58 @@ pub struct Template {
 }
 
 impl Template {
-    /// From code that has just been linked. `None` unless each word can be told from all else in it.
+    /// Makes a template of the stub with `words` that `assembler` has just fixed up.
+    ///
+    /// The holes are found by their values. So the result is `None` if a word happens to equal
+    /// another constant in the code, or cannot be found, as when it is in a literal.
     fn cut(form: Form, words: TemplateWords, assembler: &Assembler) -> Option<Template> {
-        let mut holes = Vec::new();
-        for (end, field) in assembler.constants()? {
-            let holds = |word: u64, value: u64, bytes: u8| (word ^ value) << (64 - 8 * bytes) == 0;
-            let (bytes, candidates) = match field {
-                EncodedConstant::Address(to) => (
-                    4,
-                    [(HoleKind::Callee, to == words.callee), (HoleKind::Miss, to == words.miss)],
-                ),
-                EncodedConstant::Immediate { value, bytes } => (
-                    bytes,
-                    [
-                        (HoleKind::Compared, holds(words.compared, value, bytes)),
-                        (
-                            HoleKind::Operand,
-                            form.has_operand() && holds(words.operand, value, bytes),
-                        ),
-                    ],
-                ),
-            };
-            match (candidates, field) {
-                ([(word, true), (_, false)] | [(_, false), (word, true)], _) => {
-                    holes.push(Hole { word, end: end.try_into().ok()?, bytes });
-                }
-                ([(_, false), (_, false)], EncodedConstant::Immediate { .. }) => {}
-                _ => return None,
-            }
-        }
-        let count = |word| holes.iter().filter(|hole| hole.word == word).count();
-        if (count(HoleKind::Compared), count(HoleKind::Operand)) != (1, form.has_operand().into()) {
+        if assembler.has_literals() {
             return None;
         }
-        let (bytes, first) = (assembler.bytes(), holes[0]);
-        let (len, hole_count) = (bytes.len() as u8, holes.len() as u8);
-        let mut template = Template { form, code: [0; _], len, holes: [first; _], hole_count };
-        template.code.get_mut(..bytes.len())?.copy_from_slice(bytes);
-        template.holes.get_mut(..holes.len())?.copy_from_slice(&holes);
+        let mut holes = Vec::new();
+        for (end, constant) in assembler.constants() {
+            let (kind, bytes) = match constant {
+                EncodedConstant::Address(_) if words.callee == words.miss => return None,
+                EncodedConstant::Address(to) if to == words.callee => (HoleKind::Callee, 4),
+                EncodedConstant::Address(to) if to == words.miss => (HoleKind::Miss, 4),
+                EncodedConstant::Address(_) => return None,
+                EncodedConstant::Immediate { value, bytes } => {
+                    let is_low_part_of = |word: u64| (word ^ value) << (64 - 8 * bytes) == 0;
+                    let is_compared = is_low_part_of(words.compared);
+                    let is_operand = form.has_operand() && is_low_part_of(words.operand);
+                    if is_compared && is_operand {
+                        return None;
+                    } else if is_compared {
+                        (HoleKind::Compared, bytes)
+                    } else if is_operand {
+                        (HoleKind::Operand, bytes)
+                    } else {
+                        continue;
+                    }
+                }
+            };
+            holes.push(Hole { kind, end: end.try_into().ok()?, bytes });
+        }
+        let count = |kind| holes.iter().filter(|hole| hole.kind == kind).count();
+        if count(HoleKind::Compared) != 1
+            || count(HoleKind::Operand) != usize::from(form.has_operand())
+        {
+            return None;
+        }
+        Template::new(form, assembler.bytes(), &holes)
+    }
+
+    /// A template with a copy of `code` and of one or more `holes`, if they fit.
+    fn new(form: Form, code: &[u8], holes: &[Hole]) -> Option<Template> {
+        let mut template = Template {
+            form,
+            code: [0; MAX_BYTES],
+            len: code.len() as u8,
+            holes: [holes[0]; MAX_HOLES],
+            hole_count: holes.len() as u8,
+        };
+        template.code.get_mut(..code.len())?.copy_from_slice(code);
+        template.holes.get_mut(..holes.len())?.copy_from_slice(holes);
         Some(template)
     }
 
@@ -143,17 +178,18 @@ impl Template {
         &self.code[..self.len.into()]
     }
 
-    /// Makes this the stub with `words`, for address `at`. Returns whether its branches reach.
+    /// Turns the template's code into the stub with `words`, for the address `at`. Returns whether
+    /// its branches reach.
     #[inline]
     pub fn fill(&mut self, words: &TemplateWords, at: u64) -> bool {
         let mut all_reach = true;
-        for &Hole { word, end, bytes } in &self.holes[..self.hole_count.into()] {
+        for &Hole { kind, end, bytes } in &self.holes[..self.hole_count.into()] {
             let mut relative = |target: u64| {
                 let distance = target.wrapping_sub(at).wrapping_sub(end.into());
                 all_reach &= i32::try_from(distance as i64).is_ok();
                 distance
             };
-            let value = match word {
+            let value = match kind {
                 HoleKind::Compared => words.compared,
                 HoleKind::Operand => words.operand,
                 HoleKind::Callee => relative(words.callee),
@@ -170,13 +206,17 @@ impl Template {
     }
 }
 
+/// The templates of one family.
 #[derive(Default)]
 pub struct Templates {
     all: Vec<Template>,
+    /// The index of the template that was replaced last. When the list is full, each is replaced in
+    /// turn.
     replaced: usize,
 }
 
 impl Templates {
+    /// The index of the template for `form`, if there is one.
     #[inline]
     pub fn find(&self, form: Form) -> Option<usize> {
         self.all.iter().position(|template| template.form == form)
@@ -192,7 +232,7 @@ impl Templates {
         &mut self.all[index]
     }
 
-    /// Keeps the stub that `assembler` has just linked, if it can serve as a template.
+    /// Keeps the stub that `assembler` has just fixed up, if it can serve as a template.
     pub fn learn(&mut self, form: Form, words: TemplateWords, assembler: &Assembler) {
         let Some(template) = Template::cut(form, words, assembler) else { return };
         if self.all.len() < KEPT {

@@ -1,3 +1,5 @@
+//! Tests of the x86-64 patch points and of the assembler's branches.
+
 use super::encode::{Assembler, Condition, Target};
 use super::{disassemble, site};
 use crate::arch::Branch;
@@ -6,7 +8,8 @@ const ORIGIN: u64 = 1 << 40;
 
 #[test]
 fn a_patch_is_exact_or_refused() {
-    let (lowest, highest) = (ORIGIN - (1 << 31), ORIGIN + (1 << 31) - 1);
+    let lowest = ORIGIN - (1 << 31);
+    let highest = ORIGIN + (1 << 31) - 1;
     for branch in [Branch::Call, Branch::Jump] {
         for target in [lowest, ORIGIN - site::REACH, ORIGIN, ORIGIN + site::REACH, highest] {
             let patch = site::patch_for(branch, ORIGIN, target).unwrap();
@@ -47,10 +50,13 @@ fn a_patch_lies_within_eight_aligned_bytes() {
 fn a_branch_is_short_exactly_when_it_fits() {
     for (gap, forwards, backwards) in [(124, 2, 2), (125, 2, 5), (127, 2, 5), (128, 6, 5)] {
         let mut assembler = Assembler::default();
-        let (start, end) = (assembler.label(), assembler.label());
+        let start = assembler.label();
+        let end = assembler.label();
         assembler.bind(start);
         assembler.jump_if(Condition::EQUAL, Target::Label(end));
-        (0..gap).for_each(|_| assembler.ret());
+        for _ in 0..gap {
+            assembler.ret();
+        }
         assembler.bind(end);
         assembler.jump(Target::Label(start));
         assert_eq!(assembler.relax(), forwards + gap + backwards);

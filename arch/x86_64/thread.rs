@@ -1,11 +1,12 @@
-//! A thread's floating-point environment and its stack, as a miss needs them.
+//! Saves and restores a thread's floating-point environment (rule `miss-leaves-no-trace`).
 
 use std::arch::asm;
 
-/// The x87 status word's exception flags. The rest describes the register stack.
+/// The bits of the x87 status word that are exception flags. The others describe the register
+/// stack.
 const X87_FLAGS: u16 = 0x80ff;
 
-/// Rounding modes, exception masks and the exceptions raised so far.
+/// A thread's rounding modes, its exception masks, and the exceptions that it has raised so far.
 #[derive(Clone, Copy)]
 pub struct FloatEnvironment {
     mxcsr: u32,
@@ -13,7 +14,7 @@ pub struct FloatEnvironment {
 }
 
 impl FloatEnvironment {
-    #[inline(always)]
+    #[inline]
     pub fn read() -> FloatEnvironment {
         let mut mxcsr = 0_u32;
         // SAFETY: the store goes to a local of its size.
@@ -21,8 +22,11 @@ impl FloatEnvironment {
         FloatEnvironment { mxcsr, x87: X87::read() }
     }
 
-    /// Loading MXCSR with what it holds is cheaper than reading it. For the x87 it is the reverse.
-    #[inline(always)]
+    /// Gives the thread this environment again.
+    ///
+    /// Loading MXCSR with what it already holds is cheaper than reading it first. For the x87 it is
+    /// the other way round.
+    #[inline]
     pub fn restore(self) {
         // SAFETY: the thread gets modes that it has run with.
         unsafe { asm!("ldmxcsr [{}]", in(reg) &raw const self.mxcsr, options(nostack)) };
@@ -32,6 +36,7 @@ impl FloatEnvironment {
     }
 }
 
+/// The x87 unit's control word, and the exception flags of its status word.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct X87 {
     control: u16,
@@ -39,9 +44,10 @@ struct X87 {
 }
 
 impl X87 {
-    #[inline(always)]
+    #[inline]
     fn read() -> X87 {
-        let (mut control, mut status) = (0_u16, 0_u16);
+        let mut control = 0_u16;
+        let mut status = 0_u16;
         // SAFETY: the stores go to locals of their sizes.
         unsafe {
             asm!("fnstcw [{}]", "fnstsw [{}]", in(reg) &raw mut control, in(reg) &raw mut status,
@@ -52,13 +58,14 @@ impl X87 {
 
     #[cold]
     fn load(self) {
-        // As `fnstenv` lays it out. Only `fldenv` can set the status word.
-        let mut words = [0_u16; 14];
+        // Only `fldenv` can set the status word, so the whole environment is stored and edited.
+        let mut environment = [0_u16; 14];
         // SAFETY: the buffer has the 28 bytes, and the thread gets modes that it has run with.
         unsafe {
-            asm!("fnstenv [{}]", in(reg) &raw mut words, options(nostack));
-            (words[0], words[2]) = (self.control, words[2] & !X87_FLAGS | self.flags);
-            asm!("fldenv [{}]", in(reg) &raw const words, options(nostack));
+            asm!("fnstenv [{}]", in(reg) &raw mut environment, options(nostack));
+            environment[0] = self.control;
+            environment[2] = environment[2] & !X87_FLAGS | self.flags;
+            asm!("fldenv [{}]", in(reg) &raw const environment, options(nostack));
         }
     }
 }

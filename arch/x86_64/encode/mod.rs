@@ -1,37 +1,47 @@
-//! A small assembler over iced's encoder: labels, short branches and a pool of literals.
+//! A small assembler over iced's encoder, with labels, short branches and literals.
 //!
-//! Instructions are encoded once, as they come. Branches are kept aside until their lengths are
-//! known, and [`Assembler::link`] merges the two.
+//! Code is made in three steps:
+//!
+//! 1. The methods in this file encode each instruction into a buffer, as it comes. A branch is only
+//!    noted, because its length depends on how far it goes.
+//! 2. [`Assembler::relax`] chooses the length of each branch, and so finds the length of the code.
+//! 3. [`Assembler::fix_up`] merges the branches with the other instructions, for a given address.
+//!
+//! A *literal* is a 64-bit constant that is placed after the code, and loaded from there.
 #![forbid(unsafe_code)]
 
+mod branches;
 mod instruction;
 
+use branches::{Mark, Reference};
 use iced_x86::{Code, Encoder, IcedError, Instruction, Register};
 pub use instruction::{MachineOperand, Op};
 use instruction::{low_byte, memory, register, select};
 
-use super::site::TRAP_BYTE;
 use crate::stubs::key::Width;
 
-/// The first three bytes of an 8-byte no-op, whose other five may be a call.
+/// The first three bytes of an 8-byte no-op. The other five may be anything, so these make a no-op
+/// of a call that follows them (rule `slot-bodies`).
 pub const SWALLOW_CALL: [u8; 3] = [0x0f, 0x1f, 0x84];
 
 /// A register's hardware number.
 pub type Reg = u8;
 
+/// A place in the code. Branches can name it before it is [bound](Assembler::bind).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Label(usize);
 
+/// What a branch, or an operand that is relative to `rip`, refers to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
     Label(Label),
-    /// Within rel32 range.
+    /// An address outside the code, which must be within 2 GiB of it.
     Address(u64),
-    /// An index into the pool.
+    /// The literal with this index.
     Literal(usize),
 }
 
-/// The low nibble of a `jcc` opcode.
+/// What a conditional jump tests, as the low four bits of its opcode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Condition(u8);
 
@@ -44,6 +54,7 @@ impl Condition {
     pub const ABOVE: Self = Self(7);
     pub const NEGATIVE: Self = Self(8);
 
+    /// Whether the flags say "not equal" whenever this condition holds after a compare.
     pub fn implies_unequal(self) -> bool {
         [Self::BELOW, Self::NOT_EQUAL, Self::ABOVE].contains(&self)
     }
@@ -53,61 +64,29 @@ impl Condition {
     }
 }
 
-#[derive(Clone, Copy)]
-enum Encoding {
-    Short(Option<Condition>),
-    Long(Option<Condition>),
-    /// The last four bytes of the instruction before it.
-    Displacement,
-}
-
-impl Encoding {
-    /// The bytes of a branch.
-    fn len(self) -> usize {
-        match self {
-            Encoding::Short(_) => 2,
-            Encoding::Long(None) => 5,
-            Encoding::Long(Some(_)) => 6,
-            Encoding::Displacement => 0,
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Reference {
-    /// In the encoder's buffer, which has no branches.
-    position: usize,
-    encoding: Encoding,
-    target: Target,
-    /// The bytes of all branches up to and including this one.
-    inserted: usize,
-}
-
-/// A position in the encoder's buffer, and how many references come before it.
-#[derive(Clone, Copy, Default)]
-struct Mark {
-    position: usize,
-    references: usize,
-}
-
-/// Bytes that end an instruction, and can be given another value.
+/// A constant in the last bytes of an instruction, which a template can overwrite with another.
 #[derive(Clone, Copy)]
 pub enum EncodedConstant {
-    Immediate {
-        value: u64,
-        bytes: u8,
-    },
-    /// A rel32 that leads here.
+    /// An immediate that is so many `bytes` long.
+    Immediate { value: u64, bytes: u8 },
+    /// A 32-bit distance that leads to this address.
     Address(u64),
 }
 
+/// Assembles one routine at a time, and reuses its buffers for the next.
 pub struct Assembler {
+    /// Its buffer has every instruction so far, but for the branches.
     encoder: Encoder,
+    /// The length of that buffer.
     position: usize,
+    /// The branches and the operands that are relative to `rip`, in order.
     references: Vec<Reference>,
+    /// Where each label has been bound.
     labels: Vec<Option<Mark>>,
     literals: Vec<u64>,
+    /// Each immediate, after the place where it ends.
     immediates: Vec<(Mark, EncodedConstant)>,
+    /// The code as the latest [`fix_up`](Self::fix_up) left it.
     finished: Vec<u8>,
 }
 
@@ -126,6 +105,7 @@ impl Default for Assembler {
 }
 
 impl Assembler {
+    /// Starts a new routine.
     pub fn clear(&mut self) {
         let mut buffer = self.encoder.take_buffer();
         buffer.clear();
@@ -137,15 +117,18 @@ impl Assembler {
         self.immediates.clear();
     }
 
+    /// Makes a label that is not yet bound.
     pub fn label(&mut self) -> Label {
         self.labels.push(None);
         Label(self.labels.len() - 1)
     }
 
+    /// Puts `label` at the next instruction.
     pub fn bind(&mut self, label: Label) {
         self.labels[label.0] = Some(self.mark());
     }
 
+    /// The operand that reads `value` from a literal.
     pub fn literal(&mut self, value: u64) -> MachineOperand {
         let index = self.literals.iter().position(|&known| known == value).unwrap_or_else(|| {
             self.literals.push(value);
@@ -154,9 +137,9 @@ impl Assembler {
         MachineOperand::Relative(Target::Literal(index))
     }
 
-    /// An instruction with two operands, at most one of them in memory.
+    /// Emits an instruction with two operands, of which at most one is in memory.
     pub fn op(&mut self, op: Op, width: Width, left: MachineOperand, right: MachineOperand) {
-        let code = select(op, left, right)[usize::from(width == Width::Bits64)];
+        let code = select(op, width, left, right);
         let named = |number| register(width, number);
         self.encode(match (left, right) {
             (MachineOperand::Register(left), MachineOperand::Register(right)) => {
@@ -178,19 +161,19 @@ impl Assembler {
             (_, MachineOperand::Immediate(right)) => Instruction::with2(code, memory(left), right),
             _ => unreachable!("two memory operands"),
         });
-        self.displace(left);
-        self.displace(right);
+        self.note_if_relative(left);
+        self.note_if_relative(right);
     }
 
-    /// The shortest move of `value` that leaves the flags alone.
+    /// Emits the shortest move of `value` that leaves the flags alone.
     pub fn constant(&mut self, to: Reg, value: u64) {
         let wide = register(Width::Bits64, to);
-        self.encode(match (u32::try_from(value), i32::try_from(value as i64)) {
-            (Ok(value), _) => {
-                Instruction::with2(Code::Mov_r32_imm32, register(Width::Bits32, to), value)
-            }
-            (_, Ok(value)) => Instruction::with2(Code::Mov_rm64_imm32, wide, value),
-            _ => Instruction::with2(Code::Mov_r64_imm64, wide, value),
+        self.encode(if let Ok(unsigned) = u32::try_from(value) {
+            Instruction::with2(Code::Mov_r32_imm32, register(Width::Bits32, to), unsigned)
+        } else if let Ok(signed) = i32::try_from(value as i64) {
+            Instruction::with2(Code::Mov_rm64_imm32, wide, signed)
+        } else {
+            Instruction::with2(Code::Mov_r64_imm64, wide, value)
         });
     }
 
@@ -198,23 +181,28 @@ impl Assembler {
         self.encode(Instruction::with2(Code::Test_rm8_imm8, low_byte(number), u32::from(mask)));
     }
 
+    /// Compares the low 16 bits of a register with `value`.
     pub fn compare16(&mut self, number: Reg, value: i16) {
         let code =
             if i8::try_from(value).is_ok() { Code::Cmp_rm16_imm8 } else { Code::Cmp_rm16_imm16 };
         self.encode(Instruction::with2(code, Register::AX + u32::from(number), i32::from(value)));
     }
 
+    /// Emits [`SWALLOW_CALL`].
     pub fn swallow_call(&mut self) {
         self.encode(Instruction::with_declare_byte(&SWALLOW_CALL));
     }
 
+    /// `to = from * by`, in 32 bits.
     pub fn multiply32(&mut self, to: Reg, from: Reg, by: i32) {
         let [to, from] = [to, from].map(|number| register(Width::Bits32, number));
         self.encode(Instruction::with3(Code::Imul_r32_rm32_imm32, to, from, by));
     }
 
+    /// `to = from * by`, in 64 bits.
     pub fn multiply64(&mut self, to: Reg, from: MachineOperand, by: i32) {
-        let (code, to) = (Code::Imul_r64_rm64_imm32, register(Width::Bits64, to));
+        let code = Code::Imul_r64_rm64_imm32;
+        let to = register(Width::Bits64, to);
         self.encode(match from {
             MachineOperand::Register(from) => {
                 Instruction::with3(code, to, register(Width::Bits64, from), by)
@@ -223,6 +211,7 @@ impl Assembler {
         });
     }
 
+    /// Loads 8 bits, and zero-extends them.
     pub fn load_byte(&mut self, to: Reg, from: MachineOperand) {
         self.encode(Instruction::with2(
             Code::Movzx_r32_rm8,
@@ -243,6 +232,7 @@ impl Assembler {
         });
     }
 
+    /// Loads 32 bits, and sign-extends them.
     pub fn load_signed32(&mut self, to: Reg, from: MachineOperand) {
         self.encode(Instruction::with2(
             Code::Movsxd_r64_rm32,
@@ -255,6 +245,7 @@ impl Assembler {
         self.unary(Code::Inc_rm64, operand);
     }
 
+    /// Jumps to the address that `operand` holds.
     pub fn jump_through(&mut self, operand: MachineOperand) {
         self.unary(Code::Jmp_rm64, operand);
     }
@@ -267,135 +258,16 @@ impl Assembler {
         self.encode(Ok(Instruction::with(Code::Endbr64)));
     }
 
-    /// A jump to an address always has a rel32, so that its length does not depend on its place.
-    pub fn jump(&mut self, target: Target) {
-        self.branch(None, target);
-    }
-
-    pub fn jump_if(&mut self, condition: Condition, target: Target) {
-        self.branch(Some(condition), target);
-    }
-
     pub fn has_literals(&self) -> bool {
         !self.literals.is_empty()
     }
 
-    /// Gives every branch its shortest form, and returns the length of the code and its literals.
-    pub fn relax(&mut self) -> usize {
-        loop {
-            let mut inserted = 0;
-            for reference in &mut self.references {
-                inserted += reference.encoding.len();
-                reference.inserted = inserted;
-            }
-            let mut settled = true;
-            for index in 0..self.references.len() {
-                let reference = self.references[index];
-                if let Encoding::Short(condition) = reference.encoding
-                    && i8::try_from(self.distance(reference, 0)).is_err()
-                {
-                    self.references[index].encoding = Encoding::Long(condition);
-                    settled = false;
-                }
-            }
-            if settled {
-                return match (self.position + inserted, self.literals.len()) {
-                    (code, 0) => code,
-                    (code, literals) => code.next_multiple_of(8) + 8 * literals,
-                };
-            }
-        }
-    }
-
+    /// The finished code, once [`fix_up`](Self::fix_up) has run.
     pub fn bytes(&self) -> &[u8] {
         &self.finished
     }
 
-    /// Finishes the code for address `at`, once [`Assembler::relax`] has run, and tells whether
-    /// every reference reaches.
-    #[must_use]
-    pub fn fix_up(&mut self, at: u64) -> bool {
-        let mut all_reach = true;
-        let plain = self.encoder.take_buffer();
-        let mut copied = 0;
-        self.finished.clear();
-        for &reference in &self.references {
-            self.finished.extend_from_slice(&plain[copied..reference.position]);
-            copied = reference.position;
-            let exact = self.distance(reference, at);
-            let distance = exact as i32;
-            all_reach &= i64::from(distance) == exact;
-            match reference.encoding {
-                Encoding::Short(condition) => {
-                    let opcode = condition.map_or(0xeb, |condition| 0x70 | condition.0);
-                    self.finished.extend_from_slice(&[opcode, distance as u8]);
-                    continue;
-                }
-                Encoding::Long(None) => self.finished.push(0xe9),
-                Encoding::Long(Some(condition)) => self.finished.extend([0x0f, 0x80 | condition.0]),
-                Encoding::Displacement => self.finished.truncate(self.finished.len() - 4),
-            }
-            self.finished.extend_from_slice(&distance.to_le_bytes());
-        }
-        self.finished.extend_from_slice(&plain[copied..]);
-        self.encoder.set_buffer(plain);
-        for literal in &self.literals {
-            self.finished.resize(self.finished.len().next_multiple_of(8), TRAP_BYTE);
-            self.finished.extend_from_slice(&literal.to_le_bytes());
-        }
-        all_reach
-    }
-
-    /// Each field of the linked code with the offset of its end, unless some words are literals.
-    pub fn constants(&self) -> Option<impl Iterator<Item = (usize, EncodedConstant)>> {
-        let immediates =
-            self.immediates.iter().map(|&(end, constant)| (self.offset(end), constant));
-        let addresses = self.references.iter().filter_map(|it| match it.target {
-            Target::Address(address) => {
-                Some((it.position + it.inserted, EncodedConstant::Address(address)))
-            }
-            Target::Label(_) | Target::Literal(_) => None,
-        });
-        self.literals.is_empty().then(|| immediates.chain(addresses))
-    }
-
-    fn mark(&self) -> Mark {
-        Mark { position: self.position, references: self.references.len() }
-    }
-
-    fn offset(&self, mark: Mark) -> usize {
-        mark.position + self.references[..mark.references].last().map_or(0, |last| last.inserted)
-    }
-
-    fn distance(&self, reference: Reference, at: u64) -> i64 {
-        let offset = match reference.target {
-            Target::Label(label) => {
-                self.offset(self.labels[label.0].expect("a bound label")) as u64
-            }
-            Target::Address(address) => address.wrapping_sub(at),
-            Target::Literal(index) => {
-                (self.offset(self.mark()).next_multiple_of(8) + 8 * index) as u64
-            }
-        };
-        offset.wrapping_sub((reference.position + reference.inserted) as u64) as i64
-    }
-
-    fn branch(&mut self, condition: Option<Condition>, target: Target) {
-        let encoding =
-            if matches!(target, Target::Label(_)) { Encoding::Short } else { Encoding::Long };
-        self.refer(encoding(condition), target);
-    }
-
-    fn displace(&mut self, operand: MachineOperand) {
-        if let MachineOperand::Relative(target) = operand {
-            self.refer(Encoding::Displacement, target);
-        }
-    }
-
-    fn refer(&mut self, encoding: Encoding, target: Target) {
-        self.references.push(Reference { position: self.position, encoding, target, inserted: 0 });
-    }
-
+    /// Emits an instruction with one 64-bit operand.
     fn unary(&mut self, code: Code, operand: MachineOperand) {
         self.encode(match operand {
             MachineOperand::Register(number) => {
@@ -403,13 +275,14 @@ impl Assembler {
             }
             _ => Instruction::with1(code, memory(operand)),
         });
-        self.displace(operand);
+        self.note_if_relative(operand);
     }
 
+    /// Appends an instruction to the buffer, and notes its immediate if it has one.
     fn encode(&mut self, instruction: Result<Instruction, IcedError>) {
-        let encoded = instruction.and_then(|it| Ok((self.encoder.encode(&it, 0)?, it)));
-        let (length, instruction) = encoded.expect("operands that suit the instruction");
-        self.position += length;
+        let instruction = instruction.expect("operands that suit the instruction");
+        self.position +=
+            self.encoder.encode(&instruction, 0).expect("an instruction that can be encoded");
         let last = instruction.op_count().saturating_sub(1);
         if let Ok(value) = instruction.try_immediate(last) {
             let bytes = self.encoder.get_constant_offsets().immediate_size() as u8;

@@ -1,22 +1,45 @@
-//! A stub's main path: immediates, the chain of guards, and what follows it.
+//! A stub's main path: the tests for immediates, the chain of guards, and what follows the chain.
+//!
+//! ```text
+//! test dil, 1               an immediate goes straight to its outcome
+//! jne  miss
+//! mov  r10d, [rdi + 4]      the key
+//! cmp  r10d, 7              a guard for each case
+//! je   first_callee
+//! cmp  r10d, 9
+//! je   second_callee
+//! jmp  miss                 or the VM's tables, and the probes
+//! ```
 
 use super::Emitter;
 use crate::arch::chain::{Check, Checks, as_i32};
 use crate::arch::outcome::{Arm, Outcome, arms, probed, reads_receiver};
-use crate::arch::tags;
 use crate::arch::x86_64::encode::MachineOperand::{Immediate, Memory, Register};
-use crate::arch::x86_64::encode::{Condition, MachineOperand, Op, Target};
-use crate::stubs::key::{self, Keys, Step, Width};
-use crate::stubs::plan::{Admits, Fallback, InlineCase, Otherwise};
+use crate::arch::x86_64::encode::{Condition, MachineOperand, Op};
+use crate::stubs::key::{Step, Width};
+use crate::stubs::plan::{Otherwise, Plan};
+use crate::stubs::table::Probe;
 
-/// What a chain compares: a register, or memory that has not been loaded yet.
+/// Where the word is that a chain compares: in a register, or in memory if it has not been loaded.
 struct ChainOperand {
     operand: MachineOperand,
     width: Width,
 }
 
-impl Emitter<'_> {
-    pub(super) fn stub(&mut self) {
+/// The last check of a chain, which has set the flags but has not been branched on. Which way to
+/// branch depends on what follows the chain.
+#[derive(Clone, Copy)]
+pub(super) struct LastCheck {
+    /// The condition under which the check has passed.
+    passed: Condition,
+    outcome: Outcome,
+}
+
+impl<'a> Emitter<'a> {
+    /// Emits a whole stub.
+    pub(super) fn stub(&mut self, plan: Plan<'a>, tables: &'a [Probe]) {
+        self.plan = plan;
+        self.tables = tables;
         match self.layout.second_key {
             Some(_) => self.switch_on_first_word(),
             None => self.dispatch_one_word(),
@@ -24,25 +47,26 @@ impl Emitter<'_> {
         self.emit_deferred();
     }
 
+    /// Emits the main path of a stub whose keys have one word.
     fn dispatch_one_word(&mut self) {
         let Emitter { plan, tables, .. } = *self;
         if reads_receiver(plan, tables) {
-            let outcome = |key| Outcome::of_immediate(plan, key);
-            self.test_immediates(&self.key_layout.immediates, outcome, |emitter, _, outcome| {
-                emitter.target(outcome)
-            });
+            self.branch_on_immediates(|key| Outcome::of_immediate(plan, key));
         }
         let last_check = self.emit_checks(&arms(plan.guards));
         match Outcome::after_guards(plan, tables) {
             Outcome::Unguarded => {
-                last_check.into_iter().for_each(|(passed, outcome)| self.branch(passed, outcome));
+                if let Some(LastCheck { passed, outcome }) = last_check {
+                    self.branch(passed, outcome);
+                }
                 self.route_and_probe();
             }
             otherwise => self.end_chain(last_check, otherwise),
         }
     }
 
-    /// For a receiver that is not an immediate.
+    /// Emits the way of an object that no guard has matched: the VM's table if the plan has a
+    /// route, then the hashed tables, and then the miss.
     pub(super) fn route_and_probe(&mut self) {
         let Emitter { plan, tables, .. } = *self;
         self.has_field_base = false;
@@ -55,13 +79,12 @@ impl Emitter<'_> {
         }
     }
 
-    /// A last hit that needs code of its own falls into that, if all else misses.
-    pub(super) fn end_chain(
-        &mut self,
-        last_check: Option<(Condition, Outcome)>,
-        otherwise: Outcome,
-    ) {
-        if let Some((passed, outcome)) = last_check {
+    /// Emits the last branch of a chain, and `otherwise` for a key that has passed no check.
+    ///
+    /// If such a key misses, and the last case needs code of its own, the branch is turned around.
+    /// The hit then falls into that code, and takes no branch.
+    pub(super) fn end_chain(&mut self, last_check: Option<LastCheck>, otherwise: Outcome) {
+        if let Some(LastCheck { passed, outcome }) = last_check {
             if otherwise == Outcome::Miss && self.direct_address(outcome).is_none() {
                 self.branch(passed.inverted(), Outcome::Miss);
                 return self.fall_into(outcome);
@@ -72,121 +95,44 @@ impl Emitter<'_> {
         self.fall_into(otherwise);
     }
 
-    /// Emits the body of an inline slot: a guard, and then a handler that runs on into the VM's
-    /// code.
-    ///
-    /// ```text
-    /// cmp  dword [rdi + 4], 7
-    /// jne  call
-    /// mov  rax, [rdi + 16]
-    /// ```
-    pub(super) fn slot_body(
-        &mut self,
-        case: Option<InlineCase>,
-        admits: Admits,
-        fallback: Fallback,
-    ) {
-        let Some(InlineCase { key, action }) = case else { return };
-        self.is_slot_body = true;
-        self.admits = admits;
-        let end = self.asm.label();
-        let miss = fallback.address().map_or(Target::Label(end), Target::Address);
-        if let Some(key) = key {
-            self.guard_falling_through(key, miss);
-        }
-        self.fall_into(Outcome::Action(action, None));
-        if fallback == Fallback::Next {
-            self.asm.swallow_call();
-        }
-        self.asm.bind(end);
-    }
-
-    pub(super) fn guard_falling_through(&mut self, key: Keys, miss: Target) {
-        // The first word comes last, since its compare may leave the field base behind.
-        if let Some(second) = &self.layout.second_key {
-            self.key_layout = second;
-            self.word_falling_through(key.second, miss);
-            self.key_layout = &self.layout.key;
-        }
-        self.word_falling_through(key.first, miss);
-    }
-
-    fn word_falling_through(&mut self, word: u64, miss: Target) {
-        if self.admits == Admits::OnlyImmediates
-            && let Some(tests) = tags::admitting_only(&self.key_layout.immediates, word)
-        {
-            return self.immediates_falling_through(&tests, word, miss);
-        }
-        let [hit, last_jump] = [(); 2].map(|()| self.asm.label());
-        self.test_immediates(
-            &self.key_layout.immediates,
-            |key| key == word,
-            |_, is_unequal, is_hit| match is_hit {
-                true => Target::Label(hit),
-                // The guard's own jump is then taken too, and is nearer.
-                false if is_unequal => Target::Label(last_jump),
-                false => miss,
-            },
-        );
-        let check = self.emit_checks(&[Arm { key: word, outcome: Outcome::Miss }]);
-        self.asm.bind(last_jump);
-        match check {
-            Some(_) => self.asm.jump_if(Condition::NOT_EQUAL, miss),
-            None => self.asm.jump(miss),
-        }
-        self.asm.bind(hit);
-        self.is_untagged = false;
-        self.has_field_base &=
-            self.key_layout.immediates.iter().all(|immediate| immediate.key != word);
-    }
-
-    /// A guard that loads no class. `tests` are from [`tags::admitting_only`].
-    fn immediates_falling_through(&mut self, tests: &[key::Immediate], word: u64, miss: Target) {
-        let hit = self.asm.label();
-        let target = |_: &mut Self, _, is_hit| if is_hit { Target::Label(hit) } else { miss };
-        self.test_immediates(tests, |key| key == word, target);
-        self.asm.bind(hit);
-
-        // The tests may have opened a NaN box, but not for a receiver that jumped here from among them.
-        let is_untagged = std::mem::take(&mut self.is_untagged);
-        let base = &self.layout.field_base;
-        self.has_field_base = is_untagged
-            && tests.iter().all(|test| test.key != word)
-            && base.argument == self.key_layout.path.argument
-            && base.steps == self.key_layout.path.steps[..1];
-    }
-
-    /// Emits the chain up to its last branch, and returns that branch's condition and outcome.
-    pub(super) fn emit_checks(&mut self, arms: &[Arm]) -> Option<(Condition, Outcome)> {
+    /// Emits the chain for `arms`, all but its last branch. Returns `None` if no object can match
+    /// any arm, in which case nothing is emitted.
+    pub(super) fn emit_checks(&mut self, arms: &[Arm]) -> Option<LastCheck> {
         self.has_field_base = false;
         let mut chain = Checks::new(&self.key_layout.path.steps, arms);
         let (mut check, mut outcome) = chain.next()?;
-        let mut word = self.word(&chain);
+        let mut word = self.compute_chain_operand(&chain);
         loop {
             let passed = self.check(&mut word, check, chain.is_finished());
             let Some(next) = chain.next() else {
                 self.has_field_base = self.is_at_field_base(&chain, &word, check);
-                return Some((passed, outcome));
+                return Some(LastCheck { passed, outcome });
             };
             self.branch(passed, outcome);
             (check, outcome) = next;
         }
     }
 
-    /// Whether `work` has the field base after `check` of `word`, which it does as the key's object.
+    /// Whether `work` holds the field base after `check` of `word`. It does if the key is compared
+    /// in memory, at an offset from an object whose path is that of the field base.
     fn is_at_field_base(&self, chain: &Checks<'_>, word: &ChainOperand, check: Check) -> bool {
-        let (base, Check::Equal(value)) = (&self.layout.field_base, check) else { return false };
-        let [steps @ .., Step::Load { offset, .. }] = chain.steps else { return false };
-        // A wide constant may have taken the register, and an addition may have been put off.
-        let is_disturbed =
+        let Check::Equal(value) = check else { return false };
+        let [to_object @ .., Step::Load { offset, .. }] = chain.steps else { return false };
+        let base = &self.layout.field_base;
+        let is_same_path =
+            base.argument == self.key_layout.path.argument && base.steps == to_object;
+        // An addition may have been put off, and then `work` does not hold the object itself.
+        let is_in_work = matches!(to_object.last(), Some(Step::And(_) | Step::Load { .. }))
+            && word.operand == Memory(self.work, *offset);
+        // To compare with a literal, the key has been loaded into `work`.
+        let is_overwritten =
             word.width == Width::Bits64 && as_i32(value).is_none() && self.temp_is_taken;
-        matches!(steps.last(), Some(Step::And(_) | Step::Load { .. }))
-            && word.operand == Memory(self.work, *offset)
-            && !is_disturbed
-            && (self.key_layout.path.argument, steps) == (base.argument, &base.steps[..])
+        is_same_path && is_in_work && !is_overwritten
     }
 
-    fn word(&mut self, chain: &Checks<'_>) -> ChainOperand {
+    /// Emits the steps to the word that `chain` compares. A last load is left for the compare to
+    /// do.
+    fn compute_chain_operand(&mut self, chain: &Checks<'_>) -> ChainOperand {
         let (receiver, steps) = self.start_key(chain.steps);
         let operand = if let [steps @ .., Step::Load { offset, .. }] = steps {
             let object = self.follow(receiver, steps);
@@ -201,6 +147,8 @@ impl Emitter<'_> {
         }
     }
 
+    /// Emits one check, and returns the condition under which it has passed. A word that later
+    /// checks need too is loaded first.
     fn check(&mut self, word: &mut ChainOperand, check: Check, is_last: bool) -> Condition {
         let work = Register(self.work);
         match check {
@@ -228,6 +176,7 @@ impl Emitter<'_> {
         }
     }
 
+    /// Moves the chain's word to `work`, unless it is there.
     fn load_word(&mut self, word: &mut ChainOperand) {
         let work = Register(self.work);
         if word.operand != work {

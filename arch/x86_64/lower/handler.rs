@@ -1,4 +1,4 @@
-//! Handlers, one instruction at a time.
+//! Encodes the instructions that the [handler compiler](crate::arch::handler) produces.
 
 use super::Emitter;
 use crate::arch::chain::as_i32;
@@ -13,8 +13,9 @@ use crate::stubs::key::Width;
 use crate::stubs::plan::{Layout, OperandSource};
 use crate::stubs::program::{CheckedProgram, Size};
 
+/// A handler compiler for the family's convention.
 pub(super) fn compiler(layout: &Layout) -> Compiler {
-    // Keys are computed in the second, so starting there keeps the origin's register for last.
+    // The compiler prefers `work`, in which keys are computed, to the origin's register.
     let mut scratch = layout.registers.scratch.clone();
     scratch.swap(0, 1);
     let is_immediate = |purpose, value| match purpose {
@@ -32,22 +33,22 @@ pub fn fits(layout: &Layout, program: &CheckedProgram) -> bool {
 }
 
 impl Emitter<'_> {
-    pub(super) fn standalone_handler(&mut self, program: &CheckedProgram, given: OperandSource) {
+    /// Emits a handler's standalone code, which serves any operands.
+    pub(super) fn standalone_handler(&mut self, program: &CheckedProgram, source: OperandSource) {
         let registers = &self.layout.registers;
+        let inputs = match source {
+            OperandSource::InRecord => {
+                Inputs::new([OperandPlace::Record(origin_register(registers)); 3])
+            }
+            OperandSource::ByMiss => handed_over(registers),
+        };
         self.asm.landing_pad();
-        self.program(
-            program,
-            match given {
-                OperandSource::InRecord => {
-                    Inputs::new([OperandPlace::Record(origin_register(registers)); 3])
-                }
-                OperandSource::ByMiss => handed_over(registers),
-            },
-        );
+        self.program(program, inputs);
     }
 
+    /// Emits a handler as part of a stub.
     pub(super) fn handler(&mut self, id: Handler, inputs: Inputs) {
-        self.program(self.layout.handlers.get(id).0, inputs);
+        self.program(self.layout.handlers.program(id), inputs);
     }
 
     fn program(&mut self, program: &CheckedProgram, inputs: Inputs) {
@@ -81,15 +82,18 @@ impl Emitter<'_> {
                 self.asm.jump_through(Register(target))
             }
             Instruction::Jump(RegOrImm::Immediate(target)) => {
-                let is_first_taken = self.layout.registers.data == self.work;
-                self.jump(target, if is_first_taken { self.temp } else { self.work });
+                let is_work_taken = self.layout.registers.data == self.work;
+                self.jump(target, if is_work_taken { self.temp } else { self.work });
             }
             Instruction::Return if self.is_slot_body => {}
             Instruction::Return => self.asm.ret(),
         }
     }
 
+    /// Emits `to = left operator right`, with instructions that overwrite their left operand.
     fn arithmetic(&mut self, operator: Operator, to: Reg, left: Reg, right: RegOrImm) {
+        // Moving `left` to `to` must not overwrite `right`. Only commutative operators have a
+        // register there, so the two can swap.
         let (left, right) = match right {
             RegOrImm::Register(right) if right == to => (right, RegOrImm::Register(left)),
             _ => (left, right),
@@ -111,7 +115,8 @@ impl Emitter<'_> {
         self.asm.op(op, width, Register(to), operand(right));
     }
 
-    /// A slot uses the same words as the call that it stands for, which would have pushed one.
+    /// The operand for the spill word with the index `word`. An inline slot uses the same memory as
+    /// the call that it stands for, which would have pushed a return address.
     fn spill_word(&self, word: u8) -> MachineOperand {
         let offset = spill_offsets(self.layout.registers.parking)[usize::from(word)];
         Memory(RSP, if self.is_slot_body { offset - 8 } else { offset })
@@ -125,10 +130,15 @@ fn operand(input: RegOrImm) -> MachineOperand {
     }
 }
 
-fn memory(Address { base, index, offset }: Address<Reg>) -> MachineOperand {
-    index.map_or(Memory(base, offset), |index| Indexed { base, index, scale: 1, offset })
+fn memory(address: Address<Reg>) -> MachineOperand {
+    let Address { base, index, offset } = address;
+    match index {
+        Some(index) => Indexed { base, index, scale: 1, offset },
+        None => Memory(base, offset),
+    }
 }
 
+/// The width of an ordinary `mov` of this size. A byte needs other instructions.
 fn width(size: Size) -> Option<Width> {
     match size {
         Size::Bits8 => None,

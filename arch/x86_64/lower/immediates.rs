@@ -1,57 +1,86 @@
-//! The tests for immediates.
+//! The tests that recognise immediates by the receiver's own bits.
+//!
+//! A NaN box has a tag in its top 16 bits and a pointer in the rest. If the key's path starts by
+//! taking out that pointer, one rotation serves both that and each test of the tag, and nothing
+//! needs a 64-bit constant:
+//!
+//! ```text
+//! mov  r10, rdi
+//! rol  r10, 16              the tag is in the low 16 bits
+//! cmp  r10w, 0xfffb
+//! jb   miss
+//! shr  r10, 16              the pointer
+//! ```
 
 use super::Emitter;
+use crate::arch::outcome::Outcome;
 use crate::arch::tags;
 use crate::arch::x86_64::encode::MachineOperand::{Immediate, Register};
-use crate::arch::x86_64::encode::{Condition, MachineOperand, Op, Reg, Target};
+use crate::arch::x86_64::encode::{Condition, MachineOperand, Op, Reg};
 use crate::stubs::key::{self, Step, Test, Width};
 
 /// The bits of a NaN box that hold a pointer.
 const BOXED: u64 = (1 << 48) - 1;
-/// Only the tag 0xffff is at or above this.
+/// The lowest word with the tag 0xffff.
 const HIGHEST_TAG: u64 = !BOXED;
 
+/// How the flags show that the test for an immediate has accepted the receiver.
+#[derive(Clone, Copy)]
+pub(super) struct Accepted {
+    pub condition: Condition,
+    /// Whether the flags then also say "not equal".
+    pub flags_say_unequal: bool,
+}
+
 impl Emitter<'_> {
-    /// Sends each immediate to the `target` of its key's `outcome`, which is also told whether the flags
-    /// then say "not equal". Other receivers fall through.
+    /// Sends each immediate to the outcome that `outcome` gives for its key. An object falls
+    /// through.
+    pub(super) fn branch_on_immediates(&mut self, outcome: impl Fn(u64) -> Outcome) {
+        self.test_immediates(&self.key_layout.immediates, outcome, |emitter, accepted, outcome| {
+            emitter.branch(accepted.condition, outcome);
+        });
+    }
+
+    /// Emits `tests`, and after each calls `branch` to send away the receivers that it has
+    /// accepted. `branch` gets what `outcome` gives for the test's key. Tests with equal outcomes
+    /// may be fused.
     pub(super) fn test_immediates<O: PartialEq>(
         &mut self,
         tests: &[key::Immediate],
         outcome: impl Fn(u64) -> O,
-        target: impl Fn(&mut Self, bool, O) -> Target,
+        branch: impl Fn(&mut Self, Accepted, O),
     ) {
         let immediates = tags::fuse(tests, &outcome);
         let is_boxed = self.key_layout.path.steps.first() == Some(&Step::And(BOXED));
+
+        // If only objects have the highest tag, one subtraction both tests and opens the box.
         if let [only] = immediates[..]
             && is_boxed
-            && tags::ranges(only.test).is_some_and(|it| it == [0..=HIGHEST_TAG - 1])
+            && tags::ranges(only.test).is_some_and(|ranges| ranges == [0..=HIGHEST_TAG - 1])
         {
-            let (accepted, target) =
-                (self.subtract_highest_tag(), target(self, true, outcome(only.key)));
+            let condition = self.subtract_highest_tag();
+            branch(self, Accepted { condition, flags_say_unequal: true }, outcome(only.key));
             self.is_untagged = true;
-            return self.asm.jump_if(accepted, target);
+            return;
         }
-        // If the key starts by opening a NaN box, one rotation serves that and each test of the tag,
-        // and none needs a 64-bit constant.
+
         let mut is_rotated = false;
         for immediate in immediates {
-            let of_tag = tag_test(immediate.test).filter(|_| is_boxed);
-            if of_tag.is_some() && !is_rotated {
-                self.mov(Register(self.work), Register(self.receiver()));
-                self.op(Op::Rol, Register(self.work), Immediate(16));
-            }
-            is_rotated = of_tag.is_some();
-            let accepted = match (of_tag, immediate.test) {
-                (Some((accepted, tag)), _) => {
-                    self.asm.compare16(self.work, tag);
-                    accepted
+            let of_tag = if is_boxed { tag_test(immediate.test) } else { None };
+            let condition = if let Some((condition, tag)) = of_tag {
+                if !is_rotated {
+                    self.mov(Register(self.work), Register(self.receiver()));
+                    self.op(Op::Rol, Register(self.work), Immediate(16));
                 }
-                (_, Test::Equal { mask, value }) => self.test_bits(mask, value),
-                (_, Test::NotEqual { mask, value }) => self.test_bits(mask, value).inverted(),
-                (_, Test::Range { low, high }) => self.test_range(low, high),
+                self.asm.compare16(self.work, tag);
+                condition
+            } else {
+                self.test_receiver(immediate.test)
             };
-            let target = target(self, accepted.implies_unequal(), outcome(immediate.key));
-            self.asm.jump_if(accepted, target);
+            // Any other kind of test may overwrite `work`.
+            is_rotated = of_tag.is_some();
+            let accepted = Accepted { condition, flags_say_unequal: condition.implies_unequal() };
+            branch(self, accepted, outcome(immediate.key));
         }
         if is_rotated {
             self.op(Op::Shr, Register(self.work), Immediate(16));
@@ -59,7 +88,17 @@ impl Emitter<'_> {
         }
     }
 
-    /// Opens the box, and returns the condition for its having had another tag.
+    /// Emits any `test`, and returns the condition under which it has accepted the receiver.
+    fn test_receiver(&mut self, test: Test) -> Condition {
+        match test {
+            Test::Equal { mask, value } => self.test_bits(mask, value),
+            Test::NotEqual { mask, value } => self.test_bits(mask, value).inverted(),
+            Test::Range { low, high } => self.test_range(low, high),
+        }
+    }
+
+    /// Puts the receiver less the highest tag in `work`, which for an object is its pointer.
+    /// Returns the condition under which the receiver has another tag.
     fn subtract_highest_tag(&mut self) -> Condition {
         let receiver = Register(self.receiver());
         let Some(tag) = self.pinned(HIGHEST_TAG) else {
@@ -71,10 +110,12 @@ impl Emitter<'_> {
         Condition::BELOW
     }
 
+    /// The register in which the VM always keeps `tag`, if there is one.
     fn pinned(&self, tag: u64) -> Option<MachineOperand> {
         self.layout.registers.holding(tag).map(Register)
     }
 
+    /// Compares a register with `tag`, which need not be built if the VM keeps it in a register.
     fn compare_tag(&mut self, word: Reg, tag: u64) {
         match self.pinned(tag) {
             Some(tag) => self.op(Op::Cmp, Register(word), tag),
@@ -82,12 +123,16 @@ impl Emitter<'_> {
         }
     }
 
-    /// The condition for `receiver & mask == value`.
+    /// Emits a test, and returns the condition under which `receiver & mask == value`.
     fn test_bits(&mut self, mask: u64, value: u64) -> Condition {
         let receiver = Register(self.receiver());
         if mask == u64::MAX {
             self.compare_tag(self.receiver(), value);
-        } else if value == 0 || (value == mask && mask.is_power_of_two()) {
+            return Condition::EQUAL;
+        }
+        // A `test` instruction tells whether all the bits are clear, or whether a single one is
+        // set.
+        if value == 0 || (value == mask && mask.is_power_of_two()) {
             if let Ok(mask) = u8::try_from(mask) {
                 self.asm.test_low_byte(self.receiver(), mask);
             } else {
@@ -96,18 +141,18 @@ impl Emitter<'_> {
                 self.op(Op::Test, receiver, mask);
             }
             return if value == 0 { Condition::EQUAL } else { Condition::NOT_EQUAL };
-        } else {
-            if let Some(mask) = self.pinned(mask) {
-                self.mov(Register(self.work), receiver);
-                self.op(Op::And, Register(self.work), mask);
-            } else {
-                self.mask(receiver, mask);
-            }
-            self.compare_tag(self.work, value);
         }
+        if let Some(mask) = self.pinned(mask) {
+            self.mov(Register(self.work), receiver);
+            self.op(Op::And, Register(self.work), mask);
+        } else {
+            self.mask(receiver, mask);
+        }
+        self.compare_tag(self.work, value);
         Condition::EQUAL
     }
 
+    /// Emits a test, and returns the condition under which `low <= receiver <= high`.
     fn test_range(&mut self, low: u64, high: u64) -> Condition {
         let receiver = self.receiver();
         if high == u64::MAX {
@@ -124,9 +169,9 @@ impl Emitter<'_> {
     }
 }
 
-/// `test` as one compare of the top 16 bits, if it is one.
+/// The condition and the constant of a compare of the top 16 bits that does `test`, if one can.
 fn tag_test(test: Test) -> Option<(Condition, i16)> {
-    let bounds: Vec<_> = tags::ranges(test)?.into_iter().map(|it| it.into_inner()).collect();
+    let bounds: Vec<_> = tags::ranges(test)?.into_iter().map(|range| range.into_inner()).collect();
     let (accepted, tag) = match bounds[..] {
         [(low, high)] if high - low == BOXED => (Condition::EQUAL, low),
         [(0, high)] => (Condition::BELOW, high.checked_add(1)?),

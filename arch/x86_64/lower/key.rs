@@ -1,4 +1,7 @@
-//! Paths.
+//! The steps from an argument to its key, and the arithmetic that they are made of.
+//!
+//! Results go to `work`. A constant that fits no immediate may also overwrite `temp`, unless that
+//! holds the origin.
 
 use super::Emitter;
 use crate::arch::chain::as_i32;
@@ -6,7 +9,8 @@ use crate::arch::x86_64::encode::MachineOperand::{Immediate, Memory, Register};
 use crate::arch::x86_64::encode::{MachineOperand, Op, Reg};
 use crate::stubs::key::{Step, Width};
 
-/// The value `base + offset`. The addition is put off, since a load can do it for nothing.
+/// The value `base + offset`, with the addition not yet emitted. A load can often do it for
+/// nothing.
 #[derive(Clone, Copy)]
 pub(super) struct Sum {
     pub base: Reg,
@@ -20,32 +24,40 @@ impl From<Reg> for Sum {
 }
 
 impl Emitter<'_> {
+    /// The register with the argument from which the current word of the key is computed.
     pub(super) fn receiver(&self) -> Reg {
         self.layout.registers.arguments[self.key_layout.path.argument]
     }
 
-    /// The key of a receiver that is not an immediate.
+    /// Emits the steps to the key of a receiver that is not an immediate.
     pub(super) fn compute_key(&mut self) -> Sum {
         let (receiver, steps) = self.start_key(&self.key_layout.path.steps);
         self.follow(receiver, steps)
     }
 
-    /// Where to follow the key's `steps` from, and those that are left.
+    /// The value from which to follow the key's `steps`, and the steps that are left. The tests for
+    /// immediates may have taken the first step already.
     pub(super) fn start_key<'s>(&mut self, steps: &'s [Step]) -> (Sum, &'s [Step]) {
-        match std::mem::take(&mut self.is_untagged) {
-            true => (self.work.into(), &steps[1..]),
-            false => (self.receiver().into(), steps),
+        if std::mem::take(&mut self.is_untagged) {
+            (self.work.into(), &steps[1..])
+        } else {
+            (self.receiver().into(), steps)
         }
     }
 
+    /// Puts the key of a receiver that is not an immediate in `work`.
     pub(super) fn load_key(&mut self) {
         let key = self.compute_key();
         self.move_to_work(key);
     }
 
-    /// Changes `work`, and `second` unless it is taken.
+    /// Emits `steps`, from the value `start` on.
     pub(super) fn follow(&mut self, start: Sum, steps: &[Step]) -> Sum {
-        steps.iter().fold(start, |word, &step| self.step(word, step))
+        let mut word = start;
+        for &step in steps {
+            word = self.step(word, step);
+        }
+        word
     }
 
     fn step(&mut self, word: Sum, step: Step) -> Sum {
@@ -70,6 +82,7 @@ impl Emitter<'_> {
         self.work.into()
     }
 
+    /// The sum `word + addend`. Nothing is emitted while the offset fits in 32 bits.
     pub(super) fn add(&mut self, word: Sum, addend: u64) -> Sum {
         let total = addend.wrapping_add_signed(word.offset.into());
         if let Some(offset) = as_i32(total) {
@@ -79,13 +92,13 @@ impl Emitter<'_> {
         self.work.into()
     }
 
-    /// The memory at `offset` from `address`.
+    /// The operand for the memory at `offset` from `address`.
     pub(super) fn memory(&mut self, address: Sum, offset: i64) -> MachineOperand {
         let Sum { base, offset } = self.add(address, offset as u64);
         Memory(base, offset)
     }
 
-    /// A register that holds `word`.
+    /// Emits the addition in `word`, if it has one. Returns the register with the result.
     pub(super) fn in_register(&mut self, word: Sum) -> Reg {
         if word.offset == 0 {
             return word.base;
@@ -99,7 +112,7 @@ impl Emitter<'_> {
         self.mov(Register(self.work), Register(word));
     }
 
-    /// `first = word op value` for a commutative `op`, setting the flags.
+    /// Emits `work = word op value` for a commutative `op`, which sets the flags.
     pub(super) fn combine(&mut self, op: Op, word: MachineOperand, value: u64) {
         let work = Register(self.work);
         if as_i32(value).is_none() && !self.uses_work(word) {
@@ -112,6 +125,7 @@ impl Emitter<'_> {
         }
     }
 
+    /// Emits `work = word & mask`. A 32-bit instruction clears the top half by itself.
     pub(super) fn mask(&mut self, word: MachineOperand, mask: u64) {
         let work = Register(self.work);
         match u32::try_from(mask) {
@@ -124,12 +138,14 @@ impl Emitter<'_> {
         }
     }
 
+    /// Whether `operand` is `work`, or is memory that `work` points to.
     fn uses_work(&self, operand: MachineOperand) -> bool {
         matches!(operand, Register(base) | Memory(base, _) if base == self.work)
     }
 
-    /// The cheapest operand that holds `value` and does not disturb `beside`. It is a literal only
-    /// if `beside` uses `work` and `second` is taken.
+    /// The cheapest operand with `value`, for an instruction whose other operand is `beside`. That
+    /// is an immediate, or else a free register. It is a literal only if `beside` uses `work` and
+    /// `temp` holds the origin.
     pub(super) fn constant_operand(
         &mut self,
         value: u64,
@@ -154,6 +170,7 @@ impl Emitter<'_> {
             Width::Bits32 => Immediate(value as i32),
             Width::Bits64 => self.constant_operand(value, word),
         };
+        // A literal is in memory, so the other operand cannot be.
         if matches!(value, MachineOperand::Relative(_)) {
             self.mov(Register(self.work), word);
             word = Register(self.work);

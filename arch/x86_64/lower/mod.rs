@@ -1,10 +1,25 @@
-//! From routines to machine code.
+//! Lowers routines to x86-64 code.
 //!
-//! A stub works in two scratch registers and never moves `rsp`. With no third, the second also
-//! holds a thunk's origin: wide constants then come from literals, and code that cannot do without
-//! the register parks the origin where the ABI allows.
+//! [`Lowering`] is what the engine calls. For each routine it makes an [`Emitter`], whose methods
+//! are in the other files:
+//!
+//! ```text
+//! guards         a stub's main path, from top to bottom
+//! immediates     the tests that recognise immediates
+//! key            the steps from an argument to its key
+//! pair           guards of two words
+//! vtables        the way through the VM's vtables and itables
+//! probe          the probe of a hashed table
+//! outcomes       what follows a branch: an action, or a miss
+//! handler        the instructions of a handler
+//! fall_through   the guards of inline slots and prefixes
+//! entries        miss entries and thunks
+//! ```
 #![forbid(unsafe_code)]
 
+mod emitter;
+mod entries;
+mod fall_through;
 mod guards;
 pub mod handler;
 mod immediates;
@@ -14,31 +29,36 @@ mod pair;
 mod probe;
 mod vtables;
 
-use crate::address::CodePtr;
 use std::sync::Arc;
 
-use super::abi::{RSP, origin_register};
-use super::encode::MachineOperand::{Memory, Register, Relative};
-use super::encode::{Assembler, Label, MachineOperand, Op, Reg, Target};
-use super::template::{Form, Setting, TemplateWords, Templates};
+use emitter::Emitter;
+
+use super::encode::{Assembler, Label, Target};
+use super::template::{Form, TemplateWords, Templates};
+use crate::address::CodePtr;
 use crate::arch::PrefixCode;
 use crate::arch::chain::ComparedWord;
 use crate::arch::handler::Compiler;
-use crate::arch::outcome::{Deferred, Outcome};
+use crate::arch::outcome::Deferred;
 use crate::arch::slot_len::{self, Candidate, Measurement};
 use crate::stubs::action::Action;
-use crate::stubs::key::{KeyLayout, Keys, Width};
-use crate::stubs::plan::{
-    Admits, CachedCase, InlineCase, Layout, Origin, Otherwise, Plan, Routine, SpillArea,
-};
-use crate::stubs::table::Probe;
+use crate::stubs::key::Keys;
+use crate::stubs::plan::{CachedCase, InlineCase, Layout, Origin, Otherwise, Plan, Routine};
 
-/// An address this close to a routine's start is within rel32 range of all of it.
-const NEAR: u64 = (1 << 31) - (1 << 15);
+/// Whether `address` is within a 32-bit distance of all of a routine that starts at or near `at`.
+#[inline]
+fn is_near(address: u64, at: u64) -> bool {
+    address.abs_diff(at) <= (1 << 31) - (1 << 15)
+}
 
-/// Generates one family's code, reusing its buffers.
+/// Generates the code of one family, and reuses its buffers from one routine to the next.
+///
+/// The length of a routine is needed before its address can be chosen. So
+/// [`assemble`](Self::assemble) comes first, then [`fix_up`](Self::fix_up), and then
+/// [`bytes`](Self::bytes).
 pub struct Lowering {
     layout: Arc<Layout>,
+    /// What the family's guards compare, for filling in templates.
     compared: ComparedWord,
     assembler: Assembler,
     deferred: Deferred<Label>,
@@ -47,23 +67,30 @@ pub struct Lowering {
     latest: Latest,
 }
 
-/// Where the latest routine is.
+/// Where the code of the latest routine is.
 enum Latest {
     InAssembler,
-    /// In the assembler, and worth keeping once it is linked.
+    /// It is in the assembler, and is to become a template once it has been fixed up.
     ToKeep(Form, TemplateWords),
+    /// It is the template with this index, once that has been filled in with these words.
     InTemplate(usize, TemplateWords),
 }
 
 impl Lowering {
     pub fn new(layout: Arc<Layout>) -> Lowering {
-        let (assembler, deferred, templates) = Default::default();
-        let (compared, latest) = (ComparedWord::new(&layout.key.path.steps), Latest::InAssembler);
-        let compiler = handler::compiler(&layout);
-        Lowering { layout, compared, assembler, deferred, compiler, templates, latest }
+        Lowering {
+            compared: ComparedWord::new(&layout.key.path.steps),
+            assembler: Assembler::default(),
+            deferred: Deferred::default(),
+            compiler: handler::compiler(&layout),
+            templates: Templates::default(),
+            latest: Latest::InAssembler,
+            layout,
+        }
     }
 
-    /// The code of `routine` for address `at`, which is its entry and a multiple of 16.
+    /// Assembles `routine` and fixes it up, for the address `at`. That is its entry, and a multiple
+    /// of 16.
     pub fn lower(&mut self, routine: Routine<'_>, at: u64) -> &[u8] {
         self.assemble(&routine, at);
         assert!(self.fix_up(at), "a thunk's miss entry is out of its reach");
@@ -71,26 +98,27 @@ impl Lowering {
     }
 
     /// Chooses the instructions of `routine` for an address at or near `at`, and returns its length.
-    #[inline(always)]
+    #[inline]
     pub fn assemble(&mut self, routine: &Routine<'_>, at: u64) -> usize {
         self.latest = Latest::InAssembler;
         if let Routine::Stub {
-            plan: Plan { guards: [guard], otherwise: Otherwise::Miss, .. },
+            plan: Plan { guards: [case], otherwise: Otherwise::Miss, .. },
             tables: [],
             origin,
             miss,
         } = routine
-            && let Some(len) = self.find_template(guard, *origin, *miss, at, None)
+            && let Some(len) = self.find_template(case, *origin, *miss, at, 0)
         {
             return len;
         }
         self.assemble_afresh(*routine, at)
     }
 
+    /// As [`assemble`](Self::assemble), with no template.
     fn assemble_afresh(&mut self, routine: Routine<'_>, at: u64) -> usize {
         match routine {
             Routine::Stub { plan, tables, origin, miss } => {
-                Emitter { plan, tables, ..self.emitter(origin, at, miss) }.stub()
+                self.emitter(origin, at, miss).stub(plan, tables);
             }
             Routine::MissEntry { origin, context, trampoline } => {
                 self.emitter(origin, at, trampoline).miss_entry(origin, context);
@@ -108,7 +136,7 @@ impl Lowering {
 
     /// Fills in the addresses of the assembled routine, for `at`. Returns whether they all reach.
     #[must_use]
-    #[inline(always)]
+    #[inline]
     pub fn fix_up(&mut self, at: u64) -> bool {
         if let Latest::InTemplate(index, words) = &self.latest {
             return self.templates.get_mut(*index).fill(words, at);
@@ -116,6 +144,7 @@ impl Lowering {
         self.fix_up_afresh(at)
     }
 
+    /// As [`fix_up`](Self::fix_up), for a routine that is in the assembler.
     fn fix_up_afresh(&mut self, at: u64) -> bool {
         let all_reach = self.assembler.fix_up(at);
         if let Latest::ToKeep(form, words) = self.latest {
@@ -125,6 +154,7 @@ impl Lowering {
         all_reach
     }
 
+    /// The code of the latest routine, once it has been fixed up.
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         match self.latest {
@@ -147,7 +177,8 @@ impl Lowering {
         Measurement { len: self.assembler.relax(), guesses: self.compiler.guesses_made() }
     }
 
-    /// A stub with one guard that ends at `callee` and falls through into it, if it fits in `room`.
+    /// Lowers a prefix: a guard for `key` that ends at `callee` and falls through into it. Returns
+    /// `None` if that does not fit in `room` bytes, or does not reach `miss`.
     #[inline]
     pub fn lower_prefix(
         &mut self,
@@ -157,190 +188,60 @@ impl Lowering {
         callee: u64,
         room: usize,
     ) -> Option<PrefixCode<'_>> {
-        if miss.abs_diff(callee) > NEAR {
+        if !is_near(miss, callee) {
             return None;
         }
-        let guard = CachedCase { key, action: Action::call(CodePtr(callee)), counter: None };
+        let case = CachedCase { key, action: Action::call(CodePtr(callee)), counter: None };
         self.latest = Latest::InAssembler;
-        let length =
-            self.find_template(&guard, origin, miss, callee, Some(room)).unwrap_or_else(|| {
+        let len = match self.find_template(&case, origin, miss, callee, room as u8) {
+            Some(len) => len,
+            None => {
                 self.emitter(origin, callee, miss)
                     .guard_falling_through(key, Target::Address(miss));
                 self.assembler.relax()
-            });
-        let is_linked = self.fix_up(callee.wrapping_sub(length as u64));
-        // Literals follow the code, where it must fall through.
+            }
+        };
+        let all_reach = self.fix_up(callee.wrapping_sub(len as u64));
+        // Literals would lie between the guard and the callee that it must fall into.
         let has_literals =
             !matches!(self.latest, Latest::InTemplate(..)) && self.assembler.has_literals();
-        (is_linked && length <= room && !has_literals)
-            .then(|| PrefixCode { bytes: self.bytes(), entry: 0 })
+        if !all_reach || len > room || has_literals {
+            return None;
+        }
+        Some(PrefixCode { bytes: self.bytes(), entry: 0 })
     }
 
-    /// The length of the stub for a lone `guard`, if there is a template for it.
-    #[inline(always)]
+    /// Looks for a template for the stub whose only case is `case`. If there is one, it becomes the
+    /// latest routine, and its length is returned. If there could be one but is none yet, the stub
+    /// that is assembled next is marked to be kept.
+    ///
+    /// `prefix_room` is zero unless the stub is a prefix.
+    #[inline]
     fn find_template(
         &mut self,
-        guard: &CachedCase,
+        case: &CachedCase,
         origin: Origin,
         miss: u64,
         at: u64,
-        prefix_room: Option<usize>,
+        prefix_room: u8,
     ) -> Option<usize> {
-        let is_near = |address: u64| address.abs_diff(at) <= NEAR;
-        let is_ordinary = guard.counter.is_none()
-            && is_near(miss)
+        let compared = self.compared.word(case.key.first)?;
+        let suits_a_template = compared != 0
+            && case.counter.is_none()
+            && is_near(miss, at)
             && self.layout.second_key.is_none()
-            && guard.action.handler.is_built_in()
-            && guard.action.codes().all(is_near)
-            && self.layout.key.immediates.iter().all(|immediate| immediate.key != guard.key.first);
-        let compared =
-            self.compared.word(guard.key.first).filter(|&word| is_ordinary && word != 0)?;
-        let setting = Setting { origin, prefix_room: prefix_room.unwrap_or(0) as u8 };
-        let (form, words) = Form::of(compared, guard.action, miss, setting);
-        let index = self.templates.find(form);
-        self.latest = index.map_or(Latest::ToKeep(form, words), |it| Latest::InTemplate(it, words));
-        Some(self.templates.get(index?).bytes().len())
-    }
-
-    fn emitter(&mut self, origin: Origin, at: u64, miss: u64) -> Emitter<'_> {
-        let layout = &*self.layout;
-        self.assembler.clear();
-        self.deferred.clear();
-        let scratch = &layout.registers.scratch;
-        let origin_register = origin_register(&layout.registers);
-        let (temp, temp2) = match (origin, scratch.get(2)) {
-            (Origin::Register, Some(&free)) => (free, scratch.get(3)),
-            (_, temp2) => (origin_register, temp2),
+            && case.action.handler.is_built_in()
+            && case.action.codes().all(|code| is_near(code, at))
+            && self.layout.key.immediates.iter().all(|immediate| immediate.key != case.key.first);
+        if !suits_a_template {
+            return None;
+        }
+        let (form, words) = Form::of(compared, case.action, miss, origin, prefix_room);
+        let Some(index) = self.templates.find(form) else {
+            self.latest = Latest::ToKeep(form, words);
+            return None;
         };
-        Emitter {
-            with_key: self.assembler.label(),
-            asm: &mut self.assembler,
-            deferred: &mut self.deferred,
-            compiler: &mut self.compiler,
-            layout,
-            key_layout: &layout.key,
-            plan: Plan { guards: &[], otherwise: Otherwise::Miss, remainder: None },
-            tables: &[],
-            is_slot_body: false,
-            admits: Admits::WholeKey,
-            choices: None,
-            has_field_base: false,
-            at,
-            miss,
-            work: scratch[1],
-            temp,
-            temp2: temp2.copied(),
-            is_untagged: false,
-            temp_is_taken: origin == Origin::Register && temp == origin_register,
-        }
-    }
-}
-
-/// The state of one routine's lowering.
-struct Emitter<'a> {
-    asm: &'a mut Assembler,
-    deferred: &'a mut Deferred<Label>,
-    compiler: &'a mut Compiler,
-    layout: &'a Layout,
-    /// The one of the layout's keys that is being computed.
-    key_layout: &'a KeyLayout,
-    plan: Plan<'a>,
-    tables: &'a [Probe],
-    /// It is a slot's body, so no call has been made.
-    is_slot_body: bool,
-    admits: Admits,
-    /// If the code is only to be measured, the answers for the handler compiler's guesses.
-    choices: Option<u32>,
-    /// The latest compare has left the field base in `work`.
-    has_field_base: bool,
-    at: u64,
-    /// Where a miss goes next.
-    miss: u64,
-    /// Where [`Outcome::Key`] goes, with the key in `work`.
-    with_key: Label,
-    /// Keys and addresses are computed here.
-    work: Reg,
-    temp: Reg,
-    temp2: Option<Reg>,
-    /// `temp` holds something that is still needed.
-    temp_is_taken: bool,
-    /// The tests for immediates have left the result of the key's first step in `work`.
-    is_untagged: bool,
-}
-
-impl Emitter<'_> {
-    fn miss_entry(&mut self, origin: Origin, context: u64) {
-        // Rust computes the second key again, once it is known not to fault.
-        if self.layout.second_key.as_ref().is_some_and(|it| !it.is_bare()) {
-            self.load_second_key();
-        }
-        self.test_immediates(&self.key_layout.immediates, Outcome::Key, |emitter, _, outcome| {
-            emitter.target(outcome)
-        });
-        self.load_key();
-        self.asm.bind(self.with_key);
-        let work = Register(self.work);
-        self.mov(self.spilled(|area| area.key), work);
-        let origin = match origin {
-            Origin::Register => Register(origin_register(&self.layout.registers)),
-            Origin::ReturnAddress => {
-                self.mov(work, Memory(RSP, 0));
-                work
-            }
-        };
-        self.mov(self.spilled(|area| area.origin), origin);
-        self.asm.constant(self.work, context);
-        self.mov(self.spilled(|area| area.context), work);
-        self.fall_into(Outcome::Miss);
-        self.emit_deferred();
-    }
-
-    fn thunk(&mut self) {
-        let origin = self.asm.label();
-        let register = Register(origin_register(&self.layout.registers));
-        self.asm.landing_pad();
-        self.op(Op::Lea, register, Relative(Target::Label(origin)));
-        self.asm.jump(Target::Address(self.miss));
-        self.asm.bind(origin);
-    }
-
-    fn spilled(&self, place: fn(SpillArea) -> i32) -> MachineOperand {
-        Memory(RSP, place(self.layout.registers.parking))
-    }
-
-    fn is_near(&self, address: u64) -> bool {
-        address.abs_diff(self.at) <= NEAR
-    }
-
-    /// The word at `address`, reached through `via` if it is far.
-    fn absolute(&mut self, address: u64, via: Reg) -> MachineOperand {
-        if self.is_near(address) {
-            return Relative(Target::Address(address));
-        }
-        self.asm.constant(via, address);
-        Memory(via, 0)
-    }
-
-    /// Frees `temp` until [`Emitter::restore_origin`], or for good on a path that cannot miss.
-    fn spill_origin(&mut self) {
-        if self.temp_is_taken {
-            self.mov(self.spilled(|area| area.origin), Register(self.temp));
-        }
-    }
-
-    fn restore_origin(&mut self) {
-        if self.temp_is_taken {
-            self.mov(Register(self.temp), self.spilled(|area| area.origin));
-        }
-    }
-
-    fn op(&mut self, op: Op, left: MachineOperand, right: MachineOperand) {
-        self.asm.op(op, Width::Bits64, left, right);
-    }
-
-    fn mov(&mut self, to: MachineOperand, from: MachineOperand) {
-        if to != from {
-            self.op(Op::Mov, to, from);
-        }
+        self.latest = Latest::InTemplate(index, words);
+        Some(self.templates.get(index).bytes().len())
     }
 }

@@ -1,4 +1,4 @@
-//! The ways out of a stub.
+//! Branches to an [`Outcome`], and the code of each outcome.
 
 use super::Emitter;
 use crate::arch::handler::Inputs;
@@ -9,11 +9,12 @@ use crate::stubs::action::Action;
 use crate::stubs::plan::Counter;
 
 impl Emitter<'_> {
-    /// The address of `outcome`, if a branch alone can carry it out.
+    /// The address to branch to for `outcome`, if it needs no code of its own and is in reach.
     pub(super) fn direct_address(&self, outcome: Outcome) -> Option<u64> {
         outcome.address(self.miss).filter(|&address| self.is_near(address))
     }
 
+    /// Where to branch for `outcome`. Any code that it needs is deferred until after the main path.
     pub(super) fn target(&mut self, outcome: Outcome) -> Target {
         match self.direct_address(outcome) {
             Some(address) => Target::Address(address),
@@ -21,23 +22,28 @@ impl Emitter<'_> {
         }
     }
 
+    /// Branches to `outcome` if `condition` holds.
     pub(super) fn branch(&mut self, condition: Condition, outcome: Outcome) {
         let target = self.target(outcome);
         self.asm.jump_if(condition, target);
     }
 
-    /// Emits `outcome` here, where earlier branches to it then land too.
+    /// Emits the code of `outcome` here. Earlier branches to the same outcome land here too.
     pub(super) fn fall_into(&mut self, outcome: Outcome) {
         let mut has_field_base = std::mem::take(&mut self.has_field_base);
         if let Some(label) = self.deferred.take(outcome) {
             self.asm.bind(label);
+            // Those branches may have something else in `work`.
             has_field_base = false;
         }
         match outcome {
             Outcome::Action(action, counter) => {
                 self.count(counter, self.work);
-                let field_base = (has_field_base && counter.is_none()).then_some(self.work);
-                self.handler(action.handler, Inputs { field_base, ..self.inputs(action) });
+                let mut inputs = self.inputs(action);
+                if has_field_base && counter.is_none() {
+                    inputs.field_base = Some(self.work);
+                }
+                self.handler(action.handler, inputs);
             }
             Outcome::Second(first) => self.switch_on_second_word(first),
             Outcome::Unguarded => self.unguarded_pair(),
@@ -49,16 +55,22 @@ impl Emitter<'_> {
         }
     }
 
+    /// The inputs of a handler that has the operands of `action` baked in, or is being measured.
     fn inputs(&self, action: Action) -> Inputs {
-        self.choices.map_or(Inputs::of(action), |choices| Inputs::up_to(action, choices))
+        match self.choices {
+            None => Inputs::of(action),
+            Some(choices) => Inputs::up_to(action, choices),
+        }
     }
 
+    /// Emits each outcome that has been branched to and has no code yet.
     pub(super) fn emit_deferred(&mut self) {
         while let Some(outcome) = self.deferred.first() {
             self.fall_into(outcome);
         }
     }
 
+    /// Adds one to `counter`, if there is one. A far counter's address overwrites `via`.
     pub(super) fn count(&mut self, counter: Option<Counter>, via: Reg) {
         if let Some(counter) = counter {
             let counter = self.absolute(counter.get(), via);
@@ -66,6 +78,7 @@ impl Emitter<'_> {
         }
     }
 
+    /// Jumps to `address`. A far address overwrites `via`.
     pub(super) fn jump(&mut self, address: u64, via: Reg) {
         if self.is_near(address) {
             self.asm.jump(Target::Address(address));

@@ -1,4 +1,7 @@
 //! Guards of two words.
+//!
+//! They form a tree: a chain on the first word, in which each arm leads to a chain on the second. A
+//! key that matches no case has its two words folded into one, for the probe.
 
 use super::Emitter;
 use crate::arch::outcome::{Arm, Outcome, first_arms, second_arms};
@@ -12,76 +15,84 @@ impl<'a> Emitter<'a> {
         self.layout.second_key.as_ref().expect("a family with two words")
     }
 
+    /// Emits the root of the tree.
     pub(super) fn switch_on_first_word(&mut self) {
         self.switch(&self.layout.key, &first_arms(self.plan.guards));
     }
 
+    /// Emits the chain for the cases whose first word is `first`.
     pub(super) fn switch_on_second_word(&mut self, first: u64) {
         self.switch(self.second_key(), &second_arms(self.plan.guards, first));
     }
 
+    /// Emits the tests for immediates and the chain, for the word that `key` computes.
     fn switch(&mut self, key: &'a KeyLayout, arms: &[Arm]) {
         let otherwise = Outcome::after_guards(self.plan, self.tables);
         self.key_layout = key;
         if !arms.is_empty() {
-            let outcome = |key| Outcome::among(arms, key).unwrap_or(otherwise);
-            self.test_immediates(&self.key_layout.immediates, outcome, |emitter, _, outcome| {
-                emitter.target(outcome)
-            });
+            self.branch_on_immediates(|key| Outcome::among(arms, key).unwrap_or(otherwise));
         }
         let last_check = self.emit_checks(arms);
         self.is_untagged = false;
         self.end_chain(last_check, otherwise);
     }
 
-    /// Puts the second key aside, and goes on as for one word.
+    /// Emits the way of a call that has matched no case. It puts the second word aside, and goes on
+    /// as for a key of one word. This code is emitted once, and after that is jumped to.
     pub(super) fn unguarded_pair(&mut self) {
         if let Some(emitted) = self.deferred.unguarded {
             return self.asm.jump(Target::Label(emitted));
         }
-        let start = *self.deferred.unguarded.insert(self.asm.label());
+        let start = self.asm.label();
+        self.deferred.unguarded = Some(start);
         self.asm.bind(start);
         if !self.second_key().is_bare() {
             self.load_second_key();
             self.mov(self.kept_second_key(), Register(self.work));
         }
         self.key_layout = &self.layout.key;
-        self.test_immediates(&self.key_layout.immediates, Outcome::Key, |emitter, _, outcome| {
-            emitter.target(outcome)
-        });
+        self.branch_on_immediates(Outcome::Key);
         self.route_and_probe();
     }
 
-    /// Into `first`.
+    /// Puts the second word in `work`, whether its argument is an object or an immediate.
     pub(super) fn load_second_key(&mut self) {
         self.key_layout = self.second_key();
-        let (done, immediates) = (self.asm.label(), &self.key_layout.immediates);
-        let labels = Vec::from_iter(immediates.iter().map(|_| self.asm.label()));
-        let position = |key| immediates.iter().position(|it| it.key == key).unwrap_or_default();
-        self.test_immediates(&self.key_layout.immediates, position, |_, _, position| {
-            Target::Label(labels[position])
+        let immediates = &self.key_layout.immediates;
+        let done = self.asm.label();
+        let labels: Vec<_> = immediates.iter().map(|_| self.asm.label()).collect();
+        // Immediates that have the same key share the label of the first of them.
+        let first_with =
+            |key| immediates.iter().position(|other| other.key == key).expect("an immediate's key");
+        self.test_immediates(immediates, first_with, |emitter, accepted, index| {
+            emitter.asm.jump_if(accepted.condition, Target::Label(labels[index]));
         });
         self.load_key();
-        for (index, it) in immediates.iter().enumerate().filter(|(at, it)| position(it.key) == *at)
-        {
-            self.asm.jump(Target::Label(done));
-            self.asm.bind(labels[index]);
-            self.asm.constant(self.work, it.key);
+        for (index, immediate) in immediates.iter().enumerate() {
+            if first_with(immediate.key) == index {
+                self.asm.jump(Target::Label(done));
+                self.asm.bind(labels[index]);
+                self.asm.constant(self.work, immediate.key);
+            }
         }
         self.asm.bind(done);
         self.key_layout = &self.layout.key;
     }
 
-    /// Where the second key waits for the probe.
+    /// Where the second word waits for the probe: in its argument if it is that, and otherwise
+    /// spilled.
     pub(super) fn kept_second_key(&self) -> MachineOperand {
-        match self.second_key() {
-            key if key.is_bare() => Register(self.layout.registers.arguments[key.path.argument]),
-            _ => self.spilled(|area| area.key),
+        let second = self.second_key();
+        if second.is_bare() {
+            Register(self.layout.registers.arguments[second.path.argument])
+        } else {
+            self.spilled(|area| area.key)
         }
     }
 
-    /// Folds the second key into the first, which is in `first`. Changes `second`.
-    pub(super) fn fold(&mut self, Pairing { salt, rotation }: Pairing) {
+    /// Folds the second word into the first, which is in `work`. Overwrites `temp`.
+    pub(super) fn fold(&mut self, pairing: Pairing) {
+        let Pairing { salt, rotation } = pairing;
         self.asm.multiply64(self.temp, self.kept_second_key(), salt);
         if rotation != 0 {
             self.op(Op::Rol, Register(self.temp), Immediate(rotation.into()));

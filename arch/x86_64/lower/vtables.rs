@@ -1,6 +1,15 @@
 //! Dispatch through the VM's vtables and itables.
 //!
-//! The key is not kept: a receiver that the tables do not serve has it loaded again.
+//! ```text
+//!          mov  r10, [rdi]           the class
+//!          mov  r10, [r10 + 88]      the vtable slot
+//!          test r10, r10
+//!          je   absent
+//!          jmp  r10
+//! absent:  mov  r10, [rdi]           the key again, for the probe
+//! ```
+//!
+//! No register keeps the key meanwhile, so it is loaded again if the tables have no method.
 
 use super::Emitter;
 use super::key::Sum;
@@ -12,31 +21,33 @@ use crate::stubs::key::{Step, Width};
 use crate::stubs::plan::Counter;
 
 impl Emitter<'_> {
-    /// Leaves through the tables if they have an entry, or falls through with the key to probe for
-    /// in `work`.
+    /// Jumps to the method if the vtable or the itable of `route` has one. Otherwise falls through,
+    /// with the key to probe for in `work`.
     pub(super) fn try_vtables(&mut self, route: Route, counter: Option<Counter>) {
         let tables = &self.layout.tables;
         let absent = self.asm.label();
         let mut needs_temp = matches!(tables.slot, SlotLayout::Record { as_data: true, .. });
-        let slot_offset = |slot: u32| i64::from(slot) * VTABLE_SLOT_BYTES as i64;
-        let entry = match (route, tables.vtable, tables.itable) {
+        let offset_of = |index: u32| i64::from(index) * VTABLE_SLOT_BYTES as i64;
+        let method = match (route, tables.vtable, tables.itable) {
             (Route::FixedKey(key), ..) => return self.asm.constant(self.work, key),
-            (Route::Vtable { slot }, Some(place), _) => self
-                .vtable_slot_of_compressed_class(place, slot_offset(slot))
-                .unwrap_or_else(|| {
+            (Route::Vtable { slot }, Some(place), _) => {
+                if let Some(method) = self.vtable_slot_of_compressed_class(place, offset_of(slot)) {
+                    method
+                } else {
                     let class = self.class(needs_temp);
-                    let slots = self.table_start(place, class, absent);
-                    self.memory(slots, slot_offset(slot))
-                }),
+                    let vtable = self.table_start(place, class, absent);
+                    self.memory(vtable, offset_of(slot))
+                }
+            }
             (Route::Itable { interface, slot }, _, Some(itable)) => {
                 needs_temp |= as_i32(interface).is_none();
                 let class = self.class(needs_temp);
-                let slots = self.find_interface(itable, class, interface, absent);
-                self.memory(slots, slot_offset(slot))
+                let methods = self.find_interface(itable, class, interface, absent);
+                self.memory(methods, offset_of(slot))
             }
             _ => return self.load_key(),
         };
-        self.load_unless_null(self.work, entry, absent);
+        self.load_unless_null(self.work, method, absent);
         self.jump_to_method(counter, absent);
         self.asm.bind(absent);
         if needs_temp {
@@ -45,27 +56,29 @@ impl Emitter<'_> {
         self.load_key();
     }
 
-    /// The load of an inline vtable's slot can decode a compressed class for nothing.
+    /// The operand for a vtable slot, if one indexed address can also decode a compressed class:
+    /// `[base + key * 8]`. That needs an inline vtable, a shift of at most 3, and `temp` for the
+    /// base.
     fn vtable_slot_of_compressed_class(
         &mut self,
         place: TablePlace,
-        slot_offset: i64,
+        offset_in_vtable: i64,
     ) -> Option<MachineOperand> {
-        let (
-            &[Step::ShiftLeft(shift @ ..=3), Step::Add(base)],
-            TablePlace::Inline { offset },
-            false,
-        ) = (&self.layout.tables.class[..], place, self.temp_is_taken)
+        let [Step::ShiftLeft(shift @ ..=3), Step::Add(class_base)] = self.layout.tables.class[..]
         else {
             return None;
         };
-        let Sum { base: index, offset: addend } = self.compute_key();
-        let slot = base
-            .wrapping_add_signed(slot_offset + i64::from(offset) + (i64::from(addend) << shift));
-        self.asm.constant(self.temp, slot);
-        Some(Indexed { base: self.temp, index, scale: 1 << shift, offset: 0 })
+        let TablePlace::Inline { offset: vtable_offset } = place else { return None };
+        if self.temp_is_taken {
+            return None;
+        }
+        let key = self.compute_key();
+        let offset = offset_in_vtable + i64::from(vtable_offset) + (i64::from(key.offset) << shift);
+        self.asm.constant(self.temp, class_base.wrapping_add_signed(offset));
+        Some(Indexed { base: self.temp, index: key.base, scale: 1 << shift, offset: 0 })
     }
 
+    /// Emits the steps to the receiver's class. If what follows `needs_temp`, frees that first.
     fn class(&mut self, needs_temp: bool) -> Sum {
         if needs_temp {
             self.spill_origin();
@@ -74,6 +87,7 @@ impl Emitter<'_> {
         self.follow(key, &self.layout.tables.class)
     }
 
+    /// Emits the way from `class` to its vtable or itable. A class that has none goes to `absent`.
     fn table_start(&mut self, place: TablePlace, class: Sum, absent: Label) -> Sum {
         match place {
             TablePlace::Inline { offset } => self.add(class, offset as u64),
@@ -84,7 +98,17 @@ impl Emitter<'_> {
         }
     }
 
-    /// Scans the rows with one taken branch for each that does not match.
+    /// Scans the itable for the row of `interface`, and returns the address of its itable slots. A
+    /// row that does not match costs one taken branch.
+    ///
+    /// ```text
+    /// next:  add  r10, 16                  step past the row
+    ///        cmp  qword [r10 - 16], 0
+    ///        je   absent
+    ///        cmp  [r10 - 16], r11          the interface
+    ///        jne  next
+    ///        mov  r10, [r10 - 8]
+    /// ```
     fn find_interface(
         &mut self,
         itable: ItableLayout,
@@ -106,48 +130,48 @@ impl Emitter<'_> {
         }
 
         let stride = i32::from(itable.stride);
-        let passed = |offset: u16| Memory(row, i32::from(offset) - stride);
+        // The loop steps past a row before it reads that row.
+        let in_row = |offset: u16| Memory(row, i32::from(offset) - stride);
         let next = self.asm.label();
         self.asm.bind(next);
         self.op(Op::Add, Register(row), Immediate(stride));
-        self.op(Op::Cmp, passed(itable.interface), Immediate(0));
+        self.op(Op::Cmp, in_row(itable.interface), Immediate(0));
         self.asm.jump_if(Condition::EQUAL, Target::Label(absent));
-        self.op(Op::Cmp, passed(itable.interface), wanted);
+        self.op(Op::Cmp, in_row(itable.interface), wanted);
         self.asm.jump_if(Condition::NOT_EQUAL, Target::Label(next));
 
         if itable.relative {
-            self.asm.op(Op::Mov, Width::Bits32, Register(row), passed(itable.methods));
+            self.asm.op(Op::Mov, Width::Bits32, Register(row), in_row(itable.methods));
             self.op(Op::Add, Register(row), kept_class);
         } else {
-            self.load_pointer(
-                row,
-                row.into(),
-                i64::from(itable.methods) - i64::from(stride),
-                absent,
-            );
+            self.load_unless_null(row, in_row(itable.methods), absent);
         }
         row.into()
     }
 
-    /// Calls the non-null entry in `work`.
+    /// Jumps to the method, given the non-null contents of its vtable slot or itable slot in
+    /// `work`.
     fn jump_to_method(&mut self, counter: Option<Counter>, absent: Label) {
-        let (work, temp) = (self.work, self.temp);
         if let SlotLayout::Record { code, as_data } = self.layout.tables.slot {
             if as_data {
                 return self.jump_to_method_with_record(code, counter, absent);
             }
-            self.load_pointer(work, work.into(), code.into(), absent);
+            self.load_pointer(self.work, self.work.into(), code.into(), absent);
         }
-        self.count(counter, temp);
-        self.asm.jump_through(Register(work));
+        self.count(counter, self.temp);
+        self.asm.jump_through(Register(self.work));
     }
 
+    /// Jumps to the code at `offset` in the method record in `work`, with that record as the data
+    /// word.
     fn jump_to_method_with_record(&mut self, offset: i32, counter: Option<Counter>, absent: Label) {
         let data = self.layout.registers.data;
-        let (mut record, mut code) = (self.work, self.temp);
+        let mut record = self.work;
+        let mut code = self.temp;
+        // The code cannot wait in the register that the data word is about to overwrite.
         if data == code {
-            (record, code) = (code, record);
-            self.mov(Register(record), Register(code));
+            self.mov(Register(self.temp), Register(self.work));
+            std::mem::swap(&mut record, &mut code);
         }
         self.load_pointer(code, record.into(), offset.into(), absent);
         self.mov(Register(data), Register(record));
@@ -159,7 +183,8 @@ impl Emitter<'_> {
         self.asm.jump_through(Register(code));
     }
 
-    pub(super) fn load_pointer(&mut self, to: Reg, address: Sum, offset: i64, if_null: Label) {
+    /// Loads the pointer at `offset` from `address`, and goes to `if_null` if it is null.
+    fn load_pointer(&mut self, to: Reg, address: Sum, offset: i64, if_null: Label) {
         let source = self.memory(address, offset);
         self.load_unless_null(to, source, if_null);
     }

@@ -1,9 +1,13 @@
-//! The way from a miss entry into Rust and back, with every register kept. Each ABI lays out its own
-//! frame, and they share the moving of registers.
+//! The trampoline: the way from a miss entry into Rust and back, with every register kept.
+//!
+//! It saves the registers in a [`Frame`](crate::arch::Frame), calls the miss's callback, reloads
+//! the registers, and jumps to where the callback says. There is one trampoline for each width of
+//! vector register. This file has the macros that move registers, and each ABI's file lays out the
+//! frame.
 
 use std::arch::is_x86_feature_detected;
 
-/// Repeats lines with `\n` as each of the first 16 register numbers.
+/// Repeats lines of assembly, with `\n` as each of the numbers from 0 to 15.
 macro_rules! low_vectors {
     ($($line:literal),+) => {
         concat!(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15\n", $($line, "\n",)+ ".endr\n")
@@ -36,7 +40,8 @@ macro_rules! reload_low_vectors {
     };
 }
 
-/// Moves every integer register but `rsp` and `rbp`, with `\name` and its number `\n`.
+/// Repeats a line of assembly for every integer register but `rsp` and `rbp`, or for those that are
+/// listed, with `\name` as the register and `\n` as its number.
 macro_rules! integers {
     ($line:literal) => {
         concat!(
@@ -51,6 +56,7 @@ macro_rules! integers {
     };
 }
 
+/// Defines a trampoline for AVX-512, which moves mask registers with the instruction `$move_mask`.
 macro_rules! avx512_trampoline {
     ($name:ident, $move_mask:literal) => {
         trampoline!(
@@ -81,8 +87,8 @@ macro_rules! avx512_trampoline {
     };
 }
 
-/// Defines a trampoline for each width of vector, by the `trampoline!` macro of an ABI. That gives
-/// `save` and `reload` so many `bytes` at `rsp`, aligned to 64.
+/// Defines a trampoline for each width of vector, with the `trampoline!` macro of an ABI. That
+/// macro runs `save` and `reload` with `bytes` of room at `rsp`, which it aligns to 64.
 macro_rules! trampolines {
     () => {
         trampoline!(
@@ -111,7 +117,8 @@ macro_rules! trampolines {
 #[cfg_attr(not(windows), path = "system_v.rs")]
 mod frame;
 
-/// The trampolines that this CPU can run, widest first, with the bytes each keeps of a vector.
+/// The trampolines that this CPU can run, widest first. Each is an address, and the number of bytes
+/// that it keeps of a vector register.
 pub fn variants() -> impl Iterator<Item = (u64, usize)> {
     let all = [
         (is_x86_feature_detected!("avx512bw"), frame::avx512bw as *const (), 64),
@@ -122,12 +129,13 @@ pub fn variants() -> impl Iterator<Item = (u64, usize)> {
     all.into_iter().filter_map(|(runs, code, bytes)| runs.then_some((code as u64, bytes)))
 }
 
-/// The trampoline that keeps this CPU's widest vectors.
+/// The address of the trampoline that keeps this CPU's widest vectors.
 pub fn address() -> u64 {
-    variants().next().expect("every x86-64 has SSE").0
+    let (widest, _) = variants().next().expect("every x86-64 has SSE");
+    widest
 }
 
-/// Code that only returns, for a miss whose result is already in the frame.
+/// The address of code that only returns, for a miss whose result is already in the frame.
 pub fn returner() -> u64 {
     frame::just_return as *const () as u64
 }

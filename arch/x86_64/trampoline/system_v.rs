@@ -18,11 +18,13 @@ use memoffset::offset_of;
 use crate::arch::Frame;
 use crate::arch::x86_64::abi::LINUX;
 
-/// Turns an offset from the entry's `rsp` into one from `rbp`.
+/// The size of the pushed `rbp`. Adding it turns an offset from the `rsp` on entry into one from
+/// `rbp`.
 const PUSHED: i32 = 8;
 /// The frame's offset from `rbp`.
 const FRAME: i32 = LINUX.parking.context + PUSHED - size_of::<Frame>() as i32;
 
+/// Defines one trampoline, whose `save` and `reload` move the vector registers.
 macro_rules! trampoline {
     ($name:ident, bytes: $bytes:expr, save: $save:expr, reload: $reload:expr $(,)?) => {
         #[unsafe(naked)]
@@ -46,6 +48,7 @@ macro_rules! trampoline {
                     r".cfi_offset \name, {registers} + 8 * \n - 16",
                     rbx 3, rbp 5, r12 12, r13 13, r14 14, r15 15
                 ),
+                // Fill in the rest of the frame.
                 "lea rax, [rbp + 8]",
                 "mov [rbp + {registers} + 8 * 4], rax",
                 "mov rax, [rbp + 8]",
@@ -58,15 +61,17 @@ macro_rules! trampoline {
                 "mov [rbp + {key}], rax",
                 "mov rax, [rbp + {spilled_context}]",
                 "mov [rbp + {context}], rax",
-                // The handler gets a reference to the whole frame, so all of it is initialised.
+                // The callback gets a reference to the whole frame, so all of it is initialised.
                 "xor ecx, ecx",
                 "mov [rbp + {resume}], rcx",
                 low_vectors!(r"mov [rbp + {registers} + 8 * (16 + \n)], rcx"),
                 $save,
+                // Call the callback, to which the context in rax points.
                 "lea rdi, [rbp + {frame}]",
                 "call [rax]",
                 $reload,
-                // These words outlive the frame: one is popped, the others are in the red zone.
+                // Three words must outlive the frame. The caller's rbp goes where `leave` pops
+                // it, and the key and the address to resume at go to the red zone.
                 "mov rax, [rbp + {key}]",
                 "mov [rbp + {spilled_key}], rax",
                 "mov rax, [rbp + {registers} + 8 * 5]",
@@ -99,6 +104,7 @@ macro_rules! trampoline {
 
 trampolines!();
 
+/// The code of [`returner`](super::returner).
 #[unsafe(naked)]
 pub extern "C" fn just_return() {
     naked_asm!(".cfi_startproc", "endbr64", "ret", ".cfi_endproc")

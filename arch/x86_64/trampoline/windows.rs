@@ -21,9 +21,10 @@ use memoffset::offset_of;
 use crate::arch::Frame;
 use crate::arch::x86_64::abi::WINDOWS;
 
-/// The first function's frame, which keeps an ordinary caller's stack aligned.
+/// The size of the first function's frame, which keeps an ordinary caller's stack aligned.
 const BYTES: i32 = size_of::<Frame>().next_multiple_of(16) as i32 + 8;
 
+/// Defines one trampoline, whose `save` and `reload` move the vector registers.
 macro_rules! trampoline {
     ($name:ident, bytes: $bytes:expr, save: $save:expr, reload: $reload:expr $(,)?) => {
         #[unsafe(naked)]
@@ -52,13 +53,13 @@ macro_rules! trampoline {
                 "mov [rsp + {key}], rax",
                 "mov rax, [rsp + {bytes} + {spilled_context}]",
                 "mov [rsp + {context}], rax",
-                // The handler gets a reference to the whole frame, so all of it is initialised.
+                // The callback gets a reference to the whole frame, so all of it is initialised.
                 "xor ecx, ecx",
                 "mov [rsp + {resume}], rcx",
                 low_vectors!(r"mov [rsp + {registers} + 8 * (16 + \n)], rcx"),
                 "mov rcx, rsp",
                 "call {keeping_vectors}",
-                // These words outlive the frame.
+                // The key and the address to resume at must outlive the frame, in the home space.
                 "mov rax, [rsp + {key}]",
                 "mov [rsp + {bytes} + {spilled_key}], rax",
                 "mov rax, [rsp + {resume}]",
@@ -86,7 +87,8 @@ macro_rules! trampoline {
         }
 
         mod $name {
-            /// Takes the frame in `rcx`, and its context in `rax`.
+            /// The second function, which saves the vector registers and calls the callback. It
+            /// takes the frame in `rcx`, and the context in `rax`.
             #[unsafe(naked)]
             pub unsafe extern "C-unwind" fn keeping_vectors() {
                 std::arch::naked_asm!(
@@ -96,7 +98,7 @@ macro_rules! trampoline {
                     "mov rbp, rsp",
                     ".seh_setframe rbp, 0",
                     ".seh_endprologue",
-                    // It is less than a page, so this cannot step over the stack's guard.
+                    // The frame is less than a page, so this cannot step over the stack's guard.
                     "sub rsp, {bytes}",
                     "and rsp, -64",
                     $save,
@@ -118,7 +120,7 @@ macro_rules! trampoline {
 
 trampolines!();
 
-/// A leaf needs no unwind table.
+/// The code of [`returner`](super::returner). It is a leaf, and so needs no unwind table.
 #[unsafe(naked)]
 pub extern "C" fn just_return() {
     naked_asm!("endbr64", "ret")

@@ -1,0 +1,109 @@
+//! Guards whose hit takes no branch, but falls through into the code after them. In an inline slot
+//! that is the action, and in a prefix it is the callee.
+
+use super::Emitter;
+use super::immediates::Accepted;
+use crate::arch::outcome::{Arm, Outcome};
+use crate::arch::tags;
+use crate::arch::x86_64::encode::{Condition, Target};
+use crate::stubs::key::{Immediate, Keys};
+use crate::stubs::plan::{Admits, Fallback, InlineCase};
+
+impl Emitter<'_> {
+    /// Emits the body of an inline slot: a guard, and then a handler that runs on into the VM's
+    /// code.
+    ///
+    /// ```text
+    /// cmp  dword [rdi + 4], 7
+    /// jne  call
+    /// mov  rax, [rdi + 16]
+    /// ```
+    pub(super) fn slot_body(
+        &mut self,
+        case: Option<InlineCase>,
+        admits: Admits,
+        fallback: Fallback,
+    ) {
+        let Some(InlineCase { key, action }) = case else { return };
+        self.is_slot_body = true;
+        self.admits = admits;
+        let end = self.asm.label();
+        let miss = fallback.address().map_or(Target::Label(end), Target::Address);
+        if let Some(key) = key {
+            self.guard_falling_through(key, miss);
+        }
+        self.fall_into(Outcome::Action(action, None));
+        if fallback == Fallback::Next {
+            self.asm.swallow_call();
+        }
+        self.asm.bind(end);
+    }
+
+    /// Emits a guard that falls through if the receiver has `key`, and otherwise jumps to `miss`.
+    pub(super) fn guard_falling_through(&mut self, key: Keys, miss: Target) {
+        // The first word comes last, since its compare may leave the field base behind.
+        if let Some(second) = &self.layout.second_key {
+            self.key_layout = second;
+            self.word_falling_through(key.second, miss);
+            self.key_layout = &self.layout.key;
+        }
+        self.word_falling_through(key.first, miss);
+    }
+
+    /// Emits the part of such a guard that checks one word of the key.
+    fn word_falling_through(&mut self, word: u64, miss: Target) {
+        let immediates = &self.key_layout.immediates;
+        if self.admits == Admits::OnlyImmediates
+            && let Some(tests) = tags::admitting_only(immediates, word)
+        {
+            return self.immediates_falling_through(&tests, word, miss);
+        }
+        let hit = self.asm.label();
+        let last_jump = self.asm.label();
+        let branch = |emitter: &mut Self, accepted: Accepted, is_hit: bool| {
+            let target = if is_hit {
+                Target::Label(hit)
+            } else if accepted.flags_say_unequal {
+                // The guard's own `jne` will be taken too, and a jump to that is short.
+                Target::Label(last_jump)
+            } else {
+                miss
+            };
+            emitter.asm.jump_if(accepted.condition, target);
+        };
+        self.test_immediates(immediates, |key| key == word, branch);
+
+        // The arm's outcome is not used, since the last branch is emitted here.
+        let check = self.emit_checks(&[Arm { key: word, outcome: Outcome::Miss }]);
+        self.asm.bind(last_jump);
+        match check {
+            Some(_) => self.asm.jump_if(Condition::NOT_EQUAL, miss),
+            // No object can have this key.
+            None => self.asm.jump(miss),
+        }
+        self.asm.bind(hit);
+        self.is_untagged = false;
+        // An immediate that has jumped to the hit has computed no field base.
+        self.has_field_base &= immediates.iter().all(|immediate| immediate.key != word);
+    }
+
+    /// Emits a guard that admits only immediates, and so loads no class. `tests` are from
+    /// [`tags::admitting_only`].
+    fn immediates_falling_through(&mut self, tests: &[Immediate], word: u64, miss: Target) {
+        let hit = self.asm.label();
+        let branch = |emitter: &mut Self, accepted: Accepted, is_hit: bool| {
+            emitter.asm.jump_if(accepted.condition, if is_hit { Target::Label(hit) } else { miss });
+        };
+        self.test_immediates(tests, |key| key == word, branch);
+        self.asm.bind(hit);
+
+        // The tests may have opened a NaN box, and its contents may be the field base. That does
+        // not hold for a receiver that has jumped to the hit from the middle of the tests.
+        let is_untagged = std::mem::take(&mut self.is_untagged);
+        let base = &self.layout.field_base;
+        self.has_field_base = is_untagged
+            && tests.iter().all(|test| test.key != word)
+            && base.argument == self.key_layout.path.argument
+            && base.steps == self.key_layout.path.steps[..1];
+    }
+}
