@@ -34,6 +34,16 @@ pub enum Size {
     Bits64,
 }
 
+impl Size {
+    pub fn bytes(self) -> u8 {
+        match self {
+            Size::Bits8 => 1,
+            Size::Bits32 => 4,
+            Size::Bits64 => 8,
+        }
+    }
+}
+
 impl From<Width> for Size {
     fn from(width: Width) -> Size {
         if width == Width::Bits32 { Size::Bits32 } else { Size::Bits64 }

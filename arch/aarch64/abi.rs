@@ -6,15 +6,18 @@ use crate::arch::{Abi, Handover};
 use crate::stubs::action::{Action, OPERANDS};
 use crate::stubs::plan::{Registers, SpillArea};
 
-/// Holds a thunk's origin.
+/// The register in which a thunk leaves its origin.
 pub(super) const ORIGIN: u8 = 16;
-/// Every indirect jump to a callee goes through this one, since `bti c` accepts a `br` only from x16 or x17.
+/// The register that every indirect jump to a callee goes through. A callee's `bti c` accepts a
+/// `br` only from x16 or x17.
 pub(super) const JUMP: u8 = 17;
+/// The register in which a call leaves its return address.
 pub(super) const LINK_REGISTER: u8 = 30;
-/// The trampoline has an entry for each register that may hold the context, this far apart.
+/// The distance between the trampoline's entries. It has one for each register in which a miss
+/// entry may pass its context.
 pub(super) const TRAMPOLINE_ENTRY_BYTES: u64 = 12;
 
-/// AAPCS64.
+/// The AAPCS64 convention.
 pub const LINUX: Abi = Abi {
     names: &[
         "x0", "x1", "x2", "x3", "x4", "x5", "x6", "x7", "x8", "x9", "x10", "x11", "x12", "x13",
@@ -30,35 +33,41 @@ pub const LINUX: Abi = Abi {
     never_data: &[JUMP],
     required_scratch: &[ORIGIN, JUMP],
     min_scratch: 5,
-    parking: SpillArea { origin: 0, key: 0, context: 0, temporary: 0 },
+    parking: SpillArea::UNUSED,
 };
 
-/// Where a thunk leaves its origin, and a stub a table's record.
+/// The register in which a thunk leaves its origin, and a stub the address of an action record.
 pub fn origin_register(_registers: &Registers) -> u8 {
     ORIGIN
 }
 
 /// The scratch registers that have no role of their own. There are at least three.
 pub(super) fn spare(registers: &Registers) -> impl Iterator<Item = u8> {
-    registers.scratch.iter().copied().filter(|&it| it != JUMP && it != ORIGIN)
+    registers.scratch.iter().copied().filter(|&register| register != JUMP && register != ORIGIN)
 }
 
-fn operand_registers(registers: &Registers) -> [u8; 3] {
+/// The first `N` of the [`spare`] registers.
+pub(super) fn first_spare<const N: usize>(registers: &Registers) -> [u8; N] {
     let mut spare = spare(registers);
-    let [first, second] = [(); 2].map(|()| spare.next().expect("enough scratch"));
+    std::array::from_fn(|_| spare.next().expect("enough scratch registers"))
+}
+
+/// The registers in which a miss leaves the three operands.
+fn operand_registers(registers: &Registers) -> [u8; 3] {
+    let [first, second] = first_spare(registers);
     [first, second, ORIGIN]
 }
 
-/// Where a miss leaves the operands of `action` for its handler's code.
+/// Where a miss leaves the operands of `action` for its handler's standalone code.
 pub fn hand_over(registers: &Registers, action: Action) -> Handover {
     let numbers = operand_registers(registers);
     Handover {
-        registers: OPERANDS.map(|it| Some((numbers[it as usize], action.get(it)))),
+        registers: OPERANDS.map(|operand| Some((numbers[operand as usize], action.get(operand)))),
         parked: 0,
     }
 }
 
-/// The same places, as that code sees them.
+/// Where [`hand_over`] leaves the operands, as the handler compiler sees it.
 pub(super) fn handed_over(registers: &Registers) -> Inputs {
     Inputs::new(operand_registers(registers).map(OperandPlace::Register))
 }

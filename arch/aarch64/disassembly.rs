@@ -8,7 +8,7 @@ use yaxpeax_arm::armv8::a64::{InstDecoder, Operand};
 
 use super::site::LANDING_PAD;
 
-/// One line per instruction, for `bytes` placed at `at`.
+/// The assembly for `bytes` at the address `at`, with a line for each instruction.
 pub fn disassemble(bytes: &[u8], at: u64) -> String {
     let mut text = String::new();
     for (offset, encoded) in (0..).step_by(4).zip(bytes.chunks(4)) {
@@ -18,8 +18,9 @@ pub fn disassemble(bytes: &[u8], at: u64) -> String {
     text
 }
 
+/// The assembly for one instruction. Where yaxpeax prints a distance, this has the address.
 fn instruction(encoded: &[u8], address: u64) -> String {
-    // yaxpeax knows it only as a numbered hint.
+    // yaxpeax knows the landing pad only as a numbered hint.
     if encoded == LANDING_PAD {
         return "bti c".to_owned();
     }

@@ -1,53 +1,67 @@
-//! Making written code visible: the cache maintenance that `CTR_EL0` asks for.
+//! Makes written code visible to instruction fetch.
+//!
+//! On aarch64, the instruction cache need not see what is in the data cache. So written lines are
+//! cleaned from the one and invalidated in the other, unless `CTR_EL0` says that this processor has
+//! no need.
 
 use std::iter::StepBy;
 use std::ops::Range;
 
+/// One step of a flush. The steps are data, so that any host can test their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Operation {
-    /// `DC CVAU`
+    /// `DC CVAU`: writes a line of the data cache to where instruction fetch can see it.
     CleanData(u64),
-    /// `IC IVAU`
+    /// `IC IVAU`: discards a line of the instruction cache.
     InvalidateInstructions(u64),
-    /// `DSB ISH`
+    /// `DSB ISH`: waits until the steps so far have taken effect on every core.
     Complete,
-    /// `ISB`
+    /// `ISB`: discards instructions that this core fetched early.
     Synchronize,
 }
 
-/// The value of `CTR_EL0`.
+/// The value of `CTR_EL0`, the register that describes the caches.
 ///
 /// ```text
 ///   29    28        19 … 16        3 … 0
-///  DIC   IDC   …   DminLine   …   IminLine      lines hold 2ⁿ words
+///  DIC   IDC   …   DminLine   …   IminLine      a line has 4 × 2ⁿ bytes
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub(super) struct CacheType(pub u64);
 
 impl CacheType {
+    /// The bit that is set if the data cache needs no cleaning.
     const IDC: u64 = 1 << 28;
+    /// The bit that is set if the instruction cache needs no invalidating.
     const DIC: u64 = 1 << 29;
 
-    /// Performs, in order, what makes the `len` bytes at `address` visible to instruction fetch.
+    /// Calls `perform` for each step, in order, that makes the `len` bytes at `address` visible to
+    /// instruction fetch.
     #[inline]
     pub fn schedule(self, address: u64, len: usize, mut perform: impl FnMut(Operation)) {
         if len == 0 {
             return;
         }
-        if self.0 & Self::IDC == 0 {
-            lines(address, len, self.0 >> 16).map(Operation::CleanData).for_each(&mut perform);
+        let CacheType(bits) = self;
+        if bits & Self::IDC == 0 {
+            for line in lines(address, len, bits >> 16) {
+                perform(Operation::CleanData(line));
+            }
         }
         // Even with nothing to clean, the stores themselves must have completed.
         perform(Operation::Complete);
-        if self.0 & Self::DIC == 0 {
-            let lines = lines(address, len, self.0);
-            lines.map(Operation::InvalidateInstructions).for_each(&mut perform);
+        if bits & Self::DIC == 0 {
+            for line in lines(address, len, bits) {
+                perform(Operation::InvalidateInstructions(line));
+            }
             perform(Operation::Complete);
         }
         perform(Operation::Synchronize);
     }
 }
 
+/// The addresses of the cache lines that overlap a range. The low four bits of `size_field` give
+/// the size of a line.
 fn lines(address: u64, len: usize, size_field: u64) -> StepBy<Range<u64>> {
     let bytes = 4 << (size_field & 0xf);
     (address & !(bytes - 1)..address + len as u64).step_by(bytes as usize)
@@ -63,7 +77,8 @@ mod native {
 
     use super::{CacheType, Operation};
 
-    /// Linux gives every core the same, safe value, but may trap and emulate the read to do so.
+    /// Reads `CTR_EL0`, once. Linux gives every core the same safe value, but may trap and emulate
+    /// the read to do so.
     fn cache_type() -> CacheType {
         // Bit 31 of the register is always set, so zero means unread.
         static CACHED: AtomicU64 = AtomicU64::new(0);

@@ -1,4 +1,4 @@
-//! The aarch64 backend.
+//! The aarch64 backend. The header of [`arch`](super) says what each file is for.
 
 pub mod abi;
 #[cfg(feature = "disassembly")]

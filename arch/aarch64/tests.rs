@@ -1,4 +1,5 @@
-//! yaxpeax-arm decodes every form that we encode, at the limits of its fields.
+//! Tests of the aarch64 encoder, patch points and flush. yaxpeax-arm decodes every instruction that
+//! the encoder has, at the limits of its operands.
 
 use super::encode::Transfer::{Load, Store};
 use super::encode::instruction::{self as encode, Move, ZERO};
@@ -10,11 +11,13 @@ use crate::stubs::program::Size::{Bits8, Bits32, Bits64};
 
 const AT: u64 = 0x1000_0000;
 
+/// The assembly for one instruction, without its address.
 fn text(encoded: u32) -> String {
     let line = disassemble(&encoded.to_le_bytes(), AT);
     line.split_once("  ").unwrap().1.trim_end().to_owned()
 }
 
+/// Checks that each encoded instruction disassembles to the text beside it.
 #[track_caller]
 fn check(cases: &[(u32, &str)]) {
     let (found, wanted): (Vec<_>, Vec<_>) =
@@ -123,10 +126,10 @@ fn conditional_branches_and_addresses() {
         (Condition::EQUAL.inverted(), "b.ne", 20),
         (Condition::HIGHER_OR_SAME, "b.hs", 20),
         (Condition::LOWER_OR_SAME, "b.ls", 20),
-        (Condition::Zero(30, true), "cbz x30,", 20),
-        (Condition::Zero(0, true).inverted(), "cbnz x0,", 20),
-        (Condition::Clear(30, 0, true), "tbz w30, #0x0,", 15),
-        (Condition::Clear(0, 63, true).inverted(), "tbnz x0, #0x3f,", 15),
+        (Condition::Zero(30), "cbz x30,", 20),
+        (Condition::Zero(0).inverted(), "cbnz x0,", 20),
+        (Condition::BitClear { register: 30, bit: 0 }, "tbz w30, #0x0,", 15),
+        (Condition::BitClear { register: 0, bit: 63 }.inverted(), "tbnz x0, #0x3f,", 15),
     ];
     for (condition, start, bits) in forms {
         let limit = 1i64 << bits;
@@ -147,7 +150,9 @@ fn conditional_branches_and_addresses() {
 
 #[test]
 fn a_patch_is_exact_or_refused() {
-    let (origin, lowest, highest) = (AT + 4, AT - (1 << 27), AT + (1 << 27) - 4);
+    let origin = AT + 4;
+    let lowest = AT - (1 << 27);
+    let highest = AT + (1 << 27) - 4;
     for (branch, mnemonic) in [(Branch::Call, "bl"), (Branch::Jump, "b")] {
         for target in [lowest, origin - site::REACH, AT, origin + site::REACH, highest] {
             let encoded = site::patch_for(branch, origin, target).unwrap();
@@ -200,7 +205,8 @@ fn schedule(cache: CacheType, address: u64, len: usize) -> Vec<Operation> {
 #[test]
 fn a_flush_does_what_idc_and_dic_leave_to_it_in_order() {
     use Operation::*;
-    let (clean, invalidate) = (CleanData(0x1000), InvalidateInstructions(0x1000));
+    let clean = CleanData(0x1000);
+    let invalidate = InvalidateInstructions(0x1000);
     let cases: [(u64, &[Operation]); 4] = [
         (0x8444_c004, &[clean, Complete, invalidate, Complete, Synchronize]),
         (0x9444_c004, &[Complete, invalidate, Complete, Synchronize]),
@@ -215,22 +221,27 @@ fn a_flush_does_what_idc_and_dic_leave_to_it_in_order() {
 
 #[test]
 fn a_flush_covers_each_line_of_an_unaligned_range_once() {
-    let sizes = [(3, 32), (4, 64), (5, 128), (6, 256)];
-    for ((data, data_bytes), (code, code_bytes)) in
-        sizes.iter().flat_map(|&a| sizes.map(|b| (a, b)))
-    {
-        for address in [0x1000, 0x1001, 0x101f, 0x107c, 0x10ff] {
-            for len in [1, 2, 4, 31, 32, 33, 255, 256, 257, 700] {
-                let lines = |bytes: u64| {
-                    (address / bytes..=(address + len - 1) / bytes).map(move |line| line * bytes)
-                };
-                let wanted = (lines(data_bytes).map(Operation::CleanData))
-                    .chain([Operation::Complete])
-                    .chain(lines(code_bytes).map(Operation::InvalidateInstructions))
-                    .chain([Operation::Complete, Operation::Synchronize]);
-                let cache = CacheType(0x8000_c000 | data << 16 | code);
-                assert_eq!(schedule(cache, address, len as usize), Vec::from_iter(wanted));
+    for data_size in 3..=6 {
+        for code_size in 3..=6 {
+            for address in [0x1000, 0x1001, 0x101f, 0x107c, 0x10ff] {
+                for len in [1, 2, 4, 31, 32, 33, 255, 256, 257, 700] {
+                    check_lines(data_size, code_size, address, len);
+                }
             }
         }
     }
+}
+
+/// Checks the flush of one range. A line of each cache has `4 << size` bytes.
+fn check_lines(data_size: u64, code_size: u64, address: u64, len: u64) {
+    let lines = |size: u64| {
+        let bytes = 4 << size;
+        (address / bytes..=(address + len - 1) / bytes).map(move |line| line * bytes)
+    };
+    let mut wanted = Vec::from_iter(lines(data_size).map(Operation::CleanData));
+    wanted.push(Operation::Complete);
+    wanted.extend(lines(code_size).map(Operation::InvalidateInstructions));
+    wanted.extend([Operation::Complete, Operation::Synchronize]);
+    let cache = CacheType(0x8000_c000 | data_size << 16 | code_size);
+    assert_eq!(schedule(cache, address, len as usize), wanted);
 }

@@ -1,8 +1,8 @@
-//! A thread's floating-point environment and its stack, as a miss needs them.
+//! Saves and restores a thread's floating-point environment (rule `miss-leaves-no-trace`).
 
 use std::arch::asm;
 
-/// Rounding modes, exception masks and the exceptions raised so far.
+/// A thread's rounding modes, its exception masks, and the exceptions that it has raised so far.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct FloatEnvironment {
     fpcr: u64,
@@ -10,9 +10,10 @@ pub struct FloatEnvironment {
 }
 
 impl FloatEnvironment {
-    #[inline(always)]
+    #[inline]
     pub fn read() -> FloatEnvironment {
-        let (fpcr, fpsr);
+        let fpcr;
+        let fpsr;
         // SAFETY: it only reads registers.
         unsafe {
             asm!("mrs {}, fpcr", "mrs {}, fpsr", out(reg) fpcr, out(reg) fpsr,
@@ -21,8 +22,9 @@ impl FloatEnvironment {
         FloatEnvironment { fpcr, fpsr }
     }
 
-    /// Writing these registers may stall the processor, so that is done only if they changed.
-    #[inline(always)]
+    /// Gives the thread this environment again. Writing these registers may stall the processor, so
+    /// that is done only if they have changed.
+    #[inline]
     pub fn restore(self) {
         if FloatEnvironment::read() == self {
             return;

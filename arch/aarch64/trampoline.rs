@@ -1,4 +1,7 @@
-//! The way from a miss entry into Rust and back, with every register kept.
+//! The trampoline: the way from a miss entry into Rust and back, with every register kept.
+//!
+//! It saves the registers in a [`Frame`], calls the miss's callback, reloads the registers, and
+//! jumps to where the callback says.
 //!
 //! ```text
 //! x29 + 16   key and context, pushed on entry
@@ -15,7 +18,9 @@ use memoffset::offset_of;
 
 use crate::arch::Frame;
 
+/// The offset from `sp` of the saved vector registers.
 const VECTORS: usize = size_of::<Frame>().next_multiple_of(16);
+/// The size of the [`Frame`] and the vector registers together.
 const BYTES: usize = VECTORS + 32 * 16;
 
 /// Stores or loads registers two at a time, at `$base` plus `$size` times their number.
@@ -28,7 +33,7 @@ macro_rules! pairs {
     };
 }
 
-/// Stores or loads every register but `x18`, which has no partner, and the frame record.
+/// Stores or loads every register but `x29`, `x30`, and `x18`, which has no partner.
 macro_rules! all_registers {
     ($op:literal) => {
         concat!(
@@ -44,7 +49,8 @@ macro_rules! all_registers {
 unsafe extern "C-unwind" fn trampoline() {
     naked_asm!(
         ".cfi_startproc",
-        // The key is in x17. A convention chooses its scratch registers, so any may have the context.
+        // The key is in x17. A convention chooses its scratch registers, so any register may have
+        // the context, and there is an entry for each.
         ".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28",
         ".cfi_def_cfa_offset 0",
         "bti jc",
@@ -66,6 +72,7 @@ unsafe extern "C-unwind" fn trampoline() {
         ".irp n,19,20,21,22,23,24,25,26,27,28",
         r".cfi_offset x\n, {registers} + 8 * \n - {bytes} - 32",
         ".endr",
+        // Fill in the rest of the frame.
         "str x18, [sp, #{registers} + 8 * 18]",
         "ldr x9, [x29]",
         "stp x9, x30, [sp, #{registers} + 8 * 29]",
@@ -78,11 +85,12 @@ unsafe extern "C-unwind" fn trampoline() {
         "ldp x9, x10, [x29, #16]",
         "str x9, [sp, #{key}]",
         "str x10, [sp, #{context}]",
+        // Call the callback, to which the context points.
         "mov x0, sp",
         "ldr x9, [x10]",
         "blr x9",
         all_registers!("ldp"),
-        // Linux leaves it to any function, so a VM that pins it would lose it to the resolver.
+        // On Linux any function may change x18, so a VM that pins it would lose it to the resolver.
         "ldr x18, [sp, #{registers} + 8 * 18]",
         "ldr x17, [sp, #{resume}]",
         ".cfi_restore_state",
@@ -91,7 +99,8 @@ unsafe extern "C-unwind" fn trampoline() {
         ".cfi_def_cfa sp, 0",
         ".cfi_restore x29",
         ".cfi_restore x30",
-        // The target may be code that another core has only just written and flushed.
+        // The target may be code that another core has only just written and flushed (rule
+        // `barrier-before-pointer`). This also orders its loads (rule `key-before-action`).
         "dsb ishld",
         "isb",
         "br x17",
@@ -113,7 +122,7 @@ pub fn address() -> u64 {
     trampoline as *const () as u64
 }
 
-/// Code that only returns, for a miss whose result is already in the frame.
+/// The address of code that only returns, for a miss whose result is already in the frame.
 pub fn returner() -> u64 {
     #[unsafe(naked)]
     extern "C" fn just_return() {

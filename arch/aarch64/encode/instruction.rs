@@ -1,10 +1,13 @@
-//! Instruction words. An operand that does not fit its field gives `None`.
+//! The encodings of single instructions. A function gives `None` if an operand does not fit.
+//!
+//! Registers have the letters of Arm's manual: `d` is the destination, `n` and `m` are the sources,
+//! and `t` is the register that is transferred or tested. The diagrams start with the highest bit.
 
 use super::Reg;
 use crate::arch::Branch;
 use crate::stubs::program::Size;
 
-/// Register 31 where it reads as zero and discards a result.
+/// The number of the zero register, which reads as zero and discards a result.
 pub const ZERO: Reg = 31;
 
 pub const RET: u32 = 0xd65f_03c0;
@@ -21,11 +24,16 @@ pub const BRANCH_OPCODE: u32 = 0xfc00_0000;
 /// What a conditional branch tests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
+    /// The flags satisfy this condition code: `b.cond`.
     Flags(u8),
-    /// Whether a register is zero, or whether it is not.
-    Zero(Reg, bool),
-    /// Whether one bit of a register is clear, or whether it is set.
-    Clear(Reg, u8, bool),
+    /// The register is zero: `cbz`.
+    Zero(Reg),
+    /// The register is not zero: `cbnz`.
+    NotZero(Reg),
+    /// One bit of the register is clear: `tbz`.
+    BitClear { register: Reg, bit: u8 },
+    /// One bit of the register is set: `tbnz`.
+    BitSet { register: Reg, bit: u8 },
 }
 
 impl Condition {
@@ -37,13 +45,15 @@ impl Condition {
     pub fn inverted(self) -> Self {
         match self {
             Self::Flags(code) => Self::Flags(code ^ 1),
-            Self::Zero(register, holds) => Self::Zero(register, !holds),
-            Self::Clear(register, bit, holds) => Self::Clear(register, bit, !holds),
+            Self::Zero(register) => Self::NotZero(register),
+            Self::NotZero(register) => Self::Zero(register),
+            Self::BitClear { register, bit } => Self::BitSet { register, bit },
+            Self::BitSet { register, bit } => Self::BitClear { register, bit },
         }
     }
 }
 
-/// The opcode bits of the 64-bit forms with a shifted register.
+/// An operation on 64 bits, as the opcode bits of its form with a shifted register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Op {
@@ -55,46 +65,57 @@ pub enum Op {
     Eor = 0xca00_0000,
 }
 
-/// The opcode bits of the moves of 16 bits.
+/// A move of 16 bits into a register, as its opcode bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Move {
+    /// `movn` inverts the 16 bits, and sets all the others.
     Inverted = 0x9280_0000,
+    /// `movz` clears the other bits.
     Zeroing = 0xd280_0000,
+    /// `movk` leaves the other bits as they are.
     Keeping = 0xf280_0000,
 }
 
+/// The three register numbers, each where most instructions have it.
 fn operands(d: Reg, n: Reg, m: Reg) -> u32 {
     u32::from(m) << 16 | u32::from(n) << 5 | u32::from(d)
 }
 
-/// `value / unit` as a two's complement field of `bits` bits.
+/// `value / unit` as a two's complement number of `bits` bits, if it is whole and fits.
 fn signed(value: i64, unit: i64, bits: u32) -> Option<u32> {
-    let (units, limit) = (value / unit, 1 << (bits - 1));
+    let units = value / unit;
+    let limit = 1 << (bits - 1);
     (value % unit == 0 && (-limit..limit).contains(&units))
         .then_some(units as u32 & ((1 << bits) - 1))
 }
 
-/// `| link | 00101 | imm26 |`
+/// `b` or `bl`: `| is a call | 00101 | imm26 |`
 pub fn branch(branch: Branch, distance: i64) -> Option<u32> {
     Some(u32::from(branch == Branch::Call) << 31 | 0x1400_0000 | signed(distance, 4, 26)?)
 }
 
+/// A conditional branch.
+///
 /// ```text
 /// b.cond   | 01010100          | imm19       | 0 | cond |
 /// cbz      | 1  011010 | not   | imm19       | Rt       |
 /// tbz      | b5 011011 | not   | b40 | imm14 | Rt       |
 /// ```
 pub fn branch_if(condition: Condition, distance: i64) -> Option<u32> {
-    let (encoded, bits) = match condition {
+    let bit_number = |bit: u8| u32::from(bit >> 5) << 31 | u32::from(bit & 31) << 19;
+    let (opcode, distance_bits) = match condition {
         Condition::Flags(code) => (0x5400_0000 | u32::from(code), 19),
-        Condition::Zero(t, holds) => (0xb400_0000 | u32::from(!holds) << 24 | u32::from(t), 19),
-        Condition::Clear(t, bit, holds) => {
-            let bit = u32::from(bit >> 5) << 31 | u32::from(bit & 31) << 19;
-            (0x3600_0000 | bit | u32::from(!holds) << 24 | u32::from(t), 14)
+        Condition::Zero(t) => (0xb400_0000 | u32::from(t), 19),
+        Condition::NotZero(t) => (0xb500_0000 | u32::from(t), 19),
+        Condition::BitClear { register: t, bit } => {
+            (0x3600_0000 | bit_number(bit) | u32::from(t), 14)
+        }
+        Condition::BitSet { register: t, bit } => {
+            (0x3700_0000 | bit_number(bit) | u32::from(t), 14)
         }
     };
-    Some(encoded | signed(distance, 4, bits)? << 5)
+    Some(opcode | signed(distance, 4, distance_bits)? << 5)
 }
 
 /// `br`: `| 1101011 0000 11111 000000 | Rn | 00000 |`
@@ -108,7 +129,8 @@ pub fn address(d: Reg, distance: i64) -> Option<u32> {
     Some(0x1000_0000 | (field & 3) << 29 | (field >> 2) << 5 | u32::from(d))
 }
 
-/// `| 1 | opc | 100101 | hw | imm16 | Rd |`
+/// Moves `half` to the 16 bits of `d` that have this `index`: `| 1 | opc | 100101 | hw | imm16 | Rd
+/// |`
 pub fn move_half(kind: Move, d: Reg, half: u16, index: u8) -> u32 {
     kind as u32 | u32::from(index) << 21 | u32::from(half) << 5 | u32::from(d)
 }
@@ -131,8 +153,8 @@ pub fn immediate(op: Op, d: Reg, n: Reg, value: u64) -> Option<u32> {
     Some(encoded | operands(d, n, 0))
 }
 
-/// `| 1 | sub | S | 100010 | sh | imm12 | Rn | Rd |`. A negative value flips `sub`, which gives the
-/// same result and flags.
+/// An addition or a subtraction of `value`: `| 1 | sub | S | 100010 | sh | imm12 | Rn | Rd |`. A
+/// negative value flips `sub`, which gives the same result and flags.
 fn arithmetic(opcode: u32, value: u64) -> Option<u32> {
     let opcode = opcode ^ u32::from((value as i64) < 0) << 30;
     match (value as i64).unsigned_abs() {
@@ -142,17 +164,23 @@ fn arithmetic(opcode: u32, value: u64) -> Option<u32> {
     }
 }
 
-/// The fields `| N | immr | imms |` for a repeated element that is one rotated run of ones.
+/// The bits `| N | immr | imms |` of a logical immediate. Such a value repeats an element of 2, 4,
+/// 8, 16, 32 or 64 bits, and the element is one run of ones, which may be rotated.
 fn bitmask(value: u64) -> Option<u32> {
     if value == 0 || value == u64::MAX {
         return None;
     }
     let size = [2, 4, 8, 16, 32, 64].into_iter().find(|&size| value.rotate_right(size) == value)?;
     let ones = value.count_ones() * size / 64;
+    // A run starts at a one that has a zero below it.
     let start = (value & !value.rotate_left(1)).trailing_zeros();
-    let length = (!(2 * size - 1) & 0x3f) | (ones - 1);
-    (value.rotate_right(start).trailing_ones() == ones)
-        .then_some(u32::from(size == 64) << 22 | ((size - start) % size) << 16 | length << 10)
+    if value.rotate_right(start).trailing_ones() != ones {
+        return None;
+    }
+    let immr = (size - start) % size;
+    // The leading ones of `imms` give the size of the element, and the rest the length of the run.
+    let imms = (!(2 * size - 1) & 0x3f) | (ones - 1);
+    Some(u32::from(size == 64) << 22 | immr << 16 | imms << 10)
 }
 
 /// `ubfm`: `| 1 10 100110 1 | immr | imms | Rn | Rd |`
@@ -188,7 +216,7 @@ pub fn rotate_left(d: Reg, n: Reg, bits: u8) -> u32 {
     0x93c0_0000 | u32::from((64 - bits) % 64) << 10 | operands(d, n, n)
 }
 
-/// The direction of a transfer, as its opcode bit.
+/// Whether an instruction stores or loads, as its opcode bit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Transfer {
@@ -196,28 +224,27 @@ pub enum Transfer {
     Load = 1 << 22,
 }
 
-fn size_and_unit(size: Size) -> (u32, i64) {
-    match size {
-        Size::Bits8 => (0, 1),
-        Size::Bits32 => (0b10 << 30, 4),
-        Size::Bits64 => (0b11 << 30, 8),
-    }
+/// The bits of a load or a store that give its size.
+fn size_bits(size: Size) -> u32 {
+    size.bytes().ilog2() << 30
 }
 
+/// A load or a store at `[n + offset]`. The offset is either a count of units of `size`, or else a
+/// small signed count of bytes.
+///
 /// ```text
 /// ldr, str     | size | 111 0 01 0 | load | imm12         | Rn | Rt |
 /// ldur, stur   | size | 111 0 00 0 | load | 0 | imm9 | 00 | Rn | Rt |
 /// ```
 pub fn transfer(way: Transfer, size: Size, t: Reg, n: Reg, offset: i64) -> Option<u32> {
-    let (size, unit) = size_and_unit(size);
-    let encoded = match signed(offset, unit, 13) {
+    let encoded = match signed(offset, size.bytes().into(), 13) {
         Some(units) if offset >= 0 => 0x3900_0000 | units << 10,
         _ => 0x3800_0000 | signed(offset, 1, 9)? << 12,
     };
-    Some(size | way as u32 | encoded | operands(t, n, 0))
+    Some(size_bits(size) | way as u32 | encoded | operands(t, n, 0))
 }
 
-/// At `[n, m]`: `| size | 111 0 00 0 | load | 1 | Rm | 011 0 10 | Rn | Rt |`
+/// A load or a store at `[n + m]`: `| size | 111 0 00 0 | load | 1 | Rm | 011 0 10 | Rn | Rt |`
 pub fn transfer_indexed(way: Transfer, size: Size, t: Reg, n: Reg, m: Reg) -> u32 {
-    size_and_unit(size).0 | way as u32 | 0x3820_6800 | operands(t, n, m)
+    size_bits(size) | way as u32 | 0x3820_6800 | operands(t, n, m)
 }

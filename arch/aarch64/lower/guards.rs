@@ -1,25 +1,49 @@
-//! A stub's main path: immediates, the chain of guards, and what follows it.
+//! A stub's main path: the tests for immediates, the chain of guards, and what follows the chain.
+//!
+//! ```text
+//! tbnz w0, #0, miss         an immediate goes straight to its outcome
+//! ldr  w17, [x0, #4]        the key
+//! cmp  x17, #7              a guard for each case
+//! b.eq first_callee
+//! cmp  x17, #9
+//! b.eq second_callee
+//! b    miss                 or the VM's tables, and the probes
+//! ```
 
 use super::{Emitter, WORK};
 use crate::arch::aarch64::encode::{self, Condition, Op, Reg, Target};
 use crate::arch::chain::{Check, Checks};
 use crate::arch::outcome::{Arm, Outcome, arms, probed, reads_receiver};
-use crate::arch::tags;
-use crate::stubs::key::Keys;
-use crate::stubs::plan::{Admits, Fallback, InlineCase, Otherwise};
+use crate::stubs::plan::{Otherwise, Plan};
+use crate::stubs::table::Probe;
 
-/// A guard that hops over its own `B` costs every later guard a taken branch, and one whose `B` is
-/// out of line costs itself one. Up to this many guards, hopping is no worse on average.
+/// The most guards in a chain whose guards may *hop*.
+///
+/// A conditional branch reaches only 1 MiB, so a guard needs a `B` for a callee that is further
+/// away. If the guard hops over that `B` when it fails, every later guard costs a taken branch
+/// more. If the `B` is out of line, only this guard does. With so few guards, hopping is no worse
+/// on average.
 const HOPPING_GUARDS: usize = 3;
 
-impl Emitter<'_> {
-    pub(super) fn stub(&mut self) {
-        let plan = self.plan;
+/// A check that has been emitted, but has not been branched on. For the last in a chain, which way
+/// to branch depends on what follows the chain.
+#[derive(Clone, Copy)]
+pub(super) struct LastCheck {
+    /// The condition under which the check has passed.
+    pub passed: Condition,
+    outcome: Outcome,
+}
+
+impl<'a> Emitter<'a> {
+    /// Emits a whole stub.
+    pub(super) fn stub(&mut self, plan: Plan<'a>, tables: &'a [Probe]) {
+        self.plan = plan;
+        self.tables = tables;
         let bound =
             if let Otherwise::Action(action) = plan.otherwise { Some(action) } else { None };
-        let actions = plan.guards.iter().map(|guard| guard.action).chain(bound);
+        let actions = plan.guards.iter().map(|case| case.action).chain(bound);
         self.keeps_first_word = self.must_keep_first_word(actions);
-        self.is_keyed = reads_receiver(plan, self.tables);
+        self.is_keyed = reads_receiver(plan, tables);
         match self.layout.second_key {
             Some(_) => self.switch_on_first_word(),
             None => self.dispatch_one_word(),
@@ -27,26 +51,26 @@ impl Emitter<'_> {
         self.emit_deferred();
     }
 
+    /// Emits the main path of a stub whose keys have one word.
     fn dispatch_one_word(&mut self) {
         let Emitter { plan, tables, .. } = *self;
         if self.is_keyed {
-            self.test_immediates(
-                &self.key_layout.immediates,
-                |key| Outcome::of_immediate(plan, key),
-                Self::branch,
-            );
+            self.branch_on_immediates(|key| Outcome::of_immediate(plan, key));
         }
         let last_check = self.emit_checks(&arms(plan.guards));
         match Outcome::after_guards(plan, tables) {
             Outcome::Unguarded => {
-                last_check.into_iter().for_each(|(passed, outcome)| self.branch(passed, outcome));
+                if let Some(LastCheck { passed, outcome }) = last_check {
+                    self.branch(passed, outcome);
+                }
                 self.route_and_probe();
             }
             otherwise => self.end_chain(last_check, otherwise),
         }
     }
 
-    /// For a receiver that is not an immediate.
+    /// Emits the way of an object that no guard has matched: the VM's table if the plan has a
+    /// route, then the hashed tables, and then the miss.
     pub(super) fn route_and_probe(&mut self) {
         let Emitter { plan, tables, .. } = *self;
         if let Otherwise::Megamorphic(route) = plan.otherwise {
@@ -58,13 +82,12 @@ impl Emitter<'_> {
         }
     }
 
-    /// A last hit that needs code of its own falls into that, if all else misses.
-    pub(super) fn end_chain(
-        &mut self,
-        last_check: Option<(Condition, Outcome)>,
-        otherwise: Outcome,
-    ) {
-        if let Some((passed, outcome)) = last_check {
+    /// Emits the last branch of a chain, and `otherwise` for a key that has passed no check.
+    ///
+    /// If such a key misses, and the last case needs code of its own, the branch is turned around.
+    /// The hit then falls into that code, and takes no branch.
+    pub(super) fn end_chain(&mut self, last_check: Option<LastCheck>, otherwise: Outcome) {
+        if let Some(LastCheck { passed, outcome }) = last_check {
             if otherwise == Outcome::Miss && self.direct_address(passed, outcome).is_none() {
                 self.branch(passed.inverted(), Outcome::Miss);
                 return self.fall_into(outcome);
@@ -74,80 +97,9 @@ impl Emitter<'_> {
         self.fall_into(otherwise);
     }
 
-    /// Emits the body of an inline slot: a guard, and then a handler that runs on into the VM's
-    /// code.
-    pub(super) fn slot_body(
-        &mut self,
-        case: Option<InlineCase>,
-        admits: Admits,
-        fallback: Fallback,
-    ) {
-        let Some(InlineCase { key, action }) = case else { return };
-        self.is_slot_body = true;
-        self.admits = admits;
-        let end = self.asm.label();
-        let miss = fallback.address().map_or(Target::Label(end), Target::Address);
-        self.keeps_first_word = self.must_keep_first_word([action].into_iter());
-        self.is_keyed = key.is_some();
-        if let Some(key) = key {
-            self.guard_falling_through(key, miss);
-        }
-        self.fall_into(Outcome::Action(action, None));
-        if fallback == Fallback::Next {
-            // A hit steps over the call.
-            self.asm.emit(encode::branch(None, 8).expect("two instructions ahead"));
-        }
-        self.asm.bind(end);
-    }
-
-    /// Returns the entry's offset. A relay is a `B` in front of it, for a miss entry that
-    /// conditional branches do not reach.
-    pub(super) fn prefix(&mut self, key: Keys, with_relay: bool) -> usize {
-        let mut miss = Target::Address(self.miss);
-        if with_relay {
-            let relay = self.asm.label();
-            self.asm.bind(relay);
-            self.asm.jump(miss);
-            miss = Target::Label(relay);
-        }
-        let entry = self.asm.bytes().len();
-        self.guard_falling_through(key, miss);
-        entry
-    }
-
-    fn guard_falling_through(&mut self, key: Keys, miss: Target) {
-        self.word_falling_through(key.first, miss);
-        if let Some(second) = &self.layout.second_key {
-            self.key_layout = second;
-            self.word_falling_through(key.second, miss);
-        }
-    }
-
-    fn word_falling_through(&mut self, word: u64, miss: Target) {
-        let short_guard = match self.admits {
-            Admits::OnlyImmediates => tags::admitting_only(&self.key_layout.immediates, word),
-            Admits::WholeKey => None,
-        };
-        let hit = self.asm.label();
-        self.test_immediates(
-            short_guard.as_ref().unwrap_or(&self.key_layout.immediates),
-            |found| found == word,
-            |emitter, accepted, is_hit| {
-                emitter.asm.jump_if(accepted, if is_hit { Target::Label(hit) } else { miss });
-            },
-        );
-        // A receiver that gets past a short guard's tests is a hit, so no class is loaded.
-        if short_guard.is_none() {
-            match self.emit_checks(&[Arm { key: word, outcome: Outcome::Miss }]) {
-                Some((passed, _)) => self.asm.jump_if(passed.inverted(), miss),
-                None => self.asm.jump(miss),
-            }
-        }
-        self.asm.bind(hit);
-    }
-
-    /// Emits the chain up to its last branch, and returns that branch's condition and outcome.
-    pub(super) fn emit_checks(&mut self, arms: &[Arm]) -> Option<(Condition, Outcome)> {
+    /// Emits the chain for `arms`, all but its last branch. Returns `None` if no object can match
+    /// any arm, in which case nothing is emitted.
+    pub(super) fn emit_checks(&mut self, arms: &[Arm]) -> Option<LastCheck> {
         let path = &self.key_layout.path;
         let chain = Checks::new(&path.steps, arms);
         if chain.is_finished() {
@@ -155,23 +107,25 @@ impl Emitter<'_> {
         }
         let word = self.follow(self.argument(path.argument), chain.steps);
         let mut word = self.in_register(word);
-        if self.keeps_first_word && std::ptr::eq(self.key_layout, &self.layout.key) {
+        let is_first_word = std::ptr::eq(self.key_layout, &self.layout.key);
+        if self.keeps_first_word && is_first_word {
             self.asm.mov(self.temp2, word);
         }
-        let mut pending = None;
+        let mut last_check = None;
         for (check, outcome) in chain {
-            match pending {
-                Some((passed, outcome)) if arms.len() <= HOPPING_GUARDS => {
+            if let Some(LastCheck { passed, outcome }) = last_check {
+                if arms.len() <= HOPPING_GUARDS {
                     self.branch_or_hop(passed, outcome);
+                } else {
+                    self.branch(passed, outcome);
                 }
-                Some((passed, outcome)) => self.branch(passed, outcome),
-                None => {}
             }
-            pending = Some((self.check(&mut word, check), outcome));
+            last_check = Some(LastCheck { passed: self.check(&mut word, check), outcome });
         }
-        pending
+        last_check
     }
 
+    /// Emits one check of the register `word`, and returns the condition under which it has passed.
     fn check(&mut self, word: &mut Reg, check: Check) -> Condition {
         match check {
             Check::Equal(value) => self.test_equal(*word, value),
@@ -187,18 +141,19 @@ impl Emitter<'_> {
         }
     }
 
+    /// Branches to `outcome` if `passed` holds. If only a `B` reaches the outcome, emits one here,
+    /// and hops over it otherwise.
     fn branch_or_hop(&mut self, passed: Condition, outcome: Outcome) {
-        match outcome.address(self.miss) {
-            Some(address)
-                if self.direct_address(passed, outcome).is_none()
-                    && encode::branch(None, self.distance(address).wrapping_sub(4)).is_some() =>
-            {
-                let next = self.asm.label();
-                self.asm.jump_if(passed.inverted(), Target::Label(next));
-                self.asm.jump(Target::Address(address));
-                self.asm.bind(next);
-            }
-            _ => self.branch(passed, outcome),
+        if let Some(address) = outcome.address(self.miss)
+            && self.direct_address(passed, outcome).is_none()
+            && encode::branch(None, self.distance(address).wrapping_sub(4)).is_some()
+        {
+            let next = self.asm.label();
+            self.asm.jump_if(passed.inverted(), Target::Label(next));
+            self.asm.jump(Target::Address(address));
+            self.asm.bind(next);
+        } else {
+            self.branch(passed, outcome);
         }
     }
 }

@@ -1,4 +1,6 @@
-//! Handlers, one instruction at a time. What fits no immediate goes through [`JUMP`].
+//! Encodes the instructions that the [handler compiler](crate::arch::handler) produces.
+//!
+//! The compiler never gets [`JUMP`], so that is free for any constant that fits no immediate.
 
 use super::Emitter;
 use super::ordering::Dependency;
@@ -12,8 +14,11 @@ use crate::stubs::action::Handler;
 use crate::stubs::plan::{Layout, OperandSource};
 use crate::stubs::program::{CheckedProgram, Size};
 
+/// A handler compiler for the family's convention.
 pub(super) fn compiler(layout: &Layout) -> Compiler {
     let scratch = spare(&layout.registers).chain([ORIGIN]).collect();
+    // Arithmetic can build its constant in `JUMP`. A store may need that for its address, and so
+    // has only the zero register.
     let is_immediate = |purpose, value| matches!(purpose, Purpose::Arithmetic(_)) || value == 0;
     Compiler::new(Resources { scratch, spill_words: 0, is_immediate })
 }
@@ -24,9 +29,10 @@ pub fn fits(layout: &Layout, program: &CheckedProgram) -> bool {
 }
 
 impl Emitter<'_> {
-    pub(super) fn standalone_handler(&mut self, program: &CheckedProgram, given: OperandSource) {
+    /// Emits a handler's standalone code, which serves any operands.
+    pub(super) fn standalone_handler(&mut self, program: &CheckedProgram, source: OperandSource) {
         self.asm.emit(instruction::LANDING_PAD);
-        match given {
+        match source {
             OperandSource::InRecord => {
                 let inputs = Inputs::new([OperandPlace::Record(ORIGIN); 3]);
                 self.program(program, inputs, self.dependency_through_table(ORIGIN));
@@ -38,8 +44,9 @@ impl Emitter<'_> {
         }
     }
 
+    /// Emits a handler as part of a stub.
     pub(super) fn handler(&mut self, id: Handler, inputs: Inputs, dependency: Dependency) {
-        self.program(self.layout.handlers.get(id).0, inputs, dependency);
+        self.program(self.layout.handlers.program(id), inputs, dependency);
     }
 
     fn program(&mut self, program: &CheckedProgram, inputs: Inputs, dependency: Dependency) {
@@ -64,7 +71,7 @@ impl Emitter<'_> {
                 self.transfer(Transfer::Store, size, from, address);
             }
             Instruction::Spill { .. } | Instruction::Reload { .. } => {
-                unreachable!("there is no parking")
+                unreachable!("this backend has no spill words")
             }
             // A store-release would do, but it must be aligned.
             Instruction::OrderStores => self.asm.emit(instruction::ORDER_STORES),
@@ -94,6 +101,8 @@ impl Emitter<'_> {
         }
     }
 
+    /// Emits a load or a store of the register `t`. No address can have both an index and an
+    /// offset, so the offset is then added first.
     fn transfer(&mut self, way: Transfer, size: Size, t: Reg, address: Address<Reg>) {
         let Address { mut base, index, offset } = address;
         let Some(index) = index else {

@@ -1,11 +1,29 @@
-//! From routines to machine code.
+//! Lowers routines to aarch64 code.
 //!
-//! A stub computes keys and targets in x17, leaves a thunk's origin in x16, and has three more
-//! scratch registers. Constants are built from immediates, so there are no literals.
+//! [`Lowering`] is what the engine calls. For each routine it makes an [`Emitter`], whose methods
+//! are in the other files:
+//!
+//! ```text
+//! guards         a stub's main path, from top to bottom
+//! immediates     the tests that recognise immediates
+//! key            the steps from an argument to its key
+//! pair           guards of two words
+//! vtables        the way through the VM's vtables and itables
+//! probe          the probe of a hashed table
+//! outcomes       what follows a branch: an action, or a miss
+//! handler        the instructions of a handler
+//! ordering       what keeps a handler's loads after those of the key
+//! fall_through   the guards of inline slots and prefixes
+//! entries        miss entries and thunks
+//! ```
 #![forbid(unsafe_code)]
 
+mod emitter;
+mod entries;
+mod fall_through;
 mod guards;
 pub mod handler;
+mod immediates;
 mod key;
 mod ordering;
 mod outcomes;
@@ -15,20 +33,21 @@ mod vtables;
 
 use std::sync::Arc;
 
-use super::abi::{JUMP, LINK_REGISTER, ORIGIN, TRAMPOLINE_ENTRY_BYTES, spare};
-use super::encode::{Assembler, Label, Reg, Target, instruction};
+use emitter::{Emitter, WORK};
+
+use super::encode::{Assembler, Label};
 use crate::arch::PrefixCode;
 use crate::arch::handler::Compiler;
-use crate::arch::outcome::{Deferred, Outcome};
+use crate::arch::outcome::Deferred;
 use crate::arch::slot_len::{self, Candidate, Measurement};
-use crate::stubs::key::{KeyLayout, Keys};
-use crate::stubs::plan::{Admits, InlineCase, Layout, Origin, Otherwise, Plan, Routine};
-use crate::stubs::table::Probe;
+use crate::stubs::key::Keys;
+use crate::stubs::plan::{InlineCase, Layout, Origin, Routine};
 
-/// Keys and addresses are computed here.
-const WORK: Reg = JUMP;
-
-/// Generates one family's code, reusing its buffers.
+/// Generates the code of one family, and reuses its buffers from one routine to the next.
+///
+/// The length of a routine is needed before its address can be chosen. So
+/// [`assemble`](Self::assemble) comes first, then [`fix_up`](Self::fix_up), and then
+/// [`bytes`](Self::bytes).
 pub struct Lowering {
     layout: Arc<Layout>,
     assembler: Assembler,
@@ -47,7 +66,8 @@ impl Lowering {
         }
     }
 
-    /// The code of `routine` for address `at`, which is its entry and a multiple of 16.
+    /// Assembles `routine` and fixes it up, for the address `at`. That is its entry, and a multiple
+    /// of 16.
     pub fn lower(&mut self, routine: Routine<'_>, at: u64) -> &[u8] {
         self.assemble(&routine, at);
         assert!(self.fix_up(at), "a thunk's miss entry is out of its reach");
@@ -60,6 +80,7 @@ impl Lowering {
         self.assembler.fix_up(at)
     }
 
+    /// The code of the latest routine, once it has been fixed up.
     pub fn bytes(&self) -> &[u8] {
         self.assembler.bytes()
     }
@@ -68,7 +89,7 @@ impl Lowering {
     pub fn assemble(&mut self, routine: &Routine<'_>, at: u64) -> usize {
         match *routine {
             Routine::Stub { plan, tables, miss, .. } => {
-                Emitter { plan, tables, ..self.emitter(at, miss) }.stub()
+                self.emitter(at, miss).stub(plan, tables);
             }
             Routine::MissEntry { origin, context, trampoline } => {
                 self.emitter(at, trampoline).miss_entry(origin, context);
@@ -98,8 +119,10 @@ impl Lowering {
         Measurement { len: self.bytes().len(), guesses: self.compiler.guesses_made() }
     }
 
-    /// A stub with one guard that ends at `callee` and falls through into it, if it fits in `room`.
-    /// No stub changes the register that may hold an origin.
+    /// Lowers a prefix: a guard for `key` that ends at `callee` and falls through into it. Returns
+    /// `None` if that does not fit in `room` bytes, or does not reach `miss`.
+    ///
+    /// The origin makes no difference here, since no guard changes the register that may hold it.
     pub fn lower_prefix(
         &mut self,
         key: Keys,
@@ -108,102 +131,13 @@ impl Lowering {
         callee: u64,
         room: usize,
     ) -> Option<PrefixCode<'_>> {
-        let entry = [false, true].into_iter().find_map(|with_relay| {
+        for with_relay in [false, true] {
             let entry = self.emitter(callee, miss).prefix(key, with_relay);
-            let length = self.assembler.bytes().len();
-            let at = callee.wrapping_sub(length as u64);
-            (length <= room && self.assembler.fix_up(at)).then_some(entry)
-        })?;
-        Some(PrefixCode { bytes: self.assembler.bytes(), entry })
-    }
-
-    fn emitter(&mut self, at: u64, miss: u64) -> Emitter<'_> {
-        let layout = &*self.layout;
-        self.assembler.clear();
-        self.deferred.clear();
-        let mut free = spare(&layout.registers);
-        let [temp, temp2, temp3] = [(); 3].map(|()| free.next().expect("enough scratch"));
-        Emitter {
-            with_key: self.assembler.label(),
-            asm: &mut self.assembler,
-            deferred: &mut self.deferred,
-            compiler: &mut self.compiler,
-            layout,
-            key_layout: &layout.key,
-            plan: Plan { guards: &[], otherwise: Otherwise::Miss, remainder: None },
-            tables: &[],
-            is_slot_body: false,
-            admits: Admits::WholeKey,
-            choices: None,
-            is_keyed: true,
-            keeps_first_word: false,
-            at,
-            miss,
-            temp,
-            temp2,
-            temp3,
+            let len = self.bytes().len();
+            if len <= room && self.fix_up(callee.wrapping_sub(len as u64)) {
+                return Some(PrefixCode { bytes: self.bytes(), entry });
+            }
         }
-    }
-}
-
-/// The state of one routine's lowering.
-struct Emitter<'a> {
-    asm: &'a mut Assembler,
-    deferred: &'a mut Deferred<Label>,
-    compiler: &'a mut Compiler,
-    layout: &'a Layout,
-    /// The one of the layout's keys that is being computed.
-    key_layout: &'a KeyLayout,
-    plan: Plan<'a>,
-    tables: &'a [Probe],
-    /// It is a slot's body, so no call has been made.
-    is_slot_body: bool,
-    admits: Admits,
-    /// If the code is only to be measured, the answers for the handler compiler's guesses.
-    choices: Option<u32>,
-    /// The key chooses the action. That of a bound site is the same for every receiver.
-    is_keyed: bool,
-    /// The guard copies the first of two words to `temp2`, for the handler's loads to depend on.
-    keeps_first_word: bool,
-    at: u64,
-    /// Where a miss goes next.
-    miss: u64,
-    /// Where [`Outcome::Key`] goes, with the key in [`WORK`].
-    with_key: Label,
-    /// Holds constants that fit no immediate, so any step may change it.
-    temp: Reg,
-    temp2: Reg,
-    temp3: Reg,
-}
-
-impl Emitter<'_> {
-    /// Enters the trampoline with the key, the context and the origin in registers. Like all
-    /// generated code it leaves `sp` alone, so one rule unwinds from any instruction.
-    fn miss_entry(&mut self, origin: Origin, context: u64) {
-        // Rust computes the second key again, once it is known not to fault.
-        if self.layout.second_key.as_ref().is_some_and(|it| !it.is_bare()) {
-            self.load_second_key();
-        }
-        self.test_immediates(&self.key_layout.immediates, Outcome::Key, Self::branch);
-        self.load_key();
-        self.asm.bind(self.with_key);
-        if origin == Origin::ReturnAddress {
-            self.asm.mov(ORIGIN, LINK_REGISTER);
-        }
-        self.asm.constant(self.temp, context);
-        self.jump_by(self.temp2, self.miss + TRAMPOLINE_ENTRY_BYTES * u64::from(self.temp));
-        self.emit_deferred();
-    }
-
-    fn thunk(&mut self) {
-        self.asm.emit(instruction::LANDING_PAD);
-        self.asm.emit(instruction::address(ORIGIN, 8).expect("two instructions ahead"));
-        self.asm.jump(Target::Address(self.miss));
-        self.asm.emit(instruction::TRAP);
-    }
-
-    /// How far `address` is from the next instruction.
-    fn distance(&self, address: u64) -> i64 {
-        address.wrapping_sub(self.at).wrapping_sub(self.asm.bytes().len() as u64) as i64
+        None
     }
 }

@@ -13,7 +13,7 @@
 //! ldr  x0, [x17, #16]     the field
 //! ```
 //!
-//! The zero is made in [`JUMP`], which no handler's values are in. So a handler needs no more
+//! The zero is made in [`JUMP`], which never holds a handler's values. So a handler needs no more
 //! registers for this.
 
 use super::{Emitter, WORK};
@@ -37,30 +37,35 @@ pub(super) enum Dependency {
 /// The *carriers* are the registers whose values depend on the whole key. The oldest comes first,
 /// since it is the likeliest to be ready.
 #[derive(Clone)]
-struct Carriers(Vec<Reg>);
+struct Carriers {
+    registers: Vec<Reg>,
+}
 
 impl Carriers {
     fn has(&self, register: Reg) -> bool {
-        self.0.contains(&register)
+        self.registers.contains(&register)
     }
 
+    /// Whether `input` is a carrier.
     fn has_input(&self, input: RegOrImm) -> bool {
         matches!(input, RegOrImm::Register(register) if self.has(register))
     }
 
+    /// Whether the base or the index of `address` is a carrier.
     fn has_part_of(&self, address: Address<Reg>) -> bool {
         self.has(address.base) || address.index.is_some_and(|index| self.has(index))
     }
 
     /// Notes that `register` has been written.
     fn set(&mut self, register: Reg, is_carrier: bool) {
-        self.0.retain(|&it| it != register);
+        self.registers.retain(|&other| other != register);
         if is_carrier {
-            self.0.push(register);
+            self.registers.push(register);
         }
     }
 
-    /// Notes what `instruction` writes. Each load is taken to be in order.
+    /// Notes what `instruction` writes. The result of a load is a carrier, since by now its address
+    /// depends on the key.
     fn follow(&mut self, instruction: Instruction) {
         match instruction {
             Instruction::Move { to, from } => self.set(to, self.has_input(from)),
@@ -113,10 +118,9 @@ fn has_constant_in_jump(instruction: Instruction) -> bool {
     }
 }
 
-/// Whether the first word of the family's key involves a load, and whether the second does.
-fn loaded_words(layout: &Layout) -> (bool, bool) {
-    let second = layout.second_key.as_ref().is_some_and(|key| key.path.has_load());
-    (layout.key.path.has_load(), second)
+/// Whether computing the second word of the family's key involves a load.
+fn loads_second_word(layout: &Layout) -> bool {
+    layout.second_key.as_ref().is_some_and(|key| key.path.has_load())
 }
 
 impl Emitter<'_> {
@@ -127,54 +131,60 @@ impl Emitter<'_> {
         layout.second_key.is_some()
             && layout.key.path.has_load()
             && actions
-                .any(|action| layout.handlers.get(action.handler).0.has_load(&layout.field_base))
+                .any(|action| layout.handlers.program(action.handler).has_load(&layout.field_base))
     }
 
     /// The dependency at an action whose operands are baked in. A chain has left the word that it
     /// compared last in [`WORK`], and the first of two words in `third`. A set test shares these
     /// actions, and has left in both registers something that depends on the whole key.
     pub(super) fn dependency_after_guard(&self) -> Dependency {
-        match loaded_words(self.layout) {
-            _ if !self.is_keyed => Dependency::NotNeeded,
-            (false, false) => Dependency::NotNeeded,
-            (true, true) => Dependency::Two(self.temp2, WORK),
-            (true, false) if self.layout.second_key.is_some() => Dependency::One(self.temp2),
-            (true, false) | (false, true) => Dependency::One(WORK),
+        if !self.follows_a_load() {
+            Dependency::NotNeeded
+        } else if self.layout.second_key.is_none() || !self.layout.key.path.has_load() {
+            Dependency::One(WORK)
+        } else if loads_second_word(self.layout) {
+            Dependency::Two(self.temp2, WORK)
+        } else {
+            Dependency::One(self.temp2)
         }
     }
 
-    /// The dependency of a handler that has in `register` something from a table's slot. The
-    /// address of that slot was computed from both words.
+    /// The dependency of a handler that has in `register` something from a table's bucket. The
+    /// address of that bucket was computed from both words.
     pub(super) fn dependency_through_table(&self, register: Reg) -> Dependency {
-        match loaded_words(self.layout) {
-            _ if !self.is_keyed => Dependency::NotNeeded,
-            (false, false) => Dependency::NotNeeded,
-            _ => Dependency::One(register),
-        }
+        if self.follows_a_load() { Dependency::One(register) } else { Dependency::NotNeeded }
+    }
+
+    /// Whether the action was chosen by a key that involves a load, in either of its words.
+    fn follows_a_load(&self) -> bool {
+        self.is_keyed && (self.layout.key.path.has_load() || loads_second_word(self.layout))
     }
 
     /// Emits a handler's `instructions`, with an address dependency for each load that lacks one.
     pub(super) fn emit_in_order(&mut self, instructions: &[Instruction], dependency: Dependency) {
-        let has_load = instructions.iter().any(|it| matches!(it, Instruction::Load { .. }));
-        let source = match dependency {
-            Dependency::One(register) if has_load => register,
+        let has_load =
+            instructions.iter().any(|instruction| matches!(instruction, Instruction::Load { .. }));
+        match dependency {
+            Dependency::One(register) if has_load => self.emit_depending_on(register, instructions),
             Dependency::Two(first, second) if has_load => {
                 self.asm.emit(instruction::registers(Op::Eor, JUMP, first, second, 0));
-                JUMP
+                self.emit_depending_on(JUMP, instructions);
             }
             _ => {
                 for &instruction in instructions {
                     self.instruction(instruction);
                 }
-                return;
             }
-        };
+        }
+    }
 
+    /// Emits `instructions` so that the address of each load depends on the register `source`.
+    fn emit_depending_on(&mut self, source: Reg, instructions: &[Instruction]) {
         // The handler may overwrite `source`, and a constant may overwrite the zero. So the zero is
         // made at once, and goes into the first arithmetic or load. The compiler starts with the
         // address of the first load, so that is where it ends up. From then on some value that
         // the handler still needs is a carrier, until all its loads are done.
-        let mut carriers = Carriers(vec![source]);
+        let mut carriers = Carriers { registers: vec![source] };
         let mut has_zero = carriers.clone().first_load_is_unordered(instructions);
         if has_zero {
             self.zero_from_key(&mut carriers);
@@ -194,8 +204,8 @@ impl Emitter<'_> {
                     if !has_zero {
                         self.zero_from_key(&mut carriers);
                     }
-                    // The base keeps its value even if the sum goes there. That is the last resort,
-                    // since the VM's own later uses of that register would wait for the key too.
+                    // Adding zero to the base in place leaves its value as it is. That is the last
+                    // resort, since the VM's later uses of that register would wait for the key too.
                     let sum = if is_jump_free { JUMP } else { address.base };
                     self.add_zero(sum, address.base);
                     address.base = sum;
@@ -210,13 +220,14 @@ impl Emitter<'_> {
 
     /// Puts in [`JUMP`] a zero that depends on the key.
     fn zero_from_key(&mut self, carriers: &mut Carriers) {
-        let carrier = *carriers.0.first().expect("a value that depends on the key");
+        let carrier = *carriers.registers.first().expect("a value that depends on the key");
         self.asm.emit(instruction::registers(Op::Eor, JUMP, carrier, carrier, 0));
         if carrier != JUMP {
             carriers.set(JUMP, true);
         }
     }
 
+    /// Emits `to = from + zero`, where the zero is in [`JUMP`].
     fn add_zero(&mut self, to: Reg, from: Reg) {
         self.asm.emit(instruction::registers(Op::Add, to, from, JUMP, 0));
     }

@@ -1,4 +1,4 @@
-//! The ways out of a stub.
+//! Branches to an [`Outcome`], and the code of each outcome.
 
 use super::{Emitter, WORK};
 use crate::arch::aarch64::abi::JUMP;
@@ -11,11 +11,14 @@ use crate::stubs::plan::Counter;
 use crate::stubs::program::Size;
 
 impl Emitter<'_> {
-    /// The address of `outcome`, if a conditional branch from here alone can carry it out.
+    /// The address to branch to for `outcome`, if it needs no code of its own, and a branch on
+    /// `condition` reaches it from here.
     pub(super) fn direct_address(&self, condition: Condition, outcome: Outcome) -> Option<u64> {
         outcome.address(self.miss).filter(|&address| self.reaches(Some(condition), address))
     }
 
+    /// Branches to `outcome` if `condition` holds. Any code that the outcome needs is deferred
+    /// until after the main path.
     pub(super) fn branch(&mut self, condition: Condition, outcome: Outcome) {
         let target = match self.direct_address(condition, outcome) {
             Some(address) => Target::Address(address),
@@ -24,7 +27,7 @@ impl Emitter<'_> {
         self.asm.jump_if(condition, target);
     }
 
-    /// Emits `outcome` here, where earlier branches to it then land too.
+    /// Emits the code of `outcome` here. Earlier branches to the same outcome land here too.
     pub(super) fn fall_into(&mut self, outcome: Outcome) {
         if let Some(label) = self.deferred.take(outcome) {
             self.asm.bind(label);
@@ -44,20 +47,26 @@ impl Emitter<'_> {
         }
     }
 
+    /// The inputs of a handler that has the operands of `action` baked in, or is being measured.
     fn inputs(&self, action: Action) -> Inputs {
-        self.choices.map_or(Inputs::of(action), |choices| Inputs::up_to(action, choices))
+        match self.choices {
+            None => Inputs::of(action),
+            Some(choices) => Inputs::up_to(action, choices),
+        }
     }
 
+    /// Emits each outcome that has been branched to and has no code yet.
     pub(super) fn emit_deferred(&mut self) {
         while let Some(outcome) = self.deferred.first() {
             self.fall_into(outcome);
         }
     }
 
-    /// Changes `second` and `fourth`.
+    /// Adds one to `counter`, if there is one. Overwrites `temp` and `temp3`.
     pub(super) fn count(&mut self, counter: Option<Counter>) {
         if let Some(counter) = counter {
-            let (address, count) = (self.temp, self.temp3);
+            let address = self.temp;
+            let count = self.temp3;
             self.asm.constant(address, counter.get());
             self.asm.load(Width::Bits64, count, address, 0, count);
             self.asm.op(Op::Add, count, count, 1, address);
@@ -65,11 +74,12 @@ impl Emitter<'_> {
         }
     }
 
+    /// Jumps to `address`. One that is out of reach is first built in [`JUMP`].
     pub(super) fn jump(&mut self, address: u64) {
         self.jump_by(JUMP, address);
     }
 
-    /// An `address` that is out of reach goes through `via`.
+    /// Jumps to `address`. One that is out of reach is first built in `via`.
     pub(super) fn jump_by(&mut self, via: Reg, address: u64) {
         if self.reaches(None, address) {
             self.asm.jump(Target::Address(address));
@@ -79,6 +89,7 @@ impl Emitter<'_> {
         }
     }
 
+    /// Whether a branch from here, with or without a condition, reaches `address`.
     fn reaches(&self, condition: Option<Condition>, address: u64) -> bool {
         encode::branch(condition, self.distance(address)).is_some()
     }

@@ -1,6 +1,14 @@
 //! Dispatch through the VM's vtables and itables.
 //!
-//! The key is not kept: a receiver that the tables do not serve has it loaded again.
+//! ```text
+//!          ldr  x17, [x0]            the class
+//!          ldr  x17, [x17, #88]      the vtable slot
+//!          cbz  x17, absent
+//!          br   x17
+//! absent:  ldr  x17, [x0]            the key again, for the probe
+//! ```
+//!
+//! No register keeps the key meanwhile, so it is loaded again if the tables have no method.
 
 use super::key::Sum;
 use super::{Emitter, WORK};
@@ -12,11 +20,11 @@ use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
 
 impl Emitter<'_> {
-    /// Leaves through the tables if they have an entry, or falls through with the key to probe for
-    /// in [`WORK`].
+    /// Jumps to the method if the vtable or the itable of `route` has one. Otherwise falls through,
+    /// with the key to probe for in [`WORK`].
     pub(super) fn try_vtables(&mut self, route: Route, counter: Option<Counter>) {
         let absent = self.asm.label();
-        let (slots, slot) = match (route, self.layout.tables.vtable, self.layout.tables.itable) {
+        let (methods, index) = match (route, self.layout.tables.vtable, self.layout.tables.itable) {
             (Route::FixedKey(key), ..) => return self.asm.constant(WORK, key),
             (Route::Vtable { slot }, Some(place), _) => {
                 let class = self.class();
@@ -28,7 +36,7 @@ impl Emitter<'_> {
             _ => return self.load_key(),
         };
         self.jump_to_method(
-            slots.plus(i64::from(slot) * VTABLE_SLOT_BYTES as i64),
+            methods.plus(i64::from(index) * VTABLE_SLOT_BYTES as i64),
             counter,
             absent,
         );
@@ -36,11 +44,13 @@ impl Emitter<'_> {
         self.load_key();
     }
 
+    /// Emits the steps to the receiver's class.
     fn class(&mut self) -> Sum {
         let key = self.compute_key();
         self.follow(key, &self.layout.tables.class)
     }
 
+    /// Emits the way from `class` to its vtable or itable. A class that has none goes to `absent`.
     fn table_start(&mut self, place: TablePlace, class: Sum, absent: Label) -> Sum {
         match place {
             TablePlace::Inline { offset } => class.plus(offset),
@@ -51,9 +61,21 @@ impl Emitter<'_> {
         }
     }
 
-    /// Scans the rows with one taken branch for each that does not match.
+    /// Scans the itable for the row of `interface`, and returns the address of its itable slots. A
+    /// row that does not match costs one taken branch.
+    ///
+    /// ```text
+    /// next:  add  x17, x17, #16
+    ///        ldr  x9, [x17]
+    ///        cbz  x9, absent
+    ///        cmp  x9, x11                  the interface
+    ///        b.ne next
+    ///        ldr  x17, [x17, #8]
+    /// ```
     fn find_interface(&mut self, itable: ItableLayout, interface: u64, absent: Label) -> Sum {
-        let (found, kept_class, wanted) = (self.temp, self.temp2, self.temp3);
+        let found = self.temp;
+        let kept_class = self.temp2;
+        let wanted = self.temp3;
         let mut class = self.class();
         if itable.relative {
             class = Sum::of(self.in_register(class));
@@ -64,7 +86,7 @@ impl Emitter<'_> {
         self.asm.mov(WORK, row);
         self.asm.constant(wanted, interface);
 
-        // `WORK` steps from one interface word to the next.
+        // `WORK` starts one row early, and steps from one interface word to the next.
         let next = self.asm.label();
         self.asm.bind(next);
         self.in_register(Sum::of(WORK).plus(itable.stride));
@@ -82,13 +104,14 @@ impl Emitter<'_> {
         Sum::of(WORK)
     }
 
-    /// Calls what the slot at `slot` holds, unless that is null.
-    fn jump_to_method(&mut self, slot: Sum, counter: Option<Counter>, absent: Label) {
+    /// Jumps to the method that the vtable slot or itable slot at `address` leads to. A null
+    /// pointer on the way goes to `absent`.
+    fn jump_to_method(&mut self, address: Sum, counter: Option<Counter>, absent: Label) {
         let record = self.temp2;
         match self.layout.tables.slot {
-            SlotLayout::Code => self.load_pointer(JUMP, slot, absent),
+            SlotLayout::Code => self.load_pointer(JUMP, address, absent),
             SlotLayout::Record { code, .. } => {
-                self.load_pointer(record, slot, absent);
+                self.load_pointer(record, address, absent);
                 self.load_pointer(JUMP, Sum::of(record).plus(code), absent);
             }
         }
@@ -99,8 +122,9 @@ impl Emitter<'_> {
         self.asm.emit(instruction::jump_through(JUMP));
     }
 
+    /// Loads the pointer at `address`, and goes to `if_null` if it is null.
     fn load_pointer(&mut self, to: Reg, address: Sum, if_null: Label) {
         self.load(Width::Bits64, to, address);
-        self.asm.jump_if(Condition::Zero(to, true), Target::Label(if_null));
+        self.asm.jump_if(Condition::Zero(to), Target::Label(if_null));
     }
 }
