@@ -1,14 +1,18 @@
-//! The VM's handlers, guards of two words and inline slots.
+//! Snapshots of the VM's own handlers, of inline slots, and of guards of two words.
 
 use super::*;
 use crate::stubs::action::{Handler, Role};
+use crate::stubs::handlers::HandlerCode;
+use crate::stubs::key::{Immediate, KeyLayout, Path, Test};
 use crate::stubs::plan::{Admits, Fallback, InlineCase};
 use crate::stubs::program::{Access, CheckedProgram, Node, Size};
 use crate::stubs::table::Pairing;
 
+/// The id of [`add_property`], which is the first handler that its family adds.
 const ADD: Handler = Handler::new(0, [Role::Plain; 2], Handler::FIRST_OF_VM);
 
-/// Stores argument 1 in an out-of-line slot, and then a new shape.
+/// A handler that stores argument 1 in a field of an object's out-of-line storage, and then gives
+/// the object a new shape.
 fn add_property() -> CheckedProgram {
     let access = |size, base, offset| Access { size, base, offset };
     let nodes = vec![
@@ -27,21 +31,24 @@ fn add_property() -> CheckedProgram {
     }
 }
 
+/// As [`boxed`], with the unboxed object as the field base, and with the handler [`ADD`].
 fn properties(abi: &Abi) -> Layout {
     let mut layout = boxed(abi);
     layout.field_base.steps = layout.key.path.steps[..1].into();
-    layout.handlers.add(0, 0, add_property(), Default::default());
+    layout.handlers.add(0, 0, add_property(), HandlerCode::default());
     layout
 }
 
-/// Objects have the highest tag, which is in a register.
+/// As [`properties`], but objects have the highest tag, which the VM keeps in a register.
 fn pinned_tag(abi: &Abi) -> Layout {
-    let (mut layout, tag) = (properties(abi), 0xffff << 48);
+    let mut layout = properties(abi);
+    let tag = 0xffff << 48;
     layout.key.immediates = vec![Immediate { test: Test::Range { low: 0, high: tag - 1 }, key: 1 }];
     layout.registers.tags = vec![(abi.names.len() as u8 - 4, tag)];
     layout
 }
 
+/// Guards have two words: the keys of an operator's two operands.
 fn operators(abi: &Abi) -> Layout {
     let mut layout = boxed(abi);
     let mut second = layout.key.clone();
@@ -50,16 +57,18 @@ fn operators(abi: &Abi) -> Layout {
     layout
 }
 
+/// Guards have two words: an object's key, and the name of a property in argument 1.
 fn keyed(abi: &Abi) -> Layout {
     let name = KeyLayout { immediates: vec![], path: Path { argument: 1, steps: vec![] } };
     Layout { second_key: Some(name), ..properties(abi) }
 }
 
+/// The action that adds a property at offset 24, which leads to shape 9.
 const TRANSITION: Action = Action { handler: ADD, offset: 24, words: [9, 0] };
 
 #[test]
 fn a_handler_has_its_operands_baked_in_or_as_data() {
-    check("handler", properties, cache(&[guard(7, TRANSITION)]));
+    check("handler", properties, cache(&[case(7, TRANSITION)]));
     let program = &add_property();
     check(
         "handler_for_records",

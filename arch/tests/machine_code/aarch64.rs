@@ -13,13 +13,15 @@ pub fn trampolines() -> impl Iterator<Item = (u64, usize)> {
     std::iter::once((trampoline::address(), 16))
 }
 
+/// The protection with which code is mapped. If the CPU can, it checks for landing pads.
 pub fn executable() -> i32 {
     let guarded = if is_aarch64_feature_detected!("bti") { libc::PROT_BTI } else { 0 };
     libc::PROT_READ | libc::PROT_EXEC | guarded
 }
 
+/// The code of a callee that reports `id`, in the first stack argument.
 pub fn callee(id: u64) -> Vec<u8> {
-    let words = [
+    let instructions = [
         u32::from_le_bytes(LANDING_PAD),
         0xf81f_0fe0,                    // str x0, [sp, #-16]!
         0xd280_0000 | (id as u32) << 5, // mov x0, #id
@@ -27,10 +29,11 @@ pub fn callee(id: u64) -> Vec<u8> {
         0xf841_07e0,                    // ldr x0, [sp], #16
         0xd65f_03c0,                    // ret
     ];
-    words.into_iter().flat_map(u32::to_le_bytes).collect()
+    instructions.into_iter().flat_map(u32::to_le_bytes).collect()
 }
 
-/// The stack is always aligned here, or the CPU faults.
+/// Calls `entry` with the registers in `machine`, and stores them there afterwards. The stack is
+/// always aligned, or the CPU would fault.
 ///
 /// # Safety
 /// `entry` is code that returns or unwinds, given the registers in `machine`.
@@ -53,6 +56,7 @@ macro_rules! all_registers {
     };
 }
 
+/// The body of [`call`].
 #[unsafe(naked)]
 unsafe extern "C-unwind" fn call_with_frame(_: *mut Machine, _entry: u64) {
     naked_asm!(
@@ -108,6 +112,7 @@ pub fn stack_is_aligned() -> bool {
     stack.is_multiple_of(16)
 }
 
+/// Changes every register that a function need not keep.
 pub fn overwrite_registers() {
     // SAFETY: every register that changes is declared as clobbered.
     unsafe {

@@ -4,6 +4,7 @@ use crate::arch::{Abi, aarch64, host, x86_64};
 use crate::stubs::plan::Layout;
 use crate::stubs::program::CheckedProgram;
 
+/// One backend, with one ABI.
 pub struct Isa {
     pub abi: &'static Abi,
     /// Whether the layout's convention has room for the values of a handler.

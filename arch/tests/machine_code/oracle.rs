@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 
+use super::coverage::Way;
 use super::machine::Machine;
 use super::programs::REGION_BYTES;
 use super::scenario::Scenario;
@@ -15,15 +16,19 @@ use crate::stubs::program::Size;
 use crate::stubs::run::{self, WritableMemory};
 use crate::stubs::table::{Hash, Payload};
 
+/// Everything that one call must do.
 pub struct Expected {
-    /// The kinds of call that it is.
-    pub ways: Vec<&'static str>,
-    /// The key that the trampoline is given, on a miss.
+    /// The kinds of call that this is. The first says how its action was found.
+    pub ways: Vec<Way>,
+    /// The key that the trampoline gets, if the call misses.
     pub missed_key: Option<u64>,
+    /// The callee, or `None` if the call returns from the stub.
     pub target: Option<u64>,
-    /// Registers, with their values.
+    /// The registers that the handler sets, each with its value.
     pub outputs: Vec<(u8, u64)>,
+    /// The contents of the scenario's region after the call.
     pub region: Vec<u8>,
+    /// The counter that the call adds to.
     pub counted: Option<Counter>,
     /// The addresses that computing the keys loads from, in order.
     pub key_loads: Vec<u64>,
@@ -31,22 +36,31 @@ pub struct Expected {
     pub handler_loads: Vec<u64>,
 }
 
+/// The present contents of the scenario's region.
 pub fn region(space: &Space, scenario: &Scenario) -> Vec<u8> {
     let words = (0..REGION_BYTES).step_by(8).map(|at| space.read(scenario.region + at).unwrap());
     words.flat_map(u64::to_le_bytes).collect()
 }
 
-/// A miss gets `answer`. `None` if the call would fault.
+/// What a call with the registers of `machine` must do, if a miss gets `answer`. It is `None` if
+/// the call would fault.
 pub fn expect(
     space: &Space,
     scenario: &Scenario,
     machine: &Machine,
     answer: Action,
 ) -> Option<Expected> {
-    let ((faulted, probed, counted), region) = (Default::default(), region(space, scenario).into());
-    let loads = RefCell::default();
-    let oracle = Oracle { space, scenario, faulted, probed, counted, region, loads };
-    let (layout, plan) = (&scenario.layout, scenario.plan());
+    let oracle = Oracle {
+        space,
+        scenario,
+        faulted: Cell::new(false),
+        probed: Cell::new(false),
+        counted: Cell::new(None),
+        region: RefCell::new(region(space, scenario)),
+        loads: RefCell::new(Vec::new()),
+    };
+    let layout = &scenario.layout;
+    let plan = scenario.plan();
     let register = |number: u8| machine.registers[usize::from(number)];
 
     let keyed = eval::keys(layout, |index| register(layout.registers.arguments[index]), &oracle);
@@ -56,22 +70,34 @@ pub fn expect(
         oracle.faulted.set(false);
     }
     let found = eval::dispatch(layout, plan, &scenario.tables.probes, keyed, &oracle);
-    if oracle.probed.get() && !matches!(plan.otherwise, Otherwise::Megamorphic(Route::FixedKey(_)))
-    {
+    // The evaluator's own probe is checked against the plain list of the table's answers.
+    let has_fixed_key = matches!(plan.otherwise, Otherwise::Megamorphic(Route::FixedKey(_)));
+    if oracle.probed.get() && !has_fixed_key {
         assert_eq!(found, scenario.tables.answers.get(&keyed.key).copied());
     }
     let action = found.unwrap_or(answer);
     oracle.loads.take();
-    let ending = run::run(layout, layout.handlers.get(action.handler).0, action, register, &oracle);
+    let ending =
+        run::run(layout, layout.handlers.program(action.handler), action, register, &oracle);
     let handler_loads = oracle.loads.take();
     let mut ways = if found.is_some() { oracle.ways(keyed.key) } else { vec!["miss"] };
-    ways.extend((!action.handler.is_built_in()).then_some("own handler"));
-    ways.extend(layout.second_key.as_ref().map(|_| "two words"));
-    (!oracle.faulted.get()).then(|| Expected {
+    if !action.handler.is_built_in() {
+        ways.push("own handler");
+    }
+    if layout.second_key.is_some() {
+        ways.push("two words");
+    }
+    if oracle.faulted.get() {
+        return None;
+    }
+    Some(Expected {
         ways,
         missed_key: found.is_none().then_some(keyed.key.first),
         target: ending.target,
-        outputs: ending.outputs().map(|(it, value)| (layout.registers.of(it), value)).collect(),
+        outputs: ending
+            .outputs()
+            .map(|(output, value)| (layout.registers.of(output), value))
+            .collect(),
         counted: oracle.counted.get(),
         region: oracle.region.take(),
         key_loads,
@@ -79,24 +105,20 @@ pub fn expect(
     })
 }
 
+/// The memory that the evaluator runs in. It reads the space, changes nothing there, and notes what
+/// the call did.
 struct Oracle<'a> {
     space: &'a Space,
     scenario: &'a Scenario,
+    /// Whether a load was outside the space, or has no one right value.
     faulted: Cell<bool>,
+    /// Whether a hashed table was read.
     probed: Cell<bool>,
     counted: Cell<Option<Counter>>,
-    /// A copy, which gets the stores.
+    /// A copy of the scenario's region, which gets the stores.
     region: RefCell<Vec<u8>>,
     /// The addresses of the loads from the VM's memory, since this was last emptied.
     loads: RefCell<Vec<u64>>,
-}
-
-fn bytes(size: Size) -> usize {
-    match size {
-        Size::Bits8 => 1,
-        Size::Bits32 => 4,
-        Size::Bits64 => 8,
-    }
 }
 
 impl Memory for Oracle<'_> {
@@ -104,9 +126,9 @@ impl Memory for Oracle<'_> {
         self.read(address, width.into())
     }
 
-    fn table_word(&self, slots: u64, index: usize) -> u64 {
+    fn table_word(&self, buckets: u64, index: usize) -> u64 {
         self.probed.set(true);
-        self.space.read(slots + 8 * index as u64).unwrap()
+        self.space.read(buckets + 8 * index as u64).unwrap()
     }
 
     fn record(&self, address: u64) -> Action {
@@ -125,22 +147,29 @@ impl WritableMemory for Oracle<'_> {
     fn read(&self, address: u64, size: Size) -> u64 {
         self.loads.borrow_mut().push(address);
         // A field that overlaps this call's counter has no one right value.
-        let stable = self.counted.get().is_none_or(|counter| counter.get().abs_diff(address) >= 8);
-        let word = self.space.read(address).filter(|_| stable);
-        self.faulted.set(self.faulted.get() || word.is_none());
-        word.unwrap_or(0) & u64::MAX >> (64 - 8 * bytes(size))
+        let overlaps_counter =
+            self.counted.get().is_some_and(|counter| counter.get().abs_diff(address) < 8);
+        match self.space.read(address) {
+            Some(word) if !overlaps_counter => word & u64::MAX >> (64 - 8 * size.bytes()),
+            _ => {
+                self.faulted.set(true);
+                0
+            }
+        }
     }
 
     fn write(&self, address: u64, size: Size, value: u64) {
-        let (at, len) = ((address - self.scenario.region) as usize, bytes(size));
+        let at = (address - self.scenario.region) as usize;
+        let len = usize::from(size.bytes());
         self.region.borrow_mut()[at..at + len].copy_from_slice(&value.to_le_bytes()[..len]);
     }
 }
 
 impl Oracle<'_> {
-    fn ways(&self, key: Keys) -> Vec<&'static str> {
+    /// How the action was found, for a call with `key` that did not miss.
+    fn ways(&self, key: Keys) -> Vec<Way> {
         let way = match self.scenario.otherwise {
-            _ if self.scenario.guards.iter().any(|guard| guard.key == key) => "guard",
+            _ if self.scenario.guards.iter().any(|case| case.key == key) => "guard",
             Otherwise::Megamorphic(Route::FixedKey(_)) => "fixed key",
             _ if self.probed.get() => return self.ways_in_table(key),
             Otherwise::Megamorphic(Route::Vtable { .. }) => "vtable",
@@ -150,12 +179,14 @@ impl Oracle<'_> {
         vec![way]
     }
 
-    fn ways_in_table(&self, key: Keys) -> Vec<&'static str> {
+    /// The kind of bucket that `key` was found in, and the kind of table.
+    fn ways_in_table(&self, key: Keys) -> Vec<Way> {
         let mut tables = self.scenario.tables.probes.iter();
-        let (table, (slot, _)) = tables.find_map(|it| Some((it, it.locate(key, self)?))).unwrap();
+        let (table, (bucket, _)) =
+            tables.find_map(|table| Some((table, table.locate(key, self)?))).unwrap();
         let place = match table.hash {
             Hash::Dense { .. } => "dense",
-            _ if table.home(table.fold(key)) != Some(slot) => "away from home",
+            _ if table.home(table.fold(key)) != Some(bucket) => "away from home",
             _ if table.is_narrow => "narrow",
             _ => "wide",
         };
@@ -169,13 +200,14 @@ impl Oracle<'_> {
     }
 }
 
-/// For each word of the only guard that is an immediate's key, whether its argument is an immediate.
+/// Takes each word of the scenario's only case that is the key of some immediate, and tells whether
+/// the call's argument for that word is an immediate.
 pub fn immediates_in_guard(scenario: &Scenario, machine: &Machine) -> Vec<bool> {
     let layout = &scenario.layout;
-    let Some(guard) = scenario.guards.first() else { return Vec::new() };
-    let second = layout.second_key.as_ref().map(|key| (key, guard.key.second));
+    let Some(case) = scenario.guards.first() else { return Vec::new() };
+    let second = layout.second_key.as_ref().map(|key| (key, case.key.second));
     let mut found = Vec::new();
-    for (key, word) in [(&layout.key, guard.key.first)].into_iter().chain(second) {
+    for (key, word) in [(&layout.key, case.key.first)].into_iter().chain(second) {
         if key.immediates.iter().any(|immediate| immediate.key == word) {
             let register = layout.registers.arguments[key.path.argument];
             let value = machine.registers[usize::from(register)];

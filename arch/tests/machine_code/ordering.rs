@@ -4,52 +4,59 @@
 //! random plans, on any host, and checks for the dependencies and barriers that Arm's memory model
 //! asks for.
 
-use std::collections::BTreeMap;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
 
+use super::coverage::Coverage;
 use super::isa::AARCH64;
 use super::machine::Machine;
 use super::oracle::{self, Expected};
 use super::programs::REGION_BYTES;
 use super::random::pick;
 use super::scenario::Scenario;
+use super::seeds;
 use super::space::Space;
 use super::stepper::{DecodedCode, Load, Loads, Trace};
 use crate::arch::aarch64::disassemble;
 use crate::arch::aarch64::lower::Lowering;
 use crate::stubs::handlers::Handlers;
-use crate::stubs::plan::{
-    Admits, CachedCase, Fallback, InlineCase, OperandSource, Origin, Otherwise, Plan, Routine,
-};
+use crate::stubs::plan::{Admits, Fallback, InlineCase, OperandSource, Origin, Plan, Routine};
 
-/// `PICACHE_BACKEND_SEEDS` asks for more.
 const SEEDS: u64 = 4000;
 
 #[test]
 #[cfg_attr(target_arch = "aarch64", ignore = "it is the same on every host, and slow under QEMU")]
 fn an_actions_loads_depend_on_each_load_of_its_key() {
     let space = Space::new();
-    let mut seen = BTreeMap::new();
-    for seed in 0..std::env::var("PICACHE_BACKEND_SEEDS").map_or(SEEDS, |it| it.parse().unwrap()) {
+    let mut coverage = Coverage::default();
+    for seed in seeds(SEEDS) {
         space.reset();
         let mut rng = Rng::with_seed(seed);
         let scenario = Scenario::random_for(&AARCH64, &mut rng, &space);
-        let lowering = Lowering::new(scenario.layout.clone().into());
-        let (code, listing) = Default::default();
-        let mut trial = OrderingTrial { space: &space, rng, scenario, lowering, code, listing };
-        if catch_unwind(AssertUnwindSafe(|| trial.run(&mut seen))).is_err() {
+        let mut trial = OrderingTrial {
+            space: &space,
+            rng,
+            lowering: Lowering::new(scenario.layout.clone().into()),
+            scenario,
+            code: DecodedCode::default(),
+            listing: Vec::new(),
+        };
+        if catch_unwind(AssertUnwindSafe(|| trial.run(&mut coverage))).is_err() {
             let text = trial.listing.iter().map(|(at, bytes)| disassemble(bytes, *at) + "\n");
             panic!("seed {seed}: {:x?}\n{}", trial.scenario, String::from_iter(text));
         }
     }
+
     // Only calls in which both the key and the action have a load are counted.
-    let anywhere = ["guard", "slot", "set test", "operand", "mixed", "wide", "counted"];
-    let with = |way| [(way, way), (way, "own handler"), (way, "two words")];
-    let alone = ["dense", "narrow", "away from home"].map(|way| (way, way));
-    for pair in anywhere.into_iter().flat_map(with).chain(alone) {
-        assert!(seen.get(&pair).is_some_and(|&calls| calls > 10), "{pair:?} in {seen:?}");
+    for way in ["guard", "slot", "set test", "operand", "mixed", "wide", "counted"] {
+        for with in [way, "own handler", "two words"] {
+            coverage.assert_more_than(10, way, with);
+        }
+    }
+    for way in ["dense", "narrow", "away from home"] {
+        coverage.assert_more_than(10, way, way);
     }
 }
 
@@ -58,14 +65,15 @@ fn an_actions_loads_depend_on_each_load_of_its_key() {
 #[cfg(target_arch = "aarch64")]
 fn the_trampoline_orders_the_keys_loads_before_it_leaves() {
     let start = crate::arch::aarch64::trampoline::address();
-    let words = (start..).step_by(4).map(|at| {
+    let lines = (start..).step_by(4).map(|at| {
         // SAFETY: the scan ends at the trampoline's last instruction, and its code is readable.
         disassemble(&unsafe { *(at as *const [u8; 4]) }, 0)
     });
-    let body = Vec::from_iter(words.take_while(|line| !line.ends_with(" br x17\n")));
+    let body = Vec::from_iter(lines.take_while(|line| !line.ends_with(" br x17\n")));
     assert!(body.iter().any(|line| line.ends_with(" dsb ishld\n")), "{}", body.concat());
 }
 
+/// The test of one scenario.
 struct OrderingTrial<'a> {
     space: &'a Space,
     rng: Rng,
@@ -77,66 +85,65 @@ struct OrderingTrial<'a> {
 }
 
 impl OrderingTrial<'_> {
-    fn run(&mut self, seen: &mut BTreeMap<(&str, &str), usize>) {
+    fn run(&mut self, coverage: &mut Coverage) {
         // The stepper stops where there is no code.
         let miss = self.space.add_code(|_| vec![0; 4]);
         let admits = pick(&mut self.rng, &[Admits::WholeKey, Admits::OnlyImmediates]);
         let slot = if self.rng.u8(..4) == 0 { self.add_slot(miss, admits) } else { None };
-        let entry = match slot {
-            Some((start, _)) => start,
+        let entry = match &slot {
+            Some(body) => body.start,
             None => self.add_stub(miss),
         };
 
-        let Scenario { layout, receivers, others, .. } = &self.scenario;
-        let argument = |index: usize| usize::from(layout.registers.arguments[index]);
         let mut machine = Machine::random(&mut self.rng, 0);
-        for &(number, tag) in &layout.registers.tags {
-            machine.registers[usize::from(number)] = tag;
-        }
-        machine.registers[argument(layout.field_base.argument)] = self.scenario.field_object;
-        for (&receiver, &other) in
-            receivers.iter().flat_map(|it| others.iter().map(move |other| (it, other)))
-        {
-            machine.registers[argument(layout.key.path.argument)] = receiver;
-            machine.registers[argument(2)] = other;
-            let expected =
-                oracle::expect(self.space, &self.scenario, &machine, self.scenario.answers[0]);
-            let Some(mut expected) = expected.filter(|it| it.missed_key.is_none()) else {
+        for call in self.scenario.calls() {
+            self.scenario.set_registers(&mut machine, call);
+            let answer = self.scenario.answers[0];
+            let Some(mut expected) = oracle::expect(self.space, &self.scenario, &machine, answer)
+            else {
                 continue;
             };
+            // Only hits are checked. A guard that admits only immediates sends an object to the
+            // call.
             let has_object = oracle::immediates_in_guard(&self.scenario, &machine).contains(&false);
-            if slot.is_some() && admits == Admits::OnlyImmediates && has_object {
+            let is_turned_away = slot.is_some() && admits == Admits::OnlyImmediates && has_object;
+            if expected.missed_key.is_some() || is_turned_away {
                 continue;
             }
+
             let trace = self.code.run(self.space, entry, machine.registers, &expected.key_loads);
-
-            // The stepper has followed the right path, and the dependencies have changed no value.
-            assert_eq!(trace.target, expected.target.or(slot.map(|(_, end)| end)));
-            let mut wanted = machine.registers;
-            for &number in &layout.registers.scratch {
-                wanted[usize::from(number)] = trace.registers[usize::from(number)];
-            }
-            for &(number, value) in &expected.outputs {
-                wanted[usize::from(number)] = value;
-            }
-            assert_eq!(trace.registers, wanted);
-
+            assert_eq!(trace.target, expected.target.or(slot.as_ref().map(|body| body.end)));
+            self.check_registers(&machine, &expected, &trace);
             let has_ordered_loads = self.check_order(&expected, &trace);
+            self.check_no_needless_zeros(&expected, &trace);
+
             if has_ordered_loads {
                 if slot.is_some() {
                     expected.ways[0] = "slot";
                 }
-                expected.ways.extend(expected.counted.map(|_| "counted"));
-                for &way in &expected.ways {
-                    for &with in &expected.ways {
-                        *seen.entry((way, with)).or_default() += 1;
-                    }
+                if expected.counted.is_some() {
+                    expected.ways.push("counted");
                 }
+                coverage.add(&expected.ways);
             }
         }
     }
 
-    /// Returns whether there were loads to put in order.
+    /// Checks that the stepper has followed the right path, and that the dependencies have changed
+    /// no value.
+    fn check_registers(&self, before: &Machine, expected: &Expected, trace: &Trace) {
+        let mut wanted = before.registers;
+        for &number in &self.scenario.layout.registers.scratch {
+            wanted[usize::from(number)] = trace.registers[usize::from(number)];
+        }
+        for &(number, value) in &expected.outputs {
+            wanted[usize::from(number)] = value;
+        }
+        assert_eq!(trace.registers, wanted);
+    }
+
+    /// Checks that the handler's loads and stores come after the loads of the key. Returns whether
+    /// both the key and the handler had loads.
     fn check_order(&self, expected: &Expected, trace: &Trace) -> bool {
         let (handler_loads, earlier) = last_loads(&trace.loads, &expected.handler_loads);
         // These ways take the same action whatever the key is.
@@ -160,52 +167,55 @@ impl OrderingTrial<'_> {
             assert_eq!(store.after & key, key, "{store:x?} may run before the key in {trace:x?}");
             assert_eq!(store.barriers, index, "one barrier between each two stores");
         }
+        key != 0 && !handler_loads.is_empty()
+    }
 
-        // A zero costs time, so there is one for each load at most, and none with nothing to order.
-        // A table's probe has an `eor` too, but of two registers.
+    /// Checks that there is at most one zero for each load, and none with nothing to order, since
+    /// each costs time. The probe of a table has an `eor` too, but of two registers, which is not
+    /// counted.
+    fn check_no_needless_zeros(&self, expected: &Expected, trace: &Trace) {
         let layout = &self.scenario.layout;
         let mut keys = layout.second_key.iter().chain([&layout.key]);
         let is_bound = self.scenario.guards.is_empty() && expected.ways[0] == "bound";
         let may_load_key = keys.any(|key| key.path.has_load()) && !is_bound;
+        // The address of a field depends on the key already, if its offset comes from a table.
         let has_loaded_offset = expected.ways.iter().any(|way| ["operand", "mixed"].contains(way))
             && !expected.ways.contains(&"own handler")
             && !layout.field_base.has_load();
-        let most = if may_load_key && !has_loaded_offset { handler_loads.len() } else { 0 };
+        let most =
+            if may_load_key && !has_loaded_offset { expected.handler_loads.len() } else { 0 };
         assert!(trace.zeros <= most, "a needless dependency in {trace:x?}");
-
-        key != 0 && !handler_loads.is_empty()
     }
 
     /// Adds a stub for the plan, and the code of each handler for a table's records.
     fn add_stub(&mut self, miss: u64) -> u64 {
         let handlers = self.scenario.layout.handlers.clone();
         for id in Handlers::built_in().chain(self.scenario.handlers.clone()) {
-            let (program, entries) = handlers.get(id);
+            let (program, code) = handlers.get(id);
             let entry = self.add(Routine::Handler { program, given: OperandSource::InRecord });
-            self.code.add_word(entries.for_records(), entry);
+            self.code.add_word(code.for_records(), entry);
         }
-        let (guards, tables) = (self.scenario.guards.clone(), self.scenario.tables.probes.clone());
-        let (otherwise, remainder) = (self.scenario.otherwise, self.scenario.remainder);
-        let plan = Plan { guards: &guards, otherwise, remainder };
+        let Scenario { otherwise, remainder, .. } = self.scenario;
+        let cases = self.scenario.guards.clone();
+        let tables = self.scenario.tables.probes.clone();
+        let plan = Plan { guards: &cases, otherwise, remainder };
         self.add(Routine::Stub { plan, tables: &tables, origin: Origin::ReturnAddress, miss })
     }
 
-    /// Cuts the plan down to one case that returns, and gives the start and the end of a slot's
-    /// body for it.
-    fn add_slot(&mut self, miss: u64, admits: Admits) -> Option<(u64, u64)> {
-        let Scenario { layout, answers, keys, .. } = &self.scenario;
-        let action =
-            *answers.iter().find(|it| layout.handlers.get(it.handler).0.target.is_none())?;
-        let key = Some(pick(&mut self.rng, keys)).filter(|_| self.rng.u8(..8) > 0);
-        self.scenario.guards =
-            Vec::from_iter(key.map(|key| CachedCase { key, action, counter: None }));
-        self.scenario.otherwise = key.map_or(Otherwise::Action(action), |_| Otherwise::Miss);
-        (self.scenario.tables, self.scenario.remainder) = Default::default();
-        let case = Some(InlineCase { key, action });
-        let start = self.add(Routine::Slot { case, admits, fallback: Fallback::At(miss) });
-        Some((start, start + self.lowering.bytes().len() as u64))
+    /// Cuts the plan down to one case that returns, if there is one, and adds the body of an inline
+    /// slot for it. Returns the addresses of that body.
+    fn add_slot(&mut self, miss: u64, admits: Admits) -> Option<Range<u64>> {
+        let action = self.scenario.returning_answer()?;
+        let key = pick(&mut self.rng, &self.scenario.keys);
+        let is_bound = self.rng.u8(..8) == 0;
+        let case = InlineCase { key: if is_bound { None } else { Some(key) }, action };
+        self.scenario.keep_only(case);
+        let start =
+            self.add(Routine::Slot { case: Some(case), admits, fallback: Fallback::At(miss) });
+        Some(start..start + self.lowering.bytes().len() as u64)
     }
 
+    /// Adds the code of `routine`, and returns its address.
     fn add(&mut self, routine: Routine<'_>) -> u64 {
         let at = self.space.add_code(|at| self.lowering.lower(routine, at).to_vec());
         self.code.add(at, self.lowering.bytes());

@@ -9,10 +9,11 @@ use crate::stubs::action::{Operand, Role};
 use crate::stubs::plan::Registers;
 use crate::stubs::program::{Access, CheckedProgram, MAX_NODES, Node, NodeId, Output, Size};
 
+/// The size of the region, which is the only memory that a random handler stores to.
 pub const REGION_BYTES: u64 = 512;
 
-/// A handler whose first operand points to the middle of `region`, whose second is a callee, and whose
-/// offset is small. Its values may be too many for the convention.
+/// A random program. Its action must have a first operand that points to the middle of `region`, a
+/// second that is a callee, and a small offset. It may have too many values for the convention.
 pub fn program(
     rng: &mut Rng,
     space: &Space,
@@ -39,6 +40,7 @@ pub fn program(
     }
 }
 
+/// Builds one program, from its stores and outputs back to the nodes that they need.
 struct ProgramBuilder<'a> {
     rng: &'a mut Rng,
     space: &'a Space,
@@ -47,16 +49,17 @@ struct ProgramBuilder<'a> {
     region: u64,
     field_offset: i32,
     nodes: Vec<Node>,
-    /// The values so far, to be used again.
+    /// The nodes that have been asked for so far, from which some are used again.
     any: Vec<NodeId>,
 }
 
 impl ProgramBuilder<'_> {
     fn program(&mut self) -> CheckedProgram {
-        let stores =
-            (0..pick(self.rng, &[0, 0, 1, 1, 2, 4])).map(|_| (self.access(1), self.value(2)));
-        let stores = Vec::from_iter(stores);
-        let target = self.rng.bool().then(|| self.callee());
+        let mut stores = Vec::new();
+        for _ in 0..pick(self.rng, &[0, 0, 1, 1, 2, 4]) {
+            stores.push((self.access(1), self.value(2)));
+        }
+        let target = if self.rng.bool() { Some(self.callee()) } else { None };
         let mut outputs = match target {
             None => vec![Output::Result],
             Some(_) => {
@@ -65,22 +68,31 @@ impl ProgramBuilder<'_> {
         };
         self.rng.shuffle(&mut outputs);
         outputs.truncate(pick(self.rng, &[0, 1, 1, 1, 2, 4]));
-        outputs.sort_by_key(|&it| self.registers.of(it));
-        outputs.dedup_by_key(|it| self.registers.of(*it));
+        // The data register may be an argument too, and no register may be set twice.
+        outputs.sort_by_key(|&output| self.registers.of(output));
+        outputs.dedup_by_key(|output| self.registers.of(*output));
         self.rng.shuffle(&mut outputs);
         let outputs = outputs.into_iter().map(|output| (output, self.value(2))).collect();
-        let (nodes, roles) = (self.nodes.clone().into(), [Role::Plain; 2]);
-        CheckedProgram { nodes, stores: stores.into(), outputs, target, roles }
+        CheckedProgram {
+            nodes: self.nodes.clone().into(),
+            stores: stores.into(),
+            outputs,
+            target,
+            roles: [Role::Plain; 2],
+        }
     }
 
+    /// Adds `node`, unless the program has it already.
     fn add(&mut self, node: Node) -> NodeId {
-        let known = self.nodes.iter().position(|&it| it == node);
-        self.nodes.extend(known.is_none().then_some(node));
-        let id = known.unwrap_or(self.nodes.len() - 1) as NodeId;
+        if !self.nodes.contains(&node) {
+            self.nodes.push(node);
+        }
+        let id = self.nodes.iter().position(|&known| known == node).unwrap() as NodeId;
         self.any.push(id);
         id
     }
 
+    /// Any value, with operations nested up to `depth` deep.
     fn value(&mut self, depth: u8) -> NodeId {
         let bits = pick(self.rng, &[0, 1, 9, 32, 63]);
         let node = match self.rng.u8(..if depth == 0 { 6 } else { 13 }) {
@@ -91,7 +103,7 @@ impl ProgramBuilder<'_> {
             4 => Node::FieldBase,
             5 => {
                 let mut pinned = random::usable_registers(self.abi);
-                pinned.retain(|it| !self.registers.scratch.contains(it));
+                pinned.retain(|number| !self.registers.scratch.contains(number));
                 Node::Pinned(pick(self.rng, &pinned))
             }
             6 => Node::Add(self.value(depth - 1), self.value(depth - 1)),
@@ -112,7 +124,7 @@ impl ProgramBuilder<'_> {
         pick(self.rng, &[Size::Bits8, Size::Bits32, Size::Bits64, Size::Bits64])
     }
 
-    /// Somewhere in the region.
+    /// An access that is somewhere in the region, by an address with up to two additions.
     fn access(&mut self, depth: u8) -> Access {
         let middle = self.region + REGION_BYTES / 2;
         let mut base = match self.rng.u8(..3) {
@@ -126,6 +138,7 @@ impl ProgramBuilder<'_> {
                 0 => Node::Operand(Operand::Offset),
                 1 => Node::And(self.value(depth), self.add(Node::Constant(0x3f))),
                 _ => {
+                    // The addend and the offset are both large, and cancel out.
                     let far = random::offset(self.rng) / 4;
                     offset += far;
                     Node::Constant(-i64::from(far) as u64)
@@ -138,12 +151,14 @@ impl ProgramBuilder<'_> {
         Access { size: self.size(), base, offset }
     }
 
+    /// A load that gives `word`.
     fn loaded(&mut self, word: u64) -> NodeId {
         let offset = random::offset(self.rng);
         let base = self.add(Node::Constant(self.space.pointer_to(offset.into(), word)));
         self.add(Node::Load(Access { size: Size::Bits64, base, offset }))
     }
 
+    /// A value that is the address of a callee.
     fn callee(&mut self) -> NodeId {
         let code = self.space.callee(self.rng.u64(1..=CALLEES));
         match self.rng.u8(..3) {

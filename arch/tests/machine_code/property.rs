@@ -1,69 +1,87 @@
-//! Machine code and the evaluator agree on random scenarios.
+//! The host's machine code and the evaluator agree, on random scenarios.
+//!
+//! Each trial generates the code of one site, calls it with every receiver of its scenario, and
+//! compares the registers, the memory and the callee with what the [`oracle`] expects.
 
-use crate::address::CodePtr;
 use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
 
+use super::coverage::Coverage;
 use super::machine::{Context, Machine};
+use super::oracle::Expected;
 use super::random::{self, pick};
-use super::scenario::Scenario;
+use super::scenario::{Arguments, Scenario};
 use super::space::{CALLEES, Space};
-use super::{cpu, oracle};
+use super::{cpu, oracle, seeds};
+use crate::address::CodePtr;
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::{abi, disassemble, site};
 use crate::arch::{Branch, Frame};
 use crate::stubs::action::Action;
 use crate::stubs::handlers::Handlers;
 use crate::stubs::plan::{
-    Admits, CachedCase, Counter, Fallback, InlineCase, Layout, OperandSource, Origin, Otherwise,
-    Routine, SpillArea,
+    Admits, Counter, Fallback, InlineCase, OperandSource, Origin, Routine, SpillArea,
 };
 
-/// `PICACHE_BACKEND_SEEDS` asks for more.
 const SEEDS: u64 = 4000;
-/// The id of the callee behind a prefix or a slot.
+/// The id of the callee that a prefix or an inline slot falls through into.
 const FOLLOWER: u64 = CALLEES + 1;
 
 #[test]
 fn machine_code_agrees_with_the_evaluator() {
     let space = Space::new();
-    let mut seen = BTreeMap::new();
-    for seed in 0..std::env::var("PICACHE_BACKEND_SEEDS").map_or(SEEDS, |it| it.parse().unwrap()) {
+    let mut coverage = Coverage::default();
+    for seed in seeds(SEEDS) {
         space.reset();
         let mut rng = Rng::with_seed(seed);
         let scenario = Scenario::random(&mut rng, &space);
         let lowering = Lowering::new(scenario.layout.clone().into());
         let mut trial = Trial { space: &space, lowering, rng, scenario, stub: None };
-        if catch_unwind(AssertUnwindSafe(|| trial.run(&mut seen))).is_err() {
+        if catch_unwind(AssertUnwindSafe(|| trial.run(&mut coverage))).is_err() {
             let code = trial.stub.map(|(at, bytes)| disassemble(&bytes, at)).unwrap_or_default();
             panic!("seed {seed}: {:x?}\n{code}", trial.scenario);
         }
     }
-    let anywhere = ["bound", "guard", "itable", "miss", "prefix", "slot", "vtable"].into_iter();
-    let anywhere =
-        anywhere.chain(["wide", "away from home", "set test", "callee", "operand", "mixed"]);
-    let anywhere = anywhere.chain(["slot for immediates"]);
-    let with_handler = ["bound", "guard", "miss", "slot", "set test", "operand", "mixed"];
-    let wanted = anywhere.flat_map(|way| [(way, way), (way, "two words")]);
-    let wanted = wanted.chain(["fixed key", "dense", "narrow"].map(|way| (way, way)));
-    for pair in wanted.chain(with_handler.map(|way| (way, "own handler"))) {
-        let least = if pair.0 == pair.1 { 100 } else { 10 };
-        assert!(seen.get(&pair).is_some_and(|&calls| calls > least), "{pair:?} in {seen:?}");
+
+    let routines = ["bound", "guard", "miss", "prefix", "slot", "slot for immediates"];
+    let vm_tables = ["vtable", "itable"];
+    let hashed_tables = ["wide", "away from home", "set test", "callee", "operand", "mixed"];
+    for way in [&routines[..], &vm_tables, &hashed_tables].concat() {
+        coverage.assert_more_than(100, way, way);
+        coverage.assert_more_than(10, way, "two words");
+    }
+    for way in ["fixed key", "dense", "narrow"] {
+        coverage.assert_more_than(100, way, way);
+    }
+    for way in ["bound", "guard", "miss", "slot", "set test", "operand", "mixed"] {
+        coverage.assert_more_than(10, way, "own handler");
     }
 }
 
-/// Code that falls through into another's.
+/// The kind of code that a site's patch point leads to.
 #[derive(Clone, Copy, PartialEq)]
-enum FallThrough {
-    /// With the address of its callee.
+enum Dispatcher {
+    Stub,
+    /// A prefix, in front of the callee at this address.
     Prefix(u64),
+    /// The body of an inline slot, with this kind of guard.
     Slot(Admits),
 }
 
-/// What the trampoline was given.
+/// The code of one site.
+#[derive(Clone, Copy)]
+struct SiteCode {
+    /// The address to call.
+    entry: u64,
+    origin: Origin,
+    /// The address just past the site's patch point.
+    patch_point_end: u64,
+    dispatcher: Dispatcher,
+}
+
+/// What the trampoline passed to the callback of a miss.
 #[derive(Debug, PartialEq)]
 struct SeenMiss {
     key: u64,
@@ -73,149 +91,193 @@ struct SeenMiss {
     arguments: Vec<u64>,
 }
 
+/// What a trial shares with the callback of its misses.
+struct Resolver {
+    /// The action for the next miss.
+    answer: Cell<Action>,
+    /// The latest miss, until the trial takes it.
+    missed: Cell<Option<SeenMiss>>,
+}
+
+/// The test of one scenario.
 struct Trial<'a> {
     space: &'a Space,
     lowering: Lowering,
     rng: Rng,
     scenario: Scenario,
+    /// The address and the bytes of the code under test, for the report of a failure.
     stub: Option<(u64, Vec<u8>)>,
 }
 
 impl Trial<'_> {
-    fn run(&mut self, seen: &mut BTreeMap<(&str, &str), usize>) {
-        let (registers, handlers) =
-            (self.scenario.layout.registers.clone(), self.scenario.layout.handlers.clone());
-        for id in Handlers::built_in().chain(self.scenario.handlers.clone()) {
-            let (program, entries) = handlers.get(id);
-            for given in [OperandSource::InRecord, OperandSource::ByMiss] {
-                entries.set(given, self.add(Routine::Handler { program, given }));
-            }
-        }
-        let (answer, missed) = (Cell::new(Action::call(CodePtr(0))), Cell::new(None));
+    fn run(&mut self, coverage: &mut Coverage) {
+        self.add_handlers();
+
+        // A miss is served as the engine serves it: by the standalone code of the answer's handler.
+        let resolver =
+            Resolver { answer: Cell::new(Action::call(CodePtr(0))), missed: Cell::new(None) };
+        let layout = self.scenario.layout.clone();
         let resolve = |frame: &mut Frame| {
             let Frame { key, origin, return_address, caller_stack, .. } = *frame;
-            let arguments = select(&frame.registers, &registers.arguments);
-            missed.set(Some(SeenMiss { key, origin, return_address, caller_stack, arguments }));
-            let handover = abi::hand_over(&registers, answer.get());
+            let arguments = select(&frame.registers, &layout.registers.arguments);
+            resolver.missed.set(Some(SeenMiss {
+                key,
+                origin,
+                return_address,
+                caller_stack,
+                arguments,
+            }));
+            let answer = resolver.answer.get();
+            let handover = abi::hand_over(&layout.registers, answer);
             for (register, value) in handover.registers.into_iter().flatten() {
                 frame.registers[usize::from(register)] = value;
             }
             frame.key = handover.parked;
-            frame.resume = handlers.get(answer.get().handler).1.get(OperandSource::ByMiss);
+            let (_, code) = layout.handlers.get(answer.handler);
+            frame.resume = code.get(OperandSource::ByMiss);
         };
         let context = Context::new(&resolve);
         let (trampoline, vector_bytes) = pick(&mut self.rng, &Vec::from_iter(cpu::trampolines()));
-        let origin = pick(&mut self.rng, &[Origin::ReturnAddress, Origin::Register]);
-        let miss = self.add(Routine::MissEntry { origin, context: context.address(), trampoline });
-        let (entry, patch_point_end) = self.add_site(origin, miss);
-        let fall_through = match self.rng.u8(..4) {
-            0 => self.add_prefix(origin, miss),
-            1 if origin == Origin::ReturnAddress => self.add_slot(miss),
-            _ => None,
-        };
-        let stub = fall_through.map_or_else(|| self.add_stub(origin, miss), |(entry, _)| entry);
-        self.space.patch(patch_point_end, stub);
+        let site = self.add_site(&context, trampoline);
 
-        let kept = kept_registers(&registers.scratch);
-        let mut before = Machine::random(&mut self.rng, vector_bytes);
-        registers
-            .tags
-            .iter()
-            .for_each(|&(number, tag)| before.registers[usize::from(number)] = tag);
-        let (receivers, others) = (self.scenario.receivers.clone(), self.scenario.others.clone());
-        for (&receiver, &other) in
-            receivers.iter().flat_map(|it| others.iter().map(move |other| (it, other)))
-        {
-            let layout = &self.scenario.layout;
-            let argument = |index: usize| usize::from(registers.arguments[index]);
-            before.registers[argument(layout.field_base.argument)] = self.scenario.field_object;
-            before.registers[argument(layout.key.path.argument)] = receiver;
-            before.registers[argument(2)] = other;
-            answer.set(pick(&mut self.rng, &self.scenario.answers));
-
-            // A guard that admits only immediates sends an object to the call, whatever its key.
-            let tested = match fall_through {
-                Some((_, FallThrough::Slot(Admits::OnlyImmediates))) => {
-                    oracle::immediates_in_guard(&self.scenario, &before)
-                }
-                _ => Vec::new(),
-            };
-            let is_short_guard = !tested.is_empty();
-            let guards = self.scenario.guards.clone();
-            if tested.contains(&false) {
-                self.scenario.guards.clear();
+        let mut machine = Machine::random(&mut self.rng, vector_bytes);
+        for call in self.scenario.calls() {
+            self.scenario.set_registers(&mut machine, call);
+            resolver.answer.set(pick(&mut self.rng, &self.scenario.answers));
+            if let Some((expected, callee)) =
+                self.expect(site.dispatcher, &machine, resolver.answer.get())
+            {
+                coverage.add(&expected.ways);
+                self.check_call(site, call, &machine, &resolver, expected, callee);
             }
-            let expected = oracle::expect(self.space, &self.scenario, &before, answer.get());
-            self.scenario.guards = guards;
-            let Some(mut expected) = expected else { continue };
-            let hit = fall_through.map(|it| it.1).filter(|_| expected.missed_key.is_none());
-            let callee = match (expected.target, hit) {
-                (None, Some(FallThrough::Slot(_))) => Some(FOLLOWER),
-                (None, _) => Some(0),
-                (Some(code), _) if hit == Some(FallThrough::Prefix(code)) => Some(FOLLOWER),
-                (Some(code), _) => (1..=CALLEES).find(|&id| self.space.callee(id) == code),
-            };
-            // A receiver made for an immediate's test can lead to something that is not a class.
-            let Some(callee) = callee else { continue };
-            if let Some(fall_through) = hit {
-                expected.ways[0] = match fall_through {
-                    FallThrough::Prefix(_) => "prefix",
-                    FallThrough::Slot(_) if is_short_guard => "slot for immediates",
-                    FallThrough::Slot(_) => "slot",
-                };
-            }
-            for way in &expected.ways {
-                expected.ways.iter().for_each(|with| *seen.entry((way, with)).or_default() += 1);
-            }
-
-            let counts = self.counts(expected.counted);
-            let mut after = before.clone();
-            // SAFETY: the evaluator has found every load and store of this call to be inside the space.
-            unsafe { cpu::call(&mut after, entry, self.rng.bool()) };
-
-            let miss = expected.missed_key.map(|key| SeenMiss {
-                key,
-                origin: if origin == Origin::Register {
-                    patch_point_end
-                } else {
-                    after.return_address
-                },
-                return_address: after.return_address,
-                caller_stack: after.stack,
-                arguments: select(&before.registers, &registers.arguments),
-            });
-            assert_eq!(missed.take(), miss, "{receiver:#x} and {other:#x}");
-            assert_eq!(after.callee, callee, "{receiver:#x} and {other:#x}");
-            let mut wanted = before.registers;
-            for (register, value) in expected.outputs {
-                wanted[usize::from(register)] = value;
-                assert_eq!(
-                    after.registers[usize::from(register)],
-                    value,
-                    "{receiver:#x} and {other:#x}"
-                );
-            }
-            assert_eq!(select(&after.registers, &kept), select(&wanted, &kept));
-            assert_eq!(after.vectors, before.vectors);
-            assert_eq!(oracle::region(self.space, &self.scenario), expected.region);
-            assert_eq!(self.counts(None), counts);
         }
+    }
+
+    /// What a call must do, and the id of the callee that it must reach, or zero for none. It is
+    /// `None` if the call cannot be made, because it would fault or jump astray.
+    fn expect(
+        &mut self,
+        dispatcher: Dispatcher,
+        machine: &Machine,
+        answer: Action,
+    ) -> Option<(Expected, u64)> {
+        // A guard that admits only immediates sends an object to the call, whatever its key.
+        let mut are_immediates = Vec::new();
+        if dispatcher == Dispatcher::Slot(Admits::OnlyImmediates) {
+            are_immediates = oracle::immediates_in_guard(&self.scenario, machine);
+        }
+        let cases = self.scenario.guards.clone();
+        if are_immediates.contains(&false) {
+            self.scenario.guards.clear();
+        }
+        let expected = oracle::expect(self.space, &self.scenario, machine, answer);
+        self.scenario.guards = cases;
+        let mut expected = expected?;
+
+        let is_hit = expected.missed_key.is_none();
+        let callee = match (expected.target, dispatcher) {
+            (None, Dispatcher::Slot(_)) if is_hit => FOLLOWER,
+            (None, _) => 0,
+            (Some(code), Dispatcher::Prefix(follower)) if is_hit && code == follower => FOLLOWER,
+            // A receiver made for an immediate's test can lead to something that is not a class.
+            (Some(code), _) => (1..=CALLEES).find(|&id| self.space.callee(id) == code)?,
+        };
+        if is_hit {
+            match dispatcher {
+                Dispatcher::Stub => {}
+                Dispatcher::Prefix(_) => expected.ways[0] = "prefix",
+                Dispatcher::Slot(_) if are_immediates.is_empty() => expected.ways[0] = "slot",
+                Dispatcher::Slot(_) => expected.ways[0] = "slot for immediates",
+            }
+        }
+        Some((expected, callee))
+    }
+
+    /// Makes one call with the registers in `before`, and checks all that it does.
+    fn check_call(
+        &mut self,
+        site: SiteCode,
+        call: Arguments,
+        before: &Machine,
+        resolver: &Resolver,
+        expected: Expected,
+        callee: u64,
+    ) {
+        let counts = self.counts(expected.counted);
+        let mut after = before.clone();
+        // SAFETY: the evaluator has found every load and store of this call to be inside the space.
+        unsafe { cpu::call(&mut after, site.entry, self.rng.bool()) };
+
+        let registers = &self.scenario.layout.registers;
+        let miss = expected.missed_key.map(|key| SeenMiss {
+            key,
+            origin: match site.origin {
+                Origin::Register => site.patch_point_end,
+                Origin::ReturnAddress => after.return_address,
+            },
+            return_address: after.return_address,
+            caller_stack: after.stack,
+            arguments: select(&before.registers, &registers.arguments),
+        });
+        assert_eq!(resolver.missed.take(), miss, "{call:x?}");
+        assert_eq!(after.callee, callee, "{call:x?}");
+
+        let mut wanted = before.registers;
+        for (register, value) in expected.outputs {
+            wanted[usize::from(register)] = value;
+            assert_eq!(after.registers[usize::from(register)], value, "{call:x?}");
+        }
+        let kept = kept_registers(&registers.scratch);
+        assert_eq!(select(&after.registers, &kept), select(&wanted, &kept));
+        assert_eq!(after.vectors, before.vectors);
+        assert_eq!(oracle::region(self.space, &self.scenario), expected.region);
+        assert_eq!(self.counts(None), counts);
     }
 
     /// Every counter's value, with one more for `incremented`.
     fn counts(&self, incremented: Option<Counter>) -> Vec<u64> {
-        let counters = self.scenario.guards.iter().map(|guard| guard.counter);
-        (counters.chain([self.scenario.remainder]).flatten())
-            .map(|it| self.space.read(it.get()).unwrap() + u64::from(Some(it) == incremented))
-            .collect()
+        let of_cases = self.scenario.guards.iter().filter_map(|case| case.counter);
+        let count = |counter: Counter| {
+            self.space.read(counter.get()).unwrap() + u64::from(Some(counter) == incremented)
+        };
+        of_cases.chain(self.scenario.remainder).map(count).collect()
     }
 
+    /// Adds the code of `routine`, and returns its address.
     fn add(&mut self, routine: Routine<'_>) -> u64 {
         self.space.add_code(|at| self.lowering.lower(routine, at).to_vec())
     }
 
-    /// What to call, and the origin of its patchable jump.
-    fn add_site(&mut self, origin: Origin, miss: u64) -> (u64, u64) {
+    /// Adds the standalone code of every handler.
+    fn add_handlers(&mut self) {
+        let handlers = self.scenario.layout.handlers.clone();
+        for id in Handlers::built_in().chain(self.scenario.handlers.clone()) {
+            let (program, code) = handlers.get(id);
+            for given in [OperandSource::InRecord, OperandSource::ByMiss] {
+                code.set(given, self.add(Routine::Handler { program, given }));
+            }
+        }
+    }
+
+    /// Adds a miss entry, a patch point, and some kind of code for the plan, and links the site to
+    /// that.
+    fn add_site(&mut self, context: &Context<'_>, trampoline: u64) -> SiteCode {
+        let origin = pick(&mut self.rng, &[Origin::ReturnAddress, Origin::Register]);
+        let miss = self.add(Routine::MissEntry { origin, context: context.address(), trampoline });
+        let (entry, patch_point_end) = self.add_patch_point(origin, miss);
+        let falling_through = match self.rng.u8(..4) {
+            0 => self.add_prefix(origin, miss),
+            1 if origin == Origin::ReturnAddress => self.add_slot(miss),
+            _ => None,
+        };
+        let (target, dispatcher) =
+            falling_through.unwrap_or_else(|| (self.add_stub(origin, miss), Dispatcher::Stub));
+        self.space.patch(patch_point_end, target);
+        SiteCode { entry, origin, patch_point_end, dispatcher }
+    }
+
+    /// Adds code that ends in a patchable jump. Returns its start and its end.
+    fn add_patch_point(&mut self, origin: Origin, miss: u64) -> (u64, u64) {
         if origin == Origin::Register {
             let thunk = self.add(Routine::Thunk { miss });
             return (thunk, thunk + site::THUNK_ORIGIN as u64);
@@ -230,82 +292,90 @@ impl Trial<'_> {
         (entry, end)
     }
 
+    /// Adds a stub for the whole plan, and returns its address.
     fn add_stub(&mut self, origin: Origin, miss: u64) -> u64 {
         let miss = self.near_or_distant(miss);
-        let (plan, tables) = (self.scenario.plan(), &self.scenario.tables.probes);
-        let routine = Routine::Stub { plan, tables, origin, miss };
+        let tables = &self.scenario.tables.probes;
+        let routine = Routine::Stub { plan: self.scenario.plan(), tables, origin, miss };
         self.space.add_code(|at| {
-            let bytes = self.lowering.lower(routine, at);
-            self.stub.insert((at, bytes.to_vec())).1.clone()
+            let bytes = self.lowering.lower(routine, at).to_vec();
+            self.stub = Some((at, bytes.clone()));
+            bytes
         })
     }
 
-    /// Cuts the plan down to one case that returns, and gives the start of a slot's body for it.
-    fn add_slot(&mut self, miss: u64) -> Option<(u64, FallThrough)> {
+    /// Cuts the plan down to one case that returns, if there is one, and adds an inline slot for
+    /// it. Returns the slot's start.
+    fn add_slot(&mut self, miss: u64) -> Option<(u64, Dispatcher)> {
         let admits = pick(&mut self.rng, &[Admits::WholeKey, Admits::OnlyImmediates]);
         let mut key = pick(&mut self.rng, &self.scenario.keys);
-        let Layout { handlers, key: first_word, .. } = &self.scenario.layout;
         if admits == Admits::OnlyImmediates
-            && let Some(immediate) = self.rng.choice(&first_word.immediates)
+            && let Some(immediate) = self.rng.choice(&self.scenario.layout.key.immediates)
         {
             key.first = immediate.key;
         }
-        let action =
-            *self.scenario.answers.iter().find(|it| handlers.get(it.handler).0.target.is_none())?;
-        let case = InlineCase { key: Some(key).filter(|_| self.rng.u8(..8) > 0), action };
-        let spare = site::filler(site::BRANCH_BYTES * self.rng.usize(..16));
+        let action = self.scenario.returning_answer()?;
+        let is_bound = self.rng.u8(..8) == 0;
+        let case = InlineCase { key: if is_bound { None } else { Some(key) }, action };
+        let filler = site::filler(site::BRANCH_BYTES * self.rng.usize(..16));
         let fallback = pick(&mut self.rng, &[Fallback::At(miss), Fallback::Next]);
+
         // A real slot runs before its call has pushed a return address, and this one after.
         let mut layout = self.scenario.layout.clone();
         let SpillArea { origin, key, context, temporary } = &mut layout.registers.parking;
-        [origin, key, context, temporary].into_iter().for_each(|offset| *offset += 8);
-        let (mut lowering, mut end) = (Lowering::new(layout.into()), 0);
-        let start = self.space.add_code(|at| {
-            let (at, routine) =
-                (at + spare.len() as u64, Routine::Slot { case: Some(case), admits, fallback });
-            let body = &self.stub.insert((at, lowering.lower(routine, at).to_vec())).1;
+        for offset in [origin, key, context, temporary] {
+            *offset += 8;
+        }
+        let mut lowering = Lowering::new(layout.into());
+
+        let mut end = 0;
+        let start = self.space.add_code(|start| {
+            let at = start + filler.len() as u64;
+            let body = lowering.lower(Routine::Slot { case: Some(case), admits, fallback }, at);
+            self.stub = Some((at, body.to_vec()));
             // A jump stands in for the call, so that the miss has the caller's return address.
             let call = if fallback == Fallback::Next { site::gate(0) } else { Vec::new() };
             end = at + (body.len() + call.len()) as u64;
-            [&spare[..], body, &call, &cpu::callee(FOLLOWER)].concat()
+            [&filler[..], body, &call, &cpu::callee(FOLLOWER)].concat()
         });
         if fallback == Fallback::Next {
             self.space.patch(end, miss);
         }
-        self.scenario.guards =
-            Vec::from_iter(case.key.map(|key| CachedCase { key, action, counter: None }));
-        self.scenario.otherwise = case.key.map_or(Otherwise::Action(action), |_| Otherwise::Miss);
-        (self.scenario.tables, self.scenario.remainder) = Default::default();
-        Some((start, FallThrough::Slot(admits)))
+        self.scenario.keep_only(case);
+        Some((start, Dispatcher::Slot(admits)))
     }
 
-    /// Cuts the plan down to a prefix if one fits, and gives its entry.
-    fn add_prefix(&mut self, origin: Origin, miss: u64) -> Option<(u64, FallThrough)> {
+    /// Cuts the plan down to one call, and adds a prefix for it, if that fits. Returns the prefix's
+    /// entry.
+    fn add_prefix(&mut self, origin: Origin, miss: u64) -> Option<(u64, Dispatcher)> {
+        const MOST_ROOM: usize = 96;
         let key = pick(&mut self.rng, &self.scenario.keys);
-        let (room, padding) = (pick(&mut self.rng, &[16, 32, 32]), vec![site::TRAP_BYTE; 96]);
+        let mut room = pick(&mut self.rng, &[16, 32, 32]);
         // Two words seldom fit a real prefix.
-        let room = if self.scenario.layout.second_key.is_some() { 3 * room } else { room };
-        let callee = 96 + self.space.add_code(|_| [padding, cpu::callee(FOLLOWER)].concat());
+        if self.scenario.layout.second_key.is_some() {
+            room *= 3;
+        }
+        let block = [vec![site::TRAP_BYTE; MOST_ROOM], cpu::callee(FOLLOWER)].concat();
+        let callee = self.space.add_code(|_| block) + MOST_ROOM as u64;
         let miss = self.near_or_distant(miss);
         let prefix = self.lowering.lower_prefix(key, origin, miss, callee, room)?;
         assert!(prefix.bytes.len() <= room);
         let at = callee - prefix.bytes.len() as u64;
         self.space.write_code(at, prefix.bytes);
         self.stub = Some((at, prefix.bytes.to_vec()));
-        self.scenario.guards =
-            vec![CachedCase { key, action: Action::call(CodePtr(callee)), counter: None }];
-        self.scenario.otherwise = Otherwise::Miss;
-        self.scenario.tables = Default::default();
-        Some((at + prefix.entry as u64, FallThrough::Prefix(callee)))
+        self.scenario
+            .keep_only(InlineCase { key: Some(key), action: Action::call(CodePtr(callee)) });
+        Some((at + prefix.entry as u64, Dispatcher::Prefix(callee)))
     }
 
-    /// A miss entry runs in either view, since it branches only to itself and, from afar, to the
-    /// trampoline.
+    /// One of two addresses of the miss entry. It runs at either, since it branches only to itself
+    /// and, from afar, to the trampoline.
     fn near_or_distant(&mut self, miss: u64) -> u64 {
         if self.rng.bool() { miss } else { self.space.distant_view(miss) }
     }
 }
 
+/// The registers that a call must leave as they were, unless its handler sets them.
 fn kept_registers(scratch: &[u8]) -> Vec<u8> {
     let mut kept = random::usable_registers(super::ABI);
     kept.retain(|number| !scratch.contains(number));
@@ -314,6 +384,7 @@ fn kept_registers(scratch: &[u8]) -> Vec<u8> {
     kept
 }
 
+/// The values of the registers with these `numbers`.
 fn select(registers: &[u64; 32], numbers: &[u8]) -> Vec<u64> {
     numbers.iter().map(|&number| registers[usize::from(number)]).collect()
 }

@@ -12,6 +12,7 @@ pub fn pick<T: Copy>(rng: &mut Rng, options: &[T]) -> T {
     options[rng.usize(..options.len())]
 }
 
+/// A word that is often at the limit of some kind of immediate.
 pub fn word(rng: &mut Rng) -> u64 {
     let edge = 1u64 << pick(rng, &[0, 7, 8, 12, 15, 16, 24, 31, 32, 48, 63]);
     let word = match rng.u8(..6) {
@@ -25,6 +26,7 @@ pub fn word(rng: &mut Rng) -> u64 {
     if rng.u8(..4) == 0 { !word } else { word }
 }
 
+/// An offset that is as often small and aligned as it is any [`word`].
 pub fn offset(rng: &mut Rng) -> i32 {
     if rng.bool() { 8 * rng.i32(..).rem_euclid(4) } else { word(rng) as i32 }
 }
@@ -33,12 +35,15 @@ pub fn width(rng: &mut Rng) -> Width {
     pick(rng, &[Width::Bits32, Width::Bits64])
 }
 
+/// The registers to which a convention may give a role.
 pub fn usable_registers(abi: &Abi) -> Vec<u8> {
     (0..abi.names.len() as u8).filter(|number| !abi.reserved.contains(number)).collect()
 }
 
+/// A convention with three arguments. It is the C one a quarter of the time.
 pub fn registers(rng: &mut Rng, abi: &Abi) -> Registers {
-    let (mut arguments, mut scratch) = (abi.arguments[..3].to_vec(), abi.scratch.to_vec());
+    let mut arguments = abi.arguments[..3].to_vec();
+    let mut scratch = abi.scratch.to_vec();
     let mut free = usable_registers(abi);
     if rng.u8(..4) > 0 {
         free.retain(|number| !abi.required_scratch.contains(number));
@@ -48,23 +53,25 @@ pub fn registers(rng: &mut Rng, abi: &Abi) -> Registers {
         scratch = free.drain(..more).chain(abi.required_scratch.iter().copied()).collect();
         rng.shuffle(&mut scratch);
     }
-    let [data, result] = [(); 2].map(|()| {
-        loop {
-            let among = pick(rng, &[&arguments, &scratch, &scratch, &free]);
-            let register = pick(rng, among);
-            if !abi.never_data.contains(&register) {
-                break register;
-            }
+    let mut output_register = || loop {
+        let among = pick(rng, &[&arguments, &scratch, &scratch, &free]);
+        let register = pick(rng, among);
+        if !abi.never_data.contains(&register) {
+            break register;
         }
-    });
+    };
+    let data = output_register();
+    let result = output_register();
     Registers { arguments, scratch, data, result, tags: Vec::new(), parking: abi.parking }
 }
 
-/// A test, and receivers on both sides of its edge.
+/// A test for an immediate, and receivers on both sides of its edge.
 pub fn test(rng: &mut Rng) -> (Test, [u64; 4]) {
-    let (one, other) = (word(rng), word(rng));
+    let one = word(rng);
+    let other = word(rng);
     if rng.u8(..3) == 0 {
-        let (low, high) = (one.min(other), one.max(other));
+        let low = one.min(other);
+        let high = one.max(other);
         return (Test::Range { low, high }, [low.wrapping_sub(1), low, high, high.wrapping_add(1)]);
     }
     let mask = pick(rng, &[one, one, 1, 3, 0xff, u64::MAX]);
@@ -74,23 +81,24 @@ pub fn test(rng: &mut Rng) -> (Test, [u64; 4]) {
     (test, [value, value | !mask, value ^ 1 << rng.u8(..64), !value])
 }
 
-/// Tests that turn away all but the NaN boxes with `tag`, or those to one side of them.
+/// Tests that accept the NaN boxes on one or both sides of those with `tag`, as immediates.
 pub fn box_tests(rng: &mut Rng, tag: u64) -> Vec<Test> {
-    let (mask, next) = (0xffff << 48, tag.wrapping_add(1 << 48));
-    let (below, above) =
-        (Test::Range { low: 0, high: tag - 1 }, Test::Range { low: next, high: !0 });
+    let mask = 0xffff << 48;
+    let next = tag.wrapping_add(1 << 48);
+    let below = Test::Range { low: 0, high: tag - 1 };
+    let above = Test::Range { low: next, high: u64::MAX };
+    let other_tags = Test::NotEqual { mask, value: tag };
+    if next == 0 {
+        // No tag is above the highest.
+        return vec![pick(rng, &[below, other_tags])];
+    }
     let neighbour = Test::Equal { mask, value: next };
-    let choices: [&[Test]; 5] = [
-        &[below],
-        &[above],
-        &[below, above],
-        &[neighbour, below],
-        &[Test::NotEqual { mask, value: tag }],
-    ];
-    if next == 0 { vec![pick(rng, &[below, choices[4][0]])] } else { pick(rng, &choices).to_vec() }
+    let choices: [&[Test]; 5] =
+        [&[below], &[above], &[below, above], &[neighbour, below], &[other_tags]];
+    pick(rng, &choices).to_vec()
 }
 
-/// Now and then puts in a register a constant that one of `tests` needs.
+/// Has the VM keep in registers some of the constants that `tests` need.
 pub fn pin_tags(
     rng: &mut Rng,
     abi: &Abi,
@@ -99,23 +107,30 @@ pub fn pin_tags(
 ) {
     let Registers { arguments, scratch, data, result, .. } = &*registers;
     let mut free = usable_registers(abi);
-    free.retain(|it| {
-        !arguments.contains(it) && !scratch.contains(it) && ![data, result].contains(&it)
+    free.retain(|number| {
+        !arguments.contains(number)
+            && !scratch.contains(number)
+            && number != data
+            && number != result
     });
     for (test, register) in tests.zip(free) {
         let wanted = match test {
             Test::Equal { mask, value } | Test::NotEqual { mask, value } => [mask, value],
             Test::Range { low, high } => [low, high.wrapping_add(1)],
         };
-        registers.tags.extend(rng.bool().then(|| (register, pick(rng, &wanted))));
+        if rng.bool() {
+            registers.tags.push((register, pick(rng, &wanted)));
+        }
     }
 }
 
 fn place(rng: &mut Rng) -> TablePlace {
-    let (pointer, offset) = (offset(rng), offset(rng));
+    let pointer = offset(rng);
+    let offset = offset(rng);
     pick(rng, &[TablePlace::Inline { offset }, TablePlace::Behind { pointer, offset }])
 }
 
+/// The place of a vtable, the layout of an itable, and what the slots of both hold.
 pub fn tables(rng: &mut Rng) -> (TablePlace, ItableLayout, SlotLayout) {
     let [interface, methods] = pick(rng, &[[0, 8], [8, 0], [3, 301]]);
     let stride = interface.max(methods) + pick(rng, &[8, 8, 16, 4099]);
@@ -125,9 +140,11 @@ pub fn tables(rng: &mut Rng) -> (TablePlace, ItableLayout, SlotLayout) {
     (place(rng), itable, pick(rng, &[SlotLayout::Code, record, record]))
 }
 
-/// Makes a path backwards from its results, and replaces `words` with inputs that give them.
+/// Makes a path that leads to each of `words`, and replaces each with an input that gives it. The
+/// path is built from its last step to its first.
 pub fn steps_to(rng: &mut Rng, space: &Space, words: &mut [u64]) -> Vec<Step> {
-    let (mut steps, mut loads) = (Vec::new(), 0);
+    let mut steps = Vec::new();
+    let mut loads = 0;
     for _ in 0..pick(rng, &[0, 1, 2, 4, 8]) {
         let all_bits = words.iter().fold(0, |bits, word| bits | word);
         let lowest = words.iter().copied().min().unwrap_or(0);

@@ -1,43 +1,58 @@
 //! A random VM in real memory: a layout, classes with tables, receivers and a plan.
 
-use crate::address::CodePtr;
+use std::sync::Arc;
+
 use fastrand::Rng;
 
 use super::isa::{self, Isa};
+use super::machine::Machine;
 use super::programs::{self, REGION_BYTES};
 use super::random::{self, pick};
 use super::space::{CALLEES, Space};
 use super::tables::RandomTables;
+use crate::address::CodePtr;
 use crate::stubs::action::{Action, Handler, Operand};
 use crate::stubs::dispatch::{
     ItableLayout, MAX_SLOT, Route, SlotLayout, TableLayout, TablePlace, VTABLE_SLOT_BYTES,
 };
+use crate::stubs::handlers::HandlerCode;
 use crate::stubs::key::{Immediate, KeyLayout, Keys, Path, Step};
-use crate::stubs::plan::{CachedCase, Counter, Layout, MAX_GUARDS, Otherwise, Plan};
+use crate::stubs::plan::{CachedCase, Counter, InlineCase, Layout, MAX_GUARDS, Otherwise, Plan};
 
+/// One family, the plan of one of its sites, and the arguments to call that site with.
 #[derive(Debug)]
 pub struct Scenario {
     pub layout: Layout,
+    /// The cases that the stub compares one by one.
     pub guards: Vec<CachedCase>,
     pub otherwise: Otherwise,
     pub remainder: Option<Counter>,
     pub tables: RandomTables,
+    /// The values for the argument that the first key comes from.
     pub receivers: Vec<u64>,
-    /// For the last argument, which any second key comes from.
+    /// The values for the last argument, which any second key comes from.
     pub others: Vec<u64>,
     /// The calls' keys, and a few that no call has.
     pub keys: Vec<Keys>,
-    /// The VM's own.
+    /// The handlers that the VM has added.
     pub handlers: Vec<Handler>,
-    /// What those store to.
+    /// The address of the memory that those handlers store to.
     pub region: u64,
-    /// For the field base's argument, if that is not the receiver.
+    /// The value for the field base's argument, if that is not the receiver.
     pub field_object: u64,
-    /// What misses are answered with.
+    /// The actions with which misses are answered.
     pub answers: Vec<Action>,
 }
 
+/// The arguments that differ between the calls of one scenario.
+#[derive(Clone, Copy, Debug)]
+pub struct Arguments {
+    pub receiver: u64,
+    pub other: u64,
+}
+
 impl Scenario {
+    /// A scenario for the host.
     pub fn random(rng: &mut Rng, space: &Space) -> Scenario {
         Scenario::random_for(&isa::HOST, rng, space)
     }
@@ -51,8 +66,75 @@ impl Scenario {
     pub fn plan(&self) -> Plan<'_> {
         Plan { guards: &self.guards, otherwise: self.otherwise, remainder: self.remainder }
     }
+
+    /// Every combination of a receiver and a last argument.
+    pub fn calls(&self) -> Vec<Arguments> {
+        let mut calls = Vec::new();
+        for &receiver in &self.receivers {
+            for &other in &self.others {
+                calls.push(Arguments { receiver, other });
+            }
+        }
+        calls
+    }
+
+    /// Sets the registers of a call: its arguments, and the tags that the VM keeps in registers.
+    pub fn set_registers(&self, machine: &mut Machine, call: Arguments) {
+        let Layout { registers, key, field_base, .. } = &self.layout;
+        let mut set = |number: u8, value| machine.registers[usize::from(number)] = value;
+        for &(number, tag) in &registers.tags {
+            set(number, tag);
+        }
+        set(registers.arguments[field_base.argument], self.field_object);
+        set(registers.arguments[key.path.argument], call.receiver);
+        set(registers.arguments[2], call.other);
+    }
+
+    /// One of the answers that an inline slot can hold, because its handler returns.
+    pub fn returning_answer(&self) -> Option<Action> {
+        let returns =
+            |action: &Action| self.layout.handlers.program(action.handler).target.is_none();
+        self.answers.iter().copied().find(returns)
+    }
+
+    /// Replaces the plan with one that has only `case`.
+    pub fn keep_only(&mut self, case: InlineCase) {
+        let InlineCase { key, action } = case;
+        if let Some(key) = key {
+            self.guards = vec![CachedCase { key, action, counter: None }];
+            self.otherwise = Otherwise::Miss;
+        } else {
+            self.guards = Vec::new();
+            self.otherwise = Otherwise::Action(action);
+        }
+        self.tables = RandomTables::default();
+        self.remainder = None;
+    }
 }
 
+/// The second word of a scenario's keys.
+struct SecondWords {
+    /// It is `None` if the family's guards have one word.
+    layout: Option<KeyLayout>,
+    words: Vec<u64>,
+    /// Values for the last argument that give those words.
+    arguments: Vec<u64>,
+}
+
+/// How each action in a series is related to the one before.
+#[derive(Clone, Copy, PartialEq)]
+enum Likeness {
+    Same,
+    MostlySame,
+    Unrelated,
+    /// One operand differs.
+    OneOperand,
+    /// One operand differs by little.
+    OneNearOperand,
+}
+
+/// Builds a scenario backwards: first the classes, and then the paths and receivers that lead to
+/// them.
 struct ScenarioBuilder<'a> {
     isa: &'a Isa,
     rng: &'a mut Rng,
@@ -64,19 +146,24 @@ struct ScenarioBuilder<'a> {
 }
 
 impl<'a> ScenarioBuilder<'a> {
-    /// A way to `keys`, and arguments for it. Its immediates' keys are added to them.
+    /// A layout that leads from an argument to `keys`, and values for that argument. The keys of
+    /// the layout's immediates are added to `keys`.
     fn key(&mut self, argument: usize, keys: &mut Vec<u64>) -> (KeyLayout, Vec<u64>) {
         let mut receivers = keys.clone();
         let mut steps = random::steps_to(self.rng, self.space, &mut receivers);
         let mut tests = Vec::from_iter(
             (0..pick(self.rng, &[0, 0, 0, 1, 1, 2, 6])).map(|_| random::test(self.rng)),
         );
-        if receivers.iter().all(|&it| it >> 48 == 0) && self.rng.u8(..3) == 0 {
+        // Sometimes the receivers go into a NaN box.
+        if receivers.iter().all(|&receiver| receiver >> 48 == 0) && self.rng.u8(..3) == 0 {
             let tag = pick(self.rng, &[2, 0x7ffc, 0x8000, 0xfffb, 0xffff, 0xffff]) << 48;
             steps.insert(0, Step::And((1 << 48) - 1));
-            let (object, next) = (receivers[0], u64::wrapping_add(tag, 1 << 48));
+            let object = receivers[0];
+            let next = u64::wrapping_add(tag, 1 << 48);
             let edges = [tag - 1, (tag - (1 << 48)) | object, next, next | object];
-            receivers.iter_mut().for_each(|it| *it |= tag);
+            for receiver in &mut receivers {
+                *receiver |= tag;
+            }
             tests.truncate(self.rng.usize(..2));
             tests.extend(random::box_tests(self.rng, tag).into_iter().map(|test| (test, edges)));
         }
@@ -91,78 +178,39 @@ impl<'a> ScenarioBuilder<'a> {
     }
 
     fn scenario(&mut self) -> Scenario {
-        let (route, tables, mut firsts) = self.classes();
+        let (route, vm_tables, mut firsts) = self.classes();
         let argument = self.rng.usize(..2);
         let (key, receivers) = self.key(argument, &mut firsts);
         let (field_base, field_object) = self.field_base(&key.path);
-        let (mut second_key, mut seconds, mut others) = (None, vec![0], vec![self.rng.u64(..)]);
-        if let Route::FixedKey(key) = route {
-            firsts.push(key);
-        } else if self.rng.u8(..4) == 0 {
-            let (base, spread) = (random::word(self.rng), pick(self.rng, &[0, 4, 48]));
-            seconds = vec![base, base.wrapping_add(1 << spread), pick(self.rng, &firsts)];
-            let (layout, mut arguments) = self.key(2, &mut seconds);
-            arguments[3..].sort_by_cached_key(|_| self.rng.u8(..));
-            arguments.truncate(5);
-            (second_key, others) = (Some(layout), arguments);
+        let seconds = self.second_words(route, &mut firsts);
+
+        let mut likely_keys = Vec::new();
+        for &first in &firsts {
+            likely_keys.extend(seconds.words.iter().map(|&second| Keys { first, second }));
         }
-        let with_each = |&first: &u64| seconds.iter().map(move |&second| Keys { first, second });
-        let mut keys = Vec::from_iter(firsts.iter().flat_map(with_each));
-        let likely_keys = keys.clone();
-        // Keys that differ from a call's in one bit catch a compare that is too narrow.
-        for bit in [1 << self.rng.u8(..64), 1 << 32] {
-            let Keys { first, second } = pick(self.rng, &keys);
-            keys.push(Keys { first: first ^ bit, second });
-            keys.extend(second_key.as_ref().map(|_| Keys { first, second: second ^ bit }));
-        }
-        keys.sort_unstable();
-        keys.dedup();
+        let keys = self.with_near_misses(likely_keys.clone(), seconds.layout.is_some());
 
         let mut registers = random::registers(self.rng, self.isa.abi);
-        let immediates = second_key.iter().chain([&key]).flat_map(|it| &it.immediates);
-        random::pin_tags(self.rng, self.isa.abi, &mut registers, immediates.map(|it| it.test));
+        let immediates = seconds.layout.iter().chain([&key]).flat_map(|layout| &layout.immediates);
+        let tests = immediates.map(|immediate| immediate.test);
+        random::pin_tags(self.rng, self.isa.abi, &mut registers, tests);
         let layout = Layout {
             key,
-            second_key,
-            handlers: Default::default(),
+            second_key: seconds.layout,
+            handlers: Arc::default(),
             field_base,
             registers,
-            tables,
+            tables: vm_tables,
             has_jump_erratum: false,
         };
-        for _ in 0..pick(self.rng, &[0, 1, 3]) {
-            let ScenarioBuilder { isa, rng, space, region, field_offset, .. } = self;
-            let program =
-                programs::program(rng, space, isa.abi, &layout.registers, *region, *field_offset);
-            if (isa.fits)(&layout, &program) {
-                let position = self.handlers.len();
-                self.handlers.push(layout.handlers.add(7, position, program, Default::default()));
-            }
-        }
-        let (bound, megamorphic) = (self.action(), Otherwise::Megamorphic(route));
-        let otherwise = match route {
-            Route::Hashed => pick(
-                self.rng,
-                &[
-                    Otherwise::Miss,
-                    Otherwise::Miss,
-                    Otherwise::Miss,
-                    Otherwise::Action(bound),
-                    megamorphic,
-                    megamorphic,
-                ],
-            ),
-            _ => megamorphic,
-        };
+        self.add_handlers(&layout);
+
+        let otherwise = self.otherwise(route);
         let counted = self.rng.u8(..3) == 0;
-        let (mut guards, mut tables) =
-            (self.guards(keys.clone(), counted), RandomTables::default());
-        if otherwise == megamorphic {
-            // Keys that no stub computes would make every table wide.
-            let (is_fussy, mut actions) = (self.rng.u8(..4) > 0, self.actions());
-            let is_likely = |key: &Keys| !is_fussy || likely_keys.contains(key);
-            let answers =
-                keys.iter().copied().filter(is_likely).map(|key| (key, actions(self))).collect();
+        let mut guards = self.cases(keys.clone(), counted);
+        let mut tables = RandomTables::default();
+        if let Otherwise::Megamorphic(_) = otherwise {
+            let answers = self.table_answers(&keys, &likely_keys);
             if self.rng.u8(..16) > 0 {
                 tables.add_generation(self.rng, self.space, &layout, answers);
             }
@@ -178,7 +226,7 @@ impl<'a> ScenarioBuilder<'a> {
             remainder: self.counter(counted),
             tables,
             receivers,
-            others,
+            others: seconds.arguments,
             handlers: self.handlers.clone(),
             region: self.region,
             field_object,
@@ -186,28 +234,113 @@ impl<'a> ScenarioBuilder<'a> {
         }
     }
 
-    /// A route, and the keys of classes that have the table which it reads.
+    /// Sometimes gives the family a second word. One with a fixed key has none, and that key is
+    /// added to `firsts`.
+    fn second_words(&mut self, route: Route, firsts: &mut Vec<u64>) -> SecondWords {
+        let absent =
+            SecondWords { layout: None, words: vec![0], arguments: vec![self.rng.u64(..)] };
+        if let Route::FixedKey(key) = route {
+            firsts.push(key);
+            return absent;
+        }
+        if self.rng.u8(..4) > 0 {
+            return absent;
+        }
+        let base = random::word(self.rng);
+        let spread = pick(self.rng, &[0, 4, 48]);
+        let mut words = vec![base, base.wrapping_add(1 << spread), pick(self.rng, firsts)];
+        let (layout, mut arguments) = self.key(2, &mut words);
+        // The three objects are kept, and any two of the immediates.
+        arguments[3..].sort_by_cached_key(|_| self.rng.u8(..));
+        arguments.truncate(5);
+        SecondWords { layout: Some(layout), words, arguments }
+    }
+
+    /// Adds keys that differ from some of `keys` in one bit, to catch a compare that is too narrow.
+    /// The result is sorted and distinct.
+    fn with_near_misses(&mut self, mut keys: Vec<Keys>, has_second_word: bool) -> Vec<Keys> {
+        for bit in [1 << self.rng.u8(..64), 1 << 32] {
+            let Keys { first, second } = pick(self.rng, &keys);
+            keys.push(Keys { first: first ^ bit, second });
+            if has_second_word {
+                keys.push(Keys { first, second: second ^ bit });
+            }
+        }
+        keys.sort_unstable();
+        keys.dedup();
+        keys
+    }
+
+    /// Adds up to three random handlers to the family.
+    fn add_handlers(&mut self, layout: &Layout) {
+        for _ in 0..pick(self.rng, &[0, 1, 3]) {
+            let ScenarioBuilder { isa, rng, space, region, field_offset, .. } = self;
+            let program =
+                programs::program(rng, space, isa.abi, &layout.registers, *region, *field_offset);
+            if (isa.fits)(layout, &program) {
+                let position = self.handlers.len();
+                self.handlers.push(layout.handlers.add(
+                    7,
+                    position,
+                    program,
+                    HandlerCode::default(),
+                ));
+            }
+        }
+    }
+
+    /// What the plan does after its guards. It is megamorphic if the route is special.
+    fn otherwise(&mut self, route: Route) -> Otherwise {
+        let bound = Otherwise::Action(self.action());
+        let megamorphic = Otherwise::Megamorphic(route);
+        if route != Route::Hashed {
+            return megamorphic;
+        }
+        let miss = Otherwise::Miss;
+        pick(self.rng, &[miss, miss, miss, bound, megamorphic, megamorphic])
+    }
+
+    /// The contents of a megamorphic site's table. It usually has only the `likely_keys`, which
+    /// calls compute, since the others would make every table wide.
+    fn table_answers(&mut self, keys: &[Keys], likely_keys: &[Keys]) -> Vec<(Keys, Action)> {
+        let only_likely = self.rng.u8(..4) > 0;
+        let mut next_action = self.actions();
+        let mut answers = Vec::new();
+        for &key in keys {
+            if !only_likely || likely_keys.contains(&key) {
+                answers.push((key, next_action(self)));
+            }
+        }
+        answers
+    }
+
+    /// A route, the layout of the VM's tables, and the keys of classes that have the table which
+    /// the route reads.
     fn classes(&mut self) -> (Route, TableLayout, Vec<u64>) {
         let (vtable, itable, entries) = random::tables(self.rng);
         let slot = pick(self.rng, &[0, 1, 15, 16, 4096, MAX_SLOT]);
         let interface = random::word(self.rng).max(1);
         let fixed = Route::FixedKey(random::word(self.rng));
-        let (by_slot, by_interface) = (Route::Vtable { slot }, Route::Itable { interface, slot });
+        let by_vtable = Route::Vtable { slot };
+        let by_itable = Route::Itable { interface, slot };
         let hashed = Route::Hashed;
-        let route = pick(self.rng, &[hashed, hashed, hashed, hashed, fixed, by_slot, by_interface]);
+        let route = pick(self.rng, &[hashed, hashed, hashed, hashed, fixed, by_vtable, by_itable]);
 
-        let slot = i64::from(slot) * VTABLE_SLOT_BYTES as i64;
+        let slot_offset = i64::from(slot) * VTABLE_SLOT_BYTES as i64;
         let bases = [0, self.rng.u32(..).into(), random::word(self.rng), random::word(self.rng)];
-        let (base, spread) = (pick(self.rng, &bases), pick(self.rng, &[0, 0, 3, 12, 28, 58]));
+        let base = pick(self.rng, &bases);
+        let spread = pick(self.rng, &[0, 0, 3, 12, 28, 58]);
         let mut keys: Vec<u64> = (0..12)
             .map(|_| match route {
                 Route::Vtable { .. } => {
-                    let (class, table) = self.class(vtable, slot, 8);
+                    let (class, table) = self.class(vtable, slot_offset, 8);
                     let entry = self.entry(entries);
-                    self.space.write(table.wrapping_add_signed(slot), entry);
+                    self.space.write(table.wrapping_add_signed(slot_offset), entry);
                     class
                 }
-                Route::Itable { .. } => self.class_with_itable(itable, interface, slot, entries),
+                Route::Itable { .. } => {
+                    self.class_with_itable(itable, interface, slot_offset, entries)
+                }
                 _ => base.wrapping_add(self.rng.u64(..16) << spread),
             })
             .collect();
@@ -215,8 +348,12 @@ impl<'a> ScenarioBuilder<'a> {
             Route::Hashed | Route::FixedKey(_) => Vec::new(),
             _ if self.rng.bool() => random::steps_to(self.rng, self.space, &mut keys),
             _ => {
-                let (base, shift) = (*keys.iter().min().unwrap(), self.rng.u8(..5));
-                keys.iter_mut().for_each(|class| *class = (*class - base) >> shift);
+                // The keys are compressed pointers.
+                let base = *keys.iter().min().unwrap();
+                let shift = self.rng.u8(..5);
+                for class in &mut keys {
+                    *class = (*class - base) >> shift;
+                }
                 vec![Step::ShiftLeft(shift), Step::Add(base)]
             }
         };
@@ -225,7 +362,9 @@ impl<'a> ScenarioBuilder<'a> {
         (route, tables, keys)
     }
 
-    /// A class, and a table with `len` bytes at `start` that the class most likely leads to.
+    /// Allocates a class and a table, which has `len` usable bytes from the offset `start` on.
+    /// Returns the addresses of both. Now and then the class has a null pointer in place of the
+    /// table.
     fn class(&mut self, place: TablePlace, start: i64, len: u64) -> (u64, u64) {
         let (TablePlace::Inline { offset } | TablePlace::Behind { offset, .. }) = place;
         let holder = self.space.allocate(i64::from(offset) + start, len);
@@ -238,18 +377,21 @@ impl<'a> ScenarioBuilder<'a> {
         (class, holder.wrapping_add_signed(offset.into()))
     }
 
+    /// A class whose itable has up to three rows, each for `interface` or for one that is nearly
+    /// it.
     fn class_with_itable(
         &mut self,
         itable: ItableLayout,
         interface: u64,
-        slot: i64,
+        slot_offset: i64,
         entries: SlotLayout,
     ) -> u64 {
-        let (rows, stride) = (self.rng.u64(..4), u64::from(itable.stride));
+        let rows = self.rng.u64(..4);
+        let stride = u64::from(itable.stride);
         let (class, table) = self.class(itable.place, 0, rows * stride + 320);
         for index in 0..=rows {
             let entry = self.entry(entries);
-            let mut methods = self.space.pointer_to(slot, entry);
+            let mut methods = self.space.pointer_to(slot_offset, entry);
             let mut matches = self.rng.bool();
             if itable.relative {
                 methods = methods.wrapping_sub(class);
@@ -267,6 +409,7 @@ impl<'a> ScenarioBuilder<'a> {
         class
     }
 
+    /// The contents of a vtable slot or an itable slot, which may be null or lead to null.
     fn entry(&mut self, layout: SlotLayout) -> u64 {
         let code = self.callee();
         let code = self.or_null(code);
@@ -282,12 +425,16 @@ impl<'a> ScenarioBuilder<'a> {
         if self.rng.u8(..5) == 0 { 0 } else { pointer }
     }
 
+    /// A path to the field base, and the value for its argument. Either it starts as the `key`'s
+    /// path does, and needs no value of its own, or it starts from another argument.
     fn field_base(&mut self, key: &Path) -> (Path, u64) {
         let first_load = key.steps.iter().enumerate().find_map(|(index, step)| match step {
             Step::Load { offset, .. } => Some((index, i64::from(*offset))),
             _ => None,
         });
-        if let Some((index, offset)) = first_load.filter(|_| self.rng.bool()) {
+        if let Some((index, offset)) = first_load
+            && self.rng.bool()
+        {
             let to_fields = Step::Add((offset - i64::from(self.field_offset)) as u64);
             let steps = [&key.steps[..index], &[to_fields]].concat();
             return (Path { argument: key.argument, steps }, 0);
@@ -297,7 +444,8 @@ impl<'a> ScenarioBuilder<'a> {
         (Path { argument: 1 - key.argument, steps }, objects[0])
     }
 
-    fn guards(&mut self, mut keys: Vec<Keys>, counted: bool) -> Vec<CachedCase> {
+    /// Cases for some of `keys`, which are sorted.
+    fn cases(&mut self, mut keys: Vec<Keys>, counted: bool) -> Vec<CachedCase> {
         // Sorted keys make runs for range tests.
         if self.rng.bool() {
             self.rng.shuffle(&mut keys);
@@ -306,40 +454,53 @@ impl<'a> ScenarioBuilder<'a> {
         if self.rng.bool() {
             keys.reverse();
         }
-        let mut actions = self.actions();
-        let guard = |key| CachedCase { key, action: actions(self), counter: self.counter(counted) };
-        keys.into_iter().map(guard).collect()
+        let mut next_action = self.actions();
+        let case =
+            |key| CachedCase { key, action: next_action(self), counter: self.counter(counted) };
+        keys.into_iter().map(case).collect()
     }
 
-    /// A source of actions that have something in common, as a table's often do, or else nothing.
+    /// A source of actions that have something in common, as those in a table often do, or else
+    /// nothing.
     fn actions(&mut self) -> impl FnMut(&mut Self) -> Action + use<'a> {
-        let (mut last, likeness) = (self.action(), self.rng.u8(..5));
+        use Likeness::*;
+        let mut last = self.action();
+        let likeness = [Same, MostlySame, Unrelated, OneOperand, OneNearOperand]
+            [usize::from(self.rng.u8(..5))];
         let varying = pick(self.rng, &[Operand::First, Operand::Second, Operand::Offset]);
-        move |this| {
-            let is_field = [Handler::FIELD32, Handler::FIELD64].contains(&last.handler);
+        move |builder| {
             last = match likeness {
-                0 => last,
-                1 if this.rng.u8(..3) > 0 => last,
-                1 | 2 => this.action(),
-                _ if !last.handler.is_built_in() => {
-                    last.with(varying, this.own_action(last.handler).get(varying))
+                Same => last,
+                MostlySame if builder.rng.u8(..3) > 0 => last,
+                MostlySame | Unrelated => builder.action(),
+                OneOperand | OneNearOperand if !last.handler.is_built_in() => {
+                    last.with(varying, builder.own_action(last.handler).get(varying))
                 }
-                3 if last.callee().is_some() => Action::call(CodePtr(this.callee())),
-                // The callees that are equally far away fit a narrow slot.
-                _ if last.callee().is_some() => {
-                    Action::call(CodePtr(this.space.callee(3 * this.rng.u64(1..=4))))
-                }
-                _ if is_field => Action { offset: this.offset(), ..last },
-                3 => last.with(Operand::Second, random::word(this.rng)),
-                _ => last.with(
-                    Operand::Second,
-                    last.words[1].wrapping_add_signed(this.rng.i64(-99..99)),
-                ),
+                OneOperand | OneNearOperand => builder.vary(last, likeness == OneNearOperand),
             };
             last
         }
     }
 
+    /// An action like the built-in `action`, with another value for the operand that matters most.
+    /// If `is_near`, all such values fit in the narrow buckets of one table.
+    fn vary(&mut self, action: Action, is_near: bool) -> Action {
+        match action.handler {
+            // Every third callee is at the same distance.
+            Handler::CALL if is_near => {
+                Action::call(CodePtr(self.space.callee(3 * self.rng.u64(1..=4))))
+            }
+            Handler::CALL => Action::call(CodePtr(self.callee())),
+            Handler::FIELD32 | Handler::FIELD64 => Action { offset: self.offset(), ..action },
+            _ if is_near => {
+                let second = action.get(Operand::Second).wrapping_add_signed(self.rng.i64(-99..99));
+                action.with(Operand::Second, second)
+            }
+            _ => action.with(Operand::Second, random::word(self.rng)),
+        }
+    }
+
+    /// An action of one of the VM's handlers, with operands as [`programs::program`] needs them.
     fn own_action(&mut self, handler: Handler) -> Action {
         let words = [self.region + REGION_BYTES / 2 + self.rng.u64(..16), self.callee()];
         Action { handler, offset: self.rng.i32(-16..=16), words }
@@ -358,6 +519,7 @@ impl<'a> ScenarioBuilder<'a> {
         }
     }
 
+    /// The offset of a field that can be read.
     fn offset(&mut self) -> i32 {
         self.field_offset.saturating_add(self.rng.i32(-16..=16))
     }
@@ -366,9 +528,12 @@ impl<'a> ScenarioBuilder<'a> {
         self.space.callee(self.rng.u64(1..=CALLEES))
     }
 
-    /// It starts just short of a carry out of 32 bits.
+    /// Usually a new counter, if the site is `counted`. It starts just short of a carry out of 32
+    /// bits.
     fn counter(&mut self, counted: bool) -> Option<Counter> {
-        (counted && self.rng.u8(..4) > 0)
-            .then(|| Counter::new(self.space.words(&[u32::MAX.into()], self.rng.bool())).unwrap())
+        if !counted || self.rng.u8(..4) == 0 {
+            return None;
+        }
+        Counter::new(self.space.words(&[u32::MAX.into()], self.rng.bool()))
     }
 }

@@ -1,17 +1,18 @@
-//! A slot that is sized for one case holds every case whose numbers have no more bits, on both ISAs.
+//! An inline slot that is sized for one case holds every case whose numbers have no more bits, on
+//! both ISAs.
 
 use fastrand::Rng;
 
 use super::isa::{self, Isa};
 use super::random::{self, pick};
 use super::scenario::Scenario;
+use super::seeds;
 use super::space::Space;
 use crate::arch::{aarch64, x86_64};
 use crate::stubs::action::{Action, Handler};
 use crate::stubs::key::{KeyLayout, Keys};
 use crate::stubs::plan::{Admits, Fallback, InlineCase, Layout, Routine};
 
-/// `PICACHE_BACKEND_SEEDS` asks for more.
 const SEEDS: u64 = 600;
 /// How many smaller cases are tried in each slot.
 const CASES: usize = 48;
@@ -49,14 +50,14 @@ const BACKENDS: [(Isa, SpareBytes); 2] =
 #[cfg_attr(target_arch = "aarch64", ignore = "it is the same on every host, and slow under QEMU")]
 fn a_slot_holds_every_smaller_case() {
     let space = Space::new();
-    let seeds = std::env::var("PICACHE_BACKEND_SEEDS").map_or(SEEDS, |it| it.parse().unwrap());
+    let seeds = seeds(SEEDS);
     for (isa, spare_bytes) in BACKENDS {
         let mut filled = 0;
-        for seed in 0..seeds {
+        for seed in seeds.clone() {
             space.reset();
             let rng = &mut Rng::with_seed(seed);
             let Scenario { layout, mut handlers, .. } = Scenario::random_for(&isa, rng, &space);
-            handlers.retain(|&id| layout.handlers.get(id).0.target.is_none());
+            handlers.retain(|&id| layout.handlers.program(id).target.is_none());
             handlers.push(pick(rng, &[Handler::CONSTANT, Handler::FIELD32, Handler::FIELD64]));
 
             let second = if layout.second_key.is_some() { random::word(rng) } else { 0 };
@@ -74,19 +75,22 @@ fn a_slot_holds_every_smaller_case() {
             filled += u64::from(spare_bytes(&layout, largest, &cases) == Some(0));
         }
         // The length is not merely generous: most slots are filled to the last byte by some case.
-        assert!(filled > seeds * 3 / 4, "only {filled} of {seeds} slots were filled");
+        assert!(filled > seeds.end * 3 / 4, "only {filled} slots were filled, for seeds {seeds:?}");
     }
 }
 
+/// A case with the handler of `action`, and numbers with no more bits than `keys` and `action`
+/// have.
 fn smaller_case(rng: &mut Rng, layout: &Layout, keys: Keys, action: Action) -> InlineCase {
     let first = smaller_key(rng, &layout.key, keys.first);
-    let second = layout.second_key.as_ref().map_or(0, |it| smaller_key(rng, it, keys.second));
+    let second = layout.second_key.as_ref().map_or(0, |key| smaller_key(rng, key, keys.second));
     let is_bound = rng.u8(..16) == 0;
     let words = action.words.map(|word| smaller_word(rng, word));
     let action = Action { words, offset: smaller_offset(rng, action.offset), ..action };
     InlineCase { key: (!is_bound).then_some(Keys { first, second }), action }
 }
 
+/// A key with no more bits than `largest`. It is often that of an immediate.
 fn smaller_key(rng: &mut Rng, layout: &KeyLayout, largest: u64) -> u64 {
     let of_immediate = rng.choice(&layout.immediates).map(|immediate| immediate.key);
     match of_immediate {

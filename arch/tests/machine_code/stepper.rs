@@ -12,12 +12,13 @@ use super::space::Space;
 
 /// The option of a `DMB` that orders stores: `ISHST`.
 const STORES_ONLY: u8 = 0b1010;
-/// Register 31, which reads as zero in all that the backend emits.
+/// The number of the register that reads as zero, in all that the backend emits.
 const ZERO: u16 = 31;
 
 /// A set of watched loads, with a bit for each.
 pub type Loads = u64;
 
+/// A value, with the watched loads that it depends on.
 #[derive(Clone, Copy, Default)]
 struct Tracked {
     bits: u64,
@@ -25,6 +26,7 @@ struct Tracked {
 }
 
 impl Tracked {
+    /// The result of an operation on two values, which depends on all that either does.
     fn with(self, other: Tracked, operation: impl Fn(u64, u64) -> u64) -> Tracked {
         let depends_on = self.depends_on | other.depends_on;
         Tracked { bits: operation(self.bits, other.bits), depends_on }
@@ -35,15 +37,17 @@ impl Tracked {
     }
 }
 
+/// One load that a call made.
 #[derive(Clone, Copy, Debug)]
 pub struct Load {
     pub address: u64,
-    /// Its own bit, or zero if it is not watched.
+    /// The load's own bit, or zero if it is not watched.
     pub bit: Loads,
     /// The loads that its address depends on, directly or through the addresses of other loads.
     pub after: Loads,
 }
 
+/// One store that a call made.
 #[derive(Clone, Copy, Debug)]
 pub struct Store {
     pub address: u64,
@@ -57,18 +61,19 @@ pub struct Store {
 #[derive(Debug, Default)]
 pub struct Trace {
     pub loads: Vec<Load>,
-    /// They are only noted, and change no memory.
+    /// The stores, which are only noted, and change no memory.
     pub stores: Vec<Store>,
     /// How many instructions made a zero of the form `x ^ x`.
     pub zeros: usize,
     pub registers: [u64; 32],
-    /// Where it left the code for, or `None` if it returned.
+    /// The address at which the call left the code, or `None` if it returned.
     pub target: Option<u64>,
 }
 
+/// The code that can be stepped through.
 #[derive(Default)]
 pub struct DecodedCode {
-    /// By address.
+    /// The instructions, by address.
     instructions: BTreeMap<u64, Instruction>,
     /// The words outside the [`Space`] that the code may load, by address.
     words: BTreeMap<u64, u64>,
@@ -82,6 +87,7 @@ impl DecodedCode {
         }
     }
 
+    /// Lets the code load `word` from `address`, which is outside the space.
     pub fn add_word(&mut self, address: u64, word: u64) {
         self.words.insert(address, word);
     }
@@ -94,7 +100,7 @@ impl DecodedCode {
             words: &self.words,
             watched,
             registers: registers.map(|bits| Tracked { bits, depends_on: 0 }),
-            compared: Default::default(),
+            compared: (Tracked::default(), Tracked::default()),
             branches: 0,
             barriers: 0,
             trace: Trace::default(),
@@ -105,10 +111,15 @@ impl DecodedCode {
         {
             next = stepper.step(instruction, pc);
         }
-        Trace { registers: stepper.registers.map(|it| it.bits), target: next, ..stepper.trace }
+        Trace {
+            registers: stepper.registers.map(|value| value.bits),
+            target: next,
+            ..stepper.trace
+        }
     }
 }
 
+/// The state of one call.
 struct Stepper<'a> {
     space: &'a Space,
     words: &'a BTreeMap<u64, u64>,
@@ -123,7 +134,7 @@ struct Stepper<'a> {
 }
 
 impl Stepper<'_> {
-    /// Returns the address of the next instruction, or `None` after a return.
+    /// Carries out one instruction. Returns the address of the next, or `None` after a return.
     fn step(&mut self, instruction: &Instruction, pc: u64) -> Option<u64> {
         let [first, second, third, _] = instruction.operands;
         let (condition, distance) = match instruction.opcode {
@@ -134,10 +145,14 @@ impl Stepper<'_> {
             }
             Opcode::B => (Tracked { bits: 1, depends_on: 0 }, first),
             Opcode::Bcc(code) => (self.condition(code), first),
-            Opcode::CBZ => (self.read(first).map(|it| (it == 0).into()), second),
+            Opcode::CBZ => (self.read(first).map(|bits| (bits == 0).into()), second),
             Opcode::CBNZ => (self.read(first), second),
-            Opcode::TBZ => (self.read(first).with(self.read(second), |it, n| !it >> n & 1), third),
-            Opcode::TBNZ => (self.read(first).with(self.read(second), |it, n| it >> n & 1), third),
+            Opcode::TBZ => {
+                (self.read(first).with(self.read(second), |bits, n| !bits >> n & 1), third)
+            }
+            Opcode::TBNZ => {
+                (self.read(first).with(self.read(second), |bits, n| bits >> n & 1), third)
+            }
             _ => {
                 self.execute(instruction);
                 return Some(pc + 4);
@@ -147,6 +162,7 @@ impl Stepper<'_> {
         Some(pc.wrapping_add(if condition.bits != 0 { self.read(distance).bits } else { 4 }))
     }
 
+    /// Whether the flags satisfy a condition code, as 1 or 0.
     fn condition(&self, code: u8) -> Tracked {
         let (left, right) = self.compared;
         left.with(right, |left, right| {
@@ -174,21 +190,25 @@ impl Stepper<'_> {
                 self.trace.stores.push(Store { address, after, barriers: self.barriers });
             }
             Opcode::MOVZ => self.write(to, self.read(second)),
-            Opcode::MOVN => self.write(to, self.read(second).map(|it| !it)),
+            Opcode::MOVN => self.write(to, self.read(second).map(|bits| !bits)),
             Opcode::MOVK => {
                 let Operand::ImmShift(_, shift) = second else { panic!("{instruction}") };
-                let kept = self.read(to).map(|it| it & !(0xffff << shift));
+                let kept = self.read(to).map(|bits| bits & !(0xffff << shift));
                 self.write(to, kept.with(self.read(second), |kept, half| kept | half));
             }
             _ => {
-                let result =
-                    self.compute(instruction, [second, third, fourth].map(|it| self.read(it)));
+                let result = self.compute(
+                    instruction,
+                    [second, third, fourth].map(|operand| self.read(operand)),
+                );
                 self.write(to, result);
             }
         }
     }
 
-    fn compute(&mut self, instruction: &Instruction, [left, right, last]: [Tracked; 3]) -> Tracked {
+    /// The result of an instruction that works on registers and immediates alone.
+    fn compute(&mut self, instruction: &Instruction, inputs: [Tracked; 3]) -> Tracked {
+        let [left, right, last] = inputs;
         let [_, second, third, _] = instruction.operands;
         match instruction.opcode {
             Opcode::ADD => left.with(right, u64::wrapping_add),
@@ -208,18 +228,22 @@ impl Stepper<'_> {
                 left.with(right, u64::wrapping_add)
             }
             Opcode::ANDS => {
-                self.compared = (left.with(right, |a, b| a & b), Tracked::default());
-                self.compared.0
+                let result = left.with(right, |a, b| a & b);
+                self.compared = (result, Tracked::default());
+                result
             }
             Opcode::MADD => left.with(right, u64::wrapping_mul).with(last, u64::wrapping_add),
-            Opcode::UBFM if last.bits == 63 => left.map(|it| it >> right.bits),
-            Opcode::UBFM if last.bits + 1 == right.bits => left.map(|it| it << (63 - last.bits)),
-            Opcode::SBFM if last.bits == 63 => left.map(|it| (it as i64 >> right.bits) as u64),
-            Opcode::EXTR if second == third => left.map(|it| it.rotate_right(last.bits as u32)),
+            Opcode::UBFM if last.bits == 63 => left.map(|bits| bits >> right.bits),
+            Opcode::UBFM if last.bits + 1 == right.bits => {
+                left.map(|bits| bits << (63 - last.bits))
+            }
+            Opcode::SBFM if last.bits == 63 => left.map(|bits| (bits as i64 >> right.bits) as u64),
+            Opcode::EXTR if second == third => left.map(|bits| bits.rotate_right(last.bits as u32)),
             _ => panic!("an instruction that no stub should have: {instruction}"),
         }
     }
 
+    /// Loads the bits in `mask`. The result depends on this load, and on all that its address does.
     fn load(&mut self, to: Operand, from: Operand, mask: u64) {
         let Tracked { bits: address, depends_on: after } = self.read(from);
         let watched_so_far = self.trace.loads.iter().filter(|load| load.bit != 0).count();
@@ -242,7 +266,7 @@ impl Stepper<'_> {
                 truncated(size, wide(number))
             }
             Operand::RegShift(ShiftStyle::LSL, shift, size, number) => {
-                truncated(size, wide(number).map(|it| it << shift))
+                truncated(size, wide(number).map(|bits| bits << shift))
             }
             Operand::Immediate(value) => constant(value.into()),
             Operand::Imm16(value) => constant(value.into()),
@@ -250,7 +274,7 @@ impl Stepper<'_> {
             Operand::ImmShift(value, shift) => constant(u64::from(value) << shift),
             Operand::PCOffset(distance) => constant(distance as u64),
             Operand::RegPreIndex(base, offset, false) => {
-                wide(base).map(|it| it.wrapping_add_signed(offset.into()))
+                wide(base).map(|bits| bits.wrapping_add_signed(offset.into()))
             }
             Operand::RegRegOffset(base, index, SizeCode::X, _, 0) => {
                 wide(base).with(wide(index), u64::wrapping_add)
@@ -271,9 +295,10 @@ impl Stepper<'_> {
 }
 
 fn truncated(size: SizeCode, value: Tracked) -> Tracked {
-    if size == SizeCode::W { value.map(|it| it & u64::from(u32::MAX)) } else { value }
+    if size == SizeCode::W { value.map(|bits| bits & u64::from(u32::MAX)) } else { value }
 }
 
+/// The number of the register that `operand` is, if it is one.
 fn register(operand: Operand) -> Option<u16> {
     match operand {
         Operand::Register(_, number) | Operand::RegShift(.., number) => Some(number),

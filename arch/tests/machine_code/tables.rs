@@ -1,4 +1,4 @@
-//! Random tables, in the memory of a [`Space`].
+//! Random hashed tables, in the memory of a [`Space`].
 
 use std::collections::BTreeMap;
 
@@ -18,12 +18,12 @@ use crate::stubs::table::{Payload, Probe, RECORD_ENTRY, RECORD_OPERANDS, RECORD_
 pub struct RandomTables {
     pub probes: Vec<Probe>,
     pub answers: BTreeMap<Keys, Action>,
-    /// By address.
+    /// The actions that are in action records, by the address of the record.
     pub records: BTreeMap<u64, Action>,
 }
 
 impl RandomTables {
-    /// Moves guards into tables as the engine does, and returns those that are left.
+    /// Moves cases of `plan` into tables, as the engine does. Returns the cases that are left.
     pub fn shape(
         &mut self,
         rng: &mut Rng,
@@ -40,7 +40,7 @@ impl RandomTables {
         chain
     }
 
-    /// Adds a selector's table, in which some of `answers` have been removed.
+    /// Adds the table of a megamorphic site's selector, with a quarter of `answers` removed again.
     pub fn add_generation(
         &mut self,
         rng: &mut Rng,
@@ -49,22 +49,24 @@ impl RandomTables {
         mut answers: Vec<(Keys, Action)>,
     ) {
         let Some(&(first_key, first_action)) = answers.first() else { return };
-        // Only so many keys make some collide.
+        // Keys collide only if there are too many to keep apart.
         for _ in 0..pick(rng, &[0, 0, 2 * MOST_KEYS_APART]) {
             let other = Keys { first: first_key.first ^ u64::from(rng.u32(..)), ..first_key };
-            if answers.iter().all(|it| it.0 != other) {
+            if answers.iter().all(|&(key, _)| key != other) {
                 answers.insert(rng.usize(..answers.len()), (other, first_action));
             }
         }
-        let common = Payload::of(answers.iter().map(|it| it.1));
-        let payload = match answers.iter().all(|it| it.1 == first_action) {
-            true => pick(rng, &[Payload::Same(first_action), common]),
-            false => common,
+        let common = Payload::of(answers.iter().map(|&(_, action)| action));
+        let payload = if answers.iter().all(|&(_, action)| action == first_action) {
+            pick(rng, &[Payload::Same(first_action), common])
+        } else {
+            common
         };
         let needs = Needs { payload, keys: KeyKind::of(layout), room: Some(8) };
         self.add(rng, space, layout, &answers, needs, answers.len() / 4);
     }
 
+    /// Adds a table with `answers`, of which `removed` are then replaced by tombstones.
     fn add(
         &mut self,
         rng: &mut Rng,
@@ -81,27 +83,36 @@ impl RandomTables {
         let (probe, mut words) = arrange(&entries, needs).unwrap();
         self.answers.extend(answers.iter().copied());
         for (key, _) in rng.choose_multiple(answers.iter(), removed) {
-            let folded = probe.fold(*key);
-            let mut firsts = words.iter_mut().step_by(probe.slot_words()).enumerate();
-            // A tombstone may look like the key.
-            let has_key = |(slot, word): &(usize, &mut u64)| {
-                probe.key(**word) == folded && probe.tombstone(*slot) != folded
-            };
-            let (slot, word) = firsts.find(has_key).unwrap();
-            *word ^= folded ^ probe.tombstone(slot);
+            remove(&probe, &mut words, *key);
             self.answers.remove(key);
         }
         self.probes.push(Probe { slots: space.words(&words, rng.bool()), ..probe });
     }
 
+    /// Adds an action record, and returns the value that stands for it in a mixed table.
     fn record(&mut self, space: &Space, layout: &Layout, action: Action) -> u64 {
         let mut words = [0; 4];
-        OPERANDS
-            .into_iter()
-            .for_each(|it| words[RECORD_OPERANDS[it as usize] as usize / 8] = action.get(it));
-        words[RECORD_ENTRY as usize / 8] = layout.handlers.get(action.handler).1.for_records();
+        for (operand, offset) in OPERANDS.into_iter().zip(RECORD_OPERANDS) {
+            words[offset as usize / 8] = action.get(operand);
+        }
+        let (_, code) = layout.handlers.get(action.handler);
+        words[RECORD_ENTRY as usize / 8] = code.for_records();
         let address = space.words(&words, false);
         self.records.insert(address, action);
         address >> 1 | RECORD_TAG
     }
+}
+
+/// Replaces `key` with a tombstone, in the `words` of a table.
+fn remove(probe: &Probe, words: &mut [u64], key: Keys) {
+    let folded = probe.fold(key);
+    for (bucket, head) in words.iter_mut().step_by(probe.slot_words()).enumerate() {
+        let tombstone = probe.tombstone(bucket);
+        // A bucket's own tombstone may look like the key.
+        if probe.key(*head) == folded && tombstone != folded {
+            *head ^= folded ^ tombstone;
+            return;
+        }
+    }
+    panic!("{key:x?} is not in the table");
 }

@@ -14,7 +14,7 @@ use crate::arch::host::lower::Lowering;
 use crate::arch::host::trampoline;
 use crate::stubs::plan::{Origin, Routine};
 
-/// A thunk that always misses, and whose key needs no load.
+/// Adds a thunk that always misses, and whose key needs no load. Returns its address.
 fn add_thunk(space: &Space, trampoline: u64, context: &Context<'_>) -> u64 {
     let mut layout = Scenario::random(&mut Rng::with_seed(1), space).layout;
     layout.key.path.steps.clear();
@@ -26,13 +26,15 @@ fn add_thunk(space: &Space, trampoline: u64, context: &Context<'_>) -> u64 {
     add(Routine::Thunk { miss })
 }
 
-/// Misses through `trampoline` with `vector_bytes` of each vector register set.
+/// Makes a call that misses through `trampoline` into `resolve`, with `vector_bytes` of each vector
+/// register set. Returns the registers after the call.
 #[inline(never)]
 fn miss_once(trampoline: u64, vector_bytes: usize, resolve: &dyn Fn(&mut Frame)) -> Machine {
-    let (space, context) = (Space::new(), Context::new(resolve));
+    let space = Space::new();
+    let context = Context::new(resolve);
     let thunk = add_thunk(&space, trampoline, &context);
     let mut machine = Machine::random(&mut Rng::with_seed(2), vector_bytes);
-    // SAFETY: the miss entry loads nothing, and each test's handler unwinds or resumes at a return.
+    // SAFETY: the miss entry loads nothing, and each test's callback unwinds or resumes at a return.
     unsafe { cpu::call(&mut machine, thunk, true) };
     machine
 }
@@ -46,7 +48,8 @@ fn a_panic_unwinds_through_every_trampoline() {
     }
 }
 
-/// By address, since a program has no names there without its debug information.
+/// This looks for the caller's address, since a Windows program has no names without its debug
+/// information.
 #[cfg(windows)]
 #[test]
 fn a_backtrace_reaches_the_caller() {
@@ -115,10 +118,11 @@ fn a_fault_finds_the_caller_that_a_miss_does() {
 #[cfg(target_arch = "x86_64")]
 #[test]
 fn an_sse_caller_gets_clean_upper_halves_back() {
-    let (space, context) = (Space::new(), Context::new(&|it| it.resume = trampoline::returner()));
+    let space = Space::new();
+    let context = Context::new(&|frame| frame.resume = trampoline::returner());
     let thunk = add_thunk(&space, trampoline::address(), &context);
     let mut machine = Machine::random(&mut Rng::with_seed(2), 16);
-    // SAFETY: the miss entry loads nothing, and the handler resumes at a return.
+    // SAFETY: the miss entry loads nothing, and the callback resumes at a return.
     let miss = || unsafe { cpu::call(&mut machine, thunk, false) };
     assert!(!cpu::dirties_upper_halves(miss));
 }

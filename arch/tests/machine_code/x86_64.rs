@@ -9,19 +9,23 @@ use super::machine::Machine;
 use crate::arch::host::site::LANDING_PAD;
 pub use crate::arch::host::trampoline::variants as trampolines;
 
+/// The protection with which code is mapped.
 #[cfg(target_os = "linux")]
 pub fn executable() -> i32 {
     libc::PROT_READ | libc::PROT_EXEC
 }
 
-/// What a caller leaves to its callee below the stack arguments.
+/// The size of the home space, which a Windows caller leaves below the stack arguments.
 const HOME: u8 = if cfg!(windows) { 32 } else { 0 };
 
-/// `endbr64; mov qword [rsp + 8 + HOME], id; ret`
+/// The code of a callee that reports `id`: `endbr64; mov qword [rsp + 8 + HOME], id; ret`.
 pub fn callee(id: u64) -> Vec<u8> {
     [&LANDING_PAD[..], &[0x48, 0xc7, 0x44, 0x24, 8 + HOME, id as u8, 0, 0, 0, 0xc3]].concat()
 }
 
+/// Calls `entry` with the registers in `machine`, and stores them there afterwards. If `misaligned`,
+/// the stack pointer is an odd multiple of 8.
+///
 /// # Safety
 /// `entry` is code that returns or unwinds, given the registers in `machine`.
 pub unsafe fn call(machine: &mut Machine, entry: u64, misaligned: bool) {
@@ -79,6 +83,7 @@ macro_rules! unwind {
     };
 }
 
+/// The body of [`call`], with a frame of `BYTES` besides the home space.
 #[unsafe(naked)]
 unsafe extern "sysv64-unwind" fn call_with_frame<const BYTES: u8>(_: *mut Machine, _entry: u64) {
     naked_asm!(
@@ -148,6 +153,7 @@ pub fn stack_is_aligned() -> bool {
     stack.is_multiple_of(16)
 }
 
+/// Changes every register that a function need not keep.
 pub fn overwrite_registers() {
     // SAFETY: what changes is declared, by instructions that the CPU has.
     unsafe {

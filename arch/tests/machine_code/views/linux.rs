@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 
 use super::cpu;
 
+/// Mappings that are at known offsets from `base`, and a writable view of their code.
 pub struct FixedViews {
     pub base: u64,
     pub writable: u64,
@@ -13,12 +14,9 @@ pub struct FixedViews {
 }
 
 impl FixedViews {
-    /// Within `span` bytes, the same code at each of its offsets, and data of each offset and length.
-    pub fn new(
-        span: usize,
-        (code, code_len): (&[u64], usize),
-        data: &[(u64, usize)],
-    ) -> FixedViews {
+    /// Reserves `span` bytes. Maps the same `code_len` bytes of code at each of the offsets in
+    /// `code`, and fresh data at each offset and length in `data`.
+    pub fn new(span: usize, code: &[u64], code_len: usize, data: &[(u64, usize)]) -> FixedViews {
         let private = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         let read_write = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: the file and the mappings are new, and fixed mappings replace only our own.

@@ -9,10 +9,11 @@ use windows_sys::Win32::System::Memory::{
     MEMORY_MAPPED_VIEW_ADDRESS, MapViewOfFileEx, PAGE_EXECUTE_READWRITE, UnmapViewOfFile,
 };
 
-/// A view cannot replace a reservation, so each test takes addresses of its own, where the system
-/// puts nothing.
+/// The next free address. A view cannot replace a reservation, so each test takes addresses of its
+/// own, where the system puts nothing.
 static NEXT: AtomicU64 = AtomicU64::new(1 << 45);
 
+/// Mappings that are at known offsets from `base`, and a writable view of their code.
 pub struct FixedViews {
     pub base: u64,
     pub writable: u64,
@@ -20,17 +21,16 @@ pub struct FixedViews {
 }
 
 impl FixedViews {
-    /// Within `span` bytes, the same code at each of its offsets, and data of each offset and length.
-    pub fn new(
-        span: usize,
-        (code, code_len): (&[u64], usize),
-        data: &[(u64, usize)],
-    ) -> FixedViews {
-        let (base, mut all) = (NEXT.fetch_add(span as u64, Ordering::Relaxed), Vec::new());
+    /// Takes `span` bytes. Maps the same `code_len` bytes of code at each of the offsets in `code`,
+    /// and fresh data at each offset and length in `data`.
+    pub fn new(span: usize, code: &[u64], code_len: usize, data: &[(u64, usize)]) -> FixedViews {
+        let base = NEXT.fetch_add(span as u64, Ordering::Relaxed);
+        let mut all = Vec::new();
         // SAFETY: the section is new, and a view never replaces another.
         let mut map = |len: usize, views: &[(u64, u32)]| unsafe {
-            let (file, most) = (INVALID_HANDLE_VALUE, PAGE_EXECUTE_READWRITE);
-            let section = CreateFileMappingW(file, null(), most, 0, len as u32, null());
+            let protection = PAGE_EXECUTE_READWRITE;
+            let section =
+                CreateFileMappingW(INVALID_HANDLE_VALUE, null(), protection, 0, len as u32, null());
             for &(at, access) in views {
                 let view = MapViewOfFileEx(section, access, 0, 0, len, at as _);
                 assert!(!view.Value.is_null(), "{}", std::io::Error::last_os_error());
@@ -38,7 +38,9 @@ impl FixedViews {
             }
             CloseHandle(section);
         };
-        data.iter().for_each(|&(offset, len)| map(len, &[(base + offset, FILE_MAP_WRITE)]));
+        for &(offset, len) in data {
+            map(len, &[(base + offset, FILE_MAP_WRITE)]);
+        }
         let executable =
             code.iter().map(|offset| (base + offset, FILE_MAP_READ | FILE_MAP_EXECUTE));
         map(code_len, &Vec::from_iter(executable.chain([(0, FILE_MAP_WRITE)])));
