@@ -37,7 +37,8 @@ pub const LINUX: Abi = Abi {
 pub const WINDOWS: Abi = Abi {
     arguments: &[RCX, RDX, 8, 9],
     stack_arguments: 2,
-    // There is no red zone. These are the home space, which a caller leaves above its return address.
+    // There is no red zone. These are the home space, which a caller leaves above its return
+    // address.
     parking: SpillArea { origin: 8, key: 16, context: 24, temporary: 32 },
     ..LINUX
 };

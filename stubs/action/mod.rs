@@ -74,8 +74,8 @@ impl Action {
     }
 
     /// The kind's number in C, and the operands, of which a built-in kind's unused ones are zero.
-    /// Only for the C API, where matching on [`kind`](Self::kind) costs each lookup an indirect jump.
-    /// It may change in any release.
+    /// Only for the C API, where matching on [`kind`](Self::kind) costs each lookup an indirect
+    /// jump. It may change in any release.
     #[doc(hidden)]
     #[inline]
     pub fn to_c_parts(self) -> (u32, Operands) {

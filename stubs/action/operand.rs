@@ -27,7 +27,8 @@ pub enum Role {
     /// [`retarget`](crate::Family::retarget) find.
     Code,
     /// A key, such as the shape that an added property leads to. It moves and dies with the keys
-    /// of guards, in [`relocate`](crate::Family::relocate). No [`Scope`](crate::Scope) looks for it.
+    /// of guards, in [`relocate`](crate::Family::relocate). No [`Scope`](crate::Scope) looks for
+    /// it.
     Key,
 }
 

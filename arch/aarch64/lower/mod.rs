@@ -85,7 +85,8 @@ impl Lowering {
         self.assembler.bytes()
     }
 
-    /// Chooses the instructions of `routine` for an address at or near `at`, and returns its length.
+    /// Chooses the instructions of `routine` for an address at or near `at`, and returns its
+    /// length.
     pub fn assemble(&mut self, routine: &Routine<'_>, at: u64) -> usize {
         match *routine {
             Routine::Stub { plan, tables, miss, .. } => {

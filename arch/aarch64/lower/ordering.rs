@@ -124,8 +124,8 @@ fn loads_second_word(layout: &Layout) -> bool {
 }
 
 impl Emitter<'_> {
-    /// Whether a guard of two words that leads to `actions` must copy its first word to `third`, since
-    /// the second word is then computed in the same register.
+    /// Whether a guard of two words that leads to `actions` must copy its first word to `temp2`,
+    /// since the second word is then computed in the same register.
     pub(super) fn must_keep_first_word(&self, mut actions: impl Iterator<Item = Action>) -> bool {
         let layout = self.layout;
         layout.second_key.is_some()
@@ -135,7 +135,7 @@ impl Emitter<'_> {
     }
 
     /// The dependency at an action whose operands are baked in. A chain has left the word that it
-    /// compared last in [`WORK`], and the first of two words in `third`. A set test shares these
+    /// compared last in [`WORK`], and the first of two words in `temp2`. A set test shares these
     /// actions, and has left in both registers something that depends on the whole key.
     pub(super) fn dependency_after_guard(&self) -> Dependency {
         if !self.follows_a_load() {
@@ -205,7 +205,8 @@ impl Emitter<'_> {
                         self.zero_from_key(&mut carriers);
                     }
                     // Adding zero to the base in place leaves its value as it is. That is the last
-                    // resort, since the VM's later uses of that register would wait for the key too.
+                    // resort, since the VM's later uses of that register would wait for the key
+                    // too.
                     let sum = if is_jump_free { JUMP } else { address.base };
                     self.add_zero(sum, address.base);
                     address.base = sum;

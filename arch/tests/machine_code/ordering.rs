@@ -1,4 +1,5 @@
-//! On aarch64, an action's loads and stores come after the loads of its key (rule `key-before-action`).
+//! On aarch64, an action's loads and stores come after the loads of its key (rule
+//! `key-before-action`).
 //!
 //! No emulator reorders loads, and a real processor seldom does. So this steps through the code of
 //! random plans, on any host, and checks for the dependencies and barriers that Arm's memory model

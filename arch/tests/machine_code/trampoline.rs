@@ -34,7 +34,8 @@ fn miss_once(trampoline: u64, vector_bytes: usize, resolve: &dyn Fn(&mut Frame))
     let context = Context::new(resolve);
     let thunk = add_thunk(&space, trampoline, &context);
     let mut machine = Machine::random(&mut Rng::with_seed(2), vector_bytes);
-    // SAFETY: the miss entry loads nothing, and each test's callback unwinds or resumes at a return.
+    // SAFETY: the miss entry loads nothing, and each test's callback unwinds or resumes at a
+    // return.
     unsafe { cpu::call(&mut machine, thunk, true) };
     machine
 }

@@ -23,8 +23,8 @@ pub fn callee(id: u64) -> Vec<u8> {
     [&LANDING_PAD[..], &[0x48, 0xc7, 0x44, 0x24, 8 + HOME, id as u8, 0, 0, 0, 0xc3]].concat()
 }
 
-/// Calls `entry` with the registers in `machine`, and stores them there afterwards. If `misaligned`,
-/// the stack pointer is an odd multiple of 8.
+/// Calls `entry` with the registers in `machine`, and stores them there afterwards. If
+/// `misaligned`, the stack pointer is an odd multiple of 8.
 ///
 /// # Safety
 /// `entry` is code that returns or unwinds, given the registers in `machine`.

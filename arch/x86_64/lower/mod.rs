@@ -97,7 +97,8 @@ impl Lowering {
         self.bytes()
     }
 
-    /// Chooses the instructions of `routine` for an address at or near `at`, and returns its length.
+    /// Chooses the instructions of `routine` for an address at or near `at`, and returns its
+    /// length.
     #[inline]
     pub fn assemble(&mut self, routine: &Routine<'_>, at: u64) -> usize {
         self.latest = Latest::InAssembler;

@@ -8,9 +8,10 @@
 //!                   and the home space of its call into Rust
 //! ```
 //!
-//! An unwinder must get the `Frame`'s copies of registers, which a collector may have updated. Windows
-//! cannot describe such a copy of a frame pointer, so the first function has none and the second
-//! aligns the stack. Neither changes the low halves of `xmm6` to `xmm15`, which are callee-saved.
+//! An unwinder must get the `Frame`'s copies of registers, which a collector may have updated.
+//! Windows cannot describe such a copy of a frame pointer, so the first function has none and the
+//! second aligns the stack. Neither changes the low halves of `xmm6` to `xmm15`, which are
+//! callee-saved.
 //!
 //! The caller's stack pointer may be any multiple of 8.
 
@@ -67,7 +68,8 @@ macro_rules! trampoline {
                 "mov rbp, [rsp + {registers} + 8 * 5]",
                 integers!(r"mov \name, [rsp + {registers} + 8 * \n]"),
                 "add rsp, {bytes}",
-                // No epilogue may end in this jump, so it is left outside, where it counts as a leaf.
+                // No epilogue may end in this jump, so it is left outside, where it counts as a
+                // leaf.
                 ".seh_endproc",
                 "jmp [rsp + {spilled_origin}]",
                 this = sym $name,
