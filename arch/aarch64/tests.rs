@@ -3,7 +3,7 @@
 
 use super::encode::Transfer::{Load, Store};
 use super::encode::instruction::{self as encode, Move, ZERO};
-use super::encode::{Assembler, Condition, Op};
+use super::encode::{Assembler, JumpCondition, Op};
 use super::flush::{CacheType, Operation};
 use super::{disassemble, site};
 use crate::arch::Branch;
@@ -122,14 +122,14 @@ fn load_offsets() {
 #[test]
 fn conditional_branches_and_addresses() {
     let forms = [
-        (Condition::EQUAL, "b.eq", 20),
-        (Condition::EQUAL.inverted(), "b.ne", 20),
-        (Condition::HIGHER_OR_SAME, "b.hs", 20),
-        (Condition::LOWER_OR_SAME, "b.ls", 20),
-        (Condition::Zero(30), "cbz x30,", 20),
-        (Condition::Zero(0).inverted(), "cbnz x0,", 20),
-        (Condition::BitClear { register: 30, bit: 0 }, "tbz w30, #0x0,", 15),
-        (Condition::BitClear { register: 0, bit: 63 }.inverted(), "tbnz x0, #0x3f,", 15),
+        (JumpCondition::EQUAL, "b.eq", 20),
+        (JumpCondition::EQUAL.inverted(), "b.ne", 20),
+        (JumpCondition::HIGHER_OR_SAME, "b.hs", 20),
+        (JumpCondition::LOWER_OR_SAME, "b.ls", 20),
+        (JumpCondition::Zero(30), "cbz x30,", 20),
+        (JumpCondition::Zero(0).inverted(), "cbnz x0,", 20),
+        (JumpCondition::BitClear { register: 30, bit: 0 }, "tbz w30, #0x0,", 15),
+        (JumpCondition::BitClear { register: 0, bit: 63 }.inverted(), "tbnz x0, #0x3f,", 15),
     ];
     for (condition, start, bits) in forms {
         let limit = 1i64 << bits;
@@ -169,7 +169,7 @@ fn a_patch_is_exact_or_refused() {
 
 #[test]
 fn only_a_whole_b_or_bl_decodes() {
-    let conditional = encode::branch_if(Condition::EQUAL, 0).unwrap();
+    let conditional = encode::branch_if(JumpCondition::EQUAL, 0).unwrap();
     for encoded in [conditional, encode::jump_through(17), encode::RET, encode::TRAP] {
         assert_eq!(site::decode(&encoded.to_le_bytes()), None);
     }

@@ -3,9 +3,9 @@
 //! Each term is computed when it is first needed, in a scratch register. If none is free, another
 //! term is spilled to memory. A constant keeps no register: it is made afresh for each use.
 
-use super::fold::{Folded, FoldedStore, Term, TermId};
+use super::fold::{Folded, FoldedStore, FoldedTerm, TermId};
 use super::guess::Guesses;
-use super::{Address, Instruction, NoRoom, Purpose, RegOrImm, Resources};
+use super::{Address, ConstantUse, Instruction, NoRoom, RegOrImm, Resources};
 
 /// Where a term's value is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -78,8 +78,8 @@ impl Allocator {
                 states[input].uses_left += 1;
             }
             states[id].location = match *term {
-                Term::InRegister(number) => Location::Register(number),
-                Term::Spilled(word) => Location::Spilled(word),
+                FoldedTerm::InRegister(number) => Location::Register(number),
+                FoldedTerm::Spilled(word) => Location::Spilled(word),
                 _ => Location::Nowhere,
             };
         }
@@ -155,7 +155,7 @@ impl Pass<'_> {
             self.compute(id)?;
         }
         let address = self.fetch_address(store.address)?;
-        let value = self.register_or_immediate(store.value, Purpose::Store(store.size))?;
+        let value = self.register_or_immediate(store.value, ConstantUse::Store(store.size))?;
         self.release(&inputs);
         if !is_first {
             self.instructions.push(Instruction::OrderStores);
@@ -181,12 +181,12 @@ impl Pass<'_> {
             self.compute(input)?;
         }
         let instruction = match term {
-            Term::Arithmetic(operator, left, right) => {
+            FoldedTerm::Arithmetic(operator, left, right) => {
                 let left = self.fetch(left)?;
-                let right = self.register_or_immediate(right, Purpose::Arithmetic(operator))?;
+                let right = self.register_or_immediate(right, ConstantUse::Arithmetic(operator))?;
                 Instruction::Arithmetic { operator, to: self.destination(id, into)?, left, right }
             }
-            Term::Load(size, address) => {
+            FoldedTerm::Load(size, address) => {
                 let address = self.fetch_address(address)?;
                 Instruction::Load { size, to: self.destination(id, into)?, address }
             }
@@ -258,8 +258,12 @@ impl Pass<'_> {
     }
 
     /// A term as an immediate if it can be one for `purpose`, and otherwise [fetched](Self::fetch).
-    fn register_or_immediate(&mut self, id: TermId, purpose: Purpose) -> Result<RegOrImm, NoRoom> {
-        if let Term::Constant(constant) = self.folded.terms[id]
+    fn register_or_immediate(
+        &mut self,
+        id: TermId,
+        purpose: ConstantUse,
+    ) -> Result<RegOrImm, NoRoom> {
+        if let FoldedTerm::Constant(constant) = self.folded.terms[id]
             && let Some(word) = self.guesses.immediate(constant, purpose, self.resources)
         {
             return Ok(RegOrImm::Immediate(word));

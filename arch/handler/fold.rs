@@ -4,7 +4,7 @@
 //! base is expanded into its steps, and additions move into the addresses of loads and stores.
 
 use super::guess::Guesses;
-use super::{Address, Inputs, OperandPlace, Operator, Purpose, Resources};
+use super::{Address, ConstantUse, Inputs, OperandPlace, Operator, Resources};
 use crate::arch::interval::Interval;
 use crate::stubs::action::Operand;
 use crate::stubs::key::Step;
@@ -17,7 +17,7 @@ pub type TermId = usize;
 
 /// One value of the specialised program. It is computed from earlier terms only.
 #[derive(Clone, Copy)]
-pub enum Term {
+pub enum FoldedTerm {
     /// A constant, which may be folded into others, or become an immediate.
     Constant(Interval),
     /// A constant that always takes a register, so that its value cannot change the shape of the
@@ -31,12 +31,12 @@ pub enum Term {
     Load(Size, Address<TermId>),
 }
 
-impl Term {
+impl FoldedTerm {
     /// The terms that this one is computed from.
     pub fn inputs(self) -> [Option<TermId>; 2] {
         match self {
-            Term::Arithmetic(_, left, right) => [Some(left), Some(right)],
-            Term::Load(_, address) => [Some(address.base), address.index],
+            FoldedTerm::Arithmetic(_, left, right) => [Some(left), Some(right)],
+            FoldedTerm::Load(_, address) => [Some(address.base), address.index],
             _ => [None; 2],
         }
     }
@@ -44,7 +44,7 @@ impl Term {
     /// The word to put in the code, if the term is a constant.
     pub fn constant(self) -> Option<u64> {
         match self {
-            Term::Constant(values) | Term::Opaque(values) => Some(values.costliest()),
+            FoldedTerm::Constant(values) | FoldedTerm::Opaque(values) => Some(values.costliest()),
             _ => None,
         }
     }
@@ -55,7 +55,7 @@ impl Term {
 pub enum Baked {
     /// As any other constants. This gives the best code.
     Folded,
-    /// As [`Term::Opaque`]. If a program compiles in this way, it does so for all operands.
+    /// As [`FoldedTerm::Opaque`]. If a program compiles in this way, it does so for all operands.
     Opaque,
 }
 
@@ -77,7 +77,7 @@ impl FoldedStore {
 /// A specialised program. Some of its terms may be unused.
 #[derive(Default)]
 pub struct Folded {
-    pub terms: Vec<Term>,
+    pub terms: Vec<FoldedTerm>,
     /// The terms that load from the VM's memory, in order.
     pub loads: Vec<TermId>,
     pub stores: Vec<FoldedStore>,
@@ -119,7 +119,7 @@ impl Folder<'_> {
                     None => self.field_base(layout),
                 },
                 Node::Operand(operand) => self.operand(operand, inputs, baked),
-                Node::Constant(value) => self.push(Term::Constant(Interval::of(value))),
+                Node::Constant(value) => self.push(FoldedTerm::Constant(Interval::of(value))),
                 Node::Add(left, right) => {
                     self.combine(Operator::Add, term_of(left), term_of(right))
                 }
@@ -163,10 +163,10 @@ impl Folder<'_> {
         let mut needed = 0;
         for id in store.inputs().into_iter().flatten() {
             let needs_scratch = match self.folded.terms[id] {
-                Term::InRegister(register) => resources.scratch.contains(&register),
-                Term::Constant(constant) if id == store.value => self
+                FoldedTerm::InRegister(register) => resources.scratch.contains(&register),
+                FoldedTerm::Constant(constant) if id == store.value => self
                     .guesses
-                    .immediate(constant, Purpose::Store(store.size), resources)
+                    .immediate(constant, ConstantUse::Store(store.size), resources)
                     .is_none(),
                 _ => true,
             };
@@ -175,7 +175,7 @@ impl Folder<'_> {
         needed <= resources.scratch.len()
     }
 
-    fn push(&mut self, term: Term) -> TermId {
+    fn push(&mut self, term: FoldedTerm) -> TermId {
         self.folded.terms.push(term);
         self.folded.terms.len() - 1
     }
@@ -183,22 +183,22 @@ impl Folder<'_> {
     /// The term for what a register holds at the start. There is only one for each register.
     fn register(&mut self, number: u8) -> TermId {
         let is_this_register =
-            |term: &Term| matches!(*term, Term::InRegister(other) if other == number);
+            |term: &FoldedTerm| matches!(*term, FoldedTerm::InRegister(other) if other == number);
         let known = self.folded.terms.iter().position(is_this_register);
-        known.unwrap_or_else(|| self.push(Term::InRegister(number)))
+        known.unwrap_or_else(|| self.push(FoldedTerm::InRegister(number)))
     }
 
     /// The term for an operand, from wherever `inputs` has it.
     fn operand(&mut self, operand: Operand, inputs: Inputs, baked: Baked) -> TermId {
         let value = match inputs.operands[operand as usize] {
-            OperandPlace::Known(value) if baked == Baked::Folded => Term::Constant(value),
-            OperandPlace::Known(value) => Term::Opaque(value),
+            OperandPlace::Known(value) if baked == Baked::Folded => FoldedTerm::Constant(value),
+            OperandPlace::Known(value) => FoldedTerm::Opaque(value),
             OperandPlace::Register(number) => return self.register(number),
-            OperandPlace::Spilled(word) => Term::Spilled(word),
+            OperandPlace::Spilled(word) => FoldedTerm::Spilled(word),
             OperandPlace::Record(number) => {
                 let base = self.register(number);
                 let offset = RECORD_OPERANDS[operand as usize];
-                Term::Load(Size::Bits64, Address { base, index: None, offset })
+                FoldedTerm::Load(Size::Bits64, Address { base, index: None, offset })
             }
         };
         self.push(value)
@@ -221,7 +221,7 @@ impl Folder<'_> {
 
     fn load(&mut self, size: Size, base: TermId, offset: i32) -> TermId {
         let address = self.address(base, offset);
-        let id = self.push(Term::Load(size, address));
+        let id = self.push(FoldedTerm::Load(size, address));
         self.folded.loads.push(id);
         id
     }
@@ -229,9 +229,9 @@ impl Folder<'_> {
     /// The term for `left operator right`, where the operator is commutative.
     fn combine(&mut self, operator: Operator, left: TermId, right: TermId) -> TermId {
         match (self.folded.terms[left], self.folded.terms[right]) {
-            (_, Term::Constant(value)) => self.apply(operator, left, value),
-            (Term::Constant(value), _) => self.apply(operator, right, value),
-            _ => self.push(Term::Arithmetic(operator, left, right)),
+            (_, FoldedTerm::Constant(value)) => self.apply(operator, left, value),
+            (FoldedTerm::Constant(value), _) => self.apply(operator, right, value),
+            _ => self.push(FoldedTerm::Arithmetic(operator, left, right)),
         }
     }
 
@@ -241,9 +241,9 @@ impl Folder<'_> {
 
     /// The term for `id operator constant`, with as much of it as possible worked out now.
     fn apply(&mut self, operator: Operator, id: TermId, constant: Interval) -> TermId {
-        if let Term::Constant(value) = self.folded.terms[id] {
+        if let FoldedTerm::Constant(value) = self.folded.terms[id] {
             let bits = || constant.exact().expect("a shift by a known amount") as u8;
-            return self.push(Term::Constant(match operator {
+            return self.push(FoldedTerm::Constant(match operator {
                 Operator::Add => value.plus(constant),
                 Operator::And => value.and(constant),
                 Operator::ShiftLeft => value.shift_left(bits()),
@@ -259,16 +259,16 @@ impl Folder<'_> {
         {
             return self.apply(operator, rest, addend.plus(constant));
         }
-        let constant = self.push(Term::Constant(constant));
-        self.push(Term::Arithmetic(operator, id, constant))
+        let constant = self.push(FoldedTerm::Constant(constant));
+        self.push(FoldedTerm::Arithmetic(operator, id, constant))
     }
 
     /// Splits a term into another term and a constant, if it is the sum of those.
     fn addend(&self, id: TermId) -> Option<(TermId, Interval)> {
-        let Term::Arithmetic(Operator::Add, left, right) = self.folded.terms[id] else {
+        let FoldedTerm::Arithmetic(Operator::Add, left, right) = self.folded.terms[id] else {
             return None;
         };
-        if let Term::Constant(addend) = self.folded.terms[right] {
+        if let FoldedTerm::Constant(addend) = self.folded.terms[right] {
             Some((left, addend))
         } else {
             None
@@ -281,7 +281,7 @@ impl Folder<'_> {
         let mut offset = Interval::of(offset as u64);
         let mut base = self.without_addend(base, &mut offset);
         let mut index = None;
-        if let Term::Arithmetic(Operator::Add, left, right) = self.folded.terms[base] {
+        if let FoldedTerm::Arithmetic(Operator::Add, left, right) = self.folded.terms[base] {
             base = self.without_addend(left, &mut offset);
             index = Some(self.without_addend(right, &mut offset));
         }

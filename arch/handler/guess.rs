@@ -8,7 +8,7 @@
 //! repeated in each address, say, where a large one is added once. So the compiler *guesses* as it
 //! is told to, and [`slot_len`](crate::arch::slot_len) tries every combination of guesses.
 
-use super::{Purpose, Resources};
+use super::{ConstantUse, Resources};
 use crate::arch::interval::Interval;
 
 /// The guesses of one compilation.
@@ -48,7 +48,7 @@ impl Guesses {
     pub fn immediate(
         &mut self,
         constant: Interval,
-        purpose: Purpose,
+        purpose: ConstantUse,
         resources: &Resources,
     ) -> Option<u64> {
         let fits = |word: u64| (resources.is_immediate)(purpose, word);

@@ -40,12 +40,12 @@ pub struct Resources {
     pub spill_words: u8,
     /// Whether the backend can use a constant for this purpose without one of the scratch
     /// registers.
-    pub is_immediate: fn(Purpose, u64) -> bool,
+    pub is_immediate: fn(ConstantUse, u64) -> bool,
 }
 
 /// What a constant is wanted for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
+pub enum ConstantUse {
     Arithmetic(Operator),
     Store(Size),
 }

@@ -1,6 +1,6 @@
 //! Tests of the x86-64 patch points and of the assembler's branches.
 
-use super::encode::{Assembler, Condition, Target};
+use super::encode::{Assembler, JumpCondition, JumpTarget};
 use super::{disassemble, site};
 use crate::arch::Branch;
 
@@ -53,12 +53,12 @@ fn a_branch_is_short_exactly_when_it_fits() {
         let start = assembler.label();
         let end = assembler.label();
         assembler.bind(start);
-        assembler.jump_if(Condition::EQUAL, Target::Label(end));
+        assembler.jump_if(JumpCondition::EQUAL, JumpTarget::Label(end));
         for _ in 0..gap {
             assembler.ret();
         }
         assembler.bind(end);
-        assembler.jump(Target::Label(start));
+        assembler.jump(JumpTarget::Label(start));
         assert_eq!(assembler.relax(), forwards + gap + backwards);
         assert!(assembler.fix_up(0x1000));
         let text = disassemble(assembler.bytes(), 0x1000);

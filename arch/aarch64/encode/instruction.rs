@@ -23,7 +23,7 @@ pub const BRANCH_OPCODE: u32 = 0xfc00_0000;
 
 /// What a conditional branch tests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Condition {
+pub enum JumpCondition {
     /// The flags satisfy this condition code: `b.cond`.
     Flags(u8),
     /// The register is zero: `cbz`.
@@ -36,7 +36,7 @@ pub enum Condition {
     BitSet { register: Reg, bit: u8 },
 }
 
-impl Condition {
+impl JumpCondition {
     pub const EQUAL: Self = Self::Flags(0);
     pub const NOT_EQUAL: Self = Self::Flags(1);
     pub const HIGHER_OR_SAME: Self = Self::Flags(2);
@@ -102,16 +102,16 @@ pub fn branch(branch: Branch, distance: i64) -> Option<u32> {
 /// cbz      | 1  011010 | not   | imm19       | Rt       |
 /// tbz      | b5 011011 | not   | b40 | imm14 | Rt       |
 /// ```
-pub fn branch_if(condition: Condition, distance: i64) -> Option<u32> {
+pub fn branch_if(condition: JumpCondition, distance: i64) -> Option<u32> {
     let bit_number = |bit: u8| u32::from(bit >> 5) << 31 | u32::from(bit & 31) << 19;
     let (opcode, distance_bits) = match condition {
-        Condition::Flags(code) => (0x5400_0000 | u32::from(code), 19),
-        Condition::Zero(t) => (0xb400_0000 | u32::from(t), 19),
-        Condition::NotZero(t) => (0xb500_0000 | u32::from(t), 19),
-        Condition::BitClear { register: t, bit } => {
+        JumpCondition::Flags(code) => (0x5400_0000 | u32::from(code), 19),
+        JumpCondition::Zero(t) => (0xb400_0000 | u32::from(t), 19),
+        JumpCondition::NotZero(t) => (0xb500_0000 | u32::from(t), 19),
+        JumpCondition::BitClear { register: t, bit } => {
             (0x3600_0000 | bit_number(bit) | u32::from(t), 14)
         }
-        Condition::BitSet { register: t, bit } => {
+        JumpCondition::BitSet { register: t, bit } => {
             (0x3700_0000 | bit_number(bit) | u32::from(t), 14)
         }
     };

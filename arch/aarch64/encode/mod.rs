@@ -5,7 +5,7 @@
 
 pub mod instruction;
 
-pub use instruction::{Condition, Op, Transfer};
+pub use instruction::{JumpCondition, Op, Transfer};
 use instruction::{Move, ZERO};
 
 use crate::arch::Branch;
@@ -21,7 +21,7 @@ pub struct Label(usize);
 
 /// Where a branch goes: to a place in the code, or to an address outside it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Target {
+pub enum JumpTarget {
     Label(Label),
     Address(u64),
 }
@@ -29,8 +29,8 @@ pub enum Target {
 /// A branch that has yet to be filled in.
 struct Reference {
     position: usize,
-    condition: Option<Condition>,
-    target: Target,
+    condition: Option<JumpCondition>,
+    target: JumpTarget,
 }
 
 /// Assembles one routine at a time, and reuses its buffers for the next.
@@ -133,11 +133,11 @@ impl Assembler {
         self.emit(instruction::transfer_indexed(way, size, t, base, via));
     }
 
-    pub fn jump(&mut self, target: Target) {
+    pub fn jump(&mut self, target: JumpTarget) {
         self.refer(None, target);
     }
 
-    pub fn jump_if(&mut self, condition: Condition, target: Target) {
+    pub fn jump_if(&mut self, condition: JumpCondition, target: JumpTarget) {
         self.refer(Some(condition), target);
     }
 
@@ -146,8 +146,8 @@ impl Assembler {
     pub fn fix_up(&mut self, at: u64) -> bool {
         for &Reference { position, condition, target } in &self.references {
             let offset = match target {
-                Target::Label(label) => self.labels[label.0].expect("a bound label") as u64,
-                Target::Address(address) => address.wrapping_sub(at),
+                JumpTarget::Label(label) => self.labels[label.0].expect("a bound label") as u64,
+                JumpTarget::Address(address) => address.wrapping_sub(at),
             };
             let distance = offset.wrapping_sub(position as u64) as i64;
             let Some(encoded) = branch(condition, distance) else { return false };
@@ -157,14 +157,14 @@ impl Assembler {
     }
 
     /// Emits the placeholder for a branch.
-    fn refer(&mut self, condition: Option<Condition>, target: Target) {
+    fn refer(&mut self, condition: Option<JumpCondition>, target: JumpTarget) {
         self.references.push(Reference { position: self.bytes.len(), condition, target });
         self.emit(instruction::TRAP);
     }
 }
 
 /// The encoding of a jump over `distance`, with or without a condition, if it reaches.
-pub fn branch(condition: Option<Condition>, distance: i64) -> Option<u32> {
+pub fn branch(condition: Option<JumpCondition>, distance: i64) -> Option<u32> {
     match condition {
         Some(condition) => instruction::branch_if(condition, distance),
         None => instruction::branch(Branch::Jump, distance),

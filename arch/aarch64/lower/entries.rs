@@ -2,7 +2,7 @@
 
 use super::Emitter;
 use crate::arch::aarch64::abi::{LINK_REGISTER, ORIGIN, TRAMPOLINE_ENTRY_BYTES};
-use crate::arch::aarch64::encode::{Target, instruction};
+use crate::arch::aarch64::encode::{JumpTarget, instruction};
 use crate::arch::outcome::Outcome;
 use crate::stubs::plan::Origin;
 
@@ -43,7 +43,7 @@ impl Emitter<'_> {
     pub(super) fn thunk(&mut self) {
         self.asm.emit(instruction::LANDING_PAD);
         self.asm.emit(instruction::address(ORIGIN, 8).expect("two instructions ahead"));
-        self.asm.jump(Target::Address(self.miss));
+        self.asm.jump(JumpTarget::Address(self.miss));
         self.asm.emit(instruction::TRAP);
     }
 }

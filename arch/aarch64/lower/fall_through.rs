@@ -2,7 +2,7 @@
 //! that is the action, and in a prefix it is the callee.
 
 use super::Emitter;
-use crate::arch::aarch64::encode::{self, Target};
+use crate::arch::aarch64::encode::{self, JumpTarget};
 use crate::arch::outcome::{Arm, Outcome};
 use crate::arch::tags;
 use crate::stubs::key::Keys;
@@ -21,7 +21,7 @@ impl Emitter<'_> {
         self.is_slot_body = true;
         self.admits = admits;
         let end = self.asm.label();
-        let miss = fallback.address().map_or(Target::Label(end), Target::Address);
+        let miss = fallback.address().map_or(JumpTarget::Label(end), JumpTarget::Address);
         self.keeps_first_word = self.must_keep_first_word([action].into_iter());
         self.is_keyed = key.is_some();
         if let Some(key) = key {
@@ -40,12 +40,12 @@ impl Emitter<'_> {
     /// A *relay* is a `B` to the miss entry in front of the guard. It is needed if the guard's
     /// conditional branches do not reach that far.
     pub(super) fn prefix(&mut self, key: Keys, with_relay: bool) -> usize {
-        let mut miss = Target::Address(self.miss);
+        let mut miss = JumpTarget::Address(self.miss);
         if with_relay {
             let relay = self.asm.label();
             self.asm.bind(relay);
             self.asm.jump(miss);
-            miss = Target::Label(relay);
+            miss = JumpTarget::Label(relay);
         }
         let entry = self.asm.bytes().len();
         self.guard_falling_through(key, miss);
@@ -53,7 +53,7 @@ impl Emitter<'_> {
     }
 
     /// Emits a guard that falls through if the receiver has `key`, and otherwise jumps to `miss`.
-    fn guard_falling_through(&mut self, key: Keys, miss: Target) {
+    fn guard_falling_through(&mut self, key: Keys, miss: JumpTarget) {
         self.word_falling_through(key.first, miss);
         if let Some(second) = &self.layout.second_key {
             self.key_layout = second;
@@ -62,7 +62,7 @@ impl Emitter<'_> {
     }
 
     /// Emits the part of such a guard that checks one word of the key.
-    fn word_falling_through(&mut self, word: u64, miss: Target) {
+    fn word_falling_through(&mut self, word: u64, miss: JumpTarget) {
         let immediates_only = match self.admits {
             Admits::OnlyImmediates => tags::admitting_only(&self.key_layout.immediates, word),
             Admits::WholeKey => None,
@@ -72,7 +72,7 @@ impl Emitter<'_> {
             immediates_only.as_ref().unwrap_or(&self.key_layout.immediates),
             |found| found == word,
             |emitter, accepted, is_hit| {
-                emitter.asm.jump_if(accepted, if is_hit { Target::Label(hit) } else { miss });
+                emitter.asm.jump_if(accepted, if is_hit { JumpTarget::Label(hit) } else { miss });
             },
         );
         // If the guard admits only immediates, a receiver that gets past its tests is a hit.

@@ -11,7 +11,7 @@
 //! ```
 
 use super::{Emitter, WORK};
-use crate::arch::aarch64::encode::{self, Condition, Op, Reg, Target};
+use crate::arch::aarch64::encode::{self, JumpCondition, JumpTarget, Op, Reg};
 use crate::arch::chain::{Check, Checks};
 use crate::arch::outcome::{Arm, Outcome, arms, probed, reads_receiver};
 use crate::stubs::plan::{Otherwise, Plan};
@@ -30,7 +30,7 @@ const HOPPING_GUARDS: usize = 3;
 #[derive(Clone, Copy)]
 pub(super) struct LastCheck {
     /// The condition under which the check has passed.
-    pub passed: Condition,
+    pub passed: JumpCondition,
     outcome: Outcome,
 }
 
@@ -126,31 +126,31 @@ impl<'a> Emitter<'a> {
     }
 
     /// Emits one check of the register `word`, and returns the condition under which it has passed.
-    fn check(&mut self, word: &mut Reg, check: Check) -> Condition {
+    fn check(&mut self, word: &mut Reg, check: Check) -> JumpCondition {
         match check {
             Check::Equal(value) => self.test_equal(*word, value),
             Check::Rebase { by, span } => {
                 self.asm.op(Op::Subs, WORK, *word, by, self.temp);
                 *word = WORK;
                 if span == 0 {
-                    return Condition::EQUAL;
+                    return JumpCondition::EQUAL;
                 }
                 self.compare(WORK, span);
-                Condition::LOWER_OR_SAME
+                JumpCondition::LOWER_OR_SAME
             }
         }
     }
 
     /// Branches to `outcome` if `passed` holds. If only a `B` reaches the outcome, emits one here,
     /// and hops over it otherwise.
-    fn branch_or_hop(&mut self, passed: Condition, outcome: Outcome) {
+    fn branch_or_hop(&mut self, passed: JumpCondition, outcome: Outcome) {
         if let Some(address) = outcome.address(self.miss)
             && self.direct_address(passed, outcome).is_none()
             && encode::branch(None, self.distance(address).wrapping_sub(4)).is_some()
         {
             let next = self.asm.label();
-            self.asm.jump_if(passed.inverted(), Target::Label(next));
-            self.asm.jump(Target::Address(address));
+            self.asm.jump_if(passed.inverted(), JumpTarget::Label(next));
+            self.asm.jump(JumpTarget::Address(address));
             self.asm.bind(next);
         } else {
             self.branch(passed, outcome);

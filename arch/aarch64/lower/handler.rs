@@ -8,7 +8,8 @@ use crate::arch::aarch64::abi::{JUMP, ORIGIN, handed_over, spare};
 use crate::arch::aarch64::encode::instruction::{self, ZERO};
 use crate::arch::aarch64::encode::{Op, Reg, Transfer};
 use crate::arch::handler::{
-    Address, Compiler, Inputs, Instruction, OperandPlace, Operator, Purpose, RegOrImm, Resources,
+    Address, Compiler, ConstantUse, Inputs, Instruction, OperandPlace, Operator, RegOrImm,
+    Resources,
 };
 use crate::stubs::action::Handler;
 use crate::stubs::plan::{Layout, OperandSource};
@@ -19,7 +20,7 @@ pub(super) fn compiler(layout: &Layout) -> Compiler {
     let scratch = spare(&layout.registers).chain([ORIGIN]).collect();
     // Arithmetic can build its constant in `JUMP`. A store may need that for its address, and so
     // has only the zero register.
-    let is_immediate = |purpose, value| matches!(purpose, Purpose::Arithmetic(_)) || value == 0;
+    let is_immediate = |purpose, value| matches!(purpose, ConstantUse::Arithmetic(_)) || value == 0;
     Compiler::new(Resources { scratch, spill_words: 0, is_immediate })
 }
 

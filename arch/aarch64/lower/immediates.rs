@@ -3,7 +3,7 @@
 use super::key::Sum;
 use super::{Emitter, WORK};
 use crate::arch::aarch64::encode::instruction::ZERO;
-use crate::arch::aarch64::encode::{Condition, Op, Reg};
+use crate::arch::aarch64::encode::{JumpCondition, Op, Reg};
 use crate::arch::outcome::Outcome;
 use crate::arch::tags;
 use crate::stubs::key::{Immediate, Test};
@@ -22,7 +22,7 @@ impl Emitter<'_> {
         &mut self,
         tests: &[Immediate],
         outcome: impl Fn(u64) -> O,
-        branch: impl Fn(&mut Self, Condition, O),
+        branch: impl Fn(&mut Self, JumpCondition, O),
     ) {
         let receiver = self.argument(self.key_layout.path.argument).base;
         for immediate in tags::fuse(tests, &outcome) {
@@ -36,18 +36,18 @@ impl Emitter<'_> {
     }
 
     /// Emits a test, and returns the condition under which `receiver & mask == value`.
-    fn test_bits(&mut self, receiver: Reg, mask: u64, value: u64) -> Condition {
+    fn test_bits(&mut self, receiver: Reg, mask: u64, value: u64) -> JumpCondition {
         let is_one_bit = mask.is_power_of_two() && value & !mask == 0;
         if mask == u64::MAX {
             self.test_equal(receiver, value)
         } else if is_one_bit && !self.is_slot_body {
             // A branch on one bit reaches only 32 KiB, and an inline slot's call may be further.
             let bit = mask.trailing_zeros() as u8;
-            let is_clear = Condition::BitClear { register: receiver, bit };
+            let is_clear = JumpCondition::BitClear { register: receiver, bit };
             if value == 0 { is_clear } else { is_clear.inverted() }
         } else if value == 0 {
             self.op_with_tag(Op::Ands, ZERO, receiver, mask);
-            Condition::EQUAL
+            JumpCondition::EQUAL
         } else {
             self.op_with_tag(Op::And, WORK, receiver, mask);
             self.test_equal(WORK, value)
@@ -55,17 +55,17 @@ impl Emitter<'_> {
     }
 
     /// Emits a test, and returns the condition under which `low <= receiver <= high`.
-    fn test_range(&mut self, receiver: Reg, low: u64, high: u64) -> Condition {
+    fn test_range(&mut self, receiver: Reg, low: u64, high: u64) -> JumpCondition {
         if high == u64::MAX {
             self.compare(receiver, low);
-            Condition::HIGHER_OR_SAME
+            JumpCondition::HIGHER_OR_SAME
         } else if low == 0 && self.layout.registers.holding(high + 1).is_some() {
             self.compare(receiver, high + 1);
-            Condition::HIGHER_OR_SAME.inverted()
+            JumpCondition::HIGHER_OR_SAME.inverted()
         } else {
             let distance = self.in_register(Sum::of(receiver).plus(low.wrapping_neg() as i64));
             self.compare(distance, high - low);
-            Condition::LOWER_OR_SAME
+            JumpCondition::LOWER_OR_SAME
         }
     }
 }

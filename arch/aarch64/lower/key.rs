@@ -4,7 +4,7 @@
 
 use super::{Emitter, WORK};
 use crate::arch::aarch64::encode::instruction::{self, ZERO};
-use crate::arch::aarch64::encode::{Condition, Op, Reg};
+use crate::arch::aarch64::encode::{JumpCondition, Op, Reg};
 use crate::stubs::key::{Step, Width};
 
 /// The value `base + offset`, with the addition not yet emitted. A load can often do it for
@@ -100,11 +100,11 @@ impl Emitter<'_> {
     }
 
     /// Emits any compare that is needed, and returns the condition under which `word == value`.
-    pub(super) fn test_equal(&mut self, word: Reg, value: u64) -> Condition {
+    pub(super) fn test_equal(&mut self, word: Reg, value: u64) -> JumpCondition {
         if value == 0 {
-            return Condition::Zero(word);
+            return JumpCondition::Zero(word);
         }
         self.compare(word, value);
-        Condition::EQUAL
+        JumpCondition::EQUAL
     }
 }

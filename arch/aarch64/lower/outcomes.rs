@@ -2,7 +2,9 @@
 
 use super::{Emitter, WORK};
 use crate::arch::aarch64::abi::JUMP;
-use crate::arch::aarch64::encode::{self, Condition, Op, Reg, Target, Transfer, instruction};
+use crate::arch::aarch64::encode::{
+    self, JumpCondition, JumpTarget, Op, Reg, Transfer, instruction,
+};
 use crate::arch::handler::Inputs;
 use crate::arch::outcome::Outcome;
 use crate::stubs::action::Action;
@@ -13,16 +15,16 @@ use crate::stubs::program::Size;
 impl Emitter<'_> {
     /// The address to branch to for `outcome`, if it needs no code of its own, and a branch on
     /// `condition` reaches it from here.
-    pub(super) fn direct_address(&self, condition: Condition, outcome: Outcome) -> Option<u64> {
+    pub(super) fn direct_address(&self, condition: JumpCondition, outcome: Outcome) -> Option<u64> {
         outcome.address(self.miss).filter(|&address| self.reaches(Some(condition), address))
     }
 
     /// Branches to `outcome` if `condition` holds. Any code that the outcome needs is deferred
     /// until after the main path.
-    pub(super) fn branch(&mut self, condition: Condition, outcome: Outcome) {
+    pub(super) fn branch(&mut self, condition: JumpCondition, outcome: Outcome) {
         let target = match self.direct_address(condition, outcome) {
-            Some(address) => Target::Address(address),
-            None => Target::Label(self.deferred.label(outcome, || self.asm.label())),
+            Some(address) => JumpTarget::Address(address),
+            None => JumpTarget::Label(self.deferred.label(outcome, || self.asm.label())),
         };
         self.asm.jump_if(condition, target);
     }
@@ -36,7 +38,7 @@ impl Emitter<'_> {
             Outcome::Miss => self.jump(self.miss),
             Outcome::Key(key) => {
                 self.asm.constant(WORK, key);
-                self.asm.jump(Target::Label(self.with_key));
+                self.asm.jump(JumpTarget::Label(self.with_key));
             }
             Outcome::Action(action, counter) => {
                 self.count(counter);
@@ -82,7 +84,7 @@ impl Emitter<'_> {
     /// Jumps to `address`. One that is out of reach is first built in `via`.
     pub(super) fn jump_by(&mut self, via: Reg, address: u64) {
         if self.reaches(None, address) {
-            self.asm.jump(Target::Address(address));
+            self.asm.jump(JumpTarget::Address(address));
         } else {
             self.asm.constant(via, address);
             self.asm.emit(instruction::jump_through(via));
@@ -90,7 +92,7 @@ impl Emitter<'_> {
     }
 
     /// Whether a branch from here, with or without a condition, reaches `address`.
-    fn reaches(&self, condition: Option<Condition>, address: u64) -> bool {
+    fn reaches(&self, condition: Option<JumpCondition>, address: u64) -> bool {
         encode::branch(condition, self.distance(address)).is_some()
     }
 }

@@ -4,7 +4,7 @@
 //! key that matches no case has its two words folded into one, for the probe.
 
 use super::{Emitter, WORK};
-use crate::arch::aarch64::encode::{Op, Reg, Target, instruction};
+use crate::arch::aarch64::encode::{JumpTarget, Op, Reg, instruction};
 use crate::arch::outcome::{Arm, Outcome, first_arms, second_arms};
 use crate::stubs::key::KeyLayout;
 use crate::stubs::table::Pairing;
@@ -39,7 +39,7 @@ impl<'a> Emitter<'a> {
     /// the probe computes the second. This code is emitted once, and after that is jumped to.
     pub(super) fn unguarded_pair(&mut self) {
         if let Some(emitted) = self.deferred.unguarded {
-            return self.asm.jump(Target::Label(emitted));
+            return self.asm.jump(JumpTarget::Label(emitted));
         }
         let start = self.asm.label();
         self.deferred.unguarded = Some(start);
@@ -59,12 +59,12 @@ impl<'a> Emitter<'a> {
         let first_with =
             |key| immediates.iter().position(|other| other.key == key).expect("an immediate's key");
         self.test_immediates(immediates, first_with, |emitter, accepted, index| {
-            emitter.asm.jump_if(accepted, Target::Label(labels[index]));
+            emitter.asm.jump_if(accepted, JumpTarget::Label(labels[index]));
         });
         self.load_key();
         for (index, immediate) in immediates.iter().enumerate() {
             if first_with(immediate.key) == index {
-                self.asm.jump(Target::Label(done));
+                self.asm.jump(JumpTarget::Label(done));
                 self.asm.bind(labels[index]);
                 self.asm.constant(WORK, immediate.key);
             }

@@ -28,7 +28,7 @@
 use super::{Emitter, WORK};
 use crate::arch::aarch64::abi::{JUMP, ORIGIN};
 use crate::arch::aarch64::encode::instruction::{self, ZERO};
-use crate::arch::aarch64::encode::{Condition, Label, Op, Reg, Target};
+use crate::arch::aarch64::encode::{JumpCondition, JumpTarget, Label, Op, Reg};
 use crate::arch::handler::Inputs;
 use crate::arch::outcome::Outcome;
 use crate::stubs::key::Width;
@@ -77,7 +77,7 @@ impl Emitter<'_> {
         } else {
             self.asm.emit(instruction::registers(Op::Subs, ZERO, head, WORK, 0));
         }
-        self.asm.jump_if(Condition::NOT_EQUAL, Target::Label(collision));
+        self.asm.jump_if(JumpCondition::NOT_EQUAL, JumpTarget::Label(collision));
         if table.slot_words() > 1 {
             // This adds zero, so that the bucket's other words are loaded after its key.
             self.asm.emit(instruction::registers(Op::Eor, head, head, WORK, 0));
@@ -87,7 +87,7 @@ impl Emitter<'_> {
             // No other key in the table folds alike, so the probe need not go on if this differs.
             self.load_member(Width::Bits64, head, bucket, BUCKET_SECOND);
             self.asm.emit(instruction::registers(Op::Subs, ZERO, head, second_word, 0));
-            self.asm.jump_if(Condition::NOT_EQUAL, Target::Label(absent));
+            self.asm.jump_if(JumpCondition::NOT_EQUAL, JumpTarget::Label(absent));
         }
         self.carry_out(table, counter);
 
@@ -96,7 +96,7 @@ impl Emitter<'_> {
             let key_width = if table.is_narrow { Width::Bits32 } else { Width::Bits64 };
             self.asm.op(Op::Add, bucket, bucket, 8 * table.slot_words() as u64, head);
             self.load_member(key_width, head, bucket, 0);
-            self.asm.jump_if(Condition::NotZero(head), Target::Label(again));
+            self.asm.jump_if(JumpCondition::NotZero(head), JumpTarget::Label(again));
         }
         self.asm.bind(absent);
     }
@@ -107,7 +107,7 @@ impl Emitter<'_> {
         let index = match table.hash {
             Hash::Dense { len } => {
                 self.compare(WORK, len.into());
-                self.asm.jump_if(Condition::HIGHER_OR_SAME, Target::Label(absent));
+                self.asm.jump_if(JumpCondition::HIGHER_OR_SAME, JumpTarget::Label(absent));
                 WORK
             }
             Hash::Multiply { multiplier, bits } => {
@@ -169,7 +169,10 @@ impl Emitter<'_> {
     /// ```
     fn jump_to_callee_or_record(&mut self) {
         let in_record = self.asm.label();
-        self.asm.jump_if(Condition::BitSet { register: JUMP, bit: 63 }, Target::Label(in_record));
+        self.asm.jump_if(
+            JumpCondition::BitSet { register: JUMP, bit: 63 },
+            JumpTarget::Label(in_record),
+        );
         self.asm.emit(instruction::jump_through(JUMP));
 
         self.asm.bind(in_record);

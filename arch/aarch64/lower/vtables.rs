@@ -14,7 +14,7 @@ use super::key::Sum;
 use super::{Emitter, WORK};
 use crate::arch::aarch64::abi::JUMP;
 use crate::arch::aarch64::encode::instruction::{self, ZERO};
-use crate::arch::aarch64::encode::{Condition, Label, Op, Reg, Target};
+use crate::arch::aarch64::encode::{JumpCondition, JumpTarget, Label, Op, Reg};
 use crate::stubs::dispatch::{ItableLayout, Route, SlotLayout, TablePlace, VTABLE_SLOT_BYTES};
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
@@ -92,7 +92,7 @@ impl Emitter<'_> {
         self.in_register(Sum::of(WORK).plus(itable.stride));
         self.load_pointer(found, Sum::of(WORK), absent);
         self.asm.emit(instruction::registers(Op::Subs, ZERO, found, wanted, 0));
-        self.asm.jump_if(Condition::NOT_EQUAL, Target::Label(next));
+        self.asm.jump_if(JumpCondition::NOT_EQUAL, JumpTarget::Label(next));
 
         let methods = Sum::of(WORK).plus(itable.methods).plus(-i64::from(itable.interface));
         if itable.relative {
@@ -125,6 +125,6 @@ impl Emitter<'_> {
     /// Loads the pointer at `address`, and goes to `if_null` if it is null.
     fn load_pointer(&mut self, to: Reg, address: Sum, if_null: Label) {
         self.load(Width::Bits64, to, address);
-        self.asm.jump_if(Condition::Zero(to), Target::Label(if_null));
+        self.asm.jump_if(JumpCondition::Zero(to), JumpTarget::Label(if_null));
     }
 }

@@ -1,16 +1,16 @@
 //! The part of the assembler that deals with distances: it chooses the lengths of branches, and
 //! fills in where they go.
 
-use super::{Assembler, Condition, EncodedConstant, MachineOperand, Target};
+use super::{Assembler, EncodedConstant, JumpCondition, JumpTarget, MachineOperand};
 use crate::arch::x86_64::site::TRAP_BYTE;
 
 /// How a [`Reference`] is encoded. A branch with no condition is a `jmp`.
 #[derive(Clone, Copy)]
 enum Encoding {
     /// A branch with an 8-bit distance.
-    Short(Option<Condition>),
+    Short(Option<JumpCondition>),
     /// A branch with a 32-bit distance.
-    Long(Option<Condition>),
+    Long(Option<JumpCondition>),
     /// The last four bytes of an instruction that is already in the buffer.
     Displacement,
 }
@@ -33,7 +33,7 @@ pub(super) struct Reference {
     /// Where it belongs in the encoder's buffer, which has no branches.
     position: usize,
     encoding: Encoding,
-    target: Target,
+    target: JumpTarget,
     /// The total length of the branches up to and including this one. [`Assembler::relax`] sets it.
     inserted: usize,
 }
@@ -55,20 +55,20 @@ pub(super) struct Mark {
 }
 
 impl Assembler {
-    pub fn jump(&mut self, target: Target) {
+    pub fn jump(&mut self, target: JumpTarget) {
         self.branch(None, target);
     }
 
-    pub fn jump_if(&mut self, condition: Condition, target: Target) {
+    pub fn jump_if(&mut self, condition: JumpCondition, target: JumpTarget) {
         self.branch(Some(condition), target);
     }
 
     /// Notes a branch. One to a label starts out short. One to an address is always long, so that
     /// the length of the code does not depend on where it is placed.
-    fn branch(&mut self, condition: Option<Condition>, target: Target) {
+    fn branch(&mut self, condition: Option<JumpCondition>, target: JumpTarget) {
         let encoding = match target {
-            Target::Label(_) => Encoding::Short(condition),
-            Target::Address(_) | Target::Literal(_) => Encoding::Long(condition),
+            JumpTarget::Label(_) => Encoding::Short(condition),
+            JumpTarget::Address(_) | JumpTarget::Literal(_) => Encoding::Long(condition),
         };
         self.refer(encoding, target);
     }
@@ -80,7 +80,7 @@ impl Assembler {
         }
     }
 
-    fn refer(&mut self, encoding: Encoding, target: Target) {
+    fn refer(&mut self, encoding: Encoding, target: JumpTarget) {
         self.references.push(Reference { position: self.position, encoding, target, inserted: 0 });
     }
 
@@ -150,8 +150,10 @@ impl Assembler {
         let immediates =
             self.immediates.iter().map(|&(end, immediate)| (self.offset(end), immediate));
         let addresses = self.references.iter().filter_map(|reference| match reference.target {
-            Target::Address(address) => Some((reference.end(), EncodedConstant::Address(address))),
-            Target::Label(_) | Target::Literal(_) => None,
+            JumpTarget::Address(address) => {
+                Some((reference.end(), EncodedConstant::Address(address)))
+            }
+            JumpTarget::Label(_) | JumpTarget::Literal(_) => None,
         });
         immediates.chain(addresses)
     }
@@ -174,11 +176,11 @@ impl Assembler {
     /// The distance from the end of `reference` to its target, if the code is at the address `at`.
     fn distance(&self, reference: Reference, at: u64) -> i64 {
         let offset = match reference.target {
-            Target::Label(label) => {
+            JumpTarget::Label(label) => {
                 self.offset(self.labels[label.0].expect("a bound label")) as u64
             }
-            Target::Address(address) => address.wrapping_sub(at),
-            Target::Literal(index) => self.literal_offset(index) as u64,
+            JumpTarget::Address(address) => address.wrapping_sub(at),
+            JumpTarget::Literal(index) => self.literal_offset(index) as u64,
         };
         offset.wrapping_sub(reference.end() as u64) as i64
     }
@@ -189,9 +191,9 @@ fn append_reference(code: &mut Vec<u8>, encoding: Encoding, distance: i32) {
     let [a, b, c, d] = distance.to_le_bytes();
     match encoding {
         Encoding::Short(None) => code.extend([0xeb, a]),
-        Encoding::Short(Some(Condition(bits))) => code.extend([0x70 | bits, a]),
+        Encoding::Short(Some(JumpCondition(bits))) => code.extend([0x70 | bits, a]),
         Encoding::Long(None) => code.extend([0xe9, a, b, c, d]),
-        Encoding::Long(Some(Condition(bits))) => code.extend([0x0f, 0x80 | bits, a, b, c, d]),
+        Encoding::Long(Some(JumpCondition(bits))) => code.extend([0x0f, 0x80 | bits, a, b, c, d]),
         Encoding::Displacement => *code.last_chunk_mut().expect("an instruction") = [a, b, c, d],
     }
 }

@@ -2,7 +2,7 @@
 
 use iced_x86::{Code, MemoryOperand, Register};
 
-use super::{Reg, Target};
+use super::{JumpTarget, Reg};
 use crate::stubs::key::Width;
 
 /// An operand of an instruction.
@@ -21,7 +21,7 @@ pub enum MachineOperand {
     },
     /// `[rip + distance]`. The instruction can have no immediate, since the distance must be its
     /// last four bytes.
-    Relative(Target),
+    Relative(JumpTarget),
 }
 
 impl MachineOperand {

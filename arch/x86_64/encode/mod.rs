@@ -33,7 +33,7 @@ pub struct Label(usize);
 
 /// What a branch, or an operand that is relative to `rip`, refers to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Target {
+pub enum JumpTarget {
     Label(Label),
     /// An address outside the code, which must be within 2 GiB of it.
     Address(u64),
@@ -43,9 +43,9 @@ pub enum Target {
 
 /// What a conditional jump tests, as the low four bits of its opcode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Condition(u8);
+pub struct JumpCondition(u8);
 
-impl Condition {
+impl JumpCondition {
     pub const BELOW: Self = Self(2);
     pub const ABOVE_OR_EQUAL: Self = Self(3);
     pub const EQUAL: Self = Self(4);
@@ -134,7 +134,7 @@ impl Assembler {
             self.literals.push(value);
             self.literals.len() - 1
         });
-        MachineOperand::Relative(Target::Literal(index))
+        MachineOperand::Relative(JumpTarget::Literal(index))
     }
 
     /// Emits an instruction with two operands, of which at most one is in memory.

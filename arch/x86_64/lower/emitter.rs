@@ -12,7 +12,7 @@ use crate::arch::handler::Compiler;
 use crate::arch::outcome::Deferred;
 use crate::arch::x86_64::abi::{RSP, origin_register};
 use crate::arch::x86_64::encode::MachineOperand::{Memory, Register, Relative};
-use crate::arch::x86_64::encode::{Assembler, Label, MachineOperand, Op, Reg, Target};
+use crate::arch::x86_64::encode::{Assembler, JumpTarget, Label, MachineOperand, Op, Reg};
 use crate::stubs::key::{KeyLayout, Width};
 use crate::stubs::plan::{Admits, Layout, Origin, Otherwise, Plan, SpillArea};
 use crate::stubs::table::Probe;
@@ -110,7 +110,7 @@ impl Emitter<'_> {
     /// The operand for the word at `address`. A far address is first put in the register `via`.
     pub fn absolute(&mut self, address: u64, via: Reg) -> MachineOperand {
         if self.is_near(address) {
-            return Relative(Target::Address(address));
+            return Relative(JumpTarget::Address(address));
         }
         self.asm.constant(via, address);
         Memory(via, 0)

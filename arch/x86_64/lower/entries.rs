@@ -4,7 +4,7 @@ use super::Emitter;
 use crate::arch::outcome::Outcome;
 use crate::arch::x86_64::abi::{RSP, origin_register};
 use crate::arch::x86_64::encode::MachineOperand::{Memory, Register, Relative};
-use crate::arch::x86_64::encode::{Op, Target};
+use crate::arch::x86_64::encode::{JumpTarget, Op};
 use crate::stubs::plan::Origin;
 
 impl Emitter<'_> {
@@ -55,8 +55,8 @@ impl Emitter<'_> {
         let origin = self.asm.label();
         let register = Register(origin_register(&self.layout.registers));
         self.asm.landing_pad();
-        self.op(Op::Lea, register, Relative(Target::Label(origin)));
-        self.asm.jump(Target::Address(self.miss));
+        self.op(Op::Lea, register, Relative(JumpTarget::Label(origin)));
+        self.asm.jump(JumpTarget::Address(self.miss));
         self.asm.bind(origin);
     }
 }

@@ -5,7 +5,7 @@ use super::Emitter;
 use super::immediates::Accepted;
 use crate::arch::outcome::{Arm, Outcome};
 use crate::arch::tags;
-use crate::arch::x86_64::encode::{Condition, Target};
+use crate::arch::x86_64::encode::{JumpCondition, JumpTarget};
 use crate::stubs::key::{Immediate, Keys};
 use crate::stubs::plan::{Admits, Fallback, InlineCase};
 
@@ -28,7 +28,7 @@ impl Emitter<'_> {
         self.is_slot_body = true;
         self.admits = admits;
         let end = self.asm.label();
-        let miss = fallback.address().map_or(Target::Label(end), Target::Address);
+        let miss = fallback.address().map_or(JumpTarget::Label(end), JumpTarget::Address);
         if let Some(key) = key {
             self.guard_falling_through(key, miss);
         }
@@ -40,7 +40,7 @@ impl Emitter<'_> {
     }
 
     /// Emits a guard that falls through if the receiver has `key`, and otherwise jumps to `miss`.
-    pub(super) fn guard_falling_through(&mut self, key: Keys, miss: Target) {
+    pub(super) fn guard_falling_through(&mut self, key: Keys, miss: JumpTarget) {
         // The first word comes last, since its compare may leave the field base behind.
         if let Some(second) = &self.layout.second_key {
             self.key_layout = second;
@@ -51,7 +51,7 @@ impl Emitter<'_> {
     }
 
     /// Emits the part of such a guard that checks one word of the key.
-    fn word_falling_through(&mut self, word: u64, miss: Target) {
+    fn word_falling_through(&mut self, word: u64, miss: JumpTarget) {
         let immediates = &self.key_layout.immediates;
         if self.admits == Admits::OnlyImmediates
             && let Some(tests) = tags::admitting_only(immediates, word)
@@ -62,10 +62,10 @@ impl Emitter<'_> {
         let last_jump = self.asm.label();
         let branch = |emitter: &mut Self, accepted: Accepted, is_hit: bool| {
             let target = if is_hit {
-                Target::Label(hit)
+                JumpTarget::Label(hit)
             } else if accepted.flags_say_unequal {
                 // The guard's own `jne` will be taken too, and a jump to that is short.
-                Target::Label(last_jump)
+                JumpTarget::Label(last_jump)
             } else {
                 miss
             };
@@ -77,7 +77,7 @@ impl Emitter<'_> {
         let check = self.emit_checks(&[Arm { key: word, outcome: Outcome::Miss }]);
         self.asm.bind(last_jump);
         match check {
-            Some(_) => self.asm.jump_if(Condition::NOT_EQUAL, miss),
+            Some(_) => self.asm.jump_if(JumpCondition::NOT_EQUAL, miss),
             // No object can have this key.
             None => self.asm.jump(miss),
         }
@@ -89,10 +89,12 @@ impl Emitter<'_> {
 
     /// Emits a guard that admits only immediates, and so loads no class. `tests` are from
     /// [`tags::admitting_only`].
-    fn immediates_falling_through(&mut self, tests: &[Immediate], word: u64, miss: Target) {
+    fn immediates_falling_through(&mut self, tests: &[Immediate], word: u64, miss: JumpTarget) {
         let hit = self.asm.label();
         let branch = |emitter: &mut Self, accepted: Accepted, is_hit: bool| {
-            emitter.asm.jump_if(accepted.condition, if is_hit { Target::Label(hit) } else { miss });
+            emitter
+                .asm
+                .jump_if(accepted.condition, if is_hit { JumpTarget::Label(hit) } else { miss });
         };
         self.test_immediates(tests, |key| key == word, branch);
         self.asm.bind(hit);

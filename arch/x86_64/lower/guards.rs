@@ -15,7 +15,7 @@ use super::Emitter;
 use crate::arch::chain::{Check, Checks, as_i32};
 use crate::arch::outcome::{Arm, Outcome, arms, probed, reads_receiver};
 use crate::arch::x86_64::encode::MachineOperand::{Immediate, Memory, Register};
-use crate::arch::x86_64::encode::{Condition, MachineOperand, Op};
+use crate::arch::x86_64::encode::{JumpCondition, MachineOperand, Op};
 use crate::stubs::key::{Step, Width};
 use crate::stubs::plan::{Otherwise, Plan};
 use crate::stubs::table::Probe;
@@ -31,7 +31,7 @@ struct ChainOperand {
 #[derive(Clone, Copy)]
 pub(super) struct LastCheck {
     /// The condition under which the check has passed.
-    passed: Condition,
+    passed: JumpCondition,
     outcome: Outcome,
 }
 
@@ -149,7 +149,7 @@ impl<'a> Emitter<'a> {
 
     /// Emits one check, and returns the condition under which it has passed. A word that later
     /// checks need too is loaded first.
-    fn check(&mut self, word: &mut ChainOperand, check: Check, is_last: bool) -> Condition {
+    fn check(&mut self, word: &mut ChainOperand, check: Check, is_last: bool) -> JumpCondition {
         let work = Register(self.work);
         match check {
             Check::Equal(value) => {
@@ -157,7 +157,7 @@ impl<'a> Emitter<'a> {
                     self.load_word(word);
                 }
                 self.compare(word.width, word.operand, value);
-                Condition::EQUAL
+                JumpCondition::EQUAL
             }
             Check::Rebase { by, span } => {
                 if word.width == Width::Bits64 {
@@ -168,10 +168,10 @@ impl<'a> Emitter<'a> {
                     self.asm.op(Op::Add, word.width, work, Immediate(by.wrapping_neg() as i32));
                 }
                 if span == 0 {
-                    return Condition::EQUAL;
+                    return JumpCondition::EQUAL;
                 }
                 self.compare(word.width, work, span);
-                Condition::BELOW_OR_EQUAL
+                JumpCondition::BELOW_OR_EQUAL
             }
         }
     }

@@ -3,7 +3,8 @@
 use super::Emitter;
 use crate::arch::chain::as_i32;
 use crate::arch::handler::{
-    Address, Compiler, Inputs, Instruction, OperandPlace, Operator, Purpose, RegOrImm, Resources,
+    Address, Compiler, ConstantUse, Inputs, Instruction, OperandPlace, Operator, RegOrImm,
+    Resources,
 };
 use crate::arch::x86_64::abi::{RSP, handed_over, origin_register, spill_offsets};
 use crate::arch::x86_64::encode::MachineOperand::{Immediate, Indexed, Memory, Register};
@@ -19,8 +20,8 @@ pub(super) fn compiler(layout: &Layout) -> Compiler {
     let mut scratch = layout.registers.scratch.clone();
     scratch.swap(0, 1);
     let is_immediate = |purpose, value| match purpose {
-        Purpose::Store(Size::Bits8 | Size::Bits32) => true,
-        Purpose::Arithmetic(Operator::And) if value <= u32::MAX.into() => true,
+        ConstantUse::Store(Size::Bits8 | Size::Bits32) => true,
+        ConstantUse::Arithmetic(Operator::And) if value <= u32::MAX.into() => true,
         _ => as_i32(value).is_some(),
     };
     let spill_words = spill_offsets(layout.registers.parking).len() as u8;

@@ -16,7 +16,7 @@ use super::Emitter;
 use crate::arch::outcome::Outcome;
 use crate::arch::tags;
 use crate::arch::x86_64::encode::MachineOperand::{Immediate, Register};
-use crate::arch::x86_64::encode::{Condition, MachineOperand, Op, Reg};
+use crate::arch::x86_64::encode::{JumpCondition, MachineOperand, Op, Reg};
 use crate::stubs::key::{self, Step, Test, Width};
 
 /// The bits of a NaN box that hold a pointer.
@@ -27,7 +27,7 @@ const HIGHEST_TAG: u64 = !BOXED;
 /// How the flags show that the test for an immediate has accepted the receiver.
 #[derive(Clone, Copy)]
 pub(super) struct Accepted {
-    pub condition: Condition,
+    pub condition: JumpCondition,
     /// Whether the flags then also say "not equal".
     pub flags_say_unequal: bool,
 }
@@ -89,7 +89,7 @@ impl Emitter<'_> {
     }
 
     /// Emits any `test`, and returns the condition under which it has accepted the receiver.
-    fn test_receiver(&mut self, test: Test) -> Condition {
+    fn test_receiver(&mut self, test: Test) -> JumpCondition {
         match test {
             Test::Equal { mask, value } => self.test_bits(mask, value),
             Test::NotEqual { mask, value } => self.test_bits(mask, value).inverted(),
@@ -99,15 +99,15 @@ impl Emitter<'_> {
 
     /// Puts the receiver less the highest tag in `work`, which for an object is its pointer.
     /// Returns the condition under which the receiver has another tag.
-    fn subtract_highest_tag(&mut self) -> Condition {
+    fn subtract_highest_tag(&mut self) -> JumpCondition {
         let receiver = Register(self.receiver());
         let Some(tag) = self.pinned(HIGHEST_TAG) else {
             self.combine(Op::Add, receiver, HIGHEST_TAG.wrapping_neg());
-            return Condition::ABOVE_OR_EQUAL;
+            return JumpCondition::ABOVE_OR_EQUAL;
         };
         self.mov(Register(self.work), receiver);
         self.op(Op::Sub, Register(self.work), tag);
-        Condition::BELOW
+        JumpCondition::BELOW
     }
 
     /// The register in which the VM always keeps `tag`, if there is one.
@@ -124,11 +124,11 @@ impl Emitter<'_> {
     }
 
     /// Emits a test, and returns the condition under which `receiver & mask == value`.
-    fn test_bits(&mut self, mask: u64, value: u64) -> Condition {
+    fn test_bits(&mut self, mask: u64, value: u64) -> JumpCondition {
         let receiver = Register(self.receiver());
         if mask == u64::MAX {
             self.compare_tag(self.receiver(), value);
-            return Condition::EQUAL;
+            return JumpCondition::EQUAL;
         }
         // A `test` instruction tells whether all the bits are clear, or whether a single one is
         // set.
@@ -140,7 +140,7 @@ impl Emitter<'_> {
                     self.pinned(mask).unwrap_or_else(|| self.constant_operand(mask, receiver));
                 self.op(Op::Test, receiver, mask);
             }
-            return if value == 0 { Condition::EQUAL } else { Condition::NOT_EQUAL };
+            return if value == 0 { JumpCondition::EQUAL } else { JumpCondition::NOT_EQUAL };
         }
         if let Some(mask) = self.pinned(mask) {
             self.mov(Register(self.work), receiver);
@@ -149,34 +149,36 @@ impl Emitter<'_> {
             self.mask(receiver, mask);
         }
         self.compare_tag(self.work, value);
-        Condition::EQUAL
+        JumpCondition::EQUAL
     }
 
     /// Emits a test, and returns the condition under which `low <= receiver <= high`.
-    fn test_range(&mut self, low: u64, high: u64) -> Condition {
+    fn test_range(&mut self, low: u64, high: u64) -> JumpCondition {
         let receiver = self.receiver();
         if high == u64::MAX {
             self.compare_tag(receiver, low);
-            return Condition::ABOVE_OR_EQUAL;
+            return JumpCondition::ABOVE_OR_EQUAL;
         } else if low == 0 && self.pinned(high + 1).is_some() {
             self.compare_tag(receiver, high + 1);
-            return Condition::BELOW;
+            return JumpCondition::BELOW;
         }
         let distance = self.add(receiver.into(), low.wrapping_neg());
         let distance = self.in_register(distance);
         self.compare(Width::Bits64, Register(distance), high - low);
-        Condition::BELOW_OR_EQUAL
+        JumpCondition::BELOW_OR_EQUAL
     }
 }
 
 /// The condition and the constant of a compare of the top 16 bits that does `test`, if one can.
-fn tag_test(test: Test) -> Option<(Condition, i16)> {
+fn tag_test(test: Test) -> Option<(JumpCondition, i16)> {
     let bounds: Vec<_> = tags::ranges(test)?.into_iter().map(|range| range.into_inner()).collect();
     let (accepted, tag) = match bounds[..] {
-        [(low, high)] if high - low == BOXED => (Condition::EQUAL, low),
-        [(0, high)] => (Condition::BELOW, high.checked_add(1)?),
-        [(low, u64::MAX)] => (Condition::ABOVE, low.checked_sub(BOXED + 1)?),
-        [(0, high), (low, u64::MAX)] if low - high == BOXED + 2 => (Condition::NOT_EQUAL, high + 1),
+        [(low, high)] if high - low == BOXED => (JumpCondition::EQUAL, low),
+        [(0, high)] => (JumpCondition::BELOW, high.checked_add(1)?),
+        [(low, u64::MAX)] => (JumpCondition::ABOVE, low.checked_sub(BOXED + 1)?),
+        [(0, high), (low, u64::MAX)] if low - high == BOXED + 2 => {
+            (JumpCondition::NOT_EQUAL, high + 1)
+        }
         _ => return None,
     };
     (tag & BOXED == 0).then_some((accepted, (tag >> 48) as i16))

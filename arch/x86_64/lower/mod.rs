@@ -33,7 +33,7 @@ use std::sync::Arc;
 
 use emitter::Emitter;
 
-use super::encode::{Assembler, Label, Target};
+use super::encode::{Assembler, JumpTarget, Label};
 use super::template::{Form, TemplateWords, Templates};
 use crate::address::CodePtr;
 use crate::arch::PrefixCode;
@@ -198,7 +198,7 @@ impl Lowering {
             Some(len) => len,
             None => {
                 self.emitter(origin, callee, miss)
-                    .guard_falling_through(key, Target::Address(miss));
+                    .guard_falling_through(key, JumpTarget::Address(miss));
                 self.assembler.relax()
             }
         };

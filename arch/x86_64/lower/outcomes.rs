@@ -4,7 +4,7 @@ use super::Emitter;
 use crate::arch::handler::Inputs;
 use crate::arch::outcome::Outcome;
 use crate::arch::x86_64::encode::MachineOperand::Register;
-use crate::arch::x86_64::encode::{Condition, Reg, Target};
+use crate::arch::x86_64::encode::{JumpCondition, JumpTarget, Reg};
 use crate::stubs::action::Action;
 use crate::stubs::plan::Counter;
 
@@ -15,15 +15,15 @@ impl Emitter<'_> {
     }
 
     /// Where to branch for `outcome`. Any code that it needs is deferred until after the main path.
-    pub(super) fn target(&mut self, outcome: Outcome) -> Target {
+    pub(super) fn target(&mut self, outcome: Outcome) -> JumpTarget {
         match self.direct_address(outcome) {
-            Some(address) => Target::Address(address),
-            None => Target::Label(self.deferred.label(outcome, || self.asm.label())),
+            Some(address) => JumpTarget::Address(address),
+            None => JumpTarget::Label(self.deferred.label(outcome, || self.asm.label())),
         }
     }
 
     /// Branches to `outcome` if `condition` holds.
-    pub(super) fn branch(&mut self, condition: Condition, outcome: Outcome) {
+    pub(super) fn branch(&mut self, condition: JumpCondition, outcome: Outcome) {
         let target = self.target(outcome);
         self.asm.jump_if(condition, target);
     }
@@ -49,7 +49,7 @@ impl Emitter<'_> {
             Outcome::Unguarded => self.unguarded_pair(),
             Outcome::Key(key) => {
                 self.asm.constant(self.work, key);
-                self.asm.jump(Target::Label(self.with_key));
+                self.asm.jump(JumpTarget::Label(self.with_key));
             }
             Outcome::Miss => self.jump(self.miss, self.work),
         }
@@ -81,7 +81,7 @@ impl Emitter<'_> {
     /// Jumps to `address`. A far address overwrites `via`.
     pub(super) fn jump(&mut self, address: u64, via: Reg) {
         if self.is_near(address) {
-            self.asm.jump(Target::Address(address));
+            self.asm.jump(JumpTarget::Address(address));
         } else {
             self.asm.constant(via, address);
             self.asm.jump_through(Register(via));

@@ -6,7 +6,7 @@
 use super::Emitter;
 use crate::arch::outcome::{Arm, Outcome, first_arms, second_arms};
 use crate::arch::x86_64::encode::MachineOperand::{Immediate, Register};
-use crate::arch::x86_64::encode::{MachineOperand, Op, Target};
+use crate::arch::x86_64::encode::{JumpTarget, MachineOperand, Op};
 use crate::stubs::key::KeyLayout;
 use crate::stubs::table::Pairing;
 
@@ -41,7 +41,7 @@ impl<'a> Emitter<'a> {
     /// as for a key of one word. This code is emitted once, and after that is jumped to.
     pub(super) fn unguarded_pair(&mut self) {
         if let Some(emitted) = self.deferred.unguarded {
-            return self.asm.jump(Target::Label(emitted));
+            return self.asm.jump(JumpTarget::Label(emitted));
         }
         let start = self.asm.label();
         self.deferred.unguarded = Some(start);
@@ -65,12 +65,12 @@ impl<'a> Emitter<'a> {
         let first_with =
             |key| immediates.iter().position(|other| other.key == key).expect("an immediate's key");
         self.test_immediates(immediates, first_with, |emitter, accepted, index| {
-            emitter.asm.jump_if(accepted.condition, Target::Label(labels[index]));
+            emitter.asm.jump_if(accepted.condition, JumpTarget::Label(labels[index]));
         });
         self.load_key();
         for (index, immediate) in immediates.iter().enumerate() {
             if first_with(immediate.key) == index {
-                self.asm.jump(Target::Label(done));
+                self.asm.jump(JumpTarget::Label(done));
                 self.asm.bind(labels[index]);
                 self.asm.constant(self.work, immediate.key);
             }

@@ -21,7 +21,7 @@ use crate::arch::handler::Inputs;
 use crate::arch::outcome::Outcome;
 use crate::arch::x86_64::abi::origin_register;
 use crate::arch::x86_64::encode::MachineOperand::{Immediate, Indexed, Memory, Register, Relative};
-use crate::arch::x86_64::encode::{Condition, MachineOperand, Op, Reg, Target};
+use crate::arch::x86_64::encode::{JumpCondition, JumpTarget, MachineOperand, Op, Reg};
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
 use crate::stubs::table::{BUCKET_SECOND, Hash, Payload, Probe, RECORD_ENTRY};
@@ -66,7 +66,8 @@ impl Emitter<'_> {
             _ => None,
         };
         let falls_through = !is_last || table.may_collide || sole_callee.is_some();
-        let absent = if falls_through { Target::Label(end) } else { self.target(Outcome::Miss) };
+        let absent =
+            if falls_through { JumpTarget::Label(end) } else { self.target(Outcome::Miss) };
 
         if let Some(pairing) = table.pairing {
             self.fold(pairing);
@@ -76,10 +77,10 @@ impl Emitter<'_> {
         self.asm.bind(again);
         self.asm.op(Op::Cmp, width, Register(self.work), bucket);
         if let Some(callee) = sole_callee {
-            self.asm.jump_if(Condition::EQUAL, Target::Address(callee));
+            self.asm.jump_if(JumpCondition::EQUAL, JumpTarget::Address(callee));
         } else {
-            let other_key = if table.may_collide { Target::Label(collision) } else { absent };
-            self.asm.jump_if(Condition::NOT_EQUAL, other_key);
+            let other_key = if table.may_collide { JumpTarget::Label(collision) } else { absent };
+            self.asm.jump_if(JumpCondition::NOT_EQUAL, other_key);
             if table.pairing.is_some() {
                 self.check_second_word(bucket, absent);
             }
@@ -90,7 +91,7 @@ impl Emitter<'_> {
             self.asm.bind(collision);
             self.op(Op::Add, Register(self.temp), Immediate(8 * table.slot_words() as i32));
             self.asm.op(Op::Cmp, width, bucket, Immediate(0));
-            self.asm.jump_if(Condition::NOT_EQUAL, Target::Label(again));
+            self.asm.jump_if(JumpCondition::NOT_EQUAL, JumpTarget::Label(again));
         }
         self.asm.bind(end);
         falls_through
@@ -98,12 +99,12 @@ impl Emitter<'_> {
 
     /// Hashes the key in `work`, and returns the operand for its home, which is based on `temp`. A
     /// key that is too large for a dense table goes to `absent`.
-    fn home_bucket(&mut self, table: &Probe, absent: Target) -> MachineOperand {
+    fn home_bucket(&mut self, table: &Probe, absent: JumpTarget) -> MachineOperand {
         let index = self.temp;
         match table.hash {
             Hash::Dense { len } => {
                 self.op(Op::Cmp, Register(self.work), Immediate(len as i32));
-                self.asm.jump_if(Condition::ABOVE_OR_EQUAL, absent);
+                self.asm.jump_if(JumpCondition::ABOVE_OR_EQUAL, absent);
                 self.asm.constant(self.temp, table.slots);
                 Indexed { base: self.temp, index: self.work, scale: 8, offset: 0 }
             }
@@ -133,14 +134,14 @@ impl Emitter<'_> {
 
     /// Goes to `absent` unless a paired bucket has the key's second word. No other key in the table
     /// folds alike, so the probe need not go on. May overwrite `work`.
-    fn check_second_word(&mut self, bucket: MachineOperand, absent: Target) {
+    fn check_second_word(&mut self, bucket: MachineOperand, absent: JumpTarget) {
         let mut second = self.kept_second_key();
         if !matches!(second, Register(_)) {
             self.mov(Register(self.work), second);
             second = Register(self.work);
         }
         self.op(Op::Cmp, second, bucket.plus(BUCKET_SECOND));
-        self.asm.jump_if(Condition::NOT_EQUAL, absent);
+        self.asm.jump_if(JumpCondition::NOT_EQUAL, absent);
     }
 
     /// Turns the count of words in `temp` into an address in the table at `buckets`.
@@ -170,7 +171,7 @@ impl Emitter<'_> {
             Some(0) => return,
             Some(addend) => Immediate(addend),
             None if self.is_near(addend) => {
-                self.op(Op::Lea, Register(self.work), Relative(Target::Address(addend)));
+                self.op(Op::Lea, Register(self.work), Relative(JumpTarget::Address(addend)));
                 Register(self.work)
             }
             None => {
@@ -218,7 +219,7 @@ impl Emitter<'_> {
     fn jump_to_callee_or_record(&mut self, value: Reg) {
         let in_record = self.asm.label();
         self.op(Op::Test, Register(value), Register(value));
-        self.asm.jump_if(Condition::NEGATIVE, Target::Label(in_record));
+        self.asm.jump_if(JumpCondition::NEGATIVE, JumpTarget::Label(in_record));
         self.asm.jump_through(Register(value));
 
         self.asm.bind(in_record);

@@ -15,7 +15,7 @@ use super::Emitter;
 use super::key::Sum;
 use crate::arch::chain::as_i32;
 use crate::arch::x86_64::encode::MachineOperand::{Immediate, Indexed, Memory, Register};
-use crate::arch::x86_64::encode::{Condition, Label, MachineOperand, Op, Reg, Target};
+use crate::arch::x86_64::encode::{JumpCondition, JumpTarget, Label, MachineOperand, Op, Reg};
 use crate::stubs::dispatch::{ItableLayout, Route, SlotLayout, TablePlace, VTABLE_SLOT_BYTES};
 use crate::stubs::key::{Step, Width};
 use crate::stubs::plan::Counter;
@@ -136,9 +136,9 @@ impl Emitter<'_> {
         self.asm.bind(next);
         self.op(Op::Add, Register(row), Immediate(stride));
         self.op(Op::Cmp, in_row(itable.interface), Immediate(0));
-        self.asm.jump_if(Condition::EQUAL, Target::Label(absent));
+        self.asm.jump_if(JumpCondition::EQUAL, JumpTarget::Label(absent));
         self.op(Op::Cmp, in_row(itable.interface), wanted);
-        self.asm.jump_if(Condition::NOT_EQUAL, Target::Label(next));
+        self.asm.jump_if(JumpCondition::NOT_EQUAL, JumpTarget::Label(next));
 
         if itable.relative {
             self.asm.op(Op::Mov, Width::Bits32, Register(row), in_row(itable.methods));
@@ -192,6 +192,6 @@ impl Emitter<'_> {
     fn load_unless_null(&mut self, to: Reg, source: MachineOperand, if_null: Label) {
         self.mov(Register(to), source);
         self.op(Op::Test, Register(to), Register(to));
-        self.asm.jump_if(Condition::EQUAL, Target::Label(if_null));
+        self.asm.jump_if(JumpCondition::EQUAL, JumpTarget::Label(if_null));
     }
 }
