@@ -81,8 +81,6 @@ pub struct Layout {
     pub field_base: Path,
     pub registers: Registers,
     pub tables: TableLayout,
-    /// The processor is slow on a jump at a 32-byte boundary.
-    pub has_jump_erratum: bool,
 }
 
 impl Layout {
@@ -94,7 +92,6 @@ impl Layout {
             second_key: None,
             handlers: Arc::default(),
             field_base: path,
-            has_jump_erratum: false,
             registers,
             tables: TableLayout {
                 class: Vec::new(),

@@ -30,7 +30,6 @@ pub fn plain(abi: &Abi) -> Layout {
             }),
             slot: SlotLayout::Code,
         },
-        has_jump_erratum: false,
     }
 }
 

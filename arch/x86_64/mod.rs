@@ -5,7 +5,6 @@ pub mod abi;
 #[cfg(feature = "disassembly")]
 mod disassembly;
 mod encode;
-pub mod erratum;
 #[allow(dead_code, unused_imports, reason = "only an OS that runs machine code uses it")]
 pub mod flush;
 pub mod lower;

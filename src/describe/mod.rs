@@ -37,6 +37,5 @@ pub(crate) fn layout(
         },
         registers,
         tables: tables.layout()?,
-        has_jump_erratum: crate::arch::x86_64::erratum::affects_host(),
     })
 }

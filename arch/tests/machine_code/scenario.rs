@@ -201,7 +201,6 @@ impl<'a> ScenarioBuilder<'a> {
             field_base,
             registers,
             tables: vm_tables,
-            has_jump_erratum: false,
         };
         self.add_handlers(&layout);
 
