@@ -76,7 +76,7 @@ pub struct Abi {
     pub required_scratch: &'static [u8],
     /// The fewest scratch registers with which the backend can work.
     pub min_scratch: usize,
-    pub parking: SpillArea,
+    pub spill_area: SpillArea,
 }
 
 impl Abi {
@@ -93,7 +93,7 @@ impl Abi {
             data: self.data,
             result: self.result,
             tags: Vec::new(),
-            parking: self.parking,
+            spill_area: self.spill_area,
         }
     }
 }
@@ -104,7 +104,7 @@ pub struct Handover {
     pub registers: [Option<(u8, u64)>; 3],
     /// The value for [`Frame::key`], which the trampoline spills as it leaves. It carries the
     /// operand that x86-64 has no scratch register for.
-    pub parked: u64,
+    pub spilled: u64,
 }
 
 /// The two instructions that can be a patch point.

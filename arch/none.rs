@@ -28,7 +28,7 @@ pub mod abi {
         never_data: &[],
         required_scratch: &[],
         min_scratch: 0,
-        parking: SpillArea::UNUSED,
+        spill_area: SpillArea::UNUSED,
     };
 
     pub fn origin_register(_: &Registers) -> u8 {

@@ -51,7 +51,7 @@ impl Outcome {
     /// The outcome for an immediate with `key`, in a `plan` whose keys have one word. It is known
     /// when the stub is made, so no key is compared at run time.
     pub fn of_immediate(plan: Plan<'_>, key: u64) -> Outcome {
-        if let Some(case) = plan.guards.iter().find(|case| case.key.first == key) {
+        if let Some(case) = plan.cases.iter().find(|case| case.key.first == key) {
             return Outcome::of_case(case);
         }
         match plan.otherwise {
@@ -156,7 +156,7 @@ impl<Label: Copy> Deferred<Label> {
 
 /// Whether the stub's choice of action depends on the receiver at all.
 pub fn reads_receiver(plan: Plan<'_>, tables: &[Probe]) -> bool {
-    if !plan.guards.is_empty() {
+    if !plan.cases.is_empty() {
         return true;
     }
     match plan.otherwise {

@@ -6,11 +6,11 @@
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
 
 use crate::stubs::action::Action;
-use crate::stubs::eval::Memory;
+use crate::stubs::eval::ReadableMemory;
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
 use crate::stubs::program::Size;
-use crate::stubs::record::Record;
+use crate::stubs::record::ActionRecord;
 use crate::stubs::run::WritableMemory;
 use crate::sync;
 
@@ -27,7 +27,7 @@ impl HostMemory {
     }
 }
 
-impl Memory for HostMemory {
+impl ReadableMemory for HostMemory {
     /// An aligned load is atomic, as a stub's is, so the VM may be storing to the word.
     #[inline]
     fn load(&self, address: u64, width: Width) -> u64 {
@@ -60,7 +60,7 @@ impl Memory for HostMemory {
     #[inline]
     fn record(&self, address: u64) -> Action {
         // SAFETY: allocated by the contract of `new`, and records never change.
-        unsafe { &*(address as *const Record) }.action()
+        unsafe { &*(address as *const ActionRecord) }.action()
     }
 
     #[inline]

@@ -100,7 +100,7 @@ fn choose_format(entries: &[FoldedEntry], pairing: Option<Pairing>, needs: Needs
     let base = if is_narrow { base.unwrap_or(0) } else { 0 };
     // A key that is added later may collide, whatever these keys do.
     let may_collide = room.is_some() && !is_dense;
-    Probe { slots: 0, hash, payload, is_narrow, base, may_collide, pairing }
+    Probe { buckets: 0, hash, payload, is_narrow, base, may_collide, pairing }
 }
 
 /// A number from which every value is a signed 32-bit distance away, if there is one.
@@ -145,9 +145,9 @@ fn fill_buckets(probe: &mut Probe, entries: &[(Keys, u64)]) -> Vec<u64> {
     if buckets[0].is_none() {
         buckets[0] = Some([probe.tombstone(0), 0, 0]);
     }
-    let mut words = Vec::with_capacity(buckets.len() * probe.slot_words());
+    let mut words = Vec::with_capacity(buckets.len() * probe.bucket_words());
     for bucket in buckets {
-        words.extend_from_slice(&bucket.unwrap_or_default()[..probe.slot_words()]);
+        words.extend_from_slice(&bucket.unwrap_or_default()[..probe.bucket_words()]);
     }
     words
 }

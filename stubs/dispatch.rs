@@ -12,7 +12,7 @@ pub const VTABLE_SLOT_BYTES: u64 = 8;
 
 /// The highest number of a vtable slot or an itable slot. It is low enough that the offset in bytes
 /// can be added to other offsets with no overflow.
-pub const MAX_SLOT: u32 = (1 << 24) - 1;
+pub const MAX_VTABLE_SLOT: u32 = (1 << 24) - 1;
 
 /// Where a vtable or an itable starts, given the address of its class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +42,7 @@ pub struct ItableLayout {
 
 /// What a vtable slot or an itable slot holds, when it is not null.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SlotLayout {
+pub enum VtableSlotLayout {
     /// The address of the method's code.
     Code,
     /// A pointer to the VM's *method record*, which has the address of the code at the offset
@@ -58,7 +58,7 @@ pub struct TableLayout {
     pub class: Vec<Step>,
     pub vtable: Option<TablePlace>,
     pub itable: Option<ItableLayout>,
-    pub slot: SlotLayout,
+    pub slot: VtableSlotLayout,
 }
 
 /// Which of the VM's tables a megamorphic stub tries before the hashed table.

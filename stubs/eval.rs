@@ -5,7 +5,7 @@
 
 use super::action::Action;
 use super::dispatch::{
-    ItableLayout, Route, SlotLayout, TableLayout, TablePlace, VTABLE_SLOT_BYTES,
+    ItableLayout, Route, TableLayout, TablePlace, VTABLE_SLOT_BYTES, VtableSlotLayout,
 };
 use super::key::{KeyLayout, Keys, Step, Width};
 use super::plan::{CachedCase, Counter, Layout, Otherwise, Plan};
@@ -13,7 +13,7 @@ use super::table::Probe;
 use crate::address::CodePtr;
 
 /// The memory that a stub touches. It is the process's own for a lookup, and a stand-in for a test.
-pub trait Memory {
+pub trait ReadableMemory {
     /// Reads the VM's memory.
     fn load(&self, address: u64, width: Width) -> u64;
     /// Reads word number `index` of the table whose first bucket is at `buckets`. Later reads are
@@ -35,7 +35,7 @@ pub struct Keyed {
 }
 
 /// Applies `steps` in turn to the word `start`.
-pub fn follow(steps: &[Step], start: u64, memory: &impl Memory) -> u64 {
+pub fn follow(steps: &[Step], start: u64, memory: &impl ReadableMemory) -> u64 {
     let mut word = start;
     for &step in steps {
         word = match step {
@@ -50,7 +50,7 @@ pub fn follow(steps: &[Step], start: u64, memory: &impl Memory) -> u64 {
 }
 
 /// Computes the one-word key of `receiver`.
-pub fn key(layout: &KeyLayout, receiver: u64, memory: &impl Memory) -> Keyed {
+pub fn key(layout: &KeyLayout, receiver: u64, memory: &impl ReadableMemory) -> Keyed {
     match layout.immediates.iter().find(|immediate| immediate.test.accepts(receiver)) {
         Some(immediate) => Keyed { key: immediate.key.into(), has_class: false },
         None => Keyed { key: follow(&layout.path.steps, receiver, memory).into(), has_class: true },
@@ -60,7 +60,11 @@ pub fn key(layout: &KeyLayout, receiver: u64, memory: &impl Memory) -> Keyed {
 /// Computes a call's second word, which is zero if the family has none. `argument` returns the
 /// call's argument with a given index.
 #[inline]
-pub fn second_key(layout: &Layout, argument: impl Fn(usize) -> u64, memory: &impl Memory) -> u64 {
+pub fn second_key(
+    layout: &Layout,
+    argument: impl Fn(usize) -> u64,
+    memory: &impl ReadableMemory,
+) -> u64 {
     match &layout.second_key {
         Some(second) => key(second, argument(second.path.argument), memory).key.first,
         None => 0,
@@ -68,7 +72,11 @@ pub fn second_key(layout: &Layout, argument: impl Fn(usize) -> u64, memory: &imp
 }
 
 /// Computes both words of a call's key. `argument` returns the call's argument with a given index.
-pub fn keys(layout: &Layout, argument: impl Fn(usize) -> u64, memory: &impl Memory) -> Keyed {
+pub fn keys(
+    layout: &Layout,
+    argument: impl Fn(usize) -> u64,
+    memory: &impl ReadableMemory,
+) -> Keyed {
     let mut keyed = key(&layout.key, argument(layout.key.path.argument), memory);
     keyed.key.second = second_key(layout, argument, memory);
     keyed
@@ -81,9 +89,9 @@ pub fn dispatch(
     plan: Plan<'_>,
     tables: &[Probe],
     receiver: Keyed,
-    memory: &impl Memory,
+    memory: &impl ReadableMemory,
 ) -> Option<Action> {
-    if let Some(action) = guarded(plan.guards, receiver.key, memory) {
+    if let Some(action) = guarded(plan.cases, receiver.key, memory) {
         return Some(action);
     }
     let probe = |key| tables.iter().find_map(|table| table.find(key, memory));
@@ -94,7 +102,7 @@ pub fn dispatch(
 ///
 /// A lookup takes the two steps itself, so that a hit reads no more than it needs.
 #[inline(always)]
-pub fn guarded(cases: &[CachedCase], key: Keys, memory: &impl Memory) -> Option<Action> {
+pub fn guarded(cases: &[CachedCase], key: Keys, memory: &impl ReadableMemory) -> Option<Action> {
     let case = cases.iter().find(|case| case.key == key)?;
     if let Some(counter) = case.counter {
         memory.count(counter);
@@ -110,7 +118,7 @@ pub fn unguarded(
     plan: Plan<'_>,
     probe: impl FnOnce(Keys) -> Option<Action>,
     receiver: Keyed,
-    memory: &impl Memory,
+    memory: &impl ReadableMemory,
 ) -> Option<Action> {
     let action = match plan.otherwise {
         Otherwise::Action(action) => action,
@@ -140,7 +148,7 @@ fn find_in_class(
     tables: &TableLayout,
     route: Route,
     key: u64,
-    memory: &impl Memory,
+    memory: &impl ReadableMemory,
 ) -> Option<Action> {
     let class = || follow(&tables.class, key, memory);
     let (methods, index) = match route {
@@ -151,7 +159,7 @@ fn find_in_class(
         }
     };
     let method = load_non_null(methods.wrapping_add(u64::from(index) * VTABLE_SLOT_BYTES), memory)?;
-    let SlotLayout::Record { code: code_offset, as_data } = tables.slot else {
+    let VtableSlotLayout::Record { code: code_offset, as_data } = tables.slot else {
         return Some(Action::call(CodePtr(method)));
     };
     let code = CodePtr(load_non_null(displace(method, code_offset), memory)?);
@@ -159,7 +167,7 @@ fn find_in_class(
 }
 
 /// The address of a vtable or an itable, if `class` has one.
-fn table_start(place: TablePlace, class: u64, memory: &impl Memory) -> Option<u64> {
+fn table_start(place: TablePlace, class: u64, memory: &impl ReadableMemory) -> Option<u64> {
     match place {
         TablePlace::Inline { offset } => Some(displace(class, offset)),
         TablePlace::Behind { pointer, offset } => {
@@ -174,7 +182,7 @@ fn find_interface(
     itable: ItableLayout,
     class: u64,
     interface: u64,
-    memory: &impl Memory,
+    memory: &impl ReadableMemory,
 ) -> Option<u64> {
     let mut row = table_start(itable.place, class, memory)?;
     while load_non_null(displace(row, itable.interface.into()), memory)? != interface {
@@ -188,7 +196,7 @@ fn find_interface(
     }
 }
 
-fn load_non_null(address: u64, memory: &impl Memory) -> Option<u64> {
+fn load_non_null(address: u64, memory: &impl ReadableMemory) -> Option<u64> {
     let word = memory.load(address, Width::Bits64);
     (word != 0).then_some(word)
 }

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::action::Action;
-use super::dispatch::{Route, SlotLayout, TableLayout};
+use super::dispatch::{Route, TableLayout, VtableSlotLayout};
 use super::handlers::Handlers;
 use super::key::{KeyLayout, Keys, Path};
 use super::program::{CheckedProgram, Output};
@@ -30,7 +30,7 @@ pub struct Registers {
     /// Pairs of a register and a constant that the VM always keeps in it, such as the tag of a NaN
     /// box. These registers have no other role.
     pub tags: Vec<(u8, u64)>,
-    pub parking: SpillArea,
+    pub spill_area: SpillArea,
 }
 
 impl Registers {
@@ -97,7 +97,7 @@ impl Layout {
                 class: Vec::new(),
                 vtable: None,
                 itable: None,
-                slot: SlotLayout::Code,
+                slot: VtableSlotLayout::Code,
             },
         }
     }
@@ -133,7 +133,7 @@ pub enum Otherwise {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Plan<'a> {
     /// The cases, likeliest first. No two have the same key.
-    pub guards: &'a [CachedCase],
+    pub cases: &'a [CachedCase],
     pub otherwise: Otherwise,
     /// Counts the calls that `otherwise` serves. A miss is not counted here.
     pub remainder: Option<Counter>,
@@ -143,14 +143,14 @@ impl Plan<'_> {
     /// Whether every call misses. The site can then go to a miss entry, and needs no stub.
     #[inline]
     pub fn always_misses(&self) -> bool {
-        self.guards.is_empty() && self.otherwise == Otherwise::Miss
+        self.cases.is_empty() && self.otherwise == Otherwise::Miss
     }
 
     /// The callee, if every call goes to the same code with nothing else to do. The site can then
     /// go straight there, and needs no stub.
     #[inline]
     pub fn sole_callee(&self) -> Option<u64> {
-        match (self.guards, self.otherwise, self.remainder) {
+        match (self.cases, self.otherwise, self.remainder) {
             ([], Otherwise::Action(action), None) => action.callee(),
             _ => None,
         }
@@ -160,7 +160,7 @@ impl Plan<'_> {
     /// which is one guard that falls through into the callee, can serve such a plan.
     #[inline]
     pub fn sole_guard(&self) -> Option<(Keys, u64)> {
-        match (self.guards, self.otherwise) {
+        match (self.cases, self.otherwise) {
             (&[CachedCase { key, action, counter: None }], Otherwise::Miss) => {
                 Some((key, action.callee()?))
             }
@@ -170,12 +170,12 @@ impl Plan<'_> {
 
     /// Whether the stub adds to any counter.
     pub fn counts(&self) -> bool {
-        self.remainder.is_some() || self.guards.iter().any(|case| case.counter.is_some())
+        self.remainder.is_some() || self.cases.iter().any(|case| case.counter.is_some())
     }
 
     /// The case that an inline slot would hold, if the plan has only one action and counts nothing.
     pub fn sole_case(&self) -> Option<InlineCase> {
-        match (self.guards, self.otherwise, self.remainder) {
+        match (self.cases, self.otherwise, self.remainder) {
             (&[CachedCase { key, action, counter: None }], Otherwise::Miss, _) => {
                 Some(InlineCase { key: Some(key), action })
             }
@@ -258,7 +258,7 @@ pub enum Routine<'a> {
     /// direct branches reach it.
     MissEntry { origin: Origin, context: u64, trampoline: u64 },
     /// A handler's standalone code: a landing pad, and then `program` for any operands.
-    Handler { program: &'a CheckedProgram, given: OperandSource },
+    Handler { program: &'a CheckedProgram, source: OperandSource },
     /// A thunk: a landing pad, a load of the origin, and a patch point that at first jumps to
     /// `miss`.
     Thunk { miss: u64 },

@@ -11,7 +11,7 @@ use crate::stubs::table::{RECORD_ENTRY, RECORD_OPERANDS};
 
 /// An action record. It never changes once it is made.
 #[repr(C, align(8))]
-pub struct Record {
+pub struct ActionRecord {
     /// The first operand, the second, and the sign-extended offset.
     operands: [u64; 3],
     /// The address of a pointer to the handler's standalone code.
@@ -21,14 +21,14 @@ pub struct Record {
 }
 
 const _: () = assert!(
-    offset_of!(Record, operands) == RECORD_OPERANDS[0] as usize
-        && offset_of!(Record, entry) == RECORD_ENTRY as usize
+    offset_of!(ActionRecord, operands) == RECORD_OPERANDS[0] as usize
+        && offset_of!(ActionRecord, entry) == RECORD_ENTRY as usize
 );
 
-impl Record {
-    pub fn new(action: Action, handlers: &Handlers) -> Record {
+impl ActionRecord {
+    pub fn new(action: Action, handlers: &Handlers) -> ActionRecord {
         let (_, code) = handlers.get(action.handler);
-        Record {
+        ActionRecord {
             operands: OPERANDS.map(|operand| action.get(operand)),
             entry: code.for_records(),
             handler: action.handler,

@@ -2,12 +2,12 @@
 //! means.
 
 use super::action::Action;
-use super::eval::{Memory, displace, follow};
+use super::eval::{ReadableMemory, displace, follow};
 use super::plan::Layout;
 use super::program::{Access, CheckedProgram, MAX_NODES, MAX_OUTPUTS, Node, NodeId, Output, Size};
 
 /// The VM's memory, as a handler sees it.
-pub trait WritableMemory: Memory {
+pub trait WritableMemory: ReadableMemory {
     /// Orders later loads after all of this thread's earlier loads, and so after those of the key
     /// (rule `key-before-action`).
     fn order_loads(&self);
@@ -91,7 +91,7 @@ mod tests {
         effects: RefCell<Vec<&'static str>>,
     }
 
-    impl Memory for Recorder {
+    impl ReadableMemory for Recorder {
         fn load(&self, address: u64, width: Width) -> u64 {
             self.read(address, width.into())
         }
@@ -132,7 +132,7 @@ mod tests {
             data: 1,
             result: 0,
             tags: Vec::new(),
-            parking: SpillArea::UNUSED,
+            spill_area: SpillArea::UNUSED,
         });
         layout.field_base.steps = field_base.into();
         let recorder = Recorder::default();

@@ -17,12 +17,17 @@ const FEWEST_IN_SET: usize = 3;
 /// The most tables that one stub probes.
 const MOST_TABLES: usize = 2;
 
-/// The cases that one table is to hold, after what their actions have in common.
-type TableCases = (Payload, Vec<CachedCase>);
+/// The cases that one table is to hold.
+#[derive(PartialEq)]
+pub struct TableCases {
+    /// What their actions have in common.
+    pub payload: Payload,
+    pub cases: Vec<CachedCase>,
+}
 
 /// Divides the cases of `plan`. Returns those that go into tables, and puts the rest in `chain`.
 pub fn tables_for(layout: &Layout, plan: Plan<'_>, chain: &mut Vec<CachedCase>) -> Vec<TableCases> {
-    chain.extend_from_slice(plan.guards);
+    chain.extend_from_slice(plan.cases);
     if plan.otherwise != Otherwise::Miss || plan.counts() {
         return Vec::new();
     }
@@ -36,7 +41,7 @@ pub fn tables_for(layout: &Layout, plan: Plan<'_>, chain: &mut Vec<CachedCase>) 
         let classes: Vec<_> = chain.iter().copied().filter(is_class).collect();
         tables_for_classes(&classes)
     };
-    chain.retain(|case| !tables.iter().any(|(_, cases)| cases.contains(case)));
+    chain.retain(|case| !tables.iter().any(|table| table.cases.contains(case)));
     tables
 }
 
@@ -56,10 +61,10 @@ fn tables_for_classes(classes: &[CachedCase]) -> Vec<TableCases> {
     }
     let mut tables: Vec<_> =
         classes.iter().filter_map(|case| table_around(case.action, classes)).collect();
-    tables.retain(|(_, cases)| cases.len() >= FEWEST_IN_SET);
+    tables.retain(|table| table.cases.len() >= FEWEST_IN_SET);
     tables.retain(beats_the_chain);
     // Each member of a group has found the same table.
-    tables.sort_by_key(|(_, cases)| (Reverse(cases.len()), cases[0].key));
+    tables.sort_by_key(|table| (Reverse(table.cases.len()), table.cases[0].key));
     tables.dedup();
     tables.truncate(MOST_TABLES);
     tables
@@ -81,17 +86,21 @@ fn table_around(action: Action, cases: &[CachedCase]) -> Option<TableCases> {
 fn one_table_for(cases: &[CachedCase]) -> Option<TableCases> {
     let action = cases.first()?.action;
     if cases.iter().all(|case| case.action == action) {
-        return Some((Payload::Same(action), cases.into()));
+        return Some(TableCases { payload: Payload::Same(action), cases: cases.into() });
     }
     let payload = Payload::of(cases.iter().map(|case| case.action));
-    if payload.is_operand_table() { Some((payload, cases.into())) } else { None }
+    if payload.is_operand_table() {
+        Some(TableCases { payload, cases: cases.into() })
+    } else {
+        None
+    }
 }
 
 /// Whether a probe is quicker than compares. It is not for one key, nor for consecutive keys with
 /// one action, which the chain tests with one subtraction.
 fn beats_the_chain(table: &TableCases) -> bool {
-    match table {
-        (Payload::Same(_), cases) => cases.len() > 1 && !has_consecutive_keys(cases),
+    match table.payload {
+        Payload::Same(_) => table.cases.len() > 1 && !has_consecutive_keys(&table.cases),
         _ => true,
     }
 }

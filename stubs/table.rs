@@ -19,7 +19,7 @@
 use std::fmt;
 
 use super::action::{Action, Handler, OPERANDS, Operand};
-use super::eval::Memory;
+use super::eval::ReadableMemory;
 use super::key::Keys;
 use crate::address::CodePtr;
 
@@ -127,7 +127,7 @@ impl Payload {
 
     /// The action that a bucket's `value` stands for.
     #[inline]
-    fn action(self, value: u64, memory: &impl Memory) -> Action {
+    fn action(self, value: u64, memory: &impl ReadableMemory) -> Action {
         match self {
             Payload::Same(action) => action,
             Payload::Operand(rest, operand) => rest.with(operand, value),
@@ -141,7 +141,7 @@ impl Payload {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Probe {
     /// The address of the first bucket, which is a multiple of 8.
-    pub slots: u64,
+    pub buckets: u64,
     pub hash: Hash,
     pub payload: Payload,
     /// Whether the buckets are narrow. A dense table's always are. A narrow table that is hashed
@@ -159,7 +159,7 @@ pub struct Probe {
 impl Probe {
     /// The number of 64-bit words in a bucket.
     #[inline]
-    pub fn slot_words(&self) -> usize {
+    pub fn bucket_words(&self) -> usize {
         match self.pairing {
             Some(_) => 3,
             None if self.is_narrow || matches!(self.payload, Payload::Same(_)) => 1,
@@ -174,15 +174,15 @@ impl Probe {
     }
 
     /// The whole key in `bucket`, given the `head` of that bucket, which is its first word.
-    pub fn unfold(&self, bucket: usize, head: u64, memory: &impl Memory) -> Keys {
+    pub fn unfold(&self, bucket: usize, head: u64, memory: &impl ReadableMemory) -> Keys {
         let Some(pairing) = self.pairing else { return self.key(head).into() };
         let second = self.second_word_in(bucket, memory);
         Keys { first: head.wrapping_sub(pairing.mix(second)), second }
     }
 
     /// Reads the second word of the key in a paired bucket.
-    fn second_word_in(&self, bucket: usize, memory: &impl Memory) -> u64 {
-        memory.table_word(self.slots, 3 * bucket + 2)
+    fn second_word_in(&self, bucket: usize, memory: &impl ReadableMemory) -> u64 {
+        memory.table_word(self.buckets, 3 * bucket + 2)
     }
 
     /// The bucket at which a probe for the folded `key` starts, or `None` if the key cannot be in
@@ -237,7 +237,7 @@ impl Probe {
 
     /// Finds `key`. Returns the number of its bucket, and that bucket's first word.
     #[inline]
-    pub fn locate(&self, key: Keys, memory: &impl Memory) -> Option<(usize, u64)> {
+    pub fn locate(&self, key: Keys, memory: &impl ReadableMemory) -> Option<(usize, u64)> {
         let (bucket, head) = self.locate_folded(self.fold(key), memory)?;
         if self.pairing.is_some() && self.second_word_in(bucket, memory) != key.second {
             return None;
@@ -247,11 +247,11 @@ impl Probe {
 
     /// As [`locate`](Self::locate), for any key that folds to the word `key`.
     #[inline]
-    pub fn locate_folded(&self, key: u64, memory: &impl Memory) -> Option<(usize, u64)> {
+    pub fn locate_folded(&self, key: u64, memory: &impl ReadableMemory) -> Option<(usize, u64)> {
         let home = self.home(key)?;
         let mut bucket = home;
         loop {
-            let head = memory.table_word(self.slots, bucket * self.slot_words());
+            let head = memory.table_word(self.buckets, bucket * self.bucket_words());
             let found = self.key(head);
             // A zero ends a walk. A zero at the home does not, as it may be the key in bucket 0.
             if found == 0 && bucket > home {
@@ -269,17 +269,17 @@ impl Probe {
 
     /// The action in `bucket`, given the `head` of that bucket, which is its first word.
     #[inline]
-    pub fn action(&self, bucket: usize, head: u64, memory: &impl Memory) -> Action {
-        let value = match self.slot_words() {
+    pub fn action(&self, bucket: usize, head: u64, memory: &impl ReadableMemory) -> Action {
+        let value = match self.bucket_words() {
             1 => self.base.wrapping_add_signed(head as i64 >> 32),
-            words => memory.table_word(self.slots, words * bucket + 1),
+            words => memory.table_word(self.buckets, words * bucket + 1),
         };
         self.payload.action(value, memory)
     }
 
     /// The action that the table has for `key`.
     #[allow(dead_code, reason = "for tests and the model")]
-    pub fn find(&self, key: Keys, memory: &impl Memory) -> Option<Action> {
+    pub fn find(&self, key: Keys, memory: &impl ReadableMemory) -> Option<Action> {
         let (bucket, head) = self.locate(key, memory)?;
         Some(self.action(bucket, head, memory))
     }
@@ -310,8 +310,8 @@ impl fmt::Display for Probe {
         write!(
             f,
             "{shape}, {how}, {homes} slots of {} bytes at {:#x}",
-            8 * self.slot_words(),
-            self.slots
+            8 * self.bucket_words(),
+            self.buckets
         )
     }
 }

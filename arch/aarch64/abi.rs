@@ -33,7 +33,7 @@ pub const LINUX: Abi = Abi {
     never_data: &[JUMP],
     required_scratch: &[ORIGIN, JUMP],
     min_scratch: 5,
-    parking: SpillArea::UNUSED,
+    spill_area: SpillArea::UNUSED,
 };
 
 /// The register in which a thunk leaves its origin, and a stub the address of an action record.
@@ -63,7 +63,7 @@ pub fn hand_over(registers: &Registers, action: Action) -> Handover {
     let numbers = operand_registers(registers);
     Handover {
         registers: OPERANDS.map(|operand| Some((numbers[operand as usize], action.get(operand)))),
-        parked: 0,
+        spilled: 0,
     }
 }
 

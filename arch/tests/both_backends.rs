@@ -51,8 +51,7 @@ macro_rules! common_tests {
                 for edge in edges.into_iter().flat_map(|edge| [at - edge, at + edge]) {
                     for code in (edge - 32..edge + 32).step_by(4) {
                         let cases = &[call(1, code), call(5, NEAR), call(9, code)];
-                        let plan =
-                            Plan { guards: cases, otherwise: Otherwise::Miss, remainder: None };
+                        let plan = Plan { cases, otherwise: Otherwise::Miss, remainder: None };
                         let routine =
                             Routine::Stub { plan, tables: &[], origin: Origin::Register, miss: at };
                         let text = disassemble(lowering.lower(routine, at), at);

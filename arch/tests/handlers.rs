@@ -73,12 +73,12 @@ fn a_handler_has_its_operands_baked_in_or_as_data() {
     check(
         "handler_for_records",
         properties,
-        Routine::Handler { program, given: OperandSource::InRecord },
+        Routine::Handler { program, source: OperandSource::InRecord },
     );
     check(
         "handler_after_miss",
         properties,
-        Routine::Handler { program, given: OperandSource::ByMiss },
+        Routine::Handler { program, source: OperandSource::ByMiss },
     );
 }
 

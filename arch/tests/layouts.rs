@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::CLASS;
 use crate::arch::Abi;
-use crate::stubs::dispatch::{ItableLayout, SlotLayout, TableLayout, TablePlace};
+use crate::stubs::dispatch::{ItableLayout, TableLayout, TablePlace, VtableSlotLayout};
 use crate::stubs::key::{Immediate, KeyLayout, Path, Step, Test, Width};
 use crate::stubs::plan::Layout;
 
@@ -28,7 +28,7 @@ pub fn plain(abi: &Abi) -> Layout {
                 methods: 8,
                 relative: false,
             }),
-            slot: SlotLayout::Code,
+            slot: VtableSlotLayout::Code,
         },
     }
 }
@@ -47,7 +47,7 @@ pub fn compressed(abi: &Abi) -> Layout {
     layout.key.path.steps.extend([Step::ShiftLeft(3), Step::Add(CLASS)]);
     let null = Test::Equal { mask: u64::MAX, value: 0 };
     layout.key.immediates = vec![Immediate { test: null, key: 1 }];
-    layout.tables.slot = SlotLayout::Record { code: 24, as_data: true };
+    layout.tables.slot = VtableSlotLayout::Record { code: 24, as_data: true };
     layout.tables.itable.as_mut().unwrap().relative = true;
     layout
 }

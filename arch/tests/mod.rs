@@ -51,12 +51,7 @@ fn stub<'a>(
     tables: &'a [Probe],
     origin: Origin,
 ) -> Routine<'a> {
-    Routine::Stub {
-        plan: Plan { guards: cases, otherwise, remainder: None },
-        tables,
-        origin,
-        miss: MISS,
-    }
+    Routine::Stub { plan: Plan { cases, otherwise, remainder: None }, tables, origin, miss: MISS }
 }
 
 /// A stub that has only `cases`, and is reached by a call.
@@ -68,7 +63,7 @@ fn cache(cases: &[CachedCase]) -> Routine<'_> {
 fn table(payload: Payload, is_narrow: bool) -> Probe {
     let multiplier = if is_narrow { 0x9e37_79b9 << 32 } else { 0x9e37_79b9_7f4a_7c15 };
     let hash = Hash::Multiply { multiplier, bits: 4 };
-    Probe { slots: TABLE, hash, payload, is_narrow, base: 0, may_collide: false, pairing: None }
+    Probe { buckets: TABLE, hash, payload, is_narrow, base: 0, may_collide: false, pairing: None }
 }
 
 /// Checks the snapshots of a megamorphic stub that has no guards.
@@ -136,7 +131,7 @@ fn actions() {
 fn counting_stub() {
     let cases = &[CachedCase { counter: Counter::new(TABLE), ..call(5, NEAR) }];
     let otherwise = Otherwise::Action(Action::call(CodePtr(DISTANT)));
-    let plan = Plan { guards: cases, otherwise, remainder: Counter::new(TABLE + 8) };
+    let plan = Plan { cases, otherwise, remainder: Counter::new(TABLE + 8) };
     check(
         "counted",
         numbered,
@@ -188,7 +183,7 @@ fn miss_path() {
     check(
         "field_tail",
         plain,
-        Routine::Handler { program: &BUILT_IN[3], given: OperandSource::ByMiss },
+        Routine::Handler { program: &BUILT_IN[3], source: OperandSource::ByMiss },
     );
     check("thunk", plain, Routine::Thunk { miss: MISS });
 }

@@ -29,7 +29,7 @@ pub const LINUX: Abi = Abi {
     required_scratch: &[],
     min_scratch: 2,
     // These words are in the red zone. The word at -8 is left for the trampoline's frame pointer.
-    parking: SpillArea { origin: -16, key: -24, context: -32, temporary: -40 },
+    spill_area: SpillArea { origin: -16, key: -24, context: -32, temporary: -40 },
 };
 
 /// Microsoft's x64 convention.
@@ -39,7 +39,7 @@ pub const WINDOWS: Abi = Abi {
     stack_arguments: 2,
     // There is no red zone. These are the home space, which a caller leaves above its return
     // address.
-    parking: SpillArea { origin: 8, key: 16, context: 24, temporary: 32 },
+    spill_area: SpillArea { origin: 8, key: 16, context: 24, temporary: 32 },
     ..LINUX
 };
 
@@ -59,7 +59,7 @@ pub fn hand_over(registers: &Registers, action: Action) -> Handover {
             None,
             Some((registers.scratch[0], offset)),
         ],
-        parked: second,
+        spilled: second,
     }
 }
 

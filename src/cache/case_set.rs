@@ -102,9 +102,9 @@ impl<'a> Cases<'a> {
     #[inline]
     pub fn plan(self) -> Plan<'a> {
         match self.extras {
-            None => Plan { guards: self.list, otherwise: Otherwise::Miss, remainder: None },
+            None => Plan { cases: self.list, otherwise: Otherwise::Miss, remainder: None },
             Some(extras) => Plan {
-                guards: &self.list[..self.list.len() - usize::from(extras.unguarded)],
+                cases: &self.list[..self.list.len() - usize::from(extras.unguarded)],
                 otherwise: extras.otherwise,
                 remainder: extras.remainder,
             },
@@ -125,7 +125,7 @@ impl<'a> Cases<'a> {
 
     /// Whether a stub for these cases has a guard for `key`.
     pub fn compares(self, key: Keys) -> bool {
-        self.plan().guards.iter().any(|case| case.key == key)
+        self.plan().cases.iter().any(|case| case.key == key)
     }
 
     /// The answer that serves every receiver, if the site is bound.
@@ -154,15 +154,15 @@ impl<'a> Cases<'a> {
     }
 
     pub fn digests(self) -> Digests {
-        let Plan { guards, otherwise, remainder } = self.plan();
-        let mut plan = with_cases(Digest::default(), guards);
+        let Plan { cases: guarded, otherwise, remainder } = self.plan();
+        let mut plan = with_cases(Digest::default(), guarded);
         if otherwise != Otherwise::Miss {
             plan = plan.with(FxBuildHasher.hash_one((otherwise, remainder)));
         }
         let mut whole = plan.with(self.selector);
         if self.extras.is_some() {
             let bound_key = self.binding().map(|(key, _)| key);
-            whole = with_cases(whole, &self.list[guards.len()..]);
+            whole = with_cases(whole, &self.list[guarded.len()..]);
             whole = whole.with(FxBuildHasher.hash_one((bound_key, self.tokens())));
         }
         Digests { plan, whole }
@@ -208,7 +208,7 @@ impl CaseSet {
             Otherwise::Action(action) => &view::bound_markers(action),
             // The table must be probed for the fixed key, and a peek knows only the receiver's.
             Otherwise::Megamorphic(Route::FixedKey(_)) => &[view::NO_PEEKING],
-            _ => &[view::search_marker(plan.guards.len(), cases.table())],
+            _ => &[view::search_marker(plan.cases.len(), cases.table())],
         };
         CaseSet(SharedView::new(header, markers, cases.list))
     }

@@ -73,7 +73,7 @@ impl Names {
         if let Some(name) = self.get(Named::Selector(selector)) {
             text += &format!(" {name}");
         }
-        let guards = || plan.guards.iter().map(|case| Named::in_guard(case.key, second_word));
+        let guards = || plan.cases.iter().map(|case| Named::in_guard(case.key, second_word));
         if guards().flatten().any(|word| self.get(word).is_some()) {
             let show = |named: Named| match self.get(named) {
                 Some(name) => name.to_owned(),

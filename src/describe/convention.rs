@@ -137,7 +137,7 @@ impl Convention {
             data,
             result: self.result,
             tags: self.tags.clone(),
-            parking: ABI.parking,
+            spill_area: ABI.spill_area,
         })
     }
 

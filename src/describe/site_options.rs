@@ -2,7 +2,7 @@
 
 use crate::cache::{SiteRules, SiteSpec};
 use crate::error::Error;
-use crate::stubs::dispatch::{MAX_SLOT, Route};
+use crate::stubs::dispatch::{MAX_VTABLE_SLOT, Route};
 use crate::stubs::plan::{Layout, MAX_GUARDS};
 
 /// Options for [`Family::site_with`](crate::Family::site_with).
@@ -102,7 +102,7 @@ impl SiteOptions {
             }
             Route::Itable { interface: 0, .. } => refuse("interface 0 marks an itable's end"),
             Route::Vtable { slot } | Route::Itable { slot, .. } => {
-                Error::check_range("a slot", slot.into(), 0..=MAX_SLOT.into())
+                Error::check_range("a slot", slot.into(), 0..=MAX_VTABLE_SLOT.into())
             }
         }
     }

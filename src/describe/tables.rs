@@ -1,7 +1,7 @@
 //! Where the VM keeps its vtables and itables.
 
 use crate::error::Error;
-use crate::stubs::dispatch::{ItableLayout, SlotLayout, TableLayout, TablePlace};
+use crate::stubs::dispatch::{ItableLayout, TableLayout, TablePlace, VtableSlotLayout};
 use crate::stubs::key::{Step, Width};
 
 /// The VM's own vtables and itables, which megamorphic stubs read.
@@ -143,9 +143,9 @@ impl Tables {
             return refuse("an itable row's words overlap");
         }
         let slot = match self.record_code {
-            Some(code) => SlotLayout::Record { code, as_data: self.pass_record },
+            Some(code) => VtableSlotLayout::Record { code, as_data: self.pass_record },
             None if self.pass_record => return refuse("slots hold code, so there is no record"),
-            None => SlotLayout::Code,
+            None => VtableSlotLayout::Code,
         };
         let relative = self.relative;
         let itable =

@@ -26,15 +26,15 @@ pub fn make(
     program: &CheckedProgram,
     code: &HandlerCode,
 ) -> Option<()> {
-    for given in [OperandSource::ByMiss, OperandSource::InRecord] {
+    for source in [OperandSource::ByMiss, OperandSource::InRecord] {
         // A program that makes no load or store cannot fault, so a miss runs it in Rust.
-        let is_needed = given == OperandSource::InRecord || program.touches_memory();
-        if is_needed && code.get(given) == 0 {
-            let routine = Routine::Handler { program, given };
+        let is_needed = source == OperandSource::InRecord || program.touches_memory();
+        if is_needed && code.get(source) == 0 {
+            let routine = Routine::Handler { program, source };
             let entry = routines.keep(memory, arena, |memory| {
                 memory.generate_for_good(arena, lowering, &routine)
             })?;
-            code.set(given, entry.get());
+            code.set(source, entry.get());
         }
     }
     Some(())

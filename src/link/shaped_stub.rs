@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::address::ExecAddr;
 use crate::stubs::arrange::{KeyKind, Needs};
 use crate::stubs::plan::{CachedCase, Layout, Origin, Plan, Routine};
-use crate::stubs::shape;
+use crate::stubs::shape::{self, TableCases};
 use crate::stubs::table::{Payload, Probe};
 use crate::table::StubTable;
 
@@ -29,12 +29,12 @@ impl<'a> ShapedStub<'a> {
         plan: Plan<'a>,
         selector_table: Option<&Arc<StubTable>>,
     ) -> ShapedStub<'a> {
-        let mut chain = Cow::Borrowed(plan.guards);
+        let mut chain = Cow::Borrowed(plan.cases);
         let mut tables = Vec::new();
         // Most stubs have one guard, and so no choice to make.
-        if plan.guards.len() > 1 {
+        if plan.cases.len() > 1 {
             let mut compared = Vec::new();
-            for (payload, cases) in shape::tables_for(layout, plan, &mut compared) {
+            for TableCases { payload, cases } in shape::tables_for(layout, plan, &mut compared) {
                 match own_table(layout, payload, &cases) {
                     Some(table) => tables.push(Arc::new(table)),
                     None => compared.extend(cases),
@@ -55,7 +55,7 @@ impl<'a> ShapedStub<'a> {
 
     /// What a backend is asked to generate. A call that the stub has no answer for goes to `miss`.
     pub fn routine(&self, origin: Origin, miss: ExecAddr) -> Routine<'_> {
-        let plan = Plan { guards: &self.chain, ..self.plan };
+        let plan = Plan { cases: &self.chain, ..self.plan };
         Routine::Stub { plan, tables: &self.probes, origin, miss: miss.get() }
     }
 

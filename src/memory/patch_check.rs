@@ -28,7 +28,7 @@ impl CodeMemory {
         // These stubs never miss, so any address will do for that.
         let returning = |value| {
             let otherwise = Otherwise::Action(Action::constant(value));
-            let plan = Plan { guards: &[], otherwise, remainder: None };
+            let plan = Plan { cases: &[], otherwise, remainder: None };
             Routine::Stub { plan, tables: &[], origin: Origin::Register, miss: 0 }
         };
         let (old, new) = (generate(returning(1))?, generate(returning(2))?);

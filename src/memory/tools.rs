@@ -33,7 +33,7 @@ impl Tools {
 /// A stub's name starts with this.
 pub fn stub_kind(plan: &Plan<'_>) -> &'static str {
     match plan.otherwise {
-        Otherwise::Miss if plan.guards.len() == 1 => "picache::monomorphic",
+        Otherwise::Miss if plan.cases.len() == 1 => "picache::monomorphic",
         Otherwise::Miss => "picache::polymorphic",
         Otherwise::Action(_) => "picache::bound",
         Otherwise::Megamorphic(Route::Vtable { .. }) => "picache::vtable",
@@ -57,10 +57,10 @@ impl CodeMemory {
 
     pub(super) fn name_routine(&mut self, code: Range<ExecAddr>, routine: &Routine<'_>) {
         let name = match routine {
-            Routine::MissEntry { .. } | Routine::Handler { given: OperandSource::ByMiss, .. } => {
+            Routine::MissEntry { .. } | Routine::Handler { source: OperandSource::ByMiss, .. } => {
                 "picache::miss"
             }
-            Routine::Handler { given: OperandSource::InRecord, .. } => "picache::hashed",
+            Routine::Handler { source: OperandSource::InRecord, .. } => "picache::hashed",
             Routine::Thunk { .. } => "picache::entry",
             Routine::Stub { plan, .. } => stub_kind(plan),
             // It is part of a function of the VM's.

@@ -34,7 +34,7 @@ fn prepare_for_handler(layout: &Layout, action: Action, frame: &mut Frame) {
         for (register, value) in handover.registers.into_iter().flatten() {
             frame.registers[usize::from(register)] = value;
         }
-        frame.key = handover.parked;
+        frame.key = handover.spilled;
         frame.resume = code.get(OperandSource::ByMiss);
     } else {
         // The handler only computes, so it is run here, on the saved registers.

@@ -174,16 +174,16 @@ impl Call<'_> {
     /// # Safety
     /// As for [`execute`].
     unsafe fn stub(&self, stub: &Stub) -> Option<Action> {
-        let Stub { ref guards, ref tables, otherwise, remainder, context, .. } = *stub;
+        let Stub { ref cases, ref tables, otherwise, remainder, context, .. } = *stub;
         // SAFETY: the caller vouches for the engine and the receiver, and the stub has not been
         // freed, so neither have its table and counters.
         unsafe {
             let layout = layout(context);
-            let receiver = match (guards.is_empty(), otherwise) {
+            let receiver = match (cases.is_empty(), otherwise) {
                 (true, Otherwise::Action(_)) => Keyed { key: 0.into(), has_class: false },
                 _ => self.key(layout),
             };
-            let plan = Plan { guards, otherwise, remainder };
+            let plan = Plan { cases, otherwise, remainder };
             let action = eval::dispatch(layout, plan, tables, receiver, &HostMemory::new())?;
             if action.callee().is_none()
                 && tables.iter().any(|table| table.payload == Payload::Mixed)
@@ -229,7 +229,7 @@ impl Call<'_> {
             let handover = abi::hand_over(&layout.registers, answer);
             handover.registers.into_iter().flatten().all(left)
                 && (frame.resume, frame.key)
-                    == (entries.get(OperandSource::ByMiss), handover.parked)
+                    == (entries.get(OperandSource::ByMiss), handover.spilled)
         } else {
             let before = |register| before[usize::from(register)];
             // SAFETY: the program makes no load or store.

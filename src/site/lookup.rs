@@ -195,7 +195,7 @@ impl Site {
             let set = CaseSet::borrow(self.cell().view());
             let memory = HostMemory::new();
             let cases = set.cases();
-            if let Some(action) = eval::guarded(cases.plan().guards, receiver.key, &memory) {
+            if let Some(action) = eval::guarded(cases.plan().cases, receiver.key, &memory) {
                 return action;
             }
             let probe = |key| {

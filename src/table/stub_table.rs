@@ -26,7 +26,7 @@ impl StubTable {
         let (probe, words) = arrange(entries, needs)?;
         let mut words: Vec<_> = words.into_iter().map(AtomicU64::new).collect();
         words.shrink_to_fit();
-        Some(StubTable { probe: Probe { slots: words.as_ptr() as u64, ..probe }, words })
+        Some(StubTable { probe: Probe { buckets: words.as_ptr() as u64, ..probe }, words })
     }
 
     /// All that a stub must know in order to probe the table.
@@ -37,7 +37,7 @@ impl StubTable {
 
     /// The number of buckets.
     pub(super) fn len(&self) -> usize {
-        self.words.len() / self.probe.slot_words()
+        self.words.len() / self.probe.bucket_words()
     }
 
     pub fn heap_bytes(&self) -> usize {
@@ -45,7 +45,7 @@ impl StubTable {
     }
 
     fn words_of(&self, bucket: usize) -> &[AtomicU64] {
-        &self.words[bucket * self.probe.slot_words()..][..self.probe.slot_words()]
+        &self.words[bucket * self.probe.bucket_words()..][..self.probe.bucket_words()]
     }
 
     fn first_word(&self, bucket: usize) -> u64 {

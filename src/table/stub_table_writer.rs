@@ -15,7 +15,7 @@ use crate::stubs::action::Action;
 use crate::stubs::arrange::{KeyKind, MOST_KEYS_APART, Needs};
 use crate::stubs::handlers::Handlers;
 use crate::stubs::key::Keys;
-use crate::stubs::record::Record;
+use crate::stubs::record::ActionRecord;
 use crate::stubs::table::{Hash, Payload, RECORD_TAG};
 use crate::sync::Tick;
 
@@ -57,7 +57,7 @@ pub struct StubTableWriter {
     /// The tombstones of the current generation, by bucket.
     tombstones: FxHashMap<usize, Tombstone>,
     /// The actions that do not fit a bucket, by key. The bucket points to the record.
-    records: FxHashMap<Keys, Arc<Record>>,
+    records: FxHashMap<Keys, Arc<ActionRecord>>,
     /// The table's actions have differed at some time, so it will never again hold only keys.
     has_varied: bool,
     /// How many more generations may be started to avoid a collision.
@@ -219,7 +219,7 @@ impl StubTableWriter {
         let record = self
             .records
             .entry(key)
-            .or_insert_with(|| Arc::new(Record::new(action, &self.handlers)));
+            .or_insert_with(|| Arc::new(ActionRecord::new(action, &self.handlers)));
         Some(Arc::as_ptr(record) as u64 >> 1 | RECORD_TAG)
     }
 

@@ -71,7 +71,7 @@ impl Lowering {
             layout,
             at,
             miss,
-            plan: Plan { guards: &[], otherwise: Otherwise::Miss, remainder: None },
+            plan: Plan { cases: &[], otherwise: Otherwise::Miss, remainder: None },
             tables: &[],
             is_slot_body: false,
             admits: Admits::WholeKey,

@@ -41,7 +41,7 @@ impl<'a> Emitter<'a> {
         self.tables = tables;
         let bound =
             if let Otherwise::Action(action) = plan.otherwise { Some(action) } else { None };
-        let actions = plan.guards.iter().map(|case| case.action).chain(bound);
+        let actions = plan.cases.iter().map(|case| case.action).chain(bound);
         self.keeps_first_word = self.must_keep_first_word(actions);
         self.is_keyed = reads_receiver(plan, tables);
         match self.layout.second_key {
@@ -57,7 +57,7 @@ impl<'a> Emitter<'a> {
         if self.is_keyed {
             self.branch_on_immediates(|key| Outcome::of_immediate(plan, key));
         }
-        let last_check = self.emit_checks(&arms(plan.guards));
+        let last_check = self.emit_checks(&arms(plan.cases));
         match Outcome::after_guards(plan, tables) {
             Outcome::Unguarded => {
                 if let Some(LastCheck { passed, outcome }) = last_check {

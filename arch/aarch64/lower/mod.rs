@@ -95,8 +95,8 @@ impl Lowering {
             Routine::MissEntry { origin, context, trampoline } => {
                 self.emitter(at, trampoline).miss_entry(origin, context);
             }
-            Routine::Handler { program, given } => {
-                self.emitter(at, 0).standalone_handler(program, given)
+            Routine::Handler { program, source } => {
+                self.emitter(at, 0).standalone_handler(program, source)
             }
             Routine::Slot { case, admits, fallback } => {
                 self.emitter(at, 0).slot_body(case, admits, fallback);

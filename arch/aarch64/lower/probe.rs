@@ -78,7 +78,7 @@ impl Emitter<'_> {
             self.asm.emit(instruction::registers(Op::Subs, ZERO, head, WORK, 0));
         }
         self.asm.jump_if(JumpCondition::NOT_EQUAL, JumpTarget::Label(collision));
-        if table.slot_words() > 1 {
+        if table.bucket_words() > 1 {
             // This adds zero, so that the bucket's other words are loaded after its key.
             self.asm.emit(instruction::registers(Op::Eor, head, head, WORK, 0));
             self.asm.emit(instruction::registers(Op::Add, bucket, bucket, head, 0));
@@ -94,7 +94,7 @@ impl Emitter<'_> {
         self.asm.bind(collision);
         if table.may_collide {
             let key_width = if table.is_narrow { Width::Bits32 } else { Width::Bits64 };
-            self.asm.op(Op::Add, bucket, bucket, 8 * table.slot_words() as u64, head);
+            self.asm.op(Op::Add, bucket, bucket, 8 * table.bucket_words() as u64, head);
             self.load_member(key_width, head, bucket, 0);
             self.asm.jump_if(JumpCondition::NotZero(head), JumpTarget::Label(again));
         }
@@ -119,13 +119,13 @@ impl Emitter<'_> {
             }
         };
         // A bucket has 8, 16 or 24 bytes, so the index is added times 8, times 16, or both.
-        let shifts: &[u8] = match table.slot_words() {
+        let shifts: &[u8] = match table.bucket_words() {
             1 => &[3],
             2 => &[4],
             _ => &[3, 4],
         };
         let bucket = self.bucket();
-        self.asm.constant(bucket, table.slots);
+        self.asm.constant(bucket, table.buckets);
         for &shift in shifts {
             self.asm.emit(instruction::registers(Op::Add, bucket, bucket, index, shift));
         }

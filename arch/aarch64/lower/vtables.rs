@@ -15,7 +15,9 @@ use super::{Emitter, WORK};
 use crate::arch::aarch64::abi::JUMP;
 use crate::arch::aarch64::encode::instruction::{self, ZERO};
 use crate::arch::aarch64::encode::{JumpCondition, JumpTarget, Label, Op, Reg};
-use crate::stubs::dispatch::{ItableLayout, Route, SlotLayout, TablePlace, VTABLE_SLOT_BYTES};
+use crate::stubs::dispatch::{
+    ItableLayout, Route, TablePlace, VTABLE_SLOT_BYTES, VtableSlotLayout,
+};
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
 
@@ -109,14 +111,14 @@ impl Emitter<'_> {
     fn jump_to_method(&mut self, address: Sum, counter: Option<Counter>, absent: Label) {
         let record = self.temp2;
         match self.layout.tables.slot {
-            SlotLayout::Code => self.load_pointer(JUMP, address, absent),
-            SlotLayout::Record { code, .. } => {
+            VtableSlotLayout::Code => self.load_pointer(JUMP, address, absent),
+            VtableSlotLayout::Record { code, .. } => {
                 self.load_pointer(record, address, absent);
                 self.load_pointer(JUMP, Sum::of(record).plus(code), absent);
             }
         }
         self.count(counter);
-        if let SlotLayout::Record { as_data: true, .. } = self.layout.tables.slot {
+        if let VtableSlotLayout::Record { as_data: true, .. } = self.layout.tables.slot {
             self.asm.mov(self.layout.registers.data, record);
         }
         self.asm.emit(instruction::jump_through(JUMP));

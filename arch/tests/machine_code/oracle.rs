@@ -9,7 +9,7 @@ use super::scenario::Scenario;
 use super::space::Space;
 use crate::stubs::action::Action;
 use crate::stubs::dispatch::Route;
-use crate::stubs::eval::{self, Memory};
+use crate::stubs::eval::{self, ReadableMemory};
 use crate::stubs::key::{Keys, Width};
 use crate::stubs::plan::{Counter, Otherwise};
 use crate::stubs::program::Size;
@@ -65,7 +65,7 @@ pub fn expect(
 
     let keyed = eval::keys(layout, |index| register(layout.registers.arguments[index]), &oracle);
     let key_loads = oracle.loads.take();
-    if plan.guards.is_empty() && matches!(plan.otherwise, Otherwise::Action(_)) {
+    if plan.cases.is_empty() && matches!(plan.otherwise, Otherwise::Action(_)) {
         // The stub must not follow the receiver, so a bad one is as good as any.
         oracle.faulted.set(false);
     }
@@ -121,7 +121,7 @@ struct Oracle<'a> {
     loads: RefCell<Vec<u64>>,
 }
 
-impl Memory for Oracle<'_> {
+impl ReadableMemory for Oracle<'_> {
     fn load(&self, address: u64, width: Width) -> u64 {
         self.read(address, width.into())
     }
@@ -169,7 +169,7 @@ impl Oracle<'_> {
     /// How the action was found, for a call with `key` that did not miss.
     fn ways(&self, key: Keys) -> Vec<Way> {
         let way = match self.scenario.otherwise {
-            _ if self.scenario.guards.iter().any(|case| case.key == key) => "guard",
+            _ if self.scenario.cases.iter().any(|case| case.key == key) => "guard",
             Otherwise::Megamorphic(Route::FixedKey(_)) => "fixed key",
             _ if self.probed.get() => return self.ways_in_table(key),
             Otherwise::Megamorphic(Route::Vtable { .. }) => "vtable",
@@ -204,7 +204,7 @@ impl Oracle<'_> {
 /// the call's argument for that word is an immediate.
 pub fn immediates_in_guard(scenario: &Scenario, machine: &Machine) -> Vec<bool> {
     let layout = &scenario.layout;
-    let Some(case) = scenario.guards.first() else { return Vec::new() };
+    let Some(case) = scenario.cases.first() else { return Vec::new() };
     let second = layout.second_key.as_ref().map(|key| (key, case.key.second));
     let mut found = Vec::new();
     for (key, word) in [(&layout.key, case.key.first)].into_iter().chain(second) {

@@ -177,7 +177,7 @@ impl OrderingTrial<'_> {
     fn check_no_needless_zeros(&self, expected: &Expected, trace: &Trace) {
         let layout = &self.scenario.layout;
         let mut keys = layout.second_key.iter().chain([&layout.key]);
-        let is_bound = self.scenario.guards.is_empty() && expected.ways[0] == "bound";
+        let is_bound = self.scenario.cases.is_empty() && expected.ways[0] == "bound";
         let may_load_key = keys.any(|key| key.path.has_load()) && !is_bound;
         // The address of a field depends on the key already, if its offset comes from a table.
         let has_loaded_offset = expected.ways.iter().any(|way| ["operand", "mixed"].contains(way))
@@ -193,13 +193,13 @@ impl OrderingTrial<'_> {
         let handlers = self.scenario.layout.handlers.clone();
         for id in Handlers::built_in().chain(self.scenario.handlers.clone()) {
             let (program, code) = handlers.get(id);
-            let entry = self.add(Routine::Handler { program, given: OperandSource::InRecord });
+            let entry = self.add(Routine::Handler { program, source: OperandSource::InRecord });
             self.code.add_word(code.for_records(), entry);
         }
         let Scenario { otherwise, remainder, .. } = self.scenario;
-        let cases = self.scenario.guards.clone();
+        let cases = self.scenario.cases.clone();
         let tables = self.scenario.tables.probes.clone();
-        let plan = Plan { guards: &cases, otherwise, remainder };
+        let plan = Plan { cases: &cases, otherwise, remainder };
         self.add(Routine::Stub { plan, tables: &tables, origin: Origin::ReturnAddress, miss })
     }
 

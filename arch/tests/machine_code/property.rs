@@ -132,7 +132,7 @@ impl Trial<'_> {
             for (register, value) in handover.registers.into_iter().flatten() {
                 frame.registers[usize::from(register)] = value;
             }
-            frame.key = handover.parked;
+            frame.key = handover.spilled;
             let (_, code) = layout.handlers.get(answer.handler);
             frame.resume = code.get(OperandSource::ByMiss);
         };
@@ -166,12 +166,12 @@ impl Trial<'_> {
         if dispatcher == Dispatcher::Slot(Admits::OnlyImmediates) {
             are_immediates = oracle::immediates_in_guard(&self.scenario, machine);
         }
-        let cases = self.scenario.guards.clone();
+        let cases = self.scenario.cases.clone();
         if are_immediates.contains(&false) {
-            self.scenario.guards.clear();
+            self.scenario.cases.clear();
         }
         let expected = oracle::expect(self.space, &self.scenario, machine, answer);
-        self.scenario.guards = cases;
+        self.scenario.cases = cases;
         let mut expected = expected?;
 
         let is_hit = expected.missed_key.is_none();
@@ -236,7 +236,7 @@ impl Trial<'_> {
 
     /// Every counter's value, with one more for `incremented`.
     fn counts(&self, incremented: Option<Counter>) -> Vec<u64> {
-        let of_cases = self.scenario.guards.iter().filter_map(|case| case.counter);
+        let of_cases = self.scenario.cases.iter().filter_map(|case| case.counter);
         let count = |counter: Counter| {
             self.space.read(counter.get()).unwrap() + u64::from(Some(counter) == incremented)
         };
@@ -253,8 +253,8 @@ impl Trial<'_> {
         let handlers = self.scenario.layout.handlers.clone();
         for id in Handlers::built_in().chain(self.scenario.handlers.clone()) {
             let (program, code) = handlers.get(id);
-            for given in [OperandSource::InRecord, OperandSource::ByMiss] {
-                code.set(given, self.add(Routine::Handler { program, given }));
+            for source in [OperandSource::InRecord, OperandSource::ByMiss] {
+                code.set(source, self.add(Routine::Handler { program, source }));
             }
         }
     }
@@ -322,7 +322,7 @@ impl Trial<'_> {
 
         // A real slot runs before its call has pushed a return address, and this one after.
         let mut layout = self.scenario.layout.clone();
-        let SpillArea { origin, key, context, temporary } = &mut layout.registers.parking;
+        let SpillArea { origin, key, context, temporary } = &mut layout.registers.spill_area;
         for offset in [origin, key, context, temporary] {
             *offset += 8;
         }

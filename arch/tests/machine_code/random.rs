@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::space::Space;
 use crate::arch::Abi;
-use crate::stubs::dispatch::{ItableLayout, SlotLayout, TablePlace};
+use crate::stubs::dispatch::{ItableLayout, TablePlace, VtableSlotLayout};
 use crate::stubs::key::{Step, Test, Width};
 use crate::stubs::plan::Registers;
 
@@ -62,7 +62,7 @@ pub fn registers(rng: &mut Rng, abi: &Abi) -> Registers {
     };
     let data = output_register();
     let result = output_register();
-    Registers { arguments, scratch, data, result, tags: Vec::new(), parking: abi.parking }
+    Registers { arguments, scratch, data, result, tags: Vec::new(), spill_area: abi.spill_area }
 }
 
 /// A test for an immediate, and receivers on both sides of its edge.
@@ -131,13 +131,13 @@ fn place(rng: &mut Rng) -> TablePlace {
 }
 
 /// The place of a vtable, the layout of an itable, and what the slots of both hold.
-pub fn tables(rng: &mut Rng) -> (TablePlace, ItableLayout, SlotLayout) {
+pub fn tables(rng: &mut Rng) -> (TablePlace, ItableLayout, VtableSlotLayout) {
     let [interface, methods] = pick(rng, &[[0, 8], [8, 0], [3, 301]]);
     let stride = interface.max(methods) + pick(rng, &[8, 8, 16, 4099]);
     let itable =
         ItableLayout { place: place(rng), stride, interface, methods, relative: rng.bool() };
-    let record = SlotLayout::Record { code: offset(rng), as_data: rng.bool() };
-    (place(rng), itable, pick(rng, &[SlotLayout::Code, record, record]))
+    let record = VtableSlotLayout::Record { code: offset(rng), as_data: rng.bool() };
+    (place(rng), itable, pick(rng, &[VtableSlotLayout::Code, record, record]))
 }
 
 /// Makes a path that leads to each of `words`, and replaces each with an input that gives it. The

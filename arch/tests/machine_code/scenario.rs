@@ -13,7 +13,8 @@ use super::tables::RandomTables;
 use crate::address::CodePtr;
 use crate::stubs::action::{Action, Handler, Operand};
 use crate::stubs::dispatch::{
-    ItableLayout, MAX_SLOT, Route, SlotLayout, TableLayout, TablePlace, VTABLE_SLOT_BYTES,
+    ItableLayout, MAX_VTABLE_SLOT, Route, TableLayout, TablePlace, VTABLE_SLOT_BYTES,
+    VtableSlotLayout,
 };
 use crate::stubs::handlers::HandlerCode;
 use crate::stubs::key::{Immediate, KeyLayout, Keys, Path, Step};
@@ -24,7 +25,7 @@ use crate::stubs::plan::{CachedCase, Counter, InlineCase, Layout, MAX_GUARDS, Ot
 pub struct Scenario {
     pub layout: Layout,
     /// The cases that the stub compares one by one.
-    pub guards: Vec<CachedCase>,
+    pub cases: Vec<CachedCase>,
     pub otherwise: Otherwise,
     pub remainder: Option<Counter>,
     pub tables: RandomTables,
@@ -64,7 +65,7 @@ impl Scenario {
     }
 
     pub fn plan(&self) -> Plan<'_> {
-        Plan { guards: &self.guards, otherwise: self.otherwise, remainder: self.remainder }
+        Plan { cases: &self.cases, otherwise: self.otherwise, remainder: self.remainder }
     }
 
     /// Every combination of a receiver and a last argument.
@@ -101,10 +102,10 @@ impl Scenario {
     pub fn keep_only(&mut self, case: InlineCase) {
         let InlineCase { key, action } = case;
         if let Some(key) = key {
-            self.guards = vec![CachedCase { key, action, counter: None }];
+            self.cases = vec![CachedCase { key, action, counter: None }];
             self.otherwise = Otherwise::Miss;
         } else {
-            self.guards = Vec::new();
+            self.cases = Vec::new();
             self.otherwise = Otherwise::Action(action);
         }
         self.tables = RandomTables::default();
@@ -206,7 +207,7 @@ impl<'a> ScenarioBuilder<'a> {
 
         let otherwise = self.otherwise(route);
         let counted = self.rng.u8(..3) == 0;
-        let mut guards = self.cases(keys.clone(), counted);
+        let mut cases = self.cases(keys.clone(), counted);
         let mut tables = RandomTables::default();
         if let Otherwise::Megamorphic(_) = otherwise {
             let answers = self.table_answers(&keys, &likely_keys);
@@ -214,12 +215,12 @@ impl<'a> ScenarioBuilder<'a> {
                 tables.add_generation(self.rng, self.space, &layout, answers);
             }
         } else if self.rng.u8(..4) > 0 {
-            let plan = Plan { guards: &guards, otherwise, remainder: None };
-            guards = tables.shape(self.rng, self.space, &layout, plan);
+            let plan = Plan { cases: &cases, otherwise, remainder: None };
+            cases = tables.shape(self.rng, self.space, &layout, plan);
         }
         Scenario {
             layout,
-            guards,
+            cases,
             keys,
             otherwise,
             remainder: self.counter(counted),
@@ -317,7 +318,7 @@ impl<'a> ScenarioBuilder<'a> {
     /// the route reads.
     fn classes(&mut self) -> (Route, TableLayout, Vec<u64>) {
         let (vtable, itable, entries) = random::tables(self.rng);
-        let slot = pick(self.rng, &[0, 1, 15, 16, 4096, MAX_SLOT]);
+        let slot = pick(self.rng, &[0, 1, 15, 16, 4096, MAX_VTABLE_SLOT]);
         let interface = random::word(self.rng).max(1);
         let fixed = Route::FixedKey(random::word(self.rng));
         let by_vtable = Route::Vtable { slot };
@@ -383,7 +384,7 @@ impl<'a> ScenarioBuilder<'a> {
         itable: ItableLayout,
         interface: u64,
         slot_offset: i64,
-        entries: SlotLayout,
+        entries: VtableSlotLayout,
     ) -> u64 {
         let rows = self.rng.u64(..4);
         let stride = u64::from(itable.stride);
@@ -409,12 +410,12 @@ impl<'a> ScenarioBuilder<'a> {
     }
 
     /// The contents of a vtable slot or an itable slot, which may be null or lead to null.
-    fn entry(&mut self, layout: SlotLayout) -> u64 {
+    fn entry(&mut self, layout: VtableSlotLayout) -> u64 {
         let code = self.callee();
         let code = self.or_null(code);
         match layout {
-            SlotLayout::Code => code,
-            SlotLayout::Record { code: at, .. } => {
+            VtableSlotLayout::Code => code,
+            VtableSlotLayout::Record { code: at, .. } => {
                 self.or_null(self.space.pointer_to(at.into(), code))
             }
         }

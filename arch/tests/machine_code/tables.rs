@@ -10,7 +10,7 @@ use crate::stubs::action::{Action, OPERANDS};
 use crate::stubs::arrange::{KeyKind, MOST_KEYS_APART, Needs, arrange};
 use crate::stubs::key::Keys;
 use crate::stubs::plan::{CachedCase, Layout, Plan};
-use crate::stubs::shape;
+use crate::stubs::shape::{self, TableCases};
 use crate::stubs::table::{Payload, Probe, RECORD_ENTRY, RECORD_OPERANDS, RECORD_TAG};
 
 /// A stub's tables, and the answers that they should give.
@@ -32,7 +32,7 @@ impl RandomTables {
         plan: Plan<'_>,
     ) -> Vec<CachedCase> {
         let mut chain = Vec::new();
-        for (payload, cases) in shape::tables_for(layout, plan, &mut chain) {
+        for TableCases { payload, cases } in shape::tables_for(layout, plan, &mut chain) {
             let answers = Vec::from_iter(cases.iter().map(|case| (case.key, case.action)));
             let needs = Needs { payload, keys: KeyKind::of(layout), room: None };
             self.add(rng, space, layout, &answers, needs, 0);
@@ -86,7 +86,7 @@ impl RandomTables {
             remove(&probe, &mut words, *key);
             self.answers.remove(key);
         }
-        self.probes.push(Probe { slots: space.words(&words, rng.bool()), ..probe });
+        self.probes.push(Probe { buckets: space.words(&words, rng.bool()), ..probe });
     }
 
     /// Adds an action record, and returns the value that stands for it in a mixed table.
@@ -106,7 +106,7 @@ impl RandomTables {
 /// Replaces `key` with a tombstone, in the `words` of a table.
 fn remove(probe: &Probe, words: &mut [u64], key: Keys) {
     let folded = probe.fold(key);
-    for (bucket, head) in words.iter_mut().step_by(probe.slot_words()).enumerate() {
+    for (bucket, head) in words.iter_mut().step_by(probe.bucket_words()).enumerate() {
         let tombstone = probe.tombstone(bucket);
         // A bucket's own tombstone may look like the key.
         if probe.key(*head) == folded && tombstone != folded {

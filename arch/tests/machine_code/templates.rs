@@ -39,8 +39,8 @@ fn what_was_lowered_before_makes_no_difference() {
             ];
             let action =
                 if rng.bool() { pick(&mut rng, &actions) } else { pick(&mut rng, &answers) };
-            let guards = &[CachedCase { key: keys, action, counter: None }];
-            let plan = Plan { guards, otherwise: Otherwise::Miss, remainder: None };
+            let cases = &[CachedCase { key: keys, action, counter: None }];
+            let plan = Plan { cases, otherwise: Otherwise::Miss, remainder: None };
             let origin = pick(&mut rng, &[Origin::ReturnAddress, Origin::Register]);
             let miss = base + 16 * rng.u64(..9);
             let at = base + 16 * rng.u64(..999);

@@ -80,7 +80,7 @@ impl Lowering {
             layout,
             at,
             miss,
-            plan: Plan { guards: &[], otherwise: Otherwise::Miss, remainder: None },
+            plan: Plan { cases: &[], otherwise: Otherwise::Miss, remainder: None },
             tables: &[],
             is_slot_body: false,
             admits: Admits::WholeKey,
@@ -99,7 +99,7 @@ impl Lowering {
 impl Emitter<'_> {
     /// The operand for the word of the spill area that `choose` picks.
     pub fn spilled(&self, choose: fn(SpillArea) -> i32) -> MachineOperand {
-        Memory(RSP, choose(self.layout.registers.parking))
+        Memory(RSP, choose(self.layout.registers.spill_area))
     }
 
     /// Whether a 32-bit distance reaches `address` from anywhere in the routine.

@@ -53,7 +53,7 @@ impl<'a> Emitter<'a> {
         if reads_receiver(plan, tables) {
             self.branch_on_immediates(|key| Outcome::of_immediate(plan, key));
         }
-        let last_check = self.emit_checks(&arms(plan.guards));
+        let last_check = self.emit_checks(&arms(plan.cases));
         match Outcome::after_guards(plan, tables) {
             Outcome::Unguarded => {
                 if let Some(LastCheck { passed, outcome }) = last_check {

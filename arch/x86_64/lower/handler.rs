@@ -24,7 +24,7 @@ pub(super) fn compiler(layout: &Layout) -> Compiler {
         ConstantUse::Arithmetic(Operator::And) if value <= u32::MAX.into() => true,
         _ => as_i32(value).is_some(),
     };
-    let spill_words = spill_offsets(layout.registers.parking).len() as u8;
+    let spill_words = spill_offsets(layout.registers.spill_area).len() as u8;
     Compiler::new(Resources { scratch, spill_words, is_immediate })
 }
 
@@ -119,7 +119,7 @@ impl Emitter<'_> {
     /// The operand for the spill word with the index `word`. An inline slot uses the same memory as
     /// the call that it stands for, which would have pushed a return address.
     fn spill_word(&self, word: u8) -> MachineOperand {
-        let offset = spill_offsets(self.layout.registers.parking)[usize::from(word)];
+        let offset = spill_offsets(self.layout.registers.spill_area)[usize::from(word)];
         Memory(RSP, if self.is_slot_body { offset - 8 } else { offset })
     }
 }

@@ -103,7 +103,7 @@ impl Lowering {
     pub fn assemble(&mut self, routine: &Routine<'_>, at: u64) -> usize {
         self.latest = Latest::InAssembler;
         if let Routine::Stub {
-            plan: Plan { guards: [case], otherwise: Otherwise::Miss, .. },
+            plan: Plan { cases: [case], otherwise: Otherwise::Miss, .. },
             tables: [],
             origin,
             miss,
@@ -124,8 +124,8 @@ impl Lowering {
             Routine::MissEntry { origin, context, trampoline } => {
                 self.emitter(origin, at, trampoline).miss_entry(origin, context);
             }
-            Routine::Handler { program, given } => {
-                self.emitter(Origin::ReturnAddress, at, 0).standalone_handler(program, given);
+            Routine::Handler { program, source } => {
+                self.emitter(Origin::ReturnAddress, at, 0).standalone_handler(program, source);
             }
             Routine::Slot { case, admits, fallback } => {
                 self.emitter(Origin::ReturnAddress, at, 0).slot_body(case, admits, fallback);

@@ -17,12 +17,12 @@ impl<'a> Emitter<'a> {
 
     /// Emits the root of the tree.
     pub(super) fn switch_on_first_word(&mut self) {
-        self.switch(&self.layout.key, &first_arms(self.plan.guards));
+        self.switch(&self.layout.key, &first_arms(self.plan.cases));
     }
 
     /// Emits the chain for the cases whose first word is `first`.
     pub(super) fn switch_on_second_word(&mut self, first: u64) {
-        self.switch(self.second_key(), &second_arms(self.plan.guards, first));
+        self.switch(self.second_key(), &second_arms(self.plan.cases, first));
     }
 
     /// Emits the tests for immediates and the chain, for the word that `key` computes.

@@ -89,7 +89,7 @@ impl Emitter<'_> {
 
         if table.may_collide {
             self.asm.bind(collision);
-            self.op(Op::Add, Register(self.temp), Immediate(8 * table.slot_words() as i32));
+            self.op(Op::Add, Register(self.temp), Immediate(8 * table.bucket_words() as i32));
             self.asm.op(Op::Cmp, width, bucket, Immediate(0));
             self.asm.jump_if(JumpCondition::NOT_EQUAL, JumpTarget::Label(again));
         }
@@ -105,7 +105,7 @@ impl Emitter<'_> {
             Hash::Dense { len } => {
                 self.op(Op::Cmp, Register(self.work), Immediate(len as i32));
                 self.asm.jump_if(JumpCondition::ABOVE_OR_EQUAL, absent);
-                self.asm.constant(self.temp, table.slots);
+                self.asm.constant(self.temp, table.buckets);
                 Indexed { base: self.temp, index: self.work, scale: 8, offset: 0 }
             }
             Hash::Multiply { multiplier, bits } => {
@@ -121,12 +121,12 @@ impl Emitter<'_> {
 
                 // From a count of buckets to a count of words.
                 let tripled = Indexed { base: index, index, scale: 2, offset: 0 };
-                match table.slot_words() {
+                match table.bucket_words() {
                     1 => {}
                     2 => self.op(Op::Add, Register(index), Register(index)),
                     _ => self.op(Op::Lea, Register(index), tripled),
                 }
-                self.add_table_address(table.slots);
+                self.add_table_address(table.buckets);
                 Memory(self.temp, 0)
             }
         }

@@ -16,7 +16,9 @@ use super::key::Sum;
 use crate::arch::chain::as_i32;
 use crate::arch::x86_64::encode::MachineOperand::{Immediate, Indexed, Memory, Register};
 use crate::arch::x86_64::encode::{JumpCondition, JumpTarget, Label, MachineOperand, Op, Reg};
-use crate::stubs::dispatch::{ItableLayout, Route, SlotLayout, TablePlace, VTABLE_SLOT_BYTES};
+use crate::stubs::dispatch::{
+    ItableLayout, Route, TablePlace, VTABLE_SLOT_BYTES, VtableSlotLayout,
+};
 use crate::stubs::key::{Step, Width};
 use crate::stubs::plan::Counter;
 
@@ -26,7 +28,7 @@ impl Emitter<'_> {
     pub(super) fn try_vtables(&mut self, route: Route, counter: Option<Counter>) {
         let tables = &self.layout.tables;
         let absent = self.asm.label();
-        let mut needs_temp = matches!(tables.slot, SlotLayout::Record { as_data: true, .. });
+        let mut needs_temp = matches!(tables.slot, VtableSlotLayout::Record { as_data: true, .. });
         let offset_of = |index: u32| i64::from(index) * VTABLE_SLOT_BYTES as i64;
         let method = match (route, tables.vtable, tables.itable) {
             (Route::FixedKey(key), ..) => return self.asm.constant(self.work, key),
@@ -152,7 +154,7 @@ impl Emitter<'_> {
     /// Jumps to the method, given the non-null contents of its vtable slot or itable slot in
     /// `work`.
     fn jump_to_method(&mut self, counter: Option<Counter>, absent: Label) {
-        if let SlotLayout::Record { code, as_data } = self.layout.tables.slot {
+        if let VtableSlotLayout::Record { code, as_data } = self.layout.tables.slot {
             if as_data {
                 return self.jump_to_method_with_record(code, counter, absent);
             }

@@ -22,7 +22,7 @@ use crate::arch::x86_64::abi::LINUX;
 /// `rbp`.
 const PUSHED: i32 = 8;
 /// The frame's offset from `rbp`.
-const FRAME: i32 = LINUX.parking.context + PUSHED - size_of::<Frame>() as i32;
+const FRAME: i32 = LINUX.spill_area.context + PUSHED - size_of::<Frame>() as i32;
 
 /// Defines one trampoline, whose `save` and `reload` move the vector registers.
 macro_rules! trampoline {
@@ -94,9 +94,9 @@ macro_rules! trampoline {
                 return_address = const FRAME + offset_of!(Frame, return_address) as i32,
                 caller_stack = const FRAME + offset_of!(Frame, caller_stack) as i32,
                 resume = const FRAME + offset_of!(Frame, resume) as i32,
-                spilled_origin = const LINUX.parking.origin + PUSHED,
-                spilled_key = const LINUX.parking.key + PUSHED,
-                spilled_context = const LINUX.parking.context + PUSHED,
+                spilled_origin = const LINUX.spill_area.origin + PUSHED,
+                spilled_key = const LINUX.spill_area.key + PUSHED,
+                spilled_context = const LINUX.spill_area.context + PUSHED,
             )
         }
     };

@@ -82,9 +82,9 @@ macro_rules! trampoline {
                 return_address = const offset_of!(Frame, return_address),
                 caller_stack = const offset_of!(Frame, caller_stack),
                 resume = const offset_of!(Frame, resume),
-                spilled_origin = const WINDOWS.parking.origin,
-                spilled_key = const WINDOWS.parking.key,
-                spilled_context = const WINDOWS.parking.context,
+                spilled_origin = const WINDOWS.spill_area.origin,
+                spilled_key = const WINDOWS.spill_area.key,
+                spilled_context = const WINDOWS.spill_area.context,
             )
         }
 

@@ -38,7 +38,7 @@ pub enum Program {
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Stub {
-    pub guards: Vec<CachedCase>,
+    pub cases: Vec<CachedCase>,
     pub tables: Vec<Probe>,
     pub otherwise: Otherwise,
     pub remainder: Option<Counter>,
@@ -50,13 +50,13 @@ pub struct Stub {
 impl Program {
     pub fn new(routine: Routine<'_>, memory: &Memory) -> Program {
         match routine {
-            Routine::Stub { plan: Plan { guards, otherwise, remainder }, tables, miss, .. } => {
+            Routine::Stub { plan: Plan { cases, otherwise, remainder }, tables, miss, .. } => {
                 let Some(&Program::MissEntry { context, .. }) = memory.newest(miss).program(miss)
                 else {
                     panic!("a stub misses to {miss:#x}, which is no miss entry")
                 };
                 Program::Stub(Stub {
-                    guards: guards.into(),
+                    cases: cases.into(),
                     tables: tables.into(),
                     otherwise,
                     remainder,
@@ -65,7 +65,7 @@ impl Program {
                 })
             }
             Routine::MissEntry { origin, context, .. } => Program::MissEntry { origin, context },
-            Routine::Handler { given, .. } => Program::Handler(given),
+            Routine::Handler { source, .. } => Program::Handler(source),
             Routine::Slot { case, .. } => Program::Slot(case),
             Routine::Thunk { .. } => Program::Thunk,
         }
