@@ -92,9 +92,8 @@ impl Emitter<'_> {
     fn immediates_falling_through(&mut self, tests: &[Immediate], word: u64, miss: JumpTarget) {
         let hit = self.asm.label();
         let branch = |emitter: &mut Self, accepted: Accepted, is_hit: bool| {
-            emitter
-                .asm
-                .jump_if(accepted.condition, if is_hit { JumpTarget::Label(hit) } else { miss });
+            let target = if is_hit { JumpTarget::Label(hit) } else { miss };
+            emitter.asm.jump_if(accepted.condition, target);
         };
         self.test_immediates(tests, |key| key == word, branch);
         self.asm.bind(hit);
