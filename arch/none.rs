@@ -67,6 +67,7 @@ pub mod site {
         None
     }
 
+    #[cfg_attr(not(picache_loom), allow(dead_code, reason = "only the model follows a branch"))]
     pub fn target(_patch: u32, _origin: u64) -> u64 {
         unreachable!("{}", super::NO_CODE)
     }

@@ -55,6 +55,7 @@ pub fn patch_for(branch: Branch, origin: u64, target: u64) -> Option<u32> {
 }
 
 /// Where the branch that ends at `origin` goes while it holds `patch`.
+#[cfg_attr(not(picache_loom), allow(dead_code, reason = "only the model follows a branch"))]
 pub fn target(patch: u32, origin: u64) -> u64 {
     // The low 26 bits are a signed count of instructions.
     let distance = (patch << 6).cast_signed() >> 4;
