@@ -7,7 +7,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::MAX_CODE_BYTES;
-use super::heap::Purpose;
+use super::arena_space::Purpose;
 use super::vm_code::Spacing;
 use crate::address::ExecAddr;
 use crate::arch::host::site::REACH;

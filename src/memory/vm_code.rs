@@ -1,7 +1,7 @@
 //! Blocks for the VM's own code.
 
+use super::arena_space::Purpose;
 use super::free_list::{GRANULE, LINE};
-use super::heap::Purpose;
 use super::prefixes::Prefix;
 use super::{Block, CodeMemory};
 use crate::address::ExecAddr;

@@ -4,20 +4,20 @@ mod backing;
 mod bti;
 mod data;
 mod kept_file;
-mod mapping;
 mod pages;
 mod placement;
 mod thread;
 mod tools;
+mod views;
 
 use std::ops::Range;
 use std::path::Path;
 pub use std::sync;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use mapping::Mapping;
 use pages::Pages;
 use tools::{Gdb, Jitdump, PerfMap, Tool};
+use views::Mapping;
 
 use super::{ForkHandlers, HostOptions, InUse, Os, Placement};
 use crate::address::{ExecAddr, WritableAddr};

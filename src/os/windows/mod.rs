@@ -1,16 +1,16 @@
 //! Windows on x86-64.
 
 mod data;
-mod mapping;
 mod placement;
 mod section;
+mod views;
 
 use std::arch::x86_64::__cpuid;
 use std::ffi::c_int;
 use std::ops::Range;
 pub use std::sync;
 
-use mapping::Mapping;
+use views::Mapping;
 use windows_sys::Win32::Foundation::{GetLastError, SetLastError};
 use windows_sys::Win32::System::Diagnostics::Debug::FlushInstructionCache;
 use windows_sys::Win32::System::SystemInformation::{GetSystemInfo, SYSTEM_INFO};

@@ -6,7 +6,7 @@ use std::ops::Range;
 use windows_sys::Win32::Foundation::ERROR_INVALID_ADDRESS;
 use windows_sys::Win32::System::Memory::{MEM_FREE, MEMORY_BASIC_INFORMATION, VirtualQuery};
 
-use super::mapping::Mapping;
+use super::views::Mapping;
 use crate::arch::host::site::REACH;
 use crate::error::Error;
 use crate::os::{CodeMapping, Placement, hints};
