@@ -10,6 +10,8 @@ use crate::arch::Abi;
 use crate::error::Error;
 use crate::stubs::plan::Routine;
 
+#[cfg(not(picache_loom))]
+mod dual_mapping;
 #[cfg(all(machine_code, not(picache_loom)))]
 mod hints;
 #[cfg_attr(picache_loom, path = "../model/machine/mod.rs")]

@@ -4,7 +4,8 @@ use std::ops::Range;
 pub use std::sync;
 use std::sync::atomic::AtomicU8;
 
-use super::{CodeMapping, DataMapping, HostOptions, Os, Placement};
+use super::dual_mapping::{DualMapping, TwoViews};
+use super::{DataMapping, HostOptions, Os, Placement};
 use crate::address::{ExecAddr, WritableAddr};
 use crate::arch::Abi;
 use crate::error::Error;
@@ -12,11 +13,11 @@ use crate::error::Error;
 const NOT_OPEN: &str = "only called once a host is open";
 
 pub enum Host {}
-pub enum Mapping {}
+pub enum Views {}
 pub enum Data {}
 
 impl Os for Host {
-    type Mapping = Mapping;
+    type Mapping = DualMapping<Views>;
     type Data = Data;
     type Forking = ();
 
@@ -33,7 +34,7 @@ impl Os for Host {
         match *self {}
     }
 
-    fn map(&self, _: u64, _: u64, _: Placement) -> Result<Mapping, Error> {
+    fn map(&self, _: u64, _: u64, _: Placement) -> Result<Self::Mapping, Error> {
         match *self {}
     }
 
@@ -62,18 +63,20 @@ impl Os for Host {
     }
 }
 
-impl CodeMapping for Mapping {
+impl TwoViews for Views {
     fn range(&self) -> Range<ExecAddr> {
         match *self {}
     }
 
-    fn read(&self, _: ExecAddr, _: &mut [u8]) {}
-    unsafe fn write(&self, _: ExecAddr, _: &[u8]) {}
-    unsafe fn fill(&self, _: Range<ExecAddr>, _: u8) {}
-    unsafe fn store_patch(&self, _: ExecAddr, _: u32) {}
-    fn flush(&self, _: Range<ExecAddr>) {}
+    fn writable_start(&self) -> Option<WritableAddr> {
+        match *self {}
+    }
 
-    unsafe fn discard(&self, _: Range<ExecAddr>) -> bool {
+    fn prepare(&self, _: u64) -> Result<(), Error> {
+        match *self {}
+    }
+
+    unsafe fn discard(&self, _: Range<u64>) -> bool {
         match *self {}
     }
 }

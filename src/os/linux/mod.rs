@@ -17,14 +17,17 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use pages::Pages;
 use tools::{Gdb, Jitdump, PerfMap, Tool};
-use views::Mapping;
+use views::Views;
 
+use super::dual_mapping::DualMapping;
 use super::{ForkHandlers, HostOptions, InUse, Os, Placement};
 use crate::address::{ExecAddr, WritableAddr};
 use crate::arch::Abi;
 use crate::arch::host::thread::FloatEnvironment;
 use crate::arch::host::{abi, flush, trampoline};
 use crate::error::Error;
+
+type Mapping = DualMapping<Views>;
 
 pub struct Host {
     options: HostOptions,
@@ -59,7 +62,8 @@ impl Os for Host {
     }
 
     fn map(&self, needed: u64, wanted: u64, placement: Placement) -> Result<Mapping, Error> {
-        Mapping::new(placement::reserve(needed, wanted, placement)?, self.options)
+        let reserved = placement::reserve(needed, wanted, placement)?;
+        Ok(DualMapping { views: Views::new(reserved, self.options)? })
     }
 
     fn barrier(options: HostOptions) -> Result<(), Error> {
@@ -152,12 +156,15 @@ impl Os for Host {
     fn before_fork(&self, mappings: &[InUse<'_, Mapping>]) -> Forking {
         Forking {
             for_tools: self.tools.iter().map(|tool| tool.before_fork()).collect(),
-            copies: mappings.iter().map(|(mapping, used)| mapping.snapshot(used)).collect(),
+            copies: mappings
+                .iter()
+                .map(|(mapping, used)| mapping.views.before_fork(used))
+                .collect(),
         }
     }
 
     fn after_fork_in_parent(&self, mappings: &[InUse<'_, Mapping>]) {
-        mappings.iter().for_each(|(mapping, _)| mapping.resume());
+        mappings.iter().for_each(|(mapping, _)| mapping.views.after_fork_in_parent());
     }
 
     fn after_fork_in_child(
@@ -167,7 +174,7 @@ impl Os for Host {
     ) -> Result<(), Error> {
         let mut outcome = Ok(());
         for ((mapping, used), copy) in mappings.iter().zip(copies) {
-            outcome = mapping.adopt(copy, used).and(outcome);
+            outcome = mapping.views.after_fork_in_child(copy, used).and(outcome);
         }
         // Last, since `perf` forgets what it knew of addresses that are mapped again.
         for (tool, carried) in self.tools.iter_mut().zip(for_tools) {

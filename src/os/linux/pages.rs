@@ -73,7 +73,7 @@ impl Pages {
 
     /// Makes the pages inaccessible, whether or not anything is mapped there now. If even that is
     /// refused they are unmapped.
-    pub fn fence_off(&mut self) {
+    pub fn make_inaccessible(&mut self) {
         if self.replace(libc::PROT_NONE, PRIVATE, -1).is_err() {
             *self = Pages { start: self.start, len: 0 };
         }

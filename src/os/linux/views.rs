@@ -1,7 +1,7 @@
-//! Code memory, mapped twice so that no address is both writable and executable.
+//! The two views of a piece of code memory on Linux, and how a forked child gets its own.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::backing::Backing;
@@ -9,190 +9,187 @@ use super::pages::{PRIVATE, Pages, READ_WRITE};
 use super::{Host, page_size};
 use crate::address::{ExecAddr, WritableAddr};
 use crate::error::Error;
-use crate::os::{CodeMapping, HostOptions, Os};
+use crate::os::dual_mapping::TwoViews;
+use crate::os::{HostOptions, Os};
 
-/// A core dump fills in every page of shared memory, used or not. So it is given this much of the
-/// executable view at first, and twice as much whenever that is outgrown.
-const FIRST_DUMPED: u64 = 64 << 10;
+/// How much of the executable view a core dump has at first. A dump fills in every page of shared
+/// memory, used or not, so it is given only this much, and twice as much whenever that is outgrown.
+const FIRST_DUMPED_BYTES: u64 = 64 << 10;
 
-/// The writable view never leaves it.
-pub struct Mapping {
+/// Shared memory, mapped once to run and once to be written.
+pub struct Views {
+    /// The addresses of the executable view. They are the same in a forked child.
     range: Range<ExecAddr>,
-    /// The start of the writable view. Zero in a forked child that could not get its own copy.
-    writable: AtomicU64,
-    /// How many bytes a core dump has. Changed only with the linker locked.
-    dumped: AtomicU64,
-    /// Changed only around a fork.
-    views: Mutex<Views>,
+    /// The address of the writable view, kept here so that a write takes no lock. It is zero in a
+    /// forked child that could not get its own copy.
+    writable_start: AtomicU64,
+    /// How many bytes of the executable view a core dump has. It changes only under the code heap's
+    /// lock.
+    dumped_bytes: AtomicU64,
+    owned: Mutex<OwnedViews>,
     options: HostOptions,
 }
 
-struct Views {
+/// The pages of both views, which are unmapped on drop. Only a forked child replaces them.
+struct OwnedViews {
     executable: Pages,
-    writable: Option<Pages>,
-    is_memfd: bool,
+    /// The writable view, or `None` in a forked child that could not get its own copy.
+    backing: Option<Backing>,
 }
 
-impl Mapping {
-    pub(super) fn new(executable: Pages, options: HostOptions) -> Result<Mapping, Error> {
-        let len = executable.len;
-        let Backing { writable, is_memfd } = Backing::new(&executable, &[], options)?;
-        executable.set_dumped(FIRST_DUMPED..len, false);
-        Ok(Mapping {
-            range: ExecAddr::new(executable.start)..ExecAddr::new(executable.start + len),
-            writable: AtomicU64::new(writable.start),
-            dumped: AtomicU64::new(FIRST_DUMPED),
-            views: Mutex::new(Views { executable, writable: Some(writable), is_memfd }),
+impl Views {
+    /// Maps new code memory, with its executable view in place of the reserved pages `executable`.
+    pub(super) fn new(executable: Pages, options: HostOptions) -> Result<Views, Error> {
+        let backing = Backing::new(&executable, &[], options)?;
+        executable.set_dumped(FIRST_DUMPED_BYTES..executable.len, false);
+        let start = ExecAddr::new(executable.start);
+        Ok(Views {
+            range: start..start + executable.len,
+            writable_start: AtomicU64::new(backing.writable.start),
+            dumped_bytes: AtomicU64::new(FIRST_DUMPED_BYTES),
+            owned: Mutex::new(OwnedViews { executable, backing: Some(backing) }),
             options,
         })
     }
 
-    fn views(&self) -> MutexGuard<'_, Views> {
-        self.views.lock().unwrap_or_else(PoisonError::into_inner)
+    fn owned(&self) -> MutexGuard<'_, OwnedViews> {
+        self.owned.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The writable alias of `len` bytes at `at`.
-    #[inline]
-    fn alias(&self, at: ExecAddr, len: u64) -> Option<WritableAddr> {
-        assert!(self.range.start <= at && at.get().saturating_add(len) <= self.range.end.get());
-        let view = self.writable.load(Ordering::Relaxed);
-        (view != 0).then(|| WritableAddr::new((view + (at - self.range.start)) as *mut u8))
+    /// Where some of this memory's `pages` are in either view.
+    fn offsets(&self, pages: &Range<ExecAddr>) -> Range<usize> {
+        assert!(self.range.start <= pages.start && pages.end <= self.range.end);
+        (pages.start - self.range.start) as usize..(pages.end - self.range.start) as usize
     }
 
-    /// Copies the `used` pages, end to end, to memory that a forked child will inherit.
-    pub fn snapshot(&self, used: &[Range<ExecAddr>]) -> Result<Pages, Error> {
-        // The child inherits the old view too, or another fork handler might map over its place.
-        self.views().executable.set_inherited(true)?;
-        let len = used.iter().map(|pages| pages.end - pages.start).sum::<u64>().max(page_size());
-        let copy = Pages::map(0, len, READ_WRITE, PRIVATE | libc::MAP_POPULATE, -1)?;
-        let mut to = copy.start;
-        for &Range { start, end } in used {
-            let Some(alias) = self.alias(start, end - start) else { break };
-            // SAFETY: the copy is new, and has room for all the pages.
-            unsafe { alias.as_ptr().copy_to_nonoverlapping(to as *mut u8, (end - start) as usize) };
-            to += end - start;
+    /// Copies the `resident` pages, end to end, into private memory that the child will inherit.
+    pub(super) fn before_fork(&self, resident: &[Range<ExecAddr>]) -> Result<Pages, Error> {
+        // The child inherits the executable view too, to keep its place. Otherwise another fork
+        // handler might map something there before ours runs.
+        self.owned().executable.set_inherited(true)?;
+        let len: u64 = resident.iter().map(|pages| pages.end - pages.start).sum();
+        let flags = PRIVATE | libc::MAP_POPULATE;
+        let snapshot = Pages::map(0, len.max(page_size()), READ_WRITE, flags, -1)?;
+        let Some(view) = self.writable_start() else { return Ok(snapshot) };
+
+        let mut target = snapshot.as_ptr().cast::<u8>();
+        for pages in resident {
+            let offsets = self.offsets(pages);
+            // SAFETY: the offsets are in the view, and the snapshot is new and has room for all pages.
+            unsafe {
+                target.copy_from_nonoverlapping(view.as_ptr().add(offsets.start), offsets.len());
+                target = target.add(offsets.len());
+            }
         }
-        Ok(copy)
+        Ok(snapshot)
     }
 
-    /// In the parent, after a fork.
-    pub fn resume(&self) {
+    /// Stops children from inheriting the executable view again, now that the fork is over.
+    pub(super) fn after_fork_in_parent(&self) {
         // If this fails a raw clone can run our code, but still has no view to write it through.
-        let _ = self.views().executable.set_inherited(false);
+        let _ = self.owned().executable.set_inherited(false);
     }
 
-    /// In a forked child: puts `snapshot` in place of the parent's code.
-    pub fn adopt(
+    /// Replaces the parent's code with new memory, filled from what [`Self::before_fork`] returned
+    /// for the same `resident` pages. After an error the views are lost.
+    pub(super) fn after_fork_in_child(
         &self,
         snapshot: Result<Pages, Error>,
-        used: &[Range<ExecAddr>],
+        resident: &[Range<ExecAddr>],
     ) -> Result<(), Error> {
-        let mut views = self.views();
-        let Some(writable) = views.writable.take() else { return Ok(()) };
-        // Those addresses are no longer ours to unmap.
-        std::mem::forget(writable);
-        self.writable.store(0, Ordering::Relaxed);
-        let adopted = snapshot.and_then(|snapshot| {
-            let options = HostOptions { files: views.is_memfd, ..self.options };
-            let mut from = snapshot.start;
-            let pieces = used.iter().map(|&Range { start, end }| {
-                let at = from;
-                from += end - start;
-                // SAFETY: the snapshot has these pages end to end, and nothing writes to it.
-                let code =
-                    unsafe { std::slice::from_raw_parts(at as *const u8, (end - start) as usize) };
-                (start - self.range.start, code)
-            });
-            let mut pieces = pieces.peekable();
-            let first =
-                pieces.next_if(|&(offset, _)| offset == 0).map_or(&[][..], |(_, code)| code);
-            let Backing { writable, is_memfd } = Backing::new(&views.executable, first, options)?;
-            for (offset, code) in pieces {
-                // SAFETY: the view is new, and as long as the one that the pages came from.
-                unsafe {
-                    code.as_ptr()
-                        .copy_to_nonoverlapping((writable.start + offset) as *mut u8, code.len())
-                };
+        let mut owned = self.owned();
+        let Some(parents) = owned.backing.take() else { return Ok(()) };
+        let options = HostOptions { files: parents.is_memfd, ..self.options };
+        // The writable view was not inherited, so its addresses are no longer ours to unmap.
+        std::mem::forget(parents);
+        self.writable_start.store(0, Ordering::Relaxed);
+
+        let restored = snapshot
+            .and_then(|snapshot| self.restore(&owned.executable, &snapshot, resident, options));
+        let backing = match restored {
+            Ok(backing) => backing,
+            Err(error) => {
+                // Old pointers must fault, and not run whatever is mapped here next.
+                owned.executable.make_inaccessible();
+                return Err(error);
             }
-            views.is_memfd = is_memfd;
-            Ok(writable)
-        });
-        // Old pointers must fault, and not run whatever is mapped here next.
-        let writable = adopted.inspect_err(|_| views.executable.fence_off())?;
-        self.writable.store(views.writable.insert(writable).start, Ordering::Relaxed);
-        views
-            .executable
-            .set_dumped(self.dumped.load(Ordering::Relaxed)..views.executable.len, false);
-        used.iter().for_each(|pages| self.flush(pages.clone()));
+        };
+        self.writable_start.store(backing.writable.start, Ordering::Relaxed);
+        owned.backing = Some(backing);
+
+        let dumped_bytes = self.dumped_bytes.load(Ordering::Relaxed);
+        owned.executable.set_dumped(dumped_bytes..owned.executable.len, false);
+        for pages in resident {
+            // SAFETY: the executable view has just been mapped there.
+            unsafe { Host::flush(pages.clone()) };
+        }
         Ok(())
+    }
+
+    /// Maps new memory over `executable`, and copies each of the `resident` pages from `snapshot`
+    /// back to its place.
+    fn restore(
+        &self,
+        executable: &Pages,
+        snapshot: &Pages,
+        resident: &[Range<ExecAddr>],
+        options: HostOptions,
+    ) -> Result<Backing, Error> {
+        // SAFETY: the snapshot is readable memory of ours, and nothing writes to it any more.
+        let mut saved: &[u8] =
+            unsafe { std::slice::from_raw_parts(snapshot.as_ptr().cast(), snapshot.len as usize) };
+
+        // Most code is in one stretch at the start, which `Backing` can fill with no page faults.
+        let (leading_len, later) = match resident {
+            [first, later @ ..] if first.start == self.range.start => {
+                (self.offsets(first).len(), later)
+            }
+            _ => (0, resident),
+        };
+        let backing = Backing::new(executable, &saved[..leading_len], options)?;
+        saved = &saved[leading_len..];
+
+        let view = backing.writable.as_ptr().cast::<u8>();
+        for pages in later {
+            let offsets = self.offsets(pages);
+            let (code, rest) = saved.split_at(offsets.len());
+            // SAFETY: the view is new, and as long as the one that the offsets come from.
+            unsafe { view.add(offsets.start).copy_from_nonoverlapping(code.as_ptr(), code.len()) };
+            saved = rest;
+        }
+        Ok(backing)
     }
 }
 
-impl CodeMapping for Mapping {
+impl TwoViews for Views {
     #[inline]
     fn range(&self) -> Range<ExecAddr> {
         self.range.clone()
     }
 
-    fn read(&self, at: ExecAddr, bytes: &mut [u8]) {
-        if let Some(alias) = self.alias(at, bytes.len() as u64) {
-            for (offset, byte) in bytes.iter_mut().enumerate() {
-                // SAFETY: in bounds, and whoever else writes there does so atomically.
-                *byte = unsafe { AtomicU8::from_ptr(alias.as_ptr().add(offset)) }
-                    .load(Ordering::Relaxed);
-            }
-        }
-    }
-
     #[inline]
-    unsafe fn write(&self, at: ExecAddr, bytes: &[u8]) {
-        if let Some(alias) = self.alias(at, bytes.len() as u64) {
-            // SAFETY: in bounds, and the caller has the bytes to itself.
-            unsafe { alias.as_ptr().copy_from(bytes.as_ptr(), bytes.len()) }
+    fn writable_start(&self) -> Option<WritableAddr> {
+        match self.writable_start.load(Ordering::Relaxed) {
+            0 => None,
+            start => Some(WritableAddr::new(start as *mut u8)),
         }
     }
 
-    unsafe fn fill(&self, Range { start, end }: Range<ExecAddr>, byte: u8) {
-        if let Some(alias) = self.alias(start, end - start) {
-            // SAFETY: in bounds, and the caller has the bytes to itself.
-            unsafe { alias.as_ptr().write_bytes(byte, (end - start) as usize) }
-        }
-    }
-
-    #[inline]
-    unsafe fn store_patch(&self, at: ExecAddr, word: u32) {
-        if let Some(alias) = self.alias(at, 4) {
-            // SAFETY: in bounds, and a branch's word is aligned as the ISA needs.
-            unsafe { Host::store_patch(alias, word) }
-        }
-    }
-
-    #[inline]
-    fn flush(&self, range: Range<ExecAddr>) {
-        // Where there is nothing to flush, there is nothing to check.
-        if cfg!(target_arch = "x86_64")
-            || self.alias(range.start, range.end - range.start).is_some()
-        {
-            // SAFETY: the range is mapped and readable.
-            unsafe { Host::flush(range) }
-        }
-    }
-
-    fn prepare_up_to(&self, end: ExecAddr) -> Result<(), Error> {
-        let used = end - self.range.start;
-        if used > self.dumped.load(Ordering::Relaxed) {
-            let dumped = used.next_power_of_two().min(self.range.end - self.range.start);
-            self.views().executable.set_dumped(0..dumped, true);
-            self.dumped.store(dumped, Ordering::Relaxed);
+    /// Linux supplies a page when it is first touched, so this only extends what a core dump has.
+    fn prepare(&self, len: u64) -> Result<(), Error> {
+        if len > self.dumped_bytes.load(Ordering::Relaxed) {
+            let dumped_bytes = len.next_power_of_two().min(self.range.end - self.range.start);
+            self.owned().executable.set_dumped(0..dumped_bytes, true);
+            self.dumped_bytes.store(dumped_bytes, Ordering::Relaxed);
         }
         Ok(())
     }
 
-    unsafe fn discard(&self, Range { start, end }: Range<ExecAddr>) -> bool {
-        // SAFETY: in bounds, and no reference points into either view.
-        let remove = |alias: WritableAddr| unsafe {
-            libc::madvise(alias.as_ptr().cast(), (end - start) as usize, libc::MADV_REMOVE) == 0
-        };
-        self.alias(start, end - start).is_some_and(remove)
+    unsafe fn discard(&self, offsets: Range<u64>) -> bool {
+        let Some(view) = self.writable_start() else { return false };
+        let start = view.as_ptr().wrapping_add(offsets.start as usize);
+        let len = (offsets.end - offsets.start) as usize;
+        // SAFETY: the pages are in our view, and nothing needs what they hold.
+        unsafe { libc::madvise(start.cast(), len, libc::MADV_REMOVE) == 0 }
     }
 }

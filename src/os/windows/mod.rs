@@ -10,12 +10,13 @@ use std::ffi::c_int;
 use std::ops::Range;
 pub use std::sync;
 
-use views::Mapping;
+use views::Views;
 use windows_sys::Win32::Foundation::{GetLastError, SetLastError};
 use windows_sys::Win32::System::Diagnostics::Debug::FlushInstructionCache;
 use windows_sys::Win32::System::SystemInformation::{GetSystemInfo, SYSTEM_INFO};
 use windows_sys::Win32::System::Threading::{FlushProcessWriteBuffers, GetCurrentProcess};
 
+use super::dual_mapping::DualMapping;
 use super::{HostOptions, Os, Placement, stack};
 use crate::address::{ExecAddr, WritableAddr};
 use crate::arch::Abi;
@@ -37,7 +38,7 @@ unsafe extern "C" {
 }
 
 impl Os for Host {
-    type Mapping = Mapping;
+    type Mapping = DualMapping<Views>;
     type Data = data::Data;
     type Forking = ();
 
@@ -54,8 +55,8 @@ impl Os for Host {
         PAGE_BYTES as u64
     }
 
-    fn map(&self, needed: u64, wanted: u64, placement: Placement) -> Result<Mapping, Error> {
-        placement::map(needed, wanted, placement, self.granularity)
+    fn map(&self, needed: u64, wanted: u64, placement: Placement) -> Result<Self::Mapping, Error> {
+        Ok(DualMapping { views: placement::map(needed, wanted, placement, self.granularity)? })
     }
 
     fn barrier(options: HostOptions) -> Result<(), Error> {

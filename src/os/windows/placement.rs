@@ -6,10 +6,11 @@ use std::ops::Range;
 use windows_sys::Win32::Foundation::ERROR_INVALID_ADDRESS;
 use windows_sys::Win32::System::Memory::{MEM_FREE, MEMORY_BASIC_INFORMATION, VirtualQuery};
 
-use super::views::Mapping;
+use super::views::Views;
 use crate::arch::host::site::REACH;
 use crate::error::Error;
-use crate::os::{CodeMapping, Placement, hints};
+use crate::os::dual_mapping::TwoViews;
+use crate::os::{Placement, hints};
 
 /// Low addresses are left alone, so that null pointers with large offsets still fault.
 const LOWEST: u64 = 1 << 20;
@@ -24,13 +25,13 @@ pub fn map(
     wanted: u64,
     placement: Placement,
     granularity: u64,
-) -> Result<Mapping, Error> {
+) -> Result<Views, Error> {
     let near = |address, lens| map_near(address, lens, granularity);
     // Failing that, `needed` may still be within a limit on memory.
     let remote = || {
-        Mapping::new(remote_hint(wanted), wanted)
-            .or_else(|_| Mapping::new(0, wanted))
-            .or_else(|_| Mapping::new(0, needed))
+        Views::new(remote_hint(wanted), wanted)
+            .or_else(|_| Views::new(0, wanted))
+            .or_else(|_| Views::new(0, needed))
     };
     match placement {
         Placement::Near(address) => {
@@ -54,19 +55,15 @@ pub fn remote_hint(len: u64) -> u64 {
 }
 
 /// Maps `len` bytes beside the last arena that went near a call, if that is in range of `address`.
-fn map_beside_last(address: u64, len: u64) -> Option<Mapping> {
+fn map_beside_last(address: u64, len: u64) -> Option<Views> {
     let is_in_range = |&start: &u64| {
         start >= LOWEST && address.abs_diff(start).max(address.abs_diff(start + len)) <= REACH
     };
-    hints::beside_last_near(len).filter(is_in_range).find_map(|start| Mapping::new(start, len).ok())
+    hints::beside_last_near(len).filter(is_in_range).find_map(|start| Views::new(start, len).ok())
 }
 
 /// Takes the nearest place that has all that is wanted, or else the widest.
-fn map_near(
-    address: u64,
-    (needed, wanted): (u64, u64),
-    granularity: u64,
-) -> Result<Mapping, Error> {
+fn map_near(address: u64, (needed, wanted): (u64, u64), granularity: u64) -> Result<Views, Error> {
     let window = address.saturating_sub(REACH).max(LOWEST).next_multiple_of(granularity)
         ..address.saturating_add(REACH) / granularity * granularity;
     let mut places = Vec::new();
@@ -84,7 +81,7 @@ fn map_near(
     }
     places.sort_by_key(|&(start, len)| (Reverse(len), start.abs_diff(address)));
     for (start, len) in places {
-        match Mapping::new(start, len) {
+        match Views::new(start, len) {
             Err(Error::Os { errno, .. }) if errno.cast_unsigned() == ERROR_INVALID_ADDRESS => {}
             outcome => return outcome,
         }

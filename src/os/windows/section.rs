@@ -22,7 +22,7 @@ pub struct Section {
 }
 
 impl Section {
-    /// None of it counts against the commit limit, or can be touched, until [`View::commit`].
+    /// None of it counts against the commit limit, or can be touched, until [`SectionView::commit`].
     pub fn new(len: u64) -> Result<Section, Error> {
         // The most that a view may ask for. None asks for all of it.
         let protection = PAGE_EXECUTE_READWRITE | SEC_RESERVE;
@@ -37,12 +37,12 @@ impl Section {
     }
 
     /// At `address`, or anywhere if that is zero.
-    pub fn executable_view(&self, address: u64) -> Result<View, Error> {
+    pub fn executable_view(&self, address: u64) -> Result<SectionView, Error> {
         self.view(FILE_MAP_READ | FILE_MAP_EXECUTE, PAGE_EXECUTE_READ, address)
     }
 
     /// At `address`, or anywhere if that is zero.
-    pub fn writable_view(&self, address: u64) -> Result<View, Error> {
+    pub fn writable_view(&self, address: u64) -> Result<SectionView, Error> {
         self.view(FILE_MAP_WRITE, PAGE_READWRITE, address)
     }
 
@@ -51,26 +51,26 @@ impl Section {
         access: FILE_MAP,
         protection: PAGE_PROTECTION_FLAGS,
         address: u64,
-    ) -> Result<View, Error> {
+    ) -> Result<SectionView, Error> {
         let (handle, len) = (self.handle.as_raw_handle(), self.len);
         // SAFETY: the call fails rather than replace another mapping.
         let view = unsafe { MapViewOfFileEx(handle, access, 0, 0, len as usize, address as _) };
         match view.Value as u64 {
             0 => Err(refused("MapViewOfFileEx")),
-            start => Ok(View { start, len, protection }),
+            start => Ok(SectionView { start, len, protection }),
         }
     }
 }
 
 /// Unmapped on drop.
-pub struct View {
+pub struct SectionView {
     pub start: u64,
     pub len: u64,
     /// What its pages have once they are committed.
     protection: PAGE_PROTECTION_FLAGS,
 }
 
-impl View {
+impl SectionView {
     /// Commits the pages at these offsets, so that no later access can fail. They count against the
     /// commit limit once, however many views commit them.
     pub fn commit(&self, Range { start, end }: Range<u64>) -> Result<(), Error> {
@@ -95,7 +95,7 @@ impl View {
     }
 }
 
-impl Drop for View {
+impl Drop for SectionView {
     fn drop(&mut self) {
         // SAFETY: the view is ours. If the call fails it leaks, which harms nothing.
         unsafe { UnmapViewOfFile(MEMORY_MAPPED_VIEW_ADDRESS { Value: self.start as *mut _ }) };
