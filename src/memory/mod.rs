@@ -37,7 +37,7 @@ use crate::debug::UnwindInfo;
 use crate::error::Error;
 use crate::id::ArenaId;
 use crate::observe::Stats;
-use crate::os::{CodeMapping, Host, HostOptions, InUse, Mapping, Os};
+use crate::os::{CodeMapping, Host, HostOptions, MappingInUse, Os};
 use crate::sync::Garbage;
 
 /// Any two addresses in an arena are within branch range of each other, on every ISA.
@@ -355,13 +355,10 @@ impl CodeMemory {
         has_more_room
     }
 
-    fn forking<T>(
-        &mut self,
-        step: impl FnOnce(&mut Host, &[InUse<'_, Mapping>]) -> T,
-    ) -> Option<T> {
+    fn forking<T>(&mut self, step: impl FnOnce(&mut Host, &[MappingInUse<'_>]) -> T) -> Option<T> {
         let in_use = |(id, heap): (ArenaId, &ArenaSpace)| {
             let pages = heap.lists().flat_map(FreeList::paid_pages).map(addresses);
-            (self.arenas.get(id).mapping(), pages.collect())
+            MappingInUse { mapping: self.arenas.get(id).mapping(), resident: pages.collect() }
         };
         let mappings: Vec<_> = self.ids().zip(&self.heaps).map(in_use).collect();
         Some(step(self.host.as_mut()?, &mappings))

@@ -1,18 +1,20 @@
 //! Addresses at which to try a new mapping, shared by all engines of the process.
 //!
-//! They are only hints: the system refuses one that is taken. So no lock guards them, which a forked
-//! child could inherit held.
+//! They are only hints, and the system refuses one that is taken, so races do no harm. There is no
+//! lock, since a forked child could inherit it held.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// A multiple of every page size, and of the granularity of Windows.
+/// Every hint is a multiple of this, which suits every page size and the granularity of Windows.
 const ALIGNMENT: u64 = 64 << 10;
-/// In a smaller zone, no address would be far from the host's mappings.
+/// The smallest zone that is worth using for remote mappings. In a smaller one, no address would be
+/// far from the host's mappings.
 const SMALLEST_ZONE_BYTES: u64 = 16 << 30;
 
 /// The start and the end of the last arena that was placed near a call of the VM's.
-static LAST_NEAR: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
+static LAST_NEAR_START: AtomicU64 = AtomicU64::new(0);
+static LAST_NEAR_END: AtomicU64 = AtomicU64::new(0);
 
 /// An address for `len` bytes that need not be near anything, or zero to let the system choose.
 ///
@@ -28,7 +30,7 @@ pub fn remote(len: u64, top: u64) -> u64 {
     }
     // The program's address is random, and makes the first hint so too.
     let first = remote as *const () as u64;
-    // As much again stays free after each, for whatever must later be mapped near it.
+    // A gap of the same size follows each mapping, for whatever must later be mapped near it.
     let stride = 2 * len.next_multiple_of(ALIGNMENT);
     let offset = first.wrapping_add(BYTES_GIVEN.fetch_add(stride, Relaxed));
     (zone.start + offset % (zone.end - zone.start)).next_multiple_of(ALIGNMENT)
@@ -39,12 +41,13 @@ pub fn remote(len: u64, top: u64) -> u64 {
 /// Engines that attach calls in the same code so pack their arenas together, and each finds room
 /// without searching past all those before it.
 pub fn beside_last_near(len: u64) -> impl Iterator<Item = u64> {
-    let [start, end] = LAST_NEAR.each_ref().map(|address| address.load(Relaxed));
-    let below = start.saturating_sub(len) / ALIGNMENT * ALIGNMENT;
-    [below, end.next_multiple_of(ALIGNMENT)].into_iter().filter(|&hint| hint != 0)
+    let below = LAST_NEAR_START.load(Relaxed).saturating_sub(len) / ALIGNMENT * ALIGNMENT;
+    let above = LAST_NEAR_END.load(Relaxed).next_multiple_of(ALIGNMENT);
+    [below, above].into_iter().filter(|&hint| hint != 0)
 }
 
+/// Records where an arena was placed near a call, for [`beside_last_near`].
 pub fn note_near(arena: Range<u64>) {
-    LAST_NEAR[0].store(arena.start, Relaxed);
-    LAST_NEAR[1].store(arena.end, Relaxed);
+    LAST_NEAR_START.store(arena.start, Relaxed);
+    LAST_NEAR_END.store(arena.end, Relaxed);
 }

@@ -1,4 +1,6 @@
-//! A platform with no machine code. `open` fails, so lookup is all that runs.
+//! The host of a platform with no machine code. `open` fails, so only lookups run.
+//!
+//! Its types have no values, so the compiler knows that their methods are never called.
 
 use std::ops::Range;
 pub use std::sync;

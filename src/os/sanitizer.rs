@@ -8,10 +8,11 @@
 //!
 //! The C API's crate includes this file too, so it uses nothing else of the library.
 
+/// A function of ThreadSanitizer's runtime, or `None` if the program has no such runtime.
 type Hook = Option<extern "C" fn()>;
 
-/// A function of ThreadSanitizer's runtime, or `None` if the program has no such runtime. Stable Rust
-/// cannot declare a weak symbol, so assembly reads its address.
+/// Finds the [`Hook`] with this name. Stable Rust cannot declare a weak symbol, so assembly reads its
+/// address.
 #[cfg(all(machine_code, target_os = "linux"))]
 macro_rules! hook {
     ($name:literal) => {{
@@ -44,7 +45,7 @@ macro_rules! hook {
 
 /// Runs `work` while ThreadSanitizer ignores this thread's reads and writes. `work` must return: it
 /// must not unwind, or span a resolver, which may `longjmp`.
-#[inline(always)]
+#[inline]
 pub fn hide_from_sanitizer<T>(work: impl FnOnce() -> T) -> T {
     if let Some(begin) = hook!("__tsan_ignore_thread_begin") {
         begin();

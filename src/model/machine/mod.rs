@@ -135,6 +135,10 @@ impl CodeMapping for Mapping {
         step(|memory| memory.flush(range.start.get()..range.end.get()));
     }
 
+    fn prepare_up_to(&self, _: ExecAddr) -> Result<(), Error> {
+        Ok(())
+    }
+
     /// The model has no pages to give back.
     unsafe fn discard(&self, _: Range<ExecAddr>) -> bool {
         false

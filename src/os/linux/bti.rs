@@ -11,7 +11,7 @@ const PT_GNU_PROPERTY: u32 = 0x6474_e553;
 const NT_GNU_PROPERTY_TYPE_0: u32 = 5;
 const GNU_PROPERTY_AARCH64_FEATURE_1_AND: u32 = 0xc000_0000;
 const GNU_PROPERTY_AARCH64_FEATURE_1_BTI: u32 = 1;
-/// No page is smaller.
+/// The smallest page size of any system.
 const PAGE_BYTES: u64 = 4096;
 
 /// Whether the program's own code runs with BTI enforced, on a processor that has it.
@@ -23,11 +23,13 @@ pub fn is_used_by_program() -> bool {
     is_note_heeded && property_note(headers).is_some_and(asks_for_bti)
 }
 
-/// They come from the kernel and not from `dl_iterate_phdr`, whose lock a forked child may inherit held.
+/// The program's ELF program headers. They come from the kernel and not from `dl_iterate_phdr`, whose
+/// lock a forked child may inherit held.
 fn program_headers() -> &'static [Elf64_Phdr] {
-    // SAFETY: the calls only read values.
-    let (start, count) =
-        unsafe { (libc::getauxval(libc::AT_PHDR), libc::getauxval(libc::AT_PHNUM)) };
+    // SAFETY: the call takes no pointer and changes no memory.
+    let auxiliary = |kind| unsafe { libc::getauxval(kind) };
+    let start = auxiliary(libc::AT_PHDR);
+    let count = auxiliary(libc::AT_PHNUM);
     if start == 0 {
         return &[];
     }
@@ -69,21 +71,24 @@ fn load_bias(headers: &'static [Elf64_Phdr]) -> Option<u64> {
     Some(file_start.wrapping_sub(first.p_vaddr))
 }
 
-/// A note is the lengths of its name and its contents, its type, and those two. The contents are
-/// properties: each a type, a length, and that many bytes, padded to a multiple of eight.
+/// Whether a property note has the BTI bit set.
+///
+/// A note starts with four fields of 32 bits: the length of its name, the length of its contents, its
+/// type, and the name. The contents are a list of properties. Each has a type, a length, and that
+/// many bytes, padded to a multiple of eight.
 fn asks_for_bti(note: &[u8]) -> bool {
-    let word = |offset: usize| Some(u32::from_ne_bytes(*note.get(offset..)?.first_chunk()?));
+    let field = |offset: usize| Some(u32::from_ne_bytes(*note.get(offset..)?.first_chunk()?));
     let gnu = u32::from_ne_bytes(*b"GNU\0");
-    if [word(0), word(8), word(12)] != [4, NT_GNU_PROPERTY_TYPE_0, gnu].map(Some) {
+    if field(0) != Some(4) || field(8) != Some(NT_GNU_PROPERTY_TYPE_0) || field(12) != Some(gnu) {
         return false;
     }
     let mut offset = 16;
-    let end = offset + word(4).unwrap_or(0) as usize;
+    let end = offset + field(4).unwrap_or(0) as usize;
     while offset < end
-        && let (Some(kind), Some(len)) = (word(offset), word(offset + 4))
+        && let (Some(kind), Some(len)) = (field(offset), field(offset + 4))
     {
         if kind == GNU_PROPERTY_AARCH64_FEATURE_1_AND {
-            let features = word(offset + 8).unwrap_or(0);
+            let features = field(offset + 8).unwrap_or(0);
             return len == 4 && features & GNU_PROPERTY_AARCH64_FEATURE_1_BTI != 0;
         }
         offset += 8 + (len as usize).next_multiple_of(8);
@@ -99,7 +104,7 @@ mod tests {
 
     fn note(properties: &[u32]) -> Vec<u8> {
         let header = [4, 4 * properties.len() as u32, 5, u32::from_ne_bytes(*b"GNU\0")];
-        header.iter().chain(properties).flat_map(|word| word.to_ne_bytes()).collect()
+        header.iter().chain(properties).flat_map(|field| field.to_ne_bytes()).collect()
     }
 
     #[test]

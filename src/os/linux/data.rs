@@ -8,6 +8,7 @@ use super::pages::{PRIVATE, Pages, READ_WRITE};
 use crate::error::Error;
 use crate::os::DataMapping;
 
+/// Anonymous memory, which reads as zeros wherever it has no page.
 pub struct Data(Pages);
 
 impl DataMapping for Data {

@@ -1,4 +1,7 @@
-//! A file that stays open in a host which may close any descriptor, and use its number again.
+//! A file that stays open in a host that may close any descriptor, as a daemon does.
+//!
+//! The descriptor's number may then go to one of the host's own files, which we must neither write
+//! nor close. So the descriptor is checked before each use.
 
 use std::fs::File;
 use std::os::fd::{AsRawFd, IntoRawFd};
@@ -8,11 +11,14 @@ use super::pages::Pages;
 use super::{from_io, page_size};
 use crate::error::Error;
 
+/// An open file, and the means to tell whether its descriptor is still ours.
 pub struct KeptFile {
+    /// The descriptor, or `None` once it has been abandoned.
     file: Option<File>,
     /// The device and the inode.
     identity: (u64, u64),
-    /// Keeps the inode's number from going to another file, if this one is removed and closed.
+    /// A mapping of the file. It keeps the inode's number from going to another file, if this one is
+    /// removed and closed.
     _pin: Option<Pages>,
 }
 
@@ -21,9 +27,10 @@ impl KeptFile {
     /// the same file.
     pub const MARK: i32 = libc::O_NONBLOCK;
 
-    /// `file` was opened for reading, and with [`MARK`](Self::MARK).
+    /// Takes over `file`, which must have been opened for reading and with [`MARK`](Self::MARK).
     pub fn new(mut file: File) -> Result<KeptFile, Error> {
-        // A daemon that has closed its standard streams would print into it.
+        // A daemon that has closed its standard streams would print into a file that took one of
+        // their numbers. A clone gets a higher one.
         if file.as_raw_fd() <= libc::STDERR_FILENO {
             file = file.try_clone().map_err(|error| from_io("fcntl", &error))?;
         }

@@ -1,4 +1,4 @@
-//! Linux on x86-64 and aarch64.
+//! The host for Linux, on x86-64 and aarch64.
 
 mod backing;
 mod bti;
@@ -6,7 +6,6 @@ mod data;
 mod kept_file;
 mod pages;
 mod placement;
-mod thread;
 mod tools;
 mod views;
 
@@ -20,31 +19,33 @@ use tools::{Gdb, Jitdump, PerfMap, Tool};
 use views::Views;
 
 use super::dual_mapping::DualMapping;
-use super::{ForkHandlers, HostOptions, InUse, Os, Placement};
+use super::{ForkHandlers, HostOptions, MappingInUse, Os, Placement, stack};
 use crate::address::{ExecAddr, WritableAddr};
 use crate::arch::Abi;
 use crate::arch::host::thread::FloatEnvironment;
 use crate::arch::host::{abi, flush, trampoline};
 use crate::error::Error;
 
-type Mapping = DualMapping<Views>;
-
+/// Linux, once it has agreed to make barriers.
 pub struct Host {
     options: HostOptions,
     tools: Vec<Box<dyn Tool>>,
 }
 
-/// Code memory is a shared mapping, so it is copied *before* a fork. A copy made in the child would
-/// pick up the patches that the parent had made meanwhile. The copies are plain memory, since another
-/// fork handler may close every descriptor before ours runs.
+/// The snapshots from which a forked child rebuilds its code memory.
+///
+/// Code memory is a shared mapping, so it is copied *before* the fork. A copy made in the child would
+/// pick up the patches that the parent had made meanwhile. The snapshots are plain memory and not
+/// files, since another fork handler may close every descriptor before ours runs.
 #[derive(Default)]
 pub struct Forking {
-    copies: Vec<Result<Pages, Error>>,
+    /// One snapshot for each mapping, or the reason why it could not be made.
+    snapshots: Vec<Result<Pages, Error>>,
     for_tools: Vec<Vec<u8>>,
 }
 
 impl Os for Host {
-    type Mapping = Mapping;
+    type Mapping = DualMapping<Views>;
     type Data = data::Data;
     type Forking = Forking;
 
@@ -61,7 +62,7 @@ impl Os for Host {
         page_size()
     }
 
-    fn map(&self, needed: u64, wanted: u64, placement: Placement) -> Result<Mapping, Error> {
+    fn map(&self, needed: u64, wanted: u64, placement: Placement) -> Result<Self::Mapping, Error> {
         let reserved = placement::reserve(needed, wanted, placement)?;
         Ok(DualMapping { views: Views::new(reserved, self.options)? })
     }
@@ -70,14 +71,15 @@ impl Os for Host {
         if options.barriers {
             membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE)?;
         }
-        // On aarch64 the kernel counts on its return to do this, and an emulator may not.
+        // That reached the other cores. On aarch64 the kernel leaves this one to the return from the
+        // system call, which under an emulator may not synchronise it.
         flush::synchronize_core();
         Ok(())
     }
 
     #[inline]
     unsafe fn flush(range: Range<ExecAddr>) {
-        // SAFETY: the caller's promise is the same.
+        // SAFETY: the range is mapped and readable, which is all that cache maintenance needs.
         unsafe { flush::flush(range.start.get(), (range.end - range.start) as usize) }
     }
 
@@ -87,9 +89,16 @@ impl Os for Host {
         unsafe { flush::store_patch(at.as_ptr(), word) }
     }
 
-    #[inline(always)]
+    #[inline]
     fn around_miss<T>(miss: impl FnOnce() -> T) -> T {
-        thread::around_miss(miss)
+        stack::probe();
+        // SAFETY: a thread's `errno` is always readable.
+        let errno = unsafe { *libc::__errno_location() };
+        let outcome = miss();
+        // SAFETY: `errno` is always writable. A fiber may be on another thread by now, so its address
+        // is asked for again.
+        unsafe { *libc::__errno_location() = errno };
+        outcome
     }
 
     #[inline(always)]
@@ -145,7 +154,8 @@ impl Os for Host {
         Some(tools::lock_registries())
     }
 
-    fn on_fork(ForkHandlers { prepare, in_parent, in_child }: ForkHandlers) -> Result<bool, Error> {
+    fn on_fork(handlers: ForkHandlers) -> Result<bool, Error> {
+        let ForkHandlers { prepare, in_parent, in_child } = handlers;
         // SAFETY: the handlers take no arguments and do not unwind.
         match unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) } {
             0 => Ok(true),
@@ -153,31 +163,36 @@ impl Os for Host {
         }
     }
 
-    fn before_fork(&self, mappings: &[InUse<'_, Mapping>]) -> Forking {
-        Forking {
-            for_tools: self.tools.iter().map(|tool| tool.before_fork()).collect(),
-            copies: mappings
-                .iter()
-                .map(|(mapping, used)| mapping.views.before_fork(used))
-                .collect(),
+    fn before_fork(&self, mappings: &[MappingInUse<'_>]) -> Forking {
+        let for_tools = self.tools.iter().map(|tool| tool.before_fork()).collect();
+        let mut snapshots = Vec::new();
+        for MappingInUse { mapping, resident } in mappings {
+            snapshots.push(mapping.views.before_fork(resident));
         }
+        Forking { snapshots, for_tools }
     }
 
-    fn after_fork_in_parent(&self, mappings: &[InUse<'_, Mapping>]) {
-        mappings.iter().for_each(|(mapping, _)| mapping.views.after_fork_in_parent());
+    fn after_fork_in_parent(&self, mappings: &[MappingInUse<'_>]) {
+        for MappingInUse { mapping, .. } in mappings {
+            mapping.views.after_fork_in_parent();
+        }
     }
 
     fn after_fork_in_child(
         &mut self,
-        mappings: &[InUse<'_, Mapping>],
-        Forking { copies, for_tools }: Forking,
+        mappings: &[MappingInUse<'_>],
+        carried: Forking,
     ) -> Result<(), Error> {
         let mut outcome = Ok(());
-        for ((mapping, used), copy) in mappings.iter().zip(copies) {
-            outcome = mapping.views.after_fork_in_child(copy, used).and(outcome);
+        for (MappingInUse { mapping, resident }, snapshot) in mappings.iter().zip(carried.snapshots)
+        {
+            // The other mappings must stop sharing the parent's memory even if this one fails.
+            if let Err(error) = mapping.views.after_fork_in_child(snapshot, resident) {
+                outcome = Err(error);
+            }
         }
         // Last, since `perf` forgets what it knew of addresses that are mapped again.
-        for (tool, carried) in self.tools.iter_mut().zip(for_tools) {
+        for (tool, carried) in self.tools.iter_mut().zip(carried.for_tools) {
             tool.after_fork_in_child(&carried);
         }
         outcome
@@ -193,16 +208,16 @@ fn membarrier(command: libc::c_int) -> Result<(), Error> {
 }
 
 fn page_size() -> u64 {
-    // No lock guards this, since a child could inherit it held.
+    // This is not a `OnceLock`, since a forked child could inherit that locked.
     static CACHED: AtomicU64 = AtomicU64::new(0);
     if CACHED.load(Ordering::Relaxed) == 0 {
-        // SAFETY: it only reads a value.
+        // SAFETY: the call takes no pointer and changes no memory.
         CACHED.store(unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64, Ordering::Relaxed);
     }
     CACHED.load(Ordering::Relaxed)
 }
 
-/// Growing a file past this raises `SIGXFSZ`, which kills.
+/// The largest file that the process may make. Growing one past that raises `SIGXFSZ`, which kills.
 fn file_size_limit() -> Result<u64, Error> {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: `limit` is a valid place for the answer.
@@ -217,6 +232,7 @@ fn refused(call: &'static str) -> Error {
     from_io(call, &std::io::Error::last_os_error())
 }
 
+/// The error for a `call` that the standard library made for us.
 fn from_io(call: &'static str, error: &std::io::Error) -> Error {
     Error::Os { call, errno: error.raw_os_error().unwrap_or(libc::EIO) }
 }

@@ -6,9 +6,10 @@ use super::refused;
 use crate::error::Error;
 
 pub const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+/// The flags for plain memory that costs nothing until it is touched.
 pub const PRIVATE: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
 
-/// Pages of ours, unmapped on drop.
+/// A range of address space that the engine has mapped. It is unmapped on drop.
 pub struct Pages {
     pub start: u64,
     pub len: u64,
@@ -25,7 +26,7 @@ impl Pages {
         }
     }
 
-    /// Inaccessible pages, at `hint` if that is free.
+    /// Maps inaccessible pages, at `hint` if that is free.
     pub fn reserve(hint: u64, len: u64) -> Result<Pages, Error> {
         Pages::map(hint, len, libc::PROT_NONE, PRIVATE, -1)
     }
@@ -36,7 +37,8 @@ impl Pages {
 
     /// Maps something else at the same addresses.
     pub fn replace(&self, protection: i32, flags: i32, fd: i32) -> Result<(), Error> {
-        let (at, flags) = (self.as_ptr(), flags | libc::MAP_FIXED);
+        let at = self.as_ptr();
+        let flags = flags | libc::MAP_FIXED;
         // SAFETY: the pages that this replaces are ours.
         let mapped = unsafe { libc::mmap(at, self.len as usize, protection, flags, fd, 0) };
         if mapped == at { Ok(()) } else { Err(refused("mmap")) }
@@ -50,22 +52,23 @@ impl Pages {
         }
     }
 
-    /// Whether a forked child gets these pages.
+    /// Sets whether a forked child gets these pages.
     pub fn set_inherited(&self, inherited: bool) -> Result<(), Error> {
         self.advise(0..self.len, if inherited { libc::MADV_DOFORK } else { libc::MADV_DONTFORK })
     }
 
-    /// Whether a core dump has the pages at these offsets. A refusal changes nothing else.
+    /// Sets whether a core dump has the pages at these offsets. A refusal is ignored, since it affects
+    /// only the dump.
     pub fn set_dumped(&self, part: Range<u64>, dumped: bool) {
         if !part.is_empty() {
             let _ = self.advise(part, if dumped { libc::MADV_DODUMP } else { libc::MADV_DONTDUMP });
         }
     }
 
-    fn advise(&self, Range { start, end }: Range<u64>, advice: i32) -> Result<(), Error> {
-        let at = (self.start + start) as *mut _;
+    fn advise(&self, part: Range<u64>, advice: i32) -> Result<(), Error> {
+        let at = (self.start + part.start) as *mut _;
         // SAFETY: no advice given here changes what this process sees.
-        match unsafe { libc::madvise(at, (end - start) as usize, advice) } {
+        match unsafe { libc::madvise(at, (part.end - part.start) as usize, advice) } {
             0 => Ok(()),
             _ => Err(refused("madvise")),
         }
@@ -75,6 +78,7 @@ impl Pages {
     /// refused they are unmapped.
     pub fn make_inaccessible(&mut self) {
         if self.replace(libc::PROT_NONE, PRIVATE, -1).is_err() {
+            // The assignment drops the old value, which unmaps the pages.
             *self = Pages { start: self.start, len: 0 };
         }
     }

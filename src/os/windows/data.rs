@@ -13,6 +13,7 @@ use super::{PAGE_BYTES, refused};
 use crate::error::Error;
 use crate::os::DataMapping;
 
+/// Committed private memory.
 pub struct Data {
     start: u64,
     len: usize,
@@ -21,8 +22,8 @@ pub struct Data {
 impl DataMapping for Data {
     fn zeroed(len: usize) -> Result<Data, Error> {
         // SAFETY: with no address given, no existing memory is touched.
-        match unsafe { VirtualAlloc(null(), len, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE) } as u64
-        {
+        let start = unsafe { VirtualAlloc(null(), len, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE) };
+        match start as u64 {
             0 => Err(refused("VirtualAlloc")),
             start => Ok(Data { start, len }),
         }
@@ -34,8 +35,8 @@ impl DataMapping for Data {
         unsafe { std::slice::from_raw_parts(self.start as *const AtomicU8, self.len) }
     }
 
-    /// A page that is reset need not read as zeros afterwards, and one that is decommitted cannot be
-    /// read at all. So these only leave the working set.
+    /// Only takes the pages out of the working set. A page that is reset need not read as zeros
+    /// afterwards, and one that is decommitted cannot be read at all.
     unsafe fn release(&self, zeros: Range<usize>) {
         assert!(zeros.end <= self.len);
         let first = zeros.start.next_multiple_of(PAGE_BYTES) as u64;

@@ -1,4 +1,4 @@
-//! Windows on x86-64.
+//! The host for Windows, on x86-64.
 
 mod data;
 mod placement;
@@ -24,9 +24,10 @@ use crate::arch::host::thread::FloatEnvironment;
 use crate::arch::host::{abi, flush, trampoline};
 use crate::error::Error;
 
-/// On every x86-64 Windows.
+/// The page size of every x86-64 Windows.
 const PAGE_BYTES: usize = 4096;
 
+/// Windows, which always allows barriers.
 pub struct Host {
     /// A view starts at a multiple of this.
     granularity: u64,
@@ -63,7 +64,8 @@ impl Os for Host {
         if options.barriers {
             // SAFETY: the call takes no pointer and changes no memory.
             unsafe { FlushProcessWriteBuffers() };
-            // That interrupts the other processors. Nothing says that it serialises this one.
+            // That interrupts the other processors. Nothing says that it serialises this one, as
+            // `CPUID` does.
             __cpuid(0);
         }
         Ok(())
@@ -86,15 +88,16 @@ impl Os for Host {
         unsafe { flush::store_patch(at.as_ptr(), word) }
     }
 
-    /// Nothing here has a destructor, so `miss` may `longjmp`.
-    #[inline(always)]
+    #[inline]
     fn around_miss<T>(miss: impl FnOnce() -> T) -> T {
         stack::probe();
-        // SAFETY: both are this thread's, and always readable.
-        let (last_error, errno) = unsafe { (GetLastError(), *_errno()) };
+        // SAFETY: the call takes no pointer and changes no memory.
+        let last_error = unsafe { GetLastError() };
+        // SAFETY: a thread's `errno` is always readable.
+        let errno = unsafe { *_errno() };
         let outcome = miss();
-        // SAFETY: both are always writable. A fiber may be on another thread by now, so `errno` is
-        // found again.
+        // SAFETY: both are always writable. A fiber may be on another thread by now, so the address
+        // of `errno` is asked for again.
         unsafe {
             *_errno() = errno;
             SetLastError(last_error);
@@ -125,6 +128,6 @@ impl Os for Host {
 
 /// The error for the `call` that has just failed on this thread.
 fn refused(call: &'static str) -> Error {
-    // SAFETY: it only reads a value.
+    // SAFETY: the call takes no pointer and changes no memory.
     Error::Os { call, errno: unsafe { GetLastError() }.cast_signed() }
 }

@@ -15,18 +15,21 @@ use windows_sys::Win32::System::Memory::{
 use super::refused;
 use crate::error::Error;
 
-/// It has no name, and no child inherits it. Its views outlive it.
+/// Memory that can be mapped more than once. It has no name, and no child process inherits it. Its
+/// views keep the memory alive after this handle is closed.
 pub struct Section {
     handle: OwnedHandle,
     len: u64,
 }
 
 impl Section {
-    /// None of it counts against the commit limit, or can be touched, until [`SectionView::commit`].
+    /// Reserves `len` bytes. No page counts against the commit limit, or can be touched, until
+    /// [`SectionView::commit`].
     pub fn new(len: u64) -> Result<Section, Error> {
-        // The most that a view may ask for. None asks for all of it.
+        // This is the most that a view may ask for. No view asks for both writing and execution.
         let protection = PAGE_EXECUTE_READWRITE | SEC_RESERVE;
-        let (high, low) = ((len >> 32) as u32, len as u32);
+        let high = (len >> 32) as u32;
+        let low = len as u32;
         // SAFETY: the null pointers ask for defaults, and the handle is new, so it is ours to close.
         let handle = unsafe {
             let file = INVALID_HANDLE_VALUE;
@@ -36,12 +39,12 @@ impl Section {
         Ok(Section { handle: handle.try_into().map_err(|_| refused("CreateFileMappingW"))?, len })
     }
 
-    /// At `address`, or anywhere if that is zero.
+    /// Maps the section to be run: at `address`, or anywhere if that is zero.
     pub fn executable_view(&self, address: u64) -> Result<SectionView, Error> {
         self.view(FILE_MAP_READ | FILE_MAP_EXECUTE, PAGE_EXECUTE_READ, address)
     }
 
-    /// At `address`, or anywhere if that is zero.
+    /// Maps the section to be written: at `address`, or anywhere if that is zero.
     pub fn writable_view(&self, address: u64) -> Result<SectionView, Error> {
         self.view(FILE_MAP_WRITE, PAGE_READWRITE, address)
     }
@@ -52,7 +55,8 @@ impl Section {
         protection: PAGE_PROTECTION_FLAGS,
         address: u64,
     ) -> Result<SectionView, Error> {
-        let (handle, len) = (self.handle.as_raw_handle(), self.len);
+        let handle = self.handle.as_raw_handle();
+        let len = self.len;
         // SAFETY: the call fails rather than replace another mapping.
         let view = unsafe { MapViewOfFileEx(handle, access, 0, 0, len as usize, address as _) };
         match view.Value as u64 {
@@ -62,20 +66,21 @@ impl Section {
     }
 }
 
-/// Unmapped on drop.
+/// One mapping of a whole section. It is unmapped on drop.
 pub struct SectionView {
     pub start: u64,
     pub len: u64,
-    /// What its pages have once they are committed.
+    /// The protection that its pages have once they are committed.
     protection: PAGE_PROTECTION_FLAGS,
 }
 
 impl SectionView {
     /// Commits the pages at these offsets, so that no later access can fail. They count against the
     /// commit limit once, however many views commit them.
-    pub fn commit(&self, Range { start, end }: Range<u64>) -> Result<(), Error> {
-        assert!(end <= self.len);
-        let (at, len) = ((self.start + start) as *const _, (end - start) as usize);
+    pub fn commit(&self, offsets: Range<u64>) -> Result<(), Error> {
+        assert!(offsets.end <= self.len);
+        let at = (self.start + offsets.start) as *const _;
+        let len = (offsets.end - offsets.start) as usize;
         // SAFETY: the pages are this view's. One that is committed already keeps what it holds.
         match unsafe { VirtualAlloc(at, len, MEM_COMMIT, self.protection) } as u64 {
             0 => Err(refused("VirtualAlloc")),
@@ -83,13 +88,14 @@ impl SectionView {
         }
     }
 
-    /// Says that the pages at these offsets need never be written to the paging file. A view's pages
-    /// cannot be decommitted.
+    /// Tells the system that the pages at these offsets need never be written to the paging file, and
+    /// returns whether it agreed. This is the nearest that a view comes to decommitting pages.
     ///
     /// # Safety
     /// The view is writable, and nothing reads those bytes before it has written them again.
-    pub unsafe fn reset(&self, Range { start, end }: Range<u64>) -> bool {
-        let (at, len) = ((self.start + start) as *const _, (end - start) as usize);
+    pub unsafe fn reset(&self, offsets: Range<u64>) -> bool {
+        let at = (self.start + offsets.start) as *const _;
+        let len = (offsets.end - offsets.start) as usize;
         // SAFETY: the caller has given up what the pages hold. The protection is ignored.
         !unsafe { VirtualAlloc(at, len, MEM_RESET, PAGE_READWRITE) }.is_null()
     }
@@ -103,10 +109,10 @@ impl Drop for SectionView {
 }
 
 /// Takes the pages at these addresses out of the working set. What they hold is unchanged.
-pub fn evict(Range { start, end }: Range<u64>) {
-    if start < end {
-        // SAFETY: it changes no memory. This is what the call is documented to do with pages that are
-        // not locked, though it reports a failure.
-        unsafe { VirtualUnlock(start as *const _, (end - start) as usize) };
+pub fn evict(pages: Range<u64>) {
+    if !pages.is_empty() {
+        // The call is documented to evict pages that are not locked, though it then reports a failure.
+        // SAFETY: it changes no memory.
+        unsafe { VirtualUnlock(pages.start as *const _, (pages.end - pages.start) as usize) };
     }
 }

@@ -16,33 +16,39 @@ use std::sync::{Arc, OnceLock};
 
 use super::{Tool, elf, lock_registries};
 
+/// The actions that GDB can be told of: an entry has joined the list, or has left it.
 const REGISTER: u32 = 1;
 const UNREGISTER: u32 = 2;
 
+/// GDB's `struct jit_descriptor`: the head of the list, and the latest change to it.
 #[repr(C)]
-struct Descriptor {
+struct JitDescriptor {
     version: u32,
     action: AtomicU32,
-    relevant: AtomicPtr<Entry>,
-    first: AtomicPtr<Entry>,
+    /// The entry that `action` is about.
+    relevant: AtomicPtr<JitCodeEntry>,
+    first: AtomicPtr<JitCodeEntry>,
 }
 
+/// GDB's `struct jit_code_entry`: a node of the list, which points to one object file.
 #[repr(C)]
-struct Entry {
-    next: AtomicPtr<Entry>,
-    previous: AtomicPtr<Entry>,
+struct JitCodeEntry {
+    next: AtomicPtr<JitCodeEntry>,
+    previous: AtomicPtr<JitCodeEntry>,
     object_address: u64,
     object_len: u64,
 }
 
-/// An entry that keeps its address, and the object file that it points to.
-struct Owned {
-    entry: Arc<Entry>,
+/// An entry, and the object file that it points to.
+struct OwnedEntry {
+    /// The list points to the entry too. Moving a `Box` would invalidate those pointers, and moving
+    /// an `Arc` does not.
+    entry: Arc<JitCodeEntry>,
     _object: Vec<u8>,
 }
 
 unsafe extern "C" {
-    safe static __jit_debug_descriptor: Descriptor;
+    safe static __jit_debug_descriptor: JitDescriptor;
     safe fn __jit_debug_register_code();
 }
 
@@ -51,7 +57,7 @@ unsafe extern "C" {
 #[inline(never)]
 #[allow(named_asm_labels, reason = "the function is emitted once")]
 fn define_symbols() {
-    // SAFETY: it adds no instruction to this function.
+    // SAFETY: the assembly only fills other sections, and adds no instruction to this function.
     #[cfg(not(feature = "vm-gdb-symbols"))]
     unsafe {
         std::arch::asm!(
@@ -75,37 +81,42 @@ fn define_symbols() {
     }
 }
 
-impl Owned {
-    fn new(object: Vec<u8>) -> Owned {
-        let (object_address, object_len) = (object.as_ptr() as u64, object.len() as u64);
-        let [next, previous] = [null_mut(); 2].map(AtomicPtr::new);
-        let entry = Arc::new(Entry { next, previous, object_address, object_len });
-        Owned { entry, _object: object }
+impl OwnedEntry {
+    fn new(object: Vec<u8>) -> OwnedEntry {
+        let entry = Arc::new(JitCodeEntry {
+            next: AtomicPtr::new(null_mut()),
+            previous: AtomicPtr::new(null_mut()),
+            object_address: object.as_ptr() as u64,
+            object_len: object.len() as u64,
+        });
+        OwnedEntry { entry, _object: object }
     }
 }
 
-impl Entry {
-    fn address(&self) -> *mut Entry {
+impl JitCodeEntry {
+    fn address(&self) -> *mut JitCodeEntry {
         ptr::from_ref(self).cast_mut()
     }
 
-    /// Puts it in the list at `link`, which is the `next` of `previous` or else the list's head.
+    /// Puts the entry in the list, and tells GDB. `pointer` is what will lead to it: the `next` of
+    /// `previous`, or the list's head if `previous` is null.
     ///
     /// # Safety
-    /// Nothing else changes that link, or the entry that it leads to, meanwhile.
-    unsafe fn insert(&self, previous: *mut Entry, link: &AtomicPtr<Entry>) {
-        let next = link.load(Relaxed);
+    /// Nothing else changes `pointer`, or the entry that it leads to, meanwhile.
+    unsafe fn insert(&self, previous: *mut JitCodeEntry, pointer: &AtomicPtr<JitCodeEntry>) {
+        let next = pointer.load(Relaxed);
         self.next.store(next, Relaxed);
         self.previous.store(previous, Relaxed);
         if !next.is_null() {
             // SAFETY: an entry lasts as long as it is in the list.
             unsafe { &(*next).previous }.store(self.address(), Relaxed);
         }
-        // A debugger may attach at any instruction.
-        link.store(self.address(), SeqCst);
+        // A debugger may attach at any instruction, so the entry is complete before the list has it.
+        pointer.store(self.address(), SeqCst);
         self.announce(REGISTER);
     }
 
+    /// Tells GDB what has happened to this entry, by calling the function that it has a breakpoint in.
     fn announce(&self, action: u32) {
         __jit_debug_descriptor.relevant.store(self.address(), SeqCst);
         __jit_debug_descriptor.action.store(action, SeqCst);
@@ -114,12 +125,14 @@ impl Entry {
 }
 
 /// An entry that is in the list until it is dropped.
-struct Listed(Owned);
+struct ListedEntry(OwnedEntry);
 
-impl Drop for Listed {
+impl Drop for ListedEntry {
     fn drop(&mut self) {
-        let (_registries, entry) = (lock_registries(), &self.0.entry);
-        let (previous, next) = (entry.previous.load(Relaxed), entry.next.load(Relaxed));
+        let _registries = lock_registries();
+        let entry = &self.0.entry;
+        let previous = entry.previous.load(Relaxed);
+        let next = entry.next.load(Relaxed);
         // SAFETY: both neighbours are ours, and leave the list only under the lock.
         unsafe {
             (*previous).next.store(next, SeqCst);
@@ -129,20 +142,23 @@ impl Drop for Listed {
     }
 }
 
+/// One engine's entries in GDB's list.
 pub struct Gdb {
-    first: &'static Entry,
-    /// By the address of the code.
-    listed: BTreeMap<u64, Listed>,
+    /// The first of the two fixed entries. New entries go just after it.
+    first: &'static JitCodeEntry,
+    /// An entry for each routine, by the address of its code.
+    listed: BTreeMap<u64, ListedEntry>,
 }
 
 impl Gdb {
+    /// Joins GDB's list. The first call in the process adds the two fixed entries.
     pub fn open() -> Gdb {
-        /// The last, then the first.
-        static ENDS: OnceLock<[Owned; 2]> = OnceLock::new();
+        /// The two fixed entries. Each is put at the head of the list, so the last comes first here.
+        static ENDS: OnceLock<[OwnedEntry; 2]> = OnceLock::new();
         define_symbols();
         let _registries = lock_registries();
-        let [_, first] = ENDS.get_or_init(|| {
-            let ends = [(); 2].map(|()| Owned::new(elf::empty()));
+        let [_last, first] = ENDS.get_or_init(|| {
+            let ends = [OwnedEntry::new(elf::empty()), OwnedEntry::new(elf::empty())];
             for end in &ends {
                 // SAFETY: the VM has promised not to edit the list while it builds the engine.
                 unsafe { end.entry.insert(null_mut(), &__jit_debug_descriptor.first) };
@@ -156,11 +172,11 @@ impl Gdb {
 impl Tool for Gdb {
     fn add(&mut self, start: u64, code: &[u8], name: &str) {
         self.remove(start);
-        let owned = Owned::new(elf::describing(start..start + code.len() as u64, name));
+        let owned = OwnedEntry::new(elf::describing(start..start + code.len() as u64, name));
         let _registries = lock_registries();
-        // SAFETY: the link is between our two ends, and we hold the lock.
+        // SAFETY: the place is between our two ends, and we hold the lock.
         unsafe { owned.entry.insert(self.first.address(), &self.first.next) };
-        self.listed.insert(start, Listed(owned));
+        self.listed.insert(start, ListedEntry(owned));
     }
 
     fn remove(&mut self, start: u64) {

@@ -9,15 +9,17 @@ use crate::error::Error;
 use crate::os::host::kept_file::KeptFile;
 use crate::os::host::{file_size_limit, from_io};
 
+/// A file that records are appended to, and that is opened again if its descriptor is lost.
 pub struct LogFile {
     file: KeptFile,
     path: PathBuf,
-    /// Names the call in an error.
+    /// What an error calls the opening of this file.
     call: &'static str,
 }
 
 impl LogFile {
-    /// Appending lets the VM write to the same file.
+    /// Opens or creates the file, but not through a symbolic link. It is opened for appending, so that
+    /// the VM can write to it too.
     pub fn open(path: PathBuf, call: &'static str) -> Result<LogFile, Error> {
         let file = OpenOptions::new()
             .read(true)
@@ -30,6 +32,7 @@ impl LogFile {
         Ok(LogFile { file: KeptFile::new(file)?, path, call })
     }
 
+    /// Opens the same path with a new descriptor.
     pub fn open_again(&self) -> Option<LogFile> {
         LogFile::open(self.path.clone(), self.call).ok()
     }
@@ -39,17 +42,17 @@ impl LogFile {
         self.file.get()
     }
 
-    /// Returns whether all of `bytes` were written.
+    /// Appends `bytes`, unless that would pass the process's limit on the size of a file. Returns
+    /// whether all of them were written.
     pub fn append(&mut self, bytes: &[u8]) -> bool {
         if self.get().is_none()
             && let Some(reopened) = self.open_again()
         {
-            // Ours may have had the same number, and would take the new one for its own.
+            // The new descriptor may have the old one's number. Dropping the old one would then close it.
             std::mem::replace(self, reopened).file.abandon();
         }
-        self.get().is_some_and(|(mut file, len)| {
-            file_size_limit().is_ok_and(|limit| len + bytes.len() as u64 <= limit)
-                && file.write_all(bytes).is_ok()
-        })
+        let Some((mut file, len)) = self.get() else { return false };
+        let fits = file_size_limit().is_ok_and(|limit| len + bytes.len() as u64 <= limit);
+        fits && file.write_all(bytes).is_ok()
     }
 }

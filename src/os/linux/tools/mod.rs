@@ -17,15 +17,21 @@ pub use jitdump::Jitdump;
 pub use perf_map::PerfMap;
 pub use unwinder::register_leaves;
 
-/// One that is given names. A failure loses names, which is no reason to fail a call.
+/// A profiler or a debugger that is told the names of routines. Its methods report no errors: a
+/// failure loses names, which is no reason to fail a call.
 pub trait Tool: Send {
-    /// `code` is at `start`, perhaps in place of what was added there before.
+    /// Announces that `code` is at `start`, perhaps in place of what was added there before.
     fn add(&mut self, start: u64, code: &[u8], name: &str);
+
+    /// Announces that the code at `start` has been freed.
     fn remove(&mut self, _start: u64) {}
-    /// What a forked child will need, and cannot get for itself.
+
+    /// Returns whatever a forked child will need and cannot get for itself.
     fn before_fork(&self) -> Vec<u8> {
         Vec::new()
     }
+
+    /// Starts the child's own output. `_carried` is what [`before_fork`](Self::before_fork) returned.
     fn after_fork_in_child(&mut self, _carried: &[u8]) {}
 }
 

@@ -6,20 +6,19 @@ use super::Tool;
 use super::log_file::LogFile;
 use crate::error::Error;
 
-/// `None` in a forked child that could not make its own.
-pub struct PerfMap(Option<LogFile>);
-
-fn open_file() -> Result<LogFile, Error> {
-    LogFile::open(format!("/tmp/perf-{}.map", std::process::id()).into(), "open of the perf map")
+/// The process's `/tmp/perf-PID.map`, which has a line for each routine: its start, length and name.
+pub struct PerfMap {
+    /// The file, or `None` in a forked child that could not make its own.
+    file: Option<LogFile>,
 }
 
 impl PerfMap {
     pub fn open() -> Result<PerfMap, Error> {
-        Ok(PerfMap(Some(open_file()?)))
+        Ok(PerfMap { file: Some(open_file()?) })
     }
 
     fn append(&mut self, lines: &[u8]) {
-        if let Some(file) = &mut self.0 {
+        if let Some(file) = &mut self.file {
             file.append(lines);
         }
     }
@@ -30,19 +29,29 @@ impl Tool for PerfMap {
         self.append(format!("{start:x} {:x} {name}\n", code.len()).as_bytes());
     }
 
-    /// All that is in the file, the VM's names too.
+    /// Returns all that is in the file, with any lines that the VM has added.
     fn before_fork(&self) -> Vec<u8> {
-        let read = |log: &LogFile| {
-            let (file, len) = log.get()?;
-            let mut lines = vec![0; len as usize];
-            file.read_exact_at(&mut lines, 0).ok().map(|()| lines)
-        };
-        let lines = self.0.as_ref().and_then(|log| read(log).or_else(|| read(&log.open_again()?)));
-        lines.unwrap_or_default()
+        let Some(file) = &self.file else { return Vec::new() };
+        read_all(file).or_else(|| read_all(&file.open_again()?)).unwrap_or_default()
     }
 
     fn after_fork_in_child(&mut self, lines: &[u8]) {
-        self.0 = self.0.take().map(drop).and_then(|()| open_file().ok());
+        // The parent's file is closed first, in case the child has no descriptor to spare.
+        let Some(parents) = self.file.take() else { return };
+        drop(parents);
+        self.file = open_file().ok();
         self.append(lines);
     }
+}
+
+fn open_file() -> Result<LogFile, Error> {
+    LogFile::open(format!("/tmp/perf-{}.map", std::process::id()).into(), "open of the perf map")
+}
+
+/// The contents of a file, unless its descriptor is lost or the read fails.
+fn read_all(log: &LogFile) -> Option<Vec<u8>> {
+    let (file, len) = log.get()?;
+    let mut lines = vec![0; len as usize];
+    file.read_exact_at(&mut lines, 0).ok()?;
+    Some(lines)
 }
