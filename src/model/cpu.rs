@@ -1,17 +1,17 @@
-//! One call, followed from routine to routine as a processor would, with the evaluator standing in
-//! for each stub.
+//! The model's processor. It follows one call from routine to routine, and the evaluator stands in
+//! for each stub's machine code.
 
-use crate::address::CodePtr;
 use std::rc::Rc;
 
+use crate::address::CodePtr;
 use crate::arch::host::abi;
 use crate::arch::host::site::{self, BRANCH_BYTES, THUNK_ORIGIN};
 use crate::arch::{Branch, Frame};
 use crate::family::FamilyCore;
 use crate::host_memory::HostMemory;
 use crate::miss;
-use crate::os::host::explore::{choose, order_table, peek, step};
-use crate::os::host::memory::{Content, Program, Stage, Stub};
+use crate::os::host::explore::{choose, order_table, step, with_memory};
+use crate::os::host::memory::{Fetched, OwnedRoutine, OwnedStub, Stage};
 use crate::os::{Host, Os};
 use crate::stubs::action::Action;
 use crate::stubs::eval::{self, Keyed};
@@ -20,116 +20,131 @@ use crate::stubs::run;
 use crate::stubs::table::Payload;
 use crate::sync::Ordering;
 
-fn fault(address: u64, found: &Content) -> ! {
+/// Fails the model, because a thread came to `address` and could not run what it `found` there.
+fn fault(address: u64, found: &Fetched) -> ! {
     match found {
-        Content::Trap => {
+        Fetched::Trap => {
             panic!("a thread ran a trap at {address:#x}: freed, unflushed or unpublished code")
         }
         _ => panic!("a thread ran the wrong kind of code at {address:#x}: {found:x?}"),
     }
 }
 
+/// Whether `address` is in the model's code memory.
 fn is_mapped(address: u64) -> bool {
-    peek(|memory| memory.mapped.contains(&address))
+    with_memory(|memory| memory.mapped.contains(&address))
 }
 
-/// The code at `address`. Which word a branch in the VM's code holds is left to `follow`.
-fn fetch(address: u64, floor: Stage) -> Content {
-    let mut versions = peek(|memory| memory.fetchable(address, floor));
-    // These are never freed, so it does not matter when they are fetched.
-    let is_lasting = |it: &Content| {
-        matches!(it.program(address), Some(Program::MissEntry { .. } | Program::Handler(_)))
+/// Fetches the code at `address`, which may be as stale as `floor` allows.
+///
+/// A patch counts here as just more of the VM's code. [`follow`] chooses which patch a branch holds.
+fn fetch(address: u64, floor: Stage) -> Fetched {
+    let mut versions = with_memory(|memory| memory.fetchable(address, floor));
+    // Miss entries and handlers' code live as long as their family. It does not matter when they are
+    // fetched, so loom is spared a step.
+    let lives_with_family = |version: &Fetched| {
+        let routine = version.routine_at(address);
+        matches!(routine, Some(OwnedRoutine::MissEntry { .. } | OwnedRoutine::Handler(_)))
     };
-    if !versions.iter().all(is_lasting) {
+    if !versions.iter().all(lives_with_family) {
         versions = step(|memory| memory.fetchable(address, floor));
     }
-    choose(versions.into_iter().map(|content| match content {
-        Content::Word(_) => Content::VmCode,
+    choose(versions.into_iter().map(|version| match version {
+        Fetched::Patch(_) => Fetched::VmCode,
         other => other,
     }))
 }
 
-/// Where the branch that ends at `origin` goes. Its instruction was fetched in this same step.
+/// Where the patch point that ends at `origin` goes. This makes no step of its own, since it is part
+/// of the fetch that found the instruction.
 fn follow(origin: u64) -> u64 {
-    match choose(peek(|memory| memory.fetchable(origin - 4, Stage::Settled))) {
-        Content::Word(word) => site::target(word, origin),
-        Content::VmCode => panic!("the branch before {origin:#x} is not attached and published"),
+    match choose(with_memory(|memory| memory.fetchable(origin - 4, Stage::Settled))) {
+        Fetched::Patch(patch) => site::target(patch, origin),
+        Fetched::VmCode => panic!("the branch before {origin:#x} is not attached and published"),
         other => fault(origin - 4, &other),
     }
 }
 
-/// The registers of a call in flight.
-struct Call<'a> {
+/// The registers of a call on its way to its action.
+struct CallInFlight<'a> {
     arguments: &'a [u64],
-    /// Known only for an attached call.
+    /// The return address, which the model knows only for an attached call.
     return_address: Option<u64>,
-    /// What a thunk or a tail call has left in its scratch register.
-    thunk_origin: Option<u64>,
+    /// The origin that a thunk or a tail call has left in its scratch register.
+    origin_register: Option<u64>,
 }
 
-/// Calls the entry or attached branch at `start`, and returns the way out that it takes.
+/// Calls the entry or attached branch at `start`, and returns the action that it ends in.
 ///
 /// # Safety
 /// The engine outlives the call, and the receiver is as its family describes.
 pub unsafe fn execute(start: u64, arguments: &[u64]) -> Action {
-    let mut call = Call { arguments, return_address: None, thunk_origin: None };
+    let mut call = CallInFlight::new(arguments);
     let mut next = match fetch(start, Stage::Settled) {
-        Content::VmCode => call.branch(start),
-        thunk if thunk.program(start) == Some(&Program::Thunk) => call.thunk(start),
+        Fetched::VmCode => call.follow_branch(start),
+        thunk if thunk.routine_at(start) == Some(&OwnedRoutine::Thunk) => call.follow_thunk(start),
         other => fault(start, &other),
     };
-    // A bound site's word goes straight to its callee, which may be anywhere.
+    // A bound site's patch point goes straight to its callee, which may be anywhere.
     while is_mapped(next) {
-        let (address, code) = (next, fetch(next, Stage::Flushed));
-        next = match code.program(address) {
-            Some(Program::Thunk) => call.thunk(address),
-            Some(Program::Stub(stub)) => {
-                // Other threads can run before and between the loads from a table.
+        let address = next;
+        let code = fetch(address, Stage::Flushed);
+        next = match code.routine_at(address) {
+            Some(OwnedRoutine::Thunk) => call.follow_thunk(address),
+            Some(OwnedRoutine::Stub(stub)) => {
+                // Other threads can run before and between the loads from a table, so the stub is
+                // checked both before and after it runs.
                 let check_intact = || {
-                    let now = peek(|memory| memory.newest(address));
+                    let now = with_memory(|memory| memory.newest(address));
                     assert!(now == code, "the stub at {address:#x} was freed while it ran");
                 };
                 order_table(&stub.tables, Ordering::Acquire);
                 check_intact();
-                // SAFETY: the caller vouches for the engine and the receiver.
-                let action = unsafe { call.stub(stub) };
+                // SAFETY: the engine is alive, the receiver is as its family describes, and the stub
+                // has just been found intact.
+                let action = unsafe { call.run_stub(stub) };
                 check_intact();
                 match action {
                     Some(action) => return arrive(action, Stage::Settled),
                     None => stub.miss,
                 }
             }
-            Some(&Program::MissEntry { origin, context }) => {
-                // SAFETY: as for a stub.
-                let action = unsafe { call.miss(origin, context) };
+            Some(&OwnedRoutine::MissEntry { origin, context }) => {
+                // SAFETY: the engine is alive, the receiver is as its family describes, and the
+                // context comes from a miss entry.
+                let action = unsafe { call.run_miss(origin, context) };
                 // The trampoline discards what its own core had fetched (rule `barrier-before-pointer`).
                 return arrive(action, Stage::Flushed);
             }
-            None if code == Content::VmCode => break,
+            None if code == Fetched::VmCode => break,
             _ => fault(address, &code),
         };
     }
     Action::call(CodePtr(next))
 }
 
-/// Checks that a callee in code memory is there to be run. It may be another site's entry.
+/// Returns `action`, after checking that each of its callees that is in code memory is there to be
+/// run. A callee may be another site's entry.
 fn arrive(action: Action, floor: Stage) -> Action {
     for callee in action.codes().filter(|&callee| is_mapped(callee)) {
         let code = fetch(callee, floor);
-        if code != Content::VmCode && code.program(callee) != Some(&Program::Thunk) {
+        if code != Fetched::VmCode && code.routine_at(callee) != Some(&OwnedRoutine::Thunk) {
             fault(callee, &code);
         }
     }
     action
 }
 
+/// Checks that `address` has the code of a handler that takes its operands from `given`.
 fn arrive_at_handler(address: u64, given: OperandSource, floor: Stage) {
     let code = fetch(address, floor);
-    if code.program(address) != Some(&Program::Handler(given)) {
+    if code.routine_at(address) != Some(&OwnedRoutine::Handler(given)) {
         fault(address, &code);
     }
 }
 
+/// The layout of the family that a miss entry's `context` names.
+///
 /// # Safety
 /// `context` is a miss entry's, and its engine outlives `'a`.
 unsafe fn layout<'a>(context: u64) -> &'a Layout {
@@ -137,80 +152,105 @@ unsafe fn layout<'a>(context: u64) -> &'a Layout {
     unsafe { (*(context as *const FamilyCore)).layout() }
 }
 
-impl Call<'_> {
-    fn branch(&mut self, address: u64) -> u64 {
+impl<'a> CallInFlight<'a> {
+    fn new(arguments: &'a [u64]) -> CallInFlight<'a> {
+        CallInFlight { arguments, return_address: None, origin_register: None }
+    }
+
+    /// Follows the attached call or jump at `address` in the VM's code, and returns its target.
+    fn follow_branch(&mut self, address: u64) -> u64 {
         let mut bytes = [0; BRANCH_BYTES];
-        peek(|memory| memory.read(address, &mut bytes));
-        let Some(branch) = site::decode(&bytes) else { return self.tail_call(address) };
+        with_memory(|memory| memory.read(address, &mut bytes));
+        let Some(branch) = site::decode(&bytes) else { return self.follow_tail_call(address) };
         let end = address + BRANCH_BYTES as u64;
-        self.return_address = (branch == Branch::Call).then_some(end);
+        if branch == Branch::Call {
+            self.return_address = Some(end);
+        }
         follow(end)
     }
 
-    /// Follows a jump that comes after a load of its origin, into whichever register.
-    fn tail_call(&mut self, address: u64) -> u64 {
+    /// Follows a tail call: a load of its origin into any register, and then a jump.
+    fn follow_tail_call(&mut self, address: u64) -> u64 {
         let mut found = site::origin_load(0);
-        peek(|memory| memory.read(address, &mut found));
+        with_memory(|memory| memory.read(address, &mut found));
         let is_a_load =
             (0..abi::LINUX.names.len() as u8).any(|register| site::origin_load(register) == found);
         assert!(is_a_load, "no branch at {address:#x}");
-        follow(*self.thunk_origin.insert(address + (found.len() + BRANCH_BYTES) as u64))
+        let origin = address + (found.len() + BRANCH_BYTES) as u64;
+        self.origin_register = Some(origin);
+        follow(origin)
     }
 
-    fn thunk(&mut self, address: u64) -> u64 {
-        follow(*self.thunk_origin.insert(address + THUNK_ORIGIN as u64))
+    /// Follows the thunk at `address`, which loads its origin and jumps.
+    fn follow_thunk(&mut self, address: u64) -> u64 {
+        let origin = address + THUNK_ORIGIN as u64;
+        self.origin_register = Some(origin);
+        follow(origin)
     }
 
+    /// Computes the call's keys from its arguments.
+    ///
     /// # Safety
     /// The receiver is as `layout` describes.
-    unsafe fn key(&self, layout: &Layout) -> Keyed {
+    unsafe fn load_keys(&self, layout: &Layout) -> Keyed {
         let registers = layout.registers.arguments.len();
         assert!(self.arguments.len() <= registers, "only {registers} arguments fit in registers");
         let argument = |index: usize| self.arguments.get(index).copied().unwrap_or(0);
-        // SAFETY: only the key's loads are made, which the caller vouches for.
+        // SAFETY: only the keys' loads are made, and the receiver has what they read.
         eval::keys(layout, argument, &unsafe { HostMemory::new() })
     }
 
+    /// Evaluates a stub. Returns its action, or `None` if it misses.
+    ///
     /// # Safety
-    /// As for [`execute`].
-    unsafe fn stub(&self, stub: &Stub) -> Option<Action> {
-        let Stub { ref cases, ref tables, otherwise, remainder, context, .. } = *stub;
-        // SAFETY: the caller vouches for the engine and the receiver, and the stub has not been
-        // freed, so neither have its table and counters.
-        unsafe {
-            let layout = layout(context);
-            let receiver = match (cases.is_empty(), otherwise) {
-                (true, Otherwise::Action(_)) => Keyed { key: 0.into(), has_class: false },
-                _ => self.key(layout),
-            };
-            let plan = Plan { cases, otherwise, remainder };
-            let action = eval::dispatch(layout, plan, tables, receiver, &HostMemory::new())?;
-            if action.callee().is_none()
-                && tables.iter().any(|table| table.payload == Payload::Mixed)
-            {
-                let entry = layout.handlers.get(action.handler).1.get(OperandSource::InRecord);
-                arrive_at_handler(entry, OperandSource::InRecord, Stage::Settled);
-            }
-            Some(action)
+    /// As for [`execute`], and the stub has not been freed.
+    unsafe fn run_stub(&self, stub: &OwnedStub) -> Option<Action> {
+        // SAFETY: a stub has the context of its miss entry, and the engine outlives the call.
+        let layout = unsafe { layout(stub.context) };
+        let is_bound = stub.cases.is_empty() && matches!(stub.otherwise, Otherwise::Action(_));
+        let receiver = if is_bound {
+            // The stub of a bound site never looks at the receiver.
+            Keyed { key: 0.into(), has_class: false }
+        } else {
+            // SAFETY: the receiver is as its family describes.
+            unsafe { self.load_keys(layout) }
+        };
+
+        let plan =
+            Plan { cases: &stub.cases, otherwise: stub.otherwise, remainder: stub.remainder };
+        // SAFETY: the receiver's class and tables are as its family describes. The stub has not been
+        // freed, so neither have its own tables and counters.
+        let memory = unsafe { HostMemory::new() };
+        let action = eval::dispatch(layout, plan, &stub.tables, receiver, &memory)?;
+
+        // From a mixed table, any action but a plain call goes through its handler's own code.
+        let has_mixed_table = stub.tables.iter().any(|table| table.payload == Payload::Mixed);
+        if has_mixed_table && action.callee().is_none() {
+            let (_, entries) = layout.handlers.get(action.handler);
+            let entry = entries.get(OperandSource::InRecord);
+            arrive_at_handler(entry, OperandSource::InRecord, Stage::Settled);
         }
+        Some(action)
     }
 
     /// Does the work of a miss entry and the trampoline.
     ///
     /// # Safety
     /// As for [`execute`], and `context` is a miss entry's.
-    unsafe fn miss(&self, origin: Origin, context: u64) -> Action {
+    unsafe fn run_miss(&self, origin: Origin, context: u64) -> Action {
         let origin = match origin {
             Origin::ReturnAddress => self.return_address,
-            Origin::Register => self.thunk_origin,
+            Origin::Register => self.origin_register,
         };
-        // SAFETY: the caller vouches for the engine and the receiver.
-        let (layout, key) = unsafe { (layout(context), self.key(layout(context))) };
+        // SAFETY: the context is a miss entry's, and the engine outlives the call.
+        let layout = unsafe { layout(context) };
+        // SAFETY: the receiver is as its family describes.
+        let receiver = unsafe { self.load_keys(layout) };
         let mut frame = Frame {
             registers: [0; _],
             context,
-            origin: origin.expect("a call reached the miss entry for another kind of word"),
-            key: key.key.first,
+            origin: origin.expect("a call reached the miss entry for another kind of patch point"),
+            key: receiver.key.first,
             return_address: self.return_address.unwrap_or(0),
             caller_stack: 0,
             resume: 0,
@@ -221,50 +261,76 @@ impl Call<'_> {
         let before = frame.registers;
         // SAFETY: the frame is filled in as the trampoline would.
         let answer = unsafe { miss::serve_call(&mut frame) };
-
-        let (program, entries) = layout.handlers.get(answer.handler);
-        let left = |(register, value): (u8, u64)| frame.registers[usize::from(register)] == value;
-        let is_carried_out = if program.touches_memory() {
-            arrive_at_handler(frame.resume, OperandSource::ByMiss, Stage::Flushed);
-            let handover = abi::hand_over(&layout.registers, answer);
-            handover.registers.into_iter().flatten().all(left)
-                && (frame.resume, frame.key)
-                    == (entries.get(OperandSource::ByMiss), handover.spilled)
-        } else {
-            let before = |register| before[usize::from(register)];
-            // SAFETY: the program makes no load or store.
-            let ending = run::run(layout, program, answer, before, &unsafe { HostMemory::new() });
-            ending.outputs().map(|(output, value)| (layout.registers.of(output), value)).all(left)
-                && frame.resume == ending.target.unwrap_or_else(|| Host::returner().get())
-        };
-        assert!(is_carried_out, "the trampoline would not carry out {answer:x?}");
+        assert!(
+            carries_out(layout, answer, &before, &frame),
+            "the trampoline would not carry out {answer:x?}"
+        );
         answer
+    }
+}
+
+/// Whether the trampoline would carry out `answer` by restoring `frame`. `before` has the registers
+/// as they were when the call missed.
+fn carries_out(layout: &Layout, answer: Action, before: &[u64], frame: &Frame) -> bool {
+    let holds = |register: u8, value: u64| frame.registers[usize::from(register)] == value;
+    let (program, entries) = layout.handlers.get(answer.handler);
+    if program.touches_memory() {
+        // The program may fault, so the miss leaves it to the handler's own code.
+        arrive_at_handler(frame.resume, OperandSource::ByMiss, Stage::Flushed);
+        let handover = abi::hand_over(&layout.registers, answer);
+        let mut operands = handover.registers.into_iter().flatten();
+        operands.all(|(register, value)| holds(register, value))
+            && frame.resume == entries.get(OperandSource::ByMiss)
+            && frame.key == handover.spilled
+    } else {
+        // The miss has run the program itself, and must have left its outputs in the frame.
+        let register_before = |register| before[usize::from(register)];
+        // SAFETY: the program makes no load or store.
+        let memory = unsafe { HostMemory::new() };
+        let ending = run::run(layout, program, answer, register_before, &memory);
+        ending.outputs().all(|(output, value)| holds(layout.registers.of(output), value))
+            && frame.resume == ending.target.unwrap_or_else(|| Host::returner().get())
     }
 }
 
 /// Whether a thread at the gate at `address` falls through it.
 pub fn passes(address: u64) -> bool {
     match choose(step(|memory| memory.fetchable(address, Stage::Settled))) {
-        Content::Word(word) => [site::OPEN_GATE, site::OPEN_WATCHPOINT].contains(&word),
-        Content::VmCode => panic!("the gate at {address:#x} is not attached and published"),
+        Fetched::Patch(patch) => patch == site::OPEN_GATE || patch == site::OPEN_WATCHPOINT,
+        Fetched::VmCode => panic!("the gate at {address:#x} is not attached and published"),
         other => fault(address, &other),
     }
 }
 
-/// Runs the inline slot whose gate is at `gate`. `None` if it goes to its fallback.
+/// Runs the inline slot whose gate is at `gate`. Returns its action, or `None` if it goes to its fallback.
 ///
 /// # Safety
 /// The arguments are as `layout` describes.
 pub unsafe fn execute_slot(layout: &Layout, gate: u64, arguments: &[u64]) -> Option<Action> {
-    let address = passes(gate).then_some(gate + BRANCH_BYTES as u64)?;
+    if !passes(gate) {
+        return None;
+    }
+    let address = gate + BRANCH_BYTES as u64;
     let body = fetch(address, Stage::Flushed);
-    let Some(&Program::Slot(case)) = body.program(address) else { fault(address, &body) };
-    let call = Call { arguments, return_address: None, thunk_origin: None };
-    // SAFETY: the caller's promise is the same.
-    let hit = case.filter(|it| it.key.is_none_or(|key| key == unsafe { call.key(layout) }.key));
+    let Some(&OwnedRoutine::Slot(case)) = body.routine_at(address) else { fault(address, &body) };
+    // A body with no case only leads to the fallback, and a case with no key is a bound site's.
+    let hit = case.filter(|case| match case.key {
+        // SAFETY: the arguments are as `layout` describes.
+        Some(key) => key == unsafe { CallInFlight::new(arguments).load_keys(layout) }.key,
+        None => true,
+    });
     let now = step(|memory| memory.newest(address));
-    // Not by equality, since writing the same bytes again is no more allowed.
-    let is_same = matches!((&now, &body), (Content::Routine { program: a, .. }, Content::Routine { program: b, .. }) if Rc::ptr_eq(a, b));
-    assert!(is_same, "the slot at {gate:#x} was rewritten while it ran");
+    assert!(is_same_write(&body, &now), "the slot at {gate:#x} was rewritten while it ran");
     hit.map(|case| case.action)
+}
+
+/// Whether two fetches found the very same write of a routine. Equality would not do, since not even
+/// the same bytes may be written again under a running thread.
+fn is_same_write(first: &Fetched, second: &Fetched) -> bool {
+    match (first, second) {
+        (Fetched::Routine { routine: first, .. }, Fetched::Routine { routine: second, .. }) => {
+            Rc::ptr_eq(first, second)
+        }
+        _ => false,
+    }
 }

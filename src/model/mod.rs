@@ -50,13 +50,14 @@ pub fn spawn<T: Send + 'static>(
 /// The call meets [the conditions for calling a site](crate#calling-a-site), except that an
 /// action's code and the memory that it uses are never touched, so may be at any address.
 pub unsafe fn call(code: impl Into<CodePtr>, arguments: &[u64]) -> Action {
-    // SAFETY: the caller's promise is the same.
+    // SAFETY: by the conditions for calling a site, the engine outlives the call and the receiver is
+    // as its family describes.
     unsafe { cpu::execute(code.into().0, arguments) }
 }
 
 /// Runs the [inline slot](crate::InlineSlot) of a site of `family` that starts at `gate`, and returns
-/// its action, without carrying that out. `None` if it goes to its fallback, where the model would
-/// [`call`].
+/// its action, without carrying that out. Returns `None` if the slot goes to its fallback, where the
+/// model would [`call`].
 ///
 /// # Panics
 /// As [`call`] does, and if the slot is rewritten while it runs.
@@ -68,7 +69,7 @@ pub unsafe fn run_slot(
     gate: impl Into<CodePtr>,
     arguments: &[u64],
 ) -> Option<Action> {
-    // SAFETY: the caller's promise is the same.
+    // SAFETY: by the conditions for calling a site, the arguments are as the family describes.
     unsafe { cpu::execute_slot(family.core().layout(), gate.into().0, arguments) }
 }
 

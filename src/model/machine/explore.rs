@@ -1,4 +1,7 @@
-//! Loom chooses the order of threads; the loop around it chooses what each fetch finds.
+//! The search over a model's executions.
+//!
+//! Loom chooses the order of the threads. A loop around loom chooses which version of the code each
+//! instruction fetch finds: it runs the whole of loom's search once for each *script* of such choices.
 #![forbid(unsafe_code)]
 
 use std::cell::RefCell;
@@ -8,61 +11,66 @@ use std::sync::Arc;
 use loom::sync::atomic::{AtomicU64, Ordering};
 use loom::thread::{self, JoinHandle};
 
-use super::memory::Memory;
+use super::memory::CodeHistory;
 use crate::stubs::table::Probe;
 
-/// Loom's default is too small for an unoptimised encoder, or to print a backtrace.
+/// The stack size of a model's thread. Loom's default is too small for an unoptimised encoder, or to print a backtrace.
 const STACK_WORDS: usize = 1 << 16;
-/// Loom's default is too few for the loads of a table that grows.
+/// How many steps loom allows in one execution. Its default is too few for the loads of a table that grows.
 const MAX_BRANCHES: usize = 10_000;
 
 // Loom runs all the threads of a model on the one that called `explore`.
 thread_local! {
-    static RUN: RefCell<Option<Run>> = const { RefCell::new(None) };
+    static EXECUTION: RefCell<Option<Execution>> = const { RefCell::new(None) };
     static CHOICES: RefCell<Choices> = RefCell::default();
 }
 
 /// One execution of the model.
-struct Run {
-    memory: Memory,
-    /// Touching it shows loom that the order of two operations on `memory` matters.
-    clock: Rc<AtomicU64>,
-    /// See [`order_table`].
+struct Execution {
+    memory: CodeHistory,
+    /// An atomic that each [`step`] touches, to show loom that the order of two steps matters.
+    steps: Rc<AtomicU64>,
+    /// An atomic that carries the ordering from a stub's writer to its callers: see [`order_table`].
     tables: Rc<AtomicU64>,
     /// How many fetches have had a choice.
-    forks: usize,
-    /// The script asked for a version that was not there, so another script covers this run.
+    choices_made: usize,
+    /// Whether the script asked for a version that was not there. Another script then covers this
+    /// execution.
     is_off_script: bool,
 }
 
+/// The script that is being followed, and what its executions have shown of other scripts.
 #[derive(Default)]
 struct Choices {
-    /// The age of the version that each fetch with a choice finds. Past the end, the newest.
+    /// For each fetch that has a choice, the age of the version that it finds. Zero is the newest, which
+    /// is also what fetches past the end of the script find.
     script: Vec<usize>,
-    /// The most versions that each of those had to choose from, in any run of this script.
+    /// For each such fetch, the most versions that it had to choose from in any execution.
     widths: Vec<usize>,
 }
 
 impl Choices {
     /// The scripts that go on from this one with one more stale fetch.
-    fn successors(&self) -> impl Iterator<Item = Vec<usize>> {
-        self.widths.iter().enumerate().skip(self.script.len()).flat_map(move |(fork, &width)| {
-            (1..width).map(move |age| {
+    fn successors(&self) -> Vec<Vec<usize>> {
+        let mut successors = Vec::new();
+        for fetch in self.script.len()..self.widths.len() {
+            for age in 1..self.widths[fetch] {
                 let mut script = self.script.clone();
-                script.resize(fork, 0);
+                script.resize(fetch, 0);
                 script.push(age);
-                script
-            })
-        })
+                successors.push(script);
+            }
+        }
+        successors
     }
 }
 
-/// Ends the exploration even if the model panics.
+/// A guard that ends the exploration even if the model panics, and then prints the script that failed.
 struct Exploring;
 
 impl Drop for Exploring {
     fn drop(&mut self) {
-        RUN.set(None);
+        EXECUTION.set(None);
         let script = CHOICES.take().script;
         if std::thread::panicking() && !script.is_empty() {
             eprintln!(
@@ -72,58 +80,72 @@ impl Drop for Exploring {
     }
 }
 
+/// Runs `model` under loom with every script.
 pub fn explore(model: impl Fn() + Send + Sync + 'static) {
     let mut loom = loom::model::Builder::new();
     loom.max_branches = loom.max_branches.max(MAX_BRANCHES);
-    let (model, _exploring) = (Arc::new(model), Exploring);
+    let model = Arc::new(model);
+    let _exploring = Exploring;
     let mut scripts = vec![Vec::new()];
     while let Some(script) = scripts.pop() {
         CHOICES.set(Choices { script, widths: Vec::new() });
         let model = Arc::clone(&model);
         loom.check(move || {
-            let [clock, tables] = [0; 2].map(|zero| Rc::new(AtomicU64::new(zero)));
-            let memory = Memory::new();
-            RUN.set(Some(Run { memory, clock, tables, forks: 0, is_off_script: false }));
+            EXECUTION.set(Some(Execution {
+                memory: CodeHistory::new(),
+                steps: Rc::new(AtomicU64::new(0)),
+                tables: Rc::new(AtomicU64::new(0)),
+                choices_made: 0,
+                is_off_script: false,
+            }));
             let model = Arc::clone(&model);
+            // Loom's first thread has too small a stack, so the model gets a thread of its own.
             spawn(move || model()).join().expect("loom passes a panic on by itself");
         });
         CHOICES.with_borrow(|choices| scripts.extend(choices.successors()));
     }
 }
 
+/// Starts a thread of the model, with a stack that is large enough for a miss.
 pub fn spawn<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
     thread::Builder::new().stack_size(STACK_WORDS).spawn(body).expect("loom makes no real thread")
 }
 
+/// Whether this thread is inside [`explore`].
 pub fn is_exploring() -> bool {
-    RUN.with_borrow(Option::is_some)
+    EXECUTION.with_borrow(Option::is_some)
 }
 
-fn with_run<T>(operation: impl FnOnce(&mut Run) -> T) -> T {
-    RUN.with_borrow_mut(|run| operation(run.as_mut().expect("outside `picache::model::check`")))
+fn with_execution<T>(operation: impl FnOnce(&mut Execution) -> T) -> T {
+    EXECUTION.with_borrow_mut(|execution| {
+        operation(execution.as_mut().expect("outside `picache::model::check`"))
+    })
 }
 
-/// An operation whose order among threads makes no difference.
-pub fn peek<T>(operation: impl FnOnce(&mut Memory) -> T) -> T {
-    with_run(|run| operation(&mut run.memory))
+/// Runs an operation on code memory whose order among threads makes no difference.
+pub fn with_memory<T>(operation: impl FnOnce(&mut CodeHistory) -> T) -> T {
+    with_execution(|execution| operation(&mut execution.memory))
 }
 
-/// An operation before which loom may switch threads.
-pub fn step<T>(operation: impl FnOnce(&mut Memory) -> T) -> T {
-    // Relaxed, so as to order none of the engine's data.
-    with_run(|run| Rc::clone(&run.clock)).fetch_add(1, Ordering::Relaxed);
-    peek(operation)
+/// Runs an operation on code memory, and lets loom switch threads just before it.
+pub fn step<T>(operation: impl FnOnce(&mut CodeHistory) -> T) -> T {
+    // This is relaxed, so that it orders none of the engine's data.
+    with_execution(|execution| Rc::clone(&execution.steps)).fetch_add(1, Ordering::Relaxed);
+    with_memory(operation)
 }
 
-/// Writing a stub releases its tables, and running it acquires them: the flush completes
-/// all earlier stores, and a load cannot run before it is fetched. No other stub reads our data.
+/// Shows loom that a stub sees what was stored in its `tables` before the stub was written.
+///
+/// Writing the stub is a release, and running it is an acquire: the flush completes all earlier stores,
+/// and a load cannot run before it is fetched. A stub with no tables reads none of the engine's data.
 pub fn order_table(tables: &[Probe], ordering: Ordering) {
     if !tables.is_empty() {
-        with_run(|run| Rc::clone(&run.tables)).fetch_add(1, ordering);
+        with_execution(|execution| Rc::clone(&execution.tables)).fetch_add(1, ordering);
     }
 }
 
-/// One of `versions`, which come newest first. Over the whole exploration, each of them.
+/// Returns the one of `versions` that the script asks for. They come newest first. Over the whole
+/// exploration, each distinct one is returned.
 pub fn choose<T: PartialEq>(versions: impl IntoIterator<Item = T>) -> T {
     let mut distinct = Vec::new();
     for version in versions {
@@ -131,22 +153,27 @@ pub fn choose<T: PartialEq>(versions: impl IntoIterator<Item = T>) -> T {
             distinct.push(version);
         }
     }
-    let age = if distinct.len() > 1 { with_run(|run| run.fork(distinct.len())) } else { 0 };
+    let age = if distinct.len() > 1 {
+        with_execution(|execution| execution.next_age(distinct.len()))
+    } else {
+        0
+    };
     distinct.swap_remove(age)
 }
 
-impl Run {
-    fn fork(&mut self, width: usize) -> usize {
-        let fork = self.forks;
-        self.forks += 1;
+impl Execution {
+    /// The age of the version that the next fetch finds, out of `width` versions.
+    fn next_age(&mut self, width: usize) -> usize {
+        let fetch = self.choices_made;
+        self.choices_made += 1;
         CHOICES.with_borrow_mut(|Choices { script, widths }| {
-            let age = script.get(fork).copied().unwrap_or(0);
+            let age = script.get(fetch).copied().unwrap_or(0);
             self.is_off_script |= age >= width;
             if self.is_off_script {
                 return 0;
             }
-            widths.resize(widths.len().max(fork + 1), 0);
-            widths[fork] = widths[fork].max(width);
+            widths.resize(widths.len().max(fetch + 1), 0);
+            widths[fetch] = widths[fetch].max(width);
             age
         })
     }

@@ -1,7 +1,8 @@
 //! Code memory as instruction fetch sees it.
 //!
 //! Every version of every address is kept, outside loom's atomics, which would give a fetch the
-//! ordering of a load. A fetch may find any version at or above a floor.
+//! ordering of a load. Each kind of fetch has a *floor*, which is a [`Stage`]. It may find the newest
+//! version that has reached that stage, or any later one.
 #![forbid(unsafe_code)]
 
 use std::ops::Range;
@@ -13,49 +14,53 @@ use crate::stubs::plan::{
 };
 use crate::stubs::table::Probe;
 
+/// What an instruction fetch finds at an address.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Content {
-    /// Never used, or freed.
+pub enum Fetched {
+    /// Memory that was never used, or has been freed.
     Trap,
+    /// Code that the VM wrote.
     VmCode,
-    /// The mutable word of a branch.
-    Word(u32),
-    Routine {
-        entry: u64,
-        program: Rc<Program>,
-    },
+    /// The patch in a patch point or a gate.
+    Patch(u32),
+    /// A part of a generated routine, which may be entered only at `entry`.
+    Routine { entry: u64, routine: Rc<OwnedRoutine> },
 }
 
-/// A [`Routine`] that owns its plan.
+/// What the model keeps of a [`Routine`] in order to evaluate it. It borrows nothing.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Program {
-    Stub(Stub),
+pub enum OwnedRoutine {
+    Stub(OwnedStub),
     MissEntry { origin: Origin, context: u64 },
     Handler(OperandSource),
     Slot(Option<InlineCase>),
     Thunk,
 }
 
+/// A stub's plan and tables.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Stub {
+pub struct OwnedStub {
     pub cases: Vec<CachedCase>,
     pub tables: Vec<Probe>,
     pub otherwise: Otherwise,
     pub remainder: Option<Counter>,
+    /// The address of the miss entry.
     pub miss: u64,
-    /// That of its miss entry, which leads to the family's layout.
+    /// The context of that miss entry, which leads to the family's layout.
     pub context: u64,
 }
 
-impl Program {
-    pub fn new(routine: Routine<'_>, memory: &Memory) -> Program {
+impl OwnedRoutine {
+    /// Copies `routine`. If it is a stub, its miss entry must be in `memory` already.
+    pub fn new(routine: Routine<'_>, memory: &CodeHistory) -> OwnedRoutine {
         match routine {
             Routine::Stub { plan: Plan { cases, otherwise, remainder }, tables, miss, .. } => {
-                let Some(&Program::MissEntry { context, .. }) = memory.newest(miss).program(miss)
+                let Some(&OwnedRoutine::MissEntry { context, .. }) =
+                    memory.newest(miss).routine_at(miss)
                 else {
                     panic!("a stub misses to {miss:#x}, which is no miss entry")
                 };
-                Program::Stub(Stub {
+                OwnedRoutine::Stub(OwnedStub {
                     cases: cases.into(),
                     tables: tables.into(),
                     otherwise,
@@ -64,19 +69,21 @@ impl Program {
                     context,
                 })
             }
-            Routine::MissEntry { origin, context, .. } => Program::MissEntry { origin, context },
-            Routine::Handler { source, .. } => Program::Handler(source),
-            Routine::Slot { case, .. } => Program::Slot(case),
-            Routine::Thunk { .. } => Program::Thunk,
+            Routine::MissEntry { origin, context, .. } => {
+                OwnedRoutine::MissEntry { origin, context }
+            }
+            Routine::Handler { given, .. } => OwnedRoutine::Handler(given),
+            Routine::Slot { case, .. } => OwnedRoutine::Slot(case),
+            Routine::Thunk { .. } => OwnedRoutine::Thunk,
         }
     }
 }
 
-impl Content {
+impl Fetched {
     /// The routine that a jump to `address` starts, if this is one.
-    pub fn program(&self, address: u64) -> Option<&Program> {
+    pub fn routine_at(&self, address: u64) -> Option<&OwnedRoutine> {
         match self {
-            Content::Routine { entry, program } if *entry == address => Some(program),
+            Fetched::Routine { entry, routine } if *entry == address => Some(routine),
             _ => None,
         }
     }
@@ -85,41 +92,46 @@ impl Content {
 /// How far a write has got towards other cores. Each stage is the floor for some kind of fetch.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
+    /// The write has been made, and no fetch need see it yet.
     Written,
-    /// Enough for code that is reached through a patched branch (rule `barrier-before-pointer`).
+    /// The write has been flushed. That is enough for code that is reached through a patch point
+    /// (rule `barrier-before-pointer`).
     Flushed,
-    /// A barrier followed the flush. Words need this, and so does code reached through a pointer.
+    /// A barrier followed the flush. A patch needs this, and so does code reached through a pointer.
     Settled,
 }
 
+/// One write to code memory.
 struct Version {
     range: Range<u64>,
     bytes: Vec<u8>,
-    content: Content,
+    content: Fetched,
     stage: Stage,
 }
 
-pub struct Memory {
+/// Everything that has been written to code memory in one execution of a model.
+pub struct CodeHistory {
+    /// The addresses of all the mappings, which lie end to end.
     pub mapped: Range<u64>,
-    /// Oldest first.
+    /// The writes, oldest first.
     history: Vec<Version>,
 }
 
-impl Memory {
-    pub fn new() -> Memory {
-        Memory { mapped: FIRST_MAPPING..FIRST_MAPPING, history: Vec::new() }
+impl CodeHistory {
+    pub fn new() -> CodeHistory {
+        CodeHistory { mapped: FIRST_MAPPING..FIRST_MAPPING, history: Vec::new() }
     }
 
-    pub fn write(&mut self, address: u64, bytes: &[u8], content: Content) {
+    pub fn write(&mut self, address: u64, bytes: &[u8], content: Fetched) {
         let range = address..address + bytes.len() as u64;
         self.history.push(Version { range, bytes: bytes.into(), content, stage: Stage::Written });
     }
 
-    pub fn store_patch(&mut self, address: u64, word: u32) {
-        self.write(address, &word.to_le_bytes(), Content::Word(word));
+    pub fn store_patch(&mut self, address: u64, patch: u32) {
+        self.write(address, &patch.to_le_bytes(), Fetched::Patch(patch));
     }
 
-    /// A write counts as flushed only if all of it is.
+    /// Flushes the writes that lie wholly inside `range`.
     pub fn flush(&mut self, range: Range<u64>) {
         for version in &mut self.history {
             if range.start <= version.range.start && version.range.end <= range.end {
@@ -128,6 +140,7 @@ impl Memory {
         }
     }
 
+    /// Settles every write that has been flushed.
     pub fn barrier(&mut self) {
         for version in self.history.iter_mut().filter(|version| version.stage == Stage::Flushed) {
             version.stage = Stage::Settled;
@@ -138,12 +151,12 @@ impl Memory {
     pub fn read(&self, address: u64, bytes: &mut [u8]) {
         for (byte, at) in bytes.iter_mut().zip(address..) {
             let newest = self.versions(at).next();
-            *byte = newest.map_or(0, |it| it.bytes[(at - it.range.start) as usize]);
+            *byte = newest.map_or(0, |version| version.bytes[(at - version.range.start) as usize]);
         }
     }
 
     /// What a fetch may find at `address`, newest first, down to the newest that reached `floor`.
-    pub fn fetchable(&self, address: u64, floor: Stage) -> Vec<Content> {
+    pub fn fetchable(&self, address: u64, floor: Stage) -> Vec<Fetched> {
         let mut found = Vec::new();
         for version in self.versions(address) {
             found.push(version.content.clone());
@@ -151,14 +164,16 @@ impl Memory {
                 return found;
             }
         }
-        found.push(Content::Trap);
+        found.push(Fetched::Trap);
         found
     }
 
-    pub fn newest(&self, address: u64) -> Content {
+    /// What was last written at `address`.
+    pub fn newest(&self, address: u64) -> Fetched {
         self.fetchable(address, Stage::Written).swap_remove(0)
     }
 
+    /// The writes that cover `address`, newest first.
     fn versions(&self, address: u64) -> impl Iterator<Item = &Version> {
         self.history.iter().rev().filter(move |version| version.range.contains(&address))
     }

@@ -1,15 +1,16 @@
-//! The machine under loom. Nothing is mapped and no machine code runs: `memory` keeps what was
-//! written, and `explore` tries every stale fetch.
+//! The host under loom, which `os` uses in place of a real one. Nothing is mapped and no machine code
+//! runs: [`memory`] keeps what was written, and [`explore`] tries every stale fetch.
 
 pub mod explore;
 pub mod memory;
 
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::atomic::AtomicU8;
 
-use explore::{is_exploring, order_table, peek, step};
+use explore::{is_exploring, order_table, step, with_memory};
 pub use loom::sync;
-use memory::{Content, Program};
+use memory::{Fetched, OwnedRoutine};
 
 use super::{CodeMapping, DataMapping, HostOptions, Os, Placement};
 use crate::address::{ExecAddr, WritableAddr};
@@ -22,9 +23,10 @@ use crate::stubs::plan::Routine;
 const TRAMPOLINE: u64 = 1 << 54;
 const FIRST_MAPPING: u64 = TRAMPOLINE + PAGE_BYTES;
 const PAGE_BYTES: u64 = 4096;
-/// Small, since every run makes a new engine.
+/// The usual size of a mapping. It is small, since every execution makes a new engine.
 const MAPPING_BYTES: u64 = 1 << 18;
 
+/// The modelled machine. It exists only inside `picache::model::check`.
 pub struct Host(());
 
 impl Os for Host {
@@ -37,9 +39,11 @@ impl Os for Host {
 
     /// No option changes the model: on a single thread a flush does what the barrier would.
     fn open(_: HostOptions) -> Result<Host, Error> {
-        let outside =
-            Error::WrongOwner { why: "the engine was not made inside `picache::model::check`" };
-        is_exploring().then_some(Host(())).ok_or(outside)
+        if !is_exploring() {
+            let why = "the engine was not made inside `picache::model::check`";
+            return Err(Error::WrongOwner { why });
+        }
+        Ok(Host(()))
     }
 
     fn page_size(&self) -> u64 {
@@ -47,11 +51,11 @@ impl Os for Host {
     }
 
     fn map(&self, needed: u64, _: u64, placement: Placement) -> Result<Mapping, Error> {
-        peek(|memory| {
+        with_memory(|memory| {
             let start = ExecAddr::new(memory.mapped.end);
             let end = start + needed.max(MAPPING_BYTES);
             match placement {
-                // Every call in the VM's own memory ends here.
+                // No real address is in reach, so this refuses every call in the VM's own memory.
                 Placement::Near(at) if at.distance(end) > REACH => {
                     Err(Error::OutOfReach { address: at.get() as usize })
                 }
@@ -72,7 +76,7 @@ impl Os for Host {
         Ok(())
     }
 
-    /// The VM's own memory is never fetched from.
+    /// This is called only for the VM's own memory, from which the model never fetches.
     unsafe fn flush(_: Range<ExecAddr>) {}
 
     unsafe fn store_patch(_: WritableAddr, _: u32) {
@@ -92,7 +96,10 @@ impl Os for Host {
     }
 }
 
-/// A write is not a step. Its flush is, and until then a fetch can find either version anyway.
+/// A range of model addresses.
+///
+/// Loom cannot switch threads at a write, only at its flush. That loses nothing, since until the flush
+/// a fetch can find either version.
 pub struct Mapping(Range<ExecAddr>);
 
 impl CodeMapping for Mapping {
@@ -101,34 +108,35 @@ impl CodeMapping for Mapping {
     }
 
     fn read(&self, at: ExecAddr, bytes: &mut [u8]) {
-        peek(|memory| memory.read(at.get(), bytes));
+        with_memory(|memory| memory.read(at.get(), bytes));
     }
 
     unsafe fn write(&self, at: ExecAddr, bytes: &[u8]) {
-        peek(|memory| memory.write(at.get(), bytes, Content::VmCode));
+        with_memory(|memory| memory.write(at.get(), bytes, Fetched::VmCode));
     }
 
     unsafe fn install(&self, at: ExecAddr, bytes: &[u8], entry: ExecAddr, routine: &Routine<'_>) {
         if let Routine::Stub { tables, .. } = routine {
             order_table(tables, sync::atomic::Ordering::Release);
         }
-        peek(|memory| {
-            let program = Program::new(*routine, memory).into();
-            memory.write(at.get(), bytes, Content::Routine { entry: entry.get(), program });
+        with_memory(|memory| {
+            let owned = Rc::new(OwnedRoutine::new(*routine, memory));
+            memory.write(at.get(), bytes, Fetched::Routine { entry: entry.get(), routine: owned });
             if let Routine::Thunk { .. } = routine {
-                let word = bytes[..THUNK_ORIGIN].last_chunk().expect("a thunk has a word");
-                memory.store_patch(at.get() + THUNK_ORIGIN as u64 - 4, u32::from_le_bytes(*word));
+                // A thunk's jump is a patch point, so its first patch is a version of its own.
+                let patch = bytes[..THUNK_ORIGIN].last_chunk().expect("a thunk has a patch point");
+                memory.store_patch(at.get() + THUNK_ORIGIN as u64 - 4, u32::from_le_bytes(*patch));
             }
         });
     }
 
-    unsafe fn fill(&self, Range { start, end }: Range<ExecAddr>, byte: u8) {
-        let bytes = vec![byte; (end - start) as usize];
-        peek(|memory| memory.write(start.get(), &bytes, Content::Trap));
+    unsafe fn fill(&self, range: Range<ExecAddr>, byte: u8) {
+        let bytes = vec![byte; (range.end - range.start) as usize];
+        with_memory(|memory| memory.write(range.start.get(), &bytes, Fetched::Trap));
     }
 
-    unsafe fn store_patch(&self, at: ExecAddr, word: u32) {
-        peek(|memory| memory.store_patch(at.get(), word));
+    unsafe fn store_patch(&self, at: ExecAddr, patch: u32) {
+        with_memory(|memory| memory.store_patch(at.get(), patch));
     }
 
     fn flush(&self, range: Range<ExecAddr>) {
@@ -145,7 +153,7 @@ impl CodeMapping for Mapping {
     }
 }
 
-/// Plain memory, since the model has no pages to give back.
+/// The engine's own data. It is plain heap memory, since the model gives no pages back.
 pub struct Data(Box<[AtomicU8]>);
 
 impl DataMapping for Data {
