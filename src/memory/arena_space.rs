@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use super::Block;
-use super::free_list::{FreeList, LINE};
+use super::LINE;
+use super::free_list::FreeList;
 use super::unwinding::Unwinding;
 use crate::address::ExecAddr;
 
@@ -70,27 +71,21 @@ impl ArenaSpace {
 
     /// The list to take from, and the address at or below which a block must end.
     #[inline]
-    fn source(&self, purpose: Purpose) -> (&FreeList, u64) {
+    pub fn source(&self, purpose: Purpose) -> (&FreeList, u64) {
         match purpose {
             Purpose::Generated => (&self.free, self.free.end()),
             Purpose::VmCode => (self.apart.as_ref().unwrap_or(&self.free), self.vm_limit),
         }
     }
 
-    #[inline]
-    pub fn find(&self, len: u64, alignment: u64, purpose: Purpose) -> Option<u64> {
-        let (list, limit) = self.source(purpose);
-        list.find(len, alignment, limit)
-    }
-
     pub fn has_room_at_top(&self, len: u64, purpose: Purpose) -> bool {
         let (list, limit) = self.source(purpose);
-        list.top() + len + LINE <= limit
+        list.top().start + len + LINE <= limit
     }
 
     /// The block is full of traps.
     pub fn give_back(&mut self, block: Block) {
-        self.list_at(block.start.get()).give_back(block.start.get(), block.len.into());
+        self.list_at(block.start.get()).give_back(block.start.get()..block.range().end.get());
         self.is_full = false;
     }
 }

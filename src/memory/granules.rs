@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use super::free_list::GRANULE;
+use super::GRANULE;
 use crate::address::ExecAddr;
 use crate::error::Error;
 use crate::os::{Data, DataMapping};

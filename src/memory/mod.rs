@@ -1,12 +1,12 @@
 //! Code memory: arenas within branch range of their users, under one budget.
 
-mod absent;
 mod arena;
 mod arena_size;
 mod arena_space;
 mod free_list;
 mod granules;
 mod lasting;
+mod page_set;
 mod patch_check;
 mod prefixes;
 mod routines;
@@ -24,7 +24,7 @@ use arena::MAX_ARENAS;
 pub use arena::{Arena, Arenas};
 use arena_size::{ArenaSize, Counted, Demand};
 use arena_space::{ArenaSpace, Purpose};
-use free_list::{FreeList, GRANULE};
+use free_list::FreeList;
 pub use lasting::FamilyRoutines;
 pub use routines::{Generated, Run};
 pub use scope::WriteScope;
@@ -42,6 +42,10 @@ use crate::sync::Garbage;
 
 /// Any two addresses in an arena are within branch range of each other, on every ISA.
 pub const MAX_CODE_BYTES: u64 = 64 << 20;
+/// Blocks start and end on multiples of this.
+const GRANULE: u64 = 16;
+/// The length of a cache line.
+const LINE: u64 = 64;
 /// Enough for most stubs, together with the miss entries of a new arena.
 const STUB_ROOM: u64 = 4096;
 /// Fewer bytes than this of free pages are not worth system calls, and are soon used again.
@@ -278,28 +282,32 @@ impl CodeMemory {
         self.host().map_err(|_| Shortage::Full)?;
         let heap = &mut self.heaps[usize::from(arena.0)];
         let len = len.next_multiple_of(GRANULE);
-        let start = heap.find(len, alignment, purpose).ok_or(Shortage::Full)?;
+        let (list, limit) = heap.source(purpose);
+        let request = free_list::Request { len, alignment, limit };
+        let mut start = list.find(request).ok_or(Shortage::Full)?;
+        let mut fresh: u64 =
+            list.missing_pages(start..start + len).map(|pages| pages.end - pages.start).sum();
+        if self.committed_bytes + fresh > self.budget as u64 {
+            start = list.find_resident(request).ok_or(Shortage::Full)?;
+            fresh = 0;
+        }
         let free = heap.list_at(start);
-        let fresh: u64 = free.absent_under(start, len).map(|pages| pages.end - pages.start).sum();
         if fresh > 0 {
-            if self.committed_bytes + fresh > self.budget as u64 {
-                return Err(Shortage::Full);
-            }
             let arena = self.arenas.get(arena);
             // Before any page is touched, so that a refusal leaves them all absent.
-            for pages in free.absent_under(start, len).map(addresses) {
+            for pages in free.missing_pages(start..start + len).map(addresses) {
                 if let Err(error) = arena.prepare(pages) {
                     self.last_os_error = Some(error);
                     return Err(Shortage::Refused);
                 }
             }
-            for pages in free.absent_under(start, len).map(addresses) {
+            for pages in free.missing_pages(start..start + len).map(addresses) {
                 // SAFETY: no part of an absent page has been handed out.
                 unsafe { arena.edit(pages) }.fill_with_traps();
             }
             self.committed_bytes += fresh;
         }
-        free.take(start, len);
+        free.take(start..start + len);
         let start = ExecAddr::new(start);
         Ok(Block { start, len: len as u32, arena })
     }
@@ -345,7 +353,7 @@ impl CodeMemory {
         for (id, free) in lists.filter(|(_, free)| free.idle_bytes() > 0) {
             let arena = self.arenas.get(id);
             // SAFETY: the pages are free, and only we could hand them out.
-            self.committed_bytes -= free.release(|pages| unsafe {
+            self.committed_bytes -= free.release_idle_pages(|pages| unsafe {
                 arena.granules.release(addresses(pages.clone()));
                 arena.mapping().discard(addresses(pages))
             });
@@ -357,7 +365,7 @@ impl CodeMemory {
 
     fn forking<T>(&mut self, step: impl FnOnce(&mut Host, &[MappingInUse<'_>]) -> T) -> Option<T> {
         let in_use = |(id, heap): (ArenaId, &ArenaSpace)| {
-            let pages = heap.lists().flat_map(FreeList::paid_pages).map(addresses);
+            let pages = heap.lists().flat_map(FreeList::resident_pages).map(addresses);
             MappingInUse { mapping: self.arenas.get(id).mapping(), resident: pages.collect() }
         };
         let mappings: Vec<_> = self.ids().zip(&self.heaps).map(in_use).collect();

@@ -8,7 +8,7 @@
 
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use super::free_list::GRANULE;
+use super::GRANULE;
 use super::granules::{COUNT_SHIFT, Granules, STATE};
 use crate::address::ExecAddr;
 use crate::os::{Host, Os};

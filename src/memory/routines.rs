@@ -4,9 +4,9 @@ use std::num::NonZeroU8;
 use std::ops::Range;
 
 use super::arena::{Arena, Arenas};
-use super::free_list::{GRANULE, LINE};
 use super::prefixes::Prefix;
 use super::{Block, CodeMemory, Shortage};
+use super::{GRANULE, LINE};
 use crate::address::ExecAddr;
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::site::{THUNK_BYTES, TRAP_BYTE};
@@ -202,7 +202,7 @@ impl CodeMemory {
 
     /// About where the arena's next routine will go.
     pub fn next_address(&self, arena: ArenaId) -> ExecAddr {
-        ExecAddr::new(self.heap(arena).free.top())
+        ExecAddr::new(self.heap(arena).free.top().start)
     }
 
     /// Up to `most` bytes that are already paid for.
@@ -211,11 +211,11 @@ impl CodeMemory {
             return None;
         }
         let heap = self.heap_mut(arena);
-        let free = heap.free.stretch();
+        let free = heap.free.find_for_run()?;
         let start = free.start.next_multiple_of(LINE);
         let len = most.min(free.end.saturating_sub(start)) / HALF_LINE * HALF_LINE;
         (len > 0).then(|| {
-            heap.free.take(start, len);
+            heap.free.take(start..start + len);
             Run(Block { start: ExecAddr::new(start), len: len as u32, arena })
         })
     }

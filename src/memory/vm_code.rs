@@ -1,9 +1,9 @@
 //! Blocks for the VM's own code.
 
 use super::arena_space::Purpose;
-use super::free_list::{GRANULE, LINE};
 use super::prefixes::Prefix;
 use super::{Block, CodeMemory};
+use super::{GRANULE, LINE};
 use crate::address::ExecAddr;
 use crate::error::Error;
 use crate::id::ArenaId;
