@@ -27,7 +27,7 @@ use crate::family::FamilyBuilder;
 use crate::invalidate::Batch;
 use crate::miss::Miss;
 use crate::observe::Stats;
-use crate::os::{Host, Os};
+use crate::os::cpu;
 
 /// Owns code memory and the families that use it. Clones are handles to the same engine, which
 /// lives until they and every other handle are dropped.
@@ -116,7 +116,7 @@ impl Engine {
             return None;
         }
         // SAFETY: a stub is a leaf with no frame, so the return address is where the call put it.
-        let (return_address, stack_pointer) = unsafe { Host::caller(sp as u64, link as u64) };
+        let (return_address, stack_pointer) = unsafe { cpu::caller(sp as u64, link as u64) };
         Some(Caller {
             return_address: return_address as usize,
             stack_pointer: stack_pointer as usize,

@@ -29,7 +29,7 @@ use crate::host_memory::HostMemory;
 use crate::id::{MissSite, PatchPointId, SiteIndex};
 use crate::link::{AtOrigin, Relink};
 use crate::observe::Event;
-use crate::os::{Host, Os};
+use crate::os::{Host, Os, cpu};
 use crate::stubs::action::Action;
 use crate::stubs::eval;
 use crate::stubs::key::Keys;
@@ -43,7 +43,7 @@ pub unsafe extern "C-unwind" fn from_machine_code(frame: *mut Frame) {
     // The caller did not expect a call into Rust, so `errno` and the floating-point environment
     // must come back as they were (rule `miss-leaves-no-trace`).
     Host::around_miss(|| {
-        Host::keeping_floats(|| {
+        cpu::keeping_floats(|| {
             // SAFETY: the frame is the trampoline's own, and nothing else uses it until we return.
             unsafe { serve_call(&mut *frame) };
         })

@@ -14,7 +14,7 @@ use crate::address::ExecAddr;
 use crate::error::Error;
 use crate::id::{ArenaId, FamilyId};
 use crate::memory::{CodeMemory, FamilyRoutines};
-use crate::os::{Host, Os};
+use crate::os::{Host, Os, cpu};
 use crate::stubs::plan::{Origin, Routine};
 use crate::sync::{Garbage, Retired, Tick};
 use crate::util::shrink::shrink_map;
@@ -105,7 +105,7 @@ impl MissEntries {
             let routine = Routine::MissEntry {
                 origin,
                 context: family.context,
-                trampoline: Host::trampoline().get(),
+                trampoline: cpu::trampoline(),
             };
             *known = routines
                 .keep(memory, arena, |memory| memory.generate_for_good(arena, lowering, &routine));

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::CodeMemory;
 use super::scope::WriteScope;
-use crate::address::{ExecAddr, WritableAddr};
-use crate::os::{Host, Os};
+use crate::address::ExecAddr;
+use crate::os::cpu;
 use crate::sync;
 
 /// No page is smaller.
@@ -76,7 +76,7 @@ impl Patch {
         // SAFETY: the caller vouches for the place, which is aligned as the code is.
         unsafe {
             match &self.change {
-                Change::Word(word) => Host::store_patch(WritableAddr::new(writable), *word),
+                Change::Word(word) => cpu::store_patch(writable, *word),
                 Change::Bytes(bytes) => writable.copy_from(bytes.as_ptr(), bytes.len()),
             }
         }

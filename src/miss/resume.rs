@@ -5,7 +5,7 @@
 use crate::arch::Frame;
 use crate::arch::host::abi;
 use crate::host_memory::HostMemory;
-use crate::os::{Host, Os};
+use crate::os::cpu;
 use crate::stubs::action::Action;
 use crate::stubs::plan::{Layout, OperandSource};
 use crate::stubs::run;
@@ -44,6 +44,6 @@ fn prepare_for_handler(layout: &Layout, action: Action, frame: &mut Frame) {
         for (output, value) in outcome.outputs() {
             frame.registers[usize::from(layout.registers.of(output))] = value;
         }
-        frame.resume = outcome.target.unwrap_or_else(|| Host::returner().get());
+        frame.resume = outcome.target.unwrap_or_else(cpu::returner);
     }
 }

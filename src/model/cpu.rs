@@ -10,9 +10,9 @@ use crate::arch::{Branch, Frame};
 use crate::family::FamilyCore;
 use crate::host_memory::HostMemory;
 use crate::miss;
+use crate::os::cpu::returner;
 use crate::os::host::explore::{choose, order_table, step, with_memory};
 use crate::os::host::memory::{Fetched, OwnedRoutine, OwnedStub, Stage};
-use crate::os::{Host, Os};
 use crate::stubs::action::Action;
 use crate::stubs::eval::{self, Keyed};
 use crate::stubs::plan::{Layout, OperandSource, Origin, Otherwise, Plan};
@@ -289,7 +289,7 @@ fn carries_out(layout: &Layout, answer: Action, before: &[u64], frame: &Frame) -
         let memory = unsafe { HostMemory::new() };
         let ending = run::run(layout, program, answer, register_before, &memory);
         ending.outputs().all(|(output, value)| holds(layout.registers.of(output), value))
-            && frame.resume == ending.target.unwrap_or_else(|| Host::returner().get())
+            && frame.resume == ending.target.unwrap_or_else(returner)
     }
 }
 

@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use super::{CodeMapping, Host, Os};
+use super::{CodeMapping, Host, Os, cpu};
 use crate::address::{ExecAddr, WritableAddr};
 use crate::error::Error;
 
@@ -90,7 +90,7 @@ impl<V: TwoViews> CodeMapping for DualMapping<V> {
         if let Some(target) = self.writable(at, 4) {
             // SAFETY: `writable` checked the bounds. A patch point is aligned as the ISA needs, and
             // is so in both views, since each starts a page.
-            unsafe { Host::store_patch(WritableAddr::new(target), patch) }
+            unsafe { cpu::store_patch(target, patch) }
         }
     }
 

@@ -6,16 +6,20 @@
 //! | `linux`, `windows` | `build.rs` has set `cfg(machine_code)` |
 //! | `none` | on any other target, which has lookups only |
 //! | `../model/machine` | under loom, whatever the target |
+//!
+//! [`cpu`] has the few things that depend on the processor and not on the OS.
 
 use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::AtomicU8;
 
-use crate::address::{ExecAddr, WritableAddr};
+use crate::address::ExecAddr;
 use crate::arch::Abi;
 use crate::error::Error;
 use crate::stubs::plan::Routine;
 
+#[cfg_attr(any(picache_loom, not(machine_code)), path = "no_cpu.rs")]
+pub mod cpu;
 #[cfg(not(picache_loom))]
 mod dual_mapping;
 #[cfg(all(machine_code, not(picache_loom)))]
@@ -125,11 +129,6 @@ pub trait Os: Sized + Send {
     /// # Safety
     /// The range is mapped and readable.
     unsafe fn flush(range: Range<ExecAddr>);
-    /// Stores a branch's word with one instruction, after all earlier stores.
-    ///
-    /// # Safety
-    /// The four bytes may be written, and are aligned as the ISA needs.
-    unsafe fn store_patch(at: WritableAddr, word: u32);
 
     /// Runs a miss so that it leaves `errno` as it was, and so that a stack overflow comes before it
     /// takes a lock (rule `miss-leaves-no-trace`). Nothing here has a destructor, so `miss` may
@@ -138,21 +137,6 @@ pub trait Os: Sized + Send {
     fn around_miss<T>(miss: impl FnOnce() -> T) -> T {
         miss()
     }
-    /// Runs `body`, then puts back the floating-point modes and exception flags.
-    #[inline(always)]
-    fn keeping_floats(body: impl FnOnce()) {
-        body();
-    }
-
-    /// The code that takes a miss entry into Rust and back.
-    fn trampoline() -> ExecAddr;
-    /// Code that only returns.
-    fn returner() -> ExecAddr;
-    /// The return address of a call that is in a stub, and its stack pointer after the return.
-    ///
-    /// # Safety
-    /// `sp` and `link` are the registers of a thread that is stopped in a stub.
-    unsafe fn caller(sp: u64, link: u64) -> (u64, u64);
 
     /// From now on, [`name_code`](Self::name_code) tells the platform's profiler. Where there is no
     /// such tool, a portable VM that asks for it still gets its engine.

@@ -47,22 +47,6 @@ impl Os for Host {
     unsafe fn flush(_: Range<ExecAddr>) {
         unreachable!("{NOT_OPEN}")
     }
-
-    unsafe fn store_patch(_: WritableAddr, _: u32) {
-        unreachable!("{NOT_OPEN}")
-    }
-
-    fn trampoline() -> ExecAddr {
-        unreachable!("{NOT_OPEN}")
-    }
-
-    fn returner() -> ExecAddr {
-        unreachable!("{NOT_OPEN}")
-    }
-
-    unsafe fn caller(_: u64, _: u64) -> (u64, u64) {
-        unreachable!("{NOT_OPEN}")
-    }
 }
 
 impl TwoViews for Views {

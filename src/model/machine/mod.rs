@@ -13,15 +13,15 @@ pub use loom::sync;
 use memory::{Fetched, OwnedRoutine};
 
 use super::{CodeMapping, DataMapping, HostOptions, Os, Placement};
-use crate::address::{ExecAddr, WritableAddr};
+use crate::address::ExecAddr;
 use crate::arch::Abi;
 use crate::arch::host::site::{REACH, THUNK_ORIGIN};
 use crate::error::Error;
 use crate::stubs::plan::Routine;
 
-/// Model addresses are the same in every run, and out of branch range of any real one.
-const TRAMPOLINE: u64 = 1 << 54;
-const FIRST_MAPPING: u64 = TRAMPOLINE + PAGE_BYTES;
+/// Where the model's code memory starts. That is the same in every execution, and out of branch range
+/// of any real address.
+const FIRST_MAPPING: u64 = super::cpu::trampoline() + PAGE_BYTES;
 const PAGE_BYTES: u64 = 4096;
 /// The usual size of a mapping. It is small, since every execution makes a new engine.
 const MAPPING_BYTES: u64 = 1 << 18;
@@ -78,22 +78,6 @@ impl Os for Host {
 
     /// This is called only for the VM's own memory, from which the model never fetches.
     unsafe fn flush(_: Range<ExecAddr>) {}
-
-    unsafe fn store_patch(_: WritableAddr, _: u32) {
-        unreachable!("no call in the VM's own memory is in reach of a mapping")
-    }
-
-    fn trampoline() -> ExecAddr {
-        ExecAddr::new(TRAMPOLINE)
-    }
-
-    fn returner() -> ExecAddr {
-        ExecAddr::new(TRAMPOLINE + 16)
-    }
-
-    unsafe fn caller(_: u64, _: u64) -> (u64, u64) {
-        unreachable!("no thread can be stopped at a model address")
-    }
 }
 
 /// A range of model addresses.

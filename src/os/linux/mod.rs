@@ -20,10 +20,9 @@ use views::Views;
 
 use super::dual_mapping::DualMapping;
 use super::{ForkHandlers, HostOptions, MappingInUse, Os, Placement, stack};
-use crate::address::{ExecAddr, WritableAddr};
+use crate::address::ExecAddr;
 use crate::arch::Abi;
-use crate::arch::host::thread::FloatEnvironment;
-use crate::arch::host::{abi, flush, trampoline};
+use crate::arch::host::{abi, flush};
 use crate::error::Error;
 
 /// Linux, once it has agreed to make barriers.
@@ -84,12 +83,6 @@ impl Os for Host {
     }
 
     #[inline]
-    unsafe fn store_patch(at: WritableAddr, word: u32) {
-        // SAFETY: the caller's promise is the same.
-        unsafe { flush::store_patch(at.as_ptr(), word) }
-    }
-
-    #[inline]
     fn around_miss<T>(miss: impl FnOnce() -> T) -> T {
         stack::probe();
         // SAFETY: a thread's `errno` is always readable.
@@ -99,26 +92,6 @@ impl Os for Host {
         // is asked for again.
         unsafe { *libc::__errno_location() = errno };
         outcome
-    }
-
-    #[inline(always)]
-    fn keeping_floats(body: impl FnOnce()) {
-        let environment = FloatEnvironment::read();
-        body();
-        environment.restore();
-    }
-
-    fn trampoline() -> ExecAddr {
-        ExecAddr::new(trampoline::address())
-    }
-
-    fn returner() -> ExecAddr {
-        ExecAddr::new(trampoline::returner())
-    }
-
-    unsafe fn caller(sp: u64, link: u64) -> (u64, u64) {
-        // SAFETY: the caller's promise is the same.
-        unsafe { trampoline::caller(sp, link) }
     }
 
     fn open_perf_map(&mut self) -> Result<(), Error> {

@@ -18,10 +18,9 @@ use windows_sys::Win32::System::Threading::{FlushProcessWriteBuffers, GetCurrent
 
 use super::dual_mapping::DualMapping;
 use super::{HostOptions, Os, Placement, stack};
-use crate::address::{ExecAddr, WritableAddr};
+use crate::address::ExecAddr;
 use crate::arch::Abi;
-use crate::arch::host::thread::FloatEnvironment;
-use crate::arch::host::{abi, flush, trampoline};
+use crate::arch::host::abi;
 use crate::error::Error;
 
 /// The page size of every x86-64 Windows.
@@ -83,12 +82,6 @@ impl Os for Host {
     }
 
     #[inline]
-    unsafe fn store_patch(at: WritableAddr, word: u32) {
-        // SAFETY: the caller's promise is the same.
-        unsafe { flush::store_patch(at.as_ptr(), word) }
-    }
-
-    #[inline]
     fn around_miss<T>(miss: impl FnOnce() -> T) -> T {
         stack::probe();
         // SAFETY: the call takes no pointer and changes no memory.
@@ -103,26 +96,6 @@ impl Os for Host {
             SetLastError(last_error);
         }
         outcome
-    }
-
-    #[inline(always)]
-    fn keeping_floats(body: impl FnOnce()) {
-        let environment = FloatEnvironment::read();
-        body();
-        environment.restore();
-    }
-
-    fn trampoline() -> ExecAddr {
-        ExecAddr::new(trampoline::address())
-    }
-
-    fn returner() -> ExecAddr {
-        ExecAddr::new(trampoline::returner())
-    }
-
-    unsafe fn caller(sp: u64, link: u64) -> (u64, u64) {
-        // SAFETY: the caller's promise is the same.
-        unsafe { trampoline::caller(sp, link) }
     }
 }
 
