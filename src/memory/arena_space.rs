@@ -5,8 +5,8 @@ use std::ops::Range;
 use super::Block;
 use super::LINE;
 use super::free_list::FreeList;
-use super::unwinding::Unwinding;
 use crate::address::ExecAddr;
+use crate::debug::Unwinding;
 
 /// What memory is wanted for.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -12,7 +12,6 @@ mod prefixes;
 mod routines;
 mod scope;
 mod tools;
-mod unwinding;
 mod vm_code;
 mod writer;
 

@@ -3,9 +3,9 @@
 mod backing;
 mod bti;
 mod data;
-mod kept_file;
-mod pages;
+pub mod pages;
 mod placement;
+#[path = "../../debug/linux/mod.rs"]
 mod tools;
 mod views;
 
@@ -180,7 +180,7 @@ fn membarrier(command: libc::c_int) -> Result<(), Error> {
     }
 }
 
-fn page_size() -> u64 {
+pub fn page_size() -> u64 {
     // This is not a `OnceLock`, since a forked child could inherit that locked.
     static CACHED: AtomicU64 = AtomicU64::new(0);
     if CACHED.load(Ordering::Relaxed) == 0 {
@@ -191,7 +191,7 @@ fn page_size() -> u64 {
 }
 
 /// The largest file that the process may make. Growing one past that raises `SIGXFSZ`, which kills.
-fn file_size_limit() -> Result<u64, Error> {
+pub fn file_size_limit() -> Result<u64, Error> {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: `limit` is a valid place for the answer.
     match unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) } {
@@ -201,11 +201,11 @@ fn file_size_limit() -> Result<u64, Error> {
 }
 
 /// The error for the `call` that has just failed on this thread.
-fn refused(call: &'static str) -> Error {
+pub fn refused(call: &'static str) -> Error {
     from_io(call, &std::io::Error::last_os_error())
 }
 
 /// The error for a `call` that the standard library made for us.
-fn from_io(call: &'static str, error: &std::io::Error) -> Error {
+pub fn from_io(call: &'static str, error: &std::io::Error) -> Error {
     Error::Os { call, errno: error.raw_os_error().unwrap_or(libc::EIO) }
 }

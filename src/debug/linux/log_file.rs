@@ -5,8 +5,8 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
+use super::kept_file::KeptFile;
 use crate::error::Error;
-use crate::os::host::kept_file::KeptFile;
 use crate::os::host::{file_size_limit, from_io};
 
 /// A file that records are appended to, and that is opened again if its descriptor is lost.

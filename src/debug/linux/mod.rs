@@ -6,6 +6,7 @@ mod eh_frame;
 mod elf;
 mod gdb;
 mod jitdump;
+mod kept_file;
 mod log_file;
 mod perf_map;
 mod unwinder;

@@ -7,9 +7,9 @@ use std::fs::File;
 use std::os::fd::{AsRawFd, IntoRawFd};
 use std::os::unix::fs::MetadataExt;
 
-use super::pages::Pages;
-use super::{from_io, page_size};
 use crate::error::Error;
+use crate::os::host::pages::Pages;
+use crate::os::host::{from_io, page_size};
 
 /// An open file, and the means to tell whether its descriptor is still ours.
 pub struct KeptFile {
