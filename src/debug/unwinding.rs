@@ -1,5 +1,5 @@
 //! The ranges of an arena that are registered with the unwinder, under
-//! [`UnwindInfo::All`](crate::debug::UnwindInfo::All).
+//! [`UnwindInfo::All`].
 //!
 //! A range cannot be shortened, and must not be withdrawn while a thread may be in it: that thread's
 //! unwinder could be reading the table. So stubs have a part of the arena to themselves, which is one
@@ -12,38 +12,50 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use super::{UnwindInfo, platform};
 use crate::address::ExecAddr;
-use crate::os::{Host, Os};
 
-/// The unwinder knows a range until this is dropped.
-type Registration = Box<dyn Send>;
+/// A range that the unwinder knows. Dropping this withdraws the range.
+pub type Registration = Box<dyn Send>;
+
+fn register(code: Range<ExecAddr>) -> Registration {
+    platform::register_leaves(code.start.get()..code.end.get())
+}
 
 /// The registrations of one arena.
 pub struct Unwinding {
     /// The part of the arena that only generated code uses.
     stubs: Range<ExecAddr>,
-    /// `None` until that part has code, so that an arena which is never used registers nothing.
+    /// The registration of that part. It is made with the first code there, so that an arena which is
+    /// never used registers nothing.
     of_stubs: Option<Registration>,
-    /// By the address of the block that follows the prefix.
+    /// The registration of each prefix, by the address of the block that follows it.
     of_prefixes: BTreeMap<ExecAddr, Registration>,
 }
 
 impl Unwinding {
+    /// Whether an engine registers its code, if the VM has made this `choice`.
+    pub fn is_wanted(choice: UnwindInfo) -> bool {
+        platform::NEEDS_UNWIND_INFO && choice == UnwindInfo::All
+    }
+
+    /// Starts with nothing registered. `stubs` is the part of the arena that is kept for generated code.
     pub fn new(stubs: Range<ExecAddr>) -> Unwinding {
         Unwinding { stubs, of_stubs: None, of_prefixes: BTreeMap::new() }
     }
 
-    /// The arena is getting a miss entry or a handler's code. Those come before any stub.
+    /// Registers the stubs' part, unless that has been done. It is called for each miss entry and each
+    /// handler's code, since one of those comes before any stub in the arena.
     pub fn register_stubs(&mut self) {
-        self.of_stubs.get_or_insert_with(|| Host::register_leaves(self.stubs.clone()));
+        self.of_stubs.get_or_insert_with(|| register(self.stubs.clone()));
     }
 
-    /// The VM has taken the block that follows `prefix`.
+    /// Registers the prefix of a block that the VM has just taken.
     pub fn register_prefix(&mut self, prefix: Range<ExecAddr>) {
-        self.of_prefixes.insert(prefix.end, Host::register_leaves(prefix));
+        self.of_prefixes.insert(prefix.end, register(prefix));
     }
 
-    /// The prefix in front of `callee` is about to be free.
+    /// Withdraws the prefix in front of `callee`, which is about to be free.
     pub fn withdraw_prefix(&mut self, callee: ExecAddr) {
         self.of_prefixes.remove(&callee);
     }

@@ -8,13 +8,12 @@ use super::core::{EngineCore, Hook, Shared};
 use super::worklist::Worklist;
 use super::{Engine, fork};
 use crate::arch::MissCallback;
-use crate::debug::UnwindInfo;
+use crate::debug::{ToolOptions, UnwindInfo};
 use crate::error::Error;
 use crate::link::{CodeOptions, Linker, LookupsOnly, MachineCode};
-use crate::memory::Tools;
 use crate::miss;
 use crate::observe::Event;
-use crate::os::{Host, HostOptions, Os};
+use crate::os::HostOptions;
 use crate::sync::Garbage;
 
 /// Options for an [`Engine`].
@@ -28,7 +27,7 @@ impl EngineBuilder {
     pub(super) fn new() -> EngineBuilder {
         let host = HostOptions { files: true, barriers: true, branch_protection: None };
         EngineBuilder {
-            options: CodeOptions { budget: 256 << 20, host, tools: Tools::default() },
+            options: CodeOptions { budget: 256 << 20, host, tools: ToolOptions::default() },
             hook: None,
         }
     }
@@ -93,7 +92,7 @@ impl EngineBuilder {
     /// Nothing else in the process is using the interface while the first such engine is built.
     /// After that the two need no common lock.
     pub unsafe fn gdb(mut self, on: bool) -> EngineBuilder {
-        self.options.tools.gdb = on.then_some(Host::open_gdb);
+        self.options.tools.set_gdb(on);
         self
     }
 

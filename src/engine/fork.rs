@@ -19,6 +19,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::core::EngineCore;
 use super::families::Families;
 use super::worklist::LockedWorklist;
+use crate::debug::lock_registries;
 use crate::error::Error;
 use crate::family::FrozenFamily;
 use crate::link::{AfterFork, ForkSide};
@@ -76,7 +77,7 @@ impl FrozenEngine<'_> {
 /// before the engines, since dropping an engine locks the list.
 struct Held {
     frozen: Vec<FrozenEngine<'static>>,
-    _registries: Option<MutexGuard<'static, ()>>,
+    _registries: MutexGuard<'static, ()>,
     _list: MutexGuard<'static, Engines>,
     _engines: Vec<Arc<EngineCore>>,
     /// The standby handlers took these, and so they must let go of them.
@@ -168,7 +169,7 @@ fn freeze_all(by_standby: bool) {
     let frozen =
         engines.iter().map(|engine| FrozenEngine::new(unsafe { &*Arc::as_ptr(engine) })).collect();
     // An engine that is being dropped is no longer in the list, and still edits the registries.
-    let registries = Host::lock_registries();
+    let registries = lock_registries();
     let held = Held { frozen, _registries: registries, _list: list, _engines: engines, by_standby };
     HELD.set(Some(ManuallyDrop::new(held)));
 }

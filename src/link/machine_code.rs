@@ -15,9 +15,10 @@ use super::watch_state::WatchState;
 use super::{attach, relink, relocation};
 use crate::address::ExecAddr;
 use crate::cache::SiteCache;
+use crate::debug::ToolOptions;
 use crate::error::Error;
 use crate::id::{FamilyId, MissSite, PatchPointId};
-use crate::memory::{Arenas, Block, CodeMemory, Spacing, Tools, WriteScope};
+use crate::memory::{Arenas, Block, CodeMemory, Spacing, WriteScope};
 use crate::observe::Stats;
 use crate::os::{Host, HostOptions, Os};
 use crate::stubs::handlers::HandlerCode;
@@ -30,7 +31,7 @@ pub struct CodeOptions {
     /// The most bytes of code memory to use.
     pub budget: usize,
     pub host: HostOptions,
-    pub tools: Tools,
+    pub tools: ToolOptions,
 }
 
 /// The machine code that all of an engine's families share.

@@ -15,8 +15,8 @@ use super::shard_code::{ShardCode, generator_of};
 use super::stubs::{StubPlace, WantedStub};
 use crate::address::ExecAddr;
 use crate::cache::CaseSet;
+use crate::debug::stub_kind;
 use crate::id::{InlineSlotId, PatchPointId, SiteIndex};
-use crate::memory::stub_kind;
 use crate::observe::Reason;
 use crate::table::StubTable;
 

@@ -26,7 +26,7 @@ impl FamilyRoutines {
     /// It is from `memory`, and no thread can be running any of it or about to.
     pub unsafe fn free(self, memory: &mut CodeMemory) {
         for block in self.0 {
-            memory.forget_name(block.start);
+            memory.tools.remove(block.start);
             memory.lasting_bytes -= u64::from(block.len);
             memory.arenas.get(block.arena).granules.unmark(block.range());
             // SAFETY: the caller's promise is the same, and the block had no other owner.

@@ -15,7 +15,6 @@ mod tools;
 mod vm_code;
 mod writer;
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -27,12 +26,11 @@ use free_list::FreeList;
 pub use lasting::FamilyRoutines;
 pub use routines::{Generated, Run};
 pub use scope::WriteScope;
-pub use tools::{Tools, stub_kind};
 pub use vm_code::Spacing;
 pub use writer::{CodeWriter, Patch};
 
 use crate::address::ExecAddr;
-use crate::debug::UnwindInfo;
+use crate::debug::{Tools, ToolsForking, UnwindInfo, Unwinding};
 use crate::error::Error;
 use crate::id::ArenaId;
 use crate::observe::Stats;
@@ -51,7 +49,11 @@ const STUB_ROOM: u64 = 4096;
 const TRIM_BYTES: u64 = 1 << 20;
 
 /// What the OS carries across a fork.
-pub type Forking = <Host as Os>::Forking;
+#[derive(Default)]
+pub struct Forking {
+    host: <Host as Os>::Forking,
+    tools: ToolsForking,
+}
 
 /// Memory taken from an arena.
 #[derive(Clone, Copy, Debug)]
@@ -98,8 +100,7 @@ pub struct CodeMemory {
     vm_bytes: u64,
     /// Of miss entries and thunks.
     lasting_bytes: u64,
-    /// Of routines, by their starts, if any tool wants to know.
-    names: Option<BTreeMap<ExecAddr, Box<str>>>,
+    tools: Tools,
 }
 
 impl CodeMemory {
@@ -113,7 +114,7 @@ impl CodeMemory {
     ) -> CodeMemory {
         let mut memory = CodeMemory::empty(host, budget, garbage);
         memory._counted = Some(Counted::new());
-        if Host::NEEDS_UNWIND_INFO {
+        if Unwinding::is_wanted(unwind_info) {
             memory.unwind_info = unwind_info;
         }
         let first = memory.grow(None, 1, Purpose::Generated);
@@ -138,7 +139,7 @@ impl CodeMemory {
             committed_bytes: 0,
             vm_bytes: 0,
             lasting_bytes: 0,
-            names: None,
+            tools: Tools::default(),
         }
     }
 
@@ -373,7 +374,9 @@ impl CodeMemory {
 
     /// This and the two after it are called with every lock held, so no scope is open.
     pub fn before_fork(&mut self) -> Forking {
-        self.forking(|host, mappings| host.before_fork(mappings)).unwrap_or_default()
+        let tools = self.tools.before_fork();
+        let host = self.forking(|host, mappings| host.before_fork(mappings)).unwrap_or_default();
+        Forking { host, tools }
     }
 
     pub fn after_fork_in_parent(&mut self) {
@@ -381,7 +384,9 @@ impl CodeMemory {
     }
 
     pub fn after_fork_in_child(&mut self, carried: Forking) {
-        let adopted = self.forking(|host, mappings| host.after_fork_in_child(mappings, carried));
+        let adopted =
+            self.forking(|host, mappings| host.after_fork_in_child(mappings, carried.host));
+        self.tools.after_fork_in_child(carried.tools);
         if let Some(Err(error)) = adopted {
             self.refusal = Some(error);
         }

@@ -314,7 +314,7 @@ impl CodeMemory {
     /// No thread can be running the routine or about to, and it is freed only once.
     pub unsafe fn free_generated(&mut self, code: Generated) {
         let Generated { start, arena, .. } = code;
-        self.forget_name(start);
+        self.tools.remove(start);
         // SAFETY: the caller hands over the routine's memory.
         unsafe {
             match code.is_in_prefix() {

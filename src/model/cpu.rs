@@ -135,10 +135,10 @@ fn arrive(action: Action, floor: Stage) -> Action {
     action
 }
 
-/// Checks that `address` has the code of a handler that takes its operands from `given`.
-fn arrive_at_handler(address: u64, given: OperandSource, floor: Stage) {
+/// Checks that `address` has the code of a handler that takes its operands from `source`.
+fn arrive_at_handler(address: u64, source: OperandSource, floor: Stage) {
     let code = fetch(address, floor);
-    if code.routine_at(address) != Some(&OwnedRoutine::Handler(given)) {
+    if code.routine_at(address) != Some(&OwnedRoutine::Handler(source)) {
         fault(address, &code);
     }
 }

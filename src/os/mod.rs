@@ -10,7 +10,6 @@
 //! [`cpu`] has the few things that depend on the processor and not on the OS.
 
 use std::ops::Range;
-use std::path::Path;
 use std::sync::atomic::AtomicU8;
 
 use crate::address::ExecAddr;
@@ -138,34 +137,6 @@ pub trait Os: Sized + Send {
         miss()
     }
 
-    /// From now on, [`name_code`](Self::name_code) tells the platform's profiler. Where there is no
-    /// such tool, a portable VM that asks for it still gets its engine.
-    fn open_perf_map(&mut self) -> Result<(), Error> {
-        Ok(())
-    }
-    /// Likewise, with the code and the time, in a file under `_directory`.
-    fn open_jitdump(&mut self, _directory: &Path) -> Result<(), Error> {
-        Ok(())
-    }
-    /// Likewise for the debugger.
-    fn open_gdb(&mut self) -> Result<(), Error> {
-        Ok(())
-    }
-    fn name_code(&mut self, _start: ExecAddr, _code: &[u8], _name: &str) {}
-    fn forget_code(&mut self, _start: ExecAddr) {}
-
-    /// Whether the unwinder is lost in code that it has not been told of.
-    const NEEDS_UNWIND_INFO: bool = false;
-    /// Tells it that any code in the range has no frame, until the result is dropped. No thread may
-    /// be running there by then.
-    fn register_leaves(_code: Range<ExecAddr>) -> Box<dyn Send> {
-        Box::new(())
-    }
-    /// Keeps all engines from editing the unwinder's list and the debugger's.
-    fn lock_registries() -> Option<std::sync::MutexGuard<'static, ()>> {
-        None
-    }
-
     /// Has `handlers` called around every fork that begins from now on. Returns whether this system
     /// forks at all.
     fn on_fork(_handlers: ForkHandlers) -> Result<bool, Error> {
@@ -180,7 +151,7 @@ pub trait Os: Sized + Send {
     /// Gives the child its own copy of each mapping, at the same addresses. After an error the child
     /// has no code, and writes to its mappings do nothing.
     fn after_fork_in_child(
-        &mut self,
+        &self,
         _mappings: &[MappingInUse<'_>],
         _carried: Self::Forking,
     ) -> Result<(), Error> {

@@ -14,7 +14,9 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 use std::sync::{Arc, OnceLock};
 
-use super::{Tool, elf, lock_registries};
+use super::elf;
+use crate::debug::lock_registries;
+use crate::debug::tools::Tool;
 
 /// The actions that GDB can be told of: an entry has joined the list, or has left it.
 const REGISTER: u32 = 1;

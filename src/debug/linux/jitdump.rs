@@ -6,9 +6,9 @@ use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use super::Tool;
 use super::elf::{MACHINE, put};
 use super::log_file::LogFile;
+use crate::debug::tools::Tool;
 use crate::error::Error;
 use crate::os::host::pages::Pages;
 use crate::os::host::{from_io, page_size, refused};

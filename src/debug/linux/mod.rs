@@ -1,6 +1,4 @@
-//! What profilers, debuggers and unwinders are told of generated code.
-//!
-//! Each is reached through a pointer, so that a program with only lookups links none.
+//! The profilers, the debugger and the unwinder of Linux.
 
 mod eh_frame;
 mod elf;
@@ -11,33 +9,28 @@ mod log_file;
 mod perf_map;
 mod unwinder;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-pub use gdb::Gdb;
-pub use jitdump::Jitdump;
-pub use perf_map::PerfMap;
+use gdb::Gdb;
+use jitdump::Jitdump;
+use perf_map::PerfMap;
 pub use unwinder::register_leaves;
 
-/// A profiler or a debugger that is told the names of routines. Its methods report no errors: a
-/// failure loses names, which is no reason to fail a call.
-pub trait Tool: Send {
-    /// Announces that `code` is at `start`, perhaps in place of what was added there before.
-    fn add(&mut self, start: u64, code: &[u8], name: &str);
+use super::tools::{OpenDebugger, Tool, ToolOptions};
+use crate::error::Error;
 
-    /// Announces that the code at `start` has been freed.
-    fn remove(&mut self, _start: u64) {}
+/// The unwinder stops at code that it has not been told of.
+pub const NEEDS_UNWIND_INFO: bool = true;
 
-    /// Returns whatever a forked child will need and cannot get for itself.
-    fn before_fork(&self) -> Vec<u8> {
-        Vec::new()
+/// The way to join GDB's interface. Only a program that uses this constant links GDB's symbols.
+pub const OPEN_GDB: Option<OpenDebugger> = Some(|| Box::new(Gdb::open()));
+
+/// Opens each of the files for `perf` that `options` asks for.
+pub fn open_profilers(options: &ToolOptions) -> Result<Vec<Box<dyn Tool>>, Error> {
+    let mut profilers: Vec<Box<dyn Tool>> = Vec::new();
+    if options.perf_map {
+        profilers.push(Box::new(PerfMap::open()?));
     }
-
-    /// Starts the child's own output. `_carried` is what [`before_fork`](Self::before_fork) returned.
-    fn after_fork_in_child(&mut self, _carried: &[u8]) {}
-}
-
-/// Held around each edit of the unwinder's list or the debugger's, which all engines share.
-pub fn lock_registries() -> MutexGuard<'static, ()> {
-    static REGISTRIES: Mutex<()> = Mutex::new(());
-    REGISTRIES.lock().unwrap_or_else(PoisonError::into_inner)
+    if let Some(directory) = &options.jitdump {
+        profilers.push(Box::new(Jitdump::open(directory)?));
+    }
+    Ok(profilers)
 }

@@ -2,8 +2,8 @@
 
 use std::os::unix::fs::FileExt;
 
-use super::Tool;
 use super::log_file::LogFile;
+use crate::debug::tools::Tool;
 use crate::error::Error;
 
 /// The process's `/tmp/perf-PID.map`, which has a line for each routine: its start, length and name.

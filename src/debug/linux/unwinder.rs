@@ -6,7 +6,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::eh_frame::{self, EhFrame};
-use super::lock_registries;
+use crate::debug::lock_registries;
+use crate::debug::unwinding::Registration;
 
 unsafe extern "C" {
     // LLVM's unwinder takes one FDE and libgcc's a list of them, so a list of one suits both.
@@ -21,7 +22,7 @@ struct Registered(Arc<EhFrame>);
 
 /// Tells the unwinder that no code in the range has a frame, until the result is dropped. By then no
 /// thread may be running there (rule `unwind-ranges`).
-pub fn register_leaves(code: Range<u64>) -> Box<dyn Send> {
+pub fn register_leaves(code: Range<u64>) -> Registration {
     let table = Registered(eh_frame::for_leaves(code.clone()).into());
     // SAFETY: the table is well formed, and stays in place until it is deregistered.
     undisturbed(|| unsafe {

@@ -72,7 +72,7 @@ impl OwnedRoutine {
             Routine::MissEntry { origin, context, .. } => {
                 OwnedRoutine::MissEntry { origin, context }
             }
-            Routine::Handler { given, .. } => OwnedRoutine::Handler(given),
+            Routine::Handler { source, .. } => OwnedRoutine::Handler(source),
             Routine::Slot { case, .. } => OwnedRoutine::Slot(case),
             Routine::Thunk { .. } => OwnedRoutine::Thunk,
         }

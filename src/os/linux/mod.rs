@@ -5,17 +5,13 @@ mod bti;
 mod data;
 pub mod pages;
 mod placement;
-#[path = "../../debug/linux/mod.rs"]
-mod tools;
 mod views;
 
 use std::ops::Range;
-use std::path::Path;
 pub use std::sync;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use pages::Pages;
-use tools::{Gdb, Jitdump, PerfMap, Tool};
 use views::Views;
 
 use super::dual_mapping::DualMapping;
@@ -28,7 +24,6 @@ use crate::error::Error;
 /// Linux, once it has agreed to make barriers.
 pub struct Host {
     options: HostOptions,
-    tools: Vec<Box<dyn Tool>>,
 }
 
 /// The snapshots from which a forked child rebuilds its code memory.
@@ -40,7 +35,6 @@ pub struct Host {
 pub struct Forking {
     /// One snapshot for each mapping, or the reason why it could not be made.
     snapshots: Vec<Result<Pages, Error>>,
-    for_tools: Vec<Vec<u8>>,
 }
 
 impl Os for Host {
@@ -54,7 +48,7 @@ impl Os for Host {
         if options.barriers {
             membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED_SYNC_CORE)?;
         }
-        Ok(Host { options, tools: Vec::new() })
+        Ok(Host { options })
     }
 
     fn page_size(&self) -> u64 {
@@ -94,39 +88,6 @@ impl Os for Host {
         outcome
     }
 
-    fn open_perf_map(&mut self) -> Result<(), Error> {
-        self.tools.push(Box::new(PerfMap::open()?));
-        Ok(())
-    }
-
-    fn open_jitdump(&mut self, directory: &Path) -> Result<(), Error> {
-        self.tools.push(Box::new(Jitdump::open(directory)?));
-        Ok(())
-    }
-
-    fn open_gdb(&mut self) -> Result<(), Error> {
-        self.tools.push(Box::new(Gdb::open()));
-        Ok(())
-    }
-
-    fn name_code(&mut self, start: ExecAddr, code: &[u8], name: &str) {
-        self.tools.iter_mut().for_each(|tool| tool.add(start.get(), code, name));
-    }
-
-    fn forget_code(&mut self, start: ExecAddr) {
-        self.tools.iter_mut().for_each(|tool| tool.remove(start.get()));
-    }
-
-    const NEEDS_UNWIND_INFO: bool = true;
-
-    fn register_leaves(code: Range<ExecAddr>) -> Box<dyn Send> {
-        tools::register_leaves(code.start.get()..code.end.get())
-    }
-
-    fn lock_registries() -> Option<sync::MutexGuard<'static, ()>> {
-        Some(tools::lock_registries())
-    }
-
     fn on_fork(handlers: ForkHandlers) -> Result<bool, Error> {
         let ForkHandlers { prepare, in_parent, in_child } = handlers;
         // SAFETY: the handlers take no arguments and do not unwind.
@@ -137,12 +98,11 @@ impl Os for Host {
     }
 
     fn before_fork(&self, mappings: &[MappingInUse<'_>]) -> Forking {
-        let for_tools = self.tools.iter().map(|tool| tool.before_fork()).collect();
         let mut snapshots = Vec::new();
         for MappingInUse { mapping, resident } in mappings {
             snapshots.push(mapping.views.before_fork(resident));
         }
-        Forking { snapshots, for_tools }
+        Forking { snapshots }
     }
 
     fn after_fork_in_parent(&self, mappings: &[MappingInUse<'_>]) {
@@ -152,7 +112,7 @@ impl Os for Host {
     }
 
     fn after_fork_in_child(
-        &mut self,
+        &self,
         mappings: &[MappingInUse<'_>],
         carried: Forking,
     ) -> Result<(), Error> {
@@ -163,10 +123,6 @@ impl Os for Host {
             if let Err(error) = mapping.views.after_fork_in_child(snapshot, resident) {
                 outcome = Err(error);
             }
-        }
-        // Last, since `perf` forgets what it knew of addresses that are mapped again.
-        for (tool, carried) in self.tools.iter_mut().zip(carried.for_tools) {
-            tool.after_fork_in_child(&carried);
         }
         outcome
     }
