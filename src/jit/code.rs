@@ -78,7 +78,7 @@ impl Code {
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         let address = self.address(offset, bytes.len())?;
         // SAFETY: the bytes are in our block.
-        unsafe { self.engine.machine_code()?.write(self.block, address, bytes) }
+        unsafe { self.engine.machine_code()?.write(address, bytes) }
     }
 
     /// Makes all that has been written and attached safe to run on any thread, and returns

@@ -13,7 +13,8 @@ use crate::address::ExecAddr;
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::site::REACH;
 use crate::error::Error;
-use crate::memory::{Block, CodeMemory, Generated};
+use crate::memory::routines::{self, Generated};
+use crate::memory::{Block, CodeMemory};
 use crate::stubs::handlers::HandlerCode;
 use crate::stubs::program::CheckedProgram;
 use crate::sync::{Garbage, Retired, Tick};
@@ -56,7 +57,8 @@ impl CodeHeap {
             }
             let miss =
                 self.miss_entries.get_or_make(memory, family, generator, arena, place.origin)?;
-            memory.generate(arena, &mut generator.lowering, &stub.routine(place.origin, miss))
+            let routine = stub.routine(place.origin, miss);
+            routines::generate(memory, arena, &mut generator.lowering, &routine)
         };
         if self.no_room_near.iter().any(|near| near.distance(place.from) < REACH / 2) {
             return self.memory.in_existing_arenas(Some(place.from), generate);

@@ -54,7 +54,7 @@ impl Gate {
             writer: place.writer().cloned(),
         };
         // SAFETY: the VM has handed over the place, and no thread runs it before it is attached.
-        unsafe { memory.write_idle(gate.writer(), gate.range.start + 4, rest) };
+        unsafe { memory.write(gate.writer(), gate.range.start + 4, rest) };
         gate.close(memory);
         Ok(gate)
     }

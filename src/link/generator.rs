@@ -12,7 +12,8 @@ use super::stubs::StubPlace;
 use crate::address::ExecAddr;
 use crate::arch::host::lower::Lowering;
 use crate::id::ArenaId;
-use crate::memory::{Generated, Run};
+use crate::memory::Run;
+use crate::memory::routines::{self, Generated};
 use crate::stubs::plan::{Origin, Routine};
 
 /// Runs start short, so that a shard with few stubs strands little memory, and double up to this.
@@ -60,7 +61,8 @@ impl Generator {
         let len = self.lowering.assemble(&routine, nearby.get());
         if let Some(run) = &mut self.run
             && run.next_address(place.arena).is_some()
-            && let Some(generated) = run.place(&code.arenas, &mut self.lowering, len, &routine)
+            && let Some(generated) =
+                routines::place_in_run(run, &code.arenas, &mut self.lowering, len, &routine)
         {
             return Some(generated);
         }
@@ -81,13 +83,13 @@ impl Generator {
         let callee = stub.sole_callee()?;
         let arena = code.arenas.containing(callee)?;
         if !(place.may_use_prefix
-            && arena.has_empty_prefix(callee)
+            && routines::has_empty_prefix(arena, callee)
             && arena.is_in_reach(place.from))
         {
             return None;
         }
         let miss = self.miss_entry_in(code, family, arena.id(), place.origin)?;
-        arena.generate_in_prefix(&mut self.lowering, &stub.routine(place.origin, miss))
+        routines::generate_in_prefix(arena, &mut self.lowering, &stub.routine(place.origin, miss))
     }
 
     /// About where the next stub in `arena` will go. `None` if the arena is full.
@@ -113,7 +115,7 @@ impl Generator {
         if let Some(run) = self.run.take() {
             memory.return_run(run);
         }
-        let generated = memory.place(arena, &mut self.lowering, len, routine)?;
+        let generated = routines::place(memory, arena, &mut self.lowering, len, routine)?;
         self.run = memory.take_run(arena, self.next_run_bytes);
         self.next_run_bytes = (2 * self.next_run_bytes + generated.footprint()).min(LONGEST_RUN);
         Some(generated)

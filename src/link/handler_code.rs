@@ -11,7 +11,8 @@
 use crate::arch::host::lower::Lowering;
 use crate::error::Error;
 use crate::id::ArenaId;
-use crate::memory::{CodeMemory, FamilyRoutines};
+use crate::memory::CodeMemory;
+use crate::memory::family_routines::FamilyRoutines;
 use crate::os::{Host, Os};
 use crate::stubs::handlers::{HandlerCode, Handlers};
 use crate::stubs::plan::{OperandSource, Registers, Routine};
@@ -31,9 +32,7 @@ pub fn make(
         let is_needed = source == OperandSource::InRecord || program.touches_memory();
         if is_needed && code.get(source) == 0 {
             let routine = Routine::Handler { program, source };
-            let entry = routines.keep(memory, arena, |memory| {
-                memory.generate_for_good(arena, lowering, &routine)
-            })?;
+            let entry = routines.generate(memory, arena, lowering, &routine)?;
             code.set(source, entry.get());
         }
     }

@@ -23,6 +23,7 @@ use crate::arch::host::site;
 use crate::arch::host::site::LONGEST_NO_OP_BODY;
 use crate::id::{InlineSlotId, SiteIndex};
 use crate::memory::CodeMemory;
+use crate::memory::routines;
 use crate::observe::Stats;
 use crate::stubs::plan::{Admits, Fallback, InlineCase, Plan, Routine};
 use crate::sync::{Tick, Waiting};
@@ -163,13 +164,13 @@ impl Slot {
         match self.gate.writer() {
             // SAFETY: the gate holds the right to these bytes, and no thread is in a vacant slot.
             Some(writer) => unsafe {
-                code.heap.lock().memory.write_foreign(writer, at, &encoded.bytes)
+                code.heap.lock().memory.write(Some(writer), at, &encoded.bytes)
             },
             None => {
                 let arena =
                     code.arenas.containing(self.range().start).expect("a slot in our memory");
                 // SAFETY: as above.
-                unsafe { arena.install_body(at, &encoded.bytes, &encoded.routine) }
+                unsafe { routines::install_slot_body(arena, at, &encoded.bytes, &encoded.routine) }
             }
         }
         self.open(code, encoded.body);

@@ -9,7 +9,7 @@ use super::shard_code::ShardCode;
 use crate::address::ExecAddr;
 use crate::arch::host::site::{BRANCH_BYTES, THUNK_BYTES};
 use crate::id::{PatchPointId, SiteIndex};
-use crate::memory::Generated;
+use crate::memory::routines::Generated;
 use crate::stubs::table::Probe;
 
 /// The code of one site, as it was at one moment.

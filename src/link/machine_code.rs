@@ -18,6 +18,7 @@ use crate::cache::SiteCache;
 use crate::debug::ToolOptions;
 use crate::error::Error;
 use crate::id::{FamilyId, MissSite, PatchPointId};
+use crate::memory::patch_check::check_patching;
 use crate::memory::{Arenas, Block, CodeMemory, Spacing, WriteScope};
 use crate::observe::Stats;
 use crate::os::{Host, HostOptions, Os};
@@ -60,8 +61,8 @@ impl MachineCode {
             Error::check_range("the budget", options.budget as u64, host.page_size()..=u64::MAX)?;
         }
         let unwind_info = options.tools.unwind_info;
-        let mut memory =
-            CodeMemory::new(host, options.host, unwind_info, options.budget, Arc::clone(&garbage));
+        let mut memory = CodeMemory::new(host, unwind_info, options.budget, Arc::clone(&garbage));
+        check_patching(&mut memory, options.host);
         memory.open_tools(&options.tools)?;
         Ok(MachineCode {
             has_memory: memory.usable().is_ok(),
@@ -109,13 +110,13 @@ impl MachineCode {
     /// Writes the VM's code, unless that would overwrite something that is attached.
     ///
     /// # Safety
-    /// The bytes are in `block`, which the caller owns.
-    pub unsafe fn write(&self, block: Block, at: ExecAddr, bytes: &[u8]) -> Result<(), Error> {
+    /// The bytes are in a block that the caller owns.
+    pub unsafe fn write(&self, at: ExecAddr, bytes: &[u8]) -> Result<(), Error> {
         let mut heap = self.heap.lock();
         heap.memory.usable()?;
         attach::check_unattached(self, &heap, at..at + bytes.len() as u64)?;
         // SAFETY: nothing is attached there, and nothing can be while the heap is locked.
-        unsafe { heap.memory.write_vm_code(block.arena, at, bytes) };
+        unsafe { heap.memory.write(None, at, bytes) };
         Ok(())
     }
 
@@ -214,7 +215,7 @@ impl Linker for MachineCode {
         for code in stubs.reclaim(epoch, &self.garbage) {
             // SAFETY: no patch point has led to it since before the epoch, and the grace period has
             // seen out the threads that were in it.
-            unsafe { self.heap.lock().memory.free_generated(code) };
+            unsafe { code.free(&mut self.heap.lock().memory) };
         }
     }
 
@@ -237,7 +238,9 @@ impl Linker for MachineCode {
     }
 
     fn add_stats(&self, stats: &mut Stats) {
-        self.heap.lock().memory.add_stats(stats);
+        let heap = self.heap.lock();
+        heap.memory.add_stats(stats);
+        stats.stub_bytes += heap.miss_entries.bytes();
     }
 
     fn before_fork(&self) -> AfterFork<'_> {

@@ -13,7 +13,8 @@ use super::handler_code;
 use crate::address::ExecAddr;
 use crate::error::Error;
 use crate::id::{ArenaId, FamilyId};
-use crate::memory::{CodeMemory, FamilyRoutines};
+use crate::memory::CodeMemory;
+use crate::memory::family_routines::FamilyRoutines;
 use crate::os::{Host, Os, cpu};
 use crate::stubs::plan::{Origin, Routine};
 use crate::sync::{Garbage, Retired, Tick};
@@ -74,6 +75,11 @@ impl MissEntries {
         &mut self.all.entry(family).or_default().routines
     }
 
+    /// The code memory that all families' own routines take.
+    pub fn bytes(&self) -> u64 {
+        self.all.values().map(|family| family.routines.bytes()).sum()
+    }
+
     /// Forgets a family that is being freed, and hands over the memory of its routines.
     pub fn forget(&mut self, family: FamilyId) -> FamilyRoutines {
         let forgotten = self.all.remove(&family).unwrap_or_default();
@@ -107,8 +113,7 @@ impl MissEntries {
                 context: family.context,
                 trampoline: cpu::trampoline(),
             };
-            *known = routines
-                .keep(memory, arena, |memory| memory.generate_for_good(arena, lowering, &routine));
+            *known = routines.generate(memory, arena, lowering, &routine);
         }
         let miss_entry = (*known)?;
         generator.remember_miss_entry(arena, origin, miss_entry);
@@ -143,13 +148,12 @@ impl MissEntries {
             let miss = self.get_or_make(memory, family, generator, arena, Origin::Register)?;
             let (own, routines) = self.in_arena(family.id, arena);
             if own.spare_thunks.is_empty() {
-                routines.keep(memory, arena, |memory| {
-                    let generate =
-                        |count| memory.generate_thunks(arena, &mut generator.lowering, miss, count);
-                    // In reverse, so that they are handed out in order of address.
-                    own.spare_thunks.extend(THUNK_BATCHES.into_iter().find_map(generate)?.rev());
-                    own.spare_thunks.last().copied()
-                })?;
+                let lowering = &mut generator.lowering;
+                let generate =
+                    |count| routines.generate_thunks(memory, arena, lowering, miss, count);
+                let batch = THUNK_BATCHES.into_iter().find_map(generate)?;
+                // In reverse, so that they are handed out in order of address.
+                own.spare_thunks.extend(batch.into_iter().rev());
                 own.thunks_written = garbage.clock.last_edit();
             }
             Some(Thunk { start: own.spare_thunks.pop()?, arena })

@@ -278,7 +278,7 @@ impl PatchPoints {
         match &point.writer {
             Some(writer) if point.kind.is_in_place() => {
                 // SAFETY: the VM keeps its branch mapped until the patch point is detached.
-                unsafe { code.heap.lock().memory.patch_foreign(writer, at, patch) }
+                unsafe { code.heap.lock().memory.patch(Some(writer), at, patch) }
             }
             _ => {
                 let arena = code.arenas.containing(at).expect("a branch in our memory");

@@ -169,7 +169,7 @@ impl Relinking<'_> {
             && let Some(made_meanwhile) = stubs.share(&wanted, code)
         {
             // SAFETY: no patch point has led to our copy, and no other thread knows of it.
-            unsafe { code.heap.lock().memory.free_generated(generated) };
+            unsafe { generated.free(&mut code.heap.lock().memory) };
             return Some(made_meanwhile);
         }
         if code.is_profiled {

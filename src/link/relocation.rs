@@ -11,6 +11,7 @@ use super::shaped_stub::ShapedStub;
 use super::shard_code::ShardCode;
 use super::stubs::{StaleStubs, Stub};
 use crate::cache::{CaseSet, Cases, Draft, SiteCache};
+use crate::memory::routines;
 use crate::words::WordMapper;
 
 /// Rewrites each stub in use whose words have moved. Returns those that it could not rewrite.
@@ -68,9 +69,8 @@ unsafe fn rewrite(
     let routine = shaped.routine(stub.origin, miss);
     let arena = code.arenas.get(old.arena());
     // SAFETY: the code is this stub's, and the caller keeps every thread out of it.
-    let Some(new) = (unsafe { arena.rewrite(old, &mut generator.lowering, &routine) }) else {
-        return false;
-    };
+    let rewritten = unsafe { routines::rewrite(arena, old, &mut generator.lowering, &routine) };
+    let Some(new) = rewritten else { return false };
     if code.is_profiled {
         code.heap.lock().memory.name_again(old.range().start, new.range());
     }

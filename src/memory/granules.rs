@@ -1,10 +1,11 @@
-//! A byte for each granule of an arena, which says with no lock what generated code is there.
+//! A byte for each *granule*, or 16 bytes, of an arena, which says what generated code is there
+//! (rule `granule-bytes`). Reading one takes no lock, so a signal handler can.
 //!
-//! | bits 0 and 1 | bit 2 | bits 3 to 7 | the granule |
+//! | the granule | bits 0 and 1 | bit 2 | bits 3 to 7 |
 //! |---|---|---|---|
-//! | zero | zero | zero | is free, the VM's, or the first of a prefix's two |
-//! | zero | zero | 1 to 16 | starts with that many bytes of a routine |
-//! | a [prefix](super::prefixes)'s state | it has two granules | its guard's length, less one | ends a prefix |
+//! | is free, is the VM's, or is the first of a prefix's two | zero | zero | zero |
+//! | starts with bytes of a routine | zero | zero | how many, from 1 to 16 |
+//! | is the last of a [prefix](super::prefixes) | the prefix's state | set if the prefix has two granules | its guard's length, less one |
 //!
 //! A byte is written only by the owner of its granule, so a miss marks its stub with plain stores.
 
@@ -17,38 +18,49 @@ use crate::address::ExecAddr;
 use crate::error::Error;
 use crate::os::{Data, DataMapping};
 
-/// The bytes are mapped this many at a time, which describe 1 MiB of the arena.
-const CHUNK: usize = 64 << 10;
-pub const STATE: u8 = 3;
+/// Bits 0 and 1 of a granule's byte.
+pub const PREFIX_STATE: u8 = 0b011;
+/// Bit 2 of a granule's byte.
+pub const LONG_PREFIX: u8 = 0b100;
+/// Where the count in bits 3 to 7 starts.
 pub const COUNT_SHIFT: u32 = 3;
 
+/// How many granule bytes are mapped at a time. They describe 1 MiB of the arena.
+const CHUNK: usize = 64 << 10;
+
+/// The granule bytes of one arena.
 pub struct Granules {
+    /// The start of the arena.
     start: ExecAddr,
-    /// A signal handler may be reading a chunk at any time, so none is unmapped before the arena is.
-    /// Only its pages are given back.
+    /// The bytes, in chunks that are each mapped when first needed. A signal handler may be reading a
+    /// chunk at any time, so none is unmapped before the arena is. Only its pages are given back.
     chunks: Box<[OnceLock<Data>]>,
 }
 
 impl Granules {
-    pub fn new(Range { start, end }: Range<ExecAddr>) -> Granules {
-        let count = (end - start).div_ceil(GRANULE * CHUNK as u64);
-        Granules { start, chunks: (0..count).map(|_| OnceLock::new()).collect() }
+    pub fn new(arena: Range<ExecAddr>) -> Granules {
+        let count = (arena.end - arena.start).div_ceil(GRANULE * CHUNK as u64);
+        Granules { start: arena.start, chunks: (0..count).map(|_| OnceLock::new()).collect() }
     }
 
+    /// The number of the granule that has `at`. For an address below the arena it is too large to be any.
     #[inline]
     fn index(&self, at: ExecAddr) -> usize {
         (at.get().wrapping_sub(self.start.get()) / GRANULE) as usize
     }
 
-    /// `None` outside the arena, and far from any page that it has had.
+    /// The byte of the granule that has `at`. Returns `None` if no mapped chunk has it, which is never so
+    /// for a page that has been resident.
     #[inline]
     pub fn byte(&self, at: ExecAddr) -> Option<&AtomicU8> {
         let index = self.index(at);
-        self.chunks.get(index / CHUNK)?.get()?.bytes().get(index % CHUNK)
+        let chunk = self.chunks.get(index / CHUNK)?.get()?;
+        chunk.bytes().get(index % CHUNK)
     }
 
-    /// Maps the bytes for pages that are about to be used. Only the holder of the linker's lock does so.
-    pub fn cover(&self, pages: Range<ExecAddr>) -> Result<(), Error> {
+    /// Maps the bytes for `pages`, which are about to be used. Only the holder of the code heap's lock
+    /// calls this.
+    pub fn map_bytes_for(&self, pages: Range<ExecAddr>) -> Result<(), Error> {
         let numbers = self.index(pages.start) / CHUNK..=self.index(pages.end - 1) / CHUNK;
         for chunk in &self.chunks[numbers] {
             if chunk.get().is_none() {
@@ -59,41 +71,50 @@ impl Granules {
         Ok(())
     }
 
-    /// Lets the system have the memory that describes `pages`.
+    /// Lets the system have the memory of the bytes for `pages`. They still read as zeros.
     ///
     /// # Safety
-    /// They are free, and stay so meanwhile.
-    pub unsafe fn release(&self, pages: Range<ExecAddr>) {
-        let (first, end) = (self.index(pages.start), self.index(pages.end));
-        for number in first / CHUNK..end.div_ceil(CHUNK) {
+    /// The pages are free, and stay so during the call.
+    pub unsafe fn release_bytes_for(&self, pages: Range<ExecAddr>) {
+        let indices = self.index(pages.start)..self.index(pages.end);
+        for number in indices.start / CHUNK..indices.end.div_ceil(CHUNK) {
             let Some(chunk) = self.chunks[number].get() else { continue };
             let base = number * CHUNK;
+            let in_chunk = indices.start.saturating_sub(base)..CHUNK.min(indices.end - base);
             // SAFETY: a free granule's byte is zero, and has no owner to change it.
-            unsafe { chunk.release(first.saturating_sub(base)..CHUNK.min(end - base)) };
+            unsafe { chunk.release(in_chunk) };
         }
     }
 
-    /// Notes a routine that starts a granule.
+    /// Records that `code`, which starts a granule, is a routine.
     #[inline]
     pub fn mark(&self, code: Range<ExecAddr>) {
-        self.fill(code, |left| (left.min(GRANULE) as u8) << COUNT_SHIFT);
-    }
-
-    pub fn unmark(&self, code: Range<ExecAddr>) {
-        self.fill(code, |_| 0);
-    }
-
-    #[inline]
-    fn fill(&self, Range { start: mut at, end }: Range<ExecAddr>, value: impl Fn(u64) -> u8) {
-        while at < end {
-            self.byte(at).expect("a page in use").store(value(end - at), Ordering::Relaxed);
+        let mut at = code.start;
+        while at < code.end {
+            let bytes_of_routine = GRANULE.min(code.end - at) as u8;
+            self.set(at, bytes_of_routine << COUNT_SHIFT);
             at = at + GRANULE;
         }
     }
 
-    pub fn is_generated(&self, at: ExecAddr) -> bool {
-        let byte = self.byte(at).map_or(0, |byte| byte.load(Ordering::Relaxed));
-        let in_routine = byte & STATE == 0 && at.get() % GRANULE < u64::from(byte >> COUNT_SHIFT);
-        in_routine || self.is_in_guard(at)
+    /// Records that `block` no longer has a routine.
+    pub fn unmark(&self, block: Range<ExecAddr>) {
+        let mut at = block.start;
+        while at < block.end {
+            self.set(at, 0);
+            at = at + GRANULE;
+        }
+    }
+
+    #[inline]
+    fn set(&self, at: ExecAddr, bits: u8) {
+        self.byte(at).expect("a resident page").store(bits, Ordering::Relaxed);
+    }
+
+    /// Whether `at` is in a routine that has been [marked](Self::mark).
+    pub fn is_in_routine(&self, at: ExecAddr) -> bool {
+        let Some(byte) = self.byte(at) else { return false };
+        let bits = byte.load(Ordering::Relaxed);
+        bits & PREFIX_STATE == 0 && at.get() % GRANULE < u64::from(bits >> COUNT_SHIFT)
     }
 }

@@ -1,48 +1,60 @@
-//! Puts routines into code memory: the first half of rule `flush-before-patch`, write the stub and then flush it.
+//! Putting a routine into code memory: finding it a place, fixing up its addresses for that place, and
+//! writing and flushing it. That is the first half of rule `flush-before-patch`.
+//!
+//! | the place | by | lock |
+//! |---|---|---|
+//! | the prefix of the stub's callee | [`generate_in_prefix`] | none: the prefix is claimed atomically |
+//! | the shard's run | [`place_in_run`] | the shard's |
+//! | a new block | [`generate`], [`place`] | the code heap's |
+//! | where an older stub is | [`rewrite`] | the world is stopped |
+//! | an inline slot | [`install_slot_body`] | the shard's |
 
 use std::num::NonZeroU8;
 use std::ops::Range;
 
-use super::arena::{Arena, Arenas};
-use super::prefixes::Prefix;
-use super::{Block, CodeMemory, Shortage};
-use super::{GRANULE, LINE};
 use crate::address::ExecAddr;
 use crate::arch::host::lower::Lowering;
-use crate::arch::host::site::{THUNK_BYTES, TRAP_BYTE};
+use crate::arch::host::site::TRAP_BYTE;
 use crate::id::ArenaId;
+use crate::memory::{
+    Arena, Arenas, Block, BlockPrefix, CodeMemory, HALF_LINE, PrefixState, Run, WriteScope,
+    routine_footprint,
+};
 use crate::stubs::plan::Routine;
-
-/// This close to the budget no run is given out, since others would be refused what it left unused.
-const NEARLY_FULL: u64 = 64 << 10;
-/// A routine takes half a cache line or else whole ones, so that it spans as few as it can.
-const HALF_LINE: u64 = LINE / 2;
-
-#[inline]
-fn footprint(len: usize) -> u64 {
-    if len as u64 <= HALF_LINE { HALF_LINE } else { (len as u64).next_multiple_of(LINE) }
-}
 
 /// A routine in code memory, flushed and ready to be branched to. Every stub has one, so it is packed.
 #[derive(Clone, Copy)]
 #[repr(Rust, packed(4))]
 pub struct Generated {
     start: ExecAddr,
+    /// The length of the code. The length of its block is not kept, and is worked out from this.
     len: u16,
     arena: ArenaId,
-    /// For a guard in a prefix: the bytes from its entry to its end, where the callee starts.
-    before_callee: Option<NonZeroU8>,
+    /// For a guard in a prefix, the distance from its entry to its end, where the callee starts. Such a
+    /// guard need not be entered at its first byte. For any other routine this is `None`.
+    entry_to_callee: Option<NonZeroU8>,
 }
 
 impl Generated {
+    /// A routine of `len` bytes at the start of `block`.
+    #[inline]
+    fn in_block(block: Block, len: usize) -> Generated {
+        Generated { start: block.start, len: len as u16, arena: block.arena, entry_to_callee: None }
+    }
+
+    /// The addresses of the code.
     #[inline]
     pub fn range(self) -> Range<ExecAddr> {
         self.start..self.start + self.len.into()
     }
 
+    /// The address to branch to.
     #[inline]
     pub fn entry(self) -> ExecAddr {
-        self.before_callee.map_or(self.start, |bytes| self.range().end - u64::from(bytes.get()))
+        match self.entry_to_callee {
+            Some(distance) => self.range().end - u64::from(distance.get()),
+            None => self.start,
+        }
     }
 
     pub fn arena(self) -> ArenaId {
@@ -50,280 +62,231 @@ impl Generated {
     }
 
     pub fn is_in_prefix(self) -> bool {
-        self.before_callee.is_some()
+        self.entry_to_callee.is_some()
     }
 
-    /// The memory that it takes. A prefix counts as its callee's.
+    /// The memory that the routine takes. A guard in a prefix takes none, since the prefix counts as part
+    /// of its callee's block.
     #[inline]
     pub fn footprint(self) -> u64 {
-        if self.is_in_prefix() { 0 } else { footprint(self.len.into()) }
+        if self.is_in_prefix() { 0 } else { routine_footprint(self.len.into()) }
     }
 
+    /// The block of a routine that is not in a prefix.
+    pub(super) fn block(self) -> Block {
+        Block { start: self.start, len: self.footprint() as u32, arena: self.arena }
+    }
+
+    /// Gives the routine's memory back.
+    ///
     /// # Safety
-    /// The caller owns the memory.
-    #[inline(always)]
-    unsafe fn install(self, arena: &Arena, bytes: &[u8], routine: &Routine<'_>) -> Generated {
-        // A guard is known by the claim on its prefix.
-        if !self.is_in_prefix() {
-            arena.granules.mark(self.range());
+    /// No thread can be running the routine or about to, and it is freed only once.
+    pub unsafe fn free(self, memory: &mut CodeMemory) {
+        // SAFETY: the routine is the only owner of its guard or block, and no thread can run it.
+        unsafe {
+            if self.is_in_prefix() {
+                memory.free_guard(self.arena, self.range());
+            } else {
+                memory.free_routine(self.block());
+            }
         }
-        // SAFETY: the caller's promise is the same.
-        let mut scope = unsafe { arena.edit(self.range()) };
+    }
+
+    /// Writes and flushes the routine's `bytes`.
+    ///
+    /// # Safety
+    /// The caller owns the memory at [`range`](Self::range), and no thread can be running it.
+    #[inline]
+    unsafe fn install(self, arena: &Arena, bytes: &[u8], routine: &Routine<'_>) {
+        // A guard needs no mark, since the state of its prefix says where it is.
+        if !self.is_in_prefix() {
+            arena.mark_generated(self.range());
+        }
+        // SAFETY: the caller owns the range, so no other thread uses it.
+        let mut scope = unsafe { WriteScope::new(arena, self.range()) };
         scope.install(self.start, bytes, self.entry(), routine);
         if mutant!("stub-not-flushed") && matches!(routine, Routine::Stub { .. }) {
             std::mem::forget(scope);
         }
-        self
     }
 }
 
-/// Free memory that one shard has to itself, and so can fill with no other lock. It starts a
-/// cache line. Long routines come from that end, and short ones from the other.
-pub struct Run(Block);
-
-impl Run {
-    #[inline]
-    pub fn next_address(&self, arena: ArenaId) -> Option<ExecAddr> {
-        (self.0.arena == arena).then_some(self.0.start)
-    }
-
-    /// Installs `routine`, of which `lowering` has assembled `len` bytes, if it fits and links here.
-    #[inline]
-    pub fn place(
-        &mut self,
-        arenas: &Arenas,
-        lowering: &mut Lowering,
-        len: usize,
-        routine: &Routine<'_>,
-    ) -> Option<Generated> {
-        let Block { start, len: room, arena } = self.0;
-        let left = room.checked_sub(footprint(len) as u32)?;
-        let (start, rest) = match footprint(len) {
-            HALF_LINE => (start + left.into(), start),
-            lines => (start, start + lines),
-        };
-        lowering.fix_up(start.get()).then(|| self.0 = Block { start: rest, len: left, arena })?;
-        let code = Generated { start, len: len as u16, arena, before_callee: None };
-        // SAFETY: the memory was this run's.
-        Some(unsafe { code.install(arenas.get(arena), lowering.bytes(), routine) })
-    }
+/// Assembles `routine` and puts it in a new block of `arena`. Returns `None` if there is no room.
+pub fn generate(
+    memory: &mut CodeMemory,
+    arena: ArenaId,
+    lowering: &mut Lowering,
+    routine: &Routine<'_>,
+) -> Option<Generated> {
+    let len = lowering.assemble(routine, memory.next_address(arena).get());
+    place(memory, arena, lowering, len, routine)
 }
 
-impl Arena {
-    /// Writes and flushes the body of an inline slot.
-    ///
-    /// # Safety
-    /// The caller owns the bytes, and no thread can be running them.
-    pub unsafe fn install_body(&self, at: ExecAddr, bytes: &[u8], routine: &Routine<'_>) {
-        // SAFETY: the caller's promise is the same.
-        let mut scope = unsafe { self.edit(at..at + bytes.len() as u64) };
-        scope.install(at, bytes, at, routine);
-        if mutant!("slot-body-not-flushed") {
-            std::mem::forget(scope);
+/// Puts `routine` in a new block of `arena`. `lowering` has assembled it already, as `len` bytes for
+/// some address nearby. Returns `None` if there is no room.
+pub fn place(
+    memory: &mut CodeMemory,
+    arena: ArenaId,
+    lowering: &mut Lowering,
+    mut len: usize,
+    routine: &Routine<'_>,
+) -> Option<Generated> {
+    let block = loop {
+        let block = memory.take_for_routine(arena, routine_footprint(len))?;
+        let start = block.start.get();
+        if lowering.fix_up(start) {
+            break block;
         }
-    }
-
-    /// Whether `callee` starts one of the VM's blocks, and has no guard yet.
-    #[inline]
-    pub fn has_empty_prefix(&self, callee: ExecAddr) -> bool {
-        self.granules.prefix(callee).0 == Prefix::Empty
-    }
-
-    /// Puts a stub with one guard in the empty prefix of its callee, so that a hit takes no jump.
-    #[inline(always)]
-    pub fn generate_in_prefix(
-        &self,
-        lowering: &mut Lowering,
-        routine: &Routine<'_>,
-    ) -> Option<Generated> {
-        let (code, bytes, room) = self.lower_prefix(lowering, routine, |it| it == Prefix::Empty)?;
-        let (callee, guarded) = (code.range().end, Prefix::Guarded(code.len as u8));
-        let is_claimed = self.granules.change_prefix(callee, room, Prefix::Empty, guarded);
-        // SAFETY: the claim makes the prefix ours.
-        (is_claimed || mutant!("prefix-not-claimed"))
-            .then(|| unsafe { code.install(self, bytes, routine) })
-    }
-
-    /// Where the stub would go in its callee's prefix, its bytes, and the prefix's length.
-    #[inline(always)]
-    fn lower_prefix<'a>(
-        &self,
-        lowering: &'a mut Lowering,
-        routine: &Routine<'_>,
-        is_suitable: impl Fn(Prefix) -> bool,
-    ) -> Option<(Generated, &'a [u8], u8)> {
-        let Routine::Stub { ref plan, tables: [], origin, miss } = *routine else { return None };
-        let (key, callee) = plan.sole_guard()?;
-        let (state, room) = self.granules.prefix(ExecAddr::new(callee));
-        is_suitable(state).then_some(())?;
-        let prefix = lowering.lower_prefix(key, origin, miss, callee, room.into())?;
-        let (callee, len) = (ExecAddr::new(callee), prefix.bytes.len());
-        let before_callee = Some(NonZeroU8::new((len - prefix.entry) as u8)?);
-        let code = Generated {
-            start: callee - len as u64,
-            len: len as u16,
-            arena: self.id(),
-            before_callee,
-        };
-        Some((code, prefix.bytes, room))
-    }
-
-    /// Puts `routine` in the place of `old`, unless it would not fit or would be entered elsewhere.
-    ///
-    /// # Safety
-    /// The caller owns `old`. No thread is in it, or enters it before the next barrier.
-    pub unsafe fn rewrite(
-        &self,
-        old: Generated,
-        lowering: &mut Lowering,
-        routine: &Routine<'_>,
-    ) -> Option<Generated> {
-        if old.is_in_prefix() {
-            let (new, bytes, _) =
-                self.lower_prefix(lowering, routine, |it| matches!(it, Prefix::Guarded(_)))?;
-            let is_in_place = (new.entry(), new.range()) == (old.entry(), old.range());
-            // SAFETY: the prefix is that of `old`, so is the caller's.
-            return is_in_place.then(|| unsafe { new.install(self, bytes, routine) });
+        // Some branch does not reach from here. Code that is assembled for this very address does, but
+        // may be too long for the block.
+        len = lowering.assemble(routine, start);
+        if len <= block.len as usize {
+            assert!(lowering.fix_up(start), "code reaches from where it was made for");
+            break block;
         }
-        let (start, room) = (old.start.get(), old.footprint() as usize);
-        (lowering.assemble(routine, start) <= room && lowering.fix_up(start)).then_some(())?;
-        // It is no shorter, since its length tells how much to free.
-        let mut bytes = lowering.bytes().to_vec();
-        bytes.resize(bytes.len().max(old.len.into()), TRAP_BYTE);
-        // SAFETY: it has the footprint of `old`, which is the caller's.
-        Some(unsafe { Generated { len: bytes.len() as u16, ..old }.install(self, &bytes, routine) })
-    }
+        memory.return_unused(block);
+    };
+
+    // The length of the code must tell the length of its block. So code that came out shorter is padded
+    // until it reaches one instruction into the block's last half line.
+    let shortest = block.len as usize - HALF_LINE as usize + 4;
+    let bytes = padded(lowering.bytes(), shortest);
+    let code = Generated::in_block(block, bytes.len());
+    // SAFETY: the block has just been taken.
+    unsafe { code.install(memory.arenas().get(arena), &bytes, routine) };
+    Some(code)
 }
 
-impl CodeMemory {
-    pub fn is_full(&self, arena: ArenaId) -> bool {
-        self.heap(arena).is_full
-    }
+/// Puts `routine` in a shard's run. `lowering` has assembled it already, as `len` bytes. Returns `None`
+/// if it does not fit, or if one of its branches would not reach from there.
+#[inline]
+pub fn place_in_run(
+    run: &mut Run,
+    arenas: &Arenas,
+    lowering: &mut Lowering,
+    len: usize,
+    routine: &Routine<'_>,
+) -> Option<Generated> {
+    let block = run.take_if(routine_footprint(len), |start| lowering.fix_up(start.get()))?;
+    let code = Generated::in_block(block, len);
+    // SAFETY: the block has just been taken from the run, which no other thread has.
+    unsafe { code.install(arenas.get(block.arena), lowering.bytes(), routine) };
+    Some(code)
+}
 
-    /// About where the arena's next routine will go.
-    pub fn next_address(&self, arena: ArenaId) -> ExecAddr {
-        ExecAddr::new(self.heap(arena).free.top().start)
-    }
+/// Whether `callee` starts one of the VM's blocks, and that block has no guard yet.
+#[inline]
+pub fn has_empty_prefix(arena: &Arena, callee: ExecAddr) -> bool {
+    arena.prefix_of(callee).is_some_and(|prefix| prefix.state() == PrefixState::Empty)
+}
 
-    /// Up to `most` bytes that are already paid for.
-    pub fn take_run(&mut self, arena: ArenaId, most: u64) -> Option<Run> {
-        if self.committed_bytes + NEARLY_FULL > self.budget as u64 {
+/// Puts a stub with one guard in the prefix of its callee, so that a hit takes no jump. Returns `None`
+/// if the stub does not suit a prefix, or if the prefix is taken.
+#[inline]
+pub fn generate_in_prefix(
+    arena: &Arena,
+    lowering: &mut Lowering,
+    routine: &Routine<'_>,
+) -> Option<Generated> {
+    let guard = PrefixGuard::lower(arena, lowering, routine, |state| state == PrefixState::Empty)?;
+    let guarded = PrefixState::Guarded { guard_len: guard.bytes.len() as u8 };
+    let is_claimed = guard.prefix.change(PrefixState::Empty, guarded);
+    if !is_claimed && !mutant!("prefix-not-claimed") {
+        return None;
+    }
+    // SAFETY: the claim makes the prefix ours, and nothing leads into an empty prefix.
+    unsafe { guard.code.install(arena, guard.bytes, routine) };
+    Some(guard.code)
+}
+
+/// Puts `routine` in the place of `old`, unless it would not fit or would be entered elsewhere.
+///
+/// # Safety
+/// The caller owns `old`. No thread is in it, or enters it before the next barrier.
+pub unsafe fn rewrite(
+    arena: &Arena,
+    old: Generated,
+    lowering: &mut Lowering,
+    routine: &Routine<'_>,
+) -> Option<Generated> {
+    if old.is_in_prefix() {
+        let is_guarded = |state| matches!(state, PrefixState::Guarded { .. });
+        let new = PrefixGuard::lower(arena, lowering, routine, is_guarded)?;
+        if new.code.entry() != old.entry() || new.code.range() != old.range() {
             return None;
         }
-        let heap = self.heap_mut(arena);
-        let free = heap.free.find_for_run()?;
-        let start = free.start.next_multiple_of(LINE);
-        let len = most.min(free.end.saturating_sub(start)) / HALF_LINE * HALF_LINE;
-        (len > 0).then(|| {
-            heap.free.take(start..start + len);
-            Run(Block { start: ExecAddr::new(start), len: len as u32, arena })
-        })
+        // SAFETY: the new guard has just the bytes of `old`, which are the caller's and are not running.
+        unsafe { new.code.install(arena, new.bytes, routine) };
+        return Some(new.code);
     }
 
-    pub fn return_run(&mut self, Run(unused): Run) {
-        if unused.len > 0 {
-            self.heap_mut(unused.arena).give_back(unused);
-        }
+    let block = old.block();
+    let len = lowering.assemble(routine, block.start.get());
+    if len > block.len as usize || !lowering.fix_up(block.start.get()) {
+        return None;
     }
+    // The length of the code must still tell the length of its block, so it is made no shorter.
+    let bytes = padded(lowering.bytes(), old.len.into());
+    let new = Generated::in_block(block, bytes.len());
+    // SAFETY: the new code is inside the block of `old`, which is the caller's and is not running.
+    unsafe { new.install(arena, &bytes, routine) };
+    Some(new)
+}
 
-    /// Makes a routine that lasts as long as its family.
-    pub fn generate_for_good(
-        &mut self,
-        arena: ArenaId,
-        lowering: &mut Lowering,
+/// Writes and flushes the body of an inline slot (rule `slot-bodies`).
+///
+/// # Safety
+/// The caller owns the bytes at `at`, and no thread can be running them.
+pub unsafe fn install_slot_body(arena: &Arena, at: ExecAddr, bytes: &[u8], routine: &Routine<'_>) {
+    // SAFETY: the caller owns the range, so no other thread uses it.
+    let mut scope = unsafe { WriteScope::new(arena, at..at + bytes.len() as u64) };
+    scope.install(at, bytes, at, routine);
+    if mutant!("slot-body-not-flushed") {
+        std::mem::forget(scope);
+    }
+}
+
+/// A copy of `code`, with traps added if it is shorter than `shortest`.
+fn padded(code: &[u8], shortest: usize) -> Vec<u8> {
+    let mut bytes = code.to_vec();
+    bytes.resize(code.len().max(shortest), TRAP_BYTE);
+    bytes
+}
+
+/// A stub that has been encoded for the prefix of its callee, and is not yet written there.
+struct PrefixGuard<'a> {
+    prefix: BlockPrefix<'a>,
+    /// Where the guard will be.
+    code: Generated,
+    bytes: &'a [u8],
+}
+
+impl<'a> PrefixGuard<'a> {
+    /// Encodes `routine` if it is a stub with one guard and no table, its callee has a prefix whose state
+    /// `is_suitable`, and the guard fits there.
+    #[inline]
+    fn lower(
+        arena: &'a Arena,
+        lowering: &'a mut Lowering,
         routine: &Routine<'_>,
-    ) -> Option<ExecAddr> {
-        let code = self.generate(arena, lowering, routine)?;
-        if let Some(unwinding) = &mut self.heap_mut(arena).unwinding {
-            unwinding.register_stubs();
+        is_suitable: impl Fn(PrefixState) -> bool,
+    ) -> Option<PrefixGuard<'a>> {
+        let Routine::Stub { ref plan, tables: [], origin, miss } = *routine else { return None };
+        let (key, callee) = plan.sole_guard()?;
+        let prefix = arena.prefix_of(ExecAddr::new(callee))?;
+        if !is_suitable(prefix.state()) {
+            return None;
         }
-        self.lasting_bytes += code.footprint();
-        self.name_routine(code.range(), routine);
-        Some(code.entry())
-    }
-
-    pub fn generate(
-        &mut self,
-        arena: ArenaId,
-        lowering: &mut Lowering,
-        routine: &Routine<'_>,
-    ) -> Option<Generated> {
-        let len = lowering.assemble(routine, self.next_address(arena).get());
-        self.place(arena, lowering, len, routine)
-    }
-
-    /// Installs `routine`, of which `lowering` has assembled `len` bytes for some address nearby.
-    pub fn place(
-        &mut self,
-        arena: ArenaId,
-        lowering: &mut Lowering,
-        mut len: usize,
-        routine: &Routine<'_>,
-    ) -> Option<Generated> {
-        loop {
-            let block = match self.take(arena, footprint(len), footprint(len).min(LINE)) {
-                Ok(block) => block,
-                Err(shortage) => {
-                    self.heap_mut(arena).is_full |= shortage == Shortage::Full;
-                    return None;
-                }
-            };
-            let start = block.start;
-            if !lowering.fix_up(start.get()) {
-                // A branch does not reach from here. Code that does may be longer.
-                len = lowering.assemble(routine, start.get());
-                if len > block.len as usize {
-                    self.heap_mut(arena).give_back(block);
-                    continue;
-                }
-                assert!(lowering.fix_up(start.get()), "code reaches from where it was made for");
-            }
-            // If it came out shorter it is padded, since its length tells how much to free.
-            let mut bytes = lowering.bytes().to_vec();
-            bytes.resize(len.max(block.len as usize - HALF_LINE as usize + 4), TRAP_BYTE);
-            let code = Generated { start, len: bytes.len() as u16, arena, before_callee: None };
-            // SAFETY: the block has just been taken.
-            return Some(unsafe { code.install(self.arenas.get(arena), &bytes, routine) });
-        }
-    }
-
-    /// Makes `count` thunks that go to `miss`, and returns their addresses.
-    pub fn generate_thunks(
-        &mut self,
-        arena: ArenaId,
-        lowering: &mut Lowering,
-        miss: ExecAddr,
-        count: usize,
-    ) -> Option<impl DoubleEndedIterator<Item = ExecAddr> + use<>> {
-        let block = self.take(arena, (count * THUNK_BYTES) as u64, GRANULE).ok()?;
-        let thunks = (0..count).map(move |index| block.start + (index * THUNK_BYTES) as u64);
-        let routine = Routine::Thunk { miss: miss.get() };
-        // SAFETY: the block has just been taken.
-        let mut scope = unsafe { self.arenas.get(arena).edit(block.range()) };
-        for thunk in thunks.clone() {
-            scope.install(thunk, lowering.lower(routine, thunk.get()), thunk, &routine);
-        }
-        drop(scope);
-        self.arenas.get(arena).granules.mark(block.range());
-        self.name_routine(block.range(), &routine);
-        self.lasting_bytes += u64::from(block.len);
-        Some(thunks)
-    }
-
-    /// # Safety
-    /// No thread can be running the routine or about to, and it is freed only once.
-    pub unsafe fn free_generated(&mut self, code: Generated) {
-        let Generated { start, arena, .. } = code;
-        self.tools.remove(start);
-        // SAFETY: the caller hands over the routine's memory.
-        unsafe {
-            match code.is_in_prefix() {
-                true => self.free_guard(arena, code.range().end, code.len as u8),
-                false => {
-                    self.arenas.get(arena).granules.unmark(code.range());
-                    self.free(Block { start, len: code.footprint() as u32, arena })
-                }
-            }
-        }
+        let room = prefix.range();
+        let lowered =
+            lowering.lower_prefix(key, origin, miss, callee, (room.end - room.start) as usize)?;
+        let len = lowered.bytes.len();
+        let code = Generated {
+            start: room.end - len as u64,
+            len: len as u16,
+            arena: arena.id(),
+            entry_to_callee: Some(NonZeroU8::new((len - lowered.entry) as u8)?),
+        };
+        Some(PrefixGuard { prefix, code, bytes: lowered.bytes })
     }
 }

@@ -1,25 +1,27 @@
-//! Patching code in the VM's own memory.
+//! Changing code in the VM's own memory, which the engine cannot write and so asks the VM to.
 
 use std::fmt;
 use std::sync::Arc;
 
-use super::CodeMemory;
 use super::scope::WriteScope;
 use crate::address::ExecAddr;
 use crate::os::cpu;
-use crate::sync;
+use crate::sync::{self, Clock};
 
-/// No page is smaller.
+/// The smallest page size of any system. No [`Patch`] of several instructions crosses a multiple of
+/// this, so a writer need unprotect only one page for it.
 const PAGE_BYTES: u64 = 4096;
 
 /// How the engine writes to code in the VM's own memory. Clones are cheap.
 #[derive(Clone)]
 pub struct CodeWriter(Arc<WriteFn>);
 
-/// Boxed inside the `Arc` so that a writer is one word in each link.
+/// The VM's function. It is boxed inside the `Arc`, so that a writer is one pointer in each patch point.
 type WriteFn = Box<dyn Fn(&Patch) + Send + Sync>;
 
 impl CodeWriter {
+    /// Makes a writer from a function of the VM's.
+    ///
     /// `write` makes the patch's address writable or finds its writable alias, and calls
     /// [`Patch::store`]. The engine flushes afterwards.
     ///
@@ -29,6 +31,55 @@ impl CodeWriter {
     /// or skips the store the process aborts, since a removed method might stay reachable.
     pub fn new(write: impl Fn(&Patch) + Send + Sync + 'static) -> CodeWriter {
         CodeWriter(Arc::new(Box::new(write)))
+    }
+
+    /// Has the VM store `patch` with one instruction, and flushes it.
+    ///
+    /// # Safety
+    /// The four bytes at `address` are mapped and readable, and the code heap's lock is held.
+    pub(super) unsafe fn write_patch(&self, address: ExecAddr, patch: u32, clock: &Clock) {
+        let patch = Patch { address, change: Change::Atomic(patch.to_ne_bytes()) };
+        // SAFETY: the patch covers just those four bytes.
+        unsafe { self.apply(&patch, clock) };
+    }
+
+    /// Has the VM copy `bytes`, which no thread is running, and flushes them. It asks once for each page.
+    ///
+    /// # Safety
+    /// As many bytes at `address` are mapped and readable, and the code heap's lock is held.
+    pub(super) unsafe fn write_bytes(
+        &self,
+        mut address: ExecAddr,
+        mut bytes: &[u8],
+        clock: &Clock,
+    ) {
+        while !bytes.is_empty() {
+            let left_in_page = (PAGE_BYTES - address.get() % PAGE_BYTES) as usize;
+            let (part, rest) = bytes.split_at(bytes.len().min(left_in_page));
+            let patch = Patch { address, change: Change::Bytes(part.into()) };
+            // SAFETY: the patch covers a part of those bytes.
+            unsafe { self.apply(&patch, clock) };
+            address = address + part.len() as u64;
+            bytes = rest;
+        }
+    }
+
+    /// Calls the VM's function, checks that it made the store, and flushes the bytes.
+    ///
+    /// # Safety
+    /// The bytes that `patch` changes are mapped and readable.
+    unsafe fn apply(&self, patch: &Patch, clock: &Clock) {
+        let range = patch.address..patch.address + patch.size() as u64;
+        // SAFETY: the range is that of the patch, so is mapped and readable.
+        let _flush_on_drop = unsafe { WriteScope::foreign(range, clock) };
+        sync::abort_on_panic(|| {
+            (self.0)(patch);
+            for (offset, &expected) in patch.bytes().iter().enumerate() {
+                // SAFETY: the byte is one of the patch's, so is readable.
+                let stored = unsafe { patch.address().add(offset).read_volatile() };
+                assert!(stored == expected, "picache: a code writer did not make its store");
+            }
+        });
     }
 }
 
@@ -45,11 +96,12 @@ pub struct Patch {
     change: Change,
 }
 
+/// The bytes that a [`Patch`] stores.
 #[derive(Debug)]
 enum Change {
-    /// Other threads may be running it.
-    Word(u32),
-    /// Part of a slot's body or of a new gate, which none is.
+    /// The four bytes of a patch point or a gate, which other threads may be running.
+    Atomic([u8; 4]),
+    /// Part of a slot's body or of a new gate, which no thread is running.
     Bytes(Box<[u8]>),
 }
 
@@ -62,10 +114,7 @@ impl Patch {
     /// How many bytes change: four, unless they belong to an inline slot or a watchpoint. Those never cross
     /// a multiple of 4,096.
     pub fn size(&self) -> usize {
-        match &self.change {
-            Change::Word(word) => size_of_val(word),
-            Change::Bytes(bytes) => bytes.len(),
-        }
+        self.bytes().len()
     }
 
     /// Makes the store: with one instruction, if other threads could see it.
@@ -73,93 +122,21 @@ impl Patch {
     /// # Safety
     /// `writable` is [`address`](Self::address) or an alias of it, and the bytes there are writable.
     pub unsafe fn store(&self, writable: *mut u8) {
-        // SAFETY: the caller vouches for the place, which is aligned as the code is.
-        unsafe {
-            match &self.change {
-                Change::Word(word) => cpu::store_patch(writable, *word),
-                Change::Bytes(bytes) => writable.copy_from(bytes.as_ptr(), bytes.len()),
-            }
-        }
-    }
-}
-
-impl CodeMemory {
-    /// Has `writer` store `word`. Taking `&mut self` is what keeps writers apart.
-    ///
-    /// # Safety
-    /// The four bytes at `address` are mapped and readable.
-    pub unsafe fn patch_foreign(&mut self, writer: &CodeWriter, address: ExecAddr, word: u32) {
-        // SAFETY: the caller's promise is the same.
-        unsafe {
-            self.ask(writer, &Patch { address, change: Change::Word(word) }, &word.to_ne_bytes())
+        match &self.change {
+            // SAFETY: the four bytes are writable, and an alias is aligned as the code is.
+            Change::Atomic(bytes) => unsafe {
+                cpu::store_patch(writable, u32::from_ne_bytes(*bytes))
+            },
+            // SAFETY: that many bytes are writable, and no thread is running them.
+            Change::Bytes(bytes) => unsafe { writable.copy_from(bytes.as_ptr(), bytes.len()) },
         }
     }
 
-    /// Stores `word` through `writer`, or with none in an arena.
-    ///
-    /// # Safety
-    /// As for [`patch_foreign`](Self::patch_foreign), and no other thread writes the word.
-    pub unsafe fn patch(&mut self, writer: Option<&CodeWriter>, at: ExecAddr, word: u32) {
-        // SAFETY: the caller's promise is the same.
-        unsafe {
-            match writer {
-                Some(writer) => self.patch_foreign(writer, at, word),
-                None => self.arenas.containing(at).expect("a word in our memory").patch(at, word),
-            }
+    /// What the bytes at the address must become.
+    fn bytes(&self) -> &[u8] {
+        match &self.change {
+            Change::Atomic(bytes) => bytes,
+            Change::Bytes(bytes) => bytes,
         }
-    }
-
-    /// As [`write_foreign`](Self::write_foreign), or with no writer in an arena.
-    ///
-    /// # Safety
-    /// The same, and no other thread writes them.
-    pub unsafe fn write_idle(&mut self, writer: Option<&CodeWriter>, at: ExecAddr, bytes: &[u8]) {
-        // SAFETY: the caller's promise is the same.
-        unsafe {
-            match (writer, self.arenas.containing(at)) {
-                (Some(writer), _) => self.write_foreign(writer, at, bytes),
-                (None, _) if bytes.is_empty() => {}
-                (None, arena) => {
-                    self.write_vm_code(arena.expect("bytes in our memory").id(), at, bytes)
-                }
-            }
-        }
-    }
-
-    /// Has `writer` copy `bytes`, which no thread is running.
-    ///
-    /// # Safety
-    /// As many at `address` are mapped and readable.
-    pub unsafe fn write_foreign(
-        &mut self,
-        writer: &CodeWriter,
-        mut address: ExecAddr,
-        mut bytes: &[u8],
-    ) {
-        while !bytes.is_empty() {
-            let part;
-            (part, bytes) =
-                bytes.split_at(bytes.len().min((PAGE_BYTES - address.get() % PAGE_BYTES) as usize));
-            // SAFETY: the caller's promise is the same.
-            unsafe {
-                self.ask(writer, &Patch { address, change: Change::Bytes(part.into()) }, part)
-            };
-            address = address + part.len() as u64;
-        }
-    }
-
-    /// # Safety
-    /// The bytes of the patch are mapped and readable.
-    unsafe fn ask(&mut self, writer: &CodeWriter, patch: &Patch, expected: &[u8]) {
-        let range = patch.address..patch.address + expected.len() as u64;
-        // SAFETY: the caller vouches for the bytes.
-        let _scope = unsafe { WriteScope::foreign(range, &self.garbage.clock) };
-        sync::abort_on_panic(|| {
-            (writer.0)(patch);
-            // SAFETY: as above.
-            let stored = |index| unsafe { patch.address.as_ptr().add(index).read_volatile() };
-            let is_made = (0..expected.len()).map(stored).eq(expected.iter().copied());
-            assert!(is_made, "picache: a code writer did not make its store");
-        });
     }
 }
