@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use super::family_code::FamilyCode;
 use super::machine_code::MachineCode;
+use super::routines::{self, Generated};
 use super::shaped_stub::ShapedStub;
 use super::stubs::StubPlace;
 use crate::address::ExecAddr;
 use crate::arch::host::lower::Lowering;
 use crate::id::ArenaId;
 use crate::memory::Run;
-use crate::memory::routines::{self, Generated};
 use crate::stubs::plan::{Origin, Routine};
 
 /// Runs start short, so that a shard with few stubs strands little memory, and double up to this.

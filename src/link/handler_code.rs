@@ -8,11 +8,11 @@
 //! `barrier-before-pointer`). Those of the built-in handlers are made with a family's first miss
 //! entry, and the barrier that publishes that patch point covers them.
 
+use super::family_routines::FamilyRoutines;
 use crate::arch::host::lower::Lowering;
 use crate::error::Error;
 use crate::id::ArenaId;
 use crate::memory::CodeMemory;
-use crate::memory::family_routines::FamilyRoutines;
 use crate::os::{Host, Os};
 use crate::stubs::handlers::{HandlerCode, Handlers};
 use crate::stubs::plan::{OperandSource, Registers, Routine};

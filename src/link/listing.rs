@@ -5,11 +5,11 @@ use std::ops::Range;
 use super::machine_code::MachineCode;
 use super::patch_points::{Destination, PatchPointKind};
 use super::relink;
+use super::routines::Generated;
 use super::shard_code::ShardCode;
 use crate::address::ExecAddr;
 use crate::arch::host::site::{BRANCH_BYTES, THUNK_BYTES};
 use crate::id::{PatchPointId, SiteIndex};
-use crate::memory::routines::Generated;
 use crate::stubs::table::Probe;
 
 /// The code of one site, as it was at one moment.

@@ -8,13 +8,13 @@
 use rustc_hash::FxHashMap;
 
 use super::family_code::FamilyCode;
+use super::family_routines::FamilyRoutines;
 use super::generator::Generator;
 use super::handler_code;
 use crate::address::ExecAddr;
 use crate::error::Error;
 use crate::id::{ArenaId, FamilyId};
 use crate::memory::CodeMemory;
-use crate::memory::family_routines::FamilyRoutines;
 use crate::os::{Host, Os, cpu};
 use crate::stubs::plan::{Origin, Routine};
 use crate::sync::{Garbage, Retired, Tick};

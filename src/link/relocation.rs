@@ -7,11 +7,11 @@ use super::family_code::FamilyCode;
 use super::generator::Generator;
 use super::machine_code::MachineCode;
 use super::relink;
+use super::routines;
 use super::shaped_stub::ShapedStub;
 use super::shard_code::ShardCode;
 use super::stubs::{StaleStubs, Stub};
 use crate::cache::{CaseSet, Cases, Draft, SiteCache};
-use crate::memory::routines;
 use crate::words::WordMapper;
 
 /// Rewrites each stub in use whose words have moved. Returns those that it could not rewrite.

@@ -12,11 +12,11 @@ use rustc_hash::FxHashSet;
 
 use super::machine_code::MachineCode;
 use super::patch_points::{Destination, Target};
+use super::routines::Generated;
 use crate::address::ExecAddr;
 use crate::cache::CaseSet;
 use crate::id::{ArenaId, StubId};
 use crate::memory::Arenas;
-use crate::memory::routines::Generated;
 use crate::observe::Stats;
 use crate::stubs::plan::{Origin, Plan};
 use crate::sync::{Garbage, Idle, Tick};
