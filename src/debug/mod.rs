@@ -9,8 +9,7 @@
 //! | `linux` | the formats and interfaces: the perf map, the jitdump, GDB and `__register_frame` |
 //! | `none` | the stand-in for `linux` on other platforms, and under loom |
 //!
-//! Each tool and each registration is reached through a pointer, so a program that makes only
-//! lookups links none of them.
+//! Only an engine with machine code opens a tool, so a program that makes only lookups links none.
 
 mod names;
 #[cfg_attr(all(machine_code, target_os = "linux", not(picache_loom)), path = "linux/mod.rs")]

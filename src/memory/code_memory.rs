@@ -34,7 +34,7 @@ const BUDGET_FOR_RUNS: u64 = 64 << 10;
 ///
 /// It belongs to the code heap, so a `&mut CodeMemory` is proof that the code heap's lock is held.
 pub struct CodeMemory {
-    /// The operating system, unless it refused or the engine is only for lookups.
+    /// The operating system, unless it refused to allow patching.
     host: Option<Host>,
     /// Why no more code can be made, if none can. There may be a host, and arenas, all the same.
     refusal: Option<Error>,
@@ -51,8 +51,8 @@ pub struct CodeMemory {
     vm_bytes: u64,
     /// Whether the code of each arena is registered with the unwinder.
     registers_code: bool,
-    /// The engine's place in the count that arenas are sized by, unless it never maps one.
-    counted: Option<CountedEngine>,
+    /// The engine's place in the count that arenas are sized by.
+    _counted: CountedEngine,
     garbage: Arc<Garbage>,
 }
 
@@ -63,7 +63,7 @@ pub struct Forking {
     tools: ToolsForking,
 }
 
-// Opening, and asking after the whole.
+// Opening code memory, and asking about it as a whole.
 impl CodeMemory {
     /// Maps the first arena. If that fails, or `host` is an error, [`usable`](Self::usable) says why.
     pub fn new(
@@ -72,18 +72,7 @@ impl CodeMemory {
         budget: usize,
         garbage: Arc<Garbage>,
     ) -> CodeMemory {
-        let mut memory = CodeMemory::empty(host, budget, garbage);
-        memory.counted = Some(CountedEngine::new());
-        memory.registers_code = Unwinding::is_wanted(unwind_info);
-        if let Err(error) = memory.add_arena(None, 1, Purpose::Generated) {
-            memory.refuse(error);
-        }
-        memory
-    }
-
-    /// Code memory with no arena.
-    pub fn empty(host: Result<Host, Error>, budget: usize, garbage: Arc<Garbage>) -> CodeMemory {
-        CodeMemory {
+        let mut memory = CodeMemory {
             refusal: host.as_ref().err().cloned(),
             host: host.ok(),
             last_os_error: None,
@@ -92,10 +81,14 @@ impl CodeMemory {
             arenas: Arc::new(Arenas::new()),
             budget: Budget::new(budget),
             vm_bytes: 0,
-            registers_code: false,
-            counted: None,
+            registers_code: Unwinding::is_wanted(unwind_info),
+            _counted: CountedEngine::new(),
             garbage,
+        };
+        if let Err(error) = memory.add_arena(None, 1, Purpose::Generated) {
+            memory.refuse(error);
         }
+        memory
     }
 
     /// Opens the profilers and debuggers that `options` asks for, unless there is no host.

@@ -36,7 +36,7 @@ mod writer;
 use std::ops::Range;
 
 pub use arena::{Arena, Arenas};
-pub use code_memory::{CodeMemory, Forking};
+pub use code_memory::CodeMemory;
 pub use prefixes::{BlockPrefix, PrefixState};
 pub use run::{HALF_LINE, Run, routine_footprint};
 pub use scope::WriteScope;
