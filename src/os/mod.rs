@@ -74,6 +74,11 @@ pub enum Placement {
     Remote,
 }
 
+/// The [`Os::Forking`] of a host that has no `fork`.
+#[derive(Default)]
+#[allow(dead_code, reason = "Linux forks")]
+pub struct NeverForks;
+
 /// The functions to call around a fork, on the thread that forks. None of them may unwind.
 #[allow(dead_code, reason = "not every platform forks")]
 pub struct ForkHandlers {

@@ -21,7 +21,7 @@ pub enum Data {}
 impl Os for Host {
     type Mapping = DualMapping<Views>;
     type Data = Data;
-    type Forking = ();
+    type Forking = super::NeverForks;
 
     #[cfg(not(backend = "none"))]
     const ABI: &'static Abi = &crate::arch::host::abi::LINUX;

@@ -32,7 +32,7 @@ pub struct Host(());
 impl Os for Host {
     type Mapping = Mapping;
     type Data = Data;
-    type Forking = ();
+    type Forking = super::NeverForks;
 
     const ABI: &'static Abi = &crate::arch::host::abi::LINUX;
     const IS_MODEL: bool = true;

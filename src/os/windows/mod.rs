@@ -40,7 +40,7 @@ unsafe extern "C" {
 impl Os for Host {
     type Mapping = DualMapping<Views>;
     type Data = data::Data;
-    type Forking = ();
+    type Forking = super::NeverForks;
 
     const ABI: &'static Abi = &abi::WINDOWS;
 
