@@ -6,8 +6,8 @@ use super::tools::{OpenDebugger, Tool, ToolOptions};
 use super::unwinding::Registration;
 use crate::error::Error;
 
-/// The unwinder of Windows takes code that it does not know for a leaf, which is right for all of ours.
-/// Elsewhere no machine code runs.
+/// The unwinder of Windows takes code that it does not know for a leaf, which is right for all of
+/// ours. Elsewhere no machine code runs.
 pub const NEEDS_UNWIND_INFO: bool = false;
 
 pub const OPEN_GDB: Option<OpenDebugger> = None;

@@ -15,7 +15,8 @@ pub fn stub_kind(plan: &Plan<'_>) -> &'static str {
     }
 }
 
-/// The name of a routine. An inline slot's body has none, since it is part of a function of the VM's.
+/// The name of a routine. An inline slot's body has none, since it is part of a function of the
+/// VM's.
 pub fn routine_kind(routine: &Routine<'_>) -> Option<&'static str> {
     match routine {
         Routine::MissEntry { .. } => Some("picache::miss"),

@@ -21,22 +21,23 @@ pub trait Tool: Send {
         Vec::new()
     }
 
-    /// Starts the child's own output. `_carried` is what [`before_fork`](Self::before_fork) returned.
+    /// Starts the child's own output. `_carried` is what [`before_fork`](Self::before_fork)
+    /// returned.
     fn after_fork_in_child(&mut self, _carried: &[u8]) {}
 }
 
 /// A function that joins a debugger's interface.
 pub type OpenDebugger = fn() -> Box<dyn Tool>;
 
-/// The tools that the VM has asked for. A platform ignores those that it does not have, so a portable
-/// VM still gets its engine.
+/// The tools that the VM has asked for. A platform ignores those that it does not have, so a
+/// portable VM still gets its engine.
 #[derive(Default)]
 pub struct ToolOptions {
     pub perf_map: bool,
     /// The directory to put a jitdump under.
     pub jitdump: Option<PathBuf>,
-    /// The way to open GDB's interface. It is a pointer that only [`set_gdb`](Self::set_gdb) sets, so
-    /// that only a program which asks for GDB links GDB's symbols.
+    /// The way to open GDB's interface. It is a pointer that only [`set_gdb`](Self::set_gdb) sets,
+    /// so that only a program which asks for GDB links GDB's symbols.
     gdb: Option<OpenDebugger>,
     pub unwind_info: UnwindInfo,
 }

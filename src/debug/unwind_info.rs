@@ -1,7 +1,7 @@
 //! Whether the process's unwinder is told of generated code.
 
-/// Whether generated code is registered with the process's unwinder, so that a sampling profiler or a
-/// crash reporter gets from any of its instructions to the caller.
+/// Whether generated code is registered with the process's unwinder, so that a sampling profiler or
+/// a crash reporter gets from any of its instructions to the caller.
 ///
 /// Exceptions need none of this, since no stub is ever on a stack. Windows needs no registration.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -16,7 +16,7 @@ pub enum UnwindInfo {
     /// unwind tables must each cover a single block.
     ///
     /// It affects the whole process. In libgcc before version 13, any registered code makes all
-    /// unwinding take a lock, on which a signal handler or a forked child can hang. In 13.3 and 14.2,
-    /// withdrawing a range can lose other tables. `docs/tools.md` has the details.
+    /// unwinding take a lock, on which a signal handler or a forked child can hang. In 13.3 and
+    /// 14.2, withdrawing a range can lose other tables. `docs/tools.md` has the details.
     All,
 }

@@ -1,9 +1,9 @@
 //! The ranges of an arena that are registered with the unwinder, under
 //! [`UnwindInfo::All`].
 //!
-//! A range cannot be shortened, and must not be withdrawn while a thread may be in it: that thread's
-//! unwinder could be reading the table. So stubs have a part of the arena to themselves, which is one
-//! range, and the prefix of each of the VM's blocks is another (rule `unwind-ranges`).
+//! A range cannot be shortened, and must not be withdrawn while a thread may be in it: that
+//! thread's unwinder could be reading the table. So stubs have a part of the arena to themselves,
+//! which is one range, and the prefix of each of the VM's blocks is another (rule `unwind-ranges`).
 //!
 //! ```text
 //! |..... stubs .....|  |.| block  |.| block
@@ -26,8 +26,8 @@ fn register(code: Range<ExecAddr>) -> Registration {
 pub struct Unwinding {
     /// The part of the arena that only generated code uses.
     stubs: Range<ExecAddr>,
-    /// The registration of that part. It is made with the first code there, so that an arena which is
-    /// never used registers nothing.
+    /// The registration of that part. It is made with the first code there, so that an arena which
+    /// is never used registers nothing.
     of_stubs: Option<Registration>,
     /// The registration of each prefix, by the address of the block that follows it.
     of_prefixes: BTreeMap<ExecAddr, Registration>,
@@ -39,13 +39,14 @@ impl Unwinding {
         platform::NEEDS_UNWIND_INFO && choice == UnwindInfo::All
     }
 
-    /// Starts with nothing registered. `stubs` is the part of the arena that is kept for generated code.
+    /// Starts with nothing registered. `stubs` is the part of the arena that is kept for generated
+    /// code.
     pub fn new(stubs: Range<ExecAddr>) -> Unwinding {
         Unwinding { stubs, of_stubs: None, of_prefixes: BTreeMap::new() }
     }
 
-    /// Registers the stubs' part, unless that has been done. It is called for each miss entry and each
-    /// handler's code, since one of those comes before any stub in the arena.
+    /// Registers the stubs' part, unless that has been done. It is called for each miss entry and
+    /// each handler's code, since one of those comes before any stub in the arena.
     pub fn register_stubs(&mut self) {
         self.of_stubs.get_or_insert_with(|| register(self.stubs.clone()));
     }

@@ -1,5 +1,5 @@
-//! The start-up check that a patch takes effect. Some emulators go on running what they had translated
-//! when code is changed through its other view.
+//! The start-up check that a patch takes effect. Some emulators go on running what they had
+//! translated when code is changed through its other view.
 
 use super::routines::{self, Generated};
 use crate::address::CodePtr;
@@ -16,7 +16,8 @@ use crate::stubs::plan::{Layout, Origin, Otherwise, Plan, Routine};
 /// The arena that all usable code memory starts with.
 const FIRST_ARENA: ArenaId = ArenaId(0);
 
-/// Checks that patches work in new code memory. If they do not, the memory refuses all later requests.
+/// Checks that patches work in new code memory. If they do not, the memory refuses all later
+/// requests.
 pub fn check_patching(memory: &mut CodeMemory, options: HostOptions) {
     // The model cannot run machine code.
     if Host::IS_MODEL || memory.usable().is_err() {

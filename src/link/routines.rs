@@ -1,5 +1,5 @@
-//! Putting a routine into code memory: finding it a place, fixing up its addresses for that place, and
-//! writing and flushing it. That is the first half of rule `flush-before-patch`.
+//! Putting a routine into code memory: finding it a place, fixing up its addresses for that place,
+//! and writing and flushing it. That is the first half of rule `flush-before-patch`.
 //!
 //! | the place | by | lock |
 //! |---|---|---|
@@ -22,7 +22,8 @@ use crate::memory::{
 };
 use crate::stubs::plan::Routine;
 
-/// A routine in code memory, flushed and ready to be branched to. Every stub has one, so it is packed.
+/// A routine in code memory, flushed and ready to be branched to. Every stub has one, so it is
+/// packed.
 #[derive(Clone, Copy)]
 #[repr(Rust, packed(4))]
 pub struct Generated {
@@ -30,8 +31,8 @@ pub struct Generated {
     /// The length of the code. The length of its block is not kept, and is worked out from this.
     len: u16,
     arena: ArenaId,
-    /// For a guard in a prefix, the distance from its entry to its end, where the callee starts. Such a
-    /// guard need not be entered at its first byte. For any other routine this is `None`.
+    /// For a guard in a prefix, the distance from its entry to its end, where the callee starts.
+    /// Such a guard need not be entered at its first byte. For any other routine this is `None`.
     entry_to_callee: Option<NonZeroU8>,
 }
 
@@ -65,8 +66,8 @@ impl Generated {
         self.entry_to_callee.is_some()
     }
 
-    /// The memory that the routine takes. A guard in a prefix takes none, since the prefix counts as part
-    /// of its callee's block.
+    /// The memory that the routine takes. A guard in a prefix takes none, since the prefix counts
+    /// as part of its callee's block.
     #[inline]
     pub fn footprint(self) -> u64 {
         if self.is_in_prefix() { 0 } else { routine_footprint(self.len.into()) }
@@ -122,8 +123,8 @@ pub fn generate(
     place(memory, arena, lowering, len, routine)
 }
 
-/// Puts `routine` in a new block of `arena`. `lowering` has assembled it already, as `len` bytes for
-/// some address nearby. Returns `None` if there is no room.
+/// Puts `routine` in a new block of `arena`. `lowering` has assembled it already, as `len` bytes
+/// for some address nearby. Returns `None` if there is no room.
 pub fn place(
     memory: &mut CodeMemory,
     arena: ArenaId,
@@ -137,8 +138,8 @@ pub fn place(
         if lowering.fix_up(start) {
             break block;
         }
-        // Some branch does not reach from here. Code that is assembled for this very address does, but
-        // may be too long for the block.
+        // Some branch does not reach from here. Code that is assembled for this very address does,
+        // but may be too long for the block.
         len = lowering.assemble(routine, start);
         if len <= block.len as usize {
             assert!(lowering.fix_up(start), "code reaches from where it was made for");
@@ -147,8 +148,8 @@ pub fn place(
         memory.return_unused(block);
     };
 
-    // The length of the code must tell the length of its block. So code that came out shorter is padded
-    // until it reaches one instruction into the block's last half line.
+    // The length of the code must tell the length of its block. So code that came out shorter is
+    // padded until it reaches one instruction into the block's last half line.
     let shortest = block.len as usize - HALF_LINE as usize + 4;
     let bytes = padded(lowering.bytes(), shortest);
     let code = Generated::in_block(block, bytes.len());
@@ -157,8 +158,8 @@ pub fn place(
     Some(code)
 }
 
-/// Puts `routine` in a shard's run. `lowering` has assembled it already, as `len` bytes. Returns `None`
-/// if it does not fit, or if one of its branches would not reach from there.
+/// Puts `routine` in a shard's run. `lowering` has assembled it already, as `len` bytes. Returns
+/// `None` if it does not fit, or if one of its branches would not reach from there.
 #[inline]
 pub fn place_in_run(
     run: &mut Run,
@@ -180,8 +181,8 @@ pub fn has_empty_prefix(arena: &Arena, callee: ExecAddr) -> bool {
     arena.prefix_of(callee).is_some_and(|prefix| prefix.state() == PrefixState::Empty)
 }
 
-/// Puts a stub with one guard in the prefix of its callee, so that a hit takes no jump. Returns `None`
-/// if the stub does not suit a prefix, or if the prefix is taken.
+/// Puts a stub with one guard in the prefix of its callee, so that a hit takes no jump. Returns
+/// `None` if the stub does not suit a prefix, or if the prefix is taken.
 #[inline]
 pub fn generate_in_prefix(
     arena: &Arena,
@@ -215,7 +216,8 @@ pub unsafe fn rewrite(
         if new.code.entry() != old.entry() || new.code.range() != old.range() {
             return None;
         }
-        // SAFETY: the new guard has just the bytes of `old`, which are the caller's and are not running.
+        // SAFETY: the new guard has just the bytes of `old`, which are the caller's and are not
+        // running.
         unsafe { new.code.install(arena, new.bytes, routine) };
         return Some(new.code);
     }
@@ -262,8 +264,8 @@ struct PrefixGuard<'a> {
 }
 
 impl<'a> PrefixGuard<'a> {
-    /// Encodes `routine` if it is a stub with one guard and no table, its callee has a prefix whose state
-    /// `is_suitable`, and the guard fits there.
+    /// Encodes `routine` if it is a stub with one guard and no table, its callee has a prefix whose
+    /// state `is_suitable`, and the guard fits there.
     #[inline]
     fn lower(
         arena: &'a Arena,

@@ -18,8 +18,8 @@ pub const MAX_ARENAS: usize = 256;
 
 /// One mapping of code memory. It stays mapped for as long as its engine exists.
 ///
-/// What is free in it is kept apart, in an [`ArenaSpace`](super::arena_space::ArenaSpace), since that
-/// needs the code heap's lock.
+/// What is free in it is kept apart, in an [`ArenaSpace`](super::arena_space::ArenaSpace), since
+/// that needs the code heap's lock.
 pub struct Arena {
     id: ArenaId,
     /// The addresses at which its code runs.
@@ -67,20 +67,21 @@ impl Arena {
     /// meanwhile.
     #[inline]
     pub unsafe fn patch(&self, at: ExecAddr, patch: u32) {
-        // SAFETY: no other thread writes the bytes. One may read them, but its reads are atomic, and so
-        // is this store.
+        // SAFETY: no other thread writes the bytes. One may read them, but its reads are atomic,
+        // and so is this store.
         let mut scope = unsafe { WriteScope::new(self, at..at + 4) };
         scope.store_patch(patch);
     }
 
-    /// Records that `code` is a generated routine, for [`Arenas::is_stub`]. It must start a granule,
-    /// and the caller must own it (rule `granule-bytes`).
+    /// Records that `code` is a generated routine, for [`Arenas::is_stub`]. It must start a
+    /// granule, and the caller must own it (rule `granule-bytes`).
     #[inline]
     pub fn mark_generated(&self, code: Range<ExecAddr>) {
         self.granules.mark(code);
     }
 
-    /// The prefix in front of `callee`, if one of the VM's blocks starts there, or did and left a guard.
+    /// The prefix in front of `callee`, if one of the VM's blocks starts there, or did and left a
+    /// guard.
     #[inline]
     pub fn prefix_of(&self, callee: ExecAddr) -> Option<BlockPrefix<'_>> {
         BlockPrefix::find(&self.granules, callee)

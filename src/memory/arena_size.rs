@@ -1,7 +1,7 @@
 //! How large a new arena is, and where it goes.
 //!
-//! Address space is plentiful, except within branch range of one place: 4 GiB on x86-64, and 256 MiB
-//! on aarch64. Every engine of the process, and the host too, may want some near the program or
+//! Address space is plentiful, except within branch range of one place: 4 GiB on x86-64, and 256
+//! MiB on aarch64. Every engine of the process, and the host too, may want some near the program or
 //! near the same code of the VM's. So an engine asks for less there when there are other engines.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -20,8 +20,8 @@ const SMALLEST_USUAL_BYTES: u64 = 1 << 20;
 /// The size of the first arena that an engine among many maps near a call of the VM's.
 const SMALLEST_SHARE_BYTES: u64 = 64 << 10;
 /// The most of an arena that is kept for stubs, which otherwise have a quarter of it to themselves.
-/// Without a reserve the VM's blocks could fill the arena. With only ±128 MiB of reach, its next blocks
-/// may then take all the address space where an arena for their stubs could have gone.
+/// Without a reserve the VM's blocks could fill the arena. With only ±128 MiB of reach, its next
+/// blocks may then take all the address space where an arena for their stubs could have gone.
 const STUB_RESERVE: u64 = 8 << 20;
 
 /// How many engines of the process have code memory. It only guides sizes, so it orders nothing.
@@ -83,15 +83,16 @@ impl ArenaSize {
         let alone = if needed <= usual { usual } else { largest }.next_multiple_of(page_size);
 
         let Some(from) = demand.from else {
-            // Engines stop going near the program once their first arenas could have taken a quarter
-            // of what a branch there can reach, counting both directions.
+            // Engines stop going near the program once their first arenas could have taken a
+            // quarter of what a branch there can reach, counting both directions.
             let is_room_near_program = other_engines * ARENA_BYTES < REACH / 2;
             let placement =
                 if is_room_near_program { Placement::NearProgram } else { Placement::Remote };
             return ArenaSize { needed, wanted: alone, placement, wanted_alone: alone };
         };
-        // Each other engine divides the share by four, so all the shares above the smallest add up to
-        // little more than one usual arena. An engine that fills its share triples what it has there.
+        // Each other engine divides the share by four, so all the shares above the smallest add up
+        // to little more than one usual arena. An engine that fills its share triples what it has
+        // there.
         let share = (alone >> (2 * other_engines).min(63)).max(SMALLEST_SHARE_BYTES);
         let wanted = share.max(2 * demand.bytes_in_reach).next_multiple_of(page_size);
         let wanted = wanted.clamp(needed, alone);

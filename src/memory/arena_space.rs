@@ -42,14 +42,14 @@ pub struct ArenaSpace {
     vm_limit: u64,
     /// What the unwinder has been told, if the engine registers its code.
     pub unwinding: Option<Unwinding>,
-    /// Whether a routine did not fit and nothing has been freed since. Encoding another for this arena
-    /// would then be wasted work.
+    /// Whether a routine did not fit and nothing has been freed since. Encoding another for this
+    /// arena would then be wasted work.
     pub is_full: bool,
 }
 
 impl ArenaSpace {
-    /// An arena in which generated code and the VM's blocks are mixed. Only generated code may have the
-    /// last `reserve` bytes.
+    /// An arena in which generated code and the VM's blocks are mixed. Only generated code may have
+    /// the last `reserve` bytes.
     pub fn mixed(arena: Arc<Arena>, page_size: u64, reserve: u64) -> ArenaSpace {
         let all = numbers(arena.range());
         ArenaSpace {
@@ -62,8 +62,8 @@ impl ArenaSpace {
         }
     }
 
-    /// An arena whose code is registered with the unwinder. Generated code has its first `stub_bytes`,
-    /// as whole pages and at least one, and the VM's blocks have the rest.
+    /// An arena whose code is registered with the unwinder. Generated code has its first
+    /// `stub_bytes`, as whole pages and at least one, and the VM's blocks have the rest.
     pub fn registered(arena: Arc<Arena>, page_size: u64, stub_bytes: u64) -> ArenaSpace {
         let all = numbers(arena.range());
         let stub_pages = (stub_bytes / page_size).max(1);
@@ -186,7 +186,8 @@ impl ArenaSpace {
         ExecAddr::new(self.main_list.top().start)
     }
 
-    /// Whether `len` bytes at any alignment would fit above the highest block, if the budget allowed.
+    /// Whether `len` bytes at any alignment would fit above the highest block, if the budget
+    /// allowed.
     pub fn has_room_at_top(&self, len: u64, purpose: Purpose) -> bool {
         self.list_for(purpose).top().start + len + LINE <= self.limit_for(purpose)
     }

@@ -20,14 +20,14 @@ use crate::observe::Stats;
 use crate::os::{Host, MappingInUse, Os};
 use crate::sync::Garbage;
 
-/// The least that an arena which is mapped for generated code must hold. It is enough for most stubs,
-/// together with the arena's miss entries.
+/// The least that an arena which is mapped for generated code must hold. It is enough for most
+/// stubs, together with the arena's miss entries.
 const STUB_ROOM: u64 = 4096;
-/// How many bytes of idle pages make it worth giving them back. Fewer are not worth the system calls,
-/// and are soon used again.
+/// How many bytes of idle pages make it worth giving them back. Fewer are not worth the system
+/// calls, and are soon used again.
 const TRIM_BYTES: u64 = 1 << 20;
-/// How much of the budget must be left for a shard to be given a run. With less, other shards would be
-/// refused memory that the run left unused.
+/// How much of the budget must be left for a shard to be given a run. With less, other shards would
+/// be refused memory that the run left unused.
 const BUDGET_FOR_RUNS: u64 = 64 << 10;
 
 /// An engine's arenas, what is free in them, and the tools that are told what is there.
@@ -38,8 +38,8 @@ pub struct CodeMemory {
     host: Option<Host>,
     /// Why no more code can be made, if none can. There may be a host, and arenas, all the same.
     refusal: Option<Error>,
-    /// How the system last refused memory. An attempt to place code returns only an `Option`, so the
-    /// error waits here for whoever reports that the attempt failed.
+    /// How the system last refused memory. An attempt to place code returns only an `Option`, so
+    /// the error waits here for whoever reports that the attempt failed.
     last_os_error: Option<Error>,
     /// The tools that know of routines here. They are dropped before the memory that they describe.
     tools: Tools,
@@ -65,7 +65,8 @@ pub struct Forking {
 
 // Opening code memory, and asking about it as a whole.
 impl CodeMemory {
-    /// Maps the first arena. If that fails, or `host` is an error, [`usable`](Self::usable) says why.
+    /// Maps the first arena. If that fails, or `host` is an error, [`usable`](Self::usable) says
+    /// why.
     pub fn new(
         host: Result<Host, Error>,
         unwind_info: UnwindInfo,
@@ -136,8 +137,8 @@ impl CodeMemory {
 
 // Choosing an arena.
 impl CodeMemory {
-    /// Calls `attempt` for each arena that a branch at `from` can reach, until it succeeds. If it never
-    /// does, maps a new arena in reach and tries that. With no `from`, any arena will do.
+    /// Calls `attempt` for each arena that a branch at `from` can reach, until it succeeds. If it
+    /// never does, maps a new arena in reach and tries that. With no `from`, any arena will do.
     pub fn in_reach<T>(
         &mut self,
         from: Option<ExecAddr>,
@@ -219,7 +220,8 @@ impl CodeMemory {
 
         let reserve = size.stub_reserve(arena.size());
         let space = if self.registers_code {
-            // The first arena serves everything. A later one that was mapped for stubs is all theirs.
+            // The first arena serves everything. A later one that was mapped for stubs is all
+            // theirs.
             let expects_vm_code = purpose == Purpose::VmCode || index == 0;
             let stub_bytes = if expects_vm_code { reserve } else { arena.size() };
             ArenaSpace::registered(arena, page_size, stub_bytes)
@@ -287,7 +289,8 @@ impl CodeMemory {
         self.space_mut(block.arena).give_back(block.range());
     }
 
-    /// Takes a run of up to `most` bytes, if some resident memory is free and the budget is not tight.
+    /// Takes a run of up to `most` bytes, if some resident memory is free and the budget is not
+    /// tight.
     pub fn take_run(&mut self, arena: ArenaId, most: u64) -> Option<Run> {
         if self.budget.left() < BUDGET_FOR_RUNS {
             return None;
@@ -398,8 +401,8 @@ impl CodeMemory {
     /// Stores and flushes a patch: through `writer`, or with none in an arena.
     ///
     /// # Safety
-    /// The four bytes at `at` belong to a patch point or a gate. They are mapped and readable, and no
-    /// other thread writes them meanwhile.
+    /// The four bytes at `at` belong to a patch point or a gate. They are mapped and readable, and
+    /// no other thread writes them meanwhile.
     pub unsafe fn patch(&mut self, writer: Option<&CodeWriter>, at: ExecAddr, patch: u32) {
         if let Some(writer) = writer {
             // SAFETY: the bytes are mapped and readable, and `&mut self` keeps other writers out.
@@ -480,7 +483,8 @@ impl CodeMemory {
         if let Err(error) = host.after_fork_in_child(&self.mappings_in_use(), carried.host) {
             self.refuse(error);
         }
-        // The tools come last, since `perf` forgets what it knew of addresses that are mapped again.
+        // The tools come last, since `perf` forgets what it knew of addresses that are mapped
+        // again.
         self.tools.after_fork_in_child(carried.tools);
     }
 

@@ -4,9 +4,10 @@
 //! |block|  hole  |block|block|    hole    |block|          the top          |
 //! ```
 //!
-//! A *resident* page holds code or traps, and counts against the budget. Any other page was never used
-//! or has been given back to the system, and reads as zeros. An *idle* page is resident but wholly free,
-//! so it could be given back. This file only keeps the accounts, and touches no memory.
+//! A *resident* page holds code or traps, and counts against the budget. Any other page was never
+//! used or has been given back to the system, and reads as zeros. An *idle* page is resident but
+//! wholly free, so it could be given back. This file only keeps the accounts, and touches no
+//! memory.
 #![forbid(unsafe_code)]
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -116,8 +117,8 @@ impl FreeList {
         candidates.flat_map(|free| self.resident_parts(free)).find_map(|part| request.fit(part))
     }
 
-    /// Free and resident memory from which to cut a run. It comes from the shortest hole that is worth
-    /// having, so that long holes stay whole for the VM's code, or else from the top.
+    /// Free and resident memory from which to cut a run. It comes from the shortest hole that is
+    /// worth having, so that long holes stay whole for the VM's code, or else from the top.
     pub fn find_for_run(&self) -> Option<Range<u64>> {
         let free = self.holes_from(2 * LINE).next().unwrap_or(self.top());
         self.resident_parts(free).next()
@@ -160,11 +161,11 @@ impl FreeList {
         self.idle.insert(overlap(self.pages_touching(block), self.pages_inside(free)));
     }
 
-    /// Offers the idle pages to `discard`, until it returns false. Returns how many bytes are no longer
-    /// resident.
+    /// Offers the idle pages to `discard`, until it returns false. Returns how many bytes are no
+    /// longer resident.
     ///
-    /// Each offer has all the whole pages of one free stretch, some of which may not be resident. So a
-    /// stretch costs one system call, however its idle pages are scattered.
+    /// Each offer has all the whole pages of one free stretch, some of which may not be resident.
+    /// So a stretch costs one system call, however its idle pages are scattered.
     pub fn release_idle_pages(&mut self, mut discard: impl FnMut(Range<u64>) -> bool) -> u64 {
         let before = self.resident.bytes();
         let mut unvisited = self.range.clone();

@@ -32,8 +32,8 @@ const CHUNK: usize = 64 << 10;
 pub struct Granules {
     /// The start of the arena.
     start: ExecAddr,
-    /// The bytes, in chunks that are each mapped when first needed. A signal handler may be reading a
-    /// chunk at any time, so none is unmapped before the arena is. Only its pages are given back.
+    /// The bytes, in chunks that are each mapped when first needed. A signal handler may be reading
+    /// a chunk at any time, so none is unmapped before the arena is. Only its pages are given back.
     chunks: Box<[OnceLock<Data>]>,
 }
 
@@ -43,14 +43,15 @@ impl Granules {
         Granules { start: arena.start, chunks: (0..count).map(|_| OnceLock::new()).collect() }
     }
 
-    /// The number of the granule that has `at`. For an address below the arena it is too large to be any.
+    /// The number of the granule that has `at`. For an address below the arena it is too large to
+    /// be any.
     #[inline]
     fn index(&self, at: ExecAddr) -> usize {
         (at.get().wrapping_sub(self.start.get()) / GRANULE) as usize
     }
 
-    /// The byte of the granule that has `at`. Returns `None` if no mapped chunk has it, which is never so
-    /// for a page that has been resident.
+    /// The byte of the granule that has `at`. Returns `None` if no mapped chunk has it, which is
+    /// never so for a page that has been resident.
     #[inline]
     pub fn byte(&self, at: ExecAddr) -> Option<&AtomicU8> {
         let index = self.index(at);
@@ -58,8 +59,8 @@ impl Granules {
         chunk.bytes().get(index % CHUNK)
     }
 
-    /// Maps the bytes for `pages`, which are about to be used. Only the holder of the code heap's lock
-    /// calls this.
+    /// Maps the bytes for `pages`, which are about to be used. Only the holder of the code heap's
+    /// lock calls this.
     pub fn map_bytes_for(&self, pages: Range<ExecAddr>) -> Result<(), Error> {
         let numbers = self.index(pages.start) / CHUNK..=self.index(pages.end - 1) / CHUNK;
         for chunk in &self.chunks[numbers] {

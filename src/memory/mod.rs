@@ -1,10 +1,10 @@
 //! Code memory: where generated code and the VM's own code go. It deals in addresses and bytes, and
 //! leaves the making of instructions to `link`.
 //!
-//! An engine's memory is a few *arenas*. Each is one mapping, small enough for a branch to cross, and
-//! placed within branch range of the calls that use it. Memory is taken from an arena in *blocks*. A
-//! page counts against the engine's *budget* while it is *resident*, and free bytes in such a page hold
-//! traps.
+//! An engine's memory is a few *arenas*. Each is one mapping, small enough for a branch to cross,
+//! and placed within branch range of the calls that use it. Memory is taken from an arena in
+//! *blocks*. A page counts against the engine's *budget* while it is *resident*, and free bytes in
+//! such a page hold traps.
 //!
 //! | file | its job |
 //! |---|---|

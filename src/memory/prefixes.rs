@@ -1,5 +1,5 @@
-//! The state of a *prefix*: the bytes in front of one of the VM's blocks, where a stub with one guard can
-//! go and fall through into the block. HotSpot calls such a guard an unverified entry.
+//! The state of a *prefix*: the bytes in front of one of the VM's blocks, where a stub with one
+//! guard can go and fall through into the block. HotSpot calls such a guard an unverified entry.
 //!
 //! ```text
 //!              a miss claims it                 the block is freed
@@ -47,7 +47,8 @@ pub struct BlockPrefix<'a> {
 }
 
 impl<'a> BlockPrefix<'a> {
-    /// Records an empty prefix of `len` bytes in front of `callee`, in memory that the caller has taken.
+    /// Records an empty prefix of `len` bytes in front of `callee`, in memory that the caller has
+    /// taken.
     pub(super) fn create(granules: &Granules, callee: ExecAddr, len: u8) {
         let byte = granules.byte(callee - GRANULE).expect("a resident page");
         let prefix = BlockPrefix { byte, callee, len };
@@ -87,8 +88,8 @@ impl<'a> BlockPrefix<'a> {
         }
     }
 
-    /// Changes the state to `to` if it is `from`, atomically, and returns whether it did. A thread that
-    /// changes it from `Empty` owns the prefix's bytes.
+    /// Changes the state to `to` if it is `from`, atomically, and returns whether it did. A thread
+    /// that changes it from `Empty` owns the prefix's bytes.
     #[inline]
     pub fn change(self, from: PrefixState, to: PrefixState) -> bool {
         // Granule bytes are too many to be loom's atomics, so loom must be told of this one.
@@ -113,7 +114,8 @@ impl<'a> BlockPrefix<'a> {
 
 /// Whether `at` is in a guard that is in a prefix.
 pub fn is_in_guard(granules: &Granules, at: ExecAddr) -> bool {
-    // A prefix has at most two granules, so one that has `at` ends at one of the next two boundaries.
+    // A prefix has at most two granules, so one that has `at` ends at one of the next two
+    // boundaries.
     let next_boundary = at + (GRANULE - at.get() % GRANULE);
     [next_boundary, next_boundary + GRANULE].into_iter().any(|callee| {
         match BlockPrefix::find(granules, callee).map(BlockPrefix::state) {

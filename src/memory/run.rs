@@ -9,8 +9,8 @@ use crate::id::ArenaId;
 /// The memory that the shortest routines take.
 pub const HALF_LINE: u64 = LINE / 2;
 
-/// The memory that a routine of `len` bytes takes: half a cache line, or else whole ones, so that it
-/// spans as few lines as it can.
+/// The memory that a routine of `len` bytes takes: half a cache line, or else whole ones, so that
+/// it spans as few lines as it can.
 #[inline]
 pub fn routine_footprint(len: usize) -> u64 {
     let len = len as u64;
@@ -19,8 +19,8 @@ pub fn routine_footprint(len: usize) -> u64 {
 
 /// Free memory, full of traps, that only one shard may take from.
 ///
-/// Whole lines are cut from its start and half lines from its end. So it always starts a cache line,
-/// and nothing is lost to alignment.
+/// Whole lines are cut from its start and half lines from its end. So it always starts a cache
+/// line, and nothing is lost to alignment.
 pub struct Run {
     /// The part that has not been taken yet.
     pub(super) unused: Block,

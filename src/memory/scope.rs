@@ -9,8 +9,9 @@ use crate::os::{CodeMapping, Host, Mapping, Os};
 use crate::stubs::plan::Routine;
 use crate::sync::Clock;
 
-/// An edit of one range of code. When the scope is dropped it flushes the range and tells the clock, so
-/// that the next barrier covers the edit (rules `flush-before-patch` and `invalidation-completes`).
+/// An edit of one range of code. When the scope is dropped it flushes the range and tells the
+/// clock, so that the next barrier covers the edit (rules `flush-before-patch` and
+/// `invalidation-completes`).
 ///
 /// Making a scope is the unsafe step. Its methods are safe, and panic for bytes outside its range.
 pub struct WriteScope<'a> {
@@ -24,8 +25,8 @@ impl<'a> WriteScope<'a> {
     /// Begins an edit of `range`, which is in resident or newly prepared pages of `arena`.
     ///
     /// # Safety
-    /// No other thread reads or writes the range while the scope exists. If the only edit is a patch,
-    /// other threads may be running it.
+    /// No other thread reads or writes the range while the scope exists. If the only edit is a
+    /// patch, other threads may be running it.
     #[inline]
     pub unsafe fn new(arena: &'a Arena, range: Range<ExecAddr>) -> WriteScope<'a> {
         WriteScope { mapping: Some(&arena.mapping), range, clock: &arena.garbage.clock }
@@ -53,8 +54,8 @@ impl<'a> WriteScope<'a> {
         unsafe { self.mapping_for(at, bytes.len()).write(at, bytes) }
     }
 
-    /// Writes the `bytes` of a generated routine at `at`. Its `entry` and its description as a `routine`
-    /// are only passed on for the loom model, which cannot run bytes.
+    /// Writes the `bytes` of a generated routine at `at`. Its `entry` and its description as a
+    /// `routine` are only passed on for the loom model, which cannot run bytes.
     #[inline]
     pub fn install(&mut self, at: ExecAddr, bytes: &[u8], entry: ExecAddr, routine: &Routine<'_>) {
         // SAFETY: the bytes are in the range, which is this scope's alone.
@@ -82,7 +83,8 @@ impl Drop for WriteScope<'_> {
         match self.mapping {
             Some(_) if mutant!("patch-not-flushed") && self.range.end - self.range.start == 4 => {}
             Some(mapping) => mapping.flush(self.range.clone()),
-            // SAFETY: whoever called `foreign` promised that the range is still mapped and readable.
+            // SAFETY: whoever called `foreign` promised that the range is still mapped and
+            // readable.
             None => unsafe { Host::flush(self.range.clone()) },
         }
         if !mutant!("edit-not-noted") {

@@ -16,7 +16,8 @@ const PAGE_BYTES: u64 = 4096;
 #[derive(Clone)]
 pub struct CodeWriter(Arc<WriteFn>);
 
-/// The VM's function. It is boxed inside the `Arc`, so that a writer is one pointer in each patch point.
+/// The VM's function. It is boxed inside the `Arc`, so that a writer is one pointer in each patch
+/// point.
 type WriteFn = Box<dyn Fn(&Patch) + Send + Sync>;
 
 impl CodeWriter {
@@ -27,8 +28,9 @@ impl CodeWriter {
     ///
     /// It runs on any thread, under a lock of the engine's, so an engine's writers run one at a
     /// time. It cannot fail, and must not use the engine, fork, or take a lock that is held around
-    /// calls into picache. It must leave the code executable throughout if other threads run it. If it unwinds
-    /// or skips the store the process aborts, since a removed method might stay reachable.
+    /// calls into picache. It must leave the code executable throughout if other threads run it. If
+    /// it unwinds or skips the store the process aborts, since a removed method might stay
+    /// reachable.
     pub fn new(write: impl Fn(&Patch) + Send + Sync + 'static) -> CodeWriter {
         CodeWriter(Arc::new(Box::new(write)))
     }
@@ -43,7 +45,8 @@ impl CodeWriter {
         unsafe { self.apply(&patch, clock) };
     }
 
-    /// Has the VM copy `bytes`, which no thread is running, and flushes them. It asks once for each page.
+    /// Has the VM copy `bytes`, which no thread is running, and flushes them. It asks once for each
+    /// page.
     ///
     /// # Safety
     /// As many bytes at `address` are mapped and readable, and the code heap's lock is held.
@@ -111,8 +114,8 @@ impl Patch {
         self.address.as_ptr()
     }
 
-    /// How many bytes change: four, unless they belong to an inline slot or a watchpoint. Those never cross
-    /// a multiple of 4,096.
+    /// How many bytes change: four, unless they belong to an inline slot or a watchpoint. Those
+    /// never cross a multiple of 4,096.
     pub fn size(&self) -> usize {
         self.bytes().len()
     }
@@ -120,7 +123,8 @@ impl Patch {
     /// Makes the store: with one instruction, if other threads could see it.
     ///
     /// # Safety
-    /// `writable` is [`address`](Self::address) or an alias of it, and the bytes there are writable.
+    /// `writable` is [`address`](Self::address) or an alias of it, and the bytes there are
+    /// writable.
     pub unsafe fn store(&self, writable: *mut u8) {
         match &self.change {
             // SAFETY: the four bytes are writable, and an alias is aligned as the code is.

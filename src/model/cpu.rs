@@ -37,11 +37,12 @@ fn is_mapped(address: u64) -> bool {
 
 /// Fetches the code at `address`, which may be as stale as `floor` allows.
 ///
-/// A patch counts here as just more of the VM's code. [`follow`] chooses which patch a branch holds.
+/// A patch counts here as just more of the VM's code. [`follow`] chooses which patch a branch
+/// holds.
 fn fetch(address: u64, floor: Stage) -> Fetched {
     let mut versions = with_memory(|memory| memory.fetchable(address, floor));
-    // Miss entries and handlers' code live as long as their family. It does not matter when they are
-    // fetched, so loom is spared a step.
+    // Miss entries and handlers' code live as long as their family. It does not matter when they
+    // are fetched, so loom is spared a step.
     let lives_with_family = |version: &Fetched| {
         let routine = version.routine_at(address);
         matches!(routine, Some(OwnedRoutine::MissEntry { .. } | OwnedRoutine::Handler(_)))
@@ -55,8 +56,8 @@ fn fetch(address: u64, floor: Stage) -> Fetched {
     }))
 }
 
-/// Where the patch point that ends at `origin` goes. This makes no step of its own, since it is part
-/// of the fetch that found the instruction.
+/// Where the patch point that ends at `origin` goes. This makes no step of its own, since it is
+/// part of the fetch that found the instruction.
 fn follow(origin: u64) -> u64 {
     match choose(with_memory(|memory| memory.fetchable(origin - 4, Stage::Settled))) {
         Fetched::Patch(patch) => site::target(patch, origin),
@@ -100,8 +101,8 @@ pub unsafe fn execute(start: u64, arguments: &[u64]) -> Action {
                 };
                 order_table(&stub.tables, Ordering::Acquire);
                 check_intact();
-                // SAFETY: the engine is alive, the receiver is as its family describes, and the stub
-                // has just been found intact.
+                // SAFETY: the engine is alive, the receiver is as its family describes, and the
+                // stub has just been found intact.
                 let action = unsafe { call.run_stub(stub) };
                 check_intact();
                 match action {
@@ -113,7 +114,8 @@ pub unsafe fn execute(start: u64, arguments: &[u64]) -> Action {
                 // SAFETY: the engine is alive, the receiver is as its family describes, and the
                 // context comes from a miss entry.
                 let action = unsafe { call.run_miss(origin, context) };
-                // The trampoline discards what its own core had fetched (rule `barrier-before-pointer`).
+                // The trampoline discards what its own core had fetched
+                // (rule `barrier-before-pointer`).
                 return arrive(action, Stage::Flushed);
             }
             None if code == Fetched::VmCode => break,
@@ -218,8 +220,8 @@ impl<'a> CallInFlight<'a> {
 
         let plan =
             Plan { cases: &stub.cases, otherwise: stub.otherwise, remainder: stub.remainder };
-        // SAFETY: the receiver's class and tables are as its family describes. The stub has not been
-        // freed, so neither have its own tables and counters.
+        // SAFETY: the receiver's class and tables are as its family describes. The stub has not
+        // been freed, so neither have its own tables and counters.
         let memory = unsafe { HostMemory::new() };
         let action = eval::dispatch(layout, plan, &stub.tables, receiver, &memory)?;
 
@@ -302,7 +304,8 @@ pub fn passes(address: u64) -> bool {
     }
 }
 
-/// Runs the inline slot whose gate is at `gate`. Returns its action, or `None` if it goes to its fallback.
+/// Runs the inline slot whose gate is at `gate`. Returns its action, or `None` if it goes to its
+/// fallback.
 ///
 /// # Safety
 /// The arguments are as `layout` describes.
@@ -324,8 +327,8 @@ pub unsafe fn execute_slot(layout: &Layout, gate: u64, arguments: &[u64]) -> Opt
     hit.map(|case| case.action)
 }
 
-/// Whether two fetches found the very same write of a routine. Equality would not do, since not even
-/// the same bytes may be written again under a running thread.
+/// Whether two fetches found the very same write of a routine. Equality would not do, since not
+/// even the same bytes may be written again under a running thread.
 fn is_same_write(first: &Fetched, second: &Fetched) -> bool {
     match (first, second) {
         (Fetched::Routine { routine: first, .. }, Fetched::Routine { routine: second, .. }) => {

@@ -50,14 +50,14 @@ pub fn spawn<T: Send + 'static>(
 /// The call meets [the conditions for calling a site](crate#calling-a-site), except that an
 /// action's code and the memory that it uses are never touched, so may be at any address.
 pub unsafe fn call(code: impl Into<CodePtr>, arguments: &[u64]) -> Action {
-    // SAFETY: by the conditions for calling a site, the engine outlives the call and the receiver is
-    // as its family describes.
+    // SAFETY: by the conditions for calling a site, the engine outlives the call and the receiver
+    // is as its family describes.
     unsafe { cpu::execute(code.into().0, arguments) }
 }
 
-/// Runs the [inline slot](crate::InlineSlot) of a site of `family` that starts at `gate`, and returns
-/// its action, without carrying that out. Returns `None` if the slot goes to its fallback, where the
-/// model would [`call`].
+/// Runs the [inline slot](crate::InlineSlot) of a site of `family` that starts at `gate`, and
+/// returns its action, without carrying that out. Returns `None` if the slot goes to its fallback,
+/// where the model would [`call`].
 ///
 /// # Panics
 /// As [`call`] does, and if the slot is rewritten while it runs.

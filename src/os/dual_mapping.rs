@@ -25,19 +25,20 @@ pub trait TwoViews: Send + Sync {
     /// Gives the whole pages at these offsets back to the system. Returns whether it took them.
     ///
     /// # Safety
-    /// The offsets are inside the views, and nothing reads or runs those bytes before they have been
-    /// written again.
+    /// The offsets are inside the views, and nothing reads or runs those bytes before they have
+    /// been written again.
     unsafe fn discard(&self, offsets: Range<u64>) -> bool;
 }
 
-/// The [`CodeMapping`] of every real OS. Callers name bytes by their executable addresses, and never
-/// see a writable one. Once the views are lost, reads and writes do nothing.
+/// The [`CodeMapping`] of every real OS. Callers name bytes by their executable addresses, and
+/// never see a writable one. Once the views are lost, reads and writes do nothing.
 pub struct DualMapping<V> {
     pub(super) views: V,
 }
 
 impl<V: TwoViews> DualMapping<V> {
-    /// The offset of `at` in either view. Panics unless the `len` bytes there are all in the mapping.
+    /// The offset of `at` in either view. Panics unless the `len` bytes there are all in the
+    /// mapping.
     #[inline]
     fn offset(&self, at: ExecAddr, len: u64) -> u64 {
         let range = self.range();

@@ -19,9 +19,9 @@ static LAST_NEAR_END: AtomicU64 = AtomicU64::new(0);
 /// An address for `len` bytes that need not be near anything, or zero to let the system choose.
 ///
 /// The system would put them next to the host's own mappings. Sixty-four views of an arena are then
-/// enough to fill the branch range on one side of the VM's code, and no stub can be placed there. So
-/// they go, one after the other, in the second quarter of the address space, which programs, heaps
-/// and libraries do not use. `top` is an address near the top of that space.
+/// enough to fill the branch range on one side of the VM's code, and no stub can be placed there.
+/// So they go, one after the other, in the second quarter of the address space, which programs,
+/// heaps and libraries do not use. `top` is an address near the top of that space.
 pub fn remote(len: u64, top: u64) -> u64 {
     static BYTES_GIVEN: AtomicU64 = AtomicU64::new(0);
     let zone = top / 4..top / 2;

@@ -1,5 +1,5 @@
-//! What the engine asks of the operating system, as the trait [`Os`], and the choice of the [`Host`]
-//! that implements it. No other module chooses an OS.
+//! What the engine asks of the operating system, as the trait [`Os`], and the choice of the
+//! [`Host`] that implements it. No other module chooses an OS.
 //!
 //! | host | when |
 //! |---|---|
@@ -102,8 +102,8 @@ pub(crate) use at_load;
 
 /// All that the engine asks of an operating system.
 ///
-/// A value of the type is proof that the system allows patching. The functions that deal with machine
-/// code and take no `self` are called only after [`open`](Self::open) has succeeded.
+/// A value of the type is proof that the system allows patching. The functions that deal with
+/// machine code and take no `self` are called only after [`open`](Self::open) has succeeded.
 pub trait Os: Sized + Send {
     type Mapping: CodeMapping;
     type Data: DataMapping;
@@ -134,8 +134,8 @@ pub trait Os: Sized + Send {
     /// The range is mapped and readable.
     unsafe fn flush(range: Range<ExecAddr>);
 
-    /// Runs a miss so that it leaves `errno` as it was, and so that a stack overflow comes before it
-    /// takes a lock (rule `miss-leaves-no-trace`). Nothing here has a destructor, so `miss` may
+    /// Runs a miss so that it leaves `errno` as it was, and so that a stack overflow comes before
+    /// it takes a lock (rule `miss-leaves-no-trace`). Nothing here has a destructor, so `miss` may
     /// `longjmp`.
     #[inline]
     fn around_miss<T>(miss: impl FnOnce() -> T) -> T {
@@ -153,8 +153,8 @@ pub trait Os: Sized + Send {
     }
     /// Undoes whatever [`before_fork`](Self::before_fork) did to the parent's mappings.
     fn after_fork_in_parent(&self, _mappings: &[MappingInUse<'_>]) {}
-    /// Gives the child its own copy of each mapping, at the same addresses. After an error the child
-    /// has no code, and writes to its mappings do nothing.
+    /// Gives the child its own copy of each mapping, at the same addresses. After an error the
+    /// child has no code, and writes to its mappings do nothing.
     fn after_fork_in_child(
         &self,
         _mappings: &[MappingInUse<'_>],

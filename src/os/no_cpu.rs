@@ -1,8 +1,8 @@
-//! The stand-in for `cpu.rs` where no machine code runs: under loom, and on a platform that has only
-//! lookups.
+//! The stand-in for `cpu.rs` where no machine code runs: under loom, and on a platform that has
+//! only lookups.
 
-/// The trampoline's address. Nothing is there, and the model only compares it. It is the same in every
-/// run, and out of branch range of any real address.
+/// The trampoline's address. Nothing is there, and the model only compares it. It is the same in
+/// every run, and out of branch range of any real address.
 pub const fn trampoline() -> u64 {
     1 << 54
 }

@@ -2,23 +2,23 @@
 //!
 //! The library is not instrumented, so ThreadSanitizer sees none of its locks and atomics. It does
 //! see the library's calls to `malloc`, `free` and `memcpy`, which it intercepts. It would report
-//! those calls as racing with each other, and with the C header's inline peek, which is instrumented.
-//! A race needs a write, so it is enough to hide the work that writes: a miss, and each C function
-//! that is not a lookup.
+//! those calls as racing with each other, and with the C header's inline peek, which is
+//! instrumented. A race needs a write, so it is enough to hide the work that writes: a miss, and
+//! each C function that is not a lookup.
 //!
 //! The C API's crate includes this file too, so it uses nothing else of the library.
 
 /// A function of ThreadSanitizer's runtime, or `None` if the program has no such runtime.
 type Hook = Option<extern "C" fn()>;
 
-/// Finds the [`Hook`] with this name. Stable Rust cannot declare a weak symbol, so assembly reads its
-/// address.
+/// Finds the [`Hook`] with this name. Stable Rust cannot declare a weak symbol, so assembly reads
+/// its address.
 #[cfg(all(machine_code, target_os = "linux"))]
 macro_rules! hook {
     ($name:literal) => {{
         let address: *const ();
-        // SAFETY: this reads the symbol's entry in the global offset table, which never changes. The
-        // entry is null, or the address of a function that has no arguments and no result.
+        // SAFETY: this reads the symbol's entry in the global offset table, which never changes.
+        // The entry is null, or the address of a function that has no arguments and no result.
         unsafe {
             std::arch::asm!(
                 concat!(".weak ", $name),

@@ -43,14 +43,14 @@ const LEAF_RULES: [u8; 5] = if cfg!(target_arch = "x86_64") {
 
 /// The section that describes all of `code` as leaves.
 pub fn for_leaves(code: Range<u64>) -> EhFrame {
-    // An entry starts with two fields of 32 bits. The first is its length. The second is zero in a CIE,
-    // and in an FDE is the distance from that field back to the CIE.
+    // An entry starts with two fields of 32 bits. The first is its length. The second is zero in a
+    // CIE, and in an FDE is the distance from that field back to the CIE.
     let cie_head = ENTRY_BYTES;
     let distance_to_cie = 8 * FDE_INDEX as u64 + LENGTH_FIELD_BYTES;
     let fde_head = ENTRY_BYTES | distance_to_cie << 32;
 
-    // The CIE goes on: version 1, no augmentation, code counted in bytes, the stack counted in steps
-    // of eight bytes downwards, the return address, the rules, and padding.
+    // The CIE goes on: version 1, no augmentation, code counted in bytes, the stack counted in
+    // steps of eight bytes downwards, the return address, the rules, and padding.
     let [a, b, c, d, e] = LEAF_RULES;
     let cie_middle = u64::from_le_bytes([1, 0, 1, MINUS_EIGHT, RETURN_ADDRESS, a, b, c]);
     let cie_end = u64::from_le_bytes([d, e, 0, 0, 0, 0, 0, 0]);

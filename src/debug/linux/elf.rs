@@ -43,7 +43,8 @@ pub(super) use put;
 struct Section<'a> {
     kind: u32,
     flags: u64,
-    /// Where the section is in memory. Only `.text` has addresses, and it has no contents in the file.
+    /// Where the section is in memory. Only `.text` has addresses, and it has no contents in the
+    /// file.
     addresses: Range<u64>,
     contents: &'a [u8],
 }

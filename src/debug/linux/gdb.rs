@@ -1,8 +1,9 @@
-//! GDB's JIT interface: a list of object files in memory, and a function that it has a breakpoint in.
+//! GDB's JIT interface: a list of object files in memory, and a function that it has a breakpoint
+//! in.
 //!
-//! GDB reads one such list in each program or library, so a VM that is linked with us shares ours, and
-//! we cannot take its lock. Our entries therefore lie between two that never leave. The VM changes only
-//! their outer pointers, and we change only the inner ones.
+//! GDB reads one such list in each program or library, so a VM that is linked with us shares ours,
+//! and we cannot take its lock. Our entries therefore lie between two that never leave. The VM
+//! changes only their outer pointers, and we change only the inner ones.
 //!
 //! ```text
 //! descriptor ──▶ the VM's ⇄ first ⇄ ours ⇄ last ⇄ the VM's
@@ -54,8 +55,8 @@ unsafe extern "C" {
     safe fn __jit_debug_register_code();
 }
 
-/// Defines both symbols weakly, so that a VM's own take their place. They are inside a function so that
-/// link-time optimisation drops them with it.
+/// Defines both symbols weakly, so that a VM's own take their place. They are inside a function so
+/// that link-time optimisation drops them with it.
 #[inline(never)]
 #[allow(named_asm_labels, reason = "the function is emitted once")]
 fn define_symbols() {
@@ -113,12 +114,14 @@ impl JitCodeEntry {
             // SAFETY: an entry lasts as long as it is in the list.
             unsafe { &(*next).previous }.store(self.address(), Relaxed);
         }
-        // A debugger may attach at any instruction, so the entry is complete before the list has it.
+        // A debugger may attach at any instruction, so the entry is complete before the list has
+        // it.
         pointer.store(self.address(), SeqCst);
         self.announce(REGISTER);
     }
 
-    /// Tells GDB what has happened to this entry, by calling the function that it has a breakpoint in.
+    /// Tells GDB what has happened to this entry, by calling the function that it has a breakpoint
+    /// in.
     fn announce(&self, action: u32) {
         __jit_debug_descriptor.relevant.store(self.address(), SeqCst);
         __jit_debug_descriptor.action.store(action, SeqCst);
@@ -155,7 +158,8 @@ pub struct Gdb {
 impl Gdb {
     /// Joins GDB's list. The first call in the process adds the two fixed entries.
     pub fn open() -> Gdb {
-        /// The two fixed entries. Each is put at the head of the list, so the last comes first here.
+        /// The two fixed entries. Each is put at the head of the list, so the last comes first
+        /// here.
         static ENDS: OnceLock<[OwnedEntry; 2]> = OnceLock::new();
         define_symbols();
         let _registries = lock_registries();

@@ -17,8 +17,8 @@ pub struct KeptFile {
     file: Option<File>,
     /// The device and the inode.
     identity: (u64, u64),
-    /// A mapping of the file. It keeps the inode's number from going to another file, if this one is
-    /// removed and closed.
+    /// A mapping of the file. It keeps the inode's number from going to another file, if this one
+    /// is removed and closed.
     _pin: Option<Pages>,
 }
 

@@ -18,8 +18,8 @@ pub struct LogFile {
 }
 
 impl LogFile {
-    /// Opens or creates the file, but not through a symbolic link. It is opened for appending, so that
-    /// the VM can write to it too.
+    /// Opens or creates the file, but not through a symbolic link. It is opened for appending, so
+    /// that the VM can write to it too.
     pub fn open(path: PathBuf, call: &'static str) -> Result<LogFile, Error> {
         let file = OpenOptions::new()
             .read(true)
@@ -48,7 +48,8 @@ impl LogFile {
         if self.get().is_none()
             && let Some(reopened) = self.open_again()
         {
-            // The new descriptor may have the old one's number. Dropping the old one would then close it.
+            // The new descriptor may have the old one's number. Dropping the old one would then
+            // close it.
             std::mem::replace(self, reopened).file.abandon();
         }
         let Some((mut file, len)) = self.get() else { return false };

@@ -6,7 +6,8 @@ use super::log_file::LogFile;
 use crate::debug::tools::Tool;
 use crate::error::Error;
 
-/// The process's `/tmp/perf-PID.map`, which has a line for each routine: its start, length and name.
+/// The process's `/tmp/perf-PID.map`, which has a line for each routine: its start, length and
+/// name.
 pub struct PerfMap {
     /// The file, or `None` in a forked child that could not make its own.
     file: Option<LogFile>,

@@ -16,12 +16,12 @@ unsafe extern "C" {
     fn _Unwind_Find_FDE(pc: *const c_void, bases: *mut [usize; 3]) -> *const c_void;
 }
 
-/// An unwind table that the unwinder may read until this is dropped. Moving a `Box` would invalidate
-/// the unwinder's pointer to it, and moving an `Arc` does not.
+/// An unwind table that the unwinder may read until this is dropped. Moving a `Box` would
+/// invalidate the unwinder's pointer to it, and moving an `Arc` does not.
 struct Registered(Arc<EhFrame>);
 
-/// Tells the unwinder that no code in the range has a frame, until the result is dropped. By then no
-/// thread may be running there (rule `unwind-ranges`).
+/// Tells the unwinder that no code in the range has a frame, until the result is dropped. By then
+/// no thread may be running there (rule `unwind-ranges`).
 pub fn register_leaves(code: Range<u64>) -> Registration {
     let table = Registered(eh_frame::for_leaves(code.clone()).into());
     // SAFETY: the table is well formed, and stays in place until it is deregistered.

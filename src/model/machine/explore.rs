@@ -1,7 +1,8 @@
 //! The search over a model's executions.
 //!
 //! Loom chooses the order of the threads. A loop around loom chooses which version of the code each
-//! instruction fetch finds: it runs the whole of loom's search once for each *script* of such choices.
+//! instruction fetch finds: it runs the whole of loom's search once for each *script* of such
+//! choices.
 #![forbid(unsafe_code)]
 
 use std::cell::RefCell;
@@ -14,9 +15,11 @@ use loom::thread::{self, JoinHandle};
 use super::memory::CodeHistory;
 use crate::stubs::table::Probe;
 
-/// The stack size of a model's thread. Loom's default is too small for an unoptimised encoder, or to print a backtrace.
+/// The stack size of a model's thread. Loom's default is too small for an unoptimised encoder, or
+/// to print a backtrace.
 const STACK_WORDS: usize = 1 << 16;
-/// How many steps loom allows in one execution. Its default is too few for the loads of a table that grows.
+/// How many steps loom allows in one execution. Its default is too few for the loads of a table
+/// that grows.
 const MAX_BRANCHES: usize = 10_000;
 
 // Loom runs all the threads of a model on the one that called `explore`.
@@ -30,7 +33,8 @@ struct Execution {
     memory: CodeHistory,
     /// An atomic that each [`step`] touches, to show loom that the order of two steps matters.
     steps: Rc<AtomicU64>,
-    /// An atomic that carries the ordering from a stub's writer to its callers: see [`order_table`].
+    /// An atomic that carries the ordering from a stub's writer to its callers: see
+    /// [`order_table`].
     tables: Rc<AtomicU64>,
     /// How many fetches have had a choice.
     choices_made: usize,
@@ -42,8 +46,8 @@ struct Execution {
 /// The script that is being followed, and what its executions have shown of other scripts.
 #[derive(Default)]
 struct Choices {
-    /// For each fetch that has a choice, the age of the version that it finds. Zero is the newest, which
-    /// is also what fetches past the end of the script find.
+    /// For each fetch that has a choice, the age of the version that it finds. Zero is the newest,
+    /// which is also what fetches past the end of the script find.
     script: Vec<usize>,
     /// For each such fetch, the most versions that it had to choose from in any execution.
     widths: Vec<usize>,
@@ -65,7 +69,8 @@ impl Choices {
     }
 }
 
-/// A guard that ends the exploration even if the model panics, and then prints the script that failed.
+/// A guard that ends the exploration even if the model panics, and then prints the script that
+/// failed.
 struct Exploring;
 
 impl Drop for Exploring {
@@ -136,8 +141,9 @@ pub fn step<T>(operation: impl FnOnce(&mut CodeHistory) -> T) -> T {
 
 /// Shows loom that a stub sees what was stored in its `tables` before the stub was written.
 ///
-/// Writing the stub is a release, and running it is an acquire: the flush completes all earlier stores,
-/// and a load cannot run before it is fetched. A stub with no tables reads none of the engine's data.
+/// Writing the stub is a release, and running it is an acquire: the flush completes all earlier
+/// stores, and a load cannot run before it is fetched. A stub with no tables reads none of the
+/// engine's data.
 pub fn order_table(tables: &[Probe], ordering: Ordering) {
     if !tables.is_empty() {
         with_execution(|execution| Rc::clone(&execution.tables)).fetch_add(1, ordering);

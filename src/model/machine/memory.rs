@@ -1,8 +1,8 @@
 //! Code memory as instruction fetch sees it.
 //!
 //! Every version of every address is kept, outside loom's atomics, which would give a fetch the
-//! ordering of a load. Each kind of fetch has a *floor*, which is a [`Stage`]. It may find the newest
-//! version that has reached that stage, or any later one.
+//! ordering of a load. Each kind of fetch has a *floor*, which is a [`Stage`]. It may find the
+//! newest version that has reached that stage, or any later one.
 #![forbid(unsafe_code)]
 
 use std::ops::Range;
@@ -97,7 +97,8 @@ pub enum Stage {
     /// The write has been flushed. That is enough for code that is reached through a patch point
     /// (rule `barrier-before-pointer`).
     Flushed,
-    /// A barrier followed the flush. A patch needs this, and so does code reached through a pointer.
+    /// A barrier followed the flush. A patch needs this, and so does code reached through a
+    /// pointer.
     Settled,
 }
 

@@ -1,5 +1,5 @@
-//! The host under loom, which `os` uses in place of a real one. Nothing is mapped and no machine code
-//! runs: [`memory`] keeps what was written, and [`explore`] tries every stale fetch.
+//! The host under loom, which `os` uses in place of a real one. Nothing is mapped and no machine
+//! code runs: [`memory`] keeps what was written, and [`explore`] tries every stale fetch.
 
 pub mod explore;
 pub mod memory;
@@ -19,8 +19,8 @@ use crate::arch::host::site::{REACH, THUNK_ORIGIN};
 use crate::error::Error;
 use crate::stubs::plan::Routine;
 
-/// Where the model's code memory starts. That is the same in every execution, and out of branch range
-/// of any real address.
+/// Where the model's code memory starts. That is the same in every execution, and out of branch
+/// range of any real address.
 const FIRST_MAPPING: u64 = super::cpu::trampoline() + PAGE_BYTES;
 const PAGE_BYTES: u64 = 4096;
 /// The usual size of a mapping. It is small, since every execution makes a new engine.
@@ -82,8 +82,8 @@ impl Os for Host {
 
 /// A range of model addresses.
 ///
-/// Loom cannot switch threads at a write, only at its flush. That loses nothing, since until the flush
-/// a fetch can find either version.
+/// Loom cannot switch threads at a write, only at its flush. That loses nothing, since until the
+/// flush a fetch can find either version.
 pub struct Mapping(Range<ExecAddr>);
 
 impl CodeMapping for Mapping {

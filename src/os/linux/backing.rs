@@ -1,8 +1,9 @@
 //! Making memory that is mapped twice, by whichever means the host allows: a memfd, or else shared
 //! anonymous memory, or else a System V segment.
 //!
-//! Each way maps the executable view as executable from the start, since `PR_SET_MDWE` and systemd's
-//! `MemoryDenyWriteExecute` let no mapping become so later. No way keeps a descriptor open.
+//! Each way maps the executable view as executable from the start, since `PR_SET_MDWE` and
+//! systemd's `MemoryDenyWriteExecute` let no mapping become so later. No way keeps a descriptor
+//! open.
 
 use std::fs::File;
 use std::io::Write;
@@ -26,7 +27,8 @@ pub struct Backing {
 }
 
 impl Backing {
-    /// Maps new memory that starts with `code`. Its executable view replaces the pages `executable`.
+    /// Maps new memory that starts with `code`. Its executable view replaces the pages
+    /// `executable`.
     pub fn new(executable: &Pages, code: &[u8], options: HostOptions) -> Result<Backing, Error> {
         assert!(code.len() as u64 <= executable.len);
         let backing = if options.files
@@ -68,8 +70,8 @@ fn memfd(executable: &Pages, code: &[u8], options: HostOptions) -> Result<Pages,
     let fd = file.as_raw_fd();
     let writable = Pages::map(remote_hint(len), len, READ_WRITE, libc::MAP_SHARED, fd)?;
     as_code(options, |protection| executable.replace(protection, libc::MAP_SHARED, fd))?;
-    // The file gets its length only now, since under `mlockall(MCL_FUTURE)` a new mapping fills every
-    // page that its file has.
+    // The file gets its length only now, since under `mlockall(MCL_FUTURE)` a new mapping fills
+    // every page that its file has.
     file.set_len(len).map_err(|error| from_io("ftruncate", &error))?;
     // Copying the code through the view would take a fault for each page.
     file.write_all(code).map_err(|error| from_io("write", &error))?;
@@ -80,8 +82,9 @@ fn memfd(executable: &Pages, code: &[u8], options: HostOptions) -> Result<Pages,
 fn anonymous(executable: &Pages, options: HostOptions) -> Result<Pages, Error> {
     let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     as_code(options, |protection| executable.replace(protection, flags, -1))?;
-    // With no descriptor, a second view can only be a duplicate of the first, and starts out executable
-    // too. So just one page is duplicated. That is made writable, and then grown into the whole view.
+    // With no descriptor, a second view can only be a duplicate of the first, and starts out
+    // executable too. So just one page is duplicated. That is made writable, and then grown into
+    // the whole view.
     let seed = Pages::reserve(remote_hint(executable.len), page_size())?;
     let fixed = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
     // SAFETY: an old length of zero duplicates our view, over a page that is ours.
@@ -119,7 +122,8 @@ fn segment(executable: &Pages, options: HostOptions) -> Result<Pages, Error> {
             libc::MAP_FAILED => Err(refused("shmat")),
             start => Ok(Pages { start: start as u64, len }),
         };
-        // This has the segment destroyed with its last view. Until then Linux lets it be attached again.
+        // This has the segment destroyed with its last view. Until then Linux lets it be attached
+        // again.
         if libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut()) != 0 {
             return Err(refused("shmctl"));
         }

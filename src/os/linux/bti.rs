@@ -1,9 +1,9 @@
 //! Whether the process uses aarch64's branch target identification (BTI).
 //!
-//! Linux has no switch for a whole process: BTI is a protection of pages. A program asks for it with
-//! a property note, which the linker writes only if all of its code has landing pads. The kernel
-//! acts on that note for a static program, and glibc's loader for a dynamic one. This reads the same
-//! note, in memory.
+//! Linux has no switch for a whole process: BTI is a protection of pages. A program asks for it
+//! with a property note, which the linker writes only if all of its code has landing pads. The
+//! kernel acts on that note for a static program, and glibc's loader for a dynamic one. This reads
+//! the same note, in memory.
 
 use libc::{Elf64_Ehdr, Elf64_Phdr, PT_INTERP, PT_LOAD, PT_PHDR};
 
@@ -23,8 +23,8 @@ pub fn is_used_by_program() -> bool {
     is_note_heeded && property_note(headers).is_some_and(asks_for_bti)
 }
 
-/// The program's ELF program headers. They come from the kernel and not from `dl_iterate_phdr`, whose
-/// lock a forked child may inherit held.
+/// The program's ELF program headers. They come from the kernel and not from `dl_iterate_phdr`,
+/// whose lock a forked child may inherit held.
 fn program_headers() -> &'static [Elf64_Phdr] {
     // SAFETY: the call takes no pointer and changes no memory.
     let auxiliary = |kind| unsafe { libc::getauxval(kind) };
@@ -59,8 +59,8 @@ fn load_bias(headers: &'static [Elf64_Phdr]) -> Option<u64> {
     if let Some(own) = headers.iter().find(|header| header.p_type == PT_PHDR) {
         return Some(address.wrapping_sub(own.p_vaddr));
     }
-    // A static program may have no such entry. Its headers then follow the header of its file, which
-    // starts the page.
+    // A static program may have no such entry. Its headers then follow the header of its file,
+    // which starts the page.
     let file_start = address - address % PAGE_BYTES;
     // SAFETY: the page is readable, since the program's headers are in it.
     let file = unsafe { &*(file_start as *const Elf64_Ehdr) };
@@ -73,9 +73,9 @@ fn load_bias(headers: &'static [Elf64_Phdr]) -> Option<u64> {
 
 /// Whether a property note has the BTI bit set.
 ///
-/// A note starts with four fields of 32 bits: the length of its name, the length of its contents, its
-/// type, and the name. The contents are a list of properties. Each has a type, a length, and that
-/// many bytes, padded to a multiple of eight.
+/// A note starts with four fields of 32 bits: the length of its name, the length of its contents,
+/// its type, and the name. The contents are a list of properties. Each has a type, a length, and
+/// that many bytes, padded to a multiple of eight.
 fn asks_for_bti(note: &[u8]) -> bool {
     let field = |offset: usize| Some(u32::from_ne_bytes(*note.get(offset..)?.first_chunk()?));
     let gnu = u32::from_ne_bytes(*b"GNU\0");

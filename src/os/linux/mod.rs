@@ -28,9 +28,9 @@ pub struct Host {
 
 /// The snapshots from which a forked child rebuilds its code memory.
 ///
-/// Code memory is a shared mapping, so it is copied *before* the fork. A copy made in the child would
-/// pick up the patches that the parent had made meanwhile. The snapshots are plain memory and not
-/// files, since another fork handler may close every descriptor before ours runs.
+/// Code memory is a shared mapping, so it is copied *before* the fork. A copy made in the child
+/// would pick up the patches that the parent had made meanwhile. The snapshots are plain memory and
+/// not files, since another fork handler may close every descriptor before ours runs.
 #[derive(Default)]
 pub struct Forking {
     /// One snapshot for each mapping, or the reason why it could not be made.
@@ -64,8 +64,8 @@ impl Os for Host {
         if options.barriers {
             membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE)?;
         }
-        // That reached the other cores. On aarch64 the kernel leaves this one to the return from the
-        // system call, which under an emulator may not synchronise it.
+        // That reached the other cores. On aarch64 the kernel leaves this one to the return from
+        // the system call, which under an emulator may not synchronise it.
         flush::synchronize_core();
         Ok(())
     }
@@ -82,8 +82,8 @@ impl Os for Host {
         // SAFETY: a thread's `errno` is always readable.
         let errno = unsafe { *libc::__errno_location() };
         let outcome = miss();
-        // SAFETY: `errno` is always writable. A fiber may be on another thread by now, so its address
-        // is asked for again.
+        // SAFETY: `errno` is always writable. A fiber may be on another thread by now, so its
+        // address is asked for again.
         unsafe { *libc::__errno_location() = errno };
         outcome
     }

@@ -57,8 +57,8 @@ impl Pages {
         self.advise(0..self.len, if inherited { libc::MADV_DOFORK } else { libc::MADV_DONTFORK })
     }
 
-    /// Sets whether a core dump has the pages at these offsets. A refusal is ignored, since it affects
-    /// only the dump.
+    /// Sets whether a core dump has the pages at these offsets. A refusal is ignored, since it
+    /// affects only the dump.
     pub fn set_dumped(&self, part: Range<u64>, dumped: bool) {
         if !part.is_empty() {
             let _ = self.advise(part, if dumped { libc::MADV_DODUMP } else { libc::MADV_DONTDUMP });

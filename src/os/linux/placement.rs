@@ -17,8 +17,8 @@ const NEARBY_STEPS: u64 = 8;
 const SPREAD_STEPS: u64 = 64;
 /// The lowest address that is used, so that null pointers with large offsets still fault.
 const LOWEST: u64 = 1 << 20;
-/// How much is left free above the heap, for `brk` to grow into. Linux may start the heap 1 GiB above
-/// the program, and this still leaves addresses within an x86-64 branch of both.
+/// How much is left free above the heap, for `brk` to grow into. Linux may start the heap 1 GiB
+/// above the program, and this still leaves addresses within an x86-64 branch of both.
 const HEAP_ROOM: u64 = 768 << 20;
 
 /// Reserves from `needed` to `wanted` inaccessible bytes. Both sizes are whole pages.
@@ -55,8 +55,9 @@ pub fn remote_hint(len: u64) -> u64 {
     hints::remote(len, top)
 }
 
-/// Halves `wanted`, but not below `needed`, until two views of that length take at most half of what
-/// `RLIMIT_AS` or `RLIMIT_MEMLOCK` has left. The heap needs the rest, and so does the copy for a fork.
+/// Halves `wanted`, but not below `needed`, until two views of that length take at most half of
+/// what `RLIMIT_AS` or `RLIMIT_MEMLOCK` has left. The heap needs the rest, and so does the copy for
+/// a fork.
 fn affordable(needed: u64, wanted: u64) -> u64 {
     let mut len = wanted;
     while len > needed && Pages::reserve(0, 4 * len).is_err() {
@@ -133,9 +134,11 @@ impl Window {
     fn nearby(&self, len: u64) -> Vec<u64> {
         let centre = page_floor(self.centre);
         let mut hints = Vec::new();
-        // Lower addresses come first: above a program lies its heap, and above its libraries the stack.
+        // Lower addresses come first: above a program lies its heap, and above its libraries the
+        // stack.
         hints.extend((2..NEARBY_STEPS).filter_map(|step| centre.checked_sub(step * len)));
-        // A program that is not position-independent has nothing below it, so try far past its heap.
+        // A program that is not position-independent has nothing below it, so try far past its
+        // heap.
         if self.range.contains(&self.heap_room.start) {
             hints.extend(
                 (1..NEARBY_STEPS).filter_map(|step| self.range.end.checked_sub(step * len)),
@@ -172,7 +175,8 @@ impl Window {
     }
 }
 
-/// The widest unmapped range in `window`. It is all of the window if the process's map cannot be read.
+/// The widest unmapped range in `window`. It is all of the window if the process's map cannot be
+/// read.
 fn widest_gap(window: &Range<u64>) -> Range<u64> {
     let used = mapped_ranges().take_while(|range| range.start < window.end);
     let mut widest = 0..0;

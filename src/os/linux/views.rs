@@ -75,7 +75,8 @@ impl Views {
         let mut target = snapshot.as_ptr().cast::<u8>();
         for pages in resident {
             let offsets = self.offsets(pages);
-            // SAFETY: the offsets are in the view, and the snapshot is new and has room for all pages.
+            // SAFETY: the offsets are in the view, and the snapshot is new and has room for all
+            // pages.
             unsafe {
                 target.copy_from_nonoverlapping(view.as_ptr().add(offsets.start), offsets.len());
                 target = target.add(offsets.len());

@@ -71,7 +71,8 @@ impl Os for Host {
     }
 
     /// An x86-64 processor needs no flush, but Microsoft asks for this call after every change to
-    /// code. It is how an emulator, as on Windows on Arm, can learn that what it translated is stale.
+    /// code. It is how an emulator, as on Windows on Arm, can learn that what it translated is
+    /// stale.
     #[inline]
     unsafe fn flush(range: Range<ExecAddr>) {
         let start = range.start.as_ptr().cast();

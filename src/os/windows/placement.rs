@@ -17,10 +17,12 @@ use crate::os::{Placement, hints};
 const LOWEST: u64 = 1 << 20;
 /// A process has the addresses below this, on Windows 8.1 and later.
 const TOP: u64 = 1 << 47;
-/// How many places are tried in each gap. Another thread may take a place after we have found it free.
+/// How many places are tried in each gap. Another thread may take a place after we have found it
+/// free.
 const TRIES_PER_GAP: u64 = 16;
 
-/// Maps from `needed` to `wanted` bytes, at a multiple of `granularity`. Both sizes are whole pages.
+/// Maps from `needed` to `wanted` bytes, at a multiple of `granularity`. Both sizes are whole
+/// pages.
 pub fn map(
     needed: u64,
     wanted: u64,
@@ -69,8 +71,8 @@ fn map_beside_last(address: u64, len: u64) -> Option<Views> {
     hints::beside_last_near(len).filter(is_in_range).find_map(|start| Views::new(start, len).ok())
 }
 
-/// Maps memory in branch range of `address`: at the nearest place that has `wanted` bytes, or else at
-/// the widest that has `needed`.
+/// Maps memory in branch range of `address`: at the nearest place that has `wanted` bytes, or else
+/// at the widest that has `needed`.
 fn map_near(address: u64, needed: u64, wanted: u64, granularity: u64) -> Result<Views, Error> {
     let window_start = address.saturating_sub(REACH).max(LOWEST).next_multiple_of(granularity);
     let window_end = address.saturating_add(REACH) / granularity * granularity;
@@ -111,7 +113,8 @@ fn gaps(window: Range<u64>) -> Vec<Range<u64>> {
     let mut start = window.start;
     let mut region = MEMORY_BASIC_INFORMATION::default();
     while start < window.end {
-        // SAFETY: `region` is a valid place for the answer. The call fails past the highest address.
+        // SAFETY: `region` is a valid place for the answer. The call fails past the highest
+        // address.
         if unsafe { VirtualQuery(start as *const _, &mut region, size_of_val(&region)) } == 0 {
             break;
         }

@@ -30,7 +30,8 @@ impl Section {
         let protection = PAGE_EXECUTE_READWRITE | SEC_RESERVE;
         let high = (len >> 32) as u32;
         let low = len as u32;
-        // SAFETY: the null pointers ask for defaults, and the handle is new, so it is ours to close.
+        // SAFETY: the null pointers ask for defaults, and the handle is new, so it is ours to
+        // close.
         let handle = unsafe {
             let file = INVALID_HANDLE_VALUE;
             let handle = CreateFileMappingW(file, null(), protection, high, low, null());
@@ -88,8 +89,8 @@ impl SectionView {
         }
     }
 
-    /// Tells the system that the pages at these offsets need never be written to the paging file, and
-    /// returns whether it agreed. This is the nearest that a view comes to decommitting pages.
+    /// Tells the system that the pages at these offsets need never be written to the paging file,
+    /// and returns whether it agreed. This is the nearest that a view comes to decommitting pages.
     ///
     /// # Safety
     /// The view is writable, and nothing reads those bytes before it has written them again.
@@ -111,7 +112,8 @@ impl Drop for SectionView {
 /// Takes the pages at these addresses out of the working set. What they hold is unchanged.
 pub fn evict(pages: Range<u64>) {
     if !pages.is_empty() {
-        // The call is documented to evict pages that are not locked, though it then reports a failure.
+        // The call is documented to evict pages that are not locked, though it then reports a
+        // failure.
         // SAFETY: it changes no memory.
         unsafe { VirtualUnlock(pages.start as *const _, (pages.end - pages.start) as usize) };
     }

@@ -56,7 +56,8 @@ impl TwoViews for Views {
     }
 
     unsafe fn discard(&self, offsets: Range<u64>) -> bool {
-        // The range has a page that was in use, but may run on into pages that were never committed.
+        // The range has a page that was in use, but may run on into pages that were never
+        // committed.
         let start = offsets.start;
         let end = offsets.end.min(self.committed_bytes.load(Ordering::Relaxed));
         // SAFETY: this is the writable view, and the pages are written before they are read again.
