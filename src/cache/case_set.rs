@@ -153,6 +153,7 @@ impl<'a> Cases<'a> {
         self.tokens().iter().filter(move |&&(owner, _)| owner == key).map(|&(_, token)| token)
     }
 
+    #[inline]
     pub fn digests(self) -> Digests {
         let Plan { cases: guarded, otherwise, remainder } = self.plan();
         let mut plan = with_cases(Digest::default(), guarded);
@@ -192,6 +193,7 @@ pub struct CaseSet(SharedView<SetHeader>);
 
 impl CaseSet {
     /// Copies `cases`, whose digests the caller has already computed in order to search for them.
+    #[inline]
     pub fn new(cases: Cases<'_>, digests: Digests) -> CaseSet {
         let header = SetHeader {
             digests,

@@ -63,6 +63,7 @@ impl CaseSets {
 
     /// Finds or makes the set of a linked site with these cases. A site must [join](Self::join) it
     /// next.
+    #[inline]
     pub fn intern(&mut self, cases: Cases<'_>, garbage: &Garbage) -> CaseSetId {
         let digests = cases.digests();
         let id = match self.all.find(digests.whole, |record| record.set.cases() == cases) {
@@ -82,6 +83,7 @@ impl CaseSets {
     }
 
     /// Puts `site` on the list of a set.
+    #[inline]
     pub(super) fn join(&mut self, id: CaseSetId, sites: &mut Sites, site: SiteIndex) {
         sites.push_front(&mut self.all[id].first_site, site);
     }

@@ -36,6 +36,7 @@ impl Draft {
 
     /// Becomes a copy of what `cases` has learnt: its answers, their tokens and their order. The
     /// policy then chooses its dispatch afresh, and the site's counters are put back.
+    #[inline]
     pub(super) fn start_from(&mut self, selector: u64, cases: Cases<'_>) {
         self.selector = selector;
         self.clear();
@@ -72,6 +73,7 @@ impl Draft {
     }
 
     /// Adds a case for a key that has none, in its place among the sorted cases.
+    #[inline]
     pub(super) fn add_case(&mut self, key: Keys, action: Action) {
         let hot = usize::from(self.extras.hot);
         let index = hot + self.list[hot..].partition_point(|case| case.key < key);
@@ -79,6 +81,7 @@ impl Draft {
     }
 
     /// Notes that the answer for `key` depends on `tokens`.
+    #[inline]
     pub(super) fn add_tokens(&mut self, key: Keys, tokens: &[u64]) {
         if !tokens.is_empty() {
             let all = &mut self.extras.tokens;
@@ -113,6 +116,7 @@ impl Draft {
     }
 
     /// Makes it the draft of an unlinked site.
+    #[inline]
     pub(super) fn clear(&mut self) {
         self.list.clear();
         self.extras.tokens.clear();

@@ -117,6 +117,7 @@ pub struct SiteInPolicy<'a> {
 
 /// Decides what `input` does to `site`. If its cases change, they are left in `draft`, with no
 /// counters.
+#[inline]
 pub fn decide(mut site: SiteInPolicy<'_>, input: Input<'_>, draft: &mut Draft) -> Decision {
     let mut add_to_table = None;
     let reason = match input {

@@ -144,6 +144,7 @@ impl SiteCache {
 impl SiteCache {
     /// Asks the policy what `input` does to the site. The next change in this shard must be the
     /// [`commit`](Self::commit) of the result, since the two share the draft.
+    #[inline]
     pub fn decide(&mut self, site: SiteIndex, input: Input<'_>) -> Decision {
         let record = &self.sites[site];
         let site = SiteInPolicy {
@@ -221,11 +222,13 @@ impl SiteCache {
     }
 
     /// Notes for the site's profile that it is about to ask the resolver.
+    #[inline]
     pub fn count_question(&self, site: SiteIndex) {
         self.cells.get(site).count_miss();
     }
 
     /// Counts a call that missed, if the site is counting. Its stub counts only the hits.
+    #[inline]
     pub fn count_call(&mut self, site: SiteIndex, key: Keys) {
         if self.sites[site].policy_state.counting {
             self.counters.entry(site).or_default().count(key);

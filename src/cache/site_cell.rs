@@ -56,6 +56,7 @@ impl SiteCell {
     }
 
     /// Makes `cases` what lookups read from now on.
+    #[inline]
     pub(super) fn publish(&self, cases: &CaseSet) {
         self.view.store(cases.view().0.as_ptr().cast(), Ordering::Release);
     }
@@ -64,6 +65,7 @@ impl SiteCell {
         self.misses.load(Ordering::Relaxed)
     }
 
+    #[inline]
     pub(super) fn count_miss(&self) {
         self.misses.store(self.misses().saturating_add(1), Ordering::Relaxed);
     }

@@ -53,6 +53,7 @@ impl Shard {
 
     /// Gives the site the cases that the policy has decided on, and counts it among the users of
     /// its selector's table for as long as it probes that.
+    #[inline]
     pub fn commit(
         &mut self,
         family: &FamilyCore,

@@ -43,6 +43,7 @@ impl Generator {
 
     /// Writes and flushes the stub, in the best place that has room: in front of its callee, in the
     /// shard's run, or in the code heap. `None` if code memory is full.
+    #[inline]
     pub fn generate(
         &mut self,
         code: &MachineCode,
@@ -146,12 +147,14 @@ impl Generator {
     }
 
     /// The miss entry of the patch point at `place`, which was made when that was attached.
+    #[inline]
     pub fn own_miss_entry(&self, place: StubPlace) -> ExecAddr {
         self.known_miss_entry(place.arena, place.origin).expect("made with the patch point")
     }
 
     /// The family's miss entry in `arena`, which is made if need be. `None` if there is no room for
     /// it.
+    #[inline]
     pub fn miss_entry_in(
         &mut self,
         code: &MachineCode,
@@ -165,6 +168,7 @@ impl Generator {
         })
     }
 
+    #[inline]
     fn known_miss_entry(&self, arena: ArenaId, origin: Origin) -> Option<ExecAddr> {
         self.miss_entries.get(usize::from(arena.0))?[origin as usize]
     }

@@ -83,6 +83,7 @@ impl MachineCode {
 
     /// What the engine knows of the call that ends at `origin`, if that is one of `family`'s. The
     /// patch point `except` is passed over.
+    #[inline]
     pub fn at_origin(
         &self,
         family: FamilyId,

@@ -67,6 +67,7 @@ fn split(address: ExecAddr) -> (u64, u16) {
 
 impl Origins {
     /// The call of `family` that ends at `origin`. The patch point `except` is passed over.
+    #[inline]
     pub fn find(
         &self,
         family: FamilyId,
@@ -81,6 +82,7 @@ impl Origins {
         }
     }
 
+    #[inline]
     fn patch_point_at(&self, origin: ExecAddr) -> Option<PatchPointRef> {
         let (group, offset) = split(origin);
         let entries = self.groups.get(&group)?;

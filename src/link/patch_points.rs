@@ -101,6 +101,7 @@ impl PatchPoint {
         if self.kind.is_in_place() { None } else { Some(self.origin - THUNK_ORIGIN as u64) }
     }
 
+    #[inline]
     pub(super) fn stub(&self) -> Option<StubId> {
         if let Destination::Stub(stub) = self.destination { Some(stub) } else { None }
     }
@@ -110,6 +111,7 @@ impl PatchPoint {
         site::patch_for(self.kind.branch(), self.origin.get(), address.get()).is_some()
     }
 
+    #[inline]
     pub(super) fn stub_place(&self) -> StubPlace {
         StubPlace {
             origin: self.kind.origin(),
@@ -162,6 +164,7 @@ impl PatchPoints {
     }
 
     /// The next patch point of the same site.
+    #[inline]
     pub(super) fn next_after(&self, id: PatchPointId) -> Option<PatchPointId> {
         self.all[id].node.next()
     }
@@ -256,6 +259,7 @@ impl PatchPoints {
     /// Stores the patch that sends the branch to `target`, unless it goes there already. The
     /// target's code has been flushed, and the store is flushed in its turn (rule
     /// `flush-before-patch`).
+    #[inline]
     pub(super) fn point_at(
         &mut self,
         code: &MachineCode,

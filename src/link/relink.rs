@@ -52,6 +52,7 @@ pub enum Relink {
 
 impl Relink {
     /// The relinking that a change of a site calls for.
+    #[inline]
     pub fn after(reason: Reason) -> Relink {
         match reason {
             Reason::Miss => Relink::Grow,
@@ -62,12 +63,14 @@ impl Relink {
         }
     }
 
+    #[inline]
     fn is_old_stub_correct(self) -> bool {
         matches!(self, Relink::Grow | Relink::CatchUp(_) | Relink::FollowTable)
     }
 }
 
 /// Relinks the site. Returns whether that made a new stub.
+#[inline]
 pub(super) fn relink_site(
     code: &MachineCode,
     shard: &mut ShardCode,
@@ -191,6 +194,7 @@ pub(super) fn miss_entry(shard: &ShardCode, id: PatchPointId) -> Target {
 }
 
 /// Step 7. Patches the branch, and then lets go of the stub that it led to.
+#[inline]
 pub(super) fn patch(
     code: &MachineCode,
     shard: &mut ShardCode,

@@ -24,6 +24,7 @@ pub struct ShapedStub<'a> {
 
 impl<'a> ShapedStub<'a> {
     /// `selector_table` is what a megamorphic plan ends in, unless the selector has no answers yet.
+    #[inline]
     pub fn new(
         layout: &Layout,
         plan: Plan<'a>,
@@ -48,18 +49,21 @@ impl<'a> ShapedStub<'a> {
     }
 
     /// The callee, if the stub is one guard that could fall through into it.
+    #[inline]
     pub fn sole_callee(&self) -> Option<ExecAddr> {
         let (_, callee) = self.plan.sole_guard()?;
         Some(ExecAddr::new(callee))
     }
 
     /// What a backend is asked to generate. A call that the stub has no answer for goes to `miss`.
+    #[inline]
     pub fn routine(&self, origin: Origin, miss: ExecAddr) -> Routine<'_> {
         let plan = Plan { cases: &self.chain, ..self.plan };
         Routine::Stub { plan, tables: &self.probes, origin, miss: miss.get() }
     }
 
     /// The tables, for the stub's record to keep allocated.
+    #[inline]
     pub fn into_tables(self) -> Box<[Arc<StubTable>]> {
         self.tables.into()
     }

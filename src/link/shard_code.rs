@@ -51,6 +51,7 @@ impl ShardCode {
 }
 
 /// The generator in a shard's field, which is made if the shard has none yet.
+#[inline]
 pub(super) fn generator_of<'a>(
     field: &'a mut Option<Box<Generator>>,
     family: &FamilyCode,

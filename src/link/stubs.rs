@@ -42,12 +42,14 @@ pub struct Stub {
 }
 
 impl Stub {
+    #[inline]
     pub fn plan(&self) -> Plan<'_> {
         self.cases.cases().plan()
     }
 
     /// The generation of a selector's table that a megamorphic stub probes. Any other stub's tables
     /// are its own, and follow from its plan.
+    #[inline]
     fn selector_table(&self) -> Option<&Arc<StubTable>> {
         self.cases.cases().table().and(self.tables.first())
     }
@@ -68,6 +70,7 @@ impl Interned for Stub {
     }
 }
 
+#[inline]
 fn stub_digest(cases: &CaseSet, selector_table: Option<&Arc<StubTable>>) -> Digest {
     match selector_table {
         Some(table) => cases.digests().plan.with(Arc::as_ptr(table) as u64),
@@ -98,6 +101,7 @@ pub struct WantedStub<'a> {
 }
 
 impl<'a> WantedStub<'a> {
+    #[inline]
     pub fn new(
         cases: &'a CaseSet,
         selector_table: Option<&'a Arc<StubTable>>,
@@ -134,6 +138,7 @@ pub struct Stubs {
 
 impl Stubs {
     /// Gives the wanted stub another user, if it exists.
+    #[inline]
     pub fn share(&mut self, wanted: &WantedStub<'_>, code: &MachineCode) -> Option<Target> {
         let id = self.all.find(wanted.digest, |stub| wanted.is_met_by(stub, &code.arenas))?;
         let stub = &mut self.all[id];
@@ -147,6 +152,7 @@ impl Stubs {
     }
 
     /// Adds a new stub, with one user.
+    #[inline]
     pub fn insert(
         &mut self,
         cases: CaseSet,
