@@ -75,9 +75,7 @@ impl WritableMemory for HostMemory {
     /// in this file, nor the loads and stores that they order.
     #[inline]
     fn order_loads(&self) {
-        if !mutant!("no-fence-after-key") {
-            sync::fence(Ordering::Acquire);
-        }
+        safeguard!("no-fence-after-key", sync::fence(Ordering::Acquire));
     }
 
     #[inline]

@@ -181,7 +181,7 @@ impl<'a> Batch<'a> {
         }
         // The barrier is needed even if the sweep finds nothing. Another thread may have removed
         // the same answers, and not yet waited for its own barrier.
-        self.needs_barrier = !mutant!("batch-with-no-barrier");
+        safeguard!("batch-with-no-barrier", self.needs_barrier = true);
         let mut sweep = Sweep::new(family.core());
         run(&mut sweep);
 
@@ -205,9 +205,9 @@ impl<'a> Batch<'a> {
     }
 
     fn wait_for_barrier(&mut self) -> Result<(), Error> {
-        if mutant!("no-barrier-if-nothing-removed") && self.report.sites.is_empty() {
-            self.needs_barrier = false;
-        }
+        mutant!("no-barrier-if-nothing-removed", {
+            self.needs_barrier &= !self.report.sites.is_empty()
+        });
         if std::mem::take(&mut self.needs_barrier) {
             self.engine.shared.settle_all()
         } else {

@@ -67,8 +67,9 @@
 // - A *barrier* makes every core drop the instructions that it has fetched. A *grace period* is over once
 //   every thread has been at a point where it is in no stub and no lookup.
 //
-// A comment such as (rule `grace-period`) names a section of `docs/protocol.md`. Take every `mutant!(…)`
-// as `false`: it marks a safeguard that the loom tests turn off, to see a model fail.
+// A comment such as (rule `grace-period`) names a section of `docs/protocol.md`. Read
+// `safeguard!("name", x)` as just `x`, and skip every `mutant!(…)`. With those two the loom tests break the
+// code on purpose, to see a model fail.
 //
 // ## An order of reading
 //

@@ -177,7 +177,8 @@ fn recall_for_call(family: &FamilyCore, origin: ExecAddr, key: Keys) -> Recall<'
                 let mut shard = family.lock_shard(found.shard.number);
                 let Some(point) = shard.code.patch_points.get(found.id) else { continue };
                 let Some(site) = point.site else { continue };
-                if point.origin == origin || mutant!("miss-trusts-its-patch-point") {
+                if safeguard!("miss-trusts-its-patch-point", point.origin == origin, mutant = true)
+                {
                     return recall_at_site(family, &mut shard, site, key, Some(found.id));
                 }
                 // A branch that goes through a thunk leaves the thunk's origin, and never its own
@@ -269,7 +270,7 @@ fn cache_answer(miss: &Miss<'_>, answer: &Answer) -> Option<Event> {
 
     // Step 5.
     let mut event = None;
-    if may_cache(family, answer) && (!is_overtaken || mutant!("overtaken-answer-cached")) {
+    if may_cache(family, answer) && !safeguard!("overtaken-answer-cached", is_overtaken) {
         let decision = shard.cache.decide(site, answer_input(miss, answer));
         if let Some(key) = decision.add_to_table {
             add_to_table(miss, key, answer);
@@ -299,9 +300,7 @@ fn add_to_table(miss: &Miss<'_>, key: Keys, answer: &Answer) {
     let mut state = miss.family.lock_state();
     // A sweep comes to the tables before the shards. So it may have passed the tables since the
     // history was last read, even though the shard has been locked all along.
-    if miss.is_overtaken(answer, &state)
-        && !(mutant!("overtaken-answer-in-table") && miss.site.site.is_some())
-    {
+    if safeguard!("overtaken-answer-in-table", miss.is_overtaken(answer, &state)) {
         state.overtaken += 1;
     } else if may_cache(miss.family, answer) {
         state.tables.add(miss.selector(), key, answer.action, &answer.tokens);

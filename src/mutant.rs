@@ -1,26 +1,41 @@
-//! Mutants: switches that each turn off one safeguard of the protocol, to show that a loom model
-//! notices its absence.
+//! Mutants: switches that each break one safeguard of the protocol, to show that a loom model
+//! notices.
 //!
-//! When you read the code, take every `mutant!(…)` as `false`. It only marks the line as one that a
-//! model checks. Under loom, the environment variable `PICACHE_MUTANT` turns on the switch that it
-//! names. `tests/loom/mutants.rs` lists the switches, each with the model that must catch it.
+//! They do nothing outside loom. When you read the code:
+//!
+//! - `safeguard!("name", x)` is just `x`. The name says what goes wrong without it.
+//! - `mutant!("name", { … })` is nothing at all.
+//!
+//! Under loom, the environment variable `PICACHE_MUTANT` turns on the switch that it names.
+//! `tests/loom/mutants.rs` lists the switches, each with the model that must catch it.
 
-/// Whether the safeguard with this name has been turned off. Outside loom it never is.
+/// An expression that the protocol relies on. The mutant has the value after `mutant =` in its
+/// place, or else its type's default: `()`, `false`, `None` and so on.
+macro_rules! safeguard {
+    ($name:literal, $right:expr) => {
+        safeguard!($name, $right, mutant = Default::default())
+    };
+    ($name:literal, $right:expr, mutant = $wrong:expr) => {
+        if $crate::mutant::is_on($name) { $wrong } else { $right }
+    };
+}
+
+/// Code that only the mutant runs.
+macro_rules! mutant {
+    ($name:literal, $wrong:block) => {
+        if $crate::mutant::is_on($name) $wrong
+    };
+}
+
 #[cfg(not(picache_loom))]
-macro_rules! mutant {
-    ($name:literal) => {
-        false
-    };
+#[inline(always)]
+pub const fn is_on(_name: &str) -> bool {
+    false
 }
 
 #[cfg(picache_loom)]
-macro_rules! mutant {
-    ($name:literal) => {
-        $crate::mutant::CHOSEN.as_deref() == Some($name)
-    };
+pub fn is_on(name: &str) -> bool {
+    static CHOSEN: std::sync::LazyLock<Option<String>> =
+        std::sync::LazyLock::new(|| std::env::var("PICACHE_MUTANT").ok());
+    CHOSEN.as_deref() == Some(name)
 }
-
-/// The name of the mutant that this process runs, if any.
-#[cfg(picache_loom)]
-pub static CHOSEN: std::sync::LazyLock<Option<String>> =
-    std::sync::LazyLock::new(|| std::env::var("PICACHE_MUTANT").ok());

@@ -126,9 +126,7 @@ fn ask(mut words: WordsByRole, mut moved: impl FnMut(WordRole, u64) -> Option<u6
 /// Step 3. Nothing has moved yet, so the old words still find the answers.
 fn remove_dead(sweep: &mut Sweep<'_>, fates: &Fates) {
     // A miss that is waiting in its resolver has old words too, so its answer must not be cached.
-    if !mutant!("parked-miss-not-overtaken") {
-        sweep.overtake_everything();
-    }
+    safeguard!("parked-miss-not-overtaken", sweep.overtake_everything());
     if fates.lost.is_empty() {
         return;
     }

@@ -107,9 +107,10 @@ impl Watch {
             Selection::Key(_) | Selection::Pair { .. } if shard.cache.rules(index).binds => true,
             _ => assumptions.iter().any(|assumption| assumption.is_in(selection)),
         };
-        if state.history.any_since(case.stamp, may_have_removed)
-            && !mutant!("watch-ignores-history")
-        {
+        if safeguard!(
+            "watch-ignores-history",
+            state.history.any_since(case.stamp, may_have_removed)
+        ) {
             return Err(Error::StaleCase);
         }
         for assumption in assumptions {
@@ -202,8 +203,10 @@ fn assumptions_of(
         Some(answer) if answer.case.action == case.action => {
             Ok(vec![assume(case.keys(), answer.tokens.clone())])
         }
-        _ if mutant!("watch-ignores-site") => Ok(vec![assume(case.keys(), Box::default())]),
-        _ => Err(Error::StaleCase),
+        _ => {
+            mutant!("watch-ignores-site", { return Ok(vec![assume(case.keys(), Box::default())]) });
+            Err(Error::StaleCase)
+        }
     }
 }
 

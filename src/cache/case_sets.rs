@@ -105,9 +105,7 @@ impl CaseSets {
         if record.first_site.is_some() {
             return;
         }
-        if mutant!("case-set-freed-at-once") {
-            return self.free(id);
-        }
+        mutant!("case-set-freed-at-once", { return self.free(id) });
         if !may_return {
             self.index.remove(id);
         }

@@ -76,7 +76,7 @@ impl Families {
     #[must_use]
     pub(super) unsafe fn reclaim(&mut self, epoch: Tick, shared: &Shared) -> Vec<Arc<FamilyCore>> {
         let epoch =
-            if mutant!("newer-families-reclaimed") { shared.garbage.clock.now() } else { epoch };
+            safeguard!("newer-families-reclaimed", epoch, mutant = shared.garbage.clock.now());
         let ids = self.retired.reclaim(epoch, &shared.garbage);
         if ids.is_empty() {
             return Vec::new();

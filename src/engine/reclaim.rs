@@ -33,12 +33,12 @@ impl Engine {
     pub fn epoch(&self) -> Result<Epoch, Error> {
         let shared = &self.core.shared;
         let barrier =
-            || if mutant!("epoch-with-no-barrier") { Ok(()) } else { shared.linker.barrier() };
+            || safeguard!("epoch-with-no-barrier", shared.linker.barrier(), mutant = Ok(()));
         let tick = shared.garbage.clock.end_tick(barrier)?;
-        if mutant!("no-grace-period") {
+        mutant!("no-grace-period", {
             // SAFETY: this is not safe, and a model must notice.
             unsafe { reclaim(&self.core, tick) };
-        }
+        });
         Ok(Epoch { engine: Arc::downgrade(&self.core), tick })
     }
 

@@ -288,10 +288,10 @@ impl FamilyCore {
         let shrunk_selectors = state.tables.reclaim(epoch);
         state.watches.shrink();
         if !state.tables.has_garbage() {
-            if mutant!("tables-unlisted-unlocked") {
+            mutant!("tables-unlisted-unlocked", {
                 drop(state);
                 state = self.lock_state();
-            }
+            });
             self.state.leave_worklist(&state);
         }
         drop(state);
@@ -319,7 +319,7 @@ impl FamilyCore {
         }
         // SAFETY: the caller vouches for the grace period.
         unsafe { self.linker().reclaim_shard(code, cache, epoch) };
-        if !shard.has_garbage() || mutant!("shard-unlisted-with-garbage") {
+        if !safeguard!("shard-unlisted-with-garbage", shard.has_garbage()) {
             self.shard(number).leave_worklist(&shard);
         }
     }

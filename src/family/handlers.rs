@@ -48,9 +48,7 @@ impl Family {
         let code = family.linker().make_handler(family.code(), &program)?;
         // No one may have the handler until its code can be reached through a pointer (rule
         // `barrier-before-pointer`).
-        if !mutant!("handler-with-no-barrier") {
-            family.shared().settle_all()?;
-        }
+        safeguard!("handler-with-no-barrier", family.shared().settle_all()?);
         let handler =
             family.layout().handlers.add(next_owner_tag(family), count, program.clone(), code);
         state.handlers.insert(program, handler);

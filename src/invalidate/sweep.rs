@@ -53,24 +53,29 @@ impl<'a> Sweep<'a> {
 
     /// Removes the answers in `selection`.
     pub fn invalidate(&mut self, selection: &Selection, cause: Cause) {
-        let family = self.family;
-        let counted_too_early = mutant!("shards-counted-unlocked").then(|| family.shard_count());
+        let edit = Edit::Invalidate(cause);
+        mutant!("shards-counted-unlocked", {
+            let shard_count = self.family.shard_count();
+            self.invalidate_tables(selection, cause);
+            return self.sweep_sites_and_watches(shard_count, selection, edit);
+        });
+        let shard_count = self.invalidate_tables(selection, cause);
+        self.sweep_sites_and_watches(shard_count, selection, edit);
+        mutant!("tables-swept-last", {
+            self.family.lock_state().tables.remove(selection);
+        });
+    }
 
-        // The resolvers, and then the tables.
+    /// The part of an invalidation that is done under the family's lock: the resolvers, and then
+    /// the tables. Returns the number of shards to sweep. A shard that is made later can have only
+    /// answers that are newer than the invalidation.
+    fn invalidate_tables(&self, selection: &Selection, cause: Cause) -> u8 {
+        let family = self.family;
         let mut state = family.lock_state();
         family.record_invalidation(&mut state, selection);
         state.by_cause[cause as usize] += 1;
-        if !mutant!("tables-swept-last") {
-            state.tables.remove(selection);
-        }
-        // A shard that is made after this has only answers that are newer than the invalidation.
-        let shard_count = counted_too_early.unwrap_or(family.shard_count());
-        drop(state);
-
-        self.sweep_sites_and_watches(shard_count, selection, Edit::Invalidate(cause));
-        if mutant!("tables-swept-last") {
-            family.lock_state().tables.remove(selection);
-        }
+        safeguard!("tables-swept-last", state.tables.remove(selection));
+        family.shard_count()
     }
 
     /// Gives the answers in `selection` other actions, and keeps their cases. The selection is a
@@ -96,10 +101,10 @@ impl<'a> Sweep<'a> {
     }
 
     fn sweep_sites_and_watches(&mut self, shard_count: u8, selection: &Selection, edit: Edit) {
-        if mutant!("watches-swept-first") {
+        mutant!("watches-swept-first", {
             self.fire_watches(selection);
             return self.sweep_sites(shard_count, selection, edit);
-        }
+        });
         self.sweep_sites(shard_count, selection, edit);
         self.fire_watches(selection);
     }
@@ -147,7 +152,7 @@ impl<'a> Sweep<'a> {
         for site in sites.drain(sites.len().saturating_sub(SITES_PER_STEP)..) {
             // Since the list was made, the site may have been freed, or its index given to another.
             // The policy tests the answers of whichever site is there now.
-            if shard.cache.is_live(site) || mutant!("sweep-trusts-its-list") {
+            if safeguard!("sweep-trusts-its-list", shard.cache.is_live(site), mutant = true) {
                 self.events.extend(shard.change(self.family, site, input));
             }
         }
@@ -157,8 +162,7 @@ impl<'a> Sweep<'a> {
     /// about to put in a shard. That sweep may be past the shard already, and would not see them
     /// arrive.
     fn is_overtaken(&self, replacement: Replacement, seen: u64) -> bool {
-        !mutant!("retarget-ignores-later-sweeps")
-            && self.family.invalidations() != seen
+        safeguard!("retarget-ignores-later-sweeps", self.family.invalidations() != seen)
             && self
                 .family
                 .lock_state()
@@ -172,9 +176,7 @@ impl<'a> Sweep<'a> {
         // the same answer would find no watch left, and could return while a gate was still open.
         let mut state = self.family.lock_state();
         let watches = state.watches.take_matching(selection);
-        if mutant!("watches-fired-unlocked") {
-            drop(state);
-        }
+        mutant!("watches-fired-unlocked", { drop(state) });
         for watch in watches {
             if self.family.linker().fire(&watch) {
                 self.fired.push(watch.user_word);
@@ -189,11 +191,7 @@ impl<'a> Sweep<'a> {
         // matter.
         let mut shard = family.lock_shard(cell.shard());
         let selection = all_answers_for(shard.cache.rules(cell.index()));
-        let mut state = family.lock_state();
-        family.record_invalidation(&mut state, &selection);
-        state.by_cause[Cause::Site as usize] += 1;
-        state.tables.remove(&selection);
-        drop(state);
+        self.invalidate_tables(&selection, Cause::Site);
         self.fire_watches(&selection);
         self.events.extend(shard.change(
             family,
@@ -259,9 +257,7 @@ pub fn list_answers(family: &FamilyCore) -> Vec<Case> {
     let mut cases = Vec::new();
     let mut state = family.lock_state();
     let stamp = family.record_invalidation(&mut state, &Selection::All);
-    if !mutant!("tables-listed-last") {
-        state.tables.list_answers(&mut cases);
-    }
+    safeguard!("tables-listed-last", state.tables.list_answers(&mut cases));
     let shard_count = family.shard_count();
     drop(state);
 
@@ -270,9 +266,7 @@ pub fn list_answers(family: &FamilyCore) -> Vec<Case> {
     }
     let mut state = family.lock_state();
     state.watches.list_answers(&mut cases);
-    if mutant!("tables-listed-last") {
-        state.tables.list_answers(&mut cases);
-    }
+    mutant!("tables-listed-last", { state.tables.list_answers(&mut cases) });
     drop(state);
 
     cases.sort_unstable_by_key(|case| (case.selector, case.keys(), case.action.sort_key()));

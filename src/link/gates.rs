@@ -167,7 +167,7 @@ impl Gates {
         self.last_serial += 1;
         let serial = self.last_serial;
         let at = gate.range.start;
-        if !watch.has_fired() || mutant!("fired-watchpoint-opened") {
+        if !safeguard!("fired-watchpoint-opened", watch.has_fired()) {
             gate.store(memory, OPEN_WATCHPOINT);
             self.open_by_watch.insert((watch.identity(), at));
         }

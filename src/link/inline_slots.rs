@@ -157,9 +157,7 @@ impl Slot {
 
     /// Writes and flushes the body of a vacant slot, and then opens its gate.
     fn arm(&mut self, code: &MachineCode, encoded: &EncodedBody) {
-        if mutant!("gate-opened-before-body") {
-            self.open(code, encoded.body);
-        }
+        mutant!("gate-opened-before-body", { self.open(code, encoded.body) });
         let at = self.gate.body().start;
         match self.gate.writer() {
             // SAFETY: the gate holds the right to these bytes, and no thread is in a vacant slot.
@@ -280,25 +278,21 @@ impl InlineSlots {
         match (slot.state, wanted) {
             (SlotState::Vacant, Some(wanted)) => slot.arm(code, &wanted),
             (SlotState::Open(body), _) if body != best => {
-                if !mutant!("gate-left-open") {
-                    slot.gate.close(&mut code.heap.lock().memory);
-                }
+                safeguard!("gate-left-open", slot.gate.close(&mut code.heap.lock().memory));
                 slot.state = SlotState::Closed(body);
-                let now = if mutant!("slot-closed-long-ago") {
-                    Tick::default()
-                } else {
-                    code.garbage.clock.now()
-                };
+                let now = safeguard!("slot-closed-long-ago", code.garbage.clock.now());
                 self.closed.insert(id, now, ());
             }
             (SlotState::Closed(body), Some(wanted)) if body == wanted.body => {
                 self.closed.remove(id);
                 slot.open(code, body);
             }
-            (SlotState::Closed(_), Some(wanted)) if mutant!("slot-rewritten-at-once") => {
-                slot.arm(code, &wanted)
+            // A thread may still be in the old body, so the slot waits for a reclaim to make it
+            // vacant.
+            (SlotState::Closed(_), Some(wanted)) => {
+                safeguard!("slot-rewritten-at-once", return, mutant = slot.arm(code, &wanted))
             }
-            // Either the slot is right already, or it must wait for a reclaim to make it vacant.
+            // The slot is right already.
             _ => return,
         }
         self.patches += 1;

@@ -209,11 +209,9 @@ impl Linker for MachineCode {
         }
 
         let epoch =
-            if mutant!("newer-stubs-reclaimed") { self.garbage.clock.last_edit() } else { epoch };
-        // The stubs stay locked until their code is free, so that another reclaim which finds none
-        // idle may free their family.
-        let mut stubs = shard.family.stubs.lock();
-        for code in stubs.reclaim(epoch, &self.garbage) {
+            safeguard!("newer-stubs-reclaimed", epoch, mutant = self.garbage.clock.last_edit());
+        let due = shard.family.stubs.lock().reclaim(epoch, &self.garbage);
+        for code in due {
             // SAFETY: no patch point has led to it since before the epoch, and the grace period has
             // seen out the threads that were in it.
             unsafe { code.free(&mut self.heap.lock().memory) };

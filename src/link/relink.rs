@@ -158,18 +158,29 @@ impl Relinking<'_> {
         let code = self.code;
         let family = &*self.shard.family;
         let wanted = WantedStub::new(self.site.cases, self.site.table, place);
-        if let Some(existing) = family.stubs.lock().share(&wanted, code) {
+        let mut stubs = family.stubs.lock();
+        if let Some(existing) = stubs.share(&wanted, code) {
             return Some(existing);
         }
 
-        // Making a stub is the slow part of a miss, so the stubs are not locked meanwhile.
+        // A stub with one guard is quick to make, so the stubs stay locked. Then no two shards make
+        // it, and the copy that is kept is the one that got its callee's prefix. Any other stub
+        // takes microseconds, which other shards must not wait for.
+        let is_quick = wanted.plan.cases.len() <= 1 && self.site.table.is_none();
+        let still_locked = if is_quick {
+            Some(stubs)
+        } else {
+            drop(stubs);
+            None
+        };
         let shaped = ShapedStub::new(&family.layout, wanted.plan, self.site.table);
         let generator = generator_of(&mut self.shard.generator, family);
         let generated = generator.generate(code, family, &shaped, place)?;
 
-        let mut stubs = family.stubs.lock();
-        if !mutant!("no-second-look-for-stub")
-            && let Some(made_meanwhile) = stubs.share(&wanted, code)
+        let mut stubs = still_locked.unwrap_or_else(|| family.stubs.lock());
+        if !is_quick
+            && let Some(made_meanwhile) =
+                safeguard!("no-second-look-for-stub", stubs.share(&wanted, code))
         {
             // SAFETY: no patch point has led to our copy, and no other thread knows of it.
             unsafe { generated.free(&mut code.heap.lock().memory) };
@@ -203,11 +214,11 @@ pub(super) fn patch(
     follows_table: bool,
 ) {
     let mut old_stub = shard.patch_points[id].stub();
-    if mutant!("stub-released-before-patch")
-        && let Some(stub) = old_stub.take()
-    {
-        shard.family.stubs.lock().release(stub, &code.garbage);
-    }
+    mutant!("stub-released-before-patch", {
+        if let Some(stub) = old_stub.take() {
+            shard.family.stubs.lock().release(stub, &code.garbage);
+        }
+    });
     shard.patch_points.point_at(code, id, target, follows_table);
     // A stub's grace period starts when it loses its last user, so that must come after the last
     // way into it has been cut (rule `grace-period`).

@@ -106,9 +106,11 @@ impl Generated {
         // SAFETY: the caller owns the range, so no other thread uses it.
         let mut scope = unsafe { WriteScope::new(arena, self.range()) };
         scope.install(self.start, bytes, self.entry(), routine);
-        if mutant!("stub-not-flushed") && matches!(routine, Routine::Stub { .. }) {
-            std::mem::forget(scope);
-        }
+        mutant!("stub-not-flushed", {
+            if let Routine::Stub { .. } = routine {
+                std::mem::forget(scope);
+            }
+        });
     }
 }
 
@@ -192,7 +194,7 @@ pub fn generate_in_prefix(
     let guard = PrefixGuard::lower(arena, lowering, routine, |state| state == PrefixState::Empty)?;
     let guarded = PrefixState::Guarded { guard_len: guard.bytes.len() as u8 };
     let is_claimed = guard.prefix.change(PrefixState::Empty, guarded);
-    if !is_claimed && !mutant!("prefix-not-claimed") {
+    if safeguard!("prefix-not-claimed", !is_claimed) {
         return None;
     }
     // SAFETY: the claim makes the prefix ours, and nothing leads into an empty prefix.
@@ -243,9 +245,7 @@ pub unsafe fn install_slot_body(arena: &Arena, at: ExecAddr, bytes: &[u8], routi
     // SAFETY: the caller owns the range, so no other thread uses it.
     let mut scope = unsafe { WriteScope::new(arena, at..at + bytes.len() as u64) };
     scope.install(at, bytes, at, routine);
-    if mutant!("slot-body-not-flushed") {
-        std::mem::forget(scope);
-    }
+    mutant!("slot-body-not-flushed", { std::mem::forget(scope) });
 }
 
 /// A copy of `code`, with traps added if it is shorter than `shortest`.

@@ -41,7 +41,7 @@ impl ShardCode {
     /// of its shards (rule `worklist`).
     pub fn has_garbage(&self) -> bool {
         self.slots.has_garbage()
-            || (self.family.stubs.lock().has_idle() && !mutant!("shard-unlisted-with-idle-stubs"))
+            || safeguard!("shard-unlisted-with-idle-stubs", self.family.stubs.lock().has_idle())
     }
 
     pub fn add_stats(&self, stats: &mut Stats) {

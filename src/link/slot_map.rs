@@ -159,11 +159,11 @@ impl MapTable {
     #[cold]
     fn grow(&self) -> &MapTable {
         let larger = MapTable::new(GROWTH * self.chains.len());
-        if mutant!("slot-map-published-empty") {
+        mutant!("slot-map-published-empty", {
             let published = self.successor.get_or_init(|| larger);
             self.copy_into(published);
             return published;
-        }
+        });
         self.copy_into(&larger);
         self.successor.get_or_init(|| larger)
     }

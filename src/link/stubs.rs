@@ -160,7 +160,7 @@ impl Stubs {
         origin: Origin,
         code: Generated,
     ) -> Target {
-        let tables = if mutant!("stub-drops-its-tables") { Box::default() } else { tables };
+        let tables = safeguard!("stub-drops-its-tables", tables);
         let id = self.all.insert(Stub { cases, tables, code, origin, users: 1 });
         self.in_use += 1;
         self.users += 1;

@@ -80,15 +80,18 @@ impl<'a> WriteScope<'a> {
 impl Drop for WriteScope<'_> {
     #[inline]
     fn drop(&mut self) {
+        mutant!("patch-not-flushed", {
+            if self.range.end - self.range.start == 4 {
+                self.clock.note_edit();
+                return;
+            }
+        });
         match self.mapping {
-            Some(_) if mutant!("patch-not-flushed") && self.range.end - self.range.start == 4 => {}
             Some(mapping) => mapping.flush(self.range.clone()),
             // SAFETY: whoever called `foreign` promised that the range is still mapped and
             // readable.
             None => unsafe { Host::flush(self.range.clone()) },
         }
-        if !mutant!("edit-not-noted") {
-            self.clock.note_edit();
-        }
+        safeguard!("edit-not-noted", self.clock.note_edit());
     }
 }

@@ -36,9 +36,7 @@ impl Clock {
     pub fn now(&self) -> Tick {
         // This fence pairs with the one in `end_tick`, so that whoever ends the tick sees our
         // stores.
-        if !mutant!("tick-read-with-no-fence") {
-            fence(Ordering::SeqCst);
-        }
+        safeguard!("tick-read-with-no-fence", fence(Ordering::SeqCst));
         Tick(self.now.load(Ordering::Relaxed))
     }
 

@@ -96,11 +96,8 @@ impl TableCell {
     }
 
     pub fn publish(&self, buckets: &Buckets) {
-        let order = if mutant!("buckets-published-relaxed") {
-            Ordering::Relaxed
-        } else {
-            Ordering::Release
-        };
+        let order =
+            safeguard!("buckets-published-relaxed", Ordering::Release, mutant = Ordering::Relaxed);
         self.0.store(ptr::from_ref(buckets).cast_mut(), order);
     }
 

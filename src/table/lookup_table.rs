@@ -188,9 +188,7 @@ impl LookupTable {
             self.contents[index] = Bucket::Null;
             self.used -= 1;
         }
-        if !mutant!("bucket-not-emptied") {
-            self.buckets.empty(index, needs_tombstone);
-        }
+        safeguard!("bucket-not-emptied", self.buckets.empty(index, needs_tombstone));
         self.len -= 1;
         if self.contents.len() > 8 * SPARSENESS * (self.len + FEWEST_BUCKETS) {
             self.rebuild(Aim::Spread, all, garbage);
@@ -249,9 +247,7 @@ impl LookupTable {
         self.cell.publish(&buckets);
         let old = std::mem::replace(&mut self.buckets, buckets);
         let bytes = old.heap_bytes();
-        if !mutant!("buckets-freed-at-once") {
-            garbage.retire(old, bytes);
-        }
+        safeguard!("buckets-freed-at-once", garbage.retire(old, bytes));
     }
 
     /// Retires a table that is empty, and that no site or directory leads to any longer.

@@ -88,8 +88,7 @@ impl StubTable {
         for (word, new) in words[1..].iter().zip(rest) {
             word.store(new, Ordering::Release);
         }
-        let order =
-            if mutant!("key-stored-relaxed") { Ordering::Relaxed } else { Ordering::Release };
+        let order = safeguard!("key-stored-relaxed", Ordering::Release, mutant = Ordering::Relaxed);
         words[0].store(first, order);
     }
 

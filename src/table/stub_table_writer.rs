@@ -148,7 +148,8 @@ impl StubTableWriter {
             // A stub may have found the old key and have yet to load its value. So another key must
             // wait for a grace period.
             Some(old) => {
-                old.key == key || old.removed <= reclaimed || mutant!("bucket-reused-at-once")
+                old.key == key
+                    || safeguard!("bucket-reused-at-once", old.removed <= reclaimed, mutant = true)
             }
             None => !table.has_answer(bucket),
         };
@@ -225,10 +226,8 @@ impl StubTableWriter {
 
     /// Removes the key from both generations. Stubs see that only after the next barrier.
     pub fn remove(&mut self, key: Keys, garbage: &mut TableGarbage) {
-        if let Some(outgrown) = &self.outgrown
-            && !mutant!("key-left-in-outgrown-table")
-        {
-            outgrown.remove(key);
+        if let Some(outgrown) = &self.outgrown {
+            safeguard!("key-left-in-outgrown-table", outgrown.remove(key));
         }
         let Some(bucket) = self.current.as_ref().and_then(|table| table.remove(key)) else {
             return;
@@ -249,11 +248,8 @@ impl StubTableWriter {
     pub fn note_stub_for(&mut self, generation: &Arc<StubTable>) {
         let is_current =
             self.current.as_ref().is_some_and(|current| Arc::ptr_eq(current, generation));
-        if is_current
-            && let Some(outgrown) = self.outgrown.take()
-            && !mutant!("outgrown-table-not-emptied")
-        {
-            outgrown.remove_all();
+        if is_current && let Some(outgrown) = self.outgrown.take() {
+            safeguard!("outgrown-table-not-emptied", outgrown.remove_all());
         }
     }
 

@@ -23,10 +23,9 @@ impl Digest {
         ((u64::from(self.0) * count as u64) >> 32) as usize
     }
 
-    /// The digest in both halves of a word, for a hash table that uses the lowest bits and the
-    /// highest.
+    /// One of 32 bits. It is chosen by other parts of the digest than the bucket is.
     #[inline]
-    pub fn widened(self) -> u64 {
-        u64::from(self.0) << 32 | u64::from(self.0)
+    pub fn bit(self) -> u32 {
+        1 << (self.0 % 32)
     }
 }

@@ -1,5 +1,5 @@
-//! Shows that the models can fail. Each `mutant!` switch in the library turns off one safeguard, and
-//! a model must then fail in the way that the safeguard prevents.
+//! Shows that the models can fail. Each switch in the library (see `src/mutant.rs`) turns off one
+//! safeguard, and a model must then fail in the way that the safeguard prevents.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -163,7 +163,7 @@ const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "prefix-not-claimed",
-        model: "sharding::two_shards_want_one_prefix",
+        model: "sharding::two_families_want_one_prefix",
         symptoms: &["two guards", "wrong kind of code"],
     },
     Mutant {
@@ -310,8 +310,12 @@ fn find_switches(directory: &Path, names: &mut BTreeSet<String>) {
             find_switches(&path, names);
         } else if path.extension().is_some_and(|extension| extension == "rs") {
             let source = std::fs::read_to_string(&path).unwrap();
-            for rest in source.split("mutant!(\"").skip(1) {
-                names.insert(rest.split_once('"').unwrap().0.to_owned());
+            let lines = source.lines().filter(|line| !line.trim_start().starts_with("//"));
+            let code: String = lines.flat_map(str::split_whitespace).collect();
+            for opening in ["mutant!(\"", "safeguard!(\""] {
+                for rest in code.split(opening).skip(1) {
+                    names.insert(rest.split_once('"').unwrap().0.to_owned());
+                }
             }
         }
     }

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use picache::{Scope, SiteOptions, model};
+use picache::{Key, Scope, SiteOptions, model};
 
 use crate::vm::{Door, NEW, OLD, SELECTOR, Vm, Way, call};
 
@@ -128,17 +128,18 @@ fn two_shards_make_one_stub() {
     });
 }
 
-/// Their guards differ, and their callee is the same.
+/// /// Their guards differ, and their callee is the same. Within one family the stubs' lock keeps
+/// two such misses apart, but two families share no lock.
 #[test]
-fn two_shards_want_one_prefix() {
+fn two_families_want_one_prefix() {
     model::check(|| {
         let vm = Vm::new(Way::Prefix, &[]);
-        let site = vm.family.site(SELECTOR);
         let method = vm.method(0, OLD);
+        let site = vm.engine.family(Key::arg(0), move |_| method).build().unwrap().site(SELECTOR);
         let first = vm.take_door();
         let second = Door::new(&site, Way::Prefix);
         let other = vm.spawn(|vm| vm.expect(vm.site.lookup(0), 0, &[OLD]));
-        site.lookup_with(1, |_| method);
+        site.lookup(1);
         other.join().unwrap();
 
         vm.settle();
