@@ -83,6 +83,18 @@ fn the_hosts_own_descriptor_for_the_perf_map_is_not_closed() {
 }
 
 #[test]
+fn a_pipe_in_the_place_of_the_perf_map_is_refused() {
+    isolated(|| {
+        let path = std::ffi::CString::new(perf_map_path()).unwrap();
+        // SAFETY: the path is a C string.
+        assert_eq!(unsafe { libc::mkfifo(path.as_ptr(), 0o600) }, 0);
+        let built = Engine::builder().perf_map(true).build();
+        std::fs::remove_file(perf_map_path()).unwrap();
+        assert!(matches!(built, Err(picache::Error::Os { errno: libc::EEXIST, .. })), "{built:?}");
+    });
+}
+
+#[test]
 fn no_standard_stream_is_taken() {
     isolated(|| {
         Child::start(|| {

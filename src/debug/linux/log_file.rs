@@ -2,7 +2,7 @@
 
 use std::fs::{File, OpenOptions};
 use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use super::kept_file::KeptFile;
@@ -18,8 +18,9 @@ pub struct LogFile {
 }
 
 impl LogFile {
-    /// Opens or creates the file, but not through a symbolic link. It is opened for appending, so
-    /// that the VM can write to it too.
+    /// Opens or creates the file, but only a regular file of our own user, and not through a
+    /// symbolic link: the path is in a directory where anyone may have put something first. It is
+    /// opened for appending, so that the VM can write to it too.
     pub fn open(path: PathBuf, call: &'static str) -> Result<LogFile, Error> {
         let file = OpenOptions::new()
             .read(true)
@@ -29,6 +30,11 @@ impl LogFile {
             .custom_flags(libc::O_NOFOLLOW | KeptFile::MARK)
             .open(&path)
             .map_err(|error| from_io(call, &error))?;
+        let metadata = file.metadata().map_err(|error| from_io(call, &error))?;
+        // SAFETY: the call only reads the process's user id.
+        if !metadata.is_file() || metadata.uid() != unsafe { libc::geteuid() } {
+            return Err(Error::Os { call, errno: libc::EEXIST });
+        }
         Ok(LogFile { file: KeptFile::new(file)?, path, call })
     }
 
