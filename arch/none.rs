@@ -102,7 +102,7 @@ pub mod lower {
 
     use crate::arch::PrefixCode;
     use crate::stubs::key::Keys;
-    use crate::stubs::plan::{InlineCase, Layout, Origin, Routine};
+    use crate::stubs::plan::{InlineCase, Layout, OriginSource, Routine};
 
     pub mod handler {
         use crate::stubs::plan::Layout;
@@ -145,7 +145,7 @@ pub mod lower {
         pub fn lower_prefix(
             &mut self,
             _: Keys,
-            _: Origin,
+            _: OriginSource,
             _miss: u64,
             _callee: u64,
             _room: usize,

@@ -76,7 +76,7 @@ pub struct ShardId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ArenaId(pub u8);
 
-/// Names a site in misses, events and reports. No two live sites of an engine have the same.
+/// Names a site in misses, events and reports. No two sites of an engine ever have the same.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SiteId(pub(crate) u64);
 
@@ -105,7 +105,7 @@ pub struct SiteRef {
 #[derive(Clone, Copy)]
 pub struct MissSite {
     /// `None` for a lookup in the family itself, which has no site.
-    pub site: Option<SiteRef>,
+    pub reference: Option<SiteRef>,
     pub selector: u64,
     pub user_word: u64,
     /// The key that the resolver is asked about whatever the receiver, if the site is bound to one.

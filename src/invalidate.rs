@@ -2,13 +2,14 @@
 //!
 //! It has two halves (rule `invalidation-completes`):
 //!
-//! 1. A *sweep* takes the answers out of everything that holds them, and points each affected call
-//!    at its miss entry. `invalidate/sweep.rs` has that.
+//! 1. A *sweep* takes the answers out of everything that holds them, and patches each affected call
+//!    so that it misses. It is in `invalidate/sweep.rs`.
 //! 2. A *barrier* makes every core drop the instructions that it has already fetched. Until then
 //!    another thread could still follow an old branch into an old stub.
 //!
-//! A [`Batch`] is any number of sweeps and one barrier. Nothing is freed here: the old stubs and
-//! case sets become garbage, for `engine/reclaim.rs`.
+//! A [`Batch`] is any number of sweeps and at most one barrier: none is needed if no code has been
+//! edited since the last. Nothing is freed here: the old stubs and case sets become garbage, for
+//! `engine/reclaim.rs`.
 
 mod scope;
 mod sweep;
@@ -33,9 +34,9 @@ impl Family {
     /// Removes the cached answers in `scope`. Update the VM's own classes and tables first.
     ///
     /// Once it returns, no call that starts later, on any thread, runs a removed action. It needs
-    /// no code memory, and costs in proportion to what it removes; a [pair](Scope::pair), to what
-    /// its key or its selector has, whichever is less. See [`Batch`]
-    /// for the errors, and to share one barrier among several.
+    /// no code memory, and costs in proportion to what it removes. For a [pair](Scope::pair), the
+    /// cost follows the number of answers for its key or for its selector, whichever is smaller.
+    /// See [`Batch`] for the errors, and to share one barrier among several.
     pub fn invalidate(&self, scope: Scope<'_>) -> Result<Report, Error> {
         let mut batch = self.engine().batch();
         batch.invalidate(self, scope)?;
@@ -103,7 +104,7 @@ pub struct Batch<'a> {
     /// What has changed so far. A site may be in it more than once.
     report: Report,
     /// A sweep has begun since the last barrier.
-    needs_barrier: bool,
+    must_settle: bool,
 }
 
 impl<'a> Batch<'a> {
@@ -111,7 +112,7 @@ impl<'a> Batch<'a> {
         Batch {
             engine,
             report: Report { sites: Vec::new(), watches: Vec::new() },
-            needs_barrier: false,
+            must_settle: false,
         }
     }
 
@@ -179,9 +180,9 @@ impl<'a> Batch<'a> {
         if !Arc::ptr_eq(self.engine, family.engine_core()) {
             return Err(Error::WrongOwner { why: "the family belongs to another engine" });
         }
-        // The barrier is needed even if the sweep finds nothing. Another thread may have removed
-        // the same answers, and not yet waited for its own barrier.
-        safeguard!("batch-with-no-barrier", self.needs_barrier = true);
+        // The batch must settle all edits so far, even if the sweep finds nothing. Another thread
+        // may have removed the same answers, and not yet waited for its own barrier.
+        safeguard!("batch-with-no-barrier", self.must_settle = true);
         let mut sweep = Sweep::new(family.core());
         run(&mut sweep);
 
@@ -197,22 +198,18 @@ impl<'a> Batch<'a> {
     /// The only error is a host that has begun to refuse the barrier. The answers are removed all
     /// the same, but other threads may not have noticed yet.
     pub fn finish(mut self) -> Result<Report, Error> {
-        self.wait_for_barrier()?;
+        self.settle()?;
         let mut sites = std::mem::take(&mut self.report.sites);
         sites.sort_unstable();
         sites.dedup();
         Ok(Report { sites, watches: std::mem::take(&mut self.report.watches) })
     }
 
-    fn wait_for_barrier(&mut self) -> Result<(), Error> {
+    fn settle(&mut self) -> Result<(), Error> {
         mutant!("no-barrier-if-nothing-removed", {
-            self.needs_barrier &= !self.report.sites.is_empty()
+            self.must_settle &= !self.report.sites.is_empty()
         });
-        if std::mem::take(&mut self.needs_barrier) {
-            self.engine.shared.settle_all()
-        } else {
-            Ok(())
-        }
+        if std::mem::take(&mut self.must_settle) { self.engine.shared.settle_all() } else { Ok(()) }
     }
 }
 
@@ -220,7 +217,7 @@ impl Drop for Batch<'_> {
     fn drop(&mut self) {
         // A thread that is unwinding already knows that its work is incomplete, and a second panic
         // would abort. The next invalidation or epoch tries the barrier again.
-        if let Err(error) = self.wait_for_barrier()
+        if let Err(error) = self.settle()
             && !std::thread::panicking()
         {
             panic!("picache: a batch was dropped, and could not be completed: {error}");

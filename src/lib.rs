@@ -23,7 +23,7 @@
 //! | [`lookup`](Site::lookup), [`peek`](Site::peek) | interpreters, hosts with no executable memory | the action as data |
 //!
 //! For properties and operators, a family can have [handlers](Program) of its own and
-//! [guards of two words](FamilyBuilder::second_key), and a site can have an [`InlineSlot`]. Optimised
+//! [keys of two words](FamilyBuilder::second_key), and a site can have an [`InlineSlot`]. Optimised
 //! code says what it assumes with a [`Watch`].
 //!
 //! # Calling a site
@@ -43,45 +43,92 @@
 
 // # Reading the source
 //
-// Each operation is one file at the top of `src/`, with a folder of the same name if it needs more room.
-// The operations use `link`, `cache` and `table`, which never call back up. `tests/layers.rs` checks that.
+// Each operation is one file at the top of `src/`, with a folder of the same name if it needs more
+// room. The operations use `link`, `cache` and `table`, which never call back up. `tests/layers.rs`
+// checks that.
 //
-//     engine   family   site   miss   invalidate   relocate   watch   jit/      the operations
+//     engine   family   site   miss   invalidate   relocate   watch   jit/  the operations
+//     model/                     the simulated machine that loom tests run on
 //     link/                      machine code: patch points, stubs, inline slots
+//     describe/                  how the VM describes its objects, calls and handlers
 //     cache/                     what sites know, and the policy that changes it
 //     table/   selection/        the hashed tables; which answers an invalidation names
 //     memory/  debug/  os/       code memory; profilers and debuggers; the system calls
 //     sync/    util/             the lock, the clock and garbage; plain collections
+//     observe/                   events, profiles and statistics
 //     ../arch/  ../stubs/        the two backends; what a stub does, as data
+//     id  words  address  answer  error  host_memory                          small shared types
 //
 // ## Terms
 //
-// - A *site* is one place in the VM's program that sends a *selector* to a receiver. The receiver's *key*,
-//   usually its class, decides what to do: the *action*. A *word* is any such 64-bit value of the VM's.
-// - The VM's *resolver* gives the *answer* for a selector and a key: an action, and the *tokens* by which it
-//   can be invalidated. An answer that a site has cached is a *case*, and all of them are its *case set*.
-// - A *family* is the sites that have one resolver. It divides them among *shards*, each with a lock.
-// - A *stub* is the machine code for a case set. It has a *guard* for each case that it compares.
-// - A *patch point* is a branch that the engine rewrites. To *link* a site is to point those at its stub.
-// - An *inline slot*, or just *slot*, is room in the VM's own code for a site's only case.
-// - A *barrier* makes every core drop the instructions that it has fetched. A *grace period* is over once
-//   every thread has been at a point where it is in no stub and no lookup.
+// What a site knows:
+//
+// - A *site* is one place in the VM's program that sends a *selector* to a receiver. The receiver's
+//   *key*, usually its class, decides what to do. An *immediate* is a receiver that is no pointer,
+//   such as a small integer, and whose key follows from its tag.
+// - An *action* is what to do: a *handler*, such as "call" or "load a field", with its operands.
+// - A *word* is any 64-bit value of the VM's: a key, a selector, an operand. A *user word* is one
+//   that the VM keeps in a site or a watch, to know it by.
+// - The VM's *resolver* gives the *answer* for a selector and a key: an action, and the *tokens* by
+//   which it can be invalidated. An answer that a site has cached is a *case*, and all of them are
+//   its *case set*.
+// - A *bound* site has one answer for every key. The resolver is asked about the first receiver's
+//   key, or about a *fixed key* that the VM chose.
+// - A *megamorphic* site has met too many keys. Its *route* says where it looks instead: in the
+//   VM's vtables or itables, or only in our *hashed table* for its selector.
+// - A *watch* is some answers that optimised code relies on. It *fires* when one is invalidated.
+// - A *family* is the sites that have one resolver. It divides them among *shards*, each with a
+//   lock.
+//
+// Its machine code:
+//
+// - A *stub* is the machine code for a case set. It has a *guard* for each case that it compares. A
+//   stub with one guard may lie in its callee's *prefix*, the bytes just before it, and fall
+//   through.
+// - A *patch point* is a branch that the engine rewrites: a call in the VM's code, or the jump in a
+//   *thunk*, which is a small routine of ours. To *link* a site is to point its patch points at its
+//   stub. A site's *entry* is a thunk that the VM calls through a pointer.
+// - To *attach* a call is to hand it to a site as a patch point. A call that is already under way
+//   can still miss after it has been *detached*.
+// - A call that no guard accepts jumps to its family's *miss entry*, and from there to the
+//   *trampoline*, which calls Rust. Its *origin*, the address just past its patch point, tells
+//   which site it is.
+// - An *inline slot*, or just *slot*, is room in the VM's own code for a site's only case. A *gate*
+//   is a jump that can be patched away, to *open* it, and back, to *close* it. To *arm* a slot is
+//   to write the case and open the gate in front of it. A *watchpoint* is a gate that closes when
+//   its watch fires.
+// - An *arena* is one mapping of code memory.
+//
+// Threads:
+//
+// - An invalidation *overtakes* an answer that a resolver is still working on, which is then not
+//   cached.
+// - A *barrier* makes every core drop the instructions that it has fetched. To *settle* an edit of
+//   code is to make a barrier, unless one has covered the edit already.
+// - An *epoch* is a point in time, which the VM takes. Its *grace period* is over once every thread
+//   has been at a *safepoint*: outside every stub, slot and lookup, or else in a resolver.
+//   *Reclaiming* the epoch then frees what became garbage before it.
 //
 // A comment such as (rule `grace-period`) names a section of `docs/protocol.md`. Read
-// `safeguard!("name", x)` as just `x`, and skip every `mutant!(…)`. With those two the loom tests break the
-// code on purpose, to see a model fail.
+// `safeguard!("name", x)` as just `x`, and skip every `mutant!(…)`. With those two the loom tests
+// break the code on purpose, to see a model fail.
 //
 // ## An order of reading
 //
-// 1. What a site knows: `../stubs/plan.rs`, `cache/case_set.rs`, `site.rs`, `site/lookup.rs`, `cache/view.rs`.
-// 2. A miss: `miss.rs`, `miss/resume.rs`, `cache/policy.rs`, `family/shard.rs`, `cache/site_cache.rs`.
-// 3. Its machine code: `link/mod.rs`, `link/linker.rs`, `link/relink.rs`, `link/patch_points.rs`,
-//    `link/stubs.rs`, `link/generator.rs`.
-// 4. An invalidation: `invalidate.rs`, `invalidate/sweep.rs`, `selection/history.rs`, `sync/clock.rs`.
-// 5. Freeing: `engine/reclaim.rs`, `sync/garbage.rs`, `family/core.rs`.
-// 6. A relocation: `relocate.rs`, `words.rs`, `link/relocation.rs`.
+// 1. What a site knows: `site.rs`, `id.rs`, `cache/case_set.rs`, `../stubs/plan.rs`,
+//    `site/lookup.rs`, `cache/view.rs`.
+// 2. Where it lives: `family/core.rs`, `family/shard.rs`, `table/mod.rs`, `sync/lock.rs`.
+// 3. A miss: `miss.rs`, `miss/handle.rs`, `miss/resume.rs`, `cache/policy.rs`,
+//    `cache/site_cache.rs`.
+// 4. Its machine code: `link/mod.rs`, `link/linker.rs`, `link/machine_code.rs`, `link/origins.rs`,
+//    `link/relink.rs`, `link/patch_points.rs`, `link/stubs.rs`, `link/generator.rs`.
+// 5. An invalidation: `invalidate.rs`, `selection/mod.rs`, `invalidate/sweep.rs`,
+//    `selection/history.rs`, `sync/clock.rs`.
+// 6. Freeing: `engine/reclaim.rs`, `sync/garbage.rs`.
+// 7. A relocation: `relocate.rs`, `words.rs`, `link/relocation.rs`.
 //
-// That is the core. Read the rest only when you need it: each folder's first file says what is in it.
+// That is the core. Read the rest only when you need it: each folder's first file says what is in
+// it.
 #![warn(missing_docs, missing_debug_implementations)]
 
 #[macro_use]

@@ -13,7 +13,22 @@
 //! 7. The site's calls are patched to go to that stub.
 //! 8. The trampoline restores the registers, and goes on to the answer's callee or handler.
 //!
-//! [`serve`] has steps 2 to 7 in order. The shard's lock is held for 2 and 3, and again for 5 to 7.
+//! [`serve`] has steps 2 to 7 in order. Where the answer goes, and which locks that takes, depends
+//! on who asks:
+//!
+//! | who misses | the answer is cached in | locks for step 3 | locks for steps 5 to 7 |
+//! |---|---|---|---|
+//! | a site with room for a case | the site | the shard's | the shard's |
+//! | a call at a megamorphic site | the hashed table | the shard's, then the family's | the same two |
+//! | a lookup at a megamorphic site | the hashed table | the shard's | the family's |
+//! | a lookup with no site | the hashed table | the family's | the family's |
+//!
+//! Those are the outer locks. Steps 6 and 7 take the later ones of `link` as they need them. A call
+//! that was detached on its way here skips step 3, and its answer goes to its old site, if that
+//! still exists.
+//!
+//! An invalidation *overtakes* an answer if it comes while the resolver is running, and would have
+//! removed the answer had that been cached already.
 
 mod handle;
 mod resume;
@@ -23,7 +38,7 @@ pub use handle::Miss;
 use crate::address::ExecAddr;
 use crate::answer::Answer;
 use crate::arch::Frame;
-use crate::cache::{Input, SiteCell, SiteKnows};
+use crate::cache::{Input, SiteKnows};
 use crate::family::{FamilyCore, Shard};
 use crate::host_memory::HostMemory;
 use crate::id::{MissSite, PatchPointId, SiteIndex};
@@ -75,7 +90,7 @@ pub unsafe fn serve_call(frame: &mut Frame) -> Action {
 #[inline(never)]
 pub fn from_lookup(
     family: &FamilyCore,
-    source: Source<'_>,
+    source: Source,
     key: Keys,
     resolver: impl FnOnce(&mut Miss<'_>) -> Answer,
 ) -> Action {
@@ -84,11 +99,11 @@ pub fn from_lookup(
 
 /// Where a miss comes from.
 #[derive(Clone, Copy)]
-pub enum Source<'a> {
+pub enum Source {
     /// A call in machine code, through the patch point that ends at `origin`.
     Call { origin: ExecAddr },
-    /// A lookup at a site.
-    Site(&'a SiteCell),
+    /// A lookup at the site with this index, in the shard with this number.
+    Site { shard: u8, index: SiteIndex },
     /// A lookup in the family itself, which has no site and uses only the hashed tables.
     Family { selector: u64 },
 }
@@ -101,18 +116,18 @@ pub enum Source<'a> {
 #[inline]
 fn serve<'a>(
     family: &'a FamilyCore,
-    source: Source<'_>,
+    source: Source,
     key: Keys,
     frame: Option<&'a mut Frame>,
     resolver: impl FnOnce(&mut Miss<'_>) -> Answer,
 ) -> Action {
     // Steps 2 and 3.
-    let mut miss = match sync::abort_on_panic(|| recall(family, source, key)) {
-        Recall::Known { action, event } => {
+    let mut miss = match sync::abort_on_panic(|| search_caches(family, source, key)) {
+        Search::Found { action, event } => {
             family.shared().notify(event.as_slice());
             return action;
         }
-        Recall::Unknown(miss) => miss,
+        Search::NotFound(miss) => miss,
     };
 
     // Step 4. The resolver may do anything: call through sites, invalidate, collect, or drop this
@@ -136,37 +151,40 @@ pub fn ask_family(miss: &mut Miss<'_>) -> Answer {
 }
 
 /// The outcome of steps 2 and 3.
-enum Recall<'a> {
+enum Search<'a> {
     /// The engine had the answer, and has done steps 5 to 7 with it. There is an event if that
     /// changed the site.
-    Known { action: Action, event: Option<Event> },
+    Found { action: Action, event: Option<Event> },
     /// The resolver must be asked.
-    Unknown(Miss<'a>),
+    NotFound(Miss<'a>),
 }
 
 /// Steps 2 and 3: finds the site, and looks for an answer that the engine already has.
-fn recall<'a>(family: &'a FamilyCore, source: Source<'_>, key: Keys) -> Recall<'a> {
+fn search_caches<'a>(family: &'a FamilyCore, source: Source, key: Keys) -> Search<'a> {
     match source {
-        Source::Call { origin } => recall_for_call(family, origin, key),
-        Source::Site(cell) => {
-            recall_at_site(family, &mut family.lock_shard(cell.shard()), cell.index(), key, None)
+        Source::Call { origin } => search_for_call(family, origin, key),
+        Source::Site { shard, index } => {
+            search_at_site(family, &mut family.lock_shard(shard), index, key, None)
         }
         Source::Family { selector } => {
-            let mut state = family.lock_state();
+            let mut state = family.lock();
             if let Some(known) = state.tables.get(selector, key) {
-                return Recall::Known { action: known.case.action, event: None };
+                return Search::Found { action: known.case.action, event: None };
             }
             state.misses += 1;
-            let site = MissSite { site: None, selector, user_word: 0, fixed_key: None };
-            Recall::Unknown(Miss::new(family, site, key, None))
+            let site = MissSite { reference: None, selector, user_word: 0, fixed_key: None };
+            Search::NotFound(Miss::new(family, site, key, None))
         }
     }
 }
 
 /// Step 2 for a call: from its origin to its patch point, and so to its site.
 ///
-/// Another thread may detach the call at any moment, and attach something else in its place.
-fn recall_for_call(family: &FamilyCore, origin: ExecAddr, key: Keys) -> Recall<'_> {
+/// Another thread may detach the call at any moment, and attach something else in its place. The
+/// origin is looked up before the shard is locked, since only it tells which shard to lock. So what
+/// was found is checked again under the lock. If it has changed, the loop looks the origin up
+/// again, and then finds the call's new patch point, or the record that it was detached.
+fn search_for_call(family: &FamilyCore, origin: ExecAddr, key: Keys) -> Search<'_> {
     let code = family.linker().machine_code().expect("a call that came from machine code");
     let mut not_ours = None;
     loop {
@@ -179,17 +197,19 @@ fn recall_for_call(family: &FamilyCore, origin: ExecAddr, key: Keys) -> Recall<'
                 let Some(site) = point.site else { continue };
                 if safeguard!("miss-trusts-its-patch-point", point.origin == origin, mutant = true)
                 {
-                    return recall_at_site(family, &mut shard, site, key, Some(found.id));
+                    return search_at_site(family, &mut shard, site, key, Some(found.id));
                 }
-                // A branch that goes through a thunk leaves the thunk's origin, and never its own
-                // end. So this one was attached after our call had started.
+                // A thunked patch point is in the map under two addresses: the VM's branch, and the
+                // thunk's jump. Its calls always bring the second. If we matched the first, then
+                // our call was detached, and the branch was attached again through a thunk. The
+                // next round passes over that patch point.
                 if point.branch_end() == Some(origin) {
                     not_ours = Some(found);
                 }
             }
             Some(AtOrigin::Detached(site)) => {
-                family.lock_state().misses += 1;
-                return Recall::Unknown(Miss::new(family, site, key, None));
+                family.lock().misses += 1;
+                return Search::NotFound(Miss::new(family, site, key, None));
             }
             None => {
                 // There is no selector to resolve, and no caller to give an error to.
@@ -203,54 +223,60 @@ fn recall_for_call(family: &FamilyCore, origin: ExecAddr, key: Keys) -> Recall<'
 }
 
 /// Step 3 at a site. `point` is the patch point that a call came through.
-fn recall_at_site<'a>(
+fn search_at_site<'a>(
     family: &'a FamilyCore,
     shard: &mut Shard,
     site: SiteIndex,
     key: Keys,
     point: Option<PatchPointId>,
-) -> Recall<'a> {
+) -> Search<'a> {
     let mut miss = Miss::new(family, shard.cache.miss_site(site), key, point);
-    // A lookup at a megamorphic site has just probed the table, and its answer will change nothing
-    // but that. Classes that come and go miss here for ever, so it is worth sparing them two locks.
+    // A shortcut for a lookup at a megamorphic site. It has just probed the table, so there is
+    // no need to look there again. Its answer will go into the table and leave the site as it is,
+    // so the shard need not be locked again. A VM that keeps making classes misses here for ever,
+    // and this saves it a third of the work.
     if point.is_none() && shard.cache.only_probes_table(site) {
         miss.is_only_for_table = true;
         shard.misses += 1;
-        return Recall::Unknown(miss);
+        return Search::NotFound(miss);
     }
-    let known =
-        match shard.cache.knows(site, key) {
-            SiteKnows::Answer(action) => Some(Answer::from(action)),
-            // The shard stays locked while the answer is copied from the table to the site, so a
-            // sweep finds it in one or the other.
-            SiteKnows::TableMay => {
-                family.lock_state().tables.get(miss.selector(), miss.asked_key()).map(|known| {
-                    Answer { action: known.case.action, cache: true, tokens: known.tokens.to_vec() }
-                })
-            }
-            SiteKnows::Nothing => {
-                shard.cache.count_question(site);
-                None
-            }
-        };
+    let known = match shard.cache.knows(site, key) {
+        SiteKnows::Answer(action) => Some(Answer::from(action)),
+        // The shard stays locked while the answer is copied from the table to the site, so a
+        // sweep finds it in one or the other.
+        SiteKnows::TableMay => {
+            family.lock().tables.get(miss.selector(), miss.asked_key()).map(|known| Answer {
+                action: known.case.action,
+                cache: true,
+                tokens: known.tokens.to_vec(),
+            })
+        }
+        SiteKnows::Nothing => {
+            shard.cache.count_miss(site);
+            None
+        }
+    };
     let Some(answer) = known else {
         shard.misses += 1;
-        return Recall::Unknown(miss);
+        return Search::NotFound(miss);
     };
 
-    // The site may still want this answer as a case, and the patch point may lag behind the site.
+    // Steps 5 to 7. The site may want this answer as a case, and the patch point may lag behind
+    // the site. Nothing is added to the table: the answer came from there, or the site compares it.
     let mut event = None;
     if may_cache(family, &answer) {
         event = shard.change_cases(family, site, answer_input(&miss, &answer));
     }
+    // No stub has counted this call.
+    shard.cache.count_call(site, key);
     link(shard, site, &miss, event.is_some());
-    Recall::Known { action: answer.action, event }
+    Search::Found { action: answer.action, event }
 }
 
 /// Steps 5 to 7, with the resolver's answer. Returns an event if the site changed.
 fn cache_answer(miss: &Miss<'_>, answer: &Answer) -> Option<Event> {
     let family = miss.family;
-    let site = match miss.site.site {
+    let site = match miss.site.reference {
         Some(site) if !miss.is_only_for_table => site,
         _ => {
             add_to_table(miss, miss.asked_key(), answer);
@@ -260,8 +286,8 @@ fn cache_answer(miss: &Miss<'_>, answer: &Answer) -> Option<Event> {
     let shard = &mut *family.lock_shard(site.shard);
     // The history is read with the shard locked. An invalidation that it does not show yet has
     // still to sweep this shard, and will then find the answer in the site.
-    let is_overtaken =
-        family.invalidations() != miss.seen && miss.is_overtaken(answer, &family.lock_state());
+    let is_overtaken = family.invalidations() != miss.invalidations_seen
+        && miss.is_overtaken(answer, &family.lock());
     if is_overtaken {
         shard.overtaken += 1;
     }
@@ -275,16 +301,16 @@ fn cache_answer(miss: &Miss<'_>, answer: &Answer) -> Option<Event> {
         if let Some(key) = decision.add_to_table {
             add_to_table(miss, key, answer);
         }
-        event = shard.commit(family, site, &decision);
+        event = shard.commit(family, site, decision);
     }
+    shard.cache.count_call(site, miss.receiver_key);
     link(shard, site, miss, event.is_some());
     event
 }
 
-/// Steps 6 and 7, which `link/relink.rs` carries out. It also counts the call, which no stub has
-/// done.
+/// Steps 6 and 7, which `link/relink.rs` carries out. A site that has changed has all of its calls
+/// patched. Otherwise only the call that missed may need it.
 fn link(shard: &mut Shard, site: SiteIndex, miss: &Miss<'_>, has_site_changed: bool) {
-    shard.cache.count_call(site, miss.receiver_key);
     if has_site_changed {
         shard.relink(miss.family, site, Relink::Grow);
     } else if let Some(id) = miss.patch_point
@@ -297,7 +323,7 @@ fn link(shard: &mut Shard, site: SiteIndex, miss: &Miss<'_>, has_site_changed: b
 /// Adds the resolver's answer to its selector's hashed table, unless an invalidation has overtaken
 /// it.
 fn add_to_table(miss: &Miss<'_>, key: Keys, answer: &Answer) {
-    let mut state = miss.family.lock_state();
+    let mut state = miss.family.lock();
     // A sweep comes to the tables before the shards. So it may have passed the tables since the
     // history was last read, even though the shard has been locked all along.
     if safeguard!("overtaken-answer-in-table", miss.is_overtaken(answer, &state)) {

@@ -5,7 +5,8 @@
 //!
 //! 1. **Collect** every word of the VM's that the family holds.
 //! 2. **Ask** the VM what has become of each. Nothing has changed yet, and no lock is held.
-//! 3. **Remove** each answer that holds a dead word, by an ordinary invalidation.
+//! 3. **Remove** each answer that holds a *lost* word, by an ordinary invalidation. A word is lost
+//!    if it has died, or would become equal to another.
 //! 4. **Apply** the new words: to the records, and then to the machine code.
 //!
 //! It ends with a barrier, as an invalidation does, since a stopped thread may have fetched a stub
@@ -30,10 +31,12 @@ impl Family {
     /// [role](WordRole) once, with no lock held, and gives its new value, or `None` if it has died.
     /// Two words may swap.
     ///
-    /// Sites keep their state, counts and links. Only what held a dead word is invalidated, and
-    /// reported; so is what held one of two keys, or selectors, that become equal. An answer that
-    /// is being resolved is not cached, unless its resolver [refreshes](crate::Miss::refresh) the
-    /// miss. The errors are those of [`Batch::finish`](crate::Batch::finish).
+    /// Sites keep their state, cases and counts. Only what held a dead word is invalidated, and
+    /// reported; so is what held one of two keys, or selectors, that become equal. A live site
+    /// whose own selector, user word or [fixed key](crate::SiteOptions::bound_to_key) has died has
+    /// zero in its place. An answer that is being resolved is not cached, unless its resolver
+    /// [refreshes](crate::Miss::refresh) the miss. The errors are those of
+    /// [`Batch::finish`](crate::Batch::finish).
     ///
     /// The words in a [`Key`](crate::Key), [`Tables`](crate::Tables) or a
     /// [`Program`](crate::Program) never change. So an immediate goes on giving its old key: pin
@@ -57,11 +60,12 @@ impl Family {
 
         let mut batch = self.engine().batch();
         batch.sweep(self, |sweep| {
-            remove_dead(sweep, &fates);
+            remove_lost(sweep, &fates);
             // SAFETY: the world is stopped until this function returns, which is after the barrier.
             unsafe { apply(family, &fates) };
             // The hook and the report come only now, when every word has moved. They know each site
-            // by its new user word.
+            // by its new user word. An event keeps its old selector, which may be the very word
+            // that died.
             sweep.map_user_words(|word| fates.new_value(WordRole::UserWord, word));
         })?;
         batch.finish()
@@ -91,7 +95,8 @@ impl Fates {
     }
 }
 
-/// Step 1. Each word is at first mapped to itself.
+/// Step 1. It uses the same walk as step 4, so that no word can be changed without having been
+/// asked about. Here the walk changes nothing, since each word is mapped to itself.
 fn collect(family: &FamilyCore) -> WordsByRole {
     let mut words = WordsByRole::default();
     let mut note = |role: WordRole, word| {
@@ -124,7 +129,7 @@ fn ask(mut words: WordsByRole, mut moved: impl FnMut(WordRole, u64) -> Option<u6
 }
 
 /// Step 3. Nothing has moved yet, so the old words still find the answers.
-fn remove_dead(sweep: &mut Sweep<'_>, fates: &Fates) {
+fn remove_lost(sweep: &mut Sweep<'_>, fates: &Fates) {
     // A miss that is waiting in its resolver has old words too, so its answer must not be cached.
     safeguard!("parked-miss-not-overtaken", sweep.overtake_everything());
     if fates.lost.is_empty() {
@@ -200,7 +205,9 @@ unsafe fn apply(family: &FamilyCore, fates: &Fates) {
         unsafe { linker.relocate_shard(code, cache, &stale, mapper) };
     }
 
-    // The VM was not asked about a word that has only a name, since that may have died long ago.
+    // Last come the names that the VM gave to its selectors and keys, for profilers. A word that is
+    // only named, and not cached, may have died long ago. So the VM was not asked about it, and it
+    // keeps its value.
     let survivor = |role, word| (!fates.is_lost(role, word)).then(|| fates.new_value(role, word));
     family.code().lock_names().relocate(|named| match named {
         Named::Selector(word) => survivor(WordRole::Selector, word).map(Named::Selector),
@@ -214,7 +221,7 @@ fn map_records(family: &FamilyCore, mapper: &mut WordMapper<'_>) {
     for number in 0..family.shard_count() {
         family.lock_shard(number).cache.map_words(mapper);
     }
-    let mut state = family.lock_state();
+    let mut state = family.lock();
     state.tables.map_words(mapper);
     state.watches.map_words(mapper);
     drop(state);

@@ -3,6 +3,18 @@
 //! The handle points to the site's *cell*, from which a lookup reads its cases with no lock. The
 //! rest of the site is in its shard. There are three ways into a site: `site/lookup.rs` has
 //! lookups, this file has the entry, and `jit/attachment.rs` has attached calls.
+//!
+//! Inside the engine, these types name a site or hold a part of it:
+//!
+//! | type | what it is |
+//! |---|---|
+//! | `SiteIndex` | its place in its shard, which a later site may take |
+//! | `SiteId` | its public name, which never repeats |
+//! | `SiteRef` | its shard, index and id, to find it again after a lock was let go |
+//! | `SiteCell` | the pointer to its cases, which is read with no lock |
+//! | `SiteRecord` | the rest of what it knows, under the shard's lock |
+//! | `SiteRules` | what the VM chose for it: its selector, limit and route |
+//! | `MissSite` | a copy of what a resolver may ask about it |
 
 mod dump;
 mod lookup;
@@ -30,8 +42,7 @@ use crate::sync::Locked;
 /// attachments and slots go on working until they are dropped too.
 #[repr(transparent)]
 pub struct Site {
-    /// The site's [`Family`] is kept in the cell's `handle` field, for as long as this handle
-    /// lasts.
+    /// The site's [`Family`] is kept in the cell, for as long as this `Site` lasts.
     cell: NonNull<SiteCell>,
 }
 
@@ -46,7 +57,7 @@ impl Site {
     pub(crate) fn new(family: &Family, selector: u64, options: &SiteOptions) -> Site {
         let cell = family.core().create_site(family.engine_core(), &options.spec(selector));
         // SAFETY: the cell is alive, and its `handle` field is the new handle's alone.
-        unsafe { cell.as_ref().handle.as_ptr().cast::<Family>().write(family.clone()) };
+        unsafe { cell.as_ref().family.as_ptr().cast::<Family>().write(family.clone()) };
         Site { cell }
     }
 
@@ -88,7 +99,7 @@ impl Site {
     #[inline]
     pub fn family(&self) -> &Family {
         // SAFETY: `new` put it there, and only `drop` takes it out.
-        unsafe { &*self.cell().handle.as_ptr().cast() }
+        unsafe { &*self.cell().family.as_ptr().cast() }
     }
 
     /// A function pointer that dispatches through the site, the same each time. It can be
@@ -133,9 +144,9 @@ impl Site {
         family.shared().notify(event.as_slice());
     }
 
-    /// Puts the site's guards in order of their counts. A megamorphic site gets a guard in front
-    /// of its table for each case that had a quarter of its calls. With no counts, or with
-    /// unreclaimed memory over the [budget](crate::EngineBuilder::budget), it does nothing.
+    /// Puts the site's guards in order of their counts. A megamorphic site gets a guard in front of
+    /// its table for each case that had a quarter of its calls. With no counts, or with more
+    /// unreclaimed garbage than the [budget](crate::EngineBuilder::budget) allows, it does nothing.
     pub fn reorder(&self) {
         let family = self.family().core();
         // Each new order leaves a case set behind as garbage.

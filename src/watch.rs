@@ -62,7 +62,7 @@ impl Drop for WatchCore {
         for &(family, id) in conditions.iter() {
             let family = self.engine.lock_families().find(family);
             if let Some(family) = family {
-                family.lock_state().watches.remove(id);
+                family.lock().watches.remove(id);
             }
         }
     }
@@ -85,9 +85,9 @@ impl Watch {
     ///
     /// No redefinition since the profile was read is lost: either this gives [`Error::StaleCase`]
     /// and adds nothing, or the watch fires. It errs towards stale, so add a case soon after
-    /// reading it. Any token's invalidation makes one stale, as do a [visit](Family::visit),
-    /// `Scope::matching`, a reset for its selector, 256 invalidations of any kind, and at a bound
-    /// site that of any key.
+    /// reading it. Any token's invalidation makes one stale, as do a [visit](Family::visit), a
+    /// [relocation](Family::relocate), `Scope::matching`, a reset for its selector, 256
+    /// invalidations of any kind, and at a bound site that of any key.
     pub fn add_case(&self, site: &Site, case: &Case) -> Result<(), Error> {
         self.check_engine(site.family())?;
         let family = site.family().core();
@@ -95,7 +95,7 @@ impl Watch {
         // Both stay locked while the answer is copied to the watch, so a sweep finds it in one or
         // the other.
         let shard = site.lock_shard();
-        let mut state = family.lock_state();
+        let mut state = family.lock();
         let assumptions =
             assumptions_of(case, family, shard.cache.case_set(index).cases(), &state)?;
 
@@ -124,7 +124,7 @@ impl Watch {
     pub fn add_token(&self, family: &Family, token: u64) -> Result<(), Error> {
         self.check_engine(family)?;
         let assumption = Assumption { answer: None, tokens: [token].into() };
-        self.0.add(family.core(), &mut family.core().lock_state(), assumption);
+        self.0.add(family.core(), &mut family.core().lock(), assumption);
         Ok(())
     }
 
@@ -195,8 +195,8 @@ fn assumptions_of(
     if is_in_site {
         // What a bound site's receivers run is the answer for the key of its binding, so that is
         // assumed too.
-        let bound_key = cases.binding().map(|(key, _)| key).filter(|&key| key != case.keys());
-        let keys = bound_key.into_iter().chain([case.keys()]);
+        let binding_key = cases.binding().map(|(key, _)| key).filter(|&key| key != case.keys());
+        let keys = binding_key.into_iter().chain([case.keys()]);
         return Ok(keys.map(|key| assume(key, cases.tokens_of(key).collect())).collect());
     }
     match state.tables.get(case.selector, case.keys()) {

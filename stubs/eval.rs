@@ -95,7 +95,7 @@ pub fn dispatch(
         return Some(action);
     }
     let probe = |key| tables.iter().find_map(|table| table.find(key, memory));
-    unguarded(layout, plan, probe, receiver, memory)
+    after_guards(layout, plan, probe, receiver, memory)
 }
 
 /// The first step of a [`dispatch`]: finds the case for `key`, and counts the call.
@@ -113,7 +113,7 @@ pub fn guarded(cases: &[CachedCase], key: Keys, memory: &impl ReadableMemory) ->
 /// The second step of a [`dispatch`], for a receiver that matched no case. `probe` looks for a key
 /// in the hashed tables.
 #[inline(always)]
-pub fn unguarded(
+pub fn after_guards(
     layout: &Layout,
     plan: Plan<'_>,
     probe: impl FnOnce(Keys) -> Option<Action>,
@@ -126,7 +126,7 @@ pub fn unguarded(
         Otherwise::Megamorphic(route) => {
             let key = if let Route::FixedKey(key) = route { key.into() } else { receiver.key };
             let in_class = if receiver.has_class {
-                find_in_class(&layout.tables, route, key.first, memory)
+                find_in_class(&layout.vm_tables, route, key.first, memory)
             } else {
                 None
             };

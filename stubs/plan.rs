@@ -55,7 +55,7 @@ impl Registers {
 /// offset from the stack pointer. The aarch64 backend has registers to spare, and never spills.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SpillArea {
-    /// The word for the call's [`Origin`].
+    /// The word for the call's [`OriginSource`].
     pub origin: i32,
     /// The word for a key.
     pub key: i32,
@@ -74,13 +74,14 @@ impl SpillArea {
 #[derive(Clone, Debug)]
 pub struct Layout {
     pub key: KeyLayout,
-    /// The way to the second word, in a family whose guards have two.
+    /// The way to the second word, in a family whose keys have two.
     pub second_key: Option<KeyLayout>,
     pub handlers: Arc<Handlers>,
     /// The way to the address from which the offsets of fields count.
     pub field_base: Path,
     pub registers: Registers,
-    pub tables: TableLayout,
+    /// The VM's own vtables and itables, as opposed to our hashed tables.
+    pub vm_tables: TableLayout,
 }
 
 impl Layout {
@@ -93,7 +94,7 @@ impl Layout {
             handlers: Arc::default(),
             field_base: path,
             registers,
-            tables: TableLayout {
+            vm_tables: TableLayout {
                 class: Vec::new(),
                 vtable: None,
                 itable: None,
@@ -233,7 +234,7 @@ pub enum OperandSource {
 /// Where a miss finds its *origin*: the address just past the patch point that the call came
 /// through. Stubs are shared, so only the origin tells which site has missed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Origin {
+pub enum OriginSource {
     /// The patch point is a call instruction, so the origin is the return address.
     ReturnAddress,
     /// The patch point is a jump, as in a thunk. The instruction before it has put the origin in a
@@ -252,11 +253,11 @@ pub enum Routine<'a> {
     ///
     /// It probes `tables` last, just before it misses. Unless the plan is megamorphic, those tables
     /// hold no immediate's key, and their hits are not counted.
-    Stub { plan: Plan<'a>, tables: &'a [Probe], origin: Origin, miss: u64 },
+    Stub { plan: Plan<'a>, tables: &'a [Probe], origin: OriginSource, miss: u64 },
     /// A miss entry. It enters `trampoline` with the first key, the origin and `context`. It
     /// computes both keys, so that a bad receiver faults in generated code and not in Rust. Only
     /// direct branches reach it.
-    MissEntry { origin: Origin, context: u64, trampoline: u64 },
+    MissEntry { origin: OriginSource, context: u64, trampoline: u64 },
     /// A handler's standalone code: a landing pad, and then `program` for any operands.
     Handler { program: &'a CheckedProgram, source: OperandSource },
     /// A thunk: a landing pad, a load of the origin, and a patch point that at first jumps to

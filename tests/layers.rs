@@ -26,7 +26,8 @@ fn row_of(module: &str) -> Option<usize> {
     FOUNDATIONS.iter().position(|row| row.contains(&module))
 }
 
-/// Each source file but `lib.rs` and the tests: its path from the root, and its code without comments.
+/// Each source file but `lib.rs` and the tests: its path from the root, and its code without
+/// comments.
 fn sources() -> Vec<(String, String)> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let mut pending: Vec<PathBuf> = ["src", "arch", "stubs"].map(|top| root.join(top)).into();
@@ -92,4 +93,28 @@ fn each_way_of_pointing_up_is_noticed() {
     ] {
         assert_eq!(forbidden(file, code), [used].into(), "{code}");
     }
+}
+
+/// The names in each "rule `name`" of `text`, whose lines may break anywhere.
+fn cited_rules(text: &str) -> Vec<String> {
+    let words = Vec::from_iter(text.split_whitespace().filter(|word| !word.starts_with("//")));
+    let citations = words.windows(2).filter(|pair| ["rule", "(rule"].contains(&pair[0]));
+    citations
+        .filter_map(|pair| Some(pair[1].strip_prefix('`')?.split_once('`')?.0.into()))
+        .collect()
+}
+
+#[test]
+fn each_rule_that_a_comment_cites_is_in_the_protocol() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let protocol = std::fs::read_to_string(root.join("docs/protocol.md")).unwrap();
+    let rules = BTreeSet::from_iter(protocol.lines().filter_map(|line| line.strip_prefix("### ")));
+    let mut citations = 0;
+    for (file, _) in sources() {
+        for rule in cited_rules(&std::fs::read_to_string(root.join(&file)).unwrap()) {
+            assert!(rules.contains(&*rule), "{file} cites `{rule}`, which is no rule");
+            citations += 1;
+        }
+    }
+    assert!(citations >= rules.len(), "only {citations} citations were found");
 }

@@ -52,8 +52,12 @@ macro_rules! common_tests {
                     for code in (edge - 32..edge + 32).step_by(4) {
                         let cases = &[call(1, code), call(5, NEAR), call(9, code)];
                         let plan = Plan { cases, otherwise: Otherwise::Miss, remainder: None };
-                        let routine =
-                            Routine::Stub { plan, tables: &[], origin: Origin::Register, miss: at };
+                        let routine = Routine::Stub {
+                            plan,
+                            tables: &[],
+                            origin: OriginSource::Register,
+                            miss: at,
+                        };
                         let text = disassemble(lowering.lower(routine, at), at);
                         // On aarch64 a far address is built in pieces, and so is not in the text.
                         let jumps_through_register = text.matches("br x17").count() == 2;
@@ -67,7 +71,7 @@ macro_rules! common_tests {
 
             #[test]
             fn a_prefix_that_does_not_fit_or_reach_is_refused() {
-                let origin = Origin::ReturnAddress;
+                let origin = OriginSource::ReturnAddress;
                 assert!(prefix!($backend, numbered, origin, 7, MISS, 16).is_some());
                 assert_eq!(prefix!($backend, plain, origin, CLASS, MISS, 16), None);
                 assert_eq!(prefix!($backend, tagged, origin, CLASS, MISS, 32), None);

@@ -18,7 +18,7 @@ pub fn plain(abi: &Abi) -> Layout {
         handlers: Arc::default(),
         field_base: Path { argument: 0, steps: vec![] },
         registers: abi.registers(),
-        tables: TableLayout {
+        vm_tables: TableLayout {
             class: vec![],
             vtable: Some(TablePlace::Inline { offset: 64 }),
             itable: Some(ItableLayout {
@@ -47,8 +47,8 @@ pub fn compressed(abi: &Abi) -> Layout {
     layout.key.path.steps.extend([Step::ShiftLeft(3), Step::Add(CLASS)]);
     let null = Test::Equal { mask: u64::MAX, value: 0 };
     layout.key.immediates = vec![Immediate { test: null, key: 1 }];
-    layout.tables.slot = VtableSlotLayout::Record { code: 24, as_data: true };
-    layout.tables.itable.as_mut().unwrap().relative = true;
+    layout.vm_tables.slot = VtableSlotLayout::Record { code: 24, as_data: true };
+    layout.vm_tables.itable.as_mut().unwrap().relative = true;
     layout
 }
 

@@ -11,7 +11,7 @@ use crate::stubs::action::{Action, Operand};
 use crate::stubs::dispatch::Route;
 use crate::stubs::key::{Keys, Width};
 use crate::stubs::plan::{
-    CachedCase, Counter, Layout, OperandSource, Origin, Otherwise, Plan, Routine,
+    CachedCase, Counter, Layout, OperandSource, OriginSource, Otherwise, Plan, Routine,
 };
 use crate::stubs::program::BUILT_IN;
 use crate::stubs::table::{Hash, Payload, Probe};
@@ -49,14 +49,14 @@ fn stub<'a>(
     cases: &'a [CachedCase],
     otherwise: Otherwise,
     tables: &'a [Probe],
-    origin: Origin,
+    origin: OriginSource,
 ) -> Routine<'a> {
     Routine::Stub { plan: Plan { cases, otherwise, remainder: None }, tables, origin, miss: MISS }
 }
 
 /// A stub that has only `cases`, and is reached by a call.
 fn cache(cases: &[CachedCase]) -> Routine<'_> {
-    stub(cases, Otherwise::Miss, &[], Origin::ReturnAddress)
+    stub(cases, Otherwise::Miss, &[], OriginSource::ReturnAddress)
 }
 
 /// A table with 16 homes, in which no keys collide.
@@ -68,7 +68,11 @@ fn table(payload: Payload, is_narrow: bool) -> Probe {
 
 /// Checks the snapshots of a megamorphic stub that has no guards.
 fn check_megamorphic(name: &str, layout: fn(&Abi) -> Layout, route: Route, tables: &[Probe]) {
-    check(name, layout, stub(&[], Otherwise::Megamorphic(route), tables, Origin::ReturnAddress));
+    check(
+        name,
+        layout,
+        stub(&[], Otherwise::Megamorphic(route), tables, OriginSource::ReturnAddress),
+    );
 }
 
 /// Takes one snapshot per backend of the text that `$text` gives, with the backend as `$backend`.
@@ -112,7 +116,7 @@ fn polymorphic_stubs() {
 #[test]
 fn immediates_are_resolved_statically() {
     let cases = [call(CLASS, NEAR), case(1, Action::constant(42))];
-    check("immediates", tagged, stub(&cases, Otherwise::Miss, &[], Origin::Register));
+    check("immediates", tagged, stub(&cases, Otherwise::Miss, &[], OriginSource::Register));
 }
 
 #[test]
@@ -124,7 +128,7 @@ fn actions() {
     ];
     check("actions", numbered, cache(&cases));
     let field = Otherwise::Action(Action::field(Width::Bits64, 16));
-    check("bound", tagged, stub(&[], field, &[], Origin::ReturnAddress));
+    check("bound", tagged, stub(&[], field, &[], OriginSource::ReturnAddress));
 }
 
 #[test]
@@ -135,7 +139,7 @@ fn counting_stub() {
     check(
         "counted",
         numbered,
-        Routine::Stub { plan, tables: &[], origin: Origin::ReturnAddress, miss: MISS },
+        Routine::Stub { plan, tables: &[], origin: OriginSource::ReturnAddress, miss: MISS },
     );
 }
 
@@ -145,8 +149,12 @@ fn megamorphic_stubs() {
     let callees = Probe { may_collide: true, ..table(Payload::CODE, false) };
     check_megamorphic("vtable", plain, Route::Vtable { slot: 3 }, &[]);
     check_megamorphic("itable", plain, itable, &[]);
-    let from_thunk =
-        stub(&[], Otherwise::Megamorphic(itable), std::slice::from_ref(&callees), Origin::Register);
+    let from_thunk = stub(
+        &[],
+        Otherwise::Megamorphic(itable),
+        std::slice::from_ref(&callees),
+        OriginSource::Register,
+    );
     check("itable_compressed", compressed, from_thunk);
     check_megamorphic("hashed", plain, Route::Hashed, &[callees]);
     let mixed = Probe { payload: Payload::Mixed, ..callees };
@@ -159,7 +167,7 @@ fn megamorphic_stubs() {
 
 #[test]
 fn polymorphic_stubs_with_tables() {
-    let origin = Origin::ReturnAddress;
+    let origin = OriginSource::ReturnAddress;
     let inherited = &[table(Payload::Same(Action::call(CodePtr(NEAR))), false)];
     check("set_test", plain, stub(&[call(CLASS, NEAR + 16)], Otherwise::Miss, inherited, origin));
     let offsets =
@@ -167,18 +175,18 @@ fn polymorphic_stubs_with_tables() {
     check("operand_table", numbered, stub(&[], Otherwise::Miss, offsets, origin));
     let data =
         &[table(Payload::Operand(Action::call_with(CodePtr(NEAR), 0), Operand::Second), false)];
-    check("operand_table_of_data", plain, stub(&[], Otherwise::Miss, data, Origin::Register));
+    check("operand_table_of_data", plain, stub(&[], Otherwise::Miss, data, OriginSource::Register));
 }
 
 #[test]
 fn immediates_that_all_miss_take_one_test() {
     check("fused_tags", boxed, cache(&[call(7, NEAR)]));
-    check_prefix("prefix_boxed", boxed, Origin::ReturnAddress, 7, MISS);
+    check_prefix("prefix_boxed", boxed, OriginSource::ReturnAddress, 7, MISS);
 }
 
 #[test]
 fn miss_path() {
-    let origin = Origin::ReturnAddress;
+    let origin = OriginSource::ReturnAddress;
     check("miss_entry", compressed, Routine::MissEntry { origin, context: TABLE, trampoline: FAR });
     check(
         "field_tail",
@@ -200,15 +208,15 @@ macro_rules! prefix {
     }};
 }
 
-fn check_prefix(name: &str, layout: fn(&Abi) -> Layout, origin: Origin, key: u64, miss: u64) {
+fn check_prefix(name: &str, layout: fn(&Abi) -> Layout, origin: OriginSource, key: u64, miss: u64) {
     snapshots!(name, backend => prefix!(backend, layout, origin, key, miss, 32).unwrap());
 }
 
 #[test]
 fn prefixes() {
-    check_prefix("prefix", plain, Origin::ReturnAddress, CLASS, MISS);
-    check_prefix("prefix_distant_miss", plain, Origin::ReturnAddress, CLASS, DISTANT);
-    check_prefix("prefix_of_tail_call", numbered, Origin::Register, 7, MISS);
+    check_prefix("prefix", plain, OriginSource::ReturnAddress, CLASS, MISS);
+    check_prefix("prefix_distant_miss", plain, OriginSource::ReturnAddress, CLASS, DISTANT);
+    check_prefix("prefix_of_tail_call", numbered, OriginSource::Register, 7, MISS);
 }
 
 // This comes after `prefix!`, which it uses.

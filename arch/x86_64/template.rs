@@ -17,7 +17,7 @@
 
 use super::encode::{Assembler, EncodedConstant};
 use crate::stubs::action::{Action, Handler};
-use crate::stubs::plan::Origin;
+use crate::stubs::plan::OriginSource;
 
 /// The length of the longest stub that is kept as a template.
 const MAX_BYTES: usize = 64;
@@ -59,7 +59,7 @@ impl Form {
         compared: u64,
         action: Action,
         miss: u64,
-        origin: Origin,
+        origin: OriginSource,
         prefix_room: u8,
     ) -> (Form, TemplateWords) {
         let Action { handler, offset, words: [callee, operand] } = action;

@@ -101,7 +101,7 @@ PICACHE_INLINE_ const picache_cached *picache_find_(const picache_site *site, ui
   return PICACHE_LIKELY_(first->code) ? picache_probe_((uintptr_t)first->code, key, second_key) : NULL;
 }
 
-// As picache_site_peek, for a guard of two words.
+// As picache_site_peek, for a key of two words.
 PICACHE_INLINE_ bool picache_site_peek2(const picache_site *site, uint64_t key, uint64_t second_key,
                                         picache_action *out) {
   const picache_cached *found = picache_find_(site, key, second_key);

@@ -42,7 +42,7 @@ pub struct Extras {
     pub hot: u8,
     /// This many cases come last, and are only for the site's profile: no stub or lookup compares
     /// them.
-    pub unguarded: u8,
+    pub profile_only: u8,
     /// Each token that an answer depends on, after that answer's key. They are sorted.
     pub tokens: Vec<(Keys, u64)>,
     /// What happens to a receiver that no compared case matches.
@@ -59,7 +59,7 @@ impl Extras {
     pub const PLAIN: Extras = Extras {
         kind: SetKind::Chain,
         hot: 0,
-        unguarded: 0,
+        profile_only: 0,
         tokens: Vec::new(),
         otherwise: Otherwise::Miss,
         remainder: None,
@@ -104,7 +104,7 @@ impl<'a> Cases<'a> {
         match self.extras {
             None => Plan { cases: self.list, otherwise: Otherwise::Miss, remainder: None },
             Some(extras) => Plan {
-                cases: &self.list[..self.list.len() - usize::from(extras.unguarded)],
+                cases: &self.list[..self.list.len() - usize::from(extras.profile_only)],
                 otherwise: extras.otherwise,
                 remainder: extras.remainder,
             },
@@ -162,9 +162,9 @@ impl<'a> Cases<'a> {
         }
         let mut whole = plan.with(self.selector);
         if self.extras.is_some() {
-            let bound_key = self.binding().map(|(key, _)| key);
+            let binding_key = self.binding().map(|(key, _)| key);
             whole = with_cases(whole, &self.list[guarded.len()..]);
-            whole = whole.with(FxBuildHasher.hash_one((bound_key, self.tokens())));
+            whole = whole.with(FxBuildHasher.hash_one((binding_key, self.tokens())));
         }
         Digests { plan, whole }
     }

@@ -131,6 +131,8 @@ impl CaseSets {
 
     /// Replaces each set in use, under the same id, if `mapper` changes any of its words. Returns
     /// whether it replaced any. Their sites' cells must then be published again before any lookup.
+    /// The old set is freed with no grace period, since only a relocation changes words, and the
+    /// world is stopped for it.
     pub fn map_words(&mut self, mapper: &mut WordMapper<'_>, draft: &mut Draft) -> bool {
         let mut has_replaced = false;
         self.all.edit_all(|id, record| {
@@ -149,7 +151,7 @@ impl CaseSets {
         has_replaced
     }
 
-    /// Frees the sets that have been idle since `epoch`.
+    /// Frees the sets that became idle before `epoch` was taken.
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) {
         for id in self.idle.reclaim(epoch, garbage) {
             self.free(id);

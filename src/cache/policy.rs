@@ -1,10 +1,16 @@
 //! A site's state machine, as one pure function: [`decide`].
 //!
-//! ```text
-//! unlinked ──answer──▶ chain of 1..=limit ──answer──▶ megamorphic ──reset──▶ unlinked
-//!     │                        │                           ▲
-//!     └──answer──▶ bound ──────┴──invalidated too often────┘
-//! ```
+//! | from | on | to |
+//! |---|---|---|
+//! | unlinked | an answer | a chain of one case, or bound if the VM asked for that |
+//! | a chain | an answer for a new key | a longer chain, or megamorphic past the site's limit |
+//! | a chain, or bound | an invalidation | a shorter chain or unlinked, or megamorphic in a storm |
+//! | megamorphic | an answer, or an invalidation | megamorphic |
+//! | any | a reset | unlinked |
+//!
+//! A *chain* compares the key with each of its cases. A *bound* site gives its first answer to
+//! every receiver, with no guard. A *megamorphic* site finds its answers in a table. A *storm* is
+//! when a site has been invalidated so often that linking it again is not worth the cost.
 //!
 //! The policy changes nothing but a draft. All that must happen as a result is in the [`Decision`]
 //! that it returns.
@@ -25,7 +31,7 @@ const HOT_SHARE: u64 = 4;
 /// What is the same for all of a family's sites.
 #[derive(Clone, Copy)]
 pub struct FamilyRules {
-    /// The number of undone links at which a site goes megamorphic, if there is such a limit.
+    /// The number of invalidations that make a storm, if there is such a limit.
     pub relink_limit: Option<u8>,
     pub second_word: SecondWord,
 }
@@ -54,16 +60,16 @@ impl SiteRules {
 pub struct PolicyState {
     /// The site counts its calls by receiver.
     pub counting: bool,
-    /// The number of times that the site gained a case and then lost one, since it was made or
-    /// reset.
-    undone_links: u8,
-    /// The site has gained a case since the last of those.
-    has_relinked: bool,
+    /// How often the site has been invalidated since it was made or reset. Several invalidations
+    /// count as one unless it gained a case between them.
+    times_invalidated: u8,
+    /// The site has gained a case since its last invalidation.
+    has_gained_case: bool,
 }
 
 impl PolicyState {
     pub fn new(counting: bool) -> PolicyState {
-        PolicyState { counting, undone_links: 0, has_relinked: false }
+        PolicyState { counting, times_invalidated: 0, has_gained_case: false }
     }
 }
 
@@ -87,8 +93,9 @@ pub enum Input<'a> {
     Reset,
 }
 
-/// What an [`Input`] does to a site.
-#[derive(Clone, Copy)]
+/// What an [`Input`] does to a site. It goes with the shard's one draft, so it must be
+/// committed before the next decision is made.
+#[must_use]
 pub struct Decision {
     pub(super) state: PolicyState,
     /// `None` if the site keeps its cases. Otherwise its next cases are in the draft.
@@ -141,7 +148,7 @@ pub fn decide(mut site: SiteInPolicy<'_>, input: Input<'_>, draft: &mut Draft) -
             Some(Reason::Counting)
         }
         Input::Reset => {
-            site.state.undone_links = 0;
+            site.state.times_invalidated = 0;
             site.start(draft);
             draft.clear();
             Some(Reason::Reset)
@@ -166,7 +173,7 @@ impl SiteInPolicy<'_> {
 
     /// Whether the site has been invalidated so often that it is not worth linking again.
     fn has_stopped_relinking(&self) -> bool {
-        self.family.relink_limit.is_some_and(|limit| self.state.undone_links >= limit)
+        self.family.relink_limit.is_some_and(|limit| self.state.times_invalidated >= limit)
     }
 
     /// Whether a bound or megamorphic site with this many cases wants another. It has no use for
@@ -223,8 +230,8 @@ impl SiteInPolicy<'_> {
                 self.start(draft);
                 draft.add_case(key, binding);
             }
-            // A site with a fixed key is megamorphic only once it has stopped relinking, so it
-            // never comes here, and `key` is the one that the resolver was asked about.
+            // A site with a fixed key is megamorphic only after a storm, and then never wants to
+            // count. So here `key` is the one that the resolver was asked about.
             SetKind::Megamorphic if self.wants_to_count(key) => {
                 self.start(draft);
                 draft.add_case(key, action);
@@ -232,7 +239,7 @@ impl SiteInPolicy<'_> {
             }
             _ => return None,
         }
-        self.state.has_relinked = true;
+        self.state.has_gained_case = true;
         Some(Reason::Miss)
     }
 
@@ -249,8 +256,8 @@ impl SiteInPolicy<'_> {
         if draft.cases().binding().is_some() {
             return Some(Reason::Invalidated(cause));
         }
-        if std::mem::take(&mut self.state.has_relinked) {
-            self.state.undone_links = self.state.undone_links.saturating_add(1);
+        if std::mem::take(&mut self.state.has_gained_case) {
+            self.state.times_invalidated = self.state.times_invalidated.saturating_add(1);
         }
         if self.cases.kind() != SetKind::Megamorphic && self.has_stopped_relinking() {
             draft.make_megamorphic();
@@ -317,7 +324,7 @@ impl SiteInPolicy<'_> {
         let len = draft.list.len();
         let extras = &mut draft.extras;
         let compares_all = self.state.counting || extras.kind == SetKind::Chain;
-        extras.unguarded = if compares_all { 0 } else { len as u8 - extras.hot };
+        extras.profile_only = if compares_all { 0 } else { len as u8 - extras.hot };
         extras.otherwise = match extras.kind {
             SetKind::Chain => Otherwise::Miss,
             // A new receiver must miss, to be given a counter.

@@ -121,8 +121,8 @@ impl SiteCache {
         self.sites.remove(site);
     }
 
-    /// Frees the case sets and counters that were dropped by `epoch`. Returns whether the records
-    /// of sites have shrunk, which is when other lists by site are worth shrinking too.
+    /// Frees the case sets and counters that were dropped before `epoch` was taken. Returns whether
+    /// the records of sites have shrunk, which is when other lists by site are worth shrinking too.
     pub fn reclaim(&mut self, epoch: Tick) -> bool {
         self.sets.reclaim(epoch, &self.garbage);
         self.dropped_counters.reclaim(epoch, &self.garbage);
@@ -161,7 +161,7 @@ impl SiteCache {
     pub fn commit(
         &mut self,
         site: SiteIndex,
-        decision: &Decision,
+        decision: Decision,
         new_table: Option<NonZeroU64>,
     ) -> Option<Event> {
         let record = &mut self.sites[site];
@@ -221,9 +221,9 @@ impl SiteCache {
         }
     }
 
-    /// Notes for the site's profile that it is about to ask the resolver.
+    /// Counts, for the site's profile, a miss that is about to ask the resolver.
     #[inline]
-    pub fn count_question(&self, site: SiteIndex) {
+    pub fn count_miss(&self, site: SiteIndex) {
         self.cells.get(site).count_miss();
     }
 
@@ -285,7 +285,7 @@ impl SiteCache {
     pub fn miss_site(&self, site: SiteIndex) -> MissSite {
         let record = &self.sites[site];
         MissSite {
-            site: Some(SiteRef {
+            reference: Some(SiteRef {
                 shard: self.shard.number,
                 index: site,
                 id: self.cells.get(site).id(),
@@ -305,8 +305,10 @@ impl SiteCache {
                 SiteKnows::Answer(action)
             }
             (SetKind::Chain, None) => SiteKnows::Nothing,
-            // A case that is not compared is only kept for the profile. It must not be taken for an
-            // answer, since another site's invalidation may have removed the same from the table.
+            // A megamorphic site also keeps the cases that it had before, but only for its profile:
+            // calls find those answers in the table. Invalidating one site (`Scope::site`) empties
+            // its selector's table, and leaves other sites alone. A profile-only case may therefore
+            // be an answer that has been removed, and must not be used.
             (SetKind::Megamorphic, Some(action)) if cases.compares(key) => {
                 SiteKnows::Answer(action)
             }

@@ -22,27 +22,31 @@ pub struct SiteCell {
     /// The view of the site's case set. It comes first, where the C header looks for it.
     view: AtomicPtr<()>,
     /// Room for the `Family` of the site's handle, so that the handle itself can be one pointer.
-    pub handle: std::sync::atomic::AtomicPtr<()>,
+    pub family: std::sync::atomic::AtomicPtr<()>,
     /// The site's [`SiteId`], or zero while the cell has no site. It includes the number of the
     /// shard.
     id: AtomicU64,
     index: SiteIndex,
-    /// How often the site has asked the resolver. Only the holder of the shard's lock uses this. It
-    /// is here because it fills what would otherwise be padding.
+    /// The number of misses that the site's profile reports. It leaves out those of a megamorphic
+    /// site. Only the holder of the shard's lock uses this. It is here because it fills what would
+    /// otherwise be padding.
     misses: AtomicU32,
 }
 
 impl SiteCell {
+    #[inline]
     pub fn id(&self) -> SiteId {
         SiteId(self.id.load(Ordering::Relaxed))
     }
 
     /// The number of the site's shard.
+    #[inline]
     pub fn shard(&self) -> u8 {
         (self.id().0 % SHARDS as u64) as u8
     }
 
     /// The site's place in its shard.
+    #[inline]
     pub fn index(&self) -> SiteIndex {
         self.index
     }
@@ -106,7 +110,7 @@ impl SiteCells {
             let number = site.index() / CELLS_PER_CHUNK;
             let vacant_cell = |offset| SiteCell {
                 view: AtomicPtr::new(unlinked.view().0.as_ptr().cast()),
-                handle: Default::default(),
+                family: Default::default(),
                 id: AtomicU64::new(0),
                 index: SiteIndex::at(number * CELLS_PER_CHUNK + offset),
                 misses: AtomicU32::new(0),

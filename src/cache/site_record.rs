@@ -46,7 +46,7 @@ impl SiteRecord {
         self.rules.selector = mapper.word(WordRole::Selector, self.rules.selector);
         self.user_word = mapper.user_word(self.user_word);
         self.rules.route = match mapper.route(self.rules.route) {
-            // A word that has died becomes zero, and no itable has a row for that.
+            // A word that has died becomes zero, and no itable has a row for the interface zero.
             Route::Itable { interface: 0, .. } => Route::Hashed,
             route => route,
         };

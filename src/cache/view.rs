@@ -4,9 +4,10 @@
 //! go on working. `docs/interpreter.md` says what is promised.
 //!
 //! A view is a count and that many cases. For a chain with keys of one word, that is all. Any other
-//! view starts with a *marker*: a case with no action, whose fields say how to search.
+//! view starts with a *marker*: a case with no handler, whose `offset` field is reused to say how
+//! to search.
 //!
-//! | the marker's offset | the view |
+//! | `offset` | the view |
 //! |---|---|
 //! | -1 | The site is bound, and the next case is the answer for every key. |
 //! | `n`, from 0 | Compare both words of the next `n` cases. Then probe the table whose address is the marker's first operand, unless that is zero. |
@@ -32,12 +33,16 @@ const _: () = assert!(
 /// This many cases are compared with no loop.
 const UNROLLED: usize = 4;
 
+/// The offset in the marker of a bound site's view.
+const BOUND: i32 = -1;
+
 const fn marker(offset: i32, table: u64) -> CachedCase {
     let action = Action { handler: Handler::NONE, offset, words: [table, 0] };
     CachedCase { key: Keys { first: 0, second: 0 }, action, counter: None }
 }
 
-/// The marker of a view in which a peek finds nothing, though its site may have answers.
+/// The marker of a view in which a peek finds nothing. Either the site has no cases, or its hits
+/// need more than a peek does, as when it counts them.
 pub const NO_PEEKING: CachedCase = marker(0, 0);
 
 /// The marker of a view in which a peek compares `compared` cases, and then probes `table`.
@@ -47,7 +52,7 @@ pub fn search_marker(compared: usize, table: Option<NonZeroU64>) -> CachedCase {
 
 /// The start of a bound site's view: its marker, and the case that is for every key.
 pub fn bound_markers(action: Action) -> [CachedCase; 2] {
-    [marker(-1, 0), CachedCase { action, ..marker(-1, 0) }]
+    [marker(BOUND, 0), CachedCase { action, ..marker(BOUND, 0) }]
 }
 
 /// The site's own cases, among all that its view has.
@@ -56,7 +61,7 @@ pub fn without_markers(all: &[CachedCase]) -> &[CachedCase] {
     let first = all[0].action;
     if first.handler != Handler::NONE {
         all
-    } else if first.offset < 0 {
+    } else if first.offset == BOUND {
         &all[2..]
     } else {
         &all[1..]
@@ -105,6 +110,7 @@ impl View {
             if first.key.first == key.first && is_case && key.second == 0 {
                 return Some(first);
             }
+            // This hint keeps the hit above in a straight line, with no jump taken.
             seldom();
             if is_case {
                 return if key.second == 0 { self.search_after_first(key.first) } else { None };
@@ -112,6 +118,7 @@ impl View {
             let marker = &first.action;
             if marker.offset != 0 {
                 let Ok(last) = usize::try_from(marker.offset) else {
+                    // Only `BOUND` is negative.
                     return Some(self.case(1));
                 };
                 let mut compared = (1..last + 1).map(|index| self.case(index));

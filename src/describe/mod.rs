@@ -36,6 +36,6 @@ pub(crate) fn layout(
             None => key.untagged(),
         },
         registers,
-        tables: tables.layout()?,
+        vm_tables: tables.layout()?,
     })
 }

@@ -67,7 +67,7 @@ impl SiteOptions {
 
     /// The answer for `key` serves every receiver, with no guard: a super send, or a name known up
     /// front. The resolver is asked about `key`, and invalidating that key unbinds the site. A
-    /// family with guards of two words refuses this.
+    /// family with keys of two words refuses this.
     pub const fn bound_to_key(self, key: u64) -> SiteOptions {
         SiteOptions { binds: true, fixed_key: Some(key), ..self }
     }
@@ -86,7 +86,7 @@ impl SiteOptions {
     }
 
     /// Fails unless a family with this layout can have such a site.
-    pub(crate) fn check(&self, Layout { tables, second_key, .. }: &Layout) -> Result<(), Error> {
+    pub(crate) fn check(&self, Layout { vm_tables, second_key, .. }: &Layout) -> Result<(), Error> {
         if self.fixed_key.is_some() && second_key.is_some() {
             return Err(Error::InvalidKey { why: "a site cannot be bound to one word of two" });
         }
@@ -94,10 +94,10 @@ impl SiteOptions {
         let refuse = |why| Err(Error::InvalidTables { why });
         match self.route {
             Route::Hashed | Route::FixedKey(_) => Ok(()),
-            Route::Vtable { .. } if tables.vtable.is_none() => {
+            Route::Vtable { .. } if vm_tables.vtable.is_none() => {
                 refuse("the site names a vtable slot, but its family describes no vtable")
             }
-            Route::Itable { .. } if tables.itable.is_none() => {
+            Route::Itable { .. } if vm_tables.itable.is_none() => {
                 refuse("the site names an interface, but its family describes no itable")
             }
             Route::Itable { interface: 0, .. } => refuse("interface 0 marks an itable's end"),

@@ -67,8 +67,9 @@ impl Families {
         self.retired.push(family, size_of::<FamilyCore>(), garbage);
     }
 
-    /// Frees the code and the ids of the families that were retired by `epoch`. It returns the
-    /// families, so that the caller can drop their large tables once the list is unlocked.
+    /// Frees the code and the ids of the families that were retired before `epoch` was taken. It
+    /// returns the families, so that the caller can drop their large tables once the list is
+    /// unlocked.
     ///
     /// # Safety
     /// A grace period has passed since `epoch`, and this thread has reclaimed all of its other

@@ -4,7 +4,7 @@
 //! thread may still be in it. It waits as garbage, and the VM frees it in three steps:
 //!
 //! ```text
-//! unlinked ──▶ Engine::epoch ──▶ the VM brings each thread to a safepoint ──▶ Engine::reclaim
+//! replaced ──▶ Engine::epoch ──▶ the VM brings each thread to a safepoint ──▶ Engine::reclaim
 //!              no thread can     (the *grace period*) no thread is still      it is freed
 //!              newly enter it    in it
 //! ```
@@ -26,7 +26,7 @@ pub struct Epoch {
 }
 
 impl Engine {
-    /// Closes an epoch: all that has been unlinked or dropped so far.
+    /// Takes an epoch, which covers all that has been replaced or dropped so far.
     ///
     /// Once this returns, no thread can newly enter any of it. Bring each thread past a safepoint,
     /// then [`reclaim`](Self::reclaim). The only error is a refused barrier.
@@ -42,21 +42,23 @@ impl Engine {
         Ok(Epoch { engine: Arc::downgrade(&self.core), tick })
     }
 
-    /// Frees what was unlinked or dropped before `epoch` was taken: stubs, tables, entries, code.
+    /// Frees what was replaced or dropped before `epoch` was taken: stubs, tables, entries, code.
     /// Inline slots that were closed by then take their sites' new cases.
     ///
     /// A VM that never reclaims stays correct, but once its budget fills sites take a slower path.
     /// The only error is an epoch of another engine.
     ///
     /// # Safety
-    /// Since `epoch` was taken, each thread that uses the engine has been at a point outside every
-    /// call through a site, or inside its callee or its resolver; outside every peek; outside every
-    /// lookup, or inside its resolver; and outside every [inline slot](crate::InlineSlot). That
-    /// point happens after `epoch` was taken and before this call.
+    /// Each thread that uses the engine has been at a safepoint, which happened after `epoch` was
+    /// taken and before this call. At a safepoint a thread is:
     ///
-    /// No thread will start a call through an entry or attachment that was dropped before `epoch`
-    /// was taken. None will run, return to or be sent by a resolver to a [`Code`](crate::Code)
-    /// that was.
+    /// - in no call through a site, unless it has reached the callee or the resolver;
+    /// - in no lookup, unless it has reached the resolver;
+    /// - in no peek, and in no [inline slot](crate::InlineSlot).
+    ///
+    /// No thread will use what was dropped before `epoch` was taken. It will not start a call
+    /// through such an entry or attachment, and will not run, return to or be sent by a resolver to
+    /// such a [`Code`](crate::Code).
     pub unsafe fn reclaim(&self, epoch: Epoch) -> Result<(), Error> {
         if epoch.engine.as_ptr() != Arc::as_ptr(&self.core) {
             return Err(Error::WrongOwner { why: "the epoch belongs to another engine" });

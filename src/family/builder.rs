@@ -75,7 +75,7 @@ impl FamilyBuilder {
     }
 
     /// A site that has linked and been invalidated this many times, up to 255, goes megamorphic
-    /// rather than relink for ever. The default is 16. Zero turns the guard off.
+    /// rather than relink for ever. The default is 16. Zero means no limit.
     pub fn relink_limit(self, invalidations: u32) -> FamilyBuilder {
         FamilyBuilder { relink_limit: invalidations, ..self }
     }

@@ -1,7 +1,9 @@
 //! What a [`Family`](super::Family) is a handle to: its shards, and the state that they share.
 //!
-//! A family has two kinds of lock, both private to this file. Each shard has one, and the *family's
-//! lock* guards the [`FamilyState`]. A thread that needs both takes the shard's first.
+//! This file has two kinds of lock. Each shard has one for its sites. The *family's lock* guards
+//! only what the shards share, the [`FamilyState`], and not the shards themselves. A thread that
+//! needs both takes the shard's first. The family's stubs and names have two more locks, which
+//! belong to `link`.
 
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU8, AtomicUsize};
@@ -190,9 +192,9 @@ impl FamilyCore {
         self.engine.upgrade().expect("an engine outlives calls through it")
     }
 
-    /// Takes the family's lock.
+    /// Takes the family's lock. Any shard's lock must be taken before it.
     #[inline]
-    pub fn lock_state(&self) -> Locked<'_, FamilyState> {
+    pub fn lock(&self) -> Locked<'_, FamilyState> {
         self.state.lock()
     }
 
@@ -228,9 +230,9 @@ impl FamilyCore {
         self.invalidations.load(Ordering::Acquire)
     }
 
-    /// Adds an invalidation to the history, so that no answer in `selection` which is being
-    /// resolved will be cached. Returns the new count.
-    pub fn record_invalidation(&self, state: &mut FamilyState, selection: &Selection) -> u64 {
+    /// Adds an invalidation to the history, and returns how many that has had. The answers in
+    /// `selection` that are being resolved now are thereby overtaken, and will not be cached.
+    pub fn add_to_history(&self, state: &mut FamilyState, selection: &Selection) -> u64 {
         let count = state.history.record(selection);
         self.invalidations.store(count, Ordering::Release);
         count
@@ -267,7 +269,7 @@ impl FamilyCore {
         // meanwhile.
         let _families = engine.lock_families();
         // A sweep counts the shards with the family locked.
-        let _state = self.lock_state();
+        let _state = self.lock();
         for number in self.shard_count()..=last {
             let id = ShardId { family: self.id(), number };
             let cache = SiteCache::new(id, self.rules, Arc::clone(&self.shared.garbage));
@@ -282,15 +284,16 @@ impl FamilyCore {
 /// Reclaiming. Each part leaves the worklist if it has no garbage left, and before its lock is let
 /// go (rule `worklist`).
 impl FamilyCore {
-    /// Frees what the hashed tables retired by `epoch`, and shrinks them and the watches.
+    /// Frees what the hashed tables retired before `epoch` was taken, and shrinks them and the
+    /// watches.
     pub fn reclaim_state(&self, epoch: Tick) {
-        let mut state = self.lock_state();
+        let mut state = self.lock();
         let shrunk_selectors = state.tables.reclaim(epoch);
         state.watches.shrink();
         if !state.tables.has_garbage() {
             mutant!("tables-unlisted-unlocked", {
                 drop(state);
-                state = self.lock_state();
+                state = self.lock();
             });
             self.state.leave_worklist(&state);
         }
@@ -306,7 +309,8 @@ impl FamilyCore {
         }
     }
 
-    /// Frees what a shard retired by `epoch`, and arms the inline slots that waited for that.
+    /// Frees what a shard retired before `epoch` was taken, and arms the inline slots that were
+    /// closed by then.
     ///
     /// # Safety
     /// A grace period has passed since `epoch` was taken.

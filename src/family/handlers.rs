@@ -35,7 +35,7 @@ impl Family {
     pub fn handler(&self, program: &Program) -> Result<Handler, Error> {
         let family = self.core();
         let program = program.check(family.layout())?;
-        let mut state = family.lock_state();
+        let mut state = family.lock();
         if let Some(&known) = state.handlers.get(&program) {
             return Ok(known);
         }

@@ -18,7 +18,7 @@ impl Family {
         self.lookup_or(selector, key.into(), given_one_word(ask_family))
     }
 
-    /// As [`lookup`](Self::lookup), for a guard of two words.
+    /// As [`lookup`](Self::lookup), for a key of two words.
     #[inline]
     pub fn lookup2(&self, selector: u64, key: u64, second_key: u64) -> Action {
         self.lookup_or(selector, self.core().keys(key, second_key), ask_family)
@@ -35,7 +35,7 @@ impl Family {
         self.lookup_or(selector, key.into(), given_one_word(|miss| resolver(miss).into()))
     }
 
-    /// As [`lookup_with`](Self::lookup_with), for a guard of two words.
+    /// As [`lookup_with`](Self::lookup_with), for a key of two words.
     #[inline]
     pub fn lookup2_with<A: Into<Answer>>(
         &self,

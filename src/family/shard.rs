@@ -48,25 +48,26 @@ impl Shard {
         input: Input<'_>,
     ) -> Option<Event> {
         let decision = self.cache.decide(site, input);
-        self.commit(family, site, &decision)
+        self.commit(family, site, decision)
     }
 
     /// Gives the site the cases that the policy has decided on, and counts it among the users of
-    /// its selector's table for as long as it probes that.
+    /// its selector's table for as long as it probes the table.
     #[inline]
     pub fn commit(
         &mut self,
         family: &FamilyCore,
         site: SiteIndex,
-        decision: &Decision,
+        decision: Decision,
     ) -> Option<Event> {
+        let table_use = decision.table_use;
         let mut new_table = None;
-        if decision.table_use == TableUse::Starts {
-            new_table = Some(family.lock_state().tables.acquire(self.cache.rules(site).selector));
+        if table_use == TableUse::Starts {
+            new_table = Some(family.lock().tables.acquire(self.cache.rules(site).selector));
         }
         let event = self.cache.commit(site, decision, new_table);
-        if decision.table_use == TableUse::Stops {
-            family.lock_state().tables.release(self.cache.rules(site).selector);
+        if table_use == TableUse::Stops {
+            family.lock().tables.release(self.cache.rules(site).selector);
         }
         event
     }
@@ -80,15 +81,14 @@ impl Shard {
         let selector = cases.cases().selector;
         // A new stub for a megamorphic site probes the newest generation of its selector's table.
         let needs_table = cases.cases().table().is_some()
-            && why != Relink::Unlink
+            && why != Relink::Shrink
             && self.code.patch_points.has_any(site);
-        let table =
-            if needs_table { family.lock_state().tables.stub_table(selector) } else { None };
+        let table = if needs_table { family.lock().tables.stub_table(selector) } else { None };
 
         let site = SiteToLink { index: site, cases, table: table.as_ref() };
         let has_made_stub = family.linker().relink(&mut self.code, site, why);
         if has_made_stub && let Some(table) = &table {
-            family.lock_state().tables.note_stub_for(selector, table);
+            family.lock().tables.note_stub_for(selector, table);
         }
     }
 
@@ -109,7 +109,7 @@ impl Shard {
         let probes_table = self.cache.case_set(site).cases().table().is_some();
         self.cache.free(site);
         if probes_table {
-            family.lock_state().tables.release(selector);
+            family.lock().tables.release(selector);
         }
     }
 

@@ -1,14 +1,22 @@
 //! A *sweep*: going through all the places where a family keeps answers, to remove or change some.
 //!
-//! A sweep holds one lock at a time, so misses go on meanwhile. It still misses no answer, because
-//! it visits the places in the only order in which an answer can move between them:
+//! A sweep takes a family's locks in turn, and never all at once. So misses go on meanwhile, and
+//! move answers from one place to another. The sweep still finds every answer, because an answer
+//! only ever moves to the right here, though it may skip a place. The sweep visits the places in
+//! the same order (rule `invalidation-completes`):
 //!
 //! ```text
 //! a resolver ──▶ the hashed tables ──▶ the sites, shard by shard ──▶ the watches
 //! ```
 //!
-//! An answer that is still in a resolver is dealt with by the history. So an answer is either where
-//! the sweep has yet to come, or was seen by it (rule `invalidation-completes`).
+//! | an answer that races with the sweep | why it does not survive |
+//! |---|---|
+//! | is still in a resolver | The sweep first adds itself to the *history*, which a miss reads before it caches anything. |
+//! | is being copied from a table to a site | The miss holds the site's shard throughout, so the sweep finds it in the table or in the site. |
+//! | is being copied from a site to a watch | The watches come last, and a watch reads the history too. |
+//!
+//! Removing a case is enough to stop calls to it, because no patch point leads to a stub with a
+//! case that its site lacks: see `link/relink.rs`.
 
 use crate::cache::{Input, SiteCell, SiteRules};
 use crate::family::{FamilyCore, Shard};
@@ -35,10 +43,10 @@ pub struct Sweep<'a> {
 #[derive(Clone, Copy)]
 enum Edit {
     Invalidate(Cause),
-    /// `seen` is the family's count of invalidations, this one included.
+    /// `invalidations_seen` is the family's count of invalidations, this one included.
     Retarget {
         replacement: Option<Replacement>,
-        seen: u64,
+        invalidations_seen: u64,
     },
 }
 
@@ -62,7 +70,7 @@ impl<'a> Sweep<'a> {
         let shard_count = self.invalidate_tables(selection, cause);
         self.sweep_sites_and_watches(shard_count, selection, edit);
         mutant!("tables-swept-last", {
-            self.family.lock_state().tables.remove(selection);
+            self.family.lock().tables.remove(selection);
         });
     }
 
@@ -71,8 +79,8 @@ impl<'a> Sweep<'a> {
     /// answers that are newer than the invalidation.
     fn invalidate_tables(&self, selection: &Selection, cause: Cause) -> u8 {
         let family = self.family;
-        let mut state = family.lock_state();
-        family.record_invalidation(&mut state, selection);
+        let mut state = family.lock();
+        family.add_to_history(&mut state, selection);
         state.by_cause[cause as usize] += 1;
         safeguard!("tables-swept-last", state.tables.remove(selection));
         family.shard_count()
@@ -87,8 +95,8 @@ impl<'a> Sweep<'a> {
         let replacement =
             if family.shared().garbage.is_over_limit() { None } else { Some(replacement) };
 
-        let mut state = family.lock_state();
-        let seen = family.record_invalidation(&mut state, selection);
+        let mut state = family.lock();
+        let invalidations_seen = family.add_to_history(&mut state, selection);
         state.retargets += 1;
         match replacement {
             Some(replacement) => state.tables.retarget(selection, replacement),
@@ -97,7 +105,8 @@ impl<'a> Sweep<'a> {
         let shard_count = family.shard_count();
         drop(state);
 
-        self.sweep_sites_and_watches(shard_count, selection, Edit::Retarget { replacement, seen });
+        let edit = Edit::Retarget { replacement, invalidations_seen };
+        self.sweep_sites_and_watches(shard_count, selection, edit);
     }
 
     fn sweep_sites_and_watches(&mut self, shard_count: u8, selection: &Selection, edit: Edit) {
@@ -133,8 +142,8 @@ impl<'a> Sweep<'a> {
         }
     }
 
-    /// Edits some of `sites`, and takes those off the list. Each site that changes is unlinked: its
-    /// patch points go to their miss entries, and its slots are closed.
+    /// Edits some of `sites`, and takes those off the list. Each site that changes is relinked at
+    /// once, so that its patch points and slots no longer lead to a removed answer.
     fn step(
         &mut self,
         shard: &mut Shard,
@@ -144,9 +153,11 @@ impl<'a> Sweep<'a> {
     ) {
         let input = match edit {
             Edit::Invalidate(cause) => Input::Invalidate(selection, cause),
-            Edit::Retarget { replacement, seen } => Input::Retarget(
+            Edit::Retarget { replacement, invalidations_seen } => Input::Retarget(
                 selection,
-                replacement.filter(|&replacement| !self.is_overtaken(replacement, seen)),
+                replacement.filter(|&replacement| {
+                    !self.is_retarget_superseded(replacement, invalidations_seen)
+                }),
             ),
         };
         for site in sites.drain(sites.len().saturating_sub(SITES_PER_STEP)..) {
@@ -158,23 +169,24 @@ impl<'a> Sweep<'a> {
         }
     }
 
-    /// Whether an invalidation after the first `seen` could select the actions that a retarget is
-    /// about to put in a shard. That sweep may be past the shard already, and would not see them
-    /// arrive.
-    fn is_overtaken(&self, replacement: Replacement, seen: u64) -> bool {
-        safeguard!("retarget-ignores-later-sweeps", self.family.invalidations() != seen)
-            && self
-                .family
-                .lock_state()
-                .history
-                .any_since(seen, |later| later.may_select_result_of(replacement))
+    /// Whether an invalidation after the first `invalidations_seen` could select the actions that a
+    /// retarget is about to put in a shard. That sweep may be past the shard already, and would not
+    /// see them arrive.
+    fn is_retarget_superseded(&self, replacement: Replacement, invalidations_seen: u64) -> bool {
+        mutant!("retarget-ignores-later-sweeps", { return false });
+        if self.family.invalidations() == invalidations_seen {
+            return false;
+        }
+        let history = &self.family.lock().history;
+        history.any_since(invalidations_seen, |later| later.may_select_result_of(replacement))
     }
 
     /// Fires the watches that hold something in `selection` (rule `watches`).
     fn fire_watches(&mut self, selection: &Selection) {
-        // The family stays locked until their gates are closed. Otherwise a second invalidation of
-        // the same answer would find no watch left, and could return while a gate was still open.
-        let mut state = self.family.lock_state();
+        // The family's lock is held until their watchpoints are closed. Otherwise a second
+        // invalidation of the same answer would find no watch left, and could return while a
+        // watchpoint was still open.
+        let mut state = self.family.lock();
         let watches = state.watches.take_matching(selection);
         mutant!("watches-fired-unlocked", { drop(state) });
         for watch in watches {
@@ -208,7 +220,7 @@ impl<'a> Sweep<'a> {
         // An answer that is being resolved must not link the site again after the reset has
         // returned.
         let selection = all_answers_for(shard.cache.rules(cell.index()));
-        family.record_invalidation(&mut family.lock_state(), &selection);
+        family.add_to_history(&mut family.lock(), &selection);
         self.events.extend(shard.change(family, cell.index(), Input::Reset));
         shard.cache.clear_counts(cell.index());
     }
@@ -219,7 +231,7 @@ impl<'a> Sweep<'a> {
 impl Sweep<'_> {
     /// Keeps every answer that is being resolved from being cached.
     pub fn overtake_everything(&mut self) {
-        self.family.record_invalidation(&mut self.family.lock_state(), &Selection::All);
+        self.family.add_to_history(&mut self.family.lock(), &Selection::All);
     }
 
     /// Makes unlinked each site whose rules `is_wanted` accepts.
@@ -248,15 +260,16 @@ fn all_answers_for(site: &SiteRules) -> Selection {
     }
 }
 
-/// Every distinct answer that the family has cached or watched, found in the order of a sweep.
+/// Every distinct answer that the family has cached or watched, found in the order of a sweep. It
+/// removes none, but it does keep some from being cached.
 ///
 /// An answer that is being resolved meanwhile is not in the list, and may hold words that the
 /// caller is about to move or free. So this overtakes all of those, as an invalidation of
 /// everything would.
 pub fn list_answers(family: &FamilyCore) -> Vec<Case> {
     let mut cases = Vec::new();
-    let mut state = family.lock_state();
-    let stamp = family.record_invalidation(&mut state, &Selection::All);
+    let mut state = family.lock();
+    let stamp = family.add_to_history(&mut state, &Selection::All);
     safeguard!("tables-listed-last", state.tables.list_answers(&mut cases));
     let shard_count = family.shard_count();
     drop(state);
@@ -264,7 +277,7 @@ pub fn list_answers(family: &FamilyCore) -> Vec<Case> {
     for number in 0..shard_count {
         family.lock_shard(number).cache.list_answers(&mut cases);
     }
-    let mut state = family.lock_state();
+    let mut state = family.lock();
     state.watches.list_answers(&mut cases);
     mutant!("tables-listed-last", { state.tables.list_answers(&mut cases) });
     drop(state);

@@ -24,6 +24,9 @@ use crate::error::Error;
 use crate::id::{InlineSlotId, MissSite, PatchPointId, ShardId, SiteIndex};
 use crate::sync::Tick;
 
+/// The most code that is searched for calls while the origins stay locked.
+const BYTES_PER_SEARCH: u64 = 64 << 10;
+
 /// Something that is attached in the VM's code, with what finds it again.
 ///
 /// Its owner may drop it at any moment, and its id may then go to another. So each variant also has
@@ -79,7 +82,7 @@ impl MachineCode {
                 let thunk = miss_entries
                     .take_thunk(memory, family, generator, Some(branch.end()), &self.garbage)
                     .map_err(name_the_call)?;
-                shard.patch_points.add_thunked(site, &branch, thunk, memory)
+                shard.patch_points.add_thunked(site, &branch, thunk)
             }
         };
 
@@ -90,6 +93,10 @@ impl MachineCode {
         if origin != branch.end() {
             origins.insert(origin - BRANCH_BYTES as u64..origin, point);
         }
+        drop(origins);
+        // The branch is patched last, so that no call can reach the thunk before its origin is
+        // known.
+        shard.patch_points.divert_to_thunk(id, &branch, memory);
         Ok(point)
     }
 
@@ -187,12 +194,21 @@ impl MachineCode {
 
     /// All that is attached with a byte in `range`: the calls first, and then the gates.
     pub fn attached_in(&self, range: Range<ExecAddr>) -> Vec<Attached> {
-        let heap = self.heap.lock();
-        let origins = self.origins.lock();
-        let calls = origins
-            .overlapping(range.clone())
-            .map(|(branch, point)| Attached::Call { point, branch_end: branch.end });
-        calls.chain(heap.gates.overlapping(range).map(|(_, gate)| gate)).collect()
+        let mut attached = Vec::new();
+        // Every miss takes the origins' lock, so a large range is searched a part at a time.
+        let mut start = range.start;
+        while start < range.end {
+            let end = range.end.min(start + BYTES_PER_SEARCH);
+            for (branch, point) in self.origins.lock().overlapping(start..end) {
+                // A branch that straddles two parts is listed with the first.
+                if branch.start >= start || start == range.start {
+                    attached.push(Attached::Call { point, branch_end: branch.end });
+                }
+            }
+            start = end;
+        }
+        attached.extend(self.heap.lock().gates.overlapping(range).map(|(_, gate)| gate));
+        attached
     }
 
     /// Fails unless `place` is free, and starts with a jump that can be opened and closed.

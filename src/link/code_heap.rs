@@ -89,7 +89,7 @@ impl CodeHeap {
         Ok(code)
     }
 
-    /// Frees the thunks and the blocks that were dropped by `epoch`.
+    /// Frees the thunks and the blocks that were dropped before `epoch` was taken.
     ///
     /// # Safety
     /// A grace period has passed since `epoch` was taken.

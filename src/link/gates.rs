@@ -204,7 +204,7 @@ impl Gates {
         }
     }
 
-    /// Takes the slots that were dropped by `epoch` out of `map`.
+    /// Takes the slots that were dropped before `epoch` was taken out of `map`.
     pub fn reclaim(&mut self, epoch: Tick, map: &SlotMap, garbage: &Garbage) {
         for (start, serial) in self.dropped_slots.reclaim(epoch, garbage) {
             map.remove(start, serial);

@@ -1,7 +1,7 @@
 //! Encoding a stub, and finding it a place in code memory.
 //!
 //! Each shard has a generator of its own, with a *run*: a few kilobytes of free code memory that
-//! only it uses. So most stubs are made with no lock but the shard's.
+//! only it uses. So most stubs are made without the code heap's lock, which all families share.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use crate::address::ExecAddr;
 use crate::arch::host::lower::Lowering;
 use crate::id::ArenaId;
 use crate::memory::Run;
-use crate::stubs::plan::{Origin, Routine};
+use crate::stubs::plan::{OriginSource, Routine};
 
 /// Runs start short, so that a shard with few stubs strands little memory, and double up to this.
 const LONGEST_RUN: u64 = 4096;
@@ -23,8 +23,8 @@ const LONGEST_RUN: u64 = 4096;
 pub struct Generator {
     /// The backend for the host's instruction set.
     pub lowering: Lowering,
-    /// The family's miss entries that this shard has used, by arena and then by [`Origin`]. It is a
-    /// copy of the code heap's list, which needs that lock.
+    /// The family's miss entries that this shard has used, by arena and then by [`OriginSource`].
+    /// It is a copy of the code heap's list, which needs that lock.
     miss_entries: Vec<[Option<ExecAddr>; 2]>,
     run: Option<Run>,
     /// The length to ask for when the run is used up.
@@ -160,7 +160,7 @@ impl Generator {
         code: &MachineCode,
         family: &FamilyCode,
         arena: ArenaId,
-        origin: Origin,
+        origin: OriginSource,
     ) -> Option<ExecAddr> {
         self.known_miss_entry(arena, origin).or_else(|| {
             let heap = &mut *code.heap.lock();
@@ -169,11 +169,16 @@ impl Generator {
     }
 
     #[inline]
-    fn known_miss_entry(&self, arena: ArenaId, origin: Origin) -> Option<ExecAddr> {
+    fn known_miss_entry(&self, arena: ArenaId, origin: OriginSource) -> Option<ExecAddr> {
         self.miss_entries.get(usize::from(arena.0))?[origin as usize]
     }
 
-    pub fn remember_miss_entry(&mut self, arena: ArenaId, origin: Origin, miss_entry: ExecAddr) {
+    pub fn remember_miss_entry(
+        &mut self,
+        arena: ArenaId,
+        origin: OriginSource,
+        miss_entry: ExecAddr,
+    ) {
         let index = usize::from(arena.0);
         if self.miss_entries.len() <= index {
             self.miss_entries.resize(index + 1, [None; 2]);

@@ -311,7 +311,8 @@ impl InlineSlots {
         slot.state = SlotState::Vacant;
     }
 
-    /// Makes vacant the slots that were closed by `epoch`, and returns them to be armed.
+    /// Makes vacant the slots that were closed before `epoch` was taken, and returns them to be
+    /// armed.
     pub(super) fn reclaim(&mut self, epoch: Tick) -> Vec<InlineSlotId> {
         let mut vacated = Vec::new();
         self.closed.take_due(epoch, |id, ()| {

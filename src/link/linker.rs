@@ -1,4 +1,8 @@
-//! The one way from the operations into machine code.
+//! The trait through which the operations reach machine code.
+//!
+//! It has what every engine does, such as relinking a site and reclaiming. What only a JIT does,
+//! such as attaching a call, is on [`MachineCode`] itself, which [`Linker::machine_code`] gives
+//! out.
 //!
 //! It is a trait so that a program whose engines are all made for lookups contains no encoder, no
 //! backend and no code memory. Only `EngineBuilder::build` names [`MachineCode`]'s implementation.
@@ -77,8 +81,8 @@ pub trait Linker: Send + Sync {
         StaleStubs::default()
     }
 
-    /// Unlinks the shard's patch points from `stale` stubs, and rewrites its inline slots for
-    /// `sites`, whose words have already moved.
+    /// Points at its miss entry each of the shard's patch points that has a `stale` stub, and
+    /// rewrites its inline slots for `sites`, whose words have already moved.
     ///
     /// # Safety
     /// No thread is in one of the shard's slots, or enters one before the next barrier.
@@ -91,8 +95,8 @@ pub trait Linker: Send + Sync {
     ) {
     }
 
-    /// Frees the family's stubs that have been idle since `epoch`, and arms the shard's inline
-    /// slots that have been closed since then.
+    /// Frees the family's stubs that became idle before `epoch` was taken, and arms the shard's
+    /// inline slots that have been closed since then.
     ///
     /// # Safety
     /// A grace period has passed since `epoch` was taken.

@@ -193,7 +193,7 @@ impl Linker for MachineCode {
         stale: &StaleStubs,
         mapper: &mut WordMapper<'_>,
     ) {
-        relocation::unlink_stale_stubs(self, shard, stale);
+        relocation::leave_stale_stubs(self, shard, stale);
         // SAFETY: the caller keeps every thread out of the shard's slots.
         unsafe { relocation::relocate_slots(self, shard, sites, mapper) };
     }

@@ -16,7 +16,7 @@ use crate::error::Error;
 use crate::id::{ArenaId, FamilyId};
 use crate::memory::CodeMemory;
 use crate::os::{Host, Os, cpu};
-use crate::stubs::plan::{Origin, Routine};
+use crate::stubs::plan::{OriginSource, Routine};
 use crate::sync::{Garbage, Retired, Tick};
 use crate::util::shrink::shrink_map;
 
@@ -34,7 +34,7 @@ pub struct Thunk {
 /// What one family has in one arena.
 #[derive(Default)]
 struct InArena {
-    /// A miss entry for each [`Origin`], once a patch point has needed it.
+    /// A miss entry for each [`OriginSource`], once a patch point has needed it.
     miss_entries: [Option<ExecAddr>; 2],
     spare_thunks: Vec<ExecAddr>,
     /// The tick in which the latest batch of thunks was written.
@@ -95,7 +95,7 @@ impl MissEntries {
         family: &FamilyCode,
         generator: &mut Generator,
         arena: ArenaId,
-        origin: Origin,
+        origin: OriginSource,
     ) -> Option<ExecAddr> {
         let (own, routines) = self.in_arena(family.id, arena);
         let known = &mut own.miss_entries[origin as usize];
@@ -127,7 +127,7 @@ impl MissEntries {
         family: &FamilyCode,
         generator: &mut Generator,
         from: ExecAddr,
-        origin: Origin,
+        origin: OriginSource,
     ) -> Result<ArenaId, Error> {
         memory.in_reach(Some(from), |memory, arena| {
             self.get_or_make(memory, family, generator, arena, origin)?;
@@ -145,7 +145,8 @@ impl MissEntries {
         garbage: &Garbage,
     ) -> Result<Thunk, Error> {
         memory.in_reach(from, |memory, arena| {
-            let miss = self.get_or_make(memory, family, generator, arena, Origin::Register)?;
+            let miss =
+                self.get_or_make(memory, family, generator, arena, OriginSource::Register)?;
             let (own, routines) = self.in_arena(family.id, arena);
             if own.spare_thunks.is_empty() {
                 let lowering = &mut generator.lowering;
@@ -170,7 +171,7 @@ impl MissEntries {
         self.dropped_thunks.push((family, thunk), 0, garbage);
     }
 
-    /// Makes spare the thunks that were dropped by `epoch`.
+    /// Makes spare the thunks that were dropped before `epoch` was taken.
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) {
         for (family, thunk) in self.dropped_thunks.reclaim(epoch, garbage) {
             let (own, _) = self.in_arena(family, thunk.arena);

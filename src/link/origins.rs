@@ -38,7 +38,7 @@ pub enum AtOrigin {
 
 /// One attached branch, or the jump of a thunk.
 #[derive(Clone, Copy)]
-struct GroupEntry {
+struct GroupedBranch {
     /// The branch's end, as an offset in its group.
     end: u16,
     /// The branch's length, with the load that starts a tail call.
@@ -51,7 +51,7 @@ struct GroupEntry {
 pub struct Origins {
     /// By the number of the group, its branches in order of address. A thunked patch point has two:
     /// the VM's branch and the thunk's.
-    groups: FxHashMap<u64, Vec<GroupEntry>>,
+    groups: FxHashMap<u64, Vec<GroupedBranch>>,
     /// The sites of detached calls. A call may be on its way to a miss when it is detached, and the
     /// resolver still needs its selector. They are in order of family, so that a relocation finds
     /// its own without passing the others.
@@ -85,15 +85,15 @@ impl Origins {
     #[inline]
     fn patch_point_at(&self, origin: ExecAddr) -> Option<PatchPointRef> {
         let (group, offset) = split(origin);
-        let entries = self.groups.get(&group)?;
-        // Calls are spread fairly evenly over code, so the entry is often just where its offset
+        let branches = self.groups.get(&group)?;
+        // Calls are spread fairly evenly over code, so the branch is often just where its offset
         // suggests.
-        let guess = usize::from(offset) * entries.len() / GROUP_BYTES as usize;
-        if entries[guess].end == offset {
-            return Some(entries[guess].point);
+        let guess = usize::from(offset) * branches.len() / GROUP_BYTES as usize;
+        if branches[guess].end == offset {
+            return Some(branches[guess].point);
         }
-        let index = entries.binary_search_by_key(&offset, |entry| entry.end).ok()?;
-        Some(entries[index].point)
+        let index = branches.binary_search_by_key(&offset, |branch| branch.end).ok()?;
+        Some(branches[index].point)
     }
 
     /// The bytes and the patch point of each branch with a byte in `range`, in order of address.
@@ -105,12 +105,12 @@ impl Origins {
         let (first_group, first_offset) = split(range.start);
         let (last_group, _) = split(range.end + (ORIGIN_LOAD_BYTES + BRANCH_BYTES) as u64);
         let branches = (first_group..=last_group).flat_map(move |group| {
-            let entries = self.groups.get(&group).map_or(&[][..], Vec::as_slice);
-            let ended_before =
-                entries.partition_point(|entry| group == first_group && entry.end <= first_offset);
-            entries[ended_before..].iter().map(move |entry| {
-                let end = ExecAddr::new(group * GROUP_BYTES + u64::from(entry.end));
-                (end - u64::from(entry.len)..end, entry.point)
+            let branches = self.groups.get(&group).map_or(&[][..], Vec::as_slice);
+            let ended_before = branches
+                .partition_point(|branch| group == first_group && branch.end <= first_offset);
+            branches[ended_before..].iter().map(move |branch| {
+                let end = ExecAddr::new(group * GROUP_BYTES + u64::from(branch.end));
+                (end - u64::from(branch.len)..end, branch.point)
             })
         });
         branches.take_while(move |(branch, _)| branch.start < range.end && !range.is_empty())
@@ -118,20 +118,21 @@ impl Origins {
 
     pub fn insert(&mut self, branch: Range<ExecAddr>, point: PatchPointRef) {
         let (group, end) = split(branch.end);
-        let entries = self.groups.entry(group).or_default();
-        let index = entries.partition_point(|entry| entry.end < end);
-        entries.insert(index, GroupEntry { end, len: (branch.end - branch.start) as u8, point });
+        let branches = self.groups.entry(group).or_default();
+        let index = branches.partition_point(|other| other.end < end);
+        branches
+            .insert(index, GroupedBranch { end, len: (branch.end - branch.start) as u8, point });
     }
 
     /// Forgets the branch that ends at `end`.
     pub fn remove(&mut self, end: ExecAddr) {
         let (group, offset) = split(end);
-        let Some(entries) = self.groups.get_mut(&group) else { return };
-        if let Ok(index) = entries.binary_search_by_key(&offset, |entry| entry.end) {
-            entries.remove(index);
-            shrink_list(entries);
+        let Some(branches) = self.groups.get_mut(&group) else { return };
+        if let Ok(index) = branches.binary_search_by_key(&offset, |branch| branch.end) {
+            branches.remove(index);
+            shrink_list(branches);
         }
-        if entries.is_empty() {
+        if branches.is_empty() {
             self.groups.remove(&group);
         }
     }
@@ -161,7 +162,7 @@ impl Origins {
         }
     }
 
-    /// Forgets the calls that were detached by `epoch`.
+    /// Forgets the calls that were detached before `epoch` was taken.
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) {
         let before = self.detached.len();
         self.waiting.take_due(epoch, |call, ()| {

@@ -11,7 +11,7 @@ use crate::id::ArenaId;
 use crate::memory::CodeMemory;
 use crate::os::{Host, HostOptions, Os};
 use crate::stubs::action::Action;
-use crate::stubs::plan::{Layout, Origin, Otherwise, Plan, Routine};
+use crate::stubs::plan::{Layout, OriginSource, Otherwise, Plan, Routine};
 
 /// The arena that all usable code memory starts with.
 const FIRST_ARENA: ArenaId = ArenaId(0);
@@ -68,5 +68,5 @@ fn generate(
 fn stub_returning(value: u64) -> Routine<'static> {
     let otherwise = Otherwise::Action(Action::constant(value));
     let plan = Plan { cases: &[], otherwise, remainder: None };
-    Routine::Stub { plan, tables: &[], origin: Origin::Register, miss: 0 }
+    Routine::Stub { plan, tables: &[], origin: OriginSource::Register, miss: 0 }
 }

@@ -16,7 +16,7 @@ use crate::arch::host::site::THUNK_ORIGIN;
 use crate::id::{ArenaId, Id, PatchPointId, SiteIndex, StubId};
 use crate::memory::{CodeMemory, CodeWriter};
 use crate::observe::Stats;
-use crate::stubs::plan::Origin;
+use crate::stubs::plan::OriginSource;
 use crate::util::shrink::trim;
 use crate::util::slab::{ListNode, Listed, Slab};
 
@@ -46,8 +46,12 @@ impl PatchPointKind {
     }
 
     /// Where a miss finds the origin of a call that came through such a patch point.
-    pub(super) fn origin(self) -> Origin {
-        if self == PatchPointKind::Call { Origin::ReturnAddress } else { Origin::Register }
+    pub(super) fn origin(self) -> OriginSource {
+        if self == PatchPointKind::Call {
+            OriginSource::ReturnAddress
+        } else {
+            OriginSource::Register
+        }
     }
 }
 
@@ -87,7 +91,7 @@ pub struct PatchPoint {
 }
 
 impl PatchPoint {
-    /// The end of the VM's branch. An entry has none.
+    /// The end of the VM's branch. `None` for a site's entry, which is only a thunk.
     pub fn branch_end(&self) -> Option<ExecAddr> {
         match self.kind {
             PatchPointKind::Call | PatchPointKind::TailCall => Some(self.origin),
@@ -203,15 +207,25 @@ impl PatchPoints {
         site: SiteIndex,
         branch: &VmBranch<'_>,
         thunk: Thunk,
-        memory: &mut CodeMemory,
     ) -> PatchPointId {
         let id = self.add_thunk(site, thunk, PatchPointKind::Thunked { branch_end: branch.end() });
         self.all[id].writer = branch.writer().cloned();
-        self.patches += 1;
-        let patch = patch_for(branch.instruction(), branch.end(), thunk.start);
-        // SAFETY: a `VmBranch` is a branch that the VM has handed over, so only we write it.
-        unsafe { memory.patch(branch.writer(), branch.end() - 4, patch) };
         id
+    }
+
+    /// Points the VM's `branch` at the thunk of the patch point `id`, if that has one.
+    pub(super) fn divert_to_thunk(
+        &mut self,
+        id: PatchPointId,
+        branch: &VmBranch<'_>,
+        memory: &mut CodeMemory,
+    ) {
+        if let Some(thunk) = self.all[id].thunk() {
+            self.patches += 1;
+            let patch = patch_for(branch.instruction(), branch.end(), thunk);
+            // SAFETY: a `VmBranch` is a branch that the VM has handed over, so only we write it.
+            unsafe { memory.patch(branch.writer(), branch.end() - 4, patch) };
+        }
     }
 
     /// Adds the patch point of an unused thunk, as the site's entry.
@@ -258,7 +272,8 @@ impl PatchPoints {
 
     /// Stores the patch that sends the branch to `target`, unless it goes there already. The
     /// target's code has been flushed, and the store is flushed in its turn (rule
-    /// `flush-before-patch`).
+    /// `flush-before-patch`). The store is also noted on the clock, which is how an invalidation
+    /// knows that it needs a barrier.
     #[inline]
     pub(super) fn point_at(
         &mut self,

@@ -2,9 +2,9 @@
 //! go there. Every other change of a site ends here too.
 //!
 //! The invariant is that a patch point may lead to a stub which *lacks* some of its site's cases,
-//! but never to one with a case that the site lacks. So when code memory is full, a site that has
-//! gained a case keeps its old stub, and one that has lost a case goes to its miss entry, which
-//! always exists.
+//! but never to one with a case that the site lacks. So a site that loses a case is at once pointed
+//! at its miss entry, which always exists, and gets a new stub only at its next miss. A site that
+//! gains a case gets a new stub, or keeps the old one if code memory is full.
 
 use std::sync::Arc;
 
@@ -25,7 +25,8 @@ use crate::table::StubTable;
 pub struct SiteToLink<'a> {
     pub index: SiteIndex,
     pub cases: &'a CaseSet,
-    /// For a megamorphic site, the newest generation of its selector's table, unless that is empty.
+    /// For a megamorphic site, the newest generation of its selector's table (see `table/mod.rs`),
+    /// unless that is empty.
     pub table: Option<&'a Arc<StubTable>>,
 }
 
@@ -36,14 +37,14 @@ pub enum Relink {
     Grow,
     /// The site has lost or changed a case. The old stub must go at once, and no new one is made
     /// until the next call misses. So an invalidation is quick, and needs no code memory.
-    Unlink,
+    Shrink,
     /// The site counts or orders its cases differently. The old stub must go, even if memory is
     /// full.
     Replace,
     /// This patch point is new, and goes wherever the VM's compiler left it.
     Start(PatchPointId),
     /// A call through this patch point missed, and yet the site did not change. The patch point may
-    /// be at its miss entry after an [`Unlink`](Self::Unlink), or at a stub for an outgrown table.
+    /// be at its miss entry after a [`Shrink`](Self::Shrink), or at a stub for an outgrown table.
     CatchUp(PatchPointId),
     /// The selector's table has a smaller generation. A patch point that never missed again would
     /// keep the large one allocated for good.
@@ -58,7 +59,7 @@ impl Relink {
             Reason::Miss => Relink::Grow,
             Reason::Counting | Reason::Reorder => Relink::Replace,
             Reason::Invalidated(_) | Reason::Storm | Reason::Retarget | Reason::Reset => {
-                Relink::Unlink
+                Relink::Shrink
             }
         }
     }
@@ -81,7 +82,7 @@ pub(super) fn relink_site(
     match why {
         Relink::Start(point) | Relink::CatchUp(point) => relinking.patch_point(point),
         Relink::FollowTable => relinking.all_patch_points(),
-        Relink::Grow | Relink::Unlink | Relink::Replace => {
+        Relink::Grow | Relink::Shrink | Relink::Replace => {
             relinking.all_patch_points();
             relinking.all_slots();
         }
@@ -139,7 +140,7 @@ impl Relinking<'_> {
         {
             return Some(Target { destination: Destination::Callee(callee), address: callee });
         }
-        if self.why == Relink::Unlink {
+        if self.why == Relink::Shrink {
             // The site may have lost only a case that its stub does not compare.
             let is_unaffected = point
                 .stub()

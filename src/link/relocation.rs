@@ -82,7 +82,7 @@ unsafe fn rewrite(
 
 /// Points each patch point that leads to a stale stub at its miss entry. Its next call makes a new
 /// stub.
-pub(super) fn unlink_stale_stubs(code: &MachineCode, shard: &mut ShardCode, stale: &StaleStubs) {
+pub(super) fn leave_stale_stubs(code: &MachineCode, shard: &mut ShardCode, stale: &StaleStubs) {
     if stale.is_empty() {
         return;
     }

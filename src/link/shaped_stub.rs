@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::address::ExecAddr;
 use crate::stubs::arrange::{KeyKind, Needs};
-use crate::stubs::plan::{CachedCase, Layout, Origin, Plan, Routine};
+use crate::stubs::plan::{CachedCase, Layout, OriginSource, Plan, Routine};
 use crate::stubs::shape::{self, TableCases};
 use crate::stubs::table::{Payload, Probe};
 use crate::table::StubTable;
@@ -57,7 +57,7 @@ impl<'a> ShapedStub<'a> {
 
     /// What a backend is asked to generate. A call that the stub has no answer for goes to `miss`.
     #[inline]
-    pub fn routine(&self, origin: Origin, miss: ExecAddr) -> Routine<'_> {
+    pub fn routine(&self, origin: OriginSource, miss: ExecAddr) -> Routine<'_> {
         let plan = Plan { cases: &self.chain, ..self.plan };
         Routine::Stub { plan, tables: &self.probes, origin, miss: miss.get() }
     }

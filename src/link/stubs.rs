@@ -1,9 +1,9 @@
 //! One family's stubs.
 //!
 //! Sites with the same plan share a stub, since a stub for each site would overflow the branch
-//! predictor once there are thousands. A stub never changes while a thread can reach it (rule
-//! `immutable-stubs`). One that has lost its last user is *idle*: a site may take it up again, and
-//! otherwise a reclaim frees it.
+//! predictor once there are thousands. A stub never changes while a thread can run it (rule
+//! `immutable-stubs`): only a relocation rewrites one, with the world stopped. One that has lost
+//! its last user is *idle*: a site may take it up again, and otherwise a reclaim frees it.
 
 use std::ops::Index;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use crate::cache::CaseSet;
 use crate::id::{ArenaId, StubId};
 use crate::memory::Arenas;
 use crate::observe::Stats;
-use crate::stubs::plan::{Origin, Plan};
+use crate::stubs::plan::{OriginSource, Plan};
 use crate::sync::{Garbage, Idle, Tick};
 use crate::table::StubTable;
 use crate::util::digest::Digest;
@@ -36,7 +36,7 @@ pub struct Stub {
     pub tables: Box<[Arc<StubTable>]>,
     pub code: Generated,
     /// Where its miss path expects the origin of the call.
-    pub origin: Origin,
+    pub origin: OriginSource,
     /// The number of patch points that lead to it.
     pub users: u32,
 }
@@ -82,7 +82,7 @@ fn stub_digest(cases: &CaseSet, selector_table: Option<&Arc<StubTable>>) -> Dige
 #[derive(Clone, Copy)]
 pub struct StubPlace {
     /// Where the patch point leaves the origin of a call.
-    pub origin: Origin,
+    pub origin: OriginSource,
     /// The end of the branch, which must reach the stub.
     pub from: ExecAddr,
     /// The arena that has the patch point's miss entry.
@@ -157,7 +157,7 @@ impl Stubs {
         &mut self,
         cases: CaseSet,
         tables: Box<[Arc<StubTable>]>,
-        origin: Origin,
+        origin: OriginSource,
         code: Generated,
     ) -> Target {
         let tables = safeguard!("stub-drops-its-tables", tables);
@@ -189,7 +189,8 @@ impl Stubs {
         !self.idle.is_empty()
     }
 
-    /// Forgets the stubs that have been idle since `epoch`, and hands over their code to be freed.
+    /// Forgets the stubs that became idle before `epoch` was taken, and hands over their code to be
+    /// freed.
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) -> Vec<Generated> {
         let mut freed = Vec::new();
         for id in self.idle.reclaim(epoch, garbage) {

@@ -1,4 +1,4 @@
-//! What a resolver sees of a miss.
+//! [`Miss`]: what a resolver sees of a miss.
 
 use std::fmt;
 
@@ -26,8 +26,9 @@ pub struct Miss<'a> {
     /// The patch point that a call came through. It may have been detached since, and its id used
     /// again.
     pub(super) patch_point: Option<PatchPointId>,
-    /// The family's count of invalidations before the resolver was asked.
-    pub(super) seen: u64,
+    /// The family's count of invalidations before the resolver was asked. Any later one may
+    /// overtake the answer.
+    pub(super) invalidations_seen: u64,
     /// The answer goes into the hashed table, and the site need not hear of it.
     pub(super) is_only_for_table: bool,
     /// The saved registers of a call. `None` for a lookup.
@@ -47,7 +48,7 @@ impl<'a> Miss<'a> {
             site,
             receiver_key,
             patch_point,
-            seen: family.invalidations(),
+            invalidations_seen: family.invalidations(),
             is_only_for_table: false,
             frame: None,
         }
@@ -64,7 +65,7 @@ impl<'a> Miss<'a> {
     /// that been cached already.
     pub(super) fn is_overtaken(&self, answer: &Answer, state: &FamilyState) -> bool {
         let subject = self.family.subject(self.selector(), self.asked_key());
-        state.history.any_since(self.seen, |selection| {
+        state.history.any_since(self.invalidations_seen, |selection| {
             selection.matches(subject, answer.action, answer.tokens.iter().copied())
         })
     }
@@ -86,14 +87,14 @@ impl<'a> Miss<'a> {
         self.asked_key().first
     }
 
-    /// The guard's [second word](crate::FamilyBuilder::second_key), or zero in a family with one.
+    /// The key's [second word](crate::FamilyBuilder::second_key), or zero in a family with one.
     #[inline]
     pub fn second_key(&self) -> u64 {
         self.asked_key().second
     }
 
     /// For a resolver that has collected, or waited for a collection: computes a call's keys again
-    /// from its saved arguments, and reads the site's selector, user word and bound key again.
+    /// from its saved arguments, and reads the site's selector, user word and fixed key again.
     /// An answer that is looked up *after* this is cached under them.
     ///
     /// If the site has gone, [`site`](Self::site) becomes `None`, and its words stay as they were.
@@ -119,16 +120,16 @@ impl<'a> Miss<'a> {
     /// and after a collection is not cached.
     pub fn refresh_with(&mut self, key: u64, second_key: u64) {
         self.receiver_key = self.family.keys(key, second_key);
-        // With no site to read a new selector from, `seen` stays old, so a relocation still
-        // overtakes the answer.
-        let Some(site) = self.site.site else { return };
+        // With no site to read a new selector from, `invalidations_seen` stays old, so a relocation
+        // still overtakes the answer.
+        let Some(site) = self.site.reference else { return };
         let shard = self.family.lock_shard(site.shard);
         match shard.cache.find(site) {
             Some(index) => {
                 self.site = shard.cache.miss_site(index);
-                self.seen = self.family.invalidations();
+                self.invalidations_seen = self.family.invalidations();
             }
-            None => self.site.site = None,
+            None => self.site.reference = None,
         }
     }
 
@@ -139,7 +140,7 @@ impl<'a> Miss<'a> {
 
     /// The site that missed. `None` for [`Family::lookup`].
     pub fn site(&self) -> Option<SiteId> {
-        self.site.site.map(|site| site.id)
+        self.site.reference.map(|site| site.id)
     }
 
     /// The site's [user word](crate::SiteOptions::user_word), or zero.

@@ -15,7 +15,7 @@ use crate::os::host::explore::{choose, order_table, step, with_memory};
 use crate::os::host::memory::{Fetched, OwnedRoutine, OwnedStub, Stage};
 use crate::stubs::action::Action;
 use crate::stubs::eval::{self, Keyed};
-use crate::stubs::plan::{Layout, OperandSource, Origin, Otherwise, Plan};
+use crate::stubs::plan::{Layout, OperandSource, OriginSource, Otherwise, Plan};
 use crate::stubs::run;
 use crate::stubs::table::Payload;
 use crate::sync::Ordering;
@@ -239,10 +239,10 @@ impl<'a> CallInFlight<'a> {
     ///
     /// # Safety
     /// As for [`execute`], and `context` is a miss entry's.
-    unsafe fn run_miss(&self, origin: Origin, context: u64) -> Action {
+    unsafe fn run_miss(&self, origin: OriginSource, context: u64) -> Action {
         let origin = match origin {
-            Origin::ReturnAddress => self.return_address,
-            Origin::Register => self.origin_register,
+            OriginSource::ReturnAddress => self.return_address,
+            OriginSource::Register => self.origin_register,
         };
         // SAFETY: the context is a miss entry's, and the engine outlives the call.
         let layout = unsafe { layout(context) };

@@ -81,7 +81,7 @@ impl Selection {
         }
     }
 
-    /// Whether it could select an answer for the very action that `replacement` gives that answer.
+    /// Whether this selection could match an action that `replacement` produces.
     pub fn may_select_result_of(&self, replacement: Replacement) -> bool {
         let calls = |action: Action, wanted| action.codes().any(|code| code == wanted);
         match (self, replacement) {

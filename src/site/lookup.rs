@@ -55,7 +55,7 @@ impl Site {
         self.peek2(key, 0)
     }
 
-    /// As [`peek`](Self::peek), for a guard of two words.
+    /// As [`peek`](Self::peek), for a key of two words.
     #[inline(always)]
     pub fn peek2(&self, key: u64, second_key: u64) -> Option<Action> {
         self.cached(key, second_key).map(|case| case.action)
@@ -71,7 +71,7 @@ impl Site {
         self.lookup_or(key, 0, given_one_word(ask_family))
     }
 
-    /// As [`lookup`](Self::lookup), for a guard of two words.
+    /// As [`lookup`](Self::lookup), for a key of two words.
     #[inline(always)]
     pub fn lookup2(&self, key: u64, second_key: u64) -> Action {
         self.lookup_or(key, second_key, ask_family)
@@ -88,7 +88,7 @@ impl Site {
         self.lookup_or(key, 0, given_one_word(|miss| resolver(miss).into()))
     }
 
-    /// As [`lookup_with`](Self::lookup_with), for a guard of two words.
+    /// As [`lookup_with`](Self::lookup_with), for a key of two words.
     #[inline(always)]
     pub fn lookup2_with<A: Into<Answer>>(
         &self,
@@ -114,7 +114,7 @@ impl Site {
         unsafe { self.evaluate(self.key_of(receiver), given_one_word(ask_family)) }
     }
 
-    /// As [`dispatch`](Self::dispatch), for a guard of two words. `other` is the argument that the
+    /// As [`dispatch`](Self::dispatch), for a key of two words. `other` is the argument that the
     /// second comes from.
     ///
     /// # Safety
@@ -172,10 +172,16 @@ impl Site {
         // SAFETY: `reclaim` may not free the view during a lookup.
         let is_miss = key.second == second_key && unsafe { self.cell().view().allows_peeking() };
         if is_miss {
-            return miss::from_lookup(family, Source::Site(self.cell()), key, resolver);
+            return miss::from_lookup(family, self.as_source(), key, resolver);
         }
         // SAFETY: a key with no class leads to no load from the VM's memory.
         unsafe { self.evaluate(Keyed { key, has_class: false }, resolver) }
+    }
+
+    /// The site, as a miss of one of its lookups names it.
+    #[inline]
+    fn as_source(&self) -> Source {
+        Source::Site { shard: self.cell().shard(), index: self.cell().index() }
     }
 
     /// Does in Rust what the site's stub would do, and misses if that would.
@@ -202,10 +208,10 @@ impl Site {
                 let table = &*(cases.table()?.get() as *const TableCell);
                 table.find(key).map(|case| case.action)
             };
-            eval::unguarded(family.core().layout(), cases.plan(), probe, receiver, &memory)
+            eval::after_guards(family.core().layout(), cases.plan(), probe, receiver, &memory)
         };
         hit.unwrap_or_else(|| {
-            miss::from_lookup(family.core(), Source::Site(self.cell()), receiver.key, resolver)
+            miss::from_lookup(family.core(), self.as_source(), receiver.key, resolver)
         })
     }
 }

@@ -7,6 +7,9 @@
 //! Time is therefore counted in barriers begun. An edit notes the current [`Tick`], and a barrier
 //! ends that tick. A miss only reads the clock, so misses on different cores do not fight over its
 //! cache line.
+//!
+//! The same ticks date garbage. The VM's `Epoch` is a tick that a barrier has ended, and reclaiming
+//! it frees the garbage of that tick and earlier ones.
 
 use super::{AtomicU64, Ordering, fence};
 use crate::error::Error;

@@ -41,9 +41,9 @@ impl Garbage {
         self.bytes() > self.limit
     }
 
-    fn add(&self, bytes: usize) -> Stamp {
+    fn add(&self, bytes: usize) -> Receipt {
         self.bytes.fetch_add(bytes, Relaxed);
-        Stamp { retired: self.clock.now(), bytes }
+        Receipt { retired: self.clock.now(), bytes }
     }
 
     /// Counts garbage that is in no list of this module's. Its keeper must
@@ -59,13 +59,13 @@ impl Garbage {
 
 /// When a thing became garbage, and how much heap memory it holds.
 #[derive(Clone, Copy)]
-struct Stamp {
+struct Receipt {
     retired: Tick,
     bytes: usize,
 }
 
 /// Things that will never be used again, oldest first.
-pub struct Retired<T>(VecDeque<(Stamp, T)>);
+pub struct Retired<T>(VecDeque<(Receipt, T)>);
 
 impl<T> Default for Retired<T> {
     fn default() -> Self {
@@ -80,7 +80,7 @@ impl<T> Retired<T> {
 
     /// Retires `thing`, which owns `heap_bytes` besides its own.
     pub fn push(&mut self, thing: T, heap_bytes: usize, garbage: &Garbage) {
-        self.0.push_back((garbage.add(heap_bytes + size_of::<(Stamp, T)>()), thing));
+        self.0.push_back((garbage.add(heap_bytes + size_of::<(Receipt, T)>()), thing));
     }
 
     /// As [`push`](Self::push) for each, with one look at the clock.
@@ -90,20 +90,22 @@ impl<T> Retired<T> {
         each_bytes: usize,
         garbage: &Garbage,
     ) {
-        let bytes = each_bytes + size_of::<(Stamp, T)>();
+        let bytes = each_bytes + size_of::<(Receipt, T)>();
         if things.len() > 0 {
-            let Stamp { retired, .. } = garbage.add(things.len() * bytes);
-            self.0.extend(things.map(|thing| (Stamp { retired, bytes }, thing)));
+            let Receipt { retired, .. } = garbage.add(things.len() * bytes);
+            self.0.extend(things.map(|thing| (Receipt { retired, bytes }, thing)));
         }
     }
 
-    /// Takes out what was retired by `epoch`.
+    /// Takes out what was retired before `epoch` was taken.
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) -> Vec<T> {
         let mut due = Vec::new();
         let mut freed_bytes = 0;
-        while let Some((stamp, thing)) = self.0.pop_front_if(|(stamp, _)| stamp.retired <= epoch) {
+        while let Some((receipt, thing)) =
+            self.0.pop_front_if(|(receipt, _)| receipt.retired <= epoch)
+        {
             due.push(thing);
-            freed_bytes += stamp.bytes;
+            freed_bytes += receipt.bytes;
         }
         garbage.subtract(freed_bytes);
         shrink_queue(&mut self.0);
@@ -135,8 +137,8 @@ impl<I: Id> Idle<I> {
 
     /// Adds a record that has lost its last user.
     pub fn insert(&mut self, id: I, heap_bytes: usize, garbage: &Garbage) {
-        let stamp = garbage.add(heap_bytes + Self::OWN_BYTES);
-        self.bytes.insert(id, stamp.retired, stamp.bytes);
+        let receipt = garbage.add(heap_bytes + Self::OWN_BYTES);
+        self.bytes.insert(id, receipt.retired, receipt.bytes);
     }
 
     /// Takes out a record that has a user again.
@@ -146,7 +148,7 @@ impl<I: Id> Idle<I> {
         }
     }
 
-    /// Takes out what has been idle since `epoch`.
+    /// Takes out what became idle before `epoch` was taken.
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) -> Vec<I> {
         let mut due = Vec::new();
         let mut freed_bytes = 0;

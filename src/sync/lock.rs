@@ -1,4 +1,13 @@
-//! The one kind of lock. `docs/protocol.md` gives the order in which they are taken.
+//! The one kind of lock.
+//!
+//! A thread takes locks in this order, and may skip any. `docs/protocol.md` says what each guards.
+//!
+//! ```text
+//! in `engine`   the list of engines, then an engine's list of families
+//! in `family`   a shard's lock, then the family's lock
+//! in `link`     the family's stubs, its names, the code heap, the origins
+//! in `engine`   the worklist
+//! ```
 
 use std::sync::PoisonError;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};

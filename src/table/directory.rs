@@ -60,7 +60,7 @@ impl Directory {
         !self.removed.is_empty()
     }
 
-    /// Frees the entries that were removed by `epoch`.
+    /// Frees the entries that were removed before `epoch` was taken.
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) {
         for id in self.removed.reclaim(epoch, garbage) {
             self.entries.remove(id);

@@ -277,8 +277,9 @@ impl HashedTables {
             || self.directory.has_garbage()
     }
 
-    /// Frees what was removed by `epoch`, and gives back the room that a peak left. Returns the
-    /// selectors whose stub tables have shrunk, since their sites still probe the large generation.
+    /// Frees what was removed before `epoch` was taken, and gives back the room that a peak left.
+    /// Returns the selectors whose stub tables have shrunk, since their sites still probe the large
+    /// generation.
     pub fn reclaim(&mut self, epoch: Tick) -> Vec<u64> {
         self.garbage.reclaim(epoch);
         self.directory.reclaim(epoch, &self.garbage.engine);

@@ -12,6 +12,10 @@
 //! The lookup table is the original, and a stub table is made from it once a stub needs one.
 //! Readers take no lock. The one writer is whoever holds the family's lock, and uses
 //! [`HashedTables`].
+//!
+//! A stub has its table's address and hash in its code. So when a stub table must grow, a new
+//! *generation* of it is made, and stubs for the old one go on running until they miss. A removal
+//! takes the key out of every generation that still has answers (rule `table-generations`).
 
 mod buckets;
 mod directory;

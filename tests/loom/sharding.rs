@@ -128,7 +128,7 @@ fn two_shards_make_one_stub() {
     });
 }
 
-/// /// Their guards differ, and their callee is the same. Within one family the stubs' lock keeps
+/// Their guards differ, and their callee is the same. Within one family the stubs' lock keeps
 /// two such misses apart, but two families share no lock.
 #[test]
 fn two_families_want_one_prefix() {

@@ -4,7 +4,7 @@ use super::Emitter;
 use crate::arch::aarch64::abi::{LINK_REGISTER, ORIGIN, TRAMPOLINE_ENTRY_BYTES};
 use crate::arch::aarch64::encode::{JumpTarget, instruction};
 use crate::arch::outcome::Outcome;
-use crate::stubs::plan::Origin;
+use crate::stubs::plan::OriginSource;
 
 impl Emitter<'_> {
     /// Emits a miss entry, which enters the trampoline with three words in registers. Like all
@@ -16,7 +16,7 @@ impl Emitter<'_> {
     /// mov  x9, context
     /// b    trampoline      its entry for a context in x9
     /// ```
-    pub(super) fn miss_entry(&mut self, origin: Origin, context: u64) {
+    pub(super) fn miss_entry(&mut self, origin: OriginSource, context: u64) {
         // The second word is computed only to fault here if it must. Rust computes it again.
         if self.layout.second_key.as_ref().is_some_and(|second| !second.is_bare()) {
             self.load_second_key();
@@ -24,7 +24,7 @@ impl Emitter<'_> {
         self.branch_on_immediates(Outcome::Key);
         self.load_key();
         self.asm.bind(self.with_key);
-        if origin == Origin::ReturnAddress {
+        if origin == OriginSource::ReturnAddress {
             self.asm.mov(ORIGIN, LINK_REGISTER);
         }
         self.asm.constant(self.temp, context);

@@ -41,7 +41,7 @@ use crate::arch::handler::Compiler;
 use crate::arch::outcome::Deferred;
 use crate::arch::slot_len::{self, Candidate, Measurement};
 use crate::stubs::key::Keys;
-use crate::stubs::plan::{InlineCase, Layout, Origin, Routine};
+use crate::stubs::plan::{InlineCase, Layout, OriginSource, Routine};
 
 /// Generates the code of one family, and reuses its buffers from one routine to the next.
 ///
@@ -127,7 +127,7 @@ impl Lowering {
     pub fn lower_prefix(
         &mut self,
         key: Keys,
-        _: Origin,
+        _: OriginSource,
         miss: u64,
         callee: u64,
         room: usize,

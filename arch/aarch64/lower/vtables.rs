@@ -26,17 +26,18 @@ impl Emitter<'_> {
     /// with the key to probe for in [`WORK`].
     pub(super) fn try_vtables(&mut self, route: Route, counter: Option<Counter>) {
         let absent = self.asm.label();
-        let (methods, index) = match (route, self.layout.tables.vtable, self.layout.tables.itable) {
-            (Route::FixedKey(key), ..) => return self.asm.constant(WORK, key),
-            (Route::Vtable { slot }, Some(place), _) => {
-                let class = self.class();
-                (self.table_start(place, class, absent), slot)
-            }
-            (Route::Itable { interface, slot }, _, Some(itable)) => {
-                (self.find_interface(itable, interface, absent), slot)
-            }
-            _ => return self.load_key(),
-        };
+        let (methods, index) =
+            match (route, self.layout.vm_tables.vtable, self.layout.vm_tables.itable) {
+                (Route::FixedKey(key), ..) => return self.asm.constant(WORK, key),
+                (Route::Vtable { slot }, Some(place), _) => {
+                    let class = self.class();
+                    (self.table_start(place, class, absent), slot)
+                }
+                (Route::Itable { interface, slot }, _, Some(itable)) => {
+                    (self.find_interface(itable, interface, absent), slot)
+                }
+                _ => return self.load_key(),
+            };
         self.jump_to_method(
             methods.plus(i64::from(index) * VTABLE_SLOT_BYTES as i64),
             counter,
@@ -49,7 +50,7 @@ impl Emitter<'_> {
     /// Emits the steps to the receiver's class.
     fn class(&mut self) -> Sum {
         let key = self.compute_key();
-        self.follow(key, &self.layout.tables.class)
+        self.follow(key, &self.layout.vm_tables.class)
     }
 
     /// Emits the way from `class` to its vtable or itable. A class that has none goes to `absent`.
@@ -110,7 +111,7 @@ impl Emitter<'_> {
     /// pointer on the way goes to `absent`.
     fn jump_to_method(&mut self, address: Sum, counter: Option<Counter>, absent: Label) {
         let record = self.temp2;
-        match self.layout.tables.slot {
+        match self.layout.vm_tables.slot {
             VtableSlotLayout::Code => self.load_pointer(JUMP, address, absent),
             VtableSlotLayout::Record { code, .. } => {
                 self.load_pointer(record, address, absent);
@@ -118,7 +119,7 @@ impl Emitter<'_> {
             }
         }
         self.count(counter);
-        if let VtableSlotLayout::Record { as_data: true, .. } = self.layout.tables.slot {
+        if let VtableSlotLayout::Record { as_data: true, .. } = self.layout.vm_tables.slot {
             self.asm.mov(self.layout.registers.data, record);
         }
         self.asm.emit(instruction::jump_through(JUMP));

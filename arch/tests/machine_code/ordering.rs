@@ -23,7 +23,9 @@ use super::stepper::{DecodedCode, Load, Loads, Trace};
 use crate::arch::aarch64::disassemble;
 use crate::arch::aarch64::lower::Lowering;
 use crate::stubs::handlers::Handlers;
-use crate::stubs::plan::{Admits, Fallback, InlineCase, OperandSource, Origin, Plan, Routine};
+use crate::stubs::plan::{
+    Admits, Fallback, InlineCase, OperandSource, OriginSource, Plan, Routine,
+};
 
 const SEEDS: u64 = 4000;
 
@@ -200,7 +202,7 @@ impl OrderingTrial<'_> {
         let cases = self.scenario.cases.clone();
         let tables = self.scenario.tables.probes.clone();
         let plan = Plan { cases: &cases, otherwise, remainder };
-        self.add(Routine::Stub { plan, tables: &tables, origin: Origin::ReturnAddress, miss })
+        self.add(Routine::Stub { plan, tables: &tables, origin: OriginSource::ReturnAddress, miss })
     }
 
     /// Cuts the plan down to one case that returns, if there is one, and adds the body of an inline

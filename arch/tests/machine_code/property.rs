@@ -22,7 +22,7 @@ use crate::arch::{Branch, Frame};
 use crate::stubs::action::Action;
 use crate::stubs::handlers::Handlers;
 use crate::stubs::plan::{
-    Admits, Counter, Fallback, InlineCase, OperandSource, Origin, Routine, SpillArea,
+    Admits, Counter, Fallback, InlineCase, OperandSource, OriginSource, Routine, SpillArea,
 };
 
 const SEEDS: u64 = 4000;
@@ -75,7 +75,7 @@ enum Dispatcher {
 struct SiteCode {
     /// The address to call.
     entry: u64,
-    origin: Origin,
+    origin: OriginSource,
     /// The address just past the site's patch point.
     patch_point_end: u64,
     dispatcher: Dispatcher,
@@ -212,8 +212,8 @@ impl Trial<'_> {
         let miss = expected.missed_key.map(|key| SeenMiss {
             key,
             origin: match site.origin {
-                Origin::Register => site.patch_point_end,
-                Origin::ReturnAddress => after.return_address,
+                OriginSource::Register => site.patch_point_end,
+                OriginSource::ReturnAddress => after.return_address,
             },
             return_address: after.return_address,
             caller_stack: after.stack,
@@ -262,12 +262,12 @@ impl Trial<'_> {
     /// Adds a miss entry, a patch point, and some kind of code for the plan, and links the site to
     /// that.
     fn add_site(&mut self, context: &Context<'_>, trampoline: u64) -> SiteCode {
-        let origin = pick(&mut self.rng, &[Origin::ReturnAddress, Origin::Register]);
+        let origin = pick(&mut self.rng, &[OriginSource::ReturnAddress, OriginSource::Register]);
         let miss = self.add(Routine::MissEntry { origin, context: context.address(), trampoline });
         let (entry, patch_point_end) = self.add_patch_point(origin, miss);
         let falling_through = match self.rng.u8(..4) {
             0 => self.add_prefix(origin, miss),
-            1 if origin == Origin::ReturnAddress => self.add_slot(miss),
+            1 if origin == OriginSource::ReturnAddress => self.add_slot(miss),
             _ => None,
         };
         let (target, dispatcher) =
@@ -277,8 +277,8 @@ impl Trial<'_> {
     }
 
     /// Adds code that ends in a patchable jump. Returns its start and its end.
-    fn add_patch_point(&mut self, origin: Origin, miss: u64) -> (u64, u64) {
-        if origin == Origin::Register {
+    fn add_patch_point(&mut self, origin: OriginSource, miss: u64) -> (u64, u64) {
+        if origin == OriginSource::Register {
             let thunk = self.add(Routine::Thunk { miss });
             return (thunk, thunk + site::THUNK_ORIGIN as u64);
         }
@@ -293,7 +293,7 @@ impl Trial<'_> {
     }
 
     /// Adds a stub for the whole plan, and returns its address.
-    fn add_stub(&mut self, origin: Origin, miss: u64) -> u64 {
+    fn add_stub(&mut self, origin: OriginSource, miss: u64) -> u64 {
         let miss = self.near_or_distant(miss);
         let tables = &self.scenario.tables.probes;
         let routine = Routine::Stub { plan: self.scenario.plan(), tables, origin, miss };
@@ -347,7 +347,7 @@ impl Trial<'_> {
 
     /// Cuts the plan down to one call, and adds a prefix for it, if that fits. Returns the prefix's
     /// entry.
-    fn add_prefix(&mut self, origin: Origin, miss: u64) -> Option<(u64, Dispatcher)> {
+    fn add_prefix(&mut self, origin: OriginSource, miss: u64) -> Option<(u64, Dispatcher)> {
         const MOST_ROOM: usize = 96;
         let key = pick(&mut self.rng, &self.scenario.keys);
         let mut room = pick(&mut self.rng, &[16, 32, 32]);

@@ -201,7 +201,7 @@ impl<'a> ScenarioBuilder<'a> {
             handlers: Arc::default(),
             field_base,
             registers,
-            tables: vm_tables,
+            vm_tables,
         };
         self.add_handlers(&layout);
 

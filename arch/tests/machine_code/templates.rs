@@ -11,7 +11,7 @@ use crate::address::CodePtr;
 use crate::arch::host::lower::Lowering;
 use crate::stubs::action::Action;
 use crate::stubs::key::Keys;
-use crate::stubs::plan::{CachedCase, Origin, Otherwise, Plan, Routine};
+use crate::stubs::plan::{CachedCase, OriginSource, Otherwise, Plan, Routine};
 
 #[test]
 fn what_was_lowered_before_makes_no_difference() {
@@ -41,7 +41,7 @@ fn what_was_lowered_before_makes_no_difference() {
                 if rng.bool() { pick(&mut rng, &actions) } else { pick(&mut rng, &answers) };
             let cases = &[CachedCase { key: keys, action, counter: None }];
             let plan = Plan { cases, otherwise: Otherwise::Miss, remainder: None };
-            let origin = pick(&mut rng, &[Origin::ReturnAddress, Origin::Register]);
+            let origin = pick(&mut rng, &[OriginSource::ReturnAddress, OriginSource::Register]);
             let miss = base + 16 * rng.u64(..9);
             let at = base + 16 * rng.u64(..999);
             let room = pick(&mut rng, &[16, 32]);

@@ -12,7 +12,7 @@ use super::{ABI, cpu, random};
 use crate::arch::Frame;
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::trampoline;
-use crate::stubs::plan::{Origin, Routine};
+use crate::stubs::plan::{OriginSource, Routine};
 
 /// Adds a thunk that always misses, and whose key needs no load. Returns its address.
 fn add_thunk(space: &Space, trampoline: u64, context: &Context<'_>) -> u64 {
@@ -22,7 +22,7 @@ fn add_thunk(space: &Space, trampoline: u64, context: &Context<'_>) -> u64 {
         space.add_code(|at| Lowering::new(layout.clone().into()).lower(routine, at).to_vec())
     };
     let context = context.address();
-    let miss = add(Routine::MissEntry { origin: Origin::Register, context, trampoline });
+    let miss = add(Routine::MissEntry { origin: OriginSource::Register, context, trampoline });
     add(Routine::Thunk { miss })
 }
 

@@ -14,7 +14,7 @@ use crate::arch::x86_64::abi::{RSP, origin_register};
 use crate::arch::x86_64::encode::MachineOperand::{Memory, Register, Relative};
 use crate::arch::x86_64::encode::{Assembler, JumpTarget, Label, MachineOperand, Op, Reg};
 use crate::stubs::key::{KeyLayout, Width};
-use crate::stubs::plan::{Admits, Layout, Origin, Otherwise, Plan, SpillArea};
+use crate::stubs::plan::{Admits, Layout, OriginSource, Otherwise, Plan, SpillArea};
 use crate::stubs::table::Probe;
 
 /// Emits the instructions of one routine.
@@ -60,14 +60,14 @@ pub(super) struct Emitter<'a> {
 
 impl Lowering {
     /// Empties the buffers, and starts a routine for the address `at`.
-    pub(super) fn emitter(&mut self, origin: Origin, at: u64, miss: u64) -> Emitter<'_> {
+    pub(super) fn emitter(&mut self, origin: OriginSource, at: u64, miss: u64) -> Emitter<'_> {
         let layout = &*self.layout;
         self.assembler.clear();
         self.deferred.clear();
         let scratch = &layout.registers.scratch;
         let origin_register = origin_register(&layout.registers);
         // If the origin is in its register, that is used only when there is no other.
-        let (temp, temp2) = if origin == Origin::Register && scratch.len() > 2 {
+        let (temp, temp2) = if origin == OriginSource::Register && scratch.len() > 2 {
             (scratch[2], scratch.get(3))
         } else {
             (origin_register, scratch.get(2))
@@ -88,7 +88,7 @@ impl Lowering {
             work: scratch[1],
             temp,
             temp2: temp2.copied(),
-            temp_is_taken: origin == Origin::Register && temp == origin_register,
+            temp_is_taken: origin == OriginSource::Register && temp == origin_register,
             key_layout: &layout.key,
             is_untagged: false,
             has_field_base: false,

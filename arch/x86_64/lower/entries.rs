@@ -5,7 +5,7 @@ use crate::arch::outcome::Outcome;
 use crate::arch::x86_64::abi::{RSP, origin_register};
 use crate::arch::x86_64::encode::MachineOperand::{Memory, Register, Relative};
 use crate::arch::x86_64::encode::{JumpTarget, Op};
-use crate::stubs::plan::Origin;
+use crate::stubs::plan::OriginSource;
 
 impl Emitter<'_> {
     /// Emits a miss entry, which leaves three words in the spill area for the trampoline.
@@ -19,7 +19,7 @@ impl Emitter<'_> {
     /// mov  [rsp - 32], r10
     /// jmp  trampoline
     /// ```
-    pub(super) fn miss_entry(&mut self, origin: Origin, context: u64) {
+    pub(super) fn miss_entry(&mut self, origin: OriginSource, context: u64) {
         // The second word is computed only to fault here if it must. Rust computes it again.
         if self.layout.second_key.as_ref().is_some_and(|second| !second.is_bare()) {
             self.load_second_key();
@@ -30,8 +30,8 @@ impl Emitter<'_> {
         let work = Register(self.work);
         self.mov(self.spilled(|area| area.key), work);
         let origin = match origin {
-            Origin::Register => Register(origin_register(&self.layout.registers)),
-            Origin::ReturnAddress => {
+            OriginSource::Register => Register(origin_register(&self.layout.registers)),
+            OriginSource::ReturnAddress => {
                 self.mov(work, Memory(RSP, 0));
                 work
             }

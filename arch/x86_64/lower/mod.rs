@@ -43,7 +43,7 @@ use crate::arch::outcome::Deferred;
 use crate::arch::slot_len::{self, Candidate, Measurement};
 use crate::stubs::action::Action;
 use crate::stubs::key::Keys;
-use crate::stubs::plan::{CachedCase, InlineCase, Layout, Origin, Otherwise, Plan, Routine};
+use crate::stubs::plan::{CachedCase, InlineCase, Layout, OriginSource, Otherwise, Plan, Routine};
 
 /// Whether `address` is within a 32-bit distance of all of a routine that starts at or near `at`.
 #[inline]
@@ -125,12 +125,13 @@ impl Lowering {
                 self.emitter(origin, at, trampoline).miss_entry(origin, context);
             }
             Routine::Handler { program, source } => {
-                self.emitter(Origin::ReturnAddress, at, 0).standalone_handler(program, source);
+                self.emitter(OriginSource::ReturnAddress, at, 0)
+                    .standalone_handler(program, source);
             }
             Routine::Slot { case, admits, fallback } => {
-                self.emitter(Origin::ReturnAddress, at, 0).slot_body(case, admits, fallback);
+                self.emitter(OriginSource::ReturnAddress, at, 0).slot_body(case, admits, fallback);
             }
-            Routine::Thunk { miss } => self.emitter(Origin::Register, at, miss).thunk(),
+            Routine::Thunk { miss } => self.emitter(OriginSource::Register, at, miss).thunk(),
         }
         self.assembler.relax()
     }
@@ -172,7 +173,7 @@ impl Lowering {
     }
 
     fn measure(&mut self, candidate: Candidate) -> Measurement {
-        let mut emitter = self.emitter(Origin::ReturnAddress, 0, 0);
+        let mut emitter = self.emitter(OriginSource::ReturnAddress, 0, 0);
         emitter.choices = Some(candidate.choices);
         emitter.slot_body(Some(candidate.case), slot_len::ADMITS, candidate.fallback);
         Measurement { len: self.assembler.relax(), guesses: self.compiler.guesses_made() }
@@ -184,7 +185,7 @@ impl Lowering {
     pub fn lower_prefix(
         &mut self,
         key: Keys,
-        origin: Origin,
+        origin: OriginSource,
         miss: u64,
         callee: u64,
         room: usize,
@@ -221,7 +222,7 @@ impl Lowering {
     fn find_template(
         &mut self,
         case: &CachedCase,
-        origin: Origin,
+        origin: OriginSource,
         miss: u64,
         at: u64,
         prefix_room: u8,

@@ -26,7 +26,7 @@ impl Emitter<'_> {
     /// Jumps to the method if the vtable or the itable of `route` has one. Otherwise falls through,
     /// with the key to probe for in `work`.
     pub(super) fn try_vtables(&mut self, route: Route, counter: Option<Counter>) {
-        let tables = &self.layout.tables;
+        let tables = &self.layout.vm_tables;
         let absent = self.asm.label();
         let mut needs_temp = matches!(tables.slot, VtableSlotLayout::Record { as_data: true, .. });
         let offset_of = |index: u32| i64::from(index) * VTABLE_SLOT_BYTES as i64;
@@ -66,7 +66,8 @@ impl Emitter<'_> {
         place: TablePlace,
         offset_in_vtable: i64,
     ) -> Option<MachineOperand> {
-        let [Step::ShiftLeft(shift @ ..=3), Step::Add(class_base)] = self.layout.tables.class[..]
+        let [Step::ShiftLeft(shift @ ..=3), Step::Add(class_base)] =
+            self.layout.vm_tables.class[..]
         else {
             return None;
         };
@@ -86,7 +87,7 @@ impl Emitter<'_> {
             self.spill_origin();
         }
         let key = self.compute_key();
-        self.follow(key, &self.layout.tables.class)
+        self.follow(key, &self.layout.vm_tables.class)
     }
 
     /// Emits the way from `class` to its vtable or itable. A class that has none goes to `absent`.
@@ -154,7 +155,7 @@ impl Emitter<'_> {
     /// Jumps to the method, given the non-null contents of its vtable slot or itable slot in
     /// `work`.
     fn jump_to_method(&mut self, counter: Option<Counter>, absent: Label) {
-        if let VtableSlotLayout::Record { code, as_data } = self.layout.tables.slot {
+        if let VtableSlotLayout::Record { code, as_data } = self.layout.vm_tables.slot {
             if as_data {
                 return self.jump_to_method_with_record(code, counter, absent);
             }

@@ -10,7 +10,7 @@ use std::rc::Rc;
 
 use super::FIRST_MAPPING;
 use crate::stubs::plan::{
-    CachedCase, Counter, InlineCase, OperandSource, Origin, Otherwise, Plan, Routine,
+    CachedCase, Counter, InlineCase, OperandSource, OriginSource, Otherwise, Plan, Routine,
 };
 use crate::stubs::table::Probe;
 
@@ -31,7 +31,7 @@ pub enum Fetched {
 #[derive(Debug, PartialEq, Eq)]
 pub enum OwnedRoutine {
     Stub(OwnedStub),
-    MissEntry { origin: Origin, context: u64 },
+    MissEntry { origin: OriginSource, context: u64 },
     Handler(OperandSource),
     Slot(Option<InlineCase>),
     Thunk,
