@@ -48,7 +48,7 @@ fn pinned_tag(abi: &Abi) -> Layout {
     layout
 }
 
-/// Guards have two words: the keys of an operator's two operands.
+/// Keys have two words: the keys of an operator's two operands.
 fn operators(abi: &Abi) -> Layout {
     let mut layout = boxed(abi);
     let mut second = layout.key.clone();
@@ -57,7 +57,7 @@ fn operators(abi: &Abi) -> Layout {
     layout
 }
 
-/// Guards have two words: an object's key, and the name of a property in argument 1.
+/// Keys have two words: an object's key, and the name of a property in argument 1.
 fn keyed(abi: &Abi) -> Layout {
     let name = KeyLayout { immediates: vec![], path: Path { argument: 1, steps: vec![] } };
     Layout { second_key: Some(name), ..properties(abi) }

@@ -535,9 +535,9 @@ typedef struct picache_tables {
   uint32_t reserved;
 } picache_tables;
 
-// The options of a family. All that they point to is copied, but for `context`, which must last
-// until no call or lookup of the family can run or start. That can be after its sites are freed,
-// since an attachment outlives its site, and a detached call still asks the resolver.
+// The options of a family. All that they point to is copied, but for `context`, which must last until
+// no call or lookup of the family can run or start. That can be after its sites are freed, since an
+// attachment outlives its site, and a detached call still asks the resolver.
 typedef struct picache_family_options {
   size_t size;
   picache_resolver_fn resolver;
@@ -557,8 +557,8 @@ typedef struct picache_family_options {
   uint32_t relink_limit;
   // Any of PICACHE_FAMILY_*.
   uint32_t flags;
-  // From an argument to a second word that guards compare too, so that `a + b` can depend on
-  // both operands' classes. Start with PICACHE_STEP_ARG. With no steps, guards have one word.
+  // From an argument to a second word that guards compare too, so that `a + b` can depend on both
+  // operands' classes. Start with PICACHE_STEP_ARG. With no steps, guards have one word.
   const struct picache_step *second_key;
   size_t second_key_len;
   // The most answers that the hashed tables hold, up to 2^28. Past it the resolver is asked on
@@ -916,15 +916,14 @@ void picache_family_free(struct picache_family *family);
 // Ends the family and frees the handle; picache_family_free frees only the handle. The resolver's
 // context is not used again, and the reclaim of a later epoch frees the family's memory.
 //
-// Each call or lookup through the family must have reached its callee or ended, and none may
-// start. One that is in the resolver has not, even if its site has been freed. While the family
-// has sites, attachments or inline slots this gives PICACHE_ERROR_FAMILY_IN_USE, and the handle
-// stays valid.
+// Each call or lookup through the family must have reached its callee or ended, and none may start.
+// One that is in the resolver has not, even if its site has been freed. While the family has sites,
+// attachments or inline slots this gives PICACHE_ERROR_FAMILY_IN_USE, and the handle stays valid.
 picache_status picache_family_retire(struct picache_family *family);
 
 // Gives a selector a name of up to 1,024 bytes of UTF-8, for dumps, and for what profilers and
-// debuggers call the stubs that are made from now on. It is copied, and kept until it is replaced,
-// or removed by an empty one. A resolver may call this.
+// debuggers call the stubs that are made from now on. It is copied, and kept until it is replaced, or
+// removed by an empty one. A resolver may call this.
 picache_status picache_family_name_selector(const struct picache_family *family,
                                             uint64_t selector,
                                             const char *name);
@@ -945,8 +944,8 @@ picache_status picache_family_second_key_of(const struct picache_family *family,
                                             uint64_t argument,
                                             uint64_t *out);
 
-// The action for a send that has no site, from the hashed table or else the resolver. A family
-// with two words refuses it.
+// The action for a send that has no site, from the hashed table or else the resolver. A family with
+// two words refuses it.
 picache_status picache_family_lookup(const struct picache_family *family,
                                      uint64_t selector,
                                      uint64_t key,
@@ -1143,8 +1142,7 @@ picache_status picache_site_new(const struct picache_family *family,
                                 const struct picache_site_options *options,
                                 struct picache_site **out);
 
-// Frees the site and its entry. Its attachments and inline slots go on working until they are
-// freed too.
+// Frees the site and its entry. Its attachments and inline slots go on working until they are freed too.
 void picache_site_free(struct picache_site *site);
 
 // The number by which questions, events and reports know the site.
@@ -1176,8 +1174,7 @@ picache_status picache_site_lookup2(const struct picache_site *site,
                                     struct picache_action *out);
 
 // Does what the site's stub would do for `receiver`, up to the action: it computes the key, and
-// reads the VM's vtables and itables, which a lookup never does. A family with two words refuses
-// it.
+// reads the VM's vtables and itables, which a lookup never does. A family with two words refuses it.
 picache_status picache_site_dispatch(const struct picache_site *site,
                                      uint64_t receiver,
                                      struct picache_action *out);

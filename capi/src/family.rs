@@ -39,9 +39,9 @@ pub const PICACHE_FAMILY_SECOND_IS_SELECTOR: u32 = 2;
 
 const FAMILY_FLAGS: u32 = PICACHE_FAMILY_NO_RELINK_LIMIT | PICACHE_FAMILY_SECOND_IS_SELECTOR;
 
-/// The options of a family. All that they point to is copied, but for `context`, which must last
-/// until no call or lookup of the family can run or start. That can be after its sites are freed,
-/// since an attachment outlives its site, and a detached call still asks the resolver.
+/// The options of a family. All that they point to is copied, but for `context`, which must last until
+/// no call or lookup of the family can run or start. That can be after its sites are freed, since an
+/// attachment outlives its site, and a detached call still asks the resolver.
 #[repr(C)]
 pub struct picache_family_options {
     pub size: usize,
@@ -62,8 +62,8 @@ pub struct picache_family_options {
     pub relink_limit: u32,
     /// Any of PICACHE_FAMILY_*.
     pub flags: u32,
-    /// From an argument to a second word that guards compare too, so that `a + b` can depend on
-    /// both operands' classes. Start with PICACHE_STEP_ARG. With no steps, guards have one word.
+    /// From an argument to a second word that guards compare too, so that `a + b` can depend on both
+    /// operands' classes. Start with PICACHE_STEP_ARG. With no steps, guards have one word.
     pub second_key: *const picache_step,
     pub second_key_len: usize,
     /// The most answers that the hashed tables hold, up to 2^28. Past it the resolver is asked on
@@ -80,9 +80,8 @@ impl picache_family_options {
     /// Makes a builder with all these options.
     ///
     /// # Safety
-    /// Each array and struct that the options point to is null or as long as its length or `size`
-    /// says. `resolver` is null, or can be called with `context` whenever a call or lookup of the
-    /// family misses.
+    /// Each array and struct that the options point to is null or as long as its length or `size` says.
+    /// `resolver` is null, or can be called with `context` whenever a call or lookup of the family misses.
     unsafe fn builder(&self, engine: &Engine) -> Result<FamilyBuilder> {
         // SAFETY: `key` is null or has `key_len` steps.
         let key = unsafe { array("key", self.key, self.key_len) }?;
@@ -90,8 +89,7 @@ impl picache_family_options {
         let second_key = unsafe { array("second_key", self.second_key, self.second_key_len) }?;
         // SAFETY: `field_base` is null or has `field_base_len` steps.
         let field_base = unsafe { array("field_base", self.field_base, self.field_base_len) }?;
-        // SAFETY: `convention` is null or as long as its `size` says, and its arrays have their
-        // lengths.
+        // SAFETY: `convention` is null or as long as its `size` says, and its arrays have their lengths.
         let convention =
             unsafe { sized::read_or_default("convention", self.convention)?.convert() }?;
         // SAFETY: `tables` is null or as long as its `size` says.
@@ -112,8 +110,7 @@ impl picache_family_options {
         self.with_limits(builder, flags)
     }
 
-    /// Sets the relink limit and the limit of the hashed tables, unless they are left as the
-    /// defaults.
+    /// Sets the relink limit and the limit of the hashed tables, unless they are left as the defaults.
     fn with_limits(&self, mut builder: FamilyBuilder, flags: Flags) -> Result<FamilyBuilder> {
         if flags.has(PICACHE_FAMILY_NO_RELINK_LIMIT) {
             if self.relink_limit != 0 {
@@ -175,16 +172,15 @@ pub extern "C" fn picache_family_free(family: Option<Box<picache_family>>) {
 /// Ends the family and frees the handle; picache_family_free frees only the handle. The resolver's
 /// context is not used again, and the reclaim of a later epoch frees the family's memory.
 ///
-/// Each call or lookup through the family must have reached its callee or ended, and none may
-/// start. One that is in the resolver has not, even if its site has been freed. While the family
-/// has sites, attachments or inline slots this gives PICACHE_ERROR_FAMILY_IN_USE, and the handle
-/// stays valid.
+/// Each call or lookup through the family must have reached its callee or ended, and none may start.
+/// One that is in the resolver has not, even if its site has been freed. While the family has sites,
+/// attachments or inline slots this gives PICACHE_ERROR_FAMILY_IN_USE, and the handle stays valid.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_family_retire(family: *mut picache_family) -> picache_status {
     catch_panics(|| {
         let handle = required("family", NonNull::new(family))?;
-        // `retire` takes the family by value, but a refusal must leave the handle at its address.
-        // So the family is moved out of its box, and the box is kept until the outcome is known.
+        // `retire` takes the family by value, but a refusal must leave the handle at its address. So the
+        // family is moved out of its box, and the box is kept until the outcome is known.
         // SAFETY: the handle is live. The box is refilled below, or else freed without its content.
         let picache_family(family) = unsafe { handle.read() };
         // SAFETY: the C caller has seen each call and lookup through the family reach its callee or
@@ -207,8 +203,8 @@ pub unsafe extern "C" fn picache_family_retire(family: *mut picache_family) -> p
 }
 
 /// Gives a selector a name of up to 1,024 bytes of UTF-8, for dumps, and for what profilers and
-/// debuggers call the stubs that are made from now on. It is copied, and kept until it is replaced,
-/// or removed by an empty one. A resolver may call this.
+/// debuggers call the stubs that are made from now on. It is copied, and kept until it is replaced, or
+/// removed by an empty one. A resolver may call this.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_family_name_selector(
     family: Option<&picache_family>,
@@ -261,23 +257,22 @@ pub unsafe extern "C" fn picache_family_second_key_of(
 ) -> picache_status {
     produce(out, || {
         let family = required("family", family)?;
-        // SAFETY: the C caller passes an argument for which all that the second key loads is
-        // readable.
+        // SAFETY: the C caller passes an argument for which all that the second key loads is readable.
         Ok(unsafe { family.0.second_key_of(argument) })
     })
 }
 
-/// Refuses a lookup with one word if the family's guards have two. `instead` names the function
-/// that takes both words, for the message.
+/// Refuses a lookup with one word if the family's keys have two. `instead` names the function that
+/// takes both words, for the message.
 pub(crate) fn check_one_word(family: &Family, instead: &str) -> Result<()> {
     if family.has_second_key() {
-        return Err(invalid(format_args!("the family's guards have two words: use {instead}")));
+        return Err(invalid(format_args!("the family's keys have two words: use {instead}")));
     }
     Ok(())
 }
 
-/// The action for a send that has no site, from the hashed table or else the resolver. A family
-/// with two words refuses it.
+/// The action for a send that has no site, from the hashed table or else the resolver. A family with
+/// two words refuses it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn picache_family_lookup(
     family: Option<&picache_family>,

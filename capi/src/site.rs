@@ -1,7 +1,7 @@
 //! Sites: making one, and the two ways in that need no JIT, which are its entry and its lookups.
 //!
-//! A lookup is an interpreter's hot path. Each one peeks in line, and leaves misses and errors to
-//! cold functions that are out of line, so that a hit needs no stack frame.
+//! A lookup is an interpreter's hot path. Each one peeks in line, and leaves misses and errors to cold
+//! functions that are out of line, so that a hit needs no stack frame.
 
 use std::ffi::c_void;
 use std::mem::{ManuallyDrop, MaybeUninit};
@@ -24,17 +24,17 @@ pub struct picache_site(());
 
 /// Borrows the site that a handle stands for, and refuses a null handle.
 ///
-/// Unlike other handles, this one is not a box. A `Site` is a single pointer, and that pointer is
-/// the handle, so that the header's inline peek can read the site directly. The result is a
-/// `ManuallyDrop` because the C caller still owns the site.
+/// Unlike other handles, this one is not a box. A `Site` is a single pointer, and that pointer is the
+/// handle, so that the header's inline peek can read the site directly. The result is a `ManuallyDrop`
+/// because the C caller still owns the site.
 #[inline(always)]
 pub(crate) fn borrow_site(handle: Option<&picache_site>) -> Result<ManuallyDrop<Site>> {
-    // A reference to the empty `picache_site` may read no bytes, so only its address is used. The
-    // right to read the site is the provenance that picache_site_new exposed.
+    // A reference to the empty `picache_site` may read no bytes, so only its address is used. The right
+    // to read the site is the provenance that picache_site_new exposed.
     let address = ptr::from_ref(required("site", handle)?).addr();
     let pointer = ptr::with_exposed_provenance(address);
-    // SAFETY: picache_site_new got the pointer from `Site::as_ptr`. Only picache_site_free drops
-    // the site, and the C caller does not use the handle after that.
+    // SAFETY: picache_site_new got the pointer from `Site::as_ptr`. Only picache_site_free drops the
+    // site, and the C caller does not use the handle after that.
     Ok(ManuallyDrop::new(unsafe { Site::from_ptr(pointer) }))
 }
 
@@ -110,16 +110,14 @@ pub unsafe extern "C" fn picache_site_new(
         // SAFETY: the C caller's `options` is null or as long as its `size` says.
         let options = unsafe { sized::read_or_default("options", options) }?.convert()?;
         let family = required("family", family)?;
-        // The C caller owns the site from here on, and `borrow_site` turns its address back into
-        // it.
+        // The C caller owns the site from here on, and `borrow_site` turns its address back into it.
         let site = ManuallyDrop::new(family.0.site_with(selector, options)?);
         let address = site.as_ptr().expose_provenance();
         Ok(ptr::with_exposed_provenance_mut(address))
     })
 }
 
-/// Frees the site and its entry. Its attachments and inline slots go on working until they are
-/// freed too.
+/// Frees the site and its entry. Its attachments and inline slots go on working until they are freed too.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_site_free(site: Option<&mut picache_site>) {
     let Some(handle) = site else { return };
@@ -149,8 +147,7 @@ pub extern "C" fn picache_site_entry(
     produce(out, || Ok(borrow_site(site)?.entry()?.as_ptr() as Address))
 }
 
-/// The fast path of a lookup: if the site has the action cached, stores it in `out` and returns
-/// true.
+/// The fast path of a lookup: if the site has the action cached, stores it in `out` and returns true.
 ///
 /// A null `site` or `out` gives false, like a miss, and `look_further` then reports the error.
 ///
@@ -178,8 +175,7 @@ unsafe fn peek(
 /// full lookup. A null `resolver` means the family's own.
 ///
 /// # Safety
-/// Unless it is null, `out` is writable. Unless it is null, `resolver` can be called with
-/// `context`.
+/// Unless it is null, `out` is writable. Unless it is null, `resolver` can be called with `context`.
 #[cold]
 #[inline(never)]
 unsafe fn look_further(
@@ -208,7 +204,7 @@ fn has_second_key(site: Option<&picache_site>) -> bool {
     site.is_some() && borrow_site(site).is_ok_and(|site| site.family().has_second_key())
 }
 
-/// Reports the error of a lookup with one word at a site whose guards have two.
+/// Reports the error of a lookup with one word at a site whose keys have two.
 #[cold]
 #[inline(never)]
 fn refuse_one_word(site: Option<&picache_site>) -> picache_status {
@@ -218,8 +214,8 @@ fn refuse_one_word(site: Option<&picache_site>) -> picache_status {
     })
 }
 
-/// Reports the error of a lookup that needs a resolver and was given none. A null `out` or `site`
-/// is reported first, as in every other lookup.
+/// Reports the error of a lookup that needs a resolver and was given none. A null `out` or `site` is
+/// reported first, as in every other lookup.
 #[cold]
 #[inline(never)]
 fn refuse_null_resolver(site: Option<&picache_site>, out: *mut picache_action) -> picache_status {
@@ -291,8 +287,7 @@ pub unsafe extern "C-unwind" fn picache_site_lookup2(
 }
 
 /// Does what the site's stub would do for `receiver`, up to the action: it computes the key, and
-/// reads the VM's vtables and itables, which a lookup never does. A family with two words refuses
-/// it.
+/// reads the VM's vtables and itables, which a lookup never does. A family with two words refuses it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn picache_site_dispatch(
     site: Option<&picache_site>,
@@ -319,8 +314,8 @@ pub unsafe extern "C-unwind" fn picache_site_dispatch2(
 ) -> picache_status {
     let lookup = || {
         let site = borrow_site(site)?;
-        // SAFETY: the C caller passes a receiver and an argument that are as the family's two keys
-        // and its tables describe.
+        // SAFETY: the C caller passes a receiver and an argument that are as the family's two keys and
+        // its tables describe.
         Ok(unsafe { site.dispatch2(receiver, argument) })
     };
     // SAFETY: the C caller's `out` is null or writable.
