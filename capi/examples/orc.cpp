@@ -26,7 +26,7 @@ static const char *const SOURCE = R"(
 
 struct SendFinder : ObjectLinkingLayer::Plugin {
     std::vector<std::pair<size_t, uintptr_t>> sends; // A site's number, and a branch.
-    std::vector<SectionRange> code;
+    std::vector<ExecutorAddrRange> code;
 
     template <class Visit> static void for_each_send(LinkGraph &graph, Visit visit) {
         for (Block *block : graph.blocks())
@@ -54,8 +54,10 @@ struct SendFinder : ObjectLinkingLayer::Plugin {
                 // The relocation is the call's operand, which follows one byte of opcode.
                 sends.push_back({site, block.getFixupAddress(edge).getValue() - 1});
             });
+            // Only addresses are kept, since the graph is freed once it has been linked.
             for (Section &section : graph.sections())
-                if ((section.getMemProt() & MemProt::Exec) != MemProt::None) code.emplace_back(section);
+                if ((section.getMemProt() & MemProt::Exec) != MemProt::None && section.blocks_size() > 0)
+                    code.push_back(SectionRange(section).getRange());
             return Error::success();
         });
     }
@@ -109,8 +111,8 @@ int main() {
     for (auto [site, branch] : found.sends)
         must(picache_site_attach_foreign(sites[site], branch, write_code, nullptr,
                                          &attachments.emplace_back()));
-    for (const SectionRange &range : found.code)
-        must(picache_engine_publish(vm.engine, range.getStart().getValue(), range.getSize()));
+    for (const ExecutorAddrRange &range : found.code)
+        must(picache_engine_publish(vm.engine, range.Start.getValue(), range.size()));
 
     vm.check(reinterpret_cast<Method>(entry));
 
