@@ -85,6 +85,20 @@ impl Abi {
         usize::from(number) >= self.names.len()
     }
 
+    /// Why the backend cannot work with these `scratch` registers, and these `outputs` for the data
+    /// word and the result, if it cannot.
+    pub fn fault(&self, scratch: &[u8], outputs: &[u8]) -> Option<&'static str> {
+        if scratch.len() < self.min_scratch {
+            Some("it leaves stubs too few scratch registers")
+        } else if !self.required_scratch.iter().all(|register| scratch.contains(register)) {
+            Some("the registers that veneers use must be scratch")
+        } else if outputs.iter().any(|register| self.never_data.contains(register)) {
+            Some("a register that veneers use cannot carry the data word or the result")
+        } else {
+            None
+        }
+    }
+
     /// The C convention itself, as a family's registers.
     pub fn registers(&self) -> Registers {
         Registers {
@@ -93,6 +107,7 @@ impl Abi {
             data: self.data,
             result: self.result,
             tags: Vec::new(),
+            base: None,
             spill_area: self.spill_area,
         }
     }

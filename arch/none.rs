@@ -46,7 +46,6 @@ pub mod site {
     pub const BRANCH_BYTES: usize = 0;
     pub const ORIGIN_LOAD_BYTES: usize = 0;
     pub const REACH: u64 = 0;
-    pub const OPEN_GATE: u32 = 0;
     pub const OPEN_WATCHPOINT: u32 = 0;
     pub const LONGEST_NO_OP_BODY: usize = 0;
     pub const GUARD_REACH: u64 = 0;
@@ -88,8 +87,8 @@ pub mod site {
         Vec::new()
     }
 
-    pub fn filler(_len: usize) -> Vec<u8> {
-        unreachable!("{}", super::NO_CODE)
+    pub fn slot_gate(_at: u64) -> Vec<u8> {
+        Vec::new()
     }
 
     pub fn closed_gate(_at: u64, _target: u64) -> Option<[u8; BRANCH_BYTES]> {
@@ -102,7 +101,8 @@ pub mod lower {
 
     use crate::arch::PrefixCode;
     use crate::stubs::key::Keys;
-    use crate::stubs::plan::{InlineCase, Layout, OriginSource, Routine};
+    use crate::stubs::plan::{Layout, OriginSource, Routine};
+    use crate::stubs::slot::{Fallback, InlineCase, SlotBody, SlotPlace};
 
     pub mod handler {
         use crate::stubs::plan::Layout;
@@ -135,6 +135,14 @@ pub mod lower {
         }
 
         pub fn assemble(&mut self, _: &Routine<'_>, _at: u64) -> usize {
+            0
+        }
+
+        pub fn lower_slot(&mut self, _: SlotBody, _: SlotPlace) -> Option<Vec<u8>> {
+            None
+        }
+
+        pub fn shortest_slot(&mut self, _: SlotBody, _: Fallback, _at: u64) -> usize {
             0
         }
 

@@ -9,7 +9,7 @@
 //! - On aarch64 an unaligned offset, or a number with no regular pattern, takes more instructions.
 //! - A guard compares the key less its base, and a handler folds its operands into other constants.
 //!
-//! Nor can every smaller case be measured. So a few [`Candidate`]s stand for them all:
+//! Nor can every smaller case be measured. So a few [`Sample`]s stand for them all:
 //!
 //! 1. Each operand becomes an [`Interval`] of all its smaller values. The handler's compiler emits
 //!    the costliest word of an interval wherever it would emit a constant.
@@ -23,11 +23,8 @@
 use super::chain::ComparedWord;
 use super::interval::Interval;
 use crate::stubs::key::{KeyLayout, Keys};
-use crate::stubs::plan::{Admits, Fallback, InlineCase, Layout};
-
-/// The kind of guard that is measured for an immediate's key. Room for [`Admits::WholeKey`] would
-/// double the length of some slots, and every hit in them would run through the spare bytes.
-pub const ADMITS: Admits = Admits::OnlyImmediates;
+use crate::stubs::plan::Layout;
+use crate::stubs::slot::{Admits, Fallback, InlineCase, SlotBody};
 
 /// The most guesses whose every combination is measured. A handler needs one or two for each
 /// distinct place where it uses an operand, and each doubles the time that measuring takes.
@@ -35,7 +32,7 @@ const MOST_GUESSES: u32 = 8;
 
 /// One body of an inline slot, for a backend to measure. It is never run.
 #[derive(Clone, Copy)]
-pub struct Candidate {
+pub struct Sample {
     /// The key is exact. The action's operands stand for all that have no more bits.
     pub case: InlineCase,
     pub fallback: Fallback,
@@ -44,20 +41,28 @@ pub struct Candidate {
     pub choices: u32,
 }
 
-/// What a backend reports about a [`Candidate`].
+impl Sample {
+    /// The body to measure. For an immediate's key, room for [`Admits::WholeKey`] would double the
+    /// length of some slots, and every hit in them would run through the spare bytes.
+    pub fn body(self) -> SlotBody {
+        SlotBody::Case { case: self.case, admits: Admits::OnlyImmediates }
+    }
+}
+
+/// What a backend reports about a [`Sample`].
 pub struct Measurement {
-    /// The length of the body in bytes.
+    /// The length in bytes of a slot that holds the body.
     pub len: usize,
     /// How many guesses the handler's compiler made.
     pub guesses: u32,
 }
 
-/// The length of the longest body for any case that has the handler of `largest`, and numbers with
+/// The length of a slot for any case that has the handler of `largest`, and numbers with
 /// no more bits, wherever the slot's call is. It is `None` if the handler needs too many guesses.
 pub fn longest(
     layout: &Layout,
     largest: InlineCase,
-    mut measure: impl FnMut(Candidate) -> Measurement,
+    mut measure: impl FnMut(Sample) -> Measurement,
 ) -> Option<usize> {
     let keys = keys_to_measure(layout, largest.key);
 
@@ -75,7 +80,7 @@ pub fn longest(
         let case = InlineCase { key, ..largest };
         for &choices in &costliest {
             for fallback in [Fallback::At(0), Fallback::Next] {
-                longest = longest.max(measure(Candidate { case, fallback, choices }).len);
+                longest = longest.max(measure(Sample { case, fallback, choices }).len);
             }
         }
     }
@@ -107,14 +112,14 @@ fn keys_to_measure(layout: &Layout, largest: Option<Keys>) -> Vec<Option<Keys>> 
 /// each is tried once.
 fn costliest_choices(
     case: InlineCase,
-    mut measure: impl FnMut(Candidate) -> Measurement,
+    mut measure: impl FnMut(Sample) -> Measurement,
 ) -> Option<u32> {
     let mut costliest = 0;
     let mut longest = 0;
     let mut untried = vec![0_u32];
     while let Some(choices) = untried.pop() {
         let Measurement { len, guesses } =
-            measure(Candidate { case, fallback: Fallback::At(0), choices });
+            measure(Sample { case, fallback: Fallback::At(0), choices });
         if guesses > MOST_GUESSES {
             return None;
         }

@@ -8,6 +8,8 @@ pub struct Answer {
     pub(crate) action: Action,
     /// False for an answer that serves only the call which asked for it.
     pub(crate) cache: bool,
+    /// The action is right for every receiver, so a site that has no case needs no guard.
+    pub(crate) is_for_every_receiver: bool,
     pub(crate) tokens: Vec<u64>,
 }
 
@@ -23,7 +25,7 @@ impl Answer {
 impl From<Action> for Answer {
     #[inline]
     fn from(action: Action) -> Answer {
-        Answer { action, cache: true, tokens: Vec::new() }
+        Answer { action, cache: true, is_for_every_receiver: false, tokens: Vec::new() }
     }
 }
 
@@ -31,6 +33,20 @@ impl Action {
     /// An answer for this call only, which is not cached.
     pub fn once(self) -> Answer {
         Answer { cache: false, ..self.into() }
+    }
+
+    /// An answer that is right for every receiver of the selector, immediates included, until
+    /// [`Scope::token`](crate::Scope::token) invalidates `token`. Class hierarchy analysis finds
+    /// such answers: a method that nothing overrides.
+    ///
+    /// An unlinked site that gets it is [bound](crate::SiteState::Bound), and has no guard. Any
+    /// other site caches it for this key alone. Once it is invalidated the site is unlinked again,
+    /// and can learn ordinary cases.
+    ///
+    /// The site knows only the key that was asked about. So before another receiver needs another
+    /// action, invalidate the token or the selector: that receiver's key would find nothing.
+    pub fn for_every_receiver(self, token: u64) -> Answer {
+        Answer { is_for_every_receiver: true, ..self.depends_on(token) }
     }
 
     /// An answer that invalidating [`Scope::token`](crate::Scope::token) removes.

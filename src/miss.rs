@@ -244,13 +244,11 @@ fn search_at_site<'a>(
         SiteKnows::Answer(action) => Some(Answer::from(action)),
         // The shard stays locked while the answer is copied from the table to the site, so a
         // sweep finds it in one or the other.
-        SiteKnows::TableMay => {
-            family.lock().tables.get(miss.selector(), miss.asked_key()).map(|known| Answer {
-                action: known.case.action,
-                cache: true,
-                tokens: known.tokens.to_vec(),
-            })
-        }
+        SiteKnows::TableMay => family
+            .lock()
+            .tables
+            .get(miss.selector(), miss.asked_key())
+            .map(|known| Answer { tokens: known.tokens.to_vec(), ..known.case.action.into() }),
         SiteKnows::Nothing => {
             shard.cache.count_miss(site);
             None
@@ -343,5 +341,5 @@ fn may_cache(family: &FamilyCore, answer: &Answer) -> bool {
 
 /// What the policy is told of an answer.
 fn answer_input<'a>(miss: &Miss<'_>, answer: &'a Answer) -> Input<'a> {
-    Input::Answer { key: miss.receiver_key, action: answer.action, tokens: &answer.tokens }
+    Input::Answer { key: miss.receiver_key, answer }
 }

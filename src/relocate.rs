@@ -200,9 +200,11 @@ unsafe fn apply(family: &FamilyCore, fates: &Fates) {
     // SAFETY: the caller keeps every thread out of the stubs.
     let stale = unsafe { linker.relocate_stubs(family.code(), mapper) };
     for number in 0..family.shard_count() {
-        let Shard { cache, code, .. } = &mut *family.lock_shard(number);
+        let mut shard = family.lock_shard(number);
+        let Shard { cache, code, .. } = &mut *shard;
         // SAFETY: the caller keeps every thread out of the slots.
-        unsafe { linker.relocate_shard(code, cache, &stale, mapper) };
+        let vacated = unsafe { linker.relocate_shard(code, cache, &stale, mapper) };
+        shard.arm_slots(family, vacated);
     }
 
     // Last come the names that the VM gave to its selectors and keys, for profilers. A word that is

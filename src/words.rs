@@ -5,7 +5,8 @@ use crate::id::MissSite;
 use crate::stubs::action::{Action, OPERANDS, Operand, Role};
 use crate::stubs::dispatch::Route;
 use crate::stubs::key::{Keys, SecondWord};
-use crate::stubs::plan::{CachedCase, InlineCase, Otherwise};
+use crate::stubs::plan::{CachedCase, Otherwise};
+use crate::stubs::slot::InlineCase;
 
 /// What a word that [`relocate`](crate::Family::relocate) shows is used as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -51,6 +51,17 @@ pub struct Needs {
     /// The fewest homes to give a table that will gain keys. It is `None` for a table that will
     /// never change.
     pub room: Option<usize>,
+    /// The address in the VM's base register, if it has one. That is the cheapest number to add to
+    /// a narrow bucket's value.
+    pub pinned_base: Option<u64>,
+}
+
+impl Needs {
+    /// The needs of a table that will never change, in a family with this layout.
+    pub fn fixed(layout: &Layout, payload: Payload) -> Needs {
+        let pinned_base = layout.registers.base.map(|(_, address)| address);
+        Needs { payload, keys: KeyKind::of(layout), room: None, pinned_base }
+    }
 }
 
 /// A key that has been folded into one word, with its value.
@@ -81,9 +92,10 @@ pub fn arrange(entries: &[(Keys, u64)], needs: Needs) -> Option<(Probe, Vec<u64>
 
 /// Chooses the kind of bucket and the hash.
 fn choose_format(entries: &[FoldedEntry], pairing: Option<Pairing>, needs: Needs) -> Probe {
-    let Needs { payload, keys, room } = needs;
+    let Needs { payload, keys, room, pinned_base } = needs;
     let may_be_narrow = payload != Payload::Mixed && pairing.is_none();
-    let base = if may_be_narrow { narrow_base(entries) } else { None };
+    let values = entries.iter().map(|entry| entry.value);
+    let base = if may_be_narrow { Probe::narrow_base(values, pinned_base) } else { None };
     let highest = entries.iter().map(|entry| entry.key).max().unwrap_or(0);
     let keys_are_small = highest < (SPARSEST * entries.len()).max(32) as u64;
     let keys_are_narrow = keys == KeyKind::Narrow && highest <= u32::MAX.into();
@@ -91,7 +103,7 @@ fn choose_format(entries: &[FoldedEntry], pairing: Option<Pairing>, needs: Needs
     let is_narrow = base.is_some() && (keys_are_small || keys_are_narrow);
 
     let hash = if !is_dense {
-        find_hash(entries, is_narrow, room)
+        find_hash(entries, is_narrow || have_distinct_low_halves(entries), room)
     } else if room.is_some() {
         Hash::Dense { len: (2 * highest as u32 + 1).next_power_of_two().max(32) }
     } else {
@@ -103,14 +115,11 @@ fn choose_format(entries: &[FoldedEntry], pairing: Option<Pairing>, needs: Needs
     Probe { buckets: 0, hash, payload, is_narrow, base, may_collide, pairing }
 }
 
-/// A number from which every value is a signed 32-bit distance away, if there is one.
-fn narrow_base(entries: &[FoldedEntry]) -> Option<u64> {
-    let is_in_reach =
-        |value: u64, base: u64| i32::try_from(value.wrapping_sub(base) as i64).is_ok();
-    // The first value makes a good base for code, since later code is as likely below as above it.
-    [0, entries[0].value]
-        .into_iter()
-        .find(|&base| entries.iter().all(|entry| is_in_reach(entry.value, base)))
+/// Whether a short multiplier, which ignores the top half of a key, can tell the keys apart.
+fn have_distinct_low_halves(entries: &[FoldedEntry]) -> bool {
+    let mut halves = Vec::from_iter(entries.iter().map(|entry| entry.key as u32));
+    halves.sort_unstable();
+    halves.windows(2).all(|pair| pair[0] != pair[1])
 }
 
 /// Puts each key in the first free bucket from its home on, and returns the words of the table.
@@ -175,9 +184,9 @@ fn find_pairing(entries: &[(Keys, u64)]) -> Option<Pairing> {
 ///
 /// It takes the smallest size at which a bounded search finds a multiplier with no collisions.
 /// Failing that, it takes the best of a few multipliers at a size that keeps collisions rare.
-fn find_hash(entries: &[FoldedEntry], is_narrow: bool, room: Option<usize>) -> Hash {
+fn find_hash(entries: &[FoldedEntry], is_short: bool, room: Option<usize>) -> Hash {
     let count = entries.len();
-    let mut multipliers = Multipliers { state: GOLDEN ^ count as u64, is_narrow };
+    let mut multipliers = Multipliers { state: GOLDEN ^ count as u64, is_short };
     let fewest_homes = room.unwrap_or(0).max(2);
     let bits_for = |homes: usize| homes.max(fewest_homes).next_power_of_two().ilog2() as u8;
 
@@ -196,14 +205,14 @@ fn find_hash(entries: &[FoldedEntry], is_narrow: bool, room: Option<usize>) -> H
 /// A repeatable series of odd multipliers that look random.
 struct Multipliers {
     state: u64,
-    /// Whether they are for a narrow table, which has an odd number in the top half only.
-    is_narrow: bool,
+    /// Whether they are to be short, with an odd number in the top half only.
+    is_short: bool,
 }
 
 impl Multipliers {
     fn draw(&mut self) -> u64 {
         self.state = (self.state ^ self.state >> 29).wrapping_mul(GOLDEN).wrapping_add(1);
-        if self.is_narrow { (self.state >> 32 | 1) << 32 } else { self.state.rotate_left(23) | 1 }
+        if self.is_short { (self.state >> 32 | 1) << 32 } else { self.state.rotate_left(23) | 1 }
     }
 }
 

@@ -61,6 +61,17 @@ pub struct TableLayout {
     pub slot: VtableSlotLayout,
 }
 
+impl TableLayout {
+    /// Whether `route` names a vtable or an itable, and the VM has described one.
+    pub fn has_table_for(&self, route: Route) -> bool {
+        match route {
+            Route::Hashed | Route::FixedKey(_) => false,
+            Route::Vtable { .. } => self.vtable.is_some(),
+            Route::Itable { .. } => self.itable.is_some(),
+        }
+    }
+}
+
 /// Which of the VM's tables a megamorphic stub tries before the hashed table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Route {

@@ -144,7 +144,7 @@ pub fn after_guards(
 
 /// The call that the vtable or the itable has for `route`, in the class of `key`. It is `None` if
 /// the route names neither table, or if a null pointer is met on the way.
-fn find_in_class(
+pub fn find_in_class(
     tables: &TableLayout,
     route: Route,
     key: u64,

@@ -109,6 +109,11 @@ impl KeyLayout {
         self.immediates.is_empty() && self.path.steps.is_empty()
     }
 
+    /// Whether some immediates have `key`.
+    pub fn is_immediates(&self, key: u64) -> bool {
+        self.immediates.iter().any(|immediate| immediate.key == key)
+    }
+
     /// Whether every key fits in 32 bits.
     pub fn is_narrow(&self) -> bool {
         is_narrow(&self.path.steps)

@@ -11,6 +11,7 @@
 //! key        how a key is computed from an argument
 //! action     what is done for a key: a handler, and three operands
 //! plan       a whole stub, and the other routines that a backend generates
+//! slot       the body of an inline slot
 //! eval       the evaluator's first half, which chooses the action
 //! program    the straight-line program of a handler
 //! run        the evaluator's second half, which runs that program
@@ -34,4 +35,5 @@ pub mod program;
 pub mod record;
 pub mod run;
 pub mod shape;
+pub mod slot;
 pub mod table;

@@ -10,6 +10,7 @@ use super::dispatch::{Route, TableLayout, VtableSlotLayout};
 use super::handlers::Handlers;
 use super::key::{KeyLayout, Keys, Path};
 use super::program::{CheckedProgram, Output};
+use super::slot::{Fallback, SlotBody};
 use super::table::Probe;
 
 /// The most cases that one stub compares one by one.
@@ -18,7 +19,8 @@ pub const MAX_GUARDS: usize = 16;
 /// A calling convention, by hardware register number.
 ///
 /// Scratch registers are never arguments. `data` and `result` may be any usable register, an
-/// argument or a scratch one included.
+/// argument or a scratch one included. In an inline slot's own convention, two arguments may have
+/// one register.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Registers {
     pub arguments: Vec<u8>,
@@ -30,6 +32,9 @@ pub struct Registers {
     /// Pairs of a register and a constant that the VM always keeps in it, such as the tag of a NaN
     /// box. These registers have no other role.
     pub tags: Vec<(u8, u64)>,
+    /// A register that always holds an address, such as the base of compressed pointers, and that
+    /// address. The register has no other role.
+    pub base: Option<(u8, u64)>,
     pub spill_area: SpillArea,
 }
 
@@ -38,6 +43,21 @@ impl Registers {
     pub fn holding(&self, tag: u64) -> Option<u8> {
         let &(register, _) = self.tags.iter().find(|&&(_, held)| held == tag)?;
         Some(register)
+    }
+
+    /// The registers that hold a tag or the base.
+    pub fn pinned(&self) -> impl Iterator<Item = u8> {
+        self.tags.iter().chain(&self.base).map(|&(register, _)| register)
+    }
+
+    /// The base register, and the 32-bit distance from it to `address`, if there is such a pair. An
+    /// address that has no more than 32 bits itself needs no base.
+    pub fn near_base(&self, address: u64) -> Option<(u8, i32)> {
+        let (register, base) = self.base?;
+        if i32::try_from(address as i64).is_ok() {
+            return None;
+        }
+        Some((register, i32::try_from(address.wrapping_sub(base) as i64).ok()?))
     }
 
     /// The register that a handler's `output` goes to.
@@ -173,51 +193,6 @@ impl Plan<'_> {
     pub fn counts(&self) -> bool {
         self.remainder.is_some() || self.cases.iter().any(|case| case.counter.is_some())
     }
-
-    /// The case that an inline slot would hold, if the plan has only one action and counts nothing.
-    pub fn sole_case(&self) -> Option<InlineCase> {
-        match (self.cases, self.otherwise, self.remainder) {
-            (&[CachedCase { key, action, counter: None }], Otherwise::Miss, _) => {
-                Some(InlineCase { key: Some(key), action })
-            }
-            ([], Otherwise::Action(action), None) => Some(InlineCase { key: None, action }),
-            _ => None,
-        }
-    }
-}
-
-/// The one case that the body of an inline slot carries out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct InlineCase {
-    /// The key that the guard compares with. It is `None` for a bound site, which needs no guard.
-    pub key: Option<Keys>,
-    pub action: Action,
-}
-
-/// Which receivers the guard of an inline slot lets through, when its key is that of some
-/// immediates. An object's class may have the same key, as a boxed integer's might.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Admits {
-    /// The guard admits the immediates, and any object that has the key.
-    WholeKey,
-    /// The guard admits only the immediates, and sends every object to the call. It loads no class,
-    /// and so is shorter.
-    OnlyImmediates,
-}
-
-/// Where an inline slot finds the ordinary call, which it takes when its guard fails.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fallback {
-    /// The call is at this address.
-    At(u64),
-    /// The call is the instruction after the slot, so a hit must step over it.
-    Next,
-}
-
-impl Fallback {
-    pub fn address(self) -> Option<u64> {
-        if let Fallback::At(address) = self { Some(address) } else { None }
-    }
 }
 
 /// Where a handler's standalone code, which serves every action of that handler, finds the
@@ -263,8 +238,8 @@ pub enum Routine<'a> {
     /// A thunk: a landing pad, a load of the origin, and a patch point that at first jumps to
     /// `miss`.
     Thunk { miss: u64 },
-    /// The body of an inline slot, which is part of the VM's function. It carries out `case`, whose
-    /// handler must be one that returns, and runs on into the VM's code. If the guard fails, it
-    /// jumps to `fallback` with the arguments intact. With no case, the body is empty.
-    Slot { case: Option<InlineCase>, admits: Admits, fallback: Fallback },
+    /// The body of an inline slot, which is part of the VM's function. It carries out an action and
+    /// runs on into the VM's code, or jumps to `fallback` with the arguments intact. A body that
+    /// makes a call has its fallback out of line.
+    Slot { body: SlotBody, fallback: Fallback },
 }

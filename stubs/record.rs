@@ -1,7 +1,8 @@
 //! An *action record*: an action that is too large for a table's bucket, laid out for machine code.
 //!
-//! The bucket points to the record. A stub that finds it jumps to the standalone code of the
-//! action's handler, which reads the operands from the record.
+//! The bucket points to the record, and the action's handler reads the operands from there. If all
+//! of a table's actions have one handler, its code follows the probe. Otherwise the probe jumps to
+//! the handler's standalone code, which the record leads to.
 
 use memoffset::offset_of;
 

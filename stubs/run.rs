@@ -132,6 +132,7 @@ mod tests {
             data: 1,
             result: 0,
             tags: Vec::new(),
+            base: None,
             spill_area: SpillArea::UNUSED,
         });
         layout.field_base.steps = field_base.into();

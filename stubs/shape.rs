@@ -84,16 +84,9 @@ fn table_around(action: Action, cases: &[CachedCase]) -> Option<TableCases> {
 
 /// A set test or an operand table, if one can hold all of `cases`.
 fn one_table_for(cases: &[CachedCase]) -> Option<TableCases> {
-    let action = cases.first()?.action;
-    if cases.iter().all(|case| case.action == action) {
-        return Some(TableCases { payload: Payload::Same(action), cases: cases.into() });
-    }
-    let payload = Payload::of(cases.iter().map(|case| case.action));
-    if payload.is_operand_table() {
-        Some(TableCases { payload, cases: cases.into() })
-    } else {
-        None
-    }
+    let payload = Payload::of_fixed(cases);
+    let is_worth_it = matches!(payload, Payload::Same(_)) || payload.is_operand_table();
+    is_worth_it.then(|| TableCases { payload, cases: cases.into() })
 }
 
 /// Whether a probe is quicker than compares. It is not for one key, nor for consecutive keys with

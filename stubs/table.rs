@@ -21,6 +21,7 @@ use std::fmt;
 use super::action::{Action, Handler, OPERANDS, Operand};
 use super::eval::ReadableMemory;
 use super::key::Keys;
+use super::plan::CachedCase;
 use crate::address::CodePtr;
 
 /// The bit that marks a value in a [`Payload::Mixed`] table as the address of an action record. The
@@ -61,9 +62,16 @@ impl Pairing {
 pub enum Hash {
     /// The home is the key itself. A key of `len` or more is not in the table.
     Dense { len: u32 },
-    /// The home is the top `bits` of `key * multiplier`. In a narrow table the multiplier's low
-    /// half is zero, so that a 32-bit multiplication will do.
+    /// The home is the top `bits` of `key * multiplier`. A narrow table's multiplier is always
+    /// [short](short_multiplier), and a wide one's is if the keys differ in their low halves.
     Multiply { multiplier: u64, bits: u8 },
+}
+
+/// The top half of a *short* multiplier, which is one whose low half is zero. Only the low half of
+/// a key then matters, so a 32-bit multiplication will do.
+#[inline]
+pub fn short_multiplier(multiplier: u64) -> Option<u32> {
+    (multiplier as u32 == 0).then_some((multiplier >> 32) as u32)
 }
 
 /// What all the actions in a table have in common. A bucket's value supplies the rest.
@@ -75,6 +83,9 @@ pub enum Payload {
     /// value. Unless the operand is the code of a call, the table is an *operand table*, in which
     /// no branch depends on the key.
     Operand(Action, Operand),
+    /// The actions have this handler, and differ in several operands. A value is the address of an
+    /// action record, from which the handler's code, in line, loads its operands.
+    Record(Handler),
     /// The actions have nothing in common. A value is the code of a plain call, or else the address
     /// of an action record with [`RECORD_TAG`]. Such a table is never narrow.
     Mixed,
@@ -104,7 +115,30 @@ impl Payload {
                 return payload;
             }
         }
-        Payload::Mixed
+        if actions.all(|action| action.handler == first.handler) {
+            Payload::Record(first.handler)
+        } else {
+            Payload::Mixed
+        }
+    }
+
+    /// The payload for a table of `cases` that will never change.
+    pub fn of_fixed(cases: &[CachedCase]) -> Payload {
+        match cases {
+            [first, rest @ ..] if rest.iter().all(|case| case.action == first.action) => {
+                Payload::Same(first.action)
+            }
+            _ => Payload::of(cases.iter().map(|case| case.action)),
+        }
+    }
+
+    /// The handler that every action has. `None` for a mixed table.
+    pub fn handler(self) -> Option<Handler> {
+        match self {
+            Payload::Same(action) | Payload::Operand(action, _) => Some(action.handler),
+            Payload::Record(handler) => Some(handler),
+            Payload::Mixed => None,
+        }
     }
 
     /// The value that stands for `action` in a bucket. It is `None` if the action does not suit the
@@ -115,8 +149,23 @@ impl Payload {
             Payload::Operand(rest, operand) => {
                 (action.with(operand, 0) == rest).then_some(action.get(operand))
             }
+            Payload::Record(_) => None,
             Payload::Mixed => action.callee().filter(|&code| code < RECORD_TAG),
         }
+    }
+
+    /// Whether a table with this payload holds `action` as the address of an action record.
+    pub fn needs_record(self, action: Action) -> bool {
+        match self {
+            Payload::Same(_) | Payload::Operand(..) => false,
+            Payload::Record(handler) => action.handler == handler,
+            Payload::Mixed => self.value(action).is_none(),
+        }
+    }
+
+    /// The value that stands for the action record at `address`.
+    pub fn value_of_record(self, address: u64) -> u64 {
+        if self == Payload::Mixed { address >> 1 | RECORD_TAG } else { address }
     }
 
     /// Whether this is the payload of an operand table, where a hit takes no branch that depends on
@@ -131,6 +180,7 @@ impl Payload {
         match self {
             Payload::Same(action) => action,
             Payload::Operand(rest, operand) => rest.with(operand, value),
+            Payload::Record(_) => memory.record(value),
             Payload::Mixed if value >= RECORD_TAG => memory.record(value << 1),
             Payload::Mixed => Action::call(CodePtr(value)),
         }
@@ -157,6 +207,19 @@ pub struct Probe {
 }
 
 impl Probe {
+    /// A number from which each of `values` is a signed 32-bit distance away, if there is one: the
+    /// `base` of a narrow table. `pinned` is the address in the VM's base register.
+    pub fn narrow_base(
+        values: impl Iterator<Item = u64> + Clone,
+        pinned: Option<u64>,
+    ) -> Option<u64> {
+        let reaches_all = |&base: &u64| {
+            values.clone().all(|value| i32::try_from(value.wrapping_sub(base) as i64).is_ok())
+        };
+        // The first value makes a good base for code, since later code is as likely below as above.
+        [Some(0), pinned, values.clone().next()].into_iter().flatten().find(reaches_all)
+    }
+
     /// The number of 64-bit words in a bucket.
     #[inline]
     pub fn bucket_words(&self) -> usize {
@@ -222,7 +285,7 @@ impl Probe {
             // A probe of a dense table looks only at the bucket with the key's own number.
             return if bucket == 0 { 1 } else { 0 };
         };
-        let inverse = inverse_of(if self.is_narrow { multiplier >> 32 } else { multiplier });
+        let inverse = inverse_of(short_multiplier(multiplier).map_or(multiplier, u64::from));
         let last_home = (1 << bits) - 1;
         if bucket < last_home {
             // This key times the multiplier is all ones. So its probe starts at the last home, and
@@ -301,6 +364,7 @@ impl fmt::Display for Probe {
             Payload::Same(_) => "set test",
             Payload::CODE => "table of callees",
             Payload::Operand(..) => "operand table",
+            Payload::Record(_) => "table of records",
             Payload::Mixed => "table of mixed actions",
         };
         let (how, homes) = match self.hash {

@@ -13,9 +13,6 @@ pub const BRANCH_BYTES: usize = 4;
 pub const ORIGIN_LOAD_BYTES: usize = 4;
 /// How far from a stub's start, in both directions, a branch anywhere in the stub can reach.
 pub const REACH: u64 = (1 << 27) - (1 << 16);
-/// The patch that opens the gate of an inline slot: a `B` to the next instruction. It is a branch
-/// so that the slot's body is fetched only after it.
-pub const OPEN_GATE: u32 = 0x1400_0001;
 /// The patch that opens a watchpoint. A `NOP` will do, since the code after it never changes, and
 /// the architecture lets a `NOP` become a `B` while it runs.
 pub const OPEN_WATCHPOINT: u32 = instruction::NOP;
@@ -78,22 +75,15 @@ pub fn gate(at: u64) -> Vec<u8> {
     sequence(&[], Branch::Jump, at)
 }
 
+/// The code for an inline slot's gate, which is like any other.
+pub fn slot_gate(at: u64) -> Vec<u8> {
+    gate(at)
+}
+
 /// The code for a patch point: the instructions in `before`, and a branch to itself.
 pub fn sequence(before: &[u8], branch: Branch, _at: u64) -> Vec<u8> {
     [before, &instruction::branch(branch, 0).expect("a branch reaches itself").to_le_bytes()]
         .concat()
-}
-
-/// Code that does nothing, to fill `len` bytes of an inline slot: no-ops, or a jump over traps.
-/// `len` is a multiple of 4.
-pub fn filler(len: usize) -> Vec<u8> {
-    // A jump is quicker than four or more no-ops.
-    if len > 12
-        && let Some(jump) = instruction::branch(Branch::Jump, len as i64)
-    {
-        return [&jump.to_le_bytes()[..], &vec![TRAP_BYTE; len - 4]].concat();
-    }
-    instruction::NOP.to_le_bytes().repeat(len / 4)
 }
 
 /// The bytes of a closed gate at `at`, if a jump from there reaches `target`. They are the patch

@@ -210,13 +210,23 @@ impl Folder<'_> {
         for &step in &layout.field_base.steps {
             word = match step {
                 Step::And(mask) => self.apply(Operator::And, word, Interval::of(mask)),
-                Step::Add(addend) => self.apply(Operator::Add, word, Interval::of(addend)),
+                Step::Add(addend) => self.add_address(layout, word, addend),
                 Step::ShiftLeft(bits) => self.shift(Operator::ShiftLeft, word, bits),
                 Step::ShiftRight(bits) => self.shift(Operator::ShiftRight, word, bits),
                 Step::Load { width, offset } => self.load(width.into(), word, offset),
             };
         }
         word
+    }
+
+    /// The term for `id + addend`, which uses the VM's base register if that is near the addend.
+    fn add_address(&mut self, layout: &Layout, id: TermId, addend: u64) -> TermId {
+        let Some((register, distance)) = layout.registers.near_base(addend) else {
+            return self.apply(Operator::Add, id, Interval::of(addend));
+        };
+        let base = self.register(register);
+        let sum = self.combine(Operator::Add, id, base);
+        self.apply(Operator::Add, sum, Interval::of(i64::from(distance) as u64))
     }
 
     fn load(&mut self, size: Size, base: TermId, offset: i32) -> TermId {

@@ -46,7 +46,7 @@ pub enum Instruction {
     Reload { to: u8, word: u8 },
     /// Makes other threads see earlier stores before later ones (rule `key-before-action`).
     OrderStores,
-    /// Leaves for a callee.
+    /// Leaves for a callee, or in an inline slot calls it.
     Jump(RegOrImm),
     /// Returns to the caller, or in an inline slot runs on into the VM's code.
     Return,

@@ -1,10 +1,9 @@
-//! Snapshots of the VM's own handlers, of inline slots, and of guards of two words.
+//! Snapshots of the VM's own handlers, and of guards of two words.
 
 use super::*;
 use crate::stubs::action::{Handler, Role};
 use crate::stubs::handlers::HandlerCode;
 use crate::stubs::key::{Immediate, KeyLayout, Path, Test};
-use crate::stubs::plan::{Admits, Fallback, InlineCase};
 use crate::stubs::program::{Access, CheckedProgram, Node, Size};
 use crate::stubs::table::Pairing;
 
@@ -32,7 +31,7 @@ fn add_property() -> CheckedProgram {
 }
 
 /// As [`boxed`], with the unboxed object as the field base, and with the handler [`ADD`].
-fn properties(abi: &Abi) -> Layout {
+pub fn properties(abi: &Abi) -> Layout {
     let mut layout = boxed(abi);
     layout.field_base.steps = layout.key.path.steps[..1].into();
     layout.handlers.add(0, 0, add_property(), HandlerCode::default());
@@ -40,7 +39,7 @@ fn properties(abi: &Abi) -> Layout {
 }
 
 /// As [`properties`], but objects have the highest tag, which the VM keeps in a register.
-fn pinned_tag(abi: &Abi) -> Layout {
+pub fn pinned_tag(abi: &Abi) -> Layout {
     let mut layout = properties(abi);
     let tag = 0xffff << 48;
     layout.key.immediates = vec![Immediate { test: Test::Range { low: 0, high: tag - 1 }, key: 1 }];
@@ -58,13 +57,13 @@ fn operators(abi: &Abi) -> Layout {
 }
 
 /// Keys have two words: an object's key, and the name of a property in argument 1.
-fn keyed(abi: &Abi) -> Layout {
+pub fn keyed(abi: &Abi) -> Layout {
     let name = KeyLayout { immediates: vec![], path: Path { argument: 1, steps: vec![] } };
     Layout { second_key: Some(name), ..properties(abi) }
 }
 
 /// The action that adds a property at offset 24, which leads to shape 9.
-const TRANSITION: Action = Action { handler: ADD, offset: 24, words: [9, 0] };
+pub const TRANSITION: Action = Action { handler: ADD, offset: 24, words: [9, 0] };
 
 #[test]
 fn a_handler_has_its_operands_baked_in_or_as_data() {
@@ -80,19 +79,6 @@ fn a_handler_has_its_operands_baked_in_or_as_data() {
         properties,
         Routine::Handler { program, source: OperandSource::ByMiss },
     );
-}
-
-#[test]
-fn inline_slots() {
-    let slot = |action, fallback| Routine::Slot {
-        case: Some(InlineCase { key: Some(7.into()), action }),
-        admits: Admits::WholeKey,
-        fallback,
-    };
-    let field = Action::field(Width::Bits64, 16);
-    check("slot", properties, slot(field, Fallback::At(MISS)));
-    check("slot_with_transition", properties, slot(TRANSITION, Fallback::At(MISS)));
-    check("slot_with_pinned_tag", pinned_tag, slot(field, Fallback::At(MISS)));
 }
 
 #[test]

@@ -91,6 +91,9 @@ macro_rules! snapshots {
     }};
 }
 
+// It comes after the macro, which it uses.
+mod slots;
+
 /// Checks the snapshots of `routine` on both backends.
 fn check(name: &str, layout: fn(&Abi) -> Layout, routine: Routine<'_>) {
     snapshots!(name, backend => {

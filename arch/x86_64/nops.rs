@@ -1,8 +1,9 @@
 //! Instructions that do nothing, for filling space that execution runs through.
 #![forbid(unsafe_code)]
 
-/// One no-op of each length up to 8, as Intel recommends them.
-const BY_LENGTH: [&[u8]; 9] = [
+/// One no-op of each length. Up to 9 bytes they are as Intel recommends, and the longer ones have
+/// up to three prefixes, which is as many as every processor decodes at full speed.
+const BY_LENGTH: [&[u8]; LONGEST + 1] = [
     &[],
     &[0x90],
     &[0x66, 0x90],
@@ -12,14 +13,15 @@ const BY_LENGTH: [&[u8]; 9] = [
     &[0x66, 0x0f, 0x1f, 0x44, 0x00, 0x00],
     &[0x0f, 0x1f, 0x80, 0x00, 0x00, 0x00, 0x00],
     &[0x0f, 0x1f, 0x84, 0x00, 0x00, 0x00, 0x00, 0x00],
+    &[0x66, 0x0f, 0x1f, 0x84, 0x00, 0x00, 0x00, 0x00, 0x00],
+    &[0x66, 0x2e, 0x0f, 0x1f, 0x84, 0x00, 0x00, 0x00, 0x00, 0x00],
+    &[0x66, 0x66, 0x2e, 0x0f, 0x1f, 0x84, 0x00, 0x00, 0x00, 0x00, 0x00],
 ];
+const LONGEST: usize = 11;
 
 /// Returns `len` bytes of no-ops: as many of the longest as fit, and one for the rest.
 pub fn nops(len: usize) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(len);
-    for _ in 0..len / 8 {
-        bytes.extend_from_slice(BY_LENGTH[8]);
-    }
-    bytes.extend_from_slice(BY_LENGTH[len % 8]);
+    let mut bytes = BY_LENGTH[LONGEST].repeat(len / LONGEST);
+    bytes.extend_from_slice(BY_LENGTH[len % LONGEST]);
     bytes
 }

@@ -4,9 +4,11 @@
 //! past it, and a *patch* is the four bytes that one store puts into it (rule `one-store`):
 //!
 //! ```text
-//! call   e8 [ rel32 ]        closed gate   [ e9 r0 r1 r2 ] r3      a jump
-//! jmp    e9 [ rel32 ]        open gate     [ 0f 1f 44 00 ] r3      a no-op
+//! call   e8 [ rel32 ]        closed gate       [ e9 r0 r1 r2 ] r3      a jump
+//! jmp    e9 [ rel32 ]        open watchpoint   [ 0f 1f 44 00 ] r3      a no-op
 //! ```
+//!
+//! An inline slot's gate opens onto any five bytes, if they lie in one aligned word (rule `gates`).
 #![forbid(unsafe_code)]
 
 use iced_x86::{Code, Encoder, Instruction, MemoryOperand, Register};
@@ -25,11 +27,9 @@ pub const BRANCH_BYTES: usize = 5;
 pub const ORIGIN_LOAD_BYTES: usize = 7;
 /// How far from a stub's start, in both directions, a branch anywhere in the stub can reach.
 pub const REACH: u64 = (1 << 31) - (1 << 16);
-/// The patch that opens the gate of an inline slot. It makes `nop [rax + rax + disp8]`, whatever
-/// the fifth byte is.
-pub const OPEN_GATE: u32 = u32::from_le_bytes([0x0f, 0x1f, 0x44, 0x00]);
-/// The patch that opens a watchpoint.
-pub const OPEN_WATCHPOINT: u32 = OPEN_GATE;
+/// The patch that opens a watchpoint. It makes `nop [rax + rax + disp8]`, whatever the fifth byte
+/// is.
+pub const OPEN_WATCHPOINT: u32 = u32::from_le_bytes([0x0f, 0x1f, 0x44, 0x00]);
 /// The most bytes of no-ops that are quicker to run through than to jump over. A jump takes up an
 /// entry in the branch predictor.
 pub const LONGEST_NO_OP_BODY: usize = 48;
@@ -91,6 +91,14 @@ pub fn gate(at: u64) -> Vec<u8> {
     sequence(&[], Branch::Jump, at.wrapping_sub(1))
 }
 
+/// The code for an inline slot's gate at the address `at`: any padding that puts all of it in one
+/// aligned word, and a jump to itself.
+pub fn slot_gate(at: u64) -> Vec<u8> {
+    let in_word = (at % 8) as usize;
+    let padding = if in_word + BRANCH_BYTES <= 8 { 0 } else { 8 - in_word };
+    [nops(padding), gate(0)].concat()
+}
+
 /// The code for a patch point at the address `at`: any padding that aligns it, the instructions in
 /// `before`, and a branch to itself.
 pub fn sequence(before: &[u8], branch: Branch, at: u64) -> Vec<u8> {
@@ -102,15 +110,6 @@ pub fn sequence(before: &[u8], branch: Branch, at: u64) -> Vec<u8> {
         Branch::Jump => JUMP_OPCODE,
     };
     [&padding, before, &[opcode], &(-(BRANCH_BYTES as i32)).to_le_bytes()].concat()
-}
-
-/// Code that does nothing, to fill `len` bytes of an inline slot: no-ops, or a jump over traps.
-pub fn filler(len: usize) -> Vec<u8> {
-    if len <= LONGEST_NO_OP_BODY {
-        return nops(len);
-    }
-    let skipped = len - BRANCH_BYTES;
-    [&[JUMP_OPCODE], &(skipped as u32).to_le_bytes()[..], &vec![TRAP_BYTE; skipped]].concat()
 }
 
 /// The bytes of a closed gate at `at`, if a jump from there reaches `target`. The first four are

@@ -2,7 +2,7 @@
 //!
 //! | from | on | to |
 //! |---|---|---|
-//! | unlinked | an answer | a chain of one case, or bound if the VM asked for that |
+//! | unlinked | an answer | a chain of one case, or bound if the site or the answer says so |
 //! | a chain | an answer for a new key | a longer chain, or megamorphic past the site's limit |
 //! | a chain, or bound | an invalidation | a shorter chain or unlinked, or megamorphic in a storm |
 //! | megamorphic | an answer, or an invalidation | megamorphic |
@@ -18,6 +18,7 @@
 use super::case_set::{Cases, SetKind};
 use super::counters::CallCounts;
 use super::draft::Draft;
+use crate::answer::Answer;
 use crate::observe::{Cause, Reason};
 use crate::selection::{Replacement, Selection, Subject};
 use crate::stubs::action::Action;
@@ -79,8 +80,7 @@ pub enum Input<'a> {
     /// A receiver with `key` missed, and this is its answer.
     Answer {
         key: Keys,
-        action: Action,
-        tokens: &'a [u64],
+        answer: &'a Answer,
     },
     /// The selected answers are no longer right.
     Invalidate(&'a Selection, Cause),
@@ -128,11 +128,11 @@ pub struct SiteInPolicy<'a> {
 pub fn decide(mut site: SiteInPolicy<'_>, input: Input<'_>, draft: &mut Draft) -> Decision {
     let mut add_to_table = None;
     let reason = match input {
-        Input::Answer { key, action, tokens } => {
+        Input::Answer { key, answer } => {
             if site.belongs_in_table(key) {
                 add_to_table = Some(site.asked_key(key));
             }
-            site.answer(key, action, tokens, draft)
+            site.answer(key, answer, draft)
         }
         Input::Invalidate(selection, cause) => site.invalidate(selection, cause, draft),
         Input::Retarget(selection, Some(replacement)) => {
@@ -201,15 +201,11 @@ impl SiteInPolicy<'_> {
         }
     }
 
-    fn answer(
-        &mut self,
-        key: Keys,
-        action: Action,
-        tokens: &[u64],
-        draft: &mut Draft,
-    ) -> Option<Reason> {
+    fn answer(&mut self, key: Keys, answer: &Answer, draft: &mut Draft) -> Option<Reason> {
+        let &Answer { action, ref tokens, is_for_every_receiver, .. } = answer;
+        let binds = self.rules.binds || (is_for_every_receiver && self.cases.list.is_empty());
         match self.cases.kind() {
-            SetKind::Chain if self.rules.binds => {
+            SetKind::Chain if binds => {
                 self.start(draft);
                 draft.extras.kind = SetKind::Bound { key: self.asked_key(key), action };
                 draft.add_tokens(self.asked_key(key), tokens);

@@ -332,6 +332,15 @@ impl SiteCache {
         })
     }
 
+    /// The key of the case that has had the most calls, if the site has counted any.
+    pub fn hottest(&self, site: SiteIndex) -> Option<Keys> {
+        let counters = self.counters.get(&site)?;
+        let keys = self.case_set(site).cases().list.iter().map(|case| case.key);
+        let counted = keys.map(|key| (counters.calls(Some(key)), key));
+        let (_, key) = counted.filter(|&(calls, _)| calls > 0).max()?;
+        Some(key)
+    }
+
     fn state(&self, site: SiteIndex) -> SiteState {
         state_of(self.case_set(site).cases(), self.rules(site).route)
     }

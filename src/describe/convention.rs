@@ -53,6 +53,8 @@ pub struct Convention {
     result: u8,
     /// Each register that always holds a constant, with that constant.
     tags: Vec<(u8, u64)>,
+    /// The register that always holds an address, with that address.
+    base: Option<(u8, u64)>,
 }
 
 /// Where the data word of an action goes.
@@ -78,6 +80,7 @@ impl Convention {
             data: DataPlace::Register(ABI.data),
             result: ABI.result,
             tags: Vec::new(),
+            base: None,
         }
     }
 
@@ -87,7 +90,7 @@ impl Convention {
     }
 
     /// The registers that stubs may destroy: any two or more on x86-64; on aarch64 `x16`, `x17`
-    /// and three or more others.
+    /// and three or more others. On x86-64 a third makes a probe shorter and quicker.
     pub fn scratch(self, registers: &[Register]) -> Convention {
         Convention { scratch: numbers(registers), ..self }
     }
@@ -114,6 +117,14 @@ impl Convention {
         self
     }
 
+    /// Every caller has `address` in `register`, which has no other role: the base of compressed
+    /// pointers, say. Code adds the register where it would build a constant within 2 GiB of that
+    /// address: the [offset](crate::Key::offset) in a key or a field base, the base of
+    /// [compressed classes](crate::Tables), or the address of a callee or of a hashed table.
+    pub fn base_in(self, register: Register, address: u64) -> Convention {
+        Convention { base: Some((register.0, address)), ..self }
+    }
+
     /// Checks the convention, and gives it in the form that stubs are made from.
     pub(super) fn registers(&self) -> Result<Registers, Error> {
         let mut arguments = self.arguments.clone();
@@ -137,6 +148,7 @@ impl Convention {
             data,
             result: self.result,
             tags: self.tags.clone(),
+            base: self.base,
             spill_area: ABI.spill_area,
         })
     }
@@ -145,29 +157,24 @@ impl Convention {
     /// stack.
     fn fault(&self, arguments: &[u8], data: u8) -> Option<&'static str> {
         let Convention { scratch, result, .. } = self;
-        let holding_tags = Vec::from_iter(self.tags.iter().map(|&(register, _)| register));
+        let pinned =
+            Vec::from_iter(self.tags.iter().chain(&self.base).map(|&(register, _)| register));
         // Each of these has one role only. The data word and the result may share a register with
         // another.
-        let listed = [&self.arguments[..], scratch, &holding_tags].concat();
+        let listed = [&self.arguments[..], scratch, &pinned].concat();
         let is_usable = |&register: &u8| Register(register).is_usable();
         let is_data_usable = matches!(self.data, DataPlace::Argument(_)) || is_usable(&data);
 
-        if holding_tags.contains(&data) || holding_tags.contains(result) {
-            Some("a register that holds a tag cannot carry the data word or the result")
+        if pinned.contains(&data) || pinned.contains(result) {
+            Some("a register that holds a tag or the base cannot carry the data word or the result")
         } else if !(listed.iter().all(is_usable) && is_data_usable && is_usable(result)) {
             Some("it names a register that is reserved or does not exist")
         } else if scratch.iter().any(|register| arguments.contains(register)) {
             Some("a register is both an argument and scratch")
         } else if has_duplicates(&listed) {
             Some("it lists a register twice")
-        } else if scratch.len() < ABI.min_scratch {
-            Some("it leaves stubs too few scratch registers")
-        } else if !ABI.required_scratch.iter().all(|register| scratch.contains(register)) {
-            Some("the registers that veneers use must be scratch")
-        } else if ABI.never_data.contains(&data) || ABI.never_data.contains(result) {
-            Some("a register that veneers use cannot carry the data word or the result")
         } else {
-            None
+            ABI.fault(scratch, &[data, *result])
         }
     }
 }
@@ -177,6 +184,6 @@ pub(super) fn has_duplicates(registers: &[u8]) -> bool {
     (1..registers.len()).any(|index| registers[..index].contains(&registers[index]))
 }
 
-fn numbers(registers: &[Register]) -> Vec<u8> {
+pub(super) fn numbers(registers: &[Register]) -> Vec<u8> {
     registers.iter().map(|register| register.0).collect()
 }

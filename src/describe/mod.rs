@@ -4,6 +4,7 @@ mod convention;
 mod key;
 mod program;
 mod site_options;
+mod slot_options;
 mod tables;
 mod value;
 
@@ -11,6 +12,7 @@ pub use convention::{Convention, Register};
 pub use key::Key;
 pub use program::Program;
 pub use site_options::SiteOptions;
+pub use slot_options::{SlotForm, SlotOptions};
 pub use tables::Tables;
 pub use value::Value;
 

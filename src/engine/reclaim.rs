@@ -30,8 +30,14 @@ impl Engine {
     ///
     /// Once this returns, no thread can newly enter any of it. Bring each thread past a safepoint,
     /// then [`reclaim`](Self::reclaim). The only error is a refused barrier.
+    ///
+    /// It also closes each [inline slot](crate::InlineSlot) that could hold better code for what its
+    /// site has become. Such a slot takes its fallback until the reclaim.
     pub fn epoch(&self) -> Result<Epoch, Error> {
         let shared = &self.core.shared;
+        if shared.linker.take_changed_slots() {
+            improve_slots(&self.core);
+        }
         let barrier =
             || safeguard!("epoch-with-no-barrier", shared.linker.barrier(), mutant = Ok(()));
         let tick = shared.garbage.clock.end_tick(barrier)?;
@@ -43,7 +49,7 @@ impl Engine {
     }
 
     /// Frees what was replaced or dropped before `epoch` was taken: stubs, tables, entries, code.
-    /// Inline slots that were closed by then take their sites' new cases.
+    /// Inline slots that were closed by then take their sites' present cases.
     ///
     /// A VM that never reclaims stays correct, but once its budget fills sites take a slower path.
     /// The only error is an epoch of another engine.
@@ -66,6 +72,18 @@ impl Engine {
         // SAFETY: the caller vouches for the grace period.
         unsafe { reclaim(&self.core, epoch.tick) };
         Ok(())
+    }
+}
+
+/// Closes the inline slots for which there is a better body. A shard with such a slot is on the
+/// worklist.
+fn improve_slots(engine: &EngineCore) {
+    for listed in engine.shared.worklist.parts() {
+        let Part::Shard(number) = listed.part else { continue };
+        let family = engine.lock_families().find(listed.family);
+        if let Some(family) = family {
+            family.lock_shard(number).improve_slots(&family);
+        }
     }
 }
 

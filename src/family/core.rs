@@ -90,9 +90,10 @@ impl FamilyCore {
     ) -> Arc<FamilyCore> {
         let FamilySpec { layout, resolver, rules, hashed_limit } = spec;
         let shared = Arc::clone(&engine.shared);
+        let layout = Arc::new(layout);
         let state = FamilyState {
             tables: HashedTables::new(
-                &layout,
+                Arc::clone(&layout),
                 rules.second_word,
                 hashed_limit,
                 Arc::clone(&shared.garbage),
@@ -322,7 +323,8 @@ impl FamilyCore {
             code.patch_points.trim_sites();
         }
         // SAFETY: the caller vouches for the grace period.
-        unsafe { self.linker().reclaim_shard(code, cache, epoch) };
+        let vacated = unsafe { self.linker().reclaim_shard(code, epoch) };
+        shard.arm_slots(self, vacated);
         if !safeguard!("shard-unlisted-with-garbage", shard.has_garbage()) {
             self.shard(number).leave_worklist(&shard);
         }

@@ -6,7 +6,7 @@
 
 use super::core::FamilyCore;
 use crate::cache::{Decision, Input, SiteCache, TableUse};
-use crate::id::{PatchPointId, SiteIndex};
+use crate::id::{InlineSlotId, PatchPointId, SiteIndex};
 use crate::link::{Relink, ShardCode, SiteToLink};
 use crate::observe::{Event, Stats};
 
@@ -79,16 +79,30 @@ impl Shard {
         }
         let cases = self.cache.case_set(site);
         let selector = cases.cases().selector;
-        // A new stub for a megamorphic site probes the newest generation of its selector's table.
-        let needs_table = cases.cases().table().is_some()
-            && why != Relink::Shrink
-            && self.code.patch_points.has_any(site);
+        // New code for a megamorphic site probes the newest generation of its selector's table.
+        let needs_table = cases.cases().table().is_some() && why != Relink::Shrink;
         let table = if needs_table { family.lock().tables.stub_table(selector) } else { None };
+        let hottest = if self.code.slots.has_any(site) { self.cache.hottest(site) } else { None };
 
-        let site = SiteToLink { index: site, cases, table: table.as_ref() };
+        let site = SiteToLink { index: site, cases, table: table.as_ref(), hottest };
         let has_made_stub = family.linker().relink(&mut self.code, site, why);
         if has_made_stub && let Some(table) = &table {
             family.lock().tables.note_stub_for(selector, table);
+        }
+    }
+
+    /// Writes the best bodies into these vacant inline slots.
+    pub fn arm_slots(&mut self, family: &FamilyCore, slots: Vec<InlineSlotId>) {
+        for slot in slots {
+            self.relink(family, self.code.slots[slot].site, Relink::ArmSlot(slot));
+        }
+    }
+
+    /// Closes the inline slots for which there is a better body. Reclaiming the epoch that is about
+    /// to be taken then writes it.
+    pub fn improve_slots(&mut self, family: &FamilyCore) {
+        for site in self.code.slots.take_changed() {
+            self.relink(family, site, Relink::ImproveSlots);
         }
     }
 

@@ -1,34 +1,35 @@
-//! A site's only case, in the VM's own code.
+//! A site's dispatch, in the VM's own code.
 
 use std::fmt;
 use std::ops::Range;
 
 use super::code::Code;
 use crate::address::CodePtr;
+use crate::describe::SlotOptions;
 use crate::engine::Engine;
 use crate::error::Error;
-use crate::family::{Family, FamilyCore, Shard};
+use crate::family::{Family, FamilyCore};
 use crate::link::{AttachPlace, SlotFault, SlotRef};
 use crate::memory::CodeWriter;
 use crate::site::Site;
-use crate::stubs::action::Action;
-use crate::stubs::plan::InlineCase;
 
 /// Bytes in the VM's code that stand in for a call through a site. Drop it before the code is freed
 /// or moved, which closes it for good.
 ///
-/// While the site has one case, or is bound, and is not counting, the slot is *armed*: it has that
-/// guard and that handler. Otherwise it goes to its *fallback*, an ordinary [attached
-/// call](Site::attach), with the arguments intact. So does any other receiver, and so does a case
-/// that is too long, or whose handler ends in a jump. The call can be in two places:
+/// While the slot is *armed* it has the best code that fits for what its site is: a guard and an
+/// action, a probe of a table, or just the action of a bound site. Any receiver that this code does
+/// not serve goes to the slot's *fallback*, an ordinary [attached call](Site::attach), with the
+/// arguments intact. So does every receiver while the site is unlinked or counting. A slot holds
+/// methods only if it [may call](SlotOptions::may_call). The fallback can be in two places:
 ///
-/// - **Right at the slot's end.** A hit goes on after the call. This costs little if the site turns
-///   polymorphic.
 /// - **Out of line**, with any code of the VM's around it. A hit goes on at the slot's end, and the
-///   fallback must jump back there. This is a little quicker when armed, and much slower when not.
+///   fallback must jump back there. This is the quickest while the slot serves the site.
+/// - **Right at the slot's end.** A hit goes on after the call. This costs less if the slot turns
+///   out to be of no use.
 ///
-/// It destroys what that call would. Its first case is written at once, and a different one at the
-/// next [`reclaim`](Engine::reclaim). So **no point inside a slot is a safepoint**.
+/// It destroys what that call would, unless it has [registers of its own](SlotOptions). Its first
+/// code is written at once, and other code only by an [`epoch`](Engine::epoch) and its
+/// [`reclaim`](Engine::reclaim). So **no point inside a slot is a safepoint**.
 #[must_use = "dropping an inline slot closes it"]
 pub struct InlineSlot {
     family: Family,
@@ -36,7 +37,7 @@ pub struct InlineSlot {
 }
 
 impl InlineSlot {
-    /// Whether it holds its site's case now.
+    /// Whether it serves some of its site's calls now.
     pub fn is_armed(&self) -> bool {
         let shard = self.family.core().lock_shard(self.slot.shard.number);
         shard.code.slots.find(self.slot).is_some_and(|slot| slot.is_armed())
@@ -68,24 +69,6 @@ impl fmt::Debug for InlineSlot {
     }
 }
 
-impl Family {
-    /// The length of an inline slot, gate included, that holds this case, and every other with the
-    /// same handler whose keys and operands have no more bits. That includes the keys of
-    /// immediates, offsets of either sign, and a bound site's action. So ask about the largest keys
-    /// and operands that you expect. `second_key` is ignored in a family with one word.
-    ///
-    /// If objects can have the same key as an immediate, the length is for the immediates. Such an
-    /// object then takes the call, unless the slot has room to test for both.
-    ///
-    /// It is 256, the longest slot, for a handler that uses its operands in too many places to
-    /// measure each form of its code: about half a dozen. It is `None` if no slot can hold this
-    /// case: the handler ends in a jump or is another family's, or it takes more than 256 bytes.
-    pub fn slot_len(&self, key: u64, second_key: u64, action: Action) -> Option<usize> {
-        let largest = InlineCase { key: Some(self.core().keys(key, second_key)), action };
-        self.core().code().slot_len(largest)
-    }
-}
-
 impl Site {
     /// Takes over the bytes at `slot` in `code`, which start with a gate: as from
     /// [`Sequence::slot`](crate::Sequence::slot). `fallback` is an offset in `code` too, within
@@ -100,8 +83,19 @@ impl Site {
         slot: Range<usize>,
         fallback: usize,
     ) -> Result<InlineSlot, Error> {
+        self.attach_slot_with(code, slot, fallback, &SlotOptions::new())
+    }
+
+    /// As [`attach_slot`](Self::attach_slot), for a slot that may call or has its own registers.
+    pub fn attach_slot_with(
+        &self,
+        code: &Code,
+        slot: Range<usize>,
+        fallback: usize,
+        options: &SlotOptions,
+    ) -> Result<InlineSlot, Error> {
         let place = code.place(self.family().engine_core(), slot.start, slot.len())?;
-        self.attach_slot_at(&place, CodePtr(code.address(fallback, 1)?.get()))
+        self.attach_slot_at(&place, CodePtr(code.address(fallback, 1)?.get()), options)
     }
 
     /// As [`attach_slot`](Self::attach_slot), for `len` bytes in the VM's own memory, which
@@ -118,18 +112,51 @@ impl Site {
         writer: &CodeWriter,
     ) -> Result<InlineSlot, Error> {
         // SAFETY: these are the caller's conditions.
-        self.attach_slot_at(&unsafe { AttachPlace::foreign(gate, len, writer) }, fallback.into())
+        unsafe { self.attach_slot_foreign_with(gate, len, fallback, writer, &SlotOptions::new()) }
     }
 
-    fn attach_slot_at(&self, place: &AttachPlace, fallback: CodePtr) -> Result<InlineSlot, Error> {
-        let linker = self.family().core().linker();
+    /// As [`attach_slot_foreign`](Self::attach_slot_foreign), for a slot that may call or has its
+    /// own registers.
+    ///
+    /// # Safety
+    /// As for [`attach_slot_foreign`](Self::attach_slot_foreign).
+    pub unsafe fn attach_slot_foreign_with(
+        &self,
+        gate: *const u8,
+        len: usize,
+        fallback: impl Into<CodePtr>,
+        writer: &CodeWriter,
+        options: &SlotOptions,
+    ) -> Result<InlineSlot, Error> {
+        // SAFETY: these are the caller's conditions.
+        let place = unsafe { AttachPlace::foreign(gate, len, writer) };
+        self.attach_slot_at(&place, fallback.into(), options)
+    }
+
+    fn attach_slot_at(
+        &self,
+        place: &AttachPlace,
+        fallback: CodePtr,
+        options: &SlotOptions,
+    ) -> Result<InlineSlot, Error> {
+        let family = self.family().core();
+        let code = family.linker().machine_code()?;
+        let form = options.form(family.layout())?;
         let index = self.cell().index();
-        let Shard { cache, code, .. } = &mut *self.lock_shard();
-        let fault =
-            SlotFault { site: self.id(), user_word: cache.miss_site(index).user_word, fallback };
-        let slot =
-            linker.machine_code()?.attach_slot(code, index, cache.case_set(index), place, fault)?;
+        let mut shard = self.lock_shard();
+        let user_word = shard.cache.miss_site(index).user_word;
+        let fault = SlotFault { site: self.id(), user_word, fallback };
+        let slot = code.attach_slot(&mut shard.code, index, place, form, fault)?;
+        shard.arm_slots(family, vec![slot.id]);
         Ok(InlineSlot { family: self.family().clone(), slot })
+    }
+
+    /// Each address that a callee of the site can return to, in order: the end of each attached
+    /// call, and of each slot that [may call](SlotOptions::may_call). A tail call or an entry has
+    /// its caller's. The list changes only as those are attached and dropped.
+    pub fn return_addresses(&self) -> Vec<CodePtr> {
+        let addresses = self.lock_shard().code.return_addresses(self.cell().index());
+        addresses.into_iter().map(|address| CodePtr(address.get())).collect()
     }
 }
 

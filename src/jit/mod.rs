@@ -7,6 +7,7 @@ mod attachment;
 mod code;
 mod inline_slot;
 mod sequence;
+mod slot_len;
 
 pub use attachment::Attachment;
 pub use code::Code;

@@ -37,13 +37,14 @@ impl Sequence {
         Sequence { branch_offset: bytes.len() - BRANCH_BYTES, bytes }
     }
 
-    /// An [inline slot](crate::Site::attach_slot) of `len` bytes, as [`Family::slot_len`] gives
+    /// An [inline slot](crate::InlineSlot) of `len` bytes, as [`Site::slot_len`](crate::Site::slot_len) gives
     /// them: a gate, and then traps. The slot runs from the branch to the end of the bytes.
     pub fn slot(offset: usize, len: usize) -> Result<Sequence, Error> {
         check_slot_len(len as u64)?;
-        let mut sequence = Sequence::gate(offset);
-        sequence.bytes.resize(sequence.branch_offset + len, site::TRAP_BYTE);
-        Ok(sequence)
+        let mut bytes = site::slot_gate(offset as u64);
+        let branch_offset = bytes.len() - BRANCH_BYTES;
+        bytes.resize(branch_offset + len, site::TRAP_BYTE);
+        Ok(Sequence { bytes, branch_offset })
     }
 
     /// A branch that comes straight after the instructions in `before`, which count as part of it.

@@ -7,21 +7,22 @@ use std::ops::Range;
 
 use super::attach_place::AttachPlace;
 use super::code_heap::CodeHeap;
-use super::gates::Gate;
+use super::gates::{Gate, GateStore};
 use super::machine_code::MachineCode;
 use super::miss_entries::Thunk;
 use super::origins::PatchPointRef;
 use super::patch_points::PatchPointKind;
 use super::relink;
 use super::shard_code::{ShardCode, generator_of};
-use super::slot_map::{SlotFault, check_slot_len};
+use super::slots::{SlotFault, check_slot_len};
 use super::watch_state::WatchState;
 use crate::address::ExecAddr;
 use crate::arch::host::site;
 use crate::arch::host::site::{BRANCH_BYTES, GUARD_REACH};
-use crate::cache::CaseSet;
+use crate::describe::SlotForm;
 use crate::error::Error;
 use crate::id::{InlineSlotId, MissSite, PatchPointId, ShardId, SiteIndex};
+use crate::stubs::plan::OriginSource;
 use crate::sync::Tick;
 
 /// The most code that is searched for calls while the origins stay locked.
@@ -123,14 +124,14 @@ impl MachineCode {
             .thunks_written(shard.family.id, shard.patch_points[entry].arena)
     }
 
-    /// Takes over the bytes at `place` as an inline slot of `site`, and arms it if it can hold the
-    /// site's cases. `fault` is what a signal handler will be told of it, and has its fallback.
+    /// Takes over the bytes at `place` as a vacant inline slot of `site`. The caller relinks it
+    /// next. `fault` is what a signal handler will be told of it, and has its fallback.
     pub fn attach_slot(
         &self,
         shard: &mut ShardCode,
         site: SiteIndex,
-        cases: &CaseSet,
         place: &AttachPlace,
+        form: SlotForm,
         fault: SlotFault,
     ) -> Result<SlotRef, Error> {
         let range = place.range();
@@ -141,6 +142,13 @@ impl MachineCode {
             return Err(Error::InvalidGate { why: "its fallback is out of a guard's range" });
         }
 
+        if fallback == range.end && form.needs_call_out_of_line {
+            return Err(Error::InvalidGate {
+                why: "it may call, or has its own argument or result registers, \
+                      so its fallback must be out of line",
+            });
+        }
+
         let mut heap = self.heap.lock();
         self.check_gate(&heap, place)?;
         if fallback == range.end && !place.is_followed_by_call(&heap) {
@@ -148,13 +156,21 @@ impl MachineCode {
                 why: "its fallback comes next, but is not a direct call",
             });
         }
-        let gate = Gate::new(&mut heap.memory, place, fallback)?;
+        if form.may_call {
+            // A mixed table leads to the code of the built-in handlers, which comes with the
+            // family's first miss entry.
+            let generator = generator_of(&mut shard.generator, &shard.family);
+            let CodeHeap { memory, miss_entries, .. } = &mut *heap;
+            let origin = OriginSource::ReturnAddress;
+            miss_entries.make_in_reach(memory, &shard.family, generator, range.start, origin)?;
+        }
+        let store = GateStore::for_slot(range.start, self.host.barriers);
+        let gate = Gate::new(&mut heap.memory, place, fallback, store)?;
         let slot = heap.gates.add_slot(range.clone(), shard.id, shard.slots.next_id());
         self.slot_map.insert(range, slot.serial, fault);
         drop(heap);
 
-        shard.slots.add(site, gate, slot.serial);
-        relink::relink_slot(self, shard, slot.id, cases);
+        shard.slots.add(site, slot.serial, gate, form);
         Ok(slot)
     }
 
@@ -163,7 +179,7 @@ impl MachineCode {
     #[must_use]
     pub fn detach_slot(&self, shard: &mut ShardCode, slot: InlineSlotId) -> Gate {
         let mut heap = self.heap.lock();
-        let gate = shard.slots.remove(&mut heap.memory, slot);
+        let gate = shard.slots.remove(&mut heap.memory, slot, &self.garbage);
         heap.gates.remove_slot(gate.range().start, &self.garbage);
         gate
     }
@@ -178,7 +194,7 @@ impl MachineCode {
     ) -> Result<u64, Error> {
         let heap = &mut *self.heap.lock();
         self.check_gate(heap, place)?;
-        let gate = Gate::new(&mut heap.memory, place, target)?;
+        let gate = Gate::new(&mut heap.memory, place, target, GateStore::FirstFour)?;
         Ok(heap.gates.add_watchpoint(&mut heap.memory, gate, watch))
     }
 
@@ -262,7 +278,7 @@ pub(super) fn detach_call(
     let now = code.garbage.clock.note_edit();
     let mut origins = code.origins.lock();
     origins.detach(family, point.origin, site, now, &code.garbage);
-    if let PatchPointKind::Thunked { branch_end } = point.kind {
+    if let PatchPointKind::Thunked { branch_end, .. } = point.kind {
         origins.remove(branch_end);
     }
 }

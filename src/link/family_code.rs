@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use super::slot_map::MAX_SLOT_BYTES;
+use super::slots::SlotTables;
 use super::stubs::Stubs;
-use crate::arch::host::lower::Lowering;
-use crate::arch::host::site::BRANCH_BYTES;
 use crate::arch::host::{abi, site};
 use crate::debug::Names;
 use crate::error::Error;
@@ -13,7 +11,7 @@ use crate::id::FamilyId;
 use crate::observe::Stats;
 use crate::os::{Host, Os};
 use crate::stubs::key::SecondWord;
-use crate::stubs::plan::{Admits, Fallback, InlineCase, Layout, Routine};
+use crate::stubs::plan::Layout;
 use crate::sync::{Lock, Locked};
 
 /// A family's part of [`link`](super). A family with only lookups has one too, with no stubs.
@@ -26,10 +24,12 @@ pub struct FamilyCode {
     pub(super) context: u64,
     pub(super) stubs: Lock<Stubs>,
     names: Lock<Names>,
+    pub(super) slot_tables: Lock<SlotTables>,
 }
 
 /// All of a [`FamilyCode`]'s locks, for a fork or for statistics.
 pub struct FamilyCodeLocks<'a> {
+    _slot_tables: Locked<'a, SlotTables>,
     _names: Locked<'a, Names>,
     stubs: Locked<'a, Stubs>,
 }
@@ -41,14 +41,20 @@ impl FamilyCodeLocks<'_> {
 }
 
 impl FamilyCode {
-    pub fn new(id: FamilyId, layout: Layout, second_word: SecondWord, context: u64) -> FamilyCode {
+    pub fn new(
+        id: FamilyId,
+        layout: Arc<Layout>,
+        second_word: SecondWord,
+        context: u64,
+    ) -> FamilyCode {
         FamilyCode {
             id,
-            layout: Arc::new(layout),
+            layout,
             second_word,
             context,
             stubs: Lock::new(Stubs::default()),
             names: Lock::new(Names::default()),
+            slot_tables: Lock::new(SlotTables::default()),
         }
     }
 
@@ -59,7 +65,8 @@ impl FamilyCode {
 
     pub fn lock_all(&self) -> FamilyCodeLocks<'_> {
         let stubs = self.stubs.lock();
-        FamilyCodeLocks { stubs, _names: self.names.lock() }
+        let _names = self.names.lock();
+        FamilyCodeLocks { stubs, _names, _slot_tables: self.slot_tables.lock() }
     }
 
     /// Fails if the family names an argument that is passed on the stack. Stubs read only
@@ -83,31 +90,5 @@ impl FamilyCode {
     /// so this leaves the call's origin in a scratch register instead.
     pub fn origin_load(&self) -> Vec<u8> {
         site::origin_load(abi::origin_register(&self.layout.registers))
-    }
-
-    /// Whether an inline slot can carry out `case`. One whose handler ends in a jump cannot: the
-    /// callee would need a return address in the slot, of which the VM knows nothing.
-    pub(super) fn can_inline(&self, case: InlineCase) -> bool {
-        let handler = self.layout.handlers.find(case.action.handler);
-        handler.is_some_and(|(program, _)| program.target.is_none())
-    }
-
-    /// The length of a slot that holds `case`, and those like it whose numbers have no more bits.
-    /// If those may need more than any slot has, or cannot be measured, it is the longest slot.
-    /// `None` if not even `case` fits that.
-    pub fn slot_len(&self, case: InlineCase) -> Option<usize> {
-        if self.check_arguments().is_err() || !self.can_inline(case) {
-            return None;
-        }
-        let most_room = MAX_SLOT_BYTES as usize - BRANCH_BYTES;
-        let mut lowering = Lowering::new(Arc::clone(&self.layout));
-        if let Some(room) = lowering.longest_slot(case).filter(|&room| room <= most_room) {
-            return Some(BRANCH_BYTES + room);
-        }
-        let fits = [Fallback::At(0), Fallback::Next].into_iter().all(|fallback| {
-            let body = Routine::Slot { case: Some(case), admits: Admits::OnlyImmediates, fallback };
-            lowering.assemble(&body, 0) <= most_room
-        });
-        fits.then_some(MAX_SLOT_BYTES as usize)
     }
 }

@@ -1,23 +1,48 @@
 //! Gates, and the record of where all of them are (rule `gates`).
 //!
-//! A *gate* is a jump in the VM's code that the engine can turn into a no-op with one store. While
-//! it is *closed* it jumps to an address of the VM's, and while it is *open* a thread falls through
-//! it. An inline slot starts with a gate, and a watchpoint is nothing else.
+//! A *gate* is a jump in the VM's code that the engine can replace with one store. While it is
+//! *closed* it jumps to an address of the VM's, and while it is *open* a thread goes on into the
+//! code behind it. An inline slot starts with a gate, and a watchpoint is nothing else.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::attach::{Attached, SlotRef};
 use super::attach_place::AttachPlace;
-use super::slot_map::SlotMap;
+use super::slots::SlotMap;
 use super::watch_state::WatchState;
 use crate::address::ExecAddr;
 use crate::arch::host::site;
-use crate::arch::host::site::{BRANCH_BYTES, OPEN_GATE, OPEN_WATCHPOINT};
+use crate::arch::host::site::{BRANCH_BYTES, OPEN_WATCHPOINT};
 use crate::error::Error;
 use crate::id::{InlineSlotId, ShardId};
 use crate::memory::{CodeMemory, CodeWriter};
+use crate::stubs::slot::{Fallback, OpenedSlot, SlotBody, SlotPlace};
 use crate::sync::{Garbage, Retired, Tick};
+
+/// How a gate is changed. It has four bytes on aarch64, and five on x86-64.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum GateStore {
+    /// One store changes the first four bytes, and any fifth stays as it is.
+    FirstFour,
+    /// One store changes all of it, so it can open onto any instruction.
+    Whole,
+    /// All of it changes, but by two stores. The engine has only one thread.
+    InTwoParts,
+}
+
+impl GateStore {
+    /// The freest way for the inline slot at `start`. `is_shared` if other threads may run it.
+    pub fn for_slot(start: ExecAddr, is_shared: bool) -> GateStore {
+        if start.get() % 8 + BRANCH_BYTES as u64 <= 8 {
+            GateStore::Whole
+        } else if is_shared {
+            GateStore::FirstFour
+        } else {
+            GateStore::InTwoParts
+        }
+    }
+}
 
 /// The right to write one gate, and for an inline slot the body behind it.
 pub struct Gate {
@@ -25,8 +50,9 @@ pub struct Gate {
     range: Range<ExecAddr>,
     /// Where the gate jumps while it is closed.
     target: ExecAddr,
-    /// The patch that closes it.
-    closed: u32,
+    /// That jump.
+    closed: [u8; BRANCH_BYTES],
+    store: GateStore,
     /// The VM's way to write it, if it is in the VM's own memory.
     writer: Option<CodeWriter>,
 }
@@ -37,24 +63,22 @@ impl Gate {
         memory: &mut CodeMemory,
         place: &AttachPlace,
         target: ExecAddr,
+        store: GateStore,
     ) -> Result<Gate, Error> {
         let range = place.range();
         if range.contains(&target) {
             return Err(Error::InvalidGate { why: "it jumps to itself" });
         }
         let why = "its target is out of branch range, or is not the start of an instruction";
-        let jump =
+        let closed =
             site::closed_gate(range.start.get(), target.get()).ok_or(Error::InvalidGate { why })?;
-        // Only the first four bytes change from now on. On x86-64 there is a fifth.
-        let (patch, rest) = jump.split_first_chunk().expect("a jump has at least four bytes");
-        let gate = Gate {
-            range,
-            target,
-            closed: u32::from_le_bytes(*patch),
-            writer: place.writer().cloned(),
-        };
-        // SAFETY: the VM has handed over the place, and no thread runs it before it is attached.
-        unsafe { memory.write(gate.writer(), gate.range.start + 4, rest) };
+        let gate = Gate { range, target, closed, store, writer: place.writer().cloned() };
+        if store == GateStore::FirstFour {
+            // SAFETY: the VM has handed over the place, and no thread runs it before it is attached.
+            unsafe {
+                memory.write(gate.writer(), gate.range.start + 4, &gate.closed.as_slice()[4..])
+            };
+        }
         gate.close(memory);
         Ok(gate)
     }
@@ -63,31 +87,46 @@ impl Gate {
         self.range.clone()
     }
 
-    /// The bytes after the gate, which are a slot's body.
-    pub(super) fn body(&self) -> Range<ExecAddr> {
-        self.range.start + BRANCH_BYTES as u64..self.range.end
-    }
-
-    pub(super) fn target(&self) -> ExecAddr {
-        self.target
+    /// What a backend must know of the slot that starts with this gate.
+    pub(super) fn place(&self) -> SlotPlace {
+        let is_next = self.target == self.range.end;
+        SlotPlace {
+            start: self.range.start.get(),
+            len: (self.range.end - self.range.start) as usize,
+            fallback: if is_next { Fallback::Next } else { Fallback::At(self.target.get()) },
+            is_gate_free: self.store != GateStore::FirstFour,
+        }
     }
 
     pub(super) fn writer(&self) -> Option<&CodeWriter> {
         self.writer.as_ref()
     }
 
-    /// Opens a slot's gate, onto a body that has been flushed.
-    pub(super) fn open_onto_body(&self, memory: &mut CodeMemory) {
-        self.store(memory, OPEN_GATE);
+    /// Opens a slot's gate, by storing the first `bytes` of a `body` whose rest has been flushed.
+    pub(super) fn open_onto_body(
+        &self,
+        memory: &mut CodeMemory,
+        bytes: [u8; BRANCH_BYTES],
+        body: SlotBody,
+    ) {
+        self.store(memory, &bytes, Some(OpenedSlot { body, len: self.place().len }));
     }
 
     pub(super) fn close(&self, memory: &mut CodeMemory) {
-        self.store(memory, self.closed);
+        self.store(memory, &self.closed, None);
     }
 
-    fn store(&self, memory: &mut CodeMemory, patch: u32) {
+    fn store(&self, memory: &mut CodeMemory, bytes: &[u8], opened: Option<OpenedSlot>) {
+        let start = self.range.start;
+        let at_once = if self.store == GateStore::Whole { bytes } else { &bytes[..4] };
         // SAFETY: the VM has handed over these bytes, and `&mut` on the memory keeps writers apart.
-        unsafe { memory.patch(self.writer(), self.range.start, patch) }
+        // No thread runs a gate while it is stored in two parts.
+        unsafe {
+            if self.store == GateStore::InTwoParts {
+                memory.write(self.writer(), start + 4, &bytes[4..]);
+            }
+            memory.store_gate(self.writer(), start, at_once, opened);
+        }
     }
 }
 
@@ -168,7 +207,7 @@ impl Gates {
         let serial = self.last_serial;
         let at = gate.range.start;
         if !safeguard!("fired-watchpoint-opened", watch.has_fired()) {
-            gate.store(memory, OPEN_WATCHPOINT);
+            gate.store(memory, &OPEN_WATCHPOINT.to_le_bytes(), None);
             self.open_by_watch.insert((watch.identity(), at));
         }
         self.claims

@@ -15,7 +15,7 @@ use super::stubs::StaleStubs;
 use super::watch_state::WatchState;
 use crate::cache::SiteCache;
 use crate::error::Error;
-use crate::id::{FamilyId, MissSite, PatchPointId};
+use crate::id::{FamilyId, InlineSlotId, MissSite, PatchPointId};
 use crate::observe::Stats;
 use crate::stubs::handlers::HandlerCode;
 use crate::stubs::program::CheckedProgram;
@@ -82,7 +82,8 @@ pub trait Linker: Send + Sync {
     }
 
     /// Points at its miss entry each of the shard's patch points that has a `stale` stub, and
-    /// rewrites its inline slots for `sites`, whose words have already moved.
+    /// empties its inline slots that are out of date for `sites`, whose words have already moved.
+    /// Returns those slots, to be armed.
     ///
     /// # Safety
     /// No thread is in one of the shard's slots, or enters one before the next barrier.
@@ -92,15 +93,23 @@ pub trait Linker: Send + Sync {
         _sites: &SiteCache,
         _stale: &StaleStubs,
         _mapper: &mut WordMapper<'_>,
-    ) {
+    ) -> Vec<InlineSlotId> {
+        Vec::new()
     }
 
-    /// Frees the family's stubs that became idle before `epoch` was taken, and arms the shard's
-    /// inline slots that have been closed since then.
+    /// Whether a site that has inline slots has changed since this was last asked.
+    fn take_changed_slots(&self) -> bool {
+        false
+    }
+
+    /// Frees the family's stubs that became idle before `epoch` was taken, and empties the shard's
+    /// inline slots that have been closed since then. Returns those slots, to be armed.
     ///
     /// # Safety
     /// A grace period has passed since `epoch` was taken.
-    unsafe fn reclaim_shard(&self, _shard: &mut ShardCode, _sites: &SiteCache, _epoch: Tick) {}
+    unsafe fn reclaim_shard(&self, _shard: &mut ShardCode, _epoch: Tick) -> Vec<InlineSlotId> {
+        Vec::new()
+    }
 
     /// Frees the thunks, the blocks of the VM's and the detached calls that were dropped by
     /// `epoch`.

@@ -28,6 +28,7 @@ pub struct CodeBytes {
 
 pub struct SlotListing {
     pub is_armed: bool,
+    pub table: Option<Probe>,
     pub code: CodeBytes,
 }
 
@@ -58,7 +59,8 @@ impl SiteListing {
     pub fn new(code: &MachineCode, shard: &ShardCode, site: SiteIndex) -> SiteListing {
         let list_slot = |id| {
             let slot = &shard.slots[id];
-            SlotListing { is_armed: slot.is_armed(), code: read(code, slot.range()) }
+            let table = shard.slots.table_of(id);
+            SlotListing { is_armed: slot.is_armed(), table, code: read(code, slot.range()) }
         };
         SiteListing {
             slots: shard.slots.of(site).map(list_slot).collect(),

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::code_heap::CodeHeap;
 use super::family_code::FamilyCode;
@@ -10,7 +11,7 @@ use super::origins::{AtOrigin, Origins, PatchPointRef};
 use super::patch_check::check_patching;
 use super::relink::{Relink, SiteToLink};
 use super::shard_code::ShardCode;
-use super::slot_map::{SlotFault, SlotMap};
+use super::slots::{SlotFault, SlotMap};
 use super::stubs::StaleStubs;
 use super::watch_state::WatchState;
 use super::{attach, relink, relocation};
@@ -18,7 +19,7 @@ use crate::address::ExecAddr;
 use crate::cache::SiteCache;
 use crate::debug::ToolOptions;
 use crate::error::Error;
-use crate::id::{FamilyId, MissSite, PatchPointId};
+use crate::id::{ArenaId, FamilyId, InlineSlotId, MissSite, PatchPointId};
 use crate::memory::{Arenas, Block, CodeMemory, Spacing, WriteScope};
 use crate::observe::Stats;
 use crate::os::{Host, HostOptions, Os};
@@ -43,6 +44,9 @@ pub struct MachineCode {
     pub(super) origins: Lock<Origins>,
     pub(super) arenas: Arc<Arenas>,
     pub(super) slot_map: SlotMap,
+    /// Some shard may have an inline slot whose site has changed. It only spares an epoch the
+    /// search when none has.
+    has_changed_slots: AtomicBool,
     pub(super) garbage: Arc<Garbage>,
     pub(super) host: HostOptions,
     /// A profiler or a debugger wants to be told of each stub.
@@ -70,6 +74,7 @@ impl MachineCode {
             heap: Lock::new(CodeHeap::new(memory)),
             origins: Lock::new(Origins::default()),
             slot_map: SlotMap::default(),
+            has_changed_slots: AtomicBool::new(false),
             garbage,
             host: options.host,
             is_profiled: options.tools.want_names(),
@@ -101,6 +106,18 @@ impl MachineCode {
     /// The inline slot that contains `pc`. It takes no lock.
     pub fn slot_at(&self, pc: u64) -> Option<SlotFault> {
         self.slot_map.find(pc)
+    }
+
+    /// Has the next epoch look for inline slots whose sites have changed.
+    pub(super) fn note_changed_slots(&self) {
+        self.has_changed_slots.store(true, Ordering::Relaxed);
+    }
+
+    /// An address near which the VM's blocks of code will be.
+    pub fn address_of_blocks(&self) -> Result<ExecAddr, Error> {
+        let memory = &self.heap.lock().memory;
+        memory.usable()?;
+        Ok(memory.next_address(ArenaId(0)))
     }
 
     /// Takes a block for the VM's own code.
@@ -192,21 +209,22 @@ impl Linker for MachineCode {
         sites: &SiteCache,
         stale: &StaleStubs,
         mapper: &mut WordMapper<'_>,
-    ) {
+    ) -> Vec<InlineSlotId> {
         relocation::leave_stale_stubs(self, shard, stale);
         // SAFETY: the caller keeps every thread out of the shard's slots.
-        unsafe { relocation::relocate_slots(self, shard, sites, mapper) };
+        unsafe { relocation::vacate_slots(self, shard, sites, mapper) }
     }
 
-    unsafe fn reclaim_shard(&self, shard: &mut ShardCode, sites: &SiteCache, epoch: Tick) {
+    fn take_changed_slots(&self) -> bool {
+        self.has_changed_slots.swap(false, Ordering::Relaxed)
+    }
+
+    unsafe fn reclaim_shard(&self, shard: &mut ShardCode, epoch: Tick) -> Vec<InlineSlotId> {
         shard.patch_points.shrink();
         if let Some(generator) = &mut shard.generator {
             generator.return_run(self);
         }
-        for slot in shard.slots.reclaim(epoch) {
-            let cases = sites.case_set(shard.slots.site_of(slot));
-            relink::relink_slot(self, shard, slot, cases);
-        }
+        let vacated = shard.slots.reclaim(&shard.family, epoch, &self.garbage);
 
         let epoch =
             safeguard!("newer-stubs-reclaimed", epoch, mutant = self.garbage.clock.last_edit());
@@ -216,6 +234,7 @@ impl Linker for MachineCode {
             // seen out the threads that were in it.
             unsafe { code.free(&mut self.heap.lock().memory) };
         }
+        vacated
     }
 
     unsafe fn reclaim(&self, epoch: Tick) {

@@ -14,7 +14,7 @@
 //! | part | one for each | holds | lock |
 //! |---|---|---|---|
 //! | [`MachineCode`] | engine | code memory, miss entries, and what is attached where | the code heap's, and the origins' |
-//! | [`FamilyCode`] | family | the stubs, which all of its sites share | the stubs', and the names' |
+//! | [`FamilyCode`] | family | the stubs and the slots' tables, which its sites share | one for each of those, and the names' |
 //! | [`ShardCode`] | shard | its sites' patch points and inline slots | none: its shard is locked already |
 
 mod attach;
@@ -25,7 +25,6 @@ mod family_routines;
 mod gates;
 mod generator;
 mod handler_code;
-mod inline_slots;
 mod linker;
 mod listing;
 mod machine_code;
@@ -38,7 +37,7 @@ mod relocation;
 mod routines;
 mod shaped_stub;
 mod shard_code;
-mod slot_map;
+mod slots;
 mod stubs;
 mod watch_state;
 
@@ -52,5 +51,5 @@ pub use origins::{AtOrigin, PatchPointRef};
 pub use patch_points::PatchPointKind;
 pub use relink::{Relink, SiteToLink};
 pub use shard_code::ShardCode;
-pub use slot_map::{SlotFault, check_slot_len};
+pub use slots::{Ruler, SlotFault, check_slot_len};
 pub use watch_state::WatchState;

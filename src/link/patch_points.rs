@@ -30,7 +30,7 @@ pub enum PatchPointKind {
     /// The jump in a thunk, to which the VM's branch that ends at `branch_end` always goes. That
     /// branch cannot be patched itself: a store could tear it, or it is a jump with no load of its
     /// origin.
-    Thunked { branch_end: ExecAddr },
+    Thunked { branch_end: ExecAddr, instruction: Branch },
     /// The jump in a thunk that the VM calls through a pointer.
     Entry,
 }
@@ -95,8 +95,18 @@ impl PatchPoint {
     pub fn branch_end(&self) -> Option<ExecAddr> {
         match self.kind {
             PatchPointKind::Call | PatchPointKind::TailCall => Some(self.origin),
-            PatchPointKind::Thunked { branch_end } => Some(branch_end),
+            PatchPointKind::Thunked { branch_end, .. } => Some(branch_end),
             PatchPointKind::Entry => None,
+        }
+    }
+
+    /// Where a callee returns to, if the VM's branch is a call.
+    pub(super) fn return_address(&self) -> Option<ExecAddr> {
+        match self.kind {
+            PatchPointKind::Call | PatchPointKind::Thunked { instruction: Branch::Call, .. } => {
+                self.branch_end()
+            }
+            _ => None,
         }
     }
 
@@ -208,7 +218,9 @@ impl PatchPoints {
         branch: &VmBranch<'_>,
         thunk: Thunk,
     ) -> PatchPointId {
-        let id = self.add_thunk(site, thunk, PatchPointKind::Thunked { branch_end: branch.end() });
+        let kind =
+            PatchPointKind::Thunked { branch_end: branch.end(), instruction: branch.instruction() };
+        let id = self.add_thunk(site, thunk, kind);
         self.all[id].writer = branch.writer().cloned();
         id
     }

@@ -12,12 +12,14 @@ use super::machine_code::MachineCode;
 use super::patch_points::{Destination, Target};
 use super::shaped_stub::ShapedStub;
 use super::shard_code::{ShardCode, generator_of};
+use super::slots::{InlineSlots, SlotTools};
 use super::stubs::{StubPlace, WantedStub};
 use crate::address::ExecAddr;
 use crate::cache::CaseSet;
 use crate::debug::stub_kind;
 use crate::id::{InlineSlotId, PatchPointId, SiteIndex};
 use crate::observe::Reason;
+use crate::stubs::key::Keys;
 use crate::table::StubTable;
 
 /// A site, as much of it as linking needs.
@@ -28,6 +30,8 @@ pub struct SiteToLink<'a> {
     /// For a megamorphic site, the newest generation of its selector's table (see `table/mod.rs`),
     /// unless that is empty.
     pub table: Option<&'a Arc<StubTable>>,
+    /// The key that has had the most calls, if the site has counted them and has an inline slot.
+    pub hottest: Option<Keys>,
 }
 
 /// Why a site is relinked, which decides what happens to its old stub.
@@ -49,6 +53,11 @@ pub enum Relink {
     /// The selector's table has a smaller generation. A patch point that never missed again would
     /// keep the large one allocated for good.
     FollowTable,
+    /// This inline slot is vacant: it is new, or a reclaim or a relocation has emptied it.
+    ArmSlot(InlineSlotId),
+    /// An epoch is about to be taken, so this is the time to close the site's inline slots for
+    /// which there is a better body.
+    ImproveSlots,
 }
 
 impl Relink {
@@ -80,15 +89,29 @@ pub(super) fn relink_site(
 ) -> bool {
     let mut relinking = Relinking { code, shard, site, why, has_made_stub: false };
     match why {
-        Relink::Start(point) | Relink::CatchUp(point) => relinking.patch_point(point),
-        Relink::FollowTable => relinking.all_patch_points(),
+        Relink::Start(point) | Relink::CatchUp(point) => {
+            relinking.patch_point(point);
+            relinking.note_new_table();
+        }
+        Relink::FollowTable => {
+            relinking.all_patch_points();
+            relinking.note_new_table();
+        }
         Relink::Grow | Relink::Shrink | Relink::Replace => {
             relinking.all_patch_points();
-            relinking.all_slots();
+            if relinking.shard.slots.has_any(site.index) {
+                relinking.all_slots(InlineSlots::follow);
+                relinking.shard.slots.note_change(code, site.index);
+            }
         }
+        Relink::ArmSlot(slot) => relinking.slot(slot, InlineSlots::improve),
+        Relink::ImproveSlots => relinking.all_slots(InlineSlots::improve),
     }
     relinking.has_made_stub
 }
+
+/// One of the steps by which an inline slot follows its site.
+type SlotStep = fn(&mut InlineSlots, &mut SlotTools<'_>, InlineSlotId, SiteToLink<'_>);
 
 /// The relinking of one site.
 struct Relinking<'a> {
@@ -108,11 +131,22 @@ impl Relinking<'_> {
         }
     }
 
-    fn all_slots(&mut self) {
-        if self.shard.slots.has_any(self.site.index) {
-            for slot in Vec::from_iter(self.shard.slots.of(self.site.index)) {
-                relink_slot(self.code, self.shard, slot, self.site.cases);
-            }
+    fn all_slots(&mut self, step: SlotStep) {
+        for slot in Vec::from_iter(self.shard.slots.of(self.site.index)) {
+            self.slot(slot, step);
+        }
+    }
+
+    fn slot(&mut self, id: InlineSlotId, step: SlotStep) {
+        let ShardCode { family, slots, generator, .. } = &mut *self.shard;
+        let lowering = &mut generator_of(generator, family).lowering;
+        step(slots, &mut SlotTools { code: self.code, family, lowering }, id, self.site);
+    }
+
+    /// A megamorphic site's table may have a newer generation than its inline slots probe.
+    fn note_new_table(&mut self) {
+        if self.site.table.is_some() {
+            self.shard.slots.note_change(self.code, self.site.index);
         }
     }
 
@@ -226,15 +260,4 @@ pub(super) fn patch(
     if let Some(stub) = old_stub {
         shard.family.stubs.lock().release(stub, &code.garbage);
     }
-}
-
-/// Arms or disarms an inline slot, as its site's cases require.
-pub(super) fn relink_slot(
-    code: &MachineCode,
-    shard: &mut ShardCode,
-    slot: InlineSlotId,
-    cases: &CaseSet,
-) {
-    let lowering = &mut generator_of(&mut shard.generator, &shard.family).lowering;
-    shard.slots.follow(code, &shard.family, lowering, slot, cases.cases().plan());
 }

@@ -12,6 +12,7 @@ use super::shaped_stub::ShapedStub;
 use super::shard_code::ShardCode;
 use super::stubs::{StaleStubs, Stub};
 use crate::cache::{CaseSet, Cases, Draft, SiteCache};
+use crate::id::InlineSlotId;
 use crate::words::WordMapper;
 
 /// Rewrites each stub in use whose words have moved. Returns those that it could not rewrite.
@@ -92,26 +93,24 @@ pub(super) fn leave_stale_stubs(code: &MachineCode, shard: &mut ShardCode, stale
     }
 }
 
-/// Arms each of the shard's slots again if its words have moved, or if it was waiting to be armed.
+/// Makes vacant each of the shard's slots whose words have moved, or that was waiting to be armed.
+/// Returns them.
 ///
 /// # Safety
 /// No thread is in one of the shard's slots, or enters one before the next barrier.
-pub(super) unsafe fn relocate_slots(
+pub(super) unsafe fn vacate_slots(
     code: &MachineCode,
     shard: &mut ShardCode,
     sites: &SiteCache,
     mapper: &mut WordMapper<'_>,
-) {
-    for id in Vec::from_iter(shard.slots.ids()) {
+) -> Vec<InlineSlotId> {
+    let mut ids = Vec::from_iter(shard.slots.ids());
+    ids.retain(|&id| {
         let slot = &shard.slots[id];
         let user_word = sites.miss_site(slot.site).user_word;
         code.slot_map.set_user_word(slot.range().start, slot.serial, user_word);
-
-        let cases = sites.case_set(slot.site);
-        if !slot.is_open_and_current(&shard.family, cases.cases().plan(), mapper) {
-            // SAFETY: the caller keeps every thread out of the slot.
-            unsafe { shard.slots.vacate(code, id) };
-            relink::relink_slot(code, shard, id, cases);
-        }
-    }
+        // SAFETY: the caller keeps every thread out of the slot.
+        unsafe { shard.slots.relocate(code, &shard.family, id, mapper) }
+    });
+    ids
 }

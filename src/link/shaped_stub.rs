@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use crate::address::ExecAddr;
-use crate::stubs::arrange::{KeyKind, Needs};
+use crate::stubs::arrange::Needs;
 use crate::stubs::plan::{CachedCase, Layout, OriginSource, Plan, Routine};
 use crate::stubs::shape::{self, TableCases};
 use crate::stubs::table::{Payload, Probe};
@@ -75,5 +75,5 @@ fn own_table(layout: &Layout, payload: Payload, cases: &[CachedCase]) -> Option<
         (case.key, payload.value(case.action).expect("a payload that suits its cases"))
     };
     let entries = Vec::from_iter(cases.iter().map(entry));
-    StubTable::new(&entries, Needs { payload, keys: KeyKind::of(layout), room: None })
+    StubTable::new(&entries, Needs::fixed(layout, payload))
 }

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::family_code::FamilyCode;
 use super::generator::Generator;
-use super::inline_slots::InlineSlots;
 use super::patch_points::PatchPoints;
+use super::slots::InlineSlots;
+use crate::address::ExecAddr;
 use crate::id::{ShardId, SiteIndex};
 use crate::observe::Stats;
 
@@ -35,6 +36,16 @@ impl ShardCode {
     #[inline]
     pub fn has_any(&self, site: SiteIndex) -> bool {
         self.patch_points.has_any(site) || self.slots.has_any(site)
+    }
+
+    /// Each address that a callee of the site may return to, in order.
+    pub fn return_addresses(&self, site: SiteIndex) -> Vec<ExecAddr> {
+        let points = &self.patch_points;
+        let of_calls = points.of(site).filter_map(|id| points[id].return_address());
+        let of_slots = self.slots.of(site).filter_map(|id| self.slots[id].return_address());
+        let mut addresses = Vec::from_iter(of_calls.chain(of_slots));
+        addresses.sort_unstable();
+        addresses
     }
 
     /// Whether anything waits for a later reclaim. The family's idle stubs count as garbage of each

@@ -63,7 +63,7 @@ impl Arena {
     /// Stores a patch and flushes it, which is the second half of rule `flush-before-patch`.
     ///
     /// # Safety
-    /// The four bytes at `at` belong to a patch point or a gate, and no other thread writes them
+    /// The four bytes at `at` belong to a patch point, and no other thread writes them
     /// meanwhile.
     #[inline]
     pub unsafe fn patch(&self, at: ExecAddr, patch: u32) {

@@ -18,6 +18,7 @@ use crate::error::Error;
 use crate::id::ArenaId;
 use crate::observe::Stats;
 use crate::os::{Host, MappingInUse, Os};
+use crate::stubs::slot::OpenedSlot;
 use crate::sync::Garbage;
 
 /// The least that an arena which is mapped for generated code must hold. It is enough for most
@@ -401,16 +402,39 @@ impl CodeMemory {
     /// Stores and flushes a patch: through `writer`, or with none in an arena.
     ///
     /// # Safety
-    /// The four bytes at `at` belong to a patch point or a gate. They are mapped and readable, and
+    /// The four bytes at `at` belong to a patch point. They are mapped and readable, and
     /// no other thread writes them meanwhile.
     pub unsafe fn patch(&mut self, writer: Option<&CodeWriter>, at: ExecAddr, patch: u32) {
         if let Some(writer) = writer {
             // SAFETY: the bytes are mapped and readable, and `&mut self` keeps other writers out.
-            unsafe { writer.write_patch(at, patch, &self.garbage.clock) };
+            unsafe { writer.write_at_once(at, &patch.to_ne_bytes(), &self.garbage.clock) };
         } else {
             let arena = self.arenas.containing(at).expect("a patch point in our memory");
-            // SAFETY: the bytes are a patch point's or a gate's, and no other thread writes them.
+            // SAFETY: the bytes are a patch point's, and no other thread writes them.
             unsafe { arena.patch(at, patch) };
+        }
+    }
+
+    /// As [`patch`](Self::patch), for the `bytes` of a gate, which may have `opened` a slot.
+    ///
+    /// # Safety
+    /// The bytes at `at` belong to a gate, and are four or lie in one aligned word. They are mapped
+    /// and readable, and no other thread writes them meanwhile.
+    pub unsafe fn store_gate(
+        &mut self,
+        writer: Option<&CodeWriter>,
+        at: ExecAddr,
+        bytes: &[u8],
+        opened: Option<OpenedSlot>,
+    ) {
+        if let Some(writer) = writer {
+            // SAFETY: the bytes are mapped and readable, and `&mut self` keeps other writers out.
+            unsafe { writer.write_at_once(at, bytes, &self.garbage.clock) };
+        } else {
+            let arena = self.arenas.containing(at).expect("a gate in our memory");
+            // SAFETY: the bytes are a gate's, and no other thread writes them.
+            unsafe { WriteScope::new(arena, at..at + bytes.len() as u64) }
+                .store_gate(bytes, opened);
         }
     }
 }

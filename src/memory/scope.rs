@@ -7,6 +7,7 @@ use crate::address::ExecAddr;
 use crate::arch::host::site::TRAP_BYTE;
 use crate::os::{CodeMapping, Host, Mapping, Os};
 use crate::stubs::plan::Routine;
+use crate::stubs::slot::OpenedSlot;
 use crate::sync::Clock;
 
 /// An edit of one range of code. When the scope is dropped it flushes the range and tells the
@@ -26,7 +27,7 @@ impl<'a> WriteScope<'a> {
     ///
     /// # Safety
     /// No other thread reads or writes the range while the scope exists. If the only edit is a
-    /// patch, other threads may be running it.
+    /// patch or a gate, other threads may be running it.
     #[inline]
     pub unsafe fn new(arena: &'a Arena, range: Range<ExecAddr>) -> WriteScope<'a> {
         WriteScope { mapping: Some(&arena.mapping), range, clock: &arena.garbage.clock }
@@ -68,6 +69,13 @@ impl<'a> WriteScope<'a> {
         let at = self.range.start;
         // SAFETY: the bytes are in the range, which no other thread writes.
         unsafe { self.mapping_for(at, size_of_val(&patch)).store_patch(at, patch) }
+    }
+
+    /// Stores the bytes of a gate at the start of the range, with one instruction.
+    pub(super) fn store_gate(&mut self, bytes: &[u8], opened: Option<OpenedSlot>) {
+        let at = self.range.start;
+        // SAFETY: the bytes are in the range, which no other thread writes.
+        unsafe { self.mapping_for(at, bytes.len()).store_gate(at, bytes, opened) }
     }
 
     /// Fills the whole range with traps.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::scope::WriteScope;
 use crate::address::ExecAddr;
-use crate::os::cpu;
+use crate::os::store_at_once;
 use crate::sync::{self, Clock};
 
 /// The smallest page size of any system. No [`Patch`] of several instructions crosses a multiple of
@@ -35,13 +35,14 @@ impl CodeWriter {
         CodeWriter(Arc::new(Box::new(write)))
     }
 
-    /// Has the VM store `patch` with one instruction, and flushes it.
+    /// Has the VM store `bytes` with one instruction, and flushes them.
     ///
     /// # Safety
-    /// The four bytes at `address` are mapped and readable, and the code heap's lock is held.
-    pub(super) unsafe fn write_patch(&self, address: ExecAddr, patch: u32, clock: &Clock) {
-        let patch = Patch { address, change: Change::Atomic(patch.to_ne_bytes()) };
-        // SAFETY: the patch covers just those four bytes.
+    /// As many bytes at `address` are mapped and readable, and the code heap's lock is held. They
+    /// are four, or lie in one aligned word.
+    pub(super) unsafe fn write_at_once(&self, address: ExecAddr, bytes: &[u8], clock: &Clock) {
+        let patch = Patch { address, bytes: bytes.into(), is_running: true };
+        // SAFETY: the patch covers just those bytes.
         unsafe { self.apply(&patch, clock) };
     }
 
@@ -59,7 +60,7 @@ impl CodeWriter {
         while !bytes.is_empty() {
             let left_in_page = (PAGE_BYTES - address.get() % PAGE_BYTES) as usize;
             let (part, rest) = bytes.split_at(bytes.len().min(left_in_page));
-            let patch = Patch { address, change: Change::Bytes(part.into()) };
+            let patch = Patch { address, bytes: part.into(), is_running: false };
             // SAFETY: the patch covers a part of those bytes.
             unsafe { self.apply(&patch, clock) };
             address = address + part.len() as u64;
@@ -77,7 +78,7 @@ impl CodeWriter {
         let _flush_on_drop = unsafe { WriteScope::foreign(range, clock) };
         sync::abort_on_panic(|| {
             (self.0)(patch);
-            for (offset, &expected) in patch.bytes().iter().enumerate() {
+            for (offset, &expected) in patch.bytes.iter().enumerate() {
                 // SAFETY: the byte is one of the patch's, so is readable.
                 let stored = unsafe { patch.address().add(offset).read_volatile() };
                 assert!(stored == expected, "picache: a code writer did not make its store");
@@ -96,16 +97,11 @@ impl fmt::Debug for CodeWriter {
 #[derive(Debug)]
 pub struct Patch {
     address: ExecAddr,
-    change: Change,
-}
-
-/// The bytes that a [`Patch`] stores.
-#[derive(Debug)]
-enum Change {
-    /// The four bytes of a patch point or a gate, which other threads may be running.
-    Atomic([u8; 4]),
-    /// Part of a slot's body or of a new gate, which no thread is running.
-    Bytes(Box<[u8]>),
+    /// What the bytes at the address must become.
+    bytes: Box<[u8]>,
+    /// Whether other threads may be running them, as they may a patch point or a gate. No thread
+    /// runs a slot's body while it is written.
+    is_running: bool,
 }
 
 impl Patch {
@@ -117,7 +113,7 @@ impl Patch {
     /// How many bytes change: four, unless they belong to an inline slot or a watchpoint. Those
     /// never cross a multiple of 4,096.
     pub fn size(&self) -> usize {
-        self.bytes().len()
+        self.bytes.len()
     }
 
     /// Makes the store: with one instruction, if other threads could see it.
@@ -126,21 +122,12 @@ impl Patch {
     /// `writable` is [`address`](Self::address) or an alias of it, and the bytes there are
     /// writable.
     pub unsafe fn store(&self, writable: *mut u8) {
-        match &self.change {
-            // SAFETY: the four bytes are writable, and an alias is aligned as the code is.
-            Change::Atomic(bytes) => unsafe {
-                cpu::store_patch(writable, u32::from_ne_bytes(*bytes))
-            },
+        if self.is_running {
+            // SAFETY: the bytes are writable, and an alias is aligned as the code is.
+            unsafe { store_at_once(writable, &self.bytes) }
+        } else {
             // SAFETY: that many bytes are writable, and no thread is running them.
-            Change::Bytes(bytes) => unsafe { writable.copy_from(bytes.as_ptr(), bytes.len()) },
-        }
-    }
-
-    /// What the bytes at the address must become.
-    fn bytes(&self) -> &[u8] {
-        match &self.change {
-            Change::Atomic(bytes) => bytes,
-            Change::Bytes(bytes) => bytes,
+            unsafe { writable.copy_from(self.bytes.as_ptr(), self.bytes.len()) }
         }
     }
 }

@@ -17,7 +17,8 @@ use crate::stubs::action::Action;
 use crate::stubs::eval::{self, Keyed};
 use crate::stubs::plan::{Layout, OperandSource, OriginSource, Otherwise, Plan};
 use crate::stubs::run;
-use crate::stubs::table::Payload;
+use crate::stubs::slot::OpenedSlot;
+use crate::stubs::table::{Payload, Probe};
 use crate::sync::Ordering;
 
 /// Fails the model, because a thread came to `address` and could not run what it `found` there.
@@ -51,7 +52,7 @@ fn fetch(address: u64, floor: Stage) -> Fetched {
         versions = step(|memory| memory.fetchable(address, floor));
     }
     choose(versions.into_iter().map(|version| match version {
-        Fetched::Patch(_) => Fetched::VmCode,
+        Fetched::Patch(_) | Fetched::OpenSlot(_) => Fetched::VmCode,
         other => other,
     }))
 }
@@ -145,6 +146,16 @@ fn arrive_at_handler(address: u64, source: OperandSource, floor: Stage) {
     }
 }
 
+/// From a mixed table, any action but a plain call goes through its handler's own code. Checks that
+/// this is there to be run.
+fn arrive_at_record(layout: &Layout, tables: &[Probe], action: Action) {
+    if tables.iter().any(|table| table.payload == Payload::Mixed) && action.callee().is_none() {
+        let (_, entries) = layout.handlers.get(action.handler);
+        let entry = entries.get(OperandSource::InRecord);
+        arrive_at_handler(entry, OperandSource::InRecord, Stage::Settled);
+    }
+}
+
 /// The layout of the family that a miss entry's `context` names.
 ///
 /// # Safety
@@ -225,13 +236,7 @@ impl<'a> CallInFlight<'a> {
         let memory = unsafe { HostMemory::new() };
         let action = eval::dispatch(layout, plan, &stub.tables, receiver, &memory)?;
 
-        // From a mixed table, any action but a plain call goes through its handler's own code.
-        let has_mixed_table = stub.tables.iter().any(|table| table.payload == Payload::Mixed);
-        if has_mixed_table && action.callee().is_none() {
-            let (_, entries) = layout.handlers.get(action.handler);
-            let entry = entries.get(OperandSource::InRecord);
-            arrive_at_handler(entry, OperandSource::InRecord, Stage::Settled);
-        }
+        arrive_at_record(layout, &stub.tables, action);
         Some(action)
     }
 
@@ -295,13 +300,18 @@ fn carries_out(layout: &Layout, answer: Action, before: &[u64], frame: &Frame) -
     }
 }
 
-/// Whether a thread at the gate at `address` falls through it.
-pub fn passes(address: u64) -> bool {
+/// What a thread finds at the gate at `address`.
+fn fetch_gate(address: u64) -> Fetched {
     match choose(step(|memory| memory.fetchable(address, Stage::Settled))) {
-        Fetched::Patch(patch) => patch == site::OPEN_GATE || patch == site::OPEN_WATCHPOINT,
+        gate @ (Fetched::Patch(_) | Fetched::OpenSlot(_)) => gate,
         Fetched::VmCode => panic!("the gate at {address:#x} is not attached and published"),
         other => fault(address, &other),
     }
+}
+
+/// Whether a thread at the watchpoint at `address` falls through it.
+pub fn passes(address: u64) -> bool {
+    fetch_gate(address) == Fetched::Patch(site::OPEN_WATCHPOINT)
 }
 
 /// Runs the inline slot whose gate is at `gate`. Returns its action, or `None` if it goes to its
@@ -310,21 +320,29 @@ pub fn passes(address: u64) -> bool {
 /// # Safety
 /// The arguments are as `layout` describes.
 pub unsafe fn execute_slot(layout: &Layout, gate: u64, arguments: &[u64]) -> Option<Action> {
-    if !passes(gate) {
-        return None;
-    }
+    let Fetched::OpenSlot(OpenedSlot { body, len }) = fetch_gate(gate) else { return None };
+    // The gate is the start of a body, so the rest must be of that same body. The shortest slot has
+    // no rest.
     let address = gate + BRANCH_BYTES as u64;
-    let body = fetch(address, Stage::Flushed);
-    let Some(&OwnedRoutine::Slot(case)) = body.routine_at(address) else { fault(address, &body) };
-    // A body with no case only leads to the fallback, and a case with no key is a bound site's.
-    let hit = case.filter(|case| match case.key {
-        // SAFETY: the arguments are as `layout` describes.
-        Some(key) => key == unsafe { CallInFlight::new(arguments).load_keys(layout) }.key,
-        None => true,
-    });
-    let now = step(|memory| memory.newest(address));
-    assert!(is_same_write(&body, &now), "the slot at {gate:#x} was rewritten while it ran");
-    hit.map(|case| case.action)
+    let rest = (len > BRANCH_BYTES).then(|| fetch(address, Stage::Flushed));
+    if let Some(rest) = &rest
+        && rest.routine_at(address) != Some(&OwnedRoutine::Slot(body))
+    {
+        fault(address, rest);
+    }
+
+    order_table(body.tables(), Ordering::Acquire);
+    let argument = |index: usize| arguments.get(index).copied().unwrap_or(0);
+    // SAFETY: the arguments are as `layout` describes. A table is freed only after a grace period,
+    // unless a mutant does so, and then the tests' allocator has poisoned it.
+    let action = body.dispatch(layout, argument, &unsafe { HostMemory::new() });
+    if let Some(rest) = &rest {
+        let now = step(|memory| memory.newest(address));
+        assert!(is_same_write(rest, &now), "the slot at {gate:#x} was rewritten while it ran");
+    }
+    let action = action?;
+    arrive_at_record(layout, body.tables(), action);
+    Some(arrive(action, Stage::Settled))
 }
 
 /// Whether two fetches found the very same write of a routine. Equality would not do, since not

@@ -40,6 +40,9 @@ pub struct Stats {
     pub retargets: u64,
     /// Times that a site went megamorphic at its relink limit.
     pub storms: u64,
+    /// Inline slots that have no room for the best code for their site. A slot is measured when it
+    /// is armed, and at the first [`epoch`](crate::Engine::epoch) after its site has changed.
+    pub small_slots: u64,
 }
 
 impl Stats {

@@ -6,9 +6,10 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use super::{CodeMapping, Host, Os, cpu};
+use super::{CodeMapping, Host, Os, cpu, store_at_once};
 use crate::address::{ExecAddr, WritableAddr};
 use crate::error::Error;
+use crate::stubs::slot::OpenedSlot;
 
 /// An executable view and a writable view of the same memory. Both are unmapped on drop.
 pub trait TwoViews: Send + Sync {
@@ -92,6 +93,13 @@ impl<V: TwoViews> CodeMapping for DualMapping<V> {
             // SAFETY: `writable` checked the bounds. A patch point is aligned as the ISA needs, and
             // is so in both views, since each starts a page.
             unsafe { cpu::store_patch(target, patch) }
+        }
+    }
+
+    unsafe fn store_gate(&self, at: ExecAddr, bytes: &[u8], _: Option<OpenedSlot>) {
+        if let Some(target) = self.writable(at, bytes.len() as u64) {
+            // SAFETY: `writable` checked the bounds, and no other thread writes the gate.
+            unsafe { store_at_once(target, bytes) }
         }
     }
 

@@ -16,7 +16,9 @@ use crate::address::ExecAddr;
 use crate::arch::Abi;
 use crate::error::Error;
 use crate::stubs::plan::Routine;
+use crate::stubs::slot::OpenedSlot;
 
+mod code_store;
 #[cfg_attr(any(picache_loom, not(machine_code)), path = "no_cpu.rs")]
 pub mod cpu;
 #[cfg(not(picache_loom))]
@@ -35,6 +37,7 @@ pub mod sanitizer;
 #[cfg(all(machine_code, not(picache_loom)))]
 mod stack;
 
+pub use code_store::store_at_once;
 pub use host::Host;
 /// The locks and atomics of the protocol: the standard library's, or loom's.
 pub use host::sync;
@@ -192,6 +195,10 @@ pub trait CodeMapping: Send + Sync {
 
     /// Stores `patch` with one instruction, so other threads may be running it (rule `one-store`).
     unsafe fn store_patch(&self, at: ExecAddr, patch: u32);
+
+    /// Stores the bytes of a gate with one instruction (rule `gates`). `opened` is what they open
+    /// onto, if the gate is an inline slot's, and is only for the model.
+    unsafe fn store_gate(&self, at: ExecAddr, bytes: &[u8], opened: Option<OpenedSlot>);
 
     /// Makes earlier writes to `range` visible to instruction fetch.
     fn flush(&self, range: Range<ExecAddr>);

@@ -47,6 +47,9 @@ impl Site {
         }
         for slot in &listing.slots {
             writeln!(out, "  inline slot, {}:", if slot.is_armed { "armed" } else { "closed" })?;
+            if let Some(table) = &slot.table {
+                writeln!(out, "  {table}")?;
+            }
             write_code(&slot.code, out)?;
         }
         for point in &listing.patch_points {

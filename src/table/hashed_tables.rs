@@ -15,8 +15,6 @@ use crate::id::AnswerId;
 use crate::observe::Case;
 use crate::selection::{AnswerIndex, Replacement, Selection, Subject, Term};
 use crate::stubs::action::Action;
-use crate::stubs::arrange::KeyKind;
-use crate::stubs::handlers::Handlers;
 use crate::stubs::key::{Keys, SecondWord};
 use crate::stubs::plan::{CachedCase, Layout};
 use crate::sync::{Garbage, Retired, Tick};
@@ -50,14 +48,13 @@ pub struct HashedTables {
     garbage: TableGarbage,
     /// The selectors whose stub tables may be much larger than they need be.
     oversized: FxHashSet<u64>,
-    key_kind: KeyKind,
     second_word: SecondWord,
-    handlers: Arc<Handlers>,
+    layout: Arc<Layout>,
 }
 
 impl HashedTables {
     pub fn new(
-        layout: &Layout,
+        layout: Arc<Layout>,
         second_word: SecondWord,
         limit: usize,
         garbage: Arc<Garbage>,
@@ -72,9 +69,8 @@ impl HashedTables {
             index: AnswerIndex::default(),
             garbage: TableGarbage::new(garbage),
             oversized: FxHashSet::default(),
-            key_kind: KeyKind::of(layout),
             second_word,
-            handlers: Arc::clone(&layout.handlers),
+            layout,
         }
     }
 
@@ -111,8 +107,7 @@ impl HashedTables {
     pub fn stub_table(&mut self, selector: u64) -> Option<Arc<StubTable>> {
         let table = self.by_selector.get_mut(&selector)?;
         let writer = table.for_stubs.get_or_insert_with(|| {
-            let mut writer =
-                Box::new(StubTableWriter::new(self.key_kind, Arc::clone(&self.handlers)));
+            let mut writer = Box::new(StubTableWriter::new(Arc::clone(&self.layout)));
             for id in table.for_lookups.ids() {
                 let case = self.answers[id].case;
                 writer.insert(case.key, case.action, &self.garbage);

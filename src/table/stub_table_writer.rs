@@ -12,11 +12,11 @@ use rustc_hash::FxHashMap;
 use super::garbage::TableGarbage;
 use super::stub_table::StubTable;
 use crate::stubs::action::Action;
-use crate::stubs::arrange::{KeyKind, MOST_KEYS_APART, Needs};
-use crate::stubs::handlers::Handlers;
+use crate::stubs::arrange::{MOST_KEYS_APART, Needs};
 use crate::stubs::key::Keys;
+use crate::stubs::plan::Layout;
 use crate::stubs::record::ActionRecord;
-use crate::stubs::table::{Hash, Payload, RECORD_TAG};
+use crate::stubs::table::{Hash, Payload};
 use crate::sync::Tick;
 
 /// The fewest *homes* that a table has: buckets at which a probe can start.
@@ -64,13 +64,11 @@ pub struct StubTableWriter {
     reseeds: u8,
     /// The number of keys at which `reseeds` is filled up again.
     next_doubling: usize,
-    key_kind: KeyKind,
-    /// The family's handlers, whose code the records lead to.
-    handlers: Arc<Handlers>,
+    layout: Arc<Layout>,
 }
 
 impl StubTableWriter {
-    pub fn new(key_kind: KeyKind, handlers: Arc<Handlers>) -> StubTableWriter {
+    pub fn new(layout: Arc<Layout>) -> StubTableWriter {
         StubTableWriter {
             current: None,
             outgrown: None,
@@ -80,8 +78,7 @@ impl StubTableWriter {
             has_varied: false,
             reseeds: 0,
             next_doubling: 0,
-            key_kind,
-            handlers,
+            layout,
         }
     }
 
@@ -176,12 +173,12 @@ impl StubTableWriter {
         };
         let entries = Vec::from_iter(answers.into_iter().map(with_value));
 
-        // Each stub holds a reference to its generation.
+        // Each stub, and each inline slot, holds a reference to its generation.
         let has_stubs = self.current.as_ref().is_some_and(|old| Arc::strong_count(old) > 1);
         let fewest_homes = if has_stubs { FEWEST_HOMES_FOR_STUBS } else { FEWEST_HOMES };
         let homes_for_churn = (8 * self.tombstones.len()).min(CHURNING_HOMES);
-        let needs =
-            Needs { payload, keys: self.key_kind, room: Some(fewest_homes.max(homes_for_churn)) };
+        let room = Some(fewest_homes.max(homes_for_churn));
+        let needs = Needs { room, ..Needs::fixed(&self.layout, payload) };
         let Some(new) = StubTable::new(&entries, needs) else { return false };
         self.tombstones = FxHashMap::default();
 
@@ -209,19 +206,17 @@ impl StubTableWriter {
         })
     }
 
-    /// The word that stands for `action` in a table with this payload. In a mixed table it may be
-    /// the tagged address of a record, which is made if need be. `None` if the action does not
-    /// suit.
+    /// The word that stands for `action` in a table with this payload. It may lead to a record,
+    /// which is made if need be. `None` if the action does not suit.
     fn value_of(&mut self, payload: Payload, key: Keys, action: Action) -> Option<u64> {
-        let value = payload.value(action);
-        if value.is_some() || payload != Payload::Mixed {
-            return value;
+        if !payload.needs_record(action) {
+            return payload.value(action);
         }
         let record = self
             .records
             .entry(key)
-            .or_insert_with(|| Arc::new(ActionRecord::new(action, &self.handlers)));
-        Some(Arc::as_ptr(record) as u64 >> 1 | RECORD_TAG)
+            .or_insert_with(|| Arc::new(ActionRecord::new(action, &self.layout.handlers)));
+        Some(payload.value_of_record(Arc::as_ptr(record) as u64))
     }
 
     /// Removes the key from both generations. Stubs see that only after the next barrier.
@@ -261,7 +256,7 @@ impl StubTableWriter {
     /// Starts a generation that fits the keys. Stubs keep the old one until they are relinked.
     pub fn shrink(&mut self) {
         if self.len == 0 {
-            let empty = StubTableWriter::new(self.key_kind, Arc::clone(&self.handlers));
+            let empty = StubTableWriter::new(Arc::clone(&self.layout));
             *self = StubTableWriter { has_varied: self.has_varied, ..empty };
         } else {
             self.next_doubling = 0;

@@ -73,9 +73,11 @@ fn a_slot_holds_its_sites_only_case() {
         site.set_counting(false);
         assert_eq!(both(&early), [11, FELL_BACK]);
         site.lookup(2);
-        assert_eq!((early.is_armed(), both(&early)), (false, [FELL_BACK; 2]));
+        assert_eq!((early.is_armed(), both(&early)), (true, [11, FELL_BACK]));
         vm.family.invalidate(Scope::key(2)).unwrap();
         assert_eq!(both(&early), [11, FELL_BACK]);
+        vm.family.invalidate(Scope::key(1)).unwrap();
+        assert_eq!((early.is_armed(), both(&early)), (false, [FELL_BACK; 2]));
     }
 }
 
@@ -122,10 +124,10 @@ fn another_body_waits_for_a_grace_period() {
 }
 
 #[test]
-fn a_site_that_was_polymorphic_can_be_armed_again() {
+fn a_slot_that_is_of_no_use_can_be_armed_again() {
     for setting in SETTINGS {
         let vm = Vm::new();
-        let site = vm.family.site(1);
+        let site = vm.family.site_with(1, SiteOptions::new().limit(1)).unwrap();
         let code = Inlined::new(&site, vm.len, setting);
         assert_eq!(both(&code), [11, 21]);
         vm.reclaim();
@@ -136,6 +138,7 @@ fn a_site_that_was_polymorphic_can_be_armed_again() {
         assert!(!cfg!(target_arch = "x86_64") || (opcode != 0xe9) == glides);
         assert_eq!((both(&code), code.is_armed()), ([11, 21], false));
         vm.redefine(16);
+        site.reset().unwrap();
         site.lookup(2);
         assert_eq!(code.is_armed(), !glides);
         vm.reclaim();

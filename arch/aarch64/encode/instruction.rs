@@ -123,6 +123,11 @@ pub fn jump_through(n: Reg) -> u32 {
     0xd61f_0000 | operands(0, n, 0)
 }
 
+/// `blr`: `| 1101011 0001 11111 000000 | Rn | 00000 |`
+pub fn call_through(n: Reg) -> u32 {
+    0xd63f_0000 | operands(0, n, 0)
+}
+
 /// `adr`: `| 0 | immlo | 10000 | immhi | Rd |`
 pub fn address(d: Reg, distance: i64) -> Option<u32> {
     let field = signed(distance, 1, 21)?;

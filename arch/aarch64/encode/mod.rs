@@ -29,8 +29,15 @@ pub enum JumpTarget {
 /// A branch that has yet to be filled in.
 struct Reference {
     position: usize,
-    condition: Option<JumpCondition>,
+    kind: BranchKind,
     target: JumpTarget,
+}
+
+#[derive(Clone, Copy)]
+enum BranchKind {
+    /// A jump, with or without a condition.
+    Jump(Option<JumpCondition>),
+    Call,
 }
 
 /// Assembles one routine at a time, and reuses its buffers for the next.
@@ -134,31 +141,40 @@ impl Assembler {
     }
 
     pub fn jump(&mut self, target: JumpTarget) {
-        self.refer(None, target);
+        self.refer(BranchKind::Jump(None), target);
     }
 
     pub fn jump_if(&mut self, condition: JumpCondition, target: JumpTarget) {
-        self.refer(Some(condition), target);
+        self.refer(BranchKind::Jump(Some(condition)), target);
+    }
+
+    /// Calls `address`, which must be within 128 MiB.
+    pub fn call(&mut self, address: u64) {
+        self.refer(BranchKind::Call, JumpTarget::Address(address));
     }
 
     /// Fills in the branches for the address `at`. Returns whether all of them reach.
     #[must_use]
     pub fn fix_up(&mut self, at: u64) -> bool {
-        for &Reference { position, condition, target } in &self.references {
+        for &Reference { position, kind, target } in &self.references {
             let offset = match target {
                 JumpTarget::Label(label) => self.labels[label.0].expect("a bound label") as u64,
                 JumpTarget::Address(address) => address.wrapping_sub(at),
             };
             let distance = offset.wrapping_sub(position as u64) as i64;
-            let Some(encoded) = branch(condition, distance) else { return false };
+            let encoded = match kind {
+                BranchKind::Jump(condition) => branch(condition, distance),
+                BranchKind::Call => instruction::branch(Branch::Call, distance),
+            };
+            let Some(encoded) = encoded else { return false };
             self.bytes[position..][..4].copy_from_slice(&encoded.to_le_bytes());
         }
         true
     }
 
     /// Emits the placeholder for a branch.
-    fn refer(&mut self, condition: Option<JumpCondition>, target: JumpTarget) {
-        self.references.push(Reference { position: self.bytes.len(), condition, target });
+    fn refer(&mut self, kind: BranchKind, target: JumpTarget) {
+        self.references.push(Reference { position: self.bytes.len(), kind, target });
         self.emit(instruction::TRAP);
     }
 }

@@ -10,7 +10,8 @@ use crate::arch::aarch64::encode::{Assembler, Label, Reg};
 use crate::arch::handler::Compiler;
 use crate::arch::outcome::Deferred;
 use crate::stubs::key::KeyLayout;
-use crate::stubs::plan::{Admits, Layout, Otherwise, Plan};
+use crate::stubs::plan::{Layout, Otherwise, Plan};
+use crate::stubs::slot::Admits;
 use crate::stubs::table::Probe;
 
 /// The register in which keys and addresses are computed.

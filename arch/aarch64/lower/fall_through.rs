@@ -2,39 +2,13 @@
 //! that is the action, and in a prefix it is the callee.
 
 use super::Emitter;
-use crate::arch::aarch64::encode::{self, JumpTarget};
+use crate::arch::aarch64::encode::JumpTarget;
 use crate::arch::outcome::{Arm, Outcome};
 use crate::arch::tags;
 use crate::stubs::key::Keys;
-use crate::stubs::plan::{Admits, Fallback, InlineCase};
+use crate::stubs::slot::Admits;
 
 impl Emitter<'_> {
-    /// Emits the body of an inline slot: a guard, and then a handler that runs on into the VM's
-    /// code.
-    pub(super) fn slot_body(
-        &mut self,
-        case: Option<InlineCase>,
-        admits: Admits,
-        fallback: Fallback,
-    ) {
-        let Some(InlineCase { key, action }) = case else { return };
-        self.is_slot_body = true;
-        self.admits = admits;
-        let end = self.asm.label();
-        let miss = fallback.address().map_or(JumpTarget::Label(end), JumpTarget::Address);
-        self.keeps_first_word = self.must_keep_first_word([action].into_iter());
-        self.is_keyed = key.is_some();
-        if let Some(key) = key {
-            self.guard_falling_through(key, miss);
-        }
-        self.fall_into(Outcome::Action(action, None));
-        if fallback == Fallback::Next {
-            // A hit steps over the call.
-            self.asm.emit(encode::branch(None, 8).expect("two instructions ahead"));
-        }
-        self.asm.bind(end);
-    }
-
     /// Emits a prefix, and returns the offset of its entry.
     ///
     /// A *relay* is a `B` to the miss entry in front of the guard. It is needed if the guard's
@@ -53,7 +27,7 @@ impl Emitter<'_> {
     }
 
     /// Emits a guard that falls through if the receiver has `key`, and otherwise jumps to `miss`.
-    fn guard_falling_through(&mut self, key: Keys, miss: JumpTarget) {
+    pub(super) fn guard_falling_through(&mut self, key: Keys, miss: JumpTarget) {
         self.word_falling_through(key.first, miss);
         if let Some(second) = &self.layout.second_key {
             self.key_layout = second;

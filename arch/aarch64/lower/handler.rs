@@ -76,10 +76,10 @@ impl Emitter<'_> {
             }
             // A store-release would do, but it must be aligned.
             Instruction::OrderStores => self.asm.emit(instruction::ORDER_STORES),
-            Instruction::Jump(RegOrImm::Immediate(target)) => self.jump(target),
+            Instruction::Jump(RegOrImm::Immediate(target)) => self.leave_for(target),
             Instruction::Jump(RegOrImm::Register(target)) => {
                 self.asm.mov(JUMP, target);
-                self.asm.emit(instruction::jump_through(JUMP));
+                self.leave_through_jump();
             }
             Instruction::Return if self.is_slot_body => {}
             Instruction::Return => self.asm.emit(instruction::RET),

@@ -3,7 +3,7 @@
 use super::key::Sum;
 use super::{Emitter, WORK};
 use crate::arch::aarch64::encode::instruction::ZERO;
-use crate::arch::aarch64::encode::{JumpCondition, Op, Reg};
+use crate::arch::aarch64::encode::{JumpCondition, JumpTarget, Op, Reg};
 use crate::arch::outcome::Outcome;
 use crate::arch::tags;
 use crate::stubs::key::{Immediate, Test};
@@ -13,6 +13,12 @@ impl Emitter<'_> {
     /// through.
     pub(super) fn branch_on_immediates(&mut self, outcome: impl Fn(u64) -> Outcome) {
         self.test_immediates(&self.key_layout.immediates, outcome, Self::branch);
+    }
+
+    /// Sends every immediate to `elsewhere`. An object falls through.
+    pub(super) fn turn_away_immediates(&mut self, elsewhere: JumpTarget) {
+        let branch = |emitter: &mut Self, accepted, ()| emitter.asm.jump_if(accepted, elsewhere);
+        self.test_immediates(&self.key_layout.immediates, |_| (), branch);
     }
 
     /// Emits `tests`, and after each calls `branch` to send away the receivers that it has

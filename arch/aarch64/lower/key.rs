@@ -49,7 +49,7 @@ impl Emitter<'_> {
         for &step in steps {
             match step {
                 Step::Add(addend) => {
-                    word = word.plus(addend as i64);
+                    word = self.add(word, addend);
                     continue;
                 }
                 Step::And(mask) => {
@@ -69,6 +69,16 @@ impl Emitter<'_> {
             word = Sum::of(WORK);
         }
         word
+    }
+
+    /// The sum `word + addend`. Nothing is emitted unless the VM's base register is near the
+    /// addend, and so can stand for it.
+    fn add(&mut self, word: Sum, addend: u64) -> Sum {
+        let Some((base, distance)) = self.layout.registers.near_base(addend) else {
+            return word.plus(addend as i64);
+        };
+        self.asm.emit(instruction::registers(Op::Add, WORK, word.base, base, 0));
+        Sum { base: WORK, ..word.plus(distance) }
     }
 
     /// Loads from `address`, whose base must not be `temp`. Only the load itself writes `to`, so

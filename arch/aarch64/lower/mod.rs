@@ -14,6 +14,7 @@
 //! handler        the instructions of a handler
 //! ordering       what keeps a handler's loads after those of the key
 //! fall_through   the guards of inline slots and prefixes
+//! slot           the body of an inline slot, and the padding that makes it fill the slot
 //! entries        miss entries and thunks
 //! ```
 #![forbid(unsafe_code)]
@@ -29,6 +30,7 @@ mod ordering;
 mod outcomes;
 mod pair;
 mod probe;
+mod slot;
 mod vtables;
 
 use std::sync::Arc;
@@ -39,9 +41,8 @@ use super::encode::{Assembler, Label};
 use crate::arch::PrefixCode;
 use crate::arch::handler::Compiler;
 use crate::arch::outcome::Deferred;
-use crate::arch::slot_len::{self, Candidate, Measurement};
 use crate::stubs::key::Keys;
-use crate::stubs::plan::{InlineCase, Layout, OriginSource, Routine};
+use crate::stubs::plan::{Layout, OriginSource, Routine};
 
 /// Generates the code of one family, and reuses its buffers from one routine to the next.
 ///
@@ -98,26 +99,10 @@ impl Lowering {
             Routine::Handler { program, source } => {
                 self.emitter(at, 0).standalone_handler(program, source)
             }
-            Routine::Slot { case, admits, fallback } => {
-                self.emitter(at, 0).slot_body(case, admits, fallback);
-            }
+            Routine::Slot { body, fallback } => self.emitter(at, 0).slot_body(body, fallback),
             Routine::Thunk { miss } => self.emitter(at, miss).thunk(),
         }
         self.bytes().len()
-    }
-
-    /// The length that the body of an inline slot needs, as [`slot_len::longest`] defines it. This
-    /// overwrites the latest routine, and leaves none to fix up.
-    pub fn longest_slot(&mut self, largest: InlineCase) -> Option<usize> {
-        let layout = Arc::clone(&self.layout);
-        slot_len::longest(&layout, largest, |candidate| self.measure(candidate))
-    }
-
-    fn measure(&mut self, candidate: Candidate) -> Measurement {
-        let mut emitter = self.emitter(0, 0);
-        emitter.choices = Some(candidate.choices);
-        emitter.slot_body(Some(candidate.case), slot_len::ADMITS, candidate.fallback);
-        Measurement { len: self.bytes().len(), guesses: self.compiler.guesses_made() }
     }
 
     /// Lowers a prefix: a guard for `key` that ends at `callee` and falls through into it. Returns

@@ -5,6 +5,7 @@ use crate::arch::aarch64::abi::JUMP;
 use crate::arch::aarch64::encode::{
     self, JumpCondition, JumpTarget, Op, Reg, Transfer, instruction,
 };
+use crate::arch::aarch64::site::{REACH, is_aligned};
 use crate::arch::handler::Inputs;
 use crate::arch::outcome::Outcome;
 use crate::stubs::action::Action;
@@ -35,7 +36,7 @@ impl Emitter<'_> {
             self.asm.bind(label);
         }
         match outcome {
-            Outcome::Miss => self.jump(self.miss),
+            Outcome::Miss => self.leave_for(self.miss),
             Outcome::Key(key) => {
                 self.asm.constant(WORK, key);
                 self.asm.jump(JumpTarget::Label(self.with_key));
@@ -76,9 +77,26 @@ impl Emitter<'_> {
         }
     }
 
-    /// Jumps to `address`. One that is out of reach is first built in [`JUMP`].
-    pub(super) fn jump(&mut self, address: u64) {
-        self.jump_by(JUMP, address);
+    /// Ends the routine by going to `address`: a stub jumps there, and an inline slot calls it. An
+    /// address that is out of reach is first built in [`JUMP`].
+    pub(super) fn leave_for(&mut self, address: u64) {
+        if !self.is_slot_body {
+            self.jump_by(JUMP, address);
+        } else if self.distance(address).unsigned_abs() <= REACH && is_aligned(address) {
+            self.asm.call(address);
+        } else {
+            self.asm.constant(JUMP, address);
+            self.leave_through_jump();
+        }
+    }
+
+    /// As [`leave_for`](Self::leave_for), to the address in [`JUMP`].
+    pub(super) fn leave_through_jump(&mut self) {
+        if self.is_slot_body {
+            self.asm.emit(instruction::call_through(JUMP));
+        } else {
+            self.asm.emit(instruction::jump_through(JUMP));
+        }
     }
 
     /// Jumps to `address`. One that is out of reach is first built in `via`.

@@ -28,8 +28,8 @@
 use super::{Emitter, WORK};
 use crate::arch::aarch64::abi::{JUMP, ORIGIN};
 use crate::arch::aarch64::encode::instruction::{self, ZERO};
-use crate::arch::aarch64::encode::{JumpCondition, JumpTarget, Label, Op, Reg};
-use crate::arch::handler::Inputs;
+use crate::arch::aarch64::encode::{JumpCondition, JumpTarget, Op, Reg};
+use crate::arch::handler::{Inputs, OperandPlace};
 use crate::arch::outcome::Outcome;
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
@@ -67,27 +67,13 @@ impl Emitter<'_> {
         let absent = self.asm.label();
         let bucket = self.bucket();
         let head = self.head();
-        let second_word = table.pairing.map(|pairing| self.fold(pairing));
-        self.find_home(table, absent);
+        let second_word = table.pairing.map(|pairing| self.fold(pairing, None));
+        self.find_home(table, JumpTarget::Label(absent));
 
         self.asm.bind(again);
-        self.load_member(Width::Bits64, head, bucket, 0);
-        if table.is_narrow {
-            self.asm.emit(instruction::compare32(head, WORK));
-        } else {
-            self.asm.emit(instruction::registers(Op::Subs, ZERO, head, WORK, 0));
-        }
-        self.asm.jump_if(JumpCondition::NOT_EQUAL, JumpTarget::Label(collision));
-        if table.bucket_words() > 1 {
-            // This adds zero, so that the bucket's other words are loaded after its key.
-            self.asm.emit(instruction::registers(Op::Eor, head, head, WORK, 0));
-            self.asm.emit(instruction::registers(Op::Add, bucket, bucket, head, 0));
-        }
+        self.compare_key(table, JumpTarget::Label(collision));
         if let Some(second_word) = second_word {
-            // No other key in the table folds alike, so the probe need not go on if this differs.
-            self.load_member(Width::Bits64, head, bucket, BUCKET_SECOND);
-            self.asm.emit(instruction::registers(Op::Subs, ZERO, head, second_word, 0));
-            self.asm.jump_if(JumpCondition::NOT_EQUAL, JumpTarget::Label(absent));
+            self.compare_second_word(second_word, JumpTarget::Label(absent));
         }
         self.carry_out(table, counter);
 
@@ -101,13 +87,56 @@ impl Emitter<'_> {
         self.asm.bind(absent);
     }
 
+    /// Emits the probe of an inline slot, which looks only in the key's home. A key that is not
+    /// there goes to `absent`. `second_word` is the register that has one, once it has been folded.
+    pub(super) fn probe_home(
+        &mut self,
+        table: &Probe,
+        second_word: Option<Reg>,
+        absent: JumpTarget,
+    ) {
+        self.find_home(table, absent);
+        self.compare_key(table, absent);
+        if let Some(second_word) = second_word {
+            self.compare_second_word(second_word, absent);
+        }
+        self.carry_out(table, None);
+    }
+
+    /// Goes to `other_key` unless the bucket has the key in [`WORK`].
+    fn compare_key(&mut self, table: &Probe, other_key: JumpTarget) {
+        let bucket = self.bucket();
+        let head = self.head();
+        self.load_member(Width::Bits64, head, bucket, 0);
+        if table.is_narrow {
+            self.asm.emit(instruction::compare32(head, WORK));
+        } else {
+            self.asm.emit(instruction::registers(Op::Subs, ZERO, head, WORK, 0));
+        }
+        self.asm.jump_if(JumpCondition::NOT_EQUAL, other_key);
+        if table.bucket_words() > 1 {
+            // This adds zero, so that the bucket's other words are loaded after its key.
+            self.asm.emit(instruction::registers(Op::Eor, head, head, WORK, 0));
+            self.asm.emit(instruction::registers(Op::Add, bucket, bucket, head, 0));
+        }
+    }
+
+    /// Goes to `absent` unless a paired bucket has the second word in that register. No other key
+    /// in the table folds alike, so the probe need not go on.
+    fn compare_second_word(&mut self, second_word: Reg, absent: JumpTarget) {
+        let found = self.head();
+        self.load_member(Width::Bits64, found, self.bucket(), BUCKET_SECOND);
+        self.asm.emit(instruction::registers(Op::Subs, ZERO, found, second_word, 0));
+        self.asm.jump_if(JumpCondition::NOT_EQUAL, absent);
+    }
+
     /// Hashes the key in [`WORK`], and puts the address of its home in the [`bucket`](Self::bucket)
     /// register. A key that is too large for a dense table goes to `absent`.
-    fn find_home(&mut self, table: &Probe, absent: Label) {
+    fn find_home(&mut self, table: &Probe, absent: JumpTarget) {
         let index = match table.hash {
             Hash::Dense { len } => {
                 self.compare(WORK, len.into());
-                self.asm.jump_if(JumpCondition::HIGHER_OR_SAME, JumpTarget::Label(absent));
+                self.asm.jump_if(JumpCondition::HIGHER_OR_SAME, absent);
                 WORK
             }
             Hash::Multiply { multiplier, bits } => {
@@ -136,24 +165,42 @@ impl Emitter<'_> {
         if let Payload::Same(action) = table.payload {
             return self.fall_into(Outcome::Action(action, counter));
         }
-        let value = if table.payload.is_operand_table() { self.head() } else { JUMP };
+        let is_code = matches!(table.payload, Payload::CODE | Payload::Mixed);
+        let value = if is_code { JUMP } else { self.head() };
         if table.is_narrow {
             self.asm.emit(instruction::shift_right_signed(value, self.head(), 32));
         } else {
             self.load_member(Width::Bits64, value, self.bucket(), 8);
         }
-        if table.base != 0 {
+        if let Some((base, 0)) = self.layout.registers.near_base(table.base) {
+            self.asm.emit(instruction::registers(Op::Add, value, value, base, 0));
+        } else if table.base != 0 {
             self.asm.op(Op::Add, value, value, table.base, self.temp);
         }
         self.count(counter);
-        if table.payload == Payload::CODE {
-            self.asm.emit(instruction::jump_through(JUMP));
-        } else if let Payload::Operand(rest, operand) = table.payload {
-            let inputs = Inputs::of(rest).with(operand, value);
-            self.handler(rest.handler, inputs, self.dependency_through_table(value));
-        } else {
-            self.jump_to_callee_or_record();
+        let dependency = self.dependency_through_table(value);
+        match table.payload {
+            Payload::CODE => self.leave_through_jump(),
+            Payload::Operand(rest, operand) => {
+                self.handler(rest.handler, Inputs::of(rest).with(operand, value), dependency);
+            }
+            Payload::Record(handler) => {
+                self.handler(handler, Inputs::new([OperandPlace::Record(value); 3]), dependency);
+            }
+            _ if self.is_slot_body => self.call_callee_or_record(),
+            _ => self.jump_to_callee_or_record(),
         }
+    }
+
+    /// As [`jump_to_callee_or_record`](Self::jump_to_callee_or_record), for an inline slot. The two
+    /// ways join, since it may have only one call.
+    fn call_callee_or_record(&mut self) {
+        let call = self.asm.label();
+        let is_callee = JumpCondition::BitClear { register: JUMP, bit: 63 };
+        self.asm.jump_if(is_callee, JumpTarget::Label(call));
+        self.open_record();
+        self.asm.bind(call);
+        self.asm.emit(instruction::call_through(JUMP));
     }
 
     /// Carries out the value of a mixed table, which is in [`JUMP`]. It is a callee, or an action
@@ -176,10 +223,16 @@ impl Emitter<'_> {
         self.asm.emit(instruction::jump_through(JUMP));
 
         self.asm.bind(in_record);
+        self.open_record();
+        self.asm.emit(instruction::jump_through(JUMP));
+    }
+
+    /// Puts the record that the value in [`JUMP`] stands for where a handler's standalone code
+    /// expects it, and that code's address in [`JUMP`].
+    fn open_record(&mut self) {
         self.asm.emit(instruction::shift_left(ORIGIN, JUMP, 1));
         self.load_member(Width::Bits64, self.temp2, ORIGIN, RECORD_ENTRY);
         self.load_member(Width::Bits64, JUMP, self.temp2, 0);
-        self.asm.emit(instruction::jump_through(JUMP));
     }
 
     /// Loads from a bucket or a record. It overwrites only `to`, which must not be `base`.

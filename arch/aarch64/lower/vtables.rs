@@ -14,7 +14,7 @@ use super::key::Sum;
 use super::{Emitter, WORK};
 use crate::arch::aarch64::abi::JUMP;
 use crate::arch::aarch64::encode::instruction::{self, ZERO};
-use crate::arch::aarch64::encode::{JumpCondition, JumpTarget, Label, Op, Reg};
+use crate::arch::aarch64::encode::{JumpCondition, JumpTarget, Op, Reg};
 use crate::stubs::dispatch::{
     ItableLayout, Route, TablePlace, VTABLE_SLOT_BYTES, VtableSlotLayout,
 };
@@ -25,26 +25,37 @@ impl Emitter<'_> {
     /// Jumps to the method if the vtable or the itable of `route` has one. Otherwise falls through,
     /// with the key to probe for in [`WORK`].
     pub(super) fn try_vtables(&mut self, route: Route, counter: Option<Counter>) {
-        let absent = self.asm.label();
-        let (methods, index) =
-            match (route, self.layout.vm_tables.vtable, self.layout.vm_tables.itable) {
-                (Route::FixedKey(key), ..) => return self.asm.constant(WORK, key),
-                (Route::Vtable { slot }, Some(place), _) => {
-                    let class = self.class();
-                    (self.table_start(place, class, absent), slot)
-                }
-                (Route::Itable { interface, slot }, _, Some(itable)) => {
-                    (self.find_interface(itable, interface, absent), slot)
-                }
-                _ => return self.load_key(),
-            };
-        self.jump_to_method(
-            methods.plus(i64::from(index) * VTABLE_SLOT_BYTES as i64),
-            counter,
-            absent,
-        );
-        self.asm.bind(absent);
+        if let Route::FixedKey(key) = route {
+            return self.asm.constant(WORK, key);
+        }
+        if self.layout.vm_tables.has_table_for(route) {
+            let absent = self.asm.label();
+            self.leave_by_vm_table(route, counter, JumpTarget::Label(absent));
+            self.asm.bind(absent);
+        }
         self.load_key();
+    }
+
+    /// Leaves for the method in the vtable or the itable of `route`, or goes to `absent`.
+    pub(super) fn leave_by_vm_table(
+        &mut self,
+        route: Route,
+        counter: Option<Counter>,
+        absent: JumpTarget,
+    ) {
+        let tables = &self.layout.vm_tables;
+        let (methods, index) = match (route, tables.vtable, tables.itable) {
+            (Route::Vtable { slot }, Some(place), _) => {
+                let class = self.class();
+                (self.table_start(place, class, absent), slot)
+            }
+            (Route::Itable { interface, slot }, _, Some(itable)) => {
+                (self.find_interface(itable, interface, absent), slot)
+            }
+            _ => unreachable!("{route:?} names no table of the VM's"),
+        };
+        let method = methods.plus(i64::from(index) * VTABLE_SLOT_BYTES as i64);
+        self.jump_to_method(method, counter, absent);
     }
 
     /// Emits the steps to the receiver's class.
@@ -54,7 +65,7 @@ impl Emitter<'_> {
     }
 
     /// Emits the way from `class` to its vtable or itable. A class that has none goes to `absent`.
-    fn table_start(&mut self, place: TablePlace, class: Sum, absent: Label) -> Sum {
+    fn table_start(&mut self, place: TablePlace, class: Sum, absent: JumpTarget) -> Sum {
         match place {
             TablePlace::Inline { offset } => class.plus(offset),
             TablePlace::Behind { pointer, offset } => {
@@ -75,7 +86,7 @@ impl Emitter<'_> {
     ///        b.ne next
     ///        ldr  x17, [x17, #8]
     /// ```
-    fn find_interface(&mut self, itable: ItableLayout, interface: u64, absent: Label) -> Sum {
+    fn find_interface(&mut self, itable: ItableLayout, interface: u64, absent: JumpTarget) -> Sum {
         let found = self.temp;
         let kept_class = self.temp2;
         let wanted = self.temp3;
@@ -109,7 +120,7 @@ impl Emitter<'_> {
 
     /// Jumps to the method that the vtable slot or itable slot at `address` leads to. A null
     /// pointer on the way goes to `absent`.
-    fn jump_to_method(&mut self, address: Sum, counter: Option<Counter>, absent: Label) {
+    fn jump_to_method(&mut self, address: Sum, counter: Option<Counter>, absent: JumpTarget) {
         let record = self.temp2;
         match self.layout.vm_tables.slot {
             VtableSlotLayout::Code => self.load_pointer(JUMP, address, absent),
@@ -122,12 +133,12 @@ impl Emitter<'_> {
         if let VtableSlotLayout::Record { as_data: true, .. } = self.layout.vm_tables.slot {
             self.asm.mov(self.layout.registers.data, record);
         }
-        self.asm.emit(instruction::jump_through(JUMP));
+        self.leave_through_jump();
     }
 
     /// Loads the pointer at `address`, and goes to `if_null` if it is null.
-    fn load_pointer(&mut self, to: Reg, address: Sum, if_null: Label) {
+    fn load_pointer(&mut self, to: Reg, address: Sum, if_null: JumpTarget) {
         self.load(Width::Bits64, to, address);
-        self.asm.jump_if(JumpCondition::Zero(to), JumpTarget::Label(if_null));
+        self.asm.jump_if(JumpCondition::Zero(to), if_null);
     }
 }

@@ -32,6 +32,23 @@ pub fn callee(id: u64) -> Vec<u8> {
     instructions.into_iter().flat_map(u32::to_le_bytes).collect()
 }
 
+pub const RETURN: &[u8] = &0xd65f_03c0_u32.to_le_bytes();
+
+/// The code that moves the return address to x18, which has no role in any convention:
+/// `mov x18, x30; mov x30, xzr`.
+pub fn put_return_address_aside(_at: u64, _aside: u64) -> Vec<u8> {
+    [0xaa1e_03f2_u32, 0xaa1f_03fe].into_iter().flat_map(u32::to_le_bytes).collect()
+}
+
+/// The code that undoes [`put_return_address_aside`]: `mov x30, x18`.
+pub fn restore_return_address(_at: u64, _aside: u64) -> Vec<u8> {
+    0xaa12_03fe_u32.to_le_bytes().to_vec()
+}
+
+pub fn first_instruction_len(_code: &[u8]) -> usize {
+    4
+}
+
 /// Calls `entry` with the registers in `machine`, and stores them there afterwards. The stack is
 /// always aligned, or the CPU would fault.
 ///

@@ -9,7 +9,7 @@
 //! ```
 //!
 //! The other files support these. `scenario` makes a random VM, out of `random`, `programs` and
-//! `tables`, in the memory of a `space`. `oracle` says what a call must do there. `cpu` makes the
+//! `tables`, in the memory of a `space`, and `slots` cuts it down to an inline slot. `oracle` says what a call must do there. `cpu` makes the
 //! call on the host, with the registers of a `machine`, and `stepper` interprets it for aarch64.
 
 mod coverage;
@@ -25,6 +25,7 @@ mod property;
 mod random;
 mod scenario;
 mod slot_len;
+mod slots;
 mod space;
 mod stepper;
 mod tables;

@@ -14,6 +14,7 @@ use crate::stubs::key::{Keys, Width};
 use crate::stubs::plan::{Counter, Otherwise};
 use crate::stubs::program::Size;
 use crate::stubs::run::{self, WritableMemory};
+use crate::stubs::slot::{Admits, SlotBody};
 use crate::stubs::table::{Hash, Payload};
 
 /// Everything that one call must do.
@@ -62,18 +63,25 @@ pub fn expect(
     let layout = &scenario.layout;
     let plan = scenario.plan();
     let register = |number: u8| machine.registers[usize::from(number)];
+    let argument = |index: usize| register(layout.registers.arguments[index]);
 
-    let keyed = eval::keys(layout, |index| register(layout.registers.arguments[index]), &oracle);
+    let keyed = eval::keys(layout, argument, &oracle);
     let key_loads = oracle.loads.take();
     if plan.cases.is_empty() && matches!(plan.otherwise, Otherwise::Action(_)) {
         // The stub must not follow the receiver, so a bad one is as good as any.
         oracle.faulted.set(false);
     }
-    let found = eval::dispatch(layout, plan, &scenario.tables.probes, keyed, &oracle);
+    let mut found = eval::dispatch(layout, plan, &scenario.tables.probes, keyed, &oracle);
     // The evaluator's own probe is checked against the plain list of the table's answers.
     let has_fixed_key = matches!(plan.otherwise, Otherwise::Megamorphic(Route::FixedKey(_)));
     if oracle.probed.get() && !has_fixed_key {
         assert_eq!(found, scenario.tables.answers.get(&keyed.key).copied());
+    }
+    if let Some(body) = scenario.slot {
+        // A slot may turn a call away, but otherwise does what the stub would.
+        let in_slot = body.dispatch(layout, argument, &oracle);
+        assert!(in_slot.is_none() || in_slot == found);
+        found = in_slot;
     }
     let action = found.unwrap_or(answer);
     oracle.loads.take();
@@ -87,6 +95,19 @@ pub fn expect(
     if layout.second_key.is_some() {
         ways.push("two words");
     }
+    if let (Some(body), Some(_)) = (scenario.slot, found) {
+        ways.push("slot");
+        ways.extend(ending.target.and(Some("call")));
+        ways.extend(scenario.shares_a_register.then_some("shared register"));
+        match body {
+            SlotBody::Probe { .. } if !keyed.has_class => ways.push("immediate in a table"),
+            SlotBody::Case { admits: Admits::OnlyImmediates, .. } if !keyed.has_class => {
+                ways.push("only immediates");
+            }
+            _ => {}
+        }
+    }
+    ways.extend(layout.registers.base.and(Some("base register")));
     if oracle.faulted.get() {
         return None;
     }
@@ -193,26 +214,10 @@ impl Oracle<'_> {
         let payload = match table.payload {
             Payload::Same(_) => "set test",
             Payload::CODE => "callee",
+            Payload::Record(_) => "record",
             Payload::Mixed => "mixed",
             _ => "operand",
         };
         vec![place, payload]
     }
-}
-
-/// Takes each word of the scenario's only case that is the key of some immediate, and tells whether
-/// the call's argument for that word is an immediate.
-pub fn immediates_in_guard(scenario: &Scenario, machine: &Machine) -> Vec<bool> {
-    let layout = &scenario.layout;
-    let Some(case) = scenario.cases.first() else { return Vec::new() };
-    let second = layout.second_key.as_ref().map(|key| (key, case.key.second));
-    let mut found = Vec::new();
-    for (key, word) in [(&layout.key, case.key.first)].into_iter().chain(second) {
-        if key.immediates.iter().any(|immediate| immediate.key == word) {
-            let register = layout.registers.arguments[key.path.argument];
-            let value = machine.registers[usize::from(register)];
-            found.push(key.immediates.iter().any(|immediate| immediate.test.accepts(value)));
-        }
-    }
-    found
 }

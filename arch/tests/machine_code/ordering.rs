@@ -5,7 +5,6 @@
 //! random plans, on any host, and checks for the dependencies and barriers that Arm's memory model
 //! asks for.
 
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
@@ -15,19 +14,17 @@ use super::isa::AARCH64;
 use super::machine::Machine;
 use super::oracle::{self, Expected};
 use super::programs::REGION_BYTES;
-use super::random::pick;
 use super::scenario::Scenario;
-use super::seeds;
 use super::space::Space;
 use super::stepper::{DecodedCode, Load, Loads, Trace};
+use super::{seeds, slots};
 use crate::arch::aarch64::disassemble;
 use crate::arch::aarch64::lower::Lowering;
 use crate::stubs::handlers::Handlers;
-use crate::stubs::plan::{
-    Admits, Fallback, InlineCase, OperandSource, OriginSource, Plan, Routine,
-};
+use crate::stubs::plan::{OperandSource, OriginSource, Plan, Routine};
+use crate::stubs::slot::Fallback;
 
-const SEEDS: u64 = 4000;
+const SEEDS: u64 = 6000;
 
 #[test]
 #[cfg_attr(target_arch = "aarch64", ignore = "it is the same on every host, and slow under QEMU")]
@@ -37,7 +34,10 @@ fn an_actions_loads_depend_on_each_load_of_its_key() {
     for seed in seeds(SEEDS) {
         space.reset();
         let mut rng = Rng::with_seed(seed);
-        let scenario = Scenario::random_for(&AARCH64, &mut rng, &space);
+        let mut scenario = Scenario::random_for(&AARCH64, &mut rng, &space);
+        if rng.u8(..3) == 0 {
+            slots::put_in_slot(&mut scenario, &AARCH64, &mut rng, &space);
+        }
         let mut trial = OrderingTrial {
             space: &space,
             rng,
@@ -53,13 +53,16 @@ fn an_actions_loads_depend_on_each_load_of_its_key() {
     }
 
     // Only calls in which both the key and the action have a load are counted.
-    for way in ["guard", "slot", "set test", "operand", "mixed", "wide", "counted"] {
+    for way in ["guard", "slot", "set test", "operand", "record", "mixed", "wide", "counted"] {
         for with in [way, "own handler", "two words"] {
             coverage.assert_more_than(10, way, with);
         }
     }
     for way in ["dense", "narrow", "away from home"] {
         coverage.assert_more_than(10, way, way);
+    }
+    for way in ["guard", "set test", "operand", "record", "mixed"] {
+        coverage.assert_more_than(10, way, "slot");
     }
 }
 
@@ -91,12 +94,12 @@ impl OrderingTrial<'_> {
     fn run(&mut self, coverage: &mut Coverage) {
         // The stepper stops where there is no code.
         let miss = self.space.add_code(|_| vec![0; 4]);
-        let admits = pick(&mut self.rng, &[Admits::WholeKey, Admits::OnlyImmediates]);
-        let slot = if self.rng.u8(..4) == 0 { self.add_slot(miss, admits) } else { None };
-        let entry = match &slot {
-            Some(body) => body.start,
+        self.add_handlers();
+        let entry = match self.scenario.slot {
+            Some(body) => self.add(Routine::Slot { body, fallback: Fallback::At(miss) }),
             None => self.add_stub(miss),
         };
+        let end = entry + self.lowering.bytes().len() as u64;
 
         let mut machine = Machine::random(&mut self.rng, 0);
         for call in self.scenario.calls() {
@@ -106,24 +109,24 @@ impl OrderingTrial<'_> {
             else {
                 continue;
             };
-            // Only hits are checked. A guard that admits only immediates sends an object to the
-            // call.
-            let has_object = oracle::immediates_in_guard(&self.scenario, &machine).contains(&false);
-            let is_turned_away = slot.is_some() && admits == Admits::OnlyImmediates && has_object;
-            if expected.missed_key.is_some() || is_turned_away {
+            // Only hits are checked. A receiver that was made for an immediate's test may lead into
+            // a table, whose loads could then not be told from the key's.
+            let tables = &self.scenario.tables.probes;
+            let is_in_a_table =
+                |&address: &u64| tables.iter().any(|table| address >= table.buckets);
+            if expected.missed_key.is_some() || expected.key_loads.iter().any(is_in_a_table) {
                 continue;
             }
 
             let trace = self.code.run(self.space, entry, machine.registers, &expected.key_loads);
-            assert_eq!(trace.target, expected.target.or(slot.as_ref().map(|body| body.end)));
+            // A slot runs on into the VM's code, unless it has called a record's handler.
+            let runs_on = self.scenario.slot.is_some() && !expected.ways.contains(&"mixed");
+            assert_eq!(trace.target, expected.target.or(runs_on.then_some(end)));
             self.check_registers(&machine, &expected, &trace);
             let has_ordered_loads = self.check_order(&expected, &trace);
             self.check_no_needless_zeros(&expected, &trace);
 
             if has_ordered_loads {
-                if slot.is_some() {
-                    expected.ways[0] = "slot";
-                }
                 if expected.counted.is_some() {
                     expected.ways.push("counted");
                 }
@@ -190,32 +193,23 @@ impl OrderingTrial<'_> {
         assert!(trace.zeros <= most, "a needless dependency in {trace:x?}");
     }
 
-    /// Adds a stub for the plan, and the code of each handler for a table's records.
-    fn add_stub(&mut self, miss: u64) -> u64 {
+    /// Adds the code of each handler for a table's records.
+    fn add_handlers(&mut self) {
         let handlers = self.scenario.layout.handlers.clone();
         for id in Handlers::built_in().chain(self.scenario.handlers.clone()) {
             let (program, code) = handlers.get(id);
             let entry = self.add(Routine::Handler { program, source: OperandSource::InRecord });
             self.code.add_word(code.for_records(), entry);
         }
+    }
+
+    /// Adds a stub for the plan.
+    fn add_stub(&mut self, miss: u64) -> u64 {
         let Scenario { otherwise, remainder, .. } = self.scenario;
         let cases = self.scenario.cases.clone();
         let tables = self.scenario.tables.probes.clone();
         let plan = Plan { cases: &cases, otherwise, remainder };
         self.add(Routine::Stub { plan, tables: &tables, origin: OriginSource::ReturnAddress, miss })
-    }
-
-    /// Cuts the plan down to one case that returns, if there is one, and adds the body of an inline
-    /// slot for it. Returns the addresses of that body.
-    fn add_slot(&mut self, miss: u64, admits: Admits) -> Option<Range<u64>> {
-        let action = self.scenario.returning_answer()?;
-        let key = pick(&mut self.rng, &self.scenario.keys);
-        let is_bound = self.rng.u8(..8) == 0;
-        let case = InlineCase { key: if is_bound { None } else { Some(key) }, action };
-        self.scenario.keep_only(case);
-        let start =
-            self.add(Routine::Slot { case: Some(case), admits, fallback: Fallback::At(miss) });
-        Some(start..start + self.lowering.bytes().len() as u64)
     }
 
     /// Adds the code of `routine`, and returns its address.

@@ -14,19 +14,18 @@ use super::oracle::Expected;
 use super::random::{self, pick};
 use super::scenario::{Arguments, Scenario};
 use super::space::{CALLEES, Space};
-use super::{cpu, oracle, seeds};
+use super::{cpu, isa, oracle, seeds, slots};
 use crate::address::CodePtr;
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::{abi, disassemble, site};
 use crate::arch::{Branch, Frame};
 use crate::stubs::action::Action;
 use crate::stubs::handlers::Handlers;
-use crate::stubs::plan::{
-    Admits, Counter, Fallback, InlineCase, OperandSource, OriginSource, Routine, SpillArea,
-};
+use crate::stubs::plan::{Counter, OperandSource, OriginSource, Routine};
+use crate::stubs::slot::{Fallback, InlineCase, SlotBody, SlotPlace};
 
-const SEEDS: u64 = 4000;
-/// The id of the callee that a prefix or an inline slot falls through into.
+const SEEDS: u64 = 6000;
+/// The id of the callee that a prefix falls through into.
 const FOLLOWER: u64 = CALLEES + 1;
 
 #[test]
@@ -36,7 +35,10 @@ fn machine_code_agrees_with_the_evaluator() {
     for seed in seeds(SEEDS) {
         space.reset();
         let mut rng = Rng::with_seed(seed);
-        let scenario = Scenario::random(&mut rng, &space);
+        let mut scenario = Scenario::random(&mut rng, &space);
+        if rng.u8(..3) == 0 {
+            slots::put_in_slot(&mut scenario, &isa::HOST, &mut rng, &space);
+        }
         let lowering = Lowering::new(scenario.layout.clone().into());
         let mut trial = Trial { space: &space, lowering, rng, scenario, stub: None };
         if catch_unwind(AssertUnwindSafe(|| trial.run(&mut coverage))).is_err() {
@@ -45,18 +47,24 @@ fn machine_code_agrees_with_the_evaluator() {
         }
     }
 
-    let routines = ["bound", "guard", "miss", "prefix", "slot", "slot for immediates"];
+    let routines = ["bound", "guard", "miss", "prefix", "slot"];
     let vm_tables = ["vtable", "itable"];
-    let hashed_tables = ["wide", "away from home", "set test", "callee", "operand", "mixed"];
-    for way in [&routines[..], &vm_tables, &hashed_tables].concat() {
+    let tables = ["wide", "set test", "callee", "operand", "record", "mixed"];
+    for way in [&routines[..], &vm_tables, &tables, &["away from home"]].concat() {
         coverage.assert_more_than(100, way, way);
         coverage.assert_more_than(10, way, "two words");
+        coverage.assert_more_than(10, way, "base register");
     }
     for way in ["fixed key", "dense", "narrow"] {
         coverage.assert_more_than(100, way, way);
     }
-    for way in ["bound", "guard", "miss", "slot", "set test", "operand", "mixed"] {
+    for way in ["bound", "guard", "miss", "slot", "set test", "operand", "record", "mixed"] {
         coverage.assert_more_than(10, way, "own handler");
+    }
+    let of_slots = ["only immediates", "immediate in a table", "shared register", "call"];
+    let others = ["bound", "guard", "dense", "narrow"];
+    for way in [&of_slots[..], &vm_tables, &tables, &others].concat() {
+        coverage.assert_more_than(10, way, "slot");
     }
 }
 
@@ -66,8 +74,7 @@ enum Dispatcher {
     Stub,
     /// A prefix, in front of the callee at this address.
     Prefix(u64),
-    /// The body of an inline slot, with this kind of guard.
-    Slot(Admits),
+    Slot,
 }
 
 /// The code of one site.
@@ -161,34 +168,16 @@ impl Trial<'_> {
         machine: &Machine,
         answer: Action,
     ) -> Option<(Expected, u64)> {
-        // A guard that admits only immediates sends an object to the call, whatever its key.
-        let mut are_immediates = Vec::new();
-        if dispatcher == Dispatcher::Slot(Admits::OnlyImmediates) {
-            are_immediates = oracle::immediates_in_guard(&self.scenario, machine);
-        }
-        let cases = self.scenario.cases.clone();
-        if are_immediates.contains(&false) {
-            self.scenario.cases.clear();
-        }
-        let expected = oracle::expect(self.space, &self.scenario, machine, answer);
-        self.scenario.cases = cases;
-        let mut expected = expected?;
-
+        let mut expected = oracle::expect(self.space, &self.scenario, machine, answer)?;
         let is_hit = expected.missed_key.is_none();
         let callee = match (expected.target, dispatcher) {
-            (None, Dispatcher::Slot(_)) if is_hit => FOLLOWER,
             (None, _) => 0,
             (Some(code), Dispatcher::Prefix(follower)) if is_hit && code == follower => FOLLOWER,
             // A receiver made for an immediate's test can lead to something that is not a class.
             (Some(code), _) => (1..=CALLEES).find(|&id| self.space.callee(id) == code)?,
         };
-        if is_hit {
-            match dispatcher {
-                Dispatcher::Stub => {}
-                Dispatcher::Prefix(_) => expected.ways[0] = "prefix",
-                Dispatcher::Slot(_) if are_immediates.is_empty() => expected.ways[0] = "slot",
-                Dispatcher::Slot(_) => expected.ways[0] = "slot for immediates",
-            }
+        if is_hit && let Dispatcher::Prefix(_) = dispatcher {
+            expected.ways[0] = "prefix";
         }
         Some((expected, callee))
     }
@@ -262,13 +251,14 @@ impl Trial<'_> {
     /// Adds a miss entry, a patch point, and some kind of code for the plan, and links the site to
     /// that.
     fn add_site(&mut self, context: &Context<'_>, trampoline: u64) -> SiteCode {
-        let origin = pick(&mut self.rng, &[OriginSource::ReturnAddress, OriginSource::Register]);
+        let is_call = self.scenario.slot.is_some() || self.rng.bool();
+        let origin = if is_call { OriginSource::ReturnAddress } else { OriginSource::Register };
         let miss = self.add(Routine::MissEntry { origin, context: context.address(), trampoline });
         let (entry, patch_point_end) = self.add_patch_point(origin, miss);
-        let falling_through = match self.rng.u8(..4) {
-            0 => self.add_prefix(origin, miss),
-            1 if origin == OriginSource::ReturnAddress => self.add_slot(miss),
-            _ => None,
+        let falling_through = match self.scenario.slot {
+            Some(body) => Some((self.add_slot(body, miss), Dispatcher::Slot)),
+            None if self.rng.u8(..4) == 0 => self.add_prefix(origin, miss),
+            None => None,
         };
         let (target, dispatcher) =
             falling_through.unwrap_or_else(|| (self.add_stub(origin, miss), Dispatcher::Stub));
@@ -304,45 +294,56 @@ impl Trial<'_> {
         })
     }
 
-    /// Cuts the plan down to one case that returns, if there is one, and adds an inline slot for
-    /// it. Returns the slot's start.
-    fn add_slot(&mut self, miss: u64) -> Option<(u64, Dispatcher)> {
-        let admits = pick(&mut self.rng, &[Admits::WholeKey, Admits::OnlyImmediates]);
-        let mut key = pick(&mut self.rng, &self.scenario.keys);
-        if admits == Admits::OnlyImmediates
-            && let Some(immediate) = self.rng.choice(&self.scenario.layout.key.immediates)
-        {
-            key.first = immediate.key;
-        }
-        let action = self.scenario.returning_answer()?;
-        let is_bound = self.rng.u8(..8) == 0;
-        let case = InlineCase { key: if is_bound { None } else { Some(key) }, action };
-        let filler = site::filler(site::BRANCH_BYTES * self.rng.usize(..16));
-        let fallback = pick(&mut self.rng, &[Fallback::At(miss), Fallback::Next]);
+    /// Adds an inline slot with `body`, and returns the address to jump to.
+    ///
+    /// The trial has made a call already, which a real slot has not. So the return address is put
+    /// aside while the slot runs, and a jump to the miss entry stands in for the fallback's call.
+    fn add_slot(&mut self, body: SlotBody, miss: u64) -> u64 {
+        // Fields are read a little past their objects, and must not find this word.
+        let aside = self.space.allocate(0, 128) + 64;
+        let out_of_line = self.add_jump(miss, |at| cpu::restore_return_address(at, aside));
+        let is_next = !slots::makes_call(&self.scenario, body) && self.rng.bool();
+        let fallback = if is_next { Fallback::Next } else { Fallback::At(out_of_line) };
+        let is_gate_free = self.rng.u8(..4) > 0;
+        let spare = pick(&mut self.rng, &[0, 0, 1, 2, 3, 4, 5, 12, 60]);
 
-        // A real slot runs before its call has pushed a return address, and this one after.
-        let mut layout = self.scenario.layout.clone();
-        let SpillArea { origin, key, context, temporary } = &mut layout.registers.spill_area;
-        for offset in [origin, key, context, temporary] {
-            *offset += 8;
-        }
-        let mut lowering = Lowering::new(layout.into());
-
-        let mut end = 0;
-        let start = self.space.add_code(|start| {
-            let at = start + filler.len() as u64;
-            let body = lowering.lower(Routine::Slot { case: Some(case), admits, fallback }, at);
-            self.stub = Some((at, body.to_vec()));
-            // A jump stands in for the call, so that the miss has the caller's return address.
-            let call = if fallback == Fallback::Next { site::gate(0) } else { Vec::new() };
-            end = at + (body.len() + call.len()) as u64;
-            [&filler[..], body, &call, &cpu::callee(FOLLOWER)].concat()
+        let mut end_of_call = 0;
+        let entry = self.space.add_code(|at| {
+            let mut code = cpu::put_return_address_aside(at, aside);
+            let start = at + code.len() as u64;
+            let gate = if is_gate_free { 0 } else { site::BRANCH_BYTES };
+            let len = self.lowering.shortest_slot(body, fallback, start) + gate + spare;
+            let len = (len..).find(|&len| site::is_aligned(len as u64)).unwrap();
+            let place = SlotPlace { start, len, fallback, is_gate_free };
+            let slot =
+                self.lowering.lower_slot(body, place).expect("a slot of the length asked for");
+            assert_eq!(slot.len(), len);
+            assert!(cpu::first_instruction_len(&slot) >= site::BRANCH_BYTES);
+            self.stub = Some((start, slot.clone()));
+            code.extend(slot);
+            if is_next {
+                code.extend(site::gate(0));
+                end_of_call = at + code.len() as u64;
+            }
+            code.extend(cpu::restore_return_address(at + code.len() as u64, aside));
+            [&code, cpu::RETURN].concat()
         });
-        if fallback == Fallback::Next {
-            self.space.patch(end, miss);
+        if is_next {
+            self.space.patch(end_of_call, out_of_line);
         }
-        self.scenario.keep_only(case);
-        Some((start, Dispatcher::Slot(admits)))
+        entry
+    }
+
+    /// Adds the code that `before` gives for an address, and then a jump to `target`.
+    fn add_jump(&mut self, target: u64, before: impl FnOnce(u64) -> Vec<u8>) -> u64 {
+        let mut end = 0;
+        let start = self.space.add_code(|at| {
+            let code = [before(at), site::gate(0)].concat();
+            end = at + code.len() as u64;
+            code
+        });
+        self.space.patch(end, target);
+        start
     }
 
     /// Cuts the plan down to one call, and adds a prefix for it, if that fits. Returns the prefix's

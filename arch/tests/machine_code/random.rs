@@ -62,7 +62,7 @@ pub fn registers(rng: &mut Rng, abi: &Abi) -> Registers {
     };
     let data = output_register();
     let result = output_register();
-    Registers { arguments, scratch, data, result, tags: Vec::new(), spill_area: abi.spill_area }
+    Registers { arguments, scratch, data, result, ..abi.registers() }
 }
 
 /// A test for an immediate, and receivers on both sides of its edge.
@@ -98,6 +98,26 @@ pub fn box_tests(rng: &mut Rng, tag: u64) -> Vec<Test> {
     pick(rng, &choices).to_vec()
 }
 
+/// The registers that have no role in a convention.
+fn free_registers(abi: &Abi, registers: &Registers) -> Vec<u8> {
+    let Registers { arguments, scratch, data, result, .. } = registers;
+    let taken = [arguments, scratch, &vec![*data, *result], &Vec::from_iter(registers.pinned())];
+    let mut free = usable_registers(abi);
+    free.retain(|number| taken.iter().all(|role| !role.contains(number)));
+    free
+}
+
+/// Sometimes has the VM keep in a register an address at or near one of `addresses`.
+pub fn pin_base(rng: &mut Rng, abi: &Abi, registers: &mut Registers, addresses: &[u64]) {
+    if let Some(register) = rng.choice(free_registers(abi, registers))
+        && rng.bool()
+    {
+        let distance = pick(rng, &[0, 0, 8, -4096, i32::MAX, i32::MIN]);
+        let base = pick(rng, addresses).wrapping_add_signed(distance.into());
+        registers.base = Some((register, base));
+    }
+}
+
 /// Has the VM keep in registers some of the constants that `tests` need.
 pub fn pin_tags(
     rng: &mut Rng,
@@ -105,15 +125,7 @@ pub fn pin_tags(
     registers: &mut Registers,
     tests: impl Iterator<Item = Test>,
 ) {
-    let Registers { arguments, scratch, data, result, .. } = &*registers;
-    let mut free = usable_registers(abi);
-    free.retain(|number| {
-        !arguments.contains(number)
-            && !scratch.contains(number)
-            && number != data
-            && number != result
-    });
-    for (test, register) in tests.zip(free) {
+    for (test, register) in tests.zip(free_registers(abi, registers)) {
         let wanted = match test {
             Test::Equal { mask, value } | Test::NotEqual { mask, value } => [mask, value],
             Test::Range { low, high } => [low, high.wrapping_add(1)],

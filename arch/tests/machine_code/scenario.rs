@@ -18,7 +18,8 @@ use crate::stubs::dispatch::{
 };
 use crate::stubs::handlers::HandlerCode;
 use crate::stubs::key::{Immediate, KeyLayout, Keys, Path, Step};
-use crate::stubs::plan::{CachedCase, Counter, InlineCase, Layout, MAX_GUARDS, Otherwise, Plan};
+use crate::stubs::plan::{CachedCase, Counter, Layout, MAX_GUARDS, Otherwise, Plan};
+use crate::stubs::slot::{InlineCase, SlotBody};
 
 /// One family, the plan of one of its sites, and the arguments to call that site with.
 #[derive(Debug)]
@@ -26,6 +27,8 @@ pub struct Scenario {
     pub layout: Layout,
     /// The cases that the stub compares one by one.
     pub cases: Vec<CachedCase>,
+    /// Those, and the cases that it has in tables of its own.
+    pub all_cases: Vec<CachedCase>,
     pub otherwise: Otherwise,
     pub remainder: Option<Counter>,
     pub tables: RandomTables,
@@ -43,6 +46,10 @@ pub struct Scenario {
     pub field_object: u64,
     /// The actions with which misses are answered.
     pub answers: Vec<Action>,
+    /// The body of the inline slot that stands in for the stub, if one does.
+    pub slot: Option<SlotBody>,
+    /// Whether that slot gets its last argument in the receiver's register.
+    pub shares_a_register: bool,
 }
 
 /// The arguments that differ between the calls of one scenario.
@@ -83,19 +90,12 @@ impl Scenario {
     pub fn set_registers(&self, machine: &mut Machine, call: Arguments) {
         let Layout { registers, key, field_base, .. } = &self.layout;
         let mut set = |number: u8, value| machine.registers[usize::from(number)] = value;
-        for &(number, tag) in &registers.tags {
+        for &(number, tag) in registers.tags.iter().chain(&registers.base) {
             set(number, tag);
         }
         set(registers.arguments[field_base.argument], self.field_object);
-        set(registers.arguments[key.path.argument], call.receiver);
         set(registers.arguments[2], call.other);
-    }
-
-    /// One of the answers that an inline slot can hold, because its handler returns.
-    pub fn returning_answer(&self) -> Option<Action> {
-        let returns =
-            |action: &Action| self.layout.handlers.program(action.handler).target.is_none();
-        self.answers.iter().copied().find(returns)
+        set(registers.arguments[key.path.argument], call.receiver);
     }
 
     /// Replaces the plan with one that has only `case`.
@@ -132,6 +132,8 @@ enum Likeness {
     OneOperand,
     /// One operand differs by little.
     OneNearOperand,
+    /// Only the handler is the same.
+    OneHandler,
 }
 
 /// Builds a scenario backwards: first the classes, and then the paths and receivers that lead to
@@ -195,6 +197,13 @@ impl<'a> ScenarioBuilder<'a> {
         let immediates = seconds.layout.iter().chain([&key]).flat_map(|layout| &layout.immediates);
         let tests = immediates.map(|immediate| immediate.test);
         random::pin_tags(self.rng, self.isa.abi, &mut registers, tests);
+        let mut addresses = vec![self.callee(), self.region];
+        for step in [&key.path.steps, &field_base.steps, &vm_tables.class].into_iter().flatten() {
+            if let Step::Add(addend) = *step {
+                addresses.push(addend);
+            }
+        }
+        random::pin_base(self.rng, self.isa.abi, &mut registers, &addresses);
         let layout = Layout {
             key,
             second_key: seconds.layout,
@@ -208,6 +217,7 @@ impl<'a> ScenarioBuilder<'a> {
         let otherwise = self.otherwise(route);
         let counted = self.rng.u8(..3) == 0;
         let mut cases = self.cases(keys.clone(), counted);
+        let all_cases = cases.clone();
         let mut tables = RandomTables::default();
         if let Otherwise::Megamorphic(_) = otherwise {
             let answers = self.table_answers(&keys, &likely_keys);
@@ -221,6 +231,9 @@ impl<'a> ScenarioBuilder<'a> {
         Scenario {
             layout,
             cases,
+            all_cases,
+            slot: None,
+            shares_a_register: false,
             keys,
             otherwise,
             remainder: self.counter(counted),
@@ -465,14 +478,18 @@ impl<'a> ScenarioBuilder<'a> {
     fn actions(&mut self) -> impl FnMut(&mut Self) -> Action + use<'a> {
         use Likeness::*;
         let mut last = self.action();
-        let likeness = [Same, MostlySame, Unrelated, OneOperand, OneNearOperand]
-            [usize::from(self.rng.u8(..5))];
+        let likeness =
+            pick(self.rng, &[Same, MostlySame, Unrelated, OneOperand, OneNearOperand, OneHandler]);
         let varying = pick(self.rng, &[Operand::First, Operand::Second, Operand::Offset]);
         move |builder| {
             last = match likeness {
                 Same => last,
                 MostlySame if builder.rng.u8(..3) > 0 => last,
                 MostlySame | Unrelated => builder.action(),
+                OneHandler if last.handler.is_built_in() => {
+                    Action::call_with(CodePtr(builder.callee()), random::word(builder.rng))
+                }
+                OneHandler => builder.own_action(last.handler),
                 OneOperand | OneNearOperand if !last.handler.is_built_in() => {
                     last.with(varying, builder.own_action(last.handler).get(varying))
                 }

@@ -11,7 +11,8 @@ use super::space::Space;
 use crate::arch::{aarch64, x86_64};
 use crate::stubs::action::{Action, Handler};
 use crate::stubs::key::{KeyLayout, Keys};
-use crate::stubs::plan::{Admits, Fallback, InlineCase, Layout, Routine};
+use crate::stubs::plan::Layout;
+use crate::stubs::slot::{Admits, Fallback, InlineCase, SlotBody, SlotPlace};
 
 const SEEDS: u64 = 600;
 /// How many smaller cases are tried in each slot.
@@ -29,14 +30,14 @@ macro_rules! spare_bytes {
             let room = lowering.longest_slot(largest)?;
             let mut longest = 0;
             for &(case, fallback) in cases {
-                let admits = Admits::OnlyImmediates;
-                let code = lowering.lower(Routine::Slot { case: Some(case), admits, fallback }, 0);
+                let body = SlotBody::Case { case, admits: Admits::OnlyImmediates };
+                let place = SlotPlace { start: 0, len: room, fallback, is_gate_free: true };
                 assert!(
-                    code.len() <= room,
+                    lowering.lower_slot(body, place).is_some(),
                     "{room} bytes for {largest:x?} do not hold {case:x?} in {layout:x?}\n{}",
-                    $backend::disassemble(code, 0)
+                    $backend::disassemble(lowering.bytes(), 0)
                 );
-                longest = longest.max(code.len());
+                longest = longest.max(lowering.shortest_slot(body, fallback, 0));
             }
             Some(room - longest)
         }

@@ -139,11 +139,12 @@ impl Stepper<'_> {
         let [first, second, third, _] = instruction.operands;
         let (condition, distance) = match instruction.opcode {
             Opcode::RET => return None,
-            Opcode::BR => {
+            // No callee is stepped through, so a call is as good as a jump.
+            Opcode::BR | Opcode::BLR => {
                 self.branches |= self.read(first).depends_on;
                 return Some(self.read(first).bits);
             }
-            Opcode::B => (Tracked { bits: 1, depends_on: 0 }, first),
+            Opcode::B | Opcode::BL => (Tracked { bits: 1, depends_on: 0 }, first),
             Opcode::Bcc(code) => (self.condition(code), first),
             Opcode::CBZ => (self.read(first).map(|bits| (bits == 0).into()), second),
             Opcode::CBNZ => (self.read(first), second),

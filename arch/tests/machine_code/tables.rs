@@ -7,11 +7,11 @@ use fastrand::Rng;
 use super::random::pick;
 use super::space::Space;
 use crate::stubs::action::{Action, OPERANDS};
-use crate::stubs::arrange::{KeyKind, MOST_KEYS_APART, Needs, arrange};
+use crate::stubs::arrange::{MOST_KEYS_APART, Needs, arrange};
 use crate::stubs::key::Keys;
 use crate::stubs::plan::{CachedCase, Layout, Plan};
 use crate::stubs::shape::{self, TableCases};
-use crate::stubs::table::{Payload, Probe, RECORD_ENTRY, RECORD_OPERANDS, RECORD_TAG};
+use crate::stubs::table::{Payload, Probe, RECORD_ENTRY, RECORD_OPERANDS};
 
 /// A stub's tables, and the answers that they should give.
 #[derive(Debug, Default)]
@@ -34,10 +34,21 @@ impl RandomTables {
         let mut chain = Vec::new();
         for TableCases { payload, cases } in shape::tables_for(layout, plan, &mut chain) {
             let answers = Vec::from_iter(cases.iter().map(|case| (case.key, case.action)));
-            let needs = Needs { payload, keys: KeyKind::of(layout), room: None };
-            self.add(rng, space, layout, &answers, needs, 0);
+            self.add(rng, space, layout, &answers, Needs::fixed(layout, payload), 0);
         }
         chain
+    }
+
+    /// Adds one table for all of `cases`, as an inline slot has.
+    pub fn add_fixed(
+        &mut self,
+        rng: &mut Rng,
+        space: &Space,
+        layout: &Layout,
+        cases: &[CachedCase],
+    ) {
+        let answers = Vec::from_iter(cases.iter().map(|case| (case.key, case.action)));
+        self.add(rng, space, layout, &answers, Needs::fixed(layout, Payload::of_fixed(cases)), 0);
     }
 
     /// Adds the table of a megamorphic site's selector, with a quarter of `answers` removed again.
@@ -62,7 +73,7 @@ impl RandomTables {
         } else {
             common
         };
-        let needs = Needs { payload, keys: KeyKind::of(layout), room: Some(8) };
+        let needs = Needs { room: Some(8), ..Needs::fixed(layout, payload) };
         self.add(rng, space, layout, &answers, needs, answers.len() / 4);
     }
 
@@ -77,7 +88,9 @@ impl RandomTables {
         removed: usize,
     ) {
         let mut value = |action| {
-            needs.payload.value(action).unwrap_or_else(|| self.record(space, layout, action))
+            let payload = needs.payload;
+            let by_record = || payload.value_of_record(self.record(space, layout, action));
+            payload.value(action).unwrap_or_else(by_record)
         };
         let entries = Vec::from_iter(answers.iter().map(|&(key, action)| (key, value(action))));
         let (probe, mut words) = arrange(&entries, needs).unwrap();
@@ -89,7 +102,7 @@ impl RandomTables {
         self.probes.push(Probe { buckets: space.words(&words, rng.bool()), ..probe });
     }
 
-    /// Adds an action record, and returns the value that stands for it in a mixed table.
+    /// Adds an action record, and returns its address.
     fn record(&mut self, space: &Space, layout: &Layout, action: Action) -> u64 {
         let mut words = [0; 4];
         for (operand, offset) in OPERANDS.into_iter().zip(RECORD_OPERANDS) {
@@ -99,7 +112,7 @@ impl RandomTables {
         words[RECORD_ENTRY as usize / 8] = code.for_records();
         let address = space.words(&words, false);
         self.records.insert(address, action);
-        address >> 1 | RECORD_TAG
+        address
     }
 }
 

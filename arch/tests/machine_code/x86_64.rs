@@ -23,6 +23,23 @@ pub fn callee(id: u64) -> Vec<u8> {
     [&LANDING_PAD[..], &[0x48, 0xc7, 0x44, 0x24, 8 + HOME, id as u8, 0, 0, 0, 0xc3]].concat()
 }
 
+pub const RETURN: &[u8] = &[0xc3];
+
+/// The code, for the address `at`, that moves the return address to the word at `aside`:
+/// `pop [rip + distance]`.
+pub fn put_return_address_aside(at: u64, aside: u64) -> Vec<u8> {
+    [&[0x8f, 0x05], &(aside.wrapping_sub(at + 6) as u32).to_le_bytes()[..]].concat()
+}
+
+/// The code that undoes [`put_return_address_aside`]: `push [rip + distance]`.
+pub fn restore_return_address(at: u64, aside: u64) -> Vec<u8> {
+    [&[0xff, 0x35], &(aside.wrapping_sub(at + 6) as u32).to_le_bytes()[..]].concat()
+}
+
+pub fn first_instruction_len(code: &[u8]) -> usize {
+    iced_x86::Decoder::new(64, code, 0).decode().len()
+}
+
 /// Calls `entry` with the registers in `machine`, and stores them there afterwards. If
 /// `misaligned`, the stack pointer is an odd multiple of 8.
 ///

@@ -11,6 +11,8 @@ enum Encoding {
     Short(Option<JumpCondition>),
     /// A branch with a 32-bit distance.
     Long(Option<JumpCondition>),
+    /// A call, which has a 32-bit distance.
+    Call,
     /// The last four bytes of an instruction that is already in the buffer.
     Displacement,
 }
@@ -20,7 +22,7 @@ impl Encoding {
     fn len(self) -> usize {
         match self {
             Encoding::Short(_) => 2,
-            Encoding::Long(None) => 5,
+            Encoding::Long(None) | Encoding::Call => 5,
             Encoding::Long(Some(_)) => 6,
             Encoding::Displacement => 0,
         }
@@ -63,6 +65,11 @@ impl Assembler {
         self.branch(Some(condition), target);
     }
 
+    /// Calls `address`, which must be within 2 GiB.
+    pub fn call(&mut self, address: u64) {
+        self.refer(Encoding::Call, JumpTarget::Address(address));
+    }
+
     /// Notes a branch. One to a label starts out short. One to an address is always long, so that
     /// the length of the code does not depend on where it is placed.
     fn branch(&mut self, condition: Option<JumpCondition>, target: JumpTarget) {
@@ -102,6 +109,15 @@ impl Assembler {
             self.literal_offset(self.literals.len())
         } else {
             self.offset(self.mark())
+        }
+    }
+
+    /// The length of the first instruction, once [`relax`](Self::relax) has run. It is zero if
+    /// there is none.
+    pub fn first_instruction_len(&self) -> usize {
+        match self.references.first() {
+            Some(branch) if branch.position == 0 => branch.encoding.len(),
+            _ => self.first_len,
         }
     }
 
@@ -194,6 +210,7 @@ fn append_reference(code: &mut Vec<u8>, encoding: Encoding, distance: i32) {
         Encoding::Short(Some(JumpCondition(bits))) => code.extend([0x70 | bits, a]),
         Encoding::Long(None) => code.extend([0xe9, a, b, c, d]),
         Encoding::Long(Some(JumpCondition(bits))) => code.extend([0x0f, 0x80 | bits, a, b, c, d]),
+        Encoding::Call => code.extend([0xe8, a, b, c, d]),
         Encoding::Displacement => *code.last_chunk_mut().expect("an instruction") = [a, b, c, d],
     }
 }

@@ -79,6 +79,8 @@ pub struct Assembler {
     encoder: Encoder,
     /// The length of that buffer.
     position: usize,
+    /// The length of the first instruction in that buffer.
+    first_len: usize,
     /// The branches and the operands that are relative to `rip`, in order.
     references: Vec<Reference>,
     /// Where each label has been bound.
@@ -95,6 +97,7 @@ impl Default for Assembler {
         Assembler {
             encoder: Encoder::new(64),
             position: 0,
+            first_len: 0,
             references: Vec::new(),
             labels: Vec::new(),
             literals: Vec::new(),
@@ -111,6 +114,7 @@ impl Assembler {
         buffer.clear();
         self.encoder.set_buffer(buffer);
         self.position = 0;
+        self.first_len = 0;
         self.references.clear();
         self.labels.clear();
         self.literals.clear();
@@ -250,6 +254,11 @@ impl Assembler {
         self.unary(Code::Jmp_rm64, operand);
     }
 
+    /// Calls the address that `operand` holds.
+    pub fn call_through(&mut self, operand: MachineOperand) {
+        self.unary(Code::Call_rm64, operand);
+    }
+
     pub fn ret(&mut self) {
         self.encode(Ok(Instruction::with(Code::Retnq)));
     }
@@ -281,8 +290,11 @@ impl Assembler {
     /// Appends an instruction to the buffer, and notes its immediate if it has one.
     fn encode(&mut self, instruction: Result<Instruction, IcedError>) {
         let instruction = instruction.expect("operands that suit the instruction");
-        self.position +=
-            self.encoder.encode(&instruction, 0).expect("an instruction that can be encoded");
+        let len = self.encoder.encode(&instruction, 0).expect("an instruction that can be encoded");
+        if self.position == 0 {
+            self.first_len = len;
+        }
+        self.position += len;
         let last = instruction.op_count().saturating_sub(1);
         if let Ok(value) = instruction.try_immediate(last) {
             let bytes = self.encoder.get_constant_offsets().immediate_size() as u8;

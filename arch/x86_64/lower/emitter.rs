@@ -14,7 +14,8 @@ use crate::arch::x86_64::abi::{RSP, origin_register};
 use crate::arch::x86_64::encode::MachineOperand::{Memory, Register, Relative};
 use crate::arch::x86_64::encode::{Assembler, JumpTarget, Label, MachineOperand, Op, Reg};
 use crate::stubs::key::{KeyLayout, Width};
-use crate::stubs::plan::{Admits, Layout, OriginSource, Otherwise, Plan, SpillArea};
+use crate::stubs::plan::{Layout, OriginSource, Otherwise, Plan, SpillArea};
+use crate::stubs::slot::Admits;
 use crate::stubs::table::Probe;
 
 /// Emits the instructions of one routine.
@@ -99,7 +100,13 @@ impl Lowering {
 impl Emitter<'_> {
     /// The operand for the word of the spill area that `choose` picks.
     pub fn spilled(&self, choose: fn(SpillArea) -> i32) -> MachineOperand {
-        Memory(RSP, choose(self.layout.registers.spill_area))
+        self.on_stack(choose(self.layout.registers.spill_area))
+    }
+
+    /// The operand for the word at `offset` from a stub's stack pointer. An inline slot uses the
+    /// same memory as the call that it stands for, which would have pushed a return address.
+    pub fn on_stack(&self, offset: i32) -> MachineOperand {
+        Memory(RSP, if self.is_slot_body { offset - 8 } else { offset })
     }
 
     /// Whether a 32-bit distance reaches `address` from anywhere in the routine.
@@ -114,6 +121,15 @@ impl Emitter<'_> {
         }
         self.asm.constant(via, address);
         Memory(via, 0)
+    }
+
+    /// A register and an offset that add up to `address`: the VM's base register if that is near,
+    /// and otherwise `via`, which is overwritten.
+    pub fn base_and_offset(&mut self, address: u64, via: Reg) -> (Reg, i32) {
+        self.layout.registers.near_base(address).unwrap_or_else(|| {
+            self.asm.constant(via, address);
+            (via, 0)
+        })
     }
 
     /// Frees `temp`, if it holds the origin. A path that can still miss must then call

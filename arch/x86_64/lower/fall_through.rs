@@ -7,38 +7,9 @@ use crate::arch::outcome::{Arm, Outcome};
 use crate::arch::tags;
 use crate::arch::x86_64::encode::{JumpCondition, JumpTarget};
 use crate::stubs::key::{Immediate, Keys};
-use crate::stubs::plan::{Admits, Fallback, InlineCase};
+use crate::stubs::slot::Admits;
 
 impl Emitter<'_> {
-    /// Emits the body of an inline slot: a guard, and then a handler that runs on into the VM's
-    /// code.
-    ///
-    /// ```text
-    /// cmp  dword [rdi + 4], 7
-    /// jne  call
-    /// mov  rax, [rdi + 16]
-    /// ```
-    pub(super) fn slot_body(
-        &mut self,
-        case: Option<InlineCase>,
-        admits: Admits,
-        fallback: Fallback,
-    ) {
-        let Some(InlineCase { key, action }) = case else { return };
-        self.is_slot_body = true;
-        self.admits = admits;
-        let end = self.asm.label();
-        let miss = fallback.address().map_or(JumpTarget::Label(end), JumpTarget::Address);
-        if let Some(key) = key {
-            self.guard_falling_through(key, miss);
-        }
-        self.fall_into(Outcome::Action(action, None));
-        if fallback == Fallback::Next {
-            self.asm.swallow_call();
-        }
-        self.asm.bind(end);
-    }
-
     /// Emits a guard that falls through if the receiver has `key`, and otherwise jumps to `miss`.
     pub(super) fn guard_falling_through(&mut self, key: Keys, miss: JumpTarget) {
         // The first word comes last, since its compare may leave the field base behind.

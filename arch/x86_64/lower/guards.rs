@@ -122,8 +122,7 @@ impl<'a> Emitter<'a> {
         let is_same_path =
             base.argument == self.key_layout.path.argument && base.steps == to_object;
         // An addition may have been put off, and then `work` does not hold the object itself.
-        let is_in_work = matches!(to_object.last(), Some(Step::And(_) | Step::Load { .. }))
-            && word.operand == Memory(self.work, *offset);
+        let is_in_work = !to_object.is_empty() && word.operand == Memory(self.work, *offset);
         // To compare with a literal, the key has been loaded into `work`.
         let is_overwritten =
             word.width == Width::Bits64 && as_i32(value).is_none() && self.temp_is_taken;

@@ -6,7 +6,7 @@ use crate::arch::handler::{
     Address, Compiler, ConstantUse, Inputs, Instruction, OperandPlace, Operator, RegOrImm,
     Resources,
 };
-use crate::arch::x86_64::abi::{RSP, handed_over, origin_register, spill_offsets};
+use crate::arch::x86_64::abi::{handed_over, origin_register, spill_offsets};
 use crate::arch::x86_64::encode::MachineOperand::{Immediate, Indexed, Memory, Register};
 use crate::arch::x86_64::encode::{MachineOperand, Op, Reg};
 use crate::stubs::action::Handler;
@@ -79,12 +79,10 @@ impl Emitter<'_> {
             Instruction::Reload { to, word } => self.mov(Register(to), self.spill_word(word)),
             // The processor keeps stores in order by itself.
             Instruction::OrderStores => {}
-            Instruction::Jump(RegOrImm::Register(target)) => {
-                self.asm.jump_through(Register(target))
-            }
+            Instruction::Jump(RegOrImm::Register(target)) => self.leave_through(Register(target)),
             Instruction::Jump(RegOrImm::Immediate(target)) => {
                 let is_work_taken = self.layout.registers.data == self.work;
-                self.jump(target, if is_work_taken { self.temp } else { self.work });
+                self.leave_for(target, if is_work_taken { self.temp } else { self.work });
             }
             Instruction::Return if self.is_slot_body => {}
             Instruction::Return => self.asm.ret(),
@@ -116,11 +114,9 @@ impl Emitter<'_> {
         self.asm.op(op, width, Register(to), operand(right));
     }
 
-    /// The operand for the spill word with the index `word`. An inline slot uses the same memory as
-    /// the call that it stands for, which would have pushed a return address.
+    /// The operand for the spill word with the index `word`.
     fn spill_word(&self, word: u8) -> MachineOperand {
-        let offset = spill_offsets(self.layout.registers.spill_area)[usize::from(word)];
-        Memory(RSP, if self.is_slot_body { offset - 8 } else { offset })
+        self.on_stack(spill_offsets(self.layout.registers.spill_area)[usize::from(word)])
     }
 }
 

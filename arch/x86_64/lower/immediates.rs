@@ -16,7 +16,7 @@ use super::Emitter;
 use crate::arch::outcome::Outcome;
 use crate::arch::tags;
 use crate::arch::x86_64::encode::MachineOperand::{Immediate, Register};
-use crate::arch::x86_64::encode::{JumpCondition, MachineOperand, Op, Reg};
+use crate::arch::x86_64::encode::{JumpCondition, JumpTarget, MachineOperand, Op, Reg};
 use crate::stubs::key::{self, Step, Test, Width};
 
 /// The bits of a NaN box that hold a pointer.
@@ -39,6 +39,14 @@ impl Emitter<'_> {
         self.test_immediates(&self.key_layout.immediates, outcome, |emitter, accepted, outcome| {
             emitter.branch(accepted.condition, outcome);
         });
+    }
+
+    /// Sends every immediate to `elsewhere`. An object falls through.
+    pub(super) fn turn_away_immediates(&mut self, elsewhere: JumpTarget) {
+        let branch = |emitter: &mut Self, accepted: Accepted, ()| {
+            emitter.asm.jump_if(accepted.condition, elsewhere);
+        };
+        self.test_immediates(&self.key_layout.immediates, |_| (), branch);
     }
 
     /// Emits `tests`, and after each calls `branch` to send away the receivers that it has

@@ -5,7 +5,7 @@
 
 use super::Emitter;
 use crate::arch::chain::as_i32;
-use crate::arch::x86_64::encode::MachineOperand::{Immediate, Memory, Register};
+use crate::arch::x86_64::encode::MachineOperand::{Immediate, Indexed, Memory, Register};
 use crate::arch::x86_64::encode::{MachineOperand, Op, Reg};
 use crate::stubs::key::{Step, Width};
 
@@ -87,6 +87,11 @@ impl Emitter<'_> {
         let total = addend.wrapping_add_signed(word.offset.into());
         if let Some(offset) = as_i32(total) {
             return Sum { base: word.base, offset };
+        }
+        if let Some((base, offset)) = self.layout.registers.near_base(total) {
+            let sum = Indexed { base, index: word.base, scale: 1, offset: 0 };
+            self.op(Op::Lea, Register(self.work), sum);
+            return Sum { base: self.work, offset };
         }
         self.combine(Op::Add, Register(word.base), total);
         self.work.into()

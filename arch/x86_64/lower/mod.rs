@@ -13,6 +13,7 @@
 //! outcomes       what follows a branch: an action, or a miss
 //! handler        the instructions of a handler
 //! fall_through   the guards of inline slots and prefixes
+//! slot           the body of an inline slot, and the padding that makes it fill the slot
 //! entries        miss entries and thunks
 //! ```
 #![forbid(unsafe_code)]
@@ -27,6 +28,7 @@ mod key;
 mod outcomes;
 mod pair;
 mod probe;
+mod slot;
 mod vtables;
 
 use std::sync::Arc;
@@ -40,10 +42,9 @@ use crate::arch::PrefixCode;
 use crate::arch::chain::ComparedWord;
 use crate::arch::handler::Compiler;
 use crate::arch::outcome::Deferred;
-use crate::arch::slot_len::{self, Candidate, Measurement};
 use crate::stubs::action::Action;
 use crate::stubs::key::Keys;
-use crate::stubs::plan::{CachedCase, InlineCase, Layout, OriginSource, Otherwise, Plan, Routine};
+use crate::stubs::plan::{CachedCase, Layout, OriginSource, Otherwise, Plan, Routine};
 
 /// Whether `address` is within a 32-bit distance of all of a routine that starts at or near `at`.
 #[inline]
@@ -128,8 +129,8 @@ impl Lowering {
                 self.emitter(OriginSource::ReturnAddress, at, 0)
                     .standalone_handler(program, source);
             }
-            Routine::Slot { case, admits, fallback } => {
-                self.emitter(OriginSource::ReturnAddress, at, 0).slot_body(case, admits, fallback);
+            Routine::Slot { body, fallback } => {
+                self.emitter(OriginSource::ReturnAddress, at, 0).slot_body(body, fallback);
             }
             Routine::Thunk { miss } => self.emitter(OriginSource::Register, at, miss).thunk(),
         }
@@ -163,20 +164,6 @@ impl Lowering {
             Latest::InTemplate(index, _) => self.templates.get(index).bytes(),
             Latest::InAssembler | Latest::ToKeep(..) => self.assembler.bytes(),
         }
-    }
-
-    /// The length that the body of an inline slot needs, as [`slot_len::longest`] defines it. This
-    /// overwrites the latest routine, and leaves none to fix up.
-    pub fn longest_slot(&mut self, largest: InlineCase) -> Option<usize> {
-        let layout = Arc::clone(&self.layout);
-        slot_len::longest(&layout, largest, |candidate| self.measure(candidate))
-    }
-
-    fn measure(&mut self, candidate: Candidate) -> Measurement {
-        let mut emitter = self.emitter(OriginSource::ReturnAddress, 0, 0);
-        emitter.choices = Some(candidate.choices);
-        emitter.slot_body(Some(candidate.case), slot_len::ADMITS, candidate.fallback);
-        Measurement { len: self.assembler.relax(), guesses: self.compiler.guesses_made() }
     }
 
     /// Lowers a prefix: a guard for `key` that ends at `callee` and falls through into it. Returns
@@ -234,7 +221,7 @@ impl Lowering {
             && self.layout.second_key.is_none()
             && case.action.handler.is_built_in()
             && case.action.codes().all(|code| is_near(code, at))
-            && self.layout.key.immediates.iter().all(|immediate| immediate.key != case.key.first);
+            && !self.layout.key.is_immediates(case.key.first);
         if !suits_a_template {
             return None;
         }

@@ -4,7 +4,7 @@ use super::Emitter;
 use crate::arch::handler::Inputs;
 use crate::arch::outcome::Outcome;
 use crate::arch::x86_64::encode::MachineOperand::Register;
-use crate::arch::x86_64::encode::{JumpCondition, JumpTarget, Reg};
+use crate::arch::x86_64::encode::{JumpCondition, JumpTarget, MachineOperand, Reg};
 use crate::stubs::action::Action;
 use crate::stubs::plan::Counter;
 
@@ -51,7 +51,7 @@ impl Emitter<'_> {
                 self.asm.constant(self.work, key);
                 self.asm.jump(JumpTarget::Label(self.with_key));
             }
-            Outcome::Miss => self.jump(self.miss, self.work),
+            Outcome::Miss => self.leave_for(self.miss, self.work),
         }
     }
 
@@ -78,13 +78,25 @@ impl Emitter<'_> {
         }
     }
 
-    /// Jumps to `address`. A far address overwrites `via`.
-    pub(super) fn jump(&mut self, address: u64, via: Reg) {
-        if self.is_near(address) {
-            self.asm.jump(JumpTarget::Address(address));
-        } else {
+    /// Ends the routine by going to `address`: a stub jumps there, and an inline slot calls it. A
+    /// far address overwrites `via`.
+    pub(super) fn leave_for(&mut self, address: u64, via: Reg) {
+        if !self.is_near(address) {
             self.asm.constant(via, address);
-            self.asm.jump_through(Register(via));
+            self.leave_through(Register(via));
+        } else if self.is_slot_body {
+            self.asm.call(address);
+        } else {
+            self.asm.jump(JumpTarget::Address(address));
+        }
+    }
+
+    /// As [`leave_for`](Self::leave_for), to the address that `operand` holds.
+    pub(super) fn leave_through(&mut self, operand: MachineOperand) {
+        if self.is_slot_body {
+            self.asm.call_through(operand);
+        } else {
+            self.asm.jump_through(operand);
         }
     }
 }

@@ -3,9 +3,8 @@
 //! This is the probe of a table of callees with wide buckets. The key is in `work`, which is `r10`:
 //!
 //! ```text
-//!             mov  r11, multiplier
-//!             imul r11, r10
-//!             shr  r11, 60              the home
+//!             imul r11d, r10d, multiplier
+//!             shr  r11d, 28             the home
 //!             ...                       r11 = the address of that bucket
 //! again:      cmp  r10, [r11]
 //!             jne  collision
@@ -17,14 +16,14 @@
 
 use super::Emitter;
 use crate::arch::chain::as_i32;
-use crate::arch::handler::Inputs;
+use crate::arch::handler::{Inputs, OperandPlace};
 use crate::arch::outcome::Outcome;
 use crate::arch::x86_64::abi::origin_register;
 use crate::arch::x86_64::encode::MachineOperand::{Immediate, Indexed, Memory, Register, Relative};
 use crate::arch::x86_64::encode::{JumpCondition, JumpTarget, MachineOperand, Op, Reg};
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
-use crate::stubs::table::{BUCKET_SECOND, Hash, Payload, Probe, RECORD_ENTRY};
+use crate::stubs::table::{BUCKET_SECOND, Hash, Payload, Probe, RECORD_ENTRY, short_multiplier};
 
 impl Emitter<'_> {
     /// Looks for the key in `work` in each of `tables`, and then misses.
@@ -69,9 +68,6 @@ impl Emitter<'_> {
         let absent =
             if falls_through { JumpTarget::Label(end) } else { self.target(Outcome::Miss) };
 
-        if let Some(pairing) = table.pairing {
-            self.fold(pairing);
-        }
         let bucket = self.home_bucket(table, absent);
 
         self.asm.bind(again);
@@ -82,14 +78,18 @@ impl Emitter<'_> {
             let other_key = if table.may_collide { JumpTarget::Label(collision) } else { absent };
             self.asm.jump_if(JumpCondition::NOT_EQUAL, other_key);
             if table.pairing.is_some() {
-                self.check_second_word(bucket, absent);
+                // No other key in the table folds alike, so the probe need not go on.
+                self.compare_second_word(bucket);
+                self.asm.jump_if(JumpCondition::NOT_EQUAL, absent);
             }
             self.carry_out(table, bucket, counter);
         }
 
         if table.may_collide {
             self.asm.bind(collision);
-            self.op(Op::Add, Register(self.temp), Immediate(8 * table.bucket_words() as i32));
+            // `temp` is an index of words, or else the bucket's address.
+            let unit = if matches!(bucket, Indexed { .. }) { 1 } else { 8 };
+            self.op(Op::Add, Register(self.temp), Immediate(unit * table.bucket_words() as i32));
             self.asm.op(Op::Cmp, width, bucket, Immediate(0));
             self.asm.jump_if(JumpCondition::NOT_EQUAL, JumpTarget::Label(again));
         }
@@ -97,84 +97,113 @@ impl Emitter<'_> {
         falls_through
     }
 
-    /// Hashes the key in `work`, and returns the operand for its home, which is based on `temp`. A
-    /// key that is too large for a dense table goes to `absent`.
+    /// Emits the probe of an inline slot, which looks only in the key's home. A key that is not
+    /// there goes to `absent`.
+    pub(super) fn probe_home(&mut self, table: &Probe, absent: JumpTarget) {
+        let bucket = self.home_bucket(table, absent);
+        self.asm.op(Op::Cmp, key_width(table), Register(self.work), bucket);
+        if table.pairing.is_some() {
+            // The second word's own `jne` will be taken too, and a jump to that is short.
+            let last_jump = self.asm.label();
+            self.asm.jump_if(JumpCondition::NOT_EQUAL, JumpTarget::Label(last_jump));
+            self.compare_second_word(bucket);
+            self.asm.bind(last_jump);
+        }
+        self.asm.jump_if(JumpCondition::NOT_EQUAL, absent);
+        self.carry_out(table, bucket, None);
+    }
+
+    /// Hashes the key in `work`, after folding any second word into it. Returns the operand for its
+    /// home, which uses `temp`. A key that is too large for a dense table goes to `absent`.
     fn home_bucket(&mut self, table: &Probe, absent: JumpTarget) -> MachineOperand {
+        if let Some(pairing) = table.pairing {
+            self.fold(pairing);
+        }
         let index = self.temp;
         match table.hash {
             Hash::Dense { len } => {
                 self.op(Op::Cmp, Register(self.work), Immediate(len as i32));
                 self.asm.jump_if(JumpCondition::ABOVE_OR_EQUAL, absent);
-                self.asm.constant(self.temp, table.buckets);
-                Indexed { base: self.temp, index: self.work, scale: 8, offset: 0 }
+                let (base, offset) = self.table_near_base(table.buckets).unwrap_or_else(|| {
+                    self.asm.constant(self.temp, table.buckets);
+                    (self.temp, 0)
+                });
+                Indexed { base, index: self.work, scale: 8, offset }
             }
             Hash::Multiply { multiplier, bits } => {
-                if table.is_narrow {
-                    self.asm.multiply32(index, self.work, (multiplier >> 32) as i32);
+                let bits = i32::from(bits);
+                if let Some(short) = short_multiplier(multiplier) {
+                    self.asm.multiply32(index, self.work, short.cast_signed());
+                    self.asm.op(Op::Shr, Width::Bits32, Register(index), Immediate(32 - bits));
                 } else {
                     self.asm.constant(index, multiplier);
                     self.op(Op::Imul, Register(index), Register(self.work));
+                    self.op(Op::Shr, Register(index), Immediate(64 - bits));
                 }
-                let product_bits = if table.is_narrow { 32 } else { 64 };
-                let dropped = Immediate(product_bits - i32::from(bits));
-                self.asm.op(Op::Shr, key_width(table), Register(index), dropped);
 
                 // From a count of buckets to a count of words.
                 let tripled = Indexed { base: index, index, scale: 2, offset: 0 };
                 match table.bucket_words() {
                     1 => {}
-                    2 => self.op(Op::Add, Register(index), Register(index)),
-                    _ => self.op(Op::Lea, Register(index), tripled),
+                    2 => self.asm.op(Op::Add, Width::Bits32, Register(index), Register(index)),
+                    _ => self.asm.op(Op::Lea, Width::Bits32, Register(index), tripled),
                 }
-                self.add_table_address(table.buckets);
-                Memory(self.temp, 0)
+                self.word_in_table(table.buckets)
             }
         }
     }
 
-    /// Goes to `absent` unless a paired bucket has the key's second word. No other key in the table
-    /// folds alike, so the probe need not go on. May overwrite `work`.
-    fn check_second_word(&mut self, bucket: MachineOperand, absent: JumpTarget) {
+    /// Compares the key's second word with that in a paired bucket. May overwrite `work`.
+    fn compare_second_word(&mut self, bucket: MachineOperand) {
         let mut second = self.kept_second_key();
         if !matches!(second, Register(_)) {
             self.mov(Register(self.work), second);
             second = Register(self.work);
         }
         self.op(Op::Cmp, second, bucket.plus(BUCKET_SECOND));
-        self.asm.jump_if(JumpCondition::NOT_EQUAL, absent);
     }
 
-    /// Turns the count of words in `temp` into an address in the table at `buckets`.
+    /// The operand for the word whose number is in `temp`, in the table at `buckets`.
     ///
-    /// With no third register, the key is spilled meanwhile. A literal would avoid that, but
-    /// reading a stub as data costs a cache line and a TLB entry.
-    fn add_table_address(&mut self, buckets: u64) {
-        let base = self.temp2.unwrap_or(self.work);
+    /// With no base register in reach and no third scratch register, the key is spilled while
+    /// `temp` becomes the word's address. A literal would avoid that, but reading code as data
+    /// costs a cache line and a TLB entry.
+    fn word_in_table(&mut self, buckets: u64) -> MachineOperand {
+        let index = self.temp;
+        if let Some((base, offset)) = self.table_near_base(buckets) {
+            return Indexed { base, index, scale: 8, offset };
+        }
+        if let Some(base) = self.temp2 {
+            self.asm.constant(base, buckets);
+            return Indexed { base, index, scale: 8, offset: 0 };
+        }
         let temporary = self.spilled(|area| area.temporary);
-        if base == self.work {
-            self.mov(temporary, Register(base));
-        }
-        self.asm.constant(base, buckets);
-        self.op(
-            Op::Lea,
-            Register(self.temp),
-            Indexed { base, index: self.temp, scale: 8, offset: 0 },
-        );
-        if base == self.work {
-            self.mov(Register(base), temporary);
-        }
+        self.mov(temporary, Register(self.work));
+        self.asm.constant(self.work, buckets);
+        self.op(Op::Lea, Register(index), Indexed { base: self.work, index, scale: 8, offset: 0 });
+        self.mov(Register(self.work), temporary);
+        Memory(index, 0)
+    }
+
+    /// The VM's base register and the distance to `buckets`, if every word of the first bucket is
+    /// in its reach.
+    fn table_near_base(&self, buckets: u64) -> Option<(Reg, i32)> {
+        let registers = &self.layout.registers;
+        registers.near_base(buckets + BUCKET_SECOND as u64)?;
+        registers.near_base(buckets)
     }
 
     /// Emits `temp += addend`. A wide addend overwrites `work`.
     fn add_to_temp(&mut self, addend: u64) {
-        let operand = match as_i32(addend) {
-            Some(0) => return,
-            Some(addend) => Immediate(addend),
-            None if self.is_near(addend) => {
+        let operand = match (as_i32(addend), self.layout.registers.near_base(addend)) {
+            (Some(0), _) => return,
+            (Some(addend), _) => Immediate(addend),
+            (None, Some((base, 0))) => Register(base),
+            _ if self.is_near(addend) => {
                 self.op(Op::Lea, Register(self.work), Relative(JumpTarget::Address(addend)));
                 Register(self.work)
             }
-            None => {
+            _ => {
                 self.asm.constant(self.work, addend);
                 Register(self.work)
             }
@@ -188,7 +217,7 @@ impl Emitter<'_> {
             return self.fall_into(Outcome::Action(action, counter));
         }
         if table.payload == Payload::CODE && !table.is_narrow && counter.is_none() {
-            return self.asm.jump_through(bucket.plus(8));
+            return self.leave_through(bucket.plus(8));
         }
         let value = self.temp;
         if table.is_narrow {
@@ -198,11 +227,29 @@ impl Emitter<'_> {
         }
         self.add_to_temp(table.base);
         self.count(counter, self.work);
-        if let Payload::Operand(rest, operand) = table.payload {
-            self.handler(rest.handler, Inputs::of(rest).with(operand, value));
-        } else {
-            self.jump_to_callee_or_record(value);
+        match table.payload {
+            Payload::Operand(rest, operand) => {
+                self.handler(rest.handler, Inputs::of(rest).with(operand, value));
+            }
+            Payload::Record(handler) => {
+                self.handler(handler, Inputs::new([OperandPlace::Record(value); 3]));
+            }
+            _ if self.is_slot_body => self.call_callee_or_record(value),
+            _ => self.jump_to_callee_or_record(value),
         }
+    }
+
+    /// As [`jump_to_callee_or_record`](Self::jump_to_callee_or_record), for an inline slot. The two
+    /// ways join, since it may have only one call.
+    fn call_callee_or_record(&mut self, value: Reg) {
+        let call = self.asm.label();
+        self.mov(Register(self.work), Register(value));
+        self.op(Op::Test, Register(value), Register(value));
+        self.asm.jump_if(JumpCondition::NEGATIVE.inverted(), JumpTarget::Label(call));
+        self.open_record(value);
+        self.mov(Register(self.work), Memory(self.work, 0));
+        self.asm.bind(call);
+        self.asm.call_through(Register(self.work));
     }
 
     /// Carries out the `value` of a mixed table, which is a callee, or an action record if its top
@@ -223,11 +270,17 @@ impl Emitter<'_> {
         self.asm.jump_through(Register(value));
 
         self.asm.bind(in_record);
+        self.open_record(value);
+        self.asm.jump_through(Memory(self.work, 0));
+    }
+
+    /// Puts the record that `value` stands for where a handler's standalone code expects it, and in
+    /// `work` the address of a pointer to that code.
+    fn open_record(&mut self, value: Reg) {
         let record = origin_register(&self.layout.registers);
         let doubled = Indexed { base: value, index: value, scale: 1, offset: 0 };
         self.op(Op::Lea, Register(record), doubled);
         self.mov(Register(self.work), Memory(record, RECORD_ENTRY));
-        self.asm.jump_through(Memory(self.work, 0));
     }
 }
 

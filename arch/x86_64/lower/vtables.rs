@@ -15,7 +15,7 @@ use super::Emitter;
 use super::key::Sum;
 use crate::arch::chain::as_i32;
 use crate::arch::x86_64::encode::MachineOperand::{Immediate, Indexed, Memory, Register};
-use crate::arch::x86_64::encode::{JumpCondition, JumpTarget, Label, MachineOperand, Op, Reg};
+use crate::arch::x86_64::encode::{JumpCondition, JumpTarget, MachineOperand, Op, Reg};
 use crate::stubs::dispatch::{
     ItableLayout, Route, TablePlace, VTABLE_SLOT_BYTES, VtableSlotLayout,
 };
@@ -26,12 +26,31 @@ impl Emitter<'_> {
     /// Jumps to the method if the vtable or the itable of `route` has one. Otherwise falls through,
     /// with the key to probe for in `work`.
     pub(super) fn try_vtables(&mut self, route: Route, counter: Option<Counter>) {
+        if let Route::FixedKey(key) = route {
+            return self.asm.constant(self.work, key);
+        }
+        if self.layout.vm_tables.has_table_for(route) {
+            let absent = self.asm.label();
+            self.leave_by_vm_table(route, counter, JumpTarget::Label(absent));
+            self.asm.bind(absent);
+            if self.vm_table_needs_temp(route) {
+                self.restore_origin();
+            }
+        }
+        self.load_key();
+    }
+
+    /// Leaves for the method in the vtable or the itable of `route`, or goes to `absent`.
+    pub(super) fn leave_by_vm_table(
+        &mut self,
+        route: Route,
+        counter: Option<Counter>,
+        absent: JumpTarget,
+    ) {
         let tables = &self.layout.vm_tables;
-        let absent = self.asm.label();
-        let mut needs_temp = matches!(tables.slot, VtableSlotLayout::Record { as_data: true, .. });
+        let needs_temp = self.vm_table_needs_temp(route);
         let offset_of = |index: u32| i64::from(index) * VTABLE_SLOT_BYTES as i64;
         let method = match (route, tables.vtable, tables.itable) {
-            (Route::FixedKey(key), ..) => return self.asm.constant(self.work, key),
             (Route::Vtable { slot }, Some(place), _) => {
                 if let Some(method) = self.vtable_slot_of_compressed_class(place, offset_of(slot)) {
                     method
@@ -42,20 +61,20 @@ impl Emitter<'_> {
                 }
             }
             (Route::Itable { interface, slot }, _, Some(itable)) => {
-                needs_temp |= as_i32(interface).is_none();
                 let class = self.class(needs_temp);
                 let methods = self.find_interface(itable, class, interface, absent);
                 self.memory(methods, offset_of(slot))
             }
-            _ => return self.load_key(),
+            _ => unreachable!("{route:?} names no table of the VM's"),
         };
         self.load_unless_null(self.work, method, absent);
         self.jump_to_method(counter, absent);
-        self.asm.bind(absent);
-        if needs_temp {
-            self.restore_origin();
-        }
-        self.load_key();
+    }
+
+    /// Whether the way through the VM's table overwrites `temp`.
+    fn vm_table_needs_temp(&self, route: Route) -> bool {
+        matches!(self.layout.vm_tables.slot, VtableSlotLayout::Record { as_data: true, .. })
+            || matches!(route, Route::Itable { interface, .. } if as_i32(interface).is_none())
     }
 
     /// The operand for a vtable slot, if one indexed address can also decode a compressed class:
@@ -77,8 +96,9 @@ impl Emitter<'_> {
         }
         let key = self.compute_key();
         let offset = offset_in_vtable + i64::from(vtable_offset) + (i64::from(key.offset) << shift);
-        self.asm.constant(self.temp, class_base.wrapping_add_signed(offset));
-        Some(Indexed { base: self.temp, index: key.base, scale: 1 << shift, offset: 0 })
+        let address = class_base.wrapping_add_signed(offset);
+        let (base, offset) = self.base_and_offset(address, self.temp);
+        Some(Indexed { base, index: key.base, scale: 1 << shift, offset })
     }
 
     /// Emits the steps to the receiver's class. If what follows `needs_temp`, frees that first.
@@ -91,7 +111,7 @@ impl Emitter<'_> {
     }
 
     /// Emits the way from `class` to its vtable or itable. A class that has none goes to `absent`.
-    fn table_start(&mut self, place: TablePlace, class: Sum, absent: Label) -> Sum {
+    fn table_start(&mut self, place: TablePlace, class: Sum, absent: JumpTarget) -> Sum {
         match place {
             TablePlace::Inline { offset } => self.add(class, offset as u64),
             TablePlace::Behind { pointer, offset } => {
@@ -117,7 +137,7 @@ impl Emitter<'_> {
         itable: ItableLayout,
         mut class: Sum,
         interface: u64,
-        absent: Label,
+        absent: JumpTarget,
     ) -> Sum {
         let row = self.work;
         let kept_class = self.temp2.map_or(self.spilled(|area| area.temporary), Register);
@@ -139,7 +159,7 @@ impl Emitter<'_> {
         self.asm.bind(next);
         self.op(Op::Add, Register(row), Immediate(stride));
         self.op(Op::Cmp, in_row(itable.interface), Immediate(0));
-        self.asm.jump_if(JumpCondition::EQUAL, JumpTarget::Label(absent));
+        self.asm.jump_if(JumpCondition::EQUAL, absent);
         self.op(Op::Cmp, in_row(itable.interface), wanted);
         self.asm.jump_if(JumpCondition::NOT_EQUAL, JumpTarget::Label(next));
 
@@ -154,7 +174,7 @@ impl Emitter<'_> {
 
     /// Jumps to the method, given the non-null contents of its vtable slot or itable slot in
     /// `work`.
-    fn jump_to_method(&mut self, counter: Option<Counter>, absent: Label) {
+    fn jump_to_method(&mut self, counter: Option<Counter>, absent: JumpTarget) {
         if let VtableSlotLayout::Record { code, as_data } = self.layout.vm_tables.slot {
             if as_data {
                 return self.jump_to_method_with_record(code, counter, absent);
@@ -162,12 +182,17 @@ impl Emitter<'_> {
             self.load_pointer(self.work, self.work.into(), code.into(), absent);
         }
         self.count(counter, self.temp);
-        self.asm.jump_through(Register(self.work));
+        self.leave_through(Register(self.work));
     }
 
     /// Jumps to the code at `offset` in the method record in `work`, with that record as the data
     /// word.
-    fn jump_to_method_with_record(&mut self, offset: i32, counter: Option<Counter>, absent: Label) {
+    fn jump_to_method_with_record(
+        &mut self,
+        offset: i32,
+        counter: Option<Counter>,
+        absent: JumpTarget,
+    ) {
         let data = self.layout.registers.data;
         let mut record = self.work;
         let mut code = self.temp;
@@ -183,18 +208,18 @@ impl Emitter<'_> {
             self.count(counter, code);
             self.mov(Register(code), self.spilled(|area| area.temporary));
         }
-        self.asm.jump_through(Register(code));
+        self.leave_through(Register(code));
     }
 
     /// Loads the pointer at `offset` from `address`, and goes to `if_null` if it is null.
-    fn load_pointer(&mut self, to: Reg, address: Sum, offset: i64, if_null: Label) {
+    fn load_pointer(&mut self, to: Reg, address: Sum, offset: i64, if_null: JumpTarget) {
         let source = self.memory(address, offset);
         self.load_unless_null(to, source, if_null);
     }
 
-    fn load_unless_null(&mut self, to: Reg, source: MachineOperand, if_null: Label) {
+    fn load_unless_null(&mut self, to: Reg, source: MachineOperand, if_null: JumpTarget) {
         self.mov(Register(to), source);
         self.op(Op::Test, Register(to), Register(to));
-        self.asm.jump_if(JumpCondition::EQUAL, JumpTarget::Label(if_null));
+        self.asm.jump_if(JumpCondition::EQUAL, if_null);
     }
 }

@@ -10,8 +10,9 @@ use std::rc::Rc;
 
 use super::FIRST_MAPPING;
 use crate::stubs::plan::{
-    CachedCase, Counter, InlineCase, OperandSource, OriginSource, Otherwise, Plan, Routine,
+    CachedCase, Counter, OperandSource, OriginSource, Otherwise, Plan, Routine,
 };
+use crate::stubs::slot::{OpenedSlot, SlotBody};
 use crate::stubs::table::Probe;
 
 /// What an instruction fetch finds at an address.
@@ -21,8 +22,10 @@ pub enum Fetched {
     Trap,
     /// Code that the VM wrote.
     VmCode,
-    /// The patch in a patch point or a gate.
+    /// The patch in a patch point, a watchpoint or a closed gate.
     Patch(u32),
+    /// The open gate of an inline slot, which is the start of its body.
+    OpenSlot(OpenedSlot),
     /// A part of a generated routine, which may be entered only at `entry`.
     Routine { entry: u64, routine: Rc<OwnedRoutine> },
 }
@@ -33,7 +36,7 @@ pub enum OwnedRoutine {
     Stub(OwnedStub),
     MissEntry { origin: OriginSource, context: u64 },
     Handler(OperandSource),
-    Slot(Option<InlineCase>),
+    Slot(SlotBody),
     Thunk,
 }
 
@@ -73,7 +76,7 @@ impl OwnedRoutine {
                 OwnedRoutine::MissEntry { origin, context }
             }
             Routine::Handler { source, .. } => OwnedRoutine::Handler(source),
-            Routine::Slot { case, .. } => OwnedRoutine::Slot(case),
+            Routine::Slot { body, .. } => OwnedRoutine::Slot(body),
             Routine::Thunk { .. } => OwnedRoutine::Thunk,
         }
     }

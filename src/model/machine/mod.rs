@@ -18,6 +18,7 @@ use crate::arch::Abi;
 use crate::arch::host::site::{REACH, THUNK_ORIGIN};
 use crate::error::Error;
 use crate::stubs::plan::Routine;
+use crate::stubs::slot::OpenedSlot;
 
 /// Where the model's code memory starts. That is the same in every execution, and out of branch
 /// range of any real address.
@@ -100,9 +101,12 @@ impl CodeMapping for Mapping {
     }
 
     unsafe fn install(&self, at: ExecAddr, bytes: &[u8], entry: ExecAddr, routine: &Routine<'_>) {
-        if let Routine::Stub { tables, .. } = routine {
-            order_table(tables, sync::atomic::Ordering::Release);
-        }
+        let tables = match routine {
+            Routine::Stub { tables, .. } => tables,
+            Routine::Slot { body, .. } => body.tables(),
+            _ => &[],
+        };
+        order_table(tables, sync::atomic::Ordering::Release);
         with_memory(|memory| {
             let owned = Rc::new(OwnedRoutine::new(*routine, memory));
             memory.write(at.get(), bytes, Fetched::Routine { entry: entry.get(), routine: owned });
@@ -121,6 +125,14 @@ impl CodeMapping for Mapping {
 
     unsafe fn store_patch(&self, at: ExecAddr, patch: u32) {
         with_memory(|memory| memory.store_patch(at.get(), patch));
+    }
+
+    unsafe fn store_gate(&self, at: ExecAddr, bytes: &[u8], opened: Option<OpenedSlot>) {
+        let content = match opened {
+            Some(slot) => Fetched::OpenSlot(slot),
+            None => Fetched::Patch(u32::from_le_bytes(*bytes.first_chunk().expect("a whole gate"))),
+        };
+        with_memory(|memory| memory.write(at.get(), bytes, content));
     }
 
     fn flush(&self, range: Range<ExecAddr>) {

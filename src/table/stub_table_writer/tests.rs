@@ -3,7 +3,9 @@ use std::collections::HashMap;
 
 use super::*;
 use crate::host_memory::HostMemory;
-use crate::stubs::key::Width;
+use crate::os::{Host, Os};
+use crate::stubs::arrange::KeyKind;
+use crate::stubs::key::{Step, Width};
 use crate::sync::Garbage;
 
 /// Shifted, strided and clustered keys.
@@ -23,6 +25,17 @@ const PATTERNS: [fn(u64) -> u64; 11] = [
 
 fn garbage() -> TableGarbage {
     TableGarbage::new(Arc::new(Garbage::new(0)))
+}
+
+/// A writer for a family whose keys are of this kind.
+fn writer(kind: KeyKind) -> StubTableWriter {
+    let mut layout = Layout::bare(Host::ABI.registers());
+    match kind {
+        KeyKind::Narrow => layout.key.path.steps.push(Step::And(u32::MAX.into())),
+        KeyKind::Wide => {}
+        KeyKind::Paired => layout.second_key = Some(layout.key.clone()),
+    }
+    StubTableWriter::new(Arc::new(layout))
 }
 
 fn lookup(table: &StubTableWriter, key: impl Into<Keys>) -> Option<Action> {
@@ -47,7 +60,7 @@ fn agrees_with_a_map_under_random_edits() {
         let ids = 4 << random.u8(..8);
         let kind = [KeyKind::Narrow, KeyKind::Wide, KeyKind::Paired][random.usize(..3)];
         let seconds = PATTERNS[random.usize(..PATTERNS.len())];
-        let mut table = StubTableWriter::new(kind, Arc::default());
+        let mut table = writer(kind);
         let mut garbage = garbage();
         let mut model = HashMap::new();
         let mut action = actions[random.usize(..actions.len())];
@@ -99,7 +112,7 @@ fn agrees_with_a_map_under_random_edits() {
 fn any_keys_get_short_probes_from_few_generations() {
     for (index, pattern) in PATTERNS.into_iter().enumerate() {
         for (count, most_steps) in [(16, 0.13), (64, 0.1), (1000, 1.0), (16_000, 1.0)] {
-            let mut table = StubTableWriter::new(KeyKind::Narrow, Arc::default());
+            let mut table = writer(KeyKind::Narrow);
             let garbage = garbage();
             let mut generations = 0;
             let mut buckets_made = 0;
@@ -132,7 +145,7 @@ fn any_keys_get_short_probes_from_few_generations() {
 #[test]
 fn a_bucket_goes_to_another_key_only_after_a_grace_period() {
     for has_waited in [false, true] {
-        let mut table = StubTableWriter::new(KeyKind::Wide, Arc::default());
+        let mut table = writer(KeyKind::Wide);
         let mut garbage = garbage();
         table.insert((1 << 40).into(), Action::constant(1), &garbage);
         let first = Arc::clone(table.generation().unwrap());
@@ -153,7 +166,7 @@ fn any_two_words_are_told_apart() {
     for (firsts, seconds) in
         PATTERNS.into_iter().flat_map(|first| PATTERNS.map(|second| (first, second)))
     {
-        let mut table = StubTableWriter::new(KeyKind::Paired, Arc::default());
+        let mut table = writer(KeyKind::Paired);
         let garbage = garbage();
         let key = |id: u64| Keys { first: firsts(id / 24), second: seconds(id % 24) };
         for id in 0..600 {
@@ -165,7 +178,7 @@ fn any_two_words_are_told_apart() {
 
 #[test]
 fn a_key_that_folds_like_another_is_not_taken_for_it() {
-    let mut table = StubTableWriter::new(KeyKind::Paired, Arc::default());
+    let mut table = writer(KeyKind::Paired);
     let mut garbage = garbage();
     let mut keys = vec![Keys { first: 5, second: 0 }];
     table.insert(keys[0], Action::constant(0), &garbage);

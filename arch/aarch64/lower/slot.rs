@@ -1,0 +1,100 @@
+//! The body of an inline slot, and the padding that makes it fill the slot.
+//!
+//! ```text
+//! b    body                 the open gate, which jumps over any spare bytes
+//! ldr  w17, [x0]
+//! cmp  x17, #7
+//! b.ne fallback
+//! bl   callee
+//! ```
+//!
+//! The open gate is a branch, so that the body is fetched only after it. The architecture lets no
+//! other instruction of a body change while it runs (rule `gates`).
+
+use std::sync::Arc;
+
+use super::{Emitter, Lowering};
+use crate::arch::aarch64::encode::{self, JumpTarget};
+use crate::arch::aarch64::site::{BRANCH_BYTES, TRAP_BYTE};
+use crate::arch::outcome::Outcome;
+use crate::arch::slot_len::{self, Measurement, Sample};
+use crate::stubs::plan::Routine;
+use crate::stubs::slot::{Fallback, InlineCase, SlotBody, SlotPlace};
+use crate::stubs::table::Probe;
+
+impl Lowering {
+    /// All the bytes of the slot at `place` while it is open and holds `body`. `None` if the body
+    /// is too long.
+    pub fn lower_slot(&mut self, body: SlotBody, place: SlotPlace) -> Option<Vec<u8>> {
+        let len = self.assemble(&Routine::Slot { body, fallback: place.fallback }, place.start);
+        let spare = place.len.checked_sub(BRANCH_BYTES + len)?;
+        let to_body = BRANCH_BYTES + spare;
+        if !self.fix_up(place.start + to_body as u64) {
+            return None;
+        }
+        let gate = encode::branch(None, to_body as i64).expect("a short jump");
+        Some([&gate.to_le_bytes()[..], &vec![TRAP_BYTE; spare], self.bytes()].concat())
+    }
+
+    /// The length of the shortest slot near the address `at` that holds `body`.
+    pub fn shortest_slot(&mut self, body: SlotBody, fallback: Fallback, at: u64) -> usize {
+        BRANCH_BYTES + self.assemble(&Routine::Slot { body, fallback }, at)
+    }
+
+    /// The length that an inline slot needs, as [`slot_len::longest`] defines it. This overwrites
+    /// the latest routine, and leaves none to fix up.
+    pub fn longest_slot(&mut self, largest: InlineCase) -> Option<usize> {
+        let layout = Arc::clone(&self.layout);
+        slot_len::longest(&layout, largest, |sample| self.measure(sample))
+    }
+
+    fn measure(&mut self, sample: Sample) -> Measurement {
+        let mut emitter = self.emitter(0, 0);
+        emitter.choices = Some(sample.choices);
+        emitter.slot_body(sample.body(), sample.fallback);
+        Measurement {
+            len: BRANCH_BYTES + self.bytes().len(),
+            guesses: self.compiler.guesses_made(),
+        }
+    }
+}
+
+impl Emitter<'_> {
+    /// Emits the body of an inline slot, which runs on into the VM's code.
+    pub(super) fn slot_body(&mut self, body: SlotBody, fallback: Fallback) {
+        self.is_slot_body = true;
+        let end = self.asm.label();
+        let miss = fallback.address().map_or(JumpTarget::Label(end), JumpTarget::Address);
+        match body {
+            SlotBody::Empty => return,
+            SlotBody::Case { case, admits } => {
+                self.admits = admits;
+                self.keeps_first_word = self.must_keep_first_word([case.action].into_iter());
+                self.is_keyed = case.key.is_some();
+                if let Some(key) = case.key {
+                    self.guard_falling_through(key, miss);
+                }
+                self.fall_into(Outcome::Action(case.action, None));
+            }
+            SlotBody::Probe { table, takes_immediates } => {
+                self.probe_in_slot(&table, takes_immediates, miss);
+            }
+            SlotBody::VmTable(route) => {
+                self.turn_away_immediates(miss);
+                self.leave_by_vm_table(route, None, miss);
+            }
+        }
+        if fallback == Fallback::Next {
+            // A hit steps over the call.
+            self.asm.emit(encode::branch(None, 8).expect("two instructions ahead"));
+        }
+        self.asm.bind(end);
+    }
+
+    fn probe_in_slot(&mut self, table: &Probe, takes_immediates: bool, miss: JumpTarget) {
+        let turn_away = if takes_immediates { None } else { Some(miss) };
+        self.load_probed_key(&self.layout.key, turn_away);
+        let second_word = table.pairing.map(|pairing| self.fold(pairing, turn_away));
+        self.probe_home(table, second_word, miss);
+    }
+}

@@ -1,0 +1,162 @@
+//! The body of an inline slot, and the padding that makes it fill the slot.
+//!
+//! ```text
+//! one case                       a probe
+//!
+//! cmp  dword [rdi], 7            mov    ecx, [rdi]
+//! jne  fallback                  imul   eax, ecx, multiplier
+//! call callee                    shr    eax, 30
+//!                                mov    rdx, buckets
+//!                                cmp    ecx, [rdx + rax * 8]
+//!                                jne    fallback
+//!                                movsxd rax, [rdx + rax * 8 + 4]
+//!                                mov    rax, [rdi + rax]
+//! ```
+//!
+//! A body ends where its slot does, so any padding comes first. The first five bytes are the gate,
+//! which becomes a jump while threads run the slot. So no instruction may start inside those five
+//! (rule `gates`).
+
+use std::sync::Arc;
+
+use super::{Emitter, Lowering};
+use crate::arch::outcome::Outcome;
+use crate::arch::slot_len::{self, Measurement, Sample};
+use crate::arch::x86_64::encode::JumpTarget;
+use crate::arch::x86_64::encode::MachineOperand::Register;
+use crate::arch::x86_64::nops::nops;
+use crate::arch::x86_64::site::{
+    BRANCH_BYTES, LONGEST_NO_OP_BODY, OPEN_WATCHPOINT, TRAP_BYTE, closed_gate,
+};
+use crate::stubs::key::KeyLayout;
+use crate::stubs::plan::{OriginSource, Routine};
+use crate::stubs::slot::{Fallback, InlineCase, SlotBody, SlotPlace};
+use crate::stubs::table::Probe;
+
+/// The `cs` prefix, which changes nothing in 64-bit code but an instruction's length.
+const IDLE_PREFIX: u8 = 0x2e;
+const LONGEST_INSTRUCTION: usize = 15;
+
+impl Lowering {
+    /// All the bytes of the slot at `place` while it is open and holds `body`. `None` if the body
+    /// is too long.
+    pub fn lower_slot(&mut self, body: SlotBody, place: SlotPlace) -> Option<Vec<u8>> {
+        let len = self.assemble(&Routine::Slot { body, fallback: place.fallback }, place.start);
+        let spare = place.len.checked_sub(len)?;
+        if !self.fix_up(place.start + spare as u64) {
+            return None;
+        }
+        let code = self.bytes();
+        if !place.is_gate_free {
+            let after_gate = spare.checked_sub(BRANCH_BYTES)?;
+            return Some([&no_op_gate(place)[..], &filler(after_gate), code].concat());
+        }
+        if spare >= BRANCH_BYTES {
+            return Some([&filler(spare), code].concat());
+        }
+
+        // A few spare bytes lengthen the first instruction, and so take no time. An instruction
+        // that is too long for them all has no relative address, so it may move.
+        let (first, rest) = code.split_at(self.assembler.first_instruction_len());
+        let prefixes = spare.min(LONGEST_INSTRUCTION - first.len());
+        if prefixes + first.len() < BRANCH_BYTES {
+            return None;
+        }
+        Some([&[IDLE_PREFIX].repeat(prefixes), first, &nops(spare - prefixes), rest].concat())
+    }
+
+    /// The length of the shortest slot near the address `at` that holds `body`.
+    pub fn shortest_slot(&mut self, body: SlotBody, fallback: Fallback, at: u64) -> usize {
+        let len = self.assemble(&Routine::Slot { body, fallback }, at);
+        self.with_gate(len)
+    }
+
+    /// The length that an inline slot needs, as [`slot_len::longest`] defines it. This overwrites
+    /// the latest routine, and leaves none to fix up.
+    pub fn longest_slot(&mut self, largest: InlineCase) -> Option<usize> {
+        let layout = Arc::clone(&self.layout);
+        slot_len::longest(&layout, largest, |sample| self.measure(sample))
+    }
+
+    fn measure(&mut self, sample: Sample) -> Measurement {
+        let mut emitter = self.emitter(OriginSource::ReturnAddress, 0, 0);
+        emitter.choices = Some(sample.choices);
+        emitter.slot_body(sample.body(), sample.fallback);
+        let len = self.assembler.relax();
+        Measurement { len: self.with_gate(len), guesses: self.compiler.guesses_made() }
+    }
+
+    /// The length of the latest body, which has `len` bytes, once its first instruction covers the
+    /// gate.
+    fn with_gate(&self, len: usize) -> usize {
+        len + BRANCH_BYTES.saturating_sub(self.assembler.first_instruction_len())
+    }
+}
+
+/// An open gate that is a no-op, and has the same last byte as the closed gate.
+fn no_op_gate(place: SlotPlace) -> [u8; BRANCH_BYTES] {
+    let target = place.fallback.address().unwrap_or(place.start + place.len as u64);
+    let mut gate = closed_gate(place.start, target).expect("a fallback that the gate reaches");
+    gate[..4].copy_from_slice(&OPEN_WATCHPOINT.to_le_bytes());
+    gate
+}
+
+/// `len` bytes of code that does nothing: no-ops, the longest first, or a jump over traps.
+fn filler(len: usize) -> Vec<u8> {
+    if len <= LONGEST_NO_OP_BODY {
+        return nops(len);
+    }
+    let jump = closed_gate(0, len as u64).expect("a short jump");
+    [&jump[..], &vec![TRAP_BYTE; len - BRANCH_BYTES]].concat()
+}
+
+impl<'a> Emitter<'a> {
+    /// Emits the body of an inline slot, which runs on into the VM's code.
+    pub(super) fn slot_body(&mut self, body: SlotBody, fallback: Fallback) {
+        self.is_slot_body = true;
+        let end = self.asm.label();
+        let miss = fallback.address().map_or(JumpTarget::Label(end), JumpTarget::Address);
+        match body {
+            SlotBody::Empty => return,
+            SlotBody::Case { case, admits } => {
+                self.admits = admits;
+                if let Some(key) = case.key {
+                    self.guard_falling_through(key, miss);
+                }
+                self.fall_into(Outcome::Action(case.action, None));
+            }
+            SlotBody::Probe { table, takes_immediates } => {
+                self.probe_in_slot(&table, takes_immediates, miss);
+            }
+            SlotBody::VmTable(route) => {
+                self.turn_away_immediates(miss);
+                self.leave_by_vm_table(route, None, miss);
+            }
+        }
+        if fallback == Fallback::Next {
+            self.asm.swallow_call();
+        }
+        self.asm.bind(end);
+    }
+
+    fn probe_in_slot(&mut self, table: &Probe, takes_immediates: bool, miss: JumpTarget) {
+        let turn_away = if takes_immediates { None } else { Some(miss) };
+        if let Some(second) = &self.layout.second_key
+            && !second.is_bare()
+        {
+            self.load_probed_key(second, turn_away);
+            self.mov(self.kept_second_key(), Register(self.work));
+        }
+        self.load_probed_key(&self.layout.key, turn_away);
+        self.probe_home(table, miss);
+    }
+
+    /// Puts the word that `key` computes in `work`. With `turn_away`, immediates go there instead.
+    fn load_probed_key(&mut self, key: &'a KeyLayout, turn_away: Option<JumpTarget>) {
+        let Some(elsewhere) = turn_away else { return self.load_any_key(key) };
+        self.key_layout = key;
+        self.turn_away_immediates(elsewhere);
+        self.load_key();
+        self.key_layout = &self.layout.key;
+    }
+}

@@ -1,0 +1,231 @@
+//! Chooses what an inline slot should hold.
+//!
+//! A site's state gives a list of *candidates*, the best first, and the slot takes the first that
+//! fits. Whatever a candidate does not serve goes to the slot's fallback.
+//!
+//! | the site | the candidates |
+//! |---|---|
+//! | one case, or bound | that |
+//! | several cases | a probe for all; a probe for those with one handler; the hottest case |
+//! | megamorphic | the VM's table, or a probe of the selector's; a case that it compares first |
+//! | unlinked, or counting | none |
+//!
+//! A slot has no chain of guards, since that mispredicts whenever the key does.
+
+use std::sync::Arc;
+
+use super::content::Content;
+use crate::arch::host::lower::{self, Lowering};
+use crate::describe::SlotForm;
+use crate::host_memory::HostMemory;
+use crate::link::{FamilyCode, SiteToLink};
+use crate::stubs::action::Handler;
+use crate::stubs::dispatch::Route;
+use crate::stubs::key::Keys;
+use crate::stubs::plan::{CachedCase, Layout, Otherwise};
+use crate::stubs::program::{CheckedProgram, Node, Output};
+use crate::stubs::slot::{Admits, InlineCase};
+use crate::stubs::table::Payload;
+use crate::table::StubTable;
+
+/// Something that a slot could hold. Unlike a [`Content`], it costs next to nothing to make.
+pub enum Candidate<'a> {
+    Case(InlineCase),
+    /// A probe for these cases, which are sorted by key.
+    OwnTable(Vec<CachedCase>),
+    SelectorTable {
+        table: &'a Arc<StubTable>,
+        takes_immediates: bool,
+    },
+    VmTable(Route),
+}
+
+impl Candidate<'_> {
+    pub fn is_held_as(&self, content: &Content) -> bool {
+        match (self, content) {
+            (Candidate::Case(case), Content::Case(held, _)) => case == held,
+            (Candidate::OwnTable(cases), Content::OwnTable { table, .. }) => {
+                **cases == *table.cases
+            }
+            (
+                Candidate::SelectorTable { table, takes_immediates },
+                Content::SelectorTable { table: held, takes_immediates: held_takes },
+            ) => Arc::ptr_eq(table, held) && takes_immediates == held_takes,
+            (Candidate::VmTable(route), Content::VmTable(held)) => route == held,
+            _ => false,
+        }
+    }
+
+    /// Finds or makes any table that the candidate needs. `None` if no hash suits its keys.
+    pub fn content(&self, family: &FamilyCode, admits: Admits) -> Option<Content> {
+        Some(match *self {
+            Candidate::Case(case) => Content::Case(case, admits),
+            Candidate::OwnTable(ref cases) => Content::OwnTable {
+                table: family.slot_tables.lock().share(&family.layout, cases)?,
+                takes_immediates: has_immediate(&family.layout, cases),
+            },
+            Candidate::SelectorTable { table, takes_immediates } => {
+                Content::SelectorTable { table: Arc::clone(table), takes_immediates }
+            }
+            Candidate::VmTable(route) => Content::VmTable(route),
+        })
+    }
+}
+
+/// A kind of slot in one family: what it may do, and the registers that it has.
+pub struct Chooser<'a> {
+    family: &'a FamilyCode,
+    form: &'a SlotForm,
+    /// The family's layout, with the slot's own registers if it has any.
+    layout: Arc<Layout>,
+}
+
+impl<'a> Chooser<'a> {
+    pub fn new(family: &'a FamilyCode, form: &'a SlotForm) -> Chooser<'a> {
+        let layout = match &form.registers {
+            None => Arc::clone(&family.layout),
+            Some(own) => {
+                Arc::new(Layout { registers: (**own).clone(), ..(*family.layout).clone() })
+            }
+        };
+        Chooser { family, form, layout }
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// A backend for the slot's registers.
+    pub fn lowering(&self) -> Lowering {
+        Lowering::new(Arc::clone(&self.layout))
+    }
+
+    /// Whether the slot can carry out actions of this handler.
+    pub fn can_hold(&self, handler: Handler) -> bool {
+        let Some((program, _)) = self.layout.handlers.find(handler) else { return false };
+        if program.target.is_some() {
+            return self.form.may_call;
+        }
+        self.form.registers.is_none() || self.suits_own_registers(program)
+    }
+
+    /// Whether `program` does the same with the slot's own registers as with the family's.
+    fn suits_own_registers(&self, program: &CheckedProgram) -> bool {
+        let own = &self.layout.registers;
+        let can_read = |node: &Node| match *node {
+            Node::Argument(index) => index < own.arguments.len(),
+            Node::Pinned(register) => {
+                !own.scratch.contains(&register)
+                    && !self.family.layout.registers.arguments.contains(&register)
+            }
+            _ => true,
+        };
+        program.nodes.iter().all(can_read)
+            && program.outputs.iter().all(|&(output, _)| output == Output::Result)
+            && lower::handler::fits(&self.layout, program)
+    }
+
+    /// Whether the slot can carry out what it finds in a table with this payload.
+    fn can_probe(&self, payload: Payload) -> bool {
+        payload.handler().map_or(self.form.may_call, |handler| self.can_hold(handler))
+    }
+
+    /// What the slot could hold for `site`, the best first. `held_key` is the key that it last had
+    /// a guard for, which stands for the hottest if the site has no counts.
+    pub fn candidates<'s>(
+        &self,
+        site: SiteToLink<'s>,
+        held_key: Option<Keys>,
+    ) -> Vec<Candidate<'s>> {
+        let plan = site.cases.cases().plan();
+        if plan.counts() {
+            return Vec::new();
+        }
+        let cases = self.holdable(plan.cases);
+        let with_key = |key: Option<Keys>| cases.iter().find(|case| Some(case.key) == key);
+        let hottest = with_key(site.hottest).or(with_key(held_key)).or(cases.first());
+
+        let mut candidates = match plan.otherwise {
+            Otherwise::Miss => self.probes_for(&cases, with_key(site.hottest)),
+            Otherwise::Action(action) if self.can_hold(action.handler) => {
+                vec![Candidate::Case(InlineCase { key: None, action })]
+            }
+            Otherwise::Action(_) => Vec::new(),
+            Otherwise::Megamorphic(route) => Vec::from_iter(self.megamorphic(site, route)),
+        };
+        if let Some(&CachedCase { key, action, .. }) = hottest {
+            candidates.push(Candidate::Case(InlineCase { key: Some(key), action }));
+        }
+        candidates
+    }
+
+    /// Those of `cases` that the slot can carry out.
+    fn holdable(&self, cases: &[CachedCase]) -> Vec<CachedCase> {
+        let mut holdable = Vec::with_capacity(cases.len());
+        // Neighbours nearly always have one handler, which is then checked once.
+        for alike in cases.chunk_by(|a, b| a.action.handler == b.action.handler) {
+            if self.can_hold(alike[0].action.handler) {
+                holdable.extend_from_slice(alike);
+            }
+        }
+        holdable
+    }
+
+    /// A probe for all of `cases`. If they have several handlers, also a shorter one for the cases
+    /// that have the handler of `hottest`, or else the commonest.
+    fn probes_for<'s>(
+        &self,
+        cases: &[CachedCase],
+        hottest: Option<&CachedCase>,
+    ) -> Vec<Candidate<'s>> {
+        if cases.len() < 2 {
+            return Vec::new();
+        }
+        let mut all = cases.to_vec();
+        all.sort_unstable_by_key(|case| case.key);
+        let like = |one: &CachedCase| {
+            Vec::from_iter(
+                all.iter().copied().filter(|case| case.action.handler == one.action.handler),
+            )
+        };
+        let group = match hottest {
+            Some(hottest) => like(hottest),
+            None => all.iter().map(like).max_by_key(Vec::len).unwrap_or_default(),
+        };
+
+        let mut probes = Vec::new();
+        if group.len() < all.len() && self.can_probe(Payload::Mixed) {
+            probes.push(Candidate::OwnTable(all));
+        }
+        if group.len() >= 2 {
+            probes.push(Candidate::OwnTable(group));
+        }
+        probes
+    }
+
+    /// The way that a megamorphic site finds most of its answers, if the slot can take it.
+    fn megamorphic<'s>(&self, site: SiteToLink<'s>, route: Route) -> Option<Candidate<'s>> {
+        if route != Route::Hashed {
+            let is_possible = self.form.may_call && self.layout.vm_tables.has_table_for(route);
+            return is_possible.then_some(Candidate::VmTable(route));
+        }
+        let table = site.table.filter(|table| self.can_probe(table.probe().payload))?;
+        let cases = site.cases.cases();
+        // A case that the site compares first is hot, and the table need not have it.
+        // SAFETY: only the table's own buckets are read.
+        let memory = unsafe { HostMemory::new() };
+        if cases.plan().cases.iter().any(|hot| table.probe().locate(hot.key, &memory).is_none()) {
+            return None;
+        }
+        let takes_immediates = has_immediate(&self.layout, cases.list);
+        Some(Candidate::SelectorTable { table, takes_immediates })
+    }
+}
+
+/// Whether a word of some case's key is the key of an immediate.
+fn has_immediate(layout: &Layout, cases: &[CachedCase]) -> bool {
+    cases.iter().any(|case| {
+        layout.key.is_immediates(case.key.first)
+            || layout.second_key.as_ref().is_some_and(|key| key.is_immediates(case.key.second))
+    })
+}

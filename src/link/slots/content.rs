@@ -1,0 +1,104 @@
+//! What an inline slot holds, and whether that is still right for its site.
+
+use std::sync::Arc;
+
+use super::tables::SlotTable;
+use crate::link::FamilyCode;
+use crate::stubs::dispatch::Route;
+use crate::stubs::key::Keys;
+use crate::stubs::plan::{CachedCase, Otherwise, Plan};
+use crate::stubs::slot::{Admits, InlineCase, SlotBody};
+use crate::table::StubTable;
+use crate::words::WordMapper;
+
+/// The body of a slot, with the table that it keeps allocated. It must be
+/// [released](Self::release), and not just dropped.
+pub enum Content {
+    /// No-ops that lead into the fallback, which comes next. They are right for any site, and a few
+    /// of them are quicker than the jump of a closed gate.
+    NoOps,
+    /// One of the site's cases, or its binding.
+    Case(InlineCase, Admits),
+    /// A probe for several of the site's cases.
+    OwnTable { table: Arc<SlotTable>, takes_immediates: bool },
+    /// A probe of one generation of the table of a megamorphic site's selector.
+    SelectorTable { table: Arc<StubTable>, takes_immediates: bool },
+    /// A megamorphic site's call through the VM's vtable or itable.
+    VmTable(Route),
+}
+
+impl Content {
+    /// What a backend is asked to generate.
+    pub fn body(&self) -> SlotBody {
+        match *self {
+            Content::NoOps => SlotBody::Empty,
+            Content::Case(case, admits) => SlotBody::Case { case, admits },
+            Content::OwnTable { ref table, takes_immediates } => {
+                SlotBody::Probe { table: table.probe, takes_immediates }
+            }
+            Content::SelectorTable { ref table, takes_immediates } => {
+                SlotBody::Probe { table: *table.probe(), takes_immediates }
+            }
+            Content::VmTable(route) => SlotBody::VmTable(route),
+        }
+    }
+
+    /// The key of its guard, if it has just one.
+    pub fn sole_key(&self) -> Option<Keys> {
+        if let Content::Case(case, _) = self { case.key } else { None }
+    }
+
+    /// Whether a stub for `plan` would do the same for each call that this serves.
+    ///
+    /// A megamorphic site's plan lacks the cases that it keeps only for its profile. So those do
+    /// not count, since they may be answers that have been removed from the table.
+    pub fn is_right_for(&self, plan: Plan<'_>) -> bool {
+        let has = |key, action| plan.cases.contains(&CachedCase { key, action, counter: None });
+        match *self {
+            Content::NoOps => true,
+            _ if plan.counts() => false,
+            Content::Case(InlineCase { key: Some(key), action }, _) => has(key, action),
+            Content::Case(InlineCase { key: None, action }, _) => {
+                plan.otherwise == Otherwise::Action(action)
+            }
+            Content::OwnTable { ref table, .. } => {
+                table.cases.iter().all(|case| has(case.key, case.action))
+            }
+            // Every generation is kept right, or else emptied (rule `table-generations`).
+            Content::SelectorTable { .. } => {
+                plan.otherwise == Otherwise::Megamorphic(Route::Hashed)
+            }
+            Content::VmTable(route) => plan.otherwise == Otherwise::Megamorphic(route),
+        }
+    }
+
+    /// Whether it serves calls, and will serve the same after a relocation with `mapper`.
+    pub fn survives(&self, mapper: &mut WordMapper<'_>) -> bool {
+        match *self {
+            // A case that was too long may fit with its new words. A selector's table may have been
+            // emptied.
+            Content::NoOps | Content::SelectorTable { .. } => false,
+            Content::Case(case, _) => mapper.inline_case(case) == case,
+            Content::OwnTable { ref table, .. } => {
+                table.cases.iter().all(|&case| mapper.case(case) == case)
+            }
+            Content::VmTable(route) => mapper.route(route) == route,
+        }
+    }
+
+    /// The heap memory that releasing it may give back. `None` if it has no table.
+    pub fn table_bytes(&self) -> Option<usize> {
+        match self {
+            Content::OwnTable { table, .. } => Some(table.heap_bytes()),
+            Content::SelectorTable { .. } => Some(0),
+            Content::NoOps | Content::Case(..) | Content::VmTable(_) => None,
+        }
+    }
+
+    /// Lets go of its table. No thread can be running it.
+    pub fn release(self, family: &FamilyCode) {
+        if let Content::OwnTable { table, .. } = self {
+            family.slot_tables.lock().release(table);
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! What the body of an inline slot does, as plain data, and the evaluator's definition of it.
+//!
+//! A body is part of the VM's function. It either carries out an action and runs on into the VM's
+//! code, or jumps to the slot's *fallback* with the arguments intact. The fallback is an ordinary
+//! call, which is right for every receiver. So a body may turn away whatever is awkward for it.
+//!
+//! Where a stub would jump to a callee, a body calls it. That call is the body's last instruction,
+//! so no return address ever points into a body (rule `slot-bodies`).
+
+use super::action::Action;
+use super::dispatch::Route;
+use super::eval::{self, Keyed, ReadableMemory};
+use super::key::{KeyLayout, Keys};
+use super::plan::Layout;
+use super::table::Probe;
+
+/// What the body of an inline slot does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SlotBody {
+    /// Nothing: it leads into a fallback that comes next.
+    Empty,
+    /// It has a guard for one key, or no guard, and then that action.
+    Case { case: InlineCase, admits: Admits },
+    /// It probes `table`, but looks only in the key's home. Unless it `takes_immediates`, it does
+    /// not work out their keys, and turns them all away.
+    Probe { table: Probe, takes_immediates: bool },
+    /// It calls the method that the route finds in the VM's vtable or itable.
+    VmTable(Route),
+}
+
+/// The one case that the body of an inline slot carries out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct InlineCase {
+    /// The key that the guard compares with. It is `None` for a bound site, which needs no guard.
+    pub key: Option<Keys>,
+    pub action: Action,
+}
+
+/// Which receivers the guard of an inline slot lets through, when its key is that of some
+/// immediates. An object's class may have the same key, as a boxed integer's might.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admits {
+    /// The guard admits the immediates, and any object that has the key.
+    WholeKey,
+    /// The guard admits only the immediates, and sends every object to the call. It loads no class,
+    /// and so is shorter.
+    OnlyImmediates,
+}
+
+/// Where an inline slot finds the ordinary call, which it takes when its guard fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fallback {
+    /// The call is at this address.
+    At(u64),
+    /// The call is the instruction after the slot, so a hit must step over it.
+    Next,
+}
+
+impl Fallback {
+    pub fn address(self) -> Option<u64> {
+        if let Fallback::At(address) = self { Some(address) } else { None }
+    }
+}
+
+/// Where an inline slot is, and what its gate allows.
+#[derive(Clone, Copy, Debug)]
+pub struct SlotPlace {
+    /// The address of the gate.
+    pub start: u64,
+    /// The length of the slot, its gate included.
+    pub len: usize,
+    pub fallback: Fallback,
+    /// Whether one store can change all of the gate's bytes. If not, only its first four change.
+    pub is_gate_free: bool,
+}
+
+/// A slot whose gate has just been opened. Only the loom model needs this, since it cannot run
+/// bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OpenedSlot {
+    pub body: SlotBody,
+    /// The length of the slot, its gate included.
+    pub len: usize,
+}
+
+impl SlotBody {
+    /// The table that the body probes, if it has one.
+    pub fn tables(&self) -> &[Probe] {
+        match self {
+            SlotBody::Probe { table, .. } => std::slice::from_ref(table),
+            _ => &[],
+        }
+    }
+
+    /// The action that the body takes, or `None` if it goes to the fallback. `argument` returns the
+    /// call's argument with a given index.
+    #[allow(dead_code, reason = "for tests and the model")]
+    pub fn dispatch(
+        self,
+        layout: &Layout,
+        argument: impl Fn(usize) -> u64,
+        memory: &impl ReadableMemory,
+    ) -> Option<Action> {
+        let word = |key: &KeyLayout| eval::key(key, argument(key.path.argument), memory);
+        let keys = || eval::keys(layout, &argument, memory).key;
+        let words = || [Some(&layout.key), layout.second_key.as_ref()].into_iter().flatten();
+        match self {
+            SlotBody::Empty => None,
+            SlotBody::Case { case: InlineCase { key: None, action }, .. } => Some(action),
+            SlotBody::Case { case: InlineCase { key: Some(key), action }, admits } => {
+                let is_turned_away = |layout: &KeyLayout| {
+                    let Keyed { key, has_class } = word(layout);
+                    has_class && layout.is_immediates(key.first)
+                };
+                let is_admitted = admits == Admits::WholeKey || !words().any(is_turned_away);
+                (is_admitted && keys() == key).then_some(action)
+            }
+            SlotBody::Probe { table, takes_immediates } => {
+                if !takes_immediates && !words().all(|layout| word(layout).has_class) {
+                    return None;
+                }
+                Probe { may_collide: false, ..table }.find(keys(), memory)
+            }
+            SlotBody::VmTable(route) => {
+                let Keyed { key, has_class } = word(&layout.key);
+                if !has_class {
+                    return None;
+                }
+                eval::find_in_class(&layout.vm_tables, route, key.first, memory)
+            }
+        }
+    }
+}
