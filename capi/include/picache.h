@@ -76,7 +76,8 @@
 // Loads 64 bits likewise.
 #define PICACHE_STEP_LOAD64 10
 
-// As in the C convention: the data word in r10 or x9, the result in rax or x0.
+// The default place. For a family, the data word is in r10 or x9, the result is in rax or x0, and no
+// register holds a base. For an inline slot, the result is where its family has it.
 #define PICACHE_IN_DEFAULT 0
 
 // In the register with the given number.
@@ -336,6 +337,12 @@
 // The answer for `bound_key` serves every receiver, with no guard: a super send.
 #define PICACHE_SITE_BOUND_TO_KEY 4
 
+// The slot may end in a call, and so hold methods. Its fallback must then be out of line.
+//
+// The callee returns to the slot's end. So that is a second return address of the site, which needs
+// the same stack map and exception handler as the fallback's call. The stack must be ready for a call.
+#define PICACHE_SLOT_MAY_CALL 1
+
 // A branch that the engine patches. Free it before the code is freed or moved.
 typedef struct picache_attachment picache_attachment;
 
@@ -363,18 +370,20 @@ typedef struct picache_patch picache_patch;
 // A call site: the cases and profile that its attachments, entry and lookups share.
 typedef struct picache_site picache_site;
 
-// An inline slot: bytes in the VM's code that stand in for a call through a site, and destroy what
-// that call would. Free it before the code is freed or moved.
+// An inline slot: bytes in the VM's code that stand in for a call through a site. Free it before the
+// code is freed or moved.
 //
-// While the site has one case, or is bound, and is not counting, the slot is armed: it has that
-// guard and that action. Otherwise it goes to its fallback, an attached call, with the arguments
-// intact. So does any other receiver, and so does a case that is too long or ends in a jump.
+// While the slot is armed it has the best code that fits for what its site is: a guard and an action,
+// a probe of a table, or just the action of a bound site. Any receiver that this code does not serve
+// goes to the slot's fallback, an attached call, with the arguments intact. So does every receiver
+// while the site is unlinked or counting. A slot holds methods only with PICACHE_SLOT_MAY_CALL.
 //
-// If the call is right at the slot's end, a hit goes on after it. If it is out of line, a hit goes on
-// at the slot's end, and the fallback must jump back there. That is a little quicker when the slot is
-// armed, and much slower when the site turns polymorphic.
+// If the call is out of line, a hit goes on at the slot's end, and the fallback must jump back there.
+// That is the quickest while the slot serves the site. If the call is right at the slot's end, a hit
+// goes on after it. That costs less if the slot turns out to be of no use.
 //
-// Its first case is written at once, and a different one at the next picache_engine_reclaim. So no
+// A slot destroys what the call would, unless its options give it registers of its own. Its first code
+// is written at once, and other code only by picache_epoch_new and its picache_engine_reclaim. So no
 // point inside a slot is a safepoint.
 typedef struct picache_slot picache_slot;
 
@@ -503,6 +512,15 @@ typedef struct picache_convention {
   const uint8_t *tag_registers;
   const uint64_t *tags;
   size_t tags_len;
+  // PICACHE_IN_REGISTER if every caller has `base_address` in the register `base`, which has no
+  // other role: the base of compressed pointers, say. By default there is no such register.
+  //
+  // Code adds the register where it would build a constant within 2 GiB of that address: a
+  // PICACHE_STEP_OFFSET, the base of compressed classes, or the address of a callee or of a hashed
+  // table.
+  uint32_t base_in;
+  uint32_t base;
+  uint64_t base_address;
 } picache_convention;
 
 // The VM's own vtables and itables, which megamorphic stubs read. A vtable slot or itable slot is
@@ -686,6 +704,9 @@ typedef struct picache_stats {
   uint64_t storms;
   // Stores that only moved a megamorphic site to its table's new size or hash.
   uint64_t table_patches;
+  // Inline slots that have no room for the best code for their site. A slot is measured when it is
+  // armed, and at the first picache_epoch_new after its site has changed.
+  uint64_t small_slots;
 } picache_stats;
 
 // Shown a cached word and its PICACHE_WORD_*, with no lock held. If the word has died it returns
@@ -707,6 +728,40 @@ typedef struct picache_site_options {
   uint64_t bound_key;
 } picache_site_options;
 
+// The options of an inline slot. Give the same ones when you ask for its length and when you attach
+// it. All that they point to is copied.
+//
+// By default a slot makes no call, and uses the registers of its family's convention. It can make
+// calls, or have registers of its own, but not both, since a callee expects the family's. Registers
+// are numbered as in picache_convention.
+//
+// A slot with registers of its own holds only handlers that set no register but the result. Its
+// fallback finds the arguments in the slot's registers. It moves them to the family's, saves what the
+// call destroys, makes the call, moves the result back, and jumps to the slot's end.
+typedef struct picache_slot_options {
+  size_t size;
+  // Any of PICACHE_SLOT_*.
+  uint32_t flags;
+  // Zero.
+  uint32_t reserved;
+  // The registers in which the slot finds its arguments, in the family's order. None for the
+  // family's own. Two may be the same. A handler that reads a later argument than these is left to
+  // the fallback.
+  const uint8_t *arguments;
+  size_t arguments_len;
+  // The registers that the slot may destroy. None for the family's own. Otherwise two or more on
+  // x86-64, and on aarch64 x16, x17 and three or more others.
+  const uint8_t *scratch;
+  size_t scratch_len;
+  // Where the slot leaves a result: PICACHE_IN_DEFAULT, or PICACHE_IN_REGISTER and its number. The
+  // register may be an argument's, or scratch.
+  uint32_t result_in;
+  uint32_t result;
+  // About where the slot will be, or zero if it is in the engine's memory. Only its length depends on
+  // this, since a call of code that is out of branch range takes more bytes.
+  uintptr_t near_address;
+} picache_slot_options;
+
 #define PICACHE_OK 0
 
 // A null pointer, an unknown constant or flag, or a bad `size`.
@@ -715,7 +770,7 @@ typedef struct picache_site_options {
 // No stub could compute the key.
 #define PICACHE_ERROR_INVALID_KEY 2
 
-// No stub could follow the convention.
+// No stub could follow the convention, or no inline slot could use the registers in its options.
 #define PICACHE_ERROR_INVALID_CONVENTION 3
 
 // The tables are impossible, or lack what a site asks of them.
@@ -875,13 +930,16 @@ void picache_engine_free(struct picache_engine *engine);
 picache_status picache_engine_patching(const struct picache_engine *engine);
 
 // Closes an epoch: all that has been unlinked or freed so far. No thread can newly enter any of it.
+//
+// It also closes each inline slot that could hold better code for what its site has become. Such a
+// slot takes its fallback until the reclaim.
 picache_status picache_epoch_new(const struct picache_engine *engine, struct picache_epoch **out);
 
 // Frees an epoch without reclaiming it. A later one covers what it did.
 void picache_epoch_free(struct picache_epoch *epoch);
 
 // Reuses the memory of what `epoch` closed, and frees `epoch`, even on an error. Inline slots
-// that were closed by then take their sites' new cases.
+// that were closed by then take the best code for their sites' present cases.
 //
 // Since the epoch was made, each thread that uses the engine must have been in the VM's own code:
 // a callee or a resolver counts, but the event hook does not, and picache_engine_is_stub cannot
@@ -1115,9 +1173,22 @@ picache_status picache_miss_once(struct picache_miss *miss);
 // answer is then not cached.
 picache_status picache_miss_depends_on(struct picache_miss *miss, uint64_t token);
 
+// As picache_miss_depends_on, and says that the answer is right for every receiver of the selector,
+// immediates included, until `token` is invalidated. Class hierarchy analysis finds such answers: a
+// method that nothing overrides. picache_miss_once overrules it.
+//
+// An unlinked site that gets the answer is bound, and has no guard. Any other site caches it for this
+// key alone. Once it is invalidated the site is unlinked again, and can learn ordinary cases.
+//
+// The site knows only the key that was asked about. So before another receiver needs another action,
+// invalidate the token or the selector: that receiver's key would find nothing.
+picache_status picache_miss_for_every_receiver(struct picache_miss *miss,
+                                               uint64_t token);
+
 // For a resolver that has collected, or waited for a collection: computes a call's keys again from
 // its saved arguments, and reads the site's words again, all into the question. An answer that is
-// looked up after this is cached under them; an earlier answer and its tokens are forgotten.
+// looked up after this is cached under them; an earlier answer and its tokens are forgotten, and so
+// is picache_miss_for_every_receiver.
 //
 // If the site has gone, `site_id` becomes PICACHE_NO_SITE, and its words stay as they were. So where
 // a collection can free a site that is in a miss, the resolver must keep them as its own roots.
@@ -1191,17 +1262,6 @@ picache_status picache_site_set_counting(const struct picache_site *site, bool o
 // Puts the site's guards in order of their counts.
 picache_status picache_site_reorder(const struct picache_site *site);
 
-// The length of an inline slot that holds this case, and every other of the same kind of action whose
-// keys and operands have no more bits. That includes the keys of immediates, offsets of either sign,
-// and a bound site's action. So ask about the largest keys and operands that you expect. It is zero if
-// no slot can: the action ends in a jump, or takes more than 256 bytes. A family with one word ignores
-// `second_key`.
-picache_status picache_family_slot_len(const struct picache_family *family,
-                                       uint64_t key,
-                                       uint64_t second_key,
-                                       const struct picache_action *action,
-                                       size_t *out);
-
 // As picache_sequence, for an inline slot of `slot_len` bytes: a gate and then traps, after up to 7
 // bytes of padding. The slot runs from the branch to the end.
 picache_status picache_slot_sequence(size_t slot_len,
@@ -1222,6 +1282,16 @@ picache_status picache_site_attach_slot(const struct picache_site *site,
                                         size_t fallback,
                                         struct picache_slot **out);
 
+// As picache_site_attach_slot, for a slot that may call or has its own registers. `options` may be
+// null.
+picache_status picache_site_attach_slot_with(const struct picache_site *site,
+                                             const struct picache_code *code,
+                                             size_t offset,
+                                             size_t slot_len,
+                                             size_t fallback,
+                                             const struct picache_slot_options *options,
+                                             struct picache_slot **out);
+
 // As picache_site_attach_slot, in the VM's own memory. Until the slot is freed, all its bytes and
 // `context` are as picache_site_attach_foreign requires.
 picache_status picache_site_attach_slot_foreign(const struct picache_site *site,
@@ -1232,7 +1302,28 @@ picache_status picache_site_attach_slot_foreign(const struct picache_site *site,
                                                 void *context,
                                                 struct picache_slot **out);
 
-// Whether the slot holds its site's case now.
+// As picache_site_attach_slot_foreign, for a slot that may call or has its own registers. `options`
+// may be null.
+picache_status picache_site_attach_slot_foreign_with(const struct picache_site *site,
+                                                     uintptr_t gate,
+                                                     size_t slot_len,
+                                                     uintptr_t fallback,
+                                                     picache_writer_fn writer,
+                                                     void *context,
+                                                     const struct picache_slot_options *options,
+                                                     struct picache_slot **out);
+
+// Each address that a callee of the site can return to, in order: the end of each attached call, and
+// of each slot with PICACHE_SLOT_MAY_CALL. A tail call or an entry has its caller's. The list changes
+// only as those are attached and freed.
+//
+// Stores their number in `len`. `capacity` counts addresses, and `buffer` may be null if it is zero.
+picache_status picache_site_return_addresses(const struct picache_site *site,
+                                             uintptr_t *buffer,
+                                             size_t capacity,
+                                             size_t *len);
+
+// Whether the slot serves some of its site's calls now.
 picache_status picache_slot_is_armed(const struct picache_slot *slot, bool *out);
 
 // Closes the slot for good, so that it always jumps to its fallback.
@@ -1249,6 +1340,37 @@ bool picache_engine_faulting_slot(const struct picache_engine *engine,
                                   uint64_t *site_id,
                                   uint64_t *user_word,
                                   uintptr_t *fallback);
+
+// The length of an inline slot that holds the best code for the site as it is now, with no byte to
+// spare. Use it for a site that has been warmed, as by an interpreter. `options` may be null.
+//
+// It is zero if a slot would serve no call: the site is unlinked or counting, or has only actions that
+// these options rule out. It fails for impossible options, and if picache_engine_patching does.
+picache_status picache_site_slot_len(const struct picache_site *site,
+                                     const struct picache_slot_options *options,
+                                     size_t *out);
+
+// A length for the inline slot of a site that has not run yet. It has room for one case with any key,
+// and for a probe of any number of objects' keys, if their actions are `like` this one: they have its
+// kind, and operands of about its size. It takes some microseconds, so ask once for each kind of site.
+// `options` may be null.
+//
+// It is zero if these options rule out such actions. It fails as picache_site_slot_len does.
+picache_status picache_family_cold_slot_len(const struct picache_family *family,
+                                            const struct picache_action *like,
+                                            const struct picache_slot_options *options,
+                                            size_t *out);
+
+// The length of an inline slot with the default options that holds this one case, and every other of
+// the same kind of action whose keys and operands have no more bits. That includes the keys of
+// immediates, offsets of either sign, and a bound site's action. So ask about the largest keys and
+// operands that you expect. It is zero if no such slot can: the action ends in a jump, or takes more
+// than 256 bytes. A family with one word ignores `second_key`.
+picache_status picache_family_slot_len(const struct picache_family *family,
+                                       uint64_t key,
+                                       uint64_t second_key,
+                                       const struct picache_action *action,
+                                       size_t *out);
 
 // Why this thread's latest failed call failed, or "". The text lasts until its next failure.
 const char *picache_last_error(void);

@@ -130,7 +130,7 @@ pub(crate) unsafe fn emit(
 ) -> Result<()> {
     required("len", len_out)?.write(bytes.len());
     // SAFETY: `buffer` is null or has `capacity` writable bytes.
-    unsafe { fill(buffer, capacity, bytes) }?;
+    unsafe { fill(buffer, capacity, bytes, "bytes") }?;
     if let Some(out) = branch_offset_out {
         out.write(branch_offset);
     }

@@ -76,7 +76,8 @@ fn add_step(so_far: Key, step: &picache_step) -> Result<Key> {
     })
 }
 
-/// As in the C convention: the data word in r10 or x9, the result in rax or x0.
+/// The default place. For a family, the data word is in r10 or x9, the result is in rax or x0, and no
+/// register holds a base. For an inline slot, the result is where its family has it.
 pub const PICACHE_IN_DEFAULT: u32 = 0;
 /// In the register with the given number.
 pub const PICACHE_IN_REGISTER: u32 = 1;
@@ -107,6 +108,15 @@ pub struct picache_convention {
     pub tag_registers: *const u8,
     pub tags: *const u64,
     pub tags_len: usize,
+    /// PICACHE_IN_REGISTER if every caller has `base_address` in the register `base`, which has no
+    /// other role: the base of compressed pointers, say. By default there is no such register.
+    ///
+    /// Code adds the register where it would build a constant within 2 GiB of that address: a
+    /// PICACHE_STEP_OFFSET, the base of compressed classes, or the address of a callee or of a hashed
+    /// table.
+    pub base_in: u32,
+    pub base: u32,
+    pub base_address: u64,
 }
 
 // SAFETY: `size` comes first, and the other fields are integers and raw pointers.
@@ -145,21 +155,35 @@ impl picache_convention {
             PICACHE_IN_ARG => convention.data_in_arg(self.data as usize),
             other => return Err(unknown("place for the data word", other)),
         };
-        match self.result_in {
-            PICACHE_IN_DEFAULT => Ok(convention),
-            PICACHE_IN_REGISTER => Ok(convention.result_in(register(self.result)?)),
-            other => Err(unknown("place for the result", other)),
+        if let Some(result) =
+            optional_register("place for the result", self.result_in, self.result)?
+        {
+            convention = convention.result_in(result);
         }
+        if let Some(base) = optional_register("place for the base", self.base_in, self.base)? {
+            convention = convention.base_in(base, self.base_address);
+        }
+        Ok(convention)
     }
 }
 
-/// The register with this number. Whether the processor has it is checked when the family is built.
+/// The register that a pair of fields names, or `None` for the default. It takes two fields because
+/// zero is a register's number. `place` is one of PICACHE_IN_*, and `what` names it in a message.
+pub(crate) fn optional_register(what: &str, place: u32, number: u32) -> Result<Option<Register>> {
+    match place {
+        PICACHE_IN_DEFAULT => Ok(None),
+        PICACHE_IN_REGISTER => Ok(Some(register(number)?)),
+        other => Err(unknown(what, other)),
+    }
+}
+
+/// The register with this number. Whether the processor has it is checked by the Rust API.
 fn register(number: u32) -> Result<Register> {
     Ok(Register::new(narrow("a register's number", number)?))
 }
 
 /// The registers with these numbers, in order.
-fn registers(numbers: &[u8]) -> Vec<Register> {
+pub(crate) fn registers(numbers: &[u8]) -> Vec<Register> {
     numbers.iter().copied().map(Register::new).collect()
 }
 

@@ -171,6 +171,9 @@ pub extern "C" fn picache_engine_patching(engine: Option<&picache_engine>) -> pi
 }
 
 /// Closes an epoch: all that has been unlinked or freed so far. No thread can newly enter any of it.
+///
+/// It also closes each inline slot that could hold better code for what its site has become. Such a
+/// slot takes its fallback until the reclaim.
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_epoch_new(
     engine: Option<&picache_engine>,
@@ -186,7 +189,7 @@ pub extern "C" fn picache_epoch_free(epoch: Option<Box<picache_epoch>>) {
 }
 
 /// Reuses the memory of what `epoch` closed, and frees `epoch`, even on an error. Inline slots
-/// that were closed by then take their sites' new cases.
+/// that were closed by then take the best code for their sites' present cases.
 ///
 /// Since the epoch was made, each thread that uses the engine must have been in the VM's own code:
 /// a callee or a resolver counts, but the event hook does not, and picache_engine_is_stub cannot

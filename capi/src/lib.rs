@@ -39,6 +39,8 @@ mod resolver;
 mod site;
 mod sized;
 mod slot;
+mod slot_len;
+mod slot_options;
 mod status;
 mod watch;
 

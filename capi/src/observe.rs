@@ -234,6 +234,9 @@ pub struct picache_stats {
     pub storms: u64,
     /// Stores that only moved a megamorphic site to its table's new size or hash.
     pub table_patches: u64,
+    /// Inline slots that have no room for the best code for their site. A slot is measured when it is
+    /// armed, and at the first picache_epoch_new after its site has changed.
+    pub small_slots: u64,
 }
 
 // SAFETY: `size` comes first, and the other fields are integers.
@@ -317,6 +320,7 @@ pub unsafe extern "C" fn picache_engine_stats(
             retargets: stats.retargets,
             storms: stats.storms,
             table_patches: stats.table_patches,
+            small_slots: stats.small_slots,
         };
         // SAFETY: the C caller's `out` is null or has as many writable bytes as its `size` says.
         unsafe { sized::write(out, &totals) }
@@ -336,6 +340,6 @@ pub unsafe extern "C" fn picache_site_dump(
         let text = borrow_site(site)?.dump() + "\0";
         required("len", len)?.write(text.len());
         // SAFETY: the C caller's `buffer` is null or has `capacity` writable bytes.
-        unsafe { fill(buffer.cast(), capacity, text.as_bytes()) }
+        unsafe { fill(buffer.cast(), capacity, text.as_bytes(), "bytes") }
     })
 }

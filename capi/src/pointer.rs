@@ -87,19 +87,28 @@ pub(crate) unsafe fn text<'a>(name: &str, start: *const c_char) -> Result<&'a st
     text.to_str().map_err(|_| invalid(format_args!("`{name}` is not UTF-8")))
 }
 
-/// Copies `bytes` into a caller's buffer. If they do not all fit, it copies nothing.
+/// Copies `items` into a caller's buffer, which may be null if it has no capacity. If they do not all
+/// fit, it copies nothing. `unit` is what the message calls them, such as "bytes".
 ///
 /// # Safety
-/// Unless it is null, `buffer` has `capacity` writable bytes.
-pub(crate) unsafe fn fill(buffer: *mut u8, capacity: usize, bytes: &[u8]) -> Result<()> {
-    if capacity < bytes.len() {
-        let message = format_args!("the buffer has {capacity} bytes, and needs {}", bytes.len());
+/// Unless it is null, `buffer` has `capacity` writable items.
+pub(crate) unsafe fn fill<T: Copy>(
+    buffer: *mut T,
+    capacity: usize,
+    items: &[T],
+    unit: &str,
+) -> Result<()> {
+    if capacity < items.len() {
+        let message = format_args!("the buffer has {capacity} {unit}, and needs {}", items.len());
         return Err(fail(PICACHE_ERROR_BUFFER_TOO_SMALL, message));
     }
+    if capacity == 0 {
+        return Ok(());
+    }
     let buffer = required("buffer", NonNull::new(buffer))?;
-    // SAFETY: the buffer is not null, and has room for the bytes. They are the library's own, so they
+    // SAFETY: the buffer is not null, and has room for the items. They are the library's own, so they
     // do not overlap it.
-    unsafe { bytes.as_ptr().copy_to_nonoverlapping(buffer.as_ptr(), bytes.len()) };
+    unsafe { items.as_ptr().copy_to_nonoverlapping(buffer.as_ptr(), items.len()) };
     Ok(())
 }
 

@@ -66,6 +66,8 @@ pub struct picache_miss {
     action: Option<Action>,
     /// Whether the answer is for this call only, and must not be cached.
     once: bool,
+    /// Whether the answer is right for every receiver. If so, it has at least one token.
+    is_for_every_receiver: bool,
     /// The tokens that the answer depends on. It is an array because a `longjmp` would leak a `Vec`.
     tokens: [MaybeUninit<u64>; PICACHE_MAX_TOKENS],
     /// How many of `tokens` have been written.
@@ -89,13 +91,28 @@ impl picache_miss {
         Ok(miss)
     }
 
-    /// Starts again after a refresh: rewrites the question, and forgets the answer and its tokens.
+    /// Starts again after a refresh: rewrites the question, and forgets the answer, its tokens and that
+    /// it was for every receiver.
     fn restart(&mut self) {
         let question = picache_question::new(self.inner());
         // SAFETY: the question is a local of `ask`, which outlives this `picache_miss`.
         unsafe { self.question.write(question) };
         self.action = None;
+        self.is_for_every_receiver = false;
         self.tokens_len = 0;
+    }
+
+    /// Adds a token that the answer depends on, and refuses one too many.
+    fn add_token(&mut self, token: u64) -> Result<()> {
+        if self.tokens_len == PICACHE_MAX_TOKENS {
+            // Invalidating this token could not find the answer, so the answer must not be cached.
+            self.once = true;
+            let message = format_args!("an answer has at most {PICACHE_MAX_TOKENS} tokens");
+            return Err(fail(PICACHE_ERROR_OUT_OF_RANGE, message));
+        }
+        self.tokens[self.tokens_len].write(token);
+        self.tokens_len += 1;
+        Ok(())
     }
 
     /// Makes the resolver's answer from its action, and from what it has said about caching.
@@ -104,9 +121,15 @@ impl picache_miss {
             return action.once();
         }
         let mut answer = Answer::from(action);
-        for token in &self.tokens[..self.tokens_len] {
+        for (index, token) in self.tokens[..self.tokens_len].iter().enumerate() {
             // SAFETY: the first `tokens_len` tokens have been written.
-            answer = answer.depends_on(unsafe { token.assume_init() });
+            let token = unsafe { token.assume_init() };
+            // Each token removes the whole answer, so the first will do for `for_every_receiver`.
+            if index == 0 && self.is_for_every_receiver {
+                answer = action.for_every_receiver(token);
+            } else {
+                answer = answer.depends_on(token);
+            }
         }
         answer
     }
@@ -144,6 +167,7 @@ pub(crate) unsafe fn ask(resolver: Resolver, context: *mut c_void, miss: &mut Mi
         miss: ptr::from_mut(miss).cast(),
         action: None,
         once: false,
+        is_for_every_receiver: false,
         tokens: [MaybeUninit::uninit(); PICACHE_MAX_TOKENS],
         tokens_len: 0,
     };
@@ -228,23 +252,35 @@ pub extern "C" fn picache_miss_depends_on(
     miss: Option<&mut picache_miss>,
     token: u64,
 ) -> picache_status {
+    catch_panics(|| required("miss", miss)?.add_token(token))
+}
+
+/// As picache_miss_depends_on, and says that the answer is right for every receiver of the selector,
+/// immediates included, until `token` is invalidated. Class hierarchy analysis finds such answers: a
+/// method that nothing overrides. picache_miss_once overrules it.
+///
+/// An unlinked site that gets the answer is bound, and has no guard. Any other site caches it for this
+/// key alone. Once it is invalidated the site is unlinked again, and can learn ordinary cases.
+///
+/// The site knows only the key that was asked about. So before another receiver needs another action,
+/// invalidate the token or the selector: that receiver's key would find nothing.
+#[unsafe(no_mangle)]
+pub extern "C" fn picache_miss_for_every_receiver(
+    miss: Option<&mut picache_miss>,
+    token: u64,
+) -> picache_status {
     catch_panics(|| {
         let reply = required("miss", miss)?;
-        if reply.tokens_len == PICACHE_MAX_TOKENS {
-            // Invalidating this token could not find the answer, so the answer must not be cached.
-            reply.once = true;
-            let message = format_args!("an answer has at most {PICACHE_MAX_TOKENS} tokens");
-            return Err(fail(PICACHE_ERROR_OUT_OF_RANGE, message));
-        }
-        reply.tokens[reply.tokens_len].write(token);
-        reply.tokens_len += 1;
+        reply.add_token(token)?;
+        reply.is_for_every_receiver = true;
         Ok(())
     })
 }
 
 /// For a resolver that has collected, or waited for a collection: computes a call's keys again from
 /// its saved arguments, and reads the site's words again, all into the question. An answer that is
-/// looked up after this is cached under them; an earlier answer and its tokens are forgotten.
+/// looked up after this is cached under them; an earlier answer and its tokens are forgotten, and so
+/// is picache_miss_for_every_receiver.
 ///
 /// If the site has gone, `site_id` becomes PICACHE_NO_SITE, and its words stay as they were. So where
 /// a collection can free a site that is in a miss, the resolver must keep them as its own roots.

@@ -1,54 +1,36 @@
-//! Inline slots, which put a site's only case in the VM's own code.
+//! Inline slots, which put a site's dispatch in the VM's own code.
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
+use std::ptr;
 
 use picache::{InlineSlot, Sequence};
 
 use crate::Address;
-use crate::action::picache_action;
 use crate::boundary::{catch_panics, create, free, produce};
 use crate::code::{code_writer, emit, picache_code, picache_writer_fn};
 use crate::engine::picache_engine;
-use crate::family::picache_family;
-use crate::pointer::{code_at, required};
+use crate::pointer::{code_at, fill, required};
 use crate::site::{borrow_site, picache_site};
+use crate::slot_options::{picache_slot_options, read_slot_options};
 use crate::status::*;
 
-/// An inline slot: bytes in the VM's code that stand in for a call through a site, and destroy what
-/// that call would. Free it before the code is freed or moved.
+/// An inline slot: bytes in the VM's code that stand in for a call through a site. Free it before the
+/// code is freed or moved.
 ///
-/// While the site has one case, or is bound, and is not counting, the slot is armed: it has that
-/// guard and that action. Otherwise it goes to its fallback, an attached call, with the arguments
-/// intact. So does any other receiver, and so does a case that is too long or ends in a jump.
+/// While the slot is armed it has the best code that fits for what its site is: a guard and an action,
+/// a probe of a table, or just the action of a bound site. Any receiver that this code does not serve
+/// goes to the slot's fallback, an attached call, with the arguments intact. So does every receiver
+/// while the site is unlinked or counting. A slot holds methods only with PICACHE_SLOT_MAY_CALL.
 ///
-/// If the call is right at the slot's end, a hit goes on after it. If it is out of line, a hit goes on
-/// at the slot's end, and the fallback must jump back there. That is a little quicker when the slot is
-/// armed, and much slower when the site turns polymorphic.
+/// If the call is out of line, a hit goes on at the slot's end, and the fallback must jump back there.
+/// That is the quickest while the slot serves the site. If the call is right at the slot's end, a hit
+/// goes on after it. That costs less if the slot turns out to be of no use.
 ///
-/// Its first case is written at once, and a different one at the next picache_engine_reclaim. So no
+/// A slot destroys what the call would, unless its options give it registers of its own. Its first code
+/// is written at once, and other code only by picache_epoch_new and its picache_engine_reclaim. So no
 /// point inside a slot is a safepoint.
 pub struct picache_slot(InlineSlot);
-
-/// The length of an inline slot that holds this case, and every other of the same kind of action whose
-/// keys and operands have no more bits. That includes the keys of immediates, offsets of either sign,
-/// and a bound site's action. So ask about the largest keys and operands that you expect. It is zero if
-/// no slot can: the action ends in a jump, or takes more than 256 bytes. A family with one word ignores
-/// `second_key`.
-#[unsafe(no_mangle)]
-pub extern "C" fn picache_family_slot_len(
-    family: Option<&picache_family>,
-    key: u64,
-    second_key: u64,
-    action: Option<&picache_action>,
-    out: Option<&mut MaybeUninit<usize>>,
-) -> picache_status {
-    produce(out, || {
-        let family = required("family", family)?;
-        let action = family.convert_action("action", action)?;
-        Ok(family.0.slot_len(key, second_key, action).unwrap_or(0))
-    })
-}
 
 /// As picache_sequence, for an inline slot of `slot_len` bytes: a gate and then traps, after up to 7
 /// bytes of padding. The slot runs from the branch to the end.
@@ -83,12 +65,32 @@ pub extern "C" fn picache_site_attach_slot(
     fallback: usize,
     out: Option<&mut MaybeUninit<*mut picache_slot>>,
 ) -> picache_status {
+    // SAFETY: the options may be null.
+    unsafe {
+        picache_site_attach_slot_with(site, code, offset, slot_len, fallback, ptr::null(), out)
+    }
+}
+
+/// As picache_site_attach_slot, for a slot that may call or has its own registers. `options` may be
+/// null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn picache_site_attach_slot_with(
+    site: Option<&picache_site>,
+    code: Option<&picache_code>,
+    offset: usize,
+    slot_len: usize,
+    fallback: usize,
+    options: *const picache_slot_options,
+    out: Option<&mut MaybeUninit<*mut picache_slot>>,
+) -> picache_status {
     create(out, || {
         let site = borrow_site(site)?;
         let code = required("code", code)?;
-        // If the sum overflows, the saturated end is past the block too, so `attach_slot` refuses it.
+        // SAFETY: the C caller's `options` is null, or it and its arrays have the lengths that it gives.
+        let options = unsafe { read_slot_options(options) }?;
+        // If the sum overflows, the saturated end is past the block too, so it is refused.
         let bytes = offset..offset.saturating_add(slot_len);
-        Ok(picache_slot(site.attach_slot(&code.0, bytes, fallback)?))
+        Ok(picache_slot(site.attach_slot_with(&code.0, bytes, fallback, &options)?))
     })
 }
 
@@ -104,21 +106,67 @@ pub unsafe extern "C" fn picache_site_attach_slot_foreign(
     context: *mut c_void,
     out: Option<&mut MaybeUninit<*mut picache_slot>>,
 ) -> picache_status {
+    let options = ptr::null();
+    // SAFETY: the options may be null, and the two functions ask the same of their other arguments.
+    unsafe {
+        picache_site_attach_slot_foreign_with(
+            site, gate, slot_len, fallback, writer, context, options, out,
+        )
+    }
+}
+
+/// As picache_site_attach_slot_foreign, for a slot that may call or has its own registers. `options`
+/// may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn picache_site_attach_slot_foreign_with(
+    site: Option<&picache_site>,
+    gate: Address,
+    slot_len: usize,
+    fallback: Address,
+    writer: picache_writer_fn,
+    context: *mut c_void,
+    options: *const picache_slot_options,
+    out: Option<&mut MaybeUninit<*mut picache_slot>>,
+) -> picache_status {
     create(out, || {
         let site = borrow_site(site)?;
         let gate = code_at("gate", gate)?;
         let fallback = code_at("fallback", fallback)?;
+        // SAFETY: the C caller's `options` is null, or it and its arrays have the lengths that it gives.
+        let options = unsafe { read_slot_options(options) }?;
         // SAFETY: the C caller keeps `context` valid until the slot is freed, which is the writer's
         // last use.
         let writer = unsafe { code_writer(writer, context) }?;
         // SAFETY: `fallback` is in the VM's code. Until the slot is freed, the C caller keeps its bytes
         // mapped and readable, and lets only the writer change them.
-        let slot = unsafe { site.attach_slot_foreign(gate, slot_len, fallback, &writer) }?;
+        let slot =
+            unsafe { site.attach_slot_foreign_with(gate, slot_len, fallback, &writer, &options) }?;
         Ok(picache_slot(slot))
     })
 }
 
-/// Whether the slot holds its site's case now.
+/// Each address that a callee of the site can return to, in order: the end of each attached call, and
+/// of each slot with PICACHE_SLOT_MAY_CALL. A tail call or an entry has its caller's. The list changes
+/// only as those are attached and freed.
+///
+/// Stores their number in `len`. `capacity` counts addresses, and `buffer` may be null if it is zero.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn picache_site_return_addresses(
+    site: Option<&picache_site>,
+    buffer: *mut Address,
+    capacity: usize,
+    len: Option<&mut MaybeUninit<usize>>,
+) -> picache_status {
+    catch_panics(|| {
+        let pointers = borrow_site(site)?.return_addresses();
+        let addresses: Vec<Address> = pointers.iter().map(|pointer| pointer.addr()).collect();
+        required("len", len)?.write(addresses.len());
+        // SAFETY: the C caller's `buffer` is null or has room for `capacity` addresses.
+        unsafe { fill(buffer, capacity, &addresses, "addresses") }
+    })
+}
+
+/// Whether the slot serves some of its site's calls now.
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_slot_is_armed(
     slot: Option<&picache_slot>,

@@ -14,7 +14,7 @@ pub const PICACHE_OK: picache_status = 0;
 pub const PICACHE_ERROR_INVALID_ARGUMENT: picache_status = 1;
 /// No stub could compute the key.
 pub const PICACHE_ERROR_INVALID_KEY: picache_status = 2;
-/// No stub could follow the convention.
+/// No stub could follow the convention, or no inline slot could use the registers in its options.
 pub const PICACHE_ERROR_INVALID_CONVENTION: picache_status = 3;
 /// The tables are impossible, or lack what a site asks of them.
 pub const PICACHE_ERROR_INVALID_TABLES: picache_status = 4;
