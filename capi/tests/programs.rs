@@ -184,6 +184,42 @@ fn inline_slots() {
 
 #[test]
 #[cfg(machine_code)]
+fn slots_that_call_and_their_return_addresses() {
+    passes("slot_calls.c", Link::Shared);
+}
+
+#[test]
+#[cfg(machine_code)]
+fn a_slot_with_its_own_registers() {
+    passes("slot_registers.c", Link::Shared);
+}
+
+#[test]
+#[cfg(machine_code)]
+fn the_lengths_of_slots() {
+    passes("slot_lengths.c", Link::Shared);
+}
+
+#[test]
+#[cfg(machine_code)]
+fn bad_slot_options_are_refused() {
+    passes("bad_slots.c", Link::Shared);
+}
+
+#[test]
+#[cfg(machine_code)]
+fn answers_for_every_receiver() {
+    passes("every_receiver.c", Link::Shared);
+}
+
+#[test]
+#[cfg(machine_code)]
+fn a_pinned_base_register() {
+    passes("pinned_base.c", Link::Shared);
+}
+
+#[test]
+#[cfg(machine_code)]
 fn watches_and_watchpoints() {
     passes("watches.c", Link::Shared);
 }

@@ -2,7 +2,11 @@
 #pragma once
 #include "vm.h"
 
-#ifdef __x86_64__
+#ifdef _WIN32
+// The frame has a callee's home space.
+static const uint8_t prologue[] = {0x48, 0x83, 0xec, 40};       // sub
+static const uint8_t epilogue[] = {0x48, 0x83, 0xc4, 40, 0xc3}; // add, ret
+#elif defined(__x86_64__)
 static const uint8_t prologue[] = {0x50}, epilogue[] = {0x59, 0xc3}; // push; pop, ret
 static const uint8_t bare_jump[] = {0xe9, 0, 0, 0, 0};               // jmp rel32
 #define PC gregs[REG_RIP]

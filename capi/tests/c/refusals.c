@@ -69,6 +69,7 @@ static void null_handles(void) {
     NEEDS(miss, miss_answer(NULL, &constant));
     NEEDS(miss, miss_once(NULL));
     NEEDS(miss, miss_depends_on(NULL, 0));
+    NEEDS(miss, miss_for_every_receiver(NULL, 0));
     NEEDS(miss, miss_arg(NULL, 0, &place));
     NEEDS(miss, miss_register(NULL, 0, &place));
     NEEDS(patch, patch_store(NULL, bytes));
@@ -83,6 +84,12 @@ static void null_handles(void) {
     NEEDS(site, site_attach_slot(NULL, code, 0, 8, 8, &no_slot));
     NEEDS(code, site_attach_slot(site, NULL, 0, 8, 8, &no_slot));
     NEEDS(site, site_attach_slot_foreign(NULL, 8, 8, 16, write_text, NULL, &no_slot));
+    NEEDS(site, site_attach_slot_with(NULL, code, 0, 8, 8, NULL, &no_slot));
+    NEEDS(code, site_attach_slot_with(site, NULL, 0, 8, 8, NULL, &no_slot));
+    NEEDS(site, site_attach_slot_foreign_with(NULL, 8, 8, 16, write_text, NULL, NULL, &no_slot));
+    NEEDS(site, site_slot_len(NULL, NULL, &len));
+    NEEDS(family, family_cold_slot_len(NULL, &constant, NULL, &len));
+    NEEDS(site, site_return_addresses(NULL, NULL, 0, &len));
     NEEDS(slot, slot_is_armed(NULL, &flag));
     NEEDS(engine, watch_new(NULL, 0, &no_watch));
     NEEDS(watch, watch_add_case(NULL, site, SIZED(case, )));
@@ -135,6 +142,15 @@ static void other_nulls(void) {
     NEEDS(gate, site_attach_slot_foreign(site, 0, 8, 16, write_text, NULL, &no_slot));
     NEEDS(fallback, site_attach_slot_foreign(site, 8, 8, 0, write_text, NULL, &no_slot));
     NEEDS(writer, site_attach_slot_foreign(site, 8, 8, 16, NULL, NULL, &no_slot));
+    NEEDS(gate, site_attach_slot_foreign_with(site, 0, 8, 16, write_text, NULL, NULL, &no_slot));
+    NEEDS(fallback, site_attach_slot_foreign_with(site, 8, 8, 0, write_text, NULL, NULL, &no_slot));
+    NEEDS(writer, site_attach_slot_foreign_with(site, 8, 8, 16, NULL, NULL, NULL, &no_slot));
+    NEEDS(out, site_attach_slot_with(site, code, 0, 8, 8, NULL, NULL));
+    NEEDS(out, site_slot_len(site, NULL, NULL));
+    NEEDS(like, family_cold_slot_len(family, NULL, NULL, &len));
+    NEEDS(out, family_cold_slot_len(family, &constant, NULL, NULL));
+    NEEDS(buffer, site_return_addresses(site, NULL, 1, &len));
+    NEEDS(len, site_return_addresses(site, &address, 1, NULL));
     NEEDS(answer, watch_add_case(watch, site, NULL));
     NEEDS(target, watch_attach(watch, code, 0, 0, &no_watchpoint));
     NEEDS(gate, watch_attach_foreign(watch, 0, 16, write_text, NULL, &no_watchpoint));

@@ -20,6 +20,9 @@ STAYS(family_options, second_key_len, 88);
 STAYS(convention, tags_len, 72);
 STAYS(question, second_key, 56);
 STAYS(case, stamp, 64);
+STAYS(convention, base_address, 88);
+STAYS(stats, small_slots, 376);
+STAYS(slot_options, near_address, 56);
 
 // What lies past an older caller's struct is rubbish, and must not be read.
 static void older(picache_engine *engine) {
@@ -45,12 +48,24 @@ static void older(picache_engine *engine) {
     OK(picache_watch_add_case(watch, site, &newer.copy));
 }
 
+// A convention that ends before the base register, and statistics that end before `small_slots`.
+static void older_convention_and_stats(picache_engine *engine) {
+    picache_convention convention = {.size = 80};
+    memset((char *)&convention + 80, 0xff, sizeof convention - 80);
+    CHECK(call(new_site(FAMILY(engine, .convention = &convention), 100, NULL), OBJECT(1)) == 101);
+
+    picache_stats stats = {.size = 376, .small_slots = 99};
+    OK(picache_engine_stats(engine, &stats));
+    CHECK(stats.misses == stats_of(engine).misses && stats.small_slots == 99);
+}
+
 int main(void) {
     picache_engine *engine = new_engine(NULL);
     picache_family *family = FAMILY(engine, .context = NULL);
     picache_site *site;
     picache_action found;
     older(engine);
+    older_convention_and_stats(engine);
 
     struct {
         picache_site_options options;

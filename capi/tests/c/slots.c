@@ -3,8 +3,8 @@
 #include <signal.h>
 #include <ucontext.h>
 
-#include "emit.h"
 #include "foreign.h"
+#include "slot.h"
 
 enum { TEXT_SLOT_LEN = 96 };
 __asm__(".pushsection .text\n"
@@ -39,12 +39,6 @@ static picache_family *family;
 static picache_action action;
 static volatile uint64_t faulted_site, faulted_word;
 
-static bool is_armed(const picache_slot *slot) {
-    bool armed;
-    OK(picache_slot_is_armed(slot, &armed));
-    return armed;
-}
-
 // Makes the faulting send return 404. The fallback would only fault again.
 static size_t to_end;
 static void on_fault(int number, siginfo_t *info, void *context) {
@@ -69,12 +63,13 @@ static void exercise(picache_site *site, picache_slot *slot, method *send) {
     // A thread could still be in the old body, so the new one waits.
     action.offset = 0;
     CHECK(send(OBJECT(1, 13), 0) == 1 && !is_armed(slot));
-    picache_epoch *epoch;
-    OK(picache_epoch_new(engine, &epoch));
-    OK(picache_engine_reclaim(engine, epoch));
+    reclaim(engine);
     CHECK(is_armed(slot) && send(OBJECT(1, 14), 0) == 1);
 
-    CHECK(send(OBJECT(2, 15), 0) == 2 && !is_armed(slot));
+    // The body is still right for the first shape, so it stays open. The second takes the fallback.
+    CHECK(send(OBJECT(2, 15), 0) == 2 && is_armed(slot));
+    reclaim(engine);
+    CHECK(is_armed(slot) && send(OBJECT(1, 15), 0) == 1 && send(OBJECT(2, 15), 0) == 2);
     picache_slot_free(slot);
     CHECK(send(OBJECT(1, 16), 0) == 1 && profile_of(site).misses == 3);
 }
