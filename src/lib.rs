@@ -18,13 +18,12 @@
 //!
 //! | way | for | |
 //! |---|---|---|
-//! | [`attach`](Site::attach) | a JIT | a call in the VM's own code is patched: the fastest |
+//! | [`attach`](Site::attach) | a JIT | a call in the VM's own code is patched; with an [`InlineSlot`] in front, the fastest |
 //! | [`entry`](Site::entry) | Rust, C, code that cannot be patched | a plain function pointer |
 //! | [`lookup`](Site::lookup), [`peek`](Site::peek) | interpreters, hosts with no executable memory | the action as data |
 //!
 //! For properties and operators, a family can have [handlers](Program) of its own and
-//! [keys of two words](FamilyBuilder::second_key), and a site can have an [`InlineSlot`]. Optimised
-//! code says what it assumes with a [`Watch`].
+//! [keys of two words](FamilyBuilder::second_key). Optimised code says what it assumes with a [`Watch`].
 //!
 //! # Calling a site
 //!
@@ -93,10 +92,11 @@
 // - A call that no guard accepts jumps to its family's *miss entry*, and from there to the
 //   *trampoline*, which calls Rust. Its *origin*, the address just past its patch point, tells
 //   which site it is.
-// - An *inline slot*, or just *slot*, is room in the VM's own code for a site's only case. A *gate*
-//   is a jump that can be patched away, to *open* it, and back, to *close* it. To *arm* a slot is
-//   to write the case and open the gate in front of it. A *watchpoint* is a gate that closes when
-//   its watch fires.
+// - An *inline slot*, or just *slot*, is room in the VM's own code for a *body*, which does there
+//   what a stub would. A call that it does not serve goes to its *fallback*, an attached call.
+// - A *gate* is a jump that can be patched away, to *open* it, and back, to *close* it. To *arm* a
+//   slot is to write a body and open the gate at its start. A *watchpoint* is a gate that closes
+//   when its watch fires.
 // - An *arena* is one mapping of code memory.
 //
 // Threads:
@@ -121,7 +121,8 @@
 // 3. A miss: `miss.rs`, `miss/handle.rs`, `miss/resume.rs`, `cache/policy.rs`,
 //    `cache/site_cache.rs`.
 // 4. Its machine code: `link/mod.rs`, `link/linker.rs`, `link/machine_code.rs`, `link/origins.rs`,
-//    `link/relink.rs`, `link/patch_points.rs`, `link/stubs.rs`, `link/generator.rs`.
+//    `link/relink.rs`, `link/patch_points.rs`, `link/stubs.rs`, `link/generator.rs`,
+//    `link/slots/mod.rs`.
 // 5. An invalidation: `invalidate.rs`, `selection/mod.rs`, `invalidate/sweep.rs`,
 //    `selection/history.rs`, `sync/clock.rs`.
 // 6. Freeing: `engine/reclaim.rs`, `sync/garbage.rs`.
@@ -189,6 +190,7 @@ pub use words::WordRole;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/interpreter.md")]
 #[cfg_attr(machine_code, doc = include_str!("../docs/jit.md"))]
+#[cfg_attr(machine_code, doc = include_str!("../docs/slots.md"))]
 #[cfg_attr(machine_code, doc = include_str!("../docs/properties.md"))]
 #[cfg_attr(machine_code, doc = include_str!("../docs/recipes.md"))]
 #[doc = include_str!("../docs/collectors.md")]

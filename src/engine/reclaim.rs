@@ -35,9 +35,8 @@ impl Engine {
     /// site has become. Such a slot takes its fallback until the reclaim.
     pub fn epoch(&self) -> Result<Epoch, Error> {
         let shared = &self.core.shared;
-        if shared.linker.take_changed_slots() {
-            improve_slots(&self.core);
-        }
+        // This comes first, so that the barrier covers the closing of their gates.
+        improve_slots(&self.core);
         let barrier =
             || safeguard!("epoch-with-no-barrier", shared.linker.barrier(), mutant = Ok(()));
         let tick = shared.garbage.clock.end_tick(barrier)?;
@@ -78,6 +77,9 @@ impl Engine {
 /// Closes the inline slots for which there is a better body. A shard with such a slot is on the
 /// worklist.
 fn improve_slots(engine: &EngineCore) {
+    if !engine.shared.linker.take_changed_slots() {
+        return;
+    }
     for listed in engine.shared.worklist.parts() {
         let Part::Shard(number) = listed.part else { continue };
         let family = engine.lock_families().find(listed.family);

@@ -25,6 +25,8 @@ mod relocation;
 mod shapes;
 #[cfg(machine_code)]
 mod sharing;
+#[cfg(machine_code)]
+mod slot_states;
 mod spacing;
 mod states;
 mod two_words;

@@ -171,7 +171,7 @@ fn closing_after_the_epoch_against_a_caller() {
     });
 }
 
-/// On x86-64 the body becomes no-ops that lead into the call.
+/// The slot has no room for a probe, so it keeps its case.
 #[test]
 fn turning_polymorphic_against_a_caller() {
     model::check(|| {

@@ -14,6 +14,7 @@ mod reclamation;
 mod relocation;
 mod retiring;
 mod sharding;
+mod slots;
 mod tables;
 mod vm;
 mod watches;

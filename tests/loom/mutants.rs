@@ -217,6 +217,31 @@ const MUTANTS: &[Mutant] = &[
         symptoms: &["rewritten while it ran"],
     },
     Mutant {
+        name: "gate-written-with-body",
+        model: "gates::arming_against_a_caller",
+        symptoms: &["wrong kind of code"],
+    },
+    Mutant {
+        name: "open-slot-rewritten",
+        model: "slots::a_guard_becoming_a_probe_against_a_caller",
+        symptoms: &["rewritten while it ran", "wrong kind of code"],
+    },
+    Mutant {
+        name: "probe-outlives-a-case",
+        model: "slots::losing_one_case_of_a_probe_against_a_caller",
+        symptoms: &["wrong method"],
+    },
+    Mutant {
+        name: "newer-slot-tables-freed",
+        model: "slots::dropping_a_probe_after_the_epoch_against_a_caller",
+        symptoms: &["index out of bounds"],
+    },
+    Mutant {
+        name: "slot-keeps-profile-only-case",
+        model: "slots::a_slot_keeps_no_case_that_its_megamorphic_site_has_only_for_its_profile",
+        symptoms: &["wrong method"],
+    },
+    Mutant {
         name: "watches-swept-first",
         model: "watches::watching_a_case_against_invalidate",
         symptoms: &["lost a redefinition"],

@@ -62,7 +62,9 @@ impl Content {
                 plan.otherwise == Otherwise::Action(action)
             }
             Content::OwnTable { ref table, .. } => {
-                table.cases.iter().all(|case| has(case.key, case.action))
+                let is_kept = |case: &CachedCase| has(case.key, case.action);
+                mutant!("probe-outlives-a-case", { return table.cases.iter().any(is_kept) });
+                table.cases.iter().all(is_kept)
             }
             // Every generation is kept right, or else emptied (rule `table-generations`).
             Content::SelectorTable { .. } => {

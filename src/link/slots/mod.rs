@@ -48,6 +48,7 @@ use crate::describe::SlotForm;
 use crate::id::{InlineSlotId, SiteIndex};
 use crate::memory::CodeMemory;
 use crate::observe::Stats;
+use crate::stubs::plan::Plan;
 use crate::stubs::table::Probe;
 use crate::sync::{Garbage, Retired, Tick, Waiting};
 use crate::util::shrink::shrink_map;
@@ -162,7 +163,12 @@ impl InlineSlots {
         site: SiteToLink<'_>,
     ) {
         let slot = &mut self.all[id];
-        let plan = site.cases.cases().plan();
+        let cases = site.cases.cases();
+        let plan = safeguard!(
+            "slot-keeps-profile-only-case",
+            cases.plan(),
+            mutant = Plan { cases: cases.list, ..cases.plan() }
+        );
         let is_right = slot.content.as_ref().is_some_and(|content| content.is_right_for(plan));
         match slot.state {
             SlotState::Vacant => self.improve(tools, id, site),
