@@ -102,7 +102,7 @@ pub mod lower {
     use crate::arch::PrefixCode;
     use crate::stubs::key::Keys;
     use crate::stubs::plan::{Layout, OriginSource, Routine};
-    use crate::stubs::slot::{Fallback, InlineCase, SlotBody, SlotPlace};
+    use crate::stubs::slot::{Fallback, InlineCase, SlotPlace, SlotStep};
 
     pub mod handler {
         use crate::stubs::plan::Layout;
@@ -138,11 +138,11 @@ pub mod lower {
             0
         }
 
-        pub fn lower_slot(&mut self, _: SlotBody, _: SlotPlace) -> Option<Vec<u8>> {
+        pub fn lower_slot(&mut self, _: &[SlotStep], _: SlotPlace) -> Option<Vec<u8>> {
             None
         }
 
-        pub fn shortest_slot(&mut self, _: SlotBody, _: Fallback, _at: u64) -> usize {
+        pub fn shortest_slot(&mut self, _: &[SlotStep], _: Fallback, _at: u64) -> usize {
             0
         }
 

@@ -24,7 +24,7 @@ use super::chain::ComparedWord;
 use super::interval::Interval;
 use crate::stubs::key::{KeyLayout, Keys};
 use crate::stubs::plan::Layout;
-use crate::stubs::slot::{Admits, Fallback, InlineCase, SlotBody};
+use crate::stubs::slot::{Admits, Fallback, InlineCase, SlotStep};
 
 /// The most guesses whose every combination is measured. A handler needs one or two for each
 /// distinct place where it uses an operand, and each doubles the time that measuring takes.
@@ -42,10 +42,10 @@ pub struct Sample {
 }
 
 impl Sample {
-    /// The body to measure. For an immediate's key, room for [`Admits::WholeKey`] would double the
+    /// The one step of the body. For an immediate's key, room for [`Admits::WholeKey`] would double the
     /// length of some slots, and every hit in them would run through the spare bytes.
-    pub fn body(self) -> SlotBody {
-        SlotBody::Case { case: self.case, admits: Admits::OnlyImmediates }
+    pub fn step(self) -> SlotStep {
+        SlotStep::Case { case: self.case, admits: Admits::OnlyImmediates }
     }
 }
 

@@ -10,7 +10,7 @@ use super::dispatch::{Route, TableLayout, VtableSlotLayout};
 use super::handlers::Handlers;
 use super::key::{KeyLayout, Keys, Path};
 use super::program::{CheckedProgram, Output};
-use super::slot::{Fallback, SlotBody};
+use super::slot::{Fallback, SlotStep};
 use super::table::Probe;
 
 /// The most cases that one stub compares one by one.
@@ -241,5 +241,5 @@ pub enum Routine<'a> {
     /// The body of an inline slot, which is part of the VM's function. It carries out an action and
     /// runs on into the VM's code, or jumps to `fallback` with the arguments intact. A body that
     /// makes a call has its fallback out of line.
-    Slot { body: SlotBody, fallback: Fallback },
+    Slot { body: &'a [SlotStep], fallback: Fallback },
 }

@@ -4,8 +4,12 @@
 //! code, or jumps to the slot's *fallback* with the arguments intact. The fallback is an ordinary
 //! call, which is right for every receiver. So a body may turn away whatever is awkward for it.
 //!
-//! Where a stub would jump to a callee, a body calls it. That call is the body's last instruction,
-//! so no return address ever points into a body (rule `slot-bodies`).
+//! A body is a list of *steps*, and nearly always has just one. Each step serves the call, or turns
+//! it away to the next step, and the last one to the fallback. A body with no steps only leads into
+//! a fallback that comes next.
+//!
+//! Where a stub would jump to a callee, a step calls it. Only the last step may, so no return
+//! address ever points into a body (rule `slot-bodies`).
 
 use super::action::Action;
 use super::dispatch::Route;
@@ -14,11 +18,9 @@ use super::key::{KeyLayout, Keys};
 use super::plan::Layout;
 use super::table::Probe;
 
-/// What the body of an inline slot does.
+/// One step of the body of an inline slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SlotBody {
-    /// Nothing: it leads into a fallback that comes next.
-    Empty,
+pub enum SlotStep {
     /// It has a guard for one key, or no guard, and then that action.
     Case { case: InlineCase, admits: Admits },
     /// It probes `table`, but looks only in the key's home. Unless it `takes_immediates`, it does
@@ -28,7 +30,7 @@ pub enum SlotBody {
     VmTable(Route),
 }
 
-/// The one case that the body of an inline slot carries out.
+/// The one case that a step carries out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct InlineCase {
     /// The key that the guard compares with. It is `None` for a bound site, which needs no guard.
@@ -77,25 +79,35 @@ pub struct SlotPlace {
 /// A slot whose gate has just been opened. Only the loom model needs this, since it cannot run
 /// bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct OpenedSlot {
-    pub body: SlotBody,
+pub struct OpenedSlot<'a> {
+    pub body: &'a [SlotStep],
     /// The length of the slot, its gate included.
     pub len: usize,
 }
 
-impl SlotBody {
-    /// The table that the body probes, if it has one.
-    pub fn tables(&self) -> &[Probe] {
-        match self {
-            SlotBody::Probe { table, .. } => std::slice::from_ref(table),
-            _ => &[],
-        }
-    }
+/// The tables that `body` probes.
+pub fn tables(body: &[SlotStep]) -> Vec<Probe> {
+    let table = |step: &SlotStep| match *step {
+        SlotStep::Probe { table, .. } => Some(table),
+        SlotStep::Case { .. } | SlotStep::VmTable(_) => None,
+    };
+    body.iter().filter_map(table).collect()
+}
 
-    /// The action that the body takes, or `None` if it goes to the fallback. `argument` returns the
-    /// call's argument with a given index.
-    #[allow(dead_code, reason = "for tests and the model")]
-    pub fn dispatch(
+/// The action that `body` takes, or `None` if it goes to the fallback. `argument` returns the
+/// call's argument with a given index.
+#[allow(dead_code, reason = "for tests and the model")]
+pub fn dispatch(
+    layout: &Layout,
+    body: &[SlotStep],
+    argument: impl Fn(usize) -> u64,
+    memory: &impl ReadableMemory,
+) -> Option<Action> {
+    body.iter().find_map(|step| step.dispatch(layout, &argument, memory))
+}
+
+impl SlotStep {
+    fn dispatch(
         self,
         layout: &Layout,
         argument: impl Fn(usize) -> u64,
@@ -105,9 +117,8 @@ impl SlotBody {
         let keys = || eval::keys(layout, &argument, memory).key;
         let words = || [Some(&layout.key), layout.second_key.as_ref()].into_iter().flatten();
         match self {
-            SlotBody::Empty => None,
-            SlotBody::Case { case: InlineCase { key: None, action }, .. } => Some(action),
-            SlotBody::Case { case: InlineCase { key: Some(key), action }, admits } => {
+            SlotStep::Case { case: InlineCase { key: None, action }, .. } => Some(action),
+            SlotStep::Case { case: InlineCase { key: Some(key), action }, admits } => {
                 let is_turned_away = |layout: &KeyLayout| {
                     let Keyed { key, has_class } = word(layout);
                     has_class && layout.is_immediates(key.first)
@@ -115,13 +126,13 @@ impl SlotBody {
                 let is_admitted = admits == Admits::WholeKey || !words().any(is_turned_away);
                 (is_admitted && keys() == key).then_some(action)
             }
-            SlotBody::Probe { table, takes_immediates } => {
+            SlotStep::Probe { table, takes_immediates } => {
                 if !takes_immediates && !words().all(|layout| word(layout).has_class) {
                     return None;
                 }
                 Probe { may_collide: false, ..table }.find(keys(), memory)
             }
-            SlotBody::VmTable(route) => {
+            SlotStep::VmTable(route) => {
                 let Keyed { key, has_class } = word(&layout.key);
                 if !has_class {
                     return None;

@@ -4,7 +4,7 @@ use super::handlers::{TRANSITION, keyed, pinned_tag, properties};
 use super::*;
 use crate::stubs::action::Handler;
 use crate::stubs::key::Step;
-use crate::stubs::slot::{Admits, Fallback, InlineCase, SlotBody, SlotPlace};
+use crate::stubs::slot::{Admits, Fallback, InlineCase, SlotPlace, SlotStep};
 use crate::stubs::table::Pairing;
 
 /// The base of compressed pointers.
@@ -22,20 +22,20 @@ fn caged(abi: &Abi) -> Layout {
     layout
 }
 
-/// Checks the snapshots of an open inline slot that has `body`, and no byte to spare.
-fn check_slot(name: &str, layout: fn(&Abi) -> Layout, body: SlotBody) {
+/// Checks the snapshots of an open inline slot whose body is `step`, and no byte to spare.
+fn check_slot(name: &str, layout: fn(&Abi) -> Layout, step: SlotStep) {
     snapshots!(name, backend => {
         let mut lowering = backend::lower::Lowering::new(layout(&backend::abi::LINUX).into());
         let fallback = Fallback::At(MISS);
-        let len = lowering.shortest_slot(body, fallback, AT);
+        let len = lowering.shortest_slot(&[step], fallback, AT);
         let place = SlotPlace { start: AT, len, fallback, is_gate_free: true };
-        backend::disassemble(&lowering.lower_slot(body, place).unwrap(), AT)
+        backend::disassemble(&lowering.lower_slot(&[step], place).unwrap(), AT)
     });
 }
 
 #[test]
 fn inline_slots_with_one_case() {
-    let case = |key: Option<u64>, action| SlotBody::Case {
+    let case = |key: Option<u64>, action| SlotStep::Case {
         case: InlineCase { key: key.map(Keys::from), action },
         admits: Admits::WholeKey,
     };
@@ -51,7 +51,7 @@ fn inline_slots_with_one_case() {
 
 #[test]
 fn inline_slots_with_tables() {
-    let probe = |table| SlotBody::Probe { table, takes_immediates: false };
+    let probe = |table| SlotStep::Probe { table, takes_immediates: false };
     let offsets = Payload::Operand(Action::field(Width::Bits64, 0), Operand::Offset);
     let callees = Probe { base: NEAR, ..table(Payload::CODE, true) };
     let pairing = Some(Pairing { salt: 0x1234_5679, rotation: 0 });
@@ -65,5 +65,5 @@ fn inline_slots_with_tables() {
     );
     check_slot("slot_of_mixed", plain, probe(table(Payload::Mixed, false)));
     check_slot("slot_of_two_words", keyed, probe(Probe { pairing, ..table(offsets, false) }));
-    check_slot("slot_vtable", plain, SlotBody::VmTable(Route::Vtable { slot: 3 }));
+    check_slot("slot_vtable", plain, SlotStep::VmTable(Route::Vtable { slot: 3 }));
 }

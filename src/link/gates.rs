@@ -17,7 +17,7 @@ use crate::arch::host::site::{BRANCH_BYTES, OPEN_WATCHPOINT};
 use crate::error::Error;
 use crate::id::{InlineSlotId, ShardId};
 use crate::memory::{CodeMemory, CodeWriter};
-use crate::stubs::slot::{Fallback, OpenedSlot, SlotBody, SlotPlace};
+use crate::stubs::slot::{Fallback, OpenedSlot, SlotPlace, SlotStep};
 use crate::sync::{Garbage, Retired, Tick};
 
 /// How a gate is changed. It has four bytes on aarch64, and five on x86-64.
@@ -107,7 +107,7 @@ impl Gate {
         &self,
         memory: &mut CodeMemory,
         bytes: [u8; BRANCH_BYTES],
-        body: SlotBody,
+        body: &[SlotStep],
     ) {
         self.store(memory, &bytes, Some(OpenedSlot { body, len: self.place().len }));
     }
@@ -116,7 +116,7 @@ impl Gate {
         self.store(memory, &self.closed, None);
     }
 
-    fn store(&self, memory: &mut CodeMemory, bytes: &[u8], opened: Option<OpenedSlot>) {
+    fn store(&self, memory: &mut CodeMemory, bytes: &[u8], opened: Option<OpenedSlot<'_>>) {
         let start = self.range.start;
         let at_once = if self.store == GateStore::Whole { bytes } else { &bytes[..4] };
         // SAFETY: the VM has handed over these bytes, and `&mut` on the memory keeps writers apart.

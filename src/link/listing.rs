@@ -28,7 +28,7 @@ pub struct CodeBytes {
 
 pub struct SlotListing {
     pub is_armed: bool,
-    pub table: Option<Probe>,
+    pub tables: Vec<Probe>,
     pub code: CodeBytes,
 }
 
@@ -59,8 +59,11 @@ impl SiteListing {
     pub fn new(code: &MachineCode, shard: &ShardCode, site: SiteIndex) -> SiteListing {
         let list_slot = |id| {
             let slot = &shard.slots[id];
-            let table = shard.slots.table_of(id);
-            SlotListing { is_armed: slot.is_armed(), table, code: read(code, slot.range()) }
+            SlotListing {
+                is_armed: slot.is_armed(),
+                tables: slot.tables(),
+                code: read(code, slot.range()),
+            }
         };
         SiteListing {
             slots: shard.slots.of(site).map(list_slot).collect(),

@@ -425,7 +425,7 @@ impl CodeMemory {
         writer: Option<&CodeWriter>,
         at: ExecAddr,
         bytes: &[u8],
-        opened: Option<OpenedSlot>,
+        opened: Option<OpenedSlot<'_>>,
     ) {
         if let Some(writer) = writer {
             // SAFETY: the bytes are mapped and readable, and `&mut self` keeps other writers out.

@@ -72,7 +72,7 @@ impl<'a> WriteScope<'a> {
     }
 
     /// Stores the bytes of a gate at the start of the range, with one instruction.
-    pub(super) fn store_gate(&mut self, bytes: &[u8], opened: Option<OpenedSlot>) {
+    pub(super) fn store_gate(&mut self, bytes: &[u8], opened: Option<OpenedSlot<'_>>) {
         let at = self.range.start;
         // SAFETY: the bytes are in the range, which no other thread writes.
         unsafe { self.mapping_for(at, bytes.len()).store_gate(at, bytes, opened) }

@@ -17,7 +17,7 @@ use crate::stubs::action::Action;
 use crate::stubs::eval::{self, Keyed};
 use crate::stubs::plan::{Layout, OperandSource, OriginSource, Otherwise, Plan};
 use crate::stubs::run;
-use crate::stubs::slot::OpenedSlot;
+use crate::stubs::slot;
 use crate::stubs::table::{Payload, Probe};
 use crate::sync::Ordering;
 
@@ -52,7 +52,7 @@ fn fetch(address: u64, floor: Stage) -> Fetched {
         versions = step(|memory| memory.fetchable(address, floor));
     }
     choose(versions.into_iter().map(|version| match version {
-        Fetched::Patch(_) | Fetched::OpenSlot(_) => Fetched::VmCode,
+        Fetched::Patch(_) | Fetched::OpenSlot { .. } => Fetched::VmCode,
         other => other,
     }))
 }
@@ -303,7 +303,7 @@ fn carries_out(layout: &Layout, answer: Action, before: &[u64], frame: &Frame) -
 /// What a thread finds at the gate at `address`.
 fn fetch_gate(address: u64) -> Fetched {
     match choose(step(|memory| memory.fetchable(address, Stage::Settled))) {
-        gate @ (Fetched::Patch(_) | Fetched::OpenSlot(_)) => gate,
+        gate @ (Fetched::Patch(_) | Fetched::OpenSlot { .. }) => gate,
         Fetched::VmCode => panic!("the gate at {address:#x} is not attached and published"),
         other => fault(address, &other),
     }
@@ -320,28 +320,29 @@ pub fn passes(address: u64) -> bool {
 /// # Safety
 /// The arguments are as `layout` describes.
 pub unsafe fn execute_slot(layout: &Layout, gate: u64, arguments: &[u64]) -> Option<Action> {
-    let Fetched::OpenSlot(OpenedSlot { body, len }) = fetch_gate(gate) else { return None };
+    let Fetched::OpenSlot { body, len } = fetch_gate(gate) else { return None };
     // The gate is the start of a body, so the rest must be of that same body. The shortest slot has
     // no rest.
     let address = gate + BRANCH_BYTES as u64;
     let rest = (len > BRANCH_BYTES).then(|| fetch(address, Stage::Flushed));
     if let Some(rest) = &rest
-        && rest.routine_at(address) != Some(&OwnedRoutine::Slot(body))
+        && rest.routine_at(address) != Some(&OwnedRoutine::Slot(body.clone()))
     {
         fault(address, rest);
     }
 
-    order_table(body.tables(), Ordering::Acquire);
+    let tables = slot::tables(&body);
+    order_table(&tables, Ordering::Acquire);
     let argument = |index: usize| arguments.get(index).copied().unwrap_or(0);
     // SAFETY: the arguments are as `layout` describes. A table is freed only after a grace period,
     // unless a mutant does so, and then the tests' allocator has poisoned it.
-    let action = body.dispatch(layout, argument, &unsafe { HostMemory::new() });
+    let action = slot::dispatch(layout, &body, argument, &unsafe { HostMemory::new() });
     if let Some(rest) = &rest {
         let now = step(|memory| memory.newest(address));
         assert!(is_same_write(rest, &now), "the slot at {gate:#x} was rewritten while it ran");
     }
     let action = action?;
-    arrive_at_record(layout, body.tables(), action);
+    arrive_at_record(layout, &tables, action);
     Some(arrive(action, Stage::Settled))
 }
 

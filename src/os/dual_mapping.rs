@@ -96,7 +96,7 @@ impl<V: TwoViews> CodeMapping for DualMapping<V> {
         }
     }
 
-    unsafe fn store_gate(&self, at: ExecAddr, bytes: &[u8], _: Option<OpenedSlot>) {
+    unsafe fn store_gate(&self, at: ExecAddr, bytes: &[u8], _: Option<OpenedSlot<'_>>) {
         if let Some(target) = self.writable(at, bytes.len() as u64) {
             // SAFETY: `writable` checked the bounds, and no other thread writes the gate.
             unsafe { store_at_once(target, bytes) }

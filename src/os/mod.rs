@@ -198,7 +198,7 @@ pub trait CodeMapping: Send + Sync {
 
     /// Stores the bytes of a gate with one instruction (rule `gates`). `opened` is what they open
     /// onto, if the gate is an inline slot's, and is only for the model.
-    unsafe fn store_gate(&self, at: ExecAddr, bytes: &[u8], opened: Option<OpenedSlot>);
+    unsafe fn store_gate(&self, at: ExecAddr, bytes: &[u8], opened: Option<OpenedSlot<'_>>);
 
     /// Makes earlier writes to `range` visible to instruction fetch.
     fn flush(&self, range: Range<ExecAddr>);

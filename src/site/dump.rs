@@ -47,7 +47,7 @@ impl Site {
         }
         for slot in &listing.slots {
             writeln!(out, "  inline slot, {}:", if slot.is_armed { "armed" } else { "closed" })?;
-            if let Some(table) = &slot.table {
+            for table in &slot.tables {
                 writeln!(out, "  {table}")?;
             }
             write_code(&slot.code, out)?;

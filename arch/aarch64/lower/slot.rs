@@ -19,13 +19,13 @@ use crate::arch::aarch64::site::{BRANCH_BYTES, TRAP_BYTE};
 use crate::arch::outcome::Outcome;
 use crate::arch::slot_len::{self, Measurement, Sample};
 use crate::stubs::plan::Routine;
-use crate::stubs::slot::{Fallback, InlineCase, SlotBody, SlotPlace};
+use crate::stubs::slot::{Fallback, InlineCase, SlotPlace, SlotStep};
 use crate::stubs::table::Probe;
 
 impl Lowering {
     /// All the bytes of the slot at `place` while it is open and holds `body`. `None` if the body
     /// is too long.
-    pub fn lower_slot(&mut self, body: SlotBody, place: SlotPlace) -> Option<Vec<u8>> {
+    pub fn lower_slot(&mut self, body: &[SlotStep], place: SlotPlace) -> Option<Vec<u8>> {
         let len = self.assemble(&Routine::Slot { body, fallback: place.fallback }, place.start);
         let spare = place.len.checked_sub(BRANCH_BYTES + len)?;
         let to_body = BRANCH_BYTES + spare;
@@ -37,7 +37,7 @@ impl Lowering {
     }
 
     /// The length of the shortest slot near the address `at` that holds `body`.
-    pub fn shortest_slot(&mut self, body: SlotBody, fallback: Fallback, at: u64) -> usize {
+    pub fn shortest_slot(&mut self, body: &[SlotStep], fallback: Fallback, at: u64) -> usize {
         BRANCH_BYTES + self.assemble(&Routine::Slot { body, fallback }, at)
     }
 
@@ -51,7 +51,7 @@ impl Lowering {
     fn measure(&mut self, sample: Sample) -> Measurement {
         let mut emitter = self.emitter(0, 0);
         emitter.choices = Some(sample.choices);
-        emitter.slot_body(sample.body(), sample.fallback);
+        emitter.slot_body(&[sample.step()], sample.fallback);
         Measurement {
             len: BRANCH_BYTES + self.bytes().len(),
             guesses: self.compiler.guesses_made(),
@@ -61,13 +61,34 @@ impl Lowering {
 
 impl Emitter<'_> {
     /// Emits the body of an inline slot, which runs on into the VM's code.
-    pub(super) fn slot_body(&mut self, body: SlotBody, fallback: Fallback) {
+    pub(super) fn slot_body(&mut self, body: &[SlotStep], fallback: Fallback) {
+        let Some((&last, earlier)) = body.split_last() else { return };
         self.is_slot_body = true;
+        let served = self.asm.label();
         let end = self.asm.label();
-        let miss = fallback.address().map_or(JumpTarget::Label(end), JumpTarget::Address);
-        match body {
-            SlotBody::Empty => return,
-            SlotBody::Case { case, admits } => {
+        for &step in earlier {
+            let next = self.asm.label();
+            self.slot_step(step, JumpTarget::Label(next));
+            self.asm.jump(JumpTarget::Label(served));
+            self.asm.bind(next);
+        }
+        self.slot_step(
+            last,
+            fallback.address().map_or(JumpTarget::Label(end), JumpTarget::Address),
+        );
+        self.asm.bind(served);
+        if fallback == Fallback::Next {
+            // A hit steps over the call.
+            self.asm.emit(encode::branch(None, 8).expect("two instructions ahead"));
+        }
+        self.asm.bind(end);
+    }
+
+    /// Emits one step, which sends the calls that it does not serve to `miss`.
+    fn slot_step(&mut self, step: SlotStep, miss: JumpTarget) {
+        self.key_layout = &self.layout.key;
+        match step {
+            SlotStep::Case { case, admits } => {
                 self.admits = admits;
                 self.keeps_first_word = self.must_keep_first_word([case.action].into_iter());
                 self.is_keyed = case.key.is_some();
@@ -76,19 +97,14 @@ impl Emitter<'_> {
                 }
                 self.fall_into(Outcome::Action(case.action, None));
             }
-            SlotBody::Probe { table, takes_immediates } => {
+            SlotStep::Probe { table, takes_immediates } => {
                 self.probe_in_slot(&table, takes_immediates, miss);
             }
-            SlotBody::VmTable(route) => {
+            SlotStep::VmTable(route) => {
                 self.turn_away_immediates(miss);
                 self.leave_by_vm_table(route, None, miss);
             }
         }
-        if fallback == Fallback::Next {
-            // A hit steps over the call.
-            self.asm.emit(encode::branch(None, 8).expect("two instructions ahead"));
-        }
-        self.asm.bind(end);
     }
 
     fn probe_in_slot(&mut self, table: &Probe, takes_immediates: bool, miss: JumpTarget) {

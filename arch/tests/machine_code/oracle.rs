@@ -14,7 +14,7 @@ use crate::stubs::key::{Keys, Width};
 use crate::stubs::plan::{Counter, Otherwise};
 use crate::stubs::program::Size;
 use crate::stubs::run::{self, WritableMemory};
-use crate::stubs::slot::{Admits, SlotBody};
+use crate::stubs::slot::{self, Admits, SlotStep};
 use crate::stubs::table::{Hash, Payload};
 
 /// Everything that one call must do.
@@ -77,9 +77,9 @@ pub fn expect(
     if oracle.probed.get() && !has_fixed_key {
         assert_eq!(found, scenario.tables.answers.get(&keyed.key).copied());
     }
-    if let Some(body) = scenario.slot {
+    if let Some(body) = &scenario.slot {
         // A slot may turn a call away, but otherwise does what the stub would.
-        let in_slot = body.dispatch(layout, argument, &oracle);
+        let in_slot = slot::dispatch(layout, body, argument, &oracle);
         assert!(in_slot.is_none() || in_slot == found);
         found = in_slot;
     }
@@ -95,13 +95,15 @@ pub fn expect(
     if layout.second_key.is_some() {
         ways.push("two words");
     }
-    if let (Some(body), Some(_)) = (scenario.slot, found) {
+    if let (Some(body), Some(_)) = (&scenario.slot, found) {
         ways.push("slot");
         ways.extend(ending.target.and(Some("call")));
         ways.extend(scenario.shares_a_register.then_some("shared register"));
-        match body {
-            SlotBody::Probe { .. } if !keyed.has_class => ways.push("immediate in a table"),
-            SlotBody::Case { admits: Admits::OnlyImmediates, .. } if !keyed.has_class => {
+        let is_first = slot::dispatch(layout, &body[..1], argument, &oracle).is_some();
+        ways.extend((!is_first).then_some("later step"));
+        match body[0] {
+            SlotStep::Probe { .. } if !keyed.has_class => ways.push("immediate in a table"),
+            SlotStep::Case { admits: Admits::OnlyImmediates, .. } if !keyed.has_class => {
                 ways.push("only immediates");
             }
             _ => {}

@@ -95,8 +95,8 @@ impl OrderingTrial<'_> {
         // The stepper stops where there is no code.
         let miss = self.space.add_code(|_| vec![0; 4]);
         self.add_handlers();
-        let entry = match self.scenario.slot {
-            Some(body) => self.add(Routine::Slot { body, fallback: Fallback::At(miss) }),
+        let entry = match self.scenario.slot.clone() {
+            Some(body) => self.add(Routine::Slot { body: &body, fallback: Fallback::At(miss) }),
             None => self.add_stub(miss),
         };
         let end = entry + self.lowering.bytes().len() as u64;

@@ -22,7 +22,7 @@ use crate::arch::{Branch, Frame};
 use crate::stubs::action::Action;
 use crate::stubs::handlers::Handlers;
 use crate::stubs::plan::{Counter, OperandSource, OriginSource, Routine};
-use crate::stubs::slot::{Fallback, InlineCase, SlotBody, SlotPlace};
+use crate::stubs::slot::{Fallback, InlineCase, SlotPlace, SlotStep};
 
 const SEEDS: u64 = 6000;
 /// The id of the callee that a prefix falls through into.
@@ -61,7 +61,8 @@ fn machine_code_agrees_with_the_evaluator() {
     for way in ["bound", "guard", "miss", "slot", "set test", "operand", "record", "mixed"] {
         coverage.assert_more_than(10, way, "own handler");
     }
-    let of_slots = ["only immediates", "immediate in a table", "shared register", "call"];
+    let of_slots =
+        ["only immediates", "immediate in a table", "shared register", "call", "later step"];
     let others = ["bound", "guard", "dense", "narrow"];
     for way in [&of_slots[..], &vm_tables, &tables, &others].concat() {
         coverage.assert_more_than(10, way, "slot");
@@ -255,8 +256,8 @@ impl Trial<'_> {
         let origin = if is_call { OriginSource::ReturnAddress } else { OriginSource::Register };
         let miss = self.add(Routine::MissEntry { origin, context: context.address(), trampoline });
         let (entry, patch_point_end) = self.add_patch_point(origin, miss);
-        let falling_through = match self.scenario.slot {
-            Some(body) => Some((self.add_slot(body, miss), Dispatcher::Slot)),
+        let falling_through = match self.scenario.slot.clone() {
+            Some(body) => Some((self.add_slot(&body, miss), Dispatcher::Slot)),
             None if self.rng.u8(..4) == 0 => self.add_prefix(origin, miss),
             None => None,
         };
@@ -298,7 +299,7 @@ impl Trial<'_> {
     ///
     /// The trial has made a call already, which a real slot has not. So the return address is put
     /// aside while the slot runs, and a jump to the miss entry stands in for the fallback's call.
-    fn add_slot(&mut self, body: SlotBody, miss: u64) -> u64 {
+    fn add_slot(&mut self, body: &[SlotStep], miss: u64) -> u64 {
         // Fields are read a little past their objects, and must not find this word.
         let aside = self.space.allocate(0, 128) + 64;
         let out_of_line = self.add_jump(miss, |at| cpu::restore_return_address(at, aside));

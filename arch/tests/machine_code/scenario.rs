@@ -19,7 +19,7 @@ use crate::stubs::dispatch::{
 use crate::stubs::handlers::HandlerCode;
 use crate::stubs::key::{Immediate, KeyLayout, Keys, Path, Step};
 use crate::stubs::plan::{CachedCase, Counter, Layout, MAX_GUARDS, Otherwise, Plan};
-use crate::stubs::slot::{InlineCase, SlotBody};
+use crate::stubs::slot::{InlineCase, SlotStep};
 
 /// One family, the plan of one of its sites, and the arguments to call that site with.
 #[derive(Debug)]
@@ -47,7 +47,7 @@ pub struct Scenario {
     /// The actions with which misses are answered.
     pub answers: Vec<Action>,
     /// The body of the inline slot that stands in for the stub, if one does.
-    pub slot: Option<SlotBody>,
+    pub slot: Option<Vec<SlotStep>>,
     /// Whether that slot gets its last argument in the receiver's register.
     pub shares_a_register: bool,
 }

@@ -12,7 +12,7 @@ use crate::arch::{aarch64, x86_64};
 use crate::stubs::action::{Action, Handler};
 use crate::stubs::key::{KeyLayout, Keys};
 use crate::stubs::plan::Layout;
-use crate::stubs::slot::{Admits, Fallback, InlineCase, SlotBody, SlotPlace};
+use crate::stubs::slot::{Admits, Fallback, InlineCase, SlotPlace, SlotStep};
 
 const SEEDS: u64 = 600;
 /// How many smaller cases are tried in each slot.
@@ -30,7 +30,7 @@ macro_rules! spare_bytes {
             let room = lowering.longest_slot(largest)?;
             let mut longest = 0;
             for &(case, fallback) in cases {
-                let body = SlotBody::Case { case, admits: Admits::OnlyImmediates };
+                let body = &[SlotStep::Case { case, admits: Admits::OnlyImmediates }];
                 let place = SlotPlace { start: 0, len: room, fallback, is_gate_free: true };
                 assert!(
                     lowering.lower_slot(body, place).is_some(),

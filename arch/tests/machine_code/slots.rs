@@ -9,53 +9,75 @@ use super::space::Space;
 use super::tables::RandomTables;
 use crate::stubs::dispatch::Route;
 use crate::stubs::plan::{CachedCase, Otherwise};
-use crate::stubs::slot::{Admits, InlineCase, SlotBody};
+use crate::stubs::slot::{Admits, InlineCase, SlotStep};
 
-/// Cuts the scenario's plan down to what one inline slot holds, and returns that body. The slot may
-/// get registers of its own.
-pub fn put_in_slot(scenario: &mut Scenario, isa: &Isa, rng: &mut Rng, space: &Space) -> SlotBody {
+/// Cuts the scenario's plan down to what one inline slot holds. The slot may get registers of its
+/// own.
+pub fn put_in_slot(scenario: &mut Scenario, isa: &Isa, rng: &mut Rng, space: &Space) {
     let body = choose_body(scenario, rng, space);
-    scenario.slot = Some(body);
     scenario.remainder = None;
-    if !makes_call(scenario, body) && scenario.layout.second_key.is_none() && rng.u8(..3) == 0 {
+    if !makes_call(scenario, &body) && scenario.layout.second_key.is_none() && rng.u8(..3) == 0 {
         share_receivers_register(scenario, isa);
     }
-    body
+    scenario.slot = Some(body);
 }
 
 /// Whether the body may end in a call, so that its fallback must be out of line.
-pub fn makes_call(scenario: &Scenario, body: SlotBody) -> bool {
-    let handler = match body {
-        SlotBody::Empty => return false,
-        SlotBody::Case { case, .. } => Some(case.action.handler),
-        SlotBody::Probe { table, .. } => table.payload.handler(),
-        SlotBody::VmTable(_) => None,
+pub fn makes_call(scenario: &Scenario, body: &[SlotStep]) -> bool {
+    let handler = match body[body.len() - 1] {
+        SlotStep::Case { case, .. } => Some(case.action.handler),
+        SlotStep::Probe { table, .. } => table.payload.handler(),
+        SlotStep::VmTable(_) => None,
     };
     handler.is_none_or(|handler| scenario.layout.handlers.program(handler).target.is_some())
 }
 
-fn choose_body(scenario: &mut Scenario, rng: &mut Rng, space: &Space) -> SlotBody {
-    let takes_immediates = rng.bool();
-    let cases =
-        Vec::from_iter(scenario.all_cases.iter().map(|&case| CachedCase { counter: None, ..case }));
+fn choose_body(scenario: &mut Scenario, rng: &mut Rng, space: &Space) -> Vec<SlotStep> {
     scenario.cases.clear();
-    match (scenario.otherwise, &scenario.tables.probes[..]) {
+    let step = match (scenario.otherwise, &scenario.tables.probes[..]) {
         (Otherwise::Megamorphic(route @ (Route::Vtable { .. } | Route::Itable { .. })), _) => {
-            SlotBody::VmTable(route)
+            SlotStep::VmTable(route)
         }
         (Otherwise::Megamorphic(Route::Hashed), &[table]) => {
-            SlotBody::Probe { table, takes_immediates }
+            SlotStep::Probe { table, takes_immediates: rng.bool() }
         }
-        (Otherwise::Miss, _) if cases.len() > 1 && rng.u8(..4) > 0 => {
-            scenario.tables = RandomTables::default();
-            scenario.tables.add_fixed(rng, space, &scenario.layout, &cases);
-            SlotBody::Probe { table: scenario.tables.probes[0], takes_immediates }
+        (Otherwise::Miss, _) if scenario.all_cases.len() > 1 && rng.u8(..4) > 0 => {
+            return several_cases(scenario, rng, space);
         }
         _ => one_case(scenario, rng),
-    }
+    };
+    vec![step]
 }
 
-fn one_case(scenario: &mut Scenario, rng: &mut Rng) -> SlotBody {
+/// A step for the cases of each of two handlers that return, and then one for the rest.
+fn several_cases(scenario: &mut Scenario, rng: &mut Rng, space: &Space) -> Vec<SlotStep> {
+    let mut groups: [Vec<CachedCase>; 3] = Default::default();
+    for &case in &scenario.all_cases {
+        let handler = case.action.handler;
+        let returns = scenario.layout.handlers.program(handler).target.is_none();
+        let may_join = |group: &Vec<CachedCase>| {
+            returns && group.first().is_none_or(|other| other.action.handler == handler)
+        };
+        let index = groups[..2].iter().position(may_join).unwrap_or(2);
+        groups[index].push(CachedCase { counter: None, ..case });
+    }
+
+    scenario.tables = RandomTables::default();
+    let mut body = Vec::new();
+    for group in groups {
+        if let [case] = group[..] {
+            scenario.cases.push(case);
+            let case = InlineCase { key: Some(case.key), action: case.action };
+            body.push(SlotStep::Case { case, admits: Admits::WholeKey });
+        } else if !group.is_empty() {
+            let table = scenario.tables.add_fixed(rng, space, &scenario.layout, &group);
+            body.push(SlotStep::Probe { table, takes_immediates: rng.bool() });
+        }
+    }
+    body
+}
+
+fn one_case(scenario: &mut Scenario, rng: &mut Rng) -> SlotStep {
     let admits = pick(rng, &[Admits::WholeKey, Admits::OnlyImmediates]);
     let mut key = pick(rng, &scenario.keys);
     if admits == Admits::OnlyImmediates
@@ -67,7 +89,7 @@ fn one_case(scenario: &mut Scenario, rng: &mut Rng) -> SlotBody {
     let action = pick(rng, &scenario.answers);
     let case = InlineCase { key: if is_bound { None } else { Some(key) }, action };
     scenario.keep_only(case);
-    SlotBody::Case { case, admits }
+    SlotStep::Case { case, admits }
 }
 
 /// Has the last argument arrive in the receiver's register, as in `a.x = a`. A miss is then answered

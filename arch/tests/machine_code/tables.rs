@@ -46,9 +46,10 @@ impl RandomTables {
         space: &Space,
         layout: &Layout,
         cases: &[CachedCase],
-    ) {
+    ) -> Probe {
         let answers = Vec::from_iter(cases.iter().map(|case| (case.key, case.action)));
         self.add(rng, space, layout, &answers, Needs::fixed(layout, Payload::of_fixed(cases)), 0);
+        self.probes[self.probes.len() - 1]
     }
 
     /// Adds the table of a megamorphic site's selector, with a quarter of `answers` removed again.

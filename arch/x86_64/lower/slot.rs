@@ -30,7 +30,7 @@ use crate::arch::x86_64::site::{
 };
 use crate::stubs::key::KeyLayout;
 use crate::stubs::plan::{OriginSource, Routine};
-use crate::stubs::slot::{Fallback, InlineCase, SlotBody, SlotPlace};
+use crate::stubs::slot::{Fallback, InlineCase, SlotPlace, SlotStep};
 use crate::stubs::table::Probe;
 
 /// The `cs` prefix, which changes nothing in 64-bit code but an instruction's length.
@@ -40,7 +40,7 @@ const LONGEST_INSTRUCTION: usize = 15;
 impl Lowering {
     /// All the bytes of the slot at `place` while it is open and holds `body`. `None` if the body
     /// is too long.
-    pub fn lower_slot(&mut self, body: SlotBody, place: SlotPlace) -> Option<Vec<u8>> {
+    pub fn lower_slot(&mut self, body: &[SlotStep], place: SlotPlace) -> Option<Vec<u8>> {
         let len = self.assemble(&Routine::Slot { body, fallback: place.fallback }, place.start);
         let spare = place.len.checked_sub(len)?;
         if !self.fix_up(place.start + spare as u64) {
@@ -66,7 +66,7 @@ impl Lowering {
     }
 
     /// The length of the shortest slot near the address `at` that holds `body`.
-    pub fn shortest_slot(&mut self, body: SlotBody, fallback: Fallback, at: u64) -> usize {
+    pub fn shortest_slot(&mut self, body: &[SlotStep], fallback: Fallback, at: u64) -> usize {
         let len = self.assemble(&Routine::Slot { body, fallback }, at);
         self.with_gate(len)
     }
@@ -81,7 +81,7 @@ impl Lowering {
     fn measure(&mut self, sample: Sample) -> Measurement {
         let mut emitter = self.emitter(OriginSource::ReturnAddress, 0, 0);
         emitter.choices = Some(sample.choices);
-        emitter.slot_body(sample.body(), sample.fallback);
+        emitter.slot_body(&[sample.step()], sample.fallback);
         let len = self.assembler.relax();
         Measurement { len: self.with_gate(len), guesses: self.compiler.guesses_made() }
     }
@@ -112,31 +112,46 @@ fn filler(len: usize) -> Vec<u8> {
 
 impl<'a> Emitter<'a> {
     /// Emits the body of an inline slot, which runs on into the VM's code.
-    pub(super) fn slot_body(&mut self, body: SlotBody, fallback: Fallback) {
+    pub(super) fn slot_body(&mut self, body: &[SlotStep], fallback: Fallback) {
+        let Some((&last, earlier)) = body.split_last() else { return };
         self.is_slot_body = true;
+        let served = self.asm.label();
         let end = self.asm.label();
-        let miss = fallback.address().map_or(JumpTarget::Label(end), JumpTarget::Address);
-        match body {
-            SlotBody::Empty => return,
-            SlotBody::Case { case, admits } => {
+        for &step in earlier {
+            let next = self.asm.label();
+            self.slot_step(step, JumpTarget::Label(next));
+            self.asm.jump(JumpTarget::Label(served));
+            self.asm.bind(next);
+        }
+        self.slot_step(
+            last,
+            fallback.address().map_or(JumpTarget::Label(end), JumpTarget::Address),
+        );
+        self.asm.bind(served);
+        if fallback == Fallback::Next {
+            self.asm.swallow_call();
+        }
+        self.asm.bind(end);
+    }
+
+    /// Emits one step, which sends the calls that it does not serve to `miss`.
+    fn slot_step(&mut self, step: SlotStep, miss: JumpTarget) {
+        match step {
+            SlotStep::Case { case, admits } => {
                 self.admits = admits;
                 if let Some(key) = case.key {
                     self.guard_falling_through(key, miss);
                 }
                 self.fall_into(Outcome::Action(case.action, None));
             }
-            SlotBody::Probe { table, takes_immediates } => {
+            SlotStep::Probe { table, takes_immediates } => {
                 self.probe_in_slot(&table, takes_immediates, miss);
             }
-            SlotBody::VmTable(route) => {
+            SlotStep::VmTable(route) => {
                 self.turn_away_immediates(miss);
                 self.leave_by_vm_table(route, None, miss);
             }
         }
-        if fallback == Fallback::Next {
-            self.asm.swallow_call();
-        }
-        self.asm.bind(end);
     }
 
     fn probe_in_slot(&mut self, table: &Probe, takes_immediates: bool, miss: JumpTarget) {

@@ -6,12 +6,13 @@
 //! | the site | the candidates |
 //! |---|---|
 //! | one case, or bound | that |
-//! | several cases | a probe for all; a probe for those with one handler; the hottest case |
+//! | several cases | a probe or a guard for each handler; that for the hottest handler; the hottest case |
 //! | megamorphic | the VM's table, or a probe of the selector's; a case that it compares first |
 //! | unlinked, or counting | none |
 //!
-//! A slot has no chain of guards, since that mispredicts whenever the key does.
+//! Cases with one handler share a probe, since a chain of guards mispredicts whenever the key does.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::content::Content;
@@ -38,9 +39,21 @@ pub enum Candidate<'a> {
         takes_immediates: bool,
     },
     VmTable(Route),
+    /// These in turn. Only the last may call.
+    Several(Vec<Candidate<'a>>),
 }
 
-impl Candidate<'_> {
+impl<'a> Candidate<'a> {
+    /// A guard for one case, or else a probe for `cases`, which are sorted by key.
+    fn for_cases(cases: Vec<CachedCase>) -> Candidate<'a> {
+        match cases[..] {
+            [CachedCase { key, action, .. }] => {
+                Candidate::Case(InlineCase { key: Some(key), action })
+            }
+            _ => Candidate::OwnTable(cases),
+        }
+    }
+
     pub fn is_held_as(&self, content: &Content) -> bool {
         match (self, content) {
             (Candidate::Case(case), Content::Case(held, _)) => case == held,
@@ -52,6 +65,9 @@ impl Candidate<'_> {
                 Content::SelectorTable { table: held, takes_immediates: held_takes },
             ) => Arc::ptr_eq(table, held) && takes_immediates == held_takes,
             (Candidate::VmTable(route), Content::VmTable(held)) => route == held,
+            (Candidate::Several(parts), Content::Several(held)) => {
+                parts.len() == held.len() && parts.iter().zip(held).all(|(a, b)| a.is_held_as(b))
+            }
             _ => false,
         }
     }
@@ -68,6 +84,17 @@ impl Candidate<'_> {
                 Content::SelectorTable { table: Arc::clone(table), takes_immediates }
             }
             Candidate::VmTable(route) => Content::VmTable(route),
+            Candidate::Several(ref parts) => {
+                let contents =
+                    Vec::from_iter(parts.iter().map_while(|part| part.content(family, admits)));
+                let is_whole = contents.len() == parts.len();
+                let several = Content::Several(contents.into());
+                if !is_whole {
+                    several.release(family);
+                    return None;
+                }
+                several
+            }
         })
     }
 }
@@ -146,16 +173,14 @@ impl<'a> Chooser<'a> {
         let hottest = with_key(site.hottest).or(with_key(held_key)).or(cases.first());
 
         let mut candidates = match plan.otherwise {
-            Otherwise::Miss => self.probes_for(&cases, with_key(site.hottest)),
+            Otherwise::Miss => self.polymorphic(&cases, with_key(site.hottest)),
             Otherwise::Action(action) if self.can_hold(action.handler) => {
                 vec![Candidate::Case(InlineCase { key: None, action })]
             }
             Otherwise::Action(_) => Vec::new(),
             Otherwise::Megamorphic(route) => Vec::from_iter(self.megamorphic(site, route)),
         };
-        if let Some(&CachedCase { key, action, .. }) = hottest {
-            candidates.push(Candidate::Case(InlineCase { key: Some(key), action }));
-        }
+        candidates.extend(hottest.map(|&case| Candidate::for_cases(vec![case])));
         candidates
     }
 
@@ -171,9 +196,8 @@ impl<'a> Chooser<'a> {
         holdable
     }
 
-    /// A probe for all of `cases`. If they have several handlers, also a shorter one for the cases
-    /// that have the handler of `hottest`, or else the commonest.
-    fn probes_for<'s>(
+    /// The candidates that serve more than one of `cases`.
+    fn polymorphic<'s>(
         &self,
         cases: &[CachedCase],
         hottest: Option<&CachedCase>,
@@ -181,26 +205,31 @@ impl<'a> Chooser<'a> {
         if cases.len() < 2 {
             return Vec::new();
         }
-        let mut all = cases.to_vec();
-        all.sort_unstable_by_key(|case| case.key);
-        let like = |one: &CachedCase| {
-            Vec::from_iter(
-                all.iter().copied().filter(|case| case.action.handler == one.action.handler),
-            )
+        // The cases of each handler that returns are a group. All the others are one more, since a
+        // slot has only one call.
+        let returning_handler = |case: &CachedCase| {
+            let handler = case.action.handler;
+            self.layout.handlers.program(handler).target.is_none().then_some(handler.0)
         };
-        let group = match hottest {
-            Some(hottest) => like(hottest),
-            None => all.iter().map(like).max_by_key(Vec::len).unwrap_or_default(),
-        };
+        let mut sorted = cases.to_vec();
+        sorted.sort_unstable_by_key(|case| (returning_handler(case), case.key));
+        let mut groups =
+            Vec::from_iter(sorted.chunk_by(|a, b| returning_handler(a) == returning_handler(b)));
+        groups.sort_by_key(|group| {
+            Reverse((hottest.is_some_and(|case| group.contains(case)), group.len()))
+        });
 
-        let mut probes = Vec::new();
-        if group.len() < all.len() && self.can_probe(Payload::Mixed) {
-            probes.push(Candidate::OwnTable(all));
+        let mut candidates = Vec::new();
+        let likeliest = groups[0];
+        if groups.len() > 1 {
+            groups.sort_by_key(|group| returning_handler(&group[0]).is_none());
+            let parts = groups.iter().map(|group| Candidate::for_cases(group.to_vec()));
+            candidates.push(Candidate::Several(parts.collect()));
         }
-        if group.len() >= 2 {
-            probes.push(Candidate::OwnTable(group));
+        if likeliest.len() > 1 {
+            candidates.push(Candidate::OwnTable(likeliest.to_vec()));
         }
-        probes
+        candidates
     }
 
     /// The way that a megamorphic site finds most of its answers, if the slot can take it.

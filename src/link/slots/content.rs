@@ -7,7 +7,7 @@ use crate::link::FamilyCode;
 use crate::stubs::dispatch::Route;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::{CachedCase, Otherwise, Plan};
-use crate::stubs::slot::{Admits, InlineCase, SlotBody};
+use crate::stubs::slot::{Admits, InlineCase, SlotStep};
 use crate::table::StubTable;
 use crate::words::WordMapper;
 
@@ -25,22 +25,26 @@ pub enum Content {
     SelectorTable { table: Arc<StubTable>, takes_immediates: bool },
     /// A megamorphic site's call through the VM's vtable or itable.
     VmTable(Route),
+    /// Guards and probes that are tried in turn, for a site whose cases have different handlers.
+    Several(Box<[Content]>),
 }
 
 impl Content {
     /// What a backend is asked to generate.
-    pub fn body(&self) -> SlotBody {
-        match *self {
-            Content::NoOps => SlotBody::Empty,
-            Content::Case(case, admits) => SlotBody::Case { case, admits },
+    pub fn body(&self) -> Vec<SlotStep> {
+        let step = match *self {
+            Content::NoOps => return Vec::new(),
+            Content::Several(ref parts) => return parts.iter().flat_map(Content::body).collect(),
+            Content::Case(case, admits) => SlotStep::Case { case, admits },
             Content::OwnTable { ref table, takes_immediates } => {
-                SlotBody::Probe { table: table.probe, takes_immediates }
+                SlotStep::Probe { table: table.probe, takes_immediates }
             }
             Content::SelectorTable { ref table, takes_immediates } => {
-                SlotBody::Probe { table: *table.probe(), takes_immediates }
+                SlotStep::Probe { table: *table.probe(), takes_immediates }
             }
-            Content::VmTable(route) => SlotBody::VmTable(route),
-        }
+            Content::VmTable(route) => SlotStep::VmTable(route),
+        };
+        vec![step]
     }
 
     /// The key of its guard, if it has just one.
@@ -71,6 +75,7 @@ impl Content {
                 plan.otherwise == Otherwise::Megamorphic(Route::Hashed)
             }
             Content::VmTable(route) => plan.otherwise == Otherwise::Megamorphic(route),
+            Content::Several(ref parts) => parts.iter().all(|part| part.is_right_for(plan)),
         }
     }
 
@@ -85,22 +90,30 @@ impl Content {
                 table.cases.iter().all(|&case| mapper.case(case) == case)
             }
             Content::VmTable(route) => mapper.route(route) == route,
+            Content::Several(ref parts) => parts.iter().all(|part| part.survives(mapper)),
         }
     }
 
-    /// The heap memory that releasing it may give back. `None` if it has no table.
+    /// The heap memory that releasing it may give back. `None` if it can have no table.
     pub fn table_bytes(&self) -> Option<usize> {
         match self {
             Content::OwnTable { table, .. } => Some(table.heap_bytes()),
             Content::SelectorTable { .. } => Some(0),
+            Content::Several(parts) => Some(parts.iter().filter_map(Content::table_bytes).sum()),
             Content::NoOps | Content::Case(..) | Content::VmTable(_) => None,
         }
     }
 
-    /// Lets go of its table. No thread can be running it.
+    /// Lets go of its tables. No thread can be running it.
     pub fn release(self, family: &FamilyCode) {
-        if let Content::OwnTable { table, .. } = self {
-            family.slot_tables.lock().release(table);
+        match self {
+            Content::OwnTable { table, .. } => family.slot_tables.lock().release(table),
+            Content::Several(parts) => {
+                for part in parts {
+                    part.release(family);
+                }
+            }
+            _ => {}
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::stubs::arrange::KeyKind;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::Layout;
 use crate::stubs::program::Node;
-use crate::stubs::slot::{Admits, Fallback, InlineCase, SlotBody};
+use crate::stubs::slot::{Admits, Fallback, InlineCase, SlotStep};
 use crate::stubs::table::{Hash, Pairing, Payload, Probe};
 
 const LONGEST: usize = MAX_SLOT_BYTES as usize;
@@ -42,7 +42,7 @@ impl<'a> Ruler<'a> {
             let Some(content) = candidate.content(self.family, Admits::OnlyImmediates) else {
                 continue;
             };
-            let len = self.measure(content.body());
+            let len = self.measure(&content.body());
             content.release(self.family);
             if len <= LONGEST {
                 return Some(len);
@@ -61,7 +61,7 @@ impl<'a> Ruler<'a> {
         if let Some(len) = self.lowering.longest_slot(case).filter(|&len| len <= LONGEST) {
             return Some(len);
         }
-        let len = self.measure(SlotBody::Case { case, admits: Admits::OnlyImmediates });
+        let len = self.measure(&[SlotStep::Case { case, admits: Admits::OnlyImmediates }]);
         (len <= LONGEST).then_some(LONGEST)
     }
 
@@ -77,18 +77,19 @@ impl<'a> Ruler<'a> {
         let second = layout.second_key.as_ref().map_or(0, |key| word(key.is_narrow()));
         let key = Some(Keys { first: word(layout.key.is_narrow()), second });
         let case = InlineCase { key, action };
-        let mut longest = self.measure(SlotBody::Case { case, admits: Admits::OnlyImmediates });
+        let mut longest = self.measure(&[SlotStep::Case { case, admits: Admits::OnlyImmediates }]);
         if longest > LONGEST {
             return None;
         }
         for table in usual_probes(self.chooser.layout(), action) {
-            longest = longest.max(self.measure(SlotBody::Probe { table, takes_immediates: false }));
+            longest =
+                longest.max(self.measure(&[SlotStep::Probe { table, takes_immediates: false }]));
         }
         Some(longest.min(LONGEST))
     }
 
     /// The length of the shortest slot that holds `body`, wherever its fallback may be.
-    fn measure(&mut self, body: SlotBody) -> usize {
+    fn measure(&mut self, body: &[SlotStep]) -> usize {
         let at = self.near.get();
         let len = self.lowering.shortest_slot(body, Fallback::At(at), at);
         if self.form.needs_call_out_of_line {

@@ -49,7 +49,6 @@ use crate::id::{InlineSlotId, SiteIndex};
 use crate::memory::CodeMemory;
 use crate::observe::Stats;
 use crate::stubs::plan::Plan;
-use crate::stubs::table::Probe;
 use crate::sync::{Garbage, Retired, Tick, Waiting};
 use crate::util::shrink::shrink_map;
 use crate::util::slab::Slab;
@@ -102,13 +101,6 @@ impl InlineSlots {
     /// The slots of every site.
     pub(super) fn ids(&self) -> impl Iterator<Item = InlineSlotId> {
         self.firsts.values().flat_map(|&first| self.all.list(Some(first)))
-    }
-
-    /// The table that the slot probes, if it is armed with one.
-    pub(super) fn table_of(&self, id: InlineSlotId) -> Option<Probe> {
-        let slot = &self.all[id];
-        let content = slot.content.as_ref().filter(|_| slot.is_armed())?;
-        content.body().tables().first().copied()
     }
 
     /// The id that the next slot will get.

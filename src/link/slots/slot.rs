@@ -23,7 +23,8 @@ use crate::link::gates::Gate;
 use crate::link::{FamilyCode, MachineCode, SiteToLink, routines};
 use crate::stubs::key::Keys;
 use crate::stubs::plan::Routine;
-use crate::stubs::slot::{Admits, Fallback};
+use crate::stubs::slot::{self, Admits, Fallback};
+use crate::stubs::table::Probe;
 use crate::util::slab::{ListNode, Listed};
 
 /// Where a slot is in its life. Only an open one has its gate open.
@@ -101,6 +102,14 @@ impl Slot {
         self.state == SlotState::Open && !matches!(self.content, Some(Content::NoOps))
     }
 
+    /// The tables that the slot probes, if it is armed.
+    pub fn tables(&self) -> Vec<Probe> {
+        match &self.content {
+            Some(content) if self.is_armed() => slot::tables(&content.body()),
+            _ => Vec::new(),
+        }
+    }
+
     /// Where a callee of the slot's returns to, if the slot may make a call.
     pub fn return_address(&self) -> Option<ExecAddr> {
         self.form.may_call.then(|| self.range().end)
@@ -132,16 +141,18 @@ impl Slot {
         let is_settled = !plan.always_misses() && !plan.counts();
         let mut better = None;
         if self.state == SlotState::Vacant && is_settled && self.are_no_ops_quicker() {
-            better = self.lower(lowering, Content::NoOps).ok();
+            better = self.lower(family, lowering, Content::NoOps);
         }
         Choice { better, is_too_small }
     }
 
-    /// Whether the slot's body is `candidate`. A probe for some of the site's cases is as good as
+    /// Whether the slot's body is `candidate`. A body for several of the site's cases is as good as
     /// one case too, if that `is_last_resort`.
     fn has_as_good_as(&self, candidate: &Candidate<'_>, is_last_resort: bool) -> bool {
         match (&self.content, candidate) {
-            (Some(Content::OwnTable { .. }), Candidate::Case(_)) => is_last_resort,
+            (Some(Content::OwnTable { .. } | Content::Several(_)), Candidate::Case(_)) => {
+                is_last_resort
+            }
             (Some(content), _) => candidate.is_held_as(content),
             (None, _) => false,
         }
@@ -166,30 +177,31 @@ impl Slot {
         lowering: &mut Lowering,
         candidate: &Candidate<'_>,
     ) -> Option<Encoded> {
-        match self.lower(lowering, candidate.content(family, Admits::WholeKey)?) {
-            Ok(encoded) => Some(encoded),
-            Err(Content::Case(case, _)) => {
-                self.lower(lowering, Content::Case(case, Admits::OnlyImmediates)).ok()
-            }
-            Err(too_long) => {
-                too_long.release(family);
-                None
-            }
-        }
+        let has_guard = matches!(candidate, Candidate::Case(_) | Candidate::Several(_));
+        let mut lower = |admits| self.lower(family, lowering, candidate.content(family, admits)?);
+        lower(Admits::WholeKey)
+            .or_else(|| if has_guard { lower(Admits::OnlyImmediates) } else { None })
     }
 
-    /// Gives `content` back as the error if it is too long.
-    fn lower(&self, lowering: &mut Lowering, content: Content) -> Result<Encoded, Content> {
-        match lowering.lower_slot(content.body(), self.gate.place()) {
-            Some(bytes) => Ok(Encoded { content, bytes }),
-            None => Err(content),
-        }
+    /// `None`, and `content` is released, if it is too long.
+    fn lower(
+        &self,
+        family: &FamilyCode,
+        lowering: &mut Lowering,
+        content: Content,
+    ) -> Option<Encoded> {
+        let Some(bytes) = lowering.lower_slot(&content.body(), self.gate.place()) else {
+            content.release(family);
+            return None;
+        };
+        Some(Encoded { content, bytes })
     }
 
     /// Writes and flushes the body of a vacant slot, and then opens its gate.
     pub(super) fn arm(&mut self, code: &MachineCode, encoded: Encoded) {
         let Encoded { content, bytes } = encoded;
-        let routine = Routine::Slot { body: content.body(), fallback: self.gate.place().fallback };
+        let body = content.body();
+        let routine = Routine::Slot { body: &body, fallback: self.gate.place().fallback };
         self.open_gate.copy_from_slice(&bytes[..BRANCH_BYTES]);
         self.held_key = content.sole_key().or(self.held_key);
         self.content = Some(content);
@@ -215,7 +227,7 @@ impl Slot {
     /// Opens the gate onto the body that was last written.
     pub(super) fn open(&mut self, code: &MachineCode) {
         let body = self.content.as_ref().expect("a slot that has a body").body();
-        self.gate.open_onto_body(&mut code.heap.lock().memory, self.open_gate, body);
+        self.gate.open_onto_body(&mut code.heap.lock().memory, self.open_gate, &body);
         self.state = SlotState::Open;
     }
 

@@ -12,7 +12,7 @@ use super::FIRST_MAPPING;
 use crate::stubs::plan::{
     CachedCase, Counter, OperandSource, OriginSource, Otherwise, Plan, Routine,
 };
-use crate::stubs::slot::{OpenedSlot, SlotBody};
+use crate::stubs::slot::SlotStep;
 use crate::stubs::table::Probe;
 
 /// What an instruction fetch finds at an address.
@@ -25,7 +25,7 @@ pub enum Fetched {
     /// The patch in a patch point, a watchpoint or a closed gate.
     Patch(u32),
     /// The open gate of an inline slot, which is the start of its body.
-    OpenSlot(OpenedSlot),
+    OpenSlot { body: Vec<SlotStep>, len: usize },
     /// A part of a generated routine, which may be entered only at `entry`.
     Routine { entry: u64, routine: Rc<OwnedRoutine> },
 }
@@ -36,7 +36,7 @@ pub enum OwnedRoutine {
     Stub(OwnedStub),
     MissEntry { origin: OriginSource, context: u64 },
     Handler(OperandSource),
-    Slot(SlotBody),
+    Slot(Vec<SlotStep>),
     Thunk,
 }
 
@@ -76,7 +76,7 @@ impl OwnedRoutine {
                 OwnedRoutine::MissEntry { origin, context }
             }
             Routine::Handler { source, .. } => OwnedRoutine::Handler(source),
-            Routine::Slot { body, .. } => OwnedRoutine::Slot(body),
+            Routine::Slot { body, .. } => OwnedRoutine::Slot(body.into()),
             Routine::Thunk { .. } => OwnedRoutine::Thunk,
         }
     }

@@ -18,7 +18,7 @@ use crate::arch::Abi;
 use crate::arch::host::site::{REACH, THUNK_ORIGIN};
 use crate::error::Error;
 use crate::stubs::plan::Routine;
-use crate::stubs::slot::OpenedSlot;
+use crate::stubs::slot::{self, OpenedSlot};
 
 /// Where the model's code memory starts. That is the same in every execution, and out of branch
 /// range of any real address.
@@ -101,12 +101,13 @@ impl CodeMapping for Mapping {
     }
 
     unsafe fn install(&self, at: ExecAddr, bytes: &[u8], entry: ExecAddr, routine: &Routine<'_>) {
-        let tables = match routine {
-            Routine::Stub { tables, .. } => tables,
-            Routine::Slot { body, .. } => body.tables(),
-            _ => &[],
-        };
-        order_table(tables, sync::atomic::Ordering::Release);
+        match routine {
+            Routine::Stub { tables, .. } => order_table(tables, sync::atomic::Ordering::Release),
+            Routine::Slot { body, .. } => {
+                order_table(&slot::tables(body), sync::atomic::Ordering::Release);
+            }
+            _ => {}
+        }
         with_memory(|memory| {
             let owned = Rc::new(OwnedRoutine::new(*routine, memory));
             memory.write(at.get(), bytes, Fetched::Routine { entry: entry.get(), routine: owned });
@@ -127,9 +128,9 @@ impl CodeMapping for Mapping {
         with_memory(|memory| memory.store_patch(at.get(), patch));
     }
 
-    unsafe fn store_gate(&self, at: ExecAddr, bytes: &[u8], opened: Option<OpenedSlot>) {
+    unsafe fn store_gate(&self, at: ExecAddr, bytes: &[u8], opened: Option<OpenedSlot<'_>>) {
         let content = match opened {
-            Some(slot) => Fetched::OpenSlot(slot),
+            Some(OpenedSlot { body, len }) => Fetched::OpenSlot { body: body.into(), len },
             None => Fetched::Patch(u32::from_le_bytes(*bytes.first_chunk().expect("a whole gate"))),
         };
         with_memory(|memory| memory.write(at.get(), bytes, content));
