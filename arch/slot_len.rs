@@ -42,8 +42,8 @@ pub struct Sample {
 }
 
 impl Sample {
-    /// The one step of the body. For an immediate's key, room for [`Admits::WholeKey`] would double the
-    /// length of some slots, and every hit in them would run through the spare bytes.
+    /// The one step of the body. For an immediate's key, room for [`Admits::WholeKey`] would double
+    /// the length of some slots, and every hit in them would run through the spare bytes.
     pub fn step(self) -> SlotStep {
         SlotStep::Case { case: self.case, admits: Admits::OnlyImmediates }
     }

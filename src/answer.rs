@@ -40,8 +40,8 @@ impl Action {
     /// such answers: a method that nothing overrides.
     ///
     /// An unlinked site that gets it is [bound](crate::SiteState::Bound), and has no guard. Any
-    /// other site caches it for this key alone. Once it is invalidated the site is unlinked again,
-    /// and can learn ordinary cases.
+    /// other site caches it for this key alone, as does every site whose keys have two words. Once
+    /// it is invalidated the site is unlinked again, and can learn ordinary cases.
     ///
     /// The site knows only the key that was asked about. So before another receiver needs another
     /// action, invalidate the token or the selector: that receiver's key would find nothing.

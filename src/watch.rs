@@ -104,7 +104,7 @@ impl Watch {
         // had.
         let may_have_removed = |selection: &Selection| match selection {
             Selection::Token(_) => true,
-            Selection::Key(_) | Selection::Pair { .. } if shard.cache.rules(index).binds => true,
+            Selection::Key(_) | Selection::Pair { .. } if shard.cache.has_been_bound(index) => true,
             _ => assumptions.iter().any(|assumption| assumption.is_in(selection)),
         };
         if safeguard!(

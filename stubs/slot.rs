@@ -73,7 +73,7 @@ pub struct SlotPlace {
     pub len: usize,
     pub fallback: Fallback,
     /// Whether one store can change all of the gate's bytes. If not, only its first four change.
-    pub is_gate_free: bool,
+    pub can_change_whole_gate: bool,
 }
 
 /// A slot whose gate has just been opened. Only the loom model needs this, since it cannot run

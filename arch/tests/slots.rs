@@ -28,7 +28,7 @@ fn check_slot(name: &str, layout: fn(&Abi) -> Layout, step: SlotStep) {
         let mut lowering = backend::lower::Lowering::new(layout(&backend::abi::LINUX).into());
         let fallback = Fallback::At(MISS);
         let len = lowering.shortest_slot(&[step], fallback, AT);
-        let place = SlotPlace { start: AT, len, fallback, is_gate_free: true };
+        let place = SlotPlace { start: AT, len, fallback, can_change_whole_gate: true };
         backend::disassemble(&lowering.lower_slot(&[step], place).unwrap(), AT)
     });
 }

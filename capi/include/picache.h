@@ -737,7 +737,9 @@ typedef struct picache_site_options {
 //
 // A slot with registers of its own holds only handlers that set no register but the result. Its
 // fallback finds the arguments in the slot's registers. It moves them to the family's, saves what the
-// call destroys, makes the call, moves the result back, and jumps to the slot's end.
+// call destroys, makes the call, moves the result back, and jumps to the slot's end. The slot may still
+// use the stack that a call would: below the stack pointer, or on Windows the 32 bytes of home space
+// above it.
 typedef struct picache_slot_options {
   size_t size;
   // Any of PICACHE_SLOT_*.
@@ -1178,7 +1180,8 @@ picache_status picache_miss_depends_on(struct picache_miss *miss, uint64_t token
 // method that nothing overrides. picache_miss_once overrules it.
 //
 // An unlinked site that gets the answer is bound, and has no guard. Any other site caches it for this
-// key alone. Once it is invalidated the site is unlinked again, and can learn ordinary cases.
+// key alone, as does every site whose keys have two words. Once it is invalidated the site is unlinked
+// again, and can learn ordinary cases.
 //
 // The site knows only the key that was asked about. So before another receiver needs another action,
 // invalidate the token or the selector: that receiver's key would find nothing.
@@ -1341,11 +1344,12 @@ bool picache_engine_faulting_slot(const struct picache_engine *engine,
                                   uint64_t *user_word,
                                   uintptr_t *fallback);
 
-// The length of an inline slot that holds the best code for the site as it is now, with no byte to
-// spare. Use it for a site that has been warmed, as by an interpreter. `options` may be null.
+// The length of an inline slot that holds the best code for the site as it is now. Use it for a site
+// that has been warmed, as by an interpreter. `options` may be null.
 //
 // It is zero if a slot would serve no call: the site is unlinked or counting, or has only actions that
-// these options rule out. It fails for impossible options, and if picache_engine_patching does.
+// these options rule out, or is megamorphic and has no answer in its table. It fails for impossible
+// options, and if picache_engine_patching does.
 picache_status picache_site_slot_len(const struct picache_site *site,
                                      const struct picache_slot_options *options,
                                      size_t *out);

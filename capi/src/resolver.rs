@@ -260,7 +260,8 @@ pub extern "C" fn picache_miss_depends_on(
 /// method that nothing overrides. picache_miss_once overrules it.
 ///
 /// An unlinked site that gets the answer is bound, and has no guard. Any other site caches it for this
-/// key alone. Once it is invalidated the site is unlinked again, and can learn ordinary cases.
+/// key alone, as does every site whose keys have two words. Once it is invalidated the site is unlinked
+/// again, and can learn ordinary cases.
 ///
 /// The site knows only the key that was asked about. So before another receiver needs another action,
 /// invalidate the token or the selector: that receiver's key would find nothing.

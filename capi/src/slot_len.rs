@@ -10,11 +10,12 @@ use crate::site::{borrow_site, picache_site};
 use crate::slot_options::{picache_slot_options, read_slot_options};
 use crate::status::*;
 
-/// The length of an inline slot that holds the best code for the site as it is now, with no byte to
-/// spare. Use it for a site that has been warmed, as by an interpreter. `options` may be null.
+/// The length of an inline slot that holds the best code for the site as it is now. Use it for a site
+/// that has been warmed, as by an interpreter. `options` may be null.
 ///
 /// It is zero if a slot would serve no call: the site is unlinked or counting, or has only actions that
-/// these options rule out. It fails for impossible options, and if picache_engine_patching does.
+/// these options rule out, or is megamorphic and has no answer in its table. It fails for impossible
+/// options, and if picache_engine_patching does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_site_slot_len(
     site: Option<&picache_site>,

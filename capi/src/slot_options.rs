@@ -26,7 +26,9 @@ const SLOT_FLAGS: u32 = PICACHE_SLOT_MAY_CALL;
 ///
 /// A slot with registers of its own holds only handlers that set no register but the result. Its
 /// fallback finds the arguments in the slot's registers. It moves them to the family's, saves what the
-/// call destroys, makes the call, moves the result back, and jumps to the slot's end.
+/// call destroys, makes the call, moves the result back, and jumps to the slot's end. The slot may still
+/// use the stack that a call would: below the stack pointer, or on Windows the 32 bytes of home space
+/// above it.
 #[repr(C)]
 pub struct picache_slot_options {
     pub size: usize,

@@ -18,6 +18,6 @@ mod view;
 pub use case_set::{CaseSet, Cases};
 pub use draft::Draft;
 pub use policy::{Decision, FamilyRules, Input, SiteRules, TableUse};
-pub use site_cache::{SiteCache, SiteKnows};
+pub use site_cache::{Hottest, SiteCache, SiteKnows};
 pub use site_cell::{SHARDS, SiteCell};
 pub use site_record::SiteSpec;

@@ -61,6 +61,9 @@ impl SiteRules {
 pub struct PolicyState {
     /// The site counts its calls by receiver.
     pub counting: bool,
+    /// The site has been bound at some time, and so may have had cases that were copies of a
+    /// binding.
+    pub has_been_bound: bool,
     /// How often the site has been invalidated since it was made or reset. Several invalidations
     /// count as one unless it gained a case between them.
     times_invalidated: u8,
@@ -70,7 +73,12 @@ pub struct PolicyState {
 
 impl PolicyState {
     pub fn new(counting: bool) -> PolicyState {
-        PolicyState { counting, times_invalidated: 0, has_gained_case: false }
+        PolicyState {
+            counting,
+            has_been_bound: false,
+            times_invalidated: 0,
+            has_gained_case: false,
+        }
     }
 }
 
@@ -203,9 +211,14 @@ impl SiteInPolicy<'_> {
 
     fn answer(&mut self, key: Keys, answer: &Answer, draft: &mut Draft) -> Option<Reason> {
         let &Answer { action, ref tokens, is_for_every_receiver, .. } = answer;
-        let binds = self.rules.binds || (is_for_every_receiver && self.cases.list.is_empty());
+        // An answer for every receiver says nothing of a second word.
+        let binds = self.rules.binds
+            || (is_for_every_receiver
+                && self.cases.list.is_empty()
+                && self.family.second_word == SecondWord::Absent);
         match self.cases.kind() {
             SetKind::Chain if binds => {
+                self.state.has_been_bound = true;
                 self.start(draft);
                 draft.extras.kind = SetKind::Bound { key: self.asked_key(key), action };
                 draft.add_tokens(self.asked_key(key), tokens);

@@ -44,6 +44,14 @@ pub enum SiteKnows {
     Nothing,
 }
 
+/// The case of a site that has had more calls than any other.
+#[derive(Clone, Copy)]
+pub struct Hottest {
+    pub key: Keys,
+    /// It has had more than half of the site's calls.
+    pub has_most_calls: bool,
+}
+
 /// The records, cells, case sets and counters of one shard's sites.
 pub struct SiteCache {
     sites: Slab<SiteIndex, SiteRecord>,
@@ -280,6 +288,10 @@ impl SiteCache {
         self.sets.get(self.sites[site].set)
     }
 
+    pub fn has_been_bound(&self, site: SiteIndex) -> bool {
+        self.sites[site].policy_state.has_been_bound
+    }
+
     /// What the resolver is told of the site.
     #[inline]
     pub fn miss_site(&self, site: SiteIndex) -> MissSite {
@@ -332,13 +344,14 @@ impl SiteCache {
         })
     }
 
-    /// The key of the case that has had the most calls, if the site has counted any.
-    pub fn hottest(&self, site: SiteIndex) -> Option<Keys> {
+    /// The case that has had the most calls, if the site has counted any.
+    pub fn hottest(&self, site: SiteIndex) -> Option<Hottest> {
         let counters = self.counters.get(&site)?;
         let keys = self.case_set(site).cases().list.iter().map(|case| case.key);
         let counted = keys.map(|key| (counters.calls(Some(key)), key));
-        let (_, key) = counted.filter(|&(calls, _)| calls > 0).max()?;
-        Some(key)
+        let (most, key) = counted.clone().filter(|&(calls, _)| calls > 0).max()?;
+        let total = counted.map(|(calls, _)| calls).fold(counters.calls(None), u64::saturating_add);
+        Some(Hottest { key, has_most_calls: most > total / 2 })
     }
 
     fn state(&self, site: SiteIndex) -> SiteState {

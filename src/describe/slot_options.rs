@@ -15,7 +15,9 @@ use crate::stubs::plan::{Layout, Registers};
 ///
 /// A slot with registers of its own holds only handlers that set no register but the result. Its
 /// fallback finds the arguments in the slot's registers. It moves them to the family's, saves what
-/// the call destroys, makes the call, moves the result back, and jumps to the slot's end.
+/// the call destroys, makes the call, moves the result back, and jumps to the slot's end. The slot
+/// may still use the stack that a call would: below the stack pointer, or on Windows the 32 bytes
+/// of home space above it.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct SlotOptions {
@@ -101,12 +103,10 @@ impl SlotOptions {
         if let Some(why) = self.fault(&own, layout) {
             return Err(Error::InvalidConvention { why });
         }
-        Ok(SlotForm {
-            may_call: false,
-            needs_call_out_of_line: !family.arguments.starts_with(&own.arguments)
-                || own.result != family.result,
-            registers: Some(Box::new(own)),
-        })
+        let needs_call_out_of_line = !family.arguments.starts_with(&own.arguments)
+            || own.result != family.result
+            || own.scratch.iter().any(|register| family.arguments.contains(register));
+        Ok(SlotForm { may_call: false, needs_call_out_of_line, registers: Some(Box::new(own)) })
     }
 
     /// Why no slot could use the registers `own`, if none could.

@@ -31,8 +31,9 @@ impl Engine {
     /// Once this returns, no thread can newly enter any of it. Bring each thread past a safepoint,
     /// then [`reclaim`](Self::reclaim). The only error is a refused barrier.
     ///
-    /// It also closes each [inline slot](crate::InlineSlot) that could hold better code for what its
-    /// site has become. Such a slot takes its fallback until the reclaim.
+    /// It also closes each [inline slot](crate::InlineSlot) that could hold better code for what
+    /// its site has become. Such a slot takes its fallback until the reclaim. So both calls may run
+    /// a [`CodeWriter`](crate::CodeWriter).
     pub fn epoch(&self) -> Result<Epoch, Error> {
         let shared = &self.core.shared;
         // This comes first, so that the barrier covers the closing of their gates.

@@ -2,8 +2,8 @@
 //!
 //! This file has two kinds of lock. Each shard has one for its sites. The *family's lock* guards
 //! only what the shards share, the [`FamilyState`], and not the shards themselves. A thread that
-//! needs both takes the shard's first. The family's stubs and names have two more locks, which
-//! belong to `link`.
+//! needs both takes the shard's first. The family's stubs, names and slots' tables have three more
+//! locks, which belong to `link`.
 
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU8, AtomicUsize};

@@ -37,8 +37,12 @@ impl Sequence {
         Sequence { branch_offset: bytes.len() - BRANCH_BYTES, bytes }
     }
 
-    /// An [inline slot](crate::InlineSlot) of `len` bytes, as [`Site::slot_len`](crate::Site::slot_len) gives
-    /// them: a gate, and then traps. The slot runs from the branch to the end of the bytes.
+    /// An [inline slot](crate::InlineSlot) of `len` bytes, as
+    /// [`Site::slot_len`](crate::Site::slot_len) gives them: a gate, and then traps. The slot runs
+    /// from the branch to the end of the bytes.
+    ///
+    /// On x86-64 any padding puts the gate's five bytes in one aligned word. A slot that is aligned
+    /// only as [`gate`](Self::gate) aligns it needs five bytes more.
     pub fn slot(offset: usize, len: usize) -> Result<Sequence, Error> {
         check_slot_len(len as u64)?;
         let mut bytes = site::slot_gate(offset as u64);

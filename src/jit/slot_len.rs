@@ -11,12 +11,12 @@ use crate::stubs::slot::InlineCase;
 
 impl Site {
     /// The length of an [inline slot](crate::InlineSlot) that holds the best code for the site as
-    /// it is now, with no byte to spare. Use it for a site that has been warmed, as by an
+    /// it is now. Use it for a site that has been warmed, as by an
     /// interpreter.
     ///
     /// It is `None` if a slot would serve no call: the site is unlinked or counting, or has only
-    /// actions that these options rule out. It fails for impossible options, and if the engine is
-    /// not [patching](crate::Engine::patching).
+    /// actions that these options rule out, or is megamorphic and has no answer in its table. It
+    /// fails for impossible options, and if the engine is not [patching](crate::Engine::patching).
     pub fn slot_len(&self, options: &SlotOptions) -> Result<Option<usize>, Error> {
         let family = self.family().core();
         let (form, near) = form_and_place(family, options)?;
@@ -53,14 +53,16 @@ impl Family {
     /// The length of an inline slot with the default options that holds this one case, and every
     /// other with the same handler whose keys and operands have no more bits. That includes the
     /// keys of immediates, offsets of either sign, and a bound site's action. So ask about the
-    /// largest keys and operands that you expect. `second_key` is ignored in a family with one word.
+    /// largest keys and operands that you expect. `second_key` is ignored in a family with one
+    /// word.
     ///
     /// If objects can have the same key as an immediate, the length is for the immediates. Such an
     /// object then takes the call, unless the slot has room to test for both.
     ///
     /// It is 256, the longest slot, for a handler that uses its operands in too many places to
-    /// measure each form of its code: about half a dozen. It is `None` if no such slot can hold this
-    /// case: the handler ends in a jump or is another family's, or it takes more than 256 bytes.
+    /// measure each form of its code: about half a dozen. It is `None` if no such slot can hold
+    /// this case: the handler ends in a jump or is another family's, or it takes more than 256
+    /// bytes.
     pub fn slot_len(&self, key: u64, second_key: u64, action: Action) -> Option<usize> {
         let family = self.core();
         family.code().check_arguments().ok()?;

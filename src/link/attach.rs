@@ -144,7 +144,7 @@ impl MachineCode {
 
         if fallback == range.end && form.needs_call_out_of_line {
             return Err(Error::InvalidGate {
-                why: "it may call, or has its own argument or result registers, \
+                why: "it may call, or has other registers than its call, \
                       so its fallback must be out of line",
             });
         }

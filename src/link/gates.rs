@@ -74,7 +74,8 @@ impl Gate {
             site::closed_gate(range.start.get(), target.get()).ok_or(Error::InvalidGate { why })?;
         let gate = Gate { range, target, closed, store, writer: place.writer().cloned() };
         if store == GateStore::FirstFour {
-            // SAFETY: the VM has handed over the place, and no thread runs it before it is attached.
+            // SAFETY: the VM has handed over the place, and no thread runs it before it is
+            // attached.
             unsafe {
                 memory.write(gate.writer(), gate.range.start + 4, &gate.closed.as_slice()[4..])
             };
@@ -94,7 +95,7 @@ impl Gate {
             start: self.range.start.get(),
             len: (self.range.end - self.range.start) as usize,
             fallback: if is_next { Fallback::Next } else { Fallback::At(self.target.get()) },
-            is_gate_free: self.store != GateStore::FirstFour,
+            can_change_whole_gate: self.store != GateStore::FirstFour,
         }
     }
 

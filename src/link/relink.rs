@@ -15,11 +15,11 @@ use super::shard_code::{ShardCode, generator_of};
 use super::slots::{InlineSlots, SlotTools};
 use super::stubs::{StubPlace, WantedStub};
 use crate::address::ExecAddr;
-use crate::cache::CaseSet;
+use crate::cache::{CaseSet, Hottest};
 use crate::debug::stub_kind;
 use crate::id::{InlineSlotId, PatchPointId, SiteIndex};
 use crate::observe::Reason;
-use crate::stubs::key::Keys;
+
 use crate::table::StubTable;
 
 /// A site, as much of it as linking needs.
@@ -30,8 +30,8 @@ pub struct SiteToLink<'a> {
     /// For a megamorphic site, the newest generation of its selector's table (see `table/mod.rs`),
     /// unless that is empty.
     pub table: Option<&'a Arc<StubTable>>,
-    /// The key that has had the most calls, if the site has counted them and has an inline slot.
-    pub hottest: Option<Keys>,
+    /// Its hottest case, if it has counted its calls and has an inline slot.
+    pub hottest: Option<Hottest>,
 }
 
 /// Why a site is relinked, which decides what happens to its old stub.
@@ -110,8 +110,8 @@ pub(super) fn relink_site(
     relinking.has_made_stub
 }
 
-/// One of the steps by which an inline slot follows its site.
-type SlotStep = fn(&mut InlineSlots, &mut SlotTools<'_>, InlineSlotId, SiteToLink<'_>);
+/// [`InlineSlots::follow`] or [`InlineSlots::improve`].
+type SlotUpdate = fn(&mut InlineSlots, &mut SlotTools<'_>, InlineSlotId, SiteToLink<'_>);
 
 /// The relinking of one site.
 struct Relinking<'a> {
@@ -131,16 +131,16 @@ impl Relinking<'_> {
         }
     }
 
-    fn all_slots(&mut self, step: SlotStep) {
+    fn all_slots(&mut self, update: SlotUpdate) {
         for slot in Vec::from_iter(self.shard.slots.of(self.site.index)) {
-            self.slot(slot, step);
+            self.slot(slot, update);
         }
     }
 
-    fn slot(&mut self, id: InlineSlotId, step: SlotStep) {
+    fn slot(&mut self, id: InlineSlotId, update: SlotUpdate) {
         let ShardCode { family, slots, generator, .. } = &mut *self.shard;
         let lowering = &mut generator_of(generator, family).lowering;
-        step(slots, &mut SlotTools { code: self.code, family, lowering }, id, self.site);
+        update(slots, &mut SlotTools { code: self.code, family, lowering }, id, self.site);
     }
 
     /// A megamorphic site's table may have a newer generation than its inline slots probe.

@@ -2,7 +2,7 @@
 //!
 //! A stub has the table's address in its code, and its record holds a reference that keeps the
 //! table allocated. A polymorphic stub's own tables never change. A selector's table has one
-//! writer, who alone calls the methods here that read or change buckets (rule `table-generations`).
+//! writer, who alone calls the private methods here (rule `table-generations`).
 
 use crate::host_memory::HostMemory;
 use crate::os::{Host, Os};
@@ -57,6 +57,13 @@ impl StubTable {
         let key = self.probe.key(self.first_word(bucket));
         // Zero marks an empty bucket, except in the first, which is the home of the key zero.
         (key != 0 || bucket == 0) && key != self.probe.tombstone(bucket)
+    }
+
+    /// Whether an inline slot, which looks only in a key's home, finds `key`. Any thread may ask.
+    pub fn has_at_home(&self, key: Keys) -> bool {
+        let probe = Probe { may_collide: false, ..self.probe };
+        // SAFETY: only the table's own buckets are read.
+        probe.locate(key, &unsafe { HostMemory::new() }).is_some()
     }
 
     /// Whether some key of two words in the table folds into this one word.

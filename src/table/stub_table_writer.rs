@@ -56,7 +56,8 @@ pub struct StubTableWriter {
     len: usize,
     /// The tombstones of the current generation, by bucket.
     tombstones: FxHashMap<usize, Tombstone>,
-    /// The actions that do not fit a bucket, by key. The bucket points to the record.
+    /// The actions that do not fit a bucket, by key. The bucket points to the record, which stays
+    /// until its key is removed, since an older generation may need it.
     records: FxHashMap<Keys, Arc<ActionRecord>>,
     /// The table's actions have differed at some time, so it will never again hold only keys.
     has_varied: bool,
@@ -198,12 +199,10 @@ impl StubTableWriter {
         let old = self.current.as_ref().map(|table| table.probe().payload);
         self.has_varied |= answers.iter().any(|&(_, action)| action != newest)
             || matches!(old, Some(Payload::Same(action)) if action != newest);
-        Some(match old {
-            // Stubs may still be using its records.
-            Some(Payload::Mixed) => Payload::Mixed,
-            _ if !self.has_varied && answers.len() >= FEWEST_IN_SET => Payload::Same(newest),
-            _ => Payload::of(answers.iter().map(|&(_, action)| action)),
-        })
+        if !self.has_varied && answers.len() >= FEWEST_IN_SET {
+            return Some(Payload::Same(newest));
+        }
+        Some(Payload::of(answers.iter().map(|&(_, action)| action)))
     }
 
     /// The word that stands for `action` in a table with this payload. It may lead to a record,

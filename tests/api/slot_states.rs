@@ -139,7 +139,7 @@ fn a_slot_of_the_length_that_a_site_asks_for_serves_all_its_classes_and_a_shorte
             assert_eq!(function.served(selector), first(classes), "{}", site.dump());
             assert_eq!(family.engine().stats().small_slots, 0);
 
-            let shorter = Function::new(&site, len - asm::NOP.len(), &calling());
+            let shorter = Function::new(&site, (len / 2).next_multiple_of(4), &calling());
             assert!(shorter.served(selector).len() < classes, "{}", site.dump());
             assert_eq!(family.engine().stats().small_slots, 1);
             drop(shorter);
@@ -410,7 +410,10 @@ fn impossible_options_are_refused_with_the_reason() {
 
     let layout = SlotCode::new(64, Call::Next);
     let code = asm::install(family.engine(), &layout.bytes).unwrap();
-    for options in [calling(), new().arguments(&[second])] {
+    let spare: &[u8] = if cfg!(target_arch = "aarch64") { &[9, 10, 16, 17] } else { &[10] };
+    let scratch = Vec::from_iter(spare.iter().copied().map(Register::new).chain([second]));
+    let destroys_an_argument = new().arguments(&[first]).scratch(&scratch);
+    for options in [calling(), new().arguments(&[second]), destroys_an_argument] {
         let attached = site.attach_slot_with(&code, layout.slot.clone(), layout.fallback, &options);
         assert!(attached.unwrap_err().to_string().contains("must be out of line"));
     }
@@ -418,4 +421,65 @@ fn impossible_options_are_refused_with_the_reason() {
     let lookups = Engine::builder().build_for_lookups().unwrap();
     let lookups = lookups.family(Key::arg(0), |_| Action::constant(0)).build().unwrap();
     assert!(matches!(lookups.site(1).slot_len(&new()), Err(Error::LookupOnly)));
+}
+
+#[test]
+fn an_answer_for_every_receiver_says_nothing_of_a_second_word() {
+    let resolver = |miss: &mut Miss| Action::constant(miss.second_key()).for_every_receiver(9);
+    let family = Engine::new().unwrap().family(Key::arg(0), resolver);
+    let site = family.second_selector(Key::arg(1)).build().unwrap().site(1);
+    assert_eq!([100, 200].map(|name| site.lookup2(5, name)), [100, 200].map(Action::constant));
+}
+
+#[test]
+fn a_case_that_was_a_copy_of_an_answer_for_every_receiver_goes_stale_with_that_answer() {
+    let resolver = |_: &mut Miss| Action::constant(1).for_every_receiver(9);
+    let family = Engine::new().unwrap().family(Key::arg(0), resolver).build().unwrap();
+    let site = family.site_with(1, SiteOptions::new().counting(true)).unwrap();
+    site.lookup(10);
+    site.lookup(20);
+    let copy = site.profile().cases.into_iter().find(|case| case.key == 20).unwrap();
+    family.invalidate(Scope::key(10)).unwrap();
+    site.lookup(20);
+    assert!(matches!(family.engine().watch(0).add_case(&site, &copy), Err(Error::StaleCase)));
+}
+
+#[test]
+fn a_megamorphic_slot_takes_a_hot_case_only_if_that_has_most_of_the_calls() {
+    for (calls_of_hottest, served) in [(5, Vec::from_iter(8..12)), (50, vec![0])] {
+        let family = family();
+        let site = family.site_with(METHODS, SiteOptions::new().counting(true)).unwrap();
+        for index in (0..12).chain([0].repeat(calls_of_hottest)) {
+            site.lookup(class(index));
+        }
+        site.reorder();
+        site.set_counting(false);
+        assert_eq!(Function::fitted(&site, &calling()).served(METHODS), served);
+    }
+}
+
+#[test]
+fn a_megamorphic_slot_serves_an_immediate_that_came_late_if_it_has_room() {
+    let family = family();
+    let site = warm(&family, METHODS, 12);
+    let short = site.slot_len(&calling()).unwrap().unwrap();
+    site.lookup(INTEGER);
+    for (len, for_integer) in [(short, FELL_BACK), (160, 200)] {
+        let function = Function::new(&site, len, &calling());
+        assert_eq!((function.call(5, 0), function.served(METHODS)), (for_integer, first(12)));
+    }
+}
+
+#[test]
+fn a_cold_slot_has_room_for_keys_that_differ_only_in_their_top_halves() {
+    let resolver = |miss: &mut Miss| Action::constant(miss.selector() * (miss.key() >> 32));
+    let family = Engine::new().unwrap().family(Key::arg(0), resolver).build().unwrap();
+    let site = family.site(1);
+    let keys = [1 << 32, 2 << 32, 3 << 32];
+    for key in keys {
+        site.lookup(key);
+    }
+    let len = family.cold_slot_len(Action::constant(3), &calling()).unwrap().unwrap();
+    let function = Function::new(&site, len, &calling());
+    assert_eq!(keys.map(|key| function.call(key, 0)), [1, 2, 3]);
 }

@@ -9,8 +9,9 @@
 //! ```
 //!
 //! The other files support these. `scenario` makes a random VM, out of `random`, `programs` and
-//! `tables`, in the memory of a `space`, and `slots` cuts it down to an inline slot. `oracle` says what a call must do there. `cpu` makes the
-//! call on the host, with the registers of a `machine`, and `stepper` interprets it for aarch64.
+//! `tables`, in the memory of a `space`, and `slots` cuts it down to an inline slot. `oracle` says
+//! what a call must do there. `cpu` makes the call on the host, with the registers of a `machine`,
+//! and `stepper` interprets it for aarch64.
 
 mod coverage;
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]

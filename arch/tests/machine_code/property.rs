@@ -305,17 +305,17 @@ impl Trial<'_> {
         let out_of_line = self.add_jump(miss, |at| cpu::restore_return_address(at, aside));
         let is_next = !slots::makes_call(&self.scenario, body) && self.rng.bool();
         let fallback = if is_next { Fallback::Next } else { Fallback::At(out_of_line) };
-        let is_gate_free = self.rng.u8(..4) > 0;
+        let can_change_whole_gate = self.rng.u8(..4) > 0;
         let spare = pick(&mut self.rng, &[0, 0, 1, 2, 3, 4, 5, 12, 60]);
 
         let mut end_of_call = 0;
         let entry = self.space.add_code(|at| {
             let mut code = cpu::put_return_address_aside(at, aside);
             let start = at + code.len() as u64;
-            let gate = if is_gate_free { 0 } else { site::BRANCH_BYTES };
+            let gate = if can_change_whole_gate { 0 } else { site::BRANCH_BYTES };
             let len = self.lowering.shortest_slot(body, fallback, start) + gate + spare;
             let len = (len..).find(|&len| site::is_aligned(len as u64)).unwrap();
-            let place = SlotPlace { start, len, fallback, is_gate_free };
+            let place = SlotPlace { start, len, fallback, can_change_whole_gate };
             let slot =
                 self.lowering.lower_slot(body, place).expect("a slot of the length asked for");
             assert_eq!(slot.len(), len);

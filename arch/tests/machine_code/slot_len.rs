@@ -31,7 +31,8 @@ macro_rules! spare_bytes {
             let mut longest = 0;
             for &(case, fallback) in cases {
                 let body = &[SlotStep::Case { case, admits: Admits::OnlyImmediates }];
-                let place = SlotPlace { start: 0, len: room, fallback, is_gate_free: true };
+                let place =
+                    SlotPlace { start: 0, len: room, fallback, can_change_whole_gate: true };
                 assert!(
                     lowering.lower_slot(body, place).is_some(),
                     "{room} bytes for {largest:x?} do not hold {case:x?} in {layout:x?}\n{}",

@@ -92,8 +92,8 @@ fn one_case(scenario: &mut Scenario, rng: &mut Rng) -> SlotStep {
     SlotStep::Case { case, admits }
 }
 
-/// Has the last argument arrive in the receiver's register, as in `a.x = a`. A miss is then answered
-/// only by handlers that could be in such a slot.
+/// Has the last argument arrive in the receiver's register, as in `a.x = a`. A miss is then
+/// answered only by handlers that could be in such a slot.
 fn share_receivers_register(scenario: &mut Scenario, isa: &Isa) {
     let mut layout = scenario.layout.clone();
     layout.registers.arguments[2] = layout.registers.arguments[layout.key.path.argument];

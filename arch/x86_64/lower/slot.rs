@@ -47,7 +47,7 @@ impl Lowering {
             return None;
         }
         let code = self.bytes();
-        if !place.is_gate_free {
+        if !place.can_change_whole_gate {
             let after_gate = spare.checked_sub(BRANCH_BYTES)?;
             return Some([&no_op_gate(place)[..], &filler(after_gate), code].concat());
         }

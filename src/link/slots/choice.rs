@@ -18,11 +18,10 @@ use std::sync::Arc;
 use super::content::Content;
 use crate::arch::host::lower::{self, Lowering};
 use crate::describe::SlotForm;
-use crate::host_memory::HostMemory;
 use crate::link::{FamilyCode, SiteToLink};
 use crate::stubs::action::Handler;
 use crate::stubs::dispatch::Route;
-use crate::stubs::key::Keys;
+use crate::stubs::key::{Immediate, Keys};
 use crate::stubs::plan::{CachedCase, Layout, Otherwise};
 use crate::stubs::program::{CheckedProgram, Node, Output};
 use crate::stubs::slot::{Admits, InlineCase};
@@ -170,15 +169,16 @@ impl<'a> Chooser<'a> {
         }
         let cases = self.holdable(plan.cases);
         let with_key = |key: Option<Keys>| cases.iter().find(|case| Some(case.key) == key);
-        let hottest = with_key(site.hottest).or(with_key(held_key)).or(cases.first());
+        let counted = with_key(site.hottest.map(|hottest| hottest.key));
+        let hottest = counted.or(with_key(held_key)).or(cases.first());
 
         let mut candidates = match plan.otherwise {
-            Otherwise::Miss => self.polymorphic(&cases, with_key(site.hottest)),
+            Otherwise::Miss => self.polymorphic(&cases, counted),
             Otherwise::Action(action) if self.can_hold(action.handler) => {
                 vec![Candidate::Case(InlineCase { key: None, action })]
             }
             Otherwise::Action(_) => Vec::new(),
-            Otherwise::Megamorphic(route) => Vec::from_iter(self.megamorphic(site, route)),
+            Otherwise::Megamorphic(route) => self.megamorphic(site, route, counted),
         };
         candidates.extend(hottest.map(|&case| Candidate::for_cases(vec![case])));
         candidates
@@ -229,25 +229,46 @@ impl<'a> Chooser<'a> {
         if likeliest.len() > 1 {
             candidates.push(Candidate::OwnTable(likeliest.to_vec()));
         }
+        // A probe that works out no immediate's key is shorter.
+        let mut of_objects = likeliest.to_vec();
+        of_objects.retain(|&case| !has_immediate(&self.layout, &[case]));
+        if (2..likeliest.len()).contains(&of_objects.len()) {
+            candidates.push(Candidate::OwnTable(of_objects));
+        }
         candidates
     }
 
-    /// The way that a megamorphic site finds most of its answers, if the slot can take it.
-    fn megamorphic<'s>(&self, site: SiteToLink<'s>, route: Route) -> Option<Candidate<'s>> {
-        if route != Route::Hashed {
-            let is_possible = self.form.may_call && self.layout.vm_tables.has_table_for(route);
-            return is_possible.then_some(Candidate::VmTable(route));
+    /// The ways in which the slot could find a megamorphic site's answers. `hottest` is its hottest
+    /// case, if it compares that first.
+    fn megamorphic<'s>(
+        &self,
+        site: SiteToLink<'s>,
+        route: Route,
+        hottest: Option<&CachedCase>,
+    ) -> Vec<Candidate<'s>> {
+        if self.form.may_call && self.layout.vm_tables.has_table_for(route) {
+            return vec![Candidate::VmTable(route)];
         }
-        let table = site.table.filter(|table| self.can_probe(table.probe().payload))?;
-        let cases = site.cases.cases();
-        // A case that the site compares first is hot, and the table need not have it.
-        // SAFETY: only the table's own buckets are read.
-        let memory = unsafe { HostMemory::new() };
-        if cases.plan().cases.iter().any(|hot| table.probe().locate(hot.key, &memory).is_none()) {
-            return None;
+        let table = match (route, site.table) {
+            (Route::Hashed, Some(table)) if self.can_probe(table.probe().payload) => table,
+            _ => return Vec::new(),
+        };
+        // A case that the site compares need not be in the table. If it has most of the calls, a
+        // guard for it then serves more than the probe.
+        let has_most_calls = site.hottest.is_some_and(|hottest| hottest.has_most_calls);
+        if has_most_calls && hottest.is_some_and(|case| !table.has_at_home(case.key)) {
+            return Vec::new();
         }
-        let takes_immediates = has_immediate(&self.layout, cases.list);
-        Some(Candidate::SelectorTable { table, takes_immediates })
+
+        let mut candidates = Vec::new();
+        let is_in_table = |immediate: &Immediate| table.has_at_home(immediate.key.into());
+        if has_immediate(&self.layout, site.cases.cases().list)
+            || self.layout.key.immediates.iter().any(is_in_table)
+        {
+            candidates.push(Candidate::SelectorTable { table, takes_immediates: true });
+        }
+        candidates.push(Candidate::SelectorTable { table, takes_immediates: false });
+        candidates
     }
 }
 

@@ -18,6 +18,9 @@ use crate::stubs::slot::{Admits, Fallback, InlineCase, SlotStep};
 use crate::stubs::table::{Hash, Pairing, Payload, Probe};
 
 const LONGEST: usize = MAX_SLOT_BYTES as usize;
+/// An address that takes as many bytes of code as any. It stands for those of tables and records,
+/// which depend on when, and by which thread, the slot is armed.
+const FAR: u64 = 0x5555_5555_5555_5550;
 
 /// Measures the bodies of one kind of slot.
 pub struct Ruler<'a> {
@@ -42,7 +45,8 @@ impl<'a> Ruler<'a> {
             let Some(content) = candidate.content(self.family, Admits::OnlyImmediates) else {
                 continue;
             };
-            let len = self.measure(&content.body());
+            let body = Vec::from_iter(content.body().into_iter().map(with_far_table));
+            let len = self.measure(&body);
             content.release(self.family);
             if len <= LONGEST {
                 return Some(len);
@@ -99,27 +103,38 @@ impl<'a> Ruler<'a> {
     }
 }
 
+/// The same step, with any table and its records at [`FAR`].
+fn with_far_table(mut step: SlotStep) -> SlotStep {
+    if let SlotStep::Probe { table, .. } = &mut step {
+        table.buckets = FAR;
+        if table.is_narrow && matches!(table.payload, Payload::Record(_)) {
+            table.base = FAR;
+        }
+    }
+    step
+}
+
 /// A table in each format that sites whose actions are like `action` commonly have. The tables are
 /// only to be measured, and have no buckets.
 fn usual_probes(layout: &Layout, action: Action) -> Vec<Probe> {
-    // Real tables will be on the heap, as the layout is.
-    let on_heap = std::ptr::from_ref(&*layout.handlers) as u64;
     let pinned = layout.registers.base.map(|(_, address)| address);
     let keys = KeyKind::of(layout);
+    // Only wide keys can need a long multiplier.
+    let multiplier = if keys == KeyKind::Narrow { FAR << 32 } else { FAR };
 
     let mut probes = Vec::new();
     for payload in usual_payloads(layout, action) {
-        let value =
-            if payload.needs_record(action) { Some(on_heap) } else { payload.value(action) };
+        let value = if payload.needs_record(action) { Some(FAR) } else { payload.value(action) };
         let value = value.expect("a payload that suits the action");
         let wide = Probe {
-            buckets: on_heap,
-            hash: Hash::Multiply { multiplier: 0x5555_5555 << 32, bits: 4 },
+            buckets: FAR,
+            hash: Hash::Multiply { multiplier, bits: 4 },
             payload,
             is_narrow: false,
             base: 0,
             may_collide: false,
-            pairing: (keys == KeyKind::Paired).then_some(Pairing { salt: i32::MAX, rotation: 0 }),
+            pairing: (keys == KeyKind::Paired)
+                .then_some(Pairing { salt: 0x5555_5554, rotation: 1 }),
         };
         let base = Probe::narrow_base([value].into_iter(), pinned).unwrap_or(value);
         let narrow = Probe { is_narrow: true, base, ..wide };

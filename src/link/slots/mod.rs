@@ -4,7 +4,7 @@
 //! line. It starts with a gate. While that is closed it jumps to the slot's *fallback*, an ordinary
 //! call.
 //!
-//! A slot follows its site in three steps:
+//! A slot follows its site in three stages:
 //!
 //! 1. When the site changes, a vacant slot is armed, and a body that has become wrong is closed. A
 //!    body that is still right stays open, and the site is noted as having *changed*.
@@ -145,9 +145,9 @@ impl InlineSlots {
     }
 }
 
-/// The three steps by which slots follow their sites.
+/// The three stages by which slots follow their sites.
 impl InlineSlots {
-    /// Step 1, for one slot of a site whose cases have changed, or for a new slot.
+    /// Stage 1, for one slot of a site whose cases have changed, or for a new slot.
     pub(super) fn follow(
         &mut self,
         tools: &mut SlotTools<'_>,
@@ -192,12 +192,12 @@ impl InlineSlots {
         }
     }
 
-    /// Forgets which sites have changed, and returns them for step 2.
+    /// Forgets which sites have changed, and returns them for stage 2.
     pub fn take_changed(&mut self) -> FxHashSet<SiteIndex> {
         std::mem::take(&mut self.changed)
     }
 
-    /// Step 2. Arms the slot if it is vacant, and closes it if it is open and a better body fits.
+    /// Stage 2. Arms the slot if it is vacant, and closes it if it is open and a better body fits.
     pub(super) fn improve(
         &mut self,
         tools: &mut SlotTools<'_>,
@@ -244,7 +244,7 @@ impl InlineSlots {
         self.patches += 1;
     }
 
-    /// Step 3. Makes vacant the slots that were closed before `epoch` was taken, and returns them
+    /// Stage 3. Makes vacant the slots that were closed before `epoch` was taken, and returns them
     /// to be armed.
     pub(super) fn reclaim(
         &mut self,
