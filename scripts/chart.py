@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from html import escape
 
 WIDTH = 760
-LEFT, RIGHT, TOP, ROW_HEIGHT = 150, 130, 92, 24
+LEFT, RIGHT, TOP, ROW_HEIGHT = 150, 190, 92, 24
 PLOT_WIDTH = WIDTH - LEFT - RIGHT
 MET, MISSED, INK, FAINT = "#2b7bba", "#d9730d", "#24292f", "#57606a"
 # In targets. One row that is far off must not squeeze all the others.
 LONGEST_BAR = 2.0
-COLUMNS = ("row", "ratio", "target", "result", "hand-emitted ratio")
+COLUMNS = ("row", "ratio", "target", "worst cell", "result", "hand-emitted ratio")
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Row:
     name: str
     ratio: float
     target: float
+    worst_cell: float
     met: bool
     hand_emitted: float | None
 
@@ -35,7 +36,7 @@ def cells(line: str) -> list[str]:
 
 
 def read_summary(lines: list[str]) -> list[Row]:
-    """The rows that were not skipped."""
+    """The rows that have a target and were not skipped."""
     starts = (index for index, line in enumerate(lines) if set(COLUMNS) <= set(cells(line)))
     start = next(starts, len(lines))
     rows = []
@@ -43,10 +44,11 @@ def read_summary(lines: list[str]) -> list[Row]:
         if not line.startswith("|"):
             break
         row = dict(zip(cells(lines[start]), cells(line)))
-        name, ratio, target, result, hand = (row.get(column, "") for column in COLUMNS)
-        if result != "skipped":
+        name, ratio, target, worst, result, hand = (row.get(column, "") for column in COLUMNS)
+        if target and result != "skipped":
             hand_emitted = float(hand) if hand else None
-            rows.append(Row(name, float(ratio), float(target), result == "met", hand_emitted))
+            met = result == "met"
+            rows.append(Row(name, float(ratio), float(target), float(worst), met, hand_emitted))
     if not rows:
         raise ValueError("the input has no summary table with a ratio in it")
     if any(row.target <= 0 for row in rows):
@@ -72,7 +74,7 @@ def cut(x: float, y: float) -> str:
 
 
 def draw(rows: list[Row], cpu: str) -> str:
-    """Targets run from 0.3 to 12, so each bar is drawn as a share of its own."""
+    """Targets run from 0.25 to 12, so each bar is drawn as a share of its own."""
     longest = max(max(row.ratio, row.hand_emitted or 0, row.target) / row.target for row in rows)
     target_width = PLOT_WIDTH / min(longest, LONGEST_BAR)
     bottom = TOP + ROW_HEIGHT * len(rows)
@@ -86,14 +88,15 @@ def draw(rows: list[Row], cpu: str) -> str:
         text(16, 28, title, 'font-size="16" font-weight="bold"'),
         text(16, 48, cpu, f'fill="{FAINT}"'),
         text(LEFT + target_width, TOP - 12, "each row's target", 'text-anchor="end"'),
-        text(WIDTH - 16, TOP - 12, "ratio / target", 'text-anchor="end"'),
+        text(WIDTH - 16, TOP - 12, "ratio / target (worst cell)", 'text-anchor="end"'),
     ]
     for index, row in enumerate(rows):
         y, scale = TOP + ROW_HEIGHT * (index + 0.5), target_width / row.target
+        figures = f"{row.ratio:.2f} / {row.target:.2f} ({row.worst_cell:.2f})"
         parts += [
             text(LEFT - 10, y + 4, row.name, 'text-anchor="end"'),
             bar(LEFT, y, min(row.ratio * scale, PLOT_WIDTH), MET if row.met else MISSED),
-            text(WIDTH - 16, y + 4, f"{row.ratio:.2f} / {row.target:.2f}", 'text-anchor="end"'),
+            text(WIDTH - 16, y + 4, figures, 'text-anchor="end"'),
         ]
         if row.ratio > LONGEST_BAR * row.target:
             parts.append(cut(LEFT + PLOT_WIDTH - 16, y))

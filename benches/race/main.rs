@@ -2,7 +2,8 @@
 //!
 //! ```text
 //! cargo bench --bench race                  every row, as Markdown
-//! cargo bench --bench race -- mono link     only those rows
+//! cargo bench --bench race -- stray link    only those rows
+//! cargo bench --bench race -- --only TEXT   in rows on hits, only the cells whose label has TEXT
 //! cargo bench --bench race -- --json        one line for each row that has a target
 //! cargo bench --bench race -- --cells FILE  prints only the summary, and writes the cells to FILE
 //! cargo bench --bench race -- --quick       small sizes: checks results, and its times mean nothing
@@ -11,6 +12,16 @@
 //! The sides of a ratio take turns in short rounds, on the same receivers and equal callees, and
 //! every round's result is checked. A time is the median of the quieter half of the rounds. A cell
 //! is built several times over with different layouts, and cells and rows are geometric means.
+//!
+//! | in `suite/` | what it holds |
+//! |---|---|
+//! | `rows/` | the list of rows, and the cells of each |
+//! | `workload/` | which site sees which class, and when |
+//! | `vm/` | the objects, methods and loops that all sides in machine code share |
+//! | `sides/` | our sites, the peers and the hand-emitted code |
+//! | `isa/` | the instructions for `vm/` and `sides/` |
+//! | `interpreter/`, `jvm.rs` | the sides that are an interpreter's, and HotSpot |
+//! | `timing.rs`, `report.rs` | measuring, and printing |
 
 use std::process::ExitCode;
 

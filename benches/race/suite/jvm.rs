@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use super::timing::Side;
-use super::workload::Workload;
-use super::world::World;
+use super::vm::course::Course;
 
 const SOURCE: &str = include_str!("../Peer.java");
 /// How the loop, and any callee, are named in the log.
@@ -57,19 +56,20 @@ impl Jvm {
         Ok(Jvm { name, inlines, process: RefCell::new((child, replies)), log, directory })
     }
 
-    /// Gives `race` a round of Java's loop over the receivers of `workload`, compiled by C2.
+    /// Gives `race` a round of Java's loop over the receivers of `course`, compiled by C2.
     /// `call` is "virtual" or "interface".
     pub fn with_loop<T>(
         &self,
         call: &str,
-        world: &World,
-        workload: &Workload,
+        course: &Course<'_>,
         race: impl FnOnce(Side<'_>) -> T,
     ) -> T {
-        let fields: Vec<_> = world.objects.iter().map(|it| it.fields[0].to_string()).collect();
+        let workload = course.workload;
+        let field = |class| course.world.receiver(class, 0).field(0).to_string();
+        let fields: Vec<_> = (0..workload.degree()).map(field).collect();
         let order: String = workload.classes.iter().map(|class| format!("{class:x}")).collect();
         self.ask(&format!("load {call} {} {order}", fields.join(",")));
-        let sum = (world.sum(workload) * workload.passes as u64).to_string();
+        let sum = (course.sum * workload.passes as u64).to_string();
         let round = || {
             let reply = self.ask(&format!("run {}", workload.passes));
             let (nanoseconds, result) = reply.split_once(' ').expect("a time and a sum");

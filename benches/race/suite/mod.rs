@@ -1,25 +1,14 @@
 //! The command line, and the order of the race.
 
-mod callees;
-mod caller;
-mod code_memory;
-mod contest;
-mod data_cache;
-mod hand;
-mod hash_table;
 mod interpreter;
 mod isa;
-mod js;
 mod jvm;
-mod perfect_table;
-mod portable;
 mod report;
 mod rows;
-mod shapes;
-mod tail_calls;
+mod sides;
 mod timing;
+mod vm;
 mod workload;
-mod world;
 
 use std::fs;
 use std::time::Instant;
@@ -37,13 +26,9 @@ struct Options {
 
 impl Options {
     fn parse(arguments: &[String]) -> Result<Options, String> {
-        let (mut arguments, mut cells) = (arguments.to_vec(), None);
-        if let Some(at) = arguments.iter().position(|argument| argument == "--cells") {
-            if arguments.get(at + 1).is_none_or(|file| file.starts_with('-')) {
-                return Err("--cells needs the name of a file".into());
-            }
-            cells = arguments.drain(at..at + 2).next_back();
-        }
+        let mut arguments = arguments.to_vec();
+        let cells = take_option(&mut arguments, "--cells", "the name of a file")?;
+        let only = take_option(&mut arguments, "--only", "a part of a cell's label")?;
         let has = |flag: &str| arguments.iter().any(|argument| argument == flag);
         let (flags, names): (Vec<_>, Vec<_>) =
             arguments.iter().map(String::as_str).partition(|argument| argument.starts_with('-'));
@@ -55,7 +40,7 @@ impl Options {
             let known = ["--bench", "--json", "--quick"];
             if let Some(flag) = flags.iter().find(|flag| !known.contains(flag)) {
                 return Err(format!(
-                    "no option {flag}; there are --cells FILE, --json and --quick"
+                    "no option {flag}; there are --cells FILE, --json, --only TEXT and --quick"
                 ));
             }
             let ids: Vec<_> = offered.clone().map(|row| row.id).collect();
@@ -63,13 +48,27 @@ impl Options {
                 return Err(format!("no row {name}; there are {}", ids.join(", ")));
             }
         }
+        let effort = if benchmarking && !has("--quick") { Effort::FULL } else { Effort::QUICK };
         Ok(Options {
-            effort: if benchmarking && !has("--quick") { Effort::FULL } else { Effort::QUICK },
+            effort: Effort { only: only.unwrap_or_default().leak(), ..effort },
             json,
             cells,
             rows: offered.filter(|row| names.is_empty() || names.contains(&row.id)).collect(),
         })
     }
+}
+
+/// Removes `flag` and the value after it from `arguments`, and returns that value.
+fn take_option(
+    arguments: &mut Vec<String>,
+    flag: &str,
+    what: &str,
+) -> Result<Option<String>, String> {
+    let Some(at) = arguments.iter().position(|argument| argument == flag) else { return Ok(None) };
+    if arguments.get(at + 1).is_none_or(|value| value.starts_with('-')) {
+        return Err(format!("{flag} needs {what}"));
+    }
+    Ok(arguments.drain(at..at + 2).next_back())
 }
 
 pub fn run(arguments: &[String]) -> Result<(), String> {

@@ -49,6 +49,15 @@ impl Table {
         Table { details, ..self }
     }
 
+    /// The table, or the reason that it has no cells.
+    pub fn unless_empty(self) -> Outcome {
+        if self.cells.is_empty() {
+            Err("--only matches none of its cells".into())
+        } else {
+            Ok(self)
+        }
+    }
+
     pub fn push(&mut self, label: String, figures: Vec<f64>) {
         self.push_cell(label, Cell { figures, details: Vec::new() });
     }
@@ -69,6 +78,11 @@ impl Table {
         geometric_mean(self.side(side))
     }
 
+    /// The highest ratio of any cell.
+    fn worst_ratio(&self) -> f64 {
+        self.side(0).zip(self.side(1)).map(|(ours, peer)| ours / peer).fold(0.0, f64::max)
+    }
+
     fn hand(&self) -> Option<usize> {
         self.sides.iter().position(|&side| side == HAND)
     }
@@ -76,27 +90,52 @@ impl Table {
 
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (mut ratios, mut headings) = (Vec::new(), self.sides.clone());
+        // The sides whose ratio to the second one is shown.
+        let mut compared = Vec::new();
+        let mut headings: Vec<_> = self.sides.iter().map(|&side| String::from(side)).collect();
         if self.has_ratio {
-            ratios.push(0);
-            headings.push("ratio");
+            compared.push(0);
+            headings.push("ratio".into());
+            for side in 2..self.sides.len() {
+                compared.push(side);
+                headings.push(format!("{} ratio", self.sides[side]));
+            }
         }
-        if let Some(hand) = self.hand() {
-            ratios.push(hand);
-            headings.push("hand-emitted ratio");
+        let axes = self.axes.split('|').count();
+        let rule =
+            ["---|".repeat(axes), "--:|".repeat(headings.len()), "---|".repeat(self.details.len())];
+        headings.extend(self.details.iter().map(|&detail| String::from(detail)));
+        writeln!(f, "| {} | {} |\n|{}", self.axes, headings.join(" | "), rule.concat())?;
+
+        let mut write_line = |label: &str, cell: &Cell| {
+            let mut columns: Vec<_> = cell.figures.iter().copied().map(figure).collect();
+            for &side in &compared {
+                columns.push(format!("{:.2}", cell.figures[side] / cell.figures[1]));
+            }
+            columns.extend(cell.details.iter().cloned());
+            writeln!(f, "| {label} | {} |", columns.join(" | "))
+        };
+        for (label, cell) in &self.cells {
+            write_line(label, cell)?;
         }
-        let [axes, details] =
-            [self.axes.split('|').count(), self.details.len()].map(|n| "---|".repeat(n));
-        let rule = format!("|{axes}{}{details}", "--:|".repeat(headings.len()));
-        headings.extend(self.details);
-        writeln!(f, "| {} | {} |\n{rule}", self.axes, headings.join(" | "))?;
-        for (label, Cell { figures, details }) in &self.cells {
-            let ratios = ratios.iter().map(|&side| format!("{:.2}", figures[side] / figures[1]));
-            let columns = figures.iter().copied().map(figure).chain(ratios).chain(details.clone());
-            writeln!(f, "| {label} | {} |", columns.collect::<Vec<_>>().join(" | "))?;
+        if self.has_ratio && self.cells.len() > 1 {
+            let figures = (0..self.sides.len()).map(|side| self.mean(side)).collect();
+            let mean = Cell { figures, details: vec![String::new(); self.details.len()] };
+            write_line(&format!("geometric mean{}", " |".repeat(axes - 1)), &mean)?;
         }
-        self.note.iter().try_for_each(|note| writeln!(f, "\n{note}"))
+        if let Some(note) = &self.note {
+            writeln!(f, "\n{note}")?;
+        }
+        Ok(())
     }
+}
+
+/// The least of `times`, and a list of them all with their names, from the least up.
+pub fn fastest(names: &[String], times: &[f64]) -> (f64, String) {
+    let mut ranked: Vec<_> = names.iter().zip(times).collect();
+    ranked.sort_by(|a, b| a.1.total_cmp(b.1));
+    let listed = ranked.iter().map(|&(name, &time)| format!("{name}: {}", figure(time)));
+    (*ranked[0].1, listed.collect::<Vec<_>>().join("; "))
 }
 
 /// With commas between the thousands.
@@ -143,10 +182,10 @@ pub fn conditions(effort: &Effort) -> String {
     format!("CPU: {}\n{warning}", cpu())
 }
 
-/// A line for each row that has a target.
+/// A line for each row that has a target or a ratio.
 pub fn summary(results: &[(&Row, Outcome)]) -> String {
-    const HEAD: &str = "| row | ours, ns | peer, ns | ratio | target | result | hand-emitted ratio |\n\
-                        |---|--:|--:|--:|--:|---|--:|";
+    const HEAD: &str = "| row | ours, ns | peer, ns | ratio | target | worst cell | result | \
+                        hand-emitted ratio |\n|---|--:|--:|--:|--:|--:|---|--:|";
     let lines: Vec<_> =
         results.iter().filter_map(|(row, outcome)| summary_line(row, outcome)).collect();
     if lines.is_empty() { String::new() } else { format!("\n{HEAD}\n{}\n", lines.join("\n")) }
@@ -172,15 +211,31 @@ pub fn cells(results: &[(&Row, Outcome)]) -> String {
 }
 
 fn summary_line(row: &Row, outcome: &Outcome) -> Option<String> {
-    let (id, target) = (row.id, row.target?);
-    let Ok(table) = outcome else {
-        return Some(format!("| {id} | | | | {target:.2} | skipped | |"));
+    let id = row.id;
+    let target = row.target.map(|target| format!("{target:.2}")).unwrap_or_default();
+    let table = match outcome {
+        Ok(table) if table.has_ratio => table,
+        Err(_) if row.target.is_some() => {
+            return Some(format!("| {id} | | | | {target} | | skipped | |"));
+        }
+        _ => return None,
     };
-    let (ours, peer) = (table.mean(0), table.mean(1));
+    let ours = table.mean(0);
+    let peer = table.mean(1);
+    let ratio = ours / peer;
+    let worst = table.worst_ratio();
+    let result = match (row.target, row.cell_target) {
+        (None, _) => "",
+        (Some(_), Some(cell_target)) if worst > cell_target => verdict(worst, cell_target),
+        (Some(target), _) => verdict(ratio, target),
+    };
     let hand = table.hand().map(|hand| format!("{:.2}", table.mean(hand) / peer));
-    let (ratio, hand) = (ours / peer, hand.unwrap_or_default());
-    let (ours, peer, verdict) = (figure(ours), figure(peer), verdict(ratio, target));
-    Some(format!("| {id} | {ours} | {peer} | {ratio:.2} | {target:.2} | {verdict} | {hand} |"))
+    Some(format!(
+        "| {id} | {} | {} | {ratio:.2} | {target} | {worst:.2} | {result} | {} |",
+        figure(ours),
+        figure(peer),
+        hand.unwrap_or_default(),
+    ))
 }
 
 /// The load average, if more threads wanted to run than there are CPUs.

@@ -10,10 +10,14 @@ pub struct Effort {
     pub rounds: usize,
     /// Calls in a round, and so the length of a random order: far more than a predictor learns.
     pub calls: usize,
-    /// In rising order.
+    /// The numbers of sites in the rows against data caches, in rising order.
+    pub program_sizes: &'static [usize],
+    /// The numbers of sites in the other rows, in rising order.
     pub site_counts: &'static [usize],
     /// The larger number of sites in the rows on scale.
     pub population: usize,
+    /// The rows on hits race only the cells whose label contains this.
+    pub only: &'static str,
 }
 
 impl Effort {
@@ -22,20 +26,42 @@ impl Effort {
         builds: 3,
         rounds: 25,
         calls: 1 << 18,
+        program_sizes: &[256, 4096, 32_768],
         site_counts: &[1, 256, 4096],
         population: 1_000_000,
+        only: "",
     };
     pub const QUICK: Effort = Effort {
         is_quick: true,
         builds: 1,
         rounds: 1,
         calls: 1 << 11,
+        program_sizes: &[80],
         site_counts: &[1, 80],
         population: 2000,
+        only: "",
     };
 
     pub fn most_sites(&self) -> usize {
         self.site_counts[self.site_counts.len() - 1]
+    }
+
+    pub fn includes(&self, label: &str) -> bool {
+        label.contains(self.only)
+    }
+
+    /// For a cell with this many sites in machine code. Layouts differ by more than rounds do, and
+    /// most of all in a small program, which is also the quickest to build.
+    pub fn for_program(&self, sites: usize) -> Effort {
+        if self.is_quick {
+            return Effort { ..*self };
+        }
+        let builds = match sites {
+            ..=256 => 6,
+            257..=4096 => 3,
+            _ => 2,
+        };
+        Effort { builds, rounds: 7, ..*self }
     }
 
     /// For a row that is over so soon that it can afford more builds.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
-use crate::suite::portable::vm::Heap;
+use super::vm::Heap;
 use crate::suite::timing::{Effort, quiet_medians};
 use crate::suite::workload::Workload;
 
@@ -32,12 +32,12 @@ impl Sends {
     /// Our time, then each peer's. `way_in` is "peek" or "lookup".
     pub fn race(&self, way_in: &str, effort: &Effort, workload: &Workload, seed: u64) -> Vec<f64> {
         let heap = Heap::new(seed);
-        let Workload { sends, classes, passes, .. } = workload;
-        let sizes = [effort.rounds, *passes, workload.degree(), sends.len(), classes.len()];
+        let Workload { sites, classes, passes, .. } = workload;
+        let sizes = [effort.rounds, *passes, workload.degree(), sites.len(), classes.len()];
         let mut words = Vec::from(sizes.map(|size| size as u64));
         words.push(heap.sum(workload));
         words.extend(heap.0.iter().flat_map(|object| [object.class, object.field]).map(u64::from));
-        words.extend(sends.iter().map(|send| send.selector as u64));
+        words.extend(sites.iter().map(|site| site.selector as u64));
         words.extend(classes.iter().map(|&class| class as u64));
         let input: Vec<_> = words.into_iter().flat_map(u64::to_ne_bytes).collect();
 

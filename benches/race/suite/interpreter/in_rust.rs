@@ -3,7 +3,7 @@
 use picache::{Engine, Site};
 
 use super::peers::{Global, OneEntry, Ways};
-use crate::suite::portable::vm::{Heap, Method, Program};
+use super::vm::{Heap, Method, Program};
 use crate::suite::timing::{Effort, interleave};
 use crate::suite::workload::Workload;
 

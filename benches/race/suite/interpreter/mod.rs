@@ -3,6 +3,7 @@
 pub mod in_c;
 pub mod in_rust;
 mod peers;
+pub mod vm;
 
 /// The peers for sites of so many classes, in the order of their times in either language.
 pub fn peer_names(classes: usize) -> &'static [&'static str] {

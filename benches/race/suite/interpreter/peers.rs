@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use crate::suite::portable::vm::{GLOBAL_SLOTS, Method, global_slot};
+use super::vm::{GLOBAL_SLOTS, Method, global_slot};
 
 const WAYS: usize = 4;
 

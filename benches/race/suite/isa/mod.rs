@@ -1,7 +1,11 @@
 //! The race's own machine code. Each ISA's directory has the same files and functions.
 //!
-//! A caller takes the first receiver's place, the end of the receivers, and its data caches. It
-//! returns the sum of its calls' results. A callee takes a receiver and returns 32 bits.
+//! | file | its code |
+//! |---|---|
+//! | `mod.rs` | the registers, the driver, and what surrounds a site |
+//! | `callees.rs` | methods |
+//! | `one_word.rs` | guards and data caches that look at the receiver's class |
+//! | `two_words.rs` | data caches for `object[name]` and for operators |
 
 #[cfg_attr(target_arch = "aarch64", path = "aarch64/mod.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64/mod.rs")]
@@ -9,13 +13,22 @@ mod host;
 
 pub use host::*;
 
+use super::vm::operation::Operation;
+
 /// The size of a cache line.
 pub const LINE: usize = 64;
 
-/// What a stub does for one class.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Exit {
-    Jump(u64),
-    /// Returns the 32 bits at this offset in the receiver.
-    Load(u32),
+/// The form of a site's receiver, which decides the register that has the object's address.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Receiver {
+    /// The receiver is the address.
+    Plain,
+    /// [`unbox`] has put the address in a scratch register.
+    Boxed,
+}
+
+impl Receiver {
+    pub fn of(operation: Operation) -> Receiver {
+        if operation.is_boxed() { Receiver::Boxed } else { Receiver::Plain }
+    }
 }

@@ -2,14 +2,16 @@
 
 use std::hint::black_box;
 
-use picache::{Action, Engine, Site};
+use picache::{Action, Engine, Key, Site};
 use rustc_hash::FxHashMap;
 
-use crate::suite::callees::salt;
 use crate::suite::report::{Outcome, Table, count};
 use crate::suite::timing::{Effort, interleave, time};
-use crate::suite::workload::{InnerLoop, Order, Send, Workload};
-use crate::suite::world::{self, Design, Object, World};
+use crate::suite::vm::course::Course;
+use crate::suite::vm::heap::Object;
+use crate::suite::vm::operation::salt;
+use crate::suite::vm::world::{Design, World};
+use crate::suite::workload::{self, Order, Workload};
 
 /// The most classes that a site's data cache holds.
 const WAYS: usize = 4;
@@ -26,7 +28,7 @@ struct Instance<const CLASS: usize>(Object);
 impl<const CLASS: usize> Method for Instance<CLASS> {
     #[inline(never)]
     extern "C" fn call(&self) -> u32 {
-        self.0.fields[0] ^ salt(0, CLASS)
+        self.0.field(0) as u32 ^ salt(0, CLASS)
     }
 }
 
@@ -59,7 +61,7 @@ struct DataCache {
 }
 
 impl DataCache {
-    /// As in the mix row, a site with more classes than ways leaves them empty.
+    /// A site with more classes than ways leaves them empty.
     fn filled(cases: &[(u32, Callee)]) -> DataCache {
         let mut cache = DataCache { class_words: [0; WAYS], callees: [cases[0].1; WAYS] };
         if cases.len() <= WAYS {
@@ -79,45 +81,49 @@ fn pass<S, R: Copy>(sites: &[S], receivers: &[R], send: impl Fn(&S, R) -> u32) -
 }
 
 fn race(effort: &Effort, workload: &Workload, seed: u64) -> Vec<f64> {
-    let world = World::new(workload, Design::seeded(seed));
+    let world = World::new(workload, Design::default(), seed);
     let classes = classes!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
-    let objects = world.objects.iter().zip(&classes);
-    let cases: Vec<_> = objects.map(|(object, class)| (object.class_word, class.callee)).collect();
+    let objects: Vec<_> = (0..workload.degree()).map(|class| world.receiver(class, 0)).collect();
+    let cases: Vec<_> = objects
+        .iter()
+        .zip(&classes)
+        .map(|(object, class)| (object.class_word(), class.callee))
+        .collect();
     let global: FxHashMap<_, _> = cases.iter().map(|&(word, callee)| ((0, word), callee)).collect();
 
     let methods = global.clone();
-    let family = Engine::new().expect("an engine").family(world::key(), move |miss| {
+    let family = Engine::new().expect("an engine").family(Key::arg(0).load32(0), move |miss| {
         Action::call(methods[&(miss.selector() as u32, miss.key() as u32)] as *const ())
     });
     let family = family.build().expect("a family");
-    let sites: Vec<Site> = workload.sends.iter().map(|_| family.site(0)).collect();
+    let sites: Vec<Site> = workload.sites.iter().map(|_| family.site(0)).collect();
     // SAFETY: every callee has this signature, and the sites outlive the calls.
     let entry = |site: &Site| unsafe { site.entry().expect("an entry").cast::<Callee>() };
     let entries: Vec<_> = sites.iter().map(entry).collect();
     let caches: Vec<_> = sites.iter().map(|_| (0_u32, DataCache::filled(&cases))).collect();
 
-    let receivers: Vec<_> = workload.classes.iter().map(|&class| &world.objects[class]).collect();
-    let as_dyn = |&class: &usize| (classes[class].as_dyn)(&world.objects[class]);
+    let receivers: Vec<_> = workload.classes.iter().map(|&class| objects[class]).collect();
+    let as_dyn = |&class: &usize| (classes[class].as_dyn)(objects[class]);
     let trait_objects: Vec<_> = workload.classes.iter().map(as_dyn).collect();
 
     let by_entry = || pass(&entries, black_box(&receivers), |entry, object| entry(object));
     let by_dyn = || pass(&sites, black_box(&trait_objects), |_, object| object.call());
     let by_lookup = || {
         pass(&sites, black_box(&receivers), |site, object| {
-            let code = site.lookup(object.class_word.into()).code().expect("a call");
+            let code = site.lookup(object.class_word().into()).code().expect("a call");
             // SAFETY: every callee has this signature.
             unsafe { code.cast::<Callee>()(object) }
         })
     };
     let by_cache = || {
         pass(&caches, black_box(&receivers), |(selector, cache), object| {
-            match cache.class_words.iter().position(|&word| word == object.class_word) {
+            match cache.class_words.iter().position(|&word| word == object.class_word()) {
                 Some(way) => cache.callees[way](object),
-                None => global[&(*selector, object.class_word)](object),
+                None => global[&(*selector, object.class_word())](object),
             }
         })
     };
-    let sum = world.sum(workload);
+    let sum = Course::new(&world, workload).sum;
     let round = |pass: &dyn Fn() -> u64| {
         let checked = |_| assert_eq!(pass(), sum, "a wrong callee ran");
         checked(0);
@@ -135,8 +141,8 @@ pub fn entries_and_lookup(effort: &Effort) -> Outcome {
     let mut table = Table::new("sites | classes", &sides).without_ratio();
     for &sites in effort.site_counts {
         for (classes, order) in [(1, Repeating), (4, Repeating), (4, Random), (16, Random)] {
-            let sends = vec![Send { selector: 0, classes: (0..classes).collect() }; sites];
-            let workload = Workload::new(effort, sends, InnerLoop::default(), order);
+            let site = workload::Site::new(0, (0..classes).collect());
+            let workload = Workload::looping(effort, vec![site; sites], order);
             let times = effort.over_builds(|seed| race(effort, &workload, seed));
             table.push(format!("{} | {classes}, {order}", count(sites)), times);
         }

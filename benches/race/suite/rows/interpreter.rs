@@ -1,10 +1,8 @@
 //! What an interpreter gets from sites, with no machine code.
 
-use crate::suite::contest::fastest;
 use crate::suite::interpreter::in_c::Sends;
 use crate::suite::interpreter::{in_rust, peer_names};
-use crate::suite::portable::{self, Times};
-use crate::suite::report::{Cell, Outcome, Table, count};
+use crate::suite::report::{Cell, Outcome, Table, count, fastest};
 use crate::suite::timing::Effort;
 use crate::suite::workload::{Order, Workload};
 
@@ -24,14 +22,6 @@ pub fn lookup_c(effort: &Effort) -> Outcome {
     let race = |workload: &Workload, seed| sends.race("lookup", effort, workload, seed);
     add_cells(&mut table, "C", effort, &[MONOMORPHIC, POLYMORPHIC].concat(), race);
     Ok(table)
-}
-
-pub fn lookups(effort: &Effort) -> Outcome {
-    Ok(unopposed(portable::lookups::AXES, portable::lookups::run(effort)))
-}
-
-pub fn churn(effort: &Effort) -> Outcome {
-    Ok(unopposed(portable::churn::AXES, portable::churn::run(effort)))
 }
 
 fn peek(effort: &Effort, class_counts: &[usize]) -> Table {
@@ -74,10 +64,4 @@ fn add_cells(
             }
         }
     }
-}
-
-fn unopposed(axes: &'static str, times: Times) -> Table {
-    let mut table = Table::new(axes, &["ours"]).without_ratio();
-    times.into_iter().for_each(|(label, time)| table.push(label, vec![time]));
-    table
 }

@@ -3,28 +3,30 @@
 use picache::{Family, Scope, SiteState};
 use region::Protection;
 
-use crate::suite::callees::Layout;
-use crate::suite::caller::{Caller, Course};
 use crate::suite::report::{Outcome, Table, count};
+use crate::suite::sides::ours::{self, Ours};
 use crate::suite::timing::{Effort, interleave, time};
+use crate::suite::vm::callees::Layout;
+use crate::suite::vm::course::Course;
+use crate::suite::vm::world::{Design, World};
 use crate::suite::workload::{SELECTORS, Workload};
-use crate::suite::world::{Design, World};
 
 const VICTIMS: usize = 100;
 /// The classes of a population, but for one more that only its victims see.
 const CLASSES: usize = 16;
 /// Where a one-case stub goes, and the layout of callees that brings that about.
 pub const PLACES: [(&str, Layout); 2] =
-    [("in front of its callee", Layout::Blocks), ("on its own", Layout::OneBlock)];
+    [("in front of its callee", Layout::Blocks), ("on its own", Layout::Shuffled)];
 
 /// Sites of which no two have the same selector and class, so each needs a new stub.
 pub fn distinct(sites: std::ops::Range<usize>) -> Workload {
     Workload::once(sites.map(|site| (site % SELECTORS, site / SELECTORS)))
 }
 
-pub fn attached<'a>(course: &'a Course<'a>, family: &Family) -> Caller<'a> {
-    let mut caller = course.unattached();
-    caller.attach(family);
+/// Calls with no slots, each attached to a new site of `family`.
+pub fn attached<'a>(course: &'a Course<'a>, family: &Family) -> Ours<'a> {
+    let mut caller = Ours::unattached_calls(course);
+    caller.attach(ours::new_sites(course, family, ours::default_options));
     caller
 }
 
@@ -41,11 +43,12 @@ pub fn linking<T>(world: &World, sites: usize, link: impl FnOnce() -> T) -> T {
 }
 
 /// A new engine each time, so that the growth of its tables is paid for.
-fn misses(workload: &Workload, design: Design) -> f64 {
-    let world = World::new(workload, design);
+fn misses(workload: &Workload, design: Design, seed: u64) -> f64 {
+    let world = World::new(workload, design, seed);
     let course = Course::new(&world, workload);
-    let (caller, sites) = (attached(&course, &world.methods()), workload.sends.len());
-    linking(&world, sites, || time(sites, || caller.pass()).0)
+    let caller = attached(&course, &ours::family(&world));
+    let sites = workload.sites.len();
+    linking(&world, sites, || time(sites, || caller.runner.pass()).0)
 }
 
 fn mprotect_pairs() -> f64 {
@@ -69,8 +72,8 @@ pub fn link(effort: &Effort) -> Outcome {
     let mut table = Table::new("the stub", &["ours", "mprotect pair"]);
     for (place, layout) in PLACES {
         let times = effort.over_builds(|seed| {
-            let design = Design { layout, ..Design::seeded(seed) };
-            interleave(effort.rounds, &[&|| misses(&workload, design), &mprotect_pairs])
+            let design = Design { layout, ..Design::default() };
+            interleave(effort.rounds, &[&|| misses(&workload, design, seed), &mprotect_pairs])
         });
         table.push(place.into(), times);
     }
@@ -91,9 +94,10 @@ fn sizes(effort: &Effort) -> [usize; 2] {
 
 pub fn scale(effort: &Effort) -> Outcome {
     let create_and_link = |workload: &Workload| {
-        let world = World::new(workload, Design::default());
+        let world = World::new(workload, Design::CALLEES_IN_BLOCKS, 0);
         let course = Course::new(&world, workload);
-        let (family, mut caller) = (world.methods(), course.unattached());
+        let family = ours::family(&world);
+        let mut caller = Ours::unattached_calls(&course);
         // Otherwise only the smaller side would fit in pages that the last round had faulted in.
         #[cfg(target_env = "gnu")]
         // SAFETY: it has no preconditions.
@@ -101,10 +105,10 @@ pub fn scale(effort: &Effort) -> Outcome {
             libc::malloc_trim(0)
         };
         let (total, ()) = time(1, || {
-            caller.attach(&family);
-            caller.pass();
+            caller.attach(ours::new_sites(&course, &family, ours::default_options));
+            caller.runner.pass();
         });
-        assert_eq!(world.engine.stats().sites(SiteState::Monomorphic), workload.sends.len() as u64);
+        assert_eq!(world.engine.stats().sites(SiteState::Monomorphic), workload.sites.len() as u64);
         total
     };
     let [large, small] = sizes(effort).map(population);
@@ -117,19 +121,24 @@ pub fn scale(effort: &Effort) -> Outcome {
 
 pub fn invalidate(effort: &Effort) -> Outcome {
     let workloads = sizes(effort).map(population);
-    let worlds = workloads.each_ref().map(|workload| World::new(workload, Design::default()));
+    let worlds =
+        workloads.each_ref().map(|workload| World::new(workload, Design::CALLEES_IN_BLOCKS, 0));
     let courses = [0, 1].map(|side| Course::new(&worlds[side], &workloads[side]));
-    let families = worlds.each_ref().map(World::methods);
+    let families = worlds.each_ref().map(ours::family);
     let callers = [0, 1].map(|side| attached(&courses[side], &families[side]));
-    callers.iter().for_each(Caller::pass);
+    for caller in &callers {
+        caller.runner.pass();
+    }
 
     let of_class: fn(u64) -> Scope<'static> = Scope::key;
     let scopes = [("a class", of_class), ("a selector and class", |key| Scope::pair(0, key))];
     let mut table = Table::new("sites | scope", &["among the larger", "among the smaller"]);
     for (name, scope) in scopes {
         let round = |side: usize| {
-            let (world, sites) = (&worlds[side], &callers[side].sites);
-            let (key, patches) = (world.class_word(CLASSES).into(), world.engine.stats().patches);
+            let world = &worlds[side];
+            let sites = &callers[side].sites;
+            let key = world.heap.class_word(CLASSES).into();
+            let patches = world.engine.stats().patches;
             let (total, report) = time(1, || families[side].invalidate(scope(key)));
             assert_eq!(report.expect("a barrier").sites.len(), VICTIMS);
             for victim in sites.iter().step_by(sites.len() / VICTIMS) {
@@ -141,6 +150,8 @@ pub fn invalidate(effort: &Effort) -> Outcome {
         let times = interleave(20 * effort.rounds, &[&|| round(0), &|| round(1)]);
         table.push(format!("{} | {name}", sizes(effort).map(count).join(" and ")), times);
     }
-    callers.iter().for_each(Caller::pass);
+    for caller in &callers {
+        caller.runner.pass();
+    }
     Ok(table)
 }

@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicBool, AtomicIsize};
 
 use picache::{Engine, SiteState};
 
-use crate::suite::callees;
-use crate::suite::caller::Course;
 use crate::suite::report::{Outcome, Table, count, verdict};
+use crate::suite::sides::ours::{self, Ours};
 use crate::suite::timing::Effort;
+use crate::suite::vm::course::Course;
+use crate::suite::vm::world::{Design, World};
 use crate::suite::workload::{SELECTORS, Workload};
-use crate::suite::world::{Design, World};
 
 const UNLINKED_TARGET: f64 = 96.0;
 const MONOMORPHIC_TARGET: f64 = 256.0;
@@ -73,22 +73,24 @@ fn per_site<T>(engine: &Engine, sites: usize, state: SiteState, make: impl FnOnc
 }
 
 fn unlinked(workload: &Workload) -> f64 {
-    let world = World::new(workload, Design::default());
-    let (family, sends) = (world.methods(), &workload.sends);
-    per_site(&world.engine, sends.len(), SiteState::Unlinked, || {
-        sends.iter().map(|send| family.site(send.selector as u64)).collect::<Vec<_>>()
+    let world = World::new(workload, Design::default(), 0);
+    let course = Course::new(&world, workload);
+    let family = ours::family(&world);
+    per_site(&world.engine, workload.sites.len(), SiteState::Unlinked, || {
+        ours::new_sites(&course, &family, ours::default_options)
     })
 }
 
 fn monomorphic(workload: &Workload) -> f64 {
-    // A guard in front of its callee would be counted as the callee's, and not as a stub.
-    let world =
-        World::new(workload, Design { layout: callees::Layout::OneBlock, ..Design::default() });
+    // The callees are in one block. A guard in front of one would be counted as the callee's, and
+    // not as a stub.
+    let world = World::new(workload, Design::default(), 0);
     let course = Course::new(&world, workload);
-    let (family, mut caller) = (world.methods(), course.unattached());
-    per_site(&world.engine, workload.sends.len(), SiteState::Monomorphic, || {
-        caller.attach(&family);
-        caller.pass();
+    let family = ours::family(&world);
+    let mut caller = Ours::unattached_calls(&course);
+    per_site(&world.engine, workload.sites.len(), SiteState::Monomorphic, || {
+        caller.attach(ours::new_sites(&course, &family, ours::default_options));
+        caller.runner.pass();
     })
 }
 

@@ -1,17 +1,15 @@
 //! Every row of the race.
 
+mod churn;
+mod contest;
 mod from_rust;
-mod grid;
 mod hits;
 mod hotspot;
 mod interpreter;
-mod js;
 mod linking;
 mod memory;
-mod mix;
 mod pause;
 mod relocate;
-mod special;
 pub mod startup;
 mod threads;
 
@@ -22,182 +20,139 @@ pub struct Row {
     pub id: &'static str,
     /// The highest ratio that will do.
     pub target: Option<f64>,
+    /// The highest ratio that will do in any one cell.
+    pub cell_target: Option<f64>,
     pub run: fn(&Effort) -> Outcome,
     pub about: &'static str,
 }
 
+/// The highest ratio that will do in any one cell against a data cache.
+const CELL_TARGET: Option<f64> = Some(1.25);
+
 pub const ROWS: &[Row] = &[
     Row {
-        id: "mono",
-        target: Some(1.15),
-        run: hits::mono,
-        about: "One class, in ns per call. Hand-emitted: a guard that falls into the callee.",
+        id: "program-methods",
+        target: Some(0.97),
+        cell_target: CELL_TARGET,
+        run: hits::program_methods,
+        about: "A realistic program of method calls, in ns per call. Its functions have 4 to 16 \
+                sites, differ in heat by Zipf's law, and run in phases. About 61% of calls are \
+                at sites that see one class and 14% at sites that see 16, in runs. Ours is a \
+                slot of the length that its warm site asks for. The peer is the fastest of \
+                several data caches that know the profile: a way is one entry for a site, a \
+                table is collision-free and for one selector, and the numbers are the bytes in \
+                an entry. All sides share callees that are packed in one block, so `ours: call` \
+                has no guard in front of a callee.",
     },
     Row {
-        id: "poly-repeating",
-        target: Some(0.60),
-        run: hits::poly_repeating,
-        about: "Classes in a repeating order, in ns per call. Hand-emitted: a shared compare chain.",
+        id: "program-fields",
+        target: Some(0.95),
+        cell_target: CELL_TARGET,
+        run: hits::program_fields,
+        about: "The realistic program with a field at every site, in ns per read.",
     },
     Row {
-        id: "poly-random",
+        id: "program-getters",
+        target: Some(0.97),
+        cell_target: CELL_TARGET,
+        run: hits::program_getters,
+        about: "The realistic program where half of the selectors name getters, in ns per call. \
+                Every side reads a getter's field in line.",
+    },
+    Row {
+        id: "unguarded",
+        target: Some(0.87),
+        cell_target: CELL_TARGET,
+        run: hits::unguarded,
+        about: "The realistic programs of methods and of fields, in ns per site. Where a \
+                selector has one implementation, our answer holds for every receiver, and the \
+                hand-emitted code has no guard either.",
+    },
+    Row {
+        id: "random-mix",
+        target: Some(1.00),
+        cell_target: CELL_TARGET,
+        run: hits::random_mix,
+        about: "One loop of equally hot sites that call tiny methods, in ns per call. The sites \
+                see as many classes as in the realistic program, but draw a new one at random \
+                for each call.",
+    },
+    Row {
+        id: "megamorphic",
+        target: Some(1.05),
+        cell_target: CELL_TARGET,
+        run: hits::megamorphic,
+        about: "The random mix with 16 classes at every site, in ns per call.",
+    },
+    Row {
+        id: "poly-property",
         target: Some(1.10),
-        run: hits::poly_random,
-        about: "Classes in random order, in ns per call. Hand-emitted: a shared compare chain.",
+        cell_target: CELL_TARGET,
+        run: hits::poly_property,
+        about: "A property of a NaN-boxed object, in ns per access. The cells are a balanced \
+                sixth of all combinations. At a skewed site one shape has 80% of the accesses. \
+                Every side has the tag in a register.",
     },
     Row {
-        id: "vtable",
-        target: Some(1.10),
-        run: hits::vtable,
-        about: "Megamorphic sites, random order, in ns per call. Hand-emitted: a shared stub that \
-                loads the class word and jumps through the slot.",
+        id: "stray",
+        target: Some(1.05),
+        cell_target: CELL_TARGET,
+        run: hits::stray,
+        about: "A property of a NaN-boxed object of one shape, in ns per access. Our slot has \
+                room for one case, and its site has seen one other shape once, before a reclaim. \
+                The peer has forgotten that shape.",
     },
     Row {
-        id: "hashed",
-        target: Some(1.10),
-        run: hits::hashed,
-        about: "Megamorphic interface calls, random order, in ns per call. Hand-emitted: the fastest \
-                shape tried. In `hashed/8` and `hashed/16` the number is the bytes in a slot of a \
-                collision-free table, whose address and multiplier are constants.",
+        id: "keyed",
+        target: Some(1.20),
+        cell_target: CELL_TARGET,
+        run: hits::keyed,
+        about: "`object[name]` with 4 shapes and 8 names at each site, in random order, in ns \
+                per read. The peer probes one global table that has no collisions, in line. The \
+                best hand-emitted code is the peer's probe with one branch.",
+    },
+    Row {
+        id: "no-profile",
+        target: None,
+        cell_target: None,
+        run: hits::no_profile,
+        about: "As program-getters, but compiled before any site has run, in ns per call. Our \
+                slots have the cold length, and are rewritten at a reclaim once they are warm. \
+                The peer loads its table's address and hash function, and calls getters. The \
+                hand-emitted code still knows the profile.",
     },
     Row {
         id: "hotspot",
         target: Some(0.60),
+        cell_target: None,
         run: hotspot::not_inlined,
-        about: "One site against C2 with callees marked dontinline, in ns per call. Past 8 classes \
-                ours uses the vtable stub for a virtual call and the hashed one for an interface.",
+        about: "One slot of ours against one site of C2's with callees marked dontinline, in ns \
+                per call. Past 8 classes ours uses the vtable for a virtual call, and its hashed \
+                table for an interface.",
     },
     Row {
-        id: "mix",
-        target: Some(0.70),
-        run: |effort| mix::mix(effort, 64),
-        about: "A realistic mix with 64 selectors in random order, in ns per call: 61% of calls \
-                are at sites that see one class, and 14% at sites that see 16. The peer is the \
-                fastest of the grid's data caches, and of ways with a global hash behind them.",
-    },
-    Row {
-        id: "mix-256",
-        target: Some(0.80),
-        run: |effort| mix::mix(effort, 256),
-        about: "The mix with 256 selectors, in ns per call.",
-    },
-    Row {
-        id: "mix-1024",
-        target: Some(0.85),
-        run: |effort| mix::mix(effort, 1024),
-        about: "The mix with 1,024 selectors, in ns per call.",
-    },
-    Row {
-        id: "mix-all",
-        target: Some(0.95),
-        run: |effort| mix::mix(effort, effort.most_sites()),
-        about: "The mix with a selector for each site, in ns per call.",
-    },
-    Row {
-        id: "grid",
-        target: Some(0.85),
-        run: grid::grid,
-        about: "A balanced quarter of all combinations, in ns per call. The peer is the fastest \
-                inline data cache tried: up to 8 ways with a call each, a collision-free table \
-                for each selector with slots of 8 or 16 bytes, or ways and then the table. Its \
-                callees are packed at 16 bytes in the VM's memory. It calls a getter where we \
-                answer with the field. Few selectors are 64. At a skewed site one class has 80% \
-                of the calls.",
-    },
-    Row {
-        id: "grid-megamorphic",
+        id: "vtable",
         target: Some(1.10),
-        run: grid::megamorphic,
-        about: "The grid's cells with more than 8 classes, in ns per call.",
-    },
-    Row {
-        id: "inherited",
-        target: Some(1.3),
-        run: special::inherited,
-        about: "Classes that inherit one method, in random order, in ns per call.",
-    },
-    Row {
-        id: "poly-field",
-        target: Some(0.3),
-        run: special::poly_field,
-        about: "A getter whose offset differs by class, in random order, in ns per call. We \
-                answer with the field, and the peer calls the getter.",
-    },
-    Row {
-        id: "mono-packed",
-        target: Some(1.10),
-        run: special::mono_packed,
-        about: "One class, and a small method for each site, in ns per call. Each of ours has a \
-                block of the engine's, and the peer's are packed at 16 bytes.",
-    },
-    Row {
-        id: "tail",
-        target: Some(1.15),
-        run: special::tail,
-        about: "A direct call of a function that makes a monomorphic tail call, in ns for both. \
-                Hand-emitted: a jump that leaves its origin in a register, to a guard that falls \
-                into the callee.",
-    },
-    Row {
-        id: "swap",
-        target: Some(1.40),
-        run: hits::swap,
-        about: "Two receivers that change places at two sites on every lap, in ns per call.",
-    },
-    Row {
-        id: "field",
-        target: Some(1.05),
-        run: hits::field,
-        about: "A site bound to a field by a constant name, in ns per load.",
-    },
-    Row {
-        id: "property",
-        target: Some(0.8),
-        run: js::property,
-        about: "A NaN-boxed object of one shape, in ns per access. The target is for an inline \
-                slot whose call is out of line. The peer compares with a cached shape and uses a \
-                cached offset, in line. Both sides have the tag pinned in a register.",
-    },
-    Row {
-        id: "poly-property",
-        target: Some(0.5),
-        run: js::poly_property,
-        about: "The property row's code with shapes in random order, in ns per access. The target is \
-                for a plain call, since no slot is armed. Behind the peer's first way are more ways, \
-                or else that way is empty and behind it is a collision-free table for each name.",
-    },
-    Row {
-        id: "transition",
-        target: Some(1.0),
-        run: js::transition,
-        about: "Adding a property, and reading a prototype's slot, in ns per access. Ours is an \
-                inline slot, and the peer has cached operands. Resetting objects is not timed.",
-    },
-    Row {
-        id: "keyed",
-        target: Some(1.0),
-        run: js::keyed,
-        about: "`object[name]` with 4 shapes and 4 of 64 names at each site, in random order, in ns \
-                per read. The peer probes a global table that has no collisions, in line.",
+        cell_target: None,
+        run: hits::vtable,
+        about: "Slots of megamorphic sites that have a vtable, against an inline vtable call, in \
+                random order, in ns per call. Ours decodes a compressed class, and the peer has \
+                a full pointer.",
     },
     Row {
         id: "operator",
         target: Some(1.0),
-        run: js::operator,
-        about: "One of 16 binary operators on int/int, double/double, int/double or object/int, in \
-                random order, in ns per call. The peer finds both classes in line, with a branch \
-                for objects or with none, and has ways or a collision-free table of pairs.",
-    },
-    Row {
-        id: "watchpoint",
-        target: Some(1.05),
-        run: js::watchpoint,
-        about: "Loading an operand, combining it with a constant and adding it up, in ns per site. \
-                Each of our constants has a gate of its own.",
+        cell_target: None,
+        run: hits::operator,
+        about: "One of 16 binary operators on int/int, double/double, int/double or object/int, \
+                in random order, in ns per call. Ours is a slot. The peer finds both classes in \
+                line, with a branch for objects or with none, and has ways or a collision-free \
+                table of pairs.",
     },
     Row {
         id: "peek-mono",
         target: Some(1.05),
+        cell_target: None,
         run: interpreter::peek_mono,
         about: "An interpreter's send to one class, in ns per call. Our instruction has a site, \
                 which it peeks at before a lookup. The peer's has a class, a function and a data \
@@ -206,6 +161,7 @@ pub const ROWS: &[Row] = &[
     Row {
         id: "peek-poly",
         target: Some(1.25),
+        cell_target: None,
         run: interpreter::peek_poly,
         about: "The same send to several classes, in ns per call. The peer has four ways in the \
                 instruction, then a direct-mapped global table with no collisions. It is the faster \
@@ -214,6 +170,7 @@ pub const ROWS: &[Row] = &[
     Row {
         id: "lookup-c",
         target: Some(2.5),
+        cell_target: None,
         run: interpreter::lookup_c,
         about: "The work and peers of both peek rows, with `picache_site_lookup` alone, in ns per \
                 call.",
@@ -221,6 +178,7 @@ pub const ROWS: &[Row] = &[
     Row {
         id: "link",
         target: Some(0.35),
+        cell_target: None,
         run: linking::link,
         about: "A miss from machine code that makes a one-case stub and patches the call, in ns. The \
                 peer makes one page writable, writes to it, and makes it executable again.",
@@ -228,6 +186,7 @@ pub const ROWS: &[Row] = &[
     Row {
         id: "threads",
         target: Some(2.0),
+        cell_target: None,
         run: threads::threads,
         about: "Misses as in the link row, each thread at its own sites in one family, in ns per \
                 miss as the slower thread sees it.",
@@ -235,79 +194,69 @@ pub const ROWS: &[Row] = &[
     Row {
         id: "scale",
         target: Some(12.0),
+        cell_target: None,
         run: linking::scale,
         about: "Creating sites, attaching them and linking each by a call, in ns for all of them.",
     },
     Row {
         id: "invalidate",
         target: Some(1.5),
+        cell_target: None,
         run: linking::invalidate,
         about: "Invalidating 100 attached sites that are spread evenly among the rest, in ns.",
     },
     Row {
         id: "relocate",
         target: Some(0.25),
+        cell_target: None,
         run: relocate::relocate,
         about: "A collection that moves every class, then a reclaim and a call at each site, in ns \
                 per site. Each attached site has one class and one selector, chosen at random. The \
                 peer invalidates everything, and so misses at every site.",
     },
     Row {
+        id: "inlining",
+        target: None,
+        cell_target: None,
+        run: hotspot::inlined,
+        about: "As the hotspot row, but C2 may inline the callees, in ns per call.",
+    },
+    Row {
+        id: "counting",
+        target: None,
+        cell_target: None,
+        run: hits::counting,
+        about: "Attached calls whose sites count, each in a stub of its own, against attached \
+                calls whose sites do not, in ns per call.",
+    },
+    Row {
         id: "entries",
         target: None,
+        cell_target: None,
         run: from_rust::entries_and_lookup,
         about: "The ways in from Rust, in ns per call: one loop over the sites, as in an interpreter, \
                 with one selector. The data cache has four ways and a global hash map.",
     },
     Row {
-        id: "lookups",
-        target: None,
-        run: interpreter::lookups,
-        about: "The peek rows' send through `Site::lookup` or `Family::lookup` alone, in ns per \
-                call.",
-    },
-    Row {
         id: "churn",
         target: None,
-        run: interpreter::churn,
+        cell_target: None,
+        run: churn::churn,
         about: "A class's life in a lookup-only engine, in ns: it is made, sent to at 4 sites, \
                 invalidated by key and dropped. Each of those sites also sends to one of its steady \
                 classes, if it has any, and every 256th class is followed by a reclaim.",
     },
     Row {
-        id: "itable",
-        target: None,
-        run: hits::itable,
-        about: "The itable stub with 16 classes in random order, in ns per call. Each class lists its \
-                interfaces in an order of its own.",
-    },
-    Row {
-        id: "inlining",
-        target: None,
-        run: hotspot::inlined,
-        about: "As the hotspot row, but C2 may inline the callees, in ns per call.",
-    },
-    Row {
-        id: "reattached",
-        target: None,
-        run: |effort| mix::reattached(effort, 1024),
-        about: "As mix-1024, but our calls are attached again once their sites are warm, in ns per call.",
-    },
-    Row {
-        id: "counting",
-        target: None,
-        run: hits::counting,
-        about: "Sites that count their calls, each in a stub of its own, in ns per call.",
-    },
-    Row {
         id: "startup",
         target: None,
+        cell_target: None,
         run: startup::startup,
         about: "From `Engine::new` until the first attached call has linked and returned, in µs.",
     },
     Row {
         id: "pause",
         target: None,
+        cell_target: None,
         run: pause::pause,
         about: "The longest that a miss which patches takes while a sweep covers the attached sites \
                 of another family, in ms. Idle is as long a time with no sweep. Each figure is the \
@@ -316,6 +265,7 @@ pub const ROWS: &[Row] = &[
     Row {
         id: "memory",
         target: None,
+        cell_target: None,
         run: memory::memory,
         about: "Bytes per site: heap as requested from the allocator, stubs, and the VM's handles. \
                 In the last column each site has its own selector, class, callee and stub.",

@@ -9,10 +9,11 @@ use std::time::Duration;
 use picache::{Action, Engine, Family, Key, Scope, SiteState};
 
 use super::linking::{attached, distinct};
-use crate::suite::caller::Course;
 use crate::suite::report::{Outcome, Table, count, verdict};
+use crate::suite::sides::ours;
 use crate::suite::timing::{Effort, time};
-use crate::suite::world::{Design, World};
+use crate::suite::vm::course::Course;
+use crate::suite::vm::world::{Design, World};
 
 const TARGET_MS: f64 = 5.0;
 /// Between misses: short beside the target, and long enough to leave the sweep a CPU.
@@ -88,14 +89,15 @@ pub fn pause(effort: &Effort) -> Outcome {
         [("`Family::visit`", &visit as &dyn Fn(&Family)), ("`Scope::matching`", &sweep)]
     {
         let attempt = |seed| {
-            let world = World::new(&workload, Design::seeded(seed));
-            let (course, family) = (Course::new(&world, &workload), world.methods());
+            let world = World::new(&workload, Design::CALLEES_IN_BLOCKS, seed);
+            let course = Course::new(&world, &workload);
+            let family = ours::family(&world);
             let caller = attached(&course, &family);
-            caller.pass();
+            caller.runner.pass();
             let (worst, length) = worst_miss(effort, &world.engine, || work(&family));
             let rest = || thread::sleep(Duration::from_secs_f64(length / 1e3));
             let (idle, _) = worst_miss(effort, &world.engine, rest);
-            caller.pass();
+            caller.runner.pass();
             [worst, idle, length]
         };
         // The scheduler can only add to a worst case, so the least of several is the engine's.

@@ -1,19 +1,20 @@
 //! What a collection costs that moves every class.
 
-use std::cell::Cell;
-
 use fastrand::Rng;
 use picache::{Family, Scope, WordRole};
 
 use super::linking::attached;
-use crate::suite::caller::Course;
 use crate::suite::report::{Outcome, Table, count};
+use crate::suite::sides::ours;
 use crate::suite::timing::{Effort, Side, interleave, time};
+use crate::suite::vm::course::Course;
+use crate::suite::vm::heap::OTHER_SPACE;
+use crate::suite::vm::world::{Design, World};
 use crate::suite::workload::{SELECTORS, Workload};
-use crate::suite::world::{Design, OTHER_SPACE, World};
 
 const SITES_PER_CLASS: usize = 100;
 
+/// Tells a family that its classes have moved.
 type Follow = fn(&Family);
 
 fn relocate_keys(family: &Family) {
@@ -35,28 +36,24 @@ pub fn relocate(effort: &Effort) -> Outcome {
         let mut rng = Rng::with_seed(4);
         let workload =
             Workload::once((0..sites).map(|_| (rng.usize(..selectors), rng.usize(..classes))));
-        let worlds = [0; 2].map(|_| World::new(&workload, Design::default()));
-        let moved = worlds.each_ref().map(World::moved_objects);
-        let courses = [0, 1].map(|side| {
-            [&worlds[side].objects, &moved[side]]
-                .map(|it| Course::among(&worlds[side], &workload, it))
-        });
-        let families = worlds.each_ref().map(World::moving_methods);
-        let callers = [0, 1].map(|side| attached(&courses[side][0], &families[side]));
-        callers.iter().for_each(|caller| caller.pass());
+        let worlds = [0; 2].map(|_| World::new(&workload, Design::CALLEES_IN_BLOCKS, 0));
+        let courses = worlds.each_ref().map(|world| Course::new(world, &workload));
+        let families = worlds.each_ref().map(ours::family);
+        let callers = [0, 1].map(|side| attached(&courses[side], &families[side]));
+        for caller in &callers {
+            caller.runner.pass();
+        }
 
-        let spaces = [Cell::new(0), Cell::new(0)];
         let collect = |side: usize, follow: Follow, misses: usize| {
-            let (engine, space) = (&worlds[side].engine, &spaces[side]);
-            let expected = engine.stats().misses + misses as u64;
-            space.set(1 - space.get());
+            let world = &worlds[side];
+            let expected = world.engine.stats().misses + misses as u64;
+            world.heap.move_classes();
             let (each, ()) = time(sites, || {
                 follow(&families[side]);
-                // SAFETY: there is one thread.
-                unsafe { engine.reclaim(engine.epoch().expect("a barrier")) }.expect("our epoch");
-                callers[side].check(&courses[side][space.get()]);
+                ours::reclaim(world);
+                callers[side].runner.pass();
             });
-            assert_eq!(engine.stats().misses, expected);
+            assert_eq!(world.engine.stats().misses, expected);
             each
         };
         let sides: [Side<'_>; 2] =

@@ -1,105 +1,110 @@
-//! In a caller `x19` is the cursor, `x20` its end, `x21` the sum, `x22` the data caches and `x23`
-//! the inner loop's counter.
+//! The registers that every side has, the driver, and the code that surrounds a site.
+//!
+//! | registers | use |
+//! |---|---|
+//! | `x0`, `x1` | the operands, which a site leaves as they are |
+//! | `x2`, and `x9` to `x17` | the result, and scratch |
+//! | `x23`, `x22`, `x26` | the tag of an object, the base, and the stack's limit |
+//! | `x19`, `x20`, `x24` | the next operands, the next step, and the end of the steps |
+//! | `w25`, `x21` | the trips left, and the sum |
+//! | `x3`, `x4` | the program's other work |
 #![allow(clippy::useless_conversion, reason = "dynasm converts every operand")]
 
-use picache_testkit::asm::{Assembler, Condition, DynamicLabel, DynasmApi, DynasmLabelApi};
+mod callees;
+mod one_word;
+mod two_words;
+
+pub use callees::*;
+pub use one_word::*;
+pub use two_words::*;
+
+use picache::{Convention, Register};
+use picache_testkit::asm::{Assembler, Condition, DynasmApi};
 use picache_testkit::emit;
 
-use crate::suite::callees::Body;
-use crate::suite::perfect_table::{PerfectTable, Slots};
-use crate::suite::world::{CLASS, CLASS_WORD, field_offset};
+use crate::suite::sides::{Hash, Place};
+use crate::suite::vm::boxes::OBJECT_TAG;
 
-mod data_cache;
-pub mod js;
-mod stubs;
+pub const TAG_REGISTER: Register = Register::new(23);
 
-pub use data_cache::*;
-pub use stubs::*;
-
-/// Sets `x10`, the register for constants.
-fn constant(asm: &mut Assembler, value: u64) {
-    asm.set_register(10, value);
+/// The operands, the scratch registers and the result, as in the table above.
+pub fn convention() -> Convention {
+    Convention::c().arguments(&[0, 1].map(Register::new)).result_in(Register::new(2))
 }
 
-pub fn enter(asm: &mut Assembler) {
+/// A C function that takes the first step, the end of the steps, the operands and the base. It calls
+/// each step's function, and returns the sum of the sites' results.
+pub fn driver(asm: &mut Assembler) {
     emit!(asm
-        ; stp x29, x30, [sp, -64]!; stp x19, x20, [sp, 16]; stp x21, x22, [sp, 32]; str x23, [sp, 48]
-        ; mov x19, x0; mov x20, x1; mov x22, x2
-        ; mov x21, xzr
+        ; stp x29, x30, [sp, -80]!; stp x19, x20, [sp, 16]; stp x21, x22, [sp, 32]
+        ; stp x23, x24, [sp, 48]; stp x25, x26, [sp, 64]
+        ; mov x20, x0; mov x24, x1; mov x19, x2; mov x22, x3
+        ; movz x23, (OBJECT_TAG >> 48) as u32, lsl 48; mov x21, xzr; mov x26, xzr; mov x1, xzr
     );
-}
-
-pub fn next_receiver(asm: &mut Assembler) {
-    emit!(asm; ldr x0, [x19], 8);
-}
-
-pub fn add_result(asm: &mut Assembler) {
-    emit!(asm; add x21, x21, x0);
-}
-
-pub fn set_counter(asm: &mut Assembler, count: u32) {
-    emit!(asm; movz w23, count);
-}
-
-pub fn count_down(asm: &mut Assembler, again: u64) {
-    emit!(asm; subs w23, w23, 1);
-    asm.jump_if(Condition::NotEqual, again);
-}
-
-pub fn repeat_or_leave(asm: &mut Assembler, lap: u64) {
-    emit!(asm; cmp x19, x20);
-    asm.jump_if(Condition::Below, lap);
+    let next_step = asm.align(32);
+    emit!(asm; ldpsw x9, x25, [x20], 8; add x9, x22, x9; blr x9; cmp x20, x24);
+    asm.jump_if(Condition::Below, next_step);
     emit!(asm
         ; mov x0, x21
-        ; ldr x23, [sp, 48]; ldp x21, x22, [sp, 32]; ldp x19, x20, [sp, 16]; ldp x29, x30, [sp], 64
+        ; ldp x25, x26, [sp, 64]; ldp x23, x24, [sp, 48]
+        ; ldp x21, x22, [sp, 32]; ldp x19, x20, [sp, 16]; ldp x29, x30, [sp], 80
         ; ret
     );
 }
 
-/// Leaves the address after the jump in a scratch register, where a miss would find it.
-pub fn jump_with_origin(asm: &mut Assembler, target: u64) {
-    emit!(asm; adr x16, >next);
-    asm.jump(target);
-    emit!(asm; next:);
-}
-
-pub fn vtable_call(asm: &mut Assembler, slot_offset: u32) {
-    emit!(asm; ldr x9, [x0, CLASS]; ldr x9, [x9, slot_offset]; blr x9);
-}
-
-pub fn body(asm: &mut Assembler, Body { field, salt }: Body) {
-    emit!(asm; ldr w0, [x0, field_offset(field)]);
-    if let Some(salt) = salt {
-        constant(asm, salt.into());
-        emit!(asm; eor w0, w0, w10);
-    }
-    emit!(asm; ret);
-}
-
-pub fn load_class_word(asm: &mut Assembler) {
-    emit!(asm; ldr w9, [x0, CLASS_WORD]);
-}
-
-/// Sets `x10` to an address within 4 GiB.
-fn address(asm: &mut Assembler, target: u64) {
-    const ADRP_X10: u32 = 0x9000_000a;
-    let pages = (target >> 12).wrapping_sub(asm.here() >> 12) as i64;
-    assert!(matches!(pages >> 20, -1 | 0), "a target out of range");
-    asm.ops.push_u32(ADRP_X10 | (pages as u32 & 3) << 29 | (pages as u32 >> 2 & 0x7_ffff) << 5);
-    emit!(asm; add x10, x10, target as u32 & 0xfff);
-}
-
-/// Compares the class word with its slot's, and loads the rest of the slot into `x17`.
-fn compare_slot(asm: &mut Assembler, tables: u64, table: PerfectTable) {
-    constant(asm, table.hash.multiplier.into());
-    emit!(asm; mul w11, w9, w10; lsr w11, w11, 32 - table.hash.bits);
-    address(asm, tables + u64::from(table.offset));
-    match table.slots {
-        Slots::Keys => emit!(asm; ldr w11, [x10, x11, lsl 2]),
-        Slots::Offsets | Slots::Distances => {
-            emit!(asm; add x11, x10, x11, lsl 3; ldpsw x11, x17, [x11])
+pub fn other_work(asm: &mut Assembler, instructions: usize) {
+    for instruction in 0..instructions {
+        if instruction.is_multiple_of(2) {
+            emit!(asm; sub x3, x3, x4);
+        } else {
+            emit!(asm; add x4, x4, 3);
         }
-        Slots::Addresses => emit!(asm; add x11, x10, x11, lsl 4; ldp x11, x17, [x11]),
     }
-    emit!(asm; cmp w9, w11);
+}
+
+/// Each load moves on to the next operand, so the number that have been loaded is not needed.
+pub fn load_receiver(asm: &mut Assembler, _loaded: usize) {
+    emit!(asm; ldr x0, [x19], 8);
+}
+
+pub fn load_second_operand(asm: &mut Assembler, _loaded: usize) {
+    emit!(asm; ldr x1, [x19], 8);
+}
+
+/// Makes the value that the next site stores, which is the number of calls so far.
+pub fn next_value(asm: &mut Assembler) {
+    emit!(asm; add x1, x1, 1);
+}
+
+pub fn add_result(asm: &mut Assembler) {
+    emit!(asm; add x21, x21, x2);
+}
+
+/// Goes to `top` if there is another trip.
+pub fn end_trip(asm: &mut Assembler, _loaded: usize, top: u64) {
+    emit!(asm; subs w25, w25, 1);
+    asm.jump_if(Condition::NotEqual, top);
+}
+
+/// Sets `x10`, the register for constants.
+fn constant(asm: &mut Assembler, value: u32) {
+    asm.set_register(10, value.into());
+}
+
+/// Sets `x10` to the page of `place`, and returns the offset in that page. This takes one
+/// instruction, as adding to the base would, and reaches further.
+fn page_of(asm: &mut Assembler, place: Place) -> u32 {
+    const ADRP_X10: u32 = 0x9000_000a;
+    let pages = (place.address >> 12).wrapping_sub(asm.here() >> 12) as u32;
+    asm.ops.push_u32(ADRP_X10 | (pages & 3) << 29 | (pages >> 2 & 0x7_ffff) << 5);
+    place.address as u32 & 0xfff
+}
+
+/// Puts the address of a bucket in `x11`, for the key in the register numbered `key`. A bucket has
+/// 2 to the power of `log_bytes` bytes.
+fn bucket_address(asm: &mut Assembler, key: u8, hash: Hash, table: Place, log_bytes: u32) {
+    constant(asm, hash.multiplier);
+    emit!(asm; mul w11, W(key), w10; lsr w11, w11, hash.shift());
+    let offset = page_of(asm, table);
+    emit!(asm; add x10, x10, offset; add x11, x10, x11, lsl log_bytes);
 }

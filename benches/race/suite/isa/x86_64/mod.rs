@@ -1,88 +1,86 @@
-//! In a caller `rbx` is the cursor, `r12` its end, `rbp` the sum, `r14` the data caches and `r13`
-//! the inner loop's counter. A site with a direct call takes 16 bytes, and needs no padding.
+//! The registers that every side has, the driver, and the code that surrounds a site.
+//!
+//! | registers | use |
+//! |---|---|
+//! | `rdi`, `rsi` | the operands, which a site leaves as they are |
+//! | `rax`, `rcx`, `rdx`, `r8` | scratch, and the result in `rax` |
+//! | `r13`, `r14`, `r10` | the tag of an object, the base, and the stack's limit |
+//! | `rbx`, `r15`, `ebp`, `r12` | the next operands, the next step, the trips left, and the sum |
+//! | `r9`, `r11` | the program's other work |
 #![allow(clippy::useless_conversion, reason = "dynasm converts every operand")]
 
-use picache_testkit::asm::{Assembler, Condition, DynamicLabel, DynasmApi, DynasmLabelApi};
+mod callees;
+mod one_word;
+mod two_words;
+
+pub use callees::*;
+pub use one_word::*;
+pub use two_words::*;
+
+use picache::{Convention, Register};
+use picache_testkit::asm::{Assembler, Condition, DynasmApi};
 use picache_testkit::emit;
 
-use crate::suite::callees::Body;
-use crate::suite::hash_table::Hash;
-use crate::suite::world::{CLASS, CLASS_WORD, field_offset};
+use crate::suite::vm::boxes::OBJECT_TAG;
 
-mod data_cache;
-pub mod js;
-mod stubs;
+pub const TAG_REGISTER: Register = Register::new(13);
 
-pub use data_cache::*;
-pub use stubs::*;
-
-pub fn enter(asm: &mut Assembler) {
-    emit!(asm
-        ; push rbp; push rbx; push r12; push r13; push r14
-        ; mov rbx, rdi; mov r12, rsi; mov r14, rdx
-        ; xor ebp, ebp
-    );
+/// The operands, the scratch registers and the result, as in the table above.
+pub fn convention() -> Convention {
+    Convention::c().arguments(&[7, 6].map(Register::new)).scratch(&[0, 1, 2, 8].map(Register::new))
 }
 
-pub fn next_receiver(asm: &mut Assembler) {
-    emit!(asm; add rbx, 8; mov rdi, [rbx - 8]);
+/// A C function that takes the first step, the end of the steps, the operands and the base. It calls
+/// each step's function, and returns the sum of the sites' results.
+pub fn driver(asm: &mut Assembler) {
+    emit!(asm
+        ; push rbx; push rbp; push r12; push r13; push r14; push r15; push rsi
+        ; mov r15, rdi; mov rbx, rdx; mov r14, rcx; mov r13, QWORD OBJECT_TAG as i64
+        ; xor r12d, r12d; xor r10d, r10d; xor esi, esi
+    );
+    let next_step = asm.align(32);
+    emit!(asm
+        ; movsxd rax, DWORD [r15]; mov ebp, [BYTE r15 + 4]; add r15, 8
+        ; add rax, r14; call rax
+        ; cmp r15, [rsp]
+    );
+    asm.jump_if(Condition::Below, next_step);
+    emit!(asm; mov rax, r12; pop rsi; pop r15; pop r14; pop r13; pop r12; pop rbp; pop rbx; ret);
+}
+
+pub fn other_work(asm: &mut Assembler, instructions: usize) {
+    for instruction in 0..instructions {
+        if instruction.is_multiple_of(2) {
+            emit!(asm; sub r9, r11);
+        } else {
+            emit!(asm; add r11, 3);
+        }
+    }
+}
+
+/// `loaded` is the number of operands that this trip has loaded so far.
+pub fn load_receiver(asm: &mut Assembler, loaded: usize) {
+    match i8::try_from(8 * loaded) {
+        Ok(offset) => emit!(asm; mov rdi, [BYTE rbx + offset]),
+        Err(_) => emit!(asm; mov rdi, [rbx + 8 * loaded as i32]),
+    }
+}
+
+pub fn load_second_operand(asm: &mut Assembler, loaded: usize) {
+    emit!(asm; mov rsi, [rbx + 8 * loaded as i32]);
+}
+
+/// Makes the value that the next site stores, which is the number of calls so far.
+pub fn next_value(asm: &mut Assembler) {
+    emit!(asm; inc esi);
 }
 
 pub fn add_result(asm: &mut Assembler) {
-    emit!(asm; add rbp, rax);
+    emit!(asm; add r12, rax);
 }
 
-pub fn set_counter(asm: &mut Assembler, count: u32) {
-    emit!(asm; mov r13d, count as i32);
-}
-
-pub fn count_down(asm: &mut Assembler, again: u64) {
-    emit!(asm; dec r13d);
-    asm.jump_if(Condition::NotEqual, again);
-}
-
-pub fn repeat_or_leave(asm: &mut Assembler, lap: u64) {
-    emit!(asm; cmp rbx, r12);
-    asm.jump_if(Condition::Below, lap);
-    emit!(asm; mov rax, rbp; pop r14; pop r13; pop r12; pop rbx; pop rbp; ret);
-}
-
-/// Leaves the address after the jump in a scratch register, where a miss would find it.
-pub fn jump_with_origin(asm: &mut Assembler, target: u64) {
-    emit!(asm; lea r11, [>next]);
-    asm.jump(target);
-    emit!(asm; next:);
-}
-
-pub fn vtable_call(asm: &mut Assembler, slot_offset: u32) {
-    const { assert!(CLASS == 0) };
-    emit!(asm; mov rax, [rdi]);
-    match i8::try_from(slot_offset) {
-        Ok(short) => emit!(asm; call QWORD [BYTE rax + short]),
-        Err(_) => emit!(asm; call QWORD [rax + slot_offset as i32]),
-    }
-}
-
-fn load_field(asm: &mut Assembler, offset: u32) {
-    match i8::try_from(offset) {
-        Ok(short) => emit!(asm; mov eax, [BYTE rdi + short]),
-        Err(_) => emit!(asm; mov eax, [rdi + offset as i32]),
-    }
-}
-
-pub fn body(asm: &mut Assembler, Body { field, salt }: Body) {
-    load_field(asm, field_offset(field));
-    if let Some(salt) = salt {
-        emit!(asm; xor eax, salt as i32);
-    }
-    emit!(asm; ret);
-}
-
-pub fn load_class_word(asm: &mut Assembler) {
-    emit!(asm; mov eax, [BYTE rdi + CLASS_WORD as i8]);
-}
-
-/// Puts the number of the class word's slot in `rcx`.
-fn home(asm: &mut Assembler, hash: Hash) {
-    emit!(asm; imul ecx, eax, hash.multiplier as i32; shr ecx, (32 - hash.bits) as i8);
+/// Moves on past the operands that the trip has loaded, and goes to `top` if there is another trip.
+pub fn end_trip(asm: &mut Assembler, loaded: usize, top: u64) {
+    emit!(asm; add rbx, 8 * loaded as i32; dec ebp);
+    asm.jump_if(Condition::NotEqual, top);
 }

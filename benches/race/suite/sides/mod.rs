@@ -1,0 +1,24 @@
+//! The sides that race in machine code: ours, the peers, and hand-emitted code.
+//!
+//! Only ours can miss. The others are filled in advance and jump to a trap, so they are spared the
+//! slow path that each site of a real cache has.
+
+mod data;
+pub mod data_caches;
+pub mod hand;
+mod hash;
+pub mod keyed;
+pub mod operator;
+pub mod ours;
+pub mod vtable;
+
+pub use data::Place;
+pub use hash::Hash;
+
+use super::vm::runner::Runner;
+
+/// One of the competitors for the place of a cell's peer.
+pub struct Peer<'a> {
+    pub name: String,
+    pub runner: Runner<'a>,
+}

@@ -1,0 +1,59 @@
+//! The operands that every side is given, and the results that it must get from them.
+
+use fastrand::Rng;
+
+use super::operation::{Member, Operation};
+use super::world::World;
+use crate::suite::workload::Workload;
+
+pub struct Course<'a> {
+    pub world: &'a World,
+    pub workload: &'a Workload,
+    /// The operands of one pass, in the order in which the sites load them.
+    pub operands: Vec<u64>,
+    /// The sum of the results of one pass.
+    pub sum: u64,
+    /// The heap's contents after a pass that began with cleared fields, if the sites store.
+    stored: Option<Vec<u64>>,
+}
+
+impl<'a> Course<'a> {
+    /// Works out the results by carrying out one pass in Rust.
+    pub fn new(world: &'a World, workload: &'a Workload) -> Course<'a> {
+        let operation = world.design.operation;
+        let stores = operation == Operation::Set;
+        if stores {
+            world.heap.clear_fields();
+        }
+        let mut rng = Rng::with_seed(3);
+        let mut loaded = Vec::new();
+        let mut sum = 0_u64;
+        for (call, (site, class)) in workload.calls().enumerate() {
+            let receiver = world.receiver(class, if stores { call } else { 0 });
+            let operands = world.operands(class, receiver, &mut rng);
+            if !site.keeps_receiver {
+                loaded.push(operands[0]);
+            }
+            if operation.has_two_operands() {
+                loaded.push(operands[1]);
+            }
+            match operation.member(site.selector, class) {
+                // The value that a site stores is the number of calls so far.
+                Member::Field(field) if stores => receiver.set_field(field, call as u64 + 1),
+                Member::Field(field) => sum = sum.wrapping_add(receiver.field(field)),
+                Member::Method(body) => sum = sum.wrapping_add(body.result(receiver, operands)),
+            }
+        }
+        let stored = if stores { Some(world.heap.contents()) } else { None };
+        Course { world, workload, operands: loaded, sum, stored }
+    }
+
+    /// Runs `passes`, which makes one or more whole passes, and checks what they stored.
+    pub fn checking_stores<T>(&self, passes: impl FnOnce() -> T) -> T {
+        let Some(stored) = &self.stored else { return passes() };
+        self.world.heap.clear_fields();
+        let result = passes();
+        assert!(self.world.heap.contents() == *stored, "a wrong store");
+        result
+    }
+}
