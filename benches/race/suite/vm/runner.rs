@@ -49,7 +49,7 @@ impl Step {
 }
 
 pub struct Runner<'a> {
-    course: &'a Course<'a>,
+    pub course: &'a Course<'a>,
     /// The driver, and then the workload's functions.
     pub code: Code,
     /// The block with the side's caches, if it has one.

@@ -26,6 +26,7 @@ use crate::suite::sides::{Hash, Place};
 use crate::suite::vm::boxes::OBJECT_TAG;
 
 pub const TAG_REGISTER: Register = Register::new(23);
+pub const BASE_REGISTER: Register = Register::new(22);
 
 /// The operands, the scratch registers and the result, as in the table above.
 pub fn convention() -> Convention {

@@ -24,6 +24,7 @@ use picache_testkit::emit;
 use crate::suite::vm::boxes::OBJECT_TAG;
 
 pub const TAG_REGISTER: Register = Register::new(13);
+pub const BASE_REGISTER: Register = Register::new(14);
 
 /// The operands, the scratch registers and the result, as in the table above.
 pub fn convention() -> Convention {

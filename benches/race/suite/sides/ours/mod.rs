@@ -1,21 +1,21 @@
 //! Our side: picache's sites, used as a JIT would use them.
 
-use std::sync::{Arc, OnceLock};
+mod family;
 
-use picache::{
-    Action, Attachment, Family, Handler, InlineSlot, Key, Operand, Program, Site, SiteOptions,
-    Value,
-};
+use std::ops::Range;
+
+use picache::{Attachment, Family, InlineSlot, Site, SiteOptions, SlotOptions};
 use picache_testkit::asm::{Assembler, DynamicLabel};
-use rustc_hash::FxHashMap;
 
-use crate::suite::isa;
-use crate::suite::vm::boxes::{self, OBJECT_TAG};
+pub use family::family;
+use family::largest_action;
+
 use crate::suite::vm::course::Course;
-use crate::suite::vm::heap::{FIELDS, OTHER_SPACE, field_offset};
-use crate::suite::vm::operation::Operation;
 use crate::suite::vm::runner::{Runner, SiteCompiler};
-use crate::suite::vm::world::{Target, World};
+use crate::suite::vm::world::World;
+
+/// The largest class word that a JIT expects.
+const LARGEST_KEY: u64 = i32::MAX as u64;
 
 /// How our sites are compiled.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,66 +48,6 @@ pub fn default_options(_selector: usize) -> SiteOptions {
     SiteOptions::new()
 }
 
-/// A new family for the world's operation, whose resolver looks its answer up in a hash map.
-pub fn family(world: &World) -> Family {
-    let operation = world.design.operation;
-    let mut targets = FxHashMap::default();
-    for &(selector, class) in &world.meetings {
-        targets.insert((selector as u64, world.keys(class)), world.target(selector, class));
-    }
-    // The handler belongs to the family, so it can only be made after the resolver.
-    let store = Arc::new(OnceLock::new());
-    let store_in_resolver = Arc::clone(&store);
-    let key = if operation.is_boxed() { boxes::key(0) } else { Key::arg(0).load32(0) };
-    let builder = world.engine.family(key, move |miss| {
-        // A class has the same answers wherever a collection has put it.
-        let key = miss.key() & !u64::from(OTHER_SPACE);
-        let second_key = if operation.has_two_operands() { miss.second_key() } else { 0 };
-        let target = targets[&(miss.selector(), [key, second_key])];
-        action(target, *store_in_resolver.get().expect("a handler"))
-    });
-    let builder = match operation {
-        Operation::Keyed => builder.second_selector(Key::arg(1)),
-        Operation::Operator => builder.second_key(boxes::key(1)),
-        _ => builder,
-    };
-    let convention = isa::convention().tag_in(isa::TAG_REGISTER, OBJECT_TAG);
-    let builder = builder.convention(convention).relink_limit(0);
-    let builder =
-        if operation.is_boxed() { builder } else { builder.tables(world.heap.classes.tables()) };
-    let family = builder.build().expect("a family");
-    store.get_or_init(|| store_handler(&family));
-    family
-}
-
-/// The handler that stores the second operand in a field.
-fn store_handler(family: &Family) -> Handler {
-    let field = Value::field_base().plus(Operand::Offset);
-    family.handler(&Program::new().store64(&field, 0, Value::arg(1))).expect("a handler")
-}
-
-fn action(target: Target, store: Handler) -> Action {
-    match target {
-        Target::Call(callee) => Action::call(callee as *const ()),
-        Target::Load(offset) => Action::field64(offset as i32),
-        Target::Store(offset) => store.action(0, 0, offset as i32),
-    }
-}
-
-/// An action with the largest operand that the world's sites can have.
-fn largest_action(world: &World, family: &Family) -> Action {
-    let last_offset = field_offset(FIELDS - 1);
-    let target = match world.design.operation {
-        Operation::Set => Target::Store(last_offset),
-        operation if operation.calls() => {
-            let (selector, class) = world.meetings[0];
-            Target::Call(world.method(selector, class))
-        }
-        _ => Target::Load(last_offset),
-    };
-    action(target, store_handler(family))
-}
-
 /// Our code for a course, with the sites that are attached to it.
 pub struct Ours<'a> {
     /// The slots and the attachments come before the runner, so that they are dropped first.
@@ -132,28 +72,8 @@ impl<'a> Ours<'a> {
         if matches!(form, Form::ExactSlot | Form::Call) {
             interpret(course, &sites);
         }
-        let one_case = family.slot_len(i32::MAX as u64, 0, largest_action(world, family));
-        let slot_lens = match form {
-            Form::ExactSlot => {
-                let len = |site: &crate::suite::workload::Site| {
-                    let is_load =
-                        !matches!(world.target(site.selector, site.classes[0]), Target::Call(_));
-                    let has_one_word = !world.design.operation.has_two_operands();
-                    if is_load && has_one_word && site.classes.len() == 1 {
-                        let class = site.classes[0];
-                        let target =
-                            action(world.target(site.selector, class), store_handler(family));
-                        family.slot_len(world.keys(class)[0], 0, target)
-                    } else {
-                        None
-                    }
-                };
-                course.workload.sites.iter().map(len).collect()
-            }
-            Form::OneCaseSlot => vec![one_case; sites.len()],
-            Form::ColdSlot | Form::Call => vec![None; sites.len()],
-        };
-        let mut ours = Ours::unattached(course, slot_lens);
+        let small_slots = world.engine.stats().small_slots;
+        let mut ours = Ours::unattached(course, slot_lens(world, family, form, &sites));
         ours.attach(sites);
 
         // The second pass fills in the classes that a site met before it was megamorphic.
@@ -165,6 +85,10 @@ impl<'a> Ours<'a> {
         if matches!(form, Form::ColdSlot | Form::OneCaseSlot) {
             reclaim(world);
             ours.runner.pass();
+        }
+        if form == Form::ExactSlot {
+            assert_eq!(world.engine.stats().small_slots, small_slots, "an exact slot is too small");
+            assert!(ours.slots.iter().all(InlineSlot::is_armed), "an exact slot is not armed");
         }
         ours
     }
@@ -182,11 +106,12 @@ impl<'a> Ours<'a> {
     /// Attaches one of `sites` to each place in the code.
     pub fn attach(&mut self, sites: Vec<Site>) {
         let code = &self.runner.code;
+        let options = slot_options(self.runner.course.world);
         self.attachments.reserve_exact(sites.len());
         for (site, offsets) in sites.iter().zip(&self.offsets) {
             self.attachments.push(site.attach(code, offsets.call).expect("an attachment"));
             if let Some(slot) = offsets.slot.clone() {
-                let slot = site.attach_slot(code, slot, offsets.fallback);
+                let slot = site.attach_slot_with(code, slot, offsets.fallback, &options);
                 self.slots.push(slot.expect("an inline slot"));
             }
         }
@@ -218,6 +143,26 @@ fn interpret(course: &Course<'_>, sites: &[Site]) {
     }
 }
 
+fn slot_options(world: &World) -> SlotOptions {
+    SlotOptions::new().may_call(world.design.operation.calls())
+}
+
+/// The length of the slot for each of `sites`, if it is to have one.
+fn slot_lens(world: &World, family: &Family, form: Form, sites: &[Site]) -> Vec<Option<usize>> {
+    let options = slot_options(world);
+    let largest = largest_action(world, family);
+    let common_len = match form {
+        Form::ExactSlot => {
+            return sites.iter().map(|site| site.slot_len(&options).expect("a length")).collect();
+        }
+        Form::ColdSlot => family.cold_slot_len(largest, &options).expect("a length"),
+        Form::OneCaseSlot => family.slot_len(LARGEST_KEY, 0, largest),
+        Form::Call => None,
+    };
+    assert!(common_len.is_some() || form == Form::Call, "no slot can hold the action");
+    vec![common_len; sites.len()]
+}
+
 pub fn reclaim(world: &World) {
     let epoch = world.engine.epoch().expect("a barrier");
     // SAFETY: only this thread uses the engine, and it is not running the world's code.
@@ -231,7 +176,7 @@ struct Compiler {
 
 /// Where the parts of one site are in the code.
 struct Offsets {
-    slot: Option<std::ops::Range<usize>>,
+    slot: Option<Range<usize>>,
     /// The start of the call, counting any padding in front of it.
     fallback: usize,
     call: usize,
