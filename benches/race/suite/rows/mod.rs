@@ -109,7 +109,7 @@ pub const ROWS: &[Row] = &[
         run: hits::keyed,
         about: "`object[name]` with 4 shapes and 8 names at each site, in random order, in ns \
                 per read. The peer probes one global table that has no collisions, in line. The \
-                best hand-emitted code is the peer's probe with one branch.",
+                best hand-emitted code is the peer's probe with two branches.",
     },
     Row {
         id: "no-profile",

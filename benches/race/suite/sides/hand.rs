@@ -18,7 +18,7 @@ pub fn compile<'a>(course: &'a Course<'a>) -> Runner<'a> {
     let world = course.world;
     if world.design.operation == Operation::Keyed {
         // Patching has nothing to add to a data cache whose constants are already in its code.
-        return keyed::compile(course, Branches::One);
+        return keyed::compile(course, Branches::Two);
     }
     let sites = course.workload.sites.iter();
     let probing = sites.filter(|site| site.classes.len() > 1 && !world.is_unguarded(site.selector));
