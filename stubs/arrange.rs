@@ -163,21 +163,18 @@ fn fill_buckets(probe: &mut Probe, entries: &[(Keys, u64)]) -> Vec<u64> {
 
 /// A pairing under which no two of the keys fold alike.
 ///
-/// The first one tried has no rotation, and so is the cheapest to run. The others rotate, because a
-/// product never moves a high bit down.
+/// They are tried in the order of their cost: the plain sum, then one with no rotation. The others
+/// rotate, because a product never moves a high bit down.
 fn find_pairing(entries: &[(Keys, u64)]) -> Option<Pairing> {
+    let salted = (0..PAIRINGS - 1).map(|attempt| Pairing {
+        salt: (GOLDEN.wrapping_mul(attempt + 1) >> 32) as i32 | 1,
+        rotation: (attempt * 25 % 64) as u8,
+    });
     let mut seen = FxHashSet::default();
-    for attempt in 0..PAIRINGS {
-        let pairing = Pairing {
-            salt: (GOLDEN.wrapping_mul(attempt + 1) >> 32) as i32 | 1,
-            rotation: (attempt * 25 % 64) as u8,
-        };
+    std::iter::once(Pairing::SUM).chain(salted).find(|pairing| {
         seen.clear();
-        if entries.iter().all(|&(key, _)| seen.insert(pairing.fold(key))) {
-            return Some(pairing);
-        }
-    }
-    None
+        entries.iter().all(|&(key, _)| seen.insert(pairing.fold(key)))
+    })
 }
 
 /// Chooses the size and the multiplier of a table that is not dense.

@@ -45,6 +45,9 @@ pub struct Pairing {
 }
 
 impl Pairing {
+    /// The cheapest pairing, which only adds the two words.
+    pub const SUM: Pairing = Pairing { salt: 1, rotation: 0 };
+
     /// What folding adds to the first word.
     #[inline]
     fn mix(self, second: u64) -> u64 {

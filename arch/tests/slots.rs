@@ -22,6 +22,14 @@ fn caged(abi: &Abi) -> Layout {
     layout
 }
 
+/// As [`pinned_tag`], with scratch registers to spare.
+fn roomy(abi: &Abi) -> Layout {
+    let mut layout = pinned_tag(abi);
+    let more = abi.names.iter().enumerate().filter(|(_, name)| ["r8", "r9", "x8"].contains(name));
+    layout.registers.scratch.extend(more.map(|(number, _)| number as u8));
+    layout
+}
+
 /// Checks the snapshots of an open inline slot whose body is `step`, and no byte to spare.
 fn check_slot(name: &str, layout: fn(&Abi) -> Layout, step: SlotStep) {
     snapshots!(name, backend => {
@@ -56,6 +64,7 @@ fn inline_slots_with_tables() {
     let callees = Probe { base: NEAR, ..table(Payload::CODE, true) };
     let pairing = Some(Pairing { salt: 0x1234_5679, rotation: 0 });
     check_slot("slot_of_fields", pinned_tag, probe(table(offsets, true)));
+    check_slot("slot_keeping_field_base", roomy, probe(table(offsets, true)));
     check_slot("slot_of_callees", numbered, probe(callees));
     check_slot("slot_near_base", caged, probe(Probe { base: CAGE, ..callees }));
     check_slot(
@@ -66,4 +75,29 @@ fn inline_slots_with_tables() {
     check_slot("slot_of_mixed", plain, probe(table(Payload::Mixed, false)));
     check_slot("slot_of_two_words", keyed, probe(Probe { pairing, ..table(offsets, false) }));
     check_slot("slot_vtable", plain, SlotStep::VmTable(Route::Vtable { slot: 3 }));
+}
+
+/// Slots are measured for a table that is far from any base register.
+#[test]
+fn a_table_near_the_base_register_needs_no_longer_slot() {
+    use x86_64::{abi::LINUX, lower::Lowering};
+    let offsets = Payload::Operand(Action::field(Width::Bits64, 0), Operand::Offset);
+    for payload in [offsets, Payload::CODE] {
+        let paired = Probe { pairing: Some(Pairing::SUM), ..table(payload, false) };
+        for (mut layout, table) in [
+            (keyed(&LINUX), paired),
+            (plain(&LINUX), table(payload, false)),
+            (numbered(&LINUX), table(payload, true)),
+        ] {
+            layout.registers.base = caged(&LINUX).registers.base;
+            layout.registers.scratch = vec![0, 1, 8];
+            let mut lowering = Lowering::new(layout.into());
+            let mut len = |buckets| {
+                let table = Probe { buckets, ..table };
+                let step = SlotStep::Probe { table, takes_immediates: false };
+                lowering.shortest_slot(&[step], Fallback::At(MISS), AT)
+            };
+            assert!(len(CAGE + 0x5555_5550) <= len(0x5555_5555_5555_5550), "{table:?}");
+        }
+    }
 }

@@ -99,9 +99,12 @@ impl<'a> Emitter<'a> {
             self.load_probed_key(self.second_key(), turn_away);
             self.asm.mov(second, WORK);
         }
-        let mixed = self.temp;
-        self.asm.constant(mixed, salt as u64);
-        self.asm.emit(instruction::multiply(mixed, mixed, second));
+        let mut mixed = second;
+        if pairing != Pairing::SUM {
+            mixed = self.temp;
+            self.asm.constant(mixed, salt as u64);
+            self.asm.emit(instruction::multiply(mixed, mixed, second));
+        }
         if rotation != 0 {
             self.asm.emit(instruction::rotate_left(mixed, mixed, rotation));
         }

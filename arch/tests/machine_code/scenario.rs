@@ -442,14 +442,19 @@ impl<'a> ScenarioBuilder<'a> {
     /// path does, and needs no value of its own, or it starts from another argument.
     fn field_base(&mut self, key: &Path) -> (Path, u64) {
         let first_load = key.steps.iter().enumerate().find_map(|(index, step)| match step {
-            Step::Load { offset, .. } => Some((index, i64::from(*offset))),
+            Step::Load { offset, .. } => Some((index, *offset)),
             _ => None,
         });
         if let Some((index, offset)) = first_load
             && self.rng.bool()
         {
-            let to_fields = Step::Add((offset - i64::from(self.field_offset)) as u64);
-            let steps = [&key.steps[..index], &[to_fields]].concat();
+            let mut steps = key.steps[..index].to_vec();
+            if self.rng.bool() {
+                // The field base is then on the way to the key, where a backend may keep it.
+                self.field_offset = offset;
+            } else {
+                steps.push(Step::Add((i64::from(offset) - i64::from(self.field_offset)) as u64));
+            }
             return (Path { argument: key.argument, steps }, 0);
         }
         let mut objects = [self.space.allocate(self.field_offset.into(), 8)];

@@ -53,8 +53,8 @@ pub(super) struct Emitter<'a> {
     pub key_layout: &'a KeyLayout,
     /// Whether the tests for immediates have left the result of the key's first step in `work`.
     pub is_untagged: bool,
-    /// Whether the latest compare has left the field base in `work`.
-    pub has_field_base: bool,
+    /// The register in which the way to the latest compare has left the field base, if it has.
+    pub field_base: Option<Reg>,
     /// The place where the key is in `work`, and the probes or the way to the trampoline begin.
     pub with_key: Label,
 }
@@ -92,7 +92,7 @@ impl Lowering {
             temp_is_taken: origin == OriginSource::Register && temp == origin_register,
             key_layout: &layout.key,
             is_untagged: false,
-            has_field_base: false,
+            field_base: None,
         }
     }
 }

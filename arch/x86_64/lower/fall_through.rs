@@ -5,9 +5,24 @@ use super::Emitter;
 use super::immediates::Accepted;
 use crate::arch::outcome::{Arm, Outcome};
 use crate::arch::tags;
-use crate::arch::x86_64::encode::{JumpCondition, JumpTarget};
+use crate::arch::x86_64::encode::{JumpCondition, JumpTarget, Label};
 use crate::stubs::key::{Immediate, Keys};
 use crate::stubs::slot::Admits;
+
+/// Where a receiver goes if it fails one of a row of checks, the last of which ends in `jne miss`.
+#[derive(Clone, Copy)]
+pub(super) struct Failure {
+    pub miss: JumpTarget,
+    /// The place of that `jne`. A jump to it is short, and a jump to `miss` is usually long.
+    pub last_jump: Label,
+}
+
+impl Failure {
+    /// Where to send a receiver that the test for an immediate has accepted.
+    pub(super) fn target_after(self, accepted: Accepted) -> JumpTarget {
+        if accepted.flags_say_unequal { JumpTarget::Label(self.last_jump) } else { self.miss }
+    }
+}
 
 impl Emitter<'_> {
     /// Emits a guard that falls through if the receiver has `key`, and otherwise jumps to `miss`.
@@ -30,23 +45,17 @@ impl Emitter<'_> {
             return self.immediates_falling_through(&tests, word, miss);
         }
         let hit = self.asm.label();
-        let last_jump = self.asm.label();
+        let failure = Failure { miss, last_jump: self.asm.label() };
         let branch = |emitter: &mut Self, accepted: Accepted, is_hit: bool| {
-            let target = if is_hit {
-                JumpTarget::Label(hit)
-            } else if accepted.flags_say_unequal {
-                // The guard's own `jne` will be taken too, and a jump to that is short.
-                JumpTarget::Label(last_jump)
-            } else {
-                miss
-            };
+            let target =
+                if is_hit { JumpTarget::Label(hit) } else { failure.target_after(accepted) };
             emitter.asm.jump_if(accepted.condition, target);
         };
         self.test_immediates(immediates, |key| key == word, branch);
 
         // The arm's outcome is not used, since the last branch is emitted here.
         let check = self.emit_checks(&[Arm { key: word, outcome: Outcome::Miss }]);
-        self.asm.bind(last_jump);
+        self.asm.bind(failure.last_jump);
         match check {
             Some(_) => self.asm.jump_if(JumpCondition::NOT_EQUAL, miss),
             // No object can have this key.
@@ -55,7 +64,9 @@ impl Emitter<'_> {
         self.asm.bind(hit);
         self.is_untagged = false;
         // An immediate that has jumped to the hit has computed no field base.
-        self.has_field_base &= immediates.iter().all(|immediate| immediate.key != word);
+        if immediates.iter().any(|immediate| immediate.key == word) {
+            self.field_base = None;
+        }
     }
 
     /// Emits a guard that admits only immediates, and so loads no class. `tests` are from
@@ -73,9 +84,10 @@ impl Emitter<'_> {
         // not hold for a receiver that has jumped to the hit from the middle of the tests.
         let is_untagged = std::mem::take(&mut self.is_untagged);
         let base = &self.layout.field_base;
-        self.has_field_base = is_untagged
+        let has_field_base = is_untagged
             && tests.iter().all(|test| test.key != word)
             && base.argument == self.key_layout.path.argument
             && base.steps == self.key_layout.path.steps[..1];
+        self.field_base = has_field_base.then_some(self.work);
     }
 }

@@ -69,7 +69,7 @@ impl<'a> Emitter<'a> {
     /// route, then the hashed tables, and then the miss.
     pub(super) fn route_and_probe(&mut self) {
         let Emitter { plan, tables, .. } = *self;
-        self.has_field_base = false;
+        self.field_base = None;
         if let Otherwise::Megamorphic(route) = plan.otherwise {
             self.try_vtables(route, plan.remainder);
             self.probe_all(probed(route, tables), plan.remainder);
@@ -91,21 +91,21 @@ impl<'a> Emitter<'a> {
             }
             self.branch(passed, outcome);
         }
-        self.has_field_base = false;
+        self.field_base = None;
         self.fall_into(otherwise);
     }
 
     /// Emits the chain for `arms`, all but its last branch. Returns `None` if no object can match
     /// any arm, in which case nothing is emitted.
     pub(super) fn emit_checks(&mut self, arms: &[Arm]) -> Option<LastCheck> {
-        self.has_field_base = false;
+        self.field_base = None;
         let mut chain = Checks::new(&self.key_layout.path.steps, arms);
         let (mut check, mut outcome) = chain.next()?;
         let mut word = self.compute_chain_operand(&chain);
         loop {
             let passed = self.check(&mut word, check, chain.is_finished());
             let Some(next) = chain.next() else {
-                self.has_field_base = self.is_at_field_base(&chain, &word, check);
+                self.field_base = self.is_at_field_base(&chain, &word, check).then_some(self.work);
                 return Some(LastCheck { passed, outcome });
             };
             self.branch(passed, outcome);

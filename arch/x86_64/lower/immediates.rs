@@ -41,10 +41,11 @@ impl Emitter<'_> {
         });
     }
 
-    /// Sends every immediate to `elsewhere`. An object falls through.
-    pub(super) fn turn_away_immediates(&mut self, elsewhere: JumpTarget) {
+    /// Sends every immediate to the place that `elsewhere` gives for its test. An object falls
+    /// through.
+    pub(super) fn turn_away_immediates(&mut self, elsewhere: impl Fn(Accepted) -> JumpTarget) {
         let branch = |emitter: &mut Self, accepted: Accepted, ()| {
-            emitter.asm.jump_if(accepted.condition, elsewhere);
+            emitter.asm.jump_if(accepted.condition, elsewhere(accepted));
         };
         self.test_immediates(&self.key_layout.immediates, |_| (), branch);
     }

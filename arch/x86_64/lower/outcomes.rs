@@ -30,20 +30,17 @@ impl Emitter<'_> {
 
     /// Emits the code of `outcome` here. Earlier branches to the same outcome land here too.
     pub(super) fn fall_into(&mut self, outcome: Outcome) {
-        let mut has_field_base = std::mem::take(&mut self.has_field_base);
+        let mut field_base = self.field_base.take();
         if let Some(label) = self.deferred.take(outcome) {
             self.asm.bind(label);
-            // Those branches may have something else in `work`.
-            has_field_base = false;
+            // Those branches may have something else in that register.
+            field_base = None;
         }
         match outcome {
             Outcome::Action(action, counter) => {
                 self.count(counter, self.work);
-                let mut inputs = self.inputs(action);
-                if has_field_base && counter.is_none() {
-                    inputs.field_base = Some(self.work);
-                }
-                self.handler(action.handler, inputs);
+                let field_base = field_base.filter(|_| counter.is_none());
+                self.handler(action.handler, Inputs { field_base, ..self.inputs(action) });
             }
             Outcome::Second(first) => self.switch_on_second_word(first),
             Outcome::Unguarded => self.unguarded_pair(),

@@ -91,9 +91,12 @@ impl<'a> Emitter<'a> {
         }
     }
 
-    /// Folds the second word into the first, which is in `work`. Overwrites `temp`.
+    /// Folds the second word into the first, which is in `work`. May overwrite `temp`.
     pub(super) fn fold(&mut self, pairing: Pairing) {
         let Pairing { salt, rotation } = pairing;
+        if pairing == Pairing::SUM {
+            return self.op(Op::Add, Register(self.work), self.kept_second_key());
+        }
         self.asm.multiply64(self.temp, self.kept_second_key(), salt);
         if rotation != 0 {
             self.op(Op::Rol, Register(self.temp), Immediate(rotation.into()));

@@ -15,6 +15,7 @@
 //! ```
 
 use super::Emitter;
+use super::fall_through::Failure;
 use crate::arch::chain::as_i32;
 use crate::arch::handler::{Inputs, OperandPlace};
 use crate::arch::outcome::Outcome;
@@ -97,19 +98,16 @@ impl Emitter<'_> {
         falls_through
     }
 
-    /// Emits the probe of an inline slot, which looks only in the key's home. A key that is not
-    /// there goes to `absent`.
-    pub(super) fn probe_home(&mut self, table: &Probe, absent: JumpTarget) {
-        let bucket = self.home_bucket(table, absent);
+    /// Emits the probe of an inline slot, which looks only in the key's home.
+    pub(super) fn probe_home(&mut self, table: &Probe, Failure { miss, last_jump }: Failure) {
+        let bucket = self.home_bucket(table, miss);
         self.asm.op(Op::Cmp, key_width(table), Register(self.work), bucket);
         if table.pairing.is_some() {
-            // The second word's own `jne` will be taken too, and a jump to that is short.
-            let last_jump = self.asm.label();
             self.asm.jump_if(JumpCondition::NOT_EQUAL, JumpTarget::Label(last_jump));
             self.compare_second_word(bucket);
-            self.asm.bind(last_jump);
         }
-        self.asm.jump_if(JumpCondition::NOT_EQUAL, absent);
+        self.asm.bind(last_jump);
+        self.asm.jump_if(JumpCondition::NOT_EQUAL, miss);
         self.carry_out(table, bucket, None);
     }
 
@@ -148,7 +146,7 @@ impl Emitter<'_> {
                     2 => self.asm.op(Op::Add, Width::Bits32, Register(index), Register(index)),
                     _ => self.asm.op(Op::Lea, Width::Bits32, Register(index), tripled),
                 }
-                self.word_in_table(table.buckets)
+                self.word_in_table(table)
             }
         }
     }
@@ -163,15 +161,23 @@ impl Emitter<'_> {
         self.op(Op::Cmp, second, bucket.plus(BUCKET_SECOND));
     }
 
-    /// The operand for the word whose number is in `temp`, in the table at `buckets`.
+    /// The operand for the word whose number is in `temp`, in `table`.
     ///
     /// With no base register in reach and no third scratch register, the key is spilled while
     /// `temp` becomes the word's address. A literal would avoid that, but reading code as data
     /// costs a cache line and a TLB entry.
-    fn word_in_table(&mut self, buckets: u64) -> MachineOperand {
+    fn word_in_table(&mut self, table: &Probe) -> MachineOperand {
         let index = self.temp;
+        let buckets = table.buckets;
         if let Some((base, offset)) = self.table_near_base(buckets) {
-            return Indexed { base, index, scale: 8, offset };
+            let word = Indexed { base, index, scale: 8, offset };
+            if table.pairing.is_none() {
+                return word;
+            }
+            // To repeat the offset for each of three words would take more bytes than a far table
+            // does, and slots are measured for those.
+            self.op(Op::Lea, Register(index), word);
+            return Memory(index, 0);
         }
         if let Some(base) = self.temp2 {
             self.asm.constant(base, buckets);
@@ -216,6 +222,7 @@ impl Emitter<'_> {
         if let Payload::Same(action) = table.payload {
             return self.fall_into(Outcome::Action(action, counter));
         }
+        let field_base = self.field_base.take();
         if table.payload == Payload::CODE && !table.is_narrow && counter.is_none() {
             return self.leave_through(bucket.plus(8));
         }
@@ -229,10 +236,12 @@ impl Emitter<'_> {
         self.count(counter, self.work);
         match table.payload {
             Payload::Operand(rest, operand) => {
-                self.handler(rest.handler, Inputs::of(rest).with(operand, value));
+                let inputs = Inputs::of(rest).with(operand, value);
+                self.handler(rest.handler, Inputs { field_base, ..inputs });
             }
             Payload::Record(handler) => {
-                self.handler(handler, Inputs::new([OperandPlace::Record(value); 3]));
+                let inputs = Inputs::new([OperandPlace::Record(value); 3]);
+                self.handler(handler, Inputs { field_base, ..inputs });
             }
             _ if self.is_slot_body => self.call_callee_or_record(value),
             _ => self.jump_to_callee_or_record(value),

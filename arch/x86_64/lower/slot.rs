@@ -19,17 +19,19 @@
 
 use std::sync::Arc;
 
+use super::fall_through::Failure;
 use super::{Emitter, Lowering};
 use crate::arch::outcome::Outcome;
 use crate::arch::slot_len::{self, Measurement, Sample};
-use crate::arch::x86_64::encode::JumpTarget;
 use crate::arch::x86_64::encode::MachineOperand::Register;
+use crate::arch::x86_64::encode::{JumpTarget, Reg};
 use crate::arch::x86_64::nops::nops;
 use crate::arch::x86_64::site::{
     BRANCH_BYTES, LONGEST_NO_OP_BODY, OPEN_WATCHPOINT, TRAP_BYTE, closed_gate,
 };
 use crate::stubs::key::KeyLayout;
-use crate::stubs::plan::{OriginSource, Routine};
+use crate::stubs::plan::{Layout, OriginSource, Routine};
+use crate::stubs::program::Node;
 use crate::stubs::slot::{Fallback, InlineCase, SlotPlace, SlotStep};
 use crate::stubs::table::Probe;
 
@@ -148,30 +150,62 @@ impl<'a> Emitter<'a> {
                 self.probe_in_slot(&table, takes_immediates, miss);
             }
             SlotStep::VmTable(route) => {
-                self.turn_away_immediates(miss);
+                self.turn_away_immediates(|_| miss);
                 self.leave_by_vm_table(route, None, miss);
             }
         }
     }
 
     fn probe_in_slot(&mut self, table: &Probe, takes_immediates: bool, miss: JumpTarget) {
-        let turn_away = if takes_immediates { None } else { Some(miss) };
+        let failure = Failure { miss, last_jump: self.asm.label() };
+        let turn_away = (!takes_immediates).then_some(failure);
         if let Some(second) = &self.layout.second_key
             && !second.is_bare()
         {
             self.load_probed_key(second, turn_away);
             self.mov(self.kept_second_key(), Register(self.work));
         }
-        self.load_probed_key(&self.layout.key, turn_away);
-        self.probe_home(table, miss);
+        match self.register_for_field_base(table) {
+            Some(spare) if !takes_immediates => self.load_key_keeping_field_base(spare, failure),
+            _ => self.load_probed_key(&self.layout.key, turn_away),
+        }
+        self.probe_home(table, failure);
     }
 
     /// Puts the word that `key` computes in `work`. With `turn_away`, immediates go there instead.
-    fn load_probed_key(&mut self, key: &'a KeyLayout, turn_away: Option<JumpTarget>) {
-        let Some(elsewhere) = turn_away else { return self.load_any_key(key) };
+    fn load_probed_key(&mut self, key: &'a KeyLayout, turn_away: Option<Failure>) {
+        let Some(failure) = turn_away else { return self.load_any_key(key) };
         self.key_layout = key;
-        self.turn_away_immediates(elsewhere);
+        self.turn_away_immediates(|accepted| failure.target_after(accepted));
         self.load_key();
         self.key_layout = &self.layout.key;
+    }
+
+    /// A register that a probe does not need, if the field base is on the way to the key and the
+    /// handler of `table` reads it. Keeping it there saves opening a tagged pointer twice.
+    fn register_for_field_base(&self, table: &Probe) -> Option<Reg> {
+        let Layout { key, field_base, handlers, registers, .. } = self.layout;
+        let is_read = handlers.program(table.payload.handler()?).nodes.contains(&Node::FieldBase);
+        let is_on_the_way = !field_base.steps.is_empty()
+            && field_base.argument == key.path.argument
+            && key.path.steps.starts_with(&field_base.steps);
+        registers.scratch.get(3).copied().filter(|_| is_read && is_on_the_way)
+    }
+
+    /// Puts an object's key in `work`, by way of the field base, which is computed in `spare`.
+    fn load_key_keeping_field_base(&mut self, spare: Reg, failure: Failure) {
+        let steps = &self.layout.key.path.steps;
+        let (to_object, to_key) = steps.split_at(self.layout.field_base.steps.len());
+
+        let work = std::mem::replace(&mut self.work, spare);
+        self.turn_away_immediates(|accepted| failure.target_after(accepted));
+        let (receiver, to_object) = self.start_key(to_object);
+        let object = self.follow(receiver, to_object);
+        self.work = work;
+
+        let key = self.follow(object, to_key);
+        self.move_to_work(key);
+        // An addition may have been put off, and then `spare` does not hold the object itself.
+        self.field_base = (object.base == spare && object.offset == 0).then_some(spare);
     }
 }
