@@ -23,9 +23,9 @@ use super::table::Probe;
 pub enum SlotStep {
     /// It has a guard for one key, or no guard, and then that action.
     Case { case: InlineCase, admits: Admits },
-    /// It probes `table`, but looks only in the key's home. Unless it `takes_immediates`, it does
-    /// not work out their keys, and turns them all away.
-    Probe { table: Probe, takes_immediates: bool },
+    /// It probes the table, but looks only in the key's home. It turns every immediate away, since
+    /// the branches that work out their keys are better predicted in a stub, which sites share.
+    Probe(Probe),
     /// It calls the method that the route finds in the VM's vtable or itable.
     VmTable(Route),
 }
@@ -88,7 +88,7 @@ pub struct OpenedSlot<'a> {
 /// The tables that `body` probes.
 pub fn tables(body: &[SlotStep]) -> Vec<Probe> {
     let table = |step: &SlotStep| match *step {
-        SlotStep::Probe { table, .. } => Some(table),
+        SlotStep::Probe(table) => Some(table),
         SlotStep::Case { .. } | SlotStep::VmTable(_) => None,
     };
     body.iter().filter_map(table).collect()
@@ -126,8 +126,8 @@ impl SlotStep {
                 let is_admitted = admits == Admits::WholeKey || !words().any(is_turned_away);
                 (is_admitted && keys() == key).then_some(action)
             }
-            SlotStep::Probe { table, takes_immediates } => {
-                if !takes_immediates && !words().all(|layout| word(layout).has_class) {
+            SlotStep::Probe(table) => {
+                if !words().all(|layout| word(layout).has_class) {
                     return None;
                 }
                 Probe { may_collide: false, ..table }.find(keys(), memory)

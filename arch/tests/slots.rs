@@ -59,7 +59,7 @@ fn inline_slots_with_one_case() {
 
 #[test]
 fn inline_slots_with_tables() {
-    let probe = |table| SlotStep::Probe { table, takes_immediates: false };
+    let probe = SlotStep::Probe;
     let offsets = Payload::Operand(Action::field(Width::Bits64, 0), Operand::Offset);
     let callees = Probe { base: NEAR, ..table(Payload::CODE, true) };
     let pairing = Some(Pairing { salt: 0x1234_5679, rotation: 0 });
@@ -94,7 +94,7 @@ fn a_table_near_the_base_register_needs_no_longer_slot() {
             let mut lowering = Lowering::new(layout.into());
             let mut len = |buckets| {
                 let table = Probe { buckets, ..table };
-                let step = SlotStep::Probe { table, takes_immediates: false };
+                let step = SlotStep::Probe(table);
                 lowering.shortest_slot(&[step], Fallback::At(MISS), AT)
             };
             assert!(len(CAGE + 0x5555_5550) <= len(0x5555_5555_5555_5550), "{table:?}");

@@ -1348,7 +1348,8 @@ bool picache_engine_faulting_slot(const struct picache_engine *engine,
 // that has been warmed, as by an interpreter. `options` may be null.
 //
 // It is zero if a slot would serve no call: the site is unlinked or counting, or has only actions that
-// these options rule out, or is megamorphic and has no answer in its table. It fails for impossible
+// these options rule out, or is megamorphic and has no answer in its table. It is zero too if a
+// probe would turn away half of the cases, for being those of immediates. It fails for impossible
 // options, and if picache_engine_patching does.
 picache_status picache_site_slot_len(const struct picache_site *site,
                                      const struct picache_slot_options *options,

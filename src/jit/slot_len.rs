@@ -15,7 +15,8 @@ impl Site {
     /// interpreter.
     ///
     /// It is `None` if a slot would serve no call: the site is unlinked or counting, or has only
-    /// actions that these options rule out, or is megamorphic and has no answer in its table. It
+    /// actions that these options rule out, or is megamorphic and has no answer in its table. It is
+    /// `None` too if a probe would turn away half of the cases, for being those of immediates. It
     /// fails for impossible options, and if the engine is not [patching](crate::Engine::patching).
     pub fn slot_len(&self, options: &SlotOptions) -> Result<Option<usize>, Error> {
         let family = self.family().core();

@@ -247,13 +247,30 @@ fn a_slot_that_may_not_call_serves_the_cases_that_need_no_call() {
 }
 
 #[test]
-fn a_probe_serves_immediates_if_its_site_has_met_them() {
+fn a_probe_serves_objects_and_sends_immediates_to_the_fallback() {
     let family = family();
-    let site = warm(&family, METHODS, 3);
-    assert_eq!(Function::fitted(&site, &calling()).call(5, 0), FELL_BACK);
+    for classes in [3, 12] {
+        let site = warm(&family, METHODS, classes);
+        site.lookup(INTEGER);
+        let function = Function::fitted(&site, &calling());
+        assert_eq!((function.call(5, 0), function.served(METHODS)), (FELL_BACK, first(classes)));
+    }
+}
+
+#[test]
+fn a_site_asks_for_no_slot_if_a_probe_would_turn_away_half_of_its_cases() {
+    let family = family();
+    let site = family.site(METHODS);
+    site.lookup(INTEGER);
+    assert_eq!(Function::fitted(&site, &calling()).call(5, 0), 200);
+    site.lookup(class(0));
+    assert_eq!(site.slot_len(&calling()).unwrap(), None);
+
+    // An immediate whose handler is its own has a guard.
+    let site = warm(&family, FIELDS, 1);
     site.lookup(INTEGER);
     let function = Function::fitted(&site, &calling());
-    assert_eq!((function.call(5, 0), function.served(METHODS)), (200, first(3)));
+    assert_eq!((function.call(5, 0), function.served(FIELDS)), (200, first(1)));
 }
 
 #[test]
@@ -455,18 +472,6 @@ fn a_megamorphic_slot_takes_a_hot_case_only_if_that_has_most_of_the_calls() {
         site.reorder();
         site.set_counting(false);
         assert_eq!(Function::fitted(&site, &calling()).served(METHODS), served);
-    }
-}
-
-#[test]
-fn a_megamorphic_slot_serves_an_immediate_that_came_late_if_it_has_room() {
-    let family = family();
-    let site = warm(&family, METHODS, 12);
-    let short = site.slot_len(&calling()).unwrap().unwrap();
-    site.lookup(INTEGER);
-    for (len, for_integer) in [(short, FELL_BACK), (160, 200)] {
-        let function = Function::new(&site, len, &calling());
-        assert_eq!((function.call(5, 0), function.served(METHODS)), (for_integer, first(12)));
     }
 }
 

@@ -97,9 +97,7 @@ impl Emitter<'_> {
                 }
                 self.fall_into(Outcome::Action(case.action, None));
             }
-            SlotStep::Probe { table, takes_immediates } => {
-                self.probe_in_slot(&table, takes_immediates, miss);
-            }
+            SlotStep::Probe(table) => self.probe_in_slot(&table, miss),
             SlotStep::VmTable(route) => {
                 self.turn_away_immediates(miss);
                 self.leave_by_vm_table(route, None, miss);
@@ -107,8 +105,8 @@ impl Emitter<'_> {
         }
     }
 
-    fn probe_in_slot(&mut self, table: &Probe, takes_immediates: bool, miss: JumpTarget) {
-        let turn_away = if takes_immediates { None } else { Some(miss) };
+    fn probe_in_slot(&mut self, table: &Probe, miss: JumpTarget) {
+        let turn_away = Some(miss);
         self.load_probed_key(&self.layout.key, turn_away);
         let second_word = table.pairing.map(|pairing| self.fold(pairing, turn_away));
         self.probe_home(table, second_word, miss);

@@ -26,7 +26,7 @@ pub fn put_in_slot(scenario: &mut Scenario, isa: &Isa, rng: &mut Rng, space: &Sp
 pub fn makes_call(scenario: &Scenario, body: &[SlotStep]) -> bool {
     let handler = match body[body.len() - 1] {
         SlotStep::Case { case, .. } => Some(case.action.handler),
-        SlotStep::Probe { table, .. } => table.payload.handler(),
+        SlotStep::Probe(table) => table.payload.handler(),
         SlotStep::VmTable(_) => None,
     };
     handler.is_none_or(|handler| scenario.layout.handlers.program(handler).target.is_some())
@@ -38,9 +38,7 @@ fn choose_body(scenario: &mut Scenario, rng: &mut Rng, space: &Space) -> Vec<Slo
         (Otherwise::Megamorphic(route @ (Route::Vtable { .. } | Route::Itable { .. })), _) => {
             SlotStep::VmTable(route)
         }
-        (Otherwise::Megamorphic(Route::Hashed), &[table]) => {
-            SlotStep::Probe { table, takes_immediates: rng.bool() }
-        }
+        (Otherwise::Megamorphic(Route::Hashed), &[table]) => SlotStep::Probe(table),
         (Otherwise::Miss, _) if scenario.all_cases.len() > 1 && rng.u8(..4) > 0 => {
             return several_cases(scenario, rng, space);
         }
@@ -71,7 +69,7 @@ fn several_cases(scenario: &mut Scenario, rng: &mut Rng, space: &Space) -> Vec<S
             body.push(SlotStep::Case { case, admits: Admits::WholeKey });
         } else if !group.is_empty() {
             let table = scenario.tables.add_fixed(rng, space, &scenario.layout, &group);
-            body.push(SlotStep::Probe { table, takes_immediates: rng.bool() });
+            body.push(SlotStep::Probe(table));
         }
     }
     body

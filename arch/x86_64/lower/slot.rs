@@ -146,9 +146,7 @@ impl<'a> Emitter<'a> {
                 }
                 self.fall_into(Outcome::Action(case.action, None));
             }
-            SlotStep::Probe { table, takes_immediates } => {
-                self.probe_in_slot(&table, takes_immediates, miss);
-            }
+            SlotStep::Probe(table) => self.probe_in_slot(&table, miss),
             SlotStep::VmTable(route) => {
                 self.turn_away_immediates(|_| miss);
                 self.leave_by_vm_table(route, None, miss);
@@ -156,25 +154,23 @@ impl<'a> Emitter<'a> {
         }
     }
 
-    fn probe_in_slot(&mut self, table: &Probe, takes_immediates: bool, miss: JumpTarget) {
+    fn probe_in_slot(&mut self, table: &Probe, miss: JumpTarget) {
         let failure = Failure { miss, last_jump: self.asm.label() };
-        let turn_away = (!takes_immediates).then_some(failure);
         if let Some(second) = &self.layout.second_key
             && !second.is_bare()
         {
-            self.load_probed_key(second, turn_away);
+            self.load_key_of_object(second, failure);
             self.mov(self.kept_second_key(), Register(self.work));
         }
         match self.register_for_field_base(table) {
-            Some(spare) if !takes_immediates => self.load_key_keeping_field_base(spare, failure),
-            _ => self.load_probed_key(&self.layout.key, turn_away),
+            Some(spare) => self.load_key_keeping_field_base(spare, failure),
+            None => self.load_key_of_object(&self.layout.key, failure),
         }
         self.probe_home(table, failure);
     }
 
-    /// Puts the word that `key` computes in `work`. With `turn_away`, immediates go there instead.
-    fn load_probed_key(&mut self, key: &'a KeyLayout, turn_away: Option<Failure>) {
-        let Some(failure) = turn_away else { return self.load_any_key(key) };
+    /// Puts the word that `key` computes in `work`, and turns immediates away.
+    fn load_key_of_object(&mut self, key: &'a KeyLayout, failure: Failure) {
         self.key_layout = key;
         self.turn_away_immediates(|accepted| failure.target_after(accepted));
         self.load_key();

@@ -21,7 +21,7 @@ use crate::describe::SlotForm;
 use crate::link::{FamilyCode, SiteToLink};
 use crate::stubs::action::Handler;
 use crate::stubs::dispatch::Route;
-use crate::stubs::key::{Immediate, Keys};
+use crate::stubs::key::Keys;
 use crate::stubs::plan::{CachedCase, Layout, Otherwise};
 use crate::stubs::program::{CheckedProgram, Node, Output};
 use crate::stubs::slot::{Admits, InlineCase};
@@ -33,10 +33,7 @@ pub enum Candidate<'a> {
     Case(InlineCase),
     /// A probe for these cases, which are sorted by key.
     OwnTable(Vec<CachedCase>),
-    SelectorTable {
-        table: &'a Arc<StubTable>,
-        takes_immediates: bool,
-    },
+    SelectorTable(&'a Arc<StubTable>),
     VmTable(Route),
     /// These in turn. Only the last may call.
     Several(Vec<Candidate<'a>>),
@@ -56,13 +53,10 @@ impl<'a> Candidate<'a> {
     pub fn is_held_as(&self, content: &Content) -> bool {
         match (self, content) {
             (Candidate::Case(case), Content::Case(held, _)) => case == held,
-            (Candidate::OwnTable(cases), Content::OwnTable { table, .. }) => {
-                **cases == *table.cases
+            (Candidate::OwnTable(cases), Content::OwnTable(table)) => **cases == *table.cases,
+            (Candidate::SelectorTable(table), Content::SelectorTable(held)) => {
+                Arc::ptr_eq(table, held)
             }
-            (
-                Candidate::SelectorTable { table, takes_immediates },
-                Content::SelectorTable { table: held, takes_immediates: held_takes },
-            ) => Arc::ptr_eq(table, held) && takes_immediates == held_takes,
             (Candidate::VmTable(route), Content::VmTable(held)) => route == held,
             (Candidate::Several(parts), Content::Several(held)) => {
                 parts.len() == held.len() && parts.iter().zip(held).all(|(a, b)| a.is_held_as(b))
@@ -75,13 +69,10 @@ impl<'a> Candidate<'a> {
     pub fn content(&self, family: &FamilyCode, admits: Admits) -> Option<Content> {
         Some(match *self {
             Candidate::Case(case) => Content::Case(case, admits),
-            Candidate::OwnTable(ref cases) => Content::OwnTable {
-                table: family.slot_tables.lock().share(&family.layout, cases)?,
-                takes_immediates: has_immediate(&family.layout, cases),
-            },
-            Candidate::SelectorTable { table, takes_immediates } => {
-                Content::SelectorTable { table: Arc::clone(table), takes_immediates }
+            Candidate::OwnTable(ref cases) => {
+                Content::OwnTable(family.slot_tables.lock().share(&family.layout, cases)?)
             }
+            Candidate::SelectorTable(table) => Content::SelectorTable(Arc::clone(table)),
             Candidate::VmTable(route) => Content::VmTable(route),
             Candidate::Several(ref parts) => {
                 let contents =
@@ -173,7 +164,8 @@ impl<'a> Chooser<'a> {
         let hottest = counted.or(with_key(held_key)).or(cases.first());
 
         let mut candidates = match plan.otherwise {
-            Otherwise::Miss => self.polymorphic(&cases, counted),
+            Otherwise::Miss if cases.len() > 1 => self.polymorphic(&cases, counted),
+            Otherwise::Miss => Vec::new(),
             Otherwise::Action(action) if self.can_hold(action.handler) => {
                 vec![Candidate::Case(InlineCase { key: None, action })]
             }
@@ -202,40 +194,62 @@ impl<'a> Chooser<'a> {
         cases: &[CachedCase],
         hottest: Option<&CachedCase>,
     ) -> Vec<Candidate<'s>> {
-        if cases.len() < 2 {
-            return Vec::new();
-        }
-        // The cases of each handler that returns are a group. All the others are one more, since a
-        // slot has only one call.
-        let returning_handler = |case: &CachedCase| {
-            let handler = case.action.handler;
-            self.layout.handlers.program(handler).target.is_none().then_some(handler.0)
-        };
-        let mut sorted = cases.to_vec();
-        sorted.sort_unstable_by_key(|case| (returning_handler(case), case.key));
         let mut groups =
-            Vec::from_iter(sorted.chunk_by(|a, b| returning_handler(a) == returning_handler(b)));
+            Vec::from_iter(self.groups(cases).iter().filter_map(|group| self.servable(group)));
         groups.sort_by_key(|group| {
             Reverse((hottest.is_some_and(|case| group.contains(case)), group.len()))
         });
 
         let mut candidates = Vec::new();
-        let likeliest = groups[0];
+        let likeliest = groups.first().filter(|group| group.len() > 1).cloned();
         if groups.len() > 1 {
-            groups.sort_by_key(|group| returning_handler(&group[0]).is_none());
-            let parts = groups.iter().map(|group| Candidate::for_cases(group.to_vec()));
+            groups.sort_by_key(|group| self.returning_handler(&group[0]).is_none());
+            let parts = groups.into_iter().map(Candidate::for_cases);
             candidates.push(Candidate::Several(parts.collect()));
         }
-        if likeliest.len() > 1 {
-            candidates.push(Candidate::OwnTable(likeliest.to_vec()));
-        }
-        // A probe that works out no immediate's key is shorter.
-        let mut of_objects = likeliest.to_vec();
-        of_objects.retain(|&case| !has_immediate(&self.layout, &[case]));
-        if (2..likeliest.len()).contains(&of_objects.len()) {
-            candidates.push(Candidate::OwnTable(of_objects));
-        }
+        candidates.extend(likeliest.map(Candidate::OwnTable));
         candidates
+    }
+
+    /// Divides `cases` into *groups*, each of which is for one step, and is sorted by key. The cases
+    /// of each handler that returns are a group. All the others are one more, since a slot has only
+    /// one call.
+    fn groups(&self, cases: &[CachedCase]) -> Vec<Vec<CachedCase>> {
+        let mut sorted = cases.to_vec();
+        sorted.sort_unstable_by_key(|case| (self.returning_handler(case), case.key));
+        let are_alike = |a: &_, b: &_| self.returning_handler(a) == self.returning_handler(b);
+        sorted.chunk_by(are_alike).map(<[_]>::to_vec).collect()
+    }
+
+    /// The number of the case's handler, unless that calls.
+    fn returning_handler(&self, case: &CachedCase) -> Option<u32> {
+        let handler = case.action.handler;
+        self.layout.handlers.program(handler).target.is_none().then_some(handler.0)
+    }
+
+    /// The cases of `group` that one step can serve, if it can serve any. A guard serves any case,
+    /// but a probe only those of objects.
+    fn servable(&self, group: &[CachedCase]) -> Option<Vec<CachedCase>> {
+        let mut cases = group.to_vec();
+        if cases.len() > 1 {
+            cases.retain(|case| !self.has_immediate(case));
+        }
+        (!cases.is_empty()).then_some(cases)
+    }
+
+    /// Whether the site is quicker with no slot, because a slot would turn away half of its cases
+    /// for being those of immediates, and no one case is known to have most of the calls.
+    pub fn is_better_in_a_stub(&self, site: SiteToLink<'_>) -> bool {
+        let plan = site.cases.cases().plan();
+        let turned_away: usize = self
+            .groups(plan.cases)
+            .iter()
+            .map(|group| group.len() - self.servable(group).map_or(0, |cases| cases.len()))
+            .sum();
+        plan.otherwise == Otherwise::Miss
+            && turned_away > 0
+            && 2 * turned_away >= plan.cases.len()
+            && !site.hottest.is_some_and(|hottest| hottest.has_most_calls)
     }
 
     /// The ways in which the slot could find a megamorphic site's answers. `hottest` is its hottest
@@ -259,23 +273,13 @@ impl<'a> Chooser<'a> {
         if has_most_calls && hottest.is_some_and(|case| !table.has_at_home(case.key)) {
             return Vec::new();
         }
-
-        let mut candidates = Vec::new();
-        let is_in_table = |immediate: &Immediate| table.has_at_home(immediate.key.into());
-        if has_immediate(&self.layout, site.cases.cases().list)
-            || self.layout.key.immediates.iter().any(is_in_table)
-        {
-            candidates.push(Candidate::SelectorTable { table, takes_immediates: true });
-        }
-        candidates.push(Candidate::SelectorTable { table, takes_immediates: false });
-        candidates
+        vec![Candidate::SelectorTable(table)]
     }
-}
 
-/// Whether a word of some case's key is the key of an immediate.
-fn has_immediate(layout: &Layout, cases: &[CachedCase]) -> bool {
-    cases.iter().any(|case| {
-        layout.key.is_immediates(case.key.first)
-            || layout.second_key.as_ref().is_some_and(|key| key.is_immediates(case.key.second))
-    })
+    /// Whether a word of the case's key is the key of an immediate.
+    fn has_immediate(&self, case: &CachedCase) -> bool {
+        let Layout { key, second_key, .. } = &*self.layout;
+        key.is_immediates(case.key.first)
+            || second_key.as_ref().is_some_and(|key| key.is_immediates(case.key.second))
+    }
 }

@@ -20,9 +20,9 @@ pub enum Content {
     /// One of the site's cases, or its binding.
     Case(InlineCase, Admits),
     /// A probe for several of the site's cases.
-    OwnTable { table: Arc<SlotTable>, takes_immediates: bool },
+    OwnTable(Arc<SlotTable>),
     /// A probe of one generation of the table of a megamorphic site's selector.
-    SelectorTable { table: Arc<StubTable>, takes_immediates: bool },
+    SelectorTable(Arc<StubTable>),
     /// A megamorphic site's call through the VM's vtable or itable.
     VmTable(Route),
     /// Guards and probes that are tried in turn, for a site whose cases have different handlers.
@@ -36,12 +36,8 @@ impl Content {
             Content::NoOps => return Vec::new(),
             Content::Several(ref parts) => return parts.iter().flat_map(Content::body).collect(),
             Content::Case(case, admits) => SlotStep::Case { case, admits },
-            Content::OwnTable { ref table, takes_immediates } => {
-                SlotStep::Probe { table: table.probe, takes_immediates }
-            }
-            Content::SelectorTable { ref table, takes_immediates } => {
-                SlotStep::Probe { table: *table.probe(), takes_immediates }
-            }
+            Content::OwnTable(ref table) => SlotStep::Probe(table.probe),
+            Content::SelectorTable(ref table) => SlotStep::Probe(*table.probe()),
             Content::VmTable(route) => SlotStep::VmTable(route),
         };
         vec![step]
@@ -65,15 +61,13 @@ impl Content {
             Content::Case(InlineCase { key: None, action }, _) => {
                 plan.otherwise == Otherwise::Action(action)
             }
-            Content::OwnTable { ref table, .. } => {
+            Content::OwnTable(ref table) => {
                 let is_kept = |case: &CachedCase| has(case.key, case.action);
                 mutant!("probe-outlives-a-case", { return table.cases.iter().any(is_kept) });
                 table.cases.iter().all(is_kept)
             }
             // Every generation is kept right, or else emptied (rule `table-generations`).
-            Content::SelectorTable { .. } => {
-                plan.otherwise == Otherwise::Megamorphic(Route::Hashed)
-            }
+            Content::SelectorTable(_) => plan.otherwise == Otherwise::Megamorphic(Route::Hashed),
             Content::VmTable(route) => plan.otherwise == Otherwise::Megamorphic(route),
             Content::Several(ref parts) => parts.iter().all(|part| part.is_right_for(plan)),
         }
@@ -84,9 +78,9 @@ impl Content {
         match *self {
             // A case that was too long may fit with its new words. A selector's table may have been
             // emptied.
-            Content::NoOps | Content::SelectorTable { .. } => false,
+            Content::NoOps | Content::SelectorTable(_) => false,
             Content::Case(case, _) => mapper.inline_case(case) == case,
-            Content::OwnTable { ref table, .. } => {
+            Content::OwnTable(ref table) => {
                 table.cases.iter().all(|&case| mapper.case(case) == case)
             }
             Content::VmTable(route) => mapper.route(route) == route,
@@ -97,8 +91,8 @@ impl Content {
     /// The heap memory that releasing it may give back. `None` if it can have no table.
     pub fn table_bytes(&self) -> Option<usize> {
         match self {
-            Content::OwnTable { table, .. } => Some(table.heap_bytes()),
-            Content::SelectorTable { .. } => Some(0),
+            Content::OwnTable(table) => Some(table.heap_bytes()),
+            Content::SelectorTable(_) => Some(0),
             Content::Several(parts) => Some(parts.iter().filter_map(Content::table_bytes).sum()),
             Content::NoOps | Content::Case(..) | Content::VmTable(_) => None,
         }
@@ -107,7 +101,7 @@ impl Content {
     /// Lets go of its tables. No thread can be running it.
     pub fn release(self, family: &FamilyCode) {
         match self {
-            Content::OwnTable { table, .. } => family.slot_tables.lock().release(table),
+            Content::OwnTable(table) => family.slot_tables.lock().release(table),
             Content::Several(parts) => {
                 for part in parts {
                     part.release(family);

@@ -39,8 +39,11 @@ impl<'a> Ruler<'a> {
     }
 
     /// The length of a slot that holds the best body for `site` as it is now. `None` if no slot can
-    /// hold any.
+    /// hold any, or the site is better off with none.
     pub fn for_site(&mut self, site: SiteToLink<'_>) -> Option<usize> {
+        if self.chooser.is_better_in_a_stub(site) {
+            return None;
+        }
         for candidate in self.chooser.candidates(site, None) {
             let Some(content) = candidate.content(self.family, Admits::OnlyImmediates) else {
                 continue;
@@ -86,8 +89,7 @@ impl<'a> Ruler<'a> {
             return None;
         }
         for table in usual_probes(self.chooser.layout(), action) {
-            longest =
-                longest.max(self.measure(&[SlotStep::Probe { table, takes_immediates: false }]));
+            longest = longest.max(self.measure(&[SlotStep::Probe(table)]));
         }
         Some(longest.min(LONGEST))
     }
@@ -105,7 +107,7 @@ impl<'a> Ruler<'a> {
 
 /// The same step, with any table and its records at [`FAR`].
 fn with_far_table(mut step: SlotStep) -> SlotStep {
-    if let SlotStep::Probe { table, .. } = &mut step {
+    if let SlotStep::Probe(table) = &mut step {
         table.buckets = FAR;
         if table.is_narrow && matches!(table.payload, Payload::Record(_)) {
             table.base = FAR;

@@ -160,7 +160,7 @@ impl Slot {
 
     /// Whether the slot probes a generation of its selector's table that is not the newest.
     pub(super) fn probes_other_generation_than(&self, site: SiteToLink<'_>) -> bool {
-        let Some(Content::SelectorTable { table, .. }) = &self.content else { return false };
+        let Some(Content::SelectorTable(table)) = &self.content else { return false };
         !site.table.is_some_and(|newest| Arc::ptr_eq(table, newest))
     }
 
