@@ -3,8 +3,10 @@
 use std::any::Any;
 
 use picache::{
-    Action, Convention, Error, Miss, Register, Sequence, Site, SiteOptions, SiteState, Watch,
+    Action, Convention, Error, Miss, Register, Sequence, Site, SiteOptions, SlotOptions, Watch,
 };
+
+use rustc_hash::FxHashMap;
 
 use super::Patched;
 use super::actions::{pack, unpack};
@@ -15,15 +17,21 @@ use crate::heap::value::NOT_OBJECT;
 use crate::jit::masm::{self, Assembled, Label, Masm};
 use crate::vm::Vm;
 
-/// What a slot is made long enough for, if its site has not run yet.
-const LARGE_SHAPE: ShapeId = 0x7fff;
-const LARGE_OFFSET: i32 = 0x1f8;
+/// A collection may give a shape a higher number. If the number is at least this, it may then no
+/// longer fit the shortest kind of compare, and so its slot gets some bytes to spare.
+const HIGH_SHAPE: u64 = 64;
+const SPARE_BYTES: usize = 4;
+/// The offset at which instructions are said to start. The engine has one thread, so they need no
+/// padding to align them.
+const ALIGNED: usize = 0;
 
 #[derive(Default)]
 pub struct CompiledCode {
     pending: Vec<Pending>,
     /// Blocks of code and what is attached to them, which last as long as the VM.
     kept: Vec<Box<dyn Any>>,
+    /// The length of the slot of a site that has not run yet, by its kind of access.
+    cold_lengths: FxHashMap<u8, usize>,
 }
 
 /// What has been emitted, and is to be attached.
@@ -51,6 +59,11 @@ pub fn resolve_call(miss: &mut Miss) -> Action {
     vm.dispatch.actions.encode(resolve(&mut vm.heap.shapes, vm.program, selector, shape))
 }
 
+/// Every site is like a call, whatever it turns out to do.
+fn slot_options() -> SlotOptions {
+    SlotOptions::new().may_call(true)
+}
+
 /// Emits a sequence, with `branch` at the place to attach.
 fn place(masm: &mut Masm, sequence: Sequence, branch: Label) {
     let (padding, rest) = sequence.bytes().split_at(sequence.branch_offset());
@@ -60,7 +73,7 @@ fn place(masm: &mut Masm, sequence: Sequence, branch: Label) {
 }
 
 fn place_call(masm: &mut Masm, call: Label) {
-    place(masm, Sequence::call(masm.offset()), call);
+    place(masm, Sequence::call(ALIGNED), call);
     masm.note_return();
 }
 
@@ -85,7 +98,7 @@ impl Patched {
             watch.add_token(&self.family, global.into()).expect("the same engine");
             let bound = self.family.site_with(pack(selector), SiteOptions::new().bound());
             let (site, direct) = (Box::leak(Box::new(bound.expect("valid options"))), masm.label());
-            place(masm, Sequence::gate(masm.offset()), gate);
+            place(masm, Sequence::gate(ALIGNED), gate);
             place_call(masm, direct);
             let target = place_cold_call(masm, call);
             self.code.pending.push(Pending::Call { site, call: direct });
@@ -93,30 +106,40 @@ impl Patched {
             return;
         }
 
-        let profile = site.profile();
-        let is_warm = profile.state == SiteState::Monomorphic;
-        let (shape, expected) = match (&profile.cases[..], selector.access) {
-            ([case], access) => (case.key, self.actions.decode(case.action, access)),
-            ([], Access::Get) => (LARGE_SHAPE.into(), Target::Load(Slot::Overflow(LARGE_OFFSET))),
-            ([], Access::Set) => {
-                (LARGE_SHAPE.into(), Target::Add(Slot::Overflow(LARGE_OFFSET), LARGE_SHAPE))
-            }
-            _ => return place_call(masm, call),
-        };
-        // The slot should still hold its case when the collector has given the shape a higher number.
-        let Some(len) = self.family.slot_len(2 * shape, 0, self.actions.encode(expected)) else {
-            // The target jumps to other code.
-            return place_call(masm, call);
-        };
-        place(masm, Sequence::slot(masm.offset(), len).expect("a valid length"), gate);
-        // A site that has stayed monomorphic so far will seldom need its call.
-        let (end, fallback) = if is_warm {
-            (masm.here(), place_cold_call(masm, call))
-        } else {
-            place_call(masm, call);
-            (call, call)
-        };
+        let Some(len) = self.slot_len(site, selector.access) else { return place_call(masm, call) };
+        place(masm, Sequence::slot(ALIGNED, len).expect("a valid length"), gate);
+        // A callee of the slot's returns here, and one of the fallback's out of line.
+        masm.note_return();
+        let end = masm.here();
+        let fallback = place_cold_call(masm, call);
         self.code.pending.push(Pending::Slot { site, gate, end, fallback });
+    }
+
+    /// The bytes to reserve for the site: just what the interpreter has seen there needs, unless
+    /// that is nothing, or is sure to change.
+    fn slot_len(&mut self, site: &Site, access: Access) -> Option<usize> {
+        let cases = site.profile().cases;
+        if cases.is_empty() {
+            return Some(self.cold_slot_len(access));
+        }
+        let mut len = site.slot_len(&slot_options()).expect("an engine that patches")?;
+        if cases.iter().any(|case| case.key >= HIGH_SHAPE) {
+            len += SPARE_BYTES;
+        }
+        Some(len)
+    }
+
+    fn cold_slot_len(&mut self, access: Access) -> usize {
+        const LARGE_OFFSET: i32 = 0x1f8;
+        let likely = match access {
+            Access::Get => Target::Load(Slot::Inline(LARGE_OFFSET)),
+            Access::Set => Target::Add(Slot::Inline(LARGE_OFFSET), ShapeId::MAX >> 1),
+            _ => Target::Slow,
+        };
+        *self.code.cold_lengths.entry(access as u8).or_insert_with(|| {
+            let len = self.family.cold_slot_len(self.actions.encode(likely), &slot_options());
+            len.expect("an engine that patches").expect("an action that a slot can hold")
+        })
     }
 
     pub(super) fn attach(&mut self, assembled: &Assembled) -> Result<usize, Error> {
@@ -126,9 +149,12 @@ impl Patched {
         for pending in self.code.pending.drain(..) {
             self.code.kept.push(match pending {
                 Pending::Call { site, call } => Box::new(site.attach(&code, at(call))?),
-                Pending::Slot { site, gate, end, fallback } => {
-                    Box::new(site.attach_slot(&code, at(gate)..at(end), at(fallback))?)
-                }
+                Pending::Slot { site, gate, end, fallback } => Box::new(site.attach_slot_with(
+                    &code,
+                    at(gate)..at(end),
+                    at(fallback),
+                    &slot_options(),
+                )?),
                 Pending::Watchpoint { watch, gate, target } => {
                     let target = code.start().as_ptr().wrapping_add(at(target));
                     Box::new(watch.attach(&code, at(gate), target)?)

@@ -19,7 +19,7 @@ pub const FRAME: Register = 3;
 pub const VM: Register = 5;
 pub const NUMBER_TAG: Register = 14;
 pub const NOT_OBJECT: Register = 15;
-pub const STUB_SCRATCH: [Register; 4] = [TEMP, 9, 10, 11];
+pub const STUB_SCRATCH: [Register; 4] = [TEMP, RESULT, 10, 11];
 
 /// The most bytecode instructions in a compiled function, which keeps it within one block of code.
 pub const MAX_INSTRUCTIONS: usize = 100_000;
