@@ -124,7 +124,7 @@ impl Gate {
         // No thread runs a gate while it is stored in two parts.
         unsafe {
             if self.store == GateStore::InTwoParts {
-                memory.write(self.writer(), start + 4, &bytes[4..]);
+                return memory.write(self.writer(), start, bytes);
             }
             memory.store_gate(self.writer(), start, at_once, opened);
         }
