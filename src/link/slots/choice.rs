@@ -172,7 +172,10 @@ impl<'a> Chooser<'a> {
             Otherwise::Action(_) => Vec::new(),
             Otherwise::Megamorphic(route) => self.megamorphic(site, route, counted),
         };
-        candidates.extend(hottest.map(|&case| Candidate::for_cases(vec![case])));
+        // The first case is the one that `Site::slot_len` measures, and it may be the shorter.
+        let first = cases.first().filter(|&first| Some(first) != hottest);
+        let single = hottest.into_iter().chain(first);
+        candidates.extend(single.map(|&case| Candidate::for_cases(vec![case])));
         candidates
     }
 
