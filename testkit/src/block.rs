@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use picache::{
-    Attachment, Code, CodePtr, CodeWriter, Engine, Error, InlineSlot, Site, Watch, Watchpoint,
+    Attachment, Code, CodePtr, CodeWriter, Engine, Error, InlineSlot, Site, SlotOptions, Watch,
+    Watchpoint,
 };
 
 use crate::asm::{self, Assembler};
@@ -163,14 +164,30 @@ impl Block {
         slot: Range<usize>,
         fallback: usize,
     ) -> Result<InlineSlot, Error> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.attach_slot_with(site, slot, fallback, &SlotOptions::new()) }
+    }
+
+    /// As [`attach_slot`](Self::attach_slot), for a slot that may call or has its own registers.
+    ///
+    /// # Safety
+    /// As for [`attach`](Self::attach).
+    pub unsafe fn attach_slot_with(
+        &self,
+        site: &Site,
+        slot: Range<usize>,
+        fallback: usize,
+        options: &SlotOptions,
+    ) -> Result<InlineSlot, Error> {
         match self {
-            Block::Ours(code) => site.attach_slot(code, slot, fallback),
+            Block::Ours(code) => site.attach_slot_with(code, slot, fallback, options),
             Block::Foreign(block) => {
                 let gate = self.address(slot.start);
                 let fallback = self.address(fallback);
+                let writer = &block.mapping.writer;
                 // SAFETY: the block keeps the mapping, and the caller promises the rest.
                 unsafe {
-                    site.attach_slot_foreign(gate, slot.len(), fallback, &block.mapping.writer)
+                    site.attach_slot_foreign_with(gate, slot.len(), fallback, writer, options)
                 }
             }
         }

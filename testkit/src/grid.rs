@@ -2,6 +2,9 @@
 
 use picache::{Engine, Error, Scope, Site, SiteState};
 
+use crate::asm::Form;
+use crate::block::MEMORIES;
+use crate::gates::Inlined;
 use crate::port::{Port, Way};
 use crate::world::{CLASSES, SELECTOR, STATES, World};
 
@@ -100,5 +103,36 @@ pub fn before_each_miss(ways: &[Way], check: impl Fn(&World, Site, Way, usize)) 
         }
         world.heap.hide_from_tables(stranger);
         check(&world, site, way, stranger);
+    }
+}
+
+/// Runs `check` with an armed calling slot for each state that has one, in both memories. It is given
+/// the slot's site, and a class that the slot serves. The method of that class returns its number.
+///
+/// The methods run `code`, which returns what [`run`](crate::world::run) does for the present.
+pub fn each_calling_slot(
+    engine: &Engine,
+    code: u64,
+    mut check: impl FnMut(&World, &Site, &Inlined, usize),
+) {
+    for state in STATES.into_iter().filter(|&state| state != SiteState::Unlinked) {
+        for memory in MEMORIES {
+            println!("{state}, {memory:?}");
+            let world = World::on(engine.clone());
+            for class in 0..CLASSES {
+                world.heap.define_with_code(class, code, class as u64);
+            }
+            let site = world.site_for(state);
+            let classes = world.warm(&Port::open(&site, Way::Lookup), state);
+            let inlined = Inlined::fitted(&site, Form::Calling, memory);
+            // A slot does not find a key that has collided in the selector's table.
+            let served = (0..classes).find(|&class| {
+                // SAFETY: the object and the world's actions suit its family.
+                let (result, is_served) = unsafe { inlined.call_and_tell(world.receiver(class)) };
+                assert_eq!(result, class as u64);
+                is_served
+            });
+            check(&world, &site, &inlined, served.expect("a class that the slot serves"));
+        }
     }
 }

@@ -27,7 +27,7 @@ pub const STATES: [SiteState; 7] = [
 /// The vtable slot of [`SELECTOR`]. Slot 0 stays empty, so that a stub must use the number.
 const SLOT: usize = 1;
 
-/// A method record. Every method has the same code, which returns the record's `result`.
+/// A method record. The usual code is [`run`], which returns the record's `result`.
 #[repr(C)]
 pub struct Definition {
     code: u64,
@@ -40,7 +40,7 @@ const _: () = assert!(offset_of!(Definition, code) == 0, "as a method table requ
 #[repr(transparent)]
 pub struct DefinitionWord(u64);
 
-/// The code of every method. Tests find it by its address, and a function that may be inlined can
+/// The usual code of a method. Tests find it by its address, and a function that may be inlined can
 /// have several.
 #[inline(never)]
 pub extern "C-unwind" fn run(_receiver: u64, definition: DefinitionWord) -> u64 {
@@ -94,7 +94,12 @@ impl Heap {
 
     /// Makes the method of `class` return `result`, in its tables too. It invalidates nothing.
     pub fn define(&self, class: usize, result: u64) {
-        let definition = Arc::new(Definition { code: run as *const () as u64, result });
+        self.define_with_code(class, run as *const () as u64, result);
+    }
+
+    /// As [`define`](Self::define), for a method that runs `code` in place of [`run`].
+    pub fn define_with_code(&self, class: usize, code: u64, result: u64) {
+        let definition = Arc::new(Definition { code, result });
         self.methods.define(class, SLOT, Arc::as_ptr(&definition) as u64);
         self.definitions.lock().unwrap().push(definition);
     }
@@ -106,7 +111,10 @@ impl Heap {
 
     /// The right answer for `class` now.
     pub fn action(&self, class: usize) -> Action {
-        Action::call_with(run as *const (), self.methods.get(class, SLOT))
+        let record = self.methods.get(class, SLOT);
+        // SAFETY: the heap keeps every definition.
+        let code = unsafe { (*(record as *const Definition)).code };
+        Action::call_with(code as *const (), record)
     }
 
     fn resolve(&self, miss: &mut Miss<'_>) -> Answer {

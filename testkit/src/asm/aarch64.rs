@@ -30,6 +30,17 @@ pub const ENTER: &[u8] = &0xa9bf_7bfd_u32.to_le_bytes();
 pub const LEAVE: &[u8] = &0xa8c1_7bfd_u32.to_le_bytes();
 pub const RETURN: &[u8] = &0xd65f_03c0_u32.to_le_bytes();
 
+/// The registers of the first arguments.
+pub const ARGUMENTS: [u8; 3] = [0, 1, 2];
+/// The register of a function's result.
+pub const RESULT: u8 = 0;
+/// The registers that a function may destroy, and that a slot may give any role.
+pub const VOLATILE: &[u8] = &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
+/// The registers that every slot must have as scratch.
+pub const VENEER_SCRATCH: &[u8] = &[16, 17];
+/// The fewest scratch registers that a slot can have.
+pub const FEWEST_SCRATCH: usize = 5;
+
 impl Assembler {
     pub fn trap(&mut self) {
         emit!(self; brk 0);
@@ -99,6 +110,18 @@ impl Assembler {
                 emit!(self; movk X(register), part, lsl shift);
             }
         }
+    }
+
+    pub fn copy_register(&mut self, to: u8, from: u8) {
+        emit!(self; mov X(to), X(from));
+    }
+
+    pub fn copy_to_vector(&mut self, vector: u8, register: u8) {
+        emit!(self; fmov D(vector), X(register));
+    }
+
+    pub fn copy_from_vector(&mut self, register: u8, vector: u8) {
+        emit!(self; fmov X(register), D(vector));
     }
 
     fn branch(&mut self, opcode: u32, target: u64) {

@@ -1,19 +1,21 @@
 //! An assembler for the host's ISA and C convention.
 //!
 //! This file has the parts that are the same on every ISA. `x86_64.rs` and `aarch64.rs` each add the
-//! same instructions, and `functions.rs` has whole functions. For any other instruction there is
-//! [`emit!`](crate::emit).
+//! same instructions, and `functions.rs` and `slots.rs` have whole functions. For any other
+//! instruction there is [`emit!`](crate::emit).
 
 mod functions;
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 mod host;
+mod slots;
 
 use dynasmrt::VecAssembler;
 pub use dynasmrt::{DynamicLabel, DynasmApi, DynasmLabelApi, dynasm};
 pub use functions::*;
 pub use host::*;
 use picache::{Code, Family, Sequence};
+pub use slots::*;
 
 /// The outcome of a comparison that a branch can test.
 #[derive(Clone, Copy, Debug)]

@@ -27,7 +27,16 @@ pub const LEAVE: &[u8] = if cfg!(windows) { &[0x48, 0x83, 0xc4, 40] } else { &[0
 pub const RETURN: &[u8] = &[0xc3];
 
 /// The registers of the first arguments: `rcx`, `rdx` and `r8`, or `rdi`, `rsi` and `rdx`.
-const ARGUMENTS: [u8; 3] = if cfg!(windows) { [1, 2, 8] } else { [7, 6, 2] };
+pub const ARGUMENTS: [u8; 3] = if cfg!(windows) { [1, 2, 8] } else { [7, 6, 2] };
+/// The register of a function's result: `rax`.
+pub const RESULT: u8 = 0;
+/// The registers that a function may destroy, and that a slot may give any role.
+pub const VOLATILE: &[u8] =
+    if cfg!(windows) { &[0, 1, 2, 8, 9, 10, 11] } else { &[0, 1, 2, 6, 7, 8, 9, 10, 11] };
+/// The registers that every slot must have as scratch.
+pub const VENEER_SCRATCH: &[u8] = &[];
+/// The fewest scratch registers that a slot can have.
+pub const FEWEST_SCRATCH: usize = 2;
 
 impl Assembler {
     pub fn trap(&mut self) {
@@ -70,6 +79,22 @@ impl Assembler {
 
     pub fn set_argument(&mut self, argument: usize, value: u64) {
         emit!(self; mov Rq(ARGUMENTS[argument]), QWORD value as i64);
+    }
+
+    pub fn set_register(&mut self, register: u8, value: u64) {
+        emit!(self; mov Rq(register), QWORD value as i64);
+    }
+
+    pub fn copy_register(&mut self, to: u8, from: u8) {
+        emit!(self; mov Rq(to), Rq(from));
+    }
+
+    pub fn copy_to_vector(&mut self, vector: u8, register: u8) {
+        emit!(self; movq Rx(vector), Rq(register));
+    }
+
+    pub fn copy_from_vector(&mut self, register: u8, vector: u8) {
+        emit!(self; movq Rq(register), Rx(vector));
     }
 
     /// Makes the result of the last call the first argument of the next.
