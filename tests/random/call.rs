@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use picache::{Action, Answer, Code, CodePtr, Family, Miss, Reason, SiteState};
@@ -10,8 +10,9 @@ use picache_testkit::port;
 
 use crate::coverage::{self, Seen};
 use crate::guard::Guard;
+use crate::operations::Meddler;
 use crate::oracle::{Fields, Method, Table};
-use crate::vm::{Binding, Handle, Record, Vm};
+use crate::vm::{Binding, Caller, Handle, Record, Vm};
 pub use crate::way::Way;
 use crate::{checks, operations};
 
@@ -28,12 +29,23 @@ pub enum Target {
         function: CodePtr,
         record: Rc<Record>,
         is_attached: bool,
+        /// The function takes the receiver for its next argument too.
+        passes_receiver_twice: bool,
     },
 }
 
-/// What the resolver does besides answering.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+impl Target {
+    pub fn entry(function: CodePtr, record: &Rc<Record>) -> Target {
+        let record = Rc::clone(record);
+        Target::Function { function, record, is_attached: true, passes_receiver_twice: false }
+    }
+}
+
+/// What the resolver does besides answering, or the callee besides returning.
+#[derive(Clone, Default)]
 pub struct Mischief {
+    /// It drops the handle of its own site.
+    drops_site: bool,
     /// It begins by relocating its own family.
     collects: bool,
     /// Operations to run before it chooses its answer.
@@ -43,6 +55,8 @@ pub struct Mischief {
     /// Operations to run after it has chosen, when they can make the answer stale.
     after: usize,
     panics: bool,
+    /// Which of the two rewrites the slot of this caller. A callee then runs the `after` operations.
+    rewrites: Option<(Meddler, Weak<Caller>)>,
 }
 
 impl Mischief {
@@ -54,7 +68,23 @@ impl Mischief {
         let operations = || if vm.depth() < MAX_DEPTH { vm.dice.pick(&[0, 0, 1, 2, 4]) } else { 0 };
         let panics = way.can_unwind() && vm.dice.one_in(6);
         let (collects, refreshes) = (vm.dice.one_in(COLLECTION_ODDS), vm.dice.one_in(2));
-        Mischief { collects, before: operations() / 2, refreshes, after: operations(), panics }
+        Mischief {
+            collects,
+            before: operations() / 2,
+            refreshes,
+            after: operations(),
+            panics,
+            ..Mischief::none()
+        }
+    }
+
+    pub fn dropping_site(vm: &Vm) -> Mischief {
+        Mischief { drops_site: true, ..Mischief::any(vm, Way::Entry) }
+    }
+
+    pub fn rewriting(vm: &Vm, meddler: Meddler, caller: Weak<Caller>) -> Mischief {
+        let usual = Mischief::any(vm, Way::Slot);
+        Mischief { rewrites: Some((meddler, caller)), ..usual }
     }
 }
 
@@ -78,7 +108,11 @@ pub struct Call {
     argument: Cell<u64>,
     /// Nothing has happened since a refresh that could keep its answer from being cached.
     is_fresh: Cell<bool>,
+    /// Its site was megamorphic when the resolver began.
+    was_megamorphic: Cell<bool>,
     answer: Cell<Option<Method>>,
+    /// What a meddling callee is about to return. It has been checked already.
+    callees_result: Cell<Option<u64>>,
     /// A resolver that passes a safepoint must keep its answer's code alive.
     answers_code: RefCell<Option<Rc<Code>>>,
 }
@@ -99,10 +133,15 @@ pub fn perform(
 ) -> Option<Method> {
     let call = Rc::new(Call::new(vm, target, way, class, mischief));
     vm.calls.borrow_mut().push(Rc::clone(&call));
+    vm.is_callee_awaited.set(matches!(call.mischief.rewrites, Some((Meddler::Callee, _))));
     let outcome = catch_unwind(AssertUnwindSafe(|| call.enter(vm, target)));
+    vm.is_callee_awaited.set(false);
     vm.calls.borrow_mut().pop();
     checks::reasons(vm, &[Reason::Miss]);
     match outcome {
+        Ok(Outcome::Result(result)) if call.callees_result.get().is_some() => {
+            assert_eq!(Some(result), call.callees_result.get(), "a callee's result was lost");
+        }
         Ok(outcome) => {
             call.check(target, &outcome);
             call.check_cached_if_fresh(vm);
@@ -122,6 +161,22 @@ pub fn resolve(identity: &Arc<()>, miss: &mut Miss<'_>) -> Answer {
     call.resolve(&vm, miss)
 }
 
+/// Each native method calls this before it returns `result`.
+pub fn reach_callee(result: u64) {
+    let vm = Vm::current();
+    if !vm.is_callee_awaited.take() {
+        return;
+    }
+    let call = Rc::clone(vm.calls.borrow().last().expect("a call awaits its callee"));
+    // The result can be checked only while the table is as it was.
+    call.action_for(&Outcome::Result(result));
+    call.callees_result.set(Some(result));
+    call.rewrite_slot_if(&vm, Meddler::Callee);
+    for _ in 0..call.mischief.after {
+        operations::any(&vm);
+    }
+}
+
 impl Call {
     fn new(vm: &Vm, target: &Target, way: Way, class: usize, mischief: Mischief) -> Call {
         let (table, selector, record) = match target {
@@ -134,6 +189,11 @@ impl Call {
         if let Some(record) = record {
             record.met.set(record.met.get() | 1 << class);
         }
+        let which = vm.dice.below(2);
+        let argument = match target {
+            Target::Function { passes_receiver_twice: true, .. } => table.receiver(class, which),
+            _ => table.argument(&vm.dice, class),
+        };
         Call {
             table: Rc::clone(table),
             record: record.cloned(),
@@ -143,11 +203,13 @@ impl Call {
             is_detached: matches!(target, Target::Function { is_attached: false, .. }),
             mischief,
             state: record.filter(|_| vm.plan.has_hook).map(|record| record.announced.get()),
-            which: Cell::new(vm.dice.below(2)),
+            which: Cell::new(which),
             fields: Cell::new([0, 1].map(|which| table.fields(class, which))),
-            argument: Cell::new(table.argument(&vm.dice, class)),
+            argument: Cell::new(argument),
             is_fresh: Cell::new(false),
+            was_megamorphic: Cell::new(false),
             answer: Cell::new(None),
+            callees_result: Cell::new(None),
             answers_code: RefCell::new(None),
         }
     }
@@ -222,6 +284,7 @@ impl Call {
 
     fn resolve(&self, vm: &Vm, miss: &mut Miss<'_>) -> Answer {
         assert!(self.answer.get().is_none(), "one call asked twice");
+        assert!(!vm.is_callee_awaited.get(), "a slot no longer serves a call that it just did");
         vm.totals.borrow_mut().misses += 1;
         checks::reasons(vm, &[Reason::Miss]);
         self.check_question(miss);
@@ -231,9 +294,16 @@ impl Call {
             self.table.handle.replace(Some(miss.family()));
         }
 
+        if let Some(handle) = self.record.as_ref().and_then(|record| record.handle.upgrade()) {
+            self.was_megamorphic.set(handle.site.profile().state.is_megamorphic());
+            if self.mischief.drops_site {
+                vm.sites.remove(&handle);
+            }
+        }
         if self.mischief.collects {
             operations::collect(vm, &self.table, self.selector, self.asked_class());
         }
+        self.rewrite_slot_if(vm, Meddler::Resolver);
         (0..self.mischief.before).for_each(|_| operations::any(vm));
         if self.mischief.refreshes {
             self.refresh(miss);
@@ -260,6 +330,16 @@ impl Call {
         coverage::note_if(method.once, Seen::OnceAnswer);
         coverage::note_if(self.has_moved(miss), Seen::AnswerWithOldWords);
         method.answer(&self.table)
+    }
+
+    /// Rewrites the slot that the call went through, if that is the task of `meddler`.
+    fn rewrite_slot_if(&self, vm: &Vm, meddler: Meddler) {
+        if let Some((chosen, caller)) = &self.mischief.rewrites
+            && *chosen == meddler
+            && let Some(caller) = caller.upgrade()
+        {
+            operations::rewrite(vm, self, &caller, meddler);
+        }
     }
 
     fn has_moved(&self, miss: &Miss<'_>) -> bool {
@@ -289,10 +369,18 @@ impl Call {
     fn check_cached_if_fresh(&self, vm: &Vm) {
         let is_due = self.is_fresh.get() && self.answer.get().is_some_and(|answer| !answer.once);
         let handle = self.record.as_ref().and_then(|record| record.handle.upgrade());
-        if let Some(handle) = handle.filter(|_| is_due && !vm.may_be_full()) {
-            let asked =
-                perform(vm, &Target::Site(handle), Way::Lookup, self.class, Mischief::none());
-            assert!(asked.is_none(), "a refreshed answer was not cached");
+        let Some(handle) = handle.filter(|_| is_due && !vm.may_be_full()) else { return };
+        let asks =
+            |target, class| perform(vm, &target, Way::Lookup, class, Mischief::none()).is_some();
+        // A megamorphic site's answer goes to the selector's table. If the resolver has reset the site,
+        // then the site no longer looks there.
+        let has_left_table =
+            self.was_megamorphic.get() && !handle.site.profile().state.is_megamorphic();
+        let family =
+            Target::Family(handle.site.family().clone(), Rc::clone(&self.table), self.selector);
+        if asks(Target::Site(handle), self.class) {
+            let is_in_table = has_left_table && !asks(family, self.asked_class());
+            assert!(is_in_table, "a refreshed answer was not cached");
         }
     }
 
@@ -329,10 +417,10 @@ impl Call {
         assert!(self.explains(action, result), "running {action:x?} gave {result:#x}");
     }
 
-    /// A call that asked goes on with its answer. In any other, the table has not changed.
-    fn check(&self, target: &Target, outcome: &Outcome) {
+    /// The action that the call took. One that asked goes on with its answer. In any other, the table
+    /// has not changed.
+    fn action_for(&self, outcome: &Outcome) -> Action {
         let answer = self.answer.get();
-        assert!(answer.is_none() || !self.mischief.panics, "the resolver's panic was swallowed");
         let allowed = match (answer, &self.record) {
             (Some(answer), _) => vec![answer.action],
             (None, Some(record)) => checks::cacheable_at(record, self.class),
@@ -345,6 +433,13 @@ impl Call {
             let (way, class, site) = (self.way, self.class, self.record.as_ref().map(|of| of.id));
             panic!("{way:?} at {site:?} with class {class} gave {outcome:x?}, not {allowed:x?}");
         };
+        action
+    }
+
+    fn check(&self, target: &Target, outcome: &Outcome) {
+        let answer = self.answer.get();
+        assert!(answer.is_none() || !self.mischief.panics, "the resolver's panic was swallowed");
+        let action = self.action_for(outcome);
         match target {
             Target::Family(family, ..) => self.interpret(family, action),
             Target::Site(handle) => self.interpret(handle.site.family(), action),

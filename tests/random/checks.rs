@@ -41,10 +41,15 @@ pub fn profile(vm: &Vm, handle: &Handle) -> Profile {
         SiteState::Unlinked => cases == 0,
         SiteState::Monomorphic => cases == 1 && !is_bound,
         SiteState::Polymorphic => cases > 1 && !is_bound,
-        SiteState::Bound => cases > 0 && is_bound,
+        SiteState::Bound => cases > 0 && (is_bound || table.is_sealed(record.selector)),
         megamorphic => megamorphic == record.overflow.get(),
     };
     assert!(state_fits && cases <= record.limit, "limit {}: {profile:x?}", record.limit);
+    if profile.state == SiteState::Bound && !is_bound {
+        record.was_bound_by_answer.set(true);
+    } else if profile.state == SiteState::Polymorphic {
+        coverage::note_if(record.was_bound_by_answer.get(), Seen::CasesAfterEveryReceiver);
+    }
     let is_megamorphic = profile.state.is_megamorphic();
     let came_back = record.was_megamorphic.replace(is_megamorphic) && !is_megamorphic;
     assert!(!came_back, "only a reset brings back a megamorphic site: {profile:x?}");
@@ -127,6 +132,11 @@ pub fn stats(vm: &Vm) {
         records.iter().map(|record| record.attachments.get() + u64::from(has_entry(record)));
     assert_eq!(stats.links, links.sum::<u64>());
     assert!(stats.stubs <= stats.stub_users && stats.stub_users <= stats.links, "{stats:?}");
+
+    assert!(
+        stats.small_slots <= records.iter().map(|record| record.slots.get()).sum(),
+        "{stats:?}"
+    );
 
     assert_eq!((stats.misses, stats.retargets), (totals.misses, totals.retargets));
     for cause in CAUSES {

@@ -70,12 +70,18 @@ pub struct Collection {
 }
 
 impl Collection {
-    pub fn any(vm: &Vm, table: &Table, selector: usize, class: usize) -> Collection {
+    pub fn any(
+        vm: &Vm,
+        table: &Table,
+        selector: usize,
+        class: usize,
+        may_kill: bool,
+    ) -> Collection {
         let (dice, old) = (&vm.dice, table.vocabulary());
         let (deaths, calls) = (Deaths::any(dice, table, selector, class), vm.calls.borrow());
         // An orphan is discarded, and the operation that is calling one would go on to use it.
         let mut running = calls.iter().filter_map(|call| call.record.as_deref());
-        let is_lethal = dice.one_in(2) && !running.any(|record| deaths.orphan(record));
+        let is_lethal = may_kill && !running.any(|record| deaths.orphan(record));
         let deaths = if is_lethal { deaths } else { Deaths::default() };
         let pinned = table.immediate_class();
         let new = Vocabulary {

@@ -9,10 +9,12 @@ use picache_testkit::world::STATES;
 use crate::assumptions::Means;
 use crate::call::Way;
 use crate::checks::CAUSES;
+use crate::gated::{FormKind, Gate};
 use crate::guard::Guard;
 use crate::handlers::{Recipe, Work};
 use crate::memory;
-use crate::operations::OPERATIONS;
+use crate::operations::{Meddler, OPERATIONS};
+use crate::served::Body;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Seen {
@@ -58,11 +60,53 @@ pub enum Seen {
         work: Work,
         is_foreign: bool,
     },
-    /// A call through a slot that is armed.
+    BodyInMemory {
+        body: Body,
+        is_foreign: bool,
+    },
+    BodyInForm(Body, FormKind),
+    FormInMemory {
+        form: FormKind,
+        is_foreign: bool,
+    },
+    /// A slot served a call with the receiver and the next argument in one register.
+    SharedRegister {
+        is_foreign: bool,
+    },
+    /// A call that a slot with a guard served.
     SlotGuard {
         guard: Guard,
-        applies: bool,
+        is_probe: bool,
     },
+    /// A call that such a slot sent to its fallback.
+    TurnedAway {
+        guard: Guard,
+        is_probe: bool,
+    },
+    /// A slot of the length that `Site::slot_len` gave.
+    FittedSlot {
+        is_foreign: bool,
+    },
+    /// A slot of the length that `Family::cold_slot_len` gave.
+    ColdSlot {
+        is_probe: bool,
+    },
+    SmallSlot {
+        is_armed: bool,
+    },
+    /// A slot stayed open while its site gained a case.
+    SlotOutgrown,
+    GateRearmed {
+        gate: Gate,
+        is_foreign: bool,
+    },
+    RewrittenUnder {
+        meddler: Meddler,
+        is_foreign: bool,
+    },
+    RelocatedUnder(Meddler),
+    /// A site that an answer had bound went on to be polymorphic.
+    CasesAfterEveryReceiver,
     SlotClosed {
         is_foreign: bool,
     },
@@ -102,7 +146,7 @@ pub enum Seen {
     Died(WordRole),
     Relocated(SiteState),
     RelocatedCounts,
-    RelocatedSlot,
+    RelocatedSlot(SiteState),
     RelocatedUnderATightBudget,
     ResetByADeath,
     SurvivorCalled(Way),
@@ -215,14 +259,30 @@ fn required_of_handlers_and_guards() -> Vec<Seen> {
 
 fn required_of_slots() -> Vec<Seen> {
     use Seen::*;
+    let meddlers = [Meddler::Callee, Meddler::Resolver];
+    let works = [Work::Loads, Work::Stores, Work::Jumps];
     let mut all = vec![SlotReopened, SlotAwaitedReclaim, SlotTooShort, SlotDroppedWithItsCode];
+    all.extend([SlotOutgrown, CasesAfterEveryReceiver]);
+    all.extend(meddlers.map(RelocatedUnder));
+    all.extend([false, true].map(|is_armed| SmallSlot { is_armed }));
     for is_foreign in [false, true] {
-        all.extend([Work::Loads, Work::Stores].map(|work| HandlerInSlot { work, is_foreign }));
+        all.extend(works.map(|work| HandlerInSlot { work, is_foreign }));
         all.extend([SlotClosed { is_foreign }, SlotRearmed { is_foreign }]);
-        all.push(ArmedSlotDropped { is_foreign });
+        all.extend([ArmedSlotDropped { is_foreign }, FittedSlot { is_foreign }]);
+        all.push(SharedRegister { is_foreign });
+        all.extend(Body::WITH_NO_CALL.map(|body| BodyInMemory { body, is_foreign }));
+        all.extend(Body::ONLY_WITH_A_CALL.map(|body| BodyInMemory { body, is_foreign }));
+        all.extend(FormKind::ALL.map(|form| FormInMemory { form, is_foreign }));
+        all.extend(Gate::ALL.iter().map(|&gate| GateRearmed { gate, is_foreign }));
+        all.extend(meddlers.map(|meddler| RewrittenUnder { meddler, is_foreign }));
     }
-    for guard in Guard::ALL {
-        all.extend([false, true].map(|applies| SlotGuard { guard, applies }));
+    for form in FormKind::ALL {
+        all.extend(Body::WITH_NO_CALL.map(|body| BodyInForm(body, form)));
+    }
+    for is_probe in [false, true] {
+        all.push(ColdSlot { is_probe });
+        all.extend(Guard::ALL.map(|guard| SlotGuard { guard, is_probe }));
+        all.extend(Guard::ALL.map(|guard| TurnedAway { guard, is_probe }));
     }
     all
 }
@@ -251,7 +311,7 @@ fn required_of_watches() -> Vec<Seen> {
 fn required_of_collections() -> Vec<Seen> {
     use Seen::*;
     use WordRole::{Interface, Key, Reference, Selector, Token, UserWord};
-    let mut all = vec![RelocatedCounts, RelocatedSlot, RelocatedUnderATightBudget, ResetByADeath];
+    let mut all = vec![RelocatedCounts, RelocatedUnderATightBudget, ResetByADeath];
     all.extend([WatchedCaseMoved, MovedCaseRefused, AnswerWithOldWords]);
     all.extend([RetiringRefused, FullHashedTables]);
     for flag in [false, true] {
@@ -262,6 +322,7 @@ fn required_of_collections() -> Vec<Seen> {
         all.extend([Swapped(role), TookADeadPlace(role)].into_iter().filter(|_| role != UserWord));
     }
     all.extend(STATES.map(Relocated));
+    all.extend(STATES.into_iter().filter(|&it| it != SiteState::Unlinked).map(RelocatedSlot));
     all.extend([Way::Lookup, Way::Entry].into_iter().chain(Way::ATTACHED).map(SurvivorCalled));
     all
 }

@@ -24,6 +24,8 @@ mod operations;
 mod oracle;
 mod plan;
 mod scopes;
+mod served;
+mod slot;
 mod vm;
 mod way;
 

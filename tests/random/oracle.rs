@@ -10,6 +10,7 @@ use picache::{
 use picache_testkit::classes::{ClassLayout, Classes, KeyFormat};
 use picache_testkit::port::Method as Function;
 
+use crate::call;
 use crate::guard::Guard;
 use crate::handlers::Recipe;
 use crate::names::Vocabulary;
@@ -26,7 +27,9 @@ const PLACES: usize = 2 * CLASSES;
 const IMMEDIATE_CLASS: usize = 1;
 
 extern "C-unwind" fn native<const N: u64>(receiver: u64, argument: u64) -> u64 {
-    (receiver ^ argument.rotate_left(17)).wrapping_mul(2 * N + 3)
+    let result = (receiver ^ argument.rotate_left(17)).wrapping_mul(2 * N + 3);
+    call::reach_callee(result);
+    result
 }
 
 const NATIVES: [Function; 6] =
@@ -36,6 +39,8 @@ const NATIVES: [Function; 6] =
 pub struct Method {
     pub action: Action,
     pub once: bool,
+    /// Its selector is *sealed*: every class has this same method, which depends on a token.
+    pub is_for_every_receiver: bool,
     /// A bit for each token that it depends on.
     tokens: u8,
 }
@@ -46,9 +51,16 @@ impl Method {
     }
 
     pub fn answer(self, table: &Table) -> Answer {
-        let answer = if self.once { self.action.once() } else { self.action.into() };
         let tokens = (0..TOKENS).filter(|&token| self.depends_on(token));
-        tokens.map(|token| table.token_word(token)).fold(answer, Answer::depends_on)
+        let mut tokens = tokens.map(|token| table.token_word(token));
+        let answer = if self.is_for_every_receiver {
+            self.action.for_every_receiver(tokens.next().expect("a sealed method has a token"))
+        } else if self.once {
+            self.action.once()
+        } else {
+            self.action.into()
+        };
+        tokens.fold(answer, Answer::depends_on)
     }
 }
 
@@ -87,7 +99,12 @@ impl Table {
     pub fn new(dice: &Dice, selectors: usize, guard: Guard) -> Table {
         // Few choices, so that families share selectors.
         let (first, stride) = dice.pick(&[(0, 1), (0x7f00_0000_0000, 8), (1 << 63, 1 << 32)]);
-        let blank = Method { action: Action::constant(0), once: false, tokens: 0 };
+        let blank = Method {
+            action: Action::constant(0),
+            once: false,
+            is_for_every_receiver: false,
+            tokens: 0,
+        };
         let layout = ClassLayout { vtable_slots: selectors, interfaces: 2, itable_first: true };
         // With these the keys lie on both sides of a limit, so that one that moves may change width.
         let across = |limit: u64| Some(limit - (layout.words() * PLACES / 3) as u64);
@@ -153,9 +170,13 @@ impl Table {
         selector % 2
     }
 
+    pub fn has_interface(class: usize, selector: usize) -> bool {
+        Table::interface_of(selector) == 0 || class % 7 != 6
+    }
+
     fn write_itable(&self, class: usize) {
         let even = self.interface_word(0);
-        let odd = self.interface_word(if class % 7 == 6 { 2 } else { 1 });
+        let odd = self.interface_word(if Table::has_interface(class, 1) { 1 } else { 2 });
         for (first_slot, interface) in [(0, even), (1, odd)] {
             // Half of the classes have their rows the other way round.
             let row = (first_slot + class) % 2;
@@ -165,7 +186,10 @@ impl Table {
     }
 
     pub fn define_all(&self, dice: &Dice, selector: usize) {
-        let style = dice.below(5);
+        let style = dice.below(6);
+        if style == 5 {
+            return self.seal(dice, selector);
+        }
         for class in 0..CLASSES {
             let method = match style {
                 0 => Method { action: self.getter(dice), ..self.new_method(dice) },
@@ -179,6 +203,34 @@ impl Table {
             };
             self.define(selector, class, method);
         }
+    }
+
+    /// Gives every class one new method, which the resolver answers for every receiver.
+    pub fn seal(&self, dice: &Dice, selector: usize) {
+        let mut method =
+            Method { once: false, is_for_every_receiver: true, ..self.new_method(dice) };
+        method.tokens |= 1 << dice.below(TOKENS as usize);
+        for class in 0..CLASSES {
+            self.define(selector, class, method);
+        }
+    }
+
+    /// Gives every class a new method with one handler, which is usually that of `like`.
+    pub fn define_alike(&self, dice: &Dice, selector: usize, like: Action) {
+        for class in 0..CLASSES {
+            let field = Table::any_field(dice);
+            let action = match like.kind() {
+                ActionKind::Handler(handler, it) => handler.action(it.first, it.second, field),
+                ActionKind::Call(_) => Action::call(self.any_code(dice)),
+                ActionKind::Constant(_) => Action::constant(dice.short()),
+                _ => Action::field64(field),
+            };
+            self.define(selector, class, Method { action, ..self.new_method(dice) });
+        }
+    }
+
+    pub fn is_sealed(&self, selector: usize) -> bool {
+        self.method(selector, 0).is_for_every_receiver
     }
 
     fn variant_of(&self, dice: &Dice, method: Method) -> Method {
@@ -295,18 +347,23 @@ impl Table {
     /// Changes the method, in the vtable too. It invalidates nothing.
     pub fn define(&self, selector: usize, class: usize, method: Method) {
         self.methods.borrow_mut()[selector * CLASSES + class] = method;
-        // A null slot sends a call on to the hashed table. A vtable knows no second word.
         let first = self.guard.first(class);
+        self.classes.set_slot(first, selector, self.vtable_slot(selector, first));
+    }
+
+    /// What the vtable of the class `first` has. A null slot sends a call on to the hashed table.
+    pub fn vtable_slot(&self, selector: usize, first: usize) -> u64 {
+        // A vtable knows no second word.
+        let action = self.method(selector, self.sharing(first).start).action;
         let mut methods = self.sharing(first).map(|class| self.method(selector, class));
-        let slot = match method.action.kind() {
+        match action.kind() {
             ActionKind::Call(code)
-                if first % 5 != 4 && methods.all(|it| it.action == method.action && !it.once) =>
+                if first % 5 != 4 && methods.all(|it| it.action == action && !it.once) =>
             {
                 code.addr() as u64
             }
             _ => 0,
-        };
-        self.classes.set_slot(first, selector, slot);
+        }
     }
 
     /// Redefines each method for which `change`, given its selector and class, has a successor.
@@ -358,7 +415,12 @@ impl Table {
     pub fn new_method(&self, dice: &Dice) -> Method {
         let tokens = (dice.word() & dice.word()) as u8;
         let tokens = if dice.one_in(2) { tokens } else { 0 };
-        Method { action: self.new_action(dice), once: dice.one_in(16), tokens }
+        Method {
+            action: self.new_action(dice),
+            once: dice.one_in(16),
+            is_for_every_receiver: false,
+            tokens,
+        }
     }
 
     /// The block that `action` runs, if it has one.

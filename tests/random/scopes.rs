@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use picache::{Action, Case, Cause, CodePtr, Scope};
 
-use crate::oracle::{Method, TOKENS, Table};
+use crate::oracle::{CLASSES, Method, TOKENS, Table};
 use crate::vm::{Binding, Handle, Record, Vm};
 
 /// A [`Scope`], or what a retarget or a replace looks for. A key is a receiver's own class.
@@ -77,6 +77,16 @@ impl Answers {
                 all.iter().any(|it| it.cover(table, selector, class, method))
             }
         }
+    }
+
+    /// The sealed selectors that must keep their method, since it does not remove every answer that
+    /// they may have. A site that such a method has bound knows only one of the keys.
+    pub fn sealed_after(&self, table: &Table) -> Vec<usize> {
+        let covers_all = |selector| {
+            (0..CLASSES)
+                .all(|class| self.cover(table, selector, class, table.method(selector, class)))
+        };
+        Vec::from_iter((0..table.selectors()).filter(|&it| table.is_sealed(it) && !covers_all(it)))
     }
 
     /// Whether it fires a watch that holds the token.

@@ -1,6 +1,6 @@
 //! The handles that the program holds, and what it knows of each.
 //!
-//! A resolver runs operations too, so nothing here stays borrowed across a call.
+//! A resolver or a callee runs operations too, so nothing here stays borrowed across a call.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
@@ -16,9 +16,10 @@ use crate::call::{Call, Way};
 use crate::checks;
 use crate::coverage::{self, Seen};
 use crate::gated::SlotPlace;
-use crate::operations::{Point, Reading, Slot};
+use crate::operations::{Point, Reading};
 use crate::oracle::{CLASSES, Table};
 use crate::plan::Plan;
+use crate::slot::Slot;
 
 pub struct Dice(RefCell<fastrand::Rng>);
 
@@ -123,6 +124,8 @@ pub struct Record {
     /// A bit for each class that it has been called with since it was reset.
     pub met: Cell<u32>,
     pub was_megamorphic: Cell<bool>,
+    /// An answer for every receiver has bound it, at some time.
+    pub was_bound_by_answer: Cell<bool>,
     /// Its state, going by the events.
     pub announced: Cell<SiteState>,
 }
@@ -160,6 +163,13 @@ pub struct Caller {
     pub is_attached: Cell<bool>,
 }
 
+impl Caller {
+    /// Whether its slot has one register for the receiver and the next argument.
+    pub fn passes_receiver_twice(&self) -> bool {
+        self.place.as_ref().is_some_and(|place| place.form.shares_a_register())
+    }
+}
+
 /// What [`Engine::stats`] should say.
 #[derive(Default)]
 pub struct Totals {
@@ -187,6 +197,8 @@ pub struct Vm {
     pub latest_reclaimed: Cell<u64>,
     /// A slot's fallback makes it other than zero.
     pub fallback_mark: Cell<u64>,
+    /// The next native method to run is to meddle with the innermost call.
+    pub is_callee_awaited: Cell<bool>,
     pub watchers: Pool<Watcher>,
     pub points: Pool<Point>,
     pub readings: Pool<Reading>,
@@ -227,6 +239,7 @@ impl Vm {
             epochs_taken: Cell::new(0),
             latest_reclaimed: Cell::new(0),
             fallback_mark: Cell::new(0),
+            is_callee_awaited: Cell::new(false),
             watchers: Pool::default(),
             points: Pool::default(),
             readings: Pool::default(),
@@ -266,7 +279,7 @@ impl Vm {
         !self.plan.is_roomy() || self.plan.hashed_limit.is_some_and(is_reached)
     }
 
-    /// How many resolvers the running operation is inside.
+    /// How many resolvers and callees the running operation is inside.
     pub fn depth(&self) -> usize {
         self.calls.borrow().len()
     }

@@ -7,7 +7,7 @@ use picache::{CodePtr, Profile, SiteState};
 use crate::call::{self, Mischief, Target, Way};
 use crate::checks;
 use crate::coverage::{self, Seen};
-use crate::oracle::CLASSES;
+use crate::oracle::{CLASSES, Method};
 use crate::vm::{Binding, Caller, Handle, Record, Vm};
 
 const LOOKUPS: [Way; 3] = [Way::Lookup, Way::LookupWith, Way::Dispatch];
@@ -33,7 +33,7 @@ pub fn entry(vm: &Vm) -> Option<()> {
     let handle = vm.any_site()?;
     let (function, record) = (entry_of(vm, &handle)?, Rc::clone(&handle.record));
     drop(handle);
-    let target = Target::Function { function, record: Rc::clone(&record), is_attached: true };
+    let target = Target::entry(function, &record);
     send(vm, &record, &target, Way::Entry);
     Some(())
 }
@@ -80,10 +80,8 @@ pub fn sweep(vm: &Vm) -> Option<()> {
         }
     }
     for handle in vm.sites.all() {
-        let record = Rc::clone(&handle.record);
         if let Some(function) = handle.entry.get() {
-            let target = Target::Function { function, record, is_attached: true };
-            call(&handle.record, target, Way::Entry);
+            call(&handle.record, Target::entry(function, &handle.record), Way::Entry);
         }
         call(&handle.record, Target::Site(Rc::clone(&handle)), vm.dice.pick(&LOOKUPS));
     }
@@ -102,8 +100,12 @@ pub fn entry_of(vm: &Vm, handle: &Handle) -> Option<CodePtr> {
 }
 
 pub fn target_of(caller: &Caller) -> Option<Target> {
-    let (record, is_attached) = (Rc::clone(&caller.record), caller.is_attached.get());
-    Some(Target::Function { function: caller.function.get()?, record, is_attached })
+    Some(Target::Function {
+        function: caller.function.get()?,
+        record: Rc::clone(&caller.record),
+        is_attached: caller.is_attached.get(),
+        passes_receiver_twice: caller.passes_receiver_twice(),
+    })
 }
 
 fn send(vm: &Vm, record: &Rc<Record>, target: &Target, way: Way) {
@@ -135,7 +137,7 @@ fn send_calmly(vm: &Vm, record: &Record, target: &Target, way: Way, class: usize
             assert_eq!(after.misses, before.misses + u64::from(answer.is_some()));
         }
         if vm.plan.is_roomy() && !answer.is_some_and(|answer| answer.once) {
-            check_growth(record, class, answer.is_some(), &before, &after);
+            check_growth(record, class, answer, &before, &after);
         }
     }
     if is_attached {
@@ -144,13 +146,24 @@ fn send_calmly(vm: &Vm, record: &Record, target: &Target, way: Way, class: usize
 }
 
 /// A site gains the case that it missed, and goes megamorphic only past its limit.
-fn check_growth(record: &Record, class: usize, asked: bool, before: &Profile, after: &Profile) {
+fn check_growth(
+    record: &Record,
+    class: usize,
+    answer: Option<Method>,
+    before: &Profile,
+    after: &Profile,
+) {
+    let asked = answer.is_some();
     let key = record.table.keys(class);
     let keys = |profile| checks::answers(profile).into_iter().map(|(key, _)| key);
     let is_as_promised = match before.state {
         state if state.is_megamorphic() => after.state == state,
         SiteState::Bound => !asked && after.cases[0].action == before.cases[0].action,
         _ if record.binding != Binding::None => after.state == SiteState::Bound,
+        SiteState::Unlinked if answer.is_some_and(|it| it.is_for_every_receiver) => {
+            after.state == SiteState::Bound
+        }
+        _ if after.state == SiteState::Bound => false,
         _ if keys(before).any(|known| known == key) => !asked && keys(after).eq(keys(before)),
         _ if before.cases.len() == record.limit => after.state.is_megamorphic(),
         _ => {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use picache::{Action, Affected, Batch, Case, CodePtr, Family, Profile, Reason, Report};
+use picache::{Action, Affected, Batch, Case, CodePtr, Family, Profile, Reason, Report, SiteState};
 use picache_testkit::asm;
 
 use super::watchpoints;
@@ -35,6 +35,16 @@ pub fn reset(vm: &Vm) -> Option<()> {
 
 pub fn reset_site(vm: &Vm, handle: Rc<Handle>) -> Option<()> {
     Change::alone(vm, |change| change.reset(handle))
+}
+
+/// Redefines all of a selector's methods, so that they are `like` one action.
+pub fn make_alike(vm: &Vm, table: &Rc<Table>, selector: usize, like: Action) -> Option<()> {
+    Change::alone(vm, |change| {
+        change.invalidate(&table.family()?, table, &Answers::Selector(selector), true)?;
+        // Nothing has been cached since, so the methods may change again.
+        table.define_alike(&vm.dice, selector, like);
+        Some(())
+    })
 }
 
 pub fn batch(vm: &Vm) -> Option<()> {
@@ -177,15 +187,25 @@ impl<'a> Change<'a> {
         }
         // Classes often come to share the new method, as subclasses would.
         let mut successor = table.new_method(dice);
+        let sealed = answers.sealed_after(table);
         table.update(|selector, class, method| {
-            (answers.cover(table, selector, class, method) && (redefines_all || dice.one_in(2)))
-                .then(|| {
-                    if dice.one_in(2) {
-                        successor = table.new_method(dice);
-                    }
-                    successor
-                })
+            if !answers.cover(table, selector, class, method) || sealed.contains(&selector) {
+                return None;
+            }
+            if !redefines_all && !method.is_for_every_receiver && dice.one_in(2) {
+                return None;
+            }
+            if dice.one_in(2) {
+                successor = table.new_method(dice);
+            }
+            Some(successor)
         });
+        if let Answers::Selector(selector) = *answers
+            && selector < table.selectors()
+            && dice.one_in(2)
+        {
+            table.seal(dice, selector);
+        }
 
         let accept = |case: &Case| {
             let (selector, class) = (table.selector_of(case.selector), table.class_of(case));
@@ -350,7 +370,8 @@ impl<'a> Change<'a> {
             let (record, after) = (&handle.record, checks::profile(self.vm, handle));
             let is_storm = after.state.is_megamorphic() && !before.state.is_megamorphic();
             // With no room, retargeting may remove. A bound site's cases go with its binding.
-            if is_storm || !self.vm.plan.is_roomy() || record.binding != Binding::None {
+            let is_bound = record.binding != Binding::None || before.state == SiteState::Bound;
+            if is_storm || !self.vm.plan.is_roomy() || is_bound {
                 continue;
             }
             let kept: BTreeSet<_> =

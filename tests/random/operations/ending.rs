@@ -69,6 +69,7 @@ fn orderly(vm: &Vm) {
     let stats = vm.engine().stats();
     assert_eq!(STATES.map(|state| stats.sites(state)), [0; STATES.len()]);
     assert_eq!([stats.links, stats.stubs, stats.stub_users, stats.code_bytes], [0; 4], "{stats:?}");
+    assert_eq!(stats.small_slots, 0, "a slot that has gone is counted");
     assert!(stats.hashed_answers == 0 || !all_invalidated, "{stats:?}");
     if vm.plan.direct_calls_only {
         let lasting: u64 = vm.tables.all().iter().map(|it| it.lasting_stub_bytes.get()).sum();

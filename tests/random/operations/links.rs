@@ -4,11 +4,12 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use picache::{Attachment, Code, CodePtr, Error};
-use picache_testkit::asm::Forwarder;
+use picache_testkit::asm::{Forwarder, SlotFunction};
 
-use super::slots;
+use super::{new_slots, slots};
 use crate::call::Way;
 use crate::gated::{self, SlotPlace};
+use crate::guard::Guard;
 use crate::vm::{Caller, Handle, Vm};
 
 /// A tail call's jump, with the instruction before it.
@@ -24,12 +25,10 @@ pub fn any_way(vm: &Vm) -> Way {
 }
 
 pub fn attach_to(vm: &Vm, handle: &Handle, way: Way) -> Option<()> {
-    let mut place = None;
     let Forwarder { bytes, branch } = match way {
         Way::Slot | Way::ForeignSlot => {
-            let (forwarder, slot) = gated::with_slot(slots::any_len(vm, handle));
-            place = Some(slot);
-            forwarder
+            let function = new_slots::any_function(vm, handle, way);
+            return attach_function(vm, handle, way, &function).map(drop);
         }
         Way::Unaligned => Forwarder::padded(vm.dice.below(8)),
         Way::Tail | Way::ForeignTail if vm.dice.below(2) == 0 => Forwarder::tail(),
@@ -37,18 +36,33 @@ pub fn attach_to(vm: &Vm, handle: &Handle, way: Way) -> Option<()> {
         _ => Forwarder::aligned(),
     };
     let (code, function) = gated::install(vm, &bytes, way.is_foreign())?;
-    add_caller(vm, handle, way, code.map(Rc::new), function, (branch, place))
+    add_caller(vm, handle, way, code.map(Rc::new), function, (branch, None)).map(drop)
+}
+
+/// Attaches both the slot and the call of a new function.
+pub fn attach_function(
+    vm: &Vm,
+    handle: &Handle,
+    way: Way,
+    function: &SlotFunction,
+) -> Option<Rc<Caller>> {
+    let (Forwarder { bytes, branch }, place) = gated::with_slot(vm, function);
+    let (code, function) = gated::install(vm, &bytes, way.is_foreign())?;
+    add_caller(vm, handle, way, code.map(Rc::new), function, (branch, Some(place)))
 }
 
 /// Gives a detached call to any site, perhaps while a miss from its last one is being resolved.
 pub fn attach_again(vm: &Vm) -> Option<()> {
     let (caller, handle) = (vm.any_caller()?, vm.sites.any(&vm.dice)?);
     let function = caller.function.get()?;
+    if caller.passes_receiver_twice() && handle.record.table.guard != Guard::OneWord {
+        return None;
+    }
     vm.callers.remove(&caller);
     detach(&caller);
     caller.slot.take();
     let places = (caller.branch, caller.place.clone());
-    add_caller(vm, &handle, caller.way, caller.code.take(), function, places)
+    add_caller(vm, &handle, caller.way, caller.code.take(), function, places).map(drop)
 }
 
 fn add_caller(
@@ -58,14 +72,14 @@ fn add_caller(
     code: Option<Rc<Code>>,
     function: CodePtr,
     (branch, place): (usize, Option<SlotPlace>),
-) -> Option<()> {
+) -> Option<Rc<Caller>> {
     let attachment = vm.granted(match &code {
         Some(code) => handle.site.attach(code, branch).inspect(|_| _ = code.publish().unwrap()),
         None => attach_foreign(vm, handle, function, branch),
     })?;
     handle.record.attachments.update(|count| count + 1);
-    let slot = place.clone().map(|it| slots::attach(vm, handle, (code.as_deref(), function), it));
-    vm.callers.add(Caller {
+    let slot = place.clone().map(|it| new_slots::attach(vm, handle, code.as_deref(), function, it));
+    Some(vm.callers.add(Caller {
         record: Rc::clone(&handle.record),
         way,
         function: Cell::new(Some(function)),
@@ -75,8 +89,7 @@ fn add_caller(
         slot: RefCell::new(slot),
         code: RefCell::new(code),
         is_attached: Cell::new(true),
-    });
-    Some(())
+    }))
 }
 
 fn attach_foreign(

@@ -1,25 +1,28 @@
 //! Everything that a program can do, and how often it does.
 //!
 //! An operation picks what to work on, does it, tells the oracle, and checks what came back. It
-//! returns `None` if it found nothing to do. It may be running inside a resolver.
+//! returns `None` if it found nothing to do. It may be running inside a resolver or a callee.
 
 mod calls;
 mod changes;
 mod defining;
 pub mod ending;
 mod links;
+mod new_slots;
 mod observing;
 mod reclaiming;
 mod refusals;
 mod relocating;
 mod retiring;
+mod rewriting;
 pub mod sites;
 mod slots;
+mod warming;
 mod watches;
 mod watchpoints;
 
 pub use relocating::collect;
-pub use slots::Slot;
+pub use rewriting::{Meddler, rewrite};
 pub use watches::Reading;
 pub use watchpoints::Point;
 
@@ -51,6 +54,7 @@ pub const OPERATIONS: &[Operation] = weighted! {
     25 sites::new_site,
     3 sites::plain_site,
     20 sites::drop_site,
+    3 sites::drop_in_resolver,
     40 links::attach,
     5 links::attach_again,
     15 links::drop_attachment,
@@ -58,7 +62,13 @@ pub const OPERATIONS: &[Operation] = weighted! {
     15 links::drop_caller,
     25 slots::call,
     15 slots::relink,
-    8 slots::attach_armed,
+    15 slots::improve,
+    35 new_slots::fitted,
+    12 new_slots::megamorphic,
+    6 new_slots::too_short,
+    12 new_slots::cold,
+    25 rewriting::under_callee,
+    15 rewriting::under_resolver,
     4 slots::drop_code,
     8 slots::drop_slot,
     3 defining::handler,

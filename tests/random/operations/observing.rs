@@ -6,19 +6,22 @@ use std::rc::Rc;
 use picache::{Case, Reason, SiteState};
 
 use crate::scopes::Answers;
-use crate::vm::{Binding, Vm};
+use crate::vm::{Binding, Handle, Vm};
 use crate::{assumptions, checks};
 
 pub fn set_counting(vm: &Vm) -> Option<()> {
-    let (handle, on) = (vm.any_site()?, !vm.dice.one_in(3));
-    let before = checks::profile(vm, &handle);
+    set_counting_at(vm, &*vm.any_site()?, !vm.dice.one_in(3));
+    Some(())
+}
+
+pub fn set_counting_at(vm: &Vm, handle: &Handle, on: bool) {
+    let before = checks::profile(vm, handle);
     handle.site.set_counting(on);
     handle.record.is_counting.set(on);
     checks::reasons(vm, &[Reason::Counting]);
-    let after = checks::profile(vm, &handle);
+    let after = checks::profile(vm, handle);
     assert_eq!((after.state, checks::answers(&after)), (before.state, checks::answers(&before)));
     assert_eq!(checks::calls_counted(&after), checks::calls_counted(&before));
-    Some(())
 }
 
 pub fn reorder(vm: &Vm) -> Option<()> {

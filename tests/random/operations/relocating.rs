@@ -25,7 +25,21 @@ pub fn relocate(vm: &Vm) -> Option<()> {
 
 /// The words of the send given are the likeliest to die or swap.
 pub fn collect(vm: &Vm, table: &Rc<Table>, selector: usize, class: usize) -> Option<()> {
-    let (family, collection) = (table.family()?, Collection::any(vm, table, selector, class));
+    collect_with(vm, table, Collection::any(vm, table, selector, class, vm.dice.one_in(2)))
+}
+
+/// As [`collect`], but nothing dies.
+pub fn relocate_peacefully(
+    vm: &Vm,
+    table: &Rc<Table>,
+    selector: usize,
+    class: usize,
+) -> Option<()> {
+    collect_with(vm, table, Collection::any(vm, table, selector, class, false))
+}
+
+fn collect_with(vm: &Vm, table: &Rc<Table>, collection: Collection) -> Option<()> {
+    let family = table.family()?;
     let is_peaceful = collection.deaths == Deaths::default();
     let watched = watch_sites(vm, table, &collection.deaths);
     // A visit overtakes resolvers too, and would hide a relocation that did not.
@@ -74,7 +88,7 @@ fn run(vm: &Vm, family: &Family, collection: &Collection) -> Report {
         assert!(shown.insert((role, word), fate).is_none(), "{role:?} {word:#x} is shown twice");
         fate
     };
-    // SAFETY: the only thread is here, and any call under way is in its resolver.
+    // SAFETY: the only thread is here, and any call under way is in its resolver or its callee.
     let report = unsafe { family.relocate(fate) }.unwrap();
     collection::note_coverage(&shown);
 
@@ -134,12 +148,13 @@ fn refuse_old_readings(vm: &Vm, table: &Rc<Table>, collection: &Collection) {
     }
 }
 
-/// Whatever takes a dead thing's index has other methods.
+/// Whatever takes a dead thing's index has other methods, but for those that it must inherit.
 fn follow_methods(vm: &Vm, table: &Table, collection: &Collection) {
     let dead = collection.deaths.answers();
+    let sealed = dead.sealed_after(table);
     table.rename(collection.new.clone());
     table.update(|selector, class, mut method| {
-        if dead.cover(table, selector, class, method) {
+        if dead.cover(table, selector, class, method) && !sealed.contains(&selector) {
             return Some(table.new_method(&vm.dice));
         }
         method.action =
@@ -178,7 +193,8 @@ fn watch_sites(vm: &Vm, table: &Rc<Table>, deaths: &Deaths) -> Vec<Watched> {
             spared,
             peeked: peeked.collect(),
             is_reset: deaths.orphan(record) || deaths.take_interface_of(record),
-            is_predictable: record.binding == Binding::None || *deaths == Deaths::default(),
+            is_predictable: (record.binding == Binding::None && before.state != SiteState::Bound)
+                || *deaths == Deaths::default(),
             before,
             handle,
         }
@@ -240,12 +256,8 @@ impl Watched {
             return;
         }
         let caller = vm.callers.find(|it| Rc::ptr_eq(&it.record, record) && it.is_attached.get());
-        let entry = handle.entry.get().map(|function| {
-            (
-                Target::Function { function, record: Rc::clone(record), is_attached: true },
-                Way::Entry,
-            )
-        });
+        let entry =
+            handle.entry.get().map(|function| (Target::entry(function, record), Way::Entry));
         let attached = caller.and_then(|it| Some((calls::target_of(&it)?, it.way)));
         let lookup = (Target::Site(Rc::clone(handle)), Way::Lookup);
         for (target, way) in [lookup].into_iter().chain(entry).chain(attached) {

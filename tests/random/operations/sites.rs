@@ -7,7 +7,7 @@ use std::sync::Arc;
 use picache::{Convention, Error, Key, SiteOptions, SiteState};
 
 use super::{calls, changes, defining, links};
-use crate::call::{self, Way};
+use crate::call::{self, Mischief, Target, Way};
 use crate::guard::Guard;
 use crate::oracle::{CLASSES, Table};
 use crate::vm::{Binding, Handle, Record, Vm};
@@ -164,6 +164,7 @@ fn site_in(vm: &Vm, table: Rc<Table>) -> Option<Rc<Handle>> {
             is_counting: Cell::new(is_counting),
             met: Cell::new(0),
             was_megamorphic: Cell::new(false),
+            was_bound_by_answer: Cell::new(false),
             announced: Cell::new(SiteState::Unlinked),
         });
         let namesake = vm.records_by_id.borrow_mut().insert(site.id(), Rc::clone(&record));
@@ -178,5 +179,14 @@ pub fn drop_site(vm: &Vm) -> Option<()> {
         handle.record.table.handle.replace(Some(handle.site.family().clone()));
     }
     vm.sites.remove(&handle);
+    Some(())
+}
+
+/// Makes a site whose first miss drops it. Most other sites have an attachment that keeps them alive.
+pub fn drop_in_resolver(vm: &Vm) -> Option<()> {
+    let handle = add_site(vm)?;
+    let target = Target::entry(calls::entry_of(vm, &handle)?, &handle.record);
+    drop(handle);
+    call::perform(vm, &target, Way::Entry, vm.dice.below(CLASSES), Mischief::dropping_site(vm));
     Some(())
 }

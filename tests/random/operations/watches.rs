@@ -139,7 +139,9 @@ fn add(vm: &Vm, &Reading { ref record, case, time }: &Reading) -> Option<()> {
     // A case does not say what its tokens or its binding were, so any of those may make it stale.
     let could_be_its_own = |it: &Sweep| match it.answers {
         Answers::Token(_) => true,
-        Answers::Key(_) | Answers::Pair(..) => !matches!(record.binding, Binding::None),
+        Answers::Key(_) | Answers::Pair(..) => {
+            record.binding != Binding::None || table.is_sealed(record.selector)
+        }
         _ => false,
     };
     let is_in_doubt = since.clone().any(could_be_its_own);
