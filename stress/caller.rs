@@ -29,7 +29,9 @@ impl SendSite {
         let selector = random.usize(..SELECTORS);
         let options = SiteOptions::new().limit(random.usize(1..=8)).counting(random.u8(..4) == 0);
         let (options, is_bound) = match random.u8(..7) {
-            _ if selector == FINAL => (options.bound(), true),
+            0..=2 if selector == FINAL => (options.bound(), true),
+            // The resolver's answer will bind it.
+            _ if selector == FINAL => (options, true),
             0 => (options.bound_to_key(vm.heap.key(ROOT)), true),
             1 | 2 => (options.vtable(selector as u32), false),
             3 | 4 => (options.itable(INTERFACE, selector as u32), false),

@@ -16,7 +16,7 @@ const RECLAIMS_PER_COLLECTION: usize = 8;
 /// One collection, and the reclaims before the next.
 pub fn cycle(vm: &Vm, properties: &Properties, random: &mut Rng) -> Result<(), Error> {
     vm.world.stopped(|| {
-        // SAFETY: each other thread is between steps, between calls or in a resolver.
+        // SAFETY: each other thread is between steps, between calls, or in a resolver or a callee.
         unsafe { move_classes(vm, random).and_then(|()| properties.move_shapes(random)) }
     })?;
     vm.counts.relocations.fetch_add(1, Ordering::Relaxed);

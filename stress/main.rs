@@ -1,6 +1,7 @@
 //! More threads than cores call through sites while others redefine methods, unload classes and
 //! free code. Every method checks that it is the right one. They get and set [properties](property)
 //! too, through inline slots and watchpoints. Now and then a [collector] stops them all and moves the keys.
+//! Some sends go through [slots that call](calling_slots), and some slots have close [neighbours].
 //!
 //! ```text
 //! cargo run --release --example stress -- --seconds 10
@@ -11,13 +12,19 @@
 #[cfg(machine_code)]
 mod caller;
 #[cfg(machine_code)]
+mod calling_slots;
+#[cfg(machine_code)]
 mod collector;
+#[cfg(machine_code)]
+mod forms;
 #[cfg(machine_code)]
 mod heap;
 #[cfg(machine_code)]
 mod method;
 #[cfg(machine_code)]
 mod mutator;
+#[cfg(machine_code)]
+mod neighbours;
 #[cfg(machine_code)]
 mod property;
 #[cfg(machine_code)]

@@ -1,6 +1,7 @@
 //! Methods that know when they are the wrong one.
 
 use std::cell::Cell;
+use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use memoffset::offset_of;
@@ -16,26 +17,56 @@ const RAN: u64 = 0x600d;
 
 /// An object made for one call, which says what that call must reach.
 #[repr(C)]
-#[derive(Debug)]
-pub struct Receiver {
+pub struct Receiver<'a> {
     /// A resolver that waits for a collection brings it up to date.
     pub key: Cell<u64>,
     /// The identity of the class whose method it must be. Unlike the key, it is never reused.
     holder: u64,
     selector: u64,
     began: u64,
+    /// A word that a slot's fallback sets to other than zero.
+    pub fell_back: Cell<u64>,
+    /// What the method does after its check, if a slot has called it.
+    pub in_slots_callee: Option<&'a dyn Fn()>,
 }
 
-impl Receiver {
+impl<'a> Receiver<'a> {
+    #[inline]
+    pub fn new(key: u64, holder: u64, selector: u64) -> Receiver<'a> {
+        Receiver {
+            key: Cell::new(key),
+            holder,
+            selector,
+            began: CLOCK.load(Ordering::Acquire),
+            fell_back: Cell::new(0),
+            in_slots_callee: None,
+        }
+    }
+
     #[inline]
     pub fn send(key: u64, holder: u64, selector: u64, call: impl FnOnce(u64) -> u64) {
-        let key = Cell::new(key);
-        let began = CLOCK.load(Ordering::Acquire);
-        let receiver = Receiver { key, holder, selector, began };
-        let result = call(std::ptr::from_ref(&receiver) as u64);
+        Receiver::new(key, holder, selector).pass_to(call);
+    }
+
+    /// Has `call` send to the object at the address that it is given, and checks the result.
+    #[inline]
+    pub fn pass_to(&self, call: impl FnOnce(u64) -> u64) {
+        let result = call(std::ptr::from_ref(self) as u64);
         if result != RAN {
-            wrong(&receiver, &result);
+            wrong(self, &result);
         }
+    }
+}
+
+impl fmt::Debug for Receiver<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Receiver")
+            .field("key", &self.key.get())
+            .field("holder", &self.holder)
+            .field("selector", &self.selector)
+            .field("began", &self.began)
+            .field("fell_back", &(self.fell_back.get() != 0))
+            .finish_non_exhaustive()
     }
 }
 
@@ -51,17 +82,25 @@ pub struct Method {
 
 const _: () = assert!(offset_of!(Method, code) == 0, "as a method table requires");
 
-extern "C-unwind" fn run(receiver: &Receiver, method: &Method) -> u64 {
+/// The method is a pointer, since it may be freed while a callee lingers.
+unsafe extern "C-unwind" fn run(receiver: &Receiver<'_>, method: *const Method) -> u64 {
+    // SAFETY: a method is freed only after a handshake, and this thread has made none in this call.
+    let method = unsafe { &*method };
     if (method.holder, method.selector) != (receiver.holder, receiver.selector)
         || method.retired.load(Ordering::Relaxed) <= receiver.began
     {
         wrong(receiver, method);
     }
+    if let Some(linger) = receiver.in_slots_callee
+        && receiver.fell_back.get() == 0
+    {
+        linger();
+    }
     RAN
 }
 
 #[cold]
-pub fn wrong(receiver: &dyn std::fmt::Debug, reached: &dyn std::fmt::Debug) {
+pub fn wrong(receiver: &dyn fmt::Debug, reached: &dyn fmt::Debug) {
     if WRONG_DISPATCHES.fetch_add(1, Ordering::Relaxed) == 0 {
         eprintln!("wrong dispatch: {receiver:?} reached {reached:?}");
     }

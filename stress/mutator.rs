@@ -22,14 +22,18 @@ pub fn step(vm: &Vm, sends: &[SendSite], random: &mut Rng) -> Result<(), Error> 
         5..=8 => site.reorder(),
         9..=12 => _ = vm.family.invalidate(Scope::site(site))?,
         13..=30 => _ = site.reset()?,
-        _ => redefine(vm, random)?,
+        _ => {
+            let selector = random.usize(..SELECTORS);
+            let class = if selector == FINAL { ROOT } else { random.usize(..CLASSES) };
+            redefine(vm, class, selector, random)?;
+        }
     }
     Ok(())
 }
 
-fn redefine(vm: &Vm, random: &mut Rng) -> Result<(), Error> {
-    let selector = random.usize(..SELECTORS);
-    let class = if selector == FINAL { ROOT } else { random.usize(..CLASSES) };
+/// A calling thread may redefine only the root's methods. Any other class may be locked by a thread that
+/// unloads it, which waits for a handshake.
+pub fn redefine(vm: &Vm, class: usize, selector: usize, random: &mut Rng) -> Result<(), Error> {
     let mut definitions = vm.heap.loaded[class].definitions.lock().unwrap();
     let holder = vm.heap.loaded[class].identity.load(Ordering::Relaxed);
     let new = match random.bool() {
@@ -102,7 +106,7 @@ pub fn reclaim(vm: &Vm) -> Result<(), Error> {
         return Ok(());
     }
     vm.counts.peak_code_bytes.fetch_max(vm.engine().stats().committed_bytes, Ordering::Relaxed);
-    // SAFETY: every calling thread has since been between calls, and no other thread calls.
+    // SAFETY: every calling thread has since been between calls or in a callee, and no other thread calls.
     unsafe { vm.engine().reclaim(epoch)? };
     vm.counts.reclaims.fetch_add(1, Ordering::Relaxed);
     Ok(())

@@ -6,6 +6,7 @@ use std::time::Duration;
 use picache::{Cause, Event, Stats};
 use picache_testkit::world::STATES;
 
+use crate::forms::Tallies;
 use crate::method::WRONG_DISPATCHES;
 use crate::property;
 use crate::vm::{CLASSES, Vm};
@@ -23,6 +24,7 @@ pub struct Counts {
     pub relocations: AtomicU64,
     /// As of the latest reclaim, which is the only thing that frees code memory.
     pub peak_code_bytes: AtomicU64,
+    pub slots: Tallies,
     /// How often a site entered each of `STATES`.
     entered: [AtomicU64; STATES.len()],
 }
@@ -108,10 +110,6 @@ fn property_lines(counts: &property::Counts) {
     let key = counts.with_second_key.get();
     let name = counts.with_second_selector.get();
     println!("with two words    {} (second key {key}, second selector {name})", key + name);
-    println!("served by slots   {}", counts.inline.get());
-    let armings = counts.armings.get();
-    let again = counts.rearmings.get();
-    println!("slot armings seen {armings} ({again} over another body)");
     let open = counts.optimised.get();
     let closed = counts.deoptimised.get();
     println!("watchpoints met   {} (open {open}, closed {closed})", open + closed);
@@ -137,6 +135,7 @@ pub fn summary(vm: &Vm, properties: &property::Counts) {
     let parked = read(&vm.world.parked_in_resolvers);
     println!("relocations       {moves} (threads parked in a resolver {parked})");
     property_lines(properties);
+    counts.slots.print();
     let peak = read(&counts.peak_code_bytes).max(stats.committed_bytes);
     println!("peak code memory  {} KiB", peak / 1024);
     println!("wrong dispatches  {}", read(&WRONG_DISPATCHES));

@@ -7,6 +7,8 @@ use picache::Error;
 use picache_testkit::port::Way;
 
 use crate::caller::{self, SendSite};
+use crate::calling_slots::CallingSlots;
+use crate::neighbours::Neighbours;
 use crate::property::Properties;
 use crate::vm::Vm;
 use crate::{Options, collector, method, mutator, report, waves};
@@ -29,6 +31,8 @@ pub fn run(options: &Options) -> Result<bool, Error> {
     let ports: Vec<_> = (sends.iter().flat_map(|send| Way::ALL.map(|way| send.open(way))))
         .collect::<Result<_, _>>()?;
     let properties = &Properties::new(vm, &mut random)?;
+    let calling_slots = &CallingSlots::new(vm, &mut random)?;
+    let neighbours = &Neighbours::new(vm, &mut random)?;
     let sends = &sends;
     let ports = &ports;
 
@@ -43,10 +47,11 @@ pub fn run(options: &Options) -> Result<bool, Error> {
                 let presence = vm.safepoints.enter(index);
                 let _inhabitant = vm.world.enter();
                 vm.work(|| {
-                    if random.u8(..3) == 0 {
-                        properties.burst(&mut random);
-                    } else {
-                        caller::burst(vm, ports, &mut random)?;
+                    match random.u8(..12) {
+                        0..=2 => properties.burst(&vm.counts.slots, &mut random),
+                        3..=6 => calling_slots.burst(vm, &presence, &mut random)?,
+                        7 => neighbours.burst(vm, &mut random),
+                        _ => caller::burst(vm, ports, &mut random)?,
                     }
                     presence.poll();
                     vm.world.poll();
@@ -59,6 +64,8 @@ pub fn run(options: &Options) -> Result<bool, Error> {
                 vm.work(|| {
                     let _step = vm.world.step();
                     mutator::step(vm, sends, &mut random)?;
+                    calling_slots.change(&mut random)?;
+                    neighbours.change(&mut random)?;
                     properties.change(&mut random)
                 })
             }));
@@ -78,9 +85,10 @@ pub fn run(options: &Options) -> Result<bool, Error> {
         eprintln!("stress: never relocated");
         return Ok(false);
     }
-    let mut unexercised = properties.counts.unexercised();
+    let mut unexercised = vm.counts.slots.unexercised();
+    unexercised.extend(properties.counts.unexercised().into_iter().map(String::from));
     if vm.world.parked_in_resolvers.load(Ordering::Relaxed) == 0 {
-        unexercised.push("relocation with a thread in a resolver");
+        unexercised.push("relocation with a thread in a resolver".into());
     }
     if options.seconds >= SECONDS_FOR_EVERY_FEATURE && !unexercised.is_empty() {
         eprintln!("stress: never exercised: {}", unexercised.join(", "));

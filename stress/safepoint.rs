@@ -22,7 +22,7 @@ impl Safepoints {
         Presence { requested: &self.requested, seen: &self.seen[thread] }
     }
 
-    /// Returns once every thread has been between calls.
+    /// Returns once every thread has been at a safepoint.
     pub fn handshake(&self) {
         let request = self.requested.fetch_add(1, Ordering::AcqRel) + 1;
         while self.seen.iter().any(|seen| seen.load(Ordering::Acquire) < request) {
@@ -37,7 +37,7 @@ pub struct Presence<'a> {
 }
 
 impl Presence<'_> {
-    /// The thread is between calls, and holds no object.
+    /// The thread is between calls or in a callee, and holds no object.
     pub fn poll(&self) {
         self.seen.store(self.requested.load(Ordering::Acquire), Ordering::Release);
     }

@@ -26,7 +26,7 @@ fn resolve(heap: &Heap, world: &World, miss: &mut Miss<'_>) -> Answer {
     let selector = miss.selector() as usize;
     let class = heap.class_at(miss.key());
     // SAFETY: a call's first argument is a receiver, which outlives the call.
-    let receiver = miss.arg(0).map(|address| unsafe { &*(address as *const Receiver) });
+    let receiver = miss.arg(0).map(|address| unsafe { &*(address as *const Receiver<'_>) });
     // The receiver's own class. It differs from `class` at a site that is bound to a key.
     let own = receiver.map_or(class, |receiver| heap.class_at(receiver.key.get()));
     if world.poll_in_resolver() {
@@ -50,7 +50,12 @@ fn resolve(heap: &Heap, world: &World, miss: &mut Miss<'_>) -> Answer {
         1 => return method.action().once(),
         _ => {}
     }
-    method.action().depends_on(heap.token(holder, selector))
+    let token = heap.token(holder, selector);
+    // Some answers for the final method are ordinary, so that a site that was bound learns cases too.
+    if selector == FINAL && fastrand::u8(..8) > 0 {
+        return method.action().for_every_receiver(token);
+    }
+    method.action().depends_on(token)
 }
 
 pub struct Vm {

@@ -4,25 +4,29 @@ use std::sync::atomic::Ordering;
 
 use fastrand::Rng;
 use picache::{CodePtr, Ending};
+use picache_testkit::asm::Form;
 
 use super::Properties;
-use super::access::{Accessor, Object, Operation, Stamp};
+use super::access::{Accessor, Object, Operation};
 use super::family::{Guard, Property, UNCACHED};
 use super::site::{Compiled, PropertySite, Slot};
+use crate::forms::{SlotKind, Tallies};
 use crate::method;
 
 const ACCESSES_PER_BURST: u64 = 256;
 const STRANGER_ODDS: u8 = 32;
+/// An access that is given this value stores the address of its own object.
+const ITSELF: u64 = u64::MAX;
 
 impl Properties {
-    pub fn burst(&self, random: &mut Rng) {
+    pub fn burst(&self, tallies: &Tallies, random: &mut Rng) {
         let site = self.any_site(random);
         let counts = &self.counts;
         let compiled = site.compiled.lock().unwrap().clone();
         match (random.u8(..8), compiled) {
             (0, _) => self.interpreted(site, random),
             (1..=3, Some(compiled)) => self.optimised(site, &compiled, random),
-            _ => self.inline(site, &site.slots[random.usize(..2)], random),
+            _ => self.inline(site, &site.slots[random.usize(..site.slots.len())], tallies, random),
         }
         match site.properties()[0].operation {
             Operation::Get => counts.gets.add(ACCESSES_PER_BURST),
@@ -35,28 +39,36 @@ impl Properties {
         }
     }
 
-    fn inline(&self, site: &PropertySite, slot: &Slot, random: &mut Rng) {
-        let mut served = 0;
-        let mut jumps = 0;
+    fn inline(&self, site: &PropertySite, slot: &Slot, tallies: &Tallies, random: &mut Rng) {
+        let mut served = Vec::new();
         for _ in 0..ACCESSES_PER_BURST {
             let (property, value) = match random.u8(..STRANGER_ODDS) {
+                _ if slot.form.shares_a_register() => (site.usual_property(random), ITSELF),
                 0 => (&site.properties()[random.usize(..site.properties().len())], UNCACHED),
                 _ => (site.usual_property(random), any_value(random)),
             };
-            let Some((object, stamp)) = call(site, property, value, slot.function.start) else {
-                return;
-            };
-            jumps += u64::from(object.has_jumped);
-            served += u64::from(object.fell_back == 0);
-            // A grace period lies between two bodies, so no thread counts the old one again.
-            if object.fell_back == 0 && slot.served.load(Ordering::Relaxed) != stamp.0 {
-                let last = slot.served.swap(stamp.0, Ordering::Relaxed);
-                self.counts.armings.add(u64::from(last != stamp.0));
-                self.counts.rearmings.add(u64::from(last != stamp.0 && last != 0));
+            let Some(object) = call(site, property, value, slot.function.start) else { return };
+            if object.has_jumped {
+                self.counts.jumps.add(1);
+            }
+            if object.fell_back == 0 {
+                served.push(property.number);
             }
         }
-        self.counts.inline.add(served);
-        self.counts.jumps.add(jumps);
+
+        let Some(first) = served.first() else { return };
+        let is_probe = served.iter().any(|property| property != first);
+        let kind = match slot.form {
+            Form::Own(_) if slot.form.shares_a_register() => SlotKind::SharedRegister,
+            Form::Own(_) => SlotKind::OwnRegisters,
+            _ if !is_probe => SlotKind::PropertyCase,
+            _ if site.definitions.guard == Guard::Shape => SlotKind::PropertyProbe,
+            _ => SlotKind::TwoWordProbe,
+        };
+        tallies.note_served(kind, served.len() as u64);
+        if slot.last_body.is_replaced_by(&slot.function.body()) {
+            tallies.note_rewritten(kind);
+        }
     }
 
     fn optimised(&self, site: &PropertySite, compiled: &Compiled, random: &mut Rng) {
@@ -67,7 +79,7 @@ impl Properties {
             // The site may have moved on, and this would make it polymorphic again.
             let is_usual = std::ptr::eq(property, site.usual_property(random));
             let value = if is_usual { any_value(random) } else { UNCACHED };
-            let Some((object, _)) = call(site, property, value, start) else { return };
+            let Some(object) = call(site, property, value, start) else { return };
             passed += u64::from(object.is_optimised);
         }
         self.counts.optimised.add(passed);
@@ -80,7 +92,7 @@ impl Properties {
             let value = any_value(random);
             // SAFETY: the arguments suit the family, its handlers touch only the object's fields,
             // and the one that jumps goes to an accessor.
-            access(site, property, value, |object, other| unsafe {
+            access(site, property, value, |object, other, value| unsafe {
                 let action = site.site.dispatch2(object as u64, other);
                 let mut arguments = [object as u64, other, value];
                 match site.site.family().run(action, &mut arguments, &[]) {
@@ -99,26 +111,21 @@ fn any_value(random: &mut Rng) -> u64 {
     random.u64(UNCACHED + 1..1 << 32)
 }
 
-fn call(
-    site: &PropertySite,
-    property: &Property,
-    value: u64,
-    code: CodePtr,
-) -> Option<(Object, Stamp)> {
+fn call(site: &PropertySite, property: &Property, value: u64, code: CodePtr) -> Option<Object> {
     // SAFETY: the code is one of the site's accessors, and the arguments suit its family.
-    access(site, property, value, |object, other| unsafe {
+    access(site, property, value, |object, other, value| unsafe {
         code.cast::<Accessor>()(object, other, value)
     })
 }
 
-/// Makes one access with `run`, which takes the first two arguments. `None` if it was wrong.
+/// Makes one access with `run`, which takes the three arguments. `None` if it was wrong.
 #[inline]
 fn access(
     site: &PropertySite,
     property: &Property,
     value: u64,
-    run: impl FnOnce(*mut Object, u64) -> u64,
-) -> Option<(Object, Stamp)> {
+    run: impl FnOnce(*mut Object, u64, u64) -> u64,
+) -> Option<Object> {
     let (shape, second) = property.keys();
     let mut object = Object::new(shape, property.operation);
     // An object's shape is its first word, and the guard reads no more.
@@ -127,13 +134,14 @@ fn access(
         Guard::Shape | Guard::ShapeAndName => second,
     };
     let oldest = property.oldest.load(Ordering::Acquire);
-    let result = run(&raw mut object, other);
+    let value = if value == ITSELF { &raw mut object as u64 } else { value };
+    let result = run(&raw mut object, other, value);
     let versions = oldest..=property.version.load(Ordering::Acquire);
     match object.stamp(value, result) {
         Some(stamp)
             if stamp.property() == property.number && versions.contains(&stamp.version()) =>
         {
-            Some((object, stamp))
+            Some(object)
         }
         stamp => {
             let found = stamp.map(|stamp| (stamp.property(), stamp.version()));

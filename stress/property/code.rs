@@ -2,16 +2,16 @@
 
 use memoffset::offset_of;
 use picache::{CodePtr, Engine, Error, Site, Watch};
-use picache_testkit::asm::{Assembler, GateCode, SlotCode};
+use picache_testkit::asm::{Assembler, Form, GateCode, SlotFunction};
 use picache_testkit::block::Memory;
 use picache_testkit::gates::{Gated, Inlined};
 
 use super::access::{self, Object, Stamp};
 
 /// An accessor with a slot of `len` bytes, whose fallback marks the object and calls the site.
-pub fn slotted(site: &Site, len: usize, memory: Memory) -> Result<Inlined, Error> {
-    let layout = SlotCode::marking(len, 0, offset_of!(Object, fell_back) as u32);
-    Inlined::install(site, layout, memory)
+pub fn slotted(site: &Site, form: Form, len: usize, memory: Memory) -> Result<Inlined, Error> {
+    let mark = (0, offset_of!(Object, fell_back) as u32);
+    Inlined::of(site, &SlotFunction { form, len, remainder: None, mark }, memory)
 }
 
 /// An accessor that takes `stamp` for granted until the watch fires, and then goes to `baseline`.

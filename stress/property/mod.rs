@@ -70,12 +70,6 @@ pub struct Counts {
     pub jumps: Counter,
     pub with_second_key: Counter,
     pub with_second_selector: Counter,
-    /// Accesses that a slot served.
-    pub inline: Counter,
-    /// Times that a caller found a body in a slot other than the last that one had found.
-    pub armings: Counter,
-    /// Those that were not a slot's first.
-    pub rearmings: Counter,
     /// Accesses that passed a watchpoint, and those that it turned away.
     pub optimised: Counter,
     pub deoptimised: Counter,
@@ -93,8 +87,6 @@ impl Counts {
             ("handlers that jump", &self.jumps),
             ("second keys", &self.with_second_key),
             ("second selectors", &self.with_second_selector),
-            ("inline slots", &self.inline),
-            ("re-armed slots", &self.rearmings),
             ("open watchpoints", &self.optimised),
             ("closed watchpoints", &self.deoptimised),
             ("fired watches", &self.firings),
