@@ -1,4 +1,4 @@
-// Two ways to leave a resolver that Rust does not have, each with its handler.
+// Two ways to leave a resolver or a callee that Rust does not have, each with its handler.
 #include <csetjmp>
 
 struct Escape {

@@ -4,7 +4,10 @@ use std::io::{Read, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering};
 
-use picache::{Action, Engine, Error, Key, Miss, Scope};
+use picache::{Action, Engine, Error, Key, Miss, Scope, SiteState};
+use picache_testkit::asm::{Form, LONGEST_SLOT, SlotFunction};
+use picache_testkit::block::Memory;
+use picache_testkit::gates::Inlined;
 use picache_testkit::grid::{Grid, OWN_WAYS, before_each_miss, exercise, reclaim, redefine};
 use picache_testkit::port::{Port, Way};
 use picache_testkit::world::{SELECTOR, World};
@@ -39,6 +42,60 @@ fn parent_and_child_relink_differently() {
                 grid.check(100);
                 assert_eq!(world.resolutions(), misses);
             });
+        }
+    });
+}
+
+#[test]
+fn parent_and_child_rewrite_slots_that_hold_tables_differently() {
+    isolated(|| {
+        for world in worlds() {
+            let states = [SiteState::Polymorphic, SiteState::Hashed];
+            let slots = states.map(|state| {
+                let site = world.site_for(state);
+                let classes = world.warm(&Port::open(&site, Way::Lookup), state);
+                let function = SlotFunction::new(Form::Calling, LONGEST_SLOT);
+                (Inlined::of(&site, &function, Memory::Ours).unwrap(), classes)
+            });
+            // Calls with each class, and returns the fewest calls that one of the slots served.
+            let fewest_served = |base: u64| {
+                let served = slots.iter().map(|(code, classes)| {
+                    let is_served = |&class: &usize| {
+                        // SAFETY: the object and the world's actions suit its family.
+                        let (result, is_served) =
+                            unsafe { code.call_and_tell(world.receiver(class)) };
+                        assert_eq!(result, base + class as u64);
+                        is_served
+                    };
+                    (0..*classes).filter(is_served).count()
+                });
+                served.min().unwrap()
+            };
+            // Only a probe serves several classes.
+            let assert_probes = |base| assert!(fewest_served(base) > 1);
+            let rewrite = |base| {
+                redefine(&world, base).unwrap();
+                for _ in 0..2 {
+                    fewest_served(base);
+                    reclaim(&world.engine);
+                }
+                assert_probes(base);
+            };
+
+            assert_probes(0);
+            let (mut from_parent, mut to_child) = std::io::pipe().unwrap();
+            let child = Child::start(|| {
+                // By now the parent has freed the tables that these slots probe.
+                from_parent.read_exact(&mut [0]).unwrap();
+                assert_probes(0);
+                rewrite(200);
+                Child::start(|| rewrite(300)).succeeds();
+                assert_probes(200);
+            });
+            rewrite(100);
+            to_child.write_all(&[0]).unwrap();
+            child.succeeds();
+            assert_probes(100);
         }
     });
 }

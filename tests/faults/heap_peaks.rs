@@ -1,6 +1,9 @@
 //! After a peak, the heap follows what is live.
 
 use picache::{Action, Case, Engine, Family, Key, Miss, Scope, SiteOptions};
+use picache_testkit::asm::{Form, SlotFunction};
+use picache_testkit::block::Memory;
+use picache_testkit::gates::Inlined;
 use picache_testkit::grid::reclaim;
 use picache_testkit::port::{Port, Way};
 
@@ -125,4 +128,34 @@ fn a_parked_miss_outlives_its_sites_cell() {
     let entry = sites.lock().unwrap()[999].entry().unwrap();
     // SAFETY: the key is the argument, and the entry is dropped only once the call is in its resolver.
     assert_eq!(unsafe { entry.cast::<picache_testkit::port::Method>()(1, 0) }, 7);
+}
+
+#[test]
+fn the_tables_of_slots_that_are_rewritten_or_dropped_return() {
+    const ROUNDS: u64 = 300;
+    isolated(|| {
+        let family = family();
+        // Each round makes two tables that no other has. One is replaced, and the other's slot dropped.
+        let round = |number: u64| {
+            let site = family.site_with(0, SiteOptions::new().limit(4)).unwrap();
+            let keys = [1, 2, 3].map(|index| 1000 * (4 * number + index));
+            site.lookup(keys[0]);
+            site.lookup(keys[1]);
+            let code =
+                Inlined::of(&site, &SlotFunction::new(Form::Plain, 128), Memory::Ours).unwrap();
+            site.lookup(keys[2]);
+            reclaim(family.engine());
+            for key in keys {
+                // SAFETY: the key is the argument, and every action is a constant.
+                assert_eq!(unsafe { code.call_and_tell(key) }, (key + 1, true));
+            }
+            drop((code, site));
+            reclaim(family.engine());
+            heap_bytes()
+        };
+        // The most that is held in the first rounds allows for what the engine sets up once.
+        let early = (0..ROUNDS).map(round).max().unwrap();
+        let late = (ROUNDS..2 * ROUNDS).map(round).max().unwrap();
+        assert!(late - early < 8 * ROUNDS as isize, "{early} bytes became {late}");
+    });
 }

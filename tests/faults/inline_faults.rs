@@ -3,9 +3,15 @@
 use std::cell::Cell;
 use std::sync::{Arc, OnceLock};
 
-use picache::{Action, Engine, Key, Operand, Program, SiteOptions, SlotFault, Value};
+use picache::{
+    Action, Engine, Key, Operand, Program, Site, SiteOptions, SiteState, SlotFault, Value,
+};
+use picache_testkit::asm::{ARGUMENTS, Form, OwnRegisters};
+use picache_testkit::block::MEMORIES;
 use picache_testkit::gates::{Inlined, SETTINGS};
+use picache_testkit::grid::each_calling_slot;
 use picache_testkit::port::{Port, Way};
+use picache_testkit::world;
 
 use crate::process::isolated;
 
@@ -84,6 +90,68 @@ fn a_fault_in_a_slot_names_its_site() {
                 (Some((id, word)), [0, 77])
             );
         }
+    });
+}
+
+/// Calls a function from `Inlined::fitted` with null, for which the signal handler puts `receiver`.
+#[track_caller]
+fn assert_null_reaches_fallback(site: &Site, code: &Inlined, receiver: u64, result: u64) {
+    SUBSTITUTE.set(receiver);
+    // SAFETY: the signal handler replaces the receiver.
+    assert_eq!(unsafe { code.call_and_tell(0) }, (result, false), "{}", site.dump());
+    let (slot, [first, _]) = FAULT.take().expect("a fault");
+    let fallback = code.start.addr() + code.layout.fallback;
+    assert_eq!(
+        (slot.map(|it| (it.site, it.fallback.addr())), first),
+        (Some((site.id(), fallback)), 0)
+    );
+}
+
+#[test]
+fn a_null_receiver_in_a_probe_can_take_the_fallback() {
+    isolated(|| {
+        let engine = engine_with_handler();
+        let mut random = fastrand::Rng::with_seed(1);
+        // The signal handler knows the receiver by its usual register. The other registers move.
+        let own = std::iter::repeat_with(|| OwnRegisters::choose(|end| random.usize(..end)));
+        let own = own.filter(|own| own.arguments[0] == ARGUMENTS[0]).take(4).map(Form::Own);
+        let forms = Vec::from_iter(own.chain([Form::Plain, Form::Calling]));
+        let objects = [1001_u64, 2002, 3003].map(|key| [key, key + 1, key + 2]);
+        let field = |key: u64| 1 + key as usize % 2;
+        let family = engine.family(Key::arg(0).load64(0), move |miss| {
+            Action::field64(8 * field(miss.key()) as i32)
+        });
+        let family = family.build().unwrap();
+        for (limit, state) in [(4, SiteState::Polymorphic), (1, SiteState::Hashed)] {
+            let site = family.site_with(1, SiteOptions::new().limit(limit)).unwrap();
+            for object in objects.iter().chain(&objects) {
+                site.lookup(object[0]);
+            }
+            assert_eq!(site.profile().state, state);
+            for (form, memory) in forms.iter().flat_map(|form| MEMORIES.map(|it| (form, it))) {
+                let code = Inlined::fitted(&site, form.clone(), memory);
+                for object in &objects {
+                    let result = object[field(object[0])];
+                    assert_null_reaches_fallback(&site, &code, object.as_ptr() as u64, result);
+                }
+            }
+        }
+    });
+}
+
+#[test]
+fn a_null_receiver_in_a_calling_slot_can_take_the_fallback() {
+    isolated(|| {
+        let run = world::run as *const () as u64;
+        each_calling_slot(&engine_with_handler(), run, |world, site, code, class| {
+            if site.profile().state == SiteState::Bound {
+                // SAFETY: with no guard, neither the slot nor the method reads the receiver.
+                assert_eq!(unsafe { code.call_and_tell(0) }, (0, true));
+                assert_eq!(FAULT.take(), None);
+            } else {
+                assert_null_reaches_fallback(site, code, world.receiver(class), class as u64);
+            }
+        });
     });
 }
 

@@ -16,6 +16,7 @@ mod daemon;
 mod exhaustion;
 mod first_fork;
 mod footprint;
+mod foreign_writer;
 mod fork;
 mod gdb_list;
 mod heap_peaks;

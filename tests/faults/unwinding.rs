@@ -1,21 +1,62 @@
-//! Leaving the resolver by panic, by C++ `throw` and by `longjmp`.
+//! Leaving the resolver, or a callee that an inline slot has called, by panic, by C++ `throw` and by
+//! `longjmp`.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
-use picache::Action;
+use picache::{Action, Engine};
 use picache_testkit::asm::Forwarder;
-use picache_testkit::grid::{before_each_miss, redefine};
+use picache_testkit::grid::{before_each_miss, each_calling_slot, redefine};
 use picache_testkit::port::{Port, Way};
-use picache_testkit::world::World;
+use picache_testkit::world::{self, DefinitionWord, World};
 
 use crate::frames::Frames;
 
 const THROWN: c_int = 7;
 
-/// Has the resolver call `leave` under `catch`, which returns what it caught.
+thread_local! {
+    /// What the next method to run does in place of returning. It has no destructor for `longjmp` to skip.
+    static IN_METHOD: Cell<Option<&'static dyn Fn()>> = const { Cell::new(None) };
+}
+
+extern "C-unwind" fn method(receiver: u64, definition: DefinitionWord) -> u64 {
+    if let Some(leave) = IN_METHOD.take() {
+        leave();
+    }
+    world::run(receiver, definition)
+}
+
+/// Has the VM's code call `leave` under `catch`, which returns what it caught.
 fn leaves_cleanly(
+    leave: impl Fn() + Copy + Send + Sync + 'static,
+    catch: impl Fn(&dyn Fn()) -> c_int,
+) {
+    leaves_resolver(leave, &catch);
+    leaves_callee_of_slot(Box::leak(Box::new(leave)), &catch);
+}
+
+fn leaves_callee_of_slot(leave: &'static dyn Fn(), catch: impl Fn(&dyn Fn()) -> c_int) {
+    let engine = Engine::builder().branch_protection(true).build().unwrap();
+    each_calling_slot(&engine, method as *const () as u64, |world, site, code, class| {
+        let _info = Frames::register(&[code.start], code.layout.bytes.len());
+        // A site that counts closes its slot, so the same function then makes the attached call.
+        for is_served in [true, false] {
+            site.set_counting(!is_served);
+            let mark = Cell::new(0_u64);
+            // SAFETY: the object suits the family, and the fallback sets the mark.
+            let call = || unsafe { code.call(world.receiver(class), mark.as_ptr() as u64) };
+            for _ in 0..3 {
+                IN_METHOD.set(Some(leave));
+                assert_eq!(catch(&|| _ = call()), THROWN);
+            }
+            assert_eq!((call(), mark.get() == 0), (class as u64, is_served));
+        }
+    });
+}
+
+fn leaves_resolver(
     leave: impl Fn() + Copy + Send + Sync + 'static,
     catch: impl Fn(&dyn Fn()) -> c_int,
 ) {
