@@ -7,6 +7,7 @@ use std::sync::Once;
 
 use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
 use picache::CodePtr;
+use picache_testkit::gates::Inlined;
 use picache_testkit::port::Method;
 use windows_sys::Win32::Foundation::{EXCEPTION_ILLEGAL_INSTRUCTION, EXCEPTION_SINGLE_STEP};
 use windows_sys::Win32::System::Diagnostics::Debug::{
@@ -36,6 +37,8 @@ pub struct Trace {
 #[derive(Default)]
 struct Stepper {
     function: u64,
+    /// The end of the function's inline slot if that may call, and otherwise zero.
+    slot_end: u64,
     /// As the function must leave it. `None` until the function is reached.
     caller: Option<Context>,
     previous: Instruction,
@@ -51,10 +54,31 @@ thread_local! {
 /// # Safety
 /// `function` is a [`Method`] that the arguments suit.
 pub unsafe fn step_through(function: CodePtr, receiver: u64, argument: u64) -> Trace {
+    let stepper = Stepper { function: function.addr() as u64, ..Stepper::default() };
+    // SAFETY: the caller's promise is the same.
+    unsafe { run(stepper, function, receiver, argument) }
+}
+
+/// As [`step_through`], for a function whose inline slot may call. Its callee is stepped too.
+///
+/// # Safety
+/// As for [`step_through`].
+pub unsafe fn step_through_slot(code: &Inlined, receiver: u64, argument: u64) -> Trace {
+    let function = code.start.addr() as u64;
+    let slot_end = function + code.layout.slot.end as u64;
+    // SAFETY: the caller's promise is the same.
+    unsafe {
+        run(Stepper { function, slot_end, ..Stepper::default() }, code.start, receiver, argument)
+    }
+}
+
+/// # Safety
+/// As for [`step_through`].
+unsafe fn run(stepper: Stepper, function: CodePtr, receiver: u64, argument: u64) -> Trace {
     static HANDLER: Once = Once::new();
     // SAFETY: the handler takes only the exceptions that this module causes.
     HANDLER.call_once(|| _ = unsafe { AddVectoredExceptionHandler(1, Some(on_exception)) });
-    STEPPER.set(Some(Stepper { function: function.as_ptr() as u64, ..Stepper::default() }));
+    STEPPER.set(Some(stepper));
     // SAFETY: the caller vouches for the call, and the handler clears the flag when that returns.
     let result = unsafe {
         let function: Method = function.cast();
@@ -107,8 +131,9 @@ impl Stepper {
         if context.Rip == caller.0.Rip {
             return false;
         }
-        // Only the trampoline calls through memory.
-        if std::mem::take(&mut self.previous).code() == Code::Call_rm64 {
+        // Only the trampoline and a slot make an indirect call.
+        let previous = std::mem::take(&mut self.previous);
+        if previous.code() == Code::Call_rm64 && previous.next_ip() != self.slot_end {
             self.trace.misses += 1;
             // SAFETY: that call has just pushed its return address.
             self.after_miss = unsafe { top.replace(step_again as *const () as u64) };

@@ -3,14 +3,17 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
-use picache::{Action, Code, CodePtr, Engine, Family, Key, Operand, Program, SiteOptions, Value};
-use picache_testkit::asm;
+use picache::{
+    Action, Code, CodePtr, Engine, Family, Key, Operand, Program, Scope, SiteOptions, Value,
+};
+use picache_testkit::asm::{self, Form, OwnRegisters};
+use picache_testkit::block::MEMORIES;
 use picache_testkit::gates::{Inlined, SETTINGS};
-use picache_testkit::grid::before_each_miss;
+use picache_testkit::grid::{before_each_miss, each_calling_slot};
 use picache_testkit::port::{Port, Way};
-use picache_testkit::world::{STATES, World};
+use picache_testkit::world::{self, STATES, World};
 
-use crate::stepper::{Trace, step_through};
+use crate::stepper::{Trace, step_through, step_through_slot};
 use crate::unwinder::FunctionTable;
 
 const CLASSES: u64 = 6;
@@ -184,6 +187,81 @@ fn inline_slots_use_the_home_space_of_their_call() {
         assert!(inlined.is_armed() && !hit.addresses.iter().any(|&pc| engine.is_stub(pc as usize)));
         assert_eq!(hit.stack_offsets, BTreeSet::from([0, 8, 16, 24]));
         assert_eq!([1, 1, 0].map(|class| step(&objects[class]).misses), [1, 0, 0]);
+    }
+}
+
+/// Steps a call that the slot of a function from `Inlined::fitted` must serve, with no stub.
+///
+/// # Safety
+/// As for [`step_through`].
+#[track_caller]
+unsafe fn hit_in_slot(engine: &Engine, code: &Inlined, receiver: u64) -> Trace {
+    let _table = FunctionTable::register(engine, code.start, code.layout.bytes.len());
+    let mut mark = 0_u64;
+    // SAFETY: the fallback stores only to the mark, and the caller promises the rest.
+    let trace = unsafe { step_through_slot(code, receiver, &raw mut mark as u64) };
+    assert!(trace.faults.is_empty(), "{:#?}", trace.faults);
+    assert_eq!((mark, trace.misses), (0, 0));
+    assert!(!trace.addresses.iter().any(|&pc| engine.is_stub(pc as usize)));
+    trace
+}
+
+#[test]
+fn a_calling_slot_in_every_state() {
+    let engine = Engine::new().unwrap();
+    let run = world::run as *const () as u64;
+    each_calling_slot(&engine, run, |world, site, code, class| {
+        // SAFETY: the object suits the family.
+        let hit = unsafe { hit_in_slot(&engine, code, world.receiver(class)) };
+        assert_eq!(hit.result, class as u64);
+        let end = (code.start.addr() + code.layout.slot.end) as u64;
+        let mut from_callee = hit.addresses.iter().skip_while(|&&pc| pc != run);
+        assert!(from_callee.any(|&pc| pc == end), "the callee did not return to the slot's end");
+
+        // Once the slot is closed, the same call takes the fallback and misses.
+        site.reset().unwrap();
+        world.family.invalidate(Scope::all()).unwrap();
+        let _table = FunctionTable::register(&engine, code.start, code.layout.bytes.len());
+        let mut mark = 0_u64;
+        // SAFETY: the object suits the family, and the fallback sets the mark.
+        let miss =
+            unsafe { keeps_the_rules(code.start, world.receiver(class), &raw mut mark as u64) };
+        assert_eq!((miss.result, miss.misses), (class as u64, 1));
+    });
+}
+
+#[test]
+fn a_probe_with_two_scratch_registers_spills_to_the_home_space() {
+    let engine = Engine::new().unwrap();
+    let objects = objects();
+    let field = |key: u64| 1 + key as usize % 5;
+    let family = engine
+        .family(Key::arg(0).load64(0), move |miss| Action::field64(8 * field(miss.key()) as i32));
+    let site = family.build().unwrap().site(0);
+    for object in &objects[..3] {
+        site.lookup(object[0]);
+    }
+    let own = |scratch: &[u8]| {
+        Form::Own(OwnRegisters { arguments: [9, 1, 2], result: 9, scratch: scratch.to_vec() })
+    };
+    // The last word of the home space is this far above the stack pointer, before a call.
+    let spilled = BTreeSet::from([24]);
+    let forms = [
+        (Form::Plain, spilled.clone()),
+        (Form::Calling, spilled.clone()),
+        (own(&[0, 8]), spilled),
+        (own(&[0, 8, 10]), BTreeSet::new()),
+    ];
+    for (form, offsets) in forms {
+        for memory in MEMORIES {
+            let code = Inlined::fitted(&site, form.clone(), memory);
+            for object in &objects[..3] {
+                // SAFETY: the object has a key and the fields.
+                let hit = unsafe { hit_in_slot(&engine, &code, address(object)) };
+                assert_eq!(hit.result, object[field(object[0])]);
+                assert_eq!(hit.stack_offsets, offsets, "{form:?}");
+            }
+        }
     }
 }
 

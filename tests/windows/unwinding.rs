@@ -1,12 +1,14 @@
-//! Leaving the resolver by a panic, which on the MSVC target is a C++ exception of Microsoft's kind.
-//! `scripts/windows capi` has `throw` and `longjmp`.
+//! Leaving the resolver or a slot's callee by a panic, which on the MSVC target is a C++ exception of
+//! Microsoft's kind. `scripts/windows capi` has `throw` and `longjmp`.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
-use picache::{Action, Register};
-use picache_testkit::grid::{before_each_miss, redefine};
+use picache::{Action, Engine, Register};
+use picache_testkit::grid::{before_each_miss, each_calling_slot, redefine};
 use picache_testkit::port::{Port, Way};
+use picache_testkit::world::{self, DefinitionWord};
 use windows_sys::Win32::System::Diagnostics::Debug::RtlCaptureContext;
 
 use crate::unwinder::{CALLEE_SAVED, Context, FunctionTable};
@@ -35,6 +37,47 @@ fn by_panic() {
         assert_eq!(world.resolutions(), resolutions, "the site links again");
         redefine(world, 100).unwrap();
         assert_eq!(world.call(&port, class), 100 + class as u64);
+    });
+}
+
+thread_local! {
+    /// Whether the next method to run panics, with the address that it would have returned to.
+    static METHOD_PANICS: Cell<bool> = const { Cell::new(false) };
+}
+
+extern "C-unwind" fn method(receiver: u64, definition: DefinitionWord) -> u64 {
+    if METHOD_PANICS.take() {
+        let mut context = Context::default();
+        // SAFETY: the context is aligned, and its frame is this function's.
+        unsafe {
+            RtlCaptureContext(&mut context.0);
+            context.unwind();
+        }
+        resume_unwind(Box::new(context.0.Rip as usize));
+    }
+    world::run(receiver, definition)
+}
+
+#[test]
+fn by_panic_from_the_callee_of_a_slot() {
+    let engine = Engine::new().unwrap();
+    each_calling_slot(&engine, method as *const () as u64, |world, site, code, class| {
+        let _table = FunctionTable::register(&engine, code.start, code.layout.bytes.len());
+        // SAFETY: the object suits the family.
+        let call = || unsafe { code.call_and_tell(world.receiver(class)) };
+        let return_address = || {
+            METHOD_PANICS.set(true);
+            let caught = catch_unwind(AssertUnwindSafe(call)).unwrap_err();
+            *caught.downcast::<usize>().unwrap()
+        };
+        let from_slot = return_address();
+        assert_eq!(from_slot, code.start.addr() + code.layout.slot.end);
+        assert_eq!(call(), (class as u64, true));
+
+        // A site that counts closes its slot, so the same function then makes the attached call.
+        site.set_counting(true);
+        let listed = Vec::from_iter(site.return_addresses().into_iter().map(|it| it.addr()));
+        assert_eq!(listed, [from_slot, return_address()]);
     });
 }
 
