@@ -7,7 +7,7 @@ use picache::{
     Operand, Program, Scope, Site, SiteOptions, Value,
 };
 use picache_testkit::asm::{Call, GateCode, SlotCode};
-use picache_testkit::grid;
+use picache_testkit::{gates, grid};
 
 /// The key that most bystanders have cached.
 pub const COMMON_KEY: u64 = 7;
@@ -59,7 +59,14 @@ pub struct Function {
 
 impl Function {
     pub fn new(engine: &Engine) -> Function {
-        let layout = SlotCode::new(64, Call::Next);
+        Function::of(engine, SlotCode::new(64, Call::Next))
+    }
+
+    pub fn with_room_for_probe(engine: &Engine) -> Function {
+        Function::of(engine, SlotCode::new(128, Call::OutOfLine))
+    }
+
+    fn of(engine: &Engine, layout: SlotCode) -> Function {
         Function { code: unpublished(engine, &layout.bytes), layout }
     }
 
@@ -69,6 +76,11 @@ impl Function {
 
     pub fn attach_slot(&self, site: &Site) -> InlineSlot {
         site.attach_slot(&self.code, self.layout.slot.clone(), self.layout.fallback).unwrap()
+    }
+
+    pub fn slot_body(&self) -> Vec<u8> {
+        // SAFETY: the function keeps its block.
+        unsafe { gates::slot_body(self.code.start(), &self.layout.slot) }
     }
 
     pub fn slot_address(&self) -> usize {
@@ -126,6 +138,7 @@ impl Crowd {
         for word in words(count / 4) {
             by_operands.lookup2(word, COMMON_KEY, COMMON_KEY);
             add_watch(&main_family, word);
+            forget(probing_site(&main_family, word));
             let function = Function::new(&engine);
             forget((function.attach_call(&busy_site), function.attach_slot(&busy_site), function));
         }
@@ -163,6 +176,16 @@ fn add_compiled_site(family: &Family, selector: u64) {
     site.lookup(COMMON_KEY);
     let function = Function::new(family.engine());
     forget((function.attach_call(&site), function.attach_slot(&site), function, site));
+}
+
+/// A polymorphic site, whose inline slot probes a table that no other has.
+pub fn probing_site(family: &Family, word: u64) -> (Site, Function, InlineSlot) {
+    let site = family.site(word);
+    site.lookup(COMMON_KEY);
+    site.lookup(word);
+    let function = Function::with_room_for_probe(family.engine());
+    let slot = function.attach_slot(&site);
+    (site, function, slot)
 }
 
 /// A watch with a token and a watchpoint.

@@ -1,6 +1,7 @@
 //! The cost of an operation follows the records that it changes, and not how many others there are.
 #![cfg(all(machine_code, target_os = "linux", not(picache_loom)))]
 
+mod busy_site;
 mod crowd;
 mod operations;
 mod pages;
@@ -30,9 +31,15 @@ fn allowed_pages(in_smallest_crowd: usize) -> usize {
     in_smallest_crowd * 3 + 10
 }
 
+/// The only test in its process, since only one thread can count pages.
 #[test]
-fn no_operation_walks_its_bystanders() {
+fn cost_follows_the_records_that_change() {
     pages::watch_this_thread();
+    busy_site::check();
+    no_operation_walks_its_bystanders();
+}
+
+fn no_operation_walks_its_bystanders() {
     let crowds = BYSTANDERS.map(Crowd::new);
     let mut too_costly = Vec::new();
     for (number, (name, operation)) in (1..).zip([SITES, CODE, INVALIDATIONS, FAMILIES].concat()) {

@@ -5,7 +5,7 @@
 
 use std::mem::forget;
 
-use picache::{Action, Family, Scope, Site, SiteOptions};
+use picache::{Action, Family, Scope, Site, SiteOptions, SlotOptions};
 
 use crate::crowd::{
     self, COMMON_CODE, COMMON_KEY, COMMON_SELECTOR, Crowd, EMPTY_SELECTOR, Function,
@@ -41,6 +41,14 @@ fn removal_from_table(family: &Family, scope: Scope<'_>) -> usize {
     let before = family.engine().stats().hashed_answers;
     let pages = touched_by(|| _ = family.invalidate(scope).unwrap());
     assert_eq!(family.engine().stats().hashed_answers, before - 1);
+    pages
+}
+
+/// Measures an epoch and its reclaim, which must rewrite the slot of `function`.
+fn rewriting_of(crowd: &Crowd, function: &Function) -> usize {
+    let before = function.slot_body();
+    let pages = touched_by(|| crowd.reclaim());
+    assert_ne!(function.slot_body(), before);
     pages
 }
 
@@ -247,5 +255,44 @@ pub const FAMILIES: &[(&str, Operation)] = &[
         crowd.family.invalidate(Scope::key(word)).unwrap();
         site.lookup(word + 1);
         touched_by(|| crowd.reclaim())
+    }),
+    ("rewrite a slot's one case as a probe", |crowd, word| {
+        let site = crowd.family.site(word);
+        site.lookup(word);
+        let function = Function::with_room_for_probe(&crowd.engine);
+        let _slot = function.attach_slot(&site);
+        site.lookup(word + 1);
+        rewriting_of(crowd, &function)
+    }),
+    ("rewrite a slot's probe with another table", |crowd, word| {
+        let (site, function, _slot) = crowd::probing_site(&crowd.family, word);
+        site.lookup(word + 1);
+        rewriting_of(crowd, &function)
+    }),
+    ("rewrite a slot's probe as a megamorphic one", |crowd, word| {
+        let (site, function, _slot) = crowd::probing_site(&crowd.family, word);
+        let mut key = word;
+        while !site.profile().state.is_megamorphic() {
+            key += 1;
+            site.lookup(key);
+        }
+        rewriting_of(crowd, &function)
+    }),
+    ("drop a slot that probes, and reclaim its table", |crowd, word| {
+        let (_site, _function, slot) = crowd::probing_site(&crowd.family, word);
+        touched_by(|| {
+            drop(slot);
+            crowd.reclaim();
+        })
+    }),
+    ("the lengths of slots", |crowd, word| {
+        let (site, ..) = crowd::probing_site(&crowd.family, word);
+        let options = SlotOptions::new();
+        touched_by(|| {
+            assert!(site.slot_len(&options).unwrap().is_some());
+            assert!(
+                crowd.family.cold_slot_len(Action::constant(word), &options).unwrap().is_some()
+            );
+        })
     }),
 ];

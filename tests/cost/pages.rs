@@ -7,18 +7,25 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::ptr;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 const REGION_BYTES: usize = 1 << 30;
 /// A count stops here, since each open page may be a mapping, and a process has only so many.
 const MOST_PAGES: usize = 10_000;
+/// The number of pages that stay open while visits are counted. It is more than one step of an
+/// operation keeps returning to.
+const WINDOW_PAGES: usize = 48;
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 
 /// The start of the region, or zero until it is mapped.
 static START: AtomicUsize = AtomicUsize::new(0);
 static PAGE_BYTES: AtomicUsize = AtomicUsize::new(0);
 static TOUCHED: AtomicUsize = AtomicUsize::new(0);
+/// Whether each fault also closes the page that has been open longest.
+static COUNTS_VISITS: AtomicBool = AtomicBool::new(false);
+/// The addresses of the open pages, as a ring, while visits are counted.
+static WINDOW: [AtomicUsize; WINDOW_PAGES] = [const { AtomicUsize::new(0) }; WINDOW_PAGES];
 
 thread_local! {
     /// The first unused address of the region, on the one thread that allocates there. Otherwise zero.
@@ -74,8 +81,16 @@ extern "C" fn on_fault(_: i32, info: *mut libc::siginfo_t, _: *mut libc::c_void)
         std::process::abort();
     }
     let page = PAGE_BYTES.load(Relaxed);
-    if TOUCHED.fetch_add(1, Relaxed) < MOST_PAGES {
-        protect(address / page * page, page, READ_WRITE);
+    let start = address / page * page;
+    let earlier = TOUCHED.fetch_add(1, Relaxed);
+    if COUNTS_VISITS.load(Relaxed) {
+        let oldest = WINDOW[earlier % WINDOW_PAGES].swap(start, Relaxed);
+        if earlier >= WINDOW_PAGES {
+            protect(oldest, page, libc::PROT_NONE);
+        }
+        protect(start, page, READ_WRITE);
+    } else if earlier < MOST_PAGES {
+        protect(start, page, READ_WRITE);
     } else {
         protect(START.load(Relaxed), REGION_BYTES, READ_WRITE);
     }
@@ -105,4 +120,13 @@ pub fn touched_by(operation: impl FnOnce()) -> usize {
     operation();
     protect(START.load(Relaxed), REGION_BYTES, READ_WRITE);
     TOUCHED.load(Relaxed)
+}
+
+/// As [`touched_by`], but a page counts again if `operation` returns to it after many others. So this
+/// also shows a walk that is repeated over the operation's own records.
+pub fn visited_by(operation: impl FnOnce()) -> usize {
+    COUNTS_VISITS.store(true, Relaxed);
+    let visits = touched_by(operation);
+    COUNTS_VISITS.store(false, Relaxed);
+    visits
 }
