@@ -51,7 +51,7 @@ impl Assumed {
         let class = table.class_of(&case);
         let classes = match record.binding {
             Binding::FirstReceiver if is_at_site => record.met.get(),
-            Binding::None if is_at_site && table.is_sealed(selector) => record.met.get(),
+            Binding::None if is_at_site && table.answer_binds(selector) => record.met.get(),
             Binding::Class(own) if is_at_site => 1 << own,
             _ => 1 << class,
         };

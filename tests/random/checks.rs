@@ -41,7 +41,7 @@ pub fn profile(vm: &Vm, handle: &Handle) -> Profile {
         SiteState::Unlinked => cases == 0,
         SiteState::Monomorphic => cases == 1 && !is_bound,
         SiteState::Polymorphic => cases > 1 && !is_bound,
-        SiteState::Bound => cases > 0 && (is_bound || table.is_sealed(record.selector)),
+        SiteState::Bound => cases > 0 && (is_bound || table.answer_binds(record.selector)),
         megamorphic => megamorphic == record.overflow.get(),
     };
     assert!(state_fits && cases <= record.limit, "limit {}: {profile:x?}", record.limit);

@@ -229,6 +229,11 @@ impl Table {
         }
     }
 
+    /// Whether the resolver's answer binds a site of this selector that is unlinked.
+    pub fn answer_binds(&self, selector: usize) -> bool {
+        self.is_sealed(selector) && self.guard == Guard::OneWord
+    }
+
     pub fn is_sealed(&self, selector: usize) -> bool {
         self.method(selector, 0).is_for_every_receiver
     }

@@ -7,7 +7,7 @@ use picache::{CodePtr, Profile, SiteState};
 use crate::call::{self, Mischief, Target, Way};
 use crate::checks;
 use crate::coverage::{self, Seen};
-use crate::oracle::{CLASSES, Method};
+use crate::oracle::CLASSES;
 use crate::vm::{Binding, Caller, Handle, Record, Vm};
 
 const LOOKUPS: [Way; 3] = [Way::Lookup, Way::LookupWith, Way::Dispatch];
@@ -137,7 +137,7 @@ fn send_calmly(vm: &Vm, record: &Record, target: &Target, way: Way, class: usize
             assert_eq!(after.misses, before.misses + u64::from(answer.is_some()));
         }
         if vm.plan.is_roomy() && !answer.is_some_and(|answer| answer.once) {
-            check_growth(record, class, answer, &before, &after);
+            check_growth(record, class, answer.is_some(), &before, &after);
         }
     }
     if is_attached {
@@ -146,21 +146,14 @@ fn send_calmly(vm: &Vm, record: &Record, target: &Target, way: Way, class: usize
 }
 
 /// A site gains the case that it missed, and goes megamorphic only past its limit.
-fn check_growth(
-    record: &Record,
-    class: usize,
-    answer: Option<Method>,
-    before: &Profile,
-    after: &Profile,
-) {
-    let asked = answer.is_some();
+fn check_growth(record: &Record, class: usize, asked: bool, before: &Profile, after: &Profile) {
     let key = record.table.keys(class);
     let keys = |profile| checks::answers(profile).into_iter().map(|(key, _)| key);
     let is_as_promised = match before.state {
         state if state.is_megamorphic() => after.state == state,
         SiteState::Bound => !asked && after.cases[0].action == before.cases[0].action,
         _ if record.binding != Binding::None => after.state == SiteState::Bound,
-        SiteState::Unlinked if answer.is_some_and(|it| it.is_for_every_receiver) => {
+        SiteState::Unlinked if asked && record.table.answer_binds(record.selector) => {
             after.state == SiteState::Bound
         }
         _ if after.state == SiteState::Bound => false,

@@ -88,7 +88,7 @@ pub const OPERATIONS: &[Operation] = weighted! {
     10 changes::batch,
     10 changes::compile_method,
     5 changes::free_method,
-    10 relocating::relocate,
+    14 relocating::relocate,
     2 retiring::retire,
     10 observing::set_counting,
     10 observing::reorder,

@@ -3,14 +3,14 @@
 use picache::{Action, Code, CodePtr, SiteState, SlotOptions};
 use picache_testkit::asm::{CALL, Form, LONGEST_SLOT, NOP, OwnRegisters, SlotFunction};
 
-use super::{changes, links, slots, warming};
+use super::{calls, changes, links, slots, warming};
 use crate::call::Way;
 use crate::coverage::{self, Seen};
 use crate::gated::{self, Gate, SlotPlace};
 use crate::guard::Guard;
 use crate::oracle::CLASSES;
 use crate::served;
-use crate::slot::{Moment, Slot};
+use crate::slot::{self, Moment, Slot};
 use crate::vm::{Handle, Vm};
 
 /// The fallback stores through the third argument, which no action reads.
@@ -115,11 +115,9 @@ pub fn attach(
     let counted = engine.stats().small_slots - small_before;
     if standing.is_best {
         assert_eq!(counted, 0, "{:?} has room for {:x?}", slot.place, standing.profile);
-    } else if slot.needed(handle).is_some() && (!standing.is_armed || form == Form::Calling) {
-        // The length for any other form allows for a fallback that comes next, so it may be generous.
-        let needed = slot.needed(handle);
-        assert_eq!(counted, 1, "{:?} has less than {needed:?} for {}", slot.place, site.dump());
-        coverage::note(Seen::SmallSlot { is_armed: standing.is_armed });
+    } else if !standing.is_armed && slot.needed(handle).is_some() {
+        assert_eq!(counted, 1, "{:?} has no room for {:x?}", slot.place, standing.profile);
+        coverage::note(Seen::SmallSlot { is_armed: false });
     }
     slot
 }
@@ -168,8 +166,16 @@ pub fn too_short(vm: &Vm) -> Option<()> {
     let needed = vm.granted(handle.site.slot_len(&options_for(vm, &form, way)))??;
     let len = (needed - NOP.len()).max(CALL.len());
     let function = SlotFunction { form, len, remainder: None, mark: MARK };
+    let small_before = vm.engine().stats().small_slots;
     let caller = links::attach_function(vm, &handle, way, &function)?;
-    slots::call_through(vm, &caller, Moment::Attached)
+    let is_counted = vm.engine().stats().small_slots > small_before;
+
+    // A length may have bytes to spare. But a slot that is not counted as small has the best body.
+    let mut standing = slot::check(vm, &caller, Moment::Attached)?;
+    standing.is_best = !is_counted;
+    coverage::note_if(is_counted && standing.is_armed, Seen::SmallSlot { is_armed: true });
+    served::survey(vm, &caller, &calls::target_of(&caller)?, &standing);
+    Some(())
 }
 
 /// Gives a site a slot of the length that `Family::cold_slot_len` asks for, if its cases are of the
