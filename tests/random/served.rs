@@ -128,8 +128,9 @@ fn check_best(caller: &Caller, profile: &Profile, served: &[Case]) {
             steps.push(step(case));
         }
     }
-    // A step takes less than half of the longest slot, unless it has two words to compare.
-    let surely_fit = if table.guard == Guard::OneWord { 2 } else { 1 };
+    // A step takes less than half of the longest slot, unless it has two words or immediates to test.
+    let is_plain = table.guard == Guard::OneWord && table.immediate_class().is_none();
+    let surely_fit = if is_plain { 2 } else { 1 };
     if steps.len() > surely_fit && served != due {
         due.retain(|case| step(case) == step(&served[0]));
     }

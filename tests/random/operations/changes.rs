@@ -47,6 +47,11 @@ pub fn make_alike(vm: &Vm, table: &Rc<Table>, selector: usize, like: Action) -> 
     })
 }
 
+/// Invalidates `answers`, of which some stay as they were.
+pub fn redefine_some(vm: &Vm, table: &Rc<Table>, answers: &Answers) -> Option<()> {
+    Change::alone(vm, |change| change.invalidate(&table.family()?, table, answers, false))
+}
+
 pub fn batch(vm: &Vm) -> Option<()> {
     Change::batched(vm, |change| {
         let steps = (0..vm.dice.below(5) + 1).filter_map(|_| match vm.dice.below(7) {

@@ -78,6 +78,7 @@ pub const OPERATIONS: &[Operation] = weighted! {
     15 watches::read_case,
     15 watches::add_case_now,
     15 watches::add_case_later,
+    3 watches::add_case_after_relinking,
     12 watchpoints::attach,
     3 watchpoints::drop_watchpoint,
     2 watchpoints::drop_code,

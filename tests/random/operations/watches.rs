@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use picache::{Case, Error};
 
+use super::changes;
 use crate::assumptions::{Assumed, Sweep, Verdict, Watcher};
 use crate::call::{self, Mischief, Target, Way};
 use crate::checks;
@@ -119,6 +120,16 @@ pub fn add_case_later(vm: &Vm) -> Option<()> {
         let class = reading.record.table.class_of(&reading.case);
         call::perform(vm, &Target::Site(handle), Way::Lookup, class, Mischief::none());
     }
+    add(vm, &reading)
+}
+
+/// Reads a case, invalidates it, and has the site learn it again before the case is added.
+pub fn add_case_after_relinking(vm: &Vm) -> Option<()> {
+    let reading = read(vm)?;
+    let Record { table, selector, handle, .. } = &*reading.record;
+    let class = table.class_of(&reading.case);
+    changes::redefine_some(vm, table, &Answers::Pair(*selector, table.guard.first(class)))?;
+    call::perform(vm, &Target::Site(handle.upgrade()?), Way::Lookup, class, Mischief::none());
     add(vm, &reading)
 }
 
