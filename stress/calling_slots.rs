@@ -205,20 +205,28 @@ impl SlotSite {
 
         let reclaims = || vm.counts.reclaims.load(Ordering::Relaxed);
         let last_reclaim = reclaims() + PATIENCE_RECLAIMS;
+        let poll = || {
+            presence.poll();
+            if vm.world.poll() {
+                vm.counts.slots.note_relocated_under_callee();
+            }
+            std::thread::sleep(mutator::PAUSE);
+        };
         while vm.is_running() && reclaims() < last_reclaim {
             // The site needs a case, or the reclaim would have nothing to write.
             self.send(vm, slot, random.usize(self.classes()), None);
-            presence.poll();
-            if vm.world.poll() {
-                vm.counts.slots.relocated_under_callee.fetch_add(1, Ordering::Relaxed);
-            }
+            poll();
             if slot.body() != body {
                 vm.counts.slots.note_rewritten(kind);
                 break;
             }
-            std::thread::sleep(mutator::PAUSE);
         }
         self.spread.store(self.usual_spread, Ordering::Relaxed);
+
+        // On a slow host relocations are few, so the first callees wait for one.
+        while vm.is_running() && vm.counts.slots.relocations_under_callee() == 0 {
+            poll();
+        }
         Ok(())
     }
 }

@@ -55,7 +55,7 @@ struct Tally {
 pub struct Tallies {
     by_kind: [Tally; SlotKind::ALL.len()],
     /// The times that the world was stopped and keys moved while a slot's callee was running.
-    pub relocated_under_callee: AtomicU64,
+    relocated_under_callee: AtomicU64,
 }
 
 impl Tallies {
@@ -65,6 +65,14 @@ impl Tallies {
 
     pub fn note_rewritten(&self, kind: SlotKind) {
         self.by_kind[kind as usize].rewritten.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn note_relocated_under_callee(&self) {
+        self.relocated_under_callee.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn relocations_under_callee(&self) -> u64 {
+        self.relocated_under_callee.load(Ordering::Relaxed)
     }
 
     fn served(&self, kind: SlotKind) -> u64 {
@@ -81,7 +89,7 @@ impl Tallies {
             let when = if kind.calls() { " under a running callee" } else { "" };
             println!("{name:24}{:14}{:14}{when}", self.served(kind), self.rewritten(kind));
         }
-        let relocations = self.relocated_under_callee.load(Ordering::Relaxed);
+        let relocations = self.relocations_under_callee();
         println!("callees that waited through a relocation {relocations}\n");
     }
 
@@ -93,7 +101,7 @@ impl Tallies {
                 missing.push(format!("running and rewriting a slot ({name})"));
             }
         }
-        if self.relocated_under_callee.load(Ordering::Relaxed) == 0 {
+        if self.relocations_under_callee() == 0 {
             missing.push("relocation with a thread in a slot's callee".into());
         }
         missing

@@ -13,7 +13,8 @@ use super::site::{Compiled, PropertySite, Slot};
 use crate::forms::{SlotKind, Tallies};
 use crate::method;
 
-const ACCESSES_PER_BURST: u64 = 256;
+/// A burst through inline slots shares these evenly among all those of its site.
+const ACCESSES_PER_BURST: u64 = 240;
 const STRANGER_ODDS: u8 = 32;
 /// An access that is given this value stores the address of its own object.
 const ITSELF: u64 = u64::MAX;
@@ -26,7 +27,11 @@ impl Properties {
         match (random.u8(..8), compiled) {
             (0, _) => self.interpreted(site, random),
             (1..=3, Some(compiled)) => self.optimised(site, &compiled, random),
-            _ => self.inline(site, &site.slots[random.usize(..site.slots.len())], tallies, random),
+            _ => {
+                for slot in &site.slots {
+                    self.inline(site, slot, tallies, random);
+                }
+            }
         }
         match site.properties()[0].operation {
             Operation::Get => counts.gets.add(ACCESSES_PER_BURST),
@@ -41,7 +46,7 @@ impl Properties {
 
     fn inline(&self, site: &PropertySite, slot: &Slot, tallies: &Tallies, random: &mut Rng) {
         let mut served = Vec::new();
-        for _ in 0..ACCESSES_PER_BURST {
+        for _ in 0..ACCESSES_PER_BURST / site.slots.len() as u64 {
             let (property, value) = match random.u8(..STRANGER_ODDS) {
                 _ if slot.form.shares_a_register() => (site.usual_property(random), ITSELF),
                 0 => (&site.properties()[random.usize(..site.properties().len())], UNCACHED),
@@ -58,16 +63,22 @@ impl Properties {
 
         let Some(first) = served.first() else { return };
         let is_probe = served.iter().any(|property| property != first);
-        let kind = match slot.form {
-            Form::Own(_) if slot.form.shares_a_register() => SlotKind::SharedRegister,
-            Form::Own(_) => SlotKind::OwnRegisters,
-            _ if !is_probe => SlotKind::PropertyCase,
-            _ if site.definitions.guard == Guard::Shape => SlotKind::PropertyProbe,
-            _ => SlotKind::TwoWordProbe,
+        let body = match (is_probe, site.definitions.guard) {
+            (false, _) => SlotKind::PropertyCase,
+            (true, Guard::Shape) => SlotKind::PropertyProbe,
+            (true, _) => SlotKind::TwoWordProbe,
         };
-        tallies.note_served(kind, served.len() as u64);
-        if slot.last_body.is_replaced_by(&slot.function.body()) {
-            tallies.note_rewritten(kind);
+        let registers = match slot.form {
+            Form::Own(_) if slot.form.shares_a_register() => Some(SlotKind::SharedRegister),
+            Form::Own(_) => Some(SlotKind::OwnRegisters),
+            Form::Plain | Form::Calling => None,
+        };
+        let is_rewritten = slot.last_body.is_replaced_by(&slot.function.body());
+        for kind in registers.into_iter().chain([body]) {
+            tallies.note_served(kind, served.len() as u64);
+            if is_rewritten {
+                tallies.note_rewritten(kind);
+            }
         }
     }
 

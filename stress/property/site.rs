@@ -67,7 +67,7 @@ impl PropertySite {
         ];
         let own = OwnRegisters::choose(|end| random.usize(..end));
         let shared = OwnRegisters::choose(|end| random.usize(..end)).sharing_receiver_with(2);
-        for form in [Form::Calling, Form::Own(own), Form::Own(shared)] {
+        for form in [Form::Plain, Form::Calling, Form::Own(own), Form::Own(shared)] {
             slots.push(slot(form, LONGEST_SLOT / 2, MEMORIES[random.usize(..MEMORIES.len())])?);
         }
         let first = AtomicUsize::new(first);
