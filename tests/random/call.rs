@@ -311,6 +311,11 @@ impl Call {
         let current = || self.table.method(self.selector, self.asked_class());
         let method = current();
         self.answer.set(Some(method));
+        if let Some(record) =
+            self.record.as_ref().filter(|_| self.table.answer_binds(self.selector))
+        {
+            record.had_binding_answer.set(true);
+        }
         self.answers_code.replace(self.table.code_of(method.action));
         (0..self.mischief.after).for_each(|_| operations::any(vm));
         if self.mischief.panics {

@@ -124,7 +124,9 @@ pub struct Record {
     /// A bit for each class that it has been called with since it was reset.
     pub met: Cell<u32>,
     pub was_megamorphic: Cell<bool>,
-    /// An answer for every receiver has bound it, at some time.
+    /// The resolver has given it an answer that binds, at some time.
+    pub had_binding_answer: Cell<bool>,
+    /// It has been seen bound by such an answer.
     pub was_bound_by_answer: Cell<bool>,
     /// Its state, going by the events.
     pub announced: Cell<SiteState>,

@@ -164,6 +164,7 @@ fn site_in(vm: &Vm, table: Rc<Table>) -> Option<Rc<Handle>> {
             is_counting: Cell::new(is_counting),
             met: Cell::new(0),
             was_megamorphic: Cell::new(false),
+            had_binding_answer: Cell::new(false),
             was_bound_by_answer: Cell::new(false),
             announced: Cell::new(SiteState::Unlinked),
         });

@@ -151,7 +151,7 @@ fn add(vm: &Vm, &Reading { ref record, case, time }: &Reading) -> Option<()> {
     let could_be_its_own = |it: &Sweep| match it.answers {
         Answers::Token(_) => true,
         Answers::Key(_) | Answers::Pair(..) => {
-            record.binding != Binding::None || table.answer_binds(record.selector)
+            record.binding != Binding::None || record.had_binding_answer.get()
         }
         _ => false,
     };
