@@ -11,6 +11,8 @@ use super::table::{Hash, Pairing, Payload, Probe};
 pub const MOST_KEYS_APART: usize = 110;
 /// The most homes that a table has for each key, before rounding up to a power of two.
 const SPARSEST: usize = 8;
+/// The most bits in a [`Hash::BitField`]. A narrow table then fills one cache line.
+const WIDEST_BIT_FIELD: u8 = 3;
 /// How many hashes a search may compute at each size, for each key in the table.
 const EFFORT: usize = 96;
 /// How many multipliers are compared when some keys must collide.
@@ -103,7 +105,9 @@ fn choose_format(entries: &[FoldedEntry], pairing: Option<Pairing>, needs: Needs
     let is_narrow = base.is_some() && (keys_are_small || keys_are_narrow);
 
     let hash = if !is_dense {
-        find_hash(entries, is_narrow || have_distinct_low_halves(entries), room)
+        let bit_field = if room.is_none() { find_bit_field(entries) } else { None };
+        let is_short = || is_narrow || have_distinct_low_halves(entries);
+        bit_field.unwrap_or_else(|| find_hash(entries, is_short(), room))
     } else if room.is_some() {
         Hash::Dense { len: (2 * highest as u32 + 1).next_power_of_two().max(32) }
     } else {
@@ -125,11 +129,7 @@ fn have_distinct_low_halves(entries: &[FoldedEntry]) -> bool {
 /// Puts each key in the first free bucket from its home on, and returns the words of the table.
 /// Notes in `probe` if any key is away from its home.
 fn fill_buckets(probe: &mut Probe, entries: &[(Keys, u64)]) -> Vec<u64> {
-    let homes = match probe.hash {
-        Hash::Dense { len } => len as usize,
-        Hash::Multiply { bits, .. } => 1 << bits,
-    };
-    let mut buckets: Vec<Option<[u64; 3]>> = vec![None; homes];
+    let mut buckets: Vec<Option<[u64; 3]>> = vec![None; probe.hash.homes()];
 
     // The key zero goes in first, because a probe finds it only at its home.
     let zero = entries.iter().filter(|&&(key, _)| probe.fold(key) == 0);
@@ -175,6 +175,22 @@ fn find_pairing(entries: &[(Keys, u64)]) -> Option<Pairing> {
         seen.clear();
         entries.iter().all(|&(key, _)| seen.insert(pairing.fold(key)))
     })
+}
+
+/// The narrowest field of bits in which all the keys differ, if a small table can use one.
+fn find_bit_field(entries: &[FoldedEntry]) -> Option<Hash> {
+    let keeps_apart = |shift: u8, bits: u8| {
+        let home = |entry: &FoldedEntry| (entry.key >> shift) % (1 << bits);
+        let used_homes = entries.iter().fold(0_u64, |used, entry| used | 1 << home(entry));
+        used_homes.count_ones() as usize == entries.len()
+    };
+    let fewest_bits = entries.len().max(2).next_power_of_two().ilog2() as u8;
+    for bits in fewest_bits..=WIDEST_BIT_FIELD {
+        if let Some(shift) = (0..=32 - bits).find(|&shift| keeps_apart(shift, bits)) {
+            return Some(Hash::BitField { shift, bits });
+        }
+    }
+    None
 }
 
 /// Chooses the size and the multiplier of a table that is not dense.

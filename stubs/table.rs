@@ -65,9 +65,22 @@ impl Pairing {
 pub enum Hash {
     /// The home is the key itself. A key of `len` or more is not in the table.
     Dense { len: u32 },
+    /// The home is `bits` of the key's low half, from the bit `shift` up. This is quicker than a
+    /// multiplication, but suits only a few keys that are known in advance.
+    BitField { shift: u8, bits: u8 },
     /// The home is the top `bits` of `key * multiplier`. A narrow table's multiplier is always
     /// [short](short_multiplier), and a wide one's is if the keys differ in their low halves.
     Multiply { multiplier: u64, bits: u8 },
+}
+
+impl Hash {
+    /// The number of buckets at which a probe can start.
+    pub fn homes(self) -> usize {
+        match self {
+            Hash::Dense { len } => len as usize,
+            Hash::BitField { bits, .. } | Hash::Multiply { bits, .. } => 1 << bits,
+        }
+    }
 }
 
 /// The top half of a *short* multiplier, which is one whose low half is zero. Only the low half of
@@ -257,7 +270,8 @@ impl Probe {
     pub fn home(&self, key: u64) -> Option<usize> {
         match self.hash {
             Hash::Dense { len } => (key < len.into()).then_some(key as usize),
-            Hash::Multiply { .. } if self.is_narrow && key > u32::MAX.into() => None,
+            _ if self.is_narrow && key > u32::MAX.into() => None,
+            Hash::BitField { shift, .. } => Some((key >> shift) as usize % self.hash.homes()),
             Hash::Multiply { multiplier, bits } => {
                 Some((key.wrapping_mul(multiplier) >> (64 - bits)) as usize)
             }
@@ -284,9 +298,12 @@ impl Probe {
     ///
     /// Bucket 0 also has its tombstone until it has an answer, or the key zero would match there.
     pub fn tombstone(&self, bucket: usize) -> u64 {
-        let Hash::Multiply { multiplier, bits } = self.hash else {
-            // A probe of a dense table looks only at the bucket with the key's own number.
-            return if bucket == 0 { 1 } else { 0 };
+        let (multiplier, bits) = match self.hash {
+            // A probe of these tables looks only in the home, which is bucket 0 for the key zero.
+            Hash::Dense { .. } | Hash::BitField { .. } if bucket > 0 => return 0,
+            Hash::Dense { .. } => return 1,
+            Hash::BitField { shift, .. } => return 1 << shift,
+            Hash::Multiply { multiplier, bits } => (multiplier, bits),
         };
         let inverse = inverse_of(short_multiplier(multiplier).map_or(multiplier, u64::from));
         let last_home = (1 << bits) - 1;
@@ -370,10 +387,8 @@ impl fmt::Display for Probe {
             Payload::Record(_) => "table of records",
             Payload::Mixed => "table of mixed actions",
         };
-        let (how, homes) = match self.hash {
-            Hash::Dense { len } => ("dense", u64::from(len)),
-            Hash::Multiply { bits, .. } => ("hashed", 1 << bits),
-        };
+        let how = if matches!(self.hash, Hash::Dense { .. }) { "dense" } else { "hashed" };
+        let homes = self.hash.homes();
         write!(
             f,
             "{shape}, {how}, {homes} slots of {} bytes at {:#x}",

@@ -43,6 +43,7 @@ fn fixed_and_register_forms() {
         (encode::shift_left(0, 30, 1), "lsl x0, x30, #0x1"),
         (encode::shift_left(30, 0, 63), "lsl x30, x0, #0x3f"),
         (encode::shift_left(1, 2, 0), "lsr x1, x2, #0x0"),
+        (encode::extract_bits(0, 30, 4, 3), "ubfx x0, x30, #0x4, #0x3"),
         (encode::shift_right(0, 30, 1), "lsr x0, x30, #0x1"),
         (encode::shift_right(30, 0, 63), "lsr x30, x0, #0x3f"),
         (encode::move_half(Move::Zeroing, 30, 0xffff, 0), "mov x30, #0xffff"),

@@ -64,6 +64,8 @@ fn inline_slots_with_tables() {
     let callees = Probe { base: NEAR, ..table(Payload::CODE, true) };
     let pairing = Some(Pairing { salt: 0x1234_5679, rotation: 0 });
     check_slot("slot_of_fields", pinned_tag, probe(table(offsets, true)));
+    let hash = Hash::BitField { shift: 4, bits: 2 };
+    check_slot("slot_with_bit_field", roomy, probe(Probe { hash, ..table(offsets, true) }));
     check_slot("slot_keeping_field_base", roomy, probe(table(offsets, true)));
     check_slot("slot_of_callees", numbered, probe(callees));
     check_slot("slot_near_base", caged, probe(Probe { base: CAGE, ..callees }));

@@ -20,7 +20,7 @@ impl Site {
     /// fails for impossible options, and if the engine is not [patching](crate::Engine::patching).
     pub fn slot_len(&self, options: &SlotOptions) -> Result<Option<usize>, Error> {
         let family = self.family().core();
-        let (form, near) = form_and_place(family, options)?;
+        let (form, places) = form_and_places(family, options)?;
         let index = self.cell().index();
         let shard = self.lock_shard();
         let cases = shard.cache.case_set(index);
@@ -30,7 +30,8 @@ impl Site {
         }
         let hottest = shard.cache.hottest(index);
         let site = SiteToLink { index, cases, table: table.as_ref(), hottest };
-        Ok(Ruler::new(family.code(), &form, near).for_site(site))
+        let measure = |at| Ruler::new(family.code(), &form, at).for_site(site);
+        Ok(places.into_iter().filter_map(measure).max())
     }
 }
 
@@ -47,8 +48,9 @@ impl Family {
         like: Action,
         options: &SlotOptions,
     ) -> Result<Option<usize>, Error> {
-        let (form, near) = form_and_place(self.core(), options)?;
-        Ok(Ruler::new(self.core().code(), &form, near).for_cold_site(like))
+        let (form, places) = form_and_places(self.core(), options)?;
+        let measure = |at| Ruler::new(self.core().code(), &form, at).for_cold_site(like);
+        Ok(places.into_iter().filter_map(measure).max())
     }
 
     /// The length of an inline slot with the default options that holds this one case, and every
@@ -72,13 +74,13 @@ impl Family {
     }
 }
 
-/// The checked options, and about where a slot with them will be.
-fn form_and_place(
+/// The checked options, and an address in each region where a slot with them may be.
+fn form_and_places(
     family: &FamilyCore,
     options: &SlotOptions,
-) -> Result<(SlotForm, ExecAddr), Error> {
-    let of_blocks = family.linker().machine_code()?.address_of_blocks()?;
+) -> Result<(SlotForm, Vec<ExecAddr>), Error> {
+    let of_blocks = family.linker().machine_code()?.addresses_of_blocks()?;
     family.code().check_arguments()?;
-    let near = options.address().map_or(of_blocks, |address| ExecAddr::new(address.0));
-    Ok((options.form(family.layout())?, near))
+    let places = options.address().map_or(of_blocks, |address| vec![ExecAddr::new(address.0)]);
+    Ok((options.form(family.layout())?, places))
 }

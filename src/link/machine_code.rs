@@ -113,11 +113,11 @@ impl MachineCode {
         self.has_changed_slots.store(true, Ordering::Relaxed);
     }
 
-    /// An address near which the VM's blocks of code will be.
-    pub fn address_of_blocks(&self) -> Result<ExecAddr, Error> {
+    /// An address in each arena, any of which may get the VM's next block of code.
+    pub fn addresses_of_blocks(&self) -> Result<Vec<ExecAddr>, Error> {
         let memory = &self.heap.lock().memory;
         memory.usable()?;
-        Ok(memory.next_address(ArenaId(0)))
+        Ok((0..memory.arena_count()).map(|id| memory.next_address(ArenaId(id as u8))).collect())
     }
 
     /// Takes a block for the VM's own code.

@@ -122,6 +122,10 @@ impl CodeMemory {
         &self.arenas
     }
 
+    pub fn arena_count(&self) -> usize {
+        self.spaces.len()
+    }
+
     pub fn add_stats(&self, stats: &mut Stats) {
         stats.code_bytes += self.vm_bytes;
         stats.committed_bytes += self.budget.spent();

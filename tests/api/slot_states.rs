@@ -488,3 +488,18 @@ fn a_cold_slot_has_room_for_keys_that_differ_only_in_their_top_halves() {
     let function = Function::new(&site, len, &calling());
     assert_eq!(keys.map(|key| function.call(key, 0)), [1, 2, 3]);
 }
+
+#[test]
+fn a_slot_is_not_counted_as_small_if_no_longer_one_would_hold_more() {
+    let family = family();
+    let site = family.site_with(FIELDS, SiteOptions::new().limit(16)).unwrap();
+    // Six probes, each for its own handler, take more than the longest slot.
+    for index in 0..12 {
+        let program = Program::new().returns(Value::from(Operand::First).plus(index as u64 / 2));
+        let handler = family.handler(&program).unwrap();
+        site.lookup_with(class(index), |_| handler.action(index as u64, 0, 0));
+    }
+    let function = Function::fitted(&site, &calling());
+    assert!(function.slot.is_armed());
+    assert_eq!(family.engine().stats().small_slots, 0);
+}

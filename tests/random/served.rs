@@ -113,14 +113,40 @@ fn check_cases(caller: &Caller, standing: &Standing, served: &[usize]) -> Body {
     body_for(table, profile, &actions)
 }
 
-/// The best body serves every case that a slot of its form can hold. It has a *step* for each handler
-/// that returns, and one for all calls. If no slot is long enough for that, it is one whole step.
+/// A slot has a *step* for each handler that returns, and one for all calls, which is `None`.
+fn step_of(table: &Table, case: &Case) -> Option<(&'static str, Option<Recipe>)> {
+    case.action.code().is_none().then(|| handler_of(table, case.action))
+}
+
+/// Whether the case is an immediate's and shares a step, which is then a probe for objects.
+fn is_turned_away(table: &Table, profile: &Profile, case: &Case) -> bool {
+    let class = table.class_of(case);
+    let classes = [Some(table.guard.first(class)), table.guard.second_key(class)];
+    let shares_step = |other| other != case && step_of(table, other) == step_of(table, case);
+    classes.into_iter().flatten().any(|class| table.is_immediate(class))
+        && profile.cases.iter().any(shares_step)
+}
+
+/// Whether a slot would turn away half of the site's cases, so that the site may ask for none.
+pub fn may_prefer_a_stub(table: &Table, profile: &Profile) -> bool {
+    let turned_away = profile.cases.iter().filter(|case| is_turned_away(table, profile, case));
+    profile.state == SiteState::Polymorphic && 2 * turned_away.count() >= profile.cases.len()
+}
+
+/// The best body serves every case that a slot of its form can hold, and that it does not turn away.
+/// If no slot is long enough for that, it is one whole step. If that is one case, it may be any.
 fn check_best(caller: &Caller, profile: &Profile, served: &[Case]) {
     let table = &caller.record.table;
+    if may_prefer_a_stub(table, profile) {
+        return;
+    }
     let may_call = *form_of(caller) == Form::Calling;
-    let step = |case: &Case| case.action.code().is_none().then(|| handler_of(table, case.action));
+    let step = |case: &Case| step_of(table, case);
     let mut due = profile.cases.clone();
-    due.retain(|case| may_call || step(case).is_some());
+    due.retain(|case| (may_call || step(case).is_some()) && !is_turned_away(table, profile, case));
+    if due.len() <= 1 {
+        return assert_eq!(served.len(), 1, "what {:?} serves of {profile:x?}", caller.place);
+    }
 
     let mut steps = Vec::new();
     for case in &due {

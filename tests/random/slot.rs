@@ -10,6 +10,7 @@ use picache_testkit::gates::slot_body;
 use crate::checks;
 use crate::coverage::{self, Seen};
 use crate::gated::SlotPlace;
+use crate::served;
 use crate::vm::{Caller, Handle, Record, Vm};
 
 /// What has just happened to a slot.
@@ -126,7 +127,8 @@ impl Slot {
         let mut is_best = false;
         if moment != Moment::Any && !may_lag {
             let needed = self.needed(handle);
-            if !profile.state.is_megamorphic() {
+            let may_prefer_a_stub = served::may_prefer_a_stub(&handle.record.table, &profile);
+            if !profile.state.is_megamorphic() && !may_prefer_a_stub {
                 assert_eq!(needed.is_some(), may_serve, "{:?}, {profile:x?}", self.place.form);
             }
             let fits = needed.is_some_and(|needed| self.has_room_for(needed));

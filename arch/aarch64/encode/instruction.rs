@@ -201,6 +201,11 @@ pub fn shift_right(d: Reg, n: Reg, bits: u8) -> u32 {
     bitfield(d, n, bits, 63)
 }
 
+/// `ubfx`: the `bits` of `n` from the bit `shift` up.
+pub fn extract_bits(d: Reg, n: Reg, shift: u8, bits: u8) -> u32 {
+    bitfield(d, n, shift, shift + bits - 1)
+}
+
 /// `madd` with a zero addend: `| 10011011 000 | Rm | 0 | 11111 | Rn | Rd |`
 pub fn multiply(d: Reg, n: Reg, m: Reg) -> u32 {
     0x9b00_7c00 | operands(d, n, m)

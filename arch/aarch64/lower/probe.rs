@@ -139,6 +139,10 @@ impl Emitter<'_> {
                 self.asm.jump_if(JumpCondition::HIGHER_OR_SAME, absent);
                 WORK
             }
+            Hash::BitField { shift, bits } => {
+                self.asm.emit(instruction::extract_bits(self.temp2, WORK, shift, bits));
+                self.temp2
+            }
             Hash::Multiply { multiplier, bits } => {
                 let index = self.temp2;
                 self.asm.constant(index, multiplier);

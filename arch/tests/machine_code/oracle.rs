@@ -101,13 +101,9 @@ pub fn expect(
         ways.extend(scenario.shares_a_register.then_some("shared register"));
         let is_first = slot::dispatch(layout, &body[..1], argument, &oracle).is_some();
         ways.extend((!is_first).then_some("later step"));
-        match body[0] {
-            SlotStep::Probe { .. } if !keyed.has_class => ways.push("immediate in a table"),
-            SlotStep::Case { admits: Admits::OnlyImmediates, .. } if !keyed.has_class => {
-                ways.push("only immediates");
-            }
-            _ => {}
-        }
+        let is_for_immediates =
+            matches!(body[0], SlotStep::Case { admits: Admits::OnlyImmediates, .. });
+        ways.extend((is_for_immediates && !keyed.has_class).then_some("only immediates"));
     }
     ways.extend(layout.registers.base.and(Some("base register")));
     if oracle.faulted.get() {
@@ -209,6 +205,7 @@ impl Oracle<'_> {
             tables.find_map(|table| Some((table, table.locate(key, self)?))).unwrap();
         let place = match table.hash {
             Hash::Dense { .. } => "dense",
+            Hash::BitField { .. } => "bit field",
             _ if table.home(table.fold(key)) != Some(bucket) => "away from home",
             _ if table.is_narrow => "narrow",
             _ => "wide",

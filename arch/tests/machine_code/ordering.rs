@@ -58,7 +58,7 @@ fn an_actions_loads_depend_on_each_load_of_its_key() {
             coverage.assert_more_than(10, way, with);
         }
     }
-    for way in ["dense", "narrow", "away from home"] {
+    for way in ["dense", "bit field", "narrow", "away from home"] {
         coverage.assert_more_than(10, way, way);
     }
     for way in ["guard", "set test", "operand", "record", "mixed"] {

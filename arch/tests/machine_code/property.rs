@@ -55,14 +55,13 @@ fn machine_code_agrees_with_the_evaluator() {
         coverage.assert_more_than(10, way, "two words");
         coverage.assert_more_than(10, way, "base register");
     }
-    for way in ["fixed key", "dense", "narrow"] {
+    for way in ["fixed key", "dense", "bit field", "narrow"] {
         coverage.assert_more_than(100, way, way);
     }
     for way in ["bound", "guard", "miss", "slot", "set test", "operand", "record", "mixed"] {
         coverage.assert_more_than(10, way, "own handler");
     }
-    let of_slots =
-        ["only immediates", "immediate in a table", "shared register", "call", "later step"];
+    let of_slots = ["only immediates", "bit field", "shared register", "call", "later step"];
     let others = ["bound", "guard", "dense", "narrow"];
     for way in [&of_slots[..], &vm_tables, &tables, &others].concat() {
         coverage.assert_more_than(10, way, "slot");

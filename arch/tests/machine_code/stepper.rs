@@ -234,7 +234,9 @@ impl Stepper<'_> {
                 result
             }
             Opcode::MADD => left.with(right, u64::wrapping_mul).with(last, u64::wrapping_add),
-            Opcode::UBFM if last.bits == 63 => left.map(|bits| bits >> right.bits),
+            Opcode::UBFM if last.bits >= right.bits => {
+                left.map(|bits| (bits & u64::MAX >> (63 - last.bits)) >> right.bits)
+            }
             Opcode::UBFM if last.bits + 1 == right.bits => {
                 left.map(|bits| bits << (63 - last.bits))
             }

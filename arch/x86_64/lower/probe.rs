@@ -126,7 +126,14 @@ impl Emitter<'_> {
                     self.asm.constant(self.temp, table.buckets);
                     (self.temp, 0)
                 });
-                Indexed { base, index: self.work, scale: 8, offset }
+                return Indexed { base, index: self.work, scale: 8, offset };
+            }
+            Hash::BitField { shift, bits } => {
+                self.asm.op(Op::Mov, Width::Bits32, Register(index), Register(self.work));
+                if shift > 0 {
+                    self.asm.op(Op::Shr, Width::Bits32, Register(index), Immediate(shift.into()));
+                }
+                self.asm.op(Op::And, Width::Bits32, Register(index), Immediate((1 << bits) - 1));
             }
             Hash::Multiply { multiplier, bits } => {
                 let bits = i32::from(bits);
@@ -138,17 +145,17 @@ impl Emitter<'_> {
                     self.op(Op::Imul, Register(index), Register(self.work));
                     self.op(Op::Shr, Register(index), Immediate(64 - bits));
                 }
-
-                // From a count of buckets to a count of words.
-                let tripled = Indexed { base: index, index, scale: 2, offset: 0 };
-                match table.bucket_words() {
-                    1 => {}
-                    2 => self.asm.op(Op::Add, Width::Bits32, Register(index), Register(index)),
-                    _ => self.asm.op(Op::Lea, Width::Bits32, Register(index), tripled),
-                }
-                self.word_in_table(table)
             }
         }
+
+        // From a count of buckets to a count of words.
+        let tripled = Indexed { base: index, index, scale: 2, offset: 0 };
+        match table.bucket_words() {
+            1 => {}
+            2 => self.asm.op(Op::Add, Width::Bits32, Register(index), Register(index)),
+            _ => self.asm.op(Op::Lea, Width::Bits32, Register(index), tripled),
+        }
+        self.word_in_table(table)
     }
 
     /// Compares the key's second word with that in a paired bucket. May overwrite `work`.

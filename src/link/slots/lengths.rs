@@ -48,7 +48,7 @@ impl<'a> Ruler<'a> {
             let Some(content) = candidate.content(self.family, Admits::OnlyImmediates) else {
                 continue;
             };
-            let body = Vec::from_iter(content.body().into_iter().map(with_far_table));
+            let body = Vec::from_iter(content.body().into_iter().map(with_room_for_any_table));
             let len = self.measure(&body);
             content.release(self.family);
             if len <= LONGEST {
@@ -105,10 +105,14 @@ impl<'a> Ruler<'a> {
     }
 }
 
-/// The same step, with any table and its records at [`FAR`].
-fn with_far_table(mut step: SlotStep) -> SlotStep {
+/// The same step, with any table and its records at [`FAR`]. It has room for a multiplication too,
+/// since a bit field seldom suits one more key.
+fn with_room_for_any_table(mut step: SlotStep) -> SlotStep {
     if let SlotStep::Probe(table) = &mut step {
         table.buckets = FAR;
+        if let Hash::BitField { bits, .. } = table.hash {
+            table.hash = Hash::Multiply { multiplier: FAR << 32, bits };
+        }
         if table.is_narrow && matches!(table.payload, Payload::Record(_)) {
             table.base = FAR;
         }

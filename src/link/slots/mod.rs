@@ -209,6 +209,7 @@ impl InlineSlots {
             return;
         }
         let Choice { better, is_too_small } = slot.choose(tools.family, tools.lowering, site);
+        let is_too_small = is_too_small && slot.is_shorter_than_asked(tools.family, site);
         self.too_small -= u64::from(slot.is_too_small);
         self.too_small += u64::from(is_too_small);
         slot.is_too_small = is_too_small;

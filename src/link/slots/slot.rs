@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use super::choice::{Candidate, Chooser};
 use super::content::Content;
+use super::lengths::Ruler;
 use crate::address::ExecAddr;
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::site::{BRANCH_BYTES, LONGEST_NO_OP_BODY};
@@ -146,11 +147,19 @@ impl Slot {
         Choice { better, is_too_small }
     }
 
+    /// Whether it is shorter than `Site::slot_len` would have it. If not, no longer slot holds more.
+    pub(super) fn is_shorter_than_asked(&self, family: &FamilyCode, site: SiteToLink<'_>) -> bool {
+        let place = self.gate.place();
+        let idle_bytes = if place.can_change_whole_gate { 0 } else { BRANCH_BYTES };
+        let asked = Ruler::new(family, &self.form, self.range().start).for_site(site);
+        asked.is_some_and(|len| place.len < len + idle_bytes)
+    }
+
     /// Whether the slot's body is `candidate`. A body for several of the site's cases is as good as
     /// one case too, if that `is_last_resort`.
     fn has_as_good_as(&self, candidate: &Candidate<'_>, is_last_resort: bool) -> bool {
         match (&self.content, candidate) {
-            (Some(Content::OwnTable { .. } | Content::Several(_)), Candidate::Case(_)) => {
+            (Some(Content::OwnTable(_) | Content::Several(_)), Candidate::Case(_)) => {
                 is_last_resort
             }
             (Some(content), _) => candidate.is_held_as(content),
