@@ -174,12 +174,7 @@ pub fn keyed(effort: &Effort) -> Outcome {
 }
 
 pub fn operator(effort: &Effort) -> Outcome {
-    let lineup = Lineup {
-        forms: &[Form::ExactSlot, Form::Call],
-        peers: operator::peers,
-        has_hand: false,
-        ..SLOTS
-    };
+    let lineup = Lineup { peers: operator::peers, has_hand: false, ..SLOTS };
     let mut contest = Contest::new("sites | pairs", lineup);
     for &sites in &effort.site_counts[1..] {
         for pairs in 1..=OPERAND_TYPES.len() {

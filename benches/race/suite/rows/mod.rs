@@ -145,9 +145,9 @@ pub const ROWS: &[Row] = &[
         cell_target: None,
         run: hits::operator,
         about: "One of 16 binary operators on int/int, double/double, int/double or object/int, \
-                in random order, in ns per call. Ours is a slot. The peer finds both classes in \
-                line, with a branch for objects or with none, and has ways or a collision-free \
-                table of pairs.",
+                in random order, in ns per call. Ours is a slot for one pair, and otherwise a \
+                call, as the site asks. The peer finds both classes in line, with a branch for \
+                objects or with none, and has ways or a collision-free table of pairs.",
     },
     Row {
         id: "peek-mono",
