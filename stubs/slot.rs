@@ -15,7 +15,7 @@ use super::action::Action;
 use super::dispatch::Route;
 use super::eval::{self, Keyed, ReadableMemory};
 use super::key::{KeyLayout, Keys};
-use super::plan::Layout;
+use super::plan::{Layout, Registers};
 use super::table::Probe;
 
 /// One step of the body of an inline slot.
@@ -62,6 +62,17 @@ impl Fallback {
     pub fn address(self) -> Option<u64> {
         if let Fallback::At(address) = self { Some(address) } else { None }
     }
+}
+
+/// A slot's options, once they have been checked against its family.
+#[derive(Debug, Default)]
+pub struct SlotForm {
+    pub may_call: bool,
+    /// The slot's own convention. `None` if it is the family's.
+    pub registers: Option<Box<Registers>>,
+    /// Whether the VM must run code of its own around the call, which therefore cannot come
+    /// straight after the slot.
+    pub needs_call_out_of_line: bool,
 }
 
 /// Where an inline slot is, and what its gate allows.

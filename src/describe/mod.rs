@@ -12,7 +12,7 @@ pub use convention::{Convention, Register};
 pub use key::Key;
 pub use program::Program;
 pub use site_options::SiteOptions;
-pub use slot_options::{SlotForm, SlotOptions};
+pub use slot_options::SlotOptions;
 pub use tables::Tables;
 pub use value::Value;
 

@@ -5,6 +5,7 @@ use crate::address::CodePtr;
 use crate::error::Error;
 use crate::os::{Host, Os};
 use crate::stubs::plan::{Layout, Registers};
+use crate::stubs::slot::SlotForm;
 
 /// Options for an [`InlineSlot`](crate::InlineSlot). Give the same ones when you ask for its length
 /// and when you attach it.
@@ -26,17 +27,6 @@ pub struct SlotOptions {
     result: Option<u8>,
     scratch: Option<Vec<u8>>,
     near: Option<CodePtr>,
-}
-
-/// A slot's options, once they have been checked against its family.
-#[derive(Debug, Default)]
-pub struct SlotForm {
-    pub may_call: bool,
-    /// The slot's own convention. `None` if it is the family's.
-    pub registers: Option<Box<Registers>>,
-    /// Whether the VM must run code of its own around the call, which therefore cannot come
-    /// straight after the slot.
-    pub needs_call_out_of_line: bool,
 }
 
 impl SlotOptions {

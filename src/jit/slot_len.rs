@@ -1,13 +1,13 @@
 //! How many bytes a JIT should reserve for an inline slot.
 
 use crate::address::ExecAddr;
-use crate::describe::{SlotForm, SlotOptions};
+use crate::describe::SlotOptions;
 use crate::error::Error;
 use crate::family::{Family, FamilyCore};
 use crate::link::{Ruler, SiteToLink};
 use crate::site::Site;
 use crate::stubs::action::Action;
-use crate::stubs::slot::InlineCase;
+use crate::stubs::slot::{InlineCase, SlotForm};
 
 impl Site {
     /// The length of an [inline slot](crate::InlineSlot) that holds the best code for the site as

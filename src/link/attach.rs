@@ -19,10 +19,10 @@ use super::watch_state::WatchState;
 use crate::address::ExecAddr;
 use crate::arch::host::site;
 use crate::arch::host::site::{BRANCH_BYTES, GUARD_REACH};
-use crate::describe::SlotForm;
 use crate::error::Error;
 use crate::id::{InlineSlotId, MissSite, PatchPointId, ShardId, SiteIndex};
 use crate::stubs::plan::OriginSource;
+use crate::stubs::slot::SlotForm;
 use crate::sync::Tick;
 
 /// The most code that is searched for calls while the origins stay locked.

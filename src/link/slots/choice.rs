@@ -17,14 +17,13 @@ use std::sync::Arc;
 
 use super::content::Content;
 use crate::arch::host::lower::{self, Lowering};
-use crate::describe::SlotForm;
 use crate::link::{FamilyCode, SiteToLink};
 use crate::stubs::action::Handler;
 use crate::stubs::dispatch::Route;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::{CachedCase, Layout, Otherwise};
 use crate::stubs::program::{CheckedProgram, Node, Output};
-use crate::stubs::slot::{Admits, InlineCase};
+use crate::stubs::slot::{Admits, InlineCase, SlotForm};
 use crate::stubs::table::Payload;
 use crate::table::StubTable;
 

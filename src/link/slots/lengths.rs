@@ -7,14 +7,13 @@ use super::choice::Chooser;
 use super::map::MAX_SLOT_BYTES;
 use crate::address::ExecAddr;
 use crate::arch::host::lower::Lowering;
-use crate::describe::SlotForm;
 use crate::link::{FamilyCode, SiteToLink};
 use crate::stubs::action::{Action, OPERANDS, Operand};
 use crate::stubs::arrange::KeyKind;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::Layout;
 use crate::stubs::program::Node;
-use crate::stubs::slot::{Admits, Fallback, InlineCase, SlotStep};
+use crate::stubs::slot::{Admits, Fallback, InlineCase, SlotForm, SlotStep};
 use crate::stubs::table::{Hash, Pairing, Payload, Probe};
 
 const LONGEST: usize = MAX_SLOT_BYTES as usize;

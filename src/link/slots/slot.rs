@@ -18,13 +18,12 @@ use super::lengths::Ruler;
 use crate::address::ExecAddr;
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::site::{BRANCH_BYTES, LONGEST_NO_OP_BODY};
-use crate::describe::SlotForm;
 use crate::id::{InlineSlotId, SiteIndex};
 use crate::link::gates::Gate;
 use crate::link::{FamilyCode, MachineCode, SiteToLink, routines};
 use crate::stubs::key::Keys;
 use crate::stubs::plan::Routine;
-use crate::stubs::slot::{self, Admits, Fallback};
+use crate::stubs::slot::{self, Admits, Fallback, SlotForm};
 use crate::stubs::table::Probe;
 use crate::util::slab::{ListNode, Listed};
 
