@@ -16,8 +16,12 @@ use crate::{Options, collector, method, mutator, report, waves};
 const MUTATORS: usize = 2;
 const SHARED_SITES: usize = 120;
 const PROGRESS_LINES: u32 = 10;
-/// A shorter run, on a slow or busy host, may not come to everything.
+/// A run of this length must come to every feature. A shorter one need not.
 const SECONDS_FOR_EVERY_FEATURE: u64 = 3;
+/// How much longer such a run may go on in order to do so. On a slow or busy host, the rarest
+/// features happen only about once in a few seconds.
+const OVERTIME: Duration = Duration::from_secs(120);
+const POLL: Duration = Duration::from_millis(10);
 
 /// Returns whether every dispatch was right, and every feature was exercised.
 pub fn run(options: &Options) -> Result<bool, Error> {
@@ -35,6 +39,7 @@ pub fn run(options: &Options) -> Result<bool, Error> {
     let neighbours = &Neighbours::new(vm, &mut random)?;
     let sends = &sends;
     let ports = &ports;
+    let needs_every_feature = options.seconds >= SECONDS_FOR_EVERY_FEATURE;
 
     println!("{} threads call and {MUTATORS} redefine, for {} s", options.threads, options.seconds);
     std::thread::scope(|scope| {
@@ -71,6 +76,11 @@ pub fn run(options: &Options) -> Result<bool, Error> {
             }));
         }
         watch(vm, Duration::from_secs(options.seconds));
+        let deadline = Instant::now() + OVERTIME;
+        let is_unfinished = || needs_every_feature && !unexercised(vm, properties).is_empty();
+        while vm.is_running() && is_unfinished() && Instant::now() < deadline {
+            std::thread::sleep(POLL);
+        }
         vm.stop();
         for thread in threads {
             thread.join().expect("a thread panicked")?;
@@ -85,16 +95,22 @@ pub fn run(options: &Options) -> Result<bool, Error> {
         eprintln!("stress: never relocated");
         return Ok(false);
     }
-    let mut unexercised = vm.counts.slots.unexercised();
-    unexercised.extend(properties.counts.unexercised().into_iter().map(String::from));
-    if vm.world.parked_in_resolvers.load(Ordering::Relaxed) == 0 {
-        unexercised.push("relocation with a thread in a resolver".into());
-    }
-    if options.seconds >= SECONDS_FOR_EVERY_FEATURE && !unexercised.is_empty() {
+    let unexercised = unexercised(vm, properties);
+    if needs_every_feature && !unexercised.is_empty() {
         eprintln!("stress: never exercised: {}", unexercised.join(", "));
         return Ok(false);
     }
     Ok(true)
+}
+
+/// The features that the run has not yet come to.
+fn unexercised(vm: &Vm, properties: &Properties) -> Vec<String> {
+    let mut features = vm.counts.slots.unexercised();
+    features.extend(properties.counts.unexercised().into_iter().map(String::from));
+    if vm.world.parked_in_resolvers.load(Ordering::Relaxed) == 0 {
+        features.push("relocation with a thread in a resolver".into());
+    }
+    features
 }
 
 fn watch(vm: &Vm, duration: Duration) {
@@ -102,7 +118,7 @@ fn watch(vm: &Vm, duration: Duration) {
     report::heading();
     for line in 1..=PROGRESS_LINES {
         while vm.is_running() && start.elapsed() < duration * line / PROGRESS_LINES {
-            std::thread::sleep(Duration::from_millis(10));
+            std::thread::sleep(POLL);
         }
         if vm.is_running() {
             report::progress(vm, start.elapsed());
