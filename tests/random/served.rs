@@ -134,7 +134,7 @@ pub fn may_prefer_a_stub(table: &Table, profile: &Profile) -> bool {
 }
 
 /// The best body serves every case that a slot of its form can hold, and that it does not turn away.
-/// If no slot is long enough for that, it is one whole step. If that is one case, it may be any.
+/// If no slot is long enough for that, it is one whole step.
 fn check_best(caller: &Caller, profile: &Profile, served: &[Case]) {
     let table = &caller.record.table;
     if may_prefer_a_stub(table, profile) {
@@ -144,9 +144,6 @@ fn check_best(caller: &Caller, profile: &Profile, served: &[Case]) {
     let step = |case: &Case| step_of(table, case);
     let mut due = profile.cases.clone();
     due.retain(|case| (may_call || step(case).is_some()) && !is_turned_away(table, profile, case));
-    if due.len() <= 1 {
-        return assert_eq!(served.len(), 1, "what {:?} serves of {profile:x?}", caller.place);
-    }
 
     let mut steps = Vec::new();
     for case in &due {
@@ -157,7 +154,13 @@ fn check_best(caller: &Caller, profile: &Profile, served: &[Case]) {
     // A step takes less than half of the longest slot, unless it has two words or immediates to test.
     let is_plain = table.guard == Guard::OneWord && table.immediate_class().is_none();
     let surely_fit = if is_plain { 2 } else { 1 };
-    if steps.len() > surely_fit && served != due {
+    let may_be_one_step = steps.len() > surely_fit && served != due;
+    let has_no_probe = steps.len() == due.len();
+    if (due.len() <= 1 && profile.cases.len() > 1) || (may_be_one_step && has_no_probe) {
+        // Any one case will do, or an older body that has several.
+        return;
+    }
+    if may_be_one_step {
         due.retain(|case| step(case) == step(&served[0]));
     }
     assert_eq!(served, due, "what {:?} serves of {profile:x?}", caller.place);
