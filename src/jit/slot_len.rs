@@ -11,8 +11,7 @@ use crate::stubs::slot::{InlineCase, SlotForm};
 
 impl Site {
     /// The length of an [inline slot](crate::InlineSlot) that holds the best code for the site as
-    /// it is now. Use it for a site that has been warmed, as by an
-    /// interpreter.
+    /// it is now. Use it for a site that has been warmed, as by an interpreter.
     ///
     /// It is `None` if a slot would serve no call: the site is unlinked or counting, or has only
     /// actions that these options rule out, or is megamorphic and has no answer in its table. It is

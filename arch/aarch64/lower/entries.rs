@@ -19,7 +19,7 @@ impl Emitter<'_> {
     pub(super) fn miss_entry(&mut self, origin: OriginSource, context: u64) {
         // The second word is computed only to fault here if it must. Rust computes it again.
         if self.layout.second_key.as_ref().is_some_and(|second| !second.is_bare()) {
-            self.load_any_key(self.second_key());
+            self.load_second_key();
         }
         self.branch_on_immediates(Outcome::Key);
         self.load_key();

@@ -10,7 +10,7 @@ use crate::stubs::key::KeyLayout;
 use crate::stubs::table::Pairing;
 
 impl<'a> Emitter<'a> {
-    pub(super) fn second_key(&self) -> &'a KeyLayout {
+    fn second_key(&self) -> &'a KeyLayout {
         self.layout.second_key.as_ref().expect("a family with two words")
     }
 
@@ -49,10 +49,9 @@ impl<'a> Emitter<'a> {
         self.route_and_probe();
     }
 
-    /// Puts the word that `key` computes in [`WORK`], whether its argument is an object or an
-    /// immediate.
-    pub(super) fn load_any_key(&mut self, key: &'a KeyLayout) {
-        self.key_layout = key;
+    /// Puts the second word in [`WORK`], whether its argument is an object or an immediate.
+    pub(super) fn load_second_key(&mut self) {
+        self.key_layout = self.second_key();
         let immediates = &self.key_layout.immediates;
         let done = self.asm.label();
         let labels: Vec<_> = immediates.iter().map(|_| self.asm.label()).collect();
@@ -74,10 +73,8 @@ impl<'a> Emitter<'a> {
         self.key_layout = &self.layout.key;
     }
 
-    /// Puts the word that `key` computes in [`WORK`]. With `turn_away`, immediates go there
-    /// instead.
-    pub(super) fn load_probed_key(&mut self, key: &'a KeyLayout, turn_away: Option<JumpTarget>) {
-        let Some(elsewhere) = turn_away else { return self.load_any_key(key) };
+    /// Puts the word that `key` computes in [`WORK`], and sends immediates to `elsewhere`.
+    pub(super) fn load_key_of_object(&mut self, key: &'a KeyLayout, elsewhere: JumpTarget) {
         self.key_layout = key;
         self.turn_away_immediates(elsewhere);
         self.load_key();
@@ -85,8 +82,8 @@ impl<'a> Emitter<'a> {
     }
 
     /// Folds the second word into the first, which is in [`WORK`]. Returns the register that has
-    /// the second word: its argument's, or `temp3`. `turn_away` is as for
-    /// [`load_probed_key`](Self::load_probed_key).
+    /// the second word: its argument's, or `temp3`. With `turn_away`, a second argument that is
+    /// an immediate goes there instead.
     pub(super) fn fold(&mut self, pairing: Pairing, turn_away: Option<JumpTarget>) -> Reg {
         let Pairing { salt, rotation } = pairing;
         let mut first = WORK;
@@ -96,7 +93,10 @@ impl<'a> Emitter<'a> {
             first = self.temp2;
             second = self.temp3;
             self.asm.mov(first, WORK);
-            self.load_probed_key(self.second_key(), turn_away);
+            match turn_away {
+                Some(elsewhere) => self.load_key_of_object(self.second_key(), elsewhere),
+                None => self.load_second_key(),
+            }
             self.asm.mov(second, WORK);
         }
         let mut mixed = second;

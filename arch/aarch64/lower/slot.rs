@@ -106,9 +106,8 @@ impl Emitter<'_> {
     }
 
     fn probe_in_slot(&mut self, table: &Probe, miss: JumpTarget) {
-        let turn_away = Some(miss);
-        self.load_probed_key(&self.layout.key, turn_away);
-        let second_word = table.pairing.map(|pairing| self.fold(pairing, turn_away));
+        self.load_key_of_object(&self.layout.key, miss);
+        let second_word = table.pairing.map(|pairing| self.fold(pairing, Some(miss)));
         self.probe_home(table, second_word, miss);
     }
 }

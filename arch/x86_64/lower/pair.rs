@@ -11,7 +11,7 @@ use crate::stubs::key::KeyLayout;
 use crate::stubs::table::Pairing;
 
 impl<'a> Emitter<'a> {
-    pub(super) fn second_key(&self) -> &'a KeyLayout {
+    fn second_key(&self) -> &'a KeyLayout {
         self.layout.second_key.as_ref().expect("a family with two words")
     }
 
@@ -47,7 +47,7 @@ impl<'a> Emitter<'a> {
         self.deferred.unguarded = Some(start);
         self.asm.bind(start);
         if !self.second_key().is_bare() {
-            self.load_any_key(self.second_key());
+            self.load_second_key();
             self.mov(self.kept_second_key(), Register(self.work));
         }
         self.key_layout = &self.layout.key;
@@ -55,10 +55,9 @@ impl<'a> Emitter<'a> {
         self.route_and_probe();
     }
 
-    /// Puts the word that `key` computes in `work`, whether its argument is an object or an
-    /// immediate.
-    pub(super) fn load_any_key(&mut self, key: &'a KeyLayout) {
-        self.key_layout = key;
+    /// Puts the second word in `work`, whether its argument is an object or an immediate.
+    pub(super) fn load_second_key(&mut self) {
+        self.key_layout = self.second_key();
         let immediates = &self.key_layout.immediates;
         let done = self.asm.label();
         let labels: Vec<_> = immediates.iter().map(|_| self.asm.label()).collect();
