@@ -8,6 +8,7 @@ mod core;
 mod families;
 mod fork;
 mod reclaim;
+mod tidy;
 mod worklist;
 
 pub use builder::EngineBuilder;

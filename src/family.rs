@@ -88,6 +88,20 @@ impl Family {
         Ok(Site::new(self, selector, &options))
     }
 
+    /// A site for each selector with its options, in order. This is quicker than making a
+    /// function's sites one by one. If [`site_with`](Self::site_with) would refuse any, none is made.
+    pub fn sites(
+        &self,
+        wanted: impl IntoIterator<Item = (u64, SiteOptions)>,
+    ) -> Result<Vec<Site>, Error> {
+        let mut specs = Vec::new();
+        for (selector, options) in wanted {
+            options.check(self.core().layout())?;
+            specs.push(options.spec(selector));
+        }
+        Ok(Site::several(self, &specs))
+    }
+
     /// Whether guards have a second word, from [`second_key`](FamilyBuilder::second_key) or
     /// [`second_selector`](FamilyBuilder::second_selector). Lookups must then give both words.
     #[inline]

@@ -64,6 +64,12 @@ impl ReadableMemory for HostMemory {
     }
 
     #[inline]
+    fn counter(&self, address: u64) -> u64 {
+        // SAFETY: allocated by the contract of `new`; counters are `AtomicU64`s.
+        unsafe { &*(address as *const AtomicU64) }.load(Ordering::Relaxed)
+    }
+
+    #[inline]
     fn count(&self, counter: Counter) {
         // SAFETY: allocated by the contract of `new`; counters are `AtomicU64`s.
         add_to_counter(unsafe { &*(counter.get() as *const AtomicU64) }, 1);

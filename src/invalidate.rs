@@ -15,7 +15,7 @@ mod scope;
 mod sweep;
 
 pub use scope::Scope;
-pub use sweep::{Sweep, list_answers};
+pub use sweep::Sweep;
 
 use std::fmt;
 use std::sync::Arc;
@@ -24,11 +24,12 @@ use crate::address::CodePtr;
 use crate::engine::EngineCore;
 use crate::error::Error;
 use crate::family::Family;
-use crate::observe::{Affected, Case, Cause, Event};
+use crate::observe::{Affected, Case, Cause};
 use crate::selection::{Replacement, Selection};
 use crate::site::Site;
 use crate::stubs::action::Action;
 use scope::ScopeKind;
+use sweep::list_answers;
 
 impl Family {
     /// Removes the cached answers in `scope`. Update the VM's own classes and tables first.
@@ -70,7 +71,11 @@ impl Family {
     /// No lock is held while `visitor` runs. An answer that is being resolved meanwhile is not
     /// shown, and so will not be cached.
     pub fn visit(&self, mut visitor: impl FnMut(&Case)) {
-        for case in list_answers(self.core()) {
+        let cases = list_answers(self.core());
+        // A site may just have forgotten an answer, and another core still have its old branch. If
+        // the host refuses the barrier, the next invalidation or epoch says so.
+        _ = safeguard!("visit-with-no-barrier", self.core().shared().settle_all(), mutant = Ok(()));
+        for case in cases {
             visitor(&case);
         }
     }
@@ -80,7 +85,8 @@ impl Family {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Report {
-    /// Each site whose profile had a case that was removed or changed, once.
+    /// Each site whose profile had a case that was removed or changed, once. That includes a case
+    /// which the VM has read there, and which the site has since forgotten.
     pub sites: Vec<Affected>,
     /// The user word of each [`Watch`](crate::Watch) that it fired. No other report names them.
     pub watches: Vec<u64>,
@@ -186,8 +192,7 @@ impl<'a> Batch<'a> {
         let mut sweep = Sweep::new(family.core());
         run(&mut sweep);
 
-        let affected = |event: &Event| Affected { site: event.site, user_word: event.user_word };
-        self.report.sites.extend(sweep.events.iter().map(affected));
+        self.report.sites.append(&mut sweep.affected());
         self.report.watches.append(&mut sweep.fired);
         self.engine.shared.notify(&sweep.events);
         Ok(())
@@ -199,6 +204,7 @@ impl<'a> Batch<'a> {
     /// the same, but other threads may not have noticed yet.
     pub fn finish(mut self) -> Result<Report, Error> {
         self.settle()?;
+        self.engine.tidy_if_due();
         let mut sites = std::mem::take(&mut self.report.sites);
         sites.sort_unstable();
         sites.dedup();

@@ -75,6 +75,9 @@
 //   key, or about a *fixed key* that the VM chose.
 // - A *megamorphic* site has met too many keys. Its *route* says where it looks instead: in the
 //   VM's vtables or itables, or only in our *hashed table* for its selector.
+// - A *round* is the time between two reclaims. Every so many rounds a polymorphic or megamorphic
+//   site has a *trial*, in which it finds out which receivers it still meets. A table likewise
+//   *hides* an answer, and *evicts* it if no call needs it.
 // - A *watch* is some answers that optimised code relies on. It *fires* when one is invalidated.
 // - A *family* is the sites that have one resolver. It divides them among *shards*, each with a
 //   lock.
@@ -84,6 +87,8 @@
 // - A *stub* is the machine code for a case set. It has a *guard* for each case that it compares. A
 //   stub with one guard may lie in its callee's *prefix*, the bytes just before it, and fall
 //   through.
+// - A site that is still gaining cases is *cold*, and has no stub of its own. It shares the *cold
+//   stub*, which finds its cases in a table, until it has made enough calls to be *hot*.
 // - A *patch point* is a branch that the engine rewrites: a call in the VM's code, or the jump in a
 //   *thunk*, which is a small routine of ours. To *link* a site is to point its patch points at its
 //   stub. A site's *entry* is a thunk that the VM calls through a pointer.
@@ -126,7 +131,8 @@
 // 5. An invalidation: `invalidate.rs`, `selection/mod.rs`, `invalidate/sweep.rs`,
 //    `selection/history.rs`, `sync/clock.rs`.
 // 6. Freeing: `engine/reclaim.rs`, `sync/garbage.rs`.
-// 7. A relocation: `relocate.rs`, `words.rs`, `link/relocation.rs`.
+// 7. Recovering: `sync/rounds.rs`, `cache/policy/trial.rs`, `table/ages.rs`.
+// 8. A relocation: `relocate.rs`, `words.rs`, `link/relocation.rs`.
 //
 // That is the core. Read the rest only when you need it: each folder's first file says what is in
 // it.
@@ -176,11 +182,12 @@ pub use error::Error;
 pub use family::{Ending, Family, FamilyBuilder, NotRetired};
 pub use id::SiteId;
 pub use invalidate::{Batch, Report, Scope};
-pub use jit::{Attachment, Code, InlineSlot, Sequence};
+pub use jit::{Attachment, Attachments, Code, InlineSlot, Sequence, SitePlace};
 pub use link::SlotFault;
 pub use memory::{CodeWriter, Patch};
 pub use miss::Miss;
 pub use observe::{Affected, Case, Cause, Event, Profile, Reason, SiteState, Stats};
+pub use relocate::Fate;
 pub use site::Site;
 pub use stubs::action::{Action, ActionKind, Handler, Operand, Operands, Role};
 pub use watch::{Watch, Watchpoint};

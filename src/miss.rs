@@ -9,7 +9,7 @@
 //!    table has it. Then the miss skips step 4.
 //! 4. The resolver is asked, with no lock held.
 //! 5. Unless an invalidation has overtaken the answer, the policy gives the site its next case set.
-//! 6. A stub for that set is found, or made.
+//! 6. A stub for that set is found, or made. A site that is still growing shares the cold stub.
 //! 7. The site's calls are patched to go to that stub.
 //! 8. The trampoline restores the registers, and goes on to the answer's callee or handler.
 //!
@@ -20,8 +20,9 @@
 //! |---|---|---|---|
 //! | a site with room for a case | the site | the shard's | the shard's |
 //! | a call at a megamorphic site | the hashed table | the shard's, then the family's | the same two |
-//! | a lookup at a megamorphic site | the hashed table | the shard's | the family's |
+//! | a lookup at a megamorphic site | the hashed table | the shard's, then the family's | the family's |
 //! | a lookup with no site | the hashed table | the family's | the family's |
+//! | any of those three, if the table does not want the answer | nowhere | the same | none |
 //!
 //! Those are the outer locks. Steps 6 and 7 take the later ones of `link` as they need them. A call
 //! that was detached on its way here skips step 3, and its answer goes to its old site, if that
@@ -49,6 +50,7 @@ use crate::stubs::action::Action;
 use crate::stubs::eval;
 use crate::stubs::key::Keys;
 use crate::sync;
+use crate::table::TableSearch;
 
 /// Step 1, for a call. The trampoline calls this with the registers that it has saved.
 ///
@@ -124,7 +126,7 @@ fn serve<'a>(
     // Steps 2 and 3.
     let mut miss = match sync::abort_on_panic(|| search_caches(family, source, key)) {
         Search::Found { action, event } => {
-            family.shared().notify(event.as_slice());
+            finish(family, event);
             return action;
         }
         Search::NotFound(miss) => miss,
@@ -137,11 +139,18 @@ fn serve<'a>(
 
     // Steps 5 to 7.
     let event = sync::abort_on_panic(|| cache_answer(&miss, &answer));
-    family.shared().notify(event.as_slice());
+    finish(family, event);
 
     // The call goes on with its answer even if that was not cached. It began before any
     // invalidation that overtook the answer, so it may still run the old method.
     answer.action
+}
+
+/// What a miss does last, with no lock held.
+#[inline]
+fn finish(family: &FamilyCore, event: Option<Event>) {
+    family.shared().notify(event.as_slice());
+    family.tidy_if_due();
 }
 
 /// Asks the resolver that the family was built with.
@@ -168,12 +177,17 @@ fn search_caches<'a>(family: &'a FamilyCore, source: Source, key: Keys) -> Searc
         }
         Source::Family { selector } => {
             let mut state = family.lock();
-            if let Some(known) = state.tables.get(selector, key) {
-                return Search::Found { action: known.case.action, event: None };
+            let site = MissSite { reference: None, selector, user_word: 0, fixed_key: None };
+            let mut miss = Miss::new(family, site, key, None);
+            match state.tables.search(None, selector, key) {
+                TableSearch::Found(known) => {
+                    return Search::Found { action: known.case.action, event: None };
+                }
+                TableSearch::Wanted => {}
+                TableSearch::Unwanted => miss.is_for_table = false,
             }
             state.misses += 1;
-            let site = MissSite { reference: None, selector, user_word: 0, fixed_key: None };
-            Search::NotFound(Miss::new(family, site, key, None))
+            Search::NotFound(miss)
         }
     }
 }
@@ -185,6 +199,12 @@ fn search_caches<'a>(family: &'a FamilyCore, source: Source, key: Keys) -> Searc
 /// was found is checked again under the lock. If it has changed, the loop looks the origin up
 /// again, and then finds the call's new patch point, or the record that it was detached.
 fn search_for_call(family: &FamilyCore, origin: ExecAddr, key: Keys) -> Search<'_> {
+    if let Some((number, id)) = family.code().recent_origins.guess(origin) {
+        let mut shard = family.lock_shard(number);
+        if let Some(site) = site_at(&shard, id, origin) {
+            return search_at_site(family, &mut shard, site, key, Some(id));
+        }
+    }
     let code = family.linker().machine_code().expect("a call that came from machine code");
     let mut not_ours = None;
     loop {
@@ -193,17 +213,19 @@ fn search_for_call(family: &FamilyCore, origin: ExecAddr, key: Keys) -> Search<'
                 // The shard was not locked until now, so the id may name another patch point
                 // already.
                 let mut shard = family.lock_shard(found.shard.number);
-                let Some(point) = shard.code.patch_points.get(found.id) else { continue };
-                let Some(site) = point.site else { continue };
-                if safeguard!("miss-trusts-its-patch-point", point.origin == origin, mutant = true)
-                {
+                if let Some(site) = site_at(&shard, found.id, origin) {
+                    // Only a megamorphic site is likely to miss again and again.
+                    if shard.cache.only_probes_table(site) {
+                        family.code().recent_origins.note(origin, found);
+                    }
                     return search_at_site(family, &mut shard, site, key, Some(found.id));
                 }
                 // A thunked patch point is in the map under two addresses: the VM's branch, and the
                 // thunk's jump. Its calls always bring the second. If we matched the first, then
                 // our call was detached, and the branch was attached again through a thunk. The
                 // next round passes over that patch point.
-                if point.branch_end() == Some(origin) {
+                let point = shard.code.patch_points.get(found.id);
+                if point.is_some_and(|it| it.site.is_some() && it.branch_end() == Some(origin)) {
                     not_ours = Some(found);
                 }
             }
@@ -222,6 +244,15 @@ fn search_for_call(family: &FamilyCore, origin: ExecAddr, key: Keys) -> Search<'
     }
 }
 
+/// The site of the patch point `id`, if that is attached and has this origin.
+#[inline]
+fn site_at(shard: &Shard, id: PatchPointId, origin: ExecAddr) -> Option<SiteIndex> {
+    let point = shard.code.patch_points.get(id)?;
+    let has_origin =
+        safeguard!("miss-trusts-its-patch-point", point.origin == origin, mutant = true);
+    point.site.filter(|_| has_origin)
+}
+
 /// Step 3 at a site. `point` is the patch point that a call came through.
 fn search_at_site<'a>(
     family: &'a FamilyCore,
@@ -231,53 +262,58 @@ fn search_at_site<'a>(
     point: Option<PatchPointId>,
 ) -> Search<'a> {
     let mut miss = Miss::new(family, shard.cache.miss_site(site), key, point);
-    // A shortcut for a lookup at a megamorphic site. It has just probed the table, so there is
-    // no need to look there again. Its answer will go into the table and leave the site as it is,
-    // so the shard need not be locked again. A VM that keeps making classes misses here for ever,
-    // and this saves it a third of the work.
-    if point.is_none() && shard.cache.only_probes_table(site) {
-        miss.is_only_for_table = true;
-        shard.misses += 1;
-        return Search::NotFound(miss);
-    }
     let known = match shard.cache.knows(site, key) {
         SiteKnows::Answer(action) => Some(Answer::from(action)),
         // The shard stays locked while the answer is copied from the table to the site, so a
         // sweep finds it in one or the other.
-        SiteKnows::TableMay => family
-            .lock()
-            .tables
-            .get(miss.selector(), miss.asked_key())
-            .map(|known| Answer { tokens: known.tokens.to_vec(), ..known.case.action.into() }),
+        SiteKnows::TableMay => search_table(shard, site, &mut miss),
         SiteKnows::Nothing => {
             shard.cache.count_miss(site);
             None
         }
     };
     let Some(answer) = known else {
+        // An answer leaves a site that only probes its table as it is. So the shard need not be
+        // locked again, unless the call must then be pointed at a table that has grown.
+        let may_need_patch = point.is_some() && miss.is_for_table;
+        miss.is_for_site = may_need_patch || !shard.cache.only_probes_table(site);
         shard.misses += 1;
         return Search::NotFound(miss);
     };
 
-    // Steps 5 to 7. The site may want this answer as a case, and the patch point may lag behind
-    // the site. Nothing is added to the table: the answer came from there, or the site compares it.
-    let mut event = None;
-    if may_cache(family, &answer) {
-        event = shard.change_cases(family, site, answer_input(&miss, &answer));
-    }
-    // No stub has counted this call.
-    shard.cache.count_call(site, key);
-    link(shard, site, &miss, event.is_some());
+    // The site may want this answer as a case, and the patch point may lag behind the site. Nothing
+    // is added to the table: the answer came from there, or the site has it.
+    miss.is_for_table = false;
+    let event = update_site(shard, site, &miss, may_cache(family, &answer).then_some(&answer));
     Search::Found { action: answer.action, event }
 }
 
+/// Step 3 in the hashed table. If that lacks the answer, `miss` is told whether it wants it.
+#[inline]
+fn search_table(shard: &mut Shard, site: SiteIndex, miss: &mut Miss<'_>) -> Option<Answer> {
+    let refusals = shard.cache.refusals(site);
+    if !refusals.should_ask(miss.asked_key(), shard.misses) {
+        miss.is_for_table = false;
+        return None;
+    }
+    let mut state = miss.family.lock();
+    let search = state.tables.search(miss.site(), miss.selector(), miss.asked_key());
+    miss.is_for_table = !matches!(search, TableSearch::Unwanted);
+    refusals.note(!miss.is_for_table);
+    let TableSearch::Found(known) = search else { return None };
+    Some(Answer { tokens: known.tokens.to_vec(), ..known.case.action.into() })
+}
+
 /// Steps 5 to 7, with the resolver's answer. Returns an event if the site changed.
+#[inline]
 fn cache_answer(miss: &Miss<'_>, answer: &Answer) -> Option<Event> {
     let family = miss.family;
     let site = match miss.site.reference {
-        Some(site) if !miss.is_only_for_table => site,
+        Some(site) if miss.is_for_site => site,
         _ => {
-            add_to_table(miss, miss.asked_key(), answer);
+            if miss.is_for_table {
+                add_to_table(miss, miss.asked_key(), answer);
+            }
             return None;
         }
     };
@@ -291,31 +327,45 @@ fn cache_answer(miss: &Miss<'_>, answer: &Answer) -> Option<Event> {
     }
     // The site may have been dropped while the resolver ran.
     let site = shard.cache.find(site)?;
-
-    // Step 5.
-    let mut event = None;
-    if may_cache(family, answer) && !safeguard!("overtaken-answer-cached", is_overtaken) {
-        let decision = shard.cache.decide(site, answer_input(miss, answer));
-        if let Some(key) = decision.add_to_table {
-            add_to_table(miss, key, answer);
-        }
-        event = shard.commit(family, site, decision);
-    }
-    shard.cache.count_call(site, miss.receiver_key);
-    link(shard, site, miss, event.is_some());
-    event
+    let is_kept = may_cache(family, answer) && !safeguard!("overtaken-answer-cached", is_overtaken);
+    update_site(shard, site, miss, is_kept.then_some(answer))
 }
 
-/// Steps 6 and 7, which `link/relink.rs` carries out. A site that has changed has all of its calls
-/// patched. Otherwise only the call that missed may need it.
-fn link(shard: &mut Shard, site: SiteIndex, miss: &Miss<'_>, has_site_changed: bool) {
-    if has_site_changed {
-        shard.relink(miss.family, site, Relink::Grow);
+/// Steps 5 to 7 at a site. `answer` is `None` if it must not be cached.
+#[inline]
+fn update_site(
+    shard: &mut Shard,
+    site: SiteIndex,
+    miss: &Miss<'_>,
+    answer: Option<&Answer>,
+) -> Option<Event> {
+    let family = miss.family;
+    let key = miss.receiver_key;
+    let sample = shard.cache.sample_call(site, key);
+
+    // Step 5.
+    let mut change = None;
+    if let Some(answer) = answer {
+        let input = Input::Answer { key, answer, sample: sample.as_ref() };
+        let decision = shard.cache.decide(site, input);
+        if let Some(key) = decision.add_to_table.filter(|_| miss.is_for_table) {
+            add_to_table(miss, key, answer);
+        }
+        change = shard.commit(family, site, decision);
+    }
+    // No stub has counted this call.
+    shard.cache.count_call(site, key);
+
+    // Steps 6 and 7, which `link/relink.rs` carries out. A site that has changed has all of its
+    // calls patched. Otherwise only the call that missed may need it.
+    if let Some(change) = change {
+        shard.relink(family, site, Relink::after(change.reason));
     } else if let Some(id) = miss.patch_point
         && shard.code.patch_points.get(id).is_some_and(|point| point.site == Some(site))
     {
-        shard.relink(miss.family, site, Relink::CatchUp(id));
+        shard.relink(family, site, Relink::CatchUp(id));
     }
+    change?.event
 }
 
 /// Adds the resolver's answer to its selector's hashed table, unless an invalidation has overtaken
@@ -337,9 +387,4 @@ fn may_cache(family: &FamilyCore, answer: &Answer) -> bool {
     answer.cache
         && family.layout().handlers.has(answer.action.handler)
         && !family.shared().garbage.is_over_limit()
-}
-
-/// What the policy is told of an answer.
-fn answer_input<'a>(miss: &Miss<'_>, answer: &'a Answer) -> Input<'a> {
-    Input::Answer { key: miss.receiver_key, answer }
 }

@@ -11,20 +11,27 @@
 //!
 //! It ends with a barrier, as an invalidation does, since a stopped thread may have fetched a stub
 //! before that was rewritten.
+//!
+//! A minor collection takes the same steps, with only the young words and the records that have
+//! them (rule `young-words`).
 
-use std::collections::BTreeSet;
+mod fates;
 
-use rustc_hash::FxHashMap;
+pub use fates::Fate;
+
+use rustc_hash::FxHashSet;
 
 use crate::debug::Named;
 use crate::error::Error;
 use crate::family::{Family, FamilyCore, Shard};
 use crate::invalidate::{Report, Sweep};
-use crate::observe::{Case, Cause};
+use crate::link::RelocatedStubs;
+use crate::observe::Cause;
 use crate::selection::Selection;
 use crate::stubs::action::Action;
 use crate::stubs::dispatch::Route;
-use crate::words::{WORD_ROLES, WordMapper, WordRole, movable_operands};
+use crate::words::{Extent, Word, WordMapper, WordRole, list_actions, movable_operands};
+use fates::Fates;
 
 impl Family {
     /// Follows a collection that moves objects. `moved` is shown each distinct word of each
@@ -52,17 +59,50 @@ impl Family {
     /// `moved` gives it no word, as [`replace`](Self::replace) or a watch would.
     pub unsafe fn relocate(
         &self,
-        moved: impl FnMut(WordRole, u64) -> Option<u64>,
+        mut moved: impl FnMut(WordRole, u64) -> Option<u64>,
+    ) -> Result<Report, Error> {
+        // A word that was young stays so, until a minor collection says otherwise.
+        let fate = |role, word| moved(role, word).map_or(Fate::Dead, Fate::Young);
+        // SAFETY: the caller has stopped the world.
+        unsafe { self.relocate_in(Extent::All, fate) }
+    }
+
+    /// As [`relocate`](Self::relocate), for a minor collection. `moved` is shown only the words that
+    /// have been cached since the last one, and those that it then said were still
+    /// [young](Fate::Young). The cost follows their number, and not the size of the family.
+    ///
+    /// The first call shows every word. From then on the family keeps track of new ones, which
+    /// makes each miss a little slower. A word that is cached again is shown again, even if it is
+    /// old.
+    ///
+    /// # Safety
+    /// As for `relocate`. Once `moved` has said that a word is [old](Fate::Old), and while the
+    /// family holds it, no minor collection moves it, finds it dead or gives its value to another.
+    pub unsafe fn relocate_young(
+        &self,
+        moved: impl FnMut(WordRole, u64) -> Fate,
+    ) -> Result<Report, Error> {
+        start_young_words(self.core());
+        // SAFETY: the caller has stopped the world, and moves only words that are young.
+        unsafe { self.relocate_in(Extent::Young, moved) }
+    }
+
+    /// # Safety
+    /// As for [`relocate`](Self::relocate). No record outside `extent` has a word that `moved`
+    /// changes, or that it gives as another's new value.
+    unsafe fn relocate_in(
+        &self,
+        extent: Extent,
+        moved: impl FnMut(WordRole, u64) -> Fate,
     ) -> Result<Report, Error> {
         let family = self.core();
-        let words = collect(family);
-        let fates = ask(words, moved);
+        let fates = Fates::ask(collect(family, extent), moved);
 
         let mut batch = self.engine().batch();
         batch.sweep(self, |sweep| {
-            remove_lost(sweep, &fates);
+            remove_lost(sweep, extent, &fates);
             // SAFETY: the world is stopped until this function returns, which is after the barrier.
-            unsafe { apply(family, &fates) };
+            unsafe { apply(family, extent, &fates) };
             // The hook and the report come only now, when every word has moved. They know each site
             // by its new user word. An event keeps its old selector, which may be the very word
             // that died.
@@ -72,87 +112,73 @@ impl Family {
     }
 }
 
-/// For each role, a map from the words that the family holds to their new values.
-type WordsByRole = [FxHashMap<u64, u64>; WORD_ROLES.len()];
-
-/// What has become of each of the family's words.
-struct Fates {
-    /// A word that has died has the new value zero.
-    new_values: WordsByRole,
-    /// The words whose answers must go. Either they have died, or they are two keys or two
-    /// selectors that would become equal.
-    lost: BTreeSet<(WordRole, u64)>,
-}
-
-impl Fates {
-    /// A word that the VM was not asked about stays as it is.
-    fn new_value(&self, role: WordRole, word: u64) -> u64 {
-        self.new_values[role as usize].get(&word).copied().unwrap_or(word)
+/// Has the family keep track of its young words, unless it does already.
+fn start_young_words(family: &FamilyCore) {
+    let mut state = family.lock();
+    if std::mem::replace(&mut state.has_young_words, true) {
+        return;
     }
-
-    fn is_lost(&self, role: WordRole, word: u64) -> bool {
-        self.lost.contains(&(role, word))
+    state.tables.start_young_words();
+    state.watches.start_young_words();
+    drop(state);
+    for number in 0..family.shard_count() {
+        family.lock_shard(number).cache.start_young_words();
     }
 }
 
-/// Step 1. It uses the same walk as step 4, so that no word can be changed without having been
-/// asked about. Here the walk changes nothing, since each word is mapped to itself.
-fn collect(family: &FamilyCore) -> WordsByRole {
-    let mut words = WordsByRole::default();
-    let mut note = |role: WordRole, word| {
-        words[role as usize].insert(word, word);
-        word
+/// Step 1. Returns each word once, in order.
+fn collect(family: &FamilyCore, extent: Extent) -> Vec<Word> {
+    let mut words = FxHashSet::default();
+    if extent == Extent::Young {
+        for number in 0..family.shard_count() {
+            words.extend(family.lock_shard(number).cache.young_words().words());
+        }
+        let mut state = family.lock();
+        words.extend(state.tables.young_words().words());
+        words.extend(state.watches.young_words().words());
+    }
+
+    let mut note = |role, value| {
+        words.insert(Word { role, value });
+        value
     };
-    map_records(family, &mut WordMapper::new(family.second_word(), &mut note));
+    let mapper = &mut WordMapper::new(family.second_word(), &mut note);
+    match extent {
+        // This is the walk of step 4, so that no word can be changed without having been asked
+        // about. Here it changes nothing, since each word is mapped to itself.
+        Extent::All => map_records(family, extent, &[], mapper),
+        // These last only until the next reclaim, and so all count as young.
+        Extent::Young => family.linker().map_detached_words(family.id(), mapper),
+    }
+    let mut words = Vec::from_iter(words);
+    words.sort_unstable();
     words
 }
 
-/// Step 2.
-fn ask(mut words: WordsByRole, mut moved: impl FnMut(WordRole, u64) -> Option<u64>) -> Fates {
-    let mut lost = BTreeSet::new();
-    for role in WORD_ROLES {
-        // Two keys that became equal would give a site or a table two answers to one question.
-        let must_stay_distinct = matches!(role, WordRole::Key | WordRole::Selector);
-        let mut old_by_new = FxHashMap::default();
-        for (&old, new_value) in &mut words[role as usize] {
-            // The interface zero ends an itable, so it is as good as dead.
-            let fate = moved(role, old).filter(|&new| role != WordRole::Interface || new != 0);
-            *new_value = fate.unwrap_or(0);
-            if fate.is_none() {
-                lost.insert((role, old));
-            } else if must_stay_distinct && let Some(other) = old_by_new.insert(*new_value, old) {
-                lost.extend([(role, old), (role, other)]);
-            }
-        }
-    }
-    Fates { new_values: words, lost }
-}
-
 /// Step 3. Nothing has moved yet, so the old words still find the answers.
-fn remove_lost(sweep: &mut Sweep<'_>, fates: &Fates) {
+fn remove_lost(sweep: &mut Sweep<'_>, extent: Extent, fates: &Fates) {
     // A miss that is waiting in its resolver has old words too, so its answer must not be cached.
     safeguard!("parked-miss-not-overtaken", sweep.overtake_everything());
-    if fates.lost.is_empty() {
+    if fates.lost().next().is_none() {
         return;
     }
 
-    let dead_actions = actions_with_lost_operands(sweep.family(), fates);
-    for &(role, word) in &fates.lost {
+    for Word { role, value } in fates.lost() {
         match role {
-            WordRole::Key => sweep.invalidate(&Selection::Key(word), Cause::Key),
-            WordRole::Selector => sweep.invalidate(&Selection::Selector(word), Cause::Selector),
-            WordRole::Token => sweep.invalidate(&Selection::Token(word), Cause::Token),
+            WordRole::Key => sweep.invalidate(&Selection::Key(value), Cause::Key),
+            WordRole::Selector => sweep.invalidate(&Selection::Selector(value), Cause::Selector),
+            WordRole::Token => sweep.invalidate(&Selection::Token(value), Cause::Token),
             // No answer is selected by one of these.
             WordRole::UserWord | WordRole::Interface | WordRole::Reference => {}
         }
     }
-    for (action, cause) in dead_actions {
+    for (action, cause) in actions_with_lost_operands(sweep.family(), extent, fates) {
         sweep.invalidate(&Selection::Action(action), cause);
     }
 
     // A site may have been made for a word that is lost. If it is megamorphic, removing its answers
     // is not enough: it would keep its selector's table, and its stub would keep the word.
-    sweep.reset_sites(|site| {
+    sweep.reset_sites(extent, |site| {
         let is_route_lost = match site.route {
             Route::FixedKey(key) => fates.is_lost(WordRole::Key, key),
             Route::Itable { interface, .. } => fates.is_lost(WordRole::Interface, interface),
@@ -163,15 +189,19 @@ fn remove_lost(sweep: &mut Sweep<'_>, fates: &Fates) {
 }
 
 /// Each cached action that has a lost word as an operand, with the cause to report for it. Operands
-/// are in no index, so this goes through all of the family's answers.
-fn actions_with_lost_operands(family: &FamilyCore, fates: &Fates) -> Vec<(Action, Cause)> {
-    let could_be_operand =
-        |&(role, _): &(WordRole, u64)| matches!(role, WordRole::Reference | WordRole::Key);
-    if !fates.lost.iter().any(could_be_operand) {
+/// are in no index, so this goes through all of the answers in `extent`.
+fn actions_with_lost_operands(
+    family: &FamilyCore,
+    extent: Extent,
+    fates: &Fates,
+) -> Vec<(Action, Cause)> {
+    let could_be_operand = |word: Word| matches!(word.role, WordRole::Reference | WordRole::Key);
+    if !fates.lost().any(could_be_operand) {
         return Vec::new();
     }
     let mut found = Vec::new();
-    for Case { action, .. } in crate::invalidate::list_answers(family) {
+    let walk = |mapper: &mut WordMapper<'_>| map_records(family, extent, &[], mapper);
+    for action in list_actions(family.second_word(), walk) {
         let lost = movable_operands(action)
             .find(|&(operand, role)| fates.is_lost(role, action.get(operand)));
         match lost {
@@ -180,8 +210,6 @@ fn actions_with_lost_operands(family: &FamilyCore, fates: &Fates) -> Vec<(Action
             None => {}
         }
     }
-    found.sort_unstable_by_key(|(action, _)| action.sort_key());
-    found.dedup();
     found
 }
 
@@ -190,42 +218,64 @@ fn actions_with_lost_operands(family: &FamilyCore, fates: &Fates) -> Vec<(Action
 /// # Safety
 /// No thread is in a stub, a slot or a lookup of the family's, or enters one before the next
 /// barrier.
-unsafe fn apply(family: &FamilyCore, fates: &Fates) {
+unsafe fn apply(family: &FamilyCore, extent: Extent, fates: &Fates) {
     let mut new_value = |role, word| fates.new_value(role, word);
     let mapper = &mut WordMapper::new(family.second_word(), &mut new_value);
-    map_records(family, mapper);
+    let moved_selectors = Vec::from_iter(fates.changes(WordRole::Selector).map(|(old, _)| old));
+    map_records(family, extent, &moved_selectors, mapper);
 
     // Machine code has only words that the records have, so step 1 did not need to look at it.
-    let linker = family.linker();
-    // SAFETY: the caller keeps every thread out of the stubs.
-    let stale = unsafe { linker.relocate_stubs(family.code(), mapper) };
+    let if_young = |word| fates.if_young(word);
+    let mut stubs = RelocatedStubs::default();
     for number in 0..family.shard_count() {
         let mut shard = family.lock_shard(number);
-        let Shard { cache, code, .. } = &mut *shard;
-        // SAFETY: the caller keeps every thread out of the slots.
-        let vacated = unsafe { linker.relocate_shard(code, cache, &stale, mapper) };
-        shard.arm_slots(family, vacated);
+        for site in shard.cache.sites_in(extent) {
+            let Shard { cache, code, .. } = &mut *shard;
+            // SAFETY: the caller keeps every thread out of the stubs and the slots.
+            let vacated =
+                unsafe { family.linker().relocate_site(code, cache, site, &mut stubs, mapper) };
+            shard.arm_slots(family, vacated);
+        }
+        shard.cache.young_words().follow(&if_young);
     }
+
+    let mut state = family.lock();
+    state.tables.young_words().follow(&if_young);
+    state.watches.young_words().follow(&if_young);
+    if fates.changes(WordRole::Key).next().is_some() {
+        state.tables.note_changed_keys();
+    }
+    drop(state);
 
     // Last come the names that the VM gave to its selectors and keys, for profilers. A word that is
     // only named, and not cached, may have died long ago. So the VM was not asked about it, and it
     // keeps its value.
-    let survivor = |role, word| (!fates.is_lost(role, word)).then(|| fates.new_value(role, word));
-    family.code().lock_names().relocate(|named| match named {
-        Named::Selector(word) => survivor(WordRole::Selector, word).map(Named::Selector),
-        Named::Key(word) => survivor(WordRole::Key, word).map(Named::Key),
-    });
+    let renamed = |role, named: fn(u64) -> Named| {
+        fates.changes(role).map(move |(old, new)| (named(old), new.map(named)))
+    };
+    let moves =
+        renamed(WordRole::Selector, Named::Selector).chain(renamed(WordRole::Key, Named::Key));
+    family.code().lock_names().relocate(moves);
 }
 
-/// The walk that steps 1 and 4 share. It shows `mapper` each word in each of the family's records,
-/// and stores what that gives back.
-fn map_records(family: &FamilyCore, mapper: &mut WordMapper<'_>) {
+/// The walk that steps 1, 3 and 4 share. It shows `mapper` each word in each of the family's records
+/// in `extent`, and stores what that gives back. A minor collection must also be told the
+/// `moved_selectors`, since a table that has no answer is no record of theirs.
+fn map_records(
+    family: &FamilyCore,
+    extent: Extent,
+    moved_selectors: &[u64],
+    mapper: &mut WordMapper<'_>,
+) {
     for number in 0..family.shard_count() {
-        family.lock_shard(number).cache.map_words(mapper);
+        family.lock_shard(number).cache.map_words(extent, mapper);
     }
     let mut state = family.lock();
-    state.tables.map_words(mapper);
-    state.watches.map_words(mapper);
+    match extent {
+        Extent::All => state.tables.map_words(mapper),
+        Extent::Young => state.tables.map_young_words(moved_selectors, mapper),
+    }
+    state.watches.map_words(extent, mapper);
     drop(state);
     family.linker().map_detached_words(family.id(), mapper);
 }

@@ -25,7 +25,7 @@ use std::fmt;
 use std::ptr::NonNull;
 
 use crate::address::CodePtr;
-use crate::cache::{Input, SiteCell};
+use crate::cache::{Input, SiteCell, SiteSpec};
 use crate::describe::SiteOptions;
 use crate::error::Error;
 use crate::family::{Family, Shard};
@@ -55,8 +55,24 @@ const _: () = assert!(size_of::<Family>() == size_of::<*mut ()>());
 
 impl Site {
     pub(crate) fn new(family: &Family, selector: u64, options: &SiteOptions) -> Site {
-        let cell = family.core().create_site(family.engine_core(), &options.spec(selector));
-        // SAFETY: the cell is alive, and its `handle` field is the new handle's alone.
+        let mut made = None;
+        let specs = [options.spec(selector)];
+        family.core().create_sites(family.engine_core(), &specs, |cell| made = Some(cell));
+        // SAFETY: the site has just been made.
+        unsafe { Site::with_cell(family, made.expect("a site for each spec")) }
+    }
+
+    pub(crate) fn several(family: &Family, specs: &[SiteSpec]) -> Vec<Site> {
+        let mut cells = Vec::with_capacity(specs.len());
+        family.core().create_sites(family.engine_core(), specs, |cell| cells.push(cell));
+        // SAFETY: each site has just been made.
+        cells.into_iter().map(|cell| unsafe { Site::with_cell(family, cell) }).collect()
+    }
+
+    /// # Safety
+    /// `cell` is that of a site of `family` that has had no handle yet.
+    unsafe fn with_cell(family: &Family, cell: NonNull<SiteCell>) -> Site {
+        // SAFETY: the cell is alive, and its `family` field is the new handle's alone.
         unsafe { cell.as_ref().family.as_ptr().cast::<Family>().write(family.clone()) };
         Site { cell }
     }
@@ -98,7 +114,7 @@ impl Site {
     /// The family that made the site.
     #[inline]
     pub fn family(&self) -> &Family {
-        // SAFETY: `new` put it there, and only `drop` takes it out.
+        // SAFETY: `with_cell` put it there, and only `drop` takes it out.
         unsafe { &*self.cell().family.as_ptr().cast() }
     }
 
@@ -129,19 +145,25 @@ impl Site {
     }
 
     /// What the site has seen so far.
+    ///
+    /// An invalidation of any of these cases will [report](Report::sites) the site, even if that has
+    /// [forgotten](crate::FamilyBuilder::recovery) the case by then.
     pub fn profile(&self) -> Profile {
-        let shard = self.lock_shard();
+        let mut shard = self.lock_shard();
+        shard.cache.note_shown_profile(self.cell().index());
         shard.cache.profile(self.cell().index(), self.family().core().invalidations())
     }
 
     /// Starts or pauses counting calls by receiver, for the [profile](Self::profile).
     ///
     /// A counting site has a stub of its own, which computes the key even if the site is bound.
-    /// When off it costs nothing, and the counts so far are kept.
+    /// It forgets no case, as others do to [recover](crate::FamilyBuilder::recovery). When off,
+    /// counting costs nothing, and the counts so far are kept.
     pub fn set_counting(&self, on: bool) {
         let family = self.family().core();
         let event = self.lock_shard().change(family, self.cell().index(), Input::SetCounting(on));
         family.shared().notify(event.as_slice());
+        family.tidy_if_due();
     }
 
     /// Puts the site's guards in order of their counts. A megamorphic site gets a guard in front of
@@ -159,10 +181,11 @@ impl Site {
         let event = shard.change(family, site, Input::Reorder(&counts));
         drop(shard);
         family.shared().notify(event.as_slice());
+        family.tidy_if_due();
     }
 
-    /// Makes the site unlinked again, with no counts. Only this brings back a megamorphic one.
-    /// It completes as [`Family::invalidate`] does, but leaves the family's hashed table alone.
+    /// Makes the site unlinked again, with no counts. It completes as [`Family::invalidate`] does,
+    /// but leaves the family's hashed table alone.
     pub fn reset(&self) -> Result<Report, Error> {
         let mut batch = self.family().engine().batch();
         batch.reset(self)?;

@@ -6,7 +6,7 @@
 
 mod conditions;
 
-pub use conditions::Conditions;
+pub use conditions::{Assumer, Conditions};
 
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -31,7 +31,8 @@ use conditions::Assumption;
 ///
 /// The first invalidation that matches one of them *fires* it, for good: its
 /// [report](crate::Report::watches) names the watch, and its [watchpoints](Self::attach) close.
-/// That is so whatever has become of the sites. A [reset](Site::reset) fires nothing.
+/// That is so whatever has become of the sites and the tables. A [reset](Site::reset) fires nothing,
+/// and nor does an answer's being forgotten or evicted.
 #[derive(Clone)]
 pub struct Watch(Arc<WatchCore>);
 
@@ -48,7 +49,7 @@ struct WatchCore {
 impl WatchCore {
     /// Adds a condition to `family`, whose locked state is `state`.
     fn add(&self, family: &FamilyCore, state: &mut FamilyState, assumption: Assumption) {
-        let id = state.watches.add(&self.state, assumption);
+        let id = state.watches.add(Assumer::Watch(Arc::clone(&self.state)), assumption);
         self.conditions
             .lock()
             .unwrap_or_else(PoisonError::into_inner)

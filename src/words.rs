@@ -1,6 +1,10 @@
 //! The VM's words that a family holds, which a moving collector may change: keys, selectors, tokens
 //! and the like. `relocate.rs` has the operation.
 
+mod young;
+
+pub use young::YoungWords;
+
 use crate::id::MissSite;
 use crate::stubs::action::{Action, OPERANDS, Operand, Role};
 use crate::stubs::dispatch::Route;
@@ -28,15 +32,44 @@ pub enum WordRole {
     Reference,
 }
 
-/// Every role, in the order of their numbers.
-pub const WORD_ROLES: [WordRole; 6] = [
-    WordRole::Key,
-    WordRole::Selector,
-    WordRole::Token,
-    WordRole::UserWord,
-    WordRole::Interface,
-    WordRole::Reference,
-];
+/// One of the VM's words, in one role.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Word {
+    pub role: WordRole,
+    pub value: u64,
+}
+
+/// The records that a relocation goes through.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Extent {
+    All,
+    /// Those that have a young word.
+    Young,
+}
+
+/// Each distinct word that `walk` shows to its mapper, in order.
+pub fn list_words(second_word: SecondWord, walk: impl FnOnce(&mut WordMapper<'_>)) -> Vec<Word> {
+    let mut words = Vec::new();
+    walk(&mut WordMapper::new(second_word, &mut |role, value| {
+        words.push(Word { role, value });
+        value
+    }));
+    words.sort_unstable();
+    words.dedup();
+    words
+}
+
+/// Each distinct action that `walk` shows to its mapper, in order.
+pub fn list_actions(
+    second_word: SecondWord,
+    walk: impl FnOnce(&mut WordMapper<'_>),
+) -> Vec<Action> {
+    let mut actions = Vec::new();
+    walk(&mut WordMapper { second_word, map: &mut |_, value| value, actions: Some(&mut actions) });
+    actions.sort_unstable_by_key(|action| action.sort_key());
+    actions.dedup();
+    actions
+}
 
 /// The operands of `action` that a collector may move, each with the role that it is shown in.
 pub fn movable_operands(action: Action) -> impl Iterator<Item = (Operand, WordRole)> {
@@ -58,6 +91,8 @@ pub struct WordMapper<'a> {
     /// What the second word of the family's keys is.
     second_word: SecondWord,
     map: &'a mut dyn FnMut(WordRole, u64) -> u64,
+    /// Where to note each action that is shown, if anywhere.
+    actions: Option<&'a mut Vec<Action>>,
 }
 
 impl<'a> WordMapper<'a> {
@@ -65,7 +100,7 @@ impl<'a> WordMapper<'a> {
         second_word: SecondWord,
         map: &'a mut dyn FnMut(WordRole, u64) -> u64,
     ) -> WordMapper<'a> {
-        WordMapper { second_word, map }
+        WordMapper { second_word, map, actions: None }
     }
 
     pub fn word(&mut self, role: WordRole, word: u64) -> u64 {
@@ -92,6 +127,9 @@ impl<'a> WordMapper<'a> {
     }
 
     pub fn action(&mut self, action: Action) -> Action {
+        if let Some(actions) = &mut self.actions {
+            actions.push(action);
+        }
         let mut mapped = action;
         for (operand, role) in movable_operands(action) {
             mapped = mapped.with(operand, self.word(role, action.get(operand)));

@@ -8,7 +8,7 @@ use super::dispatch::{
     ItableLayout, Route, TableLayout, TablePlace, VTABLE_SLOT_BYTES, VtableSlotLayout,
 };
 use super::key::{KeyLayout, Keys, Step, Width};
-use super::plan::{CachedCase, Counter, Layout, Otherwise, Plan};
+use super::plan::{CachedCase, Counter, Layout, Otherwise, Plan, SAMPLE_THRESHOLD};
 use super::table::Probe;
 use crate::address::CodePtr;
 
@@ -21,6 +21,8 @@ pub trait ReadableMemory {
     fn table_word(&self, buckets: u64, index: usize) -> u64;
     /// Reads the action [record](super::record) at `address`.
     fn record(&self, address: u64) -> Action;
+    /// Reads a counter, or a word that goes with one. It orders nothing.
+    fn counter(&self, address: u64) -> u64;
     /// Adds one to a counter.
     fn count(&self, counter: Counter);
 }
@@ -120,6 +122,9 @@ pub fn after_guards(
     receiver: Keyed,
     memory: &impl ReadableMemory,
 ) -> Option<Action> {
+    if plan.remainder.is_some_and(|counter| has_reached_threshold(counter, memory)) {
+        return None;
+    }
     let action = match plan.otherwise {
         Otherwise::Action(action) => action,
         Otherwise::Miss => return probe(receiver.key),
@@ -140,6 +145,12 @@ pub fn after_guards(
         memory.count(counter);
     }
     Some(action)
+}
+
+/// Whether the calls that `remainder` counts are to miss, and so be sampled.
+fn has_reached_threshold(remainder: Counter, memory: &impl ReadableMemory) -> bool {
+    let threshold = displace(remainder.get(), SAMPLE_THRESHOLD);
+    memory.counter(remainder.get()) >= memory.counter(threshold)
 }
 
 /// The call that the vtable or the itable has for `route`, in the class of `key`. It is `None` if

@@ -21,11 +21,13 @@
 //! table      the format of such a table, and how it is probed
 //! arrange    how a table's size and hash are chosen
 //! record     an action that is too large for a table's bucket
+//! cold       the table that serves sites which have no stub yet
 //! ```
 #![forbid(unsafe_code)]
 
 pub mod action;
 pub mod arrange;
+pub mod cold;
 pub mod dispatch;
 pub mod eval;
 pub mod handlers;

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use super::action::Action;
+use super::cold::ColdProbe;
 use super::dispatch::{Route, TableLayout, VtableSlotLayout};
 use super::handlers::Handlers;
 use super::key::{KeyLayout, Keys, Path};
@@ -127,6 +128,10 @@ impl Layout {
 /// The address of a 64-bit call counter. Stubs add to it without an atomic operation.
 pub type Counter = std::num::NonZeroU64;
 
+/// The offset from a plan's `remainder` of its *threshold*. Once the counter has reached that word,
+/// a call that matches no case misses, so that the engine sees which receivers those calls have.
+pub const SAMPLE_THRESHOLD: i32 = 8;
+
 /// A key and the action that is cached for it. C programs read this as `picache_cached`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(C)]
@@ -156,7 +161,8 @@ pub struct Plan<'a> {
     /// The cases, likeliest first. No two have the same key.
     pub cases: &'a [CachedCase],
     pub otherwise: Otherwise,
-    /// Counts the calls that `otherwise` serves. A miss is not counted here.
+    /// Counts the calls that `otherwise` serves, up to its [threshold](SAMPLE_THRESHOLD). A miss is
+    /// not counted here.
     pub remainder: Option<Counter>,
 }
 
@@ -229,6 +235,9 @@ pub enum Routine<'a> {
     /// It probes `tables` last, just before it misses. Unless the plan is megamorphic, those tables
     /// hold no immediate's key, and their hits are not counted.
     Stub { plan: Plan<'a>, tables: &'a [Probe], origin: OriginSource, miss: u64 },
+    /// A cold stub. It looks for the call's origin and key in `table`, and carries out the action
+    /// that it finds. Otherwise it is like a stub.
+    ColdStub { table: ColdProbe, origin: OriginSource, miss: u64 },
     /// A miss entry. It enters `trampoline` with the first key, the origin and `context`. It
     /// computes both keys, so that a bad receiver faults in generated code and not in Rust. Only
     /// direct branches reach it.

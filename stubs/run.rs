@@ -104,6 +104,10 @@ mod tests {
             unreachable!("a handler is given its operands")
         }
 
+        fn counter(&self, _: u64) -> u64 {
+            unreachable!("a handler counts nothing")
+        }
+
         fn count(&self, _: Counter) {
             unreachable!("a handler counts nothing")
         }

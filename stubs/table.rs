@@ -192,7 +192,7 @@ impl Payload {
 
     /// The action that a bucket's `value` stands for.
     #[inline]
-    fn action(self, value: u64, memory: &impl ReadableMemory) -> Action {
+    pub fn action(self, value: u64, memory: &impl ReadableMemory) -> Action {
         match self {
             Payload::Same(action) => action,
             Payload::Operand(rest, operand) => rest.with(operand, value),

@@ -17,6 +17,7 @@ use crate::stubs::dispatch::Route;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::{CachedCase, Counter, Otherwise, Plan};
 use crate::util::digest::Digest;
+use crate::words::{WordMapper, WordRole};
 
 /// How a site uses its cases.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +44,9 @@ pub struct Extras {
     /// This many cases come last, and are only for the site's profile: no stub or lookup compares
     /// them.
     pub profile_only: u8,
+    /// If the site is on [trial](super::policy), the answers for the receivers that it has seen
+    /// since that began, sorted by key. They are then all that a stub or a lookup compares.
+    pub seen: Option<Vec<CachedCase>>,
     /// Each token that an answer depends on, after that answer's key. They are sorted.
     pub tokens: Vec<(Keys, u64)>,
     /// What happens to a receiver that no compared case matches.
@@ -60,6 +64,7 @@ impl Extras {
         kind: SetKind::Chain,
         hot: 0,
         profile_only: 0,
+        seen: None,
         tokens: Vec::new(),
         otherwise: Otherwise::Miss,
         remainder: None,
@@ -98,13 +103,27 @@ impl<'a> Cases<'a> {
         self.list.is_empty() && self.extras.is_none()
     }
 
+    /// What the site has seen since its trial began. `None` unless it is on trial.
+    #[inline]
+    pub fn seen(self) -> Option<&'a [CachedCase]> {
+        self.extras?.seen.as_deref()
+    }
+
+    #[inline]
+    pub fn is_on_trial(self) -> bool {
+        self.seen().is_some()
+    }
+
     /// What a stub for these cases does.
     #[inline]
     pub fn plan(self) -> Plan<'a> {
         match self.extras {
             None => Plan { cases: self.list, otherwise: Otherwise::Miss, remainder: None },
             Some(extras) => Plan {
-                cases: &self.list[..self.list.len() - usize::from(extras.profile_only)],
+                cases: match &extras.seen {
+                    Some(seen) => seen,
+                    None => &self.list[..self.list.len() - usize::from(extras.profile_only)],
+                },
                 otherwise: extras.otherwise,
                 remainder: extras.remainder,
             },
@@ -123,9 +142,15 @@ impl<'a> Cases<'a> {
         self.list.iter().find(|case| case.key == key).map(|case| case.action)
     }
 
+    /// The action of the guard that a stub for these cases has for `key`, if it has one.
+    #[inline]
+    pub fn guarded_action(self, key: Keys) -> Option<Action> {
+        self.plan().cases.iter().find(|case| case.key == key).map(|case| case.action)
+    }
+
     /// Whether a stub for these cases has a guard for `key`.
     pub fn compares(self, key: Keys) -> bool {
-        self.plan().cases.iter().any(|case| case.key == key)
+        self.guarded_action(key).is_some()
     }
 
     /// The answer that serves every receiver, if the site is bound.
@@ -137,9 +162,22 @@ impl<'a> Cases<'a> {
         }
     }
 
-    /// Every answer that the set holds: its binding, and then its cases.
+    /// Every answer that the set holds: its binding, its cases, and what it has seen on trial. One
+    /// answer may come twice.
     pub fn answers(self) -> impl Iterator<Item = (Keys, Action)> + use<'a> {
-        self.binding().into_iter().chain(self.list.iter().map(|case| (case.key, case.action)))
+        let cases = self.list.iter().chain(self.seen().unwrap_or_default());
+        self.binding().into_iter().chain(cases.map(|case| (case.key, case.action)))
+    }
+
+    /// Shows `mapper` the words of every answer, and ignores what it gives back.
+    pub fn show_words(self, mapper: &mut WordMapper<'_>) {
+        for (key, action) in self.answers() {
+            mapper.keys(key);
+            mapper.action(action);
+        }
+        for &(_, token) in self.tokens() {
+            mapper.word(WordRole::Token, token);
+        }
     }
 
     /// Each token of each answer, after that answer's key.
@@ -163,7 +201,7 @@ impl<'a> Cases<'a> {
         let mut whole = plan.with(self.selector);
         if self.extras.is_some() {
             let binding_key = self.binding().map(|(key, _)| key);
-            whole = with_cases(whole, &self.list[guarded.len()..]);
+            whole = with_cases(whole, self.list);
             whole = whole.with(FxBuildHasher.hash_one((binding_key, self.tokens())));
         }
         Digests { plan, whole }
@@ -184,7 +222,15 @@ fn with_cases(mut digest: Digest, cases: &[CachedCase]) -> Digest {
 struct SetHeader {
     digests: Digests,
     selector: u64,
-    extras: Option<Box<Extras>>,
+    extras: Option<Box<StoredExtras>>,
+}
+
+/// What only some sets have.
+struct StoredExtras {
+    extras: Extras,
+    /// The list of a set that is on trial. Its view has what it has seen instead, so that a peek
+    /// is as quick there as at a site that has only those cases.
+    list_on_trial: Option<Box<[CachedCase]>>,
 }
 
 /// A counted reference to a case set. The set is one allocation, which includes its [`View`].
@@ -195,24 +241,26 @@ impl CaseSet {
     /// Copies `cases`, whose digests the caller has already computed in order to search for them.
     #[inline]
     pub fn new(cases: Cases<'_>, digests: Digests) -> CaseSet {
-        let header = SetHeader {
-            digests,
-            selector: cases.selector,
-            extras: cases.extras.cloned().map(Box::new),
+        let store = |extras: &Extras| {
+            let list_on_trial = cases.is_on_trial().then(|| cases.list.into());
+            Box::new(StoredExtras { extras: extras.clone(), list_on_trial })
         };
+        let header =
+            SetHeader { digests, selector: cases.selector, extras: cases.extras.map(store) };
         let plan = cases.plan();
-        let has_one_word = cases.list.iter().all(|case| case.key.second == 0);
+        let in_view = cases.seen().unwrap_or(cases.list);
+        let has_one_word = in_view.iter().all(|case| case.key.second == 0);
         // What a peek must read first, unless it can simply go through the cases.
         let markers: &[CachedCase] = match plan.otherwise {
             // A peek makes no store, so it cannot count.
             _ if plan.counts() => &[view::NO_PEEKING],
-            Otherwise::Miss if !cases.list.is_empty() && has_one_word => &[],
+            Otherwise::Miss if !in_view.is_empty() && has_one_word => &[],
             Otherwise::Action(action) => &view::bound_markers(action),
             // The table must be probed for the fixed key, and a peek knows only the receiver's.
             Otherwise::Megamorphic(Route::FixedKey(_)) => &[view::NO_PEEKING],
             _ => &[view::search_marker(plan.cases.len(), cases.table())],
         };
-        CaseSet(SharedView::new(header, markers, cases.list))
+        CaseSet(SharedView::new(header, markers, in_view))
     }
 
     #[inline]
@@ -223,17 +271,21 @@ impl CaseSet {
     #[inline]
     pub fn cases(&self) -> Cases<'_> {
         let header = self.0.data();
-        Cases {
-            selector: header.selector,
-            list: view::without_markers(self.0.cases()),
-            extras: header.extras.as_deref(),
-        }
+        let stored = header.extras.as_deref();
+        let list = match stored.and_then(|stored| stored.list_on_trial.as_deref()) {
+            Some(list) => list,
+            None => view::without_markers(self.0.cases()),
+        };
+        Cases { selector: header.selector, list, extras: stored.map(|stored| &stored.extras) }
     }
 
     pub fn heap_bytes(&self) -> usize {
-        let extras = self.0.data().extras.as_deref();
+        let Some(stored) = self.0.data().extras.as_deref() else { return self.0.heap_bytes() };
         self.0.heap_bytes()
-            + extras.map_or(0, |extras| size_of_val(extras) + size_of_val(&extras.tokens[..]))
+            + size_of_val(stored)
+            + size_of_val(&stored.extras.tokens[..])
+            + stored.extras.seen.as_deref().map_or(0, size_of_val)
+            + stored.list_on_trial.as_deref().map_or(0, size_of_val)
     }
 
     /// The set as a peek reads it.

@@ -129,26 +129,31 @@ impl CaseSets {
         ids.into_iter().map(|id| (self.all[id].set.cases(), self.all[id].first_site))
     }
 
-    /// Replaces each set in use, under the same id, if `mapper` changes any of its words. Returns
-    /// whether it replaced any. Their sites' cells must then be published again before any lookup.
-    /// The old set is freed with no grace period, since only a relocation changes words, and the
-    /// world is stopped for it.
-    pub fn map_words(&mut self, mapper: &mut WordMapper<'_>, draft: &mut Draft) -> bool {
-        let mut has_replaced = false;
-        self.all.edit_all(|id, record| {
-            if record.first_site.is_none() {
-                return;
-            }
-            draft.start_from_mapped(record.set.cases(), mapper);
-            let mapped = draft.cases();
-            if mapped != record.set.cases() {
-                record.set = CaseSet::new(mapped, mapped.digests());
-                self.index.remove(id);
-                add_to_index(&mut self.index, id, mapped, self.second_word);
-                has_replaced = true;
-            }
-        });
-        has_replaced
+    /// Replaces a set that is in use, under the same id, if `mapper` changes any of its words.
+    /// Returns whether it did. Its sites' cells must then be published again before any lookup. The
+    /// old set is freed with no grace period, since only a relocation changes words, and the world
+    /// is stopped for it.
+    pub fn map_words(
+        &mut self,
+        id: CaseSetId,
+        mapper: &mut WordMapper<'_>,
+        draft: &mut Draft,
+    ) -> bool {
+        let old = self.all[id].set.cases();
+        draft.start_from_mapped(old, mapper);
+        let mapped = draft.cases();
+        if mapped == old {
+            return false;
+        }
+        self.all.edit(id, |record| record.set = CaseSet::new(mapped, mapped.digests()));
+        self.index.remove(id);
+        add_to_index(&mut self.index, id, mapped, self.second_word);
+        true
+    }
+
+    /// The first of the sites that have a set.
+    pub(super) fn first_site(&self, id: CaseSetId) -> Option<SiteIndex> {
+        self.all[id].first_site
     }
 
     /// Frees the sets that became idle before `epoch` was taken.

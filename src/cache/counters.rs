@@ -1,4 +1,9 @@
 //! The call counters of one site, which its stub and its lookups share.
+//!
+//! A bound or megamorphic site counts only a few receivers by name, and a hot one may come after
+//! those. So it *samples* the others. Once their calls reach a threshold, they miss until one has
+//! proved common or several have not. The threshold then rises by a share of the count, so a site
+//! takes a number of samples that is logarithmic in its calls.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -7,11 +12,23 @@ use super::case_set::Cases;
 use super::draft::Draft;
 use crate::host_memory::add_to_counter;
 use crate::stubs::key::Keys;
-use crate::stubs::plan::{Counter, MAX_GUARDS, Otherwise};
+use crate::stubs::plan::{Counter, MAX_GUARDS, Otherwise, SAMPLE_THRESHOLD};
 use crate::words::WordMapper;
 
 /// The index of the last counter, which has the calls that no case accounts for.
 const REMAINDER: usize = MAX_GUARDS;
+/// The index of the word with the count at which those calls are next sampled.
+const THRESHOLD: usize = REMAINDER + SAMPLE_THRESHOLD as usize / size_of::<AtomicU64>();
+
+/// The fewest calls between two samples. It is prime, so that samples do not fall in step with a
+/// loop.
+const CALLS_BETWEEN_SAMPLES: u64 = 61;
+/// The threshold also rises by this share of the count.
+const SHARE_BETWEEN_SAMPLES: u64 = 8;
+/// The most calls in a sample.
+const SAMPLE_CALLS: usize = 16;
+/// A receiver with this many of them is common. That is a quarter, the least that makes one hot.
+const COMMON_CALLS: usize = 4;
 
 /// A site's counts at one moment.
 pub struct CallCounts {
@@ -21,17 +38,46 @@ pub struct CallCounts {
     pub others: u64,
 }
 
+impl CallCounts {
+    pub fn total(&self) -> u64 {
+        self.by_case.iter().copied().fold(self.others, u64::saturating_add)
+    }
+}
+
+/// What a sample has shown of a receiver that has no counter.
+pub struct Sample {
+    /// About how many calls it has made.
+    pub calls: u64,
+    /// The site's counts, to compare that with.
+    pub counts: CallCounts,
+}
+
 /// A counter for each of a site's cases, and one for the remainder. A key keeps its counter for as
 /// long as it is a case, however often the site's stub is replaced.
-#[derive(Default)]
 pub struct Counters {
     /// Stubs have these addresses in their code, so the counters must not move with this struct.
-    counters: Arc<[AtomicU64; MAX_GUARDS + 1]>,
+    counters: Arc<[AtomicU64; THRESHOLD + 1]>,
     /// The key that each counter belongs to, or `None` if it is unused.
     keys: [Option<Keys>; MAX_GUARDS],
     /// A case set may have had the counters' addresses, so freeing them must wait for a grace
     /// period.
     is_shared: bool,
+    /// The keys of the calls in the sample so far. They are only compared with later ones, so a
+    /// relocation need not know of them.
+    sampled: Vec<Keys>,
+}
+
+impl Default for Counters {
+    fn default() -> Counters {
+        let mut counters = Counters {
+            counters: Arc::default(),
+            keys: [None; MAX_GUARDS],
+            is_shared: false,
+            sampled: Vec::new(),
+        };
+        counters.end_sample();
+        counters
+    }
 }
 
 impl Counters {
@@ -91,10 +137,40 @@ impl Counters {
 
     /// The calls of a case's key, or with no key those of the remainder.
     pub fn calls(&self, key: Option<Keys>) -> u64 {
-        // A stub takes back its count when it misses. If a racing thread lost the count but not the
-        // taking back, the counter is below zero.
-        let calls = self.counters[self.index(key)].load(Ordering::Relaxed).cast_signed();
-        calls.max(0).cast_unsigned()
+        self.counters[self.index(key)].load(Ordering::Relaxed)
+    }
+
+    /// The counts of a site that has these cases.
+    pub fn counts(&self, cases: Cases<'_>) -> CallCounts {
+        CallCounts {
+            by_case: cases.list.iter().map(|case| self.calls(Some(case.key))).collect(),
+            others: self.calls(None),
+        }
+    }
+
+    /// Adds a call that missed to the sample, if one is being taken. Returns that if it shows that
+    /// `key` is common.
+    pub fn sample(&mut self, key: Keys, cases: Cases<'_>) -> Option<Sample> {
+        let others = self.calls(None);
+        let is_due = others >= self.counters[THRESHOLD].load(Ordering::Relaxed);
+        if !is_due || self.index(Some(key)) != REMAINDER {
+            return None;
+        }
+        self.sampled.push(key);
+        let taken = self.sampled.len();
+        let own = self.sampled.iter().filter(|&&other| other == key).count();
+        if own == COMMON_CALLS || taken == SAMPLE_CALLS {
+            self.end_sample();
+        }
+        let calls = others / taken as u64 * own as u64;
+        (own == COMMON_CALLS).then(|| Sample { calls, counts: self.counts(cases) })
+    }
+
+    fn end_sample(&mut self) {
+        self.sampled = Vec::new();
+        let others = self.calls(None);
+        let next = others.saturating_add(others / SHARE_BETWEEN_SAMPLES + CALLS_BETWEEN_SAMPLES);
+        self.counters[THRESHOLD].store(next, Ordering::Relaxed);
     }
 
     pub fn map_words(&mut self, mapper: &mut WordMapper<'_>) {
@@ -103,9 +179,10 @@ impl Counters {
         }
     }
 
-    pub fn clear(&self) {
+    pub fn clear(&mut self) {
         for counter in self.counters.iter() {
             counter.store(0, Ordering::Relaxed);
         }
+        self.end_sample();
     }
 }

@@ -25,8 +25,10 @@ impl Draft {
     pub fn cases(&self) -> Cases<'_> {
         let extras = &self.extras;
         // The other extras of a chain follow from these.
-        let is_plain =
-            matches!(extras.kind, SetKind::Chain) && extras.hot == 0 && extras.tokens.is_empty();
+        let is_plain = matches!(extras.kind, SetKind::Chain)
+            && extras.hot == 0
+            && extras.seen.is_none()
+            && extras.tokens.is_empty();
         Cases {
             selector: self.selector,
             list: &self.list,
@@ -45,6 +47,7 @@ impl Draft {
         if let Some(extras) = cases.extras {
             self.extras.kind = extras.kind;
             self.extras.hot = extras.hot;
+            self.extras.seen.clone_from(&extras.seen);
             self.extras.tokens.extend_from_slice(&extras.tokens);
         }
     }
@@ -65,8 +68,13 @@ impl Draft {
                 }
                 other => other,
             };
+            let seen = old.seen.as_ref().map(|seen| {
+                let mut mapped = Vec::from_iter(seen.iter().map(|&case| mapper.case(case)));
+                mapped.sort_unstable_by_key(|case| case.key);
+                mapped
+            });
             self.extras =
-                Extras { kind, tokens, otherwise: mapper.otherwise(old.otherwise), ..*old };
+                Extras { kind, seen, tokens, otherwise: mapper.otherwise(old.otherwise), ..*old };
         }
         // The new keys may be in another order.
         self.set_hot(self.extras.hot.into());
@@ -105,14 +113,28 @@ impl Draft {
     /// Removes the answer for `key`. If that is a bound set's binding, nothing is left.
     pub(super) fn remove(&mut self, key: Keys) {
         if self.cases().binding().is_some_and(|(bound, _)| bound == key) {
-            self.clear();
-        } else if let Some(index) = self.list.iter().position(|case| case.key == key) {
-            self.list.remove(index);
-            if index < self.extras.hot.into() {
-                self.extras.hot -= 1;
-            }
-            self.extras.tokens.retain(|&(owner, _)| owner != key);
+            return self.clear();
         }
+        if let Some(seen) = &mut self.extras.seen {
+            seen.retain(|case| case.key != key);
+        }
+        self.keep_cases(|case| case.key != key);
+    }
+
+    /// Removes each case that `is_kept` refuses. The others keep their order.
+    pub(super) fn keep_cases(&mut self, is_kept: impl Fn(&CachedCase) -> bool) {
+        let hot = &self.list[..self.extras.hot.into()];
+        self.extras.hot = hot.iter().filter(|case| is_kept(case)).count() as u8;
+        self.list.retain(is_kept);
+        self.drop_unused_tokens();
+    }
+
+    /// Removes the tokens of answers that have gone.
+    pub(super) fn drop_unused_tokens(&mut self) {
+        let mut tokens = std::mem::take(&mut self.extras.tokens);
+        let cases = Cases { selector: self.selector, list: &self.list, extras: Some(&self.extras) };
+        tokens.retain(|&(owner, _)| cases.answers().any(|(key, _)| key == owner));
+        self.extras.tokens = tokens;
     }
 
     /// Makes it the draft of an unlinked site.
@@ -122,13 +144,14 @@ impl Draft {
         self.extras.tokens.clear();
         self.extras.kind = SetKind::Chain;
         self.extras.hot = 0;
+        self.extras.seen = None;
     }
 
     pub(super) fn map_actions(&mut self, map: impl Fn(Action) -> Action) {
         if let SetKind::Bound { action, .. } = &mut self.extras.kind {
             *action = map(*action);
         }
-        for case in &mut self.list {
+        for case in self.list.iter_mut().chain(self.extras.seen.iter_mut().flatten()) {
             case.action = map(case.action);
         }
     }

@@ -6,17 +6,25 @@
 //! | a chain | an answer for a new key | a longer chain, or megamorphic past the site's limit |
 //! | a chain, or bound | an invalidation | a shorter chain or unlinked, or megamorphic in a storm |
 //! | megamorphic | an answer, or an invalidation | megamorphic |
+//! | a longer chain, or megamorphic | a review, and then another | a chain of the receivers that it met in between |
 //! | any | a reset | unlinked |
 //!
 //! A *chain* compares the key with each of its cases. A *bound* site gives its first answer to
 //! every receiver, with no guard. A *megamorphic* site finds its answers in a table. A *storm* is
-//! when a site has been invalidated so often that linking it again is not worth the cost.
+//! when a site's cases are invalidated so soon, and so often, that linking it again is not worth
+//! the cost. *Reviews* are how a site recovers when its receivers change: see `policy/trial.rs`.
 //!
 //! The policy changes nothing but a draft. All that must happen as a result is in the [`Decision`]
 //! that it returns.
 
+mod trial;
+
+pub use trial::NextReview;
+
+use std::num::NonZeroU8;
+
 use super::case_set::{Cases, SetKind};
-use super::counters::CallCounts;
+use super::counters::{CallCounts, Sample};
 use super::draft::Draft;
 use crate::answer::Answer;
 use crate::observe::{Cause, Reason};
@@ -25,15 +33,22 @@ use crate::stubs::action::Action;
 use crate::stubs::dispatch::Route;
 use crate::stubs::key::{Keys, SecondWord};
 use crate::stubs::plan::Otherwise;
+use crate::sync::Round;
 
 /// A megamorphic site keeps a guard for a receiver that had at least one call in this many.
 const HOT_SHARE: u64 = 4;
+/// In the profile of a counting site, a receiver takes the place of a case if it seems to have had
+/// this many times the calls. A sample is rough, and receivers that are about equal must not keep
+/// changing places.
+const COMMONER_BY: u64 = 2;
 
 /// What is the same for all of a family's sites.
 #[derive(Clone, Copy)]
 pub struct FamilyRules {
     /// The number of invalidations that make a storm, if there is such a limit.
     pub relink_limit: Option<u8>,
+    /// Its sites are reviewed, and its tables drop answers that are not in use.
+    pub recovers: bool,
     pub second_word: SecondWord,
 }
 
@@ -64,11 +79,13 @@ pub struct PolicyState {
     /// The site has been bound at some time, and so may have had cases that were copies of a
     /// binding.
     pub has_been_bound: bool,
-    /// How often the site has been invalidated since it was made or reset. Several invalidations
-    /// count as one unless it gained a case between them.
+    /// How many times in a row the site has gained a case and been invalidated within one round.
     times_invalidated: u8,
-    /// The site has gained a case since its last invalidation.
-    has_gained_case: bool,
+    /// The round in which the site last gained a case, [in brief](Round::in_brief), if it has gained
+    /// one since its last invalidation.
+    gained_in: Option<NonZeroU8>,
+    /// How often the rest between its trials has doubled.
+    doublings: u8,
 }
 
 impl PolicyState {
@@ -77,7 +94,8 @@ impl PolicyState {
             counting,
             has_been_bound: false,
             times_invalidated: 0,
-            has_gained_case: false,
+            gained_in: None,
+            doublings: 0,
         }
     }
 }
@@ -85,11 +103,15 @@ impl PolicyState {
 /// What can happen to a site.
 #[derive(Clone, Copy)]
 pub enum Input<'a> {
-    /// A receiver with `key` missed, and this is its answer.
+    /// A receiver with `key` missed, and this is its answer. A counting site has a `sample` if that
+    /// receiver is common among those that its profile does not name.
     Answer {
         key: Keys,
         answer: &'a Answer,
+        sample: Option<&'a Sample>,
     },
+    /// The time has come that the last [`Decision`] named.
+    Review,
     /// The selected answers are no longer right.
     Invalidate(&'a Selection, Cause),
     /// The selected answers get other actions. With no replacement they are removed instead, and
@@ -111,6 +133,14 @@ pub struct Decision {
     /// The key under which the answer must be added to the selector's hashed table, if it must.
     pub add_to_table: Option<Keys>,
     pub table_use: TableUse,
+    pub(super) next_review: NextReview,
+}
+
+impl Decision {
+    /// Whether the site may lose cases that no invalidation has named.
+    pub fn may_forget(&self) -> bool {
+        self.reason == Some(Reason::Relearn)
+    }
 }
 
 /// Whether a site starts or stops probing its selector's hashed table. A table stays allocated
@@ -128,19 +158,25 @@ pub struct SiteInPolicy<'a> {
     pub rules: &'a SiteRules,
     pub state: PolicyState,
     pub cases: Cases<'a>,
+    pub now: Round,
 }
 
 /// Decides what `input` does to `site`. If its cases change, they are left in `draft`, with no
 /// counters.
 #[inline]
 pub fn decide(mut site: SiteInPolicy<'_>, input: Input<'_>, draft: &mut Draft) -> Decision {
+    let was_counting = site.state.counting;
     let mut add_to_table = None;
     let reason = match input {
-        Input::Answer { key, answer } => {
+        Input::Answer { key, answer, sample } => {
             if site.belongs_in_table(key) {
                 add_to_table = Some(site.asked_key(key));
             }
-            site.answer(key, answer, draft)
+            site.answer(key, answer, sample, draft)
+        }
+        Input::Review => {
+            site.review(draft);
+            Some(Reason::Relearn)
         }
         Input::Invalidate(selection, cause) => site.invalidate(selection, cause, draft),
         Input::Retarget(selection, Some(replacement)) => {
@@ -153,18 +189,34 @@ pub fn decide(mut site: SiteInPolicy<'_>, input: Input<'_>, draft: &mut Draft) -
         Input::SetCounting(on) => {
             site.state.counting = on;
             site.start(draft);
+            if on {
+                trial::abandon(draft);
+            }
             Some(Reason::Counting)
         }
         Input::Reset => {
             site.state.times_invalidated = 0;
+            site.state.doublings = 0;
             site.start(draft);
             draft.clear();
             Some(Reason::Reset)
         }
     };
-    let table_use =
-        if reason.is_some() { site.choose_dispatch(draft) } else { TableUse::Unchanged };
-    Decision { state: site.state, reason, add_to_table, table_use }
+    let mut table_use = TableUse::Unchanged;
+    let mut next_review = NextReview::Unchanged;
+    if let Some(reason) = reason {
+        trial::end_if_all_seen(draft);
+        table_use = site.choose_dispatch(draft);
+        next_review = site.next_review(draft.cases(), reason, was_counting);
+    }
+    Decision { state: site.state, reason, add_to_table, table_use, next_review }
+}
+
+/// Makes `draft` what the site would be if it were not on trial, but for the address of its table.
+pub fn without_trial(site: SiteInPolicy<'_>, draft: &mut Draft) {
+    site.start(draft);
+    trial::abandon(draft);
+    site.choose_dispatch(draft);
 }
 
 /// Each method for an input returns why the site changes, or `None` if it does not.
@@ -209,7 +261,31 @@ impl SiteInPolicy<'_> {
         }
     }
 
-    fn answer(&mut self, key: Keys, answer: &Answer, draft: &mut Draft) -> Option<Reason> {
+    fn answer(
+        &mut self,
+        key: Keys,
+        answer: &Answer,
+        sample: Option<&Sample>,
+        draft: &mut Draft,
+    ) -> Option<Reason> {
+        let has_gained = self.gain(key, answer, draft);
+        let reason = if self.cases.is_on_trial() && !self.cases.compares(key) {
+            if !has_gained {
+                self.start(draft);
+            }
+            self.see(key, answer, draft)
+        } else if has_gained {
+            Reason::Miss
+        } else {
+            self.displace(key, answer, sample?, draft)?
+        };
+        self.state.gained_in = Some(self.now.in_brief());
+        Some(reason)
+    }
+
+    /// Makes `draft` the site's cases with the answer for `key`, unless the site has no use for
+    /// that. Returns whether it did.
+    fn gain(&mut self, key: Keys, answer: &Answer, draft: &mut Draft) -> bool {
         let &Answer { action, ref tokens, is_for_every_receiver, .. } = answer;
         // An answer for every receiver says nothing of a second word.
         let binds = self.rules.binds
@@ -246,10 +322,38 @@ impl SiteInPolicy<'_> {
                 draft.add_case(key, action);
                 draft.add_tokens(key, tokens);
             }
-            _ => return None,
+            _ => return false,
         }
-        self.state.has_gained_case = true;
-        Some(Reason::Miss)
+        true
+    }
+
+    /// Gives a common receiver the place of the case with the fewest calls, in a counting site that
+    /// has no room for another.
+    fn displace(
+        &self,
+        key: Keys,
+        answer: &Answer,
+        sample: &Sample,
+        draft: &mut Draft,
+    ) -> Option<Reason> {
+        if self.cases.plan().remainder.is_none() || self.has_stopped_relinking() {
+            return None;
+        }
+        let counted = sample.counts.by_case.iter().zip(self.cases.list);
+        let (&fewest, rarest) = counted.min_by_key(|&(calls, _)| calls)?;
+        if sample.calls <= fewest.saturating_mul(COMMONER_BY) {
+            return None;
+        }
+        self.start(draft);
+        draft.keep_cases(|case| case.key != rarest.key);
+        match self.cases.binding() {
+            Some((_, binding)) => draft.add_case(key, binding),
+            None => {
+                draft.add_case(key, answer.action);
+                draft.add_tokens(key, &answer.tokens);
+            }
+        }
+        Some(Reason::Relearn)
     }
 
     fn invalidate(
@@ -265,12 +369,18 @@ impl SiteInPolicy<'_> {
         if draft.cases().binding().is_some() {
             return Some(Reason::Invalidated(cause));
         }
-        if std::mem::take(&mut self.state.has_gained_case) {
-            self.state.times_invalidated = self.state.times_invalidated.saturating_add(1);
+        // A case that has outlived a reclaim was worth linking, and so ends a storm.
+        if let Some(round) = self.state.gained_in.take() {
+            let is_short_lived = round == self.now.in_brief();
+            let times = &mut self.state.times_invalidated;
+            *times = if is_short_lived { times.saturating_add(1) } else { 0 };
         }
-        if self.cases.kind() != SetKind::Megamorphic && self.has_stopped_relinking() {
-            draft.make_megamorphic();
-            return Some(Reason::Storm);
+        if self.has_stopped_relinking() {
+            trial::abandon(draft);
+            if self.cases.kind() != SetKind::Megamorphic {
+                draft.make_megamorphic();
+                return Some(Reason::Storm);
+            }
         }
         Some(Reason::Invalidated(cause))
     }
@@ -315,9 +425,10 @@ impl SiteInPolicy<'_> {
         draft.list.extend(counted.iter().map(|&(_, case)| case));
 
         // A chain compares all of its cases anyway. A megamorphic site compares only the hot ones.
-        let total = counts.by_case.iter().copied().fold(counts.others, u64::saturating_add);
-        let least =
-            if self.cases.kind() == SetKind::Chain { 0 } else { total.div_ceil(HOT_SHARE).max(1) };
+        let least = match self.cases.kind() {
+            SetKind::Chain => 0,
+            _ => counts.total().div_ceil(HOT_SHARE).max(1),
+        };
         draft.set_hot(counted.partition_point(|&(calls, _)| calls >= least));
         Some(Reason::Reorder)
     }
@@ -332,10 +443,12 @@ impl SiteInPolicy<'_> {
     fn choose_dispatch(&self, draft: &mut Draft) -> TableUse {
         let len = draft.list.len();
         let extras = &mut draft.extras;
+        let is_on_trial = extras.seen.is_some();
         let compares_all = self.state.counting || extras.kind == SetKind::Chain;
         extras.profile_only = if compares_all { 0 } else { len as u8 - extras.hot };
         extras.otherwise = match extras.kind {
             SetKind::Chain => Otherwise::Miss,
+            _ if is_on_trial => Otherwise::Miss,
             // A new receiver must miss, to be given a counter.
             _ if self.wants_receivers(len) => Otherwise::Miss,
             SetKind::Bound { action, .. } => Otherwise::Action(action),

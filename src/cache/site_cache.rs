@@ -7,14 +7,15 @@
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::case_set::{CaseSet, Cases, SetKind};
 use super::case_sets::CaseSets;
-use super::counters::{CallCounts, Counters};
+use super::counters::{CallCounts, Counters, Sample};
 use super::draft::Draft;
 use super::policy;
-use super::policy::{Decision, FamilyRules, Input, SiteInPolicy, SiteRules};
+use super::policy::{Decision, FamilyRules, Input, NextReview, SiteInPolicy, SiteRules};
+use super::profile::{self, Hottest, differ_only_in_trial, state_of};
 use super::site_cell::{SiteCell, SiteCells};
 use super::site_record::{SiteRecord, SiteSpec};
 use crate::id::{CaseSetId, MissSite, ShardId, SiteIndex, SiteRef};
@@ -22,34 +23,38 @@ use crate::observe::{Case, Event, Profile, Reason, STATES, SiteState, Stats};
 use crate::os::{Host, Os};
 use crate::selection::{Selection, Subject};
 use crate::stubs::action::Action;
-use crate::stubs::dispatch::Route;
 use crate::stubs::key::Keys;
-use crate::sync::{Garbage, Retired, Tick};
+use crate::sync::{Agenda, Garbage, Retired, Round, Tick};
+use crate::table::Refusals;
 use crate::util::shrink::shrink_map;
 use crate::util::slab::Slab;
-use crate::words::WordMapper;
+use crate::words::{Extent, Word, WordMapper, YoungWords, list_words};
 
 /// Sites that are made together are usually run together, by one thread. So a shard takes this many
 /// new sites before the next has its turn, and two threads seldom want the same lock or cache
 /// lines.
 const SITES_PER_TURN: usize = if Host::IS_MODEL { 1 } else { 256 };
+/// The most of a shard's sites that one epoch reviews. Each takes about a microsecond, for which
+/// the shard is locked.
+const REVIEWS_PER_EPOCH: usize = 256;
 
 /// What a site knows about a key that has just missed.
 pub enum SiteKnows {
-    /// The site has the answer. Its patch point was behind its cases, another thread has just
-    /// cached the answer, or the site made the call miss only so as to count a new receiver.
+    /// The site has the answer. Its patch point was behind its cases or has become hot, another
+    /// thread has just cached the answer, or the site made the call miss only to learn of the
+    /// receiver, as it does on trial and when counting.
     Answer(Action),
     /// The site is megamorphic, so the selector's hashed table may have the answer.
     TableMay,
     Nothing,
 }
 
-/// The case of a site that has had more calls than any other.
+/// A site has moved to another case set, and must be relinked.
 #[derive(Clone, Copy)]
-pub struct Hottest {
-    pub key: Keys,
-    /// It has had more than half of the site's calls.
-    pub has_most_calls: bool,
+pub struct Change {
+    pub reason: Reason,
+    /// What the VM's hook is told. `None` if the site has changed only in its trial.
+    pub event: Option<Event>,
 }
 
 /// The records, cells, case sets and counters of one shard's sites.
@@ -61,12 +66,17 @@ pub struct SiteCache {
     counters: FxHashMap<SiteIndex, Counters>,
     /// The counters of freed sites, which a stub may still be adding to.
     dropped_counters: Retired<Counters>,
+    /// When each site is next to be reviewed, if it is to be.
+    reviews: Agenda<SiteIndex>,
+    young: YoungWords<SiteIndex>,
     /// The next cases of the site that is being changed.
     draft: Draft,
     /// The number of sites in each [`SiteState`].
     by_state: [u64; STATES],
     /// The number of times that a site went megamorphic at its relink limit.
     storms: u64,
+    /// The number of trials that have begun.
+    trials: u64,
     shard: ShardId,
     family: FamilyRules,
     garbage: Arc<Garbage>,
@@ -81,9 +91,12 @@ impl SiteCache {
             sets: CaseSets::new(family.second_word),
             counters: FxHashMap::default(),
             dropped_counters: Retired::default(),
+            reviews: Agenda::default(),
+            young: YoungWords::default(),
             draft: Draft::default(),
             by_state: [0; STATES],
             storms: 0,
+            trials: 0,
             shard,
             family,
             garbage,
@@ -94,6 +107,8 @@ impl SiteCache {
     pub fn create(&mut self, spec: &SiteSpec, serial: u64) -> &SiteCell {
         let site = self.sites.insert(SiteRecord::new(spec));
         self.by_state[SiteState::Unlinked as usize] += 1;
+        let words = self.words_of(site);
+        self.young.add(site, || words);
         let cell = self.cells.get_or_make(site, self.sets.get(None));
         cell.occupy(serial, self.shard.number);
         cell
@@ -125,6 +140,8 @@ impl SiteCache {
             let bytes = counters.heap_bytes();
             self.dropped_counters.push(counters, bytes, &self.garbage);
         }
+        self.reviews.cancel(site);
+        self.young.remove(site);
         self.cells.get(site).vacate();
         self.sites.remove(site);
     }
@@ -154,24 +171,25 @@ impl SiteCache {
     /// [`commit`](Self::commit) of the result, since the two share the draft.
     #[inline]
     pub fn decide(&mut self, site: SiteIndex, input: Input<'_>) -> Decision {
-        let record = &self.sites[site];
-        let site = SiteInPolicy {
-            family: self.family,
-            rules: &record.rules,
-            state: record.policy_state,
-            cases: self.sets.get(record.set).cases(),
-        };
+        let site = in_policy(&self.sites[site], &self.sets, self.family, self.garbage.round());
         policy::decide(site, input, &mut self.draft)
     }
 
     /// Moves the site to the cases that were decided on, and shows them to lookups. `new_table` is
-    /// its selector's table, if it starts to probe that. Returns an event if the site has changed.
+    /// its selector's table, if it starts to probe that. Returns `None` if the site has not changed.
     pub fn commit(
         &mut self,
         site: SiteIndex,
         decision: Decision,
         new_table: Option<NonZeroU64>,
-    ) -> Option<Event> {
+    ) -> Option<Change> {
+        match decision.next_review {
+            NextReview::Unchanged => {}
+            NextReview::Never => _ = self.reviews.cancel(site),
+            NextReview::After(rounds) => {
+                self.reviews.set(site, self.garbage.round().plus(rounds), ());
+            }
+        }
         let record = &mut self.sites[site];
         record.policy_state = decision.state;
         let reason = decision.reason?;
@@ -209,10 +227,19 @@ impl SiteCache {
         if reason == Reason::Storm {
             self.storms += 1;
         }
+        if new.is_on_trial() && !old.is_on_trial() {
+            self.trials += 1;
+        }
+        let event = if differ_only_in_trial(old, new) { None } else { Some(event) };
 
         let set = if new.is_unlinked() { None } else { Some(self.sets.intern(new, &self.garbage)) };
+        let words_before = self.words_of(site);
         self.move_site(site, set, reason == Reason::Miss);
-        Some(event)
+        if self.young.is_started() {
+            let words = self.words_of(site);
+            safeguard!("young-case-not-noted", self.young.update(site, &words_before, &words));
+        }
+        Some(Change { reason, event })
     }
 
     /// Gives the site another case set. `may_return` is as for [`CaseSets::leave`].
@@ -235,6 +262,12 @@ impl SiteCache {
         self.cells.get(site).count_miss();
     }
 
+    /// How often the hashed tables have just turned the site away.
+    #[inline]
+    pub fn refusals(&mut self, site: SiteIndex) -> &mut Refusals {
+        &mut self.sites[site].refusals
+    }
+
     /// Counts a call that missed, if the site is counting. Its stub counts only the hits.
     #[inline]
     pub fn count_call(&mut self, site: SiteIndex, key: Keys) {
@@ -244,24 +277,87 @@ impl SiteCache {
     }
 
     pub fn clear_counts(&mut self, site: SiteIndex) {
-        if let Some(counters) = self.counters.get(&site) {
+        if let Some(counters) = self.counters.get_mut(&site) {
             counters.clear();
         }
     }
 
-    /// Replaces each of the VM's words, in every site, by what `mapper` gives. If it changes any,
-    /// no lookup may be in progress (rule `stopped-world`).
-    pub fn map_words(&mut self, mapper: &mut WordMapper<'_>) {
-        let has_new_sets = self.sets.map_words(mapper, &mut self.draft);
-        for (site, record) in self.sites.iter_mut() {
+    /// Adds a call that missed to the site's sample, if it is counting: see `counters.rs`.
+    #[inline]
+    pub fn sample_call(&mut self, site: SiteIndex, key: Keys) -> Option<Sample> {
+        let record = &self.sites[site];
+        if !record.policy_state.counting {
+            return None;
+        }
+        self.counters.get_mut(&site)?.sample(key, self.sets.get(record.set).cases())
+    }
+
+    /// The sites whose review is due, up to as many as one epoch takes on.
+    pub fn due_for_review(&self) -> Vec<SiteIndex> {
+        self.reviews.due_by(self.garbage.round()).take(REVIEWS_PER_EPOCH).collect()
+    }
+
+    /// The round in which a site is next due for review.
+    pub fn next_review(&self) -> Option<Round> {
+        self.reviews.next_round()
+    }
+}
+
+/// Relocation.
+impl SiteCache {
+    /// The sites that a relocation goes through.
+    pub fn sites_in(&self, extent: Extent) -> Vec<SiteIndex> {
+        match extent {
+            Extent::All => self.sites.iter().map(|(site, _)| site).collect(),
+            Extent::Young => self.young.holders(),
+        }
+    }
+
+    /// Replaces each of the VM's words, in the sites of `extent`, by what `mapper` gives. If it
+    /// changes any, no lookup may be in progress (rule `stopped-world`).
+    pub fn map_words(&mut self, extent: Extent, mapper: &mut WordMapper<'_>) {
+        let mut mapped_sets = FxHashSet::default();
+        for site in self.sites_in(extent) {
+            let record = &mut self.sites[site];
             record.map_words(mapper);
-            if has_new_sets {
-                self.cells.get(site).publish(self.sets.get(record.set));
+            if let Some(counters) = self.counters.get_mut(&site) {
+                counters.map_words(mapper);
+            }
+            if let Some(set) = record.set
+                && mapped_sets.insert(set)
+                && self.sets.map_words(set, mapper, &mut self.draft)
+            {
+                for sharer in self.sites.list(self.sets.first_site(set)) {
+                    self.cells.get(sharer).publish(self.sets.get(Some(set)));
+                }
             }
         }
-        for counters in self.counters.values_mut() {
-            counters.map_words(mapper);
+    }
+
+    /// Starts keeping track of young words. All that the sites have now count as young.
+    pub fn start_young_words(&mut self) {
+        self.young.start();
+        for site in self.sites_in(Extent::All) {
+            let words = self.words_of(site);
+            self.young.add(site, || words);
         }
+    }
+
+    pub fn young_words(&mut self) -> &mut YoungWords<SiteIndex> {
+        &mut self.young
+    }
+
+    /// All the VM's words that the site has, in order. There are none to list unless young words
+    /// are being kept.
+    #[inline]
+    fn words_of(&self, site: SiteIndex) -> Vec<Word> {
+        if !self.young.is_started() {
+            return Vec::new();
+        }
+        list_words(self.family.second_word, |mapper| {
+            self.sites[site].clone().map_words(mapper);
+            self.case_set(site).cases().show_words(mapper);
+        })
     }
 }
 
@@ -292,16 +388,18 @@ impl SiteCache {
         self.sites[site].policy_state.has_been_bound
     }
 
+    /// What finds the site again, once the shard has been let go.
+    #[inline]
+    pub fn reference(&self, site: SiteIndex) -> SiteRef {
+        SiteRef { shard: self.shard.number, index: site, id: self.cells.get(site).id() }
+    }
+
     /// What the resolver is told of the site.
     #[inline]
     pub fn miss_site(&self, site: SiteIndex) -> MissSite {
         let record = &self.sites[site];
         MissSite {
-            reference: Some(SiteRef {
-                shard: self.shard.number,
-                index: site,
-                id: self.cells.get(site).id(),
-            }),
+            reference: Some(self.reference(site)),
             selector: record.rules.selector,
             user_word: record.user_word,
             fixed_key: record.rules.fixed_key(),
@@ -312,19 +410,16 @@ impl SiteCache {
     #[inline]
     pub fn knows(&self, site: SiteIndex, key: Keys) -> SiteKnows {
         let cases = self.case_set(site).cases();
-        match (cases.kind(), cases.action_for(key)) {
-            (SetKind::Bound { action, .. }, _) | (SetKind::Chain, Some(action)) => {
-                SiteKnows::Answer(action)
-            }
-            (SetKind::Chain, None) => SiteKnows::Nothing,
+        match cases.kind() {
+            SetKind::Bound { action, .. } => SiteKnows::Answer(action),
+            SetKind::Chain => cases.action_for(key).map_or(SiteKnows::Nothing, SiteKnows::Answer),
             // A megamorphic site also keeps the cases that it had before, but only for its profile:
             // calls find those answers in the table. Invalidating one site (`Scope::site`) empties
             // its selector's table, and leaves other sites alone. A profile-only case may therefore
             // be an answer that has been removed, and must not be used.
-            (SetKind::Megamorphic, Some(action)) if cases.compares(key) => {
-                SiteKnows::Answer(action)
+            SetKind::Megamorphic => {
+                cases.guarded_action(key).map_or(SiteKnows::TableMay, SiteKnows::Answer)
             }
-            (SetKind::Megamorphic, _) => SiteKnows::TableMay,
         }
     }
 
@@ -336,22 +431,24 @@ impl SiteCache {
 
     /// The site's counts, if it has ever counted.
     pub fn call_counts(&self, site: SiteIndex) -> Option<CallCounts> {
-        let counters = self.counters.get(&site)?;
-        let cases = self.case_set(site).cases().list.iter();
-        Some(CallCounts {
-            by_case: cases.map(|case| counters.calls(Some(case.key))).collect(),
-            others: counters.calls(None),
-        })
+        Some(self.counters.get(&site)?.counts(self.case_set(site).cases()))
     }
 
     /// The case that has had the most calls, if the site has counted any.
     pub fn hottest(&self, site: SiteIndex) -> Option<Hottest> {
-        let counters = self.counters.get(&site)?;
-        let keys = self.case_set(site).cases().list.iter().map(|case| case.key);
-        let counted = keys.map(|key| (counters.calls(Some(key)), key));
-        let (most, key) = counted.clone().filter(|&(calls, _)| calls > 0).max()?;
-        let total = counted.map(|(calls, _)| calls).fold(counters.calls(None), u64::saturating_add);
-        Some(Hottest { key, has_most_calls: most > total / 2 })
+        profile::hottest(self.case_set(site).cases(), &self.call_counts(site)?)
+    }
+
+    /// The set that the site would have if it were not on trial, but for the address of its table.
+    pub fn case_set_without_trial(&self, site: SiteIndex) -> CaseSet {
+        let set = self.case_set(site);
+        if !set.cases().is_on_trial() {
+            return set.clone();
+        }
+        let mut draft = Draft::default();
+        let site = in_policy(&self.sites[site], &self.sets, self.family, self.garbage.round());
+        policy::without_trial(site, &mut draft);
+        CaseSet::new(draft.cases(), draft.cases().digests())
     }
 
     fn state(&self, site: SiteIndex) -> SiteState {
@@ -363,30 +460,26 @@ impl SiteCache {
     pub fn profile(&self, site: SiteIndex, stamp: u64) -> Profile {
         let record = &self.sites[site];
         let cases = self.case_set(site).cases();
-        let calls = |key| match self.counters.get(&site) {
-            Some(counters) => Some(counters.calls(key)),
-            None => record.policy_state.counting.then_some(0),
-        };
-        let other_calls = calls(None);
-        let case =
-            |key, action, calls| Case { calls, stamp, ..Case::of(cases.selector, key, action) };
+        // A site that was made counting has no counters until its first call.
+        let no_calls_yet = || CallCounts { by_case: vec![0; cases.list.len()], others: 0 };
+        let counts =
+            self.call_counts(site).or_else(|| record.policy_state.counting.then(no_calls_yet));
         Profile {
             state: self.state(site),
-            cases: match cases.binding() {
-                // The calls of a bound site with no cases are all in its remainder.
-                Some((key, action)) if cases.list.is_empty() => {
-                    vec![case(key, action, other_calls.and(Some(0)))]
-                }
-                _ => cases
-                    .list
-                    .iter()
-                    .map(|own| case(own.key, own.action, calls(Some(own.key))))
-                    .collect(),
-            },
-            other_calls,
+            cases: profile::shown_cases(cases, counts.as_ref(), stamp),
+            other_calls: counts.map(|counts| counts.others),
             misses: self.cells.get(site).misses().into(),
             patches: record.patches.into(),
         }
+    }
+
+    /// Whether the VM has ever read the site's profile.
+    pub fn has_shown_profile(&self, site: SiteIndex) -> bool {
+        self.sites[site].has_shown_profile
+    }
+
+    pub fn note_shown_profile(&mut self, site: SiteIndex) {
+        self.sites[site].has_shown_profile = true;
     }
 }
 
@@ -433,15 +526,6 @@ impl SiteCache {
         sites
     }
 
-    /// The sites whose rules `is_wanted` accepts. It goes through every site.
-    pub fn sites_made_for(&self, is_wanted: impl Fn(&SiteRules) -> bool) -> Vec<SiteIndex> {
-        self.sites
-            .iter()
-            .filter(|(_, record)| is_wanted(&record.rules))
-            .map(|(site, _)| site)
-            .collect()
-    }
-
     /// Adds to `list` every answer that a site has.
     pub fn list_answers(&mut self, list: &mut Vec<Case>) {
         for (cases, _) in self.sets.find(&Selection::All) {
@@ -454,18 +538,18 @@ impl SiteCache {
             *total += own;
         }
         stats.storms += self.storms;
+        stats.trials += self.trials;
     }
 }
 
-/// The state that the VM is shown for a site with these cases.
-fn state_of(cases: Cases<'_>, route: Route) -> SiteState {
-    match (cases.kind(), cases.list.len(), route) {
-        (SetKind::Chain, 0, _) => SiteState::Unlinked,
-        (SetKind::Chain, 1, _) => SiteState::Monomorphic,
-        (SetKind::Chain, _, _) => SiteState::Polymorphic,
-        (SetKind::Bound { .. }, _, _) => SiteState::Bound,
-        (SetKind::Megamorphic, _, Route::Vtable { .. }) => SiteState::Vtable,
-        (SetKind::Megamorphic, _, Route::Itable { .. }) => SiteState::Itable,
-        (SetKind::Megamorphic, _, _) => SiteState::Hashed,
-    }
+/// A site, as the policy sees it. It borrows only these fields, and not the shard's draft.
+#[inline]
+fn in_policy<'a>(
+    record: &'a SiteRecord,
+    sets: &'a CaseSets,
+    family: FamilyRules,
+    now: Round,
+) -> SiteInPolicy<'a> {
+    let cases = sets.get(record.set).cases();
+    SiteInPolicy { family, rules: &record.rules, state: record.policy_state, cases, now }
 }

@@ -3,6 +3,7 @@
 use super::policy::{PolicyState, SiteRules};
 use crate::id::{CaseSetId, SiteIndex};
 use crate::stubs::dispatch::Route;
+use crate::table::Refusals;
 use crate::util::slab::{ListNode, Listed};
 use crate::words::{WordMapper, WordRole};
 
@@ -14,6 +15,7 @@ pub struct SiteSpec {
 }
 
 /// All of a site but its cell, its counters and its machine code.
+#[derive(Clone)]
 pub(super) struct SiteRecord {
     pub rules: SiteRules,
     pub user_word: u64,
@@ -24,6 +26,9 @@ pub(super) struct SiteRecord {
     pub patches: u32,
     /// The VM still has its `Site`. Attachments and slots keep the record without that.
     pub has_handle: bool,
+    /// The VM has read its profile, and so may have built upon any of its cases.
+    pub has_shown_profile: bool,
+    pub refusals: Refusals,
     /// Its place among the sites that have the same case set.
     node: ListNode<SiteIndex>,
 }
@@ -37,6 +42,8 @@ impl SiteRecord {
             set: None,
             patches: 0,
             has_handle: true,
+            has_shown_profile: false,
+            refusals: Refusals::default(),
             node: ListNode::ALONE,
         }
     }

@@ -54,12 +54,17 @@ impl Names {
         Some(self.0.get(&named)?)
     }
 
-    /// Gives each name to what its word has become, or drops the name if `moved` gives `None`.
-    pub fn relocate(&mut self, moved: impl Fn(Named) -> Option<Named>) {
+    /// Gives the name of each word in `moves` to what that has become, or drops the name if the
+    /// word has become nothing.
+    pub fn relocate(&mut self, moves: impl Iterator<Item = (Named, Option<Named>)>) {
+        if self.0.is_empty() {
+            return;
+        }
         // All are taken out before any is put back, since two words may swap.
-        let taken = Vec::from_iter(self.0.extract_if(|&named, _| moved(named) != Some(named)));
-        for (named, name) in taken {
-            if let Some(new) = moved(named) {
+        let taken =
+            Vec::from_iter(moves.filter_map(|(old, new)| Some((new, self.0.remove(&old)?))));
+        for (new, name) in taken {
+            if let Some(new) = new {
                 self.0.insert(new, name);
             }
         }

@@ -25,6 +25,7 @@ pub fn routine_kind(routine: &Routine<'_>) -> Option<&'static str> {
         Routine::Handler { source: OperandSource::InRecord, .. } => Some("picache::hashed"),
         Routine::Thunk { .. } => Some("picache::entry"),
         Routine::Stub { plan, .. } => Some(stub_kind(plan)),
+        Routine::ColdStub { .. } => Some("picache::cold"),
         Routine::Slot { .. } => None,
     }
 }

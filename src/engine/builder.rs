@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::core::{EngineCore, Hook, Shared};
+use super::tidy::Tidying;
 use super::worklist::Worklist;
 use super::{Engine, fork};
 use crate::arch::MissCallback;
@@ -35,8 +36,9 @@ impl EngineBuilder {
     /// The most code memory to use, for stubs and the VM's own [`Code`](crate::Code) together. It
     /// counts whole pages, and is at least one. The default is 256 MiB.
     ///
-    /// Caching also stops while unreclaimed heap memory is above the same figure, or 1 MiB if
-    /// that is more. Past either limit calls stay correct and take a slower path.
+    /// The same figure, or 1 MiB if that is more, bounds two kinds of heap memory. Each family's
+    /// hashed tables evict answers to stay within it. And caching stops while unreclaimed memory is
+    /// above it. Past any limit calls stay correct and take a slower path.
     pub fn budget(mut self, bytes: usize) -> EngineBuilder {
         self.options.budget = bytes;
         self
@@ -49,10 +51,13 @@ impl EngineBuilder {
         self
     }
 
-    /// Never calls `membarrier`, and patches calls in place however they are aligned.
+    /// Never calls `membarrier`, and patches calls in place however they are aligned. The engine
+    /// also frees old stubs and tables, and rewrites inline slots, without waiting for a
+    /// [reclaim](Engine::reclaim).
     ///
     /// # Safety
-    /// One and the same thread uses the engine and calls through its sites.
+    /// One and the same thread uses the engine and calls through its sites. If a signal handler
+    /// does either while that thread is in a stub, a slot or a peek, it does not return there.
     pub unsafe fn single_threaded(mut self) -> EngineBuilder {
         self.options.host.barriers = false;
         self
@@ -144,6 +149,7 @@ impl EngineBuilder {
             Ok(EngineCore::new(Shared {
                 linker,
                 on_miss,
+                tidying: Tidying::new(!self.options.host.barriers, &garbage),
                 garbage,
                 worklist: Arc::new(Worklist::new()),
                 hook,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::families::Families;
+use super::tidy::Tidying;
 use super::worklist::Worklist;
 use crate::arch::MissCallback;
 use crate::error::Error;
@@ -31,6 +32,7 @@ pub struct Shared {
     pub on_miss: Option<MissCallback>,
     pub garbage: Arc<Garbage>,
     pub worklist: Arc<Worklist>,
+    pub tidying: Tidying,
     pub(super) hook: Option<Hook>,
 }
 

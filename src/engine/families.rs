@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::core::{EngineCore, Shared};
+use super::worklist::{Part, PartRef};
 use crate::error::Error;
 use crate::family::{FamilyCore, FamilySpec};
 use crate::id::{FamilyId, ShardId};
@@ -12,7 +13,7 @@ use crate::util::slab::Slab;
 
 /// Finds a family again, or shows that it has been freed. Its id alone may be a later family's by
 /// then.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FamilyRef {
     pub id: FamilyId,
     pub serial: u64,
@@ -86,9 +87,12 @@ impl Families {
         self.all.shrink();
         for family in &freed {
             family.freeze().add_stats(&mut self.freed_stats);
+            // It has no sites, but its tables may have answers.
+            shared.worklist.cancel_alarm(PartRef { family: family.reference(), part: Part::State });
         }
         // The answers go with their family. Its other counts of live things are zero already.
         self.freed_stats.hashed_answers = 0;
+        self.freed_stats.hashed_bytes = 0;
         // SAFETY: each was retired by the epoch, whose other garbage has been reclaimed.
         unsafe { shared.linker.free_families(&ids) };
         freed

@@ -2,6 +2,9 @@
 //!
 //! An engine may have thousands of families, of which few have changed since the last reclaim. So a
 //! part joins the worklist whenever it is locked, and leaves once a reclaim finds no garbage in it.
+//!
+//! A part may also have sites or answers to review in some later round. The reclaim then sets an
+//! *alarm* for it, so that until then no epoch need look at it.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -10,11 +13,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustc_hash::FxHashSet;
 
 use super::families::FamilyRef;
-use crate::sync::{Lock, Locked};
+use crate::sync::{Agenda, Lock, Locked, Round};
 use crate::util::shrink::room_for;
 
 /// What one of a family's locks guards.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Part {
     /// What the shards share: the hashed tables, the history and the watches.
     State,
@@ -22,34 +25,53 @@ pub enum Part {
 }
 
 /// Names a part of a family.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PartRef {
     pub family: FamilyRef,
     pub part: Part,
 }
 
 /// The worklist, while a fork holds its lock.
-pub type LockedWorklist<'a> = Locked<'a, FxHashSet<PartRef>>;
+pub type LockedWorklist<'a> = Locked<'a, Parts>;
 
-/// The parts that may have garbage.
-pub struct Worklist(Lock<FxHashSet<PartRef>>);
+/// What the worklist's lock guards.
+#[derive(Default)]
+pub struct Parts {
+    /// The parts that may have garbage.
+    listed: FxHashSet<PartRef>,
+    /// The round in which each part next has something to review.
+    alarms: Agenda<PartRef>,
+}
+
+/// The parts that an epoch or a reclaim must visit.
+pub struct Worklist(Lock<Parts>);
 
 impl Worklist {
     pub fn new() -> Worklist {
-        Worklist(Lock::new(FxHashSet::default()))
+        Worklist(Lock::new(Parts::default()))
     }
 
     /// A copy of the list. The parts stay on it, so that a reclaim on another thread finds them
     /// too.
     pub fn parts(&self) -> Vec<PartRef> {
-        Vec::from_iter(self.0.lock().iter().copied())
+        Vec::from_iter(self.0.lock().listed.iter().copied())
     }
 
     pub fn remove(&self, part: PartRef) {
-        let mut parts = self.0.lock();
-        parts.remove(&part);
-        let room = room_for(parts.len());
-        parts.shrink_to(room);
+        let listed = &mut self.0.lock().listed;
+        listed.remove(&part);
+        let room = room_for(listed.len());
+        listed.shrink_to(room);
+    }
+
+    /// The parts that have something to review by `now`. Their alarms stay until a reclaim sets
+    /// them again.
+    pub fn due_for_review(&self, now: Round) -> Vec<PartRef> {
+        self.0.lock().alarms.due_by(now).collect()
+    }
+
+    pub fn cancel_alarm(&self, part: PartRef) {
+        self.0.lock().alarms.cancel(part);
     }
 
     /// Holds the list's lock, for a fork.
@@ -63,14 +85,21 @@ pub struct ListedLock<T> {
     lock: Lock<T>,
     /// Whether the part is on the worklist. Only the holder of the lock uses it.
     is_listed: AtomicBool,
+    /// Whether the part has an alarm. Only the holder of the lock uses it.
+    has_alarm: AtomicBool,
     part: PartRef,
     worklist: Arc<Worklist>,
 }
 
 impl<T> ListedLock<T> {
     pub fn new(data: T, part: PartRef, worklist: &Arc<Worklist>) -> ListedLock<T> {
-        let is_listed = AtomicBool::new(false);
-        ListedLock { lock: Lock::new(data), is_listed, part, worklist: Arc::clone(worklist) }
+        ListedLock {
+            lock: Lock::new(data),
+            is_listed: AtomicBool::new(false),
+            has_alarm: AtomicBool::new(false),
+            part,
+            worklist: Arc::clone(worklist),
+        }
     }
 
     #[inline]
@@ -90,8 +119,18 @@ impl<T> ListedLock<T> {
 
     #[cold]
     fn join_worklist(&self) {
-        self.worklist.0.lock().insert(self.part);
+        self.worklist.0.lock().listed.insert(self.part);
         self.is_listed.store(true, Relaxed);
+    }
+
+    /// Has the epochs from that round on review the part. With no round, none will.
+    pub fn set_alarm(&self, round: Option<Round>, _locked: &Locked<'_, T>) {
+        let had_alarm = self.has_alarm.swap(round.is_some(), Relaxed);
+        match round {
+            Some(round) => self.worklist.0.lock().alarms.set(self.part, round, ()),
+            None if had_alarm => self.worklist.cancel_alarm(self.part),
+            None => {}
+        }
     }
 
     /// Takes the part off the list, for a reclaim that has found no garbage in it. That must still

@@ -25,6 +25,7 @@ pub struct FamilyBuilder {
     tables: Tables,
     relink_limit: u32,
     hashed_limit: usize,
+    recovers: bool,
 }
 
 impl FamilyBuilder {
@@ -40,6 +41,7 @@ impl FamilyBuilder {
             tables: Tables::new(),
             relink_limit: 16,
             hashed_limit: 1 << 20,
+            recovers: true,
         }
     }
 
@@ -74,17 +76,28 @@ impl FamilyBuilder {
         FamilyBuilder { field_base: Some(base), ..self }
     }
 
-    /// A site that has linked and been invalidated this many times, up to 255, goes megamorphic
-    /// rather than relink for ever. The default is 16. Zero means no limit.
+    /// A site that has linked and been invalidated this many times in a row, each time with no
+    /// [reclaim](Engine::reclaim) in between, goes megamorphic rather than relink for ever. It is up
+    /// to 255, and the default is 16. Zero means no limit.
     pub fn relink_limit(self, invalidations: u32) -> FamilyBuilder {
         FamilyBuilder { relink_limit: invalidations, ..self }
     }
 
     /// The most answers that the family's hashed tables hold together, from 1 to 2²⁸. The default
-    /// is 2²⁰. Past it the resolver is asked on each call that needs another, until an invalidation
-    /// makes room.
+    /// is 2²⁰, but the [budget](crate::EngineBuilder::budget) limits them too. Full tables evict
+    /// an answer for one that is asked for twice.
     pub fn hashed_limit(self, answers: usize) -> FamilyBuilder {
         FamilyBuilder { hashed_limit: answers, ..self }
+    }
+
+    /// Whether caches forget what is no longer in use. The default is on.
+    ///
+    /// A polymorphic or megamorphic site then finds out, every so many [reclaims](Engine::reclaim),
+    /// which receivers it still meets, and keeps only those. An answer in the hashed tables that no
+    /// call has needed for many reclaims is evicted. Off, a site loses cases only by an
+    /// invalidation or a [reset](crate::Site::reset), and tables evict only when they are full.
+    pub fn recovery(self, on: bool) -> FamilyBuilder {
+        FamilyBuilder { recovers: on, ..self }
     }
 
     /// Makes the family, unless its description is impossible. An engine holds up to 65,535
@@ -101,7 +114,8 @@ impl FamilyBuilder {
         Error::check_range("the hashed limit", self.hashed_limit as u64, 1..=1 << 28)?;
         let relink_limit =
             if self.relink_limit == 0 { None } else { Some(self.relink_limit as u8) };
-        let rules = FamilyRules { relink_limit, second_word: self.second_word };
+        let rules =
+            FamilyRules { relink_limit, recovers: self.recovers, second_word: self.second_word };
         let spec =
             FamilySpec { layout, resolver: self.resolver, rules, hashed_limit: self.hashed_limit };
         let core = self.engine.core.add_family(spec)?;

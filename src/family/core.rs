@@ -79,6 +79,8 @@ pub struct FamilyState {
     pub misses: u64,
     /// The number of answers that an invalidation overtook on their way to a table.
     pub overtaken: u64,
+    /// The family has had a minor collection, and so keeps track of its young words.
+    pub has_young_words: bool,
 }
 
 impl FamilyCore {
@@ -99,12 +101,13 @@ impl FamilyCore {
                 Arc::clone(&shared.garbage),
             ),
             history: History::default(),
-            watches: Conditions::default(),
+            watches: Conditions::new(rules.second_word),
             handlers: FxHashMap::default(),
             by_cause: [0; CAUSES],
             retargets: 0,
             misses: 0,
             overtaken: 0,
+            has_young_words: false,
         };
         let part = PartRef { family: FamilyRef { id, serial }, part: Part::State };
         Arc::new_cyclic(|own_address| FamilyCore {
@@ -193,6 +196,14 @@ impl FamilyCore {
         self.engine.upgrade().expect("an engine outlives calls through it")
     }
 
+    /// As [`EngineCore::tidy_if_due`], for a caller that has no handle.
+    #[inline]
+    pub fn tidy_if_due(&self) {
+        if self.shared.tidying.is_due(&self.shared.garbage) {
+            self.engine().tidy_if_due();
+        }
+    }
+
     /// Takes the family's lock. Any shard's lock must be taken before it.
     #[inline]
     pub fn lock(&self) -> Locked<'_, FamilyState> {
@@ -239,19 +250,31 @@ impl FamilyCore {
         count
     }
 
-    /// Makes an unlinked site, in the shard whose turn it is. The cell lasts as long as the site.
-    pub fn create_site(&self, engine: &EngineCore, spec: &SiteSpec) -> NonNull<SiteCell> {
-        let number = self.turn.load(Ordering::Relaxed);
-        if self.shards[usize::from(number)].get().is_none() {
-            self.add_shards_up_to(engine, number);
+    /// Makes an unlinked site for each of `specs`, in the shards whose turn it is, and shows its
+    /// cell to `made`. A cell lasts as long as its site.
+    #[inline]
+    pub fn create_sites(
+        &self,
+        engine: &EngineCore,
+        specs: &[SiteSpec],
+        mut made: impl FnMut(NonNull<SiteCell>),
+    ) {
+        let mut specs = specs.iter();
+        while specs.len() > 0 {
+            let number = self.turn.load(Ordering::Relaxed);
+            if self.shards[usize::from(number)].get().is_none() {
+                self.add_shards_up_to(engine, number);
+            }
+            let mut shard = self.lock_shard(number);
+            for spec in &mut specs {
+                let serial = engine.next_site_serial();
+                made(NonNull::from(shard.cache.create(spec, serial)));
+                if shard.cache.has_had_its_turn() {
+                    self.turn.store(self.next_turn(number, serial), Ordering::Relaxed);
+                    break;
+                }
+            }
         }
-        let mut shard = self.lock_shard(number);
-        let serial = engine.next_site_serial();
-        let cell = NonNull::from(shard.cache.create(spec, serial));
-        if shard.cache.has_had_its_turn() {
-            self.turn.store(self.next_turn(number, serial), Ordering::Relaxed);
-        }
-        cell
     }
 
     /// The shard that gets new sites after the shard `number`.
@@ -270,10 +293,13 @@ impl FamilyCore {
         // meanwhile.
         let _families = engine.lock_families();
         // A sweep counts the shards with the family locked.
-        let _state = self.lock();
+        let state = self.lock();
         for number in self.shard_count()..=last {
             let id = ShardId { family: self.id(), number };
-            let cache = SiteCache::new(id, self.rules, Arc::clone(&self.shared.garbage));
+            let mut cache = SiteCache::new(id, self.rules, Arc::clone(&self.shared.garbage));
+            if state.has_young_words {
+                cache.start_young_words();
+            }
             let shard = Shard::new(cache, ShardCode::new(id, Arc::clone(&self.code)));
             let part = PartRef { family: self.reference(), part: Part::Shard(number) };
             self.shards[usize::from(number)]
@@ -282,8 +308,8 @@ impl FamilyCore {
     }
 }
 
-/// Reclaiming. Each part leaves the worklist if it has no garbage left, and before its lock is let
-/// go (rule `worklist`).
+/// Reclaiming. Each part sets its alarm, and leaves the worklist if it has no garbage left, before
+/// its lock is let go (rule `worklist`).
 impl FamilyCore {
     /// Frees what the hashed tables retired before `epoch` was taken, and shrinks them and the
     /// watches.
@@ -291,6 +317,8 @@ impl FamilyCore {
         let mut state = self.lock();
         let shrunk_selectors = state.tables.reclaim(epoch);
         state.watches.shrink();
+        let next_review = state.tables.next_review().filter(|_| self.rules.recovers);
+        self.state.set_alarm(next_review, &state);
         if !state.tables.has_garbage() {
             mutant!("tables-unlisted-unlocked", {
                 drop(state);
@@ -325,6 +353,7 @@ impl FamilyCore {
         // SAFETY: the caller vouches for the grace period.
         let vacated = unsafe { self.linker().reclaim_shard(code, epoch) };
         shard.arm_slots(self, vacated);
+        self.shard(number).set_alarm(shard.cache.next_review(), &shard);
         if !safeguard!("shard-unlisted-with-garbage", shard.has_garbage()) {
             self.shard(number).leave_worklist(&shard);
         }
@@ -357,7 +386,7 @@ impl FrozenFamily<'_> {
         for (total, own) in stats.invalidations.iter_mut().zip(self.state.by_cause) {
             *total += own;
         }
-        stats.hashed_answers += self.state.tables.len() as u64;
+        self.state.tables.add_stats(stats);
         stats.retargets += self.state.retargets;
         stats.misses += self.state.misses;
         stats.overtaken += self.state.overtaken;

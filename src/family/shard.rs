@@ -5,7 +5,7 @@
 //! `link`.
 
 use super::core::FamilyCore;
-use crate::cache::{Decision, Input, SiteCache, TableUse};
+use crate::cache::{Cases, Change, Decision, Input, SiteCache, TableUse};
 use crate::id::{InlineSlotId, PatchPointId, SiteIndex};
 use crate::link::{Relink, ShardCode, SiteToLink};
 use crate::observe::{Event, Stats};
@@ -26,50 +26,71 @@ impl Shard {
         Shard { cache, code, misses: 0, overtaken: 0 }
     }
 
-    /// Changes a site as the policy says, and relinks it. Returns an event if the site changed,
-    /// which the caller gives to the hook once it holds no lock.
+    /// Changes a site as the policy says, and relinks it. Returns an event if the VM can see the
+    /// change, which the caller gives to the hook once it holds no lock. No answer is added to a
+    /// hashed table.
     pub fn change(
         &mut self,
         family: &FamilyCore,
         site: SiteIndex,
         input: Input<'_>,
     ) -> Option<Event> {
-        let event = self.change_cases(family, site, input)?;
-        self.relink(family, site, Relink::after(event.reason));
-        Some(event)
-    }
-
-    /// The first half of [`change`](Self::change). If it returns an event, the caller must relink
-    /// the site before it lets go of the shard. No answer is added to a hashed table.
-    pub fn change_cases(
-        &mut self,
-        family: &FamilyCore,
-        site: SiteIndex,
-        input: Input<'_>,
-    ) -> Option<Event> {
         let decision = self.cache.decide(site, input);
-        self.commit(family, site, decision)
+        let change = self.commit(family, site, decision)?;
+        self.relink(family, site, Relink::after(change.reason));
+        change.event
     }
 
     /// Gives the site the cases that the policy has decided on, and counts it among the users of
-    /// its selector's table for as long as it probes the table.
+    /// its selector's table for as long as it probes the table. If it changes, the caller must
+    /// relink it before it lets go of the shard.
     #[inline]
     pub fn commit(
         &mut self,
         family: &FamilyCore,
         site: SiteIndex,
         decision: Decision,
-    ) -> Option<Event> {
+    ) -> Option<Change> {
         let table_use = decision.table_use;
         let mut new_table = None;
         if table_use == TableUse::Starts {
             new_table = Some(family.lock().tables.acquire(self.cache.rules(site).selector));
         }
-        let event = self.cache.commit(site, decision, new_table);
+        let may_forget_shown_case = decision.may_forget() && self.cache.has_shown_profile(site);
+        let old_set = may_forget_shown_case.then(|| self.cache.case_set(site).clone());
+
+        let change = self.cache.commit(site, decision, new_table);
         if table_use == TableUse::Stops {
             family.lock().tables.release(self.cache.rules(site).selector);
         }
-        event
+        if let Some(old_set) = old_set {
+            safeguard!(
+                "forgotten-case-not-reported",
+                self.keep_reporting(family, site, old_set.cases())
+            );
+        }
+        change
+    }
+
+    /// Has invalidations go on reporting the site for each of its `old` cases that it has just
+    /// forgotten, since the VM may have built upon that (rule `trials`).
+    fn keep_reporting(&self, family: &FamilyCore, site: SiteIndex, old: Cases<'_>) {
+        let kept = self.cache.case_set(site).cases().list;
+        let reference = self.cache.reference(site);
+        for case in old.list {
+            if !kept.iter().any(|own| (own.key, own.action) == (case.key, case.action)) {
+                let subject = family.subject(old.selector, case.key);
+                let tokens = old.tokens_of(case.key).collect();
+                family.lock().watches.add_forgotten(reference, subject, case.action, tokens);
+            }
+        }
+    }
+
+    /// Reviews the sites whose time has come, and adds to `events`.
+    pub fn review(&mut self, family: &FamilyCore, events: &mut Vec<Event>) {
+        for site in self.cache.due_for_review() {
+            events.extend(self.change(family, site, Input::Review));
+        }
     }
 
     /// Brings the site's machine code, if it has any, into line with its cases.
@@ -121,6 +142,9 @@ impl Shard {
         }
         let selector = self.cache.rules(site).selector;
         let probes_table = self.cache.case_set(site).cases().table().is_some();
+        if self.cache.has_shown_profile(site) {
+            family.lock().watches.remove_forgotten(self.cache.reference(site).id);
+        }
         self.cache.free(site);
         if probes_table {
             family.lock().tables.release(selector);

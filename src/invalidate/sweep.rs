@@ -14,16 +14,19 @@
 //! | is still in a resolver | The sweep first adds itself to the *history*, which a miss reads before it caches anything. |
 //! | is being copied from a table to a site | The miss holds the site's shard throughout, so the sweep finds it in the table or in the site. |
 //! | is being copied from a site to a watch | The watches come last, and a watch reads the history too. |
+//! | is being forgotten by a site that has shown it | It joins the watches' conditions while the site's shard is held. |
 //!
 //! Removing a case is enough to stop calls to it, because no patch point leads to a stub with a
 //! case that its site lacks: see `link/relink.rs`.
 
 use crate::cache::{Input, SiteCell, SiteRules};
 use crate::family::{FamilyCore, Shard};
-use crate::id::SiteIndex;
-use crate::observe::{Case, Cause, Event};
+use crate::id::{SiteIndex, SiteRef};
+use crate::observe::{Affected, Case, Cause, Event};
 use crate::os::{Host, Os};
 use crate::selection::{Replacement, Selection};
+use crate::watch::Assumer;
+use crate::words::Extent;
 
 /// The most sites that a sweep changes before it lets go of their shard, so that a large
 /// invalidation does not hold up misses for long.
@@ -37,6 +40,8 @@ pub struct Sweep<'a> {
     pub(super) events: Vec<Event>,
     /// The user word of each watch that has fired.
     pub(super) fired: Vec<u64>,
+    /// The sites that had forgotten a selected answer, after showing it in their profiles.
+    forgetful: Vec<SiteRef>,
 }
 
 /// What a sweep does to the answers that it selects in sites.
@@ -52,7 +57,21 @@ enum Edit {
 
 impl<'a> Sweep<'a> {
     pub(super) fn new(family: &'a FamilyCore) -> Sweep<'a> {
-        Sweep { family, events: Vec::new(), fired: Vec::new() }
+        Sweep { family, events: Vec::new(), fired: Vec::new(), forgetful: Vec::new() }
+    }
+
+    /// The sites to report. One may come twice.
+    pub(super) fn affected(&self) -> Vec<Affected> {
+        let changed = |event: &Event| Affected { site: event.site, user_word: event.user_word };
+        let mut affected = Vec::from_iter(self.events.iter().map(changed));
+        for &site in &self.forgetful {
+            let shard = self.family.lock_shard(site.shard);
+            if let Some(index) = shard.cache.find(site) {
+                let user_word = shard.cache.miss_site(index).user_word;
+                affected.push(Affected { site: site.id, user_word });
+            }
+        }
+        affected
     }
 
     pub fn family(&self) -> &'a FamilyCore {
@@ -187,11 +206,16 @@ impl<'a> Sweep<'a> {
         // invalidation of the same answer would find no watch left, and could return while a
         // watchpoint was still open.
         let mut state = self.family.lock();
-        let watches = state.watches.take_matching(selection);
+        let assumers = state.watches.take_matching(selection);
         mutant!("watches-fired-unlocked", { drop(state) });
-        for watch in watches {
-            if self.family.linker().fire(&watch) {
-                self.fired.push(watch.user_word);
+        for assumer in assumers {
+            match assumer {
+                Assumer::Watch(watch) => {
+                    if self.family.linker().fire(&watch) {
+                        self.fired.push(watch.user_word);
+                    }
+                }
+                Assumer::Site(site) => self.forgetful.push(site),
             }
         }
     }
@@ -234,12 +258,14 @@ impl Sweep<'_> {
         self.family.add_to_history(&mut self.family.lock(), &Selection::All);
     }
 
-    /// Makes unlinked each site whose rules `is_wanted` accepts.
-    pub fn reset_sites(&mut self, is_wanted: impl Fn(&SiteRules) -> bool) {
+    /// Makes unlinked each site in `extent` whose rules `is_wanted` accepts.
+    pub fn reset_sites(&mut self, extent: Extent, is_wanted: impl Fn(&SiteRules) -> bool) {
         for number in 0..self.family.shard_count() {
             let mut shard = self.family.lock_shard(number);
-            for site in shard.cache.sites_made_for(&is_wanted) {
-                self.events.extend(shard.change(self.family, site, Input::Reset));
+            for site in shard.cache.sites_in(extent) {
+                if is_wanted(shard.cache.rules(site)) {
+                    self.events.extend(shard.change(self.family, site, Input::Reset));
+                }
             }
         }
     }
@@ -266,7 +292,7 @@ fn all_answers_for(site: &SiteRules) -> Selection {
 /// An answer that is being resolved meanwhile is not in the list, and may hold words that the
 /// caller is about to move or free. So this overtakes all of those, as an invalidation of
 /// everything would.
-pub fn list_answers(family: &FamilyCore) -> Vec<Case> {
+pub(super) fn list_answers(family: &FamilyCore) -> Vec<Case> {
     let mut cases = Vec::new();
     let mut state = family.lock();
     let stamp = family.add_to_history(&mut state, &Selection::All);

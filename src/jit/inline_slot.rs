@@ -8,7 +8,7 @@ use crate::address::CodePtr;
 use crate::describe::SlotOptions;
 use crate::engine::Engine;
 use crate::error::Error;
-use crate::family::{Family, FamilyCore};
+use crate::family::{Family, FamilyCore, Shard};
 use crate::link::{AttachPlace, SlotFault, SlotRef};
 use crate::memory::CodeWriter;
 use crate::site::Site;
@@ -28,8 +28,9 @@ use crate::site::Site;
 ///   out to be of no use.
 ///
 /// It destroys what that call would, unless it has [registers of its own](SlotOptions). Its first
-/// code is written at once, and other code only by an [`epoch`](Engine::epoch) and its
-/// [`reclaim`](Engine::reclaim). So **no point inside a slot is a safepoint**.
+/// code is written at once. Other code is written by an [`epoch`](Engine::epoch) and its
+/// [`reclaim`](Engine::reclaim), or in a [single-threaded](crate::EngineBuilder::single_threaded)
+/// engine as soon as the site is hot. So **no point inside a slot is a safepoint**.
 #[must_use = "dropping an inline slot closes it"]
 pub struct InlineSlot {
     family: Family,
@@ -139,11 +140,21 @@ impl Site {
         fallback: CodePtr,
         options: &SlotOptions,
     ) -> Result<InlineSlot, Error> {
+        self.attach_slot_in(&mut self.lock_shard(), place, fallback, options)
+    }
+
+    /// `shard` is the site's.
+    pub(super) fn attach_slot_in(
+        &self,
+        shard: &mut Shard,
+        place: &AttachPlace,
+        fallback: CodePtr,
+        options: &SlotOptions,
+    ) -> Result<InlineSlot, Error> {
         let family = self.family().core();
         let code = family.linker().machine_code()?;
         let form = options.form(family.layout())?;
         let index = self.cell().index();
-        let mut shard = self.lock_shard();
         let user_word = shard.cache.miss_site(index).user_word;
         let fault = SlotFault { site: self.id(), user_word, fallback };
         let slot = code.attach_slot(&mut shard.code, index, place, form, fault)?;

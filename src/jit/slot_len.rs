@@ -7,6 +7,7 @@ use crate::family::{Family, FamilyCore};
 use crate::link::{Ruler, SiteToLink};
 use crate::site::Site;
 use crate::stubs::action::Action;
+use crate::stubs::plan::Otherwise;
 use crate::stubs::slot::{InlineCase, SlotForm};
 
 impl Site {
@@ -22,9 +23,10 @@ impl Site {
         let (form, places) = form_and_places(family, options)?;
         let index = self.cell().index();
         let shard = self.lock_shard();
-        let cases = shard.cache.case_set(index);
+        // A trial passes, and a slot's length does not.
+        let cases = &shard.cache.case_set_without_trial(index);
         let mut table = None;
-        if cases.cases().table().is_some() {
+        if let Otherwise::Megamorphic(_) = cases.cases().plan().otherwise {
             table = family.lock().tables.stub_table(cases.cases().selector);
         }
         let hottest = shard.cache.hottest(index);

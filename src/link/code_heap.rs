@@ -89,17 +89,21 @@ impl CodeHeap {
         Ok(code)
     }
 
-    /// Frees the thunks and the blocks that were dropped before `epoch` was taken.
+    /// Frees the thunks and the blocks that were dropped before `epoch` was taken. Returns the size
+    /// of those blocks.
     ///
     /// # Safety
     /// A grace period has passed since `epoch` was taken.
-    pub unsafe fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) {
+    pub unsafe fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) -> usize {
         self.miss_entries.reclaim(epoch, garbage);
+        let mut freed_bytes = 0;
         for block in self.dropped_blocks.reclaim(epoch, garbage) {
+            freed_bytes += block.len as usize;
             // SAFETY: it was dropped before the epoch, so no thread is in it or will enter it.
             unsafe { self.memory.free_vm_code(block) };
         }
         self.memory.trim();
         self.no_room_near.clear();
+        freed_bytes
     }
 }

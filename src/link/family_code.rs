@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::recent_origins::RecentOrigins;
 use super::slots::SlotTables;
 use super::stubs::Stubs;
 use crate::arch::host::{abi, site};
@@ -22,6 +23,7 @@ pub struct FamilyCode {
     pub(super) second_word: SecondWord,
     /// The word by which a miss finds the family again. Each miss entry hands it to the trampoline.
     pub(super) context: u64,
+    pub recent_origins: RecentOrigins,
     pub(super) stubs: Lock<Stubs>,
     names: Lock<Names>,
     pub(super) slot_tables: Lock<SlotTables>,
@@ -52,6 +54,7 @@ impl FamilyCode {
             layout,
             second_word,
             context,
+            recent_origins: RecentOrigins::default(),
             stubs: Lock::new(Stubs::default()),
             names: Lock::new(Names::default()),
             slot_tables: Lock::new(SlotTables::default()),

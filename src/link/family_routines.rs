@@ -1,5 +1,5 @@
-//! The routines that are freed only with their family: its miss entries, its thunks and its
-//! handlers' own code (rule `retiring-families`).
+//! The routines that are freed only with their family: its miss entries, its cold stubs, its thunks
+//! and its handlers' own code (rule `retiring-families`).
 
 use std::ops::Range;
 
@@ -19,8 +19,8 @@ pub struct FamilyRoutines {
 }
 
 impl FamilyRoutines {
-    /// Makes a miss entry or a handler's code in `arena`, and returns its address. Returns `None`
-    /// if there is no room.
+    /// Makes a miss entry, a cold stub or a handler's code in `arena`, and returns its address.
+    /// Returns `None` if there is no room.
     pub fn generate(
         &mut self,
         memory: &mut CodeMemory,

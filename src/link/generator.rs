@@ -5,6 +5,8 @@
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
+
 use super::family_code::FamilyCode;
 use super::machine_code::MachineCode;
 use super::routines::{self, Generated};
@@ -14,6 +16,7 @@ use crate::address::ExecAddr;
 use crate::arch::host::lower::Lowering;
 use crate::id::ArenaId;
 use crate::memory::Run;
+use crate::stubs::cold::ColdProbe;
 use crate::stubs::plan::{OriginSource, Routine};
 
 /// Runs start short, so that a shard with few stubs strands little memory, and double up to this.
@@ -26,6 +29,8 @@ pub struct Generator {
     /// The family's miss entries that this shard has used, by arena and then by [`OriginSource`].
     /// It is a copy of the code heap's list, which needs that lock.
     miss_entries: Vec<[Option<ExecAddr>; 2]>,
+    /// The shard's cold stubs, which are freed with its family.
+    cold_stubs: FxHashMap<(ArenaId, OriginSource), ExecAddr>,
     run: Option<Run>,
     /// The length to ask for when the run is used up.
     next_run_bytes: u64,
@@ -36,6 +41,7 @@ impl Generator {
         Generator {
             lowering: Lowering::new(Arc::clone(&family.layout)),
             miss_entries: Vec::new(),
+            cold_stubs: FxHashMap::default(),
             run: None,
             next_run_bytes: 0,
         }
@@ -144,6 +150,30 @@ impl Generator {
         if let Some(run) = self.run.take() {
             code.heap.lock().memory.return_run(run);
         }
+    }
+
+    /// The cold stub for a patch point at `place`, which is made if need be. `table` is the shard's.
+    /// `None` if there is no room for it.
+    pub fn cold_stub(
+        &mut self,
+        code: &MachineCode,
+        family: &FamilyCode,
+        table: ColdProbe,
+        place: StubPlace,
+    ) -> Option<ExecAddr> {
+        let StubPlace { arena, origin, .. } = place;
+        if let Some(&known) = self.cold_stubs.get(&(arena, origin)) {
+            return Some(known);
+        }
+        let routine = Routine::ColdStub { table, origin, miss: self.own_miss_entry(place).get() };
+        let heap = &mut *code.heap.lock();
+        if heap.memory.is_full(arena) {
+            return None;
+        }
+        let routines = heap.miss_entries.routines_of(family.id);
+        let made = routines.generate(&mut heap.memory, arena, &mut self.lowering, &routine)?;
+        self.cold_stubs.insert((arena, origin), made);
+        Some(made)
     }
 
     /// The miss entry of the patch point at `place`, which was made when that was attached.

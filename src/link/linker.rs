@@ -10,12 +10,12 @@
 use super::family_code::FamilyCode;
 use super::machine_code::MachineCode;
 use super::relink::{Relink, SiteToLink};
+use super::relocation::RelocatedStubs;
 use super::shard_code::ShardCode;
-use super::stubs::StaleStubs;
 use super::watch_state::WatchState;
 use crate::cache::SiteCache;
 use crate::error::Error;
-use crate::id::{FamilyId, InlineSlotId, MissSite, PatchPointId};
+use crate::id::{FamilyId, InlineSlotId, MissSite, PatchPointId, SiteIndex};
 use crate::observe::Stats;
 use crate::stubs::handlers::HandlerCode;
 use crate::stubs::program::CheckedProgram;
@@ -68,30 +68,17 @@ pub trait Linker: Send + Sync {
     /// it returns.
     fn map_detached_words(&self, _family: FamilyId, _mapper: &mut WordMapper<'_>) {}
 
-    /// Rewrites the family's stubs, where they are, with the words that `mapper` gives. Returns
-    /// those that could not be rewritten.
+    /// Gives a site's machine code the words that `mapper` gives, which its record has already.
+    /// Returns the inline slots that this has emptied, to be armed.
     ///
     /// # Safety
-    /// No thread is in one of the family's stubs, or enters one before the next barrier.
-    unsafe fn relocate_stubs(
-        &self,
-        _family: &FamilyCode,
-        _mapper: &mut WordMapper<'_>,
-    ) -> StaleStubs {
-        StaleStubs::default()
-    }
-
-    /// Points at its miss entry each of the shard's patch points that has a `stale` stub, and
-    /// empties its inline slots that are out of date for `sites`, whose words have already moved.
-    /// Returns those slots, to be armed.
-    ///
-    /// # Safety
-    /// No thread is in one of the shard's slots, or enters one before the next barrier.
-    unsafe fn relocate_shard(
+    /// No thread is in one of the family's stubs or slots, or enters one before the next barrier.
+    unsafe fn relocate_site(
         &self,
         _shard: &mut ShardCode,
         _sites: &SiteCache,
-        _stale: &StaleStubs,
+        _site: SiteIndex,
+        _stubs: &mut RelocatedStubs,
         _mapper: &mut WordMapper<'_>,
     ) -> Vec<InlineSlotId> {
         Vec::new()
@@ -100,6 +87,16 @@ pub trait Linker: Send + Sync {
     /// Whether a site that has inline slots has changed since this was last asked.
     fn take_changed_slots(&self) -> bool {
         false
+    }
+
+    /// Whether a reclaim would give a slot better code, or free much of the VM's.
+    fn wants_reclaim(&self) -> bool {
+        false
+    }
+
+    /// Whether there is enough code memory left to replace stubs that work.
+    fn has_room_to_spare(&self) -> bool {
+        true
     }
 
     /// Frees the family's stubs that became idle before `epoch` was taken, and empties the shard's

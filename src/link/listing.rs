@@ -45,6 +45,8 @@ pub struct PatchPointListing {
 pub enum TargetListing {
     MissEntry(ExecAddr),
     Callee(ExecAddr),
+    /// The cold stub, whose table has this many cases for the patch point.
+    Cold(usize),
     Stub(StubListing),
 }
 
@@ -82,6 +84,9 @@ fn list_patch_point(code: &MachineCode, shard: &ShardCode, id: PatchPointId) -> 
         Destination::Unset | Destination::MissEntry => {
             TargetListing::MissEntry(relink::miss_entry(shard, id).address)
         }
+        Destination::Cold => TargetListing::Cold(
+            shard.cold_table.as_ref().map_or(0, |table| table.count_of(point.origin)),
+        ),
         Destination::Callee(callee) => TargetListing::Callee(callee),
         Destination::Stub(stub) => {
             let stub = &shard.family.stubs.lock()[stub];

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use super::code_heap::CodeHeap;
 use super::family_code::FamilyCode;
@@ -10,16 +10,16 @@ use super::linker::{AfterFork, ForkSide, Linker};
 use super::origins::{AtOrigin, Origins, PatchPointRef};
 use super::patch_check::check_patching;
 use super::relink::{Relink, SiteToLink};
+use super::relocation::RelocatedStubs;
 use super::shard_code::ShardCode;
 use super::slots::{SlotFault, SlotMap};
-use super::stubs::StaleStubs;
 use super::watch_state::WatchState;
 use super::{attach, relink, relocation};
 use crate::address::ExecAddr;
 use crate::cache::SiteCache;
 use crate::debug::ToolOptions;
 use crate::error::Error;
-use crate::id::{ArenaId, FamilyId, InlineSlotId, MissSite, PatchPointId};
+use crate::id::{ArenaId, FamilyId, InlineSlotId, MissSite, PatchPointId, SiteIndex};
 use crate::memory::{Arenas, Block, CodeMemory, Spacing, WriteScope};
 use crate::observe::Stats;
 use crate::os::{Host, HostOptions, Os};
@@ -47,6 +47,10 @@ pub struct MachineCode {
     /// Some shard may have an inline slot whose site has changed. It only spares an epoch the
     /// search when none has.
     has_changed_slots: AtomicBool,
+    /// Some inline slot's site is in use, and a reclaim may give the slot better code for it.
+    has_waiting_slot: AtomicBool,
+    /// The size of the VM's blocks that have been dropped and not yet freed.
+    dropped_code_bytes: AtomicUsize,
     pub(super) garbage: Arc<Garbage>,
     pub(super) host: HostOptions,
     /// A profiler or a debugger wants to be told of each stub.
@@ -75,6 +79,8 @@ impl MachineCode {
             origins: Lock::new(Origins::default()),
             slot_map: SlotMap::default(),
             has_changed_slots: AtomicBool::new(false),
+            has_waiting_slot: AtomicBool::new(false),
+            dropped_code_bytes: AtomicUsize::new(0),
             garbage,
             host: options.host,
             is_profiled: options.tools.want_names(),
@@ -113,6 +119,16 @@ impl MachineCode {
         self.has_changed_slots.store(true, Ordering::Relaxed);
     }
 
+    /// Has the engine want a reclaim, until the next epoch.
+    pub(super) fn note_waiting_slot(&self) {
+        self.has_waiting_slot.store(true, Ordering::Relaxed);
+    }
+
+    /// Has the only thread of a single-threaded engine drop the instructions that it has fetched.
+    pub(super) fn resynchronise(&self) {
+        Host::barrier(self.host).expect("a barrier for one thread makes no system call");
+    }
+
     /// An address in each arena, any of which may get the VM's next block of code.
     pub fn addresses_of_blocks(&self) -> Result<Vec<ExecAddr>, Error> {
         let memory = &self.heap.lock().memory;
@@ -140,6 +156,7 @@ impl MachineCode {
 
     /// Has a later reclaim free a block of the VM's. Nothing in the block is attached any longer.
     pub fn retire_block(&self, block: Block) {
+        self.dropped_code_bytes.fetch_add(block.len as usize, Ordering::Relaxed);
         self.heap.lock().dropped_blocks.push(block, 0, &self.garbage);
     }
 
@@ -194,35 +211,45 @@ impl Linker for MachineCode {
         self.origins.lock().map_words(family, mapper);
     }
 
-    unsafe fn relocate_stubs(
-        &self,
-        family: &FamilyCode,
-        mapper: &mut WordMapper<'_>,
-    ) -> StaleStubs {
-        // SAFETY: the caller keeps every thread out of the family's stubs.
-        unsafe { relocation::relocate_stubs(self, family, mapper) }
-    }
-
-    unsafe fn relocate_shard(
+    unsafe fn relocate_site(
         &self,
         shard: &mut ShardCode,
         sites: &SiteCache,
-        stale: &StaleStubs,
+        site: SiteIndex,
+        stubs: &mut RelocatedStubs,
         mapper: &mut WordMapper<'_>,
     ) -> Vec<InlineSlotId> {
-        relocation::leave_stale_stubs(self, shard, stale);
-        // SAFETY: the caller keeps every thread out of the shard's slots.
-        unsafe { relocation::vacate_slots(self, shard, sites, mapper) }
+        // SAFETY: the caller keeps every thread out of the family's stubs.
+        unsafe { relocation::relocate_patch_points(self, shard, site, stubs, mapper) };
+        if !shard.slots.has_any(site) {
+            return Vec::new();
+        }
+        let user_word = sites.miss_site(site).user_word;
+        // SAFETY: the caller keeps every thread out of the site's slots.
+        unsafe { relocation::vacate_slots(self, shard, site, user_word, mapper) }
     }
 
     fn take_changed_slots(&self) -> bool {
+        self.has_waiting_slot.store(false, Ordering::Relaxed);
         self.has_changed_slots.swap(false, Ordering::Relaxed)
+    }
+
+    fn wants_reclaim(&self) -> bool {
+        self.has_waiting_slot.load(Ordering::Relaxed)
+            || self.dropped_code_bytes.load(Ordering::Relaxed) >= self.garbage.worthwhile_bytes()
+    }
+
+    fn has_room_to_spare(&self) -> bool {
+        self.heap.lock().memory.has_room_to_spare()
     }
 
     unsafe fn reclaim_shard(&self, shard: &mut ShardCode, epoch: Tick) -> Vec<InlineSlotId> {
         shard.patch_points.shrink();
         if let Some(generator) = &mut shard.generator {
             generator.return_run(self);
+        }
+        if let Some(table) = &mut shard.cold_table {
+            table.reclaim(epoch, &self.garbage);
         }
         let vacated = shard.slots.reclaim(&shard.family, epoch, &self.garbage);
 
@@ -242,7 +269,8 @@ impl Linker for MachineCode {
         self.origins.lock().reclaim(epoch, &self.garbage);
         heap.gates.reclaim(epoch, &self.slot_map, &self.garbage);
         // SAFETY: the caller vouches for the grace period.
-        unsafe { heap.reclaim(epoch, &self.garbage) };
+        let freed_bytes = unsafe { heap.reclaim(epoch, &self.garbage) };
+        self.dropped_code_bytes.fetch_sub(freed_bytes, Ordering::Relaxed);
     }
 
     unsafe fn free_families(&self, families: &[FamilyId]) {

@@ -2,8 +2,8 @@
 //!
 //! A *patch point* is a branch whose target the engine rewrites. It is a call in the VM's own code,
 //! or the jump in a *thunk*, which is a small routine of ours. To *link* a site is to point each of
-//! its patch points at the right place for its cases: a stub, the callee itself, or the *miss
-//! entry* that leads into Rust.
+//! its patch points at the right place for its cases: a stub, the callee itself, the *cold
+//! stub* that serves a site until it is hot, or the *miss entry* that leads into Rust.
 //!
 //! This module is told a site's cases, and nothing of how they came about. The operations reach it
 //! through the [`Linker`] trait. Read `linker.rs`, then `relink.rs`, `patch_points.rs` and
@@ -15,11 +15,12 @@
 //! |---|---|---|---|
 //! | [`MachineCode`] | engine | code memory, miss entries, and what is attached where | the code heap's, and the origins' |
 //! | [`FamilyCode`] | family | the stubs and the slots' tables, which its sites share | one for each of those, and the names' |
-//! | [`ShardCode`] | shard | its sites' patch points and inline slots | none: its shard is locked already |
+//! | [`ShardCode`] | shard | its sites' patch points and inline slots, and its cold table | none: its shard is locked already |
 
 mod attach;
 mod attach_place;
 mod code_heap;
+mod cold_table;
 mod family_code;
 mod family_routines;
 mod gates;
@@ -32,6 +33,7 @@ mod miss_entries;
 mod origins;
 mod patch_check;
 mod patch_points;
+mod recent_origins;
 mod relink;
 mod relocation;
 mod routines;
@@ -50,6 +52,7 @@ pub use machine_code::{CodeOptions, MachineCode};
 pub use origins::{AtOrigin, PatchPointRef};
 pub use patch_points::PatchPointKind;
 pub use relink::{Relink, SiteToLink};
+pub use relocation::RelocatedStubs;
 pub use shard_code::ShardCode;
 pub use slots::{Ruler, SlotFault, check_slot_len};
 pub use watch_state::WatchState;

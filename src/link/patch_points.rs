@@ -8,7 +8,7 @@ use std::ops::Index;
 use super::attach_place::VmBranch;
 use super::machine_code::MachineCode;
 use super::miss_entries::Thunk;
-use super::stubs::{StaleStubs, StubPlace};
+use super::stubs::StubPlace;
 use crate::address::ExecAddr;
 use crate::arch::Branch;
 use crate::arch::host::site;
@@ -61,6 +61,9 @@ pub enum Destination {
     /// Whatever the VM emitted. A patch point is so only while it is being attached.
     Unset,
     MissEntry,
+    /// The shard's cold stub. The patch point's cases are in the cold table, unless that has been
+    /// emptied since.
+    Cold,
     Stub(StubId),
     /// The callee of a bound site, with no stub between.
     Callee(ExecAddr),
@@ -189,13 +192,6 @@ impl PatchPoints {
 
     pub fn entry_of(&self, site: SiteIndex) -> Option<PatchPointId> {
         self.first_of(site).filter(|&first| self.all[first].kind == PatchPointKind::Entry)
-    }
-
-    /// The patch points that lead to one of `stubs`.
-    pub(super) fn leading_to(&self, stubs: &StaleStubs) -> Vec<PatchPointId> {
-        let leads_there =
-            |point: &PatchPoint| point.stub().is_some_and(|stub| stubs.contains(&stub));
-        self.all.iter().filter(|(_, point)| leads_there(point)).map(|(id, _)| id).collect()
     }
 
     /// Adds the patch point of a branch in the VM's code, which is patched where it is.

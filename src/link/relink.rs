@@ -4,7 +4,16 @@
 //! The invariant is that a patch point may lead to a stub which *lacks* some of its site's cases,
 //! but never to one with a case that the site lacks. So a site that loses a case is at once pointed
 //! at its miss entry, which always exists, and gets a new stub only at its next miss. A site that
-//! gains a case gets a new stub, or keeps the old one if code memory is full.
+//! gains a case keeps its old stub if code memory is full.
+//!
+//! A site's first case gets a stub at once, which is quick to make. After that, a growing site goes
+//! to the cold stub, and gets its *best code* only when a miss shows that it is hot:
+//!
+//! ```text
+//! miss entry ──a case──▶ its stub ──another──▶ cold stub ──many calls──▶ its stub
+//!                                                  ▲                        │
+//!                                                  └────────another─────────┘
+//! ```
 
 use std::sync::Arc;
 
@@ -12,14 +21,14 @@ use super::machine_code::MachineCode;
 use super::patch_points::{Destination, Target};
 use super::shaped_stub::ShapedStub;
 use super::shard_code::{ShardCode, generator_of};
-use super::slots::{InlineSlots, SlotTools};
+use super::slots::{InlineSlots, SiteNews, SlotTools};
 use super::stubs::{StubPlace, WantedStub};
 use crate::address::ExecAddr;
 use crate::cache::{CaseSet, Hottest};
 use crate::debug::stub_kind;
 use crate::id::{InlineSlotId, PatchPointId, SiteIndex};
 use crate::observe::Reason;
-
+use crate::stubs::plan::{Otherwise, Plan};
 use crate::table::StubTable;
 
 /// A site, as much of it as linking needs.
@@ -42,13 +51,14 @@ pub enum Relink {
     /// The site has lost or changed a case. The old stub must go at once, and no new one is made
     /// until the next call misses. So an invalidation is quick, and needs no code memory.
     Shrink,
-    /// The site counts or orders its cases differently. The old stub must go, even if memory is
-    /// full.
+    /// The site counts, orders or chooses its cases differently. The old stub must go, even if
+    /// memory is full.
     Replace,
     /// This patch point is new, and goes wherever the VM's compiler left it.
     Start(PatchPointId),
     /// A call through this patch point missed, and yet the site did not change. The patch point may
-    /// be at its miss entry after a [`Shrink`](Self::Shrink), or at a stub for an outgrown table.
+    /// be at its miss entry after a [`Shrink`](Self::Shrink), at a stub for an outgrown table, or
+    /// at the cold stub and now hot.
     CatchUp(PatchPointId),
     /// The selector's table has a smaller generation. A patch point that never missed again would
     /// keep the large one allocated for good.
@@ -66,7 +76,7 @@ impl Relink {
     pub fn after(reason: Reason) -> Relink {
         match reason {
             Reason::Miss => Relink::Grow,
-            Reason::Counting | Reason::Reorder => Relink::Replace,
+            Reason::Counting | Reason::Reorder | Reason::Relearn => Relink::Replace,
             Reason::Invalidated(_) | Reason::Storm | Reason::Retarget | Reason::Reset => {
                 Relink::Shrink
             }
@@ -87,31 +97,28 @@ pub(super) fn relink_site(
     site: SiteToLink<'_>,
     why: Relink,
 ) -> bool {
-    let mut relinking = Relinking { code, shard, site, why, has_made_stub: false };
+    let mut relinking =
+        Relinking { code, shard, site, why, has_made_stub: false, has_new_best_code: false };
     match why {
         Relink::Start(point) | Relink::CatchUp(point) => {
             relinking.patch_point(point);
-            relinking.note_new_table();
+            relinking.tell_slots(false);
         }
         Relink::FollowTable => {
             relinking.all_patch_points();
-            relinking.note_new_table();
+            relinking.tell_slots(false);
         }
         Relink::Grow | Relink::Shrink | Relink::Replace => {
             relinking.all_patch_points();
-            if relinking.shard.slots.has_any(site.index) {
-                relinking.all_slots(InlineSlots::follow);
-                relinking.shard.slots.note_change(code, site.index);
-            }
+            relinking.tell_slots(true);
         }
-        Relink::ArmSlot(slot) => relinking.slot(slot, InlineSlots::improve),
-        Relink::ImproveSlots => relinking.all_slots(InlineSlots::improve),
+        Relink::ArmSlot(slot) => {
+            relinking.with_slots(|slots, tools| slots.improve(tools, slot, site))
+        }
+        Relink::ImproveSlots => relinking.with_slots(|slots, tools| slots.improve_all(tools, site)),
     }
     relinking.has_made_stub
 }
-
-/// [`InlineSlots::follow`] or [`InlineSlots::improve`].
-type SlotUpdate = fn(&mut InlineSlots, &mut SlotTools<'_>, InlineSlotId, SiteToLink<'_>);
 
 /// The relinking of one site.
 struct Relinking<'a> {
@@ -120,6 +127,8 @@ struct Relinking<'a> {
     site: SiteToLink<'a>,
     why: Relink,
     has_made_stub: bool,
+    /// A patch point has just been pointed at the best code for the site.
+    has_new_best_code: bool,
 }
 
 impl Relinking<'_> {
@@ -131,34 +140,34 @@ impl Relinking<'_> {
         }
     }
 
-    fn all_slots(&mut self, update: SlotUpdate) {
-        for slot in Vec::from_iter(self.shard.slots.of(self.site.index)) {
-            self.slot(slot, update);
-        }
-    }
-
-    fn slot(&mut self, id: InlineSlotId, update: SlotUpdate) {
+    fn with_slots(&mut self, update: impl FnOnce(&mut InlineSlots, &mut SlotTools<'_>)) {
         let ShardCode { family, slots, generator, .. } = &mut *self.shard;
         let lowering = &mut generator_of(generator, family).lowering;
-        update(slots, &mut SlotTools { code: self.code, family, lowering }, id, self.site);
+        update(slots, &mut SlotTools { code: self.code, family, lowering });
     }
 
-    /// A megamorphic site's table may have a newer generation than its inline slots probe.
-    fn note_new_table(&mut self) {
-        if self.site.table.is_some() {
-            self.shard.slots.note_change(self.code, self.site.index);
+    /// Lets the site's inline slots follow it, now that its patch points have.
+    #[inline]
+    fn tell_slots(&mut self, has_other_cases: bool) {
+        let site = self.site;
+        if self.shard.slots.has_any(site.index) {
+            let news = SiteNews { has_other_cases, has_new_best_code: self.has_new_best_code };
+            self.with_slots(|slots, tools| slots.follow(tools, site, news));
         }
     }
 
     fn patch_point(&mut self, id: PatchPointId) {
-        if let Some(target) = self.choose_target(id) {
-            // The statistics tell a patch that only follows a table from one that follows a site.
-            let has_stub = self.shard.patch_points[id].stub().is_some();
-            let is_site_unchanged = matches!(self.why, Relink::CatchUp(_) | Relink::FollowTable);
-            let follows_table =
-                has_stub && is_site_unchanged && self.site.cases.cases().table().is_some();
-            patch(self.code, self.shard, id, target, follows_table);
-        }
+        let Some(target) = self.choose_target(id) else { return };
+        let point = &self.shard.patch_points[id];
+        let is_best = matches!(target.destination, Destination::Stub(_) | Destination::Callee(_));
+        self.has_new_best_code |= is_best && point.destination != target.destination;
+
+        // The statistics tell a patch that only follows a table from one that follows a site.
+        let is_site_unchanged = matches!(self.why, Relink::CatchUp(_) | Relink::FollowTable);
+        let follows_table = point.stub().is_some()
+            && is_site_unchanged
+            && self.site.cases.cases().table().is_some();
+        patch(self.code, self.shard, id, target, follows_table);
     }
 
     /// Where the patch point should go. `None` if it is to stay as it is.
@@ -181,11 +190,37 @@ impl Relinking<'_> {
                 .is_some_and(|stub| self.shard.family.stubs.lock()[stub].plan() == plan);
             return if is_unaffected { None } else { Some(miss_entry(self.shard, id)) };
         }
-        match self.find_or_make_stub(point.stub_place()) {
-            Some(stub) => Some(stub),
+
+        let place = point.stub_place();
+        // A site on trial is cold even with one case, since it is likely to see more.
+        let is_growing = self.why == Relink::Grow
+            && (plan.cases.len() > 1 || self.site.cases.cases().is_on_trial());
+        if is_growing && let Some(cold) = self.use_cold_stub(plan, place) {
+            return Some(cold);
+        }
+        if let Some(stub) = self.find_or_make_stub(place) {
+            return Some(stub);
+        }
+        // Code memory is full. The cold stub needs no more, if it has been made.
+        match self.use_cold_stub(plan, place) {
+            Some(cold) => Some(cold),
             None if self.why.is_old_stub_correct() => None,
             None => Some(miss_entry(self.shard, id)),
         }
+    }
+
+    /// Puts the cases of the patch point at `place` in the cold table. `None` if the plan does more
+    /// than compare them, or if there is no room for a cold stub.
+    fn use_cold_stub(&mut self, plan: Plan<'_>, place: StubPlace) -> Option<Target> {
+        if plan.otherwise != Otherwise::Miss || plan.counts() {
+            return None;
+        }
+        let ShardCode { family, generator, cold_table, .. } = &mut *self.shard;
+        let table = cold_table.get_or_insert_default();
+        let generator = generator_of(generator, family);
+        let address = generator.cold_stub(self.code, family, table.probe(), place)?;
+        table.serve(place.from, plan.cases, &family.layout.handlers, &self.code.garbage);
+        Some(Target { destination: Destination::Cold, address })
     }
 
     /// Step 6. The stub is counted as having one more user. `None` if code memory is full.
@@ -239,7 +274,7 @@ pub(super) fn miss_entry(shard: &ShardCode, id: PatchPointId) -> Target {
     Target { destination: Destination::MissEntry, address: generator.own_miss_entry(place) }
 }
 
-/// Step 7. Patches the branch, and then lets go of the stub that it led to.
+/// Step 7. Patches the branch, and then lets go of the stub or the cold cases that it led to.
 #[inline]
 pub(super) fn patch(
     code: &MachineCode,
@@ -248,7 +283,11 @@ pub(super) fn patch(
     target: Target,
     follows_table: bool,
 ) {
-    let mut old_stub = shard.patch_points[id].stub();
+    let point = &shard.patch_points[id];
+    let origin = point.origin;
+    let leaves_cold_stub =
+        point.destination == Destination::Cold && target.destination != Destination::Cold;
+    let mut old_stub = point.stub();
     mutant!("stub-released-before-patch", {
         if let Some(stub) = old_stub.take() {
             shard.family.stubs.lock().release(stub, &code.garbage);
@@ -259,5 +298,8 @@ pub(super) fn patch(
     // way into it has been cut (rule `grace-period`).
     if let Some(stub) = old_stub {
         shard.family.stubs.lock().release(stub, &code.garbage);
+    }
+    if leaves_cold_stub && let Some(table) = &mut shard.cold_table {
+        safeguard!("cold-cases-left-in-table", table.remove(origin, &code.garbage));
     }
 }

@@ -1,50 +1,72 @@
 //! The last step of a relocation: giving machine code the words that a collector has moved.
 //!
-//! The world is stopped, so stubs and slots can be rewritten where they are (rule `stopped-world`).
-//! That needs no code memory, and patch points that lead to a stub need no patch.
+//! The world is stopped, so stubs, cold cases and slots can be rewritten where they are (rule
+//! `stopped-world`). That needs no code memory, and patch points that lead to a stub need no patch.
+//!
+//! An idle stub keeps its old words. Only a site with those very words takes it up again, and for
+//! that site it is right.
+
+use rustc_hash::FxHashMap;
 
 use super::family_code::FamilyCode;
 use super::generator::Generator;
 use super::machine_code::MachineCode;
+use super::patch_points::Destination;
 use super::relink;
 use super::routines;
 use super::shaped_stub::ShapedStub;
-use super::shard_code::ShardCode;
-use super::stubs::{StaleStubs, Stub};
-use crate::cache::{CaseSet, Cases, Draft, SiteCache};
-use crate::id::InlineSlotId;
+use super::shard_code::{ShardCode, generator_of};
+use super::stubs::Stub;
+use crate::cache::{CaseSet, Cases, Draft};
+use crate::id::{InlineSlotId, SiteIndex, StubId};
 use crate::words::WordMapper;
 
-/// Rewrites each stub in use whose words have moved. Returns those that it could not rewrite.
-///
-/// An idle stub keeps its old words. Only a site with those very words takes it up again, and for
-/// that site it is right.
+/// The stubs that one relocation has come to. Sites share stubs, and each must be rewritten only
+/// once.
+#[derive(Default)]
+pub struct RelocatedStubs {
+    /// Whether each now has the new words. No patch point may go on leading to one that has not.
+    is_current: FxHashMap<StubId, bool>,
+    draft: Draft,
+}
+
+/// Rewrites the code that the site's patch points lead to. Where that cannot be done, they go to
+/// their miss entry, and their next call makes a new stub.
 ///
 /// # Safety
 /// No thread is in one of the family's stubs, or enters one before the next barrier.
-pub(super) unsafe fn relocate_stubs(
+pub(super) unsafe fn relocate_patch_points(
     code: &MachineCode,
-    family: &FamilyCode,
+    shard: &mut ShardCode,
+    site: SiteIndex,
+    stubs: &mut RelocatedStubs,
     mapper: &mut WordMapper<'_>,
-) -> StaleStubs {
-    let mut stale = StaleStubs::default();
-    let mut generator = None;
-    let mut moved = Draft::default();
-    family.stubs.lock().edit_all(|id, stub| {
-        if stub.users == 0 {
-            return;
+) {
+    let mut next = shard.patch_points.first_of(site);
+    while let Some(id) = next {
+        next = shard.patch_points.next_after(id);
+        let ShardCode { family, patch_points, generator, cold_table, .. } = &mut *shard;
+        let point = &patch_points[id];
+        if let (Destination::Cold, Some(table)) = (point.destination, cold_table) {
+            let handlers = &family.layout.handlers;
+            safeguard!("cold-cases-not-relocated", table.map_words(point.origin, handlers, mapper));
         }
-        moved.start_from_mapped(stub.cases.cases(), mapper);
-        if moved.cases().plan() == stub.plan() {
-            return;
+        let Some(stub) = point.stub() else { continue };
+        let is_current = *stubs.is_current.entry(stub).or_insert_with(|| {
+            family.stubs.lock().edit(stub, |stub| {
+                stubs.draft.start_from_mapped(stub.cases.cases(), mapper);
+                let moved = stubs.draft.cases();
+                let generator = generator_of(generator, family);
+                // SAFETY: the caller keeps every thread out of the stub.
+                moved.plan() == stub.plan()
+                    || unsafe { rewrite(code, family, generator, stub, moved) }
+            })
+        });
+        if !is_current {
+            let miss_entry = relink::miss_entry(shard, id);
+            relink::patch(code, shard, id, miss_entry, false);
         }
-        let generator = generator.get_or_insert_with(|| Generator::new(family));
-        // SAFETY: the caller keeps every thread out of the stub.
-        if !unsafe { rewrite(code, family, generator, stub, moved.cases()) } {
-            stale.insert(id);
-        }
-    });
-    stale
+    }
 }
 
 /// Makes `stub` carry out `cases`, if their code fits its place. Returns whether it did.
@@ -81,33 +103,21 @@ unsafe fn rewrite(
     true
 }
 
-/// Points each patch point that leads to a stale stub at its miss entry. Its next call makes a new
-/// stub.
-pub(super) fn leave_stale_stubs(code: &MachineCode, shard: &mut ShardCode, stale: &StaleStubs) {
-    if stale.is_empty() {
-        return;
-    }
-    for point in shard.patch_points.leading_to(stale) {
-        let miss_entry = relink::miss_entry(shard, point);
-        relink::patch(code, shard, point, miss_entry, false);
-    }
-}
-
-/// Makes vacant each of the shard's slots whose words have moved, or that was waiting to be armed.
-/// Returns them.
+/// Makes vacant each of the site's slots whose words have moved, or that was waiting to be armed.
+/// Returns them. `user_word` is the site's new one.
 ///
 /// # Safety
-/// No thread is in one of the shard's slots, or enters one before the next barrier.
+/// No thread is in one of the site's slots, or enters one before the next barrier.
 pub(super) unsafe fn vacate_slots(
     code: &MachineCode,
     shard: &mut ShardCode,
-    sites: &SiteCache,
+    site: SiteIndex,
+    user_word: u64,
     mapper: &mut WordMapper<'_>,
 ) -> Vec<InlineSlotId> {
-    let mut ids = Vec::from_iter(shard.slots.ids());
+    let mut ids = Vec::from_iter(shard.slots.of(site));
     ids.retain(|&id| {
         let slot = &shard.slots[id];
-        let user_word = sites.miss_site(slot.site).user_word;
         code.slot_map.set_user_word(slot.range().start, slot.serial, user_word);
         // SAFETY: the caller keeps every thread out of the slot.
         unsafe { shard.slots.relocate(code, &shard.family, id, mapper) }

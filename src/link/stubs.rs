@@ -8,8 +8,6 @@
 use std::ops::Index;
 use std::sync::Arc;
 
-use rustc_hash::FxHashSet;
-
 use super::machine_code::MachineCode;
 use super::patch_points::{Destination, Target};
 use super::routines::Generated;
@@ -23,10 +21,6 @@ use crate::sync::{Garbage, Idle, Tick};
 use crate::table::StubTable;
 use crate::util::digest::Digest;
 use crate::util::interner::{Interned, Interner};
-
-/// Stubs that still have the words from before a relocation, so that no patch point may lead to
-/// them.
-pub type StaleStubs = FxHashSet<StubId>;
 
 /// The record of one stub.
 pub struct Stub {
@@ -179,10 +173,9 @@ impl Stubs {
         }
     }
 
-    /// Lets `edit` change what each stub does, for a relocation. A stub's footprint must stay the
-    /// same.
-    pub fn edit_all(&mut self, edit: impl FnMut(StubId, &mut Stub)) {
-        self.all.edit_all(edit);
+    /// Lets `edit` change what a stub does, for a relocation. Its footprint must stay the same.
+    pub fn edit<R>(&mut self, id: StubId, edit: impl FnOnce(&mut Stub) -> R) -> R {
+        self.all.edit(id, edit)
     }
 
     pub fn has_idle(&self) -> bool {

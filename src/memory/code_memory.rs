@@ -126,6 +126,11 @@ impl CodeMemory {
         self.spaces.len()
     }
 
+    /// Whether an eighth of the budget is left, so that a stub which is given up can be made again.
+    pub fn has_room_to_spare(&self) -> bool {
+        self.budget.left() >= self.budget.limit() / 8
+    }
+
     pub fn add_stats(&self, stats: &mut Stats) {
         stats.code_bytes += self.vm_bytes;
         stats.committed_bytes += self.budget.spent();

@@ -29,8 +29,10 @@ pub struct Miss<'a> {
     /// The family's count of invalidations before the resolver was asked. Any later one may
     /// overtake the answer.
     pub(super) invalidations_seen: u64,
-    /// The answer goes into the hashed table, and the site need not hear of it.
-    pub(super) is_only_for_table: bool,
+    /// The site must hear of the answer.
+    pub(super) is_for_site: bool,
+    /// The hashed table wants the answer, if the site does not keep it.
+    pub(super) is_for_table: bool,
     /// The saved registers of a call. `None` for a lookup.
     pub(super) frame: Option<&'a mut Frame>,
 }
@@ -49,7 +51,8 @@ impl<'a> Miss<'a> {
             receiver_key,
             patch_point,
             invalidations_seen: family.invalidations(),
-            is_only_for_table: false,
+            is_for_site: true,
+            is_for_table: true,
             frame: None,
         }
     }

@@ -6,7 +6,7 @@ use crate::arch::Frame;
 use crate::arch::host::abi;
 use crate::host_memory::HostMemory;
 use crate::os::cpu;
-use crate::stubs::action::Action;
+use crate::stubs::action::{Action, ActionKind};
 use crate::stubs::plan::{Layout, OperandSource};
 use crate::stubs::run;
 
@@ -17,9 +17,13 @@ use crate::stubs::run;
 /// panic of the resolver's.
 #[inline]
 pub fn prepare(layout: &Layout, action: Action, frame: &mut Frame) {
-    match action.callee() {
-        Some(callee) => frame.resume = callee,
-        None => prepare_for_handler(layout, action, frame),
+    match action.kind() {
+        ActionKind::Call(callee) => frame.resume = callee.0,
+        ActionKind::CallWith(callee, data) => {
+            frame.registers[usize::from(layout.registers.data)] = data;
+            frame.resume = callee.0;
+        }
+        _ => prepare_for_handler(layout, action, frame),
     }
 }
 

@@ -11,8 +11,8 @@ use crate::family::FamilyCore;
 use crate::host_memory::HostMemory;
 use crate::miss;
 use crate::os::cpu::returner;
-use crate::os::host::explore::{choose, order_table, step, with_memory};
-use crate::os::host::memory::{Fetched, OwnedRoutine, OwnedStub, Stage};
+use crate::os::host::explore::{choose, order_any_table, order_table, step, with_memory};
+use crate::os::host::memory::{Fetched, OwnedColdStub, OwnedRoutine, OwnedStub, Stage};
 use crate::stubs::action::Action;
 use crate::stubs::eval::{self, Keyed};
 use crate::stubs::plan::{Layout, OperandSource, OriginSource, Otherwise, Plan};
@@ -111,6 +111,14 @@ pub unsafe fn execute(start: u64, arguments: &[u64]) -> Action {
                     None => stub.miss,
                 }
             }
+            Some(&OwnedRoutine::ColdStub(stub)) => {
+                order_any_table(Ordering::Acquire);
+                // SAFETY: the engine is alive, and the receiver is as its family describes.
+                match unsafe { call.run_cold_stub(stub) } {
+                    Some(action) => return arrive(action, Stage::Settled),
+                    None => stub.miss,
+                }
+            }
             Some(&OwnedRoutine::MissEntry { origin, context }) => {
                 // SAFETY: the engine is alive, the receiver is as its family describes, and the
                 // context comes from a miss entry.
@@ -149,7 +157,13 @@ fn arrive_at_handler(address: u64, source: OperandSource, floor: Stage) {
 /// From a mixed table, any action but a plain call goes through its handler's own code. Checks that
 /// this is there to be run.
 fn arrive_at_record(layout: &Layout, tables: &[Probe], action: Action) {
-    if tables.iter().any(|table| table.payload == Payload::Mixed) && action.callee().is_none() {
+    if tables.iter().any(|table| table.payload == Payload::Mixed) {
+        arrive_from_mixed_table(layout, action);
+    }
+}
+
+fn arrive_from_mixed_table(layout: &Layout, action: Action) {
+    if action.callee().is_none() {
         let (_, entries) = layout.handlers.get(action.handler);
         let entry = entries.get(OperandSource::InRecord);
         arrive_at_handler(entry, OperandSource::InRecord, Stage::Settled);
@@ -240,15 +254,37 @@ impl<'a> CallInFlight<'a> {
         Some(action)
     }
 
+    /// Evaluates a cold stub. Returns its action, or `None` if it misses.
+    ///
+    /// # Safety
+    /// As for [`execute`].
+    unsafe fn run_cold_stub(&self, stub: OwnedColdStub) -> Option<Action> {
+        // SAFETY: a stub has the context of its miss entry, and the engine outlives the call.
+        let layout = unsafe { layout(stub.context) };
+        // SAFETY: the receiver is as its family describes.
+        let receiver = unsafe { self.load_keys(layout) };
+        // SAFETY: a cold case is freed only after a grace period, unless a mutant does so, and then
+        // the tests' allocator has poisoned it.
+        let memory = unsafe { HostMemory::new() };
+        let action = stub.table.find(self.origin(stub.origin), receiver.key, &memory)?;
+        arrive_from_mixed_table(layout, action);
+        Some(action)
+    }
+
+    /// The call's origin, for a routine that expects it in `source`.
+    fn origin(&self, source: OriginSource) -> u64 {
+        let origin = match source {
+            OriginSource::ReturnAddress => self.return_address,
+            OriginSource::Register => self.origin_register,
+        };
+        origin.expect("a call reached the code for another kind of patch point")
+    }
+
     /// Does the work of a miss entry and the trampoline.
     ///
     /// # Safety
     /// As for [`execute`], and `context` is a miss entry's.
     unsafe fn run_miss(&self, origin: OriginSource, context: u64) -> Action {
-        let origin = match origin {
-            OriginSource::ReturnAddress => self.return_address,
-            OriginSource::Register => self.origin_register,
-        };
         // SAFETY: the context is a miss entry's, and the engine outlives the call.
         let layout = unsafe { layout(context) };
         // SAFETY: the receiver is as its family describes.
@@ -256,7 +292,7 @@ impl<'a> CallInFlight<'a> {
         let mut frame = Frame {
             registers: [0; _],
             context,
-            origin: origin.expect("a call reached the miss entry for another kind of patch point"),
+            origin: self.origin(origin),
             key: receiver.key.first,
             return_address: self.return_address.unwrap_or(0),
             caller_stack: 0,

@@ -39,6 +39,9 @@ pub enum Reason {
     Reorder,
     /// [`Site::set_counting`](crate::Site::set_counting).
     Counting,
+    /// It forgot receivers that it no longer meets, as it [recovered](crate::FamilyBuilder::recovery),
+    /// or it is counting and has named a common receiver in place of a rare one.
+    Relearn,
 }
 
 /// Why answers were invalidated: the kind of [`Scope`](crate::Scope) that the VM gave, or the kind

@@ -29,7 +29,7 @@ pub enum SiteState {
 pub const STATES: usize = SiteState::Hashed as usize + 1;
 
 impl SiteState {
-    /// Whether the site has given up on guards until it is [reset](crate::Site::reset).
+    /// Whether the site has met too many receivers, or invalidations, for guards.
     pub fn is_megamorphic(self) -> bool {
         matches!(self, SiteState::Vtable | SiteState::Itable | SiteState::Hashed)
     }
@@ -102,13 +102,14 @@ pub struct Profile {
     /// How it dispatches now.
     pub state: SiteState,
     /// Its cases, in the order of their guards. A megamorphic site has those that it met first,
-    /// up to its limit. A bound site has the receivers that it counted, or else its binding.
+    /// up to its limit, and while it counts a common receiver takes the place of a rare one. A
+    /// bound site has the receivers that it counted, or else its binding.
     pub cases: Vec<Case>,
     /// If the site has counted, the calls that no case accounts for.
     pub other_calls: Option<u64>,
     /// How often it asked the resolver before it was megamorphic. Later questions fill a table
     /// that sites share, and are in [`Stats::misses`](crate::Stats::misses) only.
     pub misses: u64,
-    /// How often its dispatch changed, for which each attachment and entry is patched.
+    /// How often its dispatch changed.
     pub patches: u64,
 }

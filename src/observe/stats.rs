@@ -19,6 +19,10 @@ pub struct Stats {
     pub stub_users: u64,
     /// Answers in the hashed tables.
     pub hashed_answers: u64,
+    /// What those count for against the [budget](crate::EngineBuilder::budget), in bytes.
+    pub hashed_bytes: u64,
+    /// Answers that left the hashed tables because they were not in use, or to make room.
+    pub evictions: u64,
     /// Code memory held by stubs, thunks and miss entries, including those not yet reclaimed.
     pub stub_bytes: u64,
     /// Code memory held by the VM's [`Code`](crate::Code), with the guards in front of it.
@@ -40,6 +44,9 @@ pub struct Stats {
     pub retargets: u64,
     /// Times that a site went megamorphic at its relink limit.
     pub storms: u64,
+    /// Times that a site began to find out which receivers it [still
+    /// meets](crate::FamilyBuilder::recovery).
+    pub trials: u64,
     /// Inline slots that have no room for the best code for their site. A slot is measured when it
     /// is armed, and at the first [`epoch`](crate::Engine::epoch) after its site has changed.
     pub small_slots: u64,

@@ -23,6 +23,7 @@ impl Site {
         let shard = self.lock_shard();
         let selector = shard.cache.rules(site).selector;
         let profile = shard.cache.profile(site, 0);
+        let seen = shard.cache.case_set(site).cases().seen().map(<[_]>::len);
         let listing = match family.core().linker().machine_code() {
             Ok(code) => SiteListing::new(code, &shard.code, site),
             Err(_) => SiteListing::default(),
@@ -44,6 +45,9 @@ impl Site {
         }
         if let Some(calls) = profile.other_calls {
             writeln!(out, "  other receivers: {calls} calls")?;
+        }
+        if let Some(seen) = seen {
+            writeln!(out, "  on trial: it compares only the {seen} receivers that it has seen")?;
         }
         for slot in &listing.slots {
             writeln!(out, "  inline slot, {}:", if slot.is_armed { "armed" } else { "closed" })?;
@@ -78,6 +82,9 @@ fn write_patch_point(point: &PatchPointListing, out: &mut String) -> fmt::Result
     match &point.target {
         TargetListing::MissEntry(at) => writeln!(out, "  goes to the miss entry at {at:?}"),
         TargetListing::Callee(at) => writeln!(out, "  goes to the callee at {at:?}"),
+        TargetListing::Cold(cases) => {
+            writeln!(out, "  goes to the cold stub, with {cases} cases, until it is hot")
+        }
         TargetListing::Stub(stub) => {
             for table in &stub.tables {
                 writeln!(out, "  {table}")?;

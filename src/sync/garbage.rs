@@ -7,9 +7,10 @@
 //! it has been cut.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use super::clock::{Clock, Tick};
+use super::rounds::Round;
 use super::waiting::Waiting;
 use crate::id::Id;
 use crate::util::shrink::shrink_queue;
@@ -17,18 +18,48 @@ use crate::util::shrink::shrink_queue;
 /// The limit on garbage is the budget for code, but at least this: a tiny budget for code is no
 /// reason to stop caching data.
 const LOWEST_LIMIT: usize = 1 << 20;
+/// A reclaim is worth its cost once it would free this share of the limit: 1 MiB by default.
+const WORTHWHILE_SHARE: usize = 256;
 
-/// What all of an engine's lists of garbage share: the clock, and the count of the heap memory in
-/// them.
+/// What all of an engine's lists of garbage share: the clock, and the counts of the heap memory in
+/// them and of reclaims.
 pub struct Garbage {
     pub clock: Clock,
     bytes: AtomicUsize,
     limit: usize,
+    reclaims: AtomicU64,
 }
 
 impl Garbage {
     pub fn new(budget: usize) -> Garbage {
-        Garbage { clock: Clock::new(), bytes: AtomicUsize::new(0), limit: budget.max(LOWEST_LIMIT) }
+        Garbage {
+            clock: Clock::new(),
+            bytes: AtomicUsize::new(0),
+            limit: budget.max(LOWEST_LIMIT),
+            reclaims: AtomicU64::new(0),
+        }
+    }
+
+    /// The current round. It decides only when a cache is looked at again, so nothing is ordered by
+    /// it.
+    #[inline]
+    pub fn round(&self) -> Round {
+        Round(self.reclaims.load(Relaxed))
+    }
+
+    /// Counts a reclaim.
+    pub fn end_round(&self) {
+        self.reclaims.fetch_add(1, Relaxed);
+    }
+
+    /// The budget, as it applies to heap memory.
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    /// The least memory that is worth a reclaim.
+    pub fn worthwhile_bytes(&self) -> usize {
+        self.limit / WORTHWHILE_SHARE
     }
 
     pub fn bytes(&self) -> usize {
@@ -39,6 +70,13 @@ impl Garbage {
     #[inline]
     pub fn is_over_limit(&self) -> bool {
         self.bytes() > self.limit
+    }
+
+    /// Whether there is room for garbage that only makes a cache better, as an eviction's does. The
+    /// other half of the limit is kept for sites that have nothing cached.
+    #[inline]
+    pub fn has_room_to_spare(&self) -> bool {
+        self.bytes() <= self.limit / 2
     }
 
     fn add(&self, bytes: usize) -> Receipt {

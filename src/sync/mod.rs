@@ -1,15 +1,18 @@
-//! What the protocol is built from: a lock, a clock that orders edits, and lists of garbage.
+//! What the protocol is built from: a lock, a clock that orders edits, lists of garbage, and the
+//! count of reclaims.
 //!
 //! Reference counts and approximate counters are not part of the protocol and use `std` directly.
 
 mod clock;
 mod garbage;
 mod lock;
+mod rounds;
 mod waiting;
 
 pub use clock::{Clock, Tick};
 pub use garbage::{Garbage, Idle, Retired};
 pub use lock::{Lock, Locked};
+pub use rounds::{Agenda, Round};
 pub use waiting::Waiting;
 
 use crate::os::sanitizer::hide_from_sanitizer;

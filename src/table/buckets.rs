@@ -10,9 +10,9 @@ use crate::stubs::plan::CachedCase;
 use crate::sync::{AtomicPtr, Ordering};
 use crate::util::seldom;
 
-/// What a bucket points to once its answer has been removed. It has no action, so a search goes on
+/// What a bucket points to once its answer has been removed or hidden. It has no action, so a search goes on
 /// past it.
-static TOMBSTONE: CachedCase = CachedCase {
+pub static TOMBSTONE: CachedCase = CachedCase {
     key: Keys { first: 0, second: 0 },
     action: Action { handler: Handler::NONE, offset: 0, words: [0; 2] },
     counter: None,

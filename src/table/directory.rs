@@ -13,7 +13,6 @@ use crate::stubs::action::{Action, Operand};
 use crate::stubs::key::Keys;
 use crate::stubs::plan::CachedCase;
 use crate::sync::{Garbage, Retired, Tick};
-use crate::words::{WordMapper, WordRole};
 
 /// The directory, as its one writer has it.
 pub struct Directory {
@@ -47,13 +46,6 @@ impl Directory {
             self.table.get(selector.into(), &self.entries).expect("a selector that has a table");
         self.table.remove(id, &self.entries, garbage);
         self.removed.push(id, size_of::<TableAnswer>(), &garbage.engine);
-    }
-
-    /// Replaces each selector by what `mapper` gives.
-    pub fn map_words(&mut self, mapper: &mut WordMapper<'_>, garbage: &mut TableGarbage) {
-        self.table.rewrite(&mut self.entries, garbage, |old| {
-            entry(mapper.word(WordRole::Selector, old.selector), old.case.action)
-        });
     }
 
     pub fn has_garbage(&self) -> bool {

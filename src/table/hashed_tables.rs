@@ -6,28 +6,31 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::admission::{self, Admission};
+use super::ages::Ages;
 use super::directory::{Directory, DirectoryReader};
 use super::garbage::TableGarbage;
-use super::lookup_table::{LookupTable, TableAnswer, TableAnswers};
+use super::lookup_table::{TableAnswer, TableAnswers};
+use super::room::Room;
+use super::selector_table::SelectorTable;
 use super::stub_table::StubTable;
-use super::stub_table_writer::StubTableWriter;
-use crate::id::AnswerId;
-use crate::observe::Case;
+use crate::id::{AnswerId, SiteId};
+use crate::observe::{Case, Stats};
 use crate::selection::{AnswerIndex, Replacement, Selection, Subject, Term};
 use crate::stubs::action::Action;
 use crate::stubs::key::{Keys, SecondWord};
 use crate::stubs::plan::{CachedCase, Layout};
-use crate::sync::{Garbage, Retired, Tick};
+use crate::sync::{Garbage, Retired, Round, Tick};
 use crate::util::shrink::{room_for, shrink_map};
-use crate::words::{WordMapper, WordRole};
+use crate::words::{WordMapper, WordRole, YoungWords, list_words};
 
-/// The table of one selector. It exists while it has an answer or a user.
-struct SelectorTable {
-    for_lookups: LookupTable,
-    /// The same answers in the form that machine code reads, once a stub has needed that.
-    for_stubs: Option<Box<StubTableWriter>>,
-    /// The number of sites that probe it.
-    users: usize,
+/// What the tables say to a miss.
+pub enum TableSearch<'a> {
+    Found(&'a TableAnswer),
+    /// They lack the answer, and want it.
+    Wanted,
+    /// They lack the answer, and it is [not worth](super::admission) adding yet.
+    Unwanted,
 }
 
 /// A table for each selector, and what finds their answers for an invalidation.
@@ -38,13 +41,16 @@ pub struct HashedTables {
     answers: TableAnswers,
     /// Answers that have left their table, and that a lookup may still be reading.
     removed: Retired<AnswerId>,
-    /// The number of answers in the tables.
-    len: usize,
-    /// The most answers that the tables may hold.
-    limit: usize,
     /// If keys have one word, an answer is not indexed by its selector: the selector's own table
     /// finds the answers for a selector or a pair.
     index: AnswerIndex<AnswerId>,
+    room: Room,
+    ages: Ages,
+    /// `None` until a table has been wary.
+    admission: Option<Box<Admission>>,
+    young: YoungWords<AnswerId>,
+    /// The number of answers that have been evicted.
+    evictions: u64,
     garbage: TableGarbage,
     /// The selectors whose stub tables may be much larger than they need be.
     oversized: FxHashSet<u64>,
@@ -52,11 +58,13 @@ pub struct HashedTables {
     layout: Arc<Layout>,
 }
 
+/// Finding and adding answers.
 impl HashedTables {
+    /// They hold up to `most_answers`, and no more bytes than the limit on `garbage`.
     pub fn new(
         layout: Arc<Layout>,
         second_word: SecondWord,
-        limit: usize,
+        most_answers: usize,
         garbage: Arc<Garbage>,
     ) -> HashedTables {
         HashedTables {
@@ -64,9 +72,12 @@ impl HashedTables {
             directory: Directory::new(),
             answers: TableAnswers::default(),
             removed: Retired::default(),
-            len: 0,
-            limit,
             index: AnswerIndex::default(),
+            ages: Ages::default(),
+            admission: None,
+            room: Room::new(most_answers, garbage.limit()),
+            young: YoungWords::default(),
+            evictions: 0,
             garbage: TableGarbage::new(garbage),
             oversized: FxHashSet::default(),
             second_word,
@@ -78,14 +89,35 @@ impl HashedTables {
         self.directory.reader()
     }
 
-    /// The number of answers in all the tables.
-    pub fn len(&self) -> usize {
-        self.len
+    pub fn add_stats(&self, stats: &mut Stats) {
+        stats.hashed_answers += self.room.answers() as u64;
+        stats.hashed_bytes += self.room.bytes() as u64;
+        stats.evictions += self.evictions;
     }
 
+    /// The answer for a selector and a key, even if it is hidden.
     pub fn get(&self, selector: u64, key: Keys) -> Option<&TableAnswer> {
         let id = self.by_selector.get(&selector)?.for_lookups.get(key, &self.answers)?;
         Some(&self.answers[id])
+    }
+
+    /// Looks for the answer that a miss at `site` needs. If that is hidden, it is so no longer.
+    #[inline]
+    pub fn search(&mut self, site: Option<SiteId>, selector: u64, key: Keys) -> TableSearch<'_> {
+        let mut is_wary = !self.room.fits(0);
+        if let Some(table) = self.by_selector.get_mut(&selector) {
+            if let Some(id) = table.for_lookups.get(key, &self.answers) {
+                if table.show(id, &self.answers, &self.garbage) {
+                    self.ages.note_used(id, self.garbage.engine.round());
+                }
+                return TableSearch::Found(&self.answers[id]);
+            }
+            is_wary |= admission::is_wary(table);
+        }
+        if is_wary && !self.admission.get_or_insert_default().admits(site, selector, key) {
+            return TableSearch::Unwanted;
+        }
+        TableSearch::Wanted
     }
 
     /// Counts a site that starts to probe the selector's table, and returns the address of its
@@ -93,7 +125,7 @@ impl HashedTables {
     pub fn acquire(&mut self, selector: u64) -> NonZeroU64 {
         let table = open(&mut self.by_selector, selector, &mut self.directory, &mut self.garbage);
         table.users += 1;
-        table.for_lookups.address()
+        table.address()
     }
 
     /// Counts a site that has stopped probing the selector's table.
@@ -105,16 +137,7 @@ impl HashedTables {
     /// The generation of the selector's stub table that a new stub should probe. `None` if the
     /// selector has had no answer.
     pub fn stub_table(&mut self, selector: u64) -> Option<Arc<StubTable>> {
-        let table = self.by_selector.get_mut(&selector)?;
-        let writer = table.for_stubs.get_or_insert_with(|| {
-            let mut writer = Box::new(StubTableWriter::new(Arc::clone(&self.layout)));
-            for id in table.for_lookups.ids() {
-                let case = self.answers[id].case;
-                writer.insert(case.key, case.action, &self.garbage);
-            }
-            writer
-        });
-        writer.generation().cloned()
+        self.by_selector.get_mut(&selector)?.stub_table(&self.layout, &self.answers, &self.garbage)
     }
 
     /// Notes that a stub now exists for `generation`, so that an older one can be emptied.
@@ -126,24 +149,20 @@ impl HashedTables {
         }
     }
 
-    /// Adds an answer, unless there is one for this selector and key already, or the tables are
-    /// full.
+    /// Adds an answer, unless there is one for this selector and key already, or no room can be
+    /// made.
     pub fn add(&mut self, selector: u64, key: Keys, action: Action, tokens: &[u64]) {
-        if self.len >= self.limit {
-            return;
-        }
-        let table = open(&mut self.by_selector, selector, &mut self.directory, &mut self.garbage);
-        if table.for_lookups.get(key, &self.answers).is_some() {
+        if self.get(selector, key).is_some() || !self.make_room(tokens.len()) {
             return;
         }
         let case = CachedCase { key, action, counter: None };
         let id = self.answers.insert(TableAnswer { case, selector, tokens: tokens.into() });
-        table.for_lookups.insert(id, &self.answers, &mut self.garbage);
-        if let Some(writer) = &mut table.for_stubs {
-            writer.insert(key, action, &self.garbage);
-        }
-        self.len += 1;
+        let table = open(&mut self.by_selector, selector, &mut self.directory, &mut self.garbage);
+        self.room.take(&self.answers[id], table.for_lookups.is_empty());
+        table.insert(id, &self.answers, &mut self.garbage);
+        self.ages.add(id, self.garbage.engine.round());
         self.add_to_index(id);
+        self.note_young(id);
     }
 
     fn add_to_index(&mut self, id: AnswerId) {
@@ -157,9 +176,11 @@ impl HashedTables {
             self.index.add(id, Term::token(token));
         }
     }
+}
 
-    /// Takes out the answers in `selection`, and returns their ids. Their records last until a
-    /// reclaim.
+/// Removing answers. Their records last until a reclaim.
+impl HashedTables {
+    /// Takes out the answers in `selection`, and returns their ids.
     pub fn remove(&mut self, selection: &Selection) -> Vec<AnswerId> {
         let mut ids = self.candidates(selection);
         ids.retain(|&id| {
@@ -168,6 +189,14 @@ impl HashedTables {
                 Subject { selector: *selector, key: case.key, second_word: self.second_word };
             selection.matches(subject, case.action, tokens.iter().copied())
         });
+        if let Selection::Key(key) = *selection {
+            if let Some(admission) = &mut self.admission {
+                admission.note_death(key);
+            }
+            for &id in &ids {
+                table_of(&mut self.by_selector, &self.answers[id]).deaths += 1;
+            }
+        }
         for &id in &ids {
             self.take_out(id);
         }
@@ -186,30 +215,30 @@ impl HashedTables {
 
     /// Each answer that may be in `selection`, once.
     fn candidates(&mut self, selection: &Selection) -> Vec<AnswerId> {
-        let table_of = |selector| Some(&self.by_selector.get(&selector)?.for_lookups);
+        let table_for = |selector| Some(&self.by_selector.get(&selector)?.for_lookups);
         match (selection, self.second_word) {
             (&Selection::Pair { selector, key }, SecondWord::Absent) => Vec::from_iter(
-                table_of(selector).and_then(|table| table.get(key.into(), &self.answers)),
+                table_for(selector).and_then(|table| table.get(key.into(), &self.answers)),
             ),
             (&Selection::Selector(selector), SecondWord::Absent) => {
-                table_of(selector).map_or_else(Vec::new, |table| table.ids().collect())
+                table_for(selector).map_or_else(Vec::new, |table| table.ids().collect())
             }
             _ => self.index.holders(selection),
         }
     }
 
-    /// Takes one answer out of the index, and out of both forms of its table.
+    /// Takes one answer out of its table, and out of all that keeps track of it.
     fn take_out(&mut self, id: AnswerId) {
-        let TableAnswer { case, selector, .. } = self.answers[id];
+        let answer = &self.answers[id];
+        let selector = answer.selector;
         self.index.remove(id);
-        self.len -= 1;
-        let table = self.by_selector.get_mut(&selector).expect("an answer's table");
-        table.for_lookups.remove(id, &self.answers, &mut self.garbage);
-        if let Some(writer) = &mut table.for_stubs {
-            writer.remove(case.key, &mut self.garbage);
-            if writer.is_mostly_empty() {
-                self.oversized.insert(selector);
-            }
+        self.ages.remove(id);
+        self.young.remove(id);
+        let table = table_of(&mut self.by_selector, answer);
+        table.remove(id, &self.answers, &mut self.garbage);
+        self.room.give_back(answer, table.for_lookups.is_empty());
+        if table.for_stubs.as_ref().is_some_and(|writer| writer.is_mostly_empty()) {
+            self.oversized.insert(selector);
         }
         if table.users == 0 {
             self.close_if_unused(selector);
@@ -226,6 +255,54 @@ impl HashedTables {
         }
     }
 
+    /// Evicts answers until one with this many tokens fits. Returns whether it then does.
+    #[inline]
+    fn make_room(&mut self, tokens: usize) -> bool {
+        while !self.room.fits(tokens) {
+            // An evicted answer is garbage, of which a VM that does not reclaim has enough.
+            let may_evict = self.room.could_fit(tokens) && self.garbage.engine.has_room_to_spare();
+            match self.ages.least_wanted() {
+                Some(id) if may_evict => self.evict(id),
+                _ => return false,
+            }
+        }
+        true
+    }
+
+    /// Removes an answer that is still right (rule `eviction`).
+    fn evict(&mut self, id: AnswerId) {
+        mutant!("stubs-keep-evicted-answer", {
+            std::mem::forget(table_of(&mut self.by_selector, &self.answers[id]).for_stubs.take());
+        });
+        self.take_out(id);
+        self.evictions += 1;
+        mutant!("evicted-answer-freed-at-once", { return drop(self.answers.remove(id)) });
+        self.removed.push(id, size_of::<TableAnswer>(), &self.garbage.engine);
+    }
+
+    /// Hides the answers that have rested long enough, and evicts those that no call has needed
+    /// since they were hidden.
+    pub fn review(&mut self) {
+        let now = self.garbage.engine.round();
+        for id in self.ages.due(now) {
+            let table = table_of(&mut self.by_selector, &self.answers[id]);
+            if table.hide(id, &self.answers, &mut self.garbage) {
+                self.ages.note_hidden(id, now);
+            } else {
+                self.evict(id);
+            }
+        }
+    }
+
+    /// The round in which an answer is next due for [review](Self::review).
+    pub fn next_review(&self) -> Option<Round> {
+        self.ages.next_round()
+    }
+}
+
+/// Collections. If a mapper changes any word, no lookup or stub may be in progress (rule
+/// `stopped-world`). Each table keeps its cell, which its sites point to.
+impl HashedTables {
     /// Adds to `list` every answer that a table has.
     pub fn list_answers(&mut self, list: &mut Vec<Case>) {
         for id in self.index.holders(&Selection::All) {
@@ -234,36 +311,103 @@ impl HashedTables {
         }
     }
 
-    /// Replaces each of the VM's words by what `mapper` gives. If it changes any, no lookup or stub
-    /// may be in progress (rule `stopped-world`). Each table keeps its cell, which its sites point
-    /// to.
+    /// Replaces each of the VM's words by what `mapper` gives. A table in which a case changes is
+    /// made again.
     pub fn map_words(&mut self, mapper: &mut WordMapper<'_>) {
-        let was_oversized = std::mem::take(&mut self.oversized);
-        // All tables are taken out before any is put back, since two selectors may swap.
-        for (old_selector, mut table) in std::mem::take(&mut self.by_selector) {
-            let selector = mapper.word(WordRole::Selector, old_selector);
+        let selectors = Vec::from_iter(self.by_selector.keys().copied());
+        for selector in &selectors {
+            let table = self.by_selector.get_mut(selector).expect("a selector that has a table");
             let mut has_changed_a_case = false;
             let replaced = table.for_lookups.rewrite(&mut self.answers, &mut self.garbage, |old| {
-                let case = mapper.case(old.case);
-                has_changed_a_case |= case != old.case;
-                TableAnswer { case, selector, tokens: mapper.tokens(&old.tokens) }
+                let new = old.mapped(mapper);
+                has_changed_a_case |= new.case != old.case;
+                new
             });
-            for id in replaced {
-                self.index.remove(id);
-                self.add_to_index(id);
-            }
             // The next stub that needs the table gets a new copy.
             if has_changed_a_case && let Some(writer) = table.for_stubs.take() {
                 writer.abandon();
             }
-            if was_oversized.contains(&old_selector) {
-                self.oversized.insert(selector);
+            for id in replaced {
+                self.index.remove(id);
+                self.add_to_index(id);
             }
-            self.by_selector.insert(selector, table);
         }
-        self.directory.map_words(mapper, &mut self.garbage);
+        self.map_selectors(&selectors, mapper);
     }
 
+    /// As [`map_words`](Self::map_words), for the answers that have a young word and the tables of
+    /// these selectors. The tables are edited in place, since most of their answers are old.
+    pub fn map_young_words(&mut self, selectors: &[u64], mapper: &mut WordMapper<'_>) {
+        // All are taken out before any is put back, since two keys may swap.
+        let mut changed = Vec::new();
+        for id in self.young.holders() {
+            let old = &self.answers[id];
+            let new = old.mapped(mapper);
+            if new != *old {
+                table_of(&mut self.by_selector, old).remove(id, &self.answers, &mut self.garbage);
+                self.index.remove(id);
+                changed.push((id, new));
+            }
+        }
+        self.map_selectors(selectors, mapper);
+        for (id, new) in changed {
+            let table = table_of(&mut self.by_selector, &new);
+            self.answers[id] = new;
+            table.insert(id, &self.answers, &mut self.garbage);
+            self.add_to_index(id);
+        }
+    }
+
+    /// Moves the table of each of `selectors` that has one to what `mapper` makes of that selector.
+    fn map_selectors(&mut self, selectors: &[u64], mapper: &mut WordMapper<'_>) {
+        // All are taken out before any is put back, since two selectors may swap.
+        let mut moved = Vec::new();
+        for &old in selectors {
+            let new = mapper.word(WordRole::Selector, old);
+            if new != old
+                && let Some(table) = self.by_selector.remove(&old)
+            {
+                self.directory.remove(old, &mut self.garbage);
+                moved.push((new, table, self.oversized.remove(&old)));
+            }
+        }
+        for (selector, table, is_oversized) in moved {
+            self.directory.insert(selector, table.address(), &mut self.garbage);
+            self.by_selector.insert(selector, table);
+            if is_oversized {
+                self.oversized.insert(selector);
+            }
+        }
+    }
+
+    /// Notes that a collection has moved keys, or found them dead.
+    pub fn note_changed_keys(&mut self) {
+        if let Some(admission) = &mut self.admission {
+            admission.note_collection();
+        }
+    }
+
+    /// Starts keeping track of young words. All that the tables have now count as young.
+    pub fn start_young_words(&mut self) {
+        self.young.start();
+        for id in self.index.holders(&Selection::All) {
+            self.note_young(id);
+        }
+    }
+
+    pub fn young_words(&mut self) -> &mut YoungWords<AnswerId> {
+        &mut self.young
+    }
+
+    #[inline]
+    fn note_young(&mut self, id: AnswerId) {
+        let show = |mapper: &mut WordMapper<'_>| drop(self.answers[id].mapped(mapper));
+        self.young.add(id, || list_words(self.second_word, show));
+    }
+}
+
+/// Reclaiming.
+impl HashedTables {
     /// Whether anything waits for a later reclaim.
     pub fn has_garbage(&self) -> bool {
         !self.garbage.is_empty()
@@ -319,8 +463,17 @@ fn open<'a>(
     garbage: &mut TableGarbage,
 ) -> &'a mut SelectorTable {
     tables.entry(selector).or_insert_with(|| {
-        let for_lookups = LookupTable::new();
-        directory.insert(selector, for_lookups.address(), garbage);
-        SelectorTable { for_lookups, for_stubs: None, users: 0 }
+        let table = SelectorTable::new();
+        directory.insert(selector, table.address(), garbage);
+        table
     })
+}
+
+/// The table that has `answer`, or is about to.
+#[inline]
+fn table_of<'a>(
+    tables: &'a mut FxHashMap<u64, SelectorTable>,
+    answer: &TableAnswer,
+) -> &'a mut SelectorTable {
+    tables.get_mut(&answer.selector).expect("an answer's table")
 }

@@ -4,17 +4,20 @@
 //! until it finds the key or a null bucket. An edit changes one bucket, with one store. When the
 //! table gets full or its keys cluster, it is *rebuilt*: new buckets are published, and the old
 //! ones retired.
+//!
+//! An answer can be *hidden*. The writer still finds it, but readers see a tombstone in its place.
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
-use super::buckets::{Buckets, TableCell};
+use super::buckets::{Buckets, TOMBSTONE, TableCell};
 use super::garbage::TableGarbage;
 use super::spread::{self, multipliers};
 use crate::id::AnswerId;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::CachedCase;
 use crate::util::slab::Slab;
+use crate::words::{WordMapper, WordRole};
 
 const FEWEST_BUCKETS: usize = 8;
 /// A rebuilt table has at least this many buckets for each key. It is rebuilt when half are in use.
@@ -55,6 +58,7 @@ enum Bucket {
     Null,
     Tombstone,
     Full(AnswerId),
+    Hidden(AnswerId),
 }
 
 /// What a rebuilding looks for in a hash.
@@ -67,17 +71,27 @@ enum Aim {
 
 impl Bucket {
     fn answer(self) -> Option<AnswerId> {
-        if let Bucket::Full(id) = self { Some(id) } else { None }
+        if let Bucket::Full(id) | Bucket::Hidden(id) = self { Some(id) } else { None }
     }
 }
 
-/// An answer in a table. A bucket points to its `case`, so only [`LookupTable::rewrite`] may change
-/// it.
+/// An answer in a table. A bucket points to its `case`, so only a relocation may change it.
 #[derive(Clone, PartialEq, Eq)]
 pub struct TableAnswer {
     pub case: CachedCase,
     pub selector: u64,
     pub tokens: Box<[u64]>,
+}
+
+impl TableAnswer {
+    /// The same answer, with each of the VM's words as `mapper` gives it.
+    pub fn mapped(&self, mapper: &mut WordMapper<'_>) -> TableAnswer {
+        TableAnswer {
+            case: mapper.case(self.case),
+            selector: mapper.word(WordRole::Selector, self.selector),
+            tokens: mapper.tokens(&self.tokens),
+        }
+    }
 }
 
 pub type TableAnswers = Slab<AnswerId, TableAnswer>;
@@ -108,8 +122,20 @@ impl LookupTable {
         self.len == 0
     }
 
+    /// The number of answers, with the hidden ones.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Every answer, with the hidden ones.
     pub fn ids(&self) -> impl Iterator<Item = AnswerId> {
         self.contents.iter().filter_map(|bucket| bucket.answer())
+    }
+
+    /// The answers that readers find.
+    pub fn shown_ids(&self) -> impl Iterator<Item = AnswerId> {
+        let shown = self.contents.iter().filter(|bucket| matches!(bucket, Bucket::Full(_)));
+        shown.filter_map(|bucket| bucket.answer())
     }
 
     /// The first bucket, from the key's home on, that `ends` accepts.
@@ -128,14 +154,39 @@ impl LookupTable {
         index.wrapping_sub(self.buckets.home(key)) & (self.contents.len() - 1)
     }
 
+    /// The bucket of an answer that the table has.
+    #[inline]
+    fn index_of(&self, id: AnswerId, all: &TableAnswers) -> usize {
+        self.search(all[id].case.key, |bucket| bucket.answer() == Some(id))
+    }
+
+    /// The answer for `key`, even if it is hidden.
     #[inline]
     pub fn get(&self, key: Keys, all: &TableAnswers) -> Option<AnswerId> {
         let ends = |bucket| match bucket {
             Bucket::Null => true,
             Bucket::Tombstone => false,
-            Bucket::Full(id) => all[id].case.key == key,
+            Bucket::Full(id) | Bucket::Hidden(id) => all[id].case.key == key,
         };
         self.contents[self.search(key, ends)].answer()
+    }
+
+    /// Hides an answer that the table has. Returns false if it is hidden already.
+    pub fn hide(&mut self, id: AnswerId, all: &TableAnswers) -> bool {
+        let index = self.index_of(id, all);
+        self.buckets.empty(index, true);
+        std::mem::replace(&mut self.contents[index], Bucket::Hidden(id)) == Bucket::Full(id)
+    }
+
+    /// Lets readers find an answer again. Returns false if it was not hidden.
+    pub fn show(&mut self, id: AnswerId, all: &TableAnswers) -> bool {
+        let index = self.index_of(id, all);
+        let was_hidden = self.contents[index] == Bucket::Hidden(id);
+        if was_hidden {
+            self.contents[index] = Bucket::Full(id);
+            self.buckets.fill(index, &all[id].case);
+        }
+        was_hidden
     }
 
     /// Adds an answer whose key the table does not have.
@@ -177,7 +228,7 @@ impl LookupTable {
     #[inline]
     pub fn remove(&mut self, id: AnswerId, all: &TableAnswers, garbage: &mut TableGarbage) {
         let key = all[id].case.key;
-        let index = self.search(key, |bucket| bucket == Bucket::Full(id));
+        let index = self.index_of(id, all);
         self.displacement -= self.displacement_of(key, index);
         // A search must go on past this bucket only if the next is in use.
         let needs_tombstone =
@@ -220,29 +271,33 @@ impl LookupTable {
         replaced
     }
 
-    /// Makes new buckets, with no tombstones. It keeps the hash if that meets `aim`.
+    /// Makes new buckets, with no tombstones but for hidden answers. It keeps the hash if that meets `aim`.
     #[cold]
     fn rebuild(&mut self, aim: Aim, all: &TableAnswers, garbage: &mut TableGarbage) {
         let count = (SPARSENESS * (self.len + FEWEST_BUCKETS)).next_power_of_two();
-        let ids = Vec::from_iter(self.ids());
-        let keys = Vec::from_iter(ids.iter().map(|&id| all[id].case.key));
+        let keys = Vec::from_iter(self.ids().map(|id| all[id].case.key));
         let low_enough = if aim == Aim::AllAtHome { 0 } else { self.len / 4 + 1 };
         let seed = spread::choose_seed(&keys, count, self.seed, low_enough);
         self.has_no_good_hash = seed.is_none();
         self.seed = seed.unwrap_or(self.seed);
 
-        self.contents = vec![Bucket::Null; count];
+        let old_contents = std::mem::replace(&mut self.contents, vec![Bucket::Null; count]);
+        let answers = old_contents.into_iter().filter(|bucket| bucket.answer().is_some());
         self.used = self.len;
         self.displacement = 0;
-        for (id, key) in ids.into_iter().zip(keys) {
+        for (answer, key) in answers.zip(keys) {
             let mut index = Buckets::home_among(multipliers(self.seed), 64 - count.ilog2(), key);
             while self.contents[index] != Bucket::Null {
                 index = (index + 1) & (count - 1);
                 self.displacement += 1;
             }
-            self.contents[index] = Bucket::Full(id);
+            self.contents[index] = answer;
         }
-        let cases = self.contents.iter().map(|bucket| bucket.answer().map(|id| &all[id].case));
+        let cases = self.contents.iter().map(|bucket| match *bucket {
+            Bucket::Null => None,
+            Bucket::Full(id) => Some(&all[id].case),
+            Bucket::Tombstone | Bucket::Hidden(_) => Some(&TOMBSTONE),
+        });
         let buckets = Arc::new(Buckets::new(multipliers(self.seed), cases));
         self.cell.publish(&buckets);
         let old = std::mem::replace(&mut self.buckets, buckets);

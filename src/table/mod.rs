@@ -16,17 +16,25 @@
 //! A stub has its table's address and hash in its code. So when a stub table must grow, a new
 //! *generation* of it is made, and stubs for the old one go on running until they miss. A removal
 //! takes the key out of every generation that still has answers (rule `table-generations`).
+//!
+//! The tables are a cache, and keep only what is worth its room. `admission.rs` says which answers
+//! come in, `ages.rs` which go, and `room.rs` how many fit.
 
+mod admission;
+mod ages;
 mod buckets;
 mod directory;
 mod garbage;
 mod hashed_tables;
 mod lookup_table;
+mod room;
+mod selector_table;
 mod spread;
 mod stub_table;
 mod stub_table_writer;
 
+pub use admission::Refusals;
 pub use buckets::TableCell;
 pub use directory::DirectoryReader;
-pub use hashed_tables::HashedTables;
+pub use hashed_tables::{HashedTables, TableSearch};
 pub use stub_table::StubTable;

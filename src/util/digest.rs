@@ -23,6 +23,12 @@ impl Digest {
         ((u64::from(self.0) * count as u64) >> 32) as usize
     }
 
+    /// The 16 bits that choose no bucket, unless there are more than 2¹⁶.
+    #[inline]
+    pub fn tag(self) -> u16 {
+        self.0 as u16
+    }
+
     /// One of 32 bits. It is chosen by other parts of the digest than the bucket is.
     #[inline]
     pub fn bit(self) -> u32 {

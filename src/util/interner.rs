@@ -82,7 +82,25 @@ impl<I: Id, T: Interned> Interner<I, T> {
     }
 
     pub fn remove(&mut self, id: I) -> T {
-        // The chain is built again without the record, so that its summary is exact.
+        self.unchain(id);
+        self.all.remove(id).record
+    }
+
+    /// Lets `edit` change the content of a record. Two records may then have the same.
+    pub fn edit<R>(&mut self, id: I, edit: impl FnOnce(&mut T) -> R) -> R {
+        let result = edit(&mut self.all[id].record);
+        let digest = self.all[id].record.digest();
+        if digest != self.all[id].digest {
+            self.unchain(id);
+            self.all[id].digest = digest;
+            let index = digest.bucket(self.buckets.len());
+            self.buckets[index].push(id, &mut self.all[id]);
+        }
+        result
+    }
+
+    /// Builds the record's chain again without it, so that the chain's summary is exact.
+    fn unchain(&mut self, id: I) {
         let index = self.all[id].digest.bucket(self.buckets.len());
         let bucket = &mut self.buckets[index];
         let mut next = std::mem::replace(bucket, Bucket::EMPTY).first;
@@ -91,20 +109,6 @@ impl<I: Id, T: Interned> Interner<I, T> {
             if other != id {
                 bucket.push(other, &mut self.all[other]);
             }
-        }
-        self.all.remove(id).record
-    }
-
-    /// Lets `edit` change the content of each record. Two records may then have the same.
-    pub fn edit_all(&mut self, mut edit: impl FnMut(I, &mut T)) {
-        let mut has_changed = false;
-        for (id, chained) in self.all.iter_mut() {
-            edit(id, &mut chained.record);
-            let digest = chained.record.digest();
-            has_changed |= std::mem::replace(&mut chained.digest, digest) != digest;
-        }
-        if has_changed {
-            self.rehash(self.buckets.len());
         }
     }
 

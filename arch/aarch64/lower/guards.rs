@@ -74,6 +74,7 @@ impl<'a> Emitter<'a> {
     pub(super) fn route_and_probe(&mut self) {
         let Emitter { plan, tables, .. } = *self;
         if let Otherwise::Megamorphic(route) = plan.otherwise {
+            self.miss_if_sampling();
             self.try_vtables(route, plan.remainder);
             self.probe_all(probed(route, tables), plan.remainder);
         } else {

@@ -15,10 +15,12 @@
 //! ordering       what keeps a handler's loads after those of the key
 //! fall_through   the guards of inline slots and prefixes
 //! slot           the body of an inline slot, and the padding that makes it fill the slot
+//! cold           the stub that sites share until they are hot
 //! entries        miss entries and thunks
 //! ```
 #![forbid(unsafe_code)]
 
+mod cold;
 mod emitter;
 mod entries;
 mod fall_through;
@@ -92,6 +94,9 @@ impl Lowering {
         match *routine {
             Routine::Stub { plan, tables, miss, .. } => {
                 self.emitter(at, miss).stub(plan, tables);
+            }
+            Routine::ColdStub { table, origin, miss } => {
+                self.emitter(at, miss).cold_stub(table, origin);
             }
             Routine::MissEntry { origin, context, trampoline } => {
                 self.emitter(at, trampoline).miss_entry(origin, context);

@@ -10,7 +10,7 @@ use crate::arch::handler::Inputs;
 use crate::arch::outcome::Outcome;
 use crate::stubs::action::Action;
 use crate::stubs::key::Width;
-use crate::stubs::plan::Counter;
+use crate::stubs::plan::{Counter, SAMPLE_THRESHOLD};
 use crate::stubs::program::Size;
 
 impl Emitter<'_> {
@@ -38,10 +38,14 @@ impl Emitter<'_> {
         match outcome {
             Outcome::Miss => self.leave_for(self.miss),
             Outcome::Key(key) => {
+                self.miss_if_sampling();
                 self.asm.constant(WORK, key);
                 self.asm.jump(JumpTarget::Label(self.with_key));
             }
             Outcome::Action(action, counter) => {
+                if counter == self.plan.remainder {
+                    self.miss_if_sampling();
+                }
                 self.count(counter);
                 self.handler(action.handler, self.inputs(action), self.dependency_after_guard());
             }
@@ -75,6 +79,19 @@ impl Emitter<'_> {
             self.asm.op(Op::Add, count, count, 1, address);
             self.asm.transfer(Transfer::Store, Size::Bits64, count, address, 0, count);
         }
+    }
+
+    /// Misses if the plan has a remainder, and that has reached its threshold. Overwrites `temp`
+    /// and `temp3`.
+    pub(super) fn miss_if_sampling(&mut self) {
+        let Some(remainder) = self.plan.remainder else { return };
+        let threshold = self.temp;
+        let count = self.temp3;
+        self.asm.constant(threshold, remainder.get());
+        self.asm.load(Width::Bits64, count, threshold, 0, count);
+        self.asm.load(Width::Bits64, threshold, threshold, SAMPLE_THRESHOLD.into(), threshold);
+        self.asm.emit(instruction::registers(Op::Subs, instruction::ZERO, count, threshold, 0));
+        self.branch(JumpCondition::HIGHER_OR_SAME, Outcome::Miss);
     }
 
     /// Ends the routine by going to `address`: a stub jumps there, and an inline slot calls it. An

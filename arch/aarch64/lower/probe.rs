@@ -218,7 +218,7 @@ impl Emitter<'_> {
     ///             ldr  x17, [x10]           the handler's standalone code
     ///             br   x17
     /// ```
-    fn jump_to_callee_or_record(&mut self) {
+    pub(super) fn jump_to_callee_or_record(&mut self) {
         let in_record = self.asm.label();
         self.asm.jump_if(
             JumpCondition::BitSet { register: JUMP, bit: 63 },
@@ -240,7 +240,7 @@ impl Emitter<'_> {
     }
 
     /// Loads from a bucket or a record. It overwrites only `to`, which must not be `base`.
-    fn load_member(&mut self, width: Width, to: Reg, base: Reg, offset: i32) {
+    pub(super) fn load_member(&mut self, width: Width, to: Reg, base: Reg, offset: i32) {
         self.asm.load(width, to, base, offset.into(), to);
     }
 }

@@ -154,6 +154,10 @@ impl ReadableMemory for Oracle<'_> {
         self.scenario.tables.records[&address]
     }
 
+    fn counter(&self, address: u64) -> u64 {
+        self.space.read(address).unwrap()
+    }
+
     fn count(&self, counter: Counter) {
         self.counted.set(Some(counter));
     }

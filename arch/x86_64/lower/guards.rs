@@ -71,6 +71,7 @@ impl<'a> Emitter<'a> {
         let Emitter { plan, tables, .. } = *self;
         self.field_base = None;
         if let Otherwise::Megamorphic(route) = plan.otherwise {
+            self.miss_if_sampling();
             self.try_vtables(route, plan.remainder);
             self.probe_all(probed(route, tables), plan.remainder);
         } else {

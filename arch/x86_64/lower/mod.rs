@@ -14,10 +14,12 @@
 //! handler        the instructions of a handler
 //! fall_through   the guards of inline slots and prefixes
 //! slot           the body of an inline slot, and the padding that makes it fill the slot
+//! cold           the stub that sites share until they are hot
 //! entries        miss entries and thunks
 //! ```
 #![forbid(unsafe_code)]
 
+mod cold;
 mod emitter;
 mod entries;
 mod fall_through;
@@ -121,6 +123,9 @@ impl Lowering {
         match routine {
             Routine::Stub { plan, tables, origin, miss } => {
                 self.emitter(origin, at, miss).stub(plan, tables);
+            }
+            Routine::ColdStub { table, origin, miss } => {
+                self.emitter(origin, at, miss).cold_stub(table, origin);
             }
             Routine::MissEntry { origin, context, trampoline } => {
                 self.emitter(origin, at, trampoline).miss_entry(origin, context);

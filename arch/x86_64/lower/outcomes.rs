@@ -3,10 +3,10 @@
 use super::Emitter;
 use crate::arch::handler::Inputs;
 use crate::arch::outcome::Outcome;
-use crate::arch::x86_64::encode::MachineOperand::Register;
-use crate::arch::x86_64::encode::{JumpCondition, JumpTarget, MachineOperand, Reg};
+use crate::arch::x86_64::encode::MachineOperand::{Memory, Register};
+use crate::arch::x86_64::encode::{JumpCondition, JumpTarget, MachineOperand, Op, Reg};
 use crate::stubs::action::Action;
-use crate::stubs::plan::Counter;
+use crate::stubs::plan::{Counter, SAMPLE_THRESHOLD};
 
 impl Emitter<'_> {
     /// The address to branch to for `outcome`, if it needs no code of its own and is in reach.
@@ -38,6 +38,9 @@ impl Emitter<'_> {
         }
         match outcome {
             Outcome::Action(action, counter) => {
+                if counter == self.plan.remainder {
+                    self.miss_if_sampling();
+                }
                 self.count(counter, self.work);
                 let field_base = field_base.filter(|_| counter.is_none());
                 self.handler(action.handler, Inputs { field_base, ..self.inputs(action) });
@@ -45,6 +48,7 @@ impl Emitter<'_> {
             Outcome::Second(first) => self.switch_on_second_word(first),
             Outcome::Unguarded => self.unguarded_pair(),
             Outcome::Key(key) => {
+                self.miss_if_sampling();
                 self.asm.constant(self.work, key);
                 self.asm.jump(JumpTarget::Label(self.with_key));
             }
@@ -73,6 +77,18 @@ impl Emitter<'_> {
             let counter = self.absolute(counter.get(), via);
             self.asm.increment(counter);
         }
+    }
+
+    /// Misses if the plan has a remainder, and that has reached its threshold. Overwrites `work`.
+    pub(super) fn miss_if_sampling(&mut self) {
+        let Some(remainder) = self.plan.remainder else { return };
+        self.is_untagged = false;
+        self.spill_origin();
+        self.asm.constant(self.work, remainder.get());
+        self.mov(Register(self.temp), Memory(self.work, 0));
+        self.op(Op::Cmp, Register(self.temp), Memory(self.work, SAMPLE_THRESHOLD));
+        self.restore_origin();
+        self.branch(JumpCondition::ABOVE_OR_EQUAL, Outcome::Miss);
     }
 
     /// Ends the routine by going to `address`: a stub jumps there, and an inline slot calls it. A

@@ -46,10 +46,7 @@ impl<'a> Emitter<'a> {
         let start = self.asm.label();
         self.deferred.unguarded = Some(start);
         self.asm.bind(start);
-        if !self.second_key().is_bare() {
-            self.load_second_key();
-            self.mov(self.kept_second_key(), Register(self.work));
-        }
+        self.keep_second_key();
         self.key_layout = &self.layout.key;
         self.branch_on_immediates(Outcome::Key);
         self.route_and_probe();
@@ -77,6 +74,14 @@ impl<'a> Emitter<'a> {
         }
         self.asm.bind(done);
         self.key_layout = &self.layout.key;
+    }
+
+    /// Puts the second word in its [place](Self::kept_second_key).
+    pub(super) fn keep_second_key(&mut self) {
+        if !self.second_key().is_bare() {
+            self.load_second_key();
+            self.mov(self.kept_second_key(), Register(self.work));
+        }
     }
 
     /// Where the second word waits for the probe: in its argument if it is that, and otherwise

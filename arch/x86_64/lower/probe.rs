@@ -279,7 +279,7 @@ impl Emitter<'_> {
     ///             mov  r10, [r11 + 24]
     ///             jmp  [r10]                the handler's standalone code
     /// ```
-    fn jump_to_callee_or_record(&mut self, value: Reg) {
+    pub(super) fn jump_to_callee_or_record(&mut self, value: Reg) {
         let in_record = self.asm.label();
         self.op(Op::Test, Register(value), Register(value));
         self.asm.jump_if(JumpCondition::NEGATIVE, JumpTarget::Label(in_record));

@@ -11,6 +11,9 @@
 //! 2. An epoch closes each slot of a changed site for which a better body fits.
 //! 3. Reclaiming that epoch makes the closed slots vacant, and arms them.
 //!
+//! An engine with one thread needs no grace period. It goes through all three stages as soon as the
+//! site's calls get their best code (rule `one-thread`).
+//!
 //! ```text
 //! slot       one slot's state, and the writing of its body
 //! content    what a slot holds, and whether that is still right
@@ -51,7 +54,7 @@ use crate::stubs::plan::Plan;
 use crate::stubs::slot::SlotForm;
 use crate::sync::{Garbage, Retired, Tick, Waiting};
 use crate::util::shrink::shrink_map;
-use crate::util::slab::Slab;
+use crate::util::slab::{Listed, Slab};
 use crate::words::WordMapper;
 
 /// What a slot is written with.
@@ -60,6 +63,16 @@ pub(super) struct SlotTools<'a> {
     pub family: &'a FamilyCode,
     /// The backend for the family's registers.
     pub lowering: &'a mut Lowering,
+}
+
+/// What has just happened to a site that has slots.
+#[derive(Clone, Copy)]
+pub(super) struct SiteNews {
+    /// Its plan may have changed.
+    pub has_other_cases: bool,
+    /// A patch point has been pointed at the best code for it. So it is not likely to change again
+    /// soon, or else it is hot.
+    pub has_new_best_code: bool,
 }
 
 /// All of one shard's inline slots, in a list for each site.
@@ -96,11 +109,6 @@ impl InlineSlots {
     /// The slots of `site`, the latest first.
     pub fn of(&self, site: SiteIndex) -> impl Iterator<Item = InlineSlotId> {
         self.all.list(self.firsts.get(&site).copied())
-    }
-
-    /// The slots of every site.
-    pub(super) fn ids(&self) -> impl Iterator<Item = InlineSlotId> {
-        self.firsts.values().flat_map(|&first| self.all.list(Some(first)))
     }
 
     /// The id that the next slot will get.
@@ -147,13 +155,41 @@ impl InlineSlots {
 
 /// The three stages by which slots follow their sites.
 impl InlineSlots {
-    /// Stage 1, for one slot of a site whose cases have changed, or for a new slot.
+    /// Stage 1, for each slot of a site whose patch points have just been relinked.
     pub(super) fn follow(
         &mut self,
         tools: &mut SlotTools<'_>,
-        id: InlineSlotId,
         site: SiteToLink<'_>,
+        news: SiteNews,
     ) {
+        // A megamorphic site's table may have a newer generation than its slots probe.
+        if news.has_other_cases || news.has_new_best_code || site.table.is_some() {
+            self.changed.insert(site.index);
+            tools.code.note_changed_slots();
+        }
+        // A site on trial that is not hot yet will probably see more receivers.
+        let wants_body =
+            news.has_new_best_code || (news.has_other_cases && !site.cases.cases().is_on_trial());
+        let mut next = self.firsts.get(&site.index).copied();
+        while let Some(id) = next {
+            next = self.all[id].node().next();
+            if self.all[id].state == SlotState::Vacant {
+                if wants_body {
+                    self.improve(tools, id, site);
+                }
+                continue;
+            }
+            if news.has_other_cases {
+                self.keep_right(tools, id, site);
+            }
+            if news.has_new_best_code && !self.all[id].has_best_body(tools.family, site) {
+                self.hurry(tools, id, site);
+            }
+        }
+    }
+
+    /// Closes a slot whose body has become wrong, and opens one whose body is right again.
+    fn keep_right(&mut self, tools: &mut SlotTools<'_>, id: InlineSlotId, site: SiteToLink<'_>) {
         let slot = &mut self.all[id];
         let cases = site.cases.cases();
         let plan = safeguard!(
@@ -163,7 +199,6 @@ impl InlineSlots {
         );
         let is_right = slot.content.as_ref().is_some_and(|content| content.is_right_for(plan));
         match slot.state {
-            SlotState::Vacant => self.improve(tools, id, site),
             SlotState::Open if !is_right => {
                 safeguard!("gate-left-open", self.close(tools.code, id, SlotState::Closed));
             }
@@ -179,16 +214,24 @@ impl InlineSlots {
                     self.improve(tools, id, site);
                 });
             }
-            SlotState::Open | SlotState::Outdone => {}
+            SlotState::Vacant | SlotState::Open | SlotState::Outdone => {}
         }
     }
 
-    /// Has the next epoch look for better bodies for the site's slots, if it has any.
-    #[inline]
-    pub(super) fn note_change(&mut self, code: &MachineCode, site: SiteIndex) {
-        if self.has_any(site) {
-            self.changed.insert(site);
-            code.note_changed_slots();
+    /// Gets a better body into a slot as soon as can be: at once if the engine has one thread, and
+    /// otherwise by asking the VM for a reclaim.
+    fn hurry(&mut self, tools: &mut SlotTools<'_>, id: InlineSlotId, site: SiteToLink<'_>) {
+        let code = tools.code;
+        if safeguard!("every-engine-rewrites-slots-at-once", code.host.barriers) {
+            return code.note_waiting_slot();
+        }
+        self.improve(tools, id, site);
+        if self.all[id].state != SlotState::Open {
+            // The only thread is here, and so not in the slot. But it may have fetched the old gate.
+            safeguard!("own-thread-keeps-old-gate", code.resynchronise());
+            self.closed.remove(id);
+            self.all[id].vacate(tools.family);
+            self.improve(tools, id, site);
         }
     }
 
@@ -197,7 +240,14 @@ impl InlineSlots {
         std::mem::take(&mut self.changed)
     }
 
-    /// Stage 2. Arms the slot if it is vacant, and closes it if it is open and a better body fits.
+    /// Stage 2, for each of a site's slots.
+    pub(super) fn improve_all(&mut self, tools: &mut SlotTools<'_>, site: SiteToLink<'_>) {
+        for id in Vec::from_iter(self.of(site.index)) {
+            self.improve(tools, id, site);
+        }
+    }
+
+    /// Arms the slot if it is vacant, and closes it if it is open and a better body fits.
     pub(super) fn improve(
         &mut self,
         tools: &mut SlotTools<'_>,

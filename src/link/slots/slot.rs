@@ -146,6 +146,14 @@ impl Slot {
         Choice { better, is_too_small }
     }
 
+    /// Whether the slot is open, and no candidate for `site` is better than its body. Unlike
+    /// [`choose`](Self::choose) it encodes nothing, and so does not know which would fit.
+    pub(super) fn has_best_body(&self, family: &FamilyCode, site: SiteToLink<'_>) -> bool {
+        let candidates = Chooser::new(family, &self.form).candidates(site, self.held_key);
+        self.state == SlotState::Open
+            && candidates.first().is_none_or(|best| self.has_as_good_as(best, false))
+    }
+
     /// Whether it is shorter than `Site::slot_len` would have it. If not, no longer slot holds more.
     pub(super) fn is_shorter_than_asked(&self, family: &FamilyCode, site: SiteToLink<'_>) -> bool {
         let place = self.gate.place();

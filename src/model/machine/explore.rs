@@ -146,8 +146,13 @@ pub fn step<T>(operation: impl FnOnce(&mut CodeHistory) -> T) -> T {
 /// engine's data.
 pub fn order_table(tables: &[Probe], ordering: Ordering) {
     if !tables.is_empty() {
-        with_execution(|execution| Rc::clone(&execution.tables)).fetch_add(1, ordering);
+        order_any_table(ordering);
     }
+}
+
+/// As [`order_table`], for a routine that is known to have a table, as a cold stub has.
+pub fn order_any_table(ordering: Ordering) {
+    with_execution(|execution| Rc::clone(&execution.tables)).fetch_add(1, ordering);
 }
 
 /// Returns the one of `versions` that the script asks for. They come newest first. Over the whole

@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::FIRST_MAPPING;
+use crate::stubs::cold::ColdProbe;
 use crate::stubs::plan::{
     CachedCase, Counter, OperandSource, OriginSource, Otherwise, Plan, Routine,
 };
@@ -34,6 +35,7 @@ pub enum Fetched {
 #[derive(Debug, PartialEq, Eq)]
 pub enum OwnedRoutine {
     Stub(OwnedStub),
+    ColdStub(OwnedColdStub),
     MissEntry { origin: OriginSource, context: u64 },
     Handler(OperandSource),
     Slot(Vec<SlotStep>),
@@ -53,24 +55,38 @@ pub struct OwnedStub {
     pub context: u64,
 }
 
+/// A cold stub's table, and what it knows of its calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OwnedColdStub {
+    pub table: ColdProbe,
+    pub origin: OriginSource,
+    /// The address of the miss entry.
+    pub miss: u64,
+    /// The context of that miss entry, which leads to the family's layout.
+    pub context: u64,
+}
+
 impl OwnedRoutine {
     /// Copies `routine`. If it is a stub, its miss entry must be in `memory` already.
     pub fn new(routine: Routine<'_>, memory: &CodeHistory) -> OwnedRoutine {
+        let context_of = |miss| match memory.newest(miss).routine_at(miss) {
+            Some(&OwnedRoutine::MissEntry { context, .. }) => context,
+            _ => panic!("a stub misses to {miss:#x}, which is no miss entry"),
+        };
         match routine {
             Routine::Stub { plan: Plan { cases, otherwise, remainder }, tables, miss, .. } => {
-                let Some(&OwnedRoutine::MissEntry { context, .. }) =
-                    memory.newest(miss).routine_at(miss)
-                else {
-                    panic!("a stub misses to {miss:#x}, which is no miss entry")
-                };
                 OwnedRoutine::Stub(OwnedStub {
                     cases: cases.into(),
                     tables: tables.into(),
                     otherwise,
                     remainder,
                     miss,
-                    context,
+                    context: context_of(miss),
                 })
+            }
+            Routine::ColdStub { table, origin, miss } => {
+                let context = context_of(miss);
+                OwnedRoutine::ColdStub(OwnedColdStub { table, origin, miss, context })
             }
             Routine::MissEntry { origin, context, .. } => {
                 OwnedRoutine::MissEntry { origin, context }

@@ -103,6 +103,7 @@ impl CodeMapping for Mapping {
     unsafe fn install(&self, at: ExecAddr, bytes: &[u8], entry: ExecAddr, routine: &Routine<'_>) {
         match routine {
             Routine::Stub { tables, .. } => order_table(tables, sync::atomic::Ordering::Release),
+            Routine::ColdStub { .. } => explore::order_any_table(sync::atomic::Ordering::Release),
             Routine::Slot { body, .. } => {
                 order_table(&slot::tables(body), sync::atomic::Ordering::Release);
             }

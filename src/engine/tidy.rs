@@ -1,0 +1,62 @@
+//! *Tidying*: how an engine with one thread frees its own garbage (rule `one-thread`).
+//!
+//! While that thread is in the engine, no other can be in a stub, a slot or a peek. So the engine
+//! needs no grace period from the VM, and reclaims by itself whenever there is enough to free. What
+//! the VM can see still waits for its own reclaim: entries, blocks of code, detached calls and
+//! families.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::core::EngineCore;
+use super::reclaim::{reclaim_caches, review, take_epoch};
+use crate::sync::{self, Garbage};
+
+/// When an engine is next to tidy.
+pub struct Tidying {
+    is_single_threaded: bool,
+    /// The bytes of garbage at which it is due.
+    due_at: AtomicUsize,
+}
+
+impl Tidying {
+    pub(super) fn new(is_single_threaded: bool, garbage: &Garbage) -> Tidying {
+        Tidying { is_single_threaded, due_at: AtomicUsize::new(garbage.worthwhile_bytes()) }
+    }
+
+    #[inline]
+    pub fn is_due(&self, garbage: &Garbage) -> bool {
+        safeguard!("every-engine-tidies", self.is_single_threaded, mutant = true)
+            && garbage.bytes() >= self.due_at.load(Relaxed)
+    }
+
+    /// Counts from the garbage that there is now, which tidying may be unable to free.
+    pub(super) fn start_again(&self, garbage: &Garbage) {
+        self.due_at.store(garbage.bytes().saturating_add(garbage.worthwhile_bytes()), Relaxed);
+    }
+}
+
+impl EngineCore {
+    /// Tidies, if that is due. It is for the end of an operation that may have left garbage, when
+    /// no lock is held and nothing is borrowed from a cache.
+    #[inline]
+    pub fn tidy_if_due(&self) {
+        if self.shared.tidying.is_due(&self.shared.garbage) {
+            self.tidy();
+        }
+    }
+
+    #[cold]
+    fn tidy(&self) {
+        let shared = &self.shared;
+        // This may be the end of a miss, which must not unwind.
+        let events = sync::abort_on_panic(|| {
+            let events = review(self);
+            let epoch = take_epoch(self).expect("a barrier for one thread makes no system call");
+            // SAFETY: the only thread is here, and so at a safepoint.
+            unsafe { reclaim_caches(self, epoch) };
+            shared.tidying.start_again(&shared.garbage);
+            events
+        });
+        shared.notify(&events);
+    }
+}
