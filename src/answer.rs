@@ -2,7 +2,8 @@
 
 use crate::stubs::action::Action;
 
-/// An [`Action`] with the terms on which it is cached. A bare action is cached until invalidated.
+/// An [`Action`] with the terms on which it is cached. A bare action may be cached until it is
+/// invalidated.
 #[derive(Clone, Debug)]
 pub struct Answer {
     pub(crate) action: Action,

@@ -201,6 +201,7 @@ pub use words::WordRole;
 #[cfg_attr(machine_code, doc = include_str!("../docs/properties.md"))]
 #[cfg_attr(machine_code, doc = include_str!("../docs/recipes.md"))]
 #[doc = include_str!("../docs/collectors.md")]
+#[doc = include_str!("../docs/recovery.md")]
 #[doc = include_str!("../docs/profiles.md")]
 #[doc = include_str!("../docs/tools.md")]
 mod manual {}
