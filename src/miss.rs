@@ -39,7 +39,7 @@ pub use handle::Miss;
 use crate::address::ExecAddr;
 use crate::answer::Answer;
 use crate::arch::Frame;
-use crate::cache::{Input, SiteKnows};
+use crate::cache::{Asker, Input, SiteKnows};
 use crate::family::{FamilyCore, Shard};
 use crate::host_memory::HostMemory;
 use crate::id::{MissSite, PatchPointId, SiteIndex};
@@ -351,7 +351,11 @@ fn update_site(
         if let Some(key) = decision.add_to_table.filter(|_| miss.is_for_table) {
             add_to_table(miss, key, answer);
         }
-        change = shard.commit(family, site, decision);
+        let asker = if miss.patch_point.is_some() { Asker::Call } else { Asker::Other };
+        change = shard.commit(family, site, decision, asker);
+    }
+    if change.is_none() {
+        shard.cache.publish(site);
     }
     // No stub has counted this call.
     shard.cache.count_call(site, key);

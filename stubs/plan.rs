@@ -195,6 +195,12 @@ impl Plan<'_> {
         }
     }
 
+    /// Whether the stub counts nothing, and misses unless one of its cases matches.
+    #[inline]
+    pub fn only_compares(&self) -> bool {
+        self.otherwise == Otherwise::Miss && !self.counts()
+    }
+
     /// Whether the stub adds to any counter.
     pub fn counts(&self) -> bool {
         self.remainder.is_some() || self.cases.iter().any(|case| case.counter.is_some())

@@ -114,6 +114,14 @@ impl<'a> Cases<'a> {
         self.seen().is_some()
     }
 
+    /// Whether a site that has just gained one of these cases is *cold*: likely to gain another, so
+    /// that nothing costly should be made for them yet. One on trial is so even with one case.
+    #[inline]
+    pub fn are_growing(self) -> bool {
+        let plan = self.plan();
+        plan.only_compares() && (plan.cases.len() > 1 || self.is_on_trial())
+    }
+
     /// What a stub for these cases does.
     #[inline]
     pub fn plan(self) -> Plan<'a> {

@@ -3,7 +3,7 @@
 //! An invalidation finds the sets that it affects through an index, and then their sites through
 //! those lists. A set that has lost its last site is *idle*: a site may take it up again, and
 //! otherwise a reclaim frees it. It cannot be freed at once, since a lookup may still be reading
-//! it.
+//! it, unless it was never *published* to lookups.
 
 use super::case_set::{CaseSet, Cases};
 use super::draft::Draft;
@@ -24,6 +24,8 @@ struct SetRecord {
     set: CaseSet,
     /// The head of the list of its sites. `None` if it is idle.
     first_site: Option<SiteIndex>,
+    /// Some site's cell has pointed to it.
+    was_published: bool,
 }
 
 impl Interned for SetRecord {
@@ -61,6 +63,15 @@ impl CaseSets {
         id.map_or(&self.unlinked, |id| &self.all[id].set)
     }
 
+    /// As [`get`](Self::get), for a site's cell to point to.
+    #[inline]
+    pub fn get_to_publish(&mut self, id: Option<CaseSetId>) -> &CaseSet {
+        let Some(id) = id else { return &self.unlinked };
+        let record = &mut self.all[id];
+        record.was_published = true;
+        &record.set
+    }
+
     /// Finds or makes the set of a linked site with these cases. A site must [join](Self::join) it
     /// next.
     #[inline]
@@ -73,7 +84,8 @@ impl CaseSets {
                 id
             }
             None => {
-                self.all.insert(SetRecord { set: CaseSet::new(cases, digests), first_site: None })
+                let set = CaseSet::new(cases, digests);
+                self.all.insert(SetRecord { set, first_site: None, was_published: false })
             }
         };
         if !self.index.has(id) {
@@ -105,7 +117,9 @@ impl CaseSets {
         if record.first_site.is_some() {
             return;
         }
-        mutant!("case-set-freed-at-once", { return self.free(id) });
+        if !safeguard!("case-set-freed-at-once", record.was_published) {
+            return self.free(id);
+        }
         if !may_return {
             self.index.remove(id);
         }

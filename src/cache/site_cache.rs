@@ -49,6 +49,15 @@ pub enum SiteKnows {
     Nothing,
 }
 
+/// What has brought about a change of a site.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Asker {
+    /// A call in machine code, which has missed.
+    Call,
+    /// A lookup, or an operation of the VM's.
+    Other,
+}
+
 /// A site has moved to another case set, and must be relinked.
 #[derive(Clone, Copy)]
 pub struct Change {
@@ -133,6 +142,7 @@ impl SiteCache {
     /// by id.
     pub fn free(&mut self, site: SiteIndex) {
         self.by_state[self.state(site) as usize] -= 1;
+        self.cells.get(site).publish(self.sets.get(None));
         self.move_site(site, None, false);
         if let Some(counters) = self.counters.remove(&site)
             && counters.is_shared()
@@ -182,6 +192,7 @@ impl SiteCache {
         site: SiteIndex,
         decision: Decision,
         new_table: Option<NonZeroU64>,
+        asker: Asker,
     ) -> Option<Change> {
         match decision.next_review {
             NextReview::Unchanged => {}
@@ -232,7 +243,13 @@ impl SiteCache {
         }
         let event = if differ_only_in_trial(old, new) { None } else { Some(event) };
 
+        // A set that lookups have seen becomes garbage. So while calls are making a site grow, its
+        // cell shows no cases, until a lookup wants them or the site is hot.
+        let is_withheld = asker == Asker::Call && new.are_growing();
         let set = if new.is_unlinked() { None } else { Some(self.sets.intern(new, &self.garbage)) };
+        // The cell comes first, since the old set's grace period starts when its last site leaves
+        // it.
+        self.cells.get(site).publish(self.sets.get_to_publish(set.filter(|_| !is_withheld)));
         let words_before = self.words_of(site);
         self.move_site(site, set, reason == Reason::Miss);
         if self.young.is_started() {
@@ -242,12 +259,21 @@ impl SiteCache {
         Some(Change { reason, event })
     }
 
-    /// Gives the site another case set. `may_return` is as for [`CaseSets::leave`].
+    /// Shows the site's cases to lookups, in case they have been withheld.
+    #[inline]
+    pub fn publish(&mut self, site: SiteIndex) {
+        let set = self.sets.get_to_publish(self.sites[site].set);
+        let cell = self.cells.get(site);
+        // A store would take the cell's cache line from the threads that are peeking.
+        if !cell.shows(set) {
+            cell.publish(set);
+        }
+    }
+
+    /// Gives the site another case set, once its cell no longer points to the old one. `may_return`
+    /// is as for [`CaseSets::leave`].
     fn move_site(&mut self, site: SiteIndex, new: Option<CaseSetId>, may_return: bool) {
         let old = std::mem::replace(&mut self.sites[site].set, new);
-        // The cell comes first, since the old set's grace period starts when its last site leaves
-        // it.
-        self.cells.get(site).publish(self.sets.get(new));
         if let Some(old) = old {
             self.sets.leave(old, &mut self.sites, site, may_return, &self.garbage);
         }
@@ -328,7 +354,7 @@ impl SiteCache {
                 && self.sets.map_words(set, mapper, &mut self.draft)
             {
                 for sharer in self.sites.list(self.sets.first_site(set)) {
-                    self.cells.get(sharer).publish(self.sets.get(Some(set)));
+                    self.cells.get(sharer).publish(self.sets.get_to_publish(Some(set)));
                 }
             }
         }

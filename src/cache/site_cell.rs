@@ -59,6 +59,12 @@ impl SiteCell {
         View(unsafe { NonNull::new_unchecked(self.view.load(Ordering::Acquire)) }.cast())
     }
 
+    /// Whether `cases` is what lookups read. Only the holder of the shard's lock may ask.
+    #[inline]
+    pub(super) fn shows(&self, cases: &CaseSet) -> bool {
+        self.view.load(Ordering::Relaxed) == cases.view().0.as_ptr().cast()
+    }
+
     /// Makes `cases` what lookups read from now on.
     #[inline]
     pub(super) fn publish(&self, cases: &CaseSet) {

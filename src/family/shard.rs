@@ -5,7 +5,7 @@
 //! `link`.
 
 use super::core::FamilyCore;
-use crate::cache::{Cases, Change, Decision, Input, SiteCache, TableUse};
+use crate::cache::{Asker, Cases, Change, Decision, Input, SiteCache, TableUse};
 use crate::id::{InlineSlotId, PatchPointId, SiteIndex};
 use crate::link::{Relink, ShardCode, SiteToLink};
 use crate::observe::{Event, Stats};
@@ -36,7 +36,7 @@ impl Shard {
         input: Input<'_>,
     ) -> Option<Event> {
         let decision = self.cache.decide(site, input);
-        let change = self.commit(family, site, decision)?;
+        let change = self.commit(family, site, decision, Asker::Other)?;
         self.relink(family, site, Relink::after(change.reason));
         change.event
     }
@@ -50,6 +50,7 @@ impl Shard {
         family: &FamilyCore,
         site: SiteIndex,
         decision: Decision,
+        asker: Asker,
     ) -> Option<Change> {
         let table_use = decision.table_use;
         let mut new_table = None;
@@ -59,7 +60,7 @@ impl Shard {
         let may_forget_shown_case = decision.may_forget() && self.cache.has_shown_profile(site);
         let old_set = may_forget_shown_case.then(|| self.cache.case_set(site).clone());
 
-        let change = self.cache.commit(site, decision, new_table);
+        let change = self.cache.commit(site, decision, new_table, asker);
         if table_use == TableUse::Stops {
             family.lock().tables.release(self.cache.rules(site).selector);
         }

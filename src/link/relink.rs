@@ -28,7 +28,7 @@ use crate::cache::{CaseSet, Hottest};
 use crate::debug::stub_kind;
 use crate::id::{InlineSlotId, PatchPointId, SiteIndex};
 use crate::observe::Reason;
-use crate::stubs::plan::{Otherwise, Plan};
+use crate::stubs::plan::Plan;
 use crate::table::StubTable;
 
 /// A site, as much of it as linking needs.
@@ -192,9 +192,7 @@ impl Relinking<'_> {
         }
 
         let place = point.stub_place();
-        // A site on trial is cold even with one case, since it is likely to see more.
-        let is_growing = self.why == Relink::Grow
-            && (plan.cases.len() > 1 || self.site.cases.cases().is_on_trial());
+        let is_growing = self.why == Relink::Grow && self.site.cases.cases().are_growing();
         if is_growing && let Some(cold) = self.use_cold_stub(plan, place) {
             return Some(cold);
         }
@@ -212,7 +210,7 @@ impl Relinking<'_> {
     /// Puts the cases of the patch point at `place` in the cold table. `None` if the plan does more
     /// than compare them, or if there is no room for a cold stub.
     fn use_cold_stub(&mut self, plan: Plan<'_>, place: StubPlace) -> Option<Target> {
-        if plan.otherwise != Otherwise::Miss || plan.counts() {
+        if !plan.only_compares() {
             return None;
         }
         let ShardCode { family, generator, cold_table, .. } = &mut *self.shard;
