@@ -10,7 +10,7 @@ use crate::arch::handler::Inputs;
 use crate::arch::outcome::Outcome;
 use crate::stubs::action::Action;
 use crate::stubs::key::Width;
-use crate::stubs::plan::{Counter, SAMPLE_THRESHOLD};
+use crate::stubs::plan::{Counter, Otherwise, SAMPLE_THRESHOLD};
 use crate::stubs::program::Size;
 
 impl Emitter<'_> {
@@ -43,7 +43,9 @@ impl Emitter<'_> {
                 self.asm.jump(JumpTarget::Label(self.with_key));
             }
             Outcome::Action(action, counter) => {
-                if counter == self.plan.remainder {
+                // A megamorphic stub has compared the threshold already, before its probes.
+                let is_bound = matches!(self.plan.otherwise, Otherwise::Action(_));
+                if is_bound && counter == self.plan.remainder {
                     self.miss_if_sampling();
                 }
                 self.count(counter);

@@ -6,7 +6,7 @@ use crate::arch::outcome::Outcome;
 use crate::arch::x86_64::encode::MachineOperand::{Memory, Register};
 use crate::arch::x86_64::encode::{JumpCondition, JumpTarget, MachineOperand, Op, Reg};
 use crate::stubs::action::Action;
-use crate::stubs::plan::{Counter, SAMPLE_THRESHOLD};
+use crate::stubs::plan::{Counter, Otherwise, SAMPLE_THRESHOLD};
 
 impl Emitter<'_> {
     /// The address to branch to for `outcome`, if it needs no code of its own and is in reach.
@@ -38,7 +38,10 @@ impl Emitter<'_> {
         }
         match outcome {
             Outcome::Action(action, counter) => {
-                if counter == self.plan.remainder {
+                // A megamorphic stub has compared the threshold already. It must not miss here,
+                // since its probe may have overwritten the origin.
+                let is_bound = matches!(self.plan.otherwise, Otherwise::Action(_));
+                if is_bound && counter == self.plan.remainder {
                     self.miss_if_sampling();
                 }
                 self.count(counter, self.work);
