@@ -93,4 +93,5 @@ fn guards_of_two_words() {
     let pairing = Some(Pairing { salt: 0x1234_5679, rotation: 25 });
     let tables = &[Probe { pairing, may_collide: true, ..table(payload, false) }];
     check_megamorphic("two_words_hashed", keyed, Route::Hashed, tables);
+    check("cold_two_words", operators, cold_stub(OriginSource::ReturnAddress));
 }

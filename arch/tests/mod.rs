@@ -8,6 +8,7 @@ use layouts::{boxed, compressed, numbered, plain, tagged};
 use super::{Abi, aarch64, x86_64};
 use crate::address::CodePtr;
 use crate::stubs::action::{Action, Operand};
+use crate::stubs::cold::ColdProbe;
 use crate::stubs::dispatch::Route;
 use crate::stubs::key::{Keys, Width};
 use crate::stubs::plan::{
@@ -144,6 +145,28 @@ fn counting_stub() {
         numbered,
         Routine::Stub { plan, tables: &[], origin: OriginSource::ReturnAddress, miss: MISS },
     );
+}
+
+/// The threshold is compared once, before the probe takes the register of the origin on x86-64.
+#[test]
+fn counting_megamorphic_stub() {
+    let otherwise = Otherwise::Megamorphic(Route::Hashed);
+    let plan = Plan { cases: &[], otherwise, remainder: Counter::new(CLASS) };
+    let tables = &[table(Payload::Same(Action::call(CodePtr(NEAR))), false)];
+    let stub = Routine::Stub { plan, tables, origin: OriginSource::Register, miss: MISS };
+    check("counted_set_test", plain, stub);
+}
+
+/// A cold stub whose table has 512 buckets.
+fn cold_stub(origin: OriginSource) -> Routine<'static> {
+    Routine::ColdStub { table: ColdProbe { buckets: TABLE, bits: 9 }, origin, miss: MISS }
+}
+
+#[test]
+fn cold_stubs() {
+    check("cold", plain, cold_stub(OriginSource::ReturnAddress));
+    check("cold_immediates", compressed, cold_stub(OriginSource::ReturnAddress));
+    check("cold_of_tail_call", plain, cold_stub(OriginSource::Register));
 }
 
 #[test]

@@ -9,10 +9,11 @@
 //! ```
 //!
 //! The other files support these. `scenario` makes a random VM, out of `random`, `programs` and
-//! `tables`, in the memory of a `space`, and `slots` cuts it down to an inline slot. `oracle` says
-//! what a call must do there. `cpu` makes the call on the host, with the registers of a `machine`,
-//! and `stepper` interprets it for aarch64.
+//! `tables`, in the memory of a `space`. `slots` cuts its plan down to an inline slot, and `cold`
+//! replaces that with a cold table. `oracle` says what a call must do there. `cpu` makes the call on
+//! the host, with the registers of a `machine`, and `stepper` interprets it for aarch64.
 
+mod cold;
 mod coverage;
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]

@@ -1,6 +1,7 @@
 //! What the evaluator says that a call in a scenario must do.
 
 use std::cell::{Cell, RefCell};
+use std::cmp::Ordering;
 
 use super::coverage::Way;
 use super::machine::Machine;
@@ -9,9 +10,9 @@ use super::scenario::Scenario;
 use super::space::Space;
 use crate::stubs::action::Action;
 use crate::stubs::dispatch::Route;
-use crate::stubs::eval::{self, ReadableMemory};
+use crate::stubs::eval::{self, Keyed, ReadableMemory};
 use crate::stubs::key::{Keys, Width};
-use crate::stubs::plan::{Counter, Otherwise};
+use crate::stubs::plan::{Counter, Otherwise, SAMPLE_THRESHOLD};
 use crate::stubs::program::Size;
 use crate::stubs::run::{self, WritableMemory};
 use crate::stubs::slot::{self, Admits, SlotStep};
@@ -67,15 +68,11 @@ pub fn expect(
 
     let keyed = eval::keys(layout, argument, &oracle);
     let key_loads = oracle.loads.take();
-    if plan.cases.is_empty() && matches!(plan.otherwise, Otherwise::Action(_)) {
+    let mut found = oracle.find(keyed);
+    let is_bound = plan.cases.is_empty() && matches!(plan.otherwise, Otherwise::Action(_));
+    if is_bound && found.is_some() {
         // The stub must not follow the receiver, so a bad one is as good as any.
         oracle.faulted.set(false);
-    }
-    let mut found = eval::dispatch(layout, plan, &scenario.tables.probes, keyed, &oracle);
-    // The evaluator's own probe is checked against the plain list of the table's answers.
-    let has_fixed_key = matches!(plan.otherwise, Otherwise::Megamorphic(Route::FixedKey(_)));
-    if oracle.probed.get() && !has_fixed_key {
-        assert_eq!(found, scenario.tables.answers.get(&keyed.key).copied());
     }
     if let Some(body) = &scenario.slot {
         // A slot may turn a call away, but otherwise does what the stub would.
@@ -88,7 +85,19 @@ pub fn expect(
     let ending =
         run::run(layout, layout.handlers.program(action.handler), action, register, &oracle);
     let handler_loads = oracle.loads.take();
-    let mut ways = if found.is_some() { oracle.ways(keyed.key) } else { vec!["miss"] };
+    let mut ways = match &scenario.cold {
+        Some(table) => table.ways(space, keyed.key),
+        None if found.is_some() => oracle.ways(keyed.key),
+        None => vec!["miss"],
+    };
+    if scenario.cold.is_some() && found.is_some() {
+        ways.push(if action.callee().is_some() { "cold callee" } else { "cold record" });
+    }
+    let at_threshold = oracle.ways_at_threshold(keyed.key);
+    if (scenario.cold.is_some() || !at_threshold.is_empty()) && !keyed.has_class {
+        ways.push("immediate");
+    }
+    ways.extend(at_threshold);
     if !action.handler.is_built_in() {
         ways.push("own handler");
     }
@@ -189,6 +198,47 @@ impl WritableMemory for Oracle<'_> {
 }
 
 impl Oracle<'_> {
+    /// The action that the site's stub or the cold stub takes, or `None` for a miss. The evaluator's
+    /// own search of a table is checked against the plain list of that table's answers.
+    fn find(&self, keyed: Keyed) -> Option<Action> {
+        let Scenario { layout, tables, otherwise, cold, .. } = self.scenario;
+        if let Some(table) = cold {
+            let found = table.probe.find(table.origin, keyed.key, self);
+            assert_eq!(found, table.answer(self.space, keyed.key));
+            return found;
+        }
+        let found = eval::dispatch(layout, self.scenario.plan(), &tables.probes, keyed, self);
+        let has_fixed_key = matches!(otherwise, Otherwise::Megamorphic(Route::FixedKey(_)));
+        if self.probed.get() && !has_fixed_key {
+            assert_eq!(found, tables.answers.get(&keyed.key).copied());
+        }
+        found
+    }
+
+    /// How the plan's remainder stands to its threshold, and what kind of plan that is. It is empty
+    /// if a call with `key` does not compare the two.
+    fn ways_at_threshold(&self, key: Keys) -> Vec<Way> {
+        let Scenario { cases, otherwise, remainder, .. } = self.scenario;
+        let Some(remainder) = remainder else { return Vec::new() };
+        if cases.iter().any(|case| case.key == key) {
+            return Vec::new();
+        }
+        let plan = match otherwise {
+            Otherwise::Miss => return Vec::new(),
+            Otherwise::Action(_) => "sampling bound",
+            Otherwise::Megamorphic(Route::Hashed) => "sampling hashed",
+            Otherwise::Megamorphic(Route::FixedKey(_)) => "sampling fixed key",
+            Otherwise::Megamorphic(_) => "sampling by class",
+        };
+        let threshold = self.counter(eval::displace(remainder.get(), SAMPLE_THRESHOLD));
+        let standing = match self.counter(remainder.get()).cmp(&threshold) {
+            Ordering::Less => "below threshold",
+            Ordering::Equal => "at threshold",
+            Ordering::Greater => "past threshold",
+        };
+        vec![standing, plan]
+    }
+
     /// How the action was found, for a call with `key` that did not miss.
     fn ways(&self, key: Keys) -> Vec<Way> {
         let way = match self.scenario.otherwise {

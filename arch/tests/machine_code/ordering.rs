@@ -9,22 +9,27 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
 
-use super::coverage::Coverage;
+use super::coverage::{Coverage, Way};
 use super::isa::AARCH64;
 use super::machine::Machine;
 use super::oracle::{self, Expected};
 use super::programs::REGION_BYTES;
+use super::random::pick;
 use super::scenario::Scenario;
 use super::space::Space;
 use super::stepper::{DecodedCode, Load, Loads, Trace};
-use super::{seeds, slots};
+use super::{cold, seeds, slots};
 use crate::arch::aarch64::disassemble;
 use crate::arch::aarch64::lower::Lowering;
+use crate::stubs::eval::displace;
 use crate::stubs::handlers::Handlers;
-use crate::stubs::plan::{OperandSource, OriginSource, Plan, Routine};
+use crate::stubs::plan::{OperandSource, OriginSource, Plan, Routine, SAMPLE_THRESHOLD};
 use crate::stubs::slot::Fallback;
 
-const SEEDS: u64 = 6000;
+const SEEDS: u64 = 7000;
+/// A hit in the set test of a counting megamorphic stub. Its action is lowered as a bound stub's is, but
+/// must not compare the threshold again.
+const COUNTED_SET_TEST: Way = "counted set test";
 
 #[test]
 #[cfg_attr(target_arch = "aarch64", ignore = "it is the same on every host, and slow under QEMU")]
@@ -53,7 +58,9 @@ fn an_actions_loads_depend_on_each_load_of_its_key() {
     }
 
     // Only calls in which both the key and the action have a load are counted.
-    for way in ["guard", "slot", "set test", "operand", "record", "mixed", "wide", "counted"] {
+    let tables = ["set test", "operand", "record", "mixed", "wide"];
+    let others = ["guard", "slot", "counted", "below threshold", "cold case"];
+    for way in [tables, others].concat() {
         for with in [way, "own handler", "two words"] {
             coverage.assert_more_than(10, way, with);
         }
@@ -64,6 +71,14 @@ fn an_actions_loads_depend_on_each_load_of_its_key() {
     for way in ["guard", "set test", "operand", "record", "mixed"] {
         coverage.assert_more_than(10, way, "slot");
     }
+    for way in ["operand", "record", "mixed"] {
+        coverage.assert_more_than(10, way, "below threshold");
+    }
+    for way in ["past another origin", "past another key"] {
+        coverage.assert_more_than(10, way, "cold case");
+    }
+    // These calls are counted even with no loads to order.
+    coverage.assert_more_than(10, COUNTED_SET_TEST, COUNTED_SET_TEST);
 }
 
 /// After a miss the handler's code has no dependency on the key, and relies on this barrier.
@@ -95,13 +110,14 @@ impl OrderingTrial<'_> {
         // The stepper stops where there is no code.
         let miss = self.space.add_code(|_| vec![0; 4]);
         self.add_handlers();
+        let mut machine = Machine::random(&mut self.rng, 0);
         let entry = match self.scenario.slot.clone() {
             Some(body) => self.add(Routine::Slot { body: &body, fallback: Fallback::At(miss) }),
+            None if self.rng.u8(..5) == 0 => self.add_cold_stub(&machine, miss),
             None => self.add_stub(miss),
         };
         let end = entry + self.lowering.bytes().len() as u64;
 
-        let mut machine = Machine::random(&mut self.rng, 0);
         for call in self.scenario.calls() {
             self.scenario.set_registers(&mut machine, call);
             let answer = self.scenario.answers[0];
@@ -111,9 +127,7 @@ impl OrderingTrial<'_> {
             };
             // Only hits are checked. A receiver that was made for an immediate's test may lead into
             // a table, whose loads could then not be told from the key's.
-            let tables = &self.scenario.tables.probes;
-            let is_in_a_table =
-                |&address: &u64| tables.iter().any(|table| address >= table.buckets);
+            let is_in_a_table = |&address: &u64| self.may_be_in_a_table(address);
             if expected.missed_key.is_some() || expected.key_loads.iter().any(is_in_a_table) {
                 continue;
             }
@@ -125,6 +139,10 @@ impl OrderingTrial<'_> {
             self.check_registers(&machine, &expected, &trace);
             let has_ordered_loads = self.check_order(&expected, &trace);
             self.check_no_needless_zeros(&expected, &trace);
+            self.check_threshold_is_read_once(&expected, &trace);
+            if ["set test", "below threshold"].iter().all(|way| expected.ways.contains(way)) {
+                coverage.add(&[COUNTED_SET_TEST]);
+            }
 
             if has_ordered_loads {
                 if expected.counted.is_some() {
@@ -133,6 +151,13 @@ impl OrderingTrial<'_> {
                 coverage.add(&expected.ways);
             }
         }
+    }
+
+    /// Whether `address` is at or above the start of any of the scenario's tables.
+    fn may_be_in_a_table(&self, address: u64) -> bool {
+        let Scenario { tables, cold, .. } = &self.scenario;
+        let is_in_hashed = tables.probes.iter().any(|table| address >= table.buckets);
+        is_in_hashed || cold.as_ref().is_some_and(|table| address >= table.start)
     }
 
     /// Checks that the stepper has followed the right path, and that the dependencies have changed
@@ -181,6 +206,12 @@ impl OrderingTrial<'_> {
     /// counted.
     fn check_no_needless_zeros(&self, expected: &Expected, trace: &Trace) {
         let layout = &self.scenario.layout;
+        if self.scenario.cold.is_some() {
+            // The cold stub serves any action, so it makes a zero from each word of the key.
+            let words = 1 + usize::from(layout.second_key.is_some());
+            let most = words + expected.handler_loads.len();
+            return assert!(trace.zeros <= most, "a needless dependency in {trace:x?}");
+        }
         let mut keys = layout.second_key.iter().chain([&layout.key]);
         let is_bound = self.scenario.cases.is_empty() && expected.ways[0] == "bound";
         let may_load_key = keys.any(|key| key.path.has_load()) && !is_bound;
@@ -191,6 +222,20 @@ impl OrderingTrial<'_> {
         let most =
             if may_load_key && !has_loaded_offset { expected.handler_loads.len() } else { 0 };
         assert!(trace.zeros <= most, "a needless dependency in {trace:x?}");
+    }
+
+    /// Checks that a call which is compared with the threshold is compared once. Another thread may
+    /// add to the remainder at any time, so a second compare could miss in the middle of a hit.
+    fn check_threshold_is_read_once(&self, expected: &Expected, trace: &Trace) {
+        let Some(remainder) = self.scenario.remainder else { return };
+        let threshold = displace(remainder.get(), SAMPLE_THRESHOLD);
+        // A stray receiver or a field may be at the same address.
+        let is_also_data =
+            expected.key_loads.contains(&threshold) || expected.handler_loads.contains(&threshold);
+        if expected.ways.contains(&"below threshold") && !is_also_data {
+            let reads = trace.loads.iter().filter(|load| load.address == threshold).count();
+            assert_eq!(reads, 1, "{trace:x?}");
+        }
     }
 
     /// Adds the code of each handler for a table's records.
@@ -210,6 +255,16 @@ impl OrderingTrial<'_> {
         let tables = self.scenario.tables.probes.clone();
         let plan = Plan { cases: &cases, otherwise, remainder };
         self.add(Routine::Stub { plan, tables: &tables, origin: OriginSource::ReturnAddress, miss })
+    }
+
+    /// Replaces the plan with a cold table for the origin that `machine` has, and adds a cold stub.
+    fn add_cold_stub(&mut self, machine: &Machine, miss: u64) -> u64 {
+        // A call leaves its origin in x30, and a thunk in x16.
+        let sources = [(OriginSource::ReturnAddress, 30), (OriginSource::Register, 16)];
+        let (source, register) = pick(&mut self.rng, &sources);
+        let origin = machine.registers[register];
+        let table = cold::put_in_cold_table(&mut self.scenario, origin, &mut self.rng, self.space);
+        self.add(Routine::ColdStub { table, origin: source, miss })
     }
 
     /// Adds the code of `routine`, and returns its address.

@@ -8,13 +8,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
 
-use super::coverage::Coverage;
+use super::coverage::{Coverage, Way};
 use super::machine::{Context, Machine};
 use super::oracle::Expected;
 use super::random::{self, pick};
 use super::scenario::{Arguments, Scenario};
 use super::space::{CALLEES, Space};
-use super::{cpu, isa, oracle, seeds, slots};
+use super::{cold, cpu, isa, oracle, seeds, slots};
 use crate::address::CodePtr;
 use crate::arch::host::lower::Lowering;
 use crate::arch::host::{abi, disassemble, site};
@@ -24,7 +24,7 @@ use crate::stubs::handlers::Handlers;
 use crate::stubs::plan::{Counter, OperandSource, OriginSource, Routine};
 use crate::stubs::slot::{Fallback, InlineCase, SlotPlace, SlotStep};
 
-const SEEDS: u64 = 6000;
+const SEEDS: u64 = 7000;
 /// The id of the callee that a prefix falls through into.
 const FOLLOWER: u64 = CALLEES + 1;
 
@@ -40,7 +40,8 @@ fn machine_code_agrees_with_the_evaluator() {
             slots::put_in_slot(&mut scenario, &isa::HOST, &mut rng, &space);
         }
         let lowering = Lowering::new(scenario.layout.clone().into());
-        let mut trial = Trial { space: &space, lowering, rng, scenario, stub: None };
+        let is_misaligned = rng.bool();
+        let mut trial = Trial { space: &space, lowering, rng, scenario, is_misaligned, stub: None };
         if catch_unwind(AssertUnwindSafe(|| trial.run(&mut coverage))).is_err() {
             let code = trial.stub.map(|(at, bytes)| disassemble(&bytes, at)).unwrap_or_default();
             panic!("seed {seed}: {:x?}\n{code}", trial.scenario);
@@ -66,12 +67,50 @@ fn machine_code_agrees_with_the_evaluator() {
     for way in [&of_slots[..], &vm_tables, &tables, &others].concat() {
         coverage.assert_more_than(10, way, "slot");
     }
+    check_cold_coverage(&coverage);
+    check_threshold_coverage(&coverage);
+}
+
+/// What may be true of any call of a cold stub, and of any call that is compared with a threshold.
+const CIRCUMSTANCES: [Way; 6] = [
+    "immediate",
+    "two words",
+    "base register",
+    "origin in return address",
+    "origin in register",
+    "origin in one of few registers",
+];
+
+fn check_cold_coverage(coverage: &Coverage) {
+    let hits = ["cold callee", "cold record", "last call"];
+    let misses = ["spent case", "no cold case"];
+    for way in [&hits[..], &misses].concat() {
+        for with in [&CIRCUMSTANCES[..], &["past another origin", "past another key"]].concat() {
+            coverage.assert_more_than(10, way, with);
+        }
+    }
+    coverage.assert_more_than(100, "cold record", "own handler");
+    coverage.assert_more_than(100, "empty chain", "empty chain");
+}
+
+fn check_threshold_coverage(coverage: &Coverage) {
+    let plans = ["sampling bound", "sampling hashed", "sampling fixed key", "sampling by class"];
+    for way in ["below threshold", "at threshold", "past threshold"] {
+        for with in [&CIRCUMSTANCES[..], &plans].concat() {
+            coverage.assert_more_than(10, way, with);
+        }
+    }
+    for way in ["bound", "fixed key", "vtable", "itable", "set test", "operand", "record", "mixed"]
+    {
+        coverage.assert_more_than(10, way, "below threshold");
+    }
 }
 
 /// The kind of code that a site's patch point leads to.
 #[derive(Clone, Copy, PartialEq)]
 enum Dispatcher {
     Stub,
+    ColdStub,
     /// A prefix, in front of the callee at this address.
     Prefix(u64),
     Slot,
@@ -112,6 +151,8 @@ struct Trial<'a> {
     lowering: Lowering,
     rng: Rng,
     scenario: Scenario,
+    /// Whether calls are made with a stack pointer that is an odd multiple of 8, if the host can.
+    is_misaligned: bool,
     /// The address and the bytes of the code under test, for the report of a failure.
     stub: Option<(u64, Vec<u8>)>,
 }
@@ -151,12 +192,26 @@ impl Trial<'_> {
         for call in self.scenario.calls() {
             self.scenario.set_registers(&mut machine, call);
             resolver.answer.set(pick(&mut self.rng, &self.scenario.answers));
-            if let Some((expected, callee)) =
+            if let Some((mut expected, callee)) =
                 self.expect(site.dispatcher, &machine, resolver.answer.get())
             {
+                if site.dispatcher == Dispatcher::ColdStub || self.scenario.remainder.is_some() {
+                    expected.ways.push(self.way_of_origin(site.origin));
+                }
                 coverage.add(&expected.ways);
                 self.check_call(site, call, &machine, &resolver, expected, callee);
             }
+        }
+    }
+
+    /// Where the origin is, which the code must keep for a miss. With the fewest scratch registers,
+    /// x86-64 code has to spill one that is in a register.
+    fn way_of_origin(&self, origin: OriginSource) -> Way {
+        let has_fewest = self.scenario.layout.registers.scratch.len() == super::ABI.min_scratch;
+        match origin {
+            OriginSource::ReturnAddress => "origin in return address",
+            OriginSource::Register if has_fewest => "origin in one of few registers",
+            OriginSource::Register => "origin in register",
         }
     }
 
@@ -184,7 +239,7 @@ impl Trial<'_> {
 
     /// Makes one call with the registers in `before`, and checks all that it does.
     fn check_call(
-        &mut self,
+        &self,
         site: SiteCode,
         call: Arguments,
         before: &Machine,
@@ -195,7 +250,7 @@ impl Trial<'_> {
         let counts = self.counts(expected.counted);
         let mut after = before.clone();
         // SAFETY: the evaluator has found every load and store of this call to be inside the space.
-        unsafe { cpu::call(&mut after, site.entry, self.rng.bool()) };
+        unsafe { cpu::call(&mut after, site.entry, self.is_misaligned) };
 
         let registers = &self.scenario.layout.registers;
         let miss = expected.missed_key.map(|key| SeenMiss {
@@ -225,11 +280,10 @@ impl Trial<'_> {
 
     /// Every counter's value, with one more for `incremented`.
     fn counts(&self, incremented: Option<Counter>) -> Vec<u64> {
-        let of_cases = self.scenario.cases.iter().filter_map(|case| case.counter);
         let count = |counter: Counter| {
             self.space.read(counter.get()).unwrap() + u64::from(Some(counter) == incremented)
         };
-        of_cases.chain(self.scenario.remainder).map(count).collect()
+        self.scenario.counters().into_iter().map(count).collect()
     }
 
     /// Adds the code of `routine`, and returns its address.
@@ -255,13 +309,16 @@ impl Trial<'_> {
         let origin = if is_call { OriginSource::ReturnAddress } else { OriginSource::Register };
         let miss = self.add(Routine::MissEntry { origin, context: context.address(), trampoline });
         let (entry, patch_point_end) = self.add_patch_point(origin, miss);
-        let falling_through = match self.scenario.slot.clone() {
+        let other_than_stub = match self.scenario.slot.clone() {
             Some(body) => Some((self.add_slot(&body, miss), Dispatcher::Slot)),
             None if self.rng.u8(..4) == 0 => self.add_prefix(origin, miss),
+            None if self.rng.u8(..4) == 0 => {
+                Some((self.add_cold_stub(origin, patch_point_end, miss), Dispatcher::ColdStub))
+            }
             None => None,
         };
         let (target, dispatcher) =
-            falling_through.unwrap_or_else(|| (self.add_stub(origin, miss), Dispatcher::Stub));
+            other_than_stub.unwrap_or_else(|| (self.add_stub(origin, miss), Dispatcher::Stub));
         self.space.patch(patch_point_end, target);
         SiteCode { entry, origin, patch_point_end, dispatcher }
     }
@@ -292,6 +349,27 @@ impl Trial<'_> {
             self.stub = Some((at, bytes.clone()));
             bytes
         })
+    }
+
+    /// Replaces the plan with a cold table, and adds a cold stub for that. Returns its address.
+    fn add_cold_stub(&mut self, source: OriginSource, patch_point_end: u64, miss: u64) -> u64 {
+        let origin = match source {
+            OriginSource::Register => patch_point_end,
+            OriginSource::ReturnAddress => self.return_address(),
+        };
+        let table = cold::put_in_cold_table(&mut self.scenario, origin, &mut self.rng, self.space);
+        let miss = self.near_or_distant(miss);
+        let at = self.add(Routine::ColdStub { table, origin: source, miss });
+        self.stub = Some((at, self.lowering.bytes().to_vec()));
+        at
+    }
+
+    /// The address that each call of this trial returns to.
+    fn return_address(&mut self) -> u64 {
+        let mut machine = Machine::random(&mut self.rng, 16);
+        // SAFETY: a callee only reports its id, and returns.
+        unsafe { cpu::call(&mut machine, self.space.callee(1), self.is_misaligned) };
+        machine.return_address
     }
 
     /// Adds an inline slot with `body`, and returns the address to jump to.

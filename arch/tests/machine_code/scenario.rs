@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
+use super::cold::RandomColdTable;
 use super::isa::{self, Isa};
 use super::machine::Machine;
 use super::programs::{self, REGION_BYTES};
@@ -18,8 +19,13 @@ use crate::stubs::dispatch::{
 };
 use crate::stubs::handlers::HandlerCode;
 use crate::stubs::key::{Immediate, KeyLayout, Keys, Path, Step};
-use crate::stubs::plan::{CachedCase, Counter, Layout, MAX_GUARDS, Otherwise, Plan};
+use crate::stubs::plan::{
+    CachedCase, Counter, Layout, MAX_GUARDS, Otherwise, Plan, SAMPLE_THRESHOLD,
+};
 use crate::stubs::slot::{InlineCase, SlotStep};
+
+/// The value with which a counter starts, which is just short of a carry out of 32 bits.
+const FIRST_COUNT: u64 = u32::MAX as u64;
 
 /// One family, the plan of one of its sites, and the arguments to call that site with.
 #[derive(Debug)]
@@ -50,6 +56,8 @@ pub struct Scenario {
     pub slot: Option<Vec<SlotStep>>,
     /// Whether that slot gets its last argument in the receiver's register.
     pub shares_a_register: bool,
+    /// The table of the cold stub that stands in for the site's own stub, if one does.
+    pub cold: Option<RandomColdTable>,
 }
 
 /// The arguments that differ between the calls of one scenario.
@@ -73,6 +81,14 @@ impl Scenario {
 
     pub fn plan(&self) -> Plan<'_> {
         Plan { cases: &self.cases, otherwise: self.otherwise, remainder: self.remainder }
+    }
+
+    /// Every counter that a call could add to.
+    pub fn counters(&self) -> Vec<Counter> {
+        let mut counters = Vec::from_iter(self.cases.iter().filter_map(|case| case.counter));
+        counters.extend(self.remainder);
+        counters.extend(self.cold.iter().flat_map(RandomColdTable::counters));
+        counters
     }
 
     /// Every combination of a receiver and a last argument.
@@ -234,9 +250,10 @@ impl<'a> ScenarioBuilder<'a> {
             all_cases,
             slot: None,
             shares_a_register: false,
+            cold: None,
             keys,
             otherwise,
-            remainder: self.counter(counted),
+            remainder: self.remainder(counted, otherwise),
             tables,
             receivers,
             others: seconds.arguments,
@@ -550,12 +567,30 @@ impl<'a> ScenarioBuilder<'a> {
         self.space.callee(self.rng.u64(1..=CALLEES))
     }
 
-    /// Usually a new counter, if the site is `counted`. It starts just short of a carry out of 32
-    /// bits.
+    /// Usually a new counter, if the site is `counted`.
     fn counter(&mut self, counted: bool) -> Option<Counter> {
         if !counted || self.rng.u8(..4) == 0 {
             return None;
         }
-        Counter::new(self.space.words(&[u32::MAX.into()], self.rng.bool()))
+        Counter::new(self.space.words(&[FIRST_COUNT], self.rng.bool()))
+    }
+
+    /// As [`counter`](Self::counter), with a threshold. The counter has reached that already, or
+    /// does after a few calls, or never does.
+    fn remainder(&mut self, counted: bool, otherwise: Otherwise) -> Option<Counter> {
+        if !counted || self.rng.u8(..4) == 0 {
+            return None;
+        }
+        let reached = pick(self.rng, &[0, FIRST_COUNT - 1, FIRST_COUNT]);
+        let soon = FIRST_COUNT + self.rng.u64(1..8);
+        // A compare that is signed, or has 32 bits, would find some of these reached.
+        let never = pick(self.rng, &[1 << 40, 1 << 63, u64::MAX]);
+        // A plan that serves no other receivers has no calls to sample.
+        let is_sampled = otherwise != Otherwise::Miss;
+        let threshold = if is_sampled { pick(self.rng, &[reached, soon, never]) } else { never };
+
+        let mut words = [FIRST_COUNT; SAMPLE_THRESHOLD as usize / 8 + 1];
+        words[SAMPLE_THRESHOLD as usize / 8] = threshold;
+        Counter::new(self.space.words(&words, self.rng.bool()))
     }
 }

@@ -104,7 +104,7 @@ impl RandomTables {
     }
 
     /// Adds an action record, and returns its address.
-    fn record(&mut self, space: &Space, layout: &Layout, action: Action) -> u64 {
+    pub fn record(&mut self, space: &Space, layout: &Layout, action: Action) -> u64 {
         let mut words = [0; 4];
         for (operand, offset) in OPERANDS.into_iter().zip(RECORD_OPERANDS) {
             words[offset as usize / 8] = action.get(operand);
