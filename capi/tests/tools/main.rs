@@ -106,14 +106,14 @@ fn check_gdb(name: &str, library: &str, has_own_jit: bool) {
     let said = Subject::build(name, library, has_own_jit).debug();
     let traces = backtraces(&said);
     assert!(traces.concat().iter().all(|function| *function != "??"), "{said}");
-    for routine in ["entry", "miss", "monomorphic area [Circle]"] {
+    for routine in ["entry", "miss", "monomorphic area [Circle]", "cold"] {
         let name = format!("picache::{routine}");
         let inside: Vec<_> = traces.iter().filter(|trace| trace[0] == name).collect();
         let has_callers = |trace: &&Vec<_>| trace[1..] == ["stepped_call", "be_debugged", "main"];
         assert!(inside.len() > 2 && inside.iter().all(has_callers), "{name}\n{said}");
     }
     let at_breakpoint =
-        ["picache::polymorphic area [Circle | Square]", "call", "be_debugged", "main"];
+        ["picache::polymorphic area [Circle | Square]", "call", "last_call", "be_debugged"];
     assert_eq!(traces.last().unwrap(), &at_breakpoint, "{said}");
     assert_eq!(said.contains("  vm_method"), has_own_jit, "{said}");
     assert!(said.contains("exited normally"), "{said}");

@@ -1,4 +1,4 @@
-# Prints a backtrace at each instruction of two calls, and at a hardware breakpoint.
+# Prints a backtrace at each instruction of three calls, and at a hardware breakpoint.
 define steps
     set $step = 0
     while $step < 36
@@ -14,8 +14,10 @@ continue
 steps
 continue
 steps
+continue
+steps
 delete
-break call
+break last_call
 continue
 hbreak 'picache::polymorphic area [Circle | Square]'
 continue

@@ -46,7 +46,17 @@ static void start(const picache_engine_options *options) {
 
 uint64_t stepped_call(uintptr_t entry, uint64_t receiver) { return ((method *)entry)(receiver, 0); }
 
-// A hit and a miss to step through, and a hit for a breakpoint.
+// The calls with one key after which a polymorphic site leaves the cold stub for a stub of its own.
+enum { COLD_CALLS = 128 };
+
+// gdb stops here, by when the site's own stub has a name to break at.
+void last_call(const picache_site *site) { CHECK(call(site, OBJECT(2)) == 12); }
+
+static void make_hot(const picache_site *site, uint64_t key) {
+    for (int i = 0; i <= COLD_CALLS; i++) CHECK(call(site, OBJECT(key)) == 10 + key);
+}
+
+// A hit, a miss and a hit in the cold stub to step through, and a hit for a breakpoint.
 static void be_debugged(void) {
     start(SIZED(engine_options, .flags = PICACHE_ENGINE_GDB));
     OK(picache_family_name_selector(family, 10, "area"));
@@ -55,7 +65,9 @@ static void be_debugged(void) {
     describe_own_code();
     CHECK(stepped_call(entry_of(site), OBJECT(1)) == 11);
     CHECK(stepped_call(entry_of(site), OBJECT(2)) == 12);
-    CHECK(call(site, OBJECT(2)) == 12);
+    CHECK(stepped_call(entry_of(site), OBJECT(2)) == 12);
+    make_hot(site, 2);
+    last_call(site);
 }
 
 // A class is its itable. Ours is the last interface, so nearly all the time goes to the stub's search.
@@ -110,6 +122,6 @@ int main(int count, char **arguments) {
     } else {
         start(NULL);
         picache_site *site = new_site(family, 10, NULL);
-        for (uint64_t key = 0; key < 40; key++) CHECK(call(site, OBJECT(key / 2)) == 10 + key / 2);
+        for (uint64_t key = 0; key < 20; key++) make_hot(site, key);
     }
 }
