@@ -2,7 +2,8 @@
 //
 // - A function that can fail returns a picache_status, and picache_last_error says why.
 // - A pointer is required unless its description says otherwise. A null one is an error.
-// - A struct that starts with `size` can grow. Zero it, then set `size` to its sizeof.
+// - A struct that starts with `size` can grow. Zero it, then set `size` to its sizeof, in each
+//   item of an array too.
 // - Free each handle once, in any order, but not during a call that it was passed to, as from a
 //   callback. Freeing NULL does nothing.
 // - A call through an entry or attachment must suit the family's key, convention and tables, and
@@ -120,7 +121,10 @@
 // Never calls memfd_create.
 #define PICACHE_ENGINE_AVOID_MEMFD 2
 
-// Promises that one and the same thread uses the engine and its sites. Never calls membarrier.
+// Promises that one and the same thread uses the engine and its sites. Never calls membarrier. The
+// engine also frees old stubs and tables, and rewrites inline slots, without waiting for a reclaim. So
+// if a signal handler uses the engine while the thread is in a stub, a slot or a peek, it must not
+// return there.
 #define PICACHE_ENGINE_SINGLE_THREADED 4
 
 // Code memory never enforces aarch64's BTI. By default it does if the executable was linked with the
@@ -145,6 +149,15 @@
 // `second_key` gives a selector that arrives in a register, as in `object[name]`.
 // PICACHE_SCOPE_SELECTOR matches it as well as the site's own, and PICACHE_SCOPE_KEY does not.
 #define PICACHE_FAMILY_SECOND_IS_SELECTOR 2
+
+// Turns recovery off. A site then loses cases only by an invalidation or a reset, and the hashed tables
+// evict answers only when they are full.
+//
+// By default caches recover, by forgetting what is no longer in use. Every so many reclaims, a
+// polymorphic or megamorphic site has a trial: each receiver misses once more, and the site keeps only
+// those that it still meets. An answer in the hashed tables that no call has needed for many reclaims
+// is evicted.
+#define PICACHE_FAMILY_NO_RECOVERY 4
 
 // Every answer.
 #define PICACHE_SCOPE_ALL 1
@@ -210,6 +223,10 @@
 #define PICACHE_REASON_REORDER 6
 
 #define PICACHE_REASON_COUNTING 7
+
+// The site forgot receivers that it no longer meets, as it recovered. Or it is counting, and has named a
+// common receiver in place of a rare one.
+#define PICACHE_REASON_RELEARN 8
 
 // In place of a number of calls that were never counted.
 #define PICACHE_NOT_COUNTED 18446744073709551615ull
@@ -312,6 +329,16 @@
 // A constant, a data word, or an operand with PICACHE_ROLE_REFERENCE.
 #define PICACHE_WORD_REFERENCE 6
 
+// The word has died.
+#define PICACHE_FATE_DEAD 0
+
+// The word lives, and the next minor collection may move it or find it dead.
+#define PICACHE_FATE_YOUNG 1
+
+// The word lives, and no later minor collection will change it. A word that is no address, such as a
+// number, is old from the start.
+#define PICACHE_FATE_OLD 2
+
 // The `site_id` of a question that no site asked, and of a report of a watch.
 #define PICACHE_NO_SITE 18446744073709551615ull
 
@@ -383,15 +410,15 @@ typedef struct picache_site picache_site;
 // goes on after it. That costs less if the slot turns out to be of no use.
 //
 // A slot destroys what the call would, unless its options give it registers of its own. Its first code
-// is written at once, and other code only by picache_epoch_new and its picache_engine_reclaim. So no
-// point inside a slot is a safepoint.
+// is written at once. Other code is written by picache_epoch_new and its picache_engine_reclaim, or with
+// PICACHE_ENGINE_SINGLE_THREADED as soon as the site is hot. So no point inside a slot is a safepoint.
 typedef struct picache_slot picache_slot;
 
 // Answers and tokens, of any of an engine's families, that the VM has built upon.
 //
 // The first invalidation that matches one of them fires the watch, for good: its report names the
-// watch, and its watchpoints close. That is so whatever has become of the sites. A reset fires
-// nothing.
+// watch, and its watchpoints close. That is so whatever has become of the sites and the tables. A reset
+// fires nothing, and nor does an answer's being forgotten or evicted.
 typedef struct picache_watch picache_watch;
 
 // A gate that a watch closes, and that keeps the watch alive. Free it before the code is freed or
@@ -400,6 +427,73 @@ typedef struct picache_watchpoint picache_watchpoint;
 
 // PICACHE_OK, or one of PICACHE_ERROR_*. Later versions may add errors.
 typedef int32_t picache_status;
+
+typedef struct picache_site_options {
+  size_t size;
+  // Handed back in questions, events and reports.
+  uint64_t user_word;
+  // The most cases that the site compares, up to 16. Zero means 8.
+  uint32_t limit;
+  // Any of PICACHE_SITE_*.
+  uint32_t flags;
+  // One of PICACHE_FALLBACK_*.
+  uint32_t fallback;
+  uint32_t slot;
+  uint64_t interface_word;
+  uint64_t bound_key;
+} picache_site_options;
+
+// The options of an inline slot. Give the same ones when you ask for its length and when you attach
+// it. All that they point to is copied.
+//
+// By default a slot makes no call, and uses the registers of its family's convention. It can make
+// calls, or have registers of its own, but not both, since a callee expects the family's. Registers
+// are numbered as in picache_convention.
+//
+// A slot with registers of its own holds only handlers that set no register but the result. Its
+// fallback finds the arguments in the slot's registers. It moves them to the family's, saves what the
+// call destroys, makes the call, moves the result back, and jumps to the slot's end. The slot may still
+// use the stack that a call would: below the stack pointer, or on Windows the 32 bytes of home space
+// above it.
+typedef struct picache_slot_options {
+  size_t size;
+  // Any of PICACHE_SLOT_*.
+  uint32_t flags;
+  // Zero.
+  uint32_t reserved;
+  // The registers in which the slot finds its arguments, in the family's order. None for the
+  // family's own. Two may be the same. A handler that reads a later argument than these is left to
+  // the fallback.
+  const uint8_t *arguments;
+  size_t arguments_len;
+  // The registers that the slot may destroy. None for the family's own. Otherwise two or more on
+  // x86-64, and on aarch64 x16, x17 and three or more others.
+  const uint8_t *scratch;
+  size_t scratch_len;
+  // Where the slot leaves a result: PICACHE_IN_DEFAULT, or PICACHE_IN_REGISTER and its number. The
+  // register may be an argument's, or scratch.
+  uint32_t result_in;
+  uint32_t result;
+  // About where the slot will be, or zero if it is in the engine's memory. Only its length depends on
+  // this, since a call of code that is out of branch range takes more bytes.
+  uintptr_t near_address;
+} picache_slot_options;
+
+// Where one site is in a block of code, for picache_code_attach_all.
+typedef struct picache_site_place {
+  size_t size;
+  const struct picache_site *site;
+  // The offset of its call, as for picache_site_attach.
+  size_t call;
+  // The offset of the inline slot that stands in for the call. This and the remaining fields are as
+  // for picache_site_attach_slot_with.
+  size_t slot;
+  // Zero if the call has no slot. `slot`, `fallback` and `slot_options` are then ignored.
+  size_t slot_len;
+  size_t fallback;
+  // May be null.
+  const struct picache_slot_options *slot_options;
+} picache_site_place;
 
 // Makes the `len` bytes at `address` writable, or finds their writable alias, and calls
 // picache_patch_store. The engine flushes afterwards. `len` is 4, unless the bytes belong to an inline
@@ -435,7 +529,9 @@ typedef void (*picache_event_fn)(void *context, const struct picache_event *even
 
 typedef struct picache_engine_options {
   size_t size;
-  // The most code memory to use, in bytes: at least a page. Zero means 256 MiB.
+  // The most code memory to use, in bytes: at least a page. Zero means 256 MiB. The same figure, or
+  // 1 MiB if that is more, bounds each family's hashed tables, and the heap memory that waits to be
+  // reclaimed.
   size_t budget;
   // Any of PICACHE_ENGINE_*.
   uint32_t flags;
@@ -571,7 +667,8 @@ typedef struct picache_family_options {
   const struct picache_convention *convention;
   // Null if every megamorphic site is hashed.
   const struct picache_tables *tables;
-  // A site invalidated this many times, up to 255, goes megamorphic. Zero means 16.
+  // A site that links and is invalidated this many times in a row, each time with no reclaim in
+  // between, goes megamorphic. It is up to 255, and zero means 16.
   uint32_t relink_limit;
   // Any of PICACHE_FAMILY_*.
   uint32_t flags;
@@ -579,8 +676,8 @@ typedef struct picache_family_options {
   // operands' classes. Start with PICACHE_STEP_ARG. With no steps, guards have one word.
   const struct picache_step *second_key;
   size_t second_key_len;
-  // The most answers that the hashed tables hold, up to 2^28. Past it the resolver is asked on
-  // each call that needs another. Zero means 2^20.
+  // The most answers that the hashed tables hold, up to 2^28. Zero means 2^20. The engine's
+  // budget limits them too. Full tables evict an answer for one that is asked for twice.
   size_t hashed_limit;
 } picache_family_options;
 
@@ -647,6 +744,7 @@ typedef struct picache_scope {
 } picache_scope;
 
 // Told once of each site whose cases changed, when the change is complete and no lock is held.
+// That includes a case which the VM has read in the site's profile, and which the site has forgotten.
 // Then told of each watch that the change fired, with PICACHE_NO_SITE and the watch's user word;
 // no other report names that watch. Wherever one is taken it may be null.
 typedef void (*picache_report_fn)(void *context, uint64_t site_id, uint64_t user_word);
@@ -707,62 +805,21 @@ typedef struct picache_stats {
   // Inline slots that have no room for the best code for their site. A slot is measured when it is
   // armed, and at the first picache_epoch_new after its site has changed.
   uint64_t small_slots;
+  // What the answers in the hashed tables count for against the budget, in bytes.
+  uint64_t hashed_bytes;
+  // Answers that left the hashed tables because they were not in use, or to make room.
+  uint64_t evictions;
+  // Times that a site began to find out which receivers it still meets.
+  uint64_t trials;
 } picache_stats;
 
 // Shown a cached word and its PICACHE_WORD_*, with no lock held. If the word has died it returns
 // false. Otherwise it returns true, and stores the new value if there is one.
 typedef bool (*picache_moved_fn)(void *context, uint32_t role, uint64_t *word);
 
-typedef struct picache_site_options {
-  size_t size;
-  // Handed back in questions, events and reports.
-  uint64_t user_word;
-  // The most cases that the site compares, up to 16. Zero means 8.
-  uint32_t limit;
-  // Any of PICACHE_SITE_*.
-  uint32_t flags;
-  // One of PICACHE_FALLBACK_*.
-  uint32_t fallback;
-  uint32_t slot;
-  uint64_t interface_word;
-  uint64_t bound_key;
-} picache_site_options;
-
-// The options of an inline slot. Give the same ones when you ask for its length and when you attach
-// it. All that they point to is copied.
-//
-// By default a slot makes no call, and uses the registers of its family's convention. It can make
-// calls, or have registers of its own, but not both, since a callee expects the family's. Registers
-// are numbered as in picache_convention.
-//
-// A slot with registers of its own holds only handlers that set no register but the result. Its
-// fallback finds the arguments in the slot's registers. It moves them to the family's, saves what the
-// call destroys, makes the call, moves the result back, and jumps to the slot's end. The slot may still
-// use the stack that a call would: below the stack pointer, or on Windows the 32 bytes of home space
-// above it.
-typedef struct picache_slot_options {
-  size_t size;
-  // Any of PICACHE_SLOT_*.
-  uint32_t flags;
-  // Zero.
-  uint32_t reserved;
-  // The registers in which the slot finds its arguments, in the family's order. None for the
-  // family's own. Two may be the same. A handler that reads a later argument than these is left to
-  // the fallback.
-  const uint8_t *arguments;
-  size_t arguments_len;
-  // The registers that the slot may destroy. None for the family's own. Otherwise two or more on
-  // x86-64, and on aarch64 x16, x17 and three or more others.
-  const uint8_t *scratch;
-  size_t scratch_len;
-  // Where the slot leaves a result: PICACHE_IN_DEFAULT, or PICACHE_IN_REGISTER and its number. The
-  // register may be an argument's, or scratch.
-  uint32_t result_in;
-  uint32_t result;
-  // About where the slot will be, or zero if it is in the engine's memory. Only its length depends on
-  // this, since a call of code that is out of branch range takes more bytes.
-  uintptr_t near_address;
-} picache_slot_options;
+// As picache_moved_fn, for a minor collection. It stores the word's new value if there is one, and
+// returns one of PICACHE_FATE_*.
+typedef uint32_t (*picache_fate_fn)(void *context, uint32_t role, uint64_t *word);
 
 #define PICACHE_OK 0
 
@@ -835,6 +892,33 @@ typedef struct picache_slot_options {
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+// Makes `len` sites, as picache_site_new would, and stores their handles in the array `out`. This is
+// quicker than making a function's sites one by one. Free each with picache_site_free.
+//
+// `selectors` has a selector for each site. `options` is null, or an array with the options of each.
+// If any site is refused, none is made, and every handle is null.
+picache_status picache_family_sites(const struct picache_family *family,
+                                    const uint64_t *selectors,
+                                    const struct picache_site_options *options,
+                                    size_t len,
+                                    struct picache_site **out);
+
+// Attaches the calls and the inline slots of a whole function, at the `len` places in an array. The
+// sites may be of any of the engine's families, and it is quickest if picache_family_sites made them.
+// Attach before the code can run, then publish it.
+//
+// The arrays `attachments` and `slots` get a handle for each place, which is freed as any other is. A
+// place with no slot gets null in `slots`, and `slots` itself may be null if no place has one.
+//
+// It fails as picache_site_attach or picache_site_attach_slot_with would for a place that is refused.
+// Then nothing stays attached, every handle is null, and the block's calls may go anywhere until they
+// are attached again.
+picache_status picache_code_attach_all(const struct picache_code *code,
+                                       const struct picache_site_place *places,
+                                       size_t len,
+                                       struct picache_attachment **attachments,
+                                       struct picache_slot **slots);
 
 // The instructions of one of PICACHE_SEQUENCE_*, to be emitted at `offset` from an address that
 // is aligned to 8. Stores their length, and where in them the branch to attach starts (zero for
@@ -934,14 +1018,17 @@ picache_status picache_engine_patching(const struct picache_engine *engine);
 // Closes an epoch: all that has been unlinked or freed so far. No thread can newly enter any of it.
 //
 // It also closes each inline slot that could hold better code for what its site has become. Such a
-// slot takes its fallback until the reclaim.
-picache_status picache_epoch_new(const struct picache_engine *engine, struct picache_epoch **out);
+// slot takes its fallback until the reclaim. And it is when sites recover, of which it tells the event
+// hook: see PICACHE_FAMILY_NO_RECOVERY.
+picache_status picache_epoch_new(const struct picache_engine *engine,
+                                 struct picache_epoch **out);
 
 // Frees an epoch without reclaiming it. A later one covers what it did.
 void picache_epoch_free(struct picache_epoch *epoch);
 
 // Reuses the memory of what `epoch` closed, and frees `epoch`, even on an error. Inline slots
-// that were closed by then take the best code for their sites' present cases.
+// that were closed by then take the best code for their sites' present cases. A VM that never reclaims
+// stays correct, but its sites do not recover.
 //
 // Since the epoch was made, each thread that uses the engine must have been in the VM's own code:
 // a callee or a resolver counts, but the event hook does not, and picache_engine_is_stub cannot
@@ -951,6 +1038,13 @@ void picache_epoch_free(struct picache_epoch *epoch);
 // No point inside an inline slot is a safepoint, though it lies in the VM's code.
 picache_status picache_engine_reclaim(const struct picache_engine *engine,
                                       struct picache_epoch *epoch);
+
+// Whether a reclaim is worth its cost now: it would free a 256th of the budget, or give better code to
+// an inline slot that is in use. It takes no lock, so a VM can ask at every poll.
+//
+// It does not say when sites could recover. So reclaim now and then anyway, as after each collection.
+picache_status picache_engine_wants_reclaim(const struct picache_engine *engine,
+                                            bool *out);
 
 // Whether `pc` is in code that the engine generated. Async-signal-safe, so it records no error:
 // a null engine gives false.
@@ -1083,8 +1177,7 @@ picache_status picache_family_replace(const struct picache_family *family,
                                       picache_report_fn report,
                                       void *context);
 
-// Makes the site unlinked again, with no counts. Only this brings back a megamorphic one. It
-// completes as an invalidation does.
+// Makes the site unlinked again, with no counts. It completes as an invalidation does.
 picache_status picache_site_reset(const struct picache_site *site,
                                   picache_report_fn report,
                                   void *context);
@@ -1125,7 +1218,8 @@ picache_status picache_batch_finish(struct picache_batch *batch,
 void picache_batch_free(struct picache_batch *batch);
 
 // Fills in `out`, whose `size` must be set. Then shows `visitor`, which may be null, the cases of
-// the same moment, in the order of their guards.
+// the same moment, in the order of their guards. An invalidation of any of those cases will report the
+// site, even if that has forgotten the case by then.
 picache_status picache_site_profile(const struct picache_site *site,
                                     picache_visitor_fn visitor,
                                     void *context,
@@ -1164,6 +1258,23 @@ picache_status picache_family_relocate(const struct picache_family *family,
                                        picache_moved_fn moved,
                                        picache_report_fn report,
                                        void *context);
+
+// As picache_family_relocate, for a minor collection, and on the same conditions. `moved` is shown only
+// the words that have been cached since the last one, and those that it then said were still young. The
+// cost follows their number, and not the size of the family.
+//
+// The first call shows every word. From then on the family keeps track of new ones, which makes each
+// miss a little slower. A word that is cached again is shown again, even if it is old.
+//
+// Once `moved` has said that a word is old, and while the family holds it, no minor collection may move
+// it, find it dead or give its value to another word.
+//
+// An unknown fate counts as PICACHE_FATE_YOUNG, since the objects have moved already. The relocation is
+// completed and reported, and then gives PICACHE_ERROR_INVALID_ARGUMENT.
+picache_status picache_family_relocate_young(const struct picache_family *family,
+                                             picache_fate_fn moved,
+                                             picache_report_fn report,
+                                             void *context);
 
 // Sets the answer, in place of any earlier one. After an error there is none.
 picache_status picache_miss_answer(struct picache_miss *miss, const struct picache_action *action);
@@ -1259,7 +1370,8 @@ picache_status picache_site_dispatch2(const struct picache_site *site,
                                       uint64_t argument,
                                       struct picache_action *out);
 
-// Starts or pauses counting calls by receiver. When off it costs nothing, and keeps the counts.
+// Starts or pauses counting calls by receiver. When off it costs nothing, and keeps the counts. A
+// counting site does not forget cases as others do to recover.
 picache_status picache_site_set_counting(const struct picache_site *site, bool on);
 
 // Puts the site's guards in order of their counts.
@@ -1558,7 +1670,8 @@ PICACHE_INLINE_ bool picache_site_peek2(const picache_site *site, uint64_t key, 
 }
 
 // Gives the action for `key` if the site has it cached, and is not counting.
-// It makes no call, and checks no pointer. If it returns false, use picache_site_lookup.
+// It makes no call, and checks no pointer. If it returns false, use picache_site_lookup. That may
+// happen for a key that it has found before, as when the site is on trial.
 PICACHE_INLINE_ bool picache_site_peek(const picache_site *site, uint64_t key, picache_action *out) {
   return picache_site_peek2(site, key, 0, out);
 }

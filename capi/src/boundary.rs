@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 
-use crate::pointer::required;
+use crate::pointer::{array_mut, required};
 use crate::status::*;
 
 // The library's own module, which is not part of its public API.
@@ -68,7 +68,12 @@ pub(crate) fn create<T>(
     out: Option<&mut MaybeUninit<*mut T>>,
     make: impl FnOnce() -> Result<T>,
 ) -> picache_status {
-    create_raw(out, || Ok(Box::into_raw(Box::new(make()?))))
+    create_raw(out, || Ok(new_handle(make()?)))
+}
+
+/// Boxes `value`, as a handle that the C caller owns until it goes to [`free`].
+pub(crate) fn new_handle<T>(value: T) -> *mut T {
+    Box::into_raw(Box::new(value))
 }
 
 /// As [`create`], for a handle that is not a box, so `make` returns the pointer itself.
@@ -80,6 +85,23 @@ pub(crate) fn create_raw<T>(
         out.write(ptr::null_mut());
     }
     produce(out, make)
+}
+
+/// Borrows the array `name`, in which a function is to store `len` handles, and fills it with nulls.
+/// Those are what the caller finds after an error.
+///
+/// # Safety
+/// Unless it is null, `handles` has room for `len` pointers, which nothing else uses while the slice is
+/// in use.
+pub(crate) unsafe fn clear_handles<'a, T>(
+    name: &str,
+    handles: *mut *mut T,
+    len: usize,
+) -> Result<&'a mut [MaybeUninit<*mut T>]> {
+    // SAFETY: the array is null or has `len` writable items, which need not be initialised.
+    let handles = unsafe { array_mut(name, handles.cast::<MaybeUninit<*mut T>>(), len) }?;
+    handles.fill(MaybeUninit::new(ptr::null_mut()));
+    Ok(handles)
 }
 
 /// The body of a function that frees a handle from [`create`]. Such a function returns no status, so

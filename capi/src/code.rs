@@ -24,6 +24,12 @@ pub struct picache_attachment {
     _attachment: Attachment,
 }
 
+impl picache_attachment {
+    pub(crate) fn new(attachment: Attachment) -> picache_attachment {
+        picache_attachment { _attachment: attachment }
+    }
+}
+
 /// One store that a writer must make.
 pub struct picache_patch(*const Patch);
 
@@ -233,7 +239,7 @@ pub extern "C" fn picache_site_attach(
         let site = borrow_site(site)?;
         let code = required("code", code)?;
         let attachment = site.attach(&code.0, offset)?;
-        Ok(picache_attachment { _attachment: attachment })
+        Ok(picache_attachment::new(attachment))
     })
 }
 
@@ -258,7 +264,7 @@ pub unsafe extern "C" fn picache_site_attach_foreign(
         // SAFETY: the code is not running yet. Until the attachment is freed, the C caller keeps the
         // branch mapped and readable, and lets only the writer change it.
         let attachment = unsafe { site.attach_foreign(branch, &writer) }?;
-        Ok(picache_attachment { _attachment: attachment })
+        Ok(picache_attachment::new(attachment))
     })
 }
 

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use picache::{Engine, EngineBuilder, Epoch, UnwindInfo};
 
 use crate::Address;
-use crate::boundary::{catch_panics, create, free};
+use crate::boundary::{catch_panics, create, free, produce};
 use crate::number::{Flags, check_reserved};
 use crate::observe::{picache_event, picache_event_fn};
 use crate::pointer::{Context, required, text};
@@ -23,7 +23,10 @@ pub struct picache_epoch(Epoch);
 pub const PICACHE_ENGINE_LOOKUP_ONLY: u32 = 1;
 /// Never calls memfd_create.
 pub const PICACHE_ENGINE_AVOID_MEMFD: u32 = 2;
-/// Promises that one and the same thread uses the engine and its sites. Never calls membarrier.
+/// Promises that one and the same thread uses the engine and its sites. Never calls membarrier. The
+/// engine also frees old stubs and tables, and rewrites inline slots, without waiting for a reclaim. So
+/// if a signal handler uses the engine while the thread is in a stub, a slot or a peek, it must not
+/// return there.
 pub const PICACHE_ENGINE_SINGLE_THREADED: u32 = 4;
 /// Code memory never enforces aarch64's BTI. By default it does if the executable was linked with the
 /// BTI property, as -mbranch-protection gives it.
@@ -51,7 +54,9 @@ const ENGINE_FLAGS: u32 = PICACHE_ENGINE_LOOKUP_ONLY
 #[repr(C)]
 pub struct picache_engine_options {
     pub size: usize,
-    /// The most code memory to use, in bytes: at least a page. Zero means 256 MiB.
+    /// The most code memory to use, in bytes: at least a page. Zero means 256 MiB. The same figure, or
+    /// 1 MiB if that is more, bounds each family's hashed tables, and the heap memory that waits to be
+    /// reclaimed.
     pub budget: usize,
     /// Any of PICACHE_ENGINE_*.
     pub flags: u32,
@@ -173,7 +178,8 @@ pub extern "C" fn picache_engine_patching(engine: Option<&picache_engine>) -> pi
 /// Closes an epoch: all that has been unlinked or freed so far. No thread can newly enter any of it.
 ///
 /// It also closes each inline slot that could hold better code for what its site has become. Such a
-/// slot takes its fallback until the reclaim.
+/// slot takes its fallback until the reclaim. And it is when sites recover, of which it tells the event
+/// hook: see PICACHE_FAMILY_NO_RECOVERY.
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_epoch_new(
     engine: Option<&picache_engine>,
@@ -189,7 +195,8 @@ pub extern "C" fn picache_epoch_free(epoch: Option<Box<picache_epoch>>) {
 }
 
 /// Reuses the memory of what `epoch` closed, and frees `epoch`, even on an error. Inline slots
-/// that were closed by then take the best code for their sites' present cases.
+/// that were closed by then take the best code for their sites' present cases. A VM that never reclaims
+/// stays correct, but its sites do not recover.
 ///
 /// Since the epoch was made, each thread that uses the engine must have been in the VM's own code:
 /// a callee or a resolver counts, but the event hook does not, and picache_engine_is_stub cannot
@@ -210,6 +217,18 @@ pub unsafe extern "C" fn picache_engine_reclaim(
         unsafe { engine.0.reclaim(epoch.0) }?;
         Ok(())
     })
+}
+
+/// Whether a reclaim is worth its cost now: it would free a 256th of the budget, or give better code to
+/// an inline slot that is in use. It takes no lock, so a VM can ask at every poll.
+///
+/// It does not say when sites could recover. So reclaim now and then anyway, as after each collection.
+#[unsafe(no_mangle)]
+pub extern "C" fn picache_engine_wants_reclaim(
+    engine: Option<&picache_engine>,
+    out: Option<&mut MaybeUninit<bool>>,
+) -> picache_status {
+    produce(out, || Ok(required("engine", engine)?.0.wants_reclaim()))
 }
 
 /// Whether `pc` is in code that the engine generated. Async-signal-safe, so it records no error:

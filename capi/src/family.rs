@@ -36,8 +36,17 @@ pub const PICACHE_FAMILY_NO_RELINK_LIMIT: u32 = 1;
 /// `second_key` gives a selector that arrives in a register, as in `object[name]`.
 /// PICACHE_SCOPE_SELECTOR matches it as well as the site's own, and PICACHE_SCOPE_KEY does not.
 pub const PICACHE_FAMILY_SECOND_IS_SELECTOR: u32 = 2;
+/// Turns recovery off. A site then loses cases only by an invalidation or a reset, and the hashed tables
+/// evict answers only when they are full.
+///
+/// By default caches recover, by forgetting what is no longer in use. Every so many reclaims, a
+/// polymorphic or megamorphic site has a trial: each receiver misses once more, and the site keeps only
+/// those that it still meets. An answer in the hashed tables that no call has needed for many reclaims
+/// is evicted.
+pub const PICACHE_FAMILY_NO_RECOVERY: u32 = 4;
 
-const FAMILY_FLAGS: u32 = PICACHE_FAMILY_NO_RELINK_LIMIT | PICACHE_FAMILY_SECOND_IS_SELECTOR;
+const FAMILY_FLAGS: u32 =
+    PICACHE_FAMILY_NO_RELINK_LIMIT | PICACHE_FAMILY_SECOND_IS_SELECTOR | PICACHE_FAMILY_NO_RECOVERY;
 
 /// The options of a family. All that they point to is copied, but for `context`, which must last until
 /// no call or lookup of the family can run or start. That can be after its sites are freed, since an
@@ -58,7 +67,8 @@ pub struct picache_family_options {
     pub convention: *const picache_convention,
     /// Null if every megamorphic site is hashed.
     pub tables: *const picache_tables,
-    /// A site invalidated this many times, up to 255, goes megamorphic. Zero means 16.
+    /// A site that links and is invalidated this many times in a row, each time with no reclaim in
+    /// between, goes megamorphic. It is up to 255, and zero means 16.
     pub relink_limit: u32,
     /// Any of PICACHE_FAMILY_*.
     pub flags: u32,
@@ -66,8 +76,8 @@ pub struct picache_family_options {
     /// operands' classes. Start with PICACHE_STEP_ARG. With no steps, guards have one word.
     pub second_key: *const picache_step,
     pub second_key_len: usize,
-    /// The most answers that the hashed tables hold, up to 2^28. Past it the resolver is asked on
-    /// each call that needs another. Zero means 2^20.
+    /// The most answers that the hashed tables hold, up to 2^28. Zero means 2^20. The engine's
+    /// budget limits them too. Full tables evict an answer for one that is asked for twice.
     pub hashed_limit: usize,
 }
 
@@ -103,6 +113,7 @@ impl picache_family_options {
             unsafe { ask(resolver, context.get(), miss) }
         });
         builder = builder.convention(convention).tables(tables);
+        builder = builder.recovery(!flags.has(PICACHE_FAMILY_NO_RECOVERY));
         if !field_base.is_empty() {
             builder = builder.field_base(convert_key(field_base)?);
         }

@@ -42,6 +42,7 @@ pub type picache_predicate_fn =
     Option<unsafe extern "C" fn(context: *mut c_void, answer: *const picache_case) -> bool>;
 
 /// Told once of each site whose cases changed, when the change is complete and no lock is held.
+/// That includes a case which the VM has read in the site's profile, and which the site has forgotten.
 /// Then told of each watch that the change fired, with PICACHE_NO_SITE and the watch's user word;
 /// no other report names that watch. Wherever one is taken it may be null.
 pub type picache_report_fn =
@@ -213,8 +214,7 @@ pub unsafe extern "C" fn picache_family_replace(
     })
 }
 
-/// Makes the site unlinked again, with no counts. Only this brings back a megamorphic one. It
-/// completes as an invalidation does.
+/// Makes the site unlinked again, with no counts. It completes as an invalidation does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_site_reset(
     site: Option<&picache_site>,

@@ -24,6 +24,7 @@
 
 mod action;
 mod boundary;
+mod bulk;
 mod code;
 mod describe;
 mod engine;

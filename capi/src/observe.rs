@@ -39,6 +39,9 @@ pub const PICACHE_REASON_RETARGET: u32 = 4;
 pub const PICACHE_REASON_RESET: u32 = 5;
 pub const PICACHE_REASON_REORDER: u32 = 6;
 pub const PICACHE_REASON_COUNTING: u32 = 7;
+/// The site forgot receivers that it no longer meets, as it recovered. Or it is counting, and has named a
+/// common receiver in place of a rare one.
+pub const PICACHE_REASON_RELEARN: u32 = 8;
 
 /// In place of a number of calls that were never counted.
 pub const PICACHE_NOT_COUNTED: u64 = 0xffff_ffff_ffff_ffff;
@@ -155,6 +158,7 @@ impl picache_event {
             Reason::Reset => PICACHE_REASON_RESET,
             Reason::Reorder => PICACHE_REASON_REORDER,
             Reason::Counting => PICACHE_REASON_COUNTING,
+            Reason::Relearn => PICACHE_REASON_RELEARN,
             _ => 0,
         };
         let scope = match event.reason {
@@ -237,6 +241,12 @@ pub struct picache_stats {
     /// Inline slots that have no room for the best code for their site. A slot is measured when it is
     /// armed, and at the first picache_epoch_new after its site has changed.
     pub small_slots: u64,
+    /// What the answers in the hashed tables count for against the budget, in bytes.
+    pub hashed_bytes: u64,
+    /// Answers that left the hashed tables because they were not in use, or to make room.
+    pub evictions: u64,
+    /// Times that a site began to find out which receivers it still meets.
+    pub trials: u64,
 }
 
 // SAFETY: `size` comes first, and the other fields are integers.
@@ -245,7 +255,8 @@ unsafe impl Growable for picache_stats {
 }
 
 /// Fills in `out`, whose `size` must be set. Then shows `visitor`, which may be null, the cases of
-/// the same moment, in the order of their guards.
+/// the same moment, in the order of their guards. An invalidation of any of those cases will report the
+/// site, even if that has forgotten the case by then.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_site_profile(
     site: Option<&picache_site>,
@@ -321,6 +332,9 @@ pub unsafe extern "C" fn picache_engine_stats(
             storms: stats.storms,
             table_patches: stats.table_patches,
             small_slots: stats.small_slots,
+            hashed_bytes: stats.hashed_bytes,
+            evictions: stats.evictions,
+            trials: stats.trials,
         };
         // SAFETY: the C caller's `out` is null or has as many writable bytes as its `size` says.
         unsafe { sized::write(out, &totals) }

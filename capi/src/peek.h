@@ -114,7 +114,8 @@ PICACHE_INLINE_ bool picache_site_peek2(const picache_site *site, uint64_t key, 
 }
 
 // Gives the action for `key` if the site has it cached, and is not counting.
-// It makes no call, and checks no pointer. If it returns false, use picache_site_lookup.
+// It makes no call, and checks no pointer. If it returns false, use picache_site_lookup. That may
+// happen for a key that it has found before, as when the site is on trial.
 PICACHE_INLINE_ bool picache_site_peek(const picache_site *site, uint64_t key, picache_action *out) {
   return picache_site_peek2(site, key, 0, out);
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use picache::WordRole;
+use picache::{Fate, WordRole};
 
 use crate::boundary::catch_panics;
 use crate::family::picache_family;
@@ -75,5 +75,66 @@ pub unsafe extern "C" fn picache_family_relocate(
         // SAFETY: the C caller passed `context` for `report` to be called with.
         unsafe { send_report(&changed, report, context) };
         Ok(())
+    })
+}
+
+/// The word has died.
+pub const PICACHE_FATE_DEAD: u32 = 0;
+/// The word lives, and the next minor collection may move it or find it dead.
+pub const PICACHE_FATE_YOUNG: u32 = 1;
+/// The word lives, and no later minor collection will change it. A word that is no address, such as a
+/// number, is old from the start.
+pub const PICACHE_FATE_OLD: u32 = 2;
+
+/// As picache_moved_fn, for a minor collection. It stores the word's new value if there is one, and
+/// returns one of PICACHE_FATE_*.
+pub type picache_fate_fn =
+    Option<unsafe extern "C" fn(context: *mut c_void, role: u32, word: *mut u64) -> u32>;
+
+/// As picache_family_relocate, for a minor collection, and on the same conditions. `moved` is shown only
+/// the words that have been cached since the last one, and those that it then said were still young. The
+/// cost follows their number, and not the size of the family.
+///
+/// The first call shows every word. From then on the family keeps track of new ones, which makes each
+/// miss a little slower. A word that is cached again is shown again, even if it is old.
+///
+/// Once `moved` has said that a word is old, and while the family holds it, no minor collection may move
+/// it, find it dead or give its value to another word.
+///
+/// An unknown fate counts as PICACHE_FATE_YOUNG, since the objects have moved already. The relocation is
+/// completed and reported, and then gives PICACHE_ERROR_INVALID_ARGUMENT.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn picache_family_relocate_young(
+    family: Option<&picache_family>,
+    moved: picache_fate_fn,
+    report: picache_report_fn,
+    context: *mut c_void,
+) -> picache_status {
+    catch_panics(|| {
+        let family = required("family", family)?;
+        let moved = required("moved", moved)?;
+        let mut unknown_fate = None;
+        let fate_of = |role, mut word| {
+            // SAFETY: the C caller passed `context` for `moved` to be called with, and `word` is writable.
+            let fate = unsafe { moved(context, role_constant(role), &mut word) };
+            match fate {
+                PICACHE_FATE_DEAD => Fate::Dead,
+                PICACHE_FATE_YOUNG => Fate::Young(word),
+                PICACHE_FATE_OLD => Fate::Old(word),
+                _ => {
+                    unknown_fate = Some(fate);
+                    Fate::Young(word)
+                }
+            }
+        };
+        // SAFETY: the C caller has stopped every thread at a safepoint, its callbacks leave the family's
+        // sites and words alone, and its minor collections leave old words alone.
+        let changed = unsafe { family.0.relocate_young(fate_of) }?;
+        // SAFETY: the C caller passed `context` for `report` to be called with.
+        unsafe { send_report(&changed, report, context) };
+        match unknown_fate {
+            Some(fate) => Err(unknown("fate", fate)),
+            None => Ok(()),
+        }
     })
 }

@@ -22,6 +22,12 @@ use crate::status::*;
 /// A call site: the cases and profile that its attachments, entry and lookups share.
 pub struct picache_site(());
 
+/// Gives `site` to the C caller, who owns it from here on. [`borrow_site`] turns the handle back into it.
+pub(crate) fn site_handle(site: Site) -> *mut picache_site {
+    let address = ManuallyDrop::new(site).as_ptr().expose_provenance();
+    ptr::with_exposed_provenance_mut(address)
+}
+
 /// Borrows the site that a handle stands for, and refuses a null handle.
 ///
 /// Unlike other handles, this one is not a box. A `Site` is a single pointer, and that pointer is the
@@ -30,10 +36,10 @@ pub struct picache_site(());
 #[inline(always)]
 pub(crate) fn borrow_site(handle: Option<&picache_site>) -> Result<ManuallyDrop<Site>> {
     // A reference to the empty `picache_site` may read no bytes, so only its address is used. The right
-    // to read the site is the provenance that picache_site_new exposed.
+    // to read the site is the provenance that `site_handle` exposed.
     let address = ptr::from_ref(required("site", handle)?).addr();
     let pointer = ptr::with_exposed_provenance(address);
-    // SAFETY: picache_site_new got the pointer from `Site::as_ptr`. Only picache_site_free drops the
+    // SAFETY: `site_handle` got the pointer from `Site::as_ptr`. Only picache_site_free drops the
     // site, and the C caller does not use the handle after that.
     Ok(ManuallyDrop::new(unsafe { Site::from_ptr(pointer) }))
 }
@@ -76,7 +82,7 @@ unsafe impl Growable for picache_site_options {}
 
 impl picache_site_options {
     /// Converts the options to those of the Rust API.
-    fn convert(&self) -> Result<SiteOptions> {
+    pub(crate) fn convert(&self) -> Result<SiteOptions> {
         let flags = Flags::new("site", self.flags, SITE_FLAGS)?;
         let mut options =
             SiteOptions::new().user_word(self.user_word).counting(flags.has(PICACHE_SITE_COUNTING));
@@ -110,10 +116,7 @@ pub unsafe extern "C" fn picache_site_new(
         // SAFETY: the C caller's `options` is null or as long as its `size` says.
         let options = unsafe { sized::read_or_default("options", options) }?.convert()?;
         let family = required("family", family)?;
-        // The C caller owns the site from here on, and `borrow_site` turns its address back into it.
-        let site = ManuallyDrop::new(family.0.site_with(selector, options)?);
-        let address = site.as_ptr().expose_provenance();
-        Ok(ptr::with_exposed_provenance_mut(address))
+        Ok(site_handle(family.0.site_with(selector, options)?))
     })
 }
 
@@ -322,7 +325,8 @@ pub unsafe extern "C-unwind" fn picache_site_dispatch2(
     unsafe { deliver(out, lookup) }
 }
 
-/// Starts or pauses counting calls by receiver. When off it costs nothing, and keeps the counts.
+/// Starts or pauses counting calls by receiver. When off it costs nothing, and keeps the counts. A
+/// counting site does not forget cases as others do to recover.
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_site_set_counting(
     site: Option<&picache_site>,

@@ -79,6 +79,51 @@ pub(crate) unsafe fn read_or_default<T: Growable>(name: &str, given: *const T) -
     unsafe { read(name, given) }
 }
 
+/// As [`read`], for each of an array of `len` structs, which `convert` then checks. The array may be
+/// null if it is empty. An error's message says which item it is about.
+///
+/// The caller's header decides how far apart the structs are, so that is the `size` of the first.
+///
+/// # Safety
+/// Unless it is null, `given` points to `len` structs, each of as many initialised bytes as the first
+/// one's `size` says.
+pub(crate) unsafe fn read_each<T: Growable, Converted>(
+    name: &str,
+    given: *const T,
+    len: usize,
+    convert: impl Fn(T) -> Result<Converted>,
+) -> Result<Vec<Converted>> {
+    if len == 0 {
+        return Ok(Vec::new());
+    }
+    // SAFETY: an array that is not null or empty has at least the `size` field of its first struct.
+    let stride = unsafe { checked_size(name, given) }?;
+    if len > isize::MAX as usize / stride {
+        return Err(invalid(format_args!("`{name}` cannot have {len} items")));
+    }
+    let read_one = |index: usize| {
+        // SAFETY: the array has `len` structs of `stride` bytes, and each starts with its `size`.
+        let (item, size) = unsafe {
+            let item = given.byte_add(index * stride);
+            (item, item.cast::<usize>().read())
+        };
+        if size != stride {
+            return Err(invalid(format_args!(
+                "`size` is {size}, but the first item's is {stride}"
+            )));
+        }
+        // SAFETY: the struct has `stride` bytes, which is what its `size` says.
+        convert(unsafe { read(name, item) }?)
+    };
+    let mut converted = Vec::with_capacity(len);
+    for index in 0..len {
+        let item =
+            read_one(index).map_err(|error| error.within(format_args!("{name}[{index}]")))?;
+        converted.push(item);
+    }
+    Ok(converted)
+}
+
 /// Copies in a struct that the library showed to a callback, and that the caller has kept a copy of.
 ///
 /// The library wrote the `size` of such a struct. If the caller's header is older than the library, the
@@ -138,7 +183,7 @@ mod tests {
     #[test]
     #[cfg(target_pointer_width = "64")]
     fn the_first_releases_sizes_stay_acceptable() {
-        use crate::{describe, engine, family, invalidate, observe, site, slot_options};
+        use crate::{bulk, describe, engine, family, invalidate, observe, site, slot_options};
 
         let sizes = [
             engine::picache_engine_options::FIRST_SIZE,
@@ -151,8 +196,9 @@ mod tests {
             observe::picache_stats::FIRST_SIZE,
             observe::picache_case::FIRST_SIZE,
             slot_options::picache_slot_options::FIRST_SIZE,
+            bulk::picache_site_place::FIRST_SIZE,
         ];
-        assert_eq!(sizes, [40, 80, 56, 72, 48, 72, 40, 368, 56, 64]);
+        assert_eq!(sizes, [40, 80, 56, 72, 48, 72, 40, 368, 56, 64, 56]);
     }
 
     #[test]

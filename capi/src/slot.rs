@@ -28,9 +28,9 @@ use crate::status::*;
 /// goes on after it. That costs less if the slot turns out to be of no use.
 ///
 /// A slot destroys what the call would, unless its options give it registers of its own. Its first code
-/// is written at once, and other code only by picache_epoch_new and its picache_engine_reclaim. So no
-/// point inside a slot is a safepoint.
-pub struct picache_slot(InlineSlot);
+/// is written at once. Other code is written by picache_epoch_new and its picache_engine_reclaim, or with
+/// PICACHE_ENGINE_SINGLE_THREADED as soon as the site is hot. So no point inside a slot is a safepoint.
+pub struct picache_slot(pub(crate) InlineSlot);
 
 /// As picache_sequence, for an inline slot of `slot_len` bytes: a gate and then traps, after up to 7
 /// bytes of padding. The slot runs from the branch to the end.

@@ -20,8 +20,8 @@ use crate::status::*;
 /// Answers and tokens, of any of an engine's families, that the VM has built upon.
 ///
 /// The first invalidation that matches one of them fires the watch, for good: its report names the
-/// watch, and its watchpoints close. That is so whatever has become of the sites. A reset fires
-/// nothing.
+/// watch, and its watchpoints close. That is so whatever has become of the sites and the tables. A reset
+/// fires nothing, and nor does an answer's being forgotten or evicted.
 pub struct picache_watch(Watch);
 
 /// A gate that a watch closes, and that keeps the watch alive. Free it before the code is freed or

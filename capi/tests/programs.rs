@@ -160,6 +160,24 @@ fn a_moving_collector() {
 
 #[test]
 #[cfg(machine_code)]
+fn a_generational_collector() {
+    passes("young.c", Link::Shared);
+}
+
+#[test]
+#[cfg(machine_code)]
+fn sites_are_made_and_attached_in_bulk() {
+    passes("bulk.c", Link::Shared);
+}
+
+#[test]
+#[cfg(machine_code)]
+fn recovery_and_when_to_reclaim() {
+    passes("recovery.c", Link::Shared);
+}
+
+#[test]
+#[cfg(machine_code)]
 fn handlers_by_entry_and_by_lookup() {
     passes("handlers.c", Link::Shared);
 }

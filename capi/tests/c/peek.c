@@ -27,7 +27,7 @@ static void resolve(void *context, const picache_question *question, picache_mis
     OK(picache_miss_answer(miss, &action));
 }
 
-static picache_family *new_family(bool has_two_words) {
+static picache_family *new_family(bool has_two_words, uint32_t flags) {
     picache_family_options options;
     picache_family *family;
     picache_step second;
@@ -35,6 +35,7 @@ static picache_family *new_family(bool has_two_words) {
     ZEROED(options);
     memset(&second, 0, sizeof second);
     second.kind = PICACHE_STEP_ARG, second.a = 1;
+    options.flags = flags;
     options.resolver = resolve, options.second_key = &second, options.second_key_len = has_two_words;
     OK(picache_family_new(engine, &options, &family));
     memset(ops, 0, sizeof ops);
@@ -69,13 +70,20 @@ static void look_up(const picache_site *site, uint64_t key, uint64_t second_key)
 // No key is reserved: the first is zero, and the second all ones.
 static uint64_t nth(int n) { return n < 2 ? (uint64_t)-n : (uint64_t)n << (n % 57); }
 
-static void every_state(bool has_two_words) {
-    picache_family *family = new_family(has_two_words);
-    picache_site *site = new_site(family, 0);
+#define SECOND(n) (has_two_words ? (uint64_t)(n + 1) % 3 : 0)
+
+static void reclaim(void) {
     picache_epoch *epoch;
+    OK(picache_epoch_new(engine, &epoch));
+    OK(picache_engine_reclaim(engine, epoch));
+}
+
+// Recovery is off, so that only an invalidation takes a key from the site.
+static void every_state(bool has_two_words) {
+    picache_family *family = new_family(has_two_words, PICACHE_FAMILY_NO_RECOVERY);
+    picache_site *site = new_site(family, 0);
     picache_scope scope;
     int n, known;
-#define SECOND(n) (has_two_words ? (uint64_t)(n + 1) % 3 : 0)
     for (n = 0; n < 57; n++) {
         CHECK(!peeks(site, nth(n), SECOND(n)));
         // A site that turns megamorphic asks again for the cases that it had.
@@ -88,8 +96,7 @@ static void every_state(bool has_two_words) {
     for (n = 3; n < 57; n++) {
         scope.key = nth(n);
         OK(picache_family_invalidate(family, &scope, NULL, NULL));
-        OK(picache_epoch_new(engine, &epoch));
-        OK(picache_engine_reclaim(engine, epoch));
+        reclaim();
         for (known = 0; known < 57; known++)
             CHECK(peeks(site, nth(known), SECOND(known)) == (known < 3 || known > n));
     }
@@ -97,8 +104,33 @@ static void every_state(bool has_two_words) {
     picache_family_free(family);
 }
 
+// A site with this many receivers goes on trial, and then meets only the first two.
+static void on_trial(bool has_two_words, int receivers) {
+    picache_family *family = new_family(has_two_words, 0);
+    picache_site *site = new_site(family, 0);
+    int n, round;
+    // A site that turns megamorphic asks again for the cases that it had.
+    for (n = 0; n < 2 * receivers; n++) look_up(site, nth(n % receivers), SECOND(n % receivers));
+    for (round = 0; round < 5; round++) {
+        for (n = 0; n < receivers; n++) CHECK(peeks(site, nth(n), SECOND(n)));
+        reclaim();
+    }
+    // The fifth epoch has started the trial. Each receiver now misses once, but asks no question.
+    questions = 0;
+    for (n = 0; n < receivers; n++) CHECK(!peeks(site, nth(n), SECOND(n)));
+    for (n = 0; n < 2; n++) look_up(site, nth(n), SECOND(n));
+    CHECK(questions == 0);
+    // These rounds include the verdict.
+    for (round = 0; round < 6; round++) {
+        for (n = 0; n < receivers; n++) CHECK(peeks(site, nth(n), SECOND(n)) == (n < 2));
+        reclaim();
+    }
+    picache_site_free(site);
+    picache_family_free(family);
+}
+
 static void counting_and_bound_sites(void) {
-    picache_family *family = new_family(false);
+    picache_family *family = new_family(false, 0);
     picache_site *counting = new_site(family, PICACHE_SITE_COUNTING);
     picache_site *bound = new_site(family, PICACHE_SITE_BOUND);
     picache_action action;
@@ -117,6 +149,8 @@ int main(void) {
     CHECK(picache_engine_patching(engine) == PICACHE_ERROR_LOOKUP_ONLY);
     every_state(false);
     every_state(true);
+    on_trial(false, 5), on_trial(true, 5);
+    on_trial(false, 20), on_trial(true, 20);
     counting_and_bound_sites();
     picache_engine_free(engine);
     return 0;

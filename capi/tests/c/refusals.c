@@ -31,6 +31,7 @@ static void null_handles(void) {
     NEEDS(engine, engine_publish(NULL, 8, 0));
     NEEDS(engine, engine_stats(NULL, SIZED(stats, )));
     NEEDS(engine, engine_reclaim(NULL, NULL));
+    NEEDS(engine, engine_wants_reclaim(NULL, &flag));
     NEEDS(engine, epoch_new(NULL, &epoch));
     NEEDS(engine, batch_new(NULL, &no_batch));
     NEEDS(engine, code_new(NULL, 8, &no_code));
@@ -113,6 +114,7 @@ static void null_handles(void) {
 static void other_nulls(void) {
     NEEDS(out, engine_new(NULL, NULL));
     NEEDS(out, engine_stats(engine, NULL));
+    NEEDS(out, engine_wants_reclaim(engine, NULL));
     NEEDS(out, site_entry(site, NULL));
     NEEDS(out, site_lookup(site, 0, NULL));
     NEEDS(options, family_new(engine, NULL, &no_family));
@@ -171,7 +173,7 @@ static void bad_values(void) {
     UNKNOWN(ENGINE(.flags = 256));
     // Older headers call this flag PICACHE_ENGINE_NO_UNWIND_INFO.
     UNKNOWN(ENGINE(.flags = 64));
-    UNKNOWN(DESCRIBE(.flags = 4));
+    UNKNOWN(DESCRIBE(.flags = 8));
     UNKNOWN(KEY({.kind = 0}));
     UNKNOWN(CONVENTION(.data_in = 3));
     UNKNOWN(CONVENTION(.result_in = PICACHE_IN_ARG));

@@ -23,6 +23,8 @@ STAYS(case, stamp, 64);
 STAYS(convention, base_address, 88);
 STAYS(stats, small_slots, 376);
 STAYS(slot_options, near_address, 56);
+STAYS(stats, trials, 400);
+STAYS(site_place, slot_options, 48);
 
 // What lies past an older caller's struct is rubbish, and must not be read.
 static void older(picache_engine *engine) {
@@ -59,6 +61,12 @@ static void older_convention_and_stats(picache_engine *engine) {
     CHECK(stats.misses == stats_of(engine).misses && stats.small_slots == 99);
 }
 
+static void stats_that_end_before_hashed_bytes(picache_engine *engine) {
+    picache_stats stats = {.size = 384, .small_slots = 99, .hashed_bytes = 99, .evictions = 99, .trials = 99};
+    OK(picache_engine_stats(engine, &stats));
+    CHECK(stats.small_slots == 0 && stats.hashed_bytes == 99 && stats.evictions == 99 && stats.trials == 99);
+}
+
 int main(void) {
     picache_engine *engine = new_engine(NULL);
     picache_family *family = FAMILY(engine, .context = NULL);
@@ -66,6 +74,7 @@ int main(void) {
     picache_action found;
     older(engine);
     older_convention_and_stats(engine);
+    stats_that_end_before_hashed_bytes(engine);
 
     struct {
         picache_site_options options;
