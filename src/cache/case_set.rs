@@ -173,7 +173,8 @@ impl<'a> Cases<'a> {
     /// Every answer that the set holds: its binding, its cases, and what it has seen on trial. One
     /// answer may come twice.
     pub fn answers(self) -> impl Iterator<Item = (Keys, Action)> + use<'a> {
-        let cases = self.list.iter().chain(self.seen().unwrap_or_default());
+        let seen = safeguard!("seen-answer-not-swept", self.seen());
+        let cases = self.list.iter().chain(seen.unwrap_or_default());
         self.binding().into_iter().chain(cases.map(|case| (case.key, case.action)))
     }
 

@@ -272,7 +272,7 @@ impl HashedTables {
     /// Removes an answer that is still right (rule `eviction`).
     fn evict(&mut self, id: AnswerId) {
         mutant!("stubs-keep-evicted-answer", {
-            std::mem::forget(table_of(&mut self.by_selector, &self.answers[id]).for_stubs.take());
+            table_of(&mut self.by_selector, &self.answers[id]).for_stubs = None;
         });
         self.take_out(id);
         self.evictions += 1;
@@ -288,6 +288,7 @@ impl HashedTables {
             let table = table_of(&mut self.by_selector, &self.answers[id]);
             if table.hide(id, &self.answers, &mut self.garbage) {
                 self.ages.note_hidden(id, now);
+                mutant!("hidden-answer-not-swept", { self.index.remove(id) });
             } else {
                 self.evict(id);
             }

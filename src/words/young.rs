@@ -39,7 +39,7 @@ impl<Holder: Copy + Ord + Hash> YoungWords<Holder> {
     #[inline]
     pub fn add(&mut self, holder: Holder, words: impl FnOnce() -> Vec<Word>) {
         if self.is_started {
-            self.by_holder.insert(holder, words());
+            safeguard!("young-record-not-noted", self.by_holder.insert(holder, words()));
         }
     }
 
