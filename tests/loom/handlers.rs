@@ -2,7 +2,7 @@
 
 use picache::{Action, CodePtr, Engine, Key, Operand, Program, Site, SiteOptions, Value, model};
 
-use crate::vm::SELECTOR;
+use crate::vm::{SELECTOR, is_cold};
 
 fn call(entry: CodePtr, first: u64, second: u64) -> Action {
     // SAFETY: the keys load nothing, and each model keeps its engine until it has joined its threads.
@@ -58,4 +58,25 @@ fn adding_two_words_against_a_reader_of_the_same_first() {
             adder.join().unwrap();
         });
     }
+}
+
+/// A cold case is like an answer in a mixed table. The family has no such table here, so the cold
+/// stub is the first to need the code of a built-in handler too.
+#[test]
+fn a_handler_is_run_from_a_cold_case() {
+    model::check(|| {
+        let family = Engine::new().unwrap().family(Key::arg(0), |miss| {
+            answer(miss.key(), miss.second_key(), miss.find_handler(miss.second_key() as u32))
+        });
+        let site = family.second_key(Key::arg(1)).build().unwrap().site(SELECTOR);
+        let entry = site.entry().unwrap();
+        let program = Program::new().returns(Value::arg(0).plus(Operand::Offset).load64(0));
+        let handler = site.family().handler(&program).unwrap();
+        let number = handler.number().into();
+        site.lookup2(1, 1);
+        site.lookup2(1, number);
+        assert!(is_cold(&site));
+        assert_eq!(call(entry, 1, 1), answer(1, 1, None));
+        assert_eq!(call(entry, 1, number), answer(1, number, Some(handler)));
+    });
 }

@@ -1,6 +1,8 @@
 //! The protocol's models. `scripts/loom` runs them.
 #![cfg(picache_loom)]
 
+mod cold;
+mod eviction;
 mod gates;
 mod handlers;
 mod invalidation;
@@ -16,5 +18,7 @@ mod retiring;
 mod sharding;
 mod slots;
 mod tables;
+mod tidying;
+mod trials;
 mod vm;
 mod watches;

@@ -296,6 +296,151 @@ const MUTANTS: &[Mutant] = &[
         model: "gates::a_signal_handler_against_a_growing_map_of_slots",
         symptoms: &["lost a slot"],
     },
+    Mutant {
+        name: "cold-case-linked-relaxed",
+        model: "cold::a_growing_site_against_a_caller",
+        symptoms: &["Causality violation"],
+    },
+    Mutant {
+        name: "cold-case-freed-at-once",
+        model: "cold::becoming_hot_and_reclaiming_against_a_caller",
+        symptoms: &["index out of bounds"],
+    },
+    Mutant {
+        name: "cold-case-freed-at-once",
+        model: "cold::emptying_a_full_table_against_a_caller",
+        symptoms: &["index out of bounds"],
+    },
+    Mutant {
+        name: "no-grace-period",
+        model: "cold::unlinking_cases_against_a_caller_that_passes_them",
+        symptoms: &["index out of bounds"],
+    },
+    Mutant {
+        name: "cold-cases-left-in-table",
+        model: "cold::invalidate_against_a_caller",
+        symptoms: &["wrong method"],
+    },
+    Mutant {
+        name: "cold-cases-not-relocated",
+        model: "relocation::a_collection_moves_cold_cases",
+        symptoms: &["wrong method"],
+    },
+    Mutant {
+        name: "handler-with-no-barrier",
+        model: "handlers::a_handler_is_run_from_a_cold_case",
+        symptoms: &["ran a trap"],
+    },
+    Mutant {
+        name: "miss-trusts-its-patch-point",
+        model: "sharding::a_remembered_patch_point_that_is_used_again_against_its_miss",
+        symptoms: &["wrong method"],
+    },
+    Mutant {
+        name: "epoch-with-no-barrier",
+        model: "trials::the_start_of_a_trial_against_a_caller",
+        symptoms: &["ran a trap"],
+    },
+    Mutant {
+        name: "case-set-freed-at-once",
+        model: "trials::the_start_of_a_trial_against_a_lookup",
+        symptoms: &["wrong method", "SIGSEGV"],
+    },
+    Mutant {
+        name: "case-set-freed-at-once",
+        model: "trials::a_verdict_against_a_call_and_a_lookup_that_hit",
+        symptoms: &["wrong method", "SIGSEGV"],
+    },
+    Mutant {
+        name: "gate-left-open",
+        model: "slots::the_start_of_a_trial_against_a_caller",
+        symptoms: &["does not compare"],
+    },
+    Mutant {
+        name: "watch-ignores-site",
+        model: "trials::watching_a_case_around_a_verdict_against_invalidate",
+        symptoms: &["lost a redefinition"],
+    },
+    Mutant {
+        name: "watches-swept-first",
+        model: "trials::watching_a_case_around_a_verdict_against_invalidate",
+        symptoms: &["lost a redefinition"],
+    },
+    Mutant {
+        name: "tables-unlisted-unlocked",
+        model: "reclamation::a_new_answer_to_review_against_a_reclaim",
+        symptoms: &["lost an alarm"],
+    },
+    Mutant {
+        name: "seen-answer-not-swept",
+        model: "trials::seeing_a_receiver_against_invalidate",
+        symptoms: &["wrong method"],
+    },
+    Mutant {
+        name: "forgotten-case-not-reported",
+        model: "trials::a_verdict_against_the_invalidation_of_a_case_that_was_shown",
+        symptoms: &["lost a redefinition"],
+    },
+    Mutant {
+        name: "watches-swept-first",
+        model: "trials::a_verdict_against_the_invalidation_of_a_case_that_was_shown",
+        symptoms: &["lost a redefinition"],
+    },
+    Mutant {
+        name: "visit-with-no-barrier",
+        model: "trials::forgetting_a_rare_case_against_visit",
+        symptoms: &["wrong method"],
+    },
+    Mutant {
+        name: "hidden-answer-not-swept",
+        model: "eviction::showing_a_hidden_answer_against_invalidate",
+        symptoms: &["wrong method"],
+    },
+    Mutant {
+        name: "stubs-keep-evicted-answer",
+        model: "eviction::evicting_against_invalidate",
+        symptoms: &["wrong method"],
+    },
+    Mutant {
+        name: "evicted-answer-freed-at-once",
+        model: "eviction::evicting_from_a_full_table_against_a_reader",
+        symptoms: &["wrong method"],
+    },
+    Mutant {
+        name: "young-case-not-noted",
+        model: "relocation::a_new_case_against_a_minor_collection",
+        symptoms: &["wrong method"],
+    },
+    Mutant {
+        name: "young-record-not-noted",
+        model: "relocation::a_new_answer_in_a_table_against_a_minor_collection",
+        symptoms: &["wrong method"],
+    },
+    Mutant {
+        name: "young-record-not-noted",
+        model: "relocation::a_new_condition_against_a_minor_collection",
+        symptoms: &["lost a redefinition"],
+    },
+    Mutant {
+        name: "every-engine-tidies",
+        model: "tidying::a_miss_that_leaves_much_garbage_against_a_caller",
+        symptoms: &["ran a trap", "freed while it ran"],
+    },
+    Mutant {
+        name: "epoch-with-no-barrier",
+        model: "tidying::the_only_thread_runs_no_stub_that_it_has_freed",
+        symptoms: &["ran a trap"],
+    },
+    Mutant {
+        name: "every-engine-rewrites-slots-at-once",
+        model: "slots::becoming_hot_against_a_caller",
+        symptoms: &["rewritten while it ran", "wrong kind of code"],
+    },
+    Mutant {
+        name: "own-thread-keeps-old-gate",
+        model: "slots::the_only_thread_runs_no_body_that_it_has_replaced",
+        symptoms: &["wrong kind of code"],
+    },
 ];
 
 impl Mutant {

@@ -2,6 +2,7 @@
 
 use picache::{Action, Code, Engine, Key, Scope, SiteOptions, model};
 
+use crate::eviction::ROUNDS_TO_EVICT;
 use crate::vm::{Door, GUARDED_WAYS, NEW, OLD, SELECTOR, Vm, Way, block, call, check_each};
 
 /// A miss unlinks a stub with no barrier, so that only the epoch's keeps a stale word from it.
@@ -129,12 +130,13 @@ fn a_newly_idle_stub_against_a_reclaim() {
     });
 }
 
-/// The same for the hashed tables.
+/// The same for the hashed tables. They do not recover here, since a review would list them again.
 #[test]
 fn new_garbage_in_a_table_against_a_reclaim() {
     model::check(|| {
         let engine = Engine::for_lookups().unwrap();
-        let family = engine.family(Key::arg(0), |_| Action::constant(1)).build().unwrap();
+        let family = engine.family(Key::arg(0), |_| Action::constant(1));
+        let family = family.recovery(false).build().unwrap();
         family.lookup(SELECTOR, 0);
         // SAFETY: no lookup runs meanwhile.
         let reclaim = || unsafe { engine.reclaim(engine.epoch().unwrap()) }.unwrap();
@@ -144,5 +146,25 @@ fn new_garbage_in_a_table_against_a_reclaim() {
 
         reclaim();
         assert_eq!(engine.stats().garbage_bytes, 0, "lost garbage");
+    });
+}
+
+/// A new answer is no garbage. But its table must stay listed until a reclaim has set its alarm, or
+/// no epoch would ever hide the answer, and then evict it.
+#[test]
+fn a_new_answer_to_review_against_a_reclaim() {
+    model::check(|| {
+        let engine = Engine::for_lookups().unwrap();
+        let family = engine.family(Key::arg(0), |_| Action::constant(1)).build().unwrap();
+        // SAFETY: the lookup finds no table, and so reads nothing that a reclaim frees.
+        let reclaim = || unsafe { engine.reclaim(engine.epoch().unwrap()) }.unwrap();
+        let adder = model::spawn(move || family.lookup(SELECTOR, 0));
+        reclaim();
+        adder.join().unwrap();
+
+        for _ in 0..=ROUNDS_TO_EVICT {
+            reclaim();
+        }
+        assert_eq!(engine.stats().evictions, 1, "lost an alarm");
     });
 }

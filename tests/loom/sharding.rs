@@ -116,8 +116,14 @@ fn two_shards_make_one_stub() {
         let site = vm.family.site(SELECTOR);
         site.lookup(0);
         let door = Door::new(&site, Way::Call);
-        let other = vm.spawn(|vm| vm.expect(vm.site.lookup(1), 1, &[OLD]));
+        vm.site.lookup(1);
         site.lookup(1);
+        vm.settle();
+        // Each cold case serves its one call, so the next makes the stub.
+        vm.call(1, &[OLD]);
+        call(door.address, 1);
+        let other = vm.spawn(|vm| vm.call(1, &[OLD]));
+        vm.expect(call(door.address, 1), 1, &[OLD]);
         other.join().unwrap();
 
         vm.settle();
@@ -160,6 +166,24 @@ fn a_patch_point_that_is_used_again_against_its_miss() {
         let successor = vm.family.site_with(SELECTOR, SiteOptions::new().bound_to_key(1)).unwrap();
         let caller = vm.spawn(|vm| vm.call(0, &[OLD]));
         drop(door.attachment.take());
+        let _door = Door::new(&successor, Way::Call);
+        caller.join().unwrap();
+    });
+}
+
+/// As above, where the miss may find its patch point among the family's recent origins. Only a
+/// megamorphic site's are put there.
+#[test]
+fn a_remembered_patch_point_that_is_used_again_against_its_miss() {
+    model::check(|| {
+        let vm = Vm::with(Way::Call, SiteOptions::new().limit(1), &[2, 3]);
+        vm.call(2, &[OLD]);
+        let mut door = vm.take_door();
+        let _in_the_other_shard = vm.family.site(SELECTOR);
+        let successor = vm.family.site_with(SELECTOR, SiteOptions::new().bound_to_key(1)).unwrap();
+        drop(door.attachment.take());
+        vm.settle();
+        let caller = vm.spawn(|vm| vm.call(0, &[OLD]));
         let _door = Door::new(&successor, Way::Call);
         caller.join().unwrap();
     });

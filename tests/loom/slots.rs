@@ -11,7 +11,8 @@ use picache::{
     SiteOptions, SiteState, SlotOptions, model,
 };
 
-use crate::vm::{SELECTOR, block, call};
+use crate::trials::ROUNDS_TO_REVIEW;
+use crate::vm::{SELECTOR, block, call, is_cold, is_on_trial};
 
 const OLD: u64 = 0;
 const NEW: u64 = 1;
@@ -26,6 +27,10 @@ fn method(class: u64, version: u64) -> Action {
 
 /// How a resolver answers for a class, given the version of the methods.
 type Resolve = fn(u64, u64) -> Answer;
+
+fn own_method(class: u64, version: u64) -> Answer {
+    method(class, version).into()
+}
 
 struct Vm {
     site: Site,
@@ -42,11 +47,10 @@ struct Vm {
 impl Vm {
     /// The site has already seen `classes`, and goes megamorphic past `limit` of them.
     fn new(limit: usize, classes: &[u64]) -> Arc<Vm> {
-        Vm::answering(|class, version| method(class, version).into(), limit, classes)
+        Vm::in_engine(Engine::new().unwrap(), own_method, limit, classes)
     }
 
-    fn answering(resolve: Resolve, limit: usize, classes: &[u64]) -> Arc<Vm> {
-        let engine = Engine::new().unwrap();
+    fn in_engine(engine: Engine, resolve: Resolve, limit: usize, classes: &[u64]) -> Arc<Vm> {
         let version = Arc::new(AtomicU64::new(OLD));
         let current = Arc::clone(&version);
         let resolver = move |miss: &mut Miss| resolve(miss.key(), current.load(Ordering::Relaxed));
@@ -121,6 +125,22 @@ impl Vm {
     fn reclaim(&self, epoch: Epoch) {
         // SAFETY: a thread that races with this holds `running` while it is in the slot.
         unsafe { self.site.family().engine().reclaim(epoch) }.unwrap();
+    }
+
+    /// Reclaims until the next epoch is the one that reviews the site.
+    fn await_review(&self) {
+        for _ in 0..ROUNDS_TO_REVIEW {
+            self.reclaim(self.grace());
+        }
+    }
+
+    /// Gives the site class 1, and leaves it one such call short of being hot.
+    fn grow_and_warm(&self) {
+        self.site.lookup(1);
+        // This barrier ends stale fetches of the call. An epoch's would close the slot too.
+        self.site.family().invalidate(Scope::token(NO_OVERRIDE)).unwrap();
+        expect(self.run(1), 1, &[OLD]);
+        assert!(is_cold(&self.site));
     }
 }
 
@@ -240,7 +260,7 @@ fn an_answer_for_every_receiver_against_an_override() {
             OLD => method(0, OLD).for_every_receiver(NO_OVERRIDE),
             _ => method(class, NEW).into(),
         };
-        let vm = Vm::answering(resolve, 8, &[]);
+        let vm = Vm::in_engine(Engine::new().unwrap(), resolve, 8, &[]);
         let other = Arc::clone(&vm);
         let miss = model::spawn(move || expect(other.site.lookup(0), 0, &[OLD, NEW]));
         vm.redefine(Scope::token(NO_OVERRIDE));
@@ -249,5 +269,69 @@ fn an_answer_for_every_receiver_against_an_override() {
         }
         miss.join().unwrap();
         assert_ne!(vm.site.profile().state, SiteState::Bound);
+    });
+}
+
+/// The site may come to forget any case, and no invalidation would then look for it in the slot.
+#[test]
+fn the_start_of_a_trial_against_a_caller() {
+    model::check(|| {
+        let vm = Vm::new(8, &[0, 1]);
+        vm.await_review();
+        let caller = vm.caller(1, &[OLD]);
+        let epoch = vm.epoch();
+        assert!(is_on_trial(&vm.site));
+        assert_eq!(vm.run_slot(1), None, "a slot served a case that its site does not compare");
+        drop(vm.running.lock().unwrap());
+        vm.reclaim(epoch);
+        caller.join().unwrap();
+    });
+}
+
+#[test]
+fn a_verdict_against_a_caller() {
+    for limit in [8, 1] {
+        model::check(move || {
+            let vm = Vm::new(limit, &[1, 0]);
+            vm.await_review();
+            vm.reclaim(vm.grace());
+            vm.site.lookup(0);
+            vm.await_review();
+            let caller = vm.caller(0, &[OLD]);
+            vm.reclaim(vm.grace());
+            caller.join().unwrap();
+            assert_eq!(vm.site.profile().state, SiteState::Monomorphic);
+
+            vm.expect_in_slot(0, OLD);
+            vm.redefine(Scope::key(1));
+            assert_eq!(vm.run_slot(1), None, "wrong method");
+        });
+    }
+}
+
+/// With several threads, a hot site's slot must wait for a reclaim (rule `one-thread`).
+#[test]
+fn becoming_hot_against_a_caller() {
+    model::check(|| {
+        let vm = Vm::new(8, &[0]);
+        vm.grow_and_warm();
+        let caller = vm.caller(0, &[OLD]);
+        expect(vm.run(1), 1, &[OLD]);
+        caller.join().unwrap();
+        assert!(!is_cold(&vm.site));
+    });
+}
+
+/// There is no race, but the thread may have fetched the gate of the body that its miss replaces.
+#[test]
+fn the_only_thread_runs_no_body_that_it_has_replaced() {
+    model::check(|| {
+        // SAFETY: this model has one thread.
+        let engine = unsafe { Engine::builder().single_threaded() }.build().unwrap();
+        let vm = Vm::in_engine(engine, own_method, 8, &[0]);
+        vm.grow_and_warm();
+        expect(vm.run(1), 1, &[OLD]);
+        expect(vm.run(0), 0, &[OLD]);
+        vm.expect_in_slot(1, OLD);
     });
 }

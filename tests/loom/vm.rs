@@ -6,14 +6,14 @@ use picache::model::loom::sync::Mutex;
 use picache::model::loom::sync::atomic::{AtomicUsize, Ordering};
 use picache::model::loom::thread::JoinHandle;
 use picache::{
-    Action, Attachment, Code, CodePtr, Engine, Family, Key, Scope, Sequence, Site, SiteOptions,
-    model,
+    Action, Attachment, Code, CodePtr, Engine, Family, FamilyBuilder, Key, Scope, Sequence, Site,
+    SiteOptions, model,
 };
 
 pub const SELECTOR: u64 = 7;
 pub const OLD: usize = 0;
 pub const NEW: usize = 1;
-const CLASSES: u64 = 3;
+const CLASSES: u64 = 4;
 
 /// How calls reach the site, and what its word then points to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,6 +79,15 @@ pub fn call(address: CodePtr, receiver: u64) -> Action {
     unsafe { model::call(address, &[receiver]) }
 }
 
+/// Whether any of the site's patch points goes to the cold stub.
+pub fn is_cold(site: &Site) -> bool {
+    site.dump().contains("goes to the cold stub")
+}
+
+pub fn is_on_trial(site: &Site) -> bool {
+    site.dump().contains("on trial")
+}
+
 pub struct Vm {
     pub engine: Engine,
     pub family: Family,
@@ -95,13 +104,23 @@ pub struct Vm {
 }
 
 impl Vm {
-    /// The site has already seen `classes`.
+    /// The site has already seen `classes`. It is attached after that, and so has a stub of its own.
     pub fn new(way: Way, classes: &[u64]) -> Arc<Vm> {
         Vm::with(way, SiteOptions::new(), classes)
     }
 
     pub fn with(way: Way, options: SiteOptions, classes: &[u64]) -> Arc<Vm> {
-        let engine = Engine::new().unwrap();
+        Vm::in_engine(Engine::new().unwrap(), |family| family, way, options, classes)
+    }
+
+    /// `configure` sets the family's options.
+    pub fn in_engine(
+        engine: Engine,
+        configure: fn(FamilyBuilder) -> FamilyBuilder,
+        way: Way,
+        options: SiteOptions,
+        classes: &[u64],
+    ) -> Arc<Vm> {
         let method =
             |class: u64, version: u64| Action::call((0x1000 * version + 16 * class) as *const u8);
         let mut methods: Vec<_> = (0..CLASSES).map(|it| [method(it, 1), method(it, 2)]).collect();
@@ -117,7 +136,7 @@ impl Vm {
         let family = engine.family(Key::arg(0), move |miss| {
             table[miss.key() as usize][current.load(Ordering::Relaxed)]
         });
-        let family = family.build().unwrap();
+        let family = configure(family).build().unwrap();
         let options = if way == Way::Direct { options.bound() } else { options };
         let site = family.site_with(SELECTOR, options).unwrap();
         for &class in classes {
@@ -164,6 +183,11 @@ impl Vm {
         assert_eq!(self.engine.stats().misses, misses, "class {class} was not cached");
     }
 
+    #[track_caller]
+    pub fn look_up(&self, class: u64, versions: &[usize]) {
+        self.expect(self.site.lookup(class), class, versions);
+    }
+
     pub fn redefine(&self) {
         self.version.store(NEW, Ordering::Relaxed);
     }
@@ -184,6 +208,13 @@ impl Vm {
         meanwhile();
         // SAFETY: a thread that races with this holds `running` for each of its calls.
         unsafe { self.engine.reclaim(epoch) }.unwrap();
+    }
+
+    /// Reclaims this many times, since that is how caches measure time.
+    pub fn pass_rounds(&self, rounds: usize) {
+        for _ in 0..rounds {
+            self.reclaim(|| ());
+        }
     }
 
     pub fn take_door(&self) -> Door {
