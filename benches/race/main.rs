@@ -3,7 +3,7 @@
 //! ```text
 //! cargo bench --bench race                  every row, as Markdown
 //! cargo bench --bench race -- stray link    only those rows
-//! cargo bench --bench race -- --only TEXT   in rows on hits, only the cells whose label has TEXT
+//! cargo bench --bench race -- --only TEXT   in most rows, only the cells whose label has TEXT
 //! cargo bench --bench race -- --json        one line for each row that has a target
 //! cargo bench --bench race -- --cells FILE  prints only the summary, and writes the cells to FILE
 //! cargo bench --bench race -- --quick       small sizes: checks results, and its times mean nothing

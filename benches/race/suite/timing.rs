@@ -16,7 +16,7 @@ pub struct Effort {
     pub site_counts: &'static [usize],
     /// The larger number of sites in the rows on scale.
     pub population: usize,
-    /// The rows on hits race only the cells whose label contains this.
+    /// The rows with many cells race only the cells whose label contains this.
     pub only: &'static str,
 }
 

@@ -5,6 +5,7 @@
 //! | `mod.rs` | the registers, the driver, and what surrounds a site |
 //! | `callees.rs` | methods |
 //! | `one_word.rs` | guards and data caches that look at the receiver's class |
+//! | `empty_caches.rs` | data caches that start empty, and their slow path |
 //! | `two_words.rs` | data caches for `object[name]` and for operators |
 
 #[cfg_attr(target_arch = "aarch64", path = "aarch64/mod.rs")]

@@ -1,6 +1,7 @@
 //! Every row of the race.
 
 mod churn;
+mod cold;
 mod contest;
 mod from_rust;
 mod hits;
@@ -213,6 +214,18 @@ pub const ROWS: &[Row] = &[
         about: "A collection that moves every class, then a reclaim and a call at each site, in ns \
                 per site. Each attached site has one class and one selector, chosen at random. The \
                 peer invalidates everything, and so misses at every site.",
+    },
+    Row {
+        id: "cold",
+        target: Some(5.0),
+        cell_target: None,
+        run: cold::cold,
+        about: "Compiling a program and running each site 64 times, with a new engine and no \
+                reclaim, in ns per site. The sites see classes as in the realistic program, and \
+                a function has 16 to 48. Every side assembles each function, and allocates, \
+                writes and publishes a block for it. Ours also makes and attaches its sites. The \
+                peer is the faster of two data caches that start empty: a way for each site, \
+                which keeps its last class, or a collision-free table for each selector.",
     },
     Row {
         id: "inlining",

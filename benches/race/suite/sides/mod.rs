@@ -1,10 +1,11 @@
 //! The sides that race in machine code: ours, the peers, and hand-emitted code.
 //!
-//! Only ours can miss. The others are filled in advance and jump to a trap, so they are spared the
-//! slow path that each site of a real cache has.
+//! Only ours and the empty caches can miss. The others are filled in advance and jump to a trap, so
+//! they are spared the slow path that each site of a real cache has.
 
 mod data;
 pub mod data_caches;
+pub mod empty_caches;
 pub mod hand;
 mod hash;
 pub mod keyed;

@@ -1,14 +1,16 @@
 //! One side's machine code for a workload. Sides differ only in the instructions that dispatch.
 
+use std::ops::Range;
+
 use picache::Code;
-use picache_testkit::asm::{Assembler, DynamicLabel};
+use picache_testkit::asm::{self, Assembler, DynamicLabel};
 
 use super::callees::FUNCTION_ALIGNMENT;
 use super::course::Course;
 use super::operation::Operation;
 use crate::suite::isa::{self, LINE};
 use crate::suite::timing::{Effort, Side, interleave, time};
-use crate::suite::workload::{Activation, Workload};
+use crate::suite::workload::Activation;
 
 /// The part of a JIT that emits the sites of one side.
 pub trait SiteCompiler {
@@ -50,7 +52,7 @@ impl Step {
 
 pub struct Runner<'a> {
     pub course: &'a Course<'a>,
-    /// The driver, and then the workload's functions.
+    /// The driver, and then the workload's functions unless each has a block of its own.
     pub code: Code,
     /// The block with the side's caches, if it has one.
     pub data: Option<Code>,
@@ -76,6 +78,19 @@ impl<'a> Runner<'a> {
 
         let steps = Step::all(course, &listing.functions);
         (Runner { course, code, data: None, functions: listing.functions, steps }, listing.sites)
+    }
+
+    /// A runner for functions that are each in a block of their own, from [`compile_function`].
+    ///
+    /// # Safety
+    /// `functions` has the address of each of the course's, and they are published. They and all
+    /// that they use are kept for as long as the runner runs.
+    pub unsafe fn of_functions(course: &'a Course<'a>, functions: Vec<u64>) -> Runner<'a> {
+        let mut asm = Assembler::function();
+        isa::driver(&mut asm);
+        let code = asm::install(&course.world.engine, &asm.finish()).expect("a driver");
+        let steps = Step::all(course, &functions);
+        Runner { course, code, data: None, functions, steps }
     }
 
     /// Makes one pass, and checks its results.
@@ -143,51 +158,77 @@ struct Listing<S> {
 
 impl<S> Listing<S> {
     fn emit(course: &Course<'_>, compiler: &impl SiteCompiler<Site = S>, start: u64) -> Listing<S> {
-        let Workload { sites, functions, .. } = course.workload;
-        let operation = course.world.design.operation;
         let mut listing = Listing { bytes: Vec::new(), functions: Vec::new(), sites: Vec::new() };
         let mut asm = Assembler::at(start);
         asm.bytes(Code::landing_pad());
         isa::driver(&mut asm);
         asm.next_function(LINE);
-
-        for function in functions {
+        for function in &course.workload.functions {
             listing.functions.push(asm.next_function(FUNCTION_ALIGNMENT));
-            asm.bytes(Code::landing_pad());
-            asm.enter();
-            let top = asm.here();
-            let miss = asm.label();
-            let mut loaded = 0;
-            let mut resumes = Vec::new();
-            for number in function.clone() {
-                isa::other_work(&mut asm, sites[number].other_work);
-                if !sites[number].keeps_receiver {
-                    isa::load_receiver(&mut asm, loaded);
-                    loaded += 1;
-                }
-                if operation.has_two_operands() {
-                    isa::load_second_operand(&mut asm, loaded);
-                    loaded += 1;
-                }
-                if operation == Operation::Set {
-                    isa::next_value(&mut asm);
-                }
-                listing.sites.push(compiler.in_line(&mut asm, number, miss));
-                resumes.push(asm.here());
-                if operation != Operation::Set {
-                    isa::add_result(&mut asm);
-                }
-            }
-            isa::end_trip(&mut asm, loaded, top);
-            asm.leave();
-
-            for (site, resume) in listing.sites[function.clone()].iter_mut().zip(resumes) {
-                compiler.out_of_line(&mut asm, site, resume, miss);
-            }
-            asm.bind(miss);
-            asm.trap();
+            listing.sites.extend(emit_function(&mut asm, course, compiler, function.clone()));
         }
         listing.bytes = asm.finish();
         listing
     }
+}
+
+/// A block with the function that has the sites `numbers`, and what `compiler` knows of each. The
+/// block is not yet published. The code for a site must not depend on its address.
+pub fn compile_function<C: SiteCompiler>(
+    course: &Course<'_>,
+    compiler: &C,
+    numbers: Range<usize>,
+) -> (Code, Vec<C::Site>) {
+    let mut asm = Assembler::at(0);
+    let sites = emit_function(&mut asm, course, compiler, numbers);
+    let bytes = asm.finish();
+    let mut code = course.world.engine.allocate(bytes.len()).expect("code memory");
+    code.write(0, &bytes).expect("enough capacity");
+    (code, sites)
+}
+
+/// Emits the function that has the sites `numbers`, and returns what `compiler` knows of each.
+fn emit_function<C: SiteCompiler>(
+    asm: &mut Assembler,
+    course: &Course<'_>,
+    compiler: &C,
+    numbers: Range<usize>,
+) -> Vec<C::Site> {
+    let operation = course.world.design.operation;
+    asm.bytes(Code::landing_pad());
+    asm.enter();
+    let top = asm.here();
+    let miss = asm.label();
+    let mut loaded = 0;
+    let mut emitted = Vec::with_capacity(numbers.len());
+    let mut resumes = Vec::with_capacity(numbers.len());
+    for number in numbers {
+        let site = &course.workload.sites[number];
+        isa::other_work(asm, site.other_work);
+        if !site.keeps_receiver {
+            isa::load_receiver(asm, loaded);
+            loaded += 1;
+        }
+        if operation.has_two_operands() {
+            isa::load_second_operand(asm, loaded);
+            loaded += 1;
+        }
+        if operation == Operation::Set {
+            isa::next_value(asm);
+        }
+        emitted.push(compiler.in_line(asm, number, miss));
+        resumes.push(asm.here());
+        if operation != Operation::Set {
+            isa::add_result(asm);
+        }
+    }
+    isa::end_trip(asm, loaded, top);
+    asm.leave();
+
+    for (site, resume) in emitted.iter_mut().zip(resumes) {
+        compiler.out_of_line(asm, site, resume, miss);
+    }
+    asm.bind(miss);
+    asm.trap();
+    emitted
 }

@@ -100,6 +100,15 @@ impl Workload {
         sites.zip(self.classes.iter().copied())
     }
 
+    /// For each site, the class of each of its calls in a pass.
+    pub fn classes_by_site(&self) -> Vec<Vec<usize>> {
+        let mut by_site = vec![Vec::new(); self.sites.len()];
+        for (site, &class) in sites_called(&self.functions, &self.activations).zip(&self.classes) {
+            by_site[site].push(class);
+        }
+        by_site
+    }
+
     pub fn calls_in_round(&self) -> usize {
         self.classes.len() * self.passes
     }

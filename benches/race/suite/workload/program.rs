@@ -12,6 +12,8 @@ use super::{Activation, CLASSES, Order, Site, Workload, Zipf, shuffled, sites_ca
 use crate::suite::timing::Effort;
 
 const SITES_IN_FUNCTION: RangeInclusive<usize> = 4..=16;
+/// A cold program has longer functions, such as those that set a module up.
+const SITES_IN_COLD_FUNCTION: RangeInclusive<usize> = 16..=48;
 /// The trips of a function that has a loop, as every fourth one does.
 const TRIPS: RangeInclusive<usize> = 2..=12;
 /// A phase calls a few functions in turn, and does so several times.
@@ -26,8 +28,25 @@ const GOLDEN_RATIO: f64 = 0.618_033_988_7;
 
 impl Workload {
     pub fn program(effort: &Effort, sites: usize, selectors: usize, rng: &mut Rng) -> Workload {
-        let functions = cut_into_functions(sites, rng);
+        let functions = cut_into_functions(sites, SITES_IN_FUNCTION, rng);
         let activations = schedule(&functions, 4 * effort.calls, rng);
+        Workload::with_schedule(functions, activations, selectors, rng)
+    }
+
+    /// A program with no hot function. It calls each function in turn, and does so `laps` times.
+    pub fn cold_program(sites: usize, selectors: usize, laps: usize, rng: &mut Rng) -> Workload {
+        let functions = cut_into_functions(sites, SITES_IN_COLD_FUNCTION, rng);
+        let lap = (0..functions.len()).map(|function| Activation { function, trips: 1 });
+        let activations = lap.cycle().take(laps * functions.len()).collect();
+        Workload::with_schedule(functions, activations, selectors, rng)
+    }
+
+    fn with_schedule(
+        functions: Vec<Range<usize>>,
+        activations: Vec<Activation>,
+        selectors: usize,
+        rng: &mut Rng,
+    ) -> Workload {
         let called: Vec<_> = sites_called(&functions, &activations).collect();
         let sites = describe_sites(&functions, &called, selectors, rng);
         let classes = receivers(&sites, &called, rng);
@@ -36,12 +55,16 @@ impl Workload {
     }
 }
 
-fn cut_into_functions(sites: usize, rng: &mut Rng) -> Vec<Range<usize>> {
+fn cut_into_functions(
+    sites: usize,
+    lengths: RangeInclusive<usize>,
+    rng: &mut Rng,
+) -> Vec<Range<usize>> {
     let mut functions = Vec::new();
     let mut start = 0;
     while start < sites {
-        let mut end = start + rng.usize(SITES_IN_FUNCTION);
-        if end + SITES_IN_FUNCTION.start() > sites {
+        let mut end = start + rng.usize(lengths.clone());
+        if end + lengths.start() > sites {
             end = sites;
         }
         functions.push(start..end);

@@ -11,10 +11,12 @@
 #![allow(clippy::useless_conversion, reason = "dynasm converts every operand")]
 
 mod callees;
+mod empty_caches;
 mod one_word;
 mod two_words;
 
 pub use callees::*;
+pub use empty_caches::*;
 pub use one_word::*;
 pub use two_words::*;
 

@@ -1,14 +1,16 @@
 //! Our side: picache's sites, used as a JIT would use them.
 
 mod family;
+mod function;
 
 use std::ops::Range;
 
-use picache::{Attachment, Family, InlineSlot, Site, SiteOptions, SlotOptions};
+use picache::{Attachments, Code, Family, InlineSlot, Site, SiteOptions, SitePlace, SlotOptions};
 use picache_testkit::asm::{Assembler, DynamicLabel};
 
 pub use family::family;
 use family::largest_action;
+pub use function::Function;
 
 use crate::suite::vm::course::Course;
 use crate::suite::vm::runner::{Runner, SiteCompiler};
@@ -50,9 +52,8 @@ pub fn default_options(_selector: usize) -> SiteOptions {
 
 /// Our code for a course, with the sites that are attached to it.
 pub struct Ours<'a> {
-    /// The slots and the attachments come before the runner, so that they are dropped first.
-    slots: Vec<InlineSlot>,
-    attachments: Vec<Attachment>,
+    /// These come before the runner, so that they are dropped first.
+    attachments: Attachments,
     pub sites: Vec<Site>,
     /// The offsets at which each site is to be attached.
     offsets: Vec<Offsets>,
@@ -88,7 +89,10 @@ impl<'a> Ours<'a> {
         }
         if form == Form::ExactSlot {
             assert_eq!(world.engine.stats().small_slots, small_slots, "an exact slot is too small");
-            assert!(ours.slots.iter().all(InlineSlot::is_armed), "an exact slot is not armed");
+            assert!(
+                ours.attachments.slots.iter().all(InlineSlot::is_armed),
+                "an exact slot is not armed"
+            );
         }
         ours
     }
@@ -99,32 +103,44 @@ impl<'a> Ours<'a> {
     }
 
     fn unattached(course: &'a Course<'a>, slot_lens: Vec<Option<usize>>) -> Ours<'a> {
-        let (runner, offsets) = Runner::compile(course, &Compiler { slot_lens });
-        Ours { slots: Vec::new(), attachments: Vec::new(), sites: Vec::new(), offsets, runner }
+        let (runner, offsets) =
+            Runner::compile(course, &Compiler { slot_len: |number| slot_lens[number] });
+        Ours { attachments: Attachments::default(), sites: Vec::new(), offsets, runner }
     }
 
     /// Attaches one of `sites` to each place in the code.
     pub fn attach(&mut self, sites: Vec<Site>) {
-        let code = &self.runner.code;
-        let options = slot_options(self.runner.course.world);
-        self.attachments.reserve_exact(sites.len());
-        for (site, offsets) in sites.iter().zip(&self.offsets) {
-            self.attachments.push(site.attach(code, offsets.call).expect("an attachment"));
-            if let Some(slot) = offsets.slot.clone() {
-                let slot = site.attach_slot_with(code, slot, offsets.fallback, &options);
-                self.slots.push(slot.expect("an inline slot"));
-            }
-        }
-        code.publish().expect("a barrier");
+        let Runner { course, code, .. } = &self.runner;
+        self.attachments = attach_and_publish(course.world, code, &sites, &self.offsets);
         self.sites = sites;
     }
+}
+
+/// Attaches each of `sites` at its `offsets` in `code`, and publishes that.
+fn attach_and_publish(
+    world: &World,
+    code: &Code,
+    sites: &[Site],
+    offsets: &[Offsets],
+) -> Attachments {
+    let options = slot_options(world);
+    let mut places = Vec::with_capacity(sites.len());
+    for (site, offsets) in sites.iter().zip(offsets) {
+        let call = SitePlace::call(site, offsets.call);
+        places.push(match offsets.slot.clone() {
+            Some(slot) => call.with_slot(slot, offsets.fallback, &options),
+            None => call,
+        });
+    }
+    let attachments = code.attach_all(&places).expect("attachments");
+    code.publish().expect("a barrier");
+    attachments
 }
 
 /// An unlinked site for each of the workload's.
 pub fn new_sites(course: &Course<'_>, family: &Family, options: OptionsOfSite) -> Vec<Site> {
     let selectors = course.workload.sites.iter().map(|site| site.selector);
-    let site = |selector| family.site_with(selector as u64, options(selector)).expect("a site");
-    selectors.map(site).collect()
+    family.sites(selectors.map(|selector| (selector as u64, options(selector)))).expect("sites")
 }
 
 /// Looks up each class that each site will see, as an interpreter would have done by now.
@@ -155,12 +171,18 @@ fn slot_lens(world: &World, family: &Family, form: Form, sites: &[Site]) -> Vec<
         Form::ExactSlot => {
             return sites.iter().map(|site| site.slot_len(&options).expect("a length")).collect();
         }
-        Form::ColdSlot => family.cold_slot_len(largest, &options).expect("a length"),
+        Form::ColdSlot => Some(cold_slot_len(world, family)),
         Form::OneCaseSlot => family.slot_len(LARGEST_KEY, 0, largest),
         Form::Call => None,
     };
     assert!(common_len.is_some() || form == Form::Call, "no slot can hold the action");
     vec![common_len; sites.len()]
+}
+
+/// The length of a slot whose site has not run yet.
+pub fn cold_slot_len(world: &World, family: &Family) -> usize {
+    let len = family.cold_slot_len(largest_action(world, family), &slot_options(world));
+    len.expect("a length").expect("an action that a slot can hold")
 }
 
 pub fn reclaim(world: &World) {
@@ -169,9 +191,9 @@ pub fn reclaim(world: &World) {
     unsafe { world.engine.reclaim(epoch) }.expect("our own epoch");
 }
 
-struct Compiler {
-    /// The length of each site's slot, if it has one.
-    slot_lens: Vec<Option<usize>>,
+struct Compiler<F: Fn(usize) -> Option<usize>> {
+    /// Gives the length of the slot of the site with this number, if it has one.
+    slot_len: F,
 }
 
 /// Where the parts of one site are in the code.
@@ -189,12 +211,12 @@ impl Offsets {
     }
 }
 
-impl SiteCompiler for Compiler {
+impl<F: Fn(usize) -> Option<usize>> SiteCompiler for Compiler<F> {
     type Site = Offsets;
 
     fn in_line(&self, asm: &mut Assembler, number: usize, _miss: DynamicLabel) -> Offsets {
         let mut offsets = Offsets { slot: None, fallback: 0, call: 0 };
-        match self.slot_lens[number] {
+        match (self.slot_len)(number) {
             Some(len) => {
                 let start = asm.slot(len);
                 offsets.slot = Some(start..start + len);
