@@ -139,6 +139,13 @@ impl World {
         i32::try_from(address.wrapping_sub(self.base()) as i64).expect("an address near the base")
     }
 
+    /// The totals that rise when one of our calls does not hit: the misses, and the patches. A call
+    /// that finds its site hot asks the resolver nothing, and so shows only as a patch.
+    pub fn cache_changes(&self) -> [u64; 2] {
+        let stats = self.engine.stats();
+        [stats.misses, stats.patches + stats.table_patches]
+    }
+
     /// The address of the method that `class` has for `selector`.
     pub fn method(&self, selector: usize, class: usize) -> u64 {
         self.methods[&(selector, self.design.operation.implementation(selector, class))]

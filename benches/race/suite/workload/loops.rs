@@ -43,6 +43,23 @@ impl Workload {
         Workload::once(self.sites.iter().map(|site| (site.selector, site.stray.expect("a stray"))))
     }
 
+    /// Laps of the same functions, in which each site sees its first `laps` classes in turn.
+    pub fn first_classes(&self, laps: usize) -> Workload {
+        let lap = (0..self.functions.len()).map(|function| Activation { function, trips: 1 });
+        let mut classes = Vec::new();
+        for rank in 0..laps {
+            classes.extend(self.sites.iter().map(|site| site.classes[rank % site.classes.len()]));
+        }
+        Workload {
+            sites: self.sites.clone(),
+            functions: self.functions.clone(),
+            activations: lap.cycle().take(laps * self.functions.len()).collect(),
+            order: Order::Repeating,
+            classes,
+            passes: 1,
+        }
+    }
+
     fn with_laps(sites: Vec<Site>, order: Order, laps: usize) -> Workload {
         let starts = (0..sites.len()).step_by(SITES_PER_FUNCTION);
         let functions: Vec<_> =

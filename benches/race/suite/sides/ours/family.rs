@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use picache::{Action, Answer, Family, Handler, Key, Operand, Program, Value};
+use picache::{Action, Answer, Family, FamilyBuilder, Handler, Key, Operand, Program, Value};
 use rustc_hash::FxHashMap;
 
 use crate::suite::isa;
@@ -19,6 +19,11 @@ struct Case {
 
 /// A new family for the world's operation, whose resolver looks its answer up in a hash map.
 pub fn family(world: &World) -> Family {
+    family_with(world, |builder| builder)
+}
+
+/// As [`family`], with the settings that `adjust` gives it.
+pub fn family_with(world: &World, adjust: impl FnOnce(FamilyBuilder) -> FamilyBuilder) -> Family {
     let operation = world.design.operation;
     let mut cases = FxHashMap::default();
     for &(selector, class) in &world.meetings {
@@ -51,7 +56,7 @@ pub fn family(world: &World) -> Family {
     let convention = isa::convention()
         .tag_in(isa::TAG_REGISTER, OBJECT_TAG)
         .base_in(isa::BASE_REGISTER, world.base());
-    let family = builder.convention(convention).relink_limit(0).build().expect("a family");
+    let family = adjust(builder.convention(convention).relink_limit(0)).build().expect("a family");
     store.get_or_init(|| store_handler(&family));
     family
 }

@@ -8,8 +8,8 @@ use std::ops::Range;
 use picache::{Attachments, Code, Family, InlineSlot, Site, SiteOptions, SitePlace, SlotOptions};
 use picache_testkit::asm::{Assembler, DynamicLabel};
 
-pub use family::family;
 use family::largest_action;
+pub use family::{family, family_with};
 pub use function::Function;
 
 use crate::suite::vm::course::Course;
@@ -18,6 +18,10 @@ use crate::suite::vm::world::World;
 
 /// The largest class word that a JIT expects.
 const LARGEST_KEY: u64 = i32::MAX as u64;
+
+/// A site that has gained a case has its best code once one class has made this many calls: one
+/// that adds the class, 128 that the cold stub serves, and one that finds the site hot.
+const CALLS_UNTIL_HOT: usize = 130;
 
 /// How our sites are compiled.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -77,8 +81,11 @@ impl<'a> Ours<'a> {
         let mut ours = Ours::unattached(course, slot_lens(world, family, form, &sites));
         ours.attach(sites);
 
-        // The second pass fills in the classes that a site met before it was megamorphic.
         ours.runner.pass();
+        if form == Form::ColdSlot {
+            ours.heat();
+        }
+        // This pass fills in the classes that a site met before it was megamorphic.
         ours.runner.pass();
         if form == Form::OneCaseSlot {
             ours.runner.pass_of(&Course::new(world, &course.workload.strays()));
@@ -95,6 +102,25 @@ impl<'a> Ours<'a> {
             );
         }
         ours
+    }
+
+    /// Attached sites that have never run. Each is a slot of the cold length, or else a call.
+    pub fn cold(course: &'a Course<'a>, family: &Family, has_slots: bool) -> Ours<'a> {
+        let slot_len = has_slots.then(|| cold_slot_len(course.world, family));
+        let mut ours = Ours::unattached(course, vec![slot_len; course.workload.sites.len()]);
+        ours.attach(new_sites(course, family, default_options));
+        ours
+    }
+
+    /// Takes every site off the cold stub, however seldom a pass calls it. It needs two classes for
+    /// each, since the site's slot may serve one of them.
+    fn heat(&self) {
+        let Course { world, workload, .. } = self.runner.course;
+        let workload = workload.first_classes(2);
+        let course = Course::new(world, &workload);
+        for _ in 0..CALLS_UNTIL_HOT {
+            self.runner.pass_of(&course);
+        }
     }
 
     /// Calls with no slots, which must be attached before they run.
