@@ -9,9 +9,12 @@ mod hotspot;
 mod interpreter;
 mod linking;
 mod memory;
+mod minor;
 mod pause;
+mod phase;
 mod relocate;
 pub mod startup;
+mod steady;
 mod threads;
 
 use super::report::Outcome;
@@ -226,6 +229,35 @@ pub const ROWS: &[Row] = &[
                 writes and publishes a block for it. Ours also makes and attaches its sites. The \
                 peer is the faster of two data caches that start empty: a way for each site, \
                 which keeps its last class, or a collision-free table for each selector.",
+    },
+    Row {
+        id: "phase",
+        target: Some(1.10),
+        cell_target: None,
+        run: phase::phase,
+        about: "Sites that met 32 classes for 8 reclaims, and have since met one for 20, in ns per \
+                call. Each is called between any two reclaims. The peer is fresh sites of the \
+                same form, which have only ever met that class.",
+    },
+    Row {
+        id: "steady-megamorphic",
+        target: Some(1.02),
+        cell_target: None,
+        run: steady::steady_megamorphic,
+        about: "Sites that go on meeting 32 classes in random order, in ns per method call. The \
+                time is the sum of all calls and all reclaims, and so includes every trial. The \
+                first cell of each form starts with the sites' first calls. The peer is the same \
+                sites with recovery off, in an engine of their own that is reclaimed as often.",
+    },
+    Row {
+        id: "minor",
+        target: Some(2.0),
+        cell_target: None,
+        run: minor::minor,
+        about: "`relocate_young` for a collection that moves 100 young classes, in ns. Each is \
+                cached at one attached site, and those are spread evenly among the old attached \
+                sites, of which there are 100 for each old class. A survivor stays young and \
+                moves every time. A new class has just been cached, and becomes old.",
     },
     Row {
         id: "inlining",

@@ -108,8 +108,15 @@ impl Heap {
 
     /// Gives each object the class word that it has after a collection.
     pub fn move_classes(&self) {
-        for object in &self.objects {
-            object.class_word.fetch_xor(OTHER_SPACE, Relaxed);
+        self.move_first_classes(self.classes.count());
+    }
+
+    /// As [`move_classes`](Self::move_classes), for a collection that moves only the first `count`.
+    pub fn move_first_classes(&self, count: usize) {
+        for instances in self.objects.chunks(self.classes.count()) {
+            for object in &instances[..count] {
+                object.class_word.fetch_xor(OTHER_SPACE, Relaxed);
+            }
         }
     }
 }

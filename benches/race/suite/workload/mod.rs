@@ -16,7 +16,7 @@ pub use mix::Degrees;
 pub const SELECTORS: usize = 64;
 
 /// The number of classes in the mix and in the realistic program.
-const CLASSES: usize = 32;
+pub const CLASSES: usize = 32;
 
 /// The order in which a site sees its classes.
 #[derive(Clone, Copy, PartialEq, Eq)]
