@@ -3,7 +3,8 @@
 use std::any::Any;
 
 use picache::{
-    Action, Convention, Error, Miss, Register, Sequence, Site, SiteOptions, SlotOptions, Watch,
+    Action, Convention, Error, Miss, Register, Sequence, Site, SiteOptions, SitePlace, SlotOptions,
+    Watch,
 };
 
 use rustc_hash::FxHashMap;
@@ -37,7 +38,7 @@ pub struct CompiledCode {
 /// What has been emitted, and is to be attached.
 enum Pending {
     Call { site: &'static Site, call: Label },
-    Slot { site: &'static Site, gate: Label, end: Label, fallback: Label },
+    SlotAndCall { site: &'static Site, gate: Label, end: Label, fallback: Label, call: Label },
     Watchpoint { watch: Watch, gate: Label, target: Label },
 }
 
@@ -90,9 +91,9 @@ impl Patched {
     pub(super) fn emit(&mut self, masm: &mut Masm, used: SiteUse<Site>) {
         let SiteUse { site, selector, constant_global } = used;
         let (gate, call) = (masm.label(), masm.label());
-        self.code.pending.push(Pending::Call { site, call });
 
         if let Some(global) = constant_global {
+            self.code.pending.push(Pending::Call { site, call });
             // Until the global changes, the callee is always the same and needs no guard.
             let watch = self.family.engine().watch(0);
             watch.add_token(&self.family, global.into()).expect("the same engine");
@@ -106,13 +107,16 @@ impl Patched {
             return;
         }
 
-        let Some(len) = self.slot_len(site, selector.access) else { return place_call(masm, call) };
+        let Some(len) = self.slot_len(site, selector.access) else {
+            self.code.pending.push(Pending::Call { site, call });
+            return place_call(masm, call);
+        };
         place(masm, Sequence::slot(ALIGNED, len).expect("a valid length"), gate);
         // A callee of the slot's returns here, and one of the fallback's out of line.
         masm.note_return();
         let end = masm.here();
         let fallback = place_cold_call(masm, call);
-        self.code.pending.push(Pending::Slot { site, gate, end, fallback });
+        self.code.pending.push(Pending::SlotAndCall { site, gate, end, fallback, call });
     }
 
     /// The bytes to reserve for the site: just what the interpreter has seen there needs, unless
@@ -146,21 +150,22 @@ impl Patched {
         let mut code = self.family.engine().allocate(assembled.bytes.len())?;
         code.write(0, &assembled.bytes)?;
         let at = |label| assembled.offset(label);
+        let options = slot_options();
+        let mut places = Vec::new();
         for pending in self.code.pending.drain(..) {
-            self.code.kept.push(match pending {
-                Pending::Call { site, call } => Box::new(site.attach(&code, at(call))?),
-                Pending::Slot { site, gate, end, fallback } => Box::new(site.attach_slot_with(
-                    &code,
-                    at(gate)..at(end),
-                    at(fallback),
-                    &slot_options(),
-                )?),
+            match pending {
+                Pending::Call { site, call } => places.push(SitePlace::call(site, at(call))),
+                Pending::SlotAndCall { site, gate, end, fallback, call } => {
+                    let call = SitePlace::call(site, at(call));
+                    places.push(call.with_slot(at(gate)..at(end), at(fallback), &options));
+                }
                 Pending::Watchpoint { watch, gate, target } => {
                     let target = code.start().as_ptr().wrapping_add(at(target));
-                    Box::new(watch.attach(&code, at(gate), target)?)
+                    self.code.kept.push(Box::new(watch.attach(&code, at(gate), target)?));
                 }
-            });
+            }
         }
+        self.code.kept.push(Box::new(code.attach_all(&places)?));
         let start = code.publish()?.addr();
         self.code.kept.push(Box::new(code));
         Ok(start)

@@ -50,13 +50,6 @@ impl Patched {
             code: Default::default(),
         })
     }
-
-    /// Frees old stubs, and lets inline slots take their new cases.
-    fn reclaim(&self) {
-        let engine = self.family.engine();
-        // SAFETY: the only thread is in the runtime, so in no stub, slot or peek. No code is dropped.
-        unsafe { engine.reclaim(engine.epoch().expect(NO_BARRIERS)) }.expect("its own epoch");
-    }
 }
 
 impl Dispatch for Patched {
@@ -96,7 +89,12 @@ impl Dispatch for Patched {
         };
         // SAFETY: the only thread is in the runtime, and `moved` uses no site.
         unsafe { self.family.relocate(moved) }.expect(NO_BARRIERS);
-        self.reclaim();
+
+        // Reclaims are the clock by which sites recover when their receivers change, so each
+        // collection ends with one. An engine with one thread needs none to free its garbage.
+        let engine = self.family.engine();
+        // SAFETY: the only thread is in the runtime, so in no stub, slot or peek. No code is dropped.
+        unsafe { engine.reclaim(engine.epoch().expect(NO_BARRIERS)) }.expect("its own epoch");
     }
 
     fn global_changed(&mut self, name: Name) {
@@ -119,7 +117,6 @@ impl Dispatch for Patched {
     #[cfg(jit)]
     fn replace(&mut self, _: &Site, old: Target, new: Target) {
         self.family.replace(self.actions.encode(old), self.actions.encode(new)).expect(NO_BARRIERS);
-        self.reclaim();
     }
 
     #[cfg(jit)]
