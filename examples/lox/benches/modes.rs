@@ -4,6 +4,9 @@
 //!
 //! It runs `benches/programs`, and those in `LOX_BENCHMARKS` that declare a class. That can be
 //! `test/benchmark` in munificent/craftinginterpreters. A program's last line of output is its time.
+//!
+//! The programs in `benches/churn` make classes that die at once. They are the worst case for a cache
+//! and are not typical, so they come after the mean and are not part of it.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -19,11 +22,12 @@ const MIN_ROUNDS: usize = 3;
 struct Benchmark {
     name: String,
     file: PathBuf,
+    is_in_mean: bool,
     /// From its `// expect:` comments, or else from its first run, so that all modes must agree.
     results: Option<Vec<String>>,
 }
 
-fn benchmarks(directory: &Path) -> std::io::Result<Vec<Benchmark>> {
+fn benchmarks(directory: &Path, is_in_mean: bool) -> std::io::Result<Vec<Benchmark>> {
     let mut found = Vec::new();
     for entry in directory.read_dir()? {
         let file = entry?.path();
@@ -31,11 +35,12 @@ fn benchmarks(directory: &Path) -> std::io::Result<Vec<Benchmark>> {
             continue;
         }
         let source = std::fs::read_to_string(&file)?;
-        if source.lines().any(|line| line.starts_with("class ")) {
+        if source.lines().any(|line| line.trim_start().starts_with("class ")) {
             let name = file.file_stem().unwrap_or_default().display().to_string();
             let expected = source.lines().filter_map(|line| line.split_once("// expect: "));
             let results = Vec::from_iter(expected.map(|(_, text)| text.to_owned()));
-            found.push(Benchmark { name, file, results: (!results.is_empty()).then_some(results) });
+            let results = (!results.is_empty()).then_some(results);
+            found.push(Benchmark { name, file, is_in_mean, results });
         }
     }
     found.sort_by(|left, right| left.name.cmp(&right.name));
@@ -57,7 +62,7 @@ fn read_output(name: &str, output: &str) -> Option<(Vec<String>, f64)> {
 
 /// In milliseconds.
 fn run(benchmark: &mut Benchmark, tier: &str, dispatch: &str) -> Result<f64, String> {
-    let Benchmark { name, file, results: expected } = benchmark;
+    let Benchmark { name, file, results: expected, .. } = benchmark;
     let ended = Command::new(env!("CARGO_BIN_EXE_lox"))
         .args([format!("--tier={tier}"), format!("--dispatch={dispatch}")])
         .arg(file)
@@ -89,6 +94,13 @@ fn race(benchmark: &mut Benchmark, tier: &str) -> Result<[f64; 2], String> {
     Ok(times.map(first_decile))
 }
 
+/// Races the benchmark, prints its line of the table, and returns its ratio.
+fn report(benchmark: &mut Benchmark, tier: &str) -> Result<f64, String> {
+    let [patched, cache] = race(benchmark, tier)?;
+    println!("| {} | {patched:.1} | {cache:.1} | {:.2} |", benchmark.name, patched / cache);
+    Ok(patched / cache)
+}
+
 fn processor() -> String {
     let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let fields = ["model name", "cpu family", "model", "CPU implementer", "CPU part"].map(|name| {
@@ -99,11 +111,14 @@ fn processor() -> String {
 }
 
 fn measure(wanted: &[String]) -> Result<(), String> {
-    let own = Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/programs");
+    let own = Path::new(env!("CARGO_MANIFEST_DIR")).join("benches");
+    let mut directories = vec![(own.join("programs"), true), (own.join("churn"), false)];
+    if let Some(directory) = std::env::var_os("LOX_BENCHMARKS") {
+        directories.insert(0, (directory.into(), true));
+    }
     let mut all = Vec::new();
-    for directory in std::env::var_os("LOX_BENCHMARKS").map(PathBuf::from).into_iter().chain([own])
-    {
-        let found = benchmarks(&directory);
+    for (directory, is_in_mean) in directories {
+        let found = benchmarks(&directory, is_in_mean);
         all.extend(found.map_err(|cause| format!("cannot read {}: {cause}", directory.display()))?);
     }
     let (tiers, names): (Vec<_>, Vec<_>) =
@@ -112,17 +127,22 @@ fn measure(wanted: &[String]) -> Result<(), String> {
         return Err(format!("there is no benchmark or tier called {unknown}"));
     }
     all.retain(|it| names.is_empty() || names.contains(&&it.name));
+    let (mut typical, mut apart): (Vec<_>, Vec<_>) = all.into_iter().partition(|it| it.is_in_mean);
 
     println!("Processor: {}", processor());
     for tier in TIERS.iter().filter(|&tier| tiers.is_empty() || tiers.iter().any(|it| it == tier)) {
         println!("\n| `--tier={tier}`, ms | patched | cache | ratio |\n|---|--:|--:|--:|");
         let mut logarithms = 0.0;
-        for benchmark in &mut all {
-            let [patched, cache] = race(benchmark, tier)?;
-            println!("| {} | {patched:.1} | {cache:.1} | {:.2} |", benchmark.name, patched / cache);
-            logarithms += (patched / cache).ln();
+        for benchmark in &mut typical {
+            logarithms += report(benchmark, tier)?.ln();
         }
-        println!("| **geometric mean** | | | **{:.2}** |", (logarithms / all.len() as f64).exp());
+        if !typical.is_empty() {
+            let mean = (logarithms / typical.len() as f64).exp();
+            println!("| **geometric mean** | | | **{mean:.2}** |");
+        }
+        for benchmark in &mut apart {
+            report(benchmark, tier)?;
+        }
     }
     Ok(())
 }
