@@ -79,7 +79,7 @@ impl Contest {
         runners.extend(&hand);
         runners.extend(ours[1..].iter().map(|ours| &ours.runner));
         runners.extend(peers.iter().map(|peer| &peer.runner));
-        let times = runner::race(effort, &runners, &[]);
+        let times = course.world.checking_hits(|| runner::race(effort, &runners, &[]));
         (times, peers.into_iter().map(|peer| peer.name).collect())
     }
 

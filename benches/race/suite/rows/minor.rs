@@ -96,7 +96,7 @@ impl<'a> Vm<'a> {
         ours::reclaim(self.world);
         let (total, keys_shown) = self.collect();
         assert_eq!(keys_shown, YOUNG_CLASSES);
-        self.without_misses(|| self.look_up_young_classes());
+        self.world.checking_hits(|| self.look_up_young_classes());
         total
     }
 
@@ -111,13 +111,7 @@ impl<'a> Vm<'a> {
     /// Checks that the machine code has followed the classes. A round does not, since a pass of the
     /// larger side would empty the processor's caches.
     fn check_every_site(&self) {
-        self.without_misses(|| self.caller.runner.pass());
-    }
-
-    fn without_misses(&self, calls: impl FnOnce()) {
-        let changes = self.world.cache_changes();
-        calls();
-        assert_eq!(self.world.cache_changes(), changes, "a call missed after a collection");
+        self.world.checking_hits(|| self.caller.runner.pass());
     }
 }
 

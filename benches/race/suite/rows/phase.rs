@@ -71,7 +71,7 @@ impl Phases<'_> {
             fresh.runner.pass();
         };
         self.go_through(|| changed.runner.pass_of(before), both_after);
-        runner::race(effort, &[&changed.runner, &fresh.runner], &[])
+        after.world.checking_hits(|| runner::race(effort, &[&changed.runner, &fresh.runner], &[]))
     }
 
     fn race_lookups(&self, effort: &Effort) -> Vec<f64> {
@@ -94,10 +94,7 @@ impl Phases<'_> {
             };
             time(workload.calls_in_round(), passes).0
         };
-        let changes = world.cache_changes();
-        let times = interleave(effort.rounds, &[&|| round(&changed), &|| round(&fresh)]);
-        assert_eq!(world.cache_changes(), changes, "a timed lookup missed");
-        times
+        world.checking_hits(|| interleave(effort.rounds, &[&|| round(&changed), &|| round(&fresh)]))
     }
 }
 

@@ -138,13 +138,13 @@ impl<'a> Runner<'a> {
 
 /// The nanoseconds per call of each runner, and then of each of `others`. No call may miss.
 pub fn race(effort: &Effort, runners: &[&Runner<'_>], others: &[Side<'_>]) -> Vec<f64> {
-    let world = runners[0].course.world;
+    let engine = &runners[0].course.world.engine;
     let rounds: Vec<_> = runners.iter().map(|runner| || runner.round()).collect();
     let mut sides: Vec<_> = rounds.iter().map(|round| round as Side<'_>).collect();
     sides.extend(others);
-    let changes = world.cache_changes();
+    let misses = engine.stats().misses;
     let times = interleave(effort.rounds, &sides);
-    assert_eq!(world.cache_changes(), changes, "a timed call missed");
+    assert_eq!(engine.stats().misses, misses, "a timed call missed");
     times
 }
 

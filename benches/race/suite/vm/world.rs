@@ -139,11 +139,17 @@ impl World {
         i32::try_from(address.wrapping_sub(self.base()) as i64).expect("an address near the base")
     }
 
-    /// The totals that rise when one of our calls does not hit: the misses, and the patches. A call
-    /// that finds its site hot asks the resolver nothing, and so shows only as a patch.
-    pub fn cache_changes(&self) -> [u64; 2] {
-        let stats = self.engine.stats();
-        [stats.misses, stats.patches + stats.table_patches]
+    /// Runs `calls`, and checks that all of ours hit. A call that finds its site hot asks the
+    /// resolver nothing, and so shows only as a patch.
+    pub fn checking_hits<T>(&self, calls: impl FnOnce() -> T) -> T {
+        let totals = || {
+            let stats = self.engine.stats();
+            [stats.misses, stats.patches, stats.table_patches]
+        };
+        let before = totals();
+        let result = calls();
+        assert_eq!(totals(), before, "a call missed, or its site was not warm");
+        result
     }
 
     /// The address of the method that `class` has for `selector`.
