@@ -18,6 +18,11 @@ use crate::error::Error;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tick(u64);
 
+impl Tick {
+    /// Later than any that the clock comes to.
+    pub const LAST: Tick = Tick(u64::MAX);
+}
+
 /// Three ticks, on a cache line of their own.
 #[repr(align(64))]
 pub struct Clock {

@@ -421,17 +421,21 @@ impl HashedTables {
     /// Returns the selectors whose stub tables have shrunk, since their sites still probe the large
     /// generation.
     pub fn reclaim(&mut self, epoch: Tick) -> Vec<u64> {
-        self.garbage.reclaim(epoch);
-        self.directory.reclaim(epoch, &self.garbage.engine);
-        for id in self.removed.reclaim(epoch, &self.garbage.engine) {
-            self.answers.remove(id);
-        }
+        self.free_garbage(epoch);
         self.index.shrink();
         if self.answers.shrink() {
             self.index.trim_ids();
         }
         shrink_map(&mut self.by_selector);
         self.shrink_stub_tables()
+    }
+
+    fn free_garbage(&mut self, epoch: Tick) {
+        self.garbage.reclaim(epoch);
+        self.directory.reclaim(epoch, &self.garbage.engine);
+        for id in self.removed.reclaim(epoch, &self.garbage.engine) {
+            self.answers.remove(id);
+        }
     }
 
     /// Starts a smaller generation for each oversized stub table, and returns those selectors.
@@ -453,6 +457,14 @@ impl HashedTables {
         });
         self.oversized.shrink_to(room_for(self.oversized.len()));
         shrunk
+    }
+}
+
+/// A retired family's answers go on being reviewed until it is freed. So its tables may end with
+/// garbage that no reclaim has come to, which must no longer count against the engine's limit.
+impl Drop for HashedTables {
+    fn drop(&mut self) {
+        self.free_garbage(Tick::LAST);
     }
 }
 
