@@ -42,6 +42,8 @@ ids! {
     PatchPointId;
     /// An inline slot, in its site's shard.
     InlineSlotId;
+    /// A cold table, in its shard.
+    ColdTableId;
     /// An answer in a family's hashed tables.
     AnswerId;
     /// A stub, in its family.

@@ -42,7 +42,7 @@ pub const COLD_CALLS: u64 = if cfg!(picache_loom) { 1 } else { 128 };
 pub const ORIGIN_MULTIPLIER: u32 = 0x9e37_79b1;
 
 /// Everything that a cold stub needs to know of its table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ColdProbe {
     /// The address of the first bucket. A bucket is the address of a cold case, or zero.
     pub buckets: u64,

@@ -1,8 +1,11 @@
-//! One shard's cold table, which has the cases of the patch points that go to its cold stub (rule
-//! `cold-table`). `stubs/cold.rs` says what it is for, and defines its format.
+//! One shard's cold tables, each with the cases of the patch points that go to its cold stub (rule
+//! `cold-table`). `stubs/cold.rs` says what they are for, and defines their format.
 //!
-//! The cold stub reads it with no lock. A case is added by one store, once it is whole. It is
+//! A cold stub reads its table with no lock. A case is added by one store, once it is whole. It is
 //! removed by one store too, and freed after a grace period.
+//!
+//! A table never grows, since its stub has its address. It takes as many patch points as it has
+//! buckets, which keeps its chains short, and the shard then starts another.
 
 use std::sync::Arc;
 
@@ -10,6 +13,7 @@ use memoffset::offset_of;
 use rustc_hash::FxHashMap;
 
 use crate::address::ExecAddr;
+use crate::id::{ColdTableId, Id};
 use crate::os::{Host, Os};
 use crate::stubs::cold::{self, ColdProbe};
 use crate::stubs::handlers::Handlers;
@@ -23,9 +27,7 @@ use crate::words::WordMapper;
 
 /// The number of buckets is two to this power.
 const BUCKET_BITS: u8 = if Host::IS_MODEL { 1 } else { 9 };
-/// A table with this many cases is emptied, to keep its chains short. The patch points that are
-/// still in use then miss, and get stubs of their own.
-const MOST_CASES: usize = 4 << BUCKET_BITS;
+const BUCKETS: usize = 1 << BUCKET_BITS;
 
 /// One key of one patch point, and its action.
 #[repr(C)]
@@ -76,104 +78,130 @@ fn link_to(case: Option<&Arc<ColdCase>>) -> u64 {
     case.map_or(0, |case| Arc::as_ptr(case) as u64)
 }
 
-/// The table, as its one writer has it: the holder of the shard's lock.
-pub struct ColdTable {
+/// One table, as its writer has it.
+struct ColdTable {
     buckets: Vec<AtomicU64>,
     /// The cases of each bucket that has any. The chain starts at the last, and ends at the first.
     chains: FxHashMap<usize, Vec<Arc<ColdCase>>>,
-    /// The number of cases in all the chains.
-    len: usize,
-    removed: Retired<Arc<ColdCase>>,
-}
-
-impl Default for ColdTable {
-    fn default() -> ColdTable {
-        ColdTable {
-            buckets: (0..1 << BUCKET_BITS).map(|_| AtomicU64::new(0)).collect(),
-            chains: FxHashMap::default(),
-            len: 0,
-            removed: Retired::default(),
-        }
-    }
+    /// The number of patch points that have cases here.
+    users: usize,
 }
 
 impl ColdTable {
-    /// What a cold stub for this table must know. It never changes.
-    pub fn probe(&self) -> ColdProbe {
+    fn new() -> ColdTable {
+        let buckets = (0..BUCKETS).map(|_| AtomicU64::new(0)).collect();
+        ColdTable { buckets, chains: FxHashMap::default(), users: 0 }
+    }
+
+    #[inline]
+    fn probe(&self) -> ColdProbe {
         ColdProbe { buckets: self.buckets.as_ptr() as u64, bits: BUCKET_BITS }
     }
 
+    /// The number of the bucket that has the cases of the patch point at `origin`.
+    #[inline]
+    fn bucket(&self, origin: ExecAddr) -> usize {
+        self.probe().bucket(origin.get())
+    }
+}
+
+/// All of one shard's cold tables. They last as long as it does, and its lock makes its holder their
+/// one writer.
+#[derive(Default)]
+pub struct ColdTables {
+    all: Vec<ColdTable>,
+    /// The tables that can take another patch point. The last takes the next.
+    with_room: Vec<ColdTableId>,
+    removed: Retired<Arc<ColdCase>>,
+}
+
+impl ColdTables {
+    /// The table for the next patch point, which is made if all are full.
+    pub fn next(&mut self) -> ColdTableId {
+        if let Some(&id) = self.with_room.last() {
+            return id;
+        }
+        let id = ColdTableId::at(self.all.len());
+        self.all.push(ColdTable::new());
+        self.with_room.push(id);
+        id
+    }
+
+    /// What a cold stub for the table must know. It never changes.
+    pub fn probe(&self, id: ColdTableId) -> ColdProbe {
+        self.all[id.index()].probe()
+    }
+
     /// Gives the patch point at `origin` those of `cases` that it lacks. It has no others. All of
-    /// them then have their whole number of calls left.
+    /// them then have their whole number of calls left. The table is the patch point's own, or else
+    /// the [next](Self::next).
     pub fn serve(
         &mut self,
+        id: ColdTableId,
         origin: ExecAddr,
         cases: &[CachedCase],
         handlers: &Handlers,
-        garbage: &Garbage,
     ) {
-        if self.len >= MOST_CASES {
-            self.clear(garbage);
+        let table = &mut self.all[id.index()];
+        let bucket = table.bucket(origin);
+        let chain = table.chains.entry(bucket).or_default();
+        if !chain.iter().any(|own| own.origin == origin.get()) {
+            table.users += 1;
+            if table.users == BUCKETS {
+                self.with_room.pop();
+            }
         }
-        let bucket = self.probe().bucket(origin.get());
-        let chain = self.chains.entry(bucket).or_default();
         for case in cases {
             match chain.iter().find(|own| own.origin == origin.get() && own.key == case.key) {
                 Some(own) => own.calls.store(0, Ordering::Relaxed),
-                None => {
-                    chain.push(ColdCase::new(origin, case, link_to(chain.last()), handlers));
-                    self.len += 1;
-                }
+                None => chain.push(ColdCase::new(origin, case, link_to(chain.last()), handlers)),
             }
         }
         let order =
             safeguard!("cold-case-linked-relaxed", Ordering::Release, mutant = Ordering::Relaxed);
-        self.buckets[bucket].store(link_to(chain.last()), order);
+        table.buckets[bucket].store(link_to(chain.last()), order);
     }
 
-    /// Removes the cases of the patch point at `origin`. The cold stub sees that only after the
-    /// next barrier.
-    pub fn remove(&mut self, origin: ExecAddr, garbage: &Garbage) {
-        let bucket = self.probe().bucket(origin.get());
-        let Some(mut chain) = self.chains.remove(&bucket) else { return };
+    /// Removes the cases of the patch point at `origin`, which the table has. Its cold stub sees
+    /// that only after the next barrier.
+    pub fn remove(&mut self, id: ColdTableId, origin: ExecAddr, garbage: &Garbage) {
+        let table = &mut self.all[id.index()];
+        let bucket = table.bucket(origin);
+        let mut chain = table.chains.remove(&bucket).expect("a patch point that has cold cases");
         let removed = Vec::from_iter(chain.extract_if(.., |case| case.origin == origin.get()));
         // A removed case keeps its own link, for a reader that is in it.
-        let links = chain.iter().map(|case| &case.next).chain([&self.buckets[bucket]]);
+        let links = chain.iter().map(|case| &case.next).chain([&table.buckets[bucket]]);
         let targets = [None].into_iter().chain(chain.iter().map(Some));
         for (link, target) in links.zip(targets) {
             link.store(link_to(target), Ordering::Release);
         }
-        if !chain.is_empty() {
-            self.chains.insert(bucket, chain);
+        if chain.is_empty() {
+            shrink_map(&mut table.chains);
+        } else {
+            table.chains.insert(bucket, chain);
         }
-        self.retire(removed, garbage);
-    }
-
-    #[cold]
-    fn clear(&mut self, garbage: &Garbage) {
-        for (bucket, chain) in std::mem::take(&mut self.chains) {
-            self.buckets[bucket].store(0, Ordering::Release);
-            self.retire(chain, garbage);
+        if table.users == BUCKETS {
+            self.with_room.push(id);
         }
-    }
+        table.users -= 1;
 
-    fn retire(&mut self, cases: Vec<Arc<ColdCase>>, garbage: &Garbage) {
-        self.len -= cases.len();
         garbage.clock.note_edit();
         mutant!("cold-case-freed-at-once", { return });
-        self.removed.extend(cases.into_iter(), size_of::<ColdCase>(), garbage);
+        self.removed.extend(removed.into_iter(), size_of::<ColdCase>(), garbage);
     }
 
     /// Replaces each of the VM's words, in the cases of the patch point at `origin`, by what
     /// `mapper` gives. No thread may be in the cold stub (rule `stopped-world`).
     pub fn map_words(
         &mut self,
+        id: ColdTableId,
         origin: ExecAddr,
         handlers: &Handlers,
         mapper: &mut WordMapper<'_>,
     ) {
-        let Some(chain) = self.chains.get_mut(&self.probe().bucket(origin.get())) else { return };
-        for case in chain.iter_mut().filter(|case| case.origin == origin.get()) {
+        let table = &mut self.all[id.index()];
+        let chain = table.chains.get_mut(&table.bucket(origin)).into_iter().flatten();
+        for case in chain.filter(|case| case.origin == origin.get()) {
             let case = Arc::get_mut(case).expect("a case that only its chain owns");
             case.key = mapper.keys(case.key);
             case.record = ActionRecord::new(mapper.action(case.record.action()), handlers);
@@ -182,9 +210,10 @@ impl ColdTable {
     }
 
     /// The number of cases that the patch point at `origin` has.
-    pub fn count_of(&self, origin: ExecAddr) -> usize {
-        let chain = self.chains.get(&self.probe().bucket(origin.get()));
-        chain.into_iter().flatten().filter(|case| case.origin == origin.get()).count()
+    pub fn count_of(&self, id: ColdTableId, origin: ExecAddr) -> usize {
+        let table = &self.all[id.index()];
+        let chain = table.chains.get(&table.bucket(origin)).into_iter().flatten();
+        chain.filter(|case| case.origin == origin.get()).count()
     }
 
     /// Whether any case waits for a later reclaim.
@@ -195,6 +224,5 @@ impl ColdTable {
     /// Frees the cases that were removed before `epoch` was taken.
     pub fn reclaim(&mut self, epoch: Tick, garbage: &Garbage) {
         self.removed.reclaim(epoch, garbage);
-        shrink_map(&mut self.chains);
     }
 }

@@ -30,7 +30,7 @@ pub struct Generator {
     /// It is a copy of the code heap's list, which needs that lock.
     miss_entries: Vec<[Option<ExecAddr>; 2]>,
     /// The shard's cold stubs, which are freed with its family.
-    cold_stubs: FxHashMap<(ArenaId, OriginSource), ExecAddr>,
+    cold_stubs: FxHashMap<(ColdProbe, ArenaId, OriginSource), ExecAddr>,
     run: Option<Run>,
     /// The length to ask for when the run is used up.
     next_run_bytes: u64,
@@ -152,8 +152,8 @@ impl Generator {
         }
     }
 
-    /// The cold stub for a patch point at `place`, which is made if need be. `table` is the shard's.
-    /// `None` if there is no room for it.
+    /// The cold stub of one of the shard's tables, for a patch point at `place`. It is made if need
+    /// be. `None` if there is no room for it.
     pub fn cold_stub(
         &mut self,
         code: &MachineCode,
@@ -162,7 +162,7 @@ impl Generator {
         place: StubPlace,
     ) -> Option<ExecAddr> {
         let StubPlace { arena, origin, .. } = place;
-        if let Some(&known) = self.cold_stubs.get(&(arena, origin)) {
+        if let Some(&known) = self.cold_stubs.get(&(table, arena, origin)) {
             return Some(known);
         }
         let routine = Routine::ColdStub { table, origin, miss: self.own_miss_entry(place).get() };
@@ -172,7 +172,7 @@ impl Generator {
         }
         let routines = heap.miss_entries.routines_of(family.id);
         let made = routines.generate(&mut heap.memory, arena, &mut self.lowering, &routine)?;
-        self.cold_stubs.insert((arena, origin), made);
+        self.cold_stubs.insert((table, arena, origin), made);
         Some(made)
     }
 

@@ -84,9 +84,9 @@ fn list_patch_point(code: &MachineCode, shard: &ShardCode, id: PatchPointId) -> 
         Destination::Unset | Destination::MissEntry => {
             TargetListing::MissEntry(relink::miss_entry(shard, id).address)
         }
-        Destination::Cold => TargetListing::Cold(
-            shard.cold_table.as_ref().map_or(0, |table| table.count_of(point.origin)),
-        ),
+        Destination::Cold(table) => {
+            TargetListing::Cold(shard.cold_tables.count_of(table, point.origin))
+        }
         Destination::Callee(callee) => TargetListing::Callee(callee),
         Destination::Stub(stub) => {
             let stub = &shard.family.stubs.lock()[stub];

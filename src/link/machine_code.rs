@@ -248,9 +248,7 @@ impl Linker for MachineCode {
         if let Some(generator) = &mut shard.generator {
             generator.return_run(self);
         }
-        if let Some(table) = &mut shard.cold_table {
-            table.reclaim(epoch, &self.garbage);
-        }
+        shard.cold_tables.reclaim(epoch, &self.garbage);
         let vacated = shard.slots.reclaim(&shard.family, epoch, &self.garbage);
 
         let epoch =

@@ -15,7 +15,7 @@
 //! |---|---|---|---|
 //! | [`MachineCode`] | engine | code memory, miss entries, and what is attached where | the code heap's, and the origins' |
 //! | [`FamilyCode`] | family | the stubs and the slots' tables, which its sites share | one for each of those, and the names' |
-//! | [`ShardCode`] | shard | its sites' patch points and inline slots, and its cold table | none: its shard is locked already |
+//! | [`ShardCode`] | shard | its sites' patch points and inline slots, and its cold tables | none: its shard is locked already |
 
 mod attach;
 mod attach_place;

@@ -13,7 +13,7 @@ use crate::address::ExecAddr;
 use crate::arch::Branch;
 use crate::arch::host::site;
 use crate::arch::host::site::THUNK_ORIGIN;
-use crate::id::{ArenaId, Id, PatchPointId, SiteIndex, StubId};
+use crate::id::{ArenaId, ColdTableId, Id, PatchPointId, SiteIndex, StubId};
 use crate::memory::{CodeMemory, CodeWriter};
 use crate::observe::Stats;
 use crate::stubs::plan::OriginSource;
@@ -61,9 +61,8 @@ pub enum Destination {
     /// Whatever the VM emitted. A patch point is so only while it is being attached.
     Unset,
     MissEntry,
-    /// The shard's cold stub. The patch point's cases are in the cold table, unless that has been
-    /// emptied since.
-    Cold,
+    /// The cold stub of this table, which has the patch point's cases.
+    Cold(ColdTableId),
     Stub(StubId),
     /// The callee of a bound site, with no stub between.
     Callee(ExecAddr),
@@ -121,6 +120,11 @@ impl PatchPoint {
     #[inline]
     pub(super) fn stub(&self) -> Option<StubId> {
         if let Destination::Stub(stub) = self.destination { Some(stub) } else { None }
+    }
+
+    #[inline]
+    pub(super) fn cold_table(&self) -> Option<ColdTableId> {
+        if let Destination::Cold(table) = self.destination { Some(table) } else { None }
     }
 
     /// Whether `address` is within the branch's range.

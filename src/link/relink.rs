@@ -193,32 +193,34 @@ impl Relinking<'_> {
 
         let place = point.stub_place();
         let is_growing = self.why == Relink::Grow && self.site.cases.cases().are_growing();
-        if is_growing && let Some(cold) = self.use_cold_stub(plan, place) {
+        if is_growing && let Some(cold) = self.use_cold_stub(id, plan) {
             return Some(cold);
         }
         if let Some(stub) = self.find_or_make_stub(place) {
             return Some(stub);
         }
         // Code memory is full. The cold stub needs no more, if it has been made.
-        match self.use_cold_stub(plan, place) {
+        match self.use_cold_stub(id, plan) {
             Some(cold) => Some(cold),
             None if self.why.is_old_stub_correct() => None,
             None => Some(miss_entry(self.shard, id)),
         }
     }
 
-    /// Puts the cases of the patch point at `place` in the cold table. `None` if the plan does more
-    /// than compare them, or if there is no room for a cold stub.
-    fn use_cold_stub(&mut self, plan: Plan<'_>, place: StubPlace) -> Option<Target> {
+    /// Puts the patch point's cases in a cold table. `None` if the plan does more than compare them,
+    /// or if there is no room for a cold stub.
+    fn use_cold_stub(&mut self, id: PatchPointId, plan: Plan<'_>) -> Option<Target> {
         if !plan.only_compares() {
             return None;
         }
-        let ShardCode { family, generator, cold_table, .. } = &mut *self.shard;
-        let table = cold_table.get_or_insert_default();
+        let ShardCode { family, patch_points, generator, cold_tables, .. } = &mut *self.shard;
+        let point = &patch_points[id];
+        let table = point.cold_table().unwrap_or_else(|| cold_tables.next());
         let generator = generator_of(generator, family);
-        let address = generator.cold_stub(self.code, family, table.probe(), place)?;
-        table.serve(place.from, plan.cases, &family.layout.handlers, &self.code.garbage);
-        Some(Target { destination: Destination::Cold, address })
+        let probe = cold_tables.probe(table);
+        let address = generator.cold_stub(self.code, family, probe, point.stub_place())?;
+        cold_tables.serve(table, point.origin, plan.cases, &family.layout.handlers);
+        Some(Target { destination: Destination::Cold(table), address })
     }
 
     /// Step 6. The stub is counted as having one more user. `None` if code memory is full.
@@ -283,8 +285,7 @@ pub(super) fn patch(
 ) {
     let point = &shard.patch_points[id];
     let origin = point.origin;
-    let leaves_cold_stub =
-        point.destination == Destination::Cold && target.destination != Destination::Cold;
+    let old_cold_table = point.cold_table().filter(|_| point.destination != target.destination);
     let mut old_stub = point.stub();
     mutant!("stub-released-before-patch", {
         if let Some(stub) = old_stub.take() {
@@ -297,7 +298,8 @@ pub(super) fn patch(
     if let Some(stub) = old_stub {
         shard.family.stubs.lock().release(stub, &code.garbage);
     }
-    if leaves_cold_stub && let Some(table) = &mut shard.cold_table {
-        safeguard!("cold-cases-left-in-table", table.remove(origin, &code.garbage));
+    if let Some(table) = old_cold_table {
+        mutant!("cold-cases-left-in-table", { return });
+        shard.cold_tables.remove(table, origin, &code.garbage);
     }
 }

@@ -11,7 +11,6 @@ use rustc_hash::FxHashMap;
 use super::family_code::FamilyCode;
 use super::generator::Generator;
 use super::machine_code::MachineCode;
-use super::patch_points::Destination;
 use super::relink;
 use super::routines;
 use super::shaped_stub::ShapedStub;
@@ -45,11 +44,11 @@ pub(super) unsafe fn relocate_patch_points(
     let mut next = shard.patch_points.first_of(site);
     while let Some(id) = next {
         next = shard.patch_points.next_after(id);
-        let ShardCode { family, patch_points, generator, cold_table, .. } = &mut *shard;
+        let ShardCode { family, patch_points, generator, cold_tables, .. } = &mut *shard;
         let point = &patch_points[id];
-        if let (Destination::Cold, Some(table)) = (point.destination, cold_table) {
-            let handlers = &family.layout.handlers;
-            safeguard!("cold-cases-not-relocated", table.map_words(point.origin, handlers, mapper));
+        if let Some(table) = point.cold_table() {
+            mutant!("cold-cases-not-relocated", { continue });
+            cold_tables.map_words(table, point.origin, &family.layout.handlers, mapper);
         }
         let Some(stub) = point.stub() else { continue };
         let is_current = *stubs.is_current.entry(stub).or_insert_with(|| {

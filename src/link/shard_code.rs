@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::cold_table::ColdTable;
+use super::cold_table::ColdTables;
 use super::family_code::FamilyCode;
 use super::generator::Generator;
 use super::patch_points::PatchPoints;
@@ -20,8 +20,7 @@ pub struct ShardCode {
     pub slots: InlineSlots,
     /// `None` until the shard has had a patch point or a slot.
     pub(super) generator: Option<Box<Generator>>,
-    /// `None` until one of its sites has had several cases.
-    pub(super) cold_table: Option<Box<ColdTable>>,
+    pub(super) cold_tables: ColdTables,
 }
 
 impl ShardCode {
@@ -32,7 +31,7 @@ impl ShardCode {
             patch_points: PatchPoints::default(),
             slots: InlineSlots::default(),
             generator: None,
-            cold_table: None,
+            cold_tables: ColdTables::default(),
         }
     }
 
@@ -56,7 +55,7 @@ impl ShardCode {
     /// of its shards (rule `worklist`).
     pub fn has_garbage(&self) -> bool {
         self.slots.has_garbage()
-            || self.cold_table.as_ref().is_some_and(|table| table.has_garbage())
+            || self.cold_tables.has_garbage()
             || safeguard!("shard-unlisted-with-idle-stubs", self.family.stubs.lock().has_idle())
     }
 
