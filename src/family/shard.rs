@@ -35,8 +35,15 @@ impl Shard {
         site: SiteIndex,
         input: Input<'_>,
     ) -> Option<Event> {
+        let is_bound = |cache: &SiteCache| cache.case_set(site).cases().binding().is_some();
+        let has_shown_binding = self.cache.has_shown_profile(site) && is_bound(&self.cache);
         let decision = self.cache.decide(site, input);
         let change = self.commit(family, site, decision, Asker::Other)?;
+        // The cases that a bound site has forgotten are copies of its binding, but lack that answer's
+        // key and tokens. So they end with it, and this change's report stands for them.
+        if has_shown_binding && !is_bound(&self.cache) {
+            family.lock().watches.remove_forgotten(self.cache.reference(site).id);
+        }
         self.relink(family, site, Relink::after(change.reason));
         change.event
     }
