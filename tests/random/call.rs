@@ -14,7 +14,7 @@ use crate::operations::Meddler;
 use crate::oracle::{Fields, Method, Table};
 use crate::vm::{Binding, Caller, Handle, Record, Vm};
 pub use crate::way::Way;
-use crate::{checks, operations};
+use crate::{checks, operations, recovery};
 
 const MAX_DEPTH: usize = 3;
 const COLLECTION_ODDS: usize = 16;
@@ -110,6 +110,8 @@ pub struct Call {
     is_fresh: Cell<bool>,
     /// Its site was megamorphic when the resolver began.
     was_megamorphic: Cell<bool>,
+    /// Its site's number of reviews, as the call began.
+    reviews: Option<u64>,
     answer: Cell<Option<Method>>,
     /// What a meddling callee is about to return. It has been checked already.
     callees_result: Cell<Option<u64>>,
@@ -137,7 +139,12 @@ pub fn perform(
     let outcome = catch_unwind(AssertUnwindSafe(|| call.enter(vm, target)));
     vm.is_callee_awaited.set(false);
     vm.calls.borrow_mut().pop();
-    checks::reasons(vm, &[Reason::Miss]);
+    // A sample may change the cases of a site that counts.
+    let is_counting = call.record.as_ref().is_some_and(|record| record.is_counting.get());
+    checks::reasons(
+        vm,
+        if is_counting { &[Reason::Miss, Reason::Relearn] } else { &[Reason::Miss] },
+    );
     match outcome {
         Ok(Outcome::Result(result)) if call.callees_result.get().is_some() => {
             assert_eq!(Some(result), call.callees_result.get(), "a callee's result was lost");
@@ -188,6 +195,7 @@ impl Call {
         };
         if let Some(record) = record {
             record.met.set(record.met.get() | 1 << class);
+            record.past.ever_met.update(|classes| classes | 1 << class);
         }
         let which = vm.dice.below(2);
         let argument = match target {
@@ -208,6 +216,7 @@ impl Call {
             argument: Cell::new(argument),
             is_fresh: Cell::new(false),
             was_megamorphic: Cell::new(false),
+            reviews: record.map(|record| recovery::reviews(vm, record)),
             answer: Cell::new(None),
             callees_result: Cell::new(None),
             answers_code: RefCell::new(None),
@@ -375,10 +384,17 @@ impl Call {
         let is_due = self.is_fresh.get() && self.answer.get().is_some_and(|answer| !answer.once);
         let handle = self.record.as_ref().and_then(|record| record.handle.upgrade());
         let Some(handle) = handle.filter(|_| is_due && !vm.may_be_full()) else { return };
+        if self.was_megamorphic.get() && vm.may_skip_tables() {
+            return;
+        }
+        // A review may have taken the answer away again.
+        if vm.plan.tidies && self.reviews != Some(recovery::reviews(vm, &handle.record)) {
+            return;
+        }
         let asks =
             |target, class| perform(vm, &target, Way::Lookup, class, Mischief::none()).is_some();
         // A megamorphic site's answer goes to the selector's table. If the resolver has reset the site,
-        // then the site no longer looks there.
+        // or brought it to a verdict, then the site no longer looks there.
         let has_left_table =
             self.was_megamorphic.get() && !handle.site.profile().state.is_megamorphic();
         let family =

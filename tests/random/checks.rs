@@ -7,12 +7,16 @@ use picache_testkit::world::STATES;
 
 use crate::coverage::{self, Seen};
 use crate::oracle::{CLASSES, Table};
+use crate::recovery;
 use crate::vm::{Binding, Handle, Record, Vm};
 
 pub const CAUSES: [Cause; 9] = {
     use Cause::*;
     [All, Key, Selector, Pair, Target, Token, Site, Matching, Reference]
 };
+
+/// With a budget of 1 MiB or less, this much garbage is worth a reclaim.
+const WORTHWHILE_GARBAGE: u64 = 4 << 10;
 
 /// The actions of those `classes`, a bit for each, that may be cached.
 pub fn cacheable(table: &Table, selector: usize, classes: u32) -> Vec<Action> {
@@ -50,9 +54,13 @@ pub fn profile(vm: &Vm, handle: &Handle) -> Profile {
     } else if profile.state == SiteState::Polymorphic {
         coverage::note_if(record.was_bound_by_answer.get(), Seen::CasesAfterEveryReceiver);
     }
+    let reviews = recovery::reviews(vm, record);
     let is_megamorphic = profile.state.is_megamorphic();
-    let came_back = record.was_megamorphic.replace(is_megamorphic) && !is_megamorphic;
-    assert!(!came_back, "only a reset brings back a megamorphic site: {profile:x?}");
+    let was_megamorphic = record.megamorphic_at.replace(is_megamorphic.then_some(reviews));
+    assert!(
+        is_megamorphic || was_megamorphic != Some(reviews),
+        "only a reset or a review brings back a megamorphic site: {profile:x?}"
+    );
     if vm.plan.has_hook {
         assert_eq!(profile.state, record.announced.get(), "a change had no event");
     }
@@ -68,6 +76,7 @@ pub fn profile(vm: &Vm, handle: &Handle) -> Profile {
         let allowed = cacheable_at(record, class);
         assert!(allowed.contains(&case.action), "{case:x?} should have one of {allowed:x?}");
     }
+    record.past.shown.update(|shown| shown | listed);
     profile
 }
 
@@ -96,7 +105,19 @@ pub fn reported_sites(vm: &Vm, sites: &[Affected]) -> BTreeSet<SiteId> {
 /// The event hook.
 pub fn event(vm: &Vm, event: &Event) {
     let record = vm.record(event.site, event.user_word);
-    assert_eq!(event.selector, record.table.selector_word(record.selector));
+    let is_relearning = event.reason == Reason::Relearn;
+    // A relocation tells of deaths by the old selector. An engine that then tidies has only the new.
+    let selector = match &*record.table.next_vocabulary.borrow() {
+        Some(next) if is_relearning => next.selectors.word(record.selector),
+        _ => record.table.selector_word(record.selector),
+    };
+    assert_eq!(event.selector, selector);
+    if is_relearning {
+        let is_sample = record.is_counting.get() && event.from == event.to;
+        let is_review = record.table.recovers && !record.is_counting.get();
+        assert!(is_sample || (is_review && !event.to.is_megamorphic()), "{event:?}");
+        record.past.relearn_events.update(|count| count + 1);
+    }
     assert_eq!(record.announced.replace(event.to), event.from, "{event:?} skips a change");
     assert!(event.reason != Reason::Storm || event.to.is_megamorphic(), "{event:?}");
     // This would deadlock if the hook ran with a lock held.
@@ -107,10 +128,14 @@ pub fn event(vm: &Vm, event: &Event) {
     coverage::note(Seen::Event(event.reason));
 }
 
-/// Every event since the last check had one of these reasons.
+/// Every event since the last check had one of these reasons, or came of tidying.
 #[track_caller]
 pub fn reasons(vm: &Vm, allowed: &[Reason]) {
     for reason in vm.reasons.take() {
+        if vm.plan.tidies && reason == Reason::Relearn && !allowed.contains(&reason) {
+            coverage::note(Seen::ForgotUnasked);
+            continue;
+        }
         assert!(allowed.contains(&reason), "an event for {reason:?}, not for one of {allowed:?}");
     }
 }
@@ -147,7 +172,13 @@ pub fn stats(vm: &Vm) {
     let most_hashed = vm.plan.hashed_limit.map(|limit| (limit * totals.families) as u64);
     assert!(most_hashed.is_none_or(|most| stats.hashed_answers <= most), "{stats:?}");
 
-    let budget = if vm.plan.lookup_only { Some(0) } else { vm.plan.tight_budget };
+    assert_eq!(stats.hashed_answers == 0, stats.hashed_bytes == 0, "{stats:?}");
+
+    if vm.plan.budget().is_some() && stats.garbage_bytes >= WORTHWHILE_GARBAGE {
+        assert!(vm.engine().wants_reclaim(), "{stats:?}");
+        coverage::note(Seen::ReclaimWanted);
+    }
+    let budget = if vm.plan.lookup_only { Some(0) } else { vm.plan.budget() };
     assert!(budget.is_none_or(|budget| stats.committed_bytes <= budget as u64), "{stats:?}");
     assert!(stats.stub_bytes + stats.code_bytes <= stats.committed_bytes, "{stats:?}");
 }

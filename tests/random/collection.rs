@@ -1,6 +1,6 @@
 //! What one run of a moving collector does to each of a family's words.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use picache::{Action, ActionKind, Case, Operands, WordRole};
 
@@ -11,6 +11,15 @@ use crate::names::{Names, Vocabulary};
 use crate::oracle::{TOKENS, Table};
 use crate::scopes::Answers;
 use crate::vm::{Binding, Dice, Record, Vm};
+
+pub type Words = BTreeSet<(WordRole, u64)>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Extent {
+    Full,
+    /// No word that has been said to be old moves or dies.
+    Minor,
+}
 
 /// At most one thing of each kind: an index, or for a reference its word.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -33,8 +42,23 @@ impl Deaths {
             key: (dice.one_in(2) && !table.is_immediate(key)).then_some(key),
             selector: dice.one_in(5).then(|| either(selector, guard.second_selector(class))),
             token: dice.one_in(3).then(|| token.unwrap_or(0) as usize),
-            interface: dice.one_in(4).then(|| Table::interface_of(selector)),
+            interface: dice.one_in(2).then(|| Table::interface_of(selector)),
             reference: table.reference_of(method.action),
+        }
+    }
+
+    /// Those of them whose words are not `pinned`.
+    fn sparing(self, pinned: &Words, names: &Vocabulary) -> Deaths {
+        let is_free = |role, word| !pinned.contains(&(role, word));
+        let if_free = |index: Option<usize>, role, names: &Names| {
+            index.filter(|&index| is_free(role, names.word(index)))
+        };
+        Deaths {
+            key: if_free(self.key, WordRole::Key, &names.keys),
+            selector: if_free(self.selector, WordRole::Selector, &names.selectors),
+            token: if_free(self.token, WordRole::Token, &names.tokens),
+            interface: if_free(self.interface, WordRole::Interface, &names.interfaces),
+            reference: self.reference.filter(|&word| is_free(WordRole::Reference, word)),
         }
     }
 
@@ -61,6 +85,9 @@ impl Deaths {
 }
 
 pub struct Collection {
+    pub extent: Extent,
+    /// The old words, if it is minor.
+    pinned: Words,
     pub deaths: Deaths,
     old: Vocabulary,
     pub new: Vocabulary,
@@ -75,26 +102,50 @@ impl Collection {
         table: &Table,
         selector: usize,
         class: usize,
+        extent: Extent,
         may_kill: bool,
     ) -> Collection {
         let (dice, old) = (&vm.dice, table.vocabulary());
-        let (deaths, calls) = (Deaths::any(dice, table, selector, class), vm.calls.borrow());
+        let pinned = match extent {
+            Extent::Full => Words::new(),
+            Extent::Minor => table.old_words.borrow().clone(),
+        };
+        let deaths = Deaths::any(dice, table, selector, class).sparing(&pinned, &old);
+        let calls = vm.calls.borrow();
         // An orphan is discarded, and the operation that is calling one would go on to use it.
         let mut running = calls.iter().filter_map(|call| call.record.as_deref());
         let is_lethal = may_kill && !running.any(|record| deaths.orphan(record));
         let deaths = if is_lethal { deaths } else { Deaths::default() };
-        let pinned = table.immediate_class();
-        let new = Vocabulary {
-            keys: old.keys.rearranged(dice, deaths.key, pinned, || table.any_place(dice)),
-            selectors: old.selectors.rearranged(dice, deaths.selector, None, || dice.short()),
-            tokens: old.tokens.rearranged(dice, deaths.token, None, || dice.short()),
-            interfaces: old
-                .interfaces
-                .rearranged(dice, deaths.interface, None, || dice.short() | 1),
+        let moved = |names: &Names, role, dead, fresh: &dyn Fn() -> u64| {
+            let is_pinned = |index| {
+                (role == WordRole::Key && table.is_immediate(index))
+                    || pinned.contains(&(role, names.word(index)))
+            };
+            names.rearranged(dice, dead, is_pinned, fresh)
         };
-        let reference = |class| table.reference_of(table.method(selector, class).action);
+        let new = Vocabulary {
+            keys: moved(&old.keys, WordRole::Key, deaths.key, &|| table.any_place(dice)),
+            selectors: moved(&old.selectors, WordRole::Selector, deaths.selector, &|| dice.short()),
+            tokens: moved(&old.tokens, WordRole::Token, deaths.token, &|| dice.short()),
+            interfaces: moved(&old.interfaces, WordRole::Interface, deaths.interface, &|| {
+                dice.short() | 1
+            }),
+        };
+        let reference = |class| {
+            let word = table.reference_of(table.method(selector, class).action);
+            word.filter(|&word| !pinned.contains(&(WordRole::Reference, word)))
+        };
         let swapped_references = reference(class).zip(reference(class ^ 1));
-        Collection { deaths, old, new, salt: dice.word(), swapped_references }
+        Collection { extent, pinned, deaths, old, new, salt: dice.word(), swapped_references }
+    }
+
+    /// Whether the collection must be shown the site, since its selector is young.
+    pub fn reaches(&self, record: &Record) -> bool {
+        !self.is_pinned(WordRole::Selector, self.old.selectors.word(record.selector))
+    }
+
+    pub fn is_pinned(&self, role: WordRole, word: u64) -> bool {
+        self.pinned.contains(&(role, word))
     }
 
     /// The word's new value, or `None` if it has died.
@@ -107,30 +158,33 @@ impl Collection {
             index.filter(|&index| Some(index) != dead).map(|index| new.word(index))
         };
         match role {
+            _ if self.is_pinned(role, word) => Some(word),
             WordRole::Key => renamed(&old.keys, &new.keys, deaths.key),
             WordRole::Selector => renamed(&old.selectors, &new.selectors, deaths.selector),
             WordRole::Token => renamed(&old.tokens, &new.tokens, deaths.token),
             WordRole::Interface => renamed(&old.interfaces, &new.interfaces, deaths.interface),
             WordRole::UserWord => {
                 assert_ne!(word, 0, "zero is shown as a user word");
-                Some(self.scattered(word)).filter(|new| *new == word || new % 32 != 0)
+                Some(self.scattered(role, word)).filter(|new| *new == word || new % 32 != 0)
             }
             WordRole::Reference if deaths.reference == Some(word) => None,
             WordRole::Reference => Some(match self.swapped_references {
                 Some((one, other)) if word == one => other,
                 Some((one, other)) if word == other => one,
-                _ => self.scattered(word),
+                _ => self.scattered(role, word),
             }),
             other => panic!("{other:?} is new"),
         }
     }
 
-    /// A word of any width, or the same. Now and then two become equal.
-    fn scattered(&self, word: u64) -> u64 {
+    /// A word of any width, or the same. Now and then two become equal, but none takes a pinned one's
+    /// value.
+    fn scattered(&self, role: WordRole, word: u64) -> u64 {
         // A word may be an address, of which only the place in its page is the same in each run.
         let mut random = fastrand::Rng::with_seed((word % 4096) ^ self.salt);
         let stays = random.u64(..4) < self.salt % 5;
-        if stays { word } else { (random.i64(..) >> random.u32(..64)) as u64 }
+        let new = (random.i64(..) >> random.u32(..64)) as u64;
+        if stays || self.is_pinned(role, new) { word } else { new }
     }
 
     pub fn user_word(&self, word: u64) -> u64 {
@@ -169,9 +223,13 @@ impl Collection {
 /// The words that the engine asked about, and what it was told.
 pub type Shown = BTreeMap<(WordRole, u64), Option<u64>>;
 
-pub fn note_coverage(shown: &Shown) {
+pub fn note_coverage(shown: &Shown, extent: Extent) {
     let is_wide = |word: u64| word > u64::from(u32::MAX);
     for (&(role, old), &new) in shown.iter().filter(|&(&(_, old), &new)| new != Some(old)) {
+        coverage::note_if(
+            extent == Extent::Minor,
+            Seen::YoungWord { role, has_died: new.is_none() },
+        );
         let Some(new) = new else {
             coverage::note(Seen::Died(role));
             continue;

@@ -13,7 +13,7 @@ use crate::gated::{FormKind, Gate};
 use crate::guard::Guard;
 use crate::handlers::{Recipe, Work};
 use crate::memory;
-use crate::operations::{Meddler, OPERATIONS};
+use crate::operations::{MEDDLING, Meddler, OPERATIONS};
 use crate::served::Body;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -163,6 +163,57 @@ pub enum Seen {
         is_freed: bool,
     },
     FullHashedTables,
+
+    /// A minor collection moved the word, or found it dead.
+    YoungWord {
+        role: WordRole,
+        has_died: bool,
+    },
+    /// The family held an old word that a minor collection was not shown.
+    OldWordHeld(WordRole),
+    OldWordCachedAgain,
+    OldWordPassedOver,
+
+    SitesRefused,
+    AttachingAllRefused,
+    FamiliesAttachedTogether,
+    SlotArmedInBulk,
+    BecameHot,
+    /// With one thread, and no reclaim.
+    SlotOfAHotSite,
+    SlotRewrittenUnasked,
+    /// Tidying brought a site to its verdict.
+    ForgotUnasked,
+    ReclaimWanted,
+
+    /// The operation ran on a site that was on trial.
+    DuringTrial(&'static str),
+    /// An armed slot served a call at a site that was on trial.
+    SlotOnTrial,
+    /// A site in that state forgot receivers.
+    Verdict(SiteState),
+    /// A site that had been bound until a storm started again.
+    StormForgotten,
+    /// A site reached its relink limit, but its cases had each outlived a reclaim.
+    StormAverted,
+    TwinsForgot,
+    SiteWithoutRecovery,
+    ForgottenCaseReported,
+    ForgottenCaseWatched,
+    /// A sample gave a receiver the place of another.
+    Sampled {
+        is_bound: bool,
+    },
+    /// The operation ran on a site whose table had just hidden its answers.
+    WhileHidden(&'static str),
+    HiddenAnswerShown {
+        in_machine_code: bool,
+    },
+    AgedAnswer {
+        recovers: bool,
+        is_evicted: bool,
+    },
+    EvictedAnswerWatched,
 }
 
 thread_local! {
@@ -236,7 +287,7 @@ fn required() -> Vec<Seen> {
     }
     all.extend(CAUSES.map(|cause| Event(Reason::Invalidated(cause))));
     all.extend([Reason::Miss, Reason::Storm, Reason::Retarget, Reason::Reset].map(Event));
-    all.extend([Reason::Reorder, Reason::Counting].map(Event));
+    all.extend([Reason::Reorder, Reason::Counting, Reason::Relearn].map(Event));
     all
 }
 
@@ -313,17 +364,44 @@ fn required_of_collections() -> Vec<Seen> {
     use WordRole::{Interface, Key, Reference, Selector, Token, UserWord};
     let mut all = vec![RelocatedCounts, RelocatedUnderATightBudget, ResetByADeath];
     all.extend([WatchedCaseMoved, MovedCaseRefused, AnswerWithOldWords]);
-    all.extend([RetiringRefused, FullHashedTables]);
+    all.extend([RetiringRefused, FullHashedTables, OldWordCachedAgain, OldWordPassedOver]);
     for flag in [false, true] {
         all.extend([Refreshed { in_machine_code: flag }, Retired { is_freed: flag }]);
     }
     for role in [Key, Selector, Token, Interface, Reference, UserWord] {
-        all.extend([Died(role), Resized(role, false), Resized(role, true)]);
+        all.extend([false, true].map(|has_died| YoungWord { role, has_died }));
+        all.extend([OldWordHeld(role), Died(role), Resized(role, false), Resized(role, true)]);
         all.extend([Swapped(role), TookADeadPlace(role)].into_iter().filter(|_| role != UserWord));
     }
     all.extend(STATES.map(Relocated));
     all.extend(STATES.into_iter().filter(|&it| it != SiteState::Unlinked).map(RelocatedSlot));
     all.extend([Way::Lookup, Way::Entry].into_iter().chain(Way::ATTACHED).map(SurvivorCalled));
+    all
+}
+
+fn required_of_cold_sites() -> Vec<Seen> {
+    use Seen::*;
+    let mut all =
+        vec![SitesRefused, AttachingAllRefused, FamiliesAttachedTogether, SlotArmedInBulk];
+    all.extend([BecameHot, SlotOfAHotSite, SlotRewrittenUnasked, ReclaimWanted]);
+    all
+}
+
+fn required_of_recovery() -> Vec<Seen> {
+    use Seen::*;
+    let mut all =
+        vec![SlotOnTrial, StormForgotten, TwinsForgot, SiteWithoutRecovery, ForgotUnasked];
+    all.extend([StormAverted, ForgottenCaseReported, ForgottenCaseWatched, EvictedAnswerWatched]);
+    for operation in MEDDLING {
+        all.extend([DuringTrial(operation.name), WhileHidden(operation.name)]);
+    }
+    let megamorphic = STATES.into_iter().filter(|state| state.is_megamorphic());
+    all.extend(megamorphic.chain([SiteState::Polymorphic]).map(Verdict));
+    for flag in [false, true] {
+        all.extend([Sampled { is_bound: flag }, HiddenAnswerShown { in_machine_code: flag }]);
+        all.push(AgedAnswer { recovers: true, is_evicted: flag });
+    }
+    all.push(AgedAnswer { recovers: false, is_evicted: false });
     all
 }
 
@@ -334,6 +412,8 @@ pub fn assert_complete() {
         required_of_slots(),
         required_of_watches(),
         required_of_collections(),
+        required_of_cold_sites(),
+        required_of_recovery(),
     ]
     .concat();
     SEEN.with_borrow(|all| missing.retain(|seen| !all.contains(seen)));

@@ -106,6 +106,11 @@ pub fn install(vm: &Vm, bytes: &[u8], is_foreign: bool) -> Option<(Option<Code>,
     Some((None, block.address(0).into()))
 }
 
+/// Where a function starts in its block, which may have several.
+pub fn offset_in(code: &Code, function: CodePtr) -> usize {
+    function.addr() - code.start().addr()
+}
+
 pub fn foreign_writer(vm: &Vm) -> CodeWriter {
     vm.foreign.get().expect("it is mapped").writer().clone()
 }

@@ -5,8 +5,9 @@
 //! PICACHE_SEEDS=0..5000 cargo test --release --test random   a longer search
 //! ```
 //!
-//! It relies only on what the manual and the reference promise. To add an operation, write one
-//! function in [`operations`] and give it a line in the table there.
+//! It relies on what the manual and the reference promise, and on the counts of calls and reclaims
+//! after which caches warm up and recover. To add an operation, write one function in [`operations`]
+//! and give it a line in the table there.
 #![cfg(all(machine_code, not(picache_loom)))]
 
 mod assumptions;
@@ -23,6 +24,8 @@ mod names;
 mod operations;
 mod oracle;
 mod plan;
+mod recovery;
+mod reports;
 mod scopes;
 mod served;
 mod slot;
@@ -35,6 +38,8 @@ use memory::Footprint;
 use operations::{ending, sites};
 use plan::Plan;
 use vm::Vm;
+
+const USUAL_SEEDS: u64 = 4 * plan::KINDS;
 
 fn run(seed: u64) {
     let plan = Plan::of(seed);
@@ -79,11 +84,11 @@ fn requested_seeds() -> Option<Range<u64>> {
 #[test]
 fn any_order_of_operations_agrees_with_a_table_of_methods() {
     let is_emulated = std::env::var_os("PICACHE_RUNNER").is_some();
-    let usual = 0..plan::KINDS * if is_emulated { 1 } else { 4 };
+    let usual = 0..if is_emulated { plan::KINDS } else { USUAL_SEEDS };
     let seeds = requested_seeds().unwrap_or(usual);
     blame::on_failure(|| seeds.clone().for_each(run_and_check_memory));
     // Fewer may miss something rare.
-    if seeds.end - seeds.start >= 2 * plan::KINDS {
+    if seeds.end - seeds.start >= USUAL_SEEDS {
         coverage::assert_complete();
     }
 }

@@ -28,21 +28,21 @@ impl Names {
     }
 
     /// Some swap, and some go to a word from `fresh`. A `dead` one's index passes to a newcomer,
-    /// and its word often to a survivor.
+    /// and its word often to a survivor. One that is pinned keeps its word.
     pub fn rearranged(
         &self,
         dice: &Dice,
         dead: Option<usize>,
-        pinned: Option<usize>,
+        is_pinned: impl Fn(usize) -> bool,
         fresh: impl Fn() -> u64,
     ) -> Names {
         let (mut words, count) = (self.words.clone(), self.words.len());
         // Sites use the first few most.
         let any = || dice.below(if dice.one_in(2) { count.min(3) } else { count });
         let others = (0..dice.pick(&[0, 1, 2, 2 * count])).map(|_| any());
-        for index in others.chain(dead).filter(|&index| Some(index) != pinned) {
+        for index in others.chain(dead).filter(|&index| !is_pinned(index)) {
             let (other, word) = (any(), fresh());
-            if dice.one_in(2) && Some(other) != pinned {
+            if dice.one_in(2) && !is_pinned(other) {
                 words.swap(index, other);
             } else if !words.contains(&word) {
                 words[index] = word;

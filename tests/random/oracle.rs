@@ -11,6 +11,7 @@ use picache_testkit::classes::{ClassLayout, Classes, KeyFormat};
 use picache_testkit::port::Method as Function;
 
 use crate::call;
+use crate::collection::Words;
 use crate::guard::Guard;
 use crate::handlers::Recipe;
 use crate::names::Vocabulary;
@@ -79,10 +80,18 @@ pub struct Table {
     /// The methods that have a block of code each.
     pub compiled: Pool<Code>,
     pub guard: Guard,
+    /// Its family has recovery on.
+    pub recovers: bool,
+    /// Its family's, which is zero if there is none.
+    pub relink_limit: u8,
+    /// The words that a minor collection has said are old.
+    pub old_words: RefCell<Words>,
+    /// The words that a relocation under way is giving it.
+    pub next_vocabulary: RefCell<Option<Vocabulary>>,
     pub handlers: RefCell<Vec<(Handler, Recipe)>>,
     /// Its family's resolver holds this too.
     pub identity: Arc<()>,
-    /// The miss entries and handlers, which a family keeps. Known only if the plan has direct calls only.
+    /// The miss entries, cold stubs and handlers, which a family keeps. Known only if the plan has direct calls only.
     pub lasting_stub_bytes: Cell<u64>,
     /// The key of the first place, if keys are offsets rather than addresses.
     compressed_from: Option<u64>,
@@ -130,6 +139,10 @@ impl Table {
             handle: RefCell::default(),
             compiled: Pool::default(),
             guard,
+            recovers: !dice.one_in(4),
+            relink_limit: dice.pick(&[0, 1, 3, 16]),
+            old_words: RefCell::default(),
+            next_vocabulary: RefCell::default(),
             handlers: RefCell::default(),
             identity: Arc::default(),
             lasting_stub_bytes: Cell::new(0),

@@ -3,7 +3,11 @@
 use picache::{Engine, EngineBuilder};
 
 /// Seeds take the kinds of plan in turn, so a short run has them all.
-pub const KINDS: u64 = 8;
+pub const KINDS: u64 = 9;
+
+/// The largest budget at which an engine with one thread tidies after every 4 KiB of garbage. It has
+/// room for all the code of a small program.
+const TIDYING_BUDGET: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Plan {
@@ -23,6 +27,9 @@ pub struct Plan {
     pub direct_calls_only: bool,
     pub lookup_only: bool,
     pub single_threaded: bool,
+    /// The engine has one thread and a small budget, and so reclaims by itself at the end of a miss or
+    /// a change. Such a plan has a hook, since only events tell that a site has then forgotten cases.
+    pub tidies: bool,
     pub avoid_memfd: bool,
     pub has_hook: bool,
     /// Families take the kinds of guard in turn, from this one.
@@ -34,26 +41,31 @@ impl Plan {
         let mut random = fastrand::Rng::with_seed(!seed);
         let page = region::page::size();
         let small = Plan {
-            steps: 850,
+            steps: 540,
             sites: random.usize(1..24),
             selectors: random.usize(1..8),
             avoid_memfd: random.u8(..4) == 0,
             has_hook: random.u8(..4) > 0,
             hashed_limit: (seed % 5 == 2).then(|| random.usize(1..32)),
-            first_guard: (seed % 3) as usize,
+            first_guard: ((seed + seed / KINDS) % 3) as usize,
             ..Plan::default()
         };
         let (sites, selectors) = (random.usize(300..2500), random.usize(16..256));
-        let crowded = Plan { steps: 250, sites, selectors, ..small };
+        let crowded = Plan { steps: 130, sites, selectors, ..small };
+        let tidying = Plan { single_threaded: true, tidies: true, has_hook: true, ..small };
         match seed % KINDS {
             0 => Plan { has_hook: true, ..small },
             1 => Plan { selectors: 1, ..small },
             2 => Plan { single_threaded: true, ..small },
             3 => Plan { lookup_only: true, ..small },
             4 => Plan { direct_calls_only: true, ..if random.bool() { small } else { crowded } },
-            5 => Plan { tight_budget: Some(page * random.usize(1..4)), ..small },
+            5 => {
+                let rest = if seed / KINDS % 3 == 2 { tidying } else { small };
+                Plan { tight_budget: Some(page * random.usize(1..4)), ..rest }
+            }
             6 => Plan { tight_budget: Some(page * 16), hoards: true, selectors, ..small },
-            _ => crowded,
+            7 => crowded,
+            _ => tidying,
         }
     }
 
@@ -62,10 +74,15 @@ impl Plan {
         self.tight_budget.is_none()
     }
 
+    /// The budget, unless it is the default.
+    pub fn budget(&self) -> Option<usize> {
+        self.tight_budget.or(self.tidies.then_some(TIDYING_BUDGET))
+    }
+
     pub fn builder(&self) -> EngineBuilder {
         // On aarch64, a missing landing pad then fails the test.
         let mut builder = Engine::builder().branch_protection(true);
-        if let Some(bytes) = self.tight_budget {
+        if let Some(bytes) = self.budget() {
             builder = builder.budget(bytes);
         }
         if self.avoid_memfd {

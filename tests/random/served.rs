@@ -62,12 +62,18 @@ pub fn is_served(vm: &Vm, caller: &Caller, target: &Target, class: usize) -> boo
     vm.fallback_mark.get() == 0
 }
 
-/// Calls the slot with enough classes to show what it holds, and returns those that it served. Only
-/// a megamorphic site can change meanwhile.
+/// The bytes of the caller's slot, if it has one that is armed.
+pub fn body_of(caller: &Caller) -> Option<Vec<u8>> {
+    caller.slot.borrow().as_ref()?.body()
+}
+
+/// Calls the slot with enough classes to show what it holds, and returns those that it served. It
+/// returns none if those calls made an engine with one thread rewrite the slot.
 pub fn survey(vm: &Vm, caller: &Caller, target: &Target, standing: &Standing) -> Vec<usize> {
-    let Standing { profile, is_armed, .. } = standing;
+    let Standing { profile, seen, is_armed, .. } = standing;
     let table = &caller.record.table;
     let classes = match profile.state {
+        _ if seen.is_some() => seen.clone().unwrap_or_default(),
         SiteState::Bound => vec![vm.dice.below(CLASSES), vm.dice.below(CLASSES)],
         state if state.is_megamorphic() && *is_armed => Vec::from_iter(0..CLASSES),
         _ => Vec::from_iter(profile.cases.iter().map(|case| table.class_of(case))),
@@ -78,8 +84,20 @@ pub fn survey(vm: &Vm, caller: &Caller, target: &Target, standing: &Standing) ->
         assert!(!is_served, "a closed slot served a call at {profile:x?}");
         return Vec::new();
     }
-    let mut served = classes.clone();
-    served.retain(|&class| is_served(vm, caller, target, class));
+    let body = body_of(caller);
+    let mut served = Vec::new();
+    for &class in &classes {
+        if is_served(vm, caller, target, class) {
+            served.push(class);
+        } else if vm.plan.single_threaded && body_of(caller) != body {
+            return Vec::new();
+        }
+    }
+    if seen.is_some() {
+        assert!(!served.is_empty(), "an armed slot serves none of {seen:?} at {profile:x?}");
+        coverage::note(Seen::SlotOnTrial);
+        return served;
+    }
 
     let body = match profile.state {
         SiteState::Bound => {

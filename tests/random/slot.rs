@@ -10,6 +10,7 @@ use picache_testkit::gates::slot_body;
 use crate::checks;
 use crate::coverage::{self, Seen};
 use crate::gated::SlotPlace;
+use crate::recovery;
 use crate::served;
 use crate::vm::{Caller, Handle, Record, Vm};
 
@@ -23,6 +24,8 @@ pub enum Moment {
     /// An epoch was taken and reclaimed, with nothing in between.
     Reclaimed,
     Attached,
+    /// A call through it has just made its site hot, in an engine with one thread.
+    Hot,
 }
 
 /// A slot and its site, when the slot was last seen armed.
@@ -31,11 +34,15 @@ struct Sighting {
     body: Vec<u8>,
     /// The number of epochs that had been taken.
     epochs: u64,
+    /// The length of [`Vm::history`], and the number of trials that had begun.
+    setbacks: (usize, u64),
 }
 
 /// What a check found.
 pub struct Standing {
     pub profile: Profile,
+    /// The classes that the site has seen, if it is on trial. The slot may serve no other.
+    pub seen: Option<Vec<usize>>,
     pub is_armed: bool,
     /// The slot must hold the best body for its site.
     pub is_best: bool,
@@ -49,6 +56,8 @@ pub struct Slot {
     function: CodePtr,
     last: RefCell<Option<Sighting>>,
     pub was_seen_closed: Cell<bool>,
+    /// The engine counted it as too small when it was attached alone.
+    pub began_small: bool,
     is_attached: Cell<bool>,
 }
 
@@ -69,6 +78,7 @@ impl Slot {
             function,
             last: RefCell::new(None),
             was_seen_closed: Cell::new(false),
+            began_small: false,
             is_attached: Cell::new(true),
         }
     }
@@ -116,7 +126,14 @@ impl Slot {
         let profile = checks::profile(vm, handle);
         let body = self.body();
         let is_armed = body.is_some();
-        let may_serve = self.may_serve(&profile);
+        let seen = recovery::seen_on_trial(handle, &profile);
+        let may_serve = match &seen {
+            Some(seen) => {
+                let action = |&class| recovery::peek(handle, class).expect("a class that was seen");
+                seen.iter().map(action).any(|action| self.can_hold(action))
+            }
+            None => self.may_serve(&profile),
+        };
         assert!(may_serve || !is_armed, "a {:?} slot is armed for {profile:x?}", self.place.form);
         self.check_against_last(vm, &profile, body.as_deref());
         self.was_seen_closed.set(!is_armed);
@@ -125,7 +142,8 @@ impl Slot {
         // once a call has missed.
         let may_lag = moment == Moment::Reclaimed && profile.state == SiteState::Hashed;
         let mut is_best = false;
-        if moment != Moment::Any && !may_lag {
+        // The engine gives lengths for the site as it would be with no trial.
+        if moment != Moment::Any && !may_lag && seen.is_none() {
             let needed = self.needed(handle);
             let may_prefer_a_stub = served::may_prefer_a_stub(&handle.record.table, &profile);
             if !profile.state.is_megamorphic() && !may_prefer_a_stub {
@@ -138,10 +156,10 @@ impl Slot {
             is_best = fits && moment != Moment::Relocated;
         }
         if let Some(body) = body {
-            let epochs = vm.epochs_taken.get();
-            self.last.replace(Some(Sighting { profile: profile.clone(), body, epochs }));
+            let (epochs, setbacks) = (vm.epochs_taken.get(), setbacks(vm));
+            self.last.replace(Some(Sighting { profile: profile.clone(), body, epochs, setbacks }));
         }
-        Standing { profile, is_armed, is_best }
+        Standing { profile, seen, is_armed, is_best }
     }
 
     /// Whether some slot of this form could serve a call. A megamorphic site's profile cannot tell.
@@ -167,9 +185,15 @@ impl Slot {
         let Some(last) = &*self.last.borrow() else { return };
         let is_foreign = self.is_foreign;
         let is_rewritten = body.is_some_and(|body| body != last.body);
-        // Until a later epoch has been reclaimed, a thread could be inside the old body.
+        // Until a later epoch has been reclaimed, a thread could be inside the old body, unless
+        // the engine has only one.
         let is_kept = vm.latest_reclaimed.get() <= last.epochs;
-        assert!(!(is_kept && is_rewritten), "a slot was rewritten too soon, for {profile:x?}");
+        let is_alone = vm.plan.single_threaded;
+        coverage::note_if(is_kept && is_rewritten, Seen::SlotRewrittenUnasked);
+        assert!(
+            is_alone || !(is_kept && is_rewritten),
+            "a slot was rewritten too soon, for {profile:x?}"
+        );
         coverage::note_if(is_rewritten, Seen::SlotRearmed { is_foreign });
         coverage::note_if(is_rewritten, Seen::GateRearmed { gate: self.place.gate, is_foreign });
         coverage::note_if(body.is_none(), Seen::SlotClosed { is_foreign });
@@ -178,7 +202,9 @@ impl Slot {
 
         // Only an epoch closes a body that is right.
         let is_right = !self.record.is_counting.get() && has_every_answer(profile, &last.profile);
-        if is_right && vm.epochs_taken.get() == last.epochs {
+        // With one thread, a body that was wrong for a while may have been replaced.
+        let may_be_replaced = is_alone && setbacks(vm) != last.setbacks;
+        if is_right && vm.epochs_taken.get() == last.epochs && !may_be_replaced {
             assert!(body.is_some(), "{:x?} became {profile:x?}, which closed a slot", last.profile);
             coverage::note_if(self.was_seen_closed.get(), Seen::SlotReopened);
             coverage::note_if(profile.cases.len() > last.profile.cases.len(), Seen::SlotOutgrown);
@@ -190,6 +216,12 @@ impl Drop for Slot {
     fn drop(&mut self) {
         self.note_detached();
     }
+}
+
+/// It changes whenever a slot's body may have become wrong, in an engine with one thread.
+fn setbacks(vm: &Vm) -> (usize, u64) {
+    let trials = if vm.plan.tidies { vm.engine().stats().trials } else { 0 };
+    (vm.history.borrow().len(), trials)
 }
 
 /// Whether a site that is `now` answers in the same way every call that it did `before`.

@@ -19,6 +19,7 @@ use crate::gated::SlotPlace;
 use crate::operations::{Point, Reading};
 use crate::oracle::{CLASSES, Table};
 use crate::plan::Plan;
+use crate::recovery::Past;
 use crate::slot::Slot;
 
 pub struct Dice(RefCell<fastrand::Rng>);
@@ -123,7 +124,9 @@ pub struct Record {
     pub is_counting: Cell<bool>,
     /// A bit for each class that it has been called with since it was reset.
     pub met: Cell<u32>,
-    pub was_megamorphic: Cell<bool>,
+    pub past: Past,
+    /// Its number of [reviews](crate::recovery::reviews), if it was megamorphic when last seen.
+    pub megamorphic_at: Cell<Option<u64>>,
     /// The resolver has given it an answer that binds, at some time.
     pub had_binding_answer: Cell<bool>,
     /// It has been seen bound by such an answer.
@@ -160,12 +163,35 @@ pub struct Caller {
     /// If the branch is the fallback of an inline slot.
     pub place: Option<SlotPlace>,
     pub slot: RefCell<Option<Slot>>,
-    /// `None` if it is in foreign memory, or has been dropped.
+    /// `None` if it is in foreign memory, or has been dropped. Callers that were attached together
+    /// share one block.
     pub code: RefCell<Option<Rc<Code>>>,
     pub is_attached: Cell<bool>,
 }
 
 impl Caller {
+    /// It has no slot and no block yet.
+    pub fn new(
+        handle: &Handle,
+        way: Way,
+        function: CodePtr,
+        (branch, place): (usize, Option<SlotPlace>),
+        attachment: Attachment,
+    ) -> Caller {
+        handle.record.attachments.update(|count| count + 1);
+        Caller {
+            record: Rc::clone(&handle.record),
+            way,
+            function: Cell::new(Some(function)),
+            branch,
+            attachment: RefCell::new(Some(attachment)),
+            place,
+            slot: RefCell::new(None),
+            code: RefCell::new(None),
+            is_attached: Cell::new(true),
+        }
+    }
+
     /// Whether its slot has one register for the receiver and the next argument.
     pub fn passes_receiver_twice(&self) -> bool {
         self.place.as_ref().is_some_and(|place| place.form.shares_a_register())
@@ -193,6 +219,8 @@ pub struct Vm {
     pub callers: Pool<Caller>,
     /// The calls that are under way, innermost last.
     pub calls: RefCell<Vec<Rc<Call>>>,
+    /// The site that operations are to prefer, while a run of them is aimed at one.
+    pub focus: RefCell<Option<Rc<Record>>>,
     /// Each with its number, from 1.
     pub epochs: RefCell<Vec<(u64, Epoch)>>,
     pub epochs_taken: Cell<u64>,
@@ -211,6 +239,15 @@ pub struct Vm {
     pub is_flooded: Cell<bool>,
     /// Last, so that it outlives the attachments and gates in it.
     pub foreign: OnceCell<Arena>,
+}
+
+/// Operations prefer one site until this is dropped.
+pub struct Focus<'a>(&'a Vm);
+
+impl Drop for Focus<'_> {
+    fn drop(&mut self) {
+        self.0.focus.take();
+    }
 }
 
 thread_local! {
@@ -237,6 +274,7 @@ impl Vm {
             sites: Pool::default(),
             callers: Pool::default(),
             calls: RefCell::default(),
+            focus: RefCell::default(),
             epochs: RefCell::default(),
             epochs_taken: Cell::new(0),
             latest_reclaimed: Cell::new(0),
@@ -281,6 +319,12 @@ impl Vm {
         !self.plan.is_roomy() || self.plan.hashed_limit.is_some_and(is_reached)
     }
 
+    /// Whether a site may ask the resolver and leave the tables alone. One that full tables have kept
+    /// turning away does so for a while, even once they have room.
+    pub fn may_skip_tables(&self) -> bool {
+        self.plan.hashed_limit.is_some()
+    }
+
     /// How many resolvers and callees the running operation is inside.
     pub fn depth(&self) -> usize {
         self.calls.borrow().len()
@@ -291,16 +335,26 @@ impl Vm {
         self.calls.borrow().last().filter(|_| !self.dice.one_in(3)).cloned()
     }
 
+    pub fn focus_on(&self, record: &Rc<Record>) -> Focus<'_> {
+        self.focus.replace(Some(Rc::clone(record)));
+        Focus(self)
+    }
+
+    /// Often the site of the call that is being resolved, or else the one in focus.
+    fn preferred_site(&self) -> Option<Rc<Record>> {
+        let own = self.maybe_interrupted().and_then(|call| call.record.clone());
+        own.or_else(|| self.focus.borrow().clone().filter(|_| !self.dice.one_in(8)))
+    }
+
     pub fn any_site(&self) -> Option<Rc<Handle>> {
-        let own = self.maybe_interrupted().and_then(|call| call.record.as_ref()?.handle.upgrade());
+        let own = self.preferred_site().and_then(|record| record.handle.upgrade());
         own.or_else(|| self.sites.any(&self.dice))
     }
 
     pub fn any_caller(&self) -> Option<Rc<Caller>> {
-        let own = self.maybe_interrupted().and_then(|call| {
-            let record = call.record.as_ref()?;
-            self.callers.find(|caller| Rc::ptr_eq(&caller.record, record))
-        });
+        let own = self
+            .preferred_site()
+            .and_then(|record| self.callers.find(|caller| Rc::ptr_eq(&caller.record, &record)));
         own.or_else(|| self.callers.any(&self.dice))
     }
 
@@ -309,6 +363,13 @@ impl Vm {
         let dice = &self.dice;
         if let Some(call) = self.maybe_interrupted() {
             return (Rc::clone(&call.table), call.selector, call.asked_class());
+        }
+        if let Some(handle) = self.focus.borrow().as_ref().and_then(|it| it.handle.upgrade()) {
+            let record = &handle.record;
+            let met = (0..CLASSES)
+                .map(|_| dice.below(CLASSES))
+                .find(|it| record.met.get() >> it & 1 == 1);
+            return (Rc::clone(&record.table), record.selector, met.unwrap_or(0));
         }
         if let Some(watched) =
             dice.one_in(4).then(|| self.watchers.any(dice)?.any_send(dice)).flatten()

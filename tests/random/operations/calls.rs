@@ -8,9 +8,14 @@ use crate::call::{self, Mischief, Target, Way};
 use crate::checks;
 use crate::coverage::{self, Seen};
 use crate::oracle::CLASSES;
+use crate::recovery;
 use crate::vm::{Binding, Caller, Handle, Record, Vm};
 
-const LOOKUPS: [Way; 3] = [Way::Lookup, Way::LookupWith, Way::Dispatch];
+pub const LOOKUPS: [Way; 3] = [Way::Lookup, Way::LookupWith, Way::Dispatch];
+
+/// A site that full tables keep turning away asks them only now and then, but well within this many
+/// misses.
+const MOST_QUESTIONS: usize = 256;
 
 pub fn site_lookup(vm: &Vm) -> Option<()> {
     let handle = vm.any_site()?;
@@ -108,6 +113,14 @@ pub fn target_of(caller: &Caller) -> Option<Target> {
     })
 }
 
+/// Usually an attached call of the site if it has one, and otherwise a lookup.
+pub fn any_way_into(vm: &Vm, handle: &Rc<Handle>) -> (Target, Way) {
+    let is_own = |it: &Caller| Rc::ptr_eq(&it.record, &handle.record) && it.is_attached.get();
+    let caller = vm.callers.find(is_own).filter(|_| !vm.dice.one_in(4));
+    let attached = caller.and_then(|caller| Some((target_of(&caller)?, caller.way)));
+    attached.unwrap_or_else(|| (Target::Site(Rc::clone(handle)), vm.dice.pick(&LOOKUPS)))
+}
+
 fn send(vm: &Vm, record: &Rc<Record>, target: &Target, way: Way) {
     let class =
         if vm.dice.one_in(16) { vm.dice.below(CLASSES) } else { record.any_class(&vm.dice) };
@@ -122,10 +135,11 @@ fn send(vm: &Vm, record: &Rc<Record>, target: &Target, way: Way) {
 }
 
 /// With a resolver that only answers, what a call does to its site is known.
-fn send_calmly(vm: &Vm, record: &Record, target: &Target, way: Way, class: usize) {
+pub fn send_calmly(vm: &Vm, record: &Record, target: &Target, way: Way, class: usize) {
     let is_attached = !matches!(target, Target::Function { is_attached: false, .. });
     let handle = record.handle.upgrade().filter(|_| is_attached);
     let before = handle.as_ref().map(|handle| checks::profile(vm, handle));
+    let reviews = recovery::reviews(vm, record);
     let answer = call::perform(vm, target, way, class, Mischief::none());
     if let Some((handle, before)) = handle.zip(before) {
         let (after, is_counting) = (checks::profile(vm, &handle), record.is_counting.get());
@@ -136,8 +150,13 @@ fn send_calmly(vm: &Vm, record: &Record, target: &Target, way: Way, class: usize
         if !before.state.is_megamorphic() {
             assert_eq!(after.misses, before.misses + u64::from(answer.is_some()));
         }
-        if vm.plan.is_roomy() && !answer.is_some_and(|answer| answer.once) {
+        // Tidying may have brought the site to a verdict as the call ended.
+        let is_reviewed = !is_counting && recovery::reviews(vm, record) != reviews;
+        if vm.plan.is_roomy() && !answer.is_some_and(|answer| answer.once) && !is_reviewed {
             check_growth(record, class, answer.is_some(), &before, &after);
+            // Even on trial, the site now compares this receiver.
+            let may_peek = !is_counting && !after.state.is_megamorphic() && !vm.plan.tidies;
+            assert!(!may_peek || recovery::peek(&handle, class).is_some(), "{after:x?}");
         }
     }
     if is_attached {
@@ -169,9 +188,18 @@ fn check_growth(record: &Record, class: usize, asked: bool, before: &Profile, af
 
 /// The call has just been made, so it hits unless its answer was for one call only.
 fn repeat(vm: &Vm, target: &Target, way: Way, class: usize) {
-    let answer = call::perform(vm, target, way, class, Mischief::none());
-    if answer.is_some_and(|answer| !answer.once) {
-        assert!(vm.may_be_full(), "it was not cached");
-        coverage::note_if(vm.plan.is_roomy(), Seen::FullHashedTables);
+    let asks =
+        || call::perform(vm, target, way, class, Mischief::none()).is_some_and(|it| !it.once);
+    if !asks() {
+        return;
+    }
+    let is_at_site = !matches!(target, Target::Family(..));
+    assert!(vm.may_be_full() || (is_at_site && vm.may_skip_tables()), "it was not cached");
+    if vm.plan.is_roomy() {
+        // Full tables evict an answer for one that goes on being asked for.
+        let evictions = vm.engine().stats().evictions;
+        let most = if is_at_site { MOST_QUESTIONS } else { 1 };
+        assert!((0..most).any(|_| !asks()), "full tables never took an answer");
+        coverage::note_if(evictions > 0, Seen::FullHashedTables);
     }
 }

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use picache::{Action, Affected, Batch, Case, CodePtr, Family, Profile, Reason, Report, SiteState};
+use picache::{
+    Action, Affected, Batch, Case, CodePtr, Family, Profile, Reason, Report, SiteId, SiteState,
+};
 use picache_testkit::asm;
 
 use super::watchpoints;
@@ -11,6 +13,8 @@ use crate::assumptions::{self, Means};
 use crate::checks;
 use crate::coverage::{self, Seen};
 use crate::oracle::Table;
+use crate::recovery;
+use crate::reports::Expected;
 use crate::scopes::Answers;
 use crate::vm::{Binding, Handle, Vm};
 
@@ -47,9 +51,20 @@ pub fn make_alike(vm: &Vm, table: &Rc<Table>, selector: usize, like: Action) -> 
     })
 }
 
-/// Invalidates `answers`, of which some stay as they were.
-pub fn redefine_some(vm: &Vm, table: &Rc<Table>, answers: &Answers) -> Option<()> {
-    Change::alone(vm, |change| change.invalidate(&table.family()?, table, answers, false))
+/// Invalidates `answers`, and redefines all of them.
+pub fn redefine_all(vm: &Vm, table: &Rc<Table>, answers: &Answers) -> Option<()> {
+    Change::alone(vm, |change| change.invalidate(&table.family()?, table, answers, true))
+}
+
+/// Invalidates `answers`, of which some stay as they were. Returns the sites that are reported.
+pub fn redefine_some(vm: &Vm, table: &Rc<Table>, answers: &Answers) -> Option<Vec<SiteId>> {
+    let mut reported = Vec::new();
+    Change::alone(vm, |change| {
+        change.invalidate(&table.family()?, table, answers, false)?;
+        reported.extend(change.reported.iter().map(|affected| affected.site));
+        Some(())
+    })?;
+    Some(reported)
 }
 
 pub fn batch(vm: &Vm) -> Option<()> {
@@ -97,6 +112,14 @@ struct Watched {
     /// The classes whose cases the change has not named.
     spared: Vec<usize>,
     is_reset: bool,
+    reviews: u64,
+}
+
+impl Watched {
+    /// Whether tidying has made the site forget cases as the change ended.
+    fn is_reviewed(&self, vm: &Vm) -> bool {
+        recovery::reviews(vm, &self.handle.record) != self.reviews
+    }
 }
 
 struct Change<'a> {
@@ -105,6 +128,7 @@ struct Change<'a> {
     batch: Option<Batch<'a>>,
     watched: Vec<Watched>,
     reported: Vec<Affected>,
+    expected: Expected,
     /// The watches that the report names, and those that it should.
     named: Vec<u64>,
     fired: Vec<u64>,
@@ -116,7 +140,8 @@ impl<'a> Change<'a> {
         let watch = |handle: Rc<Handle>| {
             let before = checks::profile(vm, &handle);
             let spared = before.cases.iter().map(|case| handle.record.table.class_of(case));
-            Watched { spared: spared.collect(), handle, before, is_reset: false }
+            let reviews = recovery::reviews(vm, &handle.record);
+            Watched { spared: spared.collect(), handle, before, is_reset: false, reviews }
         };
         let stride = vm.sites.len() / WATCHED + 1;
         let indexes = (vm.dice.below(stride)..vm.sites.len()).step_by(stride);
@@ -126,6 +151,7 @@ impl<'a> Change<'a> {
             batch,
             watched,
             reported: Vec::new(),
+            expected: Expected::default(),
             named: Vec::new(),
             fired: Vec::new(),
             reasons: Vec::new(),
@@ -148,6 +174,8 @@ impl<'a> Change<'a> {
         if let Some(batch) = change.batch.take().filter(|_| !vm.dice.one_in(4)) {
             change.receive(batch.finish().unwrap());
             change.check_report(false);
+        } else {
+            change.expected.note_unread(vm);
         }
         change.check_sites();
         Some(())
@@ -155,6 +183,11 @@ impl<'a> Change<'a> {
 
     fn receive(&mut self, report: Report) {
         (self.reported, self.named) = (report.sites, report.watches);
+    }
+
+    /// Notes which watched sites a sweep for `answers` is to report. The methods have yet to change.
+    fn expect_reports(&mut self, table: &Rc<Table>, answers: &Answers) {
+        self.expected.add(self.vm, table, answers, self.watched.iter().map(|it| &it.handle));
     }
 
     fn redefine(&mut self) -> Option<()> {
@@ -171,6 +204,7 @@ impl<'a> Change<'a> {
         answers: &Answers,
         redefines_all: bool,
     ) -> Option<()> {
+        self.expect_reports(table, answers);
         let dice = &self.vm.dice;
         for Watched { handle, spared, .. } in &mut self.watched {
             let selector = handle.record.selector;
@@ -270,6 +304,7 @@ impl<'a> Change<'a> {
             let is_own = Rc::ptr_eq(&handle.record.table, table);
             coverage::note_if(is_own && actions.any(is_moved), Seen::HandlerRetargeted);
         }
+        self.expect_reports(table, &Answers::Target(old));
         self.remap(table, |action| table.retargeted(action, old, new));
         match &mut self.batch {
             Some(batch) => batch.retarget(family, old, new).unwrap(),
@@ -298,6 +333,7 @@ impl<'a> Change<'a> {
         old: Action,
         new: Action,
     ) -> Option<()> {
+        self.expect_reports(table, &Answers::Exactly(old));
         self.remap(table, |action| (action == old).then_some(new));
         match &mut self.batch {
             Some(batch) => batch.replace(family, old, new).unwrap(),
@@ -332,7 +368,9 @@ impl<'a> Change<'a> {
             &handle.record.table,
             Answers::within_reach_of(&handle.record),
         );
-        handle.record.was_megamorphic.set(false);
+        handle.record.megamorphic_at.set(None);
+        // The report of a reset stands for all that the site has shown.
+        handle.record.past.shown.set(0);
         // A call that is under way may yet give the site a case.
         if self.vm.depth() == 0 {
             handle.record.met.set(0);
@@ -353,12 +391,16 @@ impl<'a> Change<'a> {
         self.fired.sort_unstable();
         assert_eq!(self.named, self.fired, "a report names just the watches that it fired");
         let reported = checks::reported_sites(self.vm, &self.reported);
-        for Watched { handle, before, is_reset, .. } in &self.watched {
+        self.expected.check(self.vm, &reported);
+        for watched in self.watched.iter().filter(|it| !it.is_reviewed(self.vm)) {
+            let Watched { handle, before, is_reset, .. } = watched;
             let (after, is_reported) =
                 (handle.site.profile(), reported.contains(&handle.record.id));
             let has_changed = checks::answers(before) != checks::answers(&after);
             // A later step can undo an earlier one.
-            let may_be_reported = *is_reset || (!is_one_step && !before.cases.is_empty());
+            let may_be_reported = *is_reset
+                || (!is_one_step && !before.cases.is_empty())
+                || self.expected.excuses(&handle.record);
             assert!(
                 is_reported == has_changed || (is_reported && may_be_reported),
                 "reported: {is_reported}, but {before:x?} became {after:x?}"
@@ -371,12 +413,12 @@ impl<'a> Change<'a> {
         checks::reasons(self.vm, &self.reasons);
         assumptions::check_nothing_is_lost(self.vm);
         watchpoints::check_all(self.vm);
-        for Watched { handle, before, spared, .. } in &self.watched {
+        for watched @ Watched { handle, before, spared, .. } in &self.watched {
             let (record, after) = (&handle.record, checks::profile(self.vm, handle));
             let is_storm = after.state.is_megamorphic() && !before.state.is_megamorphic();
             // With no room, retargeting may remove. A bound site's cases go with its binding.
             let is_bound = record.binding != Binding::None || before.state == SiteState::Bound;
-            if is_storm || !self.vm.plan.is_roomy() || is_bound {
+            if is_storm || !self.vm.plan.is_roomy() || is_bound || watched.is_reviewed(self.vm) {
                 continue;
             }
             let kept: BTreeSet<_> =

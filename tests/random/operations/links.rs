@@ -1,6 +1,5 @@
 //! Attaching calls, and the ways in which an attachment ends.
 
-use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use picache::{Attachment, Code, CodePtr, Error};
@@ -16,7 +15,7 @@ use crate::vm::{Caller, Handle, Vm};
 const LONGEST_BRANCH: usize = 16;
 
 pub fn attach(vm: &Vm) -> Option<()> {
-    attach_to(vm, &*vm.any_site()?, any_way(vm))
+    add(vm, &*vm.any_site()?, any_way(vm)).map(drop)
 }
 
 pub fn any_way(vm: &Vm) -> Way {
@@ -24,19 +23,23 @@ pub fn any_way(vm: &Vm) -> Way {
     vm.dice.pick(if vm.plan.direct_calls_only { &direct } else { &Way::ATTACHED })
 }
 
-pub fn attach_to(vm: &Vm, handle: &Handle, way: Way) -> Option<()> {
-    let Forwarder { bytes, branch } = match way {
-        Way::Slot | Way::ForeignSlot => {
-            let function = new_slots::any_function(vm, handle, way);
-            return attach_function(vm, handle, way, &function).map(drop);
-        }
+pub fn add(vm: &Vm, handle: &Handle, way: Way) -> Option<Rc<Caller>> {
+    if matches!(way, Way::Slot | Way::ForeignSlot) {
+        return attach_function(vm, handle, way, &new_slots::any_function(vm, handle, way));
+    }
+    let Forwarder { bytes, branch } = forwarder(vm, handle, way);
+    let (code, function) = gated::install(vm, &bytes, way.is_foreign())?;
+    add_caller(vm, handle, way, code.map(Rc::new), function, (branch, None))
+}
+
+/// A function for a way that has no slot.
+pub fn forwarder(vm: &Vm, handle: &Handle, way: Way) -> Forwarder {
+    match way {
         Way::Unaligned => Forwarder::padded(vm.dice.below(8)),
         Way::Tail | Way::ForeignTail if vm.dice.below(2) == 0 => Forwarder::tail(),
         Way::Tail | Way::ForeignTail => Forwarder::tail_for(handle.site.family()),
         _ => Forwarder::aligned(),
-    };
-    let (code, function) = gated::install(vm, &bytes, way.is_foreign())?;
-    add_caller(vm, handle, way, code.map(Rc::new), function, (branch, None)).map(drop)
+    }
 }
 
 /// Attaches both the slot and the call of a new function.
@@ -74,22 +77,17 @@ fn add_caller(
     (branch, place): (usize, Option<SlotPlace>),
 ) -> Option<Rc<Caller>> {
     let attachment = vm.granted(match &code {
-        Some(code) => handle.site.attach(code, branch).inspect(|_| _ = code.publish().unwrap()),
+        Some(code) => {
+            let offset = gated::offset_in(code, function) + branch;
+            handle.site.attach(code, offset).inspect(|_| _ = code.publish().unwrap())
+        }
         None => attach_foreign(vm, handle, function, branch),
     })?;
-    handle.record.attachments.update(|count| count + 1);
-    let slot = place.clone().map(|it| new_slots::attach(vm, handle, code.as_deref(), function, it));
-    Some(vm.callers.add(Caller {
-        record: Rc::clone(&handle.record),
-        way,
-        function: Cell::new(Some(function)),
-        branch,
-        attachment: RefCell::new(Some(attachment)),
-        place,
-        slot: RefCell::new(slot),
-        code: RefCell::new(code),
-        is_attached: Cell::new(true),
-    }))
+    let caller = Caller::new(handle, way, function, (branch, place.clone()), attachment);
+    let slot = place.map(|it| new_slots::attach(vm, handle, code.as_deref(), function, it));
+    caller.slot.replace(slot);
+    caller.code.replace(code);
+    Some(vm.callers.add(caller))
 }
 
 fn attach_foreign(

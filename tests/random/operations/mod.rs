@@ -3,23 +3,28 @@
 //! An operation picks what to work on, does it, tells the oracle, and checks what came back. It
 //! returns `None` if it found nothing to do. It may be running inside a resolver or a callee.
 
+mod bulk;
 mod calls;
 mod changes;
 mod defining;
 pub mod ending;
+mod heating;
 mod links;
 mod new_slots;
 mod observing;
 mod reclaiming;
+mod recovering;
 mod refusals;
 mod relocating;
 mod retiring;
 mod rewriting;
 pub mod sites;
 mod slots;
+mod twins;
 mod warming;
 mod watches;
 mod watchpoints;
+mod young;
 
 pub use relocating::collect;
 pub use rewriting::{Meddler, rewrite};
@@ -49,9 +54,14 @@ pub const OPERATIONS: &[Operation] = weighted! {
     160 calls::attached,
     15 calls::burst,
     3 calls::sweep,
+    4 heating::make_hot,
+    1 heating::long_run,
+    3 heating::sample,
+    2 twins::agree,
     2 sites::new_family,
     2 sites::drop_family,
-    25 sites::new_site,
+    18 sites::new_site,
+    5 bulk::function,
     3 sites::plain_site,
     20 sites::drop_site,
     3 sites::drop_in_resolver,
@@ -89,7 +99,9 @@ pub const OPERATIONS: &[Operation] = weighted! {
     10 changes::batch,
     10 changes::compile_method,
     5 changes::free_method,
-    14 relocating::relocate,
+    10 relocating::relocate,
+    6 relocating::relocate_young,
+    2 young::after_a_few_calls,
     2 retiring::retire,
     10 observing::set_counting,
     10 observing::reorder,
@@ -101,13 +113,41 @@ pub const OPERATIONS: &[Operation] = weighted! {
     10 reclaiming::reclaim_later,
     10 reclaiming::reclaim_now,
     3 reclaiming::flood,
+    8 recovering::meddle_with_trial,
+    4 recovering::change_phase,
+    3 recovering::storm,
+    2 recovering::age_answer,
+    2 recovering::meddle_with_hidden_answers,
     3 refusals::wrong_owner,
     3 refusals::over_an_attached_call,
 };
 
+/// What is done to a site while it is on trial, or while its answers are hidden.
+pub const MEDDLING: &[Operation] = weighted! {
+    2 calls::site_lookup,
+    4 calls::attached,
+    2 links::attach,
+    3 slots::call,
+    2 watches::add_case_now,
+    3 changes::redefine,
+    2 changes::retarget,
+    2 changes::replace,
+    1 changes::batch,
+    1 relocating::relocate,
+    2 relocating::relocate_young,
+    1 observing::set_counting,
+    1 observing::reorder,
+    1 observing::visit,
+};
+
 pub fn any(vm: &Vm) {
-    let mut left = vm.dice.below(OPERATIONS.iter().map(|operation| operation.weight).sum());
-    let mut operations = OPERATIONS.iter();
+    any_of(vm, OPERATIONS);
+}
+
+/// Runs one of `operations`. Returns its name, if it found something to do.
+fn any_of(vm: &Vm, operations: &[Operation]) -> Option<&'static str> {
+    let mut left = vm.dice.below(operations.iter().map(|operation| operation.weight).sum());
+    let mut operations = operations.iter();
     let operation = loop {
         let operation = operations.next().expect("the roll is below the total");
         match left.checked_sub(operation.weight) {
@@ -116,10 +156,12 @@ pub fn any(vm: &Vm) {
         }
     };
     let outer = blame::operation(operation.name);
-    if (operation.run)(vm).is_some() {
+    let outcome = (operation.run)(vm);
+    if outcome.is_some() {
         coverage::note(Seen::Operation(operation.name));
         coverage::note_if(vm.depth() > 0, Seen::InResolver(operation.name));
     }
     checks::reasons(vm, &[]);
     blame::operation(outer);
+    outcome.map(|()| operation.name)
 }

@@ -9,6 +9,7 @@ use crate::coverage::{self, Seen};
 use crate::gated::{self, Gate, SlotPlace};
 use crate::guard::Guard;
 use crate::oracle::CLASSES;
+use crate::recovery;
 use crate::served;
 use crate::slot::{self, Moment, Slot};
 use crate::vm::{Handle, Vm};
@@ -80,7 +81,9 @@ pub fn attach(
     let small_before = engine.stats().small_slots;
     let inline = match code {
         Some(code) => {
-            let inline = site.attach_slot_with(code, range.clone(), fallback, &form.options());
+            let start = gated::offset_in(code, function);
+            let range = start + range.start..start + range.end;
+            let inline = site.attach_slot_with(code, range, start + fallback, &form.options());
             code.publish().unwrap();
             inline
         }
@@ -100,26 +103,33 @@ pub fn attach(
             inline
         },
     };
-    let slot = Slot::new(inline.unwrap(), record, function, place, code.is_none());
-
-    let found = engine.faulting_slot(function.addr() + range.start + vm.dice.below(range.len()));
-    assert_eq!(
-        found.map(|it| (it.site, it.user_word, it.fallback.addr())),
-        Some((record.id, record.user_word.get(), function.addr() + fallback))
-    );
-    let is_listed =
-        site.return_addresses().iter().any(|it| it.addr() == function.addr() + range.end);
-    assert_eq!(is_listed, form == Form::Calling, "the end of a {form:?} slot");
+    let mut slot = Slot::new(inline.unwrap(), record, function, place, code.is_none());
+    check_place(vm, handle, &slot, function);
 
     let standing = slot.check(vm, handle, Moment::Attached);
     let counted = engine.stats().small_slots - small_before;
+    slot.began_small = counted > 0;
     if standing.is_best {
         assert_eq!(counted, 0, "{:?} has room for {:x?}", slot.place, standing.profile);
-    } else if !standing.is_armed && slot.needed(handle).is_some() {
+    } else if !standing.is_armed && standing.seen.is_none() && slot.needed(handle).is_some() {
         assert_eq!(counted, 1, "{:?} has no room for {:x?}", slot.place, standing.profile);
         coverage::note(Seen::SmallSlot { is_armed: false });
     }
     slot
+}
+
+/// The engine knows where a new slot is, and where it returns to.
+pub fn check_place(vm: &Vm, handle: &Handle, slot: &Slot, function: CodePtr) {
+    let SlotPlace { range, fallback, form, .. } = &slot.place;
+    let Handle { site, record, .. } = handle;
+    let inside = function.addr() + range.start + vm.dice.below(range.len());
+    assert_eq!(
+        vm.engine().faulting_slot(inside).map(|it| (it.site, it.user_word, it.fallback.addr())),
+        Some((record.id, record.user_word.get(), function.addr() + fallback))
+    );
+    let is_listed =
+        site.return_addresses().iter().any(|it| it.addr() == function.addr() + range.end);
+    assert_eq!(is_listed, *form == Form::Calling, "the end of a {form:?} slot");
 }
 
 fn any_way(vm: &Vm) -> Way {
@@ -166,9 +176,8 @@ pub fn too_short(vm: &Vm) -> Option<()> {
     let needed = vm.granted(handle.site.slot_len(&options_for(vm, &form, way)))??;
     let len = (needed - NOP.len()).max(CALL.len());
     let function = SlotFunction { form, len, remainder: None, mark: MARK };
-    let small_before = vm.engine().stats().small_slots;
     let caller = links::attach_function(vm, &handle, way, &function)?;
-    let is_counted = vm.engine().stats().small_slots > small_before;
+    let is_counted = caller.slot.borrow().as_ref()?.began_small;
 
     // A length may have bytes to spare. But a slot that is not counted as small has the best body.
     let mut standing = slot::check(vm, &caller, Moment::Attached)?;
@@ -210,17 +219,17 @@ pub fn cold(vm: &Vm) -> Option<()> {
 
 /// Attaches a slot that the engine has promised is long enough, and calls it.
 fn attach_with_room(vm: &Vm, handle: &Handle, way: Way, form: Form, len: usize) -> Option<()> {
-    let small_before = vm.engine().stats().small_slots;
     let mut function = SlotFunction { form, len, remainder: any_remainder(vm), mark: MARK };
     if let Some(remainder) = function.remainder {
         function.len += Gate::at(vm, remainder).idle_bytes();
     }
-    if function.len > LONGEST_SLOT {
+    // Tidying may have begun a trial, and the length is not for that.
+    if function.len > LONGEST_SLOT || (vm.plan.tidies && recovery::is_on_trial(handle)) {
         return None;
     }
     let caller = links::attach_function(vm, handle, way, &function)?;
-    let is_armed = caller.slot.borrow().as_ref().is_some_and(|slot| slot.inline.is_armed());
-    let counted = vm.engine().stats().small_slots - small_before;
-    assert!(is_armed && counted == 0, "{function:?} is too short for {}", handle.site.dump());
+    let has_room = |slot: &Slot| slot.inline.is_armed() && !slot.began_small;
+    let has_room = caller.slot.borrow().as_ref().is_some_and(has_room);
+    assert!(has_room, "{function:?} is too short for {}", handle.site.dump());
     slots::call_through(vm, &caller, Moment::Attached)
 }

@@ -2,25 +2,51 @@
 
 use std::rc::Rc;
 
-use picache::Epoch;
+use picache::{Epoch, Reason};
 
 use super::{sites, slots};
 use crate::call::{self, Mischief, Target, Way};
+use crate::checks;
 use crate::coverage::{self, Seen};
 use crate::oracle::CLASSES;
+use crate::recovery::BeforeReview;
 use crate::vm::Vm;
 
 /// Under a tight budget, caching stops at this much garbage.
 const GARBAGE_LIMIT: u64 = 1 << 20;
+
+/// An epoch reviews at least this many of the sites that are due.
+pub const REVIEWS_PER_EPOCH: usize = 256;
 
 pub fn take_epoch(vm: &Vm) -> Option<()> {
     vm.epochs.borrow_mut().push(numbered_epoch(vm));
     Some(())
 }
 
+/// Takes an epoch, and checks what its reviews do to some sites.
 fn numbered_epoch(vm: &Vm) -> (u64, Epoch) {
+    let mut watched = Vec::from_iter((0..2).filter_map(|_| vm.any_site()));
+    watched.dedup_by_key(|handle| handle.record.id);
+    let watched = Vec::from_iter(watched.into_iter().map(|handle| BeforeReview::of(vm, handle)));
+    let epoch = unchecked_epoch(vm);
+    for site in watched {
+        site.check(vm);
+    }
+    epoch
+}
+
+fn unchecked_epoch(vm: &Vm) -> (u64, Epoch) {
     vm.epochs_taken.update(|count| count + 1);
-    (vm.epochs_taken.get(), vm.engine().epoch().unwrap())
+    let epoch = vm.engine().epoch().unwrap();
+    checks::reasons(vm, &[Reason::Relearn]);
+    (vm.epochs_taken.get(), epoch)
+}
+
+/// Lets `rounds` pass. To save time, it checks only the last few epochs, and no slots.
+pub fn reclaim_often(vm: &Vm, rounds: usize) {
+    for left in (0..rounds).rev() {
+        reclaim(vm, if left < 2 { numbered_epoch(vm) } else { unchecked_epoch(vm) });
+    }
 }
 
 /// Any waiting epoch, so not always the oldest.
@@ -40,6 +66,7 @@ pub fn reclaim_everything(vm: &Vm) {
     reclaim(vm, numbered_epoch(vm));
     slots::check_after_reclaim(vm);
     assert_eq!(vm.engine().stats().garbage_bytes, 0);
+    assert!(!vm.engine().wants_reclaim(), "a reclaim left another worth its cost");
 }
 
 /// A hoarder relents at last, to show that the engine recovers.

@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use picache::{Action, Engine, Error, Key, Scope};
 
+use crate::gated;
 use crate::vm::Vm;
 
 pub fn wrong_owner(vm: &Vm) -> Option<()> {
@@ -30,8 +31,9 @@ pub fn over_an_attached_call(vm: &Vm) -> Option<()> {
     let (caller, handle) = (vm.any_caller().filter(|of| of.is_attached.get())?, vm.any_site()?);
     let mut code = caller.code.borrow_mut();
     let code = Rc::get_mut(code.as_mut()?)?;
-    let attaching = handle.site.attach(code, caller.branch).map(drop);
-    for refusal in [attaching, code.write(caller.branch + 1, &[0])] {
+    let branch = gated::offset_in(code, caller.function.get()?) + caller.branch;
+    let attaching = handle.site.attach(code, branch).map(drop);
+    for refusal in [attaching, code.write(branch + 1, &[0])] {
         assert!(matches!(refusal, Err(Error::AlreadyAttached { .. })), "{refusal:?}");
     }
     Some(())

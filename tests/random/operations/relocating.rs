@@ -3,15 +3,19 @@
 use std::collections::{BTreeSet, HashSet};
 use std::rc::Rc;
 
-use picache::{Action, Case, Cause, Error, Family, Profile, Reason, Report, SiteState, WordRole};
+use picache::{
+    Action, Case, Cause, Error, Family, Fate, Profile, Reason, Report, SiteState, WordRole,
+};
 
 use super::{calls, sites, slots, watchpoints};
 use crate::assumptions::{self, Means};
 use crate::call::{self, Mischief, Target, Way};
 use crate::checks;
-use crate::collection::{self, Collection, Deaths, Shown};
+use crate::collection::{self, Collection, Deaths, Extent, Shown, Words};
 use crate::coverage::{self, Seen};
 use crate::oracle::{CLASSES, Table};
+use crate::recovery::{self, peek};
+use crate::reports::Expected;
 use crate::scopes::Answers;
 use crate::vm::{Binding, Handle, Vm};
 
@@ -20,12 +24,28 @@ const WATCHED: usize = 16;
 
 pub fn relocate(vm: &Vm) -> Option<()> {
     let (table, selector, class) = vm.any_send();
-    collect(vm, &table, selector, class)
+    let may_kill = vm.dice.one_in(2);
+    collect_with(vm, &table, Collection::any(vm, &table, selector, class, Extent::Full, may_kill))
 }
 
-/// The words of the send given are the likeliest to die or swap.
+pub fn relocate_young(vm: &Vm) -> Option<()> {
+    let (table, selector, class) = vm.any_send();
+    collect_young(vm, &table, selector, class)
+}
+
+pub fn collect_young(vm: &Vm, table: &Rc<Table>, selector: usize, class: usize) -> Option<()> {
+    let may_kill = vm.dice.one_in(2);
+    collect_with(vm, table, Collection::any(vm, table, selector, class, Extent::Minor, may_kill))
+}
+
+fn any_extent(vm: &Vm) -> Extent {
+    vm.dice.pick(&[Extent::Full, Extent::Full, Extent::Minor])
+}
+
+/// A collection of either extent. The words of the send given are the likeliest to die or swap.
 pub fn collect(vm: &Vm, table: &Rc<Table>, selector: usize, class: usize) -> Option<()> {
-    collect_with(vm, table, Collection::any(vm, table, selector, class, vm.dice.one_in(2)))
+    let may_kill = vm.dice.one_in(2);
+    collect_with(vm, table, Collection::any(vm, table, selector, class, any_extent(vm), may_kill))
 }
 
 /// As [`collect`], but nothing dies.
@@ -35,7 +55,7 @@ pub fn relocate_peacefully(
     selector: usize,
     class: usize,
 ) -> Option<()> {
-    collect_with(vm, table, Collection::any(vm, table, selector, class, false))
+    collect_with(vm, table, Collection::any(vm, table, selector, class, any_extent(vm), false))
 }
 
 fn collect_with(vm: &Vm, table: &Rc<Table>, collection: Collection) -> Option<()> {
@@ -43,20 +63,28 @@ fn collect_with(vm: &Vm, table: &Rc<Table>, collection: Collection) -> Option<()
     let is_peaceful = collection.deaths == Deaths::default();
     let watched = watch_sites(vm, table, &collection.deaths);
     // A visit overtakes resolvers too, and would hide a relocation that did not.
-    let answers = (is_peaceful && vm.depth() == 0 && vm.dice.one_in(2)).then(|| visit(&family));
+    // Tidying may evict answers or end a trial.
+    let is_compared = is_peaceful && vm.depth() == 0 && !vm.plan.tidies && vm.dice.one_in(2);
+    let answers = is_compared.then(|| visit(&family));
+    let mut expected = Expected::default();
+    expected.add(vm, table, &collection.deaths.answers(), watched.iter().map(|it| &it.handle));
     let mut records = vm.records.all();
     records.retain(|record| Rc::ptr_eq(&record.table, table));
     // The event hook sees new user words, and old selectors.
     records.iter().for_each(|record| record.user_word.update(|word| collection.user_word(word)));
 
-    let report = run(vm, &family, &collection);
+    table.next_vocabulary.replace(Some(collection.new.clone()));
+    let report = run(vm, table, &family, &collection);
+    table.next_vocabulary.take();
+    let reported = checks::reported_sites(vm, &report.sites);
+    expected.check(vm, &reported);
     assert!(!is_peaceful || report.sites.is_empty(), "nothing died, but {report:?}");
     follow_watches(vm, table, &collection, &report);
     refuse_old_readings(vm, table, &collection);
     follow_methods(vm, table, &collection);
     for record in records.iter().filter(|record| collection.deaths.take_interface_of(record)) {
         record.overflow.set(SiteState::Hashed);
-        record.was_megamorphic.set(false);
+        record.megamorphic_at.set(None);
     }
 
     assumptions::check_nothing_is_lost(vm);
@@ -65,21 +93,21 @@ fn collect_with(vm: &Vm, table: &Rc<Table>, collection: Collection) -> Option<()
         let moved = before.into_iter().map(|case| collection.case(table, case).unwrap());
         assert_eq!(names(visit(&family)), names(moved), "the cached answers are not the same");
     }
-    let reported = checks::reported_sites(vm, &report.sites);
     for site in &watched {
-        site.check(vm, &collection, reported.contains(&site.handle.record.id));
+        let record = &site.handle.record;
+        site.check(vm, &collection, reported.contains(&record.id), expected.excuses(record));
     }
     let discarded = sites::discard(vm, table, |record| collection.deaths.orphan(record));
-    slots::check_after_relocation(vm, table);
+    slots::check_after_relocation(vm, table, &collection);
     watched.iter().for_each(|site| site.call_survivors(vm));
     sites::replenish(vm, table, discarded);
     coverage::note_if(!vm.plan.is_roomy(), Seen::RelocatedUnderATightBudget);
     Some(())
 }
 
-fn run(vm: &Vm, family: &Family, collection: &Collection) -> Report {
+fn run(vm: &Vm, table: &Table, family: &Family, collection: &Collection) -> Report {
     let (engine, mut shown) = (vm.engine(), Shown::new());
-    let fate = |role, word| {
+    let mut fate = |role, word| {
         // This would deadlock if the collector were asked with a lock held.
         if shown.is_empty() {
             engine.stats();
@@ -88,9 +116,38 @@ fn run(vm: &Vm, family: &Family, collection: &Collection) -> Report {
         assert!(shown.insert((role, word), fate).is_none(), "{role:?} {word:#x} is shown twice");
         fate
     };
-    // SAFETY: the only thread is here, and any call under way is in its resolver or its callee.
-    let report = unsafe { family.relocate(fate) }.unwrap();
-    collection::note_coverage(&shown);
+    let report = match collection.extent {
+        // SAFETY: the only thread is here, and any call under way is in its resolver or its callee.
+        Extent::Full => unsafe { family.relocate(fate) }.unwrap(),
+        Extent::Minor => {
+            let odds = vm.dice.pick(&[1, 3, 16]);
+            let aged_fate = |role, word| match fate(role, word) {
+                None => Fate::Dead,
+                Some(new) if collection.is_pinned(role, word) || vm.dice.one_in(odds) => {
+                    table.old_words.borrow_mut().insert((role, new));
+                    Fate::Old(new)
+                }
+                Some(new) => Fate::Young(new),
+            };
+            // SAFETY: likewise, and the collection leaves alone each word that has been called old.
+            unsafe { family.relocate_young(aged_fate) }.unwrap()
+        }
+    };
+    collection::note_coverage(&shown, collection.extent);
+    match collection.extent {
+        // An old word that the family no longer holds may be young again.
+        Extent::Full => {
+            let old = table.old_words.take().into_iter();
+            let survivors =
+                old.filter_map(|(role, word)| Some((role, (*shown.get(&(role, word))?)?)));
+            table.old_words.replace(survivors.collect());
+        }
+        // This takes a full relocation, which would hide what the minor one had left undone.
+        Extent::Minor if vm.depth() == 0 && vm.dice.one_in(2) => {
+            check_all_were_shown(table, family, &shown)
+        }
+        Extent::Minor => {}
+    }
 
     let (mut totals, mut reasons) = (vm.totals.borrow_mut(), Vec::new());
     for (&(role, _), _) in shown.iter().filter(|(_, fate)| fate.is_none()) {
@@ -113,6 +170,21 @@ fn run(vm: &Vm, family: &Family, collection: &Collection) -> Report {
     }
     checks::reasons(vm, &reasons);
     report
+}
+
+/// Each word that the family holds is old, or is the new value of one that has just been `shown`.
+fn check_all_were_shown(table: &Table, family: &Family, shown: &Shown) {
+    let moved = Words::from_iter(shown.iter().filter_map(|(&(role, _), &new)| Some((role, new?))));
+    let check = |role, word| {
+        // A detached call keeps zero for a word that has died.
+        let is_known = word == 0 || moved.contains(&(role, word));
+        let is_old = table.old_words.borrow().contains(&(role, word));
+        assert!(is_known || is_old, "a minor collection was not shown {role:?} {word:#x}");
+        coverage::note_if(!is_known, Seen::OldWordHeld(role));
+        Some(word)
+    };
+    // SAFETY: the only thread is here, and no call is under way.
+    unsafe { family.relocate(check) }.unwrap();
 }
 
 fn visit(family: &Family) -> Vec<Case> {
@@ -174,6 +246,7 @@ struct Watched {
     is_reset: bool,
     /// A bound site's answer need not be that of the class that it is listed under.
     is_predictable: bool,
+    reviews: u64,
 }
 
 fn watch_sites(vm: &Vm, table: &Rc<Table>, deaths: &Deaths) -> Vec<Watched> {
@@ -191,6 +264,7 @@ fn watch_sites(vm: &Vm, table: &Rc<Table>, deaths: &Deaths) -> Vec<Watched> {
             (0..CLASSES).filter(|&it| survives(it)).filter_map(|it| Some((it, peek(&handle, it)?)));
         Watched {
             spared,
+            reviews: recovery::reviews(vm, record),
             peeked: peeked.collect(),
             is_reset: deaths.orphan(record) || deaths.take_interface_of(record),
             is_predictable: (record.binding == Binding::None && before.state != SiteState::Bound)
@@ -202,13 +276,14 @@ fn watch_sites(vm: &Vm, table: &Rc<Table>, deaths: &Deaths) -> Vec<Watched> {
     handles.into_iter().skip(vm.dice.below(stride)).step_by(stride).map(watch).collect()
 }
 
-fn peek(handle: &Handle, class: usize) -> Option<Action> {
-    let (key, second) = handle.record.table.keys(class);
-    handle.site.peek2(key, second)
-}
-
 impl Watched {
-    fn check(&self, vm: &Vm, collection: &Collection, is_reported: bool) {
+    /// Whether tidying has made the site forget cases since.
+    fn is_reviewed(&self, vm: &Vm) -> bool {
+        recovery::reviews(vm, &self.handle.record) != self.reviews
+    }
+
+    /// The site `is_excused` if it may be reported for a case that it had forgotten.
+    fn check(&self, vm: &Vm, collection: &Collection, is_reported: bool, is_excused: bool) {
         let (before, table) = (&self.before, &self.handle.record.table);
         if self.is_reset {
             let after = self.handle.site.profile();
@@ -217,11 +292,14 @@ impl Watched {
             return coverage::note(Seen::ResetByADeath);
         }
         let after = checks::profile(vm, &self.handle);
-        if !self.is_predictable {
+        if !self.is_predictable || self.is_reviewed(vm) {
             return;
         }
         let is_whole = self.spared.len() == before.cases.len();
-        assert_eq!(is_reported, !is_whole, "{before:x?} became {after:x?}");
+        assert!(
+            is_reported != is_whole || (is_reported && is_excused),
+            "{before:x?} became {after:x?}"
+        );
         if is_whole {
             let summary = |it: &Profile| (it.state, it.misses, it.other_calls);
             assert_eq!(summary(&after), summary(before));
@@ -230,7 +308,11 @@ impl Watched {
             return;
         }
         for &(class, action) in &self.peeked {
-            assert_eq!(peek(&self.handle, class), collection.action(table, action), "{after:x?}");
+            let found = peek(&self.handle, class);
+            // Tidying may begin a trial, or hide an answer.
+            if found.is_some() || !vm.plan.tidies {
+                assert_eq!(found, collection.action(table, action), "{after:x?}");
+            }
         }
         let with_count = |case: Case| (case.key, case.second_key, case.calls);
         let moved = self.spared.iter().map(|&(_, case)| collection.case(table, case).unwrap());
@@ -245,13 +327,15 @@ impl Watched {
         let Watched { handle, before, spared, peeked, .. } = self;
         let is_storm =
             handle.site.profile().state.is_megamorphic() && !before.state.is_megamorphic();
-        if self.is_reset || !self.is_predictable || is_storm {
+        if self.is_reset || !self.is_predictable || is_storm || self.is_reviewed(vm) {
             return;
         }
         let record = &handle.record;
         // A peek finds nothing at a site that counts.
         let listed = spared.iter().filter(|_| !before.state.is_megamorphic()).map(|it| it.0);
-        let cached = Vec::from_iter(listed.chain(peeked.iter().map(|it| it.0)));
+        let mut cached = Vec::from_iter(listed.chain(peeked.iter().map(|it| it.0)));
+        // The calls that have been made since may have evicted an answer, or ended a trial.
+        cached.retain(|&class| !before.state.is_megamorphic() || peek(handle, class).is_some());
         if cached.is_empty() {
             return;
         }
@@ -261,9 +345,16 @@ impl Watched {
         let attached = caller.and_then(|it| Some((calls::target_of(&it)?, it.way)));
         let lookup = (Target::Site(Rc::clone(handle)), Way::Lookup);
         for (target, way) in [lookup].into_iter().chain(entry).chain(attached) {
+            if self.is_reviewed(vm) {
+                return;
+            }
             let class = vm.dice.pick(&cached);
             let answer = call::perform(vm, &target, way, class, Mischief::none());
-            assert!(answer.is_none(), "{way:?} asked again for class {class} at {before:x?}");
+            let may_skip_table = before.state.is_megamorphic() && vm.may_skip_tables();
+            assert!(
+                answer.is_none() || (may_skip_table && way != Way::Lookup),
+                "{way:?} asked again for class {class} at {before:x?}"
+            );
             coverage::note(Seen::SurvivorCalled(way));
         }
     }

@@ -9,7 +9,7 @@ use super::{calls, changes, reclaiming, relocating, slots, warming};
 use crate::call::{self, Call, Mischief};
 use crate::coverage::{self, Seen};
 use crate::oracle::CLASSES;
-use crate::served;
+use crate::served::{self, body_of};
 use crate::slot::{self, Moment};
 use crate::vm::{Caller, Vm};
 
@@ -19,10 +19,6 @@ pub enum Meddler {
     /// It returns to the slot's end.
     Callee,
     Resolver,
-}
-
-fn body_of(caller: &Caller) -> Option<Vec<u8>> {
-    caller.slot.borrow().as_ref()?.body()
 }
 
 pub fn under_callee(vm: &Vm) -> Option<()> {
@@ -42,6 +38,14 @@ pub fn under_callee(vm: &Vm) -> Option<()> {
         matches!(action.kind(), ActionKind::Call(_) | ActionKind::CallWith(..)) && !is_compiled
     };
     let class = served::survey(vm, &caller, &target, &standing).into_iter().find(is_native)?;
+    // The survey's later calls may have evicted the answer.
+    if !served::is_served(vm, &caller, &target, class) {
+        assert!(
+            standing.profile.state.is_megamorphic(),
+            "a slot has stopped serving class {class}"
+        );
+        return None;
+    }
     call_and_meddle(vm, caller, class, Meddler::Callee)
 }
 

@@ -5,8 +5,10 @@ use std::rc::Rc;
 use picache::SiteState;
 
 use super::{calls, changes, links, reclaiming, warming};
+use crate::collection::Collection;
 use crate::coverage::{self, Seen};
 use crate::oracle::{CLASSES, Table};
+use crate::recovery;
 use crate::served;
 use crate::slot::{self, Moment};
 use crate::vm::{Caller, Vm};
@@ -24,8 +26,18 @@ pub fn check_after_reclaim(vm: &Vm) {
         .for_each(drop);
 }
 
-/// With the world stopped no old body is in the way, so each slot that can be armed is.
-pub fn check_after_relocation(vm: &Vm, table: &Rc<Table>) {
+/// Forgets the old bodies of the family's slots, which a relocation may replace at once.
+pub fn note_relocated(vm: &Vm, table: &Rc<Table>) {
+    for caller in vm.callers.all().iter().filter(|it| Rc::ptr_eq(&it.record.table, table)) {
+        if let Some(slot) = &*caller.slot.borrow() {
+            slot.note_relocated();
+        }
+    }
+}
+
+/// With the world stopped no old body is in the way, so each slot that can be armed is. A minor
+/// collection may pass over a site that has only old words.
+pub fn check_after_relocation(vm: &Vm, table: &Rc<Table>, collection: &Collection) {
     let mut armed = Vec::new();
     let mut checked = 0;
     for caller in vm.callers.all().into_iter().filter(|it| Rc::ptr_eq(&it.record.table, table)) {
@@ -33,7 +45,9 @@ pub fn check_after_relocation(vm: &Vm, table: &Rc<Table>) {
         if checked == CHECKED {
             continue;
         }
-        let Some(standing) = slot::check(vm, &caller, Moment::Relocated) else { continue };
+        let moment =
+            if collection.reaches(&caller.record) { Moment::Relocated } else { Moment::Any };
+        let Some(standing) = slot::check(vm, &caller, moment) else { continue };
         checked += 1;
         if let Some((function, place)) = caller.function.get().zip(caller.place.as_ref()) {
             let found = vm.engine().faulting_slot(function.addr() + place.range.start);
@@ -117,10 +131,15 @@ pub fn improve(vm: &Vm) -> Option<()> {
     }
     survey(vm, &caller, Moment::Any);
     reclaiming::reclaim_now(vm)?;
-    if slot::check(vm, &caller, Moment::Reclaimed)?.is_armed {
+    let before = slot::check(vm, &caller, Moment::Reclaimed)?;
+    if before.is_armed {
         reclaiming::take_epoch(vm);
         let is_armed = slot::check(vm, &caller, Moment::Any)?.is_armed;
-        assert!(is_armed, "an epoch closed a slot whose site had not changed");
+        let is_reviewed = recovery::is_on_trial(&handle) || handle.site.profile() != before.profile;
+        assert!(is_armed || is_reviewed, "an epoch closed a slot whose site had not changed");
+        if is_reviewed {
+            return call_through(vm, &caller, Moment::Any);
+        }
     }
     call_through(vm, &caller, Moment::Reclaimed)
 }

@@ -12,7 +12,7 @@ use crate::checks;
 use crate::coverage::{self, Seen};
 use crate::oracle::TOKENS;
 use crate::scopes::Answers;
-use crate::vm::{Binding, Record, Vm};
+use crate::vm::{Binding, Handle, Record, Vm};
 
 const MAX_WATCHES: usize = 10;
 const MAX_READINGS: usize = 6;
@@ -110,6 +110,18 @@ pub fn add_case_now(vm: &Vm) -> Option<()> {
     add(vm, &read(vm)?)
 }
 
+/// Has a new watch hold the site's case for `class`, if the site has one.
+pub fn add_class(vm: &Vm, handle: &Handle, class: usize) -> Option<()> {
+    let record = Rc::clone(&handle.record);
+    let cases = checks::profile(vm, handle).cases;
+    let case = cases.into_iter().find(|case| record.table.class_of(case) == class)?;
+    let time = vm.history.borrow().len();
+    new_watch(vm)?;
+    let watcher = vm.watchers.get(vm.watchers.len() - 1);
+    add_to(vm, &watcher, &Reading { record, case, time })?;
+    (!watcher.is_empty()).then_some(())
+}
+
 pub fn add_case_later(vm: &Vm) -> Option<()> {
     let reading = vm.readings.any(&vm.dice)?;
     if !vm.dice.one_in(3) {
@@ -133,8 +145,12 @@ pub fn add_case_after_relinking(vm: &Vm) -> Option<()> {
     add(vm, &reading)
 }
 
-fn add(vm: &Vm, &Reading { ref record, case, time }: &Reading) -> Option<()> {
-    let (handle, watcher, table) = (record.handle.upgrade()?, any_watcher(vm)?, &record.table);
+fn add(vm: &Vm, reading: &Reading) -> Option<()> {
+    add_to(vm, &*any_watcher(vm)?, reading)
+}
+
+fn add_to(vm: &Vm, watcher: &Watcher, &Reading { ref record, case, time }: &Reading) -> Option<()> {
+    let (handle, table) = (record.handle.upgrade()?, &record.table);
     let is_at_site = (checks::answers(&handle.site.profile()))
         .contains(&((case.key, case.second_key), case.action));
     let outcome = watcher.watch()?.add_case(&handle.site, &case);
