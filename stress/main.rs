@@ -2,6 +2,7 @@
 //! free code. Every method checks that it is the right one. They get and set [properties](property)
 //! too, through inline slots and watchpoints. Now and then a [collector] stops them all and moves the keys.
 //! Some sends go through [slots that call](calling_slots), and some slots have close [neighbours].
+//! Others go through caches that are in [recovery], as their receivers change.
 //!
 //! ```text
 //! cargo run --release --example stress -- --seconds 10
@@ -27,6 +28,8 @@ mod mutator;
 mod neighbours;
 #[cfg(machine_code)]
 mod property;
+#[cfg(machine_code)]
+mod recovery;
 #[cfg(machine_code)]
 mod report;
 #[cfg(machine_code)]

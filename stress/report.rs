@@ -3,18 +3,31 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use picache::{Cause, Event, Stats};
+use picache::{Cause, Event, Reason, SiteState, Stats};
 use picache_testkit::world::STATES;
 
 use crate::forms::Tallies;
 use crate::method::WRONG_DISPATCHES;
-use crate::property;
 use crate::vm::{CLASSES, Vm};
+use crate::{property, recovery};
 
 const CAUSES: [Cause; 8] = {
     use Cause::*;
     [All, Key, Selector, Pair, Target, Token, Site, Matching]
 };
+
+#[derive(Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    pub fn add(&self, count: u64) {
+        self.0.fetch_add(count, Ordering::Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
 
 #[derive(Default)]
 pub struct Counts {
@@ -27,6 +40,9 @@ pub struct Counts {
     pub slots: Tallies,
     /// How often a site entered each of `STATES`.
     entered: [AtomicU64; STATES.len()],
+    /// How often a polymorphic site forgot receivers, and how often a megamorphic one did.
+    shortened_chains: Counter,
+    abandoned_tables: Counter,
 }
 
 impl Counts {
@@ -36,6 +52,20 @@ impl Counts {
         {
             self.entered[index].fetch_add(1, Ordering::Relaxed);
         }
+        if event.reason == Reason::Relearn {
+            self.shortened_chains.add((event.from == SiteState::Polymorphic).into());
+            self.abandoned_tables
+                .add((event.from.is_megamorphic() && !event.to.is_megamorphic()).into());
+        }
+    }
+
+    /// The kinds of verdict that no site has come to.
+    pub fn unexercised(&self) -> Vec<&'static str> {
+        let features = [
+            ("polymorphic sites that forget", &self.shortened_chains),
+            ("megamorphic sites that forget", &self.abandoned_tables),
+        ];
+        features.iter().filter(|(_, count)| count.get() == 0).map(|&(name, _)| name).collect()
     }
 }
 
@@ -117,7 +147,34 @@ fn property_lines(counts: &property::Counts) {
     println!("stale cases       {}", counts.stale_cases.get());
 }
 
-pub fn summary(vm: &Vm, properties: &property::Counts) {
+fn recovery_lines(vm: &Vm, stats: &Stats, counts: &recovery::Counts) {
+    println!("calls in phases   {}", counts.calls.get());
+    let cold = counts.cold_bursts.get();
+    let heating = counts.heating_bursts.get();
+    println!("cold bursts seen  {cold} (made their site hot {heating})");
+    println!(
+        "trials            {} (bursts seen on trial {})",
+        stats.trials,
+        counts.bursts_on_trial.get()
+    );
+    let chains = vm.counts.shortened_chains.get();
+    let tables = vm.counts.abandoned_tables.get();
+    println!("sites that forgot {} (polymorphic {chains}, megamorphic {tables})", chains + tables);
+    println!("seen hidden       {}", counts.hidden_answers.get());
+    let aged = counts.aged_answers.get();
+    let crowded = counts.crowded_answers.get();
+    println!(
+        "evictions         {} (seen unused {aged}, seen in full tables {crowded})",
+        stats.evictions
+    );
+    let moved = counts.moved_keys.get();
+    let promoted = counts.promoted_keys.get();
+    let dead = counts.dead_keys.get();
+    let minor = counts.minor_collections.get();
+    println!("minor collections {minor} (keys moved {moved}, promoted {promoted}, dead {dead})");
+}
+
+pub fn summary(vm: &Vm, properties: &property::Counts, recovery: &recovery::Counts) {
     let stats = vm.engine().stats();
     let counts = &vm.counts;
     let causes = CAUSES.map(|cause| format!("{cause:?} {}", stats.invalidations(cause)));
@@ -135,6 +192,7 @@ pub fn summary(vm: &Vm, properties: &property::Counts) {
     let parked = read(&vm.world.parked_in_resolvers);
     println!("relocations       {moves} (threads parked in a resolver {parked})");
     property_lines(properties);
+    recovery_lines(vm, &stats, recovery);
     counts.slots.print();
     let peak = read(&counts.peak_code_bytes).max(stats.committed_bytes);
     println!("peak code memory  {} KiB", peak / 1024);

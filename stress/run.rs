@@ -10,6 +10,7 @@ use crate::caller::{self, SendSite};
 use crate::calling_slots::CallingSlots;
 use crate::neighbours::Neighbours;
 use crate::property::Properties;
+use crate::recovery::Recovery;
 use crate::vm::Vm;
 use crate::{Options, collector, method, mutator, report, waves};
 
@@ -37,6 +38,7 @@ pub fn run(options: &Options) -> Result<bool, Error> {
     let properties = &Properties::new(vm, &mut random)?;
     let calling_slots = &CallingSlots::new(vm, &mut random)?;
     let neighbours = &Neighbours::new(vm, &mut random)?;
+    let recovery = &Recovery::new(vm)?;
     let sends = &sends;
     let ports = &ports;
     let needs_every_feature = options.seconds >= SECONDS_FOR_EVERY_FEATURE;
@@ -44,7 +46,7 @@ pub fn run(options: &Options) -> Result<bool, Error> {
     println!("{} threads call and {MUTATORS} redefine, for {} s", options.threads, options.seconds);
     std::thread::scope(|scope| {
         let mut moves = random.fork();
-        let collect = move || vm.work(|| collector::cycle(vm, properties, &mut moves));
+        let collect = move || vm.work(|| collector::cycle(vm, properties, recovery, &mut moves));
         let mut threads = vec![scope.spawn(collect)];
         for index in 0..options.threads as usize {
             let mut random = random.fork();
@@ -52,10 +54,11 @@ pub fn run(options: &Options) -> Result<bool, Error> {
                 let presence = vm.safepoints.enter(index);
                 let _inhabitant = vm.world.enter();
                 vm.work(|| {
-                    match random.u8(..12) {
+                    match random.u8(..15) {
                         0..=2 => properties.burst(&vm.counts.slots, &mut random),
                         3..=6 => calling_slots.burst(vm, &presence, &mut random)?,
                         7 => neighbours.burst(vm, &mut random),
+                        8..=10 => recovery.burst(vm, &mut random)?,
                         _ => caller::burst(vm, ports, &mut random)?,
                     }
                     presence.poll();
@@ -71,13 +74,15 @@ pub fn run(options: &Options) -> Result<bool, Error> {
                     mutator::step(vm, sends, &mut random)?;
                     calling_slots.change(&mut random)?;
                     neighbours.change(&mut random)?;
+                    recovery.change(&mut random)?;
                     properties.change(&mut random)
                 })
             }));
         }
         watch(vm, Duration::from_secs(options.seconds));
         let deadline = Instant::now() + OVERTIME;
-        let is_unfinished = || needs_every_feature && !unexercised(vm, properties).is_empty();
+        let is_unfinished =
+            || needs_every_feature && !unexercised(vm, properties, recovery).is_empty();
         while vm.is_running() && is_unfinished() && Instant::now() < deadline {
             std::thread::sleep(POLL);
         }
@@ -87,7 +92,7 @@ pub fn run(options: &Options) -> Result<bool, Error> {
         }
         Ok::<_, Error>(())
     })?;
-    report::summary(vm, &properties.counts);
+    report::summary(vm, &properties.counts, &recovery.counts);
     if method::WRONG_DISPATCHES.load(Ordering::Relaxed) > 0 {
         return Ok(false);
     }
@@ -95,7 +100,7 @@ pub fn run(options: &Options) -> Result<bool, Error> {
         eprintln!("stress: never relocated");
         return Ok(false);
     }
-    let unexercised = unexercised(vm, properties);
+    let unexercised = unexercised(vm, properties, recovery);
     if needs_every_feature && !unexercised.is_empty() {
         eprintln!("stress: never exercised: {}", unexercised.join(", "));
         return Ok(false);
@@ -104,9 +109,11 @@ pub fn run(options: &Options) -> Result<bool, Error> {
 }
 
 /// The features that the run has not yet come to.
-fn unexercised(vm: &Vm, properties: &Properties) -> Vec<String> {
+fn unexercised(vm: &Vm, properties: &Properties, recovery: &Recovery) -> Vec<String> {
     let mut features = vm.counts.slots.unexercised();
-    features.extend(properties.counts.unexercised().into_iter().map(String::from));
+    let others =
+        [properties.counts.unexercised(), recovery.counts.unexercised(), vm.counts.unexercised()];
+    features.extend(others.concat().into_iter().map(String::from));
     if vm.world.parked_in_resolvers.load(Ordering::Relaxed) == 0 {
         features.push("relocation with a thread in a resolver".into());
     }

@@ -8,7 +8,7 @@ use picache::{Error, WordRole};
 
 use super::Properties;
 use super::family::{FIRST_NAME, FIRST_SHAPE, Guard, PropertyFamily};
-use crate::collector::permuted;
+use crate::collector::{permuted, relocate_either_way};
 
 impl Properties {
     /// # Safety
@@ -36,7 +36,7 @@ impl Properties {
                 }
             }
             // SAFETY: the caller's promise is the same.
-            let report = unsafe { family.relocate(|role, word| Some(moved(role, word))) }?;
+            let report = unsafe { relocate_either_way(family, moved, random) }?;
             assert!(report.sites.is_empty() && report.watches.is_empty(), "{report:?}");
         }
         Ok(())

@@ -11,11 +11,10 @@ mod family;
 mod mutator;
 mod site;
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use fastrand::Rng;
 use picache::Error;
 
+use crate::report::Counter;
 use crate::vm::Vm;
 use family::{Guard, PropertyFamily};
 use site::PropertySite;
@@ -46,19 +45,6 @@ impl Properties {
     fn any_site(&self, random: &mut Rng) -> &PropertySite {
         let last = self.sites.len() - 1;
         &self.sites[if random.bool() { last } else { random.usize(..last) }]
-    }
-}
-
-#[derive(Default)]
-pub struct Counter(AtomicU64);
-
-impl Counter {
-    fn add(&self, count: u64) {
-        self.0.fetch_add(count, Ordering::Relaxed);
-    }
-
-    pub fn get(&self) -> u64 {
-        self.0.load(Ordering::Relaxed)
     }
 }
 
