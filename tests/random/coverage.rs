@@ -178,6 +178,8 @@ pub enum Seen {
     AttachingAllRefused,
     FamiliesAttachedTogether,
     SlotArmedInBulk,
+    /// Peeks found none of the cases of a site that calls had made grow.
+    CasesWithheld,
     BecameHot,
     /// With one thread, and no reclaim.
     SlotOfAHotSite,
@@ -383,7 +385,7 @@ fn required_of_cold_sites() -> Vec<Seen> {
     use Seen::*;
     let mut all =
         vec![SitesRefused, AttachingAllRefused, FamiliesAttachedTogether, SlotArmedInBulk];
-    all.extend([BecameHot, SlotOfAHotSite, SlotRewrittenUnasked, ReclaimWanted]);
+    all.extend([CasesWithheld, BecameHot, SlotOfAHotSite, SlotRewrittenUnasked, ReclaimWanted]);
     all
 }
 

@@ -54,46 +54,69 @@ pub fn classes_of(table: &Table, profile: &Profile) -> Vec<usize> {
     classes
 }
 
-/// The classes that the site has seen since its trial began. `None` unless it is on trial.
-pub fn seen_on_trial(handle: &Handle, profile: &Profile) -> Option<Vec<usize>> {
+/// What a site has seen since its trial began.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Trial {
+    pub count: usize,
+    /// Their classes. `None` if the site withholds them from peeks, as it does while calls add to them.
+    pub seen: Option<Vec<usize>>,
+}
+
+/// The number of receivers that the site's dump says it has seen, if it is on trial.
+fn count_in_dump(handle: &Handle) -> Option<usize> {
+    let dump = handle.site.dump();
+    let (_, rest) = dump.split_once("on trial: it compares only the ")?;
+    Some(rest.split(' ').next()?.parse().expect("a number of receivers"))
+}
+
+/// `None` unless the site is on trial.
+pub fn trial_of(handle: &Handle, profile: &Profile) -> Option<Trial> {
     let record = &handle.record;
-    if record.is_counting.get() {
+    if record.is_counting.get() || matches!(profile.state, SiteState::Unlinked | SiteState::Bound) {
         return None;
     }
-    let seen = match profile.state {
-        SiteState::Unlinked | SiteState::Bound => None,
-        // A peek cannot tell a trial from a table that has few answers.
-        state if state.is_megamorphic() => {
-            let seen = Some(peekable(handle)).filter(|seen| seen.len() <= record.limit);
-            seen.filter(|_| handle.site.dump().contains("on trial"))
+    let mut seen = classes_of(&record.table, profile);
+    if profile.state.is_megamorphic() {
+        seen = peekable(handle);
+        if seen.len() > record.limit {
+            return None;
         }
-        _ => {
-            let mut seen = classes_of(&record.table, profile);
-            seen.retain(|&class| peek(handle, class).is_some());
-            (seen.len() < profile.cases.len()).then_some(seen)
+    } else {
+        seen.retain(|&class| peek(handle, class).is_some());
+        if seen.len() == profile.cases.len() {
+            return None;
         }
+    }
+    // A peek cannot tell a trial from a table that has few answers, or from cases that are withheld.
+    let Some(count) = count_in_dump(handle) else {
+        assert!(
+            profile.state.is_megamorphic() || seen.is_empty(),
+            "peeks find some of {profile:x?}"
+        );
+        coverage::note_if(!profile.state.is_megamorphic(), Seen::CasesWithheld);
+        return None;
     };
-    assert!(seen.is_none() || record.table.recovers, "recovery is off for {profile:x?}");
-    seen
+    assert!(record.table.recovers, "recovery is off for {profile:x?}");
+    assert!(seen.is_empty() || seen.len() == count, "peeks find {seen:?} of {count}");
+    Some(Trial { count, seen: Some(seen).filter(|seen| seen.len() == count) })
 }
 
 pub fn is_on_trial(handle: &Handle) -> bool {
-    seen_on_trial(handle, &handle.site.profile()).is_some()
+    trial_of(handle, &handle.site.profile()).is_some()
 }
 
 /// A site as it was before an epoch.
 pub struct BeforeReview {
     handle: Rc<Handle>,
     profile: Profile,
-    peekable: Vec<usize>,
+    trial: Option<Trial>,
 }
 
 impl BeforeReview {
     pub fn of(vm: &Vm, handle: Rc<Handle>) -> BeforeReview {
         let profile = checks::profile(vm, &handle);
-        let may_change = profile.state.is_megamorphic() || !profile.cases.is_empty();
-        let peekable = if may_change { peekable(&handle) } else { Vec::new() };
-        BeforeReview { handle, profile, peekable }
+        let trial = trial_of(&handle, &profile);
+        BeforeReview { handle, profile, trial }
     }
 
     /// An epoch leaves the profile as it was, or else leaves just the receivers that the site has seen.
@@ -112,7 +135,10 @@ impl BeforeReview {
             return;
         }
         let kept = classes_of(&record.table, &after);
-        assert_eq!(kept, self.peekable, "{before:x?} became {after:x?}");
+        let is_verdict = self.trial.as_ref().is_some_and(|Trial { count, seen }| {
+            kept.len() == *count && seen.as_ref().is_none_or(|seen| *seen == kept)
+        });
+        assert!(is_verdict, "with {:?}, {before:x?} became {after:x?}", self.trial);
         coverage::note(Seen::Verdict(before.state));
     }
 }

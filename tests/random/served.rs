@@ -70,8 +70,9 @@ pub fn body_of(caller: &Caller) -> Option<Vec<u8>> {
 /// Calls the slot with enough classes to show what it holds, and returns those that it served. It
 /// returns none if those calls made an engine with one thread rewrite the slot.
 pub fn survey(vm: &Vm, caller: &Caller, target: &Target, standing: &Standing) -> Vec<usize> {
-    let Standing { profile, seen, is_armed, .. } = standing;
+    let Standing { profile, trial, is_armed, .. } = standing;
     let table = &caller.record.table;
+    let seen = trial.as_ref().map(|trial| trial.seen.clone().unwrap_or_default());
     let classes = match profile.state {
         _ if seen.is_some() => seen.clone().unwrap_or_default(),
         SiteState::Bound => vec![vm.dice.below(CLASSES), vm.dice.below(CLASSES)],
@@ -93,9 +94,13 @@ pub fn survey(vm: &Vm, caller: &Caller, target: &Target, standing: &Standing) ->
             return Vec::new();
         }
     }
-    if seen.is_some() {
-        assert!(!served.is_empty(), "an armed slot serves none of {seen:?} at {profile:x?}");
-        coverage::note(Seen::SlotOnTrial);
+    if let Some(seen) = seen {
+        // Peeks may have shown none of what the site has seen.
+        assert!(
+            seen.is_empty() || !served.is_empty(),
+            "an armed slot serves none of {seen:?} at {profile:x?}"
+        );
+        coverage::note_if(!served.is_empty(), Seen::SlotOnTrial);
         return served;
     }
 

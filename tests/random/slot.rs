@@ -10,7 +10,7 @@ use picache_testkit::gates::slot_body;
 use crate::checks;
 use crate::coverage::{self, Seen};
 use crate::gated::SlotPlace;
-use crate::recovery;
+use crate::recovery::{self, Trial};
 use crate::served;
 use crate::vm::{Caller, Handle, Record, Vm};
 
@@ -41,8 +41,8 @@ struct Sighting {
 /// What a check found.
 pub struct Standing {
     pub profile: Profile,
-    /// The classes that the site has seen, if it is on trial. The slot may serve no other.
-    pub seen: Option<Vec<usize>>,
+    /// If the site is on trial, the slot may serve only what that has seen.
+    pub trial: Option<Trial>,
     pub is_armed: bool,
     /// The slot must hold the best body for its site.
     pub is_best: bool,
@@ -126,9 +126,10 @@ impl Slot {
         let profile = checks::profile(vm, handle);
         let body = self.body();
         let is_armed = body.is_some();
-        let seen = recovery::seen_on_trial(handle, &profile);
-        let may_serve = match &seen {
-            Some(seen) => {
+        let trial = recovery::trial_of(handle, &profile);
+        let may_serve = match &trial {
+            Some(Trial { seen: None, .. }) => true,
+            Some(Trial { seen: Some(seen), .. }) => {
                 let action = |&class| recovery::peek(handle, class).expect("a class that was seen");
                 seen.iter().map(action).any(|action| self.can_hold(action))
             }
@@ -143,7 +144,7 @@ impl Slot {
         let may_lag = moment == Moment::Reclaimed && profile.state == SiteState::Hashed;
         let mut is_best = false;
         // The engine gives lengths for the site as it would be with no trial.
-        if moment != Moment::Any && !may_lag && seen.is_none() {
+        if moment != Moment::Any && !may_lag && trial.is_none() {
             let needed = self.needed(handle);
             let may_prefer_a_stub = served::may_prefer_a_stub(&handle.record.table, &profile);
             if !profile.state.is_megamorphic() && !may_prefer_a_stub {
@@ -159,7 +160,7 @@ impl Slot {
             let (epochs, setbacks) = (vm.epochs_taken.get(), setbacks(vm));
             self.last.replace(Some(Sighting { profile: profile.clone(), body, epochs, setbacks }));
         }
-        Standing { profile, seen, is_armed, is_best }
+        Standing { profile, trial, is_armed, is_best }
     }
 
     /// Whether some slot of this form could serve a call. A megamorphic site's profile cannot tell.

@@ -154,9 +154,12 @@ pub fn send_calmly(vm: &Vm, record: &Record, target: &Target, way: Way, class: u
         let is_reviewed = !is_counting && recovery::reviews(vm, record) != reviews;
         if vm.plan.is_roomy() && !answer.is_some_and(|answer| answer.once) && !is_reviewed {
             check_growth(record, class, answer.is_some(), &before, &after);
-            // Even on trial, the site now compares this receiver.
+            // Even on trial, a peek now finds this receiver. A call may leave the cases withheld.
             let may_peek = !is_counting && !after.state.is_megamorphic() && !vm.plan.tidies;
-            assert!(!may_peek || recovery::peek(&handle, class).is_some(), "{after:x?}");
+            assert!(
+                !may_peek || way.runs_machine_code() || recovery::peek(&handle, class).is_some(),
+                "{after:x?}"
+            );
         }
     }
     if is_attached {

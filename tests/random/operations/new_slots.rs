@@ -111,7 +111,7 @@ pub fn attach(
     slot.began_small = counted > 0;
     if standing.is_best {
         assert_eq!(counted, 0, "{:?} has room for {:x?}", slot.place, standing.profile);
-    } else if !standing.is_armed && standing.seen.is_none() && slot.needed(handle).is_some() {
+    } else if !standing.is_armed && standing.trial.is_none() && slot.needed(handle).is_some() {
         assert_eq!(counted, 1, "{:?} has no room for {:x?}", slot.place, standing.profile);
         coverage::note(Seen::SmallSlot { is_armed: false });
     }

@@ -83,11 +83,11 @@ pub fn change_phase(vm: &Vm) -> Option<()> {
     reclaiming::reclaim_often(vm, SITE_REST);
     assert!(!recovery::is_on_trial(&handle), "{before:x?} had no rest");
     reclaiming::reclaim_often(vm, 1);
-    let seen = recovery::seen_on_trial(&handle, &before);
+    let seen = recovery::trial_of(&handle, &before).map(|trial| trial.count);
     if seen.is_none() && is_crowded {
         return None;
     }
-    assert_eq!(seen, table.recovers.then(Vec::new), "the trial of {before:x?}");
+    assert_eq!(seen, table.recovers.then_some(0), "the trial of {before:x?}");
 
     let (target, way) = calls::any_way_into(vm, &handle);
     calls::send_calmly(vm, record, &target, way, kept);

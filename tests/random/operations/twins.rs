@@ -69,11 +69,11 @@ fn ways_into(vm: &Vm, handles: &[Rc<Handle>]) -> Vec<(Target, Way)> {
 
 fn agreed_profile(vm: &Vm, handles: &[Rc<Handle>], ways: &[(Target, Way)]) -> Profile {
     let profile = checks::profile(vm, &handles[0]);
-    let seen = recovery::seen_on_trial(&handles[0], &profile);
+    let seen = |handle| recovery::trial_of(handle, &profile).map(|trial| trial.count);
     for (handle, (_, way)) in handles.iter().zip(ways).skip(1) {
         let other = checks::profile(vm, handle);
         assert_eq!(other, profile, "{way:?} and a lookup disagree");
-        assert_eq!(recovery::seen_on_trial(handle, &other), seen, "{way:?} at {other:x?}");
+        assert_eq!(seen(handle), seen(&handles[0]), "{way:?} at {other:x?}");
     }
     profile
 }
