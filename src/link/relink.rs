@@ -160,7 +160,10 @@ impl Relinking<'_> {
         let Some(target) = self.choose_target(id) else { return };
         let point = &self.shard.patch_points[id];
         let is_best = matches!(target.destination, Destination::Stub(_) | Destination::Callee(_));
-        self.has_new_best_code |= is_best && point.destination != target.destination;
+        // A new patch point shows nothing of how hot its site is, and must not cost a look at each
+        // of the site's slots.
+        let is_new = matches!(self.why, Relink::Start(_));
+        self.has_new_best_code |= is_best && !is_new && point.destination != target.destination;
 
         // The statistics tell a patch that only follows a table from one that follows a site.
         let is_site_unchanged = matches!(self.why, Relink::CatchUp(_) | Relink::FollowTable);

@@ -167,9 +167,11 @@ impl InlineSlots {
             self.changed.insert(site.index);
             tools.code.note_changed_slots();
         }
+        if !news.has_other_cases && !news.has_new_best_code {
+            return;
+        }
         // A site on trial that is not hot yet will probably see more receivers.
-        let wants_body =
-            news.has_new_best_code || (news.has_other_cases && !site.cases.cases().is_on_trial());
+        let wants_body = news.has_new_best_code || !site.cases.cases().is_on_trial();
         let mut next = self.firsts.get(&site.index).copied();
         while let Some(id) = next {
             next = self.all[id].node().next();
