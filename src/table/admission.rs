@@ -7,7 +7,7 @@
 //!
 //! Only a few thousand questions are remembered, so that looking them up stays cheap. A program may
 //! go through many more before it repeats one. So a small sample of questions is remembered for far
-//! longer, and each of those that comes again lets in as many answers as it stands for.
+//! longer, and each of those that comes again lets in the answers that it stands for.
 //!
 //! A question is remembered as a hash, and not by the VM's words. All that a mistake can do is to
 //! cache an answer a little early or late.
@@ -28,6 +28,9 @@ const REMEMBERED: usize = 4096;
 /// One question in this many is sampled. The sample then spans as many answers as the tables hold
 /// by default.
 const SAMPLE_RATE: usize = 128;
+/// The answers that a sampled question lets in when it comes again. It is twice as many as it
+/// stands for, since sampled questions that share a bucket push each other out.
+const CREDIT: usize = 2 * SAMPLE_RATE;
 /// One new question in this many is let in all the same. So any answer that goes on being asked for
 /// is cached in the end, and a collection always has some keys by which to show that they die.
 const LUCKY_RATE: u32 = 128;
@@ -115,7 +118,7 @@ impl Admission {
             return true;
         }
         if is_sampled(key) && self.sampled.replace(question) {
-            self.credit = self.credit.saturating_add(SAMPLE_RATE);
+            self.credit = self.credit.saturating_add(CREDIT);
         }
         if self.credit > 0 {
             self.credit -= 1;
