@@ -345,16 +345,22 @@ impl HashedTables {
             let old = &self.answers[id];
             let new = old.mapped(mapper);
             if new != *old {
-                table_of(&mut self.by_selector, old).remove(id, &self.answers, &mut self.garbage);
+                let table = table_of(&mut self.by_selector, old);
+                let is_hidden = table.for_lookups.is_hidden(id, &self.answers);
+                table.remove(id, &self.answers, &mut self.garbage);
                 self.index.remove(id);
-                changed.push((id, new));
+                changed.push((id, new, is_hidden));
             }
         }
         self.map_selectors(selectors, mapper);
-        for (id, new) in changed {
+        for (id, new, is_hidden) in changed {
             let table = table_of(&mut self.by_selector, &new);
             self.answers[id] = new;
             table.insert(id, &self.answers, &mut self.garbage);
+            // A move is no use of the answer.
+            if is_hidden {
+                table.hide(id, &self.answers, &mut self.garbage);
+            }
             self.add_to_index(id);
         }
     }

@@ -178,6 +178,11 @@ impl LookupTable {
         std::mem::replace(&mut self.contents[index], Bucket::Hidden(id)) == Bucket::Full(id)
     }
 
+    /// Whether an answer that the table has is [hidden](Self::hide).
+    pub fn is_hidden(&self, id: AnswerId, all: &TableAnswers) -> bool {
+        self.contents[self.index_of(id, all)] == Bucket::Hidden(id)
+    }
+
     /// Lets readers find an answer again. Returns false if it was not hidden.
     pub fn show(&mut self, id: AnswerId, all: &TableAnswers) -> bool {
         let index = self.index_of(id, all);
