@@ -6,9 +6,9 @@
 
 use super::lookup_table::TableAnswer;
 
-const ANSWER_BYTES: usize = 512;
+const ANSWER_BYTES: usize = 1024;
 /// What each token adds to an answer.
-const TOKEN_BYTES: usize = 64;
+const TOKEN_BYTES: usize = 80;
 /// What a selector's first answer adds, for the table itself.
 const TABLE_BYTES: usize = 2048;
 
