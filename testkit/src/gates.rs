@@ -62,6 +62,12 @@ impl Inlined {
         Inlined::attach(site, site, layout, block, &SlotOptions::new())
     }
 
+    /// As [`install`](Self::install), for a slot in the engine's memory that may call.
+    pub fn calling(site: &Site, layout: SlotCode) -> Result<Inlined, Error> {
+        let block = Block::install(site.family().engine(), Memory::Ours, &layout.bytes)?;
+        Inlined::attach(site, site, layout, block, &Form::Calling.options())
+    }
+
     /// As [`install`](Self::install), for a slot of any form.
     pub fn of(site: &Site, function: &SlotFunction, memory: Memory) -> Result<Inlined, Error> {
         let layout = function.assemble();

@@ -1,12 +1,13 @@
-//! A site in every state for every way in, side by side in one world.
+//! A site in every stage for every way in, side by side in one world.
 
 use picache::{Engine, Error, Scope, Site, SiteState};
 
 use crate::asm::Form;
 use crate::block::MEMORIES;
 use crate::gates::Inlined;
-use crate::port::{Port, Way};
-use crate::world::{CLASSES, SELECTOR, STATES, World};
+use crate::port::{Port, Way, heat, is_cold};
+pub use crate::rounds::reclaim;
+use crate::world::{CLASSES, SELECTOR, STAGES, STATES, Stage, World};
 
 /// The ways for which the VM maps no memory itself.
 pub const OWN_WAYS: [Way; 6] =
@@ -23,14 +24,14 @@ pub struct Grid<'a> {
 impl Grid<'_> {
     /// Keeps the grid that `body` is given alive while it runs.
     pub fn with<T>(world: &World, ways: &[Way], body: impl FnOnce(&Grid<'_>) -> T) -> T {
-        let cells = ways.iter().flat_map(|&way| STATES.map(|state| (way, state)));
+        let cells = ways.iter().flat_map(|&way| STAGES.map(|stage| (way, stage)));
         let sites: Vec<(Site, _, _)> =
-            cells.map(|(way, state)| (world.site_for(state), way, state)).collect();
+            cells.map(|(way, stage)| (world.site_for(stage.state), way, stage)).collect();
         let mut grid = Grid { world, ports: Vec::new(), refusals: Vec::new() };
-        for (site, way, state) in &sites {
+        for (site, way, stage) in &sites {
             match Port::try_open(site, *way) {
                 Ok(port) => {
-                    let classes = world.warm(&port, *state).max(1);
+                    let classes = world.warm_to(&port, *stage).max(1);
                     grid.ports.push((port, classes));
                 }
                 Err(error) => grid.refusals.push(error),
@@ -47,6 +48,13 @@ impl Grid<'_> {
                 let result = self.world.call(port, class);
                 assert_eq!(result, base + class as u64, "{}", port.site.dump());
             }
+        }
+    }
+
+    /// Makes every port's call hot.
+    pub fn heat(&self) {
+        for (port, _) in &self.ports {
+            heat(|| self.world.call(port, 0));
         }
     }
 
@@ -72,7 +80,7 @@ pub fn exercise(engine: Engine) {
     let world = World::on(engine);
     Grid::with(&world, &OWN_WAYS, |grid| {
         let refusal = world.engine.patching().err();
-        let expected = refusal.iter().cycle().take(4 * STATES.len());
+        let expected = refusal.iter().cycle().take(4 * STAGES.len());
         assert!(grid.refusals.iter().eq(expected), "{refusal:?}, but {:?}", grid.refusals);
         assert_eq!(world.engine.allocate(1).err(), refusal);
         grid.check(0);
@@ -82,27 +90,45 @@ pub fn exercise(engine: Engine) {
     });
 }
 
-/// Frees all garbage at once. It is for tests in which no other thread calls, and nothing runs what
-/// has been dropped.
-pub fn reclaim(engine: &Engine) {
-    // SAFETY: the only thread that calls is here, outside every stub and lookup.
-    unsafe { engine.reclaim(engine.epoch().unwrap()).unwrap() }
+/// The way by which a test of a miss is to call its site, and the stage in which it finds that.
+#[derive(Clone, Copy)]
+pub struct Approach<'a> {
+    pub way: Way,
+    world: &'a World,
+    stage: Stage,
 }
 
-/// Runs `check` for each way and state, with a site whose next call with the given class goes to
+impl Approach<'_> {
+    pub fn open<'s>(&self, site: &'s Site) -> Port<'s> {
+        let port = Port::open(site, self.way);
+        self.after_attaching(site);
+        port
+    }
+
+    /// For a test that attaches its own call. A new call starts hot, and is cold only once its site
+    /// has gained a case.
+    pub fn after_attaching(&self, site: &Site) {
+        if self.stage.is_cold {
+            self.world.warm_to(&Port::open(site, Way::Lookup), self.stage);
+            assert_eq!(is_cold(site), Way::MACHINE.contains(&self.way));
+        }
+    }
+}
+
+/// Runs `check` for each way and stage, with a site whose next call with the given class goes to
 /// the resolver. The method of that class returns its number.
-pub fn before_each_miss(ways: &[Way], check: impl Fn(&World, Site, Way, usize)) {
-    for (&way, state) in ways.iter().flat_map(|way| STATES.map(|state| (way, state))) {
-        println!("{way:?}, {state}");
+pub fn before_each_miss(ways: &[Way], check: impl Fn(&World, Site, Approach<'_>, usize)) {
+    for (&way, stage) in ways.iter().flat_map(|way| STAGES.map(|stage| (way, stage))) {
+        println!("{way:?}, {stage:?}");
         let world = World::new();
         let stranger = CLASSES - 1;
-        let site = world.site_for(state);
+        let site = world.site_for(stage.state);
         // A bound site misses only before it is bound.
-        if state != SiteState::Bound {
-            world.warm(&Port::open(&site, Way::Lookup), state);
+        if stage.state != SiteState::Bound && !stage.is_cold {
+            world.warm_to(&Port::open(&site, Way::Lookup), stage);
         }
         world.heap.hide_from_tables(stranger);
-        check(&world, site, way, stranger);
+        check(&world, site, Approach { way, world: &world, stage }, stranger);
     }
 }
 

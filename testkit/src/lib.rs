@@ -9,11 +9,11 @@
 //! | [`world`] | objects, methods that can be redefined, and a resolver | the API, fault and Windows tests |
 //!
 //! A test that needs no objects uses a family from [`numbers`] instead. [`port`] calls a site of any
-//! family by each of the ways that the target has.
+//! family by each of the ways that the target has. [`rounds`] reclaims.
 //!
 //! The other modules exist only on targets with machine code. `asm` assembles a function, `block`
 //! puts it in the engine's memory or in `foreign` memory, and `gates` attaches its inline slot or
-//! watchpoint. `grid` makes a site in every state for every way in.
+//! watchpoint. `grid` makes a site in every stage for every way in.
 
 #[cfg(machine_code)]
 pub mod asm;
@@ -29,4 +29,5 @@ pub mod grid;
 pub mod methods;
 pub mod numbers;
 pub mod port;
+pub mod rounds;
 pub mod world;

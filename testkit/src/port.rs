@@ -5,9 +5,26 @@ use picache::Attachment;
 use picache::{Action, ActionKind, CodePtr, Ending, Error, Family, Site};
 
 #[cfg(machine_code)]
-use crate::asm::Forwarder;
+use crate::asm::{Call, Forwarder, LONGEST_SLOT, SlotCode};
 #[cfg(machine_code)]
 use crate::block::{Block, Memory};
+#[cfg(machine_code)]
+use crate::gates::Inlined;
+
+/// The calls with one key that the cold stub serves. The next gives the call a stub of its own.
+pub const COLD_CALLS: usize = 128;
+
+/// Whether any call of the site goes to the cold stub.
+pub fn is_cold(site: &Site) -> bool {
+    site.dump().contains("cold stub")
+}
+
+/// Makes a site hot. `call` calls it once, always by the same way and with the same cached key.
+pub fn heat<T>(mut call: impl FnMut() -> T) {
+    for _ in 0..=COLD_CALLS {
+        call();
+    }
+}
 
 /// The signature of every method: a receiver, and an argument or data word.
 pub type Method = unsafe extern "C-unwind" fn(u64, u64) -> u64;
@@ -34,6 +51,10 @@ pub enum Way {
     /// `Site::entry`.
     #[cfg(machine_code)]
     Entry,
+    /// An inline slot with room for any body, in front of an attached call. Its calls may never
+    /// reach a stub, so it is not among [`ALL`](Self::ALL).
+    #[cfg(machine_code)]
+    Slot,
     /// `Site::lookup`.
     Lookup,
     /// `Site::dispatch`.
@@ -51,6 +72,7 @@ impl Way {
     pub const FASTEST: Way = Way::Attached;
     /// One way of each kind, for tests that are too slow to try all.
     pub const USUAL: [Way; 3] = [Way::Attached, Way::Entry, Way::Lookup];
+    pub const USUAL_AND_SLOT: [Way; 4] = [Way::Attached, Way::Entry, Way::Lookup, Way::Slot];
 }
 
 #[cfg(not(machine_code))]
@@ -58,6 +80,7 @@ impl Way {
     pub const ALL: [Way; 2] = [Way::Lookup, Way::Evaluated];
     pub const FASTEST: Way = Way::Lookup;
     pub const USUAL: [Way; 1] = [Way::Lookup];
+    pub const USUAL_AND_SLOT: [Way; 1] = Way::USUAL;
 }
 
 impl Way {
@@ -96,6 +119,8 @@ pub struct Port<'a> {
     pub function: Option<CodePtr>,
     #[cfg(machine_code)]
     _caller: Option<Caller>,
+    #[cfg(machine_code)]
+    _inlined: Option<Inlined>,
 }
 
 impl<'a> Port<'a> {
@@ -110,14 +135,19 @@ impl<'a> Port<'a> {
 
     #[cfg(machine_code)]
     pub fn try_open(site: &'a Site, way: Way) -> Result<Port<'a>, Error> {
+        let bare = Port { site, way, function: None, _caller: None, _inlined: None };
         match way {
             Way::Attached => Port::through(site, &Forwarder::aligned()),
             Way::Unaligned => Port::through(site, &Forwarder::unaligned()),
             Way::Tail => Port::through(site, &Forwarder::tail()),
             Way::TailInPlace => Port::through(site, &Forwarder::tail_for(site.family())),
             Way::Foreign => Port::attached(site, &Forwarder::aligned(), Memory::Foreign),
-            Way::Entry => Ok(Port { site, way, function: Some(site.entry()?), _caller: None }),
-            Way::Lookup | Way::Evaluated => Ok(Port { site, way, function: None, _caller: None }),
+            Way::Entry => Ok(Port { function: Some(site.entry()?), ..bare }),
+            Way::Slot => {
+                let inlined = Inlined::calling(site, SlotCode::new(LONGEST_SLOT, Call::OutOfLine))?;
+                Ok(Port { function: Some(inlined.start), _inlined: Some(inlined), ..bare })
+            }
+            Way::Lookup | Way::Evaluated => Ok(bare),
         }
     }
 
@@ -130,7 +160,8 @@ impl<'a> Port<'a> {
     #[cfg(machine_code)]
     fn attached(site: &'a Site, forwarder: &Forwarder, memory: Memory) -> Result<Port<'a>, Error> {
         let caller = Caller::install(site, forwarder, memory)?;
-        Ok(Port { site, way: Way::Attached, function: Some(caller.start), _caller: Some(caller) })
+        let function = Some(caller.start);
+        Ok(Port { site, way: Way::Attached, function, _caller: Some(caller), _inlined: None })
     }
 
     /// Calls the site. Lookups act as an interpreter would for a family whose receiver and field

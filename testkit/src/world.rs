@@ -9,7 +9,7 @@ use picache::{Action, Answer, Engine, Family, Miss, Site, SiteOptions, SiteState
 
 use crate::classes::{ClassLayout, Classes, KeyFormat};
 use crate::methods::MethodTable;
-use crate::port::Port;
+use crate::port::{Port, heat};
 
 pub const SELECTOR: u64 = 77;
 pub const INTERFACE: u64 = 0x1face;
@@ -22,6 +22,33 @@ pub const STATES: [SiteState; 7] = [
     SiteState::Vtable,
     SiteState::Itable,
     SiteState::Hashed,
+];
+
+/// A site's state, and which code its calls go to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stage {
+    pub state: SiteState,
+    /// They go to the cold stub, and not to the best code for the state.
+    pub is_cold: bool,
+}
+
+impl Stage {
+    pub const COLD: Stage = Stage { state: SiteState::Polymorphic, is_cold: true };
+
+    pub const fn hot(state: SiteState) -> Stage {
+        Stage { state, is_cold: false }
+    }
+}
+
+pub const STAGES: [Stage; 8] = [
+    Stage::hot(SiteState::Unlinked),
+    Stage::hot(SiteState::Monomorphic),
+    Stage::COLD,
+    Stage::hot(SiteState::Polymorphic),
+    Stage::hot(SiteState::Bound),
+    Stage::hot(SiteState::Vtable),
+    Stage::hot(SiteState::Itable),
+    Stage::hot(SiteState::Hashed),
 ];
 
 /// The vtable slot of [`SELECTOR`]. Slot 0 stays empty, so that a stub must use the number.
@@ -198,8 +225,15 @@ impl World {
         self.family.site_with(SELECTOR, World::options_for(state)).expect("a site")
     }
 
-    /// Calls with classes 0, 1, … until the site is in `state`. Returns how many that took.
+    /// Calls with classes 0, 1, … until the site is in `state` and has its best code. Returns how
+    /// many classes that took.
     pub fn warm(&self, port: &Port<'_>, state: SiteState) -> usize {
+        self.warm_to(port, Stage::hot(state))
+    }
+
+    /// As [`warm`](Self::warm), for any stage.
+    pub fn warm_to(&self, port: &Port<'_>, stage: Stage) -> usize {
+        let state = stage.state;
         let classes = match state {
             SiteState::Unlinked => 0,
             SiteState::Monomorphic | SiteState::Bound => 1,
@@ -208,6 +242,9 @@ impl World {
         };
         for class in (0..classes).chain(0..classes) {
             self.call(port, class);
+        }
+        if stage == Stage::hot(SiteState::Polymorphic) {
+            heat(|| self.call(port, 0));
         }
         assert_eq!(port.site.profile().state, state);
         classes

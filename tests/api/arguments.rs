@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use picache::{Action, CodePtr, Convention, Engine, Key, Register, SiteOptions, SiteState};
 use picache_testkit::asm::{self, Assembler, Forwarder};
-use picache_testkit::port::{Port, Way};
+use picache_testkit::port::{COLD_CALLS, Port, Way, heat};
 use picache_testkit::world::World;
 
 use crate::in_every_state;
@@ -145,9 +145,10 @@ fn through_hostile_misses(keyed: usize, callee: *const (), check: impl Fn(CodePt
                 Way::Attached => Port::through(&site, &stack_forwarder()).unwrap(),
                 _ => Port::open(&site, way),
             };
-            [60, 60, 61, 61, 62, 62, 63, 63, 60]
-                .into_iter()
-                .for_each(|key| check(port.function.unwrap(), key));
+            let call = |key| check(port.function.unwrap(), key);
+            [60, 60, 61, 61].into_iter().for_each(call);
+            heat(|| call(60));
+            [60, 61, 62, 62, 63, 63, 60].into_iter().for_each(call);
         }
     }
 }
@@ -295,7 +296,8 @@ fn a_jit_convention_with_its_own_receiver_and_data_registers() {
     for way in Way::MACHINE {
         let site = family.site_with(way as u64, SiteOptions::new().limit(2)).unwrap();
         let port = Port::open(&site, way);
-        for key in [10, 11, 10, 11, 12, 13, 12, 13] {
+        // The site is polymorphic for long enough to leave the cold stub.
+        for key in [[10, 11].repeat(COLD_CALLS + 3), vec![12, 13, 12, 13]].concat() {
             // SAFETY: the call follows the convention, and the callee only reads a register.
             let seen = unsafe { isa::call_pinned(port.function.unwrap().as_ptr(), key) };
             assert_eq!(seen, if key % 2 == 0 { 5 } else { key });

@@ -8,7 +8,7 @@ use picache::{
     Action, ActionKind, CodePtr, Convention, Ending, Engine, Error, Family, Handler, Key, Operand,
     Operands, Program, Register, Role, Scope, SiteOptions, Value,
 };
-use picache_testkit::port::{Port, Way};
+use picache_testkit::port::{Port, Way, heat, is_cold};
 
 const TAG: u64 = 0xfffb << 48;
 const CLASSES: usize = 12;
@@ -38,7 +38,7 @@ fn slot() -> Value {
     Value::field_base().load64(8).plus(Operand::Offset)
 }
 
-/// Runs `check` for each class, twice, at a site in each state and by each way. Each class gets `answer`.
+/// Runs `check` for each class, several times, at a site in each state and by each way. Each class gets `answer`.
 fn in_every_state(
     program: &Program,
     answer: impl Fn(Handler, usize) -> Action + Clone + Send + Sync + 'static,
@@ -59,13 +59,18 @@ fn in_every_state(
         handler.set(family.handler(program).unwrap()).unwrap();
         let site = family.site_with(1, options).unwrap();
         let port = Port::open(&site, way);
-        for round in 0..3 {
+        let check_class = |class| {
+            let object = object(class);
+            // SAFETY: the object is as the key and the handlers describe.
+            check(&|argument| unsafe { port.call(boxed(&object), argument) }, &object, class);
+        };
+        // In the last round a polymorphic site has left the cold stub for its own.
+        for round in 0..4 {
             let misses = family.engine().stats().misses;
-            for class in 0..classes {
-                let object = object(class);
-                // SAFETY: the object is as the key and the handlers describe.
-                check(&|argument| unsafe { port.call(boxed(&object), argument) }, &object, class);
+            if round == 3 && is_cold(&site) {
+                heat(|| check_class(0));
             }
+            (0..classes).for_each(check_class);
             assert!(
                 round < 2 || family.engine().stats().misses == misses,
                 "{way:?}: {}",

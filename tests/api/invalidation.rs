@@ -259,7 +259,7 @@ fn the_relink_limit_can_be_lowered_or_turned_off() {
 }
 
 #[test]
-fn only_a_reset_brings_back_a_megamorphic_site() {
+fn a_reset_brings_back_a_megamorphic_site_and_an_invalidation_does_not() {
     for (way, state) in Way::ALL.into_iter().flat_map(|way| MEGAMORPHIC.map(|state| (way, state))) {
         let world = World::new();
         let site = world.site_for(state);

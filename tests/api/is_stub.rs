@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use picache::{Action, Code, Engine, Key, Scope, SiteState};
 use picache_testkit::asm;
-use picache_testkit::port::{Port, Way};
-use picache_testkit::world::World;
+use picache_testkit::port::{Port, Way, heat};
+use picache_testkit::world::{Stage, World};
 
 fn reclaim(engine: &Engine) {
     // SAFETY: no call is under way.
@@ -39,11 +39,16 @@ fn a_stub_is_until_it_is_reclaimed_and_the_rest_of_its_run_is_not() {
     let (engine, first) = (&world.engine, world.engine.allocate(1).unwrap());
     let site = world.site_for(SiteState::Polymorphic);
     let port = Port::open(&site, Way::Entry);
+    // The cold stub lasts as long as its family, like the entry.
+    world.warm_to(&port, Stage::COLD);
+    site.reset().unwrap();
+    reclaim(engine);
     let lasting = generated(engine, &first);
     assert!(lasting.contains(&site.entry().unwrap().addr()));
     let before = engine.stats().stub_bytes;
     for class in 0..4 {
         world.call(&port, class);
+        heat(|| world.call(&port, class));
         let dump = site.dump();
         let digits = dump.split_once("stub at 0x").unwrap().1;
         let digits = digits.split(|c: char| !c.is_ascii_hexdigit()).next().unwrap();

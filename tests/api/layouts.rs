@@ -1,7 +1,7 @@
 //! The object layouts of real runtimes.
 
 use picache::{Action, Convention, Engine, Key, Register, SiteOptions};
-use picache_testkit::port::{Port, Way};
+use picache_testkit::port::{Port, Way, heat};
 
 /// Checks that each receiver, passed as `argument`, gets its key by every way and in every state.
 fn check(argument: usize, key: Key, receivers: &[(u64, u64)]) {
@@ -21,12 +21,15 @@ fn check(argument: usize, key: Key, receivers: &[(u64, u64)]) {
         // SAFETY: as above, and every action is a constant.
         let call: extern "C" fn(u64, u64, u64, u64, u64, u64) -> u64 =
             unsafe { port.function.unwrap().cast() };
-        for &(receiver, key) in receivers.iter().chain(receivers) {
+        let check_one = |&(receiver, key): &(u64, u64)| {
             let mut arguments = [0xbad0; 6];
             arguments[argument - skipped] = receiver;
             let [a, b, c, d, e, f] = arguments;
             assert_eq!(!call(a, b, c, d, e, f), key, "{receiver:#x} by {way:?}");
-        }
+        };
+        receivers.iter().chain(receivers).for_each(check_one);
+        heat(|| check_one(&receivers[0]));
+        receivers.iter().for_each(check_one);
     }
 }
 

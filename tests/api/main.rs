@@ -34,19 +34,19 @@ mod watches;
 
 use picache::SiteState;
 use picache_testkit::port::{Port, Way};
-use picache_testkit::world::{STATES, World};
+use picache_testkit::world::{STAGES, World};
 
 const MEGAMORPHIC: [SiteState; 3] = [SiteState::Vtable, SiteState::Itable, SiteState::Hashed];
 
-/// Runs `check` on a fresh site in each state, by each of `ways`. It is told the state, and how
+/// Runs `check` on a fresh site in each stage, by each of `ways`. It is told the state, and how
 /// many classes the site has met.
 fn in_every_state(ways: &[Way], check: impl Fn(&World, &Port<'_>, SiteState, usize)) {
-    for (&way, state) in ways.iter().flat_map(|way| STATES.map(|state| (way, state))) {
-        println!("{way:?}, {state}");
+    for (&way, stage) in ways.iter().flat_map(|way| STAGES.map(|stage| (way, stage))) {
+        println!("{way:?}, {stage:?}");
         let world = World::new();
-        let site = world.site_for(state);
+        let site = world.site_for(stage.state);
         let port = Port::open(&site, way);
-        let classes = world.warm(&port, state);
-        check(&world, &port, state, classes);
+        let classes = world.warm_to(&port, stage);
+        check(&world, &port, stage.state, classes);
     }
 }

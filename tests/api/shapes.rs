@@ -2,7 +2,7 @@
 
 use picache::{Action, Engine, Family, Key, Scope, Sequence, SiteOptions, SiteState};
 use picache_testkit::asm::{self, Forwarder};
-use picache_testkit::port::{Port, Way};
+use picache_testkit::port::{Port, Way, heat};
 use picache_testkit::world::{CLASSES, SELECTOR, World};
 
 extern "C-unwind" fn inherited(_: u64, _: u64) -> u64 {
@@ -23,10 +23,15 @@ fn dump_after(way: Way, classes: &[usize], method: Method) -> String {
     world.intercept(move |miss, _| method(keys.iter().position(|&it| it == miss.key()).unwrap()).0);
     let site = world.family.site(SELECTOR);
     let port = Port::open(&site, way);
-    let call_all = || {
+    let call_each = || {
         for &class in classes.iter().chain(classes).chain(classes) {
             assert_eq!(world.call(&port, class), method(class).1, "class {class} by {way:?}");
         }
+    };
+    let call_all = || {
+        call_each();
+        heat(|| world.call(&port, classes[0]));
+        call_each();
     };
     call_all();
     if classes.len() <= 8 {
@@ -110,8 +115,10 @@ fn a_growing_table_patches_a_logarithmic_number_of_times() {
         let call = |n| assert_eq!(unsafe { port.call(pattern(n), 0) }, result(pattern(n)));
         [0, 1, 0].into_iter().for_each(call);
         let before = (engine.stats().patches, site.profile().patches);
-        (0..4096).for_each(call);
+        // A large table takes an answer only when it is asked for again.
+        (0..4096).flat_map(|n| [n, n]).for_each(call);
         let stats = engine.stats();
+        assert_eq!(stats.hashed_answers, 4096);
         assert_eq!((stats.patches, site.profile().patches), before);
         assert!((1..=8 * 12).contains(&stats.table_patches), "{}", stats.table_patches);
 

@@ -2,7 +2,7 @@
 
 use picache::{Action, Engine, Key, Scope, SiteOptions, SiteState};
 use picache_testkit::asm;
-use picache_testkit::port::{Port, Way};
+use picache_testkit::port::{COLD_CALLS, Port, Way, heat};
 use picache_testkit::world::{SELECTOR, World};
 
 #[test]
@@ -16,7 +16,8 @@ fn receivers_that_swap_for_ever_miss_twice() {
             assert_eq!(world.call(&ports[0], classes[0]), classes[0] as u64);
             assert_eq!(world.call(&ports[1], classes[1]), classes[1] as u64);
             classes.swap(0, 1);
-            if iteration == 1 {
+            // By now each site has met both classes, and one of them has made it hot.
+            if iteration == 2 * (COLD_CALLS + 1) {
                 settled = world.engine.stats().patches;
             }
         }
@@ -94,6 +95,7 @@ fn sites_with_the_same_cases_share_one_stub() {
     for class in 0..3 {
         assert_eq!(run(world.receiver(class)), world.receiver((class + SITES) % 3));
     }
+    heat(|| run(world.receiver(0)));
     let stats = world.engine.stats();
     assert_eq!((stats.stubs, stats.stub_users), (1, SITES as u64));
     assert!(stats.stub_bytes < 2048, "the stubs on the way are shared too: {}", stats.stub_bytes);

@@ -57,11 +57,12 @@ fn answer(selector: u64, key: u64) -> (Action, u64) {
     }
 }
 
+/// Its sites do not recover, so that no reclaim starts a trial.
 fn family() -> Family {
     let resolver = |miss: &mut Miss| answer(miss.selector(), miss.key()).0;
     let key = Key::arg(0).immediate(1, 1, INTEGER).load32(0);
     let family = Engine::new().unwrap().family(key, resolver);
-    family.convention(picache::Convention::c().data_in_arg(1)).build().unwrap()
+    family.convention(picache::Convention::c().data_in_arg(1)).recovery(false).build().unwrap()
 }
 
 fn calling() -> SlotOptions {

@@ -20,7 +20,7 @@ fn a_warm_site_runs_the_right_method_without_the_resolver() {
 }
 
 #[test]
-fn each_limit_gives_that_many_cases_and_one_more_patch() {
+fn each_limit_gives_that_many_cases_and_at_most_three_patches() {
     for (way, limit) in Way::ALL.into_iter().flat_map(|way| (1..=16).map(move |n| (way, n))) {
         let world = World::new();
         let site = world.family.site_with(SELECTOR, SiteOptions::new().limit(limit)).unwrap();
@@ -38,7 +38,8 @@ fn each_limit_gives_that_many_cases_and_one_more_patch() {
         let changes = limit as u64 + 1;
         assert_eq!((site.profile().misses, site.profile().patches), (changes, changes));
         assert_eq!(world.resolutions(), (CLASSES + limit) as u64, "cases again, for the table");
-        let stores = if port.function.is_some() { changes } else { 0 };
+        // The call goes to a stub for one case, to the cold stub, and to a stub for the table.
+        let stores = if port.function.is_some() { changes.min(3) } else { 0 };
         assert_eq!(world.engine.stats().patches - attached, stores);
     }
 }

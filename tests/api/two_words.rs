@@ -3,7 +3,7 @@
 use picache::{
     Action, Engine, Error, Family, FamilyBuilder, Key, Scope, Site, SiteOptions, SiteState,
 };
-use picache_testkit::port::{Port, Way};
+use picache_testkit::port::{Port, Way, heat, is_cold};
 
 const SELECTOR: u64 = 1000;
 const INTEGER: u64 = 7;
@@ -70,6 +70,10 @@ fn both_words_are_compared_in_every_state() {
             let misses = call_all(&port, count, is_mixed);
             assert!(misses == pairs || (state == Hashed && misses > pairs));
             call_all(&port, count, is_mixed);
+            if is_cold(&site) {
+                heat(|| call_all(&port, 1, is_mixed));
+                assert_eq!((call_all(&port, count, is_mixed), is_cold(&site)), (0, false));
+            }
             site.reorder();
             assert_eq!((call_all(&port, count, is_mixed), site.profile().state), (0, state));
         }

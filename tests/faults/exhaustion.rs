@@ -5,7 +5,7 @@ use picache_testkit::asm::Forwarder;
 use picache_testkit::foreign::ForeignCode;
 use picache_testkit::grid::{Grid, OWN_WAYS, exercise, reclaim};
 use picache_testkit::port::{Method, Port, Way};
-use picache_testkit::world::{CLASSES, SELECTOR, STATES, World};
+use picache_testkit::world::{CLASSES, SELECTOR, STAGES, World};
 
 use crate::interpose::{self, Shortage};
 use crate::process::{Child, isolated};
@@ -32,6 +32,7 @@ fn fill_one_page_and_recover() {
             drop(ballast);
             reclaim(&world.engine);
             grid.check(300);
+            grid.heat();
             let linked = world.engine.stats().stub_users;
             assert_eq!(linked, grid.ports.len() as u64, "{way:?}: every call has a stub again");
             assert!(starved.stub_users < linked || grid.ports.is_empty());
@@ -91,7 +92,7 @@ fn the_budget_runs_out_at_each_step_in_turn() {
         let site = world.family.site(SELECTOR);
         assert_eq!(world.call(&Port::open(&site, Way::Entry), 1), 101);
     }
-    assert_eq!((least, most), (0, 3 * STATES.len()));
+    assert_eq!((least, most), (0, 3 * STAGES.len()));
 }
 
 /// Makes an engine, and attaches a call so far away that it needs a second arena.

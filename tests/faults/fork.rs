@@ -163,8 +163,8 @@ fn many_forks_while_another_thread_patches() {
 fn from_inside_a_resolver() {
     static PID: AtomicI32 = AtomicI32::new(0);
     isolated(|| {
-        before_each_miss(&OWN_WAYS, |world, site, way, class| {
-            let port = Port::open(&site, way);
+        before_each_miss(&OWN_WAYS, |world, site, approach, class| {
+            let port = approach.open(&site);
             world.intercept(|_, action| {
                 PID.store(Child::fork().map_or(0, |child| child.0), Ordering::Relaxed);
                 action

@@ -90,12 +90,13 @@ fn an_entry_lasts_as_long_as_its_stub() {
             let site = world.site_for(SiteState::Polymorphic);
             world.warm(&Port::open(&site, Way::Entry), SiteState::Polymorphic);
             let follows_reclaims = || {
-                assert_eq!(listed("picache::polymorphic"), 2);
+                let counts = || {
+                    ["monomorphic", "cold", "polymorphic"]
+                        .map(|kind| listed(&format!("picache::{kind}")))
+                };
+                assert_eq!(counts(), [1, 1, 1]);
                 reclaim(&world.engine);
-                assert_eq!(
-                    (listed("picache::monomorphic"), listed("picache::polymorphic")),
-                    (0, 1)
-                );
+                assert_eq!(counts(), [0, 1, 1]);
             };
             Child::start(follows_reclaims).succeeds();
             follows_reclaims();

@@ -8,7 +8,7 @@ use picache_testkit::asm::{self, Forwarder};
 use picache_testkit::foreign::ForeignCode;
 use picache_testkit::grid::{before_each_miss, reclaim};
 use picache_testkit::port::{Method, Port, Way};
-use picache_testkit::world::{SELECTOR, STATES, World};
+use picache_testkit::world::{SELECTOR, STAGES, World};
 
 use crate::process::isolated;
 
@@ -54,9 +54,10 @@ fn call_and_drop(
 
 #[test]
 fn the_resolver_drops_and_reclaims_the_entry() {
-    before_each_miss(&[Way::Entry], |world, site, _, class| {
+    before_each_miss(&[Way::Entry], |world, site, approach, class| {
         // SAFETY: an entry has the signature of the methods.
         let entry = unsafe { site.entry().unwrap().cast() };
+        approach.after_attaching(&site);
         call_and_drop(world, entry, class, site, true);
         assert_eq!(world.engine.stats().links, 0);
     });
@@ -65,8 +66,9 @@ fn the_resolver_drops_and_reclaims_the_entry() {
 #[test]
 fn the_resolver_drops_the_site_the_attachment_or_the_code() {
     for (forwarder, choice) in FORWARDERS.into_iter().flat_map(|it| (1..8).map(move |n| (it, n))) {
-        before_each_miss(&[Way::Attached], |world, site, _, class| {
+        before_each_miss(&[Way::Attached], |world, site, approach, class| {
             let (code, attachment, function) = attach(&site, &forwarder());
+            approach.after_attaching(&site);
             let parts: [Box<dyn Send>; 3] = [Box::new(site), Box::new(attachment), Box::new(code)];
             let (doomed, kept): (Vec<_>, Vec<_>) =
                 parts.into_iter().enumerate().partition(|(index, _)| choice >> index & 1 == 1);
@@ -85,12 +87,17 @@ fn the_resolver_drops_the_site_the_attachment_or_the_code() {
 
 #[test]
 fn calls_go_on_while_another_thread_detaches() {
-    for (forwarder, state) in FORWARDERS.into_iter().flat_map(|it| STATES.map(|state| (it, state)))
+    for (forwarder, stage) in FORWARDERS.into_iter().flat_map(|it| STAGES.map(|stage| (it, stage)))
     {
         let world = World::new();
-        let site = world.site_for(state);
-        let classes = world.warm(&Port::open(&site, Way::Lookup), state).max(1);
+        let site = world.site_for(stage.state);
+        let warm = || world.warm_to(&Port::open(&site, Way::Lookup), stage).max(1);
+        // A call is cold only if its site grows after it is attached.
+        if !stage.is_cold {
+            warm();
+        }
         let (code, attachment, function) = attach(&site, &forwarder());
+        let classes = warm();
         let call_each = || {
             for class in 0..classes {
                 // SAFETY: the object suits the family, and nothing is reclaimed.

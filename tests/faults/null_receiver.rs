@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use picache::{Action, Engine, Key, SiteOptions, SiteState};
 use picache_testkit::asm;
-use picache_testkit::port::{Port, Way};
-use picache_testkit::world::{SELECTOR, STATES, World};
+use picache_testkit::port::{Port, Way, heat, is_cold};
+use picache_testkit::world::{SELECTOR, STAGES, World};
 
 use crate::process::{Child, isolated};
 
@@ -61,16 +61,18 @@ fn assert_null_is_caught(port: &Port<'_>) {
 }
 
 #[test]
-fn faults_in_every_state_that_loads_a_key() {
+fn faults_in_every_stage_that_loads_a_key() {
     isolated(|| {
         let world = World::on(engine_with_handler());
-        for (way, state) in Way::MACHINE.into_iter().flat_map(|way| STATES.map(|it| (way, it))) {
+        for (way, stage) in Way::MACHINE.into_iter().flat_map(|way| STAGES.map(|it| (way, it))) {
+            let state = stage.state;
             for counting in [false, true].into_iter().filter(|&on| on || state != SiteState::Bound)
             {
                 let site = world.site_for(state);
                 site.set_counting(counting);
                 let port = Port::open(&site, way);
-                world.warm(&port, state);
+                world.warm_to(&port, stage);
+                assert_eq!(is_cold(&site), stage.is_cold && !counting);
                 let before = site.profile();
                 assert_null_is_caught(&port);
                 assert_eq!(site.profile(), before);
@@ -104,6 +106,10 @@ fn faults_in_a_field_load() {
                 for _miss_then_hit in 0..2 {
                     assert_null_is_caught(&port);
                 }
+                read(&objects[0]);
+                heat(|| read(&objects[0]));
+                assert!(!is_cold(&site));
+                assert_null_is_caught(&port);
                 objects.iter().for_each(read);
             }
         }

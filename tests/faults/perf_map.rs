@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use picache::{Action, Engine, Error, Key, SiteState};
 use picache_testkit::grid::{Grid, OWN_WAYS, exercise};
-use picache_testkit::port::{Port, Way};
+use picache_testkit::port::{Port, Way, heat};
 use picache_testkit::world::{SELECTOR, World};
 
 use crate::process::{Child, isolated, limit};
@@ -39,6 +39,7 @@ fn every_kind_of_stub_is_named() {
             let names: BTreeSet<_> = map.iter().map(|(_, name)| name.clone()).collect();
             let kinds = [
                 "bound",
+                "cold",
                 "entry",
                 "hashed",
                 "itable",
@@ -108,6 +109,7 @@ fn stubs_and_dumps_have_the_vms_names_and_each_stays_on_one_line() {
         let site = world.site_for(SiteState::Polymorphic);
         let port = Port::open(&site, Way::Entry);
         (0..2).for_each(|class| _ = world.call(&port, class));
+        heat(|| world.call(&port, 0));
         let polymorphic = format!(r"polymorphic at:\nput:\0 [Pünktchen | {:#x}]", world.key(1));
         let expected = [r"monomorphic at:\nput:\0 [Pünktchen]", &polymorphic];
         assert_eq!(names_with("put:"), expected.map(|name| format!("picache::{name}")));

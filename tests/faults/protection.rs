@@ -5,8 +5,8 @@ use std::ffi::{c_int, c_void};
 use picache::{Action, Code, Engine, EngineBuilder, Key};
 use picache_testkit::asm;
 use picache_testkit::grid::{Grid, OWN_WAYS};
-use picache_testkit::port::{Port, Way};
-use picache_testkit::world::{SELECTOR, STATES, World};
+use picache_testkit::port::{COLD_CALLS, Port, Way};
+use picache_testkit::world::{SELECTOR, STAGES, World};
 
 use crate::interpose;
 use crate::process::{Child, emulator, isolated, mappings};
@@ -25,7 +25,7 @@ fn every_entry_starts_with_a_landing_pad() {
     let world = World::new();
     // More than are made in one batch.
     Grid::with(&world, &[Way::Entry; 6], |grid| {
-        assert_eq!(grid.ports.len(), 6 * STATES.len());
+        assert_eq!(grid.ports.len(), 6 * STAGES.len());
         for (port, _) in &grid.ports {
             // SAFETY: code memory is readable, and a patch never changes these bytes.
             assert_eq!(unsafe { *port.function.unwrap().as_ptr().cast::<[u8; 4]>() }, pad);
@@ -105,16 +105,19 @@ fn in_a_program_with_bti_a_jit_needs_pads_unless_it_declines() {
 fn every_action_is_reached_with_bti_enforced() {
     let engine = Engine::builder().branch_protection(true).build().unwrap();
     let callee = asm::install(&engine, &asm::returning(5)).unwrap();
-    let object = [1_u64, 5];
+    let objects = [[1_u64, 5], [2, 5]];
     let actions =
         [Action::call(callee.start()), Action::constant(5), Action::field64(8), Action::field32(8)];
     for (action, way) in actions.into_iter().flat_map(|it| Way::MACHINE.map(|way| (it, way))) {
         let family = engine.family(Key::arg(0).load64(0), move |_| action).build().unwrap();
         let site = family.site(SELECTOR);
         let port = Port::open(&site, way);
-        for _miss_then_hit in 0..2 {
-            // SAFETY: the object has a key and a field.
-            assert_eq!(unsafe { port.call(object.as_ptr() as u64, 0) }, 5);
+        // A stub for one case, the cold stub and then a stub for both each run the action.
+        for object in &objects {
+            for _ in 0..COLD_CALLS + 3 {
+                // SAFETY: the object has a key and a field.
+                assert_eq!(unsafe { port.call(object.as_ptr() as u64, 0) }, 5);
+            }
         }
     }
 }

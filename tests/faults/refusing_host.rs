@@ -3,7 +3,7 @@
 use picache::{Engine, EngineBuilder, Error, Scope, SiteState};
 use picache_testkit::grid::{Grid, OWN_WAYS, exercise, redefine};
 use picache_testkit::port::{Port, Way};
-use picache_testkit::world::{STATES, World};
+use picache_testkit::world::{STAGES, Stage, World};
 
 use crate::interpose;
 use crate::process::{Child, isolated, limit};
@@ -177,16 +177,17 @@ fn sites_that_are_only_looked_up_need_no_barrier() {
 
 #[test]
 fn an_ordinary_miss_makes_no_system_call() {
-    type Ports<'a> = [(Port<'a>, SiteState)];
+    type Ports<'a> = [(Port<'a>, Stage)];
     isolated(|| {
         let world = World::new();
-        let cells = Way::ALL.iter().flat_map(|&way| STATES.map(|state| (way, state)));
-        let sites: Vec<_> = cells.map(|(way, state)| (world.site_for(state), way, state)).collect();
+        let cells = Way::ALL.iter().flat_map(|&way| STAGES.map(|stage| (way, stage)));
+        let sites: Vec<_> =
+            cells.map(|(way, stage)| (world.site_for(stage.state), way, stage)).collect();
         let under_filter = |body: &dyn Fn(&Ports<'_>)| {
             Child::start(|| {
                 let ports: Vec<_> = sites
                     .iter()
-                    .map(|(site, way, state)| (Port::open(site, *way), *state))
+                    .map(|(site, way, stage)| (Port::open(site, *way), *stage))
                     .collect();
                 // SAFETY: a child has one thread.
                 unsafe { crate::heap::stock(16 << 20) };
@@ -197,7 +198,7 @@ fn an_ordinary_miss_makes_no_system_call() {
             })
         };
         let link_all = |ports: &Ports<'_>| {
-            ports.iter().for_each(|(port, state)| _ = world.warm(port, *state));
+            ports.iter().for_each(|(port, stage)| _ = world.warm_to(port, *stage));
             assert!(world.engine.stats().stubs > 10);
         };
         under_filter(&link_all).succeeds();

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use picache::{Action, Code, Engine, Key, Site, SiteOptions, SiteState, UnwindInfo};
 use picache_testkit::asm::{self, Forwarder};
 use picache_testkit::grid::{Grid, OWN_WAYS, reclaim};
-use picache_testkit::port::{Port, Way};
-use picache_testkit::world::{CLASSES, STATES, World};
+use picache_testkit::port::{Port, Way, is_cold};
+use picache_testkit::world::{CLASSES, STAGES, World};
 
 use crate::frames::Frames;
 use crate::null_receiver::registers;
@@ -113,14 +113,17 @@ fn frames_of(ports: &[&Port<'_>]) -> Frames {
     Frames::register(&functions, Forwarder::aligned().bytes.len())
 }
 
-fn sample_every_state(world: &World, ways: &[Way]) {
-    for (&way, state) in ways.iter().flat_map(|way| STATES.map(|state| (way, state))) {
-        let site = world.site_for(state);
+fn sample_every_stage(world: &World, ways: &[Way]) {
+    for (&way, stage) in ways.iter().flat_map(|way| STAGES.map(|stage| (way, stage))) {
+        let site = world.site_for(stage.state);
         // Otherwise a bound site has no stub, and loads nothing.
-        site.set_counting(state == SiteState::Bound);
+        site.set_counting(stage.state == SiteState::Bound);
         let port = Port::open(&site, way);
         let _frames = (way != Way::Entry).then(|| frames_of(&[&port]));
-        world.warm(&port, state);
+        world.warm_to(&port, stage);
+        assert_eq!(is_cold(&site), stage.is_cold);
+        // The miss makes a polymorphic site cold, so the fault is also tried before it.
+        assert_eq!(lost_in(&port, []), 0, "{way:?}: {}", site.dump());
         let hit_and_miss = [0, CLASSES - 1].map(|class| world.receiver(class));
         assert_eq!(lost_in(&port, hit_and_miss), 0, "{way:?}: {}", site.dump());
     }
@@ -130,14 +133,14 @@ fn sample_every_state(world: &World, ways: &[Way]) {
 fn entries_unwind_in_a_child_too() {
     isolated(|| {
         let world = World::on(sampled_engine(UnwindInfo::All));
-        sample_every_state(&world, &[Way::Entry, Way::Foreign]);
-        Child::start(|| sample_every_state(&world, &[Way::Entry])).succeeds();
+        sample_every_stage(&world, &[Way::Entry, Way::Foreign]);
+        Child::start(|| sample_every_stage(&world, &[Way::Entry])).succeeds();
     });
 }
 
 #[test]
 fn every_way_unwinds_among_the_vms_blocks() {
-    isolated(|| sample_every_state(&World::on(sampled_engine(UnwindInfo::All)), &Way::MACHINE));
+    isolated(|| sample_every_stage(&World::on(sampled_engine(UnwindInfo::All)), &Way::MACHINE));
 }
 
 #[test]

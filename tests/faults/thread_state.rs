@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::hint::black_box;
 
 use picache_testkit::grid::before_each_miss;
-use picache_testkit::port::{Port, Way};
+use picache_testkit::port::Way;
 use picache_testkit::world::World;
 
 /// `FE_TOWARDZERO` and `FE_UPWARD`.
@@ -42,8 +42,8 @@ fn state() -> (Option<c_int>, c_int, c_int, u32) {
 
 #[test]
 fn a_miss_undoes_what_was_done_to_them() {
-    before_each_miss(&Way::MACHINE, |world, site, way, class| {
-        let port = Port::open(&site, way);
+    before_each_miss(&Way::MACHINE, |world, site, approach, class| {
+        let port = approach.open(&site);
         world.intercept(|_, action| {
             set(libc::EINTR, ROUNDINGS[1], ALL_EXCEPTIONS & !INVALID);
             action

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use picache::{Action, Engine};
 use picache_testkit::asm::Forwarder;
 use picache_testkit::grid::{before_each_miss, each_calling_slot, redefine};
-use picache_testkit::port::{Port, Way};
+use picache_testkit::port::Way;
 use picache_testkit::world::{self, DefinitionWord, World};
 
 use crate::frames::Frames;
@@ -61,9 +61,9 @@ fn leaves_resolver(
     catch: impl Fn(&dyn Fn()) -> c_int,
 ) {
     let heaps = std::cell::RefCell::new(Vec::new());
-    before_each_miss(&Way::ALL, |world: &World, site, way, class| {
-        let port = Port::open(&site, way);
-        let has_frame = matches!(way, Way::Attached | Way::Unaligned | Way::Foreign);
+    before_each_miss(&Way::ALL, |world: &World, site, approach, class| {
+        let port = approach.open(&site);
+        let has_frame = matches!(approach.way, Way::Attached | Way::Unaligned | Way::Foreign);
         let len = Forwarder::aligned().bytes.len();
         let _info = port.function.filter(|_| has_frame).map(|at| Frames::register(&[at], len));
 

@@ -10,7 +10,7 @@ use picache_testkit::block::Memory;
 use picache_testkit::gates::{Gated, Inlined, SETTINGS};
 use picache_testkit::grid::{Grid, OWN_WAYS, before_each_miss, reclaim, redefine};
 use picache_testkit::port::{Port, Way};
-use picache_testkit::world::{SELECTOR, World};
+use picache_testkit::world::{SELECTOR, Stage, World};
 
 use crate::imports::{Call, calls_during, with_policy};
 
@@ -34,8 +34,8 @@ fn assert_barrier_follows_edit(code: *const u8, len: usize, change: impl FnOnce(
 
 #[test]
 fn rule_3_a_miss_makes_no_system_call_but_to_flush() {
-    before_each_miss(&Way::ALL, |world, site, way, class| {
-        let (port, resolutions) = (Port::open(&site, way), world.resolutions());
+    before_each_miss(&Way::ALL, |world, site, approach, class| {
+        let (port, resolutions) = (approach.open(&site), world.resolutions());
         assert_eq!(calls_during(|| _ = world.call(&port, class)), []);
         assert_eq!(world.resolutions(), resolutions + 1);
     });
@@ -62,11 +62,12 @@ fn rule_5_code_is_covered_before_its_pointer_is_given_out() {
 fn rule_6_an_invalidation_patches_and_then_waits() {
     let len = Forwarder::aligned().bytes.len();
     for way in [Way::Attached, Way::Foreign] {
-        for state in [SiteState::Monomorphic, SiteState::Polymorphic, SiteState::Bound] {
+        let states = [SiteState::Monomorphic, SiteState::Polymorphic, SiteState::Bound];
+        for stage in states.map(Stage::hot).into_iter().chain([Stage::COLD]) {
             let world = World::new();
-            let site = world.site_for(state);
+            let site = world.site_for(stage.state);
             let port = Port::open(&site, way);
-            world.warm(&port, state);
+            world.warm_to(&port, stage);
             let invalidate = || redefine(&world, 100).unwrap();
             assert_barrier_follows_edit(port.function.unwrap().as_ptr(), len, invalidate);
             assert_eq!(calls_during(invalidate), [], "a finished barrier covers every edit");

@@ -67,15 +67,18 @@ fn assert_flushed(code: *const u8, change: impl FnOnce()) {
 
 #[test]
 fn a_miss_flushes_its_stub_and_its_word() {
-    before_each_miss(&[Way::Attached, Way::Unaligned, Way::Entry], |world, site, way, class| {
-        let port = Port::open(&site, way);
-        assert_flushed(port.function.unwrap().as_ptr(), || {
-            world.call(&port, class);
-            // A megamorphic site's miss may change only a table.
-            site.reset().unwrap();
-            world.call(&port, class);
-        });
-    });
+    before_each_miss(
+        &[Way::Attached, Way::Unaligned, Way::Entry],
+        |world, site, approach, class| {
+            let port = approach.open(&site);
+            assert_flushed(port.function.unwrap().as_ptr(), || {
+                world.call(&port, class);
+                // A megamorphic site's miss may change only a table.
+                site.reset().unwrap();
+                world.call(&port, class);
+            });
+        },
+    );
 }
 
 #[test]

@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 
 use picache::{Engine, SiteState};
-use picache_testkit::port::{Port, Way};
-use picache_testkit::world::{STATES, World};
+use picache_testkit::port::{Port, Way, is_cold};
+use picache_testkit::world::{STAGES, World};
 use windows_sys::Win32::Foundation::EXCEPTION_ACCESS_VIOLATION;
 use windows_sys::Win32::System::Diagnostics::Debug::{
     AddVectoredExceptionHandler, EXCEPTION_CONTINUE_EXECUTION, EXCEPTION_CONTINUE_SEARCH,
@@ -33,17 +33,18 @@ unsafe extern "system" fn on_exception(exception: *mut EXCEPTION_POINTERS) -> i3
 }
 
 #[test]
-fn faults_in_every_state_that_loads_a_key() {
+fn faults_in_every_stage_that_loads_a_key() {
     let world = World::new();
     ENGINE.set(Some(world.engine.clone()));
     // SAFETY: the handler takes only faults in this engine's stubs.
     unsafe { AddVectoredExceptionHandler(1, Some(on_exception)) };
-    for (way, state) in Way::MACHINE.into_iter().flat_map(|way| STATES.map(|it| (way, it))) {
-        let site = world.site_for(state);
+    for (way, stage) in Way::MACHINE.into_iter().flat_map(|way| STAGES.map(|it| (way, it))) {
+        let site = world.site_for(stage.state);
         // A bound site loads the key only to count it.
-        site.set_counting(state == SiteState::Bound);
+        site.set_counting(stage.state == SiteState::Bound);
         let port = Port::open(&site, way);
-        world.warm(&port, state);
+        world.warm_to(&port, stage);
+        assert_eq!(is_cold(&site), stage.is_cold);
         let before = site.profile();
         // SAFETY: the handler returns from the call that faults.
         assert_eq!(unsafe { port.call(0, 0) }, CAUGHT, "{}", site.dump());

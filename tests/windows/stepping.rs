@@ -10,8 +10,8 @@ use picache_testkit::asm::{self, Form, OwnRegisters};
 use picache_testkit::block::MEMORIES;
 use picache_testkit::gates::{Inlined, SETTINGS};
 use picache_testkit::grid::{before_each_miss, each_calling_slot};
-use picache_testkit::port::{Port, Way};
-use picache_testkit::world::{self, STATES, World};
+use picache_testkit::port::{Port, Way, heat, is_cold};
+use picache_testkit::world::{self, STAGES, World};
 
 use crate::stepper::{Trace, step_through, step_through_slot};
 use crate::unwinder::FunctionTable;
@@ -50,13 +50,19 @@ fn misses_then_hits(family: &Family, calls: &[(u64, u64, u64)]) -> Vec<Trace> {
         let port = Port::open(&site, way);
         let _table = FunctionTable::for_port(&port, way);
         // A case that a site had before it went megamorphic reaches the table by a second miss.
-        for round in 0..3 {
+        // In the last round a polymorphic site has left the cold stub for its own.
+        for round in 0..4 {
+            if round == 3 {
+                // SAFETY: each test's calls suit its family.
+                heat(|| unsafe { port.call(calls[0].0, calls[0].1) });
+                assert!(!is_cold(&site));
+            }
             for &(receiver, argument, result) in &calls[..count] {
                 // SAFETY: each test's calls suit its family.
                 let trace = unsafe { keeps_the_rules(port.function.unwrap(), receiver, argument) };
-                let wanted = (result, [1, trace.misses, 0][round]);
+                let wanted = (result, [1, trace.misses, 0, 0][round]);
                 assert_eq!((trace.result, trace.misses), wanted, "{way:?}: {}", site.dump());
-                hits.extend((round == 2).then_some(trace));
+                hits.extend((round >= 2).then_some(trace));
             }
         }
     }
@@ -79,26 +85,26 @@ fn crowded_result(object: &Object) -> u64 {
 }
 
 #[test]
-fn a_hit_in_every_state() {
-    for (way, state) in Way::MACHINE.into_iter().flat_map(|way| STATES.map(|it| (way, it))) {
+fn a_hit_in_every_stage() {
+    for (way, stage) in Way::MACHINE.into_iter().flat_map(|way| STAGES.map(|it| (way, it))) {
         let world = World::new();
-        let site = world.site_for(state);
+        let site = world.site_for(stage.state);
         let port = Port::open(&site, way);
         let _table = FunctionTable::for_port(&port, way);
-        for class in 0..world.warm(&port, state) {
+        for class in 0..world.warm_to(&port, stage) {
             // SAFETY: the object suits the family.
             let hit = unsafe { keeps_the_rules(port.function.unwrap(), world.receiver(class), 0) };
-            assert_eq!((hit.result, hit.misses), (class as u64, 0), "{way:?}, {state}");
+            assert_eq!((hit.result, hit.misses), (class as u64, 0), "{way:?}, {stage:?}");
             assert!(hit.addresses.iter().any(|&pc| world.engine.is_stub(pc as usize)));
         }
     }
 }
 
 #[test]
-fn a_miss_in_every_state() {
-    before_each_miss(&Way::MACHINE, |world, site, way, class| {
-        let port = Port::open(&site, way);
-        let _table = FunctionTable::for_port(&port, way);
+fn a_miss_in_every_stage() {
+    before_each_miss(&Way::MACHINE, |world, site, approach, class| {
+        let port = approach.open(&site);
+        let _table = FunctionTable::for_port(&port, approach.way);
         // SAFETY: the object suits the family.
         let miss = unsafe { keeps_the_rules(port.function.unwrap(), world.receiver(class), 0) };
         assert_eq!((miss.result, miss.misses), (class as u64, 1));

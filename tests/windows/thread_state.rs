@@ -3,7 +3,7 @@
 use std::arch::asm;
 
 use picache_testkit::grid::before_each_miss;
-use picache_testkit::port::{Port, Way};
+use picache_testkit::port::Way;
 use windows_sys::Win32::Foundation::{GetLastError, SetLastError};
 
 /// MXCSR as a thread starts, and its bits for rounding.
@@ -35,8 +35,8 @@ fn state() -> (u32, i32, u32) {
 
 #[test]
 fn a_miss_undoes_what_was_done_to_them() {
-    before_each_miss(&Way::ALL, |world, site, way, class| {
-        let (port, resolutions) = (Port::open(&site, way), world.resolutions());
+    before_each_miss(&Way::ALL, |world, site, approach, class| {
+        let (port, resolutions) = (approach.open(&site), world.resolutions());
         let callers = (5, 34, USUAL | TOWARD_ZERO);
         // A lookup is an ordinary call, whose resolver must keep the modes itself.
         let mxcsr = if port.function.is_some() { USUAL | UPWARD } else { callers.2 };

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use picache::{Action, Engine, Register};
 use picache_testkit::grid::{before_each_miss, each_calling_slot, redefine};
-use picache_testkit::port::{Port, Way};
+use picache_testkit::port::Way;
 use picache_testkit::world::{self, DefinitionWord};
 use windows_sys::Win32::System::Diagnostics::Debug::RtlCaptureContext;
 
@@ -15,9 +15,9 @@ use crate::unwinder::{CALLEE_SAVED, Context, FunctionTable};
 
 #[test]
 fn by_panic() {
-    before_each_miss(&Way::ALL, |world, site, way, class| {
-        let port = Port::open(&site, way);
-        let _table = FunctionTable::for_port(&port, way);
+    before_each_miss(&Way::ALL, |world, site, approach, class| {
+        let port = approach.open(&site);
+        let _table = FunctionTable::for_port(&port, approach.way);
         let (cases, held) = (site.profile().cases, Arc::new(()));
         let weak = Arc::downgrade(&held);
         world.intercept(move |_, _| -> Action {
@@ -83,9 +83,9 @@ fn by_panic_from_the_callee_of_a_slot() {
 
 #[test]
 fn an_unwinder_gets_the_registers_as_a_collector_left_them() {
-    before_each_miss(&Way::MACHINE, |world, site, way, class| {
-        let port = Port::open(&site, way);
-        let _table = FunctionTable::for_port(&port, way);
+    before_each_miss(&Way::MACHINE, |world, site, approach, class| {
+        let port = approach.open(&site);
+        let _table = FunctionTable::for_port(&port, approach.way);
         world.intercept(|miss, _| {
             let (caller, mut context) = (miss.caller().unwrap(), Context::default());
             let mut moved = CALLEE_SAVED.map(|number| 1000 + u64::from(number));

@@ -10,7 +10,7 @@ use fastrand::Rng;
 use picache::{Action, CodePtr, Engine, Family, Key, Scope, Site, SiteOptions};
 use picache_testkit::asm;
 use picache_testkit::grid::reclaim;
-use picache_testkit::port::{Port, Way};
+use picache_testkit::port::{Port, Way, heat};
 
 /// The number of objects. The first few are selectors, and the rest are classes. Any may be a
 /// constant.
@@ -103,6 +103,10 @@ fn wave(family: &Family, heap: &Mutex<Heap>, random: &mut Rng) {
             }
             5 => site.reorder(),
             6 => crowd.retain(|_| random.u8(..8) == 0),
+            7 => {
+                // SAFETY: keys load nothing, and methods read no argument.
+                heat(|| unsafe { ports[index].call(address(SELECTORS), 0) });
+            }
             _ => {
                 for class in SELECTORS..SELECTORS + classes {
                     let (action, result) = heap.lock().unwrap().answer(selector, class);

@@ -3,7 +3,7 @@
 use picache::{Action, Engine, Key, SiteOptions};
 use picache_testkit::asm;
 use picache_testkit::gates::{Inlined, SETTINGS};
-use picache_testkit::port::{Port, Way};
+use picache_testkit::port::{Port, Way, heat, is_cold};
 
 use super::{MOVES, SELECTOR, call, family, key, misses, shift, site};
 
@@ -22,6 +22,7 @@ fn a_stub_that_fits_is_rewritten_with_no_patch_and_no_memory() {
             }
         };
         call_all(0);
+        heat(|| call(&ports[0], key(0)));
         let before = engine.stats();
         shift(&family, 0x1000);
         call_all(0x1000);
@@ -31,7 +32,27 @@ fn a_stub_that_fits_is_rewritten_with_no_patch_and_no_memory() {
         for class in 0..classes {
             call(&ports[1], key(class) + 0x1000);
         }
+        heat(|| call(&ports[1], key(0) + 0x1000));
         assert_eq!((engine.stats().stubs, engine.stats().stub_users), (1, 2));
+    }
+}
+
+#[test]
+fn cold_cases_are_rewritten_with_no_patch_and_no_memory() {
+    for way in Way::MACHINE {
+        let engine = Engine::new().unwrap();
+        let family = family(&engine);
+        let site = site(&family, SiteOptions::new());
+        let port = Port::open(&site, way);
+        let mut keys = [0, 1, 2].map(key);
+        assert_eq!(keys.map(|key| call(&port, key)), keys.map(|key| key + 8));
+        let before = engine.stats();
+        for by in MOVES {
+            shift(&family, by);
+            keys = keys.map(|key| key.wrapping_add(by));
+            assert_eq!(keys.map(|key| call(&port, key)), keys.map(|key| key + 8));
+        }
+        assert_eq!((is_cold(&site), engine.stats()), (true, before));
     }
 }
 
@@ -80,6 +101,7 @@ fn a_full_budget_only_makes_calls_slow() {
     let port = Port::open(&site, Way::Attached);
     call(&port, key(0));
     call(&port, key(1));
+    heat(|| call(&port, key(1)));
     let _hoard = Vec::from_iter(std::iter::from_fn(|| engine.allocate(16).ok()));
     shift(&family, MOVES[1]);
     for key in [0, 1, 0].map(|class| key(class) + MOVES[1]) {

@@ -6,7 +6,7 @@ use picache::{
     Action, Engine, Key, Operand, Profile, Program, Role, Scope, SiteOptions, SiteState, Value,
     WordRole,
 };
-use picache_testkit::port::{Port, Way};
+use picache_testkit::port::{Port, Way, heat};
 use picache_testkit::world::{INTERFACE, World};
 
 use super::{MOVES, SELECTOR, USER_WORD, call, family, key, misses, relocate, shift, site};
@@ -14,9 +14,11 @@ use crate::in_every_state;
 
 #[test]
 fn sites_keep_their_state_counts_and_answers() {
-    let settings =
-        [1, 3, 8, 40].into_iter().flat_map(|classes| [(classes, false), (classes, true)]);
-    for (way, (classes, counts)) in settings.flat_map(|setting| Way::ALL.map(|way| (way, setting)))
+    let settings = [1, 3, 8, 40]
+        .into_iter()
+        .flat_map(|it| [(it, false, false), (it, false, true), (it, true, false)]);
+    for (way, (classes, counts, is_hot)) in
+        settings.flat_map(|setting| Way::ALL.map(|way| (way, setting)))
     {
         let family = family(&Engine::new().unwrap());
         let site = site(&family, SiteOptions::new().counting(counts));
@@ -28,6 +30,9 @@ fn sites_keep_their_state_counts_and_answers() {
         };
         call_all(0);
         call_all(0);
+        if is_hot {
+            heat(|| call(&port, key(0)));
+        }
         let asked = misses(&family);
         let mut base = 0_u64;
         for by in MOVES {
@@ -58,7 +63,8 @@ fn sites_keep_their_state_counts_and_answers() {
 
 #[test]
 fn two_keys_and_two_selectors_may_swap() {
-    for (way, classes) in Way::ALL.into_iter().flat_map(|way| [(way, 2), (way, 20)]) {
+    let settings = |way| [(way, 2, false), (way, 2, true), (way, 20, false)];
+    for (way, classes, is_hot) in Way::ALL.into_iter().flat_map(settings) {
         let family = Engine::new()
             .unwrap()
             .family(Key::arg(0), |miss| Action::constant(miss.key() * 10 + miss.selector()));
@@ -68,6 +74,9 @@ fn two_keys_and_two_selectors_may_swap() {
         for port in ports.iter().chain(&ports) {
             for key in 1..=classes {
                 call(port, key);
+            }
+            if is_hot {
+                heat(|| call(port, 1));
             }
         }
         let swapped = |word| if word <= 2 { 3 - word } else { word };
