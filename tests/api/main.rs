@@ -6,6 +6,11 @@
 mod arguments;
 #[cfg(machine_code)]
 mod attaching;
+#[cfg(machine_code)]
+mod bulk_attaching;
+mod bulk_making;
+#[cfg(machine_code)]
+mod cold_sites;
 mod handlers;
 #[cfg(machine_code)]
 mod inline_slots;
@@ -19,17 +24,22 @@ mod no_machine_code;
 mod peeking;
 mod profiles;
 mod readme;
+mod recovery;
 mod refusals;
 mod relocation;
 #[cfg(machine_code)]
 mod shapes;
 #[cfg(machine_code)]
 mod sharing;
+mod single_threaded;
 #[cfg(machine_code)]
 mod slot_states;
 mod spacing;
 mod states;
+mod storms;
+mod tables;
 mod two_words;
+mod wants_reclaim;
 mod watches;
 
 use picache::SiteState;

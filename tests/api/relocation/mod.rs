@@ -6,6 +6,7 @@ mod deaths;
 mod large_heap;
 #[cfg(machine_code)]
 mod machine_code;
+mod minor;
 mod moves;
 
 use picache::{Action, Engine, Family, Key, Report, Site, SiteOptions, WordRole};
