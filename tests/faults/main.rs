@@ -35,5 +35,6 @@ mod sampling;
 mod stack;
 mod stale_host;
 mod sweeps;
+mod table_bytes;
 mod thread_state;
 mod unwinding;
