@@ -42,8 +42,15 @@ fn resolver(miss: &mut Miss<'_>) -> Answer {
     Action::constant(miss.selector()).depends_on(miss.selector())
 }
 
+/// It does not recover, since the bystanders are idle, and would be tried and evicted.
 pub fn family(engine: &Engine) -> FamilyBuilder {
-    engine.family(Key::arg(0), resolver).relink_limit(0)
+    engine.family(Key::arg(0), resolver).relink_limit(0).recovery(false)
+}
+
+/// Makes a lookup twice, since a large table takes an answer only when it is asked for again.
+pub fn twice(lookup: impl Fn() -> Action) {
+    lookup();
+    lookup();
 }
 
 /// A handler that differs for each `number`.
@@ -130,10 +137,12 @@ impl Crowd {
         for word in words(count) {
             add_compiled_site(&main_family, word);
             main_family.name_selector(word, "bystander").unwrap();
-            main_family.lookup_with(COMMON_SELECTOR, word, |_| {
-                Action::call_with(COMMON_CODE, word).depends_on(word)
+            twice(|| {
+                main_family.lookup_with(COMMON_SELECTOR, word, |_| {
+                    Action::call_with(COMMON_CODE, word).depends_on(word)
+                })
             });
-            by_name.lookup2(COMMON_SELECTOR, COMMON_KEY, word);
+            twice(|| by_name.lookup2(COMMON_SELECTOR, COMMON_KEY, word));
         }
         for word in words(count / 4) {
             by_operands.lookup2(word, COMMON_KEY, COMMON_KEY);
@@ -148,6 +157,8 @@ impl Crowd {
             forget(megamorphic_site(&idle, word));
             main_family.handler(&program(word)).unwrap();
         }
+
+        assert!(engine.stats().hashed_answers > 2 * count);
 
         let function = Function::new(&engine);
         let busy_slot = function.attach_slot(&busy_site);

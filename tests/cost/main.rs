@@ -3,6 +3,7 @@
 
 mod busy_site;
 mod crowd;
+mod old_records;
 mod operations;
 mod pages;
 
@@ -36,6 +37,7 @@ fn allowed_pages(in_smallest_crowd: usize) -> usize {
 fn cost_follows_the_records_that_change() {
     pages::watch_this_thread();
     busy_site::check();
+    old_records::check();
     no_operation_walks_its_bystanders();
 }
 

@@ -5,10 +5,10 @@
 
 use std::mem::forget;
 
-use picache::{Action, Family, Scope, Site, SiteOptions, SlotOptions};
+use picache::{Action, Family, Scope, Site, SiteOptions, SitePlace, SlotOptions};
 
 use crate::crowd::{
-    self, COMMON_CODE, COMMON_KEY, COMMON_SELECTOR, Crowd, EMPTY_SELECTOR, Function,
+    self, COMMON_CODE, COMMON_KEY, COMMON_SELECTOR, Crowd, EMPTY_SELECTOR, Function, twice,
 };
 use crate::pages::touched_by;
 
@@ -54,6 +54,16 @@ fn rewriting_of(crowd: &Crowd, function: &Function) -> usize {
 
 pub const SITES: &[(&str, Operation)] = &[
     ("make and drop a site", |crowd, word| touched_by(|| drop(crowd.family.site(word)))),
+    ("make and attach sites in bulk", |crowd, word| {
+        let (Function { code, layout }, options) =
+            (Function::new(&crowd.engine), SlotOptions::new());
+        touched_by(|| {
+            let sites = crowd.family.sites([(word, SiteOptions::new())]).unwrap();
+            let call = SitePlace::call(&sites[0], layout.branch);
+            let place = call.with_slot(layout.slot, layout.fallback, &options);
+            drop(code.attach_all(&[place]).unwrap());
+        })
+    }),
     ("miss", |crowd, word| {
         let site = compiled_site(&crowd.family, word);
         touched_by(|| _ = site.lookup(COMMON_KEY))
@@ -63,7 +73,7 @@ pub const SITES: &[(&str, Operation)] = &[
         touched_by(|| drop(crowd::megamorphic_site(&crowd.family, COMMON_SELECTOR)))
     }),
     ("add to a crowded table", |crowd, word| {
-        touched_by(|| _ = crowd.family.lookup(COMMON_SELECTOR, word))
+        touched_by(|| twice(|| crowd.family.lookup(COMMON_SELECTOR, word)))
     }),
     ("start a table", |crowd, word| touched_by(|| _ = crowd.family.lookup(word, COMMON_KEY))),
     ("count and reorder", |crowd, word| {
@@ -159,15 +169,15 @@ pub const INVALIDATIONS: &[(&str, Operation)] = &[
         invalidation_of(&site, Scope::pair(word, COMMON_KEY))
     }),
     ("a pair with a common selector", |crowd, word| {
-        crowd.family.lookup(COMMON_SELECTOR, word);
+        twice(|| crowd.family.lookup(COMMON_SELECTOR, word));
         removal_from_table(&crowd.family, Scope::pair(COMMON_SELECTOR, word))
     }),
     ("a pair of a name and a common key", |crowd, word| {
-        crowd.by_name.lookup2(COMMON_SELECTOR, COMMON_KEY, word);
+        twice(|| crowd.by_name.lookup2(COMMON_SELECTOR, COMMON_KEY, word));
         removal_from_table(&crowd.by_name, Scope::pair(word, COMMON_KEY))
     }),
     ("a pair of a common selector and a key, with names", |crowd, word| {
-        crowd.by_name.lookup2(COMMON_SELECTOR, word, word + 1);
+        twice(|| crowd.by_name.lookup2(COMMON_SELECTOR, word, word + 1));
         removal_from_table(&crowd.by_name, Scope::pair(COMMON_SELECTOR, word))
     }),
     ("a pair with a common key, with two keys", |crowd, word| {
@@ -249,6 +259,7 @@ pub const FAMILIES: &[(&str, Operation)] = &[
         // SAFETY: there is one thread, and it is in no call.
         touched_by(|| unsafe { crowd.engine.reclaim(epoch) }.unwrap())
     }),
+    ("ask whether to reclaim", |crowd, _| touched_by(|| assert!(!crowd.engine.wants_reclaim()))),
     ("reclaim nothing", |crowd, _| touched_by(|| crowd.reclaim())),
     ("reclaim a stub, and arm a slot again", |crowd, word| {
         let site = compiled_site(&crowd.family, word);
