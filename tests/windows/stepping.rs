@@ -59,9 +59,14 @@ fn misses_then_hits(family: &Family, calls: &[(u64, u64, u64)]) -> Vec<Trace> {
             }
             for &(receiver, argument, result) in &calls[..count] {
                 // SAFETY: each test's calls suit its family.
-                let trace = unsafe { keeps_the_rules(port.function.unwrap(), receiver, argument) };
+                let mut trace =
+                    unsafe { keeps_the_rules(port.function.unwrap(), receiver, argument) };
                 let wanted = (result, [1, trace.misses, 0, 0][round]);
                 assert_eq!((trace.result, trace.misses), wanted, "{way:?}: {}", site.dump());
+                // The cold stub also reads a call's return address, to tell whose cases to compare.
+                if is_cold(&site) {
+                    trace.stack_offsets.remove(&0);
+                }
                 hits.extend((round >= 2).then_some(trace));
             }
         }
