@@ -3,7 +3,7 @@
 use std::mem::ManuallyDrop;
 
 use picache::{Action, Engine, Error, Family, Key, Scope, Site, SiteOptions, SiteState};
-use picache_testkit::port::Way;
+use picache_testkit::port::{Way, is_cold};
 
 use crate::in_every_state;
 
@@ -25,6 +25,11 @@ fn a_peek_finds_what_calls_have_cached_and_changes_nothing() {
         // A call through the VM's own tables caches nothing.
         let is_cached = !matches!(state, SiteState::Vtable | SiteState::Itable);
         (0..classes).for_each(|class| _ = world.call(port, class));
+        // A site that calls have made cold shows its cases only once a lookup wants one.
+        if is_cold(site) {
+            assert!((0..classes).all(|class| site.peek(world.key(class)).is_none()));
+            site.lookup(world.key(0));
+        }
         let peeked = Vec::from_iter((0..=classes).map(|class| site.peek(world.key(class))));
         assert_eq!(
             (site.profile(), peeked[classes].is_some()),

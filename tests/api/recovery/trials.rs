@@ -295,6 +295,8 @@ fn with_recovery_off_nothing_is_forgotten() {
             check(&port, (0..width).chain(0..width));
             let before = family.engine().stats();
             run(&port, [1], 100);
+            // A cold site shows peeks nothing until a lookup has missed there.
+            site.lookup(1);
             assert!((0..width).all(|key| site.peek(key).is_some()));
             let after = family.engine().stats();
             assert_eq!((after.trials, after.evictions, after.sites(state)), (0, 0, 1));
