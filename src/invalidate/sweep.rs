@@ -21,7 +21,7 @@
 
 use crate::cache::{Input, SiteCell, SiteRules};
 use crate::family::{FamilyCore, Shard};
-use crate::id::{SiteIndex, SiteRef};
+use crate::id::{SiteId, SiteIndex, SiteRef};
 use crate::observe::{Affected, Case, Cause, Event};
 use crate::os::{Host, Os};
 use crate::selection::{Replacement, Selection};
@@ -130,11 +130,11 @@ impl<'a> Sweep<'a> {
 
     fn sweep_sites_and_watches(&mut self, shard_count: u8, selection: &Selection, edit: Edit) {
         mutant!("watches-swept-first", {
-            self.fire_watches(selection);
+            self.fire_watches(selection, None);
             return self.sweep_sites(shard_count, selection, edit);
         });
         self.sweep_sites(shard_count, selection, edit);
-        self.fire_watches(selection);
+        self.fire_watches(selection, None);
     }
 
     /// Takes one step in each shard in turn, so that a miss finds its own shard unlocked most of
@@ -200,13 +200,14 @@ impl<'a> Sweep<'a> {
         history.any_since(invalidations_seen, |later| later.may_select_result_of(replacement))
     }
 
-    /// Fires the watches that hold something in `selection` (rule `watches`).
-    fn fire_watches(&mut self, selection: &Selection) {
+    /// Fires the watches that hold something in `selection` (rule `watches`), and notes the sites
+    /// that have forgotten something in it: all of them, or only `one_site`.
+    fn fire_watches(&mut self, selection: &Selection, one_site: Option<SiteId>) {
         // The family's lock is held until their watchpoints are closed. Otherwise a second
         // invalidation of the same answer would find no watch left, and could return while a
         // watchpoint was still open.
         let mut state = self.family.lock();
-        let assumers = state.watches.take_matching(selection);
+        let assumers = state.watches.take_matching(selection, one_site);
         mutant!("watches-fired-unlocked", { drop(state) });
         for assumer in assumers {
             match assumer {
@@ -228,7 +229,7 @@ impl<'a> Sweep<'a> {
         let mut shard = family.lock_shard(cell.shard());
         let selection = all_answers_for(shard.cache.rules(cell.index()));
         self.invalidate_tables(&selection, Cause::Site);
-        self.fire_watches(&selection);
+        self.fire_watches(&selection, Some(shard.cache.reference(cell.index()).id));
         self.events.extend(shard.change(
             family,
             cell.index(),

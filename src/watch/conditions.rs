@@ -153,24 +153,37 @@ impl Conditions {
         }
     }
 
-    /// Ends each condition that is in `selection`, and returns who is to be told.
-    pub fn take_matching(&mut self, selection: &Selection) -> Vec<Assumer> {
+    /// Ends each condition that is in `selection`, and returns who is to be told. An invalidation
+    /// of `one_site` leaves alone what other sites have forgotten, as it does their cases.
+    pub fn take_matching(
+        &mut self,
+        selection: &Selection,
+        one_site: Option<SiteId>,
+    ) -> Vec<Assumer> {
         let mut assumers = Vec::new();
         for id in self.index.holders(selection) {
             let Condition { assumer, assumption } = &self.all[id];
-            if assumption.as_ref().is_some_and(|assumption| assumption.is_in(selection)) {
-                assumers.push(assumer.clone());
-                self.end(id);
+            if !assumption.as_ref().is_some_and(|assumption| assumption.is_in(selection)) {
+                continue;
             }
-        }
-        // A report does not say which case has gone. So the VM must give up all that it built upon
-        // cases which the site no longer shows, and needs no report of the others.
-        for assumer in &assumers {
-            if let Assumer::Site(site) = assumer {
-                self.remove_forgotten(site.id);
+            let assumer = assumer.clone();
+            match assumer {
+                Assumer::Watch(_) => self.end(id),
+                Assumer::Site(site) if one_site.is_some_and(|one| one != site.id) => continue,
+                Assumer::Site(site) => self.remove_one_forgotten(site.id, id),
             }
+            assumers.push(assumer);
         }
         assumers
+    }
+
+    fn remove_one_forgotten(&mut self, site: SiteId, id: ConditionId) {
+        let ids = self.forgotten.get_mut(&site).expect("a site that has forgotten a case");
+        ids.retain(|&other| other != id);
+        if ids.is_empty() {
+            self.forgotten.remove(&site);
+        }
+        self.remove(id);
     }
 }
 

@@ -82,12 +82,13 @@ fn a_forgotten_case_that_was_shown_is_reported_once_with_no_event() {
 }
 
 #[test]
-fn one_report_stands_for_all_that_a_site_has_forgotten() {
+fn each_case_that_a_site_has_forgotten_gets_its_own_report() {
     let family = family(&Engine::new().unwrap());
     let site = grown(&family, LIMIT);
     site.profile();
     narrow(&site);
-    assert_eq!([0, 1, 3].map(|key| reported(&family, Scope::key(key)).len()), [1, 0, 0]);
+    assert_eq!(reported(&family, Scope::site(&family.site(0))), [], "that is another site");
+    assert_eq!([0, 1, 3].map(|key| reported(&family, Scope::key(key)).len()), [1, 1, 1]);
     assert_eq!(visited_keys(&family), [KEPT]);
 }
 
