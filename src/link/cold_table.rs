@@ -28,6 +28,8 @@ use crate::words::WordMapper;
 /// The number of buckets is two to this power.
 const BUCKET_BITS: u8 = if Host::IS_MODEL { 1 } else { 9 };
 const BUCKETS: usize = 1 << BUCKET_BITS;
+/// The patch points that a table takes. Under loom it is one more, so that two share a chain.
+const MOST_USERS: usize = if Host::IS_MODEL { BUCKETS + 1 } else { BUCKETS };
 
 /// One key of one patch point, and its action.
 #[repr(C)]
@@ -147,7 +149,7 @@ impl ColdTables {
         let chain = table.chains.entry(bucket).or_default();
         if !chain.iter().any(|own| own.origin == origin.get()) {
             table.users += 1;
-            if table.users == BUCKETS {
+            if table.users == MOST_USERS {
                 self.with_room.pop();
             }
         }
@@ -180,7 +182,7 @@ impl ColdTables {
         } else {
             table.chains.insert(bucket, chain);
         }
-        if table.users == BUCKETS {
+        if table.users == MOST_USERS {
             self.with_room.push(id);
         }
         table.users -= 1;

@@ -158,22 +158,23 @@ fn cold_sites_with_the_same_keys_keep_their_own_answers_and_need_no_more_code() 
 }
 
 #[test]
-fn a_full_cold_table_gives_stubs_to_the_sites_that_are_still_called() {
+fn sites_stay_cold_however_many_there_are() {
+    const SITES: u64 = 5000;
     let family = family();
-    // They fit one shard, and their cases do not fit its table.
-    let sites = sites(&family, 200);
+    // Each shard needs more than one cold table.
+    let sites = sites(&family, SITES);
     let ports = entries(&sites);
-    call_each(&ports, 0..16);
-    let full = family.engine().stats();
-    assert_eq!((full.misses, full.stubs), (200 * 16, 0));
-    assert!(sites[0].dump().contains("cold stub, with 0 cases"), "{}", sites[0].dump());
+    let misses_and_stubs = || {
+        call_each(&ports, 0..3);
+        let stats = family.engine().stats();
+        (stats.misses, stats.stubs)
+    };
+    assert_eq!(misses_and_stubs(), (SITES * 3, 0));
+    assert_eq!(misses_and_stubs(), (SITES * 3, 0));
+    assert!(sites.iter().all(is_cold));
 
-    call_each(&ports, 0..16);
-    assert_eq!([&sites[0], &sites[199]].map(is_cold), [false, true]);
-    assert_eq!(family.engine().stats().misses, full.misses);
-    family.invalidate(Scope::key(3)).unwrap();
-    call_each(&ports, 0..16);
-    assert_eq!(family.engine().stats().misses, full.misses + 200);
+    family.invalidate(Scope::key(1)).unwrap();
+    assert_eq!(misses_and_stubs().0, SITES * 4);
 }
 
 #[test]

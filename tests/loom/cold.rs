@@ -1,5 +1,5 @@
-//! The cold stub and its table (rule `cold-table`). Under loom a cold case serves one call, and the
-//! table has two buckets and is full with eight cases.
+//! The cold stub and its table (rule `cold-table`). Under loom a cold case serves one call, and a
+//! table has two buckets and takes three patch points.
 
 use std::sync::Arc;
 
@@ -84,13 +84,19 @@ fn unlinking_cases_against_a_caller_that_passes_them() {
     }
 }
 
+/// The fourth call has a table of its own.
 #[test]
-fn emptying_a_full_table_against_a_caller() {
+fn invalidate_against_a_caller_in_a_second_table() {
     model::check(|| {
-        let (vm, _doors) = cold_site(Way::Call, 3);
-        let caller = vm.spawn(|vm| vm.call(0, &[OLD]));
-        vm.site.lookup(2);
+        let (vm, doors) = cold_site(Way::Call, 3);
+        let addresses = Vec::from_iter(doors.iter().map(|door| door.address));
+        let caller = vm.spawn(|vm| vm.call(0, &[OLD, NEW]));
+        vm.redefine();
+        vm.invalidate(0);
         caller.join().unwrap();
-        assert!(vm.site.dump().contains("with 0 cases"), "the table was not emptied");
+        vm.settle();
+        for address in addresses {
+            vm.expect(call(address, 0), 0, &[NEW]);
+        }
     });
 }

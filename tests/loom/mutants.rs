@@ -307,11 +307,6 @@ const MUTANTS: &[Mutant] = &[
         symptoms: &["index out of bounds"],
     },
     Mutant {
-        name: "cold-case-freed-at-once",
-        model: "cold::emptying_a_full_table_against_a_caller",
-        symptoms: &["index out of bounds"],
-    },
-    Mutant {
         name: "no-grace-period",
         model: "cold::unlinking_cases_against_a_caller_that_passes_them",
         symptoms: &["index out of bounds"],
