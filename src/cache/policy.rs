@@ -369,7 +369,8 @@ impl SiteInPolicy<'_> {
         if draft.cases().binding().is_some() {
             return Some(Reason::Invalidated(cause));
         }
-        // A case that has outlived a reclaim was worth linking, and so ends a storm.
+        // A case that has outlived a reclaim was worth linking, and so ends a storm. If 16
+        // in a row live for a multiple of 255 rounds, a trial undoes the mistake.
         if let Some(round) = self.state.gained_in.take() {
             let is_short_lived = round == self.now.in_brief();
             let times = &mut self.state.times_invalidated;

@@ -24,6 +24,7 @@ impl Round {
     }
 
     /// Enough of the round to tell it from the next 254, for a record that has no room for more.
+    /// Rounds that are a multiple of 255 apart look the same, so use it only where that is harmless.
     pub fn in_brief(self) -> NonZeroU8 {
         NonZeroU8::MIN.saturating_add((self.0 % 255) as u8)
     }
