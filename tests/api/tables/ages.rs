@@ -31,6 +31,31 @@ fn an_answer_that_nothing_uses_is_evicted_after_an_exact_number_of_reclaims() {
     family.visit(|case| panic!("{case:?} is left"));
 }
 
+/// Each reclaim here frees what was garbage an epoch earlier, so the family can be freed between an
+/// eviction and the reclaim that would free the answer.
+#[test]
+fn a_family_that_is_retired_as_its_answers_go_leaves_no_garbage() {
+    for age in UNTIL_EVICTED - 8..UNTIL_EVICTED + 4 {
+        let engine = Engine::new().unwrap();
+        let mut family = Some(numbers::summing(&engine).build().unwrap());
+        for key in 0..100 {
+            family.as_ref().unwrap().lookup(key % 7, key);
+        }
+        let mut earlier = engine.epoch().unwrap();
+        for round in 0..age + 8 {
+            if round == age {
+                // SAFETY: the family has had only lookups, which have returned.
+                unsafe { family.take().unwrap().retire() }.unwrap();
+            }
+            let due = std::mem::replace(&mut earlier, engine.epoch().unwrap());
+            // SAFETY: there is one thread, and it is in no lookup.
+            unsafe { engine.reclaim(due) }.unwrap();
+        }
+        reclaim(&engine);
+        assert_eq!(engine.stats().garbage_bytes, 0, "retired after {age} reclaims");
+    }
+}
+
 #[test]
 fn answers_in_use_never_ask_the_resolver_again_while_the_others_go() {
     for way in Way::USUAL_AND_SLOT {
