@@ -83,6 +83,10 @@ pub struct InlineSlots {
     firsts: FxHashMap<SiteIndex, InlineSlotId>,
     /// The sites that have changed since the last epoch, and so may have a better body.
     changed: FxHashSet<SiteIndex>,
+    /// Those of them whose slots have been [hurried](Self::hurry) since, each with the address of
+    /// the table that it then had. A site's calls get their best code one by one, and a look at all
+    /// of its slots for each would take quadratic time.
+    hurried: FxHashMap<SiteIndex, Option<u64>>,
     /// The slots that are closed or outdone, and wait for a grace period to become vacant.
     closed: Waiting<InlineSlotId, ()>,
     /// The contents of slots that have been removed, whose tables a thread may still be reading.
@@ -137,6 +141,7 @@ impl InlineSlots {
             self.firsts.insert(site, first);
         } else {
             self.changed.remove(&site);
+            self.hurried.remove(&site);
         }
         self.closed.remove(id);
         let Slot { gate, state, content, is_too_small, .. } = self.all.remove(id);
@@ -167,11 +172,17 @@ impl InlineSlots {
             self.changed.insert(site.index);
             tools.code.note_changed_slots();
         }
-        if !news.has_other_cases && !news.has_new_best_code {
+        if news.has_other_cases {
+            self.hurried.remove(&site.index);
+        }
+        let table = site.table.map(|table| table.probe().buckets);
+        let is_urgent =
+            news.has_new_best_code && self.hurried.insert(site.index, table) != Some(table);
+        if !news.has_other_cases && !is_urgent {
             return;
         }
         // A site on trial that is not hot yet will probably see more receivers.
-        let wants_body = news.has_new_best_code || !site.cases.cases().is_on_trial();
+        let wants_body = is_urgent || !site.cases.cases().is_on_trial();
         let mut next = self.firsts.get(&site.index).copied();
         while let Some(id) = next {
             next = self.all[id].node().next();
@@ -184,7 +195,7 @@ impl InlineSlots {
             if news.has_other_cases {
                 self.keep_right(tools, id, site);
             }
-            if news.has_new_best_code && !self.all[id].has_best_body(tools.family, site) {
+            if is_urgent && !self.all[id].has_best_body(tools.family, site) {
                 self.hurry(tools, id, site);
             }
         }
@@ -239,6 +250,7 @@ impl InlineSlots {
 
     /// Forgets which sites have changed, and returns them for stage 2.
     pub fn take_changed(&mut self) -> FxHashSet<SiteIndex> {
+        self.hurried = FxHashMap::default();
         std::mem::take(&mut self.changed)
     }
 
