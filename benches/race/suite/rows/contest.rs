@@ -1,6 +1,7 @@
 //! A row whose cells race our machine code against the fastest of several peers.
 
 use fastrand::Rng;
+use picache::Engine;
 
 use crate::suite::report::{Cell, HAND, Outcome, Table, fastest};
 use crate::suite::sides::ours::{self, Form, OptionsOfSite, Ours};
@@ -10,6 +11,10 @@ use crate::suite::vm::course::Course;
 use crate::suite::vm::runner;
 use crate::suite::vm::world::{Design, World};
 use crate::suite::workload::Workload;
+
+/// The budget of a cell's engine. The largest megamorphic cell has half a million answers, which
+/// is twice what the tables hold by default.
+const BUDGET: usize = 1 << 30;
 
 /// Makes the competitors for the place of a cell's peer.
 pub type Peers = for<'a> fn(&'a Course<'a>) -> Vec<Peer<'a>>;
@@ -54,7 +59,8 @@ impl Contest {
         let mut peer_names = Vec::new();
         let mut figures = effort.over_builds(|seed| {
             let workload = workload(&mut Rng::with_seed(seed));
-            let world = World::new(&workload, design, seed);
+            let engine = Engine::builder().budget(BUDGET).build().expect("an engine");
+            let world = World::in_engine(engine, &workload, design, seed);
             let course = Course::new(&world, &workload);
             let (times, names) = self.race_one_build(effort, &course);
             peer_names = names;

@@ -68,7 +68,11 @@ pub struct World {
 
 impl World {
     pub fn new(workload: &Workload, design: Design, seed: u64) -> World {
-        let engine = Engine::new().expect("an engine");
+        World::in_engine(Engine::new().expect("an engine"), workload, design, seed)
+    }
+
+    /// As [`new`](Self::new), for an engine with other settings, which has no other use.
+    pub fn in_engine(engine: Engine, workload: &Workload, design: Design, seed: u64) -> World {
         let constants = CONSTANTS.map(u64::to_ne_bytes).concat();
         let constants = Block::in_engine(&engine, constants.len()).holding(&constants);
         let mut rng = Rng::with_seed(seed);
