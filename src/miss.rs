@@ -39,7 +39,7 @@ pub use handle::Miss;
 use crate::address::ExecAddr;
 use crate::answer::Answer;
 use crate::arch::Frame;
-use crate::cache::{Asker, Input, SiteKnows};
+use crate::cache::{ChangedBy, Input, SiteKnows};
 use crate::family::{FamilyCore, Shard};
 use crate::host_memory::HostMemory;
 use crate::id::{MissSite, PatchPointId, SiteIndex};
@@ -351,8 +351,9 @@ fn update_site(
         if let Some(key) = decision.add_to_table.filter(|_| miss.is_for_table) {
             add_to_table(miss, key, answer);
         }
-        let asker = if miss.patch_point.is_some() { Asker::Call } else { Asker::Other };
-        change = shard.commit(family, site, decision, asker);
+        let changed_by =
+            if miss.patch_point.is_some() { ChangedBy::Call } else { ChangedBy::Other };
+        change = shard.commit(family, site, decision, changed_by);
     }
     if change.is_none() {
         shard.cache.publish(site);

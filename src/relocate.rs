@@ -119,7 +119,7 @@ fn start_young_words(family: &FamilyCore) {
         return;
     }
     state.tables.start_young_words();
-    state.watches.start_young_words();
+    state.conditions.start_young_words();
     drop(state);
     for number in 0..family.shard_count() {
         family.lock_shard(number).cache.start_young_words();
@@ -135,7 +135,7 @@ fn collect(family: &FamilyCore, extent: Extent) -> Vec<Word> {
         }
         let mut state = family.lock();
         words.extend(state.tables.young_words().words());
-        words.extend(state.watches.young_words().words());
+        words.extend(state.conditions.young_words().words());
     }
 
     let mut note = |role, value| {
@@ -241,7 +241,7 @@ unsafe fn apply(family: &FamilyCore, extent: Extent, fates: &Fates) {
 
     let mut state = family.lock();
     state.tables.young_words().follow(&if_young);
-    state.watches.young_words().follow(&if_young);
+    state.conditions.young_words().follow(&if_young);
     if fates.changes(WordRole::Key).next().is_some() {
         state.tables.note_changed_keys();
     }
@@ -275,7 +275,7 @@ fn map_records(
         Extent::All => state.tables.map_words(mapper),
         Extent::Young => state.tables.map_young_words(moved_selectors, mapper),
     }
-    state.watches.map_words(extent, mapper);
+    state.conditions.map_words(extent, mapper);
     drop(state);
     family.linker().map_detached_words(family.id(), mapper);
 }

@@ -49,7 +49,7 @@ struct WatchCore {
 impl WatchCore {
     /// Adds a condition to `family`, whose locked state is `state`.
     fn add(&self, family: &FamilyCore, state: &mut FamilyState, assumption: Assumption) {
-        let id = state.watches.add(Assumer::Watch(Arc::clone(&self.state)), assumption);
+        let id = state.conditions.add(Assumer::Watch(Arc::clone(&self.state)), assumption);
         self.conditions
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
@@ -63,7 +63,7 @@ impl Drop for WatchCore {
         for &(family, id) in conditions.iter() {
             let family = self.engine.lock_families().find(family);
             if let Some(family) = family {
-                family.lock().watches.remove(id);
+                family.lock().conditions.remove(id);
             }
         }
     }

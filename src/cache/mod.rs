@@ -20,6 +20,6 @@ pub use case_set::{CaseSet, Cases};
 pub use draft::Draft;
 pub use policy::{Decision, FamilyRules, Input, SiteRules, TableUse};
 pub use profile::Hottest;
-pub use site_cache::{Asker, Change, SiteCache, SiteKnows};
+pub use site_cache::{Change, ChangedBy, SiteCache, SiteKnows};
 pub use site_cell::{SHARDS, SiteCell};
 pub use site_record::SiteSpec;

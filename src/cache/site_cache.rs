@@ -51,7 +51,7 @@ pub enum SiteKnows {
 
 /// What has brought about a change of a site.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Asker {
+pub enum ChangedBy {
     /// A call in machine code, which has missed.
     Call,
     /// A lookup, or an operation of the VM's.
@@ -192,7 +192,7 @@ impl SiteCache {
         site: SiteIndex,
         decision: Decision,
         new_table: Option<NonZeroU64>,
-        asker: Asker,
+        changed_by: ChangedBy,
     ) -> Option<Change> {
         match decision.next_review {
             NextReview::Unchanged => {}
@@ -245,7 +245,7 @@ impl SiteCache {
 
         // A set that lookups have seen becomes garbage. So while calls are making a site grow, its
         // cell shows no cases, until a lookup wants them or the site is hot.
-        let is_withheld = asker == Asker::Call && new.are_growing();
+        let is_withheld = changed_by == ChangedBy::Call && new.are_growing();
         let set = if new.is_unlinked() { None } else { Some(self.sets.intern(new, &self.garbage)) };
         // The cell comes first, since the old set's grace period starts when its last site leaves
         // it.

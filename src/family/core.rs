@@ -69,7 +69,7 @@ pub struct FamilyCore {
 pub struct FamilyState {
     pub tables: HashedTables,
     pub history: History,
-    pub watches: Conditions,
+    pub conditions: Conditions,
     /// The handlers that the VM has added, so that the same program gets the same handler again.
     pub(super) handlers: FxHashMap<CheckedProgram, Handler>,
     /// The number of invalidations with each [`Cause`](crate::Cause).
@@ -101,7 +101,7 @@ impl FamilyCore {
                 Arc::clone(&shared.garbage),
             ),
             history: History::default(),
-            watches: Conditions::new(rules.second_word),
+            conditions: Conditions::new(rules.second_word),
             handlers: FxHashMap::default(),
             by_cause: [0; CAUSES],
             retargets: 0,
@@ -316,7 +316,7 @@ impl FamilyCore {
     pub fn reclaim_state(&self, epoch: Tick) {
         let mut state = self.lock();
         let shrunk_selectors = state.tables.reclaim(epoch);
-        state.watches.shrink();
+        state.conditions.shrink();
         let next_review = state.tables.next_review().filter(|_| self.rules.recovers);
         self.state.set_alarm(next_review, &state);
         if !state.tables.has_garbage() {

@@ -5,7 +5,7 @@
 //! `link`.
 
 use super::core::FamilyCore;
-use crate::cache::{Asker, Cases, Change, Decision, Input, SiteCache, TableUse};
+use crate::cache::{Cases, Change, ChangedBy, Decision, Input, SiteCache, TableUse};
 use crate::id::{InlineSlotId, PatchPointId, SiteIndex};
 use crate::link::{Relink, ShardCode, SiteToLink};
 use crate::observe::{Event, Stats};
@@ -38,11 +38,11 @@ impl Shard {
         let is_bound = |cache: &SiteCache| cache.case_set(site).cases().binding().is_some();
         let has_shown_binding = self.cache.has_shown_profile(site) && is_bound(&self.cache);
         let decision = self.cache.decide(site, input);
-        let change = self.commit(family, site, decision, Asker::Other)?;
+        let change = self.commit(family, site, decision, ChangedBy::Other)?;
         // The cases that a bound site has forgotten are copies of its binding, but lack that answer's
         // key and tokens. So they end with it, and this change's report stands for them.
         if has_shown_binding && !is_bound(&self.cache) {
-            family.lock().watches.remove_forgotten(self.cache.reference(site).id);
+            family.lock().conditions.remove_forgotten(self.cache.reference(site).id);
         }
         self.relink(family, site, Relink::after(change.reason));
         change.event
@@ -57,7 +57,7 @@ impl Shard {
         family: &FamilyCore,
         site: SiteIndex,
         decision: Decision,
-        asker: Asker,
+        changed_by: ChangedBy,
     ) -> Option<Change> {
         let table_use = decision.table_use;
         let mut new_table = None;
@@ -67,7 +67,7 @@ impl Shard {
         let may_forget_shown_case = decision.may_forget() && self.cache.has_shown_profile(site);
         let old_set = may_forget_shown_case.then(|| self.cache.case_set(site).clone());
 
-        let change = self.cache.commit(site, decision, new_table, asker);
+        let change = self.cache.commit(site, decision, new_table, changed_by);
         if table_use == TableUse::Stops {
             family.lock().tables.release(self.cache.rules(site).selector);
         }
@@ -89,7 +89,7 @@ impl Shard {
             if !kept.iter().any(|own| (own.key, own.action) == (case.key, case.action)) {
                 let subject = family.subject(old.selector, case.key);
                 let tokens = old.tokens_of(case.key).collect();
-                family.lock().watches.add_forgotten(reference, subject, case.action, tokens);
+                family.lock().conditions.add_forgotten(reference, subject, case.action, tokens);
             }
         }
     }
@@ -151,7 +151,7 @@ impl Shard {
         let selector = self.cache.rules(site).selector;
         let probes_table = self.cache.case_set(site).cases().table().is_some();
         if self.cache.has_shown_profile(site) {
-            family.lock().watches.remove_forgotten(self.cache.reference(site).id);
+            family.lock().conditions.remove_forgotten(self.cache.reference(site).id);
         }
         self.cache.free(site);
         if probes_table {

@@ -130,11 +130,11 @@ impl<'a> Sweep<'a> {
 
     fn sweep_sites_and_watches(&mut self, shard_count: u8, selection: &Selection, edit: Edit) {
         mutant!("watches-swept-first", {
-            self.fire_watches(selection, None);
+            self.end_conditions(selection, None);
             return self.sweep_sites(shard_count, selection, edit);
         });
         self.sweep_sites(shard_count, selection, edit);
-        self.fire_watches(selection, None);
+        self.end_conditions(selection, None);
     }
 
     /// Takes one step in each shard in turn, so that a miss finds its own shard unlocked most of
@@ -202,12 +202,12 @@ impl<'a> Sweep<'a> {
 
     /// Fires the watches that hold something in `selection` (rule `watches`), and notes the sites
     /// that have forgotten something in it: all of them, or only `one_site`.
-    fn fire_watches(&mut self, selection: &Selection, one_site: Option<SiteId>) {
+    fn end_conditions(&mut self, selection: &Selection, one_site: Option<SiteId>) {
         // The family's lock is held until their watchpoints are closed. Otherwise a second
         // invalidation of the same answer would find no watch left, and could return while a
         // watchpoint was still open.
         let mut state = self.family.lock();
-        let assumers = state.watches.take_matching(selection, one_site);
+        let assumers = state.conditions.take_matching(selection, one_site);
         mutant!("watches-fired-unlocked", { drop(state) });
         for assumer in assumers {
             match assumer {
@@ -229,7 +229,7 @@ impl<'a> Sweep<'a> {
         let mut shard = family.lock_shard(cell.shard());
         let selection = all_answers_for(shard.cache.rules(cell.index()));
         self.invalidate_tables(&selection, Cause::Site);
-        self.fire_watches(&selection, Some(shard.cache.reference(cell.index()).id));
+        self.end_conditions(&selection, Some(shard.cache.reference(cell.index()).id));
         self.events.extend(shard.change(
             family,
             cell.index(),
@@ -305,7 +305,7 @@ pub(super) fn list_answers(family: &FamilyCore) -> Vec<Case> {
         family.lock_shard(number).cache.list_answers(&mut cases);
     }
     let mut state = family.lock();
-    state.watches.list_answers(&mut cases);
+    state.conditions.list_answers(&mut cases);
     mutant!("tables-listed-last", { state.tables.list_answers(&mut cases) });
     drop(state);
 
