@@ -15,6 +15,7 @@ pub use builder::EngineBuilder;
 pub use core::{EngineCore, Shared};
 pub use families::FamilyRef;
 pub use reclaim::Epoch;
+pub use tidy::After;
 pub use worklist::{ListedLock, Part, PartRef};
 
 use std::fmt;

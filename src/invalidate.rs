@@ -21,7 +21,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::address::CodePtr;
-use crate::engine::EngineCore;
+use crate::engine::{After, EngineCore};
 use crate::error::Error;
 use crate::family::Family;
 use crate::observe::{Affected, Case, Cause};
@@ -204,7 +204,7 @@ impl<'a> Batch<'a> {
     /// the same, but other threads may not have noticed yet.
     pub fn finish(mut self) -> Result<Report, Error> {
         self.settle()?;
-        self.engine.tidy_if_due();
+        self.engine.tidy_if_due(After::Edit);
         let mut sites = std::mem::take(&mut self.report.sites);
         sites.sort_unstable();
         sites.dedup();

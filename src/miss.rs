@@ -40,6 +40,7 @@ use crate::address::ExecAddr;
 use crate::answer::Answer;
 use crate::arch::Frame;
 use crate::cache::{ChangedBy, Input, SiteKnows};
+use crate::engine::After;
 use crate::family::{FamilyCore, Shard};
 use crate::host_memory::HostMemory;
 use crate::id::{MissSite, PatchPointId, SiteIndex};
@@ -150,7 +151,7 @@ fn serve<'a>(
 #[inline]
 fn finish(family: &FamilyCore, event: Option<Event>) {
     family.shared().notify(event.as_slice());
-    family.tidy_if_due();
+    family.tidy_if_due(After::Miss);
 }
 
 /// Asks the resolver that the family was built with.
@@ -344,17 +345,18 @@ fn update_site(
     let sample = shard.cache.sample_call(site, key);
 
     // Step 5.
-    let mut change = None;
-    if let Some(answer) = answer {
-        let input = Input::Answer { key, answer, sample: sample.as_ref() };
-        let decision = shard.cache.decide(site, input);
-        if let Some(key) = decision.add_to_table.filter(|_| miss.is_for_table) {
-            add_to_table(miss, key, answer);
-        }
-        let changed_by =
-            if miss.patch_point.is_some() { ChangedBy::Call } else { ChangedBy::Other };
-        change = shard.commit(family, site, decision, changed_by);
+    let input = match answer {
+        Some(answer) => Input::Answer { key, answer, sample: sample.as_ref() },
+        None => Input::Uncached,
+    };
+    let decision = shard.cache.decide(site, input);
+    if let (Some(key), Some(answer)) = (decision.add_to_table, answer)
+        && miss.is_for_table
+    {
+        add_to_table(miss, key, answer);
     }
+    let changed_by = if miss.patch_point.is_some() { ChangedBy::Call } else { ChangedBy::Other };
+    let change = shard.commit(family, site, decision, changed_by);
     if change.is_none() {
         shard.cache.publish(site);
     }

@@ -27,6 +27,7 @@ use std::ptr::NonNull;
 use crate::address::CodePtr;
 use crate::cache::{Input, SiteCell, SiteSpec};
 use crate::describe::SiteOptions;
+use crate::engine::After;
 use crate::error::Error;
 use crate::family::{Family, Shard};
 use crate::id::SiteId;
@@ -157,13 +158,14 @@ impl Site {
     /// Starts or pauses counting calls by receiver, for the [profile](Self::profile).
     ///
     /// A counting site has a stub of its own, which computes the key even if the site is bound.
-    /// It forgets no case, as others do to [recover](crate::FamilyBuilder::recovery). When off,
-    /// counting costs nothing, and the counts so far are kept.
+    /// It has no trials by which to [recover](crate::FamilyBuilder::recovery), but if it is bound or
+    /// megamorphic, a common receiver may replace its rarest case. When off, counting costs
+    /// nothing, and the counts so far are kept.
     pub fn set_counting(&self, on: bool) {
         let family = self.family().core();
         let event = self.lock_shard().change(family, self.cell().index(), Input::SetCounting(on));
         family.shared().notify(event.as_slice());
-        family.tidy_if_due();
+        family.tidy_if_due(After::Edit);
     }
 
     /// Puts the site's guards in order of their counts. A megamorphic site gets a guard in front of
@@ -181,7 +183,7 @@ impl Site {
         let event = shard.change(family, site, Input::Reorder(&counts));
         drop(shard);
         family.shared().notify(event.as_slice());
-        family.tidy_if_due();
+        family.tidy_if_due(After::Edit);
     }
 
     /// Makes the site unlinked again, with no counts. It completes as [`Family::invalidate`] does,

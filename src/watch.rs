@@ -88,7 +88,8 @@ impl Watch {
     /// and adds nothing, or the watch fires. It errs towards stale, so add a case soon after
     /// reading it. Any token's invalidation makes one stale, as do a [visit](Family::visit), a
     /// [relocation](Family::relocate), `Scope::matching`, a reset for its selector, 256
-    /// invalidations of any kind, and at a site that has ever been bound that of any key.
+    /// invalidations of any kind, and at a site that has ever been bound that of any key. So is a
+    /// case that the site has [forgotten](crate::FamilyBuilder::recovery) since.
     pub fn add_case(&self, site: &Site, case: &Case) -> Result<(), Error> {
         self.check_engine(site.family())?;
         let family = site.family().core();

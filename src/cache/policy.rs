@@ -110,6 +110,8 @@ pub enum Input<'a> {
         answer: &'a Answer,
         sample: Option<&'a Sample>,
     },
+    /// A receiver missed, and its answer is not to be cached.
+    Uncached,
     /// The time has come that the last [`Decision`] named.
     Review,
     /// The selected answers are no longer right.
@@ -174,6 +176,7 @@ pub fn decide(mut site: SiteInPolicy<'_>, input: Input<'_>, draft: &mut Draft) -
             }
             site.answer(key, answer, sample, draft)
         }
+        Input::Uncached => site.give_up_trial(draft),
         Input::Review => {
             site.review(draft);
             Some(Reason::Relearn)
@@ -336,7 +339,8 @@ impl SiteInPolicy<'_> {
         sample: &Sample,
         draft: &mut Draft,
     ) -> Option<Reason> {
-        if self.cases.plan().remainder.is_none() || self.has_stopped_relinking() {
+        let is_sampling = self.family.recovers && self.cases.plan().remainder.is_some();
+        if !is_sampling || self.has_stopped_relinking() {
             return None;
         }
         let counted = sample.counts.by_case.iter().zip(self.cases.list);
@@ -369,8 +373,8 @@ impl SiteInPolicy<'_> {
         if draft.cases().binding().is_some() {
             return Some(Reason::Invalidated(cause));
         }
-        // A case that has outlived a reclaim was worth linking, and so ends a storm. If 16
-        // in a row live for a multiple of 255 rounds, a trial undoes the mistake.
+        // A site whose latest case has outlived a reclaim was worth linking, which ends a storm. In
+        // brief, an old round can look like this one. At worst that starts a storm, which a trial ends.
         if let Some(round) = self.state.gained_in.take() {
             let is_short_lived = round == self.now.in_brief();
             let times = &mut self.state.times_invalidated;

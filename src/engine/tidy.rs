@@ -4,29 +4,44 @@
 //! needs no grace period from the VM, and reclaims by itself whenever there is enough to free. What
 //! the VM can see still waits for its own reclaim: entries, blocks of code, detached calls and
 //! families.
+//!
+//! Only at the end of a miss does it also review sites, which may call the hook for any family. An
+//! invalidation can be part of a collection, which has yet to tell some families of moved words.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use super::core::EngineCore;
 use super::reclaim::{reclaim_caches, review, take_epoch};
 use crate::sync::{self, Garbage};
+
+/// The operation that has just ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum After {
+    Miss,
+    /// An invalidation, or another change that the VM has asked for.
+    Edit,
+}
 
 /// When an engine is next to tidy.
 pub struct Tidying {
     is_single_threaded: bool,
     /// The bytes of garbage at which it is due.
     due_at: AtomicUsize,
+    /// The last tidying reviewed no sites, so the next miss is to tidy again.
+    owes_review: AtomicBool,
 }
 
 impl Tidying {
     pub(super) fn new(is_single_threaded: bool, garbage: &Garbage) -> Tidying {
-        Tidying { is_single_threaded, due_at: AtomicUsize::new(garbage.worthwhile_bytes()) }
+        let due_at = AtomicUsize::new(garbage.worthwhile_bytes());
+        Tidying { is_single_threaded, due_at, owes_review: AtomicBool::new(false) }
     }
 
     #[inline]
-    pub fn is_due(&self, garbage: &Garbage) -> bool {
+    pub fn is_due(&self, garbage: &Garbage, after: After) -> bool {
         safeguard!("every-engine-tidies", self.is_single_threaded, mutant = true)
-            && garbage.bytes() >= self.due_at.load(Relaxed)
+            && (garbage.bytes() >= self.due_at.load(Relaxed)
+                || (after == After::Miss && self.owes_review.load(Relaxed)))
     }
 
     /// Counts from the garbage that there is now, which tidying may be unable to free.
@@ -39,18 +54,19 @@ impl EngineCore {
     /// Tidies, if that is due. It is for the end of an operation that may have left garbage, when
     /// no lock is held and nothing is borrowed from a cache.
     #[inline]
-    pub fn tidy_if_due(&self) {
-        if self.shared.tidying.is_due(&self.shared.garbage) {
-            self.tidy();
+    pub fn tidy_if_due(&self, after: After) {
+        if self.shared.tidying.is_due(&self.shared.garbage, after) {
+            self.tidy(after);
         }
     }
 
     #[cold]
-    fn tidy(&self) {
+    fn tidy(&self, after: After) {
         let shared = &self.shared;
         // This may be the end of a miss, which must not unwind.
         let events = sync::abort_on_panic(|| {
-            let events = review(self);
+            let events = if after == After::Miss { review(self) } else { Vec::new() };
+            shared.tidying.owes_review.store(after != After::Miss, Relaxed);
             let epoch = take_epoch(self).expect("a barrier for one thread makes no system call");
             // SAFETY: the only thread is here, and so at a safepoint.
             unsafe { reclaim_caches(self, epoch) };

@@ -15,7 +15,7 @@ use super::resolver::{Resolver, ResolverCell};
 use super::shard::Shard;
 use crate::arch::MissCallback;
 use crate::cache::{FamilyRules, SHARDS, SiteCache, SiteCell, SiteSpec};
-use crate::engine::{EngineCore, FamilyRef, ListedLock, Part, PartRef, Shared};
+use crate::engine::{After, EngineCore, FamilyRef, ListedLock, Part, PartRef, Shared};
 use crate::id::{FamilyId, ShardId};
 use crate::link::{FamilyCode, FamilyCodeLocks, Linker, Relink, ShardCode};
 use crate::observe::{CAUSES, Stats};
@@ -198,9 +198,9 @@ impl FamilyCore {
 
     /// As [`EngineCore::tidy_if_due`], for a caller that has no handle.
     #[inline]
-    pub fn tidy_if_due(&self) {
-        if self.shared.tidying.is_due(&self.shared.garbage) {
-            self.engine().tidy_if_due();
+    pub fn tidy_if_due(&self, after: After) {
+        if self.shared.tidying.is_due(&self.shared.garbage, after) {
+            self.engine().tidy_if_due(after);
         }
     }
 

@@ -229,7 +229,7 @@ impl<'a> Sweep<'a> {
         let mut shard = family.lock_shard(cell.shard());
         let selection = all_answers_for(shard.cache.rules(cell.index()));
         self.invalidate_tables(&selection, Cause::Site);
-        self.end_conditions(&selection, Some(shard.cache.reference(cell.index()).id));
+        self.end_conditions(&selection, Some(cell.id()));
         self.events.extend(shard.change(
             family,
             cell.index(),
@@ -237,8 +237,8 @@ impl<'a> Sweep<'a> {
         ));
     }
 
-    /// Makes one site unlinked, with no counts. The hashed table and the watches keep their
-    /// answers.
+    /// Makes one site unlinked, with no counts and no forgotten cases. The hashed table and the
+    /// watches keep their answers.
     pub fn reset(&mut self, cell: &SiteCell) {
         let family = self.family;
         let mut shard = family.lock_shard(cell.shard());
@@ -248,6 +248,7 @@ impl<'a> Sweep<'a> {
         family.add_to_history(&mut family.lock(), &selection);
         self.events.extend(shard.change(family, cell.index(), Input::Reset));
         shard.cache.clear_counts(cell.index());
+        family.lock().conditions.remove_forgotten(cell.id());
     }
 }
 

@@ -25,8 +25,8 @@ const WARY_DEATHS: usize = 256;
 
 /// The number of recent questions that are remembered, and of sampled ones.
 const REMEMBERED: usize = 4096;
-/// One question in this many is sampled. The sample then spans as many answers as the tables hold
-/// by default.
+/// One question in this many is sampled. The sample then spans twice as many answers as the tables
+/// hold by default.
 const SAMPLE_RATE: usize = 128;
 /// The answers that a sampled question lets in when it comes again. It is twice as many as it
 /// stands for, since sampled questions that share a bucket push each other out.

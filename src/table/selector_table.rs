@@ -10,8 +10,8 @@ use super::stub_table_writer::StubTableWriter;
 use crate::id::AnswerId;
 use crate::stubs::plan::Layout;
 
-/// It exists while it has an answer or a user. Its answers are in a slab that is passed in as
-/// `all`.
+/// One selector's answers, in the form for lookups and the form for stubs. It exists while it has
+/// an answer or a user. The answers themselves are in a slab that is passed in as `all`.
 pub struct SelectorTable {
     pub for_lookups: LookupTable,
     /// The answers that are not hidden, in the form that machine code reads, once a stub has needed

@@ -221,7 +221,7 @@ impl Conditions {
         }
     }
 
-    /// The young words of the conditions that are in force.
+    /// The young words of the conditions that are in force. Those of fired watches end first.
     pub fn young_words(&mut self) -> &mut YoungWords<ConditionId> {
         self.in_force(Extent::Young);
         &mut self.young

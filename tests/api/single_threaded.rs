@@ -153,3 +153,23 @@ mod machine_code {
         assert!(!engine.is_stub(retired_entry.addr()));
     }
 }
+
+/// A collector tells one family after another, so the hook must not yet hear of the later ones.
+#[test]
+fn only_a_miss_lets_a_site_of_another_family_recover() {
+    let moving = family();
+    let other = numbers::summing(moving.engine()).build().unwrap();
+    let site = other.site(0);
+    check(&Port::open(&site, Way::Lookup), 0..3);
+    let selectors = 0..1000;
+    let sites = Vec::from_iter(selectors.clone().map(|selector| moving.site(selector)));
+    for site in &sites {
+        site.lookup(0);
+    }
+    for selector in selectors {
+        moving.invalidate(Scope::selector(selector)).unwrap();
+    }
+    assert_eq!(moving.engine().stats().trials, 0);
+    moving.lookup(0, 0);
+    assert_eq!(moving.engine().stats().trials, 1);
+}

@@ -22,6 +22,7 @@ use crate::answer::Answer;
 use crate::cache::case_set::{Cases, SetKind};
 use crate::cache::draft::Draft;
 use crate::observe::Reason;
+use crate::stubs::dispatch::Route;
 use crate::stubs::key::Keys;
 use crate::stubs::plan::CachedCase;
 
@@ -84,6 +85,19 @@ impl SiteInPolicy<'_> {
         Reason::Miss
     }
 
+    /// Ends the trial of a site that has a vtable or an itable, after an answer that it cannot
+    /// cache. That table may serve the receiver, which on trial would miss at every call.
+    pub(super) fn give_up_trial(&self, draft: &mut Draft) -> Option<Reason> {
+        let has_own_table = self.cases.kind() == SetKind::Megamorphic
+            && matches!(self.rules.route, Route::Vtable { .. } | Route::Itable { .. });
+        if !has_own_table || !self.cases.is_on_trial() {
+            return None;
+        }
+        self.start(draft);
+        abandon(draft);
+        Some(Reason::Relearn)
+    }
+
     /// When to review the site, now that it has changed into `draft` for `reason`. `was_counting`
     /// is from before the change.
     #[inline]
@@ -111,7 +125,7 @@ impl SiteInPolicy<'_> {
     }
 
     /// Whether a trial could make a site with these cases quicker. One that `is_counting` has none,
-    /// since its profile is to show all that it has met.
+    /// since it would lose the counts of the cases that it forgot.
     #[inline]
     fn could_learn(&self, cases: Cases<'_>, is_counting: bool) -> bool {
         let has_several_receivers = match cases.kind() {

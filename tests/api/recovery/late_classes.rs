@@ -1,6 +1,6 @@
 //! The profile of a counting site names a hot class, however late that came.
 
-use picache::{Profile, Site, SiteOptions, SiteState};
+use picache::{Engine, Profile, Site, SiteOptions, SiteState};
 use picache_testkit::numbers;
 use picache_testkit::port::{Port, Way};
 
@@ -89,4 +89,14 @@ fn samples_ask_the_resolver_nothing() {
         (0..5000).for_each(|_| call(HOT));
         assert_eq!((misses(), keys(port.site).contains(&HOT)), (before, true));
     });
+}
+
+#[test]
+fn with_recovery_off_a_profile_keeps_its_first_cases() {
+    let family = numbers::summing(&Engine::new().unwrap()).recovery(false).build().unwrap();
+    let options = SiteOptions::new().limit(LIMIT as usize).counting(true);
+    let site = family.site_with(0, options).unwrap();
+    numbers::check(&Port::open(&site, Way::FASTEST), (0..32).chain([HOT; 1000]));
+    assert_eq!(keys(&site), [0, 1, 2, 3]);
+    assert_eq!(all_calls(&site), 1032);
 }

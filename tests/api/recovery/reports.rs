@@ -93,6 +93,16 @@ fn each_case_that_a_site_has_forgotten_gets_its_own_report() {
 }
 
 #[test]
+fn a_reset_lets_go_of_forgotten_cases() {
+    let family = family(&Engine::new().unwrap());
+    let site = grown(&family, LIMIT);
+    site.profile();
+    narrow(&site);
+    site.reset().unwrap();
+    assert_eq!(visited_keys(&family), []);
+}
+
+#[test]
 fn replacing_a_forgotten_answer_reports_its_site() {
     let family = family(&Engine::new().unwrap());
     let site = grown(&family, LIMIT);

@@ -320,3 +320,23 @@ fn more_sites_than_one_epoch_reviews_all_recover() {
     }
     assert_eq!(family.engine().stats().sites(SiteState::Monomorphic), 5000);
 }
+
+#[test]
+fn a_site_goes_back_to_its_vtable_for_a_receiver_that_it_cannot_cache() {
+    for state in [SiteState::Vtable, SiteState::Itable] {
+        let world = World::new();
+        let site = world.site_for(state);
+        let port = Port::open(&site, Way::FASTEST);
+        let late_class = world.warm(&port, state);
+        world.intercept(|_, action| action.once());
+        reclaim_times(&world.engine, TRIAL_RECLAIMS);
+        assert_eq!(trials(&world.family), 1);
+
+        let asked = world.resolutions();
+        for _ in 0..10 {
+            world.call(&port, late_class);
+        }
+        let is_call = !matches!(Way::FASTEST, Way::Lookup);
+        assert_eq!(world.resolutions() - asked, if is_call { 1 } else { 10 }, "{state}");
+    }
+}

@@ -116,6 +116,10 @@ pub fn sample(vm: &Vm) -> Option<()> {
     call::perform(vm, &target, way, late, Mischief::none());
     let after = checks::profile(vm, &handle);
     let [old, new] = [&before, &after].map(|it| recovery::classes_of(&record.table, it));
+    if !record.table.recovers {
+        assert_eq!(old, new, "{way:?}: recovery is off");
+        return Some(());
+    }
     assert!(!old.contains(&late) && new.contains(&late), "{way:?}: {before:x?} became {after:x?}");
     assert_eq!((after.state, new.len()), (before.state, record.limit));
     assert_eq!(checks::calls_counted(&after), (record.limit + 1 + CALLS_TO_BE_NAMED) as u64);
