@@ -246,6 +246,7 @@ struct Watched {
     is_reset: bool,
     /// A bound site's answer need not be that of the class that it is listed under.
     is_predictable: bool,
+    was_on_trial: bool,
     reviews: u64,
 }
 
@@ -264,6 +265,7 @@ fn watch_sites(vm: &Vm, table: &Rc<Table>, deaths: &Deaths) -> Vec<Watched> {
             (0..CLASSES).filter(|&it| survives(it)).filter_map(|it| Some((it, peek(&handle, it)?)));
         Watched {
             spared,
+            was_on_trial: recovery::is_on_trial(&handle),
             reviews: recovery::reviews(vm, record),
             peeked: peeked.collect(),
             is_reset: deaths.orphan(record) || deaths.take_interface_of(record),
@@ -307,10 +309,14 @@ impl Watched {
         } else if after.state.is_megamorphic() {
             return;
         }
+        // A death can start a storm, which ends a trial. The table may lack what the site had seen.
+        let has_left_trial = self.was_on_trial && !recovery::is_on_trial(&self.handle);
+        let has_stormed = has_left_trial && collection.deaths != Deaths::default();
         for &(class, action) in &self.peeked {
             let found = peek(&self.handle, class);
             // Tidying may begin a trial, or hide an answer.
-            if found.is_some() || !vm.plan.tidies {
+            if found.is_some() || !(vm.plan.tidies || (has_stormed && after.state.is_megamorphic()))
+            {
                 assert_eq!(found, collection.action(table, action), "{after:x?}");
             }
         }
