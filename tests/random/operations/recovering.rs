@@ -218,8 +218,10 @@ pub fn meddle_with_hidden_answers(vm: &Vm) -> Option<()> {
     drop(handle);
 
     let _focus = vm.focus_on(&record);
-    for _ in 0..12 {
-        if let Some(name) = super::any_of(vm, MEDDLING) {
+    let mut operations = Vec::from_iter(MEDDLING);
+    while !operations.is_empty() {
+        let operation = operations.swap_remove(vm.dice.below(operations.len()));
+        if let Some(name) = super::any_of(vm, std::slice::from_ref(operation)) {
             coverage::note_if(is_hidden, Seen::WhileHidden(name));
         }
     }
