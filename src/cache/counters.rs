@@ -20,9 +20,11 @@ const REMAINDER: usize = MAX_GUARDS;
 /// The index of the word with the count at which those calls are next sampled.
 const THRESHOLD: usize = REMAINDER + SAMPLE_THRESHOLD as usize / size_of::<AtomicU64>();
 
-/// The fewest calls between two samples. It is prime, so that samples do not fall in step with a
-/// loop.
-const CALLS_BETWEEN_SAMPLES: u64 = 61;
+/// The calls before the first sample. They are few, since a VM may count only for a short while.
+const CALLS_BEFORE_SAMPLING: u64 = 61;
+/// The fewest calls between two samples, each call of which is a miss. It is prime, so that samples
+/// do not fall in step with a loop.
+const CALLS_BETWEEN_SAMPLES: u64 = 509;
 /// The threshold also rises by this share of the count.
 const SHARE_BETWEEN_SAMPLES: u64 = 8;
 /// The most calls in a sample.
@@ -169,7 +171,10 @@ impl Counters {
     fn end_sample(&mut self) {
         self.sampled = Vec::new();
         let others = self.calls(None);
-        let next = others.saturating_add(others / SHARE_BETWEEN_SAMPLES + CALLS_BETWEEN_SAMPLES);
+        let next = match others {
+            0 => CALLS_BEFORE_SAMPLING,
+            _ => others.saturating_add(others / SHARE_BETWEEN_SAMPLES + CALLS_BETWEEN_SAMPLES),
+        };
         self.counters[THRESHOLD].store(next, Ordering::Relaxed);
     }
 
