@@ -98,8 +98,13 @@ fn sites_with_the_same_cases_share_one_stub() {
     heat(|| run(world.receiver(0)));
     let stats = world.engine.stats();
     assert_eq!((stats.stubs, stats.stub_users), (1, SITES as u64));
-    // They include a cold stub for each 512 calls of a shard.
-    assert!(stats.stub_bytes < 4096, "the stubs on the way are shared too: {}", stats.stub_bytes);
+    // They include a cold stub for each 512 calls of a shard, which is longer on aarch64.
+    let most_bytes = if cfg!(target_arch = "aarch64") { 6144 } else { 4096 };
+    assert!(
+        stats.stub_bytes < most_bytes,
+        "the stubs on the way are shared too: {}",
+        stats.stub_bytes
+    );
 }
 
 #[test]
