@@ -4,12 +4,15 @@
 //! caller then does what the decision asks of the hashed tables, which are under another lock.
 //! [`commit`](SiteCache::commit) then moves the site to its next case set.
 
+mod relocation;
+mod search;
+
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
-use super::case_set::{CaseSet, Cases, SetKind};
+use super::case_set::{CaseSet, SetKind};
 use super::case_sets::CaseSets;
 use super::counters::{CallCounts, Counters, Sample};
 use super::draft::Draft;
@@ -19,16 +22,15 @@ use super::profile::{self, Hottest, differ_only_in_trial, state_of};
 use super::site_cell::{SiteCell, SiteCells};
 use super::site_record::{SiteRecord, SiteSpec};
 use crate::id::{CaseSetId, MissSite, ShardId, SiteIndex, SiteRef};
-use crate::observe::{Case, Event, Profile, Reason, STATES, SiteState, Stats};
+use crate::observe::{Event, Profile, Reason, STATES, SiteState};
 use crate::os::{Host, Os};
-use crate::selection::{Selection, Subject};
 use crate::stubs::action::Action;
 use crate::stubs::key::Keys;
 use crate::sync::{Agenda, Garbage, Retired, Round, Tick};
 use crate::table::Refusals;
 use crate::util::shrink::shrink_map;
 use crate::util::slab::Slab;
-use crate::words::{Extent, Word, WordMapper, YoungWords, list_words};
+use crate::words::YoungWords;
 
 /// Sites that are made together are usually run together, by one thread. So a shard takes this many
 /// new sites before the next has its turn, and two threads seldom want the same lock or cache
@@ -329,64 +331,6 @@ impl SiteCache {
     }
 }
 
-/// Relocation.
-impl SiteCache {
-    /// The sites that a relocation goes through.
-    pub fn sites_in(&self, extent: Extent) -> Vec<SiteIndex> {
-        match extent {
-            Extent::All => self.sites.iter().map(|(site, _)| site).collect(),
-            Extent::Young => self.young.holders(),
-        }
-    }
-
-    /// Replaces each of the VM's words, in the sites of `extent`, by what `mapper` gives. If it
-    /// changes any, no lookup may be in progress (rule `stopped-world`).
-    pub fn map_words(&mut self, extent: Extent, mapper: &mut WordMapper<'_>) {
-        let mut mapped_sets = FxHashSet::default();
-        for site in self.sites_in(extent) {
-            let record = &mut self.sites[site];
-            record.map_words(mapper);
-            if let Some(counters) = self.counters.get_mut(&site) {
-                counters.map_words(mapper);
-            }
-            if let Some(set) = record.set
-                && mapped_sets.insert(set)
-                && self.sets.map_words(set, mapper, &mut self.draft)
-            {
-                for sharer in self.sites.list(self.sets.first_site(set)) {
-                    self.cells.get(sharer).publish(self.sets.get_to_publish(Some(set)));
-                }
-            }
-        }
-    }
-
-    /// Starts keeping track of young words. All that the sites have now count as young.
-    pub fn start_young_words(&mut self) {
-        self.young.start();
-        for site in self.sites_in(Extent::All) {
-            let words = self.words_of(site);
-            self.young.add(site, || words);
-        }
-    }
-
-    pub fn young_words(&mut self) -> &mut YoungWords<SiteIndex> {
-        &mut self.young
-    }
-
-    /// All the VM's words that the site has, in order. There are none to list unless young words
-    /// are being kept.
-    #[inline]
-    fn words_of(&self, site: SiteIndex) -> Vec<Word> {
-        if !self.young.is_started() {
-            return Vec::new();
-        }
-        list_words(self.family.second_word, |mapper| {
-            self.sites[site].clone().map_words(mapper);
-            self.case_set(site).cases().show_words(mapper);
-        })
-    }
-}
-
 /// Reading one site.
 impl SiteCache {
     /// Whether some site has this index now. It may be a later one than the caller knew.
@@ -506,65 +450,6 @@ impl SiteCache {
 
     pub fn note_shown_profile(&mut self, site: SiteIndex) {
         self.sites[site].has_shown_profile = true;
-    }
-}
-
-/// Searching all of the sites.
-impl SiteCache {
-    /// The sites that may have an answer in `selection`. The policy makes the exact test.
-    pub fn sites_with(&mut self, selection: &Selection) -> Vec<SiteIndex> {
-        let second_word = self.family.second_word;
-        self.sites_of_sets(selection, |cases| {
-            // The index also gives a selector's sets that have no answer, and for a pair it knows
-            // only one half. One such set can have any number of sites, so those are left out here.
-            let mut answers = cases.answers();
-            match selection {
-                Selection::Pair { .. } => answers.any(|(key, action)| {
-                    selection.matches(
-                        Subject { selector: cases.selector, key, second_word },
-                        action,
-                        std::iter::empty(),
-                    )
-                }),
-                _ => answers.next().is_some(),
-            }
-        })
-    }
-
-    /// The sites that probe the hashed table of `selector`.
-    pub fn sites_probing(&mut self, selector: u64) -> Vec<SiteIndex> {
-        let probes = |cases: Cases<'_>| cases.selector == selector && cases.table().is_some();
-        self.sites_of_sets(&Selection::Selector(selector), probes)
-    }
-
-    /// The sites of each case set that the index has for `selection`, and that `is_wanted` accepts.
-    fn sites_of_sets(
-        &mut self,
-        selection: &Selection,
-        is_wanted: impl Fn(Cases<'_>) -> bool,
-    ) -> Vec<SiteIndex> {
-        let mut sites = Vec::new();
-        for (cases, first_site) in self.sets.find(selection) {
-            if is_wanted(cases) {
-                sites.extend(self.sites.list(first_site));
-            }
-        }
-        sites
-    }
-
-    /// Adds to `list` every answer that a site has.
-    pub fn list_answers(&mut self, list: &mut Vec<Case>) {
-        for (cases, _) in self.sets.find(&Selection::All) {
-            list.extend(cases.answers().map(|(key, action)| Case::of(cases.selector, key, action)));
-        }
-    }
-
-    pub fn add_stats(&self, stats: &mut Stats) {
-        for (total, own) in stats.sites.iter_mut().zip(self.by_state) {
-            *total += own;
-        }
-        stats.storms += self.storms;
-        stats.trials += self.trials;
     }
 }
 
