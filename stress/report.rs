@@ -29,6 +29,11 @@ impl Counter {
     }
 }
 
+/// The names of the features whose counters are still zero.
+pub fn never_counted(features: &[(&'static str, &Counter)]) -> Vec<&'static str> {
+    features.iter().filter(|(_, count)| count.get() == 0).map(|&(name, _)| name).collect()
+}
+
 #[derive(Default)]
 pub struct Counts {
     pub calls: AtomicU64,
@@ -65,7 +70,7 @@ impl Counts {
             ("polymorphic sites that forget", &self.shortened_chains),
             ("megamorphic sites that forget", &self.abandoned_tables),
         ];
-        features.iter().filter(|(_, count)| count.get() == 0).map(|&(name, _)| name).collect()
+        never_counted(&features)
     }
 }
 

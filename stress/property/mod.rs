@@ -14,7 +14,7 @@ mod site;
 use fastrand::Rng;
 use picache::Error;
 
-use crate::report::Counter;
+use crate::report::{Counter, never_counted};
 use crate::vm::Vm;
 use family::{Guard, PropertyFamily};
 use site::PropertySite;
@@ -77,6 +77,6 @@ impl Counts {
             ("closed watchpoints", &self.deoptimised),
             ("fired watches", &self.firings),
         ];
-        features.iter().filter(|(_, count)| count.get() == 0).map(|&(name, _)| name).collect()
+        never_counted(&features)
     }
 }

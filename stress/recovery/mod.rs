@@ -14,7 +14,7 @@ use std::sync::Mutex;
 use fastrand::Rng;
 use picache::Error;
 
-use crate::report::Counter;
+use crate::report::{Counter, never_counted};
 use crate::vm::Vm;
 use family::{CLASSES, CalmFamily, Room};
 use site::PhasedSite;
@@ -107,6 +107,6 @@ impl Counts {
             ("young keys that are promoted", &self.promoted_keys),
             ("young keys that die", &self.dead_keys),
         ];
-        features.iter().filter(|(_, count)| count.get() == 0).map(|&(name, _)| name).collect()
+        never_counted(&features)
     }
 }
