@@ -43,7 +43,9 @@ impl Emitter<'_> {
         };
         compared.insert(0, (origin, CASE_ORIGIN));
 
-        let (work, case) = (self.work, self.temp);
+        let work = self.work;
+        // This register has the origin's hash, then its bucket's address, and then each case's.
+        let case = self.temp;
         self.mov(Register(work), origin);
         self.asm.multiply32(case, work, ORIGIN_MULTIPLIER.cast_signed());
         self.asm.op(Op::Shr, Width::Bits32, Register(case), Immediate(32 - i32::from(table.bits)));
