@@ -6,6 +6,8 @@
 //! [costliest](Interval::costliest) word.
 #![forbid(unsafe_code)]
 
+use crate::stubs::operator::Operator;
+
 /// Bits with no pattern that an instruction could make use of. No byte is all zeros or all ones,
 /// and nothing repeats. It is odd, so as an offset it is unaligned.
 const IRREGULAR: u64 = 0x5a69_96a5_6c93_3955;
@@ -63,6 +65,31 @@ impl Interval {
         (low <= high).then_some(Interval { low, high })
     }
 
+    /// The results of `self operator other`. A shift is by a known amount.
+    pub fn apply(self, operator: Operator, other: Interval) -> Interval {
+        if let (Some(left), Some(right)) = (self.exact(), other.exact()) {
+            return Interval::of(operator.apply(left, right));
+        }
+        let bits = || other.exact().expect("a shift by a known amount") as u8;
+        match operator {
+            Operator::Add => self.plus(other),
+            Operator::Subtract => self.plus(other.negated()),
+            Operator::And => self.and(other),
+            Operator::Or | Operator::Xor => self.with_bits_of(other),
+            Operator::ShiftLeft => self.shift_left(bits()),
+            Operator::ShiftRight => self.shift_right(bits()),
+            Operator::ShiftRightSigned => {
+                Interval { low: self.low >> bits(), high: self.high >> bits() }
+            }
+        }
+    }
+
+    pub fn negated(self) -> Interval {
+        let (low, high) = (self.high.wrapping_neg(), self.low.wrapping_neg());
+        // The lowest word is its own negation.
+        if self.low == i64::MIN && low != high { Interval::ALL } else { Interval { low, high } }
+    }
+
     pub fn plus(self, other: Interval) -> Interval {
         let (low, low_wraps) = self.low.overflowing_add(other.low);
         let (high, high_wraps) = self.high.overflowing_add(other.high);
@@ -70,20 +97,26 @@ impl Interval {
     }
 
     pub fn and(self, other: Interval) -> Interval {
-        if let (Some(left), Some(right)) = (self.exact(), other.exact()) {
-            return Interval::of(left & right);
-        }
         // An input that is never negative limits the result to between zero and its own highest.
         let limits =
             [self, other].into_iter().filter(|input| input.low >= 0).map(|input| input.high);
         limits.min().map_or(Interval::ALL, |high| Interval { low: 0, high })
     }
 
-    pub fn shift_left(self, bits: u8) -> Interval {
+    /// The words that need no more bits than those of either interval, and are negative only if one
+    /// of those is.
+    fn with_bits_of(self, other: Interval) -> Interval {
+        let lowest = self.low.min(other.low);
+        let magnitude = self.high.max(other.high).max(0) | !lowest.min(-1);
+        let high = Interval::up_to(magnitude as u64).high;
+        Interval { low: if lowest < 0 { !high } else { 0 }, high }
+    }
+
+    fn shift_left(self, bits: u8) -> Interval {
         let low = self.low << bits;
         let high = self.high << bits;
         let loses_nothing = low >> bits == self.low && high >> bits == self.high;
-        if loses_nothing || self.low == self.high { Interval { low, high } } else { Interval::ALL }
+        if loses_nothing { Interval { low, high } } else { Interval::ALL }
     }
 
     /// A logical shift to the right.

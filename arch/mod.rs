@@ -31,7 +31,7 @@
 #[cfg_attr(not(all(machine_code, target_arch = "aarch64")), allow(dead_code))]
 pub mod aarch64;
 mod chain;
-mod handler;
+pub mod handler;
 mod interval;
 #[cfg(backend = "none")]
 pub mod none;

@@ -105,12 +105,13 @@ pub mod lower {
     use crate::stubs::slot::{Fallback, InlineCase, SlotPlace, SlotStep};
 
     pub mod handler {
+        use crate::arch::handler::{Placement, Unfit};
         use crate::stubs::plan::Layout;
         use crate::stubs::program::CheckedProgram;
 
         /// Every program fits, because the evaluator has room for all its values.
-        pub fn fits(_: &Layout, _: &CheckedProgram) -> bool {
-            true
+        pub fn check(_: &Layout, _: &CheckedProgram, _: Placement) -> Result<(), Unfit> {
+            Ok(())
         }
     }
 

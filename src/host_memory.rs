@@ -3,7 +3,7 @@
 //! `stubs/` defines what a stub does, with no unsafe code, by loading and storing through two
 //! traits. This is their implementation for real addresses.
 
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
 use crate::stubs::action::Action;
 use crate::stubs::eval::ReadableMemory;
@@ -28,27 +28,9 @@ impl HostMemory {
 }
 
 impl ReadableMemory for HostMemory {
-    /// An aligned load is atomic, as a stub's is, so the VM may be storing to the word.
     #[inline]
     fn load(&self, address: u64, width: Width) -> u64 {
-        // SAFETY: readable by the contract of `new`, and each atomic's alignment is checked.
-        let word = unsafe {
-            match width {
-                Width::Bits32 if address.is_multiple_of(4) => {
-                    (*(address as *const AtomicU32)).load(Ordering::Relaxed).into()
-                }
-                Width::Bits64 if address.is_multiple_of(8) => {
-                    (*(address as *const AtomicU64)).load(Ordering::Relaxed)
-                }
-                Width::Bits32 => (address as *const u32).read_unaligned().into(),
-                Width::Bits64 => (address as *const u64).read_unaligned(),
-            }
-        };
-        // The fence keeps the loads of an action after those of its key (rule `key-before-action`).
-        // An acquire load would too, but only a relaxed one is allowed on read-only memory, where
-        // vtables often are.
-        std::sync::atomic::fence(Ordering::Acquire);
-        word
+        self.read(address, width.into())
     }
 
     #[inline]
@@ -84,18 +66,32 @@ impl WritableMemory for HostMemory {
         safeguard!("no-fence-after-key", sync::fence(Ordering::Acquire));
     }
 
+    /// An aligned load is atomic, as a stub's is, so the VM may be storing to the word.
     #[inline]
     fn read(&self, address: u64, size: Size) -> u64 {
-        match size {
-            Size::Bits32 => self.load(address, Width::Bits32),
-            Size::Bits64 => self.load(address, Width::Bits64),
-            Size::Bits8 => {
-                // SAFETY: readable by the contract of `new`.
-                let byte = unsafe { &*(address as *const AtomicU8) }.load(Ordering::Relaxed);
-                std::sync::atomic::fence(Ordering::Acquire);
-                byte.into()
+        // SAFETY: readable by the contract of `new`, and each atomic's alignment is checked.
+        let bits = unsafe {
+            match size {
+                Size::Bits8 => (*(address as *const AtomicU8)).load(Ordering::Relaxed).into(),
+                Size::Bits16 if address.is_multiple_of(2) => {
+                    (*(address as *const AtomicU16)).load(Ordering::Relaxed).into()
+                }
+                Size::Bits32 if address.is_multiple_of(4) => {
+                    (*(address as *const AtomicU32)).load(Ordering::Relaxed).into()
+                }
+                Size::Bits64 if address.is_multiple_of(8) => {
+                    (*(address as *const AtomicU64)).load(Ordering::Relaxed)
+                }
+                Size::Bits16 => (address as *const u16).read_unaligned().into(),
+                Size::Bits32 => (address as *const u32).read_unaligned().into(),
+                Size::Bits64 => (address as *const u64).read_unaligned(),
             }
-        }
+        };
+        // The fence keeps the loads of an action after those of its key, and of its exits' tests
+        // (rule `key-before-action`). An acquire load would too, but only a relaxed one is allowed
+        // on read-only memory, where vtables often are.
+        std::sync::atomic::fence(Ordering::Acquire);
+        bits
     }
 
     /// An aligned store is atomic, as a stub's is.
@@ -108,12 +104,16 @@ impl WritableMemory for HostMemory {
                 Size::Bits8 => {
                     (*(address as *const AtomicU8)).store(value as u8, Ordering::Relaxed)
                 }
+                Size::Bits16 if address.is_multiple_of(2) => {
+                    (*(address as *const AtomicU16)).store(value as u16, Ordering::Relaxed);
+                }
                 Size::Bits32 if address.is_multiple_of(4) => {
                     (*(address as *const AtomicU32)).store(value as u32, Ordering::Relaxed);
                 }
                 Size::Bits64 if address.is_multiple_of(8) => {
                     (*(address as *const AtomicU64)).store(value, Ordering::Relaxed);
                 }
+                Size::Bits16 => (address as *mut u16).write_unaligned(value as u16),
                 Size::Bits32 => (address as *mut u32).write_unaligned(value as u32),
                 Size::Bits64 => (address as *mut u64).write_unaligned(value),
             }

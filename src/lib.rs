@@ -176,7 +176,9 @@ mod words;
 pub use address::CodePtr;
 pub use answer::Answer;
 pub use debug::UnwindInfo;
-pub use describe::{Convention, Key, Program, Register, SiteOptions, SlotOptions, Tables, Value};
+pub use describe::{
+    Convention, Exit, Key, Predicate, Program, Register, SiteOptions, SlotOptions, Tables, Value,
+};
 pub use engine::{Caller, Engine, EngineBuilder, Epoch};
 pub use error::Error;
 pub use family::{Ending, Family, FamilyBuilder, NotRetired};

@@ -13,7 +13,8 @@
 //! plan       a whole stub, and the other routines that a backend generates
 //! slot       the body of an inline slot
 //! eval       the evaluator's first half, which chooses the action
-//! program    the straight-line program of a handler
+//! program    the program of a handler
+//! operator   the arithmetic and the comparisons in such a program
 //! run        the evaluator's second half, which runs that program
 //! handlers   the list of a family's handlers
 //! dispatch   the layout of the VM's vtables and itables
@@ -32,6 +33,7 @@ pub mod dispatch;
 pub mod eval;
 pub mod handlers;
 pub mod key;
+pub mod operator;
 pub mod plan;
 pub mod program;
 pub mod record;

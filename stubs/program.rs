@@ -1,4 +1,4 @@
-//! A handler's program: straight-line code, as plain data.
+//! A handler's program, as plain data.
 //!
 //! A program is a list of [`Node`]s, each of which computes one value from earlier ones, and then
 //! what to do with those values. This is the built-in handler that returns a field:
@@ -6,30 +6,38 @@
 //! ```text
 //! 0  FieldBase
 //! 1  Operand(Offset)
-//! 2  Add(0, 1)
+//! 2  Arithmetic(Add, 0, 1)
 //! 3  Load(64 bits at node 2)
 //!    Result = node 3, and return
 //! ```
+//!
+//! A program may also have [exits](CheckedExit), which are tested in turn. It carries out the
+//! [`Finish`] of the first exit that is taken, or else its own. A value is computed only once a test
+//! or that finish needs it, so a load that follows an exit is not made if the exit is taken.
 
 use std::borrow::Cow;
 
 use super::action::{Operand, Role};
 use super::key::{Path, Width};
+use super::operator::{Operator, Relation};
 
 /// The most values in a program.
 pub const MAX_NODES: usize = 32;
 /// The most stores in a program.
 pub const MAX_STORES: usize = 4;
-/// The most registers that a program sets.
+/// The most registers that one finish sets.
 pub const MAX_OUTPUTS: usize = 4;
+/// The most comparisons in all of a program's exits together.
+pub const MAX_COMPARISONS: usize = 8;
 
 /// The index of a node in its program.
 pub type NodeId = u8;
 
-/// The size of a load, which is zero-extended, or of a store.
+/// The size of a load or a store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Size {
     Bits8,
+    Bits16,
     Bits32,
     Bits64,
 }
@@ -38,13 +46,38 @@ impl Size {
     pub fn bytes(self) -> u8 {
         match self {
             Size::Bits8 => 1,
+            Size::Bits16 => 2,
             Size::Bits32 => 4,
             Size::Bits64 => 8,
+        }
+    }
+
+    /// The largest unsigned number of this size.
+    pub fn largest(self) -> u64 {
+        u64::MAX >> (64 - 8 * self.bytes())
+    }
+}
+
+/// What a load of fewer than 64 bits puts in the bits above them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Extension {
+    Zero,
+    Sign,
+}
+
+impl Extension {
+    /// Extends `bits`, which is an unsigned number of `size`.
+    pub fn apply(self, size: Size, bits: u64) -> u64 {
+        let spare = 64 - 8 * size.bytes();
+        match self {
+            Extension::Zero => bits,
+            Extension::Sign => ((bits << spare).cast_signed() >> spare).cast_unsigned(),
         }
     }
 }
 
 impl From<Width> for Size {
+    #[inline]
     fn from(width: Width) -> Size {
         if width == Width::Bits32 { Size::Bits32 } else { Size::Bits64 }
     }
@@ -58,8 +91,7 @@ pub struct Access {
     pub offset: i32,
 }
 
-/// One value of a program, computed from earlier nodes only. Arithmetic wraps. Shifts are logical,
-/// and by fewer than 64 bits.
+/// One value of a program, computed from earlier nodes only.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Node {
     /// One of the call's arguments, as an index into
@@ -71,22 +103,34 @@ pub enum Node {
     FieldBase,
     Operand(Operand),
     Constant(u64),
-    Add(NodeId, NodeId),
-    And(NodeId, NodeId),
-    ShiftLeft(NodeId, u8),
-    ShiftRight(NodeId, u8),
-    Load(Access),
+    /// The operator is not a shift.
+    Arithmetic(Operator, NodeId, NodeId),
+    /// The operator is a shift, by fewer than 64 bits.
+    Shift(Operator, NodeId, u8),
+    Load(Access, Extension),
 }
 
 impl Node {
+    /// The nodes that this one is computed from.
+    fn inputs(self) -> [Option<NodeId>; 2] {
+        match self {
+            Node::Arithmetic(_, left, right) => [Some(left), Some(right)],
+            Node::Shift(_, value, _) => [Some(value), None],
+            Node::Load(access, _) => [Some(access.base), None],
+            _ => [None; 2],
+        }
+    }
+
     /// The same operation, with each input replaced by the node that `name` gives for it.
     pub fn renamed(self, name: impl Fn(NodeId) -> NodeId) -> Node {
         match self {
-            Node::Add(left, right) => Node::Add(name(left), name(right)),
-            Node::And(left, right) => Node::And(name(left), name(right)),
-            Node::ShiftLeft(value, bits) => Node::ShiftLeft(name(value), bits),
-            Node::ShiftRight(value, bits) => Node::ShiftRight(name(value), bits),
-            Node::Load(access) => Node::Load(Access { base: name(access.base), ..access }),
+            Node::Arithmetic(operator, left, right) => {
+                Node::Arithmetic(operator, name(left), name(right))
+            }
+            Node::Shift(operator, value, bits) => Node::Shift(operator, name(value), bits),
+            Node::Load(access, extension) => {
+                Node::Load(Access { base: name(access.base), ..access }, extension)
+            }
             leaf => leaf,
         }
     }
@@ -100,13 +144,55 @@ pub enum Output {
     Argument(usize),
 }
 
-/// A program that is known to be well formed, and in which every node is used.
+/// Holds if the value of `left` has the `relation` to that of `right`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Comparison {
+    pub relation: Relation,
+    pub left: NodeId,
+    pub right: NodeId,
+}
+
+/// A way out of a program, to code of the VM's.
 ///
-/// It runs in four phases: all its loads, then its stores in order, then all its outputs at once,
-/// and last a jump or a return.
+/// Every exit is tested before any store is made, even one that the VM wrote after a store. No load
+/// sees the program's own stores, so that changes no result. It lets an inline slot leave any exit
+/// to its fallback, which then finds that nothing has happened.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct CheckedExit {
+    /// The exit is taken if all of these hold, and there is at least one. They are tried in order,
+    /// as far as the first that fails.
+    pub comparisons: Vec<Comparison>,
+    /// How many of the program's stores come before the exit, and so are made if it is taken.
+    pub stores: usize,
+    /// As [`CheckedProgram::outputs`].
+    pub outputs: Vec<(Output, NodeId)>,
+    /// The node with the address to jump to.
+    pub target: NodeId,
+}
+
+/// What a program does once its tests are over: its stores in order, then all its outputs at once,
+/// and last a jump or a return. Every load that those need comes first.
+#[derive(Clone, Copy)]
+pub struct Finish<'a> {
+    pub stores: &'a [(Access, NodeId)],
+    pub outputs: &'a [(Output, NodeId)],
+    pub target: Option<NodeId>,
+}
+
+impl Finish<'_> {
+    /// The nodes whose values it uses.
+    fn inputs(self) -> impl Iterator<Item = NodeId> {
+        let of_stores = self.stores.iter().flat_map(|&(access, value)| [access.base, value]);
+        let of_outputs = self.outputs.iter().map(|&(_, value)| value);
+        of_stores.chain(of_outputs).chain(self.target)
+    }
+}
+
+/// A program that is known to be well formed, and in which every node is used.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct CheckedProgram {
     pub nodes: Cow<'static, [Node]>,
+    pub exits: Vec<CheckedExit>,
     /// The stores, each with the node whose value it writes.
     pub stores: Cow<'static, [(Access, NodeId)]>,
     /// The registers to set, each with the node whose value it gets. The registers are distinct,
@@ -119,7 +205,7 @@ pub struct CheckedProgram {
 }
 
 impl CheckedProgram {
-    /// A program that has no stores, and whose operands are plain.
+    /// A program that has no exits and no stores, and whose operands are plain.
     pub const fn leaf(
         nodes: &'static [Node],
         outputs: &'static [(Output, NodeId)],
@@ -127,6 +213,7 @@ impl CheckedProgram {
     ) -> CheckedProgram {
         CheckedProgram {
             nodes: Cow::Borrowed(nodes),
+            exits: Vec::new(),
             stores: Cow::Borrowed(&[]),
             outputs: Cow::Borrowed(outputs),
             target,
@@ -134,10 +221,51 @@ impl CheckedProgram {
         }
     }
 
+    /// What the program does if it takes no exit.
+    #[inline]
+    pub fn finish(&self) -> Finish<'_> {
+        Finish { stores: &self.stores, outputs: &self.outputs, target: self.target }
+    }
+
+    /// What the program does if it takes `exit`, which is one of its own.
+    pub fn finish_of<'a>(&'a self, exit: &'a CheckedExit) -> Finish<'a> {
+        let stores = &self.stores[..exit.stores];
+        Finish { stores, outputs: &exit.outputs, target: Some(exit.target) }
+    }
+
+    /// Every register that the program may set, whichever way it finishes.
+    pub fn possible_outputs(&self) -> impl Iterator<Item = Output> {
+        let of_exits = self.exits.iter().flat_map(|exit| &exit.outputs);
+        self.outputs.iter().chain(of_exits).map(|&(output, _)| output)
+    }
+
+    /// Which nodes an inline slot computes, indexed by [`NodeId`]. A slot leaves each exit to its
+    /// fallback, and so needs no node that only an exit's finish uses.
+    pub fn is_used_in_slot(&self) -> [bool; MAX_NODES] {
+        let mut is_used = [false; MAX_NODES];
+        let comparisons = self.exits.iter().flat_map(|exit| &exit.comparisons);
+        let compared = comparisons.flat_map(|comparison| [comparison.left, comparison.right]);
+        for id in compared.chain(self.finish().inputs()) {
+            is_used[usize::from(id)] = true;
+        }
+        for (index, node) in self.nodes.iter().enumerate().rev() {
+            for input in node.inputs().into_iter().flatten() {
+                is_used[usize::from(input)] |= is_used[index];
+            }
+        }
+        is_used
+    }
+
+    /// The nodes that are [used in a slot](Self::is_used_in_slot).
+    pub fn nodes_in_slot(&self) -> impl Iterator<Item = Node> {
+        let nodes = self.nodes.iter().copied().zip(self.is_used_in_slot());
+        nodes.filter_map(|(node, is_used)| is_used.then_some(node))
+    }
+
     /// Whether the program loads anything, itself or on the way to the field base.
     pub fn has_load(&self, field_base: &Path) -> bool {
         self.nodes.iter().any(|node| match node {
-            Node::Load(_) => true,
+            Node::Load(..) => true,
             Node::FieldBase => field_base.has_load(),
             _ => false,
         })
@@ -146,7 +274,7 @@ impl CheckedProgram {
     /// Whether the program may load or store, and so could fault.
     pub fn touches_memory(&self) -> bool {
         !self.stores.is_empty()
-            || self.nodes.iter().any(|node| matches!(node, Node::Load(_) | Node::FieldBase))
+            || self.nodes.iter().any(|node| matches!(node, Node::Load(..) | Node::FieldBase))
     }
 }
 
@@ -155,8 +283,9 @@ const SECOND: Node = Node::Operand(Operand::Second);
 
 /// The nodes of a program that loads a field. The last is the field's value.
 const fn field(size: Size) -> [Node; 4] {
-    let load = Node::Load(Access { size, base: 2, offset: 0 });
-    [Node::FieldBase, Node::Operand(Operand::Offset), Node::Add(0, 1), load]
+    let address = Node::Arithmetic(Operator::Add, 0, 1);
+    let load = Node::Load(Access { size, base: 2, offset: 0 }, Extension::Zero);
+    [Node::FieldBase, Node::Operand(Operand::Offset), address, load]
 }
 
 /// The programs of [`Handler::CALL`](super::action::Handler::CALL) and the other built-in handlers,

@@ -4,14 +4,17 @@
 use super::action::Action;
 use super::eval::{ReadableMemory, displace, follow};
 use super::plan::Layout;
-use super::program::{Access, CheckedProgram, MAX_NODES, MAX_OUTPUTS, Node, NodeId, Output, Size};
+use super::program::{
+    Access, CheckedExit, CheckedProgram, Comparison, Finish, MAX_NODES, MAX_OUTPUTS, MAX_STORES,
+    Node, NodeId, Output, Size,
+};
 
 /// The VM's memory, as a handler sees it.
 pub trait WritableMemory: ReadableMemory {
     /// Orders later loads after all of this thread's earlier loads, and so after those of the key
     /// (rule `key-before-action`).
     fn order_loads(&self);
-    /// Loads `size` bits, and zero-extends them.
+    /// Loads `size` bits, and zero-extends them. Later loads are ordered after this one.
     fn read(&self, address: u64, size: Size) -> u64;
     /// Stores the low `size` bits of `value`. Other threads see this store after all earlier ones.
     fn write(&self, address: u64, size: Size, value: u64);
@@ -22,6 +25,9 @@ pub struct HandlerResult {
     outputs: [Option<(Output, u64)>; MAX_OUTPUTS],
     /// The address to jump to, or `None` to return.
     pub target: Option<u64>,
+    /// The index of the exit that the handler has taken, if any.
+    #[allow(dead_code, reason = "for tests")]
+    pub exit: Option<usize>,
 }
 
 impl HandlerResult {
@@ -42,39 +48,111 @@ pub fn run(
     register: impl Fn(u8) -> u64,
     memory: &impl WritableMemory,
 ) -> HandlerResult {
-    let argument = |index: usize| register(layout.registers.arguments[index]);
     if program.has_load(&layout.field_base) {
         memory.order_loads();
     }
-    let mut values = [0_u64; MAX_NODES];
-    for (index, &node) in program.nodes.iter().enumerate() {
-        let value_of = |id: NodeId| values[usize::from(id)];
-        values[index] = match node {
-            Node::Argument(index) => argument(index),
-            Node::Pinned(number) => register(number),
+    let values = [0; MAX_NODES];
+    let mut evaluation = Evaluation { layout, program, action, register, memory, values, known: 0 };
+    let exit = program.exits.iter().position(|exit| evaluation.takes(exit));
+    let finish = match exit {
+        Some(index) => program.finish_of(&program.exits[index]),
+        None => program.finish(),
+    };
+    HandlerResult { exit, ..evaluation.finish(finish) }
+}
+
+/// One run of a program.
+struct Evaluation<'a, R, M> {
+    layout: &'a Layout,
+    program: &'a CheckedProgram,
+    action: Action,
+    register: R,
+    memory: &'a M,
+    /// The values of the nodes, indexed by [`NodeId`].
+    values: [u64; MAX_NODES],
+    /// A bit for each node, which is set once its value has been computed.
+    known: u32,
+}
+
+impl<R: Fn(u8) -> u64, M: WritableMemory> Evaluation<'_, R, M> {
+    /// Whether all of the comparisons of `exit` hold.
+    fn takes(&mut self, exit: &CheckedExit) -> bool {
+        let (&first, later) = exit.comparisons.split_first().expect("an exit with a comparison");
+        if !self.holds(first) {
+            return false;
+        }
+        // Machine code cannot tell afterwards how far it came, so it forgets what the later
+        // comparisons have loaded. This does the same.
+        let known_before = self.known;
+        let is_taken = later.iter().all(|&comparison| self.holds(comparison));
+        if !is_taken {
+            self.known = known_before;
+        }
+        is_taken
+    }
+
+    fn holds(&mut self, Comparison { relation, left, right }: Comparison) -> bool {
+        relation.holds(self.value(left), self.value(right))
+    }
+
+    /// Computes all that `finish` needs, and only then makes its stores.
+    #[inline]
+    fn finish(&mut self, finish: Finish<'_>) -> HandlerResult {
+        let mut stores = [None; MAX_STORES];
+        for (store, &(access, value)) in stores.iter_mut().zip(finish.stores) {
+            *store = Some((self.address(access), access.size, self.value(value)));
+        }
+        let mut outputs = [None; MAX_OUTPUTS];
+        for (result, &(output, value)) in outputs.iter_mut().zip(finish.outputs) {
+            *result = Some((output, self.value(value)));
+        }
+        let target = finish.target.map(|id| self.value(id));
+
+        for (address, size, value) in stores.into_iter().flatten() {
+            self.memory.write(address, size, value);
+        }
+        HandlerResult { outputs, target, exit: None }
+    }
+
+    /// The value of a node, which is computed the first time that it is asked for.
+    #[inline]
+    fn value(&mut self, id: NodeId) -> u64 {
+        let index = usize::from(id);
+        if self.known & 1 << id == 0 {
+            self.values[index] = self.compute(self.program.nodes[index]);
+            self.known |= 1 << id;
+        }
+        self.values[index]
+    }
+
+    fn compute(&mut self, node: Node) -> u64 {
+        match node {
+            Node::Argument(index) => self.argument(index),
+            Node::Pinned(number) => (self.register)(number),
             Node::FieldBase => {
-                follow(&layout.field_base.steps, argument(layout.field_base.argument), memory)
+                let path = &self.layout.field_base;
+                follow(&path.steps, self.argument(path.argument), self.memory)
             }
-            Node::Operand(operand) => action.get(operand),
+            Node::Operand(operand) => self.action.get(operand),
             Node::Constant(value) => value,
-            Node::Add(left, right) => value_of(left).wrapping_add(value_of(right)),
-            Node::And(left, right) => value_of(left) & value_of(right),
-            Node::ShiftLeft(value, bits) => value_of(value) << bits,
-            Node::ShiftRight(value, bits) => value_of(value) >> bits,
-            Node::Load(Access { size, base, offset }) => {
-                memory.read(displace(value_of(base), offset), size)
+            Node::Arithmetic(operator, left, right) => {
+                operator.apply(self.value(left), self.value(right))
             }
-        };
+            Node::Shift(operator, value, bits) => operator.apply(self.value(value), bits.into()),
+            Node::Load(access, extension) => {
+                let address = self.address(access);
+                extension.apply(access.size, self.memory.read(address, access.size))
+            }
+        }
     }
-    let value_of = |id: NodeId| values[usize::from(id)];
-    for &(Access { size, base, offset }, value) in program.stores.iter() {
-        memory.write(displace(value_of(base), offset), size, value_of(value));
+
+    fn argument(&self, index: usize) -> u64 {
+        (self.register)(self.layout.registers.arguments[index])
     }
-    let mut outputs = [None; MAX_OUTPUTS];
-    for (result, &(output, value)) in outputs.iter_mut().zip(program.outputs.iter()) {
-        *result = Some((output, value_of(value)));
+
+    fn address(&mut self, access: Access) -> u64 {
+        displace(self.value(access.base), access.offset)
     }
-    HandlerResult { outputs, target: program.target.map(value_of) }
 }
 
 #[cfg(test)]
@@ -84,6 +162,7 @@ mod tests {
     use super::*;
     use crate::stubs::key::{Step, Width};
     use crate::stubs::plan::{Counter, Registers, SpillArea};
+    use crate::stubs::program::Extension;
 
     /// A heap of zeros that lists what is done to it.
     #[derive(Default)]
@@ -147,7 +226,8 @@ mod tests {
 
     #[test]
     fn a_fence_comes_before_the_first_load_if_there_is_one() {
-        const FIELD: Node = Node::Load(Access { size: Size::Bits64, base: 0, offset: 8 });
+        const FIELD: Node =
+            Node::Load(Access { size: Size::Bits64, base: 0, offset: 8 }, Extension::Zero);
         let returns_base = CheckedProgram::leaf(&[Node::FieldBase], &[(Output::Result, 0)], None);
         let returns_field =
             CheckedProgram::leaf(&[Node::FieldBase, FIELD], &[(Output::Result, 1)], None);

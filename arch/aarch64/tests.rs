@@ -1,13 +1,13 @@
 //! Tests of the aarch64 encoder, patch points and flush. yaxpeax-arm decodes every instruction that
 //! the encoder has, at the limits of its operands.
 
-use super::encode::Transfer::{Load, Store};
+use super::encode::Transfer::{Load, LoadSigned, Store};
 use super::encode::instruction::{self as encode, Move, ZERO};
 use super::encode::{Assembler, JumpCondition, Op};
 use super::flush::{CacheType, Operation};
 use super::{disassemble, site};
 use crate::arch::Branch;
-use crate::stubs::program::Size::{Bits8, Bits32, Bits64};
+use crate::stubs::program::Size::{Bits8, Bits16, Bits32, Bits64};
 
 const AT: u64 = 0x1000_0000;
 
@@ -53,6 +53,11 @@ fn fixed_and_register_forms() {
         (encode::transfer_indexed(Load, Bits64, 0, 30, 17), "ldr x0, [x30, x17]"),
         (encode::transfer_indexed(Load, Bits32, 30, 0, 1), "ldr w30, [x0, x1]"),
         (encode::transfer_indexed(Store, Bits8, 30, 0, 1), "strb w30, [x0, x1]"),
+        (encode::transfer_scaled(Store, Bits16, 30, 0, 1), "strh w30, [x0, x1, lsl #1]"),
+        (encode::transfer_scaled(LoadSigned, Bits32, 30, 0, 1), "ldrsw x30, [x0, x1, lsl #2]"),
+        (encode::transfer(LoadSigned, Bits8, 30, 17, -1).unwrap(), "ldursb x30, [x17, #-0x1]"),
+        (encode::transfer(LoadSigned, Bits16, 30, 17, 2).unwrap(), "ldrsh x30, [x17, #0x2]"),
+        (encode::ORDER_LOADS, "dmb ishld"),
         (encode::transfer(Store, Bits64, 30, 17, 0).unwrap(), "str x30, [x17]"),
         (encode::transfer(Store, Bits32, ZERO, 17, -3).unwrap(), "stur wzr, [x17, #-0x3]"),
         (encode::transfer(Load, Bits8, 30, 17, 4095).unwrap(), "ldrb w30, [x17, #0xfff]"),

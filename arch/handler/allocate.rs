@@ -1,124 +1,68 @@
 //! The handler compiler's second pass, which gives terms registers and emits the instructions.
 //!
 //! Each term is computed when it is first needed, in a scratch register. If none is free, another
-//! term is spilled to memory. A constant keeps no register: it is made afresh for each use.
+//! term is spilled to memory.
 
-use super::fold::{Folded, FoldedStore, FoldedTerm, TermId};
+use super::exits::ExitCode;
+use super::folded::{Folded, FoldedFinish, FoldedStore, FoldedTerm, TermId};
 use super::guess::Guesses;
-use super::{Address, ConstantUse, Instruction, NoRoom, RegOrImm, Resources};
+use super::places::{Location, Places, RegisterSet};
+use super::{Address, ConstantUse, Instruction, RegOrImm, Resources, Unfit};
 
-/// Where a term's value is.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Location {
-    /// The value has yet to be computed, or is no longer needed.
-    Nowhere,
-    Register(u8),
-    /// The value is in the spill word with this index.
-    Spilled(u8),
-}
-
-/// What the pass knows of one term, at the current instruction.
-#[derive(Clone, Copy)]
-struct TermState {
-    location: Location,
-    uses_left: u8,
-}
-
-/// A set of registers, with a bit for each hardware number.
-type RegisterSet = u32;
-
-/// The buffers of the pass, which are reused from one handler to the next.
-#[derive(Default)]
-pub struct Allocator {
-    instructions: Vec<Instruction>,
-    /// The state of each term, indexed by [`TermId`].
-    states: Vec<TermState>,
-}
-
-impl Allocator {
-    /// The result of the latest [`allocate`](Self::allocate).
-    pub fn instructions(&self) -> &[Instruction] {
-        &self.instructions
+/// Replaces `instructions` with those for `folded`.
+pub fn allocate(
+    folded: &Folded,
+    resources: &Resources,
+    guesses: &mut Guesses,
+    instructions: &mut Vec<Instruction>,
+) -> Result<(), Unfit> {
+    instructions.clear();
+    let of_exits = folded.exits.iter().flat_map(|exit| exit.inputs_after(0));
+    let places = Places::new(&folded.terms, of_exits.chain(folded.finish.inputs()));
+    let exit_code = ExitCode::default();
+    let mut pass = Pass { folded, resources, guesses, instructions, places, held: 0, exit_code };
+    for exit in &folded.exits {
+        pass.exit(exit)?;
     }
-
-    pub fn allocate(
-        &mut self,
-        folded: &Folded,
-        resources: &Resources,
-        guesses: &mut Guesses,
-    ) -> Result<(), NoRoom> {
-        self.instructions.clear();
-        self.reset_states(folded);
-        let Allocator { instructions, states } = self;
-        Pass { folded, resources, guesses, instructions, states, held: 0 }.run()
-    }
-
-    /// Counts the uses of each term, and notes where those are that the handler starts with.
-    fn reset_states(&mut self, folded: &Folded) {
-        let states = &mut self.states;
-        states.clear();
-        states.resize(folded.terms.len(), TermState { location: Location::Nowhere, uses_left: 0 });
-        for store in &folded.stores {
-            for id in store.inputs().into_iter().flatten() {
-                states[id].uses_left += 1;
-            }
-        }
-        for &(_, id) in &folded.outputs {
-            states[id].uses_left += 1;
-        }
-        if let Some(id) = folded.target {
-            states[id].uses_left += 1;
-        }
-        // A term is used only by later ones, so its count is complete when this loop comes to it.
-        for (id, term) in folded.terms.iter().enumerate().rev() {
-            if states[id].uses_left == 0 {
-                continue;
-            }
-            for input in term.inputs().into_iter().flatten() {
-                states[input].uses_left += 1;
-            }
-            states[id].location = match *term {
-                FoldedTerm::InRegister(number) => Location::Register(number),
-                FoldedTerm::Spilled(word) => Location::Spilled(word),
-                _ => Location::Nowhere,
-            };
-        }
-    }
+    pass.finish(&folded.finish)?;
+    pass.exit_code.append_to(pass.instructions);
+    Ok(())
 }
 
 /// The state of the pass over one handler.
-struct Pass<'a> {
-    folded: &'a Folded,
-    resources: &'a Resources,
-    guesses: &'a mut Guesses,
-    instructions: &'a mut Vec<Instruction>,
-    states: &'a mut [TermState],
+pub struct Pass<'a> {
+    pub folded: &'a Folded,
+    pub resources: &'a Resources,
+    pub guesses: &'a mut Guesses,
+    pub instructions: &'a mut Vec<Instruction>,
+    pub places: Places<'a>,
     /// The registers that must keep their values: the inputs of the next instruction, or at the end
     /// the outputs.
-    held: RegisterSet,
+    pub held: RegisterSet,
+    pub exit_code: ExitCode,
 }
 
 impl Pass<'_> {
-    /// Emits the four phases of a program: its loads, its stores, its outputs and its ending.
-    fn run(&mut self) -> Result<(), NoRoom> {
-        let Folded { loads, stores, outputs, target, .. } = self.folded;
-        let final_load = self.final_load();
-        for &id in loads {
+    /// Emits the four phases of a finish: its loads, its stores, its outputs and its jump or return.
+    /// No other reads may be left.
+    pub fn finish(&mut self, finish: &FoldedFinish) -> Result<(), Unfit> {
+        let final_load = self.final_load(finish);
+        for &id in &self.folded.loads {
             if Some(id) != final_load {
                 self.compute(id)?;
             }
         }
 
-        for (index, &store) in stores.iter().enumerate() {
+        for (index, &store) in finish.stores.iter().enumerate() {
             self.store(store, index == 0)?;
         }
 
         // The target is computed first, since it may need a register that an output overwrites.
-        if let Some(id) = *target {
+        if let Some(id) = finish.target {
             self.compute(id)?;
         }
         let mut output_registers = 0;
-        for &(register, id) in outputs {
+        for &(register, id) in &finish.outputs {
             if Some(id) == final_load {
                 self.emit(id, Some(register))?;
             } else {
@@ -128,35 +72,37 @@ impl Pass<'_> {
         }
 
         self.held = output_registers;
-        let ending = match *target {
+        let ending = match finish.target {
             None => Instruction::Return,
             Some(id) => match self.folded.terms[id].constant() {
                 Some(address) => Instruction::Jump(RegOrImm::Immediate(address)),
                 None => Instruction::Jump(RegOrImm::Register(self.fetch(id)?)),
             },
         };
+        self.held = 0;
         self.instructions.push(ending);
         Ok(())
     }
 
     /// The load that gives the only output, if nothing else is left to do after it. Nothing can
     /// fault later, so that load can go straight to its output register.
-    fn final_load(&self) -> Option<TermId> {
-        let Folded { terms, loads, stores, outputs, target } = self.folded;
+    fn final_load(&self, finish: &FoldedFinish) -> Option<TermId> {
+        let Folded { terms, loads, .. } = self.folded;
+        let FoldedFinish { stores, outputs, target } = finish;
         let [(_, id)] = outputs[..] else { return None };
+        let is_load_to_come = loads.contains(&id) && self.places.is_wanted(id);
         let has_fixed_ending = target.is_none_or(|target| terms[target].constant().is_some());
-        (loads.contains(&id) && stores.is_empty() && has_fixed_ending).then_some(id)
+        (is_load_to_come && stores.is_empty() && has_fixed_ending).then_some(id)
     }
 
     /// Emits a store, which other threads will see after any earlier one.
-    fn store(&mut self, store: FoldedStore, is_first: bool) -> Result<(), NoRoom> {
-        let inputs = store.inputs();
-        for id in inputs.into_iter().flatten() {
+    fn store(&mut self, store: FoldedStore, is_first: bool) -> Result<(), Unfit> {
+        for id in store.inputs() {
             self.compute(id)?;
         }
         let address = self.fetch_address(store.address)?;
         let value = self.register_or_immediate(store.value, ConstantUse::Store(store.size))?;
-        self.release(&inputs);
+        self.release(store.inputs());
         if !is_first {
             self.instructions.push(Instruction::OrderStores);
         }
@@ -164,20 +110,16 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// Makes sure that a term has been computed. A constant is left until it is used.
-    fn compute(&mut self, id: TermId) -> Result<(), NoRoom> {
-        let is_computed = self.states[id].location != Location::Nowhere;
-        if is_computed || self.folded.terms[id].constant().is_some() {
-            return Ok(());
-        }
-        self.emit(id, None)
+    /// Computes a term, if it is wanted. A constant is left until it is used.
+    pub fn compute(&mut self, id: TermId) -> Result<(), Unfit> {
+        if self.places.is_wanted(id) { self.emit(id, None) } else { Ok(()) }
     }
 
     /// Emits the instructions that compute a term, in the register `into` or else in any scratch
     /// one.
-    fn emit(&mut self, id: TermId, into: Option<u8>) -> Result<(), NoRoom> {
+    fn emit(&mut self, id: TermId, into: Option<u8>) -> Result<(), Unfit> {
         let term = self.folded.terms[id];
-        for input in term.inputs().into_iter().flatten() {
+        for input in term.inputs() {
             self.compute(input)?;
         }
         let instruction = match term {
@@ -186,9 +128,9 @@ impl Pass<'_> {
                 let right = self.register_or_immediate(right, ConstantUse::Arithmetic(operator))?;
                 Instruction::Arithmetic { operator, to: self.destination(id, into)?, left, right }
             }
-            FoldedTerm::Load(size, address) => {
+            FoldedTerm::Load(size, extension, address) => {
                 let address = self.fetch_address(address)?;
-                Instruction::Load { size, to: self.destination(id, into)?, address }
+                Instruction::Load { size, extension, to: self.destination(id, into)?, address }
             }
             _ => unreachable!("the others have a location from the start, or need none"),
         };
@@ -198,39 +140,40 @@ impl Pass<'_> {
 
     /// Releases the inputs of a term, and chooses the register for its result. Unless that must be
     /// `into`, the register of an input is preferred.
-    fn destination(&mut self, id: TermId, into: Option<u8>) -> Result<u8, NoRoom> {
-        let input_registers = self.release(&self.folded.terms[id].inputs());
+    fn destination(&mut self, id: TermId, into: Option<u8>) -> Result<u8, Unfit> {
+        self.places.mark_computed(id);
+        let input_registers = std::mem::take(&mut self.held);
         let register = match into {
             Some(register) => register,
             None => self.free_register(input_registers)?,
         };
-        self.states[id].location = Location::Register(register);
+        self.places.put(id, Location::Register(register));
         Ok(register)
     }
 
     /// Puts a term in an output register. If that holds a term which is still needed, moves it
     /// away.
-    fn set_output(&mut self, register: u8, id: TermId) -> Result<(), NoRoom> {
+    fn set_output(&mut self, register: u8, id: TermId) -> Result<(), Unfit> {
         self.compute(id)?;
-        if let Some(other) = self.occupant(Location::Register(register))
+        if let Some(other) = self.places.occupant(Location::Register(register))
             && other != id
         {
             match self.unused_register(0) {
                 Some(to) => {
                     self.copy(other, to);
-                    self.states[other].location = Location::Register(to);
+                    self.places.put(other, Location::Register(to));
                 }
-                None => self.spill(other, register)?,
+                None => self.spill(register)?,
             }
         }
         self.copy(id, register);
-        self.release(&[Some(id)]);
+        self.release([id]);
         Ok(())
     }
 
     /// Emits a copy of a constant, or of a term that has been computed, to the register `to`.
     fn copy(&mut self, id: TermId, to: u8) {
-        let instruction = match self.states[id].location {
+        let instruction = match self.places.location(id) {
             Location::Register(from) => Instruction::Move { to, from: RegOrImm::Register(from) },
             Location::Spilled(word) => Instruction::Reload { to, word },
             Location::Nowhere => {
@@ -242,10 +185,10 @@ impl Pass<'_> {
     }
 
     /// [Fetches](Self::fetch) the base and the index of an address.
-    fn fetch_address(&mut self, address: Address<TermId>) -> Result<Address<u8>, NoRoom> {
+    pub fn fetch_address(&mut self, address: Address<TermId>) -> Result<Address<u8>, Unfit> {
         // The index must not be spilled to make room for the base.
         if let Some(index) = address.index
-            && let Location::Register(register) = self.states[index].location
+            && let Location::Register(register) = self.places.location(index)
         {
             self.held |= 1 << register;
         }
@@ -254,15 +197,15 @@ impl Pass<'_> {
             Some(index) => Some(self.fetch(index)?),
             None => None,
         };
-        Ok(Address { base, index, offset: address.offset })
+        Ok(Address { base, index, shift: address.shift, offset: address.offset })
     }
 
     /// A term as an immediate if it can be one for `purpose`, and otherwise [fetched](Self::fetch).
-    fn register_or_immediate(
+    pub fn register_or_immediate(
         &mut self,
         id: TermId,
         purpose: ConstantUse,
-    ) -> Result<RegOrImm, NoRoom> {
+    ) -> Result<RegOrImm, Unfit> {
         if let FoldedTerm::Constant(constant) = self.folded.terms[id]
             && let Some(word) = self.guesses.immediate(constant, purpose, self.resources)
         {
@@ -272,13 +215,13 @@ impl Pass<'_> {
     }
 
     /// Brings a term into a register, and holds it there until the next [`release`](Self::release).
-    fn fetch(&mut self, id: TermId) -> Result<u8, NoRoom> {
-        let register = match self.states[id].location {
+    pub fn fetch(&mut self, id: TermId) -> Result<u8, Unfit> {
+        let register = match self.places.location(id) {
             Location::Register(register) => register,
             Location::Spilled(_) | Location::Nowhere => {
                 let register = self.free_register(0)?;
                 self.copy(id, register);
-                self.states[id].location = Location::Register(register);
+                self.places.put(id, Location::Register(register));
                 register
             }
         };
@@ -286,55 +229,46 @@ impl Pass<'_> {
         Ok(register)
     }
 
-    /// Counts one use of each of an instruction's `inputs`, and frees those that have no more.
-    /// Returns the registers that were held, and are no longer.
-    fn release(&mut self, inputs: &[Option<TermId>]) -> RegisterSet {
-        for &id in inputs.iter().flatten() {
-            let state = &mut self.states[id];
-            state.uses_left -= 1;
-            if state.uses_left == 0 || self.folded.terms[id].constant().is_some() {
-                state.location = Location::Nowhere;
-            }
-        }
-        std::mem::take(&mut self.held)
+    /// Notes that the next instruction makes these `reads`, and that no register is held after it.
+    pub fn release(&mut self, reads: impl IntoIterator<Item = TermId>) {
+        self.places.cross_off(reads);
+        self.held = 0;
     }
 
-    /// The term that is at `location`, if any is.
-    fn occupant(&self, location: Location) -> Option<TermId> {
-        self.states.iter().position(|state| state.location == location)
-    }
-
-    /// The scratch registers that are not held.
+    /// The scratch registers that are neither held nor reserved.
     fn candidates(&self) -> impl Iterator<Item = u8> {
-        self.resources.scratch.iter().copied().filter(|register| self.held & (1 << register) == 0)
+        self.resources.scratch.iter().copied().filter(|&register| {
+            self.held & (1 << register) == 0
+                && !self.places.is_reserved(Location::Register(register))
+        })
     }
 
     /// A scratch register that has no term in it, from among the `preferred` if possible.
     fn unused_register(&self, preferred: RegisterSet) -> Option<u8> {
-        let is_unused = |&register: &u8| self.occupant(Location::Register(register)).is_none();
+        let is_unused = |&register: &u8| self.places.is_free(Location::Register(register));
         let is_preferred = |&register: &u8| preferred & (1 << register) != 0;
         let unused = || self.candidates().filter(is_unused);
         unused().find(is_preferred).or_else(|| unused().next())
     }
 
     /// A scratch register that may be overwritten. If each has a term, one of those is spilled.
-    /// That leaves the register as it was, so the next instruction may still read it.
-    fn free_register(&mut self, preferred: RegisterSet) -> Result<u8, NoRoom> {
+    fn free_register(&mut self, preferred: RegisterSet) -> Result<u8, Unfit> {
         if let Some(register) = self.unused_register(preferred) {
             return Ok(register);
         }
-        let register = self.candidates().next().ok_or(NoRoom)?;
-        let occupant = self.occupant(Location::Register(register)).ok_or(NoRoom)?;
-        self.spill(occupant, register)?;
+        let register = self.candidates().next().ok_or(Unfit::NoRoom)?;
+        self.spill(register)?;
         Ok(register)
     }
 
-    /// Moves a term from the register `from` to a free spill word.
-    fn spill(&mut self, id: TermId, from: u8) -> Result<(), NoRoom> {
-        let is_free = |&word: &u8| self.occupant(Location::Spilled(word)).is_none();
-        let word = (0..self.resources.spill_words).find(is_free).ok_or(NoRoom)?;
+    /// Moves the term in the register `from` to a free spill word. That leaves the register as it
+    /// was, so the next instruction may still read it.
+    pub fn spill(&mut self, from: u8) -> Result<(), Unfit> {
+        let id = self.places.occupant(Location::Register(from)).expect("a term to spill");
+        let is_free = |&word: &u8| self.places.is_free(Location::Spilled(word));
+        let word = (0..self.resources.spill_words).find(is_free).ok_or(Unfit::NoRoom)?;
         self.instructions.push(Instruction::Spill { word, from });
-        self.states[id].location = Location::Spilled(word);
+        self.places.put(id, Location::Spilled(word));
         Ok(())
     }
 }

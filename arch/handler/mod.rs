@@ -1,36 +1,52 @@
 //! Compiles a handler's program to simple instructions, which each backend encodes one by one.
 //!
 //! There are two passes. [`fold`] specialises the program for what is known of its operands, and
-//! [`allocate`] finds a register for each value. For the handler that returns a field, with an
+//! [`allocate`](mod@allocate) finds a register for each value. For the handler that returns a field, with an
 //! offset of 16 baked in:
 //!
 //! ```text
 //! program                     folded                     instructions
 //! 0  FieldBase                the receiver's register
 //! 1  Operand(Offset)
-//! 2  Add(0, 1)
+//! 2  Arithmetic(Add, 0, 1)
 //! 3  Load(2)                  Load(receiver + 16)        Load { to: result, receiver + 16 }
 //!    Result = 3                                          Return
 //! ```
+//!
+//! The second pass keeps track of its registers in [`places`], and [`exits`] has its branches.
 //!
 //! The code writes only scratch registers until nothing more can fault, so a fault finds the call's
 //! arguments intact.
 #![forbid(unsafe_code)]
 
 mod allocate;
+mod exits;
 mod fold;
+mod folded;
 mod guess;
 mod instruction;
+mod places;
 
-use allocate::Allocator;
-use fold::{Baked, Folded, Folder};
+use allocate::allocate;
+use fold::{Baked, Folder};
+use folded::Folded;
 use guess::Guesses;
-pub use instruction::{Address, Instruction, Operator, RegOrImm};
+pub use instruction::{
+    Address, Destination, Instruction, Question, RegOrImm, RegOrMem, label_count,
+};
 
 use super::interval::Interval;
 use crate::stubs::action::{Action, OPERANDS, Operand};
+use crate::stubs::operator::Operator;
 use crate::stubs::plan::Layout;
 use crate::stubs::program::{CheckedProgram, Size};
+
+/// The most instructions for a program with exits, apart from labels and the traffic of spills.
+///
+/// Each exit repeats the stores before it, so the limits of a program do not keep its code short.
+/// This one keeps a stub that has such a handler for every case under 32 KiB, which is as far as
+/// some branches reach.
+const MOST_INSTRUCTIONS: usize = 64;
 
 /// What a backend lets a handler's code use.
 pub struct Resources {
@@ -41,6 +57,8 @@ pub struct Resources {
     /// Whether the backend can use a constant for this purpose without one of the scratch
     /// registers.
     pub is_immediate: fn(ConstantUse, u64) -> bool,
+    /// Whether a branch can test a word in memory, with no load of its own.
+    pub can_test_memory: bool,
 }
 
 /// What a constant is wanted for.
@@ -48,6 +66,17 @@ pub struct Resources {
 pub enum ConstantUse {
     Arithmetic(Operator),
     Store(Size),
+    /// It is the right operand of a branch.
+    Test,
+}
+
+/// Where a handler's code is, which decides what an exit does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Placement {
+    /// It is in a stub, or stands alone. The code of each exit follows the handler's own.
+    Stub,
+    /// It is in an inline slot. An exit goes to the slot's fallback, where the handler starts again.
+    Slot,
 }
 
 /// Where an operand is as the handler starts.
@@ -102,15 +131,20 @@ impl Inputs {
     }
 }
 
-/// The handler holds more values at once than there are places for.
-#[derive(Debug)]
-pub struct NoRoom;
+/// Why a program cannot be compiled.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Unfit {
+    /// It holds more values at once than there are places for.
+    NoRoom,
+    /// It needs more than [`MOST_INSTRUCTIONS`].
+    TooLong,
+}
 
 /// Compiles the handlers of one family, and reuses its buffers from one to the next.
 pub struct Compiler {
     resources: Resources,
     folded: Folded,
-    allocator: Allocator,
+    instructions: Vec<Instruction>,
     guesses: Guesses,
 }
 
@@ -119,7 +153,7 @@ impl Compiler {
         Compiler {
             resources,
             folded: Folded::default(),
-            allocator: Allocator::default(),
+            instructions: Vec::new(),
             guesses: Guesses::default(),
         }
     }
@@ -130,15 +164,16 @@ impl Compiler {
         layout: &Layout,
         program: &CheckedProgram,
         inputs: Inputs,
+        placement: Placement,
     ) -> &[Instruction] {
         self.guesses = Guesses::new(inputs.choices);
         // Folding the operands nearly always saves registers. If it needs too many instead, the
         // program is compiled in the way that `check` has tried.
-        if self.attempt(layout, program, inputs, Baked::Folded).is_err() {
-            self.attempt(layout, program, Inputs::new(inputs.operands), Baked::Opaque)
+        if self.attempt(layout, program, inputs, placement, Baked::Folded).is_err() {
+            self.attempt(layout, program, Inputs::new(inputs.operands), placement, Baked::Opaque)
                 .expect("a handler that was checked when it was built");
         }
-        self.allocator.instructions()
+        &self.instructions
     }
 
     /// How many guesses the latest [`compile`](Self::compile) made.
@@ -153,7 +188,8 @@ impl Compiler {
         layout: &Layout,
         program: &CheckedProgram,
         by_miss: Inputs,
-    ) -> Result<(), NoRoom> {
+        placement: Placement,
+    ) -> Result<(), Unfit> {
         let baked = Inputs::new([OperandPlace::Known(Interval::of(0)); 3]);
         let mut ways = vec![baked, by_miss];
         for &register in &self.resources.scratch {
@@ -161,21 +197,32 @@ impl Compiler {
             ways.push(Inputs::new([OperandPlace::Record(register); 3]));
         }
         for inputs in ways {
-            self.attempt(layout, program, inputs, Baked::Opaque)?;
+            self.attempt(layout, program, inputs, placement, Baked::Opaque)?;
         }
         Ok(())
     }
 
-    /// Runs both passes, and leaves the instructions in the allocator.
+    /// Runs both passes, and leaves the result in `self.instructions`.
     fn attempt(
         &mut self,
         layout: &Layout,
         program: &CheckedProgram,
         inputs: Inputs,
+        placement: Placement,
         baked: Baked,
-    ) -> Result<(), NoRoom> {
-        let Compiler { resources, folded, allocator, guesses } = self;
-        Folder { folded, guesses }.fold(layout, program, resources, inputs, baked);
-        allocator.allocate(folded, resources, guesses)
+    ) -> Result<(), Unfit> {
+        let Compiler { resources, folded, instructions, guesses } = self;
+        Folder { layout, resources, baked, folded, guesses }.fold(program, inputs, placement);
+        allocate(folded, resources, guesses, instructions)?;
+
+        let is_counted = |instruction: &&Instruction| {
+            use Instruction::{Label, Reload, Spill};
+            !matches!(instruction, Label(_) | Spill { .. } | Reload { .. })
+        };
+        let len = instructions.iter().filter(is_counted).count();
+        if !program.exits.is_empty() && len > MOST_INSTRUCTIONS {
+            return Err(Unfit::TooLong);
+        }
+        Ok(())
     }
 }

@@ -4,7 +4,8 @@ use super::*;
 use crate::stubs::action::{Handler, Role};
 use crate::stubs::handlers::HandlerCode;
 use crate::stubs::key::{Immediate, KeyLayout, Path, Test};
-use crate::stubs::program::{Access, CheckedProgram, Node, Size};
+use crate::stubs::operator::Operator;
+use crate::stubs::program::{Access, CheckedProgram, Extension, Node, Size};
 use crate::stubs::table::Pairing;
 
 /// The id of [`add_property`], which is the first handler that its family adds.
@@ -16,9 +17,9 @@ fn add_property() -> CheckedProgram {
     let access = |size, base, offset| Access { size, base, offset };
     let nodes = vec![
         Node::FieldBase,
-        Node::Load(access(Size::Bits64, 0, 8)),
+        Node::Load(access(Size::Bits64, 0, 8), Extension::Zero),
         Node::Operand(Operand::Offset),
-        Node::Add(1, 2),
+        Node::Arithmetic(Operator::Add, 1, 2),
         Node::Argument(1),
         Node::Operand(Operand::First),
     ];

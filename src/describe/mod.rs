@@ -1,6 +1,7 @@
 //! What a VM tells us about its objects, calls and tables, and the checks on it.
 
 mod convention;
+mod exit;
 mod key;
 mod program;
 mod site_options;
@@ -9,6 +10,7 @@ mod tables;
 mod value;
 
 pub use convention::{Convention, Register};
+pub use exit::{Exit, Predicate};
 pub use key::Key;
 pub use program::Program;
 pub use site_options::SiteOptions;

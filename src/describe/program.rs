@@ -1,27 +1,31 @@
 //! What a handler does, and the checks on it.
 
-use super::convention::Register;
-use super::convention::has_duplicates;
+use super::convention::{Register, has_duplicates};
+use super::exit::{Exit, Predicate};
 use super::value::{Nodes, Value};
+use crate::arch::handler::{Placement, Unfit};
 use crate::arch::host::lower::handler;
 use crate::error::Error;
 use crate::stubs::action::{Operand, Role};
-use crate::stubs::plan::Layout;
+use crate::stubs::plan::{Layout, Registers};
 use crate::stubs::program::{
-    Access, CheckedProgram, MAX_NODES, MAX_OUTPUTS, MAX_STORES, Node, NodeId, Output, Size,
+    Access, CheckedExit, CheckedProgram, Comparison, MAX_COMPARISONS, MAX_NODES, MAX_OUTPUTS,
+    MAX_STORES, Node, NodeId, Output, Size,
 };
 
-/// What a [`Handler`](crate::Handler) does: straight-line code, with no branch, call or frame.
+/// What a [`Handler`](crate::Handler) does: a few loads, tests and stores, with no loop, call or
+/// frame.
 ///
-/// It makes all its loads, then its stores in order, and then returns or jumps. Other threads see
-/// the stores in that order. The loads come after those of the key, so a handler that finds a shape
-/// which another thread has just stored also finds the field. With neither
-/// [`returns`](Self::returns) nor [`jumps_to`](Self::jumps_to), it returns and leaves the result
-/// register alone.
+/// Unless it takes an [exit](Self::exit_if), it makes all its loads, then its stores in order, and
+/// then returns or jumps. Other threads see the stores in that order. The loads come after those of
+/// the key, so a handler that finds a shape which another thread has just stored also finds the
+/// field. With neither [`returns`](Self::returns) nor [`jumps_to`](Self::jumps_to), it returns and
+/// leaves the result register alone.
 ///
-/// It has at most 32 distinct values and 4 stores, and sets at most 4 registers. The values that it
-/// holds at once must fit the convention's scratch registers, and on x86-64 four words of stack.
-/// [`Family::handler`](crate::Family::handler) refuses one that is impossible.
+/// It has at most 32 distinct values, 8 comparisons and 4 stores, and sets at most 4 registers. The
+/// values that it holds at once must fit the convention's scratch registers, and on x86-64 four
+/// words of stack. If it has exits, its code may have about 60 instructions, counting theirs.
+/// [`Family::handler`](crate::Family::handler) refuses one that is impossible, and says why.
 ///
 /// ```
 /// use picache::{Operand, Program, Role, Value};
@@ -33,11 +37,17 @@ use crate::stubs::program::{
 ///     .store64(&field, 0, Value::arg(1))
 ///     .store64(Value::field_base(), 0, Operand::First)
 ///     .role(Operand::First, Role::Key);
+///
+/// // This field holds only odd words. The first operand is code that deals with any other.
+/// let set_integer = Program::new()
+///     .exit_if(Value::arg(1).mask(1).equals(0), Operand::First)
+///     .store64(&field, 0, Value::arg(1));
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Program {
     nodes: Nodes,
+    exits: Vec<CheckedExit>,
     stores: Vec<(Access, NodeId)>,
     outputs: Vec<(Output, NodeId)>,
     /// The code that it jumps to. More than one is an error, which is reported when the program is
@@ -53,6 +63,33 @@ impl Program {
         Program::default()
     }
 
+    /// Leaves by `exit` if `predicate` holds. The stores before this point are then made, and
+    /// nothing after it is done: in particular, no load is made that only later steps need.
+    ///
+    /// An exit is not a miss. The site keeps its case, and the resolver is not asked.
+    ///
+    /// Like every load, those of `predicate` see memory as it is before any of the stores. Loads
+    /// that follow the exit are ordered after them, on every ISA.
+    pub fn exit_if(mut self, predicate: Predicate, exit: impl Into<Exit>) -> Program {
+        let Exit { code, outputs } = exit.into();
+        let mut checked = CheckedExit {
+            comparisons: Vec::new(),
+            stores: self.stores.len(),
+            outputs: Vec::new(),
+            target: self.nodes.merge(&code),
+        };
+        for (relation, left, right) in predicate.comparisons {
+            let left = self.nodes.merge(&left);
+            let right = self.nodes.merge(&right);
+            checked.comparisons.push(Comparison { relation, left, right });
+        }
+        for (output, value) in outputs {
+            checked.outputs.push((output, self.nodes.merge(&value)));
+        }
+        self.exits.push(checked);
+        self
+    }
+
     /// Stores the low byte of `value` at `offset` from `address`.
     pub fn store8(
         self,
@@ -61,6 +98,16 @@ impl Program {
         value: impl Into<Value>,
     ) -> Program {
         self.store(Size::Bits8, &address.into(), offset, &value.into())
+    }
+
+    /// As [`store8`](Self::store8), for the low 16 bits.
+    pub fn store16(
+        self,
+        address: impl Into<Value>,
+        offset: i32,
+        value: impl Into<Value>,
+    ) -> Program {
+        self.store(Size::Bits16, &address.into(), offset, &value.into())
     }
 
     /// As [`store8`](Self::store8), for the low 32 bits.
@@ -126,48 +173,62 @@ impl Program {
     /// Checks the program against a family's convention, and gives it in the form that stubs are
     /// made from.
     pub(crate) fn check(&self, layout: &Layout) -> Result<CheckedProgram, Error> {
-        let Program { nodes: Nodes(nodes), stores, outputs, targets, .. } = self.clone();
-        let within = |what, count: usize, most: usize| {
-            Error::check_range(what, count as u64, 0..=most as u64)
-        };
-        within("a handler's number of values", nodes.len(), MAX_NODES)?;
-        within("a handler's number of stores", stores.len(), MAX_STORES)?;
-        within("the number of registers that a handler sets", outputs.len(), MAX_OUTPUTS)?;
-        let fault = nodes.iter().find_map(|&node| node_fault(node, layout));
+        self.check_limits()?;
+        let fault = self.nodes.0.iter().find_map(|&node| node_fault(node, layout));
         if let Some(why) = fault.or_else(|| self.ending_fault(layout)) {
             return Err(Error::InvalidHandler { why });
         }
         let program = CheckedProgram {
-            nodes: nodes.into(),
-            stores: stores.into(),
-            outputs: outputs.into(),
-            target: targets.first().copied(),
+            nodes: self.nodes.0.clone().into(),
+            exits: self.exits.clone(),
+            stores: self.stores.clone().into(),
+            outputs: self.outputs.clone().into(),
+            target: self.targets.first().copied(),
             roles: self.roles()?,
         };
-        if !handler::fits(layout, &program) {
-            let why = "it holds more values at once than the convention has scratch registers for";
+        for placement in [Placement::Stub, Placement::Slot] {
+            let why = match handler::check(layout, &program, placement) {
+                Ok(()) => continue,
+                Err(Unfit::NoRoom) => {
+                    "it holds more values at once than the convention has scratch registers for"
+                }
+                Err(Unfit::TooLong) => {
+                    "its code is too long, since each exit repeats the stores before it"
+                }
+            };
             return Err(Error::InvalidHandler { why });
         }
         Ok(program)
     }
 
-    /// What is wrong with the way that the program ends, if anything is.
+    fn check_limits(&self) -> Result<(), Error> {
+        let within = |what, count: usize, most: usize| {
+            Error::check_range(what, count as u64, 0..=most as u64)
+        };
+        let comparisons = self.exits.iter().map(|exit| exit.comparisons.len()).sum();
+        within("a handler's number of values", self.nodes.0.len(), MAX_NODES)?;
+        within("a handler's number of comparisons", comparisons, MAX_COMPARISONS)?;
+        within("a handler's number of stores", self.stores.len(), MAX_STORES)?;
+        for outputs in self.output_lists() {
+            within("the number of registers that a handler sets", outputs.len(), MAX_OUTPUTS)?;
+        }
+        Ok(())
+    }
+
+    /// The registers that the program sets if it takes no exit, and then those that each exit sets.
+    fn output_lists(&self) -> impl Iterator<Item = &Vec<(Output, NodeId)>> {
+        [&self.outputs].into_iter().chain(self.exits.iter().map(|exit| &exit.outputs))
+    }
+
+    /// What is wrong with any way that the program ends, if anything is.
     fn ending_fault(&self, Layout { registers, .. }: &Layout) -> Option<&'static str> {
-        let outputs = Vec::from_iter(self.outputs.iter().map(|&(output, _)| output));
-        let results = outputs.iter().filter(|&&output| output == Output::Result).count();
-        let lacks_register = |output: &Output| matches!(*output, Output::Argument(index) if index >= registers.arguments.len());
+        let results = self.outputs.iter().filter(|&&(output, _)| output == Output::Result).count();
         if results + self.targets.len() > 1 {
             Some("it ends more than once")
-        } else if self.targets.is_empty() && results < outputs.len() {
+        } else if self.targets.is_empty() && results < self.outputs.len() {
             Some("it sets data or an argument, but jumps to no code that could use it")
-        } else if outputs.iter().any(lacks_register) {
-            Some("it sets an argument that is not passed in a register")
-        } else if has_duplicates(&Vec::from_iter(
-            outputs.iter().map(|&output| registers.of(output)),
-        )) {
-            Some("it sets a register twice")
         } else {
-            None
+            self.output_lists().find_map(|outputs| outputs_fault(outputs, registers))
         }
     }
 
@@ -175,13 +236,14 @@ impl Program {
     fn roles(&self) -> Result<[Role; 2], Error> {
         let mut roles = self.roles;
         // An operand that the program jumps to is code, whether or not the VM has said so.
-        let target = self.targets.first().map(|&id| self.nodes.0[usize::from(id)]);
-        if let Some(Node::Operand(operand)) = target
-            && *roles[operand as usize].get_or_insert(Role::Code) != Role::Code
-        {
-            return Err(Error::InvalidHandler {
-                why: "it jumps to an operand whose role is not code",
-            });
+        for &target in self.targets.iter().chain(self.exits.iter().map(|exit| &exit.target)) {
+            if let Node::Operand(operand) = self.nodes.0[usize::from(target)]
+                && *roles[operand as usize].get_or_insert(Role::Code) != Role::Code
+            {
+                return Err(Error::InvalidHandler {
+                    why: "it jumps to an operand whose role is not code",
+                });
+            }
         }
         match roles.map(Option::unwrap_or_default) {
             [first, second, Role::Plain] => Ok([first, second]),
@@ -190,6 +252,18 @@ impl Program {
             }),
         }
     }
+}
+
+/// Why no stub could set these registers at once, if none could.
+fn outputs_fault(outputs: &[(Output, NodeId)], registers: &Registers) -> Option<&'static str> {
+    let mut numbers = Vec::new();
+    for &(output, _) in outputs {
+        if matches!(output, Output::Argument(index) if index >= registers.arguments.len()) {
+            return Some("it sets an argument that is not passed in a register");
+        }
+        numbers.push(registers.of(output));
+    }
+    has_duplicates(&numbers).then_some("it sets a register twice")
 }
 
 /// Why no stub could compute this value, if none could.
@@ -204,7 +278,7 @@ fn node_fault(node: Node, Layout { registers, .. }: &Layout) -> Option<&'static 
         Node::Pinned(number) if registers.scratch.contains(&number) => {
             Some("it reads a scratch register, which the guard has destroyed")
         }
-        Node::ShiftLeft(_, 64..) | Node::ShiftRight(_, 64..) => Some("a shift must be below 64"),
+        Node::Shift(_, _, 64..) => Some("a shift must be below 64"),
         _ => None,
     }
 }

@@ -1,13 +1,17 @@
 //! The values that a handler computes.
 
 use super::convention::Register;
+use super::exit::Predicate;
 use crate::address::CodePtr;
 use crate::stubs::action::Operand;
-use crate::stubs::program::{Access, MAX_NODES, Node, NodeId, Size};
+use crate::stubs::operator::{Operator, Relation};
+use crate::stubs::program::{Access, Extension, MAX_NODES, Node, NodeId, Size};
 
 /// A 64-bit value in a handler's [`Program`](crate::Program). Arithmetic wraps.
 ///
-/// An [`Operand`], a `u64` and a [`CodePtr`] each convert to one. Equal values are computed once.
+/// An [`Operand`], a `u64` and a [`CodePtr`] each convert to one. A value is computed when it is
+/// first needed, and equal values are computed once. Comparisons are unsigned, so a negative index
+/// [is at least](Self::is_at_least) any length.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Value {
@@ -74,43 +78,123 @@ impl Value {
         Value::leaf(Node::Pinned(register.0))
     }
 
-    /// The sum.
+    /// The sum. An element of an array is at `start.plus(index.shift_left(3))`, say, and a load or a
+    /// store there does that arithmetic itself.
     pub fn plus(&self, other: impl Into<Value>) -> Value {
-        self.derive(|nodes| Node::Add(self.root, nodes.merge(&other.into())))
+        self.arithmetic(Operator::Add, &other.into())
+    }
+
+    /// The difference.
+    pub fn minus(&self, other: impl Into<Value>) -> Value {
+        self.arithmetic(Operator::Subtract, &other.into())
     }
 
     /// The bits that both have.
     pub fn mask(&self, other: impl Into<Value>) -> Value {
-        self.derive(|nodes| Node::And(self.root, nodes.merge(&other.into())))
+        self.arithmetic(Operator::And, &other.into())
+    }
+
+    /// The bits that either has.
+    pub fn or(&self, other: impl Into<Value>) -> Value {
+        self.arithmetic(Operator::Or, &other.into())
+    }
+
+    /// The bits that only one of the two has.
+    pub fn xor(&self, other: impl Into<Value>) -> Value {
+        self.arithmetic(Operator::Xor, &other.into())
+    }
+
+    fn arithmetic(&self, operator: Operator, other: &Value) -> Value {
+        self.derive(|nodes| Node::Arithmetic(operator, self.root, nodes.merge(other)))
     }
 
     /// Shifted by fewer than 64 `bits`.
     pub fn shift_left(&self, bits: u32) -> Value {
-        self.derive(|_| Node::ShiftLeft(self.root, u8::try_from(bits).unwrap_or(u8::MAX)))
+        self.shift(Operator::ShiftLeft, bits)
     }
 
     /// Shifted by fewer than 64 `bits`, and filled with zeros.
     pub fn shift_right(&self, bits: u32) -> Value {
-        self.derive(|_| Node::ShiftRight(self.root, u8::try_from(bits).unwrap_or(u8::MAX)))
+        self.shift(Operator::ShiftRight, bits)
     }
 
-    /// The byte at `offset` from this address, as it is before any of the handler's stores.
+    /// Shifted by fewer than 64 `bits`, and filled with copies of the top bit.
+    pub fn shift_right_signed(&self, bits: u32) -> Value {
+        self.shift(Operator::ShiftRightSigned, bits)
+    }
+
+    fn shift(&self, operator: Operator, bits: u32) -> Value {
+        self.derive(|_| Node::Shift(operator, self.root, u8::try_from(bits).unwrap_or(u8::MAX)))
+    }
+
+    /// The byte at `offset` from this address, as it is before any of the handler's stores. It is
+    /// zero-extended.
     pub fn load8(&self, offset: i32) -> Value {
-        self.load(Size::Bits8, offset)
+        self.load(Size::Bits8, Extension::Zero, offset)
     }
 
-    /// As [`load8`](Self::load8), for 32 bits. Both are zero-extended.
+    /// As [`load8`](Self::load8), for 16 bits.
+    pub fn load16(&self, offset: i32) -> Value {
+        self.load(Size::Bits16, Extension::Zero, offset)
+    }
+
+    /// As [`load8`](Self::load8), for 32 bits.
     pub fn load32(&self, offset: i32) -> Value {
-        self.load(Size::Bits32, offset)
+        self.load(Size::Bits32, Extension::Zero, offset)
     }
 
     /// As [`load8`](Self::load8), for 64 bits.
     pub fn load64(&self, offset: i32) -> Value {
-        self.load(Size::Bits64, offset)
+        self.load(Size::Bits64, Extension::Zero, offset)
     }
 
-    fn load(&self, size: Size, offset: i32) -> Value {
-        self.derive(|_| Node::Load(Access { size, base: self.root, offset }))
+    /// As [`load8`](Self::load8), but sign-extended.
+    pub fn load8_signed(&self, offset: i32) -> Value {
+        self.load(Size::Bits8, Extension::Sign, offset)
+    }
+
+    /// As [`load16`](Self::load16), but sign-extended.
+    pub fn load16_signed(&self, offset: i32) -> Value {
+        self.load(Size::Bits16, Extension::Sign, offset)
+    }
+
+    /// As [`load32`](Self::load32), but sign-extended.
+    pub fn load32_signed(&self, offset: i32) -> Value {
+        self.load(Size::Bits32, Extension::Sign, offset)
+    }
+
+    fn load(&self, size: Size, extension: Extension, offset: i32) -> Value {
+        self.derive(|_| Node::Load(Access { size, base: self.root, offset }, extension))
+    }
+
+    /// Holds if `self == other`.
+    pub fn equals(&self, other: impl Into<Value>) -> Predicate {
+        Predicate::new(Relation::Equal, self.clone(), other.into())
+    }
+
+    /// Holds if `self != other`.
+    pub fn differs_from(&self, other: impl Into<Value>) -> Predicate {
+        Predicate::new(Relation::NotEqual, self.clone(), other.into())
+    }
+
+    /// Holds if `self < other`.
+    pub fn is_below(&self, other: impl Into<Value>) -> Predicate {
+        Predicate::new(Relation::Below, self.clone(), other.into())
+    }
+
+    /// Holds if `self >= other`.
+    pub fn is_at_least(&self, other: impl Into<Value>) -> Predicate {
+        Predicate::new(Relation::AtLeast, self.clone(), other.into())
+    }
+
+    /// Holds if `self > other`.
+    pub fn is_above(&self, other: impl Into<Value>) -> Predicate {
+        Predicate::new(Relation::Above, self.clone(), other.into())
+    }
+
+    /// Holds if `self <= other`.
+    pub fn is_at_most(&self, other: impl Into<Value>) -> Predicate {
+        Predicate::new(Relation::AtMost, self.clone(), other.into())
     }
 }
 

@@ -21,7 +21,8 @@ use crate::stubs::run;
 pub enum Ending {
     /// With the value that it returns, if it returns one.
     Return(Option<u64>),
-    /// With the code that is now to be called, and the data word if it sets one.
+    /// With the code that is now to be called, and the data word if it sets one. An
+    /// [exit](Program::exit_if) ends in this way too.
     Jump(CodePtr, Option<u64>),
 }
 
@@ -142,7 +143,7 @@ impl GivenRegisters<'_> {
             Node::Pinned(number) => self.get(number).is_some(),
             _ => true,
         });
-        let can_set = program.outputs.iter().all(|&(output, _)| match output {
+        let can_set = program.possible_outputs().all(|output| match output {
             Output::Argument(index) => has_argument(index),
             Output::Result | Output::Data => true,
         });

@@ -61,7 +61,7 @@ pub fn check_arguments(program: &CheckedProgram, registers: &Registers) -> Resul
         Node::Argument(index) => Some(registers.arguments[index]),
         _ => None,
     });
-    let set = program.outputs.iter().map(|&(output, _)| registers.of(output));
+    let set = program.possible_outputs().map(|output| registers.of(output));
     if read.chain(set).any(|register| Host::ABI.is_on_stack(register)) {
         let why = "it uses an argument that is not passed in a register here, \
                    which only a lookup-only engine allows";

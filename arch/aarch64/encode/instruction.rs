@@ -14,6 +14,8 @@ pub const RET: u32 = 0xd65f_03c0;
 pub const NOP: u32 = 0xd503_201f;
 /// `dmb ishst`
 pub const ORDER_STORES: u32 = 0xd503_3abf;
+/// `dmb ishld`
+pub const ORDER_LOADS: u32 = 0xd503_39bf;
 /// `bti c`
 pub const LANDING_PAD: u32 = 0xd503_245f;
 /// `udf #0`
@@ -40,6 +42,8 @@ impl JumpCondition {
     pub const EQUAL: Self = Self::Flags(0);
     pub const NOT_EQUAL: Self = Self::Flags(1);
     pub const HIGHER_OR_SAME: Self = Self::Flags(2);
+    pub const LOWER: Self = Self::Flags(3);
+    pub const HIGHER: Self = Self::Flags(8);
     pub const LOWER_OR_SAME: Self = Self::Flags(9);
 
     pub fn inverted(self) -> Self {
@@ -58,6 +62,7 @@ impl JumpCondition {
 #[repr(u32)]
 pub enum Op {
     Add = 0x8b00_0000,
+    Sub = 0xcb00_0000,
     Subs = 0xeb00_0000,
     And = 0x8a00_0000,
     Ands = 0xea00_0000,
@@ -149,6 +154,7 @@ pub fn registers(op: Op, d: Reg, n: Reg, m: Reg, shift: u8) -> u32 {
 pub fn immediate(op: Op, d: Reg, n: Reg, value: u64) -> Option<u32> {
     let encoded = match op {
         Op::Add => arithmetic(0x9100_0000, value)?,
+        Op::Sub => arithmetic(0xd100_0000, value)?,
         Op::Subs => arithmetic(0xf100_0000, value)?,
         Op::And => 0x9200_0000 | bitmask(value)?,
         Op::Ands => 0xf200_0000 | bitmask(value)?,
@@ -226,12 +232,15 @@ pub fn rotate_left(d: Reg, n: Reg, bits: u8) -> u32 {
     0x93c0_0000 | u32::from((64 - bits) % 64) << 10 | operands(d, n, n)
 }
 
-/// Whether an instruction stores or loads, as its opcode bit.
+/// Whether an instruction stores or loads, as its opcode bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Transfer {
     Store = 0,
+    /// The load fills the rest of the register with zeros.
     Load = 1 << 22,
+    /// The load is of fewer than 64 bits, and extends their sign.
+    LoadSigned = 2 << 22,
 }
 
 /// The bits of a load or a store that give its size.
@@ -243,8 +252,8 @@ fn size_bits(size: Size) -> u32 {
 /// small signed count of bytes.
 ///
 /// ```text
-/// ldr, str     | size | 111 0 01 0 | load | imm12         | Rn | Rt |
-/// ldur, stur   | size | 111 0 00 0 | load | 0 | imm9 | 00 | Rn | Rt |
+/// ldr, str     | size | 111 0 01 | way | imm12         | Rn | Rt |
+/// ldur, stur   | size | 111 0 00 | way | 0 | imm9 | 00 | Rn | Rt |
 /// ```
 pub fn transfer(way: Transfer, size: Size, t: Reg, n: Reg, offset: i64) -> Option<u32> {
     let encoded = match signed(offset, size.bytes().into(), 13) {
@@ -254,7 +263,12 @@ pub fn transfer(way: Transfer, size: Size, t: Reg, n: Reg, offset: i64) -> Optio
     Some(size_bits(size) | way as u32 | encoded | operands(t, n, 0))
 }
 
-/// A load or a store at `[n + m]`: `| size | 111 0 00 0 | load | 1 | Rm | 011 0 10 | Rn | Rt |`
+/// A load or a store at `[n + m]`: `| size | 111 0 00 | way | 1 | Rm | 011 | S | 10 | Rn | Rt |`
 pub fn transfer_indexed(way: Transfer, size: Size, t: Reg, n: Reg, m: Reg) -> u32 {
     size_bits(size) | way as u32 | 0x3820_6800 | operands(t, n, m)
+}
+
+/// As [`transfer_indexed`] with `S` set, so that `m` counts units of `size`.
+pub fn transfer_scaled(way: Transfer, size: Size, t: Reg, n: Reg, m: Reg) -> u32 {
+    transfer_indexed(way, size, t, n, m) | 1 << 12
 }

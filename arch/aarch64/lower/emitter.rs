@@ -6,7 +6,7 @@
 
 use super::Lowering;
 use crate::arch::aarch64::abi::{JUMP, first_spare};
-use crate::arch::aarch64::encode::{Assembler, Label, Reg};
+use crate::arch::aarch64::encode::{Assembler, JumpTarget, Label, Reg};
 use crate::arch::handler::Compiler;
 use crate::arch::outcome::Deferred;
 use crate::stubs::key::KeyLayout;
@@ -32,8 +32,8 @@ pub(super) struct Emitter<'a> {
     pub plan: Plan<'a>,
     /// The tables that a stub probes.
     pub tables: &'a [Probe],
-    /// Whether the routine is the body of an inline slot, where no call has been made.
-    pub is_slot_body: bool,
+    /// Where the fallback is, if the routine is the body of an inline slot.
+    pub fallback: Option<JumpTarget>,
     /// Which receivers the guard of an inline slot lets through.
     pub admits: Admits,
     /// What the handler compiler is to guess, if the code is only to be measured.
@@ -74,7 +74,7 @@ impl Lowering {
             miss,
             plan: Plan { cases: &[], otherwise: Otherwise::Miss, remainder: None },
             tables: &[],
-            is_slot_body: false,
+            fallback: None,
             admits: Admits::WholeKey,
             choices: None,
             is_keyed: true,
@@ -88,6 +88,11 @@ impl Lowering {
 }
 
 impl Emitter<'_> {
+    /// Whether the routine is the body of an inline slot, where no call has been made.
+    pub fn is_slot_body(&self) -> bool {
+        self.fallback.is_some()
+    }
+
     /// How far `address` is from the next instruction.
     pub fn distance(&self, address: u64) -> i64 {
         address.wrapping_sub(self.at).wrapping_sub(self.asm.bytes().len() as u64) as i64

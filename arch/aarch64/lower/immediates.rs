@@ -46,7 +46,7 @@ impl Emitter<'_> {
         let is_one_bit = mask.is_power_of_two() && value & !mask == 0;
         if mask == u64::MAX {
             self.test_equal(receiver, value)
-        } else if is_one_bit && !self.is_slot_body {
+        } else if is_one_bit && !self.is_slot_body() {
             // A branch on one bit reaches only 32 KiB, and an inline slot's call may be further.
             let bit = mask.trailing_zeros() as u8;
             let is_clear = JumpCondition::BitClear { register: receiver, bit };

@@ -12,7 +12,7 @@
 //! probe          the probe of a hashed table
 //! outcomes       what follows a branch: an action, or a miss
 //! handler        the instructions of a handler
-//! ordering       what keeps a handler's loads after those of the key
+//! ordering       what keeps a handler's loads after those of the key, with `unordered_loads`
 //! fall_through   the guards of inline slots and prefixes
 //! slot           the body of an inline slot, and the padding that makes it fill the slot
 //! cold           the stub that sites share until they are hot
@@ -33,6 +33,7 @@ mod outcomes;
 mod pair;
 mod probe;
 mod slot;
+mod unordered_loads;
 mod vtables;
 
 use std::sync::Arc;

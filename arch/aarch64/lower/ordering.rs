@@ -1,27 +1,36 @@
-//! Keeps a handler's loads after the loads of the key (rule `key-before-action`).
+//! Keeps a handler's loads after the loads of the key, and after those of its own earlier tests
+//! (rule `key-before-action`).
 //!
 //! A processor may run a load before the compare and the branch that lead to it, but not before its
-//! address is known. So the address of each load must depend on the key. Where it does not already,
-//! the code adds a zero to it that is computed from the key:
+//! address is known. So the address of each load must depend on those earlier loads. Where it does
+//! not already, the code adds the *anchor* to it: a zero that is computed from them.
 //!
 //! ```text
 //! ldr  x17, [x0]          the key
 //! cmp  x17, #7
 //! b.ne miss
-//! eor  x17, x17, x17      zero, but only once the key has been loaded
-//! add  x17, x0, x17
-//! ldr  x0, [x17, #16]     the field
+//! eor  x10, x17, x17      the anchor: zero, but only once the key has been loaded
+//! add  x17, x0, x10
+//! ldr  x9, [x17, #8]      the length of an array
+//! and  x10, x10, x9       still zero, but only once the length has been loaded too
+//! cmp  x1, x9
+//! b.hs out_of_bounds
+//! add  x17, x0, x10
+//! ldr  x9, [x17, #16]     the address of the elements
+//! ldr  x0, [x9, x1, lsl #3]
 //! ```
 //!
-//! The zero is made in [`JUMP`], which never holds a handler's values. So a handler needs no more
-//! registers for this.
+//! The anchor is in a scratch register that the handler does not use. If it uses them all, there is
+//! a barrier wherever the anchor would have been computed.
 
+use super::unordered_loads::{Carriers, OrderingNeed, ordering_needs};
 use super::{Emitter, WORK};
-use crate::arch::aarch64::abi::JUMP;
-use crate::arch::aarch64::encode::{Op, Reg, Transfer, instruction};
-use crate::arch::handler::{Address, Instruction, Operator, RegOrImm};
+use crate::arch::aarch64::abi::{JUMP, ORIGIN, spare};
+use crate::arch::aarch64::encode::{Label, Op, Reg, Transfer, instruction};
+use crate::arch::handler::{Address, Instruction};
 use crate::stubs::action::Action;
 use crate::stubs::plan::Layout;
+use crate::stubs::program::Size;
 
 /// Where a handler finds something that depends on the key, as it starts.
 #[derive(Clone, Copy)]
@@ -34,88 +43,13 @@ pub(super) enum Dependency {
     Two(Reg, Reg),
 }
 
-/// The *carriers* are the registers whose values depend on the whole key. The oldest comes first,
-/// since it is the likeliest to be ready.
-#[derive(Clone)]
-struct Carriers {
-    registers: Vec<Reg>,
-}
-
-impl Carriers {
-    fn has(&self, register: Reg) -> bool {
-        self.registers.contains(&register)
-    }
-
-    /// Whether `input` is a carrier.
-    fn has_input(&self, input: RegOrImm) -> bool {
-        matches!(input, RegOrImm::Register(register) if self.has(register))
-    }
-
-    /// Whether the base or the index of `address` is a carrier.
-    fn has_part_of(&self, address: Address<Reg>) -> bool {
-        self.has(address.base) || address.index.is_some_and(|index| self.has(index))
-    }
-
-    /// Notes that `register` has been written.
-    fn set(&mut self, register: Reg, is_carrier: bool) {
-        self.registers.retain(|&other| other != register);
-        if is_carrier {
-            self.registers.push(register);
-        }
-    }
-
-    /// Notes what `instruction` writes. The result of a load is a carrier, since by now its address
-    /// depends on the key.
-    fn follow(&mut self, instruction: Instruction) {
-        match instruction {
-            Instruction::Move { to, from } => self.set(to, self.has_input(from)),
-            Instruction::Arithmetic { to, left, right, .. } => {
-                self.set(to, self.has(left) || self.has_input(right));
-            }
-            Instruction::Load { to, address, .. } => {
-                self.set(to, true);
-                // The backend may add up such an address in `JUMP`.
-                if address.index.is_some() {
-                    self.set(JUMP, false);
-                }
-            }
-            _ => {}
-        }
-        if has_constant_in_jump(instruction) {
-            self.set(JUMP, false);
-        }
-    }
-
-    /// Whether `instructions` have a load, and the address of the first does not depend on the key.
-    fn first_load_is_unordered(mut self, instructions: &[Instruction]) -> bool {
-        for &instruction in instructions {
-            if let Instruction::Load { address, .. } = instruction {
-                return !self.has_part_of(address);
-            }
-            self.follow(instruction);
-        }
-        false
-    }
-}
-
-/// Whether an arithmetic instruction or a load has a constant that fits no immediate, and is
-/// therefore built in [`JUMP`].
-fn has_constant_in_jump(instruction: Instruction) -> bool {
-    let fits = |op, value| instruction::immediate(op, JUMP, JUMP, value).is_some();
-    match instruction {
-        Instruction::Arithmetic { operator, right: RegOrImm::Immediate(value), .. } => {
-            match operator {
-                Operator::Add => !fits(Op::Add, value),
-                Operator::And => !fits(Op::And, value),
-                Operator::ShiftLeft | Operator::ShiftRight => false,
-            }
-        }
-        Instruction::Load { size, to, address: Address { base, index: None, offset } } => {
-            instruction::transfer(Transfer::Load, size, to, base, offset.into()).is_none()
-        }
-        Instruction::Load { address, .. } => !fits(Op::Add, address.offset as u64),
-        _ => false,
-    }
+/// Whether the offset of a load fits no immediate, and is therefore built in [`JUMP`].
+fn has_offset_in_jump(size: Size, address: Address<Reg>) -> bool {
+    let encoded = match address.index {
+        None => instruction::transfer(Transfer::Load, size, JUMP, JUMP, address.offset.into()),
+        Some(_) => instruction::immediate(Op::Add, JUMP, JUMP, address.offset as u64),
+    };
+    encoded.is_none()
 }
 
 /// Whether computing the second word of the family's key involves a load.
@@ -160,76 +94,64 @@ impl Emitter<'_> {
         self.is_keyed && (self.layout.key.path.has_load() || loads_second_word(self.layout))
     }
 
-    /// Emits a handler's `instructions`, with an address dependency for each load that lacks one.
-    pub(super) fn emit_in_order(&mut self, instructions: &[Instruction], dependency: Dependency) {
-        let has_load =
-            instructions.iter().any(|instruction| matches!(instruction, Instruction::Load { .. }));
-        match dependency {
-            Dependency::One(register) if has_load => self.emit_depending_on(register, instructions),
-            Dependency::Two(first, second) if has_load => {
-                self.asm.emit(instruction::registers(Op::Eor, JUMP, first, second, 0));
-                self.emit_depending_on(JUMP, instructions);
-            }
-            _ => {
-                for &instruction in instructions {
-                    self.instruction(instruction);
-                }
-            }
-        }
-    }
+    /// Emits a handler's `instructions`, and all that keeps their loads in order.
+    pub(super) fn emit_in_order(
+        &mut self,
+        instructions: &[Instruction],
+        dependency: Dependency,
+        labels: &[Label],
+    ) {
+        let carriers = match dependency {
+            Dependency::NotNeeded => Carriers::ALL,
+            Dependency::One(register) => Carriers::only(register),
+            Dependency::Two(..) => Carriers::NONE,
+        };
+        let needs = ordering_needs(instructions, carriers);
+        let mut scratch = spare(&self.layout.registers).chain([ORIGIN]);
+        let anchor = scratch.find(|&register| !instructions.iter().any(|it| it.names(register)));
 
-    /// Emits `instructions` so that the address of each load depends on the register `source`.
-    fn emit_depending_on(&mut self, source: Reg, instructions: &[Instruction]) {
-        // The handler may overwrite `source`, and a constant may overwrite the zero. So the zero is
-        // made at once, and goes into the first arithmetic or load. The compiler starts with the
-        // address of the first load, so that is where it ends up. From then on some value that
-        // the handler still needs is a carrier, until all its loads are done.
-        let mut carriers = Carriers { registers: vec![source] };
-        let mut has_zero = carriers.clone().first_load_is_unordered(instructions);
-        if has_zero {
-            self.zero_from_key(&mut carriers);
+        if needs.contains(&OrderingNeed::Anchor) {
+            self.make_anchor(anchor, dependency);
         }
-        for mut instruction in instructions.iter().copied() {
-            let is_jump_free = !has_constant_in_jump(instruction);
-            match &mut instruction {
-                Instruction::Arithmetic { to, left, right, .. } if has_zero => {
-                    // A right operand in a register may be in `to`.
-                    let sum = if matches!(right, RegOrImm::Register(_)) { JUMP } else { *to };
-                    self.add_zero(sum, *left);
-                    carriers.set(sum, true);
-                    *left = sum;
-                    has_zero = false;
-                }
-                Instruction::Load { address, .. } if !carriers.has_part_of(*address) => {
-                    if !has_zero {
-                        self.zero_from_key(&mut carriers);
+        for (mut instruction, need) in instructions.iter().copied().zip(needs) {
+            match (need, anchor) {
+                (OrderingNeed::Nothing, _) | (OrderingNeed::Anchor, None) => {}
+                (OrderingNeed::Anchor, Some(anchor)) => self.add_anchor(&mut instruction, anchor),
+                (OrderingNeed::Note(tested), Some(anchor)) => {
+                    for register in tested.into_iter().flatten() {
+                        self.asm.emit(instruction::registers(Op::And, anchor, anchor, register, 0));
                     }
-                    // Adding zero to the base in place leaves its value as it is. That is the last
-                    // resort, since the VM's later uses of that register would wait for the key
-                    // too.
-                    let sum = if is_jump_free { JUMP } else { address.base };
-                    self.add_zero(sum, address.base);
-                    address.base = sum;
-                    has_zero = false;
                 }
-                _ => {}
+                (OrderingNeed::Note(_), None) => self.asm.emit(instruction::ORDER_LOADS),
             }
-            self.instruction(instruction);
-            carriers.follow(instruction);
+            self.instruction(instruction, labels);
         }
     }
 
-    /// Puts in [`JUMP`] a zero that depends on the key.
-    fn zero_from_key(&mut self, carriers: &mut Carriers) {
-        let carrier = *carriers.registers.first().expect("a value that depends on the key");
-        self.asm.emit(instruction::registers(Op::Eor, JUMP, carrier, carrier, 0));
-        if carrier != JUMP {
-            carriers.set(JUMP, true);
+    /// Puts in `anchor` a zero that depends on the key. With no such register, emits a barrier.
+    fn make_anchor(&mut self, anchor: Option<Reg>, dependency: Dependency) {
+        let with = |op, anchor, left, right| instruction::registers(op, anchor, left, right, 0);
+        match (dependency, anchor) {
+            (Dependency::NotNeeded, None) => {}
+            (_, None) => self.asm.emit(instruction::ORDER_LOADS),
+            (Dependency::NotNeeded, Some(anchor)) => self.asm.constant(anchor, 0),
+            (Dependency::One(key), Some(anchor)) => self.asm.emit(with(Op::Eor, anchor, key, key)),
+            (Dependency::Two(first, second), Some(anchor)) => {
+                self.asm.emit(with(Op::And, anchor, first, second));
+                self.asm.emit(with(Op::Eor, anchor, anchor, anchor));
+            }
         }
     }
 
-    /// Emits `to = from + zero`, where the zero is in [`JUMP`].
-    fn add_zero(&mut self, to: Reg, from: Reg) {
-        self.asm.emit(instruction::registers(Op::Add, to, from, JUMP, 0));
+    /// Emits the sum of the base of `load` and the anchor, and has the load use that instead.
+    fn add_anchor(&mut self, load: &mut Instruction, anchor: Reg) {
+        let Instruction::Load { size, address, .. } = load else {
+            unreachable!("only a load needs the anchor")
+        };
+        // Adding zero to the base in place leaves its value as it is. That is the last resort,
+        // since the VM's later uses of that register would wait for the key too.
+        let sum = if has_offset_in_jump(*size, *address) { address.base } else { JUMP };
+        self.asm.emit(instruction::registers(Op::Add, sum, address.base, anchor, 0));
+        address.base = sum;
     }
 }

@@ -99,7 +99,7 @@ impl Emitter<'_> {
     /// Ends the routine by going to `address`: a stub jumps there, and an inline slot calls it. An
     /// address that is out of reach is first built in [`JUMP`].
     pub(super) fn leave_for(&mut self, address: u64) {
-        if !self.is_slot_body {
+        if !self.is_slot_body() {
             self.jump_by(JUMP, address);
         } else if self.distance(address).unsigned_abs() <= REACH && is_aligned(address) {
             self.asm.call(address);
@@ -111,7 +111,7 @@ impl Emitter<'_> {
 
     /// As [`leave_for`](Self::leave_for), to the address in [`JUMP`].
     pub(super) fn leave_through_jump(&mut self) {
-        if self.is_slot_body {
+        if self.is_slot_body() {
             self.asm.emit(instruction::call_through(JUMP));
         } else {
             self.asm.emit(instruction::jump_through(JUMP));

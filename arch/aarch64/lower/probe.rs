@@ -191,7 +191,7 @@ impl Emitter<'_> {
             Payload::Record(handler) => {
                 self.handler(handler, Inputs::new([OperandPlace::Record(value); 3]), dependency);
             }
-            _ if self.is_slot_body => self.call_callee_or_record(),
+            _ if self.is_slot_body() => self.call_callee_or_record(),
             _ => self.jump_to_callee_or_record(),
         }
     }

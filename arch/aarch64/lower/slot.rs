@@ -63,19 +63,17 @@ impl Emitter<'_> {
     /// Emits the body of an inline slot, which runs on into the VM's code.
     pub(super) fn slot_body(&mut self, body: &[SlotStep], fallback: Fallback) {
         let Some((&last, earlier)) = body.split_last() else { return };
-        self.is_slot_body = true;
         let served = self.asm.label();
         let end = self.asm.label();
+        let to_fallback = fallback.address().map_or(JumpTarget::Label(end), JumpTarget::Address);
+        self.fallback = Some(to_fallback);
         for &step in earlier {
             let next = self.asm.label();
             self.slot_step(step, JumpTarget::Label(next));
             self.asm.jump(JumpTarget::Label(served));
             self.asm.bind(next);
         }
-        self.slot_step(
-            last,
-            fallback.address().map_or(JumpTarget::Label(end), JumpTarget::Address),
-        );
+        self.slot_step(last, to_fallback);
         self.asm.bind(served);
         if fallback == Fallback::Next {
             // A hit steps over the call.

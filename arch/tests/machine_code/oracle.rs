@@ -8,13 +8,13 @@ use super::machine::Machine;
 use super::programs::REGION_BYTES;
 use super::scenario::Scenario;
 use super::space::Space;
-use crate::stubs::action::Action;
+use crate::stubs::action::{Action, Handler};
 use crate::stubs::dispatch::Route;
 use crate::stubs::eval::{self, Keyed, ReadableMemory};
 use crate::stubs::key::{Keys, Width};
 use crate::stubs::plan::{Counter, Otherwise, SAMPLE_THRESHOLD};
-use crate::stubs::program::Size;
-use crate::stubs::run::{self, WritableMemory};
+use crate::stubs::program::{CheckedProgram, Size};
+use crate::stubs::run::{self, HandlerResult, WritableMemory};
 use crate::stubs::slot::{self, Admits, SlotStep};
 use crate::stubs::table::{Hash, Payload};
 
@@ -22,6 +22,8 @@ use crate::stubs::table::{Hash, Payload};
 pub struct Expected {
     /// The kinds of call that this is. The first says how its action was found.
     pub ways: Vec<Way>,
+    /// The handler of the action.
+    pub handler: Handler,
     /// The key that the trampoline gets, if the call misses.
     pub missed_key: Option<u64>,
     /// The callee, or `None` if the call returns from the stub.
@@ -68,17 +70,29 @@ pub fn expect(
 
     let keyed = eval::keys(layout, argument, &oracle);
     let key_loads = oracle.loads.take();
+    let key_faults = oracle.faulted.get();
     let mut found = oracle.find(keyed);
     let is_bound = plan.cases.is_empty() && matches!(plan.otherwise, Otherwise::Action(_));
     if is_bound && found.is_some() {
         // The stub must not follow the receiver, so a bad one is as good as any.
         oracle.faulted.set(false);
     }
+    let mut has_left_slot = false;
     if let Some(body) = &scenario.slot {
         // A slot may turn a call away, but otherwise does what the stub would.
         let in_slot = slot::dispatch(layout, body, argument, &oracle);
         assert!(in_slot.is_none() || in_slot == found);
         found = in_slot;
+        // A slot leaves an exit to its fallback, unless it has called the handler's own code.
+        if let Some(action) = in_slot
+            && !oracle.ways(keyed.key).contains(&"mixed")
+            && oracle.takes_exit(action, register)
+        {
+            found = None;
+            has_left_slot = true;
+            // The trial's fallback is a miss, which follows the receiver even if the site is bound.
+            oracle.faulted.set(key_faults || oracle.faulted.get());
+        }
     }
     let action = found.unwrap_or(answer);
     oracle.loads.take();
@@ -101,6 +115,8 @@ pub fn expect(
     if !action.handler.is_built_in() {
         ways.push("own handler");
     }
+    ways.extend(ways_at_exits(layout.handlers.program(action.handler), &ending));
+    ways.extend(has_left_slot.then_some("exit to fallback"));
     if layout.second_key.is_some() {
         ways.push("two words");
     }
@@ -120,6 +136,7 @@ pub fn expect(
     }
     Some(Expected {
         ways,
+        handler: action.handler,
         missed_key: found.is_none().then_some(keyed.key.first),
         target: ending.target,
         outputs: ending
@@ -131,6 +148,23 @@ pub fn expect(
         key_loads,
         handler_loads,
     })
+}
+
+/// Whether a call has taken an exit, and what the handler has. It is empty if that has no exit.
+fn ways_at_exits(program: &CheckedProgram, ending: &HandlerResult) -> Vec<Way> {
+    if program.exits.is_empty() {
+        return Vec::new();
+    }
+    let mut ways = vec![if ending.exit.is_some() { "exit taken" } else { "no exit taken" }];
+    if program.exits.iter().any(|exit| exit.comparisons.len() > 1) {
+        ways.push("later comparison");
+    }
+    if let Some(exit) = ending.exit.map(|index| &program.exits[index]) {
+        ways.extend((exit.stores > 0).then_some("exit after stores"));
+        ways.extend((exit.stores < program.stores.len()).then_some("exit before stores"));
+        ways.extend((!exit.outputs.is_empty()).then_some("exit with outputs"));
+    }
+    ways
 }
 
 /// The memory that the evaluator runs in. It reads the space, changes nothing there, and notes what
@@ -182,7 +216,7 @@ impl WritableMemory for Oracle<'_> {
         let overlaps_counter =
             self.counted.get().is_some_and(|counter| counter.get().abs_diff(address) < 8);
         match self.space.read(address) {
-            Some(word) if !overlaps_counter => word & u64::MAX >> (64 - 8 * size.bytes()),
+            Some(word) if !overlaps_counter => word & size.largest(),
             _ => {
                 self.faulted.set(true);
                 0
@@ -191,6 +225,9 @@ impl WritableMemory for Oracle<'_> {
     }
 
     fn write(&self, address: u64, size: Size, value: u64) {
+        if self.faulted.get() {
+            return;
+        }
         let at = (address - self.scenario.region) as usize;
         let len = usize::from(size.bytes());
         self.region.borrow_mut()[at..at + len].copy_from_slice(&value.to_le_bytes()[..len]);
@@ -198,6 +235,16 @@ impl WritableMemory for Oracle<'_> {
 }
 
 impl Oracle<'_> {
+    /// Whether the handler of `action` would take an exit. This changes no memory.
+    fn takes_exit(&self, action: Action, register: impl Fn(u8) -> u64) -> bool {
+        let layout = &self.scenario.layout;
+        let region = self.region.borrow().clone();
+        let program = layout.handlers.program(action.handler);
+        let ending = run::run(layout, program, action, register, self);
+        self.region.replace(region);
+        ending.exit.is_some()
+    }
+
     /// The action that the site's stub or the cold stub takes, or `None` for a miss. The evaluator's
     /// own search of a table is checked against the plain list of that table's answers.
     fn find(&self, keyed: Keyed) -> Option<Action> {

@@ -1,5 +1,5 @@
-//! On aarch64, an action's loads and stores come after the loads of its key (rule
-//! `key-before-action`).
+//! On aarch64, an action's loads and stores come after the loads of its key, and of its own earlier
+//! tests (rule `key-before-action`).
 //!
 //! No emulator reorders loads, and a real processor seldom does. So this steps through the code of
 //! random plans, on any host, and checks for the dependencies and barriers that Arm's memory model
@@ -23,7 +23,9 @@ use crate::arch::aarch64::disassemble;
 use crate::arch::aarch64::lower::Lowering;
 use crate::stubs::eval::displace;
 use crate::stubs::handlers::Handlers;
+use crate::stubs::operator::Operator;
 use crate::stubs::plan::{OperandSource, OriginSource, Plan, Routine, SAMPLE_THRESHOLD};
+use crate::stubs::program::Node;
 use crate::stubs::slot::Fallback;
 
 const SEEDS: u64 = 7000;
@@ -76,6 +78,12 @@ fn an_actions_loads_depend_on_each_load_of_its_key() {
     }
     for way in ["past another origin", "past another key"] {
         coverage.assert_more_than(10, way, "cold case");
+    }
+    for how in ["barrier", "dependency"] {
+        coverage.assert_more_than(100, "load after test", how);
+    }
+    for way in ["exit taken", "no exit taken"] {
+        coverage.assert_more_than(100, way, "later comparison");
     }
     // These calls are counted even with no loads to order.
     coverage.assert_more_than(10, COUNTED_SET_TEST, COUNTED_SET_TEST);
@@ -132,7 +140,8 @@ impl OrderingTrial<'_> {
                 continue;
             }
 
-            let trace = self.code.run(self.space, entry, machine.registers, &expected.key_loads);
+            let watched = [&expected.key_loads[..], &expected.handler_loads].concat();
+            let trace = self.code.run(self.space, entry, machine.registers, &watched);
             // A slot runs on into the VM's code, unless it has called a record's handler.
             let runs_on = self.scenario.slot.is_some() && !expected.ways.contains(&"mixed");
             assert_eq!(trace.target, expected.target.or(runs_on.then_some(end)));
@@ -144,6 +153,10 @@ impl OrderingTrial<'_> {
                 coverage.add(&[COUNTED_SET_TEST]);
             }
 
+            if check_loads_follow_tests(&expected, &trace) {
+                let how = if trace.load_barriers > 0 { "barrier" } else { "dependency" };
+                coverage.add(&["load after test", how]);
+            }
             if has_ordered_loads {
                 if expected.counted.is_some() {
                     expected.ways.push("counted");
@@ -201,15 +214,22 @@ impl OrderingTrial<'_> {
         key != 0 && !handler_loads.is_empty()
     }
 
-    /// Checks that there is at most one zero for each load, and none with nothing to order, since
-    /// each costs time. The probe of a table has an `eor` too, but of two registers, which is not
+    /// Checks that a handler makes at most one zero, and none with nothing to order, since each
+    /// costs time. The probe of a table has an `eor` too, but of two registers, which is not
     /// counted.
     fn check_no_needless_zeros(&self, expected: &Expected, trace: &Trace) {
         let layout = &self.scenario.layout;
+        let program = layout.handlers.program(expected.handler);
+        if program.nodes.iter().any(|node| matches!(node, Node::Arithmetic(Operator::Xor, ..))) {
+            // The handler's own arithmetic may look like such a zero.
+            return;
+        }
+        // A load may be on the way to an exit that this call did not take.
+        let may_load = !expected.handler_loads.is_empty() || !program.exits.is_empty();
         if self.scenario.cold.is_some() {
             // The cold stub serves any action, so it makes a zero from each word of the key.
             let words = 1 + usize::from(layout.second_key.is_some());
-            let most = words + expected.handler_loads.len();
+            let most = words + usize::from(may_load);
             return assert!(trace.zeros <= most, "a needless dependency in {trace:x?}");
         }
         let mut keys = layout.second_key.iter().chain([&layout.key]);
@@ -219,8 +239,7 @@ impl OrderingTrial<'_> {
         let has_loaded_offset = expected.ways.iter().any(|way| ["operand", "mixed"].contains(way))
             && !expected.ways.contains(&"own handler")
             && !layout.field_base.has_load();
-        let most =
-            if may_load_key && !has_loaded_offset { expected.handler_loads.len() } else { 0 };
+        let most = usize::from(may_load && may_load_key && !has_loaded_offset);
         assert!(trace.zeros <= most, "a needless dependency in {trace:x?}");
     }
 
@@ -276,14 +295,30 @@ impl OrderingTrial<'_> {
     }
 }
 
-/// Finds the last of `loads` that have these `addresses` in this order. Returns them, and the loads
-/// that come before them. Others may lie between them, which read operands from a record.
+/// Checks that each of the handler's loads comes after those that it has branched on by then. Returns
+/// whether any had such a load to follow.
+fn check_loads_follow_tests(expected: &Expected, trace: &Trace) -> bool {
+    let (handler_loads, _) = last_loads(&trace.loads, &expected.handler_loads);
+    let own = handler_loads.iter().fold(0, |own, load| own | load.bit);
+    for load in &handler_loads {
+        let tested = load.tested & own;
+        assert_eq!(load.after & tested, tested, "{load:x?} may run before a test in {trace:x?}");
+    }
+    handler_loads.iter().any(|load| load.tested & own != 0)
+}
+
+/// Finds the last of `loads` that have these `addresses`, in any order. Returns them, and the loads
+/// that come before them all. Others may lie between them, which read operands from a record.
 fn last_loads<'a>(mut loads: &'a [Load], addresses: &[u64]) -> (Vec<Load>, &'a [Load]) {
+    let mut sought = addresses.to_vec();
     let mut found = Vec::new();
-    for &address in addresses.iter().rev() {
-        let index = loads.iter().rposition(|load| load.address == address).unwrap();
-        found.push(loads[index]);
-        loads = &loads[..index];
+    while !sought.is_empty() {
+        let (&last, earlier) = loads.split_last().expect("each load that the evaluator makes");
+        if let Some(index) = sought.iter().position(|&address| address == last.address) {
+            sought.swap_remove(index);
+            found.push(last);
+        }
+        loads = earlier;
     }
     (found, loads)
 }

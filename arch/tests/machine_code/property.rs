@@ -60,8 +60,11 @@ fn machine_code_agrees_with_the_evaluator() {
         coverage.assert_more_than(100, way, way);
     }
     for way in ["bound", "guard", "miss", "slot", "set test", "operand", "record", "mixed"] {
-        coverage.assert_more_than(10, way, "own handler");
+        for with in ["own handler", "no exit taken"] {
+            coverage.assert_more_than(10, way, with);
+        }
     }
+    check_exit_coverage(&coverage);
     let of_slots = ["only immediates", "bit field", "shared register", "call", "later step"];
     let others = ["bound", "guard", "dense", "narrow"];
     for way in [&of_slots[..], &vm_tables, &tables, &others].concat() {
@@ -69,6 +72,18 @@ fn machine_code_agrees_with_the_evaluator() {
     }
     check_cold_coverage(&coverage);
     check_threshold_coverage(&coverage);
+}
+
+fn check_exit_coverage(coverage: &Coverage) {
+    coverage.assert_more_than(10, "set test", "exit taken");
+    for way in ["bound", "guard", "miss", "operand", "record", "mixed", "cold record"] {
+        for with in ["exit after stores", "exit before stores", "exit with outputs"] {
+            coverage.assert_more_than(10, way, with);
+        }
+    }
+    for way in ["exit taken", "no exit taken", "exit to fallback", "slot"] {
+        coverage.assert_more_than(100, way, "later comparison");
+    }
 }
 
 /// What may be true of any call of a cold stub, and of any call that is compared with a threshold.

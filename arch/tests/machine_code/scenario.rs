@@ -307,7 +307,7 @@ impl<'a> ScenarioBuilder<'a> {
             let ScenarioBuilder { isa, rng, space, region, field_offset, .. } = self;
             let program =
                 programs::program(rng, space, isa.abi, &layout.registers, *region, *field_offset);
-            if (isa.fits)(layout, &program) {
+            if isa.fits(layout, &program) {
                 let position = self.handlers.len();
                 self.handlers.push(layout.handlers.add(
                     7,

@@ -97,7 +97,7 @@ fn share_receivers_register(scenario: &mut Scenario, isa: &Isa) {
     layout.registers.arguments[2] = layout.registers.arguments[layout.key.path.argument];
     let suits = |&handler: &_| {
         let program = layout.handlers.program(handler);
-        program.target.is_none() && (isa.fits)(&layout, program)
+        program.target.is_none() && program.exits.is_empty() && isa.fits(&layout, program)
     };
     if scenario.handlers.iter().all(suits) {
         scenario.layout = layout;

@@ -12,6 +12,8 @@ use super::space::Space;
 
 /// The option of a `DMB` that orders stores: `ISHST`.
 const STORES_ONLY: u8 = 0b1010;
+/// The option of a `DMB` that orders all that follows it after earlier loads: `ISHLD`.
+const AFTER_LOADS: u8 = 0b1001;
 /// The number of the register that reads as zero, in all that the backend emits.
 const ZERO: u16 = 31;
 
@@ -43,8 +45,11 @@ pub struct Load {
     pub address: u64,
     /// The load's own bit, or zero if it is not watched.
     pub bit: Loads,
-    /// The loads that its address depends on, directly or through the addresses of other loads.
+    /// The loads that its address depends on, directly or through the addresses of other loads, and
+    /// those that came before a barrier for loads.
     pub after: Loads,
+    /// The loads that the branches before it depend on.
+    pub tested: Loads,
 }
 
 /// One store that a call made.
@@ -63,6 +68,8 @@ pub struct Trace {
     pub loads: Vec<Load>,
     /// The stores, which are only noted, and change no memory.
     pub stores: Vec<Store>,
+    /// How many barriers for loads there were.
+    pub load_barriers: usize,
     /// How many instructions made a zero of the form `x ^ x`.
     pub zeros: usize,
     pub registers: [u64; 32],
@@ -103,6 +110,7 @@ impl DecodedCode {
             compared: (Tracked::default(), Tracked::default()),
             branches: 0,
             barriers: 0,
+            fenced: 0,
             trace: Trace::default(),
         };
         let mut next = Some(entry);
@@ -129,7 +137,10 @@ struct Stepper<'a> {
     compared: (Tracked, Tracked),
     /// The loads that the branches so far depend on.
     branches: Loads,
+    /// How many barriers for stores there have been.
     barriers: usize,
+    /// The loads that came before the latest barrier for loads.
+    fenced: Loads,
     trace: Trace,
 }
 
@@ -183,9 +194,22 @@ impl Stepper<'_> {
         match instruction.opcode {
             Opcode::HINT => {}
             Opcode::DMB(STORES_ONLY) => self.barriers += 1,
-            Opcode::LDR | Opcode::LDUR => self.load(to, second, u64::MAX),
-            Opcode::LDRB | Opcode::LDURB => self.load(to, second, 0xff),
-            Opcode::STR | Opcode::STUR | Opcode::STRB | Opcode::STURB => {
+            Opcode::DMB(AFTER_LOADS) => {
+                self.fenced = self.trace.loads.iter().fold(0, |all, load| all | load.bit);
+                self.trace.load_barriers += 1;
+            }
+            Opcode::LDR | Opcode::LDUR => self.load(to, second, |word| word),
+            Opcode::LDRB | Opcode::LDURB => self.load(to, second, |word| word as u8 as u64),
+            Opcode::LDRH | Opcode::LDURH => self.load(to, second, |word| word as u16 as u64),
+            Opcode::LDRSB | Opcode::LDURSB => self.load(to, second, |word| word as i8 as u64),
+            Opcode::LDRSH | Opcode::LDURSH => self.load(to, second, |word| word as i16 as u64),
+            Opcode::LDRSW | Opcode::LDURSW => self.load(to, second, |word| word as i32 as u64),
+            Opcode::STR
+            | Opcode::STUR
+            | Opcode::STRB
+            | Opcode::STURB
+            | Opcode::STRH
+            | Opcode::STURH => {
                 let Tracked { bits: address, depends_on } = self.read(second);
                 let after = depends_on | self.branches;
                 self.trace.stores.push(Store { address, after, barriers: self.barriers });
@@ -246,14 +270,20 @@ impl Stepper<'_> {
         }
     }
 
-    /// Loads the bits in `mask`. The result depends on this load, and on all that its address does.
-    fn load(&mut self, to: Operand, from: Operand, mask: u64) {
+    /// Loads what `extend` makes of a word. The result depends on this load, and on all that its
+    /// address does.
+    fn load(&mut self, to: Operand, from: Operand, extend: fn(u64) -> u64) {
         let Tracked { bits: address, depends_on: after } = self.read(from);
         let watched_so_far = self.trace.loads.iter().filter(|load| load.bit != 0).count();
         let bit = if self.watched.contains(&address) { 1 << watched_so_far } else { 0 };
-        self.trace.loads.push(Load { address, bit, after });
+        self.trace.loads.push(Load {
+            address,
+            bit,
+            after: after | self.fenced,
+            tested: self.branches,
+        });
         let word = self.space.read(address).unwrap_or_else(|| self.words[&address]);
-        self.write(to, Tracked { bits: word & mask, depends_on: after | bit });
+        self.write(to, Tracked { bits: extend(word), depends_on: after | bit });
     }
 
     /// The value of an operand, or the address if it is in memory.
@@ -279,8 +309,8 @@ impl Stepper<'_> {
             Operand::RegPreIndex(base, offset, false) => {
                 wide(base).map(|bits| bits.wrapping_add_signed(offset.into()))
             }
-            Operand::RegRegOffset(base, index, SizeCode::X, _, 0) => {
-                wide(base).with(wide(index), u64::wrapping_add)
+            Operand::RegRegOffset(base, index, SizeCode::X, _, shift) => {
+                wide(base).with(wide(index), |base, index| base.wrapping_add(index << shift))
             }
             _ => panic!("an operand that no stub should have: {operand:?}"),
         }

@@ -19,6 +19,7 @@ pub use instruction::{MachineOperand, Op};
 use instruction::{low_byte, memory, register, select};
 
 use crate::stubs::key::Width;
+use crate::stubs::program::{Extension, Size};
 
 /// The first three bytes of an 8-byte no-op. The other five may be anything, so these make a no-op
 /// of a call that follows them (rule `slot-bodies`).
@@ -185,6 +186,12 @@ impl Assembler {
         self.encode(Instruction::with2(Code::Test_rm8_imm8, low_byte(number), u32::from(mask)));
     }
 
+    /// Emits `cmp` or `test` of the byte in `operand`, which is in memory.
+    pub fn op_on_byte(&mut self, op: Op, operand: MachineOperand, value: u8) {
+        let code = if op == Op::Test { Code::Test_rm8_imm8 } else { Code::Cmp_rm8_imm8 };
+        self.encode(Instruction::with2(code, memory(operand), u32::from(value)));
+    }
+
     /// Compares the low 16 bits of a register with `value`.
     pub fn compare16(&mut self, number: Reg, value: i16) {
         let code =
@@ -215,34 +222,43 @@ impl Assembler {
         });
     }
 
-    /// Loads 8 bits, and zero-extends them.
-    pub fn load_byte(&mut self, to: Reg, from: MachineOperand) {
-        self.encode(Instruction::with2(
-            Code::Movzx_r32_rm8,
-            register(Width::Bits32, to),
-            memory(from),
-        ));
+    /// Loads `size` bits, and extends them to the whole register.
+    pub fn load(&mut self, size: Size, extension: Extension, to: Reg, from: MachineOperand) {
+        let (code, width) = match (size, extension) {
+            (Size::Bits8, Extension::Zero) => (Code::Movzx_r32_rm8, Width::Bits32),
+            (Size::Bits8, Extension::Sign) => (Code::Movsx_r64_rm8, Width::Bits64),
+            (Size::Bits16, Extension::Zero) => (Code::Movzx_r32_rm16, Width::Bits32),
+            (Size::Bits16, Extension::Sign) => (Code::Movsx_r64_rm16, Width::Bits64),
+            (Size::Bits32, Extension::Zero) => (Code::Mov_r32_rm32, Width::Bits32),
+            (Size::Bits32, Extension::Sign) => (Code::Movsxd_r64_rm32, Width::Bits64),
+            (Size::Bits64, _) => (Code::Mov_r64_rm64, Width::Bits64),
+        };
+        self.encode(Instruction::with2(code, register(width, to), memory(from)));
     }
 
-    pub fn store_byte(&mut self, to: MachineOperand, from: MachineOperand) {
-        self.encode(match from {
-            MachineOperand::Register(from) => {
+    /// Stores the low `size` bits of a register or an immediate.
+    pub fn store(&mut self, size: Size, to: MachineOperand, from: MachineOperand) {
+        self.encode(match (size, from) {
+            (Size::Bits32, _) => return self.op(Op::Mov, Width::Bits32, to, from),
+            (Size::Bits64, _) => return self.op(Op::Mov, Width::Bits64, to, from),
+            (Size::Bits8, MachineOperand::Register(from)) => {
                 Instruction::with2(Code::Mov_rm8_r8, memory(to), low_byte(from))
             }
-            MachineOperand::Immediate(value) => {
+            (Size::Bits8, MachineOperand::Immediate(value)) => {
                 Instruction::with2(Code::Mov_rm8_imm8, memory(to), value & 0xff)
+            }
+            (Size::Bits16, MachineOperand::Register(from)) => {
+                Instruction::with2(Code::Mov_rm16_r16, memory(to), Register::AX + u32::from(from))
+            }
+            (Size::Bits16, MachineOperand::Immediate(value)) => {
+                Instruction::with2(Code::Mov_rm16_imm16, memory(to), value & 0xffff)
             }
             _ => unreachable!("two memory operands"),
         });
     }
 
-    /// Loads 32 bits, and sign-extends them.
-    pub fn load_signed32(&mut self, to: Reg, from: MachineOperand) {
-        self.encode(Instruction::with2(
-            Code::Movsxd_r64_rm32,
-            register(Width::Bits64, to),
-            memory(from),
-        ));
+    pub fn negate(&mut self, number: Reg) {
+        self.unary(Code::Neg_rm64, MachineOperand::Register(number));
     }
 
     pub fn increment(&mut self, operand: MachineOperand) {

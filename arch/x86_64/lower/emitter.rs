@@ -33,8 +33,8 @@ pub(super) struct Emitter<'a> {
     pub plan: Plan<'a>,
     /// The tables that a stub probes.
     pub tables: &'a [Probe],
-    /// Whether the routine is the body of an inline slot, where no call has been made.
-    pub is_slot_body: bool,
+    /// Where the fallback is, if the routine is the body of an inline slot.
+    pub fallback: Option<JumpTarget>,
     /// Which receivers the guard of an inline slot lets through.
     pub admits: Admits,
     /// What the handler compiler is to guess, if the code is only to be measured.
@@ -83,7 +83,7 @@ impl Lowering {
             miss,
             plan: Plan { cases: &[], otherwise: Otherwise::Miss, remainder: None },
             tables: &[],
-            is_slot_body: false,
+            fallback: None,
             admits: Admits::WholeKey,
             choices: None,
             work: scratch[1],
@@ -98,6 +98,11 @@ impl Lowering {
 }
 
 impl Emitter<'_> {
+    /// Whether the routine is the body of an inline slot, where no call has been made.
+    pub fn is_slot_body(&self) -> bool {
+        self.fallback.is_some()
+    }
+
     /// The operand for the word of the spill area that `choose` picks.
     pub fn spilled(&self, choose: fn(SpillArea) -> i32) -> MachineOperand {
         self.on_stack(choose(self.layout.registers.spill_area))
@@ -106,7 +111,7 @@ impl Emitter<'_> {
     /// The operand for the word at `offset` from a stub's stack pointer. An inline slot uses the
     /// same memory as the call that it stands for, which would have pushed a return address.
     pub fn on_stack(&self, offset: i32) -> MachineOperand {
-        Memory(RSP, if self.is_slot_body { offset - 8 } else { offset })
+        Memory(RSP, if self.is_slot_body() { offset - 8 } else { offset })
     }
 
     /// Whether a 32-bit distance reaches `address` from anywhere in the routine.

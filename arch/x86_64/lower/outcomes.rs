@@ -100,7 +100,7 @@ impl Emitter<'_> {
         if !self.is_near(address) {
             self.asm.constant(via, address);
             self.leave_through(Register(via));
-        } else if self.is_slot_body {
+        } else if self.is_slot_body() {
             self.asm.call(address);
         } else {
             self.asm.jump(JumpTarget::Address(address));
@@ -109,7 +109,7 @@ impl Emitter<'_> {
 
     /// As [`leave_for`](Self::leave_for), to the address that `operand` holds.
     pub(super) fn leave_through(&mut self, operand: MachineOperand) {
-        if self.is_slot_body {
+        if self.is_slot_body() {
             self.asm.call_through(operand);
         } else {
             self.asm.jump_through(operand);

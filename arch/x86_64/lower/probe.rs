@@ -24,6 +24,7 @@ use crate::arch::x86_64::encode::MachineOperand::{Immediate, Indexed, Memory, Re
 use crate::arch::x86_64::encode::{JumpCondition, JumpTarget, MachineOperand, Op, Reg};
 use crate::stubs::key::Width;
 use crate::stubs::plan::Counter;
+use crate::stubs::program::{Extension, Size};
 use crate::stubs::table::{BUCKET_SECOND, Hash, Payload, Probe, RECORD_ENTRY, short_multiplier};
 
 impl Emitter<'_> {
@@ -235,7 +236,7 @@ impl Emitter<'_> {
         }
         let value = self.temp;
         if table.is_narrow {
-            self.asm.load_signed32(value, bucket.plus(4));
+            self.asm.load(Size::Bits32, Extension::Sign, value, bucket.plus(4));
         } else {
             self.mov(Register(value), bucket.plus(8));
         }
@@ -250,7 +251,7 @@ impl Emitter<'_> {
                 let inputs = Inputs::new([OperandPlace::Record(value); 3]);
                 self.handler(handler, Inputs { field_base, ..inputs });
             }
-            _ if self.is_slot_body => self.call_callee_or_record(value),
+            _ if self.is_slot_body() => self.call_callee_or_record(value),
             _ => self.jump_to_callee_or_record(value),
         }
     }

@@ -116,19 +116,17 @@ impl<'a> Emitter<'a> {
     /// Emits the body of an inline slot, which runs on into the VM's code.
     pub(super) fn slot_body(&mut self, body: &[SlotStep], fallback: Fallback) {
         let Some((&last, earlier)) = body.split_last() else { return };
-        self.is_slot_body = true;
         let served = self.asm.label();
         let end = self.asm.label();
+        let to_fallback = fallback.address().map_or(JumpTarget::Label(end), JumpTarget::Address);
+        self.fallback = Some(to_fallback);
         for &step in earlier {
             let next = self.asm.label();
             self.slot_step(step, JumpTarget::Label(next));
             self.asm.jump(JumpTarget::Label(served));
             self.asm.bind(next);
         }
-        self.slot_step(
-            last,
-            fallback.address().map_or(JumpTarget::Label(end), JumpTarget::Address),
-        );
+        self.slot_step(last, to_fallback);
         self.asm.bind(served);
         if fallback == Fallback::Next {
             self.asm.swallow_call();
@@ -181,7 +179,10 @@ impl<'a> Emitter<'a> {
     /// handler of `table` reads it. Keeping it there saves opening a tagged pointer twice.
     fn register_for_field_base(&self, table: &Probe) -> Option<Reg> {
         let Layout { key, field_base, handlers, registers, .. } = self.layout;
-        let is_read = handlers.program(table.payload.handler()?).nodes.contains(&Node::FieldBase);
+        let is_read = handlers
+            .program(table.payload.handler()?)
+            .nodes_in_slot()
+            .any(|node| node == Node::FieldBase);
         let is_on_the_way = !field_base.steps.is_empty()
             && field_base.argument == key.path.argument
             && key.path.steps.starts_with(&field_base.steps);

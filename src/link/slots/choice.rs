@@ -16,6 +16,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::content::Content;
+use crate::arch::handler::Placement;
 use crate::arch::host::lower::{self, Lowering};
 use crate::link::{FamilyCode, SiteToLink};
 use crate::stubs::action::Handler;
@@ -116,7 +117,8 @@ impl<'a> Chooser<'a> {
         Lowering::new(Arc::clone(&self.layout))
     }
 
-    /// Whether the slot can carry out actions of this handler.
+    /// Whether the slot can carry out actions of this handler. Its exits make no difference, since
+    /// the slot leaves those to its fallback.
     pub fn can_hold(&self, handler: Handler) -> bool {
         let Some((program, _)) = self.layout.handlers.find(handler) else { return false };
         if program.target.is_some() {
@@ -128,7 +130,7 @@ impl<'a> Chooser<'a> {
     /// Whether `program` does the same with the slot's own registers as with the family's.
     fn suits_own_registers(&self, program: &CheckedProgram) -> bool {
         let own = &self.layout.registers;
-        let can_read = |node: &Node| match *node {
+        let can_read = |node: Node| match node {
             Node::Argument(index) => index < own.arguments.len(),
             Node::Pinned(register) => {
                 !own.scratch.contains(&register)
@@ -136,9 +138,9 @@ impl<'a> Chooser<'a> {
             }
             _ => true,
         };
-        program.nodes.iter().all(can_read)
+        program.nodes_in_slot().all(can_read)
             && program.outputs.iter().all(|&(output, _)| output == Output::Result)
-            && lower::handler::fits(&self.layout, program)
+            && lower::handler::check(&self.layout, program, Placement::Slot).is_ok()
     }
 
     /// Whether the slot can carry out what it finds in a table with this payload.

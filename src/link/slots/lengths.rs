@@ -160,7 +160,7 @@ fn usual_probes(layout: &Layout, action: Action) -> Vec<Probe> {
 /// What actions like `action` may have in common: everything, all but one of the operands that
 /// their handler reads, or only the handler.
 fn usual_payloads(layout: &Layout, action: Action) -> Vec<Payload> {
-    let nodes = &layout.handlers.program(action.handler).nodes;
+    let nodes = Vec::from_iter(layout.handlers.program(action.handler).nodes_in_slot());
     let mut payloads = vec![Payload::Same(action)];
     let mut operands_read = 0;
     for operand in OPERANDS {
