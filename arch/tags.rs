@@ -16,9 +16,19 @@ use crate::stubs::key::{Immediate, Test};
 /// The most bits that [`fuse_bits`] looks at, since it tries every pattern of them.
 const MOST_TAG_BITS: u32 = 8;
 
+/// Splits `tests` into those of the receiver's own bits, and the one of its kind that may follow.
+pub fn split_off_kind(tests: &[Immediate]) -> (&[Immediate], Option<Immediate>) {
+    match *tests {
+        [ref of_bits @ .., last @ Immediate { test: Test::Kind { .. }, .. }] => {
+            (of_bits, Some(last))
+        }
+        _ => (tests, None),
+    }
+}
+
 /// Returns tests that lead each receiver to the same outcome as `immediates` do, and may be fewer.
 /// `outcome` gives the outcome for an immediate's key. Only neighbours are fused, since order
-/// matters.
+/// matters. None may be a test of the kind.
 pub fn fuse<O: PartialEq>(immediates: &[Immediate], outcome: impl Fn(u64) -> O) -> Vec<Immediate> {
     let mut fused = Vec::new();
     for alike in immediates.chunk_by(|a, b| outcome(a.key) == outcome(b.key)) {
@@ -50,6 +60,7 @@ fn complement(test: Test) -> Vec<Test> {
     match test {
         Test::Equal { mask, value } => vec![Test::NotEqual { mask, value }],
         Test::NotEqual { mask, value } => vec![Test::Equal { mask, value }],
+        Test::Kind { kind, is_equal } => vec![Test::Kind { kind, is_equal: !is_equal }],
         Test::Range { low, high } => {
             let below = low.checked_sub(1).map(|high| Test::Range { low: 0, high });
             let above = high.checked_add(1).map(|low| Test::Range { low, high: u64::MAX });
@@ -71,7 +82,7 @@ pub fn ranges(test: Test) -> Option<Vec<RangeInclusive<u64>>> {
             let above = (value | !mask).checked_add(1).map(|low| low..=u64::MAX);
             Some(below.into_iter().chain(above).collect())
         }
-        Test::Equal { .. } | Test::NotEqual { .. } => None,
+        Test::Equal { .. } | Test::NotEqual { .. } | Test::Kind { .. } => None,
     }
 }
 
@@ -141,7 +152,7 @@ fn fuse_bits(tests: Vec<Test>) -> Vec<Test> {
         return tests;
     }
     let rejected: Vec<_> = patterns_of(bits)
-        .filter(|&pattern| !of_tags.iter().any(|test| test.accepts(pattern)))
+        .filter(|&pattern| !of_tags.iter().any(|test| test.accepts_bits(pattern)))
         .collect();
     let Some(&first) = rejected.first() else { return tests };
 
@@ -217,7 +228,8 @@ mod tests {
             shortened += usize::from(fused.len() < immediates.len());
             for &receiver in &receivers {
                 let outcome = |all: &[Immediate]| {
-                    let accepting = all.iter().find(|immediate| immediate.test.accepts(receiver));
+                    let accepting =
+                        all.iter().find(|immediate| immediate.test.accepts_bits(receiver));
                     accepting.map(|immediate| immediate.key == 0)
                 };
                 assert_eq!(

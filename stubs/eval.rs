@@ -53,7 +53,8 @@ pub fn follow(steps: &[Step], start: u64, memory: &impl ReadableMemory) -> u64 {
 
 /// Computes the one-word key of `receiver`.
 pub fn key(layout: &KeyLayout, receiver: u64, memory: &impl ReadableMemory) -> Keyed {
-    match layout.immediates.iter().find(|immediate| immediate.test.accepts(receiver)) {
+    let kind_of = || follow(&layout.kind_steps, receiver, memory);
+    match layout.immediates.iter().find(|immediate| immediate.test.accepts(receiver, kind_of)) {
         Some(immediate) => Keyed { key: immediate.key.into(), has_class: false },
         None => Keyed { key: follow(&layout.path.steps, receiver, memory).into(), has_class: true },
     }

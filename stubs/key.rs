@@ -3,6 +3,9 @@
 //! A *key* is the word that says which case applies, such as the address of the receiver's class.
 //! An object's key is found by following a [`Path`] from the argument. An [`Immediate`], such as a
 //! tagged integer, has no class to load: it is recognised by its own bits, and has a fixed key.
+//!
+//! If only one *kind* of object has a key to load, such as a closure with its code, the last test
+//! reads the object's kind. Objects of other kinds then count as immediates in every way.
 
 /// The one or two words that a guard compares.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -66,7 +69,7 @@ impl Path {
     }
 }
 
-/// A test of the receiver's own bits, which needs no load.
+/// A test of the receiver's own bits, or of its kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Test {
     /// Accepts if `receiver & mask == value`.
@@ -75,19 +78,29 @@ pub enum Test {
     NotEqual { mask: u64, value: u64 },
     /// Accepts if `low <= receiver <= high`, unsigned. The range is never empty.
     Range { low: u64, high: u64 },
+    /// Accepts if whether [`KeyLayout::kind_steps`] lead to `kind` is as `is_equal` says. It comes
+    /// after all other tests, since only an object has a kind to load.
+    Kind { kind: u64, is_equal: bool },
 }
 
 impl Test {
-    pub fn accepts(self, receiver: u64) -> bool {
+    /// `kind_of` loads the receiver's kind, and is called only by a test of that.
+    pub fn accepts(self, receiver: u64, kind_of: impl FnOnce() -> u64) -> bool {
         match self {
             Test::Equal { mask, value } => receiver & mask == value,
             Test::NotEqual { mask, value } => receiver & mask != value,
             Test::Range { low, high } => (low..=high).contains(&receiver),
+            Test::Kind { kind, is_equal } => (kind_of() == kind) == is_equal,
         }
+    }
+
+    /// As [`accepts`](Self::accepts), for a test that is not of the kind.
+    pub fn accepts_bits(self, receiver: u64) -> bool {
+        self.accepts(receiver, || unreachable!("a test of the receiver's own bits"))
     }
 }
 
-/// A kind of receiver that is not an object. All receivers that pass `test` have the same `key`.
+/// Receivers that have no key to load. All that pass `test` have the same `key`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Immediate {
     pub test: Test,
@@ -99,11 +112,18 @@ pub struct Immediate {
 pub struct KeyLayout {
     /// These are tried in order, and the first that accepts the receiver gives the key.
     pub immediates: Vec<Immediate>,
+    /// These lead from the argument to an object's kind, if there is a [`Test::Kind`].
+    pub kind_steps: Vec<Step>,
     /// This gives the key of a receiver that is not an immediate.
     pub path: Path,
 }
 
 impl KeyLayout {
+    /// The layout in which every receiver is an object, whose key is at the end of `path`.
+    pub fn of_objects(path: Path) -> KeyLayout {
+        KeyLayout { immediates: Vec::new(), kind_steps: Vec::new(), path }
+    }
+
     /// Whether the key is the argument itself.
     pub fn is_bare(&self) -> bool {
         self.immediates.is_empty() && self.path.steps.is_empty()

@@ -110,7 +110,7 @@ impl Layout {
     pub fn bare(registers: Registers) -> Layout {
         let path = Path { argument: 0, steps: Vec::new() };
         Layout {
-            key: KeyLayout { immediates: Vec::new(), path: path.clone() },
+            key: KeyLayout::of_objects(path.clone()),
             second_key: None,
             handlers: Arc::default(),
             field_base: path,

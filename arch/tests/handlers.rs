@@ -59,7 +59,7 @@ fn operators(abi: &Abi) -> Layout {
 
 /// Keys have two words: an object's key, and the name of a property in argument 1.
 pub fn keyed(abi: &Abi) -> Layout {
-    let name = KeyLayout { immediates: vec![], path: Path { argument: 1, steps: vec![] } };
+    let name = KeyLayout::of_objects(Path { argument: 1, steps: vec![] });
     Layout { second_key: Some(name), ..properties(abi) }
 }
 

@@ -13,7 +13,7 @@ pub fn plain(abi: &Abi) -> Layout {
     let class = Step::Load { width: Width::Bits64, offset: 0 };
     let place = TablePlace::Behind { pointer: 8, offset: 0 };
     Layout {
-        key: KeyLayout { immediates: vec![], path: Path { argument: 0, steps: vec![class] } },
+        key: KeyLayout::of_objects(Path { argument: 0, steps: vec![class] }),
         second_key: None,
         handlers: Arc::default(),
         field_base: Path { argument: 0, steps: vec![] },

@@ -77,6 +77,11 @@
 // Loads 64 bits likewise.
 #define PICACHE_STEP_LOAD64 10
 
+// The steps so far give the object's kind, and objects of any kind but `a` have `key`. For the rest,
+// the steps that follow start again from the receiver, and so may load a field that only this kind
+// has. An object's kind must not change while another thread can reach it.
+#define PICACHE_STEP_REQUIRE 11
+
 // The default place. For a family, the data word is in r10 or x9, the result is in rax or x0, and no
 // register holds a base. For an inline slot, the result is where its family has it.
 #define PICACHE_IN_DEFAULT 0
@@ -234,7 +239,7 @@
 // The most ops in one handler.
 #define PICACHE_MAX_OPS 64
 
-// A number. The default, but for an operand that the handler jumps to.
+// A number. The default, but for an operand that the handler or an exit jumps to.
 #define PICACHE_ROLE_PLAIN 0
 
 // It may refer to an object, which a collector must keep alive.
@@ -288,7 +293,7 @@
 // 64 bits likewise.
 #define PICACHE_OP_LOAD64 14
 
-// Stores the low byte of `b` at `a + n`, with `n` as for a load. This op and those below have no
+// Stores the low byte of `b` at `a + n`, with `n` as for a load. This op and the next six have no
 // value.
 #define PICACHE_OP_STORE8 15
 
@@ -309,6 +314,65 @@
 
 // The code that it jumps to gets `a` as its integer argument at index `n`.
 #define PICACHE_OP_SET_ARG 21
+
+// `a - b`, wrapping.
+#define PICACHE_OP_SUBTRACT 23
+
+// `a | b`.
+#define PICACHE_OP_OR 24
+
+// `a ^ b`.
+#define PICACHE_OP_XOR 25
+
+// As PICACHE_OP_SHIFT_RIGHT, but filling with copies of the top bit.
+#define PICACHE_OP_SHIFT_RIGHT_SIGNED 26
+
+// As PICACHE_OP_LOAD8, for 16 bits.
+#define PICACHE_OP_LOAD16 27
+
+// As PICACHE_OP_LOAD8, but sign-extended.
+#define PICACHE_OP_LOAD8_SIGNED 28
+
+// 16 bits likewise.
+#define PICACHE_OP_LOAD16_SIGNED 29
+
+// 32 bits likewise.
+#define PICACHE_OP_LOAD32_SIGNED 30
+
+// As PICACHE_OP_STORE8, for the low 16 bits.
+#define PICACHE_OP_STORE16 31
+
+// The predicate `a == b`. A predicate is not a value, and serves only as the test of an exit.
+#define PICACHE_OP_EQUAL 32
+
+// The predicate `a != b`.
+#define PICACHE_OP_NOT_EQUAL 33
+
+// The predicate `a < b`. This and the next three are unsigned.
+#define PICACHE_OP_BELOW 34
+
+// The predicate `a >= b`.
+#define PICACHE_OP_AT_LEAST 35
+
+// The predicate `a > b`.
+#define PICACHE_OP_ABOVE 36
+
+// The predicate `a <= b`.
+#define PICACHE_OP_AT_MOST 37
+
+// The predicate `a && b`, of two predicates. `b` makes its loads only if `a` holds.
+#define PICACHE_OP_BOTH 38
+
+// If the predicate `a` holds, the handler makes the stores before this op and leaves by the exit `b`.
+// It then makes no load that only later ops need. An exit is the address of code, which then returns
+// to the caller, or else one of the next two ops. Taking one is not a miss.
+#define PICACHE_OP_EXIT_IF 39
+
+// The exit `a`, whose code also gets `b` as the convention's data word.
+#define PICACHE_OP_EXIT_WITH_DATA 40
+
+// The exit `a`, whose code also gets `b` as its integer argument at index `n`.
+#define PICACHE_OP_EXIT_WITH_ARG 41
 
 // A key: that of a receiver, even an immediate; a second key; the key that a site is bound to; or an
 // operand with PICACHE_ROLE_KEY.
@@ -574,7 +638,8 @@ typedef void (*picache_resolver_fn)(void *context,
 
 // One step from a receiver to its key. Its layout is final.
 //
-// Up to 8 tests for immediates come first, then up to 8 other steps, 2 of them loads.
+// Up to 8 tests for immediates come first, then up to 8 other steps, 2 of them loads. One
+// PICACHE_STEP_REQUIRE, which counts as a test, may be followed by as many steps again.
 typedef struct picache_step {
   // One of PICACHE_STEP_*.
   uint32_t kind;
@@ -696,8 +761,9 @@ typedef struct picache_action {
 
 // One op of a handler. Its layout is final, and fields that its kind does not use are ignored.
 //
-// Values have 64 bits. Equal ones are computed once, and unused ones never. Every load comes
-// after those of the key and before the first store, and other threads see the stores in order.
+// Values have 64 bits. Each is computed once, when a test, a store or the ending first needs it.
+// Every load comes after those of the key and of earlier exits, and before the first store. Other
+// threads see the stores in order.
 // With neither PICACHE_OP_RETURN nor PICACHE_OP_JUMP, a handler returns and leaves the result
 // register alone.
 typedef struct picache_op {
@@ -1126,8 +1192,9 @@ picache_status picache_family_lookup2(const struct picache_family *family,
 // is for no other. The same ops give the same kind again, and a family has room for 1,024. A new
 // one takes a little code memory for good, and waits for a barrier.
 //
-// A handler has at most 32 distinct values and 4 stores, and sets at most 4 registers. The values
-// that it holds at once must fit the scratch registers, and on x86-64 32 bytes of stack.
+// A handler has at most 32 distinct values, 8 comparisons and 4 stores, and sets at most 4
+// registers. The values that it holds at once must fit the scratch registers, and on x86-64 32 bytes
+// of stack. If it has exits, its code may have about 60 instructions, counting theirs.
 picache_status picache_family_handler(const struct picache_family *family,
                                       const struct picache_op *ops,
                                       size_t ops_len,

@@ -28,10 +28,15 @@ pub const PICACHE_STEP_SHIFT_RIGHT: u32 = 8;
 pub const PICACHE_STEP_LOAD32: u32 = 9;
 /// Loads 64 bits likewise.
 pub const PICACHE_STEP_LOAD64: u32 = 10;
+/// The steps so far give the object's kind, and objects of any kind but `a` have `key`. For the rest,
+/// the steps that follow start again from the receiver, and so may load a field that only this kind
+/// has. An object's kind must not change while another thread can reach it.
+pub const PICACHE_STEP_REQUIRE: u32 = 11;
 
 /// One step from a receiver to its key. Its layout is final.
 ///
-/// Up to 8 tests for immediates come first, then up to 8 other steps, 2 of them loads.
+/// Up to 8 tests for immediates come first, then up to 8 other steps, 2 of them loads. One
+/// PICACHE_STEP_REQUIRE, which counts as a test, may be followed by as many steps again.
 #[repr(C)]
 pub struct picache_step {
     /// One of PICACHE_STEP_*.
@@ -72,6 +77,7 @@ fn add_step(so_far: Key, step: &picache_step) -> Result<Key> {
         PICACHE_STEP_SHIFT_RIGHT => so_far.shift_right(narrow("a shift", a)?),
         PICACHE_STEP_LOAD32 => so_far.load32(narrow("a load's offset", a as i64)?),
         PICACHE_STEP_LOAD64 => so_far.load64(narrow("a load's offset", a as i64)?),
+        PICACHE_STEP_REQUIRE => so_far.require(a, key),
         _ => return Err(unknown("kind of step", kind)),
     })
 }

@@ -10,8 +10,9 @@ use crate::action::{PICACHE_ACTION_NONE, picache_action};
 use crate::boundary::{catch_panics, produce};
 use crate::family::picache_family;
 use crate::number::check_at_most;
+use crate::op::*;
 use crate::pointer::{array, array_mut, required};
-use crate::program::*;
+use crate::program::convert_program;
 use crate::status::*;
 
 /// The most pinned registers that picache_family_run takes. No processor with a backend has more
@@ -22,8 +23,9 @@ const MAX_REGISTERS: usize = 32;
 /// is for no other. The same ops give the same kind again, and a family has room for 1,024. A new
 /// one takes a little code memory for good, and waits for a barrier.
 ///
-/// A handler has at most 32 distinct values and 4 stores, and sets at most 4 registers. The values
-/// that it holds at once must fit the scratch registers, and on x86-64 32 bytes of stack.
+/// A handler has at most 32 distinct values, 8 comparisons and 4 stores, and sets at most 4
+/// registers. The values that it holds at once must fit the scratch registers, and on x86-64 32 bytes
+/// of stack. If it has exits, its code may have about 60 instructions, counting theirs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn picache_family_handler(
     family: Option<&picache_family>,

@@ -33,6 +33,7 @@ mod handler;
 mod invalidate;
 mod number;
 mod observe;
+mod op;
 mod pointer;
 mod program;
 mod relocate;

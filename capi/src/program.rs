@@ -1,83 +1,10 @@
 //! Converts a handler's program from an array of ops, as C writes it, to a `Program`.
 
-use picache::{Operand, Program, Register, Role, Value};
+use picache::{Exit, Operand, Predicate, Program, Register, Role, Value};
 
 use crate::number::narrow;
+use crate::op::*;
 use crate::status::*;
-
-/// The most ops in one handler.
-pub const PICACHE_MAX_OPS: usize = 64;
-
-/// A number. The default, but for an operand that the handler jumps to.
-pub const PICACHE_ROLE_PLAIN: u32 = 0;
-/// It may refer to an object, which a collector must keep alive.
-pub const PICACHE_ROLE_REFERENCE: u32 = 1;
-/// The address of code, which PICACHE_SCOPE_TARGET and picache_family_retarget find.
-pub const PICACHE_ROLE_CODE: u32 = 2;
-/// A key, such as the shape after a transition. picache_family_relocate shows it as PICACHE_WORD_KEY.
-pub const PICACHE_ROLE_KEY: u32 = 3;
-
-/// The integer argument at index `n`, as the call passed it.
-pub const PICACHE_OP_ARG: u32 = 1;
-/// The family's field base.
-pub const PICACHE_OP_FIELD_BASE: u32 = 2;
-/// What the caller has in register `n`, which is not scratch: a thread or a card table, say.
-pub const PICACHE_OP_PINNED: u32 = 3;
-/// The action's first operand, `code`. `n` is its PICACHE_ROLE_*, even if no op uses the value.
-pub const PICACHE_OP_FIRST: u32 = 4;
-/// The action's second operand, `word`, likewise.
-pub const PICACHE_OP_SECOND: u32 = 5;
-/// The action's `offset`, sign-extended.
-pub const PICACHE_OP_OFFSET: u32 = 6;
-/// `n`. No invalidation finds it, so if it is code, that must last as long as the family.
-pub const PICACHE_OP_CONSTANT: u32 = 7;
-/// `a + b`, wrapping.
-pub const PICACHE_OP_ADD: u32 = 8;
-/// `a & b`.
-pub const PICACHE_OP_MASK: u32 = 9;
-/// `a << n`, for `n` below 64.
-pub const PICACHE_OP_SHIFT_LEFT: u32 = 10;
-/// `a >> n` likewise, filling with zeros.
-pub const PICACHE_OP_SHIFT_RIGHT: u32 = 11;
-/// The byte at `a + n`, zero-extended. `n` is an int32_t, sign-extended.
-pub const PICACHE_OP_LOAD8: u32 = 12;
-/// 32 bits likewise.
-pub const PICACHE_OP_LOAD32: u32 = 13;
-/// 64 bits likewise.
-pub const PICACHE_OP_LOAD64: u32 = 14;
-/// Stores the low byte of `b` at `a + n`, with `n` as for a load. This op and those below have no
-/// value.
-pub const PICACHE_OP_STORE8: u32 = 15;
-/// Stores the low 32 bits likewise.
-pub const PICACHE_OP_STORE32: u32 = 16;
-/// Stores 64 bits likewise.
-pub const PICACHE_OP_STORE64: u32 = 17;
-/// The handler ends by returning `a`.
-pub const PICACHE_OP_RETURN: u32 = 18;
-/// The handler ends by jumping to `a`, which then returns to the caller.
-pub const PICACHE_OP_JUMP: u32 = 19;
-/// The code that it jumps to gets `a` as the convention's data word.
-pub const PICACHE_OP_SET_DATA: u32 = 20;
-/// The code that it jumps to gets `a` as its integer argument at index `n`.
-pub const PICACHE_OP_SET_ARG: u32 = 21;
-// Older headers call 22 PICACHE_OP_ACQUIRE. It is refused, and a new kind of op must not take it.
-
-/// One op of a handler. Its layout is final, and fields that its kind does not use are ignored.
-///
-/// Values have 64 bits. Equal ones are computed once, and unused ones never. Every load comes
-/// after those of the key and before the first store, and other threads see the stores in order.
-/// With neither PICACHE_OP_RETURN nor PICACHE_OP_JUMP, a handler returns and leaves the result
-/// register alone.
-#[repr(C)]
-pub struct picache_op {
-    /// One of PICACHE_OP_*.
-    pub kind: u32,
-    /// The index of an earlier op, which stands for its value.
-    pub a: u16,
-    /// The index of a second earlier op, for a kind that takes two values.
-    pub b: u16,
-    pub n: u64,
-}
 
 /// Converts a caller's ops to a program. The message of an error starts with the index of its op.
 pub(crate) fn convert_program(ops: &[picache_op]) -> Result<Program> {
@@ -88,13 +15,22 @@ pub(crate) fn convert_program(ops: &[picache_op]) -> Result<Program> {
     Ok(reader.program)
 }
 
+/// What an op stands for, when a later one refers to it.
+enum Meaning {
+    Value(Value),
+    Predicate(Predicate),
+    Exit(Exit),
+    /// The op has been added to the program, as a store is, and no other may refer to it.
+    Nothing,
+}
+
 /// The state of a conversion, after some of the ops have been read.
 #[derive(Default)]
 struct Reader {
     /// The program so far. Its methods take it by value, so each change takes it out and puts it back.
     program: Program,
-    /// The value of each op so far, by index. It is `None` for an op that has no value, such as a store.
-    values: Vec<Option<Value>>,
+    /// What each op so far stands for, by index.
+    meanings: Vec<Meaning>,
     /// The role that an op has given to the first operand, if any has.
     first_role: Option<Role>,
     /// The role that an op has given to the second operand, if any has.
@@ -106,25 +42,32 @@ struct Reader {
 impl Reader {
     /// Reads the next op.
     fn read(&mut self, op: &picache_op) -> Result<()> {
-        let has_value = matches!(op.kind, PICACHE_OP_ARG..=PICACHE_OP_LOAD64);
-        if has_value {
-            let value = self.read_value(op)?;
-            self.values.push(Some(value));
-        } else {
-            self.read_effect(op)?;
-            self.values.push(None);
-        }
+        let meaning = match op.kind {
+            PICACHE_OP_ARG..=PICACHE_OP_SHIFT_RIGHT
+            | PICACHE_OP_SUBTRACT..=PICACHE_OP_SHIFT_RIGHT_SIGNED => {
+                Meaning::Value(self.read_value(op)?)
+            }
+            PICACHE_OP_LOAD8..=PICACHE_OP_LOAD64 | PICACHE_OP_LOAD16..=PICACHE_OP_LOAD32_SIGNED => {
+                Meaning::Value(self.read_load(op)?)
+            }
+            PICACHE_OP_EQUAL..=PICACHE_OP_BOTH => Meaning::Predicate(self.read_predicate(op)?),
+            PICACHE_OP_EXIT_WITH_DATA => Meaning::Exit(self.exit("a", op.a)?.set_data(self.b(op)?)),
+            PICACHE_OP_EXIT_WITH_ARG => {
+                let index = narrow("its argument's index", op.n)?;
+                Meaning::Exit(self.exit("a", op.a)?.set_arg(index, self.b(op)?))
+            }
+            _ => {
+                self.read_effect(op)?;
+                Meaning::Nothing
+            }
+        };
+        self.meanings.push(meaning);
         Ok(())
     }
 
-    /// Converts an op that computes a value.
+    /// Converts an op that computes a value, and is not a load.
     fn read_value(&mut self, op: &picache_op) -> Result<Value> {
-        // A handler makes all its loads before its stores. A load that is written after a store would
-        // seem to see that store, and would not.
-        let is_load = matches!(op.kind, PICACHE_OP_LOAD8..=PICACHE_OP_LOAD64);
-        if is_load && self.has_stored {
-            return Err(invalid_handler("a load must come before the first store"));
-        }
+        let bits = || narrow("its shift", op.n);
         Ok(match op.kind {
             PICACHE_OP_ARG => Value::arg(narrow("its argument's index", op.n)?),
             PICACHE_OP_FIELD_BASE => Value::field_base(),
@@ -134,23 +77,61 @@ impl Reader {
             PICACHE_OP_OFFSET => Operand::Offset.into(),
             PICACHE_OP_CONSTANT => op.n.into(),
             PICACHE_OP_ADD => self.a(op)?.plus(self.b(op)?),
+            PICACHE_OP_SUBTRACT => self.a(op)?.minus(self.b(op)?),
             PICACHE_OP_MASK => self.a(op)?.mask(self.b(op)?),
-            PICACHE_OP_SHIFT_LEFT => self.a(op)?.shift_left(narrow("its shift", op.n)?),
-            PICACHE_OP_SHIFT_RIGHT => self.a(op)?.shift_right(narrow("its shift", op.n)?),
-            PICACHE_OP_LOAD8 => self.a(op)?.load8(offset(op)?),
-            PICACHE_OP_LOAD32 => self.a(op)?.load32(offset(op)?),
-            PICACHE_OP_LOAD64 => self.a(op)?.load64(offset(op)?),
+            PICACHE_OP_OR => self.a(op)?.or(self.b(op)?),
+            PICACHE_OP_XOR => self.a(op)?.xor(self.b(op)?),
+            PICACHE_OP_SHIFT_LEFT => self.a(op)?.shift_left(bits()?),
+            PICACHE_OP_SHIFT_RIGHT => self.a(op)?.shift_right(bits()?),
+            PICACHE_OP_SHIFT_RIGHT_SIGNED => self.a(op)?.shift_right_signed(bits()?),
             other => return Err(unknown("kind of op", other)),
         })
     }
 
-    /// Adds to the program an op that has no value: a store, an ending, or the setting of a register.
+    fn read_load(&self, op: &picache_op) -> Result<Value> {
+        // A handler makes all its loads before its stores. A load that is written after a store would
+        // seem to see that store, and would not.
+        if self.has_stored {
+            return Err(invalid_handler("a load must come before the first store"));
+        }
+        let load = match op.kind {
+            PICACHE_OP_LOAD8 => Value::load8,
+            PICACHE_OP_LOAD16 => Value::load16,
+            PICACHE_OP_LOAD32 => Value::load32,
+            PICACHE_OP_LOAD64 => Value::load64,
+            PICACHE_OP_LOAD8_SIGNED => Value::load8_signed,
+            PICACHE_OP_LOAD16_SIGNED => Value::load16_signed,
+            PICACHE_OP_LOAD32_SIGNED => Value::load32_signed,
+            other => return Err(unknown("kind of op", other)),
+        };
+        Ok(load(self.a(op)?, offset(op)?))
+    }
+
+    fn read_predicate(&self, op: &picache_op) -> Result<Predicate> {
+        Ok(match op.kind {
+            PICACHE_OP_EQUAL => self.a(op)?.equals(self.b(op)?),
+            PICACHE_OP_NOT_EQUAL => self.a(op)?.differs_from(self.b(op)?),
+            PICACHE_OP_BELOW => self.a(op)?.is_below(self.b(op)?),
+            PICACHE_OP_AT_LEAST => self.a(op)?.is_at_least(self.b(op)?),
+            PICACHE_OP_ABOVE => self.a(op)?.is_above(self.b(op)?),
+            PICACHE_OP_AT_MOST => self.a(op)?.is_at_most(self.b(op)?),
+            PICACHE_OP_BOTH => self.predicate("a", op.a)?.and(self.predicate("b", op.b)?),
+            other => return Err(unknown("kind of op", other)),
+        })
+    }
+
+    /// Adds to the program an op that stands for nothing: a store, an exit, an ending, or the setting
+    /// of a register.
     fn read_effect(&mut self, op: &picache_op) -> Result<()> {
         let program = std::mem::take(&mut self.program);
         self.program = match op.kind {
             PICACHE_OP_STORE8 => program.store8(self.a(op)?, offset(op)?, self.b(op)?),
+            PICACHE_OP_STORE16 => program.store16(self.a(op)?, offset(op)?, self.b(op)?),
             PICACHE_OP_STORE32 => program.store32(self.a(op)?, offset(op)?, self.b(op)?),
             PICACHE_OP_STORE64 => program.store64(self.a(op)?, offset(op)?, self.b(op)?),
+            PICACHE_OP_EXIT_IF => {
+                program.exit_if(self.predicate("a", op.a)?, self.exit("b", op.b)?)
+            }
             PICACHE_OP_RETURN => program.returns(self.a(op)?),
             PICACHE_OP_JUMP => program.jumps_to(self.a(op)?),
             PICACHE_OP_SET_DATA => program.set_data(self.a(op)?),
@@ -159,7 +140,7 @@ impl Reader {
             }
             other => return Err(unknown("kind of op", other)),
         };
-        if matches!(op.kind, PICACHE_OP_STORE8..=PICACHE_OP_STORE64) {
+        if matches!(op.kind, PICACHE_OP_STORE8..=PICACHE_OP_STORE64 | PICACHE_OP_STORE16) {
             self.has_stored = true;
         }
         Ok(())
@@ -187,23 +168,48 @@ impl Reader {
 
     /// The value that the op's field `a` refers to.
     fn a(&self, op: &picache_op) -> Result<&Value> {
-        self.earlier_value("a", op.a)
+        self.value("a", op.a)
     }
 
     /// The value that the op's field `b` refers to.
     fn b(&self, op: &picache_op) -> Result<&Value> {
-        self.earlier_value("b", op.b)
+        self.value("b", op.b)
     }
 
     /// The value of the earlier op at `index`. `field` is where the index came from, for the message.
-    fn earlier_value(&self, field: &str, index: u16) -> Result<&Value> {
-        let problem = match self.values.get(usize::from(index)) {
-            Some(Some(value)) => return Ok(value),
-            Some(None) => "is an op with no value",
-            None => "is not an earlier op",
-        };
-        Err(invalid_handler(format_args!("`{field}` is {index}, which {problem}")))
+    fn value(&self, field: &str, index: u16) -> Result<&Value> {
+        match self.earlier(field, index)? {
+            Meaning::Value(value) => Ok(value),
+            _ => Err(bad_reference(field, index, "is an op with no value")),
+        }
     }
+
+    /// As [`value`](Self::value), for a predicate.
+    fn predicate(&self, field: &str, index: u16) -> Result<Predicate> {
+        match self.earlier(field, index)? {
+            Meaning::Predicate(predicate) => Ok(predicate.clone()),
+            _ => Err(bad_reference(field, index, "is not a predicate")),
+        }
+    }
+
+    /// As [`value`](Self::value), for an exit. A value stands for an exit to that address.
+    fn exit(&self, field: &str, index: u16) -> Result<Exit> {
+        match self.earlier(field, index)? {
+            Meaning::Exit(exit) => Ok(exit.clone()),
+            Meaning::Value(code) => Ok(Exit::to(code)),
+            _ => Err(bad_reference(field, index, "is neither an exit nor a value")),
+        }
+    }
+
+    fn earlier(&self, field: &str, index: u16) -> Result<&Meaning> {
+        let meaning = self.meanings.get(usize::from(index));
+        meaning.ok_or_else(|| bad_reference(field, index, "is not an earlier op"))
+    }
+}
+
+/// Fails because an op's `field` has the `index` of an op that it cannot use.
+fn bad_reference(field: &str, index: u16, problem: &str) -> Failure {
+    invalid_handler(format_args!("`{field}` is {index}, which {problem}"))
 }
 
 /// The offset of a load or a store, which is the op's `n` as a signed number.

@@ -2,7 +2,7 @@
 
 use super::value::Value;
 use crate::stubs::operator::Relation;
-use crate::stubs::program::Output;
+use crate::stubs::program::{MAX_COMPARISONS, Output};
 
 /// The test for an [exit](crate::Program::exit_if). It starts as a comparison of two values, such
 /// as [`Value::equals`].
@@ -24,6 +24,8 @@ impl Predicate {
     /// For *either* of two predicates, write two exits.
     pub fn and(mut self, other: Predicate) -> Predicate {
         self.comparisons.extend(other.comparisons);
+        // One past the limit is enough to be refused, and then a huge predicate costs little.
+        self.comparisons.truncate(MAX_COMPARISONS + 1);
         self
     }
 }

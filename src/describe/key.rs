@@ -14,7 +14,8 @@ const MAX_LOADS: u64 = 2;
 /// Tests for immediates come first, and the first that passes gives a fixed key. For any other
 /// receiver the steps that follow are applied in order. With no steps the argument is the key.
 ///
-/// A key has at most 8 tests and 8 steps, 2 of them loads.
+/// A key has at most 8 tests and 8 steps, 2 of them loads. It may have as many steps again before a
+/// [`require`](Self::require), which counts as a test.
 /// [`FamilyBuilder::build`](crate::FamilyBuilder::build) refuses an impossible one.
 ///
 /// ```
@@ -33,9 +34,9 @@ const MAX_LOADS: u64 = 2;
 #[must_use]
 pub struct Key {
     layout: KeyLayout,
-    /// The VM added a test after a step. That is an error, which is reported when the key is
-    /// checked.
-    test_follows_step: bool,
+    /// Why the VM's tests and steps are in an impossible order, if they are. That is reported when
+    /// the key is checked.
+    misordered: Option<&'static str>,
 }
 
 impl Key {
@@ -46,7 +47,7 @@ impl Key {
     /// argument 0.
     pub fn arg(index: usize) -> Key {
         let path = Path { argument: index, steps: Vec::new() };
-        Key { layout: KeyLayout { immediates: Vec::new(), path }, test_follows_step: false }
+        Key { layout: KeyLayout::of_objects(path), misordered: None }
     }
 
     /// Receivers with `receiver & mask == value` have `key`.
@@ -94,8 +95,37 @@ impl Key {
         self.step(Step::Load { width: Width::Bits64, offset })
     }
 
+    /// The steps so far give the object's *kind*, and objects of any kind but `kind` have
+    /// `key_of_others`. For the rest, the steps that follow start again from the receiver. So those
+    /// may load a field that only this kind has, such as the code of a closure.
+    ///
+    /// An object's kind must not change while another thread can reach it. `kind` is a constant,
+    /// which [`relocate`](crate::Family::relocate) does not move.
+    ///
+    /// ```
+    /// # use picache::Key;
+    /// # const CLOSURE: u64 = 1; const NOT_CALLABLE: u64 = 2;
+    /// // Odd words are integers. Objects have their kind at +0, and closures their code at +8.
+    /// let code = Key::arg(0).immediate(1, 1, NOT_CALLABLE).load32(0).require(CLOSURE, NOT_CALLABLE).load64(8);
+    /// ```
+    pub fn require(mut self, kind: u64, key_of_others: u64) -> Key {
+        if self.has_kind_test() {
+            self.misordered = Some("it requires a kind more than once");
+        }
+        self.layout.kind_steps = std::mem::take(&mut self.layout.path.steps);
+        let test = Test::Kind { kind, is_equal: false };
+        self.layout.immediates.push(Immediate { test, key: key_of_others });
+        self
+    }
+
+    fn has_kind_test(&self) -> bool {
+        self.layout.immediates.iter().any(|immediate| matches!(immediate.test, Test::Kind { .. }))
+    }
+
     fn test(mut self, test: Test, key: u64) -> Key {
-        self.test_follows_step |= !self.layout.path.steps.is_empty();
+        if !self.layout.path.steps.is_empty() || self.has_kind_test() {
+            self.misordered = Some("tests for immediates must come before other steps");
+        }
         self.layout.immediates.push(Immediate { test, key });
         self
     }
@@ -108,22 +138,17 @@ impl Key {
     /// Checks the key for a convention with this many arguments, and gives it in the form that
     /// stubs are made from.
     pub(super) fn layout(&self, arguments: usize) -> Result<KeyLayout, Error> {
-        let KeyLayout { immediates, path } = &self.layout;
+        let KeyLayout { immediates, kind_steps, path } = &self.layout;
         if path.argument >= arguments {
             return Err(Error::InvalidKey { why: "its argument is not passed in a register" });
         }
-        if self.test_follows_step {
-            return Err(Error::InvalidKey {
-                why: "tests for immediates must come before other steps",
-            });
+        if let Some(why) = self.misordered {
+            return Err(Error::InvalidKey { why });
         }
-        let loads = path.steps.iter().filter(|step| is_load(step)).count();
         Error::check_range("a key's number of tests", immediates.len() as u64, 0..=MAX_IMMEDIATES)?;
-        Error::check_range("a key's number of steps", path.steps.len() as u64, 0..=MAX_STEPS)?;
-        Error::check_range("a key's number of loads", loads as u64, 0..=MAX_LOADS)?;
-        let bad_test = immediates.iter().find_map(|immediate| test_fault(immediate.test));
-        if let Some(why) = bad_test.or_else(|| path.steps.iter().find_map(|&step| step_fault(step)))
-        {
+        check_steps(kind_steps)?;
+        check_steps(&path.steps)?;
+        if let Some(why) = immediates.iter().find_map(|immediate| test_fault(immediate.test)) {
             return Err(Error::InvalidKey { why });
         }
         Ok(self.layout.clone())
@@ -132,7 +157,9 @@ impl Key {
     /// The key as a field base, which has no immediates.
     pub(super) fn plain_path(&self, arguments: usize) -> Result<Path, Error> {
         if !self.layout.immediates.is_empty() {
-            return Err(Error::InvalidKey { why: "a field base cannot test for immediates" });
+            return Err(Error::InvalidKey {
+                why: "a field base cannot test for immediates, or require a kind",
+            });
         }
         Ok(self.layout(arguments)?.path)
     }
@@ -142,6 +169,16 @@ impl Key {
         let path = &self.layout.path;
         let steps = path.steps.iter().copied().take_while(|step| !is_load(step)).collect();
         Path { argument: path.argument, steps }
+    }
+}
+
+fn check_steps(steps: &[Step]) -> Result<(), Error> {
+    let loads = steps.iter().filter(|step| is_load(step)).count();
+    Error::check_range("a key's number of steps", steps.len() as u64, 0..=MAX_STEPS)?;
+    Error::check_range("a key's number of loads", loads as u64, 0..=MAX_LOADS)?;
+    match steps.iter().find_map(|&step| step_fault(step)) {
+        Some(why) => Err(Error::InvalidKey { why }),
+        None => Ok(()),
     }
 }
 

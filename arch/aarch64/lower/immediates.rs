@@ -1,4 +1,4 @@
-//! The tests that recognise immediates by the receiver's own bits.
+//! The tests that recognise immediates by the receiver's own bits, and the test of an object's kind.
 
 use super::key::Sum;
 use super::{Emitter, WORK};
@@ -31,14 +31,24 @@ impl Emitter<'_> {
         branch: impl Fn(&mut Self, JumpCondition, O),
     ) {
         let receiver = self.argument(self.key_layout.path.argument).base;
-        for immediate in tags::fuse(tests, &outcome) {
+        let (of_bits, of_kind) = tags::split_off_kind(tests);
+        for immediate in tags::fuse(of_bits, &outcome).into_iter().chain(of_kind) {
             let accepted = match immediate.test {
                 Test::Equal { mask, value } => self.test_bits(receiver, mask, value),
                 Test::NotEqual { mask, value } => self.test_bits(receiver, mask, value).inverted(),
                 Test::Range { low, high } => self.test_range(receiver, low, high),
+                Test::Kind { kind, is_equal: true } => self.test_kind(receiver, kind),
+                Test::Kind { kind, is_equal: false } => self.test_kind(receiver, kind).inverted(),
             };
             branch(self, accepted, outcome(immediate.key));
         }
+    }
+
+    /// Emits a test, and returns the condition under which the object in `receiver` has `kind`.
+    fn test_kind(&mut self, receiver: Reg, kind: u64) -> JumpCondition {
+        let word = self.follow(Sum::of(receiver), &self.key_layout.kind_steps);
+        let word = self.in_register(word);
+        self.test_equal(word, kind)
     }
 
     /// Emits a test, and returns the condition under which `receiver & mask == value`.

@@ -11,7 +11,7 @@ use super::space::Space;
 use crate::stubs::action::{Action, Handler};
 use crate::stubs::dispatch::Route;
 use crate::stubs::eval::{self, Keyed, ReadableMemory};
-use crate::stubs::key::{Keys, Width};
+use crate::stubs::key::{Keys, Test, Width};
 use crate::stubs::plan::{Counter, Otherwise, SAMPLE_THRESHOLD};
 use crate::stubs::program::{CheckedProgram, Size};
 use crate::stubs::run::{self, HandlerResult, WritableMemory};
@@ -34,7 +34,7 @@ pub struct Expected {
     pub region: Vec<u8>,
     /// The counter that the call adds to.
     pub counted: Option<Counter>,
-    /// The addresses that computing the keys loads from, in order.
+    /// The addresses that the paths to the keys load from, in order.
     pub key_loads: Vec<u64>,
     /// The addresses that the handler loads from, in order.
     pub handler_loads: Vec<u64>,
@@ -69,7 +69,7 @@ pub fn expect(
     let argument = |index: usize| register(layout.registers.arguments[index]);
 
     let keyed = eval::keys(layout, argument, &oracle);
-    let key_loads = oracle.loads.take();
+    let key_loads = oracle.loads_of_keys(argument);
     let key_faults = oracle.faulted.get();
     let mut found = oracle.find(keyed);
     let is_bound = plan.cases.is_empty() && matches!(plan.otherwise, Otherwise::Action(_));
@@ -117,6 +117,9 @@ pub fn expect(
     }
     ways.extend(ways_at_exits(layout.handlers.program(action.handler), &ending));
     ways.extend(has_left_slot.then_some("exit to fallback"));
+    if layout.key.immediates.iter().any(|immediate| matches!(immediate.test, Test::Kind { .. })) {
+        ways.push(if keyed.has_class { "required kind" } else { "other kind" });
+    }
     if layout.second_key.is_some() {
         ways.push("two words");
     }
@@ -235,6 +238,22 @@ impl WritableMemory for Oracle<'_> {
 }
 
 impl Oracle<'_> {
+    /// The addresses that the paths to the keys load from. Those on the way to an object's kind are
+    /// not among them, since a kind never changes, and so nothing need be ordered after it.
+    fn loads_of_keys(&self, argument: impl Fn(usize) -> u64) -> Vec<u64> {
+        let layout = &self.scenario.layout;
+        let mut loads = Vec::new();
+        for word in [&layout.key].into_iter().chain(&layout.second_key) {
+            let receiver = argument(word.path.argument);
+            if eval::key(word, receiver, self).has_class {
+                self.loads.take();
+                eval::follow(&word.path.steps, receiver, self);
+                loads.extend(self.loads.take());
+            }
+        }
+        loads
+    }
+
     /// Whether the handler of `action` would take an exit. This changes no memory.
     fn takes_exit(&self, action: Action, register: impl Fn(u8) -> u64) -> bool {
         let layout = &self.scenario.layout;

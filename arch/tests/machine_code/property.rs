@@ -64,6 +64,12 @@ fn machine_code_agrees_with_the_evaluator() {
             coverage.assert_more_than(10, way, with);
         }
     }
+    for way in ["guard", "miss", "prefix", "slot", "vtable", "wide", "cold record", "two words"] {
+        coverage.assert_more_than(10, way, "required kind");
+    }
+    for way in ["guard", "miss", "slot", "only immediates", "wide", "cold record", "two words"] {
+        coverage.assert_more_than(10, way, "other kind");
+    }
     check_exit_coverage(&coverage);
     let of_slots = ["only immediates", "bit field", "shared register", "call", "later step"];
     let others = ["bound", "guard", "dense", "narrow"];

@@ -129,6 +129,7 @@ pub fn pin_tags(
         let wanted = match test {
             Test::Equal { mask, value } | Test::NotEqual { mask, value } => [mask, value],
             Test::Range { low, high } => [low, high.wrapping_add(1)],
+            Test::Kind { kind, .. } => [kind; 2],
         };
         if rng.bool() {
             registers.tags.push((register, pick(rng, &wanted)));

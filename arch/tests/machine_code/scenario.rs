@@ -18,7 +18,7 @@ use crate::stubs::dispatch::{
     VtableSlotLayout,
 };
 use crate::stubs::handlers::HandlerCode;
-use crate::stubs::key::{Immediate, KeyLayout, Keys, Path, Step};
+use crate::stubs::key::{Immediate, KeyLayout, Keys, Path, Step, Test};
 use crate::stubs::plan::{
     CachedCase, Counter, Layout, MAX_GUARDS, Otherwise, Plan, SAMPLE_THRESHOLD,
 };
@@ -193,7 +193,31 @@ impl<'a> ScenarioBuilder<'a> {
             receivers.extend(samples);
             keys.push(key);
         }
-        (KeyLayout { immediates, path: Path { argument, steps } }, receivers)
+        let mut layout =
+            KeyLayout { immediates, kind_steps: Vec::new(), path: Path { argument, steps } };
+        if self.rng.u8(..6) == 0 {
+            self.require_kind(&mut layout, keys);
+        }
+        (layout, receivers)
+    }
+
+    /// Adds a test of the object's kind, which is its key or a bit of that, so that every object has
+    /// one to load. The key of the other kinds is added to `keys`.
+    fn require_kind(&mut self, layout: &mut KeyLayout, keys: &mut Vec<u64>) {
+        layout.kind_steps = layout.path.steps.clone();
+        if self.rng.u8(..4) == 0 {
+            // The two paths then differ from their first step on.
+            layout.kind_steps.insert(0, Step::Add(0));
+        }
+        let mut kind = keys[0];
+        if self.rng.bool() {
+            let bit = 1 << self.rng.u8(..16);
+            layout.kind_steps.push(Step::And(bit));
+            kind &= bit;
+        }
+        let key = if self.rng.bool() { pick(self.rng, keys) } else { random::word(self.rng) };
+        layout.immediates.push(Immediate { test: Test::Kind { kind, is_equal: false }, key });
+        keys.push(key);
     }
 
     fn scenario(&mut self) -> Scenario {

@@ -1,4 +1,4 @@
-//! The tests that recognise immediates by the receiver's own bits.
+//! The tests that recognise immediates by the receiver's own bits, and the test of an object's kind.
 //!
 //! A NaN box has a tag in its top 16 bits and a pointer in the rest. If the key's path starts by
 //! taking out that pointer, one rotation serves both that and each test of the tag, and nothing
@@ -17,7 +17,7 @@ use crate::arch::outcome::Outcome;
 use crate::arch::tags;
 use crate::arch::x86_64::encode::MachineOperand::{Immediate, Register};
 use crate::arch::x86_64::encode::{JumpCondition, JumpTarget, MachineOperand, Op, Reg};
-use crate::stubs::key::{self, Step, Test, Width};
+use crate::stubs::key::{self, KeyLayout, Step, Test, Width};
 
 /// The bits of a NaN box that hold a pointer.
 const BOXED: u64 = (1 << 48) - 1;
@@ -54,6 +54,44 @@ impl Emitter<'_> {
     /// accepted. `branch` gets what `outcome` gives for the test's key. Tests with equal outcomes
     /// may be fused.
     pub(super) fn test_immediates<O: PartialEq>(
+        &mut self,
+        tests: &[key::Immediate],
+        outcome: impl Fn(u64) -> O,
+        branch: impl Fn(&mut Self, Accepted, O),
+    ) {
+        let (of_bits, of_kind) = tags::split_off_kind(tests);
+        self.test_tags(of_bits, &outcome, &branch);
+        if let Some(key::Immediate { test: Test::Kind { kind, is_equal }, key }) = of_kind {
+            self.compare_kind(kind);
+            let condition = if is_equal { JumpCondition::EQUAL } else { JumpCondition::NOT_EQUAL };
+            branch(self, Accepted { condition, flags_say_unequal: !is_equal }, outcome(key));
+        }
+    }
+
+    /// Sets the flags as a compare of the object's kind with `kind` does.
+    fn compare_kind(&mut self, kind: u64) {
+        let KeyLayout { kind_steps, path, .. } = self.key_layout;
+        // An open box is of use only if the way to the kind starts by opening it too.
+        self.is_untagged &= kind_steps.first() == path.steps.first();
+        let was_untagged = self.is_untagged;
+        let (start, steps) = self.start_key(kind_steps);
+        match *steps {
+            [ref to_object @ .., Step::Load { width, offset }] if i32::try_from(kind).is_ok() => {
+                let object = self.follow(start, to_object);
+                let field = self.memory(object, offset.into());
+                self.compare(width, field, kind);
+                self.is_untagged = was_untagged && to_object.is_empty();
+            }
+            _ => {
+                let word = self.follow(start, steps);
+                let word = Register(self.in_register(word));
+                self.compare(Width::Bits64, word, kind);
+            }
+        }
+    }
+
+    /// As [`test_immediates`](Self::test_immediates), for tests of the receiver's own bits.
+    fn test_tags<O: PartialEq>(
         &mut self,
         tests: &[key::Immediate],
         outcome: impl Fn(u64) -> O,
@@ -103,6 +141,7 @@ impl Emitter<'_> {
             Test::Equal { mask, value } => self.test_bits(mask, value),
             Test::NotEqual { mask, value } => self.test_bits(mask, value).inverted(),
             Test::Range { low, high } => self.test_range(low, high),
+            Test::Kind { .. } => unreachable!("a test of the receiver's own bits"),
         }
     }
 
