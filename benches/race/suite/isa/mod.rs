@@ -5,6 +5,7 @@
 //! | `mod.rs` | the registers, the driver, and what surrounds a site |
 //! | `callees.rs` | methods |
 //! | `one_word.rs` | guards and data caches that look at the receiver's class |
+//! | `elements.rs` | the checks, reads and writes of `array[index]` |
 //! | `empty_caches.rs` | data caches that start empty, and their slow path |
 //! | `two_words.rs` | data caches for `object[name]` and for operators |
 

@@ -7,8 +7,9 @@ use super::contest::{Contest, Lineup};
 use crate::suite::report::{Outcome, Table, count};
 use crate::suite::sides::data_caches::{self, Knowledge};
 use crate::suite::sides::ours::{self, Form, Ours};
-use crate::suite::sides::{keyed, operator, vtable};
+use crate::suite::sides::{closure, element, keyed, operator, vtable};
 use crate::suite::timing::Effort;
+use crate::suite::vm::arrays::ARRAY_KINDS;
 use crate::suite::vm::boxes::OPERAND_TYPES;
 use crate::suite::vm::callees::Layout;
 use crate::suite::vm::course::Course;
@@ -169,6 +170,46 @@ pub fn keyed(effort: &Effort) -> Outcome {
         contest.race(&effort.for_program(sites), count(sites), design(Operation::Keyed), |rng| {
             Workload::looping(effort, vec![site.clone(); sites], Order::Random).unevenly_spaced(rng)
         });
+    }
+    contest.finish()
+}
+
+/// Each access meets each size once with one kind of array, and once with three in some order.
+pub fn element(effort: &Effort) -> Outcome {
+    let accesses = [("get", Operation::GetElement), ("set", Operation::SetElement)];
+    let orders = [Order::Repeating, Order::Skewed, Order::Random];
+    let lineup = Lineup { peers: element::peers, has_hand: false, ..SLOTS };
+    let mut contest = Contest::new("access | kinds | sites", lineup);
+    for (access_number, (access, operation)) in accesses.into_iter().enumerate() {
+        for (size_number, &sites) in effort.program_sizes.iter().enumerate() {
+            let mixed = orders[(access_number + size_number) % orders.len()];
+            for (kinds, order) in [(1, Order::Repeating), (ARRAY_KINDS.len(), mixed)] {
+                let how = if kinds == 1 { "1".into() } else { format!("{kinds}, {order}") };
+                let label = format!("{access} | {how} | {}", count(sites));
+                contest.race(&effort.for_program(sites), label, design(operation), |rng| {
+                    let site = |_| Site::new(0, shuffled(ARRAY_KINDS.len(), rng)[..kinds].to_vec());
+                    Workload::looping(effort, (0..sites).map(site).collect(), order)
+                        .unevenly_spaced(rng)
+                });
+            }
+        }
+    }
+    contest.finish()
+}
+
+pub fn closure(effort: &Effort) -> Outcome {
+    let lineup = Lineup { peers: closure::peers, has_hand: false, ..SLOTS };
+    let mut contest = Contest::new("sites | functions", lineup);
+    for size in Size::all(effort) {
+        // The closure chooses the function, so all sites have one selector.
+        let site = |number| Site::new(0, vec![number % size.selectors]);
+        let sites = Vec::from_iter((0..size.sites).map(site));
+        contest.race(
+            &effort.for_program(size.sites),
+            size.label(),
+            design(Operation::Closure),
+            |rng| Workload::looping(effort, sites.clone(), Order::Random).unevenly_spaced(rng),
+        );
     }
     contest.finish()
 }

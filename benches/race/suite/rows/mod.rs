@@ -116,6 +116,27 @@ pub const ROWS: &[Row] = &[
                 best hand-emitted code is the peer's probe with two branches.",
     },
     Row {
+        id: "element",
+        target: Some(1.0),
+        cell_target: None,
+        run: hits::element,
+        about: "`array[index]` on NaN-boxed arrays of values, int32s or bytes, in ns per access. \
+                Every side checks the index's tag and bound with one compare, and checks a value \
+                for a hole. Ours is a slot, with a handler for each kind. The peer has the same \
+                checks in line, and a way for each kind that its site sees.",
+    },
+    Row {
+        id: "closure",
+        target: Some(1.0),
+        cell_target: None,
+        run: hits::closure,
+        about: "A call of a NaN-boxed closure, in ns per call. Each site sees one tiny function, \
+                and a random one of its closures each time. There are 4,096 closures, or two for \
+                each function if that is more. Every side checks that the value is a closure. \
+                Our slot then compares its code, and makes a direct call. The peer calls through \
+                the closure.",
+    },
+    Row {
         id: "no-profile",
         target: None,
         cell_target: None,

@@ -3,8 +3,10 @@
 //! Only ours and the empty caches can miss. The others are filled in advance and jump to a trap, so
 //! they are spared the slow path that each site of a real cache has.
 
+pub mod closure;
 mod data;
 pub mod data_caches;
+pub mod element;
 pub mod empty_caches;
 pub mod hand;
 mod hash;

@@ -1,4 +1,4 @@
-//! NaN-boxed values, which the rows on properties and operators use.
+//! NaN-boxed values, which the rows on properties, elements, closures and operators use.
 
 use fastrand::Rng;
 use picache::Key;
@@ -40,6 +40,16 @@ pub fn key(argument: usize) -> Key {
 pub fn object(address: u64) -> u64 {
     assert_eq!(address & OBJECT_TAG, 0, "an address of more than 48 bits");
     OBJECT_TAG | address
+}
+
+/// The boxed address of `target`.
+pub fn pointing_to<T>(target: &T) -> u64 {
+    object(std::ptr::from_ref(target).expose_provenance() as u64)
+}
+
+/// The one of `objects` that a boxed `value` points to.
+pub fn find_in<T>(objects: &[T], value: u64) -> &T {
+    &objects[(value - pointing_to(&objects[0])) as usize / size_of::<T>()]
 }
 
 pub fn random_int(rng: &mut Rng) -> u64 {

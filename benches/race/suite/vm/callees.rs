@@ -5,6 +5,7 @@ use picache_testkit::asm::Assembler;
 use picache_testkit::block::Block;
 
 use super::heap::{FIELDS, Object};
+use super::world::World;
 use crate::suite::isa;
 
 /// The alignment that a compiler gives to functions.
@@ -21,6 +22,8 @@ pub enum Body {
     Realistic { fields: [usize; 3], salt: u32, additions: u32, cold_bytes: usize },
     /// Returns the sum of its two operands' low halves, XOR `salt`.
     Operator { salt: u32 },
+    /// Returns what the boxed closure in its first operand has captured, XOR `salt`.
+    Closure { salt: u32 },
 }
 
 impl Body {
@@ -35,7 +38,7 @@ impl Body {
     }
 
     /// What the machine code returns. `receiver` is the object that the first operand stands for.
-    pub fn result(self, receiver: &Object, operands: [u64; 2]) -> u64 {
+    pub fn result(self, world: &World, receiver: &Object, operands: [u64; 2]) -> u64 {
         match self {
             Body::Getter { field } => receiver.field(field),
             Body::Tiny { salt } => (receiver.field(0) as u32 ^ salt).into(),
@@ -46,6 +49,7 @@ impl Body {
                 mixed.wrapping_add(salt.wrapping_mul(additions)).into()
             }
             Body::Operator { salt } => (operands[0].wrapping_add(operands[1]) as u32 ^ salt).into(),
+            Body::Closure { salt } => (world.closures.unboxed(operands[0]).captured ^ salt).into(),
         }
     }
 }

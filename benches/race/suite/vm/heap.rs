@@ -95,15 +95,8 @@ impl Heap {
     }
 
     /// Every field of every object.
-    pub fn contents(&self) -> Vec<u64> {
-        let fields = self.objects.iter().flat_map(|object| &object.fields);
-        fields.map(|field| field.load(Relaxed)).collect()
-    }
-
-    pub fn clear_fields(&self) {
-        for field in self.objects.iter().flat_map(|object| &object.fields) {
-            field.store(0, Relaxed);
-        }
+    pub fn fields(&self) -> impl Iterator<Item = &AtomicU64> {
+        self.objects.iter().flat_map(|object| &object.fields)
     }
 
     /// Gives each object the class word that it has after a collection.

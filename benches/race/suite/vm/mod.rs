@@ -4,8 +4,10 @@
 //! [`Course`](course::Course) has the workload's operands and the results that they must give. All
 //! sides share both. A [`Runner`](runner::Runner) is one side's code for the workload.
 
+pub mod arrays;
 pub mod boxes;
 pub mod callees;
+pub mod closures;
 pub mod course;
 pub mod heap;
 pub mod operation;

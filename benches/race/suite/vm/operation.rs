@@ -28,6 +28,12 @@ pub enum Operation {
     Keyed,
     /// Calls a binary operator on two boxed values.
     Operator,
+    /// Reads the element of a boxed array that the second operand gives the index of.
+    GetElement,
+    /// Writes such an element.
+    SetElement,
+    /// Calls a boxed closure.
+    Closure,
 }
 
 /// The meaning of a selector for a class.
@@ -35,21 +41,38 @@ pub enum Operation {
 pub enum Member {
     Method(Body),
     Field(usize),
+    /// An element of an array, whose kind is the class.
+    Element,
 }
 
 impl Operation {
     /// Whether the receiver is boxed, so that a site must test its tag.
     pub fn is_boxed(self) -> bool {
-        matches!(self, Operation::Get | Operation::Set | Operation::Keyed | Operation::Operator)
+        use Operation::{Fields, HalfGetters, Methods, TinyMethods};
+        !matches!(self, TinyMethods | Methods | HalfGetters | Fields)
     }
 
     /// Whether any site calls a method.
     pub fn calls(self) -> bool {
-        use Operation::{HalfGetters, Methods, Operator, TinyMethods};
-        matches!(self, TinyMethods | Methods | HalfGetters | Operator)
+        use Operation::{Closure, HalfGetters, Methods, Operator, TinyMethods};
+        matches!(self, TinyMethods | Methods | HalfGetters | Operator | Closure)
     }
 
+    pub fn stores(self) -> bool {
+        matches!(self, Operation::Set | Operation::SetElement)
+    }
+
+    pub fn is_on_elements(self) -> bool {
+        matches!(self, Operation::GetElement | Operation::SetElement)
+    }
+
+    /// Whether a site loads a second operand.
     pub fn has_two_operands(self) -> bool {
+        self.has_two_keys() || self.is_on_elements()
+    }
+
+    /// Whether the second operand gives a second word to the key.
+    pub fn has_two_keys(self) -> bool {
         matches!(self, Operation::Keyed | Operation::Operator)
     }
 
@@ -77,6 +100,8 @@ impl Operation {
             }
             Operation::Methods | Operation::HalfGetters => Member::Method(Body::realistic(random)),
             Operation::Operator => Member::Method(Body::Operator { salt: salt(selector, class) }),
+            Operation::Closure => Member::Method(Body::Closure { salt: salt(selector, class) }),
+            Operation::GetElement | Operation::SetElement => Member::Element,
             Operation::Fields | Operation::Get | Operation::Set | Operation::Keyed => {
                 Member::Field(random % FIELDS)
             }

@@ -197,6 +197,9 @@ fn emit_function<C: SiteCompiler>(
     let operation = course.world.design.operation;
     asm.bytes(Code::landing_pad());
     asm.enter();
+    if operation.is_on_elements() {
+        isa::load_int_tag(asm);
+    }
     let top = asm.here();
     let miss = asm.label();
     let mut loaded = 0;
@@ -213,12 +216,14 @@ fn emit_function<C: SiteCompiler>(
             isa::load_second_operand(asm, loaded);
             loaded += 1;
         }
-        if operation == Operation::Set {
-            isa::next_value(asm);
+        match operation {
+            Operation::Set => isa::next_value(asm),
+            Operation::SetElement => isa::next_element_value(asm),
+            _ => {}
         }
         emitted.push(compiler.in_line(asm, number, miss));
         resumes.push(asm.here());
-        if operation != Operation::Set {
+        if !operation.stores() {
             isa::add_result(asm);
         }
     }

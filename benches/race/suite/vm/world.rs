@@ -1,12 +1,16 @@
 //! The objects and methods that one workload needs, in an engine of their own.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use fastrand::Rng;
 use picache::Engine;
 use picache_testkit::block::Block;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::arrays::Arrays;
 use super::boxes::{self, DOUBLE_KEY, INT_KEY, INT_TAG, OPERAND_TYPES, Type};
 use super::callees::{Body, Callees, Layout};
+use super::closures::Closures;
 use super::heap::{Heap, Object, field_offset};
 use super::operation::{KEYED_NAMES, KEYED_SHAPES, Member, Operation};
 use crate::suite::workload::{SELECTORS, Workload};
@@ -54,6 +58,10 @@ pub struct World {
     pub engine: Engine,
     pub design: Design,
     pub heap: Heap,
+    /// There are none unless the operation is on elements.
+    pub arrays: Arrays,
+    /// There are none unless the operation calls them.
+    pub closures: Closures,
     /// Each selector and class that meet.
     pub meetings: Vec<(usize, usize)>,
     /// The address of each method, by selector and implementation.
@@ -106,17 +114,20 @@ impl World {
 
         let classes = meetings.iter().map(|&(_, class)| class + 1).max().unwrap_or(0);
         let instances = if operation == Operation::Set { INSTANCES_FOR_STORES } else { 1 };
-        let has_vtables =
-            operation.calls() && selectors.iter().all(|&selector| selector < SELECTORS);
+        let has_vtables = operation.calls()
+            && operation != Operation::Closure
+            && selectors.iter().all(|&selector| selector < SELECTORS);
         let heap = Heap::new(classes, instances, if has_vtables { SELECTORS } else { 0 }, &mut rng);
         let names = std::array::from_fn(|name| {
             0x5555_4000_0000 + ((name as u64) << 16) + 16 * rng.u64(..1 << 12)
         });
 
-        let world = World {
+        let mut world = World {
             engine,
             design,
             heap,
+            arrays: Arrays::default(),
+            closures: Closures::default(),
             meetings,
             methods,
             overridden,
@@ -129,7 +140,25 @@ impl World {
                 world.heap.classes.set_slot(class, selector, world.method(selector, class));
             }
         }
+        if operation.is_on_elements() {
+            world.arrays = Arrays::new(&world.heap, &mut rng);
+        }
+        if operation == Operation::Closure {
+            let functions = Vec::from_iter((0..classes).map(|class| world.method(0, class)));
+            world.closures = Closures::new(&functions, &mut rng);
+        }
         world
+    }
+
+    /// Every field and element, which is all that a site may store to.
+    pub fn stored_words(&self) -> Vec<u64> {
+        self.heap.fields().chain(self.arrays.words()).map(|word| word.load(Relaxed)).collect()
+    }
+
+    pub fn clear_stored_words(&self) {
+        for word in self.heap.fields().chain(self.arrays.words()) {
+            word.store(0, Relaxed);
+        }
     }
 
     /// The address that every side has in its base register. The engine's other blocks, and so the
@@ -172,6 +201,7 @@ impl World {
                 Target::Load(field_offset(field))
             }
             Member::Method(_) => Target::Call(self.method(selector, class)),
+            Member::Element => unreachable!("an element has no one place"),
         }
     }
 
@@ -203,6 +233,7 @@ impl World {
                 Type::Double => DOUBLE_KEY,
                 Type::Object => class_word,
             }),
+            Operation::Closure => [self.method(0, class), 0],
             _ => [class_word, 0],
         }
     }
@@ -218,6 +249,10 @@ impl World {
                 Type::Double => boxes::random_double(rng),
                 Type::Object => boxes::object(address),
             }),
+            Operation::GetElement | Operation::SetElement => {
+                self.arrays.random_operands(class, rng)
+            }
+            Operation::Closure => [self.closures.random(class, rng), 0],
             _ => [address, 0],
         }
     }

@@ -5,6 +5,7 @@ use picache_testkit::emit;
 
 use super::constant;
 use crate::suite::vm::callees::Body;
+use crate::suite::vm::closures::CAPTURED;
 use crate::suite::vm::heap::{LAST_RESULT, field_offset};
 
 pub fn body(asm: &mut Assembler, body: Body) {
@@ -17,6 +18,10 @@ pub fn body(asm: &mut Assembler, body: Body) {
         Body::Operator { salt } => {
             constant(asm, salt);
             emit!(asm; add w2, w0, w1; eor w2, w2, w10; ret);
+        }
+        Body::Closure { salt } => {
+            constant(asm, salt);
+            emit!(asm; sub x9, x0, x23; ldr w2, [x9, CAPTURED]; eor w2, w2, w10; ret);
         }
         Body::Realistic { fields, salt, additions, cold_bytes } => {
             let [first, second, third] = fields.map(field_offset);

@@ -11,11 +11,13 @@
 #![allow(clippy::useless_conversion, reason = "dynasm converts every operand")]
 
 mod callees;
+mod elements;
 mod empty_caches;
 mod one_word;
 mod two_words;
 
 pub use callees::*;
+pub use elements::*;
 pub use empty_caches::*;
 pub use one_word::*;
 pub use two_words::*;

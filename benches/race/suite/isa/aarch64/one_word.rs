@@ -9,6 +9,7 @@ use picache_testkit::emit;
 use super::{bucket_address, constant, page_of};
 use crate::suite::isa::Receiver;
 use crate::suite::sides::{Hash, Place};
+use crate::suite::vm::closures::CODE;
 use crate::suite::vm::heap::VTABLE;
 use crate::suite::vm::world::Target;
 
@@ -109,4 +110,9 @@ fn read_header(asm: &mut Assembler, header: Place) {
 
 pub fn vtable_call(asm: &mut Assembler, slot_offset: u32) {
     emit!(asm; ldr x9, [x0, VTABLE]; ldr x9, [x9, slot_offset]; blr x9);
+}
+
+/// Calls the code of an unboxed closure.
+pub fn closure_call(asm: &mut Assembler) {
+    emit!(asm; ldr x17, [x12, CODE]; blr x17);
 }

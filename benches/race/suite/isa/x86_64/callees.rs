@@ -4,6 +4,7 @@ use picache_testkit::asm::{Assembler, DynasmApi, DynasmLabelApi};
 use picache_testkit::emit;
 
 use crate::suite::vm::callees::Body;
+use crate::suite::vm::closures::CAPTURED;
 use crate::suite::vm::heap::{LAST_RESULT, field_offset};
 
 pub fn body(asm: &mut Assembler, body: Body) {
@@ -14,6 +15,9 @@ pub fn body(asm: &mut Assembler, body: Body) {
             emit!(asm; mov eax, [BYTE rdi + offset(0)]; xor eax, salt as i32; ret)
         }
         Body::Operator { salt } => emit!(asm; lea eax, [rdi + rsi]; xor eax, salt as i32; ret),
+        Body::Closure { salt } => emit!(asm
+            ; mov rax, rdi; sub rax, r13; mov eax, [BYTE rax + CAPTURED as i8]; xor eax, salt as i32; ret
+        ),
         Body::Realistic { fields: [first, second, third], salt, additions, cold_bytes } => {
             emit!(asm
                 ; push rbp; mov rbp, rsp; push rbx

@@ -7,6 +7,7 @@ use picache_testkit::emit;
 
 use crate::suite::isa::Receiver;
 use crate::suite::sides::{Hash, Place};
+use crate::suite::vm::closures::CODE;
 use crate::suite::vm::heap::VTABLE;
 use crate::suite::vm::world::Target;
 
@@ -109,4 +110,9 @@ pub fn vtable_call(asm: &mut Assembler, slot_offset: u32) {
         Ok(short) => emit!(asm; call QWORD [BYTE rax + short]),
         Err(_) => emit!(asm; call QWORD [rax + slot_offset as i32]),
     }
+}
+
+/// Calls the code of an unboxed closure.
+pub fn closure_call(asm: &mut Assembler) {
+    emit!(asm; call QWORD [BYTE rdx + CODE as i8]);
 }

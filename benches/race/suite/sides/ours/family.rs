@@ -2,11 +2,14 @@
 
 use std::sync::{Arc, OnceLock};
 
-use picache::{Action, Answer, Family, FamilyBuilder, Handler, Key, Operand, Program, Value};
+use picache::{
+    Action, Answer, Convention, Family, FamilyBuilder, Handler, Key, Operand, Program, Value,
+};
 use rustc_hash::FxHashMap;
 
 use crate::suite::isa;
 use crate::suite::vm::boxes::{self, OBJECT_TAG};
+use crate::suite::vm::closures::{CLOSURE_CLASS_WORD, CODE};
 use crate::suite::vm::heap::{FIELDS, OTHER_SPACE, field_offset};
 use crate::suite::vm::operation::Operation;
 use crate::suite::vm::world::{Target, World};
@@ -17,12 +20,38 @@ struct Case {
     is_for_every_receiver: bool,
 }
 
-/// A new family for the world's operation, whose resolver looks its answer up in a hash map.
+/// A new family for the world's operation.
 pub fn family(world: &World) -> Family {
-    family_with(world, |builder| builder)
+    match world.design.operation {
+        Operation::GetElement | Operation::SetElement => super::elements::family(world),
+        Operation::Closure => closure_family(world),
+        _ => family_with(world, |builder| builder),
+    }
 }
 
-/// As [`family`], with the settings that `adjust` gives it.
+/// The registers that every side has.
+pub(super) fn convention(world: &World) -> Convention {
+    isa::convention()
+        .tag_in(isa::TAG_REGISTER, OBJECT_TAG)
+        .base_in(isa::BASE_REGISTER, world.base())
+}
+
+/// A family whose key is the code of a closure.
+fn closure_family(world: &World) -> Family {
+    const NOT_CALLABLE: u64 = 1;
+    let key = Key::arg(0)
+        .immediate_range(0..=OBJECT_TAG - 1, NOT_CALLABLE)
+        .mask(!OBJECT_TAG)
+        .load32(0)
+        .require(CLOSURE_CLASS_WORD.into(), NOT_CALLABLE)
+        .mask(!OBJECT_TAG)
+        .load64(CODE as i32);
+    let builder = world.engine.family(key, |miss| Action::call(miss.key() as *const ()));
+    builder.convention(convention(world)).build().expect("a family")
+}
+
+/// A family for methods or fields, with the settings that `adjust` gives it. Its resolver looks its
+/// answer up in a hash map.
 pub fn family_with(world: &World, adjust: impl FnOnce(FamilyBuilder) -> FamilyBuilder) -> Family {
     let operation = world.design.operation;
     let mut cases = FxHashMap::default();
@@ -38,7 +67,7 @@ pub fn family_with(world: &World, adjust: impl FnOnce(FamilyBuilder) -> FamilyBu
     let builder = world.engine.family(key, move |miss| {
         // A class has the same answers wherever a collection has put it.
         let key = miss.key() & !u64::from(OTHER_SPACE);
-        let second_key = if operation.has_two_operands() { miss.second_key() } else { 0 };
+        let second_key = if operation.has_two_keys() { miss.second_key() } else { 0 };
         let case = &cases[&(miss.selector(), [key, second_key])];
         let action = action(case.target, *store_in_resolver.get().expect("a handler"));
         if case.is_for_every_receiver {
@@ -53,10 +82,8 @@ pub fn family_with(world: &World, adjust: impl FnOnce(FamilyBuilder) -> FamilyBu
         Operation::Operator => builder.second_key(boxes::key(1)),
         _ => builder,
     };
-    let convention = isa::convention()
-        .tag_in(isa::TAG_REGISTER, OBJECT_TAG)
-        .base_in(isa::BASE_REGISTER, world.base());
-    let family = adjust(builder.convention(convention).relink_limit(0)).build().expect("a family");
+    let family =
+        adjust(builder.convention(convention(world)).relink_limit(0)).build().expect("a family");
     store.get_or_init(|| store_handler(&family));
     family
 }

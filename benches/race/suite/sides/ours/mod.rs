@@ -1,5 +1,6 @@
 //! Our side: picache's sites, used as a JIT would use them.
 
+mod elements;
 mod family;
 mod function;
 
@@ -176,7 +177,7 @@ fn interpret(course: &Course<'_>, sites: &[Site]) {
         // The second time fills in the classes that the site met before it was megamorphic.
         for &class in profile.classes.iter().chain(&profile.classes) {
             let [key, second_key] = world.keys(class);
-            if world.design.operation.has_two_operands() {
+            if world.design.operation.has_two_keys() {
                 site.lookup2(key, second_key);
             } else {
                 site.lookup(key);
@@ -192,13 +193,12 @@ fn slot_options(world: &World) -> SlotOptions {
 /// The length of the slot for each of `sites`, if it is to have one.
 fn slot_lens(world: &World, family: &Family, form: Form, sites: &[Site]) -> Vec<Option<usize>> {
     let options = slot_options(world);
-    let largest = largest_action(world, family);
     let common_len = match form {
         Form::ExactSlot => {
             return sites.iter().map(|site| site.slot_len(&options).expect("a length")).collect();
         }
         Form::ColdSlot => Some(cold_slot_len(world, family)),
-        Form::OneCaseSlot => family.slot_len(LARGEST_KEY, 0, largest),
+        Form::OneCaseSlot => family.slot_len(LARGEST_KEY, 0, largest_action(world, family)),
         Form::Call => None,
     };
     assert!(common_len.is_some() || form == Form::Call, "no slot can hold the action");
