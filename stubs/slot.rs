@@ -105,6 +105,21 @@ pub fn tables(body: &[SlotStep]) -> Vec<Probe> {
     body.iter().filter_map(table).collect()
 }
 
+/// The keys and actions of `body`, if it has several steps, and each is a guard of one word that no
+/// immediate has. One test for immediates can then serve all the steps.
+pub fn cases_of_objects(layout: &Layout, body: &[SlotStep]) -> Option<Vec<(u64, Action)>> {
+    if body.len() < 2 || layout.second_key.is_some() {
+        return None;
+    }
+    let of_object = |step: &SlotStep| match *step {
+        SlotStep::Case { case: InlineCase { key: Some(key), action }, .. } => {
+            (!layout.key.is_immediates(key.first)).then_some((key.first, action))
+        }
+        _ => None,
+    };
+    body.iter().map(of_object).collect()
+}
+
 /// The action that `body` takes, or `None` if it goes to the fallback. `argument` returns the
 /// call's argument with a given index.
 #[allow(dead_code, reason = "for tests and the model")]

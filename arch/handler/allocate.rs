@@ -139,16 +139,29 @@ impl Pass<'_> {
     }
 
     /// Releases the inputs of a term, and chooses the register for its result. Unless that must be
-    /// `into`, the register of an input is preferred.
+    /// `into`, the register where the value will end up is preferred, and then that of an input.
     fn destination(&mut self, id: TermId, into: Option<u8>) -> Result<u8, Unfit> {
         self.places.mark_computed(id);
         let input_registers = std::mem::take(&mut self.held);
-        let register = match into {
+        let register = match into.or_else(|| self.free_output_register_for(id)) {
             Some(register) => register,
             None => self.free_register(input_registers)?,
         };
         self.places.put(id, Location::Register(register));
         Ok(register)
+    }
+
+    /// The register of the program's only output, if that is a free scratch register, and the term is
+    /// that output or one operation short of it. Computing the term there saves a move.
+    fn free_output_register_for(&self, id: TermId) -> Option<u8> {
+        let [(register, output)] = self.folded.finish.outputs[..] else { return None };
+        let leads_there = match self.folded.terms[output] {
+            FoldedTerm::Arithmetic(_, left, _) => id == output || id == left,
+            _ => id == output,
+        };
+        let is_free = self.resources.scratch.contains(&register)
+            && self.places.is_free(Location::Register(register));
+        (leads_there && is_free).then_some(register)
     }
 
     /// Puts a term in an output register. If that holds a term which is still needed, moves it

@@ -51,13 +51,18 @@ impl Emitter<'_> {
         );
         // If the guard admits only immediates, a receiver that gets past its tests is a hit.
         if immediates_only.is_none() {
-            // The arm's outcome is not used, since the last branch is emitted here.
-            match self.emit_checks(&[Arm { key: word, outcome: Outcome::Miss }]) {
-                Some(check) => self.asm.jump_if(check.passed.inverted(), miss),
-                // No object can have this key.
-                None => self.asm.jump(miss),
-            }
+            self.object_falling_through(word, miss);
         }
         self.asm.bind(hit);
+    }
+
+    /// Emits the end of such a check, which only objects come to.
+    pub(super) fn object_falling_through(&mut self, word: u64, miss: JumpTarget) {
+        // The arm's outcome is not used, since the last branch is emitted here.
+        match self.emit_checks(&[Arm { key: word, outcome: Outcome::Miss }]) {
+            Some(check) => self.asm.jump_if(check.passed.inverted(), miss),
+            // No object can have this key.
+            None => self.asm.jump(miss),
+        }
     }
 }

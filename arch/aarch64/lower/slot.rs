@@ -14,12 +14,13 @@
 use std::sync::Arc;
 
 use super::{Emitter, Lowering};
-use crate::arch::aarch64::encode::{self, JumpTarget};
+use crate::arch::aarch64::encode::{self, JumpTarget, Label};
 use crate::arch::aarch64::site::{BRANCH_BYTES, TRAP_BYTE};
 use crate::arch::outcome::Outcome;
 use crate::arch::slot_len::{self, Measurement, Sample};
+use crate::stubs::action::Action;
 use crate::stubs::plan::Routine;
-use crate::stubs::slot::{Fallback, InlineCase, SlotPlace, SlotStep};
+use crate::stubs::slot::{self, Fallback, InlineCase, SlotPlace, SlotStep};
 use crate::stubs::table::Probe;
 
 impl Lowering {
@@ -62,24 +63,50 @@ impl Lowering {
 impl Emitter<'_> {
     /// Emits the body of an inline slot, which runs on into the VM's code.
     pub(super) fn slot_body(&mut self, body: &[SlotStep], fallback: Fallback) {
-        let Some((&last, earlier)) = body.split_last() else { return };
+        if body.is_empty() {
+            return;
+        }
         let served = self.asm.label();
         let end = self.asm.label();
         let to_fallback = fallback.address().map_or(JumpTarget::Label(end), JumpTarget::Address);
         self.fallback = Some(to_fallback);
-        for &step in earlier {
-            let next = self.asm.label();
-            self.slot_step(step, JumpTarget::Label(next));
-            self.asm.jump(JumpTarget::Label(served));
-            self.asm.bind(next);
+        if let Some(cases) = slot::cases_of_objects(self.layout, body) {
+            self.turn_away_immediates(to_fallback);
+            self.in_turn(&cases, served, to_fallback, Self::case_of_object);
+        } else {
+            self.in_turn(body, served, to_fallback, Self::slot_step);
         }
-        self.slot_step(last, to_fallback);
         self.asm.bind(served);
         if fallback == Fallback::Next {
             // A hit steps over the call.
             self.asm.emit(encode::branch(None, 8).expect("two instructions ahead"));
         }
         self.asm.bind(end);
+    }
+
+    /// Has `emit` emit each of `steps`. One that serves a call goes on to `served`, which must come
+    /// next. One that does not goes to the next step, and the last one to `fallback`.
+    fn in_turn<Step: Copy>(
+        &mut self,
+        steps: &[Step],
+        served: Label,
+        fallback: JumpTarget,
+        emit: fn(&mut Self, Step, JumpTarget),
+    ) {
+        let (&last, earlier) = steps.split_last().expect("a step");
+        for &step in earlier {
+            let next = self.asm.label();
+            emit(self, step, JumpTarget::Label(next));
+            self.asm.jump(JumpTarget::Label(served));
+            self.asm.bind(next);
+        }
+        emit(self, last, fallback);
+    }
+
+    /// Emits a guard and its action, for a receiver that is known to be an object.
+    fn case_of_object(&mut self, (key, action): (u64, Action), miss: JumpTarget) {
+        self.object_falling_through(key, miss);
+        self.fall_into(Outcome::Action(action, None));
     }
 
     /// Emits one step, which sends the calls that it does not serve to `miss`.

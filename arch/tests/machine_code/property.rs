@@ -70,6 +70,7 @@ fn machine_code_agrees_with_the_evaluator() {
     for way in ["guard", "miss", "slot", "only immediates", "wide", "cold record", "two words"] {
         coverage.assert_more_than(10, way, "other kind");
     }
+    coverage.assert_more_than(100, "cases of objects", "later step");
     check_exit_coverage(&coverage);
     let of_slots = ["only immediates", "bit field", "shared register", "call", "later step"];
     let others = ["bound", "guard", "dense", "narrow"];

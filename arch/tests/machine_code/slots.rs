@@ -7,6 +7,7 @@ use super::random::pick;
 use super::scenario::Scenario;
 use super::space::Space;
 use super::tables::RandomTables;
+use crate::stubs::action::Action;
 use crate::stubs::dispatch::Route;
 use crate::stubs::plan::{CachedCase, Otherwise};
 use crate::stubs::slot::{Admits, InlineCase, SlotStep};
@@ -39,12 +40,32 @@ fn choose_body(scenario: &mut Scenario, rng: &mut Rng, space: &Space) -> Vec<Slo
             SlotStep::VmTable(route)
         }
         (Otherwise::Megamorphic(Route::Hashed), &[table]) => SlotStep::Probe(table),
+        (Otherwise::Miss, _) if scenario.keys.len() > 2 && rng.u8(..4) == 0 => {
+            return guards_in_turn(scenario, rng);
+        }
         (Otherwise::Miss, _) if scenario.all_cases.len() > 1 && rng.u8(..4) > 0 => {
             return several_cases(scenario, rng, space);
         }
         _ => one_case(scenario, rng),
     };
     vec![step]
+}
+
+/// A guard for each of three keys, whose actions return.
+fn guards_in_turn(scenario: &mut Scenario, rng: &mut Rng) -> Vec<SlotStep> {
+    let mut actions = scenario.answers.clone();
+    actions.retain(|action| scenario.layout.handlers.program(action.handler).target.is_none());
+    actions.push(Action::constant(rng.u64(..)));
+
+    scenario.tables = RandomTables::default();
+    let mut body = Vec::new();
+    for key in rng.choose_multiple(scenario.keys.clone(), 3) {
+        let action = pick(rng, &actions);
+        scenario.cases.push(CachedCase { key, action, counter: None });
+        let case = InlineCase { key: Some(key), action };
+        body.push(SlotStep::Case { case, admits: Admits::WholeKey });
+    }
+    body
 }
 
 /// A step for the cases of each of two handlers that return, and then one for the rest.

@@ -52,21 +52,33 @@ impl Emitter<'_> {
             emitter.asm.jump_if(accepted.condition, target);
         };
         self.test_immediates(immediates, |key| key == word, branch);
+        self.object_falling_through(word, miss, Some(failure.last_jump));
+        self.asm.bind(hit);
+        // An immediate that has jumped to the hit has computed no field base.
+        if immediates.iter().any(|immediate| immediate.key == word) {
+            self.field_base = None;
+        }
+    }
 
+    /// Emits the end of such a check, which only objects come to. Its jump to `miss` gets the label
+    /// `last_jump`.
+    pub(super) fn object_falling_through(
+        &mut self,
+        word: u64,
+        miss: JumpTarget,
+        last_jump: Option<Label>,
+    ) {
         // The arm's outcome is not used, since the last branch is emitted here.
         let check = self.emit_checks(&[Arm { key: word, outcome: Outcome::Miss }]);
-        self.asm.bind(failure.last_jump);
+        if let Some(label) = last_jump {
+            self.asm.bind(label);
+        }
         match check {
             Some(_) => self.asm.jump_if(JumpCondition::NOT_EQUAL, miss),
             // No object can have this key.
             None => self.asm.jump(miss),
         }
-        self.asm.bind(hit);
         self.is_untagged = false;
-        // An immediate that has jumped to the hit has computed no field base.
-        if immediates.iter().any(|immediate| immediate.key == word) {
-            self.field_base = None;
-        }
     }
 
     /// Emits a guard that admits only immediates, and so loads no class. `tests` are from

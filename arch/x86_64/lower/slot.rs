@@ -24,15 +24,16 @@ use super::{Emitter, Lowering};
 use crate::arch::outcome::Outcome;
 use crate::arch::slot_len::{self, Measurement, Sample};
 use crate::arch::x86_64::encode::MachineOperand::Register;
-use crate::arch::x86_64::encode::{JumpTarget, Reg};
+use crate::arch::x86_64::encode::{JumpTarget, Label, Reg};
 use crate::arch::x86_64::nops::nops;
 use crate::arch::x86_64::site::{
     BRANCH_BYTES, LONGEST_NO_OP_BODY, OPEN_WATCHPOINT, TRAP_BYTE, closed_gate,
 };
+use crate::stubs::action::Action;
 use crate::stubs::key::KeyLayout;
 use crate::stubs::plan::{Layout, OriginSource, Routine};
 use crate::stubs::program::Node;
-use crate::stubs::slot::{Fallback, InlineCase, SlotPlace, SlotStep};
+use crate::stubs::slot::{self, Fallback, InlineCase, SlotPlace, SlotStep};
 use crate::stubs::table::Probe;
 
 /// The `cs` prefix, which changes nothing in 64-bit code but an instruction's length.
@@ -115,23 +116,54 @@ fn filler(len: usize) -> Vec<u8> {
 impl<'a> Emitter<'a> {
     /// Emits the body of an inline slot, which runs on into the VM's code.
     pub(super) fn slot_body(&mut self, body: &[SlotStep], fallback: Fallback) {
-        let Some((&last, earlier)) = body.split_last() else { return };
+        if body.is_empty() {
+            return;
+        }
         let served = self.asm.label();
         let end = self.asm.label();
         let to_fallback = fallback.address().map_or(JumpTarget::Label(end), JumpTarget::Address);
         self.fallback = Some(to_fallback);
-        for &step in earlier {
-            let next = self.asm.label();
-            self.slot_step(step, JumpTarget::Label(next));
-            self.asm.jump(JumpTarget::Label(served));
-            self.asm.bind(next);
+        if let Some(cases) = slot::cases_of_objects(self.layout, body) {
+            self.turn_away_immediates(|_| to_fallback);
+            self.in_turn(&cases, served, to_fallback, Self::case_of_object);
+        } else {
+            self.in_turn(body, served, to_fallback, Self::slot_step);
         }
-        self.slot_step(last, to_fallback);
         self.asm.bind(served);
         if fallback == Fallback::Next {
             self.asm.swallow_call();
         }
         self.asm.bind(end);
+    }
+
+    /// Has `emit` emit each of `steps`. One that serves a call goes on to `served`, which must come
+    /// next. One that does not goes to the next step, and the last one to `fallback`.
+    fn in_turn<Step: Copy>(
+        &mut self,
+        steps: &[Step],
+        served: Label,
+        fallback: JumpTarget,
+        emit: fn(&mut Self, Step, JumpTarget),
+    ) {
+        let (&last, earlier) = steps.split_last().expect("a step");
+        for &step in earlier {
+            let next = self.asm.label();
+            emit(self, step, JumpTarget::Label(next));
+            self.asm.jump(JumpTarget::Label(served));
+            self.asm.bind(next);
+        }
+        emit(self, last, fallback);
+    }
+
+    /// Emits a guard and its action, for a receiver that is known to be an object.
+    fn case_of_object(&mut self, (key, action): (u64, Action), miss: JumpTarget) {
+        let was_untagged = self.is_untagged;
+        self.object_falling_through(key, miss, None);
+        // If the guard has left the open box alone, the next guard can start from there too.
+        let stays_untagged =
+            was_untagged && self.field_base.is_some() && self.layout.field_base.steps.len() == 1;
+        self.fall_into(Outcome::Action(action, None));
+        self.is_untagged = stays_untagged;
     }
 
     /// Emits one step, which sends the calls that it does not serve to `miss`.

@@ -133,8 +133,8 @@ pub const ROWS: &[Row] = &[
         about: "A call of a NaN-boxed closure, in ns per call. Each site sees one tiny function, \
                 and a random one of its closures each time. There are 4,096 closures, or two for \
                 each function if that is more. Every side checks that the value is a closure. \
-                Our slot then compares its code, and makes a direct call. The peer calls through \
-                the closure.",
+                Our slot then compares the low half of its code's address, and makes a direct call. \
+                The peer calls through the closure.",
     },
     Row {
         id: "no-profile",

@@ -233,7 +233,7 @@ impl World {
                 Type::Double => DOUBLE_KEY,
                 Type::Object => class_word,
             }),
-            Operation::Closure => [self.method(0, class), 0],
+            Operation::Closure => [(self.method(0, class) as u32).into(), 0],
             _ => [class_word, 0],
         }
     }

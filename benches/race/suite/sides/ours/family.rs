@@ -36,7 +36,8 @@ pub(super) fn convention(world: &World) -> Convention {
         .base_in(isa::BASE_REGISTER, world.base())
 }
 
-/// A family whose key is the code of a closure.
+/// A family whose key is the code of a closure. All the world's code is near its base, so the low half
+/// of the address is enough, and the key has 32 bits as in the other rows.
 fn closure_family(world: &World) -> Family {
     const NOT_CALLABLE: u64 = 1;
     let key = Key::arg(0)
@@ -45,8 +46,12 @@ fn closure_family(world: &World) -> Family {
         .load32(0)
         .require(CLOSURE_CLASS_WORD.into(), NOT_CALLABLE)
         .mask(!OBJECT_TAG)
-        .load64(CODE as i32);
-    let builder = world.engine.family(key, |miss| Action::call(miss.key() as *const ()));
+        .load32(CODE as i32);
+    let base = world.base();
+    let builder = world.engine.family(key, move |miss| {
+        let distance = miss.key().wrapping_sub(base) as i32;
+        Action::call(base.wrapping_add_signed(distance.into()) as *const ())
+    });
     builder.convention(convention(world)).build().expect("a family")
 }
 
