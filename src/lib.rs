@@ -201,6 +201,7 @@ pub use words::WordRole;
 #[cfg_attr(machine_code, doc = include_str!("../docs/jit.md"))]
 #[cfg_attr(machine_code, doc = include_str!("../docs/slots.md"))]
 #[cfg_attr(machine_code, doc = include_str!("../docs/properties.md"))]
+#[cfg_attr(machine_code, doc = include_str!("../docs/guards.md"))]
 #[cfg_attr(machine_code, doc = include_str!("../docs/recipes.md"))]
 #[doc = include_str!("../docs/collectors.md")]
 #[doc = include_str!("../docs/recovery.md")]

@@ -32,6 +32,7 @@ const CLASS: u64 = 0x5555_aaaa_1000;
 /// The address of a table, or of some other data.
 const TABLE: u64 = 0x5555_bbbb_2000;
 
+mod guards;
 mod handlers;
 mod layouts;
 #[cfg(machine_code)]

@@ -23,7 +23,7 @@ fn caged(abi: &Abi) -> Layout {
 }
 
 /// As [`pinned_tag`], with scratch registers to spare.
-fn roomy(abi: &Abi) -> Layout {
+pub fn roomy(abi: &Abi) -> Layout {
     let mut layout = pinned_tag(abi);
     let more = abi.names.iter().enumerate().filter(|(_, name)| ["r8", "r9", "x8"].contains(name));
     layout.registers.scratch.extend(more.map(|(number, _)| number as u8));
@@ -32,12 +32,17 @@ fn roomy(abi: &Abi) -> Layout {
 
 /// Checks the snapshots of an open inline slot whose body is `step`, and no byte to spare.
 fn check_slot(name: &str, layout: fn(&Abi) -> Layout, step: SlotStep) {
+    check_body(name, layout, &[step]);
+}
+
+/// As [`check_slot`], for any number of steps.
+pub fn check_body(name: &str, layout: fn(&Abi) -> Layout, body: &[SlotStep]) {
     snapshots!(name, backend => {
         let mut lowering = backend::lower::Lowering::new(layout(&backend::abi::LINUX).into());
         let fallback = Fallback::At(MISS);
-        let len = lowering.shortest_slot(&[step], fallback, AT);
+        let len = lowering.shortest_slot(body, fallback, AT);
         let place = SlotPlace { start: AT, len, fallback, can_change_whole_gate: true };
-        backend::disassemble(&lowering.lower_slot(&[step], place).unwrap(), AT)
+        backend::disassemble(&lowering.lower_slot(body, place).unwrap(), AT)
     });
 }
 

@@ -184,6 +184,12 @@ fn handlers_by_entry_and_by_lookup() {
 
 #[test]
 #[cfg(machine_code)]
+fn guards_by_entry_by_slot_and_by_lookup() {
+    passes("guards.c", Link::Shared);
+}
+
+#[test]
+#[cfg(machine_code)]
 fn what_is_bounded_or_comes_back() {
     passes("lifetimes.c", Link::Shared);
 }

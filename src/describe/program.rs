@@ -178,14 +178,7 @@ impl Program {
         if let Some(why) = fault.or_else(|| self.ending_fault(layout)) {
             return Err(Error::InvalidHandler { why });
         }
-        let program = CheckedProgram {
-            nodes: self.nodes.0.clone().into(),
-            exits: self.exits.clone(),
-            stores: self.stores.clone().into(),
-            outputs: self.outputs.clone().into(),
-            target: self.targets.first().copied(),
-            roles: self.roles()?,
-        };
+        let program = self.as_checked()?;
         for placement in [Placement::Stub, Placement::Slot] {
             let why = match handler::check(layout, &program, placement) {
                 Ok(()) => continue,
@@ -199,6 +192,18 @@ impl Program {
             return Err(Error::InvalidHandler { why });
         }
         Ok(program)
+    }
+
+    /// The program in the form that stubs are made from. Only its operands' roles are checked.
+    pub(crate) fn as_checked(&self) -> Result<CheckedProgram, Error> {
+        Ok(CheckedProgram {
+            nodes: self.nodes.0.clone().into(),
+            exits: self.exits.clone(),
+            stores: self.stores.clone().into(),
+            outputs: self.outputs.clone().into(),
+            target: self.targets.first().copied(),
+            roles: self.roles()?,
+        })
     }
 
     fn check_limits(&self) -> Result<(), Error> {

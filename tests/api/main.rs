@@ -11,6 +11,7 @@ mod bulk_attaching;
 mod bulk_making;
 #[cfg(machine_code)]
 mod cold_sites;
+mod guards;
 mod handlers;
 #[cfg(machine_code)]
 mod inline_slots;

@@ -13,6 +13,10 @@ static void bad_ops(void) {
     REFUSED(INVALID_HANDLER, "op 1: `b` is 2, which is not an earlier op", OP(ARG, ), OP(ADD, .b = 2), OP(ARG, ));
     REFUSED(INVALID_HANDLER, "op 2: `a` is 1, which is an op with no value", OP(ARG, ), OP(STORE8, ), OP(JUMP, .a = 1));
     REFUSED(INVALID_HANDLER, "op 2: a load must come before", OP(ARG, ), OP(STORE8, ), OP(LOAD8, ));
+    REFUSED(INVALID_HANDLER, "op 2: a load must come before", OP(ARG, ), OP(STORE16, ), OP(LOAD16_SIGNED, ));
+    REFUSED(INVALID_HANDLER, "op 1: `a` is 0, which is not a predicate", OP(ARG, ), OP(EXIT_IF, ));
+    REFUSED(INVALID_HANDLER, "op 2: `a` is 1, which is an op with no value", OP(ARG, ), OP(EQUAL, ), OP(RETURN, .a = 1));
+    REFUSED(INVALID_HANDLER, "op 2: `b` is 1, which is neither an exit", OP(ARG, ), OP(EQUAL, ), OP(EXIT_IF, .a = 1, .b = 1));
     REFUSED(INVALID_HANDLER, "another role", OP(FIRST, .n = PICACHE_ROLE_CODE), OP(FIRST, .n = PICACHE_ROLE_REFERENCE));
     REFUSED(INVALID_HANDLER, "not code", OP(FIRST, .n = PICACHE_ROLE_REFERENCE), OP(JUMP, ));
     REFUSED(INVALID_HANDLER, "more than once", OP(ARG, ), OP(RETURN, ), OP(JUMP, ));
@@ -29,6 +33,12 @@ static void bad_ops(void) {
     FAILS(OUT_OF_RANGE, "`ops_len`", picache_family_handler(family, chain, SIZE_MAX, &kind));
     chain[PICACHE_MAX_OPS - 1].kind = PICACHE_OP_RETURN;
     FAILS(OUT_OF_RANGE, "number of values", picache_family_handler(family, chain, PICACHE_MAX_OPS, &kind));
+
+    // Each op doubles the predicate.
+    for (size_t i = 2; i < LEN(chain); i++) chain[i].kind = PICACHE_OP_BOTH;
+    chain[1].kind = PICACHE_OP_EQUAL;
+    chain[PICACHE_MAX_OPS - 1] = (picache_op)OP(EXIT_IF, .a = PICACHE_MAX_OPS - 2, .b = 0);
+    FAILS(OUT_OF_RANGE, "number of comparisons", picache_family_handler(family, chain, PICACHE_MAX_OPS, &kind));
 }
 
 #define UNKNOWN(...) FAILS(INVALID_ARGUMENT, "not a known", picache_##__VA_ARGS__)
