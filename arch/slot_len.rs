@@ -143,11 +143,11 @@ fn costliest_keys(layout: &Layout, key: &KeyLayout, largest: u64) -> Vec<u64> {
     let mut keys = Vec::from_iter(key.immediates.iter().map(|immediate| immediate.key));
 
     // By chance the costliest word may give an immediate's key, or be a tag that the VM keeps in a
-    // register. Its guard would then be cheaper, so a neighbour is taken instead.
+    // register. Its guard would then be cheaper, so a neighbour is taken instead. But a guard for
+    // zero is cheaper than one for any tag.
+    let is_tag = |word| word > 1 && layout.registers.holding(word).is_some();
     let mut word = compared.costliest_word(all);
-    while word > 0
-        && (keys.contains(&compared.key(word)) || layout.registers.holding(word).is_some())
-    {
+    while word > 0 && (keys.contains(&compared.key(word)) || is_tag(word)) {
         word -= 1;
     }
 

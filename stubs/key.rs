@@ -78,8 +78,9 @@ pub enum Test {
     NotEqual { mask: u64, value: u64 },
     /// Accepts if `low <= receiver <= high`, unsigned. The range is never empty.
     Range { low: u64, high: u64 },
-    /// Accepts if whether [`KeyLayout::kind_steps`] lead to `kind` is as `is_equal` says. It comes
-    /// after all other tests, since only an object has a kind to load.
+    /// With `is_equal`, accepts the objects of this `kind`, and otherwise those of any other.
+    /// [`KeyLayout::kind_steps`] lead to an object's kind. This test comes after all others, since
+    /// only an object has a kind to load.
     Kind { kind: u64, is_equal: bool },
 }
 

@@ -4,7 +4,7 @@
 //! term is spilled to memory.
 
 use super::exits::ExitCode;
-use super::folded::{Folded, FoldedFinish, FoldedStore, FoldedTerm, TermId};
+use super::folded::{Baked, Folded, FoldedFinish, FoldedStore, FoldedTerm, TermId};
 use super::guess::Guesses;
 use super::places::{Location, Places, RegisterSet};
 use super::{Address, ConstantUse, Instruction, RegOrImm, Resources, Unfit};
@@ -161,7 +161,7 @@ impl Pass<'_> {
         };
         let is_free = self.resources.scratch.contains(&register)
             && self.places.is_free(Location::Register(register));
-        (leads_there && is_free).then_some(register)
+        (leads_there && is_free && self.folded.baked == Baked::Folded).then_some(register)
     }
 
     /// Puts a term in an output register. If that holds a term which is still needed, moves it

@@ -16,7 +16,7 @@
 //! the places that nothing after the exit needs, and what it computes is then forgotten.
 
 use super::allocate::Pass;
-use super::folded::{FoldedComparison, FoldedExit, FoldedTerm, TermId};
+use super::folded::{Baked, FoldedComparison, FoldedExit, FoldedTerm, TermId};
 use super::places::Location;
 use super::{Address, ConstantUse, Destination, Instruction, Question, RegOrImm, RegOrMem, Unfit};
 use crate::arch::interval::Interval;
@@ -36,9 +36,11 @@ impl ExitCode {
         self.labels - 1
     }
 
-    /// The label of a finish with these instructions. Exits that finish alike share one.
-    fn label_of(&mut self, instructions: Vec<Instruction>) -> usize {
-        if let Some(&(label, _)) = self.finishes.iter().find(|(_, known)| *known == instructions) {
+    /// The label of a finish with these instructions. Exits that finish alike share one, unless
+    /// the operands are opaque: whether two finishes are alike may depend on their values.
+    fn label_of(&mut self, instructions: Vec<Instruction>, baked: Baked) -> usize {
+        let alike = self.finishes.iter().find(|(_, known)| *known == instructions);
+        if let (Some(&(label, _)), Baked::Folded) = (alike, baked) {
             return label;
         }
         let label = self.new_label();
@@ -146,7 +148,7 @@ impl Pass<'_> {
             exit_code: ExitCode::default(),
         };
         branch.finish(finish)?;
-        Ok(Destination::Label(self.exit_code.label_of(instructions)))
+        Ok(Destination::Label(self.exit_code.label_of(instructions, self.folded.baked)))
     }
 
     /// Puts the operands of `comparison` in place.

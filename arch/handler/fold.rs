@@ -4,7 +4,7 @@
 //! base is expanded into its steps, and additions move into the addresses of loads and stores.
 
 use super::folded::{
-    Folded, FoldedComparison, FoldedExit, FoldedFinish, FoldedStore, FoldedTerm, TermId,
+    Baked, Folded, FoldedComparison, FoldedExit, FoldedFinish, FoldedStore, FoldedTerm, TermId,
 };
 use super::guess::Guesses;
 use super::{Address, ConstantUse, Inputs, OperandPlace, Placement, Question, Resources};
@@ -17,15 +17,6 @@ use crate::stubs::program::{
     Access, CheckedProgram, Comparison, Extension, Finish, MAX_NODES, Node, NodeId, Size,
 };
 use crate::stubs::table::RECORD_OPERANDS;
-
-/// How the operands that are baked into the code are treated.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Baked {
-    /// As any other constants. This gives the best code.
-    Folded,
-    /// As [`FoldedTerm::Opaque`]. If a program compiles in this way, it does so for all operands.
-    Opaque,
-}
 
 /// The term of each node, indexed by [`NodeId`].
 struct TermsOfNodes([TermId; MAX_NODES]);
@@ -41,6 +32,9 @@ pub struct Folder<'a> {
     pub layout: &'a Layout,
     pub resources: &'a Resources,
     pub baked: Baked,
+    /// Whether an address may have an index, which saves an addition but holds two terms in place of
+    /// their sum.
+    pub uses_indexes: bool,
     pub folded: &'a mut Folded,
     pub guesses: &'a mut Guesses,
 }
@@ -51,6 +45,7 @@ impl Folder<'_> {
         self.folded.terms.clear();
         self.folded.loads.clear();
         self.folded.exits.clear();
+        self.folded.baked = self.baked;
 
         // A slot with registers of its own need not have the arguments that only an exit reads.
         let is_used = match placement {
@@ -284,6 +279,9 @@ impl Folder<'_> {
     /// The address `base + offset`. Constant addends move into the offset, and a sum of two terms
     /// becomes a base and an index.
     fn address(&mut self, base: TermId, offset: i32) -> Address<TermId> {
+        if !self.uses_indexes {
+            return self.address_without_index(base, offset);
+        }
         let mut offset = Interval::of(offset as u64);
         let sum = self.without_addend(base, &mut offset);
         let FoldedTerm::Arithmetic(Operator::Add, left, right) = self.folded.terms[sum] else {
@@ -300,9 +298,7 @@ impl Folder<'_> {
     }
 
     /// Splits a term into another term and a shift to the left, if an address can do that shift.
-    ///
-    /// That may keep the other term in its register for longer. So it is not done with opaque
-    /// operands, where the aim is to fit.
+    /// That may keep the other term in its register for longer.
     fn scaled(&self, id: TermId) -> Option<(TermId, u8)> {
         let FoldedTerm::Arithmetic(Operator::ShiftLeft, index, bits) = self.folded.terms[id] else {
             return None;

@@ -9,6 +9,17 @@ use crate::stubs::program::{Extension, Size};
 /// An index into [`Folded::terms`].
 pub type TermId = usize;
 
+/// How the operands that are baked into the code are treated.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Baked {
+    /// As any other constants. This gives the best code.
+    #[default]
+    Folded,
+    /// As [`FoldedTerm::Opaque`]. If a program compiles in this way, it does so for all operands. The
+    /// aim is then to fit, so the compiler leaves out each saving that might take more places.
+    Opaque,
+}
+
 /// One value of the specialised program. It is computed from earlier terms only.
 #[derive(Clone, Copy)]
 pub enum FoldedTerm {
@@ -115,6 +126,7 @@ impl FoldedExit {
 /// A specialised program. Some of its terms may be unused.
 #[derive(Default)]
 pub struct Folded {
+    pub baked: Baked,
     pub terms: Vec<FoldedTerm>,
     /// The terms that load from the VM's memory, in order.
     pub loads: Vec<TermId>,

@@ -28,8 +28,8 @@ mod instruction;
 mod places;
 
 use allocate::allocate;
-use fold::{Baked, Folder};
-use folded::Folded;
+use fold::Folder;
+use folded::{Baked, Folded};
 use guess::Guesses;
 pub use instruction::{
     Address, Destination, Instruction, Question, RegOrImm, RegOrMem, label_count,
@@ -212,7 +212,10 @@ impl Compiler {
         baked: Baked,
     ) -> Result<(), Unfit> {
         let Compiler { resources, folded, instructions, guesses } = self;
-        Folder { layout, resources, baked, folded, guesses }.fold(program, inputs, placement);
+        // An address that an exit has tested is held until the finish, and so is better as one term.
+        let uses_indexes = baked == Baked::Folded || program.exits.is_empty();
+        Folder { layout, resources, baked, uses_indexes, folded, guesses }
+            .fold(program, inputs, placement);
         allocate(folded, resources, guesses, instructions)?;
 
         let is_counted = |instruction: &&Instruction| {

@@ -360,7 +360,8 @@
 // The predicate `a <= b`.
 #define PICACHE_OP_AT_MOST 37
 
-// The predicate `a && b`, of two predicates. `b` makes its loads only if `a` holds.
+// The predicate `a && b`, of two predicates. `b` makes its loads only if `a` holds. If the exit is
+// not taken, and a later op needs one of those, it loads again.
 #define PICACHE_OP_BOTH 38
 
 // If the predicate `a` holds, the handler makes the stores before this op and leaves by the exit `b`.
@@ -670,6 +671,7 @@ typedef struct picache_convention {
   uint32_t result;
   // Every caller has `tags[i]` in `tag_registers[i]`, which has no other role. A key's tests for
   // immediates use it in place of that constant: a mask, a tag, or the first word past a range.
+  // So does a handler, if the constant has more than 32 bits.
   const uint8_t *tag_registers;
   const uint64_t *tags;
   size_t tags_len;
@@ -761,7 +763,8 @@ typedef struct picache_action {
 
 // One op of a handler. Its layout is final, and fields that its kind does not use are ignored.
 //
-// Values have 64 bits. Each is computed once, when a test, a store or the ending first needs it.
+// Values have 64 bits. Each is computed when a test, a store or the ending first needs it, and is
+// then kept, except as PICACHE_OP_BOTH says.
 // Every load comes after those of the key and of earlier exits, and before the first store. Other
 // threads see the stores in order.
 // With neither PICACHE_OP_RETURN nor PICACHE_OP_JUMP, a handler returns and leaves the result

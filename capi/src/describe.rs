@@ -111,6 +111,7 @@ pub struct picache_convention {
     pub result: u32,
     /// Every caller has `tags[i]` in `tag_registers[i]`, which has no other role. A key's tests for
     /// immediates use it in place of that constant: a mask, a tag, or the first word past a range.
+    /// So does a handler, if the constant has more than 32 bits.
     pub tag_registers: *const u8,
     pub tags: *const u64,
     pub tags_len: usize,

@@ -86,7 +86,8 @@ pub const PICACHE_OP_AT_LEAST: u32 = 35;
 pub const PICACHE_OP_ABOVE: u32 = 36;
 /// The predicate `a <= b`.
 pub const PICACHE_OP_AT_MOST: u32 = 37;
-/// The predicate `a && b`, of two predicates. `b` makes its loads only if `a` holds.
+/// The predicate `a && b`, of two predicates. `b` makes its loads only if `a` holds. If the exit is
+/// not taken, and a later op needs one of those, it loads again.
 pub const PICACHE_OP_BOTH: u32 = 38;
 /// If the predicate `a` holds, the handler makes the stores before this op and leaves by the exit `b`.
 /// It then makes no load that only later ops need. An exit is the address of code, which then returns
@@ -99,7 +100,8 @@ pub const PICACHE_OP_EXIT_WITH_ARG: u32 = 41;
 
 /// One op of a handler. Its layout is final, and fields that its kind does not use are ignored.
 ///
-/// Values have 64 bits. Each is computed once, when a test, a store or the ending first needs it.
+/// Values have 64 bits. Each is computed when a test, a store or the ending first needs it, and is
+/// then kept, except as PICACHE_OP_BOTH says.
 /// Every load comes after those of the key and of earlier exits, and before the first store. Other
 /// threads see the stores in order.
 /// With neither PICACHE_OP_RETURN nor PICACHE_OP_JUMP, a handler returns and leaves the result

@@ -112,6 +112,7 @@ impl Convention {
 
     /// Every caller has `value` in `register`, which has no other role. A key's tests for
     /// immediates use it in place of that constant: a mask, a tag, or the first word past a range.
+    /// So does a handler, if the constant has more than 32 bits.
     pub fn tag_in(mut self, register: Register, value: u64) -> Convention {
         self.tags.push((register.0, value));
         self

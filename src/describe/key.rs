@@ -99,6 +99,9 @@ impl Key {
     /// `key_of_others`. For the rest, the steps that follow start again from the receiver. So those
     /// may load a field that only this kind has, such as the code of a closure.
     ///
+    /// The default [field base](crate::FamilyBuilder::field_base) comes from those later steps, so
+    /// take any tag off again there.
+    ///
     /// An object's kind must not change while another thread can reach it. `kind` is a constant,
     /// which [`relocate`](crate::Family::relocate) does not move.
     ///

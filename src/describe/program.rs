@@ -68,8 +68,8 @@ impl Program {
     ///
     /// An exit is not a miss. The site keeps its case, and the resolver is not asked.
     ///
-    /// Like every load, those of `predicate` see memory as it is before any of the stores. Loads
-    /// that follow the exit are ordered after them, on every ISA.
+    /// Like every load, those of `predicate` see memory as it is before any of the stores. A load
+    /// that is first needed after the exit is ordered after them, on every ISA.
     pub fn exit_if(mut self, predicate: Predicate, exit: impl Into<Exit>) -> Program {
         let Exit { code, outputs } = exit.into();
         let mut checked = CheckedExit {
@@ -186,7 +186,7 @@ impl Program {
                     "it holds more values at once than the convention has scratch registers for"
                 }
                 Err(Unfit::TooLong) => {
-                    "its code is too long, since each exit repeats the stores before it"
+                    "its code is too long; each exit has its own copy of the stores before it, and of the values that it needs"
                 }
             };
             return Err(Error::InvalidHandler { why });

@@ -10,7 +10,7 @@ use crate::stubs::program::{Access, Extension, MAX_NODES, Node, NodeId, Size};
 /// A 64-bit value in a handler's [`Program`](crate::Program). Arithmetic wraps.
 ///
 /// An [`Operand`], a `u64` and a [`CodePtr`] each convert to one. A value is computed when it is
-/// first needed, and equal values are computed once. Comparisons are unsigned, so a negative index
+/// first needed, and equal values are computed once, except as [`Predicate::and`] says. Comparisons are unsigned, so a negative index
 /// [is at least](Self::is_at_least) any length.
 #[derive(Clone, Debug)]
 #[must_use]

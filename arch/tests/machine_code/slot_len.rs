@@ -81,6 +81,19 @@ fn a_slot_holds_every_smaller_case() {
     }
 }
 
+#[test]
+fn a_key_that_is_a_tag_in_a_register_is_not_measured_as_zero() {
+    for (isa, spare_bytes) in BACKENDS {
+        let mut layout = Layout::bare(isa.abi.registers());
+        layout.registers.tags = vec![(isa.abi.names.len() as u8 - 4, 1)];
+        let case = InlineCase { key: Some(1.into()), action: Action::constant(5) };
+        assert_eq!(
+            spare_bytes(&layout, case, &[(case, Fallback::Next), (case, Fallback::At(0))]),
+            Some(0)
+        );
+    }
+}
+
 /// A case with the handler of `action`, and numbers with no more bits than `keys` and `action`
 /// have.
 fn smaller_case(rng: &mut Rng, layout: &Layout, keys: Keys, action: Action) -> InlineCase {

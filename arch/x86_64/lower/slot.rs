@@ -159,7 +159,8 @@ impl<'a> Emitter<'a> {
     fn case_of_object(&mut self, (key, action): (u64, Action), miss: JumpTarget) {
         let was_untagged = self.is_untagged;
         self.object_falling_through(key, miss, None);
-        // If the guard has left the open box alone, the next guard can start from there too.
+        // The guard says if it has left the field base in `work`. If that is one step from the
+        // receiver, it is the open box, and the next guard can start from there too.
         let stays_untagged =
             was_untagged && self.field_base.is_some() && self.layout.field_base.steps.len() == 1;
         self.fall_into(Outcome::Action(action, None));

@@ -1,6 +1,6 @@
 //! A store with a write barrier that runs only if the object is old and the value young.
 
-use picache::{Exit, Operand, Program, Value};
+use picache::{Exit, Miss, Operand, Program, Value};
 
 use super::*;
 
@@ -57,4 +57,55 @@ fn only_a_young_value_in_an_old_object_leaves_the_common_path() {
             }
         },
     );
+}
+
+/// This holds as many values as any usual handler, and must fit the fewest scratch registers.
+#[test]
+fn an_element_store_with_nan_boxes_has_room_for_a_barrier() {
+    const POINTER: u64 = (1 << 48) - 1;
+    const OBJECT_TAG: u64 = 0xfffc << 48;
+    const INDEX_TAG: u64 = 0xfff9 << 48;
+    const HOLE: u64 = 0xfffa << 48;
+    #[repr(C)]
+    struct Array {
+        shape: u64,
+        flags: u8,
+        length: u64,
+        elements: u64,
+    }
+
+    let (array, value) = (Value::field_base(), Value::arg(2));
+    let index = Value::arg(1).minus(INDEX_TAG);
+    let element = array.load64(24).plus(index.shift_left(3));
+    let age = |object: &Value| object.load8(8).mask(u64::from(OLD));
+    let is_object = value.is_at_least(OBJECT_TAG);
+    let needs_barrier =
+        age(&array).differs_from(0).and(is_object).and(age(&value.mask(POINTER)).equals(0));
+    let program = Program::new()
+        .exit_if(index.is_at_least(array.load64(16)), Operand::First)
+        .exit_if(element.load64(0).equals(HOLE), Operand::First)
+        .store64(&element, 0, &value)
+        .exit_if(needs_barrier, Exit::to(Operand::Second).set_arg(1, &element));
+
+    let handler = Arc::new(OnceLock::<Handler>::new());
+    let known = Arc::clone(&handler);
+    let answer =
+        move |_: &mut Miss| known.wait().action(address_of(slow_path), address_of(remember), 0);
+    let family =
+        Engine::new().unwrap().family(Key::arg(0).mask(POINTER).load64(0), answer).build().unwrap();
+    handler.set(family.handler(&program).unwrap()).unwrap();
+
+    let elements = [1, HOLE].map(Cell::new);
+    let [old, young] =
+        [OLD, 0].map(|flags| Array { shape: 1, flags, length: 2, elements: pointer_to(&elements) });
+    let [old, young] = [&old, &young].map(|array| OBJECT_TAG | pointer_to(array));
+    let site = family.site(1);
+    let caller = Caller::new(&site, Route::Port(Port::open(&site, Way::FASTEST)));
+    for _miss_and_hit in 0..2 {
+        caller.call_with([old, INDEX_TAG, young]);
+        assert_eq!(REMEMBERED.take(), Some((pointer_to(&elements), young)));
+        caller.call_with([old, INDEX_TAG, 5]);
+        assert_eq!((REMEMBERED.take(), elements[0].get()), (None, 5));
+        assert_eq!(caller.call_with([old, INDEX_TAG | 1, 5]), SLOW + (INDEX_TAG | 1));
+    }
 }

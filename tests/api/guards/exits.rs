@@ -158,3 +158,29 @@ fn an_impossible_exit_is_refused_with_the_reason() {
         assert!(error.contains(reason), "{error}, for {program:?}");
     }
 }
+
+/// These exits have the same code only if their operands are equal, which a check must not assume.
+#[test]
+fn a_long_program_that_is_accepted_runs_with_any_operands() {
+    let program = |exits: usize| {
+        let store = |it: Program, at| it.store64(Value::arg(0), 8 + 8 * at, Operand::Second);
+        let passed: [Value; 4] =
+            [Operand::Second.into(), Operand::Offset.into(), 0.into(), Operand::First.into()];
+        let exit = |it: Program, (number, passed)| {
+            it.exit_if(Value::arg(1).equals(number), Exit::to(Operand::First).set_arg(1, passed))
+        };
+        (0..).zip(passed).take(exits).fold((0..4).fold(Program::new(), store), exit)
+    };
+    let other = family_of(&[], |_, _| Action::constant(0));
+    let most = (1..=4).rfind(|&exits| other.handler(&program(exits)).is_ok()).unwrap();
+    let programs = [program(most)];
+    let answer = |handlers: &[Handler], _| handlers[0].action(address_of(slow_path), 1 << 35, 7);
+    in_every_state(
+        || family_of(&programs, answer),
+        |caller, shape| {
+            let object = [shape, 0, 0, 0, 0].map(Cell::new);
+            assert_eq!(caller.call(pointer_to(&object), 0), SLOW + (1 << 35));
+            assert_eq!(object[4].get(), 1 << 35);
+        },
+    );
+}

@@ -100,7 +100,11 @@ impl<'a> Caller<'a> {
 
     fn call(&self, receiver: u64, argument: u64) -> u64 {
         self.mark.set(0);
-        let mut arguments = [receiver, argument, self.third_argument()];
+        self.call_with([receiver, argument, self.third_argument()])
+    }
+
+    /// Makes a call with any third argument, which an inline slot's fallback could not store through.
+    fn call_with(&self, mut arguments: [u64; 3]) -> u64 {
         let function = match &self.route {
             Route::Port(port) => port.function,
             #[cfg(machine_code)]
@@ -113,7 +117,8 @@ impl<'a> Caller<'a> {
             let function = match function {
                 Some(function) => function,
                 None => {
-                    match family.run(self.site.dispatch(receiver), &mut arguments, &[]).unwrap() {
+                    match family.run(self.site.dispatch(arguments[0]), &mut arguments, &[]).unwrap()
+                    {
                         Ending::Return(result) => return result.unwrap_or(0),
                         Ending::Jump(code, None) => code,
                         other => panic!("{other:?}"),
