@@ -178,7 +178,12 @@ pub fn keyed(effort: &Effort) -> Outcome {
 pub fn element(effort: &Effort) -> Outcome {
     let accesses = [("get", Operation::GetElement), ("set", Operation::SetElement)];
     let orders = [Order::Repeating, Order::Skewed, Order::Random];
-    let lineup = Lineup { peers: element::peers, has_hand: false, ..SLOTS };
+    let lineup = Lineup {
+        forms: &[Form::ExactSlot, Form::ProfiledSlot],
+        peers: element::peers,
+        has_hand: false,
+        ..SLOTS
+    };
     let mut contest = Contest::new("access | kinds | sites", lineup);
     for (access_number, (access, operation)) in accesses.into_iter().enumerate() {
         for (size_number, &sites) in effort.program_sizes.iter().enumerate() {

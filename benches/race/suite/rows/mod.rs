@@ -122,8 +122,9 @@ pub const ROWS: &[Row] = &[
         run: hits::element,
         about: "`array[index]` on NaN-boxed arrays of values, int32s or bytes, in ns per access. \
                 Every side checks the index's tag and bound with one compare, and checks a value \
-                for a hole. Ours is a slot, with a handler for each kind. The peer has the same \
-                checks in line, and a way for each kind that its site sees.",
+                for a hole. The peer has the same checks in line, and a way for each kind that its \
+                site sees, the commonest first. Ours is a slot with a handler for each kind. It \
+                knows the commonest only if its site has counted, as a profiled one has.",
     },
     Row {
         id: "closure",

@@ -29,6 +29,8 @@ const CALLS_UNTIL_HOT: usize = 130;
 pub enum Form {
     /// An interpreter has warmed each site, and its slot has exactly the length that it asks for.
     ExactSlot,
+    /// As `ExactSlot`, but the interpreter has counted its calls, so the engine knows the hottest case.
+    ProfiledSlot,
     /// The sites are cold, and all their slots have the family's general length.
     ColdSlot,
     /// The sites are cold, and their slots have room for one case. Each then meets a stray class.
@@ -38,9 +40,15 @@ pub enum Form {
 }
 
 impl Form {
+    /// Whether each slot has the length that its warm site asks for.
+    fn is_exact(self) -> bool {
+        matches!(self, Form::ExactSlot | Form::ProfiledSlot)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Form::ExactSlot => "ours",
+            Form::ProfiledSlot => "ours: profiled",
             Form::ColdSlot => "ours: cold slot",
             Form::OneCaseSlot => "ours: one-case slot",
             Form::Call => "ours: call",
@@ -75,8 +83,11 @@ impl<'a> Ours<'a> {
     ) -> Ours<'a> {
         let world = course.world;
         let sites = new_sites(course, family, options);
-        if matches!(form, Form::ExactSlot | Form::Call) {
+        if form.is_exact() || form == Form::Call {
             interpret(course, &sites);
+        }
+        if form == Form::ProfiledSlot {
+            profile(course, &sites);
         }
         let small_slots = world.engine.stats().small_slots;
         let mut ours = Ours::unattached(course, slot_lens(world, family, form, &sites));
@@ -95,7 +106,7 @@ impl<'a> Ours<'a> {
             reclaim(world);
             ours.runner.pass();
         }
-        if form == Form::ExactSlot {
+        if form.is_exact() {
             assert_eq!(world.engine.stats().small_slots, small_slots, "an exact slot is too small");
             assert!(
                 ours.attachments.slots.iter().all(InlineSlot::is_armed),
@@ -186,6 +197,18 @@ fn interpret(course: &Course<'_>, sites: &[Site]) {
     }
 }
 
+/// Has each site count the lookups of one pass, and then put its hottest case first.
+fn profile(course: &Course<'_>, sites: &[Site]) {
+    for (site, classes) in sites.iter().zip(course.workload.classes_by_site()) {
+        site.set_counting(true);
+        for class in classes {
+            site.lookup(course.world.keys(class)[0]);
+        }
+        site.reorder();
+        site.set_counting(false);
+    }
+}
+
 fn slot_options(world: &World) -> SlotOptions {
     SlotOptions::new().may_call(world.design.operation.calls())
 }
@@ -194,7 +217,7 @@ fn slot_options(world: &World) -> SlotOptions {
 fn slot_lens(world: &World, family: &Family, form: Form, sites: &[Site]) -> Vec<Option<usize>> {
     let options = slot_options(world);
     let common_len = match form {
-        Form::ExactSlot => {
+        Form::ExactSlot | Form::ProfiledSlot => {
             return sites.iter().map(|site| site.slot_len(&options).expect("a length")).collect();
         }
         Form::ColdSlot => Some(cold_slot_len(world, family)),
