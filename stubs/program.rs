@@ -12,8 +12,8 @@
 //! ```
 //!
 //! A program may also have [exits](CheckedExit), which are tested in turn. It carries out the
-//! [`Finish`] of the first exit that is taken, or else its own. A value is computed only once a test
-//! or that finish needs it, so a load that follows an exit is not made if the exit is taken.
+//! [`Finish`] of the first exit that is taken, or else its own. A value is computed only once a
+//! test or that finish needs it, so a load that follows an exit is not made if the exit is taken.
 
 use std::borrow::Cow;
 

@@ -43,8 +43,8 @@ pub struct Pass<'a> {
 }
 
 impl Pass<'_> {
-    /// Emits the four phases of a finish: its loads, its stores, its outputs and its jump or return.
-    /// No other reads may be left.
+    /// Emits the four phases of a finish: its loads, its stores, its outputs and its jump or
+    /// return. No other reads may be left.
     pub fn finish(&mut self, finish: &FoldedFinish) -> Result<(), Unfit> {
         let final_load = self.final_load(finish);
         for &id in &self.folded.loads {
@@ -151,8 +151,8 @@ impl Pass<'_> {
         Ok(register)
     }
 
-    /// The register of the program's only output, if that is a free scratch register, and the term is
-    /// that output or one operation short of it. Computing the term there saves a move.
+    /// The register of the program's only output, if that is a free scratch register, and the term
+    /// is that output or one operation short of it. Computing the term there saves a move.
     fn free_output_register_for(&self, id: TermId) -> Option<u8> {
         let [(register, output)] = self.folded.finish.outputs[..] else { return None };
         let leads_there = match self.folded.terms[output] {

@@ -12,8 +12,8 @@
 //! 2:      the finish of y
 //! ```
 //!
-//! Paths join at label 1, and each term must be in one place there. So the code for `c` may use only
-//! the places that nothing after the exit needs, and what it computes is then forgotten.
+//! Paths join at label 1, and each term must be in one place there. So the code for `c` may use
+//! only the places that nothing after the exit needs, and what it computes is then forgotten.
 
 use super::allocate::Pass;
 use super::folded::{Baked, FoldedComparison, FoldedExit, FoldedTerm, TermId};
@@ -134,7 +134,8 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// Where to branch from here to take `exit`. Its finish starts with the terms where they are now.
+    /// Where to branch from here to take `exit`. Its finish starts with the terms where they are
+    /// now.
     fn destination_of(&mut self, exit: &FoldedExit) -> Result<Destination, Unfit> {
         let Some(finish) = &exit.finish else { return Ok(Destination::Fallback) };
         let mut instructions = Vec::new();
@@ -196,8 +197,8 @@ impl Pass<'_> {
         Ok(Some(ReadyComparison { question, left, right }))
     }
 
-    /// The size and the address of a term, if it is a load that only this comparison needs, and there
-    /// are registers enough for its address and for the other operand.
+    /// The size and the address of a term, if it is a load that only this comparison needs, and
+    /// there are registers enough for its address and for the other operand.
     fn testable_load(&self, id: TermId) -> Option<(Size, Address<TermId>)> {
         let FoldedTerm::Load(size, Extension::Zero, address) = self.folded.terms[id] else {
             return None;

@@ -32,8 +32,8 @@ pub struct Folder<'a> {
     pub layout: &'a Layout,
     pub resources: &'a Resources,
     pub baked: Baked,
-    /// Whether an address may have an index, which saves an addition but holds two terms in place of
-    /// their sum.
+    /// Whether an address may have an index, which saves an addition but holds two terms in place
+    /// of their sum.
     pub uses_indexes: bool,
     pub folded: &'a mut Folded,
     pub guesses: &'a mut Guesses,
@@ -94,8 +94,8 @@ impl Folder<'_> {
         }
     }
 
-    /// The term for a constant of the program. A wide one need not be built, if it is a tag that the
-    /// VM keeps in a register.
+    /// The term for a constant of the program. A wide one need not be built, if it is a tag that
+    /// the VM keeps in a register.
     fn constant(&mut self, value: u64) -> TermId {
         match self.layout.registers.holding(value) {
             Some(register)

@@ -15,8 +15,8 @@ pub enum Baked {
     /// As any other constants. This gives the best code.
     #[default]
     Folded,
-    /// As [`FoldedTerm::Opaque`]. If a program compiles in this way, it does so for all operands. The
-    /// aim is then to fit, so the compiler leaves out each saving that might take more places.
+    /// As [`FoldedTerm::Opaque`]. If a program compiles in this way, it does so for all operands.
+    /// The aim is then to fit, so the compiler leaves out each saving that might take more places.
     Opaque,
 }
 

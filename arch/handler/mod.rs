@@ -1,8 +1,8 @@
 //! Compiles a handler's program to simple instructions, which each backend encodes one by one.
 //!
 //! There are two passes. [`fold`] specialises the program for what is known of its operands, and
-//! [`allocate`](mod@allocate) finds a register for each value. For the handler that returns a field, with an
-//! offset of 16 baked in:
+//! [`allocate`](mod@allocate) finds a register for each value. For the handler that returns a
+//! field, with an offset of 16 baked in:
 //!
 //! ```text
 //! program                     folded                     instructions
@@ -75,7 +75,8 @@ pub enum ConstantUse {
 pub enum Placement {
     /// It is in a stub, or stands alone. The code of each exit follows the handler's own.
     Stub,
-    /// It is in an inline slot. An exit goes to the slot's fallback, where the handler starts again.
+    /// It is in an inline slot. An exit goes to the slot's fallback, where the handler starts
+    /// again.
     Slot,
 }
 
@@ -212,7 +213,8 @@ impl Compiler {
         baked: Baked,
     ) -> Result<(), Unfit> {
         let Compiler { resources, folded, instructions, guesses } = self;
-        // An address that an exit has tested is held until the finish, and so is better as one term.
+        // An address that an exit has tested is held until the finish, and so is better as one
+        // term.
         let uses_indexes = baked == Baked::Folded || program.exits.is_empty();
         Folder { layout, resources, baked, uses_indexes, folded, guesses }
             .fold(program, inputs, placement);

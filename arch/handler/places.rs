@@ -57,8 +57,8 @@ impl<'a> Places<'a> {
         places
     }
 
-    /// The places on a path that branches off here, and will read only the terms in `reads`. It must
-    /// leave alone what is in the places of `rejoins`, if it may go on there.
+    /// The places on a path that branches off here, and will read only the terms in `reads`. It
+    /// must leave alone what is in the places of `rejoins`, if it may go on there.
     pub fn branch(
         &self,
         reads: impl Iterator<Item = TermId>,
@@ -94,8 +94,8 @@ impl<'a> Places<'a> {
         self.free_unneeded();
     }
 
-    /// Frees the place of each term that is not needed. A constant keeps no place either: it is made
-    /// afresh for each use.
+    /// Frees the place of each term that is not needed. A constant keeps no place either: it is
+    /// made afresh for each use.
     fn free_unneeded(&mut self) {
         for state in &mut self.states {
             state.is_needed = state.reads_left > 0;

@@ -11,7 +11,8 @@ use crate::stubs::key::{Immediate, Step, Test};
 use crate::stubs::plan::MAX_GUARDS;
 use crate::stubs::slot::{Admits, InlineCase, SlotStep};
 
-/// The action of the handler at `position` in the family of [`guarded`]. Its exit leads to [`NEAR`].
+/// The action of the handler at `position` in the family of [`guarded`]. Its exit leads to
+/// [`NEAR`].
 fn action(position: usize, offset: i32) -> Action {
     let handler = Handler::new(0, [Role::Code, Role::Plain], Handler::FIRST_OF_VM + position);
     handler.action(NEAR, 0, offset)

@@ -109,7 +109,8 @@ impl Key {
     /// # use picache::Key;
     /// # const CLOSURE: u64 = 1; const NOT_CALLABLE: u64 = 2;
     /// // Odd words are integers. Objects have their kind at +0, and closures their code at +8.
-    /// let code = Key::arg(0).immediate(1, 1, NOT_CALLABLE).load32(0).require(CLOSURE, NOT_CALLABLE).load64(8);
+    /// let kind = Key::arg(0).immediate(1, 1, NOT_CALLABLE).load32(0);
+    /// let code = kind.require(CLOSURE, NOT_CALLABLE).load64(8);
     /// ```
     pub fn require(mut self, kind: u64, key_of_others: u64) -> Key {
         if self.has_kind_test() {

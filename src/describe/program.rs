@@ -186,7 +186,8 @@ impl Program {
                     "it holds more values at once than the convention has scratch registers for"
                 }
                 Err(Unfit::TooLong) => {
-                    "its code is too long; each exit has its own copy of the stores before it, and of the values that it needs"
+                    "its code is too long; each exit has its own copy of the stores before it, \
+                     and of the values that it needs"
                 }
             };
             return Err(Error::InvalidHandler { why });

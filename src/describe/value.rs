@@ -10,8 +10,8 @@ use crate::stubs::program::{Access, Extension, MAX_NODES, Node, NodeId, Size};
 /// A 64-bit value in a handler's [`Program`](crate::Program). Arithmetic wraps.
 ///
 /// An [`Operand`], a `u64` and a [`CodePtr`] each convert to one. A value is computed when it is
-/// first needed, and equal values are computed once, except as [`Predicate::and`] says. Comparisons are unsigned, so a negative index
-/// [is at least](Self::is_at_least) any length.
+/// first needed, and equal values are computed once, except as [`Predicate::and`] says. Comparisons
+/// are unsigned, so a negative index [is at least](Self::is_at_least) any length.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Value {
@@ -78,8 +78,8 @@ impl Value {
         Value::leaf(Node::Pinned(register.0))
     }
 
-    /// The sum. An element of an array is at `start.plus(index.shift_left(3))`, say, and a load or a
-    /// store there does that arithmetic itself.
+    /// The sum. An element of an array is at `start.plus(index.shift_left(3))`, say, and a load or
+    /// a store there does that arithmetic itself.
     pub fn plus(&self, other: impl Into<Value>) -> Value {
         self.arithmetic(Operator::Add, &other.into())
     }

@@ -1,4 +1,5 @@
-//! The tests that recognise immediates by the receiver's own bits, and the test of an object's kind.
+//! The tests that recognise immediates by the receiver's own bits, and the test of an object's
+//! kind.
 
 use super::key::Sum;
 use super::{Emitter, WORK};

@@ -295,8 +295,8 @@ impl OrderingTrial<'_> {
     }
 }
 
-/// Checks that each of the handler's loads comes after those that it has branched on by then. Returns
-/// whether any had such a load to follow.
+/// Checks that each of the handler's loads comes after those that it has branched on by then.
+/// Returns whether any had such a load to follow.
 fn check_loads_follow_tests(expected: &Expected, trace: &Trace) -> bool {
     let (handler_loads, _) = last_loads(&trace.loads, &expected.handler_loads);
     let own = handler_loads.iter().fold(0, |own, load| own | load.bit);

@@ -201,8 +201,8 @@ impl<'a> ScenarioBuilder<'a> {
         (layout, receivers)
     }
 
-    /// Adds a test of the object's kind, which is its key or a bit of that, so that every object has
-    /// one to load. The key of the other kinds is added to `keys`.
+    /// Adds a test of the object's kind, which is its key or a bit of that, so that every object
+    /// has one to load. The key of the other kinds is added to `keys`.
     fn require_kind(&mut self, layout: &mut KeyLayout, keys: &mut Vec<u64>) {
         layout.kind_steps = layout.path.steps.clone();
         if self.rng.u8(..4) == 0 {

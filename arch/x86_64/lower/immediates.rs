@@ -1,4 +1,5 @@
-//! The tests that recognise immediates by the receiver's own bits, and the test of an object's kind.
+//! The tests that recognise immediates by the receiver's own bits, and the test of an object's
+//! kind.
 //!
 //! A NaN box has a tag in its top 16 bits and a pointer in the rest. If the key's path starts by
 //! taking out that pointer, one rotation serves both that and each test of the tag, and nothing

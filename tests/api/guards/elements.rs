@@ -73,8 +73,8 @@ fn set(kind: Kind) -> Program {
     }
 }
 
-/// Bytes for one element more than an array has. Every element's top bit is set, and the second is a
-/// hole if it has 64 bits.
+/// Bytes for one element more than an array has. Every element's top bit is set, and the second is
+/// a hole if it has 64 bits.
 fn contents(Kind(bytes, _): Kind) -> Vec<u8> {
     let mut contents = Vec::from_iter((0..(LENGTH + 1) * bytes).map(|at| 0x80 + at as u8));
     if bytes == 8 {

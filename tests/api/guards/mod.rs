@@ -103,7 +103,8 @@ impl<'a> Caller<'a> {
         self.call_with([receiver, argument, self.third_argument()])
     }
 
-    /// Makes a call with any third argument, which an inline slot's fallback could not store through.
+    /// Makes a call with any third argument, which an inline slot's fallback could not store
+    /// through.
     fn call_with(&self, mut arguments: [u64; 3]) -> u64 {
         let function = match &self.route {
             Route::Port(port) => port.function,

@@ -13,7 +13,8 @@ pub struct Course<'a> {
     pub operands: Vec<u64>,
     /// The sum of the results of one pass.
     pub sum: u64,
-    /// The fields and elements after a pass that began with all of them cleared, if the sites store.
+    /// The fields and elements after a pass that began with all of them cleared, if the sites
+    /// store.
     stored: Option<Vec<u64>>,
 }
 

@@ -36,8 +36,8 @@ pub(super) fn convention(world: &World) -> Convention {
         .base_in(isa::BASE_REGISTER, world.base())
 }
 
-/// A family whose key is the code of a closure. All the world's code is near its base, so the low half
-/// of the address is enough, and the key has 32 bits as in the other rows.
+/// A family whose key is the code of a closure. All the world's code is near its base, so the low
+/// half of the address is enough, and the key has 32 bits as in the other rows.
 fn closure_family(world: &World) -> Family {
     const NOT_CALLABLE: u64 = 1;
     let key = Key::arg(0)

@@ -29,7 +29,8 @@ const CALLS_UNTIL_HOT: usize = 130;
 pub enum Form {
     /// An interpreter has warmed each site, and its slot has exactly the length that it asks for.
     ExactSlot,
-    /// As `ExactSlot`, but the interpreter has counted its calls, so the engine knows the hottest case.
+    /// As `ExactSlot`, but the interpreter has counted its calls, so the engine knows the hottest
+    /// case.
     ProfiledSlot,
     /// The sites are cold, and all their slots have the family's general length.
     ColdSlot,
