@@ -452,8 +452,9 @@ impl Trial<'_> {
         const MOST_ROOM: usize = 96;
         let key = pick(&mut self.rng, &self.scenario.keys);
         let mut room = pick(&mut self.rng, &[16, 32, 32]);
-        // Two words seldom fit a real prefix.
-        if self.scenario.layout.second_key.is_some() {
+        // Two words seldom fit a real prefix, and nor does a test of the object's kind.
+        let layout = &self.scenario.layout;
+        if layout.second_key.is_some() || !layout.key.kind_steps.is_empty() {
             room *= 3;
         }
         let block = [vec![site::TRAP_BYTE; MOST_ROOM], cpu::callee(FOLLOWER)].concat();
