@@ -32,6 +32,8 @@ pub const MAX_COMPARISONS: usize = 8;
 
 /// The index of a node in its program.
 pub type NodeId = u8;
+/// Some of a program's nodes, with a bit for each [`NodeId`].
+pub type NodeSet = u32;
 
 /// The size of a load or a store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -181,7 +183,7 @@ pub struct Finish<'a> {
 
 impl Finish<'_> {
     /// The nodes whose values it uses.
-    fn inputs(self) -> impl Iterator<Item = NodeId> {
+    pub fn inputs(self) -> impl Iterator<Item = NodeId> {
         let of_stores = self.stores.iter().flat_map(|&(access, value)| [access.base, value]);
         let of_outputs = self.outputs.iter().map(|&(_, value)| value);
         of_stores.chain(of_outputs).chain(self.target)
@@ -239,27 +241,39 @@ impl CheckedProgram {
         self.outputs.iter().chain(of_exits).map(|&(output, _)| output)
     }
 
-    /// Which nodes an inline slot computes, indexed by [`NodeId`]. A slot leaves each exit to its
-    /// fallback, and so needs no node that only an exit's finish uses.
-    pub fn is_used_in_slot(&self) -> [bool; MAX_NODES] {
-        let mut is_used = [false; MAX_NODES];
-        let comparisons = self.exits.iter().flat_map(|exit| &exit.comparisons);
-        let compared = comparisons.flat_map(|comparison| [comparison.left, comparison.right]);
-        for id in compared.chain(self.finish().inputs()) {
-            is_used[usize::from(id)] = true;
-        }
-        for (index, node) in self.nodes.iter().enumerate().rev() {
-            for input in node.inputs().into_iter().flatten() {
-                is_used[usize::from(input)] |= is_used[index];
-            }
-        }
-        is_used
+    #[inline]
+    pub fn all_nodes(&self) -> NodeSet {
+        ((1_u64 << self.nodes.len()) - 1) as NodeSet
     }
 
-    /// The nodes that are [used in a slot](Self::is_used_in_slot).
+    /// The nodes in `wanted`, and all that those are computed from.
+    pub fn needed_for(&self, wanted: impl IntoIterator<Item = NodeId>) -> NodeSet {
+        let mut unvisited = wanted.into_iter().fold(0, |set: NodeSet, id| set | 1 << id);
+        let mut needed = 0;
+        // A node's inputs come before it, so the last of those that are left is never seen again.
+        while let Some(last) = unvisited.checked_ilog2() {
+            needed |= 1 << last;
+            unvisited &= !(1 << last);
+            for input in self.nodes[last as usize].inputs().into_iter().flatten() {
+                unvisited |= 1 << input;
+            }
+        }
+        needed
+    }
+
+    /// The nodes that an inline slot computes. A slot leaves each exit to its fallback, and so needs
+    /// no node that only an exit's finish uses.
+    pub fn needed_in_slot(&self) -> NodeSet {
+        let comparisons = self.exits.iter().flat_map(|exit| &exit.comparisons);
+        let compared = comparisons.flat_map(|comparison| [comparison.left, comparison.right]);
+        self.needed_for(compared.chain(self.finish().inputs()))
+    }
+
+    /// The nodes that are [needed in a slot](Self::needed_in_slot), one by one.
     pub fn nodes_in_slot(&self) -> impl Iterator<Item = Node> {
-        let nodes = self.nodes.iter().copied().zip(self.is_used_in_slot());
-        nodes.filter_map(|(node, is_used)| is_used.then_some(node))
+        let needed = self.needed_in_slot();
+        let nodes = self.nodes.iter().enumerate();
+        nodes.filter(move |(index, _)| needed & 1 << index != 0).map(|(_, &node)| node)
     }
 
     /// Whether the program loads anything, itself or on the way to the field base.

@@ -5,8 +5,8 @@ use super::action::Action;
 use super::eval::{ReadableMemory, displace, follow};
 use super::plan::Layout;
 use super::program::{
-    Access, CheckedExit, CheckedProgram, Comparison, Finish, MAX_NODES, MAX_OUTPUTS, MAX_STORES,
-    Node, NodeId, Output, Size,
+    Access, CheckedExit, CheckedProgram, Comparison, MAX_NODES, MAX_OUTPUTS, Node, NodeId, NodeSet,
+    Output, Size,
 };
 
 /// The VM's memory, as a handler sees it.
@@ -58,7 +58,21 @@ pub fn run(
         Some(index) => program.finish_of(&program.exits[index]),
         None => program.finish(),
     };
-    HandlerResult { exit, ..evaluation.finish(finish) }
+    if program.exits.is_empty() {
+        // The one finish needs every node, so there is no need to find out which it does.
+        evaluation.compute(program.all_nodes());
+    } else {
+        evaluation.compute(program.needed_for(finish.inputs()));
+    }
+
+    for &(access, value) in finish.stores {
+        memory.write(evaluation.address(access), access.size, evaluation.value(value));
+    }
+    let mut outputs = [None; MAX_OUTPUTS];
+    for (result, &(output, value)) in outputs.iter_mut().zip(finish.outputs) {
+        *result = Some((output, evaluation.value(value)));
+    }
+    HandlerResult { outputs, target: finish.target.map(|id| evaluation.value(id)), exit }
 }
 
 /// One run of a program.
@@ -70,8 +84,8 @@ struct Evaluation<'a, R, M> {
     memory: &'a M,
     /// The values of the nodes, indexed by [`NodeId`].
     values: [u64; MAX_NODES],
-    /// A bit for each node, which is set once its value has been computed.
-    known: u32,
+    /// The nodes whose values have been computed.
+    known: NodeSet,
 }
 
 impl<R: Fn(u8) -> u64, M: WritableMemory> Evaluation<'_, R, M> {
@@ -92,40 +106,31 @@ impl<R: Fn(u8) -> u64, M: WritableMemory> Evaluation<'_, R, M> {
     }
 
     fn holds(&mut self, Comparison { relation, left, right }: Comparison) -> bool {
+        self.compute(self.program.needed_for([left, right]));
         relation.holds(self.value(left), self.value(right))
     }
 
-    /// Computes all that `finish` needs, and only then makes its stores.
-    #[inline]
-    fn finish(&mut self, finish: Finish<'_>) -> HandlerResult {
-        let mut stores = [None; MAX_STORES];
-        for (store, &(access, value)) in stores.iter_mut().zip(finish.stores) {
-            *store = Some((self.address(access), access.size, self.value(value)));
+    /// Computes those of `nodes` that are not known yet, in order. All their inputs are among them.
+    #[inline(always)]
+    fn compute(&mut self, nodes: NodeSet) {
+        let mut left = nodes & !self.known;
+        while left != 0 {
+            let index = left.trailing_zeros() as usize;
+            self.values[index] = self.result_of(self.program.nodes[index]);
+            left &= left - 1;
         }
-        let mut outputs = [None; MAX_OUTPUTS];
-        for (result, &(output, value)) in outputs.iter_mut().zip(finish.outputs) {
-            *result = Some((output, self.value(value)));
-        }
-        let target = finish.target.map(|id| self.value(id));
-
-        for (address, size, value) in stores.into_iter().flatten() {
-            self.memory.write(address, size, value);
-        }
-        HandlerResult { outputs, target, exit: None }
+        self.known |= nodes;
     }
 
-    /// The value of a node, which is computed the first time that it is asked for.
+    /// The value of a node that has been computed.
     #[inline]
-    fn value(&mut self, id: NodeId) -> u64 {
-        let index = usize::from(id);
-        if self.known & 1 << id == 0 {
-            self.values[index] = self.compute(self.program.nodes[index]);
-            self.known |= 1 << id;
-        }
-        self.values[index]
+    fn value(&self, id: NodeId) -> u64 {
+        self.values[usize::from(id)]
     }
 
-    fn compute(&mut self, node: Node) -> u64 {
+    /// The value of a node whose inputs have been computed.
+    #[inline(always)]
+    fn result_of(&self, node: Node) -> u64 {
         match node {
             Node::Argument(index) => self.argument(index),
             Node::Pinned(number) => (self.register)(number),
@@ -150,7 +155,7 @@ impl<R: Fn(u8) -> u64, M: WritableMemory> Evaluation<'_, R, M> {
         (self.register)(self.layout.registers.arguments[index])
     }
 
-    fn address(&mut self, access: Access) -> u64 {
+    fn address(&self, access: Access) -> u64 {
         displace(self.value(access.base), access.offset)
     }
 }

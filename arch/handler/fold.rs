@@ -48,13 +48,13 @@ impl Folder<'_> {
         self.folded.baked = self.baked;
 
         // A slot with registers of its own need not have the arguments that only an exit reads.
-        let is_used = match placement {
-            Placement::Stub => [true; MAX_NODES],
-            Placement::Slot => program.is_used_in_slot(),
+        let needed = match placement {
+            Placement::Stub => program.all_nodes(),
+            Placement::Slot => program.needed_in_slot(),
         };
         let mut terms = TermsOfNodes([0; MAX_NODES]);
         for (index, &node) in program.nodes.iter().enumerate() {
-            if is_used[index] {
+            if needed & 1 << index != 0 {
                 terms.0[index] = self.node(node, &terms, inputs);
             }
         }
