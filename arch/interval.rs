@@ -85,7 +85,8 @@ impl Interval {
     }
 
     pub fn negated(self) -> Interval {
-        let (low, high) = (self.high.wrapping_neg(), self.low.wrapping_neg());
+        let low = self.high.wrapping_neg();
+        let high = self.low.wrapping_neg();
         // The lowest word is its own negation.
         if self.low == i64::MIN && low != high { Interval::ALL } else { Interval { low, high } }
     }

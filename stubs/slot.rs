@@ -105,19 +105,16 @@ pub fn tables(body: &[SlotStep]) -> Vec<Probe> {
     body.iter().filter_map(table).collect()
 }
 
-/// The keys and actions of `body`, if it has several steps, and each is a guard of one word that no
-/// immediate has. One test for immediates can then serve all the steps.
-pub fn cases_of_objects(layout: &Layout, body: &[SlotStep]) -> Option<Vec<(u64, Action)>> {
-    if body.len() < 2 || layout.second_key.is_some() {
-        return None;
-    }
-    let of_object = |step: &SlotStep| match *step {
-        SlotStep::Case { case: InlineCase { key: Some(key), action }, .. } => {
-            (!layout.key.is_immediates(key.first)).then_some((key.first, action))
+/// Whether `body` has several steps, and each is a guard of one word that no immediate has. One test
+/// for immediates can then serve all the steps.
+pub fn has_only_guards_of_objects(layout: &Layout, body: &[SlotStep]) -> bool {
+    let is_guard_of_object = |step: &SlotStep| match *step {
+        SlotStep::Case { case: InlineCase { key: Some(key), .. }, .. } => {
+            !layout.key.is_immediates(key.first)
         }
-        _ => None,
+        _ => false,
     };
-    body.iter().map(of_object).collect()
+    body.len() > 1 && layout.second_key.is_none() && body.iter().all(is_guard_of_object)
 }
 
 /// The action that `body` takes, or `None` if it goes to the fallback. `argument` returns the

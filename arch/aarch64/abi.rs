@@ -46,6 +46,11 @@ pub(super) fn spare(registers: &Registers) -> impl Iterator<Item = u8> {
     registers.scratch.iter().copied().filter(|&register| register != JUMP && register != ORIGIN)
 }
 
+/// The scratch registers that may hold a handler's values, which is all but [`JUMP`].
+pub(super) fn for_handlers(registers: &Registers) -> impl Iterator<Item = u8> {
+    spare(registers).chain([ORIGIN])
+}
+
 /// The first `N` of the [`spare`] registers.
 pub(super) fn first_spare<const N: usize>(registers: &Registers) -> [u8; N] {
     let mut spare = spare(registers);

@@ -79,7 +79,6 @@ impl Pass<'_> {
                 None => Instruction::Jump(RegOrImm::Register(self.fetch(id)?)),
             },
         };
-        self.held = 0;
         self.instructions.push(ending);
         Ok(())
     }

@@ -31,7 +31,6 @@ impl TermsOfNodes {
 pub struct Folder<'a> {
     pub layout: &'a Layout,
     pub resources: &'a Resources,
-    pub baked: Baked,
     /// Whether an address may have an index, which saves an addition but holds two terms in place
     /// of their sum.
     pub uses_indexes: bool,
@@ -41,11 +40,17 @@ pub struct Folder<'a> {
 
 impl Folder<'_> {
     /// Replaces the contents of `self.folded` with the specialised `program`.
-    pub fn fold(&mut self, program: &CheckedProgram, inputs: Inputs, placement: Placement) {
+    pub fn fold(
+        &mut self,
+        program: &CheckedProgram,
+        inputs: Inputs,
+        placement: Placement,
+        baked: Baked,
+    ) {
         self.folded.terms.clear();
         self.folded.loads.clear();
         self.folded.exits.clear();
-        self.folded.baked = self.baked;
+        self.folded.baked = baked;
 
         // A slot with registers of its own need not have the arguments that only an exit reads.
         let needed = match placement {
@@ -99,7 +104,7 @@ impl Folder<'_> {
     fn constant(&mut self, value: u64) -> TermId {
         match self.layout.registers.holding(value) {
             Some(register)
-                if self.baked == Baked::Folded && !Interval::SIGNED_32.contains(value) =>
+                if self.folded.baked == Baked::Folded && !Interval::SIGNED_32.contains(value) =>
             {
                 self.register(register)
             }
@@ -178,7 +183,7 @@ impl Folder<'_> {
     /// The term for an operand, from wherever `inputs` has it.
     fn operand(&mut self, operand: Operand, inputs: Inputs) -> TermId {
         let value = match inputs.operands[operand as usize] {
-            OperandPlace::Known(value) if self.baked == Baked::Folded => {
+            OperandPlace::Known(value) if self.folded.baked == Baked::Folded => {
                 FoldedTerm::Constant(value)
             }
             OperandPlace::Known(value) => FoldedTerm::Opaque(value),
@@ -304,7 +309,7 @@ impl Folder<'_> {
             return None;
         };
         let bits = self.folded.terms[bits].constant()?;
-        (bits <= 3 && self.baked == Baked::Folded).then_some((index, bits as u8))
+        (bits <= 3 && self.folded.baked == Baked::Folded).then_some((index, bits as u8))
     }
 
     /// As [`address`](Self::address), but it needs only one register.

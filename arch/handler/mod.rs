@@ -216,8 +216,8 @@ impl Compiler {
         // An address that an exit has tested is held until the finish, and so is better as one
         // term.
         let uses_indexes = baked == Baked::Folded || program.exits.is_empty();
-        Folder { layout, resources, baked, uses_indexes, folded, guesses }
-            .fold(program, inputs, placement);
+        Folder { layout, resources, uses_indexes, folded, guesses }
+            .fold(program, inputs, placement, baked);
         allocate(folded, resources, guesses, instructions)?;
 
         let is_counted = |instruction: &&Instruction| {

@@ -24,7 +24,8 @@ const STORE_WITH_BARRIER: usize = 3;
 
 /// As [`roomy`], with handlers that have exits. An index is an odd word.
 fn guarded(abi: &Abi) -> Layout {
-    let (object, argument) = (Value::field_base(), Value::arg(1));
+    let object = Value::field_base();
+    let argument = Value::arg(1);
     let index = argument.shift_right(1);
     let checked = Program::new()
         .exit_if(argument.mask(1).equals(0), Operand::First)

@@ -66,9 +66,3 @@ impl<T: Into<Value>> From<T> for Exit {
         Exit::to(code)
     }
 }
-
-impl From<&Exit> for Exit {
-    fn from(exit: &Exit) -> Exit {
-        exit.clone()
-    }
-}

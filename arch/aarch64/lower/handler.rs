@@ -4,7 +4,7 @@
 
 use super::Emitter;
 use super::ordering::Dependency;
-use crate::arch::aarch64::abi::{JUMP, ORIGIN, handed_over, spare};
+use crate::arch::aarch64::abi::{JUMP, ORIGIN, for_handlers, handed_over};
 use crate::arch::aarch64::encode::instruction::{self, ZERO};
 use crate::arch::aarch64::encode::{JumpCondition, JumpTarget, Label, Op, Reg, Transfer};
 use crate::arch::handler::{
@@ -18,7 +18,7 @@ use crate::stubs::program::{CheckedProgram, Extension, Size};
 
 /// A handler compiler for the family's convention.
 pub(super) fn compiler(layout: &Layout) -> Compiler {
-    let scratch = spare(&layout.registers).chain([ORIGIN]).collect();
+    let scratch = for_handlers(&layout.registers).collect();
     // Arithmetic and tests can build their constant in `JUMP`. A store may need that for its
     // address, and so has only the zero register.
     let is_immediate = |purpose, value| !matches!(purpose, ConstantUse::Store(_)) || value == 0;

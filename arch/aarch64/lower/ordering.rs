@@ -25,7 +25,7 @@
 
 use super::unordered_loads::{Carriers, OrderingNeed, ordering_needs};
 use super::{Emitter, WORK};
-use crate::arch::aarch64::abi::{JUMP, ORIGIN, spare};
+use crate::arch::aarch64::abi::{JUMP, for_handlers};
 use crate::arch::aarch64::encode::{Label, Op, Reg, Transfer, instruction};
 use crate::arch::handler::{Address, Instruction};
 use crate::stubs::action::Action;
@@ -107,7 +107,7 @@ impl Emitter<'_> {
             Dependency::Two(..) => Carriers::NONE,
         };
         let needs = ordering_needs(instructions, carriers);
-        let mut scratch = spare(&self.layout.registers).chain([ORIGIN]);
+        let mut scratch = for_handlers(&self.layout.registers);
         let anchor = scratch.find(|&register| !instructions.iter().any(|it| it.names(register)));
 
         if needs.contains(&OrderingNeed::Anchor) {

@@ -129,7 +129,7 @@ pub fn expect(
         ways.extend(scenario.shares_a_register.then_some("shared register"));
         let is_first = slot::dispatch(layout, &body[..1], argument, &oracle).is_some();
         ways.extend((!is_first).then_some("later step"));
-        ways.extend(slot::cases_of_objects(layout, body).and(Some("cases of objects")));
+        ways.extend(slot::has_only_guards_of_objects(layout, body).then_some("cases of objects"));
         let is_for_immediates =
             matches!(body[0], SlotStep::Case { admits: Admits::OnlyImmediates, .. });
         ways.extend((is_for_immediates && !keyed.has_class).then_some("only immediates"));

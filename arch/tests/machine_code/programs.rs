@@ -150,7 +150,8 @@ impl ProgramBuilder<'_> {
             // Few bits are often equal.
             1 => {
                 let few_bits = self.masked(1, 3);
-                let (left, constant) = (self.add(few_bits), self.rng.u64(..4));
+                let left = self.add(few_bits);
+                let constant = self.rng.u64(..4);
                 self.compared_with(relation, left, constant)
             }
             2 | 3 => {
@@ -158,7 +159,8 @@ impl ProgramBuilder<'_> {
                 let mask = pick(self.rng, &masks);
                 let bits = self.masked(1, mask);
                 let relation = pick(self.rng, &[Equal, NotEqual, relation]);
-                let (left, constant) = (self.add(bits), pick(self.rng, &[0, 0, mask]));
+                let left = self.add(bits);
+                let constant = pick(self.rng, &[0, 0, mask]);
                 self.compared_with(relation, left, constant)
             }
             // A load is compared with what it gives, or with a near miss.

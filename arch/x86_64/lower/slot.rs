@@ -24,7 +24,7 @@ use super::{Emitter, Lowering};
 use crate::arch::outcome::Outcome;
 use crate::arch::slot_len::{self, Measurement, Sample};
 use crate::arch::x86_64::encode::MachineOperand::Register;
-use crate::arch::x86_64::encode::{JumpTarget, Label, Reg};
+use crate::arch::x86_64::encode::{JumpTarget, Reg};
 use crate::arch::x86_64::nops::nops;
 use crate::arch::x86_64::site::{
     BRANCH_BYTES, LONGEST_NO_OP_BODY, OPEN_WATCHPOINT, TRAP_BYTE, closed_gate,
@@ -116,19 +116,22 @@ fn filler(len: usize) -> Vec<u8> {
 impl<'a> Emitter<'a> {
     /// Emits the body of an inline slot, which runs on into the VM's code.
     pub(super) fn slot_body(&mut self, body: &[SlotStep], fallback: Fallback) {
-        if body.is_empty() {
-            return;
-        }
+        let Some((&last, earlier)) = body.split_last() else { return };
         let served = self.asm.label();
         let end = self.asm.label();
         let to_fallback = fallback.address().map_or(JumpTarget::Label(end), JumpTarget::Address);
         self.fallback = Some(to_fallback);
-        if let Some(cases) = slot::cases_of_objects(self.layout, body) {
+        let is_object = slot::has_only_guards_of_objects(self.layout, body);
+        if is_object {
             self.turn_away_immediates(|_| to_fallback);
-            self.in_turn(&cases, served, to_fallback, Self::case_of_object);
-        } else {
-            self.in_turn(body, served, to_fallback, Self::slot_step);
         }
+        for &step in earlier {
+            let next = self.asm.label();
+            self.slot_step(step, is_object, JumpTarget::Label(next));
+            self.asm.jump(JumpTarget::Label(served));
+            self.asm.bind(next);
+        }
+        self.slot_step(last, is_object, to_fallback);
         self.asm.bind(served);
         if fallback == Fallback::Next {
             self.asm.swallow_call();
@@ -136,27 +139,8 @@ impl<'a> Emitter<'a> {
         self.asm.bind(end);
     }
 
-    /// Has `emit` emit each of `steps`. One that serves a call goes on to `served`, which must come
-    /// next. One that does not goes to the next step, and the last one to `fallback`.
-    fn in_turn<Step: Copy>(
-        &mut self,
-        steps: &[Step],
-        served: Label,
-        fallback: JumpTarget,
-        emit: fn(&mut Self, Step, JumpTarget),
-    ) {
-        let (&last, earlier) = steps.split_last().expect("a step");
-        for &step in earlier {
-            let next = self.asm.label();
-            emit(self, step, JumpTarget::Label(next));
-            self.asm.jump(JumpTarget::Label(served));
-            self.asm.bind(next);
-        }
-        emit(self, last, fallback);
-    }
-
     /// Emits a guard and its action, for a receiver that is known to be an object.
-    fn case_of_object(&mut self, (key, action): (u64, Action), miss: JumpTarget) {
+    fn case_of_object(&mut self, key: u64, action: Action, miss: JumpTarget) {
         let was_untagged = self.is_untagged;
         self.object_falling_through(key, miss, None);
         // The guard says if it has left the field base in `work`. If that is one step from the
@@ -167,9 +151,13 @@ impl<'a> Emitter<'a> {
         self.is_untagged = stays_untagged;
     }
 
-    /// Emits one step, which sends the calls that it does not serve to `miss`.
-    fn slot_step(&mut self, step: SlotStep, miss: JumpTarget) {
+    /// Emits one step, which sends the calls that it does not serve to `miss`. With `is_object`,
+    /// immediates have been turned away already.
+    fn slot_step(&mut self, step: SlotStep, is_object: bool, miss: JumpTarget) {
         match step {
+            SlotStep::Case { case: InlineCase { key: Some(key), action }, .. } if is_object => {
+                self.case_of_object(key.first, action, miss);
+            }
             SlotStep::Case { case, admits } => {
                 self.admits = admits;
                 if let Some(key) = case.key {

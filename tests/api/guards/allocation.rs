@@ -41,7 +41,8 @@ fn objects_are_allocated_up_to_the_limit() {
                 top: Cell::new(pointer_to(&memory[0])),
                 limit: pointer_to(&memory[2 * words]),
             };
-            let (class, in_nursery) = (pointer_to(&shape), pointer_to(&nursery));
+            let class = pointer_to(&shape);
+            let in_nursery = pointer_to(&nursery);
             for start in [0, words] {
                 assert_eq!(caller.call_staying(class, in_nursery), pointer_to(&memory[start]));
                 assert_eq!(memory[start].take(), shape + 100);

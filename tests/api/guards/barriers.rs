@@ -30,7 +30,8 @@ fn answer(handlers: &[Handler], shape: u64) -> Action {
 
 #[test]
 fn only_a_young_value_in_an_old_object_leaves_the_common_path() {
-    let (object, value) = (Value::field_base(), Value::arg(1));
+    let object = Value::field_base();
+    let value = Value::arg(1);
     let field = object.plus(Operand::Offset);
     let age = |object: &Value| object.load8(8).mask(u64::from(OLD));
     let needs_barrier =
@@ -74,7 +75,8 @@ fn an_element_store_with_nan_boxes_has_room_for_a_barrier() {
         elements: u64,
     }
 
-    let (array, value) = (Value::field_base(), Value::arg(2));
+    let array = Value::field_base();
+    let value = Value::arg(2);
     let index = Value::arg(1).minus(INDEX_TAG);
     let element = array.load64(24).plus(index.shift_left(3));
     let age = |object: &Value| object.load8(8).mask(u64::from(OLD));

@@ -38,7 +38,8 @@ fn answer(handlers: &[Handler], shape: u64) -> Action {
 
 /// A program that checks the index, and the address of the element.
 fn checked(Kind(bytes, _): Kind) -> (Program, Value) {
-    let (array, tagged) = (Value::field_base(), Value::arg(1));
+    let array = Value::field_base();
+    let tagged = Value::arg(1);
     let index = tagged.shift_right_signed(1);
     let address = array.load64(16).plus(index.shift_left(bytes.ilog2()));
     let mut program = Program::new()

@@ -97,7 +97,8 @@ fn arithmetic_wraps() {
 
 #[test]
 fn an_exit_makes_the_stores_before_it_and_no_others() {
-    let (object, argument) = (Value::field_base(), Value::arg(1));
+    let object = Value::field_base();
+    let argument = Value::arg(1);
     let count = object.load64(8);
     let programs = [Program::new()
         .store64(&object, 8, count.plus(1))

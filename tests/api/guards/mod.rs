@@ -151,7 +151,8 @@ fn family_of(programs: &[Program], answer: fn(&[Handler], u64) -> Action) -> Fam
 
 /// Runs `check` for each shape, several times, at a site in each state and by each way in.
 fn in_every_state(family: impl Fn() -> Family, check: impl Fn(&Caller<'_>, u64)) {
-    let (plain, hashed) = (SiteOptions::new(), SiteOptions::new().limit(1));
+    let plain = SiteOptions::new();
+    let hashed = SiteOptions::new().limit(1);
     let states = [(plain, 1), (plain, 2), (plain, 8), (hashed, SHAPES), (plain.bound(), 1)];
     for (options, shapes) in states {
         for is_counting in [false, true] {
