@@ -30,6 +30,7 @@ use crate::invalidate::Batch;
 use crate::miss::Miss;
 use crate::observe::Stats;
 use crate::os::cpu;
+use crate::util::thread_bound::ThreadBound;
 
 /// Owns code memory and the families that use it. Clones are handles to the same engine, which
 /// lives until they and every other handle are dropped.
@@ -68,6 +69,12 @@ impl Engine {
         self.core.machine_code()?.check_usable()
     }
 
+    /// Whether it was built as [`single_threaded`](EngineBuilder::single_threaded), and so patches a
+    /// call in place however that is aligned.
+    pub fn is_single_threaded(&self) -> bool {
+        self.core.shared.tidying.is_single_threaded
+    }
+
     /// Starts a family of sites that find their key by `key` and ask `resolver` when they miss.
     ///
     /// The resolver returns an [`Action`](crate::Action) or an [`Answer`], which must depend only
@@ -84,7 +91,32 @@ impl Engine {
         key: Key,
         resolver: impl Fn(&mut Miss<'_>) -> A + Send + Sync + 'static,
     ) -> FamilyBuilder {
-        FamilyBuilder::new(self.clone(), key, Box::new(move |miss| resolver(miss).into()))
+        FamilyBuilder::new(self.clone(), key, Some(Box::new(move |miss| resolver(miss).into())))
+    }
+
+    /// As [`family`](Self::family), for a resolver that only this thread may run, such as one that
+    /// holds an `Rc`.
+    ///
+    /// A miss that asks it on another thread panics. If the family ends on another thread, the
+    /// resolver is leaked.
+    pub fn local_family<A: Into<Answer>>(
+        &self,
+        key: Key,
+        resolver: impl Fn(&mut Miss<'_>) -> A + 'static,
+    ) -> FamilyBuilder {
+        let resolver = ThreadBound::new(resolver);
+        self.family(key, move |miss| {
+            resolver.get().expect("picache: a local family missed on another thread")(miss)
+        })
+    }
+
+    /// Starts a family for an interpreter that brings a resolver to each lookup, as with
+    /// [`Site::lookup_with`](crate::Site::lookup_with).
+    ///
+    /// Any other lookup panics if it misses. Entries and attached calls are refused, with
+    /// [`Error::NoResolver`].
+    pub fn family_without_resolver(&self, key: Key) -> FamilyBuilder {
+        FamilyBuilder::new(self.clone(), key, None)
     }
 
     /// Starts a batch of invalidations that share one barrier.

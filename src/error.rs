@@ -38,6 +38,17 @@ pub enum Error {
         /// What is wrong, for a person to read.
         why: &'static str,
     },
+    /// The code that a [`CodeBuilder`](crate::CodeBuilder) was given is not what it has recorded.
+    #[non_exhaustive]
+    InvalidCode {
+        /// What is wrong, for a person to read.
+        why: &'static str,
+        /// The offset of the call, slot or watchpoint that is wrong.
+        offset: usize,
+    },
+    /// Machine code cannot call through a family that has
+    /// [no resolver](crate::Engine::family_without_resolver).
+    NoResolver,
     /// An invalidation may have removed the case since it was read. Read it again.
     StaleCase,
     /// A number is past one of the library's limits.
@@ -125,9 +136,17 @@ impl fmt::Display for Error {
             Error::InvalidTables { why } => write!(f, "invalid tables: {why}"),
             Error::InvalidHandler { why } => write!(f, "invalid handler: {why}"),
             Error::InvalidGate { why } => write!(f, "invalid gate: {why}"),
+            Error::InvalidCode { why, offset } => {
+                write!(f, "invalid code at offset {offset}: {why}")
+            }
+            Error::NoResolver => {
+                f.write_str("the family has no resolver, so machine code cannot call its sites")
+            }
             Error::StaleCase => f.write_str("the case may have been invalidated since it was read"),
             Error::OutOfRange { what, value, allowed } => {
-                                write!(f, "{what} is {value}, but must be from {} to {}", allowed.start(), allowed.end())
+                let least = allowed.start();
+                let most = allowed.end();
+                write!(f, "{what} is {value}, but must be from {least} to {most}")
             }
             Error::NotACall { address } => write!(f, "no direct call or jump at {address:#x}"),
             Error::AlreadyAttached { address } => {

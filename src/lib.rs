@@ -18,7 +18,7 @@
 //!
 //! | way | for | |
 //! |---|---|---|
-//! | [`attach`](Site::attach) | a JIT | a call in the VM's own code is patched; with an [`InlineSlot`] in front, the fastest |
+//! | a [`CodeBuilder`], or [`attach`](Site::attach) | a JIT | a call in the VM's own code is patched; with an [`InlineSlot`] in front, the fastest |
 //! | [`entry`](Site::entry) | Rust, C, code that cannot be patched | a plain function pointer |
 //! | [`lookup`](Site::lookup), [`peek`](Site::peek) | interpreters, hosts with no executable memory | the action as data |
 //!
@@ -184,7 +184,8 @@ pub use error::Error;
 pub use family::{Ending, Family, FamilyBuilder, NotRetired};
 pub use id::SiteId;
 pub use invalidate::{Batch, Report, Scope};
-pub use jit::{Attachment, Attachments, Code, InlineSlot, Sequence, SitePlace};
+pub use jit::{Attachment, BuiltCode, Code, CodeBuilder, InlineSlot, Label, Sequence};
+pub use jit::{Attachments, SitePlace};
 pub use link::SlotFault;
 pub use memory::{CodeWriter, Patch};
 pub use miss::Miss;
@@ -192,7 +193,7 @@ pub use observe::{Affected, Case, Cause, Event, Profile, Reason, SiteState, Stat
 pub use relocate::Fate;
 pub use site::Site;
 pub use stubs::action::{Action, ActionKind, Handler, Operand, Operands, Role};
-pub use watch::{Watch, Watchpoint};
+pub use watch::{JumpTarget, Watch, Watchpoint};
 pub use words::WordRole;
 
 /// The manual's code is compiled and run as tests.

@@ -155,8 +155,13 @@ fn finish(family: &FamilyCore, event: Option<Event>) {
 }
 
 /// Asks the resolver that the family was built with.
+///
+/// # Panics
+/// If it has none.
 pub fn ask_family(miss: &mut Miss<'_>) -> Answer {
-    let resolver = miss.family.resolver();
+    let Some(resolver) = miss.family.resolver() else {
+        panic!("picache: a family with no resolver has missed; give it one with `lookup_with`");
+    };
     resolver(miss)
 }
 

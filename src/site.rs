@@ -130,6 +130,7 @@ impl Site {
         let mut shard = self.lock_shard();
         code.check_usable()?;
         family.code().check_arguments()?;
+        family.check_resolver()?;
         let entry = match shard.code.patch_points.entry_of(site) {
             Some(entry) => entry,
             None => {

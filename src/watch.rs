@@ -138,7 +138,7 @@ impl Watch {
 
     /// Makes a watchpoint of the gate at `offset` in `code`: one from
     /// [`Sequence::gate`](crate::Sequence::gate). It falls through until the watch fires, and then
-    /// jumps to `target`, which is in branch range. Either way it changes no register and no flag.
+    /// jumps to `target`. Either way it changes no register and no flag.
     ///
     /// Attach before the code can run, then [publish](Code::publish) it. Once the invalidation has
     /// returned, no thread passes the gate; one that is already past it goes on.
@@ -146,9 +146,13 @@ impl Watch {
         &self,
         code: &Code,
         offset: usize,
-        target: impl Into<CodePtr>,
+        target: impl Into<JumpTarget>,
     ) -> Result<Watchpoint, Error> {
-        self.attach_at(&code.place(&self.0.engine, offset, BRANCH_BYTES)?, target.into())
+        let target = match target.into() {
+            JumpTarget::Offset(offset) => code.at(offset)?,
+            JumpTarget::Address(address) => address,
+        };
+        self.attach_at(&code.place(&self.0.engine, offset, BRANCH_BYTES)?, target)
     }
 
     /// As [`attach`](Self::attach), for a gate in the VM's own memory, which `writer` writes.
@@ -215,6 +219,28 @@ fn assumptions_of(
 impl fmt::Debug for Watch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.state.fmt(f)
+    }
+}
+
+/// Where a [watchpoint](Watch::attach) jumps to. A `usize` converts to an offset, and a pointer to an
+/// address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum JumpTarget {
+    /// An offset in the watchpoint's own [`Code`].
+    Offset(usize),
+    /// Code elsewhere within branch range, such as a routine that many functions share.
+    Address(CodePtr),
+}
+
+impl From<usize> for JumpTarget {
+    fn from(offset: usize) -> JumpTarget {
+        JumpTarget::Offset(offset)
+    }
+}
+
+impl<T: Into<CodePtr>> From<T> for JumpTarget {
+    fn from(address: T) -> JumpTarget {
+        JumpTarget::Address(address.into())
     }
 }
 

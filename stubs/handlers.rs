@@ -11,6 +11,7 @@ use super::program::{BUILT_IN, CheckedProgram};
 
 /// The most handlers that a VM can add to one family.
 pub const MAX_HANDLERS: usize = 1024;
+const _: () = assert!(Handler::FIRST_OF_VM + MAX_HANDLERS <= Handler::FIRST_TAGGED);
 /// How many added handlers share one allocation of pointers.
 const CHUNK: usize = 32;
 
@@ -73,6 +74,7 @@ impl Handlers {
     /// The program and the code of a handler, or `None` if it is not one of this family's.
     #[inline]
     pub fn find(&self, id: Handler) -> Option<(&CheckedProgram, &HandlerCode)> {
+        let id = if id.tag().is_some() { Handler::CONSTANT } else { id };
         if id.is_built_in() {
             // Index zero is that of `Handler::NONE`.
             let position = id.index().checked_sub(1)?;
@@ -82,7 +84,7 @@ impl Handlers {
         (added.id == id).then_some((&added.program, &added.code))
     }
 
-    /// Whether `id` is built in, or was added to this family.
+    /// Whether `id` is built in or a tag's, or was added to this family.
     #[inline]
     pub fn has(&self, id: Handler) -> bool {
         id.is_built_in() || self.find(id).is_some()

@@ -1,29 +1,12 @@
 //! Which registers carry a call, and which a stub may destroy.
 
+use super::register::Register;
 use crate::arch::Abi;
 use crate::error::Error;
 use crate::os::{Host, Os};
 use crate::stubs::plan::Registers;
 
 const ABI: &Abi = Host::ABI;
-
-/// An integer register of the host.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Register(pub(crate) u8);
-
-impl Register {
-    /// The register that instructions encode as `number`: on x86-64, 0 to 15 for `rax`, `rcx`,
-    /// `rdx`, `rbx`, `rsp`, `rbp`, `rsi`, `rdi` and `r8` to `r15`; on aarch64, `n` for `xn`. On any
-    /// other ISA it is only a number, up to 31.
-    pub const fn new(number: u8) -> Register {
-        Register(number)
-    }
-
-    /// Whether a convention can give it a role. Exactly these are saved on a miss.
-    pub(crate) fn is_usable(self) -> bool {
-        usize::from(self.0) < ABI.names.len() && !ABI.reserved.contains(&self.0)
-    }
-}
 
 /// A family's calling convention.
 ///

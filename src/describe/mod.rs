@@ -4,15 +4,17 @@ mod convention;
 mod exit;
 mod key;
 mod program;
+mod register;
 mod site_options;
 mod slot_options;
 mod tables;
 mod value;
 
-pub use convention::{Convention, Register};
+pub use convention::Convention;
 pub use exit::{Exit, Predicate};
 pub use key::Key;
 pub use program::Program;
+pub use register::Register;
 pub use site_options::SiteOptions;
 pub use slot_options::SlotOptions;
 pub use tables::Tables;

@@ -1,7 +1,8 @@
 //! What a handler does, and the checks on it.
 
-use super::convention::{Register, has_duplicates};
+use super::convention::has_duplicates;
 use super::exit::{Exit, Predicate};
+use super::register::Register;
 use super::value::{Nodes, Value};
 use crate::arch::handler::{Placement, Unfit};
 use crate::arch::host::lower::handler;

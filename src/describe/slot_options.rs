@@ -1,14 +1,16 @@
 //! What one inline slot may do, and which registers it uses.
 
-use super::convention::{Register, has_duplicates, numbers};
+use super::convention::{has_duplicates, numbers};
+use super::register::Register;
 use crate::address::CodePtr;
 use crate::error::Error;
 use crate::os::{Host, Os};
+use crate::stubs::action::Action;
 use crate::stubs::plan::{Layout, Registers};
 use crate::stubs::slot::SlotForm;
 
-/// Options for an [`InlineSlot`](crate::InlineSlot). Give the same ones when you ask for its length
-/// and when you attach it.
+/// Options for an [`InlineSlot`](crate::InlineSlot). If you attach it yourself, give the same ones
+/// when you ask for its length.
 ///
 /// By default a slot makes no call, and uses the registers of its family's
 /// [`Convention`](crate::Convention). It can make calls, or have registers of its own, but not
@@ -19,14 +21,16 @@ use crate::stubs::slot::SlotForm;
 /// the call destroys, makes the call, moves the result back, and jumps to the slot's end. The slot
 /// may still use the stack that a call would: below the stack pointer, or on Windows the 32 bytes
 /// of home space above it.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct SlotOptions {
-    may_call: bool,
+    pub(crate) may_call: bool,
     arguments: Option<Vec<u8>>,
     result: Option<u8>,
     scratch: Option<Vec<u8>>,
-    near: Option<CodePtr>,
+    pub(crate) near: Option<CodePtr>,
+    pub(crate) expected: Option<Action>,
+    pub(crate) spare_bytes: u8,
 }
 
 impl SlotOptions {
@@ -68,14 +72,29 @@ impl SlotOptions {
         SlotOptions { near: Some(address.into()), ..self }
     }
 
-    pub(crate) fn address(&self) -> Option<CodePtr> {
-        self.near
+    /// What a site that has not run yet is likely to do, for a
+    /// [`CodeBuilder`](crate::CodeBuilder) to size its slot by: actions with this one's handler, and
+    /// operands of about its size. By default there is room for the longest of a field, a call and
+    /// the family's handlers.
+    pub fn expects(self, action: Action) -> SlotOptions {
+        SlotOptions { expected: Some(action), ..self }
+    }
+
+    /// Has a [`CodeBuilder`](crate::CodeBuilder) make the slot this much longer than it needs to be
+    /// now: for keys that a collection will renumber, say.
+    pub fn spare_bytes(self, bytes: u8) -> SlotOptions {
+        SlotOptions { spare_bytes: bytes, ..self }
+    }
+
+    /// Whether the slot names any register of its own.
+    pub(crate) fn has_own_registers(&self) -> bool {
+        self.arguments.is_some() || self.result.is_some() || self.scratch.is_some()
     }
 
     /// Checks the options for a family with this layout.
     pub(crate) fn form(&self, layout: &Layout) -> Result<SlotForm, Error> {
         let SlotOptions { may_call, arguments, result, scratch, .. } = self;
-        if arguments.is_none() && result.is_none() && scratch.is_none() {
+        if !self.has_own_registers() {
             return Ok(SlotForm {
                 may_call: *may_call,
                 registers: None,

@@ -1,7 +1,7 @@
 //! The values that a handler computes.
 
-use super::convention::Register;
 use super::exit::Predicate;
+use super::register::Register;
 use crate::address::CodePtr;
 use crate::stubs::action::Operand;
 use crate::stubs::operator::{Operator, Relation};

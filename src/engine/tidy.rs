@@ -24,7 +24,7 @@ pub enum After {
 
 /// When an engine is next to tidy.
 pub struct Tidying {
-    is_single_threaded: bool,
+    pub(super) is_single_threaded: bool,
     /// The bytes of garbage at which it is due.
     due_at: AtomicUsize,
     /// The last tidying reviewed no sites, so the next miss is to tidy again.

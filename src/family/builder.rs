@@ -19,7 +19,7 @@ pub struct FamilyBuilder {
     key: Key,
     second_key: Option<Key>,
     second_word: SecondWord,
-    resolver: Resolver,
+    resolver: Option<Resolver>,
     field_base: Option<Key>,
     convention: Convention,
     tables: Tables,
@@ -29,7 +29,7 @@ pub struct FamilyBuilder {
 }
 
 impl FamilyBuilder {
-    pub(crate) fn new(engine: Engine, key: Key, resolver: Resolver) -> FamilyBuilder {
+    pub(crate) fn new(engine: Engine, key: Key, resolver: Option<Resolver>) -> FamilyBuilder {
         FamilyBuilder {
             engine,
             key,

@@ -16,7 +16,9 @@ use super::shard::Shard;
 use crate::arch::MissCallback;
 use crate::cache::{FamilyRules, SHARDS, SiteCache, SiteCell, SiteSpec};
 use crate::engine::{After, EngineCore, FamilyRef, ListedLock, Part, PartRef, Shared};
+use crate::error::Error;
 use crate::id::{FamilyId, ShardId};
+use crate::jit::ColdSlotLens;
 use crate::link::{FamilyCode, FamilyCodeLocks, Linker, Relink, ShardCode};
 use crate::observe::{CAUSES, Stats};
 use crate::selection::{History, Selection, Subject};
@@ -32,7 +34,7 @@ use crate::watch::Conditions;
 /// A family as the VM has asked for it, once its description has been checked.
 pub struct FamilySpec {
     pub layout: Layout,
-    pub resolver: Resolver,
+    pub resolver: Option<Resolver>,
     pub rules: FamilyRules,
     /// The most answers that its hashed tables hold.
     pub hashed_limit: usize,
@@ -71,7 +73,8 @@ pub struct FamilyState {
     pub history: History,
     pub conditions: Conditions,
     /// The handlers that the VM has added, so that the same program gets the same handler again.
-    pub(super) handlers: FxHashMap<CheckedProgram, Handler>,
+    pub handlers: FxHashMap<CheckedProgram, Handler>,
+    pub cold_slot_lens: ColdSlotLens,
     /// The number of invalidations with each [`Cause`](crate::Cause).
     pub by_cause: [u64; CAUSES],
     pub retargets: u64,
@@ -103,6 +106,7 @@ impl FamilyCore {
             history: History::default(),
             conditions: Conditions::new(rules.second_word),
             handlers: FxHashMap::default(),
+            cold_slot_lens: ColdSlotLens::default(),
             by_cause: [0; CAUSES],
             retargets: 0,
             misses: 0,
@@ -165,12 +169,18 @@ impl FamilyCore {
     /// The handler that the VM added with this number, if it added one to this family.
     pub fn find_handler(&self, number: u32) -> Option<Handler> {
         let handler = Handler(number);
-        (!handler.is_built_in() && self.layout().handlers.has(handler)).then_some(handler)
+        let is_in_every_family = handler.is_built_in() || handler.tag().is_some();
+        (!is_in_every_family && self.layout().handlers.has(handler)).then_some(handler)
     }
 
     #[inline]
-    pub fn resolver(&self) -> &Resolver {
+    pub fn resolver(&self) -> Option<&Resolver> {
         self.resolver.get()
+    }
+
+    /// Fails unless the family has a resolver, as one must whose sites machine code calls.
+    pub fn check_resolver(&self) -> Result<(), Error> {
+        self.resolver().map(drop).ok_or(Error::NoResolver)
     }
 
     #[inline]

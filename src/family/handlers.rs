@@ -53,6 +53,7 @@ impl Family {
         let handler =
             family.layout().handlers.add(next_owner_tag(family), count, program.clone(), code);
         state.handlers.insert(program, handler);
+        state.cold_slot_lens = Default::default();
         Ok(handler)
     }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use super::code::Code;
 use crate::arch::host::site::BRANCH_BYTES;
 use crate::error::Error;
-use crate::family::{Family, Shard};
+use crate::family::Family;
 use crate::link::{AttachPlace, PatchPointRef, Relink};
 use crate::memory::CodeWriter;
 use crate::site::Site;
@@ -67,16 +67,9 @@ impl Site {
     }
 
     fn attach_at(&self, place: &AttachPlace) -> Result<Attachment, Error> {
-        self.attach_in(&mut self.lock_shard(), place)
-    }
-
-    /// `shard` is the site's.
-    pub(super) fn attach_in(
-        &self,
-        shard: &mut Shard,
-        place: &AttachPlace,
-    ) -> Result<Attachment, Error> {
         let family = self.family().core();
+        family.check_resolver()?;
+        let mut shard = self.lock_shard();
         let site = self.cell().index();
         let point = family.linker().machine_code()?.attach_call(&mut shard.code, site, place)?;
         shard.relink(family, site, Relink::Start(point.id));

@@ -5,11 +5,8 @@ use std::ops::Range;
 use super::attachment::Attachment;
 use super::code::Code;
 use super::inline_slot::InlineSlot;
-use crate::address::CodePtr;
-use crate::arch::host::site::BRANCH_BYTES;
 use crate::describe::SlotOptions;
 use crate::error::Error;
-use crate::family::Shard;
 use crate::site::Site;
 
 /// Where one site is in a block of code, for [`Code::attach_all`].
@@ -43,25 +40,6 @@ impl<'a> SitePlace<'a> {
     ) -> SitePlace<'a> {
         SitePlace { slot: Some(SlotPlace { bytes: slot, fallback, options }), ..self }
     }
-
-    /// Whether one lock guards both sites.
-    fn shares_shard_with(&self, other: &SitePlace<'_>) -> bool {
-        std::ptr::eq(self.site.family().core(), other.site.family().core())
-            && self.site.cell().shard() == other.site.cell().shard()
-    }
-
-    /// Attaches the call and any slot, and adds their handles to `all`. `shard` is the site's.
-    fn attach(&self, code: &Code, shard: &mut Shard, all: &mut Attachments) -> Result<(), Error> {
-        let engine = self.site.family().engine_core();
-        let call = code.place(engine, self.call, BRANCH_BYTES)?;
-        all.calls.push(self.site.attach_in(shard, &call)?);
-        if let Some(SlotPlace { bytes, fallback, options }) = &self.slot {
-            let place = code.place(engine, bytes.start, bytes.len())?;
-            let fallback = CodePtr(code.address(*fallback, 1)?.get());
-            all.slots.push(self.site.attach_slot_in(shard, &place, fallback, options)?);
-        }
-        Ok(())
-    }
 }
 
 /// What [`Code::attach_all`] has attached. Drop it before the code is freed.
@@ -84,11 +62,10 @@ impl Code {
     /// attached again.
     pub fn attach_all(&self, places: &[SitePlace<'_>]) -> Result<Attachments, Error> {
         let mut all = Attachments { calls: Vec::with_capacity(places.len()), slots: Vec::new() };
-        for neighbours in places.chunk_by(SitePlace::shares_shard_with) {
-            // After an error this is unlocked before `all` is dropped, which locks it again.
-            let mut shard = neighbours[0].site.lock_shard();
-            for place in neighbours {
-                place.attach(self, &mut shard, &mut all)?;
+        for SitePlace { site, call, slot } in places {
+            all.calls.push(site.attach(self, *call)?);
+            if let Some(SlotPlace { bytes, fallback, options }) = slot {
+                all.slots.push(site.attach_slot_with(self, bytes.clone(), *fallback, options)?);
             }
         }
         Ok(all)

@@ -7,8 +7,8 @@ use super::inline_slot::detach_slot;
 use crate::address::{CodePtr, ExecAddr};
 use crate::engine::{Engine, EngineCore};
 use crate::error::Error;
-use crate::link::{AttachPlace, Attached, PatchPointRef};
-use crate::memory::{Block, MAX_CODE_BYTES, Spacing};
+use crate::link::{AttachPlace, Attached, MachineCode, PatchPointRef};
+use crate::memory::{Block, GRANULE, MAX_CODE_BYTES, Spacing};
 
 /// A block of executable memory for the VM's own code, within branch range of the engine's stubs.
 ///
@@ -68,6 +68,11 @@ impl Code {
         CodePtr(self.block.start.get())
     }
 
+    /// The address of the byte at `offset`, unless that is past the block's end.
+    pub fn at(&self, offset: usize) -> Result<CodePtr, Error> {
+        Ok(CodePtr(self.address(offset, 1)?.get()))
+    }
+
     /// Whether `address`, a program counter say, is in the block.
     pub fn contains(&self, address: usize) -> bool {
         address.wrapping_sub(self.start().addr()) < self.len
@@ -90,30 +95,41 @@ impl Code {
         Ok(self.start())
     }
 
-    /// The `len` bytes at `offset`, as a place to attach something of `engine`'s.
-    pub(crate) fn place(
-        &self,
-        engine: &Arc<EngineCore>,
-        offset: usize,
-        len: usize,
-    ) -> Result<AttachPlace, Error> {
-        if !Arc::ptr_eq(&self.engine, engine) {
-            return Err(Error::WrongOwner { why: "the code belongs to another engine" });
-        }
-        Ok(AttachPlace::in_block(self.block, self.address(offset, len)?, len))
+    /// Splits the block in two, and returns the bytes from `offset` on as a block of their own, which
+    /// can be dropped separately. No byte moves, so this is safe while the code runs.
+    ///
+    /// `offset` is inside the block, and is a multiple of 16 other than zero. The new block has no
+    /// room for a guard in front of it.
+    pub fn split_off(&mut self, offset: usize) -> Result<Code, Error> {
+        let allowed = GRANULE..=self.len as u64 - 1;
+        Error::check_range("the offset at which a block is split", offset as u64, allowed)?;
+        Error::check_range("that offset's remainder by 16", offset as u64 % GRANULE, 0..=0)?;
+        let block = self.block.split_off(offset as u32);
+        let len = std::mem::replace(&mut self.len, offset) - offset;
+        Ok(Code { engine: Arc::clone(&self.engine), block, len })
     }
 
-    /// The address of `len` bytes at `offset`, if they are in the block.
-    pub(crate) fn address(&self, offset: usize, len: usize) -> Result<ExecAddr, Error> {
-        let end = offset.saturating_add(len) as u64;
-        Error::check_range("the end of a range in a block of code", end, 0..=self.len as u64)?;
-        Ok(self.block.start + offset as u64)
+    /// As dropping the block, but its memory is free at once. It is for a VM that has kept the block
+    /// through a grace period, so that frames in it could go on calling at full speed.
+    ///
+    /// # Safety
+    /// No thread is in the block or will enter it: each way in was cut before some
+    /// [epoch](Engine::epoch) whose grace period is over. The block has had no inline slot.
+    pub unsafe fn free_now(mut self) {
+        self.detach_all();
+        // SAFETY: the block is ours, and the caller vouches that no thread can run it.
+        unsafe { self.machine_code().free_block(self.block) };
+        // This leaves the destructor nothing to free.
+        self.block.len = 0;
     }
-}
 
-impl Drop for Code {
-    fn drop(&mut self) {
-        let code = self.engine.machine_code().expect("an engine that gave out a block");
+    fn machine_code(&self) -> &MachineCode {
+        self.engine.machine_code().expect("an engine that gave out a block")
+    }
+
+    /// Detaches the calls, the slots and the watchpoints in the block.
+    fn detach_all(&self) {
+        let code = self.machine_code();
         for attached in code.attached_in(self.block.range()) {
             match attached {
                 Attached::Call { point, branch_end } => {
@@ -128,7 +144,35 @@ impl Drop for Code {
                 Attached::Watchpoint { at, serial } => code.detach_watchpoint(at, serial),
             }
         }
-        code.retire_block(self.block);
+    }
+
+    /// The `len` bytes at `offset`, as a place to attach something of `engine`'s.
+    pub(crate) fn place(
+        &self,
+        engine: &Arc<EngineCore>,
+        offset: usize,
+        len: usize,
+    ) -> Result<AttachPlace, Error> {
+        if !Arc::ptr_eq(&self.engine, engine) {
+            return Err(Error::WrongOwner { why: "the code belongs to another engine" });
+        }
+        Ok(AttachPlace::in_block(self.block, self.address(offset, len)?, len))
+    }
+
+    /// The address of `len` bytes at `offset`, if they are in the block.
+    fn address(&self, offset: usize, len: usize) -> Result<ExecAddr, Error> {
+        let end = offset.saturating_add(len) as u64;
+        Error::check_range("the end of a range in a block of code", end, 0..=self.len as u64)?;
+        Ok(self.block.start + offset as u64)
+    }
+}
+
+impl Drop for Code {
+    fn drop(&mut self) {
+        if self.block.len > 0 {
+            self.detach_all();
+            self.machine_code().retire_block(self.block);
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use crate::address::CodePtr;
 use crate::describe::SlotOptions;
 use crate::engine::Engine;
 use crate::error::Error;
-use crate::family::{Family, FamilyCore, Shard};
+use crate::family::{Family, FamilyCore};
 use crate::link::{AttachPlace, SlotFault, SlotRef};
 use crate::memory::CodeWriter;
 use crate::site::Site;
@@ -96,7 +96,7 @@ impl Site {
         options: &SlotOptions,
     ) -> Result<InlineSlot, Error> {
         let place = code.place(self.family().engine_core(), slot.start, slot.len())?;
-        self.attach_slot_at(&place, CodePtr(code.address(fallback, 1)?.get()), options)
+        self.attach_slot_at(&place, code.at(fallback)?, options)
     }
 
     /// As [`attach_slot`](Self::attach_slot), for `len` bytes in the VM's own memory, which
@@ -140,21 +140,11 @@ impl Site {
         fallback: CodePtr,
         options: &SlotOptions,
     ) -> Result<InlineSlot, Error> {
-        self.attach_slot_in(&mut self.lock_shard(), place, fallback, options)
-    }
-
-    /// `shard` is the site's.
-    pub(super) fn attach_slot_in(
-        &self,
-        shard: &mut Shard,
-        place: &AttachPlace,
-        fallback: CodePtr,
-        options: &SlotOptions,
-    ) -> Result<InlineSlot, Error> {
         let family = self.family().core();
         let code = family.linker().machine_code()?;
         let form = options.form(family.layout())?;
         let index = self.cell().index();
+        let mut shard = self.lock_shard();
         let user_word = shard.cache.miss_site(index).user_word;
         let fault = SlotFault { site: self.id(), user_word, fallback };
         let slot = code.attach_slot(&mut shard.code, index, place, form, fault)?;

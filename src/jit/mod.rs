@@ -1,9 +1,13 @@
 //! What only a JIT uses: code memory of its own, and the calls and inline slots that it attaches
 //! there.
 //!
-//! These are the handles. `link/attach.rs` does the work on the machine code.
+//! A JIT with an assembler uses `builder`, which is made of the other files here. One whose compiler
+//! emits the calls, or that has its own code memory, uses those directly. `link/attach.rs` does the
+//! work on the machine code.
 
 mod attachment;
+mod builder;
+mod built_code;
 mod bulk;
 mod code;
 mod inline_slot;
@@ -11,7 +15,10 @@ mod sequence;
 mod slot_len;
 
 pub use attachment::Attachment;
+pub use builder::{CodeBuilder, Label};
+pub use built_code::BuiltCode;
 pub use bulk::{Attachments, SitePlace};
 pub use code::Code;
 pub use inline_slot::InlineSlot;
 pub use sequence::Sequence;
+pub use slot_len::ColdSlotLens;

@@ -1,16 +1,44 @@
 //! How many bytes a JIT should reserve for an inline slot.
 
-use crate::address::ExecAddr;
+use rustc_hash::FxHashMap;
+
+use crate::address::{CodePtr, ExecAddr};
+use crate::arch::host::site;
 use crate::describe::SlotOptions;
 use crate::error::Error;
 use crate::family::{Family, FamilyCore};
-use crate::link::{Ruler, SiteToLink};
+use crate::link::{MAX_SLOT_BYTES, Ruler, SiteToLink};
 use crate::site::Site;
-use crate::stubs::action::Action;
+use crate::stubs::action::{Action, Handler, Operand, Role};
 use crate::stubs::plan::Otherwise;
 use crate::stubs::slot::{InlineCase, SlotForm};
 
+/// The offset that a site which has not run is taken to need. It is too large for the shortest
+/// instructions.
+const LIKELY_OFFSET: i32 = 0x1f8;
+/// The most options for which a family remembers a length.
+const MOST_REMEMBERED: usize = 1024;
+
+/// The length of the slot of a site that has not run, for each of the options that a family has been
+/// asked about lately. Measuring one takes many microseconds.
+pub type ColdSlotLens = FxHashMap<SlotOptions, Option<usize>>;
+
 impl Site {
+    /// The length that a [`CodeBuilder`](crate::CodeBuilder) gives the site's slot, whether the site
+    /// is warm or cold. `None` if a slot would serve no call.
+    pub(super) fn best_slot_len(&self, options: &SlotOptions) -> Result<Option<usize>, Error> {
+        let index = self.cell().index();
+        let is_cold =
+            self.lock_shard().cache.case_set_without_trial(index).cases().plan().always_misses();
+        let needed =
+            if is_cold { self.family().likely_slot_len(options)? } else { self.slot_len(options)? };
+        Ok(needed.map(|len| {
+            let wanted = len + usize::from(options.spare_bytes);
+            let longest = MAX_SLOT_BYTES as usize;
+            (wanted..longest).find(|&len| site::is_aligned(len as u64)).unwrap_or(longest)
+        }))
+    }
+
     /// The length of an [inline slot](crate::InlineSlot) that holds the best code for the site as
     /// it is now. Use it for a site that has been warmed, as by an interpreter.
     ///
@@ -37,6 +65,41 @@ impl Site {
 }
 
 impl Family {
+    /// The longest [`cold_slot_len`](Self::cold_slot_len) for the actions that a site with these
+    /// options is likely to get.
+    fn likely_slot_len(&self, options: &SlotOptions) -> Result<Option<usize>, Error> {
+        let state = self.core().lock();
+        if let Some(&known) = state.cold_slot_lens.get(options) {
+            return Ok(known);
+        }
+        let handlers = Vec::from_iter(state.handlers.values().copied());
+        drop(state);
+
+        let (_, places) = form_and_places(self.core(), options)?;
+        let code = CodePtr(places[0].get());
+        let likely = match options.expected {
+            Some(action) => vec![action],
+            None => {
+                let of_vm = handlers.iter().map(|&handler| likely_action(handler, code));
+                of_vm.chain([Action::field64(LIKELY_OFFSET), Action::call(code)]).collect()
+            }
+        };
+        let mut longest = None;
+        for action in likely {
+            longest = longest.max(self.cold_slot_len(action, options)?);
+        }
+
+        let mut state = self.core().lock();
+        if state.cold_slot_lens.len() == MOST_REMEMBERED {
+            state.cold_slot_lens.clear();
+        }
+        // A handler that was added meanwhile has not been measured.
+        if state.handlers.len() == handlers.len() {
+            state.cold_slot_lens.insert(options.clone(), longest);
+        }
+        Ok(longest)
+    }
+
     /// A length for the [inline slot](crate::InlineSlot) of a site that has not run yet. It has
     /// room for one case with any key, and for a probe of any number of objects' keys, if their
     /// actions are `like` this one: they have its handler, and operands of about its size. It takes
@@ -75,6 +138,17 @@ impl Family {
     }
 }
 
+/// An action of `handler` whose operands are of the usual size for their roles. `code` is some
+/// address in code memory.
+fn likely_action(handler: Handler, code: CodePtr) -> Action {
+    let word = |operand| match handler.role(operand) {
+        Role::Plain | Role::Key => 0x5555_5554,
+        Role::Reference => 0x5555_5555_5550,
+        Role::Code => code.0,
+    };
+    handler.action(word(Operand::First), word(Operand::Second), LIKELY_OFFSET)
+}
+
 /// The checked options, and an address in each region where a slot with them may be.
 fn form_and_places(
     family: &FamilyCore,
@@ -82,6 +156,6 @@ fn form_and_places(
 ) -> Result<(SlotForm, Vec<ExecAddr>), Error> {
     let of_blocks = family.linker().machine_code()?.addresses_of_blocks()?;
     family.code().check_arguments()?;
-    let places = options.address().map_or(of_blocks, |address| vec![ExecAddr::new(address.0)]);
+    let places = options.near.map_or(of_blocks, |address| vec![ExecAddr::new(address.0)]);
     Ok((options.form(family.layout())?, places))
 }

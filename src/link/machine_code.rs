@@ -160,6 +160,15 @@ impl MachineCode {
         self.heap.lock().dropped_blocks.push(block, 0, &self.garbage);
     }
 
+    /// Frees a block of the VM's, in which nothing is attached any longer.
+    ///
+    /// # Safety
+    /// The caller hands over the block, which no thread can be running or about to run.
+    pub unsafe fn free_block(&self, block: Block) {
+        // SAFETY: these are the caller's conditions.
+        unsafe { self.heap.lock().memory.free_vm_code(block) };
+    }
+
     /// Flushes code that the VM has written in its own memory, and has the next barrier cover it.
     ///
     /// # Safety

@@ -54,5 +54,5 @@ pub use patch_points::PatchPointKind;
 pub use relink::{Relink, SiteToLink};
 pub use relocation::RelocatedStubs;
 pub use shard_code::ShardCode;
-pub use slots::{Ruler, SlotFault, check_slot_len};
+pub use slots::{MAX_SLOT_BYTES, Ruler, SlotFault, check_slot_len};
 pub use watch_state::WatchState;

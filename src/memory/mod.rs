@@ -17,7 +17,7 @@
 //! | `vm_code`, `prefixes` | the VM's blocks, and the room for a guard in front of each |
 //! | `granules` | the bytes that tell a signal handler where generated code is |
 //! | `scope` | the write scope, through which all code is changed |
-//! | `writer` | changing code in the VM's own memory |
+//! | `writer`, `protection` | changing code in the VM's own memory; a ready way to do so |
 
 mod arena;
 mod arena_size;
@@ -28,6 +28,8 @@ mod free_list;
 mod granules;
 mod page_set;
 mod prefixes;
+#[cfg(machine_code)]
+mod protection;
 mod run;
 mod scope;
 mod vm_code;
@@ -50,7 +52,7 @@ use crate::id::ArenaId;
 /// branch to cross, on every ISA.
 pub const MAX_CODE_BYTES: u64 = 64 << 20;
 /// The unit of allocation: blocks start and end on multiples of this.
-const GRANULE: u64 = 16;
+pub const GRANULE: u64 = 16;
 /// The length of a cache line.
 const LINE: u64 = 64;
 
@@ -65,5 +67,12 @@ pub struct Block {
 impl Block {
     pub fn range(self) -> Range<ExecAddr> {
         self.start..self.start + self.len.into()
+    }
+
+    /// Keeps the first `len` bytes, which are whole granules, and returns the rest.
+    pub fn split_off(&mut self, len: u32) -> Block {
+        let rest = Block { start: self.start + len.into(), len: self.len - len, arena: self.arena };
+        self.len = len;
+        rest
     }
 }

@@ -44,9 +44,9 @@ pub fn split_off_prefix(space: &mut ArenaSpace, whole: Block, spacing: Spacing) 
 }
 
 /// Frees the prefix of the block at `callee`, which is being freed, or else leaves it to its guard.
-/// Returns the prefix's length.
+/// Returns the prefix's length, which is zero for a block that was split off another.
 pub fn give_up_prefix(space: &mut ArenaSpace, callee: ExecAddr) -> u64 {
-    let prefix = space.arena.prefix_of(callee).expect("a block has a prefix");
+    let Some(prefix) = space.arena.prefix_of(callee) else { return 0 };
     let range = prefix.range();
     // A miss may claim an empty prefix at any moment. But only the holder of the code heap's lock
     // empties one, so if this fails the prefix stays guarded.

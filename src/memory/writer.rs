@@ -35,6 +35,12 @@ impl CodeWriter {
         CodeWriter(Arc::new(Box::new(write)))
     }
 
+    /// On a platform with machine code, a writer that changes the protection of pages. Here it fails.
+    #[cfg(not(machine_code))]
+    pub fn changing_protection() -> Result<CodeWriter, crate::error::Error> {
+        Err(crate::error::Error::UnsupportedPlatform)
+    }
+
     /// Has the VM store `bytes` with one instruction, and flushes them.
     ///
     /// # Safety

@@ -25,6 +25,9 @@ impl Handler {
     /// The index of the first handler that a VM adds. Lower indexes are for the built-in handlers,
     /// which every family has.
     pub(crate) const FIRST_OF_VM: usize = 32;
+    /// The index for a [tagged action](Action::tagged) whose tag is zero. Those for the other tags
+    /// follow it. Every family has these handlers too, and they all have the program of a constant.
+    pub(crate) const FIRST_TAGGED: usize = 0x800;
 
     /// Packs an id. `owner` tells this family's handlers from those of other families, and `roles`
     /// are those of the first and the second operand.
@@ -46,8 +49,15 @@ impl Handler {
         self.index() < Handler::FIRST_OF_VM
     }
 
-    /// The action that runs the handler with these operands. An operand that the handler does not
-    /// use is kept all the same, for an interpreter to read.
+    /// The tag, if this is the handler of a tagged action.
+    #[inline]
+    pub(crate) fn tag(self) -> Option<u8> {
+        let owner_and_index = self.0 as usize & !0xf000;
+        owner_and_index.wrapping_sub(Handler::FIRST_TAGGED).try_into().ok()
+    }
+
+    /// The action that runs the handler with all three operands, for code that passes them on.
+    /// [`Action::handler`] sets them by name.
     #[inline]
     pub fn action(self, first: u64, second: u64, offset: i32) -> Action {
         Action { handler: self, offset, words: [first, second] }

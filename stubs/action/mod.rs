@@ -59,6 +59,65 @@ impl Action {
         Action::field(Width::Bits32, offset)
     }
 
+    /// Runs a handler of the VM's. Its operands are zero, until [`first`](Self::first),
+    /// [`second`](Self::second) and [`offset`](Self::offset) set them. One that the handler does not
+    /// use is kept all the same.
+    #[inline]
+    pub fn handler(handler: Handler) -> Action {
+        Action { handler, offset: 0, words: [0; 2] }
+    }
+
+    /// Plain data, for an interpreter: a `tag` that the VM chooses, and three operands that are set
+    /// as a [handler's](Self::handler) are. [`kind`](Self::kind) gives them back.
+    ///
+    /// Machine code cannot act on a tag, so there it returns its second operand, as a
+    /// [constant](Self::constant) would.
+    #[inline]
+    pub fn tagged(tag: u8) -> Action {
+        Action::tagged_with_roles(tag, Role::Plain, Role::Plain)
+    }
+
+    /// As [`tagged`](Self::tagged), if the first or the second operand is one that a collector must
+    /// mark or move, or that an invalidation must find.
+    #[inline]
+    pub fn tagged_with_roles(tag: u8, first: Role, second: Role) -> Action {
+        Action::handler(Handler::new(0, [first, second], Handler::FIRST_TAGGED + usize::from(tag)))
+    }
+
+    /// Sets [`Operand::First`] of a handler's action or a tagged one. Any other action stays as it
+    /// is.
+    #[inline]
+    #[must_use]
+    pub fn first(self, value: u64) -> Action {
+        self.with_operand_of_vm(Operand::First, value)
+    }
+
+    /// As [`first`](Self::first), for [`Operand::Second`].
+    #[inline]
+    #[must_use]
+    pub fn second(self, value: u64) -> Action {
+        self.with_operand_of_vm(Operand::Second, value)
+    }
+
+    /// As [`first`](Self::first), for [`Operand::Offset`].
+    #[inline]
+    #[must_use]
+    pub fn offset(self, value: i32) -> Action {
+        self.with_operand_of_vm(Operand::Offset, value as u64)
+    }
+
+    /// Calls, constants and fields are left alone, since their unused operands must stay zero.
+    #[inline]
+    fn with_operand_of_vm(self, operand: Operand, value: u64) -> Action {
+        if self.handler.is_built_in() { self } else { self.with(operand, value) }
+    }
+
+    /// What one of the operands means to the VM, for a collector that marks what is cached.
+    #[inline]
+    pub fn role(self, operand: Operand) -> Role {
+        self.handler.role(operand)
+    }
+
     /// The action as data.
     #[inline]
     pub fn kind(self) -> ActionKind {
@@ -69,7 +128,13 @@ impl Action {
             Handler::CONSTANT => ActionKind::Constant(second),
             Handler::FIELD64 => ActionKind::Field64(offset),
             Handler::FIELD32 => ActionKind::Field32(offset),
-            _ => ActionKind::Handler(handler, Operands { first, second, offset }),
+            _ => {
+                let operands = Operands { first, second, offset };
+                match handler.tag() {
+                    Some(tag) => ActionKind::Tagged(tag, operands),
+                    None => ActionKind::Handler(handler, operands),
+                }
+            }
         }
     }
 
@@ -171,6 +236,8 @@ pub enum ActionKind {
     Field64(i32),
     /// See [`Action::field32`].
     Field32(i32),
-    /// See [`Handler::action`].
+    /// See [`Action::handler`].
     Handler(Handler, Operands),
+    /// See [`Action::tagged`].
+    Tagged(u8, Operands),
 }

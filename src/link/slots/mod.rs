@@ -32,7 +32,7 @@ mod slot;
 mod tables;
 
 pub use lengths::Ruler;
-pub use map::{SlotFault, SlotMap, check_slot_len};
+pub use map::{MAX_SLOT_BYTES, SlotFault, SlotMap, check_slot_len};
 pub use tables::SlotTables;
 
 use std::ops::Index;
