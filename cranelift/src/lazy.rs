@@ -1,0 +1,177 @@
+//! Compiling a function at its first call, and the lock that lets any thread do so.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, ThreadId};
+
+use cranelift_module::{FuncId, ModuleResult};
+
+use crate::error::Error;
+use crate::module::JITModule;
+
+/// The VM's way to define one function.
+pub(crate) type Compiler = Box<dyn FnOnce(&mut JITModule) -> ModuleResult<()> + Send>;
+
+/// A module behind a lock, so that a call on any thread can have a function
+/// [compiled](JITModule::define_function_lazily). Clones are handles to the same module.
+///
+/// Its code may need it at any time, so the module outlives its handles. To free it, take it back with
+/// [`into_inner`](Self::into_inner).
+#[derive(Clone)]
+pub struct SharedModule(Arc<Shared>);
+
+struct Shared {
+    module: Mutex<JITModule>,
+    /// The thread that has the module locked, so that it is told rather than waits for itself.
+    holder: Mutex<Option<ThreadId>>,
+}
+
+/// A locked [`SharedModule`], which dereferences to its [`JITModule`].
+pub struct ModuleGuard<'a> {
+    module: MutexGuard<'a, JITModule>,
+    shared: &'a Shared,
+}
+
+impl JITModule {
+    /// Puts the module behind a lock, as lazy compiling needs.
+    pub fn into_shared(self) -> SharedModule {
+        let shared = Shared { module: Mutex::new(self), holder: Mutex::default() };
+        let shared = SharedModule(Arc::new(shared));
+        shared.lock().loaded.functions.directory().module = Some(shared.clone());
+        shared
+    }
+
+    /// Has `compile` define the function at its first call. The function is finalized at once, and has
+    /// a pointer. The module must be [shared](Self::into_shared).
+    ///
+    /// `compile` runs on the thread that made the call, with the module locked, while other callers
+    /// wait. It must define `id`, and may declare and define anything else. What it defines is then
+    /// finalized. If any of that fails or panics the process aborts, since a call cannot return an error.
+    /// So report a program's mistakes before, or compile them to code that reports them.
+    ///
+    /// The function must have no definition. To drop one and compile it again when it is next needed,
+    /// [free](Self::free_function) it first, under the same lock.
+    pub fn define_function_lazily(
+        &mut self,
+        id: FuncId,
+        compile: impl FnOnce(&mut JITModule) -> ModuleResult<()> + Send + 'static,
+    ) -> ModuleResult<()> {
+        self.check_definable(id, false)?;
+        self.check_can_change(id)?;
+        if self.loaded.functions.directory().module.is_none() {
+            let why = "only a module that is shared can compile lazily; call `into_shared` first";
+            return Err(Error::unsupported(self.function_name(id), why).into());
+        }
+        self.loaded.functions.ensure_pointer(id).map_err(Error::from)?;
+        self.loaded.functions.replace_compiler(id, Some(Box::new(compile)));
+        Ok(())
+    }
+
+    /// The start of the function's definition, which its compiler is run for unless another thread has
+    /// just done so.
+    fn run_compiler(&mut self, id: FuncId) -> Result<usize, String> {
+        if let Some(compile) = self.loaded.functions.replace_compiler(id, None) {
+            // The VM may be half way through defining other functions, which cannot be linked yet.
+            let unfinished = std::mem::take(&mut self.pending);
+            let outcome = compile(self).and_then(|()| self.finalize_definitions());
+            self.pending = unfinished;
+            outcome.map_err(|error| {
+                format!("compiling `{}` failed: {error}", self.function_name(id))
+            })?;
+        }
+        let start = self.loaded.functions.start(id);
+        start.ok_or_else(|| format!("`{}` has no definition", self.function_name(id)))
+    }
+}
+
+/// The start of a definition for a function that has been called, and had none. If there can be none,
+/// the call has nowhere to go, and this aborts.
+pub(crate) fn compile_for_call(module: Option<SharedModule>, id: FuncId) -> usize {
+    let outcome = match module {
+        // Cranelift's frames are not known to the unwinder, so a panic must stop here.
+        Some(module) => catch_unwind(AssertUnwindSafe(|| module.lock().run_compiler(id))),
+        None => Ok(Err("it has no definition".into())),
+    };
+    match outcome {
+        Ok(Ok(start)) => return start,
+        Ok(Err(why)) => eprintln!("picache-cranelift: {id} was called, but {why}"),
+        Err(_) => eprintln!("picache-cranelift: {id} was called, but compiling it panicked"),
+    }
+    std::process::abort()
+}
+
+impl SharedModule {
+    /// Waits until no other thread has the module. Drop the guard before calling any of its functions.
+    ///
+    /// # Panics
+    /// If this thread has it locked already.
+    pub fn lock(&self) -> ModuleGuard<'_> {
+        let this_thread = Some(thread::current().id());
+        let is_ours = *lock(&self.0.holder) == this_thread;
+        assert!(
+            !is_ours,
+            "this thread has locked the module, and must unlock it before it runs code"
+        );
+        let module = lock(&self.0.module);
+        *lock(&self.0.holder) = this_thread;
+        ModuleGuard { module, shared: &self.0 }
+    }
+
+    /// Takes the module back, unless there is another handle to it or a function is being compiled. From
+    /// then on, a call of a function that has not been compiled aborts.
+    pub fn into_inner(self) -> Result<JITModule, SharedModule> {
+        let guard = self.lock();
+        let mut directory = guard.loaded.functions.directory();
+        // One handle is this, and the other is the directory's, which cannot be cloned meanwhile.
+        let is_last = Arc::strong_count(&self.0) == 2;
+        if is_last {
+            directory.module = None;
+        }
+        drop(directory);
+        drop(guard);
+        if !is_last {
+            return Err(self);
+        }
+        let shared = Arc::into_inner(self.0).expect("the only handle");
+        Ok(shared.module.into_inner().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+/// A panic of the VM's while it holds the module leaves nothing half done in there.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Deref for ModuleGuard<'_> {
+    type Target = JITModule;
+
+    fn deref(&self) -> &JITModule {
+        &self.module
+    }
+}
+
+impl DerefMut for ModuleGuard<'_> {
+    fn deref_mut(&mut self) -> &mut JITModule {
+        &mut self.module
+    }
+}
+
+impl Drop for ModuleGuard<'_> {
+    fn drop(&mut self) {
+        *lock(&self.shared.holder) = None;
+    }
+}
+
+impl fmt::Debug for SharedModule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedModule").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for ModuleGuard<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.module.fmt(f)
+    }
+}

@@ -1,0 +1,42 @@
+#![doc = include_str!("../README.md")]
+// # Reading the source
+//
+//     builder  symbols         a module's options; the host's symbols
+//     module                   declaring and defining, and finding what is finalized
+//     compile  padding  data   a definition, before it has its addresses
+//     finalize  fixup  isa     linking it, and putting it in code memory
+//     functions  pointer       how calls and pointers follow a function that changes
+//     lazy                     compiling at the first call
+//     loaded  definition       what is in code memory, and freeing it
+#![warn(missing_docs, missing_debug_implementations)]
+#![allow(clippy::result_large_err, reason = "the error is `cranelift-module`'s")]
+
+mod builder;
+mod compile;
+mod data;
+mod definition;
+mod error;
+mod finalize;
+mod fixup;
+mod functions;
+mod isa;
+mod lazy;
+mod loaded;
+mod module;
+mod padding;
+mod pointer;
+mod symbols;
+#[cfg(feature = "wasmtime-unwinder")]
+mod wasmtime;
+
+pub use builder::JITBuilder;
+pub use definition::Definition;
+pub use error::Error;
+pub use lazy::{ModuleGuard, SharedModule};
+pub use loaded::Epoch;
+pub use module::JITModule;
+/// The library underneath, for the sites of sends.
+pub use picache;
+
+/// This crate's version.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
