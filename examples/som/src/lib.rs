@@ -1,7 +1,8 @@
 //! A virtual machine for SOM, a small Smalltalk, in which message sends are picache sites.
 //!
 //! A method goes from `syntax` through `analyze` to a `tree`, which `jit` compiles with
-//! Cranelift. Everything that touches picache is in `dispatch::sites`: start reading there.
+//! Cranelift, into a module of `picache-cranelift`. All that touches picache's sites is in
+//! `dispatch::sites`: start reading there.
 #![cfg(all(machine_code, target_os = "linux", target_env = "gnu"))]
 
 mod analyze;

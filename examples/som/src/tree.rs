@@ -1,6 +1,6 @@
 //! What the JIT compiles: methods and blocks with names resolved and control structures inlined.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::Cell;
 
 use cranelift_codegen::ir::condcodes::{FloatCC, IntCC};
 
@@ -15,8 +15,6 @@ pub struct Function {
     pub kind: Kind,
     /// The machine code, once there is some.
     pub code: Cell<Option<usize>>,
-    /// Code that compiles the function and then runs it, once a site has been linked to that.
-    pub lazy_entry: OnceCell<usize>,
 }
 
 pub enum Kind {
@@ -69,7 +67,7 @@ pub enum Shortcut {
 impl Function {
     pub fn new(name: String, arity: usize, kind: Kind) -> &'static Function {
         let code = Cell::new(if let Kind::Native(address) = kind { Some(address) } else { None });
-        Box::leak(Box::new(Function { name, arity, kind, code, lazy_entry: OnceCell::new() }))
+        Box::leak(Box::new(Function { name, arity, kind, code }))
     }
 
     pub fn shortcut(&self) -> Option<Shortcut> {

@@ -82,6 +82,7 @@ impl Vm {
             // SAFETY: a header with no slots is a whole object, and statics are never freed.
             unsafe { Value::from_bits(address_of(statics.place(key.header(0))) as u64) }
         });
+        let dispatch = Dispatch::new(options.mode, &statics)?;
         Ok(Vm {
             nil,
             true_,
@@ -89,8 +90,8 @@ impl Vm {
             heap: Heap::new(&statics, heap),
             classes: Classes::default(),
             loader: Loader::new(options.class_path.clone()),
-            jit: Jit::new()?,
-            dispatch: Dispatch::new(options.mode, &statics)?,
+            jit: Jit::new(dispatch.sites.engine())?,
+            dispatch,
             statics,
             started: Instant::now(),
             symbols: RefCell::default(),

@@ -142,7 +142,7 @@ impl DataCache {
     fn new_site(&self, message: Message, arity: usize) -> &'static Site {
         let miss_code = *self.miss_code_by_arity.borrow_mut().entry(arity).or_insert_with(|| {
             let find = |asm: &mut Assembler, receiver| asm.call_rust(miss as _, &[receiver]);
-            vm().dispatch.sites.install(&vm().jit.forwarder(arity, find))
+            vm().jit.forwarder(arity, find)
         });
         if self.first_entries.get().is_empty() {
             let block: [Entry; 256] = std::array::from_fn(|_| Entry::default());

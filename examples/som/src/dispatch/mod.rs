@@ -36,7 +36,7 @@ enum Polymorphism {
 }
 
 pub struct Dispatch {
-    /// Also owns the executable memory, in every mode.
+    /// Its engine has the executable memory, in every mode.
     pub sites: Sites,
     data_cache: Option<DataCache>,
     mode: Mode,

@@ -1,45 +1,50 @@
 //! Cranelift's function builder, narrowed to what this VM needs: words, and C calls on words.
 
+use std::cell::RefCell;
+use std::sync::Arc;
+
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::{I32, I64};
 use cranelift_codegen::ir::{
-    AbiParam, Block, ExtFuncData, ExternalName, FuncRef, Function, InstBuilder, MemFlagsData,
-    Signature, TrapCode, UserExternalName, Value,
+    AbiParam, Block, Function, InstBuilder, MemFlagsData, Signature, TrapCode, Value,
 };
-use cranelift_codegen::isa::TargetIsa;
+use cranelift_codegen::isa::{CallConv, TargetFrontendConfig};
 use cranelift_frontend::{FuncInstBuilder, FunctionBuilder, FunctionBuilderContext};
+use cranelift_module::Module;
+use picache::Site;
+use picache_cranelift::JITModule;
 
 use crate::tree::Message;
 use crate::value::Key;
 
 pub struct Assembler<'a> {
     pub builder: FunctionBuilder<'a>,
-    isa: &'a dyn TargetIsa,
-    imports: Vec<Option<Message>>,
+    /// It is borrowed only for a moment at a time, since emitting one function may compile another.
+    module: &'a RefCell<JITModule>,
+    target: TargetFrontendConfig,
 }
 
 impl<'a> Assembler<'a> {
     /// Starts a function, and gives its arguments.
     pub fn new(
-        isa: &'a dyn TargetIsa,
+        module: &'a RefCell<JITModule>,
         function: &'a mut Function,
         context: &'a mut FunctionBuilderContext,
         arity: usize,
     ) -> (Self, Vec<Value>) {
-        function.signature = signature(isa, arity, 1);
+        let target = module.borrow().target_config();
+        function.signature = signature(target.default_call_conv, arity, 1);
         let mut builder = FunctionBuilder::new(function, context);
         let entry = builder.create_block();
         builder.append_block_params_for_function_params(entry);
         builder.switch_to_block(entry);
         let arguments = builder.block_params(entry).to_vec();
-        (Assembler { builder, isa, imports: Vec::new() }, arguments)
+        (Assembler { builder, module, target }, arguments)
     }
 
-    /// Ends the function, and gives what was imported, in order.
-    pub fn finish(mut self) -> Vec<Option<Message>> {
+    pub fn finish(mut self) {
         self.builder.seal_all_blocks();
-        self.builder.finalize(self.isa.frontend_config());
-        self.imports
+        self.builder.finalize(self.target);
     }
 
     pub fn ins(&mut self) -> FuncInstBuilder<'_, 'a> {
@@ -168,14 +173,13 @@ impl<'a> Assembler<'a> {
         self.enter_join(join)
     }
 
-    /// Declares a symbol of its own for one use, which so gets a relocation of its own.
-    /// Calls to a `colocated` symbol are direct.
-    pub fn import(&mut self, message: Option<Message>, arity: usize, colocated: bool) -> FuncRef {
-        let name = UserExternalName::new(0, self.imports.len() as u32);
-        let name = ExternalName::user(self.builder.func.declare_imported_user_function(name));
-        self.imports.push(message);
-        let signature = self.builder.import_signature(signature(self.isa, arity, 1));
-        self.builder.import_function(ExtFuncData { name, signature, colocated, patchable: false })
+    /// Calls through a site.
+    pub fn send(&mut self, site: Arc<Site>, operands: &[Value]) -> Value {
+        let signature = self.signature(operands.len(), 1);
+        let callee =
+            self.module.borrow_mut().declare_send_in_func(site, &signature, self.builder.func);
+        let call = self.ins().call(callee.expect("a send with the C convention"), operands);
+        self.builder.inst_results(call)[0]
     }
 
     pub fn call_indirect(&mut self, code: Value, arguments: &[Value]) -> Value {
@@ -200,16 +204,20 @@ impl<'a> Assembler<'a> {
         arguments: &[Value],
         count: usize,
     ) -> &[Value] {
-        let signature = self.builder.import_signature(signature(self.isa, arguments.len(), count));
+        let signature = self.builder.import_signature(self.signature(arguments.len(), count));
         let call = self.ins().call_indirect(signature, code, arguments);
         self.builder.inst_results(call)
     }
+
+    fn signature(&self, arguments: usize, results: usize) -> Signature {
+        signature(self.target.default_call_conv, arguments, results)
+    }
 }
 
-fn signature(isa: &dyn TargetIsa, arguments: usize, results: usize) -> Signature {
+pub fn signature(call_conv: CallConv, arguments: usize, results: usize) -> Signature {
     Signature {
         params: vec![AbiParam::new(I64); arguments],
         returns: vec![AbiParam::new(I64); results],
-        call_conv: isa.default_call_conv(),
+        call_conv,
     }
 }

@@ -52,8 +52,8 @@ fn print_error(system: Value, string: Value, end: &str) -> Outcome {
 /// # Safety
 /// `frame` must be the frame pointer of the generated code that calls this.
 pub unsafe extern "C" fn print_stack_trace(system: Value, frame: usize) -> Value {
-    // SAFETY: the caller vouches for the frame, and all that the VM installs is generated code.
-    let addresses = unsafe { return_addresses(frame, |at| vm().dispatch.sites.is_installed(at)) };
+    // SAFETY: the caller vouches for the frame, and generated code keeps frame pointers.
+    let addresses = unsafe { return_addresses(frame, |at| vm().jit.is_generated(at)) };
     for function in addresses.into_iter().filter_map(|address| vm().jit.function_at(address)) {
         vm().print(&format!("{}\n", function.name));
     }
