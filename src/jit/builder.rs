@@ -58,7 +58,7 @@ enum Fallback {
     /// To a call that the builder has yet to give out.
     Wanted,
     /// To this call of the builder's, after which comes a jump back to the slot's end.
-    Made(Placed),
+    Made { call: Placed, jump_back: [u8; BRANCH_BYTES] },
     /// To code of the VM's.
     At(Label),
 }
@@ -81,12 +81,17 @@ impl Placed {
 
     /// Fails unless the function's `bytes` have the sequence where it should be.
     fn check(&self, bytes: &[u8]) -> Result<(), Error> {
-        if bytes.get(self.offset..self.end()) == Some(self.sequence.bytes()) {
-            return Ok(());
-        }
-        let why = "the bytes that the builder gave for this offset are not there";
-        Err(Error::InvalidCode { why, offset: self.offset })
+        check_emitted(bytes, self.offset, self.sequence.bytes())
     }
+}
+
+/// Fails unless the function's `bytes` have `expected` at `offset`.
+fn check_emitted(bytes: &[u8], offset: usize, expected: &[u8]) -> Result<(), Error> {
+    if bytes.get(offset..).is_some_and(|rest| rest.starts_with(expected)) {
+        return Ok(());
+    }
+    let why = "the bytes that the builder gave for this offset are not there";
+    Err(Error::InvalidCode { why, offset })
 }
 
 impl Engine {
@@ -193,7 +198,8 @@ impl<'a> CodeBuilder<'a> {
             let alignment = self.alignment(start);
             let Part { placed: slot, kind } = &mut self.parts[index];
             let PartKind::Slot {
-                fallback: fallback @ (Fallback::Wanted | Fallback::Made(_)), ..
+                fallback: fallback @ (Fallback::Wanted | Fallback::Made { .. }),
+                ..
             } = kind
             else {
                 continue;
@@ -205,7 +211,7 @@ impl<'a> CodeBuilder<'a> {
             };
             bytes.extend(call.sequence.bytes());
             bytes.extend(jump_back);
-            *fallback = Fallback::Made(call);
+            *fallback = Fallback::Made { call, jump_back };
         }
         self.first_without_fallback = self.parts.len();
         Ok(bytes)
@@ -213,7 +219,7 @@ impl<'a> CodeBuilder<'a> {
 
     /// Puts the function's `bytes` in code memory, attaches all that was recorded, and publishes it.
     ///
-    /// It fails if some bytes are not at their offset or a label is not bound, and as
+    /// It fails if some bytes are not at their offset or a label is not bound among them, and as
     /// [`Engine::allocate`] and [`Site::attach`] do. Then nothing stays attached.
     pub fn finish(self, bytes: &[u8]) -> Result<BuiltCode, Error> {
         self.finish_with(bytes.len(), |_, buffer| buffer.copy_from_slice(bytes))
@@ -241,21 +247,30 @@ impl<'a> CodeBuilder<'a> {
 
         let mut built = BuiltCode::new(code);
         for part in &self.parts {
-            self.attach(part, &bytes, &mut built)?;
+            self.attach(part, &bytes, len, &mut built)?;
         }
         built.code.publish()?;
         Ok(built)
     }
 
-    /// Attaches one part of `built`, whose code is `bytes`.
-    fn attach(&self, part: &Part<'_>, bytes: &[u8], built: &mut BuiltCode) -> Result<(), Error> {
+    /// Attaches one part of `built`, whose code is `bytes`. The VM emitted the first `len` of them.
+    fn attach(
+        &self,
+        part: &Part<'_>,
+        bytes: &[u8],
+        len: usize,
+        built: &mut BuiltCode,
+    ) -> Result<(), Error> {
         let Part { placed, kind } = part;
         placed.check(bytes)?;
         let Range { start, end } = placed.unpadded();
         let offset_of = |label: &Label| {
-            let why = "its label has not been bound";
-            let bound = self.labels.get(label.0).copied().flatten();
-            bound.ok_or(Error::InvalidCode { why, offset: placed.offset })
+            let why = match self.labels.get(label.0).copied().flatten() {
+                Some(offset) if offset < len => return Ok(offset),
+                Some(_) => "its label is past the end of the function",
+                None => "its label has not been bound",
+            };
+            Err(Error::InvalidCode { why, offset: placed.offset })
         };
         match kind {
             PartKind::Call(site) => {
@@ -267,8 +282,9 @@ impl<'a> CodeBuilder<'a> {
                 let site = handle(site);
                 let fallback = match fallback {
                     Fallback::Wanted => unreachable!("the last fallbacks have just been made"),
-                    Fallback::Made(call) => {
+                    Fallback::Made { call, jump_back } => {
                         call.check(bytes)?;
+                        check_emitted(bytes, call.end(), jump_back)?;
                         let branch = call.unpadded().start;
                         built.calls.push(site.attach(&built.code, branch)?);
                         built.returns.push((call.end(), end));
