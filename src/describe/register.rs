@@ -50,3 +50,10 @@ impl Register {
         usize::from(self.0) < Host::ABI.names.len() && !Host::ABI.reserved.contains(&self.0)
     }
 }
+
+/// The register's [number](Register::number). With this, dynasm takes a `Register` as an operand.
+impl From<Register> for u8 {
+    fn from(register: Register) -> u8 {
+        register.number()
+    }
+}
