@@ -5,6 +5,30 @@ const KEYWORDS: [&str; 16] = [
     "this", "true", "var", "while",
 ];
 
+/// The invisible characters that editors, keyboards and web pages most often leave in a file.
+const INVISIBLE: [(char, &str); 20] = [
+    ('\0', "null"),
+    ('\u{b}', "vertical tab"),
+    ('\u{c}', "form feed"),
+    ('\u{1a}', "Ctrl-Z"),
+    ('\u{1b}', "escape"),
+    ('\u{7f}', "delete"),
+    ('\u{a0}', "no-break space"),
+    ('\u{ad}', "soft hyphen"),
+    ('\u{2009}', "thin space"),
+    ('\u{200b}', "zero-width space"),
+    ('\u{200c}', "zero-width non-joiner"),
+    ('\u{200d}', "zero-width joiner"),
+    ('\u{200e}', "left-to-right mark"),
+    ('\u{200f}', "right-to-left mark"),
+    ('\u{2028}', "line separator"),
+    ('\u{202f}', "narrow no-break space"),
+    ('\u{2060}', "word joiner"),
+    ('\u{3000}', "ideographic space"),
+    ('\u{3164}', "Hangul filler"),
+    ('\u{feff}', "byte order mark"),
+];
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     Identifier,
@@ -37,7 +61,7 @@ pub fn scan<'a>(source: &'a str, errors: &mut Vec<String>) -> Vec<Token<'a>> {
             _ if "(){},.-+;*/!=<>".contains(first) => (1, Ok(Some(Kind::Symbol))),
             '"' => match rest[1..].find('"') {
                 Some(length) => (length + 2, Ok(Some(Kind::String))),
-                None => (rest.len(), Err("Unterminated string.")),
+                None => (rest.len(), Err("Unterminated string.".to_owned())),
             },
             '0'..='9' => {
                 let digits = |from| span(from, |it| it.is_ascii_digit());
@@ -50,7 +74,7 @@ pub fn scan<'a>(source: &'a str, errors: &mut Vec<String>) -> Vec<Token<'a>> {
                 let is_keyword = KEYWORDS.contains(&&rest[..length]);
                 (length, Ok(Some(if is_keyword { Kind::Symbol } else { Kind::Identifier })))
             }
-            _ => (first.len_utf8(), Err("Unexpected character.")),
+            _ => (first.len_utf8(), Err(unexpected(first))),
         };
         let text;
         (text, rest) = rest.split_at(length);
@@ -62,4 +86,16 @@ pub fn scan<'a>(source: &'a str, errors: &mut Vec<String>) -> Vec<Token<'a>> {
     }
     tokens.push(Token { kind: Kind::End, text: "", line });
     tokens
+}
+
+/// The message for a character that starts no token. It names one that the user could not see.
+fn unexpected(character: char) -> String {
+    let code = u32::from(character);
+    // The standard library escapes by its number each character that does not show by itself.
+    let is_unprintable = character.escape_debug().eq(character.escape_unicode());
+    match INVISIBLE.iter().find(|(invisible, _)| *invisible == character) {
+        Some((_, name)) => format!("Unexpected character U+{code:04X} ({name})."),
+        None if is_unprintable => format!("Unexpected character U+{code:04X}."),
+        None => "Unexpected character.".to_owned(),
+    }
 }

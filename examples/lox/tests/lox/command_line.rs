@@ -21,6 +21,39 @@ fn line_endings_and_a_byte_order_mark_change_nothing() {
 }
 
 #[test]
+fn an_unexpected_character_is_named_only_if_it_is_invisible() {
+    let details = [
+        ('\u{a0}', " U+00A0 (no-break space)"),
+        ('\u{200b}', " U+200B (zero-width space)"),
+        ('\u{feff}', " U+FEFF (byte order mark)"),
+        ('\0', " U+0000 (null)"),
+        ('\u{1a}', " U+001A (Ctrl-Z)"),
+        ('\u{1}', " U+0001"),
+        ('\u{2003}', " U+2003"),
+        ('\u{202e}', " U+202E"),
+        ('\u{fe0f}', " U+FE0F"),
+        ('\u{e0041}', " U+E0041"),
+        ('|', ""),
+        ('\\', ""),
+        ('\'', ""),
+        ('é', ""),
+        ('“', ""),
+        ('😀', ""),
+    ];
+    for (character, detail) in details {
+        let outcome = run(&[], &save("unexpected", format!("print 1;\nprint{character} 2;")));
+        assert_eq!(outcome.errors, format!("[line 2] Error: Unexpected character{detail}.\n"));
+        assert_eq!(outcome.status, Some(65));
+    }
+}
+
+#[test]
+fn strings_and_comments_may_have_invisible_characters() {
+    let file = save("invisible", "// a\u{200b}b\nprint \"a\u{a0}b\";");
+    assert_prints(&[], &file, "a\u{a0}b\n");
+}
+
+#[test]
 fn a_file_that_cannot_be_read_is_named() {
     assert_fails(&[], Path::new("no-such-file.lox"), 74, "cannot read no-such-file.lox");
     assert_fails(&[], Path::new("."), 74, "cannot read .");
