@@ -11,7 +11,7 @@ use crate::heap::Moves;
 use crate::heap::shapes::{ShapeId, Shapes, Slot};
 use crate::heap::value::Value;
 #[cfg(jit)]
-use crate::jit::masm::{Assembled, Masm};
+use crate::jit::masm::Masm;
 use crate::syntax::{INIT, Name};
 
 /// The shapes that a site compares one by one. A class has several, so this is twice the usual limit.
@@ -99,9 +99,9 @@ pub trait Dispatch: Sized + 'static {
     #[cfg(jit)]
     fn emit_site(&mut self, masm: &mut Masm, site: SiteUse<Self::Site>);
 
-    /// Makes code runnable, with the sites that were emitted since the last time. Gives its address.
+    /// Starts a piece of code, in the executable memory that suits this kind of dispatch.
     #[cfg(jit)]
-    fn install(&mut self, code: &Assembled) -> Result<usize, String>;
+    fn code_builder(&self) -> picache::CodeBuilder<'static>;
 }
 
 /// The lookup that both kinds of cache save.

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use super::masm::{
-    ARGUMENT, Assembled, Condition, DATA, FRAME, FloatOp, FloatTest, Label, Masm, Mem, NUMBER_TAG,
-    RECEIVER, RESULT, Register, SPARE, TEMP,
+    ARGUMENT, Condition, DATA, FRAME, FloatOp, FloatTest, Label, Masm, Mem, NUMBER_TAG, RECEIVER,
+    RESULT, Register, SPARE, TEMP,
 };
 use crate::bytecode::{Arithmetic, Comparison, Op, Reg};
 use crate::dispatch::{Dispatch, SiteUse};
@@ -16,7 +16,7 @@ use crate::syntax::{FunctionKind, Name};
 use crate::vm::{Code, Vm};
 
 pub struct Compiled {
-    pub code: Assembled,
+    pub masm: Masm,
     pub call: Label,
     pub construct: Label,
     /// The index of each loop's first instruction, with an entry that goes there.
@@ -42,7 +42,7 @@ struct Compiler<'a, D: Dispatch> {
 }
 
 pub fn compile<D: Dispatch>(vm: &mut Vm<D>, function: Code<D>) -> Compiled {
-    let mut masm = Masm::new(&raw const *vm as usize);
+    let mut masm = Masm::new(&raw const *vm as usize, vm.dispatch.code_builder());
     let (mut labels, mut loops) = (BTreeMap::new(), Vec::new());
     for op in &function.code {
         if let Op::Loop { to } = *op {
@@ -71,7 +71,7 @@ pub fn compile<D: Dispatch>(vm: &mut Vm<D>, function: Code<D>) -> Compiled {
         }
         compiler.instruction(op);
     }
-    Compiled { code: compiler.masm.finish(), call, construct, loops }
+    Compiled { masm: compiler.masm, call, construct, loops }
 }
 
 fn home(register: Reg) -> Mem {

@@ -6,7 +6,7 @@ pub mod masm;
 use rustc_hash::FxHashMap;
 
 use self::masm::{
-    ARGUMENT, Assembled, FRAME, Label, MAX_INSTRUCTIONS, Masm, Mem, NOT_OBJECT, NUMBER_TAG,
+    ARGUMENT, FRAME, Installed, Label, MAX_INSTRUCTIONS, Masm, Mem, NOT_OBJECT, NUMBER_TAG,
     RECEIVER, SPARE, TEMP, VM,
 };
 use crate::bytecode::{Entries, Op};
@@ -18,6 +18,8 @@ pub struct Jit<D: Dispatch> {
     routines: Routines,
     enter: usize,
     overflow: usize,
+    /// All compiled code, which lasts as long as the VM.
+    installed: Vec<Installed>,
     /// By return address.
     positions: FxHashMap<usize, Position<D>>,
     /// By the address of the loop's first instruction.
@@ -26,26 +28,33 @@ pub struct Jit<D: Dispatch> {
 
 impl<D: Dispatch> Default for Jit<D> {
     fn default() -> Self {
-        let (positions, loop_entries) = Default::default();
-        Jit { routines: Routines::ABSENT, enter: 0, overflow: 0, positions, loop_entries }
+        Jit {
+            routines: Routines::ABSENT,
+            enter: 0,
+            overflow: 0,
+            installed: Vec::new(),
+            positions: FxHashMap::default(),
+            loop_entries: FxHashMap::default(),
+        }
     }
 }
 
 impl<D: Dispatch> Vm<D> {
     /// Makes the routines that all compiled code shares. The VM must not move afterwards.
     pub fn start_jit(&mut self) {
-        let mut masm = Masm::new(&raw const *self as usize);
+        let mut masm = Masm::new(&raw const *self as usize, self.dispatch.code_builder());
         let enter = emit_enter(&mut masm);
         let interpret = emit_exit(&mut masm, Self::on_interpret as *const (), ARGUMENT);
         let construct = emit_exit(&mut masm, Self::on_construct as *const (), ARGUMENT);
         let slow = emit_exit(&mut masm, Self::on_slow_path as *const (), FRAME);
         let overflow = emit_exit(&mut masm, Self::on_overflow as *const (), ARGUMENT);
-        let code = masm.finish();
-        let start = self.install(&code);
-        let at = |label| start + code.offset(label);
-        (self.jit.enter, self.jit.overflow) = (at(enter), at(overflow));
+        let code = self.install(masm);
+        let at = |label| code.address(label);
+        self.jit.enter = at(enter);
+        self.jit.overflow = at(overflow);
         self.jit.routines =
             Routines { interpret: at(interpret), construct: at(construct), slow: at(slow) };
+        self.jit.installed.push(code);
         self.dispatch
             .start_jit(self.jit.routines)
             .unwrap_or_else(|cause| self.cannot_compile(&cause));
@@ -70,16 +79,17 @@ impl<D: Dispatch> Vm<D> {
                 self.make_variable(*name);
             }
         }
-        let compiler::Compiled { code, call, construct, loops } = compiler::compile(self, function);
-        let start = self.install(&code);
-        let at = |label| start + code.offset(label);
+        let compiler::Compiled { masm, call, construct, loops } = compiler::compile(self, function);
+        let code = self.install(masm);
+        let at = |label| code.address(label);
         function.entries.set(Some(Entries { call: at(call), construct: at(construct) }));
-        for &(offset, index) in &code.returns {
-            self.jit.positions.insert(start + offset, (function, index));
+        for (address, index) in code.return_addresses() {
+            self.jit.positions.insert(address, (function, index));
         }
         for (index, entry) in loops {
             self.jit.loop_entries.insert(&function.code[index], at(entry));
         }
+        self.jit.installed.push(code);
     }
 
     /// Compiles a hot function that the current site has called, and has the site go straight there.
@@ -95,8 +105,8 @@ impl<D: Dispatch> Vm<D> {
         }
     }
 
-    fn install(&mut self, code: &Assembled) -> usize {
-        self.dispatch.install(code).unwrap_or_else(|cause| self.cannot_compile(&cause))
+    fn install(&mut self, masm: Masm) -> Installed {
+        masm.install().unwrap_or_else(|cause| self.cannot_compile(&cause.to_string()))
     }
 
     fn cannot_compile(&mut self, cause: &str) -> ! {

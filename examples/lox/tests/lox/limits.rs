@@ -70,6 +70,17 @@ fn a_function_that_is_too_long_to_compile_is_interpreted() {
     assert_prints(&[if cfg!(jit) { "--tier=jit" } else { "--tier=auto" }], &file, "-1\n");
 }
 
+/// On aarch64 it is nearly the longest function that is compiled, and its first slot is far from its
+/// fallback.
+#[test]
+fn an_error_at_the_first_of_many_sites_has_its_own_line() {
+    let body = "a.x = a;\n".repeat(1400);
+    let file = save("many-sites", format!("class A {{}}\nfun f(a) {{\n{body}}}\nf(A());\nf(1);"));
+    for mode in modes() {
+        assert_fails(&mode, &file, 70, "Only instances have fields.\n[line 3] in f");
+    }
+}
+
 #[test]
 fn the_heap_grows_and_keeps_what_is_live() {
     let source = "

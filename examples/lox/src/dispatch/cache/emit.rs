@@ -2,21 +2,22 @@
 
 use std::mem::offset_of;
 
-use picache::{Code, Engine, Error};
+use picache::Engine;
 
 use super::{Cache, DataCaches, Entry, Way};
 use crate::bytecode::Access;
 use crate::dispatch::{Dispatch, MOST_CASES, resolve};
 use crate::heap::value::{SHAPE, Value, word};
 use crate::jit::masm::{
-    ARGUMENT, DATA, Label, Masm, Mem, NOT_OBJECT, RECEIVER, RESULT, SPARE, TEMP, VM,
+    ARGUMENT, DATA, Installed, Label, Masm, Mem, NOT_OBJECT, RECEIVER, RESULT, SPARE, TEMP, VM,
 };
 use crate::vm::Vm;
 
 pub struct CompiledCode {
     /// Only for its executable memory.
     pub engine: Engine,
-    blocks: Vec<Code>,
+    /// The handlers and the routine for misses, once the JIT has started.
+    shared: Option<Installed>,
     /// Takes a site's cache in `DATA`, fills it, and goes on to the target.
     miss: usize,
 }
@@ -26,15 +27,7 @@ impl CompiledCode {
         // SAFETY: the VM has one thread.
         let builder = unsafe { Engine::builder().single_threaded() };
         let engine = if wants_code { builder.build() } else { builder.build_for_lookups() };
-        Ok(CompiledCode { engine: engine.map_err(|it| it.to_string())?, blocks: vec![], miss: 0 })
-    }
-
-    pub fn install(&mut self, bytes: &[u8]) -> Result<usize, Error> {
-        let mut code = self.engine.allocate_packed(bytes.len())?;
-        code.write(0, bytes)?;
-        let start = code.publish()?.addr();
-        self.blocks.push(code);
-        Ok(start)
+        Ok(CompiledCode { engine: engine.map_err(|it| it.to_string())?, shared: None, miss: 0 })
     }
 }
 
@@ -103,7 +96,7 @@ fn attempt(masm: &mut Masm, cache: &Cache, (front, way): Attempt, otherwise: Lab
 impl DataCaches {
     pub(super) fn install_handlers(&mut self) -> Result<(), String> {
         use Way::{Add, AddOverflow, Constant, Load, LoadOverflow, Store, StoreOverflow};
-        let mut masm = Masm::new(0);
+        let mut masm = Masm::new(0, self.code_builder());
         let ways = [Load, LoadOverflow, Store, StoreOverflow, Add, AddOverflow, Constant];
         let handlers = ways.map(|way| {
             let handler = masm.entry();
@@ -128,10 +121,10 @@ impl DataCaches {
         masm.load(DATA, Mem(RESULT, offset_of!(Entry, data) as i32));
         masm.jump_through(Mem(RESULT, offset_of!(Entry, code) as i32));
 
-        let code = masm.finish();
-        let start = self.install(&code)?;
-        self.handlers = handlers.map(|handler| start + code.offset(handler));
-        self.code.miss = start + code.offset(on_miss);
+        let code = masm.install().map_err(|cause| cause.to_string())?;
+        self.handlers = handlers.map(|handler| code.address(handler));
+        self.code.miss = code.address(on_miss);
+        self.code.shared = Some(code);
         Ok(())
     }
 

@@ -16,7 +16,7 @@ use crate::bytecode::{Access, Selector};
 use crate::heap::Moves;
 use crate::heap::shapes::{ShapeId, Slot};
 #[cfg(jit)]
-use crate::jit::masm::{Assembled, Masm};
+use crate::jit::masm::Masm;
 use crate::syntax::Name;
 
 /// In a table this long, a case evicts the one that it collides with.
@@ -266,7 +266,7 @@ impl Dispatch for DataCaches {
     }
 
     #[cfg(jit)]
-    fn install(&mut self, code: &Assembled) -> Result<usize, String> {
-        self.code.install(&code.bytes).map_err(|cause| cause.to_string())
+    fn code_builder(&self) -> picache::CodeBuilder<'static> {
+        self.code.engine.code_builder().packed(true)
     }
 }

@@ -4,7 +4,7 @@ use picache::{Action, ActionKind, Error, Family, Handler, Operand, Operands, Pro
 
 use crate::bytecode::{Access, Selector};
 use crate::dispatch::{Routines, Target};
-use crate::heap::shapes::{IMMEDIATE, ShapeId, Slot};
+use crate::heap::shapes::{ShapeId, Slot};
 use crate::heap::value::{SHAPE, Value, word};
 
 pub fn pack(Selector { access, name, arguments }: Selector) -> u64 {
@@ -19,16 +19,18 @@ pub fn unpack(selector: u64) -> Selector {
 
 pub struct Actions {
     load_overflow: Handler,
-    /// For an inline slot, and for an overflow slot. The index is also the second operand, which only
-    /// the interpreter reads.
-    store: [Handler; 2],
-    add: [Handler; 2],
+    store_inline: Handler,
+    store_overflow: Handler,
+    /// These two store to a new field, and then store the first operand as the receiver's shape.
+    add_inline: Handler,
+    add_overflow: Handler,
     pub routines: Routines,
 }
 
 impl Actions {
     pub fn new(family: &Family) -> Result<Actions, Error> {
-        let (receiver, value) = (picache::Value::field_base(), picache::Value::arg(1));
+        let receiver = picache::Value::field_base();
+        let value = picache::Value::arg(1);
         let inline = receiver.plus(Operand::Offset);
         let overflow = receiver.load64(word(0)).plus(Operand::Offset);
         let store = |slot| Program::new().store64(slot, 0, &value);
@@ -38,23 +40,28 @@ impl Actions {
         };
         Ok(Actions {
             load_overflow: family.handler(&Program::new().returns(overflow.load64(0)))?,
-            store: [family.handler(&store(&inline))?, family.handler(&store(&overflow))?],
-            add: [family.handler(&add(&inline))?, family.handler(&add(&overflow))?],
+            store_inline: family.handler(&store(&inline))?,
+            store_overflow: family.handler(&store(&overflow))?,
+            add_inline: family.handler(&add(&inline))?,
+            add_overflow: family.handler(&add(&overflow))?,
             routines: Routines::ABSENT,
         })
     }
 
     pub fn encode(&self, target: Target) -> Action {
         let code = |address| address as *const ();
-        let write = |[inline, overflow]: [Handler; 2], slot, first| match slot {
-            Slot::Inline(offset) => inline.action(first, 0, offset),
-            Slot::Overflow(offset) => overflow.action(first, 1, offset),
-        };
+        let access = |handler, offset| Action::handler(handler).offset(offset);
         match target {
             Target::Load(Slot::Inline(offset)) => Action::field64(offset),
-            Target::Load(Slot::Overflow(offset)) => self.load_overflow.action(0, 0, offset),
-            Target::Store(slot) => write(self.store, slot, IMMEDIATE.into()),
-            Target::Add(slot, shape) => write(self.add, slot, shape.into()),
+            Target::Load(Slot::Overflow(offset)) => access(self.load_overflow, offset),
+            Target::Store(Slot::Inline(offset)) => access(self.store_inline, offset),
+            Target::Store(Slot::Overflow(offset)) => access(self.store_overflow, offset),
+            Target::Add(Slot::Inline(offset), shape) => {
+                access(self.add_inline, offset).first(shape.into())
+            }
+            Target::Add(Slot::Overflow(offset), shape) => {
+                access(self.add_overflow, offset).first(shape.into())
+            }
             Target::Constant(value) => Action::constant(value.0),
             Target::Interpret(it) => Action::call_with(code(self.routines.interpret), it.0),
             Target::Construct(it) => Action::call_with(code(self.routines.construct), it.0),
@@ -69,11 +76,15 @@ impl Actions {
     pub fn decode(&self, action: Action, access: Access) -> Target {
         let Routines { interpret, construct, slow } = &self.routines;
         match (access, action.kind()) {
-            (Access::Set, ActionKind::Handler(_, Operands { first, second, offset })) => {
-                let slot = if second == 0 { Slot::Inline(offset) } else { Slot::Overflow(offset) };
-                match first as ShapeId {
-                    IMMEDIATE => Target::Store(slot),
-                    next => Target::Add(slot, next),
+            (Access::Set, ActionKind::Handler(handler, Operands { first, offset, .. })) => {
+                if handler == self.store_inline {
+                    Target::Store(Slot::Inline(offset))
+                } else if handler == self.add_inline {
+                    Target::Add(Slot::Inline(offset), first as ShapeId)
+                } else if handler == self.store_overflow {
+                    Target::Store(Slot::Overflow(offset))
+                } else {
+                    Target::Add(Slot::Overflow(offset), first as ShapeId)
                 }
             }
             (Access::Set, _) => Target::Slow,

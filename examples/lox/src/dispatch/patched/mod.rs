@@ -18,7 +18,7 @@ use crate::heap::Moves;
 use crate::heap::shapes::{IMMEDIATE, ShapeId};
 use crate::heap::value::{NOT_OBJECT, SHAPE, Value};
 #[cfg(jit)]
-use crate::jit::masm::{Assembled, Masm};
+use crate::jit::masm::Masm;
 use crate::syntax::Name;
 
 /// Invalidating or reclaiming can fail only at a barrier, which an engine with one thread never needs.
@@ -27,8 +27,6 @@ const NO_BARRIERS: &str = "an engine with no barriers";
 pub struct Patched {
     family: Family,
     actions: Actions,
-    #[cfg(jit)]
-    code: emit::CompiledCode,
 }
 
 impl Patched {
@@ -41,14 +39,9 @@ impl Patched {
         let family = engine.family(key, emit::resolve_call).convention(emit::convention());
         // The interpreter brings a resolver of its own to each lookup.
         #[cfg(not(jit))]
-        let family = engine.family(key, |_| picache::Action::constant(0).once());
+        let family = engine.family_without_resolver(key);
         let family = family.build()?;
-        Ok(Patched {
-            actions: Actions::new(&family)?,
-            family,
-            #[cfg(jit)]
-            code: Default::default(),
-        })
+        Ok(Patched { actions: Actions::new(&family)?, family })
     }
 }
 
@@ -125,7 +118,7 @@ impl Dispatch for Patched {
     }
 
     #[cfg(jit)]
-    fn install(&mut self, code: &Assembled) -> Result<usize, String> {
-        self.attach(code).map_err(|cause| cause.to_string())
+    fn code_builder(&self) -> picache::CodeBuilder<'static> {
+        self.family.engine().code_builder()
     }
 }

@@ -9,20 +9,33 @@ use super::{Condition, FloatOp, FloatTest, Label, Masm, Mem, Register};
 
 pub(super) type Relocation = dynasmrt::aarch64::Aarch64Relocation;
 
-pub const RECEIVER: Register = 0;
-pub const ARGUMENT: Register = 1;
-pub const DATA: Register = 2;
-pub const TEMP: Register = 3;
-pub const RESULT: Register = 4;
-pub const SPARE: Register = 5;
-pub const FRAME: Register = 19;
-pub const VM: Register = 20;
-pub const NUMBER_TAG: Register = 21;
-pub const NOT_OBJECT: Register = 22;
-pub const STUB_SCRATCH: [Register; 9] = [9, 10, 11, 12, 13, 14, 15, 16, 17];
-const OWN: Register = 16;
+pub const RECEIVER: Register = Register::X0;
+pub const ARGUMENT: Register = Register::X1;
+pub const DATA: Register = Register::X2;
+pub const TEMP: Register = Register::X3;
+pub const RESULT: Register = Register::X4;
+pub const SPARE: Register = Register::X5;
+pub const FRAME: Register = Register::X19;
+pub const VM: Register = Register::X20;
+pub const NUMBER_TAG: Register = Register::X21;
+pub const NOT_OBJECT: Register = Register::X22;
+pub const STUB_SCRATCH: [Register; 9] = [
+    Register::X9,
+    Register::X10,
+    Register::X11,
+    Register::X12,
+    Register::X13,
+    Register::X14,
+    Register::X15,
+    Register::X16,
+    Register::X17,
+];
+const OWN: Register = Register::X16;
+/// The register in which a call leaves its return address.
+const LINK: Register = Register::X30;
 
-/// None takes 680 bytes, so a function stays within the 1 MiB that a conditional branch reaches.
+/// None takes 680 bytes, counting its code out of line. So a function stays within the 1 MiB that a
+/// conditional branch reaches, and each slot within 1,000 KiB of its fallback at the end.
 pub const MAX_INSTRUCTIONS: usize = 1500;
 pub(super) const REACH: usize = 1 << 14;
 
@@ -196,19 +209,19 @@ impl Masm {
 
     pub fn call_rust(&mut self, function: *const ()) {
         self.call(function as usize);
-        self.copy(RESULT, 0);
+        self.copy(RESULT, Register::X0);
     }
 
     pub fn return_address(&mut self, to: Register) {
-        self.copy(to, 30);
+        self.copy(to, LINK);
     }
 
     pub fn push_frame(&mut self) {
-        self.push_pair(FRAME, 30);
+        self.push_pair(FRAME, LINK);
     }
 
     pub fn pop_frame(&mut self) {
-        self.pop_pair(FRAME, 30);
+        self.pop_pair(FRAME, LINK);
     }
 
     pub fn push_pair(&mut self, first: Register, second: Register) {
@@ -228,7 +241,7 @@ impl Masm {
     }
 
     pub fn return_to_rust(&mut self) {
-        self.copy(0, RESULT);
+        self.copy(Register::X0, RESULT);
         self.ret();
     }
 }

@@ -18,8 +18,9 @@ mod isa;
 
 use dynasmrt::{DynamicLabel, DynasmApi, DynasmLabelApi, VecAssembler};
 pub use isa::*;
-
-pub type Register = u8;
+pub use picache::Register;
+use picache::{BuiltCode, CodeBuilder, Error};
+use rustc_hash::FxHashMap;
 
 /// A base and an offset.
 #[derive(Clone, Copy)]
@@ -58,30 +59,50 @@ pub struct Masm {
     /// The index of the bytecode instruction that is being compiled.
     pub instruction: usize,
     ops: VecAssembler<Relocation>,
+    /// Records the sites in the code, and installs it.
+    pub builder: CodeBuilder<'static>,
     vm: usize,
     cold: Vec<(Label, usize, ColdCode)>,
     offsets: Vec<usize>,
-    returns: Vec<(usize, usize)>,
+    returns: FxHashMap<usize, usize>,
 }
 
-pub struct Assembled {
-    pub bytes: Vec<u8>,
-    /// The offset of each return address that was noted, with its instruction.
-    pub returns: Vec<(usize, usize)>,
+/// Code that is ready to run. It lasts as long as this does.
+pub struct Installed {
+    code: BuiltCode,
+    /// The instruction of each call that was noted, by the offset of that call's end.
+    returns: FxHashMap<usize, usize>,
+    /// The offset of each label.
     offsets: Vec<usize>,
 }
 
-impl Assembled {
-    pub fn offset(&self, label: Label) -> usize {
-        self.offsets[label.0.get_id()]
+impl Installed {
+    pub fn address(&self, label: Label) -> usize {
+        self.code.start().addr() + self.offsets[label.0.get_id()]
+    }
+
+    /// Each address that the runtime may be called from, with its instruction. The builder adds
+    /// those of the fallbacks that it has made.
+    pub fn return_addresses(&self) -> impl Iterator<Item = (usize, usize)> {
+        let start = self.code.start().addr();
+        let noted = self.returns.iter().map(move |(end, &instruction)| (start + end, instruction));
+        let of_sites = self.code.return_addresses();
+        noted.chain(of_sites.map(|(address, end)| (address.addr(), self.returns[&end])))
     }
 }
 
 impl Masm {
     /// `vm` is the address that the register `VM` will have.
-    pub fn new(vm: usize) -> Masm {
-        let ops = VecAssembler::new(0);
-        Masm { instruction: 0, ops, vm, cold: vec![], offsets: vec![], returns: vec![] }
+    pub fn new(vm: usize, builder: CodeBuilder<'static>) -> Masm {
+        Masm {
+            instruction: 0,
+            ops: VecAssembler::new(0),
+            builder,
+            vm,
+            cold: Vec::new(),
+            offsets: Vec::new(),
+            returns: FxHashMap::default(),
+        }
     }
 
     pub fn offset(&self) -> usize {
@@ -124,7 +145,7 @@ impl Masm {
 
     /// Follows a call that may reach the runtime, which knows the instruction by its return address.
     pub fn note_return(&mut self) {
-        self.returns.push((self.offset(), self.instruction));
+        self.returns.insert(self.offset(), self.instruction);
     }
 
     /// Something that never moves: relative to `VM` if it is near, and otherwise through `spare`.
@@ -137,13 +158,18 @@ impl Masm {
         Mem(spare, 0)
     }
 
-    pub fn finish(mut self) -> Assembled {
+    /// Emits the code that was put off, and makes it all runnable.
+    pub fn install(mut self) -> Result<Installed, Error> {
         for (label, instruction, emit) in std::mem::take(&mut self.cold) {
             self.instruction = instruction;
             self.bind(label);
             emit(&mut self);
         }
         let bytes = self.ops.finalize().expect("labels that are bound, and within reach");
-        Assembled { bytes, returns: self.returns, offsets: self.offsets }
+        Ok(Installed {
+            code: self.builder.finish(&bytes)?,
+            returns: self.returns,
+            offsets: self.offsets,
+        })
     }
 }

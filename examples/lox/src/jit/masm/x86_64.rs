@@ -9,17 +9,17 @@ use super::{Condition, FloatOp, FloatTest, Label, Masm, Mem, Register};
 
 pub(super) type Relocation = dynasmrt::x64::X64Relocation;
 
-pub const RECEIVER: Register = 7;
-pub const ARGUMENT: Register = 6;
-pub const DATA: Register = 2;
-pub const TEMP: Register = 1;
-pub const RESULT: Register = 0;
-pub const SPARE: Register = 8;
-pub const FRAME: Register = 3;
-pub const VM: Register = 5;
-pub const NUMBER_TAG: Register = 14;
-pub const NOT_OBJECT: Register = 15;
-pub const STUB_SCRATCH: [Register; 4] = [TEMP, RESULT, 10, 11];
+pub const RECEIVER: Register = Register::RDI;
+pub const ARGUMENT: Register = Register::RSI;
+pub const DATA: Register = Register::RDX;
+pub const TEMP: Register = Register::RCX;
+pub const RESULT: Register = Register::RAX;
+pub const SPARE: Register = Register::R8;
+pub const FRAME: Register = Register::RBX;
+pub const VM: Register = Register::RBP;
+pub const NUMBER_TAG: Register = Register::R14;
+pub const NOT_OBJECT: Register = Register::R15;
+pub const STUB_SCRATCH: [Register; 4] = [TEMP, RESULT, Register::R10, Register::R11];
 
 /// The most bytecode instructions in a compiled function, which keeps it within one block of code.
 pub const MAX_INSTRUCTIONS: usize = 100_000;
