@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use memoffset::offset_of;
-use picache::{Action, Code, Engine, Error, Key, SiteOptions, Tables};
+use picache::{Action, BuiltCode, Engine, Error, Key, SiteOptions, SlotOptions, Tables};
 
 use crate::compiler::{self, Caller};
 use crate::page::{Page, addresses, nanoseconds_each};
@@ -40,7 +40,7 @@ fn show_methods(engine: &Engine, page: &mut Page) -> Result<(), Error> {
     let objects = addresses(&classes);
     let receivers = addresses(&objects);
 
-    let lookup: Vec<_> = objects.iter().copied().zip(code.iter().map(Code::start)).collect();
+    let lookup: Vec<_> = objects.iter().copied().zip(code.iter().map(BuiltCode::start)).collect();
     let resolve = move |miss: &mut picache::Miss<'_>| {
         let found = lookup.iter().find(|(class, _)| *class == miss.key());
         Action::call(found.expect("a known class").1)
@@ -94,9 +94,11 @@ fn show_methods(engine: &Engine, page: &mut Page) -> Result<(), Error> {
 
 fn show_property(engine: &Engine, page: &mut Page) -> Result<(), Error> {
     page.say("\nA property needs no call: its guard and its loads are written into the loop.");
-    let (site, load) = property::site(engine)?;
+    let site = property::site(engine)?;
     let points = Points::new(4);
-    let caller = Caller::compile(&site, site.family().slot_len(POINT, 0, load))?;
+    // An interpreter has met a point, so the slot is just long enough for that case.
+    site.lookup(POINT);
+    let caller = Caller::compile(&site, Some(SlotOptions::new()))?;
     // SAFETY: the points are objects of the site's family.
     let time = nanoseconds_each(&addresses(&points.objects), |all| unsafe { caller.sum(all) });
     page.show(&site, &format!("point.x, {time:.2} ns per get"), Some("inline slot"));

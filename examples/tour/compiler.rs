@@ -1,7 +1,7 @@
 //! The tour's JIT. It compiles methods that return a number, and one loop that sends a message to
 //! each receiver and adds up the results.
 
-use picache::{Attachment, Code, Engine, Error, InlineSlot, Sequence, Site};
+use picache::{BuiltCode, Code, Engine, Error, Site, SlotOptions};
 
 type Sum = extern "C" fn(first: *const u64, end: *const u64) -> u64;
 
@@ -95,40 +95,29 @@ fn return_number(value: u16) -> Vec<u8> {
 }
 
 /// Compiles a method that returns `value`, in a block of its own.
-pub fn compile_method(engine: &Engine, value: u16) -> Result<Code, Error> {
-    let bytes = [Code::landing_pad(), &return_number(value)].concat();
-    let mut code = engine.allocate(bytes.len())?;
-    code.write(0, &bytes)?;
-    code.publish()?;
-    Ok(code)
+pub fn compile_method(engine: &Engine, value: u16) -> Result<BuiltCode, Error> {
+    engine.code_builder().finish(&[Code::landing_pad(), &return_number(value)].concat())
 }
 
 /// The compiled loop, attached to a site.
 pub struct Caller {
-    _attachment: Attachment,
-    _slot: Option<InlineSlot>,
-    code: Code,
+    code: BuiltCode,
 }
 
 impl Caller {
-    /// With `slot_len`, an inline slot comes before the call.
-    pub fn compile(site: &Site, slot_len: Option<usize>) -> Result<Caller, Error> {
+    /// The loop has an inline slot if there are options for one, and otherwise a plain call.
+    pub fn compile(site: &Site, slot: Option<SlotOptions>) -> Result<Caller, Error> {
+        let mut builder = site.family().engine().code_builder();
         let mut bytes = [Code::landing_pad(), &isa::prologue()].concat();
         let top = bytes.len();
         bytes.extend(isa::next_receiver());
-        let slot = slot_len.map(|len| Sequence::slot(bytes.len(), len)).transpose()?;
-        let gate = slot.map(|slot| emit(&mut bytes, &slot));
-        let call = Sequence::call(bytes.len());
-        let call = emit(&mut bytes, &call);
+        bytes.extend(match slot {
+            Some(options) => builder.slot(site, bytes.len(), &options)?,
+            None => builder.call(site, bytes.len()),
+        });
         bytes.extend(isa::repeat(bytes.len() - top));
         bytes.extend(isa::epilogue());
-
-        let mut code = site.family().engine().allocate(bytes.len())?;
-        code.write(0, &bytes)?;
-        let _attachment = site.attach(&code, call)?;
-        let _slot = gate.map(|gate| site.attach_slot(&code, gate..call, call)).transpose()?;
-        code.publish()?;
-        Ok(Caller { _attachment, _slot, code })
+        Ok(Caller { code: builder.finish(&bytes)? })
     }
 
     /// # Safety
@@ -138,11 +127,4 @@ impl Caller {
         // SAFETY: the code is a `Sum`, and the caller vouches for the receivers.
         unsafe { self.code.start().cast::<Sum>()(receivers.start, receivers.end) }
     }
-}
-
-/// Returns the offset of the sequence's branch.
-fn emit(bytes: &mut Vec<u8>, sequence: &Sequence) -> usize {
-    let branch = bytes.len() + sequence.branch_offset();
-    bytes.extend(sequence.bytes());
-    branch
 }

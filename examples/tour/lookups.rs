@@ -28,7 +28,7 @@ pub fn show(engine: &Engine, page: &mut Page) -> Result<(), Error> {
     }
 
     page.say("\nA property's action is a handler, which picache can run for it.");
-    let (site, _) = property::site(engine)?;
+    let site = property::site(engine)?;
     let points = Points::new(4);
     // SAFETY: the point is as the handler describes.
     let get_x = |point| match unsafe { site.family().run(site.lookup(POINT), &mut [point], &[]) } {

@@ -30,15 +30,17 @@ impl Points {
     }
 }
 
-/// A site that gets `x`, and the action that it will be given for a point.
-pub fn site(engine: &Engine) -> Result<(Site, Action), Error> {
+/// A site that gets `x`.
+pub fn site(engine: &Engine) -> Result<Site, Error> {
     // A handler belongs to a family, so it is made after the resolver that uses it.
     let load = Arc::new(OnceLock::<Handler>::new());
     let for_resolver = Arc::clone(&load);
     let shape = Key::arg(0).load64(offset_of!(Object, shape) as i32);
-    let gets = engine.family(shape, move |_| for_resolver.wait().action(0, 0, OFFSET_OF_X));
+    let gets =
+        engine.family(shape, move |_| Action::handler(*for_resolver.wait()).offset(OFFSET_OF_X));
     let gets = gets.build()?;
     let slots = Value::field_base().load64(offset_of!(Object, slots) as i32);
     let handler = gets.handler(&Program::new().returns(slots.plus(Operand::Offset).load64(0)))?;
-    Ok((gets.site(X), load.get_or_init(|| handler).action(0, 0, OFFSET_OF_X)))
+    load.get_or_init(|| handler);
+    Ok(gets.site(X))
 }
