@@ -40,10 +40,10 @@ unsafe fn compile_and_run(course: &Course<'_>, compile: impl FnMut(Range<usize>)
 
 fn our_round(course: &Course<'_>, has_slots: bool) -> Times {
     let family = ours::family(course.world);
-    let slot_len = has_slots.then(|| ours::cold_slot_len(course.world, &family));
+    let slot_options = has_slots.then(|| ours::cold_slot_options(course.world, &family));
     let mut functions = Vec::new();
     let compile = |numbers| {
-        let function = Function::compile(course, &family, numbers, slot_len);
+        let function = Function::compile(course, &family, numbers, slot_options.as_ref());
         let start = function.code.start().addr() as u64;
         functions.push(function);
         start
@@ -60,7 +60,7 @@ fn our_round(course: &Course<'_>, has_slots: bool) -> Times {
             assert_eq!(profile.cases.len(), BTreeSet::from_iter(classes).len());
         }
     }
-    let slots: usize = functions.iter().map(|function| function.attachments.slots.len()).sum();
+    let slots: usize = functions.iter().map(|function| function.code.slots().len()).sum();
     assert_eq!(slots, if has_slots { course.workload.sites.len() } else { 0 });
     times
 }

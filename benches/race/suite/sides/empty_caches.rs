@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::Hash;
 use crate::suite::isa;
 use crate::suite::vm::course::Course;
-use crate::suite::vm::runner::{SiteCompiler, compile_function};
+use crate::suite::vm::runner::{SiteCompiler, assemble_function};
 use crate::suite::vm::world::Target;
 
 #[derive(Clone, Copy)]
@@ -113,8 +113,9 @@ impl<'a> EmptyCaches<'a> {
             }
         }
         let compiler = Compiler { caches: self, first_site: numbers.start };
-        let (code, _) = compile_function(self.course, &compiler, numbers);
-        let start = code.publish().expect("a barrier");
+        let bytes = assemble_function(self.course, &compiler, numbers);
+        let code = asm::install(&self.course.world.engine, &bytes).expect("code memory");
+        let start = code.start();
         self.functions.push(code);
         start.addr() as u64
     }

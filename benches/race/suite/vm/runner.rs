@@ -80,7 +80,7 @@ impl<'a> Runner<'a> {
         (Runner { course, code, data: None, functions: listing.functions, steps }, listing.sites)
     }
 
-    /// A runner for functions that are each in a block of their own, from [`compile_function`].
+    /// A runner for functions that are each in a block of their own, from [`assemble_function`].
     ///
     /// # Safety
     /// `functions` has the address of each of the course's, and they are published. They and all
@@ -172,19 +172,16 @@ impl<S> Listing<S> {
     }
 }
 
-/// A block with the function that has the sites `numbers`, and what `compiler` knows of each. The
-/// block is not yet published. The code for a site must not depend on its address.
-pub fn compile_function<C: SiteCompiler>(
+/// The bytes of the function that has the sites `numbers`, for a block of its own. The code for a site
+/// must not depend on its address.
+pub fn assemble_function(
     course: &Course<'_>,
-    compiler: &C,
+    compiler: &impl SiteCompiler,
     numbers: Range<usize>,
-) -> (Code, Vec<C::Site>) {
+) -> Vec<u8> {
     let mut asm = Assembler::at(0);
-    let sites = emit_function(&mut asm, course, compiler, numbers);
-    let bytes = asm.finish();
-    let mut code = course.world.engine.allocate(bytes.len()).expect("code memory");
-    code.write(0, &bytes).expect("enough capacity");
-    (code, sites)
+    emit_function(&mut asm, course, compiler, numbers);
+    asm.finish()
 }
 
 /// Emits the function that has the sites `numbers`, and returns what `compiler` knows of each.

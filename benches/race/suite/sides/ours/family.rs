@@ -118,6 +118,6 @@ fn action(target: Target, store: Handler) -> Action {
     match target {
         Target::Call(callee) => Action::call(callee as *const ()),
         Target::Load(offset) => Action::field64(offset as i32),
-        Target::Store(offset) => store.action(0, 0, offset as i32),
+        Target::Store(offset) => Action::handler(store).offset(offset as i32),
     }
 }

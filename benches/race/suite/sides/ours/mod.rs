@@ -6,7 +6,7 @@ mod function;
 
 use std::ops::Range;
 
-use picache::{Attachments, Code, Family, InlineSlot, Site, SiteOptions, SitePlace, SlotOptions};
+use picache::{Attachment, Family, InlineSlot, Site, SiteOptions, SlotOptions};
 use picache_testkit::asm::{Assembler, DynamicLabel};
 
 use family::largest_action;
@@ -67,7 +67,8 @@ pub fn default_options(_selector: usize) -> SiteOptions {
 /// Our code for a course, with the sites that are attached to it.
 pub struct Ours<'a> {
     /// These come before the runner, so that they are dropped first.
-    attachments: Attachments,
+    slots: Vec<InlineSlot>,
+    calls: Vec<Attachment>,
     pub sites: Vec<Site>,
     /// The offsets at which each site is to be attached.
     offsets: Vec<Offsets>,
@@ -109,10 +110,7 @@ impl<'a> Ours<'a> {
         }
         if form.is_exact() {
             assert_eq!(world.engine.stats().small_slots, small_slots, "an exact slot is too small");
-            assert!(
-                ours.attachments.slots.iter().all(InlineSlot::is_armed),
-                "an exact slot is not armed"
-            );
+            assert!(ours.slots.iter().all(InlineSlot::is_armed), "an exact slot is not armed");
         }
         ours
     }
@@ -144,36 +142,24 @@ impl<'a> Ours<'a> {
     fn unattached(course: &'a Course<'a>, slot_lens: Vec<Option<usize>>) -> Ours<'a> {
         let (runner, offsets) =
             Runner::compile(course, &Compiler { slot_len: |number| slot_lens[number] });
-        Ours { attachments: Attachments::default(), sites: Vec::new(), offsets, runner }
+        Ours { slots: Vec::new(), calls: Vec::new(), sites: Vec::new(), offsets, runner }
     }
 
-    /// Attaches one of `sites` to each place in the code.
+    /// Attaches one of `sites` to each place in the code, and publishes that.
     pub fn attach(&mut self, sites: Vec<Site>) {
         let Runner { course, code, .. } = &self.runner;
-        self.attachments = attach_and_publish(course.world, code, &sites, &self.offsets);
+        let options = slot_options(course.world);
+        self.calls.reserve_exact(sites.len());
+        for (site, offsets) in sites.iter().zip(&self.offsets) {
+            self.calls.push(site.attach(code, offsets.call).expect("a call"));
+            if let Some(bytes) = offsets.slot.clone() {
+                let slot = site.attach_slot_with(code, bytes, offsets.fallback, &options);
+                self.slots.push(slot.expect("a slot"));
+            }
+        }
+        code.publish().expect("a barrier");
         self.sites = sites;
     }
-}
-
-/// Attaches each of `sites` at its `offsets` in `code`, and publishes that.
-fn attach_and_publish(
-    world: &World,
-    code: &Code,
-    sites: &[Site],
-    offsets: &[Offsets],
-) -> Attachments {
-    let options = slot_options(world);
-    let mut places = Vec::with_capacity(sites.len());
-    for (site, offsets) in sites.iter().zip(offsets) {
-        let call = SitePlace::call(site, offsets.call);
-        places.push(match offsets.slot.clone() {
-            Some(slot) => call.with_slot(slot, offsets.fallback, &options),
-            None => call,
-        });
-    }
-    let attachments = code.attach_all(&places).expect("attachments");
-    code.publish().expect("a barrier");
-    attachments
 }
 
 /// An unlinked site for each of the workload's.
@@ -229,8 +215,13 @@ fn slot_lens(world: &World, family: &Family, form: Form, sites: &[Site]) -> Vec<
     vec![common_len; sites.len()]
 }
 
+/// The options with which a builder gives a slot the [cold length](cold_slot_len).
+pub fn cold_slot_options(world: &World, family: &Family) -> SlotOptions {
+    slot_options(world).expects(largest_action(world, family))
+}
+
 /// The length of a slot whose site has not run yet.
-pub fn cold_slot_len(world: &World, family: &Family) -> usize {
+fn cold_slot_len(world: &World, family: &Family) -> usize {
     let len = family.cold_slot_len(largest_action(world, family), &slot_options(world));
     len.expect("a length").expect("an action that a slot can hold")
 }
