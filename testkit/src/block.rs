@@ -203,12 +203,15 @@ impl Block {
         gate: usize,
         target: usize,
     ) -> Result<Watchpoint, Error> {
-        let target = self.address(target);
         match self {
             Block::Ours(code) => watch.attach(code, gate, target),
             // SAFETY: the block keeps the mapping, and the caller promises the rest.
             Block::Foreign(block) => unsafe {
-                watch.attach_foreign(self.address(gate), target, &block.mapping.writer)
+                watch.attach_foreign(
+                    self.address(gate),
+                    self.address(target),
+                    &block.mapping.writer,
+                )
             },
         }
     }

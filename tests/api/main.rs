@@ -7,7 +7,7 @@ mod arguments;
 #[cfg(machine_code)]
 mod attaching;
 #[cfg(machine_code)]
-mod bulk_attaching;
+mod builder;
 mod bulk_making;
 #[cfg(machine_code)]
 mod cold_sites;
@@ -27,7 +27,10 @@ mod profiles;
 mod readme;
 mod recovery;
 mod refusals;
+#[cfg(machine_code)]
+mod registers;
 mod relocation;
+mod resolvers;
 #[cfg(machine_code)]
 mod shapes;
 #[cfg(machine_code)]
@@ -36,9 +39,12 @@ mod single_threaded;
 #[cfg(machine_code)]
 mod slot_states;
 mod spacing;
+#[cfg(machine_code)]
+mod splitting_code;
 mod states;
 mod storms;
 mod tables;
+mod tagged;
 mod two_words;
 mod wants_reclaim;
 mod watches;

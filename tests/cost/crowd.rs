@@ -95,12 +95,11 @@ impl Function {
     }
 }
 
-/// A block of code with a gate, the gate's offset, and its target.
-pub fn gate(engine: &Engine) -> (Code, usize, *const u8) {
+/// A block of code with a gate, and the offsets of the gate and of its target.
+pub fn gate(engine: &Engine) -> (Code, usize, usize) {
     let layout = GateCode::probe(0);
     let code = unpublished(engine, &layout.bytes);
-    let target = code.start().as_ptr().wrapping_add(layout.target);
-    (code, layout.gate, target)
+    (code, layout.gate, layout.target)
 }
 
 /// A block that holds `bytes`. Nothing runs a bystander, so it is spared the barrier of publishing.

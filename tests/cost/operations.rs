@@ -5,7 +5,8 @@
 
 use std::mem::forget;
 
-use picache::{Action, Family, Scope, Site, SiteOptions, SitePlace, SlotOptions};
+use picache::{Action, Family, Scope, Site, SiteOptions, SlotOptions};
+use picache_testkit::asm::RETURN;
 
 use crate::crowd::{
     self, COMMON_CODE, COMMON_KEY, COMMON_SELECTOR, Crowd, EMPTY_SELECTOR, Function, twice,
@@ -54,15 +55,8 @@ fn rewriting_of(crowd: &Crowd, function: &Function) -> usize {
 
 pub const SITES: &[(&str, Operation)] = &[
     ("make and drop a site", |crowd, word| touched_by(|| drop(crowd.family.site(word)))),
-    ("make and attach sites in bulk", |crowd, word| {
-        let (Function { code, layout }, options) =
-            (Function::new(&crowd.engine), SlotOptions::new());
-        touched_by(|| {
-            let sites = crowd.family.sites([(word, SiteOptions::new())]).unwrap();
-            let call = SitePlace::call(&sites[0], layout.branch);
-            let place = call.with_slot(layout.slot, layout.fallback, &options);
-            drop(code.attach_all(&[place]).unwrap());
-        })
+    ("make sites in bulk", |crowd, word| {
+        touched_by(|| drop(crowd.family.sites([(word, SiteOptions::new())]).unwrap()))
     }),
     ("miss", |crowd, word| {
         let site = compiled_site(&crowd.family, word);
@@ -114,6 +108,21 @@ pub const CODE: &[(&str, Operation)] = &[
         let _attached =
             (function.attach_call(&crowd.busy_site), function.attach_slot(&crowd.busy_site));
         touched_by(|| drop(function))
+    }),
+    ("build a function with a busy site and a cold one", |crowd, word| {
+        let options = SlotOptions::new().expects(Action::constant(word));
+        touched_by(|| {
+            let mut builder = crowd.engine.code_builder();
+            let mut bytes = builder.slot(&crowd.busy_site, 0, &options).unwrap();
+            bytes.extend(builder.slot(crowd.family.site(word), bytes.len(), &options).unwrap());
+            bytes.extend(RETURN);
+            assert_eq!(builder.finish(&bytes).unwrap().slots().len(), 2);
+        })
+    }),
+    ("split a block and free a part", |crowd, _| {
+        let mut code = crowd.engine.allocate(64).unwrap();
+        // SAFETY: nothing has led into the block.
+        touched_by(|| unsafe { code.split_off(32).unwrap().free_now() })
     }),
     ("new entry", |crowd, word| {
         let site = crowd.family.site(word);

@@ -9,6 +9,7 @@ mod process;
 mod sandbox;
 
 mod broken_contracts;
+mod changing_protection;
 mod churn;
 mod code_peaks;
 mod crowding;

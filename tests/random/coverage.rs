@@ -175,7 +175,6 @@ pub enum Seen {
     OldWordPassedOver,
 
     SitesRefused,
-    AttachingAllRefused,
     FamiliesAttachedTogether,
     SlotArmedInBulk,
     /// Peeks found none of the cases of a site that calls had made grow.
@@ -383,8 +382,7 @@ fn required_of_collections() -> Vec<Seen> {
 
 fn required_of_cold_sites() -> Vec<Seen> {
     use Seen::*;
-    let mut all =
-        vec![SitesRefused, AttachingAllRefused, FamiliesAttachedTogether, SlotArmedInBulk];
+    let mut all = vec![SitesRefused, FamiliesAttachedTogether, SlotArmedInBulk];
     all.extend([CasesWithheld, BecameHot, SlotOfAHotSite, SlotRewrittenUnasked, ReclaimWanted]);
     all
 }

@@ -1,8 +1,8 @@
-//! Making and attaching all of a function's sites at once.
+//! Making all of a function's sites at once, and attaching them in one block.
 
 use std::rc::Rc;
 
-use picache::{Code, Error, SiteOptions, SitePlace, SlotOptions};
+use picache::{Attachment, Code, Error, InlineSlot, SiteOptions, SlotOptions};
 use picache_testkit::asm::{self, Forwarder};
 
 use super::sites::{self, Blueprint};
@@ -28,11 +28,15 @@ struct Part {
 }
 
 impl Part {
-    fn place(&self) -> SitePlace<'_> {
-        let call = SitePlace::call(&self.handle.site, self.start + self.branch);
-        let Some((SlotPlace { range, fallback, .. }, options)) = &self.slot else { return call };
+    /// Attaches its call, and its slot if it has one.
+    fn attach(&self, code: &Code) -> Result<(Attachment, Option<InlineSlot>), Error> {
+        let site = &self.handle.site;
+        let call = site.attach(code, self.start + self.branch)?;
+        let Some((SlotPlace { range, fallback, .. }, options)) = &self.slot else {
+            return Ok((call, None));
+        };
         let range = self.start + range.start..self.start + range.end;
-        call.with_slot(range, self.start + fallback, options)
+        Ok((call, Some(site.attach_slot_with(code, range, self.start + fallback, options)?)))
     }
 }
 
@@ -49,7 +53,7 @@ pub fn function(vm: &Vm) -> Option<()> {
     if !vm.plan.direct_calls_only {
         ways.extend([Way::Unaligned, Way::Tail]);
     }
-    attach_all(vm, handles.into_iter().map(|handle| (handle, vm.dice.pick(&ways))).collect())?;
+    add_callers(vm, handles.into_iter().map(|handle| (handle, vm.dice.pick(&ways))).collect())?;
     coverage::note_if(is_mixed && !blueprints.is_empty(), Seen::FamiliesAttachedTogether);
     Some(())
 }
@@ -77,28 +81,22 @@ pub fn make_sites(vm: &Vm, table: &Rc<Table>, blueprints: &[Blueprint]) -> Optio
 }
 
 /// Gives each site a caller of that way, all in one block.
-pub fn attach_all(vm: &Vm, wanted: Vec<(Rc<Handle>, Way)>) -> Option<Vec<Rc<Caller>>> {
+fn add_callers(vm: &Vm, wanted: Vec<(Rc<Handle>, Way)>) -> Option<()> {
     let (bytes, parts) = assemble(vm, wanted);
-    let last = parts.last()?;
-    let code = Rc::new(vm.granted(asm::install(&vm.engine(), &bytes))?);
-    let places = Vec::from_iter(parts.iter().map(Part::place));
-    if vm.dice.one_in(4) {
-        check_refusal(vm, &code, &[&places[..], &[last.place()]].concat());
+    if parts.is_empty() {
+        return None;
     }
-    let attached = vm.granted(code.attach_all(&places))?;
+    let code = Rc::new(vm.granted(asm::install(&vm.engine(), &bytes))?);
+    let attached: Vec<_> = vm.granted(parts.iter().map(|part| part.attach(&code)).collect())?;
     code.publish().unwrap();
-    let slots_wanted = parts.iter().filter(|part| part.slot.is_some()).count();
-    assert_eq!((attached.calls.len(), attached.slots.len()), (parts.len(), slots_wanted));
 
-    let mut slots = attached.slots.into_iter();
-    let mut callers = Vec::new();
-    for (part, attachment) in parts.iter().zip(attached.calls) {
+    for (part, (attachment, inline)) in parts.iter().zip(attached) {
         let Part { handle, way, start, branch, .. } = part;
         let function = code.start().as_ptr().wrapping_add(*start).into();
         let place = part.slot.as_ref().map(|(place, _)| place.clone());
         let slot = place
             .clone()
-            .map(|place| Slot::new(slots.next().unwrap(), &handle.record, function, place, false));
+            .map(|place| Slot::new(inline.unwrap(), &handle.record, function, place, false));
         if let Some(slot) = &slot {
             new_slots::check_place(vm, handle, slot, function);
             let is_armed = slot.check(vm, handle, Moment::Attached).is_armed;
@@ -107,9 +105,9 @@ pub fn attach_all(vm: &Vm, wanted: Vec<(Rc<Handle>, Way)>) -> Option<Vec<Rc<Call
         let caller = Caller::new(handle, *way, function, (*branch, place), attachment);
         caller.slot.replace(slot);
         caller.code.replace(Some(Rc::clone(&code)));
-        callers.push(vm.callers.add(caller));
+        vm.callers.add(caller);
     }
-    Some(callers)
+    Some(())
 }
 
 fn assemble(vm: &Vm, wanted: Vec<(Rc<Handle>, Way)>) -> (Vec<u8>, Vec<Part>) {
@@ -129,14 +127,4 @@ fn assemble(vm: &Vm, wanted: Vec<(Rc<Handle>, Way)>) -> (Vec<u8>, Vec<Part>) {
         block.extend(bytes);
     }
     (block, parts)
-}
-
-/// The last of `places` repeats an earlier one, so none may stay attached.
-fn check_refusal(vm: &Vm, code: &Code, places: &[SitePlace<'_>]) {
-    let links = vm.engine().stats().links;
-    match code.attach_all(places) {
-        Err(Error::AlreadyAttached { .. }) => coverage::note(Seen::AttachingAllRefused),
-        other => assert!(vm.granted(other).is_none(), "a call was attached twice"),
-    }
-    assert_eq!(vm.engine().stats().links, links, "a refusal left a call attached");
 }
