@@ -37,7 +37,7 @@ int main(void) {
     must(picache_engine_new(NULL, &engine));
 
     // The class is the first word of the first argument.
-    picache_step key = {.kind = PICACHE_STEP_LOAD64, .a = offsetof(shape, class_id)};
+    picache_step key = PICACHE_KEY_LOAD64(offsetof(shape, class_id));
     picache_family_options options = {
         .size = sizeof options, .resolver = resolve, .key = &key, .key_len = 1};
     picache_family *methods;

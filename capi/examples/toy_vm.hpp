@@ -32,7 +32,7 @@ struct ToyVm {
 
     ToyVm() {
         must(picache_engine_new(nullptr, &engine));
-        picache_step key{.kind = PICACHE_STEP_LOAD64, .a = offsetof(Shape, class_id)};
+        picache_step key = PICACHE_KEY_LOAD64(offsetof(Shape, class_id));
         picache_family_options options{
             .size = sizeof options, .resolver = resolve, .context = this, .key = &key, .key_len = 1};
         must(picache_family_new(engine, &options, &sends));

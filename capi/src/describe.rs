@@ -33,7 +33,8 @@ pub const PICACHE_STEP_LOAD64: u32 = 10;
 /// has. An object's kind must not change while another thread can reach it.
 pub const PICACHE_STEP_REQUIRE: u32 = 11;
 
-/// One step from a receiver to its key. Its layout is final.
+/// One step from a receiver to its key. Its layout is final. Write one with a macro, such as
+/// PICACHE_KEY_LOAD64(8).
 ///
 /// Up to 8 tests for immediates come first, then up to 8 other steps, 2 of them loads. One
 /// PICACHE_STEP_REQUIRE, which counts as a test, may be followed by as many steps again.
@@ -92,8 +93,8 @@ pub const PICACHE_IN_ARG: u32 = 2;
 
 /// How a family's calls differ from the platform's C convention.
 ///
-/// Registers go by the numbers that instructions encode: on x86-64, 0 to 15 for rax, rcx, rdx,
-/// rbx, rsp, rbp, rsi, rdi and r8 to r15; on aarch64, n for xn.
+/// Registers go by the numbers that instructions encode. Each has a name, such as PICACHE_RDI on x86-64
+/// and PICACHE_X0 on aarch64.
 #[repr(C)]
 pub struct picache_convention {
     pub size: usize,

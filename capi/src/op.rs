@@ -98,7 +98,8 @@ pub const PICACHE_OP_EXIT_WITH_DATA: u32 = 40;
 /// The exit `a`, whose code also gets `b` as its integer argument at index `n`.
 pub const PICACHE_OP_EXIT_WITH_ARG: u32 = 41;
 
-/// One op of a handler. Its layout is final, and fields that its kind does not use are ignored.
+/// One op of a handler. Its layout is final, and fields that its kind does not use are ignored. Write
+/// one with a macro, such as PICACHE_STORE64(3, 0, 4).
 ///
 /// Values have 64 bits. Each is computed when a test, a store or the ending first needs it, and is
 /// then kept, except as PICACHE_OP_BOTH says.

@@ -1,4 +1,5 @@
-//! The committed header is what cbindgen makes of the source, followed by the inline functions.
+//! The committed header is what cbindgen makes of the source, followed by the inline functions and the
+//! macros.
 
 use std::{env, fs, path::Path};
 
@@ -6,7 +7,8 @@ use std::{env, fs, path::Path};
 fn the_header_is_current() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let mut config = cbindgen::Config::from_file(root.join("cbindgen.toml")).unwrap();
-    config.trailer = Some(include_str!("../src/peek.h").into());
+    config.trailer =
+        Some([include_str!("../src/peek.h"), include_str!("../src/macros.h")].join("\n"));
     let builder = cbindgen::Builder::new().with_config(config).with_src(root.join("src/lib.rs"));
     let mut generated = Vec::new();
     builder.generate().unwrap().write(&mut generated);

@@ -391,6 +391,28 @@ fn peeks_work_in_each_dialect() {
 }
 
 #[test]
+fn macros_work_in_each_dialect() {
+    passes("macros.c", Link::Shared);
+    for (cpp, dialect) in [(false, ["-std=c99", "-xc"]), (true, ["-std=c++17", "-xc++"])] {
+        succeed(compiler(cpp).args(dialect).arg("-fsyntax-only").arg(source("tests/c/macros.c")));
+    }
+}
+
+#[test]
+fn every_kind_of_step_and_op_has_a_tested_macro() {
+    let header = include_str!("../include/picache.h");
+    let program = include_str!("c/macros.c");
+    for (kinds, macros) in [("PICACHE_STEP_", "PICACHE_KEY_"), ("PICACHE_OP_", "PICACHE_")] {
+        let definition = format!("#define {kinds}");
+        assert!(header.contains(&definition));
+        for rest in header.split(&definition).skip(1) {
+            let (name, _) = rest.split_once(' ').unwrap();
+            assert!(program.contains(&format!("{macros}{name}(")), "{kinds}{name}");
+        }
+    }
+}
+
+#[test]
 fn the_manual_compiles() {
     let read = |page| fs::read_to_string(source(page)).unwrap();
     let manual = read("../docs/c.md") + &read("../docs/interpreter.md");

@@ -12,8 +12,14 @@ BEGIN {
 
 /^ *\/\// { next }
 
-# A name that ends with an underscore is private to the header, which undefines it.
-/^#define PICACHE_[A-Z0-9_]*[A-Z0-9] / { show($2); next }
+# A name that ends with an underscore is private to the header. A register's name is defined only for
+# its own processor. A constant that a later header lacks is not printed, and so still differs.
+/^#define PICACHE_[A-Z0-9_]*[A-Z0-9] / {
+    body = body "#ifdef " $2 "\n"
+    show($2)
+    body = body "#endif\n"
+    next
+}
 
 /^typedef struct .* \{$/ { type = $3; can_grow = 0; next }
 

@@ -7,27 +7,27 @@ static uint32_t kind;
 
 static void bad_ops(void) {
     REFUSED(INVALID_ARGUMENT, "op 0: 0 is not a known kind of op", {.kind = 0});
-    REFUSED(INVALID_ARGUMENT, "op 1: 99 is not a known kind of op", OP(ARG, ), {.kind = 99});
-    REFUSED(INVALID_ARGUMENT, "op 0: 4 is not a known role", OP(FIRST, .n = 4));
-    REFUSED(INVALID_HANDLER, "op 0: `a` is 0, which is not an earlier op", OP(RETURN, .a = 0));
-    REFUSED(INVALID_HANDLER, "op 1: `b` is 2, which is not an earlier op", OP(ARG, ), OP(ADD, .b = 2), OP(ARG, ));
-    REFUSED(INVALID_HANDLER, "op 2: `a` is 1, which is an op with no value", OP(ARG, ), OP(STORE8, ), OP(JUMP, .a = 1));
-    REFUSED(INVALID_HANDLER, "op 2: a load must come before", OP(ARG, ), OP(STORE8, ), OP(LOAD8, ));
-    REFUSED(INVALID_HANDLER, "op 2: a load must come before", OP(ARG, ), OP(STORE16, ), OP(LOAD16_SIGNED, ));
-    REFUSED(INVALID_HANDLER, "op 1: `a` is 0, which is not a predicate", OP(ARG, ), OP(EXIT_IF, ));
-    REFUSED(INVALID_HANDLER, "op 2: `a` is 1, which is an op with no value", OP(ARG, ), OP(EQUAL, ), OP(RETURN, .a = 1));
-    REFUSED(INVALID_HANDLER, "op 2: `b` is 1, which is neither an exit", OP(ARG, ), OP(EQUAL, ), OP(EXIT_IF, .a = 1, .b = 1));
-    REFUSED(INVALID_HANDLER, "another role", OP(FIRST, .n = PICACHE_ROLE_CODE), OP(FIRST, .n = PICACHE_ROLE_REFERENCE));
-    REFUSED(INVALID_HANDLER, "not code", OP(FIRST, .n = PICACHE_ROLE_REFERENCE), OP(JUMP, ));
-    REFUSED(INVALID_HANDLER, "more than once", OP(ARG, ), OP(RETURN, ), OP(JUMP, ));
-    REFUSED(INVALID_HANDLER, "below 64", OP(ARG, ), OP(SHIFT_LEFT, .n = 64), OP(RETURN, .a = 1));
-    REFUSED(INVALID_HANDLER, "not passed in a register", OP(ARG, .n = 8), OP(RETURN, ));
-    REFUSED(INVALID_HANDLER, "scratch", OP(PINNED, .n = 10), OP(RETURN, ));
-    REFUSED(OUT_OF_RANGE, "op 0: its register", OP(PINNED, .n = 256));
-    REFUSED(OUT_OF_RANGE, "op 1: its offset", OP(ARG, ), OP(LOAD64, .n = 1u << 31));
+    REFUSED(INVALID_ARGUMENT, "op 1: 99 is not a known kind of op", PICACHE_ARG(0), {.kind = 99});
+    REFUSED(INVALID_ARGUMENT, "op 0: 4 is not a known role", PICACHE_FIRST(4));
+    REFUSED(INVALID_HANDLER, "op 0: `a` is 0, which is not an earlier op", PICACHE_RETURN(0));
+    REFUSED(INVALID_HANDLER, "op 1: `b` is 2, which is not an earlier op", PICACHE_ARG(0), PICACHE_ADD(0, 2), PICACHE_ARG(0));
+    REFUSED(INVALID_HANDLER, "op 2: `a` is 1, which is an op with no value", PICACHE_ARG(0), PICACHE_STORE8(0, 0, 0), PICACHE_JUMP(1));
+    REFUSED(INVALID_HANDLER, "op 2: a load must come before", PICACHE_ARG(0), PICACHE_STORE8(0, 0, 0), PICACHE_LOAD8(0, 0));
+    REFUSED(INVALID_HANDLER, "op 2: a load must come before", PICACHE_ARG(0), PICACHE_STORE16(0, 0, 0), PICACHE_LOAD16_SIGNED(0, 0));
+    REFUSED(INVALID_HANDLER, "op 1: `a` is 0, which is not a predicate", PICACHE_ARG(0), PICACHE_EXIT_IF(0, 0));
+    REFUSED(INVALID_HANDLER, "op 2: `a` is 1, which is an op with no value", PICACHE_ARG(0), PICACHE_EQUAL(0, 0), PICACHE_RETURN(1));
+    REFUSED(INVALID_HANDLER, "op 2: `b` is 1, which is neither an exit", PICACHE_ARG(0), PICACHE_EQUAL(0, 0), PICACHE_EXIT_IF(1, 1));
+    REFUSED(INVALID_HANDLER, "another role", PICACHE_FIRST(PICACHE_ROLE_CODE), PICACHE_FIRST(PICACHE_ROLE_REFERENCE));
+    REFUSED(INVALID_HANDLER, "not code", PICACHE_FIRST(PICACHE_ROLE_REFERENCE), PICACHE_JUMP(0));
+    REFUSED(INVALID_HANDLER, "more than once", PICACHE_ARG(0), PICACHE_RETURN(0), PICACHE_JUMP(0));
+    REFUSED(INVALID_HANDLER, "below 64", PICACHE_ARG(0), PICACHE_SHIFT_LEFT(0, 64), PICACHE_RETURN(1));
+    REFUSED(INVALID_HANDLER, "not passed in a register", PICACHE_ARG(8), PICACHE_RETURN(0));
+    REFUSED(INVALID_HANDLER, "scratch", PICACHE_PINNED(10), PICACHE_RETURN(0));
+    REFUSED(OUT_OF_RANGE, "op 0: its register", PICACHE_PINNED(256));
+    REFUSED(OUT_OF_RANGE, "op 1: its offset", PICACHE_ARG(0), PICACHE_LOAD64(0, 1u << 31));
 
-    picache_op chain[PICACHE_MAX_OPS + 1] = {OP(ARG, )};
-    for (size_t i = 1; i < LEN(chain); i++) chain[i] = (picache_op)OP(ADD, .a = i - 1, .b = i - 1);
+    picache_op chain[PICACHE_MAX_OPS + 1] = {PICACHE_ARG(0)};
+    for (size_t i = 1; i < LEN(chain); i++) chain[i] = (picache_op)PICACHE_ADD(i - 1, i - 1);
     OK(picache_family_handler(family, chain, PICACHE_MAX_OPS, &kind));
     FAILS(OUT_OF_RANGE, "`ops_len` is 65", picache_family_handler(family, chain, LEN(chain), &kind));
     FAILS(OUT_OF_RANGE, "`ops_len`", picache_family_handler(family, chain, SIZE_MAX, &kind));
@@ -37,7 +37,7 @@ static void bad_ops(void) {
     // Each op doubles the predicate.
     for (size_t i = 2; i < LEN(chain); i++) chain[i].kind = PICACHE_OP_BOTH;
     chain[1].kind = PICACHE_OP_EQUAL;
-    chain[PICACHE_MAX_OPS - 1] = (picache_op)OP(EXIT_IF, .a = PICACHE_MAX_OPS - 2, .b = 0);
+    chain[PICACHE_MAX_OPS - 1] = (picache_op)PICACHE_EXIT_IF(PICACHE_MAX_OPS - 2, 0);
     FAILS(OUT_OF_RANGE, "number of comparisons", picache_family_handler(family, chain, PICACHE_MAX_OPS, &kind));
 }
 

@@ -4,9 +4,9 @@
 
 enum { SLOT_LEN = 64 };
 #ifdef __x86_64__
-enum { RESERVED = 4, BASE = 3, FAMILY_SCRATCH = 10 };
+enum { RESERVED = PICACHE_RSP, BASE = PICACHE_RBX, FAMILY_SCRATCH = PICACHE_R10 };
 #else
-enum { RESERVED = 18, BASE = 19, FAMILY_SCRATCH = 9 };
+enum { RESERVED = PICACHE_X18, BASE = PICACHE_X19, FAMILY_SCRATCH = PICACHE_X9 };
 #endif
 
 static picache_engine *engine;
@@ -85,7 +85,7 @@ static void no_machine_code(void) {
 int main(void) {
     engine = new_engine(NULL);
     // The receiver is the second argument, so a slot must name two.
-    picache_step key[] = {STEP(ARG, .a = 1), STEP(LOAD64, .a = 0)};
+    picache_step key[] = {PICACHE_KEY_ARG(1), PICACHE_KEY_LOAD64(0)};
     family = FAMILY(engine, .key = key, .key_len = LEN(key),
                     .convention = SIZED(convention, .base_in = PICACHE_IN_REGISTER, .base = BASE));
     site = new_site(family, 100, NULL);

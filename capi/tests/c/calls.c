@@ -8,14 +8,14 @@ static picache_engine *engine;
 
 static void keys(void) {
     picache_step steps[] = {
-        STEP(NULL, .key = 10),
-        STEP(IMMEDIATE, .a = 7, .b = 1, .key = 11),
-        STEP(IMMEDIATE_RANGE, .a = 16, .b = 32, .key = 12),
-        STEP(IMMEDIATE_UNLESS, .a = 1, .b = 0, .key = 13),
-        STEP(MASK, .a = ~(uint64_t)7),
-        STEP(OFFSET, .a = 16),
-        STEP(LOAD32, .a = (uint64_t)-8),
-        STEP(SHIFT_RIGHT, .a = 4),
+        PICACHE_KEY_NULL(10),
+        PICACHE_KEY_IMMEDIATE(7, 1, 11),
+        PICACHE_KEY_IMMEDIATE_RANGE(16, 32, 12),
+        PICACHE_KEY_IMMEDIATE_UNLESS(1, 0, 13),
+        PICACHE_KEY_MASK(~(uint64_t)7),
+        PICACHE_KEY_OFFSET(16),
+        PICACHE_KEY_LOAD32(-8),
+        PICACHE_KEY_SHIFT_RIGHT(4),
     };
     picache_family *family = FAMILY(engine, .key = steps, .key_len = LEN(steps));
     picache_site *site = new_site(family, 100, NULL);
@@ -24,7 +24,7 @@ static void keys(void) {
         OK(picache_family_key_of(family, receivers[i], &key));
         CHECK(key == 10 + i && call(site, receivers[i]) == 110 + i);
     }
-    picache_step second = STEP(ARG, .a = 1);
+    picache_step second = PICACHE_KEY_ARG(1);
     site = new_site(FAMILY(engine, .key = &second, .key_len = 1), 100, NULL);
     CHECK(((method *)entry_of(site))(1, 5) == 105);
 }
@@ -46,7 +46,7 @@ static void actions(void) {
         OK(picache_site_lookup(site, 1, &found));
         CHECK(!memcmp(&found, &given[i], sizeof found));
     }
-    picache_step base = STEP(ARG, .a = 1);
+    picache_step base = PICACHE_KEY_ARG(1);
     picache_family *family = FAMILY(engine, .resolver = fixed, .context = &given[3],
                                     .field_base = &base, .field_base_len = 1);
     CHECK(((method *)entry_of(new_site(family, 0, NULL)))(OBJECT(1, 2), OBJECT(3, 4)) == 4);

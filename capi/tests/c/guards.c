@@ -55,16 +55,18 @@ static void check_call(const void *receiver, uint64_t argument, uint64_t expecte
 #define LEAVES(receiver, argument) check_call(receiver, argument, SLOW + (argument), true)
 
 // Ops 0 to 5: the object, the argument, the slow path, 0, 1, and the argument's tag.
-#define START OP(FIELD_BASE, ), OP(ARG, .n = 1), OP(FIRST, ), OP(CONSTANT, .n = 0), OP(CONSTANT, .n = 1), OP(MASK, .a = 1, .b = 4)
+#define START \
+    PICACHE_FIELD_BASE(), PICACHE_ARG(1), PICACHE_FIRST(PICACHE_ROLE_PLAIN), PICACHE_CONSTANT(0), \
+        PICACHE_CONSTANT(1), PICACHE_MASK(1, 4)
 // Ops 0 to 14, which check an index against the length in `word`. The last is the element's address.
-#define ELEMENT(shift)                                                                                          \
-    START, OP(EQUAL, .a = 5, .b = 3), OP(EXIT_IF, .a = 6, .b = 2), OP(SHIFT_RIGHT_SIGNED, .a = 1, .n = 1),      \
-        OP(LOAD64, .a = 0, .n = 8), OP(AT_LEAST, .a = 8, .b = 9), OP(EXIT_IF, .a = 10, .b = 2),                 \
-        OP(LOAD64, .a = 0, .n = 16), OP(SHIFT_LEFT, .a = 8, .n = shift), OP(ADD, .a = 12, .b = 13)
+#define ELEMENT(shift) \
+    START, PICACHE_EQUAL(5, 3), PICACHE_EXIT_IF(6, 2), PICACHE_SHIFT_RIGHT_SIGNED(1, 1), \
+        PICACHE_LOAD64(0, 8), PICACHE_AT_LEAST(8, 9), PICACHE_EXIT_IF(10, 2), \
+        PICACHE_LOAD64(0, 16), PICACHE_SHIFT_LEFT(8, shift), PICACHE_ADD(12, 13)
 
 static void load_elements(void) {
-    use(OPS(ELEMENT(3), OP(LOAD64, .a = 14), OP(CONSTANT, .n = HOLE), OP(EQUAL, .a = 15, .b = 16),
-            OP(EXIT_IF, .a = 17, .b = 2), OP(RETURN, .a = 15)), 0, 0);
+    use(OPS(ELEMENT(3), PICACHE_LOAD64(14, 0), PICACHE_CONSTANT(HOLE), PICACHE_EQUAL(15, 16),
+            PICACHE_EXIT_IF(17, 2), PICACHE_RETURN(15)), 0, 0);
     thing values = {1, 2, (uint64_t[]){HOLE, 41, 43}}, empty = {1, 0, NULL};
     STAYS(&values, INTEGER(1), 41);
     STAYS(&values, INTEGER(1), 41);
@@ -83,13 +85,14 @@ static void load_elements(void) {
         {PICACHE_OP_LOAD32_SIGNED, (uint64_t)(int32_t)0x84838281},
     };
     for (size_t i = 0; i < LEN(loads); i++) {
-        use(OPS(ELEMENT(0), {.kind = loads[i].load, .a = 14}, OP(RETURN, .a = 15)), 0, 0);
+        use(OPS(ELEMENT(0), {.kind = loads[i].load, .a = 14}, PICACHE_RETURN(15)), 0, 0);
         for (int twice = 0; twice < 2; twice++) STAYS(&narrow, INTEGER(0), loads[i].expected);
     }
 }
 
 static void store_element(void) {
-    use(OPS(ELEMENT(1), OP(SECOND, ), OP(STORE16, .a = 14, .b = 15), OP(RETURN, .a = 3)), 0x71234, 0);
+    use(OPS(ELEMENT(1), PICACHE_SECOND(PICACHE_ROLE_PLAIN), PICACHE_STORE16(14, 0, 15),
+            PICACHE_RETURN(3)), 0x71234, 0);
     uint16_t elements[4] = {0};
     thing shorts = {1, 3, elements};
     STAYS(&shorts, INTEGER(0), 0);
@@ -100,9 +103,9 @@ static void store_element(void) {
 
 // The field holds objects whose shape is the second operand.
 static void store_typed_field(void) {
-    use(OPS(START, OP(NOT_EQUAL, .a = 5, .b = 3), OP(EXIT_IF, .a = 6, .b = 2), OP(LOAD64, .a = 1),
-            OP(SECOND, .n = PICACHE_ROLE_KEY), OP(NOT_EQUAL, .a = 8, .b = 9), OP(EXIT_IF, .a = 10, .b = 2),
-            OP(STORE64, .a = 0, .b = 1, .n = 16), OP(RETURN, .a = 3)), 7, 0);
+    use(OPS(START, PICACHE_NOT_EQUAL(5, 3), PICACHE_EXIT_IF(6, 2), PICACHE_LOAD64(1, 0),
+            PICACHE_SECOND(PICACHE_ROLE_KEY), PICACHE_NOT_EQUAL(8, 9), PICACHE_EXIT_IF(10, 2),
+            PICACHE_STORE64(0, 16, 1), PICACHE_RETURN(3)), 7, 0);
     thing holder = {1, 0, NULL}, good = {7, 0, NULL};
     for (int twice = 0; twice < 2; twice++) STAYS(&holder, (uintptr_t)&good, 0);
     LEAVES(&holder, INTEGER(3));
@@ -112,10 +115,10 @@ static void store_typed_field(void) {
 
 // `word` is an object's age. The barrier gets the field's address as its data word.
 static void store_with_barrier(void) {
-    use(OPS(START, OP(LOAD64, .a = 0, .n = 8), OP(LOAD64, .a = 1, .n = 8), OP(EQUAL, .a = 5, .b = 3),
-            OP(ABOVE, .a = 6, .b = 7), OP(BOTH, .a = 8, .b = 9), OP(OFFSET, ), OP(ADD, .a = 0, .b = 11),
-            OP(STORE64, .a = 12, .b = 1), OP(EXIT_WITH_DATA, .a = 2, .b = 12), OP(EXIT_IF, .a = 10, .b = 14),
-            OP(RETURN, .a = 3)), 0, 16);
+    use(OPS(START, PICACHE_LOAD64(0, 8), PICACHE_LOAD64(1, 8), PICACHE_EQUAL(5, 3),
+            PICACHE_ABOVE(6, 7), PICACHE_BOTH(8, 9), PICACHE_OFFSET(), PICACHE_ADD(0, 11),
+            PICACHE_STORE64(12, 0, 1), PICACHE_EXIT_WITH_DATA(2, 12), PICACHE_EXIT_IF(10, 14),
+            PICACHE_RETURN(3)), 0, 16);
     thing old = {1, 1, NULL}, young = {1, 0, NULL};
     STAYS(&old, INTEGER(3), 0);
     STAYS(&young, (uintptr_t)&old, 0);
@@ -126,10 +129,10 @@ static void store_with_barrier(void) {
 
 // The argument points to the top of a nursery, and then its limit. The slow path gets the size instead.
 static void allocate(void) {
-    use(OPS(START, OP(LOAD64, .a = 1), OP(LOAD64, .a = 1, .n = 8), OP(OFFSET, ), OP(ADD, .a = 6, .b = 8),
-            OP(BELOW, .a = 7, .b = 9), OP(EXIT_WITH_ARG, .a = 2, .b = 8, .n = 1), OP(EXIT_IF, .a = 10, .b = 11),
-            OP(STORE64, .a = 1, .b = 9), OP(SECOND, .n = PICACHE_ROLE_KEY), OP(STORE64, .a = 6, .b = 14),
-            OP(RETURN, .a = 6)), 9, sizeof(thing));
+    use(OPS(START, PICACHE_LOAD64(1, 0), PICACHE_LOAD64(1, 8), PICACHE_OFFSET(), PICACHE_ADD(6, 8),
+            PICACHE_BELOW(7, 9), PICACHE_EXIT_WITH_ARG(2, 1, 8), PICACHE_EXIT_IF(10, 11),
+            PICACHE_STORE64(1, 0, 9), PICACHE_SECOND(PICACHE_ROLE_KEY), PICACHE_STORE64(6, 0, 14),
+            PICACHE_RETURN(6)), 9, sizeof(thing));
     thing class = {1, 0, NULL}, memory[3] = {0};
     uint64_t nursery[] = {(uintptr_t)&memory[0], (uintptr_t)&memory[2]};
     for (int i = 0; i < 2; i++) STAYS(&class, (uintptr_t)nursery, (uintptr_t)&memory[i]);
@@ -138,8 +141,8 @@ static void allocate(void) {
 }
 
 static void compute(void) {
-    use(OPS(START, OP(SECOND, ), OP(AT_MOST, .a = 1, .b = 4), OP(EXIT_IF, .a = 7, .b = 2), OP(SUBTRACT, .a = 6, .b = 1),
-            OP(XOR, .a = 9, .b = 6), OP(OR, .a = 10, .b = 1), OP(RETURN, .a = 11)), 0xf0, 0);
+    use(OPS(START, PICACHE_SECOND(PICACHE_ROLE_PLAIN), PICACHE_AT_MOST(1, 4), PICACHE_EXIT_IF(7, 2),
+            PICACHE_SUBTRACT(6, 1), PICACHE_XOR(9, 6), PICACHE_OR(10, 1), PICACHE_RETURN(11)), 0xf0, 0);
     thing any = {1, 0, NULL};
     for (int twice = 0; twice < 2; twice++) STAYS(&any, 6, ((0xf0 - 6) ^ 0xf0) | 6);
     LEAVES(&any, 1);
@@ -156,8 +159,8 @@ static void call_code(void *context, const picache_question *question, picache_m
 
 static void call_closures(void) {
     static const picache_step code[] = {
-        STEP(IMMEDIATE, .a = 1, .b = 1, .key = NOT_CALLABLE), STEP(LOAD64, .a = 0),
-        STEP(REQUIRE, .a = CLOSURE, .key = NOT_CALLABLE), STEP(LOAD64, .a = 16), STEP(LOAD64, .a = 0),
+        PICACHE_KEY_IMMEDIATE(1, 1, NOT_CALLABLE), PICACHE_KEY_LOAD64(0),
+        PICACHE_KEY_REQUIRE(CLOSURE, NOT_CALLABLE), PICACHE_KEY_LOAD64(16), PICACHE_KEY_LOAD64(0),
     };
     new_site_of(FAMILY(engine, .resolver = call_code, .key = code, .key_len = LEN(code)));
     uint64_t function = (uintptr_t)add_captured;

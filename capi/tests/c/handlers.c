@@ -10,9 +10,9 @@ static picache_action action;
 static bool interpreting;
 
 // Ops 0 to 3. The last is the address of an out-of-line slot.
-#define SLOT OP(FIELD_BASE, ), OP(LOAD64, .a = 0, .n = 8), OP(OFFSET, ), OP(ADD, .a = 1, .b = 2)
+#define SLOT PICACHE_FIELD_BASE(), PICACHE_LOAD64(0, 8), PICACHE_OFFSET(), PICACHE_ADD(1, 2)
 // Ops 0 to 5, which store argument 1 there.
-#define STORE SLOT, OP(ARG, .n = 1), OP(STORE64, .a = 3, .b = 4)
+#define STORE SLOT, PICACHE_ARG(1), PICACHE_STORE64(3, 0, 4)
 
 static bool same(picache_action a, picache_action b) { return !memcmp(&a, &b, sizeof a); }
 
@@ -40,16 +40,16 @@ static uint64_t send(const picache_site *site, thing *receiver, uint64_t argumen
 #define TWICE for (uint64_t i = 1; i <= 2; i++)
 
 static void load_slot(void) {
-    uint32_t kind = new_handler(family, OPS(SLOT, OP(LOAD64, .a = 3), OP(RETURN, .a = 4)));
+    uint32_t kind = new_handler(family, OPS(SLOT, PICACHE_LOAD64(3, 0), PICACHE_RETURN(4)));
     picache_site *site = site_for(kind, 0, 0, 8);
     TWICE CHECK(send(site, &(thing){1, (uint64_t[]){0, 40 + i}}, 0) == 40 + i);
     CHECK(profile_of(site).misses == 1 && same(last_case(site).action, action));
 }
 
 static void load_from_prototype(void) {
-    uint32_t kind = new_handler(family, OPS(OP(SECOND, .n = PICACHE_ROLE_REFERENCE), OP(LOAD64, .a = 0, .n = 8),
-                                            OP(OFFSET, ), OP(ADD, .a = 1, .b = 2), OP(LOAD64, .a = 3),
-                                            OP(RETURN, .a = 4)));
+    uint32_t kind = new_handler(family, OPS(PICACHE_SECOND(PICACHE_ROLE_REFERENCE), PICACHE_LOAD64(0, 8),
+                                            PICACHE_OFFSET(), PICACHE_ADD(1, 2), PICACHE_LOAD64(3, 0),
+                                            PICACHE_RETURN(4)));
     thing prototype = {9, (uint64_t[]){0, 0, 0}}, moved = {9, (uint64_t[]){0, 0, 77}};
     picache_site *site = site_for(kind, 0, (uintptr_t)&prototype, 16);
     TWICE prototype.slots[2] = i, CHECK(send(site, &(thing){1, NULL}, 0) == i);
@@ -65,10 +65,10 @@ static void load_from_prototype(void) {
 
 static void store_and_mark_card(void) {
     static uint8_t cards[256];
-    uint32_t kind = new_handler(family, OPS(STORE, OP(SHIFT_RIGHT, .a = 0, .n = 9), OP(CONSTANT, .n = 255),
-                                            OP(MASK, .a = 6, .b = 7), OP(CONSTANT, .n = (uintptr_t)cards),
-                                            OP(ADD, .a = 9, .b = 8), OP(CONSTANT, .n = 0x101),
-                                            OP(STORE8, .a = 10, .b = 11)));
+    uint32_t kind = new_handler(family, OPS(STORE, PICACHE_SHIFT_RIGHT(0, 9), PICACHE_CONSTANT(255),
+                                            PICACHE_MASK(6, 7), PICACHE_CONSTANT((uintptr_t)cards),
+                                            PICACHE_ADD(9, 8), PICACHE_CONSTANT(0x101),
+                                            PICACHE_STORE8(10, 0, 11)));
     picache_site *site = site_for(kind, 0, 0, 8);
     thing it = {1, (uint64_t[]){0, 0}};
     TWICE {
@@ -85,14 +85,14 @@ static uint64_t barrier(uint64_t receiver, uint64_t slot) {
 }
 
 static void store_and_jump_to_barrier(void) {
-    uint32_t kind = new_handler(family, OPS(STORE, OP(SET_ARG, .a = 3, .n = 1),
-                                            OP(CONSTANT, .n = (uintptr_t)barrier), OP(JUMP, .a = 7)));
+    uint32_t kind = new_handler(family, OPS(STORE, PICACHE_SET_ARG(1, 3),
+                                            PICACHE_CONSTANT((uintptr_t)barrier), PICACHE_JUMP(7)));
     picache_site *site = site_for(kind, 0, 0, 0);
     TWICE CHECK(send(site, &(thing){1, (uint64_t[]){0}}, i) == 1000 + i);
 }
 
 static void add_property(void) {
-    uint32_t kind = new_handler(family, OPS(STORE, OP(FIRST, .n = PICACHE_ROLE_KEY), OP(STORE64, .a = 0, .b = 6)));
+    uint32_t kind = new_handler(family, OPS(STORE, PICACHE_FIRST(PICACHE_ROLE_KEY), PICACHE_STORE64(0, 0, 6)));
     uint32_t first, second;
     OK(picache_family_handler_roles(family, kind, &first, &second));
     CHECK(first == PICACHE_ROLE_KEY && second == PICACHE_ROLE_PLAIN);
@@ -107,7 +107,8 @@ static void add_property(void) {
 static uint64_t getter(uint64_t receiver, uint64_t data) { return ((thing *)receiver)->shape + data; }
 
 static void call_getter(void) {
-    uint32_t kind = new_handler(family, OPS(OP(FIRST, ), OP(SECOND, ), OP(SET_DATA, .a = 1), OP(JUMP, .a = 0)));
+    uint32_t kind = new_handler(family, OPS(PICACHE_FIRST(PICACHE_ROLE_PLAIN), PICACHE_SECOND(PICACHE_ROLE_PLAIN),
+                                            PICACHE_SET_DATA(1), PICACHE_JUMP(0)));
     picache_site *site = site_for(kind, (uintptr_t)getter, 1ull << 40, 0);
     TWICE CHECK(send(site, &(thing){1, NULL}, 0) == (1ull << 40) + 1);
 
@@ -121,9 +122,9 @@ static void call_getter(void) {
 }
 
 static void narrow_accesses(void) {
-    uint32_t kind = new_handler(family, OPS(SLOT, OP(LOAD8, .a = 3, .n = -8), OP(LOAD32, .a = 3, .n = -8),
-                                            OP(SHIFT_LEFT, .a = 4, .n = 32), OP(ADD, .a = 6, .b = 5),
-                                            OP(STORE32, .a = 3, .b = 7), OP(RETURN, .a = 7)));
+    uint32_t kind = new_handler(family, OPS(SLOT, PICACHE_LOAD8(3, -8), PICACHE_LOAD32(3, -8),
+                                            PICACHE_SHIFT_LEFT(4, 32), PICACHE_ADD(6, 5),
+                                            PICACHE_STORE32(3, 0, 7), PICACHE_RETURN(7)));
     picache_site *site = site_for(kind, 0, 0, 8);
     TWICE {
         thing it = {1, (uint64_t[]){0x1122334485667788, UINT64_MAX}};
@@ -137,7 +138,7 @@ static void running(void) {
 #else
     enum { THREAD = 28 };
 #endif
-    picache_action left, pinned = {.kind = new_handler(family, OPS(OP(PINNED, .n = THREAD), OP(RETURN, .a = 0)))};
+    picache_action left, pinned = {.kind = new_handler(family, OPS(PICACHE_PINNED(THREAD), PICACHE_RETURN(0)))};
     uint64_t registers[33] = {[THREAD] = 7}, receiver = OBJECT(1, 5);
     OK(picache_family_run(family, &pinned, NULL, 0, registers, THREAD + 1, &left));
     CHECK(same(left, *ACTION(CONSTANT, .word = 7)));

@@ -30,16 +30,12 @@ static void resolve(void *context, const picache_question *question, picache_mis
 static picache_family *new_family(bool has_two_words, uint32_t flags) {
     picache_family_options options;
     picache_family *family;
-    picache_step second;
-    picache_op ops[2];
+    picache_step second = PICACHE_KEY_ARG(1);
+    picache_op ops[] = {PICACHE_OFFSET(), PICACHE_RETURN(0)};
     ZEROED(options);
-    memset(&second, 0, sizeof second);
-    second.kind = PICACHE_STEP_ARG, second.a = 1;
     options.flags = flags;
     options.resolver = resolve, options.second_key = &second, options.second_key_len = has_two_words;
     OK(picache_family_new(engine, &options, &family));
-    memset(ops, 0, sizeof ops);
-    ops[0].kind = PICACHE_OP_OFFSET, ops[1].kind = PICACHE_OP_RETURN;
     OK(picache_family_handler(family, ops, 2, &handler));
     return family;
 }

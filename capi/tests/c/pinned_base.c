@@ -40,7 +40,7 @@ static picache_action get_field = {.kind = PICACHE_ACTION_FIELD64, .offset = 8};
 
 // A site whose receivers are offsets in `heap`.
 static picache_site *compressed_site(const picache_convention *convention) {
-    picache_step key[] = {STEP(OFFSET, .a = (uintptr_t)heap), STEP(LOAD64, .a = 0)};
+    picache_step key[] = {PICACHE_KEY_OFFSET((uintptr_t)heap), PICACHE_KEY_LOAD64(0)};
     picache_family *family = FAMILY(engine, .resolver = fixed, .context = &get_field, .key = key,
                                     .key_len = LEN(key), .convention = convention);
     return new_site(family, 100, NULL);

@@ -192,7 +192,7 @@ static void bad_values(void) {
     FAILS(INVALID_ARGUMENT, "use picache_family_tail_call", picache_sequence(2, 0, bytes, 32, &len, NULL));
     FAILS(INVALID_ARGUMENT, "reserved", ENGINE(.reserved = 1));
     FAILS(INVALID_ARGUMENT, "reserved", TABLES(.reserved = 1));
-    FAILS(INVALID_ARGUMENT, "reserved", KEY(STEP(NULL, .reserved = 1)));
+    FAILS(INVALID_ARGUMENT, "reserved", KEY({.kind = PICACHE_STEP_NULL, .reserved = 1}));
     FAILS(INVALID_ARGUMENT, "`key` is null", DESCRIBE(.key_len = 1));
     FAILS(INVALID_ARGUMENT, "cannot have", DESCRIBE(.key = first_word, .key_len = SIZE_MAX));
     FAILS(INVALID_ARGUMENT, "`scratch` is null", CONVENTION(.scratch_len = 1));
@@ -202,11 +202,11 @@ static void bad_values(void) {
     FAILS(INVALID_ARGUMENT, "needs steps", DESCRIBE(.flags = PICACHE_FAMILY_SECOND_IS_SELECTOR));
     FAILS(INVALID_ARGUMENT, "`answer->size`", picache_watch_add_case(watch, site, &(picache_case){0}));
     UNKNOWN(picache_watch_add_case(watch, site, SIZED(case, )));
-    FAILS(INVALID_KEY, "first", KEY(STEP(MASK, .a = 1), STEP(ARG, .a = 1)));
-    FAILS(INVALID_KEY, "below 64", KEY(STEP(SHIFT_RIGHT, .a = 64)));
+    FAILS(INVALID_KEY, "first", KEY(PICACHE_KEY_MASK(1), PICACHE_KEY_ARG(1)));
+    FAILS(INVALID_KEY, "below 64", KEY(PICACHE_KEY_SHIFT_RIGHT(64)));
     FAILS(INVALID_CONVENTION, "too few", CONVENTION(.scratch = (uint8_t[]){10}, .scratch_len = 1));
     FAILS(INVALID_TABLES, "no vtable", SITE(.fallback = PICACHE_FALLBACK_VTABLE));
-    FAILS(OUT_OF_RANGE, "offset", KEY(STEP(LOAD64, .a = 1u << 31)));
+    FAILS(OUT_OF_RANGE, "offset", KEY(PICACHE_KEY_LOAD64(1u << 31)));
     FAILS(OUT_OF_RANGE, "register", CONVENTION(.data_in = PICACHE_IN_REGISTER, .data = 256));
     FAILS(OUT_OF_RANGE, "row_stride", TABLES(.row_stride = 65536));
     FAILS(OUT_OF_RANGE, "limit", SITE(.limit = 17));

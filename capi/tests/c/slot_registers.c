@@ -14,7 +14,7 @@ enum { FAMILY_RESULT = 2, RECEIVER = 8, KEPT = 300, SLOT_LEN = 160 };
 #endif
 
 #ifdef __x86_64__
-static const uint8_t scratch[] = {1, 9};
+static const uint8_t scratch[] = {PICACHE_RCX, PICACHE_R9};
 __asm__(".text\n"
         ".balign 16\n"
         "get_field: sub $40, %rsp\n"
@@ -37,7 +37,7 @@ __asm__(".text\n"
         "mov $200, %r11d\n"
         "jmp 1b\n");
 #else
-static const uint8_t scratch[] = {3, 4, 5, 16, 17};
+static const uint8_t scratch[] = {PICACHE_X3, PICACHE_X4, PICACHE_X5, PICACHE_X16, PICACHE_X17};
 __asm__(".text\n"
         ".balign 16\n"
         "get_field: hint 34\n"

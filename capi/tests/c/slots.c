@@ -138,8 +138,8 @@ static void in_foreign_memory(void) {
 int main(void) {
     engine = new_engine(NULL);
     family = FAMILY(engine, .resolver = fixed, .context = &action);
-    action.kind = new_handler(family, OPS(OP(FIELD_BASE, ), OP(OFFSET, ), OP(ADD, .a = 0, .b = 1),
-                                          OP(LOAD64, .a = 2), OP(RETURN, .a = 3)));
+    action.kind = new_handler(family, OPS(PICACHE_FIELD_BASE(), PICACHE_OFFSET(), PICACHE_ADD(0, 1),
+                                          PICACHE_LOAD64(2, 0), PICACHE_RETURN(3)));
     CHECK(!sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO}, NULL));
     in_our_memory();
     in_foreign_memory();

@@ -16,7 +16,7 @@ static uint32_t cases_after(const picache_family *family, const picache_site *si
 }
 
 static void two_classes(picache_engine *engine) {
-    picache_step other[] = {STEP(ARG, .a = 1), STEP(LOAD64, .a = 0)};
+    picache_step other[] = {PICACHE_KEY_ARG(1), PICACHE_KEY_LOAD64(0)};
     picache_family *family = FAMILY(engine, .resolver = both, .second_key = other, .second_key_len = 2);
     picache_site *site = new_site(family, 100, NULL);
     picache_action found;
@@ -56,7 +56,7 @@ static bool is_refused_for(picache_status status, const char *instead) {
 }
 
 static void one_word_is_refused(picache_engine *engine) {
-    picache_step other[] = {STEP(ARG, .a = 1)};
+    picache_step other[] = {PICACHE_KEY_ARG(1)};
     picache_family *family = FAMILY(engine, .resolver = both, .second_key = other, .second_key_len = 1);
     picache_site *site = new_site(family, 100, NULL);
     picache_action found;
@@ -76,7 +76,7 @@ static void one_word_is_refused(picache_engine *engine) {
 
 static void selector_in_a_register(picache_engine *engine) {
     picache_family *family = FAMILY(engine, .resolver = both, .flags = PICACHE_FAMILY_SECOND_IS_SELECTOR,
-                                    .second_key = (picache_step[]){STEP(ARG, .a = 1)}, .second_key_len = 1);
+                                    .second_key = (picache_step[]){PICACHE_KEY_ARG(1)}, .second_key_len = 1);
     picache_site *site = new_site(family, 100, NULL);
     CHECK(call2(site, OBJECT(1), 2) == 12 && call2(site, OBJECT(1), 3) == 13);
     CHECK(cases_after(family, site, SCOPE(KEY, .key = 2)) == 2);

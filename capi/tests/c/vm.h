@@ -9,13 +9,11 @@ typedef uint64_t method(uint64_t, uint64_t);
 
 #define SIZED(type, ...) (&(picache_##type){.size = sizeof(picache_##type), __VA_ARGS__})
 #define ACTION(name, ...) (&(picache_action){.kind = PICACHE_ACTION_##name, __VA_ARGS__})
-#define STEP(name, ...) {.kind = PICACHE_STEP_##name, __VA_ARGS__}
-#define OP(name, ...) {.kind = PICACHE_OP_##name, __VA_ARGS__}
 #define OPS(...) (picache_op[]){__VA_ARGS__}, LEN(((picache_op[]){__VA_ARGS__}))
 #define SCOPE(name, ...) SIZED(scope, .kind = PICACHE_SCOPE_##name, __VA_ARGS__)
 #define OBJECT(...) ((uintptr_t) & (object){.key = __VA_ARGS__})
 
-static const picache_step first_word[] = {STEP(LOAD64, .a = 0)};
+static const picache_step first_word[] = {PICACHE_KEY_LOAD64(0)};
 static picache_question asked;
 static int questions;
 

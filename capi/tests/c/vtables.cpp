@@ -42,8 +42,7 @@ int main() {
     OK(picache_engine_new(nullptr, &engine));
 
     int questions = 0;
-    picache_step vtable_pointer{};
-    vtable_pointer.kind = PICACHE_STEP_LOAD64;
+    picache_step vtable_pointer = PICACHE_KEY_LOAD64(0);
     picache_tables tables{};
     tables.size = sizeof tables;
     tables.vtable = PICACHE_TABLE_INLINE;
