@@ -750,15 +750,17 @@ typedef struct picache_family_options {
 } picache_family_options;
 
 // What a site does for one key. Its layout is final. Fields that a PICACHE_ACTION_* does not use
-// are ignored in an argument, and zero in a result. A VM's handler keeps all three, used or not.
+// are ignored in an argument, and zero in a result. A tagged action or a VM's handler keeps all three,
+// used or not.
 typedef struct picache_action {
-  // One of PICACHE_ACTION_*, or a number from picache_family_handler for the same family.
+  // One of PICACHE_ACTION_*, such as PICACHE_ACTION_TAGGED(tag), or a number from
+  // picache_family_handler for the same family.
   uint32_t kind;
   int32_t offset;
-  // For a VM's handler, the first operand, which may be zero. It is as wide as a pointer, so has
-  // only 32 bits on wasm32.
+  // For a tagged action or a VM's handler, the first operand, which may be zero. It is as wide as a
+  // pointer, so has only 32 bits on wasm32.
   uintptr_t code;
-  // For a VM's handler, the second operand.
+  // For a tagged action or a VM's handler, the second operand.
   uint64_t word;
 } picache_action;
 
@@ -1205,8 +1207,8 @@ picache_status picache_family_handler(const struct picache_family *family,
                                       size_t ops_len,
                                       uint32_t *out);
 
-// For a collector: stores the PICACHE_ROLE_* of each operand of a `kind` from
-// picache_family_handler.
+// For a collector: stores the PICACHE_ROLE_* of each operand of a `kind` that is a tagged action's, or
+// is from picache_family_handler.
 picache_status picache_family_handler_roles(const struct picache_family *family,
                                             uint32_t kind,
                                             uint32_t *first,
@@ -1757,6 +1759,21 @@ PICACHE_INLINE_ bool picache_site_peek(const picache_site *site, uint64_t key, p
 
 #ifndef PICACHE_MACROS_H
 #define PICACHE_MACROS_H
+
+// The `kind` of a tagged action, which is plain data for an interpreter: a `tag` from 0 to 255 that the
+// VM chooses, with any values in `code`, `word` and `offset`. Every family takes it. It is a constant
+// expression, so it can label a case of a switch.
+//
+// Machine code cannot act on a tag, so there and in picache_family_run the action returns its `word`,
+// as PICACHE_ACTION_CONSTANT would.
+#define PICACHE_ACTION_TAGGED(tag) \
+  PICACHE_ACTION_TAGGED_WITH_ROLES(tag, PICACHE_ROLE_PLAIN, PICACHE_ROLE_PLAIN)
+
+// As PICACHE_ACTION_TAGGED, if an operand is one that a collector must mark or move, or that an
+// invalidation must find. `first` is the PICACHE_ROLE_* of `code`, and `second` is that of `word`. The
+// same tag with other roles is another kind.
+#define PICACHE_ACTION_TAGGED_WITH_ROLES(tag, first, second) \
+  ((0x800u + (uint32_t)(tag)) | (uint32_t)(first) << 12 | (uint32_t)(second) << 14)
 
 // The steps of a key. PICACHE_KEY_X is the initialiser of a picache_step whose kind is PICACHE_STEP_X,
 // which says what it does. An offset may be negative.

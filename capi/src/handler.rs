@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 
 use picache::{Action, Ending, Operand, Register, Role};
 
-use crate::action::{PICACHE_ACTION_NONE, picache_action};
+use crate::action::{PICACHE_ACTION_NONE, action_of_vm, picache_action};
 use crate::boundary::{catch_panics, produce};
 use crate::family::picache_family;
 use crate::number::check_at_most;
@@ -43,8 +43,8 @@ pub unsafe extern "C" fn picache_family_handler(
     })
 }
 
-/// For a collector: stores the PICACHE_ROLE_* of each operand of a `kind` from
-/// picache_family_handler.
+/// For a collector: stores the PICACHE_ROLE_* of each operand of a `kind` that is a tagged action's, or
+/// is from picache_family_handler.
 #[unsafe(no_mangle)]
 pub extern "C" fn picache_family_handler_roles(
     family: Option<&picache_family>,
@@ -54,13 +54,13 @@ pub extern "C" fn picache_family_handler_roles(
 ) -> picache_status {
     catch_panics(|| {
         let family = required("family", family)?;
-        let Some(handler) = family.0.find_handler(kind) else {
+        let Some(action) = action_of_vm(kind, |kind| family.0.find_handler(kind)) else {
             return Err(unknown("handler in this family", kind));
         };
         let first = required("first", first)?;
         let second = required("second", second)?;
-        first.write(role_constant(handler.role(Operand::First)));
-        second.write(role_constant(handler.role(Operand::Second)));
+        first.write(role_constant(action.role(Operand::First)));
+        second.write(role_constant(action.role(Operand::Second)));
         Ok(())
     })
 }

@@ -1,6 +1,21 @@
 #ifndef PICACHE_MACROS_H
 #define PICACHE_MACROS_H
 
+// The `kind` of a tagged action, which is plain data for an interpreter: a `tag` from 0 to 255 that the
+// VM chooses, with any values in `code`, `word` and `offset`. Every family takes it. It is a constant
+// expression, so it can label a case of a switch.
+//
+// Machine code cannot act on a tag, so there and in picache_family_run the action returns its `word`,
+// as PICACHE_ACTION_CONSTANT would.
+#define PICACHE_ACTION_TAGGED(tag) \
+  PICACHE_ACTION_TAGGED_WITH_ROLES(tag, PICACHE_ROLE_PLAIN, PICACHE_ROLE_PLAIN)
+
+// As PICACHE_ACTION_TAGGED, if an operand is one that a collector must mark or move, or that an
+// invalidation must find. `first` is the PICACHE_ROLE_* of `code`, and `second` is that of `word`. The
+// same tag with other roles is another kind.
+#define PICACHE_ACTION_TAGGED_WITH_ROLES(tag, first, second) \
+  ((0x800u + (uint32_t)(tag)) | (uint32_t)(first) << 12 | (uint32_t)(second) << 14)
+
 // The steps of a key. PICACHE_KEY_X is the initialiser of a picache_step whose kind is PICACHE_STEP_X,
 // which says what it does. An offset may be negative.
 //

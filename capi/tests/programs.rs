@@ -249,6 +249,11 @@ fn watches_and_watchpoints() {
 }
 
 #[test]
+fn tagged_actions() {
+    passes("tagged.c", Link::Shared);
+}
+
+#[test]
 fn names_and_options_for_tools() {
     passes("names.c", Link::Shared);
 }

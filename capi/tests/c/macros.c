@@ -1,4 +1,4 @@
-// The macros for steps, ops and registers, in static initialisers. It is C99, C11 and C++17.
+// The macros for tags, steps, ops and registers, in constant expressions. It is C99, C11 and C++17.
 #include "check.h"
 
 // Each macro, and then the fields that it must give.
@@ -82,7 +82,17 @@ static void arguments_may_be_variables(int offset, size_t index) {
     CHECK(op.a == index && op.b == index + 1 && (int64_t)op.n == offset);
 }
 
+static int tag_of(uint32_t kind) {
+    switch (kind) {
+    case PICACHE_ACTION_TAGGED(0): return 0;
+    case PICACHE_ACTION_TAGGED_WITH_ROLES(255, PICACHE_ROLE_REFERENCE, PICACHE_ROLE_CODE): return 255;
+    default: return -1;
+    }
+}
+
 int main(void) {
+    // These numbers are compiled into programs, so they can never change.
+    CHECK(tag_of(0x800) == 0 && tag_of(0x98ff) == 255 && tag_of(PICACHE_ACTION_CALL) == -1);
     for (size_t i = 0; i < LEN(steps); i++) CHECK(!memcmp(&steps[i][0], &steps[i][1], sizeof(picache_step)));
     for (size_t i = 0; i < LEN(ops); i++) CHECK(!memcmp(&ops[i][0], &ops[i][1], sizeof(picache_op)));
 #if defined(__x86_64__) || defined(__aarch64__)
