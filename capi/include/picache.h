@@ -164,6 +164,11 @@
 // is evicted.
 #define PICACHE_FAMILY_NO_RECOVERY 4
 
+// `resolver` is null, for an interpreter that brings one to each lookup, as with
+// picache_site_lookup_with. Any other lookup gives PICACHE_ERROR_NO_RESOLVER if it misses. So does an
+// attempt to get a site's entry or to attach a call.
+#define PICACHE_FAMILY_NO_RESOLVER 8
+
 // Every answer.
 #define PICACHE_SCOPE_ALL 1
 
@@ -722,6 +727,7 @@ typedef struct picache_tables {
 // attachment outlives its site, and a detached call still asks the resolver.
 typedef struct picache_family_options {
   size_t size;
+  // Null only with PICACHE_FAMILY_NO_RESOLVER.
   picache_resolver_fn resolver;
   void *context;
   // From the receiver to its key. With no steps, argument 0 is the key.
@@ -961,6 +967,9 @@ typedef uint32_t (*picache_fate_fn)(void *context, uint32_t role, uint64_t *word
 
 // The family still has sites, attachments or inline slots.
 #define PICACHE_ERROR_FAMILY_IN_USE 22
+
+// The family has PICACHE_FAMILY_NO_RESOLVER, and a lookup missed or machine code was to call a site.
+#define PICACHE_ERROR_NO_RESOLVER 23
 
 #ifdef __cplusplus
 extern "C" {

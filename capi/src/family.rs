@@ -4,15 +4,16 @@ use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
-use picache::{Action, Engine, Family, FamilyBuilder};
+use picache::{Action, Engine, Family, FamilyBuilder, Key};
 
 use crate::action::{convert_action, picache_action};
 use crate::boundary::{catch_panics, create, free, produce};
 use crate::describe::{convert_key, picache_convention, picache_step, picache_tables};
 use crate::engine::picache_engine;
+use crate::no_resolver;
 use crate::number::Flags;
 use crate::pointer::{Context, array, required, text};
-use crate::resolver::{ask, deliver, picache_resolver_fn};
+use crate::resolver::{answer_with_no_resolver, ask, deliver, picache_resolver_fn};
 use crate::sized::{self, Growable};
 use crate::status::*;
 
@@ -44,9 +45,15 @@ pub const PICACHE_FAMILY_SECOND_IS_SELECTOR: u32 = 2;
 /// those that it still meets. An answer in the hashed tables that no call has needed for many reclaims
 /// is evicted.
 pub const PICACHE_FAMILY_NO_RECOVERY: u32 = 4;
+/// `resolver` is null, for an interpreter that brings one to each lookup, as with
+/// picache_site_lookup_with. Any other lookup gives PICACHE_ERROR_NO_RESOLVER if it misses. So does an
+/// attempt to get a site's entry or to attach a call.
+pub const PICACHE_FAMILY_NO_RESOLVER: u32 = 8;
 
-const FAMILY_FLAGS: u32 =
-    PICACHE_FAMILY_NO_RELINK_LIMIT | PICACHE_FAMILY_SECOND_IS_SELECTOR | PICACHE_FAMILY_NO_RECOVERY;
+const FAMILY_FLAGS: u32 = PICACHE_FAMILY_NO_RELINK_LIMIT
+    | PICACHE_FAMILY_SECOND_IS_SELECTOR
+    | PICACHE_FAMILY_NO_RECOVERY
+    | PICACHE_FAMILY_NO_RESOLVER;
 
 /// The options of a family. All that they point to is copied, but for `context`, which must last until
 /// no call or lookup of the family can run or start. That can be after its sites are freed, since an
@@ -54,6 +61,7 @@ const FAMILY_FLAGS: u32 =
 #[repr(C)]
 pub struct picache_family_options {
     pub size: usize,
+    /// Null only with PICACHE_FAMILY_NO_RESOLVER.
     pub resolver: picache_resolver_fn,
     pub context: *mut c_void,
     /// From the receiver to its key. With no steps, argument 0 is the key.
@@ -105,13 +113,9 @@ impl picache_family_options {
         // SAFETY: `tables` is null or as long as its `size` says.
         let tables = unsafe { sized::read_or_default("tables", self.tables) }?.convert()?;
         let flags = Flags::new("family", self.flags, FAMILY_FLAGS)?;
-        let resolver = required("resolver", self.resolver)?;
-        let context = Context::new(self.context);
 
-        let mut builder = engine.family(convert_key(key)?, move |miss| {
-            // SAFETY: a call or lookup of the family has missed, so the context is still valid.
-            unsafe { ask(resolver, context.get(), miss) }
-        });
+        // SAFETY: `resolver` is null, or can be called with `context` whenever the family misses.
+        let mut builder = unsafe { self.start_builder(engine, convert_key(key)?, flags) }?;
         builder = builder.convention(convention).tables(tables);
         builder = builder.recovery(!flags.has(PICACHE_FAMILY_NO_RECOVERY));
         if !field_base.is_empty() {
@@ -119,6 +123,30 @@ impl picache_family_options {
         }
         builder = with_second_key(builder, second_key, flags)?;
         self.with_limits(builder, flags)
+    }
+
+    /// Makes a builder with only the key and the resolver.
+    ///
+    /// # Safety
+    /// `resolver` is null, or can be called with `context` whenever a call or lookup of the family misses.
+    unsafe fn start_builder(
+        &self,
+        engine: &Engine,
+        key: Key,
+        flags: Flags,
+    ) -> Result<FamilyBuilder> {
+        if flags.has(PICACHE_FAMILY_NO_RESOLVER) {
+            if self.resolver.is_some() {
+                return Err(invalid("a family cannot both have and lack a resolver"));
+            }
+            return Ok(engine.family(key, |_| answer_with_no_resolver()));
+        }
+        let resolver = required("resolver", self.resolver)?;
+        let context = Context::new(self.context);
+        Ok(engine.family(key, move |miss| {
+            // SAFETY: a call or lookup of the family has missed, so the context is still valid.
+            unsafe { ask(resolver, context.get(), miss) }
+        }))
     }
 
     /// Sets the relink limit and the limit of the hashed tables, unless they are left as the defaults.
@@ -171,7 +199,9 @@ pub unsafe extern "C" fn picache_family_new(
         // SAFETY: the C caller's arrays and structs have the lengths that it gave, and it keeps the
         // resolver's context valid until no call or lookup of the family can run.
         let builder = unsafe { options.builder(&engine.0) }?;
-        Ok(picache_family(builder.build()?))
+        let family = builder.build()?;
+        no_resolver::record(&family, options.resolver.is_some());
+        Ok(picache_family(family))
     })
 }
 

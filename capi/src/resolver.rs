@@ -182,6 +182,12 @@ pub(crate) unsafe fn ask(resolver: Resolver, context: *mut c_void, miss: &mut Mi
     }
 }
 
+/// The answer to each miss of a family with PICACHE_FAMILY_NO_RESOLVER. A C resolver cannot answer with
+/// null code and a data word, so [`deliver`] knows it and turns it into an error.
+pub(crate) fn answer_with_no_resolver() -> Answer {
+    Action::call_with(ptr::null::<u8>(), 0).once()
+}
+
 /// Ends the process, because a call through machine code got no answer and has nowhere to go.
 ///
 /// It is `extern "C"` so that a panic while printing aborts too, and does not unwind into the VM.
@@ -205,11 +211,15 @@ pub(crate) unsafe fn deliver(
     status_of(|| {
         let out = required("out", NonNull::new(out))?;
         let found = lookup()?;
-        // A call of null code is how `ask` says that there was no answer. Testing for it before the
+        // A call of null code stands for a missing answer or resolver. Testing for it before the
         // conversion lets the compiler leave the test out for the other kinds of action.
         let action = match found.kind() {
             ActionKind::Call(code) if code.addr() == 0 => {
                 return Err(fail(PICACHE_ERROR_NO_ANSWER, "the resolver gave no answer"));
+            }
+            ActionKind::CallWith(code, _) if code.addr() == 0 => {
+                let message = "the lookup missed, and its family has no resolver";
+                return Err(fail(PICACHE_ERROR_NO_RESOLVER, message));
             }
             _ => picache_action::from(found),
         };

@@ -54,6 +54,8 @@ pub const PICACHE_ERROR_INVALID_GATE: picache_status = 20;
 pub const PICACHE_ERROR_STALE_CASE: picache_status = 21;
 /// The family still has sites, attachments or inline slots.
 pub const PICACHE_ERROR_FAMILY_IN_USE: picache_status = 22;
+/// The family has PICACHE_FAMILY_NO_RESOLVER, and a lookup missed or machine code was to call a site.
+pub const PICACHE_ERROR_NO_RESOLVER: picache_status = 23;
 
 /// The room for a message, in bytes, counting the NUL that ends it. A message that is too long,
 /// as a panic's may be, is cut.
@@ -127,6 +129,7 @@ impl From<Error> for Failure {
             Error::InvalidTables { .. } => PICACHE_ERROR_INVALID_TABLES,
             Error::InvalidHandler { .. } => PICACHE_ERROR_INVALID_HANDLER,
             Error::InvalidGate { .. } => PICACHE_ERROR_INVALID_GATE,
+            Error::NoResolver => PICACHE_ERROR_NO_RESOLVER,
             Error::StaleCase => PICACHE_ERROR_STALE_CASE,
             Error::FamilyInUse { .. } => PICACHE_ERROR_FAMILY_IN_USE,
             Error::OutOfRange { .. } => PICACHE_ERROR_OUT_OF_RANGE,

@@ -254,6 +254,12 @@ fn tagged_actions() {
 }
 
 #[test]
+#[cfg(machine_code)]
+fn a_family_with_no_resolver() {
+    passes("no_resolver.c", Link::Shared);
+}
+
+#[test]
 fn names_and_options_for_tools() {
     passes("names.c", Link::Shared);
 }

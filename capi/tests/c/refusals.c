@@ -173,7 +173,7 @@ static void bad_values(void) {
     UNKNOWN(ENGINE(.flags = 256));
     // Older headers call this flag PICACHE_ENGINE_NO_UNWIND_INFO.
     UNKNOWN(ENGINE(.flags = 64));
-    UNKNOWN(DESCRIBE(.flags = 8));
+    UNKNOWN(DESCRIBE(.flags = 16));
     UNKNOWN(KEY({.kind = 0}));
     UNKNOWN(CONVENTION(.data_in = 3));
     UNKNOWN(CONVENTION(.result_in = PICACHE_IN_ARG));
