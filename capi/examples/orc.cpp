@@ -5,8 +5,6 @@
 #include <llvm/ExecutionEngine/Orc/ObjectLinkingLayer.h>
 #include <llvm/Support/SourceMgr.h>
 #include <llvm/Support/TargetSelect.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "toy_vm.hpp"
 
@@ -67,18 +65,6 @@ struct SendFinder : ObjectLinkingLayer::Plugin {
     void notifyTransferringResources(ResourceKey, ResourceKey) override {}
 };
 
-// ORC's pages have no writable alias. They stay executable here, since other threads may be in them.
-static void write_code(void *, uintptr_t address, size_t len, const picache_patch *patch) {
-    uintptr_t page = address & -uintptr_t(sysconf(_SC_PAGESIZE));
-    auto protect = [&](int access) {
-        if (mprotect(reinterpret_cast<void *>(page), address + len - page, access))
-            fail("mprotect refused to change ORC's code");
-    };
-    protect(PROT_READ | PROT_WRITE | PROT_EXEC);
-    must(picache_patch_store(patch, reinterpret_cast<void *>(address)));
-    protect(PROT_READ | PROT_EXEC);
-}
-
 int main() {
     ToyVm vm;
     picache_site *sites[] = {vm.area_site};
@@ -107,9 +93,12 @@ int main() {
     or_exit(jit->addIRModule({std::move(module), std::move(context)}));
     uintptr_t entry = or_exit(jit->lookup("area_plus_one")).getAddress();
 
+    // ORC's pages have no writable alias.
+    picache_writer_fn writer;
+    must(picache_writer_changing_protection(&writer));
     std::vector<picache_attachment *> attachments;
     for (auto [site, branch] : found.sends)
-        must(picache_site_attach_foreign(sites[site], branch, write_code, nullptr,
+        must(picache_site_attach_foreign(sites[site], branch, writer, nullptr,
                                          &attachments.emplace_back()));
     for (const ExecutorAddrRange &range : found.code)
         must(picache_engine_publish(vm.engine, range.Start.getValue(), range.size()));

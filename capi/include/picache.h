@@ -572,7 +572,7 @@ typedef struct picache_site_place {
 // It runs on any thread, under a lock of the engine's, so an engine's writers run one at a time
 // and must not take a lock that is held around calls into picache. It cannot fail, must not use
 // the engine or fork, and must leave the code executable throughout if other threads run it. If it
-// skips the store the process aborts.
+// skips the store the process aborts. picache_writer_changing_protection gives a ready one.
 typedef void (*picache_writer_fn)(void *context,
                                   uintptr_t address,
                                   size_t len,
@@ -1323,6 +1323,19 @@ picache_status picache_site_dump(const struct picache_site *site,
                                  char *buffer,
                                  size_t capacity,
                                  size_t *len);
+
+// Stores a writer for code in pages that are readable and executable, and nothing else. The writer
+// makes a patch's page writable too, stores, and puts that protection back: two system calls. It ignores
+// its context, and serves any number of engines.
+//
+// The page stays executable throughout, so other threads may go on running it. But no code of the VM's
+// may change that page's protection meanwhile, as it would to emit another function there. With
+// threads, give finished code pages of its own, or write through a writable alias instead.
+//
+// For that moment the page is both writable and executable. It loses aarch64's PROT_BTI. If the host
+// forbids such pages, this gives PICACHE_ERROR_OS. If it starts to refuse later, or the process runs
+// out of mappings, the process aborts.
+picache_status picache_writer_changing_protection(picache_writer_fn *out);
 
 // Follows a collection that moves objects: `moved` is shown each distinct word of each role once.
 // Two words may swap. Sites keep their state, counts and links. Only what held a dead word is

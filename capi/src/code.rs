@@ -33,6 +33,14 @@ impl picache_attachment {
 /// One store that a writer must make.
 pub struct picache_patch(*const Patch);
 
+impl picache_patch {
+    /// The Rust API's patch.
+    pub(crate) fn inner(&self) -> &Patch {
+        // SAFETY: a `picache_patch` exists only during the writer's call, while its patch is borrowed.
+        unsafe { &*self.0 }
+    }
+}
+
 /// Makes the `len` bytes at `address` writable, or finds their writable alias, and calls
 /// picache_patch_store. The engine flushes afterwards. `len` is 4, unless the bytes belong to an inline
 /// slot or a watchpoint; those never cross a multiple of 4,096.
@@ -40,7 +48,7 @@ pub struct picache_patch(*const Patch);
 /// It runs on any thread, under a lock of the engine's, so an engine's writers run one at a time
 /// and must not take a lock that is held around calls into picache. It cannot fail, must not use
 /// the engine or fork, and must leave the code executable throughout if other threads run it. If it
-/// skips the store the process aborts.
+/// skips the store the process aborts. picache_writer_changing_protection gives a ready one.
 pub type picache_writer_fn = Option<
     unsafe extern "C" fn(
         context: *mut c_void,
@@ -293,10 +301,8 @@ pub unsafe extern "C" fn picache_patch_store(
     writable: *mut c_void,
 ) -> picache_status {
     catch_panics(|| {
-        let handle = required("patch", patch)?;
+        let patch = required("patch", patch)?.inner();
         let writable = required("writable", NonNull::new(writable))?;
-        // SAFETY: a `picache_patch` exists only during the writer's call, while its patch is borrowed.
-        let patch = unsafe { &*handle.0 };
         // SAFETY: the C caller passes the patch's address or an alias of it, and has made it writable.
         unsafe { patch.store(writable.as_ptr().cast()) };
         Ok(())

@@ -37,6 +37,7 @@ mod observe;
 mod op;
 mod pointer;
 mod program;
+mod protection;
 mod relocate;
 mod resolver;
 mod site;

@@ -260,6 +260,12 @@ fn a_family_with_no_resolver() {
 }
 
 #[test]
+#[cfg(machine_code)]
+fn the_writer_that_changes_protection() {
+    passes("protection.c", Link::Shared);
+}
+
+#[test]
 fn names_and_options_for_tools() {
     passes("names.c", Link::Shared);
 }
