@@ -1,8 +1,6 @@
 // A send in x86-64 code that asmjit assembles into picache's code memory. scripts/recipes runs it.
 #include <asmjit/x86.h>
 
-#include <vector>
-
 #include "toy_vm.hpp"
 
 using namespace asmjit;
@@ -15,30 +13,20 @@ static void must_assemble(Error error) {
     if (error) fail(DebugUtils::errorAsString(error));
 }
 
-// Returns the offset of the branch to attach.
-static size_t emit_sequence(x86::Assembler &assembler, uint32_t kind) {
-    uint8_t bytes[32];
-    size_t start = assembler.offset(), len, branch;
-    must(picache_sequence(kind, start, bytes, sizeof bytes, &len, &branch));
-    assembler.embed(bytes, len);
-    return start + branch;
-}
+static void embed(x86::Assembler &assembler, picache_bytes bytes) { assembler.embed(bytes.start, bytes.len); }
 
-// Stands in for JitRuntime::add.
-static picache_code *install(const picache_engine *engine, CodeHolder &holder) {
+// Stands in for JitRuntime::add, and uses up the builder.
+static picache_built_code *install(picache_builder *builder, CodeHolder &holder) {
     must_assemble(holder.flatten());
     must_assemble(holder.resolveUnresolvedLinks());
 
-    picache_code *code;
-    uintptr_t start;
-    must(picache_code_new(engine, holder.codeSize(), &code));
-    must(picache_code_start(code, &start));
-    must_assemble(holder.relocateToBase(start));
-
-    // The block is not writable at its own address, so the bytes go through a buffer.
-    std::vector<uint8_t> bytes(holder.codeSize());
-    must_assemble(holder.copyFlattenedData(bytes.data(), bytes.size()));
-    must(picache_code_write(code, 0, bytes.data(), bytes.size()));
+    auto fill = [](void *context, uintptr_t start, uint8_t *buffer, size_t len) {
+        auto &holder = *static_cast<CodeHolder *>(context);
+        must_assemble(holder.relocateToBase(start));
+        must_assemble(holder.copyFlattenedData(buffer, len));
+    };
+    picache_built_code *code;
+    must(picache_builder_finish_with(builder, holder.codeSize(), fill, &holder, &code));
     return code;
 }
 
@@ -53,23 +41,23 @@ int main() {
     holder.setErrorHandler(&errors);
 
     x86::Assembler assembler(&holder);
-    emit_sequence(assembler, PICACHE_SEQUENCE_LANDING_PAD);
+    picache_builder *builder;
+    must(picache_builder_new(vm.engine, 0, &builder));
+
+    embed(assembler, picache_landing_pad());
     assembler.push(x86::rbp); // Aligns the stack. The receiver is in rdi already.
-    size_t send = emit_sequence(assembler, PICACHE_SEQUENCE_CALL);
+    picache_slot_options options{.size = sizeof options, .flags = PICACHE_SLOT_MAY_CALL};
+    picache_bytes send;
+    must(picache_builder_slot(builder, vm.area_site, assembler.offset(), &options, &send));
+    embed(assembler, send);
     assembler.mov(x86::rdi, x86::rax);
     assembler.call(imm(add_one));
     assembler.pop(x86::rbp);
     assembler.ret();
 
-    picache_code *code = install(vm.engine, holder);
-    picache_attachment *attachment;
-    must(picache_site_attach(vm.area_site, code, send, &attachment));
-    must(picache_code_publish(code));
-
+    picache_built_code *code = install(builder, holder);
     uintptr_t entry;
-    must(picache_code_start(code, &entry));
+    must(picache_built_code_start(code, &entry));
     vm.check(reinterpret_cast<Method>(entry));
-
-    picache_attachment_free(attachment);
-    picache_code_free(code);
+    picache_built_code_free(code);
 }

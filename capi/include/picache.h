@@ -5,7 +5,7 @@
 // - A struct that starts with `size` can grow. Zero it, then set `size` to its sizeof, in each
 //   item of an array too.
 // - Free each handle once, in any order, but not during a call that it was passed to, as from a
-//   callback. Freeing NULL does nothing.
+//   callback, and not a site that a builder still has. Freeing NULL does nothing.
 // - A call through an entry or attachment must suit the family's key, convention and tables, and
 //   every action that it may get. Some handle of the engine must outlive it.
 // - A resolver may throw or longjmp. Every other callback must return.
@@ -37,6 +37,9 @@
 
 // Returns the 32 bits at `offset` from the family's field base, zero-extended.
 #define PICACHE_ACTION_FIELD32 5
+
+// The code is packed, as by picache_code_new_packed.
+#define PICACHE_BUILDER_PACKED 1
 
 // A call that can be patched in place, after any padding that this takes.
 #define PICACHE_SEQUENCE_CALL 1
@@ -446,6 +449,21 @@ typedef struct picache_attachment picache_attachment;
 // Changes that share one barrier. One thread may use it at a time.
 typedef struct picache_batch picache_batch;
 
+// Records the calls, inline slots and watchpoints of one function while a JIT emits it. One thread may
+// use it at a time.
+//
+// Each function that records one is told the offset that the assembler has come to, and gives the bytes
+// to emit there. If it fails, it has recorded nothing. picache_builder_finish then takes all of the
+// function's bytes. The assembler must not move code once it has been emitted.
+//
+// A site that is given to a builder must not be freed until the builder is finished or freed. A watch
+// may be freed at once. The finished code needs neither handle.
+typedef struct picache_builder picache_builder;
+
+// A function's published code, which owns its calls, inline slots and watchpoints. Keep it for as long
+// as the code can run.
+typedef struct picache_built_code picache_built_code;
+
 // Executable memory for the VM's own code, within branch range of the engine's stubs.
 typedef struct picache_code picache_code;
 
@@ -495,26 +513,33 @@ typedef struct picache_watch picache_watch;
 // moved.
 typedef struct picache_watchpoint picache_watchpoint;
 
+// Instructions for a JIT to emit. Its layout is final. Those from a builder last until that builder is
+// next passed to any function.
+typedef struct picache_bytes {
+  const uint8_t *start;
+  size_t len;
+} picache_bytes;
+
 // PICACHE_OK, or one of PICACHE_ERROR_*. Later versions may add errors.
 typedef int32_t picache_status;
 
-typedef struct picache_site_options {
-  size_t size;
-  // Handed back in questions, events and reports.
-  uint64_t user_word;
-  // The most cases that the site compares, up to 16. Zero means 8.
-  uint32_t limit;
-  // Any of PICACHE_SITE_*.
-  uint32_t flags;
-  // One of PICACHE_FALLBACK_*.
-  uint32_t fallback;
-  uint32_t slot;
-  uint64_t interface_word;
-  uint64_t bound_key;
-} picache_site_options;
+// What a site does for one key. Its layout is final. Fields that a PICACHE_ACTION_* does not use
+// are ignored in an argument, and zero in a result. A tagged action or a VM's handler keeps all three,
+// used or not.
+typedef struct picache_action {
+  // One of PICACHE_ACTION_*, such as PICACHE_ACTION_TAGGED(tag), or a number from
+  // picache_family_handler for the same family.
+  uint32_t kind;
+  int32_t offset;
+  // For a tagged action or a VM's handler, the first operand, which may be zero. It is as wide as a
+  // pointer, so has only 32 bits on wasm32.
+  uintptr_t code;
+  // For a tagged action or a VM's handler, the second operand.
+  uint64_t word;
+} picache_action;
 
-// The options of an inline slot. Give the same ones when you ask for its length and when you attach
-// it. All that they point to is copied.
+// The options of an inline slot. If you attach it yourself, give the same ones when you ask for its
+// length. All that they point to is copied.
 //
 // By default a slot makes no call, and uses the registers of its family's convention. It can make
 // calls, or have registers of its own, but not both, since a callee expects the family's. Registers
@@ -547,23 +572,44 @@ typedef struct picache_slot_options {
   // About where the slot will be, or zero if it is in the engine's memory. Only its length depends on
   // this, since a call of code that is out of branch range takes more bytes.
   uintptr_t near_address;
+  // What a site that has not run yet is likely to do, for a builder to size its slot by: actions of
+  // this one's kind, with operands of about its size. Null leaves room for the longest of a field, a
+  // call and the family's handlers.
+  const struct picache_action *expects;
+  // Has a builder make the slot this much longer than it needs to be now, up to 255: for keys that a
+  // collection will renumber, say.
+  size_t spare_bytes;
 } picache_slot_options;
 
-// Where one site is in a block of code, for picache_code_attach_all.
-typedef struct picache_site_place {
+// A place in a function's code. It can be used before it is bound, and means nothing to any other
+// builder. It is never zero.
+typedef size_t picache_label;
+
+// Writes a function's `len` bytes into `buffer`, given that they will run at the address `start`. It
+// cannot fail, so to give up, note that in `context` and free the finished code without running it.
+typedef void (*picache_fill_fn)(void *context, uintptr_t start, uint8_t *buffer, size_t len);
+
+// A place in built code that a callee or a resolver can return to. Its layout is final.
+typedef struct picache_return_address {
+  uintptr_t address;
+  // The offset at which the bytes of that call or slot ended, where the VM's own code goes on.
+  size_t end_offset;
+} picache_return_address;
+
+typedef struct picache_site_options {
   size_t size;
-  const struct picache_site *site;
-  // The offset of its call, as for picache_site_attach.
-  size_t call;
-  // The offset of the inline slot that stands in for the call. This and the remaining fields are as
-  // for picache_site_attach_slot_with.
-  size_t slot;
-  // Zero if the call has no slot. `slot`, `fallback` and `slot_options` are then ignored.
-  size_t slot_len;
-  size_t fallback;
-  // May be null.
-  const struct picache_slot_options *slot_options;
-} picache_site_place;
+  // Handed back in questions, events and reports.
+  uint64_t user_word;
+  // The most cases that the site compares, up to 16. Zero means 8.
+  uint32_t limit;
+  // Any of PICACHE_SITE_*.
+  uint32_t flags;
+  // One of PICACHE_FALLBACK_*.
+  uint32_t fallback;
+  uint32_t slot;
+  uint64_t interface_word;
+  uint64_t bound_key;
+} picache_site_options;
 
 // Makes the `len` bytes at `address` writable, or finds their writable alias, and calls
 // picache_patch_store. The engine flushes afterwards. `len` is 4, unless the bytes belong to an inline
@@ -754,21 +800,6 @@ typedef struct picache_family_options {
   // budget limits them too. Full tables evict an answer for one that is asked for twice.
   size_t hashed_limit;
 } picache_family_options;
-
-// What a site does for one key. Its layout is final. Fields that a PICACHE_ACTION_* does not use
-// are ignored in an argument, and zero in a result. A tagged action or a VM's handler keeps all three,
-// used or not.
-typedef struct picache_action {
-  // One of PICACHE_ACTION_*, such as PICACHE_ACTION_TAGGED(tag), or a number from
-  // picache_family_handler for the same family.
-  uint32_t kind;
-  int32_t offset;
-  // For a tagged action or a VM's handler, the first operand, which may be zero. It is as wide as a
-  // pointer, so has only 32 bits on wasm32.
-  uintptr_t code;
-  // For a tagged action or a VM's handler, the second operand.
-  uint64_t word;
-} picache_action;
 
 // One op of a handler. Its layout is final, and fields that its kind does not use are ignored. Write
 // one with a macro, such as PICACHE_STORE64(3, 0, 4).
@@ -971,9 +1002,138 @@ typedef uint32_t (*picache_fate_fn)(void *context, uint32_t role, uint64_t *word
 // The family has PICACHE_FAMILY_NO_RESOLVER, and a lookup missed or machine code was to call a site.
 #define PICACHE_ERROR_NO_RESOLVER 23
 
+// The code that a builder was given is not what it has recorded, or a label is not bound.
+#define PICACHE_ERROR_INVALID_CODE 24
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+// The bytes that a function starts with if it is reached indirectly, as any callee may be: BTI c, or
+// ENDBR64. They last for good.
+struct picache_bytes picache_landing_pad(void);
+
+// Starts a function. `flags` has any of PICACHE_BUILDER_*.
+picache_status picache_builder_new(const struct picache_engine *engine,
+                                   uint32_t flags,
+                                   struct picache_builder **out);
+
+// Abandons a function that has not been finished.
+void picache_builder_free(struct picache_builder *builder);
+
+// Gives the bytes of a call through `site`, with no inline slot.
+picache_status picache_builder_call(struct picache_builder *builder,
+                                    const struct picache_site *site,
+                                    size_t offset,
+                                    struct picache_bytes *out);
+
+// Gives the bytes of a tail call through `site`. They write one of its family's scratch registers.
+picache_status picache_builder_tail_call(struct picache_builder *builder,
+                                         const struct picache_site *site,
+                                         size_t offset,
+                                         struct picache_bytes *out);
+
+// Gives the bytes of an inline slot for `site`, which the code around it treats as a call. Its fallback
+// is the builder's to make: see picache_builder_fallbacks. `options` may be null.
+//
+// A warm site gets the length that its cases need, and a cold one room for what `options->expects`. If
+// a slot would serve no call, the bytes are a plain call. It fails if the options are impossible or
+// name registers, and if picache_engine_patching does.
+picache_status picache_builder_slot(struct picache_builder *builder,
+                                    const struct picache_site *site,
+                                    size_t offset,
+                                    const struct picache_slot_options *options,
+                                    struct picache_bytes *out);
+
+// As picache_builder_slot, with a fallback that the VM emits at a label, as a slot with registers of
+// its own needs. That code has a picache_builder_call through the same site, and jumps back to the end
+// of these bytes. If a slot would serve no call, the bytes only jump to the label.
+picache_status picache_builder_slot_with_fallback(struct picache_builder *builder,
+                                                  const struct picache_site *site,
+                                                  size_t offset,
+                                                  const struct picache_slot_options *options,
+                                                  picache_label fallback,
+                                                  struct picache_bytes *out);
+
+// Gives the bytes of a watchpoint, which does nothing until `watch` fires and from then on jumps to
+// `target`. Either way it changes no register and no flag.
+picache_status picache_builder_watchpoint(struct picache_builder *builder,
+                                          const struct picache_watch *watch,
+                                          size_t offset,
+                                          picache_label target,
+                                          struct picache_bytes *out);
+
+// Makes a label, which is not bound yet.
+picache_status picache_builder_label(struct picache_builder *builder, picache_label *out);
+
+// Says that `label` is at `offset`.
+picache_status picache_builder_bind(struct picache_builder *builder,
+                                    picache_label label,
+                                    size_t offset);
+
+// Gives the bytes of the fallbacks for each picache_builder_slot since the last time, which may be no
+// bytes. Each is a call and a jump back, and no code may fall into them.
+//
+// picache_builder_finish puts any that are left after the function. Emit them yourself if unwind
+// information must cover them, or on aarch64 if a slot would be 1,000 KiB from the end.
+picache_status picache_builder_fallbacks(struct picache_builder *builder,
+                                         size_t offset,
+                                         struct picache_bytes *out);
+
+// Puts the function's `len` bytes in code memory, attaches all that was recorded, and publishes it. It
+// frees the builder, even if it fails.
+//
+// It gives PICACHE_ERROR_INVALID_CODE if some bytes are not at their offset or a label is not bound. It
+// also fails as picache_code_new and picache_site_attach do, as for a site or a watch of another engine.
+// Then nothing stays attached.
+picache_status picache_builder_finish(struct picache_builder *builder,
+                                      const void *bytes,
+                                      size_t len,
+                                      struct picache_built_code **out);
+
+// As picache_builder_finish, for `len` bytes that depend on where they will be. It calls `fill` once to
+// get them, unless it fails before that.
+picache_status picache_builder_finish_with(struct picache_builder *builder,
+                                           size_t len,
+                                           picache_fill_fn fill,
+                                           void *context,
+                                           struct picache_built_code **out);
+
+// Detaches all that is attached to the code. Its memory is reused once the next epoch is reclaimed, so
+// invalidate it as a target first.
+void picache_built_code_free(struct picache_built_code *code);
+
+// The address of the first byte, which any thread may now call.
+picache_status picache_built_code_start(const struct picache_built_code *code, uintptr_t *out);
+
+// The address of the byte at `offset`, unless that is past the end.
+picache_status picache_built_code_at(const struct picache_built_code *code,
+                                     size_t offset,
+                                     uintptr_t *out);
+
+// Whether `address`, a program counter say, is in the code. That includes the builder's fallbacks.
+picache_status picache_built_code_contains(const struct picache_built_code *code,
+                                           uintptr_t address,
+                                           bool *out);
+
+// Each address that a callee or a resolver can return to, for the VM's stack maps and exception
+// handlers. A slot with the builder's own fallback has that fallback's address, and with
+// PICACHE_SLOT_MAY_CALL its own end too. Both have the slot's end as their `end_offset`.
+//
+// Stores their number in `len`. `capacity` counts addresses, and `buffer` may be null if it is zero.
+picache_status picache_built_code_return_addresses(const struct picache_built_code *code,
+                                                   struct picache_return_address *buffer,
+                                                   size_t capacity,
+                                                   size_t *len);
+
+// How many inline slots the code has. A site that got a plain call in place of a slot adds none.
+picache_status picache_built_code_slot_count(const struct picache_built_code *code, size_t *out);
+
+// Whether a slot serves some of its site's calls now. `index` is below picache_built_code_slot_count,
+// and goes by the order in which the slots were recorded.
+picache_status picache_built_code_slot_is_armed(const struct picache_built_code *code,
+                                                size_t index,
+                                                bool *out);
 
 // Makes `len` sites, as picache_site_new would, and stores their handles in the array `out`. This is
 // quicker than making a function's sites one by one. Free each with picache_site_free.
@@ -985,22 +1145,6 @@ picache_status picache_family_sites(const struct picache_family *family,
                                     const struct picache_site_options *options,
                                     size_t len,
                                     struct picache_site **out);
-
-// Attaches the calls and the inline slots of a whole function, at the `len` places in an array. The
-// sites may be of any of the engine's families, and it is quickest if picache_family_sites made them.
-// Attach before the code can run, then publish it.
-//
-// The arrays `attachments` and `slots` get a handle for each place, which is freed as any other is. A
-// place with no slot gets null in `slots`, and `slots` itself may be null if no place has one.
-//
-// It fails as picache_site_attach or picache_site_attach_slot_with would for a place that is refused.
-// Then nothing stays attached, every handle is null, and the block's calls may go anywhere until they
-// are attached again.
-picache_status picache_code_attach_all(const struct picache_code *code,
-                                       const struct picache_site_place *places,
-                                       size_t len,
-                                       struct picache_attachment **attachments,
-                                       struct picache_slot **slots);
 
 // The instructions of one of PICACHE_SEQUENCE_*, to be emitted at `offset` from an address that
 // is aligned to 8. Stores their length, and where in them the branch to attach starts (zero for

@@ -68,12 +68,7 @@ pub(crate) fn create<T>(
     out: Option<&mut MaybeUninit<*mut T>>,
     make: impl FnOnce() -> Result<T>,
 ) -> picache_status {
-    create_raw(out, || Ok(new_handle(make()?)))
-}
-
-/// Boxes `value`, as a handle that the C caller owns until it goes to [`free`].
-pub(crate) fn new_handle<T>(value: T) -> *mut T {
-    Box::into_raw(Box::new(value))
+    create_raw(out, || Ok(Box::into_raw(Box::new(make()?))))
 }
 
 /// As [`create`], for a handle that is not a box, so `make` returns the pointer itself.

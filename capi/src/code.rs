@@ -1,5 +1,5 @@
-//! What a JIT needs to make calls that the engine patches: the instructions to emit, memory to emit
-//! them in, and attaching them to sites.
+//! What a JIT needs to make calls that the engine patches, if it cannot use a builder: the instructions
+//! to emit, memory to emit them in, and attaching them to sites.
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
@@ -22,12 +22,6 @@ pub struct picache_code(pub(crate) Code);
 pub struct picache_attachment {
     // It is held only to be dropped, which detaches the branch.
     _attachment: Attachment,
-}
-
-impl picache_attachment {
-    pub(crate) fn new(attachment: Attachment) -> picache_attachment {
-        picache_attachment { _attachment: attachment }
-    }
 }
 
 /// One store that a writer must make.
@@ -247,7 +241,7 @@ pub extern "C" fn picache_site_attach(
         let site = borrow_callable_site(site)?;
         let code = required("code", code)?;
         let attachment = site.attach(&code.0, offset)?;
-        Ok(picache_attachment::new(attachment))
+        Ok(picache_attachment { _attachment: attachment })
     })
 }
 
@@ -272,7 +266,7 @@ pub unsafe extern "C" fn picache_site_attach_foreign(
         // SAFETY: the code is not running yet. Until the attachment is freed, the C caller keeps the
         // branch mapped and readable, and lets only the writer change it.
         let attachment = unsafe { site.attach_foreign(branch, &writer) }?;
-        Ok(picache_attachment::new(attachment))
+        Ok(picache_attachment { _attachment: attachment })
     })
 }
 

@@ -24,6 +24,8 @@
 
 mod action;
 mod boundary;
+mod builder;
+mod built_code;
 mod bulk;
 mod code;
 mod describe;

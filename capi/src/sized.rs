@@ -183,7 +183,7 @@ mod tests {
     #[test]
     #[cfg(target_pointer_width = "64")]
     fn the_first_releases_sizes_stay_acceptable() {
-        use crate::{bulk, describe, engine, family, invalidate, observe, site, slot_options};
+        use crate::{describe, engine, family, invalidate, observe, site, slot_options};
 
         let sizes = [
             engine::picache_engine_options::FIRST_SIZE,
@@ -196,9 +196,8 @@ mod tests {
             observe::picache_stats::FIRST_SIZE,
             observe::picache_case::FIRST_SIZE,
             slot_options::picache_slot_options::FIRST_SIZE,
-            bulk::picache_site_place::FIRST_SIZE,
         ];
-        assert_eq!(sizes, [40, 80, 56, 72, 48, 72, 40, 368, 56, 64, 56]);
+        assert_eq!(sizes, [40, 80, 56, 72, 48, 72, 40, 368, 56, 80]);
     }
 
     #[test]

@@ -30,7 +30,7 @@ use crate::status::*;
 /// A slot destroys what the call would, unless its options give it registers of its own. Its first code
 /// is written at once. Other code is written by picache_epoch_new and its picache_engine_reclaim, or with
 /// PICACHE_ENGINE_SINGLE_THREADED as soon as the site is hot. So no point inside a slot is a safepoint.
-pub struct picache_slot(pub(crate) InlineSlot);
+pub struct picache_slot(InlineSlot);
 
 /// As picache_sequence, for an inline slot of `slot_len` bytes: a gate and then traps, after up to 7
 /// bytes of padding. The slot runs from the branch to the end.
@@ -87,7 +87,7 @@ pub unsafe extern "C" fn picache_site_attach_slot_with(
         let site = borrow_site(site)?;
         let code = required("code", code)?;
         // SAFETY: the C caller's `options` is null, or it and its arrays have the lengths that it gives.
-        let options = unsafe { read_slot_options(options) }?;
+        let options = unsafe { read_slot_options(options, site.family()) }?;
         // If the sum overflows, the saturated end is past the block too, so it is refused.
         let bytes = offset..offset.saturating_add(slot_len);
         Ok(picache_slot(site.attach_slot_with(&code.0, bytes, fallback, &options)?))
@@ -133,7 +133,7 @@ pub unsafe extern "C" fn picache_site_attach_slot_foreign_with(
         let gate = code_at("gate", gate)?;
         let fallback = code_at("fallback", fallback)?;
         // SAFETY: the C caller's `options` is null, or it and its arrays have the lengths that it gives.
-        let options = unsafe { read_slot_options(options) }?;
+        let options = unsafe { read_slot_options(options, site.family()) }?;
         // SAFETY: the C caller keeps `context` valid until the slot is freed, which is the writer's
         // last use.
         let writer = unsafe { code_writer(writer, context) }?;

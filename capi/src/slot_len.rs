@@ -26,7 +26,7 @@ pub unsafe extern "C" fn picache_site_slot_len(
     produce(out, || {
         let site = borrow_site(site)?;
         // SAFETY: the C caller's `options` is null, or it and its arrays have the lengths that it gives.
-        let options = unsafe { read_slot_options(options) }?;
+        let options = unsafe { read_slot_options(options, site.family()) }?;
         Ok(site.slot_len(&options)?.unwrap_or(0))
     })
 }
@@ -48,7 +48,7 @@ pub unsafe extern "C" fn picache_family_cold_slot_len(
         let family = required("family", family)?;
         let like = family.convert_action("like", like)?;
         // SAFETY: the C caller's `options` is null, or it and its arrays have the lengths that it gives.
-        let options = unsafe { read_slot_options(options) }?;
+        let options = unsafe { read_slot_options(options, &family.0) }?;
         Ok(family.0.cold_slot_len(like, &options)?.unwrap_or(0))
     })
 }

@@ -1,10 +1,11 @@
 //! Converts the options of an inline slot: whether it may call, and which registers it uses.
 
-use picache::SlotOptions;
+use picache::{Family, SlotOptions};
 
 use crate::Address;
+use crate::action::{convert_action, picache_action};
 use crate::describe::{optional_register, registers};
-use crate::number::{Flags, check_reserved};
+use crate::number::{Flags, check_reserved, narrow};
 use crate::pointer::array;
 use crate::sized::{self, Growable};
 use crate::status::*;
@@ -17,8 +18,8 @@ pub const PICACHE_SLOT_MAY_CALL: u32 = 1;
 
 const SLOT_FLAGS: u32 = PICACHE_SLOT_MAY_CALL;
 
-/// The options of an inline slot. Give the same ones when you ask for its length and when you attach
-/// it. All that they point to is copied.
+/// The options of an inline slot. If you attach it yourself, give the same ones when you ask for its
+/// length. All that they point to is copied.
 ///
 /// By default a slot makes no call, and uses the registers of its family's convention. It can make
 /// calls, or have registers of its own, but not both, since a callee expects the family's. Registers
@@ -53,23 +54,36 @@ pub struct picache_slot_options {
     /// this, since a call of code that is out of branch range takes more bytes.
     // It cannot be called `near`, which <windows.h> defines as a macro.
     pub near_address: Address,
+    /// What a site that has not run yet is likely to do, for a builder to size its slot by: actions of
+    /// this one's kind, with operands of about its size. Null leaves room for the longest of a field, a
+    /// call and the family's handlers.
+    pub expects: *const picache_action,
+    /// Has a builder make the slot this much longer than it needs to be now, up to 255: for keys that a
+    /// collection will renumber, say.
+    pub spare_bytes: usize,
 }
 
 // SAFETY: `size` comes first, and the other fields are integers and raw pointers.
 unsafe impl Growable for picache_slot_options {}
 
 /// Copies in a caller's options, and converts them to those of the Rust API. Null gives the defaults.
+/// `family` is that of the slot's site.
 ///
 /// # Safety
 /// `given` is null or as long as its `size` says. Each of its arrays is null or has as many items as
-/// its length field says.
-pub(crate) unsafe fn read_slot_options(given: *const picache_slot_options) -> Result<SlotOptions> {
+/// its length field says, and `expects` is null or points to an action.
+pub(crate) unsafe fn read_slot_options(
+    given: *const picache_slot_options,
+    family: &Family,
+) -> Result<SlotOptions> {
     // SAFETY: `given` is null or as long as its `size` says.
     let given = unsafe { sized::read_or_default("options", given) }?;
     // SAFETY: `arguments` is null or has `arguments_len` items.
     let arguments = unsafe { array("arguments", given.arguments, given.arguments_len) }?;
     // SAFETY: `scratch` is null or has `scratch_len` items.
     let scratch = unsafe { array("scratch", given.scratch, given.scratch_len) }?;
+    // SAFETY: `expects` is null or points to an action.
+    let expects = unsafe { given.expects.as_ref() };
     let result = optional_register("place for the result", given.result_in, given.result)?;
     let flags = Flags::new("slot", given.flags, SLOT_FLAGS)?;
     check_reserved("`options->reserved`", given.reserved)?;
@@ -87,5 +101,9 @@ pub(crate) unsafe fn read_slot_options(given: *const picache_slot_options) -> Re
     if given.near_address != 0 {
         options = options.near(given.near_address as *const u8);
     }
-    Ok(options)
+    if expects.is_some() {
+        let action = convert_action("expects", expects, |kind| family.find_handler(kind))?;
+        options = options.expects(action);
+    }
+    Ok(options.spare_bytes(narrow("`spare_bytes`", given.spare_bytes)?))
 }

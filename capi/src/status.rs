@@ -56,6 +56,8 @@ pub const PICACHE_ERROR_STALE_CASE: picache_status = 21;
 pub const PICACHE_ERROR_FAMILY_IN_USE: picache_status = 22;
 /// The family has PICACHE_FAMILY_NO_RESOLVER, and a lookup missed or machine code was to call a site.
 pub const PICACHE_ERROR_NO_RESOLVER: picache_status = 23;
+/// The code that a builder was given is not what it has recorded, or a label is not bound.
+pub const PICACHE_ERROR_INVALID_CODE: picache_status = 24;
 
 /// The room for a message, in bytes, counting the NUL that ends it. A message that is too long,
 /// as a panic's may be, is cut.
@@ -129,6 +131,7 @@ impl From<Error> for Failure {
             Error::InvalidTables { .. } => PICACHE_ERROR_INVALID_TABLES,
             Error::InvalidHandler { .. } => PICACHE_ERROR_INVALID_HANDLER,
             Error::InvalidGate { .. } => PICACHE_ERROR_INVALID_GATE,
+            Error::InvalidCode { .. } => PICACHE_ERROR_INVALID_CODE,
             Error::NoResolver => PICACHE_ERROR_NO_RESOLVER,
             Error::StaleCase => PICACHE_ERROR_STALE_CASE,
             Error::FamilyInUse { .. } => PICACHE_ERROR_FAMILY_IN_USE,

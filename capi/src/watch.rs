@@ -22,7 +22,7 @@ use crate::status::*;
 /// The first invalidation that matches one of them fires the watch, for good: its report names the
 /// watch, and its watchpoints close. That is so whatever has become of the sites and the tables. A reset
 /// fires nothing, and nor does an answer's being forgotten or evicted.
-pub struct picache_watch(Watch);
+pub struct picache_watch(pub(crate) Watch);
 
 /// A gate that a watch closes, and that keeps the watch alive. Free it before the code is freed or
 /// moved.

@@ -166,7 +166,7 @@ fn a_generational_collector() {
 
 #[test]
 #[cfg(machine_code)]
-fn sites_are_made_and_attached_in_bulk() {
+fn sites_are_made_in_bulk() {
     passes("bulk.c", Link::Shared);
 }
 
@@ -263,6 +263,18 @@ fn a_family_with_no_resolver() {
 #[cfg(machine_code)]
 fn the_writer_that_changes_protection() {
     passes("protection.c", Link::Shared);
+}
+
+#[test]
+#[cfg(machine_code)]
+fn a_builder_records_and_installs_functions() {
+    passes("builder.c", Link::Shared);
+}
+
+#[test]
+#[cfg(machine_code)]
+fn bad_uses_of_a_builder_are_refused() {
+    passes("bad_builders.c", Link::Shared);
 }
 
 #[test]
@@ -435,7 +447,7 @@ fn the_manual_compiles() {
     let manual = read("../docs/c.md") + &read("../docs/interpreter.md");
     let blocks = manual.split("```c\n").skip(1).map(|rest| rest.split("```").next().unwrap());
     let code: String = blocks.collect();
-    assert!(code.contains("picache_site_attach"));
+    assert!(code.contains("picache_builder_finish"));
     fs::write(WORK.join("manual.c"), code).unwrap();
     succeed(compiler(false).arg("-fsyntax-only").arg(WORK.join("manual.c")));
 }

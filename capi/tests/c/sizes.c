@@ -4,6 +4,7 @@
 _Static_assert(sizeof(picache_action) == 24 && sizeof(picache_step) == 32, "these cannot grow");
 _Static_assert(sizeof(picache_op) == 16 && offsetof(picache_op, n) == 8, "nor can this");
 _Static_assert(sizeof(picache_cached) == 48 && offsetof(picache_table, buckets) == 24, "nor these");
+_Static_assert(sizeof(picache_bytes) == 16 && sizeof(picache_return_address) == 16, "nor these");
 #define STAYS(type, field, offset) _Static_assert(offsetof(picache_##type, field) == offset, #type)
 STAYS(engine_options, event_context, 32);
 STAYS(family_options, flags, 76);
@@ -24,7 +25,7 @@ STAYS(convention, base_address, 88);
 STAYS(stats, small_slots, 376);
 STAYS(slot_options, near_address, 56);
 STAYS(stats, trials, 400);
-STAYS(site_place, slot_options, 48);
+STAYS(slot_options, spare_bytes, 72);
 
 // What lies past an older caller's struct is rubbish, and must not be read.
 static void older(picache_engine *engine) {
