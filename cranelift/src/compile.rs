@@ -159,9 +159,7 @@ impl JITModule {
                 padding.add_for_calls(function, |callee| callees.contains(&callee));
             }
         }
-        if start == Start::Gate {
-            padding.add_for_gate(function, &*self.isa);
-        }
+        padding.add_for_start(function, &*self.isa, start == Start::Gate);
         padding
     }
 

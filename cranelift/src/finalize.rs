@@ -24,10 +24,11 @@ use crate::functions::Route;
 use crate::isa::{self, TRAP_BYTE};
 use crate::module::JITModule;
 use crate::padding::{self, GATE};
+use crate::perf_map;
 use crate::pointer::{END_BYTES, Pointer};
 
 /// The alignment that every block of code memory has.
-const BLOCK_ALIGNMENT: usize = 32;
+const BLOCK_ALIGNMENT: usize = 16;
 
 /// All that has been defined since the module was last finalized.
 #[derive(Default)]
@@ -127,6 +128,9 @@ impl JITModule {
         let UnlinkedFunction { bytes, tables, .. } = function;
         let definition =
             Definition { function: id, start, len: bytes.len(), tables, uses, calls, code };
+        if self.has_perf_map {
+            perf_map::add(&definition, &self.function_name(id));
+        }
         self.loaded.definitions.insert(start, definition);
     }
 }
@@ -180,7 +184,12 @@ impl Linker<'_> {
         }
 
         let slack = function.alignment.saturating_sub(BLOCK_ALIGNMENT);
-        let code = self.module.engine().allocate(slack + len)?;
+        let engine = self.module.engine();
+        // Only a send puts a guard in front of its callee, and so gains by the room for a long one.
+        let code = match self.module.has_sends() {
+            true => engine.allocate(slack + len)?,
+            false => engine.allocate_packed(slack + len)?,
+        };
         let address = code.start().addr().next_multiple_of(function.alignment);
         if route != Route::Site {
             self.new_addresses.insert(Target::Function(id), address);

@@ -18,9 +18,10 @@ pub const NO_OP: &[u8] =
 /// The length of a direct call or jump.
 pub const BRANCH_BYTES: usize = NO_OP.len();
 
-/// What a function starts with, since it may be called through a pointer: `bti c` on aarch64. Cranelift
-/// has no landing pads on x86-64, where no system enforces them.
-pub const LANDING_PAD: &[u8] = if IS_X86_64 { &[] } else { &0xd503_245f_u32.to_le_bytes() };
+/// What a function starts with, since it may be called through a pointer. On aarch64 it is `bti jc`:
+/// Cranelift's own `bti c` would refuse Cranelift's indirect tail calls. Cranelift has no landing pads
+/// on x86-64, where no system enforces them.
+pub const LANDING_PAD: &[u8] = if IS_X86_64 { &[] } else { &0xd503_24df_u32.to_le_bytes() };
 
 /// A byte that traps, for the gaps in a block.
 pub const TRAP_BYTE: u8 = if IS_X86_64 { 0xcc } else { 0 };

@@ -8,6 +8,7 @@
 //     functions  pointer       how calls and pointers follow a function that changes
 //     lazy                     compiling at the first call
 //     loaded  definition       what is in code memory, and freeing it
+//     error  perf_map  wasmtime  refusals; names for `perf`; an optional format of exception table
 #![warn(missing_docs, missing_debug_implementations)]
 #![allow(clippy::result_large_err, reason = "the error is `cranelift-module`'s")]
 
@@ -24,6 +25,7 @@ mod lazy;
 mod loaded;
 mod module;
 mod padding;
+mod perf_map;
 mod pointer;
 mod symbols;
 #[cfg(feature = "wasmtime-unwinder")]

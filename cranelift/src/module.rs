@@ -26,6 +26,7 @@ use crate::finalize::Pending;
 use crate::fixup::{SENDS, Target};
 use crate::isa;
 use crate::loaded::Loaded;
+use crate::perf_map;
 use crate::pointer::Pointer;
 use crate::symbols::Symbols;
 
@@ -48,6 +49,7 @@ pub struct JITModule {
     pub(crate) may_redefine: FxHashSet<FuncId>,
     pub(crate) pending: Pending,
     pub(crate) loaded: ManuallyDrop<Loaded>,
+    pub(crate) has_perf_map: bool,
     /// The VM has said that no pointer into `loaded` is in use.
     may_free: bool,
 }
@@ -56,16 +58,22 @@ impl JITModule {
     /// An empty module. If the host cannot run its code, defining a function says why.
     ///
     /// # Panics
-    /// If it was given an [engine](JITBuilder::engine) that has no room for another family.
+    /// If it was given an [engine](JITBuilder::engine) that has no room for another family, or if `perf`
+    /// is recording and its map cannot be opened.
     pub fn new(builder: JITBuilder) -> JITModule {
         JITModule::try_new(builder).unwrap_or_else(|error| panic!("cannot make a module: {error}"))
     }
 
     /// As [`new`](Self::new), with an error in place of the panic.
     pub fn try_new(builder: JITBuilder) -> ModuleResult<JITModule> {
+        let has_perf_map = builder.engine.is_none() && perf_map::is_wanted();
         let engine = match builder.engine {
             Some(engine) => engine,
-            None => Engine::builder().budget(BUDGET).build().map_err(Error::from)?,
+            None => Engine::builder()
+                .budget(BUDGET)
+                .perf_map(has_perf_map)
+                .build()
+                .map_err(Error::from)?,
         };
         Ok(JITModule {
             isa: isa::with_landing_pads(builder.isa),
@@ -76,6 +84,7 @@ impl JITModule {
             may_redefine: FxHashSet::default(),
             pending: Pending::default(),
             loaded: ManuallyDrop::new(Loaded::new(&engine)?),
+            has_perf_map,
             may_free: false,
         })
     }
@@ -217,6 +226,11 @@ impl JITModule {
             None if linkage == Linkage::Preemptible => Ok(0),
             None => Err(Error::Undefined { name }),
         }
+    }
+
+    /// Whether any send has been declared.
+    pub(crate) fn has_sends(&self) -> bool {
+        self.next_send != 0
     }
 
     pub(crate) fn function_name(&self, id: FuncId) -> String {

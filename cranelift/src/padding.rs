@@ -32,8 +32,10 @@ pub const GATE: usize = LANDING_PAD.len();
 pub struct Padding {
     callee: Option<FuncRef>,
     calls: Vec<Inst>,
-    /// How many of the calls are for the gate. They come first in the code.
-    for_gate: usize,
+    /// How many of the calls are for the function's start. They come first in the code.
+    for_start: usize,
+    /// The function starts by signing its return address, where Cranelift puts no landing pad.
+    lacks_landing_pad: bool,
 }
 
 /// Whether a call at `offset` can be patched where it is while other threads run it.
@@ -42,13 +44,12 @@ pub fn is_aligned(offset: usize) -> bool {
 }
 
 impl Padding {
-    /// Makes room for a gate at the start of `function`.
-    pub fn add_for_gate(&mut self, function: &mut Function, isa: &dyn TargetIsa) {
+    /// Makes room at the start of `function` for any gate, and for a landing pad if it would lack one.
+    pub fn add_for_start(&mut self, function: &mut Function, isa: &dyn TargetIsa, has_gate: bool) {
         let Some(entry) = function.layout.entry_block() else { return };
-        // The instruction that signs serves as the landing pad too. But it must come after the gate, so
-        // such a function needs room for another.
-        self.for_gate = if isa::signs_return_addresses(isa) { 2 } else { 1 };
-        for _ in 0..self.for_gate {
+        self.lacks_landing_pad = isa::signs_return_addresses(isa);
+        self.for_start = usize::from(self.lacks_landing_pad) + usize::from(has_gate);
+        for _ in 0..self.for_start {
             self.insert(&mut FuncCursor::new(function).at_first_insertion_point(entry));
         }
     }
@@ -113,22 +114,22 @@ impl Padding {
     /// Uses the room in the compiled `bytes`, and takes the padding calls out of their `fixups`, which
     /// are in order. The gate is left as a no-op.
     pub fn rearrange(&self, bytes: &mut [u8], fixups: &mut Vec<Fixup>, tables: &Tables) {
-        let mut left_for_gate = self.for_gate;
+        let mut left_for_start = self.for_start;
         for index in 0..fixups.len() {
             let Fixup { target: Target::Padding, offset, .. } = fixups[index] else { continue };
             bytes[offset..offset + BRANCH_BYTES].copy_from_slice(NO_OP);
-            if left_for_gate > 0 {
-                left_for_gate -= 1;
+            if left_for_start > 0 {
+                left_for_start -= 1;
                 move_to_start(bytes, offset, &mut fixups[..index], tables);
             } else if let Some(call) = fixups[..index].last_mut() {
                 align(bytes, offset, call, tables);
             }
         }
-        if self.for_gate == 2 {
-            // Both no-ops have gone after the first instruction, which signs. That goes after them.
-            bytes[..3 * BRANCH_BYTES].rotate_left(BRANCH_BYTES);
-            bytes[..LANDING_PAD.len()].copy_from_slice(LANDING_PAD);
+        if self.lacks_landing_pad {
+            // The no-ops have gone after the instruction that signs, which must come after them.
+            bytes[..(1 + self.for_start) * BRANCH_BYTES].rotate_left(BRANCH_BYTES);
         }
+        bytes[..LANDING_PAD.len()].copy_from_slice(LANDING_PAD);
         fixups.retain(|fixup| fixup.target != Target::Padding);
     }
 }

@@ -8,29 +8,30 @@ use crate::miss::Miss;
 /// The VM's function that answers a family's misses.
 pub type Resolver = Box<dyn Fn(&mut Miss<'_>) -> Answer + Send + Sync>;
 
-/// A family's resolver, if it has one. Any thread may call it, and it is taken out once.
-pub struct ResolverCell(UnsafeCell<Option<Resolver>>);
+/// A resolver that any thread may call, and that is taken out once.
+pub struct ResolverCell(UnsafeCell<Resolver>);
 
 // SAFETY: a resolver is `Sync`, and the cell is written only while no one reads it.
 unsafe impl Sync for ResolverCell {}
 
 impl ResolverCell {
-    pub fn new(resolver: Option<Resolver>) -> ResolverCell {
+    pub fn new(resolver: Resolver) -> ResolverCell {
         ResolverCell(UnsafeCell::new(resolver))
     }
 
     #[inline]
-    pub fn get(&self) -> Option<&Resolver> {
+    pub fn get(&self) -> &Resolver {
         // SAFETY: the caller of `take` vouches that this does not overlap it.
-        unsafe { &*self.0.get() }.as_ref()
+        unsafe { &*self.0.get() }
     }
 
-    /// Takes out the resolver.
+    /// Takes out the resolver, and leaves one that panics.
     ///
     /// # Safety
     /// Nothing from [`get`](Self::get) is in use, and no other thread calls either meanwhile.
-    pub unsafe fn take(&self) -> Option<Resolver> {
+    pub unsafe fn take(&self) -> Resolver {
+        let none: Resolver = Box::new(|_| panic!("picache: a retired family was called"));
         // SAFETY: no other thread uses the cell meanwhile.
-        unsafe { self.0.get().replace(None) }
+        unsafe { self.0.get().replace(none) }
     }
 }

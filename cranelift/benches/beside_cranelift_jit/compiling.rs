@@ -1,5 +1,6 @@
 //! What it costs to build a function's IR, define it and finalize it.
 
+use cranelift_module::FuncId;
 use fastrand::Rng;
 
 use crate::program::{Body, Compiler, Jit, Ours, Theirs, declare};
@@ -19,24 +20,28 @@ enum Habit {
 /// The nanoseconds for each function of `bodies`, and the last one's result.
 fn compile<M: Jit>(bodies: &[Body], opt_level: &str, habit: Habit) -> (f64, i64) {
     let compiler = &mut Compiler::new();
-    let mut result = 0;
     let in_module = if habit == Habit::ModuleForEachFunction { 1 } else { bodies.len() };
+    let mut latest: Option<M> = None;
     let nanoseconds = time(bodies.len(), || {
         for bodies in bodies.chunks(in_module) {
-            let mut module = M::open(opt_level);
-            let ids = declare(&mut module, bodies.len());
-            for (&id, body) in ids.iter().zip(bodies) {
-                compiler.define(&mut module, id, body);
+            if let Some(earlier) = latest.take() {
+                // SAFETY: its functions are never called.
+                unsafe { earlier.free() };
+            }
+            let module = latest.insert(M::open(opt_level));
+            for (id, body) in declare(module, bodies.len()).into_iter().zip(bodies) {
+                compiler.define(module, id, body);
                 if habit == Habit::AfterEachFunction {
                     module.finalize();
                 }
             }
             module.finalize();
-            result = module.pointer(ids[ids.len() - 1])(1);
-            // SAFETY: its functions are not used again.
-            unsafe { module.free() };
         }
     });
+    let module = latest.unwrap();
+    let result = module.pointer(FuncId::from_u32(in_module as u32 - 1))(1);
+    // SAFETY: its functions are not used again.
+    unsafe { module.free() };
     (nanoseconds, result)
 }
 

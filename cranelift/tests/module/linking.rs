@@ -169,7 +169,7 @@ fn a_function_has_one_address_and_starts_there() {
             module.get_address(&ModuleRelocTarget::FunctionOffset(id, 4)),
             pointer.wrapping_add(4)
         );
-        assert_eq!(pointer as usize % if setup == Setup::Aligned { 256 } else { 32 }, 0);
+        assert_eq!(pointer as usize % if setup == Setup::Aligned { 256 } else { 16 }, 0);
 
         let definition = module.definition(id).unwrap();
         let len = context.compiled_code().unwrap().code_buffer().len();
@@ -263,4 +263,25 @@ fn pointers_outlive_a_module_that_is_dropped_and_it_may_go_to_another_thread() {
     let caller = unary(&module, caller);
     std::thread::spawn(move || drop(module)).join().unwrap();
     assert_eq!(caller(0), 16);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn perf_is_told_each_definition_on_a_line_of_its_own() {
+    let child = in_child(|| {
+        // SAFETY: no other thread of the child reads the environment.
+        unsafe { std::env::set_var("PERF_BUILDID_DIR", "") };
+        let mut module = JITModule::new(JITBuilder::new(default_libcall_names()).unwrap());
+        let id = declare(&mut module, "two\nlines");
+        let lines = [1, 2].map(|number| {
+            set_adder(&mut module, id, number);
+            let definition = module.definition(id).unwrap();
+            format!("{:x} {:x} two\\nlines", definition.start() as usize, definition.size())
+        });
+        let path = format!("/tmp/perf-{}.map", std::process::id());
+        let map = std::fs::read_to_string(&path).unwrap();
+        std::fs::remove_file(path).unwrap();
+        assert_eq!(Vec::from_iter(map.lines().filter(|line| line.contains("lines"))), lines);
+    });
+    assert!(child.status.success(), "{child:?}");
 }

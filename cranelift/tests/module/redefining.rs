@@ -84,7 +84,13 @@ fn tail_calls_follow_and_keep_no_frame() {
                 body.builder.switch_to_block(more);
                 let less = body.plus(count, -1);
                 let next = body.import(next);
-                body.builder.ins().return_call(next, &[less]);
+                if id == ping {
+                    body.builder.ins().return_call(next, &[less]);
+                } else {
+                    let signature = body.builder.func.dfg.ext_funcs[next].signature;
+                    let address = body.builder.ins().func_addr(I64, next);
+                    body.builder.ins().return_call_indirect(signature, address, &[less]);
+                }
                 body.builder.switch_to_block(done);
                 let result = body.plus(count, result);
                 body.return_(result);
