@@ -91,7 +91,7 @@ impl Engine {
         key: Key,
         resolver: impl Fn(&mut Miss<'_>) -> A + Send + Sync + 'static,
     ) -> FamilyBuilder {
-        FamilyBuilder::new(self.clone(), key, Some(Box::new(move |miss| resolver(miss).into())))
+        FamilyBuilder::new(self.clone(), key, Box::new(move |miss| resolver(miss).into()))
     }
 
     /// As [`family`](Self::family), for a resolver that only this thread may run, such as one that
@@ -116,7 +116,10 @@ impl Engine {
     /// Any other lookup panics if it misses. Entries and attached calls are refused, with
     /// [`Error::NoResolver`].
     pub fn family_without_resolver(&self, key: Key) -> FamilyBuilder {
-        FamilyBuilder::new(self.clone(), key, None)
+        let report = |_: &mut Miss<'_>| -> Answer {
+            panic!("picache: a family with no resolver has missed; give it one with `lookup_with`")
+        };
+        self.family(key, report).resolver_is_stand_in()
     }
 
     /// Starts a batch of invalidations that share one barrier.

@@ -185,7 +185,6 @@ pub use family::{Ending, Family, FamilyBuilder, NotRetired};
 pub use id::SiteId;
 pub use invalidate::{Batch, Report, Scope};
 pub use jit::{Attachment, BuiltCode, Code, CodeBuilder, InlineSlot, Label, Sequence};
-pub use jit::{Attachments, SitePlace};
 pub use link::SlotFault;
 pub use memory::{CodeWriter, Patch};
 pub use miss::Miss;

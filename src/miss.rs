@@ -155,13 +155,8 @@ fn finish(family: &FamilyCore, event: Option<Event>) {
 }
 
 /// Asks the resolver that the family was built with.
-///
-/// # Panics
-/// If it has none.
 pub fn ask_family(miss: &mut Miss<'_>) -> Answer {
-    let Some(resolver) = miss.family.resolver() else {
-        panic!("picache: a family with no resolver has missed; give it one with `lookup_with`");
-    };
+    let resolver = miss.family.resolver();
     resolver(miss)
 }
 

@@ -13,7 +13,7 @@ use crate::built_code::picache_built_code;
 use crate::engine::picache_engine;
 use crate::number::Flags;
 use crate::pointer::{array, required};
-use crate::site::{borrow_callable_site, picache_site};
+use crate::site::{borrow_site, picache_site};
 use crate::slot_options::{picache_slot_options, read_slot_options};
 use crate::status::*;
 use crate::watch::picache_watch;
@@ -79,7 +79,7 @@ struct BorrowedSite(ManuallyDrop<Site>);
 
 impl BorrowedSite {
     fn new(handle: Option<&picache_site>) -> Result<BorrowedSite> {
-        borrow_callable_site(handle).map(BorrowedSite)
+        borrow_site(handle).map(BorrowedSite)
     }
 }
 

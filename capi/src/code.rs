@@ -12,7 +12,7 @@ use crate::boundary::{catch_panics, create, free, produce};
 use crate::engine::picache_engine;
 use crate::family::picache_family;
 use crate::pointer::{Context, array, code_at, fill, required};
-use crate::site::{borrow_callable_site, picache_site};
+use crate::site::{borrow_site, picache_site};
 use crate::status::*;
 
 /// Executable memory for the VM's own code, within branch range of the engine's stubs.
@@ -238,7 +238,7 @@ pub extern "C" fn picache_site_attach(
     out: Option<&mut MaybeUninit<*mut picache_attachment>>,
 ) -> picache_status {
     create(out, || {
-        let site = borrow_callable_site(site)?;
+        let site = borrow_site(site)?;
         let code = required("code", code)?;
         let attachment = site.attach(&code.0, offset)?;
         Ok(picache_attachment { _attachment: attachment })
@@ -258,7 +258,7 @@ pub unsafe extern "C" fn picache_site_attach_foreign(
     out: Option<&mut MaybeUninit<*mut picache_attachment>>,
 ) -> picache_status {
     create(out, || {
-        let site = borrow_callable_site(site)?;
+        let site = borrow_site(site)?;
         let branch = code_at("branch", branch)?;
         // SAFETY: the C caller keeps `context` valid until the attachment is freed, which is the
         // writer's last use.

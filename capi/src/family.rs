@@ -10,7 +10,6 @@ use crate::action::{convert_action, picache_action};
 use crate::boundary::{catch_panics, create, free, produce};
 use crate::describe::{convert_key, picache_convention, picache_step, picache_tables};
 use crate::engine::picache_engine;
-use crate::no_resolver;
 use crate::number::Flags;
 use crate::pointer::{Context, array, required, text};
 use crate::resolver::{answer_with_no_resolver, ask, deliver, picache_resolver_fn};
@@ -139,7 +138,7 @@ impl picache_family_options {
             if self.resolver.is_some() {
                 return Err(invalid("a family cannot both have and lack a resolver"));
             }
-            return Ok(engine.family(key, |_| answer_with_no_resolver()));
+            return Ok(engine.family(key, |_| answer_with_no_resolver()).resolver_is_stand_in());
         }
         let resolver = required("resolver", self.resolver)?;
         let context = Context::new(self.context);
@@ -199,9 +198,7 @@ pub unsafe extern "C" fn picache_family_new(
         // SAFETY: the C caller's arrays and structs have the lengths that it gave, and it keeps the
         // resolver's context valid until no call or lookup of the family can run.
         let builder = unsafe { options.builder(&engine.0) }?;
-        let family = builder.build()?;
-        no_resolver::record(&family, options.resolver.is_some());
-        Ok(picache_family(family))
+        Ok(picache_family(builder.build()?))
     })
 }
 

@@ -33,7 +33,6 @@ mod engine;
 mod family;
 mod handler;
 mod invalidate;
-mod no_resolver;
 mod number;
 mod observe;
 mod op;

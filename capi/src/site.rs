@@ -13,7 +13,6 @@ use crate::Address;
 use crate::action::picache_action;
 use crate::boundary::{catch_panics, create_raw, produce, status_of};
 use crate::family::{check_one_word, picache_family};
-use crate::no_resolver::check_resolver;
 use crate::number::Flags;
 use crate::pointer::{null_error, required};
 use crate::resolver::{ask, deliver, picache_resolver_fn};
@@ -43,14 +42,6 @@ pub(crate) fn borrow_site(handle: Option<&picache_site>) -> Result<ManuallyDrop<
     // SAFETY: `site_handle` got the pointer from `Site::as_ptr`. Only picache_site_free drops the
     // site, and the C caller does not use the handle after that.
     Ok(ManuallyDrop::new(unsafe { Site::from_ptr(pointer) }))
-}
-
-/// As [`borrow_site`], for a site that machine code is to call. It refuses one whose family has no
-/// resolver.
-pub(crate) fn borrow_callable_site(handle: Option<&picache_site>) -> Result<ManuallyDrop<Site>> {
-    let site = borrow_site(handle)?;
-    check_resolver(site.family())?;
-    Ok(site)
 }
 
 /// When megamorphic, uses the family's hashed table.
@@ -156,7 +147,7 @@ pub extern "C" fn picache_site_entry(
     site: Option<&picache_site>,
     out: Option<&mut MaybeUninit<Address>>,
 ) -> picache_status {
-    produce(out, || Ok(borrow_callable_site(site)?.entry()?.as_ptr() as Address))
+    produce(out, || Ok(borrow_site(site)?.entry()?.as_ptr() as Address))
 }
 
 /// The fast path of a lookup: if the site has the action cached, stores it in `out` and returns true.

@@ -19,7 +19,8 @@ pub struct FamilyBuilder {
     key: Key,
     second_key: Option<Key>,
     second_word: SecondWord,
-    resolver: Option<Resolver>,
+    resolver: Resolver,
+    has_resolver: bool,
     field_base: Option<Key>,
     convention: Convention,
     tables: Tables,
@@ -29,13 +30,14 @@ pub struct FamilyBuilder {
 }
 
 impl FamilyBuilder {
-    pub(crate) fn new(engine: Engine, key: Key, resolver: Option<Resolver>) -> FamilyBuilder {
+    pub(crate) fn new(engine: Engine, key: Key, resolver: Resolver) -> FamilyBuilder {
         FamilyBuilder {
             engine,
             key,
             second_key: None,
             second_word: SecondWord::Absent,
             resolver,
+            has_resolver: true,
             field_base: None,
             convention: Convention::c(),
             tables: Tables::new(),
@@ -100,6 +102,14 @@ impl FamilyBuilder {
         FamilyBuilder { recovers: on, ..self }
     }
 
+    /// Says that the resolver only reports a lookup that brought none, as in
+    /// [`Engine::family_without_resolver`]. It is public only for the C API, whose lookups must not
+    /// panic, and may change in any release.
+    #[doc(hidden)]
+    pub fn resolver_is_stand_in(self) -> FamilyBuilder {
+        FamilyBuilder { has_resolver: false, ..self }
+    }
+
     /// Makes the family, unless its description is impossible. An engine holds up to 65,535
     /// families, and keeps each until it is [retired](Family::retire) and reclaimed.
     pub fn build(self) -> Result<Family, Error> {
@@ -116,8 +126,13 @@ impl FamilyBuilder {
             if self.relink_limit == 0 { None } else { Some(self.relink_limit as u8) };
         let rules =
             FamilyRules { relink_limit, recovers: self.recovers, second_word: self.second_word };
-        let spec =
-            FamilySpec { layout, resolver: self.resolver, rules, hashed_limit: self.hashed_limit };
+        let spec = FamilySpec {
+            layout,
+            resolver: self.resolver,
+            has_resolver: self.has_resolver,
+            rules,
+            hashed_limit: self.hashed_limit,
+        };
         let core = self.engine.core.add_family(spec)?;
         Ok(Family::new(self.engine, core))
     }

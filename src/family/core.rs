@@ -34,7 +34,9 @@ use crate::watch::Conditions;
 /// A family as the VM has asked for it, once its description has been checked.
 pub struct FamilySpec {
     pub layout: Layout,
-    pub resolver: Option<Resolver>,
+    pub resolver: Resolver,
+    /// False if `resolver` only stands in for one, to report a lookup that brought none.
+    pub has_resolver: bool,
     pub rules: FamilyRules,
     /// The most answers that its hashed tables hold.
     pub hashed_limit: usize,
@@ -51,6 +53,7 @@ pub struct FamilyCore {
     engine: Weak<EngineCore>,
     code: Arc<FamilyCode>,
     pub(super) resolver: ResolverCell,
+    has_resolver: bool,
     rules: FamilyRules,
     directory: DirectoryReader,
     /// The shards, which are made in order as they are needed.
@@ -93,7 +96,7 @@ impl FamilyCore {
         serial: u64,
         spec: FamilySpec,
     ) -> Arc<FamilyCore> {
-        let FamilySpec { layout, resolver, rules, hashed_limit } = spec;
+        let FamilySpec { layout, resolver, has_resolver, rules, hashed_limit } = spec;
         let shared = Arc::clone(&engine.shared);
         let layout = Arc::new(layout);
         let state = FamilyState {
@@ -124,6 +127,7 @@ impl FamilyCore {
                 own_address.as_ptr() as u64,
             )),
             resolver: ResolverCell::new(resolver),
+            has_resolver,
             rules,
             directory: state.tables.directory(),
             shards: Default::default(),
@@ -174,13 +178,13 @@ impl FamilyCore {
     }
 
     #[inline]
-    pub fn resolver(&self) -> Option<&Resolver> {
+    pub fn resolver(&self) -> &Resolver {
         self.resolver.get()
     }
 
     /// Fails unless the family has a resolver, as one must whose sites machine code calls.
     pub fn check_resolver(&self) -> Result<(), Error> {
-        self.resolver().map(drop).ok_or(Error::NoResolver)
+        if self.has_resolver { Ok(()) } else { Err(Error::NoResolver) }
     }
 
     #[inline]

@@ -8,7 +8,6 @@
 mod attachment;
 mod builder;
 mod built_code;
-mod bulk;
 mod code;
 mod inline_slot;
 mod sequence;
@@ -17,7 +16,6 @@ mod slot_len;
 pub use attachment::Attachment;
 pub use builder::{CodeBuilder, Label};
 pub use built_code::BuiltCode;
-pub use bulk::{Attachments, SitePlace};
 pub use code::Code;
 pub use inline_slot::InlineSlot;
 pub use sequence::Sequence;

@@ -91,13 +91,6 @@ static void what_is_refused_is_not_recorded(void) {
     FAILS(INVALID_ARGUMENT, "not a known kind of action", SLOT(.expects = &(picache_action){.kind = 99}));
     FAILS(OUT_OF_RANGE, "`spare_bytes` is 256", SLOT(.spare_bytes = 256));
 
-    picache_family *family;
-    OK(picache_family_new(engine, SIZED(family_options, .flags = PICACHE_FAMILY_NO_RESOLVER), &family));
-    picache_site *for_lookups = new_site(family, 100, NULL);
-    FAILS(NO_RESOLVER, "no resolver", picache_builder_call(builder, for_lookups, 0, &bytes));
-    FAILS(NO_RESOLVER, "no resolver", picache_builder_tail_call(builder, for_lookups, 0, &bytes));
-    FAILS(NO_RESOLVER, "no resolver", picache_builder_slot(builder, for_lookups, 0, NULL, &bytes));
-
     PUT(&to, epilogue);
     code = finish(&to);
     CHECK(run(code, OBJECT(1)) == 101);
@@ -110,6 +103,14 @@ static void what_is_refused_is_not_recorded(void) {
     NEEDS(buffer, built_code_return_addresses(code, NULL, 1, &len));
     NEEDS(len, built_code_return_addresses(code, NULL, 0, NULL));
     picache_built_code_free(code);
+}
+
+static void a_site_with_no_resolver(void) {
+    picache_family *family;
+    OK(picache_family_new(engine, SIZED(family_options, .flags = PICACHE_FAMILY_NO_RESOLVER), &family));
+    assembler to = begin();
+    put_slot(&to, new_site(family, 100, NULL), NULL);
+    CANNOT_FINISH(NO_RESOLVER, "no resolver", to);
 }
 
 static void labels_that_lead_nowhere(void) {
@@ -184,6 +185,7 @@ int main(void) {
     OK(picache_watch_new(engine, 0, &watch));
     null_pointers();
     what_is_refused_is_not_recorded();
+    a_site_with_no_resolver();
     labels_that_lead_nowhere();
     bytes_at_a_wrong_offset();
     impossible_lengths();
