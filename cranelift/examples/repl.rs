@@ -161,6 +161,7 @@ fn main() -> Result<()> {
 }
 
 #[test]
+#[cfg(any(target_os = "linux", all(windows, target_arch = "x86_64")))]
 fn the_second_thread_follows_each_redefinition() {
     let input = "square = x x *\nmain = x square 1 +\nsquare = x x x * *\nsquare = x main\nmain = +\n\
                  main = 7 x square -";

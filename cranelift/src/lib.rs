@@ -1,4 +1,26 @@
-#![doc = include_str!("../README.md")]
+//! A drop-in for `cranelift-jit`, whose functions can be redefined, compiled lazily and freed singly
+//! while other threads run them. It also makes [picache]'s inline caches callable from Cranelift.
+//!
+//! A program moves over by changing the package in its `Cargo.toml`:
+//!
+//! ```toml
+//! cranelift-jit = { package = "picache-cranelift", git = "<this repository>" }
+//! ```
+//!
+#![cfg_attr(any(target_os = "linux", all(windows, target_arch = "x86_64")), doc = "```")]
+#![cfg_attr(not(any(target_os = "linux", all(windows, target_arch = "x86_64"))), doc = "```no_run")]
+#![doc = include_str!("../examples/redefine.rs")]
+//! ```
+//!
+//! | to | call |
+//! |---|---|
+//! | replace a function | [`JITModule::prepare_for_function_redefine`] |
+//! | free it | [`JITModule::free_function`] |
+//! | give old code's memory back | [`JITModule::epoch`], and then [`JITModule::reclaim`] |
+//! | compile at the first call | [`JITModule::into_shared`], [`JITModule::define_function_lazily`] |
+//! | send a message | [`JITModule::declare_send_in_func`] |
+//! | find a stack map, a trap or a handler | [`JITModule::definition_at`] |
+
 // # Reading the source
 //
 //     builder  symbols         a module's options; the host's symbols
@@ -42,3 +64,8 @@ pub use picache;
 
 /// This crate's version.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// The manual's code is compiled and run as tests.
+#[cfg(all(doctest, any(target_os = "linux", all(windows, target_arch = "x86_64"))))]
+#[doc = include_str!("../../docs/cranelift.md")]
+mod manual {}
