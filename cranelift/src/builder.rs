@@ -9,7 +9,7 @@ use cranelift_codegen::settings::{self, Configurable};
 use cranelift_module::ModuleResult;
 use picache::Engine;
 
-use crate::symbols::Symbols;
+use crate::symbols::{Lookup, Symbols};
 
 /// The options of a [`JITModule`](crate::JITModule): its ISA, the host's symbols, and its engine.
 pub struct JITBuilder {
@@ -73,10 +73,7 @@ impl JITBuilder {
 
     /// Adds a way to find a symbol that was not given. The last to be added is asked first, and after
     /// them all come the symbols that the process exports.
-    pub fn symbol_lookup_fn(
-        &mut self,
-        lookup: Box<dyn Fn(&str) -> Option<*const u8> + Send>,
-    ) -> &mut JITBuilder {
+    pub fn symbol_lookup_fn(&mut self, lookup: Lookup) -> &mut JITBuilder {
         self.symbols.lookups.push(lookup);
         self
     }

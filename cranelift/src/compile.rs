@@ -40,9 +40,13 @@ pub enum Start {
     Fixed,
 }
 
-/// Whether a call with this signature may go through a site, which destroys two registers.
+/// Whether a call with this signature may go through a site. A site destroys its scratch registers, and
+/// on Windows the home space, which only that system's own convention provides.
 pub fn allows_sites(signature: &Signature) -> bool {
-    !matches!(signature.call_conv, CallConv::PreserveAll | CallConv::Probestack)
+    match signature.call_conv {
+        CallConv::PreserveAll | CallConv::Probestack => false,
+        convention => !cfg!(windows) || convention == CallConv::WindowsFastcall,
+    }
 }
 
 impl JITModule {

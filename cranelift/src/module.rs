@@ -129,7 +129,8 @@ impl JITModule {
     /// until [`finalize_definitions`](Self::finalize_definitions) sends all its callers and its pointer
     /// to the new definition.
     ///
-    /// It fails for an import, and for a function with the `preserve_all` convention. It also fails for
+    /// It fails for an import, for the `preserve_all` convention, and on Windows for every convention but
+    /// that system's own. It also fails for
     /// one whose first definition was by `define_function_bytes`, unless this was called before that.
     pub fn prepare_for_function_redefine(&mut self, id: FuncId) -> ModuleResult<()> {
         self.check_definable(id, true)?;

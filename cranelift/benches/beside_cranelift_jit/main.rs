@@ -2,6 +2,7 @@
 //!
 //! `cargo bench -p picache-cranelift` runs them all, and `-- calls`, `compiling` or `memory` only one.
 //! With `--quick` it checks that they work, and its figures mean nothing.
+#![allow(clippy::result_large_err, reason = "the error is `cranelift-module`'s")]
 
 mod calls;
 mod compiling;

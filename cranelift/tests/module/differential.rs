@@ -32,7 +32,11 @@ impl Program {
         let rng = &mut Rng::with_seed(seed);
         let mut functions = vec![declare(module, "main")];
         for _ in 1..FUNCTIONS {
-            let conventions = [module.isa().default_call_conv(), CallConv::Fast, CallConv::Tail];
+            let mut conventions = vec![module.isa().default_call_conv()];
+            // On Windows a function with either of these cannot change.
+            if !cfg!(windows) {
+                conventions.extend([CallConv::Fast, CallConv::Tail]);
+            }
             let mut signature = Signature::new(rng.choice(conventions).unwrap());
             let types = (0..rng.usize(1..14))
                 .map(|index| if index > 0 && rng.u8(..4) == 0 { F64 } else { I64 });

@@ -27,7 +27,7 @@ fn far_word(value: i64) -> &'static i64 {
 #[test]
 fn symbols_are_found_in_the_table_then_by_the_last_lookup_then_in_the_process() {
     let mut builder = JITBuilder::new(default_libcall_names()).unwrap();
-    builder.symbols([("given", 1 as *const u8)]).symbol("given", 2 as *const u8);
+    builder.symbols([("given", 9 as *const u8)]).symbol("given", 2 as *const u8);
     builder.symbol_lookup_fn(Box::new(|name| name.starts_with('g').then_some(3 as _)));
     builder.symbol_lookup_fn(Box::new(|name| (name == "got").then_some(4 as _)));
     let mut module = JITModule::new(builder);
@@ -182,7 +182,7 @@ fn a_function_has_one_address_and_starts_there() {
         };
         assert_eq!([-1, 0, len as isize - 1, len as isize].map(has), [false, true, true, false]);
         // The IR is the VM's again, with none of the module's calls in it.
-        assert!(!context.func.display().to_string().contains("call"));
+        assert!(!context.func.display().to_string().contains("call fn"));
     }
 }
 

@@ -68,6 +68,7 @@ fn no_call_asks_the_resolver_however_often_its_callee_changes() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "there a function with the tail convention cannot change")]
 fn tail_calls_follow_and_keep_no_frame() {
     for setup in Setup::all() {
         let mut module = setup.module();

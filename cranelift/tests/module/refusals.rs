@@ -201,6 +201,21 @@ fn functions_with_no_gate_run_but_cannot_change() {
 }
 
 #[test]
+#[cfg(windows)]
+fn a_convention_with_no_home_space_never_goes_through_a_site() {
+    let mut module = Setup::Default.module();
+    for convention in [CallConv::Fast, CallConv::Tail, CallConv::SystemV] {
+        let signature = Signature { call_conv: convention, ..words(&module, 1) };
+        let id = module.declare_anonymous_function(&signature).unwrap();
+        set_adder(&mut module, id, 1);
+        let caller = chain(&mut module, id);
+        assert_eq!(unary(&module, caller)(0), 16);
+        assert_says(refusal(module.prepare_for_function_redefine(id)), &convention.to_string());
+    }
+    assert_eq!(module.engine().stats().links, 0);
+}
+
+#[test]
 fn sends_that_cannot_be_attached_are_refused() {
     let mut module = Setup::Default.module();
     let site_of = |engine: &Engine| {

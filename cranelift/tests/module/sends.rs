@@ -95,6 +95,7 @@ fn every_plain_send_is_patched_in_place() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "there a send cannot have the tail convention")]
 fn a_send_may_be_a_tail_call_or_never_be_reached() {
     for setup in Setup::all() {
         let mut module = setup.module();

@@ -151,6 +151,8 @@ fn an_exception_finds_its_handler() {
         let (mut module, spy) = with_spy(setup, Some(CallConv::Tail));
         let id = declare(&mut module, "f");
         for (round, is_send) in [false, true, false, true, true, true].into_iter().enumerate() {
+            // There a send cannot have the tail convention.
+            let is_send = is_send && !cfg!(windows);
             if round > 0 {
                 module.prepare_for_function_redefine(id).unwrap();
             }

@@ -1,4 +1,5 @@
 //! A baseline compiler on Cranelift: one pass over the tree, no inlining of methods.
+#![allow(clippy::result_large_err, reason = "the error is `cranelift-module`'s")]
 
 mod allocation;
 mod arithmetic;
