@@ -143,7 +143,7 @@ impl JITModule {
 
     /// Fails unless the module's ISA is the host's, and its engine can hold code.
     pub(crate) fn check_host(&self, id: FuncId) -> Result<(), Error> {
-        self.engine().patching()?;
+        self.loaded.engine().patching()?;
         if self.isa.name() != isa::NAME {
             let why =
                 format!("its ISA is {}, but this machine's is {}", self.isa.name(), isa::NAME);
@@ -155,7 +155,7 @@ impl JITModule {
     /// Adds the padding calls that the function `id` needs.
     fn pad(&self, id: FuncId, function: &mut Function, start: Start) -> Padding {
         let mut padding = Padding::default();
-        if IS_X86_64 && !self.engine().is_single_threaded() {
+        if IS_X86_64 && !self.loaded.engine().is_single_threaded() {
             let callees = function.dfg.ext_funcs.keys();
             let callees =
                 FxHashSet::from_iter(callees.filter(|&it| self.must_attach(id, function, it)));

@@ -32,8 +32,8 @@ impl Definition {
         self.function
     }
 
-    /// The address of its first instruction. Calls that go there do not follow a redefinition, as
-    /// those through [`get_finalized_function`](crate::JITModule::get_finalized_function) do.
+    /// The address of its first instruction, from which its offsets count. To call the function, use
+    /// [its pointer](crate::JITModule::get_finalized_function) instead.
     pub fn start(&self) -> *const u8 {
         self.start as *const u8
     }

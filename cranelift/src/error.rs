@@ -11,7 +11,8 @@ use cranelift_module::ModuleError;
 pub enum Error {
     /// picache refused, as when the host has no executable memory or the budget is full.
     Engine(picache::Error),
-    /// A definition refers to something that neither the module nor the host defines.
+    /// A definition refers to something that has no finalized definition, and is no symbol of the
+    /// host's.
     #[non_exhaustive]
     Undefined {
         /// The name of the function, the data object or the libcall.
@@ -40,7 +41,7 @@ impl fmt::Display for Error {
         match self {
             Error::Engine(error) => write!(f, "picache: {error}"),
             Error::Undefined { name } => {
-                write!(f, "`{name}` is used, but neither the module nor the host defines it")
+                write!(f, "`{name}` is used, but has no definition")
             }
             Error::Unsupported { name, why } => write!(f, "`{name}`: {why}"),
             Error::ForeignEpoch => f.write_str("the epoch belongs to another module"),

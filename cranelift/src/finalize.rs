@@ -103,6 +103,7 @@ impl JITModule {
         let mut changes = Vec::with_capacity(blocks.len());
         for ((id, function), block) in pending.functions.into_iter().zip(blocks) {
             changes.push((id, Some(block.address())));
+            self.may_redefine.remove(&id);
             self.add_definition(id, function, block);
         }
         Ok(self.loaded.switch(&changes)?)
@@ -184,7 +185,7 @@ impl Linker<'_> {
         }
 
         let slack = function.alignment.saturating_sub(BLOCK_ALIGNMENT);
-        let engine = self.module.engine();
+        let engine = self.module.loaded.engine();
         // Only a send puts a guard in front of its callee, and so gains by the room for a long one.
         let code = match self.module.has_sends() {
             true => engine.allocate(slack + len)?,
@@ -283,7 +284,8 @@ impl Linker<'_> {
     fn aim_at_pointer(&self, fixup: &Fixup, bytes: &mut [u8], start: usize) -> Result<bool, Error> {
         let Target::Function(callee) = fixup.target else { return Ok(false) };
         let is_patched_in_place = fixup.form == Form::Call
-            && (self.module.engine().is_single_threaded() || padding::is_aligned(fixup.offset));
+            && (self.module.loaded.engine().is_single_threaded()
+                || padding::is_aligned(fixup.offset));
         if is_patched_in_place || self.route(callee) != Some(Route::Either) {
             return Ok(false);
         }

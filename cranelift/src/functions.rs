@@ -4,13 +4,13 @@
 //! that is attached to it is patched to go straight to the present definition. Redefining the function
 //! replaces the site's answer.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use cranelift_module::FuncId;
 use picache::{Action, Engine, Error, Family, Key, Scope, Site, SiteOptions, Watch};
 use rustc_hash::FxHashMap;
 
-use crate::lazy::{self, Compiler, SharedModule};
+use crate::lazy::{self, Compiler, Shared, lock};
 use crate::pointer::Pointer;
 
 /// The ways in which a direct call can reach a function.
@@ -30,7 +30,7 @@ pub struct Directory {
     /// The start of each function's present definition, if it has one.
     pub starts: FxHashMap<FuncId, usize>,
     /// The module, once it is shared, for compiling a function at its first call.
-    pub module: Option<SharedModule>,
+    pub module: Weak<Shared>,
 }
 
 /// A function that has a pointer, or that some code calls.
@@ -38,7 +38,9 @@ pub struct Directory {
 struct Function {
     pointer: Option<Pointer>,
     site: Option<Site>,
-    /// What will define it at its first call.
+    /// It is to be defined at its first call, or is being so now.
+    is_lazy: bool,
+    /// What will define it then, until that begins.
     compiler: Option<Compiler>,
     /// How many definitions and data objects need its pointer or its site. Those include its own
     /// definitions, and old ones that have not been reclaimed.
@@ -75,6 +77,10 @@ impl Functions {
         lock(&self.directory)
     }
 
+    pub fn has_directory(&self, directory: &Mutex<Directory>) -> bool {
+        std::ptr::eq(&*self.directory, directory)
+    }
+
     /// The start of the function's present definition.
     pub fn start(&self, id: FuncId) -> Option<usize> {
         self.directory().starts.get(&id).copied()
@@ -86,7 +92,7 @@ impl Functions {
 
     /// Whether a call of the function would run: it has a definition, or will get one then.
     pub fn is_callable(&self, id: FuncId) -> bool {
-        self.all.get(&id).is_some_and(|it| it.compiler.is_some() || self.start(id).is_some())
+        self.all.get(&id).is_some_and(|it| it.is_lazy || self.start(id).is_some())
     }
 
     /// The function's site, which is made when it is first needed.
@@ -115,9 +121,16 @@ impl Functions {
         Ok(())
     }
 
-    /// Sets what will define the function at its first call, and returns what was to.
-    pub fn replace_compiler(&mut self, id: FuncId, compiler: Option<Compiler>) -> Option<Compiler> {
-        std::mem::replace(&mut self.all.get_mut(&id)?.compiler, compiler)
+    /// Has `compiler` define the function, which has a pointer, at its first call.
+    pub fn make_lazy(&mut self, id: FuncId, compiler: Compiler) {
+        let function = self.all.get_mut(&id).expect("a function that has a pointer");
+        function.is_lazy = true;
+        function.compiler = Some(compiler);
+    }
+
+    /// What is to define the function. It stays lazy until it is switched.
+    pub fn take_compiler(&mut self, id: FuncId) -> Option<Compiler> {
+        self.all.get_mut(&id)?.compiler.take()
     }
 
     /// Does all that can fail in taking the function away from its present definition, if it has one.
@@ -155,6 +168,7 @@ impl Functions {
         let mut batch = self.family.engine().batch();
         for (&(id, new), old) in changes.iter().zip(old_starts) {
             let Some(function) = self.all.get_mut(&id) else { continue };
+            function.is_lazy = false;
             function.compiler = None;
             let Some(site) = &function.site else { continue };
             if let Some(old) = old {
@@ -177,22 +191,18 @@ impl Functions {
         self.all.entry(id).or_default().users += 1;
     }
 
-    /// Counts one user less. Returns the function's pointer if that has now [ended](Self::end_if_unused).
+    /// Counts one user less. If nothing uses the function then, or can call it, this forgets it and
+    /// returns its pointer.
     pub fn release(&mut self, id: FuncId) -> Option<Pointer> {
-        self.all.get_mut(&id).expect("a function that is held").users -= 1;
-        self.end_if_unused(id)
-    }
-
-    /// Forgets the function if nothing uses it or can call it, and returns its pointer.
-    pub fn end_if_unused(&mut self, id: FuncId) -> Option<Pointer> {
-        let function = self.all.get(&id)?;
-        if function.users > 0 || function.compiler.is_some() {
+        let function = self.all.get_mut(&id).expect("a function that is held");
+        function.users -= 1;
+        if function.users > 0 || function.is_lazy {
             return None;
         }
         self.all.remove(&id)?.pointer
     }
 
-    /// Whether any function has had a pointer, or been called.
+    /// Whether no function has a pointer, or is called.
     pub fn is_empty(&self) -> bool {
         self.all.is_empty()
     }
@@ -208,21 +218,17 @@ impl Functions {
     }
 }
 
-fn lock(directory: &Mutex<Directory>) -> MutexGuard<'_, Directory> {
-    directory.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 fn call_of(start: usize) -> Action {
     Action::call(start as *const u8)
 }
 
 /// The start of the definition that a call of the function must run.
 fn resolve(directory: &Mutex<Directory>, id: FuncId) -> usize {
-    let directory = lock(directory);
-    if let Some(&start) = directory.starts.get(&id) {
+    let locked = lock(directory);
+    if let Some(&start) = locked.starts.get(&id) {
         return start;
     }
-    let module = directory.module.clone();
-    drop(directory);
-    lazy::compile_for_call(module, id)
+    let module = locked.module.upgrade();
+    drop(locked);
+    lazy::compile_for_call(module, directory, id)
 }

@@ -9,6 +9,8 @@ use std::thread::{self, ThreadId};
 use cranelift_module::{FuncId, ModuleResult};
 
 use crate::error::Error;
+use crate::fixup::Target;
+use crate::functions::Directory;
 use crate::module::JITModule;
 
 /// The VM's way to define one function.
@@ -22,10 +24,12 @@ pub(crate) type Compiler = Box<dyn FnOnce(&mut JITModule) -> ModuleResult<()> + 
 #[derive(Clone)]
 pub struct SharedModule(Arc<Shared>);
 
-struct Shared {
+pub(crate) struct Shared {
     module: Mutex<JITModule>,
     /// The thread that has the module locked, so that it is told rather than waits for itself.
     holder: Mutex<Option<ThreadId>>,
+    /// The handle that keeps the module for its code.
+    own_handle: Mutex<Option<SharedModule>>,
 }
 
 /// A locked [`SharedModule`], which dereferences to its [`JITModule`].
@@ -37,9 +41,12 @@ pub struct ModuleGuard<'a> {
 impl JITModule {
     /// Puts the module behind a lock, as lazy compiling needs.
     pub fn into_shared(self) -> SharedModule {
-        let shared = Shared { module: Mutex::new(self), holder: Mutex::default() };
-        let shared = SharedModule(Arc::new(shared));
-        shared.lock().loaded.functions.directory().module = Some(shared.clone());
+        let shared = SharedModule(Arc::new(Shared {
+            module: Mutex::new(self),
+            holder: Mutex::default(),
+            own_handle: Mutex::default(),
+        }));
+        *lock(&shared.0.own_handle) = Some(shared.clone());
         shared
     }
 
@@ -51,6 +58,8 @@ impl JITModule {
     /// finalized. If any of that fails or panics the process aborts, since a call cannot return an error.
     /// So report a program's mistakes before, or compile them to code that reports them.
     ///
+    /// It cannot refer to what was defined before and is not finalized, so finalize before you unlock.
+    ///
     /// The function must have no definition. To drop one and compile it again when it is next needed,
     /// [free](Self::free_function) it first, under the same lock.
     pub fn define_function_lazily(
@@ -60,19 +69,20 @@ impl JITModule {
     ) -> ModuleResult<()> {
         self.check_definable(id, false)?;
         self.check_can_change(id)?;
-        if self.loaded.functions.directory().module.is_none() {
+        if self.loaded.functions.directory().module.upgrade().is_none() {
             let why = "only a module that is shared can compile lazily; call `into_shared` first";
             return Err(Error::unsupported(self.function_name(id), why).into());
         }
         self.loaded.functions.ensure_pointer(id).map_err(Error::from)?;
-        self.loaded.functions.replace_compiler(id, Some(Box::new(compile)));
+        self.loaded.functions.make_lazy(id, Box::new(compile));
+        self.ever_defined.insert(Target::Function(id));
         Ok(())
     }
 
     /// The start of the function's definition, which its compiler is run for unless another thread has
     /// just done so.
     fn run_compiler(&mut self, id: FuncId) -> Result<usize, String> {
-        if let Some(compile) = self.loaded.functions.replace_compiler(id, None) {
+        if let Some(compile) = self.loaded.functions.take_compiler(id) {
             // The VM may be half way through defining other functions, which cannot be linked yet.
             let unfinished = std::mem::take(&mut self.pending);
             let outcome = compile(self).and_then(|()| self.finalize_definitions());
@@ -86,15 +96,23 @@ impl JITModule {
     }
 }
 
-/// The start of a definition for a function that has been called, and had none. If there can be none,
-/// the call has nowhere to go, and this aborts.
-pub(crate) fn compile_for_call(module: Option<SharedModule>, id: FuncId) -> usize {
-    let outcome = match module {
-        // Cranelift's frames are not known to the unwinder, so a panic must stop here.
-        Some(module) => catch_unwind(AssertUnwindSafe(|| module.lock().run_compiler(id))),
-        None => Ok(Err("it has no definition".into())),
+/// The start of a definition for a function that has been called, and had none in `directory`. If there
+/// can be none, the call has nowhere to go, and this aborts.
+pub(crate) fn compile_for_call(
+    module: Option<Arc<Shared>>,
+    directory: &Mutex<Directory>,
+    id: FuncId,
+) -> usize {
+    let compile = || {
+        let shared = SharedModule(module.ok_or("it has no definition")?);
+        let mut module = shared.lock();
+        if !module.loaded.functions.has_directory(directory) {
+            return Err("its module has been replaced by another".into());
+        }
+        module.run_compiler(id)
     };
-    match outcome {
+    // Cranelift's frames are not known to the unwinder, so a panic must stop here.
+    match catch_unwind(AssertUnwindSafe(compile)) {
         Ok(Ok(start)) => return start,
         Ok(Err(why)) => eprintln!("picache-cranelift: {id} was called, but {why}"),
         Err(_) => eprintln!("picache-cranelift: {id} was called, but compiling it panicked"),
@@ -116,31 +134,27 @@ impl SharedModule {
         );
         let module = lock(&self.0.module);
         *lock(&self.0.holder) = this_thread;
+        // This is done each time, since the VM may have put another module behind the lock.
+        module.loaded.functions.directory().module = Arc::downgrade(&self.0);
         ModuleGuard { module, shared: &self.0 }
     }
 
     /// Takes the module back, unless there is another handle to it or a function is being compiled. From
     /// then on, a call of a function that has not been compiled aborts.
     pub fn into_inner(self) -> Result<JITModule, SharedModule> {
-        let guard = self.lock();
-        let mut directory = guard.loaded.functions.directory();
-        // One handle is this, and the other is the directory's, which cannot be cloned meanwhile.
-        let is_last = Arc::strong_count(&self.0) == 2;
-        if is_last {
-            directory.module = None;
+        lock(&self.0.own_handle).take();
+        match Arc::try_unwrap(self.0) {
+            Ok(shared) => Ok(shared.module.into_inner().unwrap_or_else(PoisonError::into_inner)),
+            Err(shared) => {
+                *lock(&shared.own_handle) = Some(SharedModule(Arc::clone(&shared)));
+                Err(SharedModule(shared))
+            }
         }
-        drop(directory);
-        drop(guard);
-        if !is_last {
-            return Err(self);
-        }
-        let shared = Arc::into_inner(self.0).expect("the only handle");
-        Ok(shared.module.into_inner().unwrap_or_else(PoisonError::into_inner))
     }
 }
 
 /// A panic of the VM's while it holds the module leaves nothing half done in there.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

@@ -30,6 +30,7 @@
 //     functions  pointer       how calls and pointers follow a function that changes
 //     lazy                     compiling at the first call
 //     loaded  definition       what is in code memory, and freeing it
+//     own_engine               the default engine, which modules hand on to each other
 //     error  perf_map  wasmtime  refusals; names for `perf`; an optional format of exception table
 #![warn(missing_docs, missing_debug_implementations)]
 #![allow(clippy::result_large_err, reason = "the error is `cranelift-module`'s")]
@@ -46,6 +47,7 @@ mod isa;
 mod lazy;
 mod loaded;
 mod module;
+mod own_engine;
 mod padding;
 mod perf_map;
 mod pointer;

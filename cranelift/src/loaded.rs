@@ -34,11 +34,18 @@ pub struct Loaded {
     identity: u64,
 }
 
-/// A definition that calls no longer go to.
+/// What calls of a function no longer go to, and what threads may still be in.
 struct Replaced {
-    start: usize,
+    what: Held,
     /// The number of the first epoch that covers it, unless a later one has kept it.
     epoch: Option<u64>,
+}
+
+enum Held {
+    /// The definition with this start.
+    Definition(usize),
+    /// The pointer of this function, which has been freed. It counts as a user of the function.
+    Pointer(FuncId),
 }
 
 /// A point in a module's history, from [`JITModule::epoch`].
@@ -63,6 +70,20 @@ impl Loaded {
         })
     }
 
+    pub fn engine(&self) -> &Engine {
+        self.functions.family().engine()
+    }
+
+    /// Whether there is nothing that the VM could have a pointer to.
+    pub fn is_empty(&self) -> bool {
+        self.functions.is_empty() && self.data.is_empty()
+    }
+
+    /// Whether no function has ever been redefined or freed.
+    pub fn has_never_changed(&self) -> bool {
+        self.epochs == 0 && self.replaced.is_empty()
+    }
+
     /// The function's pointer, if a call of that would run.
     pub fn callable_pointer(&self, id: FuncId) -> Option<&Pointer> {
         self.functions.pointer(id).filter(|_| self.functions.is_callable(id))
@@ -70,7 +91,8 @@ impl Loaded {
 
     /// As [`Functions::switch`], keeping the old definitions for a reclaim.
     pub fn switch(&mut self, changes: &[(FuncId, Option<usize>)]) -> Result<(), Error> {
-        let keep = |start| self.replaced.push(Replaced { start, epoch: None });
+        let keep =
+            |start| self.replaced.push(Replaced { what: Held::Definition(start), epoch: None });
         Ok(self.functions.switch(changes, keep)?)
     }
 
@@ -85,14 +107,19 @@ impl Loaded {
     }
 
     /// # Safety
-    /// No thread is in the definition or will enter it. If its function has been freed, none will call
-    /// that function's pointer.
-    unsafe fn free_definition(&mut self, start: usize) {
-        let Definition { calls, code, uses, .. } =
-            self.definitions.remove(&start).expect("a definition that is freed once");
-        drop(calls);
-        // SAFETY: the caller vouches for the threads, and the module makes no inline slots.
-        unsafe { code.free_now() };
+    /// No thread is in what is held, or will enter it. None will call a function that has been freed.
+    unsafe fn release(&mut self, held: Held) {
+        let uses = match held {
+            Held::Definition(start) => {
+                let Definition { calls, code, uses, .. } =
+                    self.definitions.remove(&start).expect("a definition that is freed once");
+                drop(calls);
+                // SAFETY: the caller vouches for the threads, and the module makes no inline slots.
+                unsafe { code.free_now() };
+                uses
+            }
+            Held::Pointer(id) => vec![id],
+        };
         for id in uses {
             if let Some(pointer) = self.functions.release(id) {
                 // SAFETY: the function has been freed, and no code that can run refers to it.
@@ -106,19 +133,22 @@ impl JITModule {
     /// Takes away the function's definition, for a later [reclaim](Self::reclaim) to free. A definition
     /// that has not been finalized, or a lazy one, is dropped too.
     ///
-    /// The function stays declared, and may be defined again. Until then a call of it aborts the process.
-    /// Its pointer ends once it has no definition left, and no code or data of the module's refers to it.
-    /// So forget that pointer, and invalidate it as a [target](picache::Scope::target) of any sends.
+    /// The function stays declared, and may be defined again. Until then a call of it aborts the process,
+    /// and new code cannot refer to it. Unless it is finalized again or made lazy first, that reclaim may
+    /// end its pointer. So forget the pointer, and invalidate it as a [target](picache::Scope::target) of
+    /// any sends.
     ///
     /// It fails for a function that [cannot be redefined](Self::prepare_for_function_redefine).
     pub fn free_function(&mut self, id: FuncId) -> ModuleResult<()> {
+        self.check_definable(id, true)?;
         self.check_can_change(id)?;
-        self.loaded.functions.prepare_to_switch(id).map_err(Error::from)?;
+        let loaded = &mut *self.loaded;
+        loaded.functions.prepare_to_switch(id).map_err(Error::from)?;
         self.pending.functions.remove(&id);
         self.may_redefine.remove(&id);
-        self.loaded.switch(&[(id, None)])?;
-        self.loaded.functions.end_if_unused(id);
-        Ok(())
+        loaded.functions.hold(id);
+        loaded.replaced.push(Replaced { what: Held::Pointer(id), epoch: None });
+        Ok(loaded.switch(&[(id, None)])?)
     }
 
     /// Takes an epoch, which covers each definition that has been replaced or freed so far. No call that
@@ -134,11 +164,13 @@ impl JITModule {
         &mut self,
         mut is_running: impl FnMut(&Definition) -> bool,
     ) -> ModuleResult<Epoch> {
-        let of_engine = self.engine().epoch().map_err(Error::from)?;
+        let of_engine = self.loaded.engine().epoch().map_err(Error::from)?;
         let loaded = &mut *self.loaded;
         loaded.epochs += 1;
         for replaced in &mut loaded.replaced {
-            if is_running(&loaded.definitions[&replaced.start]) {
+            if let Held::Definition(start) = replaced.what
+                && is_running(&loaded.definitions[&start])
+            {
                 replaced.epoch = None;
             } else {
                 replaced.epoch.get_or_insert(loaded.epochs);
@@ -160,12 +192,12 @@ impl JITModule {
             return Err(Error::ForeignEpoch.into());
         }
         let is_due = |it: &mut Replaced| it.epoch.is_some_and(|number| number <= epoch.number);
-        for Replaced { start, .. } in Vec::from_iter(loaded.replaced.extract_if(.., is_due)) {
+        for Replaced { what, .. } in Vec::from_iter(loaded.replaced.extract_if(.., is_due)) {
             // SAFETY: the caller vouches for the grace period, and a call of a freed function is wrong
             // at any time.
-            unsafe { loaded.free_definition(start) };
+            unsafe { loaded.release(what) };
         }
         // SAFETY: the caller vouches for the safepoints.
-        Ok(unsafe { self.engine().reclaim(epoch.of_engine) }.map_err(Error::from)?)
+        Ok(unsafe { self.loaded.engine().reclaim(epoch.of_engine) }.map_err(Error::from)?)
     }
 }

@@ -1,5 +1,6 @@
 //! [`JITModule`]: declaring and defining, and finding what has been finalized.
 
+use std::cell::Cell;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -26,13 +27,11 @@ use crate::finalize::Pending;
 use crate::fixup::{SENDS, Target};
 use crate::isa;
 use crate::loaded::Loaded;
+use crate::own_engine::OwnEngine;
+use crate::padding;
 use crate::perf_map;
 use crate::pointer::Pointer;
 use crate::symbols::Symbols;
-
-/// The budget of a module's own engine. cranelift-jit has none, so it is more than a program is likely
-/// to compile.
-const BUDGET: usize = 2 << 30;
 
 /// A [`Module`] that puts its functions and data in memory, where the program can use them.
 ///
@@ -45,11 +44,16 @@ pub struct JITModule {
     /// The site of each send that has been declared, by its number, until a definition takes it.
     pub(crate) sends: FxHashMap<u32, Arc<Site>>,
     next_send: u32,
+    /// The functions and data objects that have had a definition, even one that is gone or was never
+    /// finalized. A symbol of the host's must not stand in for one, though it has the same name.
+    pub(crate) ever_defined: FxHashSet<Target>,
     /// The functions whose next definition may replace the one that they have.
     pub(crate) may_redefine: FxHashSet<FuncId>,
     pub(crate) pending: Pending,
     pub(crate) loaded: ManuallyDrop<Loaded>,
     pub(crate) has_perf_map: bool,
+    /// The engine, for as long as it is the module's alone and so may be handed on.
+    own_engine: Cell<Option<OwnEngine>>,
     /// The VM has said that no pointer into `loaded` is in use.
     may_free: bool,
 }
@@ -66,14 +70,12 @@ impl JITModule {
 
     /// As [`new`](Self::new), with an error in place of the panic.
     pub fn try_new(builder: JITBuilder) -> ModuleResult<JITModule> {
-        let has_perf_map = builder.engine.is_none() && perf_map::is_wanted();
-        let engine = match builder.engine {
-            Some(engine) => engine,
-            None => Engine::builder()
-                .budget(BUDGET)
-                .perf_map(has_perf_map)
-                .build()
-                .map_err(Error::from)?,
+        let (engine, own_engine) = match builder.engine {
+            Some(engine) => (engine, None),
+            None => {
+                let own = OwnEngine::take().map_err(Error::from)?;
+                (own.engine.clone(), Some(own))
+            }
         };
         Ok(JITModule {
             isa: isa::with_landing_pads(builder.isa),
@@ -81,17 +83,20 @@ impl JITModule {
             symbols: builder.symbols,
             sends: FxHashMap::default(),
             next_send: 0,
+            ever_defined: FxHashSet::default(),
             may_redefine: FxHashSet::default(),
             pending: Pending::default(),
             loaded: ManuallyDrop::new(Loaded::new(&engine)?),
-            has_perf_map,
+            has_perf_map: own_engine.is_some() && perf_map::is_wanted(),
+            own_engine: Cell::new(own_engine),
             may_free: false,
         })
     }
 
     /// The engine that holds the module's code, and to which the sites of its sends must belong.
     pub fn engine(&self) -> &Engine {
-        self.loaded.functions.family().engine()
+        self.own_engine.set(None);
+        self.loaded.engine()
     }
 
     /// Declares a *send* in `function`: a callee whose calls go through `site`, and so to the method for
@@ -125,7 +130,7 @@ impl JITModule {
         }))
     }
 
-    /// Lets the function be defined once more, with the same signature. It goes on running as it is,
+    /// Lets the function be defined again, with the same signature. It goes on running as it is,
     /// until [`finalize_definitions`](Self::finalize_definitions) sends all its callers and its pointer
     /// to the new definition.
     ///
@@ -189,8 +194,8 @@ impl JITModule {
         self.loaded.definitions.get(&self.loaded.functions.start(id)?)
     }
 
-    /// The definition that `pc` is in, present or old: for a collector, a trap handler or an unwinder. It
-    /// takes no lock and allocates nothing.
+    /// The definition that `pc` is in, present or old: for a collector, a trap handler or an unwinder.
+    /// This allocates nothing, but a handler that must first lock a shared module may have to wait.
     pub fn definition_at(&self, pc: usize) -> Option<&Definition> {
         let (_, definition) = self.loaded.definitions.range(..=pc).next_back()?;
         definition.contains(pc).then_some(definition)
@@ -221,6 +226,9 @@ impl JITModule {
                 return Err(Error::unsupported("a send", "it can only be called"));
             }
         };
+        if self.ever_defined.contains(&target) {
+            return Err(Error::Undefined { name });
+        }
         match self.symbols.find(&name) {
             Some(address) => Ok(address),
             // As a weak symbol is in an object file.
@@ -274,7 +282,7 @@ impl JITModule {
     }
 
     fn add_pending(&mut self, id: FuncId, function: UnlinkedFunction) {
-        self.may_redefine.remove(&id);
+        self.ever_defined.insert(Target::Function(id));
         self.pending.functions.insert(id, function);
     }
 }
@@ -341,7 +349,9 @@ impl Module for JITModule {
         self.check_definable(id, self.may_redefine.contains(&id))?;
         let has_pointer = self.loaded.functions.pointer(id).is_some();
         let start = if has_pointer { Start::Prologue } else { Start::Fixed };
-        let function = self.take_bytes(id, alignment, bytes, relocs, start)?;
+        let mut function = self.take_bytes(id, alignment, bytes, relocs, start)?;
+        // The bytes may be from a `Context` that this module has compiled.
+        padding::blank_out(&mut function.bytes, &mut function.fixups);
         self.add_pending(id, function);
         Ok(())
     }
@@ -355,6 +365,7 @@ impl Module for JITModule {
             return Err(ModuleError::DuplicateDefinition(name));
         }
         self.pending.data.insert(id, UnlinkedData::new(&name, description)?);
+        self.ever_defined.insert(Target::Data(id));
         Ok(())
     }
 }
@@ -368,11 +379,21 @@ fn refuse_thread_local(name: &str, is_thread_local: bool) -> Result<(), Error> {
 
 impl Drop for JITModule {
     fn drop(&mut self) {
-        let has_no_pointers = self.loaded.functions.is_empty() && self.loaded.data.is_empty();
-        if self.may_free || has_no_pointers {
+        let own_engine = self.own_engine.take();
+        if self.may_free || self.loaded.is_empty() {
             // SAFETY: `loaded` is taken only here. Either the caller of `free_memory` has vouched for
             // the code and the data, or there is none.
-            unsafe { ManuallyDrop::take(&mut self.loaded).free() };
+            unsafe {
+                ManuallyDrop::take(&mut self.loaded).free();
+                if let Some(own_engine) = own_engine {
+                    own_engine.hand_on_emptied();
+                }
+            }
+        } else if let Some(own_engine) = own_engine
+            && self.loaded.has_never_changed()
+        {
+            own_engine
+                .hand_on_with_code(self.loaded.definitions.values().map(Definition::size).sum());
         }
     }
 }

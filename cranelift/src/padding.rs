@@ -117,7 +117,7 @@ impl Padding {
         let mut left_for_start = self.for_start;
         for index in 0..fixups.len() {
             let Fixup { target: Target::Padding, offset, .. } = fixups[index] else { continue };
-            bytes[offset..offset + BRANCH_BYTES].copy_from_slice(NO_OP);
+            bytes[offset..][..BRANCH_BYTES].copy_from_slice(NO_OP);
             if left_for_start > 0 {
                 left_for_start -= 1;
                 move_to_start(bytes, offset, &mut fixups[..index], tables);
@@ -131,6 +131,13 @@ impl Padding {
         }
         bytes[..LANDING_PAD.len()].copy_from_slice(LANDING_PAD);
         fixups.retain(|fixup| fixup.target != Target::Padding);
+    }
+}
+
+/// Makes a no-op of each padding call in `bytes`, and takes those calls out of their `fixups`.
+pub fn blank_out(bytes: &mut [u8], fixups: &mut Vec<Fixup>) {
+    for padding in fixups.extract_if(.., |fixup| fixup.target == Target::Padding) {
+        bytes[padding.offset..][..BRANCH_BYTES].copy_from_slice(NO_OP);
     }
 }
 

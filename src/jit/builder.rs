@@ -180,7 +180,6 @@ impl<'a> CodeBuilder<'a> {
 
     /// Says that `label` is at `offset`.
     pub fn bind(&mut self, label: Label, offset: usize) {
-        // Another builder's label is refused when the code is finished, if anything uses it.
         if let Some(bound) = self.labels.get_mut(label.0) {
             *bound = Some(offset);
         }

@@ -272,6 +272,16 @@ const MUTANTS: &[Mutant] = &[
         symptoms: &["passed a fired"],
     },
     Mutant {
+        name: "batch-with-no-barrier",
+        model: "watches::dropping_a_watchpoint_and_invalidating_against_a_caller",
+        symptoms: &["passed a dropped"],
+    },
+    Mutant {
+        name: "patch-not-flushed",
+        model: "reclamation::freeing_a_method_now_against_a_caller",
+        symptoms: &["wrong method", "ran a trap"],
+    },
+    Mutant {
         name: "newer-families-reclaimed",
         model: "retiring::the_next_family_against_a_reclaim",
         symptoms: &["wrong kind of code", "ran a trap"],

@@ -52,6 +52,26 @@ fn reclaim_against_a_stub_being_revived() {
     });
 }
 
+/// The VM holds the old method through the grace period, and then frees it at once.
+#[test]
+fn freeing_a_method_now_against_a_caller() {
+    check_each([Way::Prefix, Way::Direct], |way| {
+        let vm = Vm::new(way, &[0]);
+        let old = vm.take_old_block();
+        let caller = vm.spawn(|vm| vm.between_safepoints(|| vm.call(0, &[OLD, NEW])));
+        vm.redefine();
+        vm.family.replace(vm.method(0, OLD), vm.method(0, NEW)).unwrap();
+        let before = vm.engine.stats().code_bytes;
+        vm.reclaim(|| {
+            // SAFETY: no way has led into it since before the epoch, whose grace period is over.
+            unsafe { old.free_now() };
+            assert!(vm.engine.stats().code_bytes < before);
+        });
+        caller.join().unwrap();
+        vm.call(0, &[NEW]);
+    });
+}
+
 #[test]
 fn freeing_a_method_against_a_caller() {
     check_each([Way::Prefix, Way::Direct], |way| {

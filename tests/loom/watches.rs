@@ -99,6 +99,28 @@ fn attaching_a_watchpoint_against_invalidate() {
     });
 }
 
+/// A function's pointer is sent on in this way: the drop closes the gate, and any later invalidation
+/// completes that.
+#[test]
+fn dropping_a_watchpoint_and_invalidating_against_a_caller() {
+    model::check(|| {
+        let vm = Vm::new();
+        let code = vm.gate();
+        let (watchpoint, gate) = vm.attach(&code);
+        assert!(model::passes(gate));
+        let redefiner = model::spawn({
+            let vm = Arc::clone(&vm);
+            move || {
+                drop(watchpoint);
+                vm.redefine()
+            }
+        });
+        model::passes(gate);
+        redefiner.join().unwrap();
+        assert!(!model::passes(gate), "passed a dropped watchpoint");
+    });
+}
+
 /// The one that finds nothing left to fire must still wait for the other's gates.
 #[test]
 fn two_invalidators_fire_a_watch_once() {

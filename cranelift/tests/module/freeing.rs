@@ -2,8 +2,8 @@
 
 use std::cell::RefCell;
 
-use cranelift_module::{FuncId, Linkage, Module};
-use picache_cranelift::{Error, JITModule};
+use cranelift_module::{FuncId, Linkage, Module, default_libcall_names};
+use picache_cranelift::{Error, JITBuilder, JITModule};
 
 use crate::support::*;
 
@@ -207,4 +207,49 @@ fn free_memory_gives_everything_back_to_the_engine() {
     }
     let stats = engine.stats();
     assert_eq!([stats.code_bytes, stats.stub_bytes, stats.links], [0; 3]);
+}
+
+/// A module with its own engine, and a function in it that adds `number`.
+fn with_own_engine(number: i64) -> (JITModule, FuncId) {
+    let mut module = JITModule::new(JITBuilder::new(default_libcall_names()).unwrap());
+    let id = declare(&mut module, "f");
+    set_adder(&mut module, id, number);
+    (module, id)
+}
+
+#[test]
+fn modules_that_come_and_go_share_an_engine_and_leave_each_other_alone() {
+    let child = in_child(|| {
+        let mut kept = Vec::new();
+        for number in 0..60 {
+            let (mut module, id) = with_own_engine(number);
+            if number % 2 == 0 {
+                kept.push((unary(&module, id), number));
+            } else {
+                set_adder(&mut module, id, -1);
+                reclaim(&mut module);
+                // SAFETY: its function is not used again.
+                unsafe { module.free_memory() };
+            }
+        }
+        assert!(kept.iter().all(|&(function, number)| function(0) == number));
+        let (module, _) = with_own_engine(0);
+        let (alone, _) = with_own_engine(0);
+        assert_eq!(code_bytes(&module), 31 * code_bytes(&alone));
+    });
+    assert!(child.status.success(), "{child:?}");
+}
+
+#[test]
+fn an_engine_that_may_have_garbage_of_an_earlier_module_is_not_handed_on() {
+    let child = in_child(|| {
+        let alone = code_bytes(&with_own_engine(0).0);
+        // That asked for the module's engine, so the VM may have had families there.
+        assert_eq!(code_bytes(&with_own_engine(0).0), alone);
+        let (mut changed, id) = with_own_engine(0);
+        set_adder(&mut changed, id, 1);
+        drop(changed);
+        assert_eq!(code_bytes(&with_own_engine(0).0), alone);
+    });
+    assert!(child.status.success(), "{child:?}");
 }

@@ -144,6 +144,61 @@ fn only_the_last_handle_takes_the_module_back() {
     assert!(refused.to_string().contains("into_shared"), "{refused}");
 }
 
+#[test]
+fn flushing_keeps_the_pointer_of_a_function_that_was_not_compiled() {
+    let shared = Setup::Default.module().into_shared();
+    let mut module = shared.lock();
+    let id = declare(&mut *module, "f");
+    lazy_adder(&mut module, id, 0);
+    let pointer = module.get_finalized_function(id);
+    for number in 1..4 {
+        module.free_function(id).unwrap();
+        lazy_adder(&mut module, id, number);
+        reclaim(&mut module);
+        assert_eq!(module.get_finalized_function(id), pointer);
+    }
+    drop(module);
+    assert_eq!(unary_at(pointer)(0), 3);
+}
+
+#[test]
+fn a_function_keeps_its_pointer_while_its_compiler_reclaims_and_refers_to_it() {
+    let shared = Setup::Default.module().into_shared();
+    let mut module = shared.lock();
+    let [id, helper] = ["f", "helper"].map(|name| declare(&mut *module, name));
+    set_adder(&mut module, id, 1);
+    let pointer = module.get_finalized_function(id) as usize;
+    module.free_function(id).unwrap();
+    let compile = move |module: &mut JITModule| {
+        reclaim(module);
+        assert_eq!(module.get_finalized_function(id) as usize, pointer);
+        define(module, helper, |body, x| body.call(id, x));
+        module.finalize_definitions()?;
+        try_define(module, id, |body, x| body.plus(x, 2)).map(drop)
+    };
+    module.define_function_lazily(id, compile).unwrap();
+    drop(module);
+    assert_eq!([0, 1].map(|x| unary_at(pointer as *const u8)(x)), [2, 3]);
+    let helper = unary(&shared.lock(), helper);
+    assert_eq!(helper(0), 2);
+}
+
+#[test]
+fn a_module_that_takes_anothers_place_is_shared_and_compiles_only_for_itself() {
+    aborts_saying("funcid0 was called, but its module has been replaced", || {
+        let shared = Setup::Default.module().into_shared();
+        let [old, new] = [1, 2].map(|number| {
+            *shared.lock() = Setup::Default.module();
+            let mut module = shared.lock();
+            let id = declare(&mut *module, "f");
+            lazy_adder(&mut module, id, number);
+            unary(&module, id)
+        });
+        assert_eq!(new(0), 2);
+        old(0);
+    });
+}
+
 /// Calls a lazy function that has this compiler, with the module locked or not.
 fn call_with_compiler(is_locked: bool, compile: fn(&mut JITModule, FuncId)) {
     let shared = Setup::Default.module().into_shared();

@@ -226,6 +226,23 @@ fn code_that_was_compiled_elsewhere_is_linked_by_its_relocations() {
 }
 
 #[test]
+fn the_code_of_a_defined_function_can_be_cached_and_defined_again() {
+    for setup in Setup::all() {
+        let mut module = setup.module();
+        let [callee, first, copy] = ["callee", "first", "copy"].map(|it| declare(&mut module, it));
+        set_adder(&mut module, callee, 0);
+        set_adder(&mut module, callee, 1);
+        let context = define(&mut module, first, |body, x| body.call(callee, x));
+        let buffer = &context.compiled_code().unwrap().buffer;
+        let relocs =
+            buffer.relocs().iter().map(|it| ModuleReloc::from_mach_reloc(it, &context.func, copy));
+        module.define_function_bytes(copy, 16, buffer.data(), &Vec::from_iter(relocs)).unwrap();
+        let caller = chain(&mut module, copy);
+        assert_eq!(unary(&module, caller)(0), 16);
+    }
+}
+
+#[test]
 fn functions_in_arenas_that_are_far_apart_reach_each_other() {
     let mut module = Setup::Default.module();
     let callee = declare(&mut module, "callee");

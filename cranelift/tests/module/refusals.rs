@@ -41,9 +41,21 @@ fn a_missing_symbol_drops_the_new_definitions_and_keeps_the_old() {
     // Only the old definition's forwarder has been attached.
     assert_eq!(module.engine().stats().links, links + 1);
 
+    // It is still prepared.
+    define(&mut module, old, |body, x| body.plus(x, 3));
     set_adder(&mut module, new, 2);
-    set_adder(&mut module, old, 3);
     assert_eq!([new, caller].map(|id| unary(&module, id)(0)), [2, 48]);
+}
+
+#[test]
+fn the_host_does_not_stand_in_for_a_function_that_has_been_freed() {
+    let mut module = Setup::Default.module();
+    let [freed, caller] = ["llabs", "caller"].map(|name| declare(&mut module, name));
+    set_adder(&mut module, freed, 1);
+    module.free_function(freed).unwrap();
+    reclaim(&mut module);
+    define(&mut module, caller, |body, x| body.call(freed, x));
+    assert_says(refusal(module.finalize_definitions()), "`llabs` is used, but has no definition");
 }
 
 #[test]
@@ -88,6 +100,7 @@ fn definitions_that_cranelift_jit_refuses_get_the_same_errors() {
     let is_import = |outcome| matches!(outcome, Err(ModuleError::InvalidImportDefinition(_)));
     assert!(is_import(try_define(&mut module, import, |_, x| x).map(drop)));
     assert!(is_import(module.prepare_for_function_redefine(import)));
+    assert!(is_import(module.free_function(import)));
 
     let id = declare(&mut module, "f");
     let is_duplicate = |outcome| matches!(outcome, Err(ModuleError::DuplicateDefinition(_)));
