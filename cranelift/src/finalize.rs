@@ -65,8 +65,8 @@ struct Linker<'a> {
     module: &'a mut JITModule,
     /// How calls are to reach each function that is being defined.
     routes: FxHashMap<FuncId, Route>,
-    /// The address of each function and data object that is getting its first.
-    new_addresses: FxHashMap<Target, usize>,
+    /// The pointer of each function that is being defined, and the address of each such data object.
+    addresses: FxHashMap<Target, usize>,
 }
 
 impl JITModule {
@@ -139,6 +139,7 @@ impl JITModule {
 impl Linker<'_> {
     fn new<'a>(module: &'a mut JITModule, pending: &Pending) -> ModuleResult<Linker<'a>> {
         let mut routes = FxHashMap::default();
+        let mut addresses = FxHashMap::default();
         for (&id, function) in &pending.functions {
             let route = match function.start {
                 Start::Gate if module.loaded.functions.pointer(id).is_none() => Route::Either,
@@ -147,21 +148,23 @@ impl Linker<'_> {
                     // Since this was defined, a lazy compiler may have defined the function too, or a
                     // reclaim may have ended its pointer.
                     module.check_can_change(id)?;
-                    module.loaded.functions.ensure_pointer(id).map_err(Error::from)?;
-                    module.loaded.functions.prepare_to_switch(id).map_err(Error::from)?;
+                    let functions = &mut module.loaded.functions;
+                    functions.ensure_pointer(id).map_err(Error::from)?;
+                    functions.prepare_to_switch(id).map_err(Error::from)?;
+                    let pointer = functions.pointer(id).expect("the pointer made above");
+                    addresses.insert(Target::Function(id), pointer.address());
                     Route::Site
                 }
             };
             routes.insert(id, route);
         }
-        let mut new_addresses = FxHashMap::default();
         for (&id, data) in &pending.data {
             if module.loaded.data.contains_key(&id) {
                 return Err(ModuleError::DuplicateDefinition(module.data_name(id)));
             }
-            new_addresses.insert(Target::Data(id), data.object.address());
+            addresses.insert(Target::Data(id), data.object.address());
         }
-        Ok(Linker { module, routes, new_addresses })
+        Ok(Linker { module, routes, addresses })
     }
 
     /// Step 1.
@@ -193,7 +196,7 @@ impl Linker<'_> {
         };
         let address = code.start().addr().next_multiple_of(function.alignment);
         if route != Route::Site {
-            self.new_addresses.insert(Target::Function(id), address);
+            self.addresses.insert(Target::Function(id), address);
         }
         let start = address - code.start().addr();
         Ok(Block {
@@ -219,24 +222,10 @@ impl Linker<'_> {
         bytes.resize(block.len, TRAP_BYTE);
         let mut to_attach = Vec::new();
         for fixup in &function.fixups {
-            if self.may_attach(fixup) {
-                if !self.aim_at_pointer(fixup, &mut bytes, block.address())? {
-                    to_attach.push(fixup);
-                }
-            } else {
-                let address = match fixup.target {
-                    Target::Own(offset) => block.address() + offset as usize,
-                    target => self.address_of(target)?,
-                };
-                let address = address.wrapping_add_signed(fixup.addend as isize);
-                let far_entry = block.far_entries.get(&(fixup.target, fixup.addend)).copied();
-                if !fixup.apply(&mut bytes, block.address(), address, far_entry) {
-                    let why = format!(
-                        "its relocation at offset {} cannot reach {address:#x}",
-                        fixup.offset
-                    );
-                    return Err(Error::unsupported(self.module.function_name(id), why));
-                }
+            if !self.may_attach(fixup) {
+                self.fill_in(id, fixup, &mut bytes, block)?;
+            } else if !self.aim_at_pointer(fixup, &mut bytes, block.address())? {
+                to_attach.push(fixup);
             }
             block.uses.extend(self.function_of_module(fixup.target));
         }
@@ -276,6 +265,27 @@ impl Linker<'_> {
             uses.extend(self.function_of_module(fixup.target));
         }
         Ok(())
+    }
+
+    /// Fills in a fixup of the function `id` whose target never moves. `bytes` will go in `block`.
+    fn fill_in(
+        &self,
+        id: FuncId,
+        fixup: &Fixup,
+        bytes: &mut [u8],
+        block: &Block,
+    ) -> Result<(), Error> {
+        let address = match fixup.target {
+            Target::Own(offset) => block.address() + offset as usize,
+            target => self.address_of(target)?,
+        };
+        let address = address.wrapping_add_signed(fixup.addend as isize);
+        let far_entry = block.far_entries.get(&(fixup.target, fixup.addend)).copied();
+        if fixup.apply(bytes, block.address(), address, far_entry) {
+            return Ok(());
+        }
+        let why = format!("its relocation at offset {} cannot reach {address:#x}", fixup.offset);
+        Err(Error::unsupported(self.module.function_name(id), why))
     }
 
     /// Points a branch that [may be attached](Self::may_attach) at its callee's pointer, if that is the
@@ -319,19 +329,9 @@ impl Linker<'_> {
     }
 
     fn address_of(&self, target: Target) -> Result<usize, Error> {
-        if let Some(&address) = self.new_addresses.get(&target) {
-            return Ok(address);
-        }
-        match target {
-            // It may have a pointer and no definition yet.
-            Target::Function(id) if self.routes.contains_key(&id) => Ok(self
-                .module
-                .loaded
-                .functions
-                .pointer(id)
-                .expect("a pointer made above")
-                .address()),
-            _ => self.module.address_of(target),
+        match self.addresses.get(&target) {
+            Some(&address) => Ok(address),
+            None => self.module.address_of(target),
         }
     }
 }

@@ -147,7 +147,7 @@ impl Functions {
     }
 
     /// Sends all calls of each function to the definition at its new start, or with none to the
-    /// resolver. The starts that they had before are added to `replaced`.
+    /// resolver. The starts that they had before are given to `replaced`.
     ///
     /// The new definitions are published, and each function that had one is
     /// [prepared](Self::prepare_to_switch). The only error is a refused barrier, after which other
