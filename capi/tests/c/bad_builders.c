@@ -125,7 +125,7 @@ static void labels_that_lead_nowhere(void) {
 
     to = begin();
     OK(picache_builder_bind(to.builder, put_watchpoint(&to, watch), sizeof to.bytes));
-    CANNOT_FINISH(OUT_OF_RANGE, "", to);
+    CANNOT_FINISH(INVALID_CODE, "past the end", to);
 }
 
 static void bytes_at_a_wrong_offset(void) {
