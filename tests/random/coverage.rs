@@ -405,7 +405,8 @@ fn required_of_recovery() -> Vec<Seen> {
     all
 }
 
-pub fn assert_complete() {
+/// The situations that the test is for, and that no seed has reached yet.
+pub fn missing() -> Vec<Seen> {
     let mut missing = [
         required(),
         required_of_handlers_and_guards(),
@@ -417,5 +418,5 @@ pub fn assert_complete() {
     ]
     .concat();
     SEEN.with_borrow(|all| missing.retain(|seen| !all.contains(seen)));
-    assert!(missing.is_empty(), "no seed exercised {missing:?}");
+    missing
 }

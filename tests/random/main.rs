@@ -40,6 +40,12 @@ use plan::Plan;
 use vm::Vm;
 
 const USUAL_SEEDS: u64 = 4 * plan::KINDS;
+/// How many more seeds a run may take in order to reach every situation that [`coverage`] requires.
+///
+/// A seed fixes the choices, but not the addresses that the system gives out. Those decide the
+/// lengths of code and the layout of tables, so a rare situation may come up in one run of a seed and
+/// not in the next.
+const SPARE_SEEDS: u64 = 10 * USUAL_SEEDS;
 
 fn run(seed: u64) {
     let plan = Plan::of(seed);
@@ -69,6 +75,17 @@ fn run_and_check_memory(seed: u64) {
     assert_eq!(before, after, "memory outlived the engine");
 }
 
+fn run_until_all_is_exercised(first_seed: u64) {
+    for seed in first_seed..first_seed + SPARE_SEEDS {
+        if coverage::missing().is_empty() {
+            return;
+        }
+        run_and_check_memory(seed);
+    }
+    let missing = coverage::missing();
+    assert!(missing.is_empty(), "no seed exercised {missing:?}");
+}
+
 fn requested_seeds() -> Option<Range<u64>> {
     let text = std::env::var("PICACHE_SEEDS").ok()?;
     let number = |text: &str| text.parse().expect("PICACHE_SEEDS is a number, or a range as 0..99");
@@ -86,9 +103,13 @@ fn any_order_of_operations_agrees_with_a_table_of_methods() {
     let is_emulated = std::env::var_os("PICACHE_RUNNER").is_some();
     let usual = 0..if is_emulated { plan::KINDS } else { USUAL_SEEDS };
     let seeds = requested_seeds().unwrap_or(usual);
-    blame::on_failure(|| seeds.clone().for_each(run_and_check_memory));
-    // Fewer may miss something rare.
-    if seeds.end - seeds.start >= USUAL_SEEDS {
-        coverage::assert_complete();
-    }
+    blame::on_failure(|| {
+        for seed in seeds.clone() {
+            run_and_check_memory(seed);
+        }
+        // A short run is for trying one seed, or for a slow emulator.
+        if seeds.end - seeds.start >= USUAL_SEEDS {
+            run_until_all_is_exercised(seeds.end);
+        }
+    });
 }
