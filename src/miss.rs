@@ -30,6 +30,15 @@
 //!
 //! An invalidation *overtakes* an answer if it comes while the resolver is running, and would have
 //! removed the answer had that been cached already.
+//!
+//! # Rule `miss-leaves-no-trace`
+//!
+//! **A miss leaves its thread as it found it**, since the caller did not expect a call into Rust.
+//!
+//! - Before it takes a lock, a miss probes the stack as far as it will need. So a stack overflow
+//!   finds no lock held.
+//! - When a miss returns, `errno` and Windows' last error are as they were. After a call in machine
+//!   code, so is the floating-point environment.
 
 mod handle;
 mod resume;

@@ -1,19 +1,46 @@
 //! Relocation: following a collector that has moved the objects that keys and other words refer to.
 //!
-//! The world is stopped, so this alone may change what is otherwise immutable, such as a stub (rule
-//! `stopped-world`). It has four steps:
+//! A relocation has four steps:
 //!
 //! 1. **Collect** every word of the VM's that the family holds.
-//! 2. **Ask** the VM what has become of each. Nothing has changed yet, and no lock is held.
-//! 3. **Remove** each answer that holds a *lost* word, by an ordinary invalidation. A word is lost
-//!    if it has died, or would become equal to another.
-//! 4. **Apply** the new words: to the records, and then to the machine code.
-//!
-//! It ends with a barrier, as an invalidation does, since a stopped thread may have fetched a stub
-//! before that was rewritten.
+//! 2. **Ask** the VM what has become of each. No lock is held, and nothing changes until the VM has
+//!    answered for the last word.
+//! 3. **Remove** each answer that holds a *lost* word, by an ordinary sweep, before anything moves.
+//!    A word is lost if it has died, or if it is a key or a selector that would become equal to
+//!    another.
+//! 4. **Apply** the new words: to the records, and then to the machine code. Each word is replaced
+//!    once, so two may swap.
 //!
 //! A minor collection takes the same steps, with only the young words and the records that have
 //! them (rule `young-words`).
+//!
+//! # Rule `stopped-world`
+//!
+//! **A relocation stops the world, and so may change what is otherwise immutable** under
+//! rules `immutable-stubs`, `table-generations`, `slot-bodies` and `lock-free-lookups`. Until it
+//! returns, every other thread that uses the engine is stopped at a safepoint: in the VM's code, a
+//! callee or a resolver. So no thread is in a stub, a slot, a peek or any other part of the engine.
+//! No other callback is a safepoint, on any thread, since its caller may hold old words.
+//!
+//! Each thing that has old words is dealt with:
+//!
+//! - A site whose own selector, fixed key or interface is lost is reset. A dead word that it keeps
+//!   becomes zero.
+//! - A miss that is waiting in its resolver is overtaken, as by an invalidation of everything. The
+//!   resolver may *refresh* the miss, which computes its keys again. With the shard locked, it also
+//!   reads again the site's words and the count of invalidations. If the site has gone, the miss
+//!   gets only the keys.
+//! - The record that is kept of a detached call is relocated with the sites.
+//! - A cold case is rewritten where it is. So is a stub that is in use, if it still fits and has no
+//!   hashed table. The patch points of any other stub go to a miss entry. A selector's stub table
+//!   is emptied (rule `table-generations`), and a slot is armed again at once. None of this needs
+//!   code memory or is held up by garbage, so a full budget only makes later calls slow.
+//! - A stub, a case set or a slot's body that is no longer in use keeps its old words. Only a site
+//!   with those very words takes it up again, and for that site it is right.
+//!
+//! The event hook hears of the deaths only once every word has moved, since it may invalidate by
+//! the new words. The relocation ends with a barrier, as an invalidation does, since a stopped
+//! thread may have fetched a branch or a stub before that was rewritten.
 
 mod fates;
 

@@ -1,8 +1,34 @@
-//! Watches: what optimised code has assumed, and the gates that stop it once that no longer holds
-//! (rule `watches`).
+//! Watches: what optimised code has assumed, and the gates that stop it once that no longer holds.
 //!
-//! Each thing that a watch assumes is a *condition* in some family. A sweep comes to the conditions
-//! last, and fires the watch of each that it selects.
+//! A watch holds answers and tokens. Each of them is a *condition* in some family.
+//!
+//! # Rule `watches`
+//!
+//! **An invalidation fires every watch that holds something which it matches.**
+//!
+//! - A sweep comes to the conditions last. The exception is a sweep that edits only one shard, and
+//!   holds that shard's lock throughout.
+//! - To *fire* a watch is to close its gates, the *watchpoints*. The sweep does so before it
+//!   unlocks the family. A watch that has fired stays fired, and its gates never open again.
+//! - An answer is added to a watch only while a site or a table still has it, and with the lock of
+//!   that site or table held.
+//! - An answer is refused if any invalidation that could have matched it has begun since the VM
+//!   read it. That allows for whatever tokens or binding the answer had when it was read.
+//! - The VM watches a token *before* it reads what the token stands for.
+//!
+//! ## Why a watch loses no redefinition
+//!
+//! Suppose that the VM reads an answer and then adds it to a watch, and that an invalidation
+//! matches the answer. The invalidation began at one of three times:
+//!
+//! - Before the reading. Then it had not yet swept the site. If it has done so by the adding, the
+//!   answer is gone or has been resolved afresh. If not, it comes to the watches later.
+//! - Between the reading and the adding. Then the history shows it, and the answer is refused.
+//!   After more than the 256 invalidations that the history keeps, the answer is refused anyway.
+//! - After the adding. Then it finds the watch.
+//!
+//! A second invalidation of the same answer may find nothing left to fire. But the first closed the
+//! gates under a lock that the second then took, so the second's barrier covers the closing.
 
 mod conditions;
 

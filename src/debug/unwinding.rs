@@ -1,13 +1,22 @@
-//! The ranges of an arena that are registered with the unwinder, under
-//! [`UnwindInfo::All`].
+//! The ranges of an arena that are registered with the unwinder. Only [`UnwindInfo::All`] registers
+//! any.
 //!
-//! A range cannot be shortened, and must not be withdrawn while a thread may be in it: that
-//! thread's unwinder could be reading the table. So stubs have a part of the arena to themselves,
-//! which is one range, and the prefix of each of the VM's blocks is another (rule `unwind-ranges`).
+//! A range cannot be shortened, and cannot be withdrawn at will. So stubs have a part of the arena
+//! to themselves, which is one range, and the prefix of each of the VM's blocks is another. No
+//! block of the VM's is put in a range.
 //!
 //! ```text
 //! |..... stubs .....|  |.| block  |.| block
 //! ```
+//!
+//! # Rule `unwind-ranges`
+//!
+//! **A range is withdrawn only when no thread can be in it**, since that thread's unwinder could be
+//! reading the range's table. A prefix's range is withdrawn after a grace period
+//! (rule `grace-period`). The range of an arena's stubs goes only with the arena.
+//!
+//! GDB's list needs care for another reason, which is that the VM may edit it too. Our entries lie
+//! between two fixed ones, so the VM's edits touch none of them (`linux/gdb.rs`).
 
 use std::collections::BTreeMap;
 use std::ops::Range;

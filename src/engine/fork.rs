@@ -8,6 +8,8 @@
 //! The handlers that do this are installed with the first engine, so that they run outside those of
 //! the VM's allocator, which they use. But a fork that has already begun by then does not call
 //! them. So a *standby* set is installed at load, and acts only in a fork that the others missed.
+//!
+//! A raw `clone` calls no handlers, and its child inherits no code memory.
 
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;

@@ -1,12 +1,19 @@
-//! *Tidying*: how an engine with one thread frees its own garbage (rule `one-thread`).
+//! *Tidying*: how an engine with one thread frees its own garbage.
 //!
-//! While that thread is in the engine, no other can be in a stub, a slot or a peek. So the engine
-//! needs no grace period from the VM, and reclaims by itself whenever there is enough to free. What
-//! the VM can see still waits for its own reclaim: entries, blocks of code, detached calls and
-//! families.
+//! # Rule `one-thread`
 //!
-//! Only at the end of a miss does it also review sites, which may call the hook for any family. An
-//! invalidation can be part of a collection, which has yet to tell some families of moved words.
+//! **A single-threaded engine is at a safepoint whenever its thread is in the engine**, with no
+//! peek or lookup under way. There is no other thread to be in a stub, a slot or a peek, so the
+//! engine needs no grace period from the VM.
+//!
+//! - At the end of a miss or an invalidation, if there is enough to free, the engine takes an epoch
+//!   and reclaims it. What the VM can see still waits for the VM's own reclaim: entries, blocks of
+//!   code, detached calls and families.
+//! - That epoch starts or ends trials only after a miss. Doing so may call the hook for any family,
+//!   and an invalidation may be part of a collection that has yet to relocate some families. The
+//!   hook must not be given words that have moved.
+//! - The engine may rewrite a slot at once, without the wait of rule `slot-bodies`. It closes the
+//!   gate, drops the instructions that the thread has fetched, and arms the slot.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 

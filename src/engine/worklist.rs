@@ -1,10 +1,25 @@
-//! The parts of families that `reclaim` must visit (rule `worklist`).
+//! The parts of families that an epoch and a reclaim must visit.
 //!
-//! An engine may have thousands of families, of which few have changed since the last reclaim. So a
-//! part joins the worklist whenever it is locked, and leaves once a reclaim finds no garbage in it.
+//! An engine may have thousands of families, of which few have changed since the last reclaim. So
+//! `epoch` and `reclaim` visit only the parts that are on the worklist. A *part* is a shard, or
+//! what the family's own lock guards.
 //!
-//! A part may also have sites or answers to review in some later round. The reclaim then sets an
-//! *alarm* for it, so that until then no epoch need look at it.
+//! # Rule `worklist`
+//!
+//! **A part that has garbage is on the worklist.**
+//!
+//! - Whoever locks a part lists it before editing it.
+//! - A reclaim takes a part off the list only if it finds no garbage there, and does so before it
+//!   unlocks the part.
+//! - A family's idle stubs count as garbage of each of its shards. A stub falls idle only under a
+//!   shard's lock, so at least that shard is listed.
+//! - A slot whose site has changed counts as garbage too.
+//! - A reclaim reads the list without emptying it. So a reclaim on another thread visits the same
+//!   parts, and neither frees a retired family too early (rule `retiring-families`).
+//!
+//! A part may also have sites or answers to review in some later round. Whoever puts one of those
+//! on the part's agenda lists the part too. Each reclaim that visits the part sets its *alarm*,
+//! under the part's lock, and an epoch reviews only the parts whose alarms are due.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;

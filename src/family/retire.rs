@@ -1,4 +1,24 @@
-//! The end of a family (rule `retiring-families`).
+//! The end of a family.
+//!
+//! # Rule `retiring-families`
+//!
+//! **The VM retires a family, and a later reclaim frees it** (rule `grace-period`).
+//!
+//! A thread in a resolver is at a safepoint, so a grace period does not wait for it to leave. The
+//! VM therefore vouches that every call through the family has reached its callee or ended, and
+//! that none will start. It also gives up the family's only handle. Each site, attachment and slot
+//! holds a handle, so by then all of the family's stubs, thunks and detached calls are garbage
+//! already.
+//!
+//! - Retiring notes the clock's tick, and drops the resolver with no lock held. The family stays in
+//!   the engine's list, so `fork`, `stats` and `reclaim` treat it as any other.
+//! - The reclaim of a later epoch frees the family's records, miss entries, thunks and handlers'
+//!   code, as its last step. **Only then is the family's id free**, since until then a dropped
+//!   thunk or a detached call may have that id.
+//! - Whoever keeps an id with no handle must expect it to name no family, or another family. So a
+//!   watch also keeps the family's serial number, which never repeats. Dropping a `Code` checks the
+//!   patch point's address, or the slot's serial number.
+//! - Retiring changes no answer, so it fires no watch.
 
 use std::fmt;
 

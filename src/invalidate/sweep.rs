@@ -260,7 +260,7 @@ impl Sweep<'_> {
         self.family.add_to_history(&mut self.family.lock(), &Selection::All);
     }
 
-    /// Makes unlinked each site in `extent` whose rules `is_wanted` accepts.
+    /// Makes unlinked each site in `extent` for whose [`SiteRules`] `is_wanted` returns true.
     pub fn reset_sites(&mut self, extent: Extent, is_wanted: impl Fn(&SiteRules) -> bool) {
         for number in 0..self.family.shard_count() {
             let mut shard = self.family.lock_shard(number);

@@ -1,11 +1,25 @@
-//! One shard's cold tables, each with the cases of the patch points that go to its cold stub (rule
-//! `cold-table`). `stubs/cold.rs` says what they are for, and defines their format.
-//!
-//! A cold stub reads its table with no lock. A case is added by one store, once it is whole. It is
-//! removed by one store too, and freed after a grace period.
+//! One shard's cold tables, each with the cases of the patch points that go to its cold stub.
+//! `stubs/cold.rs` says what they are for, and defines their format.
 //!
 //! A table never grows, since its stub has its address. It takes as many patch points as it has
 //! buckets, which keeps its chains short, and the shard then starts another.
+//!
+//! # Rule `cold-table`
+//!
+//! **A site that is still gaining cases has no stub of its own.** Each of its patch points goes to
+//! a *cold stub*, which searches one of the shard's cold tables for the call's origin and key. Each
+//! bucket of the table has a chain of *cold cases*. The stub reads them with no lock, and only the
+//! holder of the shard's lock edits them.
+//!
+//! - A cold case is complete before one store, with release, links it into its chain. After that,
+//!   only its count of calls and its link to the next case change.
+//! - A patch point has cold cases only while it goes to the cold stub, and only cases that its site
+//!   has. It leaves the cold stub by a patch, and its cases are then unlinked. Both steps are
+//!   edits, which an invalidation waits for (rule `invalidation-completes`).
+//! - An unlinked case keeps its own link, for a reader that is in it. It is freed after a grace
+//!   period (rule `grace-period`).
+//! - If a call does not see a case yet, or the case has served its last call, the call only misses.
+//!   That miss makes the site's own stub.
 
 use std::sync::Arc;
 

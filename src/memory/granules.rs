@@ -1,5 +1,5 @@
-//! A byte for each *granule*, or 16 bytes, of an arena, which says what generated code is there
-//! (rule `granule-bytes`). Reading one takes no lock, so a signal handler can.
+//! A byte for each *granule*, or 16 bytes, of an arena, which says what generated code is there.
+//! Reading one takes no lock, so a signal handler can.
 //!
 //! | the granule | bits 0 and 1 | bit 2 | bits 3 to 7 |
 //! |---|---|---|---|
@@ -7,7 +7,19 @@
 //! | starts with bytes of a routine | zero | zero | how many, from 1 to 16 |
 //! | is the last of a [prefix](super::prefixes) | the prefix's state | set if the prefix has two granules | its guard's length, less one |
 //!
-//! A byte is written only by the owner of its granule, so a miss marks its stub with plain stores.
+//! # Rule `granule-bytes`
+//!
+//! **Only the owner of a granule writes its byte**, so a miss marks its stub with plain stores. The
+//! owner writes the byte before the routine can be reached, and clears it when the routine is freed
+//! (rule `grace-period`).
+//!
+//! The bytes are in pages that the engine maps itself, and those stay mapped. So a reader needs no
+//! grace period.
+//!
+//! The holder of the code heap's lock may give free pages of code back to the system, and also
+//! pages of their bytes, which are all zero. A page of code that was given back reads as zeros. So
+//! it is filled with traps before any of it is handed out, no shard's run includes it, and `fork`
+//! does not touch it.
 
 use std::ops::Range;
 use std::sync::OnceLock;

@@ -1,6 +1,23 @@
 //! Lookups: a site's ways in for an interpreter, which give the action as data.
 //!
 //! A *peek* only searches the site's view, in line. A *lookup* is a peek that goes on to a miss.
+//!
+//! # Rule `lock-free-lookups`
+//!
+//! **Lookups and peeks take no lock.** They follow pointers that are stored with release and loaded
+//! with acquire, and the views and answers that those lead to never change.
+//!
+//! - A site's pointer leads to the *view* of its present case set (`cache/view.rs`), or else to the
+//!   view of an unlinked site, in which every lookup misses.
+//! - A bucket of a selector's table leads to an answer, to a tombstone or nowhere
+//!   (`table/buckets.rs`). It is changed by one store.
+//! - A table that fills is replaced, and the old one never changes again. The old one may keep an
+//!   answer that is later invalidated, but a lookup that starts after that loads the new one.
+//!
+//! All of this is freed only after a grace period (rule `grace-period`), so **the middle of a peek
+//! is not a safepoint**. A case set that no site's pointer has ever led to needs no grace period.
+//!
+//! Stubs do not read these tables. They have copies of their own (rule `table-generations`).
 
 use super::Site;
 use crate::answer::Answer;

@@ -1,9 +1,22 @@
-//! The ages of a family's answers, by which the tables find those that nothing uses (rule
-//! `eviction`).
+//! The ages of a family's answers, by which the tables find those that nothing uses.
 //!
 //! A hit leaves no trace. So once an answer has rested for some rounds it is *hidden*, and the next
 //! call that needs it misses. That miss puts it back, with no question to the resolver, and it then
-//! rests twice as long. An answer that stays hidden for as long as its first rest is dropped.
+//! rests twice as long. An answer that stays hidden for as long as its first rest is *evicted*.
+//!
+//! # Rule `eviction`
+//!
+//! **An answer leaves a table in the same way whether it is invalidated or evicted.** Under the
+//! family's lock, it is taken out of both forms of the table (rules `table-generations` and
+//! `lock-free-lookups`). It is freed after a grace period (rule `grace-period`). So a later
+//! invalidation of that answer, although it finds nothing, still waits for a barrier that covers
+//! the eviction.
+//!
+//! - A hidden answer is put out of readers' reach in the same way, but stays in its table's index.
+//!   So a sweep and a collector still find it. A miss may put it back, under the family's lock.
+//! - A watch has its own copy of each answer (rule `watches`), and so loses nothing by an eviction.
+//! - A miss may skip the table and ask the resolver (`admission.rs` says when). It is then like any
+//!   other miss whose answer is not cached.
 
 use crate::id::AnswerId;
 use crate::sync::{Agenda, Round};

@@ -1,9 +1,38 @@
-//! The one writer of a selector's stub table (rule `table-generations`).
+//! The one writer of a selector's stub table, which stubs probe with no lock.
 //!
-//! A stub has in its code one *generation* of the table: its address, its hash, and what its
-//! actions have in common. Answers are added to and removed from that generation in place. When an
-//! answer does not suit it, the writer starts another. The old one is then *outgrown*: it gains no
-//! more keys, so its stubs miss on the new ones, and that miss relinks them.
+//! # Rule `table-generations`
+//!
+//! **A stub has in its code one *generation* of a table**: its address, its hash, and what its
+//! actions have in common. The stub keeps its tables allocated. Only a selector's table ever
+//! changes, and a polymorphic stub's own tables do not.
+//!
+//! A reader first finds its key in a bucket, and then loads the value. The writer edits a
+//! generation in place, in an order that suits that:
+//!
+//! - To add an answer, it stores the value and then the key.
+//! - To remove one, it replaces the key with a tombstone and leaves the value. That is an edit,
+//!   which an invalidation waits for (rule `invalidation-completes`).
+//! - It may give the bucket to the same key again at once. Another key must wait for a grace period
+//!   (rule `grace-period`), since a reader may have found the old key and have yet to load the
+//!   value.
+//! - A key of two words is folded into one word, which no other live key shares. The bucket keeps
+//!   the second word too, and that is stored and loaded as the value is.
+//! - An action that does not fit a bucket is in a record. A record never changes, and is freed only
+//!   after a grace period.
+//!
+//! So a reader that races with an edit can at worst miss: any value that it loads is one that its
+//! own key has had.
+//!
+//! When an answer does not suit the current generation, the writer starts another. The old one is
+//! then *outgrown*: it gains no more keys, so its stubs miss on the new ones, and that miss relinks
+//! them.
+//!
+//! - The newest generation that has a stub or a slot keeps its keys, since code memory may be too
+//!   full for another stub. A key is removed both from that generation and from the current one.
+//! - Any older generation is emptied. A patch point that leads there misses and is relinked, so no
+//!   invalidation need know of that generation.
+//! - Once most keys have gone, `reclaim` starts a smaller generation, and relinks the patch points
+//!   that led to the old one.
 
 use std::sync::Arc;
 

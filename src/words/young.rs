@@ -1,8 +1,23 @@
-//! *Young* words: those that a minor collection must be shown (rule `young-words`).
+//! *Young* words: those that a minor collection must be shown.
 //!
 //! A word is young in a record from the time that the record gets it, until the VM says in a minor
 //! collection that it is old. Each kind of record has one [`YoungWords`], beside the records and
 //! under their lock.
+//!
+//! # Rule `young-words`
+//!
+//! **A word that a minor collection may change is listed with every record that has it.** This
+//! holds from a family's first minor collection on. Whoever gives a word to a site, to a table's
+//! answer or to a condition lists it there, under that record's lock. The word leaves the list when
+//! the record loses it, or when a minor collection says that it is old.
+//!
+//! - A minor collection is a relocation (rule `stopped-world`) of the listed words and their
+//!   records, and of all detached calls.
+//! - Machine code has only words that its site has, so it is found through the listed sites. Every
+//!   site that uses a stub or a case set with a young word is among them.
+//! - A minor collection edits a table where it is. It first removes every answer that changes, and
+//!   then adds all of them again.
+//! - A full relocation gives the listed words their new values, and leaves them listed.
 
 use std::hash::Hash;
 

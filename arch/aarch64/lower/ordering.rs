@@ -1,5 +1,4 @@
-//! Keeps a handler's loads after the loads of the key, and after those of its own earlier tests
-//! (rule `key-before-action`).
+//! Keeps a handler's loads after the loads of the key, and after those of its own earlier tests.
 //!
 //! A processor may run a load before the compare and the branch that lead to it, but not before its
 //! address is known. So the address of each load must depend on those earlier loads. Where it does
@@ -22,6 +21,47 @@
 //!
 //! The anchor is in a scratch register that the handler does not use. If it uses them all, there is
 //! a barrier wherever the anchor would have been computed.
+//!
+//! # Rule `key-before-action`
+//!
+//! This rule holds on every platform. It is here because aarch64 takes the most work to keep it.
+//!
+//! **An action's loads come after the loads of the key that chose it**, both words if the key has
+//! two. So if one thread fills a field and then stores the object's new shape with release, a
+//! thread that finds the shape finds the field.
+//!
+//! **They also come after the loads that the action's earlier exits have tested.** So a thread that
+//! finds an array's new length finds its new elements. The load of an object's kind
+//! (`Key::require`) orders nothing, since a kind does not change.
+//!
+//! - x86-64 keeps loads in order by itself.
+//! - On aarch64 the address of each load *depends* on the key. It is computed from the loaded key,
+//!   or from something that was loaded through such an address, such as an operand in a table. Any
+//!   other address has the anchor added to it, which is computed from the key and from each loaded
+//!   value that has been tested. With no register for the anchor, there is a `DMB ISHLD`.
+//! - After a miss, the `DSB ISHLD` that ends the trampoline (rule `barrier-before-pointer`) comes
+//!   between the key's loads and the action's.
+//! - In Rust, an acquire fence follows each load that is made for a key or an action. `Family::run`
+//!   also makes one before its first load, since there the VM has loaded the key.
+//! - An action's stores come after the key's loads too, and for that the branch is enough. Each
+//!   store also comes after the store before it: on aarch64 a `DMB ISHST` lies between them.
+//!
+//! ## Why an action never reads a field that is older than its shape
+//!
+//! The writer's store of the field is ordered before its store of the shape. The reader's load of
+//! the shape is ordered before its load of the field. To see the new shape and the old field would
+//! make a cycle of those two orders, which Arm's memory model forbids.
+//!
+//! In the terms of that model (`aarch64.cat` in herdtools7), `dob` includes `addr` and `ctrl; [W]`
+//! but not `ctrl; [R]`, and is transitive as part of `lob`. A dependency is a matter of which
+//! registers an instruction reads, so it holds even though `key ^ key` is always zero.
+//!
+//! A stub may load a key twice, once for its chain of guards and once for its table. The later load
+//! is the one that chooses the action.
+//!
+//! Neither loom nor QEMU reorders the loads of machine code. So a test,
+//! `arch/tests/machine_code/ordering.rs`, steps through the aarch64 code of random plans. It checks
+//! that each address depends on the key's loads, and on those of each earlier exit.
 
 use super::unordered_loads::{Carriers, OrderingNeed, ordering_needs};
 use super::{Emitter, WORK};

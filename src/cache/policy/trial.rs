@@ -1,5 +1,4 @@
-//! Trials: how a polymorphic or megamorphic site finds out that its receivers have changed (rule
-//! `trials`).
+//! Trials: how a polymorphic or megamorphic site finds out that its receivers have changed.
 //!
 //! A hit leaves no trace, so the only way to learn which receivers a site still meets is to have
 //! each miss once more. A site that is *on trial* keeps all of its cases, and goes on gaining and
@@ -16,6 +15,27 @@
 //! At the *verdict* the site forgets what it has not seen. A site that is not called stays on
 //! trial, and costs nothing. Each trial doubles the rest before the next, so a site whose receivers
 //! do not change spends next to no time on trial.
+//!
+//! # Rule `trials`
+//!
+//! **A site forgets a case only by moving to another case set**, under its shard's lock, as it does
+//! for an invalidation.
+//!
+//! - A trial starts in an `epoch`, before the barrier. The site has seen nothing yet, so its patch
+//!   points go to their miss entry and its slots close. It keeps the cases that it does not
+//!   compare, so a sweep and a collector still find them.
+//! - An answer that the site sees comes from its own cases, from the hashed table or from the
+//!   resolver, as for any miss. If a site with a vtable or an itable gets an answer that it cannot
+//!   cache, the trial ends, since that table may serve the receiver.
+//! - A site forgets cases at the verdict. A site that counts its calls may also forget a rare case,
+//!   to make room for a common one. Either way no patch point or slot is left with a case that the
+//!   site lacks, even if code memory is full.
+//! - If the VM has ever read the site's profile, it may have built upon a forgotten case. So that
+//!   case joins the watches' conditions before the shard is unlocked, and a sweep that selects it
+//!   there reports the site.
+//! - `Family::visit` waits for a barrier once it has listed the answers, since a stale branch could
+//!   still lead to a rare case that has just been forgotten. A verdict needs no such wait: what it
+//!   forgets has been out of reach since the epoch in which the trial began.
 
 use super::SiteInPolicy;
 use crate::answer::Answer;

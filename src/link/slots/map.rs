@@ -1,10 +1,19 @@
-//! From an address in an inline slot to its site, for a signal handler (rule `lasting-slot-map`).
+//! From an address in an inline slot to its site, for a signal handler.
 //!
-//! A reader takes no lock and may be stopped anywhere for any time, so nothing here is freed or
-//! moved while the engine lasts. The map is a hash table of chains. A node that falls vacant is
-//! used again in its own chain. When the chains get long, the slots are copied to a larger table,
-//! and the old one is kept for any reader that is still in it. The holder of the code heap's lock
-//! is the one writer.
+//! The map is a hash table of chains. A node that falls vacant is used again in its own chain. The
+//! holder of the code heap's lock is the one writer.
+//!
+//! # Rule `lasting-slot-map`
+//!
+//! **Nothing in the map is freed or moved while its engine lasts.** A signal handler takes no lock,
+//! and may be stopped anywhere in the map for any time.
+//!
+//! - A node's extent, which is its slot's range of addresses, is written after its other fields. So
+//!   a reader that finds the extent finds the rest.
+//! - When the chains get long, the slots are copied to a larger table, which is published once it
+//!   is complete.
+//! - The old table never changes again. A reader that is still in it finds every slot that a thread
+//!   could be in when that reader began.
 
 use std::ops::Range;
 use std::sync::OnceLock;

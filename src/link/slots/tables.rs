@@ -1,7 +1,23 @@
-//! The tables that the inline slots of polymorphic sites probe (rule `slot-tables`).
+//! The tables that the inline slots of polymorphic sites probe.
 //!
 //! Such a table has some of one site's cases, and never changes. A family's slots that have the
 //! same cases share it, so that it is more often in the cache.
+//!
+//! # Rule `slot-tables`
+//!
+//! **A slot's body keeps its table allocated** until the slot is vacant, or until a grace period
+//! after the slot is dropped. That holds for both kinds of table that a body may have:
+//!
+//! - A polymorphic site's body has one of this module's tables, which is written before the body is
+//!   flushed. If the site loses any of the table's cases, the slot is disarmed.
+//! - A megamorphic site's body has one generation of its selector's table, as a stub does
+//!   (rule `table-generations`). An invalidation edits that table, and leaves the slot open. If the
+//!   generation has been emptied, the slot takes its fallback. The miss that follows has the next
+//!   `epoch` look at the slot.
+//!
+//! A *mixed* table, whose actions have nothing in common, leads to the handlers' code through
+//! pointers. That code is made when a slot that may call is attached, so that the VM's `publish`
+//! covers it (rule `barrier-before-pointer`).
 
 use std::sync::Arc;
 
