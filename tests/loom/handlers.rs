@@ -1,4 +1,5 @@
-//! A handler's own code (rule `barrier-before-pointer`), and tables with keys of two words (rule `table-generations`).
+//! A handler's own code (rule `barrier-before-pointer`), and tables with keys of two words
+//! (rule `table-generations`).
 
 use picache::{Action, CodePtr, Engine, Key, Operand, Program, Site, SiteOptions, Value, model};
 

@@ -1,4 +1,5 @@
-//! Peeks (rule `lock-free-lookups`). The allocator overwrites what is freed, so reading that gives a wrong answer.
+//! Peeks (rule `lock-free-lookups`). The allocator overwrites what is freed, so reading that gives
+//! a wrong answer.
 
 use std::sync::Arc;
 

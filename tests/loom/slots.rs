@@ -1,5 +1,5 @@
-//! Inline slots that call, and that probe tables (rules `slot-bodies` and `slot-tables`). A receiver
-//! is its own class, and each class's method has two versions.
+//! Inline slots that call, and that probe tables (rules `slot-bodies` and `slot-tables`). A
+//! receiver is its own class, and each class's method has two versions.
 
 use std::sync::Arc;
 

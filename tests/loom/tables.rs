@@ -1,4 +1,5 @@
-//! Tables that stubs bake in (rule `table-generations`). The keys are wide, so that a key and its value are two loads.
+//! Tables that stubs bake in (rule `table-generations`). The keys are wide, so that a key and its
+//! value are two loads.
 
 use std::sync::Arc;
 

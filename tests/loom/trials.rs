@@ -1,4 +1,5 @@
-//! Sites that go on trial, and forget cases (rule `trials`). `slots.rs` has the models of their slots.
+//! Sites that go on trial, and forget cases (rule `trials`). `slots.rs` has the models of their
+//! slots.
 
 use std::sync::Arc;
 

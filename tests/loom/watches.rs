@@ -1,5 +1,5 @@
-//! Watches (rule `watches`). The answer never changes, as when a constant is redefined in place: only the
-//! watch can tell the compiler that what it read is old.
+//! Watches (rule `watches`). The answer never changes, as when a constant is redefined in place:
+//! only the watch can tell the compiler that what it read is old.
 
 use std::sync::Arc;
 
