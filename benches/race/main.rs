@@ -4,14 +4,13 @@
 //! cargo bench --bench race                  every row, as Markdown
 //! cargo bench --bench race -- stray link    only those rows
 //! cargo bench --bench race -- --only TEXT   in most rows, only the cells whose label has TEXT
-//! cargo bench --bench race -- --json        one line for each row that has a target
+//! cargo bench --bench race -- --json        one line for each row that has a ratio
 //! cargo bench --bench race -- --cells FILE  prints only the summary, and writes the cells to FILE
 //! cargo bench --bench race -- --quick       small sizes: checks results, and its times mean nothing
 //! ```
 //!
-//! The sides of a ratio take turns in short rounds, on the same receivers and equal callees, and
-//! every round's result is checked. A time is the median of the quieter half of the rounds. A cell
-//! is built several times over with different layouts, and cells and rows are geometric means.
+//! `docs/performance.md` explains the method. Its figures are what a run with `--cells` prints, and
+//! `cells.md`, beside this file, is what that run writes.
 //!
 //! | in `suite/` | what it holds |
 //! |---|---|

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::rows::Row;
+use super::rows::{Group, Headline, Row};
 use super::timing::{Effort, geometric_mean};
 
 pub const HAND: &str = "hand-emitted";
@@ -70,7 +70,7 @@ impl Table {
         self.cells.push((label, cell));
     }
 
-    pub fn side(&self, side: usize) -> impl ExactSizeIterator<Item = f64> {
+    fn side(&self, side: usize) -> impl ExactSizeIterator<Item = f64> {
         self.cells.iter().map(move |(_, cell)| cell.figures[side])
     }
 
@@ -81,10 +81,6 @@ impl Table {
     /// The highest ratio of any cell.
     fn worst_ratio(&self) -> f64 {
         self.side(0).zip(self.side(1)).map(|(ours, peer)| ours / peer).fold(0.0, f64::max)
-    }
-
-    fn hand(&self) -> Option<usize> {
-        self.sides.iter().position(|&side| side == HAND)
     }
 }
 
@@ -154,10 +150,6 @@ pub fn figure(value: f64) -> String {
     }
 }
 
-pub fn verdict(value: f64, target: f64) -> &'static str {
-    if value <= target { "met" } else { "missed" }
-}
-
 pub fn json(Row { id, .. }: &Row, outcome: &Outcome) -> String {
     match outcome {
         Ok(table) => {
@@ -182,16 +174,25 @@ pub fn conditions(effort: &Effort) -> String {
     format!("CPU: {}\n{warning}", cpu())
 }
 
-/// A line for each row that has a target or a ratio.
+/// A table for each group of rows. `docs/performance.md` holds these, and `scripts/chart.py` reads
+/// them by the names of their columns.
 pub fn summary(results: &[(&Row, Outcome)]) -> String {
-    const HEAD: &str = "| row | ours, ns | peer, ns | ratio | target | worst cell | result | \
-                        hand-emitted ratio |\n|---|--:|--:|--:|--:|--:|---|--:|";
-    let lines: Vec<_> =
-        results.iter().filter_map(|(row, outcome)| summary_line(row, outcome)).collect();
-    if lines.is_empty() { String::new() } else { format!("\n{HEAD}\n{}\n", lines.join("\n")) }
+    let mut text = String::new();
+    for group in Group::ALL {
+        let mut lines = String::new();
+        for (row, outcome) in results {
+            if let Some(headline) = row.headline.as_ref().filter(|it| it.group == group) {
+                lines += &summary_line(row.id, headline, outcome);
+            }
+        }
+        if !lines.is_empty() {
+            text += &format!("\n### {}\n\n{}\n{lines}", group.title(), summary_head(group));
+        }
+    }
+    text
 }
 
-/// What a summary without the cells would lose: verdicts that are not on a ratio, and skips.
+/// What a summary without the cells would lose: the rows' notes, and why any row was skipped.
 pub fn notes(results: &[(&Row, Outcome)]) -> String {
     let line = |(Row { id, .. }, outcome): &(&Row, Outcome)| match outcome {
         Ok(table) => table.note.as_ref().map(|note| format!("- `{id}`: {note}\n")),
@@ -210,32 +211,24 @@ pub fn cells(results: &[(&Row, Outcome)]) -> String {
     results.iter().map(section).collect()
 }
 
-fn summary_line(row: &Row, outcome: &Outcome) -> Option<String> {
-    let id = row.id;
-    let target = row.target.map(|target| format!("{target:.2}")).unwrap_or_default();
-    let table = match outcome {
-        Ok(table) if table.has_ratio => table,
-        Err(_) if row.target.is_some() => {
-            return Some(format!("| {id} | | | | {target} | | skipped | |"));
-        }
-        _ => return None,
+fn summary_head(group: Group) -> &'static str {
+    if group == Group::Itself {
+        "| row | what is timed | baseline | time, ns | baseline, ns | ratio | highest cell |\n\
+         |---|---|---|--:|--:|--:|--:|"
+    } else {
+        "| row | what is timed | peer | picache, ns | peer, ns | ratio | worst cell |\n\
+         |---|---|---|--:|--:|--:|--:|"
+    }
+}
+
+fn summary_line(id: &str, headline: &Headline, outcome: &Outcome) -> String {
+    let words = format!("| `{id}` | {} | {} |", headline.work, headline.against);
+    let Ok(table) = outcome else {
+        return format!("{words} | | skipped | |\n");
     };
-    let ours = table.mean(0);
-    let peer = table.mean(1);
-    let ratio = ours / peer;
-    let worst = table.worst_ratio();
-    let result = match (row.target, row.cell_target) {
-        (None, _) => "",
-        (Some(_), Some(cell_target)) if worst > cell_target => verdict(worst, cell_target),
-        (Some(target), _) => verdict(ratio, target),
-    };
-    let hand = table.hand().map(|hand| format!("{:.2}", table.mean(hand) / peer));
-    Some(format!(
-        "| {id} | {} | {} | {ratio:.2} | {target} | {worst:.2} | {result} | {} |",
-        figure(ours),
-        figure(peer),
-        hand.unwrap_or_default(),
-    ))
+    let (ours, peer) = (table.mean(0), table.mean(1));
+    let times = format!("{} | {}", figure(ours), figure(peer));
+    format!("{words} {times} | {:.2} | {:.2} |\n", ours / peer, table.worst_ratio())
 }
 
 /// The load average, if more threads wanted to run than there are CPUs.

@@ -6,16 +6,12 @@ use std::sync::atomic::{AtomicBool, AtomicIsize};
 
 use picache::{Engine, SiteState};
 
-use crate::suite::report::{Outcome, Table, count, verdict};
+use crate::suite::report::{Outcome, Table, count};
 use crate::suite::sides::ours::{self, Ours};
 use crate::suite::timing::Effort;
 use crate::suite::vm::course::Course;
 use crate::suite::vm::world::{Design, World};
 use crate::suite::workload::{SELECTORS, Workload};
-
-const UNLINKED_TARGET: f64 = 96.0;
-const MONOMORPHIC_TARGET: f64 = 256.0;
-const UNSHARED_TARGET: f64 = 400.0;
 
 /// Counts only when asked to, so that the timed rows pay one predictable branch.
 struct Counting {
@@ -104,14 +100,5 @@ pub fn memory(effort: &Effort) -> Outcome {
         let bytes = vec![unlinked(&sharing), monomorphic(&sharing), monomorphic(&apart)];
         table.push(count(sites), bytes);
     }
-    let judge = |side, target| verdict(table.side(side).fold(0.0, f64::max), target);
-    let note = format!(
-        "At most {UNLINKED_TARGET} unlinked: {}. At most {MONOMORPHIC_TARGET} monomorphic: {}. \
-         At most {UNSHARED_TARGET} sharing nothing: {}.",
-        judge(0, UNLINKED_TARGET),
-        judge(1, MONOMORPHIC_TARGET),
-        judge(2, UNSHARED_TARGET),
-    );
-    table.note = (!effort.is_quick).then_some(note);
     Ok(table)
 }

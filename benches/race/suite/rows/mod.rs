@@ -20,24 +20,59 @@ mod threads;
 use super::report::Outcome;
 use super::timing::Effort;
 
+/// One kind of work, which is measured in several variants: the row's cells.
 pub struct Row {
     pub id: &'static str,
-    /// The highest ratio that will do.
-    pub target: Option<f64>,
-    /// The highest ratio that will do in any one cell.
-    pub cell_target: Option<f64>,
+    /// The row's line in the summary. A row whose table has no ratio has none.
+    pub headline: Option<Headline>,
     pub run: fn(&Effort) -> Outcome,
+    /// The full description, which is printed above the row's cells.
     pub about: &'static str,
 }
 
-/// The highest ratio that will do in any one cell against a data cache.
-const CELL_TARGET: Option<f64> = Some(1.25);
+/// What a row's ratio compares, in few enough words for a table or a chart.
+pub struct Headline {
+    pub group: Group,
+    /// What the first side does.
+    pub work: &'static str,
+    /// What the second side is.
+    pub against: &'static str,
+}
+
+/// One of the summary's tables.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Group {
+    Compiled,
+    HotSpot,
+    Interpreter,
+    Linking,
+    /// Both sides are picache, so a ratio is neither a win nor a loss.
+    Itself,
+}
+
+impl Group {
+    pub const ALL: [Group; 5] =
+        [Group::Compiled, Group::HotSpot, Group::Interpreter, Group::Linking, Group::Itself];
+
+    pub fn title(self) -> &'static str {
+        match self {
+            Group::Compiled => "Compiled code, against hand-written dispatch",
+            Group::HotSpot => "Compiled code, against HotSpot",
+            Group::Interpreter => "Interpreters",
+            Group::Linking => "Linking, and code that runs only briefly",
+            Group::Itself => "picache against itself",
+        }
+    }
+}
 
 pub const ROWS: &[Row] = &[
     Row {
         id: "program-methods",
-        target: Some(0.97),
-        cell_target: CELL_TARGET,
+        headline: Some(Headline {
+            group: Group::Compiled,
+            work: "Method calls in a realistic program",
+            against: "a data cache",
+        }),
         run: hits::program_methods,
         about: "A realistic program of method calls, in ns per call. Its functions have 4 to 16 \
                 sites, differ in heat by Zipf's law, and run in phases. About 61% of calls are \
@@ -50,23 +85,32 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "program-fields",
-        target: Some(0.95),
-        cell_target: CELL_TARGET,
+        headline: Some(Headline {
+            group: Group::Compiled,
+            work: "Field reads in that program",
+            against: "a data cache",
+        }),
         run: hits::program_fields,
         about: "The realistic program with a field at every site, in ns per read.",
     },
     Row {
         id: "program-getters",
-        target: Some(0.97),
-        cell_target: CELL_TARGET,
+        headline: Some(Headline {
+            group: Group::Compiled,
+            work: "That program, where half the methods are getters",
+            against: "a data cache",
+        }),
         run: hits::program_getters,
         about: "The realistic program where half of the selectors name getters, in ns per call. \
                 Every side reads a getter's field in line.",
     },
     Row {
         id: "unguarded",
-        target: Some(0.87),
-        cell_target: CELL_TARGET,
+        headline: Some(Headline {
+            group: Group::Compiled,
+            work: "That program, with no guard where one method fits all",
+            against: "a data cache",
+        }),
         run: hits::unguarded,
         about: "The realistic programs of methods and of fields, in ns per site. Where a \
                 selector has one implementation, our answer holds for every receiver, and the \
@@ -74,8 +118,11 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "random-mix",
-        target: Some(1.00),
-        cell_target: CELL_TARGET,
+        headline: Some(Headline {
+            group: Group::Compiled,
+            work: "Method calls, with a random class at each call",
+            against: "a data cache",
+        }),
         run: hits::random_mix,
         about: "One loop of equally hot sites that call tiny methods, in ns per call. The sites \
                 see as many classes as in the realistic program, but draw a new one at random \
@@ -83,15 +130,21 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "megamorphic",
-        target: Some(1.05),
-        cell_target: CELL_TARGET,
+        headline: Some(Headline {
+            group: Group::Compiled,
+            work: "Method calls with 16 classes at every site",
+            against: "a data cache",
+        }),
         run: hits::megamorphic,
         about: "The random mix with 16 classes at every site, in ns per call.",
     },
     Row {
         id: "poly-property",
-        target: Some(1.10),
-        cell_target: CELL_TARGET,
+        headline: Some(Headline {
+            group: Group::Compiled,
+            work: "A property of objects of 2 to 8 shapes",
+            against: "a data cache",
+        }),
         run: hits::poly_property,
         about: "A property of a NaN-boxed object, in ns per access. The cells are a balanced \
                 sixth of all combinations. At a skewed site one shape has 80% of the accesses. \
@@ -99,8 +152,11 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "stray",
-        target: Some(1.05),
-        cell_target: CELL_TARGET,
+        headline: Some(Headline {
+            group: Group::Compiled,
+            work: "A property of one shape, after one stray object",
+            against: "a data cache",
+        }),
         run: hits::stray,
         about: "A property of a NaN-boxed object of one shape, in ns per access. Our slot has \
                 room for one case, and its site has seen one other shape once, before a reclaim. \
@@ -108,8 +164,11 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "keyed",
-        target: Some(1.20),
-        cell_target: CELL_TARGET,
+        headline: Some(Headline {
+            group: Group::Compiled,
+            work: "`object[name]` with 4 shapes and 8 names",
+            against: "a global hash table",
+        }),
         run: hits::keyed,
         about: "`object[name]` with 4 shapes and 8 names at each site, in random order, in ns \
                 per read. The peer probes one global table that has no collisions, in line. The \
@@ -117,8 +176,11 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "element",
-        target: Some(1.0),
-        cell_target: None,
+        headline: Some(Headline {
+            group: Group::Compiled,
+            work: "`array[index]` with 1 or 3 kinds of array",
+            against: "the same checks in line",
+        }),
         run: hits::element,
         about: "`array[index]` on NaN-boxed arrays of values, int32s or bytes, in ns per access. \
                 Every side checks the index's tag and bound with one compare, and checks a value \
@@ -128,8 +190,11 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "closure",
-        target: Some(1.0),
-        cell_target: None,
+        headline: Some(Headline {
+            group: Group::Compiled,
+            work: "Calls of closures",
+            against: "an indirect call",
+        }),
         run: hits::closure,
         about: "A call of a NaN-boxed closure, in ns per call. Each site sees one tiny function, \
                 and a random one of its closures each time. There are 4,096 closures, or two for \
@@ -139,8 +204,11 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "no-profile",
-        target: None,
-        cell_target: None,
+        headline: Some(Headline {
+            group: Group::Compiled,
+            work: "Calls and getters, compiled before they have run",
+            against: "a data cache with no profile",
+        }),
         run: hits::no_profile,
         about: "As program-getters, but compiled before any site has run, in ns per call. Our \
                 slots have the cold length, and are rewritten at a reclaim once they are warm. \
@@ -149,8 +217,11 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "hotspot",
-        target: Some(0.60),
-        cell_target: None,
+        headline: Some(Headline {
+            group: Group::HotSpot,
+            work: "Virtual and interface calls with 1 to 16 classes",
+            against: "C2 with inlining off",
+        }),
         run: hotspot::not_inlined,
         about: "One slot of ours against one site of C2's with callees marked dontinline, in ns \
                 per call. Past 8 classes ours uses the vtable for a virtual call, and its hashed \
@@ -158,8 +229,11 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "vtable",
-        target: Some(1.10),
-        cell_target: None,
+        headline: Some(Headline {
+            group: Group::Compiled,
+            work: "Megamorphic calls through a vtable",
+            against: "a vtable call in line",
+        }),
         run: hits::vtable,
         about: "Slots of megamorphic sites that have a vtable, against an inline vtable call, in \
                 random order, in ns per call. Ours decodes a compressed class, and the peer has \
@@ -167,8 +241,11 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "operator",
-        target: Some(1.0),
-        cell_target: None,
+        headline: Some(Headline {
+            group: Group::Compiled,
+            work: "Binary operators on 1 to 4 pairs of types",
+            against: "a data cache",
+        }),
         run: hits::operator,
         about: "One of 16 binary operators on int/int, double/double, int/double or object/int, \
                 in random order, in ns per call. Ours is a slot for one pair, and otherwise a \
@@ -177,8 +254,11 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "peek-mono",
-        target: Some(1.05),
-        cell_target: None,
+        headline: Some(Headline {
+            group: Group::Interpreter,
+            work: "A send to one class, with `peek`",
+            against: "a data cache",
+        }),
         run: interpreter::peek_mono,
         about: "An interpreter's send to one class, in ns per call. Our instruction has a site, \
                 which it peeks at before a lookup. The peer's has a class, a function and a data \
@@ -186,8 +266,11 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "peek-poly",
-        target: Some(1.25),
-        cell_target: None,
+        headline: Some(Headline {
+            group: Group::Interpreter,
+            work: "A send to 2 to 16 classes, with `peek`",
+            against: "a data cache",
+        }),
         run: interpreter::peek_poly,
         about: "The same send to several classes, in ns per call. The peer has four ways in the \
                 instruction, then a direct-mapped global table with no collisions. It is the faster \
@@ -195,46 +278,64 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "lookup-c",
-        target: Some(2.5),
-        cell_target: None,
+        headline: Some(Headline {
+            group: Group::Interpreter,
+            work: "Those sends from C, with no `peek`",
+            against: "a data cache",
+        }),
         run: interpreter::lookup_c,
         about: "The work and peers of both peek rows, with `picache_site_lookup` alone, in ns per \
                 call.",
     },
     Row {
         id: "link",
-        target: Some(0.35),
-        cell_target: None,
+        headline: Some(Headline {
+            group: Group::Linking,
+            work: "One miss, which makes a stub and patches a call",
+            against: "two calls of `mprotect`",
+        }),
         run: linking::link,
         about: "A miss from machine code that makes a one-case stub and patches the call, in ns. The \
                 peer makes one page writable, writes to it, and makes it executable again.",
     },
     Row {
         id: "threads",
-        target: Some(2.0),
-        cell_target: None,
+        headline: Some(Headline {
+            group: Group::Itself,
+            work: "A miss while a second thread misses too",
+            against: "one thread alone",
+        }),
         run: threads::threads,
         about: "Misses as in the link row, each thread at its own sites in one family, in ns per \
                 miss as the slower thread sees it.",
     },
     Row {
         id: "scale",
-        target: Some(12.0),
-        cell_target: None,
+        headline: Some(Headline {
+            group: Group::Itself,
+            work: "Making and linking 1,000,000 sites",
+            against: "100,000 sites",
+        }),
         run: linking::scale,
         about: "Creating sites, attaching them and linking each by a call, in ns for all of them.",
     },
     Row {
         id: "invalidate",
-        target: Some(1.5),
-        cell_target: None,
+        headline: Some(Headline {
+            group: Group::Itself,
+            work: "Invalidating 100 sites among 1,000,000",
+            against: "100 among 100,000",
+        }),
         run: linking::invalidate,
         about: "Invalidating 100 attached sites that are spread evenly among the rest, in ns.",
     },
     Row {
         id: "relocate",
-        target: Some(0.25),
-        cell_target: None,
+        headline: Some(Headline {
+            group: Group::Itself,
+            work: "Relocating a site when every class has moved",
+            against: "invalidating and relinking it",
+        }),
         run: relocate::relocate,
         about: "A collection that moves every class, then a reclaim and a call at each site, in ns \
                 per site. Each attached site has one class and one selector, chosen at random. The \
@@ -242,8 +343,11 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "cold",
-        target: Some(5.0),
-        cell_target: None,
+        headline: Some(Headline {
+            group: Group::Linking,
+            work: "Compiling a site and running it only 64 times",
+            against: "a data cache that starts empty",
+        }),
         run: cold::cold,
         about: "Compiling a program and running each site 64 times, with a new engine and no \
                 reclaim, in ns per site. The sites see classes as in the realistic program, and \
@@ -254,8 +358,11 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "phase",
-        target: Some(1.10),
-        cell_target: None,
+        headline: Some(Headline {
+            group: Group::Itself,
+            work: "A call at a site that is no longer megamorphic",
+            against: "a site that never was",
+        }),
         run: phase::phase,
         about: "Sites that met 32 classes for 8 reclaims, and have since met one for 20, in ns per \
                 call. Each is called between any two reclaims. The peer is fresh sites of the \
@@ -263,8 +370,11 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "steady-megamorphic",
-        target: Some(1.02),
-        cell_target: None,
+        headline: Some(Headline {
+            group: Group::Itself,
+            work: "A call at a site that stays megamorphic",
+            against: "the same with recovery off",
+        }),
         run: steady::steady_megamorphic,
         about: "Sites that go on meeting 32 classes in random order, in ns per method call. The \
                 time is the sum of all calls and all reclaims, and so includes every trial. The \
@@ -273,8 +383,11 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "minor",
-        target: Some(2.0),
-        cell_target: None,
+        headline: Some(Headline {
+            group: Group::Itself,
+            work: "A minor collection with 200,000 old sites",
+            against: "2,000 old sites",
+        }),
         run: minor::minor,
         about: "`relocate_young` for a collection that moves 100 young classes, in ns. Each is \
                 cached at one attached site, and those are spread evenly among the old attached \
@@ -283,31 +396,35 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "inlining",
-        target: None,
-        cell_target: None,
+        headline: Some(Headline {
+            group: Group::HotSpot,
+            work: "The same calls, where HotSpot may inline",
+            against: "C2 with inlining on",
+        }),
         run: hotspot::inlined,
         about: "As the hotspot row, but C2 may inline the callees, in ns per call.",
     },
     Row {
         id: "counting",
-        target: None,
-        cell_target: None,
+        headline: Some(Headline {
+            group: Group::Itself,
+            work: "A call at a site that counts its receivers",
+            against: "a site that does not count",
+        }),
         run: hits::counting,
         about: "Attached calls whose sites count, each in a stub of its own, against attached \
                 calls whose sites do not, in ns per call.",
     },
     Row {
         id: "entries",
-        target: None,
-        cell_target: None,
+        headline: None,
         run: from_rust::entries_and_lookup,
         about: "The ways in from Rust, in ns per call: one loop over the sites, as in an interpreter, \
                 with one selector. The data cache has four ways and a global hash map.",
     },
     Row {
         id: "churn",
-        target: None,
-        cell_target: None,
+        headline: None,
         run: churn::churn,
         about: "A class's life in a lookup-only engine, in ns: it is made, sent to at 4 sites, \
                 invalidated by key and dropped. Each of those sites also sends to one of its steady \
@@ -315,15 +432,13 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "startup",
-        target: None,
-        cell_target: None,
+        headline: None,
         run: startup::startup,
         about: "From `Engine::new` until the first attached call has linked and returned, in µs.",
     },
     Row {
         id: "pause",
-        target: None,
-        cell_target: None,
+        headline: None,
         run: pause::pause,
         about: "The longest that a miss which patches takes while a sweep covers the attached sites \
                 of another family, in ms. Idle is as long a time with no sweep. Each figure is the \
@@ -331,8 +446,7 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         id: "memory",
-        target: None,
-        cell_target: None,
+        headline: None,
         run: memory::memory,
         about: "Bytes per site: heap as requested from the allocator, stubs, and the VM's handles. \
                 In the last column each site has its own selector, class, callee and stub.",

@@ -9,14 +9,13 @@ use std::time::Duration;
 use picache::{Action, Engine, Family, Key, Scope, SiteState};
 
 use super::linking::{attached, distinct};
-use crate::suite::report::{Outcome, Table, count, verdict};
+use crate::suite::report::{Outcome, Table, count};
 use crate::suite::sides::ours;
 use crate::suite::timing::{Effort, time};
 use crate::suite::vm::course::Course;
 use crate::suite::vm::world::{Design, World};
 
-const TARGET_MS: f64 = 5.0;
-/// Between misses: short beside the target, and long enough to leave the sweep a CPU.
+/// The time between misses. It is short beside a sweep, and long enough to leave the sweep a CPU.
 const GAP: Duration = Duration::from_micros(200);
 /// Enough to keep missing for seconds.
 const PROBES: u64 = 20_000;
@@ -105,11 +104,5 @@ pub fn pause(effort: &Effort) -> Outcome {
         let least = |side: usize| attempts.iter().map(|each| each[side]).fold(f64::MAX, f64::min);
         table.push(format!("{} | {name}", count(sites)), (0..3).map(least).collect());
     }
-    let worst = table.side(0).fold(0.0, f64::max);
-    let note = format!(
-        "A miss waits at most {TARGET_MS} ms: {}, at {worst:.1}.",
-        verdict(worst, TARGET_MS)
-    );
-    table.note = (!effort.is_quick).then_some(note);
     Ok(table)
 }
