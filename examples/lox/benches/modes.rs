@@ -1,12 +1,14 @@
-//! Times patched sites against data caches in each tier, and prints Markdown tables.
+//! Times patched sites against data caches in each tier, and prints the Markdown table that
+//! `README.md` holds.
 //!
 //!     [LOX_BENCHMARKS=/path/to/directory] cargo bench -p picache-lox [-- NAME... TIER...]
 //!
 //! It runs `benches/programs`, and those in `LOX_BENCHMARKS` that declare a class. That can be
-//! `test/benchmark` in munificent/craftinginterpreters. A program's last line of output is its time.
+//! `test/benchmark` in munificent/craftinginterpreters. A program's last line of output is its
+//! time.
 //!
-//! The programs in `benches/churn` make classes that die at once. They are the worst case for a cache
-//! and are not typical, so they come after the mean and are not part of it.
+//! The programs in `benches/churn` make classes that die at once. They are the worst case for a
+//! cache and are not typical, so they come after the mean and are not part of it.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -94,11 +96,20 @@ fn race(benchmark: &mut Benchmark, tier: &str) -> Result<[f64; 2], String> {
     Ok(times.map(first_decile))
 }
 
-/// Races the benchmark, prints its line of the table, and returns its ratio.
-fn report(benchmark: &mut Benchmark, tier: &str) -> Result<f64, String> {
-    let [patched, cache] = race(benchmark, tier)?;
-    println!("| {} | {patched:.1} | {cache:.1} | {:.2} |", benchmark.name, patched / cache);
-    Ok(patched / cache)
+/// Races each benchmark in each tier, and prints a line for each benchmark. Returns the geometric
+/// mean of each tier's ratios.
+fn report(benchmarks: &mut [Benchmark], tiers: &[&str]) -> Result<Vec<f64>, String> {
+    let mut logarithms = vec![0.0; tiers.len()];
+    for benchmark in benchmarks.iter_mut() {
+        let mut line = format!("| {} |", benchmark.name);
+        for (tier, sum) in tiers.iter().zip(&mut logarithms) {
+            let [patched, cache] = race(benchmark, tier)?;
+            line += &format!(" {patched:.1} | {:.2} |", patched / cache);
+            *sum += (patched / cache).ln();
+        }
+        println!("{line}");
+    }
+    Ok(logarithms.iter().map(|sum| (sum / benchmarks.len() as f64).exp()).collect())
 }
 
 fn processor() -> String {
@@ -129,21 +140,19 @@ fn measure(wanted: &[String]) -> Result<(), String> {
     all.retain(|it| names.is_empty() || names.contains(&&it.name));
     let (mut typical, mut apart): (Vec<_>, Vec<_>) = all.into_iter().partition(|it| it.is_in_mean);
 
-    println!("Processor: {}", processor());
-    for tier in TIERS.iter().filter(|&tier| tiers.is_empty() || tiers.iter().any(|it| it == tier)) {
-        println!("\n| `--tier={tier}`, ms | patched | cache | ratio |\n|---|--:|--:|--:|");
-        let mut logarithms = 0.0;
-        for benchmark in &mut typical {
-            logarithms += report(benchmark, tier)?.ln();
-        }
-        if !typical.is_empty() {
-            let mean = (logarithms / typical.len() as f64).exp();
-            println!("| **geometric mean** | | | **{mean:.2}** |");
-        }
-        for benchmark in &mut apart {
-            report(benchmark, tier)?;
-        }
+    let is_wanted = |tier: &&str| tiers.is_empty() || tiers.iter().any(|it| it == tier);
+    let tiers = Vec::from_iter(TIERS.iter().copied().filter(is_wanted));
+
+    println!("Processor: {}\n", processor());
+    let headings = tiers.iter().map(|tier| format!(" `{tier}`, ms | ratio to `cache` |"));
+    println!("| program |{}", String::from_iter(headings));
+    println!("|---|{}", "--:|--:|".repeat(tiers.len()));
+    if !typical.is_empty() {
+        let means = report(&mut typical, &tiers)?;
+        let columns = means.iter().map(|mean| format!(" | **{mean:.2}** |"));
+        println!("| **geometric mean** |{}", String::from_iter(columns));
     }
+    report(&mut apart, &tiers)?;
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! A Lox virtual machine on picache. `docs/lox.md` is its manual, and all that uses picache's sites
+//! A Lox virtual machine on picache. `README.md` is its manual, and all that uses picache's sites
 //! is in `dispatch/patched`.
 
 mod bytecode;

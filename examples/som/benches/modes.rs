@@ -1,4 +1,5 @@
-//! Times the three dispatch modes on the benchmarks of a SOM checkout, and prints Markdown tables.
+//! Times the three dispatch modes on the benchmarks of a SOM checkout, and prints the Markdown
+//! table that `README.md` holds.
 //!
 //!     SOM_CHECKOUT=/path/to/SOM cargo bench -p picache-som [-- NAME...]
 
@@ -78,25 +79,44 @@ fn first_decile(mut times: Vec<f64>) -> f64 {
     times[times.len() / 10]
 }
 
-fn print_table(title: &str, rows: &[(&str, [f64; 3])]) {
-    println!("\n| {title}, ms | patched | cache | lookup | patched / cache | patched / lookup |");
-    println!("|---|--:|--:|--:|--:|--:|");
-    for (name, [patched, cache, lookup]) in rows {
-        let ratios = format!("{:.2} | {:.2}", patched / cache, patched / lookup);
-        println!("| {name} | {patched:.1} | {cache:.1} | {lookup:.1} | {ratios} |");
-    }
+/// A benchmark's times in milliseconds, in the order of `MODES`.
+struct Times {
+    name: &'static str,
+    steady: [f64; 3],
+    first: [f64; 3],
+}
+
+/// The time of `patched`, and its ratio to each other mode, as three columns.
+fn columns([patched, cache, lookup]: [f64; 3]) -> String {
+    format!("{patched:.1} | {:.2} | {:.2}", patched / cache, patched / lookup)
+}
+
+/// The geometric means of the ratios in `columns`, as two columns.
+fn mean_columns(rows: &[[f64; 3]]) -> String {
     let mean = |peer: usize| {
-        let logarithms = rows.iter().map(|(_, times)| (times[0] / times[peer]).ln());
+        let logarithms = rows.iter().map(|times| (times[0] / times[peer]).ln());
         (logarithms.sum::<f64>() / rows.len() as f64).exp()
     };
-    println!("| **geometric mean** | | | | **{:.2}** | **{:.2}** |", mean(1), mean(2));
+    format!("**{:.2}** | **{:.2}**", mean(1), mean(2))
+}
+
+fn print_table(rows: &[Times]) {
+    let ratios = "ratio to `cache` | ratio to `lookup`";
+    println!("| benchmark | steady state, ms | {ratios} | first iteration, ms | {ratios} |");
+    println!("|---|--:|--:|--:|--:|--:|--:|");
+    for row in rows {
+        println!("| {} | {} | {} |", row.name, columns(row.steady), columns(row.first));
+    }
+    let steady = mean_columns(&Vec::from_iter(rows.iter().map(|row| row.steady)));
+    let first = mean_columns(&Vec::from_iter(rows.iter().map(|row| row.first)));
+    println!("| **geometric mean** | | {steady} | | {first} |");
 }
 
 fn measure(checkout: &Path, wanted: &[String]) -> Result<(), String> {
     if let Some(unknown) = wanted.iter().find(|name| BENCHMARKS.iter().all(|b| b.0 != *name)) {
         return Err(format!("there is no benchmark called {unknown}"));
     }
-    let (mut steady_rows, mut first_rows) = (Vec::new(), Vec::new());
+    let mut rows = Vec::new();
     for (name, harness, size) in &BENCHMARKS {
         if !wanted.is_empty() && !wanted.iter().any(|wanted| wanted == name) {
             continue;
@@ -112,11 +132,9 @@ fn measure(checkout: &Path, wanted: &[String]) -> Result<(), String> {
                 steady[mode].extend(&times[1..]);
             }
         }
-        steady_rows.push((*name, steady.map(first_decile)));
-        first_rows.push((*name, first.map(first_decile)));
+        rows.push(Times { name, steady: steady.map(first_decile), first: first.map(first_decile) });
     }
-    print_table("steady state", &steady_rows);
-    print_table("first iteration", &first_rows);
+    print_table(&rows);
     Ok(())
 }
 
