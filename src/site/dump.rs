@@ -50,7 +50,12 @@ impl Site {
             writeln!(out, "  on trial: it compares only the {seen} receivers that it has seen")?;
         }
         for slot in &listing.slots {
-            writeln!(out, "  inline slot, {}:", if slot.is_armed { "armed" } else { "closed" })?;
+            // A closed gate overwrites part of an instruction, so the rest would read as nonsense.
+            if !slot.is_armed {
+                writeln!(out, "  inline slot, closed, at {:?}", slot.code.start)?;
+                continue;
+            }
+            writeln!(out, "  inline slot, armed:")?;
             for table in &slot.tables {
                 writeln!(out, "  {table}")?;
             }

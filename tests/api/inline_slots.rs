@@ -78,6 +78,8 @@ fn a_slot_holds_its_sites_only_case() {
         assert_eq!(both(&early), [11, FELL_BACK]);
         vm.family.invalidate(Scope::key(1)).unwrap();
         assert_eq!((early.is_armed(), both(&early)), (false, [FELL_BACK; 2]));
+        let dump = site.dump();
+        assert!(dump.contains("inline slot, closed") && !dump.contains("cmp"), "{dump}");
     }
 }
 
