@@ -40,20 +40,16 @@ impl Register {
         Register(number)
     }
 
-    /// The number by which instructions encode it, for an assembler.
-    pub const fn number(self) -> u8 {
-        self.0
-    }
-
     /// Whether a convention can give it a role. Exactly these are saved on a miss.
     pub(crate) fn is_usable(self) -> bool {
         usize::from(self.0) < Host::ABI.names.len() && !Host::ABI.reserved.contains(&self.0)
     }
 }
 
-/// The register's [number](Register::number). With this, dynasm takes a `Register` as an operand.
+/// The number by which instructions encode the register. With this, dynasm takes a `Register` as an
+/// operand.
 impl From<Register> for u8 {
     fn from(register: Register) -> u8 {
-        register.number()
+        register.0
     }
 }

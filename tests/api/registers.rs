@@ -12,7 +12,7 @@ macro_rules! assert_same_registers {
         emit!(by_constant; mov $class(Register::$constant), $class(Register::$constant));
         emit!(by_name; mov $name, $name);
         assert_eq!(by_constant.finish(), by_name.finish(), stringify!($name));
-        assert_eq!(Register::new(Register::$constant.number()), Register::$constant);
+        assert_eq!(Register::new(Register::$constant.into()), Register::$constant);
     )*};
 }
 
