@@ -1,35 +1,15 @@
-use picache::{Action, Engine, Key, Scope};
-
-#[repr(C)]
-struct Shape {
-    class: u64,
-    size: f64,
-}
-const CIRCLE: u64 = 1;
-const SQUARE: u64 = 2;
-const AREA: u64 = 100;
-
-extern "C" fn circle_area(shape: &Shape) -> f64 {
-    std::f64::consts::PI * shape.size * shape.size
-}
-extern "C" fn square_area(shape: &Shape) -> f64 {
-    shape.size * shape.size
-}
+use picache::{Action, Engine, Key, Miss, Scope};
 
 fn main() -> Result<(), picache::Error> {
-    // The class is the first word of the first argument. The closure runs only on a miss.
-    let methods = Engine::new()?.family(Key::arg(0).load64(0), |miss| match miss.key() {
-        CIRCLE => Action::call(circle_area as *const ()),
-        _ => Action::call(square_area as *const ()),
-    });
-    let site = methods.build()?.site(AREA);
-    // SAFETY: both methods have this signature, and `site` outlives the calls.
-    let area: extern "C" fn(&Shape) -> f64 = unsafe { site.entry()?.cast() };
-
-    for class in [CIRCLE, SQUARE] {
-        println!("area {:.2}, now {}", area(&Shape { class, size: 2.0 }), site.profile().state);
+    // Your VM's slow lookup, which runs only on a miss. This one finds a field from the class.
+    let resolver = |miss: &mut Miss| Action::field64(8 * miss.key() as i32);
+    let family = Engine::new()?.family(Key::arg(0).load64(0), resolver).build()?;
+    let site = family.site(42); // One `object.x` in a program, where 42 is your number for `x`.
+    for class in [1, 2].repeat(500) {
+        site.lookup(class);
     }
-    site.family().invalidate(Scope::pair(AREA, CIRCLE))?;
-    println!("after invalidating circles: {}", site.profile().state);
+    println!("{}: {} misses in 1000 calls", site.profile().state, site.profile().misses);
+    family.invalidate(Scope::key(2))?; // Class 2 has changed.
+    println!("{}: class 1 still gets {:?}", site.profile().state, site.lookup(1));
     Ok(())
 }

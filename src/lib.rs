@@ -9,10 +9,11 @@
 //! and supplies a resolver; together they make a [`Family`]. The [`Engine`] owns sites, stubs, code
 //! memory, patching, invalidation and reclamation.
 //!
-#![cfg_attr(machine_code, doc = "```")]
-#![cfg_attr(not(machine_code), doc = "```no_run")]
+//! ```
 #![doc = include_str!("../examples/quickstart.rs")]
 //! ```
+//!
+//! This is the reference. To learn picache, start with `docs/tutorial.md` in the crate's source.
 //!
 //! # Three ways into a [`Site`]
 //!
@@ -58,65 +59,14 @@
 //     ../arch/  ../stubs/        the two backends; what a stub does, as data
 //     id  words  address  answer  error  host_memory                          small shared types
 //
-// ## Terms
+// `docs/glossary.md` defines the terms that the source uses.
 //
-// What a site knows:
+// A comment such as (rule `grace-period`) cites a rule of the concurrent code. The rules of patching
+// are in `docs/protocol.md`. A feature's own rule is in the header of its module, and the index at
+// the end of that page says which.
 //
-// - A *site* is one place in the VM's program that sends a *selector* to a receiver. The receiver's
-//   *key*, usually its class, decides what to do. An *immediate* is a receiver that is no pointer,
-//   such as a small integer, and whose key follows from its tag.
-// - An *action* is what to do: a *handler*, such as "call" or "load a field", with its operands.
-// - A *word* is any 64-bit value of the VM's: a key, a selector, an operand. A *user word* is one
-//   that the VM keeps in a site or a watch, to know it by.
-// - The VM's *resolver* gives the *answer* for a selector and a key: an action, and the *tokens* by
-//   which it can be invalidated. An answer that a site has cached is a *case*, and all of them are
-//   its *case set*.
-// - A *bound* site has one answer for every key. The resolver is asked about the first receiver's
-//   key, or about a *fixed key* that the VM chose.
-// - A *megamorphic* site has met too many keys. Its *route* says where it looks instead: in the
-//   VM's vtables or itables, or only in our *hashed table* for its selector.
-// - A *round* is the time between two reclaims. Every so many rounds a polymorphic or megamorphic
-//   site has a *trial*, in which it finds out which receivers it still meets. A table likewise
-//   *hides* an answer, and *evicts* it if no call needs it.
-// - A *watch* is some answers that optimised code relies on. It *fires* when one is invalidated.
-// - A *family* is the sites that have one resolver. It divides them among *shards*, each with a
-//   lock.
-//
-// Its machine code:
-//
-// - A *stub* is the machine code for a case set. It has a *guard* for each case that it compares. A
-//   stub with one guard may lie in its callee's *prefix*, the bytes just before it, and fall
-//   through.
-// - A site that is still gaining cases is *cold*, and has no stub of its own. It shares the *cold
-//   stub*, which finds its cases in a table, until it has made enough calls to be *hot*.
-// - A *patch point* is a branch that the engine rewrites: a call in the VM's code, or the jump in a
-//   *thunk*, which is a small routine of ours. To *link* a site is to point its patch points at its
-//   stub. A site's *entry* is a thunk that the VM calls through a pointer.
-// - To *attach* a call is to hand it to a site as a patch point. A call that is already under way
-//   can still miss after it has been *detached*.
-// - A call that no guard accepts jumps to its family's *miss entry*, and from there to the
-//   *trampoline*, which calls Rust. Its *origin*, the address just past its patch point, tells
-//   which site it is.
-// - An *inline slot*, or just *slot*, is room in the VM's own code for a *body*, which does there
-//   what a stub would. A call that it does not serve goes to its *fallback*, an attached call.
-// - A *gate* is a jump that can be patched away, to *open* it, and back, to *close* it. To *arm* a
-//   slot is to write a body and open the gate at its start. A *watchpoint* is a gate that closes
-//   when its watch fires.
-// - An *arena* is one mapping of code memory.
-//
-// Threads:
-//
-// - An invalidation *overtakes* an answer that a resolver is still working on, which is then not
-//   cached.
-// - A *barrier* makes every core drop the instructions that it has fetched. To *settle* an edit of
-//   code is to make a barrier, unless one has covered the edit already.
-// - An *epoch* is a point in time, which the VM takes. Its *grace period* is over once every thread
-//   has been at a *safepoint*: outside every stub, slot and lookup, or else in a resolver.
-//   *Reclaiming* the epoch then frees what became garbage before it.
-//
-// A comment such as (rule `grace-period`) names a section of `docs/protocol.md`. Read
-// `safeguard!("name", x)` as just `x`, and skip every `mutant!(…)`. With those two the loom tests
-// break the code on purpose, to see a model fail.
+// Read `safeguard!("name", x)` as just `x`, and skip every `mutant!(…)`. With those two the loom
+// tests break the code on purpose, to see a model fail.
 //
 // ## An order of reading
 //

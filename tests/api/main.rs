@@ -24,7 +24,7 @@ mod limits;
 mod no_machine_code;
 mod peeking;
 mod profiles;
-mod readme;
+mod quoted_code;
 mod recovery;
 mod refusals;
 #[cfg(machine_code)]
