@@ -4,6 +4,7 @@
 use std::borrow::Borrow;
 use std::fmt;
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::built_code::BuiltCode;
 use super::sequence::Sequence;
@@ -26,6 +27,8 @@ use crate::watch::Watch;
 #[must_use]
 pub struct CodeBuilder<'a> {
     engine: Engine,
+    /// A number that no other builder has, by which it knows its own labels.
+    serial: u64,
     is_packed: bool,
     parts: Vec<Part<'a>>,
     /// The offset of each label, once it is bound.
@@ -36,7 +39,11 @@ pub struct CodeBuilder<'a> {
 
 /// A place in a function's code, from [`CodeBuilder::label`]. It can be used before it is bound.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Label(usize);
+pub struct Label {
+    /// The serial number of the builder that made it.
+    builder: u64,
+    index: usize,
+}
 
 /// Some bytes that the builder has given out, and what is to be attached to them.
 struct Part<'a> {
@@ -97,8 +104,10 @@ fn check_emitted(bytes: &[u8], offset: usize, expected: &[u8]) -> Result<(), Err
 impl Engine {
     /// Starts a function.
     pub fn code_builder<'a>(&self) -> CodeBuilder<'a> {
+        static BUILDERS: AtomicU64 = AtomicU64::new(0);
         CodeBuilder {
             engine: self.clone(),
+            serial: BUILDERS.fetch_add(1, Ordering::Relaxed),
             is_packed: false,
             parts: Vec::new(),
             labels: Vec::new(),
@@ -172,16 +181,16 @@ impl<'a> CodeBuilder<'a> {
         self.record(offset, sequence, PartKind::Watchpoint { watch: watch.clone(), target })
     }
 
-    /// A new label. It means nothing to any other builder.
+    /// A new label, for this builder only. Another cannot bind it, or finish code that uses it.
     pub fn label(&mut self) -> Label {
         self.labels.push(None);
-        Label(self.labels.len() - 1)
+        Label { builder: self.serial, index: self.labels.len() - 1 }
     }
 
-    /// Says that `label` is at `offset`.
+    /// Says that `label` is at `offset`. If a label is bound twice, the later offset counts.
     pub fn bind(&mut self, label: Label, offset: usize) {
-        if let Some(bound) = self.labels.get_mut(label.0) {
-            *bound = Some(offset);
+        if label.builder == self.serial {
+            self.labels[label.index] = Some(offset);
         }
     }
 
@@ -264,7 +273,8 @@ impl<'a> CodeBuilder<'a> {
         placed.check(bytes)?;
         let Range { start, end } = placed.unpadded();
         let offset_of = |label: &Label| {
-            let why = match self.labels.get(label.0).copied().flatten() {
+            let why = match self.labels.get(label.index).copied().flatten() {
+                _ if label.builder != self.serial => "its label belongs to another builder",
                 Some(offset) if offset < len => return Ok(offset),
                 Some(_) => "its label is past the end of the function",
                 None => "its label has not been bound",

@@ -85,7 +85,8 @@ fn a_label_must_be_bound_inside_the_function() {
 
     let of_another_builder = refusal_of(|mut jit, site| {
         let mut other = site.family().engine().code_builder();
-        let [.., label] = [(); 5].map(|()| other.label());
+        // It is that builder's first label, and this builder has bound a first label too.
+        let label = other.label();
         jit.bind(label);
         jit.asm.bytes(&jit.builder.slot_with_fallback(
             site,
@@ -95,7 +96,16 @@ fn a_label_must_be_bound_inside_the_function() {
         )?);
         jit.finish()
     });
-    assert_says(of_another_builder, "its label has not been bound");
+    assert_says(of_another_builder, "its label belongs to another builder");
+
+    let bound_by_mistake = refusal_of(|mut jit, site| {
+        let mut other = site.family().engine().code_builder();
+        let [_, second_of_other] = [other.label(), other.label()];
+        jit.watchpoint(&site.family().engine().watch(1));
+        jit.bind(second_of_other);
+        jit.finish()
+    });
+    assert_says(bound_by_mistake, "its label has not been bound");
 
     // What comes just after the function is the fallback of some slot.
     for past_the_end in [0, NOP.len(), usize::MAX] {
