@@ -76,6 +76,17 @@ fn a_child_has_the_names_from_before_the_fork_and_its_own() {
 }
 
 #[test]
+fn a_child_has_each_name_once_however_many_engines_there_are() {
+    isolated(|| {
+        let worlds = [world(), world(), world()];
+        exercise(worlds[0].engine.clone());
+        let inherited = take_map();
+        assert!(!inherited.is_empty());
+        Child::start(|| assert_eq!(take_map(), inherited)).succeeds();
+    });
+}
+
+#[test]
 fn a_file_size_limit_loses_names_and_does_not_kill() {
     isolated(|| {
         let world = world();

@@ -1,6 +1,7 @@
 //! The file in which `perf` looks up the names of generated code.
 
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::log_file::LogFile;
 use crate::debug::tools::Tool;
@@ -12,6 +13,10 @@ pub struct PerfMap {
     /// The file, or `None` in a forked child that could not make its own.
     file: Option<LogFile>,
 }
+
+/// The forked process that was last given its parent's lines. All of a process's engines share one
+/// file, so only the first of them copies the lines.
+static COPIED_TO: AtomicU32 = AtomicU32::new(0);
 
 impl PerfMap {
     pub fn open() -> Result<PerfMap, Error> {
@@ -41,7 +46,10 @@ impl Tool for PerfMap {
         let Some(parents) = self.file.take() else { return };
         drop(parents);
         self.file = open_file().ok();
-        self.append(lines);
+        let child = std::process::id();
+        if !lines.is_empty() && COPIED_TO.swap(child, Ordering::Relaxed) != child {
+            self.append(lines);
+        }
     }
 }
 
