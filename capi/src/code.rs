@@ -37,7 +37,8 @@ impl picache_patch {
 
 /// Makes the `len` bytes at `address` writable, or finds their writable alias, and calls
 /// picache_patch_store. The engine flushes afterwards. `len` is 4, unless the bytes belong to an inline
-/// slot or a watchpoint; those never cross a multiple of 4,096.
+/// slot or a watchpoint. They never cross a multiple of 4,096, with one exception: a single-threaded
+/// engine does not align its branches, so four bytes of one may lie in two pages.
 ///
 /// It runs on any thread, under a lock of the engine's, so an engine's writers run one at a time
 /// and must not take a lock that is held around calls into picache. It cannot fail, must not use

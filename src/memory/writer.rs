@@ -116,8 +116,10 @@ impl Patch {
         self.address.as_ptr()
     }
 
-    /// How many bytes change: four, unless they belong to an inline slot or a watchpoint. Those
-    /// never cross a multiple of 4,096.
+    /// How many bytes change: four, unless they belong to an inline slot or a watchpoint.
+    ///
+    /// They never cross a multiple of 4,096, with one exception: a single-threaded engine does not
+    /// align its branches, so four bytes of one may lie in two pages.
     pub fn size(&self) -> usize {
         self.bytes.len()
     }
