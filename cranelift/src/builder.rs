@@ -80,6 +80,9 @@ impl JITBuilder {
 
     /// Has the module keep its code in `engine`, for that engine's options or its families. By default
     /// the module makes one of its own, with a budget of 2 GiB.
+    ///
+    /// The engine's event hook runs when a function is replaced or freed. It must not lock the module
+    /// then, and if it panics the process aborts.
     #[doc(alias("memory_provider", "ArenaMemoryProvider", "SystemMemoryProvider"))]
     pub fn engine(&mut self, engine: Engine) -> &mut JITBuilder {
         self.engine = Some(engine);

@@ -91,13 +91,6 @@ impl JITModule {
             self.take_bytes(id, alignment, compiled.code_buffer(), &relocs, start)?;
         unlinked.tables = Tables::of(compiled);
         padding.rearrange(&mut unlinked.bytes, &mut unlinked.fixups, &unlinked.tables);
-
-        // Cranelift has dropped any send that could not be reached, or that was never called.
-        for name in context.func.params.user_named_funcs().values() {
-            if name.namespace == SENDS {
-                self.sends.remove(&name.index);
-            }
-        }
         Ok(unlinked)
     }
 

@@ -26,10 +26,17 @@ pub struct SharedModule(Arc<Shared>);
 
 pub(crate) struct Shared {
     module: Mutex<JITModule>,
-    /// The thread that has the module locked, so that it is told rather than waits for itself.
-    holder: Mutex<Option<ThreadId>>,
+    /// Who has the module locked, so that a thread that would wait for ever is told instead.
+    holder: Mutex<Option<Holder>>,
     /// The handle that keeps the module for its code.
     own_handle: Mutex<Option<SharedModule>>,
+}
+
+#[derive(Clone, Copy)]
+struct Holder {
+    thread: ThreadId,
+    /// The id of the process in which the thread took the lock.
+    process: u32,
 }
 
 /// A locked [`SharedModule`], which dereferences to its [`JITModule`].
@@ -47,6 +54,8 @@ impl JITModule {
             own_handle: Mutex::default(),
         }));
         *lock(&shared.0.own_handle) = Some(shared.clone());
+        // Locking leads any functions that are lazy already to their new lock.
+        drop(shared.lock());
         shared
     }
 
@@ -56,7 +65,8 @@ impl JITModule {
     /// `compile` runs on the thread that made the call, with the module locked, while other callers
     /// wait. It must define `id`, and may declare and define anything else. What it defines is then
     /// finalized. If any of that fails or panics the process aborts, since a call cannot return an error.
-    /// So report a program's mistakes before, or compile them to code that reports them.
+    /// So report a program's mistakes before, or compile them to code that reports them. Like any holder
+    /// of the [lock](SharedModule::lock), `compile` must not wait for other threads.
     ///
     /// It cannot refer to what was defined before and is not finalized, so finalize before you unlock.
     ///
@@ -123,17 +133,30 @@ pub(crate) fn compile_for_call(
 impl SharedModule {
     /// Waits until no other thread has the module. Drop the guard before calling any of its functions.
     ///
+    /// **Never wait for another thread while you have the lock**, as for a grace period or a collection.
+    /// That thread may be making a function's first call, and so waiting for the lock.
+    ///
+    /// To fork while other threads use the module, lock it first, and then drop the guard in both
+    /// processes. The child does that before it starts any thread.
+    ///
     /// # Panics
-    /// If this thread has it locked already.
+    /// If the wait could never end: this thread has the module locked already, or another thread had when
+    /// this process was forked.
     pub fn lock(&self) -> ModuleGuard<'_> {
-        let this_thread = Some(thread::current().id());
-        let is_ours = *lock(&self.0.holder) == this_thread;
-        assert!(
-            !is_ours,
-            "this thread has locked the module, and must unlock it before it runs code"
-        );
+        let caller = Holder { thread: thread::current().id(), process: std::process::id() };
+        let holder = *lock(&self.0.holder);
+        if let Some(holder) = holder {
+            assert!(
+                holder.thread != caller.thread,
+                "this thread has locked the module, and must unlock it before it runs code"
+            );
+            assert!(
+                holder.process == caller.process,
+                "this process was forked while another thread had the module locked"
+            );
+        }
         let module = lock(&self.0.module);
-        *lock(&self.0.holder) = this_thread;
+        *lock(&self.0.holder) = Some(caller);
         // This is done each time, since the VM may have put another module behind the lock.
         module.loaded.functions.directory().module = Arc::downgrade(&self.0);
         ModuleGuard { module, shared: &self.0 }
@@ -153,7 +176,8 @@ impl SharedModule {
     }
 }
 
-/// A panic of the VM's while it holds the module leaves nothing half done in there.
+/// Locks `mutex`, poisoned or not. A panic of the VM's leaves nothing half done in a module, because the
+/// one step that it could interrupt aborts instead (`Loaded::switch`).
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

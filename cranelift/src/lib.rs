@@ -4,7 +4,7 @@
 //! A program moves over by changing the package in its `Cargo.toml`:
 //!
 //! ```toml
-//! cranelift-jit = { package = "picache-cranelift", git = "<this repository>" }
+//! cranelift-jit = { package = "picache-cranelift", path = "../picache/cranelift" }
 //! ```
 //!
 #![cfg_attr(any(target_os = "linux", all(windows, target_arch = "x86_64")), doc = "```")]

@@ -8,6 +8,7 @@
 //! ```
 
 use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use cranelift_module::{DataId, FuncId, ModuleResult};
@@ -90,10 +91,19 @@ impl Loaded {
     }
 
     /// As [`Functions::switch`], keeping the old definitions for a reclaim.
+    ///
+    /// A switch runs code of the VM's: the engine's event hook, and the destructors of lazy compilers.
+    /// If that panics, this aborts, since the functions that were not yet switched would run their old
+    /// definitions for good.
     pub fn switch(&mut self, changes: &[(FuncId, Option<usize>)]) -> Result<(), Error> {
         let keep =
             |start| self.replaced.push(Replaced { what: Held::Definition(start), epoch: None });
-        Ok(self.functions.switch(changes, keep)?)
+        let switch = || self.functions.switch(changes, keep);
+        let Ok(outcome) = catch_unwind(AssertUnwindSafe(switch)) else {
+            eprintln!("picache-cranelift: a panic came while functions were being replaced");
+            std::process::abort()
+        };
+        Ok(outcome?)
     }
 
     /// Frees everything.
@@ -153,6 +163,8 @@ impl JITModule {
 
     /// Takes an epoch, which covers each definition that has been replaced or freed so far. No call that
     /// starts later enters one. It is an [epoch of the engine's](Engine::epoch) too.
+    ///
+    /// If the module is [shared](crate::SharedModule::lock), unlock it before you wait for other threads.
     pub fn epoch(&mut self) -> ModuleResult<Epoch> {
         self.epoch_except(|_| false)
     }

@@ -45,7 +45,8 @@ pub struct JITModule {
     pub(crate) sends: FxHashMap<u32, Arc<Site>>,
     next_send: u32,
     /// The functions and data objects that have had a definition, even one that is gone or was never
-    /// finalized. A symbol of the host's must not stand in for one, though it has the same name.
+    /// finalized, or that have been prepared for one. A symbol of the host's must not stand in for one,
+    /// though it has the same name.
     pub(crate) ever_defined: FxHashSet<Target>,
     /// The functions whose next definition may replace the one that they have.
     pub(crate) may_redefine: FxHashSet<FuncId>,
@@ -104,7 +105,7 @@ impl JITModule {
     ///
     /// The site's family describes the same convention as `signature`, which is the C convention by
     /// default. Give the `Site` itself, or an `Arc` of it if you keep it too. The declaration serves one
-    /// definition.
+    /// attempt to define `function`, and keeps the site until then.
     pub fn declare_send_in_func(
         &mut self,
         site: impl Into<Arc<Site>>,
@@ -142,6 +143,7 @@ impl JITModule {
         self.check_can_change(id)?;
         self.loaded.functions.ensure_pointer(id).map_err(Error::from)?;
         self.may_redefine.insert(id);
+        self.ever_defined.insert(Target::Function(id));
         Ok(())
     }
 
@@ -333,9 +335,16 @@ impl Module for JITModule {
         context: &mut Context,
         control_plane: &mut ControlPlane,
     ) -> ModuleResult<()> {
-        self.check_definable(id, self.may_redefine.contains(&id))?;
-        let function = self.compile(id, context, control_plane)?;
-        self.add_pending(id, function);
+        let outcome = self
+            .check_definable(id, self.may_redefine.contains(&id))
+            .and_then(|()| self.compile(id, context, control_plane));
+        // A definition takes only the sends that Cranelift kept, and one that failed takes none.
+        for name in context.func.params.user_named_funcs().values() {
+            if name.namespace == SENDS {
+                self.sends.remove(&name.index);
+            }
+        }
+        self.add_pending(id, outcome?);
         Ok(())
     }
 

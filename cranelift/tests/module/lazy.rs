@@ -134,6 +134,59 @@ fn a_definition_or_freeing_drops_the_compiler() {
 }
 
 #[test]
+fn a_module_that_is_shared_again_compiles_its_lazy_functions() {
+    let shared = Setup::Default.module().into_shared();
+    let id = declare(&mut *shared.lock(), "f");
+    lazy_adder(&mut shared.lock(), id, 1);
+    let function = unary(&shared.lock(), id);
+    let _shared_again = shared.into_inner().unwrap().into_shared();
+    assert_eq!(function(1), 2);
+}
+
+/// Forks, and returns the status with which the child ends once it has run `in_fork`.
+#[cfg(target_os = "linux")]
+fn status_of_fork(in_fork: impl FnOnce()) -> i32 {
+    let mut status = 0;
+    // SAFETY: the child only runs `in_fork` and exits, and `status` is valid for the call.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::alarm(60);
+            in_fork();
+            libc::_exit(0);
+        }
+        assert_eq!(libc::waitpid(child, &mut status, 0), child);
+    }
+    status
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_child_compiles_if_it_was_forked_under_the_lock_and_otherwise_does_not_hang() {
+    let output = in_child(|| {
+        let shared = Setup::Default.module().into_shared();
+        let id = declare(&mut *shared.lock(), "f");
+        lazy_adder(&mut shared.lock(), id, 1);
+        let function = unary(&shared.lock(), id);
+
+        let guard = shared.lock();
+        let status = status_of_fork(|| {
+            drop(guard);
+            assert_eq!(function(1), 2);
+        });
+        assert_eq!(status, 0);
+
+        // This time another thread has the lock, and the child does not have that thread.
+        std::thread::scope(|scope| _ = scope.spawn(|| std::mem::forget(shared.lock())).join());
+        let status = status_of_fork(|| _ = function(1));
+        assert_eq!(libc::WTERMSIG(status), libc::SIGABRT);
+    });
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{}: {message}", output.status);
+    assert!(message.contains("forked while another thread had the module locked"), "{message}");
+}
+
+#[test]
 fn only_the_last_handle_takes_the_module_back() {
     let shared = Setup::Default.module().into_shared();
     let other = shared.clone().into_inner().unwrap_err();

@@ -6,6 +6,8 @@ use cranelift_codegen::ir::InstBuilder;
 use cranelift_codegen::ir::types::I64;
 use cranelift_codegen::isa::CallConv;
 use cranelift_module::{DataDescription, Linkage, Module};
+use picache::Engine;
+use picache_cranelift::JITModule;
 
 use crate::support::*;
 
@@ -176,4 +178,35 @@ fn threads_never_run_a_definition_that_was_replaced_before_their_call() {
             is_done.store(true, SeqCst);
         });
     }
+}
+
+#[test]
+fn a_symbol_of_the_hosts_does_not_stand_in_for_a_function_that_is_prepared() {
+    extern "C" fn negate(x: i64) -> i64 {
+        -x
+    }
+    let mut builder = Setup::Default.builder();
+    builder.symbol("negate", negate as *const u8);
+    let mut module = JITModule::new(builder);
+    let [caller, callee] = ["caller", "negate"].map(|name| declare(&mut module, name));
+    module.prepare_for_function_redefine(callee).unwrap();
+    define(&mut module, caller, |body, x| body.call(callee, x));
+    let refused = refusal(module.finalize_definitions());
+    assert!(refused.to_string().contains("`negate` is used"), "{refused}");
+}
+
+#[test]
+fn a_hook_that_panics_while_functions_are_replaced_aborts() {
+    static IS_ARMED: AtomicBool = AtomicBool::new(false);
+    aborts_saying("a panic came while functions were being replaced", || {
+        let engine = Engine::builder().on_event(|_| assert!(!IS_ARMED.load(SeqCst)));
+        let mut builder = Setup::Default.builder();
+        builder.engine(engine.build().unwrap());
+        let mut module = JITModule::new(builder);
+        let id = declare(&mut module, "f");
+        set_adder(&mut module, id, 1);
+        set_adder(&mut module, id, 2);
+        IS_ARMED.store(true, SeqCst);
+        set_adder(&mut module, id, 3);
+    });
 }

@@ -133,3 +133,21 @@ fn a_send_may_be_a_tail_call_or_never_be_reached() {
         assert_eq!((Arc::strong_count(&unreached), unreached.return_addresses()), (1, vec![]));
     }
 }
+
+#[test]
+fn a_definition_that_fails_lets_go_of_its_sites() {
+    let mut module = Setup::Default.module();
+    let family = module.engine().family(Key::arg(0), |_| Action::constant(0)).build().unwrap();
+    let site = Arc::new(family.site(0));
+    let id = declare(&mut module, "defined_already");
+    set_adder(&mut module, id, 1);
+
+    let signature = words(&module, 1);
+    let outcome = try_define(&mut module, id, |body, receiver| {
+        let send =
+            body.module.declare_send_in_func(Arc::clone(&site), &signature, body.builder.func);
+        body.call_ref(send.unwrap(), &[receiver])
+    });
+    assert!(outcome.is_err());
+    assert_eq!(Arc::strong_count(&site), 1);
+}
