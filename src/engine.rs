@@ -48,7 +48,7 @@ impl Engine {
     /// A host that cannot run patched code still gets an engine, for lookups:
     /// [`patching`](Self::patching) tells.
     ///
-    /// Make the first engine before starting threads: after that, Linux takes 9 to 16 ms to
+    /// Make the first engine before starting threads: after that, Linux blocks for milliseconds to
     /// register the process for barriers.
     pub fn new() -> Result<Engine, Error> {
         Engine::builder().build()
