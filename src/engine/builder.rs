@@ -91,7 +91,7 @@ impl EngineBuilder {
     }
 
     /// Describes each routine through GDB's JIT interface, so that `bt` names it and finds its
-    /// caller. It costs under 1 KiB for each stub.
+    /// caller. It keeps a small ELF file on the heap for each stub.
     ///
     /// # Safety
     /// Nothing else in the process is using the interface while the first such engine is built.
