@@ -1,6 +1,6 @@
 //! Which answers are worth a place in the tables.
 //!
-//! Adding an answer and removing it again costs as much as ten misses. That is wasted on a class
+//! Adding an answer and removing it again costs as much as a few misses. That is wasted on a class
 //! that is made, used once and dropped, and in full tables it also evicts another answer. So where
 //! that seems to happen a table is *wary*: it takes an answer only once the same site has asked the
 //! same *question* before.
