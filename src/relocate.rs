@@ -35,6 +35,7 @@
 //!   hashed table. The patch points of any other stub go to a miss entry. A selector's stub table
 //!   is emptied (rule `table-generations`), and a slot is armed again at once. None of this needs
 //!   code memory or is held up by garbage, so a full budget only makes later calls slow.
+//! - The hashed tables' old buckets are freed with no grace period, since no thread is in them.
 //! - A stub, a case set or a slot's body that is no longer in use keeps its old words. Only a site
 //!   with those very words takes it up again, and for that site it is right.
 //!
@@ -272,6 +273,7 @@ unsafe fn apply(family: &FamilyCore, extent: Extent, fates: &Fates) {
     if fates.changes(WordRole::Key).next().is_some() {
         state.tables.note_changed_keys();
     }
+    state.tables.end_relocation();
     drop(state);
 
     // Last come the names that the VM gave to its selectors and keys, for profilers. A word that is

@@ -54,6 +54,9 @@ pub struct HashedTables {
     garbage: TableGarbage,
     /// The selectors whose stub tables may be much larger than they need be.
     oversized: FxHashSet<u64>,
+    /// The last relocation found garbage over its limit. While that lasts, no stub gets a new
+    /// generation, since the next relocation would make that garbage too.
+    withholds_generations: bool,
     second_word: SecondWord,
     layout: Arc<Layout>,
 }
@@ -80,6 +83,7 @@ impl HashedTables {
             evictions: 0,
             garbage: TableGarbage::new(garbage),
             oversized: FxHashSet::default(),
+            withholds_generations: false,
             second_word,
             layout,
         }
@@ -107,7 +111,7 @@ impl HashedTables {
         let mut is_wary = !self.room.fits(0);
         if let Some(table) = self.by_selector.get_mut(&selector) {
             if let Some(id) = table.for_lookups.get(key, &self.answers) {
-                if table.show(id, &self.answers, &self.garbage) {
+                if table.show(id, &self.answers, &mut self.garbage) {
                     self.ages.note_used(id, self.garbage.engine.round());
                 }
                 return TableSearch::Found(&self.answers[id]);
@@ -135,9 +139,16 @@ impl HashedTables {
     }
 
     /// The generation of the selector's stub table that a new stub should probe. `None` if the
-    /// selector has had no answer.
+    /// selector has had no answer, or if the generation is withheld.
     pub fn stub_table(&mut self, selector: u64) -> Option<Arc<StubTable>> {
-        self.by_selector.get_mut(&selector)?.stub_table(&self.layout, &self.answers, &self.garbage)
+        let table = self.by_selector.get_mut(&selector)?;
+        if self.withholds_generations
+            && self.garbage.engine.is_over_limit()
+            && !table.for_stubs.as_ref().is_some_and(|writer| writer.has_stubs())
+        {
+            return None;
+        }
+        table.stub_table(&self.layout, &self.answers, &mut self.garbage)
     }
 
     /// Notes that a stub now exists for `generation`, so that an older one can be emptied.
@@ -145,7 +156,7 @@ impl HashedTables {
         if let Some(SelectorTable { for_stubs: Some(writer), .. }) =
             self.by_selector.get_mut(&selector)
         {
-            writer.note_stub_for(generation);
+            writer.note_stub_for(generation, &mut self.garbage);
         }
     }
 
@@ -326,7 +337,7 @@ impl HashedTables {
             });
             // The next stub that needs the table gets a new copy.
             if has_changed_a_case && let Some(writer) = table.for_stubs.take() {
-                writer.abandon();
+                writer.abandon(&mut self.garbage);
             }
             for id in replaced {
                 self.index.remove(id);
@@ -385,6 +396,14 @@ impl HashedTables {
                 self.oversized.insert(selector);
             }
         }
+    }
+
+    /// Frees the buckets that a relocation has replaced. A relocation cannot be put off as caching
+    /// can, so otherwise a VM that never reclaims would gain garbage without limit.
+    pub fn end_relocation(&mut self) {
+        self.garbage.free_parts_now();
+        self.directory.reclaim(Tick::LAST, &self.garbage.engine);
+        self.withholds_generations = self.garbage.engine.is_over_limit();
     }
 
     /// Notes that a collection has moved keys, or found them dead.
@@ -454,7 +473,7 @@ impl HashedTables {
                 return false;
             };
             if writer.is_mostly_empty() {
-                writer.shrink();
+                writer.shrink(&mut self.garbage);
                 shrunk.push(*selector);
             }
             // The selector stays on the list until the large generation has gone.

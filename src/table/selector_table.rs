@@ -38,7 +38,7 @@ impl SelectorTable {
         &mut self,
         layout: &Arc<Layout>,
         all: &TableAnswers,
-        garbage: &TableGarbage,
+        garbage: &mut TableGarbage,
     ) -> Option<Arc<StubTable>> {
         let writer = self.for_stubs.get_or_insert_with(|| {
             let mut writer = Box::new(StubTableWriter::new(Arc::clone(layout)));
@@ -74,7 +74,7 @@ impl SelectorTable {
     }
 
     /// Undoes a [`hide`](Self::hide). Returns false if the answer was not hidden.
-    pub fn show(&mut self, id: AnswerId, all: &TableAnswers, garbage: &TableGarbage) -> bool {
+    pub fn show(&mut self, id: AnswerId, all: &TableAnswers, garbage: &mut TableGarbage) -> bool {
         let was_hidden = self.for_lookups.show(id, all);
         if was_hidden {
             self.insert_for_stubs(id, all, garbage);
@@ -82,7 +82,7 @@ impl SelectorTable {
         was_hidden
     }
 
-    fn insert_for_stubs(&mut self, id: AnswerId, all: &TableAnswers, garbage: &TableGarbage) {
+    fn insert_for_stubs(&mut self, id: AnswerId, all: &TableAnswers, garbage: &mut TableGarbage) {
         if let Some(writer) = &mut self.for_stubs {
             writer.insert(all[id].case.key, all[id].case.action, garbage);
         }

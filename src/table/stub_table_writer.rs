@@ -30,7 +30,7 @@
 //! - The newest generation that has a stub or a slot keeps its keys, since code memory may be too
 //!   full for another stub. A key is removed both from that generation and from the current one.
 //! - Any older generation is emptied. A patch point that leads there misses and is relinked, so no
-//!   invalidation need know of that generation.
+//!   invalidation need know of that generation. Its bytes count as garbage until the next reclaim.
 //! - Once most keys have gone, `reclaim` starts a smaller generation, and relinks the patch points
 //!   that led to the old one.
 
@@ -117,9 +117,14 @@ impl StubTableWriter {
         self.current.as_ref()
     }
 
+    /// Whether a stub or an inline slot has the current generation. Each holds a reference to it.
+    pub fn has_stubs(&self) -> bool {
+        self.current.as_ref().is_some_and(|current| Arc::strong_count(current) > 1)
+    }
+
     /// Adds a key that the table does not have. A key of two words is left out if no hash tells it
     /// from another; its calls then miss, and find the answer in the lookup table.
-    pub fn insert(&mut self, key: Keys, action: Action, garbage: &TableGarbage) {
+    pub fn insert(&mut self, key: Keys, action: Action, garbage: &mut TableGarbage) {
         self.len += 1;
         if self.len >= self.next_doubling {
             self.reseeds = RESEEDS;
@@ -130,7 +135,7 @@ impl StubTableWriter {
         }
         let mut answers = self.answers();
         answers.push((key, action));
-        if !self.start_generation(answers) {
+        if !self.start_generation(answers, garbage) {
             self.len -= 1;
             self.records.remove(&key);
         }
@@ -196,15 +201,18 @@ impl StubTableWriter {
 
     /// Starts a generation with `answers`. Returns false if there are none, or no hash suits their
     /// keys.
-    fn start_generation(&mut self, answers: Vec<(Keys, Action)>) -> bool {
+    fn start_generation(
+        &mut self,
+        answers: Vec<(Keys, Action)>,
+        garbage: &mut TableGarbage,
+    ) -> bool {
         let Some(payload) = self.choose_payload(&answers) else { return false };
         let with_value = |(key, action)| {
             (key, self.value_of(payload, key, action).expect("a payload that suits all"))
         };
         let entries = Vec::from_iter(answers.into_iter().map(with_value));
 
-        // Each stub, and each inline slot, holds a reference to its generation.
-        let has_stubs = self.current.as_ref().is_some_and(|old| Arc::strong_count(old) > 1);
+        let has_stubs = self.has_stubs();
         let fewest_homes = if has_stubs { FEWEST_HOMES_FOR_STUBS } else { FEWEST_HOMES };
         let homes_for_churn = (8 * self.tombstones.len()).min(CHURNING_HOMES);
         let room = Some(fewest_homes.max(homes_for_churn));
@@ -218,6 +226,7 @@ impl StubTableWriter {
         let superfluous = if has_stubs { std::mem::replace(&mut self.outgrown, old) } else { old };
         if let Some(superfluous) = superfluous {
             superfluous.remove_all();
+            garbage.retire_generation(superfluous);
         }
         true
     }
@@ -268,11 +277,12 @@ impl StubTableWriter {
 
     /// Notes that a stub now exists for `generation`. If that is the current one, the outgrown one
     /// is emptied: its stubs then miss, and their patch points are relinked to the new stub.
-    pub fn note_stub_for(&mut self, generation: &Arc<StubTable>) {
+    pub fn note_stub_for(&mut self, generation: &Arc<StubTable>, garbage: &mut TableGarbage) {
         let is_current =
             self.current.as_ref().is_some_and(|current| Arc::ptr_eq(current, generation));
         if is_current && let Some(outgrown) = self.outgrown.take() {
             safeguard!("outgrown-table-not-emptied", outgrown.remove_all());
+            garbage.retire_generation(outgrown);
         }
     }
 
@@ -282,13 +292,13 @@ impl StubTableWriter {
     }
 
     /// Starts a generation that fits the keys. Stubs keep the old one until they are relinked.
-    pub fn shrink(&mut self) {
+    pub fn shrink(&mut self, garbage: &mut TableGarbage) {
         if self.len == 0 {
             let empty = StubTableWriter::new(Arc::clone(&self.layout));
             *self = StubTableWriter { has_varied: self.has_varied, ..empty };
         } else {
             self.next_doubling = 0;
-            self.start_generation(self.answers());
+            self.start_generation(self.answers(), garbage);
             self.records.shrink_to_fit();
         }
     }
@@ -304,9 +314,10 @@ impl StubTableWriter {
 
     /// Empties both generations, so that every stub which has one misses. It is for a relocation,
     /// when no thread is in a stub, so the records need not wait for a grace period.
-    pub fn abandon(self) {
+    pub fn abandon(self, garbage: &mut TableGarbage) {
         for table in [self.current, self.outgrown].into_iter().flatten() {
             table.remove_all();
+            garbage.retire_generation(table);
         }
     }
 }

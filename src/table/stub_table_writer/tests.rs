@@ -78,7 +78,7 @@ fn agrees_with_a_map_under_random_edits() {
             // As a stub would.
             if let Some(current) = table.generation().cloned().filter(|_| random.u8(..20) == 0) {
                 if random.bool() {
-                    table.note_stub_for(&current);
+                    table.note_stub_for(&current, &mut garbage);
                     assert!(held.iter().all(|old| Arc::ptr_eq(old, &current)
                         || !(0..old.len()).any(|bucket| old.has_answer(bucket))));
                 }
@@ -89,7 +89,7 @@ fn agrees_with_a_map_under_random_edits() {
                 table.remove(key, &mut garbage);
             } else {
                 let action = *model.entry(key).or_insert(action(random.u64(..)));
-                table.insert(key, action, &garbage);
+                table.insert(key, action, &mut garbage);
             }
             // SAFETY: the generation is held, and a record goes only after its key.
             let in_held =
@@ -113,12 +113,12 @@ fn any_keys_get_short_probes_from_few_generations() {
     for (index, pattern) in PATTERNS.into_iter().enumerate() {
         for (count, most_steps) in [(16, 0.13), (64, 0.1), (1000, 1.0), (16_000, 1.0)] {
             let mut table = writer(KeyKind::Narrow);
-            let garbage = garbage();
+            let mut garbage = garbage();
             let mut generations = 0;
             let mut buckets_made = 0;
             for id in 0..count {
                 let before = table.generation().cloned();
-                table.insert(pattern(id).into(), Action::constant(id), &garbage);
+                table.insert(pattern(id).into(), Action::constant(id), &mut garbage);
                 if let Some(new) = table
                     .generation()
                     .filter(|&new| !before.as_ref().is_some_and(|old| Arc::ptr_eq(old, new)))
@@ -147,7 +147,7 @@ fn a_bucket_goes_to_another_key_only_after_a_grace_period() {
     for has_waited in [false, true] {
         let mut table = writer(KeyKind::Wide);
         let mut garbage = garbage();
-        table.insert((1 << 40).into(), Action::constant(1), &garbage);
+        table.insert((1 << 40).into(), Action::constant(1), &mut garbage);
         let first = Arc::clone(table.generation().unwrap());
         let home = first.probe().home(1 << 40).unwrap();
         let rival = (1_u64 << 41..).find(|&key| first.probe().home(key) == Some(home)).unwrap();
@@ -155,7 +155,7 @@ fn a_bucket_goes_to_another_key_only_after_a_grace_period() {
         if has_waited {
             garbage.reclaim(garbage.engine.clock.end_tick(|| Ok(())).unwrap());
         }
-        table.insert(rival.into(), Action::constant(2), &garbage);
+        table.insert(rival.into(), Action::constant(2), &mut garbage);
         assert_eq!(first.has_answer(home), has_waited);
         assert_eq!(lookup(&table, rival), Some(Action::constant(2)));
     }
@@ -167,10 +167,10 @@ fn any_two_words_are_told_apart() {
         PATTERNS.into_iter().flat_map(|first| PATTERNS.map(|second| (first, second)))
     {
         let mut table = writer(KeyKind::Paired);
-        let garbage = garbage();
+        let mut garbage = garbage();
         let key = |id: u64| Keys { first: firsts(id / 24), second: seconds(id % 24) };
         for id in 0..600 {
-            table.insert(key(id), Action::constant(id), &garbage);
+            table.insert(key(id), Action::constant(id), &mut garbage);
         }
         assert!((0..600).all(|id| lookup(&table, key(id)) == Some(Action::constant(id))));
     }
@@ -181,13 +181,13 @@ fn a_key_that_folds_like_another_is_not_taken_for_it() {
     let mut table = writer(KeyKind::Paired);
     let mut garbage = garbage();
     let mut keys = vec![Keys { first: 5, second: 0 }];
-    table.insert(keys[0], Action::constant(0), &garbage);
+    table.insert(keys[0], Action::constant(0), &mut garbage);
     // Each is made to collide under the pairing of the moment, until there is none left to try.
     for id in 1..40 {
         let mixed = table.generation().unwrap().probe().fold(Keys { first: 0, second: id });
         let rival = Keys { first: 5_u64.wrapping_sub(mixed), second: id };
         assert_eq!(lookup(&table, rival), None);
-        table.insert(rival, Action::constant(id), &garbage);
+        table.insert(rival, Action::constant(id), &mut garbage);
         keys.push(rival);
     }
     let found = Vec::from_iter(keys.iter().map_while(|&key| lookup(&table, key)));

@@ -8,6 +8,7 @@ mod large_heap;
 mod machine_code;
 mod minor;
 mod moves;
+mod unreclaimed;
 
 use picache::{Action, Engine, Family, Key, Report, Site, SiteOptions, WordRole};
 use picache_testkit::port::Port;
