@@ -201,7 +201,9 @@ impl<'a> Batch<'a> {
     /// Waits until no call that starts later, on any thread, can run a removed action.
     ///
     /// The only error is a host that has begun to refuse the barrier. The answers are removed all
-    /// the same, but other threads may not have noticed yet.
+    /// the same, but other threads may not have noticed yet. There is then no report, and a later
+    /// one does not name these sites and watches. So take any site to be affected, and ask each
+    /// watch whether it [has fired](crate::Watch::has_fired).
     pub fn finish(mut self) -> Result<Report, Error> {
         self.settle()?;
         self.engine.tidy_if_due(After::Edit);

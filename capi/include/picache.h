@@ -190,7 +190,8 @@
 // The answers that depend on `token`.
 #define PICACHE_SCOPE_TOKEN 6
 
-// The cases of `site`, and what the hashed table has for its selector.
+// The cases of `site`, and what the hashed table has for its selector. Every other site keeps its own
+// cases, even a megamorphic one, so this is not enough when a method changes.
 #define PICACHE_SCOPE_SITE 7
 
 // The answers that `predicate` accepts. It is shown every one, with no lock held.

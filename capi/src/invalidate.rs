@@ -30,7 +30,8 @@ pub const PICACHE_SCOPE_PAIR: u32 = 4;
 pub const PICACHE_SCOPE_TARGET: u32 = 5;
 /// The answers that depend on `token`.
 pub const PICACHE_SCOPE_TOKEN: u32 = 6;
-/// The cases of `site`, and what the hashed table has for its selector.
+/// The cases of `site`, and what the hashed table has for its selector. Every other site keeps its own
+/// cases, even a megamorphic one, so this is not enough when a method changes.
 pub const PICACHE_SCOPE_SITE: u32 = 7;
 /// The answers that `predicate` accepts. It is shown every one, with no lock held.
 pub const PICACHE_SCOPE_MATCHING: u32 = 8;

@@ -55,6 +55,10 @@ impl<'a> Scope<'a> {
 
     /// The cases of `site`, and what the hashed table has for its selector: if the site is
     /// [bound to a key](crate::SiteOptions::bound_to_key), for that key only.
+    ///
+    /// Every other site keeps its own cases. That includes a megamorphic site, which may use its
+    /// cases again when it counts or is reordered. So if a method has changed, and another site may
+    /// have met it, use [`selector`](Self::selector) or [`pair`](Self::pair).
     pub fn site(site: &'a Site) -> Scope<'a> {
         Scope(ScopeKind::Site(site))
     }
