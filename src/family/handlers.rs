@@ -63,8 +63,9 @@ impl Family {
     }
 
     /// Carries out `action` as a stub would, for an interpreter: it makes the loads and stores, and
-    /// sets in `arguments` those that the handler sets. `pinned` gives any other registers that the
-    /// handler reads. On an error nothing has been stored.
+    /// sets in `arguments` those that the handler sets. That includes the data word, if the
+    /// convention has it [in an argument](crate::Convention::data_in_arg) that you gave. `pinned`
+    /// gives any other registers that the handler reads. On an error nothing has been stored.
     ///
     /// Its loads come after every load that this thread has made, so a relaxed load of the key is
     /// enough: a thread that finds a shape which another has just stored also finds the field.
@@ -99,7 +100,14 @@ impl Family {
         for (output, value) in outcome.outputs() {
             match output {
                 Output::Argument(index) => arguments[index] = value,
-                Output::Result | Output::Data => result_or_data = Some(value),
+                Output::Result => result_or_data = Some(value),
+                Output::Data => {
+                    result_or_data = Some(value);
+                    let index = argument_in(layout, layout.registers.data);
+                    if let Some(argument) = index.and_then(|index| arguments.get_mut(index)) {
+                        *argument = value;
+                    }
+                }
             }
         }
         Ok(match outcome.target {
@@ -117,6 +125,11 @@ fn next_owner_tag(family: &FamilyCore) -> u16 {
     if Host::IS_MODEL { family.id().0 } else { NEXT.fetch_add(1, Ordering::Relaxed) }
 }
 
+/// The index of the argument that the register with this number carries, if it carries one.
+fn argument_in(layout: &Layout, number: u8) -> Option<usize> {
+    layout.registers.arguments.iter().position(|&register| register == number)
+}
+
 /// The values that an interpreter has given to [`Family::run`], in place of a call's registers.
 struct GivenRegisters<'a> {
     layout: &'a Layout,
@@ -127,8 +140,7 @@ struct GivenRegisters<'a> {
 impl GivenRegisters<'_> {
     /// The value of the register with this number, if it was given as an argument or as pinned.
     fn get(&self, number: u8) -> Option<u64> {
-        let position =
-            self.layout.registers.arguments.iter().position(|&register| register == number);
+        let position = argument_in(self.layout, number);
         let argument = position.and_then(|index| self.arguments.get(index).copied());
         argument.or_else(|| {
             self.pinned.iter().find(|(register, _)| register.0 == number).map(|&(_, value)| value)

@@ -298,3 +298,19 @@ fn another_familys_handler_is_never_cached_or_run() {
         assert!(catch_unwind(AssertUnwindSafe(|| unsafe { port.call(5, 0) })).is_err());
     }
 }
+
+#[test]
+fn running_an_action_puts_its_data_word_in_the_argument_that_the_convention_names() {
+    let action = Action::call_with(0x1000 as *const (), 9);
+    let run = |convention, arguments: &mut [u64]| {
+        let family = Engine::new().unwrap().family_without_resolver(Key::arg(0));
+        // SAFETY: the action loads and stores nothing.
+        let ending =
+            unsafe { family.convention(convention).build().unwrap().run(action, arguments, &[]) };
+        assert_eq!(ending, Ok(Ending::Jump(action.code().unwrap(), Some(9))));
+        arguments.to_vec()
+    };
+    assert_eq!(run(Convention::c().data_in_arg(1), &mut [1, 2, 3]), [1, 9, 3]);
+    assert_eq!(run(Convention::c().data_in_arg(1), &mut [1]), [1]);
+    assert_eq!(run(Convention::c(), &mut [1, 2, 3]), [1, 2, 3]);
+}
