@@ -391,7 +391,7 @@ impl fmt::Display for Probe {
         let homes = self.hash.homes();
         write!(
             f,
-            "{shape}, {how}, {homes} slots of {} bytes at {:#x}",
+            "{shape}, {how}, {homes} buckets of {} bytes at {:#x}",
             8 * self.bucket_words(),
             self.buckets
         )

@@ -1,5 +1,7 @@
 //! The three operands that an action gives to its handler, and what they mean to the VM.
 
+use std::fmt;
+
 /// One of the three values that an action gives to its handler.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Operand {
@@ -33,7 +35,7 @@ pub enum Role {
 }
 
 /// The values that an action gives to its [`Handler`](crate::Handler).
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Operands {
     /// [`Operand::First`].
     pub first: u64,
@@ -41,4 +43,15 @@ pub struct Operands {
     pub second: u64,
     /// [`Operand::Offset`].
     pub offset: i32,
+}
+
+/// The two words are in hexadecimal, as keys are in a dump, since they are often keys or addresses.
+impl fmt::Debug for Operands {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Operands")
+            .field("first", &format_args!("{:#x}", self.first))
+            .field("second", &format_args!("{:#x}", self.second))
+            .field("offset", &self.offset)
+            .finish()
+    }
 }

@@ -53,7 +53,7 @@ fn a_word_that_cannot_leave_its_outgrown_table_runs_nothing_stale() {
     world.warm(&port, SiteState::Hashed);
     reclaim(&world.engine);
     let _ballast: Vec<_> = std::iter::from_fn(|| world.engine.allocate_packed(1).ok()).collect();
-    let table = || site.dump().lines().find(|it| it.contains("slots of")).unwrap().to_owned();
+    let table = || site.dump().lines().find(|it| it.contains("buckets of")).unwrap().to_owned();
     let outgrown = table();
     (0..CLASSES).for_each(|class| assert_eq!(world.call(&port, class), class as u64));
     world.heap.define(0, 900);
