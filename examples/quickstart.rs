@@ -1,10 +1,11 @@
 use picache::{Action, Engine, Key, Miss, Scope};
 
 fn main() -> Result<(), picache::Error> {
-    // Your VM's slow lookup, which runs only on a miss. This one finds a field from the class.
-    let resolver = |miss: &mut Miss| Action::field64(8 * miss.key() as i32);
-    let family = Engine::new()?.family(Key::arg(0).load64(0), resolver).build()?;
-    let site = family.site(42); // One `object.x` in a program, where 42 is your number for `x`.
+    // Your VM's slow lookup. Here class 1 keeps the field at offset 8, and class 2 at offset 16.
+    let slow_lookup = |miss: &mut Miss| Action::field64(8 * miss.key() as i32);
+    let class_word = Key::arg(0).load64(0); // For machine code: an object starts with its class.
+    let family = Engine::new()?.family(class_word, slow_lookup).build()?;
+    let site = family.site(42); // The cache of one `object.x`, where 42 is your number for `x`.
     for class in [1, 2].repeat(500) {
         site.lookup(class);
     }

@@ -26,7 +26,7 @@ pub fn run() -> Result<(), Error> {
     let dog = Object::new(DOG);
     let bird = Object::new(BIRD);
 
-    // The interpreter has run this call, so the compiled code starts with what that learned.
+    // The interpreter has run this call, so the compiled code starts with its case.
     send(&site, &dog);
     let code = compile(&site)?;
     // SAFETY: the function has the methods' signature, and `code` outlives the calls.
