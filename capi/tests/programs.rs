@@ -278,6 +278,7 @@ fn bad_uses_of_a_builder_are_refused() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn names_and_options_for_tools() {
     passes("names.c", Link::Shared);
 }
@@ -294,6 +295,7 @@ fn bad_input_is_refused() {
 }
 
 #[test]
+#[cfg(machine_code)]
 fn older_and_newer_structs_work() {
     passes("sizes.c", Link::Shared);
 }

@@ -33,6 +33,10 @@ fn check(argument: usize, key: Key, receivers: &[(u64, u64)]) {
     }
 }
 
+/// An object whose address has three zero bits, as a bare `u64`'s need not on a 32-bit target.
+#[repr(C, align(8))]
+struct Aligned<T>(T);
+
 fn at<T>(object: &T) -> u64 {
     std::ptr::from_ref(object) as u64
 }
@@ -63,21 +67,21 @@ const RUBY_IMMEDIATES: [(u64, u64); 7] =
 #[test]
 fn cruby() {
     // A boxed integer has the class of an immediate one.
-    let (object, big_integer) = ([0, BIG], [0, 11_u64]);
+    let (object, big_integer) = (Aligned([0, BIG]), Aligned([0, 11_u64]));
     let receivers = [&RUBY_IMMEDIATES[..], &[(at(&object), BIG), (at(&big_integer), 11)]].concat();
     check(0, with_ruby_immediates(Key::arg(0)).load64(8), &receivers);
 }
 
 #[test]
 fn mruby() {
-    let object = BIG;
+    let object = Aligned(BIG);
     let key = Key::arg(1).null(1).immediate(1, 1, 2).immediate_unless(7, 0, 3).load64(0);
     check(1, key, &[(0, 1), (5, 2), (0x1c, 3), (2, 3), (at(&object), BIG)]);
 }
 
 #[test]
 fn monoruby() {
-    let object = 99 << 32 | 0xffff_u64;
+    let object = Aligned(99 << 32 | 0xffff_u64);
     let receivers = [&RUBY_IMMEDIATES[..], &[(at(&object), 99)]].concat();
     for argument in 0..6 {
         check(argument, with_ruby_immediates(Key::arg(argument)).load32(4), &receivers);

@@ -8,6 +8,7 @@ use picache_testkit::world::{SELECTOR, World};
 use crate::process::isolated;
 
 #[test]
+#[cfg_attr(target_env = "musl", ignore = "its allocator maps single pages, and takes the gap")]
 fn no_room_is_refused_and_small_gaps_are_used_in_turn() {
     isolated(|| {
         let (world, page) = (World::new(), region::page::size());
@@ -49,6 +50,7 @@ fn no_room_is_refused_and_small_gaps_are_used_in_turn() {
 }
 
 #[test]
+#[cfg_attr(target_env = "musl", ignore = "its allocator maps single pages, and takes the gap")]
 fn a_gap_is_found_whatever_the_mapped_files_are_called() {
     isolated(|| {
         let (world, page) = (World::new(), region::page::size());

@@ -130,6 +130,7 @@ fn sample_every_stage(world: &World, ways: &[Way]) {
 }
 
 #[test]
+#[cfg_attr(target_env = "musl", ignore = "its unwinder cannot leave a signal handler")]
 fn entries_unwind_in_a_child_too() {
     isolated(|| {
         let world = World::on(sampled_engine(UnwindInfo::All));
@@ -139,11 +140,13 @@ fn entries_unwind_in_a_child_too() {
 }
 
 #[test]
+#[cfg_attr(target_env = "musl", ignore = "its unwinder cannot leave a signal handler")]
 fn every_way_unwinds_among_the_vms_blocks() {
     isolated(|| sample_every_stage(&World::on(sampled_engine(UnwindInfo::All)), &Way::MACHINE));
 }
 
 #[test]
+#[cfg_attr(target_env = "musl", ignore = "its unwinder cannot leave a signal handler")]
 fn with_no_unwind_info_the_caller_is_lost() {
     isolated(|| {
         let world = World::on(sampled_engine(UnwindInfo::None));
@@ -156,6 +159,7 @@ fn site_answering(engine: &Engine, action: Action) -> Site {
 }
 
 #[test]
+#[cfg_attr(target_env = "musl", ignore = "its unwinder cannot leave a signal handler")]
 fn handlers_and_guards_unwind() {
     isolated(|| {
         let engine = sampled_engine(UnwindInfo::All);
@@ -204,7 +208,10 @@ fn a_throw_passes_through_the_vms_frames_beside_guards() {
         for which in [UnwindInfo::All, UnwindInfo::None] {
             throw_past_guards(which, |ports| ports.iter().map(|it| frames_of(&[it])).collect());
         }
-        throw_past_guards(UnwindInfo::default(), |ports| vec![frames_of(ports)]);
+        // Rust for musl has LLVM's unwinder, which takes only one function from a table.
+        if cfg!(not(target_env = "musl")) {
+            throw_past_guards(UnwindInfo::default(), |ports| vec![frames_of(ports)]);
+        }
     });
 }
 

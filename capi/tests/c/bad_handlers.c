@@ -22,7 +22,9 @@ static void bad_ops(void) {
     REFUSED(INVALID_HANDLER, "more than once", PICACHE_ARG(0), PICACHE_RETURN(0), PICACHE_JUMP(0));
     REFUSED(INVALID_HANDLER, "below 64", PICACHE_ARG(0), PICACHE_SHIFT_LEFT(0, 64), PICACHE_RETURN(1));
     REFUSED(INVALID_HANDLER, "not passed in a register", PICACHE_ARG(8), PICACHE_RETURN(0));
+#if defined(__x86_64__) || defined(__aarch64__) // No other processor has scratch registers.
     REFUSED(INVALID_HANDLER, "scratch", PICACHE_PINNED(10), PICACHE_RETURN(0));
+#endif
     REFUSED(OUT_OF_RANGE, "op 0: its register", PICACHE_PINNED(256));
     REFUSED(OUT_OF_RANGE, "op 1: its offset", PICACHE_ARG(0), PICACHE_LOAD64(0, 1u << 31));
 

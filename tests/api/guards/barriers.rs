@@ -10,6 +10,8 @@ const OLD: u8 = 4;
 struct Object {
     shape: u64,
     flags: u8,
+    /// A 32-bit target would leave only three bytes here.
+    padding: [u8; 7],
     fields: [Cell<u64>; 3],
 }
 
@@ -42,8 +44,12 @@ fn only_a_young_value_in_an_old_object_leaves_the_common_path() {
     in_every_state(
         || family_of(&programs, answer),
         |caller, shape| {
-            let [old, young] =
-                [OLD | 1, 1].map(|flags| Object { shape, flags, fields: Default::default() });
+            let [old, young] = [OLD | 1, 1].map(|flags| Object {
+                shape,
+                flags,
+                padding: [0; 7],
+                fields: Default::default(),
+            });
             for holder in [&old, &young] {
                 let field = &holder.fields[shape as usize % 3];
                 for value in [integer(3), pointer_to(&old), pointer_to(&young)] {
@@ -71,6 +77,8 @@ fn an_element_store_with_nan_boxes_has_room_for_a_barrier() {
     struct Array {
         shape: u64,
         flags: u8,
+        /// A 32-bit target would leave only three bytes here.
+        padding: [u8; 7],
         length: u64,
         elements: u64,
     }
@@ -98,8 +106,13 @@ fn an_element_store_with_nan_boxes_has_room_for_a_barrier() {
     handler.set(family.handler(&program).unwrap()).unwrap();
 
     let elements = [1, HOLE].map(Cell::new);
-    let [old, young] =
-        [OLD, 0].map(|flags| Array { shape: 1, flags, length: 2, elements: pointer_to(&elements) });
+    let [old, young] = [OLD, 0].map(|flags| Array {
+        shape: 1,
+        flags,
+        padding: [0; 7],
+        length: 2,
+        elements: pointer_to(&elements),
+    });
     let [old, young] = [&old, &young].map(|array| OBJECT_TAG | pointer_to(array));
     let site = family.site(1);
     let caller = Caller::new(&site, Route::Port(Port::open(&site, Way::FASTEST)));

@@ -11,6 +11,8 @@ const HOLE: u64 = 0x7ff8_dead_0000_0000;
 struct Array {
     shape: u64,
     length: u32,
+    /// A 32-bit target would leave no gap here.
+    padding: u32,
     elements: u64,
 }
 
@@ -89,7 +91,8 @@ fn contents(Kind(bytes, _): Kind) -> Vec<u8> {
 fn check_exits(caller: &Caller<'_>, shape: u64) {
     let kind = kind_of(shape);
     let mut bytes = contents(kind);
-    let array = Array { shape, length: LENGTH as u32, elements: bytes.as_mut_ptr() as u64 };
+    let array =
+        Array { shape, length: LENGTH as u32, padding: 0, elements: bytes.as_mut_ptr() as u64 };
     let mut bad = vec![2, integer(-1), integer(LENGTH as i64), integer(1 << 32)];
     bad.extend((kind.0 == 8).then_some(integer(1)));
     for index in bad {
@@ -97,7 +100,7 @@ fn check_exits(caller: &Caller<'_>, shape: u64) {
     }
     assert_eq!(bytes, contents(kind));
 
-    let empty = Array { shape, length: 0, elements: 0 };
+    let empty = Array { shape, length: 0, padding: 0, elements: 0 };
     assert_eq!(caller.call(pointer_to(&empty), integer(0)), SLOW + integer(0));
 }
 
@@ -109,7 +112,8 @@ fn elements_of_every_size_are_loaded() {
         |caller, shape| {
             let kind @ Kind(size, is_signed) = kind_of(shape);
             let bytes = contents(kind);
-            let array = Array { shape, length: LENGTH as u32, elements: bytes.as_ptr() as u64 };
+            let array =
+                Array { shape, length: LENGTH as u32, padding: 0, elements: bytes.as_ptr() as u64 };
             for index in [0, LENGTH - 1] {
                 let mut expected = [if is_signed { 0xff } else { 0 }; 8];
                 expected[..size].copy_from_slice(&bytes[index * size..][..size]);
@@ -130,8 +134,12 @@ fn elements_of_every_size_are_stored() {
             let kind @ Kind(size, _) = kind_of(shape);
             for index in [0, LENGTH - 1] {
                 let mut bytes = contents(kind);
-                let array =
-                    Array { shape, length: LENGTH as u32, elements: bytes.as_mut_ptr() as u64 };
+                let array = Array {
+                    shape,
+                    length: LENGTH as u32,
+                    padding: 0,
+                    elements: bytes.as_mut_ptr() as u64,
+                };
                 caller.call_staying(pointer_to(&array), integer(index as i64));
                 let mut expected = contents(kind);
                 expected[index * size..][..size]
