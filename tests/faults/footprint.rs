@@ -60,6 +60,22 @@ fn a_fork_needs_address_space_only_for_the_code_in_use() {
     });
 }
 
+/// The resident bytes of the process's shared mappings. `RssShmem` would also count the test program
+/// itself, if that is in a file system in memory.
+fn resident_in_shared_mappings() -> u64 {
+    let mut total = 0;
+    let mut of_this_mapping = 0;
+    for line in std::fs::read_to_string("/proc/self/smaps").unwrap().lines() {
+        if let Some(size) = line.strip_prefix("Rss:") {
+            of_this_mapping = size.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10;
+        } else if line.starts_with("VmFlags:") && line.contains(" sh") {
+            total += of_this_mapping;
+        }
+    }
+    assert_ne!(total, 0, "an engine's code memory is shared");
+    total
+}
+
 #[test]
 fn locking_memory_does_not_fill_the_arena() {
     natively(|| {
@@ -69,11 +85,11 @@ fn locking_memory_does_not_fill_the_arena() {
         }
         let world = World::new();
         Grid::with(&world, &OWN_WAYS, |grid| assert_eq!(grid.refusals, []));
-        assert!(status_bytes("RssShmem:") < MIB);
+        assert!(resident_in_shared_mappings() < MIB);
         // Anonymous memory is filled as it is mapped, so only its budget keeps it small.
         let small = Engine::builder().avoid_memfd().budget(64 << 10).build().unwrap();
         assert_eq!(small.patching(), Ok(()));
-        assert!(status_bytes("RssShmem:") < 3 * MIB);
+        assert!(resident_in_shared_mappings() < 3 * MIB);
     });
 }
 
