@@ -26,10 +26,14 @@ pub struct CodeBytes {
     pub bytes: Option<Vec<u8>>,
 }
 
-pub struct SlotListing {
-    pub is_armed: bool,
-    pub tables: Vec<Probe>,
-    pub code: CodeBytes,
+pub enum SlotListing {
+    /// A closed slot, at this address. Its gate overwrites part of an instruction, so the rest of
+    /// its code would read as nonsense.
+    Closed(ExecAddr),
+    Armed {
+        tables: Vec<Probe>,
+        code: CodeBytes,
+    },
 }
 
 /// A patch point, and the code that it leads to.
@@ -61,10 +65,10 @@ impl SiteListing {
     pub fn new(code: &MachineCode, shard: &ShardCode, site: SiteIndex) -> SiteListing {
         let list_slot = |id| {
             let slot = &shard.slots[id];
-            SlotListing {
-                is_armed: slot.is_armed(),
-                tables: slot.tables(),
-                code: read(code, slot.range()),
+            if slot.is_armed() {
+                SlotListing::Armed { tables: slot.tables(), code: read(code, slot.range()) }
+            } else {
+                SlotListing::Closed(slot.range().start)
             }
         };
         SiteListing {

@@ -47,7 +47,7 @@ pub use attach::{Attached, SlotRef};
 pub use attach_place::AttachPlace;
 pub use family_code::{FamilyCode, FamilyCodeLocks};
 pub use linker::{AfterFork, ForkSide, Linker, LookupsOnly};
-pub use listing::{CodeBytes, PatchPointListing, SiteListing, TargetListing};
+pub use listing::{CodeBytes, PatchPointListing, SiteListing, SlotListing, TargetListing};
 pub use machine_code::{CodeOptions, MachineCode};
 pub use origins::{AtOrigin, PatchPointRef};
 pub use patch_points::PatchPointKind;

@@ -4,7 +4,9 @@ use std::fmt::{self, Write};
 
 use super::Site;
 use crate::debug::Named;
-use crate::link::{CodeBytes, PatchPointKind, PatchPointListing, SiteListing, TargetListing};
+use crate::link::{
+    CodeBytes, PatchPointKind, PatchPointListing, SiteListing, SlotListing, TargetListing,
+};
 use crate::observe::Profile;
 
 impl Site {
@@ -50,21 +52,25 @@ impl Site {
             writeln!(out, "  on trial: it compares only the {seen} receivers that it has seen")?;
         }
         for slot in &listing.slots {
-            // A closed gate overwrites part of an instruction, so the rest would read as nonsense.
-            if !slot.is_armed {
-                writeln!(out, "  inline slot, closed, at {:?}", slot.code.start)?;
-                continue;
-            }
-            writeln!(out, "  inline slot, armed:")?;
-            for table in &slot.tables {
-                writeln!(out, "  {table}")?;
-            }
-            write_code(&slot.code, out)?;
+            write_slot(slot, out)?;
         }
         for point in &listing.patch_points {
             write_patch_point(point, out)?;
         }
         Ok(())
+    }
+}
+
+fn write_slot(slot: &SlotListing, out: &mut String) -> fmt::Result {
+    match slot {
+        SlotListing::Closed(at) => writeln!(out, "  inline slot, closed, at {at:?}"),
+        SlotListing::Armed { tables, code } => {
+            writeln!(out, "  inline slot, armed:")?;
+            for table in tables {
+                writeln!(out, "  {table}")?;
+            }
+            write_code(code, out)
+        }
     }
 }
 
