@@ -60,18 +60,37 @@ fn a_fork_needs_address_space_only_for_the_code_in_use() {
     });
 }
 
+/// What the kernel says of one of the process's shared mappings.
+#[derive(Default)]
+struct SharedMapping {
+    range: Range<u64>,
+    resident_bytes: u64,
+    is_in_core_dump: bool,
+}
+
+fn shared_mappings() -> Vec<SharedMapping> {
+    let mut mappings = Vec::new();
+    let mut current = SharedMapping::default();
+    // A mapping's lines start with its range, and end with its flags.
+    for line in std::fs::read_to_string("/proc/self/smaps").unwrap().lines() {
+        if let Some((start, end)) = line.split(' ').next().unwrap().split_once('-') {
+            let [start, end] = [start, end].map(|hex| u64::from_str_radix(hex, 16).unwrap());
+            current.range = start..end;
+        } else if let Some(size) = line.strip_prefix("Rss:") {
+            let kibibytes: u64 = size.trim_end_matches("kB").trim().parse().unwrap();
+            current.resident_bytes = kibibytes << 10;
+        } else if line.starts_with("VmFlags:") && line.contains(" sh") {
+            current.is_in_core_dump = !line.contains(" dd");
+            mappings.push(std::mem::take(&mut current));
+        }
+    }
+    mappings
+}
+
 /// The resident bytes of the process's shared mappings. `RssShmem` would also count the test program
 /// itself, if that is in a file system in memory.
 fn resident_in_shared_mappings() -> u64 {
-    let mut total = 0;
-    let mut of_this_mapping = 0;
-    for line in std::fs::read_to_string("/proc/self/smaps").unwrap().lines() {
-        if let Some(size) = line.strip_prefix("Rss:") {
-            of_this_mapping = size.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10;
-        } else if line.starts_with("VmFlags:") && line.contains(" sh") {
-            total += of_this_mapping;
-        }
-    }
+    let total = shared_mappings().iter().map(|mapping| mapping.resident_bytes).sum();
     assert_ne!(total, 0, "an engine's code memory is shared");
     total
 }
@@ -95,16 +114,8 @@ fn locking_memory_does_not_fill_the_arena() {
 
 /// The shared memory that a core dump would have.
 pub fn dumped() -> Vec<Range<u64>> {
-    let (mut ranges, mut current) = (Vec::new(), 0..0);
-    for line in std::fs::read_to_string("/proc/self/smaps").unwrap().lines() {
-        if let Some((start, end)) = line.split(' ').next().unwrap().split_once('-') {
-            let [start, end] = [start, end].map(|hex| u64::from_str_radix(hex, 16).unwrap());
-            current = start..end;
-        } else if line.starts_with("VmFlags:") && line.contains(" sh") && !line.contains(" dd") {
-            ranges.push(current.clone());
-        }
-    }
-    ranges
+    let in_dump = shared_mappings().into_iter().filter(|mapping| mapping.is_in_core_dump);
+    in_dump.map(|mapping| mapping.range).collect()
 }
 
 #[test]

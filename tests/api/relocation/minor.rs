@@ -1,15 +1,10 @@
 //! A minor collection is shown only the young words, and all that have them follow it.
 
-use picache::{Action, Engine, Family, Fate, Report, Scope, SiteOptions, SiteState, WordRole};
+use picache::{Action, Engine, Family, Fate, Scope, SiteOptions, SiteState, WordRole};
 use picache_testkit::port::{Port, Way};
 use picache_testkit::rounds::{TRIAL_RECLAIMS, reclaim_times};
 
-use super::{MOVES, SELECTOR, USER_WORD, call, family, key, misses, shift, site};
-
-fn minor(family: &Family, fate: impl FnMut(WordRole, u64) -> Fate) -> Report {
-    // SAFETY: there is one thread, and no test moves a word once it has said that it is old.
-    unsafe { family.relocate_young(fate) }.unwrap()
-}
+use super::{MOVES, SELECTOR, USER_WORD, call, family, key, minor, misses, shift, site};
 
 /// The words of `role` that a minor collection is shown, in order. `fate` is that of every word.
 fn shown(family: &Family, role: WordRole, fate: fn(u64) -> Fate) -> Vec<u64> {

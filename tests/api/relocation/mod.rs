@@ -10,7 +10,7 @@ mod minor;
 mod moves;
 mod unreclaimed;
 
-use picache::{Action, Engine, Family, Key, Report, Site, SiteOptions, WordRole};
+use picache::{Action, Engine, Family, Fate, Key, Report, Site, SiteOptions, WordRole};
 use picache_testkit::port::Port;
 
 const SELECTOR: u64 = 0x5e1;
@@ -40,6 +40,11 @@ fn site(family: &Family, options: SiteOptions) -> Site {
 fn relocate(family: &Family, moved: impl FnMut(WordRole, u64) -> Option<u64>) -> Report {
     // SAFETY: there is one thread, or the others wait in a resolver.
     unsafe { family.relocate(moved) }.unwrap()
+}
+
+fn minor(family: &Family, fate: impl FnMut(WordRole, u64) -> Fate) -> Report {
+    // SAFETY: there is one thread, and no test moves a word once it has said that it is old.
+    unsafe { family.relocate_young(fate) }.unwrap()
 }
 
 /// Moves every word by the same distance.

@@ -3,7 +3,7 @@
 use picache::{Action, Engine, Fate, SiteOptions};
 use picache_testkit::port::{Port, Way};
 
-use super::{call, family, key, shift, site};
+use super::{call, family, key, minor, shift, site};
 
 const BUDGET: usize = 1 << 20;
 const CLASSES: u64 = 400;
@@ -25,8 +25,7 @@ fn most_garbage_and_stubs(way: Way, is_minor: bool) -> (u64, u64) {
     let mut most_stubs = 0;
     for collection in 1..=COLLECTIONS {
         if is_minor {
-            // SAFETY: there is one thread, and no word is said to be old.
-            unsafe { family.relocate_young(|_, word| Fate::Young(word + MOVE)) }.unwrap();
+            minor(&family, |_, word| Fate::Young(word + MOVE));
         } else {
             shift(&family, MOVE);
         }
