@@ -8,6 +8,11 @@ readonly toolchain
 readonly script=${0##*/}
 readonly tools=${XDG_CACHE_HOME:-$HOME/.cache}/picache/$script
 
+# Options that optimise the library a little and keep its assertions. They reuse the dependencies that
+# the tests have built.
+# shellcheck disable=SC2034 # The scripts that source this file use it.
+readonly faster_library=(--config=profile.dev.package.{picache,iced-x86}.opt-level=1)
+
 fail() {
     echo "scripts/$script: $*" >&2
     exit 1
